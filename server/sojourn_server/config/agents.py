@@ -1,0 +1,55 @@
+"""The [agents.NAME] sections."""
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+
+from sojourn_server.config.fields import Count, CountOrZero, Function, Seconds, Section
+
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class Agent(Section, frozen=True):
+    # Pinned in a session's spec when it is created.
+    model: str = ""
+    instructions: str = ""
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    top_k: Count | None = None
+    max_output_tokens: Count | None = None
+    tool_choice: str = ""
+    reasoning_effort: str = ""
+    tools: tuple[str, ...] = ()
+    output_schema: dict[str, Any] | str = ""
+    max_steps: Count = 200
+    max_tool_calls: Count = 1000
+    max_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)] = 20_000_000
+    max_active_time: Seconds = 7200
+    max_session_tokens: Tokens = 0
+
+    # Read live, so a change binds old sessions too.
+    providers: tuple[str, ...] = ()
+    fallback_models: tuple[str, ...] = ()
+    context_window: Count | None = None
+    max_parallel_calls: Count = 64
+    repairs: CountOrZero = 1
+    input_guards: tuple[Function, ...] = ()
+    tool_guards: tuple[Function, ...] = ()
+    output_guards: tuple[Function, ...] = ()
+    context: tuple[Function, ...] = ()
+    skills: tuple[str, ...] = ()
+    memory: str = ""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"|session|agent|metadata\..+", self.memory):
+            raise ValueError('memory must be "session", "agent" or "metadata.KEY"')
+
+    @property
+    def allowed_providers(self) -> set[str]:
+        """The providers whose models a client may choose."""
+        return {*self.providers, *map(provider_of, (self.model, *self.fallback_models))}
+
+
+def provider_of(model: str) -> str:
+    return model.partition(":")[0]

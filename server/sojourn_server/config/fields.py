@@ -1,0 +1,17 @@
+"""What the config's sections share."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=10 * 365 * 86400)]
+SecondsOrZero = Annotated[float, msgspec.Meta(ge=0, le=10 * 365 * 86400)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+
+# "module:name" in a file; in code, the function itself will do.
+Function = Any
+
+
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A table of the config. Raise ValueError from __post_init__ to refuse a value."""

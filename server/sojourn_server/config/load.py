@@ -1,0 +1,120 @@
+"""Builds the config: arguments beat SOJOURN_* variables, which beat the file."""
+
+import os
+import pkgutil
+import sys
+import tomllib
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sojourn_server.config.fields import Function
+from sojourn_server.config.providers import BUILT_IN
+from sojourn_server.config.settings import Config
+from sojourn_server.errors import StartupError
+from sojourn_server.text import describe
+
+DEFAULT_FILE = Path("sojourn.toml")
+DEFAULT_MODEL = "demo:echo"
+_TYPES = typing.get_type_hints(Config, include_extras=True)
+_TABLES = {
+    name: typing.get_args(kind)[1]
+    for name, kind in _TYPES.items()
+    if typing.get_origin(kind) is dict
+}
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load(source: Source | None = None, **overrides: Any) -> Config:
+    """Reads a TOML file, or a mapping of the same shape. Overrides that are None are unset.
+
+    With no source, the file is $SOJOURN_CONFIG, or sojourn.toml if there is one. Besides the
+    config's own keys, `model` sets the model of the default agent and of agents that name none.
+    """
+    given = _environment() | {key: value for key, value in overrides.items() if value is not None}
+    if source is None:
+        source = os.environ.get("SOJOURN_CONFIG") or (DEFAULT_FILE if DEFAULT_FILE.exists() else {})
+    origin = "config" if isinstance(source, Mapping) else str(source)
+    try:
+        if isinstance(source, Mapping):
+            return _build({"folder": str(Path.cwd()), **source}, given)
+        path = Path(source).absolute()
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return _build(table | {"folder": str(path.parent)}, given)
+    except OSError as error:
+        raise StartupError(f"cannot read {origin}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{origin} is not UTF-8 text: save it as UTF-8") from None
+    except ValueError as error:
+        raise StartupError(f"{origin}: {error}") from None
+
+
+def resolve(function: Function, folder: str, place: str) -> Callable[..., Any]:
+    """Imports a "module:name" from the config's folder. `place` names the key, for errors."""
+    if isinstance(function, str):
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
+        try:
+            function = pkgutil.resolve_name(function)
+        except (Exception, SystemExit) as error:
+            raise StartupError(f"{place}: cannot import {function!r}: {describe(error)}") from error
+    if not callable(function):
+        raise StartupError(f'{place} must name a function, as in "module:function"')
+    return typing.cast(Callable[..., Any], function)
+
+
+def _environment() -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, kind in (_TYPES | {"model": str}).items():
+        variable = f"SOJOURN_{name.upper()}"
+        if name not in _TABLES and (value := os.environ.get(variable)):
+            try:
+                settings[name] = msgspec.convert(value, kind, strict=False)
+            except msgspec.ValidationError as error:
+                raise StartupError(f"{variable}: {error}") from None
+    return settings
+
+
+def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
+    if "store" in given and "://" not in str(given["store"]):
+        # Typed in a shell, so relative to the shell's folder and not the config's.
+        given["store"] = str(Path(given["store"]).expanduser().absolute())
+    model = given.pop("model", None)
+    sections = {name: _tables(name, table, given) for name in _TABLES}
+    for name, defaults in BUILT_IN.items():
+        sections["providers"][name] = defaults | sections["providers"].get(name, {})
+    default = sections["agents"].setdefault("default", {})
+    default["model"] = model or default.get("model", DEFAULT_MODEL)
+    for agent in sections["agents"].values():
+        agent.setdefault("model", default["model"])
+    parsed = {
+        kind: {name: _convert(f"{kind}.{name}: ", raw, _TABLES[kind]) for name, raw in found.items()}
+        for kind, found in sections.items()
+    }
+    config: Config = _convert("", table | given | parsed, Config)
+    return config
+
+
+def _tables(kind: str, *layers: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The [kind.NAME] tables of every layer, merged key by key."""
+    merged: dict[str, dict[str, Any]] = {}
+    for layer in layers:
+        found = layer.get(kind, {})
+        if not isinstance(found, Mapping) or not all(isinstance(t, Mapping) for t in found.values()):
+            raise ValueError(f"{kind} must hold named tables, as in [{kind}.NAME]")
+        for name, table in found.items():
+            merged.setdefault(name, {}).update(table)
+    return merged
+
+
+def _convert(place: str, table: dict[str, Any], kind: type) -> Any:
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("Object contains unknown field", "unknown key")
+        problem = problem.replace("Object missing required field", "missing key")
+        raise ValueError(place + problem.replace("`$.", "`")) from None

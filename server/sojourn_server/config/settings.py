@@ -1,0 +1,66 @@
+"""The config as a whole, and the checks between its sections."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from sojourn_server.config.agents import Agent, provider_of
+from sojourn_server.config.fields import Count, Function, SecondsOrZero, Section
+from sojourn_server.config.providers import Provider
+from sojourn_server.config.tools import McpServer, PythonTool
+
+Scope = Literal["chat", "review", "configure", "admin"]
+
+
+class Token(Section, frozen=True):
+    token_env: str
+    tenant: str = "default"
+    scopes: tuple[Scope, ...] = ("chat",)
+
+
+class Planner(Section, frozen=True):
+    python: Function
+
+
+class Config(Section, frozen=True):
+    listen: str = "127.0.0.1:50051"
+    allow_unauthenticated: bool = False
+    store: str = "sojourn.db"
+    hibernate_after: SecondsOrZero = 30
+    shutdown_grace: SecondsOrZero = 10
+    scheduler: bool = True
+    max_resident_sessions: Count = 10_000
+    max_waking_sessions: Count = 64
+    max_queued_turns: Count = 100
+    providers: dict[str, Provider] = {}
+    agents: dict[str, Agent] = {}
+    tools: dict[str, PythonTool] = {}
+    mcp: dict[str, McpServer] = {}
+    planners: dict[str, Planner] = {}
+    tokens: dict[str, Token] = {}
+    # Where relative paths and imports start: the config file's folder.
+    folder: str = "."
+
+    def __post_init__(self) -> None:
+        port = re.fullmatch(r".+:(\d{1,5})", self.listen)
+        if not port or int(port[1]) > 65535:
+            raise ValueError(f"listen must be HOST:PORT, not {self.listen!r}")
+        for name in self.tools.keys() & self.mcp.keys():
+            raise ValueError(f"{name!r} names both a tool and an MCP server")
+        for name, agent in self.agents.items():
+            self._check_agent(f"agents.{name}", agent)
+
+    def _check_agent(self, place: str, agent: Agent) -> None:
+        for model in (agent.model, *agent.fallback_models):
+            if not all(model.partition(":")):
+                raise ValueError(f"{place}: the model {model!r} is not written as PROVIDER:MODEL")
+        for provider in (provider_of(agent.model), *sorted(agent.allowed_providers)):
+            if provider not in self.providers:
+                known = ", ".join(sorted(self.providers))
+                raise ValueError(f"{place}: there is no provider {provider!r}, only {known}")
+        for tool in agent.tools:
+            if tool not in self.tools and tool not in self.mcp:
+                raise ValueError(f"{place}: there is no [tools.{tool}] or [mcp.{tool}] section")
+
+    def path(self, relative: str) -> Path:
+        return Path(self.folder, Path(relative).expanduser())

@@ -1,0 +1,47 @@
+"""The two errors that cross layers: a refused request, and a server that cannot start."""
+
+import enum
+
+from sojourn import v1 as pb
+
+
+class Code(enum.IntEnum):
+    """The gRPC status codes in use, so that only the rpc layer imports gRPC."""
+
+    CANCELLED = 1
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
+class Fault(Exception):
+    """A failure fit to show a client: a status, a stable reason, and the cause in words."""
+
+    def __init__(self, code: Code, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+        self.message = message
+
+    @property
+    def failure(self) -> pb.Failure:
+        return pb.Failure(code=self.code, reason=self.reason, message=self.message)
+
+
+def invalid(field: str, problem: str) -> Fault:
+    return Fault(Code.INVALID_ARGUMENT, "INVALID_ARGUMENT", f"{field} {problem}")
+
+
+class StartupError(Exception):
+    """The server cannot start. The message names the cause and needs no traceback."""
