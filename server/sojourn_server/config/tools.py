@@ -5,6 +5,7 @@ from typing import Literal
 from sojourn_server.config.fields import Function, Seconds, Section
 
 OnCrash = Literal["report", "retry", "reconcile"]
+REVIEW_WORDS = ("always", "never", "writes")
 
 
 class PythonTool(Section, frozen=True):

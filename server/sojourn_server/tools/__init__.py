@@ -1,0 +1,19 @@
+"""What an agent can call on the server: Python functions, MCP servers and skills."""
+
+from sojourn_server.tools.functions import FunctionFailed, FunctionTimedOut, UserFunction
+from sojourn_server.tools.results import Image
+from sojourn_server.tools.skills import Skill, Skills
+from sojourn_server.tools.tool import Context, Tool
+from sojourn_server.tools.toolbox import Toolbox
+
+__all__ = [
+    "Context",
+    "FunctionFailed",
+    "FunctionTimedOut",
+    "Image",
+    "Skill",
+    "Skills",
+    "Tool",
+    "Toolbox",
+    "UserFunction",
+]

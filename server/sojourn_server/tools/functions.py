@@ -1,0 +1,174 @@
+"""The one way in which the server calls its user's code."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import logging
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sojourn_server.config import resolve
+from sojourn_server.config.fields import Function
+from sojourn_server.errors import StartupError
+from sojourn_server.text import describe
+from sojourn_server.tools.threads import MAX_THREADS, Threads
+from sojourn_server.tools.tool import Context
+
+log = logging.getLogger(__name__)
+
+
+class FunctionFailed(Exception):
+    """The function raised something, whatever it was, or never began. The message says what."""
+
+
+class FunctionTimedOut(FunctionFailed):
+    """The function began and its time ran out. It may still be running."""
+
+
+class UserFunction:
+    """A function from the config, called so that nothing it does can stop the server.
+
+    An async function runs in a task of its own. A sync one runs in a thread, from a pool of its
+    own, so calls that hang hold up no other function. Neither is waited for after a timeout or a
+    cancellation: the task is cancelled, and the thread is left to finish.
+    """
+
+    def __init__(self, function: Function, folder: str, place: str) -> None:
+        self._function = resolve(function, folder, place)
+        self._written = _as_written(self._function)
+        if inspect.isgeneratorfunction(self._written) or inspect.isasyncgenfunction(self._written):
+            raise StartupError(f"{place}: the function must return its result, not yield it")
+        try:
+            parameters = inspect.signature(self._function).parameters
+        except (TypeError, ValueError) as error:
+            raise StartupError(f"{place}: cannot read the function's signature: {error}") from None
+
+        self.name: str = getattr(self._written, "__name__", type(self._written).__name__)
+        self.doc = inspect.getdoc(self._written) or ""
+        self._context = next(filter(self._is_context, parameters.values()), None)
+        self._context_index = list(parameters).index(self._context.name) if self._context else 0
+        self.parameters = {name: p for name, p in parameters.items() if p is not self._context}
+        """All but the one that takes the Context."""
+        is_async = inspect.iscoroutinefunction(self._function)
+        self._threads = None if is_async else Threads(self.name)
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
+
+    async def __call__(
+        self, /, *args: Any, context: Context | None = None, timeout: float, **kwargs: Any
+    ) -> Any:
+        """Raises FunctionFailed, its subclass FunctionTimedOut, or the caller's cancellation."""
+        return await self.apply(args, kwargs, context, timeout)
+
+    async def apply(
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        context: Context | None,
+        timeout: float,
+    ) -> Any:
+        """The same as a call, where the function's own keywords may be `context` or `timeout`."""
+        if wanted := self._context:
+            if wanted.kind is not wanted.KEYWORD_ONLY and self._context_index <= len(args):
+                args = (*args[: self._context_index], context, *args[self._context_index :])
+            else:
+                kwargs = {**kwargs, wanted.name: context}
+        loop = asyncio.get_running_loop()
+        call = _Call(functools.partial(self._function, *args, **kwargs), loop.create_future())
+        task = loop.create_task(call.run(self._threads))
+        timer = loop.call_later(timeout, call.expire, timeout)
+        try:
+            return await call.outcome
+        except FunctionFailed:
+            log.debug("%s failed", self.name, exc_info=True)
+            raise
+        finally:
+            timer.cancel()
+            if task.cancel():
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+
+    def annotation(self, parameter: inspect.Parameter) -> Any:
+        """A parameter's type, evaluated alone: another may name what only a type checker sees."""
+        if parameter.annotation is parameter.empty:
+            return Any
+        module = inspect.getmodule(self._written)
+        names = getattr(self._written, "__globals__", vars(module) if module else {})
+        holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+        return typing.get_type_hints(holder, {"Context": Context} | names, include_extras=True)[
+            "it"
+        ]
+
+    def _is_context(self, parameter: inspect.Parameter) -> bool:
+        if parameter.annotation is parameter.empty:
+            return parameter.name == "context"
+        try:
+            return self.annotation(parameter) in (Context, Context | None)
+        except Exception:
+            return False
+
+
+class _Call:
+    """One call. Whichever comes first settles `outcome`: its end, its timeout, a cancellation."""
+
+    def __init__(self, function: Callable[[], Any], outcome: asyncio.Future[Any]) -> None:
+        self.outcome = outcome
+        self._function = function
+        self._awaits_thread = False
+
+    async def run(self, threads: Threads | None) -> None:
+        if self.outcome.done():
+            return
+        try:
+            value = await self._in_thread(threads) if threads else self._function()
+            if inspect.isawaitable(value):  # Also where a sync decorator wraps an async function.
+                value = await value
+        except BaseException as error:  # Out of a task, SystemExit would stop the loop.
+            self._fail(FunctionFailed(explain(error)), error)
+        else:
+            if not self.outcome.done():
+                self.outcome.set_result(value)
+
+    def expire(self, timeout: float) -> None:
+        if self._awaits_thread:
+            self._fail(FunctionFailed(f"not run: {MAX_THREADS} earlier calls have yet to return"))
+        else:
+            self._fail(FunctionTimedOut(f"timed out after {timeout:g} s"))
+
+    async def _in_thread(self, threads: Threads) -> Any:
+        self._awaits_thread = True
+        running = await threads.start(
+            functools.partial(contextvars.copy_context().run, self._begin)
+        )
+        self._awaits_thread = False
+        value, error = await running
+        if error is not None:
+            raise error
+        return value
+
+    def _begin(self) -> Any:
+        # A thread may come free in the very moment when the caller is told that nothing ran.
+        return None if self.outcome.done() else self._function()
+
+    def _fail(self, failure: FunctionFailed, cause: BaseException | None = None) -> None:
+        if not self.outcome.done():
+            failure.__cause__ = cause
+            self.outcome.set_exception(failure)
+
+
+def explain(error: BaseException) -> str:
+    """Describes an exception, or the first in a group, whose own message says nothing."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    try:
+        return describe(error)
+    except Exception:  # Its __str__ is the user's code too.
+        return type(error).__name__
+
+
+def _as_written(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function behind any decorators and partials."""
+    function = inspect.unwrap(function)
+    return _as_written(function.func) if isinstance(function, functools.partial) else function

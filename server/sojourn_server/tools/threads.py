@@ -1,0 +1,64 @@
+"""Threads for code that blocks, and may never return.
+
+The standard executor will not do: it joins its threads at exit, so one hung call would keep the
+process alive, and it never lets an idle thread go.
+"""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+MAX_THREADS = 1024
+IDLE_SECONDS = 30
+
+Outcome = tuple[Any, BaseException | None]
+
+
+class Threads:
+    """Daemon threads, started on demand. With all of them busy, a call waits for one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._slots = asyncio.Semaphore(MAX_THREADS)
+        self._idle = threading.Semaphore(0)
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Outcome]]]
+        self._jobs = queue.SimpleQueue()
+
+    async def start(self, call: Callable[[], Any]) -> asyncio.Future[Outcome]:
+        """Returns once a thread has the call. Cancelled before that, the call never runs."""
+        await self._slots.acquire()
+        if not self._idle.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            except RuntimeError:  # The system has no more threads to give.
+                self._slots.release()
+                raise
+        outcome = asyncio.get_running_loop().create_future()
+        self._jobs.put((call, outcome))
+        return outcome
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._run(*self._jobs.get(timeout=IDLE_SECONDS))
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+
+    def _run(self, call: Callable[[], Any], future: asyncio.Future[Outcome]) -> None:
+        outcome: Outcome
+        try:
+            outcome = call(), None
+        except BaseException as error:
+            outcome = None, error
+        self._idle.release()
+        with contextlib.suppress(RuntimeError):  # The call outlived the loop.
+            future.get_loop().call_soon_threadsafe(self._finish, future, outcome)
+
+    def _finish(self, future: asyncio.Future[Outcome], outcome: Outcome) -> None:
+        self._slots.release()
+        if not future.done():
+            future.set_result(outcome)
