@@ -1,0 +1,84 @@
+"""The Python SDK of Sojourn: LLM agents as durable sessions behind gRPC.
+
+    with sojourn.Client("127.0.0.1:50051") as client:
+        print(client.session().call("Hello").text)
+
+The schema's messages are in `sojourn.v1`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sojourn._blocking import Client, Session, Stream
+    from sojourn._chat import SLASH_COMMANDS, ChatReply
+    from sojourn._client import AsyncClient
+    from sojourn._endpoint import Tls
+    from sojourn._errors import (
+        AlreadyExistsError,
+        DeadlineExceededError,
+        FailedPreconditionError,
+        InvalidArgumentError,
+        NotFoundError,
+        PermissionDeniedError,
+        ResourceExhaustedError,
+        SojournError,
+        TurnFailedError,
+        UnauthenticatedError,
+        UnavailableError,
+    )
+    from sojourn._messages import AgentOptions, TurnOptions
+    from sojourn._reply import Chunk, Reply
+    from sojourn._session import AsyncSession
+    from sojourn._session.loops import ModelPlanner
+    from sojourn._tools import Tool
+    from sojourn._transcript import Entry, Transcript
+    from sojourn._turn import AsyncStream
+else:
+    # Importing sojourn.v1 runs this file, so the SDK and gRPC load only when a name is used.
+    _MODULES = (
+        *("_errors", "_endpoint", "_messages", "_reply", "_tools", "_transcript", "_chat"),
+        *("_turn", "_session.loops", "_client", "_blocking"),
+    )
+
+    def __getattr__(name):
+        for module in _MODULES if name in __all__ else ():
+            if value := vars(importlib.import_module(f"sojourn.{module}")).get(name):
+                globals()[name] = value
+                return value
+        raise AttributeError(f"module 'sojourn' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__
+
+
+__all__ = [
+    "SLASH_COMMANDS",
+    "AgentOptions",
+    "AlreadyExistsError",
+    "AsyncClient",
+    "AsyncSession",
+    "AsyncStream",
+    "ChatReply",
+    "Chunk",
+    "Client",
+    "DeadlineExceededError",
+    "Entry",
+    "FailedPreconditionError",
+    "InvalidArgumentError",
+    "ModelPlanner",
+    "NotFoundError",
+    "PermissionDeniedError",
+    "Reply",
+    "ResourceExhaustedError",
+    "Session",
+    "SojournError",
+    "Stream",
+    "Tls",
+    "Tool",
+    "Transcript",
+    "TurnFailedError",
+    "TurnOptions",
+    "UnauthenticatedError",
+    "UnavailableError",
+]

@@ -1,0 +1,202 @@
+"""The blocking API: the async classes over BlockingIO, one line for each method."""
+
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from sojourn._client import AsyncClient
+from sojourn._io import BlockingIO, finish
+from sojourn._reply import Chunk, Reply, T
+from sojourn._session import AsyncSession
+from sojourn._turn import AsyncStream
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _adapt(method: Callable[..., Any], convert: Callable[[Any], Any]) -> Any:
+    @functools.wraps(method)
+    def adapted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return convert(method(self._async, *args, **kwargs))
+
+    return adapted
+
+
+def _blocks(
+    method: Callable[Concatenate[Any, P], Awaitable[R]],
+) -> Callable[Concatenate[Any, P], R]:
+    return _adapt(method, finish)  # type: ignore[no-any-return]
+
+
+def _iterates(
+    method: Callable[Concatenate[Any, P], AsyncIterator[R]],
+) -> Callable[Concatenate[Any, P], Generator[R, None, None]]:
+    return _adapt(method, _iterate)  # type: ignore[no-any-return]
+
+
+def _streams(
+    method: Callable[Concatenate[Any, P], AsyncStream[R]],
+) -> Callable[Concatenate[Any, P], "Stream[R]"]:
+    return _adapt(method, Stream)  # type: ignore[no-any-return]
+
+
+def _gives_session(
+    method: Callable[Concatenate[Any, P], AsyncSession | Awaitable[AsyncSession]],
+) -> Callable[Concatenate[Any, P], "Session"]:
+    def convert(made: AsyncSession | Awaitable[AsyncSession]) -> Session:
+        return Session(made if isinstance(made, AsyncSession) else finish(made))
+
+    return _adapt(method, convert)  # type: ignore[no-any-return]
+
+
+def _constructs(core: Callable[P, Any]) -> Callable[Concatenate[Any, P], None]:
+    @functools.wraps(AsyncClient.__init__)
+    def construct(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self._async = core(*args, **kwargs)
+
+    return construct
+
+
+def _iterate(items: Any) -> Generator[Any, None, None]:
+    try:
+        while True:
+            yield finish(anext(items))
+    except StopAsyncIteration:
+        return
+    finally:
+        finish(items.aclose())
+
+
+class Stream(Generic[T]):
+    """A turn's text as it comes. After the last chunk, `reply` says how the turn stands.
+
+    Nothing is sent until the stream is entered or iterated. Leaving it never stops the turn.
+    """
+
+    def __init__(self, stream: AsyncStream[T]) -> None:
+        self._async = stream
+
+    @property
+    def turn(self) -> int:
+        """The turn's number, once the stream was entered or has yielded."""
+        return self._async.turn
+
+    @property
+    def reply(self) -> Reply[T]:
+        """What `call` would have returned. The stream must have been read to its end."""
+        return self._async.reply
+
+    def finish(self) -> Reply[T]:
+        """Skips the rest of the text and returns the reply."""
+        return finish(self._async.finish())
+
+    close = _blocks(AsyncStream.close)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return self
+
+    def __next__(self) -> Chunk:
+        try:
+            return finish(anext(self._async))
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        finish(self._async.__aenter__())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Session:
+    """A conversation on the server, from `Client.session`. Threads can share it."""
+
+    def __init__(self, session: AsyncSession) -> None:
+        self._async = session
+
+    def __repr__(self) -> str:
+        return f"Session({self.id!r})"
+
+    @property
+    def id(self) -> str:
+        """The session's id. It is known before the session is created."""
+        return self._async.id
+
+    call = _blocks(AsyncSession.call)
+    stream = _streams(AsyncSession.stream)
+    cast = _blocks(AsyncSession.cast)
+    wait = _blocks(AsyncSession.wait)
+    follow = _streams(AsyncSession.follow)
+    steer = _blocks(AsyncSession.steer)
+    cancel = _blocks(AsyncSession.cancel)
+    pause = _blocks(AsyncSession.pause)
+    resume = _blocks(AsyncSession.resume)
+    active_turn = _blocks(AsyncSession.active_turn)
+    queue = _blocks(AsyncSession.queue)
+    turns = _iterates(AsyncSession.turns)
+
+    reviews = _blocks(AsyncSession.reviews)
+    approve = _blocks(AsyncSession.approve)
+    deny = _blocks(AsyncSession.deny)
+    held_reply = _blocks(AsyncSession.held_reply)
+    give_result = _blocks(AsyncSession.give_result)
+    retry_tool = _blocks(AsyncSession.retry_tool)
+
+    events = _iterates(AsyncSession.events)
+    updates = _iterates(AsyncSession.updates)
+    transcript = _blocks(AsyncSession.transcript)
+    search = _iterates(AsyncSession.search)
+    anchor = _blocks(AsyncSession.anchor)
+    anchors = _iterates(AsyncSession.anchors)
+    reset = _blocks(AsyncSession.reset)
+    compact = _blocks(AsyncSession.compact)
+    read_blob = _blocks(AsyncSession.read_blob)
+    export = _blocks(AsyncSession.export)
+
+    start_loop = _blocks(AsyncSession.start_loop)
+    loops = _iterates(AsyncSession.loops)
+    pause_loop = _blocks(AsyncSession.pause_loop)
+    resume_loop = _blocks(AsyncSession.resume_loop)
+    stop_loop = _blocks(AsyncSession.stop_loop)
+    run_loop = _blocks(AsyncSession.run_loop)
+    retry_loop = _blocks(AsyncSession.retry_loop)
+    signal = _blocks(AsyncSession.signal)
+
+    info = _blocks(AsyncSession.info)
+    chat = _blocks(AsyncSession.chat)
+    slash = _blocks(AsyncSession.slash)
+    update = _blocks(AsyncSession.update)
+    set_tools = _blocks(AsyncSession.set_tools)
+    tools = _blocks(AsyncSession.tools)
+    preview_request = _blocks(AsyncSession.preview_request)
+    fork = _gives_session(AsyncSession.fork)
+    delete = _blocks(AsyncSession.delete)
+
+
+class _ClientOverBlockingIO(AsyncClient):
+    _io_class = BlockingIO
+
+
+class Client:
+    """A blocking connection to a Sojourn server, with the arguments and methods of AsyncClient.
+
+    It runs no event loop, and threads can share it.
+    """
+
+    __init__ = _constructs(_ClientOverBlockingIO)
+    session = _gives_session(AsyncClient.session)
+    list_sessions = _iterates(AsyncClient.list_sessions)
+    get_session = _blocks(AsyncClient.get_session)
+    delete_session = _blocks(AsyncClient.delete_session)
+    import_session = _gives_session(AsyncClient.import_session)
+    memories = _iterates(AsyncClient.memories)
+    delete_memories = _blocks(AsyncClient.delete_memories)
+    deliver_due = _blocks(AsyncClient.deliver_due)
+    close = _blocks(AsyncClient.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,225 @@
+"""Slash commands. Each becomes typed calls, so none reaches the model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sojourn import v1 as pb
+from sojourn._errors import InvalidArgumentError, NotFoundError, invalid
+from sojourn._reply import Reply, word
+
+if TYPE_CHECKING:
+    from sojourn._session import AsyncSession
+
+    Handler = Callable[[AsyncSession, str], Awaitable[str]]
+
+MAX_HITS = 20
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    """The answer to one line of a chat."""
+
+    text: str
+    """What to show: a command's output, or the model's reply."""
+    session_id: str
+    """Where the chat goes on. It changes with /new and /fork."""
+    quit: bool = False
+    """Whether the user asked to leave."""
+    reply: Reply[Any] | None = None
+    """The turn's reply, where the line was a message."""
+
+
+class _Command(NamedTuple):
+    usage: str
+    run: Handler
+
+
+_COMMANDS: dict[str, _Command] = {}
+
+
+def _command(usage: str) -> Callable[[Handler], Handler]:
+    def register(run: Handler) -> Handler:
+        _COMMANDS[usage.split()[0]] = _Command(usage, run)
+        return run
+
+    return register
+
+
+def unescape(text: str) -> str:
+    """The message that a line stands for: "//help" says "/help"."""
+    return re.sub(r"^(\s*)/(?=/\w+(\s|$))", r"\1", text)
+
+
+async def run_command(session: AsyncSession, text: str) -> ChatReply | None:
+    # A path such as /usr/bin is no command.
+    line = re.fullmatch(r"(/\w+)(?:\s+(.*))?", text.strip(), re.DOTALL)
+    if not line:
+        return None
+    name, argument = line[1].lower(), line[2] or ""
+    if name not in _COMMANDS:
+        message = f"there is no command {name}: see /help, or write /{name} to send it as text"
+        raise InvalidArgumentError(message, "UNKNOWN_COMMAND")
+    usage, run = _COMMANDS[name]
+    takes = usage.removeprefix(name)
+    if (argument and not takes) or (takes and not argument and "[" not in takes):
+        raise invalid(f"usage: {usage}")
+    return ChatReply(await run(session, argument), session.id, quit=name == "/quit")
+
+
+@_command("/help")
+async def _help(session: AsyncSession, _: str) -> str:
+    """List the commands."""
+    return "\n".join(f"{usage:<34}{purpose}" for usage, purpose in SLASH_COMMANDS.items())
+
+
+@_command("/tools")
+async def _tools(session: AsyncSession, _: str) -> str:
+    """List the model's tools."""
+    lines = [f"{tool.name}  {_one_line(tool.description)}" for tool in await session.tools()]
+    return "\n".join(lines) or "No tools."
+
+
+@_command("/tool NAME")
+async def _tool(session: AsyncSession, name: str) -> str:
+    """Show a tool and its parameters."""
+    for tool in await session.tools():
+        if tool.name == name:
+            return f"{tool.name}\n{tool.description}\n{tool.parameters_json}"
+    raise NotFoundError(f"there is no tool {name!r}: see /tools", "TOOL_NOT_FOUND")
+
+
+@_command("/usage")
+async def _usage(session: AsyncSession, _: str) -> str:
+    """Show the tokens used."""
+    state = await session.info()
+    usage = state.usage
+    return (
+        f"{usage.input_tokens:,} input tokens ({usage.cached_input_tokens:,} cached), "
+        f"{usage.output_tokens:,} output tokens. The context holds about {state.context_tokens:,}."
+    )
+
+
+@_command("/search WORDS")
+async def _search(session: AsyncSession, query: str) -> str:
+    """Search the whole conversation."""
+    lines: list[str] = []
+    async for hit in session.search(query):
+        if len(lines) == MAX_HITS:
+            lines.append(f"These are the newest {MAX_HITS} matches.")
+            break
+        lines.append(f"{hit.seq}  {hit.role}: {' '.join(hit.snippet.split())}")
+    return "\n".join(lines) or "No matches."
+
+
+@_command("/info")
+async def _info(session: AsyncSession, _: str) -> str:
+    """Show the session."""
+    state = await session.info()
+    facts = {
+        "session": state.id,
+        "agent": state.agent.name,
+        "model": state.agent.profile.model,
+        "status": word(pb.SessionStatus, state.status),
+        "events": state.last_seq,
+        "active turn": state.active_turn,
+        "queued turns": len(state.queued_turns),
+        "waits": len(state.waits),
+        "loops": len(state.loops),
+        "forked from": state.forked_from.session_id,
+    }
+    return "\n".join(f"{name:<14}{value}" for name, value in facts.items() if value)
+
+
+@_command("/anchor LABEL")
+async def _anchor(session: AsyncSession, label: str) -> str:
+    """Name this point."""
+    return f"Anchor {label} is at {await session.anchor(label)}."
+
+
+@_command("/anchors")
+async def _anchors(session: AsyncSession, _: str) -> str:
+    """List the named points."""
+    lines = [f"{anchor.seq}  {anchor.label}" async for anchor in session.anchors()]
+    return "\n".join(lines) or "No anchors."
+
+
+@_command("/handoff [LABEL]")
+async def _handoff(session: AsyncSession, label: str) -> str:
+    """Clear the context, keeping a summary."""
+    summary = await session.reset(label, summarize=True)
+    return f"The context was reset.\n{summary}".strip()
+
+
+@_command("/reset [LABEL]")
+async def _reset(session: AsyncSession, label: str) -> str:
+    """Clear the context."""
+    await session.reset(label)
+    return "The context was reset."
+
+
+@_command("/compact")
+async def _compact(session: AsyncSession, _: str) -> str:
+    """Summarise the older part of the context."""
+    return f"The context is compact.\n{await session.compact()}".strip()
+
+
+@_command("/fork [ANCHOR | POSITION]")
+async def _fork(session: AsyncSession, at: str) -> str:
+    """Go on in a copy of this session."""
+    parent = session.id
+    session._remote = (await session.fork(int(at) if at.isdecimal() else at or None))._remote
+    return f"Now in session {session.id}, a fork of {parent}."
+
+
+@_command("/model [PROVIDER:MODEL]")
+async def _model(session: AsyncSession, model: str) -> str:
+    """Show or change the model."""
+    if model:
+        await session.update(model=model)
+    return f"The model is {(await session.info()).agent.profile.model}."
+
+
+@_command("/loop [INTERVAL TEXT | stop N]")
+async def _loop(session: AsyncSession, argument: str) -> str:
+    """Repeat a message, as in /loop 5m TEXT; list or stop loops."""
+    match argument.split(maxsplit=1):
+        case []:
+            return "\n".join([_loop_line(loop) async for loop in session.loops()]) or "No loops."
+        case ["stop", number] if number.isdecimal():
+            await session.stop_loop(int(number))
+            return f"Loop {number} was stopped."
+        case [every, text] if every != "stop":
+            loop = await session.start_loop(text, every=every, unlimited=True, agent_can_stop=True)
+            return f"Loop {loop} runs every {every} until the agent or /loop stop {loop} ends it."
+    raise invalid(f"usage: {_COMMANDS['/loop'].usage}")
+
+
+@_command("/new")
+async def _new(session: AsyncSession, _: str) -> str:
+    """Go on in a new session."""
+    session._remote = await session._remote.sibling()
+    return f"Now in session {session.id}."
+
+
+@_command("/quit")
+async def _quit(session: AsyncSession, _: str) -> str:
+    """Leave. The session stays."""
+    return ""
+
+
+def _loop_line(loop: pb.Loop) -> str:
+    status = word(pb.LoopStatus, loop.status)
+    return f"{loop.number}  {status}, {loop.iterations} done: {_one_line(loop.spec.input.text)}"
+
+
+def _one_line(text: str) -> str:
+    return text.strip().partition("\n")[0][:100]
+
+
+SLASH_COMMANDS = MappingProxyType({usage: run.__doc__ or "" for usage, run in _COMMANDS.values()})
+"""Each command's usage and purpose, for help and completion."""

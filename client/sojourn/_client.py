@@ -1,0 +1,145 @@
+"""A client's methods. They are written once, here, and `sojourn.Client` blocks on them."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+from typing import IO, ClassVar, Self, Unpack
+
+from sojourn import _io
+from sojourn import v1 as pb
+from sojourn._connection import Connection
+from sojourn._endpoint import Endpoint, Tls
+from sojourn._errors import invalid
+from sojourn._messages import AgentOptions, agent_spec, build, new_id
+from sojourn._remote import Remote
+from sojourn._session import AsyncSession
+from sojourn._tools import Tools, by_name
+
+_PIECE_BYTES = 1024 * 1024
+
+
+class AsyncClient:
+    """A connection to a Sojourn server, for one event loop. It connects on first use.
+
+    `tls` is True, or a Tls with the paths of certificates. Without it a `token` goes to loopback
+    only, unless `allow_cleartext_token` is set. `timeout` bounds each single request, not a turn.
+    Once the server has been reached, an operation outlasts its absence for `reconnect_timeout`
+    seconds.
+    """
+
+    _io_class: ClassVar[type[_io.IO]] = _io.AsyncIO
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        token: str | None = None,
+        tls: bool | Tls = False,
+        allow_cleartext_token: bool = False,
+        timeout: float | None = 60,
+        reconnect_timeout: float = 60,
+    ) -> None:
+        endpoint = Endpoint(address, token, tls, allow_cleartext_token)
+        self._connection = Connection(self._io_class(endpoint), address, timeout, reconnect_timeout)
+
+    def session(
+        self,
+        id: str | None = None,
+        *,
+        tools: Tools | None = None,
+        metadata: Mapping[str, str] | None = None,
+        **options: Unpack[AgentOptions],
+    ) -> AsyncSession:
+        """A session. Nothing is sent until it is used.
+
+        With no `id` it is new. With an `id` alone it must exist. With an `id` and any setting,
+        such as `agent="default"`, it is created if it is missing; one that exists keeps its own
+        settings (see `update`), and only its client `tools` are replaced.
+        """
+        if id == "":
+            raise invalid("a session id cannot be empty: leave it out for a new session")
+        named = None if tools is None else by_name(tools)
+        agent = agent_spec(options)
+        agent.client_tools.extend(tool.definition for tool in (named or {}).values())
+        request = build(
+            pb.CreateSessionRequest, session_id=id or new_id(), agent=agent, metadata=metadata
+        )
+        described = any(setting is not None for setting in (tools, metadata, *options.values()))
+        creation = request if id is None or described else None
+        remote = Remote(self._connection, request.session_id, named, creation)
+        return AsyncSession(remote, options.get("output"))
+
+    def list_sessions(
+        self,
+        *,
+        status: pb.SessionStatus.ValueType = pb.SESSION_STATUS_UNSPECIFIED,
+        metadata: Mapping[str, str] | None = None,
+        with_loops: bool = False,
+    ) -> AsyncIterator[pb.Session]:
+        """Sessions, newest first: those with this status, all of these labels, or a live loop."""
+        request = build(
+            pb.ListSessionsRequest, status=status, metadata=metadata, with_loops=with_loops
+        )
+        return self._connection.pages("ListSessions", request, "sessions")
+
+    async def get_session(self, id: str) -> pb.Session:
+        """Reads a session without waking it."""
+        return await self.session(id).info()
+
+    async def delete_session(self, id: str) -> None:
+        """Stops a session's work and erases all that it stored."""
+        await self.session(id).delete()
+
+    async def import_session(
+        self, file: str | os.PathLike[str] | IO[bytes], *, id: str | None = None
+    ) -> AsyncSession:
+        """Creates a session from an export, under its exported id or this one.
+
+        It is not tried again after a lost connection, and leaves the whole session or nothing.
+        """
+        self._connection.check_open()
+        first = build(pb.ImportSessionRequest, session_id=id or "")
+        with contextlib.ExitStack() as stack:
+            if isinstance(file, str | os.PathLike):
+                file = stack.enter_context(Path(file).open("rb"))
+            first.data = await self._connection.io.invoke(lambda: file.read(_PIECE_BYTES))
+            imported = await self._connection.io.upload(_pieces(first, file))
+        return self.session(imported.id)
+
+    def memories(self, scope: str = "") -> AsyncIterator[pb.Memory]:
+        """What agents remember, oldest first.
+
+        A scope is "session/ID", "agent/NAME" or "metadata/KEY/VALUE". The default is all.
+        """
+        request = build(pb.ListMemoriesRequest, scope=scope)
+        return self._connection.pages("ListMemories", request, "memories")
+
+    async def delete_memories(self, *, id: str | None = None, scope: str | None = None) -> int:
+        """Erases one memory or all of one scope, and returns how many."""
+        if (id is None) == (scope is None):
+            raise invalid("give exactly one of id and scope")
+        request = build(pb.DeleteMemoriesRequest, id=id, scope=scope)  # type: ignore[arg-type]
+        return int((await self._connection.ask("DeleteMemories", request)).deleted)
+
+    async def deliver_due(self, max_sessions: int = 0) -> pb.DeliverDueResponse:
+        """Delivers the due times that have come, for a server whose own scheduler is off."""
+        request = build(pb.DeliverDueRequest, max_sessions=max_sessions)
+        delivered: pb.DeliverDueResponse = await self._connection.ask("DeliverDue", request)
+        return delivered
+
+    async def close(self) -> None:
+        """Hangs up. Turns go on at the server."""
+        await self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _pieces(first: pb.ImportSessionRequest, file: IO[bytes]) -> Iterator[pb.ImportSessionRequest]:
+    yield first
+    while data := file.read(_PIECE_BYTES):
+        yield pb.ImportSessionRequest(data=data)

@@ -1,0 +1,138 @@
+"""What the SDK raises.
+
+SojournError
+  InvalidArgumentError   NotFoundError        AlreadyExistsError   FailedPreconditionError
+  UnauthenticatedError   PermissionDeniedError   ResourceExhaustedError
+  UnavailableError       DeadlineExceededError   TurnFailedError
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
+
+import grpc
+from google.protobuf import duration_pb2, empty_pb2, unknown_fields
+
+from sojourn import v1 as pb
+
+if TYPE_CHECKING:
+    from sojourn._reply import Reply
+
+
+class SojournError(Exception):
+    """A refusal or a failure. Statuses without a class of their own raise this one."""
+
+    code: grpc.StatusCode = grpc.StatusCode.UNKNOWN
+    """The gRPC status."""
+    retry_after: float | None = None
+    """The seconds to wait before trying again, where the server says."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        """The cause, in words."""
+        self.reason = reason
+        """A stable name, such as "TURN_NOT_ACTIVE". Empty where gRPC itself reports the error."""
+
+
+class InvalidArgumentError(SojournError, ValueError):
+    """The request can never succeed as it is."""
+
+    code = grpc.StatusCode.INVALID_ARGUMENT
+
+
+class NotFoundError(SojournError):
+    """There is no such session, agent, turn, wait, loop or blob."""
+
+    code = grpc.StatusCode.NOT_FOUND
+
+
+class AlreadyExistsError(SojournError):
+    """The id is taken."""
+
+    code = grpc.StatusCode.ALREADY_EXISTS
+
+
+class FailedPreconditionError(SojournError):
+    """The session's state does not allow this now."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class UnauthenticatedError(SojournError):
+    """The token is missing or unknown."""
+
+    code = grpc.StatusCode.UNAUTHENTICATED
+
+
+class PermissionDeniedError(SojournError):
+    """The token lacks a scope, or the config does not allow this."""
+
+    code = grpc.StatusCode.PERMISSION_DENIED
+
+
+class ResourceExhaustedError(SojournError):
+    """A queue is full, a request is too large, or a limit was reached."""
+
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+class UnavailableError(SojournError):
+    """The server cannot be reached, or did not come back in time."""
+
+    code = grpc.StatusCode.UNAVAILABLE
+
+
+class DeadlineExceededError(SojournError, TimeoutError):
+    """The client stopped waiting. Work that the server had accepted goes on."""
+
+    code = grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+class TurnFailedError(SojournError):
+    """The turn was accepted and then failed. The session takes further messages."""
+
+    reply: Reply[Any]
+    """The turn's text and usage up to the failure."""
+
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_CLASSES = {kind.code: kind for kind in SojournError.__subclasses__() if "code" in vars(kind)}
+
+
+def error_for(code: grpc.StatusCode, message: str, reason: str = "") -> SojournError:
+    error = _CLASSES.get(code, SojournError)(message, reason)
+    error.code = code
+    return error
+
+
+def invalid(message: str) -> InvalidArgumentError:
+    return InvalidArgumentError(message, "INVALID_ARGUMENT")
+
+
+def code_of(failure: pb.Failure) -> grpc.StatusCode:
+    return _CODES.get(failure.code, grpc.StatusCode.UNKNOWN)
+
+
+def from_failure(failure: pb.Failure) -> SojournError:
+    return error_for(code_of(failure), failure.message, failure.reason)
+
+
+def from_rpc(failed: grpc.RpcError) -> SojournError:
+    call = cast("grpc.Call", failed)
+    error = error_for(call.code(), call.details() or call.code().name)
+    status = dict(cast("Any", call.trailing_metadata() or ())).get("grpc-status-details-bin", b"")
+    for detail in _field(status, 3):
+        kind, body = (b"".join(_field(detail, number)) for number in (1, 2))
+        if kind.endswith(b"/google.rpc.ErrorInfo"):
+            error.reason = b"".join(_field(body, 1)).decode()
+        elif kind.endswith(b"/google.rpc.RetryInfo"):
+            delay = duration_pb2.Duration.FromString(b"".join(_field(body, 1)))
+            error.retry_after = delay.ToTimedelta().total_seconds()
+    return error
+
+
+def _field(message: bytes, number: int) -> list[bytes]:
+    """Reads google.rpc messages by number: registering them would clash with another copy."""
+    fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+    return [field.data for field in fields if field.field_number == number]

@@ -1,0 +1,248 @@
+"""All that differs between the two clients.
+
+The SDK's logic is written once, as coroutines that await nothing but an `IO`. Those of
+`BlockingIO` block instead of suspending, so `finish` runs such a coroutine without an event loop.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import inspect
+import queue
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, Protocol, TypeVar
+
+import grpc
+
+from sojourn import v1 as pb
+from sojourn._endpoint import Endpoint
+from sojourn._errors import SojournError, error_for, from_rpc
+from sojourn.v1.service_pb2_grpc import SessionServiceStub
+
+R = TypeVar("R")
+Cancel = Callable[[], object]
+
+
+class StatusLostError(SojournError):
+    """A write met a stream that had ended, and grpc.aio overwrote the status that ended it."""
+
+
+class Call(Protocol):
+    """A streaming call."""
+
+    async def write(self, request: Any) -> None: ...
+
+    async def read(self) -> Any:
+        """The next response, or None at the end."""
+
+    def cancel(self) -> None: ...
+
+
+class IO(Protocol):
+    def __init__(self, endpoint: Endpoint) -> None: ...
+
+    async def unary(self, method: str, request: Any, timeout: float | None) -> Any: ...
+
+    def open(self, method: str, request: Any = None) -> Call:
+        """Starts a streaming call. Without a request, it streams both ways."""
+
+    async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session: ...
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    def later(self, seconds: float, callback: Callable[[], object]) -> Cancel: ...
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Cancel: ...
+
+    async def invoke(self, function: Callable[[], Any]) -> Any:
+        """Runs a function, sync or async, that may block."""
+
+    async def close(self) -> None: ...
+
+
+def finish(work: Awaitable[R]) -> R:
+    """Runs a coroutine that never suspends."""
+    try:
+        next(work.__await__())
+    except StopIteration as done:
+        result: R = done.value
+        return result
+    raise AssertionError("a blocking client's coroutine suspended")
+
+
+class BlockingIO:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._metadata = endpoint.metadata
+        self._channel = endpoint.channel(grpc)
+        self._stub = SessionServiceStub(self._channel)
+
+    async def unary(self, method: str, request: Any, timeout: float | None) -> Any:
+        try:
+            return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise from_rpc(error) from None
+
+    def open(self, method: str, request: Any = None) -> Call:
+        outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        requests = iter(outbox.get, None) if request is None else request
+        return _BlockingCall(getattr(self._stub, method)(requests, metadata=self._metadata), outbox)
+
+    async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session:
+        call = self._stub.ImportSession.future(requests, metadata=self._metadata)
+        try:
+            return call.result().session
+        except grpc.RpcError as error:
+            raise from_rpc(error) from None
+        finally:
+            call.cancel()
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def later(self, seconds: float, callback: Callable[[], object]) -> Cancel:
+        timer = threading.Timer(seconds, callback)
+        timer.daemon = True
+        timer.start()
+        return timer.cancel
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Cancel:
+        return _in_thread(lambda: finish(work)).cancel
+
+    async def invoke(self, function: Callable[[], Any]) -> Any:
+        result = function()
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+    async def close(self) -> None:
+        self._channel.close()
+
+
+class _BlockingCall:
+    def __init__(self, call: Any, outbox: queue.SimpleQueue[Any]) -> None:
+        self._call = call
+        self._outbox = outbox
+
+    async def write(self, request: Any) -> None:
+        self._outbox.put(request)
+
+    async def read(self) -> Any:
+        try:
+            return next(self._call, None)
+        except grpc.RpcError as error:
+            raise from_rpc(error) from None
+
+    def cancel(self) -> None:
+        self._call.cancel()
+        self._outbox.put(None)  # Ends the thread that gRPC reads the outbox with.
+
+
+class AsyncIO:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def _method(self, name: str) -> Any:
+        # A channel belongs to one loop, and a client may be made before that loop runs.
+        loop = asyncio.get_running_loop()
+        if self._loop is None:
+            self._loop = loop
+            self._channel = self._endpoint.channel(grpc.aio)
+            self._stub = SessionServiceStub(self._channel)
+        elif self._loop is not loop:
+            raise RuntimeError("an AsyncClient works in one event loop: make another for this one")
+        return getattr(self._stub, name)
+
+    async def unary(self, method: str, request: Any, timeout: float | None) -> Any:
+        metadata = self._endpoint.metadata
+        return await _outcome(self._method(method)(request, timeout=timeout, metadata=metadata))
+
+    def open(self, method: str, request: Any = None) -> Call:
+        return _AsyncCall(self._method(method)(request, metadata=self._endpoint.metadata))
+
+    async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session:
+        # A blocking channel reads the file off the loop, and keeps the status of an early refusal.
+        blocking = BlockingIO(self._endpoint)
+        try:
+            return await asyncio.wrap_future(_in_thread(lambda: finish(blocking.upload(requests))))
+        finally:
+            await blocking.close()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    def later(self, seconds: float, callback: Callable[[], object]) -> Cancel:
+        return asyncio.get_running_loop().call_later(seconds, callback).cancel
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Cancel:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task.cancel
+
+    async def invoke(self, function: Callable[[], Any]) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function()
+        result = await asyncio.wrap_future(_in_thread(function))
+        return await result if inspect.iscoroutine(result) else result
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._loop:
+            await self._channel.close()
+
+
+class _AsyncCall:
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    async def write(self, request: Any) -> None:
+        try:
+            # This one means that the call has ended, and the next read says why.
+            with contextlib.suppress(asyncio.InvalidStateError):
+                await _outcome(self._call.write(request))
+        except SojournError as error:
+            if error.code is grpc.StatusCode.INTERNAL and not error.reason:
+                raise StatusLostError(error.message) from None
+            raise
+
+    async def read(self) -> Any:
+        response = await _outcome(self._call.read())
+        return None if response is grpc.aio.EOF else response
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+async def _outcome(operation: Awaitable[R]) -> R:
+    try:
+        return await operation
+    except grpc.RpcError as error:
+        raise from_rpc(error) from None
+    except asyncio.CancelledError:
+        # grpc.aio also raises this in a task that nobody cancelled, if only its call was.
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise
+        raise error_for(grpc.StatusCode.CANCELLED, "the call was cancelled") from None
+
+
+def _in_thread(function: Callable[[], R]) -> concurrent.futures.Future[R]:
+    """Gives the function a thread of its own: in a pool, one that hangs would starve the rest."""
+    future: concurrent.futures.Future[R] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except StopIteration as error:  # An asyncio future cannot carry it.
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return future

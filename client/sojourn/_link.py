@@ -1,0 +1,124 @@
+"""A Converse stream that outlives its connections.
+
+A link has one reader and buffers nothing: what is not read waits in the server's journal.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from sojourn import v1 as pb
+from sojourn._connection import Backoff, check_size
+from sojourn._errors import DeadlineExceededError, NotFoundError, SojournError, UnavailableError
+from sojourn._io import Call, StatusLostError
+from sojourn._messages import build
+from sojourn._remote import Remote, accepted
+
+
+class Link:
+    def __init__(self, remote: Remote, after: int | None = None) -> None:
+        self.cursor = after
+        """The position of the last event that was read. None until the first attach."""
+        self.error: Exception | None = None
+        self._remote = remote
+        self._backoff = Backoff(remote.connection)
+        self._call: Call | None = None
+        self._attached = False
+        self._unacked: pb.ConverseRequest | None = None
+        self._written = False
+
+    def send(self, command: pb.Command) -> None:
+        """Has the next reads send a command, again on each new connection, until it is acked."""
+        request = pb.ConverseRequest(command=command)
+        check_size(request)
+        self._unacked, self._written = request, False
+
+    @property
+    def settled(self) -> bool:
+        return self._unacked is None
+
+    async def read(self) -> Sequence[pb.Update]:
+        """The next updates, with no event missed or repeated. Raises a command's refusal."""
+        while not self.error:
+            try:
+                return await self._exchange()
+            except SojournError as error:
+                self.close()
+                if not self.error:
+                    await self._backoff.pause(await self._true_cause(error))
+        raise self.error
+
+    def abort(self, error: Exception) -> None:
+        """Makes the reader raise. Any thread may call it."""
+        self.error = error
+        self.close()
+
+    @contextlib.contextmanager
+    def deadline(self, seconds: float | None) -> Iterator[None]:
+        if seconds is None:
+            yield
+            return
+        error = DeadlineExceededError(f"no answer in {seconds:g} s; the work goes on", "TIMEOUT")
+        cancel = self._remote.connection.io.later(seconds, lambda: self.abort(error))
+        try:
+            yield
+        finally:
+            cancel()
+
+    def close(self) -> None:
+        """Hangs up. A later read would attach again."""
+        call, self._call = self._call, None
+        if call:
+            call.cancel()
+
+    async def _exchange(self) -> Sequence[pb.Update]:
+        call = self._call or await self._attach()
+        # Until `attached` gives a cursor, a command's events could not be found again.
+        if self._attached and self._unacked and not self._written:
+            self._written = True
+            await call.write(self._unacked)
+        response = None if self.error else await call.read()
+        if response is None:
+            raise UnavailableError("the server ended the stream")
+        updates: Sequence[pb.Update] = response.updates
+        # Progress is recorded only once the whole response is sure to reach the reader.
+        cursor, unacked = self.cursor, self._unacked
+        for update in updates:
+            match update.WhichOneof("kind"):
+                case "event":
+                    cursor = update.event.seq
+                    await self._remote.whole(update.event)
+                case "ack":
+                    accepted(update.ack)
+                    unacked = None
+                case "attached":
+                    self._attached = self._remote.connection.reached = True
+                    cursor = update.attached.last_seq if cursor is None else cursor
+                    await self._remote.adopt(update.attached)
+        self.cursor, self._unacked = cursor, unacked
+        if unacked is None:
+            self._backoff.reset()
+        return updates
+
+    async def _attach(self) -> Call:
+        remote = self._remote
+        attach = build(pb.Attach, session_id=remote.id, after_seq=self.cursor)
+        if creation := remote.creation:
+            attach.MergeFrom(pb.Attach(agent=creation.agent, metadata=creation.metadata))
+        remote.connection.check_open()
+        self._attached = self._written = False
+        self._call = call = remote.connection.io.open("Converse")
+        await call.write(pb.ConverseRequest(attach=attach))
+        return call
+
+    async def _true_cause(self, error: SojournError) -> SojournError:
+        """Where a stream's status was lost, a single call meets the same refusal, if any."""
+        if not isinstance(error, StatusLostError):
+            return error
+        request = pb.GetSessionRequest(session_id=self._remote.id)
+        try:
+            await self._remote.connection.ask_once("GetSession", request)
+        except NotFoundError:
+            self._remote.connection.reached = True  # The next attach creates it, or says so.
+        except SojournError as refusal:
+            return refusal
+        return UnavailableError("the stream broke")

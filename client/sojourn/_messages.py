@@ -1,0 +1,215 @@
+"""Turns the arguments that users give into the schema's messages."""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import json
+import mimetypes
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ParamSpec, TypedDict, TypeVar
+
+from google.protobuf import duration_pb2
+
+from sojourn import v1 as pb
+from sojourn._errors import invalid
+
+P = ParamSpec("P")
+M = TypeVar("M")
+
+Attachments = Sequence[pb.Attachment | str | os.PathLike[str]]
+Duration = float | datetime.timedelta | str
+JsonSchema = Mapping[str, Any]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_SPAN = r"(\d+(?:\.\d+)?)\s*(ms|[smhdw])\s*"
+
+
+class ProfileOptions(TypedDict, total=False):
+    model: str | None
+    """Written as PROVIDER:MODEL."""
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    max_output_tokens: int | None
+    tool_choice: str | None
+    reasoning_effort: str | None
+    checkpoints: pb.Checkpoints | None
+    """Where a turn pauses by itself."""
+
+
+class TurnOptions(ProfileOptions, total=False):
+    """Settings for one turn. None is the same as leaving one out."""
+
+    extra_instructions: str | None
+    allow_tools: Sequence[str] | None
+    deny_tools: Sequence[str] | None
+    skills: Sequence[str] | None
+    context: Any
+    """A JSON value for tools, guards and context providers. The model does not see it."""
+
+
+class AgentOptions(ProfileOptions, total=False):
+    """What a session overrides of its agent. None is the same as leaving one out."""
+
+    agent: str | None
+    """The agent's name in the server's config."""
+    instructions: str | None
+    server_tools: Sequence[str] | None
+    """The part of the agent's configured tools to keep."""
+    output: type[Any] | JsonSchema | None
+    """A Pydantic model or a JSON Schema that every answer must satisfy."""
+    limits: pb.TurnLimits | None
+    max_session_tokens: int | None
+
+
+def build(message: Callable[P, M], *args: P.args, **fields: P.kwargs) -> M:
+    """Makes a message, or says which field protobuf cannot hold."""
+    try:
+        return message(*args, **fields)
+    except (ValueError, TypeError, SystemError) as error:
+        for name, value in fields.items():
+            if half := _SURROGATE.search(json.dumps(value, ensure_ascii=False, default=repr)):
+                problem = f"holds the lone surrogate U+{ord(half[0]):04X}, which is not valid text"
+                raise invalid(f"{name.removesuffix('_json')} {problem}") from None
+            try:
+                message(*args, **{name: value})  # type: ignore[arg-type]
+            except (ValueError, TypeError):
+                raise invalid(f"{name} cannot be {value!r:.80}: {error}") from None
+        raise
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def user_input(text: str, attachments: Attachments = ()) -> pb.Input:
+    files = [_attachment(item) for item in listed("attachments", attachments) or ()]
+    return build(pb.Input, text=text, attachments=files)
+
+
+def _attachment(item: pb.Attachment | str | os.PathLike[str]) -> pb.Attachment:
+    if isinstance(item, pb.Attachment):
+        return item
+    media_type, _ = mimetypes.guess_type(item)
+    if media_type is None:
+        raise invalid(f"the name {item} does not tell its media type: pass a pb.Attachment")
+    return pb.Attachment(media_type=media_type, data=Path(item).read_bytes())
+
+
+def turn_options(
+    options: TurnOptions, output: type[Any] | JsonSchema | None = None
+) -> pb.TurnOptions | None:
+    if not options and output is None:
+        return None
+    _check_names(options, TurnOptions.__optional_keys__)
+    return build(
+        pb.TurnOptions,
+        profile=_profile(options),
+        extra_instructions=options.get("extra_instructions") or "",
+        allow_tools=_tool_names("allow_tools", options.get("allow_tools")),
+        deny_tools=listed("deny_tools", options.get("deny_tools")),
+        output_schema_json=_schema_json(output),
+        context_json=optional_json("context", options.get("context")),
+        skills=listed("skills", options.get("skills")),
+        checkpoints=options.get("checkpoints"),
+    )
+
+
+def agent_spec(options: AgentOptions) -> pb.AgentSpec:
+    _check_names(options, AgentOptions.__optional_keys__)
+    return build(
+        pb.AgentSpec,
+        name=options.get("agent") or "",
+        instructions=options.get("instructions"),
+        profile=_profile(options),
+        tools=_tool_names("server_tools", options.get("server_tools")),
+        output_schema_json=_schema_json(options.get("output")),
+        limits=options.get("limits"),
+        max_session_tokens=options.get("max_session_tokens") or 0,
+        checkpoints=options.get("checkpoints"),
+    )
+
+
+def _check_names(options: Iterable[str], known: frozenset[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise TypeError(f"there is no option {name!r}, only {', '.join(sorted(known))}")
+
+
+def _profile(options: Mapping[str, Any]) -> pb.Profile | None:
+    names = pb.Profile.DESCRIPTOR.fields_by_name
+    fields = {name: options[name] for name in names if options.get(name) is not None}
+    return build(pb.Profile, **fields) if fields else None
+
+
+def _tool_names(option: str, names: Sequence[str] | None) -> pb.ToolNames | None:
+    return None if names is None else build(pb.ToolNames, names=listed(option, names))
+
+
+def listed(option: str, items: Sequence[M] | None) -> Sequence[M] | None:
+    """Refuses one string, which would pass for a list of letters."""
+    if isinstance(items, str | os.PathLike):
+        raise invalid(f"{option} must be a list, such as [{items!r}]")
+    return items
+
+
+def _schema_json(output: Any) -> str | None:
+    if output is None:
+        return None
+    if isinstance(output, Mapping):
+        return to_json("output", dict(output))
+    if not hasattr(output, "model_json_schema"):
+        raise invalid(f"output must be a Pydantic model or a JSON Schema, not {output!r}")
+    return to_json("output", output.model_json_schema())
+
+
+def to_json(name: str, value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise invalid(f"{name} is not JSON: {error}") from None
+
+
+def optional_json(name: str, value: Any) -> str:
+    return "" if value is None else to_json(name, value)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    match value:
+        case enum.Enum():
+            return value.value
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case decimal.Decimal() | uuid.UUID() | Path():
+            return str(value)
+        case set() | frozenset():
+            return list(value)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+def duration(name: str, span: Duration | None) -> duration_pb2.Duration | None:
+    """Reads seconds, a timedelta, or text such as "90s" and "1h30m"."""
+    if span is None:
+        return None
+    if isinstance(span, str):
+        if not re.fullmatch(f"(?:{_SPAN})+", text := span.strip().lower()):
+            raise invalid(f"{name} must be a duration such as 30s, 5m or 1h30m, not {span!r}")
+        span = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_SPAN, text))
+    message = duration_pb2.Duration()
+    try:
+        message.FromTimedelta(
+            span if isinstance(span, datetime.timedelta) else datetime.timedelta(seconds=span)
+        )
+    except (OverflowError, ValueError):
+        raise invalid(f"{name} is out of range") from None
+    return message

@@ -1,0 +1,156 @@
+"""One session on the server, as reached by single calls."""
+
+import contextlib
+import copy
+import io
+import itertools
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from sojourn import v1 as pb
+from sojourn._connection import Connection
+from sojourn._errors import AlreadyExistsError, NotFoundError, from_failure
+from sojourn._messages import build, new_id
+from sojourn._tools import Tool
+
+
+class Remote:
+    def __init__(
+        self,
+        connection: Connection,
+        session_id: str,
+        tools: dict[str, Tool] | None,
+        creation: pb.CreateSessionRequest | None = None,
+    ) -> None:
+        self.connection = connection
+        self.id = session_id
+        self.tools = tools
+        """None leaves the session's client tools to other clients."""
+        self.creation = creation
+        """Set until the session is known to exist."""
+        self.origin = creation
+
+    async def establish(self) -> None:
+        if creation := self.creation:
+            try:
+                response = await self.connection.ask("CreateSession", creation)
+            except AlreadyExistsError:
+                request = pb.GetSessionRequest(session_id=self.id)
+                response = await self.connection.ask("GetSession", request)
+            await self.adopt(response.session)
+
+    async def adopt(self, state: pb.Session) -> None:
+        """Takes up a session that may have been created earlier, with other client tools."""
+        creation = self.creation
+        if creation and self.tools is not None:
+            tools = creation.agent.client_tools
+            if tools != state.agent.client_tools:
+                await self._submit(command(set_client_tools=pb.SetClientToolsCommand(tools=tools)))
+        self.creation = None
+
+    async def ask(self, method: str, **fields: Any) -> Any:
+        return await self.connection.ask(method, await self.request(method, **fields))
+
+    async def pages(self, method: str, field: str, **fields: Any) -> AsyncGenerator[Any, None]:
+        request = await self.request(method, **fields)
+        async for item in self.connection.pages(method, request, field):
+            yield item
+
+    async def request(self, method: str, **fields: Any) -> Any:
+        request = build(getattr(pb, f"{method}Request"), session_id=self.id, **fields)
+        await self.establish()
+        return request
+
+    async def state(self) -> pb.Session:
+        response: pb.GetSessionResponse = await self.ask("GetSession")
+        return response.session
+
+    async def submit(self, command_id: str | None = None, **kind: Any) -> pb.Ack:
+        order = command(command_id, **kind)
+        await self.establish()
+        return await self._submit(order)
+
+    async def _submit(self, order: pb.Command) -> pb.Ack:
+        request = pb.SubmitRequest(session_id=self.id, command=order)
+
+        async def attempt() -> pb.Ack:
+            return accepted((await self.connection.ask_once("Submit", request)).ack)
+
+        return await self.connection.retrying(attempt)
+
+    async def delete(self) -> None:
+        request = await self.request("DeleteSession")
+        attempts = itertools.count()
+
+        async def attempt() -> None:
+            # To a repeat, "not found" says that only the first attempt's answer was lost.
+            with contextlib.suppress(*[NotFoundError] if next(attempts) else []):
+                await self.connection.ask_once("DeleteSession", request)
+
+        await self.connection.retrying(attempt)
+
+    async def sibling(self) -> "Remote":
+        """A new session that is made as this one was, or else from the same agent and labels."""
+        if self.origin:
+            creation = copy.deepcopy(self.origin)
+        else:
+            state = await self.state()
+            agent = pb.AgentSpec(name=state.agent.name)
+            creation = pb.CreateSessionRequest(agent=agent, metadata=state.metadata)
+        creation.session_id = new_id()
+        sibling = Remote(self.connection, creation.session_id, self.tools, creation)
+        await sibling.establish()
+        return sibling
+
+    async def read_blob(self, blob_id: str) -> bytes:
+        request = await self.request("ReadBlob", blob_id=blob_id)
+
+        async def attempt() -> bytes:
+            blob = io.BytesIO()
+
+            async def take(piece: bytes) -> None:
+                blob.write(piece)
+
+            await self.connection.download_once("ReadBlob", request, take)
+            return blob.getvalue()
+
+        return await self.connection.retrying(attempt)
+
+    async def whole(self, event: pb.Event) -> pb.Event:
+        if event.whole_blob_id:
+            event.ParseFromString(await self.read_blob(event.whole_blob_id))
+        return event
+
+    async def history(self, after: int, until: int | None = None) -> AsyncGenerator[pb.Event, None]:
+        """Events as they are stored, up to `until` or to the journal's present end."""
+        while until is None or after < until:
+            page_size = 0 if until is None else min(until - after, 1000)
+            page = await self.ask("ListEvents", after_seq=after, page_size=page_size)
+            until = page.last_seq if until is None else min(until, page.last_seq)
+            for event in page.events:
+                after = event.seq
+                yield event
+
+    async def ending(self, turn: int, last_seq: int) -> pb.Event:
+        """The event that ended a turn, or with 0 the latest. Its cost follows the turn's age."""
+        window = 16
+        while last_seq:
+            start = max(last_seq - window, 0)
+            for event in reversed([event async for event in self.history(start, last_seq)]):
+                if event.HasField("turn_finished") and turn in (0, event.turn):
+                    return await self.whole(event)
+                if event.HasField("turn_queued") and event.turn < turn:
+                    start = 0
+            last_seq, window = start, min(window * 4, 1000)
+        which = f"turn {turn}" if turn else "turn yet"
+        raise NotFoundError(f"the session {self.id} has no {which}", "TURN_NOT_FOUND")
+
+
+def command(command_id: str | None = None, **kind: Any) -> pb.Command:
+    return build(pb.Command, id=command_id or new_id(), **kind)
+
+
+def accepted(ack: pb.Ack) -> pb.Ack:
+    if ack.HasField("failure"):
+        raise from_failure(ack.failure)
+    return ack

@@ -1,0 +1,128 @@
+"""What a turn gives back: its text as it comes, and a flat reply."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
+
+from sojourn import v1 as pb
+from sojourn._errors import TurnFailedError, code_of
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=Any)
+else:
+    T = TypeVar("T")
+
+Status = Literal["completed", "cancelled", "failed", "waiting", "paused"]
+
+
+@dataclass(frozen=True)
+class Reply(Generic[T]):
+    """How a turn ended, or where it stands until someone acts."""
+
+    turn: int
+    status: Status
+    """A turn that is "waiting" or "paused" has not ended: see `waits`, and `Session.wait`."""
+    text: str
+    """The model's last text, whole or cut short."""
+    finish_reason: str = ""
+    """Why that text ended: "stop", "length", "tool_calls", "refused" or "interrupted"."""
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    """Summed over the turn, once it has ended."""
+    output: T = None  # type: ignore[assignment]
+    """The typed answer of a completed turn: the model's instance, or JSON. Otherwise None."""
+    waits: tuple[pb.Wait, ...] = ()
+    """What the session needs before this turn can go on."""
+
+    @property
+    def done(self) -> bool:
+        """Whether the turn has ended."""
+        return self.status not in ("waiting", "paused")
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def final_reply(turn: int, result: pb.TurnResult, output: Any) -> Reply[Any]:
+    """Raises TurnFailedError for a failed turn."""
+    status = cast("Status", word(pb.TurnStatus, result.status))
+    reason = word(pb.FinishReason, result.finish_reason) if result.finish_reason else ""
+    reply = Reply(turn, status, result.text, reason, result.usage, None)
+    if status == "failed":
+        error = TurnFailedError(result.failure.message, result.failure.reason)
+        error.code, error.reply = code_of(result.failure), reply
+        raise error
+    if not result.output_json:
+        return reply
+    load = json.loads if isinstance(output, Mapping | None) else output.model_validate_json
+    try:
+        return Reply(turn, status, result.text, reason, result.usage, load(result.output_json))
+    except ValueError as problem:
+        # A model's own validators can ask more than its schema says.
+        error = TurnFailedError(f"the answer does not fit its type: {problem}", "OUTPUT_INVALID")
+        error.reply = reply
+        raise error from problem
+
+
+def word(enum: Any, value: int) -> str:
+    """An enum value's name without the prefix, such as "tool_calls"."""
+    values = enum.DESCRIPTOR.values_by_number
+    prefix = values[0].name.removesuffix("UNSPECIFIED")
+    return str(values.get(value, values[0]).name.removeprefix(prefix).lower())
+
+
+class Chunk(str):
+    """More of a turn's text."""
+
+    discard: int = 0
+    """How many characters to take back first, where the model started again with other words."""
+
+    @classmethod
+    def replacing(cls, discard: int, text: str) -> Self:
+        chunk = cls(text)
+        chunk.discard = discard
+        return chunk
+
+
+class Preview:
+    """Turns a turn's deltas and messages into chunks that never repeat what was shown."""
+
+    def __init__(self) -> None:
+        self.chunks: list[Chunk] = []
+        self._shown: list[str] = []
+        self._repeated: str | None = None  # After a restart: the text so far, all of it shown.
+        self._gap = ""
+
+    def add(self, delta: pb.Delta) -> None:
+        if delta.restart:
+            self._repeated = ""
+        if self._repeated is None:
+            self._show(delta.text)
+            return
+        self._repeated += delta.text
+        self._shown = ["".join(self._shown)]
+        if not self._shown[0].startswith(self._repeated):
+            self._become(self._repeated)
+
+    def complete(self, text: str) -> None:
+        """Ends one model reply. A blank line parts it from the next."""
+        self._become(text)
+        self._shown = []
+        if text:
+            self._gap = "\n\n"
+
+    def _become(self, text: str) -> None:
+        shown, self._repeated = "".join(self._shown), None
+        if text.startswith(shown):
+            self._show(text[len(shown) :])
+        else:
+            self.chunks.append(Chunk.replacing(len(shown), text))
+            self._shown = [text]
+
+    def _show(self, text: str) -> None:
+        if text:
+            self.chunks.append(Chunk(self._gap + text))
+            self._shown.append(text)
+            self._gap = ""

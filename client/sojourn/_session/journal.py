@@ -1,0 +1,130 @@
+"""Reading a session's journal, and marking points in it."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterator
+from pathlib import Path
+from typing import IO
+
+from sojourn import v1 as pb
+from sojourn._errors import from_failure
+from sojourn._link import Link
+from sojourn._messages import build
+from sojourn._runner import ToolRunner
+from sojourn._session.base import SessionBase
+from sojourn._transcript import Transcript, transcribe
+
+
+class Journal(SessionBase):
+    async def events(
+        self, after: int = 0, *, follow: bool = False
+    ) -> AsyncGenerator[pb.Event, None]:
+        """The events after a position, in order. With `follow`, new ones too, until it is closed.
+
+        It only watches: it runs no client tool, and without `follow` does not wake the session.
+        """
+        remote = self._remote
+        if not follow:
+            async for event in remote.history(after):
+                yield await remote.whole(event)
+            return
+        with contextlib.closing(Link(remote, after)) as link:
+            while True:
+                for update in await link.read():
+                    if update.HasField("event"):
+                        yield update.event
+
+    async def updates(self, after: int | None = None) -> AsyncGenerator[pb.Update, None]:
+        """Follows the whole session from now, or from a position, and runs its client tools.
+
+        First comes `attached`, the session's state, and again after each reconnection. Then come
+        `event`s, each once, and `delta`s. Other methods can be called meanwhile.
+        """
+        with contextlib.closing(Link(self._remote, after)) as link:
+            runner = ToolRunner(self._remote, link)
+            while True:
+                for update in await link.read():
+                    runner.observe(update)
+                    yield update
+
+    async def transcript(self) -> Transcript:
+        """The conversation so far, across resets and compactions. See its `markdown`."""
+        return await transcribe(self.id, self.events())
+
+    def search(self, query: str) -> AsyncIterator[pb.SearchHit]:
+        """Events that hold all of these words, newest first. Double quotes make a phrase."""
+        return self._remote.pages("SearchSession", "hits", query=query)
+
+    async def anchor(self, label: str) -> int:
+        """Names this point in the journal, and returns its position."""
+        return (await self._remote.submit(anchor=build(pb.AnchorCommand, label=label))).seq
+
+    def anchors(self) -> AsyncIterator[pb.Anchor]:
+        """The anchors and labelled resets, in order."""
+        return self._remote.pages("ListAnchors", "anchors")
+
+    async def reset(
+        self, label: str = "", *, summarize: bool = False, timeout: float | None = None
+    ) -> str:
+        """Clears the model's context. With `summarize`, carries a summary forward and returns it.
+
+        The journal keeps everything. It is refused during a turn.
+        """
+        reset = build(pb.ResetCommand, label=label, summarize=summarize)
+        ack = await self._remote.submit(reset=reset)
+        return await self._summary(ack, timeout) if summarize else ""
+
+    async def compact(self, *, timeout: float | None = None) -> str:
+        """Replaces the older part of the model's context with a summary, and returns that."""
+        return await self._summary(await self._remote.submit(compact=pb.CompactCommand()), timeout)
+
+    async def _summary(self, ack: pb.Ack, timeout: float | None) -> str:
+        with contextlib.closing(Link(self._remote, ack.seq - 1)) as link, link.deadline(timeout):
+            while True:
+                for event in (update.event for update in await link.read()):
+                    match event.WhichOneof("kind"):
+                        case "context_compacted":
+                            return event.context_compacted.summary
+                        case "context_reset":
+                            return event.context_reset.summary
+                        case "compaction_failed":
+                            raise from_failure(event.compaction_failed.failure)
+                        case "command_noted" if event.seq == ack.seq:
+                            return ""
+
+    async def read_blob(self, blob_id: str) -> bytes:
+        """The bytes of an attachment or of a large result."""
+        return await self._remote.read_blob(blob_id)
+
+    async def export(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
+        """Streams the session to a path or a binary file, for `import_session` on any server.
+
+        A path gets the whole export or stays as it was, and only its owner can read it.
+        """
+        connection = self._remote.connection
+        request = await self._remote.request("ExportSession")
+
+        async def write_to(sink: IO[bytes]) -> None:
+            await connection.download_once(
+                "ExportSession",
+                request,
+                lambda piece: connection.io.invoke(functools.partial(sink.write, piece)),
+            )
+
+        async def replace(path: Path) -> None:
+            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".sojourn-") as folder:
+                draft = Path(folder, path.name)
+                draft.touch(mode=0o600)
+                with draft.open("wb") as sink:
+                    await write_to(sink)
+                draft.replace(path)
+
+        if not isinstance(file, str | os.PathLike):
+            await write_to(file)
+        elif (path := Path(file)).exists() and not path.is_file():
+            with path.open("wb") as device:
+                await write_to(device)
+        else:
+            await connection.retrying(lambda: replace(path.resolve()))

@@ -1,0 +1,159 @@
+"""Sending, following and redirecting turns."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Unpack
+
+from sojourn import v1 as pb
+from sojourn._messages import Attachments, JsonSchema, TurnOptions, build, turn_options, user_input
+from sojourn._remote import command
+from sojourn._reply import Reply, T
+from sojourn._session.base import SessionBase
+from sojourn._turn import AsyncStream, Follower
+
+
+class Turns(SessionBase):
+    async def call(
+        self,
+        text: str,
+        *,
+        attachments: Attachments = (),
+        output: type[T] | JsonSchema | None = None,
+        timeout: float | None = None,
+        until_done: bool = False,
+        only_if_idle: bool = False,
+        command_id: str | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> Reply[T]:
+        """Sends a message and returns the reply, running client tools meanwhile.
+
+        A failed turn raises TurnFailedError. Where the session stops for a review, a pause or
+        anything else that this client cannot give, the reply is not `done` and lists the `waits`:
+        answer them, then `wait`. With `until_done` the call waits for someone else to answer.
+
+        `attachments` are paths or `pb.Attachment`s. `output` is a Pydantic model or a JSON Schema
+        for `Reply.output`. After `timeout` seconds DeadlineExceededError is raised, and the turn
+        goes on. `only_if_idle` refuses instead of queueing. A repeat with the same `command_id`,
+        from any process, gets the first turn's reply.
+        """
+        send = command(command_id, send=_send(text, attachments, output, only_if_idle, options))
+        return await self._stream(send, 0, output, timeout, until_done).finish()
+
+    def stream(
+        self,
+        text: str,
+        *,
+        attachments: Attachments = (),
+        output: type[T] | JsonSchema | None = None,
+        timeout: float | None = None,
+        until_done: bool = False,
+        only_if_idle: bool = False,
+        command_id: str | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> AsyncStream[T]:
+        """Like `call`, but yields the text as it comes. The stream's `reply` follows."""
+        send = command(command_id, send=_send(text, attachments, output, only_if_idle, options))
+        return self._stream(send, 0, output, timeout, until_done)
+
+    async def cast(
+        self,
+        text: str,
+        *,
+        attachments: Attachments = (),
+        output: type[Any] | JsonSchema | None = None,
+        only_if_idle: bool = False,
+        command_id: str | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> int:
+        """Sends a message and returns its turn's number as soon as it is on disk.
+
+        Client tools run only while `call`, `stream`, `wait`, `follow` or `updates` is being read.
+        """
+        send = _send(text, attachments, output, only_if_idle, options)
+        return (await self._remote.submit(command_id, send=send)).turn
+
+    async def wait(
+        self,
+        turn: int | None = None,
+        *,
+        output: type[T] | None = None,
+        timeout: float | None = None,
+        until_done: bool = False,
+    ) -> Reply[T]:
+        """Like `call`, for a turn that was sent earlier and may have ended. The default is the
+        latest."""
+        return await self._stream(None, turn or 0, output, timeout, until_done).finish()
+
+    def follow(
+        self,
+        turn: int | None = None,
+        *,
+        output: type[T] | None = None,
+        timeout: float | None = None,
+        until_done: bool = False,
+    ) -> AsyncStream[T]:
+        """Like `wait`, but yields the text, from the start of the model's present reply."""
+        return self._stream(None, turn or 0, output, timeout, until_done)
+
+    def _stream(
+        self,
+        send: pb.Command | None,
+        turn: int,
+        output: Any,
+        timeout: float | None,
+        until_done: bool,
+    ) -> AsyncStream[Any]:
+        output = self._output if output is None else output
+        return AsyncStream(Follower(self._remote, send, turn, output, timeout, until_done))
+
+    async def steer(
+        self,
+        text: str,
+        *,
+        attachments: Attachments = (),
+        turn: int | None = None,
+        after_step: bool = False,
+        command_id: str | None = None,
+    ) -> int:
+        """Adds a message to the active turn, or starts a turn, and returns the turn's number.
+
+        The reply being streamed is cut and kept, unless `after_step` is set. With `turn`, it is
+        refused unless that turn is the active one.
+        """
+        said = user_input(text, attachments)
+        steer = build(pb.SteerCommand, input=said, turn=turn or 0, after_step=after_step)
+        return (await self._remote.submit(command_id, steer=steer)).turn
+
+    async def cancel(self, turn: int | None = None, *, clear_queue: bool = False) -> None:
+        """Ends the active turn, or the one named. Text that was streamed is kept."""
+        cancel = build(pb.CancelCommand, turn=turn or 0, clear_queue=clear_queue)
+        await self._remote.submit(cancel=cancel)
+
+    async def pause(self) -> None:
+        """Lets running steps finish and starts no more. Messages queue meanwhile."""
+        await self._remote.submit(pause=pb.PauseCommand())
+
+    async def resume(self) -> None:
+        """Goes on after a pause, or past one checkpoint."""
+        await self._remote.submit(resume=pb.ResumeCommand())
+
+    async def active_turn(self) -> int | None:
+        """The number of the turn that has started and not ended."""
+        return (await self.info()).active_turn or None
+
+    async def queue(self) -> list[int]:
+        """The numbers of the turns behind the active one, in order."""
+        return list((await self.info()).queued_turns)
+
+    def turns(self) -> AsyncIterator[pb.Turn]:
+        """Every turn in order, with its input and result."""
+        return self._remote.pages("ListTurns", "turns")
+
+
+def _send(
+    text: str, attachments: Attachments, output: Any, only_if_idle: bool, options: TurnOptions
+) -> pb.SendCommand:
+    return pb.SendCommand(
+        input=user_input(text, attachments),
+        options=turn_options(options, output),
+        only_if_idle=only_if_idle,
+    )

@@ -1,0 +1,62 @@
+"""Answering what a turn waits for. Each method takes a `pb.Wait` or its id."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sojourn import v1 as pb
+from sojourn._messages import build, optional_json
+from sojourn._session.base import SessionBase
+from sojourn._tools import result_command
+
+
+class Waits(SessionBase):
+    async def reviews(self) -> list[pb.Wait]:
+        """The pending reviews."""
+        return [wait for wait in (await self.info()).waits if wait.HasField("review")]
+
+    async def approve(
+        self,
+        wait: pb.Wait | str,
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        comment: str = "",
+        reviewer: str = "",
+    ) -> None:
+        """Approves a call, a message or a held reply. `arguments` replace those of a call."""
+        await self._review(wait, pb.DECISION_APPROVE, comment, reviewer, arguments)
+
+    async def deny(self, wait: pb.Wait | str, *, comment: str = "", reviewer: str = "") -> None:
+        """Denies a call, a message or a held reply. The model is shown the comment."""
+        await self._review(wait, pb.DECISION_DENY, comment, reviewer, None)
+
+    async def _review(
+        self, wait: pb.Wait | str, decision: Any, comment: str, reviewer: str, arguments: Any
+    ) -> None:
+        review = build(
+            pb.ReviewCommand,
+            wait_id=_id(wait),
+            decision=decision,
+            comment=comment,
+            reviewer=reviewer,
+            arguments_json=optional_json("arguments", arguments),
+        )
+        await self._remote.submit(review=review)
+
+    async def held_reply(self, wait: pb.Wait | str) -> pb.AssistantMessage:
+        """The reply that an output guard holds for this review."""
+        held: pb.GetHeldReplyResponse = await self._remote.ask("GetHeldReply", wait_id=_id(wait))
+        return held.reply
+
+    async def give_result(
+        self, wait: pb.Wait | str, result: Any, *, is_error: bool = False
+    ) -> None:
+        """Says how a call under reconciliation turned out, as text or a JSON value."""
+        await self._remote.submit(tool_result=result_command(_id(wait), result, is_error))
+
+    async def retry_tool(self, wait: pb.Wait | str) -> None:
+        """Runs a call under reconciliation again, with the same idempotency key."""
+        await self._remote.submit(retry_tool=build(pb.RetryToolCommand, wait_id=_id(wait)))
+
+
+def _id(wait: pb.Wait | str) -> str:
+    return wait if isinstance(wait, str) else wait.id
