@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
-from sojourn._client import AsyncClient
+from sojourn._client import DEFAULT_ADDRESS, AsyncClient, ClientOptions
 from sojourn._io import BlockingIO, finish
 from sojourn._reply import Chunk, Reply, T
 from sojourn._session import AsyncSession
@@ -43,18 +43,10 @@ def _streams(
 def _gives_session(
     method: Callable[Concatenate[Any, P], AsyncSession | Awaitable[AsyncSession]],
 ) -> Callable[Concatenate[Any, P], "Session"]:
-    def convert(made: AsyncSession | Awaitable[AsyncSession]) -> Session:
+    def convert(made: AsyncSession | Awaitable[AsyncSession]) -> "Session":
         return Session(made if isinstance(made, AsyncSession) else finish(made))
 
     return _adapt(method, convert)  # type: ignore[no-any-return]
-
-
-def _constructs(core: Callable[P, Any]) -> Callable[Concatenate[Any, P], None]:
-    @functools.wraps(AsyncClient.__init__)
-    def construct(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._async = core(*args, **kwargs)
-
-    return construct
 
 
 def _iterate(items: Any) -> Generator[Any, None, None]:
@@ -184,7 +176,9 @@ class Client:
     It runs no event loop, and threads can share it.
     """
 
-    __init__ = _constructs(_ClientOverBlockingIO)
+    def __init__(self, address: str = DEFAULT_ADDRESS, **options: Unpack[ClientOptions]) -> None:
+        self._async = _ClientOverBlockingIO(address, **options)
+
     session = _gives_session(AsyncClient.session)
     list_sessions = _iterates(AsyncClient.list_sessions)
     get_session = _blocks(AsyncClient.get_session)

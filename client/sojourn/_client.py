@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
-from typing import IO, ClassVar, Self, Unpack
+from typing import IO, ClassVar, Self, TypedDict, Unpack
 
 from sojourn import _io
 from sojourn import v1 as pb
@@ -16,7 +16,16 @@ from sojourn._remote import Remote
 from sojourn._session import AsyncSession
 from sojourn._tools import Tools, by_name
 
+DEFAULT_ADDRESS = "127.0.0.1:50051"
 _PIECE_BYTES = 1024 * 1024
+
+
+class ClientOptions(TypedDict, total=False):
+    token: str | None
+    tls: bool | Tls
+    allow_cleartext_token: bool
+    timeout: float | None
+    reconnect_timeout: float
 
 
 class AsyncClient:
@@ -32,7 +41,7 @@ class AsyncClient:
 
     def __init__(
         self,
-        address: str = "127.0.0.1:50051",
+        address: str = DEFAULT_ADDRESS,
         *,
         token: str | None = None,
         tls: bool | Tls = False,
