@@ -1,11 +1,18 @@
 """The [tools.NAME] and [mcp.NAME] sections."""
 
+import re
 from typing import Literal
+from urllib.parse import urlsplit
+
+from msgspec import field
 
 from sojourn_server.config.fields import Function, Seconds, Section
 
 OnCrash = Literal["report", "retry", "reconcile"]
 REVIEW_WORDS = ("always", "never", "writes")
+
+_STDIO_KEYS = ("cwd", "env", "env_from")
+_HTTP_KEYS = ("token_env", "headers", "headers_from")
 
 
 class PythonTool(Section, frozen=True):
@@ -16,11 +23,62 @@ class PythonTool(Section, frozen=True):
     timeout: Seconds = 600
     alone: bool = False
 
+    def __post_init__(self) -> None:
+        _check_review(self.review, ("always", "never"))
+
 
 class McpServer(Section, frozen=True):
+    # Over stdio.
     command: tuple[str, ...] = ()
+    cwd: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    env_from: dict[str, str] = field(default_factory=dict)  # the child's variable = ours
+
+    # Over Streamable HTTP.
     url: str = ""
+    token_env: str = ""
+    headers: dict[str, str] = field(default_factory=dict)
+    headers_from: dict[str, str] = field(default_factory=dict)  # header = our variable
+
+    protocol: Literal["auto", "legacy"] = "auto"
+    connect_timeout: Seconds = 60
+    prefix: str | None = None  # of its tools' names; by default the section's name and "_"
+    include: tuple[str, ...] = ("*",)
+    exclude: tuple[str, ...] = ()
+
     review: Function = "writes"  # as for a Python tool, or "writes"
     review_timeout: Seconds | None = None
     on_crash: OnCrash = "report"
     timeout: Seconds = 600
+    alone: bool = False
+
+    def __post_init__(self) -> None:
+        _check_review(self.review, REVIEW_WORDS)
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either command or url")
+        for key in _HTTP_KEYS if self.command else _STDIO_KEYS:
+            if getattr(self, key):
+                raise ValueError(f"{key} goes with {'url' if self.command else 'command'}")
+        if self.url:
+            _check_url(self.url)
+        if self.prefix and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,31}", self.prefix):
+            raise ValueError("prefix is up to 32 of A-Z, a-z, 0-9, _ and -, from a letter or _")
+
+
+def _check_review(review: Function, words: tuple[str, ...]) -> None:
+    if not (review in words or callable(review) or (isinstance(review, str) and ":" in review)):
+        choices = ", ".join(f'"{word}"' for word in words)
+        raise ValueError(f'review must be {choices} or "module:function", not {review!r}')
+
+
+def _check_url(url: str) -> None:
+    """No message repeats the URL, which may hold a key."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ValueError("url must be http://HOST[:PORT]/PATH, or the same with https")
+    if "@" in parts.netloc:
+        raise ValueError("url must hold no password: use token_env or headers_from")

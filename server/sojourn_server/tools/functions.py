@@ -158,10 +158,13 @@ class _Call:
             self.outcome.set_exception(failure)
 
 
+def ungroup(error: BaseException) -> BaseException:
+    """The first exception in a group, whose own message says nothing."""
+    return ungroup(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def explain(error: BaseException) -> str:
-    """Describes an exception, or the first in a group, whose own message says nothing."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = ungroup(error)
     try:
         return describe(error)
     except Exception:  # Its __str__ is the user's code too.

@@ -2,13 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Container
 
+from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
 
 RESERVED = frozenset(
     {"read_result", "load_skill", "remember", "recall", "forget", "stop_loop", "handoff"}
 )
+_IS_RESERVED = "this name belongs to a built-in tool; choose another"
 _MAX_LENGTH = 64
 # What every provider accepts.
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
@@ -16,7 +17,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 def check_name(name: str) -> None:
     if name in RESERVED:
-        raise StartupError(f"tools.{name}: this name belongs to a built-in tool; choose another")
+        raise StartupError(f"tools.{name}: {_IS_RESERVED}")
     if not _NAME.fullmatch(name):
         raise StartupError(
             f"tools.{name}: a tool's name is up to {_MAX_LENGTH} of A-Z, a-z, 0-9, _ and -, "
@@ -24,15 +25,34 @@ def check_name(name: str) -> None:
         )
 
 
-def mcp_name(server: str, prefix: str, tool: str, taken: Container[str]) -> str:
-    """The prefix and the tool's own name; where that is unfit or taken, a digest is added.
+class McpNames:
+    """Names MCP tools: the server's prefix, then the tool's own name.
 
-    Sessions outlive lists, and an approval names its tool. So the name depends on the config and
-    this tool alone, and never passes to another because a list changed or a server was down.
+    Sessions outlive lists, and a review names its tool. So a name follows from the config and the
+    tool alone, and never passes to another tool because a list changed or a server was down.
     """
-    name = prefix + tool
-    if _NAME.fullmatch(name) and name not in taken:
-        return name
-    digest = hashlib.sha256(ascii((server, tool)).encode()).hexdigest()[:8]
-    stem = re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-])", "_", name)
-    return f"{stem[: _MAX_LENGTH - len(digest) - 1]}_{digest}"
+
+    def __init__(self, config: Config) -> None:
+        self._taken = {*RESERVED, *config.tools, *config.mcp}
+        self._prefixes: dict[str, str] = {}
+        for server, section in config.mcp.items():
+            prefix = _fit(f"{server}_") if section.prefix is None else section.prefix
+            if server in RESERVED:
+                raise StartupError(f"mcp.{server}: {_IS_RESERVED}")
+            if prefix in self._prefixes.values():
+                raise StartupError(f"mcp.{server}: another server has the prefix {prefix!r}")
+            self._prefixes[server] = prefix
+
+    def of(self, server: str, tool: str) -> str:
+        """Ends in a digest where the plain name is unfit, taken, or under a longer prefix."""
+        prefix = self._prefixes[server]
+        name = prefix + tool
+        owner = max(filter(name.startswith, self._prefixes.values()), key=len)
+        if _NAME.fullmatch(name) and name not in self._taken and owner == prefix:
+            return name
+        digest = hashlib.sha256(ascii((server, tool)).encode()).hexdigest()[:8]
+        return f"{_fit(name)[: _MAX_LENGTH - len(digest) - 1]}_{digest}"
+
+
+def _fit(name: str) -> str:
+    return re.sub(r"^(?=[0-9-])", "_", re.sub(r"[^A-Za-z0-9_-]", "_", name))

@@ -58,7 +58,7 @@ def attachment(data: bytes, media_type: str | None) -> pb.Attachment:
 
 
 def result(
-    parts: Iterable[Part], outcome: "pb.ToolOutcome" = pb.TOOL_OUTCOME_SUCCEEDED
+    parts: Iterable[Part], outcome: "pb.ToolOutcome.ValueType" = pb.TOOL_OUTCOME_SUCCEEDED
 ) -> pb.ToolResult:
     """Joins text and files up to the limits. The text names each file, and says what was cut."""
     built = pb.ToolResult(outcome=outcome)

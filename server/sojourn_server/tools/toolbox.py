@@ -1,27 +1,61 @@
 """Every tool that the config names."""
 
+import asyncio
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from sojourn_server.config import Config
-from sojourn_server.errors import Fault
+from sojourn_server.errors import Code, Fault
+from sojourn_server.tools.names import McpNames
 from sojourn_server.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from sojourn_server.tools.mcp.source import McpSource
 
 
 class Toolbox:
+    tools: Mapping[str, Tool]
+    """By the name that the model uses. Never changed: a new MCP list gives a new mapping.
+
+    Python tools come in the config's order, then each MCP server's, by name.
+    """
+
     def __init__(self, config: Config) -> None:
-        python: dict[str, Tool] = {}
+        self._python: dict[str, Tool] = {}
+        self._servers: dict[str, McpSource] = {}
+        # Pydantic and the MCP SDK are slow to import, so only those who use them wait.
         if config.tools:
             from sojourn_server.tools.python import python_tool
 
-            python = {n: python_tool(n, tool, config.folder) for n, tool in config.tools.items()}
-        self.tools: Mapping[str, Tool] = MappingProxyType(python)
+            for name, section in config.tools.items():
+                self._python[name] = python_tool(name, section, config.folder)
+        if config.mcp:
+            from sojourn_server.tools.mcp import source
+
+            names = McpNames(config)
+            for name in config.mcp:
+                self._servers[name] = source.McpSource(name, config, names, self._publish)
+        self._publish()
 
     async def start(self) -> None:
-        pass
+        """Connects the MCP servers. One that is down or slow is left to the background."""
+        await asyncio.gather(*(server.connection.start() for server in self._servers.values()))
 
     async def close(self) -> None:
-        pass
+        await asyncio.gather(*(server.connection.close() for server in self._servers.values()))
 
     def missing(self, sources: Iterable[str]) -> Fault | None:
+        """Why an agent's tools are not yet known: one of these servers has never listed its own."""
+        for name in sources:
+            if (server := self._servers.get(name)) and server.tools is None:
+                message = f"the MCP server {name!r} is unavailable: {server.connection.cause}"
+                return Fault(Code.UNAVAILABLE, "MCP_UNAVAILABLE", message)
         return None
+
+    def _publish(self) -> None:
+        tools = dict(self._python)
+        for server in self._servers.values():
+            for tool in server.tools or ():
+                tools.setdefault(tool.definition.name, tool)
+        self.tools = MappingProxyType(tools)

@@ -1,0 +1,203 @@
+"""Keeps one MCP server connected, for all sessions."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import anyio
+from mcp import Client, types
+from mcp.shared.exceptions import MCPError, SessionNotFoundError
+
+from sojourn_server.config.tools import McpServer
+from sojourn_server.tools.functions import explain, ungroup
+from sojourn_server.tools.mcp.listing import list_tools, sift
+from sojourn_server.tools.mcp.transport import HttpStatusError, Transport
+
+WAIT_SECONDS = 15  # for a connection, at start-up or in a call
+MIN_PAUSE_SECONDS = 0.1
+MAX_PAUSE_SECONDS = 30
+RELIST_SECONDS = 60
+_RELISTEN_SECONDS = 5
+_MAX_FAILED_LISTS = 3
+
+log = logging.getLogger(__name__)
+
+
+class Connection:
+    """One task owns the SDK's client, as the SDK demands. Calls borrow it from their own tasks.
+
+    The list of tools is also the health check. It is read again on a notice of change, after a
+    call goes wrong, and now and then; a server that cannot give it is connected afresh.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        section: McpServer,
+        transport: Transport,
+        on_list: Callable[[list[types.Tool]], None],
+    ) -> None:
+        self.cause = "it has not answered yet"
+        """Why there is no connection, while there is none."""
+        self._name = name
+        self._section = section
+        self._transport = transport
+        self._on_list = on_list
+        self._client: Client | None = None
+        self._calls = 0
+        self._owner: tuple[asyncio.Task[None], anyio.CancelScope] | None = None
+        self._wanted = asyncio.Event()  # A call is waiting: cut the pause short.
+        self._attempted = asyncio.Event()  # Set and replaced when an attempt to connect ends.
+        self._stale = asyncio.Event()
+
+    async def start(self) -> None:
+        # The SDK shields a child's shutdown from a cancel scope, but not from Task.cancel().
+        scope = anyio.CancelScope()
+        self._owner = asyncio.create_task(self._own(scope), name=f"mcp.{self._name}"), scope
+        if not await _wait(self._attempted, WAIT_SECONDS):
+            log.warning("mcp.%s is slow to answer: starting without it", self._name)
+
+    async def close(self) -> None:
+        if self._owner:
+            task, scope = self._owner
+            scope.cancel()
+            await asyncio.shield(task)
+
+    async def client(self) -> Client | None:
+        """The client. If the server is down, waits for one more attempt to connect."""
+        if self._client is None and self._owner and not self._owner[0].done():
+            self._wanted.set()
+            await _wait(self._attempted, WAIT_SECONDS)
+        return self._client
+
+    @contextlib.contextmanager
+    def calling(self, client: Client) -> Iterator[None]:
+        """Goes round a call, so that its failure has the server checked."""
+        self._calls += 1
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, SessionNotFoundError) and client is self._client:
+                self._drop()
+            self._stale.set()
+            raise
+        finally:
+            self._calls -= 1
+
+    def explain(self, error: BaseException) -> str:
+        error = ungroup(error)
+        if isinstance(error, MCPError):
+            error = error.__cause__ or error
+        plain = isinstance(error, MCPError | HttpStatusError)
+        return self._transport.redact(str(error) if plain else explain(error))
+
+    async def _own(self, scope: anyio.CancelScope) -> None:
+        pause = MIN_PAUSE_SECONDS
+        with scope:
+            while True:
+                began, attempt = time.monotonic(), self._attempted
+                try:
+                    await self._serve()
+                except Exception as error:
+                    self._report(error)
+                if attempt is self._attempted:
+                    self._end_attempt()
+                elif time.monotonic() - began > MAX_PAUSE_SECONDS:
+                    pause = MIN_PAUSE_SECONDS
+                await asyncio.sleep(MIN_PAUSE_SECONDS)  # Calls cannot make it spin.
+                await _wait(self._wanted, pause)
+                pause = min(2 * pause, MAX_PAUSE_SECONDS)
+        self.cause = "Sojourn is shutting down"
+        self._end_attempt()
+
+    async def _serve(self) -> None:
+        """Connects, and serves until an exception says why it no longer can."""
+        client = Client(
+            self._transport.open(on_end=self._drop),
+            mode=self._section.protocol,
+            message_handler=self._on_message,
+            middleware=[functools.partial(sift, self._name)],
+            cache=None,
+            validate_tool_results=False,  # The tool has run by then: let the model see.
+        )
+        with anyio.fail_after(self._section.connect_timeout) as deadline:
+            async with client, anyio.create_task_group() as helpers:
+                self._stale.clear()
+                self._on_list(await list_tools(client))
+                deadline.deadline = math.inf
+                log.info("mcp.%s is connected", self._name)
+                self._client, self.cause = client, "the connection was lost"
+                self._end_attempt()
+                helpers.start_soon(self._listen, client)
+                try:
+                    await self._follow_list(client)
+                finally:
+                    self._client = None
+
+    async def _follow_list(self, client: Client) -> None:
+        failures = 0
+        while True:
+            if not await _wait(self._stale, RELIST_SECONDS) and self._calls:
+                continue  # Some servers answer nothing else during a call.
+            if self._client is None:
+                raise ConnectionError("the server ended the connection")
+            self._stale.clear()
+            try:
+                with anyio.fail_after(self._section.connect_timeout):
+                    self._on_list(await list_tools(client))
+                failures = 0
+            except Exception as error:
+                # Connecting afresh would cut short the calls that are under way.
+                failures += 1
+                lost = isinstance(error, SessionNotFoundError)
+                if lost or not self._calls or failures == _MAX_FAILED_LISTS:
+                    raise
+            await asyncio.sleep(MIN_PAUSE_SECONDS)
+
+    async def _listen(self, client: Client) -> None:
+        """Asks for notices of change, which older revisions of the protocol send unasked."""
+        offered = client.server_capabilities.tools
+        while client.session.discover_result and offered and offered.list_changed:
+            # Notices only hasten the next reading of the list, so no fault here is fatal.
+            with contextlib.suppress(Exception):
+                async with client.listen(tools_list_changed=True) as changes:
+                    self._stale.set()  # For a change that came before the subscription.
+                    try:
+                        async for _ in changes:
+                            self._stale.set()
+                    finally:
+                        self._stale.set()
+            await asyncio.sleep(_RELISTEN_SECONDS)
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._stale.set()
+
+    def _drop(self) -> None:
+        self._client = None
+        self._stale.set()
+
+    def _end_attempt(self) -> None:
+        self._wanted.clear()
+        self._attempted.set()
+        self._attempted = asyncio.Event()
+
+    def _report(self, error: Exception) -> None:
+        cause = self.explain(error)
+        if isinstance(ungroup(error), TimeoutError):
+            cause = f"no answer in {self._section.connect_timeout:g} s"
+        if self._transport.last_words:
+            cause += f"; it last wrote {self._transport.last_words!r}"
+        if cause != self.cause:
+            log.warning("mcp.%s is unavailable, and will be tried again: %r", self._name, cause)
+        self.cause = cause
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> bool:
+    with anyio.move_on_after(seconds):
+        await event.wait()
+    return event.is_set()

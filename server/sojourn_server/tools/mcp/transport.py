@@ -1,0 +1,166 @@
+"""How an MCP server is reached: a child process or a URL, and the secrets that go with it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Any, Self, TextIO
+
+import httpx2
+from mcp.client.stdio import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+from sojourn_server.config import Config
+from sojourn_server.errors import StartupError
+from sojourn_server.text import shorten
+from sojourn_server.tools.results import MAX_RESULT_BYTES
+
+MAX_HTTP_CONNECTIONS = 1000
+_MAX_LINE_BYTES = 2**16
+_MIN_SECRET_LENGTH = 6  # Hiding anything shorter would garble ordinary text.
+
+log = logging.getLogger(__name__)
+# At INFO it logs every request's URL, and some servers take their key there.
+logging.getLogger("httpx2").setLevel(logging.WARNING)
+
+
+class HttpStatusError(httpx2.RequestError):
+    """An HTTP status that the SDK would report without its number."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        status = response.status_code
+        super().__init__(f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}")
+        self.status = status
+
+
+class Transport:
+    def __init__(self, name: str, config: Config) -> None:
+        self._place = f"mcp.{name}"
+        self._section = section = config.mcp[name]
+        self._secrets: set[str] = set()
+        self._cwd = config.path(section.cwd)
+        self._env = section.env | {key: self._secret(v) for key, v in section.env_from.items()}
+        self._headers = section.headers | {
+            key: self._secret(variable) for key, variable in section.headers_from.items()
+        }
+        if section.token_env:
+            self._headers["Authorization"] = f"Bearer {self._secret(section.token_env)}"
+        for key, value in self._headers.items():
+            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+\n[ -~]*", f"{key}\n{value}", re.ASCII):
+                raise StartupError(f"{self._place}: the header {key!r} is not one line of ASCII")
+        if section.command and not self._cwd.is_dir():
+            raise StartupError(f"{self._place}.cwd: there is no folder {self._cwd}")
+        self.last_words = ""
+        """The last line that the latest child wrote to stderr."""
+
+    def redact(self, text: str) -> str:
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = text.replace(secret, "[secret]")
+        return text
+
+    @contextlib.asynccontextmanager
+    async def open(self, on_end: Callable[[], None]) -> AsyncIterator[tuple[Any, Any]]:
+        """The streams for one SDK client. `on_end` is called when nothing more can be read."""
+        async with self._http() if self._section.url else self._stdio() as (read, write):
+            yield _Watched(read, on_end), write
+
+    def _secret(self, variable: str) -> str:
+        if not (value := os.environ.get(variable, "").strip()):
+            raise StartupError(f"{self._place}: the environment variable {variable} is not set")
+        # A server may echo a token without its "Bearer", or log a key line by line.
+        self._secrets.update(s for s in (value, *value.split()) if len(s) >= _MIN_SECRET_LENGTH)
+        self._secrets.discard("Bearer")
+        return value
+
+    @contextlib.asynccontextmanager
+    async def _http(self) -> AsyncIterator[tuple[Any, Any]]:
+        http = httpx2.AsyncClient(
+            headers=self._headers,
+            timeout=httpx2.Timeout(10, read=None, write=None),  # Each call has its own deadline.
+            limits=httpx2.Limits(max_connections=MAX_HTTP_CONNECTIONS),
+            event_hooks={"response": [_check_status]},
+        )
+        transport = streamable_http_client(
+            self._section.url,
+            http_client=http,
+            max_sse_event_size=2 * MAX_RESULT_BYTES,
+            keep_open_on_network_error=True,
+        )
+        async with http, transport as streams:
+            yield streams
+
+    @contextlib.asynccontextmanager
+    async def _stdio(self) -> AsyncIterator[tuple[Any, Any]]:
+        program, *args = self._section.command
+        wanted = self._cwd / Path(program).expanduser() if "/" in program else program
+        # The event loop's own error does not say what was missing.
+        if not (command := shutil.which(wanted, path=self._env.get("PATH"))):
+            raise FileNotFoundError(f"there is no program {program!r}")
+        child = StdioServerParameters(command=str(command), args=args, env=self._env, cwd=self._cwd)
+        with self._stderr() as stderr:
+            async with stdio_client(child, stderr) as streams:
+                yield streams
+
+    @contextlib.contextmanager
+    def _stderr(self) -> Iterator[TextIO]:
+        """A pipe whose lines go to the log, with secrets and control characters made harmless."""
+        self.last_words = ""
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        pending = b""
+
+        def drain() -> None:
+            nonlocal pending
+            with contextlib.suppress(BlockingIOError):
+                *lines, pending = (pending + os.read(reader, _MAX_LINE_BYTES)).split(b"\n")
+                pending = pending[:_MAX_LINE_BYTES]
+                for line in lines:
+                    self._log(line)
+
+        loop = asyncio.get_running_loop()
+        loop.add_reader(reader, drain)
+        with os.fdopen(writer, "w") as stream:
+            try:
+                yield stream
+            finally:
+                loop.remove_reader(reader)
+                drain()
+                self._log(pending)
+                os.close(reader)
+
+    def _log(self, line: bytes) -> None:
+        if text := shorten(self.redact(line.decode(errors="replace").strip()), 500):
+            self.last_words = text
+            log.info("%s wrote %r", self._place, text)
+
+
+async def _check_status(response: httpx2.Response) -> None:
+    """Tells a refusal from a gateway's failure: only after the second may a tool have run."""
+    request, status = response.request, response.status_code
+    # An older server may answer discovery with any error, and the SDK then tries the handshake.
+    failed = status >= 500 and request.headers.get("mcp-method") != "server/discover"
+    lost_session = status == 400 and "mcp-session-id" in request.headers  # Where 404 is due.
+    if request.method == "POST" and (status in (401, 403, 429) or failed or lost_session):
+        raise HttpStatusError(response)
+
+
+class _Watched:
+    """A read stream that reports its end, since the SDK does not say when a server has died."""
+
+    def __init__(self, stream: Any, on_end: Callable[[], None]) -> None:
+        self._stream = stream
+        self._on_end = on_end
+
+    def __aiter__(self) -> Any:
+        return aiter(self._stream)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self._on_end()
+        await self._stream.aclose()

@@ -1,0 +1,42 @@
+"""An MCP server without the SDK, so that it starts at once and can send what the SDK would not.
+
+Its list is the JSON in $TOOLS. A tool answers with its argument `answer`, or describes the call.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+if (needed := os.environ.get("NEEDS")) and not Path(needed).exists():
+    sys.exit(f"cannot log in with \x1b[31m{os.environ.get('KEY')}")
+
+
+def answer(method, params):
+    if method == "initialize":
+        info = {"name": "raw", "version": "1"}
+        return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
+    if method == "tools/list":
+        tools = json.loads(os.environ.get("TOOLS", '[{"name": "t"}]'))
+        return {"tools": tools} | ({"nextCursor": ""} if "ENDLESS" in os.environ else {})
+    arguments = params["arguments"]
+    time.sleep(arguments.get("block", 0))
+    about = {"pid": os.getpid(), "cwd": str(Path.cwd()), "env": dict(os.environ), **params}
+    return arguments.get("answer", {"content": [{"type": "text", "text": json.dumps(about)}]})
+
+
+for line in sys.stdin:
+    request = json.loads(line)
+    if "id" in request:
+        reply = {"jsonrpc": "2.0", "id": request["id"]}
+        if request["method"] == "server/discover":
+            reply["error"] = {"code": -32601, "message": "Method not found"}
+        else:
+            reply["result"] = answer(request["method"], request.get("params"))
+        print(json.dumps(reply), flush=True)
+
+if "STUBBORN" in os.environ:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(60)
