@@ -1,19 +1,54 @@
 """The [providers.NAME] sections."""
 
-from typing import Literal
+import re
+from typing import Any, Literal
+from urllib.parse import urlsplit
 
-from sojourn_server.config.fields import Count, CountOrZero, Seconds, Section
+from sojourn_server.config.fields import Count, CountOrZero, Seconds, SecondsOrZero, Section
+
+HEADER_VALUE = re.compile(r"[ -~]*")
 
 
 class Provider(Section, frozen=True):
     api: Literal["openai-chat", "openai-responses", "anthropic", "demo"] = "openai-chat"
     base_url: str = ""
     api_key_env: str = ""
+    api_key_header: str = ""
+    headers: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    extra_body: dict[str, Any] = {}  # noqa: RUF012
     context_window: Count | None = None
     max_concurrent: Count = 1000
     retries: CountOrZero = 3
+    retry_delay: SecondsOrZero = 0.5
     idle_timeout: Seconds = 300
     timeout: Seconds = 1800
+
+    # Where the servers that speak openai-chat differ.
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    stream_options: bool = True
+    schema_with_tools: bool = False
+
+    def __post_init__(self) -> None:
+        # No message repeats a value: it may hold a secret.
+        if self.api != "demo" and not _is_http_url(self.base_url):
+            raise ValueError('base_url must be an HTTP URL, as in "http://127.0.0.1:8000/v1"')
+        if not re.fullmatch(r"([A-Za-z_]\w*)?", self.api_key_env):
+            raise ValueError("api_key_env must name an environment variable, not hold the key")
+        for name in (*self.headers, self.api_key_header or "authorization"):
+            if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+                raise ValueError("a header's name must be made of letters, digits and hyphens")
+        for name, value in self.headers.items():
+            if not HEADER_VALUE.fullmatch(value):
+                raise ValueError(f"headers.{name} must be one line of ASCII")
+
+
+def _is_http_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        located = bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+    return located and url.scheme in ("http", "https") and not re.search(r"\s", text)
 
 
 # A section with one of these names overrides it key by key.

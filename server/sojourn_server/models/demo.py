@@ -1,0 +1,45 @@
+"""The offline provider, for a first run with no key and no network."""
+
+import asyncio
+import re
+
+import msgspec
+
+from sojourn import v1 as pb
+from sojourn_server.errors import Code
+from sojourn_server.models.output import Output
+from sojourn_server.models.prompt import ModelError, Prompt
+from sojourn_server.text import shorten
+
+NOTICE = "(This is demo:echo, not a language model.) You said: "
+MAX_CHARACTERS = 100_000
+MAX_PAUSES = 75
+PAUSE_SECONDS = 0.025
+
+
+class Demo:
+    async def complete(self, prompt: Prompt, model: str, output: Output) -> pb.AssistantMessage:
+        if model.partition(":")[2] != "echo":
+            problem = f"{shorten(model, 200)}: This provider has one model, named echo."
+            raise ModelError(Code.NOT_FOUND, "MODEL_NOT_FOUND", problem)
+        output.restart()
+        words = [NOTICE, *re.findall(r"\S+\s*|\s+", _last_words(prompt))]
+        stride = len(words) // MAX_PAUSES + 1
+        for start in range(0, len(words), stride):
+            if start:
+                await asyncio.sleep(PAUSE_SECONDS)
+            output.text += words[start : start + stride]
+            output.flush()
+        return output.finish(pb.FINISH_REASON_STOP)
+
+    def render(self, prompt: Prompt, model: str) -> bytes:
+        return msgspec.json.encode({"model": model, "input": _last_words(prompt)})
+
+    async def close(self) -> None:
+        pass
+
+
+def _last_words(prompt: Prompt) -> str:
+    messages = (entry.message for entry in reversed(prompt.entries))
+    text = next((message.text for message in messages if isinstance(message, pb.Input)), "")
+    return shorten(text, MAX_CHARACTERS)

@@ -1,0 +1,79 @@
+"""What a wire dialect must supply, and what all of them share in writing a request."""
+
+import enum
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import msgspec
+
+from sojourn import v1 as pb
+from sojourn_server.config.providers import Provider
+from sojourn_server.models.content import Json, Media, wire_name
+from sojourn_server.models.history import Part, lay_out
+from sojourn_server.models.prompt import Prompt
+from sojourn_server.models.reader import Reader
+
+
+class Remedy(enum.Enum):
+    """A change that may get a refused request accepted."""
+
+    DROP_SCHEMA = enum.auto()
+    DROP_REASONING = enum.auto()
+    DROP_SUMMARY = enum.auto()
+    BLANK_REASONING = enum.auto()
+    PLACEHOLDER_SIGNATURE = enum.auto()
+
+
+class Dialect(ABC):
+    """Writes one request."""
+
+    api: str
+    path: ClassVar[str]
+    reader: ClassVar[type[Reader]]
+    key_header: ClassVar[str] = "authorization"
+    headers: ClassVar[dict[str, str]] = {}
+    # The words of a refusal that call for each remedy, as patterns to be tried in order.
+    symptoms: ClassVar[dict[Remedy, str]]
+
+    def __init__(
+        self, provider: Provider, prompt: Prompt, model: str, remedies: frozenset[Remedy]
+    ) -> None:
+        self.provider = provider
+        self.prompt = prompt
+        self.model = self.variant = model
+        self.remedies = remedies
+        wanted = prompt.output_schema_json and Remedy.DROP_SCHEMA not in remedies
+        self.schema = self.enforceable(prompt.output_schema_json) if wanted else None
+
+    @abstractmethod
+    def enforceable(self, schema_json: str) -> Json | None:
+        """The output schema as the provider takes it, if it does."""
+
+    @abstractmethod
+    def fields(self, history: list[msgspec.Raw]) -> Json: ...
+
+    @abstractmethod
+    def said(self, parts: list[Part]) -> list[Json]: ...
+
+    @abstractmethod
+    def heard(self, results: list[pb.ToolResult], parts: list[str | Media]) -> list[Json]: ...
+
+    def body(self) -> bytes:
+        reasoning = Remedy.DROP_REASONING not in self.remedies
+        fields = self.fields(lay_out(self.prompt.entries, self, reasoning))
+        head = {"model": self.model.partition(":")[2], "stream": True}
+        return msgspec.json.encode(head | fields | self.provider.extra_body)
+
+    def settings(self, **wire_names: str) -> Json:
+        """The profile's fields that are set, each under the name given for it."""
+        present = self.prompt.profile.ListFields()
+        return {wire_names[f.name]: value for f, value in present if f.name in wire_names}
+
+    def tool_choice(self) -> tuple[str, str]:
+        """The mode ("none", "required", "tool", or "" for the default) and the tool's name."""
+        choice = self.prompt.profile.tool_choice
+        if choice in ("none", "required"):
+            return choice, ""
+        if choice not in ("", "auto") and any(tool.name == choice for tool in self.prompt.tools):
+            return "tool", wire_name(choice)
+        return "", ""

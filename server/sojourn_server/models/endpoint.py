@@ -1,0 +1,224 @@
+"""One provider's HTTP side: its connections, credentials and timeouts."""
+
+import asyncio
+import base64
+import math
+import os
+import urllib.request
+from typing import cast
+
+import aiohttp
+import httpx
+from httpx_aiohttp import AiohttpTransport
+
+from sojourn_server.config.providers import HEADER_VALUE, Provider
+from sojourn_server.errors import Code
+from sojourn_server.models.dialect import Dialect
+from sojourn_server.models.failures import ProviderError, Transient, garbled, misconfigured
+from sojourn_server.models.prompt import ModelError
+from sojourn_server.models.reader import Reader
+
+CONNECT_SECONDS = 10
+KEEP_ALIVE_SECONDS = 30
+MAX_ERROR_BYTES = 256 * 1024
+# How long a whole reply waits for its usage, and then for the end that frees the connection.
+USAGE_SECONDS = 5
+END_SECONDS = 0.25
+
+_NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class Endpoint:
+    def __init__(self, provider: Provider, dialect: type[Dialect]) -> None:
+        self._provider = provider
+        self._dialect = dialect
+        self._headers: httpx.Headers | None = None
+        try:
+            base = self._base = httpx.URL(provider.base_url)
+            self._url = base.copy_with(path=base.path.rstrip("/") + dialect.path, userinfo=b"")
+            self._proxy = _proxy(base)
+            # Used without httpx's client: its cookies, redirects and hooks are not wanted here.
+            self._transport = AiohttpTransport(
+                proxy=self._proxy,
+                limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS),
+            )
+        except (ValueError, httpx.InvalidURL):
+            problem = "The base_url, or the proxy that the environment names, is not an HTTP URL."
+            raise misconfigured(problem) from None
+        except OSError as error:
+            problem = f"Cannot load the certificates that SSL_CERT_FILE names: {error.strerror}."
+            raise misconfigured(problem) from None
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+    def scrub(self, text: str) -> str:
+        base, proxy = self._base, self._proxy
+        secrets = [self._key(), base.password or base.username, _basic(base)]
+        secrets += (proxy and proxy.auth) or ()
+        # Short values are versions and switches.
+        settings = (*base.params.values(), *self._provider.headers.values())
+        secrets += (value for value in settings if len(value) > 10)
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            text = text.replace(secret, "[secret]")
+        return text
+
+    async def exchange(self, body: bytes, reader: Reader) -> None:
+        """Feeds one response to the reader, until it has a whole reply."""
+        request = httpx.Request(
+            "POST",
+            self._url,
+            headers=self._headers or self._make_headers(),
+            content=body,
+            extensions={"timeout": {"connect": CONNECT_SECONDS}},
+        )
+        watchdog = Watchdog(self._provider.idle_timeout)
+        response = None
+        try:
+            async with watchdog.scope:
+                response = await self._transport.handle_async_request(request)
+                if response.status_code != 200:
+                    raise await _error(response, watchdog)
+                await _read(response, reader, watchdog)
+        except _NETWORK_ERRORS as error:
+            if reader.finish is None:
+                stalled = watchdog.scope.expired()
+                raise self._stall() if stalled else self._lost(error, response) from None
+        finally:
+            watchdog.stop()
+            if response is not None:
+                await _stream(response).aclose()
+
+    def _key(self) -> str:
+        return os.environ.get(self._provider.api_key_env, "").strip()
+
+    def _make_headers(self) -> httpx.Headers:
+        headers = httpx.Headers({"content-type": "application/json", "user-agent": "sojourn"})
+        headers.update({"accept": "text/event-stream", "accept-encoding": "identity"})
+        headers.update(self._dialect.headers | self._provider.headers)
+        if credentials := _basic(self._base):
+            headers["authorization"] = f"Basic {credentials}"
+        if variable := self._provider.api_key_env:
+            if not (key := self._key()) or not HEADER_VALUE.fullmatch(key):
+                problem = f"There is no usable API key: set {variable} where the server runs."
+                raise ModelError(Code.FAILED_PRECONDITION, "MISSING_API_KEY", problem)
+            name = self._provider.api_key_header.lower() or self._dialect.key_header
+            headers[name] = f"Bearer {key}" if name == "authorization" else key
+        self._headers = headers
+        return headers
+
+    def _stall(self) -> Transient:
+        seconds = self._provider.idle_timeout
+        problem = f"The provider sent nothing for {seconds:g} s: try again, or raise idle_timeout."
+        return Transient(Code.DEADLINE_EXCEEDED, "PROVIDER_STALLED", problem)
+
+    def _lost(self, error: Exception, response: httpx.Response | None) -> ModelError:
+        cause = error.__cause__ if isinstance(error, httpx.HTTPError) else error
+        place = self._url.netloc.decode() + (" through the proxy" if self._proxy else "")
+        if isinstance(cause, aiohttp.ClientSSLError):
+            problem = f"TLS with {place} failed: check the base_url, and SSL_CERT_FILE"
+            detail = getattr(cause.__cause__, "verify_message", "")
+            return misconfigured(f"{problem} ({detail})." if detail else f"{problem}.")
+        if isinstance(cause, aiohttp.ClientHttpProxyError):
+            why = f"HTTP {cause.status}"
+        elif isinstance(cause, aiohttp.ClientConnectorError):
+            refused = isinstance(cause.os_error, ConnectionRefusedError)
+            why = "nothing is listening" if refused else cause.strerror or "no address answered"
+        elif isinstance(cause, TimeoutError) and response is None:
+            why = f"no answer in {CONNECT_SECONDS} s"
+        else:
+            return garbled() if isinstance(cause, aiohttp.ClientResponseError) else _dropped()
+        problem = f"Cannot connect to {place} ({why}): check that it runs, and the base_url."
+        return Transient(Code.UNAVAILABLE, "PROVIDER_UNREACHABLE", problem)
+
+
+class Watchdog:
+    """Ends its scope after a silence, or at a limit set later. A read costs it no timer."""
+
+    def __init__(self, idle_seconds: float) -> None:
+        self.scope = asyncio.timeout(None)
+        self._loop = asyncio.get_running_loop()
+        self.clock = self._loop.time
+        self.last_heard = self.clock()
+        self._idle_seconds = idle_seconds
+        self._deadline = math.inf
+        self._timer = self._loop.call_at(self._due(), self._check)
+
+    def limit(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, self.clock() + seconds)
+        self._timer.cancel()
+        self._timer = self._loop.call_at(self._due(), self._check)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _due(self) -> float:
+        return min(self.last_heard + self._idle_seconds, self._deadline)
+
+    def _check(self) -> None:
+        if self._due() > self.clock():
+            self._timer = self._loop.call_at(self._due(), self._check)
+        elif not self.scope.expired():
+            self.scope.reschedule(0)
+
+
+async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) -> None:
+    opening = bytearray()
+    async for chunk in _stream(response):
+        watchdog.last_heard = watchdog.clock()
+        reader.feed(chunk)
+        if reader.ended:
+            watchdog.limit(END_SECONDS)
+        elif reader.finish is not None:
+            watchdog.limit(USAGE_SECONDS)
+        elif not reader.began and len(opening) < MAX_ERROR_BYTES:
+            opening += chunk
+    if not reader.ended:
+        try:
+            reader.feed(b"\n\n")  # the last event may lack its blank line
+        except Transient:
+            if reader.finish is None:
+                raise _dropped() from None
+    if reader.finish is None:
+        if reader.began or not opening or opening.startswith(b":"):
+            raise _dropped()
+        said = ProviderError(bytes(opening))
+        raise said if said.message and opening.lstrip().startswith((b"{", b"[")) else garbled()
+
+
+async def _error(response: httpx.Response, watchdog: Watchdog) -> ProviderError:
+    body = bytearray()
+    watchdog.limit(CONNECT_SECONDS)
+    try:
+        async for chunk in _stream(response):
+            body += chunk
+            if len(body) > MAX_ERROR_BYTES:
+                break
+    except _NETWORK_ERRORS:
+        body.clear()  # the status still says enough
+    return ProviderError(bytes(body), response.status_code, response.headers)
+
+
+def _stream(response: httpx.Response) -> httpx.AsyncByteStream:
+    return cast(httpx.AsyncByteStream, response.stream)
+
+
+def _dropped() -> Transient:
+    problem = "The connection closed before the reply was complete: try again."
+    return Transient(Code.UNAVAILABLE, "PROVIDER_DROPPED", problem)
+
+
+def _basic(url: httpx.URL) -> str:
+    pair = f"{url.username}:{url.password}"
+    return base64.b64encode(pair.encode()).decode() if url.userinfo else ""
+
+
+def _proxy(url: httpx.URL) -> httpx.Proxy | None:
+    proxies = urllib.request.getproxies()
+    address = proxies.get(url.scheme) or proxies.get("all")
+    if not address or any(map(urllib.request.proxy_bypass, (url.netloc.decode(), url.host))):
+        return None
+    proxy = httpx.Proxy(address if "://" in address else f"http://{address}")
+    if proxy.url.scheme not in ("http", "https"):
+        raise ValueError("not an HTTP proxy")
+    return proxy

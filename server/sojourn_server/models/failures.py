@@ -1,0 +1,203 @@
+"""Reads what a provider says went wrong, and names the kind of failure that it is."""
+
+import contextlib
+import json
+import math
+import re
+import time
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from sojourn import v1 as pb
+from sojourn_server.config.providers import Provider
+from sojourn_server.errors import Code
+from sojourn_server.models.prompt import ModelError, Overflow, Rejected
+
+_OVERFLOW = (
+    r"context_length_exceeded|exceed_context_size|too_many_prompt_tokens|context_window_exceeded"
+    r"|exceeds? (the )?(available |model's )?context (window|size|limit|length)"
+    r"|maximum (context|prompt|model) length|(prompt|input) (is )?too long"
+    r"|too large for model with|reduce the length of the messages"
+    r"|input token count.{0,40}exceeds the maximum"
+)
+_WINDOW = (
+    r"(?:n_ctx |length is |length of |model with |tokens > |tokens allowed \(|context size \()"
+    r"(\d{3,9})"
+)
+_QUOTA = (
+    r"insufficient_quota|credit.balance|spend_limit_|usage_limit_exceeded|billing_error"
+    r"|insufficient (balance|credits)"
+)
+_BAD_KEY = r"authentication_error|(invalid|incorrect).(x-)?api.key|api.key.(not valid|invalid)"
+_NO_MODEL = (
+    r"model_not_found|model_decommissioned|(invalid|unknown).model\b|not a valid model"
+    r"|\bmodel:? (\S+ )?(does |is |was )?not (exist|found)"
+)
+# These messages quote the model's output, which no guard has seen.
+_BAD_OUTPUT = (
+    r"tool_use_failed|json_validate_failed|output_parse_failed|failed_generation"
+    r"|error parsing tool call|failed to parse (input|tool call)|schema_enforcement_failed"
+)
+# The status that an error inside a stream would have had, where it is not a server's fault.
+_STATUSES = {
+    429: r"rate_limit|slow_down",
+    403: r"permission_error",
+    404: r"not_found_error",
+    400: r"invalid_|request_too_large|bad_?request|content_(filter|policy)",
+}
+_PROFILE = {
+    "temperature": r"\btemperature\b",
+    "top_p": r"\btop_p\b",
+    "top_k": r"\btop_k\b",
+    "tool_choice": r"\btool.choice\b",
+    "reasoning_effort": r"\beffort\b|reasoning_effort|budget_tokens|thinking\.type"
+    r"|adaptive thinking|support (thinking|reasoning)",
+    "max_output_tokens": r"\bmax_(completion_|output_)?tokens\b",
+}
+_SETTINGS = {
+    r"max_tokens.{0,80}max_completion_tokens": 'max_tokens_field = "max_completion_tokens"',
+    r"max_completion_tokens.{0,10}extra inputs": 'max_tokens_field = "max_tokens"',
+    r"stream_options": "stream_options = false",
+    r"/v1/responses": 'api = "openai-responses"',
+}
+
+
+class Transient(ModelError):
+    """Another attempt may succeed."""
+
+
+class ProviderError(Exception):
+    """A failure in the provider's own words: an error body, or an error inside a stream."""
+
+    def __init__(
+        self, body: Any, status: int = 0, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self.status = status
+        self.headers = headers or {}
+        self.message = ""
+        self._labels: list[str] = []
+        self._implied_status = 0
+        self._gather(body, depth=0)
+        # Further on, a validation error may repeat the request, and so say anything.
+        self._words = " ".join((*self._labels, self.message[:600]))
+
+    def says(self, pattern: str) -> re.Match[str] | None:
+        return re.search(pattern, self._words, re.IGNORECASE | re.DOTALL)
+
+    @property
+    def retry_after(self) -> float | None:
+        for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+            with contextlib.suppress(KeyError, ValueError):
+                if 0 <= (seconds := float(self.headers[header]) * unit) < math.inf:
+                    return seconds
+        with contextlib.suppress(KeyError, ValueError, OverflowError):
+            date = parsedate_to_datetime(self.headers["retry-after"])
+            return max(date.timestamp() - time.time(), 0)
+        return None
+
+    def retryable(self, kind: ModelError) -> bool:
+        verdict = self.headers.get("x-should-retry")
+        return verdict == "true" or (verdict != "false" and isinstance(kind, Transient))
+
+    def classify(self, provider: Provider, profile: pb.Profile) -> ModelError:
+        labelled = (status for status, pattern in _STATUSES.items() if self.says(pattern))
+        status = self.status or self._implied_status or next(labelled, 500)
+        if self.says(_BAD_OUTPUT):
+            problem = "The model wrote a tool call or an answer that its provider could not parse."
+            return Transient(Code.UNAVAILABLE, "MALFORMED_REPLY", problem)
+        if status == 402 or self.says(_QUOTA):
+            problem = "The account is out of credit or quota: see the provider's billing."
+            return ModelError(Code.RESOURCE_EXHAUSTED, "QUOTA_EXHAUSTED", self._quote(problem))
+        if status != 429 and self.says(_OVERFLOW):
+            problem = "The conversation does not fit the model's context window."
+            overflow = Overflow(Code.OUT_OF_RANGE, "CONTEXT_OVERFLOW", self._quote(problem))
+            overflow.window = int(window[1]) if (window := self.says(_WINDOW)) else 0
+            return overflow
+        if status == 401 or self.says(_BAD_KEY):
+            variable = provider.api_key_env
+            remedy = f"check {variable}" if variable else "set api_key_env for this provider"
+            problem = f"The provider wants a valid API key: {remedy}."
+            return ModelError(Code.UNAUTHENTICATED, "BAD_API_KEY", self._quote(problem))
+        if self.says(_NO_MODEL) or (status == 404 and not self.says(r"image|'rs_")):
+            problem = "The provider has no such model: check its name, and the base_url."
+            return ModelError(Code.NOT_FOUND, "MODEL_NOT_FOUND", self._quote(problem))
+        if status in (400, 404, 413, 415, 422) or self.says("flagged"):
+            return self._refusal(profile)
+        return self._by_status(status)
+
+    def _refusal(self, profile: pb.Profile) -> ModelError:
+        """A setting that is refused is no fault of the conversation, so it is not Rejected."""
+        for pattern, setting in _SETTINGS.items():
+            if self.says(pattern):
+                problem = f"The provider needs `{setting}` in its section of the config."
+                return misconfigured(self._quote(problem))
+        # One dialect sends an output limit even where the profile sets none.
+        sent = {"max_output_tokens", *(field.name for field, _ in profile.ListFields())}
+        for name, pattern in _PROFILE.items():
+            if name in sent and self.says(pattern):
+                problem = f"The model refuses this value of {name}: change it in the profile."
+                return ModelError(Code.INVALID_ARGUMENT, "PROFILE_REFUSED", self._quote(problem))
+        problem = "The provider refused the request."
+        return Rejected(Code.INVALID_ARGUMENT, "REQUEST_REJECTED", self._quote(problem))
+
+    def _by_status(self, status: int) -> ModelError:
+        if status == 403:
+            problem = "The provider denied access: check what the API key may use."
+            return ModelError(Code.PERMISSION_DENIED, "ACCESS_DENIED", self._quote(problem))
+        if status == 429:
+            problem = "The provider is limiting requests: try later, or lower max_concurrent."
+            return Transient(Code.RESOURCE_EXHAUSTED, "RATE_LIMITED", self._quote(problem))
+        if status in (408, 409) or status >= 500:
+            problem = "The provider failed: try again later."
+            return Transient(Code.UNAVAILABLE, "PROVIDER_ERROR", self._quote(problem))
+        return misconfigured(self._quote("This is no answer of a model API: check the base_url."))
+
+    def _quote(self, problem: str) -> str:
+        status = f" (HTTP {self.status})" if self.status else ""
+        if not self.message:
+            return f"{problem.removesuffix('.')}{status}."
+        return f"{problem} It said{status}: {' '.join(self.message.split())}"
+
+    def _gather(self, body: Any, depth: int) -> None:
+        """Collects the message and the labels from any of the shapes in use."""
+        if depth > 8:
+            return
+        if isinstance(body, bytes):
+            body = body.decode(errors="replace")
+        if isinstance(body, str):
+            if not body.lstrip().startswith(("{", "[{", "[\n", "<")):
+                self.message = f"{self.message} {body}".strip()
+                return
+            with contextlib.suppress(ValueError, RecursionError):
+                self._gather(json.loads(body), depth + 1)
+        elif isinstance(body, list):
+            for item in body[:5]:
+                self._gather(item, depth + 1)
+        elif isinstance(body, dict):
+            self._label(body)
+            if isinstance(place := body.get("loc"), list):
+                self._gather(".".join(map(str, place)) + ":", depth + 1)
+            for key in ("message", "msg", "detail", "error", "details", "metadata", "raw"):
+                self._gather(body.get(key), depth + 1)
+
+    def _label(self, body: dict[str, Any]) -> None:
+        for key in ("code", "type", "param", "error_code", "status", "status_code"):
+            value = body.get(key)
+            if isinstance(value, str):
+                self._labels.append(value[:100])
+            elif isinstance(value, int) and 400 <= value < 600:
+                self._implied_status = self._implied_status or value
+        if "n_ctx" in body:
+            self._labels.append(f"n_ctx {body['n_ctx']}")
+        if "failed_generation" in body:
+            self._labels.append("failed_generation")
+
+
+def garbled() -> Transient:
+    problem = "The provider sent something other than a reply: check its api and base_url."
+    return Transient(Code.UNAVAILABLE, "PROVIDER_GARBLED", problem)
+
+
+def misconfigured(problem: str) -> ModelError:
+    return ModelError(Code.FAILED_PRECONDITION, "PROVIDER_MISCONFIGURED", problem)

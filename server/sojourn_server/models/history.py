@@ -1,0 +1,185 @@
+"""Lays out any history as the strict alternation that every provider takes.
+
+What the model *said* alternates with what it *heard*: the tool results and user messages between
+two replies. Each of these is encoded once and kept on its last entry.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import msgspec
+
+from sojourn import v1 as pb
+from sojourn_server.models.content import Json, Media, input_parts
+from sojourn_server.models.prompt import Entry
+from sojourn_server.text import valid
+
+# Stands in where a provider needs a user message and the history has none.
+NUDGE = "Continue."
+
+
+class Slot(msgspec.Struct, omit_defaults=True):
+    """The place of one part in a reply. The text and the calls are in the message itself."""
+
+    kind: Literal["reasoning", "text", "call"]
+    wire: Json = {}
+    start: int = 0  # of a text part, in the message's text
+
+
+class State(msgspec.Struct, omit_defaults=True):
+    """A message's provider_state."""
+
+    api: str
+    slots: list[Slot] = []
+    # This reply was made without the reasoning before it, which must now stay out for good.
+    fresh: bool = False
+
+    def encode(self) -> bytes:
+        text = json.dumps(msgspec.to_builtins(self), ensure_ascii=False, separators=(",", ":"))
+        return valid(text).encode()
+
+
+class Part(NamedTuple):
+    """Text, a call, or with neither, reasoning. `wire` is what the provider attached to it."""
+
+    wire: Json
+    text: str = ""
+    call: pb.ToolCall | None = None
+
+    @property
+    def is_reasoning(self) -> bool:
+        return not self.text and self.call is None
+
+
+class Encoder(Protocol):
+    api: str
+    model: str
+    variant: str  # differs between any two encoders that would encode an entry differently
+
+    def said(self, parts: list[Part]) -> list[Json]: ...
+
+    def heard(self, results: list[pb.ToolResult], parts: list[str | Media]) -> list[Json]: ...
+
+
+@dataclass(slots=True)
+class _Said:
+    variant: str
+    wire: msgspec.Raw | None  # None for a blank reply, which is left out
+    without_reasoning: msgspec.Raw | None
+    fresh: bool
+
+
+@dataclass(slots=True)
+class _Heard:
+    variant: str
+    wire: msgspec.Raw
+    earlier: list[Entry]
+
+
+def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list[msgspec.Raw]:
+    """The items of the request's JSON array. It starts and ends with something heard."""
+    items: list[msgspec.Raw] = []
+    run: list[Entry] = []
+    reply: Entry | None = None
+    plainer: dict[int, msgspec.Raw] = {}
+    variant = encoder.variant
+    for entry in entries:
+        message = entry.message
+        if type(message) is not pb.AssistantMessage:
+            run.append(entry)
+            continue
+        said = entry.cache
+        if type(said) is not _Said or said.variant != variant:
+            said = entry.cache = _said(message, encoder)
+        if said.fresh:
+            _drop_reasoning(items, plainer)
+        if said.wire is not None:
+            items += (_heard(run, reply, encoder), said.wire)
+            run, reply = [], entry
+            if said.without_reasoning is not None:
+                plainer[len(items) - 1] = said.without_reasoning
+    items.append(_heard(run, reply, encoder))
+    if not reasoning:
+        _drop_reasoning(items, plainer)
+    return items
+
+
+def _drop_reasoning(items: list[msgspec.Raw], plainer: dict[int, msgspec.Raw]) -> None:
+    while plainer:
+        index, wire = plainer.popitem()
+        items[index] = wire
+
+
+def _raw(items: list[Json]) -> msgspec.Raw:
+    return msgspec.Raw(memoryview(msgspec.json.encode(items))[1:-1])
+
+
+def _heard(run: list[Entry], reply: Entry | None, encoder: Encoder) -> msgspec.Raw:
+    if not run:
+        return _raw(encoder.heard([], [NUDGE]))
+    last = run.pop()
+    heard = last.cache
+    if type(heard) is _Heard and heard.variant == encoder.variant and heard.earlier == run:
+        return heard.wire
+    results: dict[str, pb.ToolResult] = {}
+    parts: list[str | Media] = []
+    for entry in (*run, last):
+        entry.cache = None
+        if isinstance(entry.message, pb.ToolResult):
+            results[entry.message.call_id] = entry.message
+        elif isinstance(entry.message, pb.Input):
+            parts += input_parts(entry.message)
+    ordered = []
+    if results and reply and isinstance(reply.message, pb.AssistantMessage):
+        # Some chat templates pair results with calls by position.
+        ordered = [results[call.id] for call in reply.message.tool_calls if call.id in results]
+    wire = _raw(encoder.heard(ordered, parts if parts or ordered else [NUDGE]))
+    last.cache = _Heard(encoder.variant, wire, run)
+    return wire
+
+
+def _said(message: pb.AssistantMessage, encoder: Encoder) -> _Said:
+    state = _state(message, encoder)
+    parts = _parts(message, state.slots)
+    plain = [part for part in parts if not part.is_reasoning]
+    wire = _raw(encoder.said(parts)) if plain else None
+    without_reasoning = _raw(encoder.said(plain)) if len(plain) < len(parts) else None
+    return _Said(encoder.variant, wire, without_reasoning, state.fresh)
+
+
+def _state(message: pb.AssistantMessage, encoder: Encoder) -> State:
+    """Only the model that made a state gets it back. An imported one can hold anything."""
+    if message.provider_state and message.model == encoder.model:
+        try:
+            state = msgspec.json.decode(message.provider_state, type=State)
+        except (ValueError, RecursionError):
+            return State(encoder.api)
+        if state.api == encoder.api:
+            return state
+    return State(encoder.api)
+
+
+def _parts(message: pb.AssistantMessage, slots: list[Slot]) -> list[Part]:
+    """Puts the text and the calls back among the reasoning, in the order that they came."""
+    text, calls = message.text, iter(message.tool_calls)
+    ends = iter([slot.start for slot in slots if slot.kind == "text"][1:])
+    parts = []
+    start = 0
+    for slot in slots:
+        if slot.kind == "reasoning":
+            parts.append(Part(slot.wire))
+        elif slot.kind == "text":
+            end = next(ends, len(text))
+            if text[start:end].strip():
+                parts.append(Part(slot.wire, text[start:end]))
+            start = end
+        elif (call := next(calls, None)) is not None:
+            parts.append(Part(slot.wire, call=call))
+    if text[start:].strip():
+        parts.append(Part({}, text[start:]))
+    parts += (Part({}, call=call) for call in calls)
+    while parts and parts[-1].is_reasoning:  # reasoning that leads to nothing is refused
+        parts.pop()
+    return parts

@@ -1,0 +1,51 @@
+"""Splits a server-sent event stream, read in any pieces, into the data of its events."""
+
+import codecs
+
+from sojourn_server.models.output import MAX_REPLY_CHARACTERS, too_large
+
+# The last event of a Responses stream repeats the whole reply.
+MAX_EVENT_BYTES = 2 * MAX_REPLY_CHARACTERS
+
+
+class EventSplitter:
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._after_cr or b"\r" in chunk:
+            rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if unfinished := self._unfinished:
+            seam = len(unfinished) - 1
+            unfinished += chunk
+            if len(unfinished) > MAX_EVENT_BYTES:
+                raise too_large()
+            if unfinished.find(b"\n\n", seam) < 0:
+                return []
+            chunk = bytes(unfinished)
+            unfinished.clear()
+        events = chunk.split(b"\n\n")
+        unfinished += events.pop()
+        found = []
+        for event in events:
+            plain = event[:7] == b"data: {" and event.find(b"\n") < 0
+            if data := event[6:] if plain else _data(event):
+                found.append(data)
+        return found
+
+
+def _data(event: bytes) -> bytes:
+    lines = []
+    failed = False
+    for line in event.removeprefix(codecs.BOM_UTF8).split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            lines.append(value)
+        elif field == b"event":
+            failed = value.strip() == b"error"
+    data = b"\n".join(lines).strip()
+    # An error event need not say in its data that it is one.
+    return b'{"error":%b}' % (data or b'"error"') if failed else data
