@@ -93,7 +93,7 @@ class Preview:
         self.chunks: list[Chunk] = []
         self._shown: list[str] = []
         self._repeated: str | None = None  # After a restart: the text so far, all of it shown.
-        self._gap = ""
+        self._gap = ""  # Goes before the present reply's first text.
 
     def add(self, delta: pb.Delta) -> None:
         if delta.restart:
@@ -102,8 +102,7 @@ class Preview:
             self._show(delta.text)
             return
         self._repeated += delta.text
-        self._shown = ["".join(self._shown)]
-        if not self._shown[0].startswith(self._repeated):
+        if not "".join(self._shown).startswith(self._repeated):
             self._become(self._repeated)
 
     def complete(self, text: str) -> None:
@@ -118,11 +117,11 @@ class Preview:
         if text.startswith(shown):
             self._show(text[len(shown) :])
         else:
-            self.chunks.append(Chunk.replacing(len(shown), text))
-            self._shown = [text]
+            discard = len(shown) + (0 if text else len(self._gap))
+            self.chunks.append(Chunk.replacing(discard, text))
+            self._shown = [text] if text else []
 
     def _show(self, text: str) -> None:
         if text:
-            self.chunks.append(Chunk(self._gap + text))
+            self.chunks.append(Chunk(text if self._shown else self._gap + text))
             self._shown.append(text)
-            self._gap = ""

@@ -80,7 +80,9 @@ class _Reader:
             return _choice(list(hint))
         if hasattr(hint, "model_json_schema"):
             schema = hint.model_json_schema()
-            self.definitions |= schema.pop("$defs", {})
+            for name, definition in schema.pop("$defs", {}).items():
+                if self.definitions.setdefault(name, definition) != definition:
+                    raise TypeError(f"two different types are named {name}")
             return Shape(schema, hint.model_validate)
         if hint in self._open_records:
             raise TypeError(f"{hint.__name__} contains itself: make it a Pydantic model")
@@ -88,7 +90,7 @@ class _Reader:
         try:
             if typing.is_typeddict(hint):
                 hints = typing.get_type_hints(hint, include_extras=True)
-                return self._object(hints, sorted(hint.__required_keys__))
+                return self._object(hints, [name for name in hints if _needed(hint, name, hints)])
             if isinstance(hint, type) and dataclasses.is_dataclass(hint):
                 schema, load = self.arguments(hint)
                 return Shape(schema, lambda value: hint(**load(value)))
@@ -111,6 +113,14 @@ class _Reader:
         return Shape({**schema, "additionalProperties": False}, load)
 
 
+def _needed(typed_dict: Any, name: str, hints: dict[str, Any]) -> bool:
+    # __required_keys__ overlooks these two marks in annotations that are strings.
+    mark = typing.get_origin(hints[name])
+    if mark in (typing.Required, typing.NotRequired):
+        return mark is typing.Required
+    return name in typed_dict.__required_keys__
+
+
 def _expect(value: Any, kind: type[Any]) -> Any:
     if type(value) is not kind:
         raise ValueError(f"expected {kind.__name__}, not {value!r:.80}")
@@ -119,8 +129,10 @@ def _expect(value: Any, kind: type[Any]) -> Any:
 
 def _scalar(value: Any, kind: type[Any]) -> Any:
     # JSON has one kind of number: 2.0 is an integer, and 2 a float.
-    if kind in (int, float) and type(value) in (int, float) and kind(value) == value:
-        return kind(value)
+    if kind is float and type(value) is int:
+        return float(value)
+    if kind is int and type(value) is float and value.is_integer():
+        return int(value)
     return _expect(value, kind)
 
 

@@ -102,6 +102,7 @@ class Turns(SessionBase):
         timeout: float | None,
         until_done: bool,
     ) -> AsyncStream[Any]:
+        build(pb.Event, turn=turn)  # Refuses what is no turn number.
         output = self._output if output is None else output
         return AsyncStream(Follower(self._remote, send, turn, output, timeout, until_done))
 
