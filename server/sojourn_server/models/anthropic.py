@@ -152,7 +152,10 @@ class Anthropic(Dialect):
 
     def fields(self, history: list[msgspec.Raw]) -> Json:
         prompt = self.prompt
-        fields: Json = {"max_tokens": DEFAULT_MAX_TOKENS, "cache_control": CACHE} | self._reasoning()
+        fields: Json = {
+            "max_tokens": DEFAULT_MAX_TOKENS,
+            "cache_control": CACHE,
+        } | self._reasoning()
         fields |= self.settings(
             temperature="temperature", top_p="top_p", top_k="top_k", max_output_tokens="max_tokens"
         )

@@ -1,0 +1,32 @@
+"""Test an agent with everything real but the model.
+
+    async with ScriptedServer([Call("refund", {"amount": 5}), "Done."], "sojourn.toml") as server:
+        ...  # connect a client to server.address
+        assert server.model.requests[1].results[0].text == "Refunded 5."
+
+`ScriptedModel` is the model alone, for a server that runs as another process. A `Gate` holds a
+reply half-way, so that a test can steer, cancel or crash at an exact point:
+
+    gate = Gate()
+    model.add(Reply(["Once upon ", gate, "a time."]))
+    ...
+    await gate.reached  # in a plain test: gate.reached.wait()
+    gate.open()
+"""
+
+from sojourn_server.testing.model import ScriptedModel
+from sojourn_server.testing.request import Message, Request
+from sojourn_server.testing.script import Call, Gate, Pending, Reply, Script
+from sojourn_server.testing.server import ScriptedServer
+
+__all__ = [
+    "Call",
+    "Gate",
+    "Message",
+    "Pending",
+    "Reply",
+    "Request",
+    "Script",
+    "ScriptedModel",
+    "ScriptedServer",
+]

@@ -1,0 +1,195 @@
+"""A model that says what a test tells it to, behind a real and strict HTTP server."""
+
+import asyncio
+import collections
+import dataclasses
+import inspect
+import json
+import ssl
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from sojourn_server.testing import anthropic, openai_chat, openai_responses
+from sojourn_server.testing.http import Exchange, HttpServer
+from sojourn_server.testing.request import Json, Request, tokens
+from sojourn_server.testing.script import Gate, Pending, Reply, Script, Step, as_reply, whole
+from sojourn_server.testing.wire import Answer, Invalid, Refusal, Wire, check_request
+
+_WIRES: dict[str, Wire] = {
+    "completions": openai_chat,
+    "messages": anthropic,
+    "responses": openai_responses,
+}
+_FOR_GOOD = {"x-should-retry": "false"}
+
+
+class ScriptedModel:
+    """Listens on loopback from its own thread, and speaks all three dialects at `url`.
+
+    With no script it answers "You said: ...". A list that runs out fails the turn. A request of
+    more than `window` tokens gets an overflow error or, with `truncate`, silently loses its start.
+
+    A request that a real provider would refuse gets a 400 and uses up no reply. Leaving the `with`
+    block then raises AssertionError, as it does if the script itself raised.
+    """
+
+    def __init__(
+        self,
+        script: Script | None = None,
+        *,
+        window: int | None = None,
+        truncate: bool = False,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self.requests: list[Request] = []
+        self.faults: list[str] = []
+        self.window = window
+        self.truncate = truncate
+        self._steps = collections.deque(() if script is None or callable(script) else script)
+        self._function = script if callable(script) else _echo if script is None else _spent
+        self._arrivals: dict[int, Pending[Request]] = {}
+        self._http = HttpServer(self._answer, tls)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._http.port}/v1"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.stop()
+        if self.faults:
+            raise AssertionError(f"the scripted model found faults: {self.faults}")
+
+    def add(self, *steps: Step) -> None:
+        """Queues more replies. They come before those of a function."""
+        self._steps.extend(steps)
+
+    def request(self, index: int = 0) -> Pending[Request]:
+        """The arrival of `requests[index]`."""
+        return self._arrivals.setdefault(index, Pending())
+
+    def provider(self, api: str = "openai-chat", **settings: Any) -> Json:
+        """A [providers.NAME] table that points here, and retries without delay."""
+        return {"api": api, "base_url": self.url, "retry_delay": 0} | settings
+
+    @property
+    def connections(self) -> int:
+        """How many it has accepted."""
+        return self._http.connections
+
+    async def _answer(self, exchange: Exchange) -> None:
+        wire = _WIRES.get(exchange.target.partition("?")[0].rpartition("/")[2])
+        if wire is None:
+            return _fail(exchange, Reply(status=404, error="no such path"))
+        request = Request(wire.API, exchange.body, exchange.headers, exchange.target)
+        request.refusal = self._check(request, wire)
+        index = len(self.requests)
+        self.requests.append(request)
+        self.request(index).set(request)
+        try:
+            reply = await self._reply(request)
+            if reply.hold:
+                await reply.hold.hold(request)
+            if reply.status != 200 and reply.raw is None:
+                return _fail(exchange, reply)
+            answer = Answer(reply, request, _usage(reply, request), f"{self._http.port}x{index}")
+            await _stream(exchange, answer, wire)
+        except asyncio.CancelledError:
+            request.aborted.set(None)
+            raise
+        except Exception as error:
+            self.faults.append(f"the script raised {error!r}")
+            _fail(exchange, Reply(status=500, error=self.faults[-1], headers=_FOR_GOOD))
+
+    def _check(self, request: Request, wire: Wire) -> str:
+        try:
+            request.body = json.loads(request.raw.decode())
+            request.model = request.body["model"]
+            wire.read(request)
+            check_request(request)
+        except Refusal as refusal:
+            return str(refusal)
+        except (Invalid, LookupError, TypeError, ValueError, AttributeError) as error:
+            self.faults.append(
+                str(error) if isinstance(error, Invalid) else f"malformed: {error!r}"
+            )
+            return self.faults[-1]
+        if self.window is not None and request.tokens > self.window:
+            if not self.truncate:
+                return wire.OVERFLOW.format(tokens=request.tokens, window=self.window)
+            _truncate(request, request.tokens - self.window)
+        return ""
+
+    async def _reply(self, request: Request) -> Reply:
+        if request.refusal:
+            return Reply(status=400, error=request.refusal)
+        step = self._steps.popleft() if self._steps else self._function(request)
+        return as_reply(await step if inspect.isawaitable(step) else step)
+
+
+def _echo(request: Request) -> Step:
+    return f"You said: {request.text}"
+
+
+def _spent(request: Request) -> Step:
+    return Reply(status=500, error="the script has no reply left", headers=_FOR_GOOD)
+
+
+def _truncate(request: Request, excess: int) -> None:
+    request.truncated = True
+    kept = request.instructions[4 * excess :]
+    excess -= tokens(request.instructions) - tokens(kept)
+    request.instructions = kept
+    while excess > 0 and request.messages:
+        first = request.messages.pop(0)
+        if excess < tokens(first.text):
+            request.messages.insert(0, dataclasses.replace(first, text=first.text[4 * excess :]))
+        excess -= first.tokens
+
+
+def _usage(reply: Reply, request: Request) -> tuple[int, int] | None:
+    if reply.usage != "estimate":
+        return reply.usage
+    calls = "".join(call.name + call.arguments_json for call in reply.calls)
+    return request.tokens, tokens(whole(reply.reasoning) + whole(reply.text) + calls)
+
+
+def _fail(exchange: Exchange, reply: Reply) -> None:
+    body = {"error": {"message": reply.error}} if isinstance(reply.error, str) else reply.error
+    data = json.dumps(body).encode()
+    exchange.begin(reply.status, "application/json", reply.headers)
+    exchange.write(data)
+    exchange.end()
+
+
+async def _stream(exchange: Exchange, answer: Answer, wire: Wire) -> None:
+    reply = answer.reply
+    pieces = list(_framed(wire.stream(answer)) if reply.raw is None else reply.raw)
+    if reply.stall:
+        pieces.append(Gate())
+    elif reply.garbage:
+        pieces.append(b"data: <<garbage>>\n\n")
+    elif reply.raw is None and not reply.drop:
+        pieces += _framed(wire.ending(answer))
+    exchange.begin(reply.status, "text/event-stream", reply.headers)
+    for piece in pieces:
+        if isinstance(piece, Gate):
+            exchange.flush()
+            await piece.hold(answer.request)
+        else:
+            exchange.write(piece)
+    if reply.drop:
+        exchange.drop()
+    else:
+        exchange.end()
+
+
+def _framed(events: Iterable[Json | str | Gate]) -> Iterator[bytes | Gate]:
+    for event in events:
+        if isinstance(event, dict):
+            name = f"event: {event['type']}\n" if "type" in event else ""
+            yield f"{name}data: {json.dumps(event)}\n\n".encode()
+        else:
+            yield event if isinstance(event, Gate) else f"data: {event}\n\n".encode()

@@ -1,0 +1,74 @@
+"""A request as the scripted model saw it, in the same form for every dialect."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from sojourn_server.testing.script import Call, Pending
+
+Json = dict[str, Any]
+TOKENS_PER_MEDIA = 1000
+
+
+def tokens(text: str) -> int:
+    return (len(text) + 3) // 4
+
+
+@dataclass
+class Message:
+    """User messages that adjoin in a session arrive as one, parted by blank lines."""
+
+    role: Literal["user", "assistant", "tool"]
+    text: str = ""
+    calls: list[Call] = field(default_factory=list)
+    """With their arguments parsed, and their ids as on the wire."""
+    media: list[str] = field(default_factory=list)
+    """The media type of each image and PDF."""
+    reasoning: str = ""
+    call_id: str = ""
+    tool: str = ""
+    """For a tool's result: the tool's name."""
+
+    @property
+    def tokens(self) -> int:
+        written = self.text + "".join(call.name + call.arguments_json for call in self.calls)
+        return 4 + tokens(written) + TOKENS_PER_MEDIA * len(self.media)
+
+
+@dataclass
+class Request:
+    api: str
+    raw: bytes = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+    path: str = ""
+    body: Json = field(default_factory=dict, repr=False)
+    model: str = ""
+    instructions: str = ""
+    messages: list[Message] = field(default_factory=list)
+    tools: dict[str, Json] = field(default_factory=dict)
+    """Each offered tool's parameter schema, by name, in the order offered."""
+    tool_choice: str = ""
+    """Empty, "none", "required" or a tool's name."""
+    output_schema: Json | None = None
+    refusal: str = ""
+    """Why the model answered 400 without using its script, if it did."""
+    truncated: bool = False
+    """The model's window silently cut the start of `instructions` and `messages`."""
+    aborted: Pending[None] = field(default_factory=Pending, repr=False)
+    """The caller hung up before the reply's end."""
+
+    @property
+    def text(self) -> str:
+        """The newest user message."""
+        return next((m.text for m in reversed(self.messages) if m.role == "user"), "")
+
+    @property
+    def results(self) -> list[Message]:
+        """The tool results since the model's last reply, in the order of its calls."""
+        replies = [i for i, message in enumerate(self.messages) if message.role == "assistant"]
+        return [m for m in self.messages[max(replies, default=0) :] if m.role == "tool"]
+
+    @property
+    def tokens(self) -> int:
+        """The size that the model reports and holds to its window: four characters a token."""
+        declared = sum(tokens(f"{name}{schema}") for name, schema in self.tools.items())
+        return declared + tokens(self.instructions) + sum(m.tokens for m in self.messages)
