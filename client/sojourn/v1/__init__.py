@@ -58,6 +58,7 @@ from sojourn.v1.event_pb2 import LoopFinished as LoopFinished
 from sojourn.v1.event_pb2 import ReplyStarted as ReplyStarted
 from sojourn.v1.event_pb2 import WorkSuspended as WorkSuspended
 from sojourn.v1.event_pb2 import ContentWithdrawn as ContentWithdrawn
+from sojourn.v1.event_pb2 import GuardStarted as GuardStarted
 from sojourn.v1.event_pb2 import GuardDecided as GuardDecided
 from sojourn.v1.event_pb2 import Verdict as Verdict
 from sojourn.v1.event_pb2 import ReplyHeld as ReplyHeld
@@ -77,7 +78,7 @@ from sojourn.v1.event_pb2 import LoopSignalled as LoopSignalled
 from sojourn.v1.event_pb2 import LoopPaused as LoopPaused
 from sojourn.v1.event_pb2 import LoopResumed as LoopResumed
 from sojourn.v1.event_pb2 import LoopPlanFailed as LoopPlanFailed
-from sojourn.v1.event_pb2 import LoopPlanRetried as LoopPlanRetried
+from sojourn.v1.event_pb2 import LoopPlanStarted as LoopPlanStarted
 from sojourn.v1.event_pb2 import LoopInterrupted as LoopInterrupted
 from sojourn.v1.event_pb2 import LoopStopRequested as LoopStopRequested
 from sojourn.v1.event_pb2 import Delta as Delta

@@ -140,7 +140,8 @@ class Event(google.protobuf.message.Message):
     LOOP_PLAN_FAILED_FIELD_NUMBER: builtins.int
     LOOP_INTERRUPTED_FIELD_NUMBER: builtins.int
     LOOP_STOP_REQUESTED_FIELD_NUMBER: builtins.int
-    LOOP_PLAN_RETRIED_FIELD_NUMBER: builtins.int
+    LOOP_PLAN_STARTED_FIELD_NUMBER: builtins.int
+    GUARD_STARTED_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -310,8 +311,12 @@ class Event(google.protobuf.message.Message):
         """The agent asked to end its own loop."""
 
     @property
-    def loop_plan_retried(self) -> global___LoopPlanRetried:
-        """A loop's failed planner is tried again."""
+    def loop_plan_started(self) -> global___LoopPlanStarted:
+        """A loop's planner is about to be asked."""
+
+    @property
+    def guard_started(self) -> global___GuardStarted:
+        """Guards are about to judge a message or a call."""
 
     def __init__(
         self,
@@ -361,11 +366,12 @@ class Event(google.protobuf.message.Message):
         loop_plan_failed: global___LoopPlanFailed | None = ...,
         loop_interrupted: global___LoopInterrupted | None = ...,
         loop_stop_requested: global___LoopStopRequested | None = ...,
-        loop_plan_retried: global___LoopPlanRetried | None = ...,
+        loop_plan_started: global___LoopPlanStarted | None = ...,
+        guard_started: global___GuardStarted | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_retried", b"loop_plan_retried", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "reply_held", b"reply_held", "reply_started", b"reply_started", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "work_suspended", b"work_suspended"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_retried", b"loop_plan_retried", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "reply_held", b"reply_held", "reply_started", b"reply_started", "seq", b"seq", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_retried"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "reply_held", b"reply_held", "reply_started", b"reply_started", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "work_suspended", b"work_suspended"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "reply_held", b"reply_held", "reply_started", b"reply_started", "seq", b"seq", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started"] | None: ...
 
 global___Event = Event
 
@@ -474,6 +480,7 @@ class AssistantMessage(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     PROVIDER_STATE_FIELD_NUMBER: builtins.int
+    PREFIX_DIGEST_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The answer's text."""
     reasoning: builtins.str
@@ -484,6 +491,8 @@ class AssistantMessage(google.protobuf.message.Message):
     """"provider:model"."""
     provider_state: builtins.bytes
     """Opaque to clients: what this provider must be sent again, such as signed reasoning."""
+    prefix_digest: builtins.int
+    """Opaque to clients: tells whether a later request began as this one did."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.tool_pb2.ToolCall]:
         """The calls that it asks for."""
@@ -502,9 +511,10 @@ class AssistantMessage(google.protobuf.message.Message):
         usage: sojourn.v1.common_pb2.Usage | None = ...,
         model: builtins.str = ...,
         provider_state: builtins.bytes = ...,
+        prefix_digest: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "model", b"model", "provider_state", b"provider_state", "reasoning", b"reasoning", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "model", b"model", "prefix_digest", b"prefix_digest", "provider_state", b"provider_state", "reasoning", b"reasoning", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___AssistantMessage = AssistantMessage
 
@@ -840,6 +850,28 @@ class ContentWithdrawn(google.protobuf.message.Message):
 global___ContentWithdrawn = ContentWithdrawn
 
 @typing.final
+class GuardStarted(google.protobuf.message.Message):
+    """Guards are about to judge a message or a call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUBJECT_SEQ_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
+    subject_seq: builtins.int
+    """The event that holds the message, at the input stage."""
+    call_id: builtins.str
+    """The call, at the tool stage."""
+    def __init__(
+        self,
+        *,
+        subject_seq: builtins.int = ...,
+        call_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "subject_seq", b"subject_seq"]) -> None: ...
+
+global___GuardStarted = GuardStarted
+
+@typing.final
 class GuardDecided(google.protobuf.message.Message):
     """Guards judged a message, a call or a reply."""
 
@@ -1030,12 +1062,15 @@ class ContextCompacted(google.protobuf.message.Message):
     REPLACED_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     SEALED_FIELD_NUMBER: builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
     summary: builtins.str
     """The summary."""
     replaced: builtins.int
     """How many entries of the context it replaced, counted from the start."""
     sealed: builtins.bool
     """The agent has an output guard, so clients are not sent the summary."""
+    context_tokens: builtins.int
+    """About how many tokens the context holds afterwards."""
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
         """What it cost."""
@@ -1047,9 +1082,10 @@ class ContextCompacted(google.protobuf.message.Message):
         replaced: builtins.int = ...,
         usage: sojourn.v1.common_pb2.Usage | None = ...,
         sealed: builtins.bool = ...,
+        context_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["replaced", b"replaced", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "replaced", b"replaced", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
 
 global___ContextCompacted = ContextCompacted
 
@@ -1255,8 +1291,8 @@ class LoopPlanFailed(google.protobuf.message.Message):
 global___LoopPlanFailed = LoopPlanFailed
 
 @typing.final
-class LoopPlanRetried(google.protobuf.message.Message):
-    """A loop's failed planner is tried again."""
+class LoopPlanStarted(google.protobuf.message.Message):
+    """A loop's model planner or Python planner is about to be asked."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1270,7 +1306,7 @@ class LoopPlanRetried(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["loop", b"loop"]) -> None: ...
 
-global___LoopPlanRetried = LoopPlanRetried
+global___LoopPlanStarted = LoopPlanStarted
 
 @typing.final
 class LoopInterrupted(google.protobuf.message.Message):
