@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+print("not JSON", os.environ.get("KEY"), flush=True)
 if (needed := os.environ.get("NEEDS")) and not Path(needed).exists():
     sys.exit(f"cannot log in with \x1b[31m{os.environ.get('KEY')}")
 

@@ -154,11 +154,12 @@ def _fields(front_matter: str) -> dict[str, str]:
     import yaml
 
     try:
+        front_matter = front_matter.replace("\N{NO-BREAK SPACE}", " ")  # Pasted from a web page.
         table = yaml.load(front_matter, yaml.BaseLoader)  # It takes `name: 2048` as text.
     except (yaml.YAMLError, RecursionError) as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        advice = "Put quotes round a value that holds a colon"
-        raise ValueError(f"the front matter is not valid YAML: {problem}. {advice}") from None
+        advice = ". Put quotes round a value with a colon" if "mapping values" in problem else ""
+        raise ValueError(f"the front matter is not valid YAML: {problem}{advice}") from None
     return {
         key.lower(): " ".join(valid(value).split())
         for key, value in (table.items() if isinstance(table, dict) else ())

@@ -49,9 +49,10 @@ class Connection:
         self._on_list = on_list
         self._client: Client | None = None
         self._calls = 0
+        self._doubted = False  # The server turned a call away, and may have forgotten our session.
         self._owner: tuple[asyncio.Task[None], anyio.CancelScope] | None = None
         self._wanted = asyncio.Event()  # A call is waiting: cut the pause short.
-        self._attempted = asyncio.Event()  # Set and replaced when an attempt to connect ends.
+        self._attempted = asyncio.Event()  # Set and replaced after each attempt to connect or list.
         self._stale = asyncio.Event()
 
     async def start(self) -> None:
@@ -68,21 +69,21 @@ class Connection:
             await asyncio.shield(task)
 
     async def client(self) -> Client | None:
-        """The client. If the server is down, waits for one more attempt to connect."""
-        if self._client is None and self._owner and not self._owner[0].done():
+        """The client. If the server is down or in doubt, waits for one more attempt to reach it."""
+        if (self._client is None or self._doubted) and self._owner and not self._owner[0].done():
             self._wanted.set()
             await _wait(self._attempted, WAIT_SECONDS)
         return self._client
 
     @contextlib.contextmanager
-    def calling(self, client: Client) -> Iterator[None]:
+    def calling(self) -> Iterator[None]:
         """Goes round a call, so that its failure has the server checked."""
         self._calls += 1
         try:
             yield
         except Exception as error:
-            if isinstance(error, SessionNotFoundError) and client is self._client:
-                self._drop()
+            if isinstance(error.__cause__ or error, SessionNotFoundError | HttpStatusError):
+                self._doubted = True
             self._stale.set()
             raise
         finally:
@@ -153,9 +154,10 @@ class Connection:
             except Exception as error:
                 # Connecting afresh would cut short the calls that are under way.
                 failures += 1
-                lost = isinstance(error, SessionNotFoundError)
+                lost = self._client is None or isinstance(error, SessionNotFoundError)
                 if lost or not self._calls or failures == _MAX_FAILED_LISTS:
                     raise
+            self._end_attempt()
             await asyncio.sleep(MIN_PAUSE_SECONDS)
 
     async def _listen(self, client: Client) -> None:
@@ -182,6 +184,7 @@ class Connection:
         self._stale.set()
 
     def _end_attempt(self) -> None:
+        self._doubted = False
         self._wanted.clear()
         self._attempted.set()
         self._attempted = asyncio.Event()

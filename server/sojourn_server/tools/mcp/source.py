@@ -88,7 +88,7 @@ class McpSource:
             return self._not_run(self.connection.cause)
         meta = cast(types.RequestParamsMeta, {IDEMPOTENCY_KEY: context.idempotency_key})
         try:
-            with self.connection.calling(client):
+            with self.connection.calling():
                 async with asyncio.timeout(self._section.timeout):
                     answer = await client.call_tool(tool, arguments, meta=meta)
         except TimeoutError:

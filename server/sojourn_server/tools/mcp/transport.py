@@ -24,8 +24,17 @@ _MAX_LINE_BYTES = 2**16
 _MIN_SECRET_LENGTH = 6  # Hiding anything shorter would garble ordinary text.
 
 log = logging.getLogger(__name__)
-# At INFO it logs every request's URL, and some servers take their key there.
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    record.exc_info = None
+    return True
+
+
+# These would log what may hold a secret: every request's URL, and output that is not JSON.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
+logging.getLogger("mcp.client.stdio").addFilter(_without_traceback)
+logging.getLogger("mcp.client.streamable_http").addFilter(_without_traceback)
 
 
 class HttpStatusError(httpx2.RequestError):
