@@ -14,7 +14,7 @@ from sojourn._errors import invalid
 from sojourn._messages import AgentOptions, agent_spec, build, new_id
 from sojourn._remote import Remote
 from sojourn._session import AsyncSession
-from sojourn._tools import Tools, by_name
+from sojourn._tools import Tools, by_name, definitions
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _PIECE_BYTES = 1024 * 1024
@@ -70,13 +70,13 @@ class AsyncClient:
             raise invalid("a session id cannot be empty: leave it out for a new session")
         named = None if tools is None else by_name(tools)
         agent = agent_spec(options)
-        agent.client_tools.extend(tool.definition for tool in (named or {}).values())
         request = build(
             pb.CreateSessionRequest, session_id=id or new_id(), agent=agent, metadata=metadata
         )
+        request.agent.client_tools.extend(definitions(named))
         described = any(setting is not None for setting in (tools, metadata, *options.values()))
         creation = request if id is None or described else None
-        remote = Remote(self._connection, request.session_id, named, creation)
+        remote = Remote(self._connection, request.session_id, named, agent, creation)
         return AsyncSession(remote, options.get("output"))
 
     def list_sessions(

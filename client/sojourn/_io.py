@@ -91,11 +91,20 @@ class BlockingIO:
         return _BlockingCall(getattr(self._stub, method)(requests, metadata=self._metadata), outbox)
 
     async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session:
-        call = self._stub.ImportSession.future(requests, metadata=self._metadata)
+        unreadable: list[Exception] = []
+
+        def guarded() -> Iterator[pb.ImportSessionRequest]:
+            try:
+                yield from requests
+            except Exception as error:  # gRPC cancels the call, and keeps no cause.
+                unreadable.append(error)
+                raise
+
+        call = self._stub.ImportSession.future(guarded(), metadata=self._metadata)
         try:
             return call.result().session
         except grpc.RpcError as error:
-            raise from_rpc(error) from None
+            raise unreadable[0] if unreadable else from_rpc(error) from None
         finally:
             call.cancel()
 
@@ -218,6 +227,15 @@ class _AsyncCall:
         self._call.cancel()
 
 
+def cancelling() -> bool:
+    """Whether a task runs this code and has been asked to stop."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:  # No loop runs in this thread.
+        return False
+    return bool(task and task.cancelling())
+
+
 async def _outcome(operation: Awaitable[R]) -> R:
     try:
         return await operation
@@ -225,8 +243,7 @@ async def _outcome(operation: Awaitable[R]) -> R:
         raise from_rpc(error) from None
     except asyncio.CancelledError:
         # grpc.aio also raises this in a task that nobody cancelled, if only its call was.
-        task = asyncio.current_task()
-        if task and task.cancelling():
+        if cancelling():
             raise
         raise error_for(grpc.StatusCode.CANCELLED, "the call was cancelled") from None
 

@@ -94,6 +94,7 @@ class Link:
                     self._attached = self._remote.connection.reached = True
                     cursor = update.attached.last_seq if cursor is None else cursor
                     await self._remote.adopt(update.attached)
+                    await self._remote.restore_waits(update.attached)
         self.cursor, self._unacked = cursor, unacked
         if unacked is None:
             self._backoff.reset()

@@ -1,7 +1,7 @@
 """One session on the server, as reached by single calls."""
 
 import contextlib
-import copy
+import dataclasses
 import io
 import itertools
 from collections.abc import AsyncGenerator
@@ -11,24 +11,19 @@ from sojourn import v1 as pb
 from sojourn._connection import Connection
 from sojourn._errors import AlreadyExistsError, NotFoundError, from_failure
 from sojourn._messages import build, new_id
-from sojourn._tools import Tool
+from sojourn._tools import Tool, definitions
 
 
+@dataclasses.dataclass(eq=False)
 class Remote:
-    def __init__(
-        self,
-        connection: Connection,
-        session_id: str,
-        tools: dict[str, Tool] | None,
-        creation: pb.CreateSessionRequest | None = None,
-    ) -> None:
-        self.connection = connection
-        self.id = session_id
-        self.tools = tools
-        """None leaves the session's client tools to other clients."""
-        self.creation = creation
-        """Set until the session is known to exist."""
-        self.origin = creation
+    connection: Connection
+    id: str
+    tools: dict[str, Tool] | None
+    """None leaves the session's client tools to other clients."""
+    overrides: pb.AgentSpec
+    """The settings that it was asked for with, client tools aside."""
+    creation: pb.CreateSessionRequest | None
+    """Set until the session is known to exist."""
 
     async def establish(self) -> None:
         if creation := self.creation:
@@ -63,7 +58,16 @@ class Remote:
 
     async def state(self) -> pb.Session:
         response: pb.GetSessionResponse = await self.ask("GetSession")
+        await self.restore_waits(response.session)
         return response.session
+
+    async def restore_waits(self, state: pb.Session) -> None:
+        """Nobody should run or approve a call whose arguments were cut to fit a response."""
+        cut = {wait.id: wait for wait in state.waits if state.clipped and _call(wait).id}
+        events = self._backward(state.last_seq)
+        while cut and (event := await anext(events, None)):
+            if wait := cut.pop(event.wait_started.wait.id, None):
+                _call(wait).CopyFrom(_call((await self.whole(event)).wait_started.wait))
 
     async def submit(self, command_id: str | None = None, **kind: Any) -> pb.Ack:
         order = command(command_id, **kind)
@@ -90,17 +94,14 @@ class Remote:
         await self.connection.retrying(attempt)
 
     async def sibling(self) -> "Remote":
-        """A new session that is made as this one was, or else from the same agent and labels."""
-        if self.origin:
-            creation = copy.deepcopy(self.origin)
-        else:
-            state = await self.state()
-            agent = pb.AgentSpec(name=state.agent.name)
-            creation = pb.CreateSessionRequest(agent=agent, metadata=state.metadata)
-        creation.session_id = new_id()
-        sibling = Remote(self.connection, creation.session_id, self.tools, creation)
-        await sibling.establish()
-        return sibling
+        """A new session with the same agent, labels, tools and overrides."""
+        state = await self.state()
+        agent = pb.AgentSpec(client_tools=definitions(self.tools))
+        agent.MergeFrom(self.overrides)
+        agent.name = state.agent.name
+        request = pb.CreateSessionRequest(session_id=new_id(), agent=agent, metadata=state.metadata)
+        await self.connection.ask("CreateSession", request)
+        return dataclasses.replace(self, id=request.session_id)
 
     async def read_blob(self, blob_id: str) -> bytes:
         request = await self.request("ReadBlob", blob_id=blob_id)
@@ -131,19 +132,28 @@ class Remote:
                 after = event.seq
                 yield event
 
-    async def ending(self, turn: int, last_seq: int) -> pb.Event:
-        """The event that ended a turn, or with 0 the latest. Its cost follows the turn's age."""
+    async def _backward(self, last_seq: int) -> AsyncGenerator[pb.Event, None]:
         window = 16
         while last_seq:
             start = max(last_seq - window, 0)
             for event in reversed([event async for event in self.history(start, last_seq)]):
-                if event.HasField("turn_finished") and turn in (0, event.turn):
-                    return await self.whole(event)
-                if event.HasField("turn_queued") and event.turn < turn:
-                    start = 0
-            last_seq, window = start, min(window * 4, 1000)
+                yield event
+            last_seq, window = start, min(window * 2, 1000)
+
+    async def ending(self, turn: int, last_seq: int) -> pb.Event:
+        """The event that ended a turn, or with 0 the latest. Its cost follows the turn's age."""
+        async for event in self._backward(last_seq):
+            if event.HasField("turn_finished") and turn in (0, event.turn):
+                return await self.whole(event)
+            if event.HasField("turn_queued") and event.turn < turn:
+                break
         which = f"turn {turn}" if turn else "turn yet"
         raise NotFoundError(f"the session {self.id} has no {which}", "TURN_NOT_FOUND")
+
+
+def _call(wait: pb.Wait) -> pb.ToolCall:
+    calls = (wait.review.call, wait.client_tool.call, wait.reconcile.call)
+    return next((call for call in calls if call.id), pb.ToolCall())
 
 
 def command(command_id: str | None = None, **kind: Any) -> pb.Command:

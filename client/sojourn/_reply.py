@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 
+import grpc
+
 from sojourn import v1 as pb
 from sojourn._errors import TurnFailedError, code_of
 
@@ -61,8 +63,8 @@ def final_reply(turn: int, result: pb.TurnResult, output: Any) -> Reply[Any]:
         return Reply(turn, status, result.text, reason, result.usage, load(result.output_json))
     except ValueError as problem:
         # A model's own validators can ask more than its schema says.
-        error = TurnFailedError(f"the answer does not fit its type: {problem}", "OUTPUT_INVALID")
-        error.reply = reply
+        error = TurnFailedError(f"the answer does not fit its type: {problem}", "INVALID_OUTPUT")
+        error.code, error.reply = grpc.StatusCode.FAILED_PRECONDITION, reply
         raise error from problem
 
 

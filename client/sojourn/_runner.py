@@ -4,11 +4,13 @@ The server grants one claim per call, and a function runs only after its claim w
 alone keeps a call from running twice, whatever this process or another has seen.
 """
 
+import asyncio
+
 import grpc
 
 from sojourn import v1 as pb
 from sojourn._errors import InvalidArgumentError, ResourceExhaustedError, SojournError
-from sojourn._io import Cancel
+from sojourn._io import Cancel, cancelling
 from sojourn._link import Link
 from sojourn._remote import Remote
 from sojourn._tools import Tool, result_command
@@ -40,7 +42,7 @@ class ToolRunner:
             self._replay_end = update.attached.last_seq
             self.take_up(update.attached)
         elif event.HasField("wait_started") and event.seq > self._replay_end:
-            self._start(event.wait_started.wait, clipped=False)
+            self._start(event.wait_started.wait)
         elif event.HasField("wait_ended"):
             cancel = self.running.pop(event.wait_ended.wait_id, None)
             if cancel and event.wait_ended.outcome != pb.WAIT_OUTCOME_SATISFIED:
@@ -48,35 +50,30 @@ class ToolRunner:
 
     def take_up(self, state: pb.Session) -> None:
         for wait in state.waits:
-            self._start(wait, state.clipped)
+            self._start(wait)
 
-    def _start(self, wait: pb.Wait, clipped: bool) -> None:
+    def _start(self, wait: pb.Wait) -> None:
         tool = (self._remote.tools or {}).get(wait.client_tool.call.name)
         if tool and not wait.client_tool.claimed and wait.id not in self.running:
-            self.running[wait.id] = self._remote.connection.io.spawn(
-                self._serve(tool, wait, clipped)
-            )
+            self.running[wait.id] = self._remote.connection.io.spawn(self._serve(tool, wait))
 
-    async def _serve(self, tool: Tool, wait: pb.Wait, clipped: bool) -> None:
+    async def _serve(self, tool: Tool, wait: pb.Wait) -> None:
         try:
-            ack = await self._remote.submit(claim_tool=pb.ClaimToolCommand(wait_id=wait.id))
-            call = await self._claimed_call(ack) if clipped else wait.client_tool.call
-            await self._deliver(await self._run(tool, call, wait.id))
+            await self._remote.submit(claim_tool=pb.ClaimToolCommand(wait_id=wait.id))
+            await self._deliver(await self._run(tool, wait))
         except SojournError as error:
             if error.code not in _TOO_LATE:
                 self._link.abort(error)
 
-    async def _claimed_call(self, ack: pb.Ack) -> pb.ToolCall:
-        [event] = [event async for event in self._remote.history(ack.seq - 1, ack.seq)]
-        return (await self._remote.whole(event)).tool_started.call
-
-    async def _run(self, tool: Tool, call: pb.ToolCall, wait_id: str) -> pb.ToolResultCommand:
+    async def _run(self, tool: Tool, wait: pb.Wait) -> pb.ToolResultCommand:
         try:
-            value = await self._remote.connection.io.invoke(tool.bind(call.arguments_json))
-            return result_command(wait_id, value)
-        except (Exception, SystemExit) as error:
+            function = tool.bind(wait.client_tool.call.arguments_json)
+            return result_command(wait.id, await self._remote.connection.io.invoke(function))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and cancelling():
+                raise
             problem = f"{type(error).__name__}: {error}".removesuffix(": ")
-            return result_command(wait_id, problem, is_error=True)
+            return result_command(wait.id, problem, is_error=True)
 
     async def _deliver(self, result: pb.ToolResultCommand) -> None:
         try:

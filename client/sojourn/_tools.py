@@ -64,6 +64,10 @@ def by_name(tools: Tools) -> dict[str, Tool]:
     return named
 
 
+def definitions(tools: dict[str, Tool] | None) -> list[pb.ClientTool]:
+    return [tool.definition for tool in (tools or {}).values()]
+
+
 def result_command(wait_id: str, value: Any, is_error: bool = False) -> pb.ToolResultCommand:
     """Text goes to the model as it is, an Attachment as an image, and the rest as JSON."""
     if isinstance(value, pb.Attachment):

@@ -6,8 +6,13 @@ from typing import Any, Generic, Self
 from sojourn import v1 as pb
 from sojourn._link import Link
 from sojourn._remote import Remote
-from sojourn._reply import Chunk, Preview, Reply, T, final_reply
+from sojourn._reply import Chunk, Preview, Reply, Status, T, final_reply
 from sojourn._runner import ToolRunner
+
+_STOPPED: dict[int, Status] = {
+    pb.SESSION_STATUS_WAITING: "waiting",
+    pb.SESSION_STATUS_PAUSED: "paused",
+}
 
 
 class Follower:
@@ -116,12 +121,10 @@ class Follower:
             self._end(await self._remote.ending(self.turn, state.last_seq))
         elif self._until_done:
             self._may_stop = False
-        elif state.status == pb.SESSION_STATUS_PAUSED:
-            self.reply = Reply(self.turn, "paused", self._text or "", waits=tuple(state.waits))
-        elif state.status == pb.SESSION_STATUS_WAITING and not any(
+        elif (status := _STOPPED.get(state.status)) and not any(
             wait.client_tool.claimed or runner.can_run(wait) for wait in state.waits
         ):
-            self.reply = Reply(self.turn, "waiting", self._text or "", waits=tuple(state.waits))
+            self.reply = Reply(self.turn, status, self._text or "", waits=tuple(state.waits))
 
 
 def _live_turns(state: pb.Session) -> Sequence[int]:

@@ -1,5 +1,6 @@
 """A session's methods. They are written once, here, and `sojourn.Session` blocks on them."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Unpack
 
@@ -14,12 +15,11 @@ from sojourn._messages import (
     turn_options,
     user_input,
 )
-from sojourn._remote import Remote
 from sojourn._session.journal import Journal
 from sojourn._session.loops import Loops
 from sojourn._session.turns import Turns
 from sojourn._session.waits import Waits
-from sojourn._tools import Tools, by_name
+from sojourn._tools import Tools, by_name, definitions
 
 
 class AsyncSession(Turns, Waits, Journal, Loops):
@@ -44,15 +44,18 @@ class AsyncSession(Turns, Waits, Journal, Loops):
 
     async def update(self, **options: Unpack[AgentOptions]) -> None:
         """Changes the model or other settings from the next model call on. The history stays."""
-        await self._remote.submit(update_agent=pb.UpdateAgentCommand(agent=agent_spec(options)))
-        if options.get("output") is not None or options.get("agent"):
+        agent = agent_spec(options)
+        if agent.name:  # A named agent starts from the config again, which has no client tools.
+            agent.client_tools.extend(definitions(self._remote.tools))
+        await self._remote.submit(update_agent=pb.UpdateAgentCommand(agent=agent))
+        if agent.name or agent.HasField("output_schema_json"):
             self._output = options.get("output")
 
     async def set_tools(self, tools: Tools) -> None:
         """Replaces the session's client tools with these functions."""
         named = by_name(tools)
-        definitions = [tool.definition for tool in named.values()]
-        await self._remote.submit(set_client_tools=pb.SetClientToolsCommand(tools=definitions))
+        replacement = pb.SetClientToolsCommand(tools=definitions(named))
+        await self._remote.submit(set_client_tools=replacement)
         self._remote.tools = named
 
     async def tools(self) -> list[pb.ToolDefinition]:
@@ -82,13 +85,10 @@ class AsyncSession(Turns, Waits, Journal, Loops):
     ) -> "AsyncSession":
         """Copies the session up to a position or an anchor, or whole, with its client tools."""
         point = {"anchor" if isinstance(at, str) else "seq": at}
-        remote = self._remote
-        forked = await remote.ask(
+        forked = await self._remote.ask(
             "ForkSession", new_session_id=id or new_id(), metadata=metadata, **point
         )
-        copy = Remote(remote.connection, forked.session.id, remote.tools)
-        copy.origin = remote.origin
-        return AsyncSession(copy, self._output)
+        return AsyncSession(dataclasses.replace(self._remote, id=forked.session.id), self._output)
 
     async def delete(self) -> None:
         """Stops the session's work and erases all that it stored."""
