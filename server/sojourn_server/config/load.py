@@ -92,7 +92,9 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
     for agent in sections["agents"].values():
         agent.setdefault("model", default["model"])
     parsed = {
-        kind: {name: _convert(f"{kind}.{name}: ", raw, _TABLES[kind]) for name, raw in found.items()}
+        kind: {
+            name: _convert(f"{kind}.{name}: ", raw, _TABLES[kind]) for name, raw in found.items()
+        }
         for kind, found in sections.items()
     }
     config: Config = _convert("", table | given | parsed, Config)
@@ -104,7 +106,9 @@ def _tables(kind: str, *layers: dict[str, Any]) -> dict[str, dict[str, Any]]:
     merged: dict[str, dict[str, Any]] = {}
     for layer in layers:
         found = layer.get(kind, {})
-        if not isinstance(found, Mapping) or not all(isinstance(t, Mapping) for t in found.values()):
+        if not isinstance(found, Mapping) or not all(
+            isinstance(t, Mapping) for t in found.values()
+        ):
             raise ValueError(f"{kind} must hold named tables, as in [{kind}.NAME]")
         for name, table in found.items():
             merged.setdefault(name, {}).update(table)

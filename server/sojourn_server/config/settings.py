@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import Literal
 
+from msgspec import field
+
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.fields import Count, Function, SecondsOrZero, Section
 from sojourn_server.config.providers import Provider
@@ -32,12 +34,12 @@ class Config(Section, frozen=True):
     max_resident_sessions: Count = 10_000
     max_waking_sessions: Count = 64
     max_queued_turns: Count = 100
-    providers: dict[str, Provider] = {}
-    agents: dict[str, Agent] = {}
-    tools: dict[str, PythonTool] = {}
-    mcp: dict[str, McpServer] = {}
-    planners: dict[str, Planner] = {}
-    tokens: dict[str, Token] = {}
+    providers: dict[str, Provider] = field(default_factory=dict)
+    agents: dict[str, Agent] = field(default_factory=dict)
+    tools: dict[str, PythonTool] = field(default_factory=dict)
+    mcp: dict[str, McpServer] = field(default_factory=dict)
+    planners: dict[str, Planner] = field(default_factory=dict)
+    tokens: dict[str, Token] = field(default_factory=dict)
     # Where relative paths and imports start: the config file's folder.
     folder: str = "."
 

@@ -1,0 +1,69 @@
+"""Events that change what the model sees."""
+
+from sojourn import v1 as pb
+from sojourn_server.core.context import estimate
+from sojourn_server.core.fold.table import begin_step, end_step, spend, transition
+from sojourn_server.core.state import Context, State
+from sojourn_server.core.units import tokens
+
+
+def append(state: State, seq: int, size: int) -> None:
+    context = state.context
+    context.seqs.append(seq)
+    context.tokens += size
+    context.fresh_tokens += size
+    context.unproven_tokens += size
+
+
+def append_reply(state: State, seq: int, reply: pb.AssistantMessage) -> None:
+    context = state.context
+    append(state, seq, estimate(reply))
+    context.proven, context.unproven_tokens = len(context.seqs), 0
+    if reply.usage.input_tokens:
+        context.tokens = tokens(reply.usage)
+
+
+@transition
+def content_withdrawn(state: State, event: pb.Event, body: pb.ContentWithdrawn) -> None:
+    context = state.context
+    context.shortened += body.seqs
+    context.tokens = max(0, context.tokens - context.unproven_tokens)
+    context.proven, context.unproven_tokens = len(context.seqs), 0
+
+
+@transition
+def compaction_started(state: State, event: pb.Event, body: pb.CompactionStarted) -> None:
+    state.compaction_step = begin_step(state, event)
+    state.context.fresh_tokens = 0
+    if body.cause == pb.COMPACTION_CAUSE_OVERFLOW:
+        state.turn.reply_step = end_step(state, state.turn.reply_step)
+        state.turn.overflows += 1
+        if body.context_window:
+            state.windows[state.model] = body.context_window
+
+
+@transition
+def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) -> None:
+    state.compaction_step = end_step(state, state.compaction_step)
+    spend(state, event, body.usage)
+    context = state.context
+    context.seqs[: body.replaced] = [event.seq]
+    context.proven = max(0, context.proven - body.replaced) + 1
+    context.shortened = [seq for seq in context.shortened if seq in context.seqs]
+    context.tokens = body.context_tokens
+
+
+@transition
+def compaction_failed(state: State, event: pb.Event, body: pb.CompactionFailed) -> None:
+    state.compaction_step = end_step(state, state.compaction_step)
+
+
+@transition
+def context_reset(state: State, event: pb.Event, body: pb.ContextReset) -> None:
+    assert state.active is None, "a reset during a turn"
+    state.compaction_step = end_step(state, state.compaction_step)
+    spend(state, event, body.usage)
+    state.inbox.clear()
+    state.context = Context()
+    if body.summary:
+        state.context = Context([event.seq], proven=1, tokens=len(body.summary) // 3)

@@ -1,0 +1,34 @@
+"""The table of transitions: one function for each kind of event, named after it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sojourn import v1 as pb
+from sojourn_server.core.state import State
+from sojourn_server.core.units import add_usage
+
+Transition = Callable[[State, pb.Event, Any], None]
+_T = TypeVar("_T", bound=Transition)
+
+TRANSITIONS: dict[str, Transition] = {}
+
+
+def transition(function: _T) -> _T:
+    TRANSITIONS[function.__name__] = function
+    return function
+
+
+def begin_step(state: State, event: pb.Event) -> int:
+    state.steps[event.seq] = event
+    return event.seq
+
+
+def end_step(state: State, step: int) -> int:
+    state.steps.pop(step, None)
+    return 0
+
+
+def spend(state: State, event: pb.Event, usage: pb.Usage) -> None:
+    state.usage = add_usage(state.usage, usage)
+    if event.turn:
+        state.turn.usage = add_usage(state.turn.usage, usage)

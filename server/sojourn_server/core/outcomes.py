@@ -1,0 +1,137 @@
+"""What a step comes back with, and the events that follow."""
+
+from dataclasses import dataclass, field
+
+from sojourn import v1 as pb
+from sojourn_server.core import loops, turns
+from sojourn_server.core.draft import Draft
+from sojourn_server.errors import Code
+
+MAX_CALLS_PER_REPLY = 1000
+MAX_OVERFLOWS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Judgement:
+    verdict: pb.Verdict.ValueType = pb.VERDICT_ALLOW
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    message: pb.AssistantMessage
+    judgement: Judgement = Judgement()  # of the output guards
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    text: str
+    replaced: int
+    context_tokens: int
+    usage: pb.Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    failure: pb.Failure
+    content_at_fault: bool = False  # the same context would fail again
+    overflow: bool = False
+    window: int = 0
+    usage: pb.Usage = field(default_factory=pb.Usage)
+
+
+Outcome = Reply | pb.ToolResult | Judgement | Summary | pb.Plan | Failed
+
+
+def settle(draft: Draft, step: int, outcome: Outcome) -> None:
+    """Ends a step. If a steer or a cancel has ended it already, does nothing."""
+    if (began := draft.state.steps.get(step)) is None:
+        return
+    match outcome:
+        case Reply():
+            _replied(draft, outcome)
+        case pb.ToolResult():
+            turns.finish_call(draft, draft.state.turn.calls[began.tool_started.call.id], outcome)
+        case Judgement():
+            _judged(draft, began.guard_started, outcome)
+        case Summary():
+            _summarised(draft, began.compaction_started, outcome)
+        case pb.Plan():
+            loops.adopt_plan(draft, draft.state.loops[began.loop_plan_started.loop], outcome)
+        case Failed():
+            _failed(draft, began, outcome)
+
+
+def blocked(what: str, reason: str) -> pb.Failure:
+    message = f"{what} was blocked: {reason}"
+    return pb.Failure(code=Code.PERMISSION_DENIED, reason="GUARD_BLOCKED", message=message)
+
+
+def _replied(draft: Draft, reply: Reply) -> None:
+    message, judgement = reply.message, reply.judgement
+    del message.tool_calls[MAX_CALLS_PER_REPLY:]
+    if judgement.verdict == pb.VERDICT_ALLOW:
+        turns.record_reply(draft, message)
+    elif judgement.verdict == pb.VERDICT_REVIEW:
+        review = pb.ReviewWait(stage=pb.GUARD_STAGE_OUTPUT, subject_seq=draft.next_seq)
+        draft.emit(pb.ReplyHeld(reply=message))
+        turns.start_wait(draft, pb.Wait(reason=judgement.reason, review=review))
+    else:
+        decided = pb.GuardDecided(
+            stage=pb.GUARD_STAGE_OUTPUT,
+            verdict=judgement.verdict,
+            reason=judgement.reason,
+            usage=message.usage,
+        )
+        draft.emit(decided)
+        turns.fail_turn(draft, blocked("the reply", judgement.reason))
+
+
+def _judged(draft: Draft, subject: pb.GuardStarted, judgement: Judgement) -> None:
+    decided = pb.GuardDecided(
+        stage=pb.GUARD_STAGE_TOOL if subject.call_id else pb.GUARD_STAGE_INPUT,
+        subject_seq=subject.subject_seq,
+        call_id=subject.call_id,
+        verdict=judgement.verdict,
+        reason=judgement.reason,
+    )
+    draft.emit(decided)
+    # A blocked steer is only left out. The turn's own message takes the turn with it.
+    if judgement.verdict == pb.VERDICT_BLOCK and subject.subject_seq == draft.state.turn.seq:
+        turns.fail_turn(draft, blocked("the message", judgement.reason))
+
+
+def _summarised(draft: Draft, started: pb.CompactionStarted, summary: Summary) -> None:
+    sealed = bool(draft.policy.agent(draft.state).output_guards)
+    if started.cause == pb.COMPACTION_CAUSE_RESET:
+        label, text, usage = started.label, summary.text, summary.usage
+        draft.emit(pb.ContextReset(label=label, summary=text, usage=usage, sealed=sealed))
+        return
+    compacted = pb.ContextCompacted(
+        summary=summary.text,
+        replaced=summary.replaced,
+        usage=summary.usage,
+        sealed=sealed,
+        context_tokens=summary.context_tokens,
+    )
+    draft.emit(compacted)
+
+
+def _failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
+    state = draft.state
+    match began.WhichOneof("kind"):
+        case "loop_plan_started":
+            loop = state.loops[began.loop_plan_started.loop]
+            loops.plan_failed(draft, loop, failed.failure, failed.usage)
+            return
+        case "compaction_started":
+            draft.emit(pb.CompactionFailed(failure=failed.failure))
+            if began.compaction_started.cause != pb.COMPACTION_CAUSE_OVERFLOW:
+                return
+        case "reply_started" if failed.overflow and state.turn.overflows < MAX_OVERFLOWS:
+            cause = pb.COMPACTION_CAUSE_OVERFLOW
+            draft.emit(pb.CompactionStarted(cause=cause, context_window=failed.window))
+            return
+    if failed.content_at_fault and (unproven := state.context.seqs[state.context.proven :]):
+        draft.emit(pb.ContentWithdrawn(seqs=unproven))
+    turns.fail_turn(draft, failed.failure)

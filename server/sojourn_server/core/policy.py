@@ -1,0 +1,132 @@
+"""The live config as the core sees it, and what it means for one session."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from sojourn import v1 as pb
+from sojourn_server.config import Agent, Config, provider_of
+from sojourn_server.core.state import State
+
+# For a model whose window nobody has stated. A smaller one shows itself by overflowing.
+ASSUMED_WINDOW = 128_000
+RESERVED_NAMES = frozenset(
+    {"read_result", "load_skill", "remember", "recall", "forget", "stop_loop", "handoff"}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolRule:
+    """How calls of one tool are handled."""
+
+    definition: pb.ToolDefinition
+    runner: Literal["server", "client", "core"] = "server"
+    source: str = ""
+    review: bool = False
+    has_predicate: bool = False
+    review_timeout: float | None = None
+    on_crash: Literal["report", "retry", "reconcile"] = "report"
+    alone: bool = False
+
+
+def define_tool(name: str, description: str, **parameters: object) -> pb.ToolDefinition:
+    """One of Sojourn's own tools. Parameters with no `default` are required."""
+    required = [key for key, schema in parameters.items() if "default" not in str(schema)]
+    schema = {"type": "object", "properties": parameters, "required": required}
+    parameters_json = msgspec.json.encode(schema | {"additionalProperties": False}).decode()
+    return pb.ToolDefinition(name=name, description=description, parameters_json=parameters_json)
+
+
+READ_RESULT = ToolRule(
+    define_tool(
+        "read_result",
+        "Reads on in a tool result that was too large to show whole.",
+        id={"type": "string"},
+        offset={"type": "integer", "minimum": 0, "description": "In bytes."},
+    ),
+    on_crash="retry",
+)
+STOP_LOOP = ToolRule(
+    define_tool(
+        "stop_loop",
+        "Ends this recurring task for good. Call it once the goal is reached.",
+        reason={"type": "string", "maxLength": 1000},
+        output={"type": "string", "maxLength": 32000, "default": ""},
+    ),
+    runner="core",
+)
+
+
+@dataclass(slots=True)
+class Policy:
+    config: Config
+    tools: Mapping[str, ToolRule] = field(default_factory=dict)
+    # By agent: the tools that its settings bring along, such as memory's, and its skills.
+    extras: Mapping[str, Sequence[ToolRule]] = field(default_factory=dict)
+    skills: Mapping[str, Collection[str]] = field(default_factory=dict)
+    draining: bool = False
+
+    def agent(self, state: State) -> Agent:
+        return self.config.agents[state.agent.name]
+
+    def missing(self, state: State) -> str | None:
+        """The config section that the session needs and that is gone."""
+        if state.agent.name not in self.config.agents:
+            return f"agents.{state.agent.name}"
+        provider = provider_of(state.model)
+        return None if provider in self.config.providers else provider
+
+    def window(self, state: State) -> int:
+        provider = self.config.providers[provider_of(state.model)]
+        sizes = (
+            self.agent(state).context_window or provider.context_window,
+            state.windows.get(state.model),
+        )
+        return min(filter(None, sizes), default=ASSUMED_WINDOW)
+
+    def tools_of(self, state: State) -> dict[str, ToolRule]:
+        """The session's tools, in a fixed order, before a turn's options narrow them."""
+        pinned, live = state.agent.tools.names, self.agent(state).tools
+        rules = [
+            rule
+            for name, rule in (self.tools.items() if pinned else ())
+            if rule.source in live and (rule.source in pinned or name in pinned)
+        ]
+        rules += self.extras.get(state.agent.name, ())
+        rules += map(_client_rule, state.agent.client_tools)
+        if state.context.has_large_result:
+            rules.append(READ_RESULT)
+        loop = state.loops.get(state.active.loop) if state.active else None
+        if loop and loop.spec.agent_can_stop:
+            rules.append(STOP_LOOP)
+        found: dict[str, ToolRule] = {}
+        for rule in rules:
+            found.setdefault(rule.definition.name, rule)
+        return found
+
+    def offered(self, state: State, options: pb.TurnOptions) -> list[pb.ToolDefinition]:
+        rules = self.tools_of(state).values()
+        return [rule.definition for rule in rules if permits(options, rule)]
+
+
+def _client_rule(tool: pb.ClientTool) -> ToolRule:
+    definition = pb.ToolDefinition(
+        name=tool.name,
+        description=tool.description,
+        parameters_json=tool.parameters_json or '{"type":"object","properties":{}}',
+    )
+    return ToolRule(definition, "client", review=tool.needs_review)
+
+
+def permits(options: pb.TurnOptions, rule: ToolRule) -> bool:
+    names = {rule.definition.name, rule.source or rule.definition.name}
+    if not names.isdisjoint(options.deny_tools):
+        return False
+    return not options.HasField("allow_tools") or not names.isdisjoint(options.allow_tools.names)
+
+
+def output_schema(state: State, options: pb.TurnOptions) -> str:
+    source = options if options.HasField("output_schema_json") else state.agent
+    return source.output_schema_json

@@ -1,0 +1,96 @@
+"""JSON and JSON Schema, for arguments and typed answers. Nothing here fetches a reference."""
+
+import functools
+import hashlib
+import itertools
+import re
+from typing import Any
+
+import jsonschema_rs
+import msgspec
+
+from sojourn import v1 as pb
+from sojourn_server.errors import invalid
+from sojourn_server.text import shorten, valid
+
+MAX_JSON_BYTES = 256 * 1024
+_FENCED = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL | re.IGNORECASE)
+
+
+def parse(text: str) -> Any:
+    """Raises ValueError for anything but strict JSON. Integers of any size stay exact."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def check_json(field: str, text: str) -> None:
+    if len(text.encode()) > MAX_JSON_BYTES:
+        raise invalid(field, "is larger than 256 KiB")
+    try:
+        parse(text or "null")
+    except ValueError as error:
+        raise invalid(field, f"is not JSON: {error}") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _validator(schema_json: str) -> jsonschema_rs.Validator:
+    schema = parse(schema_json)
+    if not isinstance(schema, dict):
+        raise ValueError("it must be an object")
+    return jsonschema_rs.validator_for(schema, offline=True)
+
+
+def check_schema(field: str, schema_json: str) -> None:
+    check_json(field, schema_json)
+    try:
+        _validator(schema_json or "{}")
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        raise invalid(field, f"is not a usable JSON Schema: {_first_line(error)}") from None
+
+
+def problem_with(text: str, schema_json: str) -> str | None:
+    """Why this JSON text does not fit the schema, in words for the model."""
+    try:
+        value = parse(text)
+    except ValueError as error:
+        return f"it is not JSON ({error})"
+    try:
+        errors = list(itertools.islice(_validator(schema_json or "{}").iter_errors(value), 5))
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        return f"it cannot be checked ({_first_line(error)})"
+    places = ("".join(f"/{part}" for part in error.instance_path) for error in errors)
+    found = (
+        shorten(f"at {place or '/'}: {error.message}", 500)
+        for place, error in zip(places, errors, strict=True)
+    )
+    return "; ".join(found) or None
+
+
+def _first_line(error: Exception) -> str:
+    return shorten(valid(str(error).partition("\n")[0]), 500)
+
+
+def unfenced(text: str) -> str:
+    """Models that cannot enforce a schema like to wrap their JSON in Markdown."""
+    fenced = _FENCED.fullmatch(text.strip())
+    return (fenced[1] if fenced else text).strip()
+
+
+def fingerprint(call: pb.ToolCall) -> str:
+    """Equal for calls with the same name and arguments, however these are spelled."""
+    try:
+        arguments = msgspec.json.encode(_whole(parse(call.arguments_json)), order="sorted")
+    except (ValueError, RecursionError):
+        arguments = call.arguments_json.encode()
+    return hashlib.sha256(call.name.encode() + b"\0" + arguments).hexdigest()
+
+
+def _whole(value: Any) -> Any:
+    """With 20.0 as 20."""
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

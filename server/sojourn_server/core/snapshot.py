@@ -1,0 +1,34 @@
+"""State as bytes. A snapshot is only a shortcut: without one, the journal is folded whole."""
+
+from typing import Any
+
+import msgspec
+from google.protobuf.message import Message
+
+from sojourn_server.core.state import State
+
+# Raise it whenever the state's fields or the fold's meaning change. Older snapshots are ignored.
+VERSION = 1
+
+
+def _encode_message(message: Message) -> bytes:
+    return message.SerializeToString(deterministic=True)
+
+
+def _decode_message(kind: type[Message], data: Any) -> Message:
+    return kind.FromString(data)
+
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=_encode_message)
+_decoder = msgspec.msgpack.Decoder(State, dec_hook=_decode_message)
+
+
+def encode(state: State) -> bytes:
+    return bytes([VERSION]) + _encoder.encode(state)
+
+
+def decode(data: bytes | None) -> State:
+    """The state to go on folding from: an empty one, if the snapshot is of no use."""
+    if data and data[0] == VERSION:
+        return _decoder.decode(memoryview(data)[1:])
+    return State()

@@ -1,0 +1,196 @@
+"""What a session's events add up to. Only `fold` changes it.
+
+The messages in here are parts of events and are shared: replace them, never edit them. Large
+content stays in the journal and is named by position, which keeps a snapshot small.
+"""
+
+from dataclasses import dataclass, field
+
+from sojourn import v1 as pb
+from sojourn_server.core.units import millis
+
+
+@dataclass(slots=True, kw_only=True)
+class Vetted:
+    """Something that guards and reviewers may have to pass."""
+
+    step: int = 0
+    wait_id: str = ""
+    verdict: int = pb.VERDICT_UNSPECIFIED
+    reason: str = ""
+    approved: bool = False
+
+
+@dataclass(slots=True)
+class Incoming(Vetted):
+    """A user's message that the model has not seen."""
+
+    seq: int
+    tokens: int
+
+
+@dataclass(slots=True)
+class Call(Vetted):
+    """A tool call that has no result yet."""
+
+    call: pb.ToolCall
+    ordinal: int  # within the turn, from 1
+    note: str = ""  # what the model is told of a reviewer's comment or edit
+    started: bool = False
+    retry_ordered: bool = False
+
+
+@dataclass(slots=True)
+class Turn:
+    number: int
+    seq: int  # of its TurnQueued event
+    input_tokens: int
+    options: pb.TurnOptions
+    loop: int
+    reply_step: int = 0
+    held: pb.AssistantMessage | None = None
+    calls: dict[str, Call] = field(default_factory=dict)
+    answered: bool = False
+    text: str = ""
+    finish_reason: pb.FinishReason.ValueType = pb.FINISH_REASON_UNSPECIFIED
+    passed_checkpoint: str | None = None  # a call's id, or "" for the model's
+    in_doubt: list[str] = field(default_factory=list)  # calls whose outcome is unknown
+    suspended: bool = False
+
+    # What it has spent, and how it has fared.
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    active_ms: int = 0
+    model_calls: int = 0
+    replies: int = 0
+    tool_calls: int = 0
+    repairs: int = 0
+    overflows: int = 0
+    crashes: int = 0
+    last_calls: int = 0  # a checksum
+    repeats: int = 0
+    failing_replies: int = 0
+
+
+@dataclass(slots=True)
+class Context:
+    """What the model sees, as positions in the journal."""
+
+    seqs: list[int] = field(default_factory=list)
+    proven: int = 0  # how many of them a provider has accepted
+    shortened: list[int] = field(default_factory=list)
+    tokens: int = 0
+    unproven_tokens: int = 0
+    fresh_tokens: int = 0  # added since the last attempt to compact
+    has_large_result: bool = False
+
+
+@dataclass(slots=True)
+class Loop:
+    number: int
+    spec: pb.LoopSpec
+    input: pb.Input
+    revision: int = 1
+    iterations: int = 0
+    turn: int = 0
+    wake: pb.Wake = field(default_factory=pb.Wake)
+    result: pb.TurnResult | None = None  # of the iteration that awaits its plan
+    plan: pb.Plan | None = None
+    plan_step: int = 0
+    replan_ms: int = 0
+    stop_request: pb.Plan | None = None
+    signals: list[pb.Signal] = field(default_factory=list)
+    paused: bool = False
+    interrupted: bool = False
+    failure: pb.Failure | None = None
+    failed_iterations: int = 0
+    failed_plans: int = 0
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    active_ms: int = 0
+
+    @property
+    def asleep(self) -> bool:
+        return not (self.turn or self.result or self.paused or self.interrupted)
+
+    @property
+    def due_ms(self) -> int | None:
+        if self.replan_ms and not (self.paused or self.interrupted):
+            return self.replan_ms
+        if not self.asleep or self.plan is None:
+            return None
+        times = (millis(self.plan.due_time), millis(self.spec.limits.end_time))
+        return min(filter(None, times), default=None)
+
+
+@dataclass(slots=True)
+class State:
+    last_seq: int = 0
+    created_ms: int = 0
+    updated_ms: int = 0
+    origin: bytes = b""  # a digest of the request that created it
+    agent: pb.AgentSpec = field(default_factory=pb.AgentSpec)
+    metadata: dict[str, str] = field(default_factory=dict)
+    forked_from: pb.Lineage | None = None
+
+    steps: dict[int, pb.Event] = field(default_factory=dict)
+    waits: dict[str, pb.Wait] = field(default_factory=dict)
+    pause: pb.SessionPaused | None = None
+
+    turn_count: int = 0
+    active: Turn | None = None
+    queue: list[Turn] = field(default_factory=list)
+    last_result: pb.TurnResult | None = None
+    usage: pb.Usage = field(default_factory=pb.Usage)
+
+    inbox: list[Incoming] = field(default_factory=list)
+    context: Context = field(default_factory=Context)
+    compaction_step: int = 0
+    windows: dict[str, int] = field(default_factory=dict)  # by model, as overflows showed them
+
+    loop_count: int = 0
+    loops: dict[int, Loop] = field(default_factory=dict)
+
+    @property
+    def turn(self) -> Turn:
+        """The active turn, for code that only runs when there is one."""
+        assert self.active is not None, "no turn is active"
+        return self.active
+
+    @property
+    def status(self) -> pb.SessionStatus.ValueType:
+        if self.steps:
+            return pb.SESSION_STATUS_RUNNING
+        if self.pause is not None:
+            return pb.SESSION_STATUS_PAUSED
+        if self.waits:
+            return pb.SESSION_STATUS_WAITING
+        if self.active or self.queue:
+            return pb.SESSION_STATUS_RUNNING
+        if self.last_result is None:
+            return pb.SESSION_STATUS_NEW
+        failed = self.last_result.status == pb.TURN_STATUS_FAILED
+        return pb.SESSION_STATUS_ERROR if failed else pb.SESSION_STATUS_FINISHED
+
+    @property
+    def turn_is_working(self) -> bool:
+        return any(step.turn for step in self.steps.values())
+
+    @property
+    def needs_server(self) -> bool:
+        """Whether a server that starts should wake it: it has work, or waits for a config."""
+        return (
+            self.status == pb.SESSION_STATUS_RUNNING
+            or (self.active is not None and self.active.suspended)
+            or any(wait.HasField("provider") for wait in self.waits.values())
+        )
+
+    @property
+    def due_ms(self) -> int | None:
+        """When a wait next expires or a loop is next due."""
+        if not self.waits and not self.loops:
+            return None
+        times = [millis(wait.expire_time) for wait in self.waits.values()]
+        return min(filter(None, times + [lp.due_ms for lp in self.loops.values()]), default=None)
+
+    @property
+    def model(self) -> str:
+        return (self.active and self.active.options.profile.model) or self.agent.profile.model

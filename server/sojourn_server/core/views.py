@@ -1,0 +1,113 @@
+"""What clients are shown of state and of events. Nothing reaches a client any other way."""
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from sojourn import v1 as pb
+from sojourn_server.core.state import Loop, State
+from sojourn_server.core.units import duration, timestamp
+
+MAX_MESSAGE_BYTES = 1024 * 1024
+WHOLE_EVENT_PREFIX = "event-"
+
+
+def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Session:
+    session = pb.Session(
+        id=session_id,
+        agent=state.agent,
+        status=state.status,
+        hibernated=hibernated,
+        last_seq=state.last_seq,
+        active_turn=state.active.number if state.active else 0,
+        queued_turns=[turn.number for turn in state.queue],
+        waits=state.waits.values(),
+        last_result=state.last_result,
+        usage=state.usage,
+        loops=[loop_view(loop) for loop in state.loops.values()],
+        metadata=state.metadata,
+        create_time=timestamp(state.created_ms),
+        update_time=timestamp(state.updated_ms),
+        forked_from=state.forked_from,
+        context_tokens=min(state.context.tokens, 2**63),
+    )
+    session.clipped = clip(session)
+    return session
+
+
+def turn_view(queued: pb.Event, finished: pb.Event | None, active_turn: int) -> pb.Turn:
+    turn = pb.Turn(number=queued.turn, input=queued.turn_queued.input, create_time=queued.time)
+    if finished is None:
+        turn.status = pb.TURN_STATUS_QUEUED if queued.turn > active_turn else pb.TURN_STATUS_ACTIVE
+    else:
+        turn.status = finished.turn_finished.result.status
+        turn.result.CopyFrom(finished.turn_finished.result)
+        turn.end_time.CopyFrom(finished.time)
+    turn.clipped = clip(turn)
+    return turn
+
+
+def loop_view(loop: Loop) -> pb.Loop:
+    if loop.interrupted:
+        status = pb.LOOP_STATUS_INTERRUPTED
+    elif loop.paused:
+        status = pb.LOOP_STATUS_PAUSED
+    else:
+        status = pb.LOOP_STATUS_WAITING if loop.asleep else pb.LOOP_STATUS_RUNNING
+    return pb.Loop(
+        number=loop.number,
+        spec=loop.spec,
+        iterations=loop.iterations,
+        plan=loop.plan,
+        status=status,
+        revision=loop.revision,
+        usage=loop.usage,
+        active_time=duration(loop.active_ms),
+        signals=loop.signals,
+        failure=loop.failure,
+        turn=loop.turn,
+    )
+
+
+def withhold(event: pb.Event) -> None:
+    """Removes from a copy of an event the model's words that no output guard has passed."""
+    match event.WhichOneof("kind"):
+        case "assistant_message":
+            event.assistant_message.ClearField("provider_state")
+        case "reply_held":
+            event.reply_held.ClearField("reply")
+        case "context_compacted" if event.context_compacted.sealed:
+            event.context_compacted.ClearField("summary")
+        case "context_reset" if event.context_reset.sealed:
+            event.context_reset.ClearField("summary")
+
+
+def publish(event: pb.Event, into: pb.Event) -> int:
+    """Writes an event as clients get it, and returns its size."""
+    into.CopyFrom(event)
+    withhold(into)
+    if (size := into.ByteSize()) <= MAX_MESSAGE_BYTES:
+        return size
+    into.whole_blob_id = f"{WHOLE_EVENT_PREFIX}{event.seq}"
+    clip(into)
+    return into.ByteSize()
+
+
+def clip(message: Message, most: int = MAX_MESSAGE_BYTES) -> bool:
+    """Cuts its longest strings until it fits, and says whether any had to be."""
+    longest = most
+    while longest and message.ByteSize() > most:
+        longest //= 2
+        _cut_strings(message, longest)
+    return longest < most
+
+
+def _cut_strings(message: Message, longest: int) -> None:
+    for field, value in message.ListFields():
+        if isinstance(value, str):
+            setattr(message, field.name, value.encode()[:longest].decode(errors="ignore"))
+        elif isinstance(value, Message):
+            _cut_strings(value, longest)
+        elif field.type == FieldDescriptor.TYPE_MESSAGE:
+            for item in value:
+                if isinstance(item, Message):
+                    _cut_strings(item, longest)
