@@ -1,0 +1,32 @@
+"""What the store needs of a database."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from sojourn_server.errors import Code, Fault
+
+Row = Sequence[Any]
+# A statement with ? placeholders, and the rows of parameters to run it with.
+Write = tuple[str, Sequence[Row]]
+
+
+class StoreError(Fault):
+    def __init__(self, cause: str) -> None:
+        super().__init__(Code.UNAVAILABLE, "STORE_UNAVAILABLE", f"the store failed: {cause}")
+
+
+class Conflict(StoreError):
+    """A key was taken: someone else has written to the session."""
+
+
+class Database(Protocol):
+    async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
+        """Sees every transaction that has returned. Raises StoreError."""
+
+    async def transact(self, writes: Sequence[Write]) -> None:
+        """Makes all of the writes durable, or raises StoreError."""
+
+    async def scrub(self) -> None:
+        """Removes what deleted rows leave behind on disk, as far as the database can."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,145 @@
+"""Finds, stages and erases whole sessions."""
+
+import random
+import time
+from collections.abc import Mapping
+
+from sojourn_server.store.database import Database, Write
+from sojourn_server.store.journal import (
+    STORED_COLUMNS,
+    Commit,
+    SessionRef,
+    Stored,
+    stored_of,
+    writes_of,
+)
+from sojourn_server.store.rows import hash64
+from sojourn_server.store.writer import Writer
+
+# Large jobs go in slices, so that other sessions' commits get in between.
+_SLICE_EVENTS = 2000
+
+
+class Directory:
+    def __init__(self, database: Database, writer: Writer) -> None:
+        self._database = database
+        self._writer = writer
+        self._last_key = 0
+
+    async def start(self) -> None:
+        (row,) = await self._database.fetch("SELECT max(key) FROM sessions")
+        self._last_key = row[0] or 0
+
+    def new_key(self) -> int:
+        """Later than any before, even if the clock has stepped back."""
+        by_clock = time.time_ns() // 1000 * 1024 + random.getrandbits(10)
+        self._last_key = max(self._last_key + 1, by_clock)
+        return self._last_key
+
+    async def find(self, tenant: str, session_id: str) -> tuple[Stored | None, bool]:
+        """The session, and whether one of that id was deleted."""
+        sql = f"""SELECT {STORED_COLUMNS} FROM sessions s WHERE tenant = ? AND id = ?
+            UNION ALL SELECT NULL, tenant, id, NULL, NULL FROM tombstones
+            WHERE tenant = ? AND id = ?"""
+        for row in await self._database.fetch(sql, tenant, session_id, tenant, session_id):
+            return (None, True) if row[0] is None else (stored_of(row), False)
+        return None, False
+
+    async def newest(
+        self,
+        tenant: str,
+        before: int,
+        limit: int,
+        *,
+        status: int,
+        labels: Mapping[str, str],
+        with_loops: bool,
+    ) -> list[Stored]:
+        source, key = "sessions s", "s.key"
+        terms: list[tuple[str, tuple[object, ...]]] = [("s.tenant = ?", (tenant,))]
+        if labels:
+            source, key = "labels l CROSS JOIN sessions s", "l.session"
+            terms.append(
+                ("s.key = l.session AND l.label = ?", (await self._rarest(tenant, labels),))
+            )
+        has_label = "EXISTS (SELECT 1 FROM labels WHERE session = s.key AND name = ? AND value = ?)"
+        terms += [(has_label, label) for label in labels.items()]
+        if status:
+            terms.append(("s.status = ?", (status,)))
+        if with_loops:
+            terms.append(("s.has_loops = 1", ()))
+        sql = f"""SELECT {STORED_COLUMNS} FROM {source}
+            WHERE {" AND ".join(term for term, _ in terms)} AND {key} < ?
+            ORDER BY {key} DESC LIMIT ?"""
+        given = (value for _, values in terms for value in values)
+        return list(map(stored_of, await self._database.fetch(sql, *given, before, limit)))
+
+    async def _rarest(self, tenant: str, labels: Mapping[str, str]) -> int:
+        """The label to search by, so that a common one beside it costs nothing."""
+        counts = {hash64(tenant, *label): 0 for label in labels.items()}
+        sql = "SELECT count(*) FROM (SELECT 1 FROM labels WHERE label = ? LIMIT 2000) AS some_rows"
+        for label in counts if len(counts) > 1 else ():
+            counts[label] = (await self._database.fetch(sql, label))[0][0]
+        return min(counts, key=counts.__getitem__)
+
+    async def needing_server(self, after: int, limit: int) -> list[SessionRef]:
+        sql = """SELECT key, tenant, id FROM sessions WHERE needs_server = 1 AND key > ?
+            ORDER BY key LIMIT ?"""
+        return [SessionRef(*row) for row in await self._database.fetch(sql, after, limit)]
+
+    async def due(self, after: tuple[int, int], limit: int) -> list[tuple[int, SessionRef]]:
+        """Sessions with a due time, soonest first, after this time and key."""
+        sql = """SELECT due_ms, key, tenant, id FROM sessions
+            WHERE due_ms IS NOT NULL AND (due_ms, key) > (?, ?) ORDER BY due_ms, key LIMIT ?"""
+        rows = await self._database.fetch(sql, *after, limit)
+        return [(row[0], SessionRef(*row[1:])) for row in rows]
+
+    async def stage(self, key: int) -> None:
+        """Begins a session that takes many commits to write. It is unseen until `unveil`."""
+        await self._writer.write([("INSERT INTO staged VALUES (?)", [(key,)])])
+
+    async def copy(self, source: int, target: int, through: int) -> None:
+        """Copies a journal without its command ids, and shares its blobs."""
+        events = """INSERT INTO events SELECT ?, seq, kind, landmark, NULL, body FROM events
+            WHERE session = ? AND seq > ? AND seq <= ?"""
+        for after in range(0, through, _SLICE_EVENTS):
+            span = target, source, after, min(after + _SLICE_EVENTS, through)
+            await self._writer.write([(events, [span])])
+        refs = """INSERT INTO blob_refs SELECT ?, tenant, id, seq FROM blob_refs
+            WHERE session = ? AND seq <= ?"""
+        await self._writer.write([(refs, [(target, source, through)])])
+
+    async def unveil(self, commit: Commit) -> None:
+        unstage: Write = ("DELETE FROM staged WHERE session = ?", [(commit.ref.key,)])
+        await self._writer.write([*writes_of(commit), unstage])
+
+    async def erase(self, ref: SessionRef) -> None:
+        """The session is gone with the first commit. A crash after it leaves only a sweep."""
+        writes: list[Write] = [
+            ("DELETE FROM sessions WHERE key = ?", [(ref.key,)]),
+            ("DELETE FROM memories WHERE session = ?", [(ref.key,)]),
+            ("INSERT INTO tombstones VALUES (?, ?)", [(ref.tenant, ref.id)]),
+            ("INSERT INTO staged VALUES (?)", [(ref.key,)]),
+        ]
+        await self._writer.write(writes, alone=True)
+
+    async def sweep(self, key: int) -> None:
+        """Removes what a staged session holds. One that was unveiled after all is left alone."""
+        await self._writer.flush()
+        if not await self._database.fetch("SELECT 1 FROM staged WHERE session = ?", key):
+            return
+        (row,) = await self._database.fetch("SELECT max(seq) FROM events WHERE session = ?", key)
+        for after in reversed(range(0, row[0] or 0, _SLICE_EVENTS)):
+            sql = "DELETE FROM events WHERE session = ? AND seq > ?"
+            await self._writer.write([(sql, [(key, after)])])
+        unshared = """DELETE FROM blobs WHERE (tenant, id) IN (
+            SELECT tenant, id FROM blob_refs mine WHERE session = ? AND NOT EXISTS (
+                SELECT 1 FROM blob_refs other WHERE other.tenant = mine.tenant
+                AND other.id = mine.id AND other.session != mine.session))"""
+        tables = ("blob_refs", "labels", "snapshots", "staged")
+        statements = [unshared, *(f"DELETE FROM {table} WHERE session = ?" for table in tables)]
+        await self._writer.write([(sql, [(key,)]) for sql in statements], alone=True)
+        await self._database.scrub()
+
+    async def staged(self) -> list[int]:
+        return [row[0] for row in await self._database.fetch("SELECT session FROM staged")]

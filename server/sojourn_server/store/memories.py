@@ -1,0 +1,46 @@
+"""What agents remember across sessions."""
+
+from sojourn import v1 as pb
+from sojourn_server.store.database import Database
+from sojourn_server.store.journal import SessionRef
+from sojourn_server.store.writer import Writer
+
+
+class Memories:
+    def __init__(self, database: Database, writer: Writer) -> None:
+        self._database = database
+        self._writer = writer
+
+    async def add(self, key: int, author: SessionRef, memory: pb.Memory) -> None:
+        """Does nothing if the id is there already, or if the author has just been deleted."""
+        sql = """INSERT INTO memories SELECT ?, tenant, ?, ?, key, ? FROM sessions WHERE key = ?
+            ON CONFLICT DO NOTHING"""
+        row = key, memory.id, memory.scope, memory.SerializeToString(), author.key
+        await self._writer.write([(sql, [row])])
+
+    async def page(
+        self, tenant: str, scope: str, after: int, limit: int
+    ) -> list[tuple[int, pb.Memory]]:
+        """Oldest first, each with its key. An empty scope means all."""
+        where, given = ("AND scope = ?", [scope]) if scope else ("", [])
+        sql = f"SELECT key, body FROM memories WHERE tenant = ? {where} AND key > ? ORDER BY key"
+        rows = await self._database.fetch(f"{sql} LIMIT ?", tenant, *given, after, limit)
+        return [(row[0], pb.Memory.FromString(row[1])) for row in rows]
+
+    async def count(self, tenant: str, scope: str = "", memory_id: str = "") -> int:
+        where, given = _matching(tenant, scope, memory_id)
+        (row,) = await self._database.fetch(f"SELECT count(*) FROM memories WHERE {where}", *given)
+        return int(row[0])
+
+    async def erase(self, tenant: str, scope: str = "", memory_id: str = "") -> int:
+        if count := await self.count(tenant, scope, memory_id):
+            where, given = _matching(tenant, scope, memory_id)
+            await self._writer.write([(f"DELETE FROM memories WHERE {where}", [given])], alone=True)
+            await self._database.scrub()
+        return count
+
+
+def _matching(tenant: str, scope: str, memory_id: str) -> tuple[str, list[str]]:
+    assert scope or memory_id
+    given = {"tenant": tenant} | {k: v for k, v in (("scope", scope), ("id", memory_id)) if v}
+    return " AND ".join(f"{column} = ?" for column in given), list(given.values())

@@ -1,0 +1,91 @@
+"""The stored format. `events`, the blobs, `tombstones` and `memories` are data; the rest is
+derived from them."""
+
+# Entry N takes a database from version N to N + 1, in one transaction. Released entries never
+# change: append another. A dialect fills in {int64}, {bytes} and {clustered}.
+MIGRATIONS: list[list[str]] = [
+    [
+        """CREATE TABLE sessions (
+            key {int64} PRIMARY KEY,
+            tenant TEXT NOT NULL,
+            id TEXT NOT NULL,
+            status INTEGER NOT NULL,
+            needs_server INTEGER NOT NULL,
+            has_loops INTEGER NOT NULL,
+            due_ms {int64},
+            changed_ms {int64} NOT NULL,
+            UNIQUE (tenant, id)
+        )""",
+        "CREATE INDEX sessions_by_age ON sessions (tenant, key)",
+        "CREATE INDEX sessions_by_status ON sessions (tenant, status, key)",
+        "CREATE INDEX sessions_to_wake ON sessions (key) WHERE needs_server = 1",
+        "CREATE INDEX sessions_with_loops ON sessions (tenant, key) WHERE has_loops = 1",
+        "CREATE INDEX sessions_by_due ON sessions (due_ms, key) WHERE due_ms IS NOT NULL",
+        """CREATE TABLE labels (
+            session {int64} NOT NULL,
+            name TEXT NOT NULL,
+            value TEXT NOT NULL,
+            label {int64} NOT NULL,
+            PRIMARY KEY (session, name)
+        ) {clustered}""",
+        "CREATE INDEX labels_by_value ON labels (label, session)",
+        """CREATE TABLE events (
+            session {int64} NOT NULL,
+            seq {int64} NOT NULL,
+            kind INTEGER NOT NULL,
+            landmark {int64},
+            command {int64},
+            body {bytes} NOT NULL,
+            UNIQUE (session, seq)
+        )""",
+        "CREATE INDEX landmarks ON events (session, kind, landmark) WHERE landmark IS NOT NULL",
+        "CREATE INDEX commands ON events (session, command) WHERE command IS NOT NULL",
+        "CREATE TABLE snapshots (session {int64} PRIMARY KEY, state {bytes} NOT NULL)",
+        """CREATE TABLE blobs (
+            tenant TEXT NOT NULL,
+            id TEXT NOT NULL,
+            data {bytes} NOT NULL,
+            PRIMARY KEY (tenant, id)
+        )""",
+        """CREATE TABLE blob_refs (
+            session {int64} NOT NULL,
+            tenant TEXT NOT NULL,
+            id TEXT NOT NULL,
+            seq {int64} NOT NULL,
+            PRIMARY KEY (session, id)
+        ) {clustered}""",
+        "CREATE INDEX blob_users ON blob_refs (tenant, id)",
+        """CREATE TABLE memories (
+            key {int64} PRIMARY KEY,
+            tenant TEXT NOT NULL,
+            id TEXT NOT NULL,
+            scope TEXT NOT NULL,
+            session {int64} NOT NULL,
+            body {bytes} NOT NULL,
+            UNIQUE (tenant, id)
+        )""",
+        "CREATE INDEX memories_by_scope ON memories (tenant, scope, key)",
+        "CREATE INDEX memories_by_session ON memories (session)",
+        """CREATE TABLE tombstones (
+            tenant TEXT NOT NULL,
+            id TEXT NOT NULL,
+            PRIMARY KEY (tenant, id)
+        ) {clustered}""",
+        "CREATE TABLE staged (session {int64} PRIMARY KEY)",
+    ],
+]
+
+
+def steps_from(version: int, **dialect: str) -> list[tuple[int, list[str]]]:
+    """Each later version, with the statements that lead to it."""
+    return [
+        (index + 1, [statement.format(**dialect) for statement in MIGRATIONS[index]])
+        for index in range(version, len(MIGRATIONS))
+    ]
+
+
+def too_new(name: str, version: int) -> str:
+    return (
+        f"{name} was written by a newer Sojourn (format {version}; this one reads up to "
+        f"{len(MIGRATIONS)}): upgrade Sojourn"
+    )

@@ -1,0 +1,136 @@
+"""The store on one SQLite file, which one server holds at a time."""
+
+import contextlib
+import fcntl
+import functools
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import aiosqlite
+
+from sojourn_server.errors import StartupError
+from sojourn_server.store import schema
+from sojourn_server.store.database import Conflict, Row, StoreError, Write
+
+APPLICATION_ID = 0x534A524E  # "SJRN"
+_BUSY_TIMEOUT = 2.0
+_ROWS_PER_INSERT = 64
+_VALUES = re.compile(r"VALUES (\([?, ]+\))")
+_T = TypeVar("_T")
+
+
+class _Connection(aiosqlite.Connection):
+    """Runs a whole function on the connection's thread. A hop per statement costs far more than
+    the statements do."""
+
+    def __init__(self, path: Path) -> None:
+        connect = functools.partial(
+            sqlite3.connect, path, _BUSY_TIMEOUT, isolation_level=None, cached_statements=512
+        )
+        super().__init__(connect, iter_chunk_size=64)
+
+    async def run(self, function: Callable[[sqlite3.Connection], _T]) -> _T:
+        try:
+            result: _T = await self._execute(function, self._conn)  # type: ignore[no-untyped-call]
+        except sqlite3.IntegrityError as error:
+            raise Conflict(str(error)) from error
+        except (sqlite3.Error, ValueError) as error:
+            raise StoreError(str(error)) from error
+        return result
+
+
+class Sqlite:
+    def __init__(self, writer: _Connection, reader: _Connection, held: contextlib.AsyncExitStack):
+        self._writer = writer
+        self._reader = reader
+        self._held = held
+
+    @classmethod
+    async def open(cls, path: Path) -> "Sqlite":
+        path = path.resolve()
+        try:
+            async with contextlib.AsyncExitStack() as held:
+                held.callback(os.close, _claim(path))
+                writer = await held.enter_async_context(_Connection(path))
+                assert isinstance(writer, _Connection)
+                await writer.run(lambda db: _prepare(db, path))
+                reader = await held.enter_async_context(_Connection(path))
+                assert isinstance(reader, _Connection)
+                return cls(writer, reader, held.pop_all())
+        except (OSError, sqlite3.Error, StoreError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error.__cause__ or error
+            raise StartupError(f"cannot open the database {path}: {cause}") from None
+
+    async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
+        return await self._reader.run(lambda db: db.execute(sql, parameters).fetchall())
+
+    async def transact(self, writes: Sequence[Write]) -> None:
+        statements = [statement for write in writes for statement in _merged(*write)]
+        await self._writer.run(lambda db: _transact(db, statements))
+
+    async def scrub(self) -> None:
+        await self._writer.run(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
+
+    async def close(self) -> None:
+        await self._held.aclose()
+
+
+def _claim(path: Path) -> int:
+    """Locks the database to this server, and makes a new one private to its owner."""
+    # A file of its own, because closing any descriptor of the database drops SQLite's locks.
+    lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not path.exists() or not path.stat().st_size:
+            path.touch(0o600)
+            path.chmod(0o600)
+    except OSError as error:
+        os.close(lock)
+        if isinstance(error, BlockingIOError):
+            raise StartupError(f"the database {path} is in use by another Sojourn server") from None
+        raise
+    return lock
+
+
+def _prepare(db: sqlite3.Connection, path: Path) -> None:
+    (owner,) = db.execute("PRAGMA application_id").fetchone()
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    (tables,) = db.execute("SELECT count(*) FROM sqlite_master").fetchone()
+    if owner != APPLICATION_ID and (owner or version or tables):
+        raise StartupError(f"{path} is not a Sojourn database: choose another path for the store")
+    if version > len(schema.MIGRATIONS):
+        raise StartupError(schema.too_new(str(path), version))
+    for setting in ("journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON"):
+        db.execute(f"PRAGMA {setting}")
+    dialect = {"int64": "INTEGER", "bytes": "BLOB", "clustered": "WITHOUT ROWID"}
+    for reached, statements in schema.steps_from(version, **dialect):
+        stamps = [f"PRAGMA application_id={APPLICATION_ID}", f"PRAGMA user_version={reached}"]
+        _transact(db, [(statement, ()) for statement in statements + stamps])
+
+
+def _merged(sql: str, rows: Sequence[Row]) -> list[tuple[str, Row]]:
+    """Many rows per INSERT, since the thread must win the GIL back after every statement."""
+    if len(rows) == 1 or not _VALUES.search(sql):
+        return [(sql, row) for row in rows]
+    chunks = (rows[at : at + _ROWS_PER_INSERT] for at in range(0, len(rows), _ROWS_PER_INSERT))
+    return [(_widened(sql, len(c)), [value for row in c for value in row]) for c in chunks]
+
+
+@functools.cache
+def _widened(sql: str, rows: int) -> str:
+    return _VALUES.sub(lambda match: "VALUES " + ",".join([match[1]] * rows), sql)
+
+
+def _transact(db: sqlite3.Connection, statements: Sequence[tuple[str, Row]]) -> None:
+    db.execute("BEGIN IMMEDIATE")
+    try:
+        for sql, row in statements:
+            db.execute(sql, row)
+        db.execute("COMMIT")
+    finally:
+        if db.in_transaction:
+            db.execute("ROLLBACK")
