@@ -1,0 +1,53 @@
+"""What users' guards and planners take and return."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from sojourn import v1 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A guard's refusal. A guard that allows returns None."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Review:
+    """A guard's request that a person decide."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Iteration:
+    """What a planner is told of the iteration that has just ended."""
+
+    number: int
+    input: str
+    result: pb.TurnResult
+    state: Any
+    """What the planner last handed itself, or None."""
+    wake: pb.Wake
+    limits: pb.LoopLimits
+    usage: pb.Usage
+    """What the loop has cost so far."""
+    active_time: timedelta
+    previous_plan: pb.Plan | None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A planner's answer: stop, or wait for a delay, a signal, or whichever comes first."""
+
+    reason: str
+    stop: bool = False
+    failed: bool = False
+    output: Any = None
+    delay: float | timedelta | None = None
+    signal: str = ""
+    next_input: str | None = None
+    state: Any = None
+    """Any JSON value, handed back next time. None keeps the one before."""

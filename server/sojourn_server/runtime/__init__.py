@@ -1,0 +1,1 @@
+"""Drives the core: commits what it decides, tells clients, runs steps, sleeps and wakes."""

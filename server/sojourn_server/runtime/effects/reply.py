@@ -1,0 +1,47 @@
+"""The step that asks the model."""
+
+from sojourn import v1 as pb
+from sojourn_server.core.outcomes import Failed, Outcome, Reply
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code
+from sojourn_server.models import Overflow, Rejected
+from sojourn_server.runtime.effects import truncation
+from sojourn_server.runtime.effects.guards import judge
+from sojourn_server.runtime.effects.prompt import PromptPlan
+from sojourn_server.runtime.effects.scene import Effect, Scene, Unseen
+
+
+def prepare(scene: Scene, state: State) -> Effect:
+    plan = PromptPlan(scene, state, state.turn.options)
+    guards = plan.code.output_guards
+    sink = Unseen() if guards or scene.preview is None else scene.preview
+
+    async def run() -> Outcome:
+        prompt = await plan.build()
+        try:
+            reply = await scene.services.models.complete(prompt, sink)
+        except Overflow as error:
+            return Failed(error.failure, content_at_fault=True, overflow=True, window=error.window)
+        except Rejected as error:
+            return Failed(error.failure, content_at_fault=True)
+        if truncation.detect(prompt, reply):
+            sink.restart()
+            return _truncated(reply)
+        if not guards:
+            return Reply(reply)
+        reply.reasoning = ""  # no guard has seen it
+        if not reply.text:
+            return Reply(reply)
+        return Reply(reply, await judge(guards, plan.context, reply.text))
+
+    return run
+
+
+def _truncated(reply: pb.AssistantMessage) -> Failed:
+    seen = reply.usage.input_tokens
+    message = (
+        f"{reply.model} silently dropped part of its input and read only {seen} tokens: "
+        "give it a larger window, and state that as context_window in the config"
+    )
+    failure = pb.Failure(code=Code.OUT_OF_RANGE, reason="CONTEXT_TRUNCATED", message=message)
+    return Failed(failure, content_at_fault=True, overflow=True, window=seen)

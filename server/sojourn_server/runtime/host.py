@@ -1,0 +1,148 @@
+"""The sessions that are in memory: wakes them on demand, and lets idle ones go."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+import uuid
+from collections.abc import AsyncIterator
+
+from sojourn_server.core import checks, lifecycle
+from sojourn_server.errors import Code, Fault
+from sojourn_server.runtime.loading import not_found
+from sojourn_server.runtime.scheduler import Scheduler
+from sojourn_server.runtime.services import Services
+from sojourn_server.runtime.session import LiveSession
+from sojourn_server.store import Stored
+
+_FAREWELL_TIMEOUT = 5
+
+
+def shutting_down() -> Fault:
+    return Fault(Code.UNAVAILABLE, "SHUTTING_DOWN", "the server is shutting down: try again")
+
+
+class Host:
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        self.store = services.store
+        self.scheduler = Scheduler(services, self.session)
+        self._sessions: dict[tuple[str, str], LiveSession] = {}
+        self._idle: dict[LiveSession, float] = {}  # with its time to hibernate, soonest first
+        self._timer: asyncio.TimerHandle | None = None
+        self._rested = asyncio.Event()
+
+    def session(self, tenant: str, session_id: str) -> LiveSession:
+        """The session's one writer. Post to it or watch it before the next await."""
+        if self.services.policy().draining:
+            raise shutting_down()
+        if (session := self._sessions.get((tenant, session_id))) is None:
+            checks.check_name("session_id", session_id)
+            session = LiveSession(self.services, self, tenant, session_id)
+            self._sessions[tenant, session_id] = session
+            self._evict()
+        self._idle.pop(session, None)
+        return session
+
+    def session_or_new(self, tenant: str, session_id: str) -> LiveSession:
+        session = self.session(tenant, session_id or str(uuid.uuid4()))
+        if not session_id:
+            session.assume_new()
+        return session
+
+    def is_resident(self, tenant: str, session_id: str) -> bool:
+        return (tenant, session_id) in self._sessions
+
+    async def find(self, tenant: str, session_id: str) -> Stored:
+        """Looks a session up without waking it."""
+        checks.check_name("session_id", session_id)
+        stored, deleted = await self.store.directory.find(tenant, session_id)
+        if stored is None:
+            raise not_found(session_id, deleted=deleted)
+        return stored
+
+    @contextlib.asynccontextmanager
+    async def exclusive(self, tenant: str, session_id: str) -> AsyncIterator[LiveSession]:
+        """Holds off the session's rounds, for work that makes or removes its journal."""
+        session = self.session(tenant, session_id)
+        session.holders += 1
+        try:
+            async with session.lock:
+                yield session
+        finally:
+            session.holders -= 1
+            self.rested(session)
+
+    async def delete(self, tenant: str, session_id: str) -> None:
+        async with self.exclusive(tenant, session_id) as session:
+            stored = await self.find(tenant, session_id)
+            await self.store.directory.erase(stored.ref)
+            session.forget()
+            session.deleted = True
+            session.dismiss(not_found(session_id, deleted=True))
+        await self.store.directory.sweep(stored.ref.key)
+
+    def expect(self, due_ms: int) -> None:
+        self.scheduler.expect(due_ms)
+
+    def rested(self, session: LiveSession) -> None:
+        self._rested.set()
+        if not session.idle or self._sessions.get(session.ref[1:]) is not session:
+            return
+        self._idle.pop(session, None)
+        if session.deleted or not session.last_seq:
+            self._hibernate(session)
+        else:
+            self._idle[session] = time.monotonic() + self.services.config.hibernate_after
+            self._evict()
+
+    def _evict(self) -> None:
+        """Hibernates what has been idle for long enough, and more while above the cap."""
+        excess = len(self._sessions) - self.services.config.max_resident_sessions
+        now = time.monotonic()
+        ripe = itertools.takewhile(
+            lambda numbered: numbered[0] < excess or numbered[1][1] <= now,
+            enumerate(self._idle.items()),
+        )
+        for _, (session, _) in list(ripe):
+            del self._idle[session]
+            if session.idle:
+                self._hibernate(session)
+        if self._idle and self._timer is None:
+            delay = next(iter(self._idle.values())) - now
+            self._timer = asyncio.get_running_loop().call_later(max(delay, 0.01), self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._evict()
+
+    def _hibernate(self, session: LiveSession) -> None:
+        del self._sessions[session.ref[1:]]
+        if commit := session.parting_snapshot():
+            # Nobody waits for it. If it fails, the next waking folds more events.
+            self.store.journal.append(commit).add_done_callback(lambda done: done.exception())
+        session.forget()
+
+    async def drain(self) -> None:
+        """Takes no more work, gives running steps their grace, and leaves the rest on disk."""
+        self.services.policy().draining = True
+        await self.scheduler.stop()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.services.config.shutdown_grace):
+                while any(session.busy for session in self._sessions.values()):
+                    self._rested.clear()
+                    await self._rested.wait()
+        cut = [
+            session.ask(lifecycle.suspend) for session in self._sessions.values() if session.busy
+        ]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_TIMEOUT):
+                await asyncio.gather(*cut, return_exceptions=True)
+        sessions = list(self._sessions.values())
+        for session in sessions:
+            if session.ref[1:] in self._sessions:
+                self._hibernate(session)
+        await asyncio.gather(*(session.close(shutting_down()) for session in sessions))
+        self._idle.clear()
+        if self._timer is not None:
+            self._timer.cancel()

@@ -1,0 +1,37 @@
+"""Rebuilds a session's state from the store."""
+
+from sojourn_server.core import fold, snapshot
+from sojourn_server.core.checks import quoted
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code, Fault
+from sojourn_server.store import Listing, Stored
+from sojourn_server.store.journal import Journal
+
+
+def not_found(session_id: str, *, deleted: bool = False) -> Fault:
+    if deleted:
+        message = f"the session {quoted(session_id)} was deleted, and its id cannot be used again"
+        return Fault(Code.NOT_FOUND, "SESSION_DELETED", message)
+    return Fault(Code.NOT_FOUND, "SESSION_NOT_FOUND", f"there is no session {quoted(session_id)}")
+
+
+async def fold_rest(journal: Journal, stored: Stored, state: State, through: int) -> State:
+    async for events in journal.pages(stored.ref.key, state.last_seq, through):
+        for event in events:
+            fold.apply(state, event)
+    if state.last_seq < through:
+        raise not_found(stored.ref.id, deleted=True)
+    return state
+
+
+async def load_state(journal: Journal, stored: Stored, through: int | None = None) -> State:
+    """The state after the event at `through`, or after the newest."""
+    through = stored.last_seq if through is None else through
+    state = snapshot.decode(stored.snapshot)
+    return await fold_rest(
+        journal, stored, state if state.last_seq <= through else State(), through
+    )
+
+
+def listing_of(state: State) -> Listing:
+    return Listing(state.status, state.needs_server, bool(state.loops), state.due_ms)

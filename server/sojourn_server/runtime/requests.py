@@ -1,0 +1,156 @@
+"""What clients do to live sessions: create, attach, submit, run a turn."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks, commands, lifecycle, views
+from sojourn_server.core.draft import Draft, digest
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code, Fault, invalid
+from sojourn_server.runtime.feed import Feed
+from sojourn_server.runtime.host import Host, shutting_down
+from sojourn_server.runtime.reads import turns_between
+from sojourn_server.runtime.session import Job, LiveSession
+from sojourn_server.runtime.watch import Until
+
+
+@dataclass(frozen=True, slots=True)
+class Actor:
+    tenant: str
+    name: str = ""
+
+
+def fault_of(failure: pb.Failure) -> Fault:
+    return Fault(Code(failure.code), failure.reason, failure.message)
+
+
+def already_exists(session_id: str) -> Fault:
+    message = f"the id {checks.quoted(session_id)} is taken, by a session that exists or did"
+    return Fault(Code.ALREADY_EXISTS, "SESSION_EXISTS", message)
+
+
+def _create(draft: Draft, agent: pb.AgentSpec, metadata: Mapping[str, str]) -> None:
+    if not draft.state.last_seq:
+        lifecycle.create(draft, agent, metadata, _origin(agent, metadata))
+
+
+def _origin(agent: pb.AgentSpec, metadata: Mapping[str, str]) -> bytes:
+    request = pb.CreateSessionRequest(agent=agent, metadata=metadata)
+    request.agent.name = agent.name or "default"
+    return digest(request)
+
+
+def _view(session: LiveSession, state: State) -> pb.Session:
+    return views.session_view(session.ref.id, state, hibernated=False)
+
+
+async def create(host: Host, actor: Actor, request: pb.CreateSessionRequest) -> pb.Session:
+    session = host.session_or_new(actor.tenant, request.session_id)
+
+    def decide(draft: Draft) -> pb.Session:
+        if draft.state.last_seq and draft.state.origin != _origin(request.agent, request.metadata):
+            raise already_exists(session.ref.id)
+        _create(draft, request.agent, request.metadata)
+        return _view(session, draft.state)
+
+    try:
+        return await session.ask(decide, creates=True)
+    except Fault as fault:
+        raise (
+            already_exists(session.ref.id) if fault.reason == "SESSION_DELETED" else fault
+        ) from None
+
+
+def _open(
+    host: Host, actor: Actor, request: pb.Attach | pb.RunTurnRequest
+) -> tuple[LiveSession, bool]:
+    """The session that a request names, and whether the request may create it."""
+    may_create = request.HasField("agent") or not request.session_id
+    return host.session_or_new(actor.tenant, request.session_id), may_create
+
+
+async def attach(host: Host, actor: Actor, request: pb.Attach) -> tuple[LiveSession, Feed]:
+    """The caller must release the feed."""
+    session, may_create = _open(host, actor, request)
+
+    def decide(draft: Draft) -> pb.Session:
+        checks.check_cursor("after_seq", request.after_seq, draft.state.last_seq or 1)
+        _create(draft, request.agent, request.metadata)
+        return _view(session, draft.state)
+
+    with Until(session, lambda *_: None):  # keeps it in memory until the feed does
+        attached = await session.ask(decide, creates=may_create)
+        if host.services.policy().draining:
+            raise shutting_down()
+        after_seq = request.after_seq if request.HasField("after_seq") else attached.last_seq
+        return session, Feed(session, attached, after_seq)
+
+
+def post(
+    session: LiveSession,
+    actor: Actor,
+    command: pb.Command,
+    answer: Callable[[pb.Ack], None],
+    refusal: Fault | None = None,
+) -> None:
+    """Posts a stream's command. Even a refusal waits its turn, so that acks keep their order."""
+
+    def decide(draft: Draft) -> pb.Ack:
+        if refusal or draft.policy.draining:
+            raise refusal or shutting_down()
+        return session.receipts.decide(draft, command, actor.name)
+
+    session.post(
+        Job(decide, answer, lambda fault: answer(commands.refused(command, fault)), command)
+    )
+
+
+async def submit(host: Host, actor: Actor, request: pb.SubmitRequest) -> pb.Ack:
+    session, command = host.session(actor.tenant, request.session_id), request.command
+    decide = functools.partial(session.receipts.decide, command=command, actor=actor.name)
+    ack = await session.ask(decide, command=command)
+    if ack.HasField("failure"):
+        raise fault_of(ack.failure)
+    return ack
+
+
+async def run_turn(host: Host, actor: Actor, request: pb.RunTurnRequest) -> pb.RunTurnResponse:
+    if request.command_id and not request.session_id:
+        raise invalid("command_id", "needs a session_id, or a repeat would make another session")
+    options = request.options if request.HasField("options") else None
+    send = pb.SendCommand(input=request.input, options=options)
+    command = pb.Command(id=request.command_id, send=send)
+    # Before anything is created, so that a refusal leaves no session behind.
+    checks.check_input("input", request.input)
+    session, may_create = _open(host, actor, request)
+    number, seen = 0, dict[str | None, pb.Event]()
+
+    def decide(draft: Draft) -> pb.Ack:
+        nonlocal number
+        if not draft.state.last_seq:
+            agent_name = request.agent.name or "default"
+            checks.check_options("options", request.options, draft.policy, agent_name)
+        _create(draft, request.agent, request.metadata)
+        ack = session.receipts.decide(draft, command, actor.name)
+        number = ack.turn
+        return ack
+
+    def answerable(events: list[pb.Event], state: State) -> pb.Session | None:
+        seen.update((event.WhichOneof("kind"), event) for event in events if event.turn == number)
+        pending = any(turn and turn.number == number for turn in (state.active, *state.queue))
+        working = pending and state.status == pb.SESSION_STATUS_RUNNING
+        return None if working or not number else _view(session, state)
+
+    with Until(session, answerable) as ended:
+        ack = await session.ask(decide, command=command, creates=may_create)
+        if ack.HasField("failure"):
+            raise fault_of(ack.failure)
+        view = await ended.wait()
+    if ack.duplicate:
+        key, journal = session.ref.key, host.store.journal
+        (turn,) = await turns_between(journal, key, number - 1, 1, view.active_turn)
+    else:
+        turn = views.turn_view(seen["turn_queued"], seen.get("turn_finished"), view.active_turn)
+    return pb.RunTurnResponse(turn=turn, session=view)

@@ -1,0 +1,161 @@
+"""Wakes sessions that no client is there to wake: after a start, and when a time is due.
+
+It is one task over two indexes in the store. A sleeping session has no task or timer.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+
+from sojourn import v1 as pb
+from sojourn_server.core import lifecycle
+from sojourn_server.core.advance import advance
+from sojourn_server.core.draft import Draft
+from sojourn_server.errors import Code, Fault
+from sojourn_server.runtime.clock import now_ms
+from sojourn_server.runtime.services import Services
+from sojourn_server.runtime.session import LiveSession
+from sojourn_server.runtime.watch import Until
+from sojourn_server.store import SessionRef
+from sojourn_server.store.journal import LAST
+
+_PAGE = 500
+_RETRY_MS = 2000
+# The longest sleep, so that a wall clock that jumps forward is noticed.
+_LONGEST_SLEEP_MS = 60_000
+# How long a session of the backlog holds its place, so that slow turns cannot stall the rest.
+_LONGEST_HOLD = 60
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(self, services: Services, session: Callable[[str, str], LiveSession]) -> None:
+        self._config = services.config
+        self._directory = services.store.directory
+        self._session = session
+        self._tasks: list[asyncio.Task[None]] = []
+        self._next_ms = 0
+        self._sooner = asyncio.Event()
+        # Times up to this one were missed while no server ran, and belong to the backlog.
+        self._missed_ms = 0
+
+    async def start(self) -> None:
+        """Call it before any request is taken."""
+        self._missed_ms = now_ms()
+        abandoned = await self._directory.staged()
+        self._tasks = [
+            asyncio.create_task(job) for job in (self._clear_backlog(), self._sweep(abandoned))
+        ]
+        if self._config.scheduler:
+            self._tasks.append(asyncio.create_task(self._keep_time()))
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def expect(self, due_ms: int) -> None:
+        if due_ms < self._next_ms:
+            self._next_ms = due_ms
+            self._sooner.set()
+
+    async def deliver(self, most: int, after_ms: int = 0) -> tuple[int, int | None]:
+        """Delivers due times. Returns to how many sessions, and when to do so again."""
+        return await self._deliver(most, after_ms, now_ms(), self._tick)
+
+    async def _deliver(
+        self, most: int, after_ms: int, until_ms: int, wake: Callable[[SessionRef], Awaitable[None]]
+    ) -> tuple[int, int | None]:
+        cursor, delivered, retry_ms = (after_ms, LAST), 0, None
+        while page := await self._directory.due(cursor, _PAGE):
+            ripe = [ref for due_ms, ref in page if due_ms <= until_ms][: most - delivered]
+            failed = await self._each(ripe, wake)
+            delivered += len(ripe) - failed
+            if failed:
+                retry_ms = now_ms() + _RETRY_MS
+            if len(ripe) < _PAGE:
+                break
+            cursor = page[-1][0], page[-1][1].key
+        soonest = await self._directory.due((until_ms if retry_ms else after_ms, LAST), 1)
+        times = [due_ms for due_ms, _ in soonest] + ([retry_ms] if retry_ms else [])
+        return delivered, min(times, default=None)
+
+    async def _each(
+        self, refs: Iterable[SessionRef], wake: Callable[[SessionRef], Awaitable[None]]
+    ) -> int:
+        """Wakes a bounded number at a time, and returns how many should be tried again."""
+        waiting, failed = list(refs)[::-1], 0
+
+        async def work() -> None:
+            nonlocal failed
+            while waiting:
+                try:
+                    await wake(ref := waiting.pop())
+                except Fault as fault:
+                    if fault.code != Code.NOT_FOUND:
+                        log.warning("session %r did not wake: %s", ref.id, fault)
+                        failed += 1
+
+        workers = min(len(waiting), self._config.max_waking_sessions)
+        await asyncio.gather(*(work() for _ in range(workers)))
+        return failed
+
+    async def _tick(self, ref: SessionRef) -> None:
+        await self._session(ref.tenant, ref.id).ask(lifecycle.tick)
+
+    async def _keep_time(self) -> None:
+        while True:
+            self._next_ms = now_ms() + _LONGEST_SLEEP_MS
+            try:
+                _, next_ms = await self.deliver(LAST, self._missed_ms)
+            except Fault as fault:
+                log.warning("due times could not be read: %s", fault)
+                next_ms = now_ms() + _RETRY_MS
+            self.expect(next_ms or LAST)
+            while (left_ms := self._next_ms - now_ms()) > 0:
+                self._sooner.clear()
+                try:
+                    await asyncio.wait_for(
+                        self._sooner.wait(), min(left_ms, _LONGEST_SLEEP_MS) / 1000
+                    )
+                except TimeoutError:
+                    break
+
+    async def _clear_backlog(self) -> None:
+        while True:
+            with contextlib.suppress(Fault):
+                if not await self._recover():
+                    break
+            await asyncio.sleep(_RETRY_MS / 1000)
+        if self._config.scheduler:
+            with contextlib.suppress(Fault):  # what is left then falls to `_keep_time`
+                await self._deliver(LAST, 0, self._missed_ms, self._catch_up)
+        self._missed_ms = 0
+        self.expect(0)
+
+    async def _sweep(self, keys: list[int]) -> None:
+        """Finishes the deletions, and undoes the forks and imports, that a crash cut short."""
+        with contextlib.suppress(Fault):  # the next start tries again
+            for key in keys:
+                await self._directory.sweep(key)
+
+    async def _recover(self) -> int:
+        after = failed = 0
+        while refs := await self._directory.needing_server(after, _PAGE):
+            failed += await self._each(refs, lambda ref: self._see_through(ref, advance))
+            after = refs[-1].key
+        return failed
+
+    async def _catch_up(self, ref: SessionRef) -> None:
+        await self._see_through(ref, lifecycle.tick)
+
+    async def _see_through(self, ref: SessionRef, decide: Callable[[Draft], None]) -> None:
+        """Wakes a session, and holds its place until it has stopped running."""
+        session = self._session(ref.tenant, ref.id)
+        await session.ask(decide)
+        if not session.running:
+            return
+        stopped = Until(session, lambda _, s: s.status != pb.SESSION_STATUS_RUNNING or None)
+        with stopped, contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stopped.wait(), _LONGEST_HOLD)

@@ -1,0 +1,71 @@
+"""Finds text in one session's journal.
+
+It reads the journal itself, newest first. With no index, a turn pays nothing for it, a deletion
+leaves nothing behind, and text in any script is found by any part of a word.
+"""
+
+import re
+
+from sojourn import v1 as pb
+from sojourn_server.core import views
+from sojourn_server.core.context import LARGE_RESULT, message_of, role_of, text_of
+from sojourn_server.errors import invalid
+from sojourn_server.runtime.host import Host
+from sojourn_server.runtime.reads import page_size, position
+from sojourn_server.store.journal import LAST
+
+MAX_QUERY_CHARS = 1000
+_SUMMARIES = ("context_compacted", "context_reset")
+_KINDS = ("turn_queued", "turn_steered", "assistant_message", "tool_finished", *_SUMMARIES)
+_TERM = re.compile(r'"([^"]+)"|([^\s"]+)')
+_BEFORE, _AFTER = 80, 160
+
+
+async def search(
+    host: Host, tenant: str, request: pb.SearchSessionRequest
+) -> pb.SearchSessionResponse:
+    terms = [phrase or word for phrase, word in _TERM.findall(request.query.casefold())]
+    if not terms or len(request.query) > MAX_QUERY_CHARS:
+        raise invalid("query", f"needs a word, and at most {MAX_QUERY_CHARS} characters")
+    before, size = position(request.page_token, LAST), page_size(request.page_size)
+    key, journal = (await host.find(tenant, request.session_id)).ref.key, host.store.journal
+    response = pb.SearchSessionResponse()
+    while events := await journal.page_back(key, before, _KINDS):
+        for event in events:
+            if not (text := await _text(host, key, event)):
+                continue
+            folded = text.casefold()
+            if not all(term in folded for term in terms):
+                continue
+            if len(response.hits) == size:
+                response.next_page_token = str(response.hits[-1].seq)
+                return response
+            response.hits.append(_hit(event, text, folded.index(terms[0])))
+        before = events[-1].seq
+    return response
+
+
+async def _text(host: Host, key: int, event: pb.Event) -> str:
+    views.withhold(event)
+    if (message := message_of(event)) is None:
+        return ""
+    for file in message.attachments if isinstance(message, pb.ToolResult) else ():
+        if file.media_type == LARGE_RESULT and (
+            blob := await host.store.journal.blob(key, file.blob_id)
+        ):
+            return blob[0].decode(errors="replace")
+    kind = event.WhichOneof("kind") or ""
+    return str(getattr(event, kind).summary) if kind in _SUMMARIES else text_of(message)
+
+
+def _hit(event: pb.Event, text: str, at: int) -> pb.SearchHit:
+    at -= len(text[:at].casefold()) - len(text[:at])  # folding can lengthen text
+    message = message_of(event)
+    assert message is not None
+    return pb.SearchHit(
+        seq=event.seq,
+        turn=event.turn,
+        role="summary" if event.WhichOneof("kind") in _SUMMARIES else role_of(message),
+        snippet=text[max(0, at - _BEFORE) : at + _AFTER],
+        time=event.time,
+    )

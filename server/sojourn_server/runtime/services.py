@@ -1,0 +1,86 @@
+"""What all sessions share: the config, the store, models, and users' code."""
+
+from collections.abc import Mapping, Sequence
+
+from sojourn_server.config import Agent, Config
+from sojourn_server.core import schemas, spec
+from sojourn_server.core.policy import Policy, ToolRule
+from sojourn_server.errors import Fault, StartupError
+from sojourn_server.models import Models
+from sojourn_server.runtime.memory import MEMORY_RULES
+from sojourn_server.runtime.preview import Pacer
+from sojourn_server.store import Store
+from sojourn_server.tools import Skills, Tool, Toolbox, UserFunction
+
+
+class AgentCode:
+    """The functions and files that one agent's section names, loaded."""
+
+    def __init__(self, name: str, agent: Agent, config: Config) -> None:
+        def functions(key: str) -> list[UserFunction]:
+            place = f"agents.{name}.{key}"
+            return [UserFunction(named, config.folder, place) for named in getattr(agent, key)]
+
+        self.input_guards = functions("input_guards")
+        self.tool_guards = functions("tool_guards")
+        self.output_guards = functions("output_guards")
+        self.context = functions("context")
+        self.skills = Skills(map(config.path, agent.skills))
+        self.extras: Sequence[ToolRule] = [
+            *([_rule_of(self.skills.tool)] if self.skills else []),
+            *(MEMORY_RULES if agent.memory else []),
+        ]
+        try:
+            schema_json = spec.configured_spec(name, agent).output_schema_json
+            schemas.check_schema(f"agents.{name}.output_schema", schema_json)
+        except Fault as fault:
+            raise StartupError(fault.message) from None
+
+
+class Services:
+    def __init__(self, config: Config, store: Store) -> None:
+        self.config = config
+        self.store = store
+        self.models = Models(config.providers)
+        self.toolbox = Toolbox(config)
+        self.pacer = Pacer()
+        self.agents = {
+            name: AgentCode(name, agent, config) for name, agent in config.agents.items()
+        }
+        self.planners = {
+            name: UserFunction(planner.python, config.folder, f"planners.{name}.python")
+            for name, planner in config.planners.items()
+        }
+        self._tools: Mapping[str, Tool] | None = None
+        self._policy = Policy(
+            config,
+            extras={name: code.extras for name, code in self.agents.items()},
+            skills={name: code.skills for name, code in self.agents.items()},
+        )
+
+    def policy(self) -> Policy:
+        if self._tools is not self.toolbox.tools:  # an MCP server's list has changed
+            self._tools = self.toolbox.tools
+            self._policy.tools = {name: _rule_of(tool) for name, tool in self._tools.items()}
+        return self._policy
+
+    async def start(self) -> None:
+        agents = self.config.agents.values()
+        self.models.warm({provider for agent in agents for provider in agent.allowed_providers})
+        await self.toolbox.start()
+
+    async def close(self) -> None:
+        await self.toolbox.close()
+        await self.models.close()
+
+
+def _rule_of(tool: Tool) -> ToolRule:
+    return ToolRule(
+        tool.definition,
+        source=tool.source,
+        review=tool.review,
+        has_predicate=tool.review_if is not None,
+        review_timeout=tool.review_timeout,
+        on_crash=tool.on_crash,
+        alone=tool.alone,
+    )

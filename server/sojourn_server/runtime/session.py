@@ -1,0 +1,294 @@
+"""A session in memory: the one writer of its journal.
+
+Everything that touches a session is a `Job`. Jobs that arrive together share one round:
+
+    load, if need be -> decide -> commit -> answer -> publish -> start and stop steps
+
+Between `decide` and the end of `commit`, the state is ahead of the disk. So nothing outside a
+round reads it: a reader submits a job, or is told by `publish`.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from sojourn import v1 as pb
+from sojourn_server.core import lifecycle, limits, snapshot
+from sojourn_server.core.advance import advance
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.outcomes import Failed, Outcome, settle
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code, Fault
+from sojourn_server.runtime.clock import now_ms
+from sojourn_server.runtime.history import History
+from sojourn_server.runtime.loading import fold_rest, listing_of, not_found
+from sojourn_server.runtime.receipts import Receipts
+from sojourn_server.runtime.services import Services
+from sojourn_server.runtime.steps import Steps
+from sojourn_server.store import Commit, Conflict, Listing, SessionRef, StoreError
+
+SNAPSHOT_EVERY = 500  # events; bounds what is folded after a crash
+RETRY_DELAY = 0.5
+_ROUND_JOBS = 256
+_T = TypeVar("_T")
+log = logging.getLogger(__name__)
+
+
+def internal_fault() -> Fault:
+    return Fault(Code.INTERNAL, "INTERNAL", "the server hit a fault of its own: see its log")
+
+
+@dataclass(slots=True)
+class Job:
+    decide: Callable[[Draft], Any]
+    """May raise a Fault, before it emits anything."""
+    done: Callable[[Any], None] | None = None
+    """Gets what `decide` returned, once that is on disk and before the events go out."""
+    failed: Callable[[Fault], None] | None = None
+    """With none, the job is the server's own and is tried again until the store takes it."""
+    command: pb.Command | None = None
+    creates: bool = False
+    step: int = 0
+
+
+class Watcher(Protocol):
+    """Follows a session, and keeps it in memory meanwhile."""
+
+    def published(self, events: list[pb.Event], state: State) -> None: ...
+
+    def previewed(self) -> None: ...
+
+    def close(self, fault: Fault) -> None: ...
+
+
+class Owner(Protocol):
+    def rested(self, session: "LiveSession") -> None:
+        """The session has no job left."""
+
+    def expect(self, due_ms: int) -> None: ...
+
+
+class LiveSession:
+    def __init__(self, services: Services, owner: Owner, tenant: str, session_id: str) -> None:
+        self.services = services
+        self.ref = SessionRef(0, tenant, session_id)
+        self.lock = asyncio.Lock()  # held for a round, and by what must exclude one
+        self.holders = 0  # who else holds the lock, or waits for it
+        self.watchers: set[Watcher] = set()
+        self.steps = Steps(services, self._settle, self._previewed)
+        self.receipts = Receipts(services.store.journal)
+        self.history: History
+        # As committed.
+        self.last_seq = 0
+        self.listing: Listing | None = None
+        self.deleted = False
+
+        self._owner = owner
+        self._state: State | None = None
+        self._recovered = False
+        self._snapshot_seq = 0
+        self._jobs: list[Job] = []
+        self._task: asyncio.Task[None] | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._task is not None or bool(self.steps)
+
+    @property
+    def running(self) -> bool:
+        return self.listing is not None and self.listing.status == pb.SESSION_STATUS_RUNNING
+
+    @property
+    def idle(self) -> bool:
+        return not (self.busy or self.watchers or self.holders)
+
+    def post(self, job: Job) -> None:
+        self._jobs.append(job)
+        if self._task is None:
+            self._task = asyncio.create_task(self._drain())
+
+    def ask(
+        self,
+        decide: Callable[[Draft], _T],
+        *,
+        command: pb.Command | None = None,
+        creates: bool = False,
+    ) -> asyncio.Future[_T]:
+        """Posts a job for its answer. Cancelling the wait does not take the job back."""
+        answer: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
+
+        def done(result: _T) -> None:
+            if not answer.done():
+                answer.set_result(result)
+
+        def failed(fault: Fault) -> None:
+            if not answer.done():
+                answer.set_exception(fault)
+
+        self.post(Job(decide, done, failed, command, creates))
+        return answer
+
+    def unwatch(self, watcher: Watcher) -> None:
+        self.watchers.discard(watcher)
+        self._owner.rested(self)
+
+    async def _drain(self) -> None:
+        while self._jobs:
+            async with self.lock:
+                jobs, self._jobs = self._jobs[:_ROUND_JOBS], self._jobs[_ROUND_JOBS:]
+                try:
+                    await self._round(jobs)
+                    continue
+                except asyncio.CancelledError:
+                    self._jobs[:0] = jobs  # for `close` to answer
+                    raise
+                except Exception as error:
+                    self._abandon(jobs, error)
+            if self._jobs and not any(job.failed for job in self._jobs):
+                await asyncio.sleep(RETRY_DELAY)
+        self._task = None
+        self._owner.rested(self)
+
+    async def _round(self, jobs: list[Job]) -> None:
+        state = self._state or await self._load()
+        await self.receipts.fetch(self.ref.key, [job.command for job in jobs if job.command])
+        self._state = None  # until it matches the disk again
+        draft = Draft(state, self.services.policy(), now_ms(), self.steps.partials())
+        if not self._recovered:
+            lifecycle.recover(draft)
+            advance(draft)
+        results = [self._decide(draft, job) for job in jobs]
+        advance(draft)
+        self.steps.silence(state)
+        if draft.events:
+            await self._commit(draft)
+        self._state, self._recovered = state, True
+        answered, jobs[:] = list(zip(jobs, results, strict=True)), []
+        for job, result in answered:
+            if isinstance(result, Fault):
+                if job.failed:
+                    job.failed(result)
+            elif job.done:
+                job.done(result)
+        self._publish(state, draft.events)
+
+    def _decide(self, draft: Draft, job: Job) -> object:
+        if self.deleted or not (draft.state.last_seq or job.creates):
+            return not_found(self.ref.id, deleted=self.deleted)
+        try:
+            result = job.decide(draft)
+        except Fault as refusal:
+            return refusal
+        if job.command:  # the next command must find the state that this one leads to
+            advance(draft)
+        return result
+
+    async def _commit(self, draft: Draft) -> None:
+        state, listing = draft.state, listing_of(draft.state)
+        commit = Commit(self.ref, draft.events, draft.blobs, time_ms=draft.now_ms)
+        if listing != self.listing:
+            commit.listing = listing
+        if not self.last_seq:
+            commit.labels = state.metadata
+        if state.last_seq >= self._snapshot_seq + SNAPSHOT_EVERY:
+            commit.snapshot, self._snapshot_seq = snapshot.encode(state), state.last_seq
+        await self.services.store.journal.append(commit)
+
+    def _publish(self, state: State, events: list[pb.Event]) -> None:
+        self.last_seq, self.listing = state.last_seq, listing_of(state)
+        self.history.note(events, state)
+        self.steps.follow(self.ref, state, self.history)
+        for watcher in list(self.watchers):
+            watcher.published(events, state)
+        if self.listing.due_ms is not None:
+            self._owner.expect(self.listing.due_ms)
+        self._set_deadline(limits.time_left_ms(state, self.services.policy(), now_ms()))
+
+    def _set_deadline(self, left_ms: int | None) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None
+        if left_ms is not None:
+            job = Job(lifecycle.check_deadline)
+            self._deadline = asyncio.get_running_loop().call_later(left_ms / 1000, self.post, job)
+
+    def _abandon(self, jobs: list[Job], error: Exception) -> None:
+        """After a failed round: clients are told, and the outcomes of steps are kept."""
+        self._state = None
+        own = [job for job in jobs if not job.failed]
+        if isinstance(error, Conflict):
+            self.steps.stop()  # they may be another writer's by now
+            self._recovered = False
+        if isinstance(error, StoreError):
+            log.warning("session %r: %s", self.ref.id, error)
+            self._jobs[:0] = own or ([Job(advance)] if self.running else [])
+        else:
+            log.error("session %r: a round failed", self.ref.id, exc_info=error)
+            failed = Failed(internal_fault().failure)
+            for job in own:
+                if job.step:  # once, and with no `step`, so that a second fault ends it
+                    self.post(Job(_settling(job.step, failed)))
+        for job in jobs:
+            if job.failed:
+                job.failed(error if isinstance(error, Fault) else internal_fault())
+
+    async def _load(self) -> State:
+        store = self.services.store
+        stored, self.deleted = await store.directory.find(self.ref.tenant, self.ref.id)
+        if stored is None:
+            return self.assume_new()
+        state = snapshot.decode(stored.snapshot)
+        self._snapshot_seq = state.last_seq
+        await fold_rest(store.journal, stored, state, stored.last_seq)
+        self._adopt(stored.ref, state)
+        self.listing = listing_of(state)
+        return state
+
+    def assume_new(self) -> State:
+        self._state = State()
+        self._adopt(self.ref._replace(key=self.services.store.directory.new_key()), self._state)
+        return self._state
+
+    def _adopt(self, ref: SessionRef, state: State) -> None:
+        self.ref, self.last_seq, self.listing = ref, state.last_seq, None
+        self.history = History(self.services.store.journal, ref.key)
+        self.receipts.reset(complete=not state.last_seq)
+
+    def _settle(self, step: int, outcome: Outcome) -> None:
+        self.post(Job(_settling(step, outcome), step=step))
+
+    def _previewed(self) -> None:
+        for watcher in self.watchers:
+            watcher.previewed()
+
+    def forget(self) -> None:
+        """Stops all work and drops the state, because the store has changed under it."""
+        self.steps.stop()
+        self._set_deadline(None)
+        self._state, self._recovered = None, False
+
+    def dismiss(self, fault: Fault) -> None:
+        for watcher in list(self.watchers):
+            watcher.close(fault)
+
+    def parting_snapshot(self) -> Commit | None:
+        if self._state is None or self._state.last_seq <= self._snapshot_seq:
+            return None
+        return Commit(self.ref, snapshot=snapshot.encode(self._state))
+
+    async def close(self, fault: Fault) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        self.forget()
+        for job in self._jobs:
+            if job.failed:
+                job.failed(fault)
+        self.dismiss(fault)
+
+
+def _settling(step: int, outcome: Outcome) -> Callable[[Draft], None]:
+    return lambda draft: settle(draft, step, outcome)

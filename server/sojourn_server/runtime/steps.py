@@ -1,0 +1,90 @@
+"""Keeps a session's running tasks equal to the steps that its state shows."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from sojourn import v1 as pb
+from sojourn_server.core.outcomes import Failed, Outcome
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code, Fault
+from sojourn_server.runtime import effects
+from sojourn_server.runtime.effects.scene import Scene
+from sojourn_server.runtime.history import History
+from sojourn_server.runtime.preview import Preview
+from sojourn_server.runtime.services import Services
+from sojourn_server.store import SessionRef
+
+log = logging.getLogger(__name__)
+
+
+class Steps:
+    def __init__(
+        self,
+        services: Services,
+        settle: Callable[[int, Outcome], None],
+        previewed: Callable[[], None],
+    ) -> None:
+        self.preview: Preview | None = None
+        self._services = services
+        self._settle = settle
+        self._previewed = previewed
+        # A task stays here until its step's end is on disk. Otherwise a failed commit would
+        # leave the step looking unstarted, and a tool would run twice.
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def partials(self) -> dict[int, Preview]:
+        return {self.preview.step: self.preview} if self.preview else {}
+
+    def silence(self, state: State) -> None:
+        """Stops a reply as soon as it is cut, so that nobody sees text that was not kept."""
+        if self.preview and self.preview.step not in state.steps:
+            task = self._tasks.get(self.preview.step)
+            if task and task.cancel():
+                del self._tasks[self.preview.step]
+
+    def follow(self, ref: SessionRef, state: State, history: History) -> None:
+        for step in [step for step in self._tasks if step not in state.steps]:
+            self._tasks.pop(step).cancel()
+        if self.preview and self.preview.step not in state.steps:
+            self.preview = None
+        for step, began in state.steps.items():
+            if step not in self._tasks:
+                scene = Scene(self._services, ref, history, began)
+                if began.HasField("reply_started"):
+                    self.preview = Preview(step, began.turn, self._services.pacer, self._previewed)
+                    scene.preview = self.preview
+                self._tasks[step] = asyncio.create_task(self._run(step, _prepared(scene, state)))
+
+    def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        self._tasks.clear()
+        self.preview = None
+
+    async def _run(self, step: int, effect: effects.Effect) -> None:
+        try:
+            outcome = await effect()
+        except Fault as fault:
+            outcome = Failed(fault.failure)
+        except Exception:
+            log.exception("a step failed")
+            message = "the server hit a fault of its own: see its log"
+            outcome = Failed(pb.Failure(code=Code.INTERNAL, reason="INTERNAL", message=message))
+        self._settle(step, outcome)
+
+
+def _prepared(scene: Scene, state: State) -> effects.Effect:
+    """A step that cannot even be prepared fails like any other."""
+    try:
+        return effects.prepare(scene, state)
+    except Exception as error:
+        problem = error
+
+    async def fail() -> Outcome:
+        raise problem
+
+    return fail

@@ -1,0 +1,147 @@
+"""Sessions as data: fork, export and import."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks, fold, lifecycle, snapshot, views
+from sojourn_server.core.context import message_of
+from sojourn_server.core.draft import Draft, blob_id_of, digest
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code, Fault
+from sojourn_server.runtime import reads
+from sojourn_server.runtime.archive import Decoder, Encoder, Kind, bad_export
+from sojourn_server.runtime.clock import now_ms
+from sojourn_server.runtime.host import Host
+from sojourn_server.runtime.loading import listing_of, load_state
+from sojourn_server.runtime.requests import already_exists
+from sojourn_server.store import Commit, SessionRef, Stored
+from sojourn_server.store.journal import LAST, PAGE_BYTES, PAGE_EVENTS
+
+
+@contextlib.asynccontextmanager
+async def _staged(host: Host, tenant: str, session_id: str) -> AsyncIterator[SessionRef]:
+    """A journal under construction. Unless the block ends well, nothing of it remains."""
+    directory = host.store.directory
+    if any(await directory.find(tenant, session_id)):
+        raise already_exists(session_id)
+    ref = SessionRef(directory.new_key(), tenant, session_id)
+    await directory.stage(ref.key)
+    try:
+        yield ref
+    except BaseException:
+        await asyncio.shield(directory.sweep(ref.key))
+        raise
+
+
+async def _unveil(host: Host, ref: SessionRef, draft: Draft) -> None:
+    state = draft.state
+    commit = Commit(ref, draft.events, draft.blobs, listing_of(state), draft.now_ms, state.metadata)
+    commit.snapshot = snapshot.encode(state)
+    async with host.exclusive(ref.tenant, ref.id) as session:
+        if any(await host.store.directory.find(ref.tenant, ref.id)):
+            raise already_exists(ref.id)
+        session.forget()
+        await host.store.directory.unveil(commit)
+
+
+async def fork(host: Host, tenant: str, request: pb.ForkSessionRequest) -> pb.Session:
+    new_id, origin = request.new_session_id or str(uuid.uuid4()), digest(request)
+    checks.check_name("new_session_id", new_id)
+    existing, _ = await host.store.directory.find(tenant, new_id)
+    if existing and (await load_state(host.store.journal, existing)).origin == origin:
+        return await reads.view_of(host, existing)
+    parent = await host.find(tenant, request.session_id)
+    through = await _fork_point(host, parent, request)
+    state = await load_state(host.store.journal, parent, through)
+    draft = Draft(state, host.services.policy(), now_ms())
+    lifecycle.fork(draft, parent.ref.id, request.metadata, origin)
+    async with _staged(host, tenant, new_id) as ref:
+        await host.store.directory.copy(parent.ref.key, ref.key, through)
+        await host.find(tenant, parent.ref.id)  # or a deletion has left holes in the copy
+        await _unveil(host, ref, draft)
+    return views.session_view(new_id, state, hibernated=True)
+
+
+async def _fork_point(host: Host, parent: Stored, request: pb.ForkSessionRequest) -> int:
+    if not request.HasField("anchor"):
+        checks.check_cursor("seq", request.seq, parent.last_seq)
+        if request.HasField("seq") and not request.seq:
+            raise Fault(Code.OUT_OF_RANGE, "CURSOR_PAST_END", "seq counts from 1")
+        return request.seq or parent.last_seq
+    for anchor in reversed(await reads.anchors(host.store.journal, parent.ref.key, 0, LAST)):
+        if anchor.label == request.anchor and anchor.seq <= parent.last_seq:
+            return anchor.seq
+    message = f"the session has no anchor {checks.quoted(request.anchor)}"
+    raise Fault(Code.NOT_FOUND, "ANCHOR_NOT_FOUND", message)
+
+
+async def export(host: Host, tenant: str, session_id: str) -> AsyncIterator[bytes]:
+    stored, journal, encoder = await host.find(tenant, session_id), host.store.journal, Encoder()
+    key = stored.ref.key
+    blobs = (await journal.blob_ids(key, stored.last_seq))[::-1]
+    yield encoder.begin(session_id)
+    async for events in journal.pages(key, 0, stored.last_seq):
+        records: list[bytes] = []
+        for event in events:
+            while blobs and blobs[-1][1] <= event.seq:
+                if blob := await journal.blob(key, blobs.pop()[0]):
+                    yield b"".join([*records, encoder.record(Kind.BLOB, blob[0])])
+                    records = []
+            records.append(encoder.record(Kind.EVENT, event.SerializeToString()))
+        yield b"".join(records)
+    await host.find(tenant, session_id)  # or a deletion has left holes in the file
+    yield encoder.end()
+
+
+async def import_(
+    host: Host, tenant: str, session_id: str, pieces: AsyncIterator[bytes]
+) -> pb.Session:
+    decoder = Decoder(pieces)
+    header = await decoder.header()
+    session_id = session_id or header.session_id
+    checks.check_name("session_id", session_id)
+    async with _staged(host, tenant, session_id) as ref:
+        draft = Draft(await _copy_in(host, ref, decoder), host.services.policy(), now_ms())
+        lifecycle.adopt(draft)
+        await _unveil(host, ref, draft)
+    return await host.session(tenant, session_id).ask(
+        lambda woken: views.session_view(session_id, woken.state, hibernated=False)
+    )
+
+
+async def _copy_in(host: Host, ref: SessionRef, decoder: Decoder) -> State:
+    """Writes the file's events and blobs, and proves the journal by folding it."""
+    state, events, size = State(), list[pb.Event](), 0
+    blob_ids: set[str] = set()
+    async for kind, body in decoder.records():
+        if kind == Kind.BLOB:
+            blob_ids.add(blob_id := blob_id_of(body))
+            await host.store.journal.append(
+                Commit(ref, blobs={blob_id: (state.last_seq + 1, body)})
+            )
+            continue
+        events.append(event := _folded(state, kind, body))
+        for file in getattr(message_of(event), "attachments", ()):
+            if file.blob_id not in blob_ids:
+                raise bad_export(f"event {event.seq} names a blob that is not in it")
+        if (size := size + len(body)) >= PAGE_BYTES or len(events) >= PAGE_EVENTS:
+            await host.store.journal.append(Commit(ref, events))
+            events, size = [], 0
+    if not state.last_seq:
+        raise bad_export("it holds no events")
+    await host.store.journal.append(Commit(ref, events))
+    return state
+
+
+def _folded(state: State, kind: int, body: bytes) -> pb.Event:
+    seq = state.last_seq + 1
+    try:
+        event = pb.Event.FromString(body)
+        assert kind == Kind.EVENT and event.HasField("session_created") == (seq == 1)
+        fold.apply(state, event)
+    except Exception as error:
+        raise bad_export(f"event {seq} does not follow from those before it") from error
+    return event
