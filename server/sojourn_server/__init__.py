@@ -1,1 +1,21 @@
-"""The Sojourn server."""
+"""The Sojourn server, and the types that tools, guards and planners use."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sojourn_server.errors import StartupError
+    from sojourn_server.hooks import Block, Iteration, Plan, Review
+    from sojourn_server.server import Server
+    from sojourn_server.tools import Context, Image
+
+__all__ = ["Block", "Context", "Image", "Iteration", "Plan", "Review", "Server", "StartupError"]
+
+_HOMES = {"Server": "server", "StartupError": "errors", "Context": "tools", "Image": "tools"}
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, so that `sojourn --help` does not load the server."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'hooks')}"), name)

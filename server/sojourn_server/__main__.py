@@ -1,0 +1,3 @@
+from sojourn_server.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""gRPC: handlers, access, health and reflection. Translation only."""

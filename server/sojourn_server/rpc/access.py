@@ -1,0 +1,115 @@
+"""Who is calling, and what they may do."""
+
+import hashlib
+import os
+import typing
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+from sojourn_server.config import Config
+from sojourn_server.config.settings import Scope
+from sojourn_server.core.spec import overrides
+from sojourn_server.errors import Code, Fault, StartupError
+from sojourn_server.rpc.status import Context
+from sojourn_server.runtime.requests import Actor
+
+# Any one of the scopes will do. An RPC or a command that is not listed is refused.
+RPC_SCOPES: dict[str, tuple[Scope, ...]] = {
+    **dict.fromkeys(("Converse", "Submit"), ("chat", "review", "configure")),
+    **dict.fromkeys(("RunTurn", "CreateSession", "ForkSession"), ("chat",)),
+    **dict.fromkeys(
+        (
+            *("WatchSession", "GetSession", "ListTurns", "ListEvents", "ReadBlob"),
+            *("ListTools", "SearchSession", "ListAnchors", "ListLoops"),
+        ),
+        ("chat", "review", "admin"),
+    ),
+    "GetHeldReply": ("review",),
+    "PreviewRequest": ("configure",),
+    **dict.fromkeys(
+        (
+            *("ListSessions", "DeleteSession", "ExportSession", "ImportSession"),
+            *("ListMemories", "DeleteMemories", "DeliverDue"),
+        ),
+        ("admin",),
+    ),
+}
+COMMAND_SCOPES: dict[str | None, Scope] = {
+    **dict.fromkeys(
+        (
+            *("send", "steer", "cancel", "reset", "compact", "anchor", "pause", "resume"),
+            *("claim_tool", "tool_result", "signal", None),
+        ),
+        "chat",
+    ),
+    **dict.fromkeys(("review", "retry_tool"), "review"),
+    **dict.fromkeys(
+        (
+            *("update_agent", "set_client_tools", "start_loop"),
+            *("pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop"),
+        ),
+        "configure",
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Caller(Actor):
+    scopes: frozenset[str] = frozenset()
+
+    def require(self, what: str, *any_of: str) -> None:
+        if self.scopes.isdisjoint(any_of):
+            message = f"{what} needs a token with the scope {' or '.join(any_of)}"
+            raise Fault(Code.PERMISSION_DENIED, "MISSING_SCOPE", message)
+
+    def check_opening(
+        self, request: pb.Attach | pb.RunTurnRequest | pb.CreateSessionRequest
+    ) -> None:
+        if request.HasField("agent") or not request.session_id:
+            self.require("creating a session", "chat", "configure")
+        if "configure" not in self.scopes and (request.metadata or overrides(request.agent)):
+            self.require("overriding an agent or setting metadata", "configure")
+
+    def check_options(self, options: pb.TurnOptions) -> None:
+        """Narrowing a turn is for anyone. Changing what the agent is, or trusts, is not."""
+        if "configure" not in self.scopes and (
+            options.profile.ByteSize() or options.extra_instructions or options.context_json
+        ):
+            self.require("setting a turn's profile, instructions or context", "configure")
+
+    def check_command(self, command: pb.Command) -> None:
+        kind = command.WhichOneof("kind")
+        self.require(f"the {kind} command", COMMAND_SCOPES.get(kind, ""))
+        self.check_options(command.send.options)
+
+
+class Gate:
+    def __init__(self, config: Config) -> None:
+        self._anyone = (
+            None if config.tokens else Caller("default", "", frozenset(typing.get_args(Scope)))
+        )
+        # By digest, so that the time a look-up takes says nothing of a token.
+        self._callers: dict[bytes, Caller] = {}
+        for name, token in config.tokens.items():
+            if not (secret := os.environ.get(token.token_env, "").strip()):
+                raise StartupError(f"tokens.{name}: the variable {token.token_env} is not set")
+            caller = Caller(token.tenant, name, frozenset(token.scopes))
+            if (first := self._callers.setdefault(_digest(secret), caller)) is not caller:
+                raise StartupError(f"tokens.{name} and tokens.{first.name} have the same value")
+
+    def admit(self, rpc: str, context: Context) -> Caller:
+        if (caller := self._anyone) is None:
+            header = dict(context.invocation_metadata() or ()).get("authorization", "")
+            scheme, _, secret = str(header).partition(" ")
+            caller = (
+                self._callers.get(_digest(secret.strip())) if scheme.lower() == "bearer" else None
+            )
+            if caller is None:
+                message = 'send a valid token as "authorization: Bearer TOKEN"'
+                raise Fault(Code.UNAUTHENTICATED, "UNAUTHENTICATED", message)
+        caller.require(rpc, *RPC_SCOPES[rpc])
+        return caller
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()

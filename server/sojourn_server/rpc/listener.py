@@ -1,0 +1,84 @@
+"""The gRPC server: its socket, its options, health and reflection."""
+
+import errno
+import ipaddress
+import socket
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from sojourn_server.config import Config
+from sojourn_server.errors import StartupError
+from sojourn_server.rpc.access import Gate
+from sojourn_server.rpc.service import SERVICE, handlers
+from sojourn_server.runtime.host import Host
+
+MAX_REQUEST_BYTES = 32 * 1024 * 1024
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server would silently share the port
+    "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+    # Streams are silent for hours: let clients ping, and ping them to find the dead ones.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+    "grpc.http2.max_ping_strikes": 0,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.keepalive_time_ms": 60_000,
+    "grpc.keepalive_timeout_ms": 60_000,
+    # gRPC cancels calls at random once 1,000 await a handler, which a reconnecting crowd reaches.
+    "grpc.server.max_pending_requests": 20_000,
+    "grpc.server.max_pending_requests_hard_limit": 30_000,
+}
+_LAST_WRITES = 1.0  # seconds for streams to send their last updates and their status
+
+
+class Listener:
+    def __init__(self, host: Host, config: Config) -> None:
+        gate = Gate(config)
+        _check_address(config)
+        self._health = health.aio.HealthServicer()
+        self._server = grpc.aio.server(options=list(_OPTIONS.items()))
+        service = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers(host, gate))
+        self._server.add_generic_rpc_handlers([service])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME
+        reflection.enable_server_reflection(names, self._server)
+        try:
+            port = self._server.add_insecure_port(config.listen)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {config.listen}") from None
+        self.address = f"{config.listen.rpartition(':')[0]}:{port}"
+
+    async def start(self) -> None:
+        await self._health.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+
+    async def report_draining(self) -> None:
+        await self._health.enter_graceful_shutdown()
+
+    async def stop(self) -> None:
+        await self._server.stop(_LAST_WRITES)
+
+
+def _check_address(config: Config) -> None:
+    """Tries each address, since gRPC neither says why one fails nor minds if another works."""
+    name, _, port = config.listen.rpartition(":")
+    try:
+        found = socket.getaddrinfo(name.strip("[]"), int(port), type=socket.SOCK_STREAM)
+        public = any(not ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+        if public and not config.tokens and not config.allow_unauthenticated:
+            raise StartupError(
+                f"{config.listen} is reachable from other machines, and no tokens are configured: "
+                "add a [tokens.NAME] section, or set allow_unauthenticated = true"
+            )
+        for family, *_, address in found:
+            try:
+                socket.create_server(address, family=family).close()
+            except OSError as error:
+                if len(found) == 1 or error.errno == errno.EADDRINUSE:
+                    raise
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        raise StartupError(
+            f"cannot listen on {config.listen}: {cause.partition(' (')[0]}"
+        ) from None

@@ -1,0 +1,199 @@
+"""SessionService: one method for each RPC, named after it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message_factory import GetMessageClass
+
+from sojourn import v1 as pb
+from sojourn.v1.service_pb2 import DESCRIPTOR
+from sojourn_server.core.units import timestamp
+from sojourn_server.errors import invalid
+from sojourn_server.rpc import streams
+from sojourn_server.rpc.access import Caller, Gate
+from sojourn_server.rpc.status import Context, abort
+from sojourn_server.runtime import inspection, reads, requests, search, transfer
+from sojourn_server.runtime.host import Host
+
+SERVICE = DESCRIPTOR.services_by_name["SessionService"]
+_PIECE_BYTES = 1024 * 1024
+_DEFAULT_DELIVERIES = 1000
+
+
+class SessionService:
+    """Each method takes the caller and the request. One that streams takes the call, too."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def Converse(self, caller: Caller, _: object, context: Context) -> None:
+        await streams.converse(self._host, caller, context)
+
+    async def WatchSession(
+        self, caller: Caller, request: pb.WatchSessionRequest, context: Context
+    ) -> None:
+        await streams.watch(self._host, caller, request, context)
+
+    async def Submit(self, caller: Caller, request: pb.SubmitRequest) -> pb.SubmitResponse:
+        caller.check_command(request.command)
+        return pb.SubmitResponse(ack=await requests.submit(self._host, caller, request))
+
+    async def RunTurn(self, caller: Caller, request: pb.RunTurnRequest) -> pb.RunTurnResponse:
+        caller.check_opening(request)
+        caller.check_options(request.options)
+        return await requests.run_turn(self._host, caller, request)
+
+    async def CreateSession(
+        self, caller: Caller, request: pb.CreateSessionRequest
+    ) -> pb.CreateSessionResponse:
+        caller.check_opening(request)
+        return pb.CreateSessionResponse(session=await requests.create(self._host, caller, request))
+
+    async def GetSession(
+        self, caller: Caller, request: pb.GetSessionRequest
+    ) -> pb.GetSessionResponse:
+        stored = await self._host.find(caller.tenant, request.session_id)
+        return pb.GetSessionResponse(session=await reads.view_of(self._host, stored))
+
+    async def ListSessions(
+        self, caller: Caller, request: pb.ListSessionsRequest
+    ) -> pb.ListSessionsResponse:
+        return await reads.list_sessions(self._host, caller.tenant, request)
+
+    async def DeleteSession(
+        self, caller: Caller, request: pb.DeleteSessionRequest
+    ) -> pb.DeleteSessionResponse:
+        # A client that hangs up must not leave a session half erased.
+        await asyncio.shield(self._host.delete(caller.tenant, request.session_id))
+        return pb.DeleteSessionResponse()
+
+    async def ListTurns(self, caller: Caller, request: pb.ListTurnsRequest) -> pb.ListTurnsResponse:
+        return await reads.list_turns(self._host, caller.tenant, request)
+
+    async def ListEvents(
+        self, caller: Caller, request: pb.ListEventsRequest
+    ) -> pb.ListEventsResponse:
+        return await reads.list_events(self._host, caller.tenant, request)
+
+    async def ReadBlob(self, caller: Caller, request: pb.ReadBlobRequest, context: Context) -> None:
+        for piece in _pieces(await reads.read_blob(self._host, caller.tenant, request)):
+            await context.write(pb.ReadBlobResponse(data=piece))
+
+    async def ListTools(self, caller: Caller, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
+        tools = await inspection.list_tools(self._host, caller.tenant, request.session_id)
+        return pb.ListToolsResponse(tools=tools)
+
+    async def GetHeldReply(
+        self, caller: Caller, request: pb.GetHeldReplyRequest
+    ) -> pb.GetHeldReplyResponse:
+        return pb.GetHeldReplyResponse(
+            reply=await reads.held_reply(self._host, caller.tenant, request)
+        )
+
+    async def PreviewRequest(
+        self, caller: Caller, request: pb.PreviewRequestRequest
+    ) -> pb.PreviewRequestResponse:
+        return await inspection.preview_request(self._host, caller.tenant, request)
+
+    async def SearchSession(
+        self, caller: Caller, request: pb.SearchSessionRequest
+    ) -> pb.SearchSessionResponse:
+        return await search.search(self._host, caller.tenant, request)
+
+    async def ListAnchors(
+        self, caller: Caller, request: pb.ListAnchorsRequest
+    ) -> pb.ListAnchorsResponse:
+        return await reads.list_anchors(self._host, caller.tenant, request)
+
+    async def ForkSession(
+        self, caller: Caller, request: pb.ForkSessionRequest
+    ) -> pb.ForkSessionResponse:
+        if request.metadata:
+            caller.require("setting metadata", "configure")
+        return pb.ForkSessionResponse(
+            session=await transfer.fork(self._host, caller.tenant, request)
+        )
+
+    async def ExportSession(
+        self, caller: Caller, request: pb.ExportSessionRequest, context: Context
+    ) -> None:
+        async for data in transfer.export(self._host, caller.tenant, request.session_id):
+            for piece in _pieces(data):
+                await context.write(pb.ExportSessionResponse(data=piece))
+
+    async def ImportSession(
+        self, caller: Caller, _: object, context: Context
+    ) -> pb.ImportSessionResponse:
+        if (first := await context.read()) is grpc.aio.EOF:
+            raise invalid("the export", "is empty")
+
+        async def pieces() -> AsyncIterator[bytes]:
+            yield first.data
+            while (request := await context.read()) is not grpc.aio.EOF:
+                yield request.data
+
+        session = await transfer.import_(self._host, caller.tenant, first.session_id, pieces())
+        return pb.ImportSessionResponse(session=session)
+
+    async def ListMemories(
+        self, caller: Caller, request: pb.ListMemoriesRequest
+    ) -> pb.ListMemoriesResponse:
+        return await reads.list_memories(self._host, caller.tenant, request)
+
+    async def DeleteMemories(
+        self, caller: Caller, request: pb.DeleteMemoriesRequest
+    ) -> pb.DeleteMemoriesResponse:
+        if not request.id and not request.scope:
+            raise invalid("id or scope", "is required")
+        deleted = await self._host.store.memories.erase(caller.tenant, request.scope, request.id)
+        return pb.DeleteMemoriesResponse(deleted=deleted)
+
+    async def ListLoops(self, caller: Caller, request: pb.ListLoopsRequest) -> pb.ListLoopsResponse:
+        return await reads.list_loops(self._host, caller.tenant, request)
+
+    async def DeliverDue(
+        self, caller: Caller, request: pb.DeliverDueRequest
+    ) -> pb.DeliverDueResponse:
+        most = request.max_sessions or _DEFAULT_DELIVERIES
+        delivered, next_ms = await self._host.scheduler.deliver(most)
+        next_due_time = None if next_ms is None else timestamp(next_ms)
+        return pb.DeliverDueResponse(delivered=delivered, next_due_time=next_due_time)
+
+
+def _pieces(data: bytes) -> list[bytes]:
+    return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
+
+
+def handlers(host: Host, gate: Gate) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
+    """Every RPC in the schema, behind the gate and with its faults turned into statuses."""
+    service = SessionService(host)
+    shapes: dict[tuple[bool, bool], Callable[..., grpc.RpcMethodHandler[Any, Any]]] = {
+        (False, False): grpc.unary_unary_rpc_method_handler,
+        (False, True): grpc.unary_stream_rpc_method_handler,
+        (True, False): grpc.stream_unary_rpc_method_handler,
+        (True, True): grpc.stream_stream_rpc_method_handler,
+    }
+    found = {}
+    for method in SERVICE.methods:
+        shape = method.client_streaming, method.server_streaming
+        found[method.name] = shapes[shape](
+            _guarded(method.name, getattr(service, method.name), gate, streams=any(shape)),
+            request_deserializer=GetMessageClass(method.input_type).FromString,
+            response_serializer=lambda response: response.SerializeToString(),
+        )
+    return found
+
+
+def _guarded(
+    name: str, method: Callable[..., Awaitable[object]], gate: Gate, *, streams: bool
+) -> Callable[[Any, Context], Awaitable[object]]:
+    async def handle(request: Any, context: Context) -> object:
+        try:
+            caller = gate.admit(name, context)
+            return await (method(caller, request, context) if streams else method(caller, request))
+        except Exception as error:
+            await abort(context, error)
+
+    return handle

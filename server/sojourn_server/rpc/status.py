@@ -1,0 +1,29 @@
+"""Turns a Fault into a gRPC status with a google.rpc.ErrorInfo."""
+
+import logging
+from typing import Any, NoReturn
+
+import grpc
+from google.rpc.error_details_pb2 import ErrorInfo
+from google.rpc.status_pb2 import Status
+
+from sojourn_server.errors import Fault
+from sojourn_server.runtime.session import internal_fault
+from sojourn_server.text import shorten
+
+Context = grpc.aio.ServicerContext[Any, Any]
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+log = logging.getLogger(__name__)
+
+
+async def abort(context: Context, error: Exception) -> NoReturn:
+    if not isinstance(error, Fault):
+        if isinstance(error, grpc.aio.BaseError) or context.done():
+            raise error  # the call is over already
+        log.error("a call failed", exc_info=error)
+        error = internal_fault()
+    message = shorten(error.message, 500)  # trailers over 8 KiB may be refused
+    status = Status(code=error.code, message=message)
+    status.details.add().Pack(ErrorInfo(reason=error.reason, domain="sojourn"))
+    trailers = (("grpc-status-details-bin", status.SerializeToString()),)
+    await context.abort(_CODES[error.code], message, trailers)

@@ -1,0 +1,82 @@
+"""The two calls that follow a session: Converse and WatchSession."""
+
+import asyncio
+
+import grpc
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks
+from sojourn_server.errors import Code, Fault
+from sojourn_server.rpc.access import Caller
+from sojourn_server.rpc.status import Context
+from sojourn_server.runtime import requests
+from sojourn_server.runtime.feed import Feed
+from sojourn_server.runtime.host import Host
+from sojourn_server.runtime.session import LiveSession
+
+# Beyond this many commands without a written ack, the client's next is left unread.
+_UNANSWERED = 256
+_UNANSWERED_BYTES = 32 * 1024 * 1024
+
+
+async def converse(host: Host, caller: Caller, context: Context) -> None:
+    first = await context.read()
+    if first is grpc.aio.EOF or not first.HasField("attach"):
+        message = "the first request of a stream must be an attach"
+        raise Fault(Code.FAILED_PRECONDITION, "NOT_ATTACHED", message)
+    caller.check_opening(first.attach)
+    session, feed = await requests.attach(host, caller, first.attach)
+    written = asyncio.Event()
+    reader = asyncio.create_task(_read_commands(session, feed, caller, context, written))
+    try:
+        await _write_updates(feed, context, written)
+    finally:
+        reader.cancel()
+        feed.release()
+
+
+async def watch(
+    host: Host, caller: Caller, request: pb.WatchSessionRequest, context: Context
+) -> None:
+    checks.check_name("session_id", request.session_id)
+    after_seq = request.after_seq if request.HasField("after_seq") else None
+    attach = pb.Attach(session_id=request.session_id, after_seq=after_seq)
+    _, feed = await requests.attach(host, caller, attach)
+    try:
+        # On the wire, a ConverseResponse is a WatchSessionResponse.
+        await _write_updates(feed, context, asyncio.Event())
+    finally:
+        feed.release()
+
+
+async def _write_updates(feed: Feed, context: Context, written: asyncio.Event) -> None:
+    while responses := await feed.next():
+        for response in responses:
+            await context.write(response)
+        written.set()
+
+
+async def _read_commands(
+    session: LiveSession, feed: Feed, caller: Caller, context: Context, written: asyncio.Event
+) -> None:
+    size = 0
+    try:
+        while (request := await context.read()) is not grpc.aio.EOF:
+            command, refusal = request.command, None
+            try:
+                if request.HasField("attach"):
+                    message = "a stream attaches once: open another for another session"
+                    raise Fault(Code.FAILED_PRECONDITION, "ALREADY_ATTACHED", message)
+                caller.check_command(command)
+            except Fault as fault:
+                refusal = fault
+            size = (size if feed.unanswered else 0) + command.ByteSize()
+            feed.unanswered += 1
+            requests.post(session, caller, command, feed.acknowledge, refusal)
+            while feed.unanswered >= (_UNANSWERED if size < _UNANSWERED_BYTES else 1):
+                written.clear()
+                await written.wait()
+    except Exception:
+        feed.close(Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", "a request could not be read"))
+    else:
+        feed.half_close()

@@ -1,0 +1,119 @@
+"""Puts the parts together, inside a Python program or as a process of its own."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import gc
+import signal
+import threading
+from collections.abc import Coroutine
+from typing import Any, Self
+
+import uvloop
+
+from sojourn_server.config import Config, Source, load
+from sojourn_server.rpc.listener import Listener
+from sojourn_server.runtime.host import Host
+from sojourn_server.runtime.services import Services
+from sojourn_server.store import Store
+
+
+class Server:
+    """A Sojourn server. `async with` runs it on your loop, and `with` on a thread of its own.
+
+    `config` is a TOML file or a mapping of the same shape. Keywords override its keys, and
+    functions can stand where a file has "module:name".
+    """
+
+    address: str
+    """HOST:PORT, once it has started. Listening on port 0 takes a free one."""
+
+    def __init__(self, config: Config | Source | None = None, **overrides: Any) -> None:
+        self.config = config if isinstance(config, Config) else load(config, **overrides)
+        self._running = contextlib.AsyncExitStack()
+        self._threaded = contextlib.ExitStack()
+
+    async def start(self) -> None:
+        """Raises StartupError, naming the cause."""
+        async with contextlib.AsyncExitStack() as stack:
+            store = await Store.open(self.config)
+            stack.push_async_callback(store.close)
+            services = Services(self.config, store)
+            stack.push_async_callback(services.close)
+            host = Host(services)
+            listener = Listener(host, self.config)
+            stack.push_async_callback(listener.stop)
+            await services.start()
+            stack.push_async_callback(host.drain)
+            await host.scheduler.start()
+            await listener.start()
+            stack.push_async_callback(listener.report_draining)
+            self.address, self._running = listener.address, stack.pop_all()
+
+    async def stop(self) -> None:
+        """Gives running steps `shutdown_grace` seconds. The next start goes on from there."""
+        await self._running.aclose()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    def __enter__(self) -> Self:
+        started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        leave: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+        async def run() -> None:
+            try:
+                await self.start()
+            except BaseException as error:
+                started.set_exception(error)
+                return
+            started.set_result(None)
+            await asyncio.wrap_future(leave)
+            await self.stop()
+
+        thread = threading.Thread(target=_run, args=(run(),), name="sojourn", daemon=True)
+        with contextlib.ExitStack() as stack:
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(leave.set_result, None)
+            started.result()
+            self._threaded = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threaded.close()
+
+
+def serve(config: Config) -> None:
+    """Runs a server in this process until SIGTERM or SIGINT."""
+
+    async def run() -> None:
+        signalled = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        async with Server(config) as server:
+            # What is loaded by now stays, so the collector need not walk it again and again.
+            gc.freeze()
+            gc.set_threshold(20_000, 10, 10)
+            print(f"Sojourn is listening on {server.address}", flush=True)
+            await signalled.wait()
+
+    _run(run())
+
+
+def _run(main: Coroutine[None, None, None]) -> None:
+    """As asyncio.run, but users' code can neither end the loop nor keep it from ending."""
+    with contextlib.closing(uvloop.new_event_loop()) as loop:
+        task = loop.create_task(main)
+        while not task.done():
+            with contextlib.suppress(SystemExit):  # from a task that a tool has spawned
+                loop.run_until_complete(task)
+        if left := asyncio.all_tasks(loop):
+            for other in left:
+                other.cancel()
+            loop.run_until_complete(asyncio.wait(left, timeout=1))
+        task.result()
