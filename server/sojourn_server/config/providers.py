@@ -32,7 +32,7 @@ class Provider(Section, frozen=True):
         # No message repeats a value: it may hold a secret.
         if self.api != "demo" and not _is_http_url(self.base_url):
             raise ValueError('base_url must be an HTTP URL, as in "http://127.0.0.1:8000/v1"')
-        if not re.fullmatch(r"([A-Za-z_]\w*)?", self.api_key_env):
+        if not re.fullmatch(r"[A-Z0-9_]*|\w{1,30}", self.api_key_env):
             raise ValueError("api_key_env must name an environment variable, not hold the key")
         for name in (*self.headers, self.api_key_header or "authorization"):
             if not re.fullmatch(r"[\w-]+", name, re.ASCII):

@@ -170,9 +170,9 @@ class Anthropic(Dialect):
             if mode:
                 choice = {"type": "any" if mode == "required" else mode}
                 fields["tool_choice"] = choice | {"name": name} if name else choice
-        if prompt.instructions.strip():
+        if self.instructions:
             # A mark of its own lets all of an agent's sessions share the tools and instructions.
-            fields["system"] = [_block(prompt.instructions) | {"cache_control": CACHE}]
+            fields["system"] = [_block(self.instructions) | {"cache_control": CACHE}]
         return fields | {"messages": history}
 
     def _reasoning(self) -> Json:

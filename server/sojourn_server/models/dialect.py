@@ -12,6 +12,7 @@ from sojourn_server.models.content import Json, Media, wire_name
 from sojourn_server.models.history import Part, lay_out
 from sojourn_server.models.prompt import Prompt
 from sojourn_server.models.reader import Reader
+from sojourn_server.text import valid
 
 
 class Remedy(enum.Enum):
@@ -42,6 +43,7 @@ class Dialect(ABC):
         self.prompt = prompt
         self.model = self.variant = model
         self.remedies = remedies
+        self.instructions = "" if prompt.instructions.isspace() else valid(prompt.instructions)
         wanted = prompt.output_schema_json and Remedy.DROP_SCHEMA not in remedies
         self.schema = self.enforceable(prompt.output_schema_json) if wanted else None
 

@@ -4,7 +4,9 @@ import asyncio
 import base64
 import math
 import os
+import re
 import urllib.request
+from collections.abc import Callable
 from typing import cast
 
 import aiohttp
@@ -25,7 +27,14 @@ MAX_ERROR_BYTES = 256 * 1024
 USAGE_SECONDS = 5
 END_SECONDS = 0.25
 
-_NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_NETWORK_ERRORS = (
+    httpx.HTTPError,
+    aiohttp.ClientError,
+    aiohttp.http.HttpProcessingError,
+    OSError,
+    UnicodeError,  # a status line that is not text
+    RuntimeError,  # reading on after a broken chunk closed the connection
+)
 
 
 class Endpoint:
@@ -60,18 +69,22 @@ class Endpoint:
         settings = (*base.params.values(), *self._provider.headers.values())
         secrets += (value for value in settings if len(value) > 10)
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            text = text.replace(secret, "[secret]")
+            # A short one, such as a local server's dummy key, may also be part of a word.
+            edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""
+            text = re.sub(edge + re.escape(secret) + edge, "[secret]", text)
         return text
 
-    async def exchange(self, body: bytes, reader: Reader) -> None:
+    async def exchange(self, body: bytes, reader: Reader, accepted: Callable[[], None]) -> None:
         """Feeds one response to the reader, until it has a whole reply."""
         request = httpx.Request(
             "POST",
             self._url,
             headers=self._headers or self._make_headers(),
-            content=body,
+            # Unlike `content`, a stream spares httpx working out headers that aiohttp adds anyway.
+            stream=httpx.ByteStream(body),
             extensions={"timeout": {"connect": CONNECT_SECONDS}},
         )
+        request.read()
         watchdog = Watchdog(self._provider.idle_timeout)
         response = None
         try:
@@ -79,6 +92,7 @@ class Endpoint:
                 response = await self._transport.handle_async_request(request)
                 if response.status_code != 200:
                     raise await _error(response, watchdog)
+                accepted()
                 await _read(response, reader, watchdog)
         except _NETWORK_ERRORS as error:
             if reader.finish is None:

@@ -19,10 +19,11 @@ _OVERFLOW = (
     r"|exceeds? (the )?(available |model's )?context (window|size|limit|length)"
     r"|maximum (context|prompt|model) length|(prompt|input) (is )?too long"
     r"|too large for model with|reduce the length of the messages"
-    r"|input token count.{0,40}exceeds the maximum"
+    r"|input token count.{0,40}exceeds the maximum|context length of only"
+    r"|`inputs`.{0,40}must (be <=|have less than)"
 )
 _WINDOW = (
-    r"(?:n_ctx |length is |length of |model with |tokens > |tokens allowed \(|context size \()"
+    r"(?:n_ctx |length is |length of (?:only )?|model with | > | <= |allowed \(|context size \()"
     r"(\d{3,9})"
 )
 _QUOTA = (
@@ -39,6 +40,8 @@ _BAD_OUTPUT = (
     r"tool_use_failed|json_validate_failed|output_parse_failed|failed_generation"
     r"|error parsing tool call|failed to parse (input|tool call)|schema_enforcement_failed"
 )
+# Refusals of content under another status. Left in the context, it would fail every turn.
+_BAD_CONTENT = r"flagged|support image|image input|(load|process|decode) image|'rs_"
 # The status that an error inside a stream would have had, where it is not a server's fault.
 _STATUSES = {
     429: r"rate_limit|slow_down",
@@ -119,10 +122,10 @@ class ProviderError(Exception):
             remedy = f"check {variable}" if variable else "set api_key_env for this provider"
             problem = f"The provider wants a valid API key: {remedy}."
             return ModelError(Code.UNAUTHENTICATED, "BAD_API_KEY", self._quote(problem))
-        if self.says(_NO_MODEL) or (status == 404 and not self.says(r"image|'rs_")):
+        if self.says(_NO_MODEL) or (status == 404 and not self.says(_BAD_CONTENT)):
             problem = "The provider has no such model: check its name, and the base_url."
             return ModelError(Code.NOT_FOUND, "MODEL_NOT_FOUND", self._quote(problem))
-        if status in (400, 404, 413, 415, 422) or self.says("flagged"):
+        if status in (400, 413, 415, 422) or self.says(_BAD_CONTENT):
             return self._refusal(profile)
         return self._by_status(status)
 

@@ -67,6 +67,7 @@ class Chunk(msgspec.Struct, gc=False):
     choices: list[Choice | None] | None = None
     usage: Usage | None = None
     error: Any = None
+    message: Any = None  # of an error with its fields at the top level
 
 
 _CHUNK = msgspec.json.Decoder(Chunk)
@@ -89,8 +90,8 @@ class ChatReader(Reader):
 
     def read(self, data: bytes) -> None:
         chunk = decode(_CHUNK, data)
-        if chunk.error:
-            raise ProviderError(chunk.error)
+        if chunk.error or (chunk.message and chunk.choices is None):
+            raise ProviderError(chunk.error or data)
         if chunk.usage:
             self._count(chunk.usage)
         if not chunk.choices or not (choice := chunk.choices[0]):
@@ -238,7 +239,7 @@ class OpenAIChat(Dialect):
 
     def fields(self, history: list[msgspec.Raw]) -> Json:
         prompt = self.prompt
-        system = {"role": "system", "content": prompt.instructions}
+        system = {"role": "system", "content": self.instructions}
         fields = self.settings(
             temperature="temperature",
             top_p="top_p",
@@ -259,7 +260,7 @@ class OpenAIChat(Dialect):
             if mode:
                 forced = {"type": "function", "function": {"name": name}}
                 fields["tool_choice"] = forced if name else mode
-        fields["messages"] = [system, *history] if prompt.instructions.strip() else history
+        fields["messages"] = [system, *history] if self.instructions else history
         return fields
 
     def said(self, parts: list[Part]) -> list[Json]:

@@ -207,8 +207,8 @@ class OpenAIResponses(Dialect):
             mode, name = self.tool_choice()
             if mode:
                 fields["tool_choice"] = {"type": "function", "name": name} if name else mode
-        if prompt.instructions.strip():
-            fields["instructions"] = prompt.instructions
+        if self.instructions:
+            fields["instructions"] = self.instructions
         return fields | {"input": history}
 
     def said(self, parts: list[Part]) -> list[Json]:

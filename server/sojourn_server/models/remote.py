@@ -83,19 +83,17 @@ class Remote:
                     continue
                 if not said.retryable(failure) or (wait or 0) > MAX_RETRY_AFTER_SECONDS:
                     break
-            if wait:
-                self._throttle.hold(model, wait)
-            retries = await self._throttle.back_off(retries, told=wait is not None)
+            self._throttle.failed(model, wait)
+            retries = await self._throttle.back_off(model, retries, told=wait is not None)
         raise failure
 
     async def _attempt(self, request: Dialect, output: Output) -> pb.AssistantMessage:
         throttle = self._throttle
         async with throttle.slots:
-            while (seconds := throttle.held_for(request.model)) > 0:
-                await asyncio.sleep(seconds)
+            await throttle.wait_out_hold(request.model)
             output.restart()
             reader = request.reader(output)
-            await self._endpoint.exchange(request.body(), reader)
+            await self._endpoint.exchange(request.body(), reader, throttle.accepted)
         throttle.succeeded()
         message = reader.message(request.prompt.tools)
         slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies

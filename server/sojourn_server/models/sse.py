@@ -6,6 +6,7 @@ from sojourn_server.models.output import MAX_REPLY_CHARACTERS, too_large
 
 # The last event of a Responses stream repeats the whole reply.
 MAX_EVENT_BYTES = 2 * MAX_REPLY_CHARACTERS
+_CR, _LF = b"\r\n"  # as numbers, which are much quicker to search for
 
 
 class EventSplitter:
@@ -14,7 +15,7 @@ class EventSplitter:
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        if self._after_cr or b"\r" in chunk:
+        if self._after_cr or _CR in chunk:
             rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
             self._after_cr = chunk.endswith(b"\r")
             chunk = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -31,7 +32,7 @@ class EventSplitter:
         unfinished += events.pop()
         found = []
         for event in events:
-            plain = event[:7] == b"data: {" and event.find(b"\n") < 0
+            plain = event[:7] == b"data: {" and _LF not in event
             if data := event[6:] if plain else _data(event):
                 found.append(data)
         return found

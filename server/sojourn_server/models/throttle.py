@@ -21,23 +21,31 @@ class Throttle:
         self._provider = provider
         self.slots = asyncio.Semaphore(provider.max_concurrent)
         self._held_until: dict[str, float] = {}
-        # The budget is whole at this time, and each retry puts it off.
+        self._failing = False
+        # The budget of retries is whole at this time, and each one spent puts it off.
         self._budget_full_at = 0.0
+
+    def accepted(self) -> None:
+        """The provider has begun a reply."""
+        self._failing = False
 
     def succeeded(self) -> None:
         self._budget_full_at = 0.0
 
-    def hold(self, model: str, seconds: float) -> None:
+    def failed(self, model: str, retry_after: float | None) -> None:
         """One caller's Retry-After holds back all callers of that model."""
-        now = time.monotonic()
-        self._held_until = {name: at for name, at in self._held_until.items() if at > now}
-        self._held_until[model] = max(self._held_until.get(model, 0), now + seconds)
+        self._failing = True
+        if retry_after:
+            now = time.monotonic()
+            self._held_until = {name: at for name, at in self._held_until.items() if at > now}
+            self._held_until[model] = max(self._held_until.get(model, 0), now + retry_after)
 
-    def held_for(self, model: str) -> float:
-        return self._held_until.get(model, 0) - time.monotonic() if self._held_until else 0
+    async def wait_out_hold(self, model: str) -> None:
+        while (seconds := self._held_until.get(model, 0) - time.monotonic()) > 0:
+            await asyncio.sleep(seconds)
 
-    async def back_off(self, retries: int, told: bool) -> int | None:
-        """Waits until a retry is due. Gives the number then used up, or None if there is none.
+    async def back_off(self, model: str, retries: int, told: bool) -> int | None:
+        """Waits until a retry may go. Gives the number then used up, or None if none is left.
 
         A retry that the budget cannot pay for is used up without being sent.
         """
@@ -45,11 +53,17 @@ class Throttle:
             if not told:
                 delay = min(self._provider.retry_delay * 2 ** min(retries, 30), MAX_BACKOFF_SECONDS)
                 await asyncio.sleep(delay * random.uniform(0.75, 1))
+            await self.wait_out_hold(model)
             retries += 1
             told = False
-            now = time.monotonic()
-            full_at = max(self._budget_full_at, now) + 1 / RETRIES_PER_SECOND
-            if full_at - now <= RETRY_BURST / RETRIES_PER_SECOND:
-                self._budget_full_at = full_at
+            if not self._failing or self._spend():
                 return retries
         return None
+
+    def _spend(self) -> bool:
+        now = time.monotonic()
+        full_at = max(self._budget_full_at, now) + 1 / RETRIES_PER_SECOND
+        if full_at - now > RETRY_BURST / RETRIES_PER_SECOND:
+            return False
+        self._budget_full_at = full_at
+        return True
