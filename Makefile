@@ -1,0 +1,91 @@
+# Every target builds the environment that it needs. `make help` lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+
+RUN_ENV := $(VENV)/.run-installed
+DEV_ENV := $(VENV)/.dev-installed
+STUBS_ENV := .cache/stubs/.installed
+LIVE_ENV := .cache/live/.installed
+PROTO_TOOLS := .cache/proto-tools/.installed
+
+export PATH := $(abspath $(dir $(PROTO_TOOLS)))/bin:$(PATH)
+
+.DEFAULT_GOAL := help
+.PHONY: help run test lint stubs bench bench-features live \
+	check-schema check-mcp check-install check-python proto-tools
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+run: $(RUN_ENV) ## Open a chat. MODEL=provider:model picks a real model
+	@$(BIN)/sojourn chat $(if $(MODEL),--model '$(MODEL)')
+
+test: $(DEV_ENV) ## Run the tests. ARGS go to pytest
+	$(BIN)/pytest -n auto $(ARGS)
+
+lint: $(DEV_ENV) ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: $(STUBS_ENV) ## Regenerate client/sojourn/v1 from proto/
+	$(<D)/bin/python scripts/generate_stubs.py
+
+bench: $(DEV_ENV) ## Compare speed with other frameworks. PEERS=all|none|a,b; ARGS=--help
+	$(BIN)/python -m benchmarks.compare $(if $(PEERS),--peers $(PEERS)) $(ARGS)
+
+bench-features: $(DEV_ENV) ## Time each feature at small and large sizes. ARGS=--help
+	$(BIN)/python -m benchmarks.features $(ARGS)
+
+live: $(DEV_ENV) $(LIVE_ENV) ## Talk to a real local model, with a steer and a kill -9
+	TRANSFORMERS=$(abspath $(dir $(LIVE_ENV)))/bin/transformers \
+		$(BIN)/pytest -s tests/live/check_conversation.py
+
+check-schema: $(PROTO_TOOLS) stubs ## Lint the schema, and check that the committed stubs match it
+	buf lint proto
+	@! git status --porcelain client/sojourn/v1 | grep . || \
+		{ echo 'These stubs do not match the schema. Run `make stubs` and commit them.'; exit 1; }
+
+check-mcp: $(DEV_ENV) ## Test against two public MCP servers. Needs Node.js and npm
+	PYTHON=$(PYTHON) scripts/install_mcp_servers.sh
+	$(BIN)/pytest tests/tools/third_party/check_public_servers.py
+
+check-install: check-python ## Install a wheel and a git URL outside the checkout, and run each
+	PYTHON=$(PYTHON) scripts/check_install.sh
+
+proto-tools: $(PROTO_TOOLS) ## Install buf and grpcurl under .cache/. Needs micromamba
+
+check-python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "Sojourn needs Python 3.11 or later, and '$(PYTHON) -V' says: $$($(PYTHON) -V 2>&1)"; \
+		echo 'Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12'; exit 1; } >&2
+
+$(RUN_ENV): pyproject.toml constraints.txt | check-python
+	@echo 'Installing Sojourn into $(VENV)'
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/python $(PIP) --constraint constraints.txt --editable .
+	@touch $@
+
+$(DEV_ENV): $(RUN_ENV)
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# Generated code refuses a runtime older than its generator, so this is the oldest one supported.
+$(STUBS_ENV): | check-python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) grpcio-tools==1.71.2 mypy-protobuf==3.6.0
+	@touch $@
+
+$(LIVE_ENV): | check-python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) torch==2.13.0 'transformers[serving]'
+	@touch $@
+
+$(PROTO_TOOLS):
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
+		buf=1.66.0 grpcurl=1.9.3
+	@touch $@
