@@ -93,7 +93,7 @@ class Link:
                 case "attached":
                     self._attached = self._remote.connection.reached = True
                     cursor = update.attached.last_seq if cursor is None else cursor
-                    await self._remote.adopt(update.attached)
+                    self._remote.creation = None
                     await self._remote.restore_waits(update.attached)
         self.cursor, self._unacked = cursor, unacked
         if unacked is None:
@@ -103,7 +103,9 @@ class Link:
     async def _attach(self) -> Call:
         remote = self._remote
         attach = build(pb.Attach, session_id=remote.id, after_seq=self.cursor)
-        if creation := remote.creation:
+        if remote.tools is not None:
+            await remote.establish()
+        elif creation := remote.creation:
             attach.MergeFrom(pb.Attach(agent=creation.agent, metadata=creation.metadata))
         remote.connection.check_open()
         self._attached = self._written = False

@@ -9,7 +9,7 @@ from typing import Any
 
 from sojourn import v1 as pb
 from sojourn._connection import Connection
-from sojourn._errors import AlreadyExistsError, NotFoundError, from_failure
+from sojourn._errors import AlreadyExistsError, NotFoundError, PermissionDeniedError, from_failure
 from sojourn._messages import build, new_id
 from sojourn._tools import Tool, definitions
 
@@ -26,22 +26,30 @@ class Remote:
     """Set until the session is known to exist."""
 
     async def establish(self) -> None:
-        if creation := self.creation:
+        if not (creation := self.creation):
+            return
+        try:
+            await self.connection.ask("CreateSession", creation)
+        except (AlreadyExistsError, PermissionDeniedError) as refusal:
+            # A token that may not create such a session may still use one that exists.
+            request = pb.GetSessionRequest(session_id=self.id)
             try:
-                response = await self.connection.ask("CreateSession", creation)
-            except AlreadyExistsError:
-                request = pb.GetSessionRequest(session_id=self.id)
-                response = await self.connection.ask("GetSession", request)
-            await self.adopt(response.session)
-
-    async def adopt(self, state: pb.Session) -> None:
-        """Takes up a session that may have been created earlier, with other client tools."""
-        creation = self.creation
-        if creation and self.tools is not None:
-            tools = creation.agent.client_tools
-            if tools != state.agent.client_tools:
-                await self._submit(command(set_client_tools=pb.SetClientToolsCommand(tools=tools)))
+                state = (await self.connection.ask("GetSession", request)).session
+            except NotFoundError:
+                raise refusal from None
+            await self._declare_tools(state.agent)
         self.creation = None
+
+    async def _declare_tools(self, pinned: pb.AgentSpec) -> None:
+        tools = definitions(self.tools)
+        if self.tools is None or tools == list(pinned.client_tools):
+            return
+        try:
+            await self._submit(command(set_client_tools=pb.SetClientToolsCommand(tools=tools)))
+        except PermissionDeniedError:
+            # It may also run the tools that another token declared.
+            if self.tools.keys() - {tool.name for tool in pinned.client_tools}:
+                raise
 
     async def ask(self, method: str, **fields: Any) -> Any:
         return await self.connection.ask(method, await self.request(method, **fields))

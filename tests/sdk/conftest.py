@@ -1,11 +1,13 @@
 import asyncio
+import concurrent.futures
 import contextlib
 import threading
 
 import pytest
 
 import sojourn
-from tests.sdk.support import Awaited
+from sojourn_server.testing import ScriptedModel, ScriptedServer
+from tests.sdk.support import Awaited, Relay
 
 
 @pytest.fixture(scope="session")
@@ -31,3 +33,44 @@ def connect(request, background_loop):
             return stack.enter_context(Awaited(client, background_loop))
 
         yield connect
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture
+def config():
+    """Test modules override it."""
+    return {}
+
+
+@pytest.fixture
+def server(model, config):
+    with ScriptedServer(model, config) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server, connect):
+    return connect(server.address)
+
+
+@pytest.fixture
+def session(client):
+    return client.session()
+
+
+@pytest.fixture
+def relay(server):
+    with contextlib.closing(Relay(server.address)) as relay:
+        yield relay
+
+
+@pytest.fixture
+def threads():
+    pool = concurrent.futures.ThreadPoolExecutor(16)
+    yield pool
+    pool.shutdown(wait=False)

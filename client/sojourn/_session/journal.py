@@ -91,8 +91,6 @@ class Journal(SessionBase):
                             return event.context_reset.summary
                         case "compaction_failed":
                             raise from_failure(event.compaction_failed.failure)
-                        case "command_noted" if event.seq == ack.seq:
-                            return ""
 
     async def read_blob(self, blob_id: str) -> bytes:
         """The bytes of an attachment or of a large result."""

@@ -1,0 +1,30 @@
+import re
+
+import sojourn
+from sojourn_server.testing import Call, ScriptedServer
+
+
+def answer(request):
+    if "Norway" in request.text:
+        return '{"name": "Oslo", "population": 700000}'
+    if "umbrella" in request.text and not request.results:
+        return Call("weather", {"city": "Bergen"})
+    return Call("refund") if "Refund" in request.text and not request.results else "Fine."
+
+
+def test_the_manuals_examples_run(pytestconfig, capsys):
+    def refund():
+        return "refunded"
+
+    config = {
+        "agents": {"default": {"tools": ["refund"]}},
+        "tools": {"refund": {"python": refund, "review": "always"}},
+    }
+    manual = (pytestconfig.rootpath / "docs/sdk.md").read_text()
+    first, *rest = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    with ScriptedServer(answer, config) as server, sojourn.Client(server.address) as client:
+        exec(first.replace("127.0.0.1:50051", server.address), {})
+        names = {"client": client, "session": client.session(), "__name__": "manual"}
+        exec("\n".join(rest), names)
+    assert (names["city"].name, names["reply"].status) == ("Oslo", "completed")
+    assert "refund {}" in capsys.readouterr().out
