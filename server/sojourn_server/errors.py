@@ -45,3 +45,11 @@ def invalid(field: str, problem: str) -> Fault:
 
 class StartupError(Exception):
     """The server cannot start. The message names the cause and needs no traceback."""
+
+
+class StoreInUse(StartupError):
+    """Another server holds the store. `address` is where it listens, if it has said."""
+
+    def __init__(self, message: str, address: str) -> None:
+        super().__init__(message)
+        self.address = address

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import signal
 import threading
@@ -12,7 +13,9 @@ from typing import Any, Self
 import uvloop
 
 from sojourn_server.config import Config, Source, load
+from sojourn_server.providers import Bindings
 from sojourn_server.rpc.listener import Listener
+from sojourn_server.runtime import courier
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.services import Services
 from sojourn_server.store import Store
@@ -27,6 +30,8 @@ class Server:
 
     address: str
     """HOST:PORT, once it has started. Listening on port 0 takes a free one."""
+    providers: Bindings
+    """The workflows' checks and evidence, once it has started."""
 
     def __init__(self, config: Config | Source | None = None, **overrides: Any) -> None:
         self.config = config if isinstance(config, Config) else load(config, **overrides)
@@ -41,13 +46,17 @@ class Server:
             services = Services(self.config, store)
             stack.push_async_callback(services.close)
             host = Host(services)
+            services.deliver = functools.partial(courier.deliver, host)
             listener = Listener(host, self.config)
             stack.push_async_callback(listener.stop)
             await services.start()
             stack.push_async_callback(host.drain)
             await host.scheduler.start()
             await listener.start()
+            if self.config.announce:
+                await store.announce(listener.address)
             stack.push_async_callback(listener.report_draining)
+            self.providers = services.bindings
             self.address, self._running = listener.address, stack.pop_all()
 
     async def stop(self) -> None:

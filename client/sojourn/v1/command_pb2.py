@@ -27,7 +27,7 @@ from sojourn.v1 import common_pb2 as sojourn_dot_v1_dot_common__pb2
 from sojourn.v1 import loop_pb2 as sojourn_dot_v1_dot_loop__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sojourn/v1/command.proto\x12\nsojourn.v1\x1a\x16sojourn/v1/agent.proto\x1a\x17sojourn/v1/common.proto\x1a\x15sojourn/v1/loop.proto\"\xa0\x08\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x04send\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.SendCommandH\x00\x12)\n\x05steer\x18\x03 \x01(\x0b\x32\x18.sojourn.v1.SteerCommandH\x00\x12+\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x19.sojourn.v1.CancelCommandH\x00\x12+\n\x06review\x18\x05 \x01(\x0b\x32\x19.sojourn.v1.ReviewCommandH\x00\x12\x32\n\nclaim_tool\x18\x06 \x01(\x0b\x32\x1c.sojourn.v1.ClaimToolCommandH\x00\x12\x34\n\x0btool_result\x18\x07 \x01(\x0b\x32\x1d.sojourn.v1.ToolResultCommandH\x00\x12)\n\x05reset\x18\x08 \x01(\x0b\x32\x18.sojourn.v1.ResetCommandH\x00\x12\x32\n\nstart_loop\x18\t \x01(\x0b\x32\x1c.sojourn.v1.StartLoopCommandH\x00\x12=\n\x10set_client_tools\x18\n \x01(\x0b\x32!.sojourn.v1.SetClientToolsCommandH\x00\x12\x32\n\nretry_tool\x18\x0b \x01(\x0b\x32\x1c.sojourn.v1.RetryToolCommandH\x00\x12)\n\x05pause\x18\x0c \x01(\x0b\x32\x18.sojourn.v1.PauseCommandH\x00\x12+\n\x06resume\x18\r \x01(\x0b\x32\x19.sojourn.v1.ResumeCommandH\x00\x12-\n\x07\x63ompact\x18\x0e \x01(\x0b\x32\x1a.sojourn.v1.CompactCommandH\x00\x12+\n\x06\x61nchor\x18\x0f \x01(\x0b\x32\x19.sojourn.v1.AnchorCommandH\x00\x12\x36\n\x0cupdate_agent\x18\x10 \x01(\x0b\x32\x1e.sojourn.v1.UpdateAgentCommandH\x00\x12+\n\x06signal\x18\x11 \x01(\x0b\x32\x19.sojourn.v1.SignalCommandH\x00\x12\x32\n\npause_loop\x18\x12 \x01(\x0b\x32\x1c.sojourn.v1.PauseLoopCommandH\x00\x12\x34\n\x0bresume_loop\x18\x13 \x01(\x0b\x32\x1d.sojourn.v1.ResumeLoopCommandH\x00\x12\x30\n\tstop_loop\x18\x14 \x01(\x0b\x32\x1b.sojourn.v1.StopLoopCommandH\x00\x12.\n\x08run_loop\x18\x15 \x01(\x0b\x32\x1a.sojourn.v1.RunLoopCommandH\x00\x12\x32\n\nretry_loop\x18\x16 \x01(\x0b\x32\x1c.sojourn.v1.RetryLoopCommandH\x00\x42\x06\n\x04kind\"{\n\x03\x41\x63k\x12\x12\n\ncommand_id\x18\x01 \x01(\t\x12\x0c\n\x04turn\x18\x02 \x01(\r\x12\x0b\n\x03seq\x18\x03 \x01(\x04\x12\x11\n\tduplicate\x18\x04 \x01(\x08\x12$\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x13.sojourn.v1.Failure\x12\x0c\n\x04loop\x18\x06 \x01(\r\"o\n\x0bSendCommand\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.TurnOptions\x12\x14\n\x0conly_if_idle\x18\x03 \x01(\x08\"R\n\x0cSteerCommand\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12\x0c\n\x04turn\x18\x02 \x01(\r\x12\x12\n\nafter_step\x18\x03 \x01(\x08\"2\n\rCancelCommand\x12\x0c\n\x04turn\x18\x01 \x01(\r\x12\x13\n\x0b\x63lear_queue\x18\x02 \x01(\x08\"\x83\x01\n\rReviewCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12&\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0e\x32\x14.sojourn.v1.Decision\x12\x0f\n\x07\x63omment\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x10\n\x08reviewer\x18\x05 \x01(\t\"#\n\x10\x43laimToolCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"t\n\x11ToolResultCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x10\n\x08is_error\x18\x03 \x01(\x08\x12+\n\x0b\x61ttachments\x18\x04 \x03(\x0b\x32\x16.sojourn.v1.Attachment\"0\n\x0cResetCommand\x12\r\n\x05label\x18\x01 \x01(\t\x12\x11\n\tsummarize\x18\x02 \x01(\x08\"6\n\x10StartLoopCommand\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.LoopSpec\">\n\x15SetClientToolsCommand\x12%\n\x05tools\x18\x01 \x03(\x0b\x32\x16.sojourn.v1.ClientTool\"#\n\x10RetryToolCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"\x0e\n\x0cPauseCommand\"\x0f\n\rResumeCommand\"\x10\n\x0e\x43ompactCommand\"\x1e\n\rAnchorCommand\x12\r\n\x05label\x18\x01 \x01(\t\":\n\x12UpdateAgentCommand\x12$\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\"@\n\rSignalCommand\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x14\n\x0cpayload_json\x18\x02 \x01(\t\x12\x0c\n\x04loop\x18\x03 \x01(\r\"2\n\x10PauseLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"3\n\x11ResumeLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"A\n\x0fStopLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\"0\n\x0eRunLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"2\n\x10RetryLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04*M\n\x08\x44\x65\x63ision\x12\x18\n\x14\x44\x45\x43ISION_UNSPECIFIED\x10\x00\x12\x14\n\x10\x44\x45\x43ISION_APPROVE\x10\x01\x12\x11\n\rDECISION_DENY\x10\x02\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sojourn/v1/command.proto\x12\nsojourn.v1\x1a\x16sojourn/v1/agent.proto\x1a\x17sojourn/v1/common.proto\x1a\x15sojourn/v1/loop.proto\"\xa8\t\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x04send\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.SendCommandH\x00\x12)\n\x05steer\x18\x03 \x01(\x0b\x32\x18.sojourn.v1.SteerCommandH\x00\x12+\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x19.sojourn.v1.CancelCommandH\x00\x12+\n\x06review\x18\x05 \x01(\x0b\x32\x19.sojourn.v1.ReviewCommandH\x00\x12\x32\n\nclaim_tool\x18\x06 \x01(\x0b\x32\x1c.sojourn.v1.ClaimToolCommandH\x00\x12\x34\n\x0btool_result\x18\x07 \x01(\x0b\x32\x1d.sojourn.v1.ToolResultCommandH\x00\x12)\n\x05reset\x18\x08 \x01(\x0b\x32\x18.sojourn.v1.ResetCommandH\x00\x12\x32\n\nstart_loop\x18\t \x01(\x0b\x32\x1c.sojourn.v1.StartLoopCommandH\x00\x12=\n\x10set_client_tools\x18\n \x01(\x0b\x32!.sojourn.v1.SetClientToolsCommandH\x00\x12\x32\n\nretry_tool\x18\x0b \x01(\x0b\x32\x1c.sojourn.v1.RetryToolCommandH\x00\x12)\n\x05pause\x18\x0c \x01(\x0b\x32\x18.sojourn.v1.PauseCommandH\x00\x12+\n\x06resume\x18\r \x01(\x0b\x32\x19.sojourn.v1.ResumeCommandH\x00\x12-\n\x07\x63ompact\x18\x0e \x01(\x0b\x32\x1a.sojourn.v1.CompactCommandH\x00\x12+\n\x06\x61nchor\x18\x0f \x01(\x0b\x32\x19.sojourn.v1.AnchorCommandH\x00\x12\x36\n\x0cupdate_agent\x18\x10 \x01(\x0b\x32\x1e.sojourn.v1.UpdateAgentCommandH\x00\x12+\n\x06signal\x18\x11 \x01(\x0b\x32\x19.sojourn.v1.SignalCommandH\x00\x12\x32\n\npause_loop\x18\x12 \x01(\x0b\x32\x1c.sojourn.v1.PauseLoopCommandH\x00\x12\x34\n\x0bresume_loop\x18\x13 \x01(\x0b\x32\x1d.sojourn.v1.ResumeLoopCommandH\x00\x12\x30\n\tstop_loop\x18\x14 \x01(\x0b\x32\x1b.sojourn.v1.StopLoopCommandH\x00\x12.\n\x08run_loop\x18\x15 \x01(\x0b\x32\x1a.sojourn.v1.RunLoopCommandH\x00\x12\x32\n\nretry_loop\x18\x16 \x01(\x0b\x32\x1c.sojourn.v1.RetryLoopCommandH\x00\x12@\n\x11steer_participant\x18\x17 \x01(\x0b\x32#.sojourn.v1.SteerParticipantCommandH\x00\x12\x44\n\x13replace_participant\x18\x18 \x01(\x0b\x32%.sojourn.v1.ReplaceParticipantCommandH\x00\x42\x06\n\x04kind\"{\n\x03\x41\x63k\x12\x12\n\ncommand_id\x18\x01 \x01(\t\x12\x0c\n\x04turn\x18\x02 \x01(\r\x12\x0b\n\x03seq\x18\x03 \x01(\x04\x12\x11\n\tduplicate\x18\x04 \x01(\x08\x12$\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x13.sojourn.v1.Failure\x12\x0c\n\x04loop\x18\x06 \x01(\r\"o\n\x0bSendCommand\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.TurnOptions\x12\x14\n\x0conly_if_idle\x18\x03 \x01(\x08\"R\n\x0cSteerCommand\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12\x0c\n\x04turn\x18\x02 \x01(\r\x12\x12\n\nafter_step\x18\x03 \x01(\x08\"2\n\rCancelCommand\x12\x0c\n\x04turn\x18\x01 \x01(\r\x12\x13\n\x0b\x63lear_queue\x18\x02 \x01(\x08\"\x83\x01\n\rReviewCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12&\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0e\x32\x14.sojourn.v1.Decision\x12\x0f\n\x07\x63omment\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x10\n\x08reviewer\x18\x05 \x01(\t\"#\n\x10\x43laimToolCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"t\n\x11ToolResultCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x10\n\x08is_error\x18\x03 \x01(\x08\x12+\n\x0b\x61ttachments\x18\x04 \x03(\x0b\x32\x16.sojourn.v1.Attachment\"0\n\x0cResetCommand\x12\r\n\x05label\x18\x01 \x01(\t\x12\x11\n\tsummarize\x18\x02 \x01(\x08\"6\n\x10StartLoopCommand\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.LoopSpec\">\n\x15SetClientToolsCommand\x12%\n\x05tools\x18\x01 \x03(\x0b\x32\x16.sojourn.v1.ClientTool\"#\n\x10RetryToolCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"\x0e\n\x0cPauseCommand\"\x0f\n\rResumeCommand\"\x10\n\x0e\x43ompactCommand\"\x1e\n\rAnchorCommand\x12\r\n\x05label\x18\x01 \x01(\t\":\n\x12UpdateAgentCommand\x12$\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\"@\n\rSignalCommand\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x14\n\x0cpayload_json\x18\x02 \x01(\t\x12\x0c\n\x04loop\x18\x03 \x01(\r\"2\n\x10PauseLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"3\n\x11ResumeLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"A\n\x0fStopLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\"0\n\x0eRunLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"2\n\x10RetryLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"5\n\x17SteerParticipantCommand\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\")\n\x19ReplaceParticipantCommand\x12\x0c\n\x04step\x18\x01 \x01(\t*M\n\x08\x44\x65\x63ision\x12\x18\n\x14\x44\x45\x43ISION_UNSPECIFIED\x10\x00\x12\x14\n\x10\x44\x45\x43ISION_APPROVE\x10\x01\x12\x11\n\rDECISION_DENY\x10\x02\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,52 +35,56 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sojourn.v1.command_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
-  _globals['_DECISION']._serialized_start=2524
-  _globals['_DECISION']._serialized_end=2601
+  _globals['_DECISION']._serialized_start=2758
+  _globals['_DECISION']._serialized_end=2835
   _globals['_COMMAND']._serialized_start=113
-  _globals['_COMMAND']._serialized_end=1169
-  _globals['_ACK']._serialized_start=1171
-  _globals['_ACK']._serialized_end=1294
-  _globals['_SENDCOMMAND']._serialized_start=1296
-  _globals['_SENDCOMMAND']._serialized_end=1407
-  _globals['_STEERCOMMAND']._serialized_start=1409
-  _globals['_STEERCOMMAND']._serialized_end=1491
-  _globals['_CANCELCOMMAND']._serialized_start=1493
-  _globals['_CANCELCOMMAND']._serialized_end=1543
-  _globals['_REVIEWCOMMAND']._serialized_start=1546
-  _globals['_REVIEWCOMMAND']._serialized_end=1677
-  _globals['_CLAIMTOOLCOMMAND']._serialized_start=1679
-  _globals['_CLAIMTOOLCOMMAND']._serialized_end=1714
-  _globals['_TOOLRESULTCOMMAND']._serialized_start=1716
-  _globals['_TOOLRESULTCOMMAND']._serialized_end=1832
-  _globals['_RESETCOMMAND']._serialized_start=1834
-  _globals['_RESETCOMMAND']._serialized_end=1882
-  _globals['_STARTLOOPCOMMAND']._serialized_start=1884
-  _globals['_STARTLOOPCOMMAND']._serialized_end=1938
-  _globals['_SETCLIENTTOOLSCOMMAND']._serialized_start=1940
-  _globals['_SETCLIENTTOOLSCOMMAND']._serialized_end=2002
-  _globals['_RETRYTOOLCOMMAND']._serialized_start=2004
-  _globals['_RETRYTOOLCOMMAND']._serialized_end=2039
-  _globals['_PAUSECOMMAND']._serialized_start=2041
-  _globals['_PAUSECOMMAND']._serialized_end=2055
-  _globals['_RESUMECOMMAND']._serialized_start=2057
-  _globals['_RESUMECOMMAND']._serialized_end=2072
-  _globals['_COMPACTCOMMAND']._serialized_start=2074
-  _globals['_COMPACTCOMMAND']._serialized_end=2090
-  _globals['_ANCHORCOMMAND']._serialized_start=2092
-  _globals['_ANCHORCOMMAND']._serialized_end=2122
-  _globals['_UPDATEAGENTCOMMAND']._serialized_start=2124
-  _globals['_UPDATEAGENTCOMMAND']._serialized_end=2182
-  _globals['_SIGNALCOMMAND']._serialized_start=2184
-  _globals['_SIGNALCOMMAND']._serialized_end=2248
-  _globals['_PAUSELOOPCOMMAND']._serialized_start=2250
-  _globals['_PAUSELOOPCOMMAND']._serialized_end=2300
-  _globals['_RESUMELOOPCOMMAND']._serialized_start=2302
-  _globals['_RESUMELOOPCOMMAND']._serialized_end=2353
-  _globals['_STOPLOOPCOMMAND']._serialized_start=2355
-  _globals['_STOPLOOPCOMMAND']._serialized_end=2420
-  _globals['_RUNLOOPCOMMAND']._serialized_start=2422
-  _globals['_RUNLOOPCOMMAND']._serialized_end=2470
-  _globals['_RETRYLOOPCOMMAND']._serialized_start=2472
-  _globals['_RETRYLOOPCOMMAND']._serialized_end=2522
+  _globals['_COMMAND']._serialized_end=1305
+  _globals['_ACK']._serialized_start=1307
+  _globals['_ACK']._serialized_end=1430
+  _globals['_SENDCOMMAND']._serialized_start=1432
+  _globals['_SENDCOMMAND']._serialized_end=1543
+  _globals['_STEERCOMMAND']._serialized_start=1545
+  _globals['_STEERCOMMAND']._serialized_end=1627
+  _globals['_CANCELCOMMAND']._serialized_start=1629
+  _globals['_CANCELCOMMAND']._serialized_end=1679
+  _globals['_REVIEWCOMMAND']._serialized_start=1682
+  _globals['_REVIEWCOMMAND']._serialized_end=1813
+  _globals['_CLAIMTOOLCOMMAND']._serialized_start=1815
+  _globals['_CLAIMTOOLCOMMAND']._serialized_end=1850
+  _globals['_TOOLRESULTCOMMAND']._serialized_start=1852
+  _globals['_TOOLRESULTCOMMAND']._serialized_end=1968
+  _globals['_RESETCOMMAND']._serialized_start=1970
+  _globals['_RESETCOMMAND']._serialized_end=2018
+  _globals['_STARTLOOPCOMMAND']._serialized_start=2020
+  _globals['_STARTLOOPCOMMAND']._serialized_end=2074
+  _globals['_SETCLIENTTOOLSCOMMAND']._serialized_start=2076
+  _globals['_SETCLIENTTOOLSCOMMAND']._serialized_end=2138
+  _globals['_RETRYTOOLCOMMAND']._serialized_start=2140
+  _globals['_RETRYTOOLCOMMAND']._serialized_end=2175
+  _globals['_PAUSECOMMAND']._serialized_start=2177
+  _globals['_PAUSECOMMAND']._serialized_end=2191
+  _globals['_RESUMECOMMAND']._serialized_start=2193
+  _globals['_RESUMECOMMAND']._serialized_end=2208
+  _globals['_COMPACTCOMMAND']._serialized_start=2210
+  _globals['_COMPACTCOMMAND']._serialized_end=2226
+  _globals['_ANCHORCOMMAND']._serialized_start=2228
+  _globals['_ANCHORCOMMAND']._serialized_end=2258
+  _globals['_UPDATEAGENTCOMMAND']._serialized_start=2260
+  _globals['_UPDATEAGENTCOMMAND']._serialized_end=2318
+  _globals['_SIGNALCOMMAND']._serialized_start=2320
+  _globals['_SIGNALCOMMAND']._serialized_end=2384
+  _globals['_PAUSELOOPCOMMAND']._serialized_start=2386
+  _globals['_PAUSELOOPCOMMAND']._serialized_end=2436
+  _globals['_RESUMELOOPCOMMAND']._serialized_start=2438
+  _globals['_RESUMELOOPCOMMAND']._serialized_end=2489
+  _globals['_STOPLOOPCOMMAND']._serialized_start=2491
+  _globals['_STOPLOOPCOMMAND']._serialized_end=2556
+  _globals['_RUNLOOPCOMMAND']._serialized_start=2558
+  _globals['_RUNLOOPCOMMAND']._serialized_end=2606
+  _globals['_RETRYLOOPCOMMAND']._serialized_start=2608
+  _globals['_RETRYLOOPCOMMAND']._serialized_end=2658
+  _globals['_STEERPARTICIPANTCOMMAND']._serialized_start=2660
+  _globals['_STEERPARTICIPANTCOMMAND']._serialized_end=2713
+  _globals['_REPLACEPARTICIPANTCOMMAND']._serialized_start=2715
+  _globals['_REPLACEPARTICIPANTCOMMAND']._serialized_end=2756
 # @@protoc_insertion_point(module_scope)

@@ -74,6 +74,8 @@ class Command(google.protobuf.message.Message):
     STOP_LOOP_FIELD_NUMBER: builtins.int
     RUN_LOOP_FIELD_NUMBER: builtins.int
     RETRY_LOOP_FIELD_NUMBER: builtins.int
+    STEER_PARTICIPANT_FIELD_NUMBER: builtins.int
+    REPLACE_PARTICIPANT_FIELD_NUMBER: builtins.int
     id: builtins.str
     """An idempotency key, good for the session's life. A repeat gets the first Ack again and
     changes nothing; the same id with other content is refused. Refusals are not remembered,
@@ -163,6 +165,14 @@ class Command(google.protobuf.message.Message):
     def retry_loop(self) -> global___RetryLoopCommand:
         """Take up an interrupted loop."""
 
+    @property
+    def steer_participant(self) -> global___SteerParticipantCommand:
+        """Give a workflow step's participant a message."""
+
+    @property
+    def replace_participant(self) -> global___ReplaceParticipantCommand:
+        """Give a workflow step to a fresh participant."""
+
     def __init__(
         self,
         *,
@@ -188,10 +198,12 @@ class Command(google.protobuf.message.Message):
         stop_loop: global___StopLoopCommand | None = ...,
         run_loop: global___RunLoopCommand | None = ...,
         retry_loop: global___RetryLoopCommand | None = ...,
+        steer_participant: global___SteerParticipantCommand | None = ...,
+        replace_participant: global___ReplaceParticipantCommand | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop"] | None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant"] | None: ...
 
 global___Command = Command
 
@@ -212,7 +224,7 @@ class Ack(google.protobuf.message.Message):
     turn: builtins.int
     """The turn that it started, queued or acted on, or 0."""
     seq: builtins.int
-    """The first event that it wrote, or 0."""
+    """The first event that it wrote, or 0. An answer to a child's wait is written in the child."""
     duplicate: builtins.bool
     """Whether this id had been accepted before."""
     loop: builtins.int
@@ -712,3 +724,47 @@ class RetryLoopCommand(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["loop", b"loop", "revision", b"revision"]) -> None: ...
 
 global___RetryLoopCommand = RetryLoopCommand
+
+@typing.final
+class SteerParticipantCommand(google.protobuf.message.Message):
+    """Steers the participant of a step that is under way. If it has answered, that answer is set
+    aside, and this message begins another attempt, which does not count against the limit.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step's name."""
+    text: builtins.str
+    """The message."""
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["step", b"step", "text", b"text"]) -> None: ...
+
+global___SteerParticipantCommand = SteerParticipantCommand
+
+@typing.final
+class ReplaceParticipantCommand(google.protobuf.message.Message):
+    """Cancels the participant of a step that is under way, sets aside any answer and verdicts, and
+    begins another attempt in a new child session. It does not count against the limit.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step's name."""
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["step", b"step"]) -> None: ...
+
+global___ReplaceParticipantCommand = ReplaceParticipantCommand

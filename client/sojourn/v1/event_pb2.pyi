@@ -12,11 +12,13 @@ import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import sojourn.v1.agent_pb2
 import sojourn.v1.common_pb2
+import sojourn.v1.delegation_pb2
 import sojourn.v1.loop_pb2
 import sojourn.v1.session_pb2
 import sojourn.v1.tool_pb2
 import sojourn.v1.turn_pb2
 import sojourn.v1.wait_pb2
+import sojourn.v1.workflow_pb2
 import sys
 import typing
 
@@ -142,6 +144,22 @@ class Event(google.protobuf.message.Message):
     LOOP_STOP_REQUESTED_FIELD_NUMBER: builtins.int
     LOOP_PLAN_STARTED_FIELD_NUMBER: builtins.int
     GUARD_STARTED_FIELD_NUMBER: builtins.int
+    HANDED_OFF_FIELD_NUMBER: builtins.int
+    ORDER_GIVEN_FIELD_NUMBER: builtins.int
+    ORDER_DELIVERED_FIELD_NUMBER: builtins.int
+    ORDER_TAKEN_FIELD_NUMBER: builtins.int
+    REPORT_MADE_FIELD_NUMBER: builtins.int
+    REPORT_DELIVERED_FIELD_NUMBER: builtins.int
+    CHILD_REPORTED_FIELD_NUMBER: builtins.int
+    WAIT_UPDATED_FIELD_NUMBER: builtins.int
+    WORKFLOW_OPENED_FIELD_NUMBER: builtins.int
+    ATTEMPT_ENTERED_FIELD_NUMBER: builtins.int
+    ATTEMPT_OPENED_FIELD_NUMBER: builtins.int
+    ANSWER_GIVEN_FIELD_NUMBER: builtins.int
+    CHECK_STARTED_FIELD_NUMBER: builtins.int
+    CHECK_DECIDED_FIELD_NUMBER: builtins.int
+    ATTEMPT_CLOSED_FIELD_NUMBER: builtins.int
+    STEP_FINISHED_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -318,6 +336,70 @@ class Event(google.protobuf.message.Message):
     def guard_started(self) -> global___GuardStarted:
         """Guards are about to judge a message or a call."""
 
+    @property
+    def handed_off(self) -> global___HandedOff:
+        """The agent passed the session to another."""
+
+    @property
+    def order_given(self) -> global___OrderGiven:
+        """A child is about to be given an order."""
+
+    @property
+    def order_delivered(self) -> global___OrderDelivered:
+        """An order is in the child's journal, or can never be."""
+
+    @property
+    def order_taken(self) -> global___OrderTaken:
+        """This child took an order of its parent."""
+
+    @property
+    def report_made(self) -> global___ReportMade:
+        """This child is about to report to its parent."""
+
+    @property
+    def report_delivered(self) -> global___ReportDelivered:
+        """The report is in the parent's journal."""
+
+    @property
+    def child_reported(self) -> global___ChildReported:
+        """A child reported."""
+
+    @property
+    def wait_updated(self) -> global___WaitUpdated:
+        """A child's wait changed: a client claimed it."""
+
+    @property
+    def workflow_opened(self) -> global___WorkflowOpened:
+        """The turn that has just been queued runs a workflow."""
+
+    @property
+    def attempt_entered(self) -> global___AttemptEntered:
+        """A step's evidence is about to be acquired, and its checks asked to take it on."""
+
+    @property
+    def attempt_opened(self) -> global___AttemptOpened:
+        """A participant is assigned a step."""
+
+    @property
+    def answer_given(self) -> global___AnswerGiven:
+        """A participant answered."""
+
+    @property
+    def check_started(self) -> global___CheckStarted:
+        """A check is about to judge an answer."""
+
+    @property
+    def check_decided(self) -> global___CheckDecided:
+        """A check judged an answer."""
+
+    @property
+    def attempt_closed(self) -> global___AttemptClosed:
+        """An attempt ended with no answer accepted."""
+
+    @property
+    def step_finished(self) -> global___StepFinished:
+        """A step completed or failed."""
+
     def __init__(
         self,
         *,
@@ -368,10 +450,26 @@ class Event(google.protobuf.message.Message):
         loop_stop_requested: global___LoopStopRequested | None = ...,
         loop_plan_started: global___LoopPlanStarted | None = ...,
         guard_started: global___GuardStarted | None = ...,
+        handed_off: global___HandedOff | None = ...,
+        order_given: global___OrderGiven | None = ...,
+        order_delivered: global___OrderDelivered | None = ...,
+        order_taken: global___OrderTaken | None = ...,
+        report_made: global___ReportMade | None = ...,
+        report_delivered: global___ReportDelivered | None = ...,
+        child_reported: global___ChildReported | None = ...,
+        wait_updated: global___WaitUpdated | None = ...,
+        workflow_opened: global___WorkflowOpened | None = ...,
+        attempt_entered: global___AttemptEntered | None = ...,
+        attempt_opened: global___AttemptOpened | None = ...,
+        answer_given: global___AnswerGiven | None = ...,
+        check_started: global___CheckStarted | None = ...,
+        check_decided: global___CheckDecided | None = ...,
+        attempt_closed: global___AttemptClosed | None = ...,
+        step_finished: global___StepFinished | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "reply_held", b"reply_held", "reply_started", b"reply_started", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "work_suspended", b"work_suspended"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "reply_held", b"reply_held", "reply_started", b"reply_started", "seq", b"seq", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished"] | None: ...
 
 global___Event = Event
 
@@ -399,6 +497,7 @@ class SessionCreated(google.protobuf.message.Message):
 
     AGENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    PARENT_FIELD_NUMBER: builtins.int
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The pinned spec."""
@@ -407,14 +506,19 @@ class SessionCreated(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The caller's own labels."""
 
+    @property
+    def parent(self) -> sojourn.v1.delegation_pb2.Parent:
+        """Set where it is a child."""
+
     def __init__(
         self,
         *,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        parent: sojourn.v1.delegation_pb2.Parent | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "parent", b"parent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "parent", b"parent"]) -> None: ...
 
 global___SessionCreated = SessionCreated
 
@@ -596,6 +700,9 @@ class ToolStarted(google.protobuf.message.Message):
 
     CALL_FIELD_NUMBER: builtins.int
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    CHILD_SESSION_ID_FIELD_NUMBER: builtins.int
+    child_session_id: builtins.str
+    """Where it is a subagent's: the session that runs it."""
     @property
     def call(self) -> sojourn.v1.tool_pb2.ToolCall:
         """The call, with the arguments that run."""
@@ -609,9 +716,10 @@ class ToolStarted(google.protobuf.message.Message):
         *,
         call: sojourn.v1.tool_pb2.ToolCall | None = ...,
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        child_session_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call", "expire_time", b"expire_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "expire_time", b"expire_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "child_session_id", b"child_session_id", "expire_time", b"expire_time"]) -> None: ...
 
 global___ToolStarted = ToolStarted
 
@@ -1357,6 +1465,400 @@ class LoopStopRequested(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["loop", b"loop", "plan", b"plan"]) -> None: ...
 
 global___LoopStopRequested = LoopStopRequested
+
+@typing.final
+class HandedOff(google.protobuf.message.Message):
+    """The agent passed the session to another."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: builtins.int
+    FROM_AGENT_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    from_agent: builtins.str
+    """The agent that had it."""
+    reason: builtins.str
+    """Why, in the model's words."""
+    @property
+    def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
+        """The spec from now on."""
+
+    def __init__(
+        self,
+        *,
+        agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
+        from_agent: builtins.str = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "from_agent", b"from_agent", "reason", b"reason"]) -> None: ...
+
+global___HandedOff = HandedOff
+
+@typing.final
+class OrderGiven(google.protobuf.message.Message):
+    """A child is about to be given an order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ORDER_FIELD_NUMBER: builtins.int
+    @property
+    def order(self) -> sojourn.v1.delegation_pb2.Order:
+        """The order."""
+
+    def __init__(
+        self,
+        *,
+        order: sojourn.v1.delegation_pb2.Order | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["order", b"order"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["order", b"order"]) -> None: ...
+
+global___OrderGiven = OrderGiven
+
+@typing.final
+class OrderDelivered(google.protobuf.message.Message):
+    """An order is in the child's journal, or can never be."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHILD_SESSION_ID_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    child_session_id: builtins.str
+    """The child."""
+    @property
+    def failure(self) -> sojourn.v1.common_pb2.Failure:
+        """Why it can never be."""
+
+    def __init__(
+        self,
+        *,
+        child_session_id: builtins.str = ...,
+        failure: sojourn.v1.common_pb2.Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "failure", b"failure"]) -> None: ...
+
+global___OrderDelivered = OrderDelivered
+
+@typing.final
+class OrderTaken(google.protobuf.message.Message):
+    """This child took an order of its parent. Its events follow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    ASSIGNMENT_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """The order's number."""
+    assignment: builtins.bool
+    """Whether it is a new assignment."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        assignment: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "number", b"number"]) -> None: ...
+
+global___OrderTaken = OrderTaken
+
+@typing.final
+class ReportMade(google.protobuf.message.Message):
+    """This child is about to report to its parent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPORT_FIELD_NUMBER: builtins.int
+    @property
+    def report(self) -> sojourn.v1.delegation_pb2.Report:
+        """The report."""
+
+    def __init__(
+        self,
+        *,
+        report: sojourn.v1.delegation_pb2.Report | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["report", b"report"]) -> None: ...
+
+global___ReportMade = ReportMade
+
+@typing.final
+class ReportDelivered(google.protobuf.message.Message):
+    """The report is in the parent's journal."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReportDelivered = ReportDelivered
+
+@typing.final
+class ChildReported(google.protobuf.message.Message):
+    """A child reported. Its waits, and what follows from its result, are events of their own."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPORT_FIELD_NUMBER: builtins.int
+    DONE_FIELD_NUMBER: builtins.int
+    done: builtins.bool
+    """Whether the child has done all that it was ordered to."""
+    @property
+    def report(self) -> sojourn.v1.delegation_pb2.Report:
+        """The report, without its waits and its result."""
+
+    def __init__(
+        self,
+        *,
+        report: sojourn.v1.delegation_pb2.Report | None = ...,
+        done: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["done", b"done", "report", b"report"]) -> None: ...
+
+global___ChildReported = ChildReported
+
+@typing.final
+class WaitUpdated(google.protobuf.message.Message):
+    """A child's wait changed: a client claimed it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAIT_FIELD_NUMBER: builtins.int
+    @property
+    def wait(self) -> sojourn.v1.wait_pb2.Wait:
+        """The wait from now on."""
+
+    def __init__(
+        self,
+        *,
+        wait: sojourn.v1.wait_pb2.Wait | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["wait", b"wait"]) -> None: ...
+
+global___WaitUpdated = WaitUpdated
+
+@typing.final
+class WorkflowOpened(google.protobuf.message.Message):
+    """The turn that has just been queued runs a workflow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEFINITION_FIELD_NUMBER: builtins.int
+    INPUT_JSON_FIELD_NUMBER: builtins.int
+    PINS_FIELD_NUMBER: builtins.int
+    input_json: builtins.str
+    """Its input."""
+    @property
+    def definition(self) -> sojourn.v1.workflow_pb2.WorkflowDefinition:
+        """The pinned definition."""
+
+    @property
+    def pins(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.workflow_pb2.Pin]:
+        """The providers' pins."""
+
+    def __init__(
+        self,
+        *,
+        definition: sojourn.v1.workflow_pb2.WorkflowDefinition | None = ...,
+        input_json: builtins.str = ...,
+        pins: collections.abc.Iterable[sojourn.v1.workflow_pb2.Pin] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["definition", b"definition"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["definition", b"definition", "input_json", b"input_json", "pins", b"pins"]) -> None: ...
+
+global___WorkflowOpened = WorkflowOpened
+
+@typing.final
+class AttemptEntered(google.protobuf.message.Message):
+    """A step's evidence is about to be acquired, and its checks asked to take it on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step."""
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["step", b"step"]) -> None: ...
+
+global___AttemptEntered = AttemptEntered
+
+@typing.final
+class AttemptOpened(google.protobuf.message.Message):
+    """A participant is assigned a step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    INPUTS_JSON_FIELD_NUMBER: builtins.int
+    REQUIREMENTS_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step."""
+    inputs_json: builtins.str
+    """The bound inputs, as an object."""
+    @property
+    def attempt(self) -> sojourn.v1.workflow_pb2.Attempt:
+        """The attempt's number, its participant and its citations."""
+
+    @property
+    def requirements(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Every provider that must be there for an answer to be accepted."""
+
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+        attempt: sojourn.v1.workflow_pb2.Attempt | None = ...,
+        inputs_json: builtins.str = ...,
+        requirements: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "inputs_json", b"inputs_json", "requirements", b"requirements", "step", b"step"]) -> None: ...
+
+global___AttemptOpened = AttemptOpened
+
+@typing.final
+class AnswerGiven(google.protobuf.message.Message):
+    """A participant answered."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    ANSWER_JSON_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step."""
+    answer_json: builtins.str
+    """The answer. Text is a JSON string."""
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+        answer_json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_json", b"answer_json", "step", b"step"]) -> None: ...
+
+global___AnswerGiven = AnswerGiven
+
+@typing.final
+class CheckStarted(google.protobuf.message.Message):
+    """A check is about to judge an answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    CHECK_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step."""
+    check: builtins.str
+    """The provider's name."""
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+        check: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["check", b"check", "step", b"step"]) -> None: ...
+
+global___CheckStarted = CheckStarted
+
+@typing.final
+class CheckDecided(google.protobuf.message.Message):
+    """A check judged an answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step."""
+    attempt: builtins.int
+    """The attempt that gave the answer."""
+    @property
+    def verdict(self) -> sojourn.v1.workflow_pb2.CheckVerdict:
+        """The verdict."""
+
+    @property
+    def usage(self) -> sojourn.v1.common_pb2.Usage:
+        """What judging cost."""
+
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+        attempt: builtins.int = ...,
+        verdict: sojourn.v1.workflow_pb2.CheckVerdict | None = ...,
+        usage: sojourn.v1.common_pb2.Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "step", b"step", "usage", b"usage", "verdict", b"verdict"]) -> None: ...
+
+global___CheckDecided = CheckDecided
+
+@typing.final
+class AttemptClosed(google.protobuf.message.Message):
+    """An attempt ended with no answer accepted."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    FEEDBACK_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    REPLACED_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step."""
+    feedback: builtins.str
+    """What the participant is told with the next attempt."""
+    failed: builtins.bool
+    """Whether it counts against the limit. One that a command set aside does not."""
+    replaced: builtins.bool
+    """Whether the next attempt is for a new child session."""
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+        feedback: builtins.str = ...,
+        failed: builtins.bool = ...,
+        replaced: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failed", b"failed", "feedback", b"feedback", "replaced", b"replaced", "step", b"step"]) -> None: ...
+
+global___AttemptClosed = AttemptClosed
+
+@typing.final
+class StepFinished(google.protobuf.message.Message):
+    """A step completed or failed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step."""
+    @property
+    def failure(self) -> sojourn.v1.common_pb2.Failure:
+        """Why it failed. Unset means that its answer was accepted."""
+
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+        failure: sojourn.v1.common_pb2.Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "step", b"step"]) -> None: ...
+
+global___StepFinished = StepFinished
 
 @typing.final
 class Delta(google.protobuf.message.Message):

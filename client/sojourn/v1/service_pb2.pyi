@@ -17,6 +17,7 @@ import sojourn.v1.loop_pb2
 import sojourn.v1.session_pb2
 import sojourn.v1.tool_pb2
 import sojourn.v1.turn_pb2
+import sojourn.v1.workflow_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -481,6 +482,8 @@ class ListSessionsRequest(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     WITH_LOOPS_FIELD_NUMBER: builtins.int
+    WORKFLOWS_FIELD_NUMBER: builtins.int
+    PARENT_SESSION_ID_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """The most sessions to return. 0 means the server's default."""
     page_token: builtins.str
@@ -489,6 +492,10 @@ class ListSessionsRequest(google.protobuf.message.Message):
     """Only sessions with this status, where set."""
     with_loops: builtins.bool
     """Only sessions that have a live loop."""
+    workflows: builtins.bool
+    """Only workflow instances."""
+    parent_session_id: builtins.str
+    """Only the children of this session, where set."""
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Only sessions that have all of these labels."""
@@ -501,8 +508,10 @@ class ListSessionsRequest(google.protobuf.message.Message):
         status: sojourn.v1.session_pb2.SessionStatus.ValueType = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         with_loops: builtins.bool = ...,
+        workflows: builtins.bool = ...,
+        parent_session_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "page_size", b"page_size", "page_token", b"page_token", "status", b"status", "with_loops", b"with_loops"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id", "status", b"status", "with_loops", b"with_loops", "workflows", b"workflows"]) -> None: ...
 
 global___ListSessionsRequest = ListSessionsRequest
 
@@ -1383,3 +1392,111 @@ class DeliverDueResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["delivered", b"delivered", "next_due_time", b"next_due_time"]) -> None: ...
 
 global___DeliverDueResponse = DeliverDueResponse
+
+@typing.final
+class StartWorkflowRequest(google.protobuf.message.Message):
+    """Request of StartWorkflow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class MetadataEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    INPUT_JSON_FIELD_NUMBER: builtins.int
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The definition's name in the server's config."""
+    input_json: builtins.str
+    """Any JSON value, at most 256 KiB."""
+    session_id: builtins.str
+    """Empty takes a new id."""
+    @property
+    def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Labels for its session and its participants'."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        input_json: builtins.str = ...,
+        session_id: builtins.str = ...,
+        metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["input_json", b"input_json", "metadata", b"metadata", "name", b"name", "session_id", b"session_id"]) -> None: ...
+
+global___StartWorkflowRequest = StartWorkflowRequest
+
+@typing.final
+class StartWorkflowResponse(google.protobuf.message.Message):
+    """Response of StartWorkflow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKFLOW_FIELD_NUMBER: builtins.int
+    @property
+    def workflow(self) -> sojourn.v1.workflow_pb2.Workflow:
+        """The instance."""
+
+    def __init__(
+        self,
+        *,
+        workflow: sojourn.v1.workflow_pb2.Workflow | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["workflow", b"workflow"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["workflow", b"workflow"]) -> None: ...
+
+global___StartWorkflowResponse = StartWorkflowResponse
+
+@typing.final
+class GetWorkflowRequest(google.protobuf.message.Message):
+    """Request of GetWorkflow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """The instance's id."""
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["session_id", b"session_id"]) -> None: ...
+
+global___GetWorkflowRequest = GetWorkflowRequest
+
+@typing.final
+class GetWorkflowResponse(google.protobuf.message.Message):
+    """Response of GetWorkflow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKFLOW_FIELD_NUMBER: builtins.int
+    @property
+    def workflow(self) -> sojourn.v1.workflow_pb2.Workflow:
+        """The instance."""
+
+    def __init__(
+        self,
+        *,
+        workflow: sojourn.v1.workflow_pb2.Workflow | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["workflow", b"workflow"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["workflow", b"workflow"]) -> None: ...
+
+global___GetWorkflowResponse = GetWorkflowResponse

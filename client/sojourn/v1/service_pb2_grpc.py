@@ -151,6 +151,16 @@ class SessionServiceStub(object):
                 request_serializer=sojourn_dot_v1_dot_service__pb2.DeliverDueRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_service__pb2.DeliverDueResponse.FromString,
                 _registered_method=True)
+        self.StartWorkflow = channel.unary_unary(
+                '/sojourn.v1.SessionService/StartWorkflow',
+                request_serializer=sojourn_dot_v1_dot_service__pb2.StartWorkflowRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_service__pb2.StartWorkflowResponse.FromString,
+                _registered_method=True)
+        self.GetWorkflow = channel.unary_unary(
+                '/sojourn.v1.SessionService/GetWorkflow',
+                request_serializer=sojourn_dot_v1_dot_service__pb2.GetWorkflowRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_service__pb2.GetWorkflowResponse.FromString,
+                _registered_method=True)
 
 
 class SessionServiceServicer(object):
@@ -323,6 +333,21 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StartWorkflow(self, request, context):
+        """Pins a configured workflow and its providers, and opens an instance. Repeating the same
+        request with the same id returns the same instance.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWorkflow(self, request, context):
+        """Reads an instance without waking it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SessionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -440,6 +465,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.DeliverDue,
                     request_deserializer=sojourn_dot_v1_dot_service__pb2.DeliverDueRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_service__pb2.DeliverDueResponse.SerializeToString,
+            ),
+            'StartWorkflow': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartWorkflow,
+                    request_deserializer=sojourn_dot_v1_dot_service__pb2.StartWorkflowRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_service__pb2.StartWorkflowResponse.SerializeToString,
+            ),
+            'GetWorkflow': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWorkflow,
+                    request_deserializer=sojourn_dot_v1_dot_service__pb2.GetWorkflowRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_service__pb2.GetWorkflowResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1065,6 +1100,60 @@ class SessionService(object):
             '/sojourn.v1.SessionService/DeliverDue',
             sojourn_dot_v1_dot_service__pb2.DeliverDueRequest.SerializeToString,
             sojourn_dot_v1_dot_service__pb2.DeliverDueResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartWorkflow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sojourn.v1.SessionService/StartWorkflow',
+            sojourn_dot_v1_dot_service__pb2.StartWorkflowRequest.SerializeToString,
+            sojourn_dot_v1_dot_service__pb2.StartWorkflowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWorkflow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sojourn.v1.SessionService/GetWorkflow',
+            sojourn_dot_v1_dot_service__pb2.GetWorkflowRequest.SerializeToString,
+            sojourn_dot_v1_dot_service__pb2.GetWorkflowResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -167,6 +167,20 @@ class SessionServiceStub:
     ]
     """Delivers the due times that have come, for servers whose own scheduler is off."""
 
+    StartWorkflow: grpc.UnaryUnaryMultiCallable[
+        sojourn.v1.service_pb2.StartWorkflowRequest,
+        sojourn.v1.service_pb2.StartWorkflowResponse,
+    ]
+    """Pins a configured workflow and its providers, and opens an instance. Repeating the same
+    request with the same id returns the same instance.
+    """
+
+    GetWorkflow: grpc.UnaryUnaryMultiCallable[
+        sojourn.v1.service_pb2.GetWorkflowRequest,
+        sojourn.v1.service_pb2.GetWorkflowResponse,
+    ]
+    """Reads an instance without waking it."""
+
 class SessionServiceAsyncStub:
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
     A refused call has a status code, a message, and a google.rpc.ErrorInfo with the reason.
@@ -315,6 +329,20 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.DeliverDueResponse,
     ]
     """Delivers the due times that have come, for servers whose own scheduler is off."""
+
+    StartWorkflow: grpc.aio.UnaryUnaryMultiCallable[
+        sojourn.v1.service_pb2.StartWorkflowRequest,
+        sojourn.v1.service_pb2.StartWorkflowResponse,
+    ]
+    """Pins a configured workflow and its providers, and opens an instance. Repeating the same
+    request with the same id returns the same instance.
+    """
+
+    GetWorkflow: grpc.aio.UnaryUnaryMultiCallable[
+        sojourn.v1.service_pb2.GetWorkflowRequest,
+        sojourn.v1.service_pb2.GetWorkflowResponse,
+    ]
+    """Reads an instance without waking it."""
 
 class SessionServiceServicer(metaclass=abc.ABCMeta):
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
@@ -510,5 +538,23 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.DeliverDueResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.DeliverDueResponse]]:
         """Delivers the due times that have come, for servers whose own scheduler is off."""
+
+    @abc.abstractmethod
+    def StartWorkflow(
+        self,
+        request: sojourn.v1.service_pb2.StartWorkflowRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sojourn.v1.service_pb2.StartWorkflowResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.StartWorkflowResponse]]:
+        """Pins a configured workflow and its providers, and opens an instance. Repeating the same
+        request with the same id returns the same instance.
+        """
+
+    @abc.abstractmethod
+    def GetWorkflow(
+        self,
+        request: sojourn.v1.service_pb2.GetWorkflowRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sojourn.v1.service_pb2.GetWorkflowResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.GetWorkflowResponse]]:
+        """Reads an instance without waking it."""
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -12,6 +12,7 @@ import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import sojourn.v1.agent_pb2
 import sojourn.v1.common_pb2
+import sojourn.v1.delegation_pb2
 import sojourn.v1.loop_pb2
 import sojourn.v1.turn_pb2
 import sojourn.v1.wait_pb2
@@ -104,6 +105,9 @@ class Session(google.protobuf.message.Message):
     FORKED_FROM_FIELD_NUMBER: builtins.int
     CLIPPED_FIELD_NUMBER: builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
+    PARENT_FIELD_NUMBER: builtins.int
+    CHILD_SESSION_IDS_FIELD_NUMBER: builtins.int
+    WORKFLOW_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant, and not given out again after a delete."""
     status: global___SessionStatus.ValueType
@@ -118,6 +122,8 @@ class Session(google.protobuf.message.Message):
     """As in Turn."""
     context_tokens: builtins.int
     """About how many tokens the model's context holds."""
+    workflow: builtins.str
+    """The name of the workflow that it is an instance of, if it is."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The spec pinned when the session was created or last handed to an agent."""
@@ -158,6 +164,14 @@ class Session(google.protobuf.message.Message):
     def forked_from(self) -> global___Lineage:
         """Where it was forked from, if it was."""
 
+    @property
+    def parent(self) -> sojourn.v1.delegation_pb2.Parent:
+        """Set where it is a subagent's or a participant's."""
+
+    @property
+    def child_session_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The children that are at work for it."""
+
     def __init__(
         self,
         *,
@@ -178,9 +192,12 @@ class Session(google.protobuf.message.Message):
         forked_from: global___Lineage | None = ...,
         clipped: builtins.bool = ...,
         context_tokens: builtins.int = ...,
+        parent: sojourn.v1.delegation_pb2.Parent | None = ...,
+        child_session_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        workflow: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "last_result", b"last_result", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "agent", b"agent", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "last_result", b"last_result", "parent", b"parent", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "agent", b"agent", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
 
 global___Session = Session
 

@@ -33,6 +33,8 @@ class _GuardStageEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Before a tool call runs."""
     GUARD_STAGE_OUTPUT: _GuardStage.ValueType  # 3
     """Before a client sees a reply."""
+    GUARD_STAGE_CHECK: _GuardStage.ValueType  # 4
+    """Before a workflow accepts an answer. A denial's comment is the participant's feedback."""
 
 class GuardStage(_GuardStage, metaclass=_GuardStageEnumTypeWrapper):
     """Where in a turn a guard or a review stands."""
@@ -45,6 +47,8 @@ GUARD_STAGE_TOOL: GuardStage.ValueType  # 2
 """Before a tool call runs."""
 GUARD_STAGE_OUTPUT: GuardStage.ValueType  # 3
 """Before a client sees a reply."""
+GUARD_STAGE_CHECK: GuardStage.ValueType  # 4
+"""Before a workflow accepts an answer. A denial's comment is the participant's feedback."""
 global___GuardStage = GuardStage
 
 class _WaitOutcome:
@@ -94,6 +98,7 @@ class Wait(google.protobuf.message.Message):
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
     CHILD_SESSION_ID_FIELD_NUMBER: builtins.int
     TURN_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
     REVIEW_FIELD_NUMBER: builtins.int
     CLIENT_TOOL_FIELD_NUMBER: builtins.int
     RECONCILE_FIELD_NUMBER: builtins.int
@@ -106,6 +111,8 @@ class Wait(google.protobuf.message.Message):
     """Set where the wait is a child session's. It can be answered here."""
     turn: builtins.int
     """The turn that needs it."""
+    step: builtins.str
+    """The workflow step that needs it."""
     @property
     def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it ends by itself. Unset means never."""
@@ -134,13 +141,14 @@ class Wait(google.protobuf.message.Message):
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         child_session_id: builtins.str = ...,
         turn: builtins.int = ...,
+        step: builtins.str = ...,
         review: global___ReviewWait | None = ...,
         client_tool: global___ClientToolWait | None = ...,
         reconcile: global___ReconcileWait | None = ...,
         provider: global___ProviderWait | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["client_tool", b"client_tool", "expire_time", b"expire_time", "kind", b"kind", "provider", b"provider", "reconcile", b"reconcile", "review", b"review"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "client_tool", b"client_tool", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "provider", b"provider", "reason", b"reason", "reconcile", b"reconcile", "review", b"review", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "client_tool", b"client_tool", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "provider", b"provider", "reason", b"reason", "reconcile", b"reconcile", "review", b"review", "step", b"step", "turn", b"turn"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["review", "client_tool", "reconcile", "provider"] | None: ...
 
 global___Wait = Wait
@@ -154,10 +162,16 @@ class ReviewWait(google.protobuf.message.Message):
     CALL_FIELD_NUMBER: builtins.int
     STAGE_FIELD_NUMBER: builtins.int
     SUBJECT_SEQ_FIELD_NUMBER: builtins.int
+    CHECK_FIELD_NUMBER: builtins.int
+    ANSWER_JSON_FIELD_NUMBER: builtins.int
     stage: global___GuardStage.ValueType
     """What is under review."""
     subject_seq: builtins.int
     """The event that holds the user's message or the model's reply. GetHeldReply reads a reply."""
+    check: builtins.str
+    """At the check stage: the check that asks."""
+    answer_json: builtins.str
+    """At the check stage: the answer in question."""
     @property
     def call(self) -> sojourn.v1.tool_pb2.ToolCall:
         """The call in question, at the tool stage."""
@@ -168,9 +182,11 @@ class ReviewWait(google.protobuf.message.Message):
         call: sojourn.v1.tool_pb2.ToolCall | None = ...,
         stage: global___GuardStage.ValueType = ...,
         subject_seq: builtins.int = ...,
+        check: builtins.str = ...,
+        answer_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "stage", b"stage", "subject_seq", b"subject_seq"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_json", b"answer_json", "call", b"call", "check", b"check", "stage", b"stage", "subject_seq", b"subject_seq"]) -> None: ...
 
 global___ReviewWait = ReviewWait
 

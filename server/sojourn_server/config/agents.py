@@ -42,10 +42,20 @@ class Agent(Section, frozen=True):
     context: tuple[Function, ...] = ()
     skills: tuple[str, ...] = ()
     memory: str = ""
+    description: str = ""
+    subagents: tuple[str, ...] = ()
+    handoffs: tuple[str, ...] = ()
+    max_children: Count = 100
+    max_depth: Annotated[int, msgspec.Meta(ge=1, le=6)] = 3
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"|session|agent|metadata\..+", self.memory):
             raise ValueError('memory must be "session", "agent" or "metadata.KEY"')
+
+    @property
+    def tool_names(self) -> tuple[str, ...]:
+        """What a session's spec lists, and a client may narrow."""
+        return (*self.tools, *self.subagents, *(("handoff",) if self.handoffs else ()))
 
     @property
     def allowed_providers(self) -> set[str]:

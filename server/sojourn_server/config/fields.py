@@ -1,5 +1,6 @@
 """What the config's sections share."""
 
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -11,6 +12,12 @@ CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 
 # "module:name" in a file; in code, the function itself will do.
 Function = Any
+
+TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+# The tools that Sojourn itself offers.
+RESERVED_NAMES = frozenset(
+    {"read_result", "load_skill", "remember", "recall", "forget", "stop_loop", "handoff"}
+)
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -7,9 +7,18 @@ from typing import Literal
 from msgspec import field
 
 from sojourn_server.config.agents import Agent, provider_of
-from sojourn_server.config.fields import Count, Function, SecondsOrZero, Section
+from sojourn_server.config.bindings import Check, Evidence
+from sojourn_server.config.fields import (
+    RESERVED_NAMES,
+    TOOL_NAME,
+    Count,
+    Function,
+    SecondsOrZero,
+    Section,
+)
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.tools import McpServer, PythonTool
+from sojourn_server.config.workflows import Workflow
 
 Scope = Literal["chat", "review", "configure", "admin"]
 
@@ -31,6 +40,8 @@ class Config(Section, frozen=True):
     hibernate_after: SecondsOrZero = 30
     shutdown_grace: SecondsOrZero = 10
     scheduler: bool = True
+    recover: bool = True
+    announce: bool = True
     max_resident_sessions: Count = 10_000
     max_waking_sessions: Count = 64
     max_queued_turns: Count = 100
@@ -39,6 +50,9 @@ class Config(Section, frozen=True):
     tools: dict[str, PythonTool] = field(default_factory=dict)
     mcp: dict[str, McpServer] = field(default_factory=dict)
     planners: dict[str, Planner] = field(default_factory=dict)
+    workflows: dict[str, Workflow] = field(default_factory=dict)
+    checks: dict[str, Check] = field(default_factory=dict)
+    evidence: dict[str, Evidence] = field(default_factory=dict)
     tokens: dict[str, Token] = field(default_factory=dict)
     # Where relative paths and imports start: the config file's folder.
     folder: str = "."
@@ -51,6 +65,10 @@ class Config(Section, frozen=True):
             raise ValueError(f"{name!r} names both a tool and an MCP server")
         for name, agent in self.agents.items():
             self._check_agent(f"agents.{name}", agent)
+        for name in self.checks.keys() & self.evidence.keys():
+            raise ValueError(f"{name!r} names both a check and an evidence provider")
+        for name, workflow in self.workflows.items():
+            workflow.check_names(f"workflows.{name}", self.agents, self.checks, self.evidence)
 
     def _check_agent(self, place: str, agent: Agent) -> None:
         for model in (agent.model, *agent.fallback_models):
@@ -63,6 +81,12 @@ class Config(Section, frozen=True):
         for tool in agent.tools:
             if tool not in self.tools and tool not in self.mcp:
                 raise ValueError(f"{place}: there is no [tools.{tool}] or [mcp.{tool}] section")
+        for other in (*agent.subagents, *agent.handoffs):
+            if other not in self.agents:
+                raise ValueError(f"{place}: there is no [agents.{other}] section")
+        for other in agent.subagents:
+            if not TOOL_NAME.fullmatch(other) or other in {*self.tools, *self.mcp, *RESERVED_NAMES}:
+                raise ValueError(f"{place}: the subagent {other!r} needs a name fit for a new tool")
 
     def path(self, relative: str) -> Path:
         return Path(self.folder, Path(relative).expanduser())

@@ -1,7 +1,7 @@
 """What follows from the state alone. It runs after every decision, and after waking."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import limits, loops, schemas, turns
+from sojourn_server.core import delegation, limits, loops, schemas, turns, workflows
 from sojourn_server.core.calls import advance_calls
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import output_schema
@@ -16,10 +16,14 @@ def advance(draft: Draft) -> None:
         seen = state.last_seq
         if state.loops:
             loops.advance_loops(draft)
-        if state.active:
+        if state.runs_workflow:
+            workflows.advance_workflow(draft)
+        elif state.active:
             _advance_turn(draft)
         elif state.queue and state.pause is None and not state.compaction_step:
             draft.emit(pb.TurnStarted(), turn=state.queue[0].number)
+    if state.link is not None:
+        delegation.report_if_changed(draft, state.link)
 
 
 def _advance_turn(draft: Draft) -> None:

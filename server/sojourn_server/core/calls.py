@@ -1,7 +1,7 @@
 """Takes each tool call through its checks: name, arguments, guards, review, a free slot."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import limits, loops, schemas, turns
+from sojourn_server.core import limits, loops, schemas, subagents, turns
 from sojourn_server.core.checks import quoted
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import ToolRule, permits
@@ -14,20 +14,20 @@ MAX_ARGUMENTS_BYTES = 8 * 1024 * 1024
 def advance_calls(draft: Draft) -> None:
     state, turn = draft.state, draft.state.turn
     rules = draft.policy.tools_of(state)
-    running = [
-        rules.get(call.call.name) for call in turn.calls.values() if call.started and call.step
-    ]
+    running = [rules.get(call.call.name) for call in turn.calls.values() if _is_running(call)]
     if any(rule and rule.alone for rule in running):
         return
     slots = draft.policy.agent(state).max_parallel_calls - len(running)
     others_run = bool(running)
     for call in list(turn.calls.values()):
-        if call.step or call.wait_id:
+        if call.step or call.wait_id or call.child:
             continue
         rule = rules.get(call.call.name)
         if not _cleared(draft, call, rule):
             continue
         assert rule is not None
+        if rule.runner == "handoff" and any(c.call.name != "handoff" for c in turn.calls.values()):
+            continue  # last, so that the other calls are handled as this agent's
         if slots <= 0 or (rule.alone and others_run):
             return
         if not turns.may_start(draft):
@@ -35,10 +35,16 @@ def advance_calls(draft: Draft) -> None:
         if not call.started and not turns.passes_checkpoint(draft, call.call.id):
             return
         _start(draft, call, rule)
-        if call.step:
+        if rule.runner == "handoff":
+            return
+        if _is_running(call):
             slots, others_run = slots - 1, True
             if rule.alone:
                 return
+
+
+def _is_running(call: Call) -> bool:
+    return call.started and bool(call.step or call.child)
 
 
 def _cleared(draft: Draft, call: Call, rule: ToolRule | None) -> bool:
@@ -122,5 +128,9 @@ def _start(draft: Draft, call: Call, rule: ToolRule) -> None:
             reason = f"a client must run {call.call.name}"
             wait = pb.Wait(reason=reason, client_tool=pb.ClientToolWait(call=call.call))
             turns.start_wait(draft, wait)
-        case "core":
+        case "subagent":
+            subagents.delegate(draft, call)
+        case "handoff":
+            subagents.hand_off(draft, call)
+        case "stop_loop":
             loops.request_stop(draft, call)

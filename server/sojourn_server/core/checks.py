@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, provider_of
+from sojourn_server.config.fields import RESERVED_NAMES, TOOL_NAME
 from sojourn_server.core import schemas
-from sojourn_server.core.policy import RESERVED_NAMES, Policy
+from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.text import shorten
@@ -19,7 +20,6 @@ MAX_LABELS = 64
 MAX_LABEL_CHARS = 1024
 MAX_CLIENT_TOOLS = 256
 MAX_SECONDS = 100 * 365 * 86400
-_TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}(;[ -~]{1,100})?", re.ASCII)
 
 
@@ -112,8 +112,8 @@ def check_client_tools(field: str, tools: Sequence[pb.ClientTool], taken: set[st
     taken = taken | RESERVED_NAMES
     for tool in tools:
         place = f"{field} {quoted(tool.name)}"
-        if not _TOOL_NAME.fullmatch(tool.name):
-            raise invalid(place, f"needs a name that matches {_TOOL_NAME.pattern}")
+        if not TOOL_NAME.fullmatch(tool.name):
+            raise invalid(place, f"needs a name that matches {TOOL_NAME.pattern}")
         if tool.name in taken:
             raise invalid(place, "has the name of another tool")
         taken.add(tool.name)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks, loop_commands, spec, turns, waits
+from sojourn_server.core import checks, loop_commands, spec, turns, waits, workflow_commands
 from sojourn_server.core.draft import Draft, digest
 from sojourn_server.errors import Code, Fault, invalid
 
@@ -92,19 +92,12 @@ def steer(draft: Draft, command: pb.SteerCommand) -> None:
     if turn is None:
         send(draft, pb.SendCommand(input=command.input))
         return
+    if draft.state.runs_workflow:
+        message = "this turn is a workflow: name a step with steer_participant"
+        raise Fault(Code.FAILED_PRECONDITION, "TURN_IS_WORKFLOW", message)
     checks.check_input("input", command.input)
     _check_room(draft, len(draft.state.inbox), "steers")
-    if not command.after_step:
-        turns.cut_reply(draft)
-    message_in = draft.stored_input(command.input)
-    draft.emit(pb.TurnSteered(input=message_in, after_step=command.after_step))
-    if command.after_step:
-        return
-    for call in [call for call in turn.calls.values() if not call.started]:
-        turns.abandon_call(draft, call, "the user sent a new message first")
-    for wait in list(draft.state.waits.values()):
-        if wait.review.stage == pb.GUARD_STAGE_OUTPUT:
-            turns.end_wait(draft, wait.id, pb.WAIT_OUTCOME_WITHDRAWN)
+    turns.steer_turn(draft, command.input, after_step=command.after_step)
 
 
 def cancel(draft: Draft, command: pb.CancelCommand) -> None:
@@ -193,5 +186,6 @@ _HANDLERS: dict[str, Callable[[Draft, Any], None]] = {
         *(set_client_tools, update_agent),
         *(waits.review, waits.claim_tool, waits.tool_result, waits.retry_tool),
         *loop_commands.HANDLERS,
+        *workflow_commands.HANDLERS,
     )
 }

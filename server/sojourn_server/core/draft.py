@@ -36,15 +36,15 @@ class Draft:
     that state must be thrown away.
     """
 
-    __slots__ = ("blobs", "cause", "events", "now_ms", "partials", "policy", "state", "time")
-
     def __init__(
         self,
         state: State,
         policy: Policy,
         now_ms: int,
         partials: Mapping[int, Partial] | None = None,
+        session_id: str = "",
     ) -> None:
+        self.session_id = session_id
         self.state = state
         self.policy = policy
         self.now_ms = now_ms

@@ -53,6 +53,8 @@ def adopt(draft: Draft) -> None:
         checks.check_options(f"turn {turn.number}'s options", turn.options, policy, pinned.name)
     for loop in state.loops.values():
         loop_commands.check_spec(draft, loop.spec)
+    for participant in state.flow.definition.participants.values() if state.runs_workflow else ():
+        spec.for_import(policy, participant)
     draft.emit(pb.SessionImported(agent=pinned), turn=0)
     suspend(draft)
 

@@ -46,7 +46,7 @@ def exhausted(state: State, policy: Policy) -> pb.Failure | None:
 
 def time_left_ms(state: State, policy: Policy, now_ms: int) -> int | None:
     """How much longer the active turn may work, or None while it does not."""
-    if not state.turn_is_working:
+    if not state.turn_is_working or state.runs_workflow:
         return None
     live_ms = round(policy.agent(state).max_active_time * 1000)
     most_ms = _lower(millis(state.agent.limits.max_active_time), live_ms)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
-from sojourn_server.core import loops, turns
+from sojourn_server.core import delegation, loops, turns, workflows
 from sojourn_server.core.draft import Draft
 from sojourn_server.errors import Code
 
@@ -40,12 +40,53 @@ class Failed:
     usage: pb.Usage = field(default_factory=pb.Usage)
 
 
-Outcome = Reply | pb.ToolResult | Judgement | Summary | pb.Plan | Failed
+@dataclass(frozen=True, slots=True)
+class Delivered:
+    """An order or a report is in the other session's journal."""
+
+
+@dataclass(frozen=True, slots=True)
+class Opening:
+    inputs_json: str
+    citations: list[pb.Citation]
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    verdict: pb.Verdict.ValueType
+    reason: str = ""
+    usage: pb.Usage = field(default_factory=pb.Usage)
+
+
+@dataclass(frozen=True, slots=True)
+class Delayed:
+    provider: str
+    reason: str
+
+
+Outcome = (
+    Reply
+    | pb.ToolResult
+    | Judgement
+    | Summary
+    | pb.Plan
+    | Delivered
+    | Opening
+    | Checked
+    | Delayed
+    | Failed
+)
 
 
 def settle(draft: Draft, step: int, outcome: Outcome) -> None:
     """Ends a step. If a steer or a cancel has ended it already, does nothing."""
     if (began := draft.state.steps.get(step)) is None:
+        return
+    if began.HasField("attempt_entered") or began.HasField("check_started"):
+        _provider_answered(draft, began, outcome)
+        return
+    if began.HasField("order_given") or began.HasField("report_made"):
+        _delivered(draft, began, outcome.failure if isinstance(outcome, Failed) else None)
         return
     match outcome:
         case Reply():
@@ -60,6 +101,33 @@ def settle(draft: Draft, step: int, outcome: Outcome) -> None:
             loops.adopt_plan(draft, draft.state.loops[began.loop_plan_started.loop], outcome)
         case Failed():
             _failed(draft, began, outcome)
+
+
+def _delivered(draft: Draft, began: pb.Event, failure: pb.Failure | None) -> None:
+    if began.HasField("report_made"):
+        draft.emit(pb.ReportDelivered(), turn=0)  # or the parent is gone, and needs none
+    else:
+        delegation.order_delivered(draft, began.order_given.order.child_session_id, failure)
+
+
+def _provider_answered(draft: Draft, began: pb.Event, outcome: Outcome) -> None:
+    check = began.check_started.check
+    run = draft.state.flow.runs[began.check_started.step or began.attempt_entered.step]
+    match outcome:
+        case Opening():
+            workflows.open_attempt(draft, run, outcome.inputs_json, outcome.citations)
+        case Checked(verdict=pb.VERDICT_REVIEW):
+            workflows.ask_person(draft, run, check, outcome.reason)
+        case Checked():
+            passed = outcome.verdict == pb.VERDICT_ALLOW
+            verdict = pb.CheckVerdict(check=check, passed=passed, feedback=outcome.reason)
+            workflows.decided(draft, run, verdict, outcome.usage)
+        case Delayed():
+            workflows.delay(draft, run, outcome.provider, outcome.reason)
+        case Failed() if check:  # whatever went wrong, the answer is kept
+            workflows.delay(draft, run, check, outcome.failure.message)
+        case Failed():
+            workflows.fail_step(draft, run, outcome.failure)
 
 
 def blocked(what: str, reason: str) -> pb.Failure:

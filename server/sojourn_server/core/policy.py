@@ -1,6 +1,7 @@
 """The live config as the core sees it, and what it means for one session."""
 
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,9 +13,6 @@ from sojourn_server.core.state import State
 
 # For a model whose window nobody has stated. A smaller one shows itself by overflowing.
 ASSUMED_WINDOW = 128_000
-RESERVED_NAMES = frozenset(
-    {"read_result", "load_skill", "remember", "recall", "forget", "stop_loop", "handoff"}
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +20,7 @@ class ToolRule:
     """How calls of one tool are handled."""
 
     definition: pb.ToolDefinition
-    runner: Literal["server", "client", "core"] = "server"
+    runner: Literal["server", "client", "subagent", "handoff", "stop_loop"] = "server"
     source: str = ""
     review: bool = False
     has_predicate: bool = False
@@ -31,9 +29,9 @@ class ToolRule:
     alone: bool = False
 
 
-def define_tool(name: str, description: str, **parameters: object) -> pb.ToolDefinition:
+def define_tool(name: str, description: str, **parameters: dict[str, object]) -> pb.ToolDefinition:
     """One of Sojourn's own tools. Parameters with no `default` are required."""
-    required = [key for key, schema in parameters.items() if "default" not in str(schema)]
+    required = [key for key, schema in parameters.items() if "default" not in schema]
     schema = {"type": "object", "properties": parameters, "required": required}
     parameters_json = msgspec.json.encode(schema | {"additionalProperties": False}).decode()
     return pb.ToolDefinition(name=name, description=description, parameters_json=parameters_json)
@@ -55,7 +53,7 @@ STOP_LOOP = ToolRule(
         reason={"type": "string", "maxLength": 1000},
         output={"type": "string", "maxLength": 32000, "default": ""},
     ),
-    runner="core",
+    runner="stop_loop",
 )
 
 
@@ -66,6 +64,8 @@ class Policy:
     # By agent: the tools that its settings bring along, such as memory's, and its skills.
     extras: Mapping[str, Sequence[ToolRule]] = field(default_factory=dict)
     skills: Mapping[str, Collection[str]] = field(default_factory=dict)
+    # Why a workflow's provider cannot be used with this pin, or None where it can.
+    provider_problem: Callable[[pb.Pin], str | None] = lambda pin: None
     draining: bool = False
 
     def agent(self, state: State) -> Agent:
@@ -94,6 +94,8 @@ class Policy:
             for name, rule in (self.tools.items() if pinned else ())
             if rule.source in live and (rule.source in pinned or name in pinned)
         ]
+        if (agent := self.agent(state)).subagents or agent.handoffs:
+            rules += [rule for rule in self._colleagues(agent) if rule.definition.name in pinned]
         rules += self.extras.get(state.agent.name, ())
         rules += map(_client_rule, state.agent.client_tools)
         if state.context.has_large_result:
@@ -106,9 +108,37 @@ class Policy:
             found.setdefault(rule.definition.name, rule)
         return found
 
+    def _colleagues(self, agent: Agent) -> list[ToolRule]:
+        about = {name: self.config.agents[name].description for name in agent.subagents}
+        rules = [_subagent_rule(name, description) for name, description in about.items()]
+        if agent.handoffs:
+            rules.append(
+                _handoff_rule(tuple((n, self.config.agents[n].description) for n in agent.handoffs))
+            )
+        return rules
+
     def offered(self, state: State, options: pb.TurnOptions) -> list[pb.ToolDefinition]:
         rules = self.tools_of(state).values()
         return [rule.definition for rule in rules if permits(options, rule)]
+
+
+@functools.cache
+def _subagent_rule(name: str, description: str) -> ToolRule:
+    task = {"type": "string", "minLength": 1, "description": "All that it needs: it sees no more."}
+    about = f"Gives a task to the agent {name}, and returns its answer. {description}".strip()
+    return ToolRule(define_tool(name, about, task=task), "subagent")
+
+
+@functools.cache
+def _handoff_rule(choices: tuple[tuple[str, str], ...]) -> ToolRule:
+    listed = "".join(f"\n- {name}: {description}".rstrip(": ") for name, description in choices)
+    definition = define_tool(
+        "handoff",
+        f"Passes this conversation to another agent for good:{listed}",
+        agent={"type": "string", "enum": [name for name, _ in choices]},
+        reason={"type": "string", "maxLength": 1000, "default": ""},
+    )
+    return ToolRule(definition, "handoff")
 
 
 def _client_rule(tool: pb.ClientTool) -> ToolRule:

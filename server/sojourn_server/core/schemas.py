@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jsonschema_rs
@@ -23,6 +24,11 @@ def parse(text: str) -> Any:
         return msgspec.json.decode(text)
     except (msgspec.MsgspecError, RecursionError) as error:
         raise ValueError(str(error)) from None
+
+
+def as_json(schema: Mapping[str, Any] | str) -> str:
+    """A config gives a schema as a table, or as JSON text."""
+    return schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
 
 
 def check_json(field: str, text: str) -> None:

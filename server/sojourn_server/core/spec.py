@@ -1,7 +1,5 @@
 """Pins a session's spec: the configured agent, with what a client may override."""
 
-import msgspec
-
 from sojourn import v1 as pb
 from sojourn_server.config import Agent
 from sojourn_server.core import checks, schemas
@@ -11,8 +9,6 @@ from sojourn_server.errors import invalid
 
 
 def configured_spec(name: str, agent: Agent) -> pb.AgentSpec:
-    schema = agent.output_schema
-    schema_json = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
     return pb.AgentSpec(
         name=name,
         instructions=agent.instructions or None,
@@ -25,8 +21,8 @@ def configured_spec(name: str, agent: Agent) -> pb.AgentSpec:
             tool_choice=agent.tool_choice,
             reasoning_effort=agent.reasoning_effort,
         ),
-        tools=pb.ToolNames(names=agent.tools),
-        output_schema_json=schema_json or None,
+        tools=pb.ToolNames(names=agent.tool_names),
+        output_schema_json=schemas.as_json(agent.output_schema) or None,
         limits=pb.TurnLimits(
             max_steps=agent.max_steps,
             max_tool_calls=agent.max_tool_calls,
@@ -70,7 +66,10 @@ def overrides(wanted: pb.AgentSpec) -> bool:
 
 def server_names(policy: Policy, agent: Agent) -> set[str]:
     """Every name that stands for one or more of the agent's server tools."""
-    return {*agent.tools, *(name for name, t in policy.tools.items() if t.source in agent.tools)}
+    return {
+        *agent.tool_names,
+        *(name for name, t in policy.tools.items() if t.source in agent.tools),
+    }
 
 
 def _check_overrides(
@@ -96,6 +95,19 @@ def limits_of(spec: pb.AgentSpec) -> dict[str, int]:
         "max_active_time": millis(spec.limits.max_active_time),
         "max_session_tokens": spec.max_session_tokens,
     }
+
+
+def carry_restrictions(before: pb.AgentSpec, agent: Agent, after: pb.AgentSpec) -> None:
+    """Takes from `after` the tools and the headroom that `before` lacked of its own agent's."""
+    removed = set(agent.tool_names) - set(before.tools.names)
+    after.tools.names[:] = [name for name in after.tools.names if name not in removed]
+    configured, theirs = limits_of(configured_spec(before.name, agent)), limits_of(after)
+    for field, limit in limits_of(before).items():
+        if limit and limit != configured[field] and not 0 < theirs[field] <= limit:
+            if field == "max_active_time":
+                after.limits.max_active_time.CopyFrom(duration(limit))
+            else:
+                setattr(after if field == "max_session_tokens" else after.limits, field, limit)
 
 
 def for_import(policy: Policy, exported: pb.AgentSpec) -> pb.AgentSpec:

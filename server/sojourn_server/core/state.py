@@ -38,6 +38,7 @@ class Call(Vetted):
     note: str = ""  # what the model is told of a reviewer's comment or edit
     started: bool = False
     retry_ordered: bool = False
+    child: str = ""  # the subagent that runs it
 
 
 @dataclass(slots=True)
@@ -63,6 +64,7 @@ class Turn:
     model_calls: int = 0
     replies: int = 0
     tool_calls: int = 0
+    children: int = 0
     repairs: int = 0
     overflows: int = 0
     crashes: int = 0
@@ -122,6 +124,72 @@ class Loop:
 
 
 @dataclass(slots=True)
+class Child:
+    """A child with an assignment whose end it has not reported."""
+
+    call_id: str
+    step: str
+    first_order: int
+    last_order: int = 0
+    last_report: int = 0
+    outbox: list[pb.Event] = field(default_factory=list)
+    cancelled: bool = False
+    waiting: bool = False
+    waits: dict[str, pb.Wait] = field(default_factory=dict)
+    usage: pb.Usage = field(default_factory=pb.Usage)
+
+
+@dataclass(slots=True)
+class Link:
+    """A child's side of its tie to its parent."""
+
+    parent: pb.Parent
+    order: int = 0
+    turn: int = 0  # whose result the parent awaits
+    options: pb.TurnOptions = field(default_factory=pb.TurnOptions)
+    result: pb.TurnResult | None = None
+    usage_before: pb.Usage = field(default_factory=pb.Usage)
+    reported: pb.Report = field(default_factory=pb.Report)
+    report_step: int = 0
+
+
+@dataclass(slots=True)
+class Run:
+    """Where one step of a workflow stands."""
+
+    definition: pb.StepDefinition
+    unmet: list[str]  # the steps that it still needs
+    begun: bool = False
+    finished: bool = False
+    failure: pb.Failure | None = None
+    attempts: list[pb.Attempt] = field(default_factory=list)
+    failures: int = 0
+    feedback: str = ""  # for the next attempt
+    step: int = 0
+    wait_id: str = ""
+    delays: int = 0  # waits in a row for a provider that could not answer
+    child: str = ""
+    assigned: bool = False
+    inputs_json: str = ""
+    requirements: list[str] = field(default_factory=list)
+    answer_json: str = ""
+    passed: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Workflow:
+    turn: int
+    definition: pb.WorkflowDefinition
+    input_json: str
+    pins: dict[str, pb.Pin]
+    runs: dict[str, Run]
+    result: pb.TurnResult | None = None
+
+    def pin(self, participant: str, provider: str) -> pb.Pin:
+        return self.pins[f"{participant}/{provider}"]
+
+
+@dataclass(slots=True)
 class State:
     last_seq: int = 0
     created_ms: int = 0
@@ -149,6 +217,26 @@ class State:
     loop_count: int = 0
     loops: dict[int, Loop] = field(default_factory=dict)
 
+    link: Link | None = None
+    children: dict[str, Child] = field(default_factory=dict)
+    workflow: Workflow | None = None
+
+    @property
+    def flow(self) -> Workflow:
+        """The workflow, for code that only runs when there is one."""
+        assert self.workflow is not None, "the session is not a workflow"
+        return self.workflow
+
+    @property
+    def runs_workflow(self) -> bool:
+        return bool(self.workflow and self.active and self.active.number == self.workflow.turn)
+
+    @property
+    def all_waits(self) -> list[pb.Wait]:
+        """Its own, and those that it shows for its children."""
+        shown = (wait for child in self.children.values() for wait in child.waits.values())
+        return [*self.waits.values(), *shown]
+
     @property
     def turn(self) -> Turn:
         """The active turn, for code that only runs when there is one."""
@@ -157,11 +245,11 @@ class State:
 
     @property
     def status(self) -> pb.SessionStatus.ValueType:
-        if self.steps:
+        if self.steps or (self.children and not all(c.waiting for c in self.children.values())):
             return pb.SESSION_STATUS_RUNNING
         if self.pause is not None:
             return pb.SESSION_STATUS_PAUSED
-        if self.waits:
+        if self.waits or self.children:
             return pb.SESSION_STATUS_WAITING
         if self.active or self.queue:
             return pb.SESSION_STATUS_RUNNING

@@ -3,6 +3,7 @@
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from sojourn import v1 as pb
+from sojourn_server.core import orders
 from sojourn_server.core.context import LARGE_RESULT
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.state import Call, Turn
@@ -26,6 +27,19 @@ def cut_reply(draft: Draft) -> None:
             model=draft.state.model,
         )
         draft.emit(reply)
+
+
+def steer_turn(draft: Draft, message: pb.Input, *, after_step: bool) -> None:
+    if not after_step:
+        cut_reply(draft)
+    draft.emit(pb.TurnSteered(input=draft.stored_input(message), after_step=after_step))
+    if after_step:
+        return
+    for call in [call for call in draft.state.turn.calls.values() if not call.started]:
+        abandon_call(draft, call, "the user sent a new message first")
+    for wait in list(draft.state.waits.values()):
+        if wait.review.stage == pb.GUARD_STAGE_OUTPUT:
+            end_wait(draft, wait.id, pb.WAIT_OUTCOME_WITHDRAWN)
 
 
 def record_reply(draft: Draft, reply: pb.AssistantMessage) -> None:
@@ -53,6 +67,8 @@ def finish_turn(
             abandon_call(draft, call, why)
         for wait_id in list(draft.state.waits):
             end_wait(draft, wait_id, pb.WAIT_OUTCOME_WITHDRAWN)
+        for child_id in list(draft.state.children):
+            orders.cancel(draft, child_id)
     result = pb.TurnResult(
         status=status,
         text=turn.text,

@@ -27,5 +27,13 @@ def add_usage(first: pb.Usage, second: pb.Usage) -> pb.Usage:
     )
 
 
+def subtract_usage(whole: pb.Usage, part: pb.Usage) -> pb.Usage:
+    return pb.Usage(
+        input_tokens=whole.input_tokens - part.input_tokens,
+        output_tokens=whole.output_tokens - part.output_tokens,
+        cached_input_tokens=whole.cached_input_tokens - part.cached_input_tokens,
+    )
+
+
 def tokens(usage: pb.Usage) -> int:
     return usage.input_tokens + usage.output_tokens

@@ -4,7 +4,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from sojourn import v1 as pb
-from sojourn_server.core.state import Loop, State
+from sojourn_server.core.state import Loop, Run, State
 from sojourn_server.core.units import duration, timestamp
 
 MAX_MESSAGE_BYTES = 1024 * 1024
@@ -20,7 +20,7 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
         last_seq=state.last_seq,
         active_turn=state.active.number if state.active else 0,
         queued_turns=[turn.number for turn in state.queue],
-        waits=state.waits.values(),
+        waits=state.all_waits,
         last_result=state.last_result,
         usage=state.usage,
         loops=[loop_view(loop) for loop in state.loops.values()],
@@ -28,6 +28,9 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
         create_time=timestamp(state.created_ms),
         update_time=timestamp(state.updated_ms),
         forked_from=state.forked_from,
+        parent=state.link.parent if state.link else None,
+        child_session_ids=state.children,
+        workflow=state.workflow.definition.name if state.workflow else "",
         context_tokens=min(state.context.tokens, 2**63),
     )
     session.clipped = clip(session)
@@ -68,11 +71,59 @@ def loop_view(loop: Loop) -> pb.Loop:
     )
 
 
+def workflow_view(session_id: str, state: State) -> pb.Workflow:
+    flow = state.flow
+    workflow = pb.Workflow(
+        id=session_id,
+        name=flow.definition.name,
+        status=flow.result.status if flow.result else pb.TURN_STATUS_ACTIVE,
+        input_json=flow.input_json,
+        steps=[_step_view(run, ended=flow.result is not None) for run in flow.runs.values()],
+        waits=() if flow.result else state.all_waits,
+        result=flow.result,
+        last_seq=state.last_seq,
+    )
+    workflow.clipped = clip(workflow, 3 * MAX_MESSAGE_BYTES)
+    return workflow
+
+
+def _step_view(run: Run, *, ended: bool) -> pb.Step:
+    named = run.definition
+    step = pb.Step(
+        name=named.name,
+        participant=named.participant,
+        after=named.after,
+        status=_step_status(run, ended=ended),
+        attempts=run.attempts,
+        failure=run.failure,
+    )
+    if step.status == pb.STEP_STATUS_COMPLETED:
+        step.output_json = run.answer_json
+    elif run.answer_json:
+        step.attempts[-1].answer_json = run.answer_json
+    return step
+
+
+def _step_status(run: Run, *, ended: bool) -> pb.StepStatus.ValueType:
+    if run.finished:
+        return pb.STEP_STATUS_FAILED if run.failure else pb.STEP_STATUS_COMPLETED
+    if ended:
+        return pb.STEP_STATUS_CANCELLED
+    if run.answer_json:
+        return pb.STEP_STATUS_HELD if run.wait_id else pb.STEP_STATUS_CHECKING
+    if run.wait_id:
+        return pb.STEP_STATUS_WAITING
+    return pb.STEP_STATUS_RUNNING if run.begun else pb.STEP_STATUS_PENDING
+
+
 def withhold(event: pb.Event) -> None:
-    """Removes from a copy of an event the model's words that no output guard has passed."""
+    """Removes from a copy of an event what is private: pins, and words that no guard passed."""
     match event.WhichOneof("kind"):
         case "assistant_message":
             event.assistant_message.ClearField("provider_state")
+        case "workflow_opened":
+            for pin in event.workflow_opened.pins:
+                pin.ClearField("pin_json")
         case "reply_held":
             event.reply_held.ClearField("reply")
         case "context_compacted" if event.context_compacted.sealed:

@@ -1,7 +1,7 @@
 """How waits end: by a review, a client's result, an order to retry, or the time."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks, turns
+from sojourn_server.core import checks, turns, workflows
 from sojourn_server.core.calls import argument_problem
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.fold.calls import call_of
@@ -16,11 +16,15 @@ def _expired(draft: Draft, wait: pb.Wait) -> bool:
     return wait.HasField("expire_time") and millis(wait.expire_time) <= draft.now_ms
 
 
+def not_pending(wait_id: str) -> Fault:
+    message = f"no wait {checks.quoted(wait_id)} is pending: it has ended, or never was"
+    return Fault(Code.FAILED_PRECONDITION, "WAIT_NOT_PENDING", message)
+
+
 def _pending(draft: Draft, wait_id: str, *kinds: str) -> pb.Wait:
     wait = draft.state.waits.get(wait_id)
     if wait is None or _expired(draft, wait):
-        message = f"no wait {checks.quoted(wait_id)} is pending: it has ended, or never was"
-        raise Fault(Code.FAILED_PRECONDITION, "WAIT_NOT_PENDING", message)
+        raise not_pending(wait_id)
     if (kind := wait.WhichOneof("kind")) not in kinds:
         message = f"{wait_id} is a {kind} wait, which this command does not answer"
         raise Fault(Code.FAILED_PRECONDITION, "WRONG_WAIT_KIND", message)
@@ -44,7 +48,11 @@ def review(draft: Draft, command: pb.ReviewCommand) -> None:
         arguments_json=command.arguments_json,
     )
     draft.emit(ended)
-    if not approved:
+    if wait.step:
+        feedback = command.comment or ("" if approved else "a reviewer denied it")
+        verdict = pb.CheckVerdict(check=wait.review.check, passed=approved, feedback=feedback)
+        workflows.decided(draft, draft.state.flow.runs[wait.step], verdict)
+    elif not approved:
         _deny(draft, wait, f"a reviewer denied it. {command.comment}".strip())
     elif wait.review.stage == pb.GUARD_STAGE_OUTPUT and draft.state.turn.held is not None:
         turns.record_reply(draft, draft.state.turn.held)
@@ -107,6 +115,6 @@ def expire_waits(draft: Draft) -> None:
             turns.end_wait(draft, wait.id, pb.WAIT_OUTCOME_EXPIRED)
             if wait.HasField("review"):
                 _deny(draft, wait, "nobody reviewed it in time.")
-            else:
+            elif wait.HasField("client_tool"):
                 call = draft.state.turn.calls[call_of(wait).id]
                 turns.abandon_call(draft, call, "the client's time ran out")

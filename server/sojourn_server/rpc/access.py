@@ -20,12 +20,12 @@ RPC_SCOPES: dict[str, tuple[Scope, ...]] = {
     **dict.fromkeys(
         (
             *("WatchSession", "GetSession", "ListTurns", "ListEvents", "ReadBlob"),
-            *("ListTools", "SearchSession", "ListAnchors", "ListLoops"),
+            *("ListTools", "SearchSession", "ListAnchors", "ListLoops", "GetWorkflow"),
         ),
         ("chat", "review", "admin"),
     ),
     "GetHeldReply": ("review",),
-    "PreviewRequest": ("configure",),
+    **dict.fromkeys(("PreviewRequest", "StartWorkflow"), ("configure",)),
     **dict.fromkeys(
         (
             *("ListSessions", "DeleteSession", "ExportSession", "ImportSession"),
@@ -38,14 +38,14 @@ COMMAND_SCOPES: dict[str | None, Scope] = {
     **dict.fromkeys(
         (
             *("send", "steer", "cancel", "reset", "compact", "anchor", "pause", "resume"),
-            *("claim_tool", "tool_result", "signal", None),
+            *("claim_tool", "tool_result", "signal", "steer_participant", None),
         ),
         "chat",
     ),
     **dict.fromkeys(("review", "retry_tool"), "review"),
     **dict.fromkeys(
         (
-            *("update_agent", "set_client_tools", "start_loop"),
+            *("update_agent", "set_client_tools", "start_loop", "replace_participant"),
             *("pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop"),
         ),
         "configure",

@@ -14,7 +14,7 @@ from sojourn_server.errors import invalid
 from sojourn_server.rpc import streams
 from sojourn_server.rpc.access import Caller, Gate
 from sojourn_server.rpc.status import Context, abort
-from sojourn_server.runtime import inspection, reads, requests, search, transfer
+from sojourn_server.runtime import courier, inspection, instances, reads, requests, search, transfer
 from sojourn_server.runtime.host import Host
 
 SERVICE = DESCRIPTOR.services_by_name["SessionService"]
@@ -66,7 +66,7 @@ class SessionService:
         self, caller: Caller, request: pb.DeleteSessionRequest
     ) -> pb.DeleteSessionResponse:
         # A client that hangs up must not leave a session half erased.
-        await asyncio.shield(self._host.delete(caller.tenant, request.session_id))
+        await asyncio.shield(courier.delete(self._host, caller.tenant, request.session_id))
         return pb.DeleteSessionResponse()
 
     async def ListTurns(self, caller: Caller, request: pb.ListTurnsRequest) -> pb.ListTurnsResponse:
@@ -160,6 +160,20 @@ class SessionService:
         delivered, next_ms = await self._host.scheduler.deliver(most)
         next_due_time = None if next_ms is None else timestamp(next_ms)
         return pb.DeliverDueResponse(delivered=delivered, next_due_time=next_due_time)
+
+    async def StartWorkflow(
+        self, caller: Caller, request: pb.StartWorkflowRequest
+    ) -> pb.StartWorkflowResponse:
+        return pb.StartWorkflowResponse(
+            workflow=await instances.start(self._host, caller.tenant, request)
+        )
+
+    async def GetWorkflow(
+        self, caller: Caller, request: pb.GetWorkflowRequest
+    ) -> pb.GetWorkflowResponse:
+        return pb.GetWorkflowResponse(
+            workflow=await instances.get(self._host, caller.tenant, request.session_id)
+        )
 
 
 def _pieces(data: bytes) -> list[bytes]:

@@ -72,7 +72,7 @@ async def _read_commands(
                 refusal = fault
             size = (size if feed.unanswered else 0) + command.ByteSize()
             feed.unanswered += 1
-            requests.post(session, caller, command, feed.acknowledge, refusal)
+            await requests.post(session, caller, command, feed.acknowledge, refusal)
             while feed.unanswered >= (_UNANSWERED if size < _UNANSWERED_BYTES else 1):
                 written.clear()
                 await written.wait()

@@ -31,10 +31,14 @@ class Host:
         self._idle: dict[LiveSession, float] = {}  # with its time to hibernate, soonest first
         self._timer: asyncio.TimerHandle | None = None
         self._rested = asyncio.Event()
+        self._closed = False
 
-    def session(self, tenant: str, session_id: str) -> LiveSession:
-        """The session's one writer. Post to it or watch it before the next await."""
-        if self.services.policy().draining:
+    def session(self, tenant: str, session_id: str, *, internal: bool = False) -> LiveSession:
+        """The session's one writer. Post to it or watch it before the next await.
+
+        While the server drains, only one session's messages to another get through.
+        """
+        if self._closed or (self.services.policy().draining and not internal):
             raise shutting_down()
         if (session := self._sessions.get((tenant, session_id))) is None:
             checks.check_name("session_id", session_id)
@@ -72,15 +76,6 @@ class Host:
         finally:
             session.holders -= 1
             self.rested(session)
-
-    async def delete(self, tenant: str, session_id: str) -> None:
-        async with self.exclusive(tenant, session_id) as session:
-            stored = await self.find(tenant, session_id)
-            await self.store.directory.erase(stored.ref)
-            session.forget()
-            session.deleted = True
-            session.dismiss(not_found(session_id, deleted=True))
-        await self.store.directory.sweep(stored.ref.key)
 
     def expect(self, due_ms: int) -> None:
         self.scheduler.expect(due_ms)
@@ -132,6 +127,7 @@ class Host:
                 while any(session.busy for session in self._sessions.values()):
                     self._rested.clear()
                     await self._rested.wait()
+        self._closed = True
         cut = [
             session.ask(lifecycle.suspend) for session in self._sessions.values() if session.busy
         ]

@@ -34,4 +34,11 @@ async def load_state(journal: Journal, stored: Stored, through: int | None = Non
 
 
 def listing_of(state: State) -> Listing:
-    return Listing(state.status, state.needs_server, bool(state.loops), state.due_ms)
+    return Listing(
+        state.status,
+        state.needs_server,
+        bool(state.loops),
+        state.due_ms,
+        state.workflow is not None,
+        state.link.parent.ancestors[-1] if state.link else None,
+    )

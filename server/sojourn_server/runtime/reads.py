@@ -60,14 +60,9 @@ async def list_sessions(
 ) -> pb.ListSessionsResponse:
     checks.check_metadata(request.metadata)
     size = page_size(request.page_size)
-    found = await host.store.directory.newest(
-        tenant,
-        position(request.page_token, LAST),
-        size + 1,
-        status=request.status,
-        labels=request.metadata,
-        with_loops=request.with_loops,
-    )
+    checks.check_name("parent_session_id", request.parent_session_id, required=False)
+    before = position(request.page_token, LAST)
+    found = await host.store.directory.newest(tenant, request, before, size + 1)
     response, filled = pb.ListSessionsResponse(), 0
     for index, stored in enumerate(found):
         if index == size or filled >= PAGE_BYTES:
@@ -136,6 +131,11 @@ async def held_reply(
     host: Host, tenant: str, request: pb.GetHeldReplyRequest
 ) -> pb.AssistantMessage:
     _, state = await state_of(host, tenant, request.session_id)
+    if any(wait.id == request.wait_id and wait.child_session_id for wait in state.all_waits):
+        *_, child_id, own_id = request.wait_id.split("/")
+        return await held_reply(
+            host, tenant, pb.GetHeldReplyRequest(session_id=child_id, wait_id=own_id)
+        )
     wait = state.waits.get(request.wait_id)
     if not wait or wait.review.stage != pb.GUARD_STAGE_OUTPUT or state.turn.held is None:
         message = f"no review {checks.quoted(request.wait_id)} holds a reply"

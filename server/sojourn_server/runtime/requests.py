@@ -9,6 +9,7 @@ from sojourn_server.core import checks, commands, lifecycle, views
 from sojourn_server.core.draft import Draft, digest
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
+from sojourn_server.runtime import courier
 from sojourn_server.runtime.feed import Feed
 from sojourn_server.runtime.host import Host, shutting_down
 from sojourn_server.runtime.reads import turns_between
@@ -88,7 +89,7 @@ async def attach(host: Host, actor: Actor, request: pb.Attach) -> tuple[LiveSess
         return session, Feed(session, attached, after_seq)
 
 
-def post(
+async def post(
     session: LiveSession,
     actor: Actor,
     command: pb.Command,
@@ -96,6 +97,12 @@ def post(
     refusal: Fault | None = None,
 ) -> None:
     """Posts a stream's command. Even a refusal waits its turn, so that acks keep their order."""
+    if not refusal and (wait_id := courier.child_wait_id(command)):
+        try:
+            answer(await courier.answer_child(session, actor.name, command, wait_id))
+            return
+        except Fault as fault:
+            refusal = fault
 
     def decide(draft: Draft) -> pb.Ack:
         if refusal or draft.policy.draining:
@@ -109,8 +116,11 @@ def post(
 
 async def submit(host: Host, actor: Actor, request: pb.SubmitRequest) -> pb.Ack:
     session, command = host.session(actor.tenant, request.session_id), request.command
-    decide = functools.partial(session.receipts.decide, command=command, actor=actor.name)
-    ack = await session.ask(decide, command=command)
+    if wait_id := courier.child_wait_id(command):
+        ack = await courier.answer_child(session, actor.name, command, wait_id)
+    else:
+        decide = functools.partial(session.receipts.decide, command=command, actor=actor.name)
+        ack = await session.ask(decide, command=command)
     if ack.HasField("failure"):
         raise fault_of(ack.failure)
     return ack

@@ -5,11 +5,12 @@ It is one task over two indexes in the store. A sleeping session has no task or 
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 
 from sojourn import v1 as pb
-from sojourn_server.core import lifecycle
+from sojourn_server.core import lifecycle, workflows
 from sojourn_server.core.advance import advance
 from sojourn_server.core.draft import Draft
 from sojourn_server.errors import Code, Fault
@@ -39,13 +40,17 @@ class Scheduler:
         self._sooner = asyncio.Event()
         # Times up to this one were missed while no server ran, and belong to the backlog.
         self._missed_ms = 0
+        self._changed: set[str] = set()
+        self._news = asyncio.Event()
+        services.bindings.on_change = self.provider_changed
 
     async def start(self) -> None:
         """Call it before any request is taken."""
         self._missed_ms = now_ms()
         abandoned = await self._directory.staged()
         self._tasks = [
-            asyncio.create_task(job) for job in (self._clear_backlog(), self._sweep(abandoned))
+            asyncio.create_task(job)
+            for job in (self._clear_backlog(), self._sweep(abandoned), self._spread_news())
         ]
         if self._config.scheduler:
             self._tasks.append(asyncio.create_task(self._keep_time()))
@@ -54,6 +59,22 @@ class Scheduler:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def provider_changed(self, name: str) -> None:
+        """Lets the workflows that wait for a provider look again."""
+        self._changed.add(name)
+        self._news.set()
+
+    async def _spread_news(self) -> None:
+        while await self._news.wait():
+            self._news.clear()
+            names, self._changed = self._changed, set()
+            while await self._wake_needy(functools.partial(self._tell, names)):
+                await asyncio.sleep(_RETRY_MS / 1000)
+
+    async def _tell(self, names: set[str], ref: SessionRef) -> None:
+        session = self._session(ref.tenant, ref.id)
+        await session.ask(lambda draft: workflows.provider_returned(draft, names))
 
     def expect(self, due_ms: int) -> None:
         if due_ms < self._next_ms:
@@ -123,10 +144,7 @@ class Scheduler:
                     break
 
     async def _clear_backlog(self) -> None:
-        while True:
-            with contextlib.suppress(Fault):
-                if not await self._recover():
-                    break
+        while self._config.recover and await self._wake_needy(self._recover):
             await asyncio.sleep(_RETRY_MS / 1000)
         if self._config.scheduler:
             with contextlib.suppress(Fault):  # what is left then falls to `_keep_time`
@@ -140,12 +158,19 @@ class Scheduler:
             for key in keys:
                 await self._directory.sweep(key)
 
-    async def _recover(self) -> int:
+    async def _wake_needy(self, wake: Callable[[SessionRef], Awaitable[None]]) -> bool:
+        """Wakes the sessions that have work or wait for a provider. True asks for another try."""
         after = failed = 0
-        while refs := await self._directory.needing_server(after, _PAGE):
-            failed += await self._each(refs, lambda ref: self._see_through(ref, advance))
-            after = refs[-1].key
-        return failed
+        try:
+            while refs := await self._directory.needing_server(after, _PAGE):
+                failed += await self._each(refs, wake)
+                after = refs[-1].key
+        except Fault:
+            return True
+        return bool(failed)
+
+    async def _recover(self, ref: SessionRef) -> None:
+        await self._see_through(ref, advance)
 
     async def _catch_up(self, ref: SessionRef) -> None:
         await self._see_through(ref, lifecycle.tick)

@@ -1,12 +1,14 @@
 """What all sessions share: the config, the store, models, and users' code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
+from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config
-from sojourn_server.core import schemas, spec
+from sojourn_server.core import schemas
 from sojourn_server.core.policy import Policy, ToolRule
 from sojourn_server.errors import Fault, StartupError
 from sojourn_server.models import Models
+from sojourn_server.providers import Bindings
 from sojourn_server.runtime.memory import MEMORY_RULES
 from sojourn_server.runtime.preview import Pacer
 from sojourn_server.store import Store
@@ -30,20 +32,20 @@ class AgentCode:
             *([_rule_of(self.skills.tool)] if self.skills else []),
             *(MEMORY_RULES if agent.memory else []),
         ]
-        try:
-            schema_json = spec.configured_spec(name, agent).output_schema_json
-            schemas.check_schema(f"agents.{name}.output_schema", schema_json)
-        except Fault as fault:
-            raise StartupError(fault.message) from None
 
 
 class Services:
+    deliver: Callable[[pb.DeliverRequest], Awaitable[pb.Ack]]
+    """Takes a message to another session, wherever that is held."""
+
     def __init__(self, config: Config, store: Store) -> None:
         self.config = config
         self.store = store
         self.models = Models(config.providers)
         self.toolbox = Toolbox(config)
+        self.bindings = Bindings(config, self.models)
         self.pacer = Pacer()
+        _check_schemas(config)
         self.agents = {
             name: AgentCode(name, agent, config) for name, agent in config.agents.items()
         }
@@ -55,6 +57,7 @@ class Services:
         self._policy = Policy(
             config,
             extras={name: code.extras for name, code in self.agents.items()},
+            provider_problem=self.bindings.problem,
             skills={name: code.skills for name, code in self.agents.items()},
         )
 
@@ -67,11 +70,28 @@ class Services:
     async def start(self) -> None:
         agents = self.config.agents.values()
         self.models.warm({provider for agent in agents for provider in agent.allowed_providers})
+        await self.bindings.start()
         await self.toolbox.start()
 
     async def close(self) -> None:
+        await self.bindings.close()
         await self.toolbox.close()
         await self.models.close()
+
+
+def _check_schemas(config: Config) -> None:
+    found = {
+        f"agents.{name}.output_schema": agent.output_schema for name, agent in config.agents.items()
+    }
+    for name, workflow in config.workflows.items():
+        found[f"workflows.{name}.input_schema"] = workflow.input_schema
+        for step_name, step in workflow.steps.items():
+            found[f"workflows.{name}.steps.{step_name}.output_schema"] = step.output_schema
+    try:
+        for place, schema in found.items():
+            schemas.check_schema(place, schemas.as_json(schema))
+    except Fault as fault:
+        raise StartupError(fault.message) from None
 
 
 def _rule_of(tool: Tool) -> ToolRule:

@@ -156,7 +156,7 @@ class LiveSession:
         state = self._state or await self._load()
         await self.receipts.fetch(self.ref.key, [job.command for job in jobs if job.command])
         self._state = None  # until it matches the disk again
-        draft = Draft(state, self.services.policy(), now_ms(), self.steps.partials())
+        draft = Draft(state, self.services.policy(), now_ms(), self.steps.partials(), self.ref.id)
         if not self._recovered:
             lifecycle.recover(draft)
             advance(draft)

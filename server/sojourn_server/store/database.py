@@ -29,4 +29,7 @@ class Database(Protocol):
     async def scrub(self) -> None:
         """Removes what deleted rows leave behind on disk, as far as the database can."""
 
+    async def announce(self, address: str) -> None:
+        """Tells others who open the database where this server listens."""
+
     async def close(self) -> None: ...

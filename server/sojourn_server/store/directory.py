@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Mapping
 
+from sojourn import v1 as pb
 from sojourn_server.store.database import Database, Write
 from sojourn_server.store.journal import (
     STORED_COLUMNS,
@@ -45,16 +46,14 @@ class Directory:
             return (None, True) if row[0] is None else (stored_of(row), False)
         return None, False
 
+    async def children(self, tenant: str, parent_id: str) -> list[str]:
+        sql = "SELECT id FROM sessions WHERE tenant = ? AND parent_id = ?"
+        return [row[0] for row in await self._database.fetch(sql, tenant, parent_id)]
+
     async def newest(
-        self,
-        tenant: str,
-        before: int,
-        limit: int,
-        *,
-        status: int,
-        labels: Mapping[str, str],
-        with_loops: bool,
+        self, tenant: str, wanted: pb.ListSessionsRequest, before: int, limit: int
     ) -> list[Stored]:
+        labels = wanted.metadata
         source, key = "sessions s", "s.key"
         terms: list[tuple[str, tuple[object, ...]]] = [("s.tenant = ?", (tenant,))]
         if labels:
@@ -64,10 +63,14 @@ class Directory:
             )
         has_label = "EXISTS (SELECT 1 FROM labels WHERE session = s.key AND name = ? AND value = ?)"
         terms += [(has_label, label) for label in labels.items()]
-        if status:
-            terms.append(("s.status = ?", (status,)))
-        if with_loops:
+        if wanted.status:
+            terms.append(("s.status = ?", (wanted.status,)))
+        if wanted.with_loops:
             terms.append(("s.has_loops = 1", ()))
+        if wanted.workflows:
+            terms.append(("s.is_workflow = 1", ()))
+        if wanted.parent_session_id:
+            terms.append(("s.parent_id = ?", (wanted.parent_session_id,)))
         sql = f"""SELECT {STORED_COLUMNS} FROM {source}
             WHERE {" AND ".join(term for term, _ in terms)} AND {key} < ?
             ORDER BY {key} DESC LIMIT ?"""
@@ -123,7 +126,7 @@ class Directory:
         ]
         await self._writer.write(writes, alone=True)
 
-    async def sweep(self, key: int) -> None:
+    async def sweep(self, key: int, *, scrub: bool = True) -> None:
         """Removes what a staged session holds. One that was unveiled after all is left alone."""
         await self._writer.flush()
         if not await self._database.fetch("SELECT 1 FROM staged WHERE session = ?", key):
@@ -139,7 +142,8 @@ class Directory:
         tables = ("blob_refs", "labels", "snapshots", "staged")
         statements = [unshared, *(f"DELETE FROM {table} WHERE session = ?" for table in tables)]
         await self._writer.write([(sql, [(key,)]) for sql in statements], alone=True)
-        await self._database.scrub()
+        if scrub:
+            await self._database.scrub()
 
     async def staged(self) -> list[int]:
         return [row[0] for row in await self._database.fetch("SELECT session FROM staged")]

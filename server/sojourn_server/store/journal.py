@@ -34,6 +34,8 @@ class Listing(NamedTuple):
     needs_server: bool
     has_loops: bool
     due_ms: int | None
+    is_workflow: bool = False
+    parent_id: str | None = None
 
 
 @dataclass(slots=True)
@@ -51,7 +53,7 @@ _INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
 _INSERT_LABEL = "INSERT INTO labels VALUES (?, ?, ?, ?)"
 _INSERT_BLOB = "INSERT INTO blobs VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _INSERT_BLOB_REF = "INSERT INTO blob_refs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
-_UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+_UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (key) DO UPDATE SET status = excluded.status, needs_server = excluded.needs_server,
     has_loops = excluded.has_loops, due_ms = excluded.due_ms, changed_ms = excluded.changed_ms"""
 _UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?)
@@ -69,7 +71,8 @@ def writes_of(commit: Commit) -> list[Write]:
     writes: list[Write] = [(_INSERT_EVENT, [event_row(key, event) for event in commit.events])]
     if listing := commit.listing:
         flags = int(listing.needs_server), int(listing.has_loops)
-        row = (*ref, listing.status, *flags, listing.due_ms, commit.time_ms)
+        kinship = int(listing.is_workflow), listing.parent_id
+        row = (*ref, listing.status, *flags, listing.due_ms, commit.time_ms, *kinship)
         writes.append((_UPSERT_SESSION, [row]))
     if commit.labels:
         labels = [(key, *label, hash64(tenant, *label)) for label in commit.labels.items()]

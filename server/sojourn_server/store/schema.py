@@ -14,12 +14,16 @@ MIGRATIONS: list[list[str]] = [
             has_loops INTEGER NOT NULL,
             due_ms {int64},
             changed_ms {int64} NOT NULL,
+            is_workflow INTEGER NOT NULL,
+            parent_id TEXT,
             UNIQUE (tenant, id)
         )""",
         "CREATE INDEX sessions_by_age ON sessions (tenant, key)",
         "CREATE INDEX sessions_by_status ON sessions (tenant, status, key)",
         "CREATE INDEX sessions_to_wake ON sessions (key) WHERE needs_server = 1",
         "CREATE INDEX sessions_with_loops ON sessions (tenant, key) WHERE has_loops = 1",
+        "CREATE INDEX workflows ON sessions (tenant, key) WHERE is_workflow = 1",
+        "CREATE INDEX children ON sessions (tenant, parent_id, key) WHERE parent_id IS NOT NULL",
         "CREATE INDEX sessions_by_due ON sessions (due_ms, key) WHERE due_ms IS NOT NULL",
         """CREATE TABLE labels (
             session {int64} NOT NULL,

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import aiosqlite
 
-from sojourn_server.errors import StartupError
+from sojourn_server.errors import StartupError, StoreInUse
 from sojourn_server.store import schema
 from sojourn_server.store.database import Conflict, Row, StoreError, Write
 
@@ -44,7 +44,10 @@ class _Connection(aiosqlite.Connection):
 
 
 class Sqlite:
-    def __init__(self, writer: _Connection, reader: _Connection, held: contextlib.AsyncExitStack):
+    def __init__(
+        self, writer: _Connection, reader: _Connection, lock: int, held: contextlib.AsyncExitStack
+    ) -> None:
+        self._lock = lock
         self._writer = writer
         self._reader = reader
         self._held = held
@@ -54,13 +57,13 @@ class Sqlite:
         path = path.resolve()
         try:
             async with contextlib.AsyncExitStack() as held:
-                held.callback(os.close, _claim(path))
+                held.callback(os.close, lock := _claim(path))
                 writer = await held.enter_async_context(_Connection(path))
                 assert isinstance(writer, _Connection)
                 await writer.run(lambda db: _prepare(db, path))
                 reader = await held.enter_async_context(_Connection(path))
                 assert isinstance(reader, _Connection)
-                return cls(writer, reader, held.pop_all())
+                return cls(writer, reader, lock, held.pop_all())
         except (OSError, sqlite3.Error, StoreError) as error:
             cause = error.strerror if isinstance(error, OSError) else error.__cause__ or error
             raise StartupError(f"cannot open the database {path}: {cause}") from None
@@ -75,23 +78,33 @@ class Sqlite:
     async def scrub(self) -> None:
         await self._writer.run(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
 
+    async def announce(self, address: str) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, commands must be told the address
+            os.pwrite(self._lock, address.encode(), 0)
+
     async def close(self) -> None:
         await self._held.aclose()
 
 
+def _lock_file(path: Path) -> Path:
+    """A file of its own, because closing any descriptor of the database drops SQLite's locks."""
+    return path.with_name(f"{path.name}.lock")
+
+
 def _claim(path: Path) -> int:
     """Locks the database to this server, and makes a new one private to its owner."""
-    # A file of its own, because closing any descriptor of the database drops SQLite's locks.
-    lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+    lock = os.open(_lock_file(path), os.O_CREAT | os.O_RDWR, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.ftruncate(lock, 0)
         if not path.exists() or not path.stat().st_size:
             path.touch(0o600)
             path.chmod(0o600)
     except OSError as error:
         os.close(lock)
         if isinstance(error, BlockingIOError):
-            raise StartupError(f"the database {path} is in use by another Sojourn server") from None
+            message = f"the database {path} is in use by another Sojourn server"
+            raise StoreInUse(message, _lock_file(path).read_text().strip()) from None
         raise
     return lock
 

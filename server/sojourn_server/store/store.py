@@ -26,6 +26,9 @@ class Store:
         await store.directory.start()
         return store
 
+    async def announce(self, address: str) -> None:
+        await self._database.announce(address)
+
     async def close(self) -> None:
         await self._writer.flush()
         await self._database.close()

@@ -4,21 +4,17 @@ import hashlib
 import re
 
 from sojourn_server.config import Config
+from sojourn_server.config.fields import RESERVED_NAMES, TOOL_NAME
 from sojourn_server.errors import StartupError
 
-RESERVED = frozenset(
-    {"read_result", "load_skill", "remember", "recall", "forget", "stop_loop", "handoff"}
-)
 _IS_RESERVED = "this name belongs to a built-in tool; choose another"
 _MAX_LENGTH = 64
-# What every provider accepts.
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
 def check_name(name: str) -> None:
-    if name in RESERVED:
+    if name in RESERVED_NAMES:
         raise StartupError(f"tools.{name}: {_IS_RESERVED}")
-    if not _NAME.fullmatch(name):
+    if not TOOL_NAME.fullmatch(name):
         raise StartupError(
             f"tools.{name}: a tool's name is up to {_MAX_LENGTH} of A-Z, a-z, 0-9, _ and -, "
             "and starts with a letter or _"
@@ -33,11 +29,11 @@ class McpNames:
     """
 
     def __init__(self, config: Config) -> None:
-        self._taken = {*RESERVED, *config.tools, *config.mcp}
+        self._taken = {*RESERVED_NAMES, *config.tools, *config.mcp}
         self._prefixes: dict[str, str] = {}
         for server, section in config.mcp.items():
             prefix = _fit(f"{server}_") if section.prefix is None else section.prefix
-            if server in RESERVED:
+            if server in RESERVED_NAMES:
                 raise StartupError(f"mcp.{server}: {_IS_RESERVED}")
             if prefix in self._prefixes.values():
                 raise StartupError(f"mcp.{server}: another server has the prefix {prefix!r}")

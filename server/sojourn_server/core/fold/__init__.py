@@ -1,12 +1,12 @@
 """Events into state. A transition never decides, and never looks at the config."""
 
 from sojourn import v1 as pb
-from sojourn_server.core.fold import calls, context, loops, session, turns
+from sojourn_server.core.fold import calls, context, delegation, loops, session, turns, workflows
 from sojourn_server.core.fold.table import TRANSITIONS
 from sojourn_server.core.state import State
 from sojourn_server.core.units import millis
 
-__all__ = ["apply", "calls", "context", "loops", "session", "turns"]
+__all__ = ["apply", "calls", "context", "delegation", "loops", "session", "turns", "workflows"]
 
 
 def apply(state: State, event: pb.Event) -> None:

@@ -3,6 +3,7 @@
 from sojourn import v1 as pb
 from sojourn_server.core.context import LARGE_RESULT, estimate
 from sojourn_server.core.fold import context
+from sojourn_server.core.fold.delegation import owner
 from sojourn_server.core.fold.table import begin_step, end_step, spend, transition
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import Call, State, Vetted
@@ -44,16 +45,30 @@ def guard_decided(state: State, event: pb.Event, body: pb.GuardDecided) -> None:
 
 @transition
 def wait_started(state: State, event: pb.Event, body: pb.WaitStarted) -> None:
-    wait = state.waits[body.wait.id] = body.wait
+    wait = body.wait
     assert wait.turn == state.turn.number, "a wait outside the active turn"
-    if subject := _subject(state, call_of(wait).id, wait.review.subject_seq):
+    if child := owner(state, wait.id):
+        child.waits[wait.id] = wait
+        return
+    state.waits[wait.id] = wait
+    if wait.step:
+        run = state.flow.runs[wait.step]
+        run.step, run.wait_id = end_step(state, run.step), wait.id
+        run.delays += wait.HasField("expire_time")
+    elif subject := _subject(state, call_of(wait).id, wait.review.subject_seq):
         assert not isinstance(subject, Call) or subject.call == call_of(wait), "another call"
         subject.wait_id = wait.id
 
 
 @transition
 def wait_ended(state: State, event: pb.Event, body: pb.WaitEnded) -> None:
+    if child := owner(state, body.wait_id):
+        del child.waits[body.wait_id]
+        return
     wait = state.waits.pop(body.wait_id)
+    if wait.step:
+        state.flow.runs[wait.step].wait_id = ""
+        return
     approved = body.outcome == pb.WAIT_OUTCOME_APPROVED
     if wait.review.stage == pb.GUARD_STAGE_OUTPUT and not approved:
         state.turn.held = None
@@ -84,6 +99,10 @@ def _note_approval(call: Call, review: pb.WaitEnded) -> None:
 def tool_started(state: State, event: pb.Event, body: pb.ToolStarted) -> None:
     call = state.turn.calls[body.call.id]
     call.started, call.retry_ordered = True, False
+    if body.child_session_id:
+        call.child = body.child_session_id
+        state.turn.children += 1
+        return
     if not call.wait_id:
         call.step = begin_step(state, event)
         return

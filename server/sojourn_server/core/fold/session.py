@@ -1,8 +1,9 @@
 """Events about the session as a whole."""
 
 from sojourn import v1 as pb
+from sojourn_server.core.fold.delegation import sever
 from sojourn_server.core.fold.table import transition
-from sojourn_server.core.state import State, Vetted
+from sojourn_server.core.state import Link, State, Vetted
 
 
 @transition
@@ -10,11 +11,13 @@ def session_created(state: State, event: pb.Event, body: pb.SessionCreated) -> N
     _originate(state, event)
     state.agent = body.agent
     state.metadata = dict(body.metadata)
+    state.link = Link(body.parent) if body.HasField("parent") else None
 
 
 @transition
 def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> None:
     _originate(state, event)
+    sever(state)
     state.forked_from = body.parent
     state.metadata = dict(body.metadata)
 
@@ -28,6 +31,7 @@ def _originate(state: State, event: pb.Event) -> None:
 def session_imported(state: State, event: pb.Event, body: pb.SessionImported) -> None:
     state.agent = body.agent
     state.origin = b""
+    sever(state)
     # Anyone can write a file that says "approved".
     calls = state.active.calls.values() if state.active else ()
     pending: list[Vetted] = [*state.inbox, *calls]
@@ -39,6 +43,11 @@ def session_imported(state: State, event: pb.Event, body: pb.SessionImported) ->
 
 @transition
 def agent_updated(state: State, event: pb.Event, body: pb.AgentUpdated) -> None:
+    state.agent = body.agent
+
+
+@transition
+def handed_off(state: State, event: pb.Event, body: pb.HandedOff) -> None:
     state.agent = body.agent
 
 

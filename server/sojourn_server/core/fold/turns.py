@@ -16,6 +16,8 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
     options = pb.TurnOptions()  # a copy, since a reference would keep the whole input in memory
     options.CopyFrom(body.options)
     state.queue.append(Turn(event.turn, event.seq, estimate(body.input), options, body.loop))
+    if state.link is not None and state.link.turn == event.turn:
+        state.link.options = options
     if body.loop:
         loops.begin_iteration(state, event, body)
 
@@ -123,6 +125,9 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
     else:
         turn = state.queue.pop([queued.number for queued in state.queue].index(event.turn))
     state.last_result = body.result
+    for waiter in (state.link, state.workflow):
+        if waiter is not None and waiter.turn == event.turn:
+            waiter.result = body.result
     if turn.loop in state.loops:
         loops.end_iteration(state, turn, body.result)
 
@@ -134,3 +139,5 @@ def _drop_steps(state: State, turn: Turn) -> None:
     turn.reply_step = 0
     for item in (*turn.calls.values(), *state.inbox):
         item.step = 0
+    for run in state.workflow.runs.values() if state.workflow else ():
+        run.step = 0

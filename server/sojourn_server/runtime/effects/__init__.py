@@ -7,7 +7,15 @@ that comes of it runs later, when the state may have moved on, and never looks a
 from collections.abc import Callable
 
 from sojourn_server.core.state import State
-from sojourn_server.runtime.effects import guards, planners, reply, summary, tool_call
+from sojourn_server.runtime.effects import (
+    attempts,
+    guards,
+    messages,
+    planners,
+    reply,
+    summary,
+    tool_call,
+)
 from sojourn_server.runtime.effects.scene import Effect, Scene
 
 __all__ = ["Effect", "prepare"]
@@ -18,6 +26,10 @@ _BY_KIND: dict[str | None, Callable[[Scene, State], Effect]] = {
     "guard_started": guards.prepare,
     "compaction_started": summary.prepare,
     "loop_plan_started": planners.prepare,
+    "order_given": messages.prepare_order,
+    "report_made": messages.prepare_report,
+    "attempt_entered": attempts.prepare_entry,
+    "check_started": attempts.prepare_check,
 }
 
 

@@ -1,0 +1,57 @@
+"""The two tools that involve other agents: a subagent's, and `handoff`."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import orders, schemas, spec, turns
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.policy import permits
+from sojourn_server.core.state import Call
+
+
+def delegate(draft: Draft, call: Call) -> None:
+    state, policy = draft.state, draft.policy
+    turn, agent = state.turn, policy.agent(state)
+    depth = len(state.link.parent.ancestors) if state.link else 0
+    if depth >= agent.max_depth or turn.children >= agent.max_children:
+        limit = "max_depth" if depth >= agent.max_depth else "max_children"
+        content = f"Not run: this turn reached {limit}. Do the work yourself."
+        turns.close_call(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
+        return
+    pinned = spec.configured_spec(call.call.name, policy.config.agents[call.call.name])
+    rules = policy.tools_of(state)
+    tools = state.agent.client_tools
+    pinned.client_tools.extend(tool for tool in tools if permits(turn.options, rules[tool.name]))
+    options = pb.TurnOptions(
+        deny_tools=turn.options.deny_tools, context_json=turn.options.context_json
+    )
+    task = schemas.parse(call.call.arguments_json)["task"]
+    child_id = orders.new_child_id(draft)
+    draft.emit(pb.ToolStarted(call=call.call, child_session_id=child_id))
+    assignment = orders.assignment(draft, task, pinned, options)
+    orders.give(
+        draft, pb.Order(child_session_id=child_id, call_id=call.call.id, assignment=assignment)
+    )
+
+
+def returned(draft: Draft, call: Call, result: pb.TurnResult) -> None:
+    if result.status == pb.TURN_STATUS_COMPLETED:
+        turns.close_call(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, result.output_json or result.text)
+    elif result.status == pb.TURN_STATUS_FAILED:
+        content = f"The subagent failed, perhaps part of the way: {result.failure.message}"
+        turns.close_call(draft, call, pb.TOOL_OUTCOME_FAILED, content)
+    else:
+        turns.abandon_call(draft, call, "the subagent was cancelled")
+
+
+def hand_off(draft: Draft, call: Call) -> None:
+    """What the client added to the session, or took from it, holds for the next agent too."""
+    arguments, before = schemas.parse(call.call.arguments_json), draft.state.agent
+    name = arguments["agent"]
+    pinned = spec.configured_spec(name, draft.policy.config.agents[name])
+    pinned.client_tools.extend(before.client_tools)
+    if before.HasField("checkpoints"):
+        pinned.checkpoints.CopyFrom(before.checkpoints)
+    spec.carry_restrictions(before, draft.policy.agent(draft.state), pinned)
+    content = f"Handed off. You are now {name}: go on with the user's request."
+    turns.close_call(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, content)
+    reason = arguments.get("reason", "")
+    draft.emit(pb.HandedOff(agent=pinned, from_agent=before.name, reason=reason))

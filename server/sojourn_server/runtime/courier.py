@@ -1,0 +1,126 @@
+"""Carries messages between sessions: orders, reports, answers to a child's waits, deletions."""
+
+import asyncio
+import contextlib
+
+from sojourn import v1 as pb
+from sojourn_server.core import delegation
+from sojourn_server.core.advance import advance
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.state import State
+from sojourn_server.core.waits import not_pending
+from sojourn_server.errors import Code, Fault
+from sojourn_server.runtime.host import Host
+from sojourn_server.runtime.loading import load_state, not_found
+from sojourn_server.runtime.session import Job, LiveSession
+from sojourn_server.runtime.watch import Until
+
+_ANSWERS = ("review", "claim_tool", "tool_result", "retry_tool")
+_ECHO_TIMEOUT = 5
+
+
+async def deliver(host: Host, request: pb.DeliverRequest) -> pb.Ack:
+    """Hands a message to a session that this server holds, or can take."""
+    session = host.session(request.tenant, request.session_id, internal=True)
+    match request.WhichOneof("kind"):
+        case "order":
+            order, sender = request.order, request.sender
+            await session.ask(
+                lambda draft: delegation.take_order(draft, sender, order), creates=True
+            )
+        case "report":
+            await session.ask(lambda draft: delegation.take_report(draft, request.report))
+        case "answer":
+            return await session.ask(lambda d: _answer(d, session, request), command=request.answer)
+        case "delete":
+            await delete(host, request.tenant, request.session_id, by_parent=True)
+    return pb.Ack()
+
+
+def _answer(draft: Draft, session: LiveSession, request: pb.DeliverRequest) -> pb.Ack:
+    if draft.state.link is None or request.sender not in draft.state.link.parent.ancestors:
+        raise not_found(request.session_id)
+    return session.receipts.decide(draft, request.answer, request.actor)
+
+
+def child_wait_id(command: pb.Command) -> str | None:
+    """The id of the wait that a command answers, where that wait is a descendant's."""
+    if (kind := command.WhichOneof("kind")) not in _ANSWERS:
+        return None
+    wait_id: str = getattr(command, kind).wait_id
+    return wait_id if "/" in wait_id else None
+
+
+async def answer_child(
+    session: LiveSession, actor: str, command: pb.Command, wait_id: str
+) -> pb.Ack:
+    """The child decides, since only it knows who answered first."""
+    *_, child_id, own_id = wait_id.split("/")
+    request = pb.DeliverRequest(
+        tenant=session.ref.tenant,
+        session_id=child_id,
+        sender=session.ref.id,
+        actor=actor,
+        answer=command,
+    )
+    getattr(request.answer, command.WhichOneof("kind") or "").wait_id = own_id
+
+    def shown(state: State) -> pb.Wait | None:
+        return next((wait for wait in state.all_waits if wait.id == wait_id), None)
+
+    def is_news(state: State) -> bool:
+        wait = shown(state)
+        return wait is None or (command.HasField("claim_tool") and wait.client_tool.claimed)
+
+    with Until(session, lambda _, state: is_news(state) or None) as echo:
+        before = await session.ask(lambda draft: shown(draft.state))
+        try:
+            ack = await session.services.deliver(request)
+        except Fault as fault:
+            raise not_pending(wait_id) if fault.code == Code.NOT_FOUND else fault from None
+        if not ack.HasField("failure"):
+            # So that a client which reads the parent next does not find the wait still there.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(echo.wait(), _ECHO_TIMEOUT)
+    ack.turn, ack.seq = before.turn if before else 0, 0
+    return ack
+
+
+async def delete(host: Host, tenant: str, session_id: str, *, by_parent: bool = False) -> None:
+    """Erases a session after all that is under it, so that a crash leaves no orphan."""
+    directory = host.store.directory
+    session = host.session(tenant, session_id)
+    with Until(session, lambda *_: None):
+        await session.ask(lambda draft: None if by_parent else _check_released(draft.state))
+        async with host.exclusive(tenant, session_id):
+            stored = await host.find(tenant, session_id)
+            session.forget()
+            try:
+                state = await load_state(host.store.journal, stored)
+                for child_id in {*state.children, *await directory.children(tenant, session_id)}:
+                    await _delete_child(host, tenant, child_id)
+                await directory.erase(stored.ref)
+            except Fault:
+                session.post(Job(advance))  # it lives on, so its work must too
+                raise
+            session.deleted = True
+            session.dismiss(not_found(session_id, deleted=True))
+    await directory.sweep(stored.ref.key, scrub=not by_parent)
+
+
+def _check_released(state: State) -> None:
+    if state.link is not None and not (state.link.result and not state.link.report_step):
+        message = (
+            f"it is at work for {state.link.parent.ancestors[-1]!r}: cancel it, or delete that"
+        )
+        raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", message)
+
+
+async def _delete_child(host: Host, tenant: str, child_id: str) -> None:
+    try:
+        await host.services.deliver(
+            pb.DeliverRequest(tenant=tenant, session_id=child_id, delete=True)
+        )
+    except Fault as fault:
+        if fault.code != Code.NOT_FOUND:
+            raise
