@@ -1,28 +1,67 @@
 """The `sojourn` command."""
 
+import importlib
+import io
 import os
+import sys
+from typing import Any
 
 import click
 
+from sojourn_server.cli.output import printable
 
-@click.group()
-def main() -> None:
+# Each is the command of that name in the module of that name, loaded only when it is run.
+COMMANDS = {
+    "serve": "Run the server.",
+    "chat": "Talk to an agent.",
+    "run": "Send one message and print the reply.",
+    "sessions": "List, read, copy and delete sessions.",
+    "reviews": "List and answer what waits for a person.",
+    "loops": "Start and control recurring work.",
+    "memories": "List and erase what agents remember.",
+}
+EXIT_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = vars(importlib.import_module(f"{__name__}.{cmd_name}"))[cmd_name]
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:
+            error.message = printable(error.message)  # type: ignore[misc]
+            raise
+        except BrokenPipeError:
+            raise  # Click leaves in silence.
+        except OSError as error:
+            cause = ": ".join(str(part) for part in (error.filename, error.strerror) if part)
+            raise click.ClickException(printable(cause or str(error))) from None
+        except KeyboardInterrupt:
+            ctx.exit(EXIT_INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sojourn")
+def _sojourn() -> None:
     """LLM agents as durable sessions behind gRPC."""
+
+
+def main() -> None:
+    # gRPC reads both as it loads. Its fork handlers can deadlock when a subprocess starts.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-
-
-@main.command()
-@click.option("--config")
-@click.option("--listen")
-@click.option("--store")
-@click.option("--model")
-def serve(config: str | None, **overrides: str | None) -> None:
-    """Run the server."""
-    from sojourn_server import server
-    from sojourn_server.config import load
-    from sojourn_server.errors import StartupError
-
-    try:
-        server.serve(load(config, **overrides))
-    except StartupError as error:
-        raise click.ClickException(str(error)) from None
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    _sojourn(prog_name="sojourn")

@@ -1,0 +1,113 @@
+"""`sojourn chat`."""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from typing import IO
+
+import click
+
+import sojourn
+from sojourn import v1 as pb
+from sojourn_server.cli import output
+from sojourn_server.cli.conversation import REFUSALS, Conversation
+from sojourn_server.cli.narrator import Narrator, PlainScreen, Voice
+from sojourn_server.cli.options import conversation_options, decode
+from sojourn_server.cli.run import EXIT_WAITING, MAX_INPUT_BYTES, abandon
+from sojourn_server.cli.target import Target, open_session, targeted
+from sojourn_server.cli.watcher import first_of
+
+HISTORY_EVENTS = 50
+
+
+@click.command()
+@conversation_options
+@targeted
+async def chat(
+    target: Target, session_id: str | None, agent: str | None, model: str | None
+) -> None:
+    """Talk to an agent.
+
+    Typing during a reply steers it, Ctrl-C cancels it, and Ctrl-D quits. /help lists the slash
+    commands. From a pipe, each line waits for the reply to the one before.
+    """
+    interactive = os.isatty(0) and os.isatty(1)
+    async with target.connect("stay" if interactive else "act", model) as client:
+        session = await open_session(client, session_id, agent, model)
+        if model and model != (await session.info()).agent.profile.model:
+            await session.update(model=model)
+        state = await session.info()
+        output.note(f"Session {state.id} with {state.agent.profile.model}. /help lists commands.")
+        await _recall(session, state)
+        if not interactive:
+            await _PipedChat(session, state.last_seq).run()
+            return
+        from sojourn_server.cli.terminal import TerminalChat  # prompt_toolkit is slow to load
+
+        await TerminalChat(session, state.last_seq).run()
+        output.note(f"Go on with: sojourn chat --session {session.id}")
+
+
+async def _recall(session: sojourn.AsyncSession, state: pb.Session) -> None:
+    screen = PlainScreen(main=output.write_aside)  # Stdout holds new replies only.
+    narrator = Narrator(screen)
+    if after := max(state.last_seq - HISTORY_EVENTS, 0):
+        screen.say("note", f"For what came earlier: sojourn sessions show {state.id}")
+    async for event in session.events(after):
+        if event.seq <= state.last_seq:
+            narrator.event(event)
+
+
+class _PipedChat(PlainScreen):
+    def __init__(self, session: sojourn.AsyncSession, after: int) -> None:
+        super().__init__()
+        self._conversation = Conversation(session, self, after)
+        self._failed = False
+
+    def say(self, voice: Voice, text: str) -> None:
+        self._failed |= voice == "error"
+        super().say(voice, text)
+
+    async def run(self) -> None:
+        try:
+            await first_of(self._conversation.follow(), self._read())
+        except (asyncio.CancelledError, BrokenPipeError):
+            if self._conversation.watcher.busy:
+                await abandon(self._conversation.session)
+            raise
+        if self._failed or self._conversation.watcher.busy:
+            raise click.exceptions.Exit(1 if self._failed else EXIT_WAITING)
+
+    async def _read(self) -> None:
+        conversation = self._conversation
+        # Not sys.stdin, which Python cannot close at exit while a thread is reading it.
+        stdin = open(0, "rb", closefd=False)  # noqa: SIM115
+        await conversation.watcher.settled()
+        while data := await _next_line(stdin):
+            if len(data) > MAX_INPUT_BYTES:
+                raise click.ClickException("a line is longer than 32 MiB")
+            try:
+                line = decode(data, "a line").rstrip("\n")
+                if not await conversation.take(line, conversation.question):
+                    return
+            except sojourn.UnavailableError:
+                raise
+            except REFUSALS as error:
+                self.say("error", error.message)
+            await conversation.watcher.settled()
+
+
+async def _next_line(file: IO[bytes]) -> bytes:
+    """Reads on a thread that Ctrl-C need not wait for."""
+    line: concurrent.futures.Future[bytes] = concurrent.futures.Future()
+    line.set_running_or_notify_cancel()
+
+    def read() -> None:
+        try:
+            line.set_result(file.readline(MAX_INPUT_BYTES + 1))
+        except OSError as error:
+            line.set_exception(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    return await asyncio.wrap_future(line)

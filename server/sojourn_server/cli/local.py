@@ -1,0 +1,108 @@
+"""The server for a command without --server: the one that holds the store, or a private one."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import click
+from msgspec.structs import replace
+
+from sojourn_server.cli.logs import log_to_stderr
+from sojourn_server.cli.output import note
+from sojourn_server.cli.target import Purpose
+from sojourn_server.config import Config, load
+from sojourn_server.config.settings import Token
+from sojourn_server.errors import StartupError, StoreInUse
+from sojourn_server.server import Server
+
+_OWNER_VARIABLE = "SOJOURN_OWNER_TOKEN"
+_RETRY_SECONDS = 0.05
+_QUIET_RETRIES = 40
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+
+
+class Local(NamedTuple):
+    address: str
+    token: str | None
+    private: bool
+
+
+@contextlib.asynccontextmanager
+async def local_server(
+    file: str | None, store: str | None, model: str | None, token: str | None, purpose: Purpose
+) -> AsyncIterator[Local]:
+    log_to_stderr(logging.WARNING)
+    async with contextlib.AsyncExitStack() as stack:
+        # What tools print must not pass for the command's own output.
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        try:
+            config = _narrowed(load(file, store=store, model=model), purpose, stack)
+            config, own_token = _with_access(config, token)
+            server = await _start_when_free(config)
+            stack.push_async_callback(server.stop)
+            local = Local(server.address, own_token, private=True)
+        except StoreInUse as holder:
+            host, _, port = holder.address.rpartition(":")
+            local = Local(f"{_LOOPBACK.get(host, host)}:{port}", token, private=False)
+        except StartupError as error:
+            raise click.ClickException(str(error)) from None
+        finally:
+            os.environ.pop(_OWNER_VARIABLE, None)
+        yield local
+
+
+def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack) -> Config:
+    """A private server starts no work of other sessions that it would soon cut."""
+    stays = purpose == "stay"
+    config = replace(
+        config,
+        listen="127.0.0.1:0",
+        recover=False,
+        scheduler=config.scheduler and stays,
+        announce=stays,
+    )
+    if purpose != "read":
+        return config
+    if "://" not in config.store and not (path := config.path(config.store)).exists():
+        note(f"There is no store at {path}. To reach a server, give --server.")
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sojourn-"))
+        config = replace(config, store=f"{folder}/empty.db")
+    # Reading needs none of the user's code, and no MCP server.
+    return replace(config, agents={}, tools={}, mcp={}, planners={})
+
+
+def _with_access(config: Config, token: str | None) -> tuple[Config, str | None]:
+    """Whoever can open the store needs no token. Other users of the machine still do."""
+    if not config.tokens:
+        return config, None
+    usable = {name: each for name, each in config.tokens.items() if os.environ.get(each.token_env)}
+    if token and usable:
+        return replace(config, tokens=usable), token
+    tenants = {each.tenant for each in config.tokens.values()}
+    tenant = tenants.pop() if len(tenants) == 1 else "default"
+    owner = Token(_OWNER_VARIABLE, tenant, ("chat", "review", "configure", "admin"))
+    secret = os.environ[_OWNER_VARIABLE] = secrets.token_urlsafe()
+    return replace(config, tokens=usable | {"(command line)": owner}), secret
+
+
+async def _start_when_free(config: Config) -> Server:
+    """A holder with no address is still starting, or is another brief command."""
+    server = Server(config)
+    for attempt in itertools.count():
+        try:
+            await server.start()
+            break
+        except StoreInUse as holder:
+            if holder.address:
+                raise
+        if attempt == _QUIET_RETRIES:
+            note("Waiting for another command to finish with the store.")
+        await asyncio.sleep(_RETRY_SECONDS)
+    return server

@@ -1,0 +1,206 @@
+"""`sojourn loops`."""
+
+import contextlib
+import datetime
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import click
+from google.protobuf.json_format import MessageToDict
+
+import sojourn
+from sojourn import v1 as pb
+from sojourn_server.cli.narrator import PlainScreen
+from sojourn_server.cli.options import (
+    ListingGroup,
+    conversation_options,
+    parse_json,
+    session_argument,
+    together,
+)
+from sojourn_server.cli.output import (
+    brief,
+    json_option,
+    say,
+    say_facts,
+    say_json,
+    say_table,
+    write_aside,
+)
+from sojourn_server.cli.target import Target, open_session, targeted
+from sojourn_server.cli.watcher import acting_on, seeing_through
+from sojourn_server.cli.words import awaited, tokens, word
+
+_loop_arguments = together(session_argument, click.argument("number", metavar="LOOP", type=int))
+
+
+@click.group(cls=ListingGroup)
+def loops() -> None:
+    """Start and control recurring work. LOOP is a loop's number in its session."""
+
+
+def _time(text: str) -> datetime.datetime:
+    return datetime.datetime.fromisoformat(text).astimezone()
+
+
+@loops.command()
+@click.argument("text")
+@click.option("--every", metavar="DURATION", help="The pause after each run, such as 5m or 1h30m.")
+@click.option("--cron", metavar="EXPRESSION", help='Times of the clock, such as "0 2 * * *".')
+@click.option("--time-zone", metavar="ZONE", default="", help="For --cron.  [default: UTC]")
+@click.option("--planner", metavar="NAME", help="A Python planner of the config.")
+@click.option(
+    "--model-planner", nargs=2, metavar="MIN MAX", help="Let the model choose each delay."
+)
+@click.option("--max-iterations", metavar="N", default=0, help="A limit on runs.")
+@click.option("--max-tokens", metavar="N", default=0, help="A limit on tokens.")
+@click.option("--max-active-time", metavar="DURATION", help="A limit on time spent working.")
+@click.option("--end-time", type=_time, metavar="TIME", help="ISO 8601. Local, without an offset.")
+@click.option("--unlimited", is_flag=True, help="Run until it is stopped.")
+@click.option("--signal-key", metavar="KEY", default="", help="A signal that also starts a run.")
+@click.option("--agent-can-stop", is_flag=True, help="Give the agent a tool that ends the loop.")
+@click.option("--name", default="", help="A name, for people.")
+@conversation_options
+@json_option
+@targeted
+async def start(
+    target: Target,
+    text: str,
+    session_id: str | None,
+    agent: str | None,
+    model: str | None,
+    model_planner: tuple[str, str] | None,
+    as_json: bool,
+    **spec: Any,
+) -> None:
+    """Send TEXT again and again, and print the session's id and the loop's number.
+
+    Give one of --every, --cron, --planner and --model-planner, and a limit or --unlimited.
+    """
+    if sum(map(bool, (spec["every"], spec["cron"], spec["planner"], model_planner))) != 1:
+        raise click.UsageError("give one of --every, --cron, --planner and --model-planner")
+    if model_planner:
+        spec["planner"] = sojourn.ModelPlanner(*model_planner)
+    async with target.connect("act", model) as client:
+        session = await open_session(client, session_id, agent, model)
+        async with seeing_through(target, session, PlainScreen(main=write_aside)):
+            try:
+                number = await session.start_loop(text, model=model, **spec)
+            except sojourn.InvalidArgumentError:
+                if session_id is None:  # It was made for this loop alone.
+                    with contextlib.suppress(sojourn.PermissionDeniedError):
+                        await session.delete()
+                raise
+            if as_json:
+                say_json({"session_id": session.id, "loop": number})
+            else:
+                say(f"{session.id} {number}")
+
+
+@loops.command("list")
+@click.argument("session_id", metavar="[SESSION]", required=False)
+@json_option
+@targeted
+async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
+    """List the live loops of all sessions, or every loop of one."""
+    async with target.connect("read") as client:
+        if session_id:
+            found = [(session_id, loop) async for loop in client.session(session_id).loops()]
+        else:
+            states = client.list_sessions(with_loops=True)
+            found = [(state.id, loop) async for state in states for loop in state.loops]
+    if as_json:
+        return say_json([{"session_id": id, "loop": loop} for id, loop in found])
+    rows = (
+        (
+            id,
+            loop.number,
+            word(pb.LoopStatus, loop.status),
+            loop.iterations,
+            _next(loop) or "-",
+            brief(loop.spec.name or loop.spec.input.text, 60),
+        )
+        for id, loop in found
+    )
+    return say_table("SESSION LOOP STATUS RUNS NEXT TASK", rows, empty="No loops.")
+
+
+def _next(loop: pb.Loop) -> str:
+    return awaited(loop.plan, loop.spec.signal_key) if loop.status == pb.LOOP_STATUS_WAITING else ""
+
+
+def _policy(spec: pb.LoopSpec) -> str:
+    match spec.WhichOneof("policy"):
+        case "every":
+            return f"every {spec.every.ToJsonString()}"
+        case "cron":
+            return f"cron {spec.cron.expression} ({spec.cron.time_zone or 'UTC'})"
+        case "model_planner":
+            return "the model"
+    return f"planner {spec.planner}"
+
+
+@loops.command()
+@_loop_arguments
+@json_option
+@targeted
+async def show(target: Target, session_id: str, number: int, as_json: bool) -> None:
+    """Show a loop."""
+    async with target.connect("read") as client:
+        found = {loop.number: loop async for loop in client.session(session_id).loops()}
+    if (loop := found.get(number)) is None:
+        raise click.ClickException(f"the session {session_id} has no loop {number}")
+    if as_json:
+        return say_json(loop)
+    limits = MessageToDict(loop.spec.limits, preserving_proto_field_name=True)
+    return say_facts(
+        {
+            "loop": loop.number,
+            "name": loop.spec.name,
+            "status": word(pb.LoopStatus, loop.status),
+            "text": loop.spec.input.text,
+            "schedule": _policy(loop.spec),
+            "limits": ", ".join(f"{name}={value}" for name, value in limits.items()),
+            "runs": str(loop.iterations),
+            "next": _next(loop),
+            "reason": loop.reason or loop.plan.reason,
+            "output": loop.plan.output_json,
+            "failure": loop.failure.message,
+            "signals": ", ".join(signal.key for signal in loop.signals),
+            "tokens": tokens(loop.usage),
+            "revision": loop.revision,
+        }
+    )
+
+
+@loops.command()
+@session_argument
+@click.argument("key")
+@click.argument("payload", type=parse_json, required=False)
+@click.option("--loop", "number", metavar="LOOP", default=0, help="Only this loop.")
+@targeted
+async def signal(target: Target, session_id: str, key: str, payload: Any, number: int) -> None:
+    """Wake the loops that wait for KEY, with a JSON PAYLOAD."""
+    async with acting_on(target, session_id) as session:
+        await session.signal(key, payload, loop=number)
+
+
+def _add_control(name: str, control: Callable[..., Awaitable[None]]) -> click.Command:
+    @loops.command(name, help=control.__doc__)
+    @_loop_arguments
+    @click.option("--revision", metavar="N", default=0, help="Refuse at any other revision.")
+    @targeted
+    async def command(target: Target, session_id: str, number: int, **options: Any) -> None:
+        async with acting_on(target, session_id) as session:
+            await control(session, number, **options)
+
+    return command
+
+
+_add_control("pause", sojourn.AsyncSession.pause_loop)
+_add_control("resume", sojourn.AsyncSession.resume_loop)
+_add_control("run", sojourn.AsyncSession.run_loop)
+_add_control("retry", sojourn.AsyncSession.retry_loop)
+click.option("--reason", default="", help="Why, for the journal.")(
+    _add_control("stop", sojourn.AsyncSession.stop_loop)
+)

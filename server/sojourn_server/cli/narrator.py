@@ -1,0 +1,142 @@
+"""Tells a session's events and deltas as a conversation."""
+
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from sojourn import v1 as pb
+from sojourn_server.cli import output
+from sojourn_server.cli.output import brief
+from sojourn_server.cli.words import awaited, call_text, word
+
+Voice = Literal["user", "answer", "note", "question", "error"]
+Writer = Callable[[str], None]
+
+STARTED_AGAIN = "The model started again. The unfinished text above is withdrawn."
+CUT_SHORT = {
+    pb.FINISH_REASON_LENGTH: "The reply reached its output limit.",
+    pb.FINISH_REASON_REFUSED: "The model refused.",
+}
+
+
+class Screen(Protocol):
+    def write(self, text: str) -> None:
+        """Shows more of the model's text."""
+
+    def end_line(self) -> None: ...
+
+    def say(self, voice: Voice, text: str) -> None:
+        """Shows whole lines."""
+
+
+def marked(voice: Voice, text: str) -> str:
+    marks = {"user": "> ", "answer": "", "note": "· ", "question": "? ", "error": "Error: "}
+    return marks[voice] + text
+
+
+class PlainScreen:
+    """The model's text and the answers to commands go to `main`, and the rest to `aside`."""
+
+    def __init__(self, main: Writer = output.write, aside: Writer = output.write_aside) -> None:
+        self._main = main
+        self._aside = aside
+        self._mid_line = False
+
+    def write(self, text: str) -> None:
+        if text:
+            self._main(text)
+            self._mid_line = not text.endswith("\n")
+
+    def end_line(self) -> None:
+        if self._mid_line:
+            self.write("\n")
+
+    def say(self, voice: Voice, text: str) -> None:
+        self.end_line()
+        (self._main if voice == "answer" else self._aside)(f"{marked(voice, text)}\n")
+
+
+class Narrator:
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen
+        self._streamed = ""  # The present reply, since the model last started it.
+        self._shown = ""
+        self._tools: dict[str, str] = {}
+
+    def delta(self, delta: pb.Delta) -> None:
+        self._streamed = ("" if delta.restart else self._streamed) + delta.text
+        if not self._shown.startswith(self._streamed):
+            self._show(self._streamed)
+
+    def event(self, event: pb.Event) -> None:
+        match event.WhichOneof("kind"):
+            case "turn_queued" if loop := event.turn_queued.loop:
+                self._screen.say("note", f"Loop {loop}: {brief(event.turn_queued.input.text)}")
+            case "turn_queued":
+                self._said(event.turn_queued.input)
+            case "turn_steered":
+                self._said(event.turn_steered.input)
+            case "assistant_message":
+                self._replied(event.assistant_message)
+            case "tool_finished":
+                result = event.tool_finished.result
+                name = self._tools.pop(result.call_id, "A tool")
+                outcome = word(pb.ToolOutcome, result.outcome)
+                self._screen.say("note", brief(f"{name} {outcome}: {result.content}"))
+            case "turn_finished":
+                self._streamed = self._shown = ""
+                self._finished(event.turn_finished.result)
+            case _ if remark := _remark(event):
+                self._screen.say("note", brief(remark, 300))
+
+    def _show(self, text: str) -> None:
+        if not text.startswith(self._shown):
+            self._screen.say("note", STARTED_AGAIN)
+            self._shown = ""
+        self._screen.write(text[len(self._shown) :])
+        self._shown = text
+
+    def _said(self, said: pb.Input) -> None:
+        files = "".join(f" [{file.media_type}]" for file in said.attachments)
+        self._screen.say("user", said.text + files)
+
+    def _replied(self, reply: pb.AssistantMessage) -> None:
+        self._show(reply.text)
+        self._streamed = self._shown = ""
+        self._screen.end_line()
+        if remark := CUT_SHORT.get(reply.finish_reason):
+            self._screen.say("note", remark)
+        for call in reply.tool_calls:
+            self._tools[call.id] = call.name
+            self._screen.say("note", brief(f"Calling {call_text(call)}"))
+
+    def _finished(self, result: pb.TurnResult) -> None:
+        if result.status == pb.TURN_STATUS_FAILED:
+            self._screen.say("error", result.failure.message)
+        elif result.status == pb.TURN_STATUS_CANCELLED:
+            self._screen.say("note", "Cancelled.")
+
+
+def _remark(event: pb.Event) -> str:
+    match event.WhichOneof("kind"):
+        case "turn_recovered":
+            return "The turn goes on after a restart."
+        case "wait_started" if reason := event.wait_started.wait.reason:
+            return f"Waiting: {reason}"
+        case "wait_ended" if event.wait_ended.outcome != pb.WAIT_OUTCOME_SATISFIED:
+            return f"{word(pb.WaitOutcome, event.wait_ended.outcome).capitalize()}."
+        case "answer_rejected":
+            return f"The model is asked again: {event.answer_rejected.reason}"
+        case "session_paused":
+            return "Paused."
+        case "context_reset":
+            return "The context was reset."
+        case "context_compacted":
+            return "The context was compacted."
+        case "loop_planned" if not event.loop_planned.plan.stop:
+            return f"Loop {event.loop_planned.loop} waits for {awaited(event.loop_planned.plan)}."
+        case "loop_interrupted":
+            stalled = event.loop_interrupted
+            return f"Loop {stalled.loop} was interrupted: {stalled.failure.message}"
+        case "loop_finished":
+            return f"Loop {event.loop_finished.loop} ended: {event.loop_finished.reason}"
+    return ""

@@ -1,0 +1,72 @@
+"""Options and argument types that several commands share."""
+
+import codecs
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+config_options = together(
+    click.option("--config", metavar="FILE", help="The config.  [default: sojourn.toml]"),
+    click.option("--store", metavar="PATH", help="The database, in place of the config's."),
+)
+model_option = click.option(
+    "--model", metavar="PROVIDER:MODEL", help="The model, in place of the config's."
+)
+agent_option = click.option("--agent", metavar="NAME", help="The agent of a new session.")
+conversation_options = together(
+    click.option(
+        "--session",
+        "session_id",
+        metavar="ID",
+        help="Go on in this session. With --agent, create it if it is missing.",
+    ),
+    agent_option,
+    model_option,
+)
+session_argument = click.argument("session_id", metavar="SESSION")
+
+
+class ListingGroup(click.Group):
+    """A group whose bare name means its `list` command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
+            args = ["list", *args]
+        return super().parse_args(ctx, args)
+
+
+def decode(data: bytes, what: str) -> str:
+    """Reads UTF-8, or UTF-16 that begins with its byte order mark."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        problem = f"{what} is not UTF-8 text: see byte {error.start + 1}"
+        raise click.ClickException(problem) from None
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"that is not JSON: {error}") from None
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    if not isinstance(arguments := parse_json(text), dict):
+        raise click.BadParameter('a call takes a JSON object, such as {"amount": 5}')
+    return arguments

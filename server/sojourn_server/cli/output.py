@@ -1,0 +1,78 @@
+"""All that the commands print. Text from models, tools and users cannot drive the terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TextIO
+
+import click
+
+from sojourn_server.text import shorten
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_RAW_IN_JSON = re.compile("[\x7f-\x9f]")
+
+# Commands print here, and `sys.stdout` is left to tools that run in this process.
+stdout: TextIO = sys.stdout
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, but for line feeds and tabs. Carriage returns are dropped."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
+
+
+def exact(text: str) -> str:
+    """One line that hides nothing: invisible and reordering characters are spelled out too."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def brief(text: str, width: int = 100) -> str:
+    return shorten(exact(" ".join(text[: 10 * width].split())), width)
+
+
+def write(text: str) -> None:
+    stdout.write(printable(text))
+    stdout.flush()
+
+
+def say(text: str) -> None:
+    write(f"{text}\n")
+
+
+def write_aside(text: str) -> None:
+    """For the person, on stderr, where it stays out of a pipe."""
+    print(printable(text), end="", file=sys.stderr, flush=True)
+
+
+def note(text: str) -> None:
+    write_aside(f"{text}\n")
+
+
+def say_json(value: Any, *, indent: int | None = 2) -> None:
+    """Messages of the schema, at any depth, take protobuf's JSON form."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent, default=_as_dict)
+    say(_RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def _as_dict(message: Any) -> Any:
+    from google.protobuf import json_format
+
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)
+
+
+def say_table(header: str, rows: Iterable[Sequence[object]], *, empty: str) -> None:
+    cells = [[exact(str(cell)) for cell in row] for row in rows]
+    if not cells:
+        note(empty)
+        return
+    cells.insert(0, header.split())
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def say_facts(facts: Mapping[str, object]) -> None:
+    """Leaves out those that are empty."""
+    say("\n".join(f"{name:<14}{exact(str(value))}" for name, value in facts.items() if value))

@@ -1,0 +1,129 @@
+"""`sojourn reviews`."""
+
+from typing import Any
+
+import click
+
+import sojourn
+from sojourn import v1 as pb
+from sojourn_server.cli.options import ListingGroup, parse_arguments, session_argument, together
+from sojourn_server.cli.output import exact, json_option, note, say, say_json
+from sojourn_server.cli.target import Target, targeted
+from sojourn_server.cli.waits import needs_person, subject
+from sojourn_server.cli.watcher import acting_on
+from sojourn_server.cli.words import when
+
+# A turn with a review can also be running its other calls, or be paused.
+_LIVE = (pb.SESSION_STATUS_RUNNING, pb.SESSION_STATUS_PAUSED, pb.SESSION_STATUS_WAITING)
+
+_wait_argument = click.argument("wait_id", metavar="WAIT")
+_optional_wait_argument = click.argument("wait_id", metavar="[WAIT]", required=False)
+_remark_options = together(
+    click.option("--comment", default="", help="Shown to the model."),
+    click.option("--reviewer", metavar="NAME", default="", help="Who decided, for the journal."),
+)
+
+
+@click.group(cls=ListingGroup)
+def reviews() -> None:
+    """List and answer what waits for a person.
+
+    A review is approved, denied or edited. A call that a crash left in doubt takes a result or a
+    retry. An optional WAIT can be left out where the session has only one.
+    """
+
+
+@reviews.command("list")
+@click.argument("session_id", metavar="[SESSION]", required=False)
+@json_option
+@targeted
+async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
+    """List the pending reviews and calls in doubt, of one session or of all."""
+    async with target.connect("read") as client:
+        ids = [session_id] if session_id else await _with_waits(client)
+        pending = [
+            (session.id, wait, await subject(session, wait))
+            for session in map(client.session, ids)
+            for wait in filter(needs_person, (await session.info()).waits)
+        ]
+    if as_json:
+        say_json([{"session_id": id, "wait": wait, "subject": text} for id, wait, text in pending])
+        return
+    for id, wait, text in pending:
+        expiry = wait.HasField("expire_time") and f" (until {when(wait.expire_time)})"
+        say(f"{id}  {wait.id}  {wait.WhichOneof('kind')}: {exact(wait.reason)}{expiry or ''}")
+        say(f"  {exact(text)}")
+    if not pending:
+        note("No reviews.")
+
+
+async def _with_waits(client: sojourn.AsyncClient) -> list[str]:
+    found = [each for status in _LIVE async for each in client.list_sessions(status=status)]
+    return list(dict.fromkeys(each.id for each in found if each.waits))
+
+
+async def _chosen(session: sojourn.AsyncSession, wait_id: str | None, kind: str) -> str:
+    if wait_id:
+        return wait_id
+    ids = [wait.id for wait in (await session.info()).waits if wait.WhichOneof("kind") == kind]
+    if not ids:
+        raise click.ClickException(f"the session {session.id} has no {kind} wait")
+    if len(ids) > 1:
+        raise click.ClickException(f"name one of the waits: {', '.join(ids)}")
+    return ids[0]
+
+
+@reviews.command()
+@session_argument
+@_optional_wait_argument
+@_remark_options
+@targeted
+async def approve(target: Target, session_id: str, wait_id: str | None, **remarks: Any) -> None:
+    """Approve a call, a message or a held reply."""
+    async with acting_on(target, session_id) as session:
+        await session.approve(await _chosen(session, wait_id, "review"), **remarks)
+
+
+@reviews.command()
+@session_argument
+@_optional_wait_argument
+@_remark_options
+@targeted
+async def deny(target: Target, session_id: str, wait_id: str | None, **remarks: str) -> None:
+    """Deny a call, a message or a held reply."""
+    async with acting_on(target, session_id) as session:
+        await session.deny(await _chosen(session, wait_id, "review"), **remarks)
+
+
+@reviews.command()
+@session_argument
+@_wait_argument
+@click.argument("arguments", type=parse_arguments)
+@_remark_options
+@targeted
+async def edit(target: Target, session_id: str, wait_id: str, **answer: Any) -> None:
+    """Approve a call with other ARGUMENTS, given as a JSON object."""
+    async with acting_on(target, session_id) as session:
+        await session.approve(wait_id, **answer)
+
+
+@reviews.command()
+@session_argument
+@_wait_argument
+@click.argument("text")
+@click.option("--error", is_flag=True, help="The call failed.")
+@targeted
+async def result(target: Target, session_id: str, wait_id: str, text: str, error: bool) -> None:
+    """Tell the model how a call in doubt turned out."""
+    async with acting_on(target, session_id) as session:
+        await session.give_result(wait_id, text, is_error=error)
+
+
+@reviews.command()
+@session_argument
+@_optional_wait_argument
+@targeted
+async def retry(target: Target, session_id: str, wait_id: str | None) -> None:
+    """Run a call in doubt again, with the same idempotency key."""
+    async with acting_on(target, session_id) as session:
+        await session.retry_tool(await _chosen(session, wait_id, "reconcile"))

@@ -1,0 +1,150 @@
+"""`sojourn run`."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from typing import Any
+
+import click
+
+import sojourn
+from sojourn import v1 as pb
+from sojourn_server.cli.narrator import CUT_SHORT, STARTED_AGAIN, PlainScreen
+from sojourn_server.cli.options import conversation_options, decode
+from sojourn_server.cli.output import exact, json_option, note, say_json
+from sojourn_server.cli.target import Target, open_session, targeted
+from sojourn_server.cli.waits import needs_person, subject
+from sojourn_server.cli.words import words
+
+MAX_INPUT_BYTES = 32 * 1024 * 1024
+EXIT_WAITING = 3
+_CANCEL_SECONDS = 5
+
+
+def _message(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> str:
+    if not given and sys.stdin and not sys.stdin.isatty():
+        given = ("-",)
+    parts = [_stdin() if part == "-" else decode(os.fsencode(part), "TEXT") for part in given]
+    return " ".join(parts)
+
+
+def _stdin() -> str:
+    with click.open_file("-", "rb") as stdin:
+        data = stdin.read(MAX_INPUT_BYTES + 1)
+    if len(data) > MAX_INPUT_BYTES:
+        raise click.ClickException("stdin holds more than 32 MiB, the most that a request can")
+    return decode(data, "stdin").rstrip("\n")
+
+
+@click.command()
+@click.argument("text", nargs=-1, callback=_message)
+@conversation_options
+@click.option(
+    "--attach",
+    "attachments",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="An image or a document. Can be repeated.",
+)
+@click.option("--wait", is_flag=True, help="Wait for someone else to answer reviews.")
+@click.option("--no-stream", is_flag=True, help="Print only the final answer, once it is whole.")
+@json_option
+@targeted
+async def run(
+    target: Target,
+    text: str,
+    session_id: str | None,
+    agent: str | None,
+    model: str | None,
+    attachments: tuple[str, ...],
+    wait: bool,
+    no_stream: bool,
+    as_json: bool,
+) -> None:
+    """Send one message, and stream the reply to stdout.
+
+    A "-" in TEXT stands for stdin, which is also read where there is no TEXT. Ctrl-C cancels the
+    turn. The exit status is 1 if the turn fails or is cancelled, and 3 if it waits for someone.
+    """
+    if not (text.strip() or attachments):
+        raise click.UsageError("there is nothing to send: give TEXT, or pipe it in")
+    screen = PlainScreen()
+    async with target.connect("stay" if wait else "act", model) as client:
+        session = await open_session(client, session_id, agent, model)
+        stream = session.stream(text, attachments=attachments, until_done=wait, model=model)
+        failure = None
+        try:
+            reply = await _read(session, stream, None if as_json or no_stream else screen)
+        except sojourn.TurnFailedError as error:
+            reply, failure = error.reply, error
+        if as_json:
+            say_json(_summary(session.id, reply, failure))
+        elif no_stream and reply.status == "completed":
+            screen.write(reply.text)
+            screen.end_line()
+        if session_id is None and sys.stderr.isatty():
+            note(f"Session {session.id}")
+        if failure:
+            raise failure
+        await _conclude(session, reply)
+
+
+async def _read(
+    session: sojourn.AsyncSession, stream: sojourn.AsyncStream[Any], screen: PlainScreen | None
+) -> sojourn.Reply[Any]:
+    try:
+        async with stream:
+            if screen is None:
+                return await stream.finish()
+            async for chunk in stream:
+                if chunk.discard:
+                    screen.say("note", STARTED_AGAIN)
+                screen.write(chunk)
+            return stream.reply
+    except (asyncio.CancelledError, BrokenPipeError):  # Nobody wants the rest.
+        if stream.turn:
+            await abandon(session, stream.turn)
+        raise
+    finally:
+        if screen:
+            screen.end_line()
+
+
+async def abandon(session: sojourn.AsyncSession, turn: int | None = None) -> None:
+    """Cancels a turn on the way out, unless the server cannot be reached in good time."""
+    with contextlib.suppress(sojourn.SojournError, TimeoutError):
+        await asyncio.wait_for(session.cancel(turn), _CANCEL_SECONDS)
+
+
+def _summary(
+    session_id: str, reply: sojourn.Reply[Any], failure: sojourn.SojournError | None
+) -> dict[str, Any]:
+    return {
+        "session_id": session_id,
+        "turn": reply.turn,
+        "status": reply.status,
+        "text": reply.text,
+        "output": reply.output,
+        "finish_reason": reply.finish_reason,
+        "usage": {name: getattr(reply.usage, name) for name in pb.Usage.DESCRIPTOR.fields_by_name},
+        "waits": reply.waits,
+        "failure": failure and {"reason": failure.reason, "message": failure.message},
+    }
+
+
+async def _conclude(session: sojourn.AsyncSession, reply: sojourn.Reply[Any]) -> None:
+    if reply.status == "cancelled":
+        raise click.ClickException("the turn was cancelled")
+    if reply.done:
+        if remark := CUT_SHORT.get(words(pb.FinishReason).get(reply.finish_reason, 0)):
+            note(remark)
+        return
+    note(f"Turn {reply.turn} is {reply.status}. Go on with: sojourn chat --session {session.id}")
+    for wait in reply.waits:
+        note(f"Waiting: {exact(wait.reason)}")
+        if needs_person(wait):
+            verbs = "approve|deny" if wait.HasField("review") else "result|retry"
+            note(f"  {exact(await subject(session, wait))}")
+            note(f"  sojourn reviews {verbs} {session.id} {wait.id}")
+    raise click.exceptions.Exit(EXIT_WAITING)

@@ -1,0 +1,27 @@
+"""`sojourn serve`."""
+
+import logging
+
+import click
+
+from sojourn_server import server
+from sojourn_server.cli.logs import log_to_stderr
+from sojourn_server.cli.options import config_options, model_option
+from sojourn_server.config import load
+from sojourn_server.errors import StartupError
+
+
+@click.command()
+@config_options
+@click.option("--listen", metavar="HOST:PORT", help="The address. Port 0 takes a free one.")
+@model_option
+def serve(config: str | None, **overrides: str | None) -> None:
+    """Run the server until SIGTERM or Ctrl-C.
+
+    Flags beat SOJOURN_* variables, which beat the config.
+    """
+    log_to_stderr(logging.INFO)
+    try:
+        server.serve(load(config, **overrides))
+    except StartupError as error:
+        raise click.ClickException(str(error)) from None

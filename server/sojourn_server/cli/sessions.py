@@ -1,0 +1,258 @@
+"""`sojourn sessions`."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import IO, TypeVar
+
+import click
+
+import sojourn
+from sojourn import v1 as pb
+from sojourn_server.cli import output
+from sojourn_server.cli.narrator import Narrator, PlainScreen
+from sojourn_server.cli.options import ListingGroup, session_argument
+from sojourn_server.cli.output import brief, json_option, note, say, say_facts, say_json, say_table
+from sojourn_server.cli.target import Target, targeted
+from sojourn_server.cli.watcher import Watcher
+from sojourn_server.cli.words import tokens, when, word, words
+
+T = TypeVar("T")
+
+_STATUSES = words(pb.SessionStatus)
+_limit_option = click.option(
+    "--limit",
+    type=click.IntRange(0),
+    metavar="N",
+    default=50,
+    help="The most to show, or 0 for all.  [default: 50]",
+)
+_id_option = click.option("--id", "new_id", metavar="ID", help="The id to give it.")
+
+
+@click.group(cls=ListingGroup)
+def sessions() -> None:
+    """List, read, copy and delete sessions."""
+
+
+def _labels(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
+        raise click.BadParameter("write it as KEY=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+async def _newest(items: AsyncIterator[T], limit: int) -> list[T]:
+    taken: list[T] = []
+    async for item in items:
+        if limit and len(taken) == limit:
+            note(f"These are the newest {limit}. --limit 0 shows all.")
+            break
+        taken.append(item)
+    return taken
+
+
+@sessions.command("list")
+@click.option("--status", type=click.Choice(list(_STATUSES), case_sensitive=False))
+@click.option(
+    "--metadata", metavar="KEY=VALUE", multiple=True, callback=_labels, help="A label to match."
+)
+@_limit_option
+@json_option
+@targeted
+async def list_(
+    target: Target, status: str | None, metadata: dict[str, str], limit: int, as_json: bool
+) -> None:
+    """List sessions, newest first."""
+    async with target.connect("read") as client:
+        wanted = _STATUSES[status] if status else pb.SESSION_STATUS_UNSPECIFIED
+        found = await _newest(client.list_sessions(status=wanted, metadata=metadata), limit)
+    if as_json:
+        return say_json(found)
+    rows = (
+        (
+            each.id,
+            word(pb.SessionStatus, each.status),
+            each.agent.name,
+            when(each.update_time),
+            brief(each.last_result.failure.message or each.last_result.text, 60),
+        )
+        for each in found
+    )
+    return say_table("SESSION STATUS AGENT UPDATED LATEST", rows, empty="No sessions.")
+
+
+@sessions.command()
+@session_argument
+@json_option
+@targeted
+async def show(target: Target, session_id: str, as_json: bool) -> None:
+    """Show a session and its conversation. With --json, its state only."""
+    async with target.connect("read") as client:
+        session = client.session(session_id)
+        state = await session.info()
+        if as_json:
+            return say_json(state)
+        say_facts(
+            {
+                "session": state.id,
+                "status": word(pb.SessionStatus, state.status),
+                "agent": f"{state.agent.name} ({state.agent.profile.model})",
+                "created": when(state.create_time),
+                "updated": when(state.update_time),
+                "events": state.last_seq,
+                "tokens": tokens(state.usage),
+                "metadata": ", ".join(map("=".join, sorted(state.metadata.items()))),
+                "forked from": state.forked_from.session_id,
+                "waits": ", ".join(wait.id for wait in state.waits),
+                "loops": ", ".join(str(loop.number) for loop in state.loops),
+            }
+        )
+        say("")
+        return await _tell(session.events())
+
+
+async def _tell(events: AsyncIterator[pb.Event]) -> None:
+    narrator = Narrator(PlainScreen(aside=output.write))
+    async for event in events:
+        narrator.event(event)
+
+
+@sessions.command()
+@session_argument
+@click.option(
+    "-n",
+    "--events",
+    "count",
+    type=click.IntRange(0),
+    metavar="N",
+    default=20,
+    help="Begin this many events before the end.  [default: 20]",
+)
+@click.option("-f", "--follow/--no-follow", default=True, help="Follow is the default.")
+@json_option
+@targeted
+async def tail(target: Target, session_id: str, count: int, follow: bool, as_json: bool) -> None:
+    """Show the latest events, then new ones until Ctrl-C. With --json, one event a line."""
+    async with target.connect("read") as client:
+        session = client.session(session_id)
+        after = max((await session.info()).last_seq - count, 0)
+        live = follow and not target.private
+        if as_json:
+            async for event in session.events(after, follow=live):
+                say_json(event, indent=None)
+        elif live:
+            await Watcher(session, PlainScreen(aside=output.write), after).follow()
+        else:
+            await _tell(session.events(after))
+    if follow:
+        note("No server is running, so there is nothing to follow.")
+
+
+@sessions.command()
+@session_argument
+@json_option
+@targeted
+async def transcript(target: Target, session_id: str, as_json: bool) -> None:
+    """Print the conversation as Markdown."""
+    async with target.connect("read") as client:
+        entries = await client.session(session_id).transcript()
+    if as_json:
+        say_json([{"role": each.role, "text": each.text, "event": each.event} for each in entries])
+    else:
+        output.write(entries.markdown())
+
+
+@sessions.command()
+@session_argument
+@click.argument("query", nargs=-1, required=True)
+@_limit_option
+@json_option
+@targeted
+async def search(
+    target: Target, session_id: str, query: tuple[str, ...], limit: int, as_json: bool
+) -> None:
+    """Find the messages that hold all of these words. Double quotes make a phrase."""
+    async with target.connect("read") as client:
+        hits = await _newest(client.session(session_id).search(" ".join(query)), limit)
+    if as_json:
+        return say_json(hits)
+    rows = ((hit.seq, when(hit.time), hit.role, brief(hit.snippet, 300)) for hit in hits)
+    return say_table("POSITION TIME ROLE TEXT", rows, empty="No matches.")
+
+
+@sessions.command()
+@click.argument("session_ids", metavar="SESSION...", nargs=-1, required=True)
+@json_option
+@targeted
+async def delete(target: Target, session_ids: tuple[str, ...], as_json: bool) -> None:
+    """Stop sessions and erase all that they stored. If one is missing, none is erased."""
+    doomed = list(dict.fromkeys(session_ids))
+    async with target.connect("read") as client:
+        for session_id in doomed:
+            await client.get_session(session_id)
+        for session_id in doomed:
+            await client.delete_session(session_id)
+    if as_json:
+        return say_json({"deleted": doomed})
+    return say("\n".join(f"Deleted {session_id}." for session_id in doomed))
+
+
+@sessions.command()
+@session_argument
+@click.option("--at", metavar="POSITION|ANCHOR", help="The last event to copy.  [default: all]")
+@_id_option
+@json_option
+@targeted
+async def fork(
+    target: Target, session_id: str, at: str | None, new_id: str | None, as_json: bool
+) -> None:
+    """Copy a session, and print the copy's id."""
+    point = int(at) if at and at.isdecimal() else at
+    async with target.connect("act") as client:
+        await _say_new(await client.session(session_id).fork(point, id=new_id), as_json)
+
+
+async def _say_new(session: sojourn.AsyncSession, as_json: bool) -> None:
+    if as_json:
+        say_json(await session.info())
+    else:
+        say(session.id)
+
+
+@sessions.command()
+@session_argument
+@click.argument("file", default="-", type=click.Path(dir_okay=False, allow_dash=True))
+@targeted
+async def export(target: Target, session_id: str, file: str) -> None:
+    """Write a session to FILE or to stdout, for `import` on any server."""
+    if os.isatty(1) and file == "-":
+        raise click.UsageError("an export is binary: give a FILE, or redirect stdout")
+    if not Path(file).parent.is_dir():
+        raise click.ClickException(f"there is no folder {Path(file).parent}")
+    async with target.connect("read") as client:
+        await client.session(session_id).export(output.stdout.buffer if file == "-" else file)
+    output.stdout.flush()
+
+
+def _spooled(context: click.Context, _: click.Parameter, file: IO[bytes]) -> IO[bytes]:
+    """Drains a pipe first, since the export that fills it may need the same store."""
+    if file.seekable():
+        return file
+    spool = context.with_resource(contextlib.closing(tempfile.TemporaryFile()))  # noqa: SIM115
+    shutil.copyfileobj(file, spool)
+    spool.seek(0)
+    return spool
+
+
+@sessions.command("import")
+@click.argument("file", type=click.File("rb"), callback=_spooled)
+@_id_option
+@json_option
+@targeted
+async def import_(target: Target, file: IO[bytes], new_id: str | None, as_json: bool) -> None:
+    """Create a session from an export, and print its id. FILE can be "-" for stdin."""
+    async with target.connect("act") as client:
+        await _say_new(await client.import_session(file, id=new_id), as_json)

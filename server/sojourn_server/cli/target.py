@@ -1,0 +1,116 @@
+"""Which server a command talks to: the one named, the store's holder, or one of its own."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, Literal
+
+import click
+from click.core import ParameterSource
+
+import sojourn
+from sojourn_server.cli.options import config_options, together
+
+Purpose = Literal["read", "act", "stay"]
+"""To look at the store, to make one session work, or to stay up for as long as the user likes."""
+
+_RECONNECT_SECONDS = 60
+_PEM = click.Path(exists=True, dir_okay=False)
+_options = together(
+    click.option(
+        "--server",
+        metavar="HOST:PORT",
+        envvar="SOJOURN_SERVER",
+        show_envvar=True,
+        help="The server. Without it, the command works on the config's store.",
+    ),
+    config_options,
+    click.option("--token", envvar="SOJOURN_TOKEN", show_envvar=True, help="A bearer token."),
+    click.option("--tls", is_flag=True, help="Connect with TLS."),
+    click.option("--tls-ca", type=_PEM, help="The authorities to trust. Implies --tls."),
+    click.option("--tls-certificate", type=_PEM, help="A client certificate. Implies --tls."),
+    click.option("--tls-key", type=_PEM, help="Its private key."),
+    click.option(
+        "--allow-cleartext-token", is_flag=True, help="Send a token beyond loopback without TLS."
+    ),
+)
+
+
+@dataclasses.dataclass
+class Target:
+    server: str | None
+    config: str | None
+    store: str | None
+    token: str | None
+    tls: bool
+    tls_ca: str | None
+    tls_certificate: str | None
+    tls_key: str | None
+    allow_cleartext_token: bool
+    private: bool = dataclasses.field(default=False, init=False)
+    """Once connected: whether the server is this command's own, and ends with it."""
+
+    @contextlib.asynccontextmanager
+    async def connect(
+        self, purpose: Purpose, model: str | None = None
+    ) -> AsyncIterator[sojourn.AsyncClient]:
+        async with contextlib.AsyncExitStack() as stack:
+            address, token = self.server, self.token
+            if not address:
+                from sojourn_server.cli.local import local_server  # loads the whole server
+
+                local = local_server(self.config, self.store, model, token, purpose)
+                address, token, self.private = await stack.enter_async_context(local)
+            client = sojourn.AsyncClient(
+                address,
+                token=token,
+                tls=not self.private and self._security(),
+                allow_cleartext_token=self.allow_cleartext_token,
+                reconnect_timeout=math.inf if purpose == "stay" else _RECONNECT_SECONDS,
+            )
+            yield await stack.enter_async_context(client)
+
+    def _security(self) -> bool | sojourn.Tls:
+        files = self.tls_ca, self.tls_certificate, self.tls_key
+        return sojourn.Tls(*files) if any(files) else self.tls
+
+
+def targeted(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    """Gives an async command the connection options, as a Target in its first argument."""
+
+    @_options
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        names = [field.name for field in dataclasses.fields(Target) if field.init]
+        target = Target(**{name: given.pop(name) for name in names})
+        if target.server and (target.config or target.store):
+            source = click.get_current_context().get_parameter_source("server")
+            if source is ParameterSource.COMMANDLINE:
+                raise click.UsageError("--config and --store do not go with --server")
+            target.server = None
+        try:
+            asyncio.run(command(target, **given))
+        except sojourn.SojournError as error:
+            raise click.ClickException(error.message) from None
+
+    return run
+
+
+async def open_session(
+    client: sojourn.AsyncClient, session_id: str | None, agent: str | None, model: str | None
+) -> sojourn.AsyncSession:
+    """A new session, or the one named, which `agent` allows to be created."""
+    if session_id is None:
+        return client.session(agent=agent, model=model)
+    session = client.session(session_id, agent=agent, model=model if agent else None)
+    try:
+        actual = (await session.info()).agent.name
+    except sojourn.NotFoundError as error:
+        hint = "" if agent else " (with --agent default, a missing session is created)"
+        raise click.ClickException(error.message + hint) from None
+    if agent and agent != actual:
+        raise click.ClickException(f"the session {session_id} has the agent {actual}, not {agent}")
+    return session

@@ -1,0 +1,114 @@
+"""Follows a live session: narrates it, and knows what it is doing."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+import sojourn
+from sojourn import v1 as pb
+from sojourn_server.cli.narrator import Narrator, PlainScreen, Screen
+from sojourn_server.cli.output import note
+from sojourn_server.cli.target import Target
+
+
+class Watcher:
+    def __init__(self, session: sojourn.AsyncSession, screen: Screen, after: int) -> None:
+        self.waits: dict[str, pb.Wait] = {}
+        self.busy = False
+        self.paused = False
+        self.position = after
+        self._session = session
+        self._screen = screen
+        self._narrator = Narrator(screen)
+        self._attached_at: int | None = None
+        self._moved = asyncio.Condition()
+
+    async def follow(self, changed: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
+        """Runs until it is cancelled. `changed` is awaited after news, never during a replay."""
+        async with contextlib.aclosing(self._session.updates(self.position)) as updates:
+            async for update in updates:
+                if update.HasField("delta"):
+                    self._narrator.delta(update.delta)
+                    continue
+                async with self._moved:
+                    if update.HasField("attached"):
+                        self._attach(update.attached)
+                    elif update.HasField("event"):
+                        self._take(update.event)
+                    if changed and self._has_reached(0):
+                        await changed()
+                    self._moved.notify_all()
+
+    async def settled(self) -> pb.Session:
+        """Waits, beside `follow`, until the session has stopped running and all of it is shown."""
+        await self._reach(0)
+        while True:
+            state = await self._session.info()
+            running = state.status == pb.SESSION_STATUS_RUNNING
+            await self._reach(state.last_seq + running)
+            if not running:
+                return state
+
+    async def _reach(self, position: int) -> None:
+        async with self._moved:
+            await self._moved.wait_for(lambda: self._has_reached(position))
+
+    def _has_reached(self, position: int) -> bool:
+        return self._attached_at is not None and self.position >= max(position, self._attached_at)
+
+    def _attach(self, state: pb.Session) -> None:
+        self._attached_at = state.last_seq
+        self.waits = {wait.id: wait for wait in state.waits}
+        self.busy = bool(state.active_turn)
+        self.paused = state.status == pb.SESSION_STATUS_PAUSED
+
+    def _take(self, event: pb.Event) -> None:
+        self._narrator.event(event)
+        is_news, self.position = self._has_reached(0), event.seq
+        match kind := is_news and event.WhichOneof("kind"):
+            case "turn_started" | "turn_finished":
+                self.busy = kind == "turn_started"
+            case "session_paused" | "session_resumed":
+                self.paused = kind == "session_paused"
+            case "wait_started":
+                self.waits[event.wait_started.wait.id] = event.wait_started.wait
+            case "wait_ended":
+                self.waits.pop(event.wait_ended.wait_id, None)
+
+
+async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Runs jobs until one ends, stops the others, and raises what it raised."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+@contextlib.asynccontextmanager
+async def acting_on(target: Target, session_id: str) -> AsyncIterator[sojourn.AsyncSession]:
+    """A session to command, as `seeing_through` has it."""
+    async with target.connect("act") as client:
+        session = client.session(session_id)
+        async with seeing_through(target, session, PlainScreen()):
+            yield session
+
+
+@contextlib.asynccontextmanager
+async def seeing_through(
+    target: Target, session: sojourn.AsyncSession, screen: Screen
+) -> AsyncIterator[None]:
+    """A private server stays, and shows the work that the block sets off, until that stops."""
+    if not target.private:
+        yield
+        return
+    watcher = Watcher(session, screen, (await session.info()).last_seq)
+    yield
+    await first_of(watcher.follow(), watcher.settled())
+    if any(loop.status == pb.LOOP_STATUS_WAITING for loop in (await session.info()).loops):
+        note("No server is running. Loops go on once `sojourn serve` does.")
