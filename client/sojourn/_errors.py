@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 import grpc
-from google.protobuf import duration_pb2, empty_pb2, unknown_fields
+from google.protobuf import empty_pb2, unknown_fields
 
 from sojourn import v1 as pb
 
@@ -24,8 +24,6 @@ class SojournError(Exception):
 
     code: grpc.StatusCode = grpc.StatusCode.UNKNOWN
     """The gRPC status."""
-    retry_after: float | None = None
-    """The seconds to wait before trying again, where the server says."""
 
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
@@ -126,9 +124,6 @@ def from_rpc(failed: grpc.RpcError) -> SojournError:
         kind, body = (b"".join(_field(detail, number)) for number in (1, 2))
         if kind.endswith(b"/google.rpc.ErrorInfo"):
             error.reason = b"".join(_field(body, 1)).decode()
-        elif kind.endswith(b"/google.rpc.RetryInfo"):
-            delay = duration_pb2.Duration.FromString(b"".join(_field(body, 1)))
-            error.retry_after = delay.ToTimedelta().total_seconds()
     return error
 
 

@@ -52,7 +52,7 @@ class Follower:
             if self._send:
                 link.send(self._send)
             with link.deadline(self._timeout):
-                while not (self._result or self.reply):
+                while not (link.settled and (self._result or self.reply)):
                     await self._advance(link, runner)
                     if self.turn and not self.announced:
                         self.announced = True
@@ -60,7 +60,7 @@ class Follower:
                     chunks, self._preview.chunks = self._preview.chunks, []
                     for chunk in chunks:
                         yield chunk
-            reusable = link.settled and not (link.error or runner.running)
+            reusable = not (link.error or runner.running)
         finally:
             if reusable:
                 spares.keep(self._remote, link)

@@ -140,7 +140,7 @@ def test_a_timeout_leaves_the_turn_running(session, model):
     model.add(Reply(["Slow", gate, "ly"]))
     with session.stream("go"):
         gate.reached.wait()
-    with pytest.raises(sojourn.DeadlineExceededError):
+    with pytest.raises(sojourn.DeadlineExceededError, match=r"^no answer in 0\.05 s"):
         session.wait(timeout=0.05)
     stream = session.follow()
     assert next(stream) == "Slow"
@@ -158,6 +158,14 @@ def test_a_command_id_gets_the_first_turn_again(client, session, model):
     gate.open()
     assert repeat.finish() == session.call("hi", command_id="order-7")
     assert (repeat.reply.text, len(model.requests)) == ("One only", 1)
+
+
+def test_a_command_id_with_other_content_is_refused(client, session):
+    session.call("leaves a stream open, in which the next turn's events pile up")
+    other = client.session(session.id)
+    other.call("hi", command_id="order-7")
+    with pytest.raises(sojourn.AlreadyExistsError):
+        session.call("something else", command_id="order-7")
 
 
 def test_a_paused_session_returns_and_is_waited_for_again(session):
