@@ -1,0 +1,1 @@
+"""Benchmarks: `make bench` and `make bench-features`. They need Linux."""

@@ -1,0 +1,1 @@
+"""The same five workloads on Sojourn and on other agent frameworks."""

@@ -1,0 +1,75 @@
+"""`make bench`"""
+
+import asyncio
+import collections
+import shlex
+import sys
+from collections.abc import Sequence
+
+import click
+
+from benchmarks import meter
+from benchmarks.compare.contenders import PEERS, Contender, Sojourn, install, peer
+from benchmarks.compare.report import Samples, report
+from benchmarks.compare.workloads import WORKLOADS, Figures, warm_up
+from benchmarks.rig import Rig
+from benchmarks.table import machine, number
+
+
+async def measure(name: str, workloads: Sequence[str], launcher: Sequence[str]) -> list[Figures]:
+    async with Rig.open() as rig:
+        contender: Contender = Sojourn(rig, launcher) if name == "sojourn" else peer(name, rig)
+        await contender.start()
+        results = [await warm_up(contender)]
+        results += [await WORKLOADS[workload](contender) for workload in workloads]
+        return [*results, {"rss": meter.rss_mib(contender.pids[0])}]
+
+
+def peer_names(_context: click.Context, _option: click.Parameter, text: str) -> list[str]:
+    names = {"all": PEERS, "none": []}.get(text, text.split(","))
+    if unknown := set(names) - set(PEERS):
+        raise click.BadParameter(f"{', '.join(sorted(unknown))} is not among {', '.join(PEERS)}")
+    return names
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option(
+    "--peers",
+    default="openai-agents,agno",
+    callback=peer_names,
+    help=f"all, none, or some of {', '.join(PEERS)}.",
+)
+@click.option("--repeats", default=3, type=click.IntRange(1), help="Processes for each contender.")
+@click.option("--rounds", default=1, type=click.IntRange(1), help="Workload runs in each process.")
+@click.option("--launcher", default="python", help="What runs `-m sojourn_server serve`.")
+def main(
+    workloads: tuple[str, ...], peers: list[str], repeats: int, rounds: int, launcher: str
+) -> None:
+    """Runs the workloads on Sojourn and its peers in turn, and prints the medians.
+
+    CPU time covers a contender's whole process tree, but neither this driver nor the model.
+    Peers are installed under PEERS_CACHE (default: .cache/peers). Aegra needs PostgreSQL, with
+    pg_config on the PATH, and Python 3.12 or later, which AEGRA_PYTHON can name.
+
+    \b
+    To profile Sojourn alone on one workload:
+      chat --peers none --repeats 1 --rounds 10 --launcher "python -m cProfile -o /tmp/out"
+    or, with py-spy installed: --launcher "py-spy record -o /tmp/out.svg -- python"
+    """
+    for name in peers:
+        install(name)
+    samples: Samples = {name: collections.defaultdict(list) for name in ("sojourn", *peers)}
+    plan = list(workloads or WORKLOADS) * rounds
+    for _ in range(repeats):  # Taking turns spreads the machine's noise over all contenders.
+        for name, figures in samples.items():
+            results = asyncio.run(measure(name, plan, shlex.split(launcher)))
+            taken = [item for result in results for item in result.items()]
+            print(f"{name}:", *(f"{key}={number(value)}" for key, value in taken), file=sys.stderr)
+            for key, value in taken:
+                figures[key].append(value)
+    print(f"\n{report(samples)}\n")
+    print(f"Less is better. The lead is the best peer's figure over Sojourn's. {machine()}.")
+
+
+main()

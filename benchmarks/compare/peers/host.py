@@ -1,0 +1,41 @@
+"""What every peer's process shares: its settings, and a way for the driver to call a library."""
+
+import asyncio
+import json
+import os
+import sys
+
+MODEL_URL = os.environ.get("PEER_MODEL_URL")
+DATABASE = "peer.db"
+
+
+async def serve(turn):
+    """Serves `turn(session, text, emit)` as JSON lines on stdin and stdout.
+
+    Only the first token and the finished text cross the pipe, so a library pays for no transport.
+    """
+
+    def say(**answer):
+        print(json.dumps(answer), flush=True)
+
+    async def run(session, text):
+        parts = []
+
+        def emit(part):
+            if not parts:
+                say(session=session, first=True)
+            parts.append(part)
+
+        try:
+            await turn(session, text, emit)
+            say(session=session, text="".join(parts))
+        except Exception as error:
+            say(session=session, error=repr(error))
+
+    lines = asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(lines)
+    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
+    say(ready=True)
+    async with asyncio.TaskGroup() as turns:
+        async for line in lines:
+            turns.create_task(run(**json.loads(line)))

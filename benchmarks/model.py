@@ -1,0 +1,140 @@
+"""A Chat Completions endpoint that costs as little as it can: `python -m benchmarks.model PORT`.
+
+It follows the script in the newest message (see script.py), and refuses a history whose tool calls
+and results do not pair up. GET /latest gives the messages of the last request.
+"""
+
+import asyncio
+import itertools
+import json
+import sys
+import time
+from typing import Any
+
+import uvloop
+
+from benchmarks.script import MARK, Step, words
+
+Json = dict[str, Any]
+STREAM_HEAD = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+)
+UNSCRIPTED: Step = {"tokens": 20}
+
+
+def text_of(message: Json) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+def pairs_up(messages: list[Json]) -> bool:
+    owed: set[str] = set()
+    for message in messages:
+        if message["role"] == "tool" and message["tool_call_id"] in owed:
+            owed.remove(message["tool_call_id"])
+        elif owed or message["role"] == "tool":
+            return False
+        elif calls := message.get("tool_calls"):
+            owed = {call["id"] for call in calls}
+    return not owed
+
+
+def next_step(messages: list[Json]) -> Step:
+    replies = 0
+    for message in reversed(messages):
+        replies += message["role"] == "assistant"
+        if message["role"] == "user" and MARK in (text := text_of(message)):
+            script, _ = json.JSONDecoder().raw_decode(text.rsplit(MARK, 1)[1])
+            return script[replies] if replies < len(script) else UNSCRIPTED
+    return UNSCRIPTED
+
+
+def whole(status: int, body: object) -> bytes:
+    data = json.dumps(body).encode()
+    head = f"HTTP/1.1 {status} -\r\ncontent-type: application/json\r\ncontent-length: {len(data)}"
+    return f"{head}\r\n\r\n".encode() + data
+
+
+def event(data: str) -> bytes:
+    raw = f"data: {data}\n\n".encode()
+    return b"%x\r\n%s\r\n" % (len(raw), raw)
+
+
+class Model:
+    def __init__(self) -> None:
+        self.ids = itertools.count(1)
+        self.latest: list[Json] = []
+        self.hangups: dict[str, float] = {}
+
+    async def connection(self, source: asyncio.StreamReader, out: asyncio.StreamWriter) -> None:
+        reply = None
+        try:
+            while True:
+                first, *lines = (await source.readuntil(b"\r\n\r\n")).decode().lower().split("\r\n")
+                headers = dict(line.split(": ", 1) for line in lines if line)
+                body = await source.readexactly(int(headers.get("content-length", 0)))
+                match first.split()[1]:
+                    case "/latest":
+                        out.write(whole(200, self.latest))
+                    case "/hangups":
+                        out.write(whole(200, self.hangups))
+                    case _:  # Reading goes on beside the reply, to see a hang-up at once.
+                        reply = asyncio.create_task(self.complete(body, out))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            if reply:
+                reply.cancel()
+            out.close()
+
+    async def complete(self, body: bytes, out: asyncio.StreamWriter) -> None:
+        request = json.loads(body)
+        self.latest = request["messages"]
+        if not (request.get("stream") and pairs_up(self.latest)):
+            out.write(whole(400, {"error": {"message": "not a stream, or unpaired tool calls"}}))
+            return
+        step = next_step(self.latest)
+        # Providers charge little for an image, however many bytes it takes.
+        size = sum(len(text_of(m)) for m in self.latest) if len(body) > 2**20 else len(body)
+        counted = (request.get("stream_options") or {}).get("include_usage")
+        try:
+            await self.stream(step, size // 4 if counted else None, out)
+        except asyncio.CancelledError:
+            self.hangups[step.get("label", "")] = time.monotonic()
+            raise
+
+    async def stream(self, step: Step, input_tokens: int | None, out: asyncio.StreamWriter) -> None:
+        head = {"id": f"chatcmpl-{next(self.ids)}", "object": "chat.completion.chunk"}
+        opening = json.dumps(head | {"created": 1, "model": "fake"})[:-1]
+
+        def chunk(delta: str, finish: str = "null") -> bytes:
+            choice = f'{{"index": 0, "delta": {delta}, "finish_reason": {finish}}}'
+            return event(f'{opening}, "choices": [{choice}]}}')
+
+        out.write(STREAM_HEAD)
+        pending = [chunk('{"role": "assistant", "content": ""}')]
+        for word in words(step):
+            text = f"{time.monotonic():.4f} " if "stamped" in step else word
+            pending.append(chunk(f'{{"content": "{text}"}}'))
+            if "gap_ms" in step:
+                out.write(b"".join(pending))
+                pending.clear()
+                await asyncio.sleep(step["gap_ms"] / 1000)
+        calls = step.get("calls", [])
+        for index, call in enumerate(calls):
+            function = {"name": call["name"], "arguments": json.dumps(call["arguments"])}
+            entry = {"index": index, "id": f"call_{next(self.ids)}", "type": "function"}
+            pending.append(chunk(json.dumps({"tool_calls": [entry | {"function": function}]})))
+        pending.append(chunk("{}", '"tool_calls"' if calls else '"stop"'))
+        if input_tokens is not None:
+            usage = {"prompt_tokens": input_tokens, "completion_tokens": step.get("tokens", 1)}
+            usage["total_tokens"] = sum(usage.values())
+            pending.append(event(f'{opening}, "choices": [], "usage": {json.dumps(usage)}}}'))
+        out.write(b"".join(pending) + event("[DONE]") + b"0\r\n\r\n")
+
+
+async def main(port: int) -> None:
+    server = await asyncio.start_server(Model().connection, "127.0.0.1", port, backlog=4096)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(int(sys.argv[1])))

@@ -1,0 +1,38 @@
+"""How a benchmark tells the model what to say: a message carries the script of its replies.
+
+The Nth reply after the message follows step N. A step has any of:
+
+    tokens   how many text chunks ("w0 ", "w1 ", ...)
+    gap_ms   the pause between chunks
+    stamped  each chunk is the monotonic time at which it was sent, instead of a word
+    calls    [{"name": ..., "arguments": {...}}]
+    label    the key under which GET /hangups gives the time at which the caller left
+"""
+
+import json
+from typing import Any
+
+Step = dict[str, Any]
+Script = list[Step]
+
+MARK = "#script "
+CHAT: Script = [{"tokens": 50}]
+
+
+def message(script: Script, text: str = "hi") -> str:
+    return f"{text} {MARK}{json.dumps(script)}"
+
+
+def calling(tool: str, count: int = 1) -> Script:
+    """A reply with `count` calls, and then an ordinary one."""
+    calls = [{"name": tool, "arguments": {"a": 1 + index, "b": 2}} for index in range(count)]
+    return [{"calls": calls}, *CHAT]
+
+
+def words(step: Step) -> list[str]:
+    return [f"w{index} " for index in range(step.get("tokens", 0))]
+
+
+def check_reply(text: str, script: Script) -> None:
+    if text != "".join(words(script[-1])):
+        raise AssertionError(f"the reply is not the scripted one: {text[:200]!r}")
