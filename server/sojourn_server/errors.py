@@ -1,6 +1,7 @@
 """The two errors that cross layers: a refused request, and a server that cannot start."""
 
 import enum
+import math
 
 from sojourn import v1 as pb
 
@@ -28,15 +29,24 @@ class Code(enum.IntEnum):
 class Fault(Exception):
     """A failure fit to show a client: a status, a stable reason, and the cause in words."""
 
-    def __init__(self, code: Code, reason: str, message: str) -> None:
+    def __init__(self, code: Code, reason: str, message: str, retry_delay: float = 0) -> None:
         super().__init__(message)
+        self.retry_delay = retry_delay  # seconds
         self.code = code
         self.reason = reason
         self.message = message
 
     @property
     def failure(self) -> pb.Failure:
-        return pb.Failure(code=self.code, reason=self.reason, message=self.message)
+        failure = pb.Failure(code=self.code, reason=self.reason, message=self.message)
+        if self.retry_delay:
+            failure.retry_delay.FromMilliseconds(math.ceil(self.retry_delay * 1000))
+        return failure
+
+    @staticmethod
+    def of(failure: pb.Failure) -> "Fault":
+        delay = failure.retry_delay.ToMilliseconds() / 1000
+        return Fault(Code(failure.code), failure.reason, failure.message, delay)
 
 
 def invalid(field: str, problem: str) -> Fault:

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import gc
 import signal
 import threading
@@ -15,7 +14,6 @@ import uvloop
 from sojourn_server.config import Config, Source, load
 from sojourn_server.providers import Bindings
 from sojourn_server.rpc.listener import Listener
-from sojourn_server.runtime import courier
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.services import Services
 from sojourn_server.store import Store
@@ -46,16 +44,19 @@ class Server:
             services = Services(self.config, store)
             stack.push_async_callback(services.close)
             host = Host(services)
-            services.deliver = functools.partial(courier.deliver, host)
             listener = Listener(host, self.config)
             stack.push_async_callback(listener.stop)
+            services.deliver = listener.peers.deliver
             await services.start()
+            await store.leases.join(
+                listener.advertised, host.drop_all, host.scheduler.sessions_freed
+            )
             stack.push_async_callback(host.drain)
             await host.scheduler.start()
             await listener.start()
             if self.config.announce:
                 await store.announce(listener.address)
-            stack.push_async_callback(listener.report_draining)
+            stack.push_async_callback(listener.health.report_draining)
             self.providers = services.bindings
             self.address, self._running = listener.address, stack.pop_all()
 

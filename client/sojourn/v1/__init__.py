@@ -194,6 +194,8 @@ from sojourn.v1.service_pb2 import StartWorkflowRequest as StartWorkflowRequest
 from sojourn.v1.service_pb2 import StartWorkflowResponse as StartWorkflowResponse
 from sojourn.v1.service_pb2 import GetWorkflowRequest as GetWorkflowRequest
 from sojourn.v1.service_pb2 import GetWorkflowResponse as GetWorkflowResponse
+from sojourn.v1.service_pb2 import WatchSessionsRequest as WatchSessionsRequest
+from sojourn.v1.service_pb2 import WatchSessionsResponse as WatchSessionsResponse
 from sojourn.v1.session_pb2 import Session as Session
 from sojourn.v1.session_pb2 import SessionStatus as SessionStatus
 from sojourn.v1.session_pb2 import Lineage as Lineage

@@ -6,6 +6,7 @@ isort:skip_file
 import builtins
 import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.message
 import typing
@@ -208,20 +209,27 @@ class Failure(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    RETRY_DELAY_FIELD_NUMBER: builtins.int
     code: builtins.int
     """The nearest gRPC status code."""
     reason: builtins.str
     """A stable name, such as "TURN_NOT_ACTIVE"."""
     message: builtins.str
     """Names the cause and what to do about it."""
+    @property
+    def retry_delay(self) -> google.protobuf.duration_pb2.Duration:
+        """Where a limit refused it: how long to wait before trying again."""
+
     def __init__(
         self,
         *,
         code: builtins.int = ...,
         reason: builtins.str = ...,
         message: builtins.str = ...,
+        retry_delay: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["retry_delay", b"retry_delay"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason", "retry_delay", b"retry_delay"]) -> None: ...
 
 global___Failure = Failure
 

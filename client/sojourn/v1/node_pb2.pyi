@@ -26,16 +26,19 @@ class DeliverRequest(google.protobuf.message.Message):
     REPORT_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
     DELETE_FIELD_NUMBER: builtins.int
+    TICK_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant of both sessions."""
     session_id: builtins.str
     """The session that it is for."""
     sender: builtins.str
-    """The session that it is from."""
+    """The session that it is from, if any."""
     actor: builtins.str
     """With an answer: as in Event."""
     delete: builtins.bool
     """Its parent is being deleted."""
+    tick: builtins.bool
+    """Something of it is due."""
     @property
     def order(self) -> sojourn.v1.delegation_pb2.Order:
         """From a parent."""
@@ -59,10 +62,11 @@ class DeliverRequest(google.protobuf.message.Message):
         report: sojourn.v1.delegation_pb2.Report | None = ...,
         answer: sojourn.v1.command_pb2.Command | None = ...,
         delete: builtins.bool = ...,
+        tick: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "tick", b"tick"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick"] | None: ...
 
 global___DeliverRequest = DeliverRequest
 

@@ -1500,3 +1500,45 @@ class GetWorkflowResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["workflow", b"workflow"]) -> None: ...
 
 global___GetWorkflowResponse = GetWorkflowResponse
+
+@typing.final
+class WatchSessionsRequest(google.protobuf.message.Message):
+    """Request of WatchSessions."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: builtins.int
+    cursor: builtins.str
+    """From the last response that was dealt with. Empty starts with the oldest change."""
+    def __init__(
+        self,
+        *,
+        cursor: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor"]) -> None: ...
+
+global___WatchSessionsRequest = WatchSessionsRequest
+
+@typing.final
+class WatchSessionsResponse(google.protobuf.message.Message):
+    """Response of WatchSessions."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSIONS_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    cursor: builtins.str
+    """Resumes after these, on any node."""
+    @property
+    def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.session_pb2.Session]:
+        """In the order of their changes."""
+
+    def __init__(
+        self,
+        *,
+        sessions: collections.abc.Iterable[sojourn.v1.session_pb2.Session] | None = ...,
+        cursor: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "sessions", b"sessions"]) -> None: ...
+
+global___WatchSessionsResponse = WatchSessionsResponse

@@ -161,6 +161,11 @@ class SessionServiceStub(object):
                 request_serializer=sojourn_dot_v1_dot_service__pb2.GetWorkflowRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_service__pb2.GetWorkflowResponse.FromString,
                 _registered_method=True)
+        self.WatchSessions = channel.unary_stream(
+                '/sojourn.v1.SessionService/WatchSessions',
+                request_serializer=sojourn_dot_v1_dot_service__pb2.WatchSessionsRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_service__pb2.WatchSessionsResponse.FromString,
+                _registered_method=True)
 
 
 class SessionServiceServicer(object):
@@ -348,6 +353,14 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchSessions(self, request, context):
+        """Follows the tenant's sessions that begin to wait, pause or finish a turn, until the client
+        hangs up. A session comes as it stands when it is sent, so once for several such changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SessionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -475,6 +488,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.GetWorkflow,
                     request_deserializer=sojourn_dot_v1_dot_service__pb2.GetWorkflowRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_service__pb2.GetWorkflowResponse.SerializeToString,
+            ),
+            'WatchSessions': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchSessions,
+                    request_deserializer=sojourn_dot_v1_dot_service__pb2.WatchSessionsRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_service__pb2.WatchSessionsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1154,6 +1172,33 @@ class SessionService(object):
             '/sojourn.v1.SessionService/GetWorkflow',
             sojourn_dot_v1_dot_service__pb2.GetWorkflowRequest.SerializeToString,
             sojourn_dot_v1_dot_service__pb2.GetWorkflowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchSessions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/sojourn.v1.SessionService/WatchSessions',
+            sojourn_dot_v1_dot_service__pb2.WatchSessionsRequest.SerializeToString,
+            sojourn_dot_v1_dot_service__pb2.WatchSessionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

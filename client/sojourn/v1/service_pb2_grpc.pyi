@@ -181,6 +181,14 @@ class SessionServiceStub:
     ]
     """Reads an instance without waking it."""
 
+    WatchSessions: grpc.UnaryStreamMultiCallable[
+        sojourn.v1.service_pb2.WatchSessionsRequest,
+        sojourn.v1.service_pb2.WatchSessionsResponse,
+    ]
+    """Follows the tenant's sessions that begin to wait, pause or finish a turn, until the client
+    hangs up. A session comes as it stands when it is sent, so once for several such changes.
+    """
+
 class SessionServiceAsyncStub:
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
     A refused call has a status code, a message, and a google.rpc.ErrorInfo with the reason.
@@ -343,6 +351,14 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.GetWorkflowResponse,
     ]
     """Reads an instance without waking it."""
+
+    WatchSessions: grpc.aio.UnaryStreamMultiCallable[
+        sojourn.v1.service_pb2.WatchSessionsRequest,
+        sojourn.v1.service_pb2.WatchSessionsResponse,
+    ]
+    """Follows the tenant's sessions that begin to wait, pause or finish a turn, until the client
+    hangs up. A session comes as it stands when it is sent, so once for several such changes.
+    """
 
 class SessionServiceServicer(metaclass=abc.ABCMeta):
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
@@ -556,5 +572,15 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.GetWorkflowResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.GetWorkflowResponse]]:
         """Reads an instance without waking it."""
+
+    @abc.abstractmethod
+    def WatchSessions(
+        self,
+        request: sojourn.v1.service_pb2.WatchSessionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[sojourn.v1.service_pb2.WatchSessionsResponse], collections.abc.AsyncIterator[sojourn.v1.service_pb2.WatchSessionsResponse]]:
+        """Follows the tenant's sessions that begin to wait, pause or finish a turn, until the client
+        hangs up. A session comes as it stands when it is sent, so once for several such changes.
+        """
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

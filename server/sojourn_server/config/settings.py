@@ -13,10 +13,12 @@ from sojourn_server.config.fields import (
     TOOL_NAME,
     Count,
     Function,
+    Seconds,
     SecondsOrZero,
     Section,
 )
 from sojourn_server.config.providers import Provider
+from sojourn_server.config.tls import Tls
 from sojourn_server.config.tools import McpServer, PythonTool
 from sojourn_server.config.workflows import Workflow
 
@@ -36,6 +38,9 @@ class Planner(Section, frozen=True):
 class Config(Section, frozen=True):
     listen: str = "127.0.0.1:50051"
     allow_unauthenticated: bool = False
+    advertise: str = ""
+    tls: Tls | None = None
+    lease: Seconds = 10
     store: str = "sojourn.db"
     hibernate_after: SecondsOrZero = 30
     shutdown_grace: SecondsOrZero = 10

@@ -1,17 +1,22 @@
 """Who is calling, and what they may do."""
 
+import contextlib
 import hashlib
 import os
 import typing
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+
 from sojourn import v1 as pb
-from sojourn_server.config import Config
 from sojourn_server.config.settings import Scope
 from sojourn_server.core.spec import overrides
 from sojourn_server.errors import Code, Fault, StartupError
 from sojourn_server.rpc.status import Context
-from sojourn_server.runtime.requests import Actor
+from sojourn_server.runtime.host import Host
+from sojourn_server.runtime.observers import Actor
 
 # Any one of the scopes will do. An RPC or a command that is not listed is refused.
 RPC_SCOPES: dict[str, tuple[Scope, ...]] = {
@@ -24,6 +29,7 @@ RPC_SCOPES: dict[str, tuple[Scope, ...]] = {
         ),
         ("chat", "review", "admin"),
     ),
+    "WatchSessions": ("review", "admin"),
     "GetHeldReply": ("review",),
     **dict.fromkeys(("PreviewRequest", "StartWorkflow"), ("configure",)),
     **dict.fromkeys(
@@ -84,20 +90,27 @@ class Caller(Actor):
 
 
 class Gate:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, host: Host) -> None:
+        config = host.services.config
         self._anyone = (
-            None if config.tokens else Caller("default", "", frozenset(typing.get_args(Scope)))
+            None
+            if config.tokens
+            else Caller("default", "", scopes=frozenset(typing.get_args(Scope)))
         )
         # By digest, so that the time a look-up takes says nothing of a token.
         self._callers: dict[bytes, Caller] = {}
         for name, token in config.tokens.items():
             if not (secret := os.environ.get(token.token_env, "").strip()):
                 raise StartupError(f"tokens.{name}: the variable {token.token_env} is not set")
-            caller = Caller(token.tenant, name, frozenset(token.scopes))
+            caller = Caller(token.tenant, name, scopes=frozenset(token.scopes))
             if (first := self._callers.setdefault(_digest(secret), caller)) is not caller:
                 raise StartupError(f"tokens.{name} and tokens.{first.name} have the same value")
 
-    def admit(self, rpc: str, context: Context) -> Caller:
+    @contextlib.asynccontextmanager
+    async def admit(
+        self, method: MethodDescriptor, context: Context, *, forwarded: bool
+    ) -> AsyncIterator[Caller]:
+        """Lasts as long as the call. `forwarded` says that another node has admitted it too."""
         if (caller := self._anyone) is None:
             header = dict(context.invocation_metadata() or ()).get("authorization", "")
             scheme, _, secret = str(header).partition(" ")
@@ -107,8 +120,23 @@ class Gate:
             if caller is None:
                 message = 'send a valid token as "authorization: Bearer TOKEN"'
                 raise Fault(Code.UNAUTHENTICATED, "UNAUTHENTICATED", message)
-        caller.require(rpc, *RPC_SCOPES[rpc])
-        return caller
+        caller.require(method.name, *RPC_SCOPES[method.name])
+        yield caller
+
+    async def check(self, caller: Caller, request: Message) -> None:
+        """Checks a call's request, or the first of a stream."""
+        match request:
+            case pb.ConverseRequest() if request.HasField("attach"):
+                caller.check_opening(request.attach)
+            case pb.CreateSessionRequest():
+                caller.check_opening(request)
+            case pb.RunTurnRequest():
+                caller.check_opening(request)
+                caller.check_options(request.options)
+            case pb.SubmitRequest():
+                caller.check_command(request.command)
+            case pb.ForkSessionRequest() if request.metadata:
+                caller.require("setting metadata", "configure")
 
 
 def _digest(secret: str) -> bytes:

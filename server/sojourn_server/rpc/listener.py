@@ -5,13 +5,17 @@ import ipaddress
 import socket
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
+from sojourn_server.rpc import tls
 from sojourn_server.rpc.access import Gate
-from sojourn_server.rpc.service import SERVICE, handlers
+from sojourn_server.rpc.dispatch import SERVICE, handlers
+from sojourn_server.rpc.health import Health
+from sojourn_server.rpc.peers import Peers
+from sojourn_server.rpc.service import SessionService
 from sojourn_server.runtime.host import Host
 
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
@@ -34,30 +38,37 @@ _LAST_WRITES = 1.0  # seconds for streams to send their last updates and their s
 
 class Listener:
     def __init__(self, host: Host, config: Config) -> None:
-        gate = Gate(config)
+        gate, secure = Gate(host), tls.credentials(config)
         _check_address(config)
-        self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=list(_OPTIONS.items()))
-        service = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers(host, gate))
-        self._server.add_generic_rpc_handlers([service])
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self.peers = Peers(host, secure[1] if secure else None)
+        self.health = Health(host.store, SERVICE.full_name)
+        self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
+        server.add_generic_rpc_handlers(handlers(SessionService(host), gate, self.peers))
+        health_pb2_grpc.add_HealthServicer_to_server(self.health.servicer, server)
         names = SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME
-        reflection.enable_server_reflection(names, self._server)
+        reflection.enable_server_reflection(names, server)
         try:
-            port = self._server.add_insecure_port(config.listen)
+            listen = config.listen
+            port = (
+                server.add_secure_port(listen, secure[0])
+                if secure
+                else server.add_insecure_port(listen)
+            )
         except RuntimeError:
             raise StartupError(f"cannot listen on {config.listen}") from None
-        self.address = f"{config.listen.rpartition(':')[0]}:{port}"
+        name = config.listen.rpartition(":")[0]
+        self.address = f"{name}:{port}"
+        reachable = socket.gethostname() if name in ("0.0.0.0", "[::]") else name
+        self.advertised = config.advertise or f"{reachable}:{port}"
 
     async def start(self) -> None:
-        await self._health.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+        await self.health.start()
         await self._server.start()
 
-    async def report_draining(self) -> None:
-        await self._health.enter_graceful_shutdown()
-
     async def stop(self) -> None:
+        self.health.stop()
         await self._server.stop(_LAST_WRITES)
+        await self.peers.close()
 
 
 def _check_address(config: Config) -> None:

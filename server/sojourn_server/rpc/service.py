@@ -1,35 +1,51 @@
 """SessionService: one method for each RPC, named after it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+import contextlib
+from collections.abc import AsyncIterator
 
 import grpc
-from google.protobuf.message_factory import GetMessageClass
 
 from sojourn import v1 as pb
-from sojourn.v1.service_pb2 import DESCRIPTOR
 from sojourn_server.core.units import timestamp
 from sojourn_server.errors import invalid
 from sojourn_server.rpc import streams
-from sojourn_server.rpc.access import Caller, Gate
-from sojourn_server.rpc.status import Context, abort
-from sojourn_server.runtime import courier, inspection, instances, reads, requests, search, transfer
+from sojourn_server.rpc.access import Caller
+from sojourn_server.rpc.status import Context
+from sojourn_server.runtime import (
+    courier,
+    inspection,
+    instances,
+    notices,
+    reads,
+    requests,
+    search,
+    transfer,
+)
 from sojourn_server.runtime.host import Host
 
-SERVICE = DESCRIPTOR.services_by_name["SessionService"]
 _PIECE_BYTES = 1024 * 1024
 _DEFAULT_DELIVERIES = 1000
 
 
 class SessionService:
-    """Each method takes the caller and the request. One that streams takes the call, too."""
+    """Each method takes the caller and the (first) request, and if it streams, the call."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._bell = notices.Bell()
+        host.services.observers.append(self._bell)
 
-    async def Converse(self, caller: Caller, _: object, context: Context) -> None:
-        await streams.converse(self._host, caller, context)
+    async def Converse(self, caller: Caller, first: pb.ConverseRequest, context: Context) -> None:
+        await streams.converse(self._host, caller, first, context)
+
+    async def WatchSessions(
+        self, caller: Caller, request: pb.WatchSessionsRequest, context: Context
+    ) -> None:
+        feed = notices.follow(self._host, self._bell, caller.tenant, request.cursor)
+        async with contextlib.aclosing(feed):
+            async for response in feed:
+                await context.write(response)
 
     async def WatchSession(
         self, caller: Caller, request: pb.WatchSessionRequest, context: Context
@@ -37,18 +53,14 @@ class SessionService:
         await streams.watch(self._host, caller, request, context)
 
     async def Submit(self, caller: Caller, request: pb.SubmitRequest) -> pb.SubmitResponse:
-        caller.check_command(request.command)
         return pb.SubmitResponse(ack=await requests.submit(self._host, caller, request))
 
     async def RunTurn(self, caller: Caller, request: pb.RunTurnRequest) -> pb.RunTurnResponse:
-        caller.check_opening(request)
-        caller.check_options(request.options)
         return await requests.run_turn(self._host, caller, request)
 
     async def CreateSession(
         self, caller: Caller, request: pb.CreateSessionRequest
     ) -> pb.CreateSessionResponse:
-        caller.check_opening(request)
         return pb.CreateSessionResponse(session=await requests.create(self._host, caller, request))
 
     async def GetSession(
@@ -110,8 +122,6 @@ class SessionService:
     async def ForkSession(
         self, caller: Caller, request: pb.ForkSessionRequest
     ) -> pb.ForkSessionResponse:
-        if request.metadata:
-            caller.require("setting metadata", "configure")
         return pb.ForkSessionResponse(
             session=await transfer.fork(self._host, caller.tenant, request)
         )
@@ -124,11 +134,8 @@ class SessionService:
                 await context.write(pb.ExportSessionResponse(data=piece))
 
     async def ImportSession(
-        self, caller: Caller, _: object, context: Context
+        self, caller: Caller, first: pb.ImportSessionRequest, context: Context
     ) -> pb.ImportSessionResponse:
-        if (first := await context.read()) is grpc.aio.EOF:
-            raise invalid("the export", "is empty")
-
         async def pieces() -> AsyncIterator[bytes]:
             yield first.data
             while (request := await context.read()) is not grpc.aio.EOF:
@@ -178,36 +185,3 @@ class SessionService:
 
 def _pieces(data: bytes) -> list[bytes]:
     return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
-
-
-def handlers(host: Host, gate: Gate) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
-    """Every RPC in the schema, behind the gate and with its faults turned into statuses."""
-    service = SessionService(host)
-    shapes: dict[tuple[bool, bool], Callable[..., grpc.RpcMethodHandler[Any, Any]]] = {
-        (False, False): grpc.unary_unary_rpc_method_handler,
-        (False, True): grpc.unary_stream_rpc_method_handler,
-        (True, False): grpc.stream_unary_rpc_method_handler,
-        (True, True): grpc.stream_stream_rpc_method_handler,
-    }
-    found = {}
-    for method in SERVICE.methods:
-        shape = method.client_streaming, method.server_streaming
-        found[method.name] = shapes[shape](
-            _guarded(method.name, getattr(service, method.name), gate, streams=any(shape)),
-            request_deserializer=GetMessageClass(method.input_type).FromString,
-            response_serializer=lambda response: response.SerializeToString(),
-        )
-    return found
-
-
-def _guarded(
-    name: str, method: Callable[..., Awaitable[object]], gate: Gate, *, streams: bool
-) -> Callable[[Any, Context], Awaitable[object]]:
-    async def handle(request: Any, context: Context) -> object:
-        try:
-            caller = gate.admit(name, context)
-            return await (method(caller, request, context) if streams else method(caller, request))
-        except Exception as error:
-            await abort(context, error)
-
-    return handle

@@ -4,14 +4,15 @@ import logging
 from typing import Any, NoReturn
 
 import grpc
-from google.rpc.error_details_pb2 import ErrorInfo
+from google.rpc.error_details_pb2 import ErrorInfo, RetryInfo
 from google.rpc.status_pb2 import Status
 
-from sojourn_server.errors import Fault
+from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime.session import internal_fault
 from sojourn_server.text import shorten
 
 Context = grpc.aio.ServicerContext[Any, Any]
+DETAILS = "grpc-status-details-bin"
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 log = logging.getLogger(__name__)
 
@@ -25,5 +26,17 @@ async def abort(context: Context, error: Exception) -> NoReturn:
     message = shorten(error.message, 500)  # trailers over 8 KiB may be refused
     status = Status(code=error.code, message=message)
     status.details.add().Pack(ErrorInfo(reason=error.reason, domain="sojourn"))
-    trailers = (("grpc-status-details-bin", status.SerializeToString()),)
+    if error.retry_delay:
+        status.details.add().Pack(RetryInfo(retry_delay=error.failure.retry_delay))
+    trailers = ((DETAILS, status.SerializeToString()),)
     await context.abort(_CODES[error.code], message, trailers)
+
+
+def fault_of(details: bytes) -> Fault:
+    """The reverse, for a status from another node."""
+    status, info, retry = Status.FromString(details), ErrorInfo(), RetryInfo()
+    for detail in status.details:
+        _ = detail.Unpack(info) or detail.Unpack(retry)
+    return Fault(
+        Code(status.code), info.reason, status.message, retry.retry_delay.ToMilliseconds() / 1000
+    )

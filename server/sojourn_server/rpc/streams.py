@@ -19,12 +19,10 @@ _UNANSWERED = 256
 _UNANSWERED_BYTES = 32 * 1024 * 1024
 
 
-async def converse(host: Host, caller: Caller, context: Context) -> None:
-    first = await context.read()
-    if first is grpc.aio.EOF or not first.HasField("attach"):
+async def converse(host: Host, caller: Caller, first: pb.ConverseRequest, context: Context) -> None:
+    if not first.HasField("attach"):
         message = "the first request of a stream must be an attach"
         raise Fault(Code.FAILED_PRECONDITION, "NOT_ATTACHED", message)
-    caller.check_opening(first.attach)
     session, feed = await requests.attach(host, caller, first.attach)
     written = asyncio.Event()
     reader = asyncio.create_task(_read_commands(session, feed, caller, context, written))

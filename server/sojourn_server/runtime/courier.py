@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from sojourn import v1 as pb
-from sojourn_server.core import delegation
+from sojourn_server.core import delegation, lifecycle
 from sojourn_server.core.advance import advance
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.state import State
@@ -12,6 +12,7 @@ from sojourn_server.core.waits import not_pending
 from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import load_state, not_found
+from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.session import Job, LiveSession
 from sojourn_server.runtime.watch import Until
 
@@ -32,6 +33,8 @@ async def deliver(host: Host, request: pb.DeliverRequest) -> pb.Ack:
             await session.ask(lambda draft: delegation.take_report(draft, request.report))
         case "answer":
             return await session.ask(lambda d: _answer(d, session, request), command=request.answer)
+        case "tick":
+            await session.ask(lifecycle.tick)
         case "delete":
             await delete(host, request.tenant, request.session_id, by_parent=True)
     return pb.Ack()
@@ -40,7 +43,7 @@ async def deliver(host: Host, request: pb.DeliverRequest) -> pb.Ack:
 def _answer(draft: Draft, session: LiveSession, request: pb.DeliverRequest) -> pb.Ack:
     if draft.state.link is None or request.sender not in draft.state.link.parent.ancestors:
         raise not_found(request.session_id)
-    return session.receipts.decide(draft, request.answer, request.actor)
+    return session.decide_command(draft, request.answer, Actor(request.tenant, request.actor))
 
 
 def child_wait_id(command: pb.Command) -> str | None:
@@ -52,7 +55,7 @@ def child_wait_id(command: pb.Command) -> str | None:
 
 
 async def answer_child(
-    session: LiveSession, actor: str, command: pb.Command, wait_id: str
+    session: LiveSession, actor: Actor, command: pb.Command, wait_id: str
 ) -> pb.Ack:
     """The child decides, since only it knows who answered first."""
     *_, child_id, own_id = wait_id.split("/")
@@ -60,7 +63,7 @@ async def answer_child(
         tenant=session.ref.tenant,
         session_id=child_id,
         sender=session.ref.id,
-        actor=actor,
+        actor=actor.name,
         answer=command,
     )
     getattr(request.answer, command.WhichOneof("kind") or "").wait_id = own_id
@@ -68,12 +71,16 @@ async def answer_child(
     def shown(state: State) -> pb.Wait | None:
         return next((wait for wait in state.all_waits if wait.id == wait_id), None)
 
+    def look(draft: Draft) -> pb.Wait | None:
+        actor.permit(draft.state, None)
+        return shown(draft.state)
+
     def is_news(state: State) -> bool:
         wait = shown(state)
         return wait is None or (command.HasField("claim_tool") and wait.client_tool.claimed)
 
     with Until(session, lambda _, state: is_news(state) or None) as echo:
-        before = await session.ask(lambda draft: shown(draft.state))
+        before = await session.ask(look)
         try:
             ack = await session.services.deliver(request)
         except Fault as fault:

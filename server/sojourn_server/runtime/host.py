@@ -82,7 +82,13 @@ class Host:
 
     def rested(self, session: LiveSession) -> None:
         self._rested.set()
-        if not session.idle or self._sessions.get(session.ref[1:]) is not session:
+        if self._sessions.get(session.ref[1:]) is not session:
+            return
+        if self.services.policy().draining and not (session.busy or session.holders):
+            self._hibernate(session)
+            session.dismiss(shutting_down())
+            return
+        if not session.idle:
             return
         self._idle.pop(session, None)
         if session.deleted or not session.last_seq:
@@ -100,7 +106,7 @@ class Host:
             enumerate(self._idle.items()),
         )
         for _, (session, _) in list(ripe):
-            del self._idle[session]
+            self._idle.pop(session)
             if session.idle:
                 self._hibernate(session)
         if self._idle and self._timer is None:
@@ -113,15 +119,42 @@ class Host:
 
     def _hibernate(self, session: LiveSession) -> None:
         del self._sessions[session.ref[1:]]
+        self._idle.pop(session, None)
         if commit := session.parting_snapshot():
             # Nobody waits for it. If it fails, the next waking folds more events.
             self.store.journal.append(commit).add_done_callback(lambda done: done.exception())
-        session.forget()
+        if session.leased:
+            unfinished = session.listing is not None and session.listing.needs_server
+            self.store.leases.release(
+                *session.ref[1:], unfinished=unfinished and self.services.policy().draining
+            )
+        for observer in self.services.observers:
+            observer.released(session.ref)
+        session.retire()
+
+    @property
+    def resident(self) -> int:
+        return len(self._sessions)
+
+    async def drop_all(self) -> None:
+        """For a node that has lost its leases. Its writes must fail before it joins again."""
+        await self._close_all(
+            Fault(Code.UNAVAILABLE, "SESSION_MOVING", "the session has changed nodes: try again")
+        )
+        await self.store.flush()
+
+    async def _close_all(self, fault: Fault) -> None:
+        sessions = list(self._sessions.values())
+        for session in sessions:
+            self._hibernate(session)
+        await asyncio.gather(*(session.close(fault) for session in sessions))
 
     async def drain(self) -> None:
         """Takes no more work, gives running steps their grace, and leaves the rest on disk."""
         self.services.policy().draining = True
         await self.scheduler.stop()
+        for session in list(self._sessions.values()):
+            self.rested(session)  # which hands over those with nothing running
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.services.config.shutdown_grace):
                 while any(session.busy for session in self._sessions.values()):
@@ -134,11 +167,6 @@ class Host:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_TIMEOUT):
                 await asyncio.gather(*cut, return_exceptions=True)
-        sessions = list(self._sessions.values())
-        for session in sessions:
-            if session.ref[1:] in self._sessions:
-                self._hibernate(session)
-        await asyncio.gather(*(session.close(shutting_down()) for session in sessions))
-        self._idle.clear()
+        await self._close_all(shutting_down())
         if self._timer is not None:
             self._timer.cancel()

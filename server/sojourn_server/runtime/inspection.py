@@ -1,11 +1,11 @@
 """Shows what the model would be given next."""
 
 from sojourn import v1 as pb
+from sojourn_server.clock import now_ms
 from sojourn_server.core import checks, views
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.turns import abandon_call
 from sojourn_server.models import Entry
-from sojourn_server.runtime.clock import now_ms
 from sojourn_server.runtime.effects.prompt import PromptPlan
 from sojourn_server.runtime.effects.scene import Scene
 from sojourn_server.runtime.history import History

@@ -1,11 +1,16 @@
 """Rebuilds a session's state from the store."""
 
+from collections.abc import Sequence
+
+from sojourn import v1 as pb
 from sojourn_server.core import fold, snapshot
 from sojourn_server.core.checks import quoted
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store import Listing, Stored
 from sojourn_server.store.journal import Journal
+
+_NOTABLE = frozenset({"turn_finished", "wait_started", "session_paused", "loop_interrupted"})
 
 
 def not_found(session_id: str, *, deleted: bool = False) -> Fault:
@@ -42,3 +47,8 @@ def listing_of(state: State) -> Listing:
         state.workflow is not None,
         state.link.parent.ancestors[-1] if state.link else None,
     )
+
+
+def is_notable(events: Sequence[pb.Event]) -> bool:
+    """Whether these events put their session on the tenant's feed."""
+    return any(event.WhichOneof("kind") in _NOTABLE for event in events)

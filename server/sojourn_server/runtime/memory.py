@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from sojourn import v1 as pb
+from sojourn_server.clock import now_ms
 from sojourn_server.core.policy import ToolRule, define_tool
 from sojourn_server.core.units import timestamp
-from sojourn_server.runtime.clock import now_ms
 from sojourn_server.store import SessionRef, Store
 from sojourn_server.tools import Context
 

@@ -51,8 +51,17 @@ async def state_of(host: Host, tenant: str, session_id: str) -> tuple[Stored, St
 
 async def view_of(host: Host, stored: Stored) -> pb.Session:
     state = await load_state(host.store.journal, stored)
-    resident = host.is_resident(stored.ref.tenant, stored.ref.id)
+    resident = stored.leased or host.is_resident(stored.ref.tenant, stored.ref.id)
     return views.session_view(stored.ref.id, state, hibernated=not resident)
+
+
+async def view_unless_deleted(host: Host, stored: Stored) -> pb.Session | None:
+    try:
+        return await view_of(host, stored)
+    except Fault as fault:
+        if fault.code != Code.NOT_FOUND:
+            raise
+        return None
 
 
 async def list_sessions(
@@ -68,12 +77,9 @@ async def list_sessions(
         if index == size or filled >= PAGE_BYTES:
             response.next_page_token = str(found[index - 1].ref.key)
             break
-        try:
-            response.sessions.append(view := await view_of(host, stored))
+        if view := await view_unless_deleted(host, stored):
+            response.sessions.append(view)
             filled += view.ByteSize()
-        except Fault as fault:
-            if fault.code != Code.NOT_FOUND:  # deleted meanwhile
-                raise
     return response
 
 

@@ -6,6 +6,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import commands
 from sojourn_server.core.draft import Draft
 from sojourn_server.runtime.history import no_blob
+from sojourn_server.runtime.observers import Actor
 from sojourn_server.store.journal import Journal
 
 _REMEMBERED = 256
@@ -32,13 +33,15 @@ class Receipts:
         if self._absent_blobs:
             self._absent_blobs -= {blob_id for blob_id, _ in await self._journal.blob_ids(key)}
 
-    def decide(self, draft: Draft, command: pb.Command, actor: str) -> pb.Ack:
+    def decide(self, draft: Draft, command: pb.Command, actor: Actor) -> pb.Ack:
         """Decides one command of the batch last fetched."""
         for blob_id in _blob_ids(command) if self._absent_blobs else ():
             if blob_id in self._absent_blobs and blob_id not in draft.blobs:
                 return commands.refused(command, no_blob(blob_id))
-        written = len(draft.events)
-        ack = commands.decide(draft, command, actor, self._first_events.get(command.id))
+        written, earlier = len(draft.events), self._first_events.get(command.id)
+        # A repeat starts nothing, so no quota refuses it.
+        actor.permit(draft.state, command if earlier is None else None)
+        ack = commands.decide(draft, command, actor.name, earlier)
         if command.id and len(draft.events) > written:
             self._first_events[command.id] = draft.events[written]
             if self._all_ids is not None:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, commands, lifecycle, views
@@ -12,19 +11,10 @@ from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.runtime import courier
 from sojourn_server.runtime.feed import Feed
 from sojourn_server.runtime.host import Host, shutting_down
+from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.reads import turns_between
 from sojourn_server.runtime.session import Job, LiveSession
 from sojourn_server.runtime.watch import Until
-
-
-@dataclass(frozen=True, slots=True)
-class Actor:
-    tenant: str
-    name: str = ""
-
-
-def fault_of(failure: pb.Failure) -> Fault:
-    return Fault(Code(failure.code), failure.reason, failure.message)
 
 
 def already_exists(session_id: str) -> Fault:
@@ -78,6 +68,8 @@ async def attach(host: Host, actor: Actor, request: pb.Attach) -> tuple[LiveSess
 
     def decide(draft: Draft) -> pb.Session:
         checks.check_cursor("after_seq", request.after_seq, draft.state.last_seq or 1)
+        if draft.state.last_seq:
+            actor.permit(draft.state, None)
         _create(draft, request.agent, request.metadata)
         return _view(session, draft.state)
 
@@ -99,7 +91,7 @@ async def post(
     """Posts a stream's command. Even a refusal waits its turn, so that acks keep their order."""
     if not refusal and (wait_id := courier.child_wait_id(command)):
         try:
-            answer(await courier.answer_child(session, actor.name, command, wait_id))
+            answer(await courier.answer_child(session, actor, command, wait_id))
             return
         except Fault as fault:
             refusal = fault
@@ -107,7 +99,7 @@ async def post(
     def decide(draft: Draft) -> pb.Ack:
         if refusal or draft.policy.draining:
             raise refusal or shutting_down()
-        return session.receipts.decide(draft, command, actor.name)
+        return session.decide_command(draft, command, actor)
 
     session.post(
         Job(decide, answer, lambda fault: answer(commands.refused(command, fault)), command)
@@ -117,12 +109,12 @@ async def post(
 async def submit(host: Host, actor: Actor, request: pb.SubmitRequest) -> pb.Ack:
     session, command = host.session(actor.tenant, request.session_id), request.command
     if wait_id := courier.child_wait_id(command):
-        ack = await courier.answer_child(session, actor.name, command, wait_id)
+        ack = await courier.answer_child(session, actor, command, wait_id)
     else:
-        decide = functools.partial(session.receipts.decide, command=command, actor=actor.name)
+        decide = functools.partial(session.decide_command, command=command, actor=actor)
         ack = await session.ask(decide, command=command)
     if ack.HasField("failure"):
-        raise fault_of(ack.failure)
+        raise Fault.of(ack.failure)
     return ack
 
 
@@ -142,8 +134,9 @@ async def run_turn(host: Host, actor: Actor, request: pb.RunTurnRequest) -> pb.R
         if not draft.state.last_seq:
             agent_name = request.agent.name or "default"
             checks.check_options("options", request.options, draft.policy, agent_name)
+            actor.permit(draft.state, command)
         _create(draft, request.agent, request.metadata)
-        ack = session.receipts.decide(draft, command, actor.name)
+        ack = session.decide_command(draft, command, actor)
         number = ack.turn
         return ack
 
@@ -156,7 +149,7 @@ async def run_turn(host: Host, actor: Actor, request: pb.RunTurnRequest) -> pb.R
     with Until(session, answerable) as ended:
         ack = await session.ask(decide, command=command, creates=may_create)
         if ack.HasField("failure"):
-            raise fault_of(ack.failure)
+            raise Fault.of(ack.failure)
         view = await ended.wait()
     if ack.duplicate:
         key, journal = session.ref.key, host.store.journal

@@ -10,16 +10,17 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 
 from sojourn import v1 as pb
+from sojourn_server.clock import now_ms
 from sojourn_server.core import lifecycle, workflows
 from sojourn_server.core.advance import advance
 from sojourn_server.core.draft import Draft
 from sojourn_server.errors import Code, Fault
-from sojourn_server.runtime.clock import now_ms
 from sojourn_server.runtime.services import Services
 from sojourn_server.runtime.session import LiveSession
 from sojourn_server.runtime.watch import Until
 from sojourn_server.store import SessionRef
 from sojourn_server.store.journal import LAST
+from sojourn_server.store.leases import Elsewhere
 
 _PAGE = 500
 _RETRY_MS = 2000
@@ -32,7 +33,9 @@ log = logging.getLogger(__name__)
 
 class Scheduler:
     def __init__(self, services: Services, session: Callable[[str, str], LiveSession]) -> None:
+        self._services = services
         self._config = services.config
+        self._vacancies = asyncio.Event()
         self._directory = services.store.directory
         self._session = session
         self._tasks: list[asyncio.Task[None]] = []
@@ -47,10 +50,15 @@ class Scheduler:
     async def start(self) -> None:
         """Call it before any request is taken."""
         self._missed_ms = now_ms()
-        abandoned = await self._directory.staged()
+        abandoned = await self._directory.abandoned()
         self._tasks = [
             asyncio.create_task(job)
-            for job in (self._clear_backlog(), self._sweep(abandoned), self._spread_news())
+            for job in (
+                self._clear_backlog(),
+                self._sweep(abandoned),
+                self._spread_news(),
+                self._take_over(),
+            )
         ]
         if self._config.scheduler:
             self._tasks.append(asyncio.create_task(self._keep_time()))
@@ -59,6 +67,20 @@ class Scheduler:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def sessions_freed(self) -> None:
+        """Another node has died or left."""
+        self._vacancies.set()
+        self.expect(0)
+
+    async def _take_over(self) -> None:
+        """Unlike a backlog, these ran a moment ago, so none waits for another to finish."""
+        while await self._vacancies.wait() and self._config.recover:
+            self._vacancies.clear()
+            while await self._wake_needy(functools.partial(self._tell, set())):
+                await asyncio.sleep(_RETRY_MS / 1000)
+            with contextlib.suppress(Fault):
+                await self._sweep(await self._directory.abandoned())
 
     def provider_changed(self, name: str) -> None:
         """Lets the workflows that wait for a provider look again."""
@@ -113,6 +135,8 @@ class Scheduler:
             while waiting:
                 try:
                     await wake(ref := waiting.pop())
+                except Elsewhere:
+                    pass  # its holder sees to it
                 except Fault as fault:
                     if fault.code != Code.NOT_FOUND:
                         log.warning("session %r did not wake: %s", ref.id, fault)
@@ -123,7 +147,9 @@ class Scheduler:
         return failed
 
     async def _tick(self, ref: SessionRef) -> None:
-        await self._session(ref.tenant, ref.id).ask(lifecycle.tick)
+        await self._services.deliver(
+            pb.DeliverRequest(tenant=ref.tenant, session_id=ref.id, tick=True)
+        )
 
     async def _keep_time(self) -> None:
         while True:

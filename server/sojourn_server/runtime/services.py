@@ -10,6 +10,7 @@ from sojourn_server.errors import Fault, StartupError
 from sojourn_server.models import Models
 from sojourn_server.providers import Bindings
 from sojourn_server.runtime.memory import MEMORY_RULES
+from sojourn_server.runtime.observers import Observer
 from sojourn_server.runtime.preview import Pacer
 from sojourn_server.store import Store
 from sojourn_server.tools import Skills, Tool, Toolbox, UserFunction
@@ -44,6 +45,7 @@ class Services:
         self.models = Models(config.providers)
         self.toolbox = Toolbox(config)
         self.bindings = Bindings(config, self.models)
+        self.observers: list[Observer] = []
         self.pacer = Pacer()
         _check_schemas(config)
         self.agents = {

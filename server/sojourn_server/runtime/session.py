@@ -10,24 +10,27 @@ round reads it: a reader submits a job, or is told by `publish`.
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from sojourn import v1 as pb
+from sojourn_server.clock import now_ms
 from sojourn_server.core import lifecycle, limits, snapshot
 from sojourn_server.core.advance import advance
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.outcomes import Failed, Outcome, settle
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
-from sojourn_server.runtime.clock import now_ms
 from sojourn_server.runtime.history import History
-from sojourn_server.runtime.loading import fold_rest, listing_of, not_found
+from sojourn_server.runtime.loading import fold_rest, is_notable, listing_of, not_found
+from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.receipts import Receipts
 from sojourn_server.runtime.services import Services
 from sojourn_server.runtime.steps import Steps
 from sojourn_server.store import Commit, Conflict, Listing, SessionRef, StoreError
+from sojourn_server.store.leases import Elsewhere
 
 SNAPSHOT_EVERY = 500  # events; bounds what is folded after a crash
 RETRY_DELAY = 0.5
@@ -84,10 +87,12 @@ class LiveSession:
         self.last_seq = 0
         self.listing: Listing | None = None
         self.deleted = False
+        self.leased = False
 
         self._owner = owner
         self._state: State | None = None
         self._recovered = False
+        self._retired = False
         self._snapshot_seq = 0
         self._jobs: list[Job] = []
         self._task: asyncio.Task[None] | None = None
@@ -106,6 +111,12 @@ class LiveSession:
         return not (self.busy or self.watchers or self.holders)
 
     def post(self, job: Job) -> None:
+        if self._retired:  # its successor is the one writer now
+            if job.failed:
+                job.failed(
+                    Fault(Code.UNAVAILABLE, "SESSION_MOVING", "the session has moved: try again")
+                )
+            return
         self._jobs.append(job)
         if self._task is None:
             self._task = asyncio.create_task(self._drain())
@@ -131,6 +142,14 @@ class LiveSession:
         self.post(Job(decide, done, failed, command, creates))
         return answer
 
+    def decide_command(self, draft: Draft, command: pb.Command, actor: Actor) -> pb.Ack:
+        """For a job that was posted with this command."""
+        ack = self.receipts.decide(draft, command, actor)
+        if ack.seq and not ack.duplicate:
+            for observer in self.services.observers:
+                observer.accepted(self.ref, actor, ack)
+        return ack
+
     def unwatch(self, watcher: Watcher) -> None:
         self.watchers.discard(watcher)
         self._owner.rested(self)
@@ -153,6 +172,9 @@ class LiveSession:
         self._owner.rested(self)
 
     async def _round(self, jobs: list[Job]) -> None:
+        if not self.leased:
+            await self.services.store.leases.claim(self.ref.tenant, self.ref.id)
+            self.leased = True
         state = self._state or await self._load()
         await self.receipts.fetch(self.ref.key, [job.command for job in jobs if job.command])
         self._state = None  # until it matches the disk again
@@ -163,8 +185,11 @@ class LiveSession:
         results = [self._decide(draft, job) for job in jobs]
         advance(draft)
         self.steps.silence(state)
+        began = time.monotonic()
         if draft.events:
             await self._commit(draft)
+        for observer in self.services.observers:
+            observer.committed(self.ref, draft.events, state, time.monotonic() - began)
         self._state, self._recovered = state, True
         answered, jobs[:] = list(zip(jobs, results, strict=True)), []
         for job, result in answered:
@@ -195,7 +220,9 @@ class LiveSession:
             commit.labels = state.metadata
         if state.last_seq >= self._snapshot_seq + SNAPSHOT_EVERY:
             commit.snapshot, self._snapshot_seq = snapshot.encode(state), state.last_seq
-        await self.services.store.journal.append(commit)
+        store = self.services.store
+        notice = [store.notices.write(self.ref)] if is_notable(draft.events) else []
+        await store.journal.append(commit, *notice)
 
     def _publish(self, state: State, events: list[pb.Event]) -> None:
         self.last_seq, self.listing = state.last_seq, listing_of(state)
@@ -222,9 +249,12 @@ class LiveSession:
         if isinstance(error, Conflict):
             self.steps.stop()  # they may be another writer's by now
             self._recovered = False
-        if isinstance(error, StoreError):
+        if isinstance(error, Elsewhere):
+            pass  # nothing was begun here
+        elif isinstance(error, StoreError):
             log.warning("session %r: %s", self.ref.id, error)
-            self._jobs[:0] = own or ([Job(advance)] if self.running else [])
+            # A commit that reports failure may have landed, so the journal must be read again.
+            self._jobs[:0] = own or ([Job(advance)] if self.ref.key else [])
         else:
             log.error("session %r: a round failed", self.ref.id, exc_info=error)
             failed = Failed(internal_fault().failure)
@@ -270,6 +300,12 @@ class LiveSession:
         self._set_deadline(None)
         self._state, self._recovered = None, False
 
+    def retire(self) -> None:
+        self._retired = True
+        self.forget()
+        if self._task is not None:
+            self._task.cancel()
+
     def dismiss(self, fault: Fault) -> None:
         for watcher in list(self.watchers):
             watcher.close(fault)
@@ -280,10 +316,9 @@ class LiveSession:
         return Commit(self.ref, snapshot=snapshot.encode(self._state))
 
     async def close(self, fault: Fault) -> None:
+        """Answers everyone who still waits on a retired session."""
         if self._task is not None:
-            self._task.cancel()
             await asyncio.wait([self._task])
-        self.forget()
         for job in self._jobs:
             if job.failed:
                 job.failed(fault)

@@ -1,6 +1,7 @@
 """Keeps a session's running tasks equal to the steps that its state shows."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Callable
 
@@ -56,8 +57,13 @@ class Steps:
                 scene = Scene(self._services, ref, history, began)
                 if began.HasField("reply_started"):
                     self.preview = Preview(step, began.turn, self._services.pacer, self._previewed)
+                    self.preview.on_first = functools.partial(self._first_token, ref)
                     scene.preview = self.preview
                 self._tasks[step] = asyncio.create_task(self._run(step, _prepared(scene, state)))
+
+    def _first_token(self, ref: SessionRef) -> None:
+        for observer in self._services.observers:
+            observer.first_token(ref)
 
     def stop(self) -> None:
         for task in self._tasks.values():
@@ -67,6 +73,7 @@ class Steps:
 
     async def _run(self, step: int, effect: effects.Effect) -> None:
         try:
+            await self._services.store.leases.confirm()
             outcome = await effect()
         except Fault as fault:
             outcome = Failed(fault.failure)

@@ -6,14 +6,15 @@ import uuid
 from collections.abc import AsyncIterator
 
 from sojourn import v1 as pb
+from sojourn_server.clock import now_ms
 from sojourn_server.core import checks, fold, lifecycle, snapshot, views
+from sojourn_server.core.advance import advance
 from sojourn_server.core.context import message_of
 from sojourn_server.core.draft import Draft, blob_id_of, digest
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime import reads
 from sojourn_server.runtime.archive import Decoder, Encoder, Kind, bad_export
-from sojourn_server.runtime.clock import now_ms
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import listing_of, load_state
 from sojourn_server.runtime.requests import already_exists
@@ -107,9 +108,9 @@ async def import_(
         draft = Draft(await _copy_in(host, ref, decoder), host.services.policy(), now_ms())
         lifecycle.adopt(draft)
         await _unveil(host, ref, draft)
-    return await host.session(tenant, session_id).ask(
-        lambda woken: views.session_view(session_id, woken.state, hibernated=False)
-    )
+    with contextlib.suppress(Fault):  # it is stored, and whoever wakes it next takes it up
+        await host.session(tenant, session_id).ask(advance)
+    return await reads.view_of(host, await host.find(tenant, session_id))
 
 
 async def _copy_in(host: Host, ref: SessionRef, decoder: Decoder) -> State:

@@ -20,6 +20,11 @@ class Conflict(StoreError):
 
 
 class Database(Protocol):
+    # SQL for a number that orders the commits of the tenant `column2`, and for one that every
+    # commit yet to come will be at or above.
+    next_position: str
+    horizon: str
+
     async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
         """Sees every transaction that has returned. Raises StoreError."""
 

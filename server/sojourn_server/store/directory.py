@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 
 from sojourn import v1 as pb
-from sojourn_server.store.database import Database, Write
+from sojourn_server.store.database import Database, StoreError, Write
 from sojourn_server.store.journal import (
     STORED_COLUMNS,
     Commit,
@@ -14,15 +14,18 @@ from sojourn_server.store.journal import (
     stored_of,
     writes_of,
 )
+from sojourn_server.store.leases import Leases
 from sojourn_server.store.rows import hash64
 from sojourn_server.store.writer import Writer
 
 # Large jobs go in slices, so that other sessions' commits get in between.
 _SLICE_EVENTS = 2000
+_STAGE = "INSERT INTO staged VALUES (?, ?)"
 
 
 class Directory:
-    def __init__(self, database: Database, writer: Writer) -> None:
+    def __init__(self, database: Database, writer: Writer, leases: Leases) -> None:
+        self._leases = leases
         self._database = database
         self._writer = writer
         self._last_key = 0
@@ -40,7 +43,7 @@ class Directory:
     async def find(self, tenant: str, session_id: str) -> tuple[Stored | None, bool]:
         """The session, and whether one of that id was deleted."""
         sql = f"""SELECT {STORED_COLUMNS} FROM sessions s WHERE tenant = ? AND id = ?
-            UNION ALL SELECT NULL, tenant, id, NULL, NULL FROM tombstones
+            UNION ALL SELECT NULL, tenant, id, NULL, NULL, NULL FROM tombstones
             WHERE tenant = ? AND id = ?"""
         for row in await self._database.fetch(sql, tenant, session_id, tenant, session_id):
             return (None, True) if row[0] is None else (stored_of(row), False)
@@ -99,7 +102,7 @@ class Directory:
 
     async def stage(self, key: int) -> None:
         """Begins a session that takes many commits to write. It is unseen until `unveil`."""
-        await self._writer.write([("INSERT INTO staged VALUES (?)", [(key,)])])
+        await self._writer.write([(_STAGE, [(key, self._leases.node)])])
 
     async def copy(self, source: int, target: int, through: int) -> None:
         """Copies a journal without its command ids, and shares its blobs."""
@@ -113,6 +116,9 @@ class Directory:
         await self._writer.write([(refs, [(target, source, through)])])
 
     async def unveil(self, commit: Commit) -> None:
+        sql = "SELECT 1 FROM staged WHERE session = ? AND node = ?"
+        if not await self._database.fetch(sql, commit.ref.key, self._leases.node):
+            raise StoreError("this node lost its lease half-way")
         unstage: Write = ("DELETE FROM staged WHERE session = ?", [(commit.ref.key,)])
         await self._writer.write([*writes_of(commit), unstage])
 
@@ -122,7 +128,7 @@ class Directory:
             ("DELETE FROM sessions WHERE key = ?", [(ref.key,)]),
             ("DELETE FROM memories WHERE session = ?", [(ref.key,)]),
             ("INSERT INTO tombstones VALUES (?, ?)", [(ref.tenant, ref.id)]),
-            ("INSERT INTO staged VALUES (?)", [(ref.key,)]),
+            (_STAGE, [(ref.key, self._leases.node)]),
         ]
         await self._writer.write(writes, alone=True)
 
@@ -145,5 +151,7 @@ class Directory:
         if scrub:
             await self._database.scrub()
 
-    async def staged(self) -> list[int]:
-        return [row[0] for row in await self._database.fetch("SELECT session FROM staged")]
+    async def abandoned(self) -> list[int]:
+        """The staged sessions of servers that are gone. A lone server asks at start-up only."""
+        sql = "SELECT session FROM staged WHERE node NOT IN (SELECT id FROM nodes)"
+        return [row[0] for row in await self._database.fetch(sql)]

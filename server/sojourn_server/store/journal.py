@@ -25,6 +25,7 @@ class Stored(NamedTuple):
     ref: SessionRef
     last_seq: int
     snapshot: bytes | None
+    leased: bool = False
 
 
 class Listing(NamedTuple):
@@ -59,11 +60,12 @@ _UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 _UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?)
     ON CONFLICT (session) DO UPDATE SET state = excluded.state"""
 STORED_COLUMNS = """s.key, s.tenant, s.id, (SELECT max(seq) FROM events WHERE session = s.key),
-    (SELECT state FROM snapshots WHERE session = s.key)"""
+    (SELECT state FROM snapshots WHERE session = s.key),
+    EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"""
 
 
 def stored_of(row: Row) -> Stored:
-    return Stored(SessionRef(*row[:3]), row[3], row[4])
+    return Stored(SessionRef(*row[:3]), row[3], row[4], bool(row[5]))
 
 
 def writes_of(commit: Commit) -> list[Write]:
@@ -98,9 +100,9 @@ class Journal:
         self._database = database
         self._writer = writer
 
-    def append(self, commit: Commit) -> asyncio.Future[None]:
+    def append(self, commit: Commit, *more: Write) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
-        return self._writer.write(writes_of(commit))
+        return self._writer.write([*writes_of(commit), *more])
 
     async def _events(self, sql: str, *parameters: object) -> list[pb.Event]:
         return [pb.Event.FromString(row[0]) for row in await self._database.fetch(sql, *parameters)]

@@ -56,7 +56,8 @@ MIGRATIONS: list[list[str]] = [
             tenant TEXT NOT NULL,
             id TEXT NOT NULL,
             seq {int64} NOT NULL,
-            PRIMARY KEY (session, id)
+            PRIMARY KEY (session, id),
+            FOREIGN KEY (tenant, id) REFERENCES blobs DEFERRABLE INITIALLY DEFERRED
         ) {clustered}""",
         "CREATE INDEX blob_users ON blob_refs (tenant, id)",
         """CREATE TABLE memories (
@@ -75,7 +76,26 @@ MIGRATIONS: list[list[str]] = [
             id TEXT NOT NULL,
             PRIMARY KEY (tenant, id)
         ) {clustered}""",
-        "CREATE TABLE staged (session {int64} PRIMARY KEY)",
+        "CREATE TABLE staged (session {int64} PRIMARY KEY, node {int64} NOT NULL)",
+        """CREATE TABLE notices (
+            session {int64} PRIMARY KEY,
+            tenant TEXT NOT NULL,
+            position {int64} NOT NULL
+        )""",
+        "CREATE INDEX notices_in_order ON notices (tenant, position, session)",
+        """CREATE TABLE nodes (
+            id {int64} PRIMARY KEY,
+            address TEXT NOT NULL,
+            name TEXT NOT NULL,
+            expire_ms {int64} NOT NULL
+        )""",
+        """CREATE TABLE leases (
+            tenant TEXT NOT NULL,
+            id TEXT NOT NULL,
+            node {int64} NOT NULL REFERENCES nodes ON DELETE CASCADE,
+            PRIMARY KEY (tenant, id)
+        ) {clustered}""",
+        "CREATE INDEX leases_by_node ON leases (node)",
     ],
 ]
 

@@ -19,7 +19,7 @@ from sojourn_server.store.database import Conflict, Row, StoreError, Write
 APPLICATION_ID = 0x534A524E  # "SJRN"
 _BUSY_TIMEOUT = 2.0
 _ROWS_PER_INSERT = 64
-_VALUES = re.compile(r"VALUES (\([?, ]+\))")
+_VALUES = re.compile(r"VALUES (\((?:[^()]|\([^()]*\))*\))")
 _T = TypeVar("_T")
 
 
@@ -44,6 +44,9 @@ class _Connection(aiosqlite.Connection):
 
 
 class Sqlite:
+    next_position = "(SELECT coalesce(max(position), 0) + 1 FROM notices WHERE tenant = column2)"
+    horizon = str(2**63 - 1)
+
     def __init__(
         self, writer: _Connection, reader: _Connection, lock: int, held: contextlib.AsyncExitStack
     ) -> None:

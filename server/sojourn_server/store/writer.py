@@ -11,6 +11,7 @@ _Pending = tuple[Sequence[Write], asyncio.Future[None], bool]
 
 class Writer:
     def __init__(self, database: Database) -> None:
+        self.failing = False
         self._database = database
         self._pending: list[_Pending] = []
         self._task: asyncio.Task[None] | None = None
@@ -52,6 +53,7 @@ class Writer:
                     await self._commit([member])
                 return
             failure = error
+        self.failing = failure is not None and not isinstance(failure, Conflict)
         for _, done, _ in group:
             if done.cancelled():
                 continue

@@ -44,7 +44,7 @@ class McpNames:
         prefix = self._prefixes[server]
         name = prefix + tool
         owner = max(filter(name.startswith, self._prefixes.values()), key=len)
-        if _NAME.fullmatch(name) and name not in self._taken and owner == prefix:
+        if TOOL_NAME.fullmatch(name) and name not in self._taken and owner == prefix:
             return name
         digest = hashlib.sha256(ascii((server, tool)).encode()).hexdigest()[:8]
         return f"{_fit(name)[: _MAX_LENGTH - len(digest) - 1]}_{digest}"

@@ -8,6 +8,7 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server import hooks
+from sojourn_server.clock import now_ms
 from sojourn_server.core import checks, schemas
 from sojourn_server.core.loop_commands import delay_bounds
 from sojourn_server.core.outcomes import Failed, Outcome
@@ -15,7 +16,6 @@ from sojourn_server.core.state import Loop, State
 from sojourn_server.core.units import timestamp
 from sojourn_server.errors import Code, Fault
 from sojourn_server.models import Entry, Prompt
-from sojourn_server.runtime.clock import now_ms
 from sojourn_server.runtime.effects.scene import HOOK_TIMEOUT, Effect, Scene, Unseen
 from sojourn_server.text import shorten, valid
 from sojourn_server.tools import FunctionFailed

@@ -1,0 +1,57 @@
+"""The feed of a tenant's sessions that begin to wait or finish a turn."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+
+from sojourn import v1 as pb
+from sojourn_server.core.state import State
+from sojourn_server.runtime import reads
+from sojourn_server.runtime.host import Host, shutting_down
+from sojourn_server.runtime.loading import is_notable
+from sojourn_server.runtime.observers import Observer
+from sojourn_server.store import SessionRef
+from sojourn_server.store.journal import PAGE_BYTES
+
+_PAGE = 100
+# Other nodes' commits are only seen by looking. It also bounds how long a shutdown goes unseen.
+_LOOK_EVERY = 0.25
+
+
+class Bell(Observer):
+    def __init__(self) -> None:
+        self.listeners: dict[str, set[asyncio.Event]] = {}
+
+    def committed(
+        self, ref: SessionRef, events: Sequence[pb.Event], state: State, seconds: float
+    ) -> None:
+        if (listeners := self.listeners.get(ref.tenant)) and is_notable(events):
+            for listener in listeners:
+                listener.set()
+
+
+async def follow(
+    host: Host, bell: Bell, tenant: str, token: str
+) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
+    position, _, key = token.partition(".")
+    cursor, rung = (reads.position(position, -1), reads.position(key)), asyncio.Event()
+    listeners = bell.listeners.setdefault(tenant, set())
+    listeners.add(rung)
+    try:
+        while not host.services.policy().draining:
+            rung.clear()
+            response, size = pb.WatchSessionsResponse(), 0
+            for cursor, stored in await host.store.notices.after(tenant, cursor, _PAGE):  # noqa: B020
+                response.cursor = f"{cursor[0]}.{cursor[1]}"
+                if view := await reads.view_unless_deleted(host, stored):
+                    response.sessions.append(view)
+                    if (size := size + view.ByteSize()) >= PAGE_BYTES:
+                        break
+            if response.cursor:
+                yield response
+                continue
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(rung.wait(), _LOOK_EVERY)
+    finally:
+        listeners.discard(rung)
+    raise shutting_down()

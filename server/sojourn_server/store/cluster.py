@@ -1,0 +1,179 @@
+"""Leases on PostgreSQL.
+
+A node has one row in `nodes`, whose expiry it keeps moving on, and one in `leases` for each
+session that it has in memory. Whoever finds a node expired deletes its row. That one deletion
+frees all of its leases and fences its writes, so nodes need no protocol of their own.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+import asyncpg
+
+from sojourn_server import clock
+from sojourn_server.store.database import StoreError
+from sojourn_server.store.leases import Elsewhere, Leases
+from sojourn_server.store.postgres import FAILURES, Postgres, cause
+
+if TYPE_CHECKING:
+    from sojourn_server.store.postgres import Connection
+
+_NOW_MS = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
+_CHANNEL = "sojourn"
+_BEATS_PER_LEASE = 10
+_CLAIM = """WITH held AS (
+        INSERT INTO leases VALUES (?, ?, ?)
+        ON CONFLICT (tenant, id) DO UPDATE SET node = leases.node RETURNING node
+    ) SELECT node, coalesce((SELECT address FROM nodes WHERE id = node), '') FROM held"""
+_RELEASE = """DELETE FROM leases WHERE node = ?
+    AND (tenant, id) IN (SELECT * FROM unnest(CAST(? AS TEXT[]), CAST(? AS TEXT[])))"""
+log = logging.getLogger(__name__)
+
+
+class Cluster(Leases):
+    shared = True
+
+    def __init__(self, database: Postgres, lease_seconds: float) -> None:
+        self._database = database
+        self._lease = lease_seconds
+        self._address = ""
+        self._task: asyncio.Task[None] | None = None
+        self._safe_until = 0.0  # on the monotonic clock, which goes on while a process is frozen
+        self._renewed = asyncio.Event()
+        self._to_release: set[tuple[str, str]] = set()
+        self._releasing: set[tuple[str, str]] = set()
+        self._announce = False
+        self._listened = False
+        self._releaser: asyncio.Task[None] | None = None
+
+    async def join(
+        self, address: str, lost: Callable[[], Awaitable[None]], freed: Callable[[], None]
+    ) -> None:
+        self._address, self._lost, self._freed = address, lost, freed
+        async with self._database.connection() as connection:
+            self.secret = await connection.fetchval("SELECT secret FROM sojourn")
+            # This server has the address now, so whoever had it before is gone.
+            await self._strike_off(connection, "address = $1", address)
+            await self._register(connection)
+        self._task = asyncio.create_task(self._keep_alive())
+
+    async def _register(self, connection: "Connection") -> None:
+        node, began = secrets.randbits(62) + 1, time.monotonic()
+        sql = f"INSERT INTO nodes VALUES ($1, $2, $3, {_NOW_MS} + $4)"
+        await connection.execute(
+            sql, node, self._address, self._database.name, round(self._lease * 1000)
+        )
+        self.node = self._database.node = node
+        self._extend(began)
+
+    def _extend(self, began: float) -> None:
+        self._safe_until = began + self._lease * 0.9
+        self._renewed.set()
+
+    async def _strike_off(self, connection: "Connection", where: str, *given: object) -> None:
+        if not await connection.fetchval(f"SELECT count(*) FROM nodes WHERE {where}", *given):
+            return
+        # A frozen node may be in the middle of a transaction, and hold its row's lock.
+        await connection.execute(
+            f"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid != pg_backend_pid()
+            AND application_name IN (SELECT name FROM nodes WHERE {where})""",
+            *given,
+        )
+        await connection.execute(
+            f"""WITH gone AS (DELETE FROM nodes WHERE {where} RETURNING id)
+            SELECT pg_notify('{_CHANNEL}', '') FROM gone""",
+            *given,
+        )
+
+    async def _keep_alive(self) -> None:
+        """On a connection of its own, so that no amount of other work can delay it."""
+        while True:
+            try:
+                connection = await asyncpg.connect(
+                    self._database.url,
+                    server_settings=self._database.settings,
+                    timeout=self._lease / 2,
+                    command_timeout=self._lease / 2,
+                )
+                try:
+                    await self._beat(connection)
+                finally:
+                    connection.terminate()
+            except FAILURES as error:
+                log.warning("the lease could not be renewed: %s", cause(error))
+            await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
+
+    async def _beat(self, connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+        await connection.add_listener(_CHANNEL, lambda *_: self._freed())
+        if self._listened:
+            self._freed()  # for what was announced meanwhile
+        self._listened = True
+        renew = (
+            f"UPDATE nodes SET expire_ms = {_NOW_MS} + $2 WHERE id = $1 RETURNING expire_ms - $2"
+        )
+        while True:
+            began = time.monotonic()
+            database_ms = await connection.fetchval(renew, self.node, round(self._lease * 1000))
+            if database_ms is None:
+                log.warning("the other nodes took this one for dead: it drops its sessions")
+                self._safe_until = 0
+                await self._lost()
+                await self._register(connection)
+                self._freed()
+                continue
+            self._extend(began)
+            clock.follow(database_ms, round((time.monotonic() - began) * 1000))
+            # While the database was down nobody could renew, so all get a lease's time to.
+            restarted = f"pg_postmaster_start_time() > now() - interval '{self._lease} seconds'"
+            await self._strike_off(connection, f"expire_ms < {_NOW_MS} AND NOT {restarted}")
+            await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
+
+    async def confirm(self) -> None:
+        while time.monotonic() >= self._safe_until:
+            self._renewed.clear()
+            await self._renewed.wait()
+
+    async def claim(self, tenant: str, session_id: str) -> None:
+        self._to_release.discard(key := (tenant, session_id))
+        while key in self._releasing and self._releaser:
+            await asyncio.wait([self._releaser], timeout=0.01)
+        node = self.node
+        ((holder, address),) = await self._database.fetch(_CLAIM, tenant, session_id, node)
+        if holder != node:
+            raise Elsewhere(address)
+
+    def release(self, tenant: str, session_id: str, *, unfinished: bool = False) -> None:
+        self._to_release.add((tenant, session_id))
+        self._announce |= unfinished
+        if self._releaser is None:
+            self._releaser = asyncio.create_task(self._release_all())
+
+    async def _release_all(self) -> None:
+        while self._to_release:
+            self._releasing, self._to_release = self._to_release, set()
+            announce, self._announce = self._announce, False
+            # A lease that stays only means that calls for its session come to this node.
+            with contextlib.suppress(StoreError):
+                await self._database.fetch(_RELEASE, self.node, *zip(*self._releasing, strict=True))
+                if announce:
+                    await self._database.fetch(f"NOTIFY {_CHANNEL}")
+            self._releasing = set()
+        self._releaser = None
+
+    async def leave(self) -> None:
+        if self._task is None:
+            return
+        running = [task for task in (self._task, self._releaser) if task]
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running)
+        with contextlib.suppress(StoreError):  # then it expires
+            async with self._database.connection() as connection:
+                await connection.execute(
+                    f"DELETE FROM nodes WHERE id = {self.node}; NOTIFY {_CHANNEL}"
+                )

@@ -1,0 +1,42 @@
+"""Which server may write a session. With a store of its own, a server holds them all."""
+
+from collections.abc import Awaitable, Callable
+
+from sojourn_server.errors import Code, Fault
+
+
+class Elsewhere(Fault):
+    """Another node holds the session."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(
+            Code.UNAVAILABLE, "SESSION_MOVING", "the session is changing nodes: try again"
+        )
+        self.address = address
+
+
+class Leases:
+    shared = False
+    node = 0
+    secret = ""
+    """What the nodes of one store know each other by."""
+
+    async def join(
+        self, address: str, lost: Callable[[], Awaitable[None]], freed: Callable[[], None]
+    ) -> None:
+        """`lost` must drop every session: the others took this node for dead.
+
+        `freed` is called when another node has left sessions behind that may need a holder.
+        """
+
+    async def claim(self, tenant: str, session_id: str) -> None:
+        """Raises Elsewhere."""
+
+    def release(self, tenant: str, session_id: str, *, unfinished: bool = False) -> None:
+        """`unfinished` asks the other nodes to take the session up at once."""
+
+    async def confirm(self) -> None:
+        """Returns when it is certain that no other node has taken this one's sessions."""
+
+    async def leave(self) -> None:
+        pass

@@ -1,0 +1,26 @@
+"""Which sessions have most recently begun to wait or finished a turn, in commit order."""
+
+from sojourn_server.store.database import Database, Write
+from sojourn_server.store.journal import STORED_COLUMNS, SessionRef, Stored, stored_of
+
+Cursor = tuple[int, int]
+
+
+class Notices:
+    """One row for each session, which every notice moves to the end, so time adds none."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._upsert = f"""INSERT INTO notices SELECT column1, column2, {database.next_position}
+            FROM (VALUES (CAST(? AS BIGINT), CAST(? AS TEXT))) AS noticed WHERE true
+            ON CONFLICT (session) DO UPDATE SET position = excluded.position"""
+
+    def write(self, ref: SessionRef) -> Write:
+        return self._upsert, [(ref.key, ref.tenant)]
+
+    async def after(self, tenant: str, cursor: Cursor, limit: int) -> list[tuple[Cursor, Stored]]:
+        sql = f"""SELECT n.position, {STORED_COLUMNS} FROM notices n CROSS JOIN sessions s
+            WHERE s.key = n.session AND n.tenant = ? AND (n.position, n.session) > (?, ?)
+            AND n.position < {self._database.horizon} ORDER BY n.position, n.session LIMIT ?"""
+        rows = await self._database.fetch(sql, tenant, *cursor, limit)
+        return [((row[0], row[1]), stored_of(row[1:])) for row in rows]

@@ -1,0 +1,155 @@
+"""The store on PostgreSQL, which any number of servers share."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import re
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import asyncpg
+
+from sojourn_server.errors import StartupError
+from sojourn_server.store import schema
+from sojourn_server.store.database import Conflict, Row, StoreError, Write
+
+if TYPE_CHECKING:
+    from asyncpg.pool import PoolConnectionProxy
+
+    Connection = asyncpg.Connection[asyncpg.Record] | PoolConnectionProxy[asyncpg.Record]
+
+FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+_CONNECTIONS = 6
+_CONNECT_TIMEOUT = 5
+_TIMEOUT = 30
+_MIGRATION_LOCK = 0x534A524E
+
+
+class Postgres:
+    # A transaction's id is not its place in commit order, so readers stop short of the oldest
+    # one that is still open.
+    next_position = "pg_current_xact_id()::text::bigint"
+    horizon = "pg_snapshot_xmin(pg_current_snapshot())::text::bigint"
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.name = f"sojourn-{secrets.token_hex(8)}"
+        self.node: int | None = None
+        """Once set, a transaction commits only while this node is in the `nodes` table."""
+        # A commit that the database has not synced would break the promise of an ack.
+        self.settings = {"application_name": self.name, "synchronous_commit": "on"}
+        self._pool: asyncpg.Pool[asyncpg.Record]
+
+    @classmethod
+    async def open(cls, url: str) -> "Postgres":
+        self = cls(url)
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                self._pool = await asyncpg.create_pool(
+                    url,
+                    min_size=1,
+                    max_size=_CONNECTIONS,
+                    timeout=_CONNECT_TIMEOUT,
+                    command_timeout=_TIMEOUT,
+                    server_settings=self.settings,
+                    reset=_keep_as_is,
+                )
+                stack.callback(self._pool.terminate)
+                async with self._pool.acquire() as connection, connection.transaction():
+                    await _prepare(connection, shown(url))
+                stack.pop_all()
+        except ValueError:  # its text may quote the password
+            raise StartupError("store is not a valid PostgreSQL URL") from None
+        except FAILURES as error:
+            raise StartupError(f"cannot open the database {shown(url)}: {cause(error)}") from None
+        return self
+
+    @contextlib.asynccontextmanager
+    async def connection(self) -> AsyncIterator["Connection"]:
+        try:
+            async with self._pool.acquire(timeout=_TIMEOUT) as connection:
+                yield connection
+        except asyncpg.UniqueViolationError as error:
+            raise Conflict(cause(error)) from None
+        except FAILURES as error:
+            raise StoreError(cause(error)) from None
+
+    async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
+        async with self.connection() as connection:
+            return [tuple(row) for row in await connection.fetch(_numbered(sql), *parameters)]
+
+    async def transact(self, writes: Sequence[Write]) -> None:
+        async with self.connection() as connection:
+            # The fence. The row's lock lasts to the commit, so a node cannot be struck off
+            # while it writes, and cannot write once it has been.
+            fence = f"; SELECT FROM nodes WHERE id = {self.node} FOR KEY SHARE"
+            status = await connection.execute("BEGIN" + fence * (self.node is not None))
+            try:
+                if status == "SELECT 0":
+                    raise StoreError("this node was taken for dead, and is joining again")
+                for sql, rows in writes:
+                    if rows:
+                        await connection.executemany(_numbered(sql), rows)
+                await connection.execute("COMMIT")
+            except BaseException:
+                with contextlib.suppress(*FAILURES):
+                    await connection.execute("ROLLBACK", timeout=_CONNECT_TIMEOUT)
+                raise
+
+    async def scrub(self) -> None:
+        """PostgreSQL's own vacuum does this, in its own time."""
+
+    async def announce(self, address: str) -> None:
+        """The `nodes` table does."""
+
+    async def close(self) -> None:
+        with contextlib.suppress(*FAILURES):
+            await asyncio.wait_for(self._pool.close(), _CONNECT_TIMEOUT)
+        self._pool.terminate()
+
+
+def shown(url: str) -> str:
+    """The URL without its credentials and options."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def cause(error: Exception) -> str:
+    """Without the detail lines, which can quote what was being written."""
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+async def _keep_as_is(_: object) -> None:
+    """Nothing here changes a connection, so the pool's reset would be a wasted round trip."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _numbered(sql: str) -> str:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
+
+
+async def _prepare(connection: "Connection", name: str) -> None:
+    await connection.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+    if await connection.fetchval("SHOW server_encoding") != "UTF8":
+        raise StartupError(f"{name} must use the encoding UTF8")
+    if not await connection.fetchval("SELECT to_regclass('sojourn') IS NOT NULL"):
+        if await connection.fetchval(
+            "SELECT count(*) FROM pg_tables WHERE schemaname = current_schema"
+        ):
+            raise StartupError(
+                f"{name} is not a Sojourn database: give Sojourn a database of its own, "
+                "or an empty schema with ?search_path=NAME"
+            )
+        await connection.execute("CREATE TABLE sojourn (version INTEGER, secret TEXT)")
+        await connection.execute("INSERT INTO sojourn VALUES (0, $1)", secrets.token_hex(32))
+    version = await connection.fetchval("SELECT version FROM sojourn")
+    if version > len(schema.MIGRATIONS):
+        raise StartupError(schema.too_new(name, version))
+    for reached, statements in schema.steps_from(
+        version, int64="BIGINT", bytes="BYTEA", clustered=""
+    ):
+        await connection.execute(";".join([*statements, f"UPDATE sojourn SET version = {reached}"]))
