@@ -1,9 +1,11 @@
+import sys
+
 import pytest
 
 import sojourn
+from sojourn_server import Server
 from sojourn_server.testing import ScriptedModel
 from tests.cli.support import REFUND, Cli
-from tests.harness import ServerProcess
 
 
 @pytest.fixture
@@ -20,11 +22,13 @@ def cli(tmp_path, model):
 
 
 @pytest.fixture
-def server(cli):
-    """`sojourn serve` in the folder, which the commands are pointed at."""
-    with ServerProcess(cli.folder, cli.config) as server:
+def server(cli, monkeypatch):
+    """A server with the folder's config, which the commands are pointed at."""
+    monkeypatch.syspath_prepend(cli.folder)
+    with Server(cli.folder / "sojourn.toml") as server:
         cli.env["SOJOURN_SERVER"] = server.address
         yield server
+    del sys.modules["cli_shop"]
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def refund(amount: int) -> str:
 REFUND = """
     tools = ["refund"]
     [tools.refund]
-    python = "shop:refund"
+    python = "cli_shop:refund"
     review = "always"
     on_crash = "reconcile"
 """
@@ -37,7 +37,7 @@ class Cli:
     def __init__(self, folder, model):
         self.folder, self.model = folder, model
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("SOJOURN_")}
-        (folder / "shop.py").write_text(SHOP)
+        (folder / "cli_shop.py").write_text(SHOP)
         self.configure()
 
     def configure(self, more=""):

@@ -1,5 +1,6 @@
 from sojourn_server.testing import Call, Gate, Reply
 from tests.cli.support import Terminal
+from tests.harness import ServerProcess
 
 CTRL_C = "\x03"
 
@@ -33,9 +34,9 @@ def test_typing_steers_and_ctrl_c_cancels(cli, client, model):
     ]
 
 
-def test_a_chat_outlives_a_killed_server_and_repeats_no_text(cli, server, model):
+def test_a_chat_outlives_a_killed_server_and_repeats_no_text(cli, model):
     model.add(Reply(["Once upon\n", Gate()]), "Once upon\na time.\n")
-    with Terminal(cli) as terminal:
+    with ServerProcess(cli.folder, cli.config) as server, Terminal(cli) as terminal:
         terminal.type("A story.\r")
         terminal.expect("Once upon")
         server.kill()

@@ -1,6 +1,10 @@
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import trustme
 
 from sojourn_server.testing import Gate, Reply
 from tests.cli.support import Terminal, finish
@@ -29,7 +33,7 @@ def test_reading_an_empty_folder_creates_no_store(cli):
 def test_commands_that_run_together_take_turns_at_the_store(cli):
     runs = [cli.start("run", word) for word in ("one", "two")]
     assert [finish(run)[0] for run in runs] == ["You said: one\n", "You said: two\n"]
-    (cli.folder / "shop.py").unlink()  # Reading loads no tool.
+    (cli.folder / "cli_shop.py").unlink()  # Reading loads no tool.
     assert len(cli.json("sessions", "list")) == 2
 
 
@@ -71,8 +75,28 @@ def test_an_unreachable_server_gives_one_line(cli):
     assert f"cannot reach a Sojourn server at {address}" in line
 
 
-def test_tls_to_a_plain_server_fails_without_log_noise(cli, server):
-    assert len(cli.refused("sessions", "list", "--tls").splitlines()) == 1
+def test_mutual_tls_connects_and_a_failed_handshake_makes_no_log_noise(cli):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    pems = {
+        "ca": authority.cert_pem,
+        "certificate": issued.cert_chain_pems[0],
+        "key": issued.private_key_pem,
+    }
+    for name, pem in pems.items():
+        pem.write_to_path(cli.folder / name)
+    ca, certificate, key = (pem.bytes() for pem in pems.values())
+    listing = {"ListSessions": grpc.unary_unary_rpc_method_handler(lambda *_: b"")}
+    service = grpc.method_handlers_generic_handler("sojourn.v1.SessionService", listing)
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    credentials = grpc.ssl_server_credentials([(key, certificate)], ca, require_client_auth=True)
+    cli.env["SOJOURN_SERVER"] = f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', credentials)}"
+    server.start()
+    try:
+        assert cli.json("sessions", *(f"--tls-{name}={name}" for name in pems)) == []
+        assert len(cli.refused("sessions", "--tls").splitlines()) == 1
+    finally:
+        server.stop(None).wait()
 
 
 def test_a_bad_config_is_named(cli):

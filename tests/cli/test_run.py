@@ -1,4 +1,6 @@
 import signal
+import subprocess
+import sys
 
 from sojourn import v1 as pb
 from sojourn_server.testing import Call, Gate, Reply
@@ -85,3 +87,9 @@ def test_bad_input_is_named(cli, server):
     assert "TEXT is not UTF-8" in cli.refused("run", b"caf\xe9")
     assert "--agent default" in cli.refused("run", "--session", "typo", "Hi.")
     assert "nobody" in cli.refused("run", "--agent", "nobody", "Hi.")
+
+
+def test_closed_standard_streams_do_no_harm(cli, server, model):
+    script = '"$0" -m sojourn_server run Hi. - <&- >&-'
+    done = subprocess.run(["sh", "-c", script, sys.executable], env=cli.env, capture_output=True)
+    assert (done.returncode, done.stderr, len(model.requests)) == (0, b"", 1)

@@ -1,14 +1,12 @@
 """The `sojourn` command."""
 
 import importlib
-import io
 import os
-import sys
 from typing import Any
 
 import click
 
-from sojourn_server.cli.output import printable
+from sojourn_server.cli import output
 
 # Each is the command of that name in the module of that name, loaded only when it is run.
 COMMANDS = {
@@ -41,13 +39,13 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.ClickException as error:
-            error.message = printable(error.message)  # type: ignore[misc]
+            error.message = output.printable(error.message)  # type: ignore[misc]
             raise
         except BrokenPipeError:
             raise  # Click leaves in silence.
         except OSError as error:
             cause = ": ".join(str(part) for part in (error.filename, error.strerror) if part)
-            raise click.ClickException(printable(cause or str(error))) from None
+            raise click.ClickException(output.printable(cause or str(error))) from None
         except KeyboardInterrupt:
             ctx.exit(EXIT_INTERRUPTED)
 
@@ -62,6 +60,5 @@ def main() -> None:
     # gRPC reads both as it loads. Its fork handlers can deadlock when a subprocess starts.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    output.open_streams()
     _sojourn(prog_name="sojourn")

@@ -46,6 +46,8 @@ async def chat(
         from sojourn_server.cli.terminal import TerminalChat  # prompt_toolkit is slow to load
 
         await TerminalChat(session, state.last_seq).run()
+        if target.private and (await session.info()).status == pb.SESSION_STATUS_RUNNING:
+            output.note("Letting the running step finish. Ctrl-C leaves at once.")
         output.note(f"Go on with: sojourn chat --session {session.id}")
 
 

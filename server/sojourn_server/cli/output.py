@@ -1,9 +1,12 @@
 """All that the commands print. Text from models, tools and users cannot drive the terminal."""
 
+import io
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
 import click
@@ -17,6 +20,17 @@ _RAW_IN_JSON = re.compile("[\x7f-\x9f]")
 stdout: TextIO = sys.stdout
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def open_streams() -> None:
+    """Makes stdout UTF-8. A stream that the caller closed becomes the null device."""
+    global stdout
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+    stdout = sys.stdout
+    if isinstance(stdout, io.TextIOWrapper):
+        stdout.reconfigure(encoding="utf-8", errors="replace")
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import mimetypes
 import os
 import sys
 from typing import Any
@@ -23,7 +24,7 @@ _CANCEL_SECONDS = 5
 
 
 def _message(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> str:
-    if not given and sys.stdin and not sys.stdin.isatty():
+    if not given and not sys.stdin.isatty():
         given = ("-",)
     parts = [_stdin() if part == "-" else decode(os.fsencode(part), "TEXT") for part in given]
     return " ".join(parts)
@@ -37,6 +38,13 @@ def _stdin() -> str:
     return decode(data, "stdin").rstrip("\n")
 
 
+def _typed_files(_: click.Context, __: click.Parameter, paths: tuple[str, ...]) -> tuple[str, ...]:
+    for path in paths:
+        if not mimetypes.guess_type(path)[0]:
+            raise click.BadParameter(f"the name {path} tells no media type. Text can be piped in")
+    return paths
+
+
 @click.command()
 @click.argument("text", nargs=-1, callback=_message)
 @conversation_options
@@ -45,6 +53,7 @@ def _stdin() -> str:
     "attachments",
     multiple=True,
     type=click.Path(exists=True, dir_okay=False),
+    callback=_typed_files,
     help="An image or a document. Can be repeated.",
 )
 @click.option("--wait", is_flag=True, help="Wait for someone else to answer reviews.")
