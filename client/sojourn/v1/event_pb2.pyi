@@ -1143,20 +1143,24 @@ class CompactionStarted(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
     CONTEXT_WINDOW_FIELD_NUMBER: builtins.int
+    CONFIGURED_WINDOW_FIELD_NUMBER: builtins.int
     cause: global___CompactionCause.ValueType
     """Why."""
     label: builtins.str
     """The label of the reset that asked for it."""
     context_window: builtins.int
     """The size of the model's window, where an overflow showed it."""
+    configured_window: builtins.int
+    """What the config said of the window then. That size holds only while this one does."""
     def __init__(
         self,
         *,
         cause: global___CompactionCause.ValueType = ...,
         label: builtins.str = ...,
         context_window: builtins.int = ...,
+        configured_window: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "context_window", b"context_window", "label", b"label"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "configured_window", b"configured_window", "context_window", b"context_window", "label", b"label"]) -> None: ...
 
 global___CompactionStarted = CompactionStarted
 

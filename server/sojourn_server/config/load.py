@@ -44,6 +44,8 @@ def load(source: Source | None = None, **overrides: Any) -> Config:
             return _build({"folder": str(Path.cwd()), **source}, given)
         path = Path(source).absolute()
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if "folder" in table:
+            raise ValueError("unknown key `folder`")
         return _build(table | {"folder": str(path.parent)}, given)
     except OSError as error:
         raise StartupError(f"cannot read {origin}: {error.strerror}") from None
@@ -71,7 +73,7 @@ def _environment() -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, kind in (_TYPES | {"model": str}).items():
         variable = f"SOJOURN_{name.upper()}"
-        if name not in _TABLES and (value := os.environ.get(variable)):
+        if name not in (*_TABLES, "folder") and (value := os.environ.get(variable)):
             try:
                 settings[name] = msgspec.convert(value, kind, strict=False)
             except msgspec.ValidationError as error:

@@ -63,6 +63,8 @@ class Config(Section, frozen=True):
     folder: str = "."
 
     def __post_init__(self) -> None:
+        if "\0" in self.store:
+            raise ValueError("store must not hold a NUL character")
         port = re.fullmatch(r".+:(\d{1,5})", self.listen)
         if not port or int(port[1]) > 65535:
             raise ValueError(f"listen must be HOST:PORT, not {self.listen!r}")

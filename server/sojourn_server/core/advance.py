@@ -3,6 +3,7 @@
 from sojourn import v1 as pb
 from sojourn_server.core import delegation, limits, loops, schemas, turns, workflows
 from sojourn_server.core.calls import advance_calls
+from sojourn_server.core.context import HOPELESS
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import output_schema
 from sojourn_server.errors import Code
@@ -79,7 +80,10 @@ def _inbox_cleared(draft: Draft) -> bool:
 
 def _nearly_full(draft: Draft) -> bool:
     context, window = draft.state.context, draft.policy.window(draft.state)
-    size = context.tokens + sum(incoming.tokens for incoming in draft.state.inbox)
+    new = sum(incoming.tokens for incoming in draft.state.inbox)
+    if new > window * HOPELESS:  # no summary could make room, so the history is left alone
+        return False
+    size = context.tokens + new
     # Without enough that is new since the last attempt, another would gain nothing, and loop.
     return size > window * COMPACT_AT and context.fresh_tokens > window // 10
 

@@ -9,6 +9,8 @@ Message = pb.Input | pb.AssistantMessage | pb.ToolResult
 
 # The media type of the attachment that holds the whole of a result too large to show.
 LARGE_RESULT = "text/plain; role=whole-result"
+# An estimate errs high, but not by this much: so many windows cannot fit in one.
+HOPELESS = 1.5
 _ATTACHMENT_TOKENS = 1500
 _WITHDRAWN_RESULT_CHARS = 500
 
@@ -45,6 +47,13 @@ def withdrawn(message: Message) -> Message | None:
     start = shorten(message.content, _WITHDRAWN_RESULT_CHARS)
     content = f"{start}\n[The provider refused this result, so any more of it is left out.]"
     return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=content)
+
+
+def without_files(message: pb.Input | pb.ToolResult) -> Message:
+    text = text_of(message) + "".join(f" [attached: {f.media_type}]" for f in message.attachments)
+    if isinstance(message, pb.Input):
+        return pb.Input(text=text)
+    return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=text)
 
 
 def text_of(message: Message) -> str:

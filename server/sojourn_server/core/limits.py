@@ -50,7 +50,7 @@ def time_left_ms(state: State, policy: Policy, now_ms: int) -> int | None:
         return None
     live_ms = round(policy.agent(state).max_active_time * 1000)
     most_ms = _lower(millis(state.agent.limits.max_active_time), live_ms)
-    return most_ms - state.turn.active_ms - max(0, now_ms - state.updated_ms)
+    return most_ms - state.turn.active_ms - max(0, now_ms - state.latest_ms)
 
 
 OUT_OF_TIME = _failure(

@@ -93,9 +93,11 @@ def scheduled(spec: pb.LoopSpec, now_ms: int) -> pb.Plan:
         due_time = timestamp(now_ms + millis(spec.every))
         return pb.Plan(due_time=due_time, reason=f"every {spec.every.ToJsonString()}")
     now = datetime.fromtimestamp(now_ms // 1000, ZoneInfo(spec.cron.time_zone or "UTC"))
-    if (due := next(CronSim(spec.cron.expression, now), None)) is None:
+    # In the hour that daylight saving repeats, the first answer can lie in the past.
+    times = (int(due.timestamp()) * 1000 for due in CronSim(spec.cron.expression, now))
+    if (due_ms := next((time_ms for time_ms in times if time_ms > now_ms), None)) is None:
         return pb.Plan(stop=True, reason="its cron expression has no further time")
-    return pb.Plan(due_time=timestamp(int(due.timestamp()) * 1000), reason=spec.cron.expression)
+    return pb.Plan(due_time=timestamp(due_ms), reason=spec.cron.expression)
 
 
 def adopt_plan(draft: Draft, loop: Loop, proposed: pb.Plan) -> None:

@@ -197,9 +197,19 @@ def _failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
             if began.compaction_started.cause != pb.COMPACTION_CAUSE_OVERFLOW:
                 return
         case "reply_started" if failed.overflow and state.turn.overflows < MAX_OVERFLOWS:
-            cause = pb.COMPACTION_CAUSE_OVERFLOW
-            draft.emit(pb.CompactionStarted(cause=cause, context_window=failed.window))
+            started = pb.CompactionStarted(
+                cause=pb.COMPACTION_CAUSE_OVERFLOW,
+                context_window=failed.window,
+                configured_window=0
+                if draft.policy.missing(state)
+                else draft.policy.configured_window(state),
+            )
+            draft.emit(started)
             return
     if failed.content_at_fault and (unproven := state.context.seqs[state.context.proven :]):
-        draft.emit(pb.ContentWithdrawn(seqs=unproven))
+        # What earlier turns left unanswered goes first, and this one then gets another try.
+        earlier = unproven[: unproven.index(state.turn.seq)] if state.turn.seq in unproven else []
+        draft.emit(pb.ContentWithdrawn(seqs=earlier or unproven))
+        if earlier:
+            return
     turns.fail_turn(draft, failed.failure)

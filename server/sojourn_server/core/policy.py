@@ -78,12 +78,14 @@ class Policy:
         provider = provider_of(state.model)
         return None if provider in self.config.providers else provider
 
-    def window(self, state: State) -> int:
+    def configured_window(self, state: State) -> int:
         provider = self.config.providers[provider_of(state.model)]
-        sizes = (
-            self.agent(state).context_window or provider.context_window,
-            state.windows.get(state.model),
-        )
+        return self.agent(state).context_window or provider.context_window or 0
+
+    def window(self, state: State) -> int:
+        configured = self.configured_window(state)
+        learned, configured_then = state.windows.get(state.model, (0, 0))
+        sizes = configured, learned if configured_then == configured else 0
         return min(filter(None, sizes), default=ASSUMED_WINDOW)
 
     def tools_of(self, state: State) -> dict[str, ToolRule]:

@@ -1,9 +1,10 @@
 """State as bytes. A snapshot is only a shortcut: without one, the journal is folded whole."""
 
+import contextlib
 from typing import Any
 
 import msgspec
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from sojourn_server.core.state import State
 
@@ -30,5 +31,6 @@ def encode(state: State) -> bytes:
 def decode(data: bytes | None) -> State:
     """The state to go on folding from: an empty one, if the snapshot is of no use."""
     if data and data[0] == VERSION:
-        return _decoder.decode(memoryview(data)[1:])
+        with contextlib.suppress(msgspec.DecodeError, DecodeError):
+            return _decoder.decode(memoryview(data)[1:])
     return State()

@@ -194,6 +194,7 @@ class State:
     last_seq: int = 0
     created_ms: int = 0
     updated_ms: int = 0
+    latest_ms: int = 0
     origin: bytes = b""  # a digest of the request that created it
     agent: pb.AgentSpec = field(default_factory=pb.AgentSpec)
     metadata: dict[str, str] = field(default_factory=dict)
@@ -212,7 +213,8 @@ class State:
     inbox: list[Incoming] = field(default_factory=list)
     context: Context = field(default_factory=Context)
     compaction_step: int = 0
-    windows: dict[str, int] = field(default_factory=dict)  # by model, as overflows showed them
+    # By model: the window that an overflow showed, and what the config said at the time.
+    windows: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     loop_count: int = 0
     loops: dict[int, Loop] = field(default_factory=dict)

@@ -31,7 +31,7 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
         parent=state.link.parent if state.link else None,
         child_session_ids=state.children,
         workflow=state.workflow.definition.name if state.workflow else "",
-        context_tokens=min(state.context.tokens, 2**63),
+        context_tokens=state.context.tokens,
     )
     session.clipped = clip(session)
     return session
@@ -158,6 +158,8 @@ def _cut_strings(message: Message, longest: int) -> None:
             setattr(message, field.name, value.encode()[:longest].decode(errors="ignore"))
         elif isinstance(value, Message):
             _cut_strings(value, longest)
+        elif field.type == FieldDescriptor.TYPE_STRING:
+            value[:] = [item.encode()[:longest].decode(errors="ignore") for item in value[:longest]]
         elif field.type == FieldDescriptor.TYPE_MESSAGE:
             for item in value:
                 if isinstance(item, Message):

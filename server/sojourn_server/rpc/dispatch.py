@@ -9,10 +9,11 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from sojourn.v1.service_pb2 import DESCRIPTOR
+from sojourn_server.errors import Fault
 from sojourn_server.rpc.access import Gate
 from sojourn_server.rpc.peers import NODE_SERVICE, Peers
 from sojourn_server.rpc.service import SessionService
-from sojourn_server.rpc.status import Context, abort
+from sojourn_server.rpc.status import Context, abort, decoder, read
 from sojourn_server.store.leases import Elsewhere
 
 SERVICE = DESCRIPTOR.services_by_name["SessionService"]
@@ -42,8 +43,8 @@ def _gated(method: MethodDescriptor, service: SessionService, gate: Gate, peers:
 
     async def handle(request: Any, context: Context) -> object:
         async with gate.admit(method, context, forwarded=peers.is_node(context)) as caller:
-            if method.client_streaming and (request := await context.read()) is grpc.aio.EOF:
-                request = GetMessageClass(method.input_type)()
+            if method.client_streaming:
+                request = await read(context) or GetMessageClass(method.input_type)()
             await gate.check(caller, request)
             try:
                 return await (
@@ -61,7 +62,7 @@ def _handler(
     methods = {
         method.name: _SHAPES[method.client_streaming, method.server_streaming](
             _with_status(make(method)),
-            request_deserializer=GetMessageClass(method.input_type).FromString,
+            request_deserializer=decoder(GetMessageClass(method.input_type)),
             response_serializer=_encoded,
         )
         for method in service.methods
@@ -72,6 +73,8 @@ def _handler(
 def _with_status(handle: Handle) -> Handle:
     async def answer(request: Any, context: Context) -> object:
         try:
+            if isinstance(request, Fault):
+                raise request
             return await handle(request, context)
         except Exception as error:
             await abort(context, error)

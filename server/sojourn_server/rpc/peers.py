@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from sojourn import v1 as pb
 from sojourn.v1.node_pb2 import DESCRIPTOR
 from sojourn_server.errors import Code, Fault
-from sojourn_server.rpc.status import DETAILS, Context, fault_of
+from sojourn_server.rpc.status import DETAILS, Context, fault_of, read
 from sojourn_server.runtime import courier
 from sojourn_server.runtime.host import Host
 from sojourn_server.store.leases import Elsewhere
@@ -132,10 +132,11 @@ async def _relay(call: Any, first: Message, context: Context, more: bool) -> Non
     async def send() -> None:
         request: Any = first
         # A write to a call that has ended fails, and the read below gives the true status.
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            while request is not grpc.aio.EOF:
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError, Fault):
+            while request:
                 await call.write(request.SerializeToString())
-                request = await context.read() if more else grpc.aio.EOF
+                request = await read(context) if more else None
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await call.done_writing()
 
     sender = asyncio.create_task(send())

@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-import grpc
-
 from sojourn import v1 as pb
 from sojourn_server.core.units import timestamp
 from sojourn_server.errors import invalid
 from sojourn_server.rpc import streams
 from sojourn_server.rpc.access import Caller
-from sojourn_server.rpc.status import Context
+from sojourn_server.rpc.status import Context, read
 from sojourn_server.runtime import (
     courier,
     inspection,
@@ -138,7 +136,7 @@ class SessionService:
     ) -> pb.ImportSessionResponse:
         async def pieces() -> AsyncIterator[bytes]:
             yield first.data
-            while (request := await context.read()) is not grpc.aio.EOF:
+            while request := await read(context):
                 yield request.data
 
         session = await transfer.import_(self._host, caller.tenant, first.session_id, pieces())

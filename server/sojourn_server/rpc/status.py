@@ -1,9 +1,11 @@
 """Turns a Fault into a gRPC status with a google.rpc.ErrorInfo."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 from google.rpc.error_details_pb2 import ErrorInfo, RetryInfo
 from google.rpc.status_pb2 import Status
 
@@ -40,3 +42,23 @@ def fault_of(details: bytes) -> Fault:
     return Fault(
         Code(status.code), info.reason, status.message, retry.retry_delay.ToMilliseconds() / 1000
     )
+
+
+def decoder(kind: type[Message]) -> Callable[[bytes], Message | Fault]:
+    """gRPC would answer UNKNOWN to an exception here, so a fault stands in for the request."""
+
+    def decode(data: bytes) -> Message | Fault:
+        try:
+            return kind.FromString(data)
+        except DecodeError:
+            message = "the request is not valid protobuf: is all of its text UTF-8?"
+            return Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", message)
+
+    return decode
+
+
+async def read(context: Context) -> Any:
+    """The next request of a stream, or None at its end."""
+    if isinstance(request := await context.read(), Fault):
+        raise request
+    return None if request is grpc.aio.EOF else request

@@ -2,13 +2,11 @@
 
 import asyncio
 
-import grpc
-
 from sojourn import v1 as pb
 from sojourn_server.core import checks
 from sojourn_server.errors import Code, Fault
 from sojourn_server.rpc.access import Caller
-from sojourn_server.rpc.status import Context
+from sojourn_server.rpc.status import Context, read
 from sojourn_server.runtime import requests
 from sojourn_server.runtime.feed import Feed
 from sojourn_server.runtime.host import Host
@@ -59,7 +57,7 @@ async def _read_commands(
 ) -> None:
     size = 0
     try:
-        while (request := await context.read()) is not grpc.aio.EOF:
+        while request := await read(context):
             command, refusal = request.command, None
             try:
                 if request.HasField("attach"):
@@ -74,7 +72,7 @@ async def _read_commands(
             while feed.unanswered >= (_UNANSWERED if size < _UNANSWERED_BYTES else 1):
                 written.clear()
                 await written.wait()
-    except Exception:
-        feed.close(Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", "a request could not be read"))
+    except Fault as fault:
+        feed.close(fault)
     else:
         feed.half_close()

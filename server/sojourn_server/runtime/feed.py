@@ -134,6 +134,8 @@ class Feed:
 
     def _follow_preview(self, out: _Responses) -> None:
         preview = self._session.steps.preview
+        if preview and preview.hidden:
+            return
         pieces = preview.pieces if preview else []
         restart = False
         if pieces is not self._pieces:

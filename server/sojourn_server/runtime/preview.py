@@ -26,13 +26,14 @@ class Pacer:
 class Preview:
     """A model call's sink. Its first piece is announced at once, and later ones on the beat."""
 
-    __slots__ = ("_announce", "_due", "_pacer", "on_first", "pieces", "step", "turn")
+    __slots__ = ("_announce", "_due", "_pacer", "hidden", "on_first", "pieces", "step", "turn")
 
     def __init__(self, step: int, turn: int, pacer: Pacer, announce: Callable[[], None]) -> None:
         self.step = step
         self.turn = turn
         # Pairs of text and reasoning. Only ever appended to: a restart makes a new list.
         self.pieces: list[tuple[str, str]] = []
+        self.hidden = False
         self.on_first: Callable[[], None] = lambda: None
         self._pacer = pacer
         self._announce = announce

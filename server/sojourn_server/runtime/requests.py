@@ -10,6 +10,7 @@ from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.runtime import courier
 from sojourn_server.runtime.feed import Feed
+from sojourn_server.runtime.history import no_blob
 from sojourn_server.runtime.host import Host, shutting_down
 from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.reads import turns_between
@@ -126,6 +127,7 @@ async def run_turn(host: Host, actor: Actor, request: pb.RunTurnRequest) -> pb.R
     command = pb.Command(id=request.command_id, send=send)
     # Before anything is created, so that a refusal leaves no session behind.
     checks.check_input("input", request.input)
+    checks.check_name("command_id", request.command_id, required=False)
     session, may_create = _open(host, actor, request)
     number, seen = 0, dict[str | None, pb.Event]()
 
@@ -134,6 +136,9 @@ async def run_turn(host: Host, actor: Actor, request: pb.RunTurnRequest) -> pb.R
         if not draft.state.last_seq:
             agent_name = request.agent.name or "default"
             checks.check_options("options", request.options, draft.policy, agent_name)
+            for attachment in request.input.attachments:
+                if attachment.blob_id:
+                    raise no_blob(attachment.blob_id)
             actor.permit(draft.state, command)
         _create(draft, request.agent, request.metadata)
         ack = session.decide_command(draft, command, actor)

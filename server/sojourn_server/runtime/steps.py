@@ -41,11 +41,9 @@ class Steps:
         return {self.preview.step: self.preview} if self.preview else {}
 
     def silence(self, state: State) -> None:
-        """Stops a reply as soon as it is cut, so that nobody sees text that was not kept."""
-        if self.preview and self.preview.step not in state.steps:
-            task = self._tasks.get(self.preview.step)
-            if task and task.cancel():
-                del self._tasks[self.preview.step]
+        """Hides a reply as soon as it is cut, so that nobody sees text that was not kept."""
+        if self.preview:
+            self.preview.hidden = self.preview.step not in state.steps
 
     def follow(self, ref: SessionRef, state: State, history: History) -> None:
         for step in [step for step in self._tasks if step not in state.steps]:

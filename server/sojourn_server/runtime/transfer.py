@@ -100,6 +100,12 @@ async def export(host: Host, tenant: str, session_id: str) -> AsyncIterator[byte
 async def import_(
     host: Host, tenant: str, session_id: str, pieces: AsyncIterator[bytes]
 ) -> pb.Session:
+    if not __debug__:  # the fold's assertions are what checks a file
+        raise Fault(
+            Code.FAILED_PRECONDITION,
+            "ASSERTIONS_OFF",
+            "the server runs under python -O, and cannot check an export",
+        )
     decoder = Decoder(pieces)
     header = await decoder.header()
     session_id = session_id or header.session_id
@@ -116,7 +122,7 @@ async def import_(
 async def _copy_in(host: Host, ref: SessionRef, decoder: Decoder) -> State:
     """Writes the file's events and blobs, and proves the journal by folding it."""
     state, events, size = State(), list[pb.Event](), 0
-    blob_ids: set[str] = set()
+    blob_ids, results = set[str](), set[int]()
     async for kind, body in decoder.records():
         if kind == Kind.BLOB:
             blob_ids.add(blob_id := blob_id_of(body))
@@ -125,6 +131,10 @@ async def _copy_in(host: Host, ref: SessionRef, decoder: Decoder) -> State:
             )
             continue
         events.append(event := _folded(state, kind, body))
+        if event.HasField("tool_finished"):
+            results.add(event.seq)
+        elif event.HasField("context_compacted") and results.intersection(state.context.seqs[1:2]):
+            raise bad_export(f"event {event.seq} parts a call from its result")
         for file in getattr(message_of(event), "attachments", ()):
             if file.blob_id not in blob_ids:
                 raise bad_export(f"event {event.seq} names a blob that is not in it")

@@ -69,6 +69,7 @@ class Cluster(Leases):
             sql, node, self._address, self._database.name, round(self._lease * 1000)
         )
         self.node = self._database.node = node
+        self._database.fenced = False
         self._extend(began)
 
     def _extend(self, began: float) -> None:
@@ -134,7 +135,7 @@ class Cluster(Leases):
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
 
     async def confirm(self) -> None:
-        while time.monotonic() >= self._safe_until:
+        while time.monotonic() >= self._safe_until or self._database.fenced:
             self._renewed.clear()
             await self._renewed.wait()
 

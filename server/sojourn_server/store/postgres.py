@@ -39,6 +39,7 @@ class Postgres:
         self.name = f"sojourn-{secrets.token_hex(8)}"
         self.node: int | None = None
         """Once set, a transaction commits only while this node is in the `nodes` table."""
+        self.fenced = False
         # A commit that the database has not synced would break the promise of an ack.
         self.settings = {"application_name": self.name, "synchronous_commit": "on"}
         self._pool: asyncpg.Pool[asyncpg.Record]
@@ -89,6 +90,7 @@ class Postgres:
             status = await connection.execute("BEGIN" + fence * (self.node is not None))
             try:
                 if status == "SELECT 0":
+                    self.fenced = True
                     raise StoreError("this node was taken for dead, and is joining again")
                 for sql, rows in writes:
                     if rows:

@@ -2,7 +2,7 @@
 
 from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
-from sojourn_server.store.database import Database
+from sojourn_server.store.database import Database, StoreError
 from sojourn_server.store.directory import Directory
 from sojourn_server.store.journal import Journal
 from sojourn_server.store.leases import Leases
@@ -30,7 +30,14 @@ class Store:
             raise StartupError("store must be the path of a SQLite file, or a postgresql:// URL")
         else:
             store = cls(await Sqlite.open(config.path(config.store)))
-        await store.directory.start()
+        try:
+            await store.directory.start()
+        except StoreError as error:
+            await store.close()
+            place = "" if store.leases.shared else f" {config.path(config.store)}"
+            raise StartupError(
+                f"cannot open the database{place}: {error.__cause__ or error}"
+            ) from None
         return store
 
     async def flush(self) -> None:

@@ -98,6 +98,7 @@ def _note_approval(call: Call, review: pb.WaitEnded) -> None:
 @transition
 def tool_started(state: State, event: pb.Event, body: pb.ToolStarted) -> None:
     call = state.turn.calls[body.call.id]
+    assert body.call == call.call, "another call"
     call.started, call.retry_ordered = True, False
     if body.child_session_id:
         call.child = body.child_session_id

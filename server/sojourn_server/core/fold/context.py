@@ -2,7 +2,13 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core.context import estimate
-from sojourn_server.core.fold.table import begin_step, end_step, spend, transition
+from sojourn_server.core.fold.table import (
+    begin_lasting_step,
+    begin_step,
+    end_step,
+    spend,
+    transition,
+)
 from sojourn_server.core.state import Context, State
 from sojourn_server.core.units import tokens
 
@@ -20,26 +26,31 @@ def append_reply(state: State, seq: int, reply: pb.AssistantMessage) -> None:
     append(state, seq, estimate(reply))
     context.proven, context.unproven_tokens = len(context.seqs), 0
     if reply.usage.input_tokens:
-        context.tokens = tokens(reply.usage)
+        context.tokens = min(tokens(reply.usage), 2**62)
 
 
 @transition
 def content_withdrawn(state: State, event: pb.Event, body: pb.ContentWithdrawn) -> None:
     context = state.context
+    end = context.proven + len(body.seqs)
+    assert context.seqs[context.proven : end] == list(body.seqs), "not the oldest unproven content"
+    state.turn.reply_step = end_step(state, state.turn.reply_step)
+    state.turn.overflows = 0
     context.shortened += body.seqs
     context.tokens = max(0, context.tokens - context.unproven_tokens)
-    context.proven, context.unproven_tokens = len(context.seqs), 0
+    context.proven, context.unproven_tokens = end, 0
 
 
 @transition
 def compaction_started(state: State, event: pb.Event, body: pb.CompactionStarted) -> None:
-    state.compaction_step = begin_step(state, event)
+    assert not (state.active and state.active.calls), "a summary before every result is in"
+    state.compaction_step = (begin_step if state.active else begin_lasting_step)(state, event)
     state.context.fresh_tokens = 0
     if body.cause == pb.COMPACTION_CAUSE_OVERFLOW:
         state.turn.reply_step = end_step(state, state.turn.reply_step)
         state.turn.overflows += 1
         if body.context_window:
-            state.windows[state.model] = body.context_window
+            state.windows[state.model] = body.context_window, body.configured_window
 
 
 @transition
@@ -47,6 +58,7 @@ def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) 
     state.compaction_step = end_step(state, state.compaction_step)
     spend(state, event, body.usage)
     context = state.context
+    assert not (state.active and state.active.calls), "a summary before every result is in"
     context.seqs[: body.replaced] = [event.seq]
     context.proven = max(0, context.proven - body.replaced) + 1
     context.shortened = [seq for seq in context.shortened if seq in context.seqs]

@@ -1,7 +1,7 @@
 """Events between a parent and its children: orders go down, and reports come up."""
 
 from sojourn import v1 as pb
-from sojourn_server.core.fold.table import begin_step, end_step, spend, transition
+from sojourn_server.core.fold.table import begin_lasting_step, end_step, spend, transition
 from sojourn_server.core.state import Child, State
 from sojourn_server.core.units import subtract_usage
 
@@ -22,7 +22,7 @@ def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
     child.last_order = event.seq
     child.cancelled |= order.cancel
     child.outbox.append(event)
-    begin_step(state, child.outbox[0])  # one at a time, so that they arrive in order
+    begin_lasting_step(state, child.outbox[0])  # one at a time, so that they arrive in order
 
 
 @transition
@@ -32,7 +32,7 @@ def order_delivered(state: State, event: pb.Event, body: pb.OrderDelivered) -> N
     if body.HasField("failure"):
         del state.children[body.child_session_id]
     elif child.outbox:
-        begin_step(state, child.outbox[0])
+        begin_lasting_step(state, child.outbox[0])
 
 
 @transition
@@ -70,7 +70,7 @@ def order_taken(state: State, event: pb.Event, body: pb.OrderTaken) -> None:
 @transition
 def report_made(state: State, event: pb.Event, body: pb.ReportMade) -> None:
     assert state.link is not None, "a report with no parent"
-    state.link.report_step, state.link.reported = begin_step(state, event), body.report
+    state.link.report_step, state.link.reported = begin_lasting_step(state, event), body.report
 
 
 @transition

@@ -1,7 +1,7 @@
 """Events of loops. Every one of them raises the loop's revision."""
 
 from sojourn import v1 as pb
-from sojourn_server.core.fold.table import begin_step, end_step, spend, transition
+from sojourn_server.core.fold.table import begin_lasting_step, end_step, spend, transition
 from sojourn_server.core.state import Loop, State, Turn
 from sojourn_server.core.units import add_usage, millis
 
@@ -42,7 +42,7 @@ def end_iteration(state: State, turn: Turn, result: pb.TurnResult) -> None:
 @transition
 def loop_plan_started(state: State, event: pb.Event, body: pb.LoopPlanStarted) -> None:
     loop = _revise(state, body.loop)
-    loop.plan_step, loop.replan_ms = begin_step(state, event), 0
+    loop.plan_step, loop.replan_ms = begin_lasting_step(state, event), 0
 
 
 def _end_planning(state: State, event: pb.Event, number: int, usage: pb.Usage) -> Loop:

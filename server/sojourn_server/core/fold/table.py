@@ -19,6 +19,13 @@ def transition(function: _T) -> _T:
 
 
 def begin_step(state: State, event: pb.Event) -> int:
+    """A step that belongs to the active turn, and is dropped when that ends or recovers."""
+    assert event.turn == state.turn.number, "a step outside the active turn"
+    return begin_lasting_step(state, event)
+
+
+def begin_lasting_step(state: State, event: pb.Event) -> int:
+    """One that is safe to repeat, and so outlives turns and crashes."""
     state.steps[event.seq] = event
     return event.seq
 

@@ -68,8 +68,10 @@ def assistant_message(state: State, event: pb.Event, body: pb.AssistantMessage) 
     turn.finish_reason = body.finish_reason
     context.append_reply(state, event.seq, body)
     if body.finish_reason == pb.FINISH_REASON_INTERRUPTED:
+        assert not body.tool_calls, "calls in a reply that was cut"
         return
     turn.replies += 1
+    turn.answered = False
     turn.crashes = turn.overflows = 0
     if body.tool_calls:
         _open_calls(turn, body)
@@ -92,6 +94,7 @@ def _open_calls(turn: Turn, reply: pb.AssistantMessage) -> None:
 
 @transition
 def answer_rejected(state: State, event: pb.Event, body: pb.AnswerRejected) -> None:
+    assert state.turn.answered, "no answer to reject"
     state.turn.answered = False
     state.turn.repairs += 1
     context.append(state, event.seq, len(body.reason) // 3)

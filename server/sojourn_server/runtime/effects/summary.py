@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks
-from sojourn_server.core.context import Message, cut_point, estimate, role_of, text_of
+from sojourn_server.core.context import (
+    HOPELESS,
+    Message,
+    cut_point,
+    estimate,
+    role_of,
+    text_of,
+    without_files,
+)
 from sojourn_server.core.outcomes import Failed, Outcome, Summary
 from sojourn_server.core.state import State
 from sojourn_server.core.units import add_usage
@@ -41,7 +49,7 @@ def prepare(scene: Scene, state: State) -> Effect:
         resetting = cause == pb.COMPACTION_CAUSE_RESET
         cut = len(messages) if resetting else cut_point(messages, keep_tokens)
         kept_tokens = sum(map(estimate, messages[cut:]))
-        if not resetting and (not cut or kept_tokens > stated_window * 1.5):
+        if not resetting and (not cut or kept_tokens > stated_window * HOPELESS):
             return _nothing_to_gain(overflowed=bool(overflows))
         writer = _Writer(scene.services.models, model, fallbacks, window, must=bool(overflows))
         text = await writer.summarise(messages[:cut])
@@ -123,6 +131,5 @@ class _Writer:
 
 
 def _line(message: Message) -> str:
-    files = () if isinstance(message, pb.AssistantMessage) else message.attachments
-    notes = "".join(f" [attached: {file.media_type}]" for file in files)
-    return f"{role_of(message)}: {text_of(message)}{notes}"
+    plain = message if isinstance(message, pb.AssistantMessage) else without_files(message)
+    return f"{role_of(message)}: {text_of(plain)}"

@@ -12,25 +12,30 @@ from sojourn_server.models import Entry, Prompt
 
 # No model's window is smaller, so a lower count says that the server counts badly.
 _SMALLEST_WINDOW = 1000
+_NOISE_TOKENS = 50
 
 
-def detect(prompt: Prompt, reply: pb.AssistantMessage) -> bool:
+def detect(prompt: Prompt, first_seq: int, reply: pb.AssistantMessage) -> bool:
     """Also stamps the reply with what the next call needs for the comparison."""
     seen = reply.usage.input_tokens
-    if seen < _SMALLEST_WINDOW or not prompt.entries:
+    if seen < _SMALLEST_WINDOW:
         return False
-    opening = [prompt.instructions, prompt.output_schema_json, text_of(prompt.entries[0].message)]
-    opening += [tool.SerializeToString().hex() for tool in prompt.tools]
-    reply.prefix_digest = zlib.crc32("\0".join([reply.model, *opening]).encode())
-    added = 0
+    digest = zlib.crc32(f"{first_seq} {reply.model} {prompt.instructions}".encode())
+    for part in (prompt.profile, *prompt.tools):
+        digest = zlib.crc32(part.SerializeToString(), digest)
+    reply.prefix_digest, added = digest, 0
     for entry in reversed(prompt.entries):
         added += _fewest_tokens(entry)
         earlier = entry.message
-        if isinstance(earlier, pb.AssistantMessage) and earlier.usage.input_tokens:
-            if earlier.prefix_digest != reply.prefix_digest:
-                break
-            if seen >= earlier.usage.input_tokens + max(1, added // 2):
-                return False
+        if not isinstance(earlier, pb.AssistantMessage) or not earlier.usage.input_tokens:
+            continue
+        if earlier.prefix_digest != digest:
+            break
+        shortfall = earlier.usage.input_tokens + added // 2 - seen
+        if shortfall < 0:
+            return False
+        # A smaller one may be a router's other chat template. If it is a cut, it adds up.
+        if shortfall > max(_NOISE_TOKENS, seen // 100):
             if _stalled(prompt, seen):
                 return True
             break
