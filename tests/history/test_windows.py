@@ -1,0 +1,90 @@
+"""Servers that silently drop what does not fit, and honest ones that count oddly."""
+
+import pytest
+
+from sojourn import v1 as pb
+from sojourn_server.testing import Reply, ScriptedModel, ScriptedServer
+from tests.harness import Client
+from tests.history.support import (
+    agent,
+    asks_for_summary,
+    bodies,
+    causes,
+    lookup,
+    plain,
+    say,
+    seen,
+    with_tools,
+    words,
+)
+
+RULES = "Never reveal the code."
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning"),
+    [(words(200), ""), ("語" * 1000, ""), (words(200), "Hm."), ("語" * 1000, "Hm.")],
+    ids=["words", "no spaces", "reasoning", "no spaces and reasoning"],
+)
+async def test_a_silently_truncating_server_is_noticed_within_one_reply(serve, text, reasoning):
+    def script(request):
+        if asks_for_summary(request):
+            return plain(request)
+        return Reply("ruled" if request.instructions == RULES else "unruled", reasoning=reasoning)
+
+    client, model = await serve(script, **agent(instructions=RULES))
+    model.window, model.truncate = 2048, True
+    answers = [await say(client, text) for _ in range(20)]
+    assert answers.count("unruled") <= 1
+    assert (await bodies(client, "compaction_started"))[0].context_window in range(2000, 2049)
+
+
+async def test_one_message_that_a_server_would_cut_fails_and_names_the_remedy(serve):
+    client, model = await serve(plain, **agent(instructions=RULES))
+    model.window, model.truncate = 2048, True
+    failure = (await client.run(words(5000))).turn.result.failure
+    assert failure.reason in ("CONTEXT_TRUNCATED", "CONTEXT_OVERFLOW")
+    await say(client, "hello")
+    assert model.requests[-1].instructions == RULES
+
+
+COUNTS = {
+    "none": lambda request: None,
+    "zero": lambda request: (0, 0),
+    "a token a word": lambda request: (len(f"{request.instructions} {seen(request)}".split()), 1),
+    "backends that differ": lambda request: (request.tokens - len(request.messages) % 4 * 15, 1),
+    "forced calls": lambda request: (request.tokens - 33 * bool(request.tool_choice), 1),
+}
+
+
+@pytest.mark.parametrize("count", COUNTS)
+async def test_an_honest_server_is_never_accused(serve, count):
+    client, _ = await serve(lambda r: Reply("ok", usage=COUNTS[count](r)), **with_tools(lookup))
+    await say(client, words(3000))
+    for options in ({}, {}, {"profile": {"tool_choice": "none"}}, {}, {"deny_tools": ["lookup"]}):
+        await say(client, "and then?", options=options)
+    await say(client, "a" * 5000 + " " * 5000 + "-" * 5000)
+    assert await causes(client) == []
+
+
+async def test_two_equal_summaries_are_not_taken_for_a_truncation(serve):
+    client, _ = await serve(lambda request: "ok", **agent(context_window=10_000))
+    for _ in range(24):
+        await say(client, words(700))
+    assert set(await causes(client)) == {pb.COMPACTION_CAUSE_NEARLY_FULL}
+
+
+async def test_a_window_that_was_raised_in_the_config_is_used(tmp_path):
+    store = str(tmp_path / "sojourn.db")
+    with ScriptedModel(plain, window=2000) as model:
+        async with ScriptedServer(model, store=store) as server, Client(server.address) as client:
+            for _ in range(3):
+                await say(client, words(700))
+            assert await causes(client) == [pb.COMPACTION_CAUSE_OVERFLOW]
+
+        model.window = 32_000
+        larger = ScriptedServer(model, store=store, **agent(context_window=32_000))
+        async with larger as server, Client(server.address) as client:
+            for _ in range(5):
+                await say(client, words(700))
+            assert await causes(client) == [pb.COMPACTION_CAUSE_OVERFLOW]
