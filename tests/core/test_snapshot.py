@@ -1,0 +1,40 @@
+"""A snapshot is read only by code that means the same by it."""
+
+import dataclasses
+import hashlib
+import typing
+
+from sojourn import v1 as pb
+from sojourn_server.core import fold, snapshot
+from sojourn_server.core.state import State
+
+# A digest of the state's layout at each version. Add a line; never change a released one.
+LAYOUTS = {1: "9b9259b2191e"}
+
+
+def layout(kind):
+    if dataclasses.is_dataclass(kind):
+        return {name: layout(hint) for name, hint in sorted(typing.get_type_hints(kind).items())}
+    if parts := typing.get_args(kind):
+        return [layout(part) for part in parts]
+    return kind.__name__
+
+
+def test_a_new_layout_of_the_state_has_a_new_version():
+    digest = hashlib.sha256(repr(layout(State)).encode()).hexdigest()[:12]
+    assert LAYOUTS.get(snapshot.VERSION) == digest, "raise snapshot.VERSION and add it to LAYOUTS"
+
+
+def test_a_snapshot_of_another_version_is_ignored():
+    data = snapshot.encode(State(last_seq=5))
+    assert snapshot.decode(data).last_seq == 5
+    assert snapshot.decode(bytes([snapshot.VERSION + 1]) + data[1:]) == State()
+
+
+def test_absurd_usage_still_fits_a_snapshot():
+    usage = pb.Usage(input_tokens=2**64 - 1, output_tokens=2**64 - 1)
+    state = State()
+    for seq, kind in enumerate(["turn_queued", "turn_started", "reply_started"], 1):
+        fold.apply(state, pb.Event(seq=seq, turn=1, **{kind: {}}))
+    fold.apply(state, pb.Event(seq=4, turn=1, assistant_message={"usage": usage}))
+    assert snapshot.decode(snapshot.encode(state)) == state

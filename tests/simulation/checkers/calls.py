@@ -1,0 +1,118 @@
+"""No side effect repeats by itself, or happens without what it needs."""
+
+import json
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+
+
+@dataclass
+class Record:
+    name: str
+    arguments: str
+    starts: int = 0
+    retries_ordered: int = 0
+    verdict: int = 0
+    approved: bool = False
+    cleared_elsewhere: bool = False  # offered to clients on the word of an export
+
+    @property
+    def effect(self):
+        return self.name, json.loads(self.arguments)
+
+
+class Calls:
+    def __init__(self, session):
+        self._session = session
+        self._ids = set()
+        self._open = {}
+        self._waits = {}
+        self._in_doubt = []
+        self._steps_run = set()
+        self._options = {}  # by turn
+
+    def turn_queued(self, event, body):
+        self._options[event.turn] = body.options
+
+    def turn_started(self, event, body):
+        assert not self._open, "a call outlived its turn"
+        self._in_doubt.clear()
+
+    def assistant_message(self, event, body):
+        for call in body.tool_calls:
+            assert call.id not in self._ids, "two calls have one id"
+            self._ids.add(call.id)
+            self._open[call.id] = Record(call.name, "" if call.incomplete else call.arguments_json)
+
+    def guard_decided(self, event, body):
+        if body.call_id:
+            self._open[body.call_id].verdict = body.verdict
+
+    def wait_started(self, event, body):
+        self._waits[body.wait.id] = body.wait
+        if body.wait.HasField("client_tool"):
+            self._open[body.wait.client_tool.call.id].cleared_elsewhere = False
+
+    def wait_ended(self, event, body):
+        wait = self._waits.pop(body.wait_id)
+        if wait.HasField("reconcile") and body.outcome == pb.WAIT_OUTCOME_SATISFIED:
+            self._open[wait.reconcile.call.id].retries_ordered += 1
+        if wait.review.call.id and body.outcome == pb.WAIT_OUTCOME_APPROVED:
+            record = self._open[wait.review.call.id]
+            record.approved = True
+            if body.arguments_json:
+                record.arguments, record.verdict = body.arguments_json, 0
+
+    def session_imported(self, event, body):
+        for record in self._open.values():
+            record.cleared_elsewhere |= record.approved or bool(record.verdict)
+            record.approved, record.verdict, record.retries_ordered = False, 0, 0
+
+    def tool_started(self, event, body):
+        record = self._open[body.call.id]
+        assert record.arguments == body.call.arguments_json, "a call runs with other arguments"
+        assert record.verdict != pb.VERDICT_BLOCK, "a blocked call runs"
+        assert record.approved or record.verdict != pb.VERDICT_REVIEW, "a call runs unapproved"
+        options = self._options[event.turn]
+        allowed = not options.HasField("allow_tools") or record.name in options.allow_tools.names
+        assert allowed and record.name not in options.deny_tools, "a forbidden tool runs"
+        record.starts += 1
+        if body.HasField("expire_time"):
+            assert record.starts == 1, "a call was claimed twice"
+            assert not record.cleared_elsewhere, "an import brought its own approval"
+
+    def tool_finished(self, event, body):
+        record = self._open.pop(body.result.call_id, None)
+        assert record is not None, "a call has two results"
+        if body.result.outcome in (pb.TOOL_OUTCOME_SKIPPED, pb.TOOL_OUTCOME_DENIED):
+            assert not record.starts, "a call that started is said not to have run"
+        if body.result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
+            self._in_doubt.append((event.seq, record.effect))
+
+    def started(self, work, state):
+        if work.kind != "tool_started":
+            return
+        seq, policy = work.began.seq, self._session.world.policy
+        assert self._session.disk.events[seq - 1] == work.began, "a tool runs before its commit"
+        assert seq not in self._steps_run, "a tool ran twice"
+        self._steps_run.add(seq)
+        record = self._open[work.began.tool_started.call.id]
+        if (rule := policy.tools.get(record.name)) is None:
+            return  # one of Sojourn's own
+        agent = policy.agent(state)
+        assert record.name in agent.tools, "a tool runs that the config has taken away"
+        assert record.approved or not rule.review, "a call runs unapproved"
+        assert record.verdict or not (agent.tool_guards or rule.has_predicate), "no guard judged it"
+        if rule.on_crash != "retry":
+            assert record.starts == 1 or record.retries_ordered, "a tool ran twice"
+            doubted = any(at < seq and effect == record.effect for at, effect in self._in_doubt)
+            assert record.approved or not doubted, "a call in doubt is repeated unapproved"
+        record.retries_ordered = 0
+
+    def rested(self, state):
+        calls = [work.began.tool_started.call for work in self._session.running.values()]
+        names, policy = [call.name for call in calls if call.id], self._session.world.policy
+        if len(names) > 1:
+            assert len(names) <= policy.agent(state).max_parallel_calls, "too many calls at once"
+            alone = {name for name, rule in policy.tools.items() if rule.alone}
+            assert alone.isdisjoint(names), "a tool that must run alone has company"

@@ -1,0 +1,99 @@
+"""Acknowledged means on disk, and there is one history."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import snapshot, views
+from sojourn_server.core.state import State
+from tests.simulation.disk import folded
+from tests.simulation.workers import UNGUARDED
+
+
+class Commands:
+    def __init__(self, session):
+        self._disk = session.disk
+        self._applied = set()
+        self._acked = {}
+
+    def event(self, event):
+        if event.command_id and event.command_digest:
+            assert event.command_id not in self._applied, "a command was applied twice"
+            self._applied.add(event.command_id)
+
+    def session_forked(self, event, body):
+        self._applied.clear()
+
+    def acked(self, command, ack):
+        first, first_ack = self._acked.get(command.id, (None, None))
+        if first == command:
+            assert ack.duplicate, "a repeat was not recognised"
+            assert (ack.seq, ack.turn, ack.loop) == first_ack, "a repeat got another ack"
+        elif first is not None:
+            assert ack.failure.reason == "COMMAND_ID_REUSED", "an id was taken for two commands"
+        elif not ack.HasField("failure"):
+            self._check_written(command, ack)
+            if command.id:
+                self._acked[command.id] = command, (ack.seq, ack.turn, ack.loop)
+
+    def _check_written(self, command, ack):
+        events = self._disk.events[ack.seq - 1 : ack.seq + 1]
+        assert not command.id or events[0].command_id == command.id, "an acked command is lost"
+        if text := command.send.input.text or command.steer.input.text:
+            said = [e.turn_queued.input.text or e.turn_steered.input.text for e in events]
+            assert text in said, "an acked message is lost"
+
+
+class Readers:
+    """A client that follows the journal, and now and then connects again from an old cursor."""
+
+    def __init__(self, session):
+        self._disk, self._chance = session.disk, session.world.chance
+        self._seen = []
+        self._held = None
+        self._released = set()
+
+    def event(self, event):
+        assert event.seq == len(self._seen) + 1, "a gap in the journal"
+        self._seen.append(sent := _as_sent(event))
+        if UNGUARDED.encode() in sent:
+            text = event.assistant_message.text or event.turn_finished.result.text
+            assert text in self._released, "unguarded text was published"
+
+    def reply_held(self, event, body):
+        self._held = f"wait_{event.seq + 1}", body.reply.text
+
+    def wait_ended(self, event, body):
+        if self._held and (body.wait_id, body.outcome) == (self._held[0], pb.WAIT_OUTCOME_APPROVED):
+            self._released.add(self._held[1])
+
+    def viewed(self, view):
+        assert view.last_seq == len(self._seen), "a view is not of what is on disk"
+        approved = view.last_result.text in self._released
+        shown = view.SerializeToString().count(UNGUARDED.encode())
+        assert shown <= approved, "unguarded text is in the session's view"
+        if self._chance.random() < 0.02:
+            cursor = self._chance.randint(0, view.last_seq)
+            again = [_as_sent(event) for event in self._disk.events[cursor:]]
+            assert again == self._seen[cursor:], "the history has changed"
+
+
+def _as_sent(event):
+    views.publish(event, sent := pb.Event())
+    return sent.SerializeToString(deterministic=True)
+
+
+class Replay:
+    """The live state is the fold of the journal, wherever snapshots are taken on the way."""
+
+    def __init__(self, session):
+        self._session = session
+        self._replica = State()
+
+    def rested(self, state):
+        events, chance = self._session.disk.events, self._session.world.chance
+        if chance.random() < 0.3:
+            folded(self._replica, events[: chance.randint(self._replica.last_seq, len(events))])
+            self._replica = snapshot.decode(snapshot.encode(self._replica))
+        assert folded(self._replica, events) == state, "the state is not the journal's fold"
+
+    def healed(self):
+        whole = folded(State(), self._session.disk.events)
+        assert whole == self._session.state, "the state is not the journal's fold"

@@ -1,0 +1,101 @@
+"""Loops run once per due time, never overlap, get one plan per iteration and lose no signal."""
+
+from dataclasses import dataclass, field
+
+from sojourn import v1 as pb
+from sojourn_server.core.units import millis
+
+
+@dataclass
+class Record:
+    spec: pb.LoopSpec
+    needs_plan: bool
+    turn: int = 0
+    iterations: int = 0
+    plan: pb.Plan = field(default_factory=pb.Plan)  # until an iteration uses it up
+    signals: list = field(default_factory=list)
+    held: bool = False
+
+    @property
+    def asleep(self):
+        return not (self.turn or self.needs_plan or self.held)
+
+    @property
+    def wanted(self):
+        return [s for s in self.signals if s.key in (self.spec.signal_key, self.plan.signal_key)]
+
+
+class Loops:
+    def __init__(self, session):
+        self._disk = session.disk
+        self._live = {}
+
+    def loop_started(self, event, body):
+        self._live[body.loop] = Record(body.spec, needs_plan=body.spec.HasField("cron"))
+
+    def turn_queued(self, event, body):
+        if not body.loop:
+            return
+        loop, now_ms = self._live[body.loop], millis(event.time)
+        assert loop.asleep, "an iteration overlaps another, or ignores a pause"
+        assert not 0 < loop.spec.limits.max_iterations <= loop.iterations, "too many iterations"
+        if body.wake.cause == pb.WAKE_CAUSE_TIME:
+            assert 0 < millis(loop.plan.due_time) <= now_ms, "an iteration was not due"
+        if body.wake.cause == pb.WAKE_CAUSE_SIGNAL:
+            assert [body.wake.signal] == loop.wanted[:1], "a signal was taken twice or out of turn"
+            assert body.wake.signal.payload_json in body.input.text, "a payload is lost"
+            loop.signals.remove(body.wake.signal)
+        loop.turn, loop.plan = event.turn, pb.Plan()
+
+    def _iterating(self, event):
+        return [loop for loop in self._live.values() if loop.turn == event.turn]
+
+    def turn_started(self, event, body):
+        for loop in self._iterating(event):
+            end_ms = millis(loop.spec.limits.end_time)
+            assert not 0 < end_ms <= millis(event.time), "an iteration began after the end time"
+
+    def turn_finished(self, event, body):
+        for loop in self._iterating(event):
+            loop.turn, loop.needs_plan = 0, True
+            loop.iterations += 1
+
+    def loop_planned(self, event, body):
+        loop = self._live[body.loop]
+        assert loop.needs_plan, "an iteration got two plans"
+        loop.plan, loop.needs_plan = body.plan, False
+        if not body.plan.stop and loop.spec.WhichOneof("policy") in ("every", "cron"):
+            earliest_ms = millis(event.time) + (millis(loop.spec.every) or 1)
+            assert millis(body.plan.due_time) >= earliest_ms, "a schedule is due too early"
+
+    def loop_signalled(self, event, body):
+        self._live[body.loop].signals.append(body.signal)
+
+    def loop_paused(self, event, body):
+        self._live[body.loop].held = True
+
+    loop_interrupted = loop_paused
+
+    def loop_resumed(self, event, body):
+        self._live[body.loop].held = False
+
+    def loop_finished(self, event, body):
+        loop = self._live.pop(body.loop)
+        assert list(body.final.signals) == loop.signals, "a signal was dropped unseen"
+        assert body.final.iterations == loop.iterations, "iterations were miscounted"
+
+    def acked(self, command, ack):
+        if command.HasField("signal") and not ack.HasField("failure"):
+            kept = self._disk.events[ack.seq - 1].loop_signalled.signal
+            assert kept.payload_json == command.signal.payload_json, "an acked signal is lost"
+
+    def rested(self, state):
+        for number, loop in self._live.items():
+            assert not (loop.asleep and loop.wanted), "a loop sleeps through its signal"
+            if loop.needs_plan and not loop.held:
+                assert state.loops[number].plan_step or state.due_ms, "an iteration gets no plan"
+
+    def nothing_due(self, now_ms):
+        for loop in self._live.values():
+            due_ms = millis(loop.plan.due_time)
+            assert not (loop.asleep and 0 < due_ms <= now_ms), "a loop sleeps through its time"

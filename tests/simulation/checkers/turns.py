@@ -1,0 +1,177 @@
+"""Turns end once, messages reach the model, a cancel stops everything, and idle is idle."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import lifecycle, snapshot
+from sojourn_server.core.advance import advance
+from sojourn_server.core.context import text_of
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.units import millis
+
+
+class Turns:
+    def __init__(self, session):
+        self._session = session
+        self._count = self._active = 0
+        self._queue = []
+        self._waits = {}  # when each expires, or 0
+        self._paused = None
+        self._worked_ms = self._time_ms = 0  # at most; downtime is left out
+
+    def event(self, event):
+        if event.WhichOneof("kind") not in ("turn_recovered", "session_imported"):
+            self._worked_ms += max(0, millis(event.time) - self._time_ms)
+        self._time_ms = millis(event.time)
+
+    def turn_queued(self, event, body):
+        self._count += 1
+        assert event.turn == self._count, "turns are numbered out of order"
+        self._queue.append(event.turn)
+
+    def turn_started(self, event, body):
+        assert not self._active and event.turn == self._queue.pop(0), "a turn began out of order"
+        self._active, self._worked_ms = event.turn, 0
+        self._check_not_paused(event, body)
+
+    def turn_finished(self, event, body):
+        if event.turn != self._active:
+            assert event.turn in self._queue, "a turn ended twice"
+            self._queue.remove(event.turn)
+            return
+        assert not self._waits, "a wait outlived its turn"
+        self._active = 0
+        if self._paused == "checkpoint":
+            self._paused = None
+
+    def wait_started(self, event, body):
+        self._waits[body.wait.id] = millis(body.wait.expire_time)
+
+    def wait_ended(self, event, body):
+        expiry_ms = self._waits.pop(body.wait_id)
+        if body.outcome == pb.WAIT_OUTCOME_APPROVED:
+            assert not 0 < expiry_ms <= millis(event.time), "an expired review was approved"
+
+    def nothing_due(self, now_ms):
+        assert not any(0 < ms <= now_ms for ms in self._waits.values()), "a wait never expires"
+
+    def session_paused(self, event, body):
+        self._paused = "checkpoint" if body.checkpoint else "command"
+
+    def session_resumed(self, event, body):
+        self._paused = None
+
+    def _check_not_paused(self, event, body):
+        assert not self._paused, "work began during a pause"
+
+    reply_started = guard_started = _check_not_paused
+
+    def tool_started(self, event, body):
+        if not body.HasField("expire_time"):  # a client may claim what it was offered before
+            self._check_not_paused(event, body)
+
+    def acked(self, command, ack):
+        if command.HasField("cancel") and ack.turn:
+            assert ack.turn not in (self._active, *self._queue), "a cancelled turn goes on"
+
+    def stopped(self, work):
+        if work.text:
+            replies = (e.assistant_message for e in self._session.disk.events[work.began.seq :])
+            assert any(r.text.startswith(work.text) for r in replies), "text that was seen is lost"
+
+    def rested(self, state):
+        for work in self._session.running.values():
+            assert work.began.turn in (0, self._active), "a step outlived its turn"
+        if self._active:
+            assert state.turn.active_ms <= self._worked_ms, "downtime was counted as work"
+
+    def healed(self):
+        assert not self._active and not self._queue, "a turn never ended"
+
+
+class Messages:
+    """What a user says reaches the model, unless a guard, a reviewer or a reset stops it."""
+
+    def __init__(self, session):
+        self._policy = lambda: session.world.policy
+        self._queued = {}  # by turn
+        self._unseen = {}  # text by position
+        self._owed = {}  # to the model call that has just begun
+        self._reviews = {}
+        self._judged = set()
+        self._in_question = set()
+        self._approved = set()
+        self._answered = False
+
+    def turn_queued(self, event, body):
+        self._queued[event.turn] = event.seq, body.input.text
+
+    def turn_started(self, event, body):
+        self._unseen.update([self._queued[event.turn]])
+        self._answered = False
+
+    def turn_steered(self, event, body):
+        self._unseen[event.seq] = body.input.text
+
+    def guard_decided(self, event, body):
+        self._judged.add(body.subject_seq)
+        self._in_question.discard(body.subject_seq)
+        if body.verdict == pb.VERDICT_BLOCK:
+            self._approved.discard(body.subject_seq)
+            self._unseen.pop(body.subject_seq, None)
+        if body.verdict != pb.VERDICT_ALLOW:
+            self._in_question.add(body.subject_seq)
+
+    def wait_started(self, event, body):
+        self._reviews[body.wait.id] = body.wait.review.subject_seq
+
+    def wait_ended(self, event, body):
+        subject = self._reviews.pop(body.wait_id)
+        if body.outcome == pb.WAIT_OUTCOME_APPROVED:
+            self._approved.add(subject)
+        elif body.outcome == pb.WAIT_OUTCOME_DENIED:
+            self._unseen.pop(subject, None)
+
+    def session_imported(self, event, body):
+        for books in (self._judged, self._in_question, self._approved):
+            books.difference_update(self._unseen)
+
+    def context_reset(self, event, body):
+        self._unseen.clear()
+
+    def reply_started(self, event, body):
+        self._owed, self._unseen, self._answered = self._unseen, {}, False
+
+    def assistant_message(self, event, body):
+        self._answered = body.finish_reason == pb.FINISH_REASON_STOP
+
+    def started(self, work, state):
+        if work.kind != "reply_started":
+            return
+        texts = {text_of(message) for _, message in work.messages}
+        assert texts >= set(self._owed.values()), "the model was not shown a message"
+        stopped = self._in_question - self._approved
+        assert stopped.isdisjoint(state.context.seqs), "a message got past its guard"
+        if self._policy().agent(state).input_guards:
+            assert self._judged >= self._owed.keys(), "no guard judged a message"
+
+    def turn_finished(self, event, body):
+        seq, _ = self._queued.pop(event.turn)
+        if body.result.status == pb.TURN_STATUS_COMPLETED:
+            assert not self._unseen, "a turn completed before the model saw its steer"
+            assert self._answered, "a turn completed with no answer"
+        self._unseen.pop(seq, None)
+
+
+class Idleness:
+    """A session that asks for no server would do nothing with one."""
+
+    def __init__(self, session):
+        self._world = session.world
+
+    def rested(self, state):
+        if not state.needs_server:
+            assert not state.steps, "a step would not be resumed after a crash"
+            woken = snapshot.decode(snapshot.encode(state))
+            draft = Draft(woken, self._world.policy, self._world.now_ms)
+            lifecycle.recover(draft)
+            advance(draft)
+            assert not draft.events, f"a sleeping session had work to do: {draft.events}"

@@ -1,0 +1,174 @@
+"""The actors that send commands. They read the session's view, which may be out of date."""
+
+import copy
+
+from sojourn import v1 as pb
+from sojourn_server.core.units import timestamp
+from tests.simulation.configs import CLIENT_TOOLS, NUMBER_SCHEMA, TOOLS
+from tests.simulation.workers import POISON, SIGNAL_KEYS
+
+
+class Clients:
+    def __init__(self, world):
+        self._world, self._chance = world, world.chance
+        self._sent = []
+        self.view = pb.Session()
+        self._weights = world.vary(
+            {
+                self.send: 8,
+                self.steer: 4,
+                self.cancel: 2,
+                self.repeat: 4,
+                self.tend_context: 2,
+                self.configure: 2,
+                self.pause: 1,
+                self.start_loop: 2,
+                self.answer: 1,
+                self.control_loop: 1,
+            }
+        )
+
+    def command(self):
+        chance, view = self._chance, self.view
+        if view.status == pb.SESSION_STATUS_PAUSED and chance.random() < 0.6:
+            make = self.resume
+        elif view.waits and chance.random() < 0.65:
+            make = self.answer
+        elif view.loops and chance.random() < 0.4:
+            make = self.control_loop
+        else:
+            make = self._world.pick(self._weights)
+        command = make()
+        if not command.id and chance.random() < 0.9:
+            command.id = self._world.word()
+            self._sent.append(command)
+        return command
+
+    def _maybe(self, rate, value=True):
+        return value if self._chance.random() < rate else None
+
+    def _input(self):
+        extra = self._chance.choice([""] * 15 + ["word " * 100] * 4 + [POISON])
+        message = pb.Input(text=self._world.word() + extra)
+        if self._maybe(0.05):
+            message.attachments.add(media_type="text/plain", data=b"file")
+        return pb.Input() if self._maybe(0.02) else message
+
+    def _options(self):
+        stops = {"before_model": self._maybe(0.5), "before_tool": self._maybe(0.7)}
+        return pb.TurnOptions(
+            profile=self._maybe(0.1, {"model": "spare:model"}),
+            deny_tools=self._maybe(0.1, TOOLS[:1]),
+            allow_tools=self._maybe(0.05, {"names": TOOLS[:2]}),
+            output_schema_json=self._maybe(0.15, NUMBER_SCHEMA),
+            checkpoints=self._maybe(0.1, stops),
+        )
+
+    def client_tools(self):
+        return [
+            pb.ClientTool(name=name, needs_review=self._maybe(0.3), timeout={"seconds": 30})
+            for name in CLIENT_TOOLS
+            if self._maybe(0.7)
+        ]
+
+    def _turn(self):
+        return self._maybe(0.3, max(0, self.view.active_turn + self._chance.randint(-1, 2)))
+
+    def send(self):
+        idle = self._maybe(0.1)
+        send = pb.SendCommand(input=self._input(), options=self._options(), only_if_idle=idle)
+        return pb.Command(send=send)
+
+    def steer(self):
+        after_step = self._maybe(0.3)
+        steer = pb.SteerCommand(input=self._input(), turn=self._turn(), after_step=after_step)
+        return pb.Command(steer=steer)
+
+    def cancel(self):
+        return pb.Command(cancel={"turn": self._turn(), "clear_queue": self._maybe(0.3)})
+
+    def repeat(self):
+        """Sends a command again, or something else under its id."""
+        if not self._sent:
+            return self.send()
+        earlier = self._chance.choice(self._sent[-8:])
+        command = self.send() if self._maybe(0.2) else copy.deepcopy(earlier)
+        command.id = earlier.id
+        return command
+
+    def tend_context(self):
+        reset, anchor = {"summarize": self._maybe(0.5)}, {"label": "here"}
+        kinds = [{"reset": reset}, {"compact": {}}, {"anchor": anchor}]
+        return pb.Command(**self._chance.choice(kinds))
+
+    def configure(self):
+        if self._maybe(0.5):
+            return pb.Command(set_client_tools={"tools": self.client_tools()})
+        agent = pb.AgentSpec(
+            name=self._chance.choice(["", "default", "other", "nobody"]),
+            profile=self._maybe(0.3, {"model": "spare:model"}),
+            limits=self._maybe(0.2, {"max_steps": 2}),
+            client_tools=self.client_tools(),
+        )
+        return pb.Command(update_agent={"agent": agent})
+
+    def pause(self):
+        return pb.Command(pause={})
+
+    def resume(self):
+        return pb.Command(resume={})
+
+    def answer(self):
+        chance = self._chance
+        wait = chance.choice(self.view.waits or [pb.Wait(id="gone")])
+        fitting = {
+            "review": ["review"],
+            "client_tool": ["tool_result" if wait.client_tool.claimed else "claim_tool"],
+            "reconcile": ["tool_result", "retry_tool"],
+        }.get(wait.WhichOneof("kind"), [])
+        kind = chance.choice([*fitting * 20, "review", "claim_tool", "tool_result", "retry_tool"])
+        fields = {"wait_id": wait.id}
+        if kind == "review":
+            fields["decision"] = self._maybe(0.75, pb.DECISION_APPROVE) or pb.DECISION_DENY
+            fields["arguments_json"] = self._maybe(0.2, chance.choice(['{"n": 7}', "[]"]))
+            fields["comment"] = self._maybe(0.2, "a comment")
+        return pb.Command(**{kind: fields})
+
+    def start_loop(self):
+        chance = self._chance
+        policies = [
+            {"every": {"seconds": chance.choice([1, 60])}},
+            {"cron": {"expression": "* * * * *", "time_zone": "Europe/Berlin"}},
+            {"model_planner": {}},
+            {"planner": "planner"},
+        ]
+        limits = [
+            *[{"unlimited": True}] * 3,
+            {"max_iterations": 2},
+            {"max_tokens": 100},
+            {"max_active_time": {"seconds": 5}},
+            {"end_time": timestamp(self._world.now_ms + 100_000)},
+            {},
+        ]
+        spec = pb.LoopSpec(
+            input={"text": "again"},
+            options=self._options(),
+            limits=chance.choice(limits),
+            signal_key=self._maybe(0.5, SIGNAL_KEYS[0]),
+            agent_can_stop=self._maybe(0.5),
+            **chance.choice(policies),
+        )
+        return pb.Command(start_loop={"spec": spec})
+
+    def control_loop(self):
+        chance = self._chance
+        loop = chance.choice(self.view.loops or [pb.Loop(number=1)])
+        fitting = {pb.LOOP_STATUS_PAUSED: ["resume"], pb.LOOP_STATUS_INTERRUPTED: ["retry"]}
+        verbs = ["signal"] * 5 + ["run"] * 3 + ["pause", "resume", "stop", "retry"]
+        verb = chance.choice(verbs + fitting.get(loop.status, []) * 12)
+        if verb == "signal":
+            key, payload = chance.choice(SIGNAL_KEYS), f'"{self._world.word()}"'
+            only = self._maybe(0.3, loop.number)
+            return pb.Command(signal={"key": key, "payload_json": payload, "loop": only})
+        target = {"loop": loop.number, "revision": self._maybe(0.3, loop.revision)}
+        return pb.Command(**{f"{verb}_loop": target})

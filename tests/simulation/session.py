@@ -1,0 +1,163 @@
+"""Drives the core in rounds as the runtime does, with every way for a round to end."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+from sojourn_server.core import commands, lifecycle, snapshot
+from sojourn_server.core.advance import advance
+from sojourn_server.core.context import message_of, withdrawn
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.outcomes import settle
+from tests.simulation.checkers import Checkers
+from tests.simulation.disk import Disk
+
+
+class Fate(enum.Enum):
+    COMMITTED = enum.auto()
+    FAILED = enum.auto()
+    FAILED_BUT_WRITTEN = enum.auto()
+    CRASH_BEFORE = enum.auto()
+    CRASH_AFTER = enum.auto()
+
+
+@dataclass
+class Work:
+    """A step being run, with what it copied from the state when it began."""
+
+    began: pb.Event
+    messages: list  # (position in the context, message), for a model call or a summary
+    positions: int
+    tools: list
+    guarded: bool
+    configured: bool
+    text: str = ""  # what clients have been shown
+    reasoning: str = ""
+    done: bool = False
+
+    @property
+    def kind(self):
+        return self.began.WhichOneof("kind")
+
+
+@dataclass
+class Job:
+    decide: Callable[[Draft], object]
+    command: pb.Command | None = None
+    ack: pb.Ack | None = None
+
+
+class Session:
+    def __init__(self, world, history=()):
+        self.world = world
+        self.disk = Disk()
+        self.checkers = Checkers(self)
+        self.running = {}
+        self.stopped = []  # their outcomes may yet come
+        self.backlog = []
+        self.forget()
+        if history:
+            self.checkers.read(self.disk.append(history))
+            self.disk.commit_ends.clear()
+
+    def forget(self):
+        self.state, self._recovered = None, False
+        self.running.clear()
+        self.stopped.clear()
+        self.backlog.clear()
+
+    def hibernate(self):
+        if self.state is not None:
+            self.disk.snapshot = snapshot.encode(self.state)
+        self.forget()
+
+    def post(self, decide):
+        self.backlog.append(Job(decide))
+
+    def post_command(self, command):
+        def decide(draft):
+            earlier = self.disk.first_events.get(command.id) or next(
+                (event for event in draft.events if command.id and event.command_id == command.id),
+                None,
+            )
+            before = snapshot.encode(draft.state)
+            job.ack = commands.decide(draft, command, "", earlier)
+            if job.ack.duplicate or job.ack.HasField("failure"):
+                assert snapshot.encode(draft.state) == before, "a refusal or a repeat had an effect"
+            advance(draft)
+
+        self.backlog.append(job := Job(decide, command))
+
+    def post_outcome(self, work, outcome):
+        late, work.done = work.began.seq not in self.running, True
+
+        def decide(draft):
+            before = len(draft.events)
+            settle(draft, work.began.seq, outcome)
+            assert not late or len(draft.events) == before, "a late outcome had an effect"
+
+        self.post(decide)
+
+    def round(self, fate=Fate.COMMITTED):
+        """Decides the backlog in one commit. Returns the acks that went out."""
+        jobs, self.backlog = self.backlog, []
+        state, self.state = self.state or self.disk.load(), None
+        draft = Draft(state, self.world.policy, self.world.now_ms, self.running)
+        if not self._recovered:
+            lifecycle.recover(draft)
+            advance(draft)
+        for job in jobs:
+            job.decide(draft)
+        advance(draft)
+        if fate not in (Fate.FAILED, Fate.CRASH_BEFORE):
+            self.commit(draft)
+        if fate is not Fate.COMMITTED:
+            self._silence(state)
+            self.backlog = [job for job in jobs if job.command is None] or [Job(advance)]
+            return []
+        self.state, self._recovered = state, True
+        answered = [(job.command, job.ack) for job in jobs if job.command]
+        for command, ack in answered:
+            self.checkers.tell("acked", command, ack)
+        self._follow(state)
+        self.checkers.tell("rested", state)
+        return answered
+
+    def commit(self, draft):
+        if draft.events:
+            self.disk.needs_server, self.disk.due_ms = draft.state.needs_server, draft.state.due_ms
+            events = self.disk.append(draft.events)
+            self.world.trace += events
+            self.checkers.read(events)
+
+    def _silence(self, state):
+        """A reply stops as soon as it is cut, whatever becomes of the commit."""
+        for step, work in list(self.running.items()):
+            if work.kind == "reply_started" and step not in state.steps and not work.done:
+                del self.running[step]
+
+    def _follow(self, state):
+        for step in [step for step in self.running if step not in state.steps]:
+            work = self.running.pop(step)
+            self.checkers.tell("stopped", work)
+            if not work.done:
+                self.stopped.append(work)
+        for step, began in state.steps.items():
+            if step not in self.running:
+                self.running[step] = work = self._prepare(began, state)
+                self.checkers.tell("started", work, state)
+
+    def _prepare(self, began, state):
+        policy, messages = self.world.policy, []
+        if began.HasField("reply_started") or began.HasField("compaction_started"):
+            for position, seq in enumerate(state.context.seqs):
+                message = message_of(self.disk.events[seq - 1])
+                if seq in state.context.shortened:
+                    message = withdrawn(message)
+                if message is not None:
+                    messages.append((position, message))
+        tools = policy.offered(state, state.turn.options) if began.HasField("reply_started") else []
+        configured = policy.missing(state) is None
+        guarded = configured and bool(policy.agent(state).output_guards)
+        return Work(began, messages, len(state.context.seqs), tools, guarded, configured)

@@ -1,0 +1,104 @@
+"""The actors behind steps: a model, tools, guards and planners, each right or wrong at random."""
+
+from sojourn import v1 as pb
+from sojourn_server.core.context import cut_point, estimate, text_of
+from sojourn_server.core.outcomes import Failed, Judgement, Reply, Summary
+from sojourn_server.core.units import timestamp
+from tests.simulation.configs import CLIENT_TOOLS, TOOLS
+
+POISON = "POISON"  # the provider refuses every request that holds it
+UNGUARDED = "UNGUARDED"  # marks the model's words that no guard has allowed
+SIGNAL_KEYS = ("red", "green")
+_ARGUMENTS = ['{"n": 1}'] * 8 + ['{"n":1.0}', '{"n": 2}', '{"n": "x"}', '{"n": ', ""]
+_VERDICTS = [pb.VERDICT_ALLOW] * 4 + [pb.VERDICT_REVIEW] * 2 + [pb.VERDICT_BLOCK]
+
+
+def _failed(reason, **details):
+    return Failed(pb.Failure(reason=reason, message="it failed"), **details)
+
+
+class Workers:
+    def __init__(self, world):
+        self._world, self._chance = world, world.chance
+        self.failure_rate = world.chance.choice([0.03, 0.1, 0.1, 0.8])
+        self.call_rate = world.chance.choice([0.2, 0.6, 0.8])
+        self.repeat_rate = world.chance.choice([0, 0, 0.9])
+        self._calls = []
+
+    def heal(self):
+        self.failure_rate = self.call_rate = 0
+
+    def stream(self, work):
+        if work.kind == "reply_started" and not (work.guarded or _poisoned(work)):
+            work.text += self._world.word()
+
+    def outcome(self, work):
+        if not work.configured:
+            return _failed("PROVIDER_MISSING")
+        if work.kind == "reply_started" and _poisoned(work):
+            return _failed("REJECTED", content_at_fault=True)
+        fallible = work.kind not in ("tool_started", "guard_started")
+        if self._chance.random() < self.failure_rate * (1 if fallible else 0.1):
+            return _failed("BROKEN")
+        return getattr(self, f"_{work.kind}")(work)
+
+    def _reply_started(self, work):
+        chance = self._chance
+        if not work.text and chance.random() < self.failure_rate:
+            window = chance.choice([0, 500])
+            return _failed("OVERFLOW", content_at_fault=True, overflow=True, window=window)
+        judgement = self._guard_started(work) if work.guarded else Judgement()
+        mark = "" if judgement.verdict == pb.VERDICT_ALLOW else UNGUARDED + self._world.word()
+        text = work.text + chance.choice(["", '{"n": 1}', self._world.word(), "word " * 80])
+        reply = pb.AssistantMessage(text=mark + text, finish_reason=pb.FINISH_REASON_STOP)
+        if chance.random() < 0.7:
+            reply.usage.input_tokens = sum(estimate(message) for _, message in work.messages)
+            reply.usage.output_tokens = 10
+        if chance.random() < self.call_rate:
+            reply.finish_reason = pb.FINISH_REASON_TOOL_CALLS
+            if not self._calls or chance.random() >= self.repeat_rate:
+                self._calls = [self._call(work) for _ in range(chance.choice([1, 1, 2, 4]))]
+            reply.tool_calls.extend(self._calls)
+        return Reply(reply, judgement)
+
+    def _call(self, work):
+        chance = self._chance
+        name = chance.choice([tool.name for tool in work.tools] * 4 + [*TOOLS, *CLIENT_TOOLS, "?"])
+        arguments = '{"reason": "done"}' if name == "stop_loop" else chance.choice(_ARGUMENTS)
+        incomplete = chance.random() < 0.03
+        return pb.ToolCall(id="same", name=name, arguments_json=arguments, incomplete=incomplete)
+
+    def _tool_started(self, work):
+        content = self._chance.choice(["done"] * 20 + ["", "x" * 600 + POISON, "é" * 17_000])
+        outcomes = [pb.TOOL_OUTCOME_SUCCEEDED] * 4 + [pb.TOOL_OUTCOME_FAILED]
+        outcome = self._chance.choice([*outcomes, pb.TOOL_OUTCOME_UNKNOWN])
+        return pb.ToolResult(outcome=outcome, content=content)
+
+    def _guard_started(self, work):
+        return Judgement(self._chance.choice(_VERDICTS), "the guard's reason")
+
+    def _compaction_started(self, work):
+        messages = [message for _, message in work.messages]
+        resetting = work.began.compaction_started.cause == pb.COMPACTION_CAUSE_RESET
+        cut = len(messages) if resetting else cut_point(messages, self._chance.choice([0, 80]))
+        if not cut and not resetting:
+            return _failed("NOTHING_TO_COMPACT", content_at_fault=True)
+        replaced = work.messages[cut][0] if cut < len(messages) else work.positions
+        text = UNGUARDED if work.guarded else "notes"
+        kept_tokens = sum(map(estimate, messages[cut:]))
+        return Summary(text, replaced, kept_tokens, pb.Usage(output_tokens=5))
+
+    def _loop_plan_started(self, work):
+        chance = self._chance
+        plan = pb.Plan(reason="planned", stop=chance.random() < 0.15, usage={"output_tokens": 5})
+        if chance.random() < 0.6:
+            plan.due_time.CopyFrom(timestamp(self._world.now_ms + chance.choice([1, 60_000])))
+        if chance.random() < 0.5:
+            plan.signal_key = chance.choice(SIGNAL_KEYS)
+        if chance.random() < 0.2:
+            plan.next_input.text = "go on"
+        return plan
+
+
+def _poisoned(work):
+    return any(POISON in text_of(message) for _, message in work.messages)
