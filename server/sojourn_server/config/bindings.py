@@ -1,11 +1,126 @@
 """The [checks.NAME] and [evidence.NAME] sections."""
 
-from sojourn_server.config.fields import Function, Section
+import re
+from collections.abc import Mapping
+from typing import Literal
+from urllib.parse import urlsplit
+
+from msgspec import field, structs
+
+from sojourn_server.config.fields import Count, Function, Seconds, Section
+
+PLACEHOLDER = re.compile(r"\{(inputs?(?:\.[^.{}]+)*)\}")
+
+# For each key that chooses a kind of provider, the keys that go with it.
+_CHECKS = {
+    "command": ("cwd", "env", "env_from"),
+    "judge": ("criteria",),
+    "approval": (),
+    "python": (),
+    "bind_later": (),
+}
+_EVIDENCE = {
+    "file": ("root", "format", "immutable"),
+    "url": ("token_env", "headers", "headers_from", "format", "immutable"),
+    "git": ("baseline", "paths"),
+    "python": (),
+    "bind_later": (),
+}
 
 
-class Check(Section, frozen=True):
+class Binding(Section, frozen=True):
     python: Function = None
+    bind_later: bool = False  # the program that embeds the server binds it
+    timeout: Seconds = 600
+    max_parallel: Count = 64
 
 
-class Evidence(Section, frozen=True):
-    python: Function = None
+class Check(Binding, frozen=True):
+    command: tuple[str, ...] = ()
+    cwd: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    env_from: dict[str, str] = field(default_factory=dict)  # the child's variable = ours
+
+    judge: str = ""  # PROVIDER:MODEL
+    criteria: str = ""
+
+    approval: str = ""  # the question that a person is asked
+
+    def __post_init__(self) -> None:
+        _check_keys(self, _CHECKS)
+        if self.judge and not all(self.judge.partition(":")):
+            raise ValueError(f"judge must be written as PROVIDER:MODEL, not {self.judge!r}")
+        if self.judge and not self.criteria.strip():
+            raise ValueError("a judge needs criteria")
+        if self.command and not self.command[0]:
+            raise ValueError("command must begin with a program")
+
+
+class Evidence(Binding, frozen=True):
+    timeout: Seconds = 60
+
+    file: str = ""
+    root: str = ""
+
+    url: str = ""
+    token_env: str = ""
+    headers: dict[str, str] = field(default_factory=dict)
+    headers_from: dict[str, str] = field(default_factory=dict)  # header = our variable
+
+    format: Literal["text", "json"] | None = None
+    immutable: bool = False
+
+    git: str = ""  # the repository's folder
+    baseline: str = ""
+    paths: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_keys(self, _EVIDENCE)
+        for key, template in [("url", self.url), ("file", self.file)]:
+            _check_template(key, template)
+        for path in self.paths:
+            _check_template("paths", path)
+        if self.url:
+            _check_address(self.url)
+        if not all(map(stays_inside, filter(None, (self.file, *self.paths)))):
+            key, top = ("file", "root") if self.file else ("paths", "git")
+            raise ValueError(f"{key} must lie inside the folder that {top} names")
+        if PLACEHOLDER.search(self.file) and not self.root:
+            raise ValueError(
+                "a file with a {placeholder} needs a root: the folder that it stays in"
+            )
+
+
+def stays_inside(path: str) -> bool:
+    """Whether a path, as written, leads only downwards."""
+    return not path.startswith("/") and "\0" not in path and ".." not in path.split("/")
+
+
+def _check_keys(section: Binding, kinds: Mapping[str, tuple[str, ...]]) -> None:
+    values = structs.asdict(section)
+    given = [key for key, value in values.items() if value or callable(value)]
+    chosen = [kind for kind in kinds if kind in given]
+    if len(chosen) != 1:
+        raise ValueError(f"give exactly one of {', '.join(kinds)}")
+    for key in given:
+        owners = [kind for kind, keys in kinds.items() if key in keys]
+        if owners and chosen[0] not in owners:
+            raise ValueError(f"{key} goes with {' or '.join(owners)}")
+
+
+def _check_template(key: str, template: str) -> None:
+    if re.search("[{}]", PLACEHOLDER.sub("", template)):
+        raise ValueError(f"{key} has a placeholder that is not {{input.KEY}} or {{inputs.NAME}}")
+
+
+def _check_address(url: str) -> None:
+    """No message repeats the URL, which may hold a key."""
+    if not re.fullmatch(r"https?://[^/?#@{\s]+(/\S*)?", PLACEHOLDER.sub("{}", url)):
+        raise ValueError(
+            "url must be http(s)://HOST[:PORT]/PATH, with no password, "
+            "and with placeholders only after the host"
+        )
+    try:
+        urlsplit(url).port  # noqa: B018 (reading it checks it)
+    except ValueError:
+        raise ValueError("url has a host or port that is not valid") from None

@@ -1,59 +1,203 @@
 """The providers that are bound now, and the one way that the runtime reaches them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import asyncio
+import contextlib
+import copy
+import functools
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
+from sojourn_server.config.bindings import Binding
+from sojourn_server.core import schemas
 from sojourn_server.models import Models
+from sojourn_server.providers import calls, readings, sections
+from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider, Required
+from sojourn_server.providers.readings import Judged
+from sojourn_server.providers.results import ProviderRefused, ProviderUnavailable, Trouble
 from sojourn_server.providers.subjects import Answer, Assignment
+from sojourn_server.tools.functions import explain
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
-class ProviderUnavailable(Exception):
-    """Not now: the instance waits. The message names the provider and says why."""
-
-    def __init__(self, provider: str, message: str) -> None:
-        super().__init__(message)
-        self.provider = provider
-
-
-class ProviderRefused(Exception):
-    """Not ever: the instance does not open, or the step fails. The message names the provider."""
+class _Bound(NamedTuple):
+    provider: Provider
+    unsubscribe: Callable[[], object]
+    timeout: float
+    places: asyncio.Semaphore
 
 
-class Judged(NamedTuple):
-    verdict: pb.Verdict.ValueType  # allow passes, block fails, review asks a person
-    reason: str
-    usage: pb.Usage
+class _Use(NamedTuple):
+    """What a call relies on from start to end."""
+
+    pin: pb.Pin
+    bound: _Bound
 
 
 class Bindings:
+    """`bind` and `unbind` are for the program that embeds the server, from any thread."""
+
     def __init__(self, config: Config, models: Models) -> None:
         self.on_change: Callable[[str], None] = lambda name: None
-        """Called on the server's loop when a provider is bound, disposed or changes availability."""
+        """Called on the server's loop when a provider is bound, disposed or changes."""
+        self._config = config
+        self._configured = sections.build(config, models)
+        self._bound: dict[str, _Bound] = {}
+        self._binding = threading.Lock()
+        self._calls: dict[calls.Call, Sequence[_Use]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def start(self) -> None:
         """Called on the server's loop, before any request."""
+        for name, provider in self._configured.items():
+            self.bind(name, provider)
+        self._loop = asyncio.get_running_loop()
+
+    def bind(self, name: str, provider: Provider | Callable[..., Any]) -> None:
+        """Binds a provider or a plain function, in place of whatever had the name."""
+        adapted = sections.adapt(self._config, name, provider)
+        section = self._config.checks.get(name) or self._config.evidence.get(name) or Binding()
+        unsubscribe = adapted.subscribe(functools.partial(self._announce, name))
+        places = asyncio.Semaphore(section.max_parallel)
+        self._replace(name, _Bound(adapted, unsubscribe, section.timeout, places))
+
+    def unbind(self, name: str) -> None:
+        """Aborts its calls. Instances that need the name wait until it is bound again."""
+        self._replace(name, None)
+
+    def __getitem__(self, name: str) -> Provider:
+        return self._bound[name].provider
+
+    def _replace(self, name: str, bound: _Bound | None) -> None:
+        with self._binding:
+            if earlier := self._bound.get(name):
+                earlier.unsubscribe()
+            if bound:
+                self._bound[name] = bound
+            else:
+                self._bound.pop(name, None)
+        self._announce(name)
+
+    def _announce(self, name: str) -> None:
+        if loop := self._loop:
+            with contextlib.suppress(RuntimeError):  # The server has just stopped.
+                loop.call_soon_threadsafe(self._changed, name)
+
+    def _changed(self, name: str) -> None:
+        for call, uses in self._calls.items():
+            if lost := self._lost([use for use in uses if use.pin.provider == name]):
+                call.abort(str(lost))
+        self.on_change(name)
 
     def problem(self, pin: pb.Pin) -> str | None:
         """At once, and never raising: why this pin's provider cannot be used, in stable words."""
-        raise NotImplementedError
+        return self._problem(pin, self._bound.get(pin.provider))
+
+    def _problem(self, pin: pb.Pin, bound: _Bound | None) -> str | None:
+        subject = f"the provider {pin.provider!r}"
+        if bound is None:
+            return f"{subject} is not bound"
+        try:
+            if bound.provider.disposed:
+                return f"{subject} has been disposed"
+            if not bound.provider.available():
+                return f"{subject} is not available"
+            if pin.pin_json and not bound.provider.accepts(schemas.parse(pin.pin_json)):
+                return f"{subject} does not accept the pin that this instance was opened with"
+        except (Exception, SystemExit) as error:
+            log.debug("%s is broken", subject, exc_info=True)
+            return f"{subject} is broken: it raised {type(error).__name__}"
+        return None
 
     async def pin(self, name: str, settings: Mapping[str, Any]) -> pb.Pin:
         """With `provider`, `pin_json` and `requires` set."""
-        raise NotImplementedError
+        use = self._use(pb.Pin(provider=name), Provider)
+        provider = use.bound.provider
+
+        async def work() -> pb.Pin:
+            return readings.pinned(name, provider, await provider.pin(copy.deepcopy(settings)))
+
+        return await self._call([use], work)
 
     async def admit(self, pin: pb.Pin, assignment: Assignment) -> None:
         """Lets a check refuse the opening of an assignment."""
-        raise NotImplementedError
+        use = self._use(pin, CheckProvider)
+        check = cast(CheckProvider, use.bound.provider)
+        await self._call([use], lambda: check.admit(schemas.parse(pin.pin_json), assignment))
 
     async def check(self, pin: pb.Pin, answer: Answer, required: Sequence[pb.Pin]) -> Judged:
         """Raises only ProviderUnavailable, also if it or a requirement went away meanwhile."""
-        raise NotImplementedError
+        use, others = self._use(pin, CheckProvider), [self._use(p, Provider) for p in required]
+        check = cast(CheckProvider, use.bound.provider)
+
+        async def work() -> Judged:
+            given = {p.provider: Required(b.provider, schemas.parse(p.pin_json)) for p, b in others}
+            return readings.judged(await check.check(schemas.parse(pin.pin_json), answer, given))
+
+        try:
+            return await self._call([use, *others], work)
+        except ProviderRefused as refusal:
+            raise ProviderUnavailable(pin.provider, str(refusal)) from None
 
     async def acquire(self, pin: pb.Pin, assignment: Assignment) -> tuple[str | None, pb.Citation]:
         """The value as JSON, or None where it is absent, and a citation with no `input`."""
-        raise NotImplementedError
+        use = self._use(pin, EvidenceProvider)
+        evidence = cast(EvidenceProvider, use.bound.provider)
+
+        async def work() -> tuple[str | None, pb.Citation]:
+            result = await evidence.acquire(schemas.parse(pin.pin_json), assignment)
+            return readings.found(pin.provider, result)
+
+        return await self._call([use], work)
+
+    def _use(self, pin: pb.Pin, kind: type[Provider]) -> _Use:
+        bound = self._bound.get(pin.provider)
+        problem = self._problem(pin, bound)
+        if bound and not problem and isinstance(bound.provider, kind):
+            return _Use(pin, bound)
+        problem = problem or f"the provider {pin.provider!r} is no {kind.__name__}"
+        raise ProviderUnavailable(pin.provider, problem)
+
+    def _lost(self, uses: Sequence[_Use]) -> ProviderUnavailable | None:
+        for pin, bound in uses:
+            now = self._bound.get(pin.provider)
+            if problem := self._problem(pin, now):
+                return ProviderUnavailable(pin.provider, problem)
+            if now is not bound:
+                problem = f"the provider {pin.provider!r} was replaced while it was at work"
+                return ProviderUnavailable(pin.provider, problem)
+        return None
+
+    async def _call(self, uses: Sequence[_Use], work: Callable[[], Awaitable[T]]) -> T:
+        name, bound = uses[0].pin.provider, uses[0].bound
+        async with bound.places:
+            if lost := self._lost(uses):
+                raise lost
+            call = calls.Call(work)
+            self._calls[call] = uses
+            call.settled.add_done_callback(lambda _: self._calls.pop(call))
+            for use in uses:
+                use.bound.provider._track(call)
+            value, error = await call.outcome(bound.timeout)
+        if lost := self._lost(uses):
+            raise lost
+        if error is None:
+            return cast(T, value)
+        log.debug("the provider %r failed", name, exc_info=error)
+        why = readings.bounded(error) if type(error) in (Trouble, ProviderRefused) else None
+        if isinstance(error, ProviderRefused):
+            raise ProviderRefused(f"the provider {name!r} refused: {why or explain(error)}")
+        message = f"the provider {name!r} gave no answer: {why or explain(error)}"
+        raise ProviderUnavailable(name, message)
 
     async def close(self) -> None:
         """Aborts what is in flight, and waits a bounded time for it to settle."""
+        self._loop = None
+        for name in list(self._bound):
+            self.unbind(name)
+        await calls.abort(self._calls, "the server is stopping")

@@ -1,0 +1,109 @@
+"""The classes that providers extend."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sojourn_server.providers.calls import Call, abort
+from sojourn_server.providers.results import Finding, Verdict
+from sojourn_server.providers.subjects import Answer, Assignment
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Life:
+    listeners: dict[object, Callable[[], None]] = field(default_factory=dict)
+    calls: set[Call] = field(default_factory=set)
+    disposed: bool = False
+
+
+class Provider:
+    """Something that workflows know only by the name it is bound to.
+
+    Its methods run on the server's loop, so none may block.
+    """
+
+    def available(self) -> bool:
+        """Says at once whether it can be used. Call `notify` when that changes."""
+        return True
+
+    async def pin(self, settings: Mapping[str, Any]) -> Any:
+        """The JSON value that an instance keeps for life. Raise ProviderRefused to refuse.
+
+        Pins are written to the journal and to exports, so they must hold no secret.
+        """
+        return settings
+
+    def accepts(self, pin: Any) -> bool:
+        """Says at once whether it can work from this pin. An imported journal can hold any."""
+        return True
+
+    def subscribe(self, listener: Callable[[], None]) -> Callable[[], object]:
+        """Has `notify` and `dispose` call the listener. Returns the function that ends this."""
+        listeners, key = self.__life.listeners, object()
+        listeners[key] = listener
+        return lambda: listeners.pop(key, None)
+
+    def notify(self) -> None:
+        """Tells subscribers that `available` or `accepts` may have changed. For any thread."""
+        for listener in self.__life.listeners.copy().values():
+            try:
+                listener()
+            except Exception:
+                log.exception("a subscriber to %s failed", type(self).__name__)
+
+    @property
+    def disposed(self) -> bool:
+        return self.__life.disposed
+
+    async def dispose(self) -> None:
+        """Ends its use for good. Aborts its calls, and waits up to 5 s for them. For any loop."""
+        if not self.disposed:
+            self.__life.disposed = True
+            self.notify()
+        await abort(self.__life.calls.copy(), "it was disposed")
+
+    def _track(self, call: Call) -> None:
+        running = self.__life.calls
+        running.add(call)
+        call.settled.add_done_callback(lambda _: running.discard(call))
+
+    @property
+    def __life(self) -> _Life:
+        # Made on first use, so that a subclass need not call __init__.
+        life: _Life = vars(self).get("_sojourn") or vars(self).setdefault("_sojourn", _Life())
+        return life
+
+
+@dataclass(frozen=True, slots=True)
+class Required:
+    """A provider that a check requires, with the pin that it made for the same participant."""
+
+    provider: Any
+    pin: Any
+
+
+class CheckProvider(Provider, ABC):
+    """Judges a participant's answer. It is pinned from that participant's settings."""
+
+    def requires(self, pin: Any) -> Sequence[str]:
+        """The names of the other providers that its judgement needs."""
+        return ()
+
+    async def admit(self, pin: Any, assignment: Assignment) -> None:
+        """Called before each attempt opens. Raising ProviderRefused fails the step."""
+
+    @abstractmethod
+    async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
+        """An exception, a timeout or any other result holds the answer."""
+
+
+class EvidenceProvider(Provider, ABC):
+    """Supplies an input that no participant produced. It is pinned from the workflow's settings."""
+
+    @abstractmethod
+    async def acquire(self, pin: Any, assignment: Assignment) -> Finding:
+        """Raising ProviderRefused fails the step. Anything else unclear means unavailable."""

@@ -1,0 +1,1 @@
+"""The providers that [checks.NAME] and [evidence.NAME] sections set up."""

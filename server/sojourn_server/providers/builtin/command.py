@@ -1,0 +1,42 @@
+"""A check by a command's exit status."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from sojourn_server.config import Config
+from sojourn_server.providers.base import CheckProvider, Required
+from sojourn_server.providers.builtin.configured import Configured, Secrets, folder
+from sojourn_server.providers.builtin.processes import Runner
+from sojourn_server.providers.results import Fail, Pass, Unavailable, Verdict
+from sojourn_server.providers.subjects import Answer
+
+_FEEDBACK_CHARACTERS = 12_000
+# Far more than is shown, so that secrets are hidden before a cut can halve one.
+_KEPT_BYTES = 256 * 1024
+_NOT_RUN = (126, 127)  # what shells and `env` exit with when they cannot start a program
+
+
+class Command(Configured, CheckProvider):
+    def __init__(self, config: Config, name: str) -> None:
+        super().__init__(config, name)
+        section, self._secrets = config.checks[name], Secrets()
+        self._command = section.command
+        self._env = section.env | {k: self._secrets.read(v) for k, v in section.env_from.items()}
+        self._runner = Runner(folder(config, "cwd", section.cwd), _KEPT_BYTES, merge=True)
+
+    async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
+        value = answer.value
+        given = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        status, written, _ = await self._runner.run(self._command, self._env, given)
+        if status == 0:
+            return Pass()
+        if status < 0:
+            return Unavailable(f"{self._command[0]!r} was ended by signal {-status}")
+        output = self._secrets.hide(written.decode(errors="replace")).strip()
+        if status in _NOT_RUN:
+            return Unavailable(f"{self._command[0]!r} exited with status {status}: {output}")
+        if len(output) > _FEEDBACK_CHARACTERS:
+            output = "…" + output[-_FEEDBACK_CHARACTERS:]
+        return Fail(output or f"the command exited with status {status}")

@@ -1,0 +1,77 @@
+"""What the built-in providers share: pins that the config vouches for, and secrets."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from sojourn_server.config import Config
+from sojourn_server.core import schemas
+from sojourn_server.providers import readings
+from sojourn_server.providers.base import Provider
+from sojourn_server.providers.results import Trouble
+
+_MIN_SECRET_LENGTH = 6  # Hiding anything shorter would garble ordinary text.
+
+
+class Configured(Provider):
+    """Its pin is its settings, and it accepts only those that the present config gives it.
+
+    Everything else is read from the live section, so no journal can choose a command or a host.
+    """
+
+    text_settings: Collection[str] = ()
+
+    def __init__(self, config: Config, name: str) -> None:
+        self._pins: list[Any] = [{}]
+        for place, settings in _settings(config, name):
+            try:
+                self.check_settings(settings)
+                pin_json = readings.as_json("pin", settings, readings.MAX_PIN_BYTES)
+            except (TypeError, Trouble) as error:
+                raise ValueError(f"{place}.settings.{name}: {error}") from None
+            self._pins.append(schemas.parse(pin_json))
+
+    def check_settings(self, settings: Mapping[str, Any]) -> None:
+        for key, value in settings.items():
+            if key not in self.text_settings:
+                raise TypeError(f"there is no setting {key!r}")
+            if not isinstance(value, str):
+                raise TypeError(f"{key} must be text")
+
+    def accepts(self, pin: Any) -> bool:
+        return pin in self._pins
+
+
+def _settings(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for title, workflow in config.workflows.items():
+        place = f"workflows.{title}"
+        if name in workflow.settings:
+            yield place, workflow.settings[name]
+        for role, participant in workflow.participants.items():
+            if name in participant.settings:
+                yield f"{place}.participants.{role}", participant.settings[name]
+
+
+def folder(config: Config, key: str, relative: str) -> Path:
+    if not (path := config.path(relative)).is_dir():
+        raise ValueError(f"{key}: there is no folder {path}")
+    return path
+
+
+class Secrets:
+    """Values from the environment, which are taken out of whatever comes back."""
+
+    def __init__(self) -> None:
+        self._hidden: set[str] = set()
+
+    def read(self, variable: str) -> str:
+        if not (value := os.environ.get(variable, "").strip()):
+            raise ValueError(f"the environment variable {variable} is not set")
+        self._hidden |= {s for s in (value, value.split()[-1]) if len(s) >= _MIN_SECRET_LENGTH}
+        return value
+
+    def hide(self, text: str) -> str:
+        for secret in sorted(self._hidden, key=len, reverse=True):
+            text = text.replace(secret, "[secret]")
+        return text

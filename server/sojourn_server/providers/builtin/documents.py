@@ -1,0 +1,59 @@
+"""What evidence from files and URLs shares: filling in a template, and reading the bytes."""
+
+import codecs
+import hashlib
+from collections.abc import Callable
+
+from sojourn import v1 as pb
+from sojourn_server.config.bindings import PLACEHOLDER, Evidence, stays_inside
+from sojourn_server.core import checks, definitions, schemas
+from sojourn_server.providers.results import ProviderRefused, Trouble, Value
+from sojourn_server.providers.subjects import Assignment
+
+_MAX_FILLING_CHARACTERS = 2000
+
+
+def fill(template: str, assignment: Assignment, escape: Callable[[str], str] = str) -> str:
+    sources = {"input": assignment.input, "inputs": assignment.inputs}
+
+    def filling(field: str) -> str:
+        value = definitions.bind(pb.Binding(path=field.split("."), optional=True), sources)
+        if type(value) not in (str, int) or not 0 < len(str(value)) <= _MAX_FILLING_CHARACTERS:
+            wanted = f"a whole number, or text of 1 to {_MAX_FILLING_CHARACTERS} characters"
+            raise ProviderRefused(f"{{{field}}} must be {wanted}")
+        return escape(str(value))
+
+    return PLACEHOLDER.sub(lambda match: filling(match[1]), template)
+
+
+def fill_path(template: str, assignment: Assignment) -> str:
+    if not stays_inside(path := fill(template, assignment)):
+        raise outside(path)
+    return path
+
+
+def outside(path: str) -> ProviderRefused:
+    return ProviderRefused(f"the path {checks.quoted(path)} leads out of its folder")
+
+
+def decode(data: bytes, source: str, charset: str | None = None) -> str:
+    """A byte order mark beats the stated charset. Lines end in LF, however they were saved."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        charset = "UTF-16"
+    elif data.startswith(codecs.BOM_UTF8) or not charset:
+        charset = "UTF-8"
+    try:
+        text = data.decode(charset)
+    except (UnicodeError, LookupError):
+        raise Trouble(f"{source} is not {charset} text") from None
+    if "\0" in text:
+        raise Trouble(f"{source} is not {charset} text")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def cited(section: Evidence, text: str, source: str, data: bytes) -> Value:
+    try:
+        value = schemas.parse(text) if section.format == "json" else text
+    except ValueError as error:
+        raise Trouble(f"{source} is not JSON: {error}") from None
+    return Value(value, f"{source} sha256:{hashlib.sha256(data).hexdigest()}", section.immutable)

@@ -1,0 +1,62 @@
+"""Evidence from a file under a root."""
+
+import contextlib
+import errno
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from sojourn_server.config import Config
+from sojourn_server.providers.base import EvidenceProvider
+from sojourn_server.providers.builtin import documents
+from sojourn_server.providers.builtin.configured import Configured, folder
+from sojourn_server.providers.calls import in_thread
+from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
+from sojourn_server.providers.results import Absent, Finding, Unavailable
+from sojourn_server.providers.subjects import Assignment
+from sojourn_server.tools.threads import Threads
+
+
+class File(Configured, EvidenceProvider):
+    def __init__(self, config: Config, name: str) -> None:
+        super().__init__(config, name)
+        self._section = config.evidence[name]
+        self._root = folder(config, "root", self._section.root)
+        self._threads = Threads(name)
+
+    async def acquire(self, pin: Any, assignment: Assignment) -> Finding:
+        path = documents.fill_path(self._section.file, assignment)
+        return await in_thread(self._threads, lambda: self._read(path))
+
+    def _read(self, path: str) -> Finding:
+        root = Path(os.path.realpath(self._root))
+        if not root.is_dir():  # as when a disk is not mounted, which says nothing of the file
+            return Unavailable("its root folder is missing")
+        if not (real := Path(os.path.realpath(root / path))).is_relative_to(root):
+            raise documents.outside(path)
+        try:
+            with contextlib.ExitStack() as stack:
+                descriptor = _open_below(root, real, stack)
+                if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                    return Unavailable(f"{path} is not a regular file")
+                with os.fdopen(descriptor, "rb", closefd=False) as file:
+                    data = file.read(MAX_VALUE_BYTES + 1)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                return Absent(f"there is no file {path}")
+            return Unavailable(f"cannot read {path}: {error.strerror}")
+        if len(data) > MAX_VALUE_BYTES:
+            raise too_large("file")
+        return documents.cited(self._section, documents.decode(data, path), path, data)
+
+
+def _open_below(root: Path, real: Path, stack: contextlib.ExitStack) -> int:
+    """Follows no link, so that one made since the path was resolved leads nowhere."""
+    descriptor = os.open(root, os.O_RDONLY)
+    stack.callback(os.close, descriptor)
+    for part in real.relative_to(root).parts:
+        # Opening a named pipe would otherwise wait for a writer.
+        descriptor = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=descriptor)
+        stack.callback(os.close, descriptor)
+    return descriptor

@@ -1,0 +1,95 @@
+"""Runs a program with no shell, and leaves none of its processes behind."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from sojourn_server.providers.calls import in_thread
+from sojourn_server.providers.results import Trouble
+from sojourn_server.tools.threads import Threads
+
+_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TZ")
+_LARGEST_PIPE = 2**20
+
+
+class Ended(NamedTuple):
+    status: int
+    """Negative where a signal ended it."""
+    output: bytes
+    errors: bytes
+
+
+class Runner:
+    """Keeps the last `kept` bytes of each stream. With `merge`, errors are part of the output."""
+
+    def __init__(self, cwd: Path, kept: int, *, merge: bool) -> None:
+        self._cwd = cwd
+        self._kept = kept
+        self._stderr = subprocess.STDOUT if merge else subprocess.PIPE
+        self._threads = Threads("process")
+
+    async def run(self, command: Sequence[str], env: Mapping[str, str], given: str = "") -> Ended:
+        with self._start(command, env, given) as process:
+            try:
+                with (
+                    self._reading(process.stdout) as output,
+                    self._reading(process.stderr) as errors,
+                ):
+                    ended = await self._threads.start(process.wait)
+                    await asyncio.shield(ended)
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await in_thread(self._threads, process.wait)
+        return Ended(process.returncode, bytes(output), bytes(errors))
+
+    def _start(
+        self, command: Sequence[str], env: Mapping[str, str], given: str
+    ) -> subprocess.Popen[bytes]:
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        # A file, unlike a pipe, does not mind a program that never reads it.
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(given.encode())
+            stdin.seek(0)
+            try:
+                # The loop's own spawning would run gRPC's fork handlers, which can deadlock.
+                return subprocess.Popen(
+                    command,
+                    stdin=stdin,
+                    stdout=subprocess.PIPE,
+                    stderr=self._stderr,
+                    cwd=self._cwd,
+                    env={**inherited, **env},
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise Trouble(f"cannot start {command[0]!r}: {error.strerror}") from None
+
+    @contextlib.contextmanager
+    def _reading(self, pipe: IO[bytes] | None) -> Iterator[bytearray]:
+        """Never waits for the pipe's end, which a process left in the background may hold."""
+        tail, loop = bytearray(), asyncio.get_running_loop()
+        if pipe is None:
+            yield tail
+            return
+        os.set_blocking(descriptor := pipe.fileno(), False)
+
+        def read() -> None:
+            with contextlib.suppress(BlockingIOError):
+                if not (data := os.read(descriptor, _LARGEST_PIPE)):
+                    loop.remove_reader(descriptor)
+                tail.extend(data)
+                del tail[: -self._kept]
+
+        loop.add_reader(descriptor, read)
+        try:
+            yield tail
+            read()
+        finally:
+            loop.remove_reader(descriptor)

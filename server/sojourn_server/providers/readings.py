@@ -1,0 +1,88 @@
+"""Turns what a provider returned into what the journal can hold. Anything unclear raises."""
+
+import json
+from typing import Any, NamedTuple
+
+import msgspec
+
+from sojourn import v1 as pb
+from sojourn_server.core import schemas
+from sojourn_server.providers.base import CheckProvider, Provider
+from sojourn_server.providers.results import Absent, Ask, Fail, Pass, Trouble, Unavailable, Value
+from sojourn_server.text import shorten, valid
+
+MAX_PIN_BYTES = 64 * 1024
+MAX_VALUE_BYTES = 4 * 1024 * 1024
+MAX_FEEDBACK_CHARACTERS = 16_000
+MAX_DETAIL_CHARACTERS = 2000
+MAX_REQUIRED = 64
+
+
+class Judged(NamedTuple):
+    verdict: pb.Verdict.ValueType  # allow passes, block fails, review asks a person
+    reason: str
+    usage: pb.Usage
+
+
+def pinned(name: str, provider: Provider, made: object) -> pb.Pin:
+    pin_json = as_json("pin", made, MAX_PIN_BYTES)
+    pin = schemas.parse(pin_json)
+    if not provider.accepts(pin):
+        raise Trouble("it does not accept its own pin")
+    names = provider.requires(pin) if isinstance(provider, CheckProvider) else ()
+    if isinstance(names, str) or len(names) > MAX_REQUIRED:
+        raise Trouble(f"`requires` must return a list of up to {MAX_REQUIRED} names")
+    return pb.Pin(provider=name, pin_json=pin_json, requires=dict.fromkeys(names))
+
+
+def judged(result: object) -> Judged:
+    usage = pb.Usage()
+    if isinstance(result, Pass | Fail) and result.usage is not None:
+        usage.CopyFrom(result.usage)
+    match result:
+        case Pass() | True:
+            return Judged(pb.VERDICT_ALLOW, "", usage)
+        case Fail() | False:
+            feedback = result.feedback if isinstance(result, Fail) else ""
+            feedback = bounded(feedback, MAX_FEEDBACK_CHARACTERS) or "no reason was given"
+            return Judged(pb.VERDICT_BLOCK, feedback, usage)
+        case Ask():
+            return Judged(pb.VERDICT_REVIEW, bounded(result.question), usage)
+    raise _no_answer(result, "Pass, Fail, Ask or a bool")
+
+
+def found(name: str, result: object) -> tuple[str | None, pb.Citation]:
+    match result:
+        case Value():
+            detail, immutable = bounded(result.detail), bool(result.immutable)
+            citation = pb.Citation(provider=name, detail=detail, immutable=immutable)
+            return as_json("value", result.value, MAX_VALUE_BYTES), citation
+        case Absent():
+            return None, pb.Citation(provider=name, detail=bounded(result.detail), absent=True)
+    raise _no_answer(result, "Value, Absent or Unavailable")
+
+
+def _no_answer(result: object, wanted: str) -> Trouble:
+    if isinstance(result, Unavailable):
+        return Trouble(result.reason)
+    return Trouble(f"it returned {type(result).__name__}, not {wanted}")
+
+
+def bounded(text: object, limit: int = MAX_DETAIL_CHARACTERS) -> str:
+    return shorten(valid(str(text)), limit)
+
+
+def as_json(what: str, value: Any, limit: int) -> str:
+    try:
+        # Unlike msgspec's, this encoder takes half characters, which `valid` then mends.
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=msgspec.to_builtins)
+        schemas.parse(text := valid(text))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Trouble(f"its {what} is not JSON: {error}") from None
+    if len(text.encode()) > limit:
+        raise too_large(what, limit)
+    return text
+
+
+def too_large(what: str, limit: int = MAX_VALUE_BYTES) -> Trouble:
+    return Trouble(f"its {what} is larger than {limit // 1024:,} KiB")

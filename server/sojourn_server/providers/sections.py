@@ -1,0 +1,63 @@
+"""Makes the providers that the config describes."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from sojourn_server.config import Config, provider_of, resolve
+from sojourn_server.errors import StartupError
+from sojourn_server.models import Models
+from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider
+from sojourn_server.providers.builtin.command import Command
+from sojourn_server.providers.builtin.file import File
+from sojourn_server.providers.builtin.functions import CheckFunction, EvidenceFunction
+from sojourn_server.providers.builtin.git import GitDiff
+from sojourn_server.providers.builtin.judges import Approval, Judge
+
+
+def build(config: Config, models: Models) -> dict[str, Provider]:
+    """Raises StartupError, naming the place."""
+    providers = {}
+    for kind, found in (("checks", config.checks), ("evidence", config.evidence)):
+        for name, section in found.items():
+            place = f"{kind}.{name}"
+            try:
+                if section.python is not None:
+                    named = resolve(section.python, config.folder, f"{place}.python")
+                    providers[name] = adapt(config, name, named)
+                elif not section.bind_later:
+                    providers[name] = _built_in(config, name, models)
+            except (TypeError, ValueError) as error:
+                raise StartupError(f"{place}: {error}") from None
+    return providers
+
+
+def _built_in(config: Config, name: str, models: Models) -> Provider:
+    if check := config.checks.get(name):
+        if not check.judge:
+            return (Command if check.command else Approval)(config, name)
+        if provider_of(check.judge) not in config.providers:
+            raise ValueError(f"there is no model provider {provider_of(check.judge)!r}")
+        return Judge(config, name, models)
+    if config.evidence[name].url:
+        from sojourn_server.providers.builtin.http import Http  # httpx is slow to import
+
+        return Http(config, name)
+    return (File if config.evidence[name].file else GitDiff)(config, name)
+
+
+def adapt(config: Config, name: str, given: Provider | Callable[..., Any]) -> Provider:
+    """A user's object or function, as the kind of provider that the config gives this name."""
+    kind: type[Provider] = Provider
+    if name in config.checks or name in config.evidence:
+        kind = CheckProvider if name in config.checks else EvidenceProvider
+    if isinstance(given, kind):
+        for method in ("pin", "admit", "check", "acquire"):
+            if not inspect.iscoroutinefunction(getattr(given, method, Provider.pin)):
+                raise TypeError(f"{type(given).__name__}.{method} must be an `async def`")
+        return given
+    if kind is Provider:
+        raise TypeError(f"with no [checks.{name}] or [evidence.{name}], bind a Provider object")
+    if isinstance(given, Provider | type) or not callable(given):
+        raise TypeError(f"{name!r} must be a function, or an instance of {kind.__name__}")
+    return (CheckFunction if kind is CheckProvider else EvidenceFunction)(config, name, given)
