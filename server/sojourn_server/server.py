@@ -12,11 +12,12 @@ from typing import Any, Self
 import uvloop
 
 from sojourn_server.config import Config, Source, load
+from sojourn_server.errors import StartupError
 from sojourn_server.providers import Bindings
 from sojourn_server.rpc.listener import Listener
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.services import Services
-from sojourn_server.store import Store
+from sojourn_server.store import Store, StoreError
 
 
 class Server:
@@ -38,6 +39,12 @@ class Server:
 
     async def start(self) -> None:
         """Raises StartupError, naming the cause."""
+        try:
+            await self._start()
+        except StoreError as error:
+            raise StartupError(f"cannot start: {error}") from None
+
+    async def _start(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
             store = await Store.open(self.config)
             stack.push_async_callback(store.close)

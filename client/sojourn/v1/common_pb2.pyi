@@ -46,21 +46,25 @@ class Attachment(google.protobuf.message.Message):
     MEDIA_TYPE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     BLOB_ID_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
     media_type: builtins.str
     """Such as "image/png"."""
     data: builtins.bytes
     """The bytes."""
     blob_id: builtins.str
     """Names bytes that this session has stored."""
+    size: builtins.int
+    """In events: the blob's size in bytes."""
     def __init__(
         self,
         *,
         media_type: builtins.str = ...,
         data: builtins.bytes = ...,
         blob_id: builtins.str = ...,
+        size: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["blob_id", b"blob_id", "content", b"content", "data", b"data"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blob_id", b"blob_id", "content", b"content", "data", b"data", "media_type", b"media_type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blob_id", b"blob_id", "content", b"content", "data", b"data", "media_type", b"media_type", "size", b"size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["data", "blob_id"] | None: ...
 
 global___Attachment = Attachment

@@ -661,7 +661,7 @@ global___TurnSteered = TurnSteered
 
 @typing.final
 class TurnRecovered(google.protobuf.message.Message):
-    """A turn goes on after a crash. A reply that was being streamed starts again."""
+    """A turn goes on after a crash. A reply that was being streamed starts again, as does a summary."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1208,17 +1208,23 @@ class CompactionFailed(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FAILURE_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     @property
     def failure(self) -> sojourn.v1.common_pb2.Failure:
         """Why."""
+
+    @property
+    def usage(self) -> sojourn.v1.common_pb2.Usage:
+        """What the attempt cost."""
 
     def __init__(
         self,
         *,
         failure: sojourn.v1.common_pb2.Failure | None = ...,
+        usage: sojourn.v1.common_pb2.Usage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "usage", b"usage"]) -> None: ...
 
 global___CompactionFailed = CompactionFailed
 

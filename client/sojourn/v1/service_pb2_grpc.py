@@ -297,7 +297,8 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ExportSession(self, request, context):
-        """Streams a session as a file, which ImportSession reads on any server.
+        """Streams a session as a file, which ImportSession reads on any server. Where the journal
+        holds text that no output guard has passed, the caller must be a reviewer, too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

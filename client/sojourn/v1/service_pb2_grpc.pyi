@@ -135,7 +135,9 @@ class SessionServiceStub:
         sojourn.v1.service_pb2.ExportSessionRequest,
         sojourn.v1.service_pb2.ExportSessionResponse,
     ]
-    """Streams a session as a file, which ImportSession reads on any server."""
+    """Streams a session as a file, which ImportSession reads on any server. Where the journal
+    holds text that no output guard has passed, the caller must be a reviewer, too.
+    """
 
     ImportSession: grpc.StreamUnaryMultiCallable[
         sojourn.v1.service_pb2.ImportSessionRequest,
@@ -306,7 +308,9 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.ExportSessionRequest,
         sojourn.v1.service_pb2.ExportSessionResponse,
     ]
-    """Streams a session as a file, which ImportSession reads on any server."""
+    """Streams a session as a file, which ImportSession reads on any server. Where the journal
+    holds text that no output guard has passed, the caller must be a reviewer, too.
+    """
 
     ImportSession: grpc.aio.StreamUnaryMultiCallable[
         sojourn.v1.service_pb2.ImportSessionRequest,
@@ -513,7 +517,9 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: sojourn.v1.service_pb2.ExportSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[sojourn.v1.service_pb2.ExportSessionResponse], collections.abc.AsyncIterator[sojourn.v1.service_pb2.ExportSessionResponse]]:
-        """Streams a session as a file, which ImportSession reads on any server."""
+        """Streams a session as a file, which ImportSession reads on any server. Where the journal
+        holds text that no output guard has passed, the caller must be a reviewer, too.
+        """
 
     @abc.abstractmethod
     def ImportSession(

@@ -18,16 +18,19 @@ def advance_calls(draft: Draft) -> None:
     if any(rule and rule.alone for rule in running):
         return
     slots = draft.policy.agent(state).max_parallel_calls - len(running)
-    others_run = bool(running)
+    others_run, earlier_alone, earlier_judged = bool(running), False, False
     for call in list(turn.calls.values()):
-        if call.step or call.wait_id or call.child:
-            continue
         rule = rules.get(call.call.name)
-        if not _cleared(draft, call, rule):
+        if call.step or call.wait_id or call.child or not _cleared(draft, call, rule):
+            earlier_alone |= bool(rule and rule.alone and call.call.id in turn.calls)
+            earlier_judged |= bool(call.step and not call.started)
             continue
         assert rule is not None
         if rule.runner == "handoff" and any(c.call.name != "handoff" for c in turn.calls.values()):
             continue  # last, so that the other calls are handled as this agent's
+        if rule.alone and (earlier_alone or earlier_judged):
+            earlier_alone = True
+            continue  # such calls keep the model's order
         if slots <= 0 or (rule.alone and others_run):
             return
         if not turns.may_start(draft):

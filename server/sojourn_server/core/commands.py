@@ -107,9 +107,8 @@ def cancel(draft: Draft, command: pb.CancelCommand) -> None:
         doomed = [turn for turn in (*active, *state.queue) if turn.number == command.turn]
     else:
         doomed = active
-        if state.compaction_step and not active:
-            failure = pb.Failure(code=Code.CANCELLED, reason="CANCELLED", message="cancelled")
-            draft.emit(pb.CompactionFailed(failure=failure))
+        if not active:
+            turns.cancel_compaction(draft)
     if command.clear_queue:
         doomed += [turn for turn in state.queue if turn.number != command.turn]
     for turn in doomed:

@@ -73,8 +73,11 @@ def role_of(message: Message) -> str:
 
 def estimate(message: Message) -> int:
     """Tokens, erring high. The provider's own count replaces it with the next reply."""
-    attachments = 0 if isinstance(message, pb.AssistantMessage) else len(message.attachments)
-    return len(text_of(message).encode()) // 3 + attachments * _ATTACHMENT_TOKENS + 4
+    size = len(text_of(message).encode()) // 3 + 4
+    for file in () if isinstance(message, pb.AssistantMessage) else message.attachments:
+        inline = isinstance(message, pb.Input) and file.media_type.startswith("text/")
+        size += min(file.size or len(file.data), 2**32) // 3 if inline else _ATTACHMENT_TOKENS
+    return size
 
 
 def cut_point(messages: Sequence[Message], keep_tokens: int) -> int:

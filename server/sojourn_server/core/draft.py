@@ -72,12 +72,14 @@ class Draft:
         """The attachments with their data moved into blobs."""
         references = []
         for attachment in attachments:
-            blob_id = attachment.blob_id
+            blob_id, size = attachment.blob_id, len(attachment.data)
             if not blob_id:
                 data = attachment.data
                 blob_id = blob_id_of(data)
                 self.blobs.setdefault(blob_id, (self.next_seq, data))
-            references.append(pb.Attachment(media_type=attachment.media_type, blob_id=blob_id))
+            references.append(
+                pb.Attachment(media_type=attachment.media_type, blob_id=blob_id, size=size)
+            )
         return references
 
     def stored_input(self, message: pb.Input) -> pb.Input:

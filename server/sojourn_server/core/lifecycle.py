@@ -6,7 +6,6 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks, limits, loop_commands, loops, spec, turns
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.waits import expire_waits
-from sojourn_server.errors import Code
 
 
 def create(draft: Draft, wanted: pb.AgentSpec, metadata: Mapping[str, str], origin: bytes) -> None:
@@ -37,9 +36,7 @@ def fork(draft: Draft, parent_id: str, labels: Mapping[str, str], origin: bytes)
         turns.cancel_turn(draft, state.active)
     for turn in list(state.queue):
         turns.cancel_turn(draft, turn)
-    if state.compaction_step:
-        failure = pb.Failure(code=Code.CANCELLED, reason="CANCELLED", message="forked")
-        draft.emit(pb.CompactionFailed(failure=failure))
+    turns.cancel_compaction(draft)
     if state.pause is not None:
         draft.emit(pb.SessionResumed())
 

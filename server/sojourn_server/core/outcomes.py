@@ -193,7 +193,7 @@ def _failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
             loops.plan_failed(draft, loop, failed.failure, failed.usage)
             return
         case "compaction_started":
-            draft.emit(pb.CompactionFailed(failure=failed.failure))
+            draft.emit(pb.CompactionFailed(failure=failed.failure, usage=failed.usage))
             if began.compaction_started.cause != pb.COMPACTION_CAUSE_OVERFLOW:
                 return
         case "reply_started" if failed.overflow and state.turn.overflows < MAX_OVERFLOWS:

@@ -156,6 +156,8 @@ def permits(options: pb.TurnOptions, rule: ToolRule) -> bool:
     names = {rule.definition.name, rule.source or rule.definition.name}
     if not names.isdisjoint(options.deny_tools):
         return False
+    if rule is READ_RESULT or rule is STOP_LOOP:  # other settings have promised the model these
+        return True
     return not options.HasField("allow_tools") or not names.isdisjoint(options.allow_tools.names)
 
 

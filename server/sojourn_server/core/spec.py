@@ -119,7 +119,8 @@ def for_import(policy: Policy, exported: pb.AgentSpec) -> pb.AgentSpec:
     wanted.CopyFrom(exported)
     wanted.ClearField("limits")
     wanted.ClearField("max_session_tokens")
-    spec = pin(policy, wanted)
-    spec.limits.CopyFrom(exported.limits)
-    spec.max_session_tokens = exported.max_session_tokens
-    return spec
+    checks.configured_agent(policy, exported.name)
+    pin(policy, wanted)
+    if not exported.profile.model:
+        raise invalid("agent.profile.model", "is required")
+    return exported

@@ -8,6 +8,7 @@ from sojourn_server.core.context import LARGE_RESULT
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.state import Call, Turn
 from sojourn_server.core.units import timestamp
+from sojourn_server.errors import Code
 
 SHOWN_RESULT_BYTES = 32 * 1024
 
@@ -42,6 +43,12 @@ def steer_turn(draft: Draft, message: pb.Input, *, after_step: bool) -> None:
             end_wait(draft, wait.id, pb.WAIT_OUTCOME_WITHDRAWN)
 
 
+def cancel_compaction(draft: Draft) -> None:
+    if draft.state.compaction_step:
+        failure = pb.Failure(code=Code.CANCELLED, reason="CANCELLED", message="it was cut short")
+        draft.emit(pb.CompactionFailed(failure=failure))
+
+
 def record_reply(draft: Draft, reply: pb.AssistantMessage) -> None:
     if reply.tool_calls:
         asked, reply = reply, pb.AssistantMessage()
@@ -62,6 +69,7 @@ def finish_turn(
     was_replying = bool(turn.reply_step)
     if status != pb.TURN_STATUS_COMPLETED:
         cut_reply(draft)
+        cancel_compaction(draft)
         why = failure.message if failure else "the turn was cancelled"
         for call in list(turn.calls.values()):
             abandon_call(draft, call, why)

@@ -121,13 +121,20 @@ class SessionService:
         self, caller: Caller, request: pb.ForkSessionRequest
     ) -> pb.ForkSessionResponse:
         return pb.ForkSessionResponse(
-            session=await transfer.fork(self._host, caller.tenant, request)
+            session=await transfer.fork(
+                self._host, caller.tenant, request, rewind_spec="configure" in caller.scopes
+            )
         )
 
     async def ExportSession(
         self, caller: Caller, request: pb.ExportSessionRequest, context: Context
     ) -> None:
-        async for data in transfer.export(self._host, caller.tenant, request.session_id):
+        def require_reviewer() -> None:
+            caller.require("exporting text that no output guard has passed", "review")
+
+        async for data in transfer.export(
+            self._host, caller.tenant, request.session_id, require_reviewer
+        ):
             for piece in _pieces(data):
                 await context.write(pb.ExportSessionResponse(data=piece))
 

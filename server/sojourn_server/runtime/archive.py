@@ -24,6 +24,7 @@ class Kind(enum.IntEnum):
     EVENT = 2  # an Event, encoded
     BLOB = 3  # its bytes, whose SHA-256 is its id
     END = 4
+    MEMORY = 5  # a Memory of the session's own scope, encoded
 
 
 class Header(msgspec.Struct):
@@ -77,6 +78,8 @@ class Decoder:
             yield kind, body
         if body != checksum:
             raise bad_export("its checksum does not match")
+        if self._buffer or await anext(self._pieces, None):
+            raise bad_export("it goes on after its end")
 
     async def _record(self) -> tuple[int, bytes]:
         kind, size = _PREFIX.unpack(prefix := await self._read(_PREFIX.size))

@@ -4,6 +4,7 @@ from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
 from sojourn_server.core import checks, views
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.state import State
 from sojourn_server.core.turns import abandon_call
 from sojourn_server.models import Entry
 from sojourn_server.runtime.effects.prompt import PromptPlan
@@ -11,6 +12,7 @@ from sojourn_server.runtime.effects.scene import Scene
 from sojourn_server.runtime.history import History
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.reads import fitting, state_of
+from sojourn_server.store import Stored
 
 
 async def list_tools(host: Host, tenant: str, session_id: str) -> list[pb.ToolDefinition]:
@@ -35,15 +37,33 @@ async def preview_request(
     draft = Draft(state, policy, now_ms())
     for call in list(state.active.calls.values()) if state.active else ():
         abandon_call(draft, call, "this is a preview")
+    if sending:
+        checks.check_input("input", request.input)
+    elif state.queue and not state.active:
+        draft.emit(pb.TurnStarted(), turn=state.queue[0].number)
+    if policy.agent(state).output_guards:
+        history.note(await _as_published(host, stored, state), state)
     history.note(draft.events, state)
     options = state.active.options if state.active and not sending else request.options
     if sending:
         state.active = None
     scene = Scene(host.services, stored.ref, history, pb.Event(turn=state.turn_count + sending))
-    prompt = await PromptPlan(scene, state, options, [item.seq for item in state.inbox]).build()
-    if sending:
-        prompt.entries = [*prompt.entries, Entry(await history.with_data(request.input))]
+    more = [Entry(await history.with_data(request.input))] if sending else []
+    prompt = await PromptPlan(scene, state, options, [item.seq for item in state.inbox]).build(
+        *more
+    )
     body_json = host.services.models.render(prompt).decode()
     response = pb.PreviewRequestResponse(model=prompt.profile.model, body_json=body_json)
     response.clipped = views.clip(response, 3 * views.MAX_MESSAGE_BYTES)
     return response
+
+
+async def _as_published(host: Host, stored: Stored, state: State) -> list[pb.Event]:
+    """The context's events, without the reasoning and summaries that no guard has passed."""
+    events = await host.store.journal.at(stored.ref.key, state.context.seqs)
+    for event in events:
+        views.withhold(event)
+        for summary in (event.context_compacted, event.context_reset):
+            if summary.sealed:
+                summary.summary = "[withheld]"
+    return events

@@ -4,27 +4,35 @@ It reads the journal itself, newest first. With no index, a turn pays nothing fo
 leaves nothing behind, and text in any script is found by any part of a word.
 """
 
+import bisect
+import contextlib
 import re
 
+import msgspec
+
 from sojourn import v1 as pb
-from sojourn_server.core import views
+from sojourn_server.core import schemas, views
 from sojourn_server.core.context import LARGE_RESULT, message_of, role_of, text_of
 from sojourn_server.errors import invalid
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.reads import page_size, position
 from sojourn_server.store.journal import LAST
+from sojourn_server.text import folded
 
 MAX_QUERY_CHARS = 1000
 _SUMMARIES = ("context_compacted", "context_reset")
 _KINDS = ("turn_queued", "turn_steered", "assistant_message", "tool_finished", *_SUMMARIES)
 _TERM = re.compile(r'"([^"]+)"|([^\s"]+)')
+_QUOTE = re.compile("[\u201c-\u201e]")
 _BEFORE, _AFTER = 80, 160
 
 
 async def search(
     host: Host, tenant: str, request: pb.SearchSessionRequest
 ) -> pb.SearchSessionResponse:
-    terms = [phrase or word for phrase, word in _TERM.findall(request.query.casefold())]
+    terms = [
+        phrase or word for phrase, word in _TERM.findall(_QUOTE.sub('"', folded(request.query)))
+    ]
     if not terms or len(request.query) > MAX_QUERY_CHARS:
         raise invalid("query", f"needs a word, and at most {MAX_QUERY_CHARS} characters")
     before, size = position(request.page_token, LAST), page_size(request.page_size)
@@ -34,13 +42,13 @@ async def search(
         for event in events:
             if not (text := await _text(host, key, event)):
                 continue
-            folded = text.casefold()
-            if not all(term in folded for term in terms):
+            matchable = folded(text)
+            if not all(term in matchable for term in terms):
                 continue
             if len(response.hits) == size:
                 response.next_page_token = str(response.hits[-1].seq)
                 return response
-            response.hits.append(_hit(event, text, folded.index(terms[0])))
+            response.hits.append(_hit(event, text, matchable.index(terms[0])))
         before = events[-1].seq
     return response
 
@@ -54,12 +62,15 @@ async def _text(host: Host, key: int, event: pb.Event) -> str:
             blob := await host.store.journal.blob(key, file.blob_id)
         ):
             return blob[0].decode(errors="replace")
+    for call in event.assistant_message.tool_calls:
+        with contextlib.suppress(ValueError):  # so that escapes match what they stand for
+            call.arguments_json = msgspec.json.encode(schemas.parse(call.arguments_json)).decode()
     kind = event.WhichOneof("kind") or ""
     return str(getattr(event, kind).summary) if kind in _SUMMARIES else text_of(message)
 
 
 def _hit(event: pb.Event, text: str, at: int) -> pb.SearchHit:
-    at -= len(text[:at].casefold()) - len(text[:at])  # folding can lengthen text
+    at = bisect.bisect_left(range(len(text)), at, key=lambda end: len(folded(text[:end])))
     message = message_of(event)
     assert message is not None
     return pb.SearchHit(

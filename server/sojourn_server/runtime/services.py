@@ -20,13 +20,16 @@ class AgentCode:
     """The functions and files that one agent's section names, loaded."""
 
     def __init__(self, name: str, agent: Agent, config: Config) -> None:
-        def functions(key: str) -> list[UserFunction]:
+        def functions(key: str, *takes: str) -> list[UserFunction]:
             place = f"agents.{name}.{key}"
-            return [UserFunction(named, config.folder, place) for named in getattr(agent, key)]
+            return [
+                UserFunction(named, config.folder, place).taking(*takes)
+                for named in getattr(agent, key)
+            ]
 
-        self.input_guards = functions("input_guards")
-        self.tool_guards = functions("tool_guards")
-        self.output_guards = functions("output_guards")
+        self.input_guards = functions("input_guards", "the text")
+        self.tool_guards = functions("tool_guards", "the name", "the arguments")
+        self.output_guards = functions("output_guards", "the text")
         self.context = functions("context")
         self.skills = Skills(map(config.path, agent.skills))
         self.extras: Sequence[ToolRule] = [
@@ -52,7 +55,9 @@ class Services:
             name: AgentCode(name, agent, config) for name, agent in config.agents.items()
         }
         self.planners = {
-            name: UserFunction(planner.python, config.folder, f"planners.{name}.python")
+            name: UserFunction(planner.python, config.folder, f"planners.{name}.python").taking(
+                "an Iteration"
+            )
             for name, planner in config.planners.items()
         }
         self._tools: Mapping[str, Tool] | None = None

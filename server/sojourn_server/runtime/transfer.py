@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from google.protobuf.message import DecodeError
 
 from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
@@ -12,8 +14,9 @@ from sojourn_server.core.advance import advance
 from sojourn_server.core.context import message_of
 from sojourn_server.core.draft import Draft, blob_id_of, digest
 from sojourn_server.core.state import State
+from sojourn_server.core.units import millis
 from sojourn_server.errors import Code, Fault
-from sojourn_server.runtime import reads
+from sojourn_server.runtime import memory, reads
 from sojourn_server.runtime.archive import Decoder, Encoder, Kind, bad_export
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import listing_of, load_state
@@ -37,7 +40,7 @@ async def _staged(host: Host, tenant: str, session_id: str) -> AsyncIterator[Ses
         raise
 
 
-async def _unveil(host: Host, ref: SessionRef, draft: Draft) -> None:
+async def _unveil(host: Host, ref: SessionRef, draft: Draft, memories: Sequence[pb.Memory]) -> None:
     state = draft.state
     commit = Commit(ref, draft.events, draft.blobs, listing_of(state), draft.now_ms, state.metadata)
     commit.snapshot = snapshot.encode(state)
@@ -45,10 +48,14 @@ async def _unveil(host: Host, ref: SessionRef, draft: Draft) -> None:
         if any(await host.store.directory.find(ref.tenant, ref.id)):
             raise already_exists(ref.id)
         session.forget()
-        await host.store.directory.unveil(commit)
+        copies = [(host.store.directory.new_key(), memory.copied(m, ref)) for m in memories]
+        await host.store.directory.unveil(commit, host.store.memories.insertion(ref, copies))
 
 
-async def fork(host: Host, tenant: str, request: pb.ForkSessionRequest) -> pb.Session:
+async def fork(
+    host: Host, tenant: str, request: pb.ForkSessionRequest, *, rewind_spec: bool
+) -> pb.Session:
+    """Without `rewind_spec` the fork takes the parent's present spec, and so undoes no restriction."""
     new_id, origin = request.new_session_id or str(uuid.uuid4()), digest(request)
     checks.check_name("new_session_id", new_id)
     existing, _ = await host.store.directory.find(tenant, new_id)
@@ -57,12 +64,20 @@ async def fork(host: Host, tenant: str, request: pb.ForkSessionRequest) -> pb.Se
     parent = await host.find(tenant, request.session_id)
     through = await _fork_point(host, parent, request)
     state = await load_state(host.store.journal, parent, through)
+    remembered = await memory.own(host.store, parent.ref)
+    if through < parent.last_seq:
+        remembered = [m for m in remembered if millis(m.create_time) <= state.updated_ms]
     draft = Draft(state, host.services.policy(), now_ms())
     lifecycle.fork(draft, parent.ref.id, request.metadata, origin)
+    if (
+        not rewind_spec
+        and (spec := (await load_state(host.store.journal, parent)).agent) != state.agent
+    ):
+        draft.emit(pb.AgentUpdated(agent=spec))
     async with _staged(host, tenant, new_id) as ref:
         await host.store.directory.copy(parent.ref.key, ref.key, through)
         await host.find(tenant, parent.ref.id)  # or a deletion has left holes in the copy
-        await _unveil(host, ref, draft)
+        await _unveil(host, ref, draft, remembered)
     return views.session_view(new_id, state, hibernated=True)
 
 
@@ -79,20 +94,33 @@ async def _fork_point(host: Host, parent: Stored, request: pb.ForkSessionRequest
     raise Fault(Code.NOT_FOUND, "ANCHOR_NOT_FOUND", message)
 
 
-async def export(host: Host, tenant: str, session_id: str) -> AsyncIterator[bytes]:
+async def export(
+    host: Host, tenant: str, session_id: str, require_reviewer: Callable[[], None]
+) -> AsyncIterator[bytes]:
     stored, journal, encoder = await host.find(tenant, session_id), host.store.journal, Encoder()
     key = stored.ref.key
     blobs = (await journal.blob_ids(key, stored.last_seq))[::-1]
+    agent = host.services.config.agents.get((await load_state(journal, stored)).agent.name)
+    if agent and agent.output_guards:
+        require_reviewer()
     yield encoder.begin(session_id)
     async for events in journal.pages(key, 0, stored.last_seq):
         records: list[bytes] = []
         for event in events:
+            if (
+                event.HasField("reply_held")
+                or event.context_compacted.sealed
+                or event.context_reset.sealed
+            ):
+                require_reviewer()
             while blobs and blobs[-1][1] <= event.seq:
                 if blob := await journal.blob(key, blobs.pop()[0]):
                     yield b"".join([*records, encoder.record(Kind.BLOB, blob[0])])
                     records = []
             records.append(encoder.record(Kind.EVENT, event.SerializeToString()))
         yield b"".join(records)
+    for fact in await memory.own(host.store, stored.ref):
+        yield encoder.record(Kind.MEMORY, fact.SerializeToString())
     await host.find(tenant, session_id)  # or a deletion has left holes in the file
     yield encoder.end()
 
@@ -111,19 +139,26 @@ async def import_(
     session_id = session_id or header.session_id
     checks.check_name("session_id", session_id)
     async with _staged(host, tenant, session_id) as ref:
-        draft = Draft(await _copy_in(host, ref, decoder), host.services.policy(), now_ms())
+        remembered: list[pb.Memory] = []
+        state = await _copy_in(host, ref, decoder, remembered)
+        draft = Draft(state, host.services.policy(), now_ms())
         lifecycle.adopt(draft)
-        await _unveil(host, ref, draft)
+        await _unveil(host, ref, draft, remembered)
     with contextlib.suppress(Fault):  # it is stored, and whoever wakes it next takes it up
         await host.session(tenant, session_id).ask(advance)
     return await reads.view_of(host, await host.find(tenant, session_id))
 
 
-async def _copy_in(host: Host, ref: SessionRef, decoder: Decoder) -> State:
+async def _copy_in(
+    host: Host, ref: SessionRef, decoder: Decoder, remembered: list[pb.Memory]
+) -> State:
     """Writes the file's events and blobs, and proves the journal by folding it."""
     state, events, size = State(), list[pb.Event](), 0
     blob_ids, results = set[str](), set[int]()
     async for kind, body in decoder.records():
+        if kind == Kind.MEMORY:
+            remembered.append(_memory(body, len(remembered)))
+            continue
         if kind == Kind.BLOB:
             blob_ids.add(blob_id := blob_id_of(body))
             await host.store.journal.append(
@@ -147,12 +182,21 @@ async def _copy_in(host: Host, ref: SessionRef, decoder: Decoder) -> State:
     return state
 
 
+def _memory(body: bytes, count: int) -> pb.Memory:
+    with contextlib.suppress(DecodeError):
+        if len(body) <= memory.MAX_BYTES and count < memory.MAX_PER_SCOPE:
+            return pb.Memory.FromString(body)
+    raise bad_export("its memories are damaged, too large or too many")
+
+
 def _folded(state: State, kind: int, body: bytes) -> pb.Event:
-    seq = state.last_seq + 1
+    seq, problem = state.last_seq + 1, "does not follow from those before it"
     try:
         event = pb.Event.FromString(body)
+        if event.seq == seq and event.WhichOneof("kind") is None:
+            problem = "is of a kind that only a newer Sojourn knows: upgrade"
         assert kind == Kind.EVENT and event.HasField("session_created") == (seq == 1)
         fold.apply(state, event)
     except Exception as error:
-        raise bad_export(f"event {seq} does not follow from those before it") from error
+        raise bad_export(f"event {seq} {problem}") from error
     return event

@@ -115,12 +115,12 @@ class Directory:
             WHERE session = ? AND seq <= ?"""
         await self._writer.write([(refs, [(target, source, through)])])
 
-    async def unveil(self, commit: Commit) -> None:
+    async def unveil(self, commit: Commit, *more: Write) -> None:
         sql = "SELECT 1 FROM staged WHERE session = ? AND node = ?"
         if not await self._database.fetch(sql, commit.ref.key, self._leases.node):
             raise StoreError("this node lost its lease half-way")
         unstage: Write = ("DELETE FROM staged WHERE session = ?", [(commit.ref.key,)])
-        await self._writer.write([*writes_of(commit), unstage])
+        await self._writer.write([*writes_of(commit), *more, unstage])
 
     async def erase(self, ref: SessionRef) -> None:
         """The session is gone with the first commit. A crash after it leaves only a sweep."""

@@ -1,7 +1,9 @@
 """What agents remember across sessions."""
 
+from collections.abc import Sequence
+
 from sojourn import v1 as pb
-from sojourn_server.store.database import Database
+from sojourn_server.store.database import Database, Write
 from sojourn_server.store.journal import SessionRef
 from sojourn_server.store.writer import Writer
 
@@ -17,6 +19,14 @@ class Memories:
             ON CONFLICT DO NOTHING"""
         row = key, memory.id, memory.scope, memory.SerializeToString(), author.key
         await self._writer.write([(sql, [row])])
+
+    def insertion(self, author: SessionRef, keyed: Sequence[tuple[int, pb.Memory]]) -> Write:
+        """For a session that is made with its memories, in one commit."""
+        rows = [
+            (key, author.tenant, m.id, m.scope, author.key, m.SerializeToString())
+            for key, m in keyed
+        ]
+        return "INSERT INTO memories VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", rows
 
     async def page(
         self, tenant: str, scope: str, after: int, limit: int

@@ -37,6 +37,7 @@ class UserFunction:
     """
 
     def __init__(self, function: Function, folder: str, place: str) -> None:
+        self._place = place
         self._function = resolve(function, folder, place)
         self._written = _as_written(self._function)
         if inspect.isgeneratorfunction(self._written) or inspect.isasyncgenfunction(self._written):
@@ -89,6 +90,16 @@ class UserFunction:
             if task.cancel():
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
+
+    def taking(self, *names: str, besides: str = "") -> "UserFunction":
+        """Itself, once it is known to accept these arguments. `besides` is given by keyword."""
+        others = [parameter for name, parameter in self.parameters.items() if name != besides]
+        try:
+            inspect.Signature(others).bind(*names)
+        except TypeError:
+            wanted = ", ".join([*names, "and a Context if it likes"]) if names else "only a Context"
+            raise StartupError(f"{self._place}: the function must take {wanted}") from None
+        return self
 
     def annotation(self, parameter: inspect.Parameter) -> Any:
         """A parameter's type, evaluated alone: another may name what only a type checker sees."""

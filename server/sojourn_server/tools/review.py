@@ -1,13 +1,11 @@
 """A section's `review` key, where it names a predicate."""
 
-import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from sojourn_server.config.fields import Function
 from sojourn_server.config.tools import REVIEW_WORDS
-from sojourn_server.errors import StartupError
 from sojourn_server.tools.functions import FunctionFailed, UserFunction, explain
 from sojourn_server.tools.tool import Context
 
@@ -23,12 +21,7 @@ class Review:
         self._place = place
         self._function = None if setting in REVIEW_WORDS else UserFunction(setting, folder, place)
         if self._function:
-            others = [p for name, p in self._function.parameters.items() if name != "tool"]
-            try:
-                inspect.Signature(others).bind({})
-            except TypeError:
-                problem = "the function must take the call's arguments as one dict"
-                raise StartupError(f"{place}: {problem}") from None
+            self._function.taking("the call's arguments as one dict", besides="tool")
 
     def predicate(self, tool: str) -> Predicate | None:
         """An MCP server's tools share one function, so a parameter `tool` is told which it is."""

@@ -21,6 +21,8 @@ class Context:
     """The turn's own context data."""
     idempotency_key: str = ""
     """For a tool call: the same on every retry of that call, and never for another."""
+    input: str = ""
+    """For a context provider: the user's newest message."""
 
 
 @dataclass(frozen=True, slots=True)

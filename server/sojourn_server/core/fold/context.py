@@ -11,6 +11,7 @@ from sojourn_server.core.fold.table import (
 )
 from sojourn_server.core.state import Context, State
 from sojourn_server.core.units import tokens
+from sojourn_server.errors import Code
 
 
 def append(state: State, seq: int, size: int) -> None:
@@ -45,7 +46,6 @@ def content_withdrawn(state: State, event: pb.Event, body: pb.ContentWithdrawn) 
 def compaction_started(state: State, event: pb.Event, body: pb.CompactionStarted) -> None:
     assert not (state.active and state.active.calls), "a summary before every result is in"
     state.compaction_step = (begin_step if state.active else begin_lasting_step)(state, event)
-    state.context.fresh_tokens = 0
     if body.cause == pb.COMPACTION_CAUSE_OVERFLOW:
         state.turn.reply_step = end_step(state, state.turn.reply_step)
         state.turn.overflows += 1
@@ -62,11 +62,14 @@ def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) 
     context.seqs[: body.replaced] = [event.seq]
     context.proven = max(0, context.proven - body.replaced) + 1
     context.shortened = [seq for seq in context.shortened if seq in context.seqs]
-    context.tokens = body.context_tokens
+    context.tokens, context.fresh_tokens = min(body.context_tokens, 2**62), 0
 
 
 @transition
 def compaction_failed(state: State, event: pb.Event, body: pb.CompactionFailed) -> None:
+    spend(state, event, body.usage)
+    if body.failure.code != Code.CANCELLED:
+        state.context.fresh_tokens = 0
     state.compaction_step = end_step(state, state.compaction_step)
 
 

@@ -74,16 +74,16 @@ def assistant_message(state: State, event: pb.Event, body: pb.AssistantMessage) 
     turn.answered = False
     turn.crashes = turn.overflows = 0
     if body.tool_calls:
-        _open_calls(turn, body)
+        _open_calls(turn, event.seq, body)
     else:
         turn.answered, turn.text = True, body.text
         turn.repeats = turn.failing_replies = 0
 
 
-def _open_calls(turn: Turn, reply: pb.AssistantMessage) -> None:
+def _open_calls(turn: Turn, seq: int, reply: pb.AssistantMessage) -> None:
     checksum = 0
-    for call in reply.tool_calls:
-        assert call.id not in turn.calls, "two calls with one id"
+    for index, call in enumerate(reply.tool_calls):
+        assert call.id == f"call_{seq}_{index}", "a call's id is not its own"
         turn.tool_calls += 1
         turn.calls[call.id] = Call(call, turn.tool_calls)
         checksum = zlib.crc32((call.name + call.arguments_json).encode(), checksum)

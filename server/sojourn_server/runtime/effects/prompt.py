@@ -1,15 +1,19 @@
 """Builds the request for a turn's next model call."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core.policy import output_schema
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
-from sojourn_server.models import Prompt
+from sojourn_server.models import Entry, Prompt
 from sojourn_server.runtime.effects.scene import HOOK_TIMEOUT, Scene
 from sojourn_server.text import valid
-from sojourn_server.tools import FunctionFailed
+from sojourn_server.tools import Context, FunctionFailed, UserFunction
+from sojourn_server.tools.results import as_json
+
+MAX_PROVIDED_CHARS = 1_000_000
 
 
 class PromptPlan:
@@ -32,14 +36,16 @@ class PromptPlan:
         self._schema = output_schema(state, options)
         self._first_call = not (state.active and state.active.replies)
 
-    async def build(self) -> Prompt:
+    async def build(self, *more: Entry) -> Prompt:
         sources = [name for name in self._agent.tools if name in self._spec.tools.names]
         if fault := self._scene.services.toolbox.missing(sources):
             raise fault
+        entries = await self._scene.history.entries(self._seqs, self._shortened)
+        entries += more
         return Prompt(
             self._profile(),
-            await self._instructions(),
-            await self._scene.history.entries(self._seqs, self._shortened),
+            await self._instructions(entries),
+            entries,
             self._tools,
             self._schema,
             cache_key=str(self._scene.ref.key),
@@ -61,7 +67,7 @@ class PromptPlan:
             raise Fault(Code.INVALID_ARGUMENT, "INVALID_ARGUMENT", message)
         return profile
 
-    async def _instructions(self) -> str:
+    async def _instructions(self, entries: Sequence[Entry]) -> str:
         """From the most stable part to the least, so that a provider's cache holds longest."""
         skills = self.code.skills
         parts = [self._spec.instructions, skills.catalogue() if skills else ""]
@@ -71,11 +77,20 @@ class PromptPlan:
             parts.append(
                 f"Give your final answer as JSON alone, fitting this schema: {self._schema}"
             )
-        for provider in self.code.context:
-            try:
-                provided = await provider(context=self.context, timeout=HOOK_TIMEOUT)
-            except FunctionFailed as error:
-                message = f"the context provider {provider.name} failed: {error}"
-                raise Fault(Code.ABORTED, "CONTEXT_PROVIDER_FAILED", message) from None
-            parts.append("" if provided is None else valid(str(provided)))
+        if self.code.context and self.context:
+            said = (e.message.text for e in reversed(entries) if isinstance(e.message, pb.Input))
+            context = dataclasses.replace(self.context, input=next(said, ""))
+            parts += [await _provided(provider, context) for provider in self.code.context]
         return "\n\n".join(filter(None, parts))
+
+
+async def _provided(provider: UserFunction, context: Context) -> str:
+    try:
+        value = await provider(context=context, timeout=HOOK_TIMEOUT)
+        text = "" if value is None else valid(value if isinstance(value, str) else as_json(value))
+        if len(text) > MAX_PROVIDED_CHARS:
+            raise FunctionFailed(f"it returned more than {MAX_PROVIDED_CHARS} characters")
+    except FunctionFailed as error:
+        message = f"the context provider {provider.name} failed: {error}"
+        raise Fault(Code.ABORTED, "CONTEXT_PROVIDER_FAILED", message) from None
+    return text

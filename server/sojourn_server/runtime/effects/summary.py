@@ -11,13 +11,13 @@ from sojourn_server.core.context import (
     estimate,
     role_of,
     text_of,
-    without_files,
 )
 from sojourn_server.core.outcomes import Failed, Outcome, Summary
 from sojourn_server.core.state import State
 from sojourn_server.core.units import add_usage
-from sojourn_server.errors import Code
+from sojourn_server.errors import Code, Fault
 from sojourn_server.models import Entry, Models, Overflow, Prompt, Rejected
+from sojourn_server.models.content import input_parts
 from sojourn_server.runtime.effects.scene import Effect, Scene, Unseen
 
 _INSTRUCTIONS = """You keep the notes of a long conversation between a user and an assistant.
@@ -34,7 +34,9 @@ def prepare(scene: Scene, state: State) -> Effect:
     checks.check_configured(policy, state)
     seqs, shortened = list(state.context.seqs), frozenset(state.context.shortened)
     window, overflows = policy.window(state), state.active.overflows if state.active else 0
-    fallbacks, model = policy.agent(state).fallback_models, state.model
+    fallbacks, profile = policy.agent(state).fallback_models, pb.Profile(model=state.model)
+    if most := state.agent.profile.max_output_tokens:  # the model may refuse the dialect's default
+        profile.max_output_tokens = most
     if overflows:  # the provider's window is then smaller than the context, whatever was assumed
         window = min(window, max(1000, state.context.tokens))
     keep_tokens = {
@@ -51,8 +53,11 @@ def prepare(scene: Scene, state: State) -> Effect:
         kept_tokens = sum(map(estimate, messages[cut:]))
         if not resetting and (not cut or kept_tokens > stated_window * HOPELESS):
             return _nothing_to_gain(overflowed=bool(overflows))
-        writer = _Writer(scene.services.models, model, fallbacks, window, must=bool(overflows))
-        text = await writer.summarise(messages[:cut])
+        writer = _Writer(scene.services.models, profile, fallbacks, window, must=bool(overflows))
+        try:
+            text = await writer.summarise(messages[:cut])
+        except Fault as fault:
+            return Failed(fault.failure, usage=writer.usage)
         replaced = await _replaced(scene, seqs, shortened, len(messages) - cut)
         return Summary(text, replaced, len(text.encode()) // 3 + kept_tokens, writer.usage)
 
@@ -84,11 +89,17 @@ class _Writer:
     """Reads a transcript of any length in slices that fit the window, carrying notes along."""
 
     def __init__(
-        self, models: Models, model: str, fallbacks: Sequence[str], window: int, *, must: bool
+        self,
+        models: Models,
+        profile: pb.Profile,
+        fallbacks: Sequence[str],
+        window: int,
+        *,
+        must: bool,
     ) -> None:
         self.usage = pb.Usage()
         self._models = models
-        self._profile = pb.Profile(model=model)
+        self._profile = profile
         self._fallbacks = fallbacks
         self._must = must  # the session cannot go on without a summary, however poor
         self._slice_bytes = max(_SMALLEST_SLICE, window * 3 // 2)
@@ -101,12 +112,13 @@ class _Writer:
         transcript = "\n\n".join(map(_line, messages)).encode()
         notes, read = "", 0
         while read < len(transcript):
-            end = read + self._slice_bytes
+            piece = transcript[read : read + self._slice_bytes].decode(errors="ignore")
+            end = read + len(piece.encode())
             try:
-                notes = await self._revise(notes, transcript[read:end].decode(errors="ignore"))
+                notes = await self._revise(notes, piece)
             except Rejected as error:
                 if isinstance(error, Overflow) and self._slice_bytes > _SMALLEST_SLICE:
-                    self._slice_bytes = max(_SMALLEST_SLICE, min(end, len(transcript)) - read >> 1)
+                    self._slice_bytes = max(_SMALLEST_SLICE, (end - read) // 2)
                     continue
                 if not self._must:
                     raise
@@ -131,5 +143,6 @@ class _Writer:
 
 
 def _line(message: Message) -> str:
-    plain = message if isinstance(message, pb.AssistantMessage) else without_files(message)
-    return f"{role_of(message)}: {text_of(plain)}"
+    parts = input_parts(message) if isinstance(message, pb.Input) else [text_of(message)]
+    texts = (part if isinstance(part, str) else "[an attached file]" for part in parts)
+    return f"{role_of(message)}: {' '.join(texts)}"

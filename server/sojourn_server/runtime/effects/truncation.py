@@ -4,6 +4,7 @@ The only trace is the count of input tokens: it is too low for the text, or it h
 growing with the history. Both tests err towards trusting the server.
 """
 
+import re
 import zlib
 
 from sojourn import v1 as pb
@@ -13,6 +14,7 @@ from sojourn_server.models import Entry, Prompt
 # No model's window is smaller, so a lower count says that the server counts badly.
 _SMALLEST_WINDOW = 1000
 _NOISE_TOKENS = 50
+_IDEOGRAPH = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 
 
 def detect(prompt: Prompt, first_seq: int, reply: pb.AssistantMessage) -> bool:
@@ -39,22 +41,42 @@ def detect(prompt: Prompt, first_seq: int, reply: pb.AssistantMessage) -> bool:
             if _stalled(prompt, seen):
                 return True
             break
+    if _on_plateau(prompt, reply):
+        return True
     fewest = sum(map(_fewest_tokens, prompt.entries)) + _fewest(prompt.instructions)
     return seen < fewest * 0.9
 
 
+def _on_plateau(prompt: Prompt, reply: pb.AssistantMessage) -> bool:
+    """Dropped reasoning makes a count jump about. Only a cut holds it still, call after call."""
+    seen, added, level = reply.usage.input_tokens, 0, 0
+    for entry in reversed(prompt.entries):
+        added += _fewest_tokens(entry)
+        if isinstance(earlier := entry.message, pb.AssistantMessage):
+            same = earlier.prefix_digest == reply.prefix_digest
+            if not same or abs(earlier.usage.input_tokens - seen) > min(seen // 100, added // 4):
+                return False
+            if (level := level + 1) >= 2 and added > 2 * _NOISE_TOKENS:
+                return _plausible(prompt, seen)
+    return False
+
+
+def _plausible(prompt: Prompt, seen: int) -> bool:
+    """A count that the request is too small for is made up, and proves nothing."""
+    messages = (entry.message for entry in prompt.entries)
+    size = len(prompt.instructions) + sum(part.ByteSize() for part in (*prompt.tools, *messages))
+    return seen < size // 2
+
+
 def _stalled(prompt: Prompt, seen: int) -> bool:
     """Whether a count that has not grown can only mean a cut."""
-    size = len(prompt.instructions) + sum(tool.ByteSize() for tool in prompt.tools)
-    for entry in prompt.entries:
-        message = entry.message
-        # Providers drop old reasoning, which lowers the count with nothing lost.
-        if isinstance(message, pb.AssistantMessage) and (
-            message.reasoning or message.provider_state or "</think>" in message.text
-        ):
-            return False
-        size += message.ByteSize()
-    return seen < size // 2  # a count above that is made up
+    replies = (e.message for e in prompt.entries if isinstance(e.message, pb.AssistantMessage))
+    # Providers drop old reasoning, which lowers the count with nothing lost.
+    if any(
+        reply.reasoning or reply.provider_state or "</think>" in reply.text for reply in replies
+    ):
+        return False
+    return _plausible(prompt, seen)
 
 
 def _fewest_tokens(entry: Entry) -> int:
@@ -62,5 +84,6 @@ def _fewest_tokens(entry: Entry) -> int:
 
 
 def _fewest(text: str) -> int:
-    """No tokenizer needs fewer than about one token a word."""
-    return min(len(text.split()), len(text) // 5)
+    """No tokenizer needs fewer than about one token a word, or four ideographs."""
+    words = min(len(text.split()), len(text) // 5)
+    return words if text.isascii() else max(words, len(_IDEOGRAPH.findall(text)) // 4)
