@@ -751,17 +751,23 @@ class WaitStarted(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WAIT_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     @property
     def wait(self) -> sojourn.v1.wait_pb2.Wait:
         """What."""
+
+    @property
+    def usage(self) -> sojourn.v1.common_pb2.Usage:
+        """What a check that gave no verdict cost."""
 
     def __init__(
         self,
         *,
         wait: sojourn.v1.wait_pb2.Wait | None = ...,
+        usage: sojourn.v1.common_pb2.Usage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["wait", b"wait"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["wait", b"wait"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage", "wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["usage", b"usage", "wait", b"wait"]) -> None: ...
 
 global___WaitStarted = WaitStarted
 
@@ -1081,7 +1087,9 @@ global___ClientToolsSet = ClientToolsSet
 
 @typing.final
 class SessionPaused(google.protobuf.message.Message):
-    """No step starts until a resume command. The status is PAUSED once running steps have finished."""
+    """No step of a turn starts until a resume command. The status is PAUSED once
+    running steps have finished.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -55,15 +55,20 @@ def load(source: Source | None = None, **overrides: Any) -> Config:
         raise StartupError(f"{origin}: {error}") from None
 
 
-def resolve(function: Function, folder: str, place: str) -> Callable[..., Any]:
+def imported(named: Function, folder: str, place: str) -> Any:
     """Imports a "module:name" from the config's folder. `place` names the key, for errors."""
-    if isinstance(function, str):
-        if folder not in sys.path:
-            sys.path.insert(0, folder)
-        try:
-            function = pkgutil.resolve_name(function)
-        except (Exception, SystemExit) as error:
-            raise StartupError(f"{place}: cannot import {function!r}: {describe(error)}") from error
+    if not isinstance(named, str):
+        return named
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        return pkgutil.resolve_name(named)
+    except (Exception, SystemExit) as error:
+        raise StartupError(f"{place}: cannot import {named!r}: {describe(error)}") from error
+
+
+def resolve(function: Function, folder: str, place: str) -> Callable[..., Any]:
+    function = imported(function, folder, place)
     if not callable(function):
         raise StartupError(f'{place} must name a function, as in "module:function"')
     return typing.cast(Callable[..., Any], function)

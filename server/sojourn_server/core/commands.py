@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks, loop_commands, spec, turns, waits, workflow_commands
+from sojourn_server.core import checks, limits, loop_commands, spec, turns, waits, workflow_commands
 from sojourn_server.core.draft import Draft, digest
 from sojourn_server.errors import Code, Fault, invalid
 
@@ -133,6 +133,8 @@ def compact(draft: Draft, command: pb.CompactCommand) -> None:
 
 def _summarise(draft: Draft, started: pb.CompactionStarted) -> None:
     checks.check_configured(draft.policy, draft.state)
+    if failure := limits.over_budget(draft.state, draft.policy):
+        raise Fault.of(failure)
     draft.emit(started)
 
 

@@ -46,7 +46,9 @@ def report_if_changed(draft: Draft, link: Link) -> None:
     waiting = bool(waits) and state.status != pb.SESSION_STATUS_RUNNING
     last = link.reported
     if result is None:
-        if waits == list(last.waits) and waiting == last.waiting:
+        # An order makes the parent take this child for running, until it hears otherwise.
+        known_waiting = last.waiting and last.order == link.order
+        if waits == list(last.waits) and waiting == known_waiting:
             return
     elif last.HasField("result") and last.order == link.order:
         return
@@ -75,7 +77,7 @@ def take_report(draft: Draft, report: pb.Report) -> None:
         child_session_id=child_id,
         number=report.number,
         order=report.order,
-        waiting=report.waiting and not child.cancelled,
+        waiting=report.waiting and report.order == child.last_order,
         usage=report.usage,
     )
     draft.emit(pb.ChildReported(report=brief, done=done), turn=0 if child.cancelled else None)

@@ -6,6 +6,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks, limits, loop_commands, loops, spec, turns
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.waits import expire_waits
+from sojourn_server.errors import Code, Fault
 
 
 def create(draft: Draft, wanted: pb.AgentSpec, metadata: Mapping[str, str], origin: bytes) -> None:
@@ -53,12 +54,21 @@ def adopt(draft: Draft) -> None:
     for participant in state.flow.definition.participants.values() if state.runs_workflow else ():
         spec.for_import(policy, participant)
     draft.emit(pb.SessionImported(agent=pinned), turn=0)
-    suspend(draft)
+    waits = [wait for wait in state.waits.values() if wait.HasField("client_tool")]
+    unclaimed = [wait for wait in waits if not wait.client_tool.claimed]
+    for wait in unclaimed:  # to come back once this server's guards and reviews have passed it
+        turns.end_wait(draft, wait.id, pb.WAIT_OUTCOME_WITHDRAWN)
+    if state.active and not state.active.suspended and (unclaimed or state.turn_is_working):
+        draft.emit(pb.WorkSuspended())
 
 
 def recover(draft: Draft) -> None:
     """On waking: steps that the state shows are not running, since nothing of it is."""
     state, turn = draft.state, draft.state.active
+    for loop in [loop for loop in state.loops.values() if loop.plan_step]:
+        # As a failure, so that a planner which kills the server does not do so for ever.
+        cut = Fault(Code.ABORTED, "PLANNER_FAILED", "the server stopped while it planned")
+        loops.plan_failed(draft, loop, cut.failure, pb.Usage())
     if turn and (turn.suspended or state.turn_is_working):
         draft.emit(pb.TurnRecovered())
         if turn.crashes >= limits.MAX_CRASHES:

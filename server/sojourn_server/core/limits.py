@@ -21,6 +21,13 @@ def max_tool_calls(state: State, policy: Policy) -> int:
     return _lower(state.agent.limits.max_tool_calls, policy.agent(state).max_tool_calls)
 
 
+def over_budget(state: State, policy: Policy) -> pb.Failure | None:
+    budget = _lower(state.agent.max_session_tokens, policy.agent(state).max_session_tokens)
+    if budget and tokens(state.usage) >= budget:
+        return _failure("SESSION_BUDGET", f"the session reached max_session_tokens, {budget}")
+    return None
+
+
 def exhausted(state: State, policy: Policy) -> pb.Failure | None:
     """Why the active turn may make no further model call."""
     turn, pinned, live = state.turn, state.agent.limits, policy.agent(state)
@@ -28,9 +35,8 @@ def exhausted(state: State, policy: Policy) -> pb.Failure | None:
         return _failure("MAX_STEPS", f"the turn reached max_steps, {most} model calls")
     if turn.replies and tokens(turn.usage) >= (most := _lower(pinned.max_tokens, live.max_tokens)):
         return _failure("MAX_TOKENS", f"the turn reached max_tokens, {most}")
-    budget = _lower(state.agent.max_session_tokens, live.max_session_tokens)
-    if budget and tokens(state.usage) >= budget:
-        return _failure("SESSION_BUDGET", f"the session reached max_session_tokens, {budget}")
+    if failure := over_budget(state, policy):
+        return failure
     if turn.repeats > live.max_repeated_calls:
         message = f"the model made the same call more than {live.max_repeated_calls} times in a row"
         return _failure("REPEATED_CALL", message, Code.ABORTED)

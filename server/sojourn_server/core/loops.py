@@ -126,6 +126,8 @@ def _check_plan(plan: pb.Plan) -> None:
     waits = plan.HasField("due_time") or bool(plan.signal_key)
     if plan.stop == waits:
         raise invalid("plan", "must either stop, or wait for a delay or a signal")
+    if not plan.stop and (plan.failed or plan.output_json):
+        raise invalid("plan.failed and plan.output_json", "go with a stop")
     if not plan.reason.strip():
         raise invalid("plan.reason", "is required")
     checks.check_reason("plan.reason", plan.reason)

@@ -62,6 +62,7 @@ class Checked:
 class Delayed:
     provider: str
     reason: str
+    usage: pb.Usage | None = None
 
 
 Outcome = (
@@ -123,7 +124,7 @@ def _provider_answered(draft: Draft, began: pb.Event, outcome: Outcome) -> None:
             verdict = pb.CheckVerdict(check=check, passed=passed, feedback=outcome.reason)
             workflows.decided(draft, run, verdict, outcome.usage)
         case Delayed():
-            workflows.delay(draft, run, outcome.provider, outcome.reason)
+            workflows.delay(draft, run, outcome.provider, outcome.reason, outcome.usage)
         case Failed() if check:  # whatever went wrong, the answer is kept
             workflows.delay(draft, run, check, outcome.failure.message)
         case Failed():

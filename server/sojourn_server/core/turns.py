@@ -136,9 +136,9 @@ def abandon_call(draft: Draft, call: Call, why: str) -> None:
         close_call(draft, call, pb.TOOL_OUTCOME_SKIPPED, f"Not run: {why}.")
 
 
-def start_wait(draft: Draft, wait: pb.Wait) -> None:
+def start_wait(draft: Draft, wait: pb.Wait, usage: pb.Usage | None = None) -> None:
     wait.id, wait.turn = f"wait_{draft.next_seq}", draft.state.turn.number
-    draft.emit(pb.WaitStarted(wait=wait))
+    draft.emit(pb.WaitStarted(wait=wait, usage=usage))
 
 
 def end_wait(draft: Draft, wait_id: str, outcome: pb.WaitOutcome.ValueType) -> None:

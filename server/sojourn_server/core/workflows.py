@@ -107,16 +107,17 @@ def _end_wait_if_met(draft: Draft, run: Run) -> None:
             turns.end_wait(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
 
 
-def delay(draft: Draft, run: Run, provider: str, reason: str) -> None:
+def delay(
+    draft: Draft, run: Run, provider: str, reason: str, usage: pb.Usage | None = None
+) -> None:
     """A provider could not answer. If it does not say when it is back, it is asked again later."""
-    if not _waits_for_provider(draft, run):
-        wait = pb.Wait(
-            reason=reason,
-            step=run.definition.name,
-            provider=pb.ProviderWait(name=provider),
-            expire_time=turns.expiry(draft, min(_LONGEST_DELAY, 2 ** min(run.delays, 10))),
-        )
-        turns.start_wait(draft, wait)
+    wait = _obstacle(draft, _needed(draft.state.flow, run)) or pb.Wait(
+        reason=reason,
+        provider=pb.ProviderWait(name=provider),
+        expire_time=turns.expiry(draft, min(_LONGEST_DELAY, 2 ** min(run.delays, 10))),
+    )
+    wait.step = run.definition.name
+    turns.start_wait(draft, wait, usage)
 
 
 def provider_returned(draft: Draft, names: Iterable[str]) -> None:

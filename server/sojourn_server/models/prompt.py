@@ -44,6 +44,16 @@ class Sink(Protocol):
     def restart(self) -> None: ...
 
 
+class Unseen:
+    """A sink for replies that no client may watch."""
+
+    def add(self, text: str, reasoning: str) -> None:
+        pass
+
+    def restart(self) -> None:
+        pass
+
+
 class ModelError(Fault):
     """A model call failed for good: retries and fallbacks are spent."""
 

@@ -78,7 +78,8 @@ class Decoder:
             yield kind, body
         if body != checksum:
             raise bad_export("its checksum does not match")
-        if self._buffer or await anext(self._pieces, None):
+        self._buffer += await anext(self._pieces, b"")
+        if self._buffer:
             raise bad_export("it goes on after its end")
 
     async def _record(self) -> tuple[int, bytes]:

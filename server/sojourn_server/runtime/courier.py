@@ -15,6 +15,7 @@ from sojourn_server.runtime.loading import load_state, not_found
 from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.session import Job, LiveSession
 from sojourn_server.runtime.watch import Until
+from sojourn_server.store import StoreError
 
 _ANSWERS = ("review", "claim_tool", "tool_result", "retry_tool")
 _ECHO_TIMEOUT = 5
@@ -112,7 +113,11 @@ async def delete(host: Host, tenant: str, session_id: str, *, by_parent: bool = 
                 raise
             session.deleted = True
             session.dismiss(not_found(session_id, deleted=True))
-    await directory.sweep(stored.ref.key, scrub=not by_parent)
+    try:
+        await directory.sweep(stored.ref.key, scrub=not by_parent)
+    except StoreError:
+        host.scheduler.sweep_later([stored.ref.key])
+        raise
 
 
 def _check_released(state: State) -> None:

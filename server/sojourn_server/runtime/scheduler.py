@@ -35,6 +35,8 @@ class Scheduler:
     def __init__(self, services: Services, session: Callable[[str, str], LiveSession]) -> None:
         self._services = services
         self._config = services.config
+        self._unswept: set[int] = set()
+        self._litter = asyncio.Event()
         self._vacancies = asyncio.Event()
         self._directory = services.store.directory
         self._session = session
@@ -50,12 +52,12 @@ class Scheduler:
     async def start(self) -> None:
         """Call it before any request is taken."""
         self._missed_ms = now_ms()
-        abandoned = await self._directory.abandoned()
+        self.sweep_later(await self._directory.abandoned())
         self._tasks = [
             asyncio.create_task(job)
             for job in (
                 self._clear_backlog(),
-                self._sweep(abandoned),
+                self._sweep(),
                 self._spread_news(),
                 self._take_over(),
             )
@@ -80,7 +82,7 @@ class Scheduler:
             while await self._wake_needy(functools.partial(self._tell, set())):
                 await asyncio.sleep(_RETRY_MS / 1000)
             with contextlib.suppress(Fault):
-                await self._sweep(await self._directory.abandoned())
+                self.sweep_later(await self._directory.abandoned())
 
     def provider_changed(self, name: str) -> None:
         """Lets the workflows that wait for a provider look again."""
@@ -91,6 +93,7 @@ class Scheduler:
         while await self._news.wait():
             self._news.clear()
             names, self._changed = self._changed, set()
+            await self._services.store.flush()  # a wait that is being committed must be found
             while await self._wake_needy(functools.partial(self._tell, names)):
                 await asyncio.sleep(_RETRY_MS / 1000)
 
@@ -178,11 +181,20 @@ class Scheduler:
         self._missed_ms = 0
         self.expect(0)
 
-    async def _sweep(self, keys: list[int]) -> None:
-        """Finishes the deletions, and undoes the forks and imports, that a crash cut short."""
-        with contextlib.suppress(Fault):  # the next start tries again
-            for key in keys:
-                await self._directory.sweep(key)
+    def sweep_later(self, keys: Iterable[int]) -> None:
+        """Finishes the deletions, and undoes the forks and imports, that a fault cut short."""
+        self._unswept.update(keys)
+        self._litter.set()
+
+    async def _sweep(self) -> None:
+        while await self._litter.wait():
+            self._litter.clear()
+            while self._unswept:
+                try:
+                    await self._directory.sweep(key := min(self._unswept))
+                    self._unswept.discard(key)
+                except Fault:
+                    await asyncio.sleep(_RETRY_MS / 1000)
 
     async def _wake_needy(self, wake: Callable[[SessionRef], Awaitable[None]]) -> bool:
         """Wakes the sessions that have work or wait for a provider. True asks for another try."""

@@ -253,6 +253,9 @@ class LiveSession:
             pass  # nothing was begun here
         elif isinstance(error, StoreError):
             log.warning("session %r: %s", self.ref.id, error)
+            # Commands that wait behind these must not overtake their retries.
+            jobs += [job for job in self._jobs if job.command]
+            self._jobs = [job for job in self._jobs if not job.command]
             # A commit that reports failure may have landed, so the journal must be read again.
             self._jobs[:0] = own or ([Job(advance)] if self.ref.key else [])
         else:

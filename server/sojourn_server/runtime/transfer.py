@@ -55,7 +55,7 @@ async def _unveil(host: Host, ref: SessionRef, draft: Draft, memories: Sequence[
 async def fork(
     host: Host, tenant: str, request: pb.ForkSessionRequest, *, rewind_spec: bool
 ) -> pb.Session:
-    """Without `rewind_spec` the fork takes the parent's present spec, and so undoes no restriction."""
+    """Without `rewind_spec` it takes the parent's present spec, and undoes no restriction."""
     new_id, origin = request.new_session_id or str(uuid.uuid4()), digest(request)
     checks.check_name("new_session_id", new_id)
     existing, _ = await host.store.directory.find(tenant, new_id)

@@ -1,5 +1,6 @@
 """The store on one SQLite file, which one server holds at a time."""
 
+import asyncio
 import contextlib
 import fcntl
 import functools
@@ -19,6 +20,8 @@ from sojourn_server.store.database import Conflict, Row, StoreError, Write
 APPLICATION_ID = 0x534A524E  # "SJRN"
 _BUSY_TIMEOUT = 2.0
 _ROWS_PER_INSERT = 64
+_SCRUB_RETRY = 1.0
+_LARGEST_VACUUM = 128 * 1024 * 1024  # about a second of a shutdown
 _VALUES = re.compile(r"VALUES (\((?:[^()]|\([^()]*\))*\))")
 _T = TypeVar("_T")
 
@@ -51,6 +54,8 @@ class Sqlite:
         self, writer: _Connection, reader: _Connection, lock: int, held: contextlib.AsyncExitStack
     ) -> None:
         self._lock = lock
+        self._erased = False
+        self._scrubber: asyncio.Task[None] | None = None
         self._writer = writer
         self._reader = reader
         self._held = held
@@ -79,13 +84,27 @@ class Sqlite:
         await self._writer.run(lambda db: _transact(db, statements))
 
     async def scrub(self) -> None:
-        await self._writer.run(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
+        """Empties the log, which holds old copies of pages. A reader elsewhere can delay that."""
+        self._erased = True
+        if not await self._writer.run(_empty_log) and self._scrubber is None:
+            self._scrubber = asyncio.create_task(self._scrub_later())
+
+    async def _scrub_later(self) -> None:
+        with contextlib.suppress(StoreError):
+            while not await self._writer.run(_empty_log):
+                await asyncio.sleep(_SCRUB_RETRY)
+        self._scrubber = None
 
     async def announce(self, address: str) -> None:
         with contextlib.suppress(OSError):  # on a full disk, commands must be told the address
             os.pwrite(self._lock, address.encode(), 0)
 
     async def close(self) -> None:
+        if self._scrubber is not None:
+            self._scrubber.cancel()
+        if self._erased:
+            with contextlib.suppress(StoreError):
+                await self._writer.run(_vacuum_if_small)
         await self._held.aclose()
 
 
@@ -126,6 +145,23 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
     for reached, statements in schema.steps_from(version, **dialect):
         stamps = [f"PRAGMA application_id={APPLICATION_ID}", f"PRAGMA user_version={reached}"]
         _transact(db, [(statement, ()) for statement in statements + stamps])
+
+
+def _empty_log(db: sqlite3.Connection) -> bool:
+    db.execute("PRAGMA busy_timeout=50")  # every commit waits behind this
+    try:
+        return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+    finally:
+        db.execute(f"PRAGMA busy_timeout={round(_BUSY_TIMEOUT * 1000)}")
+
+
+def _vacuum_if_small(db: sqlite3.Connection) -> None:
+    """Rows that SQLite once moved within a page leave fragments that only a rewrite removes."""
+    (size,) = db.execute(
+        "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+    ).fetchone()
+    if size <= _LARGEST_VACUUM:
+        db.execute("VACUUM")
 
 
 def _merged(sql: str, rows: Sequence[Row]) -> list[tuple[str, Row]]:

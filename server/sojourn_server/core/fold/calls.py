@@ -54,6 +54,7 @@ def wait_started(state: State, event: pb.Event, body: pb.WaitStarted) -> None:
     if wait.step:
         run = state.flow.runs[wait.step]
         run.step, run.wait_id = end_step(state, run.step), wait.id
+        spend(state, event, body.usage)
         run.delays += wait.HasField("expire_time")
     elif subject := _subject(state, call_of(wait).id, wait.review.subject_seq):
         assert not isinstance(subject, Call) or subject.call == call_of(wait), "another call"
@@ -80,16 +81,16 @@ def wait_ended(state: State, event: pb.Event, body: pb.WaitEnded) -> None:
     subject.wait_id = ""
     subject.approved |= approved
     if isinstance(subject, Call):
-        subject.retry_ordered = wait.HasField("reconcile")
+        subject.retry_ordered |= wait.HasField("reconcile")
         if approved:
             _note_approval(subject, body)
 
 
 def _note_approval(call: Call, review: pb.WaitEnded) -> None:
+    call.verdict = pb.VERDICT_UNSPECIFIED  # the arguments, or the guards, may have changed since
     if review.arguments_json:
         asked = call.call
         call.call = pb.ToolCall(id=asked.id, name=asked.name, arguments_json=review.arguments_json)
-        call.verdict = pb.VERDICT_UNSPECIFIED  # the guards judged other arguments
         call.note += f"[A reviewer changed the arguments to {review.arguments_json}]\n"
     if review.comment:
         call.note += f"[The reviewer said: {review.comment}]\n"

@@ -19,7 +19,7 @@ def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
         assert order.child_session_id not in state.children, "two assignments at once"
         state.children[order.child_session_id] = Child(order.call_id, order.step, event.seq)
     child = state.children[order.child_session_id]
-    child.last_order = event.seq
+    child.last_order, child.waiting = event.seq, False
     child.cancelled |= order.cancel
     child.outbox.append(event)
     begin_lasting_step(state, child.outbox[0])  # one at a time, so that they arrive in order

@@ -9,14 +9,14 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server import hooks
 from sojourn_server.clock import now_ms
-from sojourn_server.core import checks, schemas
+from sojourn_server.core import checks, limits, schemas
 from sojourn_server.core.loop_commands import delay_bounds
 from sojourn_server.core.outcomes import Failed, Outcome
 from sojourn_server.core.state import Loop, State
 from sojourn_server.core.units import timestamp
 from sojourn_server.errors import Code, Fault
-from sojourn_server.models import Entry, Prompt
-from sojourn_server.runtime.effects.scene import HOOK_TIMEOUT, Effect, Scene, Unseen
+from sojourn_server.models import Entry, Prompt, Unseen
+from sojourn_server.runtime.effects.scene import HOOK_TIMEOUT, Effect, Scene
 from sojourn_server.text import shorten, valid
 from sojourn_server.tools import FunctionFailed
 
@@ -107,6 +107,8 @@ def _stored(plan: hooks.Plan, earlier_state: object) -> pb.Plan:
 
 
 def _ask_model(scene: Scene, state: State, loop: Loop, iteration: hooks.Iteration) -> Effect:
+    if failure := limits.over_budget(state, scene.services.policy()):
+        raise Fault.of(failure)
     planner, result = loop.spec.model_planner, iteration.result
     shortest, longest = delay_bounds(planner)
     agent = scene.services.config.agents[state.agent.name]

@@ -7,11 +7,11 @@ from sojourn_server.core.context import without_files
 from sojourn_server.core.outcomes import Failed, Outcome, Reply
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code
-from sojourn_server.models import Entry, Models, Overflow, Prompt, Rejected, Sink
+from sojourn_server.models import Entry, Models, Overflow, Prompt, Rejected, Sink, Unseen
 from sojourn_server.runtime.effects import truncation
 from sojourn_server.runtime.effects.guards import judge
 from sojourn_server.runtime.effects.prompt import PromptPlan
-from sojourn_server.runtime.effects.scene import Effect, Scene, Unseen
+from sojourn_server.runtime.effects.scene import Effect, Scene
 
 
 def prepare(scene: Scene, state: State) -> Effect:

@@ -41,13 +41,3 @@ class Scene:
             data=schemas.parse(options.context_json) if options.context_json else None,
             idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32] if call_id else "",
         )
-
-
-class Unseen:
-    """A sink for replies that no client may watch."""
-
-    def add(self, text: str, reasoning: str) -> None:
-        pass
-
-    def restart(self) -> None:
-        pass

@@ -16,9 +16,9 @@ from sojourn_server.core.outcomes import Failed, Outcome, Summary
 from sojourn_server.core.state import State
 from sojourn_server.core.units import add_usage
 from sojourn_server.errors import Code, Fault
-from sojourn_server.models import Entry, Models, Overflow, Prompt, Rejected
+from sojourn_server.models import Entry, Models, Overflow, Prompt, Rejected, Unseen
 from sojourn_server.models.content import input_parts
-from sojourn_server.runtime.effects.scene import Effect, Scene, Unseen
+from sojourn_server.runtime.effects.scene import Effect, Scene
 
 _INSTRUCTIONS = """You keep the notes of a long conversation between a user and an assistant.
 Write new notes that replace both the notes so far and the transcript below. Keep the user's \
