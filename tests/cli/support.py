@@ -14,6 +14,10 @@ from tests.harness import PATIENCE, model_config
 SHOP = '''
 import os
 from pathlib import Path
+from sojourn_server import Review
+
+def ask(text):
+    return Review("Is it fair?")
 
 def refund(amount: int) -> str:
     """Refunds an order."""
@@ -74,7 +78,7 @@ def finish(process, stdin=b"", status=0):
     finally:
         process.kill()
     assert process.returncode == status, err
-    assert "Traceback" not in err
+    assert "Traceback" not in err, err
     return out, err
 
 

@@ -14,6 +14,9 @@ TOKENS = """
     [tokens.acme]
     token_env = "ACME_TOKEN"
     tenant = "acme"
+    [tls]
+    certificate = "elsewhere.pem"
+    key = "elsewhere.key"
 """
 
 

@@ -2,7 +2,7 @@ import json
 import signal
 
 from sojourn_server.testing import Call
-from tests.cli.support import Reader, finish
+from tests.cli.support import REFUND, Reader, finish
 
 
 def test_a_session_is_searched_forked_moved_and_deleted(cli, client):
@@ -60,6 +60,17 @@ def test_a_call_that_a_crash_left_in_doubt_takes_a_result(cli, model):
     (pending,) = cli.json("reviews", "list")
     assert cli("reviews", "result", session_id, pending["wait"]["id"], "Paid.")[0] == "Noted.\n"
     assert cli.refunds == ["13"]
+
+
+def test_the_reviews_of_a_subagent_are_shown_once_and_answered_in_its_parent(cli, model):
+    cli.configure('subagents = ["clerk"]\n[agents.clerk]\ninput_guards = ["cli_shop:ask"]' + REFUND)
+    model.add(Call("clerk", {"task": "Pay five."}), Call("refund", {"amount": 5}), "Paid.", "Done.")
+    session_id = cli.json("run", "Refund me.", status=3)["session_id"]
+    (pending,) = cli.json("reviews")
+    assert (pending["session_id"], pending["subject"]) == (session_id, "the message: Pay five.")
+    assert "Waiting" in cli("reviews", "approve", session_id)[1]
+    assert cli("chat", "--session", session_id, stdin=b"y\n")[0] == "Done.\n"
+    assert cli.refunds == ["5"]
 
 
 def test_a_loop_is_started_signalled_and_stopped(cli, client):

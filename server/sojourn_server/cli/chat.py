@@ -41,11 +41,11 @@ async def chat(
         output.note(f"Session {state.id} with {state.agent.profile.model}. /help lists commands.")
         await _recall(session, state)
         if not interactive:
-            await _PipedChat(session, state.last_seq).run()
+            await _PipedChat(client, session, state.last_seq).run()
             return
         from sojourn_server.cli.terminal import TerminalChat  # prompt_toolkit is slow to load
 
-        await TerminalChat(session, state.last_seq).run()
+        await TerminalChat(client, session, state.last_seq).run()
         if target.private and (await session.info()).status == pb.SESSION_STATUS_RUNNING:
             output.note("Letting the running step finish. Ctrl-C leaves at once.")
         output.note(f"Go on with: sojourn chat --session {session.id}")
@@ -62,9 +62,11 @@ async def _recall(session: sojourn.AsyncSession, state: pb.Session) -> None:
 
 
 class _PipedChat(PlainScreen):
-    def __init__(self, session: sojourn.AsyncSession, after: int) -> None:
+    def __init__(
+        self, client: sojourn.AsyncClient, session: sojourn.AsyncSession, after: int
+    ) -> None:
         super().__init__()
-        self._conversation = Conversation(session, self, after)
+        self._conversation = Conversation(client, session, self, after)
         self._failed = False
 
     def say(self, voice: Voice, text: str) -> None:

@@ -19,7 +19,10 @@ _DOUBT_ANSWERS = "retry runs it again, done: RESULT or failed: WHY tells the mod
 
 
 class Conversation:
-    def __init__(self, session: sojourn.AsyncSession, screen: Screen, after: int) -> None:
+    def __init__(
+        self, client: sojourn.AsyncClient, session: sojourn.AsyncSession, screen: Screen, after: int
+    ) -> None:
+        self._client = client
         self.session = session
         self.watcher = Watcher(session, screen, after)
         self.question: pb.Wait | None = None
@@ -61,7 +64,7 @@ class Conversation:
         self.question = None
         if not (wait := next(filter(needs_person, waits.values()), None)):
             return
-        about = exact(await subject(self.session, wait))
+        about = exact(await subject(self._client, self.session.id, wait))
         if wait.HasField("reconcile"):
             self._screen.say("question", f"Did this take effect? {about}\n  {_DOUBT_ANSWERS}")
         else:

@@ -64,6 +64,8 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
     config = replace(
         config,
         listen="127.0.0.1:0",
+        advertise="",
+        tls=None,
         recover=False,
         scheduler=config.scheduler and stays,
         announce=stays,
@@ -75,7 +77,9 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sojourn-"))
         config = replace(config, store=f"{folder}/empty.db")
     # Reading needs none of the user's code, and no MCP server.
-    return replace(config, agents={}, tools={}, mcp={}, planners={})
+    return replace(
+        config, agents={}, tools={}, mcp={}, planners={}, workflows={}, checks={}, evidence={}
+    )
 
 
 def _with_access(config: Config, token: str | None) -> tuple[Config, str | None]:

@@ -42,9 +42,9 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
     async with target.connect("read") as client:
         ids = [session_id] if session_id else await _with_waits(client)
         pending = [
-            (session.id, wait, await subject(session, wait))
-            for session in map(client.session, ids)
-            for wait in filter(needs_person, (await session.info()).waits)
+            (id, wait, await subject(client, id, wait))
+            for id in ids
+            for wait in filter(needs_person, (await client.get_session(id)).waits)
         ]
     if as_json:
         say_json([{"session_id": id, "wait": wait, "subject": text} for id, wait, text in pending])
@@ -58,8 +58,11 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
 
 
 async def _with_waits(client: sojourn.AsyncClient) -> list[str]:
+    """Children are left out, since their parents show the same waits."""
     found = [each for status in _LIVE async for each in client.list_sessions(status=status)]
-    return list(dict.fromkeys(each.id for each in found if each.waits))
+    return list(
+        dict.fromkeys(each.id for each in found if each.waits and not each.HasField("parent"))
+    )
 
 
 async def _chosen(session: sojourn.AsyncSession, wait_id: str | None, kind: str) -> str:

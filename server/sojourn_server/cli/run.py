@@ -96,7 +96,7 @@ async def run(
             note(f"Session {session.id}")
         if failure:
             raise failure
-        await _conclude(session, reply)
+        await _conclude(client, session.id, reply)
 
 
 async def _read(
@@ -142,18 +142,20 @@ def _summary(
     }
 
 
-async def _conclude(session: sojourn.AsyncSession, reply: sojourn.Reply[Any]) -> None:
+async def _conclude(
+    client: sojourn.AsyncClient, session_id: str, reply: sojourn.Reply[Any]
+) -> None:
     if reply.status == "cancelled":
         raise click.ClickException("the turn was cancelled")
     if reply.done:
         if remark := CUT_SHORT.get(words(pb.FinishReason).get(reply.finish_reason, 0)):
             note(remark)
         return
-    note(f"Turn {reply.turn} is {reply.status}. Go on with: sojourn chat --session {session.id}")
+    note(f"Turn {reply.turn} is {reply.status}. Go on with: sojourn chat --session {session_id}")
     for wait in reply.waits:
         note(f"Waiting: {exact(wait.reason)}")
         if needs_person(wait):
             verbs = "approve|deny" if wait.HasField("review") else "result|retry"
-            note(f"  {exact(await subject(session, wait))}")
-            note(f"  sojourn reviews {verbs} {session.id} {wait.id}")
+            note(f"  {exact(await subject(client, session_id, wait))}")
+            note(f"  sojourn reviews {verbs} {session_id} {wait.id}")
     raise click.exceptions.Exit(EXIT_WAITING)

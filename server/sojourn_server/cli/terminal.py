@@ -28,8 +28,10 @@ _FLUSH_SECONDS = 3
 
 
 class TerminalChat:
-    def __init__(self, session: sojourn.AsyncSession, after: int) -> None:
-        self._conversation = Conversation(session, self, after)
+    def __init__(
+        self, client: sojourn.AsyncClient, session: sojourn.AsyncSession, after: int
+    ) -> None:
+        self._conversation = Conversation(client, session, self, after)
         self._lines: asyncio.Queue[tuple[str, pb.Wait | None]] = asyncio.Queue()
         self._sending = False
         self._growing = ""
