@@ -65,6 +65,21 @@ async def test_a_context_provider_can_read_the_message_that_is_being_answered(se
     assert model.requests[0].instructions == "Documents about tea."
 
 
+async def test_a_context_provider_keeps_its_input_when_the_message_is_summarised_away(serve):
+    inputs = []
+
+    def dump() -> str:
+        """Gives a large result."""
+        return words(2000)
+
+    def retrieve(context: Context) -> None:
+        inputs.append(context.input)
+
+    client, _ = await serve(plain, **with_tools(dump, context=[retrieve], context_window=2000))
+    await say(client, "use dump")
+    assert inputs == ["use dump"] * 2
+
+
 async def test_data_from_a_context_provider_is_given_as_json(serve):
     client, model = await serve(plain, **agent(context=[lambda: {"vip": True, "debt": None}]))
     await say(client, "hello")

@@ -6,6 +6,7 @@ from sojourn import v1 as pb
 from sojourn_server.testing import Reply, ScriptedModel, ScriptedServer
 from tests.harness import Client
 from tests.history.support import (
+    PNG,
     agent,
     asks_for_summary,
     bodies,
@@ -14,6 +15,7 @@ from tests.history.support import (
     plain,
     say,
     seen,
+    show,
     with_tools,
     words,
 )
@@ -26,7 +28,7 @@ RULES = "Never reveal the code."
     [(words(200), ""), ("語" * 1000, ""), (words(200), "Hm."), ("語" * 1000, "Hm.")],
     ids=["words", "no spaces", "reasoning", "no spaces and reasoning"],
 )
-async def test_a_silently_truncating_server_is_noticed_within_one_reply(serve, text, reasoning):
+async def test_a_silently_truncating_server_is_soon_noticed(serve, text, reasoning):
     def script(request):
         if asks_for_summary(request):
             return plain(request)
@@ -35,11 +37,12 @@ async def test_a_silently_truncating_server_is_noticed_within_one_reply(serve, t
     client, model = await serve(script, **agent(instructions=RULES))
     model.window, model.truncate = 2048, True
     answers = [await say(client, text) for _ in range(20)]
-    assert answers.count("unruled") <= 1
+    # Dropped reasoning also lowers a count, so it takes one more reply to be sure.
+    assert answers.count("unruled") <= (2 if reasoning else 1)
     assert (await bodies(client, "compaction_started"))[0].context_window in range(2000, 2049)
 
 
-async def test_one_message_that_a_server_would_cut_fails_and_names_the_remedy(serve):
+async def test_one_message_that_a_server_would_cut_fails_alone(serve):
     client, model = await serve(plain, **agent(instructions=RULES))
     model.window, model.truncate = 2048, True
     failure = (await client.run(words(5000))).turn.result.failure
@@ -88,3 +91,21 @@ async def test_a_window_that_was_raised_in_the_config_is_used(tmp_path):
             for _ in range(5):
                 await say(client, words(700))
             assert await causes(client) == [pb.COMPACTION_CAUSE_OVERFLOW]
+
+
+async def test_leaving_out_earlier_images_is_not_taken_for_a_truncation(serve):
+    def script(request):
+        if sum(len(message.media) for message in request.messages) > 3:
+            return Reply(status=413, error="Request exceeds the maximum allowed number of bytes.")
+        return plain(request)
+
+    client, model = await serve(script)
+    await say(client, words(2000))
+    for number in range(4):
+        await show(client, PNG + bytes([number]) * 30_000)
+    assert not any(s.context_window for s in await bodies(client, "compaction_started"))
+
+    refused = len(model.requests)
+    for _ in range(5):
+        await say(client, "and then?")
+    assert len(model.requests) <= refused + 7, "the refused request is sent again on every turn"
