@@ -2,10 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import Literal
 
 from msgspec import field
 
+from sojourn_server.config.access import Jwt, Limits, Token
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.bindings import Check, Evidence
 from sojourn_server.config.fields import (
@@ -21,14 +21,6 @@ from sojourn_server.config.providers import Provider
 from sojourn_server.config.tls import Tls
 from sojourn_server.config.tools import McpServer, PythonTool
 from sojourn_server.config.workflows import Workflow
-
-Scope = Literal["chat", "review", "configure", "admin"]
-
-
-class Token(Section, frozen=True):
-    token_env: str
-    tenant: str = "default"
-    scopes: tuple[Scope, ...] = ("chat",)
 
 
 class Planner(Section, frozen=True):
@@ -50,6 +42,8 @@ class Config(Section, frozen=True):
     max_resident_sessions: Count = 10_000
     max_waking_sessions: Count = 64
     max_queued_turns: Count = 100
+    max_running_turns: Count = 5000
+    max_streams: Count = 20_000
     providers: dict[str, Provider] = field(default_factory=dict)
     agents: dict[str, Agent] = field(default_factory=dict)
     tools: dict[str, PythonTool] = field(default_factory=dict)
@@ -59,6 +53,9 @@ class Config(Section, frozen=True):
     checks: dict[str, Check] = field(default_factory=dict)
     evidence: dict[str, Evidence] = field(default_factory=dict)
     tokens: dict[str, Token] = field(default_factory=dict)
+    jwt: Jwt | None = None
+    tenant_defaults: Limits = field(default_factory=Limits)
+    tenants: dict[str, Limits] = field(default_factory=dict)
     # Where relative paths and imports start: the config file's folder.
     folder: str = "."
 

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
 from sojourn_server.rpc import tls
-from sojourn_server.rpc.access import Gate
+from sojourn_server.rpc.access import Gate, add_reflection
 from sojourn_server.rpc.dispatch import SERVICE, handlers
 from sojourn_server.rpc.health import Health
 from sojourn_server.rpc.peers import Peers
@@ -46,7 +46,7 @@ class Listener:
         server.add_generic_rpc_handlers(handlers(SessionService(host), gate, self.peers))
         health_pb2_grpc.add_HealthServicer_to_server(self.health.servicer, server)
         names = SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME
-        reflection.enable_server_reflection(names, server)
+        add_reflection(server, gate, names)
         try:
             listen = config.listen
             port = (
@@ -77,7 +77,8 @@ def _check_address(config: Config) -> None:
     try:
         found = socket.getaddrinfo(name.strip("[]"), int(port), type=socket.SOCK_STREAM)
         public = any(not ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
-        if public and not config.tokens and not config.allow_unauthenticated:
+        authenticates = config.tokens or config.jwt or (config.tls and config.tls.client_ca)
+        if public and not authenticates and not config.allow_unauthenticated:
             raise StartupError(
                 f"{config.listen} is reachable from other machines, and no tokens are configured: "
                 "add a [tokens.NAME] section, or set allow_unauthenticated = true"

@@ -44,7 +44,9 @@ async def deliver(host: Host, request: pb.DeliverRequest) -> pb.Ack:
 def _answer(draft: Draft, session: LiveSession, request: pb.DeliverRequest) -> pb.Ack:
     if draft.state.link is None or request.sender not in draft.state.link.parent.ancestors:
         raise not_found(request.session_id)
-    return session.decide_command(draft, request.answer, Actor(request.tenant, request.actor))
+    return session.decide_command(
+        draft, request.answer, Actor(request.tenant, request.actor, barred_wait=request.barred_wait)
+    )
 
 
 def child_wait_id(command: pb.Command) -> str | None:
@@ -65,6 +67,7 @@ async def answer_child(
         session_id=child_id,
         sender=session.ref.id,
         actor=actor.name,
+        barred_wait=actor.barred_wait,
         answer=command,
     )
     getattr(request.answer, command.WhichOneof("kind") or "").wait_id = own_id
