@@ -27,7 +27,6 @@ _LIMITS = {
     "max_tokens": 300,
     "max_session_tokens": 2000,
     "max_active_time": 20,
-    "max_repeated_calls": 1,
     "max_failed_calls": 1,
     "tools": TOOLS[:2],
 }
@@ -51,6 +50,7 @@ def any_policy(chance, *, complete=False):
     }
     settings = {key: value for key, value in _STRICTER.items() if chance.random() < 0.3}
     settings |= {key: value for key, value in _LIMITS.items() if chance.random() < 0.1}
+    settings.setdefault("max_repeated_calls", chance.choice([1, 10]))
     providers, agents = PROVIDERS, ("default", "other")
     if not complete and chance.random() < 0.08:
         providers = {"spare": PROVIDERS["spare"]}

@@ -108,6 +108,8 @@ def _without_pause(data, decode=snapshot.decode):
         (calls, "_may_run_again", lambda *_: True, "ran twice"),
         (calls, "_review_reason", lambda *_: None, "unapproved"),
         (turns, "cut_reply", lambda _: None, "text that was seen is lost"),
+        (turns, "cancel_turn", lambda *_: None, "a cancelled turn goes on|parent's turn"),
+        (turns, "passes_checkpoint", lambda *_: True, "ran through a checkpoint"),
         (views, "withhold", lambda _: None, "unguarded text"),
         (snapshot, "decode", _without_pause, "not the journal's fold|during a pause"),
         (Loop, "due_ms", None, "sleeps through its time|gets no plan"),

@@ -22,7 +22,7 @@ class Workers:
         self._world, self._chance = world, world.chance
         self.failure_rate = world.chance.choice([0.03, 0.1, 0.1, 0.8])
         self.call_rate = world.chance.choice([0.2, 0.6, 0.8])
-        self.repeat_rate = world.chance.choice([0, 0, 0.9])
+        self.repeat_rate = world.chance.choice([0, 0.8])
         self._calls = []
 
     def heal(self):

@@ -15,10 +15,11 @@ event that reaches the disk, and `event` with every one. The other hooks are:
 from tests.simulation.checkers.calls import Calls
 from tests.simulation.checkers.history import Commands, Readers, Replay
 from tests.simulation.checkers.loops import Loops
+from tests.simulation.checkers.options import Options
 from tests.simulation.checkers.requests import Requests
 from tests.simulation.checkers.turns import Idleness, Messages, Turns
 
-_ALL = (Commands, Readers, Replay, Turns, Messages, Idleness, Calls, Requests, Loops)
+_ALL = (Commands, Readers, Replay, Turns, Messages, Idleness, Options, Calls, Requests, Loops)
 
 
 class Checkers:

@@ -15,6 +15,7 @@ class Record:
     plan: pb.Plan = field(default_factory=pb.Plan)  # until an iteration uses it up
     signals: list = field(default_factory=list)
     held: bool = False
+    inherited: bool = False
 
     @property
     def asleep(self):
@@ -79,6 +80,10 @@ class Loops:
     def loop_resumed(self, event, body):
         self._live[body.loop].held = False
 
+    def session_forked(self, event, body):
+        for loop in self._live.values():
+            loop.inherited = True
+
     def loop_finished(self, event, body):
         loop = self._live.pop(body.loop)
         assert list(body.final.signals) == loop.signals, "a signal was dropped unseen"
@@ -91,6 +96,7 @@ class Loops:
 
     def rested(self, state):
         for number, loop in self._live.items():
+            assert not loop.inherited, "a fork goes on with its parent's loop"
             assert not (loop.asleep and loop.wanted), "a loop sleeps through its signal"
             if loop.needs_plan and not loop.held:
                 assert state.loops[number].plan_step or state.due_ms, "an iteration gets no plan"

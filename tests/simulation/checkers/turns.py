@@ -15,9 +15,12 @@ class Turns:
         self._queue = []
         self._waits = {}  # when each expires, or 0
         self._paused = None
+        self._open_before = {}  # by position: the active turn, and the queue
+        self._inherited = 0  # how many turns came with a fork
         self._worked_ms = self._time_ms = 0  # at most; downtime is left out
 
     def event(self, event):
+        self._open_before[event.seq] = self._active, tuple(self._queue)
         if event.WhichOneof("kind") not in ("turn_recovered", "session_imported"):
             self._worked_ms += max(0, millis(event.time) - self._time_ms)
         self._time_ms = millis(event.time)
@@ -69,8 +72,14 @@ class Turns:
             self._check_not_paused(event, body)
 
     def acked(self, command, ack):
-        if command.HasField("cancel") and ack.turn:
-            assert ack.turn not in (self._active, *self._queue), "a cancelled turn goes on"
+        if command.HasField("cancel") and ack.seq:
+            active, queue = self._open_before[ack.seq]
+            doomed = {command.cancel.turn or active, *(queue if command.cancel.clear_queue else ())}
+            left = doomed & {active, *queue} & {self._active, *self._queue}
+            assert left <= {0}, "a cancelled turn goes on"
+
+    def session_forked(self, event, body):
+        self._inherited = self._count
 
     def stopped(self, work):
         if work.text:
@@ -78,6 +87,8 @@ class Turns:
             assert any(r.text.startswith(work.text) for r in replies), "text that was seen is lost"
 
     def rested(self, state):
+        for turn in (self._active, *self._queue):
+            assert not 0 < turn <= self._inherited, "a fork goes on with its parent's turn"
         for work in self._session.running.values():
             assert work.began.turn in (0, self._active), "a step outlived its turn"
         if self._active:

@@ -1,0 +1,48 @@
+"""A turn keeps to its checkpoints, its output schema and its limits."""
+
+import json
+
+from sojourn import v1 as pb
+
+
+class Options:
+    def __init__(self, session):
+        self._world = session.world
+        self._options = {}  # by turn
+        self._checkpoint = None
+        self._passed = set()  # calls' ids, and "" for the model's
+        self._replies = 0
+
+    def turn_queued(self, event, body):
+        self._options[event.turn] = body.options
+
+    def turn_started(self, event, body):
+        self._checkpoint, self._passed, self._replies = None, set(), 0
+
+    def session_paused(self, event, body):
+        self._checkpoint = body.call_id if body.checkpoint else None
+
+    def session_resumed(self, event, body):
+        self._passed.add(self._checkpoint)
+
+    def reply_started(self, event, body):
+        if self._options[event.turn].checkpoints.before_model:
+            assert "" in self._passed, "a model call ran through a checkpoint"
+        self._passed.clear()
+
+    def tool_started(self, event, body):
+        if self._options[event.turn].checkpoints.before_tool:
+            assert body.call.id in self._passed, "a tool call ran through a checkpoint"
+
+    def assistant_message(self, event, body):
+        self._replies += 1
+
+    def started(self, work, state):
+        if work.kind == "reply_started":
+            most = min(state.agent.limits.max_steps, self._world.policy.agent(state).max_steps)
+            assert self._replies < most, "a turn went past max_steps"
+
+    def turn_finished(self, event, body):
+        typed = self._options.pop(event.turn).output_schema_json
+        if typed and body.result.status == pb.TURN_STATUS_COMPLETED:
+            assert json.loads(body.result.output_json) == {"n": 1}, "an answer breaks its schema"
