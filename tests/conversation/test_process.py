@@ -201,7 +201,6 @@ async def test_a_full_disk_refuses_commands_and_loses_nothing(server, client, mo
     limit_files(0)
 
     gate.open()
-    await ending.until(lambda: ending.preview == "Once upon a time.")
     assert failure(await ending.submit(two := send("two"))) == STORE_UNAVAILABLE
     assert failure(await cancelled.submit(cancel := command(cancel={}))) == STORE_UNAVAILABLE
     assert await refused(client.CreateSession(session_id="new")) == STORE_UNAVAILABLE

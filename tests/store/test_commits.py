@@ -5,15 +5,14 @@ import asyncio
 import pytest
 
 from sojourn import v1 as pb
-from sojourn_server.config import load
-from sojourn_server.store import Commit, Conflict, SessionRef, Store
+from sojourn_server.store import Commit, Conflict, SessionRef
+from tests.store.support import opened
 
 
 @pytest.fixture
 async def journal(tmp_path):
-    store = await Store.open(load({}, store=str(tmp_path / "sojourn.db")))
-    yield store.journal
-    await store.close()
+    async with opened(tmp_path) as store:
+        yield store.journal
 
 
 def commit(key, *seqs, **fields):

@@ -7,9 +7,16 @@ import re
 import sqlite3
 
 from sojourn import v1 as pb
-from sojourn_server.config import load
-from sojourn_server.store import Commit, SessionRef, Store
+from sojourn_server.store import Commit, SessionRef
 from tests.conversation.support import eventually, on_disk, running
+from tests.store.support import opened
+
+
+async def forgotten(folder):
+    async def erased():
+        return b"forget-me" not in on_disk(folder)
+
+    await eventually(erased)
 
 
 async def test_rows_that_earlier_deletes_have_moved_leave_no_copy(tmp_path):
@@ -20,28 +27,34 @@ async def test_rows_that_earlier_deletes_have_moved_leave_no_copy(tmp_path):
         text = f"<secret {ref.key}>" * chance.randrange(1, 30)
         return Commit(ref, [pb.Event(seq=seq, turn_queued={"input": {"text": text}})])
 
-    store = await Store.open(load({}, store=str(tmp_path / "sojourn.db")))
-    try:
+    async with opened(tmp_path) as store:
         for seq in range(1, 31):
             await asyncio.gather(*(store.journal.append(message(ref, seq)) for ref in refs))
         for ref in (deleted := chance.sample(refs, 75)):
             await store.directory.erase(ref)
             await store.directory.sweep(ref.key)
-    finally:
-        await store.close()
 
     found = {int(key) for key in re.findall(rb"<secret (\d+)>", on_disk(tmp_path))}
     assert found == {ref.key for ref in refs if ref not in deleted}
 
 
 async def test_a_delete_during_a_backup_is_finished_once_that_has_ended(tmp_path):
-    async def erased():
-        return b"forget-me" not in on_disk(tmp_path)
-
     async with running(None, tmp_path) as client:
         await client.run("forget-me")
         with contextlib.closing(sqlite3.connect(tmp_path / "sojourn.db")) as backup:
             backup.execute("BEGIN")
             backup.execute("SELECT count(*) FROM events")
             await client.DeleteSession(session_id="s")
-        await eventually(erased)
+        await forgotten(tmp_path)
+
+
+async def test_a_delete_that_a_crash_cut_short_is_finished_at_the_next_start(tmp_path):
+    async with running(None, tmp_path) as client:
+        await client.run("forget-me")
+    async with opened(tmp_path) as store:
+        stored, _ = await store.directory.find("default", "s")
+        await store.directory.erase(stored.ref)
+    assert b"forget-me" in on_disk(tmp_path)
+
+    async with running(None, tmp_path):
+        await forgotten(tmp_path)

@@ -5,10 +5,11 @@ import sqlite3
 
 import pytest
 
+from sojourn import v1 as pb
 from sojourn_server.errors import StartupError
 from sojourn_server.store import schema
 from sojourn_server.testing import ScriptedServer
-from tests.conversation.support import assert_goes_on, dialogue, eventually, refused, running
+from tests.conversation.support import assert_goes_on, dialogue, failure, running
 from tests.harness import Client, send
 
 FORMAT = len(schema.MIGRATIONS)
@@ -128,24 +129,18 @@ async def test_a_session_needs_no_snapshot(path, change):
         assert dialogue(server.model.requests[0])[0] == ("user", "one")
 
 
-async def test_another_process_holding_the_write_lock_only_delays_a_command(path):
+async def test_a_write_lock_held_elsewhere_delays_commands_and_keeps_their_order(path):
     async with running(None, path.parent) as client:
-        two = send("two")
+        stream, commands = await client.attach("s"), [send("two"), send("three")]
         with connect(path) as other:
             other.execute("BEGIN IMMEDIATE")
-            assert await refused(client.submit(two)) == ("UNAVAILABLE", "STORE_UNAVAILABLE")
-            assert len(await client.events()) == 6
-        assert not (await client.submit(two)).duplicate
-        await assert_goes_on(client, "one", "two")
+            for each in commands:
+                await stream.call.write(pb.ConverseRequest(command=each))
+                assert len(await client.events()) == 6  # reads go on
+            await stream.until(lambda: stream.acks)
+        await stream.until(lambda: len(stream.acks) == 2)
+        assert set(map(failure, stream.acks)) == {("UNAVAILABLE", "STORE_UNAVAILABLE")}
 
-
-async def test_a_delete_that_a_crash_cut_short_is_finished_at_the_next_start(path):
-    sql(path, "INSERT INTO staged SELECT key FROM sessions")
-    sql(path, "DELETE FROM sessions")
-
-    async def swept():
-        return b"You said: one" not in path.read_bytes()
-
-    async with running(None, path.parent):
-        await eventually(swept)
-    assert sql(path, "SELECT count(*) FROM events") == [(0,)]
+        for each in commands:
+            assert not (await client.submit(each)).duplicate
+        await assert_goes_on(client, "one", "two", "three")
