@@ -82,7 +82,7 @@ $(STUBS_ENV): | check-python
 
 $(LIVE_ENV): | check-python
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) torch==2.13.0 'transformers[serving]'
+	$(@D)/bin/python $(PIP) torch==2.13.0 'transformers[serving]==5.27.1'
 	@touch $@
 
 $(PROTO_TOOLS):

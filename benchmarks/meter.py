@@ -30,6 +30,10 @@ def rss_mib(pid: int) -> float:
     return float(psutil.Process(pid).memory_info().rss / 2**20)
 
 
+def peak_rss_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
 def sqlite_bytes(path: Path) -> int:
     """The size that the file will have once its write-ahead log is folded in."""
     query = "select page_count * page_size from pragma_page_count, pragma_page_size"

@@ -10,6 +10,7 @@ The Nth reply after the message follows step N. A step has any of:
 """
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 Step = dict[str, Any]
@@ -29,8 +30,8 @@ def calling(tool: str, count: int = 1) -> Script:
     return [{"calls": calls}, *CHAT]
 
 
-def words(step: Step) -> list[str]:
-    return [f"w{index} " for index in range(step.get("tokens", 0))]
+def words(step: Step) -> Iterator[str]:
+    return (f"w{index} " for index in range(step.get("tokens", 0)))
 
 
 def check_reply(text: str, script: Script) -> None:

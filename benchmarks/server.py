@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks import meter
 from benchmarks.rig import Rig
+from benchmarks.script import CHAT, message
 from sojourn import v1 as pb
 from sojourn.v1.service_pb2_grpc import SessionServiceStub
 
@@ -76,11 +77,13 @@ class Server:
         return meter.rss_mib(self.pid)
 
     async def attach(self, session_id: str = "", **fields: Any) -> "Stream":
-        """Creates the session if need be, and does not wait for the answer."""
-        stream = Stream(self.stub.Converse())
-        attach = pb.Attach(session_id=session_id, **{"agent": {}} | fields)
-        await stream.call.write(pb.ConverseRequest(attach=attach))
-        return stream
+        return await Stream.open(self.stub, session_id, **fields)
+
+    async def run_turn(self, session_id: str, text: str = message(CHAT), **fields: Any) -> str:
+        request = pb.RunTurnRequest(session_id=session_id, agent={}, input={"text": text}, **fields)
+        turn = (await self.stub.RunTurn(request)).turn
+        assert turn.status == pb.TURN_STATUS_COMPLETED, turn
+        return str(turn.result.text)
 
 
 class Stream:
@@ -88,6 +91,14 @@ class Stream:
 
     def __init__(self, call: Any) -> None:
         self.call = call
+
+    @classmethod
+    async def open(cls, stub: Any, session_id: str = "", **fields: Any) -> Self:
+        """Creates the session if need be, and does not wait for the answer."""
+        stream = cls(stub.Converse())
+        attach = pb.Attach(session_id=session_id, agent=pb.AgentSpec(), **fields)
+        await stream.call.write(pb.ConverseRequest(attach=attach))
+        return stream
 
     async def submit(self, **kind: Any) -> None:
         command = pb.Command(id=str(uuid.uuid4()), **kind)

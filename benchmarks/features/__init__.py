@@ -1,0 +1,1 @@
+"""Each feature of Sojourn at a small size and at large ones."""

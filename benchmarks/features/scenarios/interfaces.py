@@ -1,0 +1,72 @@
+"""One turn through each interface, against the raw stream.
+
+The reply has a token for every 100 bytes of the message, and 50 at least. The context is cleared
+between turns, outside the timing.
+"""
+
+import asyncio
+import random
+import statistics
+import subprocess
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+
+import sojourn
+from benchmarks.features.timing import elapsed_ms, median_ms
+from benchmarks.rig import Rig
+from benchmarks.script import check_reply, message
+from benchmarks.server import Server
+from sojourn import v1 as pb
+
+UNIT, SIZES, QUICK = "bytes in the message", (100, 200_000), (100, 200_000)
+TURNS = 50
+
+
+async def measure(rig: Rig, size: int) -> dict[str, float]:
+    script = [{"tokens": max(50, size // 100)}]
+    text = message(script, "word " * (size // 5))
+
+    async with Server(rig) as server, sojourn.AsyncClient(server.address) as async_client:
+        stream = await server.attach("raw stream")
+        async_session = async_client.session("async SDK", agent="default")
+        sync_client = rig.stack.enter_context(sojourn.Client(server.address))
+        sync_session = sync_client.session("sync SDK", agent="default")
+
+        async def raw() -> None:
+            check_reply((await stream.turn(text))[0], script)
+
+        async def unary() -> None:
+            reply = await server.run_turn("unary RunTurn", text, command_id=str(uuid.uuid4()))
+            check_reply(reply, script)
+
+        async def async_sdk() -> None:
+            check_reply((await async_session.call(text)).text, script)
+
+        def sync_sdk_ms() -> float:  # timed in its own thread, so that the hop does not count
+            began = time.perf_counter()
+            check_reply(sync_session.call(text).text, script)
+            return (time.perf_counter() - began) * 1e3
+
+        async def cli() -> None:
+            command = ["sojourn", "run", "--server", server.address]
+            process = await rig.spawn(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            output, _ = await process.communicate(text.encode())
+            check_reply(output.decode().removesuffix("\n"), script)
+
+        interfaces: dict[str, Callable[[], Awaitable[float]]] = {
+            "raw stream": lambda: elapsed_ms(raw()),
+            "unary RunTurn": lambda: elapsed_ms(unary()),
+            "async SDK": lambda: elapsed_ms(async_sdk()),
+            "sync SDK": lambda: asyncio.to_thread(sync_sdk_ms),
+        }
+        samples: dict[str, list[float]] = {name: [] for name in interfaces}
+        # A shuffled order spreads the machine's noise over all four.
+        for name in random.Random(0).sample(list(interfaces) * TURNS, len(interfaces) * TURNS):
+            samples[name].append(await interfaces[name]())
+            await server.stub.Submit(pb.SubmitRequest(session_id=name, command={"reset": {}}))
+        medians = {name: statistics.median(values) for name, values in samples.items()}
+        figures = {f"{name}: ms": value for name, value in medians.items()}
+        raw_ms = medians.pop("raw stream")
+        figures |= {f"{name}: % added": (ms / raw_ms - 1) * 100 for name, ms in medians.items()}
+        return figures | {"`sojourn run`, whole process: ms": await median_ms(cli, 3)}
