@@ -585,6 +585,7 @@ class AssistantMessage(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     PROVIDER_STATE_FIELD_NUMBER: builtins.int
     PREFIX_DIGEST_FIELD_NUMBER: builtins.int
+    FILES_LEFT_OUT_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The answer's text."""
     reasoning: builtins.str
@@ -597,6 +598,8 @@ class AssistantMessage(google.protobuf.message.Message):
     """Opaque to clients: what this provider must be sent again, such as signed reasoning."""
     prefix_digest: builtins.int
     """Opaque to clients: tells whether a later request began as this one did."""
+    files_left_out: builtins.bool
+    """The model refused the files from before its previous reply, and answered without them."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.tool_pb2.ToolCall]:
         """The calls that it asks for."""
@@ -616,9 +619,10 @@ class AssistantMessage(google.protobuf.message.Message):
         model: builtins.str = ...,
         provider_state: builtins.bytes = ...,
         prefix_digest: builtins.int = ...,
+        files_left_out: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "model", b"model", "prefix_digest", b"prefix_digest", "provider_state", b"provider_state", "reasoning", b"reasoning", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files_left_out", b"files_left_out", "finish_reason", b"finish_reason", "model", b"model", "prefix_digest", b"prefix_digest", "provider_state", b"provider_state", "reasoning", b"reasoning", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___AssistantMessage = AssistantMessage
 

@@ -9,7 +9,7 @@ import secrets
 import sys
 import tempfile
 from collections.abc import AsyncIterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import click
 from msgspec.structs import replace
@@ -18,9 +18,10 @@ from sojourn_server.cli.logs import log_to_stderr
 from sojourn_server.cli.output import note
 from sojourn_server.cli.target import Purpose
 from sojourn_server.config import Config, load
-from sojourn_server.config.settings import Token
+from sojourn_server.config.access import Limits, Scope, Token
 from sojourn_server.errors import StartupError, StoreInUse
 from sojourn_server.server import Server
+from sojourn_server.store import Store
 
 _OWNER_VARIABLE = "SOJOURN_OWNER_TOKEN"
 _RETRY_SECONDS = 0.05
@@ -69,6 +70,8 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
         recover=False,
         scheduler=config.scheduler and stays,
         announce=stays,
+        tenants={},
+        tenant_defaults=Limits(),
     )
     if purpose != "read":
         return config
@@ -84,20 +87,27 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
 
 def _with_access(config: Config, token: str | None) -> tuple[Config, str | None]:
     """Whoever can open the store needs no token. Other users of the machine still do."""
-    if not config.tokens:
+    if not (config.tokens or config.jwt):
         return config, None
     usable = {name: each for name, each in config.tokens.items() if os.environ.get(each.token_env)}
-    if token and usable:
+    if token and (usable or config.jwt):
         return replace(config, tokens=usable), token
     tenants = {each.tenant for each in config.tokens.values()}
     tenant = tenants.pop() if len(tenants) == 1 else "default"
-    owner = Token(_OWNER_VARIABLE, tenant, ("chat", "review", "configure", "admin"))
+    owner = Token(_OWNER_VARIABLE, tenant, get_args(Scope))
     secret = os.environ[_OWNER_VARIABLE] = secrets.token_urlsafe()
     return replace(config, tokens=usable | {"(command line)": owner}), secret
 
 
 async def _start_when_free(config: Config) -> Server:
     """A holder with no address is still starting, or is another brief command."""
+    if "://" in config.store:  # other nodes could not reach a private one
+        store = await Store.open(config)
+        try:
+            if address := await store.leases.any_address():
+                raise StoreInUse("a node serves this store", address)
+        finally:
+            await store.close()
     server = Server(config)
     for attempt in itertools.count():
         try:

@@ -48,6 +48,7 @@ class Turn:
     input_tokens: int
     options: pb.TurnOptions
     loop: int
+    newest_message: int = 0  # the last of the user's that the model was given
     reply_step: int = 0
     held: pb.AssistantMessage | None = None
     calls: dict[str, Call] = field(default_factory=dict)
@@ -84,6 +85,9 @@ class Context:
     unproven_tokens: int = 0
     fresh_tokens: int = 0  # added since the last attempt to compact
     has_large_result: bool = False
+    # By model: the reply before which it is sent no files, since it has refused them.
+    files_from: dict[str, int] = field(default_factory=dict)
+    last_reply: int = 0
 
 
 @dataclass(slots=True)

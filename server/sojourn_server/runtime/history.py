@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from sojourn import v1 as pb
-from sojourn_server.core.context import Message, message_of, withdrawn
+from sojourn_server.core.context import Message, message_of, withdrawn, without_files
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
 from sojourn_server.models import Entry
@@ -57,6 +57,13 @@ class History:
                 data = blob[0]
             filled.attachments.add(media_type=attachment.media_type, data=data)
         return filled
+
+
+def plain(entry: Entry) -> Entry:
+    message = entry.message
+    if isinstance(message, pb.AssistantMessage) or not message.attachments:
+        return entry
+    return Entry(without_files(message))
 
 
 def no_blob(blob_id: str) -> Fault:

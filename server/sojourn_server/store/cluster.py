@@ -134,6 +134,10 @@ class Cluster(Leases):
             await self._strike_off(connection, f"expire_ms < {_NOW_MS} AND NOT {restarted}")
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
 
+    async def any_address(self) -> str | None:
+        sql = f"SELECT address FROM nodes WHERE expire_ms > {_NOW_MS} ORDER BY expire_ms DESC"
+        return next((row[0] for row in await self._database.fetch(sql)), None)
+
     async def confirm(self) -> None:
         while time.monotonic() >= self._safe_until or self._database.fenced:
             self._renewed.clear()

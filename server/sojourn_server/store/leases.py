@@ -29,6 +29,10 @@ class Leases:
         `freed` is called when another node has left sessions behind that may need a holder.
         """
 
+    async def any_address(self) -> str | None:
+        """Where a live node listens, if there is one."""
+        return None
+
     async def claim(self, tenant: str, session_id: str) -> None:
         """Raises Elsewhere."""
 

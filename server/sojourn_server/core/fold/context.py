@@ -25,6 +25,9 @@ def append(state: State, seq: int, size: int) -> None:
 def append_reply(state: State, seq: int, reply: pb.AssistantMessage) -> None:
     context = state.context
     append(state, seq, estimate(reply))
+    if reply.files_left_out:
+        context.files_from[state.model] = context.last_reply
+    context.last_reply = seq
     context.proven, context.unproven_tokens = len(context.seqs), 0
     if reply.usage.input_tokens:
         context.tokens = min(tokens(reply.usage), 2**62)

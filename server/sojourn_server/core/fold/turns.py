@@ -42,6 +42,7 @@ def reply_started(state: State, event: pb.Event, body: pb.ReplyStarted) -> None:
     assert not turn.calls, "a model call before every result is in"
     for incoming in state.inbox:
         context.append(state, incoming.seq, incoming.tokens)
+        turn.newest_message = incoming.seq
     state.inbox.clear()
     turn.reply_step = begin_step(state, event)
     turn.model_calls += 1

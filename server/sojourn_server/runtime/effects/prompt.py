@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
+from sojourn_server.core.context import text_of
 from sojourn_server.core.policy import output_schema
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
 from sojourn_server.models import Entry, Prompt
 from sojourn_server.runtime.effects.scene import HOOK_TIMEOUT, Scene
+from sojourn_server.runtime.history import plain
 from sojourn_server.text import valid
 from sojourn_server.tools import Context, FunctionFailed, UserFunction
 from sojourn_server.tools.results import as_json
@@ -32,6 +34,12 @@ class PromptPlan:
         self.context = scene.context(state, options) if hooked else None
         self._seqs = [*state.context.seqs, *pending]
         self._shortened = frozenset(state.context.shortened)
+        self._files_from = state.context.files_from.get(state.model, 0)
+        self._newest_message = [
+            seq for seq in (state.active and state.active.newest_message, *pending) if seq
+        ][-1:]
+        # With these the same, one request's history is the start of the next one's.
+        self.opening = self._seqs[:1], self._files_from
         self._tools = services.policy().offered(state, options)
         self._schema = output_schema(state, options)
         self._first_call = not (state.active and state.active.replies)
@@ -40,11 +48,16 @@ class PromptPlan:
         sources = [name for name in self._agent.tools if name in self._spec.tools.names]
         if fault := self._scene.services.toolbox.missing(sources):
             raise fault
-        entries = await self._scene.history.entries(self._seqs, self._shortened)
+        history, seqs = self._scene.history, self._seqs
+        cut = seqs.index(self._files_from) if self._files_from and self._files_from in seqs else 0
+        entries = (
+            list(map(plain, await history.entries(seqs[:cut], self._shortened))) if cut else []
+        )
+        entries += await history.entries(seqs[cut:], self._shortened)
         entries += more
         return Prompt(
             self._profile(),
-            await self._instructions(entries),
+            await self._instructions(more),
             entries,
             self._tools,
             self._schema,
@@ -67,7 +80,7 @@ class PromptPlan:
             raise Fault(Code.INVALID_ARGUMENT, "INVALID_ARGUMENT", message)
         return profile
 
-    async def _instructions(self, entries: Sequence[Entry]) -> str:
+    async def _instructions(self, more: Sequence[Entry]) -> str:
         """From the most stable part to the least, so that a provider's cache holds longest."""
         skills = self.code.skills
         parts = [self._spec.instructions, skills.catalogue() if skills else ""]
@@ -78,8 +91,10 @@ class PromptPlan:
                 f"Give your final answer as JSON alone, fitting this schema: {self._schema}"
             )
         if self.code.context and self.context:
-            said = (e.message.text for e in reversed(entries) if isinstance(e.message, pb.Input))
-            context = dataclasses.replace(self.context, input=next(said, ""))
+            newest = more or await self._scene.history.entries(self._newest_message)
+            context = dataclasses.replace(
+                self.context, input="".join(text_of(e.message) for e in newest)
+            )
             parts += [await _provided(provider, context) for provider in self.code.context]
         return "\n\n".join(filter(None, parts))
 

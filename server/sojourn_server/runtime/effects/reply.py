@@ -3,20 +3,19 @@
 import dataclasses
 
 from sojourn import v1 as pb
-from sojourn_server.core.context import without_files
 from sojourn_server.core.outcomes import Failed, Outcome, Reply
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code
-from sojourn_server.models import Entry, Models, Overflow, Prompt, Rejected, Sink, Unseen
+from sojourn_server.models import Models, Overflow, Prompt, Rejected, Sink, Unseen
 from sojourn_server.runtime.effects import truncation
 from sojourn_server.runtime.effects.guards import judge
 from sojourn_server.runtime.effects.prompt import PromptPlan
 from sojourn_server.runtime.effects.scene import Effect, Scene
+from sojourn_server.runtime.history import plain
 
 
 def prepare(scene: Scene, state: State) -> Effect:
     plan = PromptPlan(scene, state, state.turn.options)
-    first_seq = state.context.seqs[0] if state.context.seqs else 0
     guards = plan.code.output_guards
     sink = Unseen() if guards or scene.preview is None else scene.preview
 
@@ -28,7 +27,7 @@ def prepare(scene: Scene, state: State) -> Effect:
             return Failed(error.failure, content_at_fault=True, overflow=True, window=error.window)
         except Rejected as error:
             return Failed(error.failure, content_at_fault=True)
-        if truncation.detect(prompt, first_seq, reply):
+        if not reply.files_left_out and truncation.detect(prompt, plan.opening, reply):
             sink.restart()
             return _truncated(reply)
         if not guards:
@@ -42,23 +41,24 @@ def prepare(scene: Scene, state: State) -> Effect:
 
 
 async def _complete(models: Models, prompt: Prompt, sink: Sink) -> pb.AssistantMessage:
-    """A model may refuse files that an earlier one took. It is then asked without them."""
+    """A model may refuse files that another took, or so many. It is then asked without them."""
     try:
         return await models.complete(prompt, sink)
     except Overflow:
         raise
     except Rejected:
-        entries, answered = list(prompt.entries), False
-        for index in reversed(range(len(entries))):
-            message = entries[index].message
-            if isinstance(message, pb.AssistantMessage):
-                answered = True
-            elif answered and message.attachments:
-                entries[index] = Entry(without_files(message))
-        if all(new is old for new, old in zip(entries, prompt.entries, strict=True)):
+        messages = [entry.message for entry in prompt.entries]
+        replies = [
+            i for i, message in enumerate(messages) if isinstance(message, pb.AssistantMessage)
+        ]
+        answered = max(replies, default=0)
+        if not any(getattr(message, "attachments", None) for message in messages[:answered]):
             raise
     sink.restart()
-    return await models.complete(dataclasses.replace(prompt, entries=entries), sink)
+    entries = [*map(plain, prompt.entries[:answered]), *prompt.entries[answered:]]
+    reply = await models.complete(dataclasses.replace(prompt, entries=entries), sink)
+    reply.files_left_out = True
+    return reply
 
 
 def _truncated(reply: pb.AssistantMessage) -> Failed:

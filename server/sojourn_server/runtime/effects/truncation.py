@@ -17,12 +17,12 @@ _NOISE_TOKENS = 50
 _IDEOGRAPH = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 
 
-def detect(prompt: Prompt, first_seq: int, reply: pb.AssistantMessage) -> bool:
+def detect(prompt: Prompt, opening: object, reply: pb.AssistantMessage) -> bool:
     """Also stamps the reply with what the next call needs for the comparison."""
     seen = reply.usage.input_tokens
     if seen < _SMALLEST_WINDOW:
         return False
-    digest = zlib.crc32(f"{first_seq} {reply.model} {prompt.instructions}".encode())
+    digest = zlib.crc32(f"{opening} {reply.model} {prompt.instructions}".encode())
     for part in (prompt.profile, *prompt.tools):
         digest = zlib.crc32(part.SerializeToString(), digest)
     reply.prefix_digest, added = digest, 0
