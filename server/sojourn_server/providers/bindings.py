@@ -189,11 +189,12 @@ class Bindings:
         if error is None:
             return cast(T, value)
         log.debug("the provider %r failed", name, exc_info=error)
-        why = readings.bounded(error) if type(error) in (Trouble, ProviderRefused) else None
+        worded = type(error) in (Trouble, ProviderRefused)
+        why = readings.bounded(error) if worded else explain(error)
         if isinstance(error, ProviderRefused):
-            raise ProviderRefused(f"the provider {name!r} refused: {why or explain(error)}")
-        message = f"the provider {name!r} gave no answer: {why or explain(error)}"
-        raise ProviderUnavailable(name, message)
+            raise ProviderRefused(f"the provider {name!r} refused: {why}")
+        usage = error.usage if isinstance(error, Trouble) else None
+        raise ProviderUnavailable(name, f"the provider {name!r} gave no answer: {why}", usage)
 
     async def close(self) -> None:
         """Aborts what is in flight, and waits a bounded time for it to settle."""

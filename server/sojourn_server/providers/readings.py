@@ -36,9 +36,7 @@ def pinned(name: str, provider: Provider, made: object) -> pb.Pin:
 
 
 def judged(result: object) -> Judged:
-    usage = pb.Usage()
-    if isinstance(result, Pass | Fail) and result.usage is not None:
-        usage.CopyFrom(result.usage)
+    usage = _usage(result)
     match result:
         case Pass() | True:
             return Judged(pb.VERDICT_ALLOW, "", usage)
@@ -64,8 +62,15 @@ def found(name: str, result: object) -> tuple[str | None, pb.Citation]:
 
 def _no_answer(result: object, wanted: str) -> Trouble:
     if isinstance(result, Unavailable):
-        return Trouble(result.reason)
+        return Trouble(result.reason, _usage(result))
     return Trouble(f"it returned {type(result).__name__}, not {wanted}")
+
+
+def _usage(result: object) -> pb.Usage:
+    usage = pb.Usage()
+    if isinstance(result, Pass | Fail | Unavailable) and result.usage is not None:
+        usage.CopyFrom(result.usage)
+    return usage
 
 
 def bounded(text: object, limit: int = MAX_DETAIL_CHARACTERS) -> str:

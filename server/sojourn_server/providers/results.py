@@ -48,6 +48,7 @@ class Unavailable:
     """No answer for now. The instance waits, and asks again."""
 
     reason: str
+    usage: pb.Usage | None = field(default=None, kw_only=True)
 
 
 Verdict = Pass | Fail | Ask | Unavailable | bool
@@ -57,9 +58,10 @@ Finding = Value | Absent | Unavailable
 class ProviderUnavailable(Exception):
     """Not now: the instance waits. The message names the provider and says why."""
 
-    def __init__(self, provider: str, message: str) -> None:
+    def __init__(self, provider: str, message: str, usage: pb.Usage | None = None) -> None:
         super().__init__(message)
         self.provider = provider
+        self.usage = usage
 
 
 class ProviderRefused(Exception):
@@ -68,3 +70,7 @@ class ProviderRefused(Exception):
 
 class Trouble(Exception):
     """Why a provider gave no answer, in words that need no exception's name before them."""
+
+    def __init__(self, why: str, usage: pb.Usage | None = None) -> None:
+        super().__init__(why)
+        self.usage = usage

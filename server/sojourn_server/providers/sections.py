@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from sojourn_server.config import Config, provider_of, resolve
+from sojourn_server.config import Config, imported, provider_of
 from sojourn_server.errors import StartupError
 from sojourn_server.models import Models
 from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider
@@ -23,7 +23,7 @@ def build(config: Config, models: Models) -> dict[str, Provider]:
             place = f"{kind}.{name}"
             try:
                 if section.python is not None:
-                    named = resolve(section.python, config.folder, f"{place}.python")
+                    named = imported(section.python, config.folder, f"{place}.python")
                     providers[name] = adapt(config, name, named)
                 elif not section.bind_later:
                     providers[name] = _built_in(config, name, models)

@@ -8,7 +8,7 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.core import schemas
-from sojourn_server.models import Entry, ModelError, Models, Prompt
+from sojourn_server.models import Entry, ModelError, Models, Prompt, Unseen
 from sojourn_server.providers.base import CheckProvider, Required
 from sojourn_server.providers.builtin.configured import Configured
 from sojourn_server.providers.results import Ask, Fail, Pass, Unavailable, Verdict
@@ -55,19 +55,11 @@ class Judge(Configured, CheckProvider):
         except ModelError as error:
             return Unavailable(error.message)
         if problem := schemas.problem_with(text := schemas.unfenced(reply.text), _SCHEMA):
-            return Unavailable(f"the model's reply is no verdict: {problem}")
+            return Unavailable(f"the model's reply is no verdict: {problem}", usage=reply.usage)
         verdict = schemas.parse(text)
         if verdict["passed"]:
             return Pass(usage=reply.usage)
         return Fail(verdict["feedback"], usage=reply.usage)
-
-
-class Unseen:
-    def add(self, text: str, reasoning: str) -> None:
-        pass
-
-    def restart(self) -> None:
-        pass
 
 
 class Approval(Configured, CheckProvider):
