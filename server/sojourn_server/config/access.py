@@ -1,0 +1,69 @@
+"""The [tokens.NAME], [jwt], [tenant_defaults] and [tenants.NAME] sections."""
+
+import ipaddress
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+
+from sojourn_server.config.agents import Tokens
+from sojourn_server.config.fields import Count, CountOrZero, Seconds, Section
+
+Scope = Literal["chat", "review", "configure", "admin", "operate"]
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+
+
+class Token(Section, frozen=True):
+    token_env: str
+    tenant: Name = "default"
+    scopes: tuple[Scope, ...] = ("chat",)
+    agents: tuple[str, ...] | None = None  # None allows all
+
+
+class Jwt(Section, frozen=True):
+    issuer: Name
+    audience: Name
+    # The issuer's public keys: a URL, or the path of a file.
+    jwks: Annotated[str, msgspec.Meta(min_length=1)]
+    keys_max_age: Seconds = 300
+    # However many tokens name unknown keys, the keys are read no more often than this.
+    keys_min_age: Seconds = 10
+    tenant_claim: Name = "tenant"
+    scopes_claim: Name = "scope"
+    agents_claim: Name = "agents"
+    session_claim: Name = "session"
+    # For tokens without the tenant claim, which are otherwise refused.
+    default_tenant: Name | None = None
+
+    def __post_init__(self) -> None:
+        if self.jwks_is_url:
+            url = urlsplit(self.jwks)
+            local = url.scheme == "http" and _is_loopback(url.hostname or "")
+            if not (url.hostname and (url.scheme == "https" or local)):
+                raise ValueError("jwks must be a file, an https URL, or an http URL on loopback")
+
+    @property
+    def jwks_is_url(self) -> bool:
+        return "://" in self.jwks
+
+
+class Limits(Section, frozen=True):
+    """What one tenant may use of one node. 0 is no limit, and None takes the default."""
+
+    requests_per_second: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    request_burst: Count | None = None
+    max_streams: CountOrZero | None = None
+    max_running_turns: CountOrZero | None = None
+    tokens_per_period: Tokens | None = None
+    token_period: Seconds | None = None
+
+    def over(self, defaults: "Limits") -> "Limits":
+        given = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
+        return msgspec.structs.replace(defaults, **given)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
