@@ -72,7 +72,7 @@ class Quotas(Observer):
 
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
         # Before the commit, or all the sends that share one would pass the limit together.
-        if ack.turn:
+        if ack.turn or ack.loop:
             self._turns.take(ref.tenant, ref.id)
 
     def committed(

@@ -1,0 +1,43 @@
+import contextlib
+
+import pytest
+
+from sojourn_server.testing import ScriptedServer
+from tests.access.support import Issuer, secret_of
+from tests.harness import Client
+
+
+class Site:
+    """A running server, and clients for its tokens."""
+
+    def __init__(self, server, stack):
+        self.server, self.model, self._stack = server, server.model, stack
+
+    def bearing(self, token):
+        client = Client(self.server.address, token)
+        self._stack.push_async_exit(client)
+        return client
+
+    def __getitem__(self, token_name):
+        return self.bearing(secret_of(token_name))
+
+
+@pytest.fixture
+async def start(monkeypatch):
+    """`site = await start(script, tokens={"a": {"tenant": "acme"}})`; `site["a"]` is a client."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(script=None, tokens=None, **config):
+            for name in tokens or ():
+                monkeypatch.setenv(f"TOKEN_{name}", secret_of(name))
+                tokens = tokens | {name: {"token_env": f"TOKEN_{name}", **tokens[name]}}
+            server = ScriptedServer(script, tokens=tokens, **config)
+            return Site(await stack.enter_async_context(server), stack)
+
+        yield start
+
+
+@pytest.fixture
+def issuer():
+    with Issuer() as issuer:
+        yield issuer

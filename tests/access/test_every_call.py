@@ -1,0 +1,230 @@
+"""Every RPC and command in the schema, against callers that must not get through."""
+
+import contextlib
+from asyncio import InvalidStateError
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+from sojourn import v1 as pb
+from sojourn.v1 import node_pb2_grpc, service_pb2
+from sojourn_server.rpc.access.scopes import SCOPES
+from sojourn_server.testing import Call
+from tests.access.support import ALL, TWO_TENANTS, why, workflow
+from tests.harness import command, reason
+
+METHODS = service_pb2.DESCRIPTOR.services_by_name["SessionService"].methods_by_name
+READERS = "chat review configure admin"
+S = {"session_id": "s"}
+# The scopes that admit each, and a request for what the tenant "acme" has.
+RPCS = {
+    "Converse": (READERS, {"attach": S}),
+    "WatchSession": (READERS, S),
+    "Submit": ("chat review configure", S | {"command": {"resume": {}}}),
+    "RunTurn": ("chat", S | {"input": {"text": "hi"}}),
+    "CreateSession": ("chat configure", {}),
+    "GetSession": (READERS, S),
+    "ListSessions": ("admin", {}),
+    "DeleteSession": ("admin", S),
+    "ListTurns": (READERS, S),
+    "ListEvents": (READERS, S),
+    "ReadBlob": (READERS, S | {"blob_id": "b"}),
+    "ListTools": (READERS, S),
+    "GetHeldReply": ("review", S | {"wait_id": "w"}),
+    "PreviewRequest": ("configure", S),
+    "SearchSession": (READERS, S | {"query": "hi"}),
+    "ListAnchors": (READERS, S),
+    "ForkSession": ("chat configure", S),
+    "ExportSession": ("admin", S),
+    "ImportSession": ("admin", {}),
+    "ListMemories": ("admin", {}),
+    "DeleteMemories": ("admin", {"scope": "agent/default"}),
+    "ListLoops": (READERS, S),
+    "DeliverDue": ("operate", {}),
+    "StartWorkflow": ("configure", {"name": "flow"}),
+    "GetWorkflow": (READERS, S),
+    "WatchSessions": ("review admin", {}),
+}
+COMMANDS = {
+    "send": "chat",
+    "steer": "chat",
+    "cancel": "chat configure",
+    "review": "review",
+    "claim_tool": "chat",
+    "tool_result": "chat review",
+    "reset": "chat",
+    "start_loop": "configure",
+    "set_client_tools": "configure",
+    "retry_tool": "review",
+    "pause": "chat configure",
+    "resume": "chat review configure",
+    "compact": "chat",
+    "anchor": "chat",
+    "update_agent": "configure",
+    "signal": "chat configure",
+    "pause_loop": "configure",
+    "resume_loop": "configure",
+    "stop_loop": "configure",
+    "run_loop": "configure",
+    "retry_loop": "configure",
+    "steer_participant": "chat configure",
+    "replace_participant": "configure",
+}
+OF_A_SESSION = [name for name, (_, fields) in RPCS.items() if "'s'" in str(fields)]
+OF_THE_TENANT = ["ListSessions", "WatchSessions", "ImportSession", "ListMemories", "DeleteMemories"]
+NOTE = Call("remember", {"text": "Acme's plan"})
+EACH_SCOPE = {scope: {"tenant": "acme", "scopes": [scope]} for scope in (*ALL, "operate")}
+
+
+async def outcome(client, rpc):
+    """The reason for which the RPC is refused, or "OK" at its first response."""
+    method, request = METHODS[rpc], getattr(pb, f"{rpc}Request")(**RPCS[rpc][1])
+    stub = getattr(client.stub, rpc)
+    try:
+        if method.client_streaming:
+            call = stub(metadata=client.metadata)
+            with contextlib.suppress(grpc.aio.AioRpcError, InvalidStateError):  # read on
+                await call.write(request)
+                await call.done_writing()
+        else:
+            call = stub(request, metadata=client.metadata)
+        await (call.read() if method.server_streaming else call)
+        call.cancel()
+    except grpc.aio.AioRpcError as error:
+        return reason(error)
+    return "OK"
+
+
+@pytest.fixture
+async def site(start, issuer):
+    site = await start(
+        lambda request: "Done." if request.text != "note" or request.results else NOTE,
+        tokens=TWO_TENANTS
+        | EACH_SCOPE
+        | {"narrow": {"tenant": "acme", "scopes": ALL, "agents": ["other"]}},
+        jwt=issuer.config(),
+        agents={"default": {"memory": "agent"}, "other": {}},
+        workflows={"flow": workflow("default")},
+    )
+    await site["acme"].run("hi")
+    return site
+
+
+def test_the_tables_list_the_whole_schema():
+    assert RPCS.keys() == set(METHODS)
+    assert COMMANDS.keys() == {f.name for f in pb.Command.DESCRIPTOR.oneofs_by_name["kind"].fields}
+    assert SCOPES.keys() == {*RPCS, *COMMANDS, "ServerReflectionInfo"}
+
+
+@pytest.mark.parametrize("token", [None, "wrong"])
+async def test_no_rpc_is_served_without_a_valid_token(site, token):
+    client = site.bearing(token)
+    outcomes = {rpc: await outcome(client, rpc) for rpc in RPCS}
+    assert outcomes == dict.fromkeys(RPCS, "UNAUTHENTICATED")
+
+
+async def test_each_rpc_needs_one_of_its_scopes(site):
+    clients = {scope: site[scope] for scope in EACH_SCOPE}
+    for rpc, (scopes, _) in RPCS.items():
+        admitted = {s for s in clients if await outcome(clients[s], rpc) != "MISSING_SCOPE"}
+        assert admitted == set(scopes.split()), rpc
+
+
+@pytest.mark.parametrize("scope", ALL)
+async def test_each_command_needs_one_of_its_scopes_on_a_stream_and_off_it(site, scope):
+    client = site[scope]
+    stream = await client.attach("s")
+    for kind, scopes in COMMANDS.items():
+        lacking = scope not in scopes.split()
+        ack = await stream.submit(command(**{kind: {}}))
+        assert (ack.failure.reason == "MISSING_SCOPE") == lacking, kind
+        refused = await why(client.submit(command(**{kind: {}}), "absent"))
+        assert refused == ("MISSING_SCOPE" if lacking else "SESSION_NOT_FOUND"), kind
+
+
+@pytest.mark.parametrize("token", ["rival", "narrow"])
+async def test_a_session_of_another_tenant_or_agent_is_not_found(site, token):
+    client, before = site[token], await site["acme"].events()
+    outcomes = {rpc: await outcome(client, rpc) for rpc in OF_A_SESSION}
+    assert outcomes == dict.fromkeys(OF_A_SESSION, "SESSION_NOT_FOUND")
+    for kind in COMMANDS:
+        assert await why(client.submit(command(**{kind: {}}))) == "SESSION_NOT_FOUND", kind
+    assert await site["acme"].events() == before
+
+
+async def test_a_token_for_one_session_reaches_nothing_else(site, issuer):
+    await site["acme"].CreateSession(session_id="mine")
+    client = site.bearing(issuer.token(session="mine", scope=ALL))
+    outcomes = {rpc: await outcome(client, rpc) for rpc in RPCS}
+    assert outcomes == dict.fromkeys(RPCS, "TOKEN_RESTRICTED") | {"DeliverDue": "MISSING_SCOPE"}
+
+
+async def test_a_token_for_some_agents_makes_no_call_on_the_whole_tenant(site):
+    assert {*OF_A_SESSION, *OF_THE_TENANT, "CreateSession", "StartWorkflow", "DeliverDue"} == {
+        *RPCS
+    }
+    client = site["narrow"]
+    for rpc in (*OF_THE_TENANT, "CreateSession", "StartWorkflow"):
+        assert await outcome(client, rpc) == "TOKEN_RESTRICTED", rpc
+
+
+async def test_tenants_share_no_listing_memory_blob_or_workflow(site):
+    acme, rival = site["acme"], site["rival"]
+    await acme.run("note")
+    attachment = {"media_type": "text/plain", "data": b"Acme's file"}
+    await acme.RunTurn(session_id="s", input={"text": "read", "attachments": [attachment]})
+    blob_id = (await acme.ListTurns(session_id="s")).turns[-1].input.attachments[0].blob_id
+    await acme.StartWorkflow(name="flow", session_id="w")
+    (memory,) = (await acme.ListMemories()).memories
+
+    assert (await rival.run("the same id")).turn.number == 1
+    assert [session.id for session in (await rival.ListSessions()).sessions] == ["s"]
+    (seen,) = (await rival.WatchSessions().read()).sessions
+    assert seen.last_seq == (await rival.session()).last_seq
+    assert await why(rival.GetWorkflow(session_id="w")) == "SESSION_NOT_FOUND"
+    assert await why(rival.ReadBlob(session_id="s", blob_id=blob_id).read()) == "BLOB_NOT_FOUND"
+    borrowed = {"text": "read", "attachments": [{"media_type": "text/plain", "blob_id": blob_id}]}
+    assert await why(rival.RunTurn(session_id="s", input=borrowed)) == "BLOB_NOT_FOUND"
+    assert not (await rival.ListMemories()).memories
+    assert (await rival.DeleteMemories(id=memory.id)).deleted == 0
+    assert (await rival.DeleteMemories(scope=memory.scope)).deleted == 0
+
+
+async def test_the_only_tenants_admin_may_deliver_due_times(start):
+    site = await start(tokens={"admin": EACH_SCOPE["admin"]})
+    assert await outcome(site["admin"], "DeliverDue") == "OK"
+
+
+async def test_no_jwt_may_deliver_other_tenants_due_times(site, issuer):
+    client = site.bearing(issuer.token(scope="admin operate", tenant="default"))
+    assert await outcome(client, "DeliverDue") == "MISSING_SCOPE"
+
+
+async def test_reflection_needs_a_token_and_health_does_not(site):
+    def reflect(client):
+        stub = reflection_pb2_grpc.ServerReflectionStub(client.channel)
+        return stub.ServerReflectionInfo(metadata=client.metadata)
+
+    stranger = site.bearing(None)
+    health = await health_pb2_grpc.HealthStub(stranger.channel).Check(
+        health_pb2.HealthCheckRequest()
+    )
+    assert health.status == health.SERVING
+    call = reflect(site["chat"])
+    await call.write(reflection_pb2.ServerReflectionRequest(list_services=""))
+    assert "sojourn.v1.SessionService" in str(await call.read())
+    call = reflect(stranger)
+    with contextlib.suppress(grpc.aio.AioRpcError, InvalidStateError):
+        await call.done_writing()
+    assert await why(call.read()) == "UNAUTHENTICATED"
+
+
+@pytest.mark.parametrize("node_header", [[], [("sojourn-node", "")], [("sojourn-node", "wrong")]])
+async def test_the_node_service_is_not_for_clients(site, node_header):
+    client = site["acme"]
+    request = pb.DeliverRequest(tenant="acme", session_id="s", delete=True)
+    deliver = node_pb2_grpc.NodeServiceStub(client.channel).Deliver
+    assert await why(deliver(request, metadata=client.metadata + node_header)) == "UNAUTHENTICATED"
+    assert (await client.session()).id == "s"
