@@ -22,6 +22,12 @@ from sojourn_server.store.writer import Writer
 _SLICE_EVENTS = 2000
 _STAGE = "INSERT INTO staged VALUES (?, ?)"
 
+_Term = tuple[str, tuple[object, ...]]
+
+
+def _all_of(terms: list[_Term]) -> tuple[str, list[object]]:
+    return " AND ".join(sql for sql, _ in terms), [value for _, given in terms for value in given]
+
 
 class Directory:
     def __init__(self, database: Database, writer: Writer, leases: Leases) -> None:
@@ -56,16 +62,7 @@ class Directory:
     async def newest(
         self, tenant: str, wanted: pb.ListSessionsRequest, before: int, limit: int
     ) -> list[Stored]:
-        labels = wanted.metadata
-        source, key = "sessions s", "s.key"
-        terms: list[tuple[str, tuple[object, ...]]] = [("s.tenant = ?", (tenant,))]
-        if labels:
-            source, key = "labels l CROSS JOIN sessions s", "l.session"
-            terms.append(
-                ("s.key = l.session AND l.label = ?", (await self._rarest(tenant, labels),))
-            )
-        has_label = "EXISTS (SELECT 1 FROM labels WHERE session = s.key AND name = ? AND value = ?)"
-        terms += [(has_label, label) for label in labels.items()]
+        terms: list[_Term] = [("s.tenant = ?", (tenant,))]
         if wanted.status:
             terms.append(("s.status = ?", (wanted.status,)))
         if wanted.with_loops:
@@ -74,19 +71,31 @@ class Directory:
             terms.append(("s.is_workflow = 1", ()))
         if wanted.parent_session_id:
             terms.append(("s.parent_id = ?", (wanted.parent_session_id,)))
-        sql = f"""SELECT {STORED_COLUMNS} FROM {source}
-            WHERE {" AND ".join(term for term, _ in terms)} AND {key} < ?
-            ORDER BY {key} DESC LIMIT ?"""
-        given = (value for _, values in terms for value in values)
-        return list(map(stored_of, await self._database.fetch(sql, *given, before, limit)))
+        source, key = "sessions s", "s.key"
+        if (label := await self._rarest_label(tenant, wanted.metadata, terms)) is not None:
+            source, key = "labels l CROSS JOIN sessions s", "l.session"
+            terms.append(("s.key = l.session AND l.label = ?", (label,)))
+        has_label = "EXISTS (SELECT 1 FROM labels WHERE session = s.key AND name = ? AND value = ?)"
+        terms += [(has_label, label) for label in wanted.metadata.items()]
+        where, given = _all_of([*terms, (f"{key} < ?", (before,))])
+        sql = f"SELECT {STORED_COLUMNS} FROM {source} WHERE {where} ORDER BY {key} DESC LIMIT ?"
+        return list(map(stored_of, await self._database.fetch(sql, *given, limit)))
 
-    async def _rarest(self, tenant: str, labels: Mapping[str, str]) -> int:
-        """The label to search by, so that a common one beside it costs nothing."""
-        counts = {hash64(tenant, *label): 0 for label in labels.items()}
-        sql = "SELECT count(*) FROM (SELECT 1 FROM labels WHERE label = ? LIMIT 2000) AS some_rows"
-        for label in counts if len(counts) > 1 else ():
-            counts[label] = (await self._database.fetch(sql, label))[0][0]
-        return min(counts, key=counts.__getitem__)
+    async def _rarest_label(
+        self, tenant: str, labels: Mapping[str, str], terms: list[_Term]
+    ) -> int | None:
+        """The label to search by, or None where the other terms leave fewer sessions."""
+        sources: dict[int | None, tuple[str, list[object]]] = {}
+        for label in (hash64(tenant, *label) for label in labels.items()):
+            sources[label] = "labels WHERE label = ?", [label]
+        if len(terms) > 1:
+            where, given = _all_of(terms)
+            sources[None] = f"sessions s WHERE {where}", given
+        counts = dict.fromkeys(sources, 0)
+        for choice, (source, given) in sources.items() if len(sources) > 1 else ():
+            sql = f"SELECT count(*) FROM (SELECT 1 FROM {source} LIMIT 2000) AS some_rows"
+            counts[choice] = (await self._database.fetch(sql, *given))[0][0]
+        return min(counts, key=counts.__getitem__, default=None)
 
     async def needing_server(self, after: int, limit: int) -> list[SessionRef]:
         sql = """SELECT key, tenant, id FROM sessions WHERE needs_server = 1 AND key > ?
