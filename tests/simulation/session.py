@@ -34,6 +34,7 @@ class Work:
     configured: bool
     text: str = ""  # what clients have been shown
     reasoning: str = ""
+    hidden: bool = False  # from the moment that it is cut, whatever becomes of the commit
     done: bool = False
 
     @property
@@ -110,10 +111,11 @@ class Session:
         for job in jobs:
             job.decide(draft)
         advance(draft)
+        for step, work in self.running.items():
+            work.hidden = step not in state.steps
         if fate not in (Fate.FAILED, Fate.CRASH_BEFORE):
             self.commit(draft)
         if fate is not Fate.COMMITTED:
-            self._silence(state)
             self.backlog = [job for job in jobs if job.command is None] or [Job(advance)]
             return []
         self.state, self._recovered = state, True
@@ -130,12 +132,6 @@ class Session:
             events = self.disk.append(draft.events)
             self.world.trace += events
             self.checkers.read(events)
-
-    def _silence(self, state):
-        """A reply stops as soon as it is cut, whatever becomes of the commit."""
-        for step, work in list(self.running.items()):
-            if work.kind == "reply_started" and step not in state.steps and not work.done:
-                del self.running[step]
 
     def _follow(self, state):
         for step in [step for step in self.running if step not in state.steps]:

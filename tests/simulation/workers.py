@@ -29,7 +29,7 @@ class Workers:
         self.failure_rate = self.call_rate = 0
 
     def stream(self, work):
-        if work.kind == "reply_started" and not (work.guarded or _poisoned(work)):
+        if work.kind == "reply_started" and not (work.guarded or work.hidden or _poisoned(work)):
             work.text += self._world.word()
 
     def outcome(self, work):
