@@ -58,7 +58,8 @@ async def search(client):
 
 
 async def for_reviewers(call):
-    assert reason(error := await refusal(call)) == "MISSING_SCOPE"
+    error = await refusal(call)
+    assert reason(error) == "MISSING_SCOPE"
     return [pb.Failure(message=error.details())]
 
 
