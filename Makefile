@@ -14,7 +14,7 @@ PROTO_TOOLS := .cache/proto-tools/.installed
 export PATH := $(abspath $(dir $(PROTO_TOOLS)))/bin:$(PATH)
 
 .DEFAULT_GOAL := help
-.PHONY: help run test lint stubs bench bench-features live \
+.PHONY: help run test test-postgres lint stubs bench bench-features live \
 	check-schema check-mcp check-install check-python proto-tools
 
 help: ## List the targets
@@ -25,6 +25,9 @@ run: $(RUN_ENV) ## Open a chat. MODEL=provider:model picks a real model
 
 test: $(DEV_ENV) ## Run the tests. ARGS go to pytest
 	$(BIN)/pytest -n auto $(ARGS)
+
+test-postgres: $(DEV_ENV) ## Run them on a throw-away PostgreSQL, with the cluster's. Needs initdb
+	$(BIN)/python -m tests.postgres $(BIN)/pytest -n auto $(ARGS)
 
 lint: $(DEV_ENV) ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -63,7 +63,7 @@ class Rig:
     async def spawn(
         self, command: Sequence[object], stop: int = signal.SIGKILL, **options: Any
     ) -> asyncio.subprocess.Process:
-        options = {"stdin": subprocess.DEVNULL, "stdout": self.log, "stderr": self.log} | options
+        options = {"stdin": subprocess.DEVNULL, "stdout": self.log, "stderr": self.log, **options}
         process = await asyncio.create_subprocess_exec(
             *map(str, command), cwd=self.folder, env=self.env, limit=2**24, **options
         )

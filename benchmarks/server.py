@@ -80,7 +80,9 @@ class Server:
         return await Stream.open(self.stub, session_id, **fields)
 
     async def run_turn(self, session_id: str, text: str = message(CHAT), **fields: Any) -> str:
-        request = pb.RunTurnRequest(session_id=session_id, agent={}, input={"text": text}, **fields)
+        request = pb.RunTurnRequest(
+            session_id=session_id, agent=pb.AgentSpec(), input=pb.Input(text=text), **fields
+        )
         turn = (await self.stub.RunTurn(request)).turn
         assert turn.status == pb.TURN_STATUS_COMPLETED, turn
         return str(turn.result.text)

@@ -4,24 +4,25 @@ import asyncio
 import json
 import os
 import sys
+from collections.abc import Awaitable, Callable
 
 MODEL_URL = os.environ.get("PEER_MODEL_URL")
 DATABASE = "peer.db"
 
 
-async def serve(turn):
+async def serve(turn: Callable[[str, str, Callable[[str], None]], Awaitable[None]]) -> None:
     """Serves `turn(session, text, emit)` as JSON lines on stdin and stdout.
 
     Only the first token and the finished text cross the pipe, so a library pays for no transport.
     """
 
-    def say(**answer):
+    def say(**answer: object) -> None:
         print(json.dumps(answer), flush=True)
 
-    async def run(session, text):
-        parts = []
+    async def run(session: str, text: str) -> None:
+        parts: list[str] = []
 
-        def emit(part):
+        def emit(part: str) -> None:
             if not parts:
                 say(session=session, first=True)
             parts.append(part)

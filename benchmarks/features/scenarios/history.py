@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+from typing import Any
 
 from benchmarks import meter
 from benchmarks.features.seeding import Journal, seed, session_id
@@ -36,7 +37,7 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
             assert page.next_page_token, "the search found nothing"
             request.page_token = page.next_page_token
 
-    async def fork(**at: int) -> None:
+    async def fork(**at: Any) -> None:
         await server.stub.ForkSession(pb.ForkSessionRequest(session_id=SESSION, **at))
 
     async def export() -> None:

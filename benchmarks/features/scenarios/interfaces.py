@@ -21,6 +21,7 @@ from sojourn import v1 as pb
 
 UNIT, SIZES, QUICK = "bytes in the message", (100, 200_000), (100, 200_000)
 TURNS = 50
+RESET = pb.Command(reset=pb.ResetCommand())
 
 
 async def measure(rig: Rig, size: int) -> dict[str, float]:
@@ -64,7 +65,7 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
         # A shuffled order spreads the machine's noise over all four.
         for name in random.Random(0).sample(list(interfaces) * TURNS, len(interfaces) * TURNS):
             samples[name].append(await interfaces[name]())
-            await server.stub.Submit(pb.SubmitRequest(session_id=name, command={"reset": {}}))
+            await server.stub.Submit(pb.SubmitRequest(session_id=name, command=RESET))
         medians = {name: statistics.median(values) for name, values in samples.items()}
         figures = {f"{name}: ms": value for name, value in medians.items()}
         raw_ms = medians.pop("raw stream")
