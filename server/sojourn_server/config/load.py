@@ -1,5 +1,6 @@
 """Builds the config: arguments beat SOJOURN_* variables, which beat the file."""
 
+import functools
 import os
 import pkgutil
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from sojourn_server.config.fields import Function
+from sojourn_server.config.fields import Function, Section
 from sojourn_server.config.providers import BUILT_IN
 from sojourn_server.config.settings import Config
 from sojourn_server.errors import StartupError
@@ -20,11 +21,20 @@ from sojourn_server.text import describe
 DEFAULT_FILE = Path("sojourn.toml")
 DEFAULT_MODEL = "demo:echo"
 _TYPES = typing.get_type_hints(Config, include_extras=True)
-_TABLES = {
-    name: typing.get_args(kind)[1]
-    for name, kind in _TYPES.items()
-    if typing.get_origin(kind) is dict
-}
+
+
+@functools.cache
+def _named_sections(kind: type) -> dict[str, type]:
+    """The keys of a section that hold further sections by name, with the type of those."""
+    found = {}
+    for key, hint in typing.get_type_hints(kind).items():
+        member = typing.get_args(hint)[-1] if typing.get_origin(hint) is dict else None
+        if isinstance(member, type) and issubclass(member, Section):
+            found[key] = member
+    return found
+
+
+_TABLES = _named_sections(Config)
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -98,13 +108,7 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
     default["model"] = model or default.get("model", DEFAULT_MODEL)
     for agent in sections["agents"].values():
         agent.setdefault("model", default["model"])
-    parsed = {
-        kind: {
-            name: _convert(f"{kind}.{name}: ", raw, _TABLES[kind]) for name, raw in found.items()
-        }
-        for kind, found in sections.items()
-    }
-    config: Config = _convert("", table | given | parsed, Config)
+    config: Config = _convert([], table | given | sections, Config)
     return config
 
 
@@ -122,10 +126,17 @@ def _tables(kind: str, *layers: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return merged
 
 
-def _convert(place: str, table: dict[str, Any], kind: type) -> Any:
+def _convert(place: list[str], table: Any, kind: type) -> Any:
+    """Converts named sections one by one, since msgspec's errors leave their names out."""
+    for key, member in _named_sections(kind).items():
+        if isinstance(table, Mapping) and isinstance(named := table.get(key), Mapping):
+            converted = {name: _convert([*place, key, name], named[name], member) for name in named}
+            table = {**table, key: converted}
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
         problem = str(error).replace("Object contains unknown field", "unknown key")
         problem = problem.replace("Object missing required field", "missing key")
-        raise ValueError(place + problem.replace("`$.", "`")) from None
+        raise ValueError(
+            ".".join(place) + ": " * bool(place) + problem.replace("`$.", "`")
+        ) from None

@@ -17,7 +17,7 @@ MAX_REASON_BYTES = 4096
 MAX_SETTINGS_BYTES = 512 * 1024
 MAX_ATTACHMENTS = 100
 MAX_LABELS = 64
-MAX_LABEL_CHARS = 1024
+MAX_LABEL_BYTES = 1024
 MAX_CLIENT_TOOLS = 256
 MAX_SECONDS = 100 * 365 * 86400
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}(;[ -~]{1,100})?", re.ASCII)
@@ -49,10 +49,8 @@ def check_metadata(metadata: Mapping[str, str]) -> None:
         raise invalid("metadata", f"has more than {MAX_LABELS} labels")
     for key, value in metadata.items():
         check_name("a metadata key", key)
-        if len(value) > MAX_LABEL_CHARS or "\0" in value:
-            raise invalid(
-                f"metadata {key!r}", f"must be at most {MAX_LABEL_CHARS} characters, no NUL"
-            )
+        if len(value.encode()) > MAX_LABEL_BYTES or "\0" in value:
+            raise invalid(f"metadata {key!r}", f"must be at most {MAX_LABEL_BYTES} bytes, no NUL")
 
 
 def check_input(field: str, message: pb.Input) -> None:

@@ -176,9 +176,7 @@ class SessionService:
     async def StartWorkflow(
         self, caller: Caller, request: pb.StartWorkflowRequest
     ) -> pb.StartWorkflowResponse:
-        return pb.StartWorkflowResponse(
-            workflow=await instances.start(self._host, caller.tenant, request)
-        )
+        return pb.StartWorkflowResponse(workflow=await instances.start(self._host, caller, request))
 
     async def GetWorkflow(
         self, caller: Caller, request: pb.GetWorkflowRequest

@@ -1,5 +1,6 @@
 """Credentials for the public port, and the same again for calls to other nodes."""
 
+import codecs
 import ssl
 
 import grpc
@@ -20,11 +21,17 @@ def credentials(config: Config) -> tuple[grpc.ServerCredentials, grpc.ChannelCre
             place = f"tls.{key}"
             if path:
                 checker.load_verify_locations(config.path(path))
+    except ssl.SSLError as error:
+        mismatch = error.reason == "KEY_VALUES_MISMATCH"
+        cause = "they do not match" if mismatch else "it is not in PEM format, or has a passphrase"
+        raise StartupError(f"{place} cannot be used: {cause}") from None
     except OSError as error:
         raise StartupError(f"{place} cannot be used: {error.strerror or error}") from None
-    chain, private_key, nodes = (
-        config.path(p).read_bytes() for p in (tls.certificate, tls.key, node_ca)
-    )
-    clients = config.path(tls.client_ca).read_bytes() if tls.client_ca else None
+
+    def read(path: str) -> bytes:
+        return config.path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
+
+    chain, private_key, nodes = read(tls.certificate), read(tls.key), read(node_ca)
+    clients = read(tls.client_ca) if tls.client_ca else None
     server = grpc.ssl_server_credentials([(private_key, chain)], clients, bool(clients))
     return server, grpc.ssl_channel_credentials(nodes, private_key, chain)

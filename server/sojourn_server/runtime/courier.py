@@ -13,7 +13,7 @@ from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import load_state, not_found
 from sojourn_server.runtime.observers import Actor
-from sojourn_server.runtime.session import Job, LiveSession
+from sojourn_server.runtime.session import Job, LiveSession, moved
 from sojourn_server.runtime.watch import Until
 from sojourn_server.store import StoreError
 
@@ -106,10 +106,13 @@ async def delete(host: Host, tenant: str, session_id: str, *, by_parent: bool = 
         async with host.exclusive(tenant, session_id):
             stored = await host.find(tenant, session_id)
             session.forget()
+            await session.steps.settled()
             try:
                 state = await load_state(host.store.journal, stored)
                 for child_id in {*state.children, *await directory.children(tenant, session_id)}:
                     await _delete_child(host, tenant, child_id)
+                if session.retired:
+                    raise moved()
                 await directory.erase(stored.ref)
             except Fault:
                 session.post(Job(advance))  # it lives on, so its work must too

@@ -9,38 +9,70 @@ from sojourn_server.errors import Code, Fault
 from sojourn_server.models import Entry
 from sojourn_server.store.journal import Journal
 
+# How much of the files that it has already answered the model is sent again, newest first.
+# Encoded, this is about the largest request that providers take.
+FILES_BUDGET = 22 * 1024 * 1024
+
 
 class History:
     def __init__(self, journal: Journal, key: int) -> None:
+        self.left_out = 0
+        """How many messages of the latest context were given without their files."""
         self._journal = journal
         self._key = key
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, Entry] = {}  # as in the journal, where files are references
+        self._filled: dict[int, Entry] = {}
+        self._has_files = False
 
     def note(self, events: Sequence[pb.Event], state: State) -> None:
         """Keeps what has just been committed, and lets go of what has left the context."""
-        for event in events:
-            message = message_of(event)
-            if message is not None and not getattr(message, "attachments", None):
-                self._entries[event.seq] = Entry(message)
+        self._keep(events)
         if len(self._entries) > len(state.context.seqs) + len(state.queue) + 32:
-            wanted = {*state.context.seqs, *(item.seq for item in state.queue)}
+            wanted = {*state.context.seqs, *(turn.seq for turn in state.queue)}
             self._entries = {seq: entry for seq, entry in self._entries.items() if seq in wanted}
 
-    async def entries(self, seqs: Sequence[int], shortened: Collection[int] = ()) -> list[Entry]:
-        known = self._entries
-        if missing := [seq for seq in seqs if seq not in known and seq not in shortened]:
-            for event in await self._journal.at(self._key, missing):
-                known[event.seq] = Entry(await self.with_data(_message(event)))
-        if not shortened:
-            return [known[seq] for seq in seqs]
-        rest = await self._journal.at(self._key, [seq for seq in shortened if seq not in known])
-        known.update((event.seq, Entry(_message(event))) for event in rest)
-        left = {seq: withdrawn(known[seq].message) for seq in shortened}
-        return [
-            known[seq] if seq not in left else Entry(message)
-            for seq in seqs
-            if (message := left.get(seq, known[seq].message)) is not None
-        ]
+    def _keep(self, events: Sequence[pb.Event]) -> None:
+        for event in events:
+            if (message := message_of(event)) is not None:
+                self._entries[event.seq] = Entry(message)
+                self._has_files |= bool(getattr(message, "attachments", None))
+
+    async def entries(
+        self, seqs: Sequence[int], shortened: Collection[int] = (), files_from: int = 0
+    ) -> list[Entry]:
+        """As the model is to see them. No files go with what precedes the reply at `files_from`."""
+        while missing := [seq for seq in seqs if seq not in self._entries]:
+            if not (events := await self._journal.at(self._key, missing)) or not all(
+                map(message_of, events)
+            ):
+                raise Fault(Code.DATA_LOSS, "JOURNAL_DAMAGED", "the context is not in the journal")
+            self._keep(events)
+        found = [self._entries[seq] for seq in seqs]
+        if not self._has_files and not shortened:
+            return found
+        shown, filled, left_out, room, answered = [], {}, 0, FILES_BUDGET, False
+        for seq, entry in zip(reversed(seqs), reversed(found), strict=True):
+            if seq in shortened:
+                if (rest := withdrawn(entry.message)) is None:
+                    continue
+                entry = Entry(rest)
+            elif isinstance(entry.message, pb.AssistantMessage):
+                answered, room = True, -1 if seq == files_from else room
+            elif (
+                answered
+                and (files := _attachments(entry.message))
+                and sum(f.size for f in files) > room
+            ):
+                entry, left_out, room = plain(entry), left_out + 1, -1
+            elif getattr(entry.message, "attachments", None):
+                entry = filled[seq] = self._filled.get(seq) or Entry(
+                    await self.with_data(entry.message)
+                )
+                room -= sum(len(file.data) for file in _attachments(entry.message))
+            shown.append(entry)
+        if len(seqs) > 1:  # and not a look at one message
+            self._filled, self.left_out = filled, left_out
+        return shown[::-1]
 
     async def with_data(self, message: Message) -> Message:
         """A copy that holds the attachments which the model is shown."""
@@ -68,12 +100,6 @@ def plain(entry: Entry) -> Entry:
 
 def no_blob(blob_id: str) -> Fault:
     return Fault(Code.NOT_FOUND, "BLOB_NOT_FOUND", f"the session has no blob {blob_id[:100]!r}")
-
-
-def _message(event: pb.Event) -> Message:
-    message = message_of(event)
-    assert message is not None, "the context names an event with no message"
-    return message
 
 
 def _attachments(message: Message) -> Sequence[pb.Attachment]:

@@ -12,7 +12,7 @@ from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime.loading import not_found
 from sojourn_server.runtime.scheduler import Scheduler
 from sojourn_server.runtime.services import Services
-from sojourn_server.runtime.session import LiveSession
+from sojourn_server.runtime.session import LiveSession, moved
 from sojourn_server.store import Stored
 
 _FAREWELL_TIMEOUT = 5
@@ -138,9 +138,7 @@ class Host:
 
     async def drop_all(self) -> None:
         """For a node that has lost its leases. Its writes must fail before it joins again."""
-        await self._close_all(
-            Fault(Code.UNAVAILABLE, "SESSION_MOVING", "the session has changed nodes: try again")
-        )
+        await self._close_all(moved())
         await self.store.flush()
 
     async def _close_all(self, fault: Fault) -> None:

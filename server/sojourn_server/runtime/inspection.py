@@ -41,8 +41,7 @@ async def preview_request(
         checks.check_input("input", request.input)
     elif state.queue and not state.active:
         draft.emit(pb.TurnStarted(), turn=state.queue[0].number)
-    if policy.agent(state).output_guards:
-        history.note(await _as_published(host, stored, state), state)
+    history.note(await _as_published(host, stored, state), state)
     history.note(draft.events, state)
     options = state.active.options if state.active and not sending else request.options
     if sending:
@@ -62,7 +61,8 @@ async def _as_published(host: Host, stored: Stored, state: State) -> list[pb.Eve
     """The context's events, without the reasoning and summaries that no guard has passed."""
     events = await host.store.journal.at(stored.ref.key, state.context.seqs)
     for event in events:
-        views.withhold(event)
+        if not event.assistant_message.reasoning:  # or the provider's state tells nothing new
+            views.withhold(event)
         for summary in (event.context_compacted, event.context_reset):
             if summary.sealed:
                 summary.summary = "[withheld]"

@@ -8,12 +8,13 @@ from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.providers import ProviderRefused, ProviderUnavailable
 from sojourn_server.runtime import reads
 from sojourn_server.runtime.host import Host
+from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.requests import already_exists
 from sojourn_server.runtime.services import Services
 
 
-async def start(host: Host, tenant: str, request: pb.StartWorkflowRequest) -> pb.Workflow:
-    origin, taken = digest(request), False
+async def start(host: Host, actor: Actor, request: pb.StartWorkflowRequest) -> pb.Workflow:
+    tenant, origin, taken = actor.tenant, digest(request), False
     if request.session_id:
         checks.check_name("session_id", request.session_id)
         stored, deleted = await host.store.directory.find(tenant, request.session_id)
@@ -29,8 +30,11 @@ async def start(host: Host, tenant: str, request: pb.StartWorkflowRequest) -> pb
 
     def decide(draft: Draft) -> pb.Workflow:
         if not draft.state.last_seq:
+            actor.permit(draft.state, pb.Command(send=pb.SendCommand()))  # an instance is one turn
             lifecycle.create(draft, pb.AgentSpec(), request.metadata, origin)
             workflow_commands.open_workflow(draft, definition, request.input_json, pins)
+            for observer in host.services.observers:
+                observer.accepted(session.ref, actor, pb.Ack(turn=1))
             advance(draft)
         elif draft.state.origin != origin:
             raise already_exists(session.ref.id)

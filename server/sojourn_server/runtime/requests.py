@@ -116,6 +116,8 @@ async def submit(host: Host, actor: Actor, request: pb.SubmitRequest) -> pb.Ack:
         ack = await session.ask(decide, command=command)
     if ack.HasField("failure"):
         raise Fault.of(ack.failure)
+    if command.HasField("cancel"):
+        await session.steps.settled()
     return ack
 
 

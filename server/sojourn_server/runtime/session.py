@@ -43,6 +43,10 @@ def internal_fault() -> Fault:
     return Fault(Code.INTERNAL, "INTERNAL", "the server hit a fault of its own: see its log")
 
 
+def moved() -> Fault:
+    return Fault(Code.UNAVAILABLE, "SESSION_MOVING", "the session has moved: try again")
+
+
 @dataclass(slots=True)
 class Job:
     decide: Callable[[Draft], Any]
@@ -92,7 +96,7 @@ class LiveSession:
         self._owner = owner
         self._state: State | None = None
         self._recovered = False
-        self._retired = False
+        self.retired = False
         self._snapshot_seq = 0
         self._jobs: list[Job] = []
         self._task: asyncio.Task[None] | None = None
@@ -111,11 +115,9 @@ class LiveSession:
         return not (self.busy or self.watchers or self.holders)
 
     def post(self, job: Job) -> None:
-        if self._retired:  # its successor is the one writer now
+        if self.retired:  # its successor is the one writer now
             if job.failed:
-                job.failed(
-                    Fault(Code.UNAVAILABLE, "SESSION_MOVING", "the session has moved: try again")
-                )
+                job.failed(moved())
             return
         self._jobs.append(job)
         if self._task is None:
@@ -175,6 +177,7 @@ class LiveSession:
         if not self.leased:
             await self.services.store.leases.claim(self.ref.tenant, self.ref.id)
             self.leased = True
+        self.services.store.leases.check()  # or it might answer from a state that has moved on
         state = self._state or await self._load()
         await self.receipts.fetch(self.ref.key, [job.command for job in jobs if job.command])
         self._state = None  # until it matches the disk again
@@ -304,7 +307,7 @@ class LiveSession:
         self._state, self._recovered = None, False
 
     def retire(self) -> None:
-        self._retired = True
+        self.retired = True
         self.forget()
         if self._task is not None:
             self._task.cancel()

@@ -16,6 +16,7 @@ from sojourn_server.runtime.preview import Preview
 from sojourn_server.runtime.services import Services
 from sojourn_server.store import SessionRef
 
+_SETTLE_TIMEOUT = 6
 log = logging.getLogger(__name__)
 
 
@@ -33,6 +34,7 @@ class Steps:
         # A task stays here until its step's end is on disk. Otherwise a failed commit would
         # leave the step looking unstarted, and a tool would run twice.
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._aborted: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -47,7 +49,7 @@ class Steps:
 
     def follow(self, ref: SessionRef, state: State, history: History) -> None:
         for step in [step for step in self._tasks if step not in state.steps]:
-            self._tasks.pop(step).cancel()
+            self._abort(self._tasks.pop(step))
         if self.preview and self.preview.step not in state.steps:
             self.preview = None
         for step, began in state.steps.items():
@@ -63,9 +65,19 @@ class Steps:
         for observer in self._services.observers:
             observer.first_token(ref)
 
+    def _abort(self, task: asyncio.Task[None]) -> None:
+        if task.cancel():
+            self._aborted.add(task)
+            task.add_done_callback(self._aborted.discard)
+
+    async def settled(self) -> None:
+        """Waits a bounded time for the steps that were stopped to finish cleaning up."""
+        if self._aborted:
+            await asyncio.wait(self._aborted, timeout=_SETTLE_TIMEOUT)
+
     def stop(self) -> None:
         for task in self._tasks.values():
-            task.cancel()
+            self._abort(task)
         self._tasks.clear()
         self.preview = None
 

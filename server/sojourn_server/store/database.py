@@ -24,6 +24,8 @@ class Database(Protocol):
     # commit yet to come will be at or above.
     next_position: str
     horizon: str
+    # Put first in a transaction, these make it wait for others that begin the same way.
+    one_at_a_time: Sequence[Write]
 
     async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
         """Sees every transaction that has returned. Raises StoreError."""

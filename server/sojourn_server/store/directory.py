@@ -156,7 +156,9 @@ class Directory:
                 AND other.id = mine.id AND other.session != mine.session))"""
         tables = ("blob_refs", "labels", "snapshots", "staged")
         statements = [unshared, *(f"DELETE FROM {table} WHERE session = ?" for table in tables)]
-        await self._writer.write([(sql, [(key,)]) for sql in statements], alone=True)
+        writes: list[Write] = [(sql, [(key,)]) for sql in statements]
+        # Or two sessions that share a blob could each leave it to the other.
+        await self._writer.write([*self._database.one_at_a_time, *writes], alone=True)
         if scrub:
             await self._database.scrub()
 

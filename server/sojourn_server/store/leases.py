@@ -20,6 +20,8 @@ class Leases:
     node = 0
     secret = ""
     """What the nodes of one store know each other by."""
+    flush: Callable[[], Awaitable[None]]
+    """Waits for the writes queued so far, which must land before a lease is given up."""
 
     async def join(
         self, address: str, lost: Callable[[], Awaitable[None]], freed: Callable[[], None]
@@ -39,8 +41,11 @@ class Leases:
     def release(self, tenant: str, session_id: str, *, unfinished: bool = False) -> None:
         """`unfinished` asks the other nodes to take the session up at once."""
 
+    def check(self) -> None:
+        """Raises StoreError unless it is certain that no other node has taken its sessions."""
+
     async def confirm(self) -> None:
-        """Returns when it is certain that no other node has taken this one's sessions."""
+        """Waits until `check` would pass."""
 
     async def leave(self) -> None:
         pass

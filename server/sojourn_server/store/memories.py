@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
+from sojourn_server.errors import invalid
 from sojourn_server.store.database import Database, Write
 from sojourn_server.store.journal import SessionRef
 from sojourn_server.store.writer import Writer
@@ -32,6 +33,7 @@ class Memories:
         self, tenant: str, scope: str, after: int, limit: int
     ) -> list[tuple[int, pb.Memory]]:
         """Oldest first, each with its key. An empty scope means all."""
+        _check_text(scope)
         where, given = ("AND scope = ?", [scope]) if scope else ("", [])
         sql = f"SELECT key, body FROM memories WHERE tenant = ? {where} AND key > ? ORDER BY key"
         rows = await self._database.fetch(f"{sql} LIMIT ?", tenant, *given, after, limit)
@@ -52,5 +54,11 @@ class Memories:
 
 def _matching(tenant: str, scope: str, memory_id: str) -> tuple[str, list[str]]:
     assert scope or memory_id
+    _check_text(scope + memory_id)
     given = {"tenant": tenant} | {k: v for k, v in (("scope", scope), ("id", memory_id)) if v}
     return " AND ".join(f"{column} = ?" for column in given), list(given.values())
+
+
+def _check_text(text: str) -> None:
+    if "\0" in text:
+        raise invalid("a memory's scope or id", "cannot hold a NUL character")

@@ -49,6 +49,7 @@ class _Connection(aiosqlite.Connection):
 class Sqlite:
     next_position = "(SELECT coalesce(max(position), 0) + 1 FROM notices WHERE tenant = column2)"
     horizon = str(2**63 - 1)
+    one_at_a_time: Sequence[Write] = ()
 
     def __init__(
         self, writer: _Connection, reader: _Connection, lock: int, held: contextlib.AsyncExitStack

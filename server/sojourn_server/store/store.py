@@ -17,6 +17,7 @@ class Store:
         self._database = database
         self._writer = Writer(database)
         self.leases = leases or Leases()
+        self.leases.flush = self._writer.flush
         self.journal = Journal(database, self._writer)
         self.directory = Directory(database, self._writer, self.leases)
         self.memories = Memories(database, self._writer)

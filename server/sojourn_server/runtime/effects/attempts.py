@@ -1,5 +1,7 @@
 """The steps that ask a workflow's providers: entering an attempt, and checking an answer."""
 
+import copy
+
 import msgspec
 
 from sojourn import v1 as pb
@@ -30,7 +32,7 @@ def prepare_entry(scene: Scene, state: State) -> Effect:
     step, fresh = run.definition, workflows.fresh_evidence(run)
     assignment = _assignment(scene, state, run, len(run.attempts) + 1)
     inputs = definitions.own_inputs(flow, step)
-    assignment.inputs.update(inputs)
+    assignment.inputs.update(copy.deepcopy(inputs))  # a provider may change what it is given
     citations = [c for c in run.attempts[-1].citations if c.immutable] if run.attempts else []
     earlier = schemas.parse(run.inputs_json) if citations else {}
     inputs |= {citation.input: earlier[citation.input] for citation in citations}

@@ -10,7 +10,6 @@ from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
 from sojourn_server.models import Entry, Prompt
 from sojourn_server.runtime.effects.scene import HOOK_TIMEOUT, Scene
-from sojourn_server.runtime.history import plain
 from sojourn_server.text import valid
 from sojourn_server.tools import Context, FunctionFailed, UserFunction
 from sojourn_server.tools.results import as_json
@@ -38,22 +37,20 @@ class PromptPlan:
         self._newest_message = [
             seq for seq in (state.active and state.active.newest_message, *pending) if seq
         ][-1:]
-        # With these the same, one request's history is the start of the next one's.
-        self.opening = self._seqs[:1], self._files_from
         self._tools = services.policy().offered(state, options)
         self._schema = output_schema(state, options)
         self._first_call = not (state.active and state.active.replies)
+
+    @property
+    def opening(self) -> object:
+        """After `build`: with this the same, one request's history is the start of the next's."""
+        return self._seqs[:1], self._scene.history.left_out
 
     async def build(self, *more: Entry) -> Prompt:
         sources = [name for name in self._agent.tools if name in self._spec.tools.names]
         if fault := self._scene.services.toolbox.missing(sources):
             raise fault
-        history, seqs = self._scene.history, self._seqs
-        cut = seqs.index(self._files_from) if self._files_from and self._files_from in seqs else 0
-        entries = (
-            list(map(plain, await history.entries(seqs[:cut], self._shortened))) if cut else []
-        )
-        entries += await history.entries(seqs[cut:], self._shortened)
+        entries = await self._scene.history.entries(self._seqs, self._shortened, self._files_from)
         entries += more
         return Prompt(
             self._profile(),
