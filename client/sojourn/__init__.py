@@ -10,8 +10,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sojourn._blocking import Client, Session, Stream
-    from sojourn._chat import SLASH_COMMANDS, ChatReply
+    from sojourn._blocking import Client, Session, Stream, Workflow
+    from sojourn._chat import SLASH_COMMANDS, ChatReply, unescape_slash
     from sojourn._client import AsyncClient
     from sojourn._endpoint import Tls
     from sojourn._errors import (
@@ -26,19 +26,21 @@ if TYPE_CHECKING:
         TurnFailedError,
         UnauthenticatedError,
         UnavailableError,
+        WorkflowFailedError,
     )
     from sojourn._messages import AgentOptions, TurnOptions
-    from sojourn._reply import Chunk, Reply
+    from sojourn._reply import Chunk, Reply, enum_word
     from sojourn._session import AsyncSession
     from sojourn._session.loops import ModelPlanner
     from sojourn._tools import Tool
     from sojourn._transcript import Entry, Transcript
     from sojourn._turn import AsyncStream
+    from sojourn._workflow import AsyncWorkflow
 else:
     # Importing sojourn.v1 runs this file, so the SDK and gRPC load only when a name is used.
     _MODULES = (
         *("_errors", "_endpoint", "_messages", "_reply", "_tools", "_transcript", "_chat"),
-        *("_turn", "_session.loops", "_client", "_blocking"),
+        *("_turn", "_session.loops", "_workflow", "_client", "_blocking"),
     )
 
     def __getattr__(name):
@@ -59,6 +61,7 @@ __all__ = [
     "AsyncClient",
     "AsyncSession",
     "AsyncStream",
+    "AsyncWorkflow",
     "ChatReply",
     "Chunk",
     "Client",
@@ -81,4 +84,8 @@ __all__ = [
     "TurnOptions",
     "UnauthenticatedError",
     "UnavailableError",
+    "Workflow",
+    "WorkflowFailedError",
+    "enum_word",
+    "unescape_slash",
 ]

@@ -8,7 +8,9 @@ from sojourn._client import DEFAULT_ADDRESS, AsyncClient, ClientOptions
 from sojourn._io import BlockingIO, finish
 from sojourn._reply import Chunk, Reply, T
 from sojourn._session import AsyncSession
+from sojourn._session.waits import Waits
 from sojourn._turn import AsyncStream
+from sojourn._workflow import AsyncWorkflow
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,11 +42,11 @@ def _streams(
     return _adapt(method, Stream)  # type: ignore[no-any-return]
 
 
-def _gives_session(
-    method: Callable[Concatenate[Any, P], AsyncSession | Awaitable[AsyncSession]],
-) -> Callable[Concatenate[Any, P], "Session"]:
-    def convert(made: AsyncSession | Awaitable[AsyncSession]) -> "Session":
-        return Session(made if isinstance(made, AsyncSession) else finish(made))
+def _gives(
+    wrap: Callable[[Any], R], method: Callable[Concatenate[Any, P], object]
+) -> Callable[Concatenate[Any, P], R]:
+    def convert(made: object) -> R:
+        return wrap(finish(made) if isinstance(made, Awaitable) else made)
 
     return _adapt(method, convert)  # type: ignore[no-any-return]
 
@@ -101,19 +103,32 @@ class Stream(Generic[T]):
         self.close()
 
 
-class Session:
-    """A conversation on the server, from `Client.session`. Threads can share it."""
+def _session(session: AsyncSession) -> "Session":
+    return Session(session)
 
-    def __init__(self, session: AsyncSession) -> None:
-        self._async = session
+
+class _Waits:
+    def __init__(self, target: Waits) -> None:
+        self._async = target
 
     def __repr__(self) -> str:
-        return f"Session({self.id!r})"
+        return f"{type(self).__name__}({self.id!r})"
 
     @property
     def id(self) -> str:
         """The session's id. It is known before the session is created."""
         return self._async.id
+
+    reviews = _blocks(Waits.reviews)
+    approve = _blocks(Waits.approve)
+    deny = _blocks(Waits.deny)
+    held_reply = _blocks(Waits.held_reply)
+    give_result = _blocks(Waits.give_result)
+    retry_tool = _blocks(Waits.retry_tool)
+
+
+class Session(_Waits):
+    """A conversation on the server, from `Client.session`. Threads can share it."""
 
     call = _blocks(AsyncSession.call)
     stream = _streams(AsyncSession.stream)
@@ -127,13 +142,6 @@ class Session:
     active_turn = _blocks(AsyncSession.active_turn)
     queue = _blocks(AsyncSession.queue)
     turns = _iterates(AsyncSession.turns)
-
-    reviews = _blocks(AsyncSession.reviews)
-    approve = _blocks(AsyncSession.approve)
-    deny = _blocks(AsyncSession.deny)
-    held_reply = _blocks(AsyncSession.held_reply)
-    give_result = _blocks(AsyncSession.give_result)
-    retry_tool = _blocks(AsyncSession.retry_tool)
 
     events = _iterates(AsyncSession.events)
     updates = _iterates(AsyncSession.updates)
@@ -162,8 +170,19 @@ class Session:
     set_tools = _blocks(AsyncSession.set_tools)
     tools = _blocks(AsyncSession.tools)
     preview_request = _blocks(AsyncSession.preview_request)
-    fork = _gives_session(AsyncSession.fork)
+    fork = _gives(_session, AsyncSession.fork)
     delete = _blocks(AsyncSession.delete)
+
+
+class Workflow(_Waits):
+    """An instance of a workflow, from `Client.start_workflow` or `Client.workflow`."""
+
+    info = _blocks(AsyncWorkflow.info)
+    wait = _blocks(AsyncWorkflow.wait)
+    follow = _iterates(AsyncWorkflow.follow)
+    steer = _blocks(AsyncWorkflow.steer)
+    replace = _blocks(AsyncWorkflow.replace)
+    cancel = _blocks(AsyncWorkflow.cancel)
 
 
 class _ClientOverBlockingIO(AsyncClient):
@@ -179,11 +198,14 @@ class Client:
     def __init__(self, address: str = DEFAULT_ADDRESS, **options: Unpack[ClientOptions]) -> None:
         self._async = _ClientOverBlockingIO(address, **options)
 
-    session = _gives_session(AsyncClient.session)
+    session = _gives(Session, AsyncClient.session)
     list_sessions = _iterates(AsyncClient.list_sessions)
+    watch_sessions = _iterates(AsyncClient.watch_sessions)
     get_session = _blocks(AsyncClient.get_session)
     delete_session = _blocks(AsyncClient.delete_session)
-    import_session = _gives_session(AsyncClient.import_session)
+    import_session = _gives(Session, AsyncClient.import_session)
+    start_workflow = _gives(Workflow, AsyncClient.start_workflow)
+    workflow = _gives(Workflow, AsyncClient.workflow)
     memories = _iterates(AsyncClient.memories)
     delete_memories = _blocks(AsyncClient.delete_memories)
     deliver_due = _blocks(AsyncClient.deliver_due)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sojourn import v1 as pb
 from sojourn._errors import InvalidArgumentError, NotFoundError, invalid
-from sojourn._reply import Reply, word
+from sojourn._reply import Reply, enum_word
 
 if TYPE_CHECKING:
     from sojourn._session import AsyncSession
@@ -50,7 +50,7 @@ def _command(usage: str) -> Callable[[Handler], Handler]:
     return register
 
 
-def unescape(text: str) -> str:
+def unescape_slash(text: str) -> str:
     """The message that a line stands for: "//help" says "/help"."""
     return re.sub(r"^(\s*)/(?=/\w+(\s|$))", r"\1", text)
 
@@ -124,7 +124,7 @@ async def _info(session: AsyncSession, _: str) -> str:
         "session": state.id,
         "agent": state.agent.name,
         "model": state.agent.profile.model,
-        "status": word(pb.SessionStatus, state.status),
+        "status": enum_word(pb.SessionStatus, state.status),
         "events": state.last_seq,
         "active turn": state.active_turn,
         "queued turns": len(state.queued_turns),
@@ -213,7 +213,7 @@ async def _quit(session: AsyncSession, _: str) -> str:
 
 
 def _loop_line(loop: pb.Loop) -> str:
-    status = word(pb.LoopStatus, loop.status)
+    status = enum_word(pb.LoopStatus, loop.status)
     return f"{loop.number}  {status}, {loop.iterations} done: {_one_line(loop.spec.input.text)}"
 
 

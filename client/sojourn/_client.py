@@ -2,19 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from pathlib import Path
-from typing import IO, ClassVar, Self, TypedDict, Unpack
+from typing import IO, Any, ClassVar, Self, TypedDict, Unpack
 
 from sojourn import _io
 from sojourn import v1 as pb
-from sojourn._connection import Connection
+from sojourn._connection import Backoff, Connection
 from sojourn._endpoint import Endpoint, Tls
-from sojourn._errors import invalid
-from sojourn._messages import AgentOptions, agent_spec, build, new_id
+from sojourn._errors import SojournError, UnavailableError, invalid
+from sojourn._messages import AgentOptions, agent_spec, build, new_id, optional_json
 from sojourn._remote import Remote
 from sojourn._session import AsyncSession
 from sojourn._tools import Tools, by_name, definitions
+from sojourn._workflow import AsyncWorkflow
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _PIECE_BYTES = 1024 * 1024
@@ -85,12 +86,50 @@ class AsyncClient:
         status: pb.SessionStatus.ValueType = pb.SESSION_STATUS_UNSPECIFIED,
         metadata: Mapping[str, str] | None = None,
         with_loops: bool = False,
+        workflows: bool = False,
+        parent: str | None = None,
     ) -> AsyncIterator[pb.Session]:
-        """Sessions, newest first: those with this status, all of these labels, or a live loop."""
+        """Sessions, newest first, that pass every filter given.
+
+        The filters are a status, labels, having a live loop, being a workflow's instance, and
+        being a child of the session whose id is `parent`.
+        """
+        if parent == "":
+            raise invalid("a parent's id cannot be empty: leave it out for all sessions")
         request = build(
-            pb.ListSessionsRequest, status=status, metadata=metadata, with_loops=with_loops
+            pb.ListSessionsRequest,
+            status=status,
+            metadata=metadata,
+            with_loops=with_loops,
+            workflows=workflows,
+            parent_session_id=parent or "",
         )
         return self._connection.pages("ListSessions", request, "sessions")
+
+    async def watch_sessions(
+        self, cursor: str = ""
+    ) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
+        """Batches of the `sessions` that begin to wait, pause or finish a turn, until it is closed.
+
+        It starts with the oldest change, or after the batch that had this `cursor`.
+        """
+        connection, backoff = self._connection, Backoff(self._connection)
+        while True:
+            connection.check_open()
+            call = connection.io.open(
+                "WatchSessions", build(pb.WatchSessionsRequest, cursor=cursor)
+            )
+            try:
+                while (batch := await call.read()) is not None:
+                    connection.reached, cursor = True, batch.cursor
+                    backoff.reset()
+                    if batch.sessions:
+                        yield batch
+                raise UnavailableError("the server ended the stream")
+            except SojournError as error:
+                await backoff.pause(error)
+            finally:
+                call.cancel()
 
     async def get_session(self, id: str) -> pb.Session:
         """Reads a session without waking it."""
@@ -115,6 +154,35 @@ class AsyncClient:
             first.data = await self._connection.io.invoke(lambda: file.read(_PIECE_BYTES))
             imported = await self._connection.io.upload(_pieces(first, file))
         return self.session(imported.id)
+
+    async def start_workflow(
+        self,
+        name: str,
+        input: Any = None,
+        *,
+        id: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> AsyncWorkflow:
+        """Opens an instance of a workflow in the server's config. `input` is a JSON value.
+
+        A repeat with the same `id` and arguments, from any process, gets the same instance.
+        """
+        workflow = self.workflow(new_id() if id is None else id)
+        request = build(
+            pb.StartWorkflowRequest,
+            name=name,
+            input_json=optional_json("input", input),
+            session_id=workflow.id,
+            metadata=metadata,
+        )
+        await self._connection.ask("StartWorkflow", request)
+        return workflow
+
+    def workflow(self, id: str) -> AsyncWorkflow:
+        """An instance that was started earlier. Nothing is sent until it is used."""
+        if not id:
+            raise invalid("a workflow's id cannot be empty")
+        return AsyncWorkflow(Remote(self._connection, id, None, pb.AgentSpec(), None))
 
     def memories(self, scope: str = "") -> AsyncIterator[pb.Memory]:
         """What agents remember, oldest first.

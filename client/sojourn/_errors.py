@@ -3,7 +3,7 @@
 SojournError
   InvalidArgumentError   NotFoundError        AlreadyExistsError   FailedPreconditionError
   UnauthenticatedError   PermissionDeniedError   ResourceExhaustedError
-  UnavailableError       DeadlineExceededError   TurnFailedError
+  UnavailableError       DeadlineExceededError   TurnFailedError   WorkflowFailedError
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 import grpc
-from google.protobuf import empty_pb2, unknown_fields
+from google.protobuf import duration_pb2, empty_pb2, unknown_fields
 
 from sojourn import v1 as pb
 
@@ -25,12 +25,14 @@ class SojournError(Exception):
     code: grpc.StatusCode = grpc.StatusCode.UNKNOWN
     """The gRPC status."""
 
-    def __init__(self, message: str, reason: str = "") -> None:
+    def __init__(self, message: str, reason: str = "", retry_delay: float | None = None) -> None:
         super().__init__(message)
         self.message = message
         """The cause, in words."""
         self.reason = reason
         """A stable name, such as "TURN_NOT_ACTIVE". Empty where gRPC itself reports the error."""
+        self.retry_delay = retry_delay
+        """Where a limit refused it: the seconds to wait before trying again."""
 
 
 class InvalidArgumentError(SojournError, ValueError):
@@ -94,6 +96,13 @@ class TurnFailedError(SojournError):
     """The turn's text and usage up to the failure."""
 
 
+class WorkflowFailedError(SojournError):
+    """The instance failed, or was cancelled: the reason is then "CANCELLED"."""
+
+    workflow: pb.Workflow
+    """The instance as it ended, with each step's attempts and verdicts."""
+
+
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _CLASSES = {kind.code: kind for kind in SojournError.__subclasses__() if "code" in vars(kind)}
 
@@ -113,7 +122,13 @@ def code_of(failure: pb.Failure) -> grpc.StatusCode:
 
 
 def from_failure(failure: pb.Failure) -> SojournError:
-    return error_for(code_of(failure), failure.message, failure.reason)
+    error = error_for(code_of(failure), failure.message, failure.reason)
+    error.retry_delay = seconds(failure.retry_delay)
+    return error
+
+
+def seconds(delay: duration_pb2.Duration) -> float | None:
+    return delay.ToNanoseconds() / 1e9 or None
 
 
 def from_rpc(failed: grpc.RpcError) -> SojournError:
@@ -124,6 +139,8 @@ def from_rpc(failed: grpc.RpcError) -> SojournError:
         kind, body = (b"".join(_field(detail, number)) for number in (1, 2))
         if kind.endswith(b"/google.rpc.ErrorInfo"):
             error.reason = b"".join(_field(body, 1)).decode()
+        elif kind.endswith(b"/google.rpc.RetryInfo"):
+            error.retry_delay = seconds(duration_pb2.Duration.FromString(b"".join(_field(body, 1))))
     return error
 
 

@@ -69,13 +69,13 @@ class Remote:
         await self.restore_waits(response.session)
         return response.session
 
-    async def restore_waits(self, state: pb.Session) -> None:
-        """Nobody should run or approve a call whose arguments were cut to fit a response."""
-        cut = {wait.id: wait for wait in state.waits if state.clipped and _call(wait).id}
+    async def restore_waits(self, state: pb.Session | pb.Workflow) -> None:
+        """Nobody should run or approve a call or an answer that was cut to fit a response."""
+        cut = {wait.id: wait for wait in state.waits if state.clipped and _subject(wait).ByteSize()}
         events = self._backward(state.last_seq)
         while cut and (event := await anext(events, None)):
             if wait := cut.pop(event.wait_started.wait.id, None):
-                _call(wait).CopyFrom(_call((await self.whole(event)).wait_started.wait))
+                _subject(wait).CopyFrom(_subject((await self.whole(event)).wait_started.wait))
 
     async def submit(self, command_id: str | None = None, **kind: Any) -> pb.Ack:
         order = command(command_id, **kind)
@@ -159,7 +159,9 @@ class Remote:
         raise NotFoundError(f"the session {self.id} has no {which}", "TURN_NOT_FOUND")
 
 
-def _call(wait: pb.Wait) -> pb.ToolCall:
+def _subject(wait: pb.Wait) -> Any:
+    if wait.review.check:
+        return wait.review
     calls = (wait.review.call, wait.client_tool.call, wait.reconcile.call)
     return next((call for call in calls if call.id), pb.ToolCall())
 

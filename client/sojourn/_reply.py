@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 import grpc
 
 from sojourn import v1 as pb
-from sojourn._errors import TurnFailedError, code_of
+from sojourn._errors import TurnFailedError, code_of, seconds
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -49,12 +49,13 @@ class Reply(Generic[T]):
 
 def final_reply(turn: int, result: pb.TurnResult, output: Any) -> Reply[Any]:
     """Raises TurnFailedError for a failed turn."""
-    status = cast("Status", word(pb.TurnStatus, result.status))
-    reason = word(pb.FinishReason, result.finish_reason) if result.finish_reason else ""
+    status = cast("Status", enum_word(pb.TurnStatus, result.status))
+    reason = enum_word(pb.FinishReason, result.finish_reason) if result.finish_reason else ""
     reply = Reply(turn, status, result.text, reason, result.usage, None)
     if status == "failed":
-        error = TurnFailedError(result.failure.message, result.failure.reason)
-        error.code, error.reply = code_of(result.failure), reply
+        failure = result.failure
+        error = TurnFailedError(failure.message, failure.reason, seconds(failure.retry_delay))
+        error.code, error.reply = code_of(failure), reply
         raise error
     if not result.output_json:
         return reply
@@ -68,11 +69,11 @@ def final_reply(turn: int, result: pb.TurnResult, output: Any) -> Reply[Any]:
         raise error from problem
 
 
-def word(enum: Any, value: int) -> str:
-    """An enum value's name without the prefix, such as "tool_calls"."""
+def enum_word(enum: Any, value: int) -> str:
+    """An enum value's name without the prefix, such as "tool_calls". An unknown one's number."""
     values = enum.DESCRIPTOR.values_by_number
     prefix = values[0].name.removesuffix("UNSPECIFIED")
-    return str(values.get(value, values[0]).name.removeprefix(prefix).lower())
+    return str(values[value].name.removeprefix(prefix).lower() if value in values else value)
 
 
 class Chunk(str):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sojourn import v1 as pb
-from sojourn._reply import word
+from sojourn._reply import enum_word
 
 Role = Literal["user", "assistant", "tool", "note"]
 
@@ -39,7 +39,7 @@ class Transcript(list[Entry]):
                 blocks.append(_quoted(entry.text))
             elif entry.role == "tool":
                 result = entry.event.tool_finished.result
-                outcome = word(pb.ToolOutcome, result.outcome)
+                outcome = enum_word(pb.ToolOutcome, result.outcome)
                 blocks += [f"### Result of {names.get(result.call_id)} ({outcome})"]
                 blocks += [_fenced(entry.text)]
             else:

@@ -12,6 +12,7 @@ import sojourn
 
 # The command id that starts an Ack. Tests that lose acks name their sessions, so no id is like it.
 ACK = re.compile(rb"\n\x20[0-9a-f]{32}")
+HANDLES = (sojourn.AsyncSession, sojourn.AsyncWorkflow)
 
 
 def until(condition, seconds=20):
@@ -45,7 +46,7 @@ class Awaited:
             return await value if inspect.isawaitable(value) else value
 
         value = asyncio.run_coroutine_threadsafe(run(), self._loop).result()
-        is_async = isinstance(value, sojourn.AsyncSession) or hasattr(value, "__anext__")
+        is_async = isinstance(value, HANDLES) or hasattr(value, "__anext__")
         return Awaited(value, self._loop) if is_async else value
 
     def __getattr__(self, name):

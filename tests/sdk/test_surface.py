@@ -37,7 +37,7 @@ def test_the_sdk_imports_no_other_library():
     assert not loaded_after("from sojourn import *") & others
 
 
-@pytest.mark.parametrize("name", ["Client", "Session", "Stream"])
+@pytest.mark.parametrize("name", ["Client", "Session", "Stream", "Workflow"])
 def test_both_apis_have_the_same_documented_methods(name):
     blocking, awaited = getattr(sojourn, name), getattr(sojourn, f"Async{name}")
     assert public(blocking) == public(awaited)

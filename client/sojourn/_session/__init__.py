@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Unpack
 
 from sojourn import v1 as pb
-from sojourn._chat import ChatReply, run_command, unescape
+from sojourn._chat import ChatReply, run_command, unescape_slash
 from sojourn._messages import (
     AgentOptions,
     Attachments,
@@ -35,7 +35,7 @@ class AsyncSession(Turns, Waits, Journal, Loops):
         """
         if answer := await self.slash(text):
             return answer
-        reply = await self.call(unescape(text))
+        reply = await self.call(unescape_slash(text))
         return ChatReply(reply.text, self.id, reply=reply)
 
     async def slash(self, text: str) -> ChatReply | None:

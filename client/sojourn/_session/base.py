@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from sojourn import v1 as pb
 from sojourn._remote import Remote
 
 
@@ -15,7 +14,3 @@ class SessionBase:
     def id(self) -> str:
         """The session's id. It is known before the session is created."""
         return self._remote.id
-
-    async def info(self) -> pb.Session:
-        """The session as it stands: status, active turn, queue, waits, usage, loops and spec."""
-        return await self._remote.state()

@@ -137,6 +137,10 @@ class Turns(SessionBase):
         """Goes on after a pause, or past one checkpoint."""
         await self._remote.submit(resume=pb.ResumeCommand())
 
+    async def info(self) -> pb.Session:
+        """The session as it stands: status, active turn, queue, waits, usage, loops and spec."""
+        return await self._remote.state()
+
     async def active_turn(self) -> int | None:
         """The number of the turn that has started and not ended."""
         return (await self.info()).active_turn or None

@@ -12,7 +12,7 @@ from sojourn._tools import result_command
 class Waits(SessionBase):
     async def reviews(self) -> list[pb.Wait]:
         """The pending reviews."""
-        return [wait for wait in (await self.info()).waits if wait.HasField("review")]
+        return [wait for wait in (await self._remote.state()).waits if wait.HasField("review")]
 
     async def approve(
         self,
@@ -22,11 +22,11 @@ class Waits(SessionBase):
         comment: str = "",
         reviewer: str = "",
     ) -> None:
-        """Approves a call, a message or a held reply. `arguments` replace those of a call."""
+        """Approves a call, a message, a reply or an answer. `arguments` replace those of a call."""
         await self._review(wait, pb.DECISION_APPROVE, comment, reviewer, arguments)
 
     async def deny(self, wait: pb.Wait | str, *, comment: str = "", reviewer: str = "") -> None:
-        """Denies a call, a message or a held reply. The model is shown the comment."""
+        """Denies a call, a message, a reply or an answer. The model is shown the comment."""
         await self._review(wait, pb.DECISION_DENY, comment, reviewer, None)
 
     async def _review(

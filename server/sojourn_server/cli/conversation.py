@@ -1,7 +1,6 @@
 """What a line of a chat does, whether it is typed or piped in."""
 
 import asyncio
-import re
 
 import click
 
@@ -47,7 +46,7 @@ class Conversation:
         before = self.session.id
         if not (answer := await self.session.slash(line)):
             # With no active turn a steer is a send, so a turn that is just ending loses nothing.
-            await self.session.steer(re.sub(r"^(\s*)/(/\w+(\s|$))", r"\1\2", line))
+            await self.session.steer(sojourn.unescape_slash(line))
             return True
         if answer.text:
             self._screen.say("answer", answer.text)

@@ -9,6 +9,7 @@ import click
 from google.protobuf.json_format import MessageToDict
 
 import sojourn
+from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli.narrator import PlainScreen
 from sojourn_server.cli.options import (
@@ -29,7 +30,7 @@ from sojourn_server.cli.output import (
 )
 from sojourn_server.cli.target import Target, open_session, targeted
 from sojourn_server.cli.watcher import acting_on, seeing_through
-from sojourn_server.cli.words import awaited, tokens, word
+from sojourn_server.cli.words import awaited, tokens
 
 _loop_arguments = together(session_argument, click.argument("number", metavar="LOOP", type=int))
 
@@ -115,7 +116,7 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
         (
             id,
             loop.number,
-            word(pb.LoopStatus, loop.status),
+            enum_word(pb.LoopStatus, loop.status),
             loop.iterations,
             _next(loop) or "-",
             brief(loop.spec.name or loop.spec.input.text, 60),
@@ -157,7 +158,7 @@ async def show(target: Target, session_id: str, number: int, as_json: bool) -> N
         {
             "loop": loop.number,
             "name": loop.spec.name,
-            "status": word(pb.LoopStatus, loop.status),
+            "status": enum_word(pb.LoopStatus, loop.status),
             "text": loop.spec.input.text,
             "schedule": _policy(loop.spec),
             "limits": ", ".join(f"{name}={value}" for name, value in limits.items()),

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Literal, Protocol
 
+from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import output
 from sojourn_server.cli.output import brief
-from sojourn_server.cli.words import awaited, call_text, word
+from sojourn_server.cli.words import awaited, call_text
 
 Voice = Literal["user", "answer", "note", "question", "error"]
 Writer = Callable[[str], None]
@@ -80,7 +81,7 @@ class Narrator:
             case "tool_finished":
                 result = event.tool_finished.result
                 name = self._tools.pop(result.call_id, "A tool")
-                outcome = word(pb.ToolOutcome, result.outcome)
+                outcome = enum_word(pb.ToolOutcome, result.outcome)
                 self._screen.say("note", brief(f"{name} {outcome}: {result.content}"))
             case "turn_finished":
                 self._streamed = self._shown = ""
@@ -123,7 +124,7 @@ def _remark(event: pb.Event) -> str:
         case "wait_started" if reason := event.wait_started.wait.reason:
             return f"Waiting: {reason}"
         case "wait_ended" if event.wait_ended.outcome != pb.WAIT_OUTCOME_SATISFIED:
-            return f"{word(pb.WaitOutcome, event.wait_ended.outcome).capitalize()}."
+            return f"{enum_word(pb.WaitOutcome, event.wait_ended.outcome).capitalize()}."
         case "answer_rejected":
             return f"The model is asked again: {event.answer_rejected.reason}"
         case "session_paused":

@@ -11,6 +11,7 @@ from typing import IO, TypeVar
 import click
 
 import sojourn
+from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import output
 from sojourn_server.cli.narrator import Narrator, PlainScreen
@@ -18,7 +19,7 @@ from sojourn_server.cli.options import ListingGroup, session_argument
 from sojourn_server.cli.output import brief, json_option, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.watcher import Watcher
-from sojourn_server.cli.words import tokens, when, word, words
+from sojourn_server.cli.words import tokens, when, words
 
 T = TypeVar("T")
 
@@ -74,7 +75,7 @@ async def list_(
     rows = (
         (
             each.id,
-            word(pb.SessionStatus, each.status),
+            enum_word(pb.SessionStatus, each.status),
             each.agent.name,
             when(each.update_time),
             brief(each.last_result.failure.message or each.last_result.text, 60),
@@ -98,7 +99,7 @@ async def show(target: Target, session_id: str, as_json: bool) -> None:
         say_facts(
             {
                 "session": state.id,
-                "status": word(pb.SessionStatus, state.status),
+                "status": enum_word(pb.SessionStatus, state.status),
                 "agent": f"{state.agent.name} ({state.agent.profile.model})",
                 "created": when(state.create_time),
                 "updated": when(state.update_time),

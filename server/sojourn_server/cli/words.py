@@ -5,17 +5,12 @@ from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from sojourn import enum_word
 from sojourn import v1 as pb
 
 
-def word(enum: Any, value: int) -> str:
-    """SESSION_STATUS_RUNNING is "running". A value from a newer server is its number."""
-    return {number: name for name, number in words(enum).items()}.get(value, str(value))
-
-
 def words(enum: Any) -> dict[str, Any]:
-    prefix = enum.Name(0).removesuffix("UNSPECIFIED")
-    return {name.removeprefix(prefix).lower(): number for name, number in enum.items() if number}
+    return {enum_word(enum, number): number for number in enum.values() if number}
 
 
 def when(time: Timestamp) -> str:
