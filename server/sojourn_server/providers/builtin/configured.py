@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sojourn_server.config import Config
+from sojourn_server.config.workflows import source_of
 from sojourn_server.core import schemas
 from sojourn_server.providers import readings
 from sojourn_server.providers.base import Provider
@@ -44,13 +45,16 @@ class Configured(Provider):
 
 
 def _settings(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Wherever the config gives this provider settings, or uses it with none."""
     for title, workflow in config.workflows.items():
-        place = f"workflows.{title}"
-        if name in workflow.settings:
-            yield place, workflow.settings[name]
-        for role, participant in workflow.participants.items():
-            if name in participant.settings:
-                yield f"{place}.participants.{role}", participant.settings[name]
+        place, steps = f"workflows.{title}", workflow.steps.values()
+        sources = (source_of(text) for step in steps for text in step.inputs.values())
+        if name in workflow.settings or any(s[:2] == ("evidence", name) for s in sources):
+            yield place, workflow.settings.get(name, {})
+        roles = {step.participant for step in steps if name in step.checks}
+        roles |= {role for role, given in workflow.participants.items() if name in given.settings}
+        for role in sorted(roles):
+            yield f"{place}.participants.{role}", workflow.participant(role).settings.get(name, {})
 
 
 def folder(config: Config, key: str, relative: str) -> Path:
