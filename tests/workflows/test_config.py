@@ -1,0 +1,98 @@
+"""A bad definition or section stops the server from starting, and the error names the place."""
+
+import pytest
+
+from sojourn_server import StartupError
+from tests.workflows.support import Check, Evidence, one_step, step
+
+
+class Blocking(Check):
+    def check(self, pin, answer, required):
+        return True
+
+
+def with_settings(**settings):
+    participants = {"p": {"agent": "default", "settings": {"c": settings}}}
+    return {"w": {"steps": {"a": step()}, "participants": participants}}
+
+
+CYCLE = {"a": step(after=["b"]), "b": step(inputs={"x": "steps.a"})}
+DEFINITIONS = {
+    "w.steps: a cycle: a -> b -> a": {"w": {"steps": CYCLE}},
+    "w.steps.a.after: there is no step 'z'": one_step(after=["z"]),
+    "w.steps.a.participant: there is no participant or agent 'z'": one_step(participant="z"),
+    "w.steps.a.checks: there is no check provider 'z'": one_step(checks=["z"]),
+    "w.steps.a.inputs.x: there is no step 'z'": one_step(inputs={"x": "steps.z.title"}),
+    "w.steps.a.inputs.x: there is no evidence provider 'z'": one_step(inputs={"x": "evidence.z"}),
+    "w.steps.a.inputs.x: 'inputs.z' is not": one_step(inputs={"x": "inputs.z"}),
+    "w.steps.a.output_schema is not a usable": one_step(output_schema={"type": "thing"}),
+    "w.output: there is no step 'z'": {"w": {"steps": {"a": step()}, "output": "z"}},
+    "w.steps.a: unknown key `chekcs`": one_step(chekcs=["c"]),
+    "w.steps.a: missing key `task`": {"w": {"steps": {"a": {"participant": "default"}}}},
+}
+CHECKS = [
+    ({}, "give exactly one of command, judge"),
+    ({"command": ["true"], "approval": "Good?"}, "give exactly one of"),
+    ({"command": "ruff check"}, "Expected `array`, got `str` - at `command`"),
+    ({"approval": "Good?", "cwd": "."}, "cwd goes with command"),
+    ({"command": ["true"], "cwd": "nowhere"}, "cwd: there is no folder"),
+    ({"command": ["true"], "env_from": {"A": "NOT_SET_HERE"}}, "NOT_SET_HERE is not set"),
+    ({"judge": "scripted:m"}, "a judge needs criteria"),
+    ({"judge": "m", "criteria": "Good."}, "PROVIDER:MODEL"),
+    ({"judge": "z:m", "criteria": "Good."}, "there is no model provider 'z'"),
+    ({"python": "no_such_module:f"}, "cannot import"),
+    ({"python": lambda: True}, "must take the answer"),
+    ({"python": Check}, "an instance of CheckProvider"),
+    ({"python": Evidence()}, "an instance of CheckProvider"),
+    ({"python": Blocking()}, "Blocking.check must be an `async def`"),
+]
+EVIDENCE = [
+    ({"file": "{input}"}, "needs a root"),
+    ({"file": "../a", "root": "."}, "must lie inside"),
+    ({"file": "{topic}", "root": "."}, "placeholder"),
+    ({"url": "http://{input}/a"}, "only after the host"),
+    ({"url": "http://127.0.0.1{input}"}, "only after the host"),
+    ({"url": "http://me:secret@127.0.0.1/"}, "no password"),
+    ({"url": "http://127.0.0.1:99999/"}, "not valid"),
+    ({"url": "http://127.0.0.1/", "headers": {"a": "b\nc: d"}}, "one line of ASCII"),
+    ({"git": "nowhere"}, "git: there is no folder"),
+    ({"git": ".", "immutable": True}, "immutable goes with file or url"),
+]
+
+
+async def refused(starting):
+    with pytest.raises(StartupError) as error:
+        await starting
+    return str(error.value)
+
+
+@pytest.mark.parametrize("words", DEFINITIONS)
+async def test_a_bad_definition_is_refused(lab, words):
+    assert f"workflows.{words}" in await refused(lab(workflows=DEFINITIONS[words]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "section", "words"),
+    [("checks", *case) for case in CHECKS] + [("evidence", *case) for case in EVIDENCE],
+)
+async def test_a_bad_section_is_refused(lab, kind, section, words):
+    message = await refused(lab(**{kind: {"p": section}}))
+    assert f"{kind}.p" in message and words in message and "secret" not in message
+
+
+@pytest.mark.parametrize("check", [{"approval": "Good?"}, lambda answer, limit=1: True])
+async def test_a_setting_that_its_provider_does_not_take_is_refused(lab, check):
+    message = await refused(lab(c=check, workflows=with_settings(limmit=2)))
+    assert "workflows.w.participants.p.settings.c" in message and "'limmit'" in message
+
+
+async def test_a_setting_that_a_function_needs_must_be_given(lab):
+    for key, place in [("c", "w.participants.default.settings.c"), ("e", "w.settings.e")]:
+        message = await refused(lab(**{key: lambda subject, limit: True}))
+        assert place in message and "'limit'" in message
+
+
+async def test_a_section_may_name_a_provider_object(lab, tmp_path):
+    (tmp_path / "own_check.py").write_text(f"from {Check.__module__} import Check\nit = Check()")
+    it = await lab(["Mine."], c={"python": "own_check:it"}, config={"folder": str(tmp_path)})
+    assert await (await it.open()).output() == "Mine."
