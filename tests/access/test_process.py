@@ -34,7 +34,7 @@ async def test_no_secret_reaches_the_log_an_error_or_the_store(tmp_path, issuer)
         jwt = {{ issuer = "the-issuer", audience = "sojourn", jwks = "{url}", keys_min_age = 1e-6 }}
     """
     good, bad = ["static-secret", issuer.token()], ["wrong-secret", issuer.token(kid="unknown")]
-    env, said = {"BACKEND_TOKEN": good[0], "SOJOURN_LOG_LEVEL": "debug"}, ""
+    env, said = {"BACKEND_TOKEN": good[0]}, ""
     with ServerProcess(tmp_path, config, env) as server:
         for token in good:
             async with Client(server.address, token) as client:

@@ -4,7 +4,9 @@ import trustme
 
 from sojourn import v1 as pb
 from sojourn.v1.service_pb2_grpc import SessionServiceStub
+from sojourn_server.config import load
 from sojourn_server.errors import StartupError
+from sojourn_server.rpc.listener import _check_address
 from tests.access.support import secret_of
 from tests.harness import reason
 
@@ -82,3 +84,13 @@ async def test_the_key_of_another_certificate_is_named(start, files):
     AUTHORITY.issue_cert("127.0.0.1").private_key_pem.write_to_path(files["key"])
     with pytest.raises(StartupError, match=r"tls\.key.*(?i:match)"):
         await start(tls=files)
+
+
+def test_a_public_address_needs_some_way_to_know_its_callers(files, issuer):
+    def check(**settings):
+        _check_address(load({"listen": "0.0.0.0:0", **settings}))
+
+    check(tls=files)
+    check(jwt=issuer.config())
+    with pytest.raises(StartupError, match="reachable from other machines"):
+        check(tls=files | {"client_ca": ""})

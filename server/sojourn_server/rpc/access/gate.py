@@ -77,12 +77,7 @@ class Gate:
         caller.check_request(request)
         if caller.reach:
             await caller.reach.check(self._host, caller.tenant, request)
-        if isinstance(request, pb.StartWorkflowRequest):
-            if not await exists(
-                self._host, caller.tenant, request.session_id
-            ):  # a repeat starts nothing
-                self._quotas.check_work(caller.tenant, running=False)
-        elif (
+        if (
             isinstance(request, pb.Attach)
             and caller.scopes.isdisjoint(creators := SCOPES["CreateSession"])
             and may_create(request)
