@@ -13,11 +13,13 @@ import uvloop
 
 from sojourn_server.config import Config, Source, load
 from sojourn_server.errors import StartupError
+from sojourn_server.operations.retention import expiring
 from sojourn_server.providers import Bindings
 from sojourn_server.rpc.listener import Listener
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.services import Services
 from sojourn_server.store import Store, StoreError
+from sojourn_server.telemetry import observing
 
 
 class Server:
@@ -29,6 +31,8 @@ class Server:
 
     address: str
     """HOST:PORT, once it has started. Listening on port 0 takes a free one."""
+    metrics_address: str | None
+    """Likewise, where the config asks for metrics."""
     providers: Bindings
     """The workflows' checks and evidence, once it has started."""
 
@@ -51,6 +55,7 @@ class Server:
             services = Services(self.config, store)
             stack.push_async_callback(services.close)
             host = Host(services)
+            self.metrics_address = await stack.enter_async_context(observing(host))
             listener = Listener(host, self.config)
             stack.push_async_callback(listener.stop)
             services.deliver = listener.peers.deliver
@@ -60,6 +65,7 @@ class Server:
             )
             stack.push_async_callback(host.drain)
             await host.scheduler.start()
+            await stack.enter_async_context(expiring(host))
             await listener.start()
             if self.config.announce:
                 await store.announce(listener.address)

@@ -17,6 +17,8 @@ COMMANDS = {
     "reviews": "List and answer what waits for a person.",
     "loops": "Start and control recurring work.",
     "memories": "List and erase what agents remember.",
+    "check": "Check the config, and try what it names.",
+    "store": "Back up, verify and copy the store.",
 }
 EXIT_INTERRUPTED = 130
 

@@ -9,6 +9,7 @@ from sojourn_server.cli.logs import log_to_stderr
 from sojourn_server.cli.options import config_options, model_option
 from sojourn_server.config import load
 from sojourn_server.errors import StartupError
+from sojourn_server.telemetry.logs import JsonFormat, TextFormat
 
 
 @click.command()
@@ -22,6 +23,11 @@ def serve(config: str | None, **overrides: str | None) -> None:
     """
     log_to_stderr(logging.INFO)
     try:
-        server.serve(load(config, **overrides))
+        loaded = load(config, **overrides)
+        as_json = loaded.telemetry.log == "json"
+        for handler in logging.getLogger().handlers:
+            handler.setFormatter(JsonFormat() if as_json else TextFormat())
+        logging.captureWarnings(True)
+        server.serve(loaded)
     except StartupError as error:
         raise click.ClickException(str(error)) from None

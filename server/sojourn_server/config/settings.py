@@ -18,6 +18,7 @@ from sojourn_server.config.fields import (
     Section,
 )
 from sojourn_server.config.providers import Provider
+from sojourn_server.config.telemetry import Telemetry, retention_seconds
 from sojourn_server.config.tls import Tls
 from sojourn_server.config.tools import McpServer, PythonTool
 from sojourn_server.config.workflows import Workflow
@@ -44,6 +45,8 @@ class Config(Section, frozen=True):
     max_queued_turns: Count = 100
     max_running_turns: Count = 5000
     max_streams: Count = 20_000
+    retention: str | float | None = None
+    telemetry: Telemetry = field(default_factory=Telemetry)
     providers: dict[str, Provider] = field(default_factory=dict)
     agents: dict[str, Agent] = field(default_factory=dict)
     tools: dict[str, PythonTool] = field(default_factory=dict)
@@ -65,6 +68,8 @@ class Config(Section, frozen=True):
         port = re.fullmatch(r".+:(\d{1,5})", self.listen)
         if not port or int(port[1]) > 65535:
             raise ValueError(f"listen must be HOST:PORT, not {self.listen!r}")
+        if self.retention is not None:
+            retention_seconds(self.retention)
         for name in self.tools.keys() & self.mcp.keys():
             raise ValueError(f"{name!r} names both a tool and an MCP server")
         for name, agent in self.agents.items():

@@ -41,6 +41,11 @@ class Store:
             ) from None
         return store
 
+    @property
+    def database(self) -> Database:
+        """For operators' tools, which look at the tables as a whole."""
+        return self._database
+
     async def flush(self) -> None:
         await self._writer.flush()
 

@@ -1,0 +1,49 @@
+"""`sojourn check`."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+
+import click
+
+from sojourn_server.cli import output
+from sojourn_server.cli.logs import log_to_stderr
+from sojourn_server.cli.options import config_options, model_option
+from sojourn_server.config import Config, load
+from sojourn_server.errors import StartupError
+from sojourn_server.operations import check as checks
+
+
+@click.command()
+@config_options
+@model_option
+def check(config: str | None, **overrides: str | None) -> None:
+    """Check the config, and try its store, models and MCP servers.
+
+    Each model is asked for a few tokens. It is safe beside a running server. The exit status is
+    1 if anything fails.
+    """
+    log_to_stderr(logging.WARNING)
+    try:
+        loaded = load(config, **overrides)
+    except StartupError as error:
+        _say(checks.Result("config", False, str(error)))
+        sys.exit(1)
+    _say(checks.Result("config", True, f"agents: {', '.join(loaded.agents)}"))
+    with contextlib.redirect_stdout(sys.stderr):  # what users' modules print is not a result
+        sys.exit(0 if asyncio.run(_passes(loaded)) else 1)
+
+
+async def _passes(config: Config) -> bool:
+    passed = True
+    async with contextlib.aclosing(checks.check(config)) as results:
+        async for result in results:
+            _say(result)
+            passed &= result.passed
+    return passed
+
+
+def _say(result: checks.Result) -> None:
+    verdict = "ok" if result.passed else "FAILED"
+    output.say(output.exact(f"{verdict:<8}{result.subject}: {result.detail}"))

@@ -1,0 +1,1 @@
+"""What operators do to a deployment: back up, verify, copy, expire and check."""
