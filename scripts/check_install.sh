@@ -20,3 +20,11 @@ install_and_run() {
 wheel/bin/pip wheel --no-deps --wheel-dir dist "$checkout"
 install_and_run wheel dist/sojourn-*.whl
 install_and_run repository "git+file://$checkout"
+
+"${PYTHON:-python3}" -m venv sdk
+sdk/bin/pip install "$checkout/client"
+sdk/bin/python -c 'import sojourn; sojourn.Client().close()'
+if sdk/bin/pip show httpx >/dev/null 2>&1; then
+    echo "The SDK alone must not install the server's dependencies." >&2
+    exit 1
+fi
