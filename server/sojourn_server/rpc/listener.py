@@ -39,7 +39,7 @@ _LAST_WRITES = 1.0  # seconds for streams to send their last updates and their s
 class Listener:
     def __init__(self, host: Host, config: Config) -> None:
         gate, secure = Gate(host), tls.credentials(config)
-        _check_address(config)
+        check_address(config)
         self.peers = Peers(host, secure[1] if secure else None)
         self.health = Health(host.store, SERVICE.full_name)
         self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
@@ -71,7 +71,7 @@ class Listener:
         await self.peers.close()
 
 
-def _check_address(config: Config) -> None:
+def check_address(config: Config, *, bind: bool = True) -> None:
     """Tries each address, since gRPC neither says why one fails nor minds if another works."""
     name, _, port = config.listen.rpartition(":")
     try:
@@ -83,7 +83,7 @@ def _check_address(config: Config) -> None:
                 f"{config.listen} is reachable from other machines, and no tokens are configured: "
                 "add a [tokens.NAME] section, or set allow_unauthenticated = true"
             )
-        for family, *_, address in found:
+        for family, *_, address in found if bind else ():
             try:
                 socket.create_server(address, family=family).close()
             except OSError as error:

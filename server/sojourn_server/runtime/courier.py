@@ -97,14 +97,21 @@ async def answer_child(
     return ack
 
 
-async def delete(host: Host, tenant: str, session_id: str, *, by_parent: bool = False) -> None:
-    """Erases a session after all that is under it, so that a crash leaves no orphan."""
+async def delete(
+    host: Host, tenant: str, session_id: str, *, by_parent: bool = False, at_seq: int = 0
+) -> None:
+    """Erases a session after all that is under it, so that a crash leaves no orphan.
+
+    With `at_seq`, only if that is still its newest event.
+    """
     directory = host.store.directory
     session = host.session(tenant, session_id)
     with Until(session, lambda *_: None):
         await session.ask(lambda draft: None if by_parent else _check_released(draft.state))
         async with host.exclusive(tenant, session_id):
             stored = await host.find(tenant, session_id)
+            if at_seq and stored.last_seq != at_seq:
+                raise Fault(Code.ABORTED, "SESSION_CHANGED", "the session has changed")
             session.forget()
             await session.steps.settled()
             try:
