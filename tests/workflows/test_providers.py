@@ -186,22 +186,20 @@ async def test_hanging_up_aborts_a_pin(lab):
 
 @pytest.mark.parametrize("how", ["dispose", "cancel", "delete", "stop"])
 @pytest.mark.parametrize("method", ["acquire", "check"])
-async def test_what_is_in_flight_is_aborted(lab, method, how):
+async def test_what_is_in_flight_is_aborted_and_waited_for(lab, method, how):
     check, evidence = Check(hold=method), Evidence(hold=method)
     provider = check if method == "check" else evidence
     it = await lab(c=check, e=evidence)
     instance = await it.open()
     await provider.entered.wait()
-    if how in ("dispose", "stop"):
-        await (provider.dispose() if how == "dispose" else it.stop())
-        assert provider.cleaned
-    else:
-        await (
-            instance.submit(cancel={})
-            if how == "cancel"
-            else it.client.DeleteSession(session_id="i")
-        )
-        await eventually(lambda: provider.cleaned)
+    ends = {
+        "dispose": provider.dispose,
+        "cancel": lambda: instance.submit(cancel={}),
+        "delete": lambda: it.client.DeleteSession(session_id="i"),
+        "stop": it.stop,
+    }
+    await ends[how]()
+    assert provider.cleaned
 
 
 async def test_a_call_that_ignores_its_abort_is_waited_for_only_so_long(lab, monkeypatch, caplog):
