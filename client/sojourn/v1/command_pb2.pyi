@@ -222,7 +222,7 @@ class Ack(google.protobuf.message.Message):
     command_id: builtins.str
     """The command's id."""
     turn: builtins.int
-    """The turn that it started, queued or acted on, or 0."""
+    """The turn that it started, queued or acted on, or 0, as for an answer to a child's wait."""
     seq: builtins.int
     """The first event that it wrote, or 0. An answer to a child's wait is written in the child."""
     duplicate: builtins.bool

@@ -23,6 +23,9 @@ class Parent(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ANCESTORS_FIELD_NUMBER: builtins.int
+    MAX_DEPTH_FIELD_NUMBER: builtins.int
+    max_depth: builtins.int
+    """The lowest max_depth of the agents above it, or 0."""
     @property
     def ancestors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The sessions above it, from the topmost to its own parent."""
@@ -31,8 +34,9 @@ class Parent(google.protobuf.message.Message):
         self,
         *,
         ancestors: collections.abc.Iterable[builtins.str] | None = ...,
+        max_depth: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ancestors", b"ancestors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ancestors", b"ancestors", "max_depth", b"max_depth"]) -> None: ...
 
 global___Parent = Parent
 
@@ -151,6 +155,22 @@ class Report(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class EndedWaitsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: sojourn.v1.wait_pb2.WaitOutcome.ValueType
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: sojourn.v1.wait_pb2.WaitOutcome.ValueType = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     CHILD_SESSION_ID_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
@@ -158,6 +178,7 @@ class Report(google.protobuf.message.Message):
     WAITS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
+    ENDED_WAITS_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child."""
     number: builtins.int
@@ -178,6 +199,10 @@ class Report(google.protobuf.message.Message):
     def result(self) -> sojourn.v1.turn_pb2.TurnResult:
         """Set once the assignment has ended."""
 
+    @property
+    def ended_waits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, sojourn.v1.wait_pb2.WaitOutcome.ValueType]:
+        """How the waits of the report before this one ended, by id."""
+
     def __init__(
         self,
         *,
@@ -188,8 +213,36 @@ class Report(google.protobuf.message.Message):
         waits: collections.abc.Iterable[sojourn.v1.wait_pb2.Wait] | None = ...,
         usage: sojourn.v1.common_pb2.Usage | None = ...,
         result: sojourn.v1.turn_pb2.TurnResult | None = ...,
+        ended_waits: collections.abc.Mapping[builtins.str, sojourn.v1.wait_pb2.WaitOutcome.ValueType] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "number", b"number", "order", b"order", "result", b"result", "usage", b"usage", "waiting", b"waiting", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "ended_waits", b"ended_waits", "number", b"number", "order", b"order", "result", b"result", "usage", b"usage", "waiting", b"waiting", "waits", b"waits"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Restrictions(google.protobuf.message.Message):
+    """What a client took from a session or asked of it. It binds later agents, too."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REMOVED_TOOLS_FIELD_NUMBER: builtins.int
+    OVERRIDES_FIELD_NUMBER: builtins.int
+    @property
+    def removed_tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Tools that it may not use."""
+
+    @property
+    def overrides(self) -> sojourn.v1.agent_pb2.AgentSpec:
+        """Only its limits, its budget and its output schema are set, and only where the client set them."""
+
+    def __init__(
+        self,
+        *,
+        removed_tools: collections.abc.Iterable[builtins.str] | None = ...,
+        overrides: sojourn.v1.agent_pb2.AgentSpec | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["overrides", b"overrides"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["overrides", b"overrides", "removed_tools", b"removed_tools"]) -> None: ...
+
+global___Restrictions = Restrictions

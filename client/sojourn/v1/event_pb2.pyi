@@ -1497,6 +1497,7 @@ class HandedOff(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     FROM_AGENT_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
     from_agent: builtins.str
     """The agent that had it."""
     reason: builtins.str
@@ -1505,15 +1506,20 @@ class HandedOff(google.protobuf.message.Message):
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The spec from now on."""
 
+    @property
+    def restrictions(self) -> sojourn.v1.delegation_pb2.Restrictions:
+        """What was carried over."""
+
     def __init__(
         self,
         *,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         from_agent: builtins.str = ...,
         reason: builtins.str = ...,
+        restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "from_agent", b"from_agent", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "restrictions", b"restrictions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "from_agent", b"from_agent", "reason", b"reason", "restrictions", b"restrictions"]) -> None: ...
 
 global___HandedOff = HandedOff
 

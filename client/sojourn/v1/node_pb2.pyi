@@ -23,6 +23,7 @@ class DeliverRequest(google.protobuf.message.Message):
     SENDER_FIELD_NUMBER: builtins.int
     ACTOR_FIELD_NUMBER: builtins.int
     BARRED_WAIT_FIELD_NUMBER: builtins.int
+    REPEAT_ONLY_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
@@ -38,6 +39,8 @@ class DeliverRequest(google.protobuf.message.Message):
     """With an answer: as in Event."""
     barred_wait: builtins.str
     """With an answer: a kind of wait that its sender may not give a result for."""
+    repeat_only: builtins.bool
+    """With an answer: the ancestor no longer shows the wait, so only a repeat is accepted."""
     delete: builtins.bool
     """Its parent is being deleted."""
     tick: builtins.bool
@@ -62,6 +65,7 @@ class DeliverRequest(google.protobuf.message.Message):
         sender: builtins.str = ...,
         actor: builtins.str = ...,
         barred_wait: builtins.str = ...,
+        repeat_only: builtins.bool = ...,
         order: sojourn.v1.delegation_pb2.Order | None = ...,
         report: sojourn.v1.delegation_pb2.Report | None = ...,
         answer: sojourn.v1.command_pb2.Command | None = ...,
@@ -69,7 +73,7 @@ class DeliverRequest(google.protobuf.message.Message):
         tick: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "tick", b"tick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "barred_wait", b"barred_wait", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "barred_wait", b"barred_wait", "delete", b"delete", "kind", b"kind", "order", b"order", "repeat_only", b"repeat_only", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick"] | None: ...
 
 global___DeliverRequest = DeliverRequest

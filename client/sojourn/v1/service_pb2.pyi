@@ -1531,7 +1531,7 @@ class WatchSessionsResponse(google.protobuf.message.Message):
     """Resumes after these, on any node."""
     @property
     def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.session_pb2.Session]:
-        """In the order of their changes."""
+        """In the order of their changes. The first response has none, and comes at once."""
 
     def __init__(
         self,

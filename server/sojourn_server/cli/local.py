@@ -19,6 +19,7 @@ from sojourn_server.cli.output import note
 from sojourn_server.cli.target import Purpose
 from sojourn_server.config import Config, load
 from sojourn_server.config.access import Limits, Scope, Token
+from sojourn_server.config.telemetry import Telemetry
 from sojourn_server.errors import StartupError, StoreInUse
 from sojourn_server.server import Server
 from sojourn_server.store import Store
@@ -71,6 +72,8 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
         scheduler=config.scheduler and stays,
         announce=stays,
         tenants={},
+        retention=None,
+        telemetry=Telemetry(),
         tenant_defaults=Limits(),
     )
     if purpose != "read":

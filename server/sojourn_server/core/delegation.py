@@ -60,6 +60,7 @@ def report_if_changed(draft: Draft, link: Link) -> None:
         waits=waits,
         usage=subtract_usage(state.usage, link.usage_before),
         result=result,
+        ended_waits=link.ended_waits,
     )
     draft.emit(pb.ReportMade(report=report), turn=0)
 
@@ -113,7 +114,8 @@ def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) ->
         wait.child_session_id = own.child_session_id or child_id
         shown[wait.id] = wait
     for wait_id in [wait_id for wait_id in child.waits if wait_id not in shown]:
-        turns.end_wait(draft, wait_id, pb.WAIT_OUTCOME_SATISFIED)
+        outcome = report.ended_waits.get(wait_id.partition("/")[2], pb.WAIT_OUTCOME_SATISFIED)
+        turns.end_wait(draft, wait_id, outcome)
     for wait_id, wait in shown.items():
         if wait_id not in child.waits:
             draft.emit(pb.WaitStarted(wait=wait))

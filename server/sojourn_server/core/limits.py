@@ -28,6 +28,15 @@ def over_budget(state: State, policy: Policy) -> pb.Failure | None:
     return None
 
 
+def tokens_left(state: State, policy: Policy) -> int:
+    """The most that the active turn may still spend, and at least 1."""
+    live = policy.agent(state)
+    left = _lower(state.agent.limits.max_tokens, live.max_tokens) - tokens(state.turn.usage)
+    if budget := _lower(state.agent.max_session_tokens, live.max_session_tokens):
+        left = min(left, budget - tokens(state.usage))
+    return max(1, left)
+
+
 def exhausted(state: State, policy: Policy) -> pb.Failure | None:
     """Why the active turn may make no further model call."""
     turn, pinned, live = state.turn, state.agent.limits, policy.agent(state)

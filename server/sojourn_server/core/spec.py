@@ -4,6 +4,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import Agent
 from sojourn_server.core import checks, schemas
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.state import State
 from sojourn_server.core.units import duration, millis
 from sojourn_server.errors import invalid
 
@@ -97,17 +98,44 @@ def limits_of(spec: pb.AgentSpec) -> dict[str, int]:
     }
 
 
-def carry_restrictions(before: pb.AgentSpec, agent: Agent, after: pb.AgentSpec) -> None:
-    """Takes from `after` the tools and the headroom that `before` lacked of its own agent's."""
-    removed = set(agent.tool_names) - set(before.tools.names)
-    after.tools.names[:] = [name for name in after.tools.names if name not in removed]
-    configured, theirs = limits_of(configured_spec(before.name, agent)), limits_of(after)
-    for field, limit in limits_of(before).items():
-        if limit and limit != configured[field] and not 0 < theirs[field] <= limit:
-            if field == "max_active_time":
-                after.limits.max_active_time.CopyFrom(duration(limit))
-            else:
-                setattr(after if field == "max_session_tokens" else after.limits, field, limit)
+def restrictions(state: State, agent: Agent) -> pb.Restrictions:
+    """How the session's spec is narrower than its agent's, on top of what was carried to it."""
+    found, spec = pb.Restrictions(), state.agent
+    found.CopyFrom(state.restrictions)
+    removed = {*found.removed_tools, *agent.tool_names} - set(spec.tools.names)
+    found.removed_tools[:] = sorted(removed)
+    configured = configured_spec(spec.name, agent)
+    usual = limits_of(configured)
+    _lower(found.overrides, {k: limit for k, limit in limits_of(spec).items() if limit != usual[k]})
+    if spec.output_schema_json != configured.output_schema_json:
+        found.overrides.output_schema_json = spec.output_schema_json
+    return found
+
+
+def removed(state: State, agent: Agent, policy: Policy) -> set[str]:
+    """The session's removed tools, for a deny list. One kept of an MCP server's stays allowed."""
+    sources, kept = set(restrictions(state, agent).removed_tools), state.agent.tools.names
+    partly = {policy.tools[name].source for name in kept if name in policy.tools} & sources
+    singly = {name for name, rule in policy.tools.items() if rule.source in partly}
+    return (sources - partly) | (singly - set(kept))
+
+
+def restrict(spec: pb.AgentSpec, by: pb.Restrictions) -> None:
+    spec.tools.names[:] = [name for name in spec.tools.names if name not in by.removed_tools]
+    _lower(spec, limits_of(by.overrides))
+    if by.overrides.HasField("output_schema_json"):
+        spec.output_schema_json = by.overrides.output_schema_json
+
+
+def _lower(spec: pb.AgentSpec, limits: dict[str, int]) -> None:
+    present = limits_of(spec)
+    for field, limit in limits.items():
+        if not limit or 0 < present[field] <= limit:
+            continue
+        if field == "max_active_time":
+            spec.limits.max_active_time.CopyFrom(duration(limit))
+        else:
+            setattr(spec if field == "max_session_tokens" else spec.limits, field, limit)
 
 
 def for_import(policy: Policy, exported: pb.AgentSpec) -> pb.AgentSpec:

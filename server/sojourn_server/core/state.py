@@ -155,6 +155,7 @@ class Link:
     usage_before: pb.Usage = field(default_factory=pb.Usage)
     reported: pb.Report = field(default_factory=pb.Report)
     report_step: int = 0
+    ended_waits: dict[str, pb.WaitOutcome.ValueType] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -201,6 +202,7 @@ class State:
     latest_ms: int = 0
     origin: bytes = b""  # a digest of the request that created it
     agent: pb.AgentSpec = field(default_factory=pb.AgentSpec)
+    restrictions: pb.Restrictions = field(default_factory=pb.Restrictions)  # from before handoffs
     metadata: dict[str, str] = field(default_factory=dict)
     forked_from: pb.Lineage | None = None
 

@@ -1,7 +1,7 @@
 """The two tools that involve other agents: a subagent's, and `handoff`."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import orders, schemas, spec, turns
+from sojourn_server.core import limits, orders, schemas, spec, turns
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import permits
 from sojourn_server.core.state import Call
@@ -10,23 +10,27 @@ from sojourn_server.core.state import Call
 def delegate(draft: Draft, call: Call) -> None:
     state, policy = draft.state, draft.policy
     turn, agent = state.turn, policy.agent(state)
-    depth = len(state.link.parent.ancestors) if state.link else 0
-    if depth >= agent.max_depth or turn.children >= agent.max_children:
-        limit = "max_depth" if depth >= agent.max_depth else "max_children"
+    above = state.link.parent if state.link else pb.Parent()
+    max_depth = min(agent.max_depth, above.max_depth or agent.max_depth)
+    if (too_deep := len(above.ancestors) >= max_depth) or turn.children >= agent.max_children:
+        limit = "max_depth" if too_deep else "max_children"
         content = f"Not run: this turn reached {limit}. Do the work yourself."
         turns.close_call(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
         return
     pinned = spec.configured_spec(call.call.name, policy.config.agents[call.call.name])
+    pinned.limits.max_tokens = min(pinned.limits.max_tokens, limits.tokens_left(state, policy))
     rules = policy.tools_of(state)
     tools = state.agent.client_tools
     pinned.client_tools.extend(tool for tool in tools if permits(turn.options, rules[tool.name]))
     options = pb.TurnOptions(
-        deny_tools=turn.options.deny_tools, context_json=turn.options.context_json
+        deny_tools=sorted({*turn.options.deny_tools, *spec.removed(state, agent, policy)}),
+        context_json=turn.options.context_json,
     )
     task = schemas.parse(call.call.arguments_json)["task"]
     child_id = orders.new_child_id(draft)
     draft.emit(pb.ToolStarted(call=call.call, child_session_id=child_id))
     assignment = orders.assignment(draft, task, pinned, options)
+    assignment.parent.max_depth = max_depth
     orders.give(
         draft, pb.Order(child_session_id=child_id, call_id=call.call.id, assignment=assignment)
     )
@@ -50,8 +54,13 @@ def hand_off(draft: Draft, call: Call) -> None:
     pinned.client_tools.extend(before.client_tools)
     if before.HasField("checkpoints"):
         pinned.checkpoints.CopyFrom(before.checkpoints)
-    spec.carry_restrictions(before, draft.policy.agent(draft.state), pinned)
+    carried = spec.restrictions(draft.state, draft.policy.agent(draft.state))
+    spec.restrict(pinned, carried)
     content = f"Handed off. You are now {name}: go on with the user's request."
     turns.close_call(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, content)
+    for other in list(draft.state.turn.calls.values()):
+        turns.abandon_call(draft, other, "the session was handed off already")
     reason = arguments.get("reason", "")
-    draft.emit(pb.HandedOff(agent=pinned, from_agent=before.name, reason=reason))
+    draft.emit(
+        pb.HandedOff(agent=pinned, from_agent=before.name, reason=reason, restrictions=carried)
+    )

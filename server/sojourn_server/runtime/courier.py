@@ -44,6 +44,8 @@ async def deliver(host: Host, request: pb.DeliverRequest) -> pb.Ack:
 def _answer(draft: Draft, session: LiveSession, request: pb.DeliverRequest) -> pb.Ack:
     if draft.state.link is None or request.sender not in draft.state.link.parent.ancestors:
         raise not_found(request.session_id)
+    if request.repeat_only and not session.receipts.is_repeat(request.answer):
+        raise not_found(request.session_id)
     return session.decide_command(
         draft, request.answer, Actor(request.tenant, request.actor, barred_wait=request.barred_wait)
     )
@@ -85,6 +87,7 @@ async def answer_child(
 
     with Until(session, lambda _, state: is_news(state) or None) as echo:
         before = await session.ask(look)
+        request.repeat_only = before is None  # or an approval could overtake a cancel
         try:
             ack = await session.services.deliver(request)
         except Fault as fault:
@@ -93,7 +96,7 @@ async def answer_child(
             # So that a client which reads the parent next does not find the wait still there.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(echo.wait(), _ECHO_TIMEOUT)
-    ack.turn, ack.seq = before.turn if before else 0, 0
+    ack.turn = ack.seq = 0
     return ack
 
 

@@ -8,11 +8,12 @@ import uuid
 from collections.abc import AsyncIterator
 
 from sojourn_server.core import checks, lifecycle
+from sojourn_server.core.advance import advance
 from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime.loading import not_found
 from sojourn_server.runtime.scheduler import Scheduler
 from sojourn_server.runtime.services import Services
-from sojourn_server.runtime.session import LiveSession, moved
+from sojourn_server.runtime.session import Job, LiveSession, moved
 from sojourn_server.store import Stored
 
 _FAREWELL_TIMEOUT = 5
@@ -79,6 +80,13 @@ class Host:
 
     def expect(self, due_ms: int) -> None:
         self.scheduler.expect(due_ms)
+
+    def rouse(self, tenant: str, child_ids: list[str]) -> None:
+        if self.services.config.recover:  # then none of them was left asleep with work
+            return
+        for child_id in child_ids:
+            with contextlib.suppress(Fault):
+                self.session(tenant, child_id).post(Job(advance, failed=lambda _: None))
 
     def rested(self, session: LiveSession) -> None:
         self._rested.set()

@@ -38,6 +38,7 @@ async def follow(
     listeners = bell.listeners.setdefault(tenant, set())
     listeners.add(rung)
     try:
+        yield pb.WatchSessionsResponse(cursor=token)
         while not host.services.policy().draining:
             rung.clear()
             response, size = pb.WatchSessionsResponse(), 0

@@ -33,6 +33,9 @@ class Receipts:
         if self._absent_blobs:
             self._absent_blobs -= {blob_id for blob_id, _ in await self._journal.blob_ids(key)}
 
+    def is_repeat(self, command: pb.Command) -> bool:
+        return command.id in self._first_events
+
     def decide(self, draft: Draft, command: pb.Command, actor: Actor) -> pb.Ack:
         """Decides one command of the batch last fetched."""
         for blob_id in _blob_ids(command) if self._absent_blobs else ():

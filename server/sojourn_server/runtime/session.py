@@ -76,6 +76,9 @@ class Owner(Protocol):
 
     def expect(self, due_ms: int) -> None: ...
 
+    def rouse(self, tenant: str, child_ids: list[str]) -> None:
+        """The session has woken, and has these children at work."""
+
 
 class LiveSession:
     def __init__(self, services: Services, owner: Owner, tenant: str, session_id: str) -> None:
@@ -193,6 +196,8 @@ class LiveSession:
             await self._commit(draft)
         for observer in self.services.observers:
             observer.committed(self.ref, draft.events, state, time.monotonic() - began)
+        if not self._recovered and state.children:
+            self._owner.rouse(self.ref.tenant, list(state.children))
         self._state, self._recovered = state, True
         answered, jobs[:] = list(zip(jobs, results, strict=True)), []
         for job, result in answered:

@@ -63,6 +63,8 @@ def wait_started(state: State, event: pb.Event, body: pb.WaitStarted) -> None:
 
 @transition
 def wait_ended(state: State, event: pb.Event, body: pb.WaitEnded) -> None:
+    if state.link and any(wait.id == body.wait_id for wait in state.link.reported.waits):
+        state.link.ended_waits[body.wait_id] = body.outcome
     if child := owner(state, body.wait_id):
         del child.waits[body.wait_id]
         return

@@ -71,6 +71,7 @@ def order_taken(state: State, event: pb.Event, body: pb.OrderTaken) -> None:
 def report_made(state: State, event: pb.Event, body: pb.ReportMade) -> None:
     assert state.link is not None, "a report with no parent"
     state.link.report_step, state.link.reported = begin_lasting_step(state, event), body.report
+    state.link.ended_waits = {}
 
 
 @transition

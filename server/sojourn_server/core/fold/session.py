@@ -43,12 +43,14 @@ def session_imported(state: State, event: pb.Event, body: pb.SessionImported) ->
 
 @transition
 def agent_updated(state: State, event: pb.Event, body: pb.AgentUpdated) -> None:
+    if body.agent.name != state.agent.name:
+        state.restrictions = pb.Restrictions()
     state.agent = body.agent
 
 
 @transition
 def handed_off(state: State, event: pb.Event, body: pb.HandedOff) -> None:
-    state.agent = body.agent
+    state.agent, state.restrictions = body.agent, body.restrictions
 
 
 @transition

@@ -78,6 +78,6 @@ async def _asking(ask: Effect) -> Outcome:
     try:
         return await ask()
     except ProviderUnavailable as error:
-        return Delayed(error.provider, str(error), getattr(error, "usage", None))
+        return Delayed(error.provider, str(error), error.usage)
     except ProviderRefused as error:
         raise Fault(Code.FAILED_PRECONDITION, "PROVIDER_REFUSED", str(error)) from None
