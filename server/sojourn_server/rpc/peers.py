@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import hmac
+import logging
+import time
 from typing import Any
 
 import grpc
@@ -22,6 +24,9 @@ _NODE_HEADER = "sojourn-node"
 _PASSED_ON = ("authorization", "traceparent", "tracestate")
 _DELIVERY_TIMEOUT = 10
 _CHANNELS = 256
+_COMPLAIN_EVERY = 10
+# What a write to a call that has ended raises. A read gives the true status.
+_ENDED = (grpc.aio.AioRpcError, asyncio.InvalidStateError)
 _OPTIONS = {
     "grpc.max_receive_message_length": -1,
     # A call to a frozen node must fail before its sessions have moved on.
@@ -36,12 +41,15 @@ _OPTIONS = {
     "grpc.use_local_subchannel_pool": 1,
 }
 
+log = logging.getLogger(__name__)
+
 
 class Peers:
     def __init__(self, host: Host, credentials: grpc.ChannelCredentials | None) -> None:
         self._host = host
         self._credentials = credentials
         self._channels: dict[str, grpc.aio.Channel] = {}
+        self._quiet_until = 0.0
 
     def is_node(self, context: Context) -> bool:
         """Whether another node of this store made the call, for itself or for a client."""
@@ -72,7 +80,7 @@ class Peers:
                 channel.stream_stream(path)(**options), request, context, method.client_streaming
             )
         except grpc.aio.AioRpcError as error:
-            raise _fault(error) from None
+            raise self._fault(error) from None
         return None
 
     async def deliver(self, request: pb.DeliverRequest) -> pb.Ack:
@@ -86,7 +94,7 @@ class Peers:
                 request.SerializeToString(), metadata=headers, timeout=_DELIVERY_TIMEOUT
             )
         except grpc.aio.AioRpcError as error:
-            raise _fault(error) from None
+            raise self._fault(error) from None
         return pb.DeliverResponse.FromString(reply).ack
 
     async def receive(self, request: pb.DeliverRequest, context: Context) -> pb.DeliverResponse:
@@ -111,6 +119,17 @@ class Peers:
             del self._channels[next(iter(self._channels))]
         return channel
 
+    def _fault(self, error: grpc.aio.AioRpcError) -> Fault:
+        if isinstance(details := dict(tuple(error.trailing_metadata() or ())).get(DETAILS), bytes):
+            return fault_of(details)
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", error.details() or "")
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + _COMPLAIN_EVERY
+            log.warning("another node does not answer: %s", error.details())
+        message = "the node that holds the session does not answer: try again"
+        return Fault(Code.UNAVAILABLE, "NODE_UNREACHABLE", message)
+
     async def close(self) -> None:
         await asyncio.gather(*(channel.close() for channel in self._channels.values()))
 
@@ -119,30 +138,37 @@ def _path(method: MethodDescriptor) -> str:
     return f"/{method.containing_service.full_name}/{method.name}"
 
 
-def _fault(error: grpc.aio.AioRpcError) -> Fault:
-    if isinstance(details := dict(tuple(error.trailing_metadata() or ())).get(DETAILS), bytes):
-        return fault_of(details)
-    if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-        return Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", error.details() or "")
-    message = "the node that holds the session does not answer: try again"
-    return Fault(Code.UNAVAILABLE, "NODE_UNREACHABLE", message)
-
-
 async def _relay(call: Any, first: Message, context: Context, more: bool) -> None:
-    async def send() -> None:
-        request: Any = first
-        # A write to a call that has ended fails, and the read below gives the true status.
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError, Fault):
-            while request:
-                await call.write(request.SerializeToString())
-                request = await read(context) if more else None
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await call.done_writing()
+    refusal: Fault | None = None
 
-    sender = asyncio.create_task(send())
+    async def send_rest() -> None:
+        nonlocal refusal
+        with contextlib.suppress(*_ENDED):
+            try:
+                while more and (request := await read(context)):
+                    await call.write(request.SerializeToString())
+            except Fault as fault:
+                refusal = fault
+                call.cancel()
+            else:
+                await call.done_writing()
+
+    sender = None
     try:
+        with contextlib.suppress(*_ENDED):
+            await call.write(first.SerializeToString())
+            if not more:
+                await call.done_writing()
         while (response := await call.read()) is not grpc.aio.EOF:
+            # Only now, since a write that races a refusal hides its status.
+            sender = sender or asyncio.create_task(send_rest())
             await context.write(response)
+    except asyncio.CancelledError:
+        if refusal is None:
+            raise
     finally:
-        sender.cancel()
+        if sender:
+            sender.cancel()
         call.cancel()
+    if refusal:
+        raise refusal

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from sojourn_server.store.postgres import Connection
 
 _NOW_MS = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
-_CHANNEL = "sojourn"
 _BEATS_PER_LEASE = 10
+_LISTEN_TIMEOUT = 10
 _CLAIM = """WITH held AS (
         INSERT INTO leases VALUES (?, ?, ?)
         ON CONFLICT (tenant, id) DO UPDATE SET node = leases.node RETURNING node
@@ -44,11 +44,13 @@ class Cluster(Leases):
         self._address = ""
         self._task: asyncio.Task[None] | None = None
         self._safe_until = 0.0  # on the monotonic clock, which goes on while a process is frozen
+        self._in_touch_since = 0.0
         self._renewed = asyncio.Event()
         self._to_release: set[tuple[str, str]] = set()
         self._releasing: set[tuple[str, str]] = set()
+        self._released = asyncio.Event()
         self._announce = False
-        self._listened = False
+        self._listening = asyncio.Event()
         self._releaser: asyncio.Task[None] | None = None
 
     async def join(
@@ -56,11 +58,17 @@ class Cluster(Leases):
     ) -> None:
         self._address, self._lost, self._freed = address, lost, freed
         async with self._database.connection() as connection:
-            self.secret = await connection.fetchval("SELECT secret FROM sojourn")
+            # Stores in other schemas of the database have other channels.
+            sql = "SELECT secret, 'sojourn_' || tableoid FROM sojourn"
+            ((self.secret, self._channel),) = await connection.fetch(sql)
             # This server has the address now, so whoever had it before is gone.
             await self._strike_off(connection, "address = $1", address)
             await self._register(connection)
         self._task = asyncio.create_task(self._keep_alive())
+        try:  # or sessions that another node leaves at this moment would go unnoticed
+            await asyncio.wait_for(self._listening.wait(), _LISTEN_TIMEOUT)
+        except TimeoutError:
+            raise StoreError("no connection could be opened for the lease") from None
 
     async def _register(self, connection: "Connection") -> None:
         node, began = secrets.randbits(62) + 1, time.monotonic()
@@ -69,10 +77,11 @@ class Cluster(Leases):
             sql, node, self._address, self._database.name, round(self._lease * 1000)
         )
         self.node = self._database.node = node
-        self._database.fenced = False
         self._extend(began)
 
     def _extend(self, began: float) -> None:
+        if (now := time.monotonic()) > self._safe_until - self._lease * 0.4:
+            self._in_touch_since = now
         self._safe_until = began + self._lease * 0.9
         self._renewed.set()
 
@@ -87,7 +96,7 @@ class Cluster(Leases):
         )
         await connection.execute(
             f"""WITH gone AS (DELETE FROM nodes WHERE {where} RETURNING id)
-            SELECT pg_notify('{_CHANNEL}', '') FROM gone""",
+            SELECT pg_notify('{self._channel}', '') FROM gone""",
             *given,
         )
 
@@ -110,10 +119,10 @@ class Cluster(Leases):
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
 
     async def _beat(self, connection: "asyncpg.Connection[asyncpg.Record]") -> None:
-        await connection.add_listener(_CHANNEL, lambda *_: self._freed())
-        if self._listened:
+        await connection.add_listener(self._channel, lambda *_: self._freed())
+        if self._listening.is_set():
             self._freed()  # for what was announced meanwhile
-        self._listened = True
+        self._listening.set()
         renew = (
             f"UPDATE nodes SET expire_ms = {_NOW_MS} + $2 WHERE id = $1 RETURNING expire_ms - $2"
         )
@@ -121,7 +130,11 @@ class Cluster(Leases):
             began = time.monotonic()
             database_ms = await connection.fetchval(renew, self.node, round(self._lease * 1000))
             if database_ms is None:
-                log.warning("the other nodes took this one for dead: it drops its sessions")
+                log.warning(
+                    "this node was taken for dead, or another has joined as %s: "
+                    "it drops its sessions",
+                    self._address,
+                )
                 self._safe_until = 0
                 await self._lost()
                 await self._register(connection)
@@ -129,24 +142,34 @@ class Cluster(Leases):
                 continue
             self._extend(began)
             clock.follow(database_ms, round((time.monotonic() - began) * 1000))
-            # While the database was down nobody could renew, so all get a lease's time to.
-            restarted = f"pg_postmaster_start_time() > now() - interval '{self._lease} seconds'"
-            await self._strike_off(connection, f"expire_ms < {_NOW_MS} AND NOT {restarted}")
+            # What kept this node from the database may have kept the others too, so they get
+            # a lease's time to come back.
+            if began > self._in_touch_since + self._lease:
+                await self._strike_off(connection, f"expire_ms < {_NOW_MS} AND id != $1", self.node)
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
 
     async def any_address(self) -> str | None:
         sql = f"SELECT address FROM nodes WHERE expire_ms > {_NOW_MS} ORDER BY expire_ms DESC"
         return next((row[0] for row in await self._database.fetch(sql)), None)
 
+    @property
+    def _certain(self) -> bool:
+        return time.monotonic() < self._safe_until and self._database.fenced_node != self.node
+
+    def check(self) -> None:
+        if not self._certain:
+            raise StoreError("this node has not been able to renew its lease")
+
     async def confirm(self) -> None:
-        while time.monotonic() >= self._safe_until or self._database.fenced:
+        while not self._certain:
             self._renewed.clear()
             await self._renewed.wait()
 
     async def claim(self, tenant: str, session_id: str) -> None:
-        self._to_release.discard(key := (tenant, session_id))
-        while key in self._releasing and self._releaser:
-            await asyncio.wait([self._releaser], timeout=0.01)
+        key = tenant, session_id
+        while key in self._releasing:
+            await self._released.wait()
+        self._to_release.discard(key)
         node = self.node
         ((holder, address),) = await self._database.fetch(_CLAIM, tenant, session_id, node)
         if holder != node:
@@ -160,15 +183,28 @@ class Cluster(Leases):
 
     async def _release_all(self) -> None:
         while self._to_release:
-            self._releasing, self._to_release = self._to_release, set()
-            announce, self._announce = self._announce, False
-            # A lease that stays only means that calls for its session come to this node.
-            with contextlib.suppress(StoreError):
-                await self._database.fetch(_RELEASE, self.node, *zip(*self._releasing, strict=True))
-                if announce:
-                    await self._database.fetch(f"NOTIFY {_CHANNEL}")
-            self._releasing = set()
+            try:
+                await self._release_batch()
+            except StoreError:
+                await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
         self._releaser = None
+
+    async def _release_batch(self) -> None:
+        self._releasing, self._to_release = self._to_release, set()
+        announce, self._announce = self._announce, False
+        self._released.clear()
+        try:
+            await self.flush()  # the next holder must find all that this one wrote
+            await self._database.fetch(_RELEASE, self.node, *zip(*self._releasing, strict=True))
+            if announce:
+                await self._database.fetch(f"NOTIFY {self._channel}")
+        except StoreError:
+            self._to_release |= self._releasing
+            self._announce |= announce
+            raise
+        finally:
+            self._releasing = set()
+            self._released.set()
 
     async def leave(self) -> None:
         if self._task is None:
@@ -180,5 +216,5 @@ class Cluster(Leases):
         with contextlib.suppress(StoreError):  # then it expires
             async with self._database.connection() as connection:
                 await connection.execute(
-                    f"DELETE FROM nodes WHERE id = {self.node}; NOTIFY {_CHANNEL}"
+                    f"DELETE FROM nodes WHERE id = {self.node}; NOTIFY {self._channel}"
                 )

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     Connection = asyncpg.Connection[asyncpg.Record] | PoolConnectionProxy[asyncpg.Record]
 
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+# The fault of one write among those that are committed together, and no reason to fail the rest.
+_REFUSALS = (asyncpg.UniqueViolationError, asyncpg.ProgramLimitExceededError)
 _CONNECTIONS = 6
 _CONNECT_TIMEOUT = 5
 _TIMEOUT = 30
@@ -33,13 +35,15 @@ class Postgres:
     # one that is still open.
     next_position = "pg_current_xact_id()::text::bigint"
     horizon = "pg_snapshot_xmin(pg_current_snapshot())::text::bigint"
+    one_at_a_time: Sequence[Write] = (("UPDATE sojourn SET version = version", [()]),)
 
     def __init__(self, url: str) -> None:
         self.url = url
         self.name = f"sojourn-{secrets.token_hex(8)}"
-        self.node: int | None = None
+        self.node = 0
         """Once set, a transaction commits only while this node is in the `nodes` table."""
-        self.fenced = False
+        self.fenced_node = 0
+        """The last id that was found missing there."""
         # A commit that the database has not synced would break the promise of an ack.
         self.settings = {"application_name": self.name, "synchronous_commit": "on"}
         self._pool: asyncpg.Pool[asyncpg.Record]
@@ -48,10 +52,11 @@ class Postgres:
     async def open(cls, url: str) -> "Postgres":
         self = cls(url)
         try:
+            _check_escaping(url)
             async with contextlib.AsyncExitStack() as stack:
                 self._pool = await asyncpg.create_pool(
                     url,
-                    min_size=1,
+                    min_size=0,  # or the pool logs a traceback for each failure to reconnect
                     max_size=_CONNECTIONS,
                     timeout=_CONNECT_TIMEOUT,
                     command_timeout=_TIMEOUT,
@@ -63,7 +68,10 @@ class Postgres:
                     await _prepare(connection, shown(url))
                 stack.pop_all()
         except ValueError:  # its text may quote the password
-            raise StartupError("store is not a valid PostgreSQL URL") from None
+            raise StartupError(
+                "store is not a valid PostgreSQL URL: check its options, "
+                "and percent-encode any @ / ? # in its password"
+            ) from None
         except FAILURES as error:
             raise StartupError(f"cannot open the database {shown(url)}: {cause(error)}") from None
         return self
@@ -73,7 +81,7 @@ class Postgres:
         try:
             async with self._pool.acquire(timeout=_TIMEOUT) as connection:
                 yield connection
-        except asyncpg.UniqueViolationError as error:
+        except _REFUSALS as error:
             raise Conflict(cause(error)) from None
         except FAILURES as error:
             raise StoreError(cause(error)) from None
@@ -86,11 +94,11 @@ class Postgres:
         async with self.connection() as connection:
             # The fence. The row's lock lasts to the commit, so a node cannot be struck off
             # while it writes, and cannot write once it has been.
-            fence = f"; SELECT FROM nodes WHERE id = {self.node} FOR KEY SHARE"
-            status = await connection.execute("BEGIN" + fence * (self.node is not None))
+            node = self.node
+            fence = f"; SELECT FROM nodes WHERE id = {node} FOR KEY SHARE" if node else ""
             try:
-                if status == "SELECT 0":
-                    self.fenced = True
+                if await connection.execute("BEGIN" + fence) == "SELECT 0":
+                    self.fenced_node = node
                     raise StoreError("this node was taken for dead, and is joining again")
                 for sql, rows in writes:
                     if rows:
@@ -119,6 +127,13 @@ def shown(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
+def _check_escaping(url: str) -> None:
+    """Or part of a password would be taken for a host or a database, and named in an error."""
+    parts = urlsplit(url)
+    if parts.netloc.count("@") > 1 or "@" in parts.path + parts.fragment:
+        raise ValueError
+
+
 def cause(error: Exception) -> str:
     """Without the detail lines, which can quote what was being written."""
     return str(error).partition("\n")[0] or type(error).__name__
@@ -138,6 +153,8 @@ async def _prepare(connection: "Connection", name: str) -> None:
     await connection.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
     if await connection.fetchval("SHOW server_encoding") != "UTF8":
         raise StartupError(f"{name} must use the encoding UTF8")
+    if await connection.fetchval("SELECT current_schema") is None:
+        raise StartupError(f"{name} lacks the schema that search_path names: create it first")
     if not await connection.fetchval("SELECT to_regclass('sojourn') IS NOT NULL"):
         if await connection.fetchval(
             "SELECT count(*) FROM pg_tables WHERE schemaname = current_schema"
