@@ -1,9 +1,49 @@
 import contextlib
 
+import msgspec
 import pytest
 
+from sojourn_server import clock
+from sojourn_server.store import Store
 from sojourn_server.testing import ScriptedServer
-from tests.harness import Client
+from tests import postgres
+from tests.harness import Client, ServerProcess
+
+# With SOJOURN_TEST_POSTGRES set, these suites run on PostgreSQL.
+ON_EITHER_STORE = {"access", "acting", "conversation", "history", "loops", "workflows"}
+# All but these tests, which are about SQLite's files or about a server that has no peers.
+SQLITE_ONLY = {
+    "test_a_bad_config_names_its_fault",
+    "test_a_blob_lasts_as_long_as_any_fork_that_names_it",
+    "test_a_call_that_another_node_forwards_is_not_charged_again",
+    "test_a_cut_or_damaged_file_is_refused_and_leaves_nothing",
+    "test_a_delete_erases_the_bytes_from_the_files",
+    "test_a_full_disk_refuses_commands_and_loses_nothing",
+    "test_deletion_stops_the_turn_and_leaves_no_trace_in_the_database_files",
+    "test_no_secret_reaches_the_log_an_error_or_the_store",
+    "test_serve_reports_a_failed_start_in_one_line",
+}
+
+collect_ignore = [] if postgres.URL else ["cluster", "chaos/test_postgres.py"]
+
+
+@pytest.fixture(autouse=bool(postgres.URL))
+def _on_postgres(request):
+    if request.path.parent.name not in ON_EITHER_STORE or request.function.__name__ in SQLITE_ONLY:
+        yield
+        return
+    open_store = Store.open
+    with postgres.StandIns() as stand_ins, pytest.MonkeyPatch.context() as patch:
+
+        async def open_stand_in(config):
+            settings = stand_ins.settings(config.path(config.store))
+            msgspec.structs.force_setattr(config, "advertise", settings["advertise"])
+            return await open_store(msgspec.structs.replace(config, **settings))
+
+        patch.setattr(Store, "open", open_stand_in)
+        patch.setattr(ServerProcess, "stand_ins", stand_ins)
+        patch.setattr(clock, "follow", lambda *_: None)  # tests set the clock themselves
+        yield
 
 
 @pytest.fixture

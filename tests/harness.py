@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import os
+import random
 import signal
+import socket
 import subprocess
 import sys
 import uuid
@@ -21,6 +23,9 @@ PATIENCE = 30
 class ServerProcess:
     """`sojourn serve` in `folder`. A restart keeps the port and the store."""
 
+    program = ("-m", "sojourn_server")
+    stand_ins = None  # set while a test runs on PostgreSQL
+
     def __init__(self, folder, config="", env=None):
         self.folder, self.env = folder, env or {}
         self.address = "127.0.0.1:0"
@@ -31,11 +36,13 @@ class ServerProcess:
         (self.folder / "sojourn.toml").write_text(config)
 
     def start(self, **popen):
+        settings = self.stand_ins.settings(self.folder / "sojourn.db") if self.stand_ins else {}
+        store_env = {f"SOJOURN_{key.upper()}": str(value) for key, value in settings.items()}
         with (self.folder / "server.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "sojourn_server", "serve", "--listen", self.address],
+                [sys.executable, *self.program, "serve", "--listen", self.address],
                 cwd=self.folder,
-                env=os.environ | self.env,
+                env=os.environ | store_env | self.env,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
@@ -64,6 +71,14 @@ class ServerProcess:
 
     def __exit__(self, *_):
         self.kill()
+
+
+def lasting_port():
+    """A free port below those that the system hands out, so none takes it during a restart."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def model_config(model, api="openai-chat"):
@@ -173,9 +188,13 @@ class Stream:
 class Client:
     """`client.GetSession(session_id="a")` makes the request from its keywords."""
 
-    def __init__(self, address, token=None):
+    def __init__(self, address, token=None, credentials=None):
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_reconnect_backoff_ms", 100)]
-        self.channel = grpc.aio.insecure_channel(address, options)
+        self.channel = (
+            grpc.aio.secure_channel(address, credentials, options)
+            if credentials
+            else grpc.aio.insecure_channel(address, options)
+        )
         self.stub = SessionServiceStub(self.channel)
         self.metadata = [("authorization", f"Bearer {token}")] if token else []
 

@@ -1,0 +1,129 @@
+"""Times, children, deletions and the feed, when more than one node could see to them."""
+
+import asyncio
+
+import asyncpg
+
+from sojourn import v1 as pb
+from tests.acting.support import approve, ended, waits
+from tests.cluster.support import SHORT_LEASE, holders, insist, until
+from tests.conversation.support import refused, to_end
+from tests.harness import PATIENCE, command, kinds, reason
+from tests.history.support import show
+from tests.loops.support import start_loop
+from tests.postgres import sql
+
+TABLES = ("sessions", "events", "snapshots", "blobs", "blob_refs", "labels", "staged")
+
+
+def leftovers(store):
+    return [table for table in TABLES if sql(store, f"SELECT FROM {table}")]
+
+
+async def test_iterations_and_expiries_happen_once(nodes, model):
+    pair = await nodes("hibernate_after = 0")
+    loop = start_loop(every={"nanos": 200_000_000}, limits={"max_iterations": 4})
+    for number in range(6):
+        client = pair[number % 2].client
+        await client.run("hurry 1", f"wait{number}")
+        await client.CreateSession(session_id=f"loop{number}")
+        await insist(lambda c=client, n=number: c.submit(loop, f"loop{n}"))
+    for number in range(6):
+        await client.until(lambda session: not session.loops, f"loop{number}")
+        assert kinds(await client.events(f"loop{number}")).count("turn_finished") == 4
+        await client.until(lambda session: not session.active_turn, f"wait{number}")
+        assert kinds(await client.events(f"wait{number}")).count("wait_ended") == 1
+    assert len(model.requests) == 6 * (4 + 2)
+
+
+async def test_a_time_that_a_dead_node_was_to_keep_is_kept(nodes):
+    a, b = await nodes(SHORT_LEASE)
+    await a.client.run("hurry 1")
+    a.kill()
+    assert (await ended(b.client)).status == pb.TURN_STATUS_COMPLETED and not a.counted
+
+
+async def family(nodes, store):
+    """A parent on `a`, with a child on `b` that waits for a review, and a stream on each."""
+    a, b = await nodes("hibernate_after = 0")
+    parent = await a.client.attach("s", agent={})
+    await a.client.run("helper pay 1")
+    (wait,) = await waits(a.client)
+    await a.client.until(lambda session: session.hibernated, wait.child_session_id)
+    child = await b.client.attach(wait.child_session_id)
+    assert holders(store) == {"s": a.address, wait.child_session_id: b.address}
+    return a, b, wait, parent, child
+
+
+async def test_a_childs_wait_takes_one_answer_and_its_report_reaches_the_parent(nodes, store):
+    a, b, wait, parent, _ = await family(nodes, store)
+    answers = [node.client.submit(approve(wait)) for node in (a, b)]
+    results = await asyncio.gather(*answers, return_exceptions=True)
+    assert [reason(r) for r in results if not isinstance(r, pb.Ack)] == ["WAIT_NOT_PENDING"]
+    assert (await parent.result()).text == "Got: Got: 1" and a.counted == ["1"]
+
+
+async def test_a_cancel_reaches_a_child_on_another_node(nodes, store):
+    _, b, _, _, child = await family(nodes, store)
+    await b.client.submit(command(cancel={}))
+    assert (await child.result()).status == pb.TURN_STATUS_CANCELLED
+
+
+async def test_a_deletion_takes_a_child_on_another_node_with_it(nodes, store):
+    _, b, _, parent, child = await family(nodes, store)
+    await b.client.DeleteSession(session_id="s")
+    for stream in (parent, child):
+        assert await refused(to_end(stream)) == ("NOT_FOUND", "SESSION_DELETED")
+    await until(lambda: not holders(store))
+    assert not leftovers(store)
+
+
+async def test_forks_that_two_nodes_delete_at_once_leave_no_blob(nodes, store):
+    a, b = await nodes()
+    await show(a.client)
+    await b.client.ForkSession(session_id="s", new_session_id="fork")
+    blocker = await asyncpg.connect(store)
+    async with blocker.transaction():  # holds both sweeps open, after they have judged the blob
+        await blocker.execute("LOCK labels IN SHARE MODE")
+        deletions = [
+            a.client.DeleteSession(session_id="s"),
+            b.client.DeleteSession(session_id="fork"),
+        ]
+        blocked = """SELECT FROM pg_stat_activity JOIN nodes ON name = application_name
+            WHERE wait_event_type = 'Lock'"""
+        await until(lambda: len(sql(store, blocked)) == 2)
+    await blocker.close()
+    await asyncio.gather(*deletions)
+    assert not leftovers(store)
+
+
+async def test_the_feed_misses_no_commit_while_its_reader_changes_nodes(nodes):
+    pair = await nodes()
+    names, seen, cursor = {f"s{number}" for number in range(120)}, [], ""
+    turns = asyncio.gather(*(pair[i % 2].client.run("hi", name) for i, name in enumerate(names)))
+    async with asyncio.timeout(PATIENCE):
+        while len(seen) < len(names):
+            response = await (
+                call := pair[len(seen) % 2].client.WatchSessions(cursor=cursor)
+            ).read()
+            call.cancel()
+            cursor, seen = response.cursor, seen + [session.id for session in response.sessions]
+    await turns
+    assert sorted(seen) == sorted(names)
+
+
+async def test_the_feed_does_not_pass_a_commit_that_is_overtaken(nodes, store):
+    a, b = await nodes()
+    await a.client.run("hi", "slow")
+    cursor = (await b.client.WatchSessions().read()).cursor
+    blocker = await asyncpg.connect(store)
+    async with blocker.transaction():
+        await blocker.execute("SELECT FROM notices FOR UPDATE")
+        slow = asyncio.ensure_future(a.client.run("again", "slow"))
+        await until(lambda: sql(store, "SELECT FROM pg_locks WHERE NOT granted"))
+        await b.client.run("hi", "quick")
+        feed = b.client.WatchSessions(cursor=cursor)
+        await b.client.run("again", "quick")
+    await blocker.close()
+    await slow
+    assert [session.id for session in (await feed.read()).sessions] == ["slow", "quick"]
