@@ -63,3 +63,15 @@ class StoreInUse(StartupError):
     def __init__(self, message: str, address: str) -> None:
         super().__init__(message)
         self.address = address
+
+
+def internal_fault() -> Fault:
+    return Fault(Code.INTERNAL, "INTERNAL", "the server hit a fault of its own: see its log")
+
+
+def moved() -> Fault:
+    return Fault(Code.UNAVAILABLE, "SESSION_MOVING", "the session has moved: try again")
+
+
+def shutting_down() -> Fault:
+    return Fault(Code.UNAVAILABLE, "SHUTTING_DOWN", "the server is shutting down: try again")

@@ -60,11 +60,9 @@ class Server:
             stack.push_async_callback(listener.stop)
             services.deliver = listener.peers.deliver
             await services.start()
-            await store.leases.join(
-                listener.advertised, host.drop_all, host.scheduler.sessions_freed
-            )
+            await store.leases.join(listener.advertised, host.drop_all, host.upkeep.sessions_freed)
             stack.push_async_callback(host.drain)
-            await host.scheduler.start()
+            await host.upkeep.start()
             await stack.enter_async_context(expiring(host))
             await listener.start()
             if self.config.announce:

@@ -9,8 +9,7 @@ from google.protobuf.message import DecodeError, Message
 from google.rpc.error_details_pb2 import ErrorInfo, RetryInfo
 from google.rpc.status_pb2 import Status
 
-from sojourn_server.errors import Code, Fault
-from sojourn_server.runtime.session import internal_fault
+from sojourn_server.errors import Code, Fault, internal_fault
 from sojourn_server.text import shorten
 
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -9,11 +9,12 @@ from sojourn_server.core.advance import advance
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.state import State
 from sojourn_server.core.waits import not_pending
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, moved
 from sojourn_server.runtime.host import Host
+from sojourn_server.runtime.jobs import Job
 from sojourn_server.runtime.loading import load_state, not_found
 from sojourn_server.runtime.observers import Actor
-from sojourn_server.runtime.session import Job, LiveSession, moved
+from sojourn_server.runtime.session import LiveSession
 from sojourn_server.runtime.watch import Until
 from sojourn_server.store import StoreError
 
@@ -91,7 +92,8 @@ async def answer_child(
         try:
             ack = await session.services.deliver(request)
         except Fault as fault:
-            raise not_pending(wait_id) if fault.code == Code.NOT_FOUND else fault from None
+            no_such_child = fault.code in (Code.NOT_FOUND, Code.INVALID_ARGUMENT)
+            raise not_pending(wait_id) if no_such_child else fault from None
         if not ack.HasField("failure"):
             # So that a client which reads the parent next does not find the wait still there.
             with contextlib.suppress(TimeoutError):
@@ -132,7 +134,7 @@ async def delete(
     try:
         await directory.sweep(stored.ref.key, scrub=not by_parent)
     except StoreError:
-        host.scheduler.sweep_later([stored.ref.key])
+        host.upkeep.sweep_later([stored.ref.key])
         raise
 
 

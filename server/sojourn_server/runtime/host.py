@@ -9,25 +9,26 @@ from collections.abc import AsyncIterator
 
 from sojourn_server.core import checks, lifecycle
 from sojourn_server.core.advance import advance
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Fault, moved, shutting_down
+from sojourn_server.runtime.jobs import Job
 from sojourn_server.runtime.loading import not_found
 from sojourn_server.runtime.scheduler import Scheduler
 from sojourn_server.runtime.services import Services
-from sojourn_server.runtime.session import Job, LiveSession, moved
+from sojourn_server.runtime.session import LiveSession
+from sojourn_server.runtime.upkeep import Upkeep
+from sojourn_server.runtime.waker import Waker
 from sojourn_server.store import Stored
 
 _FAREWELL_TIMEOUT = 5
-
-
-def shutting_down() -> Fault:
-    return Fault(Code.UNAVAILABLE, "SHUTTING_DOWN", "the server is shutting down: try again")
 
 
 class Host:
     def __init__(self, services: Services) -> None:
         self.services = services
         self.store = services.store
-        self.scheduler = Scheduler(services, self.session)
+        waker = Waker(self.session, services.config.max_waking_sessions)
+        self.scheduler = Scheduler(services, waker)
+        self.upkeep = Upkeep(services, waker, self.scheduler)
         self._sessions: dict[tuple[str, str], LiveSession] = {}
         self._idle: dict[LiveSession, float] = {}  # with its time to hibernate, soonest first
         self._timer: asyncio.TimerHandle | None = None
@@ -158,7 +159,7 @@ class Host:
     async def drain(self) -> None:
         """Takes no more work, gives running steps their grace, and leaves the rest on disk."""
         self.services.policy().draining = True
-        await self.scheduler.stop()
+        await self.upkeep.stop()
         for session in list(self._sessions.values()):
             self.rested(session)  # which hands over those with nothing running
         with contextlib.suppress(TimeoutError):

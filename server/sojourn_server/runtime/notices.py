@@ -6,8 +6,9 @@ from collections.abc import AsyncGenerator, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core.state import State
+from sojourn_server.errors import shutting_down
 from sojourn_server.runtime import reads
-from sojourn_server.runtime.host import Host, shutting_down
+from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import is_notable
 from sojourn_server.runtime.observers import Observer
 from sojourn_server.store import SessionRef

@@ -7,14 +7,15 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks, commands, lifecycle, views
 from sojourn_server.core.draft import Draft, digest
 from sojourn_server.core.state import State
-from sojourn_server.errors import Code, Fault, invalid
+from sojourn_server.errors import Code, Fault, invalid, shutting_down
 from sojourn_server.runtime import courier
 from sojourn_server.runtime.feed import Feed
 from sojourn_server.runtime.history import no_blob
-from sojourn_server.runtime.host import Host, shutting_down
+from sojourn_server.runtime.host import Host
+from sojourn_server.runtime.jobs import Job
 from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.reads import turns_between
-from sojourn_server.runtime.session import Job, LiveSession
+from sojourn_server.runtime.session import LiveSession
 from sojourn_server.runtime.watch import Until
 
 

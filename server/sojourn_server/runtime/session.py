@@ -12,8 +12,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
@@ -22,8 +21,9 @@ from sojourn_server.core.advance import advance
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.outcomes import Failed, Outcome, settle
 from sojourn_server.core.state import State
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Fault, internal_fault, moved
 from sojourn_server.runtime.history import History
+from sojourn_server.runtime.jobs import Job, Watcher
 from sojourn_server.runtime.loading import fold_rest, is_notable, listing_of, not_found
 from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.receipts import Receipts
@@ -37,37 +37,6 @@ RETRY_DELAY = 0.5
 _ROUND_JOBS = 256
 _T = TypeVar("_T")
 log = logging.getLogger(__name__)
-
-
-def internal_fault() -> Fault:
-    return Fault(Code.INTERNAL, "INTERNAL", "the server hit a fault of its own: see its log")
-
-
-def moved() -> Fault:
-    return Fault(Code.UNAVAILABLE, "SESSION_MOVING", "the session has moved: try again")
-
-
-@dataclass(slots=True)
-class Job:
-    decide: Callable[[Draft], Any]
-    """May raise a Fault, before it emits anything."""
-    done: Callable[[Any], None] | None = None
-    """Gets what `decide` returned, once that is on disk and before the events go out."""
-    failed: Callable[[Fault], None] | None = None
-    """With none, the job is the server's own and is tried again until the store takes it."""
-    command: pb.Command | None = None
-    creates: bool = False
-    step: int = 0
-
-
-class Watcher(Protocol):
-    """Follows a session, and keeps it in memory meanwhile."""
-
-    def published(self, events: list[pb.Event], state: State) -> None: ...
-
-    def previewed(self) -> None: ...
-
-    def close(self, fault: Fault) -> None: ...
 
 
 class Owner(Protocol):
@@ -192,8 +161,9 @@ class LiveSession:
         advance(draft)
         self.steps.silence(state)
         began = time.monotonic()
+        listing = listing_of(state)
         if draft.events:
-            await self._commit(draft)
+            await self._commit(draft, listing)
         for observer in self.services.observers:
             observer.committed(self.ref, draft.events, state, time.monotonic() - began)
         if not self._recovered and state.children:
@@ -206,7 +176,7 @@ class LiveSession:
                     job.failed(result)
             elif job.done:
                 job.done(result)
-        self._publish(state, draft.events)
+        self._publish(state, listing, draft.events)
 
     def _decide(self, draft: Draft, job: Job) -> object:
         if self.deleted or not (draft.state.last_seq or job.creates):
@@ -219,8 +189,8 @@ class LiveSession:
             advance(draft)
         return result
 
-    async def _commit(self, draft: Draft) -> None:
-        state, listing = draft.state, listing_of(draft.state)
+    async def _commit(self, draft: Draft, listing: Listing) -> None:
+        state = draft.state
         commit = Commit(self.ref, draft.events, draft.blobs, time_ms=draft.now_ms)
         if listing != self.listing:
             commit.listing = listing
@@ -232,14 +202,14 @@ class LiveSession:
         notice = [store.notices.write(self.ref)] if is_notable(draft.events) else []
         await store.journal.append(commit, *notice)
 
-    def _publish(self, state: State, events: list[pb.Event]) -> None:
-        self.last_seq, self.listing = state.last_seq, listing_of(state)
+    def _publish(self, state: State, listing: Listing, events: list[pb.Event]) -> None:
+        self.last_seq, self.listing = state.last_seq, listing
         self.history.note(events, state)
         self.steps.follow(self.ref, state, self.history)
         for watcher in list(self.watchers):
             watcher.published(events, state)
-        if self.listing.due_ms is not None:
-            self._owner.expect(self.listing.due_ms)
+        if listing.due_ms is not None:
+            self._owner.expect(listing.due_ms)
         self._set_deadline(limits.time_left_ms(state, self.services.policy(), now_ms()))
 
     def _set_deadline(self, left_ms: int | None) -> None:

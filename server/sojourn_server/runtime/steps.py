@@ -5,10 +5,9 @@ import functools
 import logging
 from collections.abc import Callable
 
-from sojourn import v1 as pb
 from sojourn_server.core.outcomes import Failed, Outcome
 from sojourn_server.core.state import State
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Fault, internal_fault
 from sojourn_server.runtime import effects
 from sojourn_server.runtime.effects.scene import Scene
 from sojourn_server.runtime.history import History
@@ -89,8 +88,7 @@ class Steps:
             outcome = Failed(fault.failure)
         except Exception:
             log.exception("a step failed")
-            message = "the server hit a fault of its own: see its log"
-            outcome = Failed(pb.Failure(code=Code.INTERNAL, reason="INTERNAL", message=message))
+            outcome = Failed(internal_fault().failure)
         self._settle(step, outcome)
 
 
