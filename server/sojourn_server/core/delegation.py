@@ -41,7 +41,7 @@ def report_if_changed(draft: Draft, link: Link) -> None:
     if link.report_step:
         return
     # Only once its own children have stopped is all that the assignment cost known.
-    result = None if state.children else link.result
+    result = None if any(child.cancelled for child in state.children.values()) else link.result
     waits = [] if link.result else state.all_waits
     waiting = bool(waits) and state.status != pb.SESSION_STATUS_RUNNING
     last = link.reported

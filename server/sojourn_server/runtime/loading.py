@@ -10,7 +10,7 @@ from sojourn_server.errors import Code, Fault
 from sojourn_server.store import Listing, Stored
 from sojourn_server.store.journal import Journal
 
-_NOTABLE = frozenset({"turn_finished", "wait_started", "session_paused", "loop_interrupted"})
+_NOTABLE = frozenset({"turn_finished", "wait_started", "loop_interrupted"})
 
 
 def not_found(session_id: str, *, deleted: bool = False) -> Fault:
@@ -49,6 +49,8 @@ def listing_of(state: State) -> Listing:
     )
 
 
-def is_notable(events: Sequence[pb.Event]) -> bool:
+def is_notable(events: Sequence[pb.Event], state: State) -> bool:
     """Whether these events put their session on the tenant's feed."""
+    if events and state.pause is not None and state.status == pb.SESSION_STATUS_PAUSED:
+        return True
     return any(event.WhichOneof("kind") in _NOTABLE for event in events)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core.state import State
-from sojourn_server.errors import shutting_down
+from sojourn_server.errors import Code, Fault, shutting_down
 from sojourn_server.runtime import reads
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import is_notable
@@ -26,7 +26,7 @@ class Bell(Observer):
     def committed(
         self, ref: SessionRef, events: Sequence[pb.Event], state: State, seconds: float
     ) -> None:
-        if (listeners := self.listeners.get(ref.tenant)) and is_notable(events):
+        if (listeners := self.listeners.get(ref.tenant)) and is_notable(events, state):
             for listener in listeners:
                 listener.set()
 
@@ -35,7 +35,11 @@ async def follow(
     host: Host, bell: Bell, tenant: str, token: str
 ) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
     position, _, key = token.partition(".")
-    cursor, rung = (reads.position(position, -1), reads.position(key)), asyncio.Event()
+    cursor = reads.position(position, -1, "cursor"), reads.position(key, 0, "cursor")
+    if cursor[0] >= await host.store.notices.next_position(tenant):
+        message = "the cursor is ahead of this store, as after a restore: start again without one"
+        raise Fault(Code.OUT_OF_RANGE, "CURSOR_PAST_END", message)
+    rung = asyncio.Event()
     listeners = bell.listeners.setdefault(tenant, set())
     listeners.add(rung)
     try:

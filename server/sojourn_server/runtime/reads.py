@@ -25,12 +25,12 @@ def page_size(asked: int) -> int:
     return min(asked or DEFAULT_PAGE, LARGEST_PAGE)
 
 
-def position(token: str, default: int = 0) -> int:
+def position(token: str, default: int = 0, field: str = "page_token") -> int:
     """Every page token is the position of the last item given."""
     if not token:
         return default
     if not (token.isascii() and token.isdigit() and len(token) <= 19 and int(token) <= LAST):
-        raise invalid("page_token", "is not one that this server gave out")
+        raise invalid(field, "is not one that this server gave out")
     return int(token)
 
 

@@ -199,7 +199,7 @@ class LiveSession:
         if state.last_seq >= self._snapshot_seq + SNAPSHOT_EVERY:
             commit.snapshot, self._snapshot_seq = snapshot.encode(state), state.last_seq
         store = self.services.store
-        notice = [store.notices.write(self.ref)] if is_notable(draft.events) else []
+        notice = [store.notices.write(self.ref)] if is_notable(draft.events, draft.state) else []
         await store.journal.append(commit, *notice)
 
     def _publish(self, state: State, listing: Listing, events: list[pb.Event]) -> None:

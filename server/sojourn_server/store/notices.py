@@ -18,6 +18,10 @@ class Notices:
     def write(self, ref: SessionRef) -> Write:
         return self._upsert, [(ref.key, ref.tenant)]
 
+    async def next_position(self, tenant: str) -> int:
+        sql = f"SELECT {self._database.next_position} FROM (VALUES (0, CAST(? AS TEXT))) AS noticed"
+        return int((await self._database.fetch(sql, tenant))[0][0])
+
     async def after(self, tenant: str, cursor: Cursor, limit: int) -> list[tuple[Cursor, Stored]]:
         sql = f"""SELECT n.position, {STORED_COLUMNS} FROM notices n CROSS JOIN sessions s
             WHERE s.key = n.session AND n.tenant = ? AND (n.position, n.session) > (?, ?)

@@ -5,6 +5,7 @@ from sojourn_server.core.context import LARGE_RESULT, estimate
 from sojourn_server.core.fold import context
 from sojourn_server.core.fold.delegation import owner
 from sojourn_server.core.fold.table import begin_step, end_step, spend, transition
+from sojourn_server.core.fold.workflows import end_run_step
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import Call, State, Vetted
 
@@ -53,7 +54,8 @@ def wait_started(state: State, event: pb.Event, body: pb.WaitStarted) -> None:
     state.waits[wait.id] = wait
     if wait.step:
         run = state.flow.runs[wait.step]
-        run.step, run.wait_id = end_step(state, run.step), wait.id
+        end_run_step(state, run)
+        run.wait_id = wait.id
         spend(state, event, body.usage)
         run.delays += wait.HasField("expire_time")
     elif subject := _subject(state, call_of(wait).id, wait.review.subject_seq):

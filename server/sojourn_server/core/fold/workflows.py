@@ -5,6 +5,12 @@ from sojourn_server.core.fold.table import begin_step, end_step, spend, transiti
 from sojourn_server.core.state import Run, State, Workflow
 
 
+def end_run_step(state: State, run: Run) -> None:
+    if run.step:  # a provider has answered, which is progress
+        state.turn.crashes = 0
+    run.step = end_step(state, run.step)
+
+
 @transition
 def workflow_opened(state: State, event: pb.Event, body: pb.WorkflowOpened) -> None:
     assert state.workflow is None and event.turn == state.turn_count, "a workflow out of place"
@@ -26,7 +32,7 @@ def attempt_entered(state: State, event: pb.Event, body: pb.AttemptEntered) -> N
 @transition
 def attempt_opened(state: State, event: pb.Event, body: pb.AttemptOpened) -> None:
     run = state.flow.runs[body.step]
-    run.step = end_step(state, run.step)
+    end_run_step(state, run)
     run.begun, run.assigned, run.delays, run.feedback = True, True, 0, ""
     run.child, run.inputs_json = body.attempt.child_session_id, body.inputs_json
     run.requirements = list(body.requirements)
@@ -48,7 +54,8 @@ def check_started(state: State, event: pb.Event, body: pb.CheckStarted) -> None:
 def check_decided(state: State, event: pb.Event, body: pb.CheckDecided) -> None:
     run = state.flow.runs[body.step]
     assert body.attempt == len(run.attempts) and run.answer_json, "a verdict with no answer"
-    run.step, run.delays = end_step(state, run.step), 0
+    end_run_step(state, run)
+    run.delays = 0
     spend(state, event, body.usage)
     _amend_attempt(run, pb.Attempt(verdicts=[body.verdict]))
     if body.verdict.passed:

@@ -8,7 +8,7 @@ from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime.effects.scene import Effect, Scene
 
-_PASSING = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
+_FINAL = (Code.NOT_FOUND, Code.FAILED_PRECONDITION)
 _LONGEST_PAUSE = 2.0
 
 
@@ -32,7 +32,7 @@ def _delivery(scene: Scene, request: pb.DeliverRequest) -> Effect:
             try:
                 await scene.services.deliver(request)
             except Fault as fault:
-                if fault.code not in _PASSING:
+                if fault.code in _FINAL:
                     raise
                 await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
             else:
