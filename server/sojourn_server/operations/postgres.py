@@ -10,7 +10,7 @@ from sojourn_server.store.database import Row
 try:
     import asyncpg
 
-    from sojourn_server.store.postgres import FAILURES, Postgres, cause, shown
+    from sojourn_server.store.postgres import FAILURES, Postgres, check_escaping, cause, shown
 except ModuleNotFoundError:
     raise StartupError('PostgreSQL needs an extra: pip install ".[postgres]"') from None
 
@@ -23,11 +23,12 @@ async def connected(url: str) -> AsyncIterator["asyncpg.Connection[asyncpg.Recor
     """Unlike a server's, it lets a statement take as long as it needs."""
     try:
         try:
+            check_escaping(url)
             connection = await asyncpg.connect(
                 url, timeout=_CONNECT_TIMEOUT, server_settings={"synchronous_commit": "on"}
             )
         except ValueError:  # its text may quote the password
-            raise StartupError("that is not a valid PostgreSQL URL") from None
+            raise StartupError("that is no valid URL: percent-encode its password") from None
         try:
             yield connection
         finally:

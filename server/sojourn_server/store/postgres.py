@@ -52,7 +52,7 @@ class Postgres:
     async def open(cls, url: str) -> "Postgres":
         self = cls(url)
         try:
-            _check_escaping(url)
+            check_escaping(url)
             async with contextlib.AsyncExitStack() as stack:
                 self._pool = await asyncpg.create_pool(
                     url,
@@ -127,7 +127,7 @@ def shown(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def _check_escaping(url: str) -> None:
+def check_escaping(url: str) -> None:
     """Or part of a password would be taken for a host or a database, and named in an error."""
     parts = urlsplit(url)
     if parts.netloc.count("@") > 1 or "@" in parts.path + parts.fragment:
