@@ -1,10 +1,17 @@
-"""A chaos run of any length. It exits with 1, and keeps the servers' logs, if a promise broke."""
+"""A chaos run of any length. It exits with 1, and keeps the servers' logs, if a promise broke.
+
+SIGTERM ends the faults early, and still checks.
+"""
 
 import argparse
 import asyncio
+import itertools
+import os
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import click
@@ -20,9 +27,11 @@ options = parser.parse_args()
 
 folder = Path(tempfile.mkdtemp(prefix="sojourn-chaos-"))
 chaos = Chaos(folder, postgres=options.postgres, seed=options.seed, seats=options.seats)
-faults = chaos.schedule(options.kills)
-with click.progressbar(length=len(faults), label=f"Faults in {folder}", file=sys.stderr) as bar:
-    problems = asyncio.run(chaos.run(faults, lambda _: bar.update(1)))
+stopping = threading.Event()
+signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+label = f"Process {os.getpid()} in {folder}"
+with click.progressbar(chaos.schedule(options.kills), label=label, file=sys.stderr) as faults:
+    problems = asyncio.run(chaos.run(itertools.takewhile(lambda _: not stopping.is_set(), faults)))
 for name, figure in (*chaos.figures.items(), ("problems", len(problems))):
     print(f"{name.replace('_', ' '):24}{figure:>10,}")
 if problems:

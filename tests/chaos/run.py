@@ -52,7 +52,7 @@ class Chaos:
             faults += [fault] * max(1, round(kills * share))
         return self._random.sample(faults, len(faults))
 
-    async def run(self, faults, done=lambda fault: None):
+    async def run(self, faults):
         """Gives the checker's problems."""
         (ledger := self._folder / "ledger").touch()
         async with contextlib.AsyncExitStack() as stack:
@@ -67,7 +67,6 @@ class Chaos:
                     self.figures[fault] += 1
                     await crowd.progress(self._random.randint(1, 5 * self._seats))
                     self._model.requests.clear()
-                    done(fault)
             await crowd.last_words()
         runs = ledger.read_text().split()
         self._count(crowd, runs)
