@@ -77,9 +77,12 @@ class Audit:
         except Exception:
             self.flag(f"event {seq} is damaged, or does not follow from those before it")
             return False
-        if event.HasField("session_forked"):  # a fork's copy of its parent has no command ids
-            uncommanded = ((row, (*derived[:3], None)) for row, derived in self._columns)
-            self._columns = [(row, derived) for row, derived in uncommanded if row != derived]
+        if event.HasField("session_forked"):  # a fork's copy of its parent needs no command ids
+            excused = (
+                (row, (*derived[:3], None) if row[3] is None else derived)
+                for row, derived in self._columns
+            )
+            self._columns = [(row, derived) for row, derived in excused if row != derived]
         if (row := tuple(stored)) != (derived := event_row(self._ref.key, event)[1:5]):
             self._columns.append((row, derived))
         if _BLOB_ID.search(body):
