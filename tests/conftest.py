@@ -10,7 +10,15 @@ from tests import postgres
 from tests.harness import Client, ServerProcess
 
 # With SOJOURN_TEST_POSTGRES set, these suites run on PostgreSQL.
-ON_EITHER_STORE = {"access", "acting", "conversation", "history", "loops", "workflows"}
+ON_EITHER_STORE = {
+    "access",
+    "acting",
+    "conversation",
+    "delegation",
+    "history",
+    "loops",
+    "workflows",
+}
 # All but these tests, which are about SQLite's files or about a server that has no peers.
 SQLITE_ONLY = {
     "test_a_bad_config_names_its_fault",
