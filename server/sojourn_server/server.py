@@ -4,6 +4,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 import gc
+import logging
+import os
 import signal
 import threading
 from collections.abc import Coroutine
@@ -11,7 +13,7 @@ from typing import Any, Self
 
 import uvloop
 
-from sojourn_server.config import Config, Source, load
+from sojourn_server.config import Config, Source, load, provider_of
 from sojourn_server.errors import StartupError
 from sojourn_server.operations.retention import expiring
 from sojourn_server.providers import Bindings
@@ -20,6 +22,8 @@ from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.services import Services
 from sojourn_server.store import Store, StoreError
 from sojourn_server.telemetry import observing
+
+log = logging.getLogger(__name__)
 
 
 class Server:
@@ -120,10 +124,19 @@ def serve(config: Config) -> None:
             # What is loaded by now stays, so the collector need not walk it again and again.
             gc.freeze()
             gc.set_threshold(20_000, 10, 10)
+            _warn_of_missing_keys(config)
             print(f"Sojourn is listening on {server.address}", flush=True)
             await signalled.wait()
 
     _run(run())
+
+
+def _warn_of_missing_keys(config: Config) -> None:
+    for name in sorted({provider_of(agent.model) for agent in config.agents.values()}):
+        if (variable := config.providers[name].api_key_env) and not os.environ.get(variable):
+            log.warning(
+                "%s is not set, so turns that use the provider %s will fail", variable, name
+            )
 
 
 def _run(main: Coroutine[None, None, None]) -> None:

@@ -12,7 +12,9 @@ from typing import Any
 
 import msgspec
 
+from sojourn_server.config.agents import provider_of
 from sojourn_server.config.fields import Function, Section
+from sojourn_server.config.mistakes import explain
 from sojourn_server.config.providers import BUILT_IN
 from sojourn_server.config.settings import Config
 from sojourn_server.errors import StartupError
@@ -104,6 +106,12 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
     sections = {name: _tables(name, table, given) for name in _TABLES}
     for name, defaults in BUILT_IN.items():
         sections["providers"][name] = defaults | sections["providers"].get(name, {})
+    if model and provider_of(model) not in sections["providers"]:
+        known = ", ".join(sorted(sections["providers"]))
+        raise StartupError(
+            f"the model {model!r} must be written as PROVIDER:MODEL, and there is no provider "
+            f"{provider_of(model)!r}, only {known}"
+        )
     default = sections["agents"].setdefault("default", {})
     default["model"] = model or default.get("model", DEFAULT_MODEL)
     for agent in sections["agents"].values():
@@ -135,8 +143,5 @@ def _convert(place: list[str], table: Any, kind: type) -> Any:
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
-        problem = str(error).replace("Object contains unknown field", "unknown key")
-        problem = problem.replace("Object missing required field", "missing key")
-        raise ValueError(
-            ".".join(place) + ": " * bool(place) + problem.replace("`$.", "`")
-        ) from None
+        prefix = f"{'.'.join(place)}: " if place else ""
+        raise ValueError(prefix + explain(error, kind)) from None
