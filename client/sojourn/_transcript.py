@@ -96,6 +96,8 @@ def _note(event: pb.Event) -> str:
             return f"The context was reset. {event.context_reset.summary}".strip()
         case "context_compacted":
             return f"The context was compacted. {event.context_compacted.summary}".strip()
+        case "handed_off":
+            return f"{event.handed_off.from_agent} handed off to {event.handed_off.agent.name}."
         case "anchor_set":
             return f"Anchor: {event.anchor_set.label}"
         case "session_forked":

@@ -102,14 +102,14 @@ class Reader:
 
 
 class Terminal(Reader):
-    """`sojourn chat` on a pseudo-terminal. Only finished lines are drawn in one piece."""
+    """A command on a pseudo-terminal. Only finished lines are drawn in one piece."""
 
-    def __init__(self, cli, *args):
+    def __init__(self, cli, *args, command=("chat",)):
         keyboard, device = os.openpty()
         super().__init__(keyboard)
         termios.tcsetwinsize(device, (40, 200))
         cli.env |= {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-        self.process = cli.start("chat", *args, stdin=device, stdout=device, stderr=device)
+        self.process = cli.start(*command, *args, stdin=device, stdout=device, stderr=device)
         os.close(device)
 
     def type(self, keys):

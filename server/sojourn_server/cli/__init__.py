@@ -16,6 +16,7 @@ COMMANDS = {
     "sessions": "List, read, copy and delete sessions.",
     "reviews": "List and answer what waits for a person.",
     "loops": "Start and control recurring work.",
+    "workflows": "Run and follow graphs of checked steps.",
     "memories": "List and erase what agents remember.",
     "check": "Check the config, and try what it names.",
     "store": "Back up, verify and copy the store.",

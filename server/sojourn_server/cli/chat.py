@@ -16,7 +16,7 @@ from sojourn_server.cli.narrator import Narrator, PlainScreen, Voice
 from sojourn_server.cli.options import conversation_options, decode
 from sojourn_server.cli.run import EXIT_WAITING, MAX_INPUT_BYTES, abandon
 from sojourn_server.cli.target import Target, open_session, targeted
-from sojourn_server.cli.watcher import first_of
+from sojourn_server.cli.watcher import first_of, note_wind_down
 
 HISTORY_EVENTS = 50
 
@@ -46,8 +46,7 @@ async def chat(
         from sojourn_server.cli.terminal import TerminalChat  # prompt_toolkit is slow to load
 
         await TerminalChat(client, session, state.last_seq).run()
-        if target.private and (await session.info()).status == pb.SESSION_STATUS_RUNNING:
-            output.note("Letting the running step finish. Ctrl-C leaves at once.")
+        await note_wind_down(target, session)
         output.note(f"Go on with: sojourn chat --session {session.id}")
 
 
@@ -78,7 +77,7 @@ class _PipedChat(PlainScreen):
             await first_of(self._conversation.follow(), self._read())
         except (asyncio.CancelledError, BrokenPipeError):
             if self._conversation.watcher.busy:
-                await abandon(self._conversation.session)
+                await abandon(self._conversation.session.cancel())
             raise
         if self._failed or self._conversation.watcher.busy:
             raise click.exceptions.Exit(1 if self._failed else EXIT_WAITING)
@@ -93,7 +92,7 @@ class _PipedChat(PlainScreen):
                 raise click.ClickException("a line is longer than 32 MiB")
             try:
                 line = decode(data, "a line").rstrip("\n")
-                if not await conversation.take(line, conversation.question):
+                if not await conversation.take(line, conversation.questions.asked):
                     return
             except sojourn.UnavailableError:
                 raise

@@ -7,6 +7,7 @@ from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import output
 from sojourn_server.cli.output import brief
+from sojourn_server.cli.steps import verdict_text
 from sojourn_server.cli.words import awaited, call_text
 
 Voice = Literal["user", "answer", "note", "question", "error"]
@@ -78,11 +79,14 @@ class Narrator:
                 self._said(event.turn_steered.input)
             case "assistant_message":
                 self._replied(event.assistant_message)
+            case "tool_started" if child := event.tool_started.child_session_id:
+                self._screen.say("note", brief(f"{event.tool_started.call.name} works in {child}"))
             case "tool_finished":
                 result = event.tool_finished.result
                 name = self._tools.pop(result.call_id, "A tool")
                 outcome = enum_word(pb.ToolOutcome, result.outcome)
-                self._screen.say("note", brief(f"{name} {outcome}: {result.content}"))
+                if (name, outcome) != ("handoff", "succeeded"):  # Its own event says more.
+                    self._screen.say("note", brief(f"{name} {outcome}: {result.content}"))
             case "turn_finished":
                 self._streamed = self._shown = ""
                 self._finished(event.turn_finished.result)
@@ -133,6 +137,15 @@ def _remark(event: pb.Event) -> str:
             return "The context was reset."
         case "context_compacted":
             return "The context was compacted."
+        case "handed_off":
+            handed = event.handed_off
+            return f"{handed.from_agent} handed off to {handed.agent.name}. {handed.reason}"
+        case "attempt_opened":
+            return f"{event.attempt_opened.step}: attempt {event.attempt_opened.attempt.number}"
+        case "check_decided":
+            return f"{event.check_decided.step}: {verdict_text(event.check_decided.verdict)}"
+        case "step_finished" if not event.step_finished.HasField("failure"):
+            return f"{event.step_finished.step}: completed"
         case "loop_planned" if not event.loop_planned.plan.stop:
             return f"Loop {event.loop_planned.loop} waits for {awaited(event.loop_planned.plan)}."
         case "loop_interrupted":

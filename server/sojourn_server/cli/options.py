@@ -2,11 +2,14 @@
 
 import codecs
 import json
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 import click
 
+from sojourn_server.cli.output import note
+
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -38,6 +41,35 @@ conversation_options = together(
     model_option,
 )
 session_argument = click.argument("session_id", metavar="SESSION")
+limit_option = click.option(
+    "--limit",
+    type=click.IntRange(0),
+    metavar="N",
+    default=50,
+    help="The most to show, or 0 for all.  [default: 50]",
+)
+
+
+def metadata_option(help: str) -> Callable[[F], F]:
+    return click.option(
+        "--metadata", metavar="KEY=VALUE", multiple=True, callback=_labels, help=help
+    )
+
+
+def _labels(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
+        raise click.BadParameter("write it as KEY=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+async def newest(items: AsyncIterator[T], limit: int) -> list[T]:
+    taken: list[T] = []
+    async for item in items:
+        if limit and len(taken) == limit:
+            note(f"These are the newest {limit}. --limit 0 shows all.")
+            break
+        taken.append(item)
+    return taken
 
 
 class ListingGroup(click.Group):

@@ -43,6 +43,11 @@ def exact(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def exact_lines(text: str) -> str:
+    """As `exact`, but lines stay lines, behind a bar so that none can pose as the command's own."""
+    return "\n  │ ".join(map(exact, text.split("\n")))
+
+
 def brief(text: str, width: int = 100) -> str:
     return shorten(exact(" ".join(text[: 10 * width].split())), width)
 

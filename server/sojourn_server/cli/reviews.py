@@ -7,7 +7,7 @@ import click
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli.options import ListingGroup, parse_arguments, session_argument, together
-from sojourn_server.cli.output import exact, json_option, note, say, say_json
+from sojourn_server.cli.output import exact, exact_lines, json_option, note, say, say_json
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.waits import needs_person, subject
 from sojourn_server.cli.watcher import acting_on
@@ -52,7 +52,7 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
     for id, wait, text in pending:
         expiry = wait.HasField("expire_time") and f" (until {when(wait.expire_time)})"
         say(f"{id}  {wait.id}  {wait.WhichOneof('kind')}: {exact(wait.reason)}{expiry or ''}")
-        say(f"  {exact(text)}")
+        say(f"  {exact_lines(text)}")
     if not pending:
         note("No reviews.")
 
@@ -82,7 +82,7 @@ async def _chosen(session: sojourn.AsyncSession, wait_id: str | None, kind: str)
 @_remark_options
 @targeted
 async def approve(target: Target, session_id: str, wait_id: str | None, **remarks: Any) -> None:
-    """Approve a call, a message or a held reply."""
+    """Approve a call, a message, a held reply or a step's answer."""
     async with acting_on(target, session_id) as session:
         await session.approve(await _chosen(session, wait_id, "review"), **remarks)
 
@@ -93,7 +93,7 @@ async def approve(target: Target, session_id: str, wait_id: str | None, **remark
 @_remark_options
 @targeted
 async def deny(target: Target, session_id: str, wait_id: str | None, **remarks: str) -> None:
-    """Deny a call, a message or a held reply."""
+    """Deny a call, a message, a held reply or a step's answer."""
     async with acting_on(target, session_id) as session:
         await session.deny(await _chosen(session, wait_id, "review"), **remarks)
 

@@ -5,6 +5,7 @@ import contextlib
 import mimetypes
 import os
 import sys
+from collections.abc import Awaitable
 from typing import Any
 
 import click
@@ -13,9 +14,9 @@ import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli.narrator import CUT_SHORT, STARTED_AGAIN, PlainScreen
 from sojourn_server.cli.options import conversation_options, decode
-from sojourn_server.cli.output import exact, json_option, note, say_json
+from sojourn_server.cli.output import json_option, note, say_json
 from sojourn_server.cli.target import Target, open_session, targeted
-from sojourn_server.cli.waits import needs_person, subject
+from sojourn_server.cli.waits import explain
 from sojourn_server.cli.words import words
 
 MAX_INPUT_BYTES = 32 * 1024 * 1024
@@ -26,11 +27,11 @@ _CANCEL_SECONDS = 5
 def _message(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> str:
     if not given and not sys.stdin.isatty():
         given = ("-",)
-    parts = [_stdin() if part == "-" else decode(os.fsencode(part), "TEXT") for part in given]
+    parts = [read_stdin() if part == "-" else decode(os.fsencode(part), "TEXT") for part in given]
     return " ".join(parts)
 
 
-def _stdin() -> str:
+def read_stdin() -> str:
     with click.open_file("-", "rb") as stdin:
         data = stdin.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
@@ -113,17 +114,17 @@ async def _read(
             return stream.reply
     except (asyncio.CancelledError, BrokenPipeError):  # Nobody wants the rest.
         if stream.turn:
-            await abandon(session, stream.turn)
+            await abandon(session.cancel(stream.turn))
         raise
     finally:
         if screen:
             screen.end_line()
 
 
-async def abandon(session: sojourn.AsyncSession, turn: int | None = None) -> None:
+async def abandon(cancelling: Awaitable[None]) -> None:
     """Cancels a turn on the way out, unless the server cannot be reached in good time."""
     with contextlib.suppress(sojourn.SojournError, TimeoutError):
-        await asyncio.wait_for(session.cancel(turn), _CANCEL_SECONDS)
+        await asyncio.wait_for(cancelling, _CANCEL_SECONDS)
 
 
 def _summary(
@@ -152,10 +153,5 @@ async def _conclude(
             note(remark)
         return
     note(f"Turn {reply.turn} is {reply.status}. Go on with: sojourn chat --session {session_id}")
-    for wait in reply.waits:
-        note(f"Waiting: {exact(wait.reason)}")
-        if needs_person(wait):
-            verbs = "approve|deny" if wait.HasField("review") else "result|retry"
-            note(f"  {exact(await subject(client, session_id, wait))}")
-            note(f"  sojourn reviews {verbs} {session_id} {wait.id}")
+    await explain(client, session_id, reply.waits)
     raise click.exceptions.Exit(EXIT_WAITING)

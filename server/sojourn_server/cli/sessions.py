@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 import click
 
@@ -15,22 +15,19 @@ from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import output
 from sojourn_server.cli.narrator import Narrator, PlainScreen
-from sojourn_server.cli.options import ListingGroup, session_argument
+from sojourn_server.cli.options import (
+    ListingGroup,
+    limit_option,
+    metadata_option,
+    newest,
+    session_argument,
+)
 from sojourn_server.cli.output import brief, json_option, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.watcher import Watcher
 from sojourn_server.cli.words import tokens, when, words
 
-T = TypeVar("T")
-
 _STATUSES = words(pb.SessionStatus)
-_limit_option = click.option(
-    "--limit",
-    type=click.IntRange(0),
-    metavar="N",
-    default=50,
-    help="The most to show, or 0 for all.  [default: 50]",
-)
 _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give it.")
 
 
@@ -39,44 +36,33 @@ def sessions() -> None:
     """List, read, copy and delete sessions."""
 
 
-def _labels(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    if not all("=" in pair for pair in pairs):
-        raise click.BadParameter("write it as KEY=VALUE")
-    return dict(pair.split("=", 1) for pair in pairs)
-
-
-async def _newest(items: AsyncIterator[T], limit: int) -> list[T]:
-    taken: list[T] = []
-    async for item in items:
-        if limit and len(taken) == limit:
-            note(f"These are the newest {limit}. --limit 0 shows all.")
-            break
-        taken.append(item)
-    return taken
-
-
 @sessions.command("list")
 @click.option("--status", type=click.Choice(list(_STATUSES), case_sensitive=False))
-@click.option(
-    "--metadata", metavar="KEY=VALUE", multiple=True, callback=_labels, help="A label to match."
-)
-@_limit_option
+@metadata_option("A label to match.")
+@click.option("--parent", metavar="SESSION", help="Only the children of this session.")
+@limit_option
 @json_option
 @targeted
 async def list_(
-    target: Target, status: str | None, metadata: dict[str, str], limit: int, as_json: bool
+    target: Target,
+    status: str | None,
+    metadata: dict[str, str],
+    parent: str | None,
+    limit: int,
+    as_json: bool,
 ) -> None:
     """List sessions, newest first."""
     async with target.connect("read") as client:
         wanted = _STATUSES[status] if status else pb.SESSION_STATUS_UNSPECIFIED
-        found = await _newest(client.list_sessions(status=wanted, metadata=metadata), limit)
+        listed = client.list_sessions(status=wanted, metadata=metadata, parent=parent)
+        found = await newest(listed, limit)
     if as_json:
         return say_json(found)
     rows = (
         (
             each.id,
             enum_word(pb.SessionStatus, each.status),
-            each.agent.name,
+            each.workflow or each.agent.name,
             when(each.update_time),
             brief(each.last_result.failure.message or each.last_result.text, 60),
         )
@@ -107,6 +93,8 @@ async def show(target: Target, session_id: str, as_json: bool) -> None:
                 "tokens": tokens(state.usage),
                 "metadata": ", ".join(map("=".join, sorted(state.metadata.items()))),
                 "forked from": state.forked_from.session_id,
+                "parent": ", ".join(state.parent.ancestors[-1:]),
+                "children": ", ".join(state.child_session_ids),
                 "waits": ", ".join(wait.id for wait in state.waits),
                 "loops": ", ".join(str(loop.number) for loop in state.loops),
             }
@@ -169,7 +157,7 @@ async def transcript(target: Target, session_id: str, as_json: bool) -> None:
 @sessions.command()
 @session_argument
 @click.argument("query", nargs=-1, required=True)
-@_limit_option
+@limit_option
 @json_option
 @targeted
 async def search(
@@ -177,7 +165,7 @@ async def search(
 ) -> None:
     """Find the messages that hold all of these words. Double quotes make a phrase."""
     async with target.connect("read") as client:
-        hits = await _newest(client.session(session_id).search(" ".join(query)), limit)
+        hits = await newest(client.session(session_id).search(" ".join(query)), limit)
     if as_json:
         return say_json(hits)
     rows = ((hit.seq, when(hit.time), hit.role, brief(hit.snippet, 300)) for hit in hits)

@@ -2,17 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 
-from prompt_toolkit import Application
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import WordCompleter
-from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
-from prompt_toolkit.layout import AnyContainer, ConditionalContainer, HSplit, Layout, Window
-from prompt_toolkit.layout.controls import FormattedTextControl
+from prompt_toolkit.layout import AnyContainer
 from prompt_toolkit.layout.menus import CompletionsMenu
-from prompt_toolkit.output import create_output
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.widgets import TextArea
 
@@ -21,9 +16,9 @@ from sojourn import v1 as pb
 from sojourn_server.cli import output
 from sojourn_server.cli.conversation import REFUSALS, Conversation
 from sojourn_server.cli.narrator import Voice, marked
+from sojourn_server.cli.panel import STYLES, Panel, row
 from sojourn_server.cli.watcher import first_of
 
-_STYLES = {"user": "bold", "note": "ansibrightblack", "question": "ansiyellow", "error": "ansired"}
 _FLUSH_SECONDS = 3
 
 
@@ -44,20 +39,13 @@ class TerminalChat:
             completer=WordCompleter(commands, sentence=True),
             complete_while_typing=False,
         )
-        self._input.window.height = None  # A long message wraps, where one line would scroll.
         rows: list[AnyContainer] = [
-            _row(lambda: self._growing, ""),
-            _row(self._status, _STYLES["note"]),
+            row(lambda: self._growing, ""),
+            row(self._status, STYLES["note"]),
             self._input,
             CompletionsMenu(max_height=8),
         ]
-        self._app: Application[None] = Application(
-            Layout(HSplit(rows), focused_element=self._input),
-            key_bindings=self._keys(),
-            output=create_output(output.stdout),
-            erase_when_done=True,
-            refresh_interval=0.25,
-        )
+        self._panel = Panel(rows, self._input, self._keys(), output.stdout)
 
     async def run(self) -> None:
         with patch_stdout():  # for the log and the tools of a private server
@@ -67,8 +55,7 @@ class TerminalChat:
                 self.end_line()
 
     async def _prompt(self) -> None:
-        with contextlib.suppress(EOFError):  # The terminal is gone.
-            await self._app.run_async(set_exception_handler=False)
+        await self._panel.until_left()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._lines.join(), _FLUSH_SECONDS)
 
@@ -87,7 +74,7 @@ class TerminalChat:
             self._lines.task_done()
 
     def _enter(self, buffer: Buffer) -> bool:
-        self._lines.put_nowait((buffer.text, self._conversation.question))
+        self._lines.put_nowait((buffer.text, self._conversation.questions.asked))
         return False
 
     def _keys(self) -> KeyBindings:
@@ -102,11 +89,6 @@ class TerminalChat:
                 self._input.buffer.reset()
             else:
                 self.say("note", "Nothing is running. Ctrl-D quits.")
-
-        @keys.add("c-d", filter=Condition(lambda: not self._input.text))
-        def leave(event: KeyPressEvent) -> None:
-            if not event.app.is_done:
-                event.app.exit()
 
         @keys.add("escape", "enter")
         def break_line(event: KeyPressEvent) -> None:
@@ -124,7 +106,7 @@ class TerminalChat:
         watcher = self._conversation.watcher
         if self._sending:
             return "Waiting for the server."
-        if self._conversation.question:
+        if self._conversation.questions.asked:
             return "Answer, or type anything else to steer."
         if watcher.paused:
             return "Paused. Enter goes on."
@@ -132,32 +114,23 @@ class TerminalChat:
 
     def write(self, text: str) -> None:
         whole, newline, self._growing = (self._growing + output.printable(text)).rpartition("\n")
-        size = self._app.output.get_size()
+        size = self._panel.output.get_size()
         if newline:
-            self._print("", whole)
+            self._panel.print_above(("", whole))
         if len(self._growing) > size.columns * size.rows // 3:  # It would outgrow the screen.
             head, _, tail = self._growing.rpartition(" ")
             self._growing = tail if head else ""
-            self._print("", head or tail)
-        self._app.invalidate()
+            self._panel.print_above(("", head or tail))
+        self._panel.invalidate()
 
     def end_line(self) -> None:
         if line := self._growing:
             self._growing = ""
-            self._print("", line)
+            self._panel.print_above(("", line))
 
     def say(self, voice: Voice, text: str) -> None:
         self.end_line()
         gap = "\n" if voice == "user" else ""
-        self._print(_STYLES.get(voice, ""), gap + output.printable(marked(voice, text)))
-
-    def _print(self, style: str, text: str) -> None:
-        self._app.renderer.erase()
-        self._app.print_text([(style, text), ("", "\n")])
-        self._app.invalidate()
-
-
-def _row(text: Callable[[], str], style: str) -> ConditionalContainer:
-    control = FormattedTextControl(lambda: text().expandtabs())
-    window = Window(control, style=style, wrap_lines=True, dont_extend_height=True)
-    return ConditionalContainer(window, Condition(lambda: bool(text())))
+        self._panel.print_above(
+            (STYLES.get(voice, ""), gap + output.printable(marked(voice, text)))
+        )

@@ -73,6 +73,8 @@ class Watcher:
                 self.paused = kind == "session_paused"
             case "wait_started":
                 self.waits[event.wait_started.wait.id] = event.wait_started.wait
+            case "wait_updated":
+                self.waits[event.wait_updated.wait.id] = event.wait_updated.wait
             case "wait_ended":
                 self.waits.pop(event.wait_ended.wait_id, None)
 
@@ -88,6 +90,11 @@ async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+async def note_wind_down(target: Target, session: sojourn.AsyncSession) -> None:
+    if target.private and (await session.info()).status == pb.SESSION_STATUS_RUNNING:
+        note("Letting running steps finish. Ctrl-C leaves at once.")
 
 
 @contextlib.asynccontextmanager

@@ -1,0 +1,90 @@
+"""A workflow's steps in words: as a drawing, or as lines that are only ever added to."""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+
+from sojourn import enum_word
+from sojourn import v1 as pb
+from sojourn_server.cli.output import brief, exact
+
+FINAL = (pb.STEP_STATUS_COMPLETED, pb.STEP_STATUS_FAILED, pb.STEP_STATUS_CANCELLED)
+_MARKS = {
+    pb.STEP_STATUS_PENDING: "·",
+    pb.STEP_STATUS_WAITING: "!",
+    pb.STEP_STATUS_HELD: "!",
+    pb.STEP_STATUS_COMPLETED: "✓",
+    pb.STEP_STATUS_FAILED: "✗",
+    pb.STEP_STATUS_CANCELLED: "-",
+}
+_LONGEST_REMARK = 300
+
+
+def heading(step: pb.Step) -> str:
+    status = enum_word(pb.StepStatus, step.status)
+    if step.status == pb.STEP_STATUS_PENDING and step.after:
+        status += f", after {brief(', '.join(step.after), 60)}"
+    return exact(f"{_MARKS.get(step.status, '»')} {step.name} ({step.participant}) {status}")
+
+
+def drawing(step: pb.Step, waits: Sequence[pb.Wait]) -> list[str]:
+    """The heading, and under it all that has happened."""
+    lines = [heading(step)]
+    for attempt in step.attempts:
+        if (facts := list(_facts(attempt))) or len(step.attempts) > 1:
+            lines += [f"    attempt {attempt.number}", *(f"      {fact}" for fact in facts)]
+    lines += [f"    {_waiting(wait)}" for wait in waits if wait.step == step.name]
+    if step.HasField("failure"):
+        lines.append(f"    {brief(step.failure.message, _LONGEST_REMARK)}")
+    return lines
+
+
+def tally(workflow: pb.Workflow) -> str:
+    counts = collections.Counter(step.status for step in workflow.steps)
+    return ", ".join(f"{counts[each]} {enum_word(pb.StepStatus, each)}" for each in sorted(counts))
+
+
+def verdict_text(verdict: pb.CheckVerdict) -> str:
+    text = f"{'passed' if verdict.passed else 'failed'} {verdict.check}"
+    return brief(f"{text}: {verdict.feedback}" if verdict.feedback else text, _LONGEST_REMARK)
+
+
+def _facts(attempt: pb.Attempt) -> Iterator[str]:
+    for cited in attempt.citations:
+        kind = "absent" if cited.absent else "immutable" if cited.immutable else "live"
+        text = f"cites {cited.provider} as {cited.input} ({kind})"
+        yield brief(f"{text}: {cited.detail}" if cited.detail else text, _LONGEST_REMARK)
+    yield from map(verdict_text, attempt.verdicts)
+    if attempt.feedback and all(verdict.passed for verdict in attempt.verdicts):
+        yield brief(f"set aside: {attempt.feedback}", _LONGEST_REMARK)
+
+
+def _waiting(wait: pb.Wait) -> str:
+    return brief(f"waits: {wait.reason}", _LONGEST_REMARK)
+
+
+class Log:
+    """Says each thing once, as it becomes true."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._said: set[tuple[str, str]] = set()
+        self._finished: set[str] = set()
+
+    def show(self, workflow: pb.Workflow) -> None:
+        for step in workflow.steps:
+            if step.name in self._finished:
+                continue
+            for attempt in step.attempts:
+                self._once(f"{step.name}: attempt {attempt.number} by {step.participant}")
+                for fact in _facts(attempt):
+                    self._once(f"{step.name}: attempt {attempt.number} {fact}")
+            if step.status in FINAL:
+                self._finished.add(step.name)
+                self._once(f"{step.name}: {enum_word(pb.StepStatus, step.status)}")
+        for wait in workflow.waits:
+            self._once(f"{wait.step}: {_waiting(wait)}", wait.id)
+
+    def _once(self, line: str, occasion: str = "") -> None:
+        if (line, occasion) not in self._said:
+            self._said.add((line, occasion))
+            self._say(exact(line))

@@ -1,0 +1,125 @@
+import json
+import signal
+
+import pytest
+
+from sojourn_server.testing import Call, Gate, Reply
+from tests.cli.support import REFUND, Reader, Terminal, finish
+from tests.harness import PATIENCE
+
+WORKFLOWS = """
+    [checks.editor]
+    approval = "Is it fit to print?"
+    [evidence.notes]
+    file = "notes.txt"
+    [workflows.story.steps.draft]
+    participant = "default"
+    task = "Write."
+    inputs = {notes = "evidence.notes"}
+    checks = ["editor"]
+    attempts = 2
+    [workflows.plain]
+    output = "a"
+    steps.a = {participant = "default", task = "Write.", inputs = {topic = "input.topic?"}}
+    [workflows.wide.steps]
+""" + "".join(f's{n} = {{participant = "default", task = "Write."}}\n' for n in range(100))
+
+
+@pytest.fixture
+def cli(cli):
+    (cli.folder / "notes.txt").write_text("A fact.")
+    cli.configure(REFUND + WORKFLOWS)
+    return cli
+
+
+def test_in_a_pipe_steps_are_lines_on_stderr_and_the_output_is_alone_on_stdout(cli, model):
+    model.add("Once upon a time.")
+    out, err = cli("workflows", "run", "plain", "-", "--id", "w", stdin=b'{"topic": "owls"}')
+    assert out == "Once upon a time.\n" and "owls" in model.requests[0].text
+    assert err.splitlines() == ["Workflow w (plain)", "a: attempt 1 by default", "a: completed"]
+    assert cli.json("workflows", "run", "--id", "w")["output"] == "Once upon a time."
+    assert cli("workflows")[0].splitlines()[1].split()[:3] == ["w", "plain", "completed"]
+
+
+def test_an_approval_stops_a_pipe_and_is_answered_with_reviews(cli, server, model):
+    model.add("One.\nTwo\x07.", "Three.")
+    out, err = cli("workflows", "run", "story", "--id", "w", status=3)
+    assert not out and "draft: attempt 1 cites notes as notes (live): notes.txt" in err
+    assert "sojourn reviews approve|deny w wait_" in err
+    assert "the answer of draft: One.\n  │ Two\\x07." in cli("reviews")[0]
+    follower = cli.start("workflows", "show", "w", "--follow")
+    Reader(follower.stdout.fileno()).expect("draft: waits: Is it fit to print?\n")
+    cli("workflows", "steer", "w", "draft", "Shorter.")
+    assert "Approve the answer of draft: Three." in cli("chat", "--session", "w", stdin=b"y\n")[1]
+    assert finish(follower)[0].endswith("passed editor\ndraft: completed\nEnded as completed.\n")
+    shown = cli("workflows", "show", "w")[0]
+    assert "✓ draft (default) completed" in shown and "set aside: Shorter." in shown
+
+
+def test_a_terminal_asks_inline_and_a_spent_step_fails_the_command(cli):
+    with Terminal(cli, command=("workflows", "run", "story")) as terminal:
+        for comment in ("Dull.", "Still dull."):
+            terminal.expect("y approves")
+            terminal.type(f"yes, but\rn: {comment}\r")
+            terminal.expect("not one of the answers")
+        terminal.expect("✗ draft (default) failed")
+        terminal.expect("failed editor: Dull.")
+        terminal.expect("Error: the step 'draft' failed")
+        assert terminal.process.wait(PATIENCE) == 1
+
+
+def test_a_hundred_steps_fit_a_terminal_and_each_scrolls_by_once(cli, model):
+    model.add(*[Reply("Done.", hold=(gate := Gate()))] * 100)
+    with Terminal(cli, command=("workflows", "run", "wide")) as terminal:
+        terminal.expect("and 81 more")
+        gate.open()
+        terminal.expect('"s99": "Done."')
+    assert terminal.seen.count(b"(default) completed") == 100
+
+
+def test_ctrl_d_leaves_an_instance_to_go_on_with(cli, model):
+    model.add(Reply(hold=(gate := Gate())), "Done.")
+    with Terminal(cli, command=("workflows", "run", "plain", "--id", "w")) as terminal:
+        gate.reached.wait()
+        terminal.type("\x04")
+        terminal.expect("sojourn workflows run --id w")
+        assert terminal.process.wait(PATIENCE) == 3
+    assert cli("workflows", "run", "--id", "w")[0] == "Done.\n"
+
+
+@pytest.mark.parametrize("how", ["key", "signal", "command"])
+def test_a_cancel_stops_the_participant(cli, server, model, how):
+    model.add(Reply(hold=(gate := Gate())))
+    run = ("workflows", "run", "plain", "--id", "w")
+    if how == "key":
+        with Terminal(cli, command=run) as terminal:
+            gate.reached.wait()
+            terminal.type("\x03")
+            assert terminal.process.wait(PATIENCE) == 130
+    else:
+        process = cli.start(*run)
+        Reader(process.stderr.fileno()).expect("attempt 1")
+        gate.reached.wait()
+        process.send_signal(signal.SIGINT) if how == "signal" else cli("workflows", "cancel", "w")
+        finish(process, status=130 if how == "signal" else 1)
+    gate.aborted.wait()
+    (line,) = cli("workflows", "show", "w", "--follow", "--json")[0].splitlines()
+    assert json.loads(line)["status"] == "TURN_STATUS_CANCELLED"
+
+
+def test_mistakes_are_named(cli, server):
+    assert "NAME" in cli.refused("workflows", "run", status=2)
+    assert "not JSON" in cli.refused("workflows", "run", "plain", "owls", status=2)
+    assert "nonsense" in cli.refused("workflows", "run", "nonsense")
+    assert "private server" in cli.refused("workflows", "run", "plain", "--model", "a:b", status=2)
+
+
+def test_a_chat_shows_handoffs_and_subagents_and_asks_their_reviews(cli, model):
+    agents = 'handoffs = ["lead"]\n[agents.lead]\nsubagents = ["clerk"]\n[agents.clerk]'
+    cli.configure(agents + REFUND)
+    handoff = Call("handoff", {"agent": "lead", "reason": "Money."})
+    model.add(handoff, Call("clerk", {"task": "Pay."}), Call("refund", {"amount": 5}), "No.", "Ok.")
+    out, err = cli("chat", stdin=b"Refund me.\nn\n")
+    assert out == "Ok.\n" and not cli.refunds
+    lines = ["default handed off to lead. Money.", "clerk works in child-", "Approve refund"]
+    assert [line for line in (*lines, "Denied.", "clerk succeeded: No.") if line not in err] == []
