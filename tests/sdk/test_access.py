@@ -6,7 +6,7 @@ import pytest
 import trustme
 
 import sojourn
-from sojourn_server.testing import Call
+from sojourn_server.testing import Call, ScriptedServer
 
 
 @pytest.fixture
@@ -88,3 +88,16 @@ def test_mutual_tls(secured, connect):
     assert trusting.session().call("hi").text == "You said: hi"
     with pytest.raises(sojourn.UnavailableError, match=r"(?i)handshake"):
         connect(address, token="browser-secret", tls=True).session().call("hi")
+
+
+@pytest.mark.parametrize("use", ["call", "cast"])
+def test_a_limit_says_when_to_try_again(connect, use):
+    with ScriptedServer(tenant_defaults={"tokens_per_period": 1, "token_period": 100}) as server:
+        session = connect(server.address).session()
+        session.call("Hello")
+        with pytest.raises(sojourn.ResourceExhaustedError) as raised:
+            getattr(session, use)("Again")
+        assert raised.value.reason == "TOKEN_QUOTA" and raised.value.retry_delay > 100
+        with pytest.raises(sojourn.SojournError) as raised:
+            session.approve("nothing")
+        assert raised.value.retry_delay is None
