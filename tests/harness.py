@@ -23,7 +23,6 @@ PATIENCE = 30
 class ServerProcess:
     """`sojourn serve` in `folder`. A restart keeps the port and the store."""
 
-    program = ("-m", "sojourn_server")
     stand_ins = None  # set while a test runs on PostgreSQL
 
     def __init__(self, folder, config="", env=None):
@@ -40,7 +39,7 @@ class ServerProcess:
         store_env = {f"SOJOURN_{key.upper()}": str(value) for key, value in settings.items()}
         with (self.folder / "server.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *self.program, "serve", "--listen", self.address],
+                [sys.executable, "-m", "sojourn_server", "serve", "--listen", self.address],
                 cwd=self.folder,
                 env=os.environ | store_env | self.env,
                 stdout=subprocess.PIPE,

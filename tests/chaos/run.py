@@ -5,15 +5,15 @@ import collections
 import contextlib
 import itertools
 import signal
-from pathlib import Path
 from random import Random
 
 from sojourn import v1 as pb
 from sojourn_server.testing import Call, Reply, ScriptedModel
 from tests.chaos import checker
 from tests.chaos.crowd import LAST_WORD, Crowd
+from tests.chaos.server import ForkedServer
 from tests.chaos.wire import Wire
-from tests.harness import Client, ServerProcess, lasting_port
+from tests.harness import Client
 from tests.postgres import Postgres
 
 LEASE = 2
@@ -70,12 +70,11 @@ class Chaos:
             await crowd.last_words()
         runs = ledger.read_text().split()
         self._count(crowd, runs)
-        crashed = [node.folder for node in self._nodes if "Traceback" in node.log]
-        logged = [f"surprised: there is a traceback in {folder}/server.log" for folder in crashed]
+        crashed = [node.log for node in self._nodes if "Traceback" in node.log.read_text()]
+        logged = [f"surprised: there is a traceback in {log}" for log in crashed]
         return checker.problems(crowd.records, runs) + logged
 
     async def _start(self, stack, env):
-        env["PYTHONPATH"] = str(Path(__file__).parents[2])
         if self._postgres:
             self._database = stack.enter_context(Postgres())
             direct = f"127.0.0.1:{self._database.port}"
@@ -84,12 +83,10 @@ class Chaos:
         self._nodes, self._wires = [], []
         for name in "ab" if self._postgres else "a":
             (folder := self._folder / name).mkdir()
-            node = ServerProcess(folder, _CONFIG.format(lease=LEASE, url=self._model.url), env)
-            node.address = f"127.0.0.1:{lasting_port()}"
-            if self._without:
-                node.program = "-m", "tests.chaos.sabotage", self._without
-            self._nodes.append(await asyncio.to_thread(node.start))
-            stack.push(node)
+            config = _CONFIG.format(lease=LEASE, url=self._model.url)
+            self._nodes.append(node := ForkedServer(folder, config, env, self._without))
+            await asyncio.to_thread(node.start)
+            stack.callback(node.kill)
             self._wires.append(await stack.enter_async_context(Wire(node.address)))
 
     async def _reply(self, request):
@@ -111,9 +108,9 @@ class Chaos:
         await asyncio.to_thread(node.start)
 
     async def _freeze(self, node):
-        node.process.send_signal(signal.SIGSTOP)
+        node.signal(signal.SIGSTOP)
         await asyncio.sleep(self._random.uniform(1.2, 2.5) * LEASE if self._postgres else 0.5)
-        node.process.send_signal(signal.SIGCONT)
+        node.signal(signal.SIGCONT)
 
     async def _cut_clients(self, node):
         self._wires[self._nodes.index(node)].cut()

@@ -1,11 +1,5 @@
-"""`sojourn` without one of its safeguards, for the checker to catch.
+"""Each function takes a safeguard out of a server's process, for the checker to catch."""
 
-python -m tests.chaos.sabotage deduplication|fencing serve ...
-"""
-
-import sys
-
-from sojourn_server.cli import main
 from sojourn_server.core import commands
 from sojourn_server.runtime.host import Host
 from sojourn_server.store import journal
@@ -28,8 +22,3 @@ def fencing():
     Cluster._certain = True
     Postgres.node = property(lambda _: 0, lambda *_: None)
     journal._INSERT_EVENT += " ON CONFLICT DO NOTHING"  # the journal's key is a fence of its own
-
-
-if __name__ == "__main__":
-    {"deduplication": deduplication, "fencing": fencing}[sys.argv.pop(1)]()
-    main()
