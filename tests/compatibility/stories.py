@@ -1,0 +1,203 @@
+"""Sessions that between them write every kind of event. Each story has the session of its name."""
+
+from sojourn import v1 as pb
+from sojourn_server.testing import Call, Gate, Reply
+from tests.compatibility.agents import PICTURE
+from tests.compatibility.reading import joined, plain
+from tests.harness import command
+
+REFUND = Call("refund", {"amount": 2**53 + 1})
+REFUSAL = Reply(status=400, error="that is not allowed")
+LOCATE = {"name": "locate", "parameters_json": '{"type": "object"}'}
+FOREVER = {"input": {"text": "Check."}, "limits": {"unlimited": True}}
+
+
+class Story:
+    """Drives one session, and notes each command with its ack."""
+
+    def __init__(self, client, model, session_id, commands):
+        self.client, self.model, self.id, self.commands = client, model, session_id, commands
+
+    async def create(self, agent="default", **fields):
+        await self.client.CreateSession(session_id=self.id, agent={"name": agent}, **fields)
+
+    async def submit(self, *replies, **kind):
+        self.model.add(*replies)
+        sent = command(f"command-{len(self.commands)}", **kind)
+        ack = await self.client.submit(sent, self.id)
+        self.commands.append({"session": self.id, "command": plain(sent), "ack": plain(ack)})
+
+    async def settled(self):
+        return await self.client.until(lambda s: s.status != pb.SESSION_STATUS_RUNNING, self.id)
+
+    async def do(self, *replies, **kind):
+        await self.submit(*replies, **kind)
+        return await self.settled()
+
+    async def say(self, text, *replies, **fields):
+        return await self.do(*replies, send={"input": {"text": text}, **fields})
+
+    async def hold(self, text):
+        """Starts a turn whose reply stops half-way."""
+        gate = Gate()
+        await self.submit(Reply(["Once upon ", gate]), send={"input": {"text": text}})
+        await gate.reached
+
+    async def answer(self, kind, *replies, **fields):
+        (wait,) = (await self.settled()).waits
+        await self.do(*replies, **{kind: {"wait_id": wait.id, **fields}})
+
+    async def approve(self, *replies):
+        await self.answer("review", *replies, decision=pb.DECISION_APPROVE, reviewer="reviewer")
+
+
+async def conversation(story):
+    await story.create(metadata={"topic": "naïve ☂"})
+    picture = {"media_type": "image/png", "data": PICTURE[::-1]}
+    reply = Reply("A gradient.", reasoning="It goes from light to dark.")
+    await story.do(reply, send={"input": {"text": "这是什么?", "attachments": [picture]}})
+    await story.do(cancel={})
+    await story.hold("Tell a story.")
+    await story.do("The end.", steer={"input": {"text": "Shorter."}})
+    await story.hold("Another.")
+    await story.do(cancel={})
+    await story.say("Something that the provider refuses.", REFUSAL)
+    await story.say("Count.", "three", "3", options={"output_schema_json": '{"type": "integer"}'})
+    await story.do(update_agent={"agent": {"instructions": "Be kind."}})
+    await story.do(anchor={"label": "kind"})
+
+
+async def context(story):
+    await story.create()
+    for _ in range(3):
+        await story.say("Go on. " * 50, "And so on. " * 50)
+    await story.do(REFUSAL, compact={})
+    await story.do("They went on.", compact={})
+    await story.do(reset={"label": "fresh"})
+    await story.say("Too long to be sent whole. " * 45_000, REFUSAL)
+
+
+async def tools(story):
+    await story.create()
+    await story.say("Report.", Reply(calls=[Call("report"), Call("chart")]), "All is well.")
+    await story.say("Refund.", REFUND)
+    await story.approve("Done.")
+    await story.do(set_client_tools={"tools": [LOCATE]})
+    await story.say("Where am I?", Call("locate"))
+    await story.answer("claim_tool")
+    await story.answer("tool_result", "At home.", content="home")
+    await story.do(pause={})
+    await story.say("Still there?")
+    await story.do(resume={})
+
+
+async def guards(story):
+    await story.create("guarded")
+    await story.say("Something forbidden.")
+    await story.say("Your opinion?", "It is doubtful.")
+    await story.approve()
+
+
+async def own_memory(story):
+    await story.create("attentive")
+    await story.say("Note it.", Call("remember", {"text": "The order is number 7."}), "Noted.")
+
+
+async def shared_memory(story):
+    await story.create("personal", metadata={"user": "u-1"})
+    await story.say("I like tea.", Call("remember", {"text": "They like tea."}), "Noted.")
+
+
+async def loops(story):
+    await story.create()
+    hourly = FOREVER | {"every": {"seconds": 3600}, "agent_can_stop": True}
+    await story.do(REFUSAL, start_loop={"spec": hourly})
+    for _ in range(4):
+        await story.do(REFUSAL, run_loop={"loop": 1})
+    await story.do(Call("stop_loop", {"reason": "it is up"}), "Up.", retry_loop={"loop": 1})
+
+    patient = FOREVER | {"planner": "patient", "signal_key": "outage"}
+    await story.do(start_loop={"spec": patient})
+    await story.do(signal={"key": "outage"})
+    await story.do(stop_loop={"loop": 2})
+
+    await story.do(start_loop={"spec": patient})
+    await story.do(pause_loop={"loop": 3})
+    await story.do(signal={"key": "deployed", "payload_json": '{"version": 2}'})
+    await story.do(resume_loop={"loop": 3})
+
+
+async def delegation(story):
+    await story.create("lead")
+    await story.do(set_client_tools={"tools": [LOCATE]})
+    await story.say("Find me.", Call("clerk", {"task": "Locate the user."}), Call("locate"))
+    await story.answer("claim_tool")
+    await story.client.until(lambda session: session.waits[0].client_tool.claimed, story.id)
+    await story.answer("tool_result", "At home.", "You are at home.", content="home")
+    await story.client.until(lambda session: not session.active_turn, story.id)
+    await story.say("Pass me on.", Call("handoff", {"agent": "default"}), "Hello.")
+
+
+async def workflow(story):
+    story.model.add("Far too many words here.", "It is faster.")
+    await story.client.StartWorkflow(
+        name="announce", session_id=story.id, input_json='{"version": "2.4"}'
+    )
+    await story.approve()
+
+
+async def fork(story):
+    await story.client.ForkSession(
+        session_id="conversation", anchor="kind", new_session_id=story.id
+    )
+
+
+async def imported(story):
+    data = await joined(story.client.ExportSession(session_id="tools"))
+    await story.client.stub.ImportSession([pb.ImportSessionRequest(session_id=story.id, data=data)])
+
+
+async def deleted(story):
+    await story.client.run("Forget me.", story.id)
+    await story.client.DeleteSession(session_id=story.id)
+
+
+async def waiting_call(story):
+    await story.create()
+    await story.say("Refund.", REFUND)
+    await story.say("And then?")
+
+
+async def waiting_child(story):
+    await story.create("lead")
+    await story.say("Have it refunded.", Call("clerk", {"task": "Refund."}), REFUND)
+
+
+async def waiting_workflow(story):
+    story.model.add("It is faster.")
+    await story.client.StartWorkflow(
+        name="announce", session_id=story.id, input_json='{"version": "2.5"}'
+    )
+    await story.settled()
+
+
+async def cut(story):
+    await story.create()
+    await story.hold("Tell a story.")
+
+
+async def cut_again(story):
+    """Goes on with the turn that the restart cut, and leaves another for the reader's server."""
+    story.id = "cut"
+    await story.say("Go on.")
+    await story.hold("Another.")
+
+
+# The server stops and starts again between the two.
+SITTINGS = (
+    [
+        *(conversation, context, tools, guards, own_memory, shared_memory, loops, delegation),
+        *(workflow, fork, imported, deleted, waiting_call, waiting_child, waiting_workflow, cut),
+    ],
+    [cut_again],
+)
