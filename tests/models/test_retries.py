@@ -73,7 +73,7 @@ async def test_retry_after_holds_back_every_caller(model, connect):
 async def test_a_long_retry_after_fails_at_once_and_holds_nobody(model, connect):
     model.add(Reply(status=429, headers={"retry-after": "Fri, 01 Jan 2100 00:00:00 GMT"}))
     models = connect()
-    assert (await many(models, 1))[0].reason == "RATE_LIMITED"
+    assert (await many(models, 1))[0].reason == "PROVIDER_RATE_LIMITED"
     assert (await models.complete(prompt(), Recorder())).text
 
 

@@ -1260,7 +1260,9 @@ global___AnchorSet = AnchorSet
 
 @typing.final
 class SessionForked(google.protobuf.message.Message):
-    """The events before this one are a copy. The events that follow end any work that the parent began."""
+    """The events before this one are a copy. The events that follow end any work that the parent began.
+    Waits with a `child_session_id` end here.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1303,7 +1305,9 @@ global___SessionForked = SessionForked
 
 @typing.final
 class SessionImported(google.protobuf.message.Message):
-    """The events before this one came from an export. Approvals of calls that have not run are void."""
+    """The events before this one came from an export. Approvals of calls that have not run are void.
+    Waits with a `child_session_id` end here.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1891,7 +1895,8 @@ global___StepFinished = StepFinished
 @typing.final
 class Delta(google.protobuf.message.Message):
     """A live preview of the reply being streamed. It is not stored.
-    The deltas since the last restart add up to the AssistantMessage that follows.
+    The deltas since the last restart or AssistantMessage add up to the AssistantMessage that
+    follows, unless that is replay.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

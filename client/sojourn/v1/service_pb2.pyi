@@ -244,7 +244,7 @@ class SubmitResponse(google.protobuf.message.Message):
     ACK_FIELD_NUMBER: builtins.int
     @property
     def ack(self) -> sojourn.v1.command_pb2.Ack:
-        """The command's effect is on disk."""
+        """The command's effect is on disk. A refusal is the call's status, never `failure`."""
 
     def __init__(
         self,

@@ -28,6 +28,7 @@ if _version_not_supported:
 class SessionServiceStub(object):
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
     A refused call has a status code, a message, and a google.rpc.ErrorInfo with the reason.
+    The trailer "sojourn-reason" repeats the reason.
     """
 
     def __init__(self, channel):
@@ -171,6 +172,7 @@ class SessionServiceStub(object):
 class SessionServiceServicer(object):
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
     A refused call has a status code, a message, and a google.rpc.ErrorInfo with the reason.
+    The trailer "sojourn-reason" repeats the reason.
     """
 
     def Converse(self, request_iterator, context):
@@ -506,6 +508,7 @@ def add_SessionServiceServicer_to_server(servicer, server):
 class SessionService(object):
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
     A refused call has a status code, a message, and a google.rpc.ErrorInfo with the reason.
+    The trailer "sojourn-reason" repeats the reason.
     """
 
     @staticmethod

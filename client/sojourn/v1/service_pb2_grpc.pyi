@@ -20,6 +20,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class SessionServiceStub:
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
     A refused call has a status code, a message, and a google.rpc.ErrorInfo with the reason.
+    The trailer "sojourn-reason" repeats the reason.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -194,6 +195,7 @@ class SessionServiceStub:
 class SessionServiceAsyncStub:
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
     A refused call has a status code, a message, and a google.rpc.ErrorInfo with the reason.
+    The trailer "sojourn-reason" repeats the reason.
     """
 
     Converse: grpc.aio.StreamStreamMultiCallable[
@@ -367,6 +369,7 @@ class SessionServiceAsyncStub:
 class SessionServiceServicer(metaclass=abc.ABCMeta):
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
     A refused call has a status code, a message, and a google.rpc.ErrorInfo with the reason.
+    The trailer "sojourn-reason" repeats the reason.
     """
 
     @abc.abstractmethod

@@ -119,7 +119,7 @@ class Session(google.protobuf.message.Message):
     active_turn: builtins.int
     """The active turn's number, or 0."""
     clipped: builtins.bool
-    """As in Turn."""
+    """As in Turn. A wait's call may then be cut: run or approve it from its WaitStarted event."""
     context_tokens: builtins.int
     """About how many tokens the model's context holds."""
     workflow: builtins.str

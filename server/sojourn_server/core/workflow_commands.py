@@ -24,7 +24,7 @@ def _under_way(draft: Draft, name: str) -> Run:
         raise Fault(Code.FAILED_PRECONDITION, "NO_WORKFLOW", "the session is running no workflow")
     if (run := draft.state.flow.runs.get(name)) is None:
         raise Fault(Code.NOT_FOUND, "STEP_NOT_FOUND", f"there is no step {checks.quoted(name)}")
-    if run.finished or not run.attempts:
+    if run.finished or not run.attempts or run.failures >= run.definition.attempts:
         message = f"the step {name!r} has no participant at work"
         raise Fault(Code.FAILED_PRECONDITION, "STEP_NOT_ACTIVE", message)
     return run
@@ -41,7 +41,7 @@ def steer_participant(draft: Draft, command: pb.SteerParticipantCommand) -> None
         raise invalid("steer_participant.text", "must be from 1 character to 512 KiB")
     run = _under_way(draft, command.step)
     child = draft.state.children.get(run.child)
-    if len(run.feedback) > checks.MAX_SETTINGS_BYTES or (
+    if sum(map(len, run.steers)) > checks.MAX_SETTINGS_BYTES or (
         child and len(child.outbox) >= MAX_UNDELIVERED
     ):
         raise Fault(Code.RESOURCE_EXHAUSTED, "QUEUE_FULL", "the participant has too much to read")

@@ -150,7 +150,7 @@ class ProviderError(Exception):
             return ModelError(Code.PERMISSION_DENIED, "ACCESS_DENIED", self._quote(problem))
         if status == 429:
             problem = "The provider is limiting requests: try later, or lower max_concurrent."
-            return Transient(Code.RESOURCE_EXHAUSTED, "RATE_LIMITED", self._quote(problem))
+            return Transient(Code.RESOURCE_EXHAUSTED, "PROVIDER_RATE_LIMITED", self._quote(problem))
         if status in (408, 409) or status >= 500:
             problem = "The provider failed: try again later."
             return Transient(Code.UNAVAILABLE, "PROVIDER_ERROR", self._quote(problem))

@@ -29,7 +29,7 @@ async def abort(context: Context, error: Exception) -> NoReturn:
     status.details.add().Pack(ErrorInfo(reason=error.reason, domain="sojourn"))
     if error.retry_delay:
         status.details.add().Pack(RetryInfo(retry_delay=error.failure.retry_delay))
-    trailers = ((DETAILS, status.SerializeToString()),)
+    trailers = ((DETAILS, status.SerializeToString()), ("sojourn-reason", error.reason))
     await context.abort(_CODES[error.code], message, trailers)
 
 

@@ -68,6 +68,8 @@ def attempt_closed(state: State, event: pb.Event, body: pb.AttemptClosed) -> Non
     run.step = end_step(state, run.step)
     run.assigned, run.answer_json = False, ""
     run.failures += body.failed
+    if body.feedback and not body.failed:
+        run.steers.append(body.feedback)
     run.feedback = f"{run.feedback}\n\n{body.feedback}".strip()
     _amend_attempt(run, pb.Attempt(feedback=run.feedback))
     if body.replaced:
@@ -85,6 +87,7 @@ def _amend_attempt(run: Run, more: pb.Attempt) -> None:
 def step_finished(state: State, event: pb.Event, body: pb.StepFinished) -> None:
     run = state.flow.runs[body.step]
     run.step, run.finished, run.inputs_json = end_step(state, run.step), True, ""
+    run.steers = []
     if body.HasField("failure"):
         run.failure = body.failure
         return
