@@ -5,6 +5,7 @@ import copy
 from sojourn import v1 as pb
 from sojourn_server.core.units import timestamp
 from tests.simulation.configs import CLIENT_TOOLS, NUMBER_SCHEMA, TOOLS
+from tests.simulation.providers import STEPS
 from tests.simulation.workers import POISON, SIGNAL_KEYS
 
 
@@ -28,12 +29,18 @@ class Clients:
             }
         )
 
-    def command(self):
-        chance, view = self._chance, self.view
+    def command(self, view):
+        chance, self.view = self._chance, view
         if view.status == pb.SESSION_STATUS_PAUSED and chance.random() < 0.6:
             make = self.resume
         elif view.waits and chance.random() < 0.65:
             make = self.answer
+        elif view.workflow and view.active_turn == 1 and chance.random() < 0.8:
+            make = self.direct_participant
+        elif view.child_session_ids and chance.random() < 0.2:
+            make = self.cancel
+        elif "handoff" in view.agent.tools.names and not view.active_turn and self._maybe(0.6):
+            make = self.send
         elif view.loops and chance.random() < 0.4:
             make = self.control_loop
         else:
@@ -134,6 +141,12 @@ class Clients:
             fields["comment"] = self._maybe(0.2, "a comment")
         return pb.Command(**{kind: fields})
 
+    def direct_participant(self):
+        step = self._chance.choice(STEPS[:2] + STEPS)
+        if self._maybe(0.25):
+            return pb.Command(replace_participant={"step": step})
+        return pb.Command(steer_participant={"step": step, "text": self._world.word()})
+
     def start_loop(self):
         chance = self._chance
         policies = [
@@ -170,5 +183,6 @@ class Clients:
             key, payload = chance.choice(SIGNAL_KEYS), f'"{self._world.word()}"'
             only = self._maybe(0.3, loop.number)
             return pb.Command(signal={"key": key, "payload_json": payload, "loop": only})
-        target = {"loop": loop.number, "revision": self._maybe(0.3, loop.revision)}
+        revision = self._maybe(0.4, loop.revision + chance.choice([0, 0, 1]))
+        target = {"loop": loop.number, "revision": revision}
         return pb.Command(**{f"{verb}_loop": target})

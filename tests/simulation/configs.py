@@ -11,6 +11,7 @@ TOOLS = ("look", "pay", "post", "ship")
 CLIENT_TOOLS = ("locate", "sign")
 NUMBER_SCHEMA = '{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"]}'
 PROVIDERS = {name: Provider(api="demo") for name in ("main", "spare")}
+AGENTS = ("default", "other")
 _CODE = "never:imported"  # the core only asks whether there is any
 
 _STRICTER = {
@@ -25,22 +26,24 @@ _LIMITS = {
     "max_steps": 3,
     "max_tool_calls": 2,
     "max_tokens": 300,
-    "max_session_tokens": 2000,
+    "max_session_tokens": 600,
     "max_active_time": 20,
     "max_failed_calls": 1,
     "tools": TOOLS[:2],
+    "max_children": 1,
+    "max_depth": 1,
 }
 
 
 def generous():
-    return _policy({name: {} for name in TOOLS}, {}, PROVIDERS, ("default", "other"))
+    return _policy({name: {} for name in TOOLS}, PROVIDERS, {name: {} for name in AGENTS})
 
 
-def any_policy(chance, *, complete=False):
+def any_policy(chance, *, delegating, complete=False):
     """Unless it must be complete, it may lack an agent or a provider that a session uses."""
     rules = {
         name: {
-            "on_crash": chance.choice(["report", "retry", "reconcile"]),
+            "on_crash": chance.choice(["report", "retry", "reconcile", "reconcile"]),
             "review": chance.random() < 0.3,
             "has_predicate": chance.random() < 0.15,
             "review_timeout": chance.choice([None, 30]),
@@ -48,24 +51,27 @@ def any_policy(chance, *, complete=False):
         }
         for name in TOOLS
     }
-    settings = {key: value for key, value in _STRICTER.items() if chance.random() < 0.3}
-    settings |= {key: value for key, value in _LIMITS.items() if chance.random() < 0.1}
-    settings.setdefault("max_repeated_calls", chance.choice([1, 10]))
-    providers, agents = PROVIDERS, ("default", "other")
+    providers, names = PROVIDERS, AGENTS
     if not complete and chance.random() < 0.08:
         providers = {"spare": PROVIDERS["spare"]}
     if not complete and chance.random() < 0.08:
-        agents = ("other",)
-    return _policy(rules, settings, providers, agents)
+        names = ("other",)
+    colleagues = {"subagents": names, "handoffs": names} if delegating else {}
+    return _policy(rules, providers, {name: _settings(chance) | colleagues for name in names})
 
 
-def _policy(rules, settings, providers, agents):
-    model = f"{next(iter(providers))}:model"
-    agent = Agent(model=model, providers=tuple(providers), **{"tools": TOOLS} | settings)
+def _settings(chance):
+    settings = {key: value for key, value in _STRICTER.items() if chance.random() < 0.3}
+    settings |= {key: value for key, value in _LIMITS.items() if chance.random() < 0.1}
+    return settings | {"max_repeated_calls": chance.choice([1, 10])}
+
+
+def _policy(rules, providers, agents):
+    usual = {"model": f"{next(iter(providers))}:model", "providers": (*providers,), "tools": TOOLS}
     config = Config(
         max_queued_turns=4,
         providers=providers,
-        agents=dict.fromkeys(agents, agent),
+        agents={name: Agent(**usual | settings) for name, settings in agents.items()},
         tools=dict.fromkeys(TOOLS, PythonTool(python=_CODE)),
         planners={"planner": Planner(python=_CODE)},
     )

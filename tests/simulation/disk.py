@@ -19,6 +19,7 @@ class Disk:
         # What a scheduler reads without waking the session.
         self.needs_server = False
         self.due_ms = None
+        self.status = pb.SESSION_STATUS_NEW
 
     def append(self, events):
         copies = [pb.Event.FromString(event.SerializeToString()) for event in events]

@@ -22,7 +22,7 @@ class Fate(enum.Enum):
     CRASH_AFTER = enum.auto()
 
 
-@dataclass
+@dataclass(eq=False)
 class Work:
     """A step being run, with what it copied from the state when it began."""
 
@@ -32,6 +32,7 @@ class Work:
     tools: list
     guarded: bool
     configured: bool
+    effect: Callable[[], object] | None  # where a workflow's providers are asked
     text: str = ""  # what clients have been shown
     reasoning: str = ""
     hidden: bool = False  # from the moment that it is cut, whatever becomes of the commit
@@ -47,11 +48,13 @@ class Job:
     decide: Callable[[Draft], object]
     command: pb.Command | None = None
     ack: pb.Ack | None = None
+    done: Callable[[], None] | None = None  # told once it is on disk
 
 
 class Session:
-    def __init__(self, world, history=()):
-        self.world = world
+    def __init__(self, world, session_id, history=()):
+        self.world, self.id = world, session_id
+        self.view = pb.Session()  # as a client last read it
         self.disk = Disk()
         self.checkers = Checkers(self)
         self.running = {}
@@ -73,8 +76,16 @@ class Session:
             self.disk.snapshot = snapshot.encode(self.state)
         self.forget()
 
-    def post(self, decide):
-        self.backlog.append(Job(decide))
+    def restart(self):
+        self.forget()
+        if self.disk.needs_server:
+            self.post(advance)
+
+    def draft(self, state):
+        return Draft(state, self.world.policy, self.world.now_ms, self.running, self.id)
+
+    def post(self, decide, done=None):
+        self.backlog.append(Job(decide, done=done))
 
     def post_command(self, command):
         def decide(draft):
@@ -83,7 +94,7 @@ class Session:
                 None,
             )
             before = snapshot.encode(draft.state)
-            job.ack = commands.decide(draft, command, "", earlier)
+            job.ack = commands.decide(draft, command, "client", earlier)
             if job.ack.duplicate or job.ack.HasField("failure"):
                 assert snapshot.encode(draft.state) == before, "a refusal or a repeat had an effect"
             advance(draft)
@@ -104,7 +115,7 @@ class Session:
         """Decides the backlog in one commit. Returns the acks that went out."""
         jobs, self.backlog = self.backlog, []
         state, self.state = self.state or self.disk.load(), None
-        draft = Draft(state, self.world.policy, self.world.now_ms, self.running)
+        draft = self.draft(state)
         if not self._recovered:
             lifecycle.recover(draft)
             advance(draft)
@@ -116,7 +127,8 @@ class Session:
         if fate not in (Fate.FAILED, Fate.CRASH_BEFORE):
             self.commit(draft)
         if fate is not Fate.COMMITTED:
-            self.backlog = [job for job in jobs if job.command is None] or [Job(advance)]
+            own = [job for job in jobs if not (job.command or job.done)]
+            self.backlog = own or [Job(advance)]
             return []
         self.state, self._recovered = state, True
         answered = [(job.command, job.ack) for job in jobs if job.command]
@@ -124,14 +136,18 @@ class Session:
             self.checkers.tell("acked", command, ack)
         self._follow(state)
         self.checkers.tell("rested", state)
+        for job in jobs:
+            if job.done:
+                job.done()
         return answered
 
     def commit(self, draft):
         if draft.events:
             self.disk.needs_server, self.disk.due_ms = draft.state.needs_server, draft.state.due_ms
+            self.disk.status = draft.state.status
             events = self.disk.append(draft.events)
-            self.world.trace += events
-            self.checkers.read(events)
+            self.world.trace += [f"{self.id} commits", *events]
+            self.checkers.read(events, fresh=True)
 
     def _follow(self, state):
         for step in [step for step in self.running if step not in state.steps]:
@@ -156,4 +172,5 @@ class Session:
         tools = policy.offered(state, state.turn.options) if began.HasField("reply_started") else []
         configured = policy.missing(state) is None
         guarded = configured and bool(policy.agent(state).output_guards)
-        return Work(began, messages, len(state.context.seqs), tools, guarded, configured)
+        effect = self.world.providers.prepare(began, state)
+        return Work(began, messages, len(state.context.seqs), tools, guarded, configured, effect)

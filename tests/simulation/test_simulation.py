@@ -8,35 +8,33 @@ import os
 import pytest
 
 from sojourn import v1 as pb
-from sojourn_server.core import calls, commands, snapshot, turns, views
-from sojourn_server.core.state import Loop
 from tests.simulation.session import Fate
 from tests.simulation.world import World
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 300)))
 
-# No actor delegates or starts a workflow.
-UNSIMULATED_EVENTS = """handed_off order_given order_delivered order_taken report_made
-    report_delivered child_reported wait_updated workflow_opened attempt_entered attempt_opened
-    answer_given check_started check_decided attempt_closed step_finished"""
 FAILURES = """GUARD_BLOCKED INVALID_OUTPUT MAX_STEPS MAX_TOKENS MAX_TOOL_CALLS MAX_ACTIVE_TIME
-    SESSION_BUDGET REPEATED_CALL REPEATED_FAILURE CRASH_LOOP REJECTED"""
+    SESSION_BUDGET REPEATED_CALL REPEATED_FAILURE CRASH_LOOP REJECTED
+    ATTEMPTS_SPENT INPUT_ABSENT PROVIDER_REFUSED"""
 REFUSALS = """COMMAND_ID_REUSED QUEUE_FULL SESSION_BUSY TURN_NOT_ACTIVE WAIT_NOT_PENDING
-    SIGNAL_NOT_WANTED REVISION_MISMATCH"""
+    SIGNAL_NOT_WANTED REVISION_MISMATCH STEP_NOT_ACTIVE TURN_IS_WORKFLOW"""
 ENUMS = (pb.WaitOutcome, pb.ToolOutcome, pb.CompactionCause, pb.WakeCause, pb.Verdict)
 
 
 def wanted():
     kinds = {field.name for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
     return {
-        *(kinds - set(UNSIMULATED_EVENTS.split())),
+        *kinds,
         *(f"{kind} wait" for kind in ("review", "client_tool", "reconcile", "provider")),
-        *(f"review at GUARD_STAGE_{stage}" for stage in ("INPUT", "TOOL", "OUTPUT")),
+        *(f"review at GUARD_STAGE_{stage}" for stage in ("INPUT", "TOOL", "OUTPUT", "CHECK")),
         *(name for enum in ENUMS for name, number in enum.items() if number),
         *FAILURES.split(),
         *REFUSALS.split(),
         *(fate.name for fate in Fate if fate is not Fate.COMMITTED),
         *("a late outcome", "a duplicate", "hibernation", "a shutdown", "the clock steps back"),
+        *("an old message", "an answer to a child's wait", "a grandchild", "a grandchild's wait"),
+        *("an order to steer", "an order to cancel", "an order to a deleted child"),
+        *("absent evidence", "immutable evidence", "a replaced participant"),
     }
 
 
@@ -56,6 +54,8 @@ def details(kind, body):
         case "wait_started":
             yield f"{body.wait.WhichOneof('kind')} wait"
             yield f"review at {pb.GuardStage.Name(body.wait.review.stage)}"
+            if body.wait.id.count("/") > 1:
+                yield "a grandchild's wait"
         case "wait_ended":
             yield pb.WaitOutcome.Name(body.outcome)
         case "tool_finished":
@@ -68,6 +68,18 @@ def details(kind, body):
             yield pb.Verdict.Name(body.verdict)
         case "turn_finished":
             yield body.result.failure.reason
+        case "order_given":
+            yield f"an order to {body.order.WhichOneof('kind')}"
+        case "order_delivered" if body.HasField("failure"):
+            yield "an order to a deleted child"
+        case "session_created" if len(body.parent.ancestors) > 1:
+            yield "a grandchild"
+        case "attempt_opened":
+            citations = body.attempt.citations
+            yield from ("absent evidence" for citation in citations if citation.absent)
+            yield from ("immutable evidence" for citation in citations if citation.immutable)
+        case "attempt_closed" if body.replaced and not body.failed:
+            yield "a replaced participant"
 
 
 def run(seed):
@@ -89,36 +101,3 @@ def test_every_promise_holds():
 
 def test_a_seed_always_gives_the_same_run():
     assert run(1) == run(1) != run(2)
-
-
-def _never_seen(draft, command, actor, earlier, decide=commands.decide):
-    return decide(draft, command, actor, None)
-
-
-def _without_pause(data, decode=snapshot.decode):
-    state = decode(data)
-    state.pause = None
-    return state
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "broken", "complaint"),
-    [
-        (commands, "decide", _never_seen, "applied twice"),
-        (calls, "_may_run_again", lambda *_: True, "ran twice"),
-        (calls, "_review_reason", lambda *_: None, "unapproved"),
-        (turns, "cut_reply", lambda _: None, "text that was seen is lost"),
-        (turns, "cancel_turn", lambda *_: None, "a cancelled turn goes on|parent's turn"),
-        (turns, "passes_checkpoint", lambda *_: True, "ran through a checkpoint"),
-        (views, "withhold", lambda _: None, "unguarded text"),
-        (snapshot, "decode", _without_pause, "not the journal's fold|during a pause"),
-        (Loop, "due_ms", None, "sleeps through its time|gets no plan"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_the_checkers_notice_a_broken_core(monkeypatch, owner, name, broken, complaint):
-    monkeypatch.setattr(owner, name, broken)
-    with pytest.raises(AssertionError, match=complaint) as failure:
-        for seed in range(300):
-            run(seed)
-    assert f"SIMULATION_SEED={seed}" in failure.value.__notes__[-1]

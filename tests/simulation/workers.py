@@ -4,13 +4,20 @@ from sojourn import v1 as pb
 from sojourn_server.core.context import cut_point, estimate, text_of
 from sojourn_server.core.outcomes import Failed, Judgement, Reply, Summary
 from sojourn_server.core.units import timestamp
-from tests.simulation.configs import CLIENT_TOOLS, TOOLS
+from tests.simulation.configs import AGENTS, CLIENT_TOOLS, TOOLS
 
 POISON = "POISON"  # the provider refuses every request that holds it
 UNGUARDED = "UNGUARDED"  # marks the model's words that no guard has allowed
 SIGNAL_KEYS = ("red", "green")
 _ARGUMENTS = ['{"n": 1}'] * 8 + ['{"n":1.0}', '{"n": 2}', '{"n": "x"}', '{"n": ', ""]
 _VERDICTS = [pb.VERDICT_ALLOW] * 4 + [pb.VERDICT_REVIEW] * 2 + [pb.VERDICT_BLOCK]
+# How often steps fail and the model calls tools, so that each kind of run gets far in its subject.
+_RATES = {
+    "plain": ([0.03, 0.1, 0.1, 0.8], [0.2, 0.6, 0.8]),
+    "delegation": ([0.03, 0.1], [0.6, 0.8]),
+    "workflows": ([0, 0.1], [0, 0, 0.3]),
+    "delegation and workflows": ([0.03, 0.1, 0.5], [0.3, 0.6]),
+}
 
 
 def _failed(reason, **details):
@@ -18,10 +25,9 @@ def _failed(reason, **details):
 
 
 class Workers:
-    def __init__(self, world):
+    def __init__(self, world, kind):
         self._world, self._chance = world, world.chance
-        self.failure_rate = world.chance.choice([0.03, 0.1, 0.1, 0.8])
-        self.call_rate = world.chance.choice([0.2, 0.6, 0.8])
+        self.failure_rate, self.call_rate = map(world.chance.choice, _RATES[kind])
         self.repeat_rate = world.chance.choice([0, 0.8])
         self._calls = []
 
@@ -33,6 +39,8 @@ class Workers:
             work.text += self._world.word()
 
     def outcome(self, work):
+        if work.effect:
+            return work.effect()
         if not work.configured:
             return _failed("PROVIDER_MISSING")
         if work.kind == "reply_started" and _poisoned(work):
@@ -63,8 +71,16 @@ class Workers:
 
     def _call(self, work):
         chance = self._chance
-        name = chance.choice([tool.name for tool in work.tools] * 4 + [*TOOLS, *CLIENT_TOOLS, "?"])
-        arguments = '{"reason": "done"}' if name == "stop_loop" else chance.choice(_ARGUMENTS)
+        offered = [tool.name for tool in work.tools]
+        rare = (*AGENTS * 2, *CLIENT_TOOLS, "handoff") if "handoff" in offered else ("stop_loop",)
+        favourites = [name for name in rare if name in offered]
+        name = chance.choice([*offered * 4, *favourites * 12, *TOOLS, *CLIENT_TOOLS, "?"])
+        if name in AGENTS:
+            arguments = f'{{"task": "{self._world.word()}"}}'
+        elif name == "handoff":
+            arguments = f'{{"agent": "{chance.choice(AGENTS)}"}}'
+        else:
+            arguments = '{"reason": "done"}' if name == "stop_loop" else chance.choice(_ARGUMENTS)
         incomplete = chance.random() < 0.03
         return pb.ToolCall(id="same", name=name, arguments_json=arguments, incomplete=incomplete)
 

@@ -1,10 +1,14 @@
 """Acknowledged means on disk, and there is one history."""
 
+import re
+
 from sojourn import v1 as pb
 from sojourn_server.core import snapshot, views
 from sojourn_server.core.state import State
 from tests.simulation.disk import folded
 from tests.simulation.workers import UNGUARDED
+
+_MARK = re.compile(rf"{UNGUARDED}(?:<\d+>)?".encode())
 
 
 class Commands:
@@ -48,27 +52,24 @@ class Readers:
         self._disk, self._chance = session.disk, session.world.chance
         self._seen = []
         self._held = None
-        self._released = set()
+        self._released = session.world.released  # a child's answer travels
 
     def event(self, event):
         assert event.seq == len(self._seen) + 1, "a gap in the journal"
         self._seen.append(sent := _as_sent(event))
-        if UNGUARDED.encode() in sent:
-            text = event.assistant_message.text or event.turn_finished.result.text
-            assert text in self._released, "unguarded text was published"
+        assert self._released >= set(_MARK.findall(sent)), "unguarded text was published"
 
     def reply_held(self, event, body):
         self._held = f"wait_{event.seq + 1}", body.reply.text
 
     def wait_ended(self, event, body):
         if self._held and (body.wait_id, body.outcome) == (self._held[0], pb.WAIT_OUTCOME_APPROVED):
-            self._released.add(self._held[1])
+            self._released.update(_MARK.findall(self._held[1].encode()))
 
     def viewed(self, view):
         assert view.last_seq == len(self._seen), "a view is not of what is on disk"
-        approved = view.last_result.text in self._released
-        shown = view.SerializeToString().count(UNGUARDED.encode())
-        assert shown <= approved, "unguarded text is in the session's view"
+        shown = set(_MARK.findall(view.SerializeToString()))
+        assert self._released >= shown, "unguarded text is in the session's view"
         if self._chance.random() < 0.02:
             cursor = self._chance.randint(0, view.last_seq)
             again = [_as_sent(event) for event in self._disk.events[cursor:]]

@@ -4,7 +4,6 @@ from sojourn import v1 as pb
 from sojourn_server.core import lifecycle, snapshot
 from sojourn_server.core.advance import advance
 from sojourn_server.core.context import text_of
-from sojourn_server.core.draft import Draft
 from sojourn_server.core.units import millis
 
 
@@ -65,7 +64,7 @@ class Turns:
     def _check_not_paused(self, event, body):
         assert not self._paused, "work began during a pause"
 
-    reply_started = guard_started = _check_not_paused
+    reply_started = guard_started = attempt_entered = check_started = _check_not_paused
 
     def tool_started(self, event, body):
         if not body.HasField("expire_time"):  # a client may claim what it was offered before
@@ -98,6 +97,35 @@ class Turns:
         assert not self._active and not self._queue, "a turn never ended"
 
 
+class Crashes:
+    """A turn is given up only after three crashes with no progress between them."""
+
+    def __init__(self, session):
+        self._crashes = 0
+
+    def turn_recovered(self, event, body):
+        self._crashes += 1
+
+    def turn_started(self, event, body):
+        self._crashes = 0
+
+    def attempt_opened(self, event, body):
+        if body.requirements or body.attempt.citations:  # so a provider has answered
+            self._crashes = 0
+
+    def check_decided(self, event, body):
+        if not event.actor:
+            self._crashes = 0
+
+    def assistant_message(self, event, body):
+        if body.finish_reason != pb.FINISH_REASON_INTERRUPTED:
+            self._crashes = 0
+
+    def turn_finished(self, event, body):
+        if body.result.failure.reason == "CRASH_LOOP":
+            assert self._crashes >= 3, "a turn that made progress was given up"
+
+
 class Messages:
     """What a user says reaches the model, unless a guard, a reviewer or a reset stops it."""
 
@@ -111,6 +139,10 @@ class Messages:
         self._in_question = set()
         self._approved = set()
         self._answered = False
+        self._workflow = 0  # its turn, which no model sees
+
+    def workflow_opened(self, event, body):
+        self._workflow = event.turn
 
     def turn_queued(self, event, body):
         self._queued[event.turn] = event.seq, body.input.text
@@ -166,7 +198,7 @@ class Messages:
 
     def turn_finished(self, event, body):
         seq, _ = self._queued.pop(event.turn)
-        if body.result.status == pb.TURN_STATUS_COMPLETED:
+        if body.result.status == pb.TURN_STATUS_COMPLETED and event.turn != self._workflow:
             assert not self._unseen, "a turn completed before the model saw its steer"
             assert self._answered, "a turn completed with no answer"
         self._unseen.pop(seq, None)
@@ -176,13 +208,12 @@ class Idleness:
     """A session that asks for no server would do nothing with one."""
 
     def __init__(self, session):
-        self._world = session.world
+        self._session = session
 
     def rested(self, state):
         if not state.needs_server:
             assert not state.steps, "a step would not be resumed after a crash"
-            woken = snapshot.decode(snapshot.encode(state))
-            draft = Draft(woken, self._world.policy, self._world.now_ms)
+            draft = self._session.draft(snapshot.decode(snapshot.encode(state)))
             lifecycle.recover(draft)
             advance(draft)
             assert not draft.events, f"a sleeping session had work to do: {draft.events}"

@@ -1,0 +1,68 @@
+"""After the storm nothing fails any more, and every session must finish its work and take more."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import views
+from sojourn_server.core.units import millis
+from tests.simulation import configs
+
+_ROUNDS = 1000
+
+
+def heal(world):
+    world.trace.append("calm")
+    world.workers.heal()
+    world.providers.heal()
+    world.courier.loss_rate = 0
+    world.start(configs.generous())
+    for session in world.stored():
+        for number in session.disk.load().loops:
+            world.courier.submit(session, pb.Command(stop_loop={"loop": number}))
+    _settle(world)
+    for session in world.stored():
+        world.courier.submit(session, pb.Command(update_agent={"agent": {"name": "default"}}))
+        world.courier.submit(session, pb.Command(send={"input": {"text": world.word()}}))
+    _settle(world)
+    for session in world.stored():
+        status = session.state.last_result.status
+        assert status == pb.TURN_STATUS_COMPLETED, f"{session.id} is bricked"
+        session.checkers.tell("healed")
+
+
+def _settle(world):
+    """Gives the sessions all that they ask for, but cancels nothing and wakes nobody unasked."""
+    for _ in range(_ROUNDS):
+        if busy := [session for session in world.sessions.values() if session.backlog]:
+            for session in busy:
+                world.round(session)
+        elif unfinished := world.unfinished():
+            for session, work in unfinished:
+                world.finish(session, work)
+        elif not _grant_a_wish(world):
+            return
+    raise AssertionError("the sessions never come to rest")
+
+
+def _grant_a_wish(world):
+    world.notice_quiet()
+    states = [(session, session.state or session.disk.load()) for session in world.stored()]
+    for session, state in states:
+        if state.pause is not None:
+            world.courier.submit(session, pb.Command(resume={}))
+            return True
+    for session, state in states:
+        if state.all_waits and (state.link is None or state.link.result):  # so, at the top
+            _end_a_wait(world, session, state)
+            return True
+    for session, state in states:
+        assert not state.active and not state.queue, f"a turn of {session.id} is stuck"
+    return False
+
+
+def _end_a_wait(world, session, state):
+    delays = [
+        millis(wait.expire_time) for wait in state.waits.values() if wait.HasField("provider")
+    ]
+    world.now_ms = max([world.now_ms, *delays])
+    world.tick()
+    world.clients.view = views.session_view(session.id, state, hibernated=False)
+    world.courier.submit(session, world.clients.answer())

@@ -1,0 +1,141 @@
+"""Workflows of any shape, and the providers behind them, which come and go."""
+
+import json
+from types import SimpleNamespace
+
+from sojourn import v1 as pb
+from sojourn_server.config.workflows import Step, Workflow
+from sojourn_server.core import definitions
+from sojourn_server.core.outcomes import Checked, Failed
+from sojourn_server.errors import Code, Fault
+from sojourn_server.providers import ProviderRefused, ProviderUnavailable
+from sojourn_server.runtime.effects import attempts
+from tests.simulation.configs import NUMBER_SCHEMA
+
+STEPS = ("a", "b", "c", "d")
+INPUT = {"key": "value"}
+_CHECKS = ("lint", "judge")
+_EVIDENCE = ("notes", "prices")
+_REQUIRED = "library"
+_PREPARE = {"attempt_entered": attempts.prepare_entry, "check_started": attempts.prepare_check}
+_VERDICTS = [pb.VERDICT_ALLOW] * 3 + [pb.VERDICT_REVIEW, pb.VERDICT_BLOCK]
+
+
+def subject(attempt, answer):
+    """What a check says that it judged, so that the journal shows it."""
+    return json.dumps([attempt, answer])
+
+
+class Providers:
+    """Stands where the runtime's bindings do, under its own code for entries and checks."""
+
+    def __init__(self, world):
+        self._world, self._chance = world, world.chance
+        self.missing = set()
+        self._trouble_rate = world.chance.choice([0.1, 0.3])
+
+    def heal(self):
+        self.missing.clear()
+        self._trouble_rate = 0
+
+    def problem(self, pin):
+        return f"{pin.provider} is not bound" if pin.provider in self.missing else None
+
+    def change(self):
+        """Unbinds or binds a provider, and returns its name."""
+        name = self._chance.choice([*sorted(self.missing) * 6, *_CHECKS, *_EVIDENCE, _REQUIRED])
+        self.missing ^= {name}
+        return name
+
+    def any_workflow(self, agents):
+        """A definition and its pins."""
+        chance, names = self._chance, STEPS[: self._chance.randint(1, len(STEPS))]
+        steps = {name: self._step(names[:index], agents) for index, name in enumerate(names)}
+        output, most = chance.choice(["", *names]), chance.choice([1, 2, 100])
+        config = SimpleNamespace(
+            workflows={"any": Workflow(steps=steps, output=output, max_parallel=most)},
+            agents=agents,
+        )
+        pins = [pb.Pin(provider=name) for name in _EVIDENCE]
+        for agent in agents:
+            pins.append(pb.Pin(provider=_REQUIRED, participant=agent))
+            pins += [
+                pb.Pin(provider=name, participant=agent, requires=self._some([_REQUIRED], 0.4))
+                for name in _CHECKS
+            ]
+        return definitions.configured(config, "any"), pins
+
+    def _some(self, items, rate):
+        return tuple(item for item in items if self._chance.random() < rate)
+
+    def _step(self, earlier, agents):
+        chance = self._chance
+        sources = [
+            *self._some(["input", "input.key", "input.none?"], 0.2),
+            *self._some(["input.none"], 0.02),
+            *(f"steps.{name}" for name in self._some(earlier, 0.25)),
+            *(f"evidence.{name}{chance.choice(['', '?'])}" for name in self._some(_EVIDENCE, 0.3)),
+        ]
+        return Step(
+            participant=chance.choice(list(agents)),
+            task=self._world.word(),
+            inputs={f"input{index}": source for index, source in enumerate(sources)},
+            after=self._some(earlier, 0.15),
+            output_schema=NUMBER_SCHEMA if chance.random() < 0.15 else "",
+            checks=self._some(_CHECKS, 0.65),
+            attempts=chance.choice([1, 3, 5]),
+        )
+
+    def prepare(self, began, state):
+        """What gives the step its outcome, if it is one that asks providers."""
+        if (prepare := _PREPARE.get(began.WhichOneof("kind"))) is None:
+            return None
+        services = SimpleNamespace(bindings=self)
+        scene = SimpleNamespace(began=began, services=services, context=lambda *_: None)
+        try:
+            effect = prepare(scene, state)
+        except Fault as fault:
+            failed = Failed(fault.failure)
+            return lambda: failed
+        return lambda: _outcome(effect)
+
+    def _reach(self, *pins, usage=None):
+        for pin in pins:
+            if self.problem(pin) or self._chance.random() < self._trouble_rate:
+                raise ProviderUnavailable(pin.provider, "not now", usage)
+
+    async def acquire(self, pin, assignment):
+        self._reach(pin)
+        value, absent = self._world.word(), self._chance.random() < 0.1
+        citation = pb.Citation(
+            provider=pin.provider,
+            detail=value,
+            immutable=self._chance.random() < 0.5,
+            absent=absent,
+        )
+        return None if absent else json.dumps(value), citation
+
+    async def admit(self, pin, assignment):
+        if self._chance.random() < self._trouble_rate / 10:
+            raise ProviderRefused("not ever")
+
+    async def check(self, pin, answer, required):
+        usage = pb.Usage(output_tokens=3)
+        self._reach(pin, *required, usage=usage)
+        if self._chance.random() < self._trouble_rate / 3:
+            raise Fault(Code.INTERNAL, "INTERNAL", "it broke")
+        if self._chance.random() < self._trouble_rate:
+            self._world.change_provider()  # with the verdict on its way
+        verdict = self._chance.choice(_VERDICTS)
+        return Checked(verdict, subject(answer.assignment.attempt, answer.value), usage)
+
+
+def _outcome(effect):
+    """Runs a coroutine that never waits."""
+    try:
+        effect().send(None)
+    except StopIteration as end:
+        return end.value
+    except Fault as fault:
+        return Failed(fault.failure)
+    raise AssertionError("a simulated provider waited")
