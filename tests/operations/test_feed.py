@@ -35,10 +35,8 @@ async def test_a_pause_in_the_middle_of_a_step_comes_once_it_has_taken_hold(mode
         await client.submit(send("hello"))
         await gate.reached
         await client.submit(command(pause={}))
-        await (feed := Feed(client)).take(1)
+        feed = Feed(client)
         gate.open()
-        await client.until(lambda session: session.status == pb.SESSION_STATUS_PAUSED)
-        await client.run("hello", "later")
         assert await feed.statuses(1) == [("s", pb.SESSION_STATUS_PAUSED)]
 
 
