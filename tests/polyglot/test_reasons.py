@@ -7,6 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 NAME = r"[A-Z][A-Z_]{2,}"
 OTHER_CAPITALS = {"GET", "POST", "UTC"}
+NEVER_SENT = {"SESSION_CHANGED"}  # retention catches it
 
 
 def reasons_in_source():
@@ -22,4 +23,4 @@ def test_the_page_lists_every_reason_and_no_other():
     tables = (ROOT / "docs/clients.md").read_text().partition("\n## Reasons\n")[2]
     first_cells = re.findall(r"^\|([^|]*)\|", tables, re.MULTILINE)
     listed = set(re.findall(f"`({NAME})`", "".join(first_cells)))
-    assert listed == set(reasons_in_source()) - OTHER_CAPITALS
+    assert listed == set(reasons_in_source()) - OTHER_CAPITALS - NEVER_SENT
