@@ -109,8 +109,7 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
     if model and provider_of(model) not in sections["providers"]:
         known = ", ".join(sorted(sections["providers"]))
         raise StartupError(
-            f"the model {model!r} must be written as PROVIDER:MODEL, and there is no provider "
-            f"{provider_of(model)!r}, only {known}"
+            f"the model {model!r} names no provider: write PROVIDER:MODEL with one of {known}"
         )
     default = sections["agents"].setdefault("default", {})
     default["model"] = model or default.get("model", DEFAULT_MODEL)
