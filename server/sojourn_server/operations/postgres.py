@@ -10,7 +10,7 @@ from sojourn_server.store.database import Row
 try:
     import asyncpg
 
-    from sojourn_server.store.postgres import FAILURES, Postgres, check_escaping, cause, shown
+    from sojourn_server.store.postgres import FAILURES, Postgres, cause, check_escaping, shown
 except ModuleNotFoundError:
     raise StartupError('PostgreSQL needs an extra: pip install ".[postgres]"') from None
 
