@@ -10,7 +10,7 @@ class Wire:
     def __init__(self, target):
         self.connected = True
         self._target = target.rsplit(":", 1)
-        self._writers, self._relays = set(), set()
+        self._writers, self._silenced, self._relays = set(), set(), set()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._relay, "127.0.0.1", 0)
@@ -24,8 +24,12 @@ class Wire:
         await asyncio.gather(*self._relays)
 
     def cut(self):
-        for writer in self._writers:
+        for writer in self._writers | self._silenced:
             writer.transport.abort()
+
+    def silence(self):
+        """The present connections carry nothing more, not even a hang-up. New ones work."""
+        self._silenced |= self._writers
 
     async def _relay(self, reader, writer):
         self._relays.add(task := asyncio.current_task())
@@ -37,8 +41,11 @@ class Wire:
 
     async def _pump(self, reader, writer):
         self._writers.add(writer)
-        with contextlib.closing(writer), contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
             while self.connected and (data := await reader.read(65536)):
-                writer.write(data)
-                await writer.drain()
+                if writer not in self._silenced:
+                    writer.write(data)
+                    await writer.drain()
+        if writer not in self._silenced:
+            writer.close()
         self._writers.discard(writer)

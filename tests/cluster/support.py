@@ -1,9 +1,12 @@
 """Nodes as processes, with an agent that counts, asks for reviews and delegates."""
 
 import asyncio
+import contextlib
 import signal
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import asyncpg
 import grpc
 
 from sojourn_server.testing import Call
@@ -74,6 +77,28 @@ def holders(store):
     return dict(
         postgres.sql(store, "SELECT l.id, address FROM leases l JOIN nodes n ON n.id = node")
     )
+
+
+def address_of(store):
+    return urlsplit(store).netloc.rpartition("@")[2]
+
+
+@contextlib.asynccontextmanager
+async def blocking(store, statement):
+    """Holds the locks that a statement takes."""
+    connection = await asyncpg.connect(store)
+    try:
+        await connection.execute(f"BEGIN; {statement}")
+        yield
+    finally:
+        await connection.close()
+
+
+async def blocked(store, count=1):
+    """Returns once this many of the nodes' connections wait for a lock."""
+    waiting = """SELECT FROM pg_stat_activity JOIN nodes ON name = application_name
+        WHERE wait_event_type = 'Lock'"""
+    await until(lambda: len(postgres.sql(store, waiting)) >= count)
 
 
 async def until(condition):

@@ -3,7 +3,6 @@
 import asyncio
 import signal
 
-import asyncpg
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -11,7 +10,7 @@ from sojourn import v1 as pb
 from sojourn_server.testing import Call, Gate, Reply
 from tests.acting.support import approve, ended, outcomes
 from tests.chaos.wire import Wire
-from tests.cluster.support import SHORT_LEASE, holders, insist, until
+from tests.cluster.support import SHORT_LEASE, address_of, blocked, blocking, holders, insist, until
 from tests.conversation.support import (
     assert_goes_on,
     eventually,
@@ -79,14 +78,10 @@ async def test_the_fence_holds_before_a_node_knows_and_where_no_other_has_writte
 async def test_a_node_frozen_in_the_middle_of_a_commit_holds_nobody_up(nodes, store):
     a, b = await nodes(SHORT_LEASE)
     await a.client.run("one")
-    blocker = await asyncpg.connect(store)
-    async with blocker.transaction():
-        await blocker.execute("LOCK events IN SHARE MODE")
+    async with blocking(store, "LOCK events IN SHARE MODE"):
         doomed = asyncio.ensure_future(a.client.submit(send("never acked")))
-        waiting = "SELECT FROM pg_locks WHERE relation = 'events'::regclass AND NOT granted"
-        await until(lambda: sql(store, waiting))
+        await blocked(store)
         a.freeze()
-    await blocker.close()
     assert (await insist(lambda: b.client.run("two", command_id="two"))).turn.number == 2
     a.thaw()
     assert (await refused(doomed))[0] == "UNAVAILABLE"
@@ -94,7 +89,7 @@ async def test_a_node_frozen_in_the_middle_of_a_commit_holds_nobody_up(nodes, st
 
 
 async def test_a_node_that_is_cut_off_from_the_database_gives_no_stale_answer(nodes, model, store):
-    direct = store.partition("@")[2].partition("/")[0]
+    direct = address_of(store)
     async with Wire(direct) as wire:
         a, b = await nodes(SHORT_LEASE, stores=(store.replace(direct, wire.address), store))
         _, gate = await about_to_count(a, model)
@@ -108,6 +103,20 @@ async def test_a_node_that_is_cut_off_from_the_database_gives_no_stale_answer(no
         wire.connected = True
         assert (await insist(lambda: a.client.run("back", command_id="back"))).turn.number == 2
         assert a.counted == ["fresh"]
+
+
+async def test_connections_that_fall_silent_in_a_commit_are_replaced(nodes, store):
+    async with Wire(direct := address_of(store)) as wire:
+        a, _ = await nodes("lease = 4", stores=(store.replace(direct, wire.address), store))
+        await a.client.run("one")
+        async with blocking(store, "LOCK events IN SHARE MODE"):
+            doomed = asyncio.ensure_future(a.client.submit(two := send("two")))
+            await blocked(store)
+            wire.silence()
+        assert await refused(doomed) == ("UNAVAILABLE", "STORE_UNAVAILABLE")
+        assert not (await insist(lambda: a.client.submit(two))).duplicate
+        await ended(a.client)
+        await assert_goes_on(a.client, "one", "two")
 
 
 async def test_a_draining_node_hands_over_without_waiting_for_its_lease(nodes, model, store):
@@ -182,7 +191,7 @@ async def test_a_database_restart_loses_nothing_and_moves_no_session(nodes, mode
 
 
 async def test_after_an_outage_the_first_node_back_gives_the_others_time(nodes, model, store):
-    direct = store.partition("@")[2].partition("/")[0]
+    direct = address_of(store)
     async with Wire(direct) as first, Wire(direct) as second:
         urls = [store.replace(direct, wire.address) for wire in (first, second)]
         a, b = await nodes("lease = 4", stores=urls)

@@ -2,13 +2,11 @@
 
 import asyncio
 
-import asyncpg
-
 from sojourn import v1 as pb
 from tests.acting.support import approve, ended, waits
-from tests.cluster.support import SHORT_LEASE, holders, insist, until
+from tests.cluster.support import SHORT_LEASE, blocked, blocking, holders, insist, until
 from tests.conversation.support import refused, to_end
-from tests.harness import PATIENCE, command, kinds, reason
+from tests.harness import command, kinds, reason
 from tests.history.support import show
 from tests.loops.support import start_loop
 from tests.postgres import sql
@@ -82,32 +80,34 @@ async def test_forks_that_two_nodes_delete_at_once_leave_no_blob(nodes, store):
     a, b = await nodes()
     await show(a.client)
     await b.client.ForkSession(session_id="s", new_session_id="fork")
-    blocker = await asyncpg.connect(store)
-    async with blocker.transaction():  # holds both sweeps open, after they have judged the blob
-        await blocker.execute("LOCK labels IN SHARE MODE")
+    # This holds both sweeps open, after they have judged the blob
+    async with blocking(store, "LOCK labels IN SHARE MODE"):
         deletions = [
             a.client.DeleteSession(session_id="s"),
             b.client.DeleteSession(session_id="fork"),
         ]
-        blocked = """SELECT FROM pg_stat_activity JOIN nodes ON name = application_name
-            WHERE wait_event_type = 'Lock'"""
-        await until(lambda: len(sql(store, blocked)) == 2)
-    await blocker.close()
+        await blocked(store, 2)
     await asyncio.gather(*deletions)
     assert not leftovers(store)
+
+
+async def news(feed, count):
+    """The ids of at least so many sessions, and the cursor after them."""
+    ids = []
+    while len(ids) < count:
+        response = await feed.read()
+        ids += [session.id for session in response.sessions]
+    feed.cancel()
+    return ids, response.cursor
 
 
 async def test_the_feed_misses_no_commit_while_its_reader_changes_nodes(nodes):
     pair = await nodes()
     names, seen, cursor = {f"s{number}" for number in range(120)}, [], ""
     turns = asyncio.gather(*(pair[i % 2].client.run("hi", name) for i, name in enumerate(names)))
-    async with asyncio.timeout(PATIENCE):
-        while len(seen) < len(names):
-            response = await (
-                call := pair[len(seen) % 2].client.WatchSessions(cursor=cursor)
-            ).read()
-            call.cancel()
-            cursor, seen = response.cursor, seen + [session.id for session in response.sessions]
+    while len(seen) < len(names):
+        ids, cursor = await news(pair[len(seen) % 2].client.WatchSessions(cursor=cursor), 1)
+        seen += ids
     await turns
     assert sorted(seen) == sorted(names)
 
@@ -115,15 +115,12 @@ async def test_the_feed_misses_no_commit_while_its_reader_changes_nodes(nodes):
 async def test_the_feed_does_not_pass_a_commit_that_is_overtaken(nodes, store):
     a, b = await nodes()
     await a.client.run("hi", "slow")
-    cursor = (await b.client.WatchSessions().read()).cursor
-    blocker = await asyncpg.connect(store)
-    async with blocker.transaction():
-        await blocker.execute("SELECT FROM notices FOR UPDATE")
+    _, cursor = await news(b.client.WatchSessions(), 1)
+    async with blocking(store, "SELECT FROM notices FOR UPDATE"):
         slow = asyncio.ensure_future(a.client.run("again", "slow"))
-        await until(lambda: sql(store, "SELECT FROM pg_locks WHERE NOT granted"))
+        await blocked(store)
         await b.client.run("hi", "quick")
         feed = b.client.WatchSessions(cursor=cursor)
         await b.client.run("again", "quick")
-    await blocker.close()
     await slow
-    assert [session.id for session in (await feed.read()).sessions] == ["slow", "quick"]
+    assert (await news(feed, 2))[0] == ["slow", "quick"]

@@ -32,6 +32,10 @@ _CLAIM = """WITH held AS (
     ) SELECT node, coalesce((SELECT address FROM nodes WHERE id = node), '') FROM held"""
 _RELEASE = """DELETE FROM leases WHERE node = ?
     AND (tenant, id) IN (SELECT * FROM unnest(CAST(? AS TEXT[]), CAST(? AS TEXT[])))"""
+# The database may not have seen this node's connections break, and would keep their locks.
+_END_ORPHANS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE application_name = current_setting('application_name')
+    AND xact_start < now() - make_interval(secs => $1)"""
 log = logging.getLogger(__name__)
 
 
@@ -116,11 +120,14 @@ class Cluster(Leases):
                     connection.terminate()
             except FAILURES as error:
                 log.warning("the lease could not be renewed: %s", cause(error))
+                if isinstance(error, TimeoutError):  # as after a failover: the rest are silent too
+                    self._database.hang_up()
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
 
     async def _beat(self, connection: "asyncpg.Connection[asyncpg.Record]") -> None:
         await connection.add_listener(self._channel, lambda *_: self._freed())
         if self._listening.is_set():
+            await connection.execute(_END_ORPHANS, self._lease / _BEATS_PER_LEASE)
             self._freed()  # for what was announced meanwhile
         self._listening.set()
         renew = (

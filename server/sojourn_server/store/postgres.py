@@ -6,6 +6,7 @@ import functools
 import itertools
 import re
 import secrets
+import weakref
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -47,6 +48,7 @@ class Postgres:
         # A commit that the database has not synced would break the promise of an ack.
         self.settings = {"application_name": self.name, "synchronous_commit": "on"}
         self._pool: asyncpg.Pool[asyncpg.Record]
+        self._opened: weakref.WeakSet[asyncpg.Connection[asyncpg.Record]] = weakref.WeakSet()
 
     @classmethod
     async def open(cls, url: str) -> "Postgres":
@@ -61,6 +63,7 @@ class Postgres:
                     timeout=_CONNECT_TIMEOUT,
                     command_timeout=_TIMEOUT,
                     server_settings=self.settings,
+                    init=self._note,
                     reset=_keep_as_is,
                 )
                 stack.callback(self._pool.terminate)
@@ -75,6 +78,14 @@ class Postgres:
         except FAILURES as error:
             raise StartupError(f"cannot open the database {shown(url)}: {cause(error)}") from None
         return self
+
+    async def _note(self, connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+        self._opened.add(connection)
+
+    def hang_up(self) -> None:
+        """Fails what is under way. What comes next gets a new connection."""
+        for connection in list(self._opened):
+            connection.terminate()
 
     @contextlib.asynccontextmanager
     async def connection(self) -> AsyncIterator["Connection"]:
