@@ -58,7 +58,9 @@ class Steps:
                     self.preview = Preview(step, began.turn, self._services.pacer, self._previewed)
                     self.preview.on_first = functools.partial(self._first_token, ref)
                     scene.preview = self.preview
-                self._tasks[step] = asyncio.create_task(self._run(step, _prepared(scene, state)))
+                self._tasks[step] = asyncio.create_task(
+                    self._run(ref, step, _prepared(scene, state))
+                )
 
     def _first_token(self, ref: SessionRef) -> None:
         for observer in self._services.observers:
@@ -80,14 +82,14 @@ class Steps:
         self._tasks.clear()
         self.preview = None
 
-    async def _run(self, step: int, effect: effects.Effect) -> None:
+    async def _run(self, ref: SessionRef, step: int, effect: effects.Effect) -> None:
         try:
             await self._services.store.leases.confirm()
             outcome = await effect()
         except Fault as fault:
             outcome = Failed(fault.failure)
         except Exception:
-            log.exception("a step failed")
+            log.exception("session %r: step %d failed", ref.id, step)
             outcome = Failed(internal_fault().failure)
         self._settle(step, outcome)
 
