@@ -75,6 +75,13 @@ async def test_what_children_spend_counts_against_the_parents_budget(serve):
     assert (await client.run("top")).turn.result.failure.reason == "SESSION_BUDGET"
 
 
+async def test_a_child_cannot_spend_more_than_its_parent_has_left(serve):
+    client, _ = await serve(chain(1, "Done."), **team({"max_session_tokens": 100})[0])
+    await client.run("top")
+    (child,) = await children(client)
+    assert child.agent.limits.max_tokens == 100 - 11
+
+
 async def test_a_cancel_reaches_every_descendant_and_what_they_spent_still_counts(serve):
     client, _ = await serve(chain(2, Reply(hold=(gate := Gate()))), **team()[0])
     await start(client)

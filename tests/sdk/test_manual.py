@@ -19,12 +19,14 @@ def test_the_manuals_examples_run(pytestconfig, capsys):
     config = {
         "agents": {"default": {"tools": ["refund"]}},
         "tools": {"refund": {"python": refund, "review": "always"}},
+        "workflows": {"announce": {"steps": {"a": {"participant": "default", "task": "Write."}}}},
     }
     manual = (pytestconfig.rootpath / "docs/sdk.md").read_text()
     first, *rest = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     with ScriptedServer(answer, config) as server, sojourn.Client(server.address) as client:
         exec(first.replace("127.0.0.1:50051", server.address), {})
         names = {"client": client, "session": client.session(), "__name__": "manual"}
-        exec("\n".join(rest), names)
+        exec("\n".join(["import sojourn", *rest]), names)
     assert (names["city"].name, names["reply"].status) == ("Oslo", "completed")
+    assert names["announcement"] == {"a": "Fine."}
     assert "refund {}" in capsys.readouterr().out

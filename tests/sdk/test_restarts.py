@@ -25,6 +25,9 @@ tools = ["charge"]
 [tools.charge]
 python = "shop:charge"
 on_crash = "reconcile"
+
+[workflows.w]
+steps.a = {{participant = "default", task = "Write."}}
 """
 
 SHOP = '''
@@ -93,6 +96,20 @@ def test_a_restart_is_invisible(connect, process, model, threads, how):
     assert sent_to_nobody.result().turn == 3
     history = list(session.events())
     assert seen + [next(watched) for _ in history[1:]] == history
+
+
+def test_a_workflow_is_followed_across_a_restart(connect, process, model, threads):
+    model.add(Reply(hold=(gate := Gate())), "Done.")
+    client = connect(process.address)
+    workflow, batches = client.start_workflow("w"), client.watch_sessions()
+    jobs = [threads.submit(workflow.wait), threads.submit(list, workflow.follow())]
+    news = threads.submit(next, batches)
+    gate.reached.wait()
+    process.restart()
+    output, states = (job.result() for job in jobs)
+    assert output == {"a": "Done."} and states[-1].HasField("result")
+    assert news.result().sessions[0].last_result.text == "Done."
+    batches.close()
 
 
 def test_a_client_tool_outlives_a_restart_and_runs_once(connect, process, model, threads):
