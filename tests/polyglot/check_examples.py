@@ -20,6 +20,11 @@ PROGRAMS = {
 AGENT = """
     context_window = 10_000_000
     tools = ["refund"]
+    subagents = ["clerk"]
+    [agents.clerk]
+    description = "Pays refunds."
+    model = "scripted:model"
+    tools = ["refund"]
     [tools.refund]
     python = "shop:refund"
     review = "always"
@@ -236,6 +241,21 @@ async def test_a_review_answered_elsewhere_frees_the_terminal(start, server, mod
     await chat.sees("[turn 1 ended]")
     chat.type("Thanks.")
     assert (await chat.leave())[-2:] == ["[2JWelcome.", "[turn 2 ended]"]
+
+
+async def test_a_fork_asks_nothing_about_the_waits_of_its_parents_child(
+    start, server, model, client
+):
+    model.add(Call("clerk", {"task": "Refund order 7."}), REFUND, "Hello.")
+    parent = await start(server.address)
+    parent.type("Refund my order.")
+    await parent.sees("y/n")
+    await client.ForkSession(session_id="s", new_session_id="fork")
+
+    fork = await start(server.address, "fork")
+    await fork.sees("[turn 1 ended]")
+    fork.type("Hi.")
+    assert await fork.leave() == ["[turn 1 ended]", "Hello.", "[turn 2 ended]"]
 
 
 async def test_a_refusal_ends_the_program_with_its_cause(start, server, client):

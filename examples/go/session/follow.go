@@ -15,10 +15,11 @@ import (
 // A follower is the reading side of a session. Only Run's goroutine touches it.
 type follower struct {
 	*Session
-	cursor    uint64
-	replayEnd uint64 // 0 until the first attach
-	preview   strings.Builder
-	waits     *waits
+	cursor       uint64
+	replayEnd    uint64 // 0 until the first attach
+	openAtAttach map[string]bool
+	preview      strings.Builder
+	waits        *waits
 }
 
 // Run follows the session until ctx ends or an error that no retry would mend. Once it has
@@ -68,17 +69,16 @@ func (f *follower) follow(ctx context.Context) error {
 				return err
 			}
 		}
-		// Only at the end of the replay is it known which of its waits are still open.
-		if f.cursor >= f.replayEnd {
-			f.waits.answerNew()
-		}
 	}
 }
 
 func (f *follower) take(ctx context.Context, update *pb.Update) error {
 	switch kind := update.Kind.(type) {
 	case *pb.Update_Attached:
-		f.replayEnd = kind.Attached.LastSeq
+		f.replayEnd, f.openAtAttach = kind.Attached.LastSeq, map[string]bool{}
+		for _, wait := range kind.Attached.Waits {
+			f.openAtAttach[wait.Id] = true
+		}
 	case *pb.Update_Ack:
 		f.settle(kind.Ack)
 	case *pb.Update_Delta:
@@ -103,7 +103,9 @@ func (f *follower) apply(event *pb.Event) {
 		f.replacePreview(kind.AssistantMessage.Text) // a replayed reply comes with no deltas
 		f.preview.Reset()
 	case *pb.Event_WaitStarted:
-		f.waits.started(kind.WaitStarted.Wait)
+		if wait := kind.WaitStarted.Wait; event.Seq > f.replayEnd || f.openAtAttach[wait.Id] {
+			f.waits.takeUp(wait)
+		}
 	case *pb.Event_WaitEnded:
 		f.waits.ended(kind.WaitEnded.WaitId)
 	case *pb.Event_TurnFinished:

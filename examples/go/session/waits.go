@@ -13,34 +13,27 @@ type waits struct {
 	ctx       context.Context
 	session   *Session
 	fail      func(error)
-	fresh     map[string]*pb.Wait
 	answering map[string]context.CancelFunc
 }
 
 func newWaits(ctx context.Context, session *Session, fail func(error)) *waits {
-	return &waits{ctx, session, fail, map[string]*pb.Wait{}, map[string]context.CancelFunc{}}
+	return &waits{ctx, session, fail, map[string]context.CancelFunc{}}
 }
 
-func (w *waits) started(wait *pb.Wait) { w.fresh[wait.Id] = wait }
+func (w *waits) takeUp(wait *pb.Wait) {
+	ctx, cancel := context.WithCancel(w.ctx)
+	w.answering[wait.Id] = cancel
+	go func() {
+		if err := w.session.answer(ctx, wait); err != nil && ctx.Err() == nil && !tooLate(err) {
+			w.fail(err)
+		}
+	}()
+}
 
 func (w *waits) ended(id string) {
 	if cancel := w.answering[id]; cancel != nil {
 		cancel()
-	}
-	delete(w.answering, id)
-	delete(w.fresh, id)
-}
-
-func (w *waits) answerNew() {
-	for id, wait := range w.fresh {
-		ctx, cancel := context.WithCancel(w.ctx)
-		w.answering[id] = cancel
-		delete(w.fresh, id)
-		go func(wait *pb.Wait) {
-			if err := w.session.answer(ctx, wait); err != nil && ctx.Err() == nil && !tooLate(err) {
-				w.fail(err)
-			}
-		}(wait)
+		delete(w.answering, id)
 	}
 }
 

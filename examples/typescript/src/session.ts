@@ -49,10 +49,10 @@ export class Session {
   #stream?: ReturnType<SessionServiceClient["converse"]>;
   #cursor = 0;
   #replayEnd = 0; // 0 until the first attach
+  #openAtAttach = new Set<string>();
   #preview = "";
   #unacked?: Command;
   #line: Promise<unknown> = Promise.resolve();
-  readonly #newWaits = new Map<string, Wait>();
   readonly #answering = new Map<string, AbortController>();
   readonly #results = new Map<number, TurnResult>();
   readonly #arrivals = new EventEmitter();
@@ -128,8 +128,6 @@ export class Session {
       if (this.#unacked) stream.write({ kind: { $case: "command", value: this.#unacked } });
       for await (const response of stream) {
         for (const update of response.updates) await this.#take(update);
-        // Only at the end of the replay is it known which of its waits are still open.
-        if (this.#cursor >= this.#replayEnd) this.#answerNewWaits();
       }
     } finally {
       this.#stream = undefined;
@@ -141,6 +139,7 @@ export class Session {
     switch (kind?.$case) {
       case "attached":
         this.#replayEnd = kind.value.lastSeq;
+        this.#openAtAttach = new Set(kind.value.waits.map((wait) => wait.id));
         break;
       case "ack":
         this.#unacked = undefined;
@@ -164,10 +163,11 @@ export class Session {
         this.#preview = "";
         break;
       case "waitStarted":
-        this.#newWaits.set(kind.value.wait!.id, kind.value.wait!);
+        if (event.seq > this.#replayEnd || this.#openAtAttach.has(kind.value.wait!.id)) {
+          this.#takeUp(kind.value.wait!);
+        }
         break;
       case "waitEnded":
-        this.#newWaits.delete(kind.value.waitId);
         this.#answering.get(kind.value.waitId)?.abort();
         this.#answering.delete(kind.value.waitId);
         break;
@@ -197,16 +197,13 @@ export class Session {
     return Event.decode(Buffer.concat(await pieces.map((piece) => piece.data).toArray()));
   }
 
-  #answerNewWaits(): void {
-    for (const wait of this.#newWaits.values()) {
-      const wanted = new AbortController();
-      this.#answering.set(wait.id, wanted);
-      this.#answer(wait, wanted.signal).catch((error) => {
-        const tooLate = error instanceof Refusal && TOO_LATE.includes(error.failure.reason);
-        if (!tooLate && !wanted.signal.aborted) this.#end(error);
-      });
-    }
-    this.#newWaits.clear();
+  #takeUp(wait: Wait): void {
+    const wanted = new AbortController();
+    this.#answering.set(wait.id, wanted);
+    this.#answer(wait, wanted.signal).catch((error) => {
+      const tooLate = error instanceof Refusal && TOO_LATE.includes(error.failure.reason);
+      if (!tooLate && !wanted.signal.aborted) this.#end(error);
+    });
   }
 
   async #answer(wait: Wait, signal: AbortSignal): Promise<void> {
