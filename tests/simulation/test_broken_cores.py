@@ -84,6 +84,12 @@ def _without_feedback(draft, run, *details, open_attempt=workflows.open_attempt)
     open_attempt(draft, run, *details)
 
 
+def _without_earlier_steers(draft, run, *details, open_attempt=workflows.open_attempt):
+    steers, run.steers = run.steers, []
+    open_attempt(draft, run, *details)
+    run.steers = steers
+
+
 def _without_noting_progress(state, run):
     run.step = workflows_fold.end_step(state, run.step)
 
@@ -118,7 +124,8 @@ BROKEN = {
         (workflows, "delay", _passing_in_doubt, "for another answer"),
         (workflows, "delay", _dropping_held_answers, "a held answer is lost"),
         (workflows, "_waits_for_provider", lambda *_: False, "a requirement is missing"),
-        (workflows, "open_attempt", _without_feedback, "a steer is lost"),
+        (workflows, "open_attempt", _without_feedback, "feedback is lost"),
+        (workflows, "open_attempt", _without_earlier_steers, "a steer is lost"),
         (workflows_fold, "end_run_step", _without_noting_progress, "made progress"),
         (workflows, "fresh_evidence", _all_evidence, "evidence is stale, or has changed"),
     ],

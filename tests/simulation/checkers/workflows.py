@@ -1,6 +1,7 @@
 """No answer is accepted unchecked or lost, inputs are what was bound, and steers arrive."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
@@ -166,32 +167,39 @@ class Inputs:
 
 
 class Steers:
-    """Whoever gives the accepted answer was first told every steer, and the last feedback.
-
-    What a participant was told goes with it, if it is replaced, deleted or left by an import.
-    """
+    """Whoever answers a step was first told every steer to it, and the feedback on its last try."""
 
     def __init__(self, session):
         self._world = session.world
-        self._unsent = {}  # by step: feedback and steers for its next attempt
-        self._sent = {}  # by child
+        self._steps = {}  # by child
+        self._steers = defaultdict(list)  # by step
+        self._feedback = {}  # by child
+        self._unanswered = set()  # steps
+        self._children = {}  # by step
         self._report = None
 
+    def attempt_opened(self, event, body):
+        child_id = self._children[body.step] = body.attempt.child_session_id
+        self._steps[child_id] = body.step
+
+    def _steered(self, step, text):
+        self._steers[step].append(text)
+        self._unanswered.add(step)
+
     def attempt_closed(self, event, body):
-        if body.feedback:
-            self._unsent.setdefault(body.step, []).append(body.feedback)
+        if body.failed:
+            self._feedback[self._children[body.step]] = body.feedback
+        elif body.feedback:
+            self._steered(body.step, body.feedback)
 
     def order_given(self, event, body):
-        order = body.order
-        sent = self._sent.setdefault(order.child_session_id, [])
-        sent += self._unsent.pop(order.step, ())
-        if order.HasField("steer"):
-            sent.append(order.steer.text)
+        if body.order.HasField("steer"):
+            self._steered(self._steps[body.order.child_session_id], body.order.steer.text)
 
     def acked(self, command, ack):
-        if (text := command.steer_participant.text) and not ack.HasField("failure"):
-            noted = (*self._unsent.values(), *self._sent.values())
-            assert any(text in texts for texts in noted), "an acked steer is lost"
+        steer = command.steer_participant
+        if steer.text and not ack.HasField("failure"):
+            assert steer.text in self._steers[steer.step], "an acked steer is lost"
 
     def child_reported(self, event, body):
         self._report = body.report
@@ -200,7 +208,9 @@ class Steers:
         child_id = self._report.child_session_id
         journal = self._world.find(child_id).disk.events[: self._report.number]
         told = "".join(e.turn_queued.input.text + e.turn_steered.input.text for e in journal)
-        assert all(text in told for text in self._sent[child_id]), "a steer is lost"
+        assert all(text in told for text in self._steers[body.step]), "a steer is lost"
+        assert self._feedback.get(child_id, "") in told, "feedback is lost"
+        self._unanswered.discard(body.step)
 
     def step_finished(self, event, body):
-        assert body.HasField("failure") or not self._unsent.get(body.step), "a steer is lost"
+        assert body.HasField("failure") or body.step not in self._unanswered, "a steer is lost"
