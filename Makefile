@@ -92,3 +92,5 @@ $(PROTO_TOOLS):
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
 		buf=1.66.0 grpcurl=1.9.3
 	@touch $@
+
+include examples/polyglot.mk

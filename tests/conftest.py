@@ -32,7 +32,7 @@ SQLITE_ONLY = {
     "test_serve_reports_a_failed_start_in_one_line",
 }
 
-collect_ignore = [] if postgres.URL else ["cluster", "chaos/test_postgres.py"]
+collect_ignore_glob = [] if postgres.URL else ["cluster", "*/test_postgres.py"]
 
 
 @pytest.fixture(autouse=bool(postgres.URL))
