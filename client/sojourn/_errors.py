@@ -134,7 +134,9 @@ def seconds(delay: duration_pb2.Duration) -> float | None:
 def from_rpc(failed: grpc.RpcError) -> SojournError:
     call = cast("grpc.Call", failed)
     error = error_for(call.code(), call.details() or call.code().name)
-    status = dict(cast("Any", call.trailing_metadata() or ())).get("grpc-status-details-bin", b"")
+    status = dict(tuple(cast("Any", call.trailing_metadata() or ()))).get(
+        "grpc-status-details-bin", b""
+    )
     for detail in _field(status, 3):
         kind, body = (b"".join(_field(detail, number)) for number in (1, 2))
         if kind.endswith(b"/google.rpc.ErrorInfo"):

@@ -12,6 +12,7 @@ import inspect
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -152,6 +153,7 @@ class AsyncIO:
         self._endpoint = endpoint
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._calls: weakref.WeakSet[_AsyncCall] = weakref.WeakSet()
 
     def _method(self, name: str) -> Any:
         # A channel belongs to one loop, and a client may be made before that loop runs.
@@ -169,7 +171,9 @@ class AsyncIO:
         return await _outcome(self._method(method)(request, timeout=timeout, metadata=metadata))
 
     def open(self, method: str, request: Any = None) -> Call:
-        return _AsyncCall(self._method(method)(request, metadata=self._endpoint.metadata))
+        call = _AsyncCall(self._method(method)(request, metadata=self._endpoint.metadata))
+        self._calls.add(call)
+        return call
 
     async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session:
         # A blocking channel reads the file off the loop, and keeps the status of an early refusal.
@@ -201,6 +205,8 @@ class AsyncIO:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        for call in list(self._calls):  # An older grpcio's channel leaves them open.
+            call.cancel()
         if self._loop:
             await self._channel.close()
 

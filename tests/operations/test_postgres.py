@@ -1,4 +1,4 @@
-"""Operations on PostgreSQL. Run it by name, with SOJOURN_TEST_POSTGRES set to a server's URL."""
+"""Operations on PostgreSQL. Collected only where SOJOURN_TEST_POSTGRES is set."""
 
 import asyncio
 from urllib.parse import urlsplit

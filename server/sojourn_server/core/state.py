@@ -170,7 +170,7 @@ class Run:
     attempts: list[pb.Attempt] = field(default_factory=list)
     failures: int = 0
     feedback: str = ""  # for the next attempt
-    steers: list[str] = field(default_factory=list)  # all so far, for a participant that is new
+    steers: list[str] = field(default_factory=list)  # all so far: every attempt repeats them
     step: int = 0
     wait_id: str = ""
     delays: int = 0  # waits in a row for a provider that could not answer

@@ -150,7 +150,7 @@ def open_attempt(
         problem = "its inputs are larger than 16 MiB"
         fail_step(draft, run, Fault(Code.OUT_OF_RANGE, "INPUTS_TOO_LARGE", problem).failure)
         return
-    retold = [] if run.child else [steer for steer in run.steers if steer not in run.feedback]
+    retold = [steer for steer in run.steers if steer not in run.feedback]
     parts = [step.task, f"Inputs:\n{inputs_json}" if step.inputs else "", *retold, run.feedback]
     child_id = run.child or orders.new_child_id(draft)
     attempt = pb.Attempt(
