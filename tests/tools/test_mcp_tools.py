@@ -6,9 +6,10 @@ import re
 import pytest
 
 from sojourn_server.config import load
+from sojourn_server.config.fields import RESERVED_NAMES
 from sojourn_server.errors import StartupError
 from sojourn_server.tools import Toolbox
-from sojourn_server.tools.names import RESERVED, McpNames
+from sojourn_server.tools.names import McpNames
 from tests.tools.support import CONTEXT, FAILED, RAW_SERVER, SUCCEEDED, UNKNOWN, call, connected
 
 
@@ -28,12 +29,12 @@ def test_names_fit_every_provider_and_never_collide():
             "mcp": {name: {"command": ["x"], **keys} for name, keys in servers.items()},
         }
     )
-    tools = ["c", "b_c", "a_c", "a", "b", "x.y", "x_y", "x/y", "é", "1", "refund", *RESERVED]
+    tools = ["c", "b_c", "a_c", "a", "b", "x.y", "x_y", "x/y", "é", "1", "refund", *RESERVED_NAMES]
     tools += ["z" * 100, "z" * 101]
     mapped = [McpNames(config).of(server, tool) for server in servers for tool in tools]
     assert len(set(mapped)) == len(mapped)
     assert all(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name) for name in mapped)
-    assert not set(mapped) & {*RESERVED, *config.tools, *config.mcp}
+    assert not set(mapped) & {*RESERVED_NAMES, *config.tools, *config.mcp}
     assert {"a_c", "a_b_c", "c", "_9_lives_c", "a_x_y"} <= set(mapped)
     assert McpNames(config).of("a", "x.y") == "a_x_y_950e3d7f"  # Journals hold these names.
 
