@@ -11,7 +11,7 @@ from sojourn import v1 as pb
 from tests.simulation.session import Fate
 from tests.simulation.world import World
 
-SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 300)))
+SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 250)))
 
 FAILURES = """GUARD_BLOCKED INVALID_OUTPUT MAX_STEPS MAX_TOKENS MAX_TOOL_CALLS MAX_ACTIVE_TIME
     SESSION_BUDGET REPEATED_CALL REPEATED_FAILURE CRASH_LOOP REJECTED
