@@ -25,6 +25,7 @@ SQLITE_ONLY = {
     "test_a_blob_lasts_as_long_as_any_fork_that_names_it",
     "test_a_call_that_another_node_forwards_is_not_charged_again",
     "test_a_cut_or_damaged_file_is_refused_and_leaves_nothing",
+    "test_a_damaged_session_holds_up_no_other_and_can_be_deleted",
     "test_a_delete_erases_the_bytes_from_the_files",
     "test_a_full_disk_refuses_commands_and_loses_nothing",
     "test_deletion_stops_the_turn_and_leaves_no_trace_in_the_database_files",

@@ -1,4 +1,4 @@
-"""The two errors that cross layers: a refused request, and a server that cannot start."""
+"""The errors that cross layers: a refused request, and a server that cannot start."""
 
 import enum
 import math

@@ -9,7 +9,7 @@ from sojourn_server.clock import now_ms
 from sojourn_server.config import load
 from sojourn_server.errors import StartupError
 from sojourn_server.operations import retention
-from sojourn_server.runtime import courier
+from sojourn_server.runtime import deletion
 from tests.harness import command, reason, refusal
 from tests.operations.support import flaws, ids, populate, running, sql, until
 
@@ -65,11 +65,11 @@ async def test_any_recent_event_keeps_a_session_and_a_childs_keeps_its_parent(
 async def test_a_message_that_races_the_deletion_saves_the_session(
     model, tmp_path, hosts, monkeypatch
 ):
-    async def delete_late(*args, delete=courier.delete, **options):
+    async def delete_late(*args, delete=deletion.delete, **options):
         await client.run("just in time")
         await delete(*args, **options)
 
-    monkeypatch.setattr(courier, "delete", delete_late)
+    monkeypatch.setattr(deletion, "delete", delete_late)
     async with running(model, tmp_path / "db", retention="1d") as client:
         await client.run("hello")
         assert await retention.expire(hosts[0], await next_ms()) == 0

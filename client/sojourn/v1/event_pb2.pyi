@@ -92,7 +92,7 @@ global___CompactionCause = CompactionCause
 @typing.final
 class Event(google.protobuf.message.Message):
     """One entry of a session's journal. It is on disk before any client sees it, and never changes.
-    It is at most 1 MiB: larger content goes into blobs. Clients skip kinds that they do not know.
+    As sent it is at most 1 MiB: see `whole_blob_id`. Clients skip kinds that they do not know.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -948,7 +948,8 @@ global___WorkSuspended = WorkSuspended
 @typing.final
 class ContentWithdrawn(google.protobuf.message.Message):
     """Content that a provider refuses was taken out of the model's context, so that the next message
-    works. A user's message is left out, and a tool's result is cut to its start.
+    works. A user's message is left out, and a tool's result is cut to its start. If that does not
+    help, the model's latest reply is replaced by a note.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

@@ -57,7 +57,7 @@ def _repeat(command: pb.Command, first: pb.Event) -> pb.Ack:
 def _ack(first: pb.Event) -> pb.Ack:
     """An ack follows from the command's first event alone, so a repeat gets the same one."""
     body = getattr(first, first.WhichOneof("kind") or "")
-    loop = getattr(body, "loop", 0)
+    loop = getattr(body, "loop", 0)  # every event about a loop has this field
     return pb.Ack(command_id=first.command_id, turn=first.turn, seq=first.seq, loop=loop)
 
 
@@ -104,7 +104,7 @@ def cancel(draft: Draft, command: pb.CancelCommand) -> None:
     state = draft.state
     active = [state.active] if state.active else []
     if command.turn:
-        doomed = [turn for turn in (*active, *state.queue) if turn.number == command.turn]
+        doomed = [turn for turn in state.open_turns if turn.number == command.turn]
     else:
         doomed = active
         if not active:

@@ -42,8 +42,11 @@ def _summary(text: str) -> pb.Input:
 
 def withdrawn(message: Message) -> Message | None:
     """What is left of a message that a provider refused. A call keeps its result."""
-    if not isinstance(message, pb.ToolResult):
+    if isinstance(message, pb.Input):
         return None
+    if isinstance(message, pb.AssistantMessage):
+        calls = [pb.ToolCall(id=c.id, name=c.name, arguments_json="{}") for c in message.tool_calls]
+        return pb.AssistantMessage(text="[This reply is left out.]", tool_calls=calls)
     start = shorten(message.content, _WITHDRAWN_RESULT_CHARS)
     content = f"{start}\n[The provider refused this result, so any more of it is left out.]"
     return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=content)

@@ -23,7 +23,7 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
     taken = pb.OrderTaken(number=order.number, assignment=order.HasField("assignment"))
     if order.cancel:
         draft.emit(taken, turn=link.turn)
-        for turn in [turn for turn in (state.active, *state.queue) if turn]:
+        for turn in state.open_turns:
             turns.cancel_turn(draft, turn)
     elif taken.assignment:
         draft.emit(taken, turn=state.turn_count + 1)

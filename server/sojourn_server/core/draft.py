@@ -53,6 +53,7 @@ class Draft:
         self.cause: dict[str, Any] = {}  # the fields that name the command being decided
         self.events: list[pb.Event] = []
         self.blobs: dict[str, tuple[int, bytes]] = {}  # by id: the first event to name it, data
+        self.blob_sizes: dict[str, int] = {}  # of those, and of older ones that a command names
 
     @property
     def next_seq(self) -> int:
@@ -72,11 +73,12 @@ class Draft:
         """The attachments with their data moved into blobs."""
         references = []
         for attachment in attachments:
-            blob_id, size = attachment.blob_id, len(attachment.data)
-            if not blob_id:
+            if not (blob_id := attachment.blob_id):
                 data = attachment.data
                 blob_id = blob_id_of(data)
                 self.blobs.setdefault(blob_id, (self.next_seq, data))
+                self.blob_sizes[blob_id] = len(data)
+            size = self.blob_sizes.get(blob_id, 0)
             references.append(
                 pb.Attachment(media_type=attachment.media_type, blob_id=blob_id, size=size)
             )

@@ -47,7 +47,7 @@ def adopt(draft: Draft) -> None:
     state, policy = draft.state, draft.policy
     checks.check_metadata(state.metadata)
     pinned = spec.for_import(policy, state.agent)
-    for turn in filter(None, (state.active, *state.queue)):
+    for turn in state.open_turns:
         checks.check_options(f"turn {turn.number}'s options", turn.options, policy, pinned.name)
     for loop in state.loops.values():
         loop_commands.check_spec(draft, loop.spec)
@@ -65,14 +65,15 @@ def adopt(draft: Draft) -> None:
 def recover(draft: Draft) -> None:
     """On waking: steps that the state shows are not running, since nothing of it is."""
     state, turn = draft.state, draft.state.active
-    for loop in [loop for loop in state.loops.values() if loop.plan_step]:
-        # As a failure, so that a planner which kills the server does not do so for ever.
-        cut = Fault(Code.ABORTED, "PLANNER_FAILED", "the server stopped while it planned")
-        loops.plan_failed(draft, loop, cut.failure, pb.Usage())
+    # First, since any other event would count the downtime as the turn's active time.
     if turn and (turn.suspended or state.turn_is_working):
         draft.emit(pb.TurnRecovered())
         if turn.crashes >= limits.MAX_CRASHES:
             turns.fail_turn(draft, limits.CRASH_LOOP)
+    for loop in [loop for loop in state.loops.values() if loop.plan_step]:
+        # As a failure, so that a planner which kills the server does not do so for ever.
+        cut = Fault(Code.ABORTED, "PLANNER_FAILED", "the server stopped while it planned")
+        loops.plan_failed(draft, loop, cut.failure, pb.Usage())
 
 
 def suspend(draft: Draft) -> None:

@@ -38,7 +38,7 @@ def tokens_left(state: State, policy: Policy) -> int:
 
 
 def exhausted(state: State, policy: Policy) -> pb.Failure | None:
-    """Why the active turn may make no further model call."""
+    """Why the active turn may go no further."""
     turn, pinned, live = state.turn, state.agent.limits, policy.agent(state)
     if turn.model_calls >= (most := _lower(pinned.max_steps, live.max_steps)):
         return _failure("MAX_STEPS", f"the turn reached max_steps, {most} model calls")

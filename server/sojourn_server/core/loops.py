@@ -76,13 +76,17 @@ def limit_reached(loop: Loop, at_ms: int) -> str | None:
     return next((f"it reached {name}" for name, (n, most) in spent.items() if 0 < most <= n), None)
 
 
+def _out_of_tokens(loop: Loop) -> bool:
+    return 0 < loop.spec.limits.max_tokens <= tokens(loop.usage)
+
+
 def _plan(draft: Draft, loop: Loop) -> None:
     """A schedule cannot fail, so it is followed here. A planner is a step."""
     if loop.stop_request is not None:
         adopt_plan(draft, loop, loop.stop_request)
     elif loop.spec.WhichOneof("policy") in ("every", "cron"):
         adopt_plan(draft, loop, scheduled(loop.spec, draft.now_ms))
-    elif 0 < loop.spec.limits.max_tokens <= tokens(loop.usage):
+    elif _out_of_tokens(loop):
         finish_loop(draft, loop, pb.LOOP_STATUS_LIMITED, "it reached max_tokens")
     else:
         draft.emit(pb.LoopPlanStarted(loop=loop.number), turn=0)
@@ -154,7 +158,7 @@ def plan_failed(draft: Draft, loop: Loop, failure: pb.Failure, usage: pb.Usage) 
         loop=loop.number, failure=failure, retry_time=retry_time, usage=usage
     )
     draft.emit(failed, turn=0)
-    if 0 < loop.spec.limits.max_tokens <= tokens(loop.usage):
+    if _out_of_tokens(loop):
         finish_loop(draft, loop, pb.LOOP_STATUS_LIMITED, "it reached max_tokens")
     elif loop.failed_plans >= MAX_FAILURES:
         draft.emit(pb.LoopInterrupted(loop=loop.number, failure=failure), turn=0)
@@ -179,5 +183,5 @@ def finish_loop(draft: Draft, loop: Loop, status: pb.LoopStatus.ValueType, reaso
     final.status, final.reason, final.turn = status, reason, 0
     final.revision += 1
     draft.emit(pb.LoopFinished(loop=loop.number, reason=reason, final=final), turn=0)
-    for turn in [t for t in (state.active, *state.queue) if t and t.number == loop.turn]:
+    for turn in [t for t in state.open_turns if t.number == loop.turn]:
         turns.cancel_turn(draft, turn)

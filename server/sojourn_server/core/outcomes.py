@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from sojourn import v1 as pb
 from sojourn_server.core import delegation, loops, turns, workflows
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.state import Context
 from sojourn_server.errors import Code
 
 MAX_CALLS_PER_REPLY = 1000
@@ -186,6 +187,17 @@ def _summarised(draft: Draft, started: pb.CompactionStarted, summary: Summary) -
     draft.emit(compacted)
 
 
+def _blames_last_reply(context: Context, failed: Failed) -> bool:
+    """No provider has yet taken it as input, and withdrawing what followed it has not helped."""
+    return (
+        failed.content_at_fault
+        and not failed.overflow
+        and context.last_reply in context.seqs
+        and context.last_reply not in context.shortened
+        and context.seqs[context.proven - 1] in context.shortened
+    )
+
+
 def _failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
     state = draft.state
     match began.WhichOneof("kind"):
@@ -206,6 +218,9 @@ def _failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
                 else draft.policy.configured_window(state),
             )
             draft.emit(started)
+            return
+        case "reply_started" if _blames_last_reply(state.context, failed):
+            draft.emit(pb.ContentWithdrawn(seqs=[state.context.last_reply]))
             return
     if failed.content_at_fault and (unproven := state.context.seqs[state.context.proven :]):
         # What earlier turns left unanswered goes first, and this one then gets another try.

@@ -41,7 +41,7 @@ READ_RESULT = ToolRule(
     define_tool(
         "read_result",
         "Reads on in a tool result that was too large to show whole.",
-        id={"type": "string"},
+        id={"type": "string", "pattern": "^[\\w-]*$"},
         offset={"type": "integer", "minimum": 0, "description": "In bytes."},
     ),
     on_crash="retry",

@@ -15,7 +15,7 @@ from sojourn_server.errors import invalid
 from sojourn_server.text import shorten, valid
 
 MAX_JSON_BYTES = 256 * 1024
-_FENCED = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL | re.IGNORECASE)
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 def parse(text: str) -> Any:

@@ -79,7 +79,7 @@ class Context:
     """What the model sees, as positions in the journal."""
 
     seqs: list[int] = field(default_factory=list)
-    proven: int = 0  # how many of them a provider has accepted
+    proven: int = 0  # those after this many are withdrawn if a provider refuses the request
     shortened: list[int] = field(default_factory=list)
     tokens: int = 0
     unproven_tokens: int = 0
@@ -245,6 +245,10 @@ class State:
         """Its own, and those that it shows for its children."""
         shown = (wait for child in self.children.values() for wait in child.waits.values())
         return [*self.waits.values(), *shown]
+
+    @property
+    def open_turns(self) -> list[Turn]:
+        return [self.active, *self.queue] if self.active else list(self.queue)
 
     @property
     def turn(self) -> Turn:

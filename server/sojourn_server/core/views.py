@@ -1,4 +1,4 @@
-"""What clients are shown of state and of events. Nothing reaches a client any other way."""
+"""What clients are shown of state and of events."""
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message

@@ -9,7 +9,7 @@ from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
 from sojourn_server.config.telemetry import retention_seconds
 from sojourn_server.errors import Code, Fault
-from sojourn_server.runtime import courier
+from sojourn_server.runtime import deletion
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import load_state
 from sojourn_server.store.leases import Elsewhere
@@ -64,7 +64,7 @@ async def _delete_if_expired(host: Host, tenant: str, session_id: str, before_ms
     try:
         if last_seq := await _resting_at(host, tenant, session_id, before_ms):
             # A shutdown must not let a command in while the session is half erased.
-            await asyncio.shield(courier.delete(host, tenant, session_id, at_seq=last_seq))
+            await asyncio.shield(deletion.delete(host, tenant, session_id, at_seq=last_seq))
             return True
     except Elsewhere:
         pass  # its holder sees to it

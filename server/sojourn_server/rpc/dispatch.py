@@ -13,12 +13,12 @@ from sojourn_server.errors import Fault
 from sojourn_server.rpc.access import Gate
 from sojourn_server.rpc.peers import NODE_SERVICE, Peers
 from sojourn_server.rpc.service import SessionService
-from sojourn_server.rpc.status import Context, abort, decoder, read
+from sojourn_server.rpc.status import RpcContext, abort, decoder, read
 from sojourn_server.store.leases import Elsewhere
 
 SERVICE = DESCRIPTOR.services_by_name["SessionService"]
 
-Handle = Callable[[Any, Context], Awaitable[object]]
+Handle = Callable[[Any, RpcContext], Awaitable[object]]
 
 _SHAPES: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
@@ -41,7 +41,7 @@ def _gated(method: MethodDescriptor, service: SessionService, gate: Gate, peers:
         method.client_streaming or method.server_streaming,
     )
 
-    async def handle(request: Any, context: Context) -> object:
+    async def handle(request: Any, context: RpcContext) -> object:
         async with gate.admit(method, context, forwarded=peers.is_node(context)) as caller:
             if method.client_streaming:
                 request = await read(context) or GetMessageClass(method.input_type)()
@@ -71,7 +71,7 @@ def _handler(
 
 
 def _with_status(handle: Handle) -> Handle:
-    async def answer(request: Any, context: Context) -> object:
+    async def answer(request: Any, context: RpcContext) -> object:
         try:
             if isinstance(request, Fault):
                 raise request

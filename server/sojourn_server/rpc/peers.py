@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from sojourn import v1 as pb
 from sojourn.v1.node_pb2 import DESCRIPTOR
 from sojourn_server.errors import Code, Fault
-from sojourn_server.rpc.status import DETAILS, Context, fault_of, read
+from sojourn_server.rpc.status import DETAILS, RpcContext, fault_of, read
 from sojourn_server.runtime import courier
 from sojourn_server.runtime.host import Host
 from sojourn_server.store.leases import Elsewhere
@@ -51,7 +51,7 @@ class Peers:
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._quiet_until = 0.0
 
-    def is_node(self, context: Context) -> bool:
+    def is_node(self, context: RpcContext) -> bool:
         """Whether another node of this store made the call, for itself or for a client."""
         if not (secret := self._host.store.leases.secret):
             return False
@@ -59,7 +59,7 @@ class Peers:
         return hmac.compare_digest(str(shown).encode(), secret.encode())
 
     async def forward(
-        self, moved: Elsewhere, method: MethodDescriptor, request: Message, context: Context
+        self, moved: Elsewhere, method: MethodDescriptor, request: Message, context: RpcContext
     ) -> bytes | None:
         """Repeats a client's call at the holder, with its token, and relays what comes back.
 
@@ -97,7 +97,7 @@ class Peers:
             raise self._fault(error) from None
         return pb.DeliverResponse.FromString(reply).ack
 
-    async def receive(self, request: pb.DeliverRequest, context: Context) -> pb.DeliverResponse:
+    async def receive(self, request: pb.DeliverRequest, context: RpcContext) -> pb.DeliverResponse:
         if not self.is_node(context):
             raise Fault(Code.UNAUTHENTICATED, "UNAUTHENTICATED", "this service is for nodes only")
         return pb.DeliverResponse(ack=await courier.deliver(self._host, request))
@@ -138,7 +138,7 @@ def _path(method: MethodDescriptor) -> str:
     return f"/{method.containing_service.full_name}/{method.name}"
 
 
-async def _relay(call: Any, first: Message, context: Context, more: bool) -> None:
+async def _relay(call: Any, first: Message, context: RpcContext, more: bool) -> None:
     refusal: Fault | None = None
 
     async def send_rest() -> None:

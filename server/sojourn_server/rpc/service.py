@@ -9,9 +9,9 @@ from sojourn_server.core.units import timestamp
 from sojourn_server.errors import invalid
 from sojourn_server.rpc import streams
 from sojourn_server.rpc.access import Caller
-from sojourn_server.rpc.status import Context, read
+from sojourn_server.rpc.status import RpcContext, read
 from sojourn_server.runtime import (
-    courier,
+    deletion,
     inspection,
     instances,
     notices,
@@ -34,11 +34,13 @@ class SessionService:
         self._bell = notices.Bell()
         host.services.observers.append(self._bell)
 
-    async def Converse(self, caller: Caller, first: pb.ConverseRequest, context: Context) -> None:
+    async def Converse(
+        self, caller: Caller, first: pb.ConverseRequest, context: RpcContext
+    ) -> None:
         await streams.converse(self._host, caller, first, context)
 
     async def WatchSessions(
-        self, caller: Caller, request: pb.WatchSessionsRequest, context: Context
+        self, caller: Caller, request: pb.WatchSessionsRequest, context: RpcContext
     ) -> None:
         feed = notices.follow(self._host, self._bell, caller.tenant, request.cursor)
         async with contextlib.aclosing(feed):
@@ -46,7 +48,7 @@ class SessionService:
                 await context.write(response)
 
     async def WatchSession(
-        self, caller: Caller, request: pb.WatchSessionRequest, context: Context
+        self, caller: Caller, request: pb.WatchSessionRequest, context: RpcContext
     ) -> None:
         await streams.watch(self._host, caller, request, context)
 
@@ -76,7 +78,7 @@ class SessionService:
         self, caller: Caller, request: pb.DeleteSessionRequest
     ) -> pb.DeleteSessionResponse:
         # A client that hangs up must not leave a session half erased.
-        await asyncio.shield(courier.delete(self._host, caller.tenant, request.session_id))
+        await asyncio.shield(deletion.delete(self._host, caller.tenant, request.session_id))
         return pb.DeleteSessionResponse()
 
     async def ListTurns(self, caller: Caller, request: pb.ListTurnsRequest) -> pb.ListTurnsResponse:
@@ -87,7 +89,9 @@ class SessionService:
     ) -> pb.ListEventsResponse:
         return await reads.list_events(self._host, caller.tenant, request)
 
-    async def ReadBlob(self, caller: Caller, request: pb.ReadBlobRequest, context: Context) -> None:
+    async def ReadBlob(
+        self, caller: Caller, request: pb.ReadBlobRequest, context: RpcContext
+    ) -> None:
         for piece in _pieces(await reads.read_blob(self._host, caller.tenant, request)):
             await context.write(pb.ReadBlobResponse(data=piece))
 
@@ -127,7 +131,7 @@ class SessionService:
         )
 
     async def ExportSession(
-        self, caller: Caller, request: pb.ExportSessionRequest, context: Context
+        self, caller: Caller, request: pb.ExportSessionRequest, context: RpcContext
     ) -> None:
         def require_reviewer() -> None:
             caller.require("exporting text that no output guard has passed", "review")
@@ -139,7 +143,7 @@ class SessionService:
                 await context.write(pb.ExportSessionResponse(data=piece))
 
     async def ImportSession(
-        self, caller: Caller, first: pb.ImportSessionRequest, context: Context
+        self, caller: Caller, first: pb.ImportSessionRequest, context: RpcContext
     ) -> pb.ImportSessionResponse:
         async def pieces() -> AsyncIterator[bytes]:
             yield first.data

@@ -12,13 +12,13 @@ from google.rpc.status_pb2 import Status
 from sojourn_server.errors import Code, Fault, internal_fault
 from sojourn_server.text import shorten
 
-Context = grpc.aio.ServicerContext[Any, Any]
+RpcContext = grpc.aio.ServicerContext[Any, Any]
 DETAILS = "grpc-status-details-bin"
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 log = logging.getLogger(__name__)
 
 
-async def abort(context: Context, error: Exception) -> NoReturn:
+async def abort(context: RpcContext, error: Exception) -> NoReturn:
     if not isinstance(error, Fault):
         if isinstance(error, grpc.aio.BaseError) or context.done():
             raise error  # the call is over already
@@ -56,7 +56,7 @@ def decoder(kind: type[Message]) -> Callable[[bytes], Message | Fault]:
     return decode
 
 
-async def read(context: Context) -> Any:
+async def read(context: RpcContext) -> Any:
     """The next request of a stream, or None at its end."""
     if isinstance(request := await context.read(), Fault):
         raise request

@@ -6,7 +6,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks
 from sojourn_server.errors import Code, Fault
 from sojourn_server.rpc.access import Caller
-from sojourn_server.rpc.status import Context, read
+from sojourn_server.rpc.status import RpcContext, read
 from sojourn_server.runtime import requests
 from sojourn_server.runtime.feed import Feed
 from sojourn_server.runtime.host import Host
@@ -17,7 +17,9 @@ _UNANSWERED = 256
 _UNANSWERED_BYTES = 32 * 1024 * 1024
 
 
-async def converse(host: Host, caller: Caller, first: pb.ConverseRequest, context: Context) -> None:
+async def converse(
+    host: Host, caller: Caller, first: pb.ConverseRequest, context: RpcContext
+) -> None:
     if not first.HasField("attach"):
         message = "the first request of a stream must be an attach"
         raise Fault(Code.FAILED_PRECONDITION, "NOT_ATTACHED", message)
@@ -32,7 +34,7 @@ async def converse(host: Host, caller: Caller, first: pb.ConverseRequest, contex
 
 
 async def watch(
-    host: Host, caller: Caller, request: pb.WatchSessionRequest, context: Context
+    host: Host, caller: Caller, request: pb.WatchSessionRequest, context: RpcContext
 ) -> None:
     checks.check_name("session_id", request.session_id)
     after_seq = request.after_seq if request.HasField("after_seq") else None
@@ -45,7 +47,7 @@ async def watch(
         feed.release()
 
 
-async def _write_updates(feed: Feed, context: Context, written: asyncio.Event) -> None:
+async def _write_updates(feed: Feed, context: RpcContext, written: asyncio.Event) -> None:
     while responses := await feed.next():
         for response in responses:
             await context.write(response)
@@ -53,7 +55,7 @@ async def _write_updates(feed: Feed, context: Context, written: asyncio.Event) -
 
 
 async def _read_commands(
-    session: LiveSession, feed: Feed, caller: Caller, context: Context, written: asyncio.Event
+    session: LiveSession, feed: Feed, caller: Caller, context: RpcContext, written: asyncio.Event
 ) -> None:
     size = 0
     try:
@@ -68,7 +70,7 @@ async def _read_commands(
                 refusal = fault
             size = (size if feed.unanswered else 0) + command.ByteSize()
             feed.unanswered += 1
-            await requests.post(session, caller, command, feed.acknowledge, refusal)
+            await requests.post_command(session, caller, command, feed.acknowledge, refusal)
             while feed.unanswered >= (_UNANSWERED if size < _UNANSWERED_BYTES else 1):
                 written.clear()
                 await written.wait()

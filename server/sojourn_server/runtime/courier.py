@@ -1,22 +1,20 @@
-"""Carries messages between sessions: orders, reports, answers to a child's waits, deletions."""
+"""Carries messages between sessions: orders, reports, and answers to a child's waits."""
 
 import asyncio
 import contextlib
 
 from sojourn import v1 as pb
 from sojourn_server.core import delegation, lifecycle
-from sojourn_server.core.advance import advance
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.state import State
 from sojourn_server.core.waits import not_pending
-from sojourn_server.errors import Code, Fault, moved
+from sojourn_server.errors import Code, Fault
+from sojourn_server.runtime.actor import Actor
+from sojourn_server.runtime.deletion import delete
+from sojourn_server.runtime.faults import not_found
 from sojourn_server.runtime.host import Host
-from sojourn_server.runtime.jobs import Job
-from sojourn_server.runtime.loading import load_state, not_found
-from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.session import LiveSession
 from sojourn_server.runtime.watch import Until
-from sojourn_server.store import StoreError
 
 _ANSWERS = ("review", "claim_tool", "tool_result", "retry_tool")
 _ECHO_TIMEOUT = 5
@@ -100,57 +98,3 @@ async def answer_child(
                 await asyncio.wait_for(echo.wait(), _ECHO_TIMEOUT)
     ack.turn = ack.seq = 0
     return ack
-
-
-async def delete(
-    host: Host, tenant: str, session_id: str, *, by_parent: bool = False, at_seq: int = 0
-) -> None:
-    """Erases a session after all that is under it, so that a crash leaves no orphan.
-
-    With `at_seq`, only if that is still its newest event.
-    """
-    directory = host.store.directory
-    session = host.session(tenant, session_id)
-    with Until(session, lambda *_: None):
-        await session.ask(lambda draft: None if by_parent else _check_released(draft.state))
-        async with host.exclusive(tenant, session_id):
-            stored = await host.find(tenant, session_id)
-            if at_seq and stored.last_seq != at_seq:
-                raise Fault(Code.ABORTED, "SESSION_CHANGED", "the session has changed")
-            session.forget()
-            await session.steps.settled()
-            try:
-                state = await load_state(host.store.journal, stored)
-                for child_id in {*state.children, *await directory.children(tenant, session_id)}:
-                    await _delete_child(host, tenant, child_id)
-                if session.retired:
-                    raise moved()
-                await directory.erase(stored.ref)
-            except Fault:
-                session.post(Job(advance))  # it lives on, so its work must too
-                raise
-            session.deleted = True
-            session.dismiss(not_found(session_id, deleted=True))
-    try:
-        await directory.sweep(stored.ref.key, scrub=not by_parent)
-    except StoreError:
-        host.upkeep.sweep_later([stored.ref.key])
-        raise
-
-
-def _check_released(state: State) -> None:
-    if state.link is not None and not (state.link.result and not state.link.report_step):
-        message = (
-            f"it is at work for {state.link.parent.ancestors[-1]!r}: cancel it, or delete that"
-        )
-        raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", message)
-
-
-async def _delete_child(host: Host, tenant: str, child_id: str) -> None:
-    try:
-        await host.services.deliver(
-            pb.DeliverRequest(tenant=tenant, session_id=child_id, delete=True)
-        )
-    except Fault as fault:
-        if fault.code != Code.NOT_FOUND:
-            raise

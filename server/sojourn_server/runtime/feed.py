@@ -85,11 +85,11 @@ class Feed:
                 return responses
             if self._fault:
                 raise self._fault
-            if self.half_closed and self._settled():
+            if self.half_closed and self._finished():
                 return []
             await self._ready.wait()
 
-    def _settled(self) -> bool:
+    def _finished(self) -> bool:
         session = self._session
         return not (self.unanswered or session.running or self._cursor < session.last_seq)
 
@@ -110,6 +110,7 @@ class Feed:
             self._attached = None
         for ack in self._acks:
             out.add().ack.CopyFrom(ack)
+            out.size += ack.ByteSize()
         self.unanswered -= len(self._acks)
         self._acks.clear()
         for event in events:

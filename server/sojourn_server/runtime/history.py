@@ -7,6 +7,7 @@ from sojourn_server.core.context import Message, message_of, withdrawn, without_
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
 from sojourn_server.models import Entry
+from sojourn_server.runtime.faults import no_blob
 from sojourn_server.store.journal import Journal
 
 # How much of the files that it has already answered the model is sent again, newest first.
@@ -96,10 +97,6 @@ def plain(entry: Entry) -> Entry:
     if isinstance(message, pb.AssistantMessage) or not message.attachments:
         return entry
     return Entry(without_files(message))
-
-
-def no_blob(blob_id: str) -> Fault:
-    return Fault(Code.NOT_FOUND, "BLOB_NOT_FOUND", f"the session has no blob {blob_id[:100]!r}")
 
 
 def _attachments(message: Message) -> Sequence[pb.Attachment]:

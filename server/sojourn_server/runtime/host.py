@@ -2,22 +2,22 @@
 
 import asyncio
 import contextlib
-import itertools
 import time
 import uuid
+from collections import OrderedDict
 from collections.abc import AsyncIterator
 
 from sojourn_server.core import checks, lifecycle
 from sojourn_server.core.advance import advance
 from sojourn_server.errors import Fault, moved, shutting_down
+from sojourn_server.runtime.faults import not_found
 from sojourn_server.runtime.jobs import Job
-from sojourn_server.runtime.loading import not_found
 from sojourn_server.runtime.scheduler import Scheduler
 from sojourn_server.runtime.services import Services
 from sojourn_server.runtime.session import LiveSession
 from sojourn_server.runtime.upkeep import Upkeep
 from sojourn_server.runtime.waker import Waker
-from sojourn_server.store import Stored
+from sojourn_server.store import SessionRef, Stored
 
 _FAREWELL_TIMEOUT = 5
 
@@ -30,7 +30,8 @@ class Host:
         self.scheduler = Scheduler(services, waker)
         self.upkeep = Upkeep(services, waker, self.scheduler)
         self._sessions: dict[tuple[str, str], LiveSession] = {}
-        self._idle: dict[LiveSession, float] = {}  # with its time to hibernate, soonest first
+        # Each with its time to hibernate, soonest first.
+        self._idle: OrderedDict[LiveSession, float] = OrderedDict()
         self._timer: asyncio.TimerHandle | None = None
         self._rested = asyncio.Event()
         self._closed = False
@@ -40,7 +41,7 @@ class Host:
 
         While the server drains, only one session's messages to another get through.
         """
-        if self._closed or (self.services.policy().draining and not internal):
+        if self._closed or (self.draining and not internal):
             raise shutting_down()
         if (session := self._sessions.get((tenant, session_id))) is None:
             checks.check_name("session_id", session_id)
@@ -56,8 +57,12 @@ class Host:
             session.assume_new()
         return session
 
-    def is_resident(self, tenant: str, session_id: str) -> bool:
-        return (tenant, session_id) in self._sessions
+    def in_memory(self, ref: SessionRef) -> LiveSession | None:
+        return self._sessions.get(ref.name)
+
+    @property
+    def draining(self) -> bool:
+        return self.services.policy().draining
 
     async def find(self, tenant: str, session_id: str) -> Stored:
         """Looks a session up without waking it."""
@@ -79,7 +84,7 @@ class Host:
             session.holders -= 1
             self.rested(session)
 
-    def expect(self, due_ms: int) -> None:
+    def expect_due(self, due_ms: int) -> None:
         self.scheduler.expect(due_ms)
 
     def rouse(self, tenant: str, child_ids: list[str]) -> None:
@@ -91,9 +96,9 @@ class Host:
 
     def rested(self, session: LiveSession) -> None:
         self._rested.set()
-        if self._sessions.get(session.ref[1:]) is not session:
+        if self._sessions.get(session.ref.name) is not session:
             return
-        if self.services.policy().draining and not (session.busy or session.holders):
+        if self.draining and not (session.busy or session.holders):
             self._hibernate(session)
             session.dismiss(shutting_down())
             return
@@ -108,14 +113,12 @@ class Host:
 
     def _evict(self) -> None:
         """Hibernates what has been idle for long enough, and more while above the cap."""
-        excess = len(self._sessions) - self.services.config.max_resident_sessions
-        now = time.monotonic()
-        ripe = itertools.takewhile(
-            lambda numbered: numbered[0] < excess or numbered[1][1] <= now,
-            enumerate(self._idle.items()),
-        )
-        for _, (session, _) in list(ripe):
-            self._idle.pop(session)
+        now, most = time.monotonic(), self.services.config.max_resident_sessions
+        while self._idle:
+            session, due = next(iter(self._idle.items()))
+            if due > now and len(self._sessions) <= most:
+                break
+            del self._idle[session]
             if session.idle:
                 self._hibernate(session)
         if self._idle and self._timer is None:
@@ -127,16 +130,14 @@ class Host:
         self._evict()
 
     def _hibernate(self, session: LiveSession) -> None:
-        del self._sessions[session.ref[1:]]
+        del self._sessions[session.ref.name]
         self._idle.pop(session, None)
         if commit := session.parting_snapshot():
             # Nobody waits for it. If it fails, the next waking folds more events.
             self.store.journal.append(commit).add_done_callback(lambda done: done.exception())
         if session.leased:
             unfinished = session.listing is not None and session.listing.needs_server
-            self.store.leases.release(
-                *session.ref[1:], unfinished=unfinished and self.services.policy().draining
-            )
+            self.store.leases.release(*session.ref.name, unfinished=unfinished and self.draining)
         for observer in self.services.observers:
             observer.released(session.ref)
         session.retire()

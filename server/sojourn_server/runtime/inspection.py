@@ -11,7 +11,9 @@ from sojourn_server.runtime.effects.prompt import PromptPlan
 from sojourn_server.runtime.effects.scene import Scene
 from sojourn_server.runtime.history import History
 from sojourn_server.runtime.host import Host
-from sojourn_server.runtime.reads import fitting, state_of
+from sojourn_server.runtime.paging import fitting
+from sojourn_server.runtime.reads import state_of
+from sojourn_server.runtime.receipts import Receipts
 from sojourn_server.store import Stored
 
 
@@ -39,6 +41,12 @@ async def preview_request(
         abandon_call(draft, call, "this is a preview")
     if sending:
         checks.check_input("input", request.input)
+        command, receipts = (
+            pb.Command(send=pb.SendCommand(input=request.input)),
+            Receipts(host.store.journal),
+        )
+        await receipts.fetch(stored.ref.key, [command])
+        receipts.check_blobs(draft, command)
     elif state.queue and not state.active:
         draft.emit(pb.TurnStarted(), turn=state.queue[0].number)
     history.note(await _as_published(host, stored, state), state)

@@ -7,9 +7,9 @@ from sojourn_server.core.draft import Draft, digest
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.providers import ProviderRefused, ProviderUnavailable
 from sojourn_server.runtime import reads
+from sojourn_server.runtime.actor import Actor
+from sojourn_server.runtime.faults import already_exists
 from sojourn_server.runtime.host import Host
-from sojourn_server.runtime.observers import Actor
-from sojourn_server.runtime.requests import already_exists
 from sojourn_server.runtime.services import Services
 
 

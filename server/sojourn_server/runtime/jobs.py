@@ -21,6 +21,18 @@ class Job:
     command: pb.Command | None = None
     creates: bool = False
     step: int = 0
+    """The step whose outcome it brings."""
+
+    @property
+    def is_own(self) -> bool:
+        return self.failed is None
+
+    def answer(self, result: object) -> None:
+        if not isinstance(result, Fault):
+            if self.done:
+                self.done(result)
+        elif self.failed:
+            self.failed(result)
 
 
 class Watcher(Protocol):

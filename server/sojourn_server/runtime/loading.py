@@ -1,23 +1,15 @@
-"""Rebuilds a session's state from the store."""
+"""Between a session's state and the store: loads the one, and derives the other's rows."""
 
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import fold, snapshot
-from sojourn_server.core.checks import quoted
 from sojourn_server.core.state import State
-from sojourn_server.errors import Code, Fault
+from sojourn_server.runtime.faults import not_found
 from sojourn_server.store import Listing, Stored
 from sojourn_server.store.journal import Journal
 
 _NOTABLE = frozenset({"turn_finished", "wait_started", "loop_interrupted"})
-
-
-def not_found(session_id: str, *, deleted: bool = False) -> Fault:
-    if deleted:
-        message = f"the session {quoted(session_id)} was deleted, and its id cannot be used again"
-        return Fault(Code.NOT_FOUND, "SESSION_DELETED", message)
-    return Fault(Code.NOT_FOUND, "SESSION_NOT_FOUND", f"there is no session {quoted(session_id)}")
 
 
 async def fold_rest(journal: Journal, stored: Stored, state: State, through: int) -> State:

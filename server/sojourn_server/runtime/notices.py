@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 from sojourn import v1 as pb
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, shutting_down
-from sojourn_server.runtime import reads
+from sojourn_server.runtime import paging, reads
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import is_notable
 from sojourn_server.runtime.observers import Observer
@@ -35,7 +35,7 @@ async def follow(
     host: Host, bell: Bell, tenant: str, token: str
 ) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
     position, _, key = token.partition(".")
-    cursor = reads.position(position, -1, "cursor"), reads.position(key, 0, "cursor")
+    cursor = paging.position(position, -1, "cursor"), paging.position(key, 0, "cursor")
     if cursor[0] >= await host.store.notices.next_position(tenant):
         message = "the cursor is ahead of this store, as after a restore: start again without one"
         raise Fault(Code.OUT_OF_RANGE, "CURSOR_PAST_END", message)
@@ -44,7 +44,7 @@ async def follow(
     listeners.add(rung)
     try:
         yield pb.WatchSessionsResponse(cursor=token)
-        while not host.services.policy().draining:
+        while not host.draining:
             rung.clear()
             response, size = pb.WatchSessionsResponse(), 0
             for cursor, stored in await host.store.notices.after(tenant, cursor, _PAGE):  # noqa: B020

@@ -1,47 +1,17 @@
 """Reads from the store alone. None of them wakes a session."""
 
 import itertools
-from collections.abc import Iterable
-from typing import TypeVar
-
-from google.protobuf.message import Message
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, views
 from sojourn_server.core.state import State
-from sojourn_server.errors import Code, Fault, invalid
-from sojourn_server.runtime.history import no_blob
+from sojourn_server.errors import Code, Fault
+from sojourn_server.runtime.faults import no_blob
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import load_state
+from sojourn_server.runtime.paging import fitting, page_size, position
 from sojourn_server.store import Stored
 from sojourn_server.store.journal import LAST, PAGE_BYTES, Journal
-
-DEFAULT_PAGE = 100
-LARGEST_PAGE = 1000
-_M = TypeVar("_M", bound=Message)
-
-
-def page_size(asked: int) -> int:
-    return min(asked or DEFAULT_PAGE, LARGEST_PAGE)
-
-
-def position(token: str, default: int = 0, field: str = "page_token") -> int:
-    """Every page token is the position of the last item given."""
-    if not token:
-        return default
-    if not (token.isascii() and token.isdigit() and len(token) <= 19 and int(token) <= LAST):
-        raise invalid(field, "is not one that this server gave out")
-    return int(token)
-
-
-def fitting(items: Iterable[_M]) -> list[_M]:
-    """The leading items that fit in one response."""
-    page, size = [], 0
-    for item in items:
-        page.append(item)
-        if (size := size + item.ByteSize()) >= PAGE_BYTES:
-            break
-    return page
 
 
 async def state_of(host: Host, tenant: str, session_id: str) -> tuple[Stored, State]:
@@ -50,9 +20,11 @@ async def state_of(host: Host, tenant: str, session_id: str) -> tuple[Stored, St
 
 
 async def view_of(host: Host, stored: Stored) -> pb.Session:
-    state = await load_state(host.store.journal, stored)
-    resident = stored.leased or host.is_resident(stored.ref.tenant, stored.ref.id)
-    return views.session_view(stored.ref.id, state, hibernated=not resident)
+    live = host.in_memory(stored.ref)
+    state = live.committed if live else None
+    if state is None or state.last_seq < stored.last_seq:
+        state = await load_state(host.store.journal, stored)
+    return views.session_view(stored.ref.id, state, hibernated=not (live or stored.leased))
 
 
 async def view_unless_deleted(host: Host, stored: Stored) -> pb.Session | None:

@@ -7,21 +7,16 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks, commands, lifecycle, views
 from sojourn_server.core.draft import Draft, digest
 from sojourn_server.core.state import State
-from sojourn_server.errors import Code, Fault, invalid, shutting_down
+from sojourn_server.errors import Fault, invalid, shutting_down
 from sojourn_server.runtime import courier
+from sojourn_server.runtime.actor import Actor
+from sojourn_server.runtime.faults import already_exists, no_blob
 from sojourn_server.runtime.feed import Feed
-from sojourn_server.runtime.history import no_blob
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.jobs import Job
-from sojourn_server.runtime.observers import Actor
 from sojourn_server.runtime.reads import turns_between
 from sojourn_server.runtime.session import LiveSession
-from sojourn_server.runtime.watch import Until
-
-
-def already_exists(session_id: str) -> Fault:
-    message = f"the id {checks.quoted(session_id)} is taken, by a session that exists or did"
-    return Fault(Code.ALREADY_EXISTS, "SESSION_EXISTS", message)
+from sojourn_server.runtime.watch import Until, pinned
 
 
 def _create(draft: Draft, agent: pb.AgentSpec, metadata: Mapping[str, str]) -> None:
@@ -75,15 +70,15 @@ async def attach(host: Host, actor: Actor, request: pb.Attach) -> tuple[LiveSess
         _create(draft, request.agent, request.metadata)
         return _view(session, draft.state)
 
-    with Until(session, lambda *_: None):  # keeps it in memory until the feed does
+    with pinned(session):  # until the feed watches it
         attached = await session.ask(decide, creates=may_create)
-        if host.services.policy().draining:
+        if host.draining:
             raise shutting_down()
         after_seq = request.after_seq if request.HasField("after_seq") else attached.last_seq
         return session, Feed(session, attached, after_seq)
 
 
-async def post(
+async def post_command(
     session: LiveSession,
     actor: Actor,
     command: pb.Command,
@@ -118,7 +113,7 @@ async def submit(host: Host, actor: Actor, request: pb.SubmitRequest) -> pb.Ack:
     if ack.HasField("failure"):
         raise Fault.of(ack.failure)
     if command.HasField("cancel"):
-        await session.steps.settled()
+        await session.steps.cleaned_up()
     return ack
 
 
@@ -150,7 +145,7 @@ async def run_turn(host: Host, actor: Actor, request: pb.RunTurnRequest) -> pb.R
 
     def answerable(events: list[pb.Event], state: State) -> pb.Session | None:
         seen.update((event.WhichOneof("kind"), event) for event in events if event.turn == number)
-        pending = any(turn and turn.number == number for turn in (state.active, *state.queue))
+        pending = any(turn.number == number for turn in state.open_turns)
         working = pending and state.status == pb.SESSION_STATUS_RUNNING
         return None if working or not number else _view(session, state)
 
@@ -159,7 +154,9 @@ async def run_turn(host: Host, actor: Actor, request: pb.RunTurnRequest) -> pb.R
         if ack.HasField("failure"):
             raise Fault.of(ack.failure)
         view = await ended.wait()
-    if ack.duplicate:
+    pending = number == view.active_turn or number in view.queued_turns
+    # A commit that reported failure may have landed unseen.
+    if ack.duplicate or not (pending or "turn_finished" in seen):
         key, journal = session.ref.key, host.store.journal
         (turn,) = await turns_between(journal, key, number - 1, 1, view.active_turn)
     else:

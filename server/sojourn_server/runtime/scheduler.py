@@ -64,7 +64,7 @@ class Scheduler:
         cursor, delivered, retry_ms = (after_ms, LAST), 0, None
         while page := await self._directory.due(cursor, PAGE):
             ripe = [ref for due_ms, ref in page if due_ms <= until_ms][: most - delivered]
-            failed = await self._waker.each(ripe, wake)
+            failed = len(await self._waker.each(ripe, wake))
             delivered += len(ripe) - failed
             if failed:
                 retry_ms = now_ms() + _RETRY_MS

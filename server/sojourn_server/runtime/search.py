@@ -4,7 +4,6 @@ It reads the journal itself, newest first. With no index, a turn pays nothing fo
 leaves nothing behind, and text in any script is found by any part of a word.
 """
 
-import bisect
 import contextlib
 import re
 
@@ -15,7 +14,7 @@ from sojourn_server.core import schemas, views
 from sojourn_server.core.context import LARGE_RESULT, message_of, role_of, text_of
 from sojourn_server.errors import invalid
 from sojourn_server.runtime.host import Host
-from sojourn_server.runtime.reads import page_size, position
+from sojourn_server.runtime.paging import page_size, position
 from sojourn_server.store.journal import LAST
 from sojourn_server.text import folded
 
@@ -70,7 +69,7 @@ async def _text(host: Host, key: int, event: pb.Event) -> str:
 
 
 def _hit(event: pb.Event, text: str, at: int) -> pb.SearchHit:
-    at = bisect.bisect_left(range(len(text)), at, key=lambda end: len(folded(text[:end])))
+    at = _unfolded(text, at)
     message = message_of(event)
     assert message is not None
     return pb.SearchHit(
@@ -80,3 +79,12 @@ def _hit(event: pb.Event, text: str, at: int) -> pb.SearchHit:
         snippet=text[max(0, at - _BEFORE) : at + _AFTER],
         time=event.time,
     )
+
+
+def _unfolded(text: str, at: int) -> int:
+    """About where a position of the folded text lies in the text itself."""
+    start, size = 0, len(text)
+    while size := size // 2:
+        if (length := len(folded(f"|{text[start : start + size]}|")) - 2) <= at:
+            start, at = start + size, at - length
+    return start

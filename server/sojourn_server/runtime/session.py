@@ -2,10 +2,10 @@
 
 Everything that touches a session is a `Job`. Jobs that arrive together share one round:
 
-    load, if need be -> decide -> commit -> answer -> publish -> start and stop steps
+    load, if need be -> decide -> commit -> answer -> start and stop steps -> publish
 
-Between `decide` and the end of `commit`, the state is ahead of the disk. So nothing outside a
-round reads it: a reader submits a job, or is told by `publish`.
+Between `decide` and the end of `commit`, the state is ahead of the disk. So a reader posts
+a job, watches what is published, or takes `committed`.
 """
 
 import asyncio
@@ -22,18 +22,18 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.outcomes import Failed, Outcome, settle
 from sojourn_server.core.state import State
 from sojourn_server.errors import Fault, internal_fault, moved
+from sojourn_server.runtime.actor import Actor
+from sojourn_server.runtime.faults import not_found
 from sojourn_server.runtime.history import History
 from sojourn_server.runtime.jobs import Job, Watcher
-from sojourn_server.runtime.loading import fold_rest, is_notable, listing_of, not_found
-from sojourn_server.runtime.observers import Actor
+from sojourn_server.runtime.loading import fold_rest, is_notable, listing_of
 from sojourn_server.runtime.receipts import Receipts
 from sojourn_server.runtime.services import Services
-from sojourn_server.runtime.steps import Steps
+from sojourn_server.runtime.steps import STORE_RETRY, Steps
 from sojourn_server.store import Commit, Conflict, Listing, SessionRef, StoreError
 from sojourn_server.store.leases import Elsewhere
 
 SNAPSHOT_EVERY = 500  # events; bounds what is folded after a crash
-RETRY_DELAY = 0.5
 _ROUND_JOBS = 256
 _T = TypeVar("_T")
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Owner(Protocol):
     def rested(self, session: "LiveSession") -> None:
         """The session has no job left."""
 
-    def expect(self, due_ms: int) -> None: ...
+    def expect_due(self, due_ms: int) -> None: ...
 
     def rouse(self, tenant: str, child_ids: list[str]) -> None:
         """The session has woken, and has these children at work."""
@@ -86,10 +86,14 @@ class LiveSession:
     def idle(self) -> bool:
         return not (self.busy or self.watchers or self.holders)
 
+    @property
+    def committed(self) -> State | None:
+        """For a look that ends before the next await. None while a commit is under way."""
+        return self._state
+
     def post(self, job: Job) -> None:
         if self.retired:  # its successor is the one writer now
-            if job.failed:
-                job.failed(moved())
+            job.answer(moved())
             return
         self._jobs.append(job)
         if self._task is None:
@@ -132,51 +136,53 @@ class LiveSession:
         while self._jobs:
             async with self.lock:
                 jobs, self._jobs = self._jobs[:_ROUND_JOBS], self._jobs[_ROUND_JOBS:]
-                try:
-                    await self._round(jobs)
-                    continue
-                except asyncio.CancelledError:
-                    self._jobs[:0] = jobs  # for `close` to answer
-                    raise
-                except Exception as error:
-                    self._abandon(jobs, error)
-            if self._jobs and not any(job.failed for job in self._jobs):
-                await asyncio.sleep(RETRY_DELAY)
+                went_well = await self._try_round(jobs)
+            if not went_well and self._jobs and all(job.is_own for job in self._jobs):
+                await asyncio.sleep(STORE_RETRY)
         self._task = None
         self._owner.rested(self)
 
+    async def _try_round(self, jobs: list[Job]) -> bool:
+        try:
+            await self._round(jobs)
+        except asyncio.CancelledError:
+            self._jobs[:0] = jobs  # for `close` to answer
+            raise
+        except Exception as error:
+            self._abandon(jobs, error)
+            return False
+        return True
+
     async def _round(self, jobs: list[Job]) -> None:
-        if not self.leased:
-            await self.services.store.leases.claim(self.ref.tenant, self.ref.id)
-            self.leased = True
-        self.services.store.leases.check()  # or it might answer from a state that has moved on
-        state = self._state or await self._load()
-        await self.receipts.fetch(self.ref.key, [job.command for job in jobs if job.command])
+        state = await self._ready(jobs)
         self._state = None  # until it matches the disk again
         draft = Draft(state, self.services.policy(), now_ms(), self.steps.partials(), self.ref.id)
-        if not self._recovered:
+        if waking := not self._recovered:
             lifecycle.recover(draft)
             advance(draft)
         results = [self._decide(draft, job) for job in jobs]
         advance(draft)
         self.steps.silence(state)
-        began = time.monotonic()
         listing = listing_of(state)
-        if draft.events:
-            await self._commit(draft, listing)
-        for observer in self.services.observers:
-            observer.committed(self.ref, draft.events, state, time.monotonic() - began)
-        if not self._recovered and state.children:
-            self._owner.rouse(self.ref.tenant, list(state.children))
+        await self._commit(draft, listing)
         self._state, self._recovered = state, True
-        answered, jobs[:] = list(zip(jobs, results, strict=True)), []
-        for job, result in answered:
-            if isinstance(result, Fault):
-                if job.failed:
-                    job.failed(result)
-            elif job.done:
-                job.done(result)
+        for job, result in zip(jobs, results, strict=True):
+            job.answer(result)
+        jobs.clear()  # answered, whatever fails below
         self._publish(state, listing, draft.events)
+        if waking and state.children:
+            self._owner.rouse(self.ref.tenant, list(state.children))
+
+    async def _ready(self, jobs: list[Job]) -> State:
+        """Does all the waiting that deciding these jobs needs."""
+        leases = self.services.store.leases
+        if not self.leased:
+            await leases.claim(self.ref.tenant, self.ref.id)
+            self.leased = True
+        leases.check()  # or it might answer from a state that has moved on
+        state = self._state or await self._load()
+        await self.receipts.fetch(self.ref.key, [job.command for job in jobs if job.command])
+        return state
 
     def _decide(self, draft: Draft, job: Job) -> object:
         if self.deleted or not (draft.state.last_seq or job.creates):
@@ -190,6 +196,13 @@ class LiveSession:
         return result
 
     async def _commit(self, draft: Draft, listing: Listing) -> None:
+        began = time.monotonic()
+        if draft.events:
+            await self._append(draft, listing)
+        for observer in self.services.observers:
+            observer.committed(self.ref, draft.events, draft.state, time.monotonic() - began)
+
+    def _append(self, draft: Draft, listing: Listing) -> asyncio.Future[None]:
         state = draft.state
         commit = Commit(self.ref, draft.events, draft.blobs, time_ms=draft.now_ms)
         if listing != self.listing:
@@ -200,7 +213,7 @@ class LiveSession:
             commit.snapshot, self._snapshot_seq = snapshot.encode(state), state.last_seq
         store = self.services.store
         notice = [store.notices.write(self.ref)] if is_notable(draft.events, draft.state) else []
-        await store.journal.append(commit, *notice)
+        return store.journal.append(commit, *notice)
 
     def _publish(self, state: State, listing: Listing, events: list[pb.Event]) -> None:
         self.last_seq, self.listing = state.last_seq, listing
@@ -209,7 +222,7 @@ class LiveSession:
         for watcher in list(self.watchers):
             watcher.published(events, state)
         if listing.due_ms is not None:
-            self._owner.expect(listing.due_ms)
+            self._owner.expect_due(listing.due_ms)
         self._set_deadline(limits.time_left_ms(state, self.services.policy(), now_ms()))
 
     def _set_deadline(self, left_ms: int | None) -> None:
@@ -223,7 +236,7 @@ class LiveSession:
     def _abandon(self, jobs: list[Job], error: Exception) -> None:
         """After a failed round: clients are told, and the outcomes of steps are kept."""
         self._state = None
-        own = [job for job in jobs if not job.failed]
+        own = [job for job in jobs if job.is_own]
         if isinstance(error, Conflict):
             self.steps.stop()  # they may be another writer's by now
             self._recovered = False
@@ -243,8 +256,7 @@ class LiveSession:
                 if job.step:  # once, and with no `step`, so that a second fault ends it
                     self.post(Job(_settling(job.step, failed)))
         for job in jobs:
-            if job.failed:
-                job.failed(error if isinstance(error, Fault) else internal_fault())
+            job.answer(error if isinstance(error, Fault) else internal_fault())
 
     async def _load(self) -> State:
         store = self.services.store
@@ -301,8 +313,7 @@ class LiveSession:
         if self._task is not None:
             await asyncio.wait([self._task])
         for job in self._jobs:
-            if job.failed:
-                job.failed(fault)
+            job.answer(fault)
         self.dismiss(fault)
 
 

@@ -13,8 +13,9 @@ from sojourn_server.runtime.effects.scene import Scene
 from sojourn_server.runtime.history import History
 from sojourn_server.runtime.preview import Preview
 from sojourn_server.runtime.services import Services
-from sojourn_server.store import SessionRef
+from sojourn_server.store import SessionRef, StoreError
 
+STORE_RETRY = 0.5
 _SETTLE_TIMEOUT = 6
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class Steps:
             self._aborted.add(task)
             task.add_done_callback(self._aborted.discard)
 
-    async def settled(self) -> None:
+    async def cleaned_up(self) -> None:
         """Waits a bounded time for the steps that were stopped to finish cleaning up."""
         if self._aborted:
             await asyncio.wait(self._aborted, timeout=_SETTLE_TIMEOUT)
@@ -85,13 +86,22 @@ class Steps:
     async def _run(self, ref: SessionRef, step: int, effect: effects.Effect) -> None:
         try:
             await self._services.store.leases.confirm()
-            outcome = await effect()
+            outcome = await _patiently(effect)
         except Fault as fault:
             outcome = Failed(fault.failure)
         except Exception:
             log.exception("session %r: step %d failed", ref.id, step)
             outcome = Failed(internal_fault().failure)
         self._settle(step, outcome)
+
+
+async def _patiently(effect: effects.Effect) -> Outcome:
+    """Only work that is safe to repeat uses the store, so it can wait for the store."""
+    while True:
+        try:
+            return await effect()
+        except StoreError:
+            await asyncio.sleep(STORE_RETRY)
 
 
 def _prepared(scene: Scene, state: State) -> effects.Effect:

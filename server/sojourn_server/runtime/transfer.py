@@ -18,9 +18,9 @@ from sojourn_server.core.units import millis
 from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime import memory, reads
 from sojourn_server.runtime.archive import Decoder, Encoder, Kind, bad_export
+from sojourn_server.runtime.faults import already_exists
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.loading import listing_of, load_state
-from sojourn_server.runtime.requests import already_exists
 from sojourn_server.store import Commit, SessionRef, Stored
 from sojourn_server.store.journal import LAST, PAGE_BYTES, PAGE_EVENTS
 
@@ -154,7 +154,7 @@ async def _copy_in(
 ) -> State:
     """Writes the file's events and blobs, and proves the journal by folding it."""
     state, events, size = State(), list[pb.Event](), 0
-    blob_ids, results = set[str](), set[int]()
+    blob_ids, results, forked_at = set[str](), set[int](), 0
     async for kind, body in decoder.records():
         if kind == Kind.MEMORY:
             remembered.append(_memory(body, len(remembered)))
@@ -166,7 +166,9 @@ async def _copy_in(
             )
             continue
         events.append(event := _folded(state, kind, body))
-        if event.HasField("tool_finished"):
+        if event.HasField("session_forked"):
+            forked_at = event.seq
+        elif event.HasField("tool_finished"):
             results.add(event.seq)
         elif event.HasField("context_compacted") and results.intersection(state.context.seqs[1:2]):
             raise bad_export(f"event {event.seq} parts a call from its result")
@@ -179,6 +181,8 @@ async def _copy_in(
     if not state.last_seq:
         raise bad_export("it holds no events")
     await host.store.journal.append(Commit(ref, events))
+    if forked_at:
+        await host.store.directory.forget_commands(ref.key, before=forked_at)
     return state
 
 

@@ -1,4 +1,4 @@
-"""The server's background work: takes up what a crash, a lost node or a provider left waiting."""
+"""The server's background work: takes up whatever a crash, a node or a provider left undone."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from sojourn_server.core import workflows
 from sojourn_server.core.advance import advance
-from sojourn_server.errors import Fault
+from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime.scheduler import Scheduler
 from sojourn_server.runtime.services import Services
 from sojourn_server.runtime.waker import PAGE, RETRY_DELAY, Wake, Waker
@@ -79,7 +79,9 @@ class Upkeep:
             after = failed = 0
             with contextlib.suppress(Fault):
                 while refs := await self._store.directory.needing_server(after, PAGE):
-                    failed += await self._waker.each(refs, wake)
+                    faults = await self._waker.each(refs, wake)
+                    # Only these pass. A damaged session must not hold up what comes next.
+                    failed += sum(fault.code == Code.UNAVAILABLE for fault in faults)
                     after = refs[-1].key
                 if not failed:
                     return

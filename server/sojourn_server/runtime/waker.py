@@ -27,12 +27,11 @@ class Waker:
         self._session = session
         self._at_once = at_once
 
-    async def each(self, refs: Sequence[SessionRef], wake: Wake) -> int:
-        """Returns how many should be tried again."""
-        waiting, failed = iter(refs), 0
+    async def each(self, refs: Sequence[SessionRef], wake: Wake) -> list[Fault]:
+        """Returns a fault for each session that did not wake."""
+        waiting, faults = iter(refs), list[Fault]()
 
         async def work() -> None:
-            nonlocal failed
             for ref in waiting:
                 try:
                     await wake(ref)
@@ -41,10 +40,10 @@ class Waker:
                 except Fault as fault:
                     if fault.code != Code.NOT_FOUND:
                         log.warning("session %r did not wake: %s", ref.id, fault)
-                        failed += 1
+                        faults.append(fault)
 
         await asyncio.gather(*(work() for _ in range(min(len(refs), self._at_once))))
-        return failed
+        return faults
 
     def briefly(self, decide: Callable[[Draft], None]) -> Wake:
         """A session holds its place until the decision is on disk."""

@@ -49,3 +49,8 @@ class Until(Generic[_T]):
             raise self._answer
         assert self._answer is not None
         return self._answer
+
+
+def pinned(session: LiveSession) -> Until[object]:
+    """Keeps a session in memory for the length of a `with` block."""
+    return Until(session, lambda *_: None)

@@ -124,6 +124,12 @@ class Directory:
             WHERE session = ? AND seq <= ?"""
         await self._writer.write([(refs, [(target, source, through)])])
 
+    async def forget_commands(self, key: int, before: int) -> None:
+        sql = (
+            "UPDATE events SET command = NULL WHERE session = ? AND seq < ? AND command IS NOT NULL"
+        )
+        await self._writer.write([(sql, [(key, before)])])
+
     async def unveil(self, commit: Commit, *more: Write) -> None:
         sql = "SELECT 1 FROM staged WHERE session = ? AND node = ?"
         if not await self._database.fetch(sql, commit.ref.key, self._leases.node):
@@ -154,6 +160,7 @@ class Directory:
             SELECT tenant, id FROM blob_refs mine WHERE session = ? AND NOT EXISTS (
                 SELECT 1 FROM blob_refs other WHERE other.tenant = mine.tenant
                 AND other.id = mine.id AND other.session != mine.session))"""
+        # Its row in `notices` stays: that keeps the positions of the feed from going back.
         tables = ("blob_refs", "labels", "snapshots", "staged")
         statements = [unshared, *(f"DELETE FROM {table} WHERE session = ?" for table in tables)]
         writes: list[Write] = [(sql, [(key,)]) for sql in statements]

@@ -20,6 +20,10 @@ class SessionRef(NamedTuple):
     tenant: str
     id: str
 
+    @property
+    def name(self) -> tuple[str, str]:
+        return self.tenant, self.id
+
 
 class Stored(NamedTuple):
     ref: SessionRef
@@ -109,9 +113,11 @@ class Journal:
 
     async def _page(self, where: str, order: str, limit: int, *given: object) -> list[pb.Event]:
         """Up to `limit` events, and fewer once they have filled PAGE_BYTES."""
+        column, _, descending = order.partition(" ")
+        place = f"-{column}" if descending else column
         sql = f"""SELECT e.body FROM (
                 SELECT session, seq, place, size, sum(size) OVER (ORDER BY place) AS total FROM (
-                    SELECT session, seq, {order.replace("seq DESC", "-seq")} AS place,
+                    SELECT session, seq, {place} AS place,
                         length(body) AS size
                     FROM events WHERE {where} ORDER BY {order} LIMIT ?
                 ) AS candidates
@@ -166,6 +172,13 @@ class Journal:
             JOIN blobs b ON b.tenant = r.tenant AND b.id = r.id WHERE session = ? AND r.id = ?"""
         rows = await self._database.fetch(sql, min(offset, 2**30) + 1, most, key, blob_id)
         return (rows[0][0], rows[0][1]) if rows else None
+
+    async def blob_sizes(self, key: int, blob_ids: Collection[str]) -> dict[str, int]:
+        """Of those that the session has stored."""
+        sql = f"""SELECT r.id, length(data) FROM blob_refs r
+            JOIN blobs b ON b.tenant = r.tenant AND b.id = r.id
+            WHERE session = ? AND r.id IN ({_marks(len(blob_ids))})"""
+        return {row[0]: row[1] for row in await self._database.fetch(sql, key, *blob_ids)}
 
     async def blob_ids(self, key: int, through: int = LAST) -> list[tuple[str, int]]:
         """Each blob, with the first event that names it."""

@@ -1,5 +1,8 @@
-"""The stored format. `events`, the blobs, `tombstones` and `memories` are data; the rest is
-derived from them."""
+"""The stored format.
+
+Events, blobs, memories and tombstones are data. Every other table is derived from them, or is
+about running servers.
+"""
 
 # Entry N takes a database from version N to N + 1, in one transaction. Released entries never
 # change: append another. A dialect fills in {int64}, {bytes} and {clustered}.

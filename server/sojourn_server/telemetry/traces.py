@@ -13,7 +13,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from sojourn import v1 as pb
 from sojourn_server.core.state import State
-from sojourn_server.runtime.observers import Actor, Observer
+from sojourn_server.runtime.actor import Actor
+from sojourn_server.runtime.observers import Observer
 from sojourn_server.store import SessionRef
 from sojourn_server.telemetry import genai
 from sojourn_server.telemetry.genai import Attributes, Opening

@@ -36,11 +36,13 @@ def append_reply(state: State, seq: int, reply: pb.AssistantMessage) -> None:
 @transition
 def content_withdrawn(state: State, event: pb.Event, body: pb.ContentWithdrawn) -> None:
     context = state.context
-    end = context.proven + len(body.seqs)
-    assert context.seqs[context.proven : end] == list(body.seqs), "not the oldest unproven content"
     state.turn.reply_step = end_step(state, state.turn.reply_step)
     state.turn.overflows = 0
     context.shortened += body.seqs
+    if list(body.seqs) == [context.last_reply]:
+        return
+    end = context.proven + len(body.seqs)
+    assert context.seqs[context.proven : end] == list(body.seqs), "not the oldest unproven content"
     context.tokens = max(0, context.tokens - context.unproven_tokens)
     context.proven, context.unproven_tokens = end, 0
 

@@ -31,6 +31,7 @@ def begin_lasting_step(state: State, event: pb.Event) -> int:
 
 
 def end_step(state: State, step: int) -> int:
+    """Returns 0, for the field that named the step."""
     state.steps.pop(step, None)
     return 0
 

@@ -11,7 +11,7 @@ from sojourn_server.errors import Code, Fault
 from sojourn_server.rpc.access.quotas import Quotas, starts_work
 from sojourn_server.rpc.access.reach import Reach
 from sojourn_server.rpc.access.scopes import CHAT_OPTIONS, SCOPES
-from sojourn_server.runtime.observers import Actor
+from sojourn_server.runtime.actor import Actor
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

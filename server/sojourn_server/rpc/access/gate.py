@@ -18,7 +18,7 @@ from sojourn_server.rpc.access.quotas import Quotas
 from sojourn_server.rpc.access.reach import Reach, exists, may_create
 from sojourn_server.rpc.access.scopes import EVERY_SCOPE, SCOPES
 from sojourn_server.rpc.access.tokens import Grant
-from sojourn_server.rpc.status import Context
+from sojourn_server.rpc.status import RpcContext
 from sojourn_server.runtime.host import Host
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
@@ -43,7 +43,7 @@ class Gate:
 
     @contextlib.asynccontextmanager
     async def admit(
-        self, method: MethodDescriptor, context: Context, *, forwarded: bool
+        self, method: MethodDescriptor, context: RpcContext, *, forwarded: bool
     ) -> AsyncIterator[Caller]:
         """Lasts as long as the call. `forwarded` says that another node has admitted it too."""
         headers = dict(context.invocation_metadata() or ())

@@ -10,7 +10,8 @@ from sojourn_server.core.state import State
 from sojourn_server.core.units import tokens
 from sojourn_server.errors import Code, Fault
 from sojourn_server.rpc.access.meters import Buckets, Places
-from sojourn_server.runtime.observers import Actor, Observer
+from sojourn_server.runtime.actor import Actor
+from sojourn_server.runtime.observers import Observer
 from sojourn_server.store import SessionRef
 
 _DAY = 86_400

@@ -10,8 +10,8 @@ from sojourn_server.core.checks import check_name, quoted
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
 from sojourn_server.runtime import reads
+from sojourn_server.runtime.faults import not_found
 from sojourn_server.runtime.host import Host
-from sojourn_server.runtime.loading import not_found
 
 # The commands that set a session's own agent to work.
 _PROMPTS = ("send", "steer", "start_loop")

@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from sojourn_server.errors import Fault
 from sojourn_server.rpc.access.gate import Gate
-from sojourn_server.rpc.status import Context, abort
+from sojourn_server.rpc.status import RpcContext, abort
 
 _METHOD: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"].methods[0]
 
@@ -24,7 +24,7 @@ class _Gated:
         self._gate = gate
         self._servicer = servicer
 
-    async def ServerReflectionInfo(self, requests: Any, context: Context) -> None:
+    async def ServerReflectionInfo(self, requests: Any, context: RpcContext) -> None:
         try:
             async with self._gate.admit(_METHOD, context, forwarded=False):
                 async for response in self._servicer.ServerReflectionInfo(requests, context):
