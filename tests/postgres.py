@@ -1,4 +1,4 @@
-"""PostgreSQL for tests: a throw-away server, and a schema for each store.
+"""PostgreSQL for tests and benchmarks: a throw-away server, and a schema for each store.
 
 `python -m tests.postgres COMMAND...` runs a command with SOJOURN_TEST_POSTGRES set to a new server.
 """
@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -81,6 +82,10 @@ class Postgres:
     def __exit__(self, *_):
         self._stack.close()
 
+    @property
+    def pid(self):
+        return int(Path(self._folder, "data", "postmaster.pid").read_text().split()[0])
+
     def start(self):
         options = f"-h 127.0.0.1 -p {self.port} -k '' -N 300"
         self._run("pg_ctl", "start", "-o", options, "-l", "log")
@@ -112,5 +117,6 @@ def _binaries():
 if __name__ == "__main__":
     if not sys.argv[1:]:
         sys.exit(__doc__)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it is stopped then too
     with Postgres() as server:
         sys.exit(subprocess.call(sys.argv[1:], env=os.environ | {VARIABLE: server.url}))
