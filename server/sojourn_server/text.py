@@ -1,6 +1,10 @@
 """Makes text from models, tools and exceptions fit for protobuf and for messages."""
 
+import re
 import unicodedata
+from collections.abc import Iterable
+
+MIN_SECRET_LENGTH = 6  # Anything shorter also occurs in ordinary text.
 
 
 def valid(text: str) -> str:
@@ -19,6 +23,26 @@ def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def without_secrets(text: str, secrets: Iterable[str]) -> str:
+    """A short one, such as a local server's dummy key, is hidden only where it is a whole word."""
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        if len(secret) < MIN_SECRET_LENGTH and secret.isalnum():
+            text = re.sub(rf"\b{secret}\b", "[secret]", text)
+        else:
+            text = text.replace(secret, "[secret]")
+    return text
+
+
+def ungroup(error: BaseException) -> BaseException:
+    """The first exception in a group, whose own message says nothing."""
+    return ungroup(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def describe(error: BaseException) -> str:
-    """One bounded line about an exception from someone else's code."""
-    return shorten(valid(f"{type(error).__name__}: {error}".removesuffix(": ")), 2000)
+    """A bounded account of an exception from someone else's code."""
+    error = ungroup(error)
+    try:
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:  # Its __str__ is their code too.
+        text = type(error).__name__
+    return shorten(valid(text), 2000)

@@ -171,3 +171,9 @@ def test_a_generator_is_refused():
 
     with pytest.raises(StartupError, match=r"somewhere: .* not yield"):
         user(generator)
+
+
+def test_a_module_whose_error_cannot_be_printed_is_still_named(tmp_path):
+    (tmp_path / "unprintable.py").write_text(f"from {__name__} import *\nraise Unprintable")
+    with pytest.raises(StartupError, match=r"cannot import 'unprintable:f': Unprintable$"):
+        UserFunction("unprintable:f", str(tmp_path), "somewhere")

@@ -123,3 +123,10 @@ async def test_the_tokens_of_a_reply_that_is_no_verdict_count_too(lab):
     it = await lab([Reply("Mine.", usage=(10, 1)), Reply("Hm.", usage=(5, 1))], c=JUDGE)
     await (await it.open()).waits("no verdict")
     assert (await it.client.session("i")).usage.input_tokens == 15
+
+
+async def test_a_key_of_several_lines_is_hidden_line_by_line(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("LINT_KEY", "first-line\nsecond-line")
+    script = 'printf "> %s\\n" $KEY; exit 1'
+    it = await lab(c=shell(tmp_path, script, env_from={"KEY": "LINT_KEY"}))
+    assert await first_feedback(it) == "> [secret]\n> [secret]"

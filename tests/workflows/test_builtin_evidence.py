@@ -196,3 +196,10 @@ async def test_a_pin_that_is_no_commit_never_reaches_git(lab, git, tmp_path):
 async def test_without_a_baseline_no_instance_opens(lab, git, tmp_path):
     it = await lab(e={"git": str(tmp_path), "baseline": "no-such-branch"})
     assert "no baseline 'no-such-branch'" in (await refusal(it.open())).details()
+
+
+async def test_a_header_has_one_value_however_its_name_is_spelt(lab, site, monkeypatch):
+    monkeypatch.setenv("SITE_TOKEN", "very-secret")
+    keys = {"headers": {"Authorization": "Basic stale"}, "token_env": "SITE_TOKEN"}
+    await given(await lab(e={"url": site.url + "/{input}", **keys}, workflows=OPTIONAL), "a")
+    assert site.seen == [("/a", "Bearer very-secret")]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.config.fields import TOOL_NAME
 from sojourn_server.text import shorten
 
 Json = dict[str, Any]
@@ -21,7 +22,6 @@ _IMAGES = {
     "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
 }
 _TEXT = re.compile(r"text/.+|application/(.+\+)?(json|xml|yaml|toml)")
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
 class Media(NamedTuple):
@@ -45,7 +45,7 @@ def wire_id(call_id: str) -> str:
 
 
 def wire_name(name: str) -> str:
-    if _NAME.fullmatch(name):
+    if TOOL_NAME.fullmatch(name):
         return name
     return f"_{re.sub(r'[^A-Za-z0-9_-]', '_', name[:54])}_{digest(name, 8)}"
 

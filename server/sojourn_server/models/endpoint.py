@@ -4,7 +4,6 @@ import asyncio
 import base64
 import math
 import os
-import re
 import urllib.request
 from collections.abc import Callable
 from typing import cast
@@ -19,6 +18,7 @@ from sojourn_server.models.dialect import Dialect
 from sojourn_server.models.failures import ProviderError, Transient, garbled, misconfigured
 from sojourn_server.models.prompt import ModelError
 from sojourn_server.models.reader import Reader
+from sojourn_server.text import without_secrets
 
 CONNECT_SECONDS = 10
 KEEP_ALIVE_SECONDS = 30
@@ -68,11 +68,7 @@ class Endpoint:
         # Short values are versions and switches.
         settings = (*base.params.values(), *self._provider.headers.values())
         secrets += (value for value in settings if len(value) > 10)
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            # A short one, such as a local server's dummy key, may also be part of a word.
-            edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""
-            text = re.sub(edge + re.escape(secret) + edge, "[secret]", text)
-        return text
+        return without_secrets(text, secrets)
 
     async def exchange(self, body: bytes, reader: Reader, accepted: Callable[[], None]) -> None:
         """Feeds one response to the reader, until it has a whole reply."""

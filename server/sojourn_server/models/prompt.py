@@ -1,7 +1,7 @@
 """What a model call takes, what it streams into, and how it fails."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from sojourn import v1 as pb
@@ -33,7 +33,7 @@ class Prompt:
     output_schema_json: str = ""
     # Stable for one conversation, for providers that route their prompt cache by a key.
     cache_key: str = ""
-    fallback_models: Sequence[str] = field(default=())
+    fallback_models: Sequence[str] = ()
 
 
 class Sink(Protocol):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.models.content import Json, json_object, wire_name
+from sojourn_server.models.content import json_object, wire_name
 from sojourn_server.models.failures import garbled
 from sojourn_server.models.history import Slot
 from sojourn_server.models.output import Output, too_large
@@ -72,8 +72,8 @@ class Reader(ABC):
             raise too_large()
         self.slots.append(slot)
 
-    def open_call(self, name: str | None, wire: Json | None = None) -> Call:
-        self.add_slot(Slot("call", wire=wire or {}))
+    def open_call(self, name: str | None) -> Call:
+        self.add_slot(Slot("call"))
         self.output.count(len(name or ""))
         self.calls.append(call := Call(name or ""))
         return call

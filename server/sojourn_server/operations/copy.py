@@ -6,7 +6,7 @@ from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
 from sojourn_server.operations.postgres import without_servers
 from sojourn_server.operations.progress import Advance, Progress
-from sojourn_server.operations.view import View, held, is_postgres, open_view
+from sojourn_server.operations.view import POSTGRES_SCHEMES, View, held, is_postgres, open_view
 from sojourn_server.store.database import Row
 
 _TABLES = """SELECT name FROM sqlite_master
@@ -17,7 +17,7 @@ _COLUMNS = {"notices": "session, tenant, 0"}
 
 async def copy(config: Config, url: str, progress: Progress) -> dict[str, int]:
     """Returns how many rows each table had."""
-    if is_postgres(config.store) or not url.startswith(("postgresql://", "postgres://")):
+    if is_postgres(config.store) or not url.startswith(POSTGRES_SCHEMES):
         raise StartupError("a copy goes from a SQLite store to a postgresql:// URL")
     # Holding the store keeps a server from acknowledging what the copy would lack.
     async with held(config), open_view(config) as source, without_servers(url) as target:

@@ -12,6 +12,8 @@ from sojourn_server.store import Store, schema
 from sojourn_server.store.database import Database, Row
 from sojourn_server.store.sqlite import APPLICATION_ID
 
+POSTGRES_SCHEMES = ("postgresql://", "postgres://")
+
 
 class NoStore(StartupError):
     """There is none yet, and a server would make it."""
@@ -30,7 +32,7 @@ class View(Protocol):
 
 
 def is_postgres(store: str) -> bool:
-    if store.startswith(("postgresql://", "postgres://")):
+    if store.startswith(POSTGRES_SCHEMES):
         return True
     if "://" in store or not store:
         raise StartupError("store must be the path of a SQLite file, or a postgresql:// URL")

@@ -19,7 +19,7 @@ from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provi
 from sojourn_server.providers.readings import Judged
 from sojourn_server.providers.results import ProviderRefused, ProviderUnavailable, Trouble
 from sojourn_server.providers.subjects import Answer, Assignment
-from sojourn_server.tools.functions import explain
+from sojourn_server.text import describe
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -190,7 +190,7 @@ class Bindings:
             return cast(T, value)
         log.debug("the provider %r failed", name, exc_info=error)
         worded = type(error) in (Trouble, ProviderRefused)
-        why = readings.bounded(error) if worded else explain(error)
+        why = readings.bounded(error) if worded else describe(error)
         if isinstance(error, ProviderRefused):
             raise ProviderRefused(f"the provider {name!r} refused: {why}")
         usage = error.usage if isinstance(error, Trouble) else None

@@ -3,18 +3,14 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import contextvars
-import functools
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from sojourn_server.providers.results import Trouble
-from sojourn_server.tools.threads import Threads
 
 SETTLE_SECONDS = 5
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -70,17 +66,3 @@ async def abort(calls: Iterable[Call], why: str) -> None:
         log.warning("%d calls to providers are still running after being aborted", len(late))
         for end in late:
             end.cancel()
-
-
-async def in_thread(threads: Threads, function: Callable[[], T]) -> T:
-    """A thread cannot be stopped, so a cancellation takes effect when the function returns."""
-    running = await threads.start(functools.partial(contextvars.copy_context().run, function))
-    try:
-        value: T
-        value, error = await asyncio.shield(running)
-    except asyncio.CancelledError:
-        await running
-        raise
-    if error is not None:
-        raise error
-    return value

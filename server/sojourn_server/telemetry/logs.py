@@ -11,14 +11,10 @@ from sojourn import v1 as pb
 from sojourn_server.core.state import State
 from sojourn_server.runtime.observers import Observer
 from sojourn_server.store import SessionRef
-from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS
+from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS, kinds_with
 
 _BARE = re.compile(r"[\w.:/@-]+", re.ASCII)
-_MAY_FAIL = frozenset(
-    field.name
-    for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields
-    if field.message_type and "failure" in field.message_type.fields_by_name
-)
+_MAY_FAIL = kinds_with("failure")
 log = logging.getLogger(__name__)
 
 Fields = dict[str, str | int]

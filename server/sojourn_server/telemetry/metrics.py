@@ -24,7 +24,7 @@ from sojourn_server.errors import StartupError
 from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.observers import Observer
 from sojourn_server.store import SessionRef, Store, StoreError
-from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS
+from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS, kinds_with
 
 _QUICK = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _SLOW = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
@@ -32,11 +32,7 @@ _LAG_EVERY = 0.25
 _COUNT_TIMEOUT = 2
 _UNKNOWN = "(other)"
 # Besides replies. A child's report is left out, since the child has counted the same tokens.
-_WITH_USAGE = frozenset(
-    field.name
-    for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields
-    if field.message_type and "usage" in field.message_type.fields_by_name
-) - {"assistant_message"}
+_WITH_USAGE = kinds_with("usage") - {"assistant_message"}
 # Hops from tenant to tenant along the index, so that sessions in other states cost nothing.
 _COUNT = """WITH RECURSIVE tenants (name) AS (
         SELECT min(tenant) FROM sessions UNION ALL

@@ -1,7 +1,6 @@
-"""The one way in which the server calls its user's code."""
+"""Calls the user's tools, guards and other functions from the config."""
 
 import asyncio
-import contextvars
 import functools
 import inspect
 import logging
@@ -108,9 +107,8 @@ class UserFunction:
         module = inspect.getmodule(self._written)
         names = getattr(self._written, "__globals__", vars(module) if module else {})
         holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
-        return typing.get_type_hints(holder, {"Context": Context} | names, include_extras=True)[
-            "it"
-        ]
+        hints = typing.get_type_hints(holder, {"Context": Context} | names, include_extras=True)
+        return hints["it"]
 
     def _is_context(self, parameter: inspect.Parameter) -> bool:
         if parameter.annotation is parameter.empty:
@@ -137,7 +135,7 @@ class _Call:
             if inspect.isawaitable(value):  # Also where a sync decorator wraps an async function.
                 value = await value
         except BaseException as error:  # Out of a task, SystemExit would stop the loop.
-            self._fail(FunctionFailed(explain(error)), error)
+            self._fail(FunctionFailed(describe(error)), error)
         else:
             if not self.outcome.done():
                 self.outcome.set_result(value)
@@ -150,9 +148,7 @@ class _Call:
 
     async def _in_thread(self, threads: Threads) -> Any:
         self._awaits_thread = True
-        running = await threads.start(
-            functools.partial(contextvars.copy_context().run, self._begin)
-        )
+        running = await threads.start(self._begin)
         self._awaits_thread = False
         value, error = await running
         if error is not None:
@@ -167,19 +163,6 @@ class _Call:
         if not self.outcome.done():
             failure.__cause__ = cause
             self.outcome.set_exception(failure)
-
-
-def ungroup(error: BaseException) -> BaseException:
-    """The first exception in a group, whose own message says nothing."""
-    return ungroup(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
-def explain(error: BaseException) -> str:
-    error = ungroup(error)
-    try:
-        return describe(error)
-    except Exception:  # Its __str__ is the user's code too.
-        return type(error).__name__
 
 
 def _as_written(function: Callable[..., Any]) -> Callable[..., Any]:

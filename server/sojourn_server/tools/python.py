@@ -10,9 +10,9 @@ from pydantic.json_schema import GenerateJsonSchema
 from sojourn import v1 as pb
 from sojourn_server.config.tools import PythonTool
 from sojourn_server.errors import StartupError
-from sojourn_server.text import valid
+from sojourn_server.text import describe, valid
 from sojourn_server.tools import results
-from sojourn_server.tools.functions import FunctionFailed, FunctionTimedOut, UserFunction, explain
+from sojourn_server.tools.functions import FunctionFailed, FunctionTimedOut, UserFunction
 from sojourn_server.tools.names import check_name
 from sojourn_server.tools.review import Review
 from sojourn_server.tools.tool import Context, Tool
@@ -69,7 +69,7 @@ def _arguments(function: UserFunction, place: str) -> tuple[pydantic.TypeAdapter
         try:
             annotation = function.annotation(parameter)
         except Exception as error:
-            raise StartupError(f"{place}: the type of {name!r}: {explain(error)}") from None
+            raise StartupError(f"{place}: the type of {name!r}: {describe(error)}") from None
         parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=annotation))
 
     # Pydantic validates a function by calling it, so it gets a stand-in with the same signature.
@@ -91,7 +91,7 @@ def _arguments(function: UserFunction, place: str) -> tuple[pydantic.TypeAdapter
 
 def _problems(error: BaseException) -> str:
     if not isinstance(error, pydantic.ValidationError):
-        return explain(error)
+        return describe(error)
     return "; ".join(
         f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
         for problem in error.errors()[:_MAX_PROBLEMS]

@@ -6,7 +6,8 @@ from typing import Any
 
 from sojourn_server.config.fields import Function
 from sojourn_server.config.tools import REVIEW_WORDS
-from sojourn_server.tools.functions import FunctionFailed, UserFunction, explain
+from sojourn_server.text import describe
+from sojourn_server.tools.functions import FunctionFailed, UserFunction
 from sojourn_server.tools.tool import Context
 
 PREDICATE_TIMEOUT = 30
@@ -37,7 +38,7 @@ class Review:
                 return bool(answer)
             except Exception as error:
                 log.warning(
-                    "%s failed, so the call needs a review: %r", self._place, explain(error)
+                    "%s failed, so the call needs a review: %r", self._place, describe(error)
                 )
                 return True
 

@@ -6,14 +6,17 @@ process alive, and it never lets an idle thread go.
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 MAX_THREADS = 1024
 IDLE_SECONDS = 30
 
+T = TypeVar("T")
 Outcome = tuple[Any, BaseException | None]
 
 
@@ -37,18 +40,31 @@ class Threads:
                 self._slots.release()
                 raise
         outcome = asyncio.get_running_loop().create_future()
-        self._jobs.put((call, outcome))
+        self._jobs.put((functools.partial(contextvars.copy_context().run, call), outcome))
         return outcome
+
+    async def run(self, call: Callable[[], T]) -> T:
+        """A thread cannot be stopped, so a cancellation takes effect when the call returns."""
+        running = await self.start(call)
+        try:
+            value: T
+            value, error = await asyncio.shield(running)
+        except asyncio.CancelledError:
+            await running
+            raise
+        if error is not None:
+            raise error
+        return value
 
     def _work(self) -> None:
         while True:
             try:
-                self._run(*self._jobs.get(timeout=IDLE_SECONDS))
+                self._do(*self._jobs.get(timeout=IDLE_SECONDS))
             except queue.Empty:
                 if self._idle.acquire(blocking=False):
                     return
 
-    def _run(self, call: Callable[[], Any], future: asyncio.Future[Outcome]) -> None:
+    def _do(self, call: Callable[[], Any], future: asyncio.Future[Outcome]) -> None:
         outcome: Outcome
         try:
             outcome = call(), None

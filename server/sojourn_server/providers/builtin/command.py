@@ -7,10 +7,11 @@ import msgspec
 
 from sojourn_server.config import Config
 from sojourn_server.providers.base import CheckProvider, Required
-from sojourn_server.providers.builtin.configured import Configured, Secrets, folder
+from sojourn_server.providers.builtin.configured import Configured, folder
 from sojourn_server.providers.builtin.processes import Runner
 from sojourn_server.providers.results import Fail, Pass, Unavailable, Verdict
 from sojourn_server.providers.subjects import Answer
+from sojourn_server.tools.secrets import Secrets
 
 _FEEDBACK_CHARACTERS = 12_000
 # Far more than is shown, so that secrets are hidden before a cut can halve one.
@@ -23,7 +24,7 @@ class Command(Configured, CheckProvider):
         super().__init__(config, name)
         section, self._secrets = config.checks[name], Secrets()
         self._command = section.command
-        self._env = section.env | {k: self._secrets.read(v) for k, v in section.env_from.items()}
+        self._env = self._secrets.env(section)
         self._runner = Runner(folder(config, "cwd", section.cwd), _KEPT_BYTES, merge=True)
 
     async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:

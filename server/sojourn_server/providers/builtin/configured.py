@@ -1,6 +1,5 @@
-"""What the built-in providers share: pins that the config vouches for, and secrets."""
+"""What the built-in providers share: pins that the config vouches for."""
 
-import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,6 @@ from sojourn_server.core import schemas
 from sojourn_server.providers import readings
 from sojourn_server.providers.base import Provider
 from sojourn_server.providers.results import Trouble
-
-_MIN_SECRET_LENGTH = 6  # Hiding anything shorter would garble ordinary text.
 
 
 class Configured(Provider):
@@ -61,21 +58,3 @@ def folder(config: Config, key: str, relative: str) -> Path:
     if not (path := config.path(relative)).is_dir():
         raise ValueError(f"{key}: there is no folder {path}")
     return path
-
-
-class Secrets:
-    """Values from the environment, which are taken out of whatever comes back."""
-
-    def __init__(self) -> None:
-        self._hidden: set[str] = set()
-
-    def read(self, variable: str) -> str:
-        if not (value := os.environ.get(variable, "").strip()):
-            raise ValueError(f"the environment variable {variable} is not set")
-        self._hidden |= {s for s in (value, value.split()[-1]) if len(s) >= _MIN_SECRET_LENGTH}
-        return value
-
-    def hide(self, text: str) -> str:
-        for secret in sorted(self._hidden, key=len, reverse=True):
-            text = text.replace(secret, "[secret]")
-        return text

@@ -11,7 +11,6 @@ from sojourn_server.config import Config
 from sojourn_server.providers.base import EvidenceProvider
 from sojourn_server.providers.builtin import documents
 from sojourn_server.providers.builtin.configured import Configured, folder
-from sojourn_server.providers.calls import in_thread
 from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
 from sojourn_server.providers.results import Absent, Finding, Unavailable
 from sojourn_server.providers.subjects import Assignment
@@ -27,7 +26,7 @@ class File(Configured, EvidenceProvider):
 
     async def acquire(self, pin: Any, assignment: Assignment) -> Finding:
         path = documents.fill_path(self._section.file, assignment)
-        return await in_thread(self._threads, lambda: self._read(path))
+        return await self._threads.run(lambda: self._read(path))
 
     def _read(self, path: str) -> Finding:
         root = Path(os.path.realpath(self._root))

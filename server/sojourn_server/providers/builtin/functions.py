@@ -8,7 +8,6 @@ from typing import Any
 from sojourn_server.config import Config
 from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Required
 from sojourn_server.providers.builtin.configured import Configured
-from sojourn_server.providers.calls import in_thread
 from sojourn_server.providers.subjects import Answer, Assignment
 from sojourn_server.tools.threads import Threads
 
@@ -30,7 +29,7 @@ class _Function(Configured):
 
     async def _ask(self, subject: Answer | Assignment, settings: Mapping[str, Any]) -> Any:
         call = functools.partial(self._function, subject, **settings)
-        result = await in_thread(self._threads, call) if self._threads else call()
+        result = await self._threads.run(call) if self._threads else call()
         return await result if inspect.isawaitable(result) else result
 
 

@@ -13,7 +13,6 @@ from sojourn_server.providers.base import EvidenceProvider
 from sojourn_server.providers.builtin import documents
 from sojourn_server.providers.builtin.configured import Configured, folder
 from sojourn_server.providers.builtin.processes import Runner
-from sojourn_server.providers.calls import in_thread
 from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
 from sojourn_server.providers.results import Finding, ProviderRefused, Trouble, Value
 from sojourn_server.providers.subjects import Assignment
@@ -52,7 +51,7 @@ class GitDiff(Configured, EvidenceProvider):
         with tempfile.TemporaryDirectory() as scratch:
             copy = f"{scratch}/index"
             with contextlib.suppress(FileNotFoundError):
-                await in_thread(self._threads, functools.partial(shutil.copy2, index, copy))
+                await self._threads.run(functools.partial(shutil.copy2, index, copy))
             await self._git("add", "--intent-to-add", ".", GIT_INDEX_FILE=copy)
             diff = await self._git(*_DIFF, pin, "--", *paths, GIT_INDEX_FILE=copy)
         return Value(diff, f"git diff {pin}")

@@ -10,10 +10,11 @@ import httpx
 from sojourn_server.config import Config
 from sojourn_server.providers.base import EvidenceProvider
 from sojourn_server.providers.builtin import documents
-from sojourn_server.providers.builtin.configured import Configured, Secrets
+from sojourn_server.providers.builtin.configured import Configured
 from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
 from sojourn_server.providers.results import Absent, Finding, ProviderRefused, Unavailable
 from sojourn_server.providers.subjects import Assignment
+from sojourn_server.tools.secrets import Secrets
 
 MAX_REDIRECTS = 5
 
@@ -26,13 +27,8 @@ class Http(Configured, EvidenceProvider):
         self._section = section = config.evidence[name]
         self._secrets = Secrets()
         # Nothing compressed, so that the limit on size holds while reading.
-        self._headers = {"user-agent": "sojourn", "accept-encoding": "identity"} | section.headers
-        self._headers |= {key: self._secrets.read(v) for key, v in section.headers_from.items()}
-        if section.token_env:
-            self._headers["authorization"] = f"Bearer {self._secrets.read(section.token_env)}"
-        for key, value in self._headers.items():
-            if not (re.fullmatch(r"[\w-]+", key, re.ASCII) and re.fullmatch("[ -~]*", value)):
-                raise ValueError(f"the header {key!r} must be one line of ASCII")
+        self._headers = {"user-agent": "sojourn", "accept-encoding": "identity"}
+        self._headers |= self._secrets.headers(section)
         try:
             self._base = httpx.URL(section.url.partition("{")[0])
             self._tls = httpx.create_ssl_context()

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from sojourn_server.providers.calls import in_thread
 from sojourn_server.providers.results import Trouble
 from sojourn_server.tools.threads import Threads
 
@@ -46,7 +45,7 @@ class Runner:
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
-                await in_thread(self._threads, process.wait)
+                await self._threads.run(process.wait)
         return Ended(process.returncode, bytes(output), bytes(errors))
 
     def _start(

@@ -13,7 +13,7 @@ from mcp import Client, types
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from sojourn_server.config.tools import McpServer
-from sojourn_server.tools.functions import explain, ungroup
+from sojourn_server.text import describe, ungroup
 from sojourn_server.tools.mcp.listing import list_tools, sift
 from sojourn_server.tools.mcp.transport import HttpStatusError, Transport
 
@@ -94,7 +94,7 @@ class Connection:
         if isinstance(error, MCPError):
             error = error.__cause__ or error
         plain = isinstance(error, MCPError | HttpStatusError)
-        return self._transport.redact(str(error) if plain else explain(error))
+        return self._transport.secrets.hide(str(error) if plain else describe(error))
 
     async def _own(self, scope: anyio.CancelScope) -> None:
         pause = MIN_PAUSE_SECONDS

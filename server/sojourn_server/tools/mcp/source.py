@@ -65,7 +65,7 @@ class McpSource:
         read_only = listed.annotations is not None and listed.annotations.read_only_hint
         definition = pb.ToolDefinition(
             name=self._names.of(self._name, listed.name),
-            description=self._transport.redact(listed.description or ""),
+            description=self._transport.secrets.hide(listed.description or ""),
             parameters_json=msgspec.json.encode(listed.input_schema).decode(),
         )
         return Tool(
@@ -95,9 +95,9 @@ class McpSource:
             return results.unknown(f"timed out after {self._section.timeout:g} s")
         except Exception as error:
             return self._after(error)
-        redact = self._transport.redact
+        hide = self._transport.secrets.hide
         return results.result(
-            (redact(part) if isinstance(part, str) else part for part in content.parts(answer)),
+            (hide(part) if isinstance(part, str) else part for part in content.parts(answer)),
             pb.TOOL_OUTCOME_FAILED if answer.is_error else pb.TOOL_OUTCOME_SUCCEEDED,
         )
 

@@ -1,10 +1,9 @@
-"""How an MCP server is reached: a child process or a URL, and the secrets that go with it."""
+"""How an MCP server is reached: a child process or a URL."""
 
 import asyncio
 import contextlib
 import logging
 import os
-import re
 import shutil
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -18,10 +17,10 @@ from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
 from sojourn_server.text import shorten
 from sojourn_server.tools.results import MAX_RESULT_BYTES
+from sojourn_server.tools.secrets import Secrets
 
 MAX_HTTP_CONNECTIONS = 1000
 _MAX_LINE_BYTES = 2**16
-_MIN_SECRET_LENGTH = 6  # Hiding anything shorter would garble ordinary text.
 
 log = logging.getLogger(__name__)
 
@@ -50,40 +49,22 @@ class Transport:
     def __init__(self, name: str, config: Config) -> None:
         self._place = f"mcp.{name}"
         self._section = section = config.mcp[name]
-        self._secrets: set[str] = set()
         self._cwd = config.path(section.cwd)
-        self._env = section.env | {key: self._secret(v) for key, v in section.env_from.items()}
-        self._headers = section.headers | {
-            key: self._secret(variable) for key, variable in section.headers_from.items()
-        }
-        if section.token_env:
-            self._headers["Authorization"] = f"Bearer {self._secret(section.token_env)}"
-        for key, value in self._headers.items():
-            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+\n[ -~]*", f"{key}\n{value}", re.ASCII):
-                raise StartupError(f"{self._place}: the header {key!r} is not one line of ASCII")
+        self.secrets = Secrets()
+        try:
+            self._env, self._headers = self.secrets.env(section), self.secrets.headers(section)
+        except ValueError as error:
+            raise StartupError(f"{self._place}: {error}") from None
         if section.command and not self._cwd.is_dir():
             raise StartupError(f"{self._place}.cwd: there is no folder {self._cwd}")
         self.last_words = ""
         """The last line that the latest child wrote to stderr."""
-
-    def redact(self, text: str) -> str:
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            text = text.replace(secret, "[secret]")
-        return text
 
     @contextlib.asynccontextmanager
     async def open(self, on_end: Callable[[], None]) -> AsyncIterator[tuple[Any, Any]]:
         """The streams for one SDK client. `on_end` is called when nothing more can be read."""
         async with self._http() if self._section.url else self._stdio() as (read, write):
             yield _Watched(read, on_end), write
-
-    def _secret(self, variable: str) -> str:
-        if not (value := os.environ.get(variable, "").strip()):
-            raise StartupError(f"{self._place}: the environment variable {variable} is not set")
-        # A server may echo a token without its "Bearer", or log a key line by line.
-        self._secrets.update(s for s in (value, *value.split()) if len(s) >= _MIN_SECRET_LENGTH)
-        self._secrets.discard("Bearer")
-        return value
 
     @contextlib.asynccontextmanager
     async def _http(self) -> AsyncIterator[tuple[Any, Any]]:
@@ -142,7 +123,7 @@ class Transport:
                 os.close(reader)
 
     def _log(self, line: bytes) -> None:
-        if text := shorten(self.redact(line.decode(errors="replace").strip()), 500):
+        if text := shorten(self.secrets.hide(line.decode(errors="replace").strip()), 500):
             self.last_words = text
             log.info("%s wrote %r", self._place, text)
 

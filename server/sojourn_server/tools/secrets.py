@@ -1,0 +1,43 @@
+"""What a config section takes from the environment, and keeps out of whatever comes back."""
+
+import os
+import re
+
+from sojourn_server.config.bindings import Check, Evidence
+from sojourn_server.config.tools import McpServer
+from sojourn_server.text import MIN_SECRET_LENGTH, without_secrets
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[ -~]*")
+
+
+class Secrets:
+    """Reading a section raises ValueError, with a message that repeats no value."""
+
+    def __init__(self) -> None:
+        self._hidden: set[str] = set()
+
+    def env(self, section: Check | McpServer) -> dict[str, str]:
+        return section.env | {name: self._read(ours) for name, ours in section.env_from.items()}
+
+    def headers(self, section: Evidence | McpServer) -> dict[str, str]:
+        """Names are in lower case, so that a header has one value however it was spelt."""
+        given = [*section.headers.items()]
+        given += ((name, self._read(ours)) for name, ours in section.headers_from.items())
+        if section.token_env:
+            given.append(("Authorization", f"Bearer {self._read(section.token_env)}"))
+        for name, value in given:
+            if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
+                raise ValueError(f"the header {name!r} is not one line of ASCII")
+        return {name.lower(): value for name, value in given}
+
+    def hide(self, text: str) -> str:
+        return without_secrets(text, self._hidden)
+
+    def _read(self, variable: str) -> str:
+        if not (value := os.environ.get(variable, "").strip()):
+            raise ValueError(f"the environment variable {variable} is not set")
+        # A program may echo a token without its "Bearer", or log a key line by line.
+        pieces = {value, *value.split()} - {"Bearer"}
+        self._hidden |= {piece for piece in pieces if len(piece) >= MIN_SECRET_LENGTH}
+        return value
