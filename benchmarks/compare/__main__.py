@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import click
 
 from benchmarks import meter
-from benchmarks.compare.contenders import PEERS, Contender, Sojourn, install, peer
+from benchmarks.compare.contenders import ON_POSTGRES, OURS, PEERS, install, peer
 from benchmarks.compare.report import Samples, report
 from benchmarks.compare.workloads import WORKLOADS, Figures, warm_up
 from benchmarks.rig import Rig
@@ -18,7 +18,7 @@ from benchmarks.table import machine, number
 
 async def measure(name: str, workloads: Sequence[str], launcher: Sequence[str]) -> list[Figures]:
     async with Rig.open() as rig:
-        contender: Contender = Sojourn(rig, launcher) if name == "sojourn" else peer(name, rig)
+        contender = OURS[name](rig, launcher) if name in OURS else peer(name, rig)
         await contender.start()
         results = [await warm_up(contender)]
         results += [await WORKLOADS[workload](contender) for workload in workloads]
@@ -40,17 +40,27 @@ def peer_names(_context: click.Context, _option: click.Parameter, text: str) -> 
     callback=peer_names,
     help=f"all, none, or some of {', '.join(PEERS)}.",
 )
+@click.option("--postgres", is_flag=True, help="Also run Sojourn on PostgreSQL, on 1 and 2 nodes.")
 @click.option("--repeats", default=3, type=click.IntRange(1), help="Processes for each contender.")
 @click.option("--rounds", default=1, type=click.IntRange(1), help="Workload runs in each process.")
 @click.option("--launcher", default="python", help="What runs `-m sojourn_server serve`.")
 def main(
-    workloads: tuple[str, ...], peers: list[str], repeats: int, rounds: int, launcher: str
+    workloads: tuple[str, ...],
+    peers: list[str],
+    postgres: bool,
+    repeats: int,
+    rounds: int,
+    launcher: str,
 ) -> None:
     """Runs the workloads on Sojourn and its peers in turn, and prints the medians.
 
     CPU time covers a contender's whole process tree, but neither this driver nor the model.
-    Peers are installed under PEERS_CACHE (default: .cache/peers). Aegra needs PostgreSQL, with
-    pg_config on the PATH, and Python 3.12 or later, which AEGRA_PYTHON can name.
+    Peers are installed under PEERS_CACHE (default: .cache/peers). Aegra needs Python 3.12 or
+    later, which AEGRA_PYTHON can name.
+
+    Aegra and --postgres need PostgreSQL installed. Each run starts its own, whose CPU time counts.
+    With two nodes, one holds every session and clients talk to the other. The CPU time is that of
+    both, and the RSS is the holder's.
 
     \b
     To profile Sojourn alone on one workload:
@@ -59,7 +69,8 @@ def main(
     """
     for name in peers:
         install(name)
-    samples: Samples = {name: collections.defaultdict(list) for name in ("sojourn", *peers)}
+    names = ["sojourn", *(ON_POSTGRES if postgres else ()), *peers]
+    samples: Samples = {name: collections.defaultdict(list) for name in names}
     plan = list(workloads or WORKLOADS) * rounds
     for _ in range(repeats):  # Taking turns spreads the machine's noise over all contenders.
         for name, figures in samples.items():
@@ -68,7 +79,7 @@ def main(
             print(f"{name}:", *(f"{key}={number(value)}" for key, value in taken), file=sys.stderr)
             for key, value in taken:
                 figures[key].append(value)
-    print(f"\n{report(samples)}\n")
+    print(f"\n{report(samples, peers)}\n")
     print(f"Less is better. The lead is the best peer's figure over Sojourn's. {machine()}.")
 
 

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,8 @@ from benchmarks import meter
 from benchmarks.compare.peers.host import DATABASE
 from benchmarks.rig import ROOT, Rig, free_port, until_served
 from benchmarks.server import Server, Stream
+from sojourn import v1 as pb
+from tests.postgres import Postgres, sql
 
 PINS = Path(__file__).with_name("pins")
 PEERS = sorted(path.stem for path in PINS.glob("*.txt"))
@@ -32,10 +35,14 @@ QUIET = {
 
 
 class Contender:
-    rig: Rig
-    pids: list[int]
-    """The main process, then any services that work for it."""
     ready_seconds: float
+
+    def __init__(self, rig: Rig) -> None:
+        self.rig = rig
+        self.pids: list[int] = []
+        """The main process, then any services that work for it."""
+        self._sqlite = rig.folder / DATABASE
+        self._postgres: Postgres | None = None
 
     async def start(self) -> None:
         raise NotImplementedError
@@ -47,37 +54,83 @@ class Contender:
     async def leave(self, session: str) -> None:
         """The session will get no more messages."""
 
+    def start_postgres(self) -> Postgres:
+        """A server of its own, in place of SQLite, whose CPU time counts as the contender's."""
+        self._postgres = self.rig.stack.enter_context(Postgres())
+        self.pids.append(self._postgres.pid)
+        return self._postgres
+
     def database_bytes(self) -> int:
-        return meter.sqlite_bytes(self.rig.folder / DATABASE)
+        if self._postgres is None:
+            return meter.sqlite_bytes(self._sqlite)
+        sql(self._postgres.url, "CHECKPOINT")
+        query = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
+        return int(sql(self._postgres.url, query)[0][0])
 
 
 class Sojourn(Contender):
+    """With default settings: one node, on SQLite."""
+
     def __init__(self, rig: Rig, launcher: Sequence[str]) -> None:
-        self.rig = rig
-        self._server = Server(rig, launcher=launcher)
+        super().__init__(rig)
+        self._launcher = launcher
         self._streams: dict[str, Stream] = {}
 
     async def start(self) -> None:
-        await self.rig.stack.enter_async_context(self._server)
-        self.pids, self.ready_seconds = [self._server.pid], self._server.ready_seconds
+        self._node = await self._start_node()
+        self._sqlite = self._node.store
 
     async def turn(self, session: str, text: str) -> tuple[str, float]:
         if session not in self._streams:
-            self._streams[session] = await self._server.attach(session)
+            self._streams[session] = await self._attach(session)
         return await self._streams[session].turn(text)
 
     async def leave(self, session: str) -> None:
         await self._streams.pop(session).close()
 
-    def database_bytes(self) -> int:
-        return meter.sqlite_bytes(self._server.store)
+    async def _attach(self, session: str) -> Stream:
+        return await self._node.attach(session)
+
+    async def _start_node(self) -> Server:
+        settings = f'store = "{self._postgres.url}"' if self._postgres else ""
+        node = Server(self.rig, settings, launcher=self._launcher)
+        await self.rig.stack.enter_async_context(node)
+        self.pids.insert(0, node.pid)
+        self.ready_seconds = node.ready_seconds
+        return node
+
+
+class SojournOnPostgres(Sojourn):
+    async def start(self) -> None:
+        self.start_postgres()
+        self._node = await self._start_node()
+
+
+class SojournForwarding(Sojourn):
+    """Two nodes. Each session is made on one, and its client then talks to the other."""
+
+    async def start(self) -> None:
+        database = self.start_postgres()
+        self._node = await self._start_node()
+        self._holder = await self._start_node()
+        await (await self._attach(str(uuid.uuid4()))).close()
+        holders = sql(database.url, "SELECT address FROM leases JOIN nodes ON nodes.id = node")
+        assert holders == [(self._holder.address,)], f"nothing is forwarded: {holders}"
+
+    async def _attach(self, session: str) -> Stream:
+        await self._holder.stub.CreateSession(pb.CreateSessionRequest(session_id=session))
+        return await self._node.attach(session)
+
+
+ON_POSTGRES = {"sojourn-postgres": SojournOnPostgres, "sojourn-forwarding": SojournForwarding}
+OURS = {"sojourn": Sojourn, **ON_POSTGRES}
 
 
 class Peer(Contender):
     def __init__(self, rig: Rig, module: ModuleType, python: Path) -> None:
-        self.rig, self.module, self.python = rig, module, python
+        super().__init__(rig)
+        self.module, self.python = module, python
         self.command: list[object] = [python, "-m", module.__name__]
-        self.pids = []
         rig.env |= QUIET | {"OPENAI_API_KEY": "unused", "PEER_MODEL_URL": rig.model_url}
 
 
@@ -139,11 +192,6 @@ class HttpServer(Peer):
                     name = line[6:].strip().decode()
                 elif line.startswith(b"data:"):
                     yield name, json.loads(line[5:])
-
-    def database_bytes(self) -> int:
-        if hasattr(self.module, "database_bytes"):
-            return int(self.module.database_bytes(self))
-        return super().database_bytes()
 
 
 def peer(name: str, rig: Rig) -> Peer:

@@ -1,6 +1,7 @@
 """The table of medians, with Sojourn's lead over the best peer beside its targets."""
 
 import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.table import number, table
@@ -30,13 +31,14 @@ FIGURES = {
 }
 
 
-def report(samples: Samples) -> str:
+def report(samples: Samples, peers: Sequence[str]) -> str:
     rows = [["", *samples, "lead", "target", "aim", "reached"]]
     for name, figure in FIGURES.items():
         if name in samples["sojourn"]:
-            ours, *theirs = (statistics.median(each[name]) for each in samples.values())
-            lead = min(theirs) / ours if theirs else None
-            cells = [*map(number, (ours, *theirs)), f"{number(lead)}x" if lead else ""]
+            medians = {who: statistics.median(taken[name]) for who, taken in samples.items()}
+            ours = medians["sojourn"]
+            lead = min(medians[peer] for peer in peers) / ours if peers else None
+            cells = [*map(number, medians.values()), f"{number(lead)}x" if lead else ""]
             rows.append([figure.label, *cells, *_goals(figure, ours, lead)])
     return table(rows)
 

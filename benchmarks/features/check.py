@@ -1,0 +1,5 @@
+"""A workflow's check that costs nothing of its own."""
+
+
+async def passes(answer: object) -> bool:
+    return True
