@@ -50,7 +50,7 @@ def _taking_any_result(draft, report, take_report=delegation.take_report):
     """Also one from before a steer."""
     taken = pb.Report()
     taken.CopyFrom(report)
-    if (child := draft.state.children.get(report.child_session_id)) and child.step:
+    if (child := draft.state.children.get(report.child_session_id)) and child.step_name:
         taken.order = child.last_order if report.order >= child.first_order else report.order
     take_report(draft, taken)
 
@@ -91,7 +91,7 @@ def _without_earlier_steers(draft, run, *details, open_attempt=workflows.open_at
 
 
 def _without_noting_progress(state, run):
-    run.step = workflows_fold.end_step(state, run.step)
+    run.provider_step = workflows_fold.end_step(state, run.provider_step)
 
 
 def _all_evidence(run):

@@ -102,7 +102,7 @@ def _use_result(draft: Draft, child: Child, result: pb.TurnResult, *, gone: bool
     if child.call_id:
         subagents.returned(draft, draft.state.turn.calls[child.call_id], result)
     else:
-        workflows.answered(draft, draft.state.flow.runs[child.step], result, gone=gone)
+        workflows.answered(draft, draft.state.flow.runs[child.step_name], result, gone=gone)
 
 
 def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) -> None:
@@ -110,7 +110,11 @@ def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) ->
     for own in report.waits:
         wait = pb.Wait()
         wait.CopyFrom(own)
-        wait.id, wait.turn, wait.step = f"{child_id}/{own.id}", draft.state.turn.number, child.step
+        wait.id, wait.turn, wait.step = (
+            f"{child_id}/{own.id}",
+            draft.state.turn.number,
+            child.step_name,
+        )
         wait.child_session_id = own.child_session_id or child_id
         shown[wait.id] = wait
     for wait_id in [wait_id for wait_id in child.waits if wait_id not in shown]:

@@ -132,7 +132,7 @@ class Child:
     """A child with an assignment whose end it has not reported."""
 
     call_id: str
-    step: str
+    step_name: str  # in a workflow
     first_order: int
     last_order: int = 0
     last_report: int = 0
@@ -171,7 +171,7 @@ class Run:
     failures: int = 0
     feedback: str = ""  # for the next attempt
     steers: list[str] = field(default_factory=list)  # all so far: every attempt repeats them
-    step: int = 0
+    provider_step: int = 0
     wait_id: str = ""
     delays: int = 0  # waits in a row for a provider that could not answer
     child: str = ""

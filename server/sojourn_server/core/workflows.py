@@ -27,7 +27,7 @@ def advance_workflow(draft: Draft) -> None:
     for run in open_runs:
         if state.active is None:  # a step has failed, and the workflow with it
             return
-        if run.unmet or run.step or run.assigned:
+        if run.unmet or run.provider_step or run.assigned:
             continue
         if run.wait_id:
             _end_wait_if_met(draft, run)

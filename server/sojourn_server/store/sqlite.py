@@ -32,7 +32,11 @@ class _Connection(aiosqlite.Connection):
 
     def __init__(self, path: Path) -> None:
         connect = functools.partial(
-            sqlite3.connect, path, _BUSY_TIMEOUT, isolation_level=None, cached_statements=512
+            sqlite3.connect,
+            path,
+            timeout=_BUSY_TIMEOUT,
+            isolation_level=None,
+            cached_statements=512,
         )
         super().__init__(connect, iter_chunk_size=64)
 

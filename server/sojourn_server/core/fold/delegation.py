@@ -22,7 +22,7 @@ def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
     child.last_order, child.waiting = event.seq, False
     child.cancelled |= order.cancel
     if order.HasField("steer"):
-        state.flow.runs[child.step].steers.append(order.steer.text)
+        state.flow.runs[child.step_name].steers.append(order.steer.text)
     child.outbox.append(event)
     begin_lasting_step(state, child.outbox[0])  # one at a time, so that they arrive in order
 

@@ -144,4 +144,4 @@ def _drop_steps(state: State, turn: Turn) -> None:
     for item in (*turn.calls.values(), *state.inbox):
         item.step = 0
     for run in state.workflow.runs.values() if state.workflow else ():
-        run.step = 0
+        run.provider_step = 0

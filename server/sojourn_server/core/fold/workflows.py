@@ -6,9 +6,9 @@ from sojourn_server.core.state import Run, State, Workflow
 
 
 def end_run_step(state: State, run: Run) -> None:
-    if run.step:  # a provider has answered, which is progress
+    if run.provider_step:  # a provider has answered, which is progress
         state.turn.crashes = 0
-    run.step = end_step(state, run.step)
+    run.provider_step = end_step(state, run.provider_step)
 
 
 @transition
@@ -26,7 +26,7 @@ def workflow_opened(state: State, event: pb.Event, body: pb.WorkflowOpened) -> N
 @transition
 def attempt_entered(state: State, event: pb.Event, body: pb.AttemptEntered) -> None:
     run = state.flow.runs[body.step]
-    run.begun, run.step = True, begin_step(state, event)
+    run.begun, run.provider_step = True, begin_step(state, event)
 
 
 @transition
@@ -47,7 +47,7 @@ def answer_given(state: State, event: pb.Event, body: pb.AnswerGiven) -> None:
 
 @transition
 def check_started(state: State, event: pb.Event, body: pb.CheckStarted) -> None:
-    state.flow.runs[body.step].step = begin_step(state, event)
+    state.flow.runs[body.step].provider_step = begin_step(state, event)
 
 
 @transition
@@ -65,7 +65,7 @@ def check_decided(state: State, event: pb.Event, body: pb.CheckDecided) -> None:
 @transition
 def attempt_closed(state: State, event: pb.Event, body: pb.AttemptClosed) -> None:
     run = state.flow.runs[body.step]
-    run.step = end_step(state, run.step)
+    run.provider_step = end_step(state, run.provider_step)
     run.assigned, run.answer_json = False, ""
     run.failures += body.failed
     if body.feedback and not body.failed:
@@ -86,7 +86,7 @@ def _amend_attempt(run: Run, more: pb.Attempt) -> None:
 @transition
 def step_finished(state: State, event: pb.Event, body: pb.StepFinished) -> None:
     run = state.flow.runs[body.step]
-    run.step, run.finished, run.inputs_json = end_step(state, run.step), True, ""
+    run.provider_step, run.finished, run.inputs_json = end_step(state, run.provider_step), True, ""
     run.steers = []
     if body.HasField("failure"):
         run.failure = body.failure
