@@ -15,7 +15,7 @@ export PATH := $(abspath $(dir $(PROTO_TOOLS)))/bin:$(PATH)
 
 .DEFAULT_GOAL := help
 .PHONY: help run test test-postgres lint stubs bench bench-features live \
-	check-schema check-mcp check-install check-python proto-tools
+	check-schema check-mcp check-install check-oldest check-python proto-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -59,6 +59,13 @@ check-mcp: $(DEV_ENV) ## Test against two public MCP servers. Needs Node.js and 
 
 check-install: check-python ## Install a wheel and a git URL outside the checkout, and run each
 	PYTHON=$(PYTHON) scripts/check_install.sh
+
+check-oldest: $(DEV_ENV) ## Run part of the tests on the oldest dependencies that are allowed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/oldest
+	$(BIN)/uv pip install --quiet --python .cache/oldest --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python .cache/oldest \
+		psutil pytest pytest-asyncio pytest-timeout pytest-xdist trustme
+	.cache/oldest/bin/pytest -n auto tests/sdk tests/conversation/test_bad_input.py
 
 proto-tools: $(PROTO_TOOLS) ## Install buf and grpcurl under .cache/. Needs micromamba
 

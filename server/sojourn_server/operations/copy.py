@@ -6,8 +6,9 @@ from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
 from sojourn_server.operations.postgres import without_servers
 from sojourn_server.operations.progress import Advance, Progress
-from sojourn_server.operations.view import POSTGRES_SCHEMES, View, held, is_postgres, open_view
+from sojourn_server.operations.view import View, held, is_postgres, open_view
 from sojourn_server.store.database import Row
+from sojourn_server.store.store import POSTGRES_SCHEMES
 
 _TABLES = """SELECT name FROM sqlite_master
     WHERE type = 'table' AND name NOT IN ('nodes', 'leases') AND name NOT LIKE 'sqlite%'"""

@@ -11,8 +11,7 @@ from sojourn_server.errors import StartupError
 from sojourn_server.store import Store, schema
 from sojourn_server.store.database import Database, Row
 from sojourn_server.store.sqlite import APPLICATION_ID
-
-POSTGRES_SCHEMES = ("postgresql://", "postgres://")
+from sojourn_server.store.store import POSTGRES_SCHEMES
 
 
 class NoStore(StartupError):

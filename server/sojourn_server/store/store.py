@@ -11,6 +11,8 @@ from sojourn_server.store.notices import Notices
 from sojourn_server.store.sqlite import Sqlite
 from sojourn_server.store.writer import Writer
 
+POSTGRES_SCHEMES = ("postgresql://", "postgres://")
+
 
 class Store:
     def __init__(self, database: Database, leases: Leases | None = None) -> None:
@@ -25,7 +27,7 @@ class Store:
 
     @classmethod
     async def open(cls, config: Config) -> "Store":
-        if config.store.startswith(("postgresql://", "postgres://")):
+        if config.store.startswith(POSTGRES_SCHEMES):
             store = cls(*await _open_postgres(config))
         elif "://" in config.store or config.store.endswith(":memory:") or not config.store:
             raise StartupError("store must be the path of a SQLite file, or a postgresql:// URL")
