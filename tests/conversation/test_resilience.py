@@ -123,3 +123,14 @@ async def test_a_fork_inherits_no_command_ids_even_through_an_export(serve):
     data = b"".join([piece.data async for piece in client.ExportSession(session_id="fork")])
     await client.stub.ImportSession(iter([pb.ImportSessionRequest(data=data, session_id="copy")]))
     assert (await client.run("hello", "copy", command_id="first")).turn.number == 2
+
+
+async def test_a_command_behind_a_refused_attach_is_not_applied(serve, caplog):
+    client, _ = await serve()
+    await client.CreateSession(session_id="s")
+    frames = [{"attach": {"session_id": "s", "after_seq": 9}}, {"command": send("too soon")}]
+    for _ in range(20):  # it only sometimes arrives in time to share the attach's round
+        call = client.stub.Converse(iter([pb.ConverseRequest(**frame) for frame in frames]))
+        assert await call.code() != grpc.StatusCode.OK
+    assert (await client.run("hello")).turn.number == 1
+    assert not [record for record in caplog.records if record.name.startswith("sojourn")]

@@ -1,6 +1,7 @@
 """The two calls that follow a session: Converse and WatchSession."""
 
 import asyncio
+import contextlib
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks
@@ -10,7 +11,6 @@ from sojourn_server.rpc.status import RpcContext, read
 from sojourn_server.runtime import requests
 from sojourn_server.runtime.feed import Feed
 from sojourn_server.runtime.host import Host
-from sojourn_server.runtime.session import LiveSession
 
 # Beyond this many commands without a written ack, the client's next is left unread.
 _UNANSWERED = 256
@@ -23,14 +23,13 @@ async def converse(
     if not first.HasField("attach"):
         message = "the first request of a stream must be an attach"
         raise Fault(Code.FAILED_PRECONDITION, "NOT_ATTACHED", message)
-    session, feed = await requests.attach(host, caller, first.attach)
-    written = asyncio.Event()
-    reader = asyncio.create_task(_read_commands(session, feed, caller, context, written))
-    try:
+    feed, written = requests.attach(host, caller, first.attach), asyncio.Event()
+    with contextlib.ExitStack() as stack:
+        stack.callback(feed.release)
+        if host.store.leases.shared:  # if another node holds it, the commands must stay unread
+            await feed.attached()
+        stack.callback(asyncio.create_task(_read_commands(feed, caller, context, written)).cancel)
         await _write_updates(feed, context, written)
-    finally:
-        reader.cancel()
-        feed.release()
 
 
 async def watch(
@@ -39,7 +38,7 @@ async def watch(
     checks.check_name("session_id", request.session_id)
     after_seq = request.after_seq if request.HasField("after_seq") else None
     attach = pb.Attach(session_id=request.session_id, after_seq=after_seq)
-    _, feed = await requests.attach(host, caller, attach)
+    feed = requests.attach(host, caller, attach)
     try:
         # On the wire, a ConverseResponse is a WatchSessionResponse.
         await _write_updates(feed, context, asyncio.Event())
@@ -55,7 +54,7 @@ async def _write_updates(feed: Feed, context: RpcContext, written: asyncio.Event
 
 
 async def _read_commands(
-    session: LiveSession, feed: Feed, caller: Caller, context: RpcContext, written: asyncio.Event
+    feed: Feed, caller: Caller, context: RpcContext, written: asyncio.Event
 ) -> None:
     size = 0
     try:
@@ -70,7 +69,7 @@ async def _read_commands(
                 refusal = fault
             size = (size if feed.unanswered else 0) + command.ByteSize()
             feed.unanswered += 1
-            await requests.post_command(session, caller, command, feed.acknowledge, refusal)
+            await requests.post_command(feed, caller, command, refusal)
             while feed.unanswered >= (_UNANSWERED if size < _UNANSWERED_BYTES else 1):
                 written.clear()
                 await written.wait()

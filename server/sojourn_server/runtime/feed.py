@@ -30,13 +30,14 @@ class _Responses(list[pb.ConverseResponse]):
 
 
 class Feed:
-    def __init__(self, session: LiveSession, attached: pb.Session, after_seq: int) -> None:
+    def __init__(self, session: LiveSession) -> None:
+        self.session = session
+        self.admitted = False  # whether its attach has been accepted, so that commands may follow
         self.unanswered = 0  # commands whose ack has not been taken
         self.half_closed = False
-        self._session = session
-        self._attached: pb.Session | None = attached
-        self._live_after = attached.last_seq
-        self._cursor = after_seq
+        self._attached: pb.Session | None = None
+        self._live_after = self._cursor = 0
+        self._attach_answered = asyncio.Event()
         self._acks: list[pb.Ack] = []
         self._backlog: list[pb.Event] = []
         self._backlog_bytes = 0
@@ -45,9 +46,24 @@ class Feed:
         # How much of which preview the client has. It may have brought one from another stream.
         self._pieces: list[tuple[str, str]] = []
         self._shown = 0
-        self._may_be_stale = bool(attached.active_turn)
+        self._may_be_stale = False
         self._turn = 0
         session.watchers.add(self)
+
+    def begin(self, attached: pb.Session, after_seq: int) -> None:
+        self._attached, self._live_after, self._cursor = attached, attached.last_seq, after_seq
+        self._may_be_stale = bool(attached.active_turn)
+        self._attach_answered.set()
+
+    def refuse(self, fault: Fault) -> None:
+        self.admitted, self._fault = False, fault
+        self._attach_answered.set()
+
+    async def attached(self) -> None:
+        """Waits until the attach is on disk, or raises why it was refused."""
+        await self._attach_answered.wait()
+        if self._fault and not self.admitted:
+            raise self._fault
 
     def published(self, events: list[pb.Event], state: State) -> None:
         if events and len(self._backlog) < _BACKLOG_EVENTS and self._backlog_bytes < _BACKLOG_BYTES:
@@ -71,16 +87,17 @@ class Feed:
         self._ready.set()
 
     def release(self) -> None:
-        self._session.unwatch(self)
+        self.session.unwatch(self)
 
     async def next(self) -> list[pb.ConverseResponse]:
         """Waits for something to write. Empty means that a half-closed stream is done."""
+        await self.attached()
         while True:
             self._ready.clear()
             events = self._take_backlog()
-            if not events and self._cursor < self._session.last_seq and not self._fault:
-                journal, through = self._session.services.store.journal, self._session.last_seq
-                events = await journal.page(self._session.ref.key, self._cursor, through)
+            if not events and self._cursor < self.session.last_seq and not self._fault:
+                journal, through = self.session.services.store.journal, self.session.last_seq
+                events = await journal.page(self.session.ref.key, self._cursor, through)
             if responses := self._pack(events):
                 return responses
             if self._fault:
@@ -90,7 +107,7 @@ class Feed:
             await self._ready.wait()
 
     def _finished(self) -> bool:
-        session = self._session
+        session = self.session
         return not (self.unanswered or session.running or self._cursor < session.last_seq)
 
     def _take_backlog(self) -> list[pb.Event]:
@@ -119,7 +136,7 @@ class Feed:
             target = out.add().event
             out.size += views.publish(event, target)
             self._cursor = event.seq
-        if self._cursor >= self._session.last_seq:
+        if self._cursor >= self.session.last_seq:
             self._follow_preview(out)
         return out
 
@@ -134,7 +151,7 @@ class Feed:
             self._deltas(out, text, reasoning, restart=True)
 
     def _follow_preview(self, out: _Responses) -> None:
-        preview = self._session.steps.preview
+        preview = self.session.steps.preview
         if preview and preview.hidden:
             return
         pieces = preview.pieces if preview else []

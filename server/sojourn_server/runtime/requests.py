@@ -1,13 +1,13 @@
 """What clients do to live sessions: create, attach, submit, run a turn."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, commands, lifecycle, views
 from sojourn_server.core.draft import Draft, digest
 from sojourn_server.core.state import State
-from sojourn_server.errors import Fault, invalid, shutting_down
+from sojourn_server.errors import Code, Fault, invalid, shutting_down
 from sojourn_server.runtime import courier
 from sojourn_server.runtime.actor import Actor
 from sojourn_server.runtime.faults import already_exists, no_blob
@@ -16,7 +16,7 @@ from sojourn_server.runtime.host import Host
 from sojourn_server.runtime.jobs import Job
 from sojourn_server.runtime.reads import turns_between
 from sojourn_server.runtime.session import LiveSession
-from sojourn_server.runtime.watch import Until, pinned
+from sojourn_server.runtime.watch import Until
 
 
 def _create(draft: Draft, agent: pb.AgentSpec, metadata: Mapping[str, str]) -> None:
@@ -59,36 +59,35 @@ def _open(
     return host.session_or_new(actor.tenant, request.session_id), may_create
 
 
-async def attach(host: Host, actor: Actor, request: pb.Attach) -> tuple[LiveSession, Feed]:
-    """The caller must release the feed."""
+def attach(host: Host, actor: Actor, request: pb.Attach) -> Feed:
+    """The caller must release the feed. Commands can follow at once, and share the commit."""
     session, may_create = _open(host, actor, request)
+    feed = Feed(session)
 
     def decide(draft: Draft) -> pb.Session:
         checks.check_cursor("after_seq", request.after_seq, draft.state.last_seq or 1)
         if draft.state.last_seq:
             actor.permit(draft.state, None)
         _create(draft, request.agent, request.metadata)
+        feed.admitted = True
         return _view(session, draft.state)
 
-    with pinned(session):  # until the feed watches it
-        attached = await session.ask(decide, creates=may_create)
-        if host.draining:
-            raise shutting_down()
-        after_seq = request.after_seq if request.HasField("after_seq") else attached.last_seq
-        return session, Feed(session, attached, after_seq)
+    def begin(view: pb.Session) -> None:
+        feed.begin(view, request.after_seq if request.HasField("after_seq") else view.last_seq)
+
+    session.post(Job(decide, begin, feed.refuse, creates=may_create))
+    return feed
 
 
 async def post_command(
-    session: LiveSession,
-    actor: Actor,
-    command: pb.Command,
-    answer: Callable[[pb.Ack], None],
-    refusal: Fault | None = None,
+    feed: Feed, actor: Actor, command: pb.Command, refusal: Fault | None
 ) -> None:
     """Posts a stream's command. Even a refusal waits its turn, so that acks keep their order."""
+    session = feed.session
     if not refusal and (wait_id := courier.child_wait_id(command)):
         try:
-            answer(await courier.answer_child(session, actor, command, wait_id))
+            await feed.attached()
+            feed.acknowledge(await courier.answer_child(session, actor, command, wait_id))
             return
         except Fault as fault:
             refusal = fault
@@ -96,11 +95,14 @@ async def post_command(
     def decide(draft: Draft) -> pb.Ack:
         if refusal or draft.policy.draining:
             raise refusal or shutting_down()
+        if not feed.admitted:
+            raise Fault(Code.FAILED_PRECONDITION, "NOT_ATTACHED", "the attach was refused")
         return session.decide_command(draft, command, actor)
 
-    session.post(
-        Job(decide, answer, lambda fault: answer(commands.refused(command, fault)), command)
-    )
+    def failed(fault: Fault) -> None:
+        feed.acknowledge(commands.refused(command, fault))
+
+    session.post(Job(decide, feed.acknowledge, failed, command))
 
 
 async def submit(host: Host, actor: Actor, request: pb.SubmitRequest) -> pb.Ack:

@@ -135,12 +135,15 @@ class LiveSession:
     async def _drain(self) -> None:
         while self._jobs:
             async with self.lock:
-                jobs, self._jobs = self._jobs[:_ROUND_JOBS], self._jobs[_ROUND_JOBS:]
-                went_well = await self._try_round(jobs)
+                went_well = await self._try_round(self._take_jobs(_ROUND_JOBS))
             if not went_well and self._jobs and all(job.is_own for job in self._jobs):
                 await asyncio.sleep(STORE_RETRY)
         self._task = None
         self._owner.rested(self)
+
+    def _take_jobs(self, most: int) -> list[Job]:
+        taken, self._jobs = self._jobs[:most], self._jobs[most:]
+        return taken
 
     async def _try_round(self, jobs: list[Job]) -> bool:
         try:
@@ -180,7 +183,9 @@ class LiveSession:
             await leases.claim(self.ref.tenant, self.ref.id)
             self.leased = True
         leases.check()  # or it might answer from a state that has moved on
-        state = self._state or await self._load()
+        if (state := self._state) is None:
+            state = await self._load()
+            jobs += self._take_jobs(_ROUND_JOBS - len(jobs))  # those that came meanwhile
         await self.receipts.fetch(self.ref.key, [job.command for job in jobs if job.command])
         return state
 
