@@ -14,7 +14,7 @@ PROTO_TOOLS := .cache/proto-tools/.installed
 export PATH := $(abspath $(dir $(PROTO_TOOLS)))/bin:$(PATH)
 
 .DEFAULT_GOAL := help
-.PHONY: help run test test-postgres lint stubs bench bench-features live \
+.PHONY: help run test test-postgres chaos lint stubs bench bench-features live \
 	check-schema check-mcp check-install check-oldest check-python proto-tools
 
 help: ## List the targets
@@ -28,6 +28,9 @@ test: $(DEV_ENV) ## Run the tests. ARGS go to pytest
 
 test-postgres: $(DEV_ENV) ## Run them on a throw-away PostgreSQL, with the cluster's. Needs initdb
 	$(BIN)/python -m tests.postgres $(BIN)/pytest -n auto $(ARGS)
+
+chaos: $(DEV_ENV) ## Kill servers under load, then check the promises. ARGS=--help
+	$(BIN)/python -m tests.chaos --kills 100 $(ARGS)
 
 lint: $(DEV_ENV) ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -181,7 +181,9 @@ async def test_tenants_share_no_listing_memory_blob_or_workflow(site):
 
     assert (await rival.run("the same id")).turn.number == 1
     assert [session.id for session in (await rival.ListSessions()).sessions] == ["s"]
-    (seen,) = (await rival.WatchSessions().read()).sessions
+    feed = rival.WatchSessions()
+    assert not (await feed.read()).sessions
+    (seen,) = (await feed.read()).sessions
     assert seen.last_seq == (await rival.session()).last_seq
     assert await why(rival.GetWorkflow(session_id="w")) == "SESSION_NOT_FOUND"
     assert await why(rival.ReadBlob(session_id="s", blob_id=blob_id).read()) == "BLOB_NOT_FOUND"

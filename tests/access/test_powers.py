@@ -98,9 +98,10 @@ async def test_chat_cannot_reconcile(start, tmp_path, whose):
 
     site = await start(lambda _: "Done.", TOKENS, **config)
     (wait,) = (await site["chat"].until(lambda session: session.waits)).waits
-    for wait_id in (wait.id, f"any/{wait.id}")[: 1 + (whose == "child")]:
+    refusals = {wait.id: "MISSING_SCOPE", f"any/{wait.id}": "WAIT_NOT_PENDING"}
+    for wait_id, reason in refusals.items():
         result = command(tool_result={"wait_id": wait_id, "content": "It failed."})
-        assert await why(site["chat"].submit(result)) == "MISSING_SCOPE"
+        assert await why(site["chat"].submit(result)) == reason
     await site["review"].submit(command(tool_result={"wait_id": wait.id, "content": "Paid."}))
     await site["chat"].until(lambda session: session.last_result.text == "Done.")
 

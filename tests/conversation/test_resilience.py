@@ -1,13 +1,16 @@
 """One bad reply, journal or moment of the store's must not spread."""
 
+import asyncio
 import contextlib
 import sqlite3
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from sojourn import v1 as pb
 from sojourn_server import clock
+from sojourn_server.runtime.scheduler import Scheduler
 from sojourn_server.store import StoreError
 from sojourn_server.store.journal import Journal
 from sojourn_server.testing import Call, Gate, Reply, ScriptedModel, ScriptedServer
@@ -134,3 +137,20 @@ async def test_a_command_behind_a_refused_attach_is_not_applied(serve, caplog):
         assert await call.code() != grpc.StatusCode.OK
     assert (await client.run("hello")).turn.number == 1
     assert not [record for record in caplog.records if record.name.startswith("sojourn")]
+
+
+async def test_a_stop_is_not_lost_when_the_scheduler_is_woken_with_it():
+    async def nothing_due(*_):
+        asked.set()
+        return []
+
+    asked, store = asyncio.Event(), SimpleNamespace(directory=SimpleNamespace(due=nothing_due))
+    scheduler = Scheduler(SimpleNamespace(store=store), waker=None)
+    task = asyncio.create_task(scheduler.keep_time())
+    await asked.wait()
+    await asyncio.sleep(0)
+    scheduler.expect(0)
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task], timeout=5)
+    assert task.cancelled()

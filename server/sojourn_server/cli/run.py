@@ -124,7 +124,8 @@ async def _read(
 async def abandon(cancelling: Awaitable[None]) -> None:
     """Cancels a turn on the way out, unless the server cannot be reached in good time."""
     with contextlib.suppress(sojourn.SojournError, TimeoutError):
-        await asyncio.wait_for(cancelling, _CANCEL_SECONDS)
+        async with asyncio.timeout(_CANCEL_SECONDS):
+            await cancelling
 
 
 def _summary(

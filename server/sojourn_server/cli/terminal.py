@@ -57,7 +57,8 @@ class TerminalChat:
     async def _prompt(self) -> None:
         await self._panel.until_left()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._lines.join(), _FLUSH_SECONDS)
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                await self._lines.join()
 
     async def _send(self) -> None:
         goes_on = True

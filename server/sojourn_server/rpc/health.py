@@ -38,7 +38,8 @@ class Health:
             await asyncio.sleep(_PROBE_EVERY)
             works = False
             with contextlib.suppress(StoreError, TimeoutError):
-                await asyncio.wait_for(self._store.probe(), 5 * _PROBE_EVERY)
+                async with asyncio.timeout(5 * _PROBE_EVERY):
+                    await self._store.probe()
                 works = True
             if works != self._parts[STORE]:
                 await self._report(STORE, works)

@@ -95,6 +95,7 @@ async def answer_child(
         if not ack.HasField("failure"):
             # So that a client which reads the parent next does not find the wait still there.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(echo.wait(), _ECHO_TIMEOUT)
+                async with asyncio.timeout(_ECHO_TIMEOUT):
+                    await echo.wait()
     ack.turn = ack.seq = 0
     return ack

@@ -57,7 +57,8 @@ async def follow(
                 yield response
                 continue
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(rung.wait(), _LOOK_EVERY)
+                async with asyncio.timeout(_LOOK_EVERY):
+                    await rung.wait()
     finally:
         listeners.discard(rung)
     raise shutting_down()

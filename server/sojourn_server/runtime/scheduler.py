@@ -46,7 +46,8 @@ class Scheduler:
             with contextlib.suppress(TimeoutError):
                 while (left_ms := min(self._next_ms - now_ms(), _LONGEST_SLEEP_MS)) > 0:
                     self._sooner.clear()
-                    await asyncio.wait_for(self._sooner.wait(), left_ms / 1000)
+                    async with asyncio.timeout(left_ms / 1000):
+                        await self._sooner.wait()
 
     async def catch_up(self) -> None:
         with contextlib.suppress(Fault):  # what is left then falls to `keep_time`

@@ -58,6 +58,7 @@ class Waker:
             if session.running:
                 stopped = Until(session, lambda _, s: s.status != pb.SESSION_STATUS_RUNNING or None)
                 with stopped, contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(stopped.wait(), _LONGEST_HOLD)
+                    async with asyncio.timeout(_LONGEST_HOLD):
+                        await stopped.wait()
 
         return wake

@@ -70,7 +70,8 @@ class Cluster(Leases):
             await self._register(connection)
         self._task = asyncio.create_task(self._keep_alive())
         try:  # or sessions that another node leaves at this moment would go unnoticed
-            await asyncio.wait_for(self._listening.wait(), _LISTEN_TIMEOUT)
+            async with asyncio.timeout(_LISTEN_TIMEOUT):
+                await self._listening.wait()
         except TimeoutError:
             raise StoreError("no connection could be opened for the lease") from None
 

@@ -128,7 +128,8 @@ class Postgres:
 
     async def close(self) -> None:
         with contextlib.suppress(*FAILURES):
-            await asyncio.wait_for(self._pool.close(), _CONNECT_TIMEOUT)
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                await self._pool.close()
         self._pool.terminate()
 
 

@@ -24,7 +24,11 @@ class Pending(Generic[T]):
         self._future.set_running_or_notify_cancel()  # so that one waiter's timeout spoils nothing
 
     def __await__(self) -> Generator[Any, None, T]:
-        return asyncio.wait_for(self.forever(), WAIT_SECONDS).__await__()
+        return self._in_time().__await__()
+
+    async def _in_time(self) -> T:
+        async with asyncio.timeout(WAIT_SECONDS):
+            return await self.forever()
 
     def wait(self, timeout: float = WAIT_SECONDS) -> T:
         return self._future.result(timeout)
