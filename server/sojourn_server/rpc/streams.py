@@ -12,7 +12,7 @@ from sojourn_server.runtime import requests
 from sojourn_server.runtime.feed import Feed
 from sojourn_server.runtime.host import Host
 
-# Beyond this many commands without a written ack, the client's next is left unread.
+# Beyond this many commands without an ack, the client's next is left unread.
 _UNANSWERED = 256
 _UNANSWERED_BYTES = 32 * 1024 * 1024
 
@@ -23,13 +23,13 @@ async def converse(
     if not first.HasField("attach"):
         message = "the first request of a stream must be an attach"
         raise Fault(Code.FAILED_PRECONDITION, "NOT_ATTACHED", message)
-    feed, written = requests.attach(host, caller, first.attach), asyncio.Event()
+    feed = requests.attach(host, caller, first.attach)
     with contextlib.ExitStack() as stack:
         stack.callback(feed.release)
         if host.store.leases.shared:  # if another node holds it, the commands must stay unread
             await feed.attached()
-        stack.callback(asyncio.create_task(_read_commands(feed, caller, context, written)).cancel)
-        await _write_updates(feed, context, written)
+        stack.callback(asyncio.create_task(_read_commands(feed, caller, context)).cancel)
+        await _write_updates(feed, context)
 
 
 async def watch(
@@ -41,21 +41,18 @@ async def watch(
     feed = requests.attach(host, caller, attach)
     try:
         # On the wire, a ConverseResponse is a WatchSessionResponse.
-        await _write_updates(feed, context, asyncio.Event())
+        await _write_updates(feed, context)
     finally:
         feed.release()
 
 
-async def _write_updates(feed: Feed, context: RpcContext, written: asyncio.Event) -> None:
+async def _write_updates(feed: Feed, context: RpcContext) -> None:
     while responses := await feed.next():
         for response in responses:
             await context.write(response)
-        written.set()
 
 
-async def _read_commands(
-    feed: Feed, caller: Caller, context: RpcContext, written: asyncio.Event
-) -> None:
+async def _read_commands(feed: Feed, caller: Caller, context: RpcContext) -> None:
     size = 0
     try:
         while request := await read(context):
@@ -71,8 +68,7 @@ async def _read_commands(
             feed.unanswered += 1
             await requests.post_command(feed, caller, command, refusal)
             while feed.unanswered >= (_UNANSWERED if size < _UNANSWERED_BYTES else 1):
-                written.clear()
-                await written.wait()
+                await feed.acks_taken()
     except Fault as fault:
         feed.close(fault)
     else:

@@ -37,7 +37,8 @@ class Feed:
         self.half_closed = False
         self._attached: pb.Session | None = None
         self._live_after = self._cursor = 0
-        self._attach_answered = asyncio.Event()
+        self._begun = False
+        self._taken: asyncio.Event | None = None
         self._acks: list[pb.Ack] = []
         self._backlog: list[pb.Event] = []
         self._backlog_bytes = 0
@@ -53,17 +54,25 @@ class Feed:
     def begin(self, attached: pb.Session, after_seq: int) -> None:
         self._attached, self._live_after, self._cursor = attached, attached.last_seq, after_seq
         self._may_be_stale = bool(attached.active_turn)
-        self._attach_answered.set()
+        self._begun = True
+        self._ready.set()
 
     def refuse(self, fault: Fault) -> None:
         self.admitted, self._fault = False, fault
-        self._attach_answered.set()
+        self._ready.set()
 
     async def attached(self) -> None:
         """Waits until the attach is on disk, or raises why it was refused."""
-        await self._attach_answered.wait()
-        if self._fault and not self.admitted:
-            raise self._fault
+        while not self._begun:
+            if self._fault:
+                raise self._fault
+            self._ready.clear()
+            await self._ready.wait()
+
+    async def acks_taken(self) -> None:
+        """Waits until the client is sent more acks."""
+        self._taken = asyncio.Event()  # made on demand, since most streams never wait
+        await self._taken.wait()
 
     def published(self, events: list[pb.Event], state: State) -> None:
         if events and len(self._backlog) < _BACKLOG_EVENTS and self._backlog_bytes < _BACKLOG_BYTES:
@@ -130,6 +139,8 @@ class Feed:
             out.size += ack.ByteSize()
         self.unanswered -= len(self._acks)
         self._acks.clear()
+        if self._taken is not None:
+            self._taken.set()
         for event in events:
             if event.seq > self._live_after and event.HasField("assistant_message"):
                 self._complete_preview(out, event)
