@@ -65,7 +65,7 @@ check-install: check-python ## Install a wheel and a git URL outside the checkou
 
 check-oldest: $(DEV_ENV) ## Run part of the tests on the oldest dependencies that are allowed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/oldest
-	$(BIN)/uv pip install --quiet --python .cache/oldest --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python .cache/oldest --resolution lowest-direct -e '.[postgres]'
 	$(BIN)/uv pip install --quiet --python .cache/oldest \
 		psutil pytest pytest-asyncio pytest-timeout pytest-xdist trustme
 	.cache/oldest/bin/pytest -n auto tests/sdk tests/conversation/test_bad_input.py
