@@ -111,7 +111,8 @@ class Backoff:
         if time.monotonic() - self._since >= connection.reconnect_timeout:
             message = f"gave up on {address} after {connection.reconnect_timeout:g} s: {error}"
             raise UnavailableError(message, error.reason or "UNREACHABLE") from None
-        await connection.io.sleep(self._delay * random.uniform(0.5, 1))
+        pause = connection.io.sleep if error.reason else connection.io.reconnect
+        await pause(self._delay * random.uniform(0.5, 1))
         self._delay = min(self._delay * 2, 0.5)
 
 

@@ -52,6 +52,9 @@ class IO(Protocol):
 
     async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session: ...
 
+    async def reconnect(self, seconds: float) -> None:
+        """Sleeps while the channel tries to connect again."""
+
     async def sleep(self, seconds: float) -> None: ...
 
     def later(self, seconds: float, callback: Callable[[], object]) -> Cancel: ...
@@ -108,6 +111,14 @@ class BlockingIO:
             raise unreadable[0] if unreadable else from_rpc(error) from None
         finally:
             call.cancel()
+
+    async def reconnect(self, seconds: float) -> None:
+        # In older grpcio a blocking channel gets on with connecting only while a call waits on it.
+        until = time.monotonic() + seconds
+        probe: Any = self._channel.unary_unary("/grpc.health.v1.Health/Check")
+        with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: it has been closed
+            probe(b"", timeout=seconds, wait_for_ready=True)
+        time.sleep(max(0, until - time.monotonic()))
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -182,6 +193,9 @@ class AsyncIO:
             return await asyncio.wrap_future(_in_thread(lambda: finish(blocking.upload(requests))))
         finally:
             await blocking.close()
+
+    async def reconnect(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
