@@ -32,11 +32,14 @@ test-postgres: $(DEV_ENV) ## Run them on a throw-away PostgreSQL, with the clust
 chaos: $(DEV_ENV) ## Kill servers under load, then check the promises. ARGS=--help
 	$(BIN)/python -m tests.chaos --kills 100 $(ARGS)
 
-lint: $(DEV_ENV) ## Check style, types and the direction of imports
+lint: $(DEV_ENV) ## Check style, types, the direction of imports and the declared dependencies
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/deptry client server
+	$(BIN)/deptry client --config client/pyproject.toml --known-first-party sojourn
+	$(BIN)/deptry tests benchmarks scripts --ignore DEP002,DEP004
 
 stubs: $(STUBS_ENV) ## Regenerate client/sojourn/v1 from proto/
 	$(<D)/bin/python scripts/generate_stubs.py
@@ -65,10 +68,12 @@ check-install: check-python ## Install a wheel and a git URL outside the checkou
 
 check-oldest: $(DEV_ENV) ## Run part of the tests on the oldest dependencies that are allowed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/oldest
-	$(BIN)/uv pip install --quiet --python .cache/oldest --resolution lowest-direct -e '.[postgres]'
+	$(BIN)/uv pip install --quiet --python .cache/oldest --resolution lowest-direct \
+		-e '.[postgres,traces]'
 	$(BIN)/uv pip install --quiet --python .cache/oldest \
 		psutil pytest pytest-asyncio pytest-timeout pytest-xdist trustme
-	.cache/oldest/bin/pytest -n auto tests/sdk tests/conversation/test_bad_input.py
+	.cache/oldest/bin/pytest -n auto tests/sdk tests/conversation/test_bad_input.py \
+		tests/models tests/tools tests/operations/test_traces.py
 
 proto-tools: $(PROTO_TOOLS) ## Install buf and grpcurl under .cache/. Needs micromamba
 
@@ -87,10 +92,9 @@ $(DEV_ENV): $(RUN_ENV)
 	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
-# Generated code refuses a runtime older than its generator, so this is the oldest one supported.
-$(STUBS_ENV): | check-python
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) grpcio-tools==1.71.2 mypy-protobuf==3.6.0
+$(STUBS_ENV): $(DEV_ENV)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --group stubs
 	@touch $@
 
 $(LIVE_ENV): | check-python
