@@ -31,7 +31,7 @@ class StatusLostError(SojournError):
     """A write met a stream that had ended, and grpc.aio overwrote the status that ended it."""
 
 
-class Call(Protocol):
+class StreamingRpc(Protocol):
     """A streaming call."""
 
     async def write(self, request: Any) -> None: ...
@@ -47,7 +47,7 @@ class IO(Protocol):
 
     async def unary(self, method: str, request: Any, timeout: float | None) -> Any: ...
 
-    def open(self, method: str, request: Any = None) -> Call:
+    def open(self, method: str, request: Any = None) -> StreamingRpc:
         """Starts a streaming call. Without a request, it streams both ways."""
 
     async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session: ...
@@ -89,10 +89,10 @@ class BlockingIO:
         except grpc.RpcError as error:
             raise from_rpc(error) from None
 
-    def open(self, method: str, request: Any = None) -> Call:
+    def open(self, method: str, request: Any = None) -> StreamingRpc:
         outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         requests = iter(outbox.get, None) if request is None else request
-        return _BlockingCall(getattr(self._stub, method)(requests, metadata=self._metadata), outbox)
+        return _BlockingRpc(getattr(self._stub, method)(requests, metadata=self._metadata), outbox)
 
     async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session:
         unreadable: list[Exception] = []
@@ -140,7 +140,7 @@ class BlockingIO:
         self._channel.close()
 
 
-class _BlockingCall:
+class _BlockingRpc:
     def __init__(self, call: Any, outbox: queue.SimpleQueue[Any]) -> None:
         self._call = call
         self._outbox = outbox
@@ -164,7 +164,7 @@ class AsyncIO:
         self._endpoint = endpoint
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._calls: weakref.WeakSet[_AsyncCall] = weakref.WeakSet()
+        self._calls: weakref.WeakSet[_AsyncRpc] = weakref.WeakSet()
 
     def _method(self, name: str) -> Any:
         # A channel belongs to one loop, and a client may be made before that loop runs.
@@ -181,8 +181,8 @@ class AsyncIO:
         metadata = self._endpoint.metadata
         return await _outcome(self._method(method)(request, timeout=timeout, metadata=metadata))
 
-    def open(self, method: str, request: Any = None) -> Call:
-        call = _AsyncCall(self._method(method)(request, metadata=self._endpoint.metadata))
+    def open(self, method: str, request: Any = None) -> StreamingRpc:
+        call = _AsyncRpc(self._method(method)(request, metadata=self._endpoint.metadata))
         self._calls.add(call)
         return call
 
@@ -225,7 +225,7 @@ class AsyncIO:
             await self._channel.close()
 
 
-class _AsyncCall:
+class _AsyncRpc:
     def __init__(self, call: Any) -> None:
         self._call = call
 

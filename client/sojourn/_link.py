@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from sojourn import v1 as pb
 from sojourn._connection import Backoff, check_size
 from sojourn._errors import DeadlineExceededError, NotFoundError, SojournError, UnavailableError
-from sojourn._io import Call, StatusLostError
+from sojourn._io import StatusLostError, StreamingRpc
 from sojourn._messages import build
 from sojourn._remote import Remote, accepted
 
@@ -21,7 +21,7 @@ class Link:
         self.error: Exception | None = None
         self._remote = remote
         self._backoff = Backoff(remote.connection)
-        self._call: Call | None = None
+        self._call: StreamingRpc | None = None
         self._attached = False
         self._unacked: pb.ConverseRequest | None = None
         self._written = False
@@ -100,7 +100,7 @@ class Link:
             self._backoff.reset()
         return updates
 
-    async def _attach(self) -> Call:
+    async def _attach(self) -> StreamingRpc:
         remote = self._remote
         attach = build(pb.Attach, session_id=remote.id, after_seq=self.cursor)
         if remote.tools is not None:

@@ -94,7 +94,7 @@ async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
 
 async def note_wind_down(target: Target, session: sojourn.AsyncSession) -> None:
     if target.private and (await session.info()).status == pb.SESSION_STATUS_RUNNING:
-        note("Letting running steps finish. Ctrl-C leaves at once.")
+        note("Letting running work finish. Ctrl-C leaves at once.")
 
 
 @contextlib.asynccontextmanager

@@ -11,7 +11,7 @@ from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.failures import ProviderError
 from sojourn_server.models.history import Part, Slot
 from sojourn_server.models.output import Output
-from sojourn_server.models.reader import Call, Reader, Tokens, decode, usage
+from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, decode, usage
 
 # The API has no default of its own.
 DEFAULT_MAX_TOKENS = 32_000
@@ -62,7 +62,7 @@ _FINISHES = {"max_tokens": pb.FINISH_REASON_LENGTH, "refusal": pb.FINISH_REASON_
 class AnthropicReader(Reader):
     def __init__(self, output: Output) -> None:
         super().__init__(output)
-        self._open_calls: dict[int | None, Call] = {}
+        self._open_calls: dict[int | None, StreamedToolCall] = {}
         self._thinking: dict[int | None, tuple[list[str], list[str]]] = {}
         self._usage = Usage()
         self._stop = ""

@@ -11,7 +11,7 @@ from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.failures import ProviderError
 from sojourn_server.models.history import Part, Slot
 from sojourn_server.models.output import Output
-from sojourn_server.models.reader import Call, Reader, Tokens, decode, usage
+from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, decode, usage
 
 # Mistral and strict chat templates refuse a user message straight after a tool's.
 BRIDGE = "I have the tool results."
@@ -81,8 +81,8 @@ _FINISHES = {
 class ChatReader(Reader):
     def __init__(self, output: Output) -> None:
         super().__init__(output)
-        self._by_index: dict[int, Call] = {}
-        self._by_id: dict[str, Call] = {}
+        self._by_index: dict[int, StreamedToolCall] = {}
+        self._by_id: dict[str, StreamedToolCall] = {}
         # Reasoning that goes back, by the field that it came in.
         self._thoughts: dict[str, list[str]] = {}
         self._details: list[tuple[Json, list[str]]] = []

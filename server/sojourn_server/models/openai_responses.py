@@ -11,7 +11,7 @@ from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.failures import ProviderError
 from sojourn_server.models.history import Part, Slot
 from sojourn_server.models.output import Output
-from sojourn_server.models.reader import Call, Reader, Tokens, decode, usage
+from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, decode, usage
 
 
 class Piece(msgspec.Struct, gc=False, omit_defaults=True):
@@ -69,7 +69,7 @@ _EVENT = msgspec.json.Decoder(Event)
 class ResponsesReader(Reader):
     def __init__(self, output: Output) -> None:
         super().__init__(output)
-        self._open_calls: dict[int | None, Call] = {}
+        self._open_calls: dict[int | None, StreamedToolCall] = {}
         self._open_slots: dict[int | None, Slot] = {}
         self._streamed: set[int | None] = set()
 

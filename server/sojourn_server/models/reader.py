@@ -23,7 +23,7 @@ Tokens = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)] | None
 
 
 @dataclass(slots=True)
-class Call:
+class StreamedToolCall:
     name: str
     arguments: list[str] = field(default_factory=list)
     id: str = ""
@@ -33,7 +33,7 @@ class Call:
 class Reader(ABC):
     def __init__(self, output: Output) -> None:
         self.output = output
-        self.calls: list[Call] = []
+        self.calls: list[StreamedToolCall] = []
         self.slots: list[Slot] = []
         self.usage: pb.Usage | None = None
         # Set once the reply is whole. Usage or an error may still follow, until `ended`.
@@ -72,13 +72,13 @@ class Reader(ABC):
             raise too_large()
         self.slots.append(slot)
 
-    def open_call(self, name: str | None) -> Call:
+    def open_call(self, name: str | None) -> StreamedToolCall:
         self.add_slot(Slot("call"))
         self.output.count(len(name or ""))
-        self.calls.append(call := Call(name or ""))
+        self.calls.append(call := StreamedToolCall(name or ""))
         return call
 
-    def add_arguments(self, call: Call, piece: Any) -> None:
+    def add_arguments(self, call: StreamedToolCall, piece: Any) -> None:
         if piece:
             # Some servers send the object itself where its text belongs.
             text = piece if isinstance(piece, str) else json.dumps(piece, ensure_ascii=False)

@@ -71,8 +71,8 @@ def _objects(schema: Json | None) -> Iterator[Json]:
 
 def _resolve(root: Json, reference: object) -> Json:
     node = root
-    for step in str(reference).split("/")[1:]:
-        node = _table(node.get(step))
+    for key in str(reference).split("/")[1:]:
+        node = _table(node.get(key))
     return node
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sojourn_server.providers.calls import Call, abort
+from sojourn_server.providers.calls import ProviderCall, abort
 from sojourn_server.providers.results import Finding, Verdict
 from sojourn_server.providers.subjects import Answer, Assignment
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class _Life:
     listeners: dict[object, Callable[[], None]] = field(default_factory=dict)
-    calls: set[Call] = field(default_factory=set)
+    calls: set[ProviderCall] = field(default_factory=set)
     disposed: bool = False
 
 
@@ -27,7 +27,7 @@ class Provider:
     """
 
     def available(self) -> bool:
-        """Says at once whether it can be used. Call `notify` when that changes."""
+        """Says at once whether it can be used. ProviderCall `notify` when that changes."""
         return True
 
     async def pin(self, settings: Mapping[str, Any]) -> Any:
@@ -66,7 +66,7 @@ class Provider:
             self.notify()
         await abort(self.__life.calls.copy(), "it was disposed")
 
-    def _track(self, call: Call) -> None:
+    def _track(self, call: ProviderCall) -> None:
         running = self.__life.calls
         running.add(call)
         call.settled.add_done_callback(lambda _: running.discard(call))

@@ -49,7 +49,7 @@ class Bindings:
         self._configured = sections.build(config, models)
         self._bound: dict[str, _Bound] = {}
         self._binding = threading.Lock()
-        self._calls: dict[calls.Call, Sequence[_Use]] = {}
+        self._calls: dict[calls.ProviderCall, Sequence[_Use]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def start(self) -> None:
@@ -178,7 +178,7 @@ class Bindings:
         async with bound.places:
             if lost := self._lost(uses):
                 raise lost
-            call = calls.Call(work)
+            call = calls.ProviderCall(work)
             self._calls[call] = uses
             call.settled.add_done_callback(lambda _: self._calls.pop(call))
             for use in uses:

@@ -14,7 +14,7 @@ SETTLE_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
-class Call:
+class ProviderCall:
     """Runs in a task of its own, so that code which ignores cancellation holds up nobody."""
 
     def __init__(self, work: Callable[[], Awaitable[Any]]) -> None:
@@ -56,7 +56,7 @@ class Call:
             self._outcome.set_result(outcome)
 
 
-async def abort(calls: Iterable[Call], why: str) -> None:
+async def abort(calls: Iterable[ProviderCall], why: str) -> None:
     """Returns when each has settled, or after SETTLE_SECONDS."""
     ends = []
     for call in list(calls):

@@ -12,7 +12,7 @@ from typing import Any, Self
 from sojourn_server.testing import anthropic, openai_chat, openai_responses
 from sojourn_server.testing.http import Exchange, HttpServer
 from sojourn_server.testing.request import Json, Request, tokens
-from sojourn_server.testing.script import Gate, Pending, Reply, Script, Step, as_reply, whole
+from sojourn_server.testing.script import Cue, Gate, Pending, Reply, Script, as_reply, whole
 from sojourn_server.testing.wire import Answer, Invalid, Refusal, Wire, check_request
 
 _WIRES: dict[str, Wire] = {
@@ -45,7 +45,7 @@ class ScriptedModel:
         self.faults: list[str] = []
         self.window = window
         self.truncate = truncate
-        self._steps = collections.deque(() if script is None or callable(script) else script)
+        self._cues = collections.deque(() if script is None or callable(script) else script)
         self._function = script if callable(script) else _echo if script is None else _spent
         self._arrivals: dict[int, Pending[Request]] = {}
         self._http = HttpServer(self._answer, tls)
@@ -62,9 +62,9 @@ class ScriptedModel:
         if self.faults:
             raise AssertionError(f"the scripted model found faults: {self.faults}")
 
-    def add(self, *steps: Step) -> None:
+    def add(self, *cues: Cue) -> None:
         """Queues more replies. They come before those of a function."""
-        self._steps.extend(steps)
+        self._cues.extend(cues)
 
     def request(self, index: int = 0) -> Pending[Request]:
         """The arrival of `requests[index]`."""
@@ -125,15 +125,15 @@ class ScriptedModel:
     async def _reply(self, request: Request) -> Reply:
         if request.refusal:
             return Reply(status=400, error=request.refusal)
-        step = self._steps.popleft() if self._steps else self._function(request)
-        return as_reply(await step if inspect.isawaitable(step) else step)
+        cue = self._cues.popleft() if self._cues else self._function(request)
+        return as_reply(await cue if inspect.isawaitable(cue) else cue)
 
 
-def _echo(request: Request) -> Step:
+def _echo(request: Request) -> Cue:
     return f"You said: {request.text}"
 
 
-def _spent(request: Request) -> Step:
+def _spent(request: Request) -> Cue:
     return Reply(status=500, error="the script has no reply left", headers=_FOR_GOOD)
 
 

@@ -113,15 +113,15 @@ class Reply:
     """The response's body, write by write, in place of the dialect's own."""
 
 
-Step = str | Call | Reply
-Script = Sequence[Step] | Callable[["Request"], Step | Awaitable[Step]]
+Cue = str | Call | Reply
+Script = Sequence[Cue] | Callable[["Request"], Cue | Awaitable[Cue]]
 """Replies in order, or a function of the request. A string or a Call is a Reply of just that."""
 
 
-def as_reply(step: Step) -> Reply:
-    if isinstance(step, Reply):
-        return step
-    return Reply(calls=[step]) if isinstance(step, Call) else Reply(step)
+def as_reply(cue: Cue) -> Reply:
+    if isinstance(cue, Reply):
+        return cue
+    return Reply(calls=[cue]) if isinstance(cue, Call) else Reply(cue)
 
 
 def pieces(text: Text) -> Sequence[str | Gate]:

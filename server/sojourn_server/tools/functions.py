@@ -76,7 +76,7 @@ class UserFunction:
             else:
                 kwargs = {**kwargs, wanted.name: context}
         loop = asyncio.get_running_loop()
-        call = _Call(functools.partial(self._function, *args, **kwargs), loop.create_future())
+        call = _Invocation(functools.partial(self._function, *args, **kwargs), loop.create_future())
         task = loop.create_task(call.run(self._threads))
         timer = loop.call_later(timeout, call.expire, timeout)
         try:
@@ -119,7 +119,7 @@ class UserFunction:
             return False
 
 
-class _Call:
+class _Invocation:
     """One call. Whichever comes first settles `outcome`: its end, its timeout, a cancellation."""
 
     def __init__(self, function: Callable[[], Any], outcome: asyncio.Future[Any]) -> None:
