@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from sojourn._blocking import Client, Session, Stream, Workflow
-    from sojourn._chat import SLASH_COMMANDS, ChatReply, unescape_slash
     from sojourn._client import AsyncClient
     from sojourn._endpoint import Tls
     from sojourn._errors import (
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from sojourn._messages import AgentOptions, TurnOptions
     from sojourn._reply import Chunk, Reply, enum_word
     from sojourn._session import AsyncSession
+    from sojourn._session.chat import SLASH_COMMANDS, ChatReply, unescape_slash
     from sojourn._session.loops import ModelPlanner
     from sojourn._tools import Tool
     from sojourn._transcript import Entry, Transcript
@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 else:
     # Importing sojourn.v1 runs this file, so the SDK and gRPC load only when a name is used.
     _MODULES = (
-        *("_errors", "_endpoint", "_messages", "_reply", "_tools", "_transcript", "_chat"),
-        *("_turn", "_session.loops", "_workflow", "_client", "_blocking"),
+        *("_errors", "_endpoint", "_messages", "_reply", "_tools", "_transcript", "_turn"),
+        *("_session.chat", "_session.loops", "_workflow", "_client", "_blocking"),
     )
 
     def __getattr__(name):

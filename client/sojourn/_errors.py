@@ -6,17 +6,13 @@ SojournError
   UnavailableError       DeadlineExceededError   TurnFailedError   WorkflowFailedError
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import grpc
 from google.protobuf import duration_pb2, empty_pb2, unknown_fields
 
 from sojourn import v1 as pb
-
-if TYPE_CHECKING:
-    from sojourn._reply import Reply
+from sojourn._reply import Reply
 
 
 class SojournError(Exception):

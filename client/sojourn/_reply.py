@@ -1,14 +1,9 @@
 """What a turn gives back: its text as it comes, and a flat reply."""
 
-import json
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
-
-import grpc
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from sojourn import v1 as pb
-from sojourn._errors import TurnFailedError, code_of, seconds
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -45,28 +40,6 @@ class Reply(Generic[T]):
 
     def __str__(self) -> str:
         return self.text
-
-
-def final_reply(turn: int, result: pb.TurnResult, output: Any) -> Reply[Any]:
-    """Raises TurnFailedError for a failed turn."""
-    status = cast("Status", enum_word(pb.TurnStatus, result.status))
-    reason = enum_word(pb.FinishReason, result.finish_reason) if result.finish_reason else ""
-    reply = Reply(turn, status, result.text, reason, result.usage, None)
-    if status == "failed":
-        failure = result.failure
-        error = TurnFailedError(failure.message, failure.reason, seconds(failure.retry_delay))
-        error.code, error.reply = code_of(failure), reply
-        raise error
-    if not result.output_json:
-        return reply
-    load = json.loads if isinstance(output, Mapping | None) else output.model_validate_json
-    try:
-        return Reply(turn, status, result.text, reason, result.usage, load(result.output_json))
-    except ValueError as problem:
-        # A model's own validators can ask more than its schema says.
-        error = TurnFailedError(f"the answer does not fit its type: {problem}", "INVALID_OUTPUT")
-        error.code, error.reply = grpc.StatusCode.FAILED_PRECONDITION, reply
-        raise error from problem
 
 
 def enum_word(enum: Any, value: int) -> str:

@@ -1,12 +1,16 @@
 """Follows one turn until it ends or needs someone."""
 
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any, Generic, Self
+import json
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Generic, Self, cast
+
+import grpc
 
 from sojourn import v1 as pb
+from sojourn._errors import TurnFailedError, code_of, seconds
 from sojourn._link import Link
 from sojourn._remote import Remote
-from sojourn._reply import Chunk, Preview, Reply, Status, T, final_reply
+from sojourn._reply import Chunk, Preview, Reply, Status, T, enum_word
 from sojourn._runner import ToolRunner
 
 _STOPPED: dict[int, Status] = {
@@ -67,7 +71,7 @@ class Follower:
             else:
                 link.close()
         if self._result:
-            self.reply = final_reply(self.turn, self._result, self._output)
+            self.reply = _final_reply(self.turn, self._result, self._output)
 
     async def _advance(self, link: Link, runner: ToolRunner) -> None:
         changed = False
@@ -125,6 +129,28 @@ class Follower:
             wait.client_tool.claimed or runner.can_run(wait) for wait in state.waits
         ):
             self.reply = Reply(self.turn, status, self._text or "", waits=tuple(state.waits))
+
+
+def _final_reply(turn: int, result: pb.TurnResult, output: Any) -> Reply[Any]:
+    """Raises TurnFailedError for a failed turn."""
+    status = cast("Status", enum_word(pb.TurnStatus, result.status))
+    reason = enum_word(pb.FinishReason, result.finish_reason) if result.finish_reason else ""
+    reply = Reply(turn, status, result.text, reason, result.usage, None)
+    if status == "failed":
+        failure = result.failure
+        error = TurnFailedError(failure.message, failure.reason, seconds(failure.retry_delay))
+        error.code, error.reply = code_of(failure), reply
+        raise error
+    if not result.output_json:
+        return reply
+    load = json.loads if isinstance(output, Mapping | None) else output.model_validate_json
+    try:
+        return Reply(turn, status, result.text, reason, result.usage, load(result.output_json))
+    except ValueError as problem:
+        # A model's own validators can ask more than its schema says.
+        error = TurnFailedError(f"the answer does not fit its type: {problem}", "INVALID_OUTPUT")
+        error.code, error.reply = grpc.StatusCode.FAILED_PRECONDITION, reply
+        raise error from problem
 
 
 def _live_turns(state: pb.Session) -> Sequence[int]:

@@ -130,7 +130,7 @@ class Turns(SessionBase):
         await self._remote.submit(cancel=cancel)
 
     async def pause(self) -> None:
-        """Lets running model and tool calls finish, and starts no more. Messages queue meanwhile."""
+        """Lets running model and tool calls finish and starts no more. Messages queue meanwhile."""
         await self._remote.submit(pause=pb.PauseCommand())
 
     async def resume(self) -> None:

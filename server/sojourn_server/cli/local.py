@@ -15,8 +15,8 @@ import click
 from msgspec.structs import replace
 
 from sojourn_server.cli.logs import log_to_stderr
+from sojourn_server.cli.options import Purpose
 from sojourn_server.cli.output import note
-from sojourn_server.cli.target import Purpose
 from sojourn_server.config import Config, load
 from sojourn_server.config.access import Limits, Scope, Token
 from sojourn_server.config.telemetry import Telemetry

@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections.abc import AsyncIterator, Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import click
 
@@ -11,6 +11,9 @@ from sojourn_server.cli.output import note
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+Purpose = Literal["read", "act", "stay"]
+"""To look at the store, to make one session work, or to stay up for as long as the user likes."""
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:

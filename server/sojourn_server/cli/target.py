@@ -6,16 +6,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, Literal
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
 import sojourn
-from sojourn_server.cli.options import config_options, together
-
-Purpose = Literal["read", "act", "stay"]
-"""To look at the store, to make one session work, or to stay up for as long as the user likes."""
+from sojourn_server.cli.options import Purpose, config_options, together
 
 _RECONNECT_SECONDS = 60
 _PEM = click.Path(exists=True, dir_okay=False)

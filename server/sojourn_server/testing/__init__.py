@@ -15,8 +15,9 @@ reply half-way, so that a test can steer, cancel or crash at an exact point:
 """
 
 from sojourn_server.testing.model import ScriptedModel
-from sojourn_server.testing.request import Message, Request
-from sojourn_server.testing.script import Call, Gate, Pending, Reply, Script
+from sojourn_server.testing.pending import Pending
+from sojourn_server.testing.request import Call, Message, Request
+from sojourn_server.testing.script import Gate, Reply, Script
 from sojourn_server.testing.server import ScriptedServer
 
 __all__ = [

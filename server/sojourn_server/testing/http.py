@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
-from sojourn_server.testing.script import Pending
+from sojourn_server.testing.pending import Pending
 
 
 class Exchange:

@@ -11,8 +11,9 @@ from typing import Any, Self
 
 from sojourn_server.testing import anthropic, openai_chat, openai_responses
 from sojourn_server.testing.http import Exchange, HttpServer
+from sojourn_server.testing.pending import Pending
 from sojourn_server.testing.request import Json, Request, tokens
-from sojourn_server.testing.script import Cue, Gate, Pending, Reply, Script, as_reply, whole
+from sojourn_server.testing.script import Cue, Gate, Reply, Script, as_reply, whole
 from sojourn_server.testing.wire import Answer, Invalid, Refusal, Wire, check_request
 
 _WIRES: dict[str, Wire] = {

@@ -1,9 +1,11 @@
 """A request as the scripted model saw it, in the same form for every dialect."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sojourn_server.testing.script import Call, Pending
+from sojourn_server.testing.pending import Pending
 
 Json = dict[str, Any]
 TOKENS_PER_MEDIA = 1000
@@ -11,6 +13,20 @@ TOKENS_PER_MEDIA = 1000
 
 def tokens(text: str) -> int:
     return (len(text) + 3) // 4
+
+
+@dataclass(frozen=True)
+class Call:
+    """A tool call. Arguments given as a string are sent as they are, broken or not."""
+
+    name: str
+    arguments: Mapping[str, Any] | str = field(default_factory=dict)
+    id: str | None = None
+    """The provider's id for it. By default a new one."""
+
+    @property
+    def arguments_json(self) -> str:
+        return self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments)
 
 
 @dataclass

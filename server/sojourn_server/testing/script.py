@@ -1,48 +1,13 @@
-"""What a test tells the scripted model to do, and how it waits for that to happen."""
+"""What a test tells the scripted model to do."""
 
 import asyncio
-import concurrent.futures
-import contextlib
-import json
 import re
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from sojourn_server.testing.request import Request
-
-T = TypeVar("T")
-WAIT_SECONDS = 30
-
-
-class Pending(Generic[T]):
-    """Something yet to happen: `await` it, or call `wait()`. Either gives up after 30 s."""
-
-    def __init__(self) -> None:
-        self._future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self._future.set_running_or_notify_cancel()  # so that one waiter's timeout spoils nothing
-
-    def __await__(self) -> Generator[Any, None, T]:
-        return self._in_time().__await__()
-
-    async def _in_time(self) -> T:
-        async with asyncio.timeout(WAIT_SECONDS):
-            return await self.forever()
-
-    def wait(self, timeout: float = WAIT_SECONDS) -> T:
-        return self._future.result(timeout)
-
-    async def forever(self) -> T:
-        return await asyncio.wrap_future(self._future)
-
-    @property
-    def happened(self) -> bool:
-        return self._future.done()
-
-    def set(self, value: T) -> None:
-        with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self._future.set_result(value)
+from sojourn_server.testing.pending import Pending
+from sojourn_server.testing.request import Call, Request
 
 
 class Gate:
@@ -58,27 +23,13 @@ class Gate:
     def open(self) -> None:
         self._opened.set(None)
 
-    async def hold(self, request: "Request") -> None:
+    async def hold(self, request: Request) -> None:
         self.reached.set(request)
         try:
             await self._opened.forever()
         except asyncio.CancelledError:
             self.aborted.set(request)
             raise
-
-
-@dataclass(frozen=True)
-class Call:
-    """A tool call. Arguments given as a string are sent as they are, broken or not."""
-
-    name: str
-    arguments: Mapping[str, Any] | str = field(default_factory=dict)
-    id: str | None = None
-    """The provider's id for it. By default a new one."""
-
-    @property
-    def arguments_json(self) -> str:
-        return self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments)
 
 
 Text = str | Sequence[str | Gate]
@@ -114,7 +65,7 @@ class Reply:
 
 
 Cue = str | Call | Reply
-Script = Sequence[Cue] | Callable[["Request"], Cue | Awaitable[Cue]]
+Script = Sequence[Cue] | Callable[[Request], Cue | Awaitable[Cue]]
 """Replies in order, or a function of the request. A string or a Call is a Reply of just that."""
 
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from sojourn_server.testing.request import Json, Message, Request
-from sojourn_server.testing.script import Call, Gate, Reply
+from sojourn_server.testing.request import Call, Json, Message, Request
+from sojourn_server.testing.script import Gate, Reply
 
 _MEDIA = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 

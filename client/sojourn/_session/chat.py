@@ -1,0 +1,224 @@
+"""Slash commands. Each becomes typed calls, so none reaches the model."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from sojourn import v1 as pb
+from sojourn._errors import InvalidArgumentError, NotFoundError, invalid
+from sojourn._reply import Reply, enum_word
+from sojourn._session.journal import Journal
+from sojourn._session.loops import Loops
+from sojourn._session.management import Management
+from sojourn._session.turns import Turns
+
+Handler = Callable[["Chat", str], Awaitable[str]]
+
+MAX_HITS = 20
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    """The answer to one line of a chat."""
+
+    text: str
+    """What to show: a command's output, or the model's reply."""
+    session_id: str
+    """Where the chat goes on. It changes with /new and /fork."""
+    quit: bool = False
+    """Whether the user asked to leave."""
+    reply: Reply[Any] | None = None
+    """The turn's reply, where the line was a message."""
+
+
+class _Command(NamedTuple):
+    usage: str
+    run: Handler
+
+
+_COMMANDS: dict[str, _Command] = {}
+
+
+def _command(usage: str) -> Callable[[Handler], Handler]:
+    def register(run: Handler) -> Handler:
+        _COMMANDS[usage.split()[0]] = _Command(usage, run)
+        return run
+
+    return register
+
+
+def unescape_slash(text: str) -> str:
+    """The message that a line stands for: "//help" says "/help"."""
+    return re.sub(r"^(\s*)/(?=/\w+(\s|$))", r"\1", text)
+
+
+class Chat(Turns, Journal, Loops, Management):
+    async def chat(self, text: str) -> ChatReply:
+        """Runs a slash command, or else sends the text as `call` does. "//" sends one slash.
+
+        After /new and /fork this object stands for the new session.
+        """
+        if answer := await self.slash(text):
+            return answer
+        reply = await self.call(unescape_slash(text))
+        return ChatReply(reply.text, self.id, reply=reply)
+
+    async def slash(self, text: str) -> ChatReply | None:
+        """Runs a slash command as `chat` does. Other text gives None, and nothing is sent."""
+        # A path such as /usr/bin is no command.
+        line = re.fullmatch(r"(/\w+)(?:\s+(.*))?", text.strip(), re.DOTALL)
+        if not line:
+            return None
+        name, argument = line[1].lower(), line[2] or ""
+        if name not in _COMMANDS:
+            message = f"there is no command {name}: see /help, or write /{name} to send it as text"
+            raise InvalidArgumentError(message, "UNKNOWN_COMMAND")
+        usage, run = _COMMANDS[name]
+        takes = usage.removeprefix(name)
+        if (argument and not takes) or (takes and not argument and "[" not in takes):
+            raise invalid(f"usage: {usage}")
+        return ChatReply(await run(self, argument), self.id, quit=name == "/quit")
+
+    @_command("/help")
+    async def _slash_help(self, _: str) -> str:
+        """List the commands."""
+        return "\n".join(f"{usage:<34}{purpose}" for usage, purpose in SLASH_COMMANDS.items())
+
+    @_command("/tools")
+    async def _slash_tools(self, _: str) -> str:
+        """List the model's tools."""
+        lines = [f"{tool.name}  {_one_line(tool.description)}" for tool in await self.tools()]
+        return "\n".join(lines) or "No tools."
+
+    @_command("/tool NAME")
+    async def _slash_tool(self, name: str) -> str:
+        """Show a tool and its parameters."""
+        for tool in await self.tools():
+            if tool.name == name:
+                return f"{tool.name}\n{tool.description}\n{tool.parameters_json}"
+        raise NotFoundError(f"there is no tool {name!r}: see /tools", "TOOL_NOT_FOUND")
+
+    @_command("/usage")
+    async def _slash_usage(self, _: str) -> str:
+        """Show the tokens used."""
+        state = await self.info()
+        usage = state.usage
+        return (
+            f"{usage.input_tokens:,} input tokens ({usage.cached_input_tokens:,} cached), "
+            f"{usage.output_tokens:,} output tokens. "
+            f"The context holds about {state.context_tokens:,}."
+        )
+
+    @_command("/search WORDS")
+    async def _slash_search(self, query: str) -> str:
+        """Search the whole conversation."""
+        lines: list[str] = []
+        async for hit in self.search(query):
+            if len(lines) == MAX_HITS:
+                lines.append(f"These are the newest {MAX_HITS} matches.")
+                break
+            lines.append(f"{hit.seq}  {hit.role}: {' '.join(hit.snippet.split())}")
+        return "\n".join(lines) or "No matches."
+
+    @_command("/info")
+    async def _slash_info(self, _: str) -> str:
+        """Show the session."""
+        state = await self.info()
+        facts = {
+            "session": state.id,
+            "agent": state.agent.name,
+            "model": state.agent.profile.model,
+            "status": enum_word(pb.SessionStatus, state.status),
+            "events": state.last_seq,
+            "active turn": state.active_turn,
+            "queued turns": len(state.queued_turns),
+            "waits": len(state.waits),
+            "loops": len(state.loops),
+            "forked from": state.forked_from.session_id,
+        }
+        return "\n".join(f"{name:<14}{value}" for name, value in facts.items() if value)
+
+    @_command("/anchor LABEL")
+    async def _slash_anchor(self, label: str) -> str:
+        """Name this point."""
+        return f"Anchor {label} is at {await self.anchor(label)}."
+
+    @_command("/anchors")
+    async def _slash_anchors(self, _: str) -> str:
+        """List the named points."""
+        lines = [f"{anchor.seq}  {anchor.label}" async for anchor in self.anchors()]
+        return "\n".join(lines) or "No anchors."
+
+    @_command("/handoff [LABEL]")
+    async def _slash_handoff(self, label: str) -> str:
+        """Clear the context, keeping a summary."""
+        summary = await self.reset(label, summarize=True)
+        return f"The context was reset.\n{summary}".strip()
+
+    @_command("/reset [LABEL]")
+    async def _slash_reset(self, label: str) -> str:
+        """Clear the context."""
+        await self.reset(label)
+        return "The context was reset."
+
+    @_command("/compact")
+    async def _slash_compact(self, _: str) -> str:
+        """Summarise the older part of the context."""
+        return f"The context is compact.\n{await self.compact()}".strip()
+
+    @_command("/fork [ANCHOR | POSITION]")
+    async def _slash_fork(self, at: str) -> str:
+        """Go on in a copy of this session."""
+        parent = self.id
+        fork = await self.fork(int(at) if at.isdecimal() else at or None)
+        self._remote = replace(self._remote, id=fork.id)
+        return f"Now in session {self.id}, a fork of {parent}."
+
+    @_command("/model [PROVIDER:MODEL]")
+    async def _slash_model(self, model: str) -> str:
+        """Show or change the model."""
+        if model:
+            await self.update(model=model)
+        return f"The model is {(await self.info()).agent.profile.model}."
+
+    @_command("/loop [INTERVAL TEXT | stop N]")
+    async def _slash_loop(self, argument: str) -> str:
+        """Repeat a message, as in /loop 5m TEXT; list or stop loops."""
+        match argument.split(maxsplit=1):
+            case []:
+                return "\n".join([_loop_line(loop) async for loop in self.loops()]) or "No loops."
+            case ["stop", number] if number.isdecimal():
+                await self.stop_loop(int(number))
+                return f"Loop {number} was stopped."
+            case [every, text] if every != "stop":
+                loop = await self.start_loop(text, every=every, unlimited=True, agent_can_stop=True)
+                return (
+                    f"Loop {loop} runs every {every} until the agent or /loop stop {loop} ends it."
+                )
+        raise invalid(f"usage: {_COMMANDS['/loop'].usage}")
+
+    @_command("/new")
+    async def _slash_new(self, _: str) -> str:
+        """Go on in a new session."""
+        self._remote = await self._remote.sibling()
+        return f"Now in session {self.id}."
+
+    @_command("/quit")
+    async def _slash_quit(self, _: str) -> str:
+        """Leave. The session stays."""
+        return ""
+
+
+def _loop_line(loop: pb.Loop) -> str:
+    status = enum_word(pb.LoopStatus, loop.status)
+    return f"{loop.number}  {status}, {loop.iterations} done: {_one_line(loop.spec.input.text)}"
+
+
+def _one_line(text: str) -> str:
+    return text.strip().partition("\n")[0][:100]
+
+
+SLASH_COMMANDS = MappingProxyType({usage: run.__doc__ or "" for usage, run in _COMMANDS.values()})
+"""Each command's usage and purpose, for help and completion."""

@@ -1,0 +1,72 @@
+"""Changing, inspecting, copying and deleting a session."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Self, Unpack
+
+from sojourn import v1 as pb
+from sojourn._messages import (
+    AgentOptions,
+    Attachments,
+    TurnOptions,
+    agent_spec,
+    new_id,
+    turn_options,
+    user_input,
+)
+from sojourn._session.base import SessionBase
+from sojourn._tools import Tools, by_name, definitions
+
+
+class Management(SessionBase):
+    async def update(self, **options: Unpack[AgentOptions]) -> None:
+        """Changes the model or other settings from the next model call on. The history stays."""
+        agent = agent_spec(options)
+        if agent.name:  # A named agent starts from the config again, which has no client tools.
+            agent.client_tools.extend(definitions(self._remote.tools))
+        await self._remote.submit(update_agent=pb.UpdateAgentCommand(agent=agent))
+        if agent.name or agent.HasField("output_schema_json"):
+            self._output = options.get("output")
+
+    async def set_tools(self, tools: Tools) -> None:
+        """Replaces the session's client tools with these functions."""
+        named = by_name(tools)
+        replacement = pb.SetClientToolsCommand(tools=definitions(named))
+        await self._remote.submit(set_client_tools=replacement)
+        self._remote.tools = named
+
+    async def tools(self) -> list[pb.ToolDefinition]:
+        """All the tools that the model would be offered next."""
+        return list((await self._remote.ask("ListTools")).tools)
+
+    async def preview_request(
+        self,
+        text: str | None = None,
+        *,
+        attachments: Attachments = (),
+        **options: Unpack[TurnOptions],
+    ) -> pb.PreviewRequestResponse:
+        """For debugging: the request that the model would be sent next, or after this message."""
+        said = None if text is None else user_input(text, attachments)
+        preview: pb.PreviewRequestResponse = await self._remote.ask(
+            "PreviewRequest", input=said, options=turn_options(options)
+        )
+        return preview
+
+    async def fork(
+        self,
+        at: int | str | None = None,
+        *,
+        id: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> Self:
+        """Copies the session up to a position or an anchor, or whole, with its client tools."""
+        point = {"anchor" if isinstance(at, str) else "seq": at}
+        forked = await self._remote.ask(
+            "ForkSession", new_session_id=id or new_id(), metadata=metadata, **point
+        )
+        return type(self)(dataclasses.replace(self._remote, id=forked.session.id), self._output)
+
+    async def delete(self) -> None:
+        """Stops the session's work and erases all that it stored."""
+        await self._remote.delete()
