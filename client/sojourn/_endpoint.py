@@ -1,6 +1,5 @@
 """Where a server is, and how a channel to it is secured."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import grpc
 
 from sojourn._errors import invalid
+from sojourn.hosts import is_loopback
 
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
 
@@ -67,10 +67,7 @@ class Endpoint:
 
 def _is_local(address: str) -> bool:
     host = address.removeprefix("dns:///").rpartition(":")[0].strip("[]").lower()
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost" or address.startswith("unix:")
+    return address.startswith("unix:") or is_loopback(host)
 
 
 def _credentials(tls: Tls) -> grpc.ChannelCredentials:

@@ -1,11 +1,11 @@
 """The [tokens.NAME], [jwt], [tenant_defaults] and [tenants.NAME] sections."""
 
-import ipaddress
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 import msgspec
 
+from sojourn.hosts import is_loopback
 from sojourn_server.config.agents import Tokens
 from sojourn_server.config.fields import Count, CountOrZero, Seconds, Section
 
@@ -38,7 +38,7 @@ class Jwt(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.jwks_is_url:
             url = urlsplit(self.jwks)
-            local = url.scheme == "http" and _is_loopback(url.hostname or "")
+            local = url.scheme == "http" and is_loopback(url.hostname or "")
             if not (url.hostname and (url.scheme == "https" or local)):
                 raise ValueError("jwks must be a file, an https URL, or an http URL on loopback")
 
@@ -60,10 +60,3 @@ class Limits(Section, frozen=True):
     def over(self, defaults: "Limits") -> "Limits":
         given = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
         return msgspec.structs.replace(defaults, **given)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
