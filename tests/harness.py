@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import os
 import random
 import signal
@@ -18,6 +19,31 @@ from sojourn import v1 as pb
 from sojourn.v1.service_pb2_grpc import SessionServiceStub
 
 PATIENCE = 30
+
+
+async def until(probe, condition=bool):
+    """Calls `probe`, sync or async, until its result meets the condition. Returns that result."""
+    async with asyncio.timeout(PATIENCE):
+        while True:
+            found = await result if inspect.isawaitable(result := probe()) else result
+            if condition(found):
+                return found
+            await asyncio.sleep(0.01)
+
+
+async def insist(call, despite=grpc.StatusCode.UNAVAILABLE):
+    """Repeats a call for as long as it is refused with this status, as a client should."""
+    refused = object()
+
+    async def attempt():
+        try:
+            return await call()
+        except grpc.aio.AioRpcError as error:
+            if error.code() != despite:
+                raise
+            return refused
+
+    return await until(attempt, lambda result: result is not refused)
 
 
 class ServerProcess:
@@ -236,7 +262,4 @@ class Client:
 
     async def until(self, condition, session_id="s"):
         """Polls the session, which does not wake it, until the condition holds."""
-        async with asyncio.timeout(PATIENCE):
-            while not condition(session := await self.session(session_id)):
-                await asyncio.sleep(0.01)
-        return session
+        return await until(lambda: self.session(session_id), condition)

@@ -1,17 +1,15 @@
 """An identity provider on loopback, and ways to read refusals."""
 
-import asyncio
 import http.server
 import json
 import threading
 import time
 
-import grpc
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from sojourn_server.rpc.status import DETAILS, fault_of
-from tests.harness import PATIENCE, refusal
+from tests.harness import refusal
 
 ALL = ["chat", "review", "configure", "admin"]
 TWO_TENANTS = {name: {"tenant": name, "scopes": ALL} for name in ("acme", "rival")}
@@ -32,16 +30,6 @@ async def fault(call):
 
 async def why(call):
     return (await fault(call)).reason
-
-
-async def eventually(attempt):
-    """Repeats a call until it is not refused."""
-    async with asyncio.timeout(PATIENCE):
-        while True:
-            try:
-                return await attempt()
-            except grpc.aio.AioRpcError:
-                await asyncio.sleep(0.01)
 
 
 class Issuer:

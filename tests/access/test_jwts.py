@@ -4,13 +4,15 @@ import subprocess
 import sys
 import time
 
+import grpc
 import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
 
 from sojourn_server.config import load
 from sojourn_server.errors import Code, StartupError
-from tests.access.support import ALL, eventually, fault, why
+from tests.access.support import ALL, fault, why
+from tests.harness import insist
 
 
 async def test_claims_give_the_tenant_the_scopes_and_the_name(start, issuer):
@@ -89,7 +91,9 @@ async def test_keys_rotate_without_a_restart(start, issuer):
     await old.CreateSession()
     issuer.keys.clear()
     issuer.add_key("second")
-    await eventually(site.bearing(issuer.token("second")).CreateSession)
+    await insist(
+        site.bearing(issuer.token("second")).CreateSession, grpc.StatusCode.UNAUTHENTICATED
+    )
     assert await why(old.CreateSession()) == "UNAUTHENTICATED"
 
 

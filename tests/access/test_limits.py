@@ -9,8 +9,8 @@ from sojourn_server.hooks import Block, Review
 from sojourn_server.rpc.access import meters
 from sojourn_server.store.leases import Leases
 from sojourn_server.testing import Call, Gate, Reply
-from tests.access.support import TWO_TENANTS, eventually, fault, why, workflow
-from tests.harness import command, reason, send, steer
+from tests.access.support import TWO_TENANTS, fault, why, workflow
+from tests.harness import command, insist, reason, send, steer
 
 SLOW = 0.001  # requests a second: nothing comes back during a test
 
@@ -93,7 +93,9 @@ async def test_a_closed_stream_frees_its_place(start):
     await acme.run("a call that is no stream")
     await site["rival"].attach()
     stream.call.cancel()
-    await eventually(lambda: acme.WatchSession(session_id="s").read())
+    await insist(
+        lambda: acme.WatchSession(session_id="s").read(), grpc.StatusCode.RESOURCE_EXHAUSTED
+    )
 
 
 async def test_running_turns_are_limited_and_what_runs_can_be_steered_and_cancelled(start):

@@ -7,11 +7,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import asyncpg
-import grpc
 
 from sojourn_server.testing import Call
 from tests import postgres
-from tests.harness import PATIENCE, Client, ServerProcess, model_config
+from tests.harness import Client, ServerProcess, model_config, until
 
 SHORT_LEASE = "lease = 2\n"
 _AGENTS = """
@@ -99,21 +98,3 @@ async def blocked(store, count=1):
     waiting = """SELECT FROM pg_stat_activity JOIN nodes ON name = application_name
         WHERE wait_event_type = 'Lock'"""
     await until(lambda: len(postgres.sql(store, waiting)) >= count)
-
-
-async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
-async def insist(call):
-    """Repeats a call for as long as it is UNAVAILABLE, as a client should."""
-    async with asyncio.timeout(PATIENCE):
-        while True:
-            try:
-                return await call()
-            except grpc.aio.AioRpcError as error:
-                if error.code() != grpc.StatusCode.UNAVAILABLE:
-                    raise
-            await asyncio.sleep(0.05)

@@ -10,17 +10,16 @@ from sojourn import v1 as pb
 from sojourn_server.testing import Call, Gate, Reply
 from tests.acting.support import approve, ended, outcomes
 from tests.chaos.wire import Wire
-from tests.cluster.support import SHORT_LEASE, address_of, blocked, blocking, holders, insist, until
+from tests.cluster.support import SHORT_LEASE, address_of, blocked, blocking, holders
 from tests.conversation.support import (
     assert_goes_on,
-    eventually,
     failure,
     held_reply,
     mid_reply,
     refused,
     to_end,
 )
-from tests.harness import kinds, send
+from tests.harness import insist, kinds, send, until
 from tests.postgres import Postgres, sql
 
 NEVER_EXPIRES = "lease = 600\n"
@@ -186,7 +185,7 @@ async def test_a_database_restart_loses_nothing_and_moves_no_session(nodes, mode
         assert not (await insist(lambda: a.client.submit(two, "t"))).duplicate
         assert await outcomes(b.client) == ["SUCCEEDED"] and a.counted == ["stale"]
         assert holders(database.url) == before
-        await eventually(lambda: store_health(a))
+        await until(lambda: store_health(a))
         await assert_goes_on(a.client, "one", "two", session_id="t")
 
 

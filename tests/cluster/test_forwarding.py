@@ -8,9 +8,9 @@ import trustme
 
 from sojourn import v1 as pb
 from sojourn.v1 import service_pb2
-from tests.cluster.support import holders, insist, until
+from tests.cluster.support import holders
 from tests.conversation.support import MIB, held_reply, mid_reply, refused, to_end
-from tests.harness import Client, command, kinds, refusal, send, steer
+from tests.harness import Client, command, insist, kinds, refusal, send, steer, until
 from tests.history.support import PNG, export, import_, read_blob, show
 
 METHODS = service_pb2.DESCRIPTOR.services_by_name["SessionService"].methods_by_name

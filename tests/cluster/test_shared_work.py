@@ -4,9 +4,9 @@ import asyncio
 
 from sojourn import v1 as pb
 from tests.acting.support import approve, ended, waits
-from tests.cluster.support import SHORT_LEASE, blocked, blocking, holders, insist, until
+from tests.cluster.support import SHORT_LEASE, blocked, blocking, holders
 from tests.conversation.support import refused, to_end
-from tests.harness import command, kinds, reason
+from tests.harness import command, insist, kinds, reason, until
 from tests.history.support import show
 from tests.loops.support import start_loop
 from tests.postgres import sql

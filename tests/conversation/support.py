@@ -1,13 +1,12 @@
 """What the conversation tests share."""
 
-import asyncio
 import contextlib
 
 import grpc
 
 from sojourn import v1 as pb
 from sojourn_server.testing import Gate, Reply, ScriptedServer
-from tests.harness import PATIENCE, Client, reason, refusal
+from tests.harness import Client, reason, refusal
 
 MIB = 1024 * 1024
 PLAIN_TURN = ["turn_queued", "turn_started", "reply_started", "assistant_message", "turn_finished"]
@@ -53,12 +52,6 @@ def failure(ack):
 async def to_end(stream):
     while await stream.read():
         pass
-
-
-async def eventually(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not await condition():
-            await asyncio.sleep(0.01)
 
 
 async def finished(client, session_id="s"):

@@ -14,7 +14,6 @@ from tests.conversation.support import (
     MIB,
     assert_goes_on,
     dialogue,
-    eventually,
     failure,
     finished,
     held_reply,
@@ -34,6 +33,7 @@ from tests.harness import (
     refusal,
     send,
     steer,
+    until,
 )
 
 SHUTTING_DOWN = ("UNAVAILABLE", "SHUTTING_DOWN")
@@ -164,7 +164,7 @@ async def test_sigterm_refuses_work_lets_the_reply_finish_and_leaves_the_queue(
         return answer.status == answer.NOT_SERVING
 
     server.process.send_signal(signal.SIGTERM)
-    await eventually(draining)
+    await until(draining)
     assert await refused(client.run("late", "other")) == SHUTTING_DOWN
     assert failure(await stream.submit(send("late"))) == SHUTTING_DOWN
     gate.open()

@@ -1,6 +1,5 @@
 """An agent that does as it is told, and a store with something of everything in it."""
 
-import asyncio
 import contextlib
 import sqlite3
 
@@ -166,13 +165,6 @@ async def scrape(client):
         for family in text_string_to_metric_families(page.text)
         for sample in family.samples
     }
-
-
-async def until(probe, condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition(found := await probe()):
-            await asyncio.sleep(0.02)
-    return found
 
 
 async def health(client):

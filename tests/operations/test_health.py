@@ -6,8 +6,17 @@ import signal
 import pytest
 
 from sojourn_server.testing import Gate, Reply
-from tests.harness import PATIENCE, Client, ServerProcess, model_config, reason, refusal, send
-from tests.operations.support import READY, STORE_DOWN, health, until
+from tests.harness import (
+    PATIENCE,
+    Client,
+    ServerProcess,
+    model_config,
+    reason,
+    refusal,
+    send,
+    until,
+)
+from tests.operations.support import READY, STORE_DOWN, health
 
 
 @pytest.fixture

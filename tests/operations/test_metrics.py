@@ -6,7 +6,8 @@ import pytest
 
 from sojourn_server import Review, Server
 from sojourn_server.errors import StartupError
-from tests.operations.support import approve, running, scrape, until
+from tests.harness import until
+from tests.operations.support import approve, running, scrape
 
 METRICS = {"metrics": 0}
 

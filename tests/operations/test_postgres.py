@@ -8,7 +8,7 @@ import pytest
 from sojourn import v1 as pb
 from sojourn_server.errors import StartupError
 from tests import postgres
-from tests.harness import reason, refusal
+from tests.harness import reason, refusal, until
 from tests.operations.support import (
     READY,
     STORE_DOWN,
@@ -22,7 +22,6 @@ from tests.operations.support import (
     running,
     scrape,
     sql,
-    until,
 )
 
 

@@ -10,8 +10,8 @@ from sojourn_server.config import load
 from sojourn_server.errors import StartupError
 from sojourn_server.operations import retention
 from sojourn_server.runtime import deletion
-from tests.harness import command, reason, refusal
-from tests.operations.support import flaws, ids, populate, running, sql, until
+from tests.harness import command, reason, refusal, until
+from tests.operations.support import flaws, ids, populate, running, sql
 
 
 @pytest.fixture

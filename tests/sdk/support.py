@@ -6,21 +6,18 @@ import inspect
 import re
 import socket
 import threading
-import time
 
 import sojourn
+from tests import harness
 
 # The command id that starts an Ack. Tests that lose acks name their sessions, so no id is like it.
 ACK = re.compile(rb"\n\x20[0-9a-f]{32}")
 HANDLES = (sojourn.AsyncSession, sojourn.AsyncWorkflow)
 
 
-def until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
-    return value
+def until(condition):
+    """The harness's `until`, for these tests, which are not async."""
+    return asyncio.run(harness.until(condition))
 
 
 def kinds(events):

@@ -8,7 +8,8 @@ import sqlite3
 
 from sojourn import v1 as pb
 from sojourn_server.store import Commit, SessionRef
-from tests.conversation.support import eventually, on_disk, running
+from tests.conversation.support import on_disk, running
+from tests.harness import until
 from tests.store.support import opened
 
 
@@ -16,7 +17,7 @@ async def forgotten(folder):
     async def erased():
         return b"forget-me" not in on_disk(folder)
 
-    await eventually(erased)
+    await until(erased)
 
 
 async def test_rows_that_earlier_deletes_have_moved_leave_no_copy(tmp_path):

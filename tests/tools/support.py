@@ -1,6 +1,5 @@
 """What the tests of tools share."""
 
-import asyncio
 import contextlib
 import json
 import socket
@@ -13,6 +12,7 @@ import psutil
 from sojourn import v1 as pb
 from sojourn_server.config import load
 from sojourn_server.tools import Context, Toolbox
+from tests.harness import until
 
 CONTEXT = Context("s1", "acme", "default", 3, {"user": "u1"}, {"cart": 2}, "key-1")
 SUCCEEDED = pb.TOOL_OUTCOME_SUCCEEDED
@@ -24,12 +24,6 @@ RAW_SERVER = [sys.executable, str(Path(__file__).with_name("raw_server.py"))]
 
 async def call(tool, /, **arguments):
     return await tool.run(json.dumps(arguments), CONTEXT)
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 @contextlib.asynccontextmanager

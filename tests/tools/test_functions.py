@@ -10,7 +10,8 @@ import pytest
 
 from sojourn_server.errors import StartupError
 from sojourn_server.tools import Context, FunctionFailed, FunctionTimedOut, UserFunction
-from tests.tools.support import CONTEXT, until
+from tests.harness import until
+from tests.tools.support import CONTEXT
 
 
 def user(function):

@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from sojourn_server.errors import Code
+from tests.harness import until
 from tests.tools.support import (
     FAILED,
     RAW_SERVER,
@@ -21,7 +22,6 @@ from tests.tools.support import (
     call,
     connected,
     is_gone,
-    until,
 )
 
 both_eras = pytest.mark.parametrize("protocol", ["auto", "legacy"])

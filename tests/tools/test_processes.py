@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.tools.support import RAW_SERVER, is_gone, until
+from tests.harness import until
+from tests.tools.support import RAW_SERVER, is_gone
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.providers import CheckProvider, EvidenceProvider, Pass, Value
-from tests.harness import PATIENCE, command
+from tests.harness import command, until
 
 LATER = {"bind_later": True}
 
@@ -24,13 +24,6 @@ def inputs_of(request):
     return json.JSONDecoder().raw_decode(request.text.partition("Inputs:\n")[2])[0]
 
 
-async def eventually(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not (found := condition()):
-            await asyncio.sleep(0.005)
-    return found
-
-
 @dataclass
 class Instance:
     client: object
@@ -45,12 +38,17 @@ class Instance:
         return (await self.client.GetWorkflow(session_id=self.id)).workflow
 
     async def until(self, condition):
-        deadline = asyncio.get_running_loop().time() + PATIENCE
-        while not condition(workflow := await self.read()):
-            assert not workflow.HasField("result"), f"it ended first: {workflow}"
-            assert asyncio.get_running_loop().time() < deadline, f"it is stuck: {workflow}"
-            await asyncio.sleep(0.005)
-        return workflow
+        def holds(workflow):
+            nonlocal latest
+            latest, met = workflow, condition(workflow)
+            assert met or not workflow.HasField("result"), f"it ended first: {workflow}"
+            return met
+
+        latest = None
+        try:
+            return await until(self.read, holds)
+        except TimeoutError:
+            raise AssertionError(f"it is stuck: {latest}") from None
 
     async def ended(self):
         stream = await self.client.attach(self.id, after_seq=0)

@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 from sojourn_server.testing import Reply
-from tests.workflows.support import eventually, one_step, step
+from tests.harness import until
+from tests.workflows.support import one_step, step
 
 JUDGE = {"judge": "scripted:judge", "criteria": "It rhymes."}
 
@@ -73,7 +74,7 @@ async def test_a_command_leaves_no_process_behind(lab, tmp_path, end):
     script = "sleep 600 & echo $! > p; mv p pid" + ("" if end == "exit" else "; wait")
     it = await lab(c=shell(tmp_path, script, timeout=0.5 if end == "timeout" else 60))
     instance = await it.open()
-    await eventually((tmp_path / "pid").exists)
+    await until((tmp_path / "pid").exists)
     pid = int((tmp_path / "pid").read_text())
     ends = {
         "exit": instance.output,
@@ -82,7 +83,7 @@ async def test_a_command_leaves_no_process_behind(lab, tmp_path, end):
         "stop": it.stop,
     }
     await ends[end]()
-    await eventually(lambda: is_gone(pid))
+    await until(lambda: is_gone(pid))
 
 
 async def test_no_more_than_max_parallel_commands_run_at_once(lab, tmp_path):

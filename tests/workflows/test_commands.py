@@ -5,8 +5,8 @@ import pytest
 from sojourn import v1 as pb
 from sojourn_server.providers import Fail, Pass
 from sojourn_server.testing import Call, Gate, Reply
-from tests.harness import command, reason, refusal, steer
-from tests.workflows.support import Check, Instance, eventually, one_step, step
+from tests.harness import command, reason, refusal, steer, until
+from tests.workflows.support import Check, Instance, one_step, step
 
 PERSON = {"approval": "Publish this?"}
 STEER = {"steer_participant": {"step": "a", "text": "In French."}}
@@ -57,7 +57,7 @@ async def test_a_late_verdict_on_an_answer_that_was_set_aside_is_ignored(lab, or
     instance = await it.open()
     await check.entered.wait()
     await instance.submit(**order)
-    await eventually(lambda: check.cleaned and len(check.asked) == 2)
+    await until(lambda: check.cleaned and len(check.asked) == 2)
     assert (await instance.read()).steps[0].status == pb.STEP_STATUS_CHECKING
     check.release.set()
     assert await instance.output() == "New."

@@ -16,8 +16,8 @@ from sojourn_server.providers import (
     Value,
     calls,
 )
-from tests.harness import reason, refusal
-from tests.workflows.support import LATER, Check, Evidence, eventually, inputs_of, one_step, step
+from tests.harness import reason, refusal, until
+from tests.workflows.support import LATER, Check, Evidence, inputs_of, one_step, step
 
 UNCLEAR = [None, "yes", 1, Pass, Unavailable("later"), KeyError("x"), SystemExit(0)]
 UNCLEAR += [asyncio.CancelledError()]
@@ -180,7 +180,7 @@ async def test_hanging_up_aborts_a_pin(lab):
     call = it.client.StartWorkflow(name="w")
     await check.entered.wait()
     call.cancel()
-    await eventually(lambda: check.cleaned)
+    await until(lambda: check.cleaned)
     assert not (await it.client.ListSessions()).sessions
 
 
@@ -207,7 +207,7 @@ async def test_a_call_that_ignores_its_abort_is_waited_for_only_so_long(lab, mon
     entered, release = threading.Event(), threading.Event()
     it = await lab(c=lambda answer: entered.set() or release.wait())
     instance = await it.open()
-    await eventually(entered.is_set)
+    await until(entered.is_set)
     await it.providers["c"].dispose()
     assert "still running" in caplog.text
     release.set()

@@ -2,8 +2,8 @@
 
 from sojourn import v1 as pb
 from sojourn_server.testing import Gate, Reply, ScriptedModel
-from tests.harness import Client, ServerProcess, model_config
-from tests.workflows.support import Check, Instance, eventually, step
+from tests.harness import Client, ServerProcess, model_config, until
+from tests.workflows.support import Check, Instance, step
 
 TWO_STEPS = """
     instructions = "{word} instructions"
@@ -51,7 +51,7 @@ async def test_an_answer_outlives_a_kill_and_a_lost_check_and_passes_on_a_mended
     ):
         async with Client(server.address) as client:
             instance = await Instance.open(client)
-            await eventually((tmp_path / "begun").exists)
+            await until((tmp_path / "begun").exists)
             server.kill()
             server.configure(model_config(model))
             server.start()
