@@ -29,7 +29,7 @@ from sojourn_server.cli.output import (
     write_aside,
 )
 from sojourn_server.cli.target import Target, open_session, targeted
-from sojourn_server.cli.watcher import acting_on, seeing_through
+from sojourn_server.cli.watcher import on_session, seeing_through
 from sojourn_server.cli.words import awaited, tokens
 
 _loop_arguments = together(session_argument, click.argument("number", metavar="LOOP", type=int))
@@ -179,21 +179,19 @@ async def show(target: Target, session_id: str, number: int, as_json: bool) -> N
 @click.argument("key")
 @click.argument("payload", type=parse_json, required=False)
 @click.option("--loop", "number", metavar="LOOP", default=0, help="Only this loop.")
-@targeted
-async def signal(target: Target, session_id: str, key: str, payload: Any, number: int) -> None:
+@on_session
+async def signal(session: sojourn.AsyncSession, key: str, payload: Any, number: int) -> None:
     """Wake the loops that wait for KEY, with a JSON PAYLOAD."""
-    async with acting_on(target, session_id) as session:
-        await session.signal(key, payload, loop=number)
+    await session.signal(key, payload, loop=number)
 
 
 def _add_control(name: str, control: Callable[..., Awaitable[None]]) -> click.Command:
     @loops.command(name, help=control.__doc__)
     @_loop_arguments
     @click.option("--revision", metavar="N", default=0, help="Refuse at any other revision.")
-    @targeted
-    async def command(target: Target, session_id: str, number: int, **options: Any) -> None:
-        async with acting_on(target, session_id) as session:
-            await control(session, number, **options)
+    @on_session
+    async def command(session: sojourn.AsyncSession, number: int, **options: Any) -> None:
+        await control(session, number, **options)
 
     return command
 

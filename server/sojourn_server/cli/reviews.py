@@ -10,7 +10,7 @@ from sojourn_server.cli.options import ListingGroup, parse_arguments, session_ar
 from sojourn_server.cli.output import exact, exact_lines, json_option, note, say, say_json
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.waits import needs_person, subject
-from sojourn_server.cli.watcher import acting_on
+from sojourn_server.cli.watcher import on_session
 from sojourn_server.cli.words import when
 
 # A turn with a review can also be running its other calls, or be paused.
@@ -80,22 +80,20 @@ async def _chosen(session: sojourn.AsyncSession, wait_id: str | None, kind: str)
 @session_argument
 @_optional_wait_argument
 @_remark_options
-@targeted
-async def approve(target: Target, session_id: str, wait_id: str | None, **remarks: Any) -> None:
+@on_session
+async def approve(session: sojourn.AsyncSession, wait_id: str | None, **remarks: Any) -> None:
     """Approve a call, a message, a held reply or a step's answer."""
-    async with acting_on(target, session_id) as session:
-        await session.approve(await _chosen(session, wait_id, "review"), **remarks)
+    await session.approve(await _chosen(session, wait_id, "review"), **remarks)
 
 
 @reviews.command()
 @session_argument
 @_optional_wait_argument
 @_remark_options
-@targeted
-async def deny(target: Target, session_id: str, wait_id: str | None, **remarks: str) -> None:
+@on_session
+async def deny(session: sojourn.AsyncSession, wait_id: str | None, **remarks: str) -> None:
     """Deny a call, a message, a held reply or a step's answer."""
-    async with acting_on(target, session_id) as session:
-        await session.deny(await _chosen(session, wait_id, "review"), **remarks)
+    await session.deny(await _chosen(session, wait_id, "review"), **remarks)
 
 
 @reviews.command()
@@ -103,11 +101,10 @@ async def deny(target: Target, session_id: str, wait_id: str | None, **remarks: 
 @_wait_argument
 @click.argument("arguments", type=parse_arguments)
 @_remark_options
-@targeted
-async def edit(target: Target, session_id: str, wait_id: str, **answer: Any) -> None:
+@on_session
+async def edit(session: sojourn.AsyncSession, wait_id: str, **answer: Any) -> None:
     """Approve a call with other ARGUMENTS, given as a JSON object."""
-    async with acting_on(target, session_id) as session:
-        await session.approve(wait_id, **answer)
+    await session.approve(wait_id, **answer)
 
 
 @reviews.command()
@@ -115,18 +112,16 @@ async def edit(target: Target, session_id: str, wait_id: str, **answer: Any) -> 
 @_wait_argument
 @click.argument("text")
 @click.option("--error", is_flag=True, help="The call failed.")
-@targeted
-async def result(target: Target, session_id: str, wait_id: str, text: str, error: bool) -> None:
+@on_session
+async def result(session: sojourn.AsyncSession, wait_id: str, text: str, error: bool) -> None:
     """Tell the model how a call in doubt turned out."""
-    async with acting_on(target, session_id) as session:
-        await session.give_result(wait_id, text, is_error=error)
+    await session.give_result(wait_id, text, is_error=error)
 
 
 @reviews.command()
 @session_argument
 @_optional_wait_argument
-@targeted
-async def retry(target: Target, session_id: str, wait_id: str | None) -> None:
+@on_session
+async def retry(session: sojourn.AsyncSession, wait_id: str | None) -> None:
     """Run a call in doubt again, with the same idempotency key."""
-    async with acting_on(target, session_id) as session:
-        await session.retry_tool(await _chosen(session, wait_id, "reconcile"))
+    await session.retry_tool(await _chosen(session, wait_id, "reconcile"))

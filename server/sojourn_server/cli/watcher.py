@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli.narrator import Narrator, PlainScreen, Screen
 from sojourn_server.cli.output import note
-from sojourn_server.cli.target import Target
+from sojourn_server.cli.target import Target, targeted
 
 
 class Watcher:
@@ -98,12 +99,23 @@ async def note_wind_down(target: Target, session: sojourn.AsyncSession) -> None:
 
 
 @contextlib.asynccontextmanager
-async def acting_on(target: Target, session_id: str) -> AsyncIterator[sojourn.AsyncSession]:
-    """A session to command, as `seeing_through` has it."""
+async def acting_on(target: Target, session_id: str) -> AsyncIterator[sojourn.AsyncClient]:
+    """Connects for a command that sets off work in a session, and sees that work through."""
     async with target.connect("act") as client:
         session = client.session(session_id)
         async with seeing_through(target, session, PlainScreen()):
-            yield session
+            yield client
+
+
+def on_session(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Runs a command inside `acting_on`, with the session in place of its `session_id`."""
+
+    @functools.wraps(command)
+    async def run(target: Target, session_id: str, **given: Any) -> None:
+        async with acting_on(target, session_id) as client:
+            await command(client.session(session_id), **given)
+
+    return targeted(run)
 
 
 @contextlib.asynccontextmanager

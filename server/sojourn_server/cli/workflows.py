@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import AsyncIterator
 
 import click
 
@@ -13,7 +12,6 @@ import sojourn
 from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import output, steps
-from sojourn_server.cli.narrator import PlainScreen
 from sojourn_server.cli.options import (
     ListingGroup,
     decode,
@@ -27,7 +25,7 @@ from sojourn_server.cli.output import exact, json_option, note, say, say_facts, 
 from sojourn_server.cli.run import EXIT_WAITING, abandon, read_stdin
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.waits import explain
-from sojourn_server.cli.watcher import note_wind_down, seeing_through
+from sojourn_server.cli.watcher import acting_on, note_wind_down
 from sojourn_server.cli.words import tokens, when
 
 _id_argument = click.argument("workflow_id", metavar="ID")
@@ -213,15 +211,6 @@ def _draw(state: pb.Workflow, session: pb.Session) -> None:
         _say_output(state)
 
 
-@contextlib.asynccontextmanager
-async def _acting_on(target: Target, workflow_id: str) -> AsyncIterator[sojourn.AsyncWorkflow]:
-    async with (
-        target.connect("act") as client,
-        seeing_through(target, client.session(workflow_id), PlainScreen()),
-    ):
-        yield client.workflow(workflow_id)
-
-
 @workflows.command()
 @_id_argument
 @click.argument("step")
@@ -229,8 +218,8 @@ async def _acting_on(target: Target, workflow_id: str) -> AsyncIterator[sojourn.
 @targeted
 async def steer(target: Target, workflow_id: str, step: str, text: str) -> None:
     """Give a step's participant a message."""
-    async with _acting_on(target, workflow_id) as workflow:
-        await workflow.steer(step, text)
+    async with acting_on(target, workflow_id) as client:
+        await client.workflow(workflow_id).steer(step, text)
 
 
 @workflows.command()
@@ -239,8 +228,8 @@ async def steer(target: Target, workflow_id: str, step: str, text: str) -> None:
 @targeted
 async def replace(target: Target, workflow_id: str, step: str) -> None:
     """Give a step to a fresh participant."""
-    async with _acting_on(target, workflow_id) as workflow:
-        await workflow.replace(step)
+    async with acting_on(target, workflow_id) as client:
+        await client.workflow(workflow_id).replace(step)
 
 
 @workflows.command()
@@ -248,5 +237,5 @@ async def replace(target: Target, workflow_id: str, step: str) -> None:
 @targeted
 async def cancel(target: Target, workflow_id: str) -> None:
     """End an instance, and stop its participants."""
-    async with _acting_on(target, workflow_id) as workflow:
-        await workflow.cancel()
+    async with acting_on(target, workflow_id) as client:
+        await client.workflow(workflow_id).cancel()
