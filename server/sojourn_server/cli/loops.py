@@ -11,31 +11,19 @@ from google.protobuf.json_format import MessageToDict
 import sojourn
 from sojourn import enum_word
 from sojourn import v1 as pb
+from sojourn_server.cli import options
 from sojourn_server.cli.narrator import PlainScreen
-from sojourn_server.cli.options import (
-    ListingGroup,
-    conversation_options,
-    parse_json,
-    session_argument,
-    together,
-)
-from sojourn_server.cli.output import (
-    brief,
-    json_option,
-    say,
-    say_facts,
-    say_json,
-    say_table,
-    write_aside,
-)
+from sojourn_server.cli.output import brief, say, say_facts, say_json, say_table, write_aside
 from sojourn_server.cli.target import Target, open_session, targeted
 from sojourn_server.cli.watcher import on_session, seeing_through
 from sojourn_server.cli.words import awaited, tokens
 
-_loop_arguments = together(session_argument, click.argument("number", metavar="LOOP", type=int))
+_loop_arguments = options.together(
+    options.session_argument, click.argument("number", metavar="LOOP", type=int)
+)
 
 
-@click.group(cls=ListingGroup)
+@click.group(cls=options.ListingGroup)
 def loops() -> None:
     """Start and control recurring work. LOOP is a loop's number in its session."""
 
@@ -61,8 +49,8 @@ def _time(text: str) -> datetime.datetime:
 @click.option("--signal-key", metavar="KEY", default="", help="A signal that also starts a run.")
 @click.option("--agent-can-stop", is_flag=True, help="Give the agent a tool that ends the loop.")
 @click.option("--name", default="", help="A name, for people.")
-@conversation_options
-@json_option
+@options.conversation_options
+@options.json_option
 @targeted
 async def start(
     target: Target,
@@ -100,7 +88,7 @@ async def start(
 
 @loops.command("list")
 @click.argument("session_id", metavar="[SESSION]", required=False)
-@json_option
+@options.json_option
 @targeted
 async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
     """List the live loops of all sessions, or every loop of one."""
@@ -143,7 +131,7 @@ def _policy(spec: pb.LoopSpec) -> str:
 
 @loops.command()
 @_loop_arguments
-@json_option
+@options.json_option
 @targeted
 async def show(target: Target, session_id: str, number: int, as_json: bool) -> None:
     """Show a loop."""
@@ -175,9 +163,9 @@ async def show(target: Target, session_id: str, number: int, as_json: bool) -> N
 
 
 @loops.command()
-@session_argument
+@options.session_argument
 @click.argument("key")
-@click.argument("payload", type=parse_json, required=False)
+@click.argument("payload", type=options.parse_json, required=False)
 @click.option("--loop", "number", metavar="LOOP", default=0, help="Only this loop.")
 @on_session
 async def signal(session: sojourn.AsyncSession, key: str, payload: Any, number: int) -> None:
@@ -190,8 +178,8 @@ def _add_control(name: str, control: Callable[..., Awaitable[None]]) -> click.Co
     @_loop_arguments
     @click.option("--revision", metavar="N", default=0, help="Refuse at any other revision.")
     @on_session
-    async def command(session: sojourn.AsyncSession, number: int, **options: Any) -> None:
-        await control(session, number, **options)
+    async def command(session: sojourn.AsyncSession, number: int, **given: Any) -> None:
+        await control(session, number, **given)
 
     return command
 

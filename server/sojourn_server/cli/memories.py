@@ -2,8 +2,8 @@
 
 import click
 
-from sojourn_server.cli.options import ListingGroup
-from sojourn_server.cli.output import json_option, say, say_json, say_table
+from sojourn_server.cli.options import ListingGroup, json_option
+from sojourn_server.cli.output import say, say_json, say_table
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.words import when
 

@@ -32,6 +32,7 @@ config_options = together(
 model_option = click.option(
     "--model", metavar="PROVIDER:MODEL", help="The model, in place of the config's."
 )
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 agent_option = click.option("--agent", metavar="NAME", help="The agent of a new session.")
 conversation_options = together(
     click.option(

@@ -9,8 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-import click
-
 from sojourn_server.text import shorten
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -18,8 +16,6 @@ _RAW_IN_JSON = re.compile("[\x7f-\x9f]")
 
 # Commands print here, and `sys.stdout` is left to tools that run in this process.
 stdout: TextIO = sys.stdout
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def open_streams() -> None:

@@ -6,8 +6,8 @@ import click
 
 import sojourn
 from sojourn import v1 as pb
-from sojourn_server.cli.options import ListingGroup, parse_arguments, session_argument, together
-from sojourn_server.cli.output import exact, exact_lines, json_option, note, say, say_json
+from sojourn_server.cli import options
+from sojourn_server.cli.output import exact, exact_lines, note, say, say_json
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.waits import needs_person, subject
 from sojourn_server.cli.watcher import on_session
@@ -18,13 +18,13 @@ _LIVE = (pb.SESSION_STATUS_RUNNING, pb.SESSION_STATUS_PAUSED, pb.SESSION_STATUS_
 
 _wait_argument = click.argument("wait_id", metavar="WAIT")
 _optional_wait_argument = click.argument("wait_id", metavar="[WAIT]", required=False)
-_remark_options = together(
+_remark_options = options.together(
     click.option("--comment", default="", help="Shown to the model."),
     click.option("--reviewer", metavar="NAME", default="", help="Who decided, for the journal."),
 )
 
 
-@click.group(cls=ListingGroup)
+@click.group(cls=options.ListingGroup)
 def reviews() -> None:
     """List and answer what waits for a person.
 
@@ -35,7 +35,7 @@ def reviews() -> None:
 
 @reviews.command("list")
 @click.argument("session_id", metavar="[SESSION]", required=False)
-@json_option
+@options.json_option
 @targeted
 async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
     """List the pending reviews and calls in doubt, of one session or of all."""
@@ -77,7 +77,7 @@ async def _chosen(session: sojourn.AsyncSession, wait_id: str | None, kind: str)
 
 
 @reviews.command()
-@session_argument
+@options.session_argument
 @_optional_wait_argument
 @_remark_options
 @on_session
@@ -87,7 +87,7 @@ async def approve(session: sojourn.AsyncSession, wait_id: str | None, **remarks:
 
 
 @reviews.command()
-@session_argument
+@options.session_argument
 @_optional_wait_argument
 @_remark_options
 @on_session
@@ -97,9 +97,9 @@ async def deny(session: sojourn.AsyncSession, wait_id: str | None, **remarks: st
 
 
 @reviews.command()
-@session_argument
+@options.session_argument
 @_wait_argument
-@click.argument("arguments", type=parse_arguments)
+@click.argument("arguments", type=options.parse_arguments)
 @_remark_options
 @on_session
 async def edit(session: sojourn.AsyncSession, wait_id: str, **answer: Any) -> None:
@@ -108,7 +108,7 @@ async def edit(session: sojourn.AsyncSession, wait_id: str, **answer: Any) -> No
 
 
 @reviews.command()
-@session_argument
+@options.session_argument
 @_wait_argument
 @click.argument("text")
 @click.option("--error", is_flag=True, help="The call failed.")
@@ -119,7 +119,7 @@ async def result(session: sojourn.AsyncSession, wait_id: str, text: str, error: 
 
 
 @reviews.command()
-@session_argument
+@options.session_argument
 @_optional_wait_argument
 @on_session
 async def retry(session: sojourn.AsyncSession, wait_id: str | None) -> None:

@@ -13,8 +13,8 @@ import click
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli.narrator import CUT_SHORT, STARTED_AGAIN, PlainScreen
-from sojourn_server.cli.options import conversation_options, decode
-from sojourn_server.cli.output import json_option, note, say_json
+from sojourn_server.cli.options import conversation_options, decode, json_option
+from sojourn_server.cli.output import note, say_json
 from sojourn_server.cli.target import Target, open_session, targeted
 from sojourn_server.cli.waits import explain
 from sojourn_server.cli.words import words

@@ -6,23 +6,16 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import click
 
 import sojourn
 from sojourn import enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import output
+from sojourn_server.cli import options, output
 from sojourn_server.cli.narrator import Narrator, PlainScreen
-from sojourn_server.cli.options import (
-    ListingGroup,
-    limit_option,
-    metadata_option,
-    newest,
-    session_argument,
-)
-from sojourn_server.cli.output import brief, json_option, note, say, say_facts, say_json, say_table
+from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.watcher import Watcher
 from sojourn_server.cli.words import tokens, when, words
@@ -31,31 +24,25 @@ _STATUSES = words(pb.SessionStatus)
 _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give it.")
 
 
-@click.group(cls=ListingGroup)
+@click.group(cls=options.ListingGroup)
 def sessions() -> None:
     """List, read, copy and delete sessions."""
 
 
 @sessions.command("list")
 @click.option("--status", type=click.Choice(list(_STATUSES), case_sensitive=False))
-@metadata_option("A label to match.")
+@options.metadata_option("A label to match.")
 @click.option("--parent", metavar="SESSION", help="Only the children of this session.")
-@limit_option
-@json_option
+@options.limit_option
+@options.json_option
 @targeted
 async def list_(
-    target: Target,
-    status: str | None,
-    metadata: dict[str, str],
-    parent: str | None,
-    limit: int,
-    as_json: bool,
+    target: Target, status: str | None, limit: int, as_json: bool, **filters: Any
 ) -> None:
     """List sessions, newest first."""
     async with target.connect("read") as client:
         wanted = _STATUSES[status] if status else pb.SESSION_STATUS_UNSPECIFIED
-        listed = client.list_sessions(status=wanted, metadata=metadata, parent=parent)
-        found = await newest(listed, limit)
+        found = await options.newest(client.list_sessions(status=wanted, **filters), limit)
     if as_json:
         return say_json(found)
     rows = (
@@ -72,8 +59,8 @@ async def list_(
 
 
 @sessions.command()
-@session_argument
-@json_option
+@options.session_argument
+@options.json_option
 @targeted
 async def show(target: Target, session_id: str, as_json: bool) -> None:
     """Show a session and its conversation. With --json, its state only."""
@@ -110,7 +97,7 @@ async def _tell(events: AsyncIterator[pb.Event]) -> None:
 
 
 @sessions.command()
-@session_argument
+@options.session_argument
 @click.option(
     "-n",
     "--events",
@@ -121,7 +108,7 @@ async def _tell(events: AsyncIterator[pb.Event]) -> None:
     help="Begin this many events before the end.  [default: 20]",
 )
 @click.option("-f", "--follow/--no-follow", default=True, help="Follow is the default.")
-@json_option
+@options.json_option
 @targeted
 async def tail(target: Target, session_id: str, count: int, follow: bool, as_json: bool) -> None:
     """Show the latest events, then new ones until Ctrl-C. With --json, one event a line."""
@@ -141,8 +128,8 @@ async def tail(target: Target, session_id: str, count: int, follow: bool, as_jso
 
 
 @sessions.command()
-@session_argument
-@json_option
+@options.session_argument
+@options.json_option
 @targeted
 async def transcript(target: Target, session_id: str, as_json: bool) -> None:
     """Print the conversation as Markdown."""
@@ -155,17 +142,17 @@ async def transcript(target: Target, session_id: str, as_json: bool) -> None:
 
 
 @sessions.command()
-@session_argument
+@options.session_argument
 @click.argument("query", nargs=-1, required=True)
-@limit_option
-@json_option
+@options.limit_option
+@options.json_option
 @targeted
 async def search(
     target: Target, session_id: str, query: tuple[str, ...], limit: int, as_json: bool
 ) -> None:
     """Find the messages that hold all of these words. Double quotes make a phrase."""
     async with target.connect("read") as client:
-        hits = await newest(client.session(session_id).search(" ".join(query)), limit)
+        hits = await options.newest(client.session(session_id).search(" ".join(query)), limit)
     if as_json:
         return say_json(hits)
     rows = ((hit.seq, when(hit.time), hit.role, brief(hit.snippet, 300)) for hit in hits)
@@ -174,7 +161,7 @@ async def search(
 
 @sessions.command()
 @click.argument("session_ids", metavar="SESSION...", nargs=-1, required=True)
-@json_option
+@options.json_option
 @targeted
 async def delete(target: Target, session_ids: tuple[str, ...], as_json: bool) -> None:
     """Stop sessions and erase all that they stored. If one is missing, none is erased."""
@@ -190,10 +177,10 @@ async def delete(target: Target, session_ids: tuple[str, ...], as_json: bool) ->
 
 
 @sessions.command()
-@session_argument
+@options.session_argument
 @click.option("--at", metavar="POSITION|ANCHOR", help="The last event to copy.  [default: all]")
 @_id_option
-@json_option
+@options.json_option
 @targeted
 async def fork(
     target: Target, session_id: str, at: str | None, new_id: str | None, as_json: bool
@@ -212,7 +199,7 @@ async def _say_new(session: sojourn.AsyncSession, as_json: bool) -> None:
 
 
 @sessions.command()
-@session_argument
+@options.session_argument
 @click.argument("file", default="-", type=click.Path(dir_okay=False, allow_dash=True))
 @targeted
 async def export(target: Target, session_id: str, file: str) -> None:
@@ -239,7 +226,7 @@ def _spooled(context: click.Context, _: click.Parameter, file: IO[bytes]) -> IO[
 @sessions.command("import")
 @click.argument("file", type=click.File("rb"), callback=_spooled)
 @_id_option
-@json_option
+@options.json_option
 @targeted
 async def import_(target: Target, file: IO[bytes], new_id: str | None, as_json: bool) -> None:
     """Create a session from an export, and print its id. FILE can be "-" for stdin."""

@@ -11,17 +11,8 @@ import click
 import sojourn
 from sojourn import enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import output, steps
-from sojourn_server.cli.options import (
-    ListingGroup,
-    decode,
-    limit_option,
-    metadata_option,
-    model_option,
-    newest,
-    parse_json,
-)
-from sojourn_server.cli.output import exact, json_option, note, say, say_facts, say_json, say_table
+from sojourn_server.cli import options, output, steps
+from sojourn_server.cli.output import exact, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.run import EXIT_WAITING, abandon, read_stdin
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.waits import explain
@@ -31,7 +22,7 @@ from sojourn_server.cli.words import tokens, when
 _id_argument = click.argument("workflow_id", metavar="ID")
 
 
-@click.group(cls=ListingGroup)
+@click.group(cls=options.ListingGroup)
 def workflows() -> None:
     """Run and follow graphs of checked steps."""
 
@@ -45,10 +36,10 @@ def workflows() -> None:
     metavar="ID",
     help="The id to give it. Without NAME, go on with that one.",
 )
-@metadata_option("A label to give it.")
-@model_option
+@options.metadata_option("A label to give it.")
+@options.model_option
 @click.option("--wait", is_flag=True, help="In a pipe, wait for someone else to answer reviews.")
-@json_option
+@options.json_option
 @targeted
 async def run(
     target: Target,
@@ -67,7 +58,11 @@ async def run(
     """
     if not (name or workflow_id):
         raise click.UsageError("give a workflow's NAME, or the --id of an instance to go on with")
-    value = None if given is None else parse_json(read_stdin() if given == "-" else _text(given))
+    value = (
+        None
+        if given is None
+        else options.parse_json(read_stdin() if given == "-" else _text(given))
+    )
     async with target.connect("stay", model) as client:
         if model and not target.private:
             raise click.UsageError("--model is for a private server: a running one has its config")
@@ -86,7 +81,7 @@ async def run(
 
 
 def _text(argument: str) -> str:
-    return decode(os.fsencode(argument), "INPUT")
+    return options.decode(os.fsencode(argument), "INPUT")
 
 
 async def _attend(
@@ -137,14 +132,14 @@ def _say_output(state: pb.Workflow) -> None:
 
 
 @workflows.command("list")
-@metadata_option("A label to match.")
-@limit_option
-@json_option
+@options.metadata_option("A label to match.")
+@options.limit_option
+@options.json_option
 @targeted
 async def list_(target: Target, metadata: dict[str, str], limit: int, as_json: bool) -> None:
     """List instances, newest first."""
     async with target.connect("read") as client:
-        found = await newest(client.list_sessions(workflows=True, metadata=metadata), limit)
+        found = await options.newest(client.list_sessions(workflows=True, metadata=metadata), limit)
     if as_json:
         return say_json(found)
     rows = ((each.id, each.workflow, _standing(each), when(each.update_time)) for each in found)
@@ -160,7 +155,7 @@ def _standing(session: pb.Session) -> str:
 @workflows.command()
 @_id_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on showing it until it ends.")
-@json_option
+@options.json_option
 @targeted
 async def show(target: Target, workflow_id: str, follow: bool, as_json: bool) -> None:
     """Draw an instance's steps. With --follow and --json, print its state on each change."""
