@@ -1,4 +1,4 @@
-"""The [tokens.NAME], [jwt], [tenant_defaults] and [tenants.NAME] sections."""
+"""The [tls], [tokens.NAME], [jwt], [tenant_defaults] and [tenants.NAME] sections."""
 
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -11,6 +11,18 @@ from sojourn_server.config.fields import Count, CountOrZero, Seconds, Section
 
 Scope = Literal["chat", "review", "configure", "admin", "operate"]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+
+
+class Tls(Section, frozen=True):
+    """Paths of PEM files."""
+
+    certificate: str
+    key: str
+    # With this, clients must show a certificate that it has signed.
+    client_ca: str = ""
+    # What other nodes' certificates are checked against. By default `client_ca`, or else
+    # `certificate` itself, which suits nodes that share one.
+    node_ca: str = ""
 
 
 class Token(Section, frozen=True):

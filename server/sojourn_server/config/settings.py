@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import field
 
-from sojourn_server.config.access import Jwt, Limits, Token
+from sojourn_server.config.access import Jwt, Limits, Tls, Token
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.bindings import Check, Evidence
 from sojourn_server.config.fields import (
@@ -19,7 +19,6 @@ from sojourn_server.config.fields import (
 )
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.telemetry import Telemetry, retention_seconds
-from sojourn_server.config.tls import Tls
 from sojourn_server.config.tools import McpServer, PythonTool
 from sojourn_server.config.workflows import Workflow
 

@@ -15,19 +15,25 @@ _STDIO_KEYS = ("cwd", "env", "env_from")
 _HTTP_KEYS = ("token_env", "headers", "headers_from")
 
 
-class PythonTool(Section, frozen=True):
-    python: Function
-    review: Function = "never"  # "always", "never", or a predicate over the arguments
+class ToolSection(Section, frozen=True, kw_only=True):
+    """The keys that say how calls are run, for one Python tool or for all of an MCP server's."""
+
+    # The value is "always", "never", or a predicate over the call's arguments.
+    review: Function = "never"
     review_timeout: Seconds | None = None
     on_crash: OnCrash = "report"
     timeout: Seconds = 600
     alone: bool = False
 
+
+class PythonTool(ToolSection, frozen=True):
+    python: Function
+
     def __post_init__(self) -> None:
         _check_review(self.review, ("always", "never"))
 
 
-class McpServer(Section, frozen=True):
+class McpServer(ToolSection, frozen=True):
     # Over stdio.
     command: tuple[str, ...] = ()
     cwd: str = ""
@@ -46,11 +52,8 @@ class McpServer(Section, frozen=True):
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
 
-    review: Function = "writes"  # as for a Python tool, or "writes"
-    review_timeout: Seconds | None = None
-    on_crash: OnCrash = "report"
-    timeout: Seconds = 600
-    alone: bool = False
+    # With "writes", every tool that the server does not mark as read-only needs a review.
+    review: Function = "writes"
 
     def __post_init__(self) -> None:
         _check_review(self.review, REVIEW_WORDS)

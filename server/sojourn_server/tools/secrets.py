@@ -4,11 +4,11 @@ import os
 import re
 
 from sojourn_server.config.bindings import Check, Evidence
+from sojourn_server.config.providers import HEADER_VALUE
 from sojourn_server.config.tools import McpServer
 from sojourn_server.text import MIN_SECRET_LENGTH, without_secrets
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_HEADER_VALUE = re.compile(r"[ -~]*")
 
 
 class Secrets:
@@ -27,7 +27,7 @@ class Secrets:
         if section.token_env:
             given.append(("Authorization", f"Bearer {self._read(section.token_env)}"))
         for name, value in given:
-            if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
+            if not (_HEADER_NAME.fullmatch(name) and HEADER_VALUE.fullmatch(value)):
                 raise ValueError(f"the header {name!r} is not one line of ASCII")
         return {name.lower(): value for name, value in given}
 

@@ -6,7 +6,7 @@ import json
 import mimetypes
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,11 +49,10 @@ class Skill:
     body: str
 
 
-class Skills(Mapping[str, Skill]):
+class Skills(dict[str, Skill]):
     """The skills in some folders, by name. Each folder is one skill, or holds one per subfolder."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
-        self._skills: dict[str, Skill] = {}
         self._files: dict[str, Path] = {}
         try:
             for folder in folders:
@@ -64,15 +63,6 @@ class Skills(Mapping[str, Skill]):
                 f"cannot read skills at {error.filename}: {error.strerror}"
             ) from None
         self.tool = Tool(_DEFINITION, self._run, source=_DEFINITION.name, on_crash="retry")
-
-    def __getitem__(self, name: str) -> Skill:
-        return self._skills[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._skills)
-
-    def __len__(self) -> int:
-        return len(self._skills)
 
     def catalogue(self) -> str:
         """For the model's instructions. Empty where there are no skills."""
@@ -90,7 +80,7 @@ class Skills(Mapping[str, Skill]):
         first = self._files.setdefault(skill.name, file)
         if not first.samefile(file):
             raise StartupError(f"{file}: {first} is also named {skill.name!r}")
-        self._skills[skill.name] = skill
+        self[skill.name] = skill
         if len(self) > MAX_SKILLS:
             raise StartupError(f"{file}: an agent has at most {MAX_SKILLS} skills")
 
