@@ -1,15 +1,14 @@
 """What a wire dialect must supply, and what all of them share in writing a request."""
 
 import enum
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import ClassVar
 
 import msgspec
 
-from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
-from sojourn_server.models.content import Json, Media, wire_name
-from sojourn_server.models.history import Part, lay_out
+from sojourn_server.models.content import Json, wire_name
+from sojourn_server.models.history import Encoder, lay_out
 from sojourn_server.models.prompt import Prompt
 from sojourn_server.models.reader import Reader
 from sojourn_server.text import valid
@@ -25,10 +24,9 @@ class Remedy(enum.Enum):
     PLACEHOLDER_SIGNATURE = enum.auto()
 
 
-class Dialect(ABC):
+class Dialect(Encoder):
     """Writes one request."""
 
-    api: str
     path: ClassVar[str]
     reader: ClassVar[type[Reader]]
     key_header: ClassVar[str] = "authorization"
@@ -53,12 +51,6 @@ class Dialect(ABC):
 
     @abstractmethod
     def fields(self, history: list[msgspec.Raw]) -> Json: ...
-
-    @abstractmethod
-    def said(self, parts: list[Part]) -> list[Json]: ...
-
-    @abstractmethod
-    def heard(self, results: list[pb.ToolResult], parts: list[str | Media]) -> list[Json]: ...
 
     def body(self) -> bytes:
         reasoning = Remedy.DROP_REASONING not in self.remedies

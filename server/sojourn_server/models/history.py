@@ -5,9 +5,10 @@ two replies. Each of these is encoded once and kept on its last entry.
 """
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -53,13 +54,17 @@ class Part(NamedTuple):
         return not self.text and self.call is None
 
 
-class Encoder(Protocol):
+class Encoder(ABC):
+    """The part of a dialect that writes the messages of a history."""
+
     api: str
     model: str
     variant: str  # differs between any two encoders that would encode an entry differently
 
+    @abstractmethod
     def said(self, parts: list[Part]) -> list[Json]: ...
 
+    @abstractmethod
     def heard(self, results: list[pb.ToolResult], parts: list[str | Media]) -> list[Json]: ...
 
 

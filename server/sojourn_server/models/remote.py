@@ -20,11 +20,7 @@ from sojourn_server.text import shorten, valid
 
 log = logging.getLogger(__name__)
 
-DIALECTS: dict[str, type[Dialect]] = {
-    "openai-chat": OpenAIChat,
-    "openai-responses": OpenAIResponses,
-    "anthropic": Anthropic,
-}
+DIALECTS = {dialect.api: dialect for dialect in (OpenAIChat, OpenAIResponses, Anthropic)}
 MAX_LESSONS = 1024
 MAX_MESSAGE_CHARACTERS = 800
 _SCHEMA_TROUBLE = r"schema|response_format|grammar|json_validate"
