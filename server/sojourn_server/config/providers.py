@@ -30,7 +30,8 @@ class Provider(Section, frozen=True):
 
     def __post_init__(self) -> None:
         # No message repeats a value: it may hold a secret.
-        if self.api != "demo" and not _is_http_url(self.base_url):
+        url = self.base_url
+        if self.api != "demo" and (not is_http_url(url) or re.search(r"\s", url)):
             raise ValueError('base_url must be an HTTP URL, as in "http://127.0.0.1:8000/v1"')
         if not re.fullmatch(r"[A-Z0-9_]*|\w{1,30}", self.api_key_env):
             raise ValueError("api_key_env must name an environment variable, not hold the key")
@@ -42,13 +43,12 @@ class Provider(Section, frozen=True):
                 raise ValueError(f"headers.{name} must be one line of ASCII")
 
 
-def _is_http_url(text: str) -> bool:
+def is_http_url(text: str) -> bool:
     try:
         url = urlsplit(text)
-        located = bool(url.hostname) and url.port != 0
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
     except ValueError:
         return False
-    return located and url.scheme in ("http", "https") and not re.search(r"\s", text)
 
 
 # A section with one of these names overrides it key by key.

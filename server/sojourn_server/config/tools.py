@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from msgspec import field
 
 from sojourn_server.config.fields import Function, Seconds, Section
+from sojourn_server.config.providers import is_http_url
 
 OnCrash = Literal["report", "retry", "reconcile"]
 REVIEW_WORDS = ("always", "never", "writes")
@@ -62,8 +63,11 @@ class McpServer(ToolSection, frozen=True):
         for key in _HTTP_KEYS if self.command else _STDIO_KEYS:
             if getattr(self, key):
                 raise ValueError(f"{key} goes with {'url' if self.command else 'command'}")
-        if self.url:
-            _check_url(self.url)
+        # No message repeats the URL, because it may hold a key.
+        if self.url and not is_http_url(self.url):
+            raise ValueError("url must be http://HOST[:PORT]/PATH, or the same with https")
+        if "@" in urlsplit(self.url).netloc:
+            raise ValueError("url must hold no password: use token_env or headers_from")
         if self.prefix and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,31}", self.prefix):
             raise ValueError("prefix is up to 32 of A-Z, a-z, 0-9, _ and -, from a letter or _")
 
@@ -72,16 +76,3 @@ def _check_review(review: Function, words: tuple[str, ...]) -> None:
     if not (review in words or callable(review) or (isinstance(review, str) and ":" in review)):
         choices = ", ".join(f'"{word}"' for word in words)
         raise ValueError(f'review must be {choices} or "module:function", not {review!r}')
-
-
-def _check_url(url: str) -> None:
-    """No message repeats the URL, which may hold a key."""
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        raise ValueError("url must be http://HOST[:PORT]/PATH, or the same with https")
-    if "@" in parts.netloc:
-        raise ValueError("url must hold no password: use token_env or headers_from")
