@@ -1,19 +1,16 @@
 """A workflow on a terminal: finished steps scroll by, above those that are still to finish."""
 
-import asyncio
 import contextlib
 from typing import TextIO
 
 import click
 from prompt_toolkit.application import create_app_session
-from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import AnyContainer, ConditionalContainer, Window
 from prompt_toolkit.layout.controls import FormattedTextControl
 from prompt_toolkit.patch_stdout import patch_stdout
-from prompt_toolkit.widgets import TextArea
 
 import sojourn
 from sojourn import v1 as pb
@@ -21,7 +18,7 @@ from sojourn_server.cli import EXIT_INTERRUPTED, steps
 from sojourn_server.cli.conversation import REFUSALS
 from sojourn_server.cli.narrator import Voice, marked
 from sojourn_server.cli.output import printable
-from sojourn_server.cli.panel import STYLES, Panel, row
+from sojourn_server.cli.panel import STYLES, LineInput, Panel, row
 from sojourn_server.cli.waits import Questions
 from sojourn_server.cli.watcher import first_of
 
@@ -46,10 +43,7 @@ class Board:
         self._state = pb.Workflow()
         self._printed: set[str] = set()
         self._interrupted = False
-        self._lines: asyncio.Queue[tuple[str, pb.Wait]] = asyncio.Queue()
-        self._input = TextArea(
-            prompt="> ", multiline=False, dont_extend_height=True, accept_handler=self._enter
-        )
+        self._input = LineInput(self._questions)
         keys = KeyBindings()
         keys.add("c-c")(keys.add("<sigint>")(self._interrupt))
         rows: list[AnyContainer] = [
@@ -89,14 +83,11 @@ class Board:
         if self._questions.asked is not before:
             self._input.buffer.reset()  # What was typed was not meant for this question.
 
-    def _enter(self, buffer: Buffer) -> bool:
-        if self._questions.asked:
-            self._lines.put_nowait((buffer.text, self._questions.asked))
-        return False
-
     async def _send(self) -> None:
         while True:
-            line, wait = await self._lines.get()
+            line, wait = await self._input.lines.get()
+            if wait is None:
+                continue
             self._say("user", line)
             try:
                 if not await self._questions.answer(wait, line):

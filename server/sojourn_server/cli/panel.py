@@ -1,10 +1,13 @@
 """A few rows at the bottom of a terminal that are redrawn, while finished lines scroll by above."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import TextIO
 
 from prompt_toolkit import Application
+from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.completion import Completer
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import AnyContainer, ConditionalContainer, HSplit, Layout, Window
@@ -12,7 +15,32 @@ from prompt_toolkit.layout.controls import FormattedTextControl
 from prompt_toolkit.output import create_output
 from prompt_toolkit.widgets import TextArea
 
+from sojourn import v1 as pb
+from sojourn_server.cli.waits import Questions
+
 STYLES = {"user": "bold", "note": "ansibrightblack", "question": "ansiyellow", "error": "ansired"}
+
+
+class LineInput(TextArea):
+    """Queues each line that is entered, with the question that was on show at that moment."""
+
+    def __init__(self, questions: Questions, completer: Completer | None = None) -> None:
+        self.lines: asyncio.Queue[tuple[str, pb.Wait | None]] = asyncio.Queue()
+        self._questions = questions
+        super().__init__(
+            prompt="> ",
+            multiline=False,
+            dont_extend_height=True,
+            accept_handler=self._enter,
+            completer=completer,
+            complete_while_typing=False,
+        )
+        # With no fixed height, a long message wraps instead of scrolling sideways.
+        self.window.height = None
+
+    def _enter(self, buffer: Buffer) -> bool:
+        self.lines.put_nowait((buffer.text, self._questions.asked))
+        return False
 
 
 class Panel(Application[None]):
@@ -26,7 +54,6 @@ class Panel(Application[None]):
             if not event.app.is_done:
                 event.app.exit()
 
-        typed.window.height = None  # A long message wraps, where one line would scroll.
         super().__init__(
             Layout(HSplit(rows), focused_element=typed),
             key_bindings=keys,

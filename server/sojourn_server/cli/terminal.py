@@ -3,20 +3,17 @@
 import asyncio
 import contextlib
 
-from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import AnyContainer
 from prompt_toolkit.layout.menus import CompletionsMenu
 from prompt_toolkit.patch_stdout import patch_stdout
-from prompt_toolkit.widgets import TextArea
 
 import sojourn
-from sojourn import v1 as pb
 from sojourn_server.cli import output
 from sojourn_server.cli.conversation import REFUSALS, Conversation
 from sojourn_server.cli.narrator import Voice, marked
-from sojourn_server.cli.panel import STYLES, Panel, row
+from sojourn_server.cli.panel import STYLES, LineInput, Panel, row
 from sojourn_server.cli.watcher import first_of
 
 _FLUSH_SECONDS = 3
@@ -27,18 +24,11 @@ class TerminalChat:
         self, client: sojourn.AsyncClient, session: sojourn.AsyncSession, after: int
     ) -> None:
         self._conversation = Conversation(client, session, self, after)
-        self._lines: asyncio.Queue[tuple[str, pb.Wait | None]] = asyncio.Queue()
         self._sending = False
         self._growing = ""
         commands = [usage.split()[0] for usage in sojourn.SLASH_COMMANDS]
-        self._input = TextArea(
-            prompt="> ",
-            multiline=False,
-            dont_extend_height=True,
-            accept_handler=self._enter,
-            completer=WordCompleter(commands, sentence=True),
-            complete_while_typing=False,
-        )
+        completer = WordCompleter(commands, sentence=True)
+        self._input = LineInput(self._conversation.questions, completer)
         rows: list[AnyContainer] = [
             row(lambda: self._growing, ""),
             row(self._status, STYLES["note"]),
@@ -58,12 +48,12 @@ class TerminalChat:
         await self._panel.until_left()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FLUSH_SECONDS):
-                await self._lines.join()
+                await self._input.lines.join()
 
     async def _send(self) -> None:
         goes_on = True
         while goes_on:
-            line, question = await self._lines.get()
+            line, question = await self._input.lines.get()
             self._sending = True
             try:
                 if line.startswith("/") and not line.startswith("//"):
@@ -72,11 +62,7 @@ class TerminalChat:
             except REFUSALS as error:
                 self.say("error", error.message)
             self._sending = False
-            self._lines.task_done()
-
-    def _enter(self, buffer: Buffer) -> bool:
-        self._lines.put_nowait((buffer.text, self._conversation.questions.asked))
-        return False
+            self._input.lines.task_done()
 
     def _keys(self) -> KeyBindings:
         keys = KeyBindings()
