@@ -9,8 +9,10 @@ import ssl
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
+from aiohttp import web
+
 from sojourn_server.testing import anthropic, openai_chat, openai_responses
-from sojourn_server.testing.http import Exchange, HttpServer
+from sojourn_server.testing.http import HttpServer
 from sojourn_server.testing.pending import Pending
 from sojourn_server.testing.request import Json, Request, tokens
 from sojourn_server.testing.script import Cue, Gate, Reply, Script, as_reply, whole
@@ -80,11 +82,13 @@ class ScriptedModel:
         """How many it has accepted."""
         return self._http.connections
 
-    async def _answer(self, exchange: Exchange) -> None:
-        wire = _WIRES.get(exchange.target.partition("?")[0].rpartition("/")[2])
+    async def _answer(self, received: web.BaseRequest) -> web.StreamResponse:
+        body = await received.content.read()
+        wire = _WIRES.get(received.path.rpartition("/")[2])
         if wire is None:
-            return _fail(exchange, Reply(status=404, error="no such path"))
-        request = Request(wire.API, exchange.body, exchange.headers, exchange.target)
+            return _failure(Reply(status=404, error="no such path"))
+        headers = {name.lower(): value for name, value in received.headers.items()}
+        request = Request(wire.API, body, headers, received.raw_path)
         request.refusal = self._check(request, wire)
         index = len(self.requests)
         self.requests.append(request)
@@ -94,15 +98,15 @@ class ScriptedModel:
             if reply.hold:
                 await reply.hold.hold(request)
             if reply.status != 200 and reply.raw is None:
-                return _fail(exchange, reply)
+                return _failure(reply)
             answer = Answer(reply, request, _usage(reply, request), f"{self._http.port}x{index}")
-            await _stream(exchange, answer, wire)
+            return await _stream(received, answer, wire)
         except asyncio.CancelledError:
             request.aborted.set(None)
             raise
         except Exception as error:
             self.faults.append(f"the script raised {error!r}")
-            _fail(exchange, Reply(status=500, error=self.faults[-1], headers=_FOR_GOOD))
+            return _failure(Reply(status=500, error=self.faults[-1], headers=_FOR_GOOD))
 
     def _check(self, request: Request, wire: Wire) -> str:
         try:
@@ -157,15 +161,13 @@ def _usage(reply: Reply, request: Request) -> tuple[int, int] | None:
     return request.tokens, tokens(whole(reply.reasoning) + whole(reply.text) + calls)
 
 
-def _fail(exchange: Exchange, reply: Reply) -> None:
+def _failure(reply: Reply) -> web.Response:
     body = {"error": {"message": reply.error}} if isinstance(reply.error, str) else reply.error
-    data = json.dumps(body).encode()
-    exchange.begin(reply.status, "application/json", reply.headers)
-    exchange.write(data)
-    exchange.end()
+    headers = {"content-type": "application/json", **reply.headers}
+    return web.Response(body=json.dumps(body).encode(), status=reply.status, headers=headers)
 
 
-async def _stream(exchange: Exchange, answer: Answer, wire: Wire) -> None:
+async def _stream(received: web.BaseRequest, answer: Answer, wire: Wire) -> web.StreamResponse:
     reply = answer.reply
     pieces = list(_framed(wire.stream(answer)) if reply.raw is None else reply.raw)
     if reply.stall:
@@ -174,17 +176,28 @@ async def _stream(exchange: Exchange, answer: Answer, wire: Wire) -> None:
         pieces.append(b"data: <<garbage>>\n\n")
     elif reply.raw is None and not reply.drop:
         pieces += _framed(wire.ending(answer))
-    exchange.begin(reply.status, "text/event-stream", reply.headers)
-    for piece in pieces:
-        if isinstance(piece, Gate):
-            exchange.flush()
-            await piece.hold(answer.request)
+    headers = {"content-type": "text/event-stream", **reply.headers}
+    response = web.StreamResponse(status=reply.status, headers=headers)
+    # A write can notice that the caller has hung up just before this task is cancelled for it.
+    try:
+        await response.prepare(received)
+        # All that lies between two gates goes out in one write.
+        unsent = bytearray()
+        for piece in pieces:
+            if isinstance(piece, Gate):
+                await response.write(bytes(unsent))
+                unsent.clear()
+                await piece.hold(answer.request)
+            else:
+                unsent += piece
+        if reply.drop and received.transport:
+            await response.write(bytes(unsent))
+            received.transport.close()
         else:
-            exchange.write(piece)
-    if reply.drop:
-        exchange.drop()
-    else:
-        exchange.end()
+            await response.write_eof(bytes(unsent))
+    except ConnectionError:
+        answer.request.aborted.set(None)
+    return response
 
 
 def _framed(events: Iterable[Json | str | Gate]) -> Iterator[bytes | Gate]:
