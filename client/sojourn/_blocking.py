@@ -1,4 +1,4 @@
-"""The blocking API: the async classes over BlockingIO, one line for each method."""
+"""The blocking API, which runs the async classes over BlockingIO with one line for each method."""
 
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator

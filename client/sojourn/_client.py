@@ -1,4 +1,4 @@
-"""A client's methods. They are written once, here, and `sojourn.Client` blocks on them."""
+"""AsyncClient, whose methods the blocking `sojourn.Client` also runs."""
 
 import contextlib
 import os
@@ -61,7 +61,7 @@ class AsyncClient:
         metadata: Mapping[str, str] | None = None,
         **options: Unpack[AgentOptions],
     ) -> AsyncSession:
-        """A session. Nothing is sent until it is used.
+        """Returns a handle on a session. Nothing is sent until it is used.
 
         With no `id` it is new. With an `id` alone it must exist. With an `id` and any setting,
         such as `agent="default"`, it is created if it is missing; one that exists keeps its own
@@ -89,7 +89,7 @@ class AsyncClient:
         workflows: bool = False,
         parent: str | None = None,
     ) -> AsyncIterator[pb.Session]:
-        """Sessions, newest first, that pass every filter given.
+        """Yields the sessions that pass every filter given, newest first.
 
         The filters are a status, labels, having a live loop, being a workflow's instance, and
         being a child of the session whose id is `parent`.
@@ -109,9 +109,10 @@ class AsyncClient:
     async def watch_sessions(
         self, cursor: str = ""
     ) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
-        """Batches of the `sessions` that begin to wait, pause or finish a turn, until it is closed.
+        """Yields batches of the `sessions` that begin to wait, pause or finish a turn.
 
-        It starts with the oldest change, or after the batch that had this `cursor`.
+        It starts with the oldest change, or after the batch that had this `cursor`, and goes on
+        until it is closed.
         """
         connection, backoff = self._connection, Backoff(self._connection)
         while True:
@@ -179,13 +180,13 @@ class AsyncClient:
         return workflow
 
     def workflow(self, id: str) -> AsyncWorkflow:
-        """An instance that was started earlier. Nothing is sent until it is used."""
+        """Returns a handle on an instance that was started earlier. This sends nothing."""
         if not id:
             raise invalid("a workflow's id cannot be empty")
         return AsyncWorkflow(Remote(self._connection, id, None, pb.AgentSpec(), None))
 
     def memories(self, scope: str = "") -> AsyncIterator[pb.Memory]:
-        """What agents remember, oldest first.
+        """Yields what agents remember, oldest first.
 
         A scope is "session/ID", "agent/NAME" or "metadata/KEY/VALUE". The default is all.
         """
@@ -200,7 +201,7 @@ class AsyncClient:
         return int((await self._connection.ask("DeleteMemories", request)).deleted)
 
     async def deliver_due(self, max_sessions: int = 0) -> pb.DeliverDueResponse:
-        """Delivers the due times that have come, for a server whose own scheduler is off."""
+        """Starts the timed work that is due, for a server whose own scheduler is off."""
         request = build(pb.DeliverDueRequest, max_sessions=max_sessions)
         delivered: pb.DeliverDueResponse = await self._connection.ask("DeliverDue", request)
         return delivered

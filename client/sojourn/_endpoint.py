@@ -55,7 +55,7 @@ class Endpoint:
         self.address = address
         self.metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._credentials = _credentials(Tls() if tls is True else tls) if tls else None
-        # A proxy would take loopback traffic, and its token, off this machine.
+        # A proxy would take loopback traffic, and the token in it, off this machine.
         self._options = [*_CHANNEL_OPTIONS.items(), ("grpc.enable_http_proxy", int(not local))]
 
     def channel(self, api: Any) -> Any:

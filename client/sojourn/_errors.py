@@ -28,7 +28,7 @@ class SojournError(Exception):
         self.reason = reason
         """A stable name, such as "TURN_NOT_ACTIVE". Empty where gRPC itself reports the error."""
         self.retry_delay = retry_delay
-        """Where a limit refused it: the seconds to wait before trying again."""
+        """The seconds to wait before trying again, if a limit refused the request."""
 
 
 class InvalidArgumentError(SojournError, ValueError):
@@ -143,6 +143,10 @@ def from_rpc(failed: grpc.RpcError) -> SojournError:
 
 
 def _field(message: bytes, number: int) -> list[bytes]:
-    """Reads google.rpc messages by number: registering them would clash with another copy."""
+    """Reads a field of a google.rpc message by its number.
+
+    The SDK does not register those messages, because they would clash with an application's own
+    copy of them.
+    """
     fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
     return [field.data for field in fields if field.field_number == number]

@@ -1,4 +1,4 @@
-"""All that differs between the two clients.
+"""The I/O of the blocking and the async client, which is all that differs between them.
 
 The SDK's logic is written once, as coroutines that await nothing but an `IO`. Those of
 `BlockingIO` block instead of suspending, so `finish` runs such a coroutine without an event loop.
@@ -32,12 +32,12 @@ class StatusLostError(SojournError):
 
 
 class StreamingRpc(Protocol):
-    """A streaming call."""
+    """A gRPC call that streams its responses, and may also stream its requests."""
 
     async def write(self, request: Any) -> None: ...
 
     async def read(self) -> Any:
-        """The next response, or None at the end."""
+        """Returns the next response, or None at the end of the stream."""
 
     def cancel(self) -> None: ...
 
@@ -100,7 +100,8 @@ class BlockingIO:
         def guarded() -> Iterator[pb.ImportSessionRequest]:
             try:
                 yield from requests
-            except Exception as error:  # gRPC cancels the call, and keeps no cause.
+            # The error is saved because gRPC cancels the call without saying why.
+            except Exception as error:
                 unreadable.append(error)
                 raise
 
@@ -113,10 +114,11 @@ class BlockingIO:
             call.cancel()
 
     async def reconnect(self, seconds: float) -> None:
-        # In older grpcio a blocking channel gets on with connecting only while a call waits on it.
+        # In older grpcio, a blocking channel keeps connecting only while a call waits on it.
         until = time.monotonic() + seconds
         probe: Any = self._channel.unary_unary("/grpc.health.v1.Health/Check")
-        with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: it has been closed
+        # A channel that has been closed raises ValueError.
+        with contextlib.suppress(grpc.RpcError, ValueError):
             probe(b"", timeout=seconds, wait_for_ready=True)
         time.sleep(max(0, until - time.monotonic()))
 
@@ -156,7 +158,7 @@ class _BlockingRpc:
 
     def cancel(self) -> None:
         self._call.cancel()
-        self._outbox.put(None)  # Ends the thread that gRPC reads the outbox with.
+        self._outbox.put(None)  # This ends the thread in which gRPC reads the outbox.
 
 
 class AsyncIO:
@@ -167,7 +169,8 @@ class AsyncIO:
         self._calls: weakref.WeakSet[_AsyncRpc] = weakref.WeakSet()
 
     def _method(self, name: str) -> Any:
-        # A channel belongs to one loop, and a client may be made before that loop runs.
+        # The channel is made on first use, because it belongs to one event loop and a client may be
+        # created before that loop runs.
         loop = asyncio.get_running_loop()
         if self._loop is None:
             self._loop = loop
@@ -187,7 +190,8 @@ class AsyncIO:
         return call
 
     async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session:
-        # A blocking channel reads the file off the loop, and keeps the status of an early refusal.
+        # A blocking channel reads the file outside the event loop. Unlike grpc.aio, it also keeps
+        # the status of a refusal that comes before the upload ends.
         blocking = BlockingIO(self._endpoint)
         try:
             return await asyncio.wrap_future(_in_thread(lambda: finish(blocking.upload(requests))))
@@ -219,7 +223,8 @@ class AsyncIO:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        for call in list(self._calls):  # An older grpcio's channel leaves them open.
+        # In older grpcio, closing the channel leaves its calls open.
+        for call in list(self._calls):
             call.cancel()
         if self._loop:
             await self._channel.close()
@@ -231,7 +236,7 @@ class _AsyncRpc:
 
     async def write(self, request: Any) -> None:
         try:
-            # This one means that the call has ended, and the next read says why.
+            # InvalidStateError means that the call has ended. The next read says why.
             with contextlib.suppress(asyncio.InvalidStateError):
                 await _outcome(self._call.write(request))
         except SojournError as error:
@@ -248,7 +253,7 @@ class _AsyncRpc:
 
 
 def cancelling() -> bool:
-    """Whether a task runs this code and has been asked to stop."""
+    """Says whether the current task, if there is one, has been asked to stop."""
     try:
         task = asyncio.current_task()
     except RuntimeError:  # No loop runs in this thread.
@@ -262,21 +267,21 @@ async def _outcome(operation: Awaitable[R]) -> R:
     except grpc.RpcError as error:
         raise from_rpc(error) from None
     except asyncio.CancelledError:
-        # grpc.aio also raises this in a task that nobody cancelled, if only its call was.
+        # When only the call was cancelled, grpc.aio still raises this in the awaiting task.
         if cancelling():
             raise
         raise error_for(grpc.StatusCode.CANCELLED, "the call was cancelled") from None
 
 
 def _in_thread(function: Callable[[], R]) -> concurrent.futures.Future[R]:
-    """Gives the function a thread of its own: in a pool, one that hangs would starve the rest."""
+    """Runs a function in its own thread. In a pool, one that hangs would starve the rest."""
     future: concurrent.futures.Future[R] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
             future.set_result(function())
-        except StopIteration as error:  # An asyncio future cannot carry it.
+        except StopIteration as error:  # An asyncio future cannot carry StopIteration.
             future.set_exception(RuntimeError(repr(error)))
         except BaseException as error:
             future.set_exception(error)

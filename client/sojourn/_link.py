@@ -17,7 +17,7 @@ from sojourn._remote import Remote, accepted
 class Link:
     def __init__(self, remote: Remote, after: int | None = None) -> None:
         self.cursor = after
-        """The position of the last event that was read. None until the first attach."""
+        """The position of the last event that was read, or None before the first attach."""
         self.error: Exception | None = None
         self._remote = remote
         self._backoff = Backoff(remote.connection)
@@ -27,7 +27,7 @@ class Link:
         self._written = False
 
     def send(self, command: pb.Command) -> None:
-        """Has the next reads send a command, again on each new connection, until it is acked."""
+        """Queues a command, which `read` sends on each new connection until it is acked."""
         request = pb.ConverseRequest(command=command)
         check_size(request)
         self._unacked, self._written = request, False
@@ -37,7 +37,7 @@ class Link:
         return self._unacked is None
 
     async def read(self) -> Sequence[pb.Update]:
-        """The next updates, with no event missed or repeated. Raises a command's refusal."""
+        """Returns the next updates, missing and repeating no event. Raises a command's refusal."""
         while not self.error:
             try:
                 return await self._exchange()
@@ -72,7 +72,8 @@ class Link:
 
     async def _exchange(self) -> Sequence[pb.Update]:
         call = self._call or await self._attach()
-        # Until `attached` gives a cursor, a command's events could not be found again.
+        # The command waits for `attached`, which gives a cursor. Without one, the command's events
+        # could not be found again after a reconnection.
         if self._attached and self._unacked and not self._written:
             self._written = True
             await call.write(self._unacked)
@@ -114,14 +115,15 @@ class Link:
         return call
 
     async def _true_cause(self, error: SojournError) -> SojournError:
-        """Where a stream's status was lost, a single call meets the same refusal, if any."""
+        """Recovers a stream's lost status by making a unary call, which meets the same refusal."""
         if not isinstance(error, StatusLostError):
             return error
         request = pb.GetSessionRequest(session_id=self._remote.id)
         try:
             await self._remote.connection.ask_once("GetSession", request)
         except NotFoundError:
-            self._remote.connection.reached = True  # The next attach creates it, or says so.
+            # The next attach creates the session, or reports that it is missing.
+            self._remote.connection.reached = True
         except SojournError as refusal:
             return refusal
         return UnavailableError("the stream broke")

@@ -32,7 +32,7 @@ _SPAN = r"(\d+(?:\.\d+)?)\s*(ms|[smhdw])\s*"
 
 class ProfileOptions(TypedDict, total=False):
     model: str | None
-    """Written as PROVIDER:MODEL."""
+    """The model, written as PROVIDER:MODEL."""
     temperature: float | None
     top_p: float | None
     top_k: int | None
@@ -40,7 +40,7 @@ class ProfileOptions(TypedDict, total=False):
     tool_choice: str | None
     reasoning_effort: str | None
     checkpoints: pb.Checkpoints | None
-    """Where a turn pauses by itself."""
+    """The points at which a turn pauses by itself."""
 
 
 class TurnOptions(ProfileOptions, total=False):
@@ -55,7 +55,7 @@ class TurnOptions(ProfileOptions, total=False):
 
 
 class AgentOptions(ProfileOptions, total=False):
-    """What a session overrides of its agent. None is the same as leaving one out."""
+    """The settings of its agent that a session overrides. None is the same as leaving one out."""
 
     agent: str | None
     """The agent's name in the server's config."""
@@ -153,7 +153,7 @@ def _tool_names(option: str, names: Sequence[str] | None) -> pb.ToolNames | None
 
 
 def listed(option: str, items: Sequence[M] | None) -> Sequence[M] | None:
-    """Refuses one string, which would pass for a list of letters."""
+    """Refuses a single string, which would otherwise be taken for a list of letters."""
     if isinstance(items, str | os.PathLike):
         raise invalid(f"{option} must be a list, such as [{items!r}]")
     return items

@@ -19,11 +19,11 @@ class Remote:
     connection: Connection
     id: str
     tools: dict[str, Tool] | None
-    """None leaves the session's client tools to other clients."""
+    """The client tools to run here. None leaves the session's tools to other clients."""
     overrides: pb.AgentSpec
-    """The settings that it was asked for with, client tools aside."""
+    """The settings that the user asked for, apart from client tools."""
     creation: pb.CreateSessionRequest | None
-    """Set until the session is known to exist."""
+    """The request that creates the session, or None once the session is known to exist."""
 
     async def establish(self) -> None:
         if not (creation := self.creation):
@@ -47,7 +47,7 @@ class Remote:
         try:
             await self._submit(command(set_client_tools=pb.SetClientToolsCommand(tools=tools)))
         except PermissionDeniedError:
-            # It may also run the tools that another token declared.
+            # A token that may not declare tools may still run those that another token declared.
             if self.tools.keys() - {tool.name for tool in pinned.client_tools}:
                 raise
 
@@ -70,7 +70,10 @@ class Remote:
         return response.session
 
     async def restore_waits(self, state: pb.Session | pb.Workflow) -> None:
-        """Nobody should run or approve a call or an answer that was cut to fit a response."""
+        """Reads back in full the waits that the server cut short to fit a response.
+
+        Nobody should run or approve a call or an answer of which they have seen only a part.
+        """
         cut = {wait.id: wait for wait in state.waits if state.clipped and _subject(wait).ByteSize()}
         events = self._backward(state.last_seq)
         while cut and (event := await anext(events, None)):
@@ -95,14 +98,14 @@ class Remote:
         attempts = itertools.count()
 
         async def attempt() -> None:
-            # To a repeat, "not found" says that only the first attempt's answer was lost.
+            # On a retry, "not found" means that the first attempt worked and its answer was lost.
             with contextlib.suppress(*[NotFoundError] if next(attempts) else []):
                 await self.connection.ask_once("DeleteSession", request)
 
         await self.connection.retrying(attempt)
 
     async def sibling(self) -> "Remote":
-        """A new session with the same agent, labels, tools and overrides."""
+        """Creates a new session with the same agent, labels, tools and overrides."""
         state = await self.state()
         agent = pb.AgentSpec(client_tools=definitions(self.tools))
         agent.MergeFrom(self.overrides)
@@ -131,7 +134,7 @@ class Remote:
         return event
 
     async def history(self, after: int, until: int | None = None) -> AsyncGenerator[pb.Event, None]:
-        """Events as they are stored, up to `until` or to the journal's present end."""
+        """Yields events as they are stored, up to `until` or to the journal's present end."""
         while until is None or after < until:
             page_size = 0 if until is None else min(until - after, 1000)
             page = await self.ask("ListEvents", after_seq=after, page_size=page_size)
@@ -149,7 +152,10 @@ class Remote:
             last_seq, window = start, min(window * 2, 1000)
 
     async def ending(self, turn: int, last_seq: int) -> pb.Event:
-        """The event that ended a turn, or with 0 the latest. Its cost follows the turn's age."""
+        """Finds the event that ended a turn, or the latest such event if `turn` is 0.
+
+        It reads the journal backwards, so an older turn costs more.
+        """
         async for event in self._backward(last_seq):
             if event.HasField("turn_finished") and turn in (0, event.turn):
                 return await self.whole(event)

@@ -27,9 +27,9 @@ class Reply(Generic[T]):
     finish_reason: str = ""
     """Why that text ended: "stop", "length", "tool_calls", "refused" or "interrupted"."""
     usage: pb.Usage = field(default_factory=pb.Usage)
-    """Summed over the turn, once it has ended."""
+    """The tokens of the whole turn, once it has ended."""
     output: T = None  # type: ignore[assignment]
-    """The typed answer of a completed turn: the model's instance, or JSON. Otherwise None."""
+    """The typed answer of a completed turn, as a Pydantic instance or JSON, or else None."""
     waits: tuple[pb.Wait, ...] = ()
     """What the session needs before this turn can go on."""
 
@@ -43,17 +43,17 @@ class Reply(Generic[T]):
 
 
 def enum_word(enum: Any, value: int) -> str:
-    """An enum value's name without the prefix, such as "tool_calls". An unknown one's number."""
+    """Returns an enum value's name without its prefix, as in "tool_calls", or else its number."""
     values = enum.DESCRIPTOR.values_by_number
     prefix = values[0].name.removesuffix("UNSPECIFIED")
     return str(values[value].name.removeprefix(prefix).lower() if value in values else value)
 
 
 class Chunk(str):
-    """More of a turn's text."""
+    """The next piece of a turn's text."""
 
     discard: int = 0
-    """How many characters to take back first, where the model started again with other words."""
+    """The number of characters to take back first, if the model started again with other words."""
 
     @classmethod
     def replacing(cls, discard: int, text: str) -> Self:
@@ -68,8 +68,9 @@ class Preview:
     def __init__(self) -> None:
         self.chunks: list[Chunk] = []
         self._shown: list[str] = []
-        self._repeated: str | None = None  # After a restart: the text so far, all of it shown.
-        self._gap = ""  # Goes before the present reply's first text.
+        # After a restart, this holds the new text for as long as it only repeats what was shown.
+        self._repeated: str | None = None
+        self._gap = ""  # The gap separates the present reply's first text from the reply before.
 
     def add(self, delta: pb.Delta) -> None:
         if delta.restart:

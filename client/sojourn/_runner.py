@@ -15,7 +15,7 @@ from sojourn._link import Link
 from sojourn._remote import Remote
 from sojourn._tools import Tool, result_command
 
-# Another client came first, or the wait has ended.
+# These statuses mean that another client came first, or that the wait has ended.
 _TOO_LATE = (
     grpc.StatusCode.NOT_FOUND,
     grpc.StatusCode.ALREADY_EXISTS,

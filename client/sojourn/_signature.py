@@ -29,7 +29,7 @@ class Shape(NamedTuple):
 
 
 def parameters(function: Callable[..., Any]) -> Shape:
-    """The shape of a function's keyword arguments. Raises TypeError for what JSON cannot carry."""
+    """Returns the shape of a function's arguments. Raises TypeError if JSON cannot carry one."""
     reader = _Reader()
     schema, load = reader.arguments(function)
     return Shape(schema | ({"$defs": reader.definitions} if reader.definitions else {}), load)
@@ -114,7 +114,7 @@ class _Reader:
 
 
 def _needed(typed_dict: Any, name: str, hints: dict[str, Any]) -> bool:
-    # __required_keys__ overlooks these two marks in annotations that are strings.
+    # `__required_keys__` overlooks Required and NotRequired in annotations that are strings.
     mark = typing.get_origin(hints[name])
     if mark in (typing.Required, typing.NotRequired):
         return mark is typing.Required
@@ -128,7 +128,7 @@ def _expect(value: Any, kind: type[Any]) -> Any:
 
 
 def _scalar(value: Any, kind: type[Any]) -> Any:
-    # JSON has one kind of number: 2.0 is an integer, and 2 a float.
+    # JSON has only one kind of number, so 2.0 must pass as an integer and 2 as a float.
     if kind is float and type(value) is int:
         return float(value)
     if kind is int and type(value) is float and value.is_integer():

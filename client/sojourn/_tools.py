@@ -13,7 +13,7 @@ from sojourn._signature import parameters
 
 
 class Tool:
-    """A client tool with settings. A plain function serves where the defaults do.
+    """A client tool with settings. Where the defaults will do, pass the plain function instead.
 
     The name, description and schema come from the function, its docstring and its signature.
     With `review`, each call needs approval first. A call that runs longer than `timeout`, ten
@@ -48,7 +48,7 @@ class Tool:
         )
 
     def bind(self, arguments_json: str) -> Callable[[], Any]:
-        """The function with a call's arguments, converted to the types that it names."""
+        """Binds a call's arguments to the function, converted to the types that it declares."""
         return functools.partial(self._function, **self._load(json.loads(arguments_json or "{}")))
 
 
@@ -69,10 +69,10 @@ def definitions(tools: dict[str, Tool] | None) -> list[pb.ClientTool]:
 
 
 def result_command(wait_id: str, value: Any, is_error: bool = False) -> pb.ToolResultCommand:
-    """Text goes to the model as it is, an Attachment as an image, and the rest as JSON."""
+    """Wraps a tool's result: text as it is, an Attachment as an image, and the rest as JSON."""
     if isinstance(value, pb.Attachment):
         return build(pb.ToolResultCommand, wait_id=wait_id, is_error=is_error, attachments=[value])
     text = value if isinstance(value, str) else to_json("the result", value)
-    # The call has run, so a lone surrogate must not cost it its result.
+    # The tool has already run, so a lone surrogate is replaced instead of failing the result.
     content = text.encode(errors="replace").decode()
     return build(pb.ToolResultCommand, wait_id=wait_id, is_error=is_error, content=content)

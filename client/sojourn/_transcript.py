@@ -31,7 +31,7 @@ class Transcript(list[Entry]):
         self.session_id = session_id
 
     def markdown(self) -> str:
-        """The conversation as a Markdown document."""
+        """Returns the conversation as a Markdown document."""
         blocks = [f"# Session {self.session_id}"]
         names: dict[str, str] = {}
         for entry in self:
@@ -106,7 +106,7 @@ def _note(event: pb.Event) -> str:
 
 
 def _quoted(text: str) -> str:
-    """A quote contains a message's headings and unclosed fences, so it cannot pose as another."""
+    """Quotes a message, so that its headings and unclosed fences cannot pose as another message."""
     return "\n".join(f"> {line}" if line else ">" for line in text.splitlines())
 
 

@@ -42,8 +42,9 @@ class Follower:
         self._preview = Preview()
         self._text: str | None = None
         self._result: pb.TurnResult | None = None
-        # No event says that a session has come to a stop, so the server has to be asked. A turn
-        # that was seen to start cannot stop before a wait or a pause, and until then nobody asks.
+        # No event says that a session has stopped to wait, so `_check` has to ask the server. A
+        # turn that was seen to start cannot stop before a wait or a pause, so this flag saves
+        # asking until one of those comes.
         self._may_stop = True
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
@@ -132,7 +133,7 @@ class Follower:
 
 
 def _final_reply(turn: int, result: pb.TurnResult, output: Any) -> Reply[Any]:
-    """Raises TurnFailedError for a failed turn."""
+    """Builds the reply of a turn that has ended. Raises TurnFailedError if the turn failed."""
     status = cast("Status", enum_word(pb.TurnStatus, result.status))
     reason = enum_word(pb.FinishReason, result.finish_reason) if result.finish_reason else ""
     reply = Reply(turn, status, result.text, reason, result.usage, None)
@@ -147,7 +148,7 @@ def _final_reply(turn: int, result: pb.TurnResult, output: Any) -> Reply[Any]:
     try:
         return Reply(turn, status, result.text, reason, result.usage, load(result.output_json))
     except ValueError as problem:
-        # A model's own validators can ask more than its schema says.
+        # A Pydantic model's validators can demand more than its schema says.
         error = TurnFailedError(f"the answer does not fit its type: {problem}", "INVALID_OUTPUT")
         error.code, error.reply = grpc.StatusCode.FAILED_PRECONDITION, reply
         raise error from problem

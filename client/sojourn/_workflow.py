@@ -1,4 +1,4 @@
-"""A workflow instance's methods, written once: `sojourn.Workflow` blocks on them."""
+"""AsyncWorkflow, whose methods the blocking `sojourn.Workflow` also runs."""
 
 import contextlib
 import time
@@ -25,7 +25,7 @@ class AsyncWorkflow(Waits):
         return f"AsyncWorkflow({self.id!r})"
 
     async def info(self) -> pb.Workflow:
-        """The instance as it stands: its steps with their attempts, its waits and its result."""
+        """Returns the instance's steps with their attempts, its waits and its result."""
         remote = self._remote
         workflow: pb.Workflow = (await remote.ask("GetWorkflow")).workflow
         await remote.restore_waits(workflow)
@@ -41,7 +41,7 @@ class AsyncWorkflow(Waits):
         cancelled raises WorkflowFailedError. After `timeout` seconds DeadlineExceededError is
         raised, and the work goes on.
         """
-        await self._remote.ask("GetWorkflow")  # Refuses a session that is no workflow.
+        await self._remote.ask("GetWorkflow")  # This call fails if the session is not a workflow.
         follower = Follower(self._remote, None, _TURN, output, timeout, until_done=True)
         try:
             reply = await AsyncStream[Any](follower).finish()
@@ -71,7 +71,7 @@ class AsyncWorkflow(Waits):
                     await link.read()
                 began = time.monotonic()
                 workflow = await self.info()
-                # A read grows with the instance, so a large one is read less often.
+                # A larger instance takes longer to read, so it is read less often.
                 rest = max(_LEAST_GAP, 4 * (time.monotonic() - began))
                 yield workflow
                 if not workflow.HasField("result"):

@@ -1,4 +1,4 @@
-"""A session's methods. They are written once, here, and `sojourn.Session` blocks on them."""
+"""AsyncSession, whose methods the blocking `sojourn.Session` also runs."""
 
 from sojourn._session.chat import Chat
 from sojourn._session.waits import Waits

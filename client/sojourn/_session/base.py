@@ -1,4 +1,4 @@
-"""What the parts of a session share."""
+"""The base class of the parts that make up AsyncSession."""
 
 from typing import Any
 

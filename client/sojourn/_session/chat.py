@@ -1,4 +1,4 @@
-"""Slash commands. Each becomes typed calls, so none reaches the model."""
+"""Slash commands. Each one is turned into calls to the server, so none reaches the model."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -50,7 +50,7 @@ def _command(usage: str) -> Callable[[Handler], Handler]:
 
 
 def unescape_slash(text: str) -> str:
-    """The message that a line stands for: "//help" says "/help"."""
+    """Returns the message that a line stands for, so "//help" becomes "/help"."""
     return re.sub(r"^(\s*)/(?=/\w+(\s|$))", r"\1", text)
 
 
@@ -67,7 +67,7 @@ class Chat(Turns, Journal, Loops, Management):
 
     async def slash(self, text: str) -> ChatReply | None:
         """Runs a slash command as `chat` does. Other text gives None, and nothing is sent."""
-        # A path such as /usr/bin is no command.
+        # The pattern leaves out paths such as /usr/bin, which are ordinary text.
         line = re.fullmatch(r"(/\w+)(?:\s+(.*))?", text.strip(), re.DOTALL)
         if not line:
             return None

@@ -21,7 +21,7 @@ class Journal(SessionBase):
     async def events(
         self, after: int = 0, *, follow: bool = False
     ) -> AsyncGenerator[pb.Event, None]:
-        """The events after a position, in order. With `follow`, new ones too, until it is closed.
+        """Yields the events after a position, in order. With `follow`, it waits for new ones.
 
         It only watches: it runs no client tool, and without `follow` does not wake the session.
         """
@@ -50,11 +50,11 @@ class Journal(SessionBase):
                     yield update
 
     async def transcript(self) -> Transcript:
-        """The conversation so far, across resets and compactions. See its `markdown`."""
+        """Returns the whole conversation, across resets and compactions. See its `markdown`."""
         return await transcribe(self.id, self.events())
 
     def search(self, query: str) -> AsyncIterator[pb.SearchHit]:
-        """Events that hold all of these words, newest first. Double quotes make a phrase."""
+        """Yields events that hold all these words, newest first. Double quotes make a phrase."""
         return self._remote.pages("SearchSession", "hits", query=query)
 
     async def anchor(self, label: str) -> int:
@@ -62,7 +62,7 @@ class Journal(SessionBase):
         return (await self._remote.submit(anchor=build(pb.AnchorCommand, label=label))).seq
 
     def anchors(self) -> AsyncIterator[pb.Anchor]:
-        """The anchors and labelled resets, in order."""
+        """Yields the anchors and labelled resets, in order."""
         return self._remote.pages("ListAnchors", "anchors")
 
     async def reset(
@@ -93,7 +93,7 @@ class Journal(SessionBase):
                             raise from_failure(event.compaction_failed.failure)
 
     async def read_blob(self, blob_id: str) -> bytes:
-        """The bytes of an attachment or of a large result."""
+        """Returns the bytes of an attachment or of a large result."""
         return await self._remote.read_blob(blob_id)
 
     async def export(self, file: str | os.PathLike[str] | IO[bytes]) -> None:

@@ -82,7 +82,7 @@ class Loops(SessionBase):
         return ack.loop
 
     def loops(self) -> AsyncIterator[pb.Loop]:
-        """The session's loops by number, ended ones included."""
+        """Yields the session's loops by number, including those that have ended."""
         return self._remote.pages("ListLoops", "loops")
 
     async def pause_loop(self, loop: int, *, revision: int = 0) -> None:

@@ -22,7 +22,8 @@ class Management(SessionBase):
     async def update(self, **options: Unpack[AgentOptions]) -> None:
         """Changes the model or other settings from the next model call on. The history stays."""
         agent = agent_spec(options)
-        if agent.name:  # A named agent starts from the config again, which has no client tools.
+        # Naming an agent resets the spec to the config's, which has no client tools.
+        if agent.name:
             agent.client_tools.extend(definitions(self._remote.tools))
         await self._remote.submit(update_agent=pb.UpdateAgentCommand(agent=agent))
         if agent.name or agent.HasField("output_schema_json"):
@@ -36,7 +37,7 @@ class Management(SessionBase):
         self._remote.tools = named
 
     async def tools(self) -> list[pb.ToolDefinition]:
-        """All the tools that the model would be offered next."""
+        """Returns all the tools that the model would be offered next."""
         return list((await self._remote.ask("ListTools")).tools)
 
     async def preview_request(
@@ -46,7 +47,7 @@ class Management(SessionBase):
         attachments: Attachments = (),
         **options: Unpack[TurnOptions],
     ) -> pb.PreviewRequestResponse:
-        """For debugging: the request that the model would be sent next, or after this message."""
+        """Returns the request that the model would be sent next, or after this message."""
         said = None if text is None else user_input(text, attachments)
         preview: pb.PreviewRequestResponse = await self._remote.ask(
             "PreviewRequest", input=said, options=turn_options(options)

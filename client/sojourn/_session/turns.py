@@ -50,7 +50,7 @@ class Turns(SessionBase):
         command_id: str | None = None,
         **options: Unpack[TurnOptions],
     ) -> AsyncStream[T]:
-        """Like `call`, but yields the text as it comes. The stream's `reply` follows."""
+        """Works like `call`, but yields the text as it comes. The stream then has the `reply`."""
         send = command(command_id, send=_send(text, attachments, output, only_if_idle, options))
         return self._stream(send, 0, output, timeout, until_done)
 
@@ -79,8 +79,10 @@ class Turns(SessionBase):
         timeout: float | None = None,
         until_done: bool = False,
     ) -> Reply[T]:
-        """Like `call`, for a turn that was sent earlier and may have ended. The default is the
-        latest."""
+        """Works like `call`, for a turn that was sent earlier and may have ended.
+
+        The default is the latest turn.
+        """
         return await self._stream(None, turn or 0, output, timeout, until_done).finish()
 
     def follow(
@@ -91,7 +93,7 @@ class Turns(SessionBase):
         timeout: float | None = None,
         until_done: bool = False,
     ) -> AsyncStream[T]:
-        """Like `wait`, but yields the text, from the start of the model's present reply."""
+        """Works like `wait`, but yields the text, from the start of the model's present reply."""
         return self._stream(None, turn or 0, output, timeout, until_done)
 
     def _stream(
@@ -102,7 +104,7 @@ class Turns(SessionBase):
         timeout: float | None,
         until_done: bool,
     ) -> AsyncStream[Any]:
-        build(pb.Event, turn=turn)  # Refuses what is no turn number.
+        build(pb.Event, turn=turn)  # Building a message checks that `turn` is a valid turn number.
         output = self._output if output is None else output
         return AsyncStream(Follower(self._remote, send, turn, output, timeout, until_done))
 
@@ -138,19 +140,19 @@ class Turns(SessionBase):
         await self._remote.submit(resume=pb.ResumeCommand())
 
     async def info(self) -> pb.Session:
-        """The session as it stands: status, active turn, queue, waits, usage, loops and spec."""
+        """Returns the session's status, active turn, queue, waits, usage, loops and spec."""
         return await self._remote.state()
 
     async def active_turn(self) -> int | None:
-        """The number of the turn that has started and not ended."""
+        """Returns the number of the turn that has started and not ended, if there is one."""
         return (await self.info()).active_turn or None
 
     async def queue(self) -> list[int]:
-        """The numbers of the turns behind the active one, in order."""
+        """Returns the numbers of the turns behind the active one, in order."""
         return list((await self.info()).queued_turns)
 
     def turns(self) -> AsyncIterator[pb.Turn]:
-        """Every turn in order, with its input and result."""
+        """Yields every turn in order, with its input and result."""
         return self._remote.pages("ListTurns", "turns")
 
 

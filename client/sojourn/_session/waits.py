@@ -11,7 +11,7 @@ from sojourn._tools import result_command
 
 class Waits(SessionBase):
     async def reviews(self) -> list[pb.Wait]:
-        """The pending reviews."""
+        """Returns the pending reviews."""
         return [wait for wait in (await self._remote.state()).waits if wait.HasField("review")]
 
     async def approve(
@@ -43,7 +43,7 @@ class Waits(SessionBase):
         await self._remote.submit(review=review)
 
     async def held_reply(self, wait: pb.Wait | str) -> pb.AssistantMessage:
-        """The reply that an output guard holds for this review."""
+        """Returns the reply that an output guard holds for this review."""
         held: pb.GetHeldReplyResponse = await self._remote.ask("GetHeldReply", wait_id=_id(wait))
         return held.reply
 

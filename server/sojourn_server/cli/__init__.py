@@ -8,7 +8,7 @@ import click
 
 from sojourn_server.cli import output
 
-# Each is the command of that name in the module of that name, loaded only when it is run.
+# Each command lives in the module of the same name, which is imported only when it is run.
 COMMANDS = {
     "serve": "Run the server.",
     "chat": "Talk to an agent.",
@@ -45,7 +45,7 @@ class _Commands(click.Group):
             error.message = output.printable(error.message)  # type: ignore[misc]
             raise
         except BrokenPipeError:
-            raise  # Click leaves in silence.
+            raise  # Click handles this by exiting without a message.
         except OSError as error:
             cause = ": ".join(str(part) for part in (error.filename, error.strerror) if part)
             raise click.ClickException(output.printable(cause or str(error))) from None
@@ -60,7 +60,8 @@ def _sojourn() -> None:
 
 
 def main() -> None:
-    # gRPC reads both as it loads. Its fork handlers can deadlock when a subprocess starts.
+    # These must be set before gRPC is imported. Its fork handlers are turned off because they can
+    # deadlock when a subprocess starts.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     output.open_streams()

@@ -34,7 +34,7 @@ _LEAST_ROWS = 3
 
 
 class Board:
-    """With `asks`, it puts the instance's reviews to the user."""
+    """Shows a workflow instance live. With `asks`, it also puts its reviews to the user."""
 
     def __init__(self, client: sojourn.AsyncClient, id: str, stream: TextIO, *, asks: bool) -> None:
         self._workflow = client.workflow(id)
@@ -55,7 +55,7 @@ class Board:
 
     async def run(self) -> None:
         """Returns at the instance's end or on Ctrl-D. Ctrl-C exits."""
-        # The log and the tools of a private server print above the panel.
+        # What a private server's log and tools print must appear above the panel.
         with create_app_session(output=self._panel.output), patch_stdout():
             await first_of(self._panel.until_left(), self._follow(), self._send())
         if self._interrupted:
@@ -103,7 +103,10 @@ class Board:
         return [(_STEP_STYLES.get(step.status, "bold"), heading), *(("", each) for each in details)]
 
     def _unfinished(self) -> StyleAndTextTuples:
-        """Takes half of the screen at most, or less under a question. Pending steps come last."""
+        """Draws the unfinished steps, with the pending ones last.
+
+        They take at most half of the screen, or a quarter while a question is on show.
+        """
         share = 4 if self._questions.asked else 2
         room = max(self._panel.output.get_size().rows // share, _LEAST_ROWS)
         left = [step for step in self._state.steps if step.status not in steps.FINAL]

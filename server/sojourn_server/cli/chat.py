@@ -43,7 +43,8 @@ async def chat(
         if not interactive:
             await _PipedChat(client, session, state.last_seq).run()
             return
-        from sojourn_server.cli.terminal import TerminalChat  # prompt_toolkit is slow to load
+        # This is imported late because prompt_toolkit is slow to load.
+        from sojourn_server.cli.terminal import TerminalChat
 
         await TerminalChat(client, session, state.last_seq).run()
         await note_wind_down(target, session)
@@ -51,7 +52,8 @@ async def chat(
 
 
 async def _recall(session: sojourn.AsyncSession, state: pb.Session) -> None:
-    screen = PlainScreen(main=output.write_aside)  # Stdout holds new replies only.
+    # The history goes to stderr, so that stdout holds only new replies.
+    screen = PlainScreen(main=output.write_aside)
     narrator = Narrator(screen)
     if after := max(state.last_seq - HISTORY_EVENTS, 0):
         screen.say("note", f"For what came earlier: sojourn sessions show {state.id}")
@@ -84,7 +86,7 @@ class _PipedChat(PlainScreen):
 
     async def _read(self) -> None:
         conversation = self._conversation
-        # Not sys.stdin, which Python cannot close at exit while a thread is reading it.
+        # This avoids sys.stdin, which Python cannot close at exit while a thread is reading it.
         stdin = open(0, "rb", closefd=False)  # noqa: SIM115
         await conversation.watcher.settled()
         while data := await _next_line(stdin):
@@ -102,7 +104,7 @@ class _PipedChat(PlainScreen):
 
 
 async def _next_line(file: IO[bytes]) -> bytes:
-    """Reads on a thread that Ctrl-C need not wait for."""
+    """Reads a line in a daemon thread, so that Ctrl-C need not wait for the read."""
     line: concurrent.futures.Future[bytes] = concurrent.futures.Future()
     line.set_running_or_notify_cancel()
 

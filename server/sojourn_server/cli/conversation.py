@@ -53,4 +53,4 @@ class Conversation:
 
 
 REFUSALS = (sojourn.SojournError, click.ClickException)
-"""What spoils one line, and not the chat."""
+"""The errors that fail one line of a chat without ending the chat."""

@@ -61,7 +61,10 @@ async def local_server(
 
 
 def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack) -> Config:
-    """A private server starts no work of other sessions that it would soon cut."""
+    """Cuts the config down to what a private server needs for one command.
+
+    In particular, the server must not start other sessions' work, which it would soon cut short.
+    """
     stays = purpose == "stay"
     config = replace(
         config,
@@ -89,7 +92,11 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
 
 
 def _with_access(config: Config, token: str | None) -> tuple[Config, str | None]:
-    """Whoever can open the store needs no token. Other users of the machine still do."""
+    """Returns the config and the token with which the command reaches its private server.
+
+    Whoever can open the store may do anything, so a command without a token is given a temporary
+    one. Other users of the machine still need a token.
+    """
     if not (config.tokens or config.jwt):
         return config, None
     usable = {name: each for name, each in config.tokens.items() if os.environ.get(each.token_env)}
@@ -103,8 +110,12 @@ def _with_access(config: Config, token: str | None) -> tuple[Config, str | None]
 
 
 async def _start_when_free(config: Config) -> Server:
-    """A holder with no address is still starting, or is another brief command."""
-    if "://" in config.store:  # other nodes could not reach a private one
+    """Starts a private server, or raises StoreInUse with the address of the store's holder.
+
+    A holder with no address is still starting or is another brief command, so this waits for it.
+    """
+    # Other nodes could not reach a private server, so a node that is running is used instead.
+    if "://" in config.store:
         store = await Store.open(config)
         try:
             if address := await store.leases.any_address():

@@ -14,6 +14,6 @@ class _Handler(logging.Handler):
 
 
 def log_to_stderr(level: int) -> None:
-    """Libraries give warnings only: below that, httpx logs every request's URL."""
+    """Sets the server's log level. Libraries stay at warnings, or httpx would log every URL."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[_Handler()])
     logging.getLogger("sojourn_server").setLevel(level)

@@ -76,7 +76,8 @@ async def start(
             try:
                 number = await session.start_loop(text, model=model, **spec)
             except sojourn.InvalidArgumentError:
-                if session_id is None:  # It was made for this loop alone.
+                # The session was created only for this loop, so it should not stay behind.
+                if session_id is None:
                     with contextlib.suppress(sojourn.PermissionDeniedError):
                         await session.delete()
                 raise

@@ -36,7 +36,7 @@ def marked(voice: Voice, text: str) -> str:
 
 
 class PlainScreen:
-    """The model's text and the answers to commands go to `main`, and the rest to `aside`."""
+    """Writes the model's text and the answers to commands to `main`, and the rest to `aside`."""
 
     def __init__(self, main: Writer = output.write, aside: Writer = output.write_aside) -> None:
         self._main = main
@@ -60,7 +60,7 @@ class PlainScreen:
 class Narrator:
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
-        self._streamed = ""  # The present reply, since the model last started it.
+        self._streamed = ""  # This holds the present reply's text since the model last started it.
         self._shown = ""
         self._tools: dict[str, str] = {}
 
@@ -85,7 +85,8 @@ class Narrator:
                 result = event.tool_finished.result
                 name = self._tools.pop(result.call_id, "A tool")
                 outcome = enum_word(pb.ToolOutcome, result.outcome)
-                if (name, outcome) != ("handoff", "succeeded"):  # Its own event says more.
+                # A handoff that succeeds is told by its own event, which says more.
+                if (name, outcome) != ("handoff", "succeeded"):
                     self._screen.say("note", brief(f"{name} {outcome}: {result.content}"))
             case "turn_finished":
                 self._streamed = self._shown = ""

@@ -13,7 +13,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 Purpose = Literal["read", "act", "stay"]
-"""To look at the store, to make one session work, or to stay up for as long as the user likes."""
+"""Why a command connects: to read the store, to make one session work, or to stay indefinitely."""
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:

@@ -14,7 +14,7 @@ from sojourn_server.text import shorten
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RAW_IN_JSON = re.compile("[\x7f-\x9f]")
 
-# Commands print here, and `sys.stdout` is left to tools that run in this process.
+# Commands print here, because `sys.stdout` is left to the tools that run in this process.
 stdout: TextIO = sys.stdout
 
 
@@ -30,17 +30,17 @@ def open_streams() -> None:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, but for line feeds and tabs. Carriage returns are dropped."""
+    """Spells out control characters other than line feeds and tabs, and drops carriage returns."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
 
 
 def exact(text: str) -> str:
-    """One line that hides nothing: invisible and reordering characters are spelled out too."""
+    """Returns one line that hides nothing, by also spelling out invisible and bidi characters."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def exact_lines(text: str) -> str:
-    """As `exact`, but lines stay lines, behind a bar so that none can pose as the command's own."""
+    """Applies `exact` to each line, and adds a bar so that none can pose as the command's own."""
     return "\n  │ ".join(map(exact, text.split("\n")))
 
 
@@ -58,7 +58,7 @@ def say(text: str) -> None:
 
 
 def write_aside(text: str) -> None:
-    """For the person, on stderr, where it stays out of a pipe."""
+    """Writes to stderr, so that the user sees the text and a pipe does not."""
     print(printable(text), end="", file=sys.stderr, flush=True)
 
 
@@ -67,7 +67,7 @@ def note(text: str) -> None:
 
 
 def say_json(value: Any, *, indent: int | None = 2) -> None:
-    """Messages of the schema, at any depth, take protobuf's JSON form."""
+    """Prints a value as JSON. The schema's messages, at any depth, take protobuf's JSON form."""
     text = json.dumps(value, ensure_ascii=False, indent=indent, default=_as_dict)
     say(_RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
@@ -89,5 +89,5 @@ def say_table(header: str, rows: Iterable[Sequence[object]], *, empty: str) -> N
 
 
 def say_facts(facts: Mapping[str, object]) -> None:
-    """Leaves out those that are empty."""
+    """Prints one name and value to a line, and leaves out the values that are empty."""
     say("\n".join(f"{name:<14}{exact(str(value))}" for name, value in facts.items() if value))

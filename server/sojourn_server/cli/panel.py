@@ -44,7 +44,7 @@ class LineInput(TextArea):
 
 
 class Panel(Application[None]):
-    """Ctrl-D ends it, unless something has been typed."""
+    """The redrawn rows. Ctrl-D ends the panel, unless something has been typed."""
 
     def __init__(
         self, rows: Sequence[AnyContainer], typed: TextArea, keys: KeyBindings, stream: TextIO
@@ -63,11 +63,11 @@ class Panel(Application[None]):
         )
 
     async def until_left(self) -> None:
-        with contextlib.suppress(EOFError):  # The terminal is gone.
+        with contextlib.suppress(EOFError):  # EOFError means that the terminal is gone.
             await self.run_async(set_exception_handler=False)
 
     def print_above(self, *lines: tuple[str, str]) -> None:
-        """Each line is a style and a text."""
+        """Prints lines that scroll by above the panel. Each is a pair of a style and a text."""
         self.renderer.erase()
         self.print_text([part for line in lines for part in (line, ("", "\n"))])
         self.invalidate()

@@ -13,7 +13,7 @@ from sojourn_server.cli.waits import needs_person, subject
 from sojourn_server.cli.watcher import on_session
 from sojourn_server.cli.words import when
 
-# A turn with a review can also be running its other calls, or be paused.
+# A session with a pending review is not always waiting: it may be running other calls, or paused.
 _LIVE = (pb.SESSION_STATUS_RUNNING, pb.SESSION_STATUS_PAUSED, pb.SESSION_STATUS_WAITING)
 
 _wait_argument = click.argument("wait_id", metavar="WAIT")
@@ -58,7 +58,7 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
 
 
 async def _with_waits(client: sojourn.AsyncClient) -> list[str]:
-    """Children are left out, since their parents show the same waits."""
+    """Lists the sessions with waits, except children, whose parents show the same waits."""
     found = [each for status in _LIVE async for each in client.list_sessions(status=status)]
     return list(
         dict.fromkeys(each.id for each in found if each.waits and not each.HasField("parent"))

@@ -112,7 +112,8 @@ async def _read(
                     screen.say("note", STARTED_AGAIN)
                 screen.write(chunk)
             return stream.reply
-    except (asyncio.CancelledError, BrokenPipeError):  # Nobody wants the rest.
+    # After Ctrl-C or a closed pipe, nobody wants the rest of the reply.
+    except (asyncio.CancelledError, BrokenPipeError):
         if stream.turn:
             await abandon(session.cancel(stream.turn))
         raise

@@ -214,7 +214,7 @@ async def export(target: Target, session_id: str, file: str) -> None:
 
 
 def _spooled(context: click.Context, _: click.Parameter, file: IO[bytes]) -> IO[bytes]:
-    """Drains a pipe first, since the export that fills it may need the same store."""
+    """Copies a pipe to a file first, since the export that fills it may be holding the store."""
     if file.seekable():
         return file
     spool = context.with_resource(contextlib.closing(tempfile.TemporaryFile()))  # noqa: SIM115

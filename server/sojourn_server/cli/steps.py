@@ -27,7 +27,7 @@ def heading(step: pb.Step) -> str:
 
 
 def drawing(step: pb.Step, waits: Sequence[pb.Wait]) -> list[str]:
-    """The heading, and under it all that has happened."""
+    """Returns a step's heading, followed by a line for each thing that has happened in it."""
     lines = [heading(step)]
     for attempt in step.attempts:
         if (facts := list(_facts(attempt))) or len(step.attempts) > 1:

@@ -48,7 +48,7 @@ class Target:
     tls_key: str | None
     allow_cleartext_token: bool
     private: bool = dataclasses.field(default=False, init=False)
-    """Once connected: whether the server is this command's own, and ends with it."""
+    """Whether the server is this command's own and ends with it. It is set on connecting."""
 
     @contextlib.asynccontextmanager
     async def connect(
@@ -57,7 +57,8 @@ class Target:
         async with contextlib.AsyncExitStack() as stack:
             address, token = self.server, self.token
             if not address:
-                from sojourn_server.cli.local import local_server  # loads the whole server
+                # This is imported late because it loads the whole server.
+                from sojourn_server.cli.local import local_server
 
                 local = local_server(self.config, self.store, model, token, purpose)
                 address, token, self.private = await stack.enter_async_context(local)
@@ -99,7 +100,7 @@ def targeted(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
 async def open_session(
     client: sojourn.AsyncClient, session_id: str | None, agent: str | None, model: str | None
 ) -> sojourn.AsyncSession:
-    """A new session, or the one named, which `agent` allows to be created."""
+    """Returns a new session or the one named, which is created if `agent` is given."""
     if session_id is None:
         return client.session(agent=agent, model=model)
     session = client.session(session_id, agent=agent, model=model if agent else None)

@@ -38,7 +38,8 @@ class TerminalChat:
         self._panel = Panel(rows, self._input, self._keys(), output.stdout)
 
     async def run(self) -> None:
-        with patch_stdout():  # for the log and the tools of a private server
+        # What a private server's log and tools print must appear above the panel.
+        with patch_stdout():
             try:
                 await first_of(self._prompt(), self._conversation.follow(), self._send())
             finally:
@@ -104,7 +105,8 @@ class TerminalChat:
         size = self._panel.output.get_size()
         if newline:
             self._panel.print_above(("", whole))
-        if len(self._growing) > size.columns * size.rows // 3:  # It would outgrow the screen.
+        # A long unfinished line is printed in parts, or it would outgrow the screen.
+        if len(self._growing) > size.columns * size.rows // 3:
             head, _, tail = self._growing.rpartition(" ")
             self._growing = tail if head else ""
             self._panel.print_above(("", head or tail))

@@ -21,7 +21,7 @@ def needs_person(wait: pb.Wait) -> bool:
 
 
 async def subject(client: sojourn.AsyncClient, session_id: str, wait: pb.Wait) -> str:
-    """The call or the text in question, whole: nobody should approve what they cannot see."""
+    """Returns the whole call or text under review, since nobody should approve it unseen."""
     if wait.HasField("reconcile"):
         return call_text(wait.reconcile.call)
     if wait.review.stage == pb.GUARD_STAGE_TOOL:
@@ -82,7 +82,10 @@ class Questions:
         self.asked = wait
 
     async def answer(self, wait: pb.Wait, line: str) -> bool:
-        """Only these exact forms answer, so that "yes, but..." approves nothing."""
+        """Answers the wait if the line is an answer, and says whether it was.
+
+        Only these exact forms count, so that "yes, but..." approves nothing.
+        """
         verb, _, rest = (part.strip() for part in line.partition(":"))
         match wait.WhichOneof("kind"), verb.lower(), rest:
             case "review", "y" | "yes", "":

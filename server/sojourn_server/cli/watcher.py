@@ -26,7 +26,10 @@ class Watcher:
         self._moved = asyncio.Condition()
 
     async def follow(self, changed: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
-        """Runs until it is cancelled. `changed` is awaited after news, never during a replay."""
+        """Narrates the session until it is cancelled.
+
+        `changed` is awaited after each new update, but not while earlier events are being replayed.
+        """
         async with contextlib.aclosing(self._session.updates(self.position)) as updates:
             async for update in updates:
                 if update.HasField("delta"):
@@ -42,7 +45,7 @@ class Watcher:
                     self._moved.notify_all()
 
     async def settled(self) -> pb.Session:
-        """Waits, beside `follow`, until the session has stopped running and all of it is shown."""
+        """Waits until the session has stopped running and `follow` has shown all of its events."""
         await self._reach(0)
         while True:
             state = await self._session.info()
@@ -122,7 +125,7 @@ def on_session(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
 async def seeing_through(
     target: Target, session: sojourn.AsyncSession, screen: Screen
 ) -> AsyncIterator[None]:
-    """A private server stays, and shows the work that the block sets off, until that stops."""
+    """Keeps a private server up after the block, and shows the work it set off until that stops."""
     if not target.private:
         yield
         return

@@ -14,7 +14,7 @@ def words(enum: Any) -> dict[str, Any]:
 
 
 def when(time: Timestamp) -> str:
-    """In the local zone. An unset time is empty."""
+    """Formats a time in the local zone. An unset time gives an empty string."""
     if not time.ByteSize():
         return ""
     return f"{time.ToDatetime(datetime.UTC).astimezone():%Y-%m-%d %H:%M:%S}"
@@ -29,6 +29,6 @@ def call_text(call: pb.ToolCall) -> str:
 
 
 def awaited(plan: pb.Plan, standing_key: str = "") -> str:
-    """What starts a loop's next iteration."""
+    """Says what will start a loop's next iteration."""
     signals = [f"the signal {key}" for key in dict.fromkeys((plan.signal_key, standing_key)) if key]
     return " or ".join(filter(None, (when(plan.due_time), *signals)))

@@ -73,7 +73,8 @@ async def run(
         note(f"Workflow {exact(workflow.id)} ({exact((await workflow.info()).name)})")
         try:
             await _attend(client, workflow, until_done=wait)
-        except (asyncio.CancelledError, click.exceptions.Exit):  # Ctrl-C
+        # Both of these mean that the user pressed Ctrl-C.
+        except (asyncio.CancelledError, click.exceptions.Exit):
             await abandon(workflow.cancel())
             raise
         await note_wind_down(target, client.session(workflow.id))
@@ -88,7 +89,8 @@ async def _attend(
     client: sojourn.AsyncClient, workflow: sojourn.AsyncWorkflow, *, until_done: bool
 ) -> None:
     if os.isatty(0) and os.isatty(2):
-        from sojourn_server.cli.board import Board  # prompt_toolkit is slow to load
+        # This is imported late because prompt_toolkit is slow to load.
+        from sojourn_server.cli.board import Board
 
         return await Board(client, workflow.id, sys.stderr, asks=True).run()
     log = steps.Log(note)
@@ -101,7 +103,10 @@ async def _attend(
 
 
 async def _needs_someone(client: sojourn.AsyncClient, state: pb.Workflow) -> bool:
-    """A provider's wait that expires is only a delay before it is asked again."""
+    """Says whether the instance cannot go on until someone acts.
+
+    A wait for a provider does not count if it expires, since the provider is then asked again.
+    """
     session = await client.get_session(state.id)
     if session.last_seq != state.last_seq:
         return False

@@ -18,10 +18,10 @@ class Tls(Section, frozen=True):
 
     certificate: str
     key: str
-    # With this, clients must show a certificate that it has signed.
+    # If this is set, clients must show a certificate that this authority has signed.
     client_ca: str = ""
-    # What other nodes' certificates are checked against. By default `client_ca`, or else
-    # `certificate` itself, which suits nodes that share one.
+    # Other nodes' certificates are checked against this. The default is `client_ca`, or else
+    # `certificate` itself, which suits nodes that share one certificate.
     node_ca: str = ""
 
 
@@ -29,13 +29,13 @@ class Token(Section, frozen=True):
     token_env: str
     tenant: Name = "default"
     scopes: tuple[Scope, ...] = ("chat",)
-    agents: tuple[str, ...] | None = None  # None allows all
+    agents: tuple[str, ...] | None = None  # None allows every agent.
 
 
 class Jwt(Section, frozen=True):
     issuer: Name
     audience: Name
-    # The issuer's public keys: a URL, or the path of a file.
+    # The issuer's public keys are read from this URL or file.
     jwks: Annotated[str, msgspec.Meta(min_length=1)]
     keys_max_age: Seconds = 300
     # However many tokens name unknown keys, the keys are read no more often than this.
@@ -44,7 +44,7 @@ class Jwt(Section, frozen=True):
     scopes_claim: Name = "scope"
     agents_claim: Name = "agents"
     session_claim: Name = "session"
-    # For tokens without the tenant claim, which are otherwise refused.
+    # Tokens without the tenant claim get this tenant. If it is unset, they are refused.
     default_tenant: Name | None = None
 
     def __post_init__(self) -> None:

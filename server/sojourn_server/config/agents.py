@@ -11,7 +11,8 @@ Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Agent(Section, frozen=True):
-    # Pinned in a session's spec when it is created.
+    # These keys are copied into a session's spec when it is created, so a later change to them does
+    # not reach existing sessions.
     model: str = ""
     instructions: str = ""
     temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] | None = None
@@ -28,7 +29,7 @@ class Agent(Section, frozen=True):
     max_active_time: Seconds = 7200
     max_session_tokens: Tokens = 0
 
-    # Read live, so a change binds old sessions too.
+    # These keys are read on each use, so a change to them reaches existing sessions too.
     providers: tuple[str, ...] = ()
     fallback_models: tuple[str, ...] = ()
     context_window: Count | None = None
@@ -54,7 +55,7 @@ class Agent(Section, frozen=True):
 
     @property
     def tool_names(self) -> tuple[str, ...]:
-        """What a session's spec lists, and a client may narrow."""
+        """The tools that a session's spec lists, of which a client may keep fewer."""
         return (*self.tools, *self.subagents, *(("handoff",) if self.handoffs else ()))
 
     @property

@@ -11,7 +11,7 @@ from sojourn_server.config.fields import Count, Function, Seconds, Section
 
 PLACEHOLDER = re.compile(r"\{(inputs?(?:\.[^.{}]+)*)\}")
 
-# For each key that chooses a kind of provider, the keys that go with it.
+# Each table maps a key that chooses a kind of provider to the keys that may go with it.
 _CHECKS = {
     "command": ("cwd", "env", "env_from"),
     "judge": ("criteria",),
@@ -30,7 +30,8 @@ _EVIDENCE = {
 
 class Binding(Section, frozen=True):
     python: Function = None
-    bind_later: bool = False  # the program that embeds the server binds it
+    # If this is set, the program that embeds the server binds the provider.
+    bind_later: bool = False
     timeout: Seconds = 600
     max_parallel: Count = 64
 
@@ -39,12 +40,13 @@ class Check(Binding, frozen=True):
     command: tuple[str, ...] = ()
     cwd: str = ""
     env: dict[str, str] = field(default_factory=dict)
-    env_from: dict[str, str] = field(default_factory=dict)  # the child's variable = ours
+    # This maps each variable of the child to the server's variable that holds its value.
+    env_from: dict[str, str] = field(default_factory=dict)
 
-    judge: str = ""  # PROVIDER:MODEL
+    judge: str = ""  # The judge is a model, written as PROVIDER:MODEL.
     criteria: str = ""
 
-    approval: str = ""  # the question that a person is asked
+    approval: str = ""  # This is the question that a person is asked.
 
     def __post_init__(self) -> None:
         _check_keys(self, _CHECKS)
@@ -65,12 +67,13 @@ class Evidence(Binding, frozen=True):
     url: str = ""
     token_env: str = ""
     headers: dict[str, str] = field(default_factory=dict)
-    headers_from: dict[str, str] = field(default_factory=dict)  # header = our variable
+    # This maps each header to the environment variable that holds its value.
+    headers_from: dict[str, str] = field(default_factory=dict)
 
     format: Literal["text", "json"] | None = None
     immutable: bool = False
 
-    git: str = ""  # the repository's folder
+    git: str = ""  # This is the repository's folder.
     baseline: str = ""
     paths: tuple[str, ...] = ()
 
@@ -92,7 +95,7 @@ class Evidence(Binding, frozen=True):
 
 
 def stays_inside(path: str) -> bool:
-    """Whether a path, as written, leads only downwards."""
+    """Says whether a path, as written, stays inside the folder that it starts from."""
     return not path.startswith("/") and "\0" not in path and ".." not in path.split("/")
 
 
@@ -114,13 +117,14 @@ def _check_template(key: str, template: str) -> None:
 
 
 def _check_address(url: str) -> None:
-    """No message repeats the URL, which may hold a key."""
+    """Checks a URL template. No message repeats the URL, because it may hold a key."""
     if not re.fullmatch(r"https?://[^/?#@{\s]+(/\S*)?", PLACEHOLDER.sub("{}", url)):
         raise ValueError(
             "url must be http(s)://HOST[:PORT]/PATH, with no password, "
             "and with placeholders only after the host"
         )
     try:
-        urlsplit(url).port  # noqa: B018 (reading it checks it)
+        # Reading the port is what validates it.
+        urlsplit(url).port  # noqa: B018
     except ValueError:
         raise ValueError("url has a host or port that is not valid") from None

@@ -10,11 +10,11 @@ SecondsOrZero = Annotated[float, msgspec.Meta(ge=0, le=10 * 365 * 86400)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 
-# "module:name" in a file; in code, the function itself will do.
+# A file names a function as "module:name". A config built in code may hold the function itself.
 Function = Any
 
 TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
-# The tools that Sojourn itself offers.
+# These names belong to the tools that Sojourn itself offers.
 RESERVED_NAMES = frozenset(
     {"read_result", "load_skill", "remember", "recall", "forget", "stop_loop", "handoff"}
 )

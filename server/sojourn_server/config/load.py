@@ -27,7 +27,7 @@ _TYPES = typing.get_type_hints(Config, include_extras=True)
 
 @functools.cache
 def _named_sections(kind: type) -> dict[str, type]:
-    """The keys of a section that hold further sections by name, with the type of those."""
+    """Maps each key of a section that holds named sections to the type of those sections."""
     found = {}
     for key, hint in typing.get_type_hints(kind).items():
         member = typing.get_args(hint)[-1] if typing.get_origin(hint) is dict else None
@@ -100,7 +100,7 @@ def _environment() -> dict[str, Any]:
 
 def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
     if "store" in given and "://" not in str(given["store"]):
-        # Typed in a shell, so relative to the shell's folder and not the config's.
+        # This path was typed in a shell, so it is relative to the shell's folder, not the config's.
         given["store"] = str(Path(given["store"]).expanduser().absolute())
     model = given.pop("model", None)
     sections = {name: _tables(name, table, given) for name in _TABLES}
@@ -120,7 +120,7 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
 
 
 def _tables(kind: str, *layers: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The [kind.NAME] tables of every layer, merged key by key."""
+    """Merges the [kind.NAME] tables of every layer, key by key."""
     merged: dict[str, dict[str, Any]] = {}
     for layer in layers:
         found = layer.get(kind, {})

@@ -32,7 +32,7 @@ def _hint(key: str, section: type[msgspec.Struct]) -> str:
 
 
 def _words(hint: object) -> list[str]:
-    """The literal values that a type allows."""
+    """Returns the literal values that a type allows."""
     return (
         [hint] if isinstance(hint, str) else [w for a in typing.get_args(hint) for w in _words(a)]
     )

@@ -14,7 +14,8 @@ class Provider(Section, frozen=True):
     base_url: str = ""
     api_key_env: str = ""
     api_key_header: str = ""
-    headers: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    # These defaults are not shared, because msgspec copies them for each instance.
+    headers: dict[str, str] = {}  # noqa: RUF012
     extra_body: dict[str, Any] = {}  # noqa: RUF012
     context_window: Count | None = None
     max_concurrent: Count = 1000
@@ -23,13 +24,13 @@ class Provider(Section, frozen=True):
     idle_timeout: Seconds = 300
     timeout: Seconds = 1800
 
-    # Where the servers that speak openai-chat differ.
+    # These keys cover the ways in which servers that speak openai-chat differ.
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     stream_options: bool = True
     schema_with_tools: bool = False
 
     def __post_init__(self) -> None:
-        # No message repeats a value: it may hold a secret.
+        # No message repeats a value, because it may hold a secret.
         url = self.base_url
         if self.api != "demo" and (not is_http_url(url) or re.search(r"\s", url)):
             raise ValueError('base_url must be an HTTP URL, as in "http://127.0.0.1:8000/v1"')
@@ -51,7 +52,7 @@ def is_http_url(text: str) -> bool:
         return False
 
 
-# A section with one of these names overrides it key by key.
+# These providers need no section. A section of the same name overrides one key by key.
 BUILT_IN: dict[str, dict[str, object]] = {
     "demo": {"api": "demo"},
     "openai": {
@@ -64,6 +65,6 @@ BUILT_IN: dict[str, dict[str, object]] = {
         "base_url": "https://api.anthropic.com/v1",
         "api_key_env": "ANTHROPIC_API_KEY",
     },
-    # Ollama's default window, beyond which it drops input without a word.
+    # This is Ollama's default window, beyond which it silently drops input.
     "ollama": {"base_url": "http://127.0.0.1:11434/v1", "context_window": 4096},
 }

@@ -58,7 +58,7 @@ class Config(Section, frozen=True):
     jwt: Jwt | None = None
     tenant_defaults: Limits = field(default_factory=Limits)
     tenants: dict[str, Limits] = field(default_factory=dict)
-    # Where relative paths and imports start: the config file's folder.
+    # Relative paths and imports start from here, which is the config file's folder.
     folder: str = "."
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ _UNIT_SECONDS = {"s": 1, "d": 86_400}
 
 class Telemetry(Section, frozen=True):
     log: Literal["text", "json"] | None = None
-    metrics: int | str | None = None  # a port on loopback, or HOST:PORT
+    metrics: int | str | None = None  # This is a port on loopback, or HOST:PORT.
     traces: bool = False
     trace_content: bool = False
 
@@ -29,7 +29,10 @@ def host_and_port(metrics: int | str) -> tuple[str, int]:
 
 
 def retention_seconds(retention: str | float) -> float:
-    """A bare number is refused: 30 seconds where 30 days were meant would empty the store."""
+    """Parses a retention, which must have a unit.
+
+    Taking a bare 30 as seconds where days were meant would empty the store.
+    """
     found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([sd])", str(retention).strip().lower())
     if not found or not float(found[1]):
         raise ValueError(

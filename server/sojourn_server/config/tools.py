@@ -35,21 +35,24 @@ class PythonTool(ToolSection, frozen=True):
 
 
 class McpServer(ToolSection, frozen=True):
-    # Over stdio.
+    # These keys are for a server that is reached over stdio.
     command: tuple[str, ...] = ()
     cwd: str = ""
     env: dict[str, str] = field(default_factory=dict)
-    env_from: dict[str, str] = field(default_factory=dict)  # the child's variable = ours
+    # This maps each variable of the child to our own variable that holds its value.
+    env_from: dict[str, str] = field(default_factory=dict)
 
-    # Over Streamable HTTP.
+    # These keys are for a server that is reached over Streamable HTTP.
     url: str = ""
     token_env: str = ""
     headers: dict[str, str] = field(default_factory=dict)
-    headers_from: dict[str, str] = field(default_factory=dict)  # header = our variable
+    # This maps each header to the environment variable that holds its value.
+    headers_from: dict[str, str] = field(default_factory=dict)
 
     protocol: Literal["auto", "legacy"] = "auto"
     connect_timeout: Seconds = 60
-    prefix: str | None = None  # of its tools' names; by default the section's name and "_"
+    # This goes before each tool's name. The default is the section's name and "_".
+    prefix: str | None = None
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
 

@@ -13,12 +13,12 @@ MAX_STEPS = 2000
 _NAME = re.compile(r"[\w-]{1,64}")
 _SOURCE = re.compile(r"(?:input|(steps|evidence)\.([\w-]+))((?:\.[^.?]+)*)(\?)?")
 
-# By provider name: what that provider makes its pin from.
+# This maps a provider's name to the settings from which that provider makes its pin.
 Settings = dict[str, dict[str, Any]]
 
 
 class Source(NamedTuple):
-    kind: str  # "input", "steps" or "evidence"
+    kind: str  # The kind is "input", "steps" or "evidence".
     name: str
     path: list[str]
     optional: bool
@@ -63,7 +63,7 @@ class Workflow(Section, frozen=True):
         return self.participants.get(name) or Participant(name)
 
     def order(self) -> list[str]:
-        """The steps, each after those that it needs."""
+        """Returns the names of the steps, each after those that it needs."""
         graph = {name: step.needs for name, step in self.steps.items()}
         return list(graphlib.TopologicalSorter(graph).static_order())
 

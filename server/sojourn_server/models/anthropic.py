@@ -13,7 +13,7 @@ from sojourn_server.models.history import Part, Slot
 from sojourn_server.models.output import Output
 from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, decode, usage
 
-# The API has no default of its own.
+# The API requires max_tokens and has no default of its own.
 DEFAULT_MAX_TOKENS = 32_000
 CACHE = {"type": "ephemeral"}
 # Some deployments refuse a history with calls in it unless a tool is declared.
@@ -97,7 +97,8 @@ class AnthropicReader(Reader):
             self.add_slot(Slot("reasoning", {"type": block.type, "data": block.data}))
         elif block.type == "tool_use":
             call = self._open_calls[index] = self.open_call(block.name)
-            self.add_arguments(call, block.input)  # a placeholder, except from some gateways
+            # The input is usually an empty placeholder, but some gateways send the arguments in it.
+            self.add_arguments(call, block.input)
         self._extend(index, block)
 
     def _extend(self, index: int | None, delta: Block) -> None:
@@ -140,7 +141,8 @@ class Anthropic(Dialect):
     api = "anthropic"
     path = "/messages"
     reader = AnthropicReader
-    # Gateways know this header and this version, and it still lets older models be sampled.
+    # Gateways know this key header and this version. The version also still accepts sampling
+    # settings for older models.
     key_header = "x-api-key"
     headers: ClassVar = {"anthropic-version": "2023-06-01"}
     symptoms: ClassVar = {
@@ -171,7 +173,8 @@ class Anthropic(Dialect):
                 choice = {"type": "any" if mode == "required" else mode}
                 fields["tool_choice"] = choice | {"name": name} if name else choice
         if self.instructions:
-            # A mark of its own lets all of an agent's sessions share the tools and instructions.
+            # A cache mark here lets all of an agent's sessions share the cached tools and
+            # instructions.
             fields["system"] = [_block(self.instructions) | {"cache_control": CACHE}]
         return fields | {"messages": history}
 
@@ -181,7 +184,8 @@ class Anthropic(Dialect):
             return {}
         if effort == "none":
             return {"thinking": {"type": "disabled"}}
-        if effort.isdecimal() and len(effort) < 10:  # older models take a budget of tokens
+        # Older models take a budget of tokens instead of a word.
+        if effort.isdecimal() and len(effort) < 10:
             thinking = {"type": "enabled", "budget_tokens": int(effort)}
             return {"thinking": thinking, "max_tokens": int(effort) + DEFAULT_MAX_TOKENS}
         thinking = {"type": "adaptive", "display": "summarized"}

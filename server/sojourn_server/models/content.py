@@ -40,7 +40,7 @@ def digest(text: str, length: int) -> str:
 
 
 def wire_id(call_id: str) -> str:
-    """Nine letters or digits, which some Mistral models demand and no provider refuses."""
+    """Returns nine letters or digits, which some Mistral models demand and no provider refuses."""
     return digest(call_id, 9)
 
 
@@ -58,7 +58,7 @@ def json_object(text: str) -> Json | None:
 
 
 def arguments_of(call: pb.ToolCall) -> str:
-    """Servers parse the arguments in a history, so broken ones go back as none."""
+    """Returns a call's arguments, or "{}" if they are broken, since servers parse the history."""
     return "{}" if json_object(call.arguments_json) is None else call.arguments_json
 
 
@@ -70,7 +70,8 @@ def input_parts(message: pb.Input) -> list[str | Media]:
 
 
 def result_parts(result: pb.ToolResult) -> tuple[str, list[Media]]:
-    # A text attachment is the whole of a result that was cut to spare the context.
+    # Text attachments are left out, because one holds the full text of a result that was cut to
+    # spare the context.
     parts = [_attachment(a) for a in result.attachments if not _TEXT.fullmatch(_media_type(a))]
     content = result.content if result.content.strip() else "(no text)"
     notes = (part for part in parts if isinstance(part, str))
@@ -78,7 +79,7 @@ def result_parts(result: pb.ToolResult) -> tuple[str, list[Media]]:
 
 
 def plain_text(parts: list[str | Media]) -> str | None:
-    """The parts as one string, if all of them are text."""
+    """Joins the parts into one string, or returns None unless all of them are text."""
     texts = [part for part in parts if isinstance(part, str)]
     return "\n\n".join(texts) if len(texts) == len(parts) else None
 
@@ -90,7 +91,7 @@ def _media_type(attachment: pb.Attachment) -> str:
 def _attachment(attachment: pb.Attachment) -> str | Media:
     kind, data = _media_type(attachment), attachment.data
     if kind.startswith("image/"):
-        # A file's name often lies about its format, and providers check.
+        # The bytes decide the type, because a file's name is often wrong and providers check.
         kind = next((real for real, magic in _IMAGES.items() if magic.match(data)), kind)
     if data and (kind in _IMAGES or kind == PDF):
         return Media(kind, base64.b64encode(data).decode())

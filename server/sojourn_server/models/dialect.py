@@ -31,7 +31,7 @@ class Dialect(Encoder):
     reader: ClassVar[type[Reader]]
     key_header: ClassVar[str] = "authorization"
     headers: ClassVar[dict[str, str]] = {}
-    # The words of a refusal that call for each remedy, as patterns to be tried in order.
+    # Each remedy has a pattern for the refusals that call for it. They are tried in order.
     symptoms: ClassVar[dict[Remedy, str]]
 
     def __init__(
@@ -47,7 +47,7 @@ class Dialect(Encoder):
 
     @abstractmethod
     def enforceable(self, schema_json: str) -> Json | None:
-        """The output schema as the provider takes it, if it does."""
+        """Returns the output schema in the provider's form, or None if it cannot enforce it."""
 
     @abstractmethod
     def fields(self, history: list[msgspec.Raw]) -> Json: ...
@@ -59,12 +59,12 @@ class Dialect(Encoder):
         return msgspec.json.encode(head | fields | self.provider.extra_body)
 
     def settings(self, **wire_names: str) -> Json:
-        """The profile's fields that are set, each under the name given for it."""
+        """Returns the profile's fields that are set, each under the wire name given for it."""
         present = self.prompt.profile.ListFields()
         return {wire_names[f.name]: value for f, value in present if f.name in wire_names}
 
     def tool_choice(self) -> tuple[str, str]:
-        """The mode ("none", "required", "tool", or "" for the default) and the tool's name."""
+        """Returns the mode ("none", "required", "tool", or "" by default) and the tool's name."""
         choice = self.prompt.profile.tool_choice
         if choice in ("none", "required"):
             return choice, ""

@@ -23,7 +23,8 @@ from sojourn_server.text import without_secrets
 CONNECT_SECONDS = 10
 KEEP_ALIVE_SECONDS = 30
 MAX_ERROR_BYTES = 256 * 1024
-# How long a whole reply waits for its usage, and then for the end that frees the connection.
+# Once a reply is complete, we wait this long for its usage, and then this long for the end of the
+# response, which lets the connection be reused.
 USAGE_SECONDS = 5
 END_SECONDS = 0.25
 
@@ -32,8 +33,8 @@ _NETWORK_ERRORS = (
     aiohttp.ClientError,
     aiohttp.http.HttpProcessingError,
     OSError,
-    UnicodeError,  # a status line that is not text
-    RuntimeError,  # reading on after a broken chunk closed the connection
+    UnicodeError,  # This comes from a status line that is not text.
+    RuntimeError,  # This comes from reading on after a broken chunk closed the connection.
 )
 
 
@@ -46,7 +47,8 @@ class Endpoint:
             base = self._base = httpx.URL(provider.base_url)
             self._url = base.copy_with(path=base.path.rstrip("/") + dialect.path, userinfo=b"")
             self._proxy = _proxy(base)
-            # Used without httpx's client: its cookies, redirects and hooks are not wanted here.
+            # The transport is used without httpx's client, whose cookies, redirects and hooks are
+            # not wanted here.
             self._transport = AiohttpTransport(
                 proxy=self._proxy,
                 limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS),
@@ -65,7 +67,7 @@ class Endpoint:
         base, proxy = self._base, self._proxy
         secrets = [self._key(), base.password or base.username, _basic(base)]
         secrets += (proxy and proxy.auth) or ()
-        # Short values are versions and switches.
+        # Short values are not hidden, because they are versions and switches, not secrets.
         settings = (*base.params.values(), *self._provider.headers.values())
         secrets += (value for value in settings if len(value) > 10)
         return without_secrets(text, secrets)
@@ -76,7 +78,8 @@ class Endpoint:
             "POST",
             self._url,
             headers=self._headers or self._make_headers(),
-            # Unlike `content`, a stream spares httpx working out headers that aiohttp adds anyway.
+            # Passing a stream instead of `content` saves httpx from working out headers that
+            # aiohttp adds anyway.
             stream=httpx.ByteStream(body),
             extensions={"timeout": {"connect": CONNECT_SECONDS}},
         )
@@ -143,7 +146,10 @@ class Endpoint:
 
 
 class Watchdog:
-    """Ends its scope after a silence, or at a limit set later. A read costs it no timer."""
+    """Ends its scope after a silence, or at a limit that is set later.
+
+    A read only updates `last_heard`, which is much cheaper than resetting a timer.
+    """
 
     def __init__(self, idle_seconds: float) -> None:
         self.scope = asyncio.timeout(None)
@@ -185,7 +191,7 @@ async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) ->
             opening += chunk
     if not reader.ended:
         try:
-            reader.feed(b"\n\n")  # the last event may lack its blank line
+            reader.feed(b"\n\n")  # The last event may lack its closing blank line.
         except Transient:
             if reader.finish is None:
                 raise _dropped() from None
@@ -205,7 +211,7 @@ async def _error(response: httpx.Response, watchdog: Watchdog) -> ProviderError:
             if len(body) > MAX_ERROR_BYTES:
                 break
     except _NETWORK_ERRORS:
-        body.clear()  # the status still says enough
+        body.clear()  # The status alone is enough to classify the failure.
     return ProviderError(bytes(body), response.status_code, response.headers)
 
 

@@ -35,14 +35,15 @@ _NO_MODEL = (
     r"model_not_found|model_decommissioned|(invalid|unknown).model\b|not a valid model"
     r"|\bmodel:? (\S+ )?(does |is |was )?not (exist|found)"
 )
-# These messages quote the model's output, which no guard has seen.
+# These errors quote the model's output, which no guard has seen, so they are never passed on.
 _BAD_OUTPUT = (
     r"tool_use_failed|json_validate_failed|output_parse_failed|failed_generation"
     r"|error parsing tool call|failed to parse (input|tool call)|schema_enforcement_failed"
 )
-# Refusals of content under another status. Left in the context, it would fail every turn.
+# These refuse the content, whatever their status. They count as rejections, because content that
+# stayed in the context would fail every later turn.
 _BAD_CONTENT = r"flagged|support image|image input|(load|process|decode) image|'rs_"
-# The status that an error inside a stream would have had, where it is not a server's fault.
+# An error inside a stream has no HTTP status, so its words imply one. The default is 500.
 _STATUSES = {
     429: r"rate_limit|slow_down",
     403: r"permission_error",
@@ -82,7 +83,8 @@ class ProviderError(Exception):
         self._labels: list[str] = []
         self._implied_status = 0
         self._gather(body, depth=0)
-        # Further on, a validation error may repeat the request, and so say anything.
+        # Only the start of the message is matched, because a validation error may go on to quote
+        # the request, which can hold any words.
         self._words = " ".join((*self._labels, self.message[:600]))
 
     def says(self, pattern: str) -> re.Match[str] | None:
@@ -130,12 +132,12 @@ class ProviderError(Exception):
         return self._by_status(status)
 
     def _refusal(self, profile: pb.Profile) -> ModelError:
-        """A setting that is refused is no fault of the conversation, so it is not Rejected."""
+        """Classifies a refusal. Only one that may be the conversation's fault is Rejected."""
         for pattern, setting in _SETTINGS.items():
             if self.says(pattern):
                 problem = f"The provider needs `{setting}` in its section of the config."
                 return misconfigured(self._quote(problem))
-        # One dialect sends an output limit even where the profile sets none.
+        # The output limit always counts as sent, because Anthropic's dialect supplies a default.
         sent = {"max_output_tokens", *(field.name for field, _ in profile.ListFields())}
         for name, pattern in _PROFILE.items():
             if name in sent and self.says(pattern):
@@ -163,7 +165,7 @@ class ProviderError(Exception):
         return f"{problem} It said{status}: {' '.join(self.message.split())}"
 
     def _gather(self, body: Any, depth: int) -> None:
-        """Collects the message and the labels from any of the shapes in use."""
+        """Collects the message and the labels from any of the shapes that providers give errors."""
         if depth > 8:
             return
         if isinstance(body, bytes):

@@ -17,7 +17,7 @@ from sojourn_server.models.content import Json, Media, input_parts
 from sojourn_server.models.prompt import Entry
 from sojourn_server.text import valid
 
-# Stands in where a provider needs a user message and the history has none.
+# This stands in where a provider needs a user message and the history has none.
 NUDGE = "Continue."
 
 
@@ -26,15 +26,15 @@ class Slot(msgspec.Struct, omit_defaults=True):
 
     kind: Literal["reasoning", "text", "call"]
     wire: Json = {}
-    start: int = 0  # of a text part, in the message's text
+    start: int = 0  # A text part begins at this offset in the message's text.
 
 
 class State(msgspec.Struct, omit_defaults=True):
-    """A message's provider_state."""
+    """The contents of a message's `provider_state`."""
 
     api: str
     slots: list[Slot] = []
-    # This reply was made without the reasoning before it, which must now stay out for good.
+    # A fresh reply was made without the earlier reasoning, which must never be sent again.
     fresh: bool = False
 
     def encode(self) -> bytes:
@@ -43,7 +43,7 @@ class State(msgspec.Struct, omit_defaults=True):
 
 
 class Part(NamedTuple):
-    """Text, a call, or with neither, reasoning. `wire` is what the provider attached to it."""
+    """A piece of text, a call, or else reasoning. `wire` is what the provider attached to it."""
 
     wire: Json
     text: str = ""
@@ -59,7 +59,8 @@ class Encoder(ABC):
 
     api: str
     model: str
-    variant: str  # differs between any two encoders that would encode an entry differently
+    # Two encoders that would encode an entry differently must have different variants.
+    variant: str
 
     @abstractmethod
     def said(self, parts: list[Part]) -> list[Json]: ...
@@ -71,7 +72,7 @@ class Encoder(ABC):
 @dataclass(slots=True)
 class _Said:
     variant: str
-    wire: msgspec.Raw | None  # None for a blank reply, which is left out
+    wire: msgspec.Raw | None  # This is None for a blank reply, which is left out.
     without_reasoning: msgspec.Raw | None
     fresh: bool
 
@@ -84,7 +85,7 @@ class _Heard:
 
 
 def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list[msgspec.Raw]:
-    """The items of the request's JSON array. It starts and ends with something heard."""
+    """Returns the items of the request's JSON array, which starts and ends with something heard."""
     items: list[msgspec.Raw] = []
     run: list[Entry] = []
     reply: Entry | None = None
@@ -155,7 +156,10 @@ def _said(message: pb.AssistantMessage, encoder: Encoder) -> _Said:
 
 
 def _state(message: pb.AssistantMessage, encoder: Encoder) -> State:
-    """Only the model that made a state gets it back. An imported one can hold anything."""
+    """Returns a message's state if this model made it, and otherwise an empty one.
+
+    An imported session can hold anything here, so a state that does not decode is ignored.
+    """
     if message.provider_state and message.model == encoder.model:
         try:
             state = msgspec.json.decode(message.provider_state, type=State)
@@ -185,6 +189,7 @@ def _parts(message: pb.AssistantMessage, slots: list[Slot]) -> list[Part]:
     if text[start:].strip():
         parts.append(Part({}, text[start:]))
     parts += (Part({}, call=call) for call in calls)
-    while parts and parts[-1].is_reasoning:  # reasoning that leads to nothing is refused
+    # Providers refuse reasoning that no text or call follows.
+    while parts and parts[-1].is_reasoning:
         parts.pop()
     return parts

@@ -15,7 +15,7 @@ from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, decod
 
 # Mistral and strict chat templates refuse a user message straight after a tool's.
 BRIDGE = "I have the tool results."
-# What Google documents for a call that its model did not make.
+# Google documents this signature for calls that its own model did not make.
 PLACEHOLDER_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
@@ -67,7 +67,7 @@ class Chunk(msgspec.Struct, gc=False):
     choices: list[Choice | None] | None = None
     usage: Usage | None = None
     error: Any = None
-    message: Any = None  # of an error with its fields at the top level
+    message: Any = None  # Some servers put an error's fields at the top level of the chunk.
 
 
 _CHUNK = msgspec.json.Decoder(Chunk)
@@ -83,7 +83,7 @@ class ChatReader(Reader):
         super().__init__(output)
         self._by_index: dict[int, StreamedToolCall] = {}
         self._by_id: dict[str, StreamedToolCall] = {}
-        # Reasoning that goes back, by the field that it came in.
+        # This keeps the reasoning that must be sent back, under the field that it came in.
         self._thoughts: dict[str, list[str]] = {}
         self._details: list[tuple[Json, list[str]]] = []
         self._extras: dict[int, Json] = {}
@@ -121,7 +121,7 @@ class ChatReader(Reader):
         self.finish = self.finish or pb.FINISH_REASON_STOP
 
     def kept(self) -> list[Slot]:
-        # Plain reasoning matters to a model only on its way through a chain of calls.
+        # A model needs plain reasoning back only while it works through a chain of calls.
         wire: Json = {key: "".join(texts) for key, texts in self._thoughts.items() if self.calls}
         if self._details:
             wire["details"] = [
@@ -133,7 +133,8 @@ class ChatReader(Reader):
         return [Slot("reasoning", wire | {"calls": calls})]
 
     def _count(self, used: Usage) -> None:
-        # xAI and Gemini count reasoning in the total alone.
+        # Reasoning tokens appear only in the total at xAI and Gemini, so the output is derived from
+        # that.
         rest = (used.total_tokens or 0) - used.prompt_tokens if used.prompt_tokens else 0
         cached = used.prompt_tokens_details.cached_tokens if used.prompt_tokens_details else 0
         counted = usage(used.prompt_tokens, max(used.completion_tokens or 0, rest), cached)
@@ -152,7 +153,7 @@ class ChatReader(Reader):
         if delta.reasoning_content:
             self._thoughts.setdefault("reasoning_content", []).append(delta.reasoning_content)
         details = "".join([self._read_detail(item) for item in delta.reasoning_details or ()])
-        # The same words may come in several fields.
+        # The same words may come in several fields, so only one of them is shown.
         self.output.reasoning.append(delta.reasoning_content or delta.reasoning or details)
 
     def _read_detail(self, item: Json) -> str:
@@ -206,7 +207,7 @@ class KeptCall(msgspec.Struct):
 
 
 class Kept(msgspec.Struct):
-    """What ChatReader.kept wrote."""
+    """The reasoning of an earlier reply, as `ChatReader.kept` wrote it."""
 
     reasoning_content: str | None = None
     thinking: str = ""
@@ -279,7 +280,7 @@ class OpenAIChat(Dialect):
 
     def heard(self, results: list[pb.ToolResult], parts: list[str | Media]) -> list[Json]:
         messages: list[Json] = []
-        # A tool message holds text alone, so its images follow as the user's.
+        # A tool message can hold only text, so its images follow in a user message.
         shown: list[str | Media] = []
         for result in results:
             call_id = content.wire_id(result.call_id)
@@ -314,7 +315,7 @@ def _restore(wire: Json, message: Json, calls: list[Json]) -> None:
         new_ids[old.id] = {"id": call["id"]}
         if old.extra:
             call["extra_content"] = old.extra
-    if kept.details:  # a detail may name the call that it signs
+    if kept.details:  # A detail may name the call that it signs, and that call now has a new id.
         message["reasoning_details"] = [d | new_ids.get(str(d.get("id")), {}) for d in kept.details]
 
 

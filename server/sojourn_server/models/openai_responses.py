@@ -120,7 +120,7 @@ class ResponsesReader(Reader):
         self._open_slots[index] = self.slots[-1]
 
     def _close(self, index: int | None, item: Item) -> None:
-        """The finished item is the authority, and all there is where no deltas came."""
+        """Takes a finished item, which corrects a call's deltas and supplies unstreamed text."""
         if index not in self._open_slots:
             self._open(index, item)
         if (slot := self._open_slots.pop(index, None)) is None:
@@ -164,7 +164,7 @@ class ResponsesReader(Reader):
 
 
 def _reasoning(item: Item, pieces: list[Piece]) -> Json:
-    """The item as it goes back. An id means nothing to the provider without the encrypted part."""
+    """Returns a reasoning item as it is sent back. Its id is useless without the encrypted part."""
     wire: Json = {"content": msgspec.to_builtins(pieces)} if pieces else {}
     if item.encrypted_content:
         wire["encrypted_content"] = item.encrypted_content

@@ -9,7 +9,7 @@ MAX_REPLY_CHARACTERS = 16 * 2**20
 
 
 class Output:
-    """Readers append deltas to `text` and `reasoning`; `flush` hands them on in one call."""
+    """Collects the deltas that readers append, until `flush` hands them to the sink at once."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
@@ -22,7 +22,7 @@ class Output:
 
     @property
     def length(self) -> int:
-        """Of the text so far."""
+        """The length of the text so far."""
         return self._sent_length + len(valid("".join(self.text)))
 
     def restart(self) -> None:
@@ -34,7 +34,7 @@ class Output:
         self._sent_length = self._size = 0
 
     def count(self, characters: int) -> None:
-        """Holds the reply to its limit, with whatever a reader keeps besides the text."""
+        """Counts characters towards the reply's limit. Readers call it for what they keep aside."""
         self._size += characters
         if self._size > MAX_REPLY_CHARACTERS:
             raise too_large()
@@ -52,7 +52,7 @@ class Output:
     def finish(self, reason: pb.FinishReason.ValueType) -> pb.AssistantMessage:
         self.flush()
         for deltas in (self.text, self.reasoning):
-            if deltas:  # half a character, whose other half never came
+            if deltas:  # What is left is half of a surrogate pair, whose other half never came.
                 deltas[0] = "\N{REPLACEMENT CHARACTER}"
                 self.flush()
         text, reasoning = "".join(self._sent_text), "".join(self._sent_reasoning)
@@ -65,7 +65,7 @@ def too_large() -> ModelError:
 
 
 def _take(deltas: list[str]) -> str:
-    """Empties the list, but for the first half of a surrogate pair at its end."""
+    """Joins and empties the list, but leaves in it a final surrogate that awaits its other half."""
     text = "".join(deltas)
     deltas.clear()
     if text.isascii():

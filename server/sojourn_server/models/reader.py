@@ -36,7 +36,8 @@ class Reader(ABC):
         self.calls: list[StreamedToolCall] = []
         self.slots: list[Slot] = []
         self.usage: pb.Usage | None = None
-        # Set once the reply is whole. Usage or an error may still follow, until `ended`.
+        # `finish` is set once the reply is whole. Usage or an error may still follow, until
+        # `ended`.
         self.finish: pb.FinishReason.ValueType | None = None
         self.ended = False
         self.refused = False
@@ -48,7 +49,7 @@ class Reader(ABC):
         """Takes one event. Raises ProviderError for one that reports a failure."""
 
     def kept(self) -> list[Slot]:
-        """What the model must be sent again: nothing, unless the reply holds reasoning."""
+        """Returns the slots to send back with this reply, or none if it holds no reasoning."""
         return self.slots if any(slot.kind == "reasoning" for slot in self.slots) else []
 
     def feed(self, chunk: bytes) -> None:
@@ -80,7 +81,7 @@ class Reader(ABC):
 
     def add_arguments(self, call: StreamedToolCall, piece: Any) -> None:
         if piece:
-            # Some servers send the object itself where its text belongs.
+            # Some servers send the arguments as an object instead of as JSON text.
             text = piece if isinstance(piece, str) else json.dumps(piece, ensure_ascii=False)
             self.output.count(len(text))
             call.arguments.append(text)

@@ -32,7 +32,8 @@ class Remote:
         self._dialect = DIALECTS[provider.api]
         self._endpoint = Endpoint(provider, self._dialect)
         self._throttle = Throttle(provider)
-        # The remedies that a model needed for an output schema, so that it refuses only once.
+        # This remembers the remedies that worked for a model and an output schema, so that the
+        # model refuses only once.
         self._lessons: dict[tuple[str, int], frozenset[Remedy]] = {}
 
     async def close(self) -> None:
@@ -102,7 +103,8 @@ class Remote:
     def _learn(self, request: Dialect) -> None:
         if len(self._lessons) >= MAX_LESSONS:
             self._lessons.clear()
-        # Refused reasoning is the trouble of one conversation, whose new reply records it.
+        # Dropping reasoning is not remembered here. It concerns only one conversation, whose new
+        # reply records it.
         lasting = request.remedies - {Remedy.DROP_REASONING}
         self._lessons[_lesson_key(request.prompt, request.model)] = lasting
 
@@ -117,7 +119,7 @@ def _remedy(request: Dialect, said: ProviderError, failure: ModelError) -> Remed
         for remedy, symptom in request.symptoms.items():
             if remedy not in request.remedies and said.says(symptom):
                 return remedy
-    # Servers refuse a schema in too many ways to tell them from other refusals.
+    # Servers refuse schemas in too many ways to recognise, so any refusal is tried without one.
     if request.schema and (refused or said.says(_SCHEMA_TROUBLE)):
         return Remedy.DROP_SCHEMA
     return None

@@ -43,7 +43,8 @@ class Models:
         try:
             return await self._ask(prompt, prompt.profile.model, output)
         except ModelError as error:
-            # What is wrong with the request is for the caller to mend, not for a fallback to hide.
+            # A bad request goes back to the caller to mend, because a fallback would only hide the
+            # fault.
             if isinstance(error, Rejected) or error.code == Code.INVALID_ARGUMENT:
                 raise
             failures = [error]
@@ -58,7 +59,7 @@ class Models:
         raise ModelError(failures[0].code, failures[0].reason, message)
 
     def render(self, prompt: Prompt) -> bytes:
-        """The body of the HTTP request that `complete` would send first."""
+        """Returns the body of the HTTP request that `complete` would send first."""
         model = prompt.profile.model
         return self._backend(model.partition(":")[0]).render(prompt, model)
 

@@ -21,7 +21,7 @@ def declaration(tool: pb.ToolDefinition, schema_field: str) -> Json:
 
 @lru_cache(maxsize=1024)
 def _parameters(text: str) -> msgspec.Raw:
-    """A plain object at the root, with the properties of whatever it was combined from."""
+    """Makes a schema's root a plain object, with the properties of all that it combined."""
     schema = json_object(text) or {}
     sources = [part for key in _COMBINATORS for part in _listed(schema.pop(key, None))]
     if "$ref" in schema:
@@ -35,7 +35,7 @@ def _parameters(text: str) -> msgspec.Raw:
 
 
 def openai_format(text: str) -> Json | None:
-    """Strict mode enforces a schema whose objects are closed and have no optional property."""
+    """Returns OpenAI's output format. It is strict if no object is open or has optional keys."""
     schema = json_object(text)
     if schema is None or schema.get("type") != "object":
         return None
@@ -49,7 +49,7 @@ def openai_format(text: str) -> Json | None:
 
 
 def closed(text: str) -> Json | None:
-    """The schema with no room for unlisted properties, unless it relies on them."""
+    """Closes the schema to unlisted properties, or returns None if it relies on them."""
     schema = json_object(text)
     for node in _objects(schema):
         if "properties" not in node or node.setdefault("additionalProperties", False) is not False:

@@ -4,9 +4,9 @@ import codecs
 
 from sojourn_server.models.output import MAX_REPLY_CHARACTERS, too_large
 
-# The last event of a Responses stream repeats the whole reply.
+# The last event of a Responses stream repeats the whole reply, so an event can be this large.
 MAX_EVENT_BYTES = 2 * MAX_REPLY_CHARACTERS
-_CR, _LF = b"\r\n"  # as numbers, which are much quicker to search for
+_CR, _LF = b"\r\n"  # These are integers, which are much quicker to search for than bytes.
 
 
 class EventSplitter:
@@ -48,5 +48,5 @@ def _data(event: bytes) -> bytes:
         elif field == b"event":
             failed = value.strip() == b"error"
     data = b"\n".join(lines).strip()
-    # An error event need not say in its data that it is one.
+    # An error event's data need not say that it is an error, so it is wrapped as one.
     return b'{"error":%b}' % (data or b'"error"') if failed else data

@@ -7,9 +7,9 @@ import time
 from sojourn_server.config.providers import Provider
 
 MAX_BACKOFF_SECONDS = 8
-# Told to wait longer than this, a call fails at once.
+# A call that is told to wait longer than this fails at once.
 MAX_RETRY_AFTER_SECONDS = 120
-# While nothing succeeds, all sessions together retry this often.
+# While no call succeeds, all sessions share this budget of retries.
 RETRY_BURST = 20
 RETRIES_PER_SECOND = 10
 
@@ -22,18 +22,18 @@ class Throttle:
         self.slots = asyncio.Semaphore(provider.max_concurrent)
         self._held_until: dict[str, float] = {}
         self._failing = False
-        # The budget of retries is whole at this time, and each one spent puts it off.
+        # The budget of retries is full again at this time. Each retry moves the time later.
         self._budget_full_at = 0.0
 
     def accepted(self) -> None:
-        """The provider has begun a reply."""
+        """Notes that the provider has begun a reply, so retries no longer draw on the budget."""
         self._failing = False
 
     def succeeded(self) -> None:
         self._budget_full_at = 0.0
 
     def failed(self, model: str, retry_after: float | None) -> None:
-        """One caller's Retry-After holds back all callers of that model."""
+        """Notes a failure. One caller's Retry-After holds back all callers of that model."""
         self._failing = True
         if retry_after:
             now = time.monotonic()
@@ -45,7 +45,7 @@ class Throttle:
             await asyncio.sleep(seconds)
 
     async def back_off(self, model: str, retries: int, told: bool) -> int | None:
-        """Waits until a retry may go. Gives the number then used up, or None if none is left.
+        """Waits until a retry may go. Returns how many are then used, or None if none is left.
 
         A retry that the budget cannot pay for is used up without being sent.
         """

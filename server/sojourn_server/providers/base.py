@@ -27,18 +27,18 @@ class Provider:
     """
 
     def available(self) -> bool:
-        """Says at once whether it can be used. ProviderCall `notify` when that changes."""
+        """Says at once whether it can be used. Call `notify` when that changes."""
         return True
 
     async def pin(self, settings: Mapping[str, Any]) -> Any:
-        """The JSON value that an instance keeps for life. Raise ProviderRefused to refuse.
+        """Returns the JSON value that an instance keeps for life, or raises ProviderRefused.
 
         Pins are written to the journal and to exports, so they must hold no secret.
         """
         return settings
 
     def accepts(self, pin: Any) -> bool:
-        """Says at once whether it can work from this pin. An imported journal can hold any."""
+        """Says at once whether it can work from this pin, which an import may have made up."""
         return True
 
     def subscribe(self, listener: Callable[[], None]) -> Callable[[], object]:
@@ -48,7 +48,7 @@ class Provider:
         return lambda: listeners.pop(key, None)
 
     def notify(self) -> None:
-        """Tells subscribers that `available` or `accepts` may have changed. For any thread."""
+        """Tells subscribers that `available` or `accepts` may have changed. It is thread-safe."""
         for listener in self.__life.listeners.copy().values():
             try:
                 listener()
@@ -60,7 +60,7 @@ class Provider:
         return self.__life.disposed
 
     async def dispose(self) -> None:
-        """Ends its use for good. Aborts its calls, and waits up to 5 s for them. For any loop."""
+        """Ends its use for good, aborts its calls and waits up to 5 s for them, on any loop."""
         if not self.disposed:
             self.__life.disposed = True
             self.notify()
@@ -73,7 +73,7 @@ class Provider:
 
     @property
     def __life(self) -> _Life:
-        # Made on first use, so that a subclass need not call __init__.
+        # The state is made on first use, so that a subclass need not call __init__.
         life: _Life = vars(self).get("_sojourn") or vars(self).setdefault("_sojourn", _Life())
         return life
 
@@ -90,15 +90,15 @@ class CheckProvider(Provider, ABC):
     """Judges a participant's answer. It is pinned from that participant's settings."""
 
     def requires(self, pin: Any) -> Sequence[str]:
-        """The names of the other providers that its judgement needs."""
+        """Returns the names of the other providers that its judgement needs."""
         return ()
 
     async def admit(self, pin: Any, assignment: Assignment) -> None:
-        """Called before each attempt opens. Raising ProviderRefused fails the step."""
+        """Runs before each attempt opens. Raising ProviderRefused fails the step."""
 
     @abstractmethod
     async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
-        """An exception, a timeout or any other result holds the answer."""
+        """Returns the verdict. On an exception, a timeout or another result, the answer is held."""
 
 
 class EvidenceProvider(Provider, ABC):
@@ -106,4 +106,7 @@ class EvidenceProvider(Provider, ABC):
 
     @abstractmethod
     async def acquire(self, pin: Any, assignment: Assignment) -> Finding:
-        """Raising ProviderRefused fails the step. Anything else unclear means unavailable."""
+        """Returns the evidence, or raises ProviderRefused to fail the step.
+
+        Any other exception or result counts as Unavailable.
+        """

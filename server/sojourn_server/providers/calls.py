@@ -15,19 +15,20 @@ log = logging.getLogger(__name__)
 
 
 class ProviderCall:
-    """Runs in a task of its own, so that code which ignores cancellation holds up nobody."""
+    """A call in a task of its own, so that a provider that ignores cancellation holds up nobody."""
 
     def __init__(self, work: Callable[[], Awaitable[Any]]) -> None:
         self._loop = asyncio.get_running_loop()
         self._outcome: asyncio.Future[tuple[Any, BaseException | None]] = self._loop.create_future()
         self._task = self._loop.create_task(self._run(work))
         self.settled: concurrent.futures.Future[None] = concurrent.futures.Future()
-        """Done once the provider's code has returned, however late."""
-        self.settled.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        """A future that is done once the provider's code has returned, however late."""
+        # A future that is marked as running cannot be cancelled by one of its waiters.
+        self.settled.set_running_or_notify_cancel()
         self._task.add_done_callback(lambda _: self.settled.set_result(None))
 
     async def outcome(self, timeout: float) -> tuple[Any, BaseException | None]:
-        """The value or the error. A timeout, an abort and a cancellation wait for it to settle."""
+        """Returns the value and the error. A call that is cut short first gets time to settle."""
         timer = self._loop.call_later(timeout, self._abort, f"it timed out after {timeout:g} s")
         try:
             return await asyncio.shield(self._outcome)
@@ -41,7 +42,8 @@ class ProviderCall:
             self._loop.call_soon_threadsafe(self._abort, why)
 
     def _abort(self, why: str) -> None:
-        # Only once, for a second cancellation would cut the provider's cleanup short.
+        # The task is cancelled only once, since a second time would cut the provider's cleanup
+        # short.
         if not self._outcome.done():
             self._outcome.set_result((None, Trouble(why)))
             self._task.cancel()
@@ -50,14 +52,14 @@ class ProviderCall:
         outcome: tuple[Any, BaseException | None]
         try:
             outcome = await work(), None
-        except BaseException as error:  # Out of a task, SystemExit would stop the loop.
+        except BaseException as error:  # SystemExit would stop the event loop if it left the task.
             outcome = None, error
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
 
 async def abort(calls: Iterable[ProviderCall], why: str) -> None:
-    """Returns when each has settled, or after SETTLE_SECONDS."""
+    """Aborts the calls, and returns when each has settled or after SETTLE_SECONDS."""
     ends = []
     for call in list(calls):
         call.abort(why)

@@ -19,7 +19,8 @@ MAX_REQUIRED = 64
 
 
 class Judged(NamedTuple):
-    verdict: pb.Verdict.ValueType  # allow passes, block fails, review asks a person
+    # ALLOW passes the answer, BLOCK fails it, and REVIEW asks a person.
+    verdict: pb.Verdict.ValueType
     reason: str
     usage: pb.Usage
 
@@ -79,7 +80,7 @@ def bounded(text: object, limit: int = MAX_DETAIL_CHARACTERS) -> str:
 
 def as_json(what: str, value: Any, limit: int) -> str:
     try:
-        # Unlike msgspec's, this encoder takes half characters, which `valid` then mends.
+        # Unlike msgspec's encoder, this one accepts lone surrogates, which `valid` then replaces.
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=msgspec.to_builtins)
         schemas.parse(text := valid(text))
     except (TypeError, ValueError, RecursionError) as error:

@@ -45,7 +45,7 @@ class Absent:
 
 @dataclass(frozen=True, slots=True)
 class Unavailable:
-    """No answer for now. The instance waits, and asks again."""
+    """The provider has no answer for now, so the instance waits and asks again."""
 
     reason: str
     usage: pb.Usage | None = field(default=None, kw_only=True)
@@ -56,7 +56,7 @@ Finding = Value | Absent | Unavailable
 
 
 class ProviderUnavailable(Exception):
-    """Not now: the instance waits. The message names the provider and says why."""
+    """A provider cannot answer now, so the instance waits. The message says which and why."""
 
     def __init__(self, provider: str, message: str, usage: pb.Usage | None = None) -> None:
         super().__init__(message)
@@ -65,11 +65,11 @@ class ProviderUnavailable(Exception):
 
 
 class ProviderRefused(Exception):
-    """Not ever: the instance does not open, or the step fails."""
+    """A provider refuses for good, so the instance does not open or the step fails."""
 
 
 class Trouble(Exception):
-    """Why a provider gave no answer, in words that need no exception's name before them."""
+    """The reason why a provider gave no answer, which is shown without the exception's name."""
 
     def __init__(self, why: str, usage: pb.Usage | None = None) -> None:
         super().__init__(why)

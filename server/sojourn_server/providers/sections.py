@@ -16,7 +16,7 @@ from sojourn_server.providers.builtin.judges import Approval, Judge
 
 
 def build(config: Config, models: Models) -> dict[str, Provider]:
-    """Raises StartupError, naming the place."""
+    """Makes the configured providers. Raises StartupError, which names the faulty section."""
     providers = {}
     for kind, found in (("checks", config.checks), ("evidence", config.evidence)):
         for name, section in found.items():
@@ -40,14 +40,15 @@ def _built_in(config: Config, name: str, models: Models) -> Provider:
             raise ValueError(f"there is no model provider {provider_of(check.judge)!r}")
         return Judge(config, name, models)
     if config.evidence[name].url:
-        from sojourn_server.providers.builtin.http import Http  # httpx is slow to import
+        # This is imported late because httpx is slow to load.
+        from sojourn_server.providers.builtin.http import Http
 
         return Http(config, name)
     return (File if config.evidence[name].file else GitDiff)(config, name)
 
 
 def adapt(config: Config, name: str, given: Provider | Callable[..., Any]) -> Provider:
-    """A user's object or function, as the kind of provider that the config gives this name."""
+    """Turns a user's object or function into the kind of provider that the config expects."""
     kind: type[Provider] = Provider
     if name in config.checks or name in config.evidence:
         kind = CheckProvider if name in config.checks else EvidenceProvider

@@ -18,7 +18,7 @@ class Assignment:
     input: Any
     """The workflow's own input."""
     inputs: dict[str, Any]
-    """The step's bound inputs. While evidence is being acquired, all but the evidence."""
+    """The step's bound inputs. The evidence is missing from them while it is being acquired."""
     context: Context
 
 

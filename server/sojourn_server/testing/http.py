@@ -14,7 +14,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 class HttpServer:
-    """The handler is cancelled when its caller hangs up."""
+    """A server on loopback, which cancels the handler when its caller hangs up."""
 
     def __init__(self, handler: Handler, tls: ssl.SSLContext | None) -> None:
         self._handler = handler

@@ -70,16 +70,16 @@ class ScriptedModel:
         self._cues.extend(cues)
 
     def request(self, index: int = 0) -> Pending[Request]:
-        """The arrival of `requests[index]`."""
+        """Returns the pending arrival of `requests[index]`."""
         return self._arrivals.setdefault(index, Pending())
 
     def provider(self, api: str = "openai-chat", **settings: Any) -> Json:
-        """A [providers.NAME] table that points here, and retries without delay."""
+        """Returns a [providers.NAME] table that points here, and retries without delay."""
         return {"api": api, "base_url": self.url, "retry_delay": 0} | settings
 
     @property
     def connections(self) -> int:
-        """How many it has accepted."""
+        """The number of connections that it has accepted."""
         return self._http.connections
 
     async def _answer(self, received: web.BaseRequest) -> web.StreamResponse:

@@ -15,7 +15,8 @@ class Pending(Generic[T]):
 
     def __init__(self) -> None:
         self._future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self._future.set_running_or_notify_cancel()  # so that one waiter's timeout spoils nothing
+        # A future that is marked as running is not cancelled when one of its waiters times out.
+        self._future.set_running_or_notify_cancel()
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._in_time().__await__()

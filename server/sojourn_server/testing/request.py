@@ -22,7 +22,7 @@ class Call:
     name: str
     arguments: Mapping[str, Any] | str = field(default_factory=dict)
     id: str | None = None
-    """The provider's id for it. By default a new one."""
+    """The provider's id for the call. By default a new one is made."""
 
     @property
     def arguments_json(self) -> str:
@@ -31,18 +31,18 @@ class Call:
 
 @dataclass
 class Message:
-    """User messages that adjoin in a session arrive as one, parted by blank lines."""
+    """One message. Adjacent user messages of a session arrive as one, parted by blank lines."""
 
     role: Literal["user", "assistant", "tool"]
     text: str = ""
     calls: list[Call] = field(default_factory=list)
-    """With their arguments parsed, and their ids as on the wire."""
+    """The tool calls, with their arguments parsed and their ids as on the wire."""
     media: list[str] = field(default_factory=list)
     """The media type of each image and PDF."""
     reasoning: str = ""
     call_id: str = ""
     tool: str = ""
-    """For a tool's result: the tool's name."""
+    """The tool's name, if the message is a tool's result."""
 
     @property
     def tokens(self) -> int:
@@ -63,14 +63,14 @@ class Request:
     tools: dict[str, Json] = field(default_factory=dict)
     """Each offered tool's parameter schema, by name, in the order offered."""
     tool_choice: str = ""
-    """Empty, "none", "required" or a tool's name."""
+    """The choice, which is empty, "none", "required" or a tool's name."""
     output_schema: Json | None = None
     refusal: str = ""
     """Why the model answered 400 without using its script, if it did."""
     truncated: bool = False
-    """The model's window silently cut the start of `instructions` and `messages`."""
+    """Whether the model's window silently cut the start of `instructions` and `messages`."""
     aborted: Pending[None] = field(default_factory=Pending, repr=False)
-    """The caller hung up before the reply's end."""
+    """Happens if the caller hangs up before the reply's end."""
 
     @property
     def text(self) -> str:

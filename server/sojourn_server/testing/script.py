@@ -15,9 +15,9 @@ class Gate:
 
     def __init__(self) -> None:
         self.reached: Pending[Request] = Pending()
-        """A reply has sent everything before the gate. Gives its request."""
+        """Happens once a reply has sent everything before the gate, and gives its request."""
         self.aborted: Pending[Request] = Pending()
-        """The caller hung up on a reply that was held here."""
+        """Happens if the caller hangs up on a reply that is held here."""
         self._opened: Pending[None] = Pending()
 
     def open(self) -> None:
@@ -57,14 +57,15 @@ class Reply:
     drop: bool = False
     """Cuts the connection where the reply would have ended."""
     stall: bool = False
-    """Falls silent there instead."""
+    """Falls silent where the reply would have ended."""
     garbage: bool = False
-    """Sends an event that is not JSON there instead."""
+    """Sends an event that is not JSON where the reply would have ended."""
     raw: Sequence[bytes | Gate] | None = None
-    """The response's body, write by write, in place of the dialect's own."""
+    """The pieces of the response's body, in place of the dialect's own."""
 
 
 Cue = str | Call | Reply
+"""One entry of a script, which says how to answer one request."""
 Script = Sequence[Cue] | Callable[[Request], Cue | Awaitable[Cue]]
 """Replies in order, or a function of the request. A string or a Call is a Reply of just that."""
 

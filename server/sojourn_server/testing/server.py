@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class ScriptedServer:
-    """Enter it with `with` or `async with`, and connect a client to `address`.
+    """A server to enter with `with` or `async with`. Connect a client to its `address`.
 
     `config` and `overrides` are as for Server, but no sojourn.toml is read unless it is named.
     An agent that names no model uses "scripted:model" in the dialect `api`.
@@ -60,7 +60,7 @@ class ScriptedServer:
         await self._async_stack.aclose()
 
     def _build(self, stack: contextlib.ExitStack | contextlib.AsyncExitStack) -> "Server":
-        # A test of the model alone need not load gRPC.
+        # This is imported late, so that a test of the model alone need not load gRPC.
         from sojourn_server.server import Server
 
         script = self._script

@@ -18,7 +18,7 @@ class Invalid(Exception):
 
 
 class Refusal(Exception):
-    """A refusal that is part of life, such as an overflow."""
+    """A refusal that a correct server can also meet, so it is not counted as a fault."""
 
 
 class Answer(NamedTuple):
@@ -100,7 +100,7 @@ def add_tool(request: Request, name: str, schema: Json) -> None:
 
 
 def check_closed(schema: Any, all_required: bool) -> None:
-    """The rules for a schema that the provider is to enforce."""
+    """Checks the rules for a schema that the provider is to enforce."""
     if isinstance(schema, dict) and schema.get("type") == "object":
         require(schema.get("additionalProperties") is False, "schema objects must be closed")
         optional = schema.get("properties", {}).keys() - schema.get("required", ())
@@ -119,7 +119,7 @@ def set_openai_schema(request: Request, output_format: Json) -> None:
 
 
 def check_request(request: Request) -> None:
-    """The rules that hold in every dialect."""
+    """Checks the rules that hold in every dialect."""
     body, messages = request.body, request.messages
     require(body["stream"] is True, "this model only streams")
     require(None not in body.values(), "a field must not be null")

@@ -51,7 +51,7 @@ class UserFunction:
         self._context = next(filter(self._is_context, parameters.values()), None)
         self._context_index = list(parameters).index(self._context.name) if self._context else 0
         self.parameters = {name: p for name, p in parameters.items() if p is not self._context}
-        """All but the one that takes the Context."""
+        """The function's parameters, except the one that takes the Context."""
         is_async = inspect.iscoroutinefunction(self._function)
         self._threads = None if is_async else Threads(self.name)
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
@@ -59,7 +59,7 @@ class UserFunction:
     async def __call__(
         self, /, *args: Any, context: Context | None = None, timeout: float, **kwargs: Any
     ) -> Any:
-        """Raises FunctionFailed, its subclass FunctionTimedOut, or the caller's cancellation."""
+        """Calls the function. Raises FunctionFailed, FunctionTimedOut or a cancellation."""
         return await self.apply(args, kwargs, context, timeout)
 
     async def apply(
@@ -69,7 +69,7 @@ class UserFunction:
         context: Context | None,
         timeout: float,
     ) -> Any:
-        """The same as a call, where the function's own keywords may be `context` or `timeout`."""
+        """Calls the function, whose own keywords may here include `context` and `timeout`."""
         if wanted := self._context:
             if wanted.kind is not wanted.KEYWORD_ONLY and self._context_index <= len(args):
                 args = (*args[: self._context_index], context, *args[self._context_index :])
@@ -91,7 +91,7 @@ class UserFunction:
                 task.add_done_callback(self._tasks.discard)
 
     def taking(self, *names: str, besides: str = "") -> "UserFunction":
-        """Itself, once it is known to accept these arguments. `besides` is given by keyword."""
+        """Checks that it accepts these arguments, and returns self. `besides` goes by keyword."""
         others = [parameter for name, parameter in self.parameters.items() if name != besides]
         try:
             inspect.Signature(others).bind(*names)
@@ -101,7 +101,7 @@ class UserFunction:
         return self
 
     def annotation(self, parameter: inspect.Parameter) -> Any:
-        """A parameter's type, evaluated alone: another may name what only a type checker sees."""
+        """Evaluates one parameter's type, since another may name what only a type checker sees."""
         if parameter.annotation is parameter.empty:
             return Any
         module = inspect.getmodule(self._written)
@@ -120,7 +120,7 @@ class UserFunction:
 
 
 class _Invocation:
-    """One call. Whichever comes first settles `outcome`: its end, its timeout, a cancellation."""
+    """One run of a function. The first of its end, timeout and cancellation settles `outcome`."""
 
     def __init__(self, function: Callable[[], Any], outcome: asyncio.Future[Any]) -> None:
         self.outcome = outcome
@@ -132,9 +132,10 @@ class _Invocation:
             return
         try:
             value = await self._in_thread(threads) if threads else self._function()
-            if inspect.isawaitable(value):  # Also where a sync decorator wraps an async function.
+            # A sync decorator around an async function also returns an awaitable.
+            if inspect.isawaitable(value):
                 value = await value
-        except BaseException as error:  # Out of a task, SystemExit would stop the loop.
+        except BaseException as error:  # SystemExit would stop the event loop if it left the task.
             self._fail(FunctionFailed(describe(error)), error)
         else:
             if not self.outcome.done():
@@ -156,7 +157,7 @@ class _Invocation:
         return value
 
     def _begin(self) -> Any:
-        # A thread may come free in the very moment when the caller is told that nothing ran.
+        # A thread may come free just as the caller is told that nothing ran, and then nothing must.
         return None if self.outcome.done() else self._function()
 
     def _fail(self, failure: FunctionFailed, cause: BaseException | None = None) -> None:
@@ -166,6 +167,6 @@ class _Invocation:
 
 
 def _as_written(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function behind any decorators and partials."""
+    """Returns the function behind any decorators and partials."""
     function = inspect.unwrap(function)
     return _as_written(function.func) if isinstance(function, functools.partial) else function

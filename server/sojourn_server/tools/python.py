@@ -29,7 +29,8 @@ def python_tool(name: str, section: PythonTool, folder: str) -> Tool:
     async def run(arguments_json: str, context: Context) -> pb.ToolResult:
         try:
             arguments = parser.validate_json(arguments_json)
-        except BaseException as error:  # A model's validators are the user's code.
+        # A Pydantic model's validators are the user's code, and may raise anything.
+        except BaseException as error:
             return results.failed(f"Invalid arguments: {_problems(error)}")
         try:
             return results.returned(await function.apply((), arguments, context, section.timeout))
@@ -51,14 +52,14 @@ def python_tool(name: str, section: PythonTool, folder: str) -> Tool:
 
 
 class _Untitled(GenerateJsonSchema):
-    """A title only repeats the name, and is paid for in every request to the model."""
+    """Leaves out titles, which only repeat names and cost tokens in every request."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
 
 def _arguments(function: UserFunction, place: str) -> tuple[pydantic.TypeAdapter[Any], str]:
-    """What turns a JSON object into the function's keyword arguments, and its schema."""
+    """Returns a parser from JSON to the function's keyword arguments, and their schema."""
     parameters = []
     for name, parameter in function.parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):

@@ -13,10 +13,10 @@ from sojourn_server.text import shorten, valid
 MAX_RESULT_BYTES = 32 * 2**20
 MAX_ATTACHMENTS = 100
 BINARY = "application/octet-stream"
-# What every provider that takes images accepts.
+# Every provider that takes images accepts these types.
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
-_NOTES_BYTES = 2**16  # Kept free for the notes on what was attached or left out.
+_NOTES_BYTES = 2**16  # This much is kept free for the notes on what was attached or left out.
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -47,7 +47,7 @@ def unknown(cause: str) -> pb.ToolResult:
 
 
 def returned(value: Any) -> pb.ToolResult:
-    """The result of a Python function, which succeeded whatever it returned."""
+    """Makes the result of a Python function, which succeeded whatever it returned."""
     mixed = isinstance(value, list | tuple) and any(isinstance(item, Image) for item in value)
     return result(map(_part, value) if mixed else [_part(value)])
 
@@ -112,7 +112,8 @@ def _binary_or_json(value: Any) -> Part:
 def _simplify(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
-    for kind in (str, int, float):  # Subclasses, such as NumPy's floats.
+    # This converts subclasses, such as NumPy's floats, which msgspec refuses.
+    for kind in (str, int, float):
         if isinstance(value, kind):
             return kind(value)
     if isinstance(value, Mapping):

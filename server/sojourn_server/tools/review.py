@@ -25,7 +25,11 @@ class Review:
             self._function.taking("the call's arguments as one dict", besides="tool")
 
     def predicate(self, tool: str) -> Predicate | None:
-        """An MCP server's tools share one function, so a parameter `tool` is told which it is."""
+        """Returns one tool's predicate, or None if the section names none.
+
+        An MCP server's tools share one function, which can take a `tool` parameter to tell them
+        apart.
+        """
         if (function := self._function) is None:
             return None
         named = {"tool": tool} if "tool" in function.parameters else {}

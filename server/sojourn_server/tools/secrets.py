@@ -12,7 +12,7 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class Secrets:
-    """Reading a section raises ValueError, with a message that repeats no value."""
+    """The secrets of one section. Reading one may raise ValueError, which repeats no value."""
 
     def __init__(self) -> None:
         self._hidden: set[str] = set()
@@ -21,7 +21,7 @@ class Secrets:
         return section.env | {name: self._read(ours) for name, ours in section.env_from.items()}
 
     def headers(self, section: Evidence | McpServer) -> dict[str, str]:
-        """Names are in lower case, so that a header has one value however it was spelt."""
+        """Returns the headers with lower-case names, so that each has only one value."""
         given = [*section.headers.items()]
         given += ((name, self._read(ours)) for name, ours in section.headers_from.items())
         if section.token_env:

@@ -65,7 +65,7 @@ class Skills(dict[str, Skill]):
         self.tool = Tool(_DEFINITION, self._run, source=_DEFINITION.name, on_crash="retry")
 
     def catalogue(self) -> str:
-        """For the model's instructions. Empty where there are no skills."""
+        """Lists the skills for the model's instructions. With no skills, it is empty."""
         lines = [f"- {skill.name}: {skill.description}" for skill in self.values()]
         opening = "When one of these skills fits the task, first call load_skill with its name."
         return "\n".join([opening, *lines]) if lines else ""
@@ -94,7 +94,8 @@ class Skills(dict[str, Skill]):
                 part = await asyncio.to_thread(_bundled, self._files[name].parent, file)
             else:
                 part = await asyncio.to_thread(self._instructions, name)
-        except (OSError, ValueError):  # The cause would show the server's paths.
+        # The error itself is not shown, because it would reveal the server's paths.
+        except (OSError, ValueError):
             return results.failed(f"The skill {name!r} has no file {file!r} that can be read.")
         return results.result([part])
 
@@ -131,7 +132,7 @@ def _parse(file: Path) -> Skill:
     text = file.read_text(encoding="utf-8-sig")
     if not (match := _FRONT_MATTER.match(text)):
         raise ValueError("it must begin with `name` and `description` between two lines of ---")
-    # The blank lines keep the numbers in YAML's errors true to the file.
+    # Leading blank lines make the line numbers in YAML's errors match the file.
     fields = _fields("\n" * text.count("\n", 0, match.start(1)) + match[1])
     for key, limit in _FIELD_LIMITS.items():
         if not 0 < len(fields.get(key, "")) <= limit:
@@ -140,12 +141,14 @@ def _parse(file: Path) -> Skill:
 
 
 def _fields(front_matter: str) -> dict[str, str]:
-    """The keys that hold text, in lower case, each with its text on one line."""
+    """Returns the keys that hold text, in lower case, each with its text on one line."""
     import yaml
 
     try:
-        front_matter = front_matter.replace("\N{NO-BREAK SPACE}", " ")  # Pasted from a web page.
-        table = yaml.load(front_matter, yaml.BaseLoader)  # It takes `name: 2048` as text.
+        # Text that was pasted from a web page often holds no-break spaces.
+        front_matter = front_matter.replace("\N{NO-BREAK SPACE}", " ")
+        # BaseLoader reads every value as text, even `name: 2048`.
+        table = yaml.load(front_matter, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         advice = ". Put quotes round a value with a colon" if "mapping values" in problem else ""
@@ -165,7 +168,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _is_bundled(folder: Path, path: Path) -> bool:
-    """Whether it is a plain file inside the folder, links followed, and not hidden as .env is."""
+    """Says whether a path leads to a plain file inside the folder that is not hidden like .env."""
     root, real = Path(os.path.realpath(folder)), Path(os.path.realpath(path))
     return (
         real.is_relative_to(root)

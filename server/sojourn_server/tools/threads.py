@@ -31,7 +31,7 @@ class Threads:
         self._jobs = queue.SimpleQueue()
 
     async def start(self, call: Callable[[], Any]) -> asyncio.Future[Outcome]:
-        """Returns once a thread has the call. Cancelled before that, the call never runs."""
+        """Returns once a thread has the call. If it is cancelled earlier, the call never runs."""
         await self._slots.acquire()
         if not self._idle.acquire(blocking=False):
             try:
@@ -44,7 +44,7 @@ class Threads:
         return outcome
 
     async def run(self, call: Callable[[], T]) -> T:
-        """A thread cannot be stopped, so a cancellation takes effect when the call returns."""
+        """Runs a call. A thread cannot be stopped, so a cancellation waits until it returns."""
         running = await self.start(call)
         try:
             value: T

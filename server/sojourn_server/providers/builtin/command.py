@@ -14,9 +14,9 @@ from sojourn_server.providers.subjects import Answer
 from sojourn_server.tools.secrets import Secrets
 
 _FEEDBACK_CHARACTERS = 12_000
-# Far more than is shown, so that secrets are hidden before a cut can halve one.
+# Far more is kept than is shown, so that secrets are hidden before a cut can halve one.
 _KEPT_BYTES = 256 * 1024
-_NOT_RUN = (126, 127)  # what shells and `env` exit with when they cannot start a program
+_NOT_RUN = (126, 127)  # Shells and `env` exit with these statuses when they cannot start a program.
 
 
 class Command(Configured, CheckProvider):

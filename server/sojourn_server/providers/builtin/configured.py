@@ -13,7 +13,7 @@ from sojourn_server.providers.results import Trouble
 
 
 class Configured(Provider):
-    """Its pin is its settings, and it accepts only those that the present config gives it.
+    """A provider whose pin is its settings. It accepts only pins that the config now gives it.
 
     Everything else is read from the live section, so no journal can choose a command or a host.
     """
@@ -42,7 +42,7 @@ class Configured(Provider):
 
 
 def _settings(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Wherever the config gives this provider settings, or uses it with none."""
+    """Yields the place and the settings of each use of this provider in the config."""
     for title, workflow in config.workflows.items():
         place, steps = f"workflows.{title}", workflow.steps.values()
         sources = (source_of(text) for step in steps for text in step.inputs.values())

@@ -37,7 +37,7 @@ def outside(path: str) -> ProviderRefused:
 
 
 def decode(data: bytes, source: str, charset: str | None = None) -> str:
-    """A byte order mark beats the stated charset. Lines end in LF, however they were saved."""
+    """Decodes text with LF line endings. A byte order mark overrides the stated charset."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         charset = "UTF-16"
     elif data.startswith(codecs.BOM_UTF8) or not charset:

@@ -30,7 +30,8 @@ class File(Configured, EvidenceProvider):
 
     def _read(self, path: str) -> Finding:
         root = Path(os.path.realpath(self._root))
-        if not root.is_dir():  # as when a disk is not mounted, which says nothing of the file
+        # The disk may just not be mounted, so this does not show that the file is absent.
+        if not root.is_dir():
             return Unavailable("its root folder is missing")
         if not (real := Path(os.path.realpath(root / path))).is_relative_to(root):
             raise documents.outside(path)
@@ -51,7 +52,7 @@ class File(Configured, EvidenceProvider):
 
 
 def _open_below(root: Path, real: Path, stack: contextlib.ExitStack) -> int:
-    """Follows no link, so that one made since the path was resolved leads nowhere."""
+    """Opens a path and follows no link, since one made after it was resolved could lead out."""
     descriptor = os.open(root, os.O_RDONLY)
     stack.callback(os.close, descriptor)
     for part in real.relative_to(root).parts:

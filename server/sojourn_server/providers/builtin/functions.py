@@ -13,7 +13,7 @@ from sojourn_server.tools.threads import Threads
 
 
 class _Function(Configured):
-    """Not a UserFunction, which never waits for a call that it has given up on."""
+    """Calls a plain function. Unlike UserFunction, it waits for a cancelled call to end."""
 
     def __init__(self, config: Config, name: str, function: Callable[..., Any]) -> None:
         self._function = function

@@ -47,7 +47,8 @@ class GitDiff(Configured, EvidenceProvider):
     async def acquire(self, pin: Any, assignment: Assignment) -> Finding:
         paths = [documents.fill_path(path, assignment) for path in self._section.paths]
         index = self._folder / (await self._git("rev-parse", "--git-path", "index")).strip()
-        # New files show only once an index lists them, and the user's own is not to be changed.
+        # A diff shows new files only once an index lists them. They are added to a copy, so that
+        # the user's own index does not change.
         with tempfile.TemporaryDirectory() as scratch:
             copy = f"{scratch}/index"
             with contextlib.suppress(FileNotFoundError):

@@ -18,7 +18,8 @@ from sojourn_server.tools.secrets import Secrets
 
 MAX_REDIRECTS = 5
 
-logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each URL, which may hold a key.
+# At a lower level httpx logs each URL, which may hold a key.
+logging.getLogger("httpx").setLevel(logging.WARNING)
 
 
 class Http(Configured, EvidenceProvider):
@@ -26,7 +27,7 @@ class Http(Configured, EvidenceProvider):
         super().__init__(config, name)
         self._section = section = config.evidence[name]
         self._secrets = Secrets()
-        # Nothing compressed, so that the limit on size holds while reading.
+        # Compression is refused, so that the limit on size can be enforced while reading.
         self._headers = {"user-agent": "sojourn", "accept-encoding": "identity"}
         self._headers |= self._secrets.headers(section)
         try:
@@ -39,7 +40,7 @@ class Http(Configured, EvidenceProvider):
 
     async def acquire(self, pin: Any, assignment: Assignment) -> Finding:
         filled = documents.fill(self._section.url, assignment, lambda text: quote(text, safe=""))
-        # Tested as written, since parsing a URL takes its ".." out.
+        # The path is tested before it is parsed, because parsing a URL removes each "..".
         if _climbs(filled.partition("?")[0]) or not self._allows(url := httpx.URL(filled)):
             raise ProviderRefused("an input leads out of the configured URL's path")
         try:
@@ -47,7 +48,8 @@ class Http(Configured, EvidenceProvider):
                 headers=self._headers, verify=self._tls, timeout=None
             ) as client:
                 return await self._get(client, url)
-        except httpx.HTTPError as error:  # whose text may quote the URL
+        # Only the error's type is shown, because its text may quote the URL.
+        except httpx.HTTPError as error:
             return Unavailable(f"cannot get {_shown(url)}: {type(error).__name__}")
 
     async def _get(self, client: httpx.AsyncClient, url: httpx.URL) -> Finding:
@@ -84,10 +86,13 @@ class Http(Configured, EvidenceProvider):
 
 
 def _climbs(path: str) -> bool:
-    """Whether any server could read a ".." in it: some decode twice, or part at \\ and ;."""
+    """Says whether any server could read a ".." in the path.
+
+    Some servers decode a path twice, or split it at backslashes and semicolons.
+    """
     return ".." in re.split(r"[/\\;]", unquote(unquote(path)))
 
 
 def _shown(url: httpx.URL) -> str:
-    """Without the query, which may hold a key."""
+    """Returns the URL without its query, which may hold a key."""
     return str(url.copy_with(query=None, fragment=None))

@@ -19,13 +19,13 @@ _LARGEST_PIPE = 2**20
 
 class Ended(NamedTuple):
     status: int
-    """Negative where a signal ended it."""
+    """The exit status, which is negative if a signal ended the program."""
     output: bytes
     errors: bytes
 
 
 class Runner:
-    """Keeps the last `kept` bytes of each stream. With `merge`, errors are part of the output."""
+    """Runs programs, and keeps the last `kept` bytes of each stream. `merge` joins the two."""
 
     def __init__(self, cwd: Path, kept: int, *, merge: bool) -> None:
         self._cwd = cwd
@@ -52,12 +52,13 @@ class Runner:
         self, command: Sequence[str], env: Mapping[str, str], given: str
     ) -> subprocess.Popen[bytes]:
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        # A file, unlike a pipe, does not mind a program that never reads it.
+        # The input is a file, because writing to a pipe would block if the program never read it.
         with tempfile.TemporaryFile() as stdin:
             stdin.write(given.encode())
             stdin.seek(0)
             try:
-                # The loop's own spawning would run gRPC's fork handlers, which can deadlock.
+                # Spawning through the event loop would run gRPC's fork handlers, which can
+                # deadlock.
                 return subprocess.Popen(
                     command,
                     stdin=stdin,
@@ -72,7 +73,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _reading(self, pipe: IO[bytes] | None) -> Iterator[bytearray]:
-        """Never waits for the pipe's end, which a process left in the background may hold."""
+        """Collects a pipe's tail. It never waits for the end, which a stray process may delay."""
         tail, loop = bytearray(), asyncio.get_running_loop()
         if pipe is None:
             yield tail

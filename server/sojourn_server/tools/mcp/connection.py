@@ -17,7 +17,7 @@ from sojourn_server.text import describe, ungroup
 from sojourn_server.tools.mcp.listing import list_tools, sift
 from sojourn_server.tools.mcp.transport import HttpStatusError, Transport
 
-WAIT_SECONDS = 15  # for a connection, at start-up or in a call
+WAIT_SECONDS = 15  # Start-up and each call wait this long for a connection.
 MIN_PAUSE_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 30
 RELIST_SECONDS = 60
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Connection:
-    """One task owns the SDK's client, as the SDK demands. Calls borrow it from their own tasks.
+    """A connection whose client one task owns, as the MCP SDK demands. Calls only borrow it.
 
     The list of tools is also the health check. It is read again on a notice of change, after a
     call goes wrong, and now and then; a server that cannot give it is connected afresh.
@@ -49,14 +49,18 @@ class Connection:
         self._on_list = on_list
         self._client: Client | None = None
         self._calls = 0
-        self._doubted = False  # The server turned a call away, and may have forgotten our session.
+        # This is set when the server turns a call away, since it may have forgotten our session.
+        self._doubted = False
         self._owner: tuple[asyncio.Task[None], anyio.CancelScope] | None = None
-        self._wanted = asyncio.Event()  # A call is waiting: cut the pause short.
-        self._attempted = asyncio.Event()  # Set and replaced after each attempt to connect or list.
+        # A call that is waiting sets this to cut short the pause before the next attempt.
+        self._wanted = asyncio.Event()
+        # This is set and replaced after each attempt to connect or to list the tools.
+        self._attempted = asyncio.Event()
         self._stale = asyncio.Event()
 
     async def start(self) -> None:
-        # The SDK shields a child's shutdown from a cancel scope, but not from Task.cancel().
+        # The owner is stopped through a cancel scope, because the MCP SDK shields a child's
+        # shutdown from that but not from Task.cancel().
         scope = anyio.CancelScope()
         self._owner = asyncio.create_task(self._own(scope), name=f"mcp.{self._name}"), scope
         if not await _wait(self._attempted, WAIT_SECONDS):
@@ -69,7 +73,7 @@ class Connection:
             await asyncio.shield(task)
 
     async def client(self) -> Client | None:
-        """The client. If the server is down or in doubt, waits for one more attempt to reach it."""
+        """Returns the client, after one more attempt to reach a server that is down or in doubt."""
         if (self._client is None or self._doubted) and self._owner and not self._owner[0].done():
             self._wanted.set()
             await _wait(self._attempted, WAIT_SECONDS)
@@ -77,7 +81,7 @@ class Connection:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
-        """Goes round a call, so that its failure has the server checked."""
+        """Wraps a call, so that the server's health is checked if the call fails."""
         self._calls += 1
         try:
             yield
@@ -109,7 +113,8 @@ class Connection:
                     self._end_attempt()
                 elif time.monotonic() - began > MAX_PAUSE_SECONDS:
                     pause = MIN_PAUSE_SECONDS
-                await asyncio.sleep(MIN_PAUSE_SECONDS)  # Calls cannot make it spin.
+                # Waiting calls cannot skip this part of the pause, so the loop never spins.
+                await asyncio.sleep(MIN_PAUSE_SECONDS)
                 await _wait(self._wanted, pause)
                 pause = min(2 * pause, MAX_PAUSE_SECONDS)
         self.cause = "Sojourn is shutting down"
@@ -123,7 +128,8 @@ class Connection:
             message_handler=self._on_message,
             middleware=[functools.partial(sift, self._name)],
             cache=None,
-            validate_tool_results=False,  # The tool has run by then: let the model see.
+            # The tool has already run by then, so the model should see even an invalid result.
+            validate_tool_results=False,
         )
         with anyio.fail_after(self._section.connect_timeout) as deadline:
             async with client, anyio.create_task_group() as helpers:
@@ -167,7 +173,7 @@ class Connection:
             # Notices only hasten the next reading of the list, so no fault here is fatal.
             with contextlib.suppress(Exception):
                 async with client.listen(tools_list_changed=True) as changes:
-                    self._stale.set()  # For a change that came before the subscription.
+                    self._stale.set()  # The list may have changed before the subscription began.
                     try:
                         async for _ in changes:
                             self._stale.set()

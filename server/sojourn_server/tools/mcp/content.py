@@ -11,10 +11,12 @@ from sojourn_server.tools.results import Part, as_json, attachment
 def parts(answer: types.CallToolResult) -> list[Part]:
     found = [part for block in answer.content for part in _parts(block)]
     if (value := answer.structured_content) is not None:
-        if isinstance(value, dict) and value.keys() == {"result"}:  # A wrapper that SDKs add.
+        # MCP SDKs wrap a value that is not an object in this way.
+        if isinstance(value, dict) and value.keys() == {"result"}:
             value = value["result"]
         data = value if isinstance(value, str) else as_json(value)
-        # Most servers repeat the data as text. Text of under half its length is only a caption.
+        # Most servers repeat the data as text. Text of under half the data's length is taken for a
+        # caption, so the data is added to it.
         if 2 * sum(len(part) for part in found if isinstance(part, str)) < len(data):
             found.append(data)
     if answer.is_error and not any(found):

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 async def list_tools(client: Client) -> list[types.Tool]:
-    """Sorted by name: a server that reorders its list must not spoil a provider's cache."""
+    """Lists the tools by name, so that a reordered list does not spoil a provider's cache."""
     tools: dict[str, types.Tool] = {}
     cursor = None
     for _ in range(MAX_PAGES):
@@ -31,7 +31,7 @@ async def list_tools(client: Client) -> list[types.Tool]:
 
 
 async def sift(server: str, message: Any, call_next: Any) -> dict[str, Any]:
-    """SDK middleware that takes out a faulty tool, or the SDK would refuse the whole list."""
+    """Removes faulty tools from a list, as middleware, or the SDK would refuse the whole list."""
     result: dict[str, Any] = await call_next(message)
     if message.method == "tools/list" and isinstance(result.get("tools"), list):
         result["tools"] = [fit for tool in result["tools"] if (fit := _fit(server, tool))]
@@ -55,7 +55,8 @@ def _schema(given: dict[str, Any]) -> dict[str, Any]:
     if schema["type"] != "object":
         raise ValueError("its arguments are not an object")
     jsonschema_rs.validator_for(schema, offline=True)
-    # Providers refuse these at the root. The server still checks what is lost with them.
+    # Model providers refuse combinators at the root, so their branches are merged. The MCP server
+    # still checks the rules that this loses.
     branches = [branch for key in _COMBINERS for branch in schema.pop(key, ())]
     if not branches:
         return schema
@@ -68,7 +69,8 @@ def _schema(given: dict[str, Any]) -> dict[str, Any]:
         name: kinds[0] if len(kinds) == 1 else {"anyOf": kinds} for name, kinds in choices.items()
     }
     schema["properties"] = merged | schema["properties"]
-    jsonschema_rs.validator_for(schema, offline=True)  # A reference may have led into a branch.
+    # The schema is checked again, because a reference may have led into a removed branch.
+    jsonschema_rs.validator_for(schema, offline=True)
     return schema
 
 
@@ -81,6 +83,7 @@ def _properties(branch: Any, root: dict[str, Any]) -> dict[str, Any]:
     return dict(branch.get("properties", {}))
 
 
-@functools.lru_cache(maxsize=MAX_TOOLS)  # Lists are read again and again.
+# Lists are read again and again, so the cache keeps a warning from repeating.
+@functools.lru_cache(maxsize=MAX_TOOLS)
 def _warn_once(server: str, tool: str, problem: str) -> None:
     log.warning("mcp.%s: the tool %r is left out as invalid: %r", server, tool, problem)

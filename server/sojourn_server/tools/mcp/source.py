@@ -45,7 +45,7 @@ class McpSource:
         self._transport = Transport(name, config)
         self._listed: list[types.Tool] | None = None
         self.tools: list[Tool] | None = None
-        """From the server's latest list, even if it has died since. None before the first."""
+        """The tools of the latest list, even if the server has since died, or None before any."""
         self.connection = Connection(name, self._section, self._transport, self._on_list)
 
     def _on_list(self, listed: list[types.Tool]) -> None:
@@ -81,7 +81,8 @@ class McpSource:
 
     async def _call(self, tool: str, arguments_json: str, context: Context) -> pb.ToolResult:
         try:
-            arguments = pydantic_core.from_json(arguments_json)  # As strict as the SDK's writer.
+            # This parser refuses whatever the MCP SDK could not write out again.
+            arguments = pydantic_core.from_json(arguments_json)
         except ValueError as error:
             return results.failed(f"Invalid arguments: {error}")
         if (client := await self.connection.client()) is None:
@@ -121,5 +122,6 @@ def _never_arrived(error: Exception) -> bool:
     if isinstance(cause, HttpStatusError):
         return cause.status < 500
     if isinstance(cause, _NEVER_CONNECTED):
-        return cause.request.method == "POST"  # A GET was to resume the answer to a call that ran.
+        # A GET only resumes the answer to a call that has already run.
+        return cause.request.method == "POST"
     return isinstance(error, SessionNotFoundError)

@@ -30,7 +30,7 @@ def _without_traceback(record: logging.LogRecord) -> bool:
     return True
 
 
-# These would log what may hold a secret: every request's URL, and output that is not JSON.
+# These loggers could reveal a secret, in a request's URL or in output that is not JSON.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
 logging.getLogger("mcp.client.stdio").addFilter(_without_traceback)
 logging.getLogger("mcp.client.streamable_http").addFilter(_without_traceback)
@@ -62,7 +62,7 @@ class Transport:
 
     @contextlib.asynccontextmanager
     async def open(self, on_end: Callable[[], None]) -> AsyncIterator[tuple[Any, Any]]:
-        """The streams for one SDK client. `on_end` is called when nothing more can be read."""
+        """Opens the streams for one SDK client. `on_end` is called when reading has ended."""
         async with self._http() if self._section.url else self._stdio() as (read, write):
             yield _Watched(read, on_end), write
 
@@ -87,7 +87,8 @@ class Transport:
     async def _stdio(self) -> AsyncIterator[tuple[Any, Any]]:
         program, *args = self._section.command
         wanted = self._cwd / Path(program).expanduser() if "/" in program else program
-        # The event loop's own error does not say what was missing.
+        # The program is looked up here, because the event loop's error does not say what is
+        # missing.
         if not (command := shutil.which(wanted, path=self._env.get("PATH"))):
             raise FileNotFoundError(f"there is no program {program!r}")
         child = StdioServerParameters(command=str(command), args=args, env=self._env, cwd=self._cwd)
@@ -97,7 +98,7 @@ class Transport:
 
     @contextlib.contextmanager
     def _stderr(self) -> Iterator[TextIO]:
-        """A pipe whose lines go to the log, with secrets and control characters made harmless."""
+        """Opens a pipe whose lines go to the log, with secrets and control characters hidden."""
         self.last_words = ""
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
@@ -129,11 +130,12 @@ class Transport:
 
 
 async def _check_status(response: httpx2.Response) -> None:
-    """Tells a refusal from a gateway's failure: only after the second may a tool have run."""
+    """Raises for statuses that tell a refusal from a failure after which a tool may have run."""
     request, status = response.request, response.status_code
     # An older server may answer discovery with any error, and the SDK then tries the handshake.
     failed = status >= 500 and request.headers.get("mcp-method") != "server/discover"
-    lost_session = status == 400 and "mcp-session-id" in request.headers  # Where 404 is due.
+    # Some servers answer 400 for a session that they have lost, though the protocol says 404.
+    lost_session = status == 400 and "mcp-session-id" in request.headers
     if request.method == "POST" and (status in (401, 403, 429) or failed or lost_session):
         raise HttpStatusError(response)
 
