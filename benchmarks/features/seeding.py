@@ -11,15 +11,17 @@ from benchmarks.server import Server
 from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
 from sojourn_server.config import load
-from sojourn_server.core import commands, lifecycle, outcomes, snapshot
-from sojourn_server.core.advance import advance
-from sojourn_server.core.draft import Draft
+from sojourn_server.core import inputs, snapshot, views
+from sojourn_server.core.authority import EVERY_SCOPE, Actor
+from sojourn_server.core.facts import Facts
+from sojourn_server.core.machine import Machine, Round
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
-from sojourn_server.runtime.loading import listing_of
+from sojourn_server.core.turn.replies import Reply
 from sojourn_server.store import Commit, SessionRef, Store
 
 _SESSIONS_PER_COMMIT = 20_000
+_ACTOR = Actor("default", "", frozenset(EVERY_SCOPE))
 _REPLY = "".join(words(CHAT[0]))
 
 
@@ -34,20 +36,27 @@ class Journal:
     def __init__(
         self, server: Server, labels: Mapping[str, str] | None = None, time_ms: int | None = None
     ) -> None:
-        self.draft = Draft(State(), Policy(load(server.config)), time_ms or now_ms())
-        lifecycle.create(self.draft, pb.AgentSpec(), labels or {}, b"")
+        self.events: list[pb.Event] = []
+        self.facts = Facts(time_ms or now_ms(), Policy(load(server.config)))
+        self._machine = Machine("default", "")
+        self._machine.load(State())
+        self._decide(inputs.Create(pb.AgentSpec(), labels or {}))
+
+    def _decide(self, item: inputs.Input[Any]) -> Round:
+        self._machine.confirm(decided := self._machine.decide([item], self.facts))
+        assert not isinstance(refusal := decided.answers[0][1], Exception), refusal
+        self.state = decided.state
+        self.events += decided.events
+        return decided
 
     def submit(self, **kind: Any) -> "Journal":
         """Applies a command, and answers the model call that it leads to."""
-        ack = commands.decide(self.draft, pb.Command(id=str(uuid.uuid4()), **kind), "", None)
-        assert not ack.HasField("failure"), ack
-        advance(self.draft)
-        for step in list(self.draft.state.steps):
+        command = pb.Command(id=str(uuid.uuid4()), **kind)
+        for began in self._decide(inputs.Submit(_ACTOR, command)).start:
             reply = pb.AssistantMessage(
                 text=_REPLY, finish_reason=pb.FINISH_REASON_STOP, model="bench:fake"
             )
-            outcomes.settle(self.draft, step, outcomes.Reply(reply))
-            advance(self.draft)
+            self._decide(inputs.Settle(began, Reply(reply)))
         return self
 
     def turn(self, text: str = "hi") -> "Journal":
@@ -65,14 +74,14 @@ async def seed(server: Server, journals: Iterable[Journal]) -> None:
     snapshots: dict[Journal, bytes] = {}
 
     def append(index: int, journal: Journal) -> asyncio.Future[None]:
-        draft, state = journal.draft, journal.draft.state
+        state = journal.state
         if journal not in snapshots:
             snapshots[journal] = snapshot.encode(state)
         commit = Commit(
             SessionRef(store.directory.new_key(), "default", session_id(index)),
-            draft.events,
-            listing=listing_of(state),
-            time_ms=draft.now_ms,
+            journal.events,
+            listing=views.listing_of(state),
+            time_ms=journal.facts.now_ms,
             labels=state.metadata,
             snapshot=snapshots[journal],
         )

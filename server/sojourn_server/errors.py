@@ -4,10 +4,11 @@ import enum
 import math
 
 from sojourn import v1 as pb
+from sojourn_server.text import quoted
 
 
 class Code(enum.IntEnum):
-    """The gRPC status codes in use, so that only the rpc layer imports gRPC."""
+    """The gRPC status codes in use, so that only the transport imports gRPC."""
 
     CANCELLED = 1
     INVALID_ARGUMENT = 3
@@ -31,7 +32,8 @@ class Fault(Exception):
 
     def __init__(self, code: Code, reason: str, message: str, retry_delay: float = 0) -> None:
         super().__init__(message)
-        self.retry_delay = retry_delay  # seconds
+        self.retry_delay = retry_delay
+        """How many seconds to wait before trying again, where a limit refused it."""
         self.code = code
         self.reason = reason
         self.message = message
@@ -67,6 +69,22 @@ class StoreInUse(StartupError):
 
 def internal_fault() -> Fault:
     return Fault(Code.INTERNAL, "INTERNAL", "the server hit a fault of its own: see its log")
+
+
+def not_found(session_id: str, *, deleted: bool = False) -> Fault:
+    if deleted:
+        message = f"the session {quoted(session_id)} was deleted, and its id cannot be used again"
+        return Fault(Code.NOT_FOUND, "SESSION_DELETED", message)
+    return Fault(Code.NOT_FOUND, "SESSION_NOT_FOUND", f"there is no session {quoted(session_id)}")
+
+
+def already_exists(session_id: str) -> Fault:
+    message = f"the id {quoted(session_id)} is taken, by a session that exists or did"
+    return Fault(Code.ALREADY_EXISTS, "SESSION_EXISTS", message)
+
+
+def no_blob(blob_id: str) -> Fault:
+    return Fault(Code.NOT_FOUND, "BLOB_NOT_FOUND", f"the session has no blob {quoted(blob_id)}")
 
 
 def moved() -> Fault:

@@ -1,10 +1,28 @@
-"""What users' guards and planners take and return."""
+"""What users' tools, guards, planners and providers take and return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from sojourn import v1 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """Where a tool, guard or context provider is called from. The model sets none of it."""
+
+    session_id: str
+    tenant: str
+    agent: str
+    turn: int
+    metadata: Mapping[str, str]
+    data: Any = None
+    """The turn's own context data."""
+    idempotency_key: str = ""
+    """For a tool call: the same on every retry of that call, and never for another."""
+    input: str = ""
+    """For a context provider: the user's newest message."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,3 +69,26 @@ class Plan:
     next_input: str | None = None
     state: Any = None
     """Any JSON value, handed back next time. None keeps the one before."""
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """One attempt at one step."""
+
+    workflow: str
+    step: str
+    participant: str
+    attempt: int
+    task: str
+    input: Any
+    """The workflow's own input."""
+    inputs: dict[str, Any]
+    """The step's bound inputs. While evidence is being acquired, all but the evidence."""
+    context: Context
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    value: Any
+    """Text, or the parsed JSON where there is an output schema."""
+    assignment: Assignment

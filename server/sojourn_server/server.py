@@ -1,4 +1,4 @@
-"""Puts the parts together, inside a Python program or as a process of its own."""
+"""Runs a server, inside a Python program or as a process of its own."""
 
 import asyncio
 import concurrent.futures
@@ -13,15 +13,11 @@ from typing import Any, Self
 
 import uvloop
 
+from sojourn_server import assembly
 from sojourn_server.config import Config, Source, load, provider_of
 from sojourn_server.errors import StartupError
-from sojourn_server.operations.retention import expiring
 from sojourn_server.providers import Bindings
-from sojourn_server.rpc.listener import Listener
-from sojourn_server.runtime.host import Host
-from sojourn_server.runtime.services import Services
-from sojourn_server.store import Store, StoreError
-from sojourn_server.telemetry import observing
+from sojourn_server.store import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +32,7 @@ class Server:
     address: str
     """HOST:PORT, once it has started. Listening on port 0 takes a free one."""
     metrics_address: str | None
-    """Likewise, where the config asks for metrics."""
+    """The HOST:PORT of the metrics, where the config asks for them."""
     providers: Bindings
     """The workflows' checks and evidence, once it has started."""
 
@@ -48,35 +44,15 @@ class Server:
     async def start(self) -> None:
         """Raises StartupError, naming the cause."""
         try:
-            await self._start()
+            async with contextlib.AsyncExitStack() as stack:
+                started = await assembly.start(self.config, stack)
+                self.address, self.metrics_address, self.providers = started
+                self._running = stack.pop_all()
         except StoreError as error:
             raise StartupError(f"cannot start: {error}") from None
 
-    async def _start(self) -> None:
-        async with contextlib.AsyncExitStack() as stack:
-            store = await Store.open(self.config)
-            stack.push_async_callback(store.close)
-            services = Services(self.config, store)
-            stack.push_async_callback(services.close)
-            host = Host(services)
-            self.metrics_address = await stack.enter_async_context(observing(host))
-            listener = Listener(host, self.config)
-            stack.push_async_callback(listener.stop)
-            services.deliver = listener.peers.deliver
-            await services.start()
-            await store.leases.join(listener.advertised, host.drop_all, host.upkeep.sessions_freed)
-            stack.push_async_callback(host.drain)
-            await host.upkeep.start()
-            await stack.enter_async_context(expiring(host))
-            await listener.start()
-            if self.config.announce:
-                await store.announce(listener.address)
-            stack.push_async_callback(listener.health.report_draining)
-            self.providers = services.bindings
-            self.address, self._running = listener.address, stack.pop_all()
-
     async def stop(self) -> None:
-        """Gives running steps `shutdown_grace` seconds. The next start goes on from there."""
+        """Gives running work `shutdown_grace` seconds. The next start goes on from there."""
         await self._running.aclose()
 
     async def __aenter__(self) -> Self:
@@ -144,7 +120,8 @@ def _run(main: Coroutine[None, None, None]) -> None:
     with contextlib.closing(uvloop.new_event_loop()) as loop:
         task = loop.create_task(main)
         while not task.done():
-            with contextlib.suppress(SystemExit):  # from a task that a tool has spawned
+            # A task that a tool has spawned can raise SystemExit.
+            with contextlib.suppress(SystemExit):
                 loop.run_until_complete(task)
         if left := asyncio.all_tasks(loop):
             for other in left:

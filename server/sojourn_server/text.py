@@ -18,6 +18,11 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def quoted(text: str) -> str:
+    """A client's text, made safe to put in a message."""
+    return repr(shorten(text, 100))
+
+
 def folded(text: str) -> str:
     """For matching: letter cases, encodings of an accent and kinds of space come out alike."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -8,7 +8,7 @@ import time
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from sojourn_server.rpc.status import DETAILS, fault_of
+from sojourn_server.transports.grpc.status import DETAILS, fault_of
 from tests.harness import refusal
 
 ALL = ["chat", "review", "configure", "admin"]

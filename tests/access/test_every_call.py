@@ -10,7 +10,8 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from sojourn import v1 as pb
 from sojourn.v1 import node_pb2_grpc, service_pb2
-from sojourn_server.rpc.access.scopes import SCOPES
+from sojourn_server.access.scopes import SCOPES
+from sojourn_server.core import commands
 from sojourn_server.testing import Call
 from tests.access.support import ALL, TWO_TENANTS, why, workflow
 from tests.harness import command, reason
@@ -115,7 +116,8 @@ async def site(start, issuer):
 def test_the_tables_list_the_whole_schema():
     assert RPCS.keys() == set(METHODS)
     assert COMMANDS.keys() == {f.name for f in pb.Command.DESCRIPTOR.oneofs_by_name["kind"].fields}
-    assert SCOPES.keys() == {*RPCS, *COMMANDS, "ServerReflectionInfo"}
+    assert SCOPES.keys() == {*RPCS, "ServerReflectionInfo"}
+    assert commands.COMMANDS.keys() == COMMANDS.keys()
 
 
 @pytest.mark.parametrize("token", [None, "wrong"])

@@ -4,9 +4,9 @@ import grpc
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.access import meters
 from sojourn_server.errors import Code
 from sojourn_server.hooks import Block, Review
-from sojourn_server.rpc.access import meters
 from sojourn_server.store.leases import Leases
 from sojourn_server.testing import Call, Gate, Reply
 from tests.access.support import TWO_TENANTS, fault, why, workflow

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.access.quotas import Quotas
 from sojourn_server.errors import StartupError
-from sojourn_server.rpc.access.quotas import Quotas
 from sojourn_server.testing import Call, ScriptedServer
 from tests.access.support import ALL, why, workflow
 from tests.harness import Client, command, send

@@ -6,7 +6,7 @@ from sojourn import v1 as pb
 from sojourn.v1.service_pb2_grpc import SessionServiceStub
 from sojourn_server.config import load
 from sojourn_server.errors import StartupError
-from sojourn_server.rpc.listener import check_address
+from sojourn_server.transports.grpc.listener import check_address
 from tests.access.support import secret_of
 from tests.harness import reason
 

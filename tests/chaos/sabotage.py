@@ -1,15 +1,17 @@
 """Each function takes a safeguard out of a server's process, for the checker to catch."""
 
-from sojourn_server.core import commands
-from sojourn_server.runtime.host import Host
+from sojourn_server.engine.host import Host
 from sojourn_server.store import journal
 from sojourn_server.store.cluster import Cluster
+from sojourn_server.store.journal import Journal
 from sojourn_server.store.postgres import Postgres
 
 
 def deduplication():
-    decide = commands.decide
-    commands.decide = lambda draft, command, actor, earlier: decide(draft, command, actor, None)
+    async def none_found(*_):
+        return {}
+
+    Journal.first_events = none_found
 
 
 def fencing():

@@ -10,7 +10,7 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server import clock
-from sojourn_server.runtime.scheduler import Scheduler
+from sojourn_server.engine.scheduler import Alarm, Scheduler
 from sojourn_server.store import StoreError
 from sojourn_server.store.journal import Journal
 from sojourn_server.testing import Call, Gate, Reply, ScriptedModel, ScriptedServer
@@ -66,7 +66,7 @@ async def test_a_file_named_again_has_its_size_and_a_bound(serve):
         assert error.code() == grpc.StatusCode.INVALID_ARGUMENT and "32 MiB" in error.details()
 
 
-async def test_a_step_that_needs_the_store_waits_for_it(serve, monkeypatch):
+async def test_an_effect_that_needs_the_store_waits_for_it(serve, monkeypatch):
     client, _ = await serve(["seen"])
     read, failures = Journal.blob, [StoreError("it is restarting")]
 
@@ -144,12 +144,12 @@ async def test_a_stop_is_not_lost_when_the_scheduler_is_woken_with_it():
         asked.set()
         return []
 
-    asked, store = asyncio.Event(), SimpleNamespace(directory=SimpleNamespace(due=nothing_due))
-    scheduler = Scheduler(SimpleNamespace(store=store), waker=None)
+    asked = asyncio.Event()
+    scheduler = Scheduler(SimpleNamespace(due=nothing_due), None, Alarm(), None)
     task = asyncio.create_task(scheduler.keep_time())
     await asked.wait()
     await asyncio.sleep(0)
-    scheduler.expect(0)
+    scheduler.look_again()
     await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task], timeout=5)

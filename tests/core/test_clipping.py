@@ -4,15 +4,17 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.core import views
-from sojourn_server.core.state import Loop, State
+from sojourn_server.core.loops.state import Loop
+from sojourn_server.core.state import State
 
 MIB = 1024 * 1024
 
 
 def published(**kind):
-    event, sent = pb.Event(seq=7, command_id="mine", **kind), pb.Event()
+    event = pb.Event(seq=7, command_id="mine", **kind)
     before = event.SerializeToString()
-    assert views.publish(event, sent) == sent.ByteSize() <= MIB
+    _, sent, size = views.publish(event)
+    assert size == sent.ByteSize() <= MIB
     assert event.SerializeToString() == before
     assert sent.command_id == "mine"
     return sent

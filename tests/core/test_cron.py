@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from sojourn import v1 as pb
-from sojourn_server.core.loops import scheduled
+from sojourn_server.core.loops.iterations import scheduled
 
 
 def due_after(expression, now, zone="America/New_York"):

@@ -3,7 +3,7 @@
 import itertools
 
 from sojourn import v1 as pb
-from sojourn_server.core.context import cut_point, estimate
+from sojourn_server.core.context.messages import cut_point, estimate
 
 USER = pb.Input(text="u" * 300)
 ANSWER = pb.AssistantMessage(text="a" * 300)

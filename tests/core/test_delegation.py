@@ -1,12 +1,13 @@
 """Orderings between a parent and its child that random runs seldom reach."""
 
+from sojourn_server.core.advance import advance
+from sojourn_server.core.outcomes import Checked, Opening, Reply, settle
+
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config
 from sojourn_server.config.providers import Provider
 from sojourn_server.core import commands, delegation, lifecycle, spec, workflow_commands
-from sojourn_server.core.advance import advance
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.outcomes import Checked, Opening, Reply, settle
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
 

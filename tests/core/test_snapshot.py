@@ -5,11 +5,11 @@ import hashlib
 import typing
 
 from sojourn import v1 as pb
-from sojourn_server.core import fold, snapshot
+from sojourn_server.core import features, fold, snapshot  # noqa: F401
 from sojourn_server.core.state import State
 
 # A digest of the state's layout at each version. Add a line; never change a released one.
-LAYOUTS = {1: "c55e3f8bf86e"}
+LAYOUTS = {1: "c55e3f8bf86e", 2: "c31952e1e337"}
 
 
 def layout(kind):

@@ -109,7 +109,7 @@ async def import_(client, data, session_id="", piece=1000):
     return (await call).session
 
 
-def file_of(events, header=b'{"version":1,"session_id":"s"}', blobs=()):
+def file_of(events, header=b'{"version":2,"session_id":"s"}', blobs=()):
     """Writes an export as docs/sessions.md describes it, numbering the events afresh."""
 
     def record(kind, body):

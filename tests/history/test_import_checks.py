@@ -58,7 +58,7 @@ async def test_a_file_that_cannot_be_used_is_refused_with_the_cause(serve):
         "not a Sojourn export": gzip.compress(data),
         "ends too soon": data[:-1],
         "checksum": data.replace(b"look", b"LOOK"),
-        "a newer Sojourn wrote it": file_of(events, b'{"version":2}'),
+        "a newer Sojourn wrote it": file_of(events, b'{"version":3}'),
         "no events": file_of([]),
         "blob": file_of(events),
         "event 2 does not follow": file_of([events[0], *events[2:]], blobs=[PNG]),

@@ -3,7 +3,7 @@
 import json
 
 from sojourn import v1 as pb
-from sojourn_server.models import Entry, Prompt
+from sojourn_server.core.context.prompt import Entry, Prompt
 
 APIS = ["openai-chat", "openai-responses", "anthropic"]
 PNG = b"\x89PNG\r\n\x1a\n...."

@@ -6,7 +6,8 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
-from sojourn_server.models import Entry, Models, Prompt
+from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.models import Models
 from sojourn_server.testing import Call, Reply
 from tests.models.support import APIS, PNG, WEATHER, Recorder
 

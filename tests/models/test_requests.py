@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sojourn import v1 as pb
-from sojourn_server.models import Entry
+from sojourn_server.core.context.prompt import Entry
 from sojourn_server.testing import Call, Reply
 from tests.models.support import PNG, WEATHER, Recorder, answered, prompt
 

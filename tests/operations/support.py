@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sojourn import v1 as pb
 from sojourn_server.config import load
-from sojourn_server.operations.verify import verify
+from sojourn_server.store.maintenance.verify import verify
 from sojourn_server.testing import Call, Reply, ScriptedServer
 from tests.harness import PATIENCE, Client, command
 

@@ -7,22 +7,22 @@ import pytest
 
 from sojourn_server.clock import now_ms
 from sojourn_server.config import load
+from sojourn_server.engine.deletion import Eraser
+from sojourn_server.engine.retention import Retention
 from sojourn_server.errors import StartupError
-from sojourn_server.operations import retention
-from sojourn_server.runtime import deletion
 from tests.harness import command, reason, refusal, until
 from tests.operations.support import flaws, ids, populate, running, sql
 
 
 @pytest.fixture
-def hosts(monkeypatch):
+def retentions(monkeypatch):
     """Takes the place of the timer, so that a test can run one pass with its own cut-off."""
     found = []
 
-    async def note(host, seconds):
-        found.append(host)
+    async def note(retention):
+        found.append(retention)
 
-    monkeypatch.setattr(retention, "_keep_expiring", note)
+    monkeypatch.setattr(Retention, "keep_expiring", note)
     return found
 
 
@@ -47,7 +47,7 @@ async def test_sessions_at_rest_go_with_their_children_and_the_rest_stay(model, 
 
 
 async def test_any_recent_event_keeps_a_session_and_a_childs_keeps_its_parent(
-    model, tmp_path, hosts
+    model, tmp_path, retentions
 ):
     async with running(model, tmp_path / "db", retention="1d") as client:
         for name, text in (("old", "hello"), ("anchored", "hello"), ("parent", "delegate")):
@@ -58,24 +58,24 @@ async def test_any_recent_event_keeps_a_session_and_a_childs_keeps_its_parent(
         for name in ("anchored", child.id):  # which leaves the session's row as it was
             await client.submit(command(anchor={"label": "here"}), name)
 
-        assert await retention.expire(hosts[0], cut_off) == 1
+        assert await retentions[0].expire(cut_off) == 1
         assert await ids(client) == {"anchored", "parent", child.id}
 
 
 async def test_a_message_that_races_the_deletion_saves_the_session(
-    model, tmp_path, hosts, monkeypatch
+    model, tmp_path, retentions, monkeypatch
 ):
-    async def delete_late(*args, delete=deletion.delete, **options):
+    async def delete_late(*args, delete=Eraser.delete, **options):
         await client.run("just in time")
         await delete(*args, **options)
 
-    monkeypatch.setattr(deletion, "delete", delete_late)
+    monkeypatch.setattr(Eraser, "delete", delete_late)
     async with running(model, tmp_path / "db", retention="1d") as client:
         await client.run("hello")
-        assert await retention.expire(hosts[0], await next_ms()) == 0
+        assert await retentions[0].expire(await next_ms()) == 0
         assert (await client.run("and again")).turn.number == 3
         monkeypatch.undo()
-        assert await retention.expire(hosts[0], await next_ms()) == 1
+        assert await retentions[0].expire(await next_ms()) == 1
 
 
 async def test_a_damaged_journal_does_not_keep_the_others(model, tmp_path):

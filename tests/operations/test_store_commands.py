@@ -11,7 +11,7 @@ import pytest
 
 from sojourn_server.config import load
 from sojourn_server.errors import StartupError
-from sojourn_server.operations.backup import backup
+from sojourn_server.store.maintenance.backup import backup
 from sojourn_server.testing import ScriptedModel
 from tests.operations.support import contents, flaws, no_bar, populate, respond, rows, running, sql
 

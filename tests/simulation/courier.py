@@ -2,10 +2,11 @@
 
 import copy
 
+from sojourn_server.core.outcomes import Delivered, Failed
+from sojourn_server.engine.courier import child_wait_id
+
 from sojourn import v1 as pb
 from sojourn_server.core import delegation
-from sojourn_server.core.outcomes import Delivered, Failed
-from sojourn_server.runtime.courier import child_wait_id
 from tests.simulation.session import Session
 
 MESSAGES = ("order_given", "report_made")

@@ -3,13 +3,14 @@
 import json
 from types import SimpleNamespace
 
+from sojourn_server.core.outcomes import Checked, Failed
+
 from sojourn import v1 as pb
 from sojourn_server.config.workflows import Step, Workflow
 from sojourn_server.core import definitions
-from sojourn_server.core.outcomes import Checked, Failed
+from sojourn_server.effects import attempts
 from sojourn_server.errors import Code, Fault
 from sojourn_server.providers import ProviderRefused, ProviderUnavailable
-from sojourn_server.runtime.effects import attempts
 from tests.simulation.configs import NUMBER_SCHEMA
 
 STEPS = ("a", "b", "c", "d")

@@ -4,12 +4,13 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sojourn_server.core.advance import advance
+from sojourn_server.core.outcomes import settle
+
 from sojourn import v1 as pb
 from sojourn_server.core import commands, lifecycle, snapshot
-from sojourn_server.core.advance import advance
 from sojourn_server.core.context import message_of, withdrawn
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.outcomes import settle
 from tests.simulation.checkers import Checkers
 from tests.simulation.disk import Disk
 

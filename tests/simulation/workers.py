@@ -1,8 +1,9 @@
 """The actors behind steps: a model, tools, guards and planners, each right or wrong at random."""
 
+from sojourn_server.core.outcomes import Failed, Judgement, Reply, Summary
+
 from sojourn import v1 as pb
 from sojourn_server.core.context import cut_point, estimate, text_of
-from sojourn_server.core.outcomes import Failed, Judgement, Reply, Summary
 from sojourn_server.core.units import timestamp
 from tests.simulation.configs import AGENTS, CLIENT_TOOLS, TOOLS
 

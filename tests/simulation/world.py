@@ -6,10 +6,10 @@ import random
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
+from sojourn_server.core.advance import advance
 
 from sojourn import v1 as pb
 from sojourn_server.core import lifecycle, views, workflow_commands, workflows
-from sojourn_server.core.advance import advance
 from sojourn_server.errors import Fault
 from tests.simulation import calm, configs
 from tests.simulation.clients import Clients

@@ -11,7 +11,8 @@ import psutil
 
 from sojourn import v1 as pb
 from sojourn_server.config import load
-from sojourn_server.tools import Context, Toolbox
+from sojourn_server.hooks import Context
+from sojourn_server.tools import Toolbox
 from tests.harness import until
 
 CONTEXT = Context("s1", "acme", "default", 3, {"user": "u1"}, {"cart": 2}, "key-1")

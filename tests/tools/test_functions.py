@@ -9,7 +9,8 @@ import types
 import pytest
 
 from sojourn_server.errors import StartupError
-from sojourn_server.tools import Context, FunctionFailed, FunctionTimedOut, UserFunction
+from sojourn_server.hooks import Context
+from sojourn_server.tools import FunctionFailed, FunctionTimedOut, UserFunction
 from tests.harness import until
 from tests.tools.support import CONTEXT
 

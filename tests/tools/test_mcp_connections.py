@@ -10,7 +10,6 @@ import signal
 import httpx
 import pytest
 
-from sojourn_server.errors import Code
 from tests.harness import until
 from tests.tools.support import (
     FAILED,
@@ -89,7 +88,7 @@ async def test_a_child_that_dies_in_a_call_is_started_again_and_the_call_is_not_
         lost = await call(tools["s_die"], log=str(tmp_path / "log"))
         assert lost.outcome == UNKNOWN
         assert "may or may not have taken effect" in lost.content
-        assert box.missing(["s"]) is None
+        assert not box.unlisted()
         assert (await call(tools["s_echo"])).outcome == SUCCEEDED
         assert box.tools is tools
     assert (tmp_path / "log").read_text() == "began\n"
@@ -191,13 +190,10 @@ async def test_a_server_that_is_down_at_first_joins_later(monkeypatch, tmp_path,
         late=late | {"env_from": {"KEY": "OURS"}}, s={"command": RAW_SERVER}
     ) as box:
         assert list(box.tools) == ["s_t"]
-        assert box.missing(["s", "a_python_tool"]) is None
-        fault = box.missing(["s", "late"])
-        assert fault.code == Code.UNAVAILABLE
-        assert "'late'" in fault.message
-        assert r"cannot log in with \x1b[31m[secret]" in fault.message
+        assert list(box.unlisted()) == ["late"]
+        assert r"cannot log in with \x1b[31m[secret]" in box.unlisted()["late"]
         (tmp_path / "up").touch()
-        await until(lambda: box.missing(["late"]) is None)
+        await until(lambda: not box.unlisted())
         assert list(box.tools) == ["late_t", "s_t"]
     assert "key-secret" not in caplog.text
     assert all(record.getMessage().isprintable() for record in caplog.records)
@@ -213,7 +209,7 @@ async def test_a_server_that_is_down_at_first_joins_later(monkeypatch, tmp_path,
 )
 async def test_the_cause_of_a_missing_server_is_named(section, cause):
     async with connected(s=section) as box:
-        assert cause in box.missing(["s"]).message
+        assert cause in box.unlisted()["s"]
 
 
 async def test_start_waits_only_so_long_and_close_ends_a_child_that_never_answered(
@@ -222,7 +218,7 @@ async def test_start_waits_only_so_long_and_close_ends_a_child_that_never_answer
     monkeypatch.setattr("sojourn_server.tools.mcp.connection.WAIT_SECONDS", 0.1)
     silent = {"command": ["sh", "-c", "echo $$ >pid; cat >/dev/null"], "cwd": str(tmp_path)}
     async with connected(s=silent) as box:
-        assert "has not answered yet" in box.missing(["s"]).message
+        assert "has not answered yet" in box.unlisted()["s"]
         await logged(tmp_path / "pid", "\n")
     assert is_gone(int((tmp_path / "pid").read_text()))
 

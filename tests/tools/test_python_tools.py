@@ -21,7 +21,8 @@ import pytest
 
 from sojourn_server.config import load
 from sojourn_server.errors import StartupError
-from sojourn_server.tools import Context, Image, Toolbox
+from sojourn_server.hooks import Context
+from sojourn_server.tools import Image, Toolbox
 from sojourn_server.tools.results import MAX_RESULT_BYTES
 from tests.tools.support import CONTEXT, FAILED, SUCCEEDED, UNKNOWN, call
 

@@ -22,7 +22,7 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
     await seed(server, itertools.repeat(journal, size))
 
     async def lateness_ms(index: int) -> dict[str, int]:
-        after_seq = journal.draft.state.last_seq
+        after_seq = journal.state.last_seq
         request = pb.ListEventsRequest(session_id=session_id(index), after_seq=after_seq)
         while True:
             events = (await server.stub.ListEvents(request)).events

@@ -23,7 +23,7 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
             journal.submit(reset={})
         journal.turn()
     await seed(server, [journal])
-    last_seq, pieces = journal.draft.state.last_seq, []
+    last_seq, pieces = journal.state.last_seq, []
 
     async def wake_ms() -> float:
         request = pb.GetSessionRequest(session_id=SESSION)

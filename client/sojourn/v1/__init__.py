@@ -104,6 +104,7 @@ from sojourn.v1.event_pb2 import CheckStarted as CheckStarted
 from sojourn.v1.event_pb2 import CheckDecided as CheckDecided
 from sojourn.v1.event_pb2 import AttemptClosed as AttemptClosed
 from sojourn.v1.event_pb2 import StepFinished as StepFinished
+from sojourn.v1.event_pb2 import SessionFaulted as SessionFaulted
 from sojourn.v1.event_pb2 import Delta as Delta
 from sojourn.v1.event_pb2 import VERDICT_UNSPECIFIED as VERDICT_UNSPECIFIED
 from sojourn.v1.event_pb2 import VERDICT_ALLOW as VERDICT_ALLOW

@@ -123,7 +123,7 @@ class Command(google.protobuf.message.Message):
 
     @property
     def pause(self) -> global___PauseCommand:
-        """Stop at the next step boundary."""
+        """Stop once what is running has finished."""
 
     @property
     def resume(self) -> global___ResumeCommand:
@@ -506,7 +506,7 @@ global___RetryToolCommand = RetryToolCommand
 
 @typing.final
 class PauseCommand(google.protobuf.message.Message):
-    """Lets running steps finish and starts no more. Sends queue meanwhile."""
+    """Lets running model calls and tool calls finish, and starts no more. Sends queue meanwhile."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

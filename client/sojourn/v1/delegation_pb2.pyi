@@ -53,6 +53,7 @@ class Order(google.protobuf.message.Message):
     ASSIGNMENT_FIELD_NUMBER: builtins.int
     STEER_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
+    ANSWER_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child, which its first order creates."""
     number: builtins.int
@@ -63,6 +64,8 @@ class Order(google.protobuf.message.Message):
     """The workflow step that it serves, where it does."""
     cancel: builtins.bool
     """Stop."""
+    answer: builtins.bytes
+    """A client's answer to one of the child's waits: an encoded Command. Clients are sent it empty."""
     @property
     def assignment(self) -> global___Assignment:
         """Work on a task."""
@@ -81,10 +84,11 @@ class Order(google.protobuf.message.Message):
         assignment: global___Assignment | None = ...,
         steer: sojourn.v1.common_pb2.Input | None = ...,
         cancel: builtins.bool = ...,
+        answer: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "cancel", b"cancel", "kind", b"kind", "steer", b"steer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "kind", b"kind", "number", b"number", "steer", b"steer", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "kind", b"kind", "steer", b"steer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "kind", b"kind", "number", b"number", "steer", b"steer", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer"] | None: ...
 
 global___Order = Order
 

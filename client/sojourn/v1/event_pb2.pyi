@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import sojourn.v1.agent_pb2
+import sojourn.v1.command_pb2
 import sojourn.v1.common_pb2
 import sojourn.v1.delegation_pb2
 import sojourn.v1.loop_pb2
@@ -160,6 +161,7 @@ class Event(google.protobuf.message.Message):
     CHECK_DECIDED_FIELD_NUMBER: builtins.int
     ATTEMPT_CLOSED_FIELD_NUMBER: builtins.int
     STEP_FINISHED_FIELD_NUMBER: builtins.int
+    SESSION_FAULTED_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -270,7 +272,7 @@ class Event(google.protobuf.message.Message):
 
     @property
     def session_paused(self) -> global___SessionPaused:
-        """A pause command or a checkpoint holds back the next step."""
+        """A pause command or a checkpoint holds back the next model call or tool call."""
 
     @property
     def session_resumed(self) -> global___SessionResumed:
@@ -400,6 +402,10 @@ class Event(google.protobuf.message.Message):
     def step_finished(self) -> global___StepFinished:
         """A step completed or failed."""
 
+    @property
+    def session_faulted(self) -> global___SessionFaulted:
+        """Sojourn hit a fault of its own while it worked on this session."""
+
     def __init__(
         self,
         *,
@@ -466,10 +472,11 @@ class Event(google.protobuf.message.Message):
         check_decided: global___CheckDecided | None = ...,
         attempt_closed: global___AttemptClosed | None = ...,
         step_finished: global___StepFinished | None = ...,
+        session_faulted: global___SessionFaulted | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted"] | None: ...
 
 global___Event = Event
 
@@ -1092,8 +1099,8 @@ global___ClientToolsSet = ClientToolsSet
 
 @typing.final
 class SessionPaused(google.protobuf.message.Message):
-    """No step of a turn starts until a resume command. The status is PAUSED once
-    running steps have finished.
+    """A turn starts nothing more until a resume command. The status is PAUSED once what was
+    running has finished.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1557,20 +1564,30 @@ class OrderDelivered(google.protobuf.message.Message):
 
     CHILD_SESSION_ID_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    ACK_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child."""
+    number: builtins.int
+    """With `ack`: the order's number."""
     @property
     def failure(self) -> sojourn.v1.common_pb2.Failure:
         """Why it can never be."""
+
+    @property
+    def ack(self) -> sojourn.v1.command_pb2.Ack:
+        """Where the order was a client's answer to a wait: whether the child accepted it."""
 
     def __init__(
         self,
         *,
         child_session_id: builtins.str = ...,
         failure: sojourn.v1.common_pb2.Failure | None = ...,
+        ack: sojourn.v1.command_pb2.Ack | None = ...,
+        number: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "failure", b"failure"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "child_session_id", b"child_session_id", "failure", b"failure", "number", b"number"]) -> None: ...
 
 global___OrderDelivered = OrderDelivered
 
@@ -1892,6 +1909,29 @@ class StepFinished(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["failure", b"failure", "step", b"step"]) -> None: ...
 
 global___StepFinished = StepFinished
+
+@typing.final
+class SessionFaulted(google.protobuf.message.Message):
+    """Sojourn hit a fault of its own while it worked on this session, and the server's log has the
+    cause. The events that follow end the work that could not go on, with the reason INTERNAL.
+    The session then takes the next message.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DROPPED_FIELD_NUMBER: builtins.int
+    dropped: builtins.bool
+    """The work could not be ended in good order, so it was dropped: every open wait and tool call
+    ends here, with no event of its own, and children are not told.
+    """
+    def __init__(
+        self,
+        *,
+        dropped: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped", b"dropped"]) -> None: ...
+
+global___SessionFaulted = SessionFaulted
 
 @typing.final
 class Delta(google.protobuf.message.Message):

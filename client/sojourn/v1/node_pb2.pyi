@@ -22,8 +22,6 @@ class DeliverRequest(google.protobuf.message.Message):
     SESSION_ID_FIELD_NUMBER: builtins.int
     SENDER_FIELD_NUMBER: builtins.int
     ACTOR_FIELD_NUMBER: builtins.int
-    BARRED_WAIT_FIELD_NUMBER: builtins.int
-    REPEAT_ONLY_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
@@ -37,10 +35,6 @@ class DeliverRequest(google.protobuf.message.Message):
     """The session that it is from, if any."""
     actor: builtins.str
     """With an answer: as in Event."""
-    barred_wait: builtins.str
-    """With an answer: a kind of wait that its sender may not give a result for."""
-    repeat_only: builtins.bool
-    """With an answer: the ancestor no longer shows the wait, so only a repeat is accepted."""
     delete: builtins.bool
     """Its parent is being deleted."""
     tick: builtins.bool
@@ -55,7 +49,7 @@ class DeliverRequest(google.protobuf.message.Message):
 
     @property
     def answer(self) -> sojourn.v1.command_pb2.Command:
-        """A client's answer to one of this session's waits, given at an ancestor."""
+        """A client's answer to one of this session's waits, passed on by its parent."""
 
     def __init__(
         self,
@@ -64,8 +58,6 @@ class DeliverRequest(google.protobuf.message.Message):
         session_id: builtins.str = ...,
         sender: builtins.str = ...,
         actor: builtins.str = ...,
-        barred_wait: builtins.str = ...,
-        repeat_only: builtins.bool = ...,
         order: sojourn.v1.delegation_pb2.Order | None = ...,
         report: sojourn.v1.delegation_pb2.Report | None = ...,
         answer: sojourn.v1.command_pb2.Command | None = ...,
@@ -73,7 +65,7 @@ class DeliverRequest(google.protobuf.message.Message):
         tick: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "tick", b"tick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "barred_wait", b"barred_wait", "delete", b"delete", "kind", b"kind", "order", b"order", "repeat_only", b"repeat_only", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick"] | None: ...
 
 global___DeliverRequest = DeliverRequest

@@ -41,7 +41,7 @@ class _SessionStatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     SESSION_STATUS_WAITING: _SessionStatus.ValueType  # 3
     """Nothing works, and the active turn needs one of its waits to end. Sends queue behind it."""
     SESSION_STATUS_PAUSED: _SessionStatus.ValueType  # 4
-    """Stopped at a step boundary until a resume command."""
+    """Starts nothing until a resume command."""
     SESSION_STATUS_FINISHED: _SessionStatus.ValueType  # 5
     """The last turn completed or was cancelled."""
     SESSION_STATUS_ERROR: _SessionStatus.ValueType  # 6
@@ -59,7 +59,7 @@ SESSION_STATUS_RUNNING: SessionStatus.ValueType  # 2
 SESSION_STATUS_WAITING: SessionStatus.ValueType  # 3
 """Nothing works, and the active turn needs one of its waits to end. Sends queue behind it."""
 SESSION_STATUS_PAUSED: SessionStatus.ValueType  # 4
-"""Stopped at a step boundary until a resume command."""
+"""Starts nothing until a resume command."""
 SESSION_STATUS_FINISHED: SessionStatus.ValueType  # 5
 """The last turn completed or was cancelled."""
 SESSION_STATUS_ERROR: SessionStatus.ValueType  # 6
@@ -119,7 +119,9 @@ class Session(google.protobuf.message.Message):
     active_turn: builtins.int
     """The active turn's number, or 0."""
     clipped: builtins.bool
-    """As in Turn. A wait's call may then be cut: run or approve it from its WaitStarted event."""
+    """As in Turn. A wait's call may then be cut: run or approve it from its WaitStarted event.
+    Ids and names are never cut. A list that is too long, such as `waits`, keeps its start.
+    """
     context_tokens: builtins.int
     """About how many tokens the model's context holds."""
     workflow: builtins.str

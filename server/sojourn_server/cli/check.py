@@ -7,12 +7,11 @@ import sys
 
 import click
 
-from sojourn_server.cli import output
+from sojourn_server.cli import output, trials
 from sojourn_server.cli.logs import log_to_stderr
 from sojourn_server.cli.options import config_options, model_option
 from sojourn_server.config import Config, load
 from sojourn_server.errors import StartupError
-from sojourn_server.operations import check as checks
 
 
 @click.command()
@@ -28,22 +27,22 @@ def check(config: str | None, **overrides: str | None) -> None:
     try:
         loaded = load(config, **overrides)
     except StartupError as error:
-        _say(checks.Result("config", False, str(error)))
+        _say(trials.Result("config", False, str(error)))
         sys.exit(1)
-    _say(checks.Result("config", True, f"agents: {', '.join(loaded.agents)}"))
+    _say(trials.Result("config", True, f"agents: {', '.join(loaded.agents)}"))
     with contextlib.redirect_stdout(sys.stderr):  # what users' modules print is not a result
         sys.exit(0 if asyncio.run(_passes(loaded)) else 1)
 
 
 async def _passes(config: Config) -> bool:
     passed = True
-    async with contextlib.aclosing(checks.check(config)) as results:
+    async with contextlib.aclosing(trials.check(config)) as results:
         async for result in results:
             _say(result)
             passed &= result.passed
     return passed
 
 
-def _say(result: checks.Result) -> None:
+def _say(result: trials.Result) -> None:
     verdict = "ok" if result.passed else "FAILED"
     output.say(output.exact(f"{verdict:<8}{result.subject}: {result.detail}"))

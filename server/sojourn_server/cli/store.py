@@ -12,11 +12,11 @@ from sojourn_server.cli import output
 from sojourn_server.cli.options import config_options
 from sojourn_server.config import Config, load
 from sojourn_server.errors import StartupError
-from sojourn_server.operations import backup as backups
-from sojourn_server.operations import verify as verification
-from sojourn_server.operations.audit import Flaw
-from sojourn_server.operations.progress import Advance
 from sojourn_server.store import StoreError
+from sojourn_server.store.maintenance import backup as backups
+from sojourn_server.store.maintenance import verify as verification
+from sojourn_server.store.maintenance.audit import Flaw
+from sojourn_server.store.maintenance.progress import Advance
 
 _REDRAWS = 200
 _CLEAR_LINE = "\r\x1b[K"
@@ -63,7 +63,8 @@ def copy(url: str, config: str | None, store: str | None) -> None:
     No server may be running on either.
     """
     with _loaded(config, store) as loaded:
-        from sojourn_server.operations import copy as copying  # it needs the extra
+        # This import needs the PostgreSQL extra, so the other commands must not make it.
+        from sojourn_server.store.maintenance import copy as copying
 
         counts = asyncio.run(copying.copy(loaded, url, _bar))
     tables = ("sessions", "events", "blobs", "memories", "tombstones")

@@ -3,14 +3,18 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, provider_of
 from sojourn_server.config.fields import RESERVED_NAMES, TOOL_NAME
-from sojourn_server.core import schemas
+from sojourn_server.core import parts, schemas
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
-from sojourn_server.text import shorten
+from sojourn_server.text import quoted
 
 MAX_NAME_CHARS = 256
 MAX_REASON_BYTES = 4096
@@ -21,11 +25,6 @@ MAX_LABEL_BYTES = 1024
 MAX_CLIENT_TOOLS = 256
 MAX_SECONDS = 100 * 365 * 86400
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}(;[ -~]{1,100})?", re.ASCII)
-
-
-def quoted(text: str) -> str:
-    """A client's text, safe to put in a message."""
-    return repr(shorten(text, 100))
 
 
 def not_allowed(message: str) -> Fault:
@@ -100,7 +99,7 @@ def check_options(field: str, options: pb.TurnOptions, policy: Policy, agent_nam
     schemas.check_schema(f"{field}.output_schema_json", options.output_schema_json)
     schemas.check_json(f"{field}.context_json", options.context_json)
     for skill in options.skills:
-        if skill not in policy.skills.get(agent_name, ()):
+        if skill not in policy.extras_of(agent_name).skills:
             raise invalid(f"{field}.skills", f"names {quoted(skill)}, which this agent lacks")
 
 
@@ -134,6 +133,20 @@ def check_configured(policy: Policy, state: State) -> None:
     if missing := policy.missing(state):
         message = f"{missing} is not in the server's config"
         raise Fault(Code.FAILED_PRECONDITION, "PROVIDER_MISSING", message)
+
+
+def check_idle(state: State, what: str) -> None:
+    if state.active or state.queue or state.compaction_effect:
+        message = f"cannot {what} while the session is busy: wait for the turn, or cancel it"
+        raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", message)
+
+
+def check_times(request: Message, path: str = "") -> None:
+    """Protobuf lets any number into `nanos`, but most code that reads such a value raises."""
+    for kind in (Duration, Timestamp):
+        for field, value in parts.find(request, kind, path):
+            if not 0 <= value.nanos < 1_000_000_000:  # type: ignore[attr-defined]
+                raise invalid(field, "must be positive, with nanos from 0 to 999999999")
 
 
 def check_cursor(field: str, seq: int, last_seq: int) -> None:

@@ -1,53 +1,170 @@
-"""Decides commands. A handler checks first and emits last, so a refusal changes nothing."""
+"""The table of commands, and the checks that every command passes before its decision."""
 
+import enum
+import re
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks, limits, loop_commands, spec, turns, waits, workflow_commands
-from sojourn_server.core.draft import Draft, digest
-from sojourn_server.errors import Code, Fault, invalid
+from sojourn_server.config.access import Scope
+from sojourn_server.core import checks, parts, waits
+from sojourn_server.core.authority import Actor
+from sojourn_server.core.delegation import relay
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.facts import Lookup
+from sojourn_server.core.units import digest
+from sojourn_server.errors import Code, Fault, invalid, no_blob
+from sojourn_server.text import quoted
+
+Decision = Callable[[Draft, Any], None]
+_D = TypeVar("_D", bound=Decision)
+_BLOB_ID = re.compile("[0-9a-f]{64}")
+# A command may name as many stored bytes as a request could have carried.
+_MAX_NAMED_BYTES = 32 * 1024 * 1024
 
 
-def decide(draft: Draft, command: pb.Command, actor: str, earlier: pb.Event | None) -> pb.Ack:
-    """`earlier` is the first event that a command with this id wrote, if one has."""
+class Starts(enum.Enum):
+    """What a command sets going. A tenant at its limit can only send those that start nothing."""
+
+    NOTHING = enum.auto()
+    AGENT = enum.auto()
+    """New work for the session's own agent, which the sender's token must be for."""
+    MORE = enum.auto()
+    """More of the work that the session already has."""
+
+
+@dataclass(frozen=True, slots=True)
+class CommandKind:
+    decide: Decision
+    scopes: tuple[Scope, ...]
+    starts: Starts | Callable[[Any], Starts]
+    answers: tuple[str, ...]
+
+
+COMMANDS: dict[str, CommandKind] = {}
+
+
+def command(
+    *scopes: Scope, starts: Starts | Callable[[Any], Starts], answers: tuple[str, ...] = ()
+) -> Callable[[_D], _D]:
+    """Declares a function as the decision of the command that it is named after.
+
+    Any one of `scopes` allows it. `answers` lists the kinds of wait that its `wait_id` can name.
+    The files that it names are found from its message in the schema. The decision may raise a
+    Fault at any point, and whatever it has emitted by then is undone.
+    """
+
+    def declare(decide: _D) -> _D:
+        COMMANDS[decide.__name__] = CommandKind(decide, scopes, starts, answers)
+        return decide
+
+    return declare
+
+
+def _read(sent: pb.Command) -> tuple[str, CommandKind, Any]:
+    if (name := sent.WhichOneof("kind")) is None or name not in COMMANDS:
+        raise invalid("command", "is empty, or of a kind that this server does not know")
+    return name, COMMANDS[name], getattr(sent, name)
+
+
+def check_scopes(actor: Actor, sent: pb.Command) -> None:
+    """Refuses what the actor may not ask of any session."""
+    name, kind, body = _read(sent)
+    actor.require(f"the {name} command", *kind.scopes)
+    if "configure" not in actor.scopes:
+        for _, options in parts.find(body, pb.TurnOptions):
+            actor.check_options(options)
+
+
+def is_relayed(sent: pb.Command) -> bool:
+    """Whether it answers a descendant's wait, so that its ack must come from there."""
+    name = sent.WhichOneof("kind") or ""
+    kind = COMMANDS.get(name)
+    return bool(kind and kind.answers and "/" in getattr(sent, name).wait_id)
+
+
+def look_up(lookup: Lookup, sent: pb.Command) -> None:
+    if (name := sent.WhichOneof("kind")) is None or name not in COMMANDS:
+        return
+    if is_relayed(sent):
+        lookup.relayed_ids.update([(getattr(sent, name).wait_id, sent.id)] if sent.id else ())
+        return
+    lookup.command_ids.update([sent.id] if sent.id else ())
+    lookup.starts_work |= COMMANDS[name].starts is not Starts.NOTHING
+    look_up_files(lookup, getattr(sent, name))
+
+
+def look_up_files(lookup: Lookup, body: Any) -> None:
+    for count, (_, file) in enumerate(parts.find(body, pb.Attachment)):
+        if count < checks.MAX_ATTACHMENTS and _BLOB_ID.fullmatch(file.blob_id):
+            lookup.blob_ids.add(file.blob_id)
+
+
+def check_files(draft: Draft, body: Any) -> None:
+    """Refuses a request that names a blob which the session lacks, or too many bytes."""
+    named = 0
+    for count, (_, file) in enumerate(parts.find(body, pb.Attachment)):
+        if count < checks.MAX_ATTACHMENTS and file.blob_id:
+            if (size := draft.blob_size(file.blob_id)) is None:
+                raise no_blob(file.blob_id)
+            if (named := named + size) > _MAX_NAMED_BYTES:
+                raise invalid("attachments", "name more than 32 MiB")
+
+
+def check_quota(draft: Draft) -> None:
+    running = draft.state.status == pb.SESSION_STATUS_RUNNING
+    if fault := draft.facts.no_quota or (None if running else draft.facts.no_place):
+        raise fault
+
+
+def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay:
+    """Carries out a command once, however often it is sent. Raises a Fault to refuse it."""
+    check_scopes(actor, sent)
+    actor.check_reach(draft.state)
+    checks.check_name("command.id", sent.id, required=False)
+    sent.DiscardUnknownFields()
+    _, kind, body = _read(sent)
+    if relayed := is_relayed(sent):
+        if first := draft.facts.relayed_receipts.get((body.wait_id, sent.id)):
+            _repeat(relay.passed_down(sent, body.wait_id.rpartition("/")[2]), first)
+            return pb.Ack(command_id=sent.id, duplicate=True)
+    elif first := draft.receipts.get(sent.id) or draft.facts.receipts.get(sent.id):
+        return _repeat(sent, first)
+    if kind.answers:
+        waits.check_answer(draft, actor, body.wait_id, kind.answers)
+    if relayed:
+        return relay.begin(draft, actor, sent, body.wait_id)
+    _admit(draft, actor, kind, body)
     written = len(draft.events)
-    try:
-        if earlier is not None:
-            return _repeat(command, earlier)
-        _carry_out(draft, command, actor)
-    except Fault as refusal:
-        assert len(draft.events) == written, "a refused command wrote an event"
-        return refused(command, refusal)
-    finally:
-        draft.cause = {}
+    draft.actor, draft.cause = actor, {"command_id": sent.id, "actor": actor.name}
+    kind.decide(draft, body)
+    if sent.id and len(draft.events) == written:
+        draft.emit(pb.CommandNoted(), turn=0)
+    draft.cause = {}
     if len(draft.events) == written:
         return pb.Ack()
-    if command.id:
-        draft.events[written].command_digest = digest(command)
-    return _ack(draft.events[written])
+    first = draft.events[written]
+    if sent.id:
+        first.command_digest, draft.receipts[sent.id] = digest(sent), first
+    draft.accepted.append((actor, ack := _ack(first)))
+    return ack
 
 
-def refused(command: pb.Command, refusal: Fault) -> pb.Ack:
-    return pb.Ack(command_id=command.id[: checks.MAX_NAME_CHARS * 4], failure=refusal.failure)
+def _admit(draft: Draft, actor: Actor, kind: CommandKind, body: Any) -> None:
+    check_files(draft, body)
+    checks.check_times(body)
+    starts = kind.starts(body) if callable(kind.starts) else kind.starts
+    if starts is Starts.AGENT and draft.state.workflow:
+        # A token reaches an instance through its participants, and may not be for this agent.
+        actor.check_agents([draft.state.agent.name])
+    if starts is not Starts.NOTHING:
+        check_quota(draft)
 
 
-def _carry_out(draft: Draft, command: pb.Command, actor: str) -> None:
-    checks.check_name("command.id", command.id, required=False)
-    if (kind := command.WhichOneof("kind")) is None:
-        raise invalid("command", "is empty, or of a kind that this server does not know")
-    command.DiscardUnknownFields()
-    draft.cause = {"command_id": command.id, "actor": actor}
-    before = draft.next_seq
-    _HANDLERS[kind](draft, getattr(command, kind))
-    if command.id and draft.next_seq == before:
-        draft.emit(pb.CommandNoted(), turn=0)
-
-
-def _repeat(command: pb.Command, first: pb.Event) -> pb.Ack:
-    command.DiscardUnknownFields()
-    if digest(command) != first.command_digest:
-        message = f"the id {checks.quoted(command.id)} was used for a different command"
+def _repeat(sent: pb.Command, first: pb.Event) -> pb.Ack:
+    if digest(sent) != first.command_digest:
+        message = f"the id {quoted(sent.id)} was used for a different command"
         raise Fault(Code.ALREADY_EXISTS, "COMMAND_ID_REUSED", message)
     ack = _ack(first)
     ack.duplicate = True
@@ -56,137 +173,6 @@ def _repeat(command: pb.Command, first: pb.Event) -> pb.Ack:
 
 def _ack(first: pb.Event) -> pb.Ack:
     """An ack follows from the command's first event alone, so a repeat gets the same one."""
-    body = getattr(first, first.WhichOneof("kind") or "")
-    loop = getattr(body, "loop", 0)  # every event about a loop has this field
+    # Every event about a loop has this field.
+    loop = getattr(getattr(first, first.WhichOneof("kind") or ""), "loop", 0)
     return pb.Ack(command_id=first.command_id, turn=first.turn, seq=first.seq, loop=loop)
-
-
-def _check_room(draft: Draft, waiting: int, what: str) -> None:
-    if waiting >= (most := draft.policy.config.max_queued_turns):
-        message = f"{most} {what} are waiting already: try again later, or cancel some"
-        raise Fault(Code.RESOURCE_EXHAUSTED, "QUEUE_FULL", message)
-
-
-def _check_idle(draft: Draft, what: str) -> None:
-    state = draft.state
-    if state.active or state.queue or state.compaction_step:
-        message = f"cannot {what} while the session is busy: wait for the turn, or cancel it"
-        raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", message)
-
-
-def send(draft: Draft, command: pb.SendCommand) -> None:
-    checks.check_input("input", command.input)
-    checks.check_options("options", command.options, draft.policy, draft.state.agent.name)
-    if command.only_if_idle:
-        _check_idle(draft, "send with only_if_idle")
-    _check_room(draft, len(draft.state.queue), "turns")
-    options = command.options if command.HasField("options") else None
-    turns.queue_turn(draft, pb.TurnQueued(input=draft.stored_input(command.input), options=options))
-
-
-def steer(draft: Draft, command: pb.SteerCommand) -> None:
-    turn = draft.state.active
-    if command.turn and (turn is None or turn.number != command.turn):
-        message = f"turn {command.turn} is not the active one"
-        raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_ACTIVE", message)
-    if turn is None:
-        send(draft, pb.SendCommand(input=command.input))
-        return
-    if draft.state.runs_workflow:
-        message = "this turn is a workflow: name a step with steer_participant"
-        raise Fault(Code.FAILED_PRECONDITION, "TURN_IS_WORKFLOW", message)
-    checks.check_input("input", command.input)
-    _check_room(draft, len(draft.state.inbox), "steers")
-    turns.steer_turn(draft, command.input, after_step=command.after_step)
-
-
-def cancel(draft: Draft, command: pb.CancelCommand) -> None:
-    state = draft.state
-    active = [state.active] if state.active else []
-    if command.turn:
-        doomed = [turn for turn in state.open_turns if turn.number == command.turn]
-    else:
-        doomed = active
-        if not active:
-            turns.cancel_compaction(draft)
-    if command.clear_queue:
-        doomed += [turn for turn in state.queue if turn.number != command.turn]
-    for turn in doomed:
-        turns.cancel_turn(draft, turn)
-
-
-def reset(draft: Draft, command: pb.ResetCommand) -> None:
-    checks.check_name("reset.label", command.label, required=False)
-    _check_idle(draft, "reset")
-    if command.summarize and draft.state.context.seqs:
-        _summarise(
-            draft, pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_RESET, label=command.label)
-        )
-    else:
-        draft.emit(pb.ContextReset(label=command.label))
-
-
-def compact(draft: Draft, command: pb.CompactCommand) -> None:
-    _check_idle(draft, "compact")
-    _summarise(draft, pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_COMMAND))
-
-
-def _summarise(draft: Draft, started: pb.CompactionStarted) -> None:
-    checks.check_configured(draft.policy, draft.state)
-    if failure := limits.over_budget(draft.state, draft.policy):
-        raise Fault.of(failure)
-    draft.emit(started)
-
-
-def anchor(draft: Draft, command: pb.AnchorCommand) -> None:
-    checks.check_name("anchor.label", command.label)
-    draft.emit(pb.AnchorSet(label=command.label), turn=0)
-
-
-def pause(draft: Draft, command: pb.PauseCommand) -> None:
-    if draft.state.pause is None or draft.state.pause.checkpoint:
-        draft.emit(pb.SessionPaused())
-
-
-def resume(draft: Draft, command: pb.ResumeCommand) -> None:
-    if draft.state.pause is not None:
-        draft.emit(pb.SessionResumed())
-
-
-def set_client_tools(draft: Draft, command: pb.SetClientToolsCommand) -> None:
-    agent = checks.configured_agent(draft.policy, draft.state.agent.name)
-    checks.check_client_tools("tools", command.tools, spec.server_names(draft.policy, agent))
-    before = list(draft.state.agent.client_tools)
-    draft.emit(pb.ClientToolsSet(tools=command.tools))
-    _recheck_client_calls(draft, before)
-
-
-def update_agent(draft: Draft, command: pb.UpdateAgentCommand) -> None:
-    state = draft.state
-    pinned = spec.pin(draft.policy, command.agent, None if command.agent.name else state.agent)
-    if pinned.name != state.agent.name and state.steps:
-        # A running step is judged by the guards of the agent that began it.
-        _check_idle(draft, "change to another agent")
-    before = list(state.agent.client_tools)
-    draft.emit(pb.AgentUpdated(agent=pinned))
-    _recheck_client_calls(draft, before)
-
-
-def _recheck_client_calls(draft: Draft, before: list[pb.ClientTool]) -> None:
-    """Withdraws the unclaimed calls of tools that changed, so that they are checked again."""
-    changed = {tool.name for tool in before if tool not in draft.state.agent.client_tools}
-    for wait in list(draft.state.waits.values()):
-        if wait.client_tool.call.name in changed and not wait.client_tool.claimed:
-            turns.end_wait(draft, wait.id, pb.WAIT_OUTCOME_WITHDRAWN)
-
-
-_HANDLERS: dict[str, Callable[[Draft, Any], None]] = {
-    handler.__name__: handler
-    for handler in (
-        *(send, steer, cancel, reset, compact, anchor, pause, resume),
-        *(set_client_tools, update_agent),
-        *(waits.review, waits.claim_tool, waits.tool_result, waits.retry_tool),
-        *loop_commands.HANDLERS,
-        *workflow_commands.HANDLERS,
-    )
-}

@@ -1,16 +1,19 @@
-"""The events of one commit, while they are being decided."""
+"""The events of one round, while they are being decided. Only the core can emit an event."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable
+from types import MappingProxyType
+from typing import Any
 
 from google.protobuf.message import Message
 
 from sojourn import v1 as pb
-from sojourn_server.core import fold
-from sojourn_server.core.policy import Policy
+from sojourn_server.core import fold, schemas, snapshot
+from sojourn_server.core.authority import Actor
+from sojourn_server.core.facts import Facts
 from sojourn_server.core.state import State
-from sojourn_server.core.units import timestamp
+from sojourn_server.core.units import blob_id_of, timestamp
+from sojourn_server.hooks import Context
 
 _KINDS = {
     field.message_type.name: field.name
@@ -19,41 +22,49 @@ _KINDS = {
 }
 
 
-class Partial(Protocol):
-    """As much of a reply as clients may have seen."""
+class Baseline:
+    """An earlier state and the events since, from which a draft can rebuild its state.
+
+    The fold changes the state in place. This lets a change be undone with no copy for each input.
+    """
+
+    def __init__(self, state: State) -> None:
+        self.snapshot = snapshot.encode(state) if state.last_seq else None
+        self.events: list[pb.Event] = []
 
     @property
-    def text(self) -> str: ...
-
-    @property
-    def reasoning(self) -> str: ...
+    def is_stale(self) -> bool:
+        """A larger state is encoded less often, so that the cost for each event stays the same."""
+        return len(self.events) > 32 + len(self.snapshot or b"") // 256
 
 
 class Draft:
-    """Collects events, and folds each at once so that the next decision sees it.
+    """Collects events, and folds each at once so that the next decision sees it."""
 
-    The state is therefore ahead of the disk until the draft is committed. If the commit fails,
-    that state must be thrown away.
-    """
+    actor: Actor
+    """Whose command is being decided."""
 
     def __init__(
-        self,
-        state: State,
-        policy: Policy,
-        now_ms: int,
-        partials: Mapping[int, Partial] | None = None,
-        session_id: str = "",
+        self, tenant: str, session_id: str, state: State, baseline: Baseline, facts: Facts
     ) -> None:
+        self.tenant = tenant
         self.session_id = session_id
         self.state = state
-        self.policy = policy
-        self.now_ms = now_ms
-        self.time = timestamp(now_ms)
-        self.partials = partials or {}  # by step
-        self.cause: dict[str, Any] = {}  # the fields that name the command being decided
+        self.facts = facts
+        self.policy = facts.policy
+        self.now_ms = facts.now_ms
+        self.cause: dict[str, Any] = {}
+        """The fields that tie each new event to the request being decided."""
         self.events: list[pb.Event] = []
-        self.blobs: dict[str, tuple[int, bytes]] = {}  # by id: the first event to name it, data
-        self.blob_sizes: dict[str, int] = {}  # of those, and of older ones that a command names
+        self.blobs: dict[str, tuple[int, bytes]] = {}
+        self.costs: list[tuple[int, pb.Usage]] = []
+        self.receipts: dict[str, pb.Event] = {}
+        self.accepted: list[tuple[Actor, pb.Ack]] = []
+        self.planned: dict[int, Any] = {}
+        self.bugs: list[Exception] = []
+        self._baseline = baseline
+        self._time = timestamp(facts.now_ms)
+        self._first_seq = state.last_seq + 1
 
     @property
     def next_seq(self) -> int:
@@ -65,23 +76,39 @@ class Draft:
         if turn is None:
             turn = state.active.number if state.active else 0
         fields: dict[str, Any] = {_KINDS[type(body).__name__]: body, **self.cause}
-        event = pb.Event(seq=state.last_seq + 1, time=self.time, turn=turn, **fields)
-        fold.apply(state, event)
+        event = pb.Event(seq=state.last_seq + 1, time=self._time, turn=turn, **fields)
+        if cost := fold.apply(state, event):
+            self.costs.append((event.seq, cost))
         self.events.append(event)
+
+    def undo(self, kept: int, *, suspect: bool) -> None:
+        """Takes back all but the first events. A `suspect` state is rebuilt even with none."""
+        end, self.cause = self._first_seq + kept, {}
+        self.blobs = {name: blob for name, blob in self.blobs.items() if blob[0] < end}
+        if not suspect and self.next_seq == end:
+            return
+        del self.events[kept:]
+        self.costs = [cost for cost in self.costs if cost[0] < end]
+        self.receipts = {name: event for name, event in self.receipts.items() if event.seq < end}
+        self.accepted = [each for each in self.accepted if each[1].seq < end]
+        self.state = snapshot.decode(self._baseline.snapshot)
+        for event in (*self._baseline.events, *self.events):
+            fold.apply(self.state, event)
+
+    def blob_size(self, blob_id: str) -> int | None:
+        """The size of a blob that this round stores or that a command names, if it exists."""
+        blob = self.blobs.get(blob_id)
+        return len(blob[1]) if blob else self.facts.blob_sizes.get(blob_id)
 
     def stored(self, attachments: Iterable[pb.Attachment]) -> list[pb.Attachment]:
         """The attachments with their data moved into blobs."""
         references = []
-        for attachment in attachments:
-            if not (blob_id := attachment.blob_id):
-                data = attachment.data
-                blob_id = blob_id_of(data)
+        for file in attachments:
+            if not (blob_id := file.blob_id):
+                blob_id = blob_id_of(data := file.data)
                 self.blobs.setdefault(blob_id, (self.next_seq, data))
-                self.blob_sizes[blob_id] = len(data)
-            size = self.blob_sizes.get(blob_id, 0)
-            references.append(
-                pb.Attachment(media_type=attachment.media_type, blob_id=blob_id, size=size)
-            )
+            size = self.blob_size(blob_id) or 0
+            references.append(pb.Attachment(media_type=file.media_type, blob_id=blob_id, size=size))
         return references
 
     def stored_input(self, message: pb.Input) -> pb.Input:
@@ -89,11 +116,17 @@ class Draft:
             return message
         return pb.Input(text=message.text, attachments=self.stored(message.attachments))
 
-
-def blob_id_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def digest(message: Message) -> bytes:
-    """Tells a repeat of a request from another use of its id."""
-    return hashlib.sha256(message.SerializeToString(deterministic=True)).digest()[:12]
+    def user_context(self, turn: int, options: pb.TurnOptions, call_id: str = "") -> Context:
+        """What users' code is told of where it runs."""
+        state = self.state
+        # The time of creation tells apart sessions that had one id in different stores.
+        identity = f"{self.tenant}\0{self.session_id}\0{state.created_ms}\0{call_id}"
+        return Context(
+            session_id=self.session_id,
+            tenant=self.tenant,
+            agent=state.agent.name,
+            turn=turn,
+            metadata=MappingProxyType(state.metadata),
+            data=schemas.parse(options.context_json) if options.context_json else None,
+            idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32] if call_id else "",
+        )

@@ -1,18 +1,17 @@
 """The live config as the core sees it, and what it means for one session."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import msgspec
-
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config, provider_of
+from sojourn_server.core import schemas
 from sojourn_server.core.state import State
 
-# For a model whose window nobody has stated. A smaller one shows itself by overflowing.
 ASSUMED_WINDOW = 128_000
+"""The window of a model for which nobody has stated one. A smaller one shows by overflowing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +29,8 @@ class ToolRule:
 
 
 def define_tool(name: str, description: str, **parameters: dict[str, object]) -> pb.ToolDefinition:
-    """One of Sojourn's own tools. Parameters with no `default` are required."""
-    required = [key for key, schema in parameters.items() if "default" not in schema]
-    schema = {"type": "object", "properties": parameters, "required": required}
-    parameters_json = msgspec.json.encode(schema | {"additionalProperties": False}).decode()
+    """Defines one of Sojourn's own tools."""
+    parameters_json = schemas.object_schema(**parameters)
     return pb.ToolDefinition(name=name, description=description, parameters_json=parameters_json)
 
 
@@ -57,16 +54,32 @@ STOP_LOOP = ToolRule(
 )
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """What an agent's settings bring along: tools such as memory's, and its skills."""
+
+    tools: Sequence[ToolRule] = ()
+    skill_catalogue: str = ""
+    skills: Mapping[str, str] = field(default_factory=dict)
+
+
+_NO_EXTRAS = Extras()
+
+
+@dataclass(frozen=True, slots=True)
 class Policy:
     config: Config
     tools: Mapping[str, ToolRule] = field(default_factory=dict)
-    # By agent: the tools that its settings bring along, such as memory's, and its skills.
-    extras: Mapping[str, Sequence[ToolRule]] = field(default_factory=dict)
-    skills: Mapping[str, Collection[str]] = field(default_factory=dict)
-    # Why a workflow's provider cannot be used with this pin, or None where it can.
-    provider_problem: Callable[[pb.Pin], str | None] = lambda pin: None
-    draining: bool = False
+    extras: Mapping[str, Extras] = field(default_factory=dict)
+    unlisted: Mapping[str, str] = field(default_factory=dict)
+    """The MCP servers that have not listed their tools since the start, each with the cause."""
+
+    def extras_of(self, agent_name: str) -> Extras:
+        return self.extras.get(agent_name, _NO_EXTRAS)
+
+    def unlisted_for(self, state: State) -> list[str]:
+        pinned, live = state.agent.tools.names, self.agent(state).tools
+        return [name for name in self.unlisted if name in live and name in pinned]
 
     def agent(self, state: State) -> Agent:
         return self.config.agents[state.agent.name]
@@ -98,7 +111,7 @@ class Policy:
         ]
         if (agent := self.agent(state)).subagents or agent.handoffs:
             rules += [rule for rule in self._colleagues(agent) if rule.definition.name in pinned]
-        rules += self.extras.get(state.agent.name, ())
+        rules += self.extras_of(state.agent.name).tools
         rules += map(_client_rule, state.agent.client_tools)
         if state.context.has_large_result:
             rules.append(READ_RESULT)
@@ -156,7 +169,8 @@ def permits(options: pb.TurnOptions, rule: ToolRule) -> bool:
     names = {rule.definition.name, rule.source or rule.definition.name}
     if not names.isdisjoint(options.deny_tools):
         return False
-    if rule is READ_RESULT or rule is STOP_LOOP:  # other settings have promised the model these
+    if rule is READ_RESULT or rule is STOP_LOOP:
+        # Other settings have promised the model these two, so an allow list need not name them.
         return True
     return not options.HasField("allow_tools") or not names.isdisjoint(options.allow_tools.names)
 

@@ -31,6 +31,13 @@ def as_json(schema: Mapping[str, Any] | str) -> str:
     return schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
 
 
+def object_schema(**properties: Mapping[str, object]) -> str:
+    """The schema of an object with just these properties. Those with no default are required."""
+    required = [key for key, schema in properties.items() if "default" not in schema]
+    schema = {"type": "object", "properties": properties, "required": required}
+    return as_json(schema | {"additionalProperties": False})
+
+
 def check_json(field: str, text: str) -> None:
     if len(text.encode()) > MAX_JSON_BYTES:
         raise invalid(field, "is larger than 256 KiB")
@@ -85,7 +92,7 @@ def unfenced(text: str) -> str:
 
 
 def fingerprint(call: pb.ToolCall) -> str:
-    """Equal for calls with the same name and arguments, however these are spelled."""
+    """A digest that is equal for calls with one name and arguments, however they are spelled."""
     try:
         arguments = msgspec.json.encode(_whole(parse(call.arguments_json)), order="sorted")
     except (ValueError, RecursionError):
@@ -94,7 +101,7 @@ def fingerprint(call: pb.ToolCall) -> str:
 
 
 def _whole(value: Any) -> Any:
-    """With 20.0 as 20."""
+    """The value with each whole float as an integer, so that 20.0 equals 20."""
     if isinstance(value, dict):
         return {key: _whole(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""State as bytes. A snapshot is only a shortcut: without one, the journal is folded whole."""
+"""The state as bytes. A snapshot is only a shortcut: without one, the journal is folded whole."""
 
 import contextlib
 from typing import Any
@@ -8,8 +8,8 @@ from google.protobuf.message import DecodeError, Message
 
 from sojourn_server.core.state import State
 
-# Raise it whenever the state's fields or the fold's meaning change. Older snapshots are ignored.
-VERSION = 1
+VERSION = 2
+"""Raise it whenever the state's fields or the fold's meaning change. Others are ignored."""
 
 
 def _encode_message(message: Message) -> bytes:
@@ -29,7 +29,7 @@ def encode(state: State) -> bytes:
 
 
 def decode(data: bytes | None) -> State:
-    """The state to go on folding from: an empty one, if the snapshot is of no use."""
+    """The state to go on folding from. It is an empty one if the snapshot is of no use."""
     if data and data[0] == VERSION:
         with contextlib.suppress(msgspec.DecodeError, DecodeError):
             return _decoder.decode(memoryview(data)[1:])

@@ -1,13 +1,22 @@
-"""Times as whole milliseconds, and sums of usage."""
+"""Times as whole milliseconds, sums of usage, and digests."""
+
+import hashlib
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from sojourn import v1 as pb
 
+# The year 10000. Any time beyond it counts as this, so that sums of times fit in 64 bits.
+_FARTHEST_MS = 253_402_300_800_000
+
 
 def millis(value: Timestamp | Duration) -> int:
-    return value.seconds * 1000 + value.nanos // 1_000_000
+    time_ms = value.seconds * 1000 + value.nanos // 1_000_000
+    if -_FARTHEST_MS < time_ms < _FARTHEST_MS:
+        return time_ms
+    return _FARTHEST_MS if time_ms > 0 else -_FARTHEST_MS
 
 
 def timestamp(time_ms: int) -> Timestamp:
@@ -19,7 +28,8 @@ def duration(span_ms: int) -> Duration:
 
 
 def add_usage(first: pb.Usage, second: pb.Usage) -> pb.Usage:
-    most = 2**64 - 1  # a provider's absurd figure must not make the journal unfoldable
+    # A provider's absurd figure must not overflow the field and make the journal unfoldable.
+    most = 2**64 - 1
     return pb.Usage(
         input_tokens=min(most, first.input_tokens + second.input_tokens),
         output_tokens=min(most, first.output_tokens + second.output_tokens),
@@ -37,3 +47,12 @@ def subtract_usage(whole: pb.Usage, part: pb.Usage) -> pb.Usage:
 
 def tokens(usage: pb.Usage) -> int:
     return usage.input_tokens + usage.output_tokens
+
+
+def blob_id_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digest(message: Message) -> bytes:
+    """Tells a repeat of a request from another use of its id."""
+    return hashlib.sha256(message.SerializeToString(deterministic=True)).digest()[:12]

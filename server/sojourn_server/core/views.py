@@ -1,14 +1,58 @@
-"""What clients are shown of state and of events."""
+"""What clients and the store's indexes are shown of the state and of events."""
 
-from google.protobuf.descriptor import FieldDescriptor
-from google.protobuf.message import Message
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from sojourn import v1 as pb
-from sojourn_server.core.state import Loop, Run, State
+from sojourn_server.core import waits
+from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
+from sojourn_server.core.loops.state import Loop, LoopPhase
+from sojourn_server.core.state import State
 from sojourn_server.core.units import duration, timestamp
+from sojourn_server.core.workflows.state import Step, StepPhase
 
-MAX_MESSAGE_BYTES = 1024 * 1024
 WHOLE_EVENT_PREFIX = "event-"
+_NOTABLE = frozenset({"turn_finished", "wait_started", "loop_interrupted"})
+_STEP_STATUS = {
+    StepPhase.WAITING: pb.STEP_STATUS_WAITING,
+    StepPhase.ANSWERED: pb.STEP_STATUS_CHECKING,
+    StepPhase.CHECKING: pb.STEP_STATUS_CHECKING,
+    StepPhase.HELD: pb.STEP_STATUS_HELD,
+    StepPhase.COMPLETED: pb.STEP_STATUS_COMPLETED,
+    StepPhase.FAILED: pb.STEP_STATUS_FAILED,
+}
+
+
+class Listing(NamedTuple):
+    """What sessions are found by, without being read."""
+
+    status: int
+    needs_server: bool
+    """Whether a server that starts should wake it."""
+    has_loops: bool
+    due_ms: int | None
+    is_workflow: bool = False
+    parent_id: str | None = None
+
+
+def listing_of(state: State) -> Listing:
+    status = state.status
+    needs_server = (
+        status == pb.SESSION_STATUS_RUNNING
+        or (state.active is not None and state.active.suspended)
+        or any(waits.kind_of(wait).scope is None for wait in state.waits.values())
+    )
+    is_workflow = state.workflow is not None
+    return Listing(
+        status, needs_server, bool(state.loops), state.due_ms, is_workflow, state.parent_id
+    )
+
+
+def is_notable(events: Sequence[pb.Event], listing: Listing) -> bool:
+    """Whether these events put their session on the tenant's feed."""
+    paused = listing.status == pb.SESSION_STATUS_PAUSED
+    return any(paused or event.WhichOneof("kind") in _NOTABLE for event in events)
 
 
 def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Session:
@@ -50,12 +94,12 @@ def turn_view(queued: pb.Event, finished: pb.Event | None, active_turn: int) -> 
 
 
 def loop_view(loop: Loop) -> pb.Loop:
-    if loop.interrupted:
+    if loop.phase is LoopPhase.INTERRUPTED:
         status = pb.LOOP_STATUS_INTERRUPTED
     elif loop.paused:
         status = pb.LOOP_STATUS_PAUSED
     else:
-        status = pb.LOOP_STATUS_WAITING if loop.asleep else pb.LOOP_STATUS_RUNNING
+        status = pb.LOOP_STATUS_WAITING if loop.can_wake else pb.LOOP_STATUS_RUNNING
     return pb.Loop(
         number=loop.number,
         spec=loop.spec,
@@ -78,7 +122,7 @@ def workflow_view(session_id: str, state: State) -> pb.Workflow:
         name=flow.definition.name,
         status=flow.result.status if flow.result else pb.TURN_STATUS_ACTIVE,
         input_json=flow.input_json,
-        steps=[_step_view(run, ended=flow.result is not None) for run in flow.runs.values()],
+        steps=[_step_view(step, ended=flow.result is not None) for step in flow.steps.values()],
         waits=() if flow.result else state.all_waits,
         result=flow.result,
         last_seq=state.last_seq,
@@ -87,80 +131,70 @@ def workflow_view(session_id: str, state: State) -> pb.Workflow:
     return workflow
 
 
-def _step_view(run: Run, *, ended: bool) -> pb.Step:
-    named = run.definition
-    step = pb.Step(
-        name=named.name,
-        participant=named.participant,
-        after=named.after,
-        status=_step_status(run, ended=ended),
-        attempts=run.attempts,
-        failure=run.failure,
+def _step_view(step: Step, *, ended: bool) -> pb.Step:
+    status = pb.STEP_STATUS_RUNNING if step.begun else pb.STEP_STATUS_PENDING
+    status = _STEP_STATUS.get(step.phase, status)
+    view = pb.Step(
+        name=step.name,
+        participant=step.definition.participant,
+        after=step.definition.after,
+        status=pb.STEP_STATUS_CANCELLED if ended and not step.finished else status,
+        attempts=step.attempts,
+        failure=step.failure,
     )
-    if step.status == pb.STEP_STATUS_COMPLETED:
-        step.output_json = run.answer_json
-    elif run.answer_json:
-        step.attempts[-1].answer_json = run.answer_json
-    return step
+    if step.phase is StepPhase.COMPLETED:
+        view.output_json = step.answer_json
+    elif step.answer_json and step.attempts:
+        view.attempts[-1].answer_json = step.answer_json
+    return view
 
 
-def _step_status(run: Run, *, ended: bool) -> pb.StepStatus.ValueType:
-    if run.finished:
-        return pb.STEP_STATUS_FAILED if run.failure else pb.STEP_STATUS_COMPLETED
-    if ended:
-        return pb.STEP_STATUS_CANCELLED
-    if run.answer_json:
-        return pb.STEP_STATUS_HELD if run.wait_id else pb.STEP_STATUS_CHECKING
-    if run.wait_id:
-        return pb.STEP_STATUS_WAITING
-    return pb.STEP_STATUS_RUNNING if run.begun else pb.STEP_STATUS_PENDING
-
-
-def withhold(event: pb.Event) -> None:
-    """Removes from a copy of an event what is private: pins, and words that no guard passed."""
+def withheld(event: pb.Event) -> pb.Event:
+    """The event without what is private: pins, providers' state, and words that no guard passed."""
     match event.WhichOneof("kind"):
-        case "assistant_message":
-            event.assistant_message.ClearField("provider_state")
+        case "assistant_message" if event.assistant_message.provider_state:
+            (event := copy.deepcopy(event)).assistant_message.ClearField("provider_state")
         case "workflow_opened":
-            for pin in event.workflow_opened.pins:
+            for pin in (event := copy.deepcopy(event)).workflow_opened.pins:
                 pin.ClearField("pin_json")
         case "reply_held":
-            event.reply_held.ClearField("reply")
-        case "context_compacted" if event.context_compacted.sealed:
-            event.context_compacted.ClearField("summary")
-        case "context_reset" if event.context_reset.sealed:
-            event.context_reset.ClearField("summary")
+            (event := copy.deepcopy(event)).reply_held.ClearField("reply")
+        case "order_given" if event.order_given.order.HasField("answer"):
+            (event := copy.deepcopy(event)).order_given.order.answer = b""
+        case "context_compacted" | "context_reset" as kind if getattr(event, kind).sealed:
+            getattr(event := copy.deepcopy(event), kind).ClearField("summary")
+    return event
 
 
-def publish(event: pb.Event, into: pb.Event) -> int:
-    """Writes an event as clients get it, and returns its size."""
-    into.CopyFrom(event)
-    withhold(into)
-    if (size := into.ByteSize()) <= MAX_MESSAGE_BYTES:
-        return size
-    into.whole_blob_id = f"{WHOLE_EVENT_PREFIX}{event.seq}"
-    clip(into)
-    return into.ByteSize()
+def is_unguarded(event: pb.Event) -> bool:
+    """Whether it holds words of a model that an output guard has not passed."""
+    held = event.HasField("reply_held")
+    return held or event.context_compacted.sealed or event.context_reset.sealed
 
 
-def clip(message: Message, most: int = MAX_MESSAGE_BYTES) -> bool:
-    """Cuts its longest strings until it fits, and says whether any had to be."""
-    longest = most
-    while longest and message.ByteSize() > most:
-        longest //= 2
-        _cut_strings(message, longest)
-    return longest < most
+def previewed(event: pb.Event) -> pb.Event:
+    """The event as a preview of a request may show it."""
+    if event.assistant_message.reasoning:
+        # The provider's state then holds nothing that clients have not seen.
+        return event
+    shown = withheld(event)
+    for summary in (shown.context_compacted, shown.context_reset):
+        if summary.sealed:
+            summary.summary = "[withheld]"
+    return shown
 
 
-def _cut_strings(message: Message, longest: int) -> None:
-    for field, value in message.ListFields():
-        if isinstance(value, str):
-            setattr(message, field.name, value.encode()[:longest].decode(errors="ignore"))
-        elif isinstance(value, Message):
-            _cut_strings(value, longest)
-        elif field.type == FieldDescriptor.TYPE_STRING:
-            value[:] = [item.encode()[:longest].decode(errors="ignore") for item in value[:longest]]
-        elif field.type == FieldDescriptor.TYPE_MESSAGE:
-            for item in value:
-                if isinstance(item, Message):
-                    _cut_strings(item, longest)
+class Published(NamedTuple):
+    whole: pb.Event
+    sent: pb.Event
+    size: int
+
+
+def publish(event: pb.Event) -> Published:
+    """The event as clients get it. It is worked out once, however many of them there are."""
+    if (size := (sent := withheld(event)).ByteSize()) > MAX_MESSAGE_BYTES:
+        sent = copy.deepcopy(sent)
+        sent.whole_blob_id = f"{WHOLE_EVENT_PREFIX}{event.seq}"
+        clip(sent)
+        size = sent.ByteSize()
+    return Published(event, sent, size)

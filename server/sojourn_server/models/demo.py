@@ -6,9 +6,10 @@ import re
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import ModelError, Prompt
+from sojourn_server.models.prompt import ModelError
 from sojourn_server.text import shorten
 
 NOTICE = "(This is demo:echo, not a language model.) You said: "

@@ -7,9 +7,9 @@ from typing import ClassVar
 import msgspec
 
 from sojourn_server.config.providers import Provider
+from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.content import Json, wire_name
 from sojourn_server.models.history import Encoder, lay_out
-from sojourn_server.models.prompt import Prompt
 from sojourn_server.models.reader import Reader
 from sojourn_server.text import valid
 

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.core.context.prompt import Entry
 from sojourn_server.models.content import Json, Media, input_parts
-from sojourn_server.models.prompt import Entry
 from sojourn_server.text import valid
 
 # This stands in where a provider needs a user message and the history has none.

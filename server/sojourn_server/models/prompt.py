@@ -1,39 +1,8 @@
 """What a model call takes, what it streams into, and how it fails."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
-from sojourn import v1 as pb
 from sojourn_server.errors import Fault
-
-Message = pb.Input | pb.AssistantMessage | pb.ToolResult
-
-
-@dataclass(slots=True)
-class Entry:
-    """One message of the history. It lives as long as the session stays in memory.
-
-    Attachments hold their `data`. Each call of an AssistantMessage is followed by exactly one
-    ToolResult, in any order, before anything else. Nothing more is promised: two Inputs may
-    adjoin, an Input may follow a ToolResult, and an AssistantMessage may be blank.
-    """
-
-    message: Message
-    # The dialect's wire form of the message, so that it is encoded once and not once a request.
-    cache: object = None
-
-
-@dataclass(slots=True)
-class Prompt:
-    profile: pb.Profile
-    instructions: str
-    entries: Sequence[Entry]
-    tools: Sequence[pb.ToolDefinition] = ()
-    output_schema_json: str = ""
-    # Stable for one conversation, for providers that route their prompt cache by a key.
-    cache_key: str = ""
-    fallback_models: Sequence[str] = ()
 
 
 class Sink(Protocol):

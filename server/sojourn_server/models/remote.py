@@ -5,6 +5,7 @@ import logging
 
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
+from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code
 from sojourn_server.models.anthropic import Anthropic
 from sojourn_server.models.dialect import Dialect, Remedy
@@ -14,7 +15,7 @@ from sojourn_server.models.history import State
 from sojourn_server.models.openai_chat import OpenAIChat
 from sojourn_server.models.openai_responses import OpenAIResponses
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import ModelError, Overflow, Prompt, Rejected
+from sojourn_server.models.prompt import ModelError, Overflow, Rejected
 from sojourn_server.models.throttle import MAX_RETRY_AFTER_SECONDS, Throttle
 from sojourn_server.text import shorten, valid
 

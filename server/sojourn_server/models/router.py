@@ -6,10 +6,11 @@ from typing import Protocol
 
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
+from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code, StartupError
 from sojourn_server.models.demo import Demo
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import ModelError, Prompt, Rejected, Sink
+from sojourn_server.models.prompt import ModelError, Rejected, Sink
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """The providers that workflows bind by name: checks and evidence."""
 
+from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider, Required
 from sojourn_server.providers.bindings import Bindings
 from sojourn_server.providers.results import (
@@ -14,7 +15,6 @@ from sojourn_server.providers.results import (
     Value,
     Verdict,
 )
-from sojourn_server.providers.subjects import Answer, Assignment
 
 __all__ = [
     "Absent",

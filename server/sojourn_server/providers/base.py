@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.providers.calls import ProviderCall, abort
 from sojourn_server.providers.results import Finding, Verdict
-from sojourn_server.providers.subjects import Answer, Assignment
 
 log = logging.getLogger(__name__)
 

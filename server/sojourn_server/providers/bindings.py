@@ -1,4 +1,4 @@
-"""The providers that are bound now, and the one way that the runtime reaches them."""
+"""The providers that are bound now, and the one way that the engine reaches them."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,12 @@ from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.config.bindings import Binding
 from sojourn_server.core import schemas
+from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.models import Models
 from sojourn_server.providers import calls, readings, sections
 from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider, Required
 from sojourn_server.providers.readings import Judged
 from sojourn_server.providers.results import ProviderRefused, ProviderUnavailable, Trouble
-from sojourn_server.providers.subjects import Answer, Assignment
 from sojourn_server.text import describe
 
 T = TypeVar("T")
@@ -42,9 +42,9 @@ class _Use(NamedTuple):
 class Bindings:
     """`bind` and `unbind` are for the program that embeds the server, from any thread."""
 
-    def __init__(self, config: Config, models: Models) -> None:
-        self.on_change: Callable[[str], None] = lambda name: None
-        """Called on the server's loop when a provider is bound, disposed or changes."""
+    def __init__(self, config: Config, models: Models, on_change: Callable[[str], None]) -> None:
+        """`on_change` is called on the server's loop when a provider comes, goes or changes."""
+        self._on_change = on_change
         self._config = config
         self._configured = sections.build(config, models)
         self._bound: dict[str, _Bound] = {}
@@ -92,10 +92,10 @@ class Bindings:
         for call, uses in self._calls.items():
             if lost := self._lost([use for use in uses if use.pin.provider == name]):
                 call.abort(str(lost))
-        self.on_change(name)
+        self._on_change(name)
 
     def problem(self, pin: pb.Pin) -> str | None:
-        """At once, and never raising: why this pin's provider cannot be used, in stable words."""
+        """Says in stable words why this pin's provider cannot be used. It never raises."""
         return self._problem(pin, self._bound.get(pin.provider))
 
     def _problem(self, pin: pb.Pin, bound: _Bound | None) -> str | None:
@@ -115,7 +115,7 @@ class Bindings:
         return None
 
     async def pin(self, name: str, settings: Mapping[str, Any]) -> pb.Pin:
-        """With `provider`, `pin_json` and `requires` set."""
+        """Gives a pin that has `provider`, `pin_json` and `requires` set."""
         use = self._use(pb.Pin(provider=name), Provider)
         provider = use.bound.provider
 

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING
 
 import asyncpg
 
-from sojourn_server import clock
+from sojourn_server import background, clock
 from sojourn_server.store.database import StoreError
 from sojourn_server.store.leases import Elsewhere, Leases
 from sojourn_server.store.postgres import FAILURES, Postgres, cause
+from sojourn_server.store.writer import Writer
 
 if TYPE_CHECKING:
     from sojourn_server.store.postgres import Connection
@@ -42,7 +43,8 @@ log = logging.getLogger(__name__)
 class Cluster(Leases):
     shared = True
 
-    def __init__(self, database: Postgres, lease_seconds: float) -> None:
+    def __init__(self, database: Postgres, writer: Writer, lease_seconds: float) -> None:
+        self._writer = writer
         self._database = database
         self._lease = lease_seconds
         self._address = ""
@@ -68,7 +70,7 @@ class Cluster(Leases):
             # This server has the address now, so whoever had it before is gone.
             await self._strike_off(connection, "address = $1", address)
             await self._register(connection)
-        self._task = asyncio.create_task(self._keep_alive())
+        self._task = asyncio.create_task(background.supervise(self._keep_alive))
         try:  # or sessions that another node leaves at this moment would go unnoticed
             async with asyncio.timeout(_LISTEN_TIMEOUT):
                 await self._listening.wait()
@@ -187,7 +189,7 @@ class Cluster(Leases):
         self._to_release.add((tenant, session_id))
         self._announce |= unfinished
         if self._releaser is None:
-            self._releaser = asyncio.create_task(self._release_all())
+            self._releaser = asyncio.create_task(background.supervise(self._release_all))
 
     async def _release_all(self) -> None:
         while self._to_release:
@@ -202,11 +204,12 @@ class Cluster(Leases):
         announce, self._announce = self._announce, False
         self._released.clear()
         try:
-            await self.flush()  # the next holder must find all that this one wrote
+            # The next holder must find all that this one wrote.
+            await self._writer.flush()
             await self._database.fetch(_RELEASE, self.node, *zip(*self._releasing, strict=True))
             if announce:
                 await self._database.fetch(f"NOTIFY {self._channel}")
-        except StoreError:
+        except Exception:
             self._to_release |= self._releasing
             self._announce |= announce
             raise

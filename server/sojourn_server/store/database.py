@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from sojourn_server.errors import Code, Fault
 
 Row = Sequence[Any]
-# A statement with ? placeholders, and the rows of parameters to run it with.
 Write = tuple[str, Sequence[Row]]
+"""A statement with ? placeholders, and the rows of parameters to run it with."""
 
 
 class StoreError(Fault):
@@ -19,19 +19,23 @@ class Conflict(StoreError):
     """A key was taken: someone else has written to the session."""
 
 
+class Unwritable(Exception):
+    """The database works, but it can never take what was to be written."""
+
+
 class Database(Protocol):
-    # SQL for a number that orders the commits of the tenant `column2`, and for one that every
-    # commit yet to come will be at or above.
     next_position: str
+    """SQL for a number that orders the commits of the tenant in `column2`."""
     horizon: str
-    # Put first in a transaction, these make it wait for others that begin the same way.
+    """SQL for a number that every commit yet to come will be at or above."""
     one_at_a_time: Sequence[Write]
+    """Put first in a transaction, these make it wait for others that begin the same way."""
 
     async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
         """Sees every transaction that has returned. Raises StoreError."""
 
     async def transact(self, writes: Sequence[Write]) -> None:
-        """Makes all of the writes durable, or raises StoreError."""
+        """Makes all of the writes durable, or none. Only a StoreError leaves that in doubt."""
 
     async def scrub(self) -> None:
         """Removes what deleted rows leave behind on disk, as far as the database can."""

@@ -1,11 +1,14 @@
 """Finds, stages and erases whole sessions."""
 
+import itertools
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from sojourn import v1 as pb
-from sojourn_server.store.database import Database, StoreError, Write
+from sojourn_server.core.checks import check_name
+from sojourn_server.errors import not_found
+from sojourn_server.store.database import Database, Row, StoreError, Write
 from sojourn_server.store.journal import (
     STORED_COLUMNS,
     Commit,
@@ -21,6 +24,16 @@ from sojourn_server.store.writer import Writer
 # Large jobs go in slices, so that other sessions' commits get in between.
 _SLICE_EVENTS = 2000
 _STAGE = "INSERT INTO staged VALUES (?, ?)"
+# It hops from tenant to tenant along the index, so that sessions in other states cost nothing.
+_COUNT = """WITH RECURSIVE tenants (name) AS (
+        SELECT min(tenant) FROM sessions UNION ALL
+        SELECT (SELECT min(tenant) FROM sessions WHERE tenant > name) FROM tenants
+        WHERE name IS NOT NULL
+    ) SELECT sum((SELECT count(*) FROM sessions WHERE tenant = name AND status = ?)) FROM tenants"""
+# The filter is a column and not a WHERE, so that no query reads more than a page of rows.
+_RESTING = f"""SELECT key, tenant, id, parent_id IS NULL AND has_loops = 0 AND changed_ms < ?
+        AND status NOT IN ({pb.SESSION_STATUS_RUNNING}, {pb.SESSION_STATUS_WAITING})
+    FROM sessions WHERE key > ? ORDER BY key LIMIT 500"""
 
 _Term = tuple[str, tuple[object, ...]]
 
@@ -41,7 +54,7 @@ class Directory:
         self._last_key = row[0] or 0
 
     def new_key(self) -> int:
-        """Later than any before, even if the clock has stepped back."""
+        """A key that is later than any before, even if the clock has stepped back."""
         by_clock = time.time_ns() // 1000 * 1024 + random.getrandbits(10)
         self._last_key = max(self._last_key + 1, by_clock)
         return self._last_key
@@ -55,9 +68,39 @@ class Directory:
             return (None, True) if row[0] is None else (stored_of(row), False)
         return None, False
 
-    async def children(self, tenant: str, parent_id: str) -> list[str]:
+    async def get(self, tenant: str, session_id: str) -> Stored:
+        """Looks a session up by a client's id, without waking it."""
+        check_name("session_id", session_id)
+        stored, deleted = await self.find(tenant, session_id)
+        if stored is None:
+            raise not_found(session_id, deleted=deleted)
+        return stored
+
+    async def children(self, parent: SessionRef) -> list[str]:
         sql = "SELECT id FROM sessions WHERE tenant = ? AND parent_id = ?"
-        return [row[0] for row in await self._database.fetch(sql, tenant, parent_id)]
+        return [row[0] for row in await self._database.fetch(sql, *parent.name)]
+
+    async def descendant(self, ancestor: SessionRef, path: Sequence[str]) -> int | None:
+        """The key of the last session of a path, if each is the child of the one before it."""
+        sql = "SELECT key FROM sessions WHERE tenant = ? AND parent_id = ? AND id = ?"
+        rows: Sequence[Row] = ()
+        for pair in itertools.pairwise([ancestor.id, *path]):
+            if "\0" in pair[1] or not (
+                rows := await self._database.fetch(sql, ancestor.tenant, *pair)
+            ):
+                return None
+        return int(rows[0][0])
+
+    async def count(self, status: int) -> int:
+        return int((await self._database.fetch(_COUNT, status))[0][0])
+
+    async def resting_since(self, before_ms: int) -> AsyncIterator[SessionRef]:
+        """The topmost sessions whose rows show no work, and no change since this time."""
+        after = 0
+        while page := await self._database.fetch(_RESTING, before_ms, after):
+            after = page[-1][0]
+            for ref in [SessionRef(*row[:3]) for row in page if row[3]]:
+                yield ref
 
     async def newest(
         self, tenant: str, wanted: pb.ListSessionsRequest, before: int, limit: int
@@ -130,12 +173,13 @@ class Directory:
         )
         await self._writer.write([(sql, [(key, before)])])
 
-    async def unveil(self, commit: Commit, *more: Write) -> None:
+    async def unveil(self, memories: Write, commit: Commit, more: Sequence[Write]) -> None:
+        """Makes a staged session visible, with its memories and its own first commit."""
         sql = "SELECT 1 FROM staged WHERE session = ? AND node = ?"
         if not await self._database.fetch(sql, commit.ref.key, self._leases.node):
             raise StoreError("this node lost its lease half-way")
         unstage: Write = ("DELETE FROM staged WHERE session = ?", [(commit.ref.key,)])
-        await self._writer.write([*writes_of(commit), *more, unstage])
+        await self._writer.write([*writes_of(commit), *more, memories, unstage], alone=True)
 
     async def erase(self, ref: SessionRef) -> None:
         """The session is gone with the first commit. A crash after it leaves only a sweep."""
@@ -164,7 +208,7 @@ class Directory:
         tables = ("blob_refs", "labels", "snapshots", "staged")
         statements = [unshared, *(f"DELETE FROM {table} WHERE session = ?" for table in tables)]
         writes: list[Write] = [(sql, [(key,)]) for sql in statements]
-        # Or two sessions that share a blob could each leave it to the other.
+        # Sweeps take turns, or two sessions that share a blob could each leave it to the other.
         await self._writer.write([*self._database.one_at_a_time, *writes], alone=True)
         if scrub:
             await self._database.scrub()

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sojourn import v1 as pb
+from sojourn_server.core import faults, features, snapshot  # noqa: F401
+from sojourn_server.core.state import State
+from sojourn_server.core.views import Listing
+from sojourn_server.errors import not_found
 from sojourn_server.store.database import Database, Row, Write
 from sojourn_server.store.rows import KINDS, event_row, hash64
 from sojourn_server.store.writer import Writer
@@ -16,7 +20,8 @@ PAGE_BYTES = 2 * 1024 * 1024
 
 
 class SessionRef(NamedTuple):
-    key: int  # grows with the time of creation
+    key: int
+    """It grows with the time of creation."""
     tenant: str
     id: str
 
@@ -32,25 +37,16 @@ class Stored(NamedTuple):
     leased: bool = False
 
 
-class Listing(NamedTuple):
-    """What sessions are found by."""
-
-    status: int
-    needs_server: bool
-    has_loops: bool
-    due_ms: int | None
-    is_workflow: bool = False
-    parent_id: str | None = None
-
-
 @dataclass(slots=True)
 class Commit:
     ref: SessionRef
     events: Sequence[pb.Event] = ()
-    blobs: Mapping[str, tuple[int, bytes]] = field(default_factory=dict)  # by id: seq, data
-    listing: Listing | None = None  # where it has changed
+    blobs: Mapping[str, tuple[int, bytes]] = field(default_factory=dict)
+    listing: Listing | None = None
+    """Set where it has changed."""
     time_ms: int = 0
-    labels: Mapping[str, str] | None = None  # at birth
+    labels: Mapping[str, str] | None = None
+    """Set in a session's first commit."""
     snapshot: bytes | None = None
 
 
@@ -104,7 +100,7 @@ class Journal:
         self._database = database
         self._writer = writer
 
-    def append(self, commit: Commit, *more: Write) -> asyncio.Future[None]:
+    def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
         return self._writer.write([*writes_of(commit), *more])
 
@@ -112,7 +108,7 @@ class Journal:
         return [pb.Event.FromString(row[0]) for row in await self._database.fetch(sql, *parameters)]
 
     async def _page(self, where: str, order: str, limit: int, *given: object) -> list[pb.Event]:
-        """Up to `limit` events, and fewer once they have filled PAGE_BYTES."""
+        """Reads up to `limit` events, and fewer once they have filled PAGE_BYTES."""
         column, _, descending = order.partition(" ")
         place = f"-{column}" if descending else column
         sql = f"""SELECT e.body FROM (
@@ -136,6 +132,21 @@ class Journal:
         while after < through and (events := await self.page(key, after, through)):
             yield events
             after = events[-1].seq
+
+    async def state(self, stored: Stored, through: int | None = None) -> State:
+        """The state after the event at `through`, or after the newest."""
+        through, state = through or stored.last_seq, snapshot.decode(stored.snapshot)
+        return await self.fold_rest(
+            stored, state if state.last_seq <= through else State(), through
+        )
+
+    async def fold_rest(self, stored: Stored, state: State, through: int) -> State:
+        async for events in self.pages(stored.ref.key, state.last_seq, through):
+            for event in events:
+                faults.salvage(state, event)
+        if state.last_seq < through:
+            raise not_found(stored.ref.id, deleted=True)
+        return state
 
     async def page_back(self, key: int, before: int, kinds: Collection[str]) -> list[pb.Event]:
         where = f"session = ? AND seq < ? AND kind + 0 IN ({_kinds(kinds)})"
@@ -174,7 +185,7 @@ class Journal:
         return (rows[0][0], rows[0][1]) if rows else None
 
     async def blob_sizes(self, key: int, blob_ids: Collection[str]) -> dict[str, int]:
-        """Of those that the session has stored."""
+        """The sizes of those that the session has stored."""
         sql = f"""SELECT r.id, length(data) FROM blob_refs r
             JOIN blobs b ON b.tenant = r.tenant AND b.id = r.id
             WHERE session = ? AND r.id IN ({_marks(len(blob_ids))})"""

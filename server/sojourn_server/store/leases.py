@@ -20,8 +20,6 @@ class Leases:
     node = 0
     secret = ""
     """What the nodes of one store know each other by."""
-    flush: Callable[[], Awaitable[None]]
-    """Waits for the writes queued so far, which must land before a lease is given up."""
 
     async def join(
         self, address: str, lost: Callable[[], Awaitable[None]], freed: Callable[[], None]

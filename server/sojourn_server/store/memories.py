@@ -1,6 +1,7 @@
 """What agents remember across sessions."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.errors import invalid
@@ -8,31 +9,44 @@ from sojourn_server.store.database import Database, Write
 from sojourn_server.store.journal import SessionRef
 from sojourn_server.store.writer import Writer
 
+MAX_PER_SCOPE = 5000
+MAX_BYTES = 10_000
+"""The most that one memory may take, encoded."""
+# It inserts nothing if the id is there already, or if the author has just been deleted.
+_ADD = """INSERT INTO memories SELECT ?, tenant, ?, ?, key, ? FROM sessions
+    WHERE tenant = ? AND id = ? ON CONFLICT DO NOTHING"""
+
 
 class Memories:
-    def __init__(self, database: Database, writer: Writer) -> None:
+    def __init__(self, database: Database, writer: Writer, new_key: Callable[[], int]) -> None:
         self._database = database
         self._writer = writer
+        self._new_key = new_key
 
-    async def add(self, key: int, author: SessionRef, memory: pb.Memory) -> None:
-        """Does nothing if the id is there already, or if the author has just been deleted."""
-        sql = """INSERT INTO memories SELECT ?, tenant, ?, ?, key, ? FROM sessions WHERE key = ?
-            ON CONFLICT DO NOTHING"""
-        row = key, memory.id, memory.scope, memory.SerializeToString(), author.key
-        await self._writer.write([(sql, [row])])
+    async def add(self, tenant: str, author: str, seed: str, memory: pb.Memory) -> None:
+        """The memory's id follows from `seed`, so a repeat with the same seed adds nothing."""
+        await self._writer.write([(_ADD, [(*self._row(author, seed, memory), tenant, author)])])
 
-    def insertion(self, author: SessionRef, keyed: Sequence[tuple[int, pb.Memory]]) -> Write:
-        """For a session that is made with its memories, in one commit."""
-        rows = [
-            (key, author.tenant, m.id, m.scope, author.key, m.SerializeToString())
-            for key, m in keyed
-        ]
-        return "INSERT INTO memories VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", rows
+    def _row(self, author: str, seed: str, memory: pb.Memory) -> tuple[int, str, str, bytes]:
+        memory.id, memory.session_id = hashlib.sha256(seed.encode()).hexdigest()[:16], author
+        return self._new_key(), memory.id, memory.scope, memory.SerializeToString()
+
+    async def own(self, ref: SessionRef) -> list[pb.Memory]:
+        """The memories that are the session's alone, and so go with a copy of it."""
+        return [m for _, m in await self.page(ref.tenant, f"session/{ref.id}", 0, MAX_PER_SCOPE)]
+
+    def copying(self, to: SessionRef, memories: Sequence[pb.Memory]) -> Write:
+        """Gives these memories to a new session. It must follow the write of the session's row."""
+        rows = []
+        for each in memories:
+            own = pb.Memory(scope=f"session/{to.id}", text=each.text, create_time=each.create_time)
+            rows.append((*self._row(to.id, f"{to.key} {each.id}", own), *to.name))
+        return _ADD, rows
 
     async def page(
         self, tenant: str, scope: str, after: int, limit: int
     ) -> list[tuple[int, pb.Memory]]:
-        """Oldest first, each with its key. An empty scope means all."""
+        """Gives the oldest first, each with its key. An empty scope means all."""
         _check_text(scope)
         where, given = ("AND scope = ?", [scope]) if scope else ("", [])
         sql = f"SELECT key, body FROM memories WHERE tenant = ? {where} AND key > ? ORDER BY key"

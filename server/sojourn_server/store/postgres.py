@@ -15,7 +15,7 @@ import asyncpg
 
 from sojourn_server.errors import StartupError
 from sojourn_server.store import schema
-from sojourn_server.store.database import Conflict, Row, StoreError, Write
+from sojourn_server.store.database import Conflict, Row, StoreError, Unwritable, Write
 
 if TYPE_CHECKING:
     from asyncpg.pool import PoolConnectionProxy
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     Connection = asyncpg.Connection[asyncpg.Record] | PoolConnectionProxy[asyncpg.Record]
 
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
-# The fault of one write among those that are committed together, and no reason to fail the rest.
-_REFUSALS = (asyncpg.UniqueViolationError, asyncpg.ProgramLimitExceededError)
 _CONNECTIONS = 6
 _CONNECT_TIMEOUT = 5
 _TIMEOUT = 30
@@ -92,8 +90,10 @@ class Postgres:
         try:
             async with self._pool.acquire(timeout=_TIMEOUT) as connection:
                 yield connection
-        except _REFUSALS as error:
+        except asyncpg.UniqueViolationError as error:
             raise Conflict(cause(error)) from None
+        except (asyncpg.DataError, asyncpg.ProgramLimitExceededError) as error:
+            raise Unwritable(cause(error)) from None
         except FAILURES as error:
             raise StoreError(cause(error)) from None
 
@@ -178,9 +178,7 @@ async def _prepare(connection: "Connection", name: str) -> None:
         await connection.execute("CREATE TABLE sojourn (version INTEGER, secret TEXT)")
         await connection.execute("INSERT INTO sojourn VALUES (0, $1)", secrets.token_hex(32))
     version = await connection.fetchval("SELECT version FROM sojourn")
-    if version > len(schema.MIGRATIONS):
-        raise StartupError(schema.too_new(name, version))
-    for reached, statements in schema.steps_from(
-        version, int64="BIGINT", bytes="BYTEA", clustered=""
-    ):
+    schema.check_not_newer(name, version)
+    dialect = {"int64": "BIGINT", "bytes": "BYTEA", "clustered": ""}
+    for reached, statements in schema.migrations_after(version, **dialect):
         await connection.execute(";".join([*statements, f"UPDATE sojourn SET version = {reached}"]))

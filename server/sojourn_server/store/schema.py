@@ -4,6 +4,8 @@ Events, blobs, memories and tombstones are data. Every other table is derived fr
 about running servers.
 """
 
+from sojourn_server.errors import StartupError
+
 # Entry N takes a database from version N to N + 1, in one transaction. Released entries never
 # change: append another. A dialect fills in {int64}, {bytes} and {clustered}.
 MIGRATIONS: list[list[str]] = [
@@ -100,10 +102,12 @@ MIGRATIONS: list[list[str]] = [
         ) {clustered}""",
         "CREATE INDEX leases_by_node ON leases (node)",
     ],
+    # Format 2 has the same tables, and events that a server of format 1 could not fold.
+    [],
 ]
 
 
-def steps_from(version: int, **dialect: str) -> list[tuple[int, list[str]]]:
+def migrations_after(version: int, **dialect: str) -> list[tuple[int, list[str]]]:
     """Each later version, with the statements that lead to it."""
     return [
         (index + 1, [statement.format(**dialect) for statement in MIGRATIONS[index]])
@@ -111,8 +115,19 @@ def steps_from(version: int, **dialect: str) -> list[tuple[int, list[str]]]:
     ]
 
 
-def too_new(name: str, version: int) -> str:
-    return (
-        f"{name} was written by a newer Sojourn (format {version}; this one reads up to "
-        f"{len(MIGRATIONS)}): upgrade Sojourn"
-    )
+class NoStore(StartupError):
+    """There is none yet, and a server would make it."""
+
+
+def check_not_newer(name: str, version: int) -> None:
+    if version > len(MIGRATIONS):
+        raise StartupError(
+            f"{name} was written by a newer Sojourn (format {version}; this one reads up to "
+            f"{len(MIGRATIONS)}): upgrade Sojourn"
+        )
+
+
+def check_current(name: str, version: int) -> None:
+    check_not_newer(name, version)
+    if any(MIGRATIONS[version:]):
+        raise StartupError(f"{name} has an older format: a server upgrades it as it starts")

@@ -7,47 +7,58 @@ import functools
 import os
 import re
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import aiosqlite
 
 from sojourn_server.errors import StartupError, StoreInUse
 from sojourn_server.store import schema
-from sojourn_server.store.database import Conflict, Row, StoreError, Write
+from sojourn_server.store.database import Conflict, Row, StoreError, Unwritable, Write
 
-APPLICATION_ID = 0x534A524E  # "SJRN"
+APPLICATION_ID = int.from_bytes(b"SJRN")
 _BUSY_TIMEOUT = 2.0
+_CONNECTION: Any = {"timeout": _BUSY_TIMEOUT, "isolation_level": None, "cached_statements": 512}
 _ROWS_PER_INSERT = 64
 _SCRUB_RETRY = 1.0
-_LARGEST_VACUUM = 128 * 1024 * 1024  # about a second of a shutdown
+# Rewriting a file of this size takes about a second of a shutdown.
+_LARGEST_VACUUM = 128 * 1024 * 1024
 _VALUES = re.compile(r"VALUES (\((?:[^()]|\([^()]*\))*\))")
 _T = TypeVar("_T")
 
 
-class _Connection(aiosqlite.Connection):
-    """Runs a whole function on the connection's thread. A hop per statement costs far more than
-    the statements do."""
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.IntegrityError as error:
+        raise Conflict(str(error)) from error
+    except sqlite3.DataError as error:
+        raise Unwritable(str(error)) from error
+    except sqlite3.Error as error:
+        raise StoreError(str(error)) from error
+
+
+class _WriteConnection:
+    """Runs a whole transaction in one trip to its thread, where aiosqlite makes one a statement.
+
+    A trip costs far more than the statements do.
+    """
 
     def __init__(self, path: Path) -> None:
-        connect = functools.partial(
-            sqlite3.connect,
-            path,
-            timeout=_BUSY_TIMEOUT,
-            isolation_level=None,
-            cached_statements=512,
-        )
-        super().__init__(connect, iter_chunk_size=64)
+        self._thread = ThreadPoolExecutor(1, "sojourn-sqlite")
+        self._db = sqlite3.connect(path, check_same_thread=False, **_CONNECTION)
 
-    async def run(self, function: Callable[[sqlite3.Connection], _T]) -> _T:
-        try:
-            result: _T = await self._execute(function, self._conn)  # type: ignore[no-untyped-call]
-        except sqlite3.IntegrityError as error:
-            raise Conflict(str(error)) from error
-        except (sqlite3.Error, ValueError) as error:
-            raise StoreError(str(error)) from error
-        return result
+    async def run(self, function: Callable[..., _T], *arguments: object) -> _T:
+        with _translated():
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._thread, function, self._db, *arguments)
+
+    async def close(self) -> None:
+        await self.run(sqlite3.Connection.close)
+        self._thread.shutdown()
 
 
 class Sqlite:
@@ -56,7 +67,11 @@ class Sqlite:
     one_at_a_time: Sequence[Write] = ()
 
     def __init__(
-        self, writer: _Connection, reader: _Connection, lock: int, held: contextlib.AsyncExitStack
+        self,
+        writer: _WriteConnection,
+        reader: aiosqlite.Connection,
+        lock: int,
+        held: contextlib.AsyncExitStack,
     ) -> None:
         self._lock = lock
         self._erased = False
@@ -71,22 +86,21 @@ class Sqlite:
         try:
             async with contextlib.AsyncExitStack() as held:
                 held.callback(os.close, lock := _claim(path))
-                writer = await held.enter_async_context(_Connection(path))
-                assert isinstance(writer, _Connection)
-                await writer.run(lambda db: _prepare(db, path))
-                reader = await held.enter_async_context(_Connection(path))
-                assert isinstance(reader, _Connection)
+                held.push_async_callback((writer := _WriteConnection(path)).close)
+                await writer.run(_prepare, path)
+                reader = await held.enter_async_context(aiosqlite.connect(path, **_CONNECTION))
                 return cls(writer, reader, lock, held.pop_all())
         except (OSError, sqlite3.Error, StoreError) as error:
             cause = error.strerror if isinstance(error, OSError) else error.__cause__ or error
             raise StartupError(f"cannot open the database {path}: {cause}") from None
 
     async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
-        return await self._reader.run(lambda db: db.execute(sql, parameters).fetchall())
+        with _translated():
+            return list(await self._reader.execute_fetchall(sql, parameters))
 
     async def transact(self, writes: Sequence[Write]) -> None:
         statements = [statement for write in writes for statement in _merged(*write)]
-        await self._writer.run(lambda db: _transact(db, statements))
+        await self._writer.run(_transact, statements)
 
     async def scrub(self) -> None:
         """Empties the log, which holds old copies of pages. A reader elsewhere can delay that."""
@@ -101,7 +115,8 @@ class Sqlite:
         self._scrubber = None
 
     async def announce(self, address: str) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, commands must be told the address
+        # On a full disk this fails, and commands must then be given the address.
+        with contextlib.suppress(OSError):
             os.pwrite(self._lock, address.encode(), 0)
 
     async def close(self) -> None:
@@ -142,18 +157,18 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
     (tables,) = db.execute("SELECT count(*) FROM sqlite_master").fetchone()
     if owner != APPLICATION_ID and (owner or version or tables):
         raise StartupError(f"{path} is not a Sojourn database: choose another path for the store")
-    if version > len(schema.MIGRATIONS):
-        raise StartupError(schema.too_new(str(path), version))
+    schema.check_not_newer(str(path), version)
     for setting in ("journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON"):
         db.execute(f"PRAGMA {setting}")
     dialect = {"int64": "INTEGER", "bytes": "BLOB", "clustered": "WITHOUT ROWID"}
-    for reached, statements in schema.steps_from(version, **dialect):
+    for reached, statements in schema.migrations_after(version, **dialect):
         stamps = [f"PRAGMA application_id={APPLICATION_ID}", f"PRAGMA user_version={reached}"]
         _transact(db, [(statement, ()) for statement in statements + stamps])
 
 
 def _empty_log(db: sqlite3.Connection) -> bool:
-    db.execute("PRAGMA busy_timeout=50")  # every commit waits behind this
+    # The wait is short because every commit stands behind it.
+    db.execute("PRAGMA busy_timeout=50")
     try:
         return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
     finally:
@@ -170,7 +185,7 @@ def _vacuum_if_small(db: sqlite3.Connection) -> None:
 
 
 def _merged(sql: str, rows: Sequence[Row]) -> list[tuple[str, Row]]:
-    """Many rows per INSERT, since the thread must win the GIL back after every statement."""
+    """Puts many rows in each INSERT, since the thread must win the GIL back after each one."""
     if len(rows) == 1 or not _VALUES.search(sql):
         return [(sql, row) for row in rows]
     chunks = (rows[at : at + _ROWS_PER_INSERT] for at in range(0, len(rows), _ROWS_PER_INSERT))

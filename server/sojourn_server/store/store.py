@@ -1,38 +1,43 @@
 """Opens the store that the config names."""
 
 from sojourn_server.config import Config
+from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
 from sojourn_server.store.database import Database, StoreError
 from sojourn_server.store.directory import Directory
-from sojourn_server.store.journal import Journal
+from sojourn_server.store.journal import Journal, Stored
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.memories import Memories
 from sojourn_server.store.notices import Notices
 from sojourn_server.store.sqlite import Sqlite
 from sojourn_server.store.writer import Writer
 
-POSTGRES_SCHEMES = ("postgresql://", "postgres://")
+
+def is_postgres(store: str) -> bool:
+    if store.startswith(("postgresql://", "postgres://")):
+        return True
+    if "://" in store or store.endswith(":memory:") or not store:
+        raise StartupError("store must be the path of a SQLite file, or a postgresql:// URL")
+    return False
 
 
 class Store:
-    def __init__(self, database: Database, leases: Leases | None = None) -> None:
-        self._database = database
-        self._writer = Writer(database)
-        self.leases = leases or Leases()
-        self.leases.flush = self._writer.flush
-        self.journal = Journal(database, self._writer)
-        self.directory = Directory(database, self._writer, self.leases)
-        self.memories = Memories(database, self._writer)
+    def __init__(self, database: Database, writer: Writer, leases: Leases) -> None:
+        self.database = database
+        self.leases = leases
+        self.journal = Journal(database, writer)
+        self.directory = Directory(database, writer, leases)
+        self.memories = Memories(database, writer, self.directory.new_key)
         self.notices = Notices(database)
+        self._writer = writer
 
     @classmethod
     async def open(cls, config: Config) -> "Store":
-        if config.store.startswith(POSTGRES_SCHEMES):
-            store = cls(*await _open_postgres(config))
-        elif "://" in config.store or config.store.endswith(":memory:") or not config.store:
-            raise StartupError("store must be the path of a SQLite file, or a postgresql:// URL")
+        if is_postgres(config.store):
+            store = await _open_postgres(config)
         else:
-            store = cls(await Sqlite.open(config.path(config.store)))
+            database = await Sqlite.open(config.path(config.store))
+            store = cls(database, Writer(database), Leases())
         try:
             await store.directory.start()
         except StoreError as error:
@@ -43,10 +48,10 @@ class Store:
             ) from None
         return store
 
-    @property
-    def database(self) -> Database:
-        """For operators' tools, which look at the tables as a whole."""
-        return self._database
+    async def read(self, tenant: str, session_id: str) -> tuple[Stored, State]:
+        """Reads a session's present state without waking it."""
+        stored = await self.directory.get(tenant, session_id)
+        return stored, await self.journal.state(stored)
 
     async def flush(self) -> None:
         await self._writer.flush()
@@ -61,22 +66,22 @@ class Store:
             )
             await self._writer.write([(stage, rows), (unstage, rows)], alone=True)
         elif self.leases.shared:
-            await self._database.fetch("SELECT 1")
+            await self.database.fetch("SELECT 1")
 
     async def announce(self, address: str) -> None:
-        await self._database.announce(address)
+        await self.database.announce(address)
 
     async def close(self) -> None:
         await self._writer.flush()
         await self.leases.leave()
-        await self._database.close()
+        await self.database.close()
 
 
-async def _open_postgres(config: Config) -> tuple[Database, Leases]:
+async def _open_postgres(config: Config) -> Store:
     try:
         from sojourn_server.store.cluster import Cluster
         from sojourn_server.store.postgres import Postgres
     except ModuleNotFoundError:
         raise StartupError('PostgreSQL needs an extra: pip install ".[postgres]"') from None
     database = await Postgres.open(config.store)
-    return database, Cluster(database, config.lease)
+    return Store(database, writer := Writer(database), Cluster(database, writer, config.lease))

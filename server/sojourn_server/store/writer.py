@@ -48,12 +48,13 @@ class Writer:
         try:
             await self._database.transact(group[0][0] if len(group) == 1 else _regrouped(group))
         except Exception as error:
-            if isinstance(error, Conflict) and len(group) > 1:
-                for member in group:  # so that one session's conflict fails no other
-                    await self._commit([member])
-                return
             failure = error
-        self.failing = failure is not None and not isinstance(failure, Conflict)
+        self.failing = isinstance(failure, StoreError) and not isinstance(failure, Conflict)
+        if failure and not self.failing and len(group) > 1:
+            # The store works, so one write is at fault. Each goes again alone, to fail no other.
+            for member in group:
+                await self._commit([member])
+            return
         for _, done, _ in group:
             if done.cancelled():
                 continue

@@ -3,15 +3,18 @@
 import contextlib
 from collections.abc import AsyncIterator
 
+from sojourn_server.config import Config
 from sojourn_server.config.telemetry import host_and_port
-from sojourn_server.runtime.host import Host
+from sojourn_server.engine.observers import Observer
+from sojourn_server.store import Store
 
 
 @contextlib.asynccontextmanager
-async def observing(host: Host) -> AsyncIterator[str | None]:
-    """Gives the HOST:PORT that serves metrics, if one does."""
-    settings, observers = host.services.config.telemetry, host.services.observers
-    metrics_address = None
+async def observing(
+    config: Config, store: Store
+) -> AsyncIterator[tuple[list[Observer], str | None]]:
+    """Gives the observers, and the HOST:PORT that serves metrics if one does."""
+    settings, observers, metrics_address = config.telemetry, list[Observer](), None
     async with contextlib.AsyncExitStack() as stack:
         if settings.log:
             from sojourn_server.telemetry.logs import TurnLog
@@ -24,7 +27,7 @@ async def observing(host: Host) -> AsyncIterator[str | None]:
         if settings.metrics is not None:
             from sojourn_server.telemetry.metrics import Metrics
 
-            observers.append(metrics := Metrics(host))
+            observers.append(metrics := Metrics(config, store.directory))
             serving = metrics.serving(*host_and_port(settings.metrics))
             metrics_address = await stack.enter_async_context(serving)
-        yield metrics_address
+        yield observers, metrics_address

@@ -3,15 +3,15 @@
 import json
 import logging
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from sojourn import v1 as pb
-from sojourn_server.core.state import State
-from sojourn_server.runtime.observers import Observer
+from sojourn_server.core.fold import kinds_with
+from sojourn_server.core.machine import Round
+from sojourn_server.engine.observers import Observer
 from sojourn_server.store import SessionRef
-from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS, kinds_with
+from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS
 
 _BARE = re.compile(r"[\w.:/@-]+", re.ASCII)
 _MAY_FAIL = kinds_with("failure")
@@ -38,14 +38,12 @@ class Entry:
 class TurnLog(Observer):
     """Gives a failure's reason and never its message, which can quote the conversation."""
 
-    def committed(
-        self, ref: SessionRef, events: Sequence[pb.Event], state: State, seconds: float
-    ) -> None:
-        for event in events:
+    def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
+        for event in decided.events:
             if noted := _noted(kind := event.WhichOneof("kind") or "", event):
                 level, fields = noted
                 place: Fields = {"tenant": ref.tenant, "session": ref.id, "turn": event.turn}
-                place |= {"seq": event.seq, "agent": state.agent.name}
+                place |= {"seq": event.seq, "agent": decided.state.agent.name}
                 log.log(level, Entry(kind, place | fields))
 
 

@@ -18,33 +18,27 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from sojourn import v1 as pb
-from sojourn_server.config import provider_of
-from sojourn_server.core.state import State
+from sojourn_server import background
+from sojourn_server.config import Config, provider_of
+from sojourn_server.core.machine import Round
+from sojourn_server.engine.observers import Observer
 from sojourn_server.errors import StartupError
-from sojourn_server.runtime.host import Host
-from sojourn_server.runtime.observers import Observer
-from sojourn_server.store import SessionRef, Store, StoreError
-from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS, kinds_with
+from sojourn_server.store import SessionRef, StoreError
+from sojourn_server.store.directory import Directory
+from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS
 
 _QUICK = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _SLOW = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
 _LAG_EVERY = 0.25
 _COUNT_TIMEOUT = 2
 _UNKNOWN = "(other)"
-# Besides replies. A child's report is left out, since the child has counted the same tokens.
-_WITH_USAGE = kinds_with("usage") - {"assistant_message"}
-# Hops from tenant to tenant along the index, so that sessions in other states cost nothing.
-_COUNT = """WITH RECURSIVE tenants (name) AS (
-        SELECT min(tenant) FROM sessions UNION ALL
-        SELECT (SELECT min(tenant) FROM sessions WHERE tenant > name) FROM tenants
-        WHERE name IS NOT NULL
-    ) SELECT sum((SELECT count(*) FROM sessions WHERE tenant = name AND status = ?)) FROM tenants"""
 log = logging.getLogger(__name__)
 
 
 class Metrics(Observer):
-    def __init__(self, host: Host) -> None:
-        self._config = host.services.config
+    def __init__(self, config: Config, directory: Directory) -> None:
+        self._config = config
+        self._resident: set[tuple[str, str]] = set()
         self._registry = registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -62,8 +56,8 @@ class Metrics(Observer):
         self._commit = timer("commit", "Of a commit, with its time in the queue.", _QUICK)
         self._lag = timer("event_loop_lag", "How late a timer fires.", _QUICK)
         resident = Gauge("sojourn_resident_sessions", "Sessions in memory.", registry=registry)
-        resident.set_function(lambda: host.resident)
-        registry.register(_Standing(host.store))
+        resident.set_function(lambda: len(self._resident))
+        registry.register(_Standing(directory))
         ProcessCollector(registry=registry)
         # By session, each model call under way: its provider and start, until its first token.
         self._replies: dict[int, tuple[str, float] | None] = {}
@@ -75,12 +69,11 @@ class Metrics(Observer):
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or error
             raise StartupError(f"cannot serve metrics on {name}:{port}: {cause}") from None
-        timer = asyncio.create_task(self._time_the_loop())
         try:
             log.info("metrics are at http://%s/metrics", address := f"{name}:{server.server_port}")
-            yield address
+            async with background.running(self._time_the_loop):
+                yield address
         finally:
-            timer.cancel()
             await asyncio.to_thread(server.shutdown)
             server.server_close()
 
@@ -90,34 +83,27 @@ class Metrics(Observer):
             await asyncio.sleep(_LAG_EVERY)
             self._lag.observe(max(0, time.monotonic() - due))
 
-    def committed(
-        self, ref: SessionRef, events: Sequence[pb.Event], state: State, seconds: float
-    ) -> None:
+    def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
+        events, state = decided.events, decided.state
+        self._resident.add(ref.name)
         if not events:
             return
         self._commit.observe(seconds)
         agent = state.agent.name if state.agent.name in self._config.agents else _UNKNOWN
         for event in events:
-            match kind := event.WhichOneof("kind") or "":
+            match event.WhichOneof("kind"):
                 case "reply_started":
                     self._replies[ref.key] = provider_of(state.model), time.monotonic()
-                # A reply that was held comes again once it is approved, with no call under way.
-                case "assistant_message" if ref.key in self._replies:
-                    self._spend(agent, event.assistant_message.usage)
-                case "reply_held":
-                    self._spend(agent, event.reply_held.reply.usage)
-                case "loop_planned":
-                    self._spend(agent, event.loop_planned.plan.usage)
                 case "turn_finished":
                     self._turns.labels(agent, TURN_STATUS[event.turn_finished.result.status]).inc()
                 case "tool_finished":
                     self._calls.labels(TOOL_OUTCOME[event.tool_finished.result.outcome]).inc()
                 case "wait_started" if not event.wait_started.wait.child_session_id:
                     self._waits.labels(event.wait_started.wait.WhichOneof("kind")).inc()
-            if kind in _WITH_USAGE:
-                self._spend(agent, getattr(event, kind).usage)
-        if not (state.active and state.active.reply_step):
-            self.released(ref)
+        for cost in decided.costs:
+            self._spend(agent, cost)
+        if not (state.active and state.active.reply_effect):
+            self._replies.pop(ref.key, None)
 
     def first_token(self, ref: SessionRef) -> None:
         if reply := self._replies.get(ref.key):
@@ -127,6 +113,7 @@ class Metrics(Observer):
             self._first.labels(label).observe(time.monotonic() - began)
 
     def released(self, ref: SessionRef) -> None:
+        self._resident.discard(ref.name)
         self._replies.pop(ref.key, None)
 
     def _spend(self, agent: str, usage: pb.Usage) -> None:
@@ -142,8 +129,8 @@ class Metrics(Observer):
 class _Standing(Collector):
     """Asks the store at each scrape, since most sessions that wait are in no server's memory."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -159,6 +146,5 @@ class _Standing(Collector):
         gauge = GaugeMetricFamily("sojourn_sessions", meaning, labels=["status"])
         for word in ("running", "waiting", "paused"):
             status = pb.SessionStatus.Value(f"SESSION_STATUS_{word.upper()}")
-            ((count,),) = await self._store.database.fetch(_COUNT, status)
-            gauge.add_metric([word], int(count))
+            gauge.add_metric([word], await self._directory.count(status))
         return gauge

@@ -12,9 +12,10 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from sojourn import v1 as pb
+from sojourn_server.core.authority import Actor
+from sojourn_server.core.machine import Round
 from sojourn_server.core.state import State
-from sojourn_server.runtime.actor import Actor
-from sojourn_server.runtime.observers import Observer
+from sojourn_server.engine.observers import Observer
 from sojourn_server.store import SessionRef
 from sojourn_server.telemetry import genai
 from sojourn_server.telemetry.genai import Attributes, Opening
@@ -42,9 +43,8 @@ class Traces(Observer):
             caller = _PROPAGATOR.extract({"traceparent": actor.traceparent}, Context())
             self._spans(ref).callers[ack.turn] = caller
 
-    def committed(
-        self, ref: SessionRef, events: Sequence[pb.Event], state: State, seconds: float
-    ) -> None:
+    def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
+        events, state = decided.events, decided.state
         if not events:
             return
         spans = self._spans(ref)
@@ -91,12 +91,14 @@ class _Spans:
             if kind == "turn_finished":
                 self._finish(event.turn, event.turn_finished.result, said)
             elif self._turn is not None:
-                self._step(kind, event, said, state)
-        if not (state.active and state.active.reply_step):
+                self._within_turn(kind, event, said, state)
+        if not (state.active and state.active.reply_effect):
             self._end_chat(_UNFINISHED)
         self.callers.pop(0, None)
 
-    def _step(self, kind: str | None, event: pb.Event, said: Attributes, state: State) -> None:
+    def _within_turn(
+        self, kind: str | None, event: pb.Event, said: Attributes, state: State
+    ) -> None:
         match kind:
             case "reply_started":
                 self._end_chat(_UNFINISHED)

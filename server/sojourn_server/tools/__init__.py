@@ -3,11 +3,10 @@
 from sojourn_server.tools.functions import FunctionFailed, FunctionTimedOut, UserFunction
 from sojourn_server.tools.results import Image
 from sojourn_server.tools.skills import Skill, Skills
-from sojourn_server.tools.tool import Context, Tool
+from sojourn_server.tools.tool import Tool
 from sojourn_server.tools.toolbox import Toolbox
 
 __all__ = [
-    "Context",
     "FunctionFailed",
     "FunctionTimedOut",
     "Image",

@@ -12,9 +12,9 @@ from typing import Any
 from sojourn_server.config import resolve
 from sojourn_server.config.fields import Function
 from sojourn_server.errors import StartupError
+from sojourn_server.hooks import Context
 from sojourn_server.text import describe
 from sojourn_server.tools.threads import MAX_THREADS, Threads
-from sojourn_server.tools.tool import Context
 
 log = logging.getLogger(__name__)
 

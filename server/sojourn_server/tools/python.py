@@ -10,12 +10,13 @@ from pydantic.json_schema import GenerateJsonSchema
 from sojourn import v1 as pb
 from sojourn_server.config.tools import PythonTool
 from sojourn_server.errors import StartupError
+from sojourn_server.hooks import Context
 from sojourn_server.text import describe, valid
 from sojourn_server.tools import results
 from sojourn_server.tools.functions import FunctionFailed, FunctionTimedOut, UserFunction
 from sojourn_server.tools.names import check_name
 from sojourn_server.tools.review import Review
-from sojourn_server.tools.tool import Context, Tool
+from sojourn_server.tools.tool import Tool
 
 _MAX_PROBLEMS = 10
 

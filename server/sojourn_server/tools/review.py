@@ -6,9 +6,9 @@ from typing import Any
 
 from sojourn_server.config.fields import Function
 from sojourn_server.config.tools import REVIEW_WORDS
+from sojourn_server.hooks import Context
 from sojourn_server.text import describe
 from sojourn_server.tools.functions import FunctionFailed, UserFunction
-from sojourn_server.tools.tool import Context
 
 PREDICATE_TIMEOUT = 30
 

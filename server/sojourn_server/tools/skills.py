@@ -12,9 +12,10 @@ from pathlib import Path
 
 from sojourn import v1 as pb
 from sojourn_server.errors import StartupError
+from sojourn_server.hooks import Context
 from sojourn_server.text import valid
 from sojourn_server.tools import results
-from sojourn_server.tools.tool import Context, Tool
+from sojourn_server.tools.tool import Tool
 
 MAX_SKILLS = 1000
 MAX_SKILL_BYTES = 2**20

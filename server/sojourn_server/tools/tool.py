@@ -1,28 +1,12 @@
 """A tool that the server runs, wherever its code lives."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from sojourn import v1 as pb
 from sojourn_server.config.tools import OnCrash
-
-
-@dataclass(frozen=True, slots=True)
-class Context:
-    """Where a tool, guard or context provider is called from. The model sets none of it."""
-
-    session_id: str
-    tenant: str
-    agent: str
-    turn: int
-    metadata: Mapping[str, str]
-    data: Any = None
-    """The turn's own context data."""
-    idempotency_key: str = ""
-    """For a tool call: the same on every retry of that call, and never for another."""
-    input: str = ""
-    """For a context provider: the user's newest message."""
+from sojourn_server.hooks import Context
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +16,7 @@ class Tool:
     """Takes a JSON object that fits the definition's schema. Raises nothing but cancellation.
 
     It keeps its own timeout, and leaves `call_id` unset. `content` is the whole result and
-    attachments hold their data: the runtime moves what is large into blobs.
+    attachments hold their data: the core moves what is large into blobs.
     """
     source: str = ""
     """The config section that it comes from: its own name, or its MCP server's."""

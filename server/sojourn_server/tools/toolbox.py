@@ -1,12 +1,12 @@
 """Every tool that the config names."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from sojourn_server.config import Config
-from sojourn_server.errors import Code, Fault
 from sojourn_server.tools.names import McpNames
 from sojourn_server.tools.tool import Tool
 
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 class Toolbox:
     tools: Mapping[str, Tool]
-    """By the name that the model uses. Never changed: a new MCP list gives a new mapping.
+    """By the name that the model uses. It is never changed: a new MCP list gives a new mapping.
 
     Python tools come in the config's order, then each MCP server's, by name.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, listed: Callable[[str], None] = lambda _: None) -> None:
+        """`listed` is told the name of each MCP server that has listed its tools."""
+        self._listed = listed
         self._python: dict[str, Tool] = {}
         self._servers: dict[str, McpSource] = {}
         # Pydantic and the MCP SDK are slow to import, so only those who use them wait.
@@ -35,7 +37,9 @@ class Toolbox:
 
             names = McpNames(config)
             for name in config.mcp:
-                self._servers[name] = source.McpSource(name, config, names, self._publish)
+                self._servers[name] = source.McpSource(
+                    name, config, names, partial(self._relist, name)
+                )
         self._publish()
 
     async def start(self) -> None:
@@ -45,13 +49,13 @@ class Toolbox:
     async def close(self) -> None:
         await asyncio.gather(*(server.connection.close() for server in self._servers.values()))
 
-    def missing(self, sources: Iterable[str]) -> Fault | None:
-        """Why an agent's tools are not yet known: one of these servers has never listed its own."""
-        for name in sources:
-            if (server := self._servers.get(name)) and server.tools is None:
-                message = f"the MCP server {name!r} is unavailable: {server.connection.cause}"
-                return Fault(Code.UNAVAILABLE, "MCP_UNAVAILABLE", message)
-        return None
+    def unlisted(self) -> dict[str, str]:
+        """The MCP servers that have never listed their tools, each with the cause."""
+        return {name: s.connection.cause for name, s in self._servers.items() if s.tools is None}
+
+    def _relist(self, server: str) -> None:
+        self._publish()
+        self._listed(f"mcp.{server}")
 
     def _publish(self) -> None:
         tools = dict(self._python)

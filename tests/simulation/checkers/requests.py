@@ -4,7 +4,7 @@ import json
 
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
-from sojourn_server.models import Entry, Prompt
+from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.models.remote import DIALECTS
 from sojourn_server.testing import Request, anthropic, openai_chat, openai_responses
 from sojourn_server.testing.wire import check_request

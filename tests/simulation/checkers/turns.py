@@ -1,8 +1,9 @@
 """Turns end once, messages reach the model, a cancel stops everything, and idle is idle."""
 
+from sojourn_server.core.advance import advance
+
 from sojourn import v1 as pb
 from sojourn_server.core import lifecycle, snapshot
-from sojourn_server.core.advance import advance
 from sojourn_server.core.context import text_of
 from sojourn_server.core.units import millis
 

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from sojourn_server.config import Config
+from sojourn_server.hooks import Answer
 from sojourn_server.providers.base import CheckProvider, Required
 from sojourn_server.providers.builtin.configured import Configured, folder
 from sojourn_server.providers.builtin.processes import Runner
 from sojourn_server.providers.results import Fail, Pass, Unavailable, Verdict
-from sojourn_server.providers.subjects import Answer
 from sojourn_server.tools.secrets import Secrets
 
 _FEEDBACK_CHARACTERS = 12_000

@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 from sojourn import v1 as pb
 from sojourn_server.config.bindings import PLACEHOLDER, Evidence, stays_inside
-from sojourn_server.core import checks, definitions, schemas
+from sojourn_server.core import schemas
+from sojourn_server.core.workflows import definitions
+from sojourn_server.hooks import Assignment
 from sojourn_server.providers.results import ProviderRefused, Trouble, Value
-from sojourn_server.providers.subjects import Assignment
+from sojourn_server.text import quoted
 
 _MAX_FILLING_CHARACTERS = 2000
 
@@ -33,7 +35,7 @@ def fill_path(template: str, assignment: Assignment) -> str:
 
 
 def outside(path: str) -> ProviderRefused:
-    return ProviderRefused(f"the path {checks.quoted(path)} leads out of its folder")
+    return ProviderRefused(f"the path {quoted(path)} leads out of its folder")
 
 
 def decode(data: bytes, source: str, charset: str | None = None) -> str:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from sojourn_server.config import Config
+from sojourn_server.hooks import Assignment
 from sojourn_server.providers.base import EvidenceProvider
 from sojourn_server.providers.builtin import documents
 from sojourn_server.providers.builtin.configured import Configured, folder
 from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
 from sojourn_server.providers.results import Absent, Finding, Unavailable
-from sojourn_server.providers.subjects import Assignment
 from sojourn_server.tools.threads import Threads
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sojourn_server.config import Config
+from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Required
 from sojourn_server.providers.builtin.configured import Configured
-from sojourn_server.providers.subjects import Answer, Assignment
 from sojourn_server.tools.threads import Threads
 
 

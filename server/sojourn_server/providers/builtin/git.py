@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from sojourn_server.config import Config
+from sojourn_server.hooks import Assignment
 from sojourn_server.providers.base import EvidenceProvider
 from sojourn_server.providers.builtin import documents
 from sojourn_server.providers.builtin.configured import Configured, folder
 from sojourn_server.providers.builtin.processes import Runner
 from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
 from sojourn_server.providers.results import Finding, ProviderRefused, Trouble, Value
-from sojourn_server.providers.subjects import Assignment
 from sojourn_server.tools.threads import Threads
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

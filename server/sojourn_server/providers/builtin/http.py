@@ -8,12 +8,12 @@ from urllib.parse import quote, unquote
 import httpx
 
 from sojourn_server.config import Config
+from sojourn_server.hooks import Assignment
 from sojourn_server.providers.base import EvidenceProvider
 from sojourn_server.providers.builtin import documents
 from sojourn_server.providers.builtin.configured import Configured
 from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
 from sojourn_server.providers.results import Absent, Finding, ProviderRefused, Unavailable
-from sojourn_server.providers.subjects import Assignment
 from sojourn_server.tools.secrets import Secrets
 
 MAX_REDIRECTS = 5

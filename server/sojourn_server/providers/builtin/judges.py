@@ -8,11 +8,12 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.core import schemas
-from sojourn_server.models import Entry, ModelError, Models, Prompt, Unseen
+from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.hooks import Answer
+from sojourn_server.models import ModelError, Models, Unseen
 from sojourn_server.providers.base import CheckProvider, Required
 from sojourn_server.providers.builtin.configured import Configured
 from sojourn_server.providers.results import Ask, Fail, Pass, Unavailable, Verdict
-from sojourn_server.providers.subjects import Answer
 
 _SCHEMA = msgspec.json.encode(
     {

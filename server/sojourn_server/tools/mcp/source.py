@@ -14,13 +14,14 @@ from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
+from sojourn_server.hooks import Context
 from sojourn_server.tools import results
 from sojourn_server.tools.mcp import content
 from sojourn_server.tools.mcp.connection import Connection
 from sojourn_server.tools.mcp.transport import HttpStatusError, Transport
 from sojourn_server.tools.names import McpNames
 from sojourn_server.tools.review import Review
-from sojourn_server.tools.tool import Context, Tool
+from sojourn_server.tools.tool import Tool
 
 IDEMPOTENCY_KEY = "sojourn/idempotencyKey"
 _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)

@@ -1,0 +1,25 @@
+"""The scopes of every RPC. Any one will do, and an RPC that is not listed is refused.
+
+A command declares its own scopes, beside its decision in the core.
+"""
+
+from sojourn_server.config.access import Scope
+from sojourn_server.core.authority import EVERY_SCOPE
+
+_GRANTS: dict[tuple[Scope, ...], str] = {
+    EVERY_SCOPE: "ServerReflectionInfo",
+    ("chat", "review", "configure", "admin"): """
+        Converse WatchSession GetSession ListTurns ListEvents ReadBlob ListTools SearchSession
+        ListAnchors ListLoops GetWorkflow""",
+    ("chat", "review", "configure"): "Submit",
+    ("chat", "configure"): "CreateSession ForkSession",
+    ("chat",): "RunTurn",
+    ("review",): "GetHeldReply",
+    ("review", "admin"): "WatchSessions",
+    ("configure",): "PreviewRequest StartWorkflow",
+    (
+        "admin",
+    ): "ListSessions DeleteSession ExportSession ImportSession ListMemories DeleteMemories",
+    ("operate",): "DeliverDue",
+}
+SCOPES = {name: scopes for scopes, names in _GRANTS.items() for name in names.split()}

@@ -1,0 +1,103 @@
+"""The export file: an opening line, then records, each a kind, a length and a body.
+
+A header comes first. Events follow in order, each blob ahead of the event that names it. Last
+comes the SHA-256 of everything before it, so that a cut or damaged file is noticed.
+"""
+
+import enum
+import hashlib
+import struct
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from sojourn_server.errors import Code, Fault
+
+MAGIC = b"Sojourn export\n"
+VERSION = 2
+MAX_RECORD_BYTES = 128 * 1024 * 1024
+_PREFIX = struct.Struct(">BI")
+
+
+class Kind(enum.IntEnum):
+    """A header is JSON, and an event or a memory is protobuf. A blob's SHA-256 is its id."""
+
+    HEADER = 1
+    EVENT = 2
+    BLOB = 3
+    END = 4
+    MEMORY = 5
+
+
+class Header(msgspec.Struct):
+    version: int
+    session_id: str = ""
+
+
+def bad_export(problem: str) -> Fault:
+    return Fault(Code.INVALID_ARGUMENT, "INVALID_EXPORT", f"the export cannot be used: {problem}")
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self._checksum = hashlib.sha256()
+
+    def begin(self, session_id: str) -> bytes:
+        return MAGIC + self.record(Kind.HEADER, msgspec.json.encode(Header(VERSION, session_id)))
+
+    def record(self, kind: Kind, body: bytes) -> bytes:
+        data = _PREFIX.pack(kind, len(body)) + body
+        self._checksum.update(data)
+        return data
+
+    def end(self) -> bytes:
+        return self.record(Kind.END, self._checksum.digest())
+
+
+class Decoder:
+    def __init__(self, first: bytes, pieces: AsyncIterator[bytes]) -> None:
+        self._pieces = pieces
+        self._buffer = bytearray(first)
+        self._checksum = hashlib.sha256()
+
+    async def header(self) -> Header:
+        if await self._read(len(MAGIC)) != MAGIC:
+            raise bad_export("it is not a Sojourn export")
+        try:
+            header = msgspec.json.decode((await self._record())[1], type=Header)
+        except (msgspec.MsgspecError, UnicodeError):
+            raise bad_export("its header is damaged") from None
+        if header.version > VERSION:
+            raise bad_export(f"a newer Sojourn wrote it (format {header.version}): upgrade")
+        return header
+
+    async def records(self) -> AsyncIterator[tuple[int, bytes]]:
+        while True:
+            checksum = self._checksum.digest()
+            kind, body = await self._record()
+            if kind == Kind.END:
+                break
+            yield kind, body
+        if body != checksum:
+            raise bad_export("its checksum does not match")
+        self._buffer += await anext(self._pieces, b"")
+        if self._buffer:
+            raise bad_export("it goes on after its end")
+
+    async def _record(self) -> tuple[int, bytes]:
+        kind, size = _PREFIX.unpack(prefix := await self._read(_PREFIX.size))
+        if size > MAX_RECORD_BYTES:
+            raise bad_export("it is damaged")
+        body = await self._read(size)
+        self._checksum.update(prefix)
+        self._checksum.update(body)
+        return kind, body
+
+    async def _read(self, size: int) -> bytes:
+        while len(self._buffer) < size:
+            if (piece := await anext(self._pieces, None)) is None:
+                raise bad_export("it ends too soon")
+            self._buffer += piece
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return data

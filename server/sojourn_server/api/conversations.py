@@ -1,0 +1,161 @@
+"""What clients do to live sessions: create them, follow them, and send them commands."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+
+from sojourn import v1 as pb
+from sojourn_server.access.quotas import Quotas
+from sojourn_server.access.reach import may_create
+from sojourn_server.api.reads import turns_between
+from sojourn_server.core import checks, commands, inputs, views
+from sojourn_server.core.authority import Actor
+from sojourn_server.core.state import State
+from sojourn_server.engine.feed import Feed
+from sojourn_server.engine.host import Host
+from sojourn_server.engine.watch import Until
+from sojourn_server.errors import Code, Fault, already_exists, invalid
+from sojourn_server.store import Store
+
+# Beyond this many commands without an ack, the client's next is left unread.
+_UNANSWERED = 256
+_UNANSWERED_BYTES = 32 * 1024 * 1024
+
+
+class Conversations:
+    def __init__(self, host: Host, store: Store, quotas: Quotas) -> None:
+        self._host = host
+        self._store = store
+        self._quotas = quotas
+
+    async def create_session(
+        self, actor: Actor, request: pb.CreateSessionRequest
+    ) -> pb.CreateSessionResponse:
+        session = self._host.session_or_new(actor.tenant, request.session_id)
+        try:
+            view = await session.ask(inputs.Create(request.agent, request.metadata))
+        except Fault as fault:
+            deleted = fault.reason == "SESSION_DELETED"
+            raise (already_exists(session.ref.id) if deleted else fault) from None
+        return pb.CreateSessionResponse(session=view)
+
+    async def delete_session(
+        self, actor: Actor, request: pb.DeleteSessionRequest
+    ) -> pb.DeleteSessionResponse:
+        # A client that hangs up must not leave a session half erased.
+        await asyncio.shield(self._host.eraser.delete(actor.tenant, request.session_id))
+        return pb.DeleteSessionResponse()
+
+    async def submit(self, actor: Actor, request: pb.SubmitRequest) -> pb.SubmitResponse:
+        session = self._host.session(actor.tenant, request.session_id)
+        ack = await session.ask(inputs.Submit(actor, request.command))
+        if request.command.HasField("cancel"):
+            await session.effects.cleaned_up()
+        return pb.SubmitResponse(ack=ack)
+
+    async def run_turn(self, actor: Actor, request: pb.RunTurnRequest) -> pb.RunTurnResponse:
+        if request.command_id and not request.session_id:
+            raise invalid("command_id", "needs a session_id, or a repeat would make a new session")
+        options = request.options if request.HasField("options") else None
+        send = pb.SendCommand(input=request.input, options=options)
+        submit = inputs.Submit(
+            actor, pb.Command(id=request.command_id, send=send), _create(request)
+        )
+        session = self._host.session_or_new(actor.tenant, request.session_id)
+        ack, seen = pb.Ack(), dict[str | None, pb.Event]()
+
+        def answered(answer: pb.Ack | Fault) -> None:
+            if isinstance(answer, Fault):
+                ended.close(answer)
+            else:
+                ack.CopyFrom(answer)
+
+        def answerable(events: list[views.Published], state: State) -> pb.Session | None:
+            seen.update((e.WhichOneof("kind"), e) for e, *_ in events if e.turn == ack.turn)
+            is_open = any(turn.number == ack.turn for turn in state.open_turns)
+            if not ack.turn or (is_open and state.status == pb.SESSION_STATUS_RUNNING):
+                return None
+            return views.session_view(session.ref.id, state, hibernated=False)
+
+        with Until(session, answerable) as ended:
+            session.post(submit, answered)
+            view = await ended.wait()
+        is_open = ack.turn == view.active_turn or ack.turn in view.queued_turns
+        # The turn's end goes unseen if it was in a commit that reported failure and yet landed.
+        if ack.duplicate or not (is_open or "turn_finished" in seen):
+            journal, key = self._store.journal, session.ref.key
+            (turn,) = await turns_between(journal, key, ack.turn - 1, 1, view.active_turn)
+        else:
+            turn = views.turn_view(seen["turn_queued"], seen.get("turn_finished"), view.active_turn)
+        return pb.RunTurnResponse(turn=turn, session=view)
+
+    async def converse(
+        self, actor: Actor, first: pb.ConverseRequest, rest: AsyncIterator[pb.ConverseRequest]
+    ) -> AsyncIterator[pb.ConverseResponse]:
+        if not first.HasField("attach"):
+            message = "the first request of a stream must be an attach"
+            raise Fault(Code.FAILED_PRECONDITION, "NOT_ATTACHED", message)
+        with self._attach(actor, first.attach) as feed, contextlib.ExitStack() as stack:
+            # Commands may share the attach's commit, unless it could be refused while they are not.
+            if first.attach.after_seq or self._store.leases.shared:
+                await feed.attached()
+            stack.callback(asyncio.create_task(self._read_commands(actor, feed, rest)).cancel)
+            while responses := await feed.next():
+                for response in responses:
+                    yield response
+
+    async def watch_session(
+        self, actor: Actor, request: pb.WatchSessionRequest
+    ) -> AsyncIterator[pb.ConverseResponse]:
+        """A ConverseResponse has the fields of a WatchSessionResponse, and so can stand for one."""
+        checks.check_name("session_id", request.session_id)
+        after_seq = request.after_seq if request.HasField("after_seq") else None
+        attach = pb.Attach(session_id=request.session_id, after_seq=after_seq)
+        with self._attach(actor, attach) as feed:
+            while responses := await feed.next():
+                for response in responses:
+                    yield response
+
+    def _attach(self, actor: Actor, request: pb.Attach) -> Feed:
+        session = self._host.session_or_new(actor.tenant, request.session_id)
+        after_seq = request.after_seq if request.HasField("after_seq") else None
+        feed = Feed(session, self._store.journal, after_seq)
+        session.post(inputs.Attach(actor, request.after_seq, _create(request)), feed.begin)
+        return feed
+
+    async def _read_commands(
+        self, actor: Actor, feed: Feed, requests: AsyncIterator[pb.ConverseRequest]
+    ) -> None:
+        size = 0
+        try:
+            async for request in requests:
+                if feed.fault:
+                    return
+                command = request.command
+                size = (size if feed.unanswered else 0) + command.ByteSize()
+                feed.unanswered += 1
+                acknowledge = functools.partial(feed.acknowledge, command.id)
+                feed.session.post(self._input(actor, request), acknowledge)
+                # The ack of a relayed answer comes late, and no later one may overtake it.
+                alone = size >= _UNANSWERED_BYTES or commands.is_relayed(command)
+                while feed.unanswered >= (1 if alone else _UNANSWERED):
+                    await feed.acks_taken()
+        except Fault as fault:
+            feed.close(fault)
+        else:
+            feed.half_close()
+
+    def _input(self, actor: Actor, request: pb.ConverseRequest) -> inputs.Input[pb.Ack]:
+        if request.HasField("attach"):
+            message = "a stream attaches once: open another for another session"
+            return inputs.Refuse(Fault(Code.FAILED_PRECONDITION, "ALREADY_ATTACHED", message))
+        try:
+            self._quotas.take_request(actor.tenant)
+        except Fault as fault:
+            return inputs.Refuse(fault)
+        return inputs.Submit(actor, request.command)
+
+
+def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:
+    return inputs.Create(request.agent, request.metadata) if may_create(request) else None

@@ -1,0 +1,47 @@
+"""Shows what the model would be given next."""
+
+from sojourn import v1 as pb
+from sojourn_server.api.paging import fitting
+from sojourn_server.core import checks, inputs, views
+from sojourn_server.core.authority import Actor
+from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
+from sojourn_server.core.machine import Machine
+from sojourn_server.effects.code import UserCode
+from sojourn_server.effects.history import History
+from sojourn_server.effects.model import whole_prompt
+from sojourn_server.engine.facts import FactFinder
+from sojourn_server.models import Models
+from sojourn_server.store import Store
+
+
+class Inspection:
+    def __init__(self, store: Store, facts: FactFinder, code: UserCode, models: Models) -> None:
+        self._store = store
+        self._facts = facts
+        self._code = code
+        self._models = models
+
+    async def list_tools(self, actor: Actor, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
+        _, state = await self._store.read(actor.tenant, request.session_id)
+        checks.configured_agent(policy := self._code.policy(), state.agent.name)
+        options = state.active.options if state.active else pb.TurnOptions()
+        return pb.ListToolsResponse(tools=fitting(policy.offered(state, options)))
+
+    async def preview_request(
+        self, actor: Actor, request: pb.PreviewRequestRequest
+    ) -> pb.PreviewRequestResponse:
+        stored, state = await self._store.read(actor.tenant, request.session_id)
+        ref, journal, preview = stored.ref, self._store.journal, inputs.Preview(request)
+        (machine := Machine(*ref.name)).load(state)
+        rehearsed = machine.rehearse(
+            preview, await self._facts.find(ref, machine.lookup([preview]))
+        )
+        ((_, call),) = rehearsed.answers
+        events = [*await journal.at(ref.key, call.selection.seqs), *rehearsed.events]
+        history = History(journal, ref.key, rehearsed.blobs)
+        history.note([views.previewed(e) for e in events if e.seq in call.selection.seqs], state)
+        prompt, _ = await whole_prompt(self._code, call, history)
+        body_json = self._models.render(prompt).decode()
+        response = pb.PreviewRequestResponse(model=prompt.profile.model, body_json=body_json)
+        response.clipped = clip(response, 3 * MAX_MESSAGE_BYTES)
+        return response

@@ -1,0 +1,75 @@
+"""The feed of a tenant's sessions that begin to wait or finish a turn."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from sojourn import v1 as pb
+from sojourn_server.api.paging import position
+from sojourn_server.api.reads import Reads
+from sojourn_server.core import views
+from sojourn_server.core.authority import Actor
+from sojourn_server.core.machine import Round
+from sojourn_server.engine.host import Host
+from sojourn_server.engine.observers import Observer
+from sojourn_server.errors import Code, Fault, shutting_down
+from sojourn_server.store import SessionRef
+from sojourn_server.store.journal import PAGE_BYTES
+from sojourn_server.store.notices import Notices
+
+_PAGE = 100
+# Other nodes' commits are only seen by looking. This also bounds how long a shutdown goes unseen.
+_LOOK_EVERY = 0.25
+
+
+class Bell(Observer):
+    """Tells a tenant's feeds at once of this node's own commits."""
+
+    def __init__(self) -> None:
+        self.listeners: dict[str, set[asyncio.Event]] = {}
+
+    def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
+        listeners = self.listeners.get(ref.tenant)
+        if listeners and views.is_notable(decided.events, decided.listing):
+            for listener in listeners:
+                listener.set()
+
+
+class TenantFeed:
+    def __init__(self, host: Host, notices: Notices, reads: Reads, bell: Bell) -> None:
+        self._host = host
+        self._notices = notices
+        self._reads = reads
+        self._bell = bell
+
+    async def watch_sessions(
+        self, actor: Actor, request: pb.WatchSessionsRequest
+    ) -> AsyncIterator[pb.WatchSessionsResponse]:
+        place, _, key = request.cursor.partition(".")
+        cursor = position(place, -1, "cursor"), position(key, 0, "cursor")
+        if cursor[0] >= await self._notices.next_position(actor.tenant):
+            why = "the cursor is ahead of this store, as after a restore: start again without one"
+            raise Fault(Code.OUT_OF_RANGE, "CURSOR_PAST_END", why)
+        listeners = self._bell.listeners.setdefault(actor.tenant, set())
+        listeners.add(rung := asyncio.Event())
+        try:
+            yield pb.WatchSessionsResponse(cursor=request.cursor)
+            while not self._host.draining:
+                rung.clear()
+                response, size = pb.WatchSessionsResponse(), 0
+                page = await self._notices.after(actor.tenant, cursor, _PAGE)
+                for cursor, stored in page:
+                    response.cursor = f"{cursor[0]}.{cursor[1]}"
+                    if view := await self._reads.view_unless_deleted(stored):
+                        response.sessions.append(view)
+                        if (size := size + view.ByteSize()) >= PAGE_BYTES:
+                            break
+                if page:
+                    yield response
+                    continue
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_LOOK_EVERY):
+                        await rung.wait()
+        finally:
+            listeners.discard(rung)
+        raise shutting_down()

@@ -1,0 +1,172 @@
+"""The RPCs that read from the store alone. None of them wakes a session."""
+
+import itertools
+from collections.abc import AsyncIterator
+
+from sojourn import v1 as pb
+from sojourn_server.api.paging import fitting, page_size, pieces, position
+from sojourn_server.core import checks, views
+from sojourn_server.core.authority import Actor
+from sojourn_server.core.clipping import clip
+from sojourn_server.engine.host import Host
+from sojourn_server.errors import Code, Fault, no_blob
+from sojourn_server.store import Store, Stored
+from sojourn_server.store.journal import LAST, PAGE_BYTES, Journal
+from sojourn_server.text import quoted
+
+
+class Reads:
+    def __init__(self, host: Host, store: Store) -> None:
+        self._host = host
+        self._store = store
+        self._journal = store.journal
+
+    async def view(self, stored: Stored) -> pb.Session:
+        live = self._host.in_memory(stored.ref)
+        state = live.machine.state if live else None
+        if state is None or state.last_seq < stored.last_seq:
+            state = await self._journal.state(stored)
+        return views.session_view(stored.ref.id, state, hibernated=not (live or stored.leased))
+
+    async def view_unless_deleted(self, stored: Stored) -> pb.Session | None:
+        try:
+            return await self.view(stored)
+        except Fault as fault:
+            if fault.code != Code.NOT_FOUND:
+                raise
+            return None
+
+    async def get_session(
+        self, actor: Actor, request: pb.GetSessionRequest
+    ) -> pb.GetSessionResponse:
+        stored = await self._store.directory.get(actor.tenant, request.session_id)
+        return pb.GetSessionResponse(session=await self.view(stored))
+
+    async def list_sessions(
+        self, actor: Actor, request: pb.ListSessionsRequest
+    ) -> pb.ListSessionsResponse:
+        checks.check_metadata(request.metadata)
+        checks.check_name("parent_session_id", request.parent_session_id, required=False)
+        before, size = position(request.page_token, LAST), page_size(request.page_size)
+        found = await self._store.directory.newest(actor.tenant, request, before, size + 1)
+        response, filled = pb.ListSessionsResponse(), 0
+        for index, stored in enumerate(found):
+            if index == size or filled >= PAGE_BYTES:
+                response.next_page_token = str(found[index - 1].ref.key)
+                break
+            if view := await self.view_unless_deleted(stored):
+                response.sessions.append(view)
+                filled += view.ByteSize()
+        return response
+
+    async def list_turns(self, actor: Actor, request: pb.ListTurnsRequest) -> pb.ListTurnsResponse:
+        after, size = position(request.page_token), page_size(request.page_size)
+        stored, state = await self._store.read(actor.tenant, request.session_id)
+        active = state.active.number if state.active else 0
+        size = max(0, min(size, state.turn_count - after))
+        turns = await turns_between(self._journal, stored.ref.key, after, size, active)
+        return pb.ListTurnsResponse(turns=turns, next_page_token=_token(turns, state.turn_count))
+
+    async def list_events(
+        self, actor: Actor, request: pb.ListEventsRequest
+    ) -> pb.ListEventsResponse:
+        stored = await self._store.directory.get(actor.tenant, request.session_id)
+        checks.check_cursor("after_seq", request.after_seq, last_seq := stored.last_seq)
+        size = page_size(request.page_size)
+        page = await self._journal.page(stored.ref.key, request.after_seq, last_seq, size)
+        return pb.ListEventsResponse(
+            events=[views.publish(e).sent for e in page], last_seq=last_seq
+        )
+
+    async def read_blob(
+        self, actor: Actor, request: pb.ReadBlobRequest
+    ) -> AsyncIterator[pb.ReadBlobResponse]:
+        checks.check_name("blob_id", request.blob_id)
+        stored = await self._store.directory.get(actor.tenant, request.session_id)
+        for piece in pieces(await self._blob(stored.ref.key, request.blob_id)):
+            yield pb.ReadBlobResponse(data=piece)
+
+    async def _blob(self, key: int, blob_id: str) -> bytes:
+        seq = blob_id.removeprefix(views.WHOLE_EVENT_PREFIX)
+        if seq != blob_id and seq.isdecimal() and len(seq) < 19:
+            for event in await self._journal.at(key, [int(seq)]):
+                return views.withheld(event).SerializeToString()
+        elif blob := await self._journal.blob(key, blob_id):
+            return blob[0]
+        raise no_blob(blob_id)
+
+    async def get_held_reply(
+        self, actor: Actor, request: pb.GetHeldReplyRequest
+    ) -> pb.GetHeldReplyResponse:
+        _, state = await self._store.read(actor.tenant, request.session_id)
+        if (wait := state.shown_wait(request.wait_id)) and wait.child_session_id:
+            _, state = await self._store.read(actor.tenant, wait.child_session_id)
+            wait = state.waits.get(wait.id.rpartition("/")[2])
+        if not wait or wait.review.stage != pb.GUARD_STAGE_OUTPUT or state.turn.held is None:
+            message = f"no review {quoted(request.wait_id)} holds a reply"
+            raise Fault(Code.FAILED_PRECONDITION, "WAIT_NOT_PENDING", message)
+        response = pb.GetHeldReplyResponse(reply=state.turn.held)
+        response.reply.ClearField("provider_state")
+        clip(response)
+        return response
+
+    async def list_anchors(
+        self, actor: Actor, request: pb.ListAnchorsRequest
+    ) -> pb.ListAnchorsResponse:
+        after, size = position(request.page_token), page_size(request.page_size)
+        stored = await self._store.directory.get(actor.tenant, request.session_id)
+        found = await anchors(self._journal, stored.ref.key, after, size + 1)
+        token = str(found[size - 1].seq) if len(found) > size else ""
+        return pb.ListAnchorsResponse(anchors=found[:size], next_page_token=token)
+
+    async def list_loops(self, actor: Actor, request: pb.ListLoopsRequest) -> pb.ListLoopsResponse:
+        after, size = position(request.page_token), page_size(request.page_size)
+        stored, state = await self._store.read(actor.tenant, request.session_id)
+        ends = await self._journal.landmarks(stored.ref.key, "loop_finished", after, size)
+        known = {number: views.loop_view(loop) for number, loop in state.loops.items()}
+        known |= {end.loop_finished.loop: end.loop_finished.final for end in ends}
+        numbers = itertools.takewhile(known.__contains__, range(after + 1, after + size + 1))
+        for loop in (loops := [known[number] for number in numbers]):
+            clip(loop)
+        loops = fitting(loops)
+        return pb.ListLoopsResponse(loops=loops, next_page_token=_token(loops, state.loop_count))
+
+    async def list_memories(
+        self, actor: Actor, request: pb.ListMemoriesRequest
+    ) -> pb.ListMemoriesResponse:
+        after, size = position(request.page_token), page_size(request.page_size)
+        found = await self._store.memories.page(actor.tenant, request.scope, after, size + 1)
+        page = fitting(memory for _, memory in found[:size])
+        token = str(found[len(page) - 1][0]) if len(found) > len(page) else ""
+        return pb.ListMemoriesResponse(memories=page, next_page_token=token)
+
+
+def _token(page: list[pb.Turn] | list[pb.Loop], count: int) -> str:
+    return str(page[-1].number) if page and page[-1].number < count else ""
+
+
+async def turns_between(
+    journal: Journal, key: int, after: int, limit: int, active_turn: int
+) -> list[pb.Turn]:
+    if not (queued := await journal.landmarks(key, "turn_queued", after, limit)):
+        return []
+    ends = await journal.landmarks(key, "turn_finished", after, limit, queued[-1].turn)
+    if sum(event.ByteSize() for event in ends) >= PAGE_BYTES:
+        # The page of ends was full, so the ends of later turns were not read.
+        queued = [event for event in queued if event.turn <= ends[-1].turn]
+    finished = {event.turn: event for event in ends}
+    return fitting(
+        views.turn_view(event, finished.get(event.turn), active_turn) for event in queued
+    )
+
+
+async def anchors(journal: Journal, key: int, after: int, limit: int) -> list[pb.Anchor]:
+    found: list[pb.Anchor] = []
+    for kind in ("anchor_set", "context_reset"):
+        cursor, wanted = after, limit
+        while wanted and (events := await journal.landmarks(key, kind, cursor, wanted)):
+            found += (
+                pb.Anchor(label=getattr(e, kind).label, seq=e.seq, time=e.time) for e in events
+            )
+            cursor, wanted = events[-1].seq, wanted - len(events)
+    return sorted(found, key=lambda anchor: anchor.seq)[:limit]

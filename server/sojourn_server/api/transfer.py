@@ -1,0 +1,201 @@
+"""Sessions as data: fork, export and import.
+
+A fork or an import first writes its journal where no reader can find it. The new session's machine
+then takes that journal over, and the commit of its first round makes it visible.
+"""
+
+import asyncio
+import contextlib
+import functools
+import uuid
+from collections.abc import AsyncIterator
+
+from google.protobuf.message import DecodeError
+
+from sojourn import v1 as pb
+from sojourn_server.api.archive import Decoder, Encoder, Kind, bad_export
+from sojourn_server.api.paging import pieces
+from sojourn_server.api.reads import Reads, anchors
+from sojourn_server.config import Config
+from sojourn_server.core import checks, fold, inputs, views
+from sojourn_server.core.authority import Actor
+from sojourn_server.core.context.messages import message_of
+from sojourn_server.core.state import State
+from sojourn_server.core.units import blob_id_of, digest, millis
+from sojourn_server.engine.host import Host
+from sojourn_server.errors import Code, Fault, already_exists, moved
+from sojourn_server.store import Commit, SessionRef, Store, Stored, memories
+from sojourn_server.store.journal import LAST, PAGE_BYTES, PAGE_EVENTS
+from sojourn_server.store.leases import Elsewhere
+from sojourn_server.text import quoted
+
+
+class Transfers:
+    def __init__(self, config: Config, host: Host, store: Store, reads: Reads) -> None:
+        self._config = config
+        self._host = host
+        self._store = store
+        self._journal = store.journal
+        self._directory = store.directory
+        self._reads = reads
+
+    @contextlib.asynccontextmanager
+    async def _staged(self, tenant: str, session_id: str) -> AsyncIterator[SessionRef]:
+        """A journal under construction. Unless the block ends well, nothing of it remains."""
+        if any(await self._directory.find(tenant, session_id)):
+            raise already_exists(session_id)
+        await self._directory.stage(key := self._directory.new_key())
+        try:
+            yield SessionRef(key, tenant, session_id)
+        except BaseException:
+            await asyncio.shield(self._directory.sweep(key))
+            raise
+
+    async def _unveil(
+        self, ref: SessionRef, state: State, first: inputs.Input[None], remembered: list[pb.Memory]
+    ) -> pb.Session:
+        copies = self._store.memories.copying(ref, remembered)
+        unveil = functools.partial(self._directory.unveil, copies)
+        try:
+            await self._host.session(*ref.name).adopt(ref, state, first, unveil)
+        except Elsewhere:
+            # The call cannot go on at another node, since this one has the staged journal.
+            raise moved() from None
+        return await self._reads.view(await self._directory.get(*ref.name))
+
+    async def fork_session(
+        self, actor: Actor, request: pb.ForkSessionRequest
+    ) -> pb.ForkSessionResponse:
+        checks.check_name("new_session_id", new_id := request.new_session_id or str(uuid.uuid4()))
+        checks.check_metadata(request.metadata)
+        existing, _ = await self._directory.find(actor.tenant, new_id)
+        if existing and (await self._journal.state(existing)).origin == digest(request):
+            return pb.ForkSessionResponse(session=await self._reads.view(existing))
+        parent = await self._directory.get(actor.tenant, request.session_id)
+        through = await self._fork_point(parent, request)
+        state = await self._journal.state(parent, through)
+        remembered, spec = await self._store.memories.own(parent.ref), None
+        if through < parent.last_seq:
+            remembered = [m for m in remembered if millis(m.create_time) <= state.updated_ms]
+            if "configure" not in actor.scopes:
+                # Going back must not undo a restriction that this actor could not lift.
+                spec = (await self._journal.state(parent)).agent
+        async with self._staged(actor.tenant, new_id) as ref:
+            await self._directory.copy(parent.ref.key, ref.key, through)
+            # A deletion of the parent meanwhile would have left holes in the copy.
+            await self._directory.get(*parent.ref.name)
+            fork = await self._unveil(ref, state, inputs.Fork(request, spec), remembered)
+        return pb.ForkSessionResponse(session=fork)
+
+    async def _fork_point(self, parent: Stored, request: pb.ForkSessionRequest) -> int:
+        if not request.HasField("anchor"):
+            checks.check_cursor("seq", request.seq, parent.last_seq)
+            if request.HasField("seq") and not request.seq:
+                raise Fault(Code.OUT_OF_RANGE, "CURSOR_PAST_END", "seq counts from 1")
+            return request.seq or parent.last_seq
+        for anchor in reversed(await anchors(self._journal, parent.ref.key, 0, LAST)):
+            if anchor.label == request.anchor and anchor.seq <= parent.last_seq:
+                return anchor.seq
+        message = f"the session has no anchor {quoted(request.anchor)}"
+        raise Fault(Code.NOT_FOUND, "ANCHOR_NOT_FOUND", message)
+
+    async def export_session(
+        self, actor: Actor, request: pb.ExportSessionRequest
+    ) -> AsyncIterator[pb.ExportSessionResponse]:
+        async for data in self._records(actor, request.session_id):
+            for piece in pieces(data):
+                yield pb.ExportSessionResponse(data=piece)
+
+    async def _records(self, actor: Actor, session_id: str) -> AsyncIterator[bytes]:
+        stored, state = await self._store.read(actor.tenant, session_id)
+        key, encoder = stored.ref.key, Encoder()
+        blobs = (await self._journal.blob_ids(key, stored.last_seq))[::-1]
+        unguarded = "exporting text that no output guard has passed"
+        if (agent := self._config.agents.get(state.agent.name)) and agent.output_guards:
+            actor.require(unguarded, "review")
+        yield encoder.begin(session_id)
+        async for events in self._journal.pages(key, 0, stored.last_seq):
+            records: list[bytes] = []
+            for event in events:
+                if views.is_unguarded(event):
+                    actor.require(unguarded, "review")
+                while blobs and blobs[-1][1] <= event.seq:
+                    if blob := await self._journal.blob(key, blobs.pop()[0]):
+                        yield b"".join([*records, encoder.record(Kind.BLOB, blob[0])])
+                        records = []
+                records.append(encoder.record(Kind.EVENT, event.SerializeToString()))
+            yield b"".join(records)
+        for memory in await self._store.memories.own(stored.ref):
+            yield encoder.record(Kind.MEMORY, memory.SerializeToString())
+        # A deletion meanwhile would have left holes in the file.
+        await self._directory.get(*stored.ref.name)
+        yield encoder.end()
+
+    async def import_session(
+        self,
+        actor: Actor,
+        first: pb.ImportSessionRequest,
+        rest: AsyncIterator[pb.ImportSessionRequest],
+    ) -> pb.ImportSessionResponse:
+        if not __debug__:
+            why = "the server runs under python -O, but the fold's assertions must check an export"
+            raise Fault(Code.FAILED_PRECONDITION, "ASSERTIONS_OFF", why)
+        decoder = Decoder(first.data, (request.data async for request in rest))
+        header = await decoder.header()
+        checks.check_name("session_id", session_id := first.session_id or header.session_id)
+        async with self._staged(actor.tenant, session_id) as ref:
+            state, remembered = await self._copy_in(ref, decoder)
+            session = await self._unveil(ref, state, inputs.Import(), remembered)
+        return pb.ImportSessionResponse(session=session)
+
+    async def _copy_in(self, ref: SessionRef, decoder: Decoder) -> tuple[State, list[pb.Memory]]:
+        """Writes the file's events and blobs, and proves the journal by folding it."""
+        state, events, remembered = State(), list[pb.Event](), list[pb.Memory]()
+        blob_ids, results, forked_at, size = set[str](), set[int](), 0, 0
+        async for kind, body in decoder.records():
+            if kind == Kind.MEMORY:
+                remembered.append(_memory(body, len(remembered)))
+                continue
+            if kind == Kind.BLOB:
+                blob_ids.add(blob_id := blob_id_of(body))
+                await self._journal.append(Commit(ref, blobs={blob_id: (state.last_seq + 1, body)}))
+                continue
+            events.append(event := _folded(state, kind, body))
+            if event.HasField("session_forked"):
+                forked_at = event.seq
+            elif event.HasField("tool_finished"):
+                results.add(event.seq)
+            elif event.HasField("context_compacted") and results & {*state.context.seqs[1:2]}:
+                raise bad_export(f"event {event.seq} parts a call from its result")
+            for file in getattr(message_of(event), "attachments", ()):
+                if file.blob_id not in blob_ids:
+                    raise bad_export(f"event {event.seq} names a blob that is not in it")
+            if (size := size + len(body)) >= PAGE_BYTES or len(events) >= PAGE_EVENTS:
+                await self._journal.append(Commit(ref, events))
+                events, size = [], 0
+        if not state.last_seq:
+            raise bad_export("it holds no events")
+        await self._journal.append(Commit(ref, events))
+        if forked_at:
+            await self._directory.forget_commands(ref.key, before=forked_at)
+        return state, remembered
+
+
+def _memory(body: bytes, count: int) -> pb.Memory:
+    with contextlib.suppress(DecodeError):
+        if len(body) <= memories.MAX_BYTES and count < memories.MAX_PER_SCOPE:
+            return pb.Memory.FromString(body)
+    raise bad_export("its memories are damaged, too large or too many")
+
+
+def _folded(state: State, kind: int, body: bytes) -> pb.Event:
+    seq, problem = state.last_seq + 1, "does not follow from those before it"
+    try:
+        event = pb.Event.FromString(body)
+        if event.seq == seq and event.WhichOneof("kind") is None:
+            problem = "is of a kind that only a newer Sojourn knows: upgrade"
+        assert kind == Kind.EVENT and event.HasField("session_created") == (seq == 1)
+        fold.apply(state, event)
+    except Exception as error:
+        raise bad_export(f"event {seq} {problem}") from error
+    return event

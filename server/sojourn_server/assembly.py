@@ -1,0 +1,98 @@
+"""Builds a server's parts, gives each its collaborators, and starts them in order."""
+
+import asyncio
+import contextlib
+from typing import NamedTuple
+
+from sojourn_server import background
+from sojourn_server.access.gate import Gate
+from sojourn_server.access.quotas import Quotas
+from sojourn_server.api import service
+from sojourn_server.api.conversations import Conversations
+from sojourn_server.api.inspection import Inspection
+from sojourn_server.api.notices import Bell, TenantFeed
+from sojourn_server.api.operations import Operations
+from sojourn_server.api.reads import Reads
+from sojourn_server.api.search import Search
+from sojourn_server.api.transfer import Transfers
+from sojourn_server.api.workflows import Workflows
+from sojourn_server.config import Config
+from sojourn_server.effects.code import UserCode
+from sojourn_server.effects.runners import runners
+from sojourn_server.engine.facts import FactFinder
+from sojourn_server.engine.host import Host
+from sojourn_server.engine.observers import Observers
+from sojourn_server.engine.scheduler import Alarm, Scheduler
+from sojourn_server.engine.upkeep import Upkeep
+from sojourn_server.engine.waker import Waker
+from sojourn_server.models import Models
+from sojourn_server.providers import Bindings
+from sojourn_server.store import Store
+from sojourn_server.telemetry import observing
+from sojourn_server.transports.grpc import dispatch, tls
+from sojourn_server.transports.grpc.health import Health
+from sojourn_server.transports.grpc.listener import Listener
+from sojourn_server.transports.grpc.peers import Peers
+
+
+class Started(NamedTuple):
+    address: str
+    metrics_address: str | None
+    providers: Bindings
+
+
+async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
+    """Closing the stack stops the parts again, from the last to the first."""
+    store = await Store.open(config)
+    stack.push_async_callback(store.close)
+    changed_providers: asyncio.Queue[str] = asyncio.Queue()
+    models = Models(config.providers)
+    stack.push_async_callback(models.close)
+    code = UserCode(config, changed_providers.put_nowait)
+    stack.push_async_callback(code.toolbox.close)
+    bindings = Bindings(config, models, changed_providers.put_nowait)
+    stack.push_async_callback(bindings.close)
+
+    telemetry, metrics_address = await stack.enter_async_context(observing(config, store))
+    quotas, alarm, bell = Quotas(config), Alarm(), Bell()
+    gate, secure = Gate(config, store, quotas), tls.credentials(config)
+    peers = Peers(store.leases, secure[1] if secure else None)
+    stack.push_async_callback(peers.close)
+
+    facts = FactFinder(store, code.policy, bindings, quotas.faults)
+    observers = Observers([quotas, alarm, bell, *telemetry])
+    host = Host(config, store, facts, runners(store, models, code, bindings), observers, peers.send)
+    waker = Waker(host.session, config.max_waking_sessions)
+    scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
+    upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)
+
+    api = service.handlers(
+        reads := Reads(host, store),
+        Conversations(host, store, quotas),
+        Inspection(store, facts, code, models),
+        Operations(scheduler, store.memories),
+        Search(store),
+        TenantFeed(host, store.notices, reads, bell),
+        Transfers(config, host, store, reads),
+        Workflows(config, host, store, bindings),
+    )
+    services = (
+        dispatch.session_service(api, gate, peers),
+        dispatch.node_service(host.receive, peers),
+    )
+    health = Health(store)
+    listener = Listener(config, services, gate, health, secure[0] if secure else None)
+    stack.push_async_callback(listener.stop)
+
+    models.warm({name for agent in config.agents.values() for name in agent.allowed_providers})
+    await bindings.start()
+    await code.toolbox.start()
+    await store.leases.join(listener.advertised, host.drop_all, upkeep.sessions_freed)
+    stack.push_async_callback(host.drain)
+    await stack.enter_async_context(background.running(health.watch_store, *await upkeep.jobs()))
+    await health.report_accepting(True)
+    await listener.start()
+    if config.announce:
+        await store.announce(listener.address)
+    stack.push_async_callback(health.report_accepting, False)
+    return Started(listener.address, metrics_address, bindings)

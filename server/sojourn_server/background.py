@@ -1,0 +1,34 @@
+"""Runs the server's own endless jobs, so that a bug in one neither hides nor ends it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+RESTART_DELAY = 2.0
+log = logging.getLogger(__name__)
+
+Job = Callable[[], Awaitable[object]]
+
+
+async def supervise(job: Job) -> None:
+    """Runs a job until it returns. If it raises, this logs the cause and starts it again."""
+    while True:
+        try:
+            await job()
+            return
+        except Exception:
+            log.exception("%s failed, and starts again", getattr(job, "__qualname__", job))
+            await asyncio.sleep(RESTART_DELAY)
+
+
+@contextlib.asynccontextmanager
+async def running(*jobs: Job) -> AsyncIterator[None]:
+    """Supervises the jobs for the length of a block."""
+    tasks = [asyncio.create_task(supervise(job)) for job in jobs]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

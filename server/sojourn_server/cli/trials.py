@@ -1,0 +1,147 @@
+"""Tries what a config names, without touching its store's data or taking its port."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sojourn import v1 as pb
+from sojourn_server.access.tokens import configured_grants
+from sojourn_server.config import Config, provider_of
+from sojourn_server.config.access import Jwt
+from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.effects.code import UserCode
+from sojourn_server.errors import Fault, StartupError
+from sojourn_server.models import Models, Unseen
+from sojourn_server.providers import Bindings
+from sojourn_server.store.maintenance.view import open_view
+from sojourn_server.store.schema import NoStore
+from sojourn_server.store.store import is_postgres
+from sojourn_server.transports.grpc import tls
+from sojourn_server.transports.grpc.listener import check_address
+
+_MODEL_TIMEOUT = 60
+# Some providers refuse a lower output limit.
+_MODEL_TOKENS = 16
+
+
+class Result(NamedTuple):
+    subject: str
+    passed: bool
+    detail: str
+
+
+async def check(config: Config) -> AsyncGenerator[Result, None]:
+    yield await _attempt("store", _store(config))
+    yield await _attempt("listen", _listen(config))
+    if config.tokens:
+        yield await _attempt("tokens", _tokens(config))
+    if config.jwt:
+        yield await _attempt("jwt", _jwt(config, config.jwt))
+    if config.tls:
+        yield await _attempt("tls", _tls(config))
+    if config.telemetry.traces:
+        yield await _attempt("traces", _traces(config))
+    async for result in _code_and_mcp(config):
+        yield result
+    agents = config.agents.values()
+    models = {model for agent in agents for model in (agent.model, *agent.fallback_models)}
+    untried = {name for agent in agents for name in agent.providers} - {*map(provider_of, models)}
+    attempts = (_attempt(f"model {model}", _model(config, model)) for model in sorted(models))
+    for result in await asyncio.gather(*attempts):
+        yield result
+    for name in sorted(untried):
+        yield await _attempt(f"provider {name}", _provider(config, name))
+
+
+async def _attempt(subject: str, trial: Awaitable[str]) -> Result:
+    try:
+        return Result(subject, True, await trial)
+    except (StartupError, Fault, OSError) as error:
+        return Result(subject, False, str(error))
+
+
+async def _store(config: Config) -> str:
+    if not is_postgres(config.store):
+        path = config.path(config.store)
+        for needed in (path.parent, path) if path.exists() else (path.parent,):
+            if not os.access(needed, os.W_OK):
+                raise StartupError(f"{needed} is missing, or cannot be written to")
+    try:
+        async with open_view(config) as view:
+            return view.name
+    except NoStore as absence:
+        return f"{absence} yet: a server will make it"
+
+
+async def _listen(config: Config) -> str:
+    check_address(config, bind=False)
+    return config.listen
+
+
+async def _tokens(config: Config) -> str:
+    return ", ".join(grant.name for grant in configured_grants(config).values())
+
+
+async def _jwt(config: Config, settings: Jwt) -> str:
+    from sojourn_server.access.keys import Keys
+
+    await Keys(settings, None if settings.jwks_is_url else config.path(settings.jwks)).find("")
+    return "the issuer's keys were read"
+
+
+async def _tls(config: Config) -> str:
+    tls.credentials(config)
+    return "the files load, and the key fits the certificate"
+
+
+async def _traces(config: Config) -> str:
+    from sojourn_server.telemetry.exporter import exporting
+
+    async with exporting(config.telemetry):
+        return "the exporter loads; nothing was sent"
+
+
+async def _code_and_mcp(config: Config) -> AsyncIterator[Result]:
+    """Loads what a server would."""
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            stack.push_async_callback((models := Models(config.providers)).close)
+            toolbox = UserCode(config, lambda _: None).toolbox
+            stack.push_async_callback(toolbox.close)
+            stack.push_async_callback((bindings := Bindings(config, models, lambda _: None)).close)
+            await bindings.start()
+        except StartupError as error:
+            yield Result("code", False, str(error))
+            for name in config.mcp:
+                yield Result(f"mcp {name}", False, "not tried, since the code does not load")
+            return
+        yield Result("code", True, "imports, schemas and skills load")
+        await toolbox.start()
+        for name in config.mcp:
+            cause = toolbox.unlisted().get(name)
+            count = sum(tool.source == name for tool in toolbox.tools.values())
+            detail = f"tools: {count}" if cause is None else f"it is unavailable: {cause}"
+            yield Result(f"mcp {name}", cause is None, detail)
+
+
+async def _model(config: Config, model: str) -> str:
+    provider = config.providers[name := provider_of(model)]
+    timeout = min(provider.timeout, _MODEL_TIMEOUT)
+    models = Models({name: replace(provider, retries=0, timeout=timeout)})
+    profile = pb.Profile(model=model, max_output_tokens=_MODEL_TOKENS)
+    try:
+        await models.complete(Prompt(profile, "", [Entry(pb.Input(text="Say OK."))]), Unseen())
+    finally:
+        await models.close()
+    return "it answers"
+
+
+async def _provider(config: Config, name: str) -> str:
+    models = Models(config.providers)
+    models.warm([name])
+    await models.close()
+    return "its settings load; no agent names a model to try it with"

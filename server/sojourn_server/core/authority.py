@@ -1,0 +1,61 @@
+"""Who a request is from, and what their token allows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import get_args
+
+from sojourn import v1 as pb
+from sojourn_server.config.access import Scope
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code, Fault
+from sojourn_server.text import quoted
+
+EVERY_SCOPE: tuple[Scope, ...] = get_args(Scope)
+# These choose among what the agent has. Every other option changes what it is or trusts.
+_CHAT_OPTIONS = frozenset({"allow_tools", "deny_tools", "skills"})
+
+
+@dataclass(frozen=True, slots=True)
+class Actor:
+    tenant: str
+    name: str
+    scopes: frozenset[str]
+    agents: frozenset[str] | None = None
+    """The agents that it may set to work. None allows all."""
+    successors: frozenset[str] = frozenset()
+    """Those agents and all that they can hand off to, since the session stays the actor's."""
+    session_id: str = ""
+    """Where set, the only session that it reaches."""
+    traceparent: str = ""
+
+    def require(self, what: str, *any_of: str) -> None:
+        if self.scopes.isdisjoint(any_of):
+            message = f"{what} needs a token with the scope {' or '.join(any_of)}"
+            raise Fault(Code.PERMISSION_DENIED, "MISSING_SCOPE", message)
+
+    def check_options(self, options: pb.TurnOptions) -> None:
+        for field, _ in () if "configure" in self.scopes else options.ListFields():
+            sets_nothing = field.name == "profile" and not options.profile.ByteSize()
+            if field.name not in _CHAT_OPTIONS and not sets_nothing:
+                self.require(f"setting a turn's {field.name}", "configure")
+
+    def check_agents(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self.agents is not None and name not in self.agents:
+                raise beyond_token(f"this token is not for the agent {quoted(name)}")
+
+    def reaches(self, state: State) -> bool:
+        if self.agents is None:
+            return True
+        if state.workflow is None:
+            return state.agent.name in self.successors
+        return all(spec.name in self.agents for spec in state.flow.definition.participants.values())
+
+    def check_reach(self, state: State) -> None:
+        """This is asked again for each command, since a session's agent can change."""
+        if not self.reaches(state):
+            raise beyond_token("the session has passed to an agent that this token is not for")
+
+
+def beyond_token(message: str) -> Fault:
+    return Fault(Code.PERMISSION_DENIED, "TOKEN_RESTRICTED", message)

@@ -1,0 +1,1 @@
+"""Tool calls, and the guards and reviews that stand before calls, messages and replies."""

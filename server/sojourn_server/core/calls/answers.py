@@ -1,0 +1,104 @@
+"""The waits that a client answers, and the commands that answer them."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks, waits
+from sojourn_server.core.calls import fold, results
+from sojourn_server.core.calls.dispatch import argument_problem
+from sojourn_server.core.calls.guards import blocked
+from sojourn_server.core.commands import Starts, command
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.turn import turns
+from sojourn_server.core.units import millis
+from sojourn_server.core.waits import WAITS, WaitKind
+from sojourn_server.core.workflows import steps
+from sojourn_server.errors import Code, Fault, invalid
+
+CLIENT_TOOL_TIMEOUT_MS = 10 * 60 * 1000
+
+
+def _review_expired(draft: Draft, wait: pb.Wait) -> None:
+    _deny(draft, wait, "nobody reviewed it in time.")
+
+
+def _claim_expired(draft: Draft, wait: pb.Wait) -> None:
+    call = draft.state.turn.calls[wait.client_tool.call.id]
+    results.abandon(draft, call, "the client's time ran out")
+
+
+WAITS["review"] = WaitKind("review", fold.review_started, fold.review_ended, _review_expired)
+WAITS["client_tool"] = WaitKind("chat", fold.hold_call, fold.free_call, _claim_expired)
+WAITS["reconcile"] = WaitKind("review", fold.hold_call, fold.free_call)
+
+
+@command("review", starts=Starts.NOTHING, answers=("review",))
+def review(draft: Draft, body: pb.ReviewCommand) -> None:
+    if body.decision not in (pb.DECISION_APPROVE, pb.DECISION_DENY):
+        raise invalid("review.decision", "must be DECISION_APPROVE or DECISION_DENY")
+    checks.check_reason("review.comment", body.comment)
+    checks.check_name("review.reviewer", body.reviewer, required=False)
+    wait, approved = draft.state.waits[body.wait_id], body.decision == pb.DECISION_APPROVE
+    if body.arguments_json:
+        _check_edit(draft, wait, body.arguments_json, approved)
+    ended = pb.WaitEnded(
+        wait_id=wait.id,
+        outcome=pb.WAIT_OUTCOME_APPROVED if approved else pb.WAIT_OUTCOME_DENIED,
+        comment=body.comment,
+        reviewer=body.reviewer,
+        arguments_json=body.arguments_json,
+    )
+    draft.emit(ended)
+    if wait.step:
+        feedback = body.comment or ("" if approved else "a reviewer denied it")
+        verdict = pb.CheckVerdict(check=wait.review.check, passed=approved, feedback=feedback)
+        steps.record_verdict(draft, draft.state.flow.steps[wait.step], verdict)
+    elif not approved:
+        _deny(draft, wait, f"a reviewer denied it. {body.comment}".strip())
+    elif wait.review.stage == pb.GUARD_STAGE_OUTPUT and draft.state.turn.held is not None:
+        turns.record_reply(draft, draft.state.turn.held)
+
+
+def _check_edit(draft: Draft, wait: pb.Wait, arguments_json: str, approved: bool) -> None:
+    checks.configured_agent(draft.policy, draft.state.agent.name)
+    rule = draft.policy.tools_of(draft.state).get(wait.review.call.name)
+    if not approved or rule is None:
+        raise invalid("review.arguments_json", "only goes with the approval of a known tool's call")
+    if problem := argument_problem(arguments_json, rule):
+        raise invalid("review.arguments_json", f"is invalid: {problem}")
+
+
+def _deny(draft: Draft, wait: pb.Wait, why: str) -> None:
+    turn, subject = draft.state.turn, wait.review
+    if (call := turn.calls.get(subject.call.id)) and call.started:
+        results.abandon(draft, call, "the server stopped")
+    elif call:
+        results.close(draft, call, pb.TOOL_OUTCOME_DENIED, f"Not run: {why}")
+    elif subject.stage == pb.GUARD_STAGE_OUTPUT:
+        turns.fail_turn(draft, blocked("the reply", why))
+    elif subject.subject_seq == turn.seq:
+        turns.fail_turn(draft, blocked("the message", why))
+
+
+@command("chat", starts=Starts.NOTHING, answers=("client_tool",))
+def claim_tool(draft: Draft, body: pb.ClaimToolCommand) -> None:
+    if (offer := draft.state.waits[body.wait_id].client_tool).claimed:
+        raise Fault(Code.FAILED_PRECONDITION, "ALREADY_CLAIMED", "a client has taken this call")
+    tools = (tool for tool in draft.state.agent.client_tools if tool.name == offer.call.name)
+    timeout_ms = next((millis(tool.timeout) for tool in tools), 0) or CLIENT_TOOL_TIMEOUT_MS
+    draft.emit(pb.ToolStarted(call=offer.call, expire_time=waits.expiry(draft, timeout_ms / 1000)))
+
+
+@command("chat", "review", starts=Starts.NOTHING, answers=("client_tool", "reconcile"))
+def tool_result(draft: Draft, body: pb.ToolResultCommand) -> None:
+    wait = draft.state.waits[body.wait_id]
+    if wait.HasField("client_tool") and not wait.client_tool.claimed:
+        raise Fault(Code.FAILED_PRECONDITION, "NOT_CLAIMED", "claim the call before running it")
+    checks.check_attachments("tool_result.attachments", body.attachments)
+    waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
+    outcome = pb.TOOL_OUTCOME_FAILED if body.is_error else pb.TOOL_OUTCOME_SUCCEEDED
+    result = pb.ToolResult(outcome=outcome, content=body.content, attachments=body.attachments)
+    results.finish(draft, draft.state.turn.calls[fold.call_of(wait).id], result)
+
+
+@command("review", starts=Starts.NOTHING, answers=("reconcile",))
+def retry_tool(draft: Draft, body: pb.RetryToolCommand) -> None:
+    waits.end(draft, body.wait_id, pb.WAIT_OUTCOME_SATISFIED)

@@ -1,0 +1,77 @@
+"""The effect that puts a user's message or a call before the guards."""
+
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+from sojourn_server.core import waits
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
+from sojourn_server.core.turn import turns
+from sojourn_server.errors import Code
+from sojourn_server.hooks import Context
+
+
+@dataclass(slots=True)
+class JudgeMessage(Effect):
+    seq: int
+    context: Context
+
+
+@dataclass(slots=True)
+class JudgeCall(Effect):
+    call: pb.ToolCall
+    context: Context
+
+
+@dataclass(frozen=True, slots=True)
+class Judgement:
+    verdict: pb.Verdict.ValueType = pb.VERDICT_ALLOW
+    reason: str = ""
+
+
+def blocked(what: str, reason: str) -> pb.Failure:
+    message = f"{what} was blocked: {reason}"
+    return pb.Failure(code=Code.PERMISSION_DENIED, reason="GUARD_BLOCKED", message=message)
+
+
+def inbox_cleared(draft: Draft) -> bool:
+    """Whether the model may see the new messages. If not, this asks for what the first lacks."""
+    guarded = bool(draft.policy.agent(draft.state).input_guards)
+    for incoming in draft.state.inbox:
+        if incoming.guard_effect or incoming.wait_id:
+            return False
+        if guarded and not incoming.verdict:
+            if turns.may_start(draft):
+                draft.emit(pb.GuardStarted(subject_seq=incoming.seq))
+            return False
+        if incoming.verdict == pb.VERDICT_REVIEW and not incoming.approved:
+            review = pb.ReviewWait(stage=pb.GUARD_STAGE_INPUT, subject_seq=incoming.seq)
+            waits.start(draft, pb.Wait(reason=incoming.reason, review=review))
+            return False
+    return True
+
+
+def _plan(draft: Draft, began: pb.Event) -> Effect:
+    subject, turn = began.guard_started, draft.state.turn
+    context = draft.user_context(turn.number, turn.options, subject.call_id)
+    if subject.call_id:
+        return JudgeCall(turn.calls[subject.call_id].call, context)
+    return JudgeMessage(subject.subject_seq, context)
+
+
+def _settle(draft: Draft, began: pb.Event, judgement: Judgement) -> None:
+    subject = began.guard_started
+    decided = pb.GuardDecided(
+        stage=pb.GUARD_STAGE_TOOL if subject.call_id else pb.GUARD_STAGE_INPUT,
+        subject_seq=subject.subject_seq,
+        call_id=subject.call_id,
+        verdict=judgement.verdict,
+        reason=judgement.reason,
+    )
+    draft.emit(decided)
+    # A blocked steer is only left out. The turn's own message takes the turn with it.
+    if judgement.verdict == pb.VERDICT_BLOCK and subject.subject_seq == draft.state.turn.seq:
+        turns.fail_turn(draft, blocked("the message", judgement.reason))
+
+
+EFFECTS["guard_started"] = EffectKind(_plan, _settle, turns.fail_with_effect)

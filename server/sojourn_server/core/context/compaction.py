@@ -1,0 +1,185 @@
+"""Keeps the context usable: summaries, resets, and withdrawing what a provider refuses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks
+from sojourn_server.core.commands import Starts, command
+from sojourn_server.core.context.messages import Message, cut_point, estimate
+from sojourn_server.core.context.prompt import Selection
+from sojourn_server.core.context.state import ModelContext
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
+from sojourn_server.core.turn import limits, turns
+from sojourn_server.errors import Code, Fault
+
+COMPACT_AT = 0.8
+"""The share of the model's window at which its context is summarised."""
+HOPELESS = 1.5
+"""An estimate errs high, but not by this much, so this many windows cannot fit in one."""
+MAX_OVERFLOWS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """The older part of a context, which a summary is to replace."""
+
+    messages: list[Message]
+    positions: int
+    """How many of the context's positions it spans. A withdrawn one may hold no message."""
+    kept_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    text: str
+    cut: Cut
+    usage: pb.Usage
+
+
+@dataclass(slots=True)
+class Summarise(Effect):
+    selection: Selection
+    profile: pb.Profile
+    fallback_models: Sequence[str]
+    window: int
+    stated_window: int
+    keep_tokens: int | None
+    """About how much of the newest part stays as it is. A reset keeps nothing, and has None."""
+    overflowed: bool
+    """Whether the session cannot go on without a summary, however poor."""
+
+    def cut(self, shown: Mapping[int, Message]) -> Cut | Failed:
+        """Chooses what to summarise, from what `Selection.shown` gave."""
+        seqs, messages = self.selection.seqs, list(shown.values())
+        if self.keep_tokens is None:
+            return Cut(messages, len(seqs), 0)
+        count = cut_point(messages, self.keep_tokens)
+        kept_tokens = sum(map(estimate, messages[count:]))
+        if count and kept_tokens <= self.stated_window * HOPELESS:
+            positions = seqs.index(list(shown)[count]) if count < len(messages) else len(seqs)
+            return Cut(messages[:count], positions, kept_tokens)
+        if self.overflowed:
+            why = "the message does not fit the model's window: send less, or use a larger model"
+            fault = Fault(Code.OUT_OF_RANGE, "CONTEXT_OVERFLOW", why)
+        else:
+            why = "the context holds nothing that a summary could replace"
+            fault = Fault(Code.FAILED_PRECONDITION, "NOTHING_TO_COMPACT", why)
+        return Failed(fault.failure, content_at_fault=True)
+
+
+@command("chat", starts=lambda body: Starts.AGENT if body.summarize else Starts.NOTHING)
+def reset(draft: Draft, body: pb.ResetCommand) -> None:
+    checks.check_name("reset.label", body.label, required=False)
+    checks.check_idle(draft.state, "reset")
+    if body.summarize and draft.state.context.seqs:
+        _begin(draft, pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_RESET, label=body.label))
+    else:
+        draft.emit(pb.ContextReset(label=body.label))
+
+
+@command("chat", starts=Starts.AGENT)
+def compact(draft: Draft, body: pb.CompactCommand) -> None:
+    checks.check_idle(draft.state, "compact")
+    _begin(draft, pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_COMMAND))
+
+
+def _begin(draft: Draft, started: pb.CompactionStarted) -> None:
+    checks.check_configured(draft.policy, draft.state)
+    if failure := limits.over_budget(draft.state, draft.policy):
+        raise Fault.of(failure)
+    draft.emit(started)
+
+
+def nearly_full(draft: Draft) -> bool:
+    context, window = draft.state.context, draft.policy.window(draft.state)
+    new = sum(incoming.tokens for incoming in draft.state.inbox)
+    if new > window * HOPELESS:
+        # No summary could make room for these messages, so the history is left alone.
+        return False
+    # Unless enough is new since the last attempt, another would gain nothing and never end.
+    return context.tokens + new > window * COMPACT_AT and context.fresh_tokens > window // 10
+
+
+def _plan(draft: Draft, began: pb.Event) -> Summarise:
+    state, policy = draft.state, draft.policy
+    checks.check_configured(policy, state)
+    window = stated = policy.window(state)
+    if overflows := state.active.overflows if state.active else 0:
+        # The provider's window is smaller than the context, whatever was assumed.
+        window = min(window, max(1000, state.context.tokens))
+    keep_tokens = {
+        pb.COMPACTION_CAUSE_NEARLY_FULL: window // 5,
+        pb.COMPACTION_CAUSE_OVERFLOW: window // 5 if overflows == 1 else 0,
+        pb.COMPACTION_CAUSE_COMMAND: min(window, state.context.tokens) // 5,
+    }.get(began.compaction_started.cause)
+    # The agent's output limit is kept, since the model may refuse the dialect's default.
+    most = state.agent.profile.max_output_tokens or None
+    profile = pb.Profile(model=state.model, max_output_tokens=most)
+    fallbacks, selection = policy.agent(state).fallback_models, Selection.of(state)
+    return Summarise(selection, profile, fallbacks, window, stated, keep_tokens, bool(overflows))
+
+
+def _settle(draft: Draft, began: pb.Event, summary: Summary) -> None:
+    started, text, usage = began.compaction_started, summary.text, summary.usage
+    sealed = bool(draft.policy.agent(draft.state).output_guards)
+    if started.cause == pb.COMPACTION_CAUSE_RESET:
+        draft.emit(pb.ContextReset(label=started.label, summary=text, usage=usage, sealed=sealed))
+        return
+    compacted = pb.ContextCompacted(
+        summary=text,
+        replaced=summary.cut.positions,
+        usage=usage,
+        sealed=sealed,
+        context_tokens=len(text.encode()) // 3 + summary.cut.kept_tokens,
+    )
+    draft.emit(compacted)
+
+
+def _fail(draft: Draft, began: pb.Event, failed: Failed) -> None:
+    draft.emit(pb.CompactionFailed(failure=failed.failure, usage=failed.usage))
+    if began.compaction_started.cause == pb.COMPACTION_CAUSE_OVERFLOW:
+        _withdraw_and_fail(draft, failed)
+
+
+EFFECTS["compaction_started"] = EffectKind(_plan, _settle, _fail)
+
+
+def reply_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
+    """Makes the context smaller where that may help the next try, or else fails the turn."""
+    state = draft.state
+    if failed.overflow and state.turn.overflows < MAX_OVERFLOWS:
+        configured = 0 if draft.policy.missing(state) else draft.policy.configured_window(state)
+        started = pb.CompactionStarted(
+            cause=pb.COMPACTION_CAUSE_OVERFLOW,
+            context_window=failed.window,
+            configured_window=configured,
+        )
+        draft.emit(started)
+    elif _blames_last_reply(state.context, failed):
+        draft.emit(pb.ContentWithdrawn(seqs=[state.context.last_reply]))
+    else:
+        _withdraw_and_fail(draft, failed)
+
+
+def _blames_last_reply(context: ModelContext, failed: Failed) -> bool:
+    """No provider has yet taken it as input, and withdrawing what followed it has not helped."""
+    return (
+        failed.content_at_fault
+        and not failed.overflow
+        and context.last_reply in context.seqs
+        and context.last_reply not in context.shortened
+        and context.seqs[context.proven - 1] in context.shortened
+    )
+
+
+def _withdraw_and_fail(draft: Draft, failed: Failed) -> None:
+    context, own = draft.state.context, draft.state.turn.seq
+    if failed.content_at_fault and (unproven := context.seqs[context.proven :]):
+        # What earlier turns left unanswered goes first, and this turn then gets another try.
+        earlier = unproven[: unproven.index(own)] if own in unproven else []
+        draft.emit(pb.ContentWithdrawn(seqs=earlier or unproven))
+        if earlier:
+            return
+    turns.fail_turn(draft, failed.failure)

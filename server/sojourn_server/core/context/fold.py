@@ -1,0 +1,80 @@
+"""Events that change what the model sees."""
+
+from sojourn import v1 as pb
+from sojourn_server.core.context.messages import estimate
+from sojourn_server.core.context.state import ModelContext
+from sojourn_server.core.fold import begin_effect, begin_lasting_effect, end_effect, transition
+from sojourn_server.core.state import State
+from sojourn_server.core.units import tokens
+from sojourn_server.errors import Code
+
+
+def append(state: State, seq: int, size: int) -> None:
+    context = state.context
+    context.seqs.append(seq)
+    context.tokens += size
+    context.fresh_tokens += size
+    context.unproven_tokens += size
+
+
+def append_reply(state: State, seq: int, reply: pb.AssistantMessage) -> None:
+    context = state.context
+    append(state, seq, estimate(reply))
+    if reply.files_left_out:
+        context.files_from[state.model] = context.last_reply
+    context.last_reply = seq
+    context.proven, context.unproven_tokens = len(context.seqs), 0
+    if reply.usage.input_tokens:
+        context.tokens = min(tokens(reply.usage), 2**62)
+
+
+@transition
+def content_withdrawn(state: State, event: pb.Event, body: pb.ContentWithdrawn) -> None:
+    context = state.context
+    state.turn.reply_effect = end_effect(state, state.turn.reply_effect)
+    state.turn.overflows = 0
+    context.shortened += body.seqs
+    if list(body.seqs) == [context.last_reply]:
+        return
+    end = context.proven + len(body.seqs)
+    assert context.seqs[context.proven : end] == list(body.seqs), "not the oldest unproven content"
+    context.tokens = max(0, context.tokens - context.unproven_tokens)
+    context.proven, context.unproven_tokens = end, 0
+
+
+@transition
+def compaction_started(state: State, event: pb.Event, body: pb.CompactionStarted) -> None:
+    assert not (state.active and state.active.calls), "a summary before every result is in"
+    state.compaction_effect = (begin_effect if state.active else begin_lasting_effect)(state, event)
+    if body.cause == pb.COMPACTION_CAUSE_OVERFLOW:
+        state.turn.reply_effect = end_effect(state, state.turn.reply_effect)
+        state.turn.overflows += 1
+        if body.context_window:
+            state.windows[state.model] = body.context_window, body.configured_window
+
+
+@transition
+def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) -> None:
+    state.compaction_effect = end_effect(state, state.compaction_effect)
+    context = state.context
+    assert not (state.active and state.active.calls), "a summary before every result is in"
+    context.seqs[: body.replaced] = [event.seq]
+    context.proven = max(0, context.proven - body.replaced) + 1
+    context.shortened = [seq for seq in context.shortened if seq in context.seqs]
+    context.tokens, context.fresh_tokens = min(body.context_tokens, 2**62), 0
+
+
+@transition
+def compaction_failed(state: State, event: pb.Event, body: pb.CompactionFailed) -> None:
+    if body.failure.code != Code.CANCELLED:
+        state.context.fresh_tokens = 0
+    state.compaction_effect = end_effect(state, state.compaction_effect)
+
+
+@transition
+def context_reset(state: State, event: pb.Event, body: pb.ContextReset) -> None:
+    assert state.active is None, "a reset during a turn"
+    state.compaction_effect = end_effect(state, state.compaction_effect)
+    state.inbox.clear()
+    seqs = [event.seq] if body.summary else []
+    state.context = ModelContext(seqs, proven=len(seqs), tokens=len(body.summary) // 3)

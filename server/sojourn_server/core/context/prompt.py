@@ -1,0 +1,84 @@
+"""A request to a model, and the choice of the messages and files that go into it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sojourn import v1 as pb
+from sojourn_server.core.context.messages import Message, shown_files, withdrawn, without_files
+from sojourn_server.core.state import State
+
+FILES_BUDGET = 22 * 1024 * 1024
+"""How many bytes of earlier files are sent again. Encoded, it is about the most that APIs take."""
+
+
+@dataclass(slots=True)
+class Entry:
+    """One message of the history. It lives as long as the session stays in memory.
+
+    Attachments hold their `data`. Each call of an AssistantMessage is followed by exactly one
+    ToolResult, in any order, before anything else. Nothing more is promised: two Inputs may
+    adjoin, an Input may follow a ToolResult, and an AssistantMessage may be blank.
+    """
+
+    message: Message
+    cache: object = None
+    """The dialect's wire form of the message, so that it is not encoded again for each request."""
+
+
+@dataclass(slots=True)
+class Prompt:
+    profile: pb.Profile
+    instructions: str
+    entries: Sequence[Entry]
+    tools: Sequence[pb.ToolDefinition] = ()
+    output_schema_json: str = ""
+    cache_key: str = ""
+    """It is stable for one conversation, for providers that route their prompt cache by a key."""
+    fallback_models: Sequence[str] = ()
+
+
+@dataclass(slots=True)
+class Selection:
+    """Which events of the journal a model is sent."""
+
+    seqs: list[int]
+    shortened: frozenset[int] = frozenset()
+    files_from: int = 0
+    """No files go with the messages before the reply at this position."""
+
+    @classmethod
+    def of(cls, state: State, more: Sequence[int] = (), files_from: int = 0) -> "Selection":
+        return cls([*state.context.seqs, *more], frozenset(state.context.shortened), files_from)
+
+    def shown(self, messages: Sequence[Message]) -> tuple[dict[int, Message], int]:
+        """Takes the message of each position, and gives what the model sees of each.
+
+        It also says how many messages lose their files. The newest files are kept first.
+        """
+        shown, left_out, room, answered = {}, 0, FILES_BUDGET, False
+        for seq, message in zip(reversed(self.seqs), reversed(messages), strict=True):
+            if seq in self.shortened:
+                if (rest := withdrawn(message)) is None:
+                    continue
+                message = rest
+            elif isinstance(message, pb.AssistantMessage):
+                answered, room = True, -1 if seq == self.files_from else room
+            elif files := shown_files(message):
+                size = sum(file.size for file in files)
+                if answered and size > room:
+                    message, left_out, room = without_files(message), left_out + 1, -1
+                else:
+                    room -= size
+            shown[seq] = message
+        return dict(reversed(shown.items())), left_out
+
+
+def without_earlier_files(prompt: Prompt) -> Prompt | None:
+    """The prompt without the files from before the model's last reply, if it has any."""
+    messages = [entry.message for entry in prompt.entries]
+    replies = (at for at, each in enumerate(messages) if isinstance(each, pb.AssistantMessage))
+    answered = max(replies, default=0)
+    if not any(map(shown_files, messages[:answered])):
+        return None
+    earlier = [Entry(without_files(message)) for message in messages[:answered]]
+    return replace(prompt, entries=[*earlier, *prompt.entries[answered:]])

@@ -1,0 +1,1 @@
+"""Delegation: subagents, handoffs, and the messages between a parent and its children."""

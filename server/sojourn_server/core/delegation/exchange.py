@@ -1,0 +1,192 @@
+"""Both ends of the talk between sessions: a child takes orders, and a parent takes reports.
+
+Each side writes a message to its own journal first and then delivers it, again if need be, so
+both must know a repeat when they see one. Neither keeps a task open while the other works.
+"""
+
+import copy
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+from sojourn_server.core import waits
+from sojourn_server.core.delegation import subagents
+from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
+from sojourn_server.core.state import State
+from sojourn_server.core.turn import turns
+from sojourn_server.core.units import subtract_usage
+from sojourn_server.core.workflows import steps
+from sojourn_server.errors import Code, Fault
+
+
+@dataclass(slots=True)
+class Deliver(Effect):
+    """Hands a message to another session. Its outcome is that session's Ack."""
+
+    request: pb.DeliverRequest
+
+    def is_final(self, refusal: Fault) -> bool:
+        """Whether this refusal ends the delivery. After any other, it is tried again."""
+        request = self.request
+        if request.HasField("report") or request.order.cancel:
+            # Nothing could take the place of these, so only a session that is gone ends them.
+            return refusal.code in (Code.NOT_FOUND, Code.FAILED_PRECONDITION)
+        return refusal.code != Code.UNAVAILABLE
+
+
+def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
+    state, task = draft.state, order.assignment
+    if not state.last_seq and order.HasField("assignment"):
+        draft.emit(pb.SessionCreated(agent=task.agent, metadata=task.metadata, parent=task.parent))
+    if (link := state.link) is None or state.parent_id != parent_id:
+        raise Fault(Code.FAILED_PRECONDITION, "NOT_A_CHILD", "the child's id is another session's")
+    if order.number <= link.order:
+        return
+    taken = pb.OrderTaken(number=order.number, assignment=order.HasField("assignment"))
+    if order.cancel:
+        draft.emit(taken, turn=link.turn)
+        for turn in state.open_turns:
+            turns.cancel_turn(draft, turn)
+    elif taken.assignment:
+        draft.emit(taken, turn=state.turn_count + 1)
+        turns.queue_turn(draft, pb.TurnQueued(input=task.input, options=task.options))
+    elif state.active and state.active.number == link.turn:
+        draft.emit(taken)
+        turns.steer_turn(draft, order.steer, after_step=False)
+    else:
+        draft.emit(taken, turn=state.turn_count + 1)
+        turns.queue_turn(draft, pb.TurnQueued(input=order.steer, options=link.options))
+
+
+def report_if_changed(draft: Draft, link: Link) -> None:
+    state = draft.state
+    if link.phase is not LinkPhase.OWING:
+        return
+    # All that the assignment cost is known only once its own children have stopped.
+    stopping = any(child.phase is ChildPhase.STOPPING for child in state.children.values())
+    result = None if stopping else link.result
+    shown = [] if link.result else state.all_waits
+    waiting = bool(shown) and state.status != pb.SESSION_STATUS_RUNNING
+    # An order makes the parent take this child for working, until it hears otherwise.
+    known_waiting = link.reported.waiting and link.reported.order == link.order
+    if result is None and waiting == known_waiting and shown == list(link.reported.waits):
+        return
+    report = pb.Report(
+        child_session_id=draft.session_id,
+        number=draft.next_seq,
+        order=link.order,
+        waiting=waiting,
+        waits=shown,
+        usage=subtract_usage(state.usage, link.usage_before),
+        result=result,
+        ended_waits=link.ended_waits,
+    )
+    draft.emit(pb.ReportMade(report=report), turn=0)
+
+
+def check_released(state: State) -> None:
+    """A child that is erased before it has reported would leave its parent waiting for ever."""
+    if state.link and state.link.phase is not LinkPhase.RELEASED:
+        message = f"it is at work for {state.parent_id!r}: cancel it, or delete that"
+        raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", message)
+
+
+def take_report(draft: Draft, report: pb.Report) -> None:
+    child_id = report.child_session_id
+    child = draft.state.children.get(child_id)
+    if child is None or report.order < child.first_order or report.number <= child.last_report:
+        return
+    # A result from before the latest order, such as a steer, is not the last word.
+    current = report.order == child.last_order
+    done = current and report.HasField("result")
+    if not child.cancelled:
+        _show_waits(draft, child_id, child, report)
+    brief = pb.Report(
+        child_session_id=child_id,
+        number=report.number,
+        order=report.order,
+        waiting=current and report.waiting,
+        usage=report.usage,
+    )
+    draft.emit(pb.ChildReported(report=brief, done=done), turn=0 if child.cancelled else None)
+    if done:
+        _use_result(draft, child, report.result)
+
+
+def _use_result(draft: Draft, child: Child, result: pb.TurnResult, *, gone: bool = False) -> None:
+    if child.phase is ChildPhase.STOPPING:
+        return
+    if child.call_id:
+        subagents.returned(draft, draft.state.turn.calls[child.call_id], result)
+    else:
+        steps.answered(draft, draft.state.flow.steps[child.step], result, gone=gone)
+
+
+def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) -> None:
+    shown = {}
+    for wait in map(copy.deepcopy, report.waits):
+        wait.id, wait.turn, wait.step = f"{child_id}/{wait.id}", draft.state.turn.number, child.step
+        wait.child_session_id = wait.child_session_id or child_id
+        shown[wait.id] = wait
+    for wait_id in [wait_id for wait_id in child.waits if wait_id not in shown]:
+        outcome = report.ended_waits.get(wait_id.partition("/")[2], pb.WAIT_OUTCOME_SATISFIED)
+        waits.end(draft, wait_id, outcome)
+    for wait_id, wait in shown.items():
+        if wait_id not in child.waits:
+            draft.emit(pb.WaitStarted(wait=wait))
+        elif wait != child.waits[wait_id]:
+            draft.emit(pb.WaitUpdated(wait=wait))
+
+
+def _plan_order(draft: Draft, began: pb.Event) -> Deliver:
+    order = began.order_given.order
+    request = pb.DeliverRequest(
+        tenant=draft.tenant, session_id=order.child_session_id, sender=draft.session_id
+    )
+    if order.HasField("answer"):
+        request.answer.MergeFromString(order.answer)
+        request.actor = began.actor
+    else:
+        request.order.CopyFrom(order)
+    return Deliver(request)
+
+
+def _order_delivered(draft: Draft, began: pb.Event, ack: pb.Ack) -> None:
+    order = began.order_given.order
+    delivered = pb.OrderDelivered(child_session_id=order.child_session_id)
+    if order.HasField("answer"):
+        # The ack's turn and position are the child's, and would mislead in this session.
+        delivered.number = began.seq
+        delivered.ack.CopyFrom(ack)
+        delivered.ack.turn = delivered.ack.seq = 0
+    draft.emit(delivered, turn=0)
+
+
+def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
+    order, failure = began.order_given.order, failed.failure
+    if order.HasField("answer"):
+        if failure.reason in ("SESSION_NOT_FOUND", "SESSION_DELETED"):
+            failure = waits.not_pending(order.child_session_id).failure
+        _order_delivered(draft, began, pb.Ack(failure=failure))
+        return
+    child = draft.state.children[order.child_session_id]
+    for wait_id in list(child.waits):
+        waits.withdraw(draft, wait_id)
+    draft.emit(pb.OrderDelivered(child_session_id=order.child_session_id, failure=failure), turn=0)
+    result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=failure)
+    _use_result(draft, child, result, gone=True)
+
+
+def _plan_report(draft: Draft, began: pb.Event) -> Deliver:
+    to, report = draft.state.parent_id or "", began.report_made.report
+    return Deliver(pb.DeliverRequest(tenant=draft.tenant, session_id=to, report=report))
+
+
+def _report_ended(draft: Draft, began: pb.Event, outcome: object) -> None:
+    """A report only fails where the parent is gone, and then needs none."""
+    draft.emit(pb.ReportDelivered(), turn=0)
+
+
+EFFECTS["order_given"] = EffectKind(_plan_order, _order_delivered, _order_failed)
+EFFECTS["report_made"] = EffectKind(_plan_report, _report_ended, _report_ended)

@@ -1,0 +1,109 @@
+"""Events between a parent and its children: orders go down, and reports come up."""
+
+from sojourn import v1 as pb
+from sojourn_server.core.delegation.state import Child, Link
+from sojourn_server.core.fold import begin_lasting_effect, end_effect, spend, transition
+from sojourn_server.core.state import State
+from sojourn_server.core.units import subtract_usage
+
+
+def _link(state: State) -> Link:
+    assert state.link is not None, "the session has no parent"
+    return state.link
+
+
+def _set_outbox(state: State, child_id: str, orders: list[pb.Event]) -> None:
+    """Only the first order is on its way at any time, so that they arrive in order."""
+    for earlier in state.outboxes.pop(child_id, [])[:1]:
+        end_effect(state, earlier.seq)
+    if orders:
+        state.outboxes[child_id] = orders
+        begin_lasting_effect(state, orders[0])
+
+
+def _forget_child(state: State, child_id: str) -> None:
+    """Clients' answers stay in the outbox, since their acks still depend on the child."""
+    del state.children[child_id]
+    given = state.outboxes.get(child_id, ())
+    _set_outbox(state, child_id, [e for e in given if e.order_given.order.HasField("answer")])
+
+
+@transition
+def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
+    order, child_id = body.order, body.order.child_session_id
+    if order.HasField("assignment"):
+        assert child_id not in state.children, "two assignments at once"
+        state.children[child_id] = Child(order.call_id, order.step, event.seq)
+    child = state.children[child_id]
+    if not order.HasField("answer"):
+        child.last_order, child.waiting = event.seq, False
+        child.cancelled |= order.cancel
+    if order.HasField("steer"):
+        state.flow.steps[child.step].steers.append(order.steer.text)
+    _set_outbox(state, child_id, [*state.outboxes.get(child_id, ()), event])
+
+
+@transition
+def order_delivered(state: State, event: pb.Event, body: pb.OrderDelivered) -> None:
+    _set_outbox(state, body.child_session_id, state.outboxes[body.child_session_id][1:])
+    if body.HasField("failure"):
+        _forget_child(state, body.child_session_id)
+
+
+@transition
+def child_reported(state: State, event: pb.Event, body: pb.ChildReported) -> None:
+    report = body.report
+    child = state.children[report.child_session_id]
+    spend(state, event, subtract_usage(report.usage, child.usage))
+    child.usage, child.last_report, child.waiting = report.usage, report.number, report.waiting
+    if body.done:
+        assert not child.waits, "a child ended with its waits open"
+        _forget_child(state, report.child_session_id)
+
+
+@transition
+def wait_updated(state: State, event: pb.Event, body: pb.WaitUpdated) -> None:
+    child = state.child_showing(body.wait.id)
+    assert child is not None and body.wait.id in child.waits, "no such wait"
+    child.waits[body.wait.id] = body.wait
+
+
+@transition
+def order_taken(state: State, event: pb.Event, body: pb.OrderTaken) -> None:
+    """The event's turn is the one whose result will answer the order."""
+    link = _link(state)
+    link.order = body.number
+    if body.assignment:
+        link.usage_before = state.usage
+    if event.turn != link.turn:
+        link.turn, link.result = event.turn, None
+
+
+@transition
+def report_made(state: State, event: pb.Event, body: pb.ReportMade) -> None:
+    link = _link(state)
+    link.report_effect = begin_lasting_effect(state, event)
+    link.reported, link.ended_waits = body.report, {}
+
+
+@transition
+def report_delivered(state: State, event: pb.Event, body: pb.ReportDelivered) -> None:
+    _link(state).report_effect = end_effect(state, _link(state).report_effect)
+
+
+@transition
+def handed_off(state: State, event: pb.Event, body: pb.HandedOff) -> None:
+    state.agent, state.restrictions = body.agent, body.restrictions
+
+
+def sever(state: State) -> None:
+    """Ends every tie, since a copy of a journal has no claim on the original's relatives."""
+    for child_id in list(state.outboxes):
+        _set_outbox(state, child_id, [])
+    if state.link is not None:
+        end_effect(state, state.link.report_effect)
+    state.children, state.link = {}, None
+    for call in state.active.calls.values() if state.active else ():
+        call.child = ""
+    for step in state.workflow.steps.values() if state.workflow else ():
+        step.child, step.assigned, step.passed = "", False, []

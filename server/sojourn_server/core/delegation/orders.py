@@ -1,0 +1,41 @@
+"""Gives a child an order. It goes out once it is on disk, and is repeated until it is taken."""
+
+import hashlib
+
+from sojourn import v1 as pb
+from sojourn_server.core import waits
+from sojourn_server.core.draft import Draft
+
+
+def new_child_id(draft: Draft) -> str:
+    """The id follows from the journal alone, and is written to it before the child exists."""
+    identity = f"{draft.session_id}\0{draft.state.created_ms}\0{draft.next_seq}"
+    return f"child-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+
+
+def give(draft: Draft, order: pb.Order) -> None:
+    order.number = draft.next_seq
+    # The event has no turn, so that neither the turn's end nor its recovery drops the delivery.
+    draft.emit(pb.OrderGiven(order=order), turn=0)
+
+
+def assignment(
+    draft: Draft, text: str, agent: pb.AgentSpec, options: pb.TurnOptions
+) -> pb.Assignment:
+    state = draft.state
+    above = state.link.parent.ancestors if state.link else ()
+    return pb.Assignment(
+        input=pb.Input(text=text),
+        options=options,
+        agent=agent,
+        parent=pb.Parent(ancestors=[*above, draft.session_id]),
+        metadata=state.metadata,
+    )
+
+
+def cancel(draft: Draft, child_id: str) -> None:
+    child = draft.state.children.get(child_id)
+    if child is not None and not child.cancelled:
+        for wait_id in list(child.waits):
+            waits.withdraw(draft, wait_id)
+        give(draft, pb.Order(child_session_id=child_id, cancel=True))

@@ -1,0 +1,69 @@
+"""The two tools that involve other agents: a subagent's, and `handoff`."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import schemas
+from sojourn_server.core.calls import results
+from sojourn_server.core.calls.state import OpenCall
+from sojourn_server.core.delegation import orders
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.policy import permits
+from sojourn_server.core.session import spec
+from sojourn_server.core.turn import limits
+
+
+def delegate(draft: Draft, call: OpenCall) -> None:
+    state, policy = draft.state, draft.policy
+    turn, agent = state.turn, policy.agent(state)
+    above = state.link.parent if state.link else pb.Parent()
+    max_depth = min(agent.max_depth, above.max_depth or agent.max_depth)
+    if (too_deep := len(above.ancestors) >= max_depth) or turn.children >= agent.max_children:
+        limit = "max_depth" if too_deep else "max_children"
+        content = f"Not run: this turn reached {limit}. Do the work yourself."
+        results.close(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
+        return
+    pinned = spec.configured_spec(call.call.name, policy.config.agents[call.call.name])
+    pinned.limits.max_tokens = min(pinned.limits.max_tokens, limits.tokens_left(state, policy))
+    rules = policy.tools_of(state)
+    tools = state.agent.client_tools
+    pinned.client_tools.extend(tool for tool in tools if permits(turn.options, rules[tool.name]))
+    options = pb.TurnOptions(
+        deny_tools=sorted({*turn.options.deny_tools, *spec.removed(state, agent, policy)}),
+        context_json=turn.options.context_json,
+    )
+    task = schemas.parse(call.call.arguments_json)["task"]
+    child_id = orders.new_child_id(draft)
+    draft.emit(pb.ToolStarted(call=call.call, child_session_id=child_id))
+    assignment = orders.assignment(draft, task, pinned, options)
+    assignment.parent.max_depth = max_depth
+    orders.give(
+        draft, pb.Order(child_session_id=child_id, call_id=call.call.id, assignment=assignment)
+    )
+
+
+def returned(draft: Draft, call: OpenCall, result: pb.TurnResult) -> None:
+    if result.status == pb.TURN_STATUS_COMPLETED:
+        results.close(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, result.output_json or result.text)
+    elif result.status == pb.TURN_STATUS_FAILED:
+        content = f"The subagent failed, perhaps part of the way: {result.failure.message}"
+        results.close(draft, call, pb.TOOL_OUTCOME_FAILED, content)
+    else:
+        results.abandon(draft, call, "the subagent was cancelled")
+
+
+def hand_off(draft: Draft, call: OpenCall) -> None:
+    """What the client added to the session, or took from it, holds for the next agent too."""
+    arguments, before = schemas.parse(call.call.arguments_json), draft.state.agent
+    name = arguments["agent"]
+    pinned = spec.configured_spec(name, draft.policy.config.agents[name])
+    pinned.client_tools.extend(before.client_tools)
+    if before.HasField("checkpoints"):
+        pinned.checkpoints.CopyFrom(before.checkpoints)
+    carried = spec.restrictions(draft.state, draft.policy.agent(draft.state))
+    spec.restrict(pinned, carried)
+    content = f"Handed off. You are now {name}: go on with the user's request."
+    results.close(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, content)
+    results.abandon_all(draft, "the session was handed off already")
+    reason = arguments.get("reason", "")
+    draft.emit(
+        pb.HandedOff(agent=pinned, from_agent=before.name, reason=reason, restrictions=carried)
+    )

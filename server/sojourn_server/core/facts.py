@@ -1,0 +1,51 @@
+"""What the machine must be told of the world, since it can ask nobody."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from sojourn import v1 as pb
+from sojourn_server.core.policy import Policy
+from sojourn_server.errors import Fault
+
+
+class PartialReply(Protocol):
+    """As much of a reply as clients may have seen."""
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def reasoning(self) -> str: ...
+
+
+@dataclass(slots=True)
+class Lookup:
+    """The questions that a round's inputs raise. `Facts` has the answers."""
+
+    command_ids: set[str] = field(default_factory=set)
+    relayed_ids: set[tuple[str, str]] = field(default_factory=set)
+    """For each answer to a descendant's wait: the wait's id and the command's."""
+    blob_ids: set[str] = field(default_factory=set)
+    pins: list[pb.Pin] = field(default_factory=list)
+    starts_work: bool = False
+
+
+@dataclass(slots=True)
+class Facts:
+    now_ms: int
+    policy: Policy
+    receipts: dict[str, pb.Event] = field(default_factory=dict)
+    """By id, the first event that each command wrote, where the session has accepted it."""
+    relayed_receipts: dict[tuple[str, str], pb.Event] = field(default_factory=dict)
+    """The same from descendants' journals, by the keys of `Lookup.relayed_ids`."""
+    blob_sizes: dict[str, int] = field(default_factory=dict)
+    provider_problems: dict[tuple[str, str], str] = field(default_factory=dict)
+    """By participant and provider, why a workflow's pin cannot be used now."""
+    draining: bool = False
+    """Whether the server is shutting down, so that no effect of a turn may start."""
+    partial_replies: Mapping[int, PartialReply] = field(default_factory=dict)
+    no_quota: Fault | None = None
+    """Why the tenant may start no work."""
+    no_place: Fault | None = None
+    """Why the tenant may not set one more session running."""

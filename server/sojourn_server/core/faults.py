@@ -1,0 +1,146 @@
+"""The fault boundary: a bug in the core costs as little as it can, and never the session.
+
+| What raises                     | What happens                                             |
+|---------------------------------|----------------------------------------------------------|
+| A client's input                | It is undone and refused. The rest of the round goes on. |
+| An effect's outcome             | It is undone, and the effect counts as failed.           |
+| A move that must be made        | `contain` ends the least work that lets the move be made.|
+| The ending of that work         | `drop_work` ends everything, with no feature's help.     |
+| The fold of a stored event      | `salvage` reads on, and `drop_work` follows on waking.   |
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sojourn import v1 as pb
+from sojourn_server.core import fold
+from sojourn_server.core.context.fold import append
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.loops import iterations
+from sojourn_server.core.state import State
+from sojourn_server.core.turn import turns
+from sojourn_server.errors import Fault, internal_fault
+
+Move = Callable[[Draft], Any]
+
+FAILED = object()
+"""Stands for the result of a move that raised."""
+INTERNAL = internal_fault().failure
+_NOTE_TOKENS = 40
+
+
+def attempt(draft: Draft, move: Move, *, refusable: bool = False) -> Any:
+    """Makes a move whole or not at all. Gives its result, the Fault that refused it, or FAILED."""
+    kept = len(draft.events)
+    try:
+        return move(draft)
+    except Exception as error:
+        refused = refusable and isinstance(error, Fault)
+        draft.undo(kept, suspect=not refused)
+        if refused:
+            return error
+        draft.bugs.append(error)
+        return FAILED
+
+
+def repeat(draft: Draft, move: Move) -> None:
+    """Makes a move again and again, until it emits nothing."""
+    seen, failures = -1, 0
+    # The second pass lets a child report that its work was dropped. A third would never end.
+    while seen != draft.next_seq and failures < 2:
+        seen = draft.next_seq
+        if attempt(draft, move) is FAILED and contain(draft, move) is FAILED:
+            failures += 1
+
+
+def contain(draft: Draft, move: Move) -> Any:
+    """Ends the least work that lets a failed move be made, and gives the move's result.
+
+    It tries the foremost turn, then each loop, then everything. If nothing helps, it drops all
+    work and gives FAILED.
+    """
+    state, logged = draft.state, len(draft.bugs)
+    all_turns, all_loops = [turn.number for turn in state.open_turns], list(state.loops)
+    choices = [(all_turns[:1], []), *(([], [loop]) for loop in all_loops), (all_turns, all_loops)]
+
+    def end_then_move(draft: Draft) -> Any:
+        end_work(draft, *choice)
+        return move(draft)
+
+    for choice in choices:  # noqa: B007
+        result = attempt(draft, end_then_move)
+        # One traceback tells the cause, and each further try would repeat it.
+        del draft.bugs[logged:]
+        if result is not FAILED:
+            return result
+    drop_work(draft)
+    return FAILED
+
+
+def end_work(draft: Draft, turn_numbers: Iterable[int], loop_numbers: Iterable[int]) -> None:
+    """Records a fault, and ends these turns and loops as any failure would."""
+    state, doomed = draft.state, set(turn_numbers)
+    draft.emit(pb.SessionFaulted(), turn=0)
+    for turn in state.open_turns:
+        if turn.number in doomed:
+            turns.end_turn(draft, turn, pb.TURN_STATUS_FAILED, INTERNAL)
+    for number in loop_numbers:
+        iterations.finish_loop(draft, state.loops[number], pb.LOOP_STATUS_FAILED, INTERNAL.message)
+    if not state.active:
+        turns.cancel_compaction(draft)
+
+
+def drop_work(draft: Draft) -> None:
+    """The last resort. It calls no feature's decisions, since any of them may be what is broken."""
+    state = draft.state
+    draft.emit(pb.SessionFaulted(dropped=True), turn=0)
+    for number in list(state.loops):
+        final = pb.Loop(number=number, status=pb.LOOP_STATUS_FAILED, reason=INTERNAL.message)
+        draft.emit(pb.LoopFinished(loop=number, reason=final.reason, final=final), turn=0)
+    for turn in state.open_turns:
+        result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=INTERNAL, usage=turn.usage)
+        draft.emit(pb.TurnFinished(result=result), turn=turn.number)
+
+
+@fold.transition
+def session_faulted(state: State, event: pb.Event, body: pb.SessionFaulted) -> None:
+    if body.dropped:
+        _strip(state)
+        state.unsound = 0
+        append(state, event.seq, _NOTE_TOKENS)
+
+
+def salvage(state: State, event: pb.Event) -> None:
+    """Folds a stored event. If its transition raises, the events after it can still be folded.
+
+    A gap, or an event that only a newer Sojourn knows, is no bug in the fold, and still raises.
+    """
+    try:
+        fold.apply(state, event)
+    except Exception:
+        if state.last_seq != event.seq or event.WhichOneof("kind") is None:
+            raise
+        _strip(state)
+        state.unsound = event.seq
+        state.turn_count = max(state.turn_count, event.turn)
+        if event.HasField("turn_finished"):
+            state.queue = [turn for turn in state.queue if turn.number != event.turn]
+            if state.active and state.active.number == event.turn:
+                state.active = None
+
+
+def _strip(state: State) -> None:
+    """Forgets every effect, wait, call and child, so that the turns and loops can simply end."""
+    state.effects, state.waits, state.children, state.outboxes = {}, {}, {}, {}
+    state.compaction_effect = 0
+    for incoming in state.inbox:
+        incoming.guard_effect, incoming.wait_id = 0, ""
+    if link := state.link:
+        link.report_effect, link.reported = 0, pb.Report()
+    if turn := state.active:
+        turn.calls, turn.held, turn.reply_effect = {}, None, 0
+        # Providers refuse a call that has no result, so the reply that asked for it goes too.
+        context = state.context
+        if turn.tool_calls and context.last_reply in context.seqs:
+            del context.seqs[context.seqs.index(context.last_reply) :]
+            context.proven = len(context.seqs)

@@ -1,0 +1,312 @@
+"""Everything that can happen to a session, as values that the machine takes."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, TypeVar
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks, commands, effects, faults, views, waits
+from sojourn_server.core.authority import EVERY_SCOPE, Actor
+from sojourn_server.core.delegation import exchange
+from sojourn_server.core.delegation.relay import Relay
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.facts import Lookup
+from sojourn_server.core.loops import iterations
+from sojourn_server.core.session import lifecycle
+from sojourn_server.core.turn import progress, replies
+from sojourn_server.core.units import digest
+from sojourn_server.core.workflows import steps
+from sojourn_server.errors import Fault, already_exists, not_found, shutting_down
+
+_A = TypeVar("_A", covariant=True)
+
+
+class Input(Generic[_A]):
+    """An input whose answer has the type `_A`. Unless it is a `Request`, it is the server's own."""
+
+    refusable: ClassVar[bool] = False
+    adopts: ClassVar[bool] = False
+    """Whether it is the first input to a copy of another session's journal."""
+
+    @property
+    def creates(self) -> bool:
+        """Whether it can be decided where the session does not exist yet."""
+        return False
+
+    @property
+    def vital(self) -> bool:
+        """Whether work must be ended, if a bug keeps this input from being decided."""
+        return not self.refusable
+
+    def look_up(self, lookup: Lookup) -> None:
+        """Adds what its decision must know."""
+
+    def decide(self, draft: Draft) -> _A:
+        raise NotImplementedError
+
+
+class Request(Input[_A]):
+    """An input from a client or another session, which a Fault refuses."""
+
+    refusable = True
+
+
+@dataclass(eq=False)
+class Create(Request[pb.Session]):
+    """Creates the session. A repeat of the same request finds it."""
+
+    agent: pb.AgentSpec
+    metadata: Mapping[str, str]
+    creates = True
+
+    def decide(self, draft: Draft) -> pb.Session:
+        if draft.state.last_seq and draft.state.origin != self._origin():
+            raise already_exists(draft.session_id)
+        self.if_missing(draft)
+        return views.session_view(draft.session_id, draft.state, hibernated=False)
+
+    def if_missing(self, draft: Draft) -> None:
+        if not draft.state.last_seq:
+            lifecycle.create(draft, self.agent, self.metadata, self._origin())
+
+    def _origin(self) -> bytes:
+        request = pb.CreateSessionRequest(agent=self.agent, metadata=self.metadata)
+        request.agent.name = self.agent.name or "default"
+        return digest(request)
+
+
+@dataclass(eq=False)
+class Attach(Request[pb.Session]):
+    """A client begins to follow the session from `after_seq`."""
+
+    actor: Actor
+    after_seq: int
+    create: Create | None = None
+
+    @property
+    def creates(self) -> bool:
+        return self.create is not None
+
+    def decide(self, draft: Draft) -> pb.Session:
+        if self.create:
+            self.create.if_missing(draft)
+        checks.check_cursor("after_seq", self.after_seq, draft.state.last_seq)
+        self.actor.check_reach(draft.state)
+        return views.session_view(draft.session_id, draft.state, hibernated=False)
+
+
+@dataclass(eq=False)
+class Submit(Request[pb.Ack]):
+    """A client's command. If it is refused, the session that `create` made for it is undone too."""
+
+    actor: Actor
+    command: pb.Command
+    create: Create | None = None
+    parent_id: str = ""
+    """Set where the session's parent passes on an answer that a client gave there."""
+
+    @property
+    def creates(self) -> bool:
+        return self.create is not None
+
+    @property
+    def vital(self) -> bool:
+        """A cancel is how a client gets a session back, so no bug may stand in its way."""
+        return self.command.HasField("cancel")
+
+    def look_up(self, lookup: Lookup) -> None:
+        commands.look_up(lookup, self.command)
+
+    def decide(self, draft: Draft) -> Any:
+        if self.parent_id and draft.state.parent_id != self.parent_id:
+            raise not_found(draft.session_id)
+        if draft.facts.draining and not self.parent_id:
+            raise shutting_down()
+        if self.create:
+            self.create.if_missing(draft)
+        answer = commands.decide(draft, self.actor, self.command)
+        if self.parent_id and isinstance(answer, Relay):
+            # Only the session that the client spoke to waits until it shows the change.
+            return replace(answer, wait=None)
+        return answer
+
+
+@dataclass(eq=False)
+class Refuse(Request[pb.Ack]):
+    """A command that was refused before it came here. It takes its turn, so acks keep order."""
+
+    fault: Fault
+
+    def decide(self, draft: Draft) -> pb.Ack:
+        raise self.fault
+
+
+@dataclass(eq=False)
+class OpenWorkflow(Request[pb.Workflow]):
+    """Creates the session as an instance. With no definition, it only finds that of a repeat."""
+
+    actor: Actor
+    request: pb.StartWorkflowRequest
+    definition: pb.WorkflowDefinition | None = None
+    pins: Sequence[pb.Pin] = ()
+
+    @property
+    def creates(self) -> bool:
+        return self.definition is not None
+
+    def look_up(self, lookup: Lookup) -> None:
+        lookup.pins += self.pins
+        lookup.starts_work = True
+
+    def decide(self, draft: Draft) -> pb.Workflow:
+        request, origin = self.request, digest(self.request)
+        if self.definition is not None and not draft.state.last_seq:
+            commands.check_quota(draft)
+            lifecycle.create(draft, pb.AgentSpec(), request.metadata, origin)
+            steps.open_workflow(draft, self.definition, request.input_json, self.pins)
+            draft.accepted.append((self.actor, pb.Ack(turn=1, seq=1)))
+        elif draft.state.origin != origin:
+            raise already_exists(draft.session_id)
+        return views.workflow_view(draft.session_id, draft.state)
+
+
+@dataclass(eq=False)
+class Fork(Request[None]):
+    """Makes a copy of another session's journal a session of its own."""
+
+    request: pb.ForkSessionRequest
+    spec: pb.AgentSpec | None = None
+    """The spec to pin, in place of the one that held at the point of the fork."""
+    adopts = True
+
+    def decide(self, draft: Draft) -> None:
+        lifecycle.fork(draft, self.request, self.spec)
+
+
+class Import(Request[None]):
+    """Makes an exported journal this server's, or refuses it."""
+
+    adopts = True
+
+    def decide(self, draft: Draft) -> None:
+        lifecycle.adopt(draft)
+
+
+@dataclass(eq=False)
+class Delete(Request[list[str]]):
+    """Asks whether the session may be erased. The answer names the children that are at work."""
+
+    by_parent: bool = False
+
+    def decide(self, draft: Draft) -> list[str]:
+        if not self.by_parent:
+            exchange.check_released(draft.state)
+        return list(draft.state.children)
+
+
+@dataclass(eq=False)
+class Preview(Request[replies.ModelCall]):
+    """Asks what the model would be sent next. It is for `Machine.rehearse` alone."""
+
+    request: pb.PreviewRequestRequest
+
+    def look_up(self, lookup: Lookup) -> None:
+        commands.look_up_files(lookup, self.request)
+
+    def decide(self, draft: Draft) -> replies.ModelCall:
+        commands.check_files(draft, self.request)
+        return replies.preview(draft, self.request)
+
+
+@dataclass(eq=False)
+class TakeOrder(Request[None]):
+    parent_id: str
+    order: pb.Order
+    creates = True
+
+    @property
+    def vital(self) -> bool:
+        return self.order.cancel
+
+    def decide(self, draft: Draft) -> None:
+        exchange.take_order(draft, self.parent_id, self.order)
+
+
+@dataclass(eq=False)
+class TakeReport(Input[None]):
+    report: pb.Report
+
+    def decide(self, draft: Draft) -> None:
+        exchange.take_report(draft, self.report)
+
+
+@dataclass(eq=False)
+class Settle(Input[None]):
+    """The outcome of the effect that the event at `began` began."""
+
+    began: int
+    outcome: object
+
+    def decide(self, draft: Draft) -> None:
+        effects.settle(draft, self.began, self.outcome)
+
+
+@dataclass(eq=False)
+class ProvidersChanged(Input[None]):
+    """These providers or MCP servers have come, gone or changed."""
+
+    names: Collection[str]
+
+    def decide(self, draft: Draft) -> None:
+        steps.providers_changed(draft, self.names)
+
+
+class Wake(Input[None]):
+    """Nothing has happened, but a session that has work goes on with it."""
+
+    def decide(self, draft: Draft) -> None:
+        pass
+
+
+class Tick(Input[None]):
+    """Delivers every due time that has come."""
+
+    def decide(self, draft: Draft) -> None:
+        waits.expire(draft)
+        iterations.deliver_due(draft)
+
+
+class CheckDeadline(Input[None]):
+    def decide(self, draft: Draft) -> None:
+        progress.check_deadline(draft)
+
+
+class Suspend(Input[None]):
+    """The running effects are about to be cut on purpose, which must not count as a crash."""
+
+    def decide(self, draft: Draft) -> None:
+        lifecycle.suspend(draft)
+
+
+class GiveUp(Input[None]):
+    """The store can never take what the session has decided, so all of its work ends."""
+
+    def decide(self, draft: Draft) -> None:
+        state = draft.state
+        faults.end_work(draft, [turn.number for turn in state.open_turns], list(state.loops))
+
+
+def delivered(request: pb.DeliverRequest) -> Input[Any]:
+    """The input that a message from another session stands for."""
+    match request.WhichOneof("kind"):
+        case "order":
+            return TakeOrder(request.sender, request.order)
+        case "report":
+            return TakeReport(request.report)
+        case "answer":
+            # The session that the client spoke to has checked the client's scopes.
+            actor = Actor(request.tenant, request.actor, frozenset(EVERY_SCOPE))
+            return Submit(actor, request.answer, parent_id=request.sender)
+        case "delete":
+            return Delete(by_parent=True)
+    return Tick()

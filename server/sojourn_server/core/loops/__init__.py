@@ -1,0 +1,1 @@
+"""Loops: recurring work, as a turn, a plan, one wait, and again."""

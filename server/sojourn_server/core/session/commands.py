@@ -1,0 +1,55 @@
+"""The commands that act on the session as a whole."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks, waits
+from sojourn_server.core.commands import Starts, command
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.session import spec
+
+
+@command("chat", starts=Starts.NOTHING)
+def anchor(draft: Draft, body: pb.AnchorCommand) -> None:
+    checks.check_name("anchor.label", body.label)
+    draft.emit(pb.AnchorSet(label=body.label), turn=0)
+
+
+@command("chat", "configure", starts=Starts.NOTHING)
+def pause(draft: Draft, body: pb.PauseCommand) -> None:
+    if draft.state.pause is None or draft.state.pause.checkpoint:
+        draft.emit(pb.SessionPaused())
+
+
+@command("chat", "review", "configure", starts=Starts.MORE)
+def resume(draft: Draft, body: pb.ResumeCommand) -> None:
+    if (paused := draft.state.pause) is not None:
+        if paused.checkpoint:
+            draft.actor.require("passing a checkpoint", "review", "configure")
+        draft.emit(pb.SessionResumed())
+
+
+@command("configure", starts=Starts.NOTHING)
+def set_client_tools(draft: Draft, body: pb.SetClientToolsCommand) -> None:
+    agent = checks.configured_agent(draft.policy, draft.state.agent.name)
+    checks.check_client_tools("tools", body.tools, spec.server_names(draft.policy, agent))
+    _change_tools(draft, pb.ClientToolsSet(tools=body.tools))
+
+
+@command("configure", starts=Starts.NOTHING)
+def update_agent(draft: Draft, body: pb.UpdateAgentCommand) -> None:
+    state, name = draft.state, body.agent.name
+    draft.actor.check_agents([name] if name else [])
+    pinned = spec.pin(draft.policy, body.agent, None if name else state.agent)
+    if pinned.name != state.agent.name and state.effects:
+        # A running effect is judged by the guards of the agent that began it.
+        checks.check_idle(state, "change to another agent")
+    _change_tools(draft, pb.AgentUpdated(agent=pinned))
+
+
+def _change_tools(draft: Draft, change: pb.ClientToolsSet | pb.AgentUpdated) -> None:
+    """Also withdraws the unclaimed calls of tools that changed, so that they are checked again."""
+    before = list(draft.state.agent.client_tools)
+    draft.emit(change)
+    changed = {tool.name for tool in before if tool not in draft.state.agent.client_tools}
+    for wait in list(draft.state.waits.values()):
+        if wait.client_tool.call.name in changed and not wait.client_tool.claimed:
+            waits.withdraw(draft, wait.id)

@@ -1,0 +1,73 @@
+"""Events about the session as a whole."""
+
+import copy
+
+from sojourn import v1 as pb
+from sojourn_server.core.calls.state import Vetted
+from sojourn_server.core.delegation.fold import sever
+from sojourn_server.core.delegation.state import Link
+from sojourn_server.core.fold import transition
+from sojourn_server.core.state import State
+
+
+@transition
+def session_created(state: State, event: pb.Event, body: pb.SessionCreated) -> None:
+    state.created_ms, state.origin = state.updated_ms, event.command_digest
+    state.agent, state.metadata = body.agent, dict(body.metadata)
+    state.link = Link(body.parent) if body.HasField("parent") else None
+
+
+@transition
+def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> None:
+    state.created_ms, state.origin = state.updated_ms, event.command_digest
+    state.forked_from, state.metadata = body.parent, dict(body.metadata)
+    sever(state)
+
+
+@transition
+def session_imported(state: State, event: pb.Event, body: pb.SessionImported) -> None:
+    state.agent, state.origin = body.agent, b""
+    sever(state)
+    # Anyone can write a file that says "approved", so every approval is void.
+    calls = state.active.calls.values() if state.active else ()
+    pending: list[Vetted] = [*state.inbox, *calls]
+    for item in pending:
+        item.verdict, item.approved = pb.VERDICT_UNSPECIFIED, False
+    for call in calls:
+        call.retry_ordered = False
+
+
+@transition
+def agent_updated(state: State, event: pb.Event, body: pb.AgentUpdated) -> None:
+    if body.agent.name != state.agent.name:
+        state.restrictions = pb.Restrictions()
+    state.agent = body.agent
+
+
+@transition
+def client_tools_set(state: State, event: pb.Event, body: pb.ClientToolsSet) -> None:
+    state.agent = copy.deepcopy(state.agent)
+    del state.agent.client_tools[:]
+    state.agent.client_tools.extend(body.tools)
+
+
+@transition
+def session_paused(state: State, event: pb.Event, body: pb.SessionPaused) -> None:
+    state.pause = body
+
+
+@transition
+def session_resumed(state: State, event: pb.Event, body: pb.SessionResumed) -> None:
+    if state.pause is not None and state.pause.checkpoint:
+        state.turn.passed_checkpoint = state.pause.call_id
+    state.pause = None
+
+
+@transition
+def command_noted(state: State, event: pb.Event, body: pb.CommandNoted) -> None:
+    """Only the journal's index of command ids needs this event."""
+
+
+@transition
+def anchor_set(state: State, event: pb.Event, body: pb.AnchorSet) -> None:
+    """Anchors are read from the journal."""

@@ -1,0 +1,83 @@
+"""Decisions that no command makes: a session's birth, its copies, its recovery and a shutdown."""
+
+from collections.abc import Mapping
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks, effects, waits
+from sojourn_server.core.calls import results
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.loops import commands as loop_commands
+from sojourn_server.core.loops import iterations
+from sojourn_server.core.session import spec
+from sojourn_server.core.turn import limits, turns
+from sojourn_server.core.units import digest
+
+
+def create(draft: Draft, wanted: pb.AgentSpec, metadata: Mapping[str, str], origin: bytes) -> None:
+    checks.check_metadata(metadata)
+    checks.check_times(wanted, "agent.")
+    created = pb.SessionCreated(agent=spec.pin(draft.policy, wanted), metadata=metadata)
+    _originate(draft, created, origin)
+
+
+def _originate(draft: Draft, body: pb.SessionCreated | pb.SessionForked, origin: bytes) -> None:
+    draft.cause = {"command_digest": origin}
+    draft.emit(body, turn=0)
+    draft.cause = {}
+
+
+def fork(draft: Draft, request: pb.ForkSessionRequest, pinned: pb.AgentSpec | None) -> None:
+    """Makes a copied state a fork's, by ending everything that the original began."""
+    state = draft.state
+    checks.check_metadata(metadata := {**state.metadata, **request.metadata})
+    parent = pb.Lineage(session_id=request.session_id, seq=state.last_seq)
+    _originate(draft, pb.SessionForked(parent=parent, metadata=metadata), digest(request))
+    for loop in list(state.loops.values()):
+        iterations.finish_loop(draft, loop, pb.LOOP_STATUS_STOPPED, "the session was forked")
+    results.abandon_all(draft, "the session was forked")
+    for turn in state.open_turns:
+        turns.cancel_turn(draft, turn)
+    turns.cancel_compaction(draft)
+    if state.pause is not None:
+        draft.emit(pb.SessionResumed())
+    if pinned is not None and pinned != state.agent:
+        draft.emit(pb.AgentUpdated(agent=pinned))
+
+
+def adopt(draft: Draft) -> None:
+    """Makes an exported state this server's, or refuses it for naming more than it grants."""
+    state, policy = draft.state, draft.policy
+    checks.check_metadata(state.metadata)
+    pinned = spec.for_import(policy, state.agent)
+    for turn in state.open_turns:
+        checks.check_options(f"turn {turn.number}'s options", turn.options, policy, pinned.name)
+    for loop in state.loops.values():
+        loop_commands.check_spec(draft, loop.spec)
+    for participant in state.flow.definition.participants.values() if state.runs_workflow else ():
+        spec.for_import(policy, participant)
+    draft.emit(pb.SessionImported(agent=pinned), turn=0)
+    # A call is offered to clients again once this server's guards and reviews have passed it.
+    offered = [wait for wait in state.waits.values() if wait.HasField("client_tool")]
+    unclaimed = [wait for wait in offered if not wait.client_tool.claimed]
+    for wait in unclaimed:
+        waits.withdraw(draft, wait.id)
+    suspend(draft)
+
+
+def recover(draft: Draft) -> None:
+    """Deals with the effects in a state that has just been loaded, since none of them runs."""
+    state, turn = draft.state, draft.state.active
+    # This comes first, since any other event would count the downtime as the turn's active time.
+    if turn and (turn.suspended or state.turn_is_working):
+        draft.emit(pb.TurnRecovered())
+        if turn.crashes >= limits.MAX_CRASHES:
+            turns.fail_turn(draft, limits.CRASH_LOOP)
+    for began in list(state.effects.values()):
+        if after_crash := effects.kind_of(began).after_crash:
+            after_crash(draft, began)
+
+
+def suspend(draft: Draft) -> None:
+    """Notes that effects are about to be cut on purpose, so that this counts as no crash."""
+    if draft.state.turn_is_working and not draft.state.turn.suspended:
+        draft.emit(pb.WorkSuspended())

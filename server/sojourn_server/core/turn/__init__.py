@@ -1,0 +1,1 @@
+"""Turns: a message, the model calls that answer it, and steering and cancelling them."""

@@ -1,0 +1,55 @@
+"""The commands of a conversation: send, steer and cancel."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks
+from sojourn_server.core.commands import Starts, command
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.turn import turns
+from sojourn_server.errors import Code, Fault
+
+
+@command("chat", starts=Starts.AGENT)
+def send(draft: Draft, body: pb.SendCommand) -> None:
+    checks.check_input("input", body.input)
+    checks.check_options("options", body.options, draft.policy, draft.state.agent.name)
+    if body.only_if_idle:
+        checks.check_idle(draft.state, "send with only_if_idle")
+    _check_room(draft, len(draft.state.queue), "turns")
+    options = body.options if body.HasField("options") else None
+    turns.queue_turn(draft, pb.TurnQueued(input=draft.stored_input(body.input), options=options))
+
+
+@command("chat", starts=Starts.AGENT)
+def steer(draft: Draft, body: pb.SteerCommand) -> None:
+    turn = draft.state.active
+    if body.turn and (turn is None or turn.number != body.turn):
+        message = f"turn {body.turn} is not the active one"
+        raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_ACTIVE", message)
+    if turn is None:
+        send(draft, pb.SendCommand(input=body.input))
+        return
+    if draft.state.runs_workflow:
+        message = "this turn is a workflow: name a step with steer_participant"
+        raise Fault(Code.FAILED_PRECONDITION, "TURN_IS_WORKFLOW", message)
+    checks.check_input("input", body.input)
+    _check_room(draft, len(draft.state.inbox), "steers")
+    turns.steer_turn(draft, body.input, after_step=body.after_step)
+
+
+@command("chat", "configure", starts=Starts.NOTHING)
+def cancel(draft: Draft, body: pb.CancelCommand) -> None:
+    state = draft.state
+    if not body.turn and not state.active:
+        turns.cancel_compaction(draft)
+    named = body.turn or (state.active and state.active.number)
+    doomed = [turn for turn in state.open_turns if turn.number == named]
+    if body.clear_queue:
+        doomed += [turn for turn in state.queue if turn.number != named]
+    for turn in doomed:
+        turns.cancel_turn(draft, turn)
+
+
+def _check_room(draft: Draft, waiting: int, what: str) -> None:
+    if waiting >= (most := draft.policy.config.max_queued_turns):
+        message = f"{most} {what} are waiting already: try again later, or cancel some"
+        raise Fault(Code.RESOURCE_EXHAUSTED, "QUEUE_FULL", message)

@@ -1,0 +1,148 @@
+"""Events of a turn's life and of the model's replies."""
+
+import zlib
+
+from sojourn import v1 as pb
+from sojourn_server.core.calls.state import OpenCall
+from sojourn_server.core.context.fold import append, append_reply
+from sojourn_server.core.context.messages import estimate
+from sojourn_server.core.fold import begin_effect, end_effect, transition
+from sojourn_server.core.loops.fold import begin_iteration, end_iteration
+from sojourn_server.core.state import State
+from sojourn_server.core.turn.state import Incoming, Turn
+
+
+@transition
+def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
+    assert event.turn == state.turn_count + 1, "turns out of order"
+    state.turn_count = event.turn
+    # The options are copied, since a reference would keep the whole message in memory.
+    (options := pb.TurnOptions()).CopyFrom(body.options)
+    state.queue.append(Turn(event.turn, event.seq, estimate(body.input), options, body.loop))
+    if state.link is not None and state.link.turn == event.turn:
+        state.link.options = options
+    if body.loop:
+        begin_iteration(state, event, body)
+
+
+@transition
+def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
+    assert state.active is None, "two active turns"
+    turn = state.active = state.queue.pop(0)
+    turn.started = True
+    state.inbox.append(Incoming(turn.seq, turn.input_tokens))
+
+
+@transition
+def turn_steered(state: State, event: pb.Event, body: pb.TurnSteered) -> None:
+    state.inbox.append(Incoming(event.seq, estimate(body.input)))
+    if not body.after_step:
+        state.turn.reply_effect = end_effect(state, state.turn.reply_effect)
+
+
+@transition
+def reply_started(state: State, event: pb.Event, body: pb.ReplyStarted) -> None:
+    turn = state.turn
+    assert not turn.calls, "a model call before every result is in"
+    for incoming in state.inbox:
+        append(state, incoming.seq, incoming.tokens)
+        turn.newest_message = incoming.seq
+    state.inbox.clear()
+    turn.reply_effect = begin_effect(state, event)
+    turn.model_calls += 1
+    turn.answered, turn.passed_checkpoint = False, None
+
+
+@transition
+def reply_held(state: State, event: pb.Event, body: pb.ReplyHeld) -> None:
+    state.turn.reply_effect = end_effect(state, state.turn.reply_effect)
+    state.turn.held = body.reply
+
+
+@transition
+def assistant_message(state: State, event: pb.Event, body: pb.AssistantMessage) -> None:
+    turn = state.turn
+    assert not turn.calls, "a reply before every result is in"
+    turn.reply_effect, turn.held = end_effect(state, turn.reply_effect), None
+    turn.text, turn.finish_reason = body.text or turn.text, body.finish_reason
+    append_reply(state, event.seq, body)
+    if body.finish_reason == pb.FINISH_REASON_INTERRUPTED:
+        assert not body.tool_calls, "calls in a reply that was cut"
+        return
+    turn.replies += 1
+    turn.answered = not body.tool_calls
+    turn.crashes = turn.overflows = 0
+    if turn.answered:
+        turn.text, turn.repeats, turn.failing_replies = body.text, 0, 0
+    else:
+        _open_calls(turn, event.seq, body)
+
+
+def _open_calls(turn: Turn, seq: int, reply: pb.AssistantMessage) -> None:
+    checksum = 0
+    for index, call in enumerate(reply.tool_calls):
+        assert call.id == f"call_{seq}_{index}", "a call's id is not its own"
+        turn.tool_calls += 1
+        turn.calls[call.id] = OpenCall(call, turn.tool_calls)
+        checksum = zlib.crc32((call.name + call.arguments_json).encode(), checksum)
+    turn.repeats = turn.repeats + 1 if checksum == turn.calls_checksum else 1
+    turn.calls_checksum = checksum
+    # The reply counts as failing until one of its calls does anything but fail.
+    turn.failing_replies += 1
+
+
+@transition
+def answer_rejected(state: State, event: pb.Event, body: pb.AnswerRejected) -> None:
+    assert state.turn.answered, "no answer to reject"
+    state.turn.answered = False
+    state.turn.repairs += 1
+    append(state, event.seq, len(body.reason) // 3)
+
+
+@transition
+def work_suspended(state: State, event: pb.Event, body: pb.WorkSuspended) -> None:
+    state.turn.suspended = True
+
+
+@transition
+def turn_recovered(state: State, event: pb.Event, body: pb.TurnRecovered) -> None:
+    turn = state.turn
+    turn.crashes += not turn.suspended
+    turn.suspended = False
+    # The model call that replaces a cut one does not count as one more.
+    turn.model_calls -= bool(turn.reply_effect)
+    _drop_effects(state, turn)
+
+
+@transition
+def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
+    if state.active and state.active.number == event.turn:
+        turn = state.active
+        assert not turn.calls and not state.waits, "a turn ended with calls or waits open"
+        _drop_effects(state, turn)
+        # Steers stay for the next turn. The turn's own message goes, as a queued turn's would.
+        state.inbox = [incoming for incoming in state.inbox if incoming.seq != turn.seq]
+        state.active = None
+        if state.pause is not None and state.pause.checkpoint:
+            state.pause = None
+    else:
+        turn = state.queue.pop([queued.number for queued in state.queue].index(event.turn))
+    state.last_result = body.result
+    for waiter in (state.link, state.workflow):
+        if waiter is not None and waiter.turn == event.turn:
+            waiter.result = body.result
+    if turn.loop in state.loops:
+        end_iteration(state, turn, body.result)
+
+
+def _drop_effects(state: State, turn: Turn) -> None:
+    state.effects = {seq: began for seq, began in state.effects.items() if not began.turn}
+    if state.compaction_effect not in state.effects:
+        state.compaction_effect = 0
+    turn.reply_effect = 0
+    for call in turn.calls.values():
+        call.guard_effect = call.tool_effect = 0
+    for incoming in state.inbox:
+        incoming.guard_effect = 0
+    for step in state.workflow.steps.values() if state.workflow else ():
+        step.provider_effect = 0

@@ -1,0 +1,79 @@
+"""What a turn may spend. The pinned limit and the live one both bind."""
+
+from sojourn import v1 as pb
+from sojourn_server.core.policy import Policy
+from sojourn_server.core.state import State
+from sojourn_server.core.units import millis, tokens
+from sojourn_server.errors import Code
+
+MAX_CRASHES = 3
+
+
+def _lower(pinned: int, live: int) -> int:
+    return min(pinned, live) if pinned and live else pinned or live
+
+
+def _failure(reason: str, message: str, code: Code = Code.RESOURCE_EXHAUSTED) -> pb.Failure:
+    return pb.Failure(code=code, reason=reason, message=message)
+
+
+def max_tool_calls(state: State, policy: Policy) -> int:
+    return _lower(state.agent.limits.max_tool_calls, policy.agent(state).max_tool_calls)
+
+
+def over_budget(state: State, policy: Policy) -> pb.Failure | None:
+    budget = _lower(state.agent.max_session_tokens, policy.agent(state).max_session_tokens)
+    if budget and tokens(state.usage) >= budget:
+        return _failure("SESSION_BUDGET", f"the session reached max_session_tokens, {budget}")
+    return None
+
+
+def tokens_left(state: State, policy: Policy) -> int:
+    """The most that the active turn may still spend, and at least 1."""
+    live = policy.agent(state)
+    left = _lower(state.agent.limits.max_tokens, live.max_tokens) - tokens(state.turn.usage)
+    if budget := _lower(state.agent.max_session_tokens, live.max_session_tokens):
+        left = min(left, budget - tokens(state.usage))
+    return max(1, left)
+
+
+def exhausted(state: State, policy: Policy) -> pb.Failure | None:
+    """Why the active turn may go no further."""
+    turn, pinned, live = state.turn, state.agent.limits, policy.agent(state)
+    if turn.model_calls >= (most := _lower(pinned.max_steps, live.max_steps)):
+        return _failure("MAX_STEPS", f"the turn reached max_steps, {most} model calls")
+    if turn.replies and tokens(turn.usage) >= (most := _lower(pinned.max_tokens, live.max_tokens)):
+        return _failure("MAX_TOKENS", f"the turn reached max_tokens, {most}")
+    if failure := over_budget(state, policy):
+        return failure
+    if turn.repeats > live.max_repeated_calls:
+        message = f"the model made the same call more than {live.max_repeated_calls} times in a row"
+        return _failure("REPEATED_CALL", message, Code.ABORTED)
+    if turn.calls or not turn.tool_calls:
+        return None
+    if turn.tool_calls > (most := max_tool_calls(state, policy)):
+        return _failure("MAX_TOOL_CALLS", f"the turn reached max_tool_calls, {most}")
+    if turn.failing_replies >= live.max_failed_calls:
+        message = f"every tool call failed in {turn.failing_replies} replies in a row"
+        return _failure("REPEATED_FAILURE", message, Code.ABORTED)
+    return None
+
+
+def time_left_ms(state: State, policy: Policy, now_ms: int) -> int | None:
+    """How much longer the active turn may work, or None while it does not."""
+    if not state.turn_is_working or state.runs_workflow:
+        return None
+    live = policy.config.agents.get(state.agent.name)
+    live_ms = round(live.max_active_time * 1000) if live else 0
+    most_ms = _lower(millis(state.agent.limits.max_active_time), live_ms)
+    return most_ms - state.turn.active_ms - max(0, now_ms - state.latest_ms)
+
+
+OUT_OF_TIME = _failure(
+    "MAX_ACTIVE_TIME", "the turn reached max_active_time", Code.DEADLINE_EXCEEDED
+)
+CRASH_LOOP = _failure(
+    "CRASH_LOOP",
+    f"the server crashed {MAX_CRASHES} times during this turn with no progress between",
+    Code.ABORTED,
+)

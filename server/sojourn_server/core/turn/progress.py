@@ -1,0 +1,72 @@
+"""Takes the active turn from one phase to the next."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import schemas, waits
+from sojourn_server.core.calls import dispatch, guards
+from sojourn_server.core.context import compaction
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.policy import output_schema
+from sojourn_server.core.turn import limits, turns
+from sojourn_server.core.turn.state import TurnPhase
+from sojourn_server.errors import Code, Fault
+
+
+def advance_turn(draft: Draft) -> None:
+    state, phase = draft.state, draft.state.turn.phase
+    if phase in (TurnPhase.REPLYING, TurnPhase.HELD) or state.compaction_effect:
+        return
+    done = phase is TurnPhase.ANSWERED and not state.inbox
+    if _waits_for_config(draft, needs_tools=not done):
+        return
+    if done:
+        _conclude(draft)
+    elif not state.turn_is_working and (failure := limits.exhausted(state, draft.policy)):
+        turns.fail_turn(draft, failure)
+    elif phase is TurnPhase.CALLING:
+        dispatch.advance_calls(draft)
+    elif not guards.inbox_cleared(draft) or not turns.may_start(draft):
+        return
+    elif compaction.nearly_full(draft):
+        draft.emit(pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_NEARLY_FULL))
+    elif turns.passes_checkpoint(draft):
+        draft.emit(pb.ReplyStarted())
+
+
+def _waits_for_config(draft: Draft, *, needs_tools: bool) -> bool:
+    """Keeps one provider wait open for as long as the turn lacks its agent, model or tools."""
+    state, turn = draft.state, draft.state.turn
+    reason = "is not in the server's config: put it back, or update the session"
+    missing = draft.policy.missing(state)
+    # A turn that the model has begun with an MCP server's tools waits for them after a restart.
+    if not missing and needs_tools and turn.newest_message and draft.policy.unlisted:
+        unlisted = draft.policy.unlisted_for(state)
+        dispatch.ask_about_cut_calls(draft, unlisted)
+        if unlisted and not (turn.calls and all(call.wait_id for call in turn.calls.values())):
+            missing, reason = f"mcp.{unlisted[0]}", "has not listed its tools yet"
+    waiting = False
+    for wait in [wait for wait in state.waits.values() if wait.HasField("provider")]:
+        if not (waiting := wait.provider.name == missing):
+            waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
+    if missing and not waiting:
+        provider = pb.ProviderWait(name=missing)
+        waits.start(draft, pb.Wait(reason=f"{missing} {reason}", provider=provider))
+    return missing is not None
+
+
+def _conclude(draft: Draft) -> None:
+    turn = draft.state.turn
+    if not (schema := output_schema(draft.state, turn.options)):
+        turns.complete_turn(draft)
+    elif (problem := schemas.problem_with(answer := schemas.unfenced(turn.text), schema)) is None:
+        turns.complete_turn(draft, answer)
+    elif turn.repairs < draft.policy.agent(draft.state).repairs:
+        draft.emit(pb.AnswerRejected(reason=problem))
+    else:
+        message = f"the answer does not fit the output schema: {problem}"
+        turns.fail_turn(draft, Fault(Code.FAILED_PRECONDITION, "INVALID_OUTPUT", message).failure)
+
+
+def check_deadline(draft: Draft) -> None:
+    left_ms = limits.time_left_ms(draft.state, draft.policy, draft.now_ms)
+    if left_ms is not None and left_ms <= 0:
+        turns.fail_turn(draft, limits.OUT_OF_TIME)

@@ -1,0 +1,97 @@
+"""A turn's life. Its phase follows from its fields, and these events change it:
+
+| From     | Event                              | To       |
+|----------|------------------------------------|----------|
+| QUEUED   | turn_started                       | READY    |
+| READY    | reply_started                      | REPLYING |
+| REPLYING | assistant_message                  | CALLING  |
+| REPLYING | assistant_message                  | ANSWERED |
+| REPLYING | assistant_message, turn_steered    | READY    |
+| REPLYING | compaction_started, turn_recovered | READY    |
+| REPLYING | content_withdrawn                  | READY    |
+| REPLYING | reply_held                         | HELD     |
+| HELD     | assistant_message                  | CALLING  |
+| HELD     | assistant_message                  | ANSWERED |
+| HELD     | wait_ended                         | READY    |
+| CALLING  | tool_finished                      | READY    |
+| ANSWERED | answer_rejected                    | READY    |
+| ANSWERED | reply_started                      | REPLYING |
+
+`turn_queued` begins a turn, and `turn_finished` ends it. A reply leads back to READY where a steer
+cut it. An ANSWERED turn completes, unless a steer has come or the answer breaks its schema.
+"""
+
+import enum
+from dataclasses import dataclass, field
+
+from sojourn import v1 as pb
+from sojourn_server.core.calls.state import OpenCall, Vetted
+
+
+class TurnPhase(enum.Enum):
+    QUEUED = enum.auto()
+    READY = enum.auto()
+    """The model is asked next, once guards, a pause or a summary allow it."""
+    REPLYING = enum.auto()
+    HELD = enum.auto()
+    """A reply awaits a review."""
+    CALLING = enum.auto()
+    ANSWERED = enum.auto()
+
+
+@dataclass(slots=True)
+class Incoming(Vetted):
+    """A user's message that the model has not seen."""
+
+    seq: int
+    tokens: int
+
+
+@dataclass(slots=True)
+class Turn:
+    number: int
+    seq: int
+    """The position of its `turn_queued` event."""
+    input_tokens: int
+    options: pb.TurnOptions
+    loop: int
+    started: bool = False
+    newest_message: int = 0
+    """The last of the user's messages that the model was given."""
+    reply_effect: int = 0
+    held: pb.AssistantMessage | None = None
+    calls: dict[str, OpenCall] = field(default_factory=dict)
+    answered: bool = False
+    text: str = ""
+    finish_reason: pb.FinishReason.ValueType = pb.FINISH_REASON_UNSPECIFIED
+    passed_checkpoint: str | None = None
+    """The call that a resume command has let through, or "" for the next model call."""
+    in_doubt: list[str] = field(default_factory=list)
+    """The fingerprints of its calls whose outcome is unknown."""
+    suspended: bool = False
+
+    # The rest counts what the turn has spent and how it has fared, for `limits.py`.
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    active_ms: int = 0
+    model_calls: int = 0
+    replies: int = 0
+    tool_calls: int = 0
+    children: int = 0
+    repairs: int = 0
+    overflows: int = 0
+    crashes: int = 0
+    calls_checksum: int = 0
+    repeats: int = 0
+    failing_replies: int = 0
+
+    @property
+    def phase(self) -> TurnPhase:
+        if self.reply_effect:
+            return TurnPhase.REPLYING
+        if self.held is not None:
+            return TurnPhase.HELD
+        if self.calls:
+            return TurnPhase.CALLING
+        if self.answered:
+            return TurnPhase.ANSWERED
+        return TurnPhase.READY if self.started else TurnPhase.QUEUED

@@ -1,0 +1,126 @@
+"""The moves that many decisions share: queueing, steering and ending a turn."""
+
+import copy
+
+from sojourn import v1 as pb
+from sojourn_server.core import waits
+from sojourn_server.core.calls import results
+from sojourn_server.core.delegation import orders
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.effects import Failed
+from sojourn_server.core.turn.state import Turn, TurnPhase
+from sojourn_server.errors import Code
+
+
+def queue_turn(draft: Draft, queued: pb.TurnQueued) -> None:
+    draft.emit(queued, turn=draft.state.turn_count + 1)
+
+
+def steer_turn(draft: Draft, message: pb.Input, *, after_step: bool) -> None:
+    if not after_step:
+        cut_reply(draft)
+    draft.emit(pb.TurnSteered(input=draft.stored_input(message), after_step=after_step))
+    if after_step:
+        return
+    for call in [call for call in draft.state.turn.calls.values() if not call.started]:
+        results.abandon(draft, call, "the user sent a new message first")
+    for wait in list(draft.state.waits.values()):
+        if wait.review.stage == pb.GUARD_STAGE_OUTPUT:
+            waits.withdraw(draft, wait.id)
+
+
+def record_reply(draft: Draft, reply: pb.AssistantMessage) -> None:
+    if reply.tool_calls:
+        reply = copy.deepcopy(reply)
+        for index, call in enumerate(reply.tool_calls):
+            call.id = f"call_{draft.next_seq}_{index}"
+    draft.emit(reply)
+
+
+def cut_reply(draft: Draft) -> None:
+    """Keeps as much of the reply being streamed as the user may have seen."""
+    partial = draft.facts.partial_replies.get(draft.state.turn.reply_effect)
+    if partial and (partial.text or partial.reasoning):
+        reply = pb.AssistantMessage(
+            text=partial.text,
+            reasoning=partial.reasoning,
+            finish_reason=pb.FINISH_REASON_INTERRUPTED,
+            model=draft.state.model,
+        )
+        draft.emit(reply)
+
+
+def cancel_compaction(draft: Draft) -> None:
+    if draft.state.compaction_effect:
+        failure = pb.Failure(code=Code.CANCELLED, reason="CANCELLED", message="it was cut short")
+        draft.emit(pb.CompactionFailed(failure=failure))
+
+
+def end_turn(
+    draft: Draft,
+    turn: Turn,
+    status: pb.TurnStatus.ValueType,
+    failure: pb.Failure | None = None,
+    output_json: str = "",
+) -> None:
+    """Ends an open turn, and everything under it."""
+    state, phase = draft.state, turn.phase
+    if phase is TurnPhase.QUEUED:
+        result = pb.TurnResult(status=status, failure=failure)
+        draft.emit(pb.TurnFinished(result=result), turn=turn.number)
+        return
+    if status != pb.TURN_STATUS_COMPLETED:
+        cut_reply(draft)
+        cancel_compaction(draft)
+        results.abandon_all(draft, failure.message if failure else "the turn was cancelled")
+        for wait_id in list(state.waits):
+            waits.withdraw(draft, wait_id)
+        for child_id in list(state.children):
+            orders.cancel(draft, child_id)
+    cut = phase is TurnPhase.REPLYING
+    result = pb.TurnResult(
+        status=status,
+        text=turn.text,
+        output_json=output_json,
+        finish_reason=pb.FINISH_REASON_INTERRUPTED if cut else turn.finish_reason,
+        usage=turn.usage,
+        failure=failure,
+    )
+    draft.emit(pb.TurnFinished(result=result))
+
+
+def complete_turn(draft: Draft, output_json: str = "") -> None:
+    end_turn(draft, draft.state.turn, pb.TURN_STATUS_COMPLETED, output_json=output_json)
+
+
+def fail_turn(draft: Draft, failure: pb.Failure) -> None:
+    end_turn(draft, draft.state.turn, pb.TURN_STATUS_FAILED, failure)
+
+
+def fail_with_effect(draft: Draft, began: pb.Event, failed: Failed) -> None:
+    """Ends the turn because an effect that it cannot do without has failed."""
+    fail_turn(draft, failed.failure)
+
+
+def cancel_turn(draft: Draft, turn: Turn) -> None:
+    end_turn(draft, turn, pb.TURN_STATUS_CANCELLED)
+
+
+def may_start(draft: Draft) -> bool:
+    """Whether an effect of the active turn may begin. If a shutdown forbids it, this notes that."""
+    if draft.state.pause is not None:
+        return False
+    if draft.facts.draining and not draft.state.turn.suspended:
+        draft.emit(pb.WorkSuspended())
+    return not draft.facts.draining
+
+
+def passes_checkpoint(draft: Draft, call_id: str = "") -> bool:
+    """Whether a tool call, or with no id a model call, may go. If not, this pauses before it."""
+    turn = draft.state.turn
+    source = turn.options if turn.options.HasField("checkpoints") else draft.state.agent
+    wanted = source.checkpoints.before_tool if call_id else source.checkpoints.before_model
+    if wanted and turn.passed_checkpoint != call_id:
+        draft.emit(pb.SessionPaused(checkpoint=True, call_id=call_id))
+        return False
+    return True

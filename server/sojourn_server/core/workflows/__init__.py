@@ -1,0 +1,1 @@
+"""Workflows: graphs of steps, whose answers must pass their checks."""

@@ -1,0 +1,126 @@
+"""The effects that ask a workflow's providers: entering an attempt, and checking an answer."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from sojourn import v1 as pb
+from sojourn_server.core import schemas, waits
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
+from sojourn_server.core.waits import WAITS, WaitKind
+from sojourn_server.core.workflows import definitions, fold, steps
+from sojourn_server.core.workflows.state import Step
+from sojourn_server.hooks import Answer, Assignment
+
+
+@dataclass(slots=True)
+class EnterAttempt(Effect):
+    assignment: Assignment
+    inputs: dict[str, Any]
+    """Every input of the step, in order. Those in `evidence` have no value yet."""
+    citations: list[pb.Citation]
+    evidence: list[tuple[pb.Binding, pb.Pin]]
+    checks: list[pb.Pin]
+
+
+@dataclass(slots=True)
+class CheckAnswer(Effect):
+    pin: pb.Pin
+    answer: Answer
+    required: list[pb.Pin]
+
+
+@dataclass(frozen=True, slots=True)
+class Entered:
+    inputs_json: str
+    citations: list[pb.Citation]
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    verdict: pb.Verdict.ValueType
+    reason: str = ""
+    usage: pb.Usage = field(default_factory=pb.Usage)
+
+
+@dataclass(frozen=True, slots=True)
+class Delayed:
+    """A provider could not answer for now."""
+
+    provider: str
+    reason: str
+    usage: pb.Usage | None = None
+
+
+def _step(draft: Draft, began: pb.Event) -> Step:
+    return draft.state.flow.steps[began.check_started.step or began.attempt_entered.step]
+
+
+def _assignment(draft: Draft, step: Step, attempt: int, inputs: dict[str, Any]) -> Assignment:
+    flow = draft.state.flow
+    return Assignment(
+        workflow=flow.definition.name,
+        step=step.name,
+        participant=step.definition.participant,
+        attempt=attempt,
+        task=step.definition.task,
+        input=schemas.parse(flow.input_json or "null"),
+        inputs=inputs,
+        context=draft.user_context(flow.turn, pb.TurnOptions()),
+    )
+
+
+def _plan_entry(draft: Draft, began: pb.Event) -> EnterAttempt:
+    flow, step = draft.state.flow, _step(draft, began)
+    own = definitions.own_inputs(flow, step.definition)
+    citations = [c for c in step.attempts[-1].citations if c.immutable] if step.attempts else []
+    earlier = schemas.parse(step.inputs_json) if citations else {}
+    known = own | {citation.input: earlier[citation.input] for citation in citations}
+    return EnterAttempt(
+        # Providers are given a copy of the inputs, since they may change them.
+        _assignment(draft, step, len(step.attempts) + 1, copy.deepcopy(own)),
+        {binding.name: known.get(binding.name) for binding in step.definition.inputs},
+        citations,
+        [(binding, flow.pin("", binding.evidence)) for binding in steps.fresh_evidence(step)],
+        [flow.pin(step.definition.participant, check) for check in step.definition.checks],
+    )
+
+
+def _plan_check(draft: Draft, began: pb.Event) -> CheckAnswer:
+    flow, step = draft.state.flow, _step(draft, began)
+    pin = flow.pin(step.definition.participant, began.check_started.check)
+    required = [flow.pin(step.definition.participant, name) for name in pin.requires]
+    assignment = _assignment(draft, step, len(step.attempts), schemas.parse(step.inputs_json))
+    return CheckAnswer(pin, Answer(schemas.parse(step.answer_json), assignment), required)
+
+
+def _settle(draft: Draft, began: pb.Event, outcome: Entered | Checked | Delayed) -> None:
+    step, check = _step(draft, began), began.check_started.check
+    match outcome:
+        case Entered():
+            steps.open_attempt(draft, step, outcome.inputs_json, outcome.citations)
+        case Checked(verdict=pb.VERDICT_REVIEW):
+            stage, answer_json = pb.GUARD_STAGE_CHECK, step.answer_json
+            review = pb.ReviewWait(stage=stage, check=check, answer_json=answer_json)
+            waits.start(draft, pb.Wait(reason=outcome.reason, step=step.name, review=review))
+        case Checked():
+            passed = outcome.verdict == pb.VERDICT_ALLOW
+            verdict = pb.CheckVerdict(check=check, passed=passed, feedback=outcome.reason)
+            steps.record_verdict(draft, step, verdict, outcome.usage)
+        case Delayed():
+            steps.delay(draft, step, outcome.provider, outcome.reason, outcome.usage)
+
+
+def _entry_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
+    steps.fail_step(draft, _step(draft, began), failed.failure)
+
+
+def _check_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
+    """Whatever went wrong, the answer is kept."""
+    steps.delay(draft, _step(draft, began), began.check_started.check, failed.failure.message)
+
+
+EFFECTS["attempt_entered"] = EffectKind(_plan_entry, _settle, _entry_failed)
+EFFECTS["check_started"] = EffectKind(_plan_check, _settle, _check_failed)
+WAITS["provider"] = WaitKind(None, fold.hold_step, fold.free_step)

@@ -1,0 +1,213 @@
+"""Takes each step of a workflow from one phase to the next.
+
+An instance is one turn of its own session, so cancelling, pausing, waiting, recovery and usage
+are a turn's. Only `_judge` completes a step.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from sojourn import v1 as pb
+from sojourn_server.core import waits
+from sojourn_server.core.delegation import orders
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.turn import turns
+from sojourn_server.core.workflows import definitions
+from sojourn_server.core.workflows.state import Step, StepPhase, Workflow
+from sojourn_server.errors import Code, Fault
+
+MAX_INPUTS_BYTES = 16 * 1024 * 1024
+_LONGEST_DELAY_SECONDS = 300
+
+
+def open_workflow(
+    draft: Draft, definition: pb.WorkflowDefinition, input_json: str, pins: Sequence[pb.Pin]
+) -> None:
+    turns.queue_turn(draft, pb.TurnQueued(input=pb.Input(text=input_json or "null")))
+    opened = pb.WorkflowOpened(definition=definition, input_json=input_json, pins=pins)
+    draft.emit(opened, turn=draft.state.turn_count)
+
+
+def advance_workflow(draft: Draft) -> None:
+    state, flow = draft.state, draft.state.flow
+    open_steps = [step for step in flow.steps.values() if not step.finished]
+    places = flow.definition.max_parallel - sum(step.begun for step in open_steps)
+    if not open_steps:
+        _conclude(draft, flow)
+    for step in open_steps:
+        if state.active is None:
+            # A step has failed, and the workflow with it.
+            return
+        match step.phase:
+            case StepPhase.WAITING | StepPhase.HELD:
+                _end_wait_if_met(draft, step)
+            case StepPhase.ANSWERED:
+                _judge(draft, step)
+            case StepPhase.READY if step.failures >= step.definition.attempts:
+                problem = f"all {step.failures} of its attempts failed. The last: {step.feedback}"
+                fail_step(draft, step, Fault(Code.ABORTED, "ATTEMPTS_SPENT", problem).failure)
+            case StepPhase.READY if step.begun or places > 0:
+                places -= not step.begun
+                _enter(draft, step)
+
+
+def _conclude(draft: Draft, flow: Workflow) -> None:
+    if flow.definition.output:
+        output_json = flow.steps[flow.definition.output].answer_json
+    else:
+        outputs = {name: msgspec.Raw(step.answer_json) for name, step in flow.steps.items()}
+        output_json = msgspec.json.encode(outputs).decode()
+    turns.complete_turn(draft, output_json)
+
+
+def fail_step(draft: Draft, step: Step, failure: pb.Failure) -> None:
+    draft.emit(pb.StepFinished(step=step.name, failure=failure))
+    message = f"the step {step.name!r} failed: {failure.message}"
+    turns.fail_turn(draft, pb.Failure(code=failure.code, reason=failure.reason, message=message))
+
+
+def requirements(flow: Workflow, step: Step) -> list[str]:
+    """The step's checks, and whatever their judgement requires."""
+    participant, checks = step.definition.participant, step.definition.checks
+    required = (name for check in checks for name in flow.pin(participant, check).requires)
+    return list(dict.fromkeys([*checks, *required]))
+
+
+def fresh_evidence(step: Step) -> list[pb.Binding]:
+    """The inputs to acquire for the next attempt. Immutable evidence is acquired once."""
+    cited = step.attempts[-1].citations if step.attempts else ()
+    kept = {citation.input for citation in cited if citation.immutable}
+    return [
+        binding
+        for binding in step.definition.inputs
+        if binding.evidence and binding.name not in kept
+    ]
+
+
+def _needed(flow: Workflow, step: Step) -> list[pb.Pin]:
+    """The pins of every provider that the step's next move depends on."""
+    participant = step.definition.participant
+    if step.answer_json:
+        return [flow.pin(participant, name) for name in step.requirements]
+    evidence = [flow.pin("", binding.evidence) for binding in fresh_evidence(step)]
+    return evidence + [flow.pin(participant, name) for name in requirements(flow, step)]
+
+
+def _obstacle(draft: Draft, pins: Iterable[pb.Pin]) -> pb.Wait | None:
+    for pin in pins:
+        if problem := draft.facts.provider_problems.get((pin.participant, pin.provider)):
+            return pb.Wait(reason=problem, provider=pb.ProviderWait(name=pin.provider))
+    return None
+
+
+def _waits_for_provider(draft: Draft, step: Step) -> bool:
+    if wait := _obstacle(draft, _needed(draft.state.flow, step)):
+        wait.step = step.name
+        waits.start(draft, wait)
+    return wait is not None
+
+
+def _end_wait_if_met(draft: Draft, step: Step) -> None:
+    wait = draft.state.waits[step.wait_id]
+    if wait.HasField("provider") and not wait.HasField("expire_time"):
+        obstacle = _obstacle(draft, _needed(draft.state.flow, step))
+        if obstacle is None or obstacle.reason != wait.reason:
+            waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
+
+
+def delay(
+    draft: Draft, step: Step, provider: str, reason: str, usage: pb.Usage | None = None
+) -> None:
+    """A provider could not answer. If it does not say when it is back, it is asked again later."""
+    wait = _obstacle(draft, _needed(draft.state.flow, step)) or pb.Wait(
+        reason=reason,
+        provider=pb.ProviderWait(name=provider),
+        expire_time=waits.expiry(draft, min(_LONGEST_DELAY_SECONDS, 2 ** min(step.delays, 10))),
+    )
+    wait.step = step.name
+    waits.start(draft, wait, usage)
+
+
+def providers_changed(draft: Draft, names: Iterable[str]) -> None:
+    for wait in list(draft.state.waits.values()):
+        if wait.step and wait.HasField("expire_time") and wait.provider.name in names:
+            waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
+
+
+def _enter(draft: Draft, step: Step) -> None:
+    flow = draft.state.flow
+    if _waits_for_provider(draft, step) or not turns.may_start(draft):
+        return
+    if step.definition.checks or any(binding.evidence for binding in step.definition.inputs):
+        draft.emit(pb.AttemptEntered(step=step.name))
+        return
+    try:
+        inputs = definitions.own_inputs(flow, step.definition)
+    except Fault as fault:
+        fail_step(draft, step, fault.failure)
+    else:
+        open_attempt(draft, step, msgspec.json.encode(inputs).decode(), ())
+
+
+def open_attempt(
+    draft: Draft, step: Step, inputs_json: str, citations: Sequence[pb.Citation]
+) -> None:
+    """The assignment and what its answer must pass go into one commit."""
+    flow, definition = draft.state.flow, step.definition
+    if len(inputs_json) > MAX_INPUTS_BYTES:
+        problem = "its inputs are larger than 16 MiB"
+        fail_step(draft, step, Fault(Code.OUT_OF_RANGE, "INPUTS_TOO_LARGE", problem).failure)
+        return
+    retold = [steer for steer in step.steers if steer not in step.feedback]
+    parts = [
+        definition.task,
+        f"Inputs:\n{inputs_json}" if definition.inputs else "",
+        *retold,
+        step.feedback,
+    ]
+    child_id = step.child or orders.new_child_id(draft)
+    attempt = pb.Attempt(
+        number=len(step.attempts) + 1, child_session_id=child_id, citations=citations
+    )
+    required = requirements(flow, step)
+    draft.emit(
+        pb.AttemptOpened(
+            step=step.name, attempt=attempt, inputs_json=inputs_json, requirements=required
+        )
+    )
+    options = pb.TurnOptions(output_schema_json=definition.output_schema_json or None)
+    agent = flow.definition.participants[definition.participant]
+    assignment = orders.assignment(draft, "\n\n".join(filter(None, parts)), agent, options)
+    orders.give(draft, pb.Order(child_session_id=child_id, step=step.name, assignment=assignment))
+
+
+def answered(draft: Draft, step: Step, result: pb.TurnResult, *, gone: bool) -> None:
+    if result.status == pb.TURN_STATUS_COMPLETED:
+        answer_json = result.output_json or msgspec.json.encode(result.text).decode()
+        draft.emit(pb.AnswerGiven(step=step.name, answer_json=answer_json))
+    else:
+        feedback = (
+            f"The last attempt did not finish: {result.failure.message or 'it was cancelled'}"
+        )
+        draft.emit(pb.AttemptClosed(step=step.name, feedback=feedback, failed=True, replaced=gone))
+
+
+def _judge(draft: Draft, step: Step) -> None:
+    if _waits_for_provider(draft, step):
+        return
+    if (check := next((c for c in step.definition.checks if c not in step.passed), None)) is None:
+        draft.emit(pb.StepFinished(step=step.name))
+    elif turns.may_start(draft):
+        draft.emit(pb.CheckStarted(step=step.name, check=check))
+
+
+def record_verdict(
+    draft: Draft, step: Step, verdict: pb.CheckVerdict, usage: pb.Usage | None = None
+) -> None:
+    draft.emit(
+        pb.CheckDecided(step=step.name, attempt=len(step.attempts), verdict=verdict, usage=usage)
+    )
+    if not verdict.passed:
+        feedback = f"Your last answer failed the check {verdict.check!r}: {verdict.feedback}"
+        draft.emit(pb.AttemptClosed(step=step.name, feedback=feedback, failed=True))

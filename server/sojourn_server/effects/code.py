@@ -1,0 +1,84 @@
+"""The functions, files and MCP servers that the config names, loaded."""
+
+from collections.abc import Callable, Mapping
+
+from sojourn_server.config import Agent, Config
+from sojourn_server.core import schemas
+from sojourn_server.core.policy import Extras, Policy, ToolRule
+from sojourn_server.errors import Fault, StartupError
+from sojourn_server.tools import Skills, Tool, Toolbox, UserFunction, memory
+
+HOOK_TIMEOUT = 60
+"""The seconds that a guard, a context provider or a Python planner may take."""
+
+
+class AgentCode:
+    def __init__(self, name: str, agent: Agent, config: Config) -> None:
+        def functions(key: str, *takes: str) -> list[UserFunction]:
+            place, named = f"agents.{name}.{key}", getattr(agent, key)
+            return [UserFunction(each, config.folder, place).taking(*takes) for each in named]
+
+        self.input_guards = functions("input_guards", "the text")
+        self.tool_guards = functions("tool_guards", "the name", "the arguments")
+        self.output_guards = functions("output_guards", "the text")
+        self.context = functions("context")
+        self.memory = agent.memory
+        self.skills = skills = Skills(map(config.path, agent.skills))
+        tools = [
+            *([_rule_of(skills.tool)] if skills else []),
+            *(memory.RULES if self.memory else []),
+        ]
+        bodies = {skill.name: skill.body for skill in skills.values()}
+        self.extras = Extras(tools, skills.catalogue(), bodies)
+
+
+class UserCode:
+    def __init__(self, config: Config, changed: Callable[[str], None]) -> None:
+        """`changed` is told the name of an MCP server whenever that has listed its tools."""
+        self.toolbox = Toolbox(config, changed)
+        _check_schemas(config)
+        self.agents = {name: AgentCode(name, each, config) for name, each in config.agents.items()}
+        self.planners = {
+            name: UserFunction(planner.python, config.folder, f"planners.{name}.python").taking(
+                "an Iteration"
+            )
+            for name, planner in config.planners.items()
+        }
+        self._tools: Mapping[str, Tool] | None = None
+        self._policy = Policy(config, extras={n: code.extras for n, code in self.agents.items()})
+
+    def policy(self) -> Policy:
+        """The config and the tools as they stand now. An MCP server can change its list."""
+        last = self._policy
+        if self._tools is not self.toolbox.tools:
+            self._tools = self.toolbox.tools
+            rules = {name: _rule_of(tool) for name, tool in self._tools.items()}
+            self._policy = Policy(last.config, rules, last.extras, self.toolbox.unlisted())
+        elif last.unlisted:
+            self._policy = Policy(last.config, last.tools, last.extras, self.toolbox.unlisted())
+        return self._policy
+
+
+def _check_schemas(config: Config) -> None:
+    found = {f"agents.{n}.output_schema": agent.output_schema for n, agent in config.agents.items()}
+    for name, workflow in config.workflows.items():
+        found[f"workflows.{name}.input_schema"] = workflow.input_schema
+        for step_name, step in workflow.steps.items():
+            found[f"workflows.{name}.steps.{step_name}.output_schema"] = step.output_schema
+    try:
+        for place, schema in found.items():
+            schemas.check_schema(place, schemas.as_json(schema))
+    except Fault as fault:
+        raise StartupError(fault.message) from None
+
+
+def _rule_of(tool: Tool) -> ToolRule:
+    return ToolRule(
+        tool.definition,
+        source=tool.source,
+        review=tool.review,
+        has_predicate=tool.review_if is not None,
+        review_timeout=tool.review_timeout,
+        on_crash=tool.on_crash,
+        alone=tool.alone,
+    )

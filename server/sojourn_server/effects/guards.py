@@ -1,0 +1,60 @@
+"""Puts a message, a call or a reply before the agent's guards."""
+
+import logging
+from collections.abc import Sequence
+
+from sojourn import v1 as pb
+from sojourn_server.core import schemas
+from sojourn_server.core.calls.guards import JudgeCall, Judgement, JudgeMessage
+from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
+from sojourn_server.effects.scene import Scene
+from sojourn_server.hooks import Block, Context, Review
+from sojourn_server.text import shorten, valid
+from sojourn_server.tools import FunctionFailed, UserFunction
+
+log = logging.getLogger(__name__)
+
+
+async def judge_message(code: UserCode, asked: JudgeMessage, scene: Scene) -> Judgement:
+    message, context = await scene.history.message(asked.seq), asked.context
+    assert isinstance(message, pb.Input)
+    files = [file for file in message.attachments if file.media_type.startswith("text/")]
+    texts = [message.text, *(file.data.decode(errors="replace") for file in files)]
+    return await judge(code.agents[context.agent].input_guards, context, "\n\n".join(texts))
+
+
+async def judge_call(code: UserCode, asked: JudgeCall, scene: Scene) -> Judgement:
+    call, context = asked.call, asked.context
+    guards, tool = code.agents[context.agent].tool_guards, code.toolbox.tools.get(call.name)
+    judgement = await judge(guards, context, call.name, schemas.parse(call.arguments_json))
+    if judgement.verdict != pb.VERDICT_ALLOW or not (tool and tool.review_if):
+        return judgement
+    if await tool.review_if(schemas.parse(call.arguments_json), context):
+        return Judgement(pb.VERDICT_REVIEW, f"{call.name} needs approval")
+    return judgement
+
+
+async def judge(
+    guards: Sequence[UserFunction], context: Context | None, *given: object
+) -> Judgement:
+    """The first block wins, then the first request for a review. Anything unclear blocks."""
+    judgement = Judgement()
+    for guard in guards:
+        try:
+            answer = await guard(*given, context=context, timeout=HOOK_TIMEOUT)
+        except FunctionFailed as error:
+            # Only the log gets the error's text, which may quote what the guard was to hold back.
+            log.warning("the guard %s failed: %r", guard.name, str(error))
+            answer = Block(f"the guard {guard.name} failed: see the server's log")
+        if answer is None or answer is True:
+            continue
+        if not isinstance(answer, Review):
+            reason = answer.reason if isinstance(answer, Block) else f"{guard.name} refused it"
+            return Judgement(pb.VERDICT_BLOCK, _bounded(reason))
+        if judgement.verdict == pb.VERDICT_ALLOW:
+            judgement = Judgement(pb.VERDICT_REVIEW, _bounded(answer.reason))
+    return judgement
+
+
+def _bounded(reason: object) -> str:
+    return shorten(valid(str(reason)), 2000) or "no reason was given"

@@ -1,0 +1,82 @@
+"""The messages of a session's context, each read from the journal at most once."""
+
+import copy
+from collections.abc import Mapping, Sequence
+
+from sojourn import v1 as pb
+from sojourn_server.core.context.messages import Message, message_of, shown_files
+from sojourn_server.core.context.prompt import Entry, Selection
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code, Fault, no_blob
+from sojourn_server.store.journal import Journal
+
+
+class History:
+    def __init__(
+        self, journal: Journal, key: int, unstored: Mapping[str, tuple[int, bytes]] | None = None
+    ) -> None:
+        """`unstored` holds the blobs of a round that is only rehearsed."""
+        self.key = key
+        self._journal = journal
+        self._unstored = unstored or {}
+        self._entries: dict[int, Entry] = {}
+        self._with_data: dict[int, Entry] = {}
+        self._has_files = False
+
+    def note(self, events: Sequence[pb.Event], state: State) -> None:
+        """Keeps what has just been committed, and lets go of what has left the context."""
+        self._keep(events)
+        if len(self._entries) > len(state.context.seqs) + len(state.queue) + 32:
+            wanted = {*state.context.seqs, *(turn.seq for turn in state.queue)}
+            self._entries = {seq: entry for seq, entry in self._entries.items() if seq in wanted}
+
+    def _keep(self, events: Sequence[pb.Event]) -> None:
+        for event in events:
+            if (message := message_of(event)) is not None:
+                self._entries[event.seq] = Entry(message)
+                self._has_files |= bool(getattr(message, "attachments", None))
+
+    async def _read(self, seqs: Sequence[int]) -> dict[int, Entry]:
+        """The messages as the journal has them, where a file is only a reference."""
+        while missing := [seq for seq in seqs if seq not in self._entries]:
+            events = await self._journal.at(self.key, missing)
+            if not events or not all(map(message_of, events)):
+                raise Fault(Code.DATA_LOSS, "JOURNAL_DAMAGED", "the context is not in the journal")
+            self._keep(events)
+        return {seq: self._entries[seq] for seq in seqs}
+
+    async def message(self, seq: int) -> Message:
+        return await self._filled((await self._read([seq]))[seq].message)
+
+    async def entries(self, selection: Selection) -> tuple[dict[int, Entry], int]:
+        """What `Selection.shown` gives, with the data of the files that the model is sent."""
+        stored = await self._read(selection.seqs)
+        if not self._has_files and not selection.shortened:
+            return stored, 0
+        shown, left_out = selection.shown([entry.message for entry in stored.values()])
+        entries, with_data = {}, {}
+        for seq, message in shown.items():
+            if message is not stored[seq].message:
+                entries[seq] = Entry(message)
+            elif getattr(message, "attachments", None):
+                filled = self._with_data.get(seq) or Entry(await self._filled(message))
+                entries[seq] = with_data[seq] = filled
+            else:
+                entries[seq] = stored[seq]
+        self._with_data = with_data
+        return entries, left_out
+
+    async def _filled(self, message: Message) -> Message:
+        if isinstance(message, pb.AssistantMessage) or not message.attachments:
+            return message
+        del (filled := copy.deepcopy(message)).attachments[:]
+        for file in shown_files(message):
+            filled.attachments.add(media_type=file.media_type, data=await self._data(file.blob_id))
+        return filled
+
+    async def _data(self, blob_id: str) -> bytes:
+        if blob_id in self._unstored:
+            return self._unstored[blob_id][1]
+        if (blob := await self._journal.blob(self.key, blob_id)) is None:
+            raise no_blob(blob_id)
+        return blob[0]

@@ -1,0 +1,50 @@
+"""Asks a workflow's providers for evidence and for verdicts."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import schemas
+from sojourn_server.core.workflows import definitions
+from sojourn_server.core.workflows.providers import (
+    CheckAnswer,
+    Checked,
+    Delayed,
+    EnterAttempt,
+    Entered,
+)
+from sojourn_server.effects.scene import Scene
+from sojourn_server.errors import Code, Fault
+from sojourn_server.providers import Bindings, ProviderRefused, ProviderUnavailable
+
+
+async def enter(bindings: Bindings, entry: EnterAttempt, scene: Scene) -> Entered | Delayed:
+    try:
+        await _acquire_evidence(bindings, entry)
+        entry.assignment.inputs.update(entry.inputs)
+        inputs_json = schemas.as_json(entry.inputs)
+        for pin in entry.checks:
+            await bindings.admit(pin, entry.assignment)
+    except ProviderUnavailable as error:
+        return Delayed(error.provider, str(error), error.usage)
+    except ProviderRefused as error:
+        raise Fault(Code.FAILED_PRECONDITION, "PROVIDER_REFUSED", str(error)) from None
+    return Entered(inputs_json, entry.citations)
+
+
+async def _acquire_evidence(bindings: Bindings, entry: EnterAttempt) -> None:
+    # Each provider is asked once, so that two parts of one piece of evidence agree.
+    acquired: dict[str, tuple[str | None, pb.Citation]] = {}
+    for binding, pin in entry.evidence:
+        if pin.provider not in acquired:
+            acquired[pin.provider] = await bindings.acquire(pin, entry.assignment)
+        value_json, citation = acquired[pin.provider]
+        value = definitions.ABSENT if value_json is None else schemas.parse(value_json)
+        entry.inputs[binding.name] = definitions.bind(binding, value)
+        entry.citations.append(pb.Citation(input=binding.name))
+        entry.citations[-1].MergeFrom(citation)
+
+
+async def check(bindings: Bindings, asked: CheckAnswer, scene: Scene) -> Checked | Delayed:
+    try:
+        judged = await bindings.check(asked.pin, asked.answer, asked.required)
+    except ProviderUnavailable as error:
+        return Delayed(error.provider, str(error), error.usage)
+    return Checked(judged.verdict, judged.reason, judged.usage)

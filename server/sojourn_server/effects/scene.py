@@ -1,0 +1,18 @@
+"""What a runner is given of the session that its effect belongs to."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from sojourn import v1 as pb
+from sojourn_server.effects.history import History
+from sojourn_server.models import Sink
+
+Deliverer = Callable[[pb.DeliverRequest], Awaitable[pb.Ack]]
+"""Takes a message to another session, on whichever node holds it."""
+
+
+class Scene(NamedTuple):
+    history: History
+    sink: Sink
+    """Where a reply streams to."""
+    deliver: Deliverer

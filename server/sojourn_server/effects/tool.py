@@ -1,0 +1,34 @@
+"""Runs a tool on the server."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import schemas
+from sojourn_server.core.calls.dispatch import RunTool
+from sojourn_server.core.calls.results import SHOWN_RESULT_BYTES, excerpt
+from sojourn_server.effects.code import UserCode
+from sojourn_server.effects.scene import Scene
+from sojourn_server.store import Store
+from sojourn_server.tools import memory, results
+
+
+async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb.ToolResult:
+    name, arguments_json, context = effect.call.name, effect.call.arguments_json, effect.context
+    agent = code.agents[context.agent]
+    match name:
+        case "read_result":
+            return await _read_result(store, scene.history.key, arguments_json)
+        case "remember" | "recall" | "forget":
+            return await memory.run(store.memories, agent.memory, name, arguments_json, context)
+        case "load_skill":
+            return await agent.skills.tool.run(arguments_json, context)
+    if (tool := code.toolbox.tools.get(name)) is None:
+        return results.failed("Not run: its server no longer offers this tool.")
+    return await tool.run(arguments_json, context)
+
+
+async def _read_result(store: Store, key: int, arguments_json: str) -> pb.ToolResult:
+    arguments = schemas.parse(arguments_json)
+    blob_id, offset = arguments["id"], int(arguments["offset"])
+    if (blob := await store.journal.blob(key, blob_id, offset, SHOWN_RESULT_BYTES)) is None:
+        return results.failed("There is no such result.")
+    content = excerpt(blob_id, blob[0], offset, blob[1]) or "That is past the result's end."
+    return pb.ToolResult(outcome=pb.TOOL_OUTCOME_SUCCEEDED, content=content)

@@ -1,0 +1,91 @@
+"""Erases a session, and all the sessions under it."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from sojourn import v1 as pb
+from sojourn_server.background import RESTART_DELAY
+from sojourn_server.core.inputs import Delete, Wake
+from sojourn_server.effects.scene import Deliverer
+from sojourn_server.engine.session import LiveSession
+from sojourn_server.engine.watch import Until
+from sojourn_server.errors import Code, Fault, moved, not_found
+from sojourn_server.store import Store, StoreError
+
+
+class Eraser:
+    def __init__(
+        self, store: Store, session: Callable[[str, str], LiveSession], deliver: Deliverer
+    ) -> None:
+        self._journal = store.journal
+        self._directory = store.directory
+        self._session = session
+        self._deliver = deliver
+        self._unswept: asyncio.Queue[int] = asyncio.Queue()
+
+    async def delete(
+        self, tenant: str, session_id: str, *, by_parent: bool = False, at_seq: int = 0
+    ) -> None:
+        """Erases a session after all that is under it, so that a crash leaves no orphan.
+
+        With `at_seq`, it does so only if that is still the session's newest event.
+        """
+        session = self._session(tenant, session_id)
+        with Until(session, lambda *_: None):
+            readable = await _woken_for_deletion(session, by_parent=by_parent)
+            async with session.exclusive():
+                stored = await self._directory.get(tenant, session_id)
+                if at_seq and stored.last_seq != at_seq:
+                    raise Fault(Code.ABORTED, "SESSION_CHANGED", "the session has changed")
+                session.forget()
+                await session.effects.cleaned_up()
+                try:
+                    at_work = (await self._journal.state(stored)).children if readable else ()
+                    for child_id in {*at_work, *await self._directory.children(stored.ref)}:
+                        await self._delete_child(tenant, child_id)
+                    if session.retired:
+                        # The lease was lost meanwhile, and another node may be writing to it.
+                        raise moved()
+                    await self._directory.erase(stored.ref)
+                except Fault:
+                    # The session lives on, so its work must too.
+                    session.post(Wake())
+                    raise
+                session.machine.deleted = True
+                session.dismiss(not_found(session_id, deleted=True))
+        try:
+            await self._directory.sweep(stored.ref.key, scrub=not by_parent)
+        except StoreError:
+            self.sweep_later([stored.ref.key])
+            raise
+
+    async def _delete_child(self, tenant: str, child_id: str) -> None:
+        try:
+            await self._deliver(pb.DeliverRequest(tenant=tenant, session_id=child_id, delete=True))
+        except Fault as fault:
+            if fault.code != Code.NOT_FOUND:
+                raise
+
+    def sweep_later(self, keys: Iterable[int]) -> None:
+        """Finishes the deletions, and undoes the forks and imports, that a fault cut short."""
+        for key in keys:
+            self._unswept.put_nowait(key)
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            try:
+                await self._directory.sweep(key := await self._unswept.get())
+            except StoreError:
+                self.sweep_later([key])
+                await asyncio.sleep(RESTART_DELAY)
+
+
+async def _woken_for_deletion(session: LiveSession, *, by_parent: bool) -> bool:
+    """Gives False for a damaged journal, which can be deleted all the same."""
+    try:
+        await session.ask(Delete(by_parent))
+    except Fault as fault:
+        if fault.code != Code.INTERNAL:
+            raise
+        return False
+    return True

@@ -1,0 +1,41 @@
+"""Answers the machine's lookups, from the store, the clock, quotas and users' providers."""
+
+from collections.abc import Callable
+
+from sojourn_server.clock import now_ms
+from sojourn_server.core.facts import Facts, Lookup
+from sojourn_server.core.policy import Policy
+from sojourn_server.errors import Fault
+from sojourn_server.providers import Bindings
+from sojourn_server.store import SessionRef, Store
+
+
+class FactFinder:
+    def __init__(
+        self,
+        store: Store,
+        policy: Callable[[], Policy],
+        bindings: Bindings,
+        quota_faults: Callable[[str], tuple[Fault | None, Fault | None]],
+    ) -> None:
+        self._store = store
+        self._policy = policy
+        self._bindings = bindings
+        self._quota_faults = quota_faults
+
+    async def find(self, ref: SessionRef, lookup: Lookup) -> Facts:
+        """The machine must be given these before the next await, while they are still true."""
+        journal, relayed = self._store.journal, {}
+        for wait_id, command_id in lookup.relayed_ids:
+            if key := await self._store.directory.descendant(ref, wait_id.split("/")[:-1]):
+                for first in (await journal.first_events(key, {command_id})).values():
+                    relayed[wait_id, command_id] = first
+        receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
+        sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
+        facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes)
+        for pin in lookup.pins:
+            if problem := self._bindings.problem(pin):
+                facts.provider_problems[pin.participant, pin.provider] = problem
+        if lookup.starts_work:
+            facts.no_quota, facts.no_place = self._quota_faults(ref.tenant)
+        return facts

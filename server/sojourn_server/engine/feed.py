@@ -1,0 +1,195 @@
+"""One client's view of a session: acks, events and deltas, in order and at its own pace."""
+
+import asyncio
+
+from sojourn import v1 as pb
+from sojourn_server.core import views
+from sojourn_server.core.checks import MAX_NAME_CHARS
+from sojourn_server.core.state import State
+from sojourn_server.engine.preview import joined
+from sojourn_server.engine.session import LiveSession
+from sojourn_server.errors import Fault
+from sojourn_server.store.journal import Journal
+
+# A client that falls further behind than this is served from the journal.
+_BACKLOG_EVENTS = 512
+_BACKLOG_BYTES = 1024 * 1024
+_RESPONSE_BYTES = 2 * 1024 * 1024
+_DELTA_CHARS = 100_000
+
+
+class _Responses(list[pb.ConverseResponse]):
+    """Updates, packed into as few responses as gRPC's size limit allows."""
+
+    size = _RESPONSE_BYTES
+
+    def add(self) -> pb.Update:
+        if self.size >= _RESPONSE_BYTES:
+            self.append(pb.ConverseResponse())
+            self.size = 0
+        self.size += 16
+        return self[-1].updates.add()
+
+
+class Feed:
+    """Follows the session for the length of a `with` block."""
+
+    def __init__(self, session: LiveSession, journal: Journal, after_seq: int | None) -> None:
+        self.session = session
+        self.unanswered = 0
+        """How many commands have an ack that the client has not been sent."""
+        self.fault: Fault | None = None
+        self._journal = journal
+        self._after_seq = after_seq
+        self._attached = self._half_closed = False
+        self._live_after = self._cursor = 0
+        self._answers: list[pb.Update] = []
+        self._taken: asyncio.Event | None = None
+        self._backlog: list[views.Published] = []
+        self._backlog_bytes = 0
+        self._ready = asyncio.Event()
+        # These say how much of which preview the client has. It may bring one from another stream.
+        self._pieces: list[tuple[str, str]] = []
+        self._shown = 0
+        self._may_be_stale = False
+        self._turn = 0
+
+    def __enter__(self) -> "Feed":
+        self.session.watchers.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.session.unwatch(self)
+
+    def begin(self, attached: pb.Session | Fault) -> None:
+        """Takes the answer to the attach."""
+        if isinstance(attached, Fault):
+            self.close(attached)
+            return
+        self._attached, self._live_after = True, attached.last_seq
+        self._cursor = attached.last_seq if self._after_seq is None else self._after_seq
+        self._may_be_stale = bool(attached.active_turn)
+        self._answers.append(pb.Update(attached=attached))
+        self._ready.set()
+
+    async def attached(self) -> None:
+        """Waits until the attach is on disk, or raises why it was refused."""
+        while not self._attached:
+            if self.fault:
+                raise self.fault
+            self._ready.clear()
+            await self._ready.wait()
+
+    async def acks_taken(self) -> None:
+        """Waits until the client is sent more acks."""
+        # The event is made on demand, since most streams never wait.
+        self._taken = asyncio.Event()
+        await self._taken.wait()
+
+    def published(self, events: list[views.Published], state: State) -> None:
+        if events and len(self._backlog) < _BACKLOG_EVENTS and self._backlog_bytes < _BACKLOG_BYTES:
+            self._backlog += events
+            self._backlog_bytes += sum([event.size for event in events])
+        self._ready.set()
+
+    def previewed(self) -> None:
+        self._ready.set()
+
+    def acknowledge(self, command_id: str, answer: pb.Ack | Fault) -> None:
+        if isinstance(answer, Fault):
+            answer = pb.Ack(command_id=command_id[: MAX_NAME_CHARS * 4], failure=answer.failure)
+        self._answers.append(pb.Update(ack=answer))
+        self._ready.set()
+
+    def half_close(self) -> None:
+        self._half_closed = True
+        self._ready.set()
+
+    def close(self, fault: Fault) -> None:
+        self.fault = self.fault or fault
+        self._ready.set()
+
+    async def next(self) -> list[pb.ConverseResponse]:
+        """Waits for something to write. An empty list means that a half-closed stream is done."""
+        await self.attached()
+        while True:
+            self._ready.clear()
+            events = self._take_backlog()
+            if not events and self._cursor < self.session.last_seq and not self.fault:
+                key, through = self.session.ref.key, self.session.last_seq
+                page = await self._journal.page(key, self._cursor, through)
+                events = [views.publish(event) for event in page]
+            if responses := self._pack(events):
+                return responses
+            if self.fault:
+                raise self.fault
+            if self._half_closed and self._finished():
+                return []
+            await self._ready.wait()
+
+    def _finished(self) -> bool:
+        session = self.session
+        running = session.listing and session.listing.status == pb.SESSION_STATUS_RUNNING
+        return not (self.unanswered or running or self._cursor < session.last_seq)
+
+    def _take_backlog(self) -> list[views.Published]:
+        """The kept events that follow the cursor with no gap."""
+        backlog, self._backlog, self._backlog_bytes = self._backlog, [], 0
+        events: list[views.Published] = []
+        for event in backlog:
+            if event.whole.seq == self._cursor + len(events) + 1:
+                events.append(event)
+        return events
+
+    def _pack(self, events: list[views.Published]) -> _Responses:
+        out = _Responses()
+        for update in self._answers:
+            out.add().CopyFrom(update)
+            out.size += update.ByteSize()
+            self.unanswered -= update.HasField("ack")
+        self._answers.clear()
+        if self._taken is not None:
+            self._taken.set()
+        for event, sent, size in events:
+            if event.seq > self._live_after and event.HasField("assistant_message"):
+                self._complete_preview(out, event)
+            out.add().event.CopyFrom(sent)
+            out.size += size
+            self._cursor = event.seq
+        if self._cursor >= self.session.last_seq:
+            self._follow_preview(out)
+        return out
+
+    def _complete_preview(self, out: _Responses, event: pb.Event) -> None:
+        """Sends the deltas that make the preview equal to the reply."""
+        text, reasoning = event.assistant_message.text, event.assistant_message.reasoning
+        shown_text, shown_reasoning = joined(self._pieces[: self._shown])
+        self._turn, self._pieces, self._shown = event.turn, [], 0
+        if text.startswith(shown_text) and reasoning.startswith(shown_reasoning):
+            self._deltas(out, text[len(shown_text) :], reasoning[len(shown_reasoning) :])
+        else:
+            self._deltas(out, text, reasoning, restart=True)
+
+    def _follow_preview(self, out: _Responses) -> None:
+        preview = self.session.effects.preview
+        if preview and preview.hidden:
+            return
+        pieces = preview.pieces if preview else []
+        restart = False
+        if pieces is not self._pieces:
+            restart, self._pieces, self._shown = self._shown > 0, pieces, 0
+        if preview:
+            self._turn = preview.turn
+        if restart or self._shown < len(pieces):
+            self._deltas(out, *joined(pieces[self._shown :]), restart=restart)
+            self._shown = len(pieces)
+
+    def _deltas(self, out: _Responses, text: str, reasoning: str, *, restart: bool = False) -> None:
+        restart, self._may_be_stale = restart or self._may_be_stale, False
+        for start in range(0, max(len(text), len(reasoning), restart), _DELTA_CHARS):
+            delta = out.add().delta
+            delta.turn = self._turn
+            delta.text = text[start : start + _DELTA_CHARS]
+            delta.reasoning = reasoning[start : start + _DELTA_CHARS]
+            delta.restart = restart and not start
+            out.size += delta.ByteSize()

@@ -1,0 +1,170 @@
+"""The sessions that are in memory: wakes them on demand, routes to them, and lets idle ones go."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+
+from sojourn import v1 as pb
+from sojourn_server.config import Config
+from sojourn_server.core import checks, inputs
+from sojourn_server.effects.runners import Runners
+from sojourn_server.engine.deletion import Eraser
+from sojourn_server.engine.facts import FactFinder
+from sojourn_server.engine.observers import Observers
+from sojourn_server.engine.session import LiveSession
+from sojourn_server.engine.tasks import Launcher
+from sojourn_server.errors import Fault, moved, shutting_down
+from sojourn_server.store import Commit, SessionRef, Store
+from sojourn_server.store.leases import Elsewhere
+
+_FAREWELL_TIMEOUT = 5
+
+
+class Host:
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        fact_finder: FactFinder,
+        runners: Runners,
+        observers: Observers,
+        send_to_peer: Callable[[Elsewhere, pb.DeliverRequest], Awaitable[pb.Ack]],
+    ) -> None:
+        self.draining = False
+        self.eraser = Eraser(store, self.session, self.deliver)
+        self._config = config
+        self._store = store
+        self._fact_finder = fact_finder
+        self._launcher = Launcher(runners, self.deliver, store.leases, observers)
+        self._observers = observers
+        self._send_to_peer = send_to_peer
+        self._sessions: dict[tuple[str, str], LiveSession] = {}
+        # The idle sessions are kept with their times to hibernate, soonest first.
+        self._idle: OrderedDict[LiveSession, float] = OrderedDict()
+        self._timer: asyncio.TimerHandle | None = None
+        self._rested = asyncio.Event()
+        self._closed = False
+
+    def session(self, tenant: str, session_id: str, *, internal: bool = False) -> LiveSession:
+        """The session's one writer. Post to it or watch it before the next await.
+
+        While the server drains, only one session's messages to another get through.
+        """
+        if self._closed or (self.draining and not internal):
+            raise shutting_down()
+        if (session := self._sessions.get((tenant, session_id))) is None:
+            checks.check_name("session_id", session_id)
+            ref = SessionRef(0, tenant, session_id)
+            session = self._sessions[ref.name] = LiveSession(
+                ref, self._store, self._fact_finder, self._launcher, self._observers, self
+            )
+            self._evict()
+        self._idle.pop(session, None)
+        return session
+
+    def session_or_new(self, tenant: str, session_id: str) -> LiveSession:
+        session = self.session(tenant, session_id or str(uuid.uuid4()))
+        if not session_id:
+            session.assume_new()
+        return session
+
+    def in_memory(self, ref: SessionRef) -> LiveSession | None:
+        return self._sessions.get(ref.name)
+
+    async def deliver(self, request: pb.DeliverRequest) -> pb.Ack:
+        """Takes a message to its session, on whichever node holds that."""
+        try:
+            return await self.receive(request)
+        except Elsewhere as holder:
+            return await self._send_to_peer(holder, request)
+
+    async def receive(self, request: pb.DeliverRequest) -> pb.Ack:
+        """Hands a message to a session that this node holds, or can take."""
+        if request.delete:
+            await self.eraser.delete(request.tenant, request.session_id, by_parent=True)
+            return pb.Ack()
+        session = self.session(request.tenant, request.session_id, internal=True)
+        return await session.ask(inputs.delivered(request)) or pb.Ack()
+
+    def rouse(self, tenant: str, child_ids: list[str]) -> None:
+        # With `recover`, no session that has work was left asleep.
+        for child_id in () if self._config.recover else child_ids:
+            with contextlib.suppress(Fault):
+                self.session(tenant, child_id).post(inputs.Wake(), lambda _: None)
+
+    def rested(self, session: LiveSession) -> None:
+        self._rested.set()
+        if self._sessions.get(session.ref.name) is not session:
+            return
+        if self.draining and not (session.busy or session.holders):
+            self._hibernate(session, shutting_down)
+        elif session.idle and (session.machine.deleted or not session.last_seq):
+            self._hibernate(session)
+        elif session.idle:
+            self._idle.pop(session, None)
+            self._idle[session] = time.monotonic() + self._config.hibernate_after
+            self._evict()
+
+    def _evict(self) -> None:
+        """Hibernates what has been idle for long enough, and more while above the cap."""
+        now, most = time.monotonic(), self._config.max_resident_sessions
+        while self._idle:
+            session, due = next(iter(self._idle.items()))
+            if due > now and len(self._sessions) <= most:
+                break
+            del self._idle[session]
+            if session.idle:
+                self._hibernate(session)
+        if self._idle and self._timer is None:
+            delay = next(iter(self._idle.values())) - now
+            self._timer = asyncio.get_running_loop().call_later(max(delay, 0.01), self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._evict()
+
+    def _hibernate(self, session: LiveSession, why: Callable[[], Fault] | None = None) -> None:
+        """`why` is for a session that still has callers, who are then told."""
+        del self._sessions[session.ref.name]
+        self._idle.pop(session, None)
+        if saved := session.machine.parting_snapshot():
+            # Nobody waits for this write. If it fails, the next waking folds more events.
+            written = self._store.journal.append(Commit(session.ref, snapshot=saved))
+            written.add_done_callback(lambda done: done.exception())
+        if session.leased:
+            unfinished = session.listing is not None and session.listing.needs_server
+            self._store.leases.release(*session.ref.name, unfinished=unfinished and self.draining)
+        self._observers.tell("released", session.ref)
+        session.retire()
+        if why:
+            session.dismiss(why())
+
+    async def drop_all(self) -> None:
+        """For a node that has lost its leases. Its writes must fail before it joins again."""
+        for session in list(self._sessions.values()):
+            self._hibernate(session, moved)
+        await self._store.flush()
+
+    async def drain(self) -> None:
+        """Takes no more work, gives running effects their grace, and leaves the rest on disk."""
+        self.draining = True
+        for session in list(self._sessions.values()):
+            # This hands over each session that has nothing running.
+            self.rested(session)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._config.shutdown_grace):
+                while any(session.busy for session in self._sessions.values()):
+                    self._rested.clear()
+                    await self._rested.wait()
+        self._closed = True
+        cut = [each.ask(inputs.Suspend()) for each in self._sessions.values() if each.busy]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_TIMEOUT):
+                await asyncio.gather(*cut, return_exceptions=True)
+        for session in list(self._sessions.values()):
+            self._hibernate(session, shutting_down)
+        if self._timer is not None:
+            self._timer.cancel()

@@ -1,0 +1,40 @@
+"""How quotas, metrics, traces and the scheduler learn what sessions do, without a hand in it."""
+
+import logging
+from collections.abc import Sequence
+
+from sojourn import v1 as pb
+from sojourn_server.core.authority import Actor
+from sojourn_server.core.machine import Round
+from sojourn_server.store import SessionRef
+
+log = logging.getLogger(__name__)
+
+
+class Observer:
+    """Its methods are called in the middle of a round, so they must be quick and keep no state."""
+
+    def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
+        """A new command was decided. If its commit succeeds, `committed` follows."""
+
+    def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
+        """A round is on disk, after a commit of this many seconds. It may have no events."""
+
+    def first_token(self, ref: SessionRef) -> None:
+        pass
+
+    def released(self, ref: SessionRef) -> None:
+        """The session has left memory."""
+
+
+class Observers:
+    def __init__(self, observers: Sequence[Observer]) -> None:
+        self._observers = observers
+
+    def tell(self, hook: str, ref: SessionRef, *details: object) -> None:
+        """Calls one method of every observer. One that raises harms no other, and no session."""
+        for observer in self._observers:
+            try:
+                getattr(observer, hook)(ref, *details)
+            except Exception:
+                log.exception("session %r: %s.%s failed", ref.id, type(observer).__name__, hook)

@@ -1,0 +1,312 @@
+"""A session in memory: it drives the session's machine, and is the one writer of its journal.
+
+Inputs that arrive together share one round:
+
+    load, if need be -> look up -> decide -> commit -> answer -> start and stop effects -> publish
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+from sojourn_server.core import snapshot, views
+from sojourn_server.core.inputs import CheckDeadline, GiveUp, Input, Wake
+from sojourn_server.core.machine import Machine, Round
+from sojourn_server.core.state import State
+from sojourn_server.effects.history import History
+from sojourn_server.engine.facts import FactFinder
+from sojourn_server.engine.observers import Observers
+from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
+from sojourn_server.errors import Fault, already_exists, internal_fault, moved
+from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
+from sojourn_server.store.database import Write
+
+_INPUTS_PER_ROUND = 256
+_T = TypeVar("_T")
+log = logging.getLogger(__name__)
+
+Append = Callable[[Commit, list[Write]], Awaitable[None]]
+
+
+class Watcher(Protocol):
+    """Follows a session, and keeps it in memory meanwhile."""
+
+    def published(self, events: list[views.Published], state: State) -> None: ...
+
+    def previewed(self) -> None: ...
+
+    def close(self, fault: Fault) -> None: ...
+
+
+class Owner(Protocol):
+    draining: bool
+
+    def rested(self, session: "LiveSession") -> None:
+        """The session has no input left."""
+
+    def rouse(self, tenant: str, child_ids: list[str]) -> None:
+        """The session has woken, and has these children at work."""
+
+
+class LiveSession:
+    def __init__(
+        self,
+        ref: SessionRef,
+        store: Store,
+        fact_finder: FactFinder,
+        launcher: Launcher,
+        observers: Observers,
+        owner: Owner,
+    ) -> None:
+        self.ref = ref
+        self.machine = Machine(ref.tenant, ref.id)
+        self.watchers: set[Watcher] = set()
+        self.effects = EffectTasks(launcher, self.post, self._previewed)
+        self.last_seq = 0
+        self.listing: views.Listing | None = None
+        self.leased = False
+        self.retired = False
+        self.holders = 0
+        """How many callers keep it in memory through `exclusive`."""
+        self._store = store
+        self._fact_finder = fact_finder
+        self._observers = observers
+        self._owner = owner
+        self._history: History
+        self._lock = asyncio.Lock()
+        self._inputs: list[Input[Any]] = []
+        self._callers: dict[Input[Any], Callable[[Any], None]] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._task is not None or bool(self.effects)
+
+    @property
+    def idle(self) -> bool:
+        return not (self.busy or self.watchers or self.holders or self._callers)
+
+    def post(self, item: Input[Any], caller: Callable[[Any], None] | None = None) -> None:
+        """`caller` is given the answer or a Fault, once that is on disk and before events go out.
+
+        An input with no caller is tried again for as long as the store fails.
+        """
+        if self.retired:
+            if caller:
+                caller(moved())
+            return
+        self._inputs.append(item)
+        if caller:
+            self._callers[item] = caller
+        if self._task is None:
+            self._task = asyncio.create_task(self._drain())
+
+    def ask(self, item: Input[_T]) -> asyncio.Future[_T]:
+        """Posts an input for its answer. Cancelling the wait does not take the input back."""
+        future: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
+
+        def answered(answer: Any) -> None:
+            if not future.done():
+                (future.set_exception if isinstance(answer, Fault) else future.set_result)(answer)
+
+        self.post(item, answered)
+        return future
+
+    def unwatch(self, watcher: Watcher) -> None:
+        self.watchers.discard(watcher)
+        self._owner.rested(self)
+
+    @contextlib.asynccontextmanager
+    async def exclusive(self) -> AsyncIterator[None]:
+        """Holds off the rounds, for work that makes or removes the journal."""
+        self.holders += 1
+        try:
+            async with self._lock:
+                yield
+        finally:
+            self.holders -= 1
+            self._owner.rested(self)
+
+    async def adopt(self, ref: SessionRef, state: State, item: Input[None], unveil: Append) -> None:
+        """Takes over a staged journal. `unveil` commits the first round and makes it visible."""
+        async with self.exclusive():
+            await self._prepare([])
+            if self.last_seq or self.machine.deleted:
+                raise already_exists(ref.id)
+            self.forget()
+            self._load(ref, state, 0)
+            try:
+                await self._round([item], unveil)
+            except BaseException:
+                # The commit may have landed all the same, and then its work must go on.
+                self.forget()
+                self.post(Wake())
+                raise
+
+    async def _drain(self) -> None:
+        while self._inputs:
+            async with self._lock:
+                inputs = self._take_inputs([])
+                try:
+                    await self._prepare(inputs)
+                    await self._round(inputs, self._store.journal.append)
+                    continue
+                except Exception as error:
+                    self._recover_from(error, inputs)
+            if self._inputs:
+                await asyncio.sleep(STORE_RETRY)
+        self._task = None
+        self._owner.rested(self)
+
+    def _take_inputs(self, inputs: list[Input[Any]]) -> list[Input[Any]]:
+        room = _INPUTS_PER_ROUND - len(inputs)
+        inputs += self._inputs[:room]
+        del self._inputs[:room]
+        return inputs
+
+    async def _prepare(self, inputs: list[Input[Any]]) -> None:
+        """Makes sure of the lease, and that the machine has its state."""
+        store = self._store
+        if not self.leased:
+            await store.leases.claim(*self.ref.name)
+            self.leased = True
+        # Without the lease it might answer from a state that another node has moved on from.
+        store.leases.check()
+        if self.machine.state is not None:
+            return
+        stored, self.machine.deleted = await store.directory.find(*self.ref.name)
+        if stored is None:
+            self.assume_new()
+        else:
+            snapshot_seq = (state := snapshot.decode(stored.snapshot)).last_seq
+            await store.journal.fold_rest(stored, state, stored.last_seq)
+            self._load(stored.ref, state, snapshot_seq)
+            self.last_seq, self.listing = state.last_seq, views.listing_of(state)
+        if inputs:
+            self._take_inputs(inputs)
+
+    def assume_new(self) -> None:
+        self._load(self.ref._replace(key=self._store.directory.new_key()), State(), 0)
+
+    def _load(self, ref: SessionRef, state: State, snapshot_seq: int) -> None:
+        self.ref, self.last_seq, self.listing = ref, 0, None
+        self._history = History(self._store.journal, ref.key)
+        self.machine.load(state, snapshot_seq)
+
+    async def _round(self, inputs: list[Input[Any]], append: Append) -> None:
+        machine, ref, waking = self.machine, self.ref, not self.machine.awake
+        facts = await self._fact_finder.find(ref, machine.lookup(inputs))
+        facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
+        decided = machine.decide(inputs, facts)
+        for bug in decided.bugs:
+            log.error("session %r: a fault in Sojourn was contained", ref.id, exc_info=bug)
+        for actor, ack in decided.accepted:
+            self._observers.tell("accepted", ref, actor, ack)
+        self.effects.silence(decided.stop)
+        began = time.monotonic()
+        if decided.events:
+            await self._commit(decided, facts.now_ms, append)
+        machine.confirm(decided)
+        inputs.clear()
+        self._observers.tell("committed", ref, decided, time.monotonic() - began)
+        self._carry_out(decided)
+        if waking and decided.state.children:
+            self._owner.rouse(ref.tenant, list(decided.state.children))
+
+    def _commit(self, decided: Round, time_ms: int, append: Append) -> Awaitable[None]:
+        listing = decided.listing if decided.listing != self.listing else None
+        labels = None if self.last_seq else decided.state.metadata
+        commit = Commit(
+            self.ref, decided.events, decided.blobs, listing, time_ms, labels, decided.snapshot
+        )
+        notable = views.is_notable(decided.events, decided.listing)
+        return append(commit, [self._store.notices.write(self.ref)] if notable else [])
+
+    def _carry_out(self, decided: Round) -> None:
+        state = decided.state
+        self.last_seq, self.listing = state.last_seq, decided.listing
+        for item, answer in decided.answers:
+            if caller := self._callers.pop(item, None):
+                caller(answer)
+        self._history.note(decided.events, state)
+        self.effects.follow(self.ref, decided, self._history)
+        self._set_deadline(decided.time_left_ms)
+        published = [views.publish(event) for event in decided.events] if self.watchers else []
+        for watcher in list(self.watchers):
+            watcher.published(published, state)
+
+    def _set_deadline(self, left_ms: int | None) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+        later = asyncio.get_running_loop().call_later
+        self._deadline = None if left_ms is None else later(left_ms / 1000, self._check_deadline)
+
+    def _check_deadline(self) -> None:
+        self.post(CheckDeadline())
+
+    def _recover_from(self, error: Exception, inputs: list[Input[Any]]) -> None:
+        """After a failed round every caller is told, and the outcomes of effects are kept."""
+        loaded, own = self.machine.state is None and self.ref.key, self._without_callers(inputs)
+        self.machine.unload()
+        if isinstance(error, Conflict):
+            # The effects may be another writer's by now.
+            self.forget()
+        if isinstance(error, StoreError):
+            log.warning("session %r: %s", self.ref.id, error)
+            # A commit that reports failure may have landed, so the journal must be read again.
+            own = own or ([Wake()] if self.ref.key else [])
+        elif isinstance(error, Fault):
+            own = []
+        else:
+            log.error("session %r: a round failed", self.ref.id, exc_info=error)
+            own = _after_bug(inputs, own) if loaded or not inputs else []
+        if not inputs:
+            # The round was committed, so those who follow the session may have missed its events.
+            self.dismiss(internal_fault())
+        # Commands that wait behind these are refused too, or they would overtake the retries.
+        self._inputs = own + self._without_callers(self._inputs)
+        self._refuse_callers(error if isinstance(error, Fault) else internal_fault())
+
+    def _without_callers(self, inputs: list[Input[Any]]) -> list[Input[Any]]:
+        return [item for item in inputs if item not in self._callers]
+
+    def _refuse_callers(self, fault: Fault) -> None:
+        callers, self._callers = self._callers, {}
+        for caller in callers.values():
+            caller(fault)
+
+    def _previewed(self) -> None:
+        for watcher in self.watchers:
+            watcher.previewed()
+
+    def forget(self) -> None:
+        """Stops all work and drops the state, because the store has changed under it."""
+        self.effects.stop_all()
+        self._set_deadline(None)
+        self.machine = Machine(*self.ref.name)
+
+    def retire(self) -> None:
+        """Leaves the journal to a successor."""
+        self.retired = True
+        self.forget()
+        if self._task is not None:
+            self._task.cancel()
+
+    def dismiss(self, fault: Fault) -> None:
+        """Ends every call that waits on the session."""
+        self._inputs = self._without_callers(self._inputs)
+        self._refuse_callers(fault)
+        for watcher in list(self.watchers):
+            watcher.close(fault)
+
+
+def _after_bug(inputs: list[Input[Any]], own: list[Input[Any]]) -> list[Input[Any]]:
+    """What to try after a round that could not be stored, for a cause other than an outage."""
+    if len(own) < len(inputs) or not inputs:
+        # A caller's input may have been the cause, so the rest get another try without it.
+        return own or [Wake()]
+    return [] if any(isinstance(item, GiveUp) for item in own) else [GiveUp()]

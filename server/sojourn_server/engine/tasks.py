@@ -1,0 +1,108 @@
+"""Runs a session's effects, each in a task, and posts their outcomes back to it."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+
+from sojourn_server.core.effects import Effect, Failed
+from sojourn_server.core.inputs import Settle
+from sojourn_server.core.machine import Round
+from sojourn_server.core.turn.replies import ModelCall
+from sojourn_server.effects.history import History
+from sojourn_server.effects.runners import Runners
+from sojourn_server.effects.scene import Deliverer, Scene
+from sojourn_server.engine.observers import Observers
+from sojourn_server.engine.preview import Pacer, Preview
+from sojourn_server.errors import Fault, internal_fault
+from sojourn_server.models import Sink, Unseen
+from sojourn_server.store import SessionRef, StoreError
+from sojourn_server.store.leases import Leases
+
+STORE_RETRY = 0.5
+_CLEANUP_TIMEOUT = 6
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Launcher:
+    """Runs the effects of every session."""
+
+    runners: Runners
+    deliver: Deliverer
+    leases: Leases
+    observers: Observers
+    pacer: Pacer = field(default_factory=Pacer)
+
+    async def outcome(
+        self, ref: SessionRef, effect: Effect, history: History, sink: Sink
+    ) -> object:
+        await self.leases.confirm()
+        while True:
+            try:
+                return await self.runners[type(effect)](effect, Scene(history, sink, self.deliver))
+            except StoreError:
+                # Only work that is safe to repeat uses the store, so it can wait for the store.
+                await asyncio.sleep(STORE_RETRY)
+            except Fault as fault:
+                return Failed(fault.failure)
+            except Exception:
+                log.exception("session %r: the effect %s failed", ref.id, type(effect).__name__)
+                return Failed(internal_fault().failure)
+
+
+class EffectTasks:
+    def __init__(
+        self, launcher: Launcher, post: Callable[[Settle], None], previewed: Callable[[], None]
+    ) -> None:
+        self.preview: Preview | None = None
+        self._launcher = launcher
+        self._post = post
+        self._previewed = previewed
+        # A task stays here until its effect's end is on disk, also after it has returned.
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._aborted: set[asyncio.Task[None]] = set()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def partial_replies(self) -> dict[int, Preview]:
+        return {self.preview.began: self.preview} if self.preview else {}
+
+    def silence(self, stopping: Container[int]) -> None:
+        """Hides a reply as soon as it is cut, so that nobody sees text that was not kept."""
+        if self.preview:
+            self.preview.hidden = self.preview.began in stopping
+
+    def follow(self, ref: SessionRef, decided: Round, history: History) -> None:
+        for began in decided.stop:
+            self._stop(began)
+        for began, effect in decided.start.items():
+            sink: Sink = Unseen()
+            if isinstance(effect, ModelCall):
+                pacer, tell = self._launcher.pacer, self._launcher.observers.tell
+                on_first = functools.partial(tell, "first_token", ref)
+                sink = self.preview = Preview(began, effect.turn, pacer, self._previewed, on_first)
+            self._tasks[began] = asyncio.create_task(self._run(ref, began, effect, history, sink))
+
+    async def _run(
+        self, ref: SessionRef, began: int, effect: Effect, history: History, sink: Sink
+    ) -> None:
+        self._post(Settle(began, await self._launcher.outcome(ref, effect, history, sink)))
+
+    def _stop(self, began: int) -> None:
+        if self.preview and self.preview.began == began:
+            self.preview = None
+        if (task := self._tasks.pop(began, None)) and task.cancel():
+            self._aborted.add(task)
+            task.add_done_callback(self._aborted.discard)
+
+    def stop_all(self) -> None:
+        for began in list(self._tasks):
+            self._stop(began)
+
+    async def cleaned_up(self) -> None:
+        """Waits a bounded time for the effects that were stopped to finish cleaning up."""
+        if self._aborted:
+            await asyncio.wait(self._aborted, timeout=_CLEANUP_TIMEOUT)

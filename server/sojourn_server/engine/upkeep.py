@@ -1,0 +1,90 @@
+"""Takes up whatever a crash, another node or a provider has left undone."""
+
+import asyncio
+import contextlib
+import functools
+
+from sojourn_server import background
+from sojourn_server.config import Config
+from sojourn_server.config.telemetry import retention_seconds
+from sojourn_server.core.inputs import ProvidersChanged, Wake
+from sojourn_server.engine.deletion import Eraser
+from sojourn_server.engine.retention import Retention
+from sojourn_server.engine.scheduler import Scheduler
+from sojourn_server.engine.waker import PAGE, Visit, Waker
+from sojourn_server.errors import Code, Fault
+from sojourn_server.store import Store
+
+
+class Upkeep:
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        waker: Waker,
+        scheduler: Scheduler,
+        eraser: Eraser,
+        changed_providers: asyncio.Queue[str],
+    ) -> None:
+        self._config = config
+        self._store = store
+        self._waker = waker
+        self._scheduler = scheduler
+        self._eraser = eraser
+        self._changed_providers = changed_providers
+        self._node_left = asyncio.Event()
+
+    async def jobs(self) -> list[background.Job]:
+        """Call it before any request is taken, or a fork under way would pass for abandoned."""
+        config = self._config
+        self._eraser.sweep_later(await self._store.directory.abandoned())
+        jobs = [self._clear_backlog, self._announce_providers, self._eraser.keep_sweeping]
+        if config.recover:
+            jobs.append(self._take_over)
+        if config.scheduler:
+            jobs.append(self._scheduler.keep_time)
+        if config.retention is not None:
+            seconds = retention_seconds(config.retention)
+            jobs.append(Retention(self._store, self._eraser, seconds).keep_expiring)
+        return [*jobs]
+
+    async def _clear_backlog(self) -> None:
+        if self._config.recover:
+            await self._wake_needy(self._waker.to_the_end(Wake))
+        if self._config.scheduler:
+            await self._scheduler.catch_up()
+
+    def sessions_freed(self) -> None:
+        """Another node has died or left."""
+        self._node_left.set()
+        self._scheduler.look_again()
+
+    async def _take_over(self) -> None:
+        """Unlike a backlog, these ran a moment ago, so none waits for another to finish."""
+        while await self._node_left.wait():
+            self._node_left.clear()
+            await self._wake_needy(self._waker.briefly(Wake))
+            with contextlib.suppress(Fault):
+                self._eraser.sweep_later(await self._store.directory.abandoned())
+
+    async def _announce_providers(self) -> None:
+        changes = self._changed_providers
+        while names := {await changes.get()}:
+            names.update(changes.get_nowait() for _ in range(changes.qsize()))
+            # A wait that is being committed must be found.
+            await self._store.flush()
+            await self._wake_needy(self._waker.briefly(functools.partial(ProvidersChanged, names)))
+
+    async def _wake_needy(self, visit: Visit) -> None:
+        """Wakes every session that has work or waits for a provider, again if any fails to."""
+        while True:
+            after = failed = 0
+            with contextlib.suppress(Fault):
+                while refs := await self._store.directory.needing_server(after, PAGE):
+                    faults = await self._waker.each(refs, visit)
+                    # Only these faults pass. A damaged session must not hold up what comes next.
+                    failed += sum(fault.code == Code.UNAVAILABLE for fault in faults)
+                    after = refs[-1].key
+                if not failed:
+                    return
+            await asyncio.sleep(background.RESTART_DELAY)

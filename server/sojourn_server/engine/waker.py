@@ -1,0 +1,60 @@
+"""Wakes many sessions that no client is there to wake, a bounded number at a time."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+
+from sojourn import v1 as pb
+from sojourn_server.core.inputs import Input
+from sojourn_server.engine.session import LiveSession
+from sojourn_server.engine.watch import Until
+from sojourn_server.errors import Code, Fault
+from sojourn_server.store import SessionRef
+from sojourn_server.store.leases import Elsewhere
+
+PAGE = 500
+# A session of a backlog holds its place no longer, so that slow turns cannot stall the rest.
+_LONGEST_HOLD = 60
+log = logging.getLogger(__name__)
+
+Visit = Callable[[SessionRef], Awaitable[object]]
+
+
+class Waker:
+    def __init__(self, session: Callable[[str, str], LiveSession], at_once: int) -> None:
+        self._session = session
+        self._at_once = at_once
+
+    async def each(self, refs: Sequence[SessionRef], visit: Visit) -> list[Fault]:
+        """Returns a fault for each session that did not wake. Another node's is not one."""
+        waiting, faults = iter(refs), list[Fault]()
+
+        async def work() -> None:
+            for ref in waiting:
+                try:
+                    await visit(ref)
+                except Fault as fault:
+                    if fault.code != Code.NOT_FOUND and not isinstance(fault, Elsewhere):
+                        log.warning("session %r did not wake: %s", ref.id, fault)
+                        faults.append(fault)
+
+        await asyncio.gather(*(work() for _ in range(min(len(refs), self._at_once))))
+        return faults
+
+    def briefly(self, make_input: Callable[[], Input[None]]) -> Visit:
+        """A session holds its place until the input's round is on disk."""
+        return lambda ref: self._session(*ref.name).ask(make_input())
+
+    def to_the_end(self, make_input: Callable[[], Input[None]]) -> Visit:
+        """A session holds its place until it has stopped running."""
+
+        async def visit(ref: SessionRef) -> None:
+            session = self._session(*ref.name)
+            with Until(session, lambda _, s: s.status != pb.SESSION_STATUS_RUNNING or None) as rest:
+                await session.ask(make_input())
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_LONGEST_HOLD):
+                        await rest.wait()
+
+        return visit

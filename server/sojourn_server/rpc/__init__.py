@@ -1,1 +1,0 @@
-"""gRPC: handlers, access, health and reflection. Translation only."""

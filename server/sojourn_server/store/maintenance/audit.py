@@ -1,0 +1,127 @@
+"""Folds one session's journal, and compares it with all that is derived from it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+from sojourn_server.core import fold, parts, snapshot
+from sojourn_server.core.state import State
+from sojourn_server.core.views import Listing, listing_of
+from sojourn_server.store import Commit, SessionRef
+from sojourn_server.store.database import Row, Write
+from sojourn_server.store.journal import writes_of
+from sojourn_server.store.maintenance.view import View
+from sojourn_server.store.rows import event_row, hash64
+
+_BLOB_ID = re.compile(rb"[0-9a-f]{64}")
+_EVENTS = "SELECT seq, kind, landmark, command, body FROM events WHERE session = $1 ORDER BY seq"
+_SET_COLUMNS = "UPDATE events SET kind = ?, landmark = ?, command = ? WHERE session = ? AND seq = ?"
+_SET_LISTING = (
+    f"UPDATE sessions SET {', '.join(f'{name} = ?' for name in Listing._fields)} WHERE key = ?"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Flaw:
+    place: str
+    problem: str
+    mend: Sequence[Write] = ()
+    """Empty where data is damaged, and not just what is derived from it."""
+
+
+class Audit:
+    def __init__(self, view: View, ref: SessionRef) -> None:
+        self.state = State()
+        self.flaws: list[Flaw] = []
+        self._view = view
+        self._ref = ref
+        self._blobs: dict[str, int] = {}  # each with the first event that names it
+        self._columns: list[tuple[Row, Row]] = []  # as stored and as derived, where they differ
+
+    async def run(self, listing: Row, saved: bytes | None) -> None:
+        """Nothing is compared with a journal that does not fold, and so nothing is mended."""
+        shortcut = snapshot.decode(saved)
+        agrees = not saved or saved[0] != snapshot.VERSION
+        sound = True
+        async for *stored, body in self._view.stream(_EVENTS, self._ref.key):
+            if sound := sound and self._take(stored, body):  # a cursor is closed by its end
+                agrees |= self.state.last_seq == shortcut.last_seq and self.state == shortcut
+        if not sound:
+            return
+        if not self.state.last_seq:
+            self.flag("its journal is empty")
+            return
+        if not agrees:
+            problem = "its snapshot differs from its journal"
+            if shortcut.last_seq > self.state.last_seq:
+                problem += f", which seems to have lost the events after {self.state.last_seq}"
+            self.flag(problem, *writes_of(Commit(self._ref, snapshot=snapshot.encode(self.state))))
+        self._check_columns()
+        self._check_listing(listing)
+        await self._check_labels()
+        await self._check_blobs()
+
+    def flag(self, problem: str, *mend: Write) -> None:
+        self.flaws.append(Flaw(f"session {self._ref.id!r} of {self._ref.tenant!r}", problem, mend))
+
+    def _take(self, stored: Row, body: bytes) -> bool:
+        seq = self.state.last_seq + 1
+        if stored[0] != seq:
+            self.flag(f"event {seq} is missing")
+            return False
+        try:
+            fold.apply(self.state, event := pb.Event.FromString(body))
+        except Exception:
+            self.flag(f"event {seq} is damaged, or does not follow from those before it")
+            return False
+        if event.HasField("session_forked"):  # a fork's copy of its parent needs no command ids
+            excused = (
+                (row, (*derived[:3], None) if row[3] is None else derived)
+                for row, derived in self._columns
+            )
+            self._columns = [(row, derived) for row, derived in excused if row != derived]
+        if (row := tuple(stored)) != (derived := event_row(self._ref.key, event)[1:5]):
+            self._columns.append((row, derived))
+        if _BLOB_ID.search(body):
+            for blob_id in filter(None, (f.blob_id for _, f in parts.find(event, pb.Attachment))):
+                self._blobs.setdefault(blob_id, seq)
+        return True
+
+    def _check_columns(self) -> None:
+        if rows := [(*derived[1:], self._ref.key, derived[0]) for _, derived in self._columns]:
+            problem = f"{len(rows)} of its events are filed wrongly, first event {rows[0][-1]}"
+            self.flag(problem, (_SET_COLUMNS, rows))
+
+    def _check_listing(self, stored: Row) -> None:
+        derived = [int(v) if isinstance(v, bool) else v for v in listing_of(self.state)]
+        columns = zip(Listing._fields, stored, derived, strict=True)
+        if wrong := [name for name, found, right in columns if found != right]:
+            problem = f"its row has the wrong {', '.join(wrong)}"
+            self.flag(problem, (_SET_LISTING, [(*derived, self._ref.key)]))
+
+    async def _check_labels(self) -> None:
+        (key, tenant, _), labels = self._ref, self.state.metadata
+        sql = "SELECT name, value, label FROM labels WHERE session = $1"
+        derived = {(*label, hash64(tenant, *label)) for label in labels.items()}
+        if set(await self._view.fetch(sql, key)) != derived:
+            clear: Write = "DELETE FROM labels WHERE session = ?", [(key,)]
+            problem = "its labels differ from its journal"
+            self.flag(problem, clear, *writes_of(Commit(self._ref, labels=labels)))
+
+    async def _check_blobs(self) -> None:
+        key, tenant, _ = self._ref
+        derived: set[Row] = set()
+        for blob_id, seq in self._blobs.items():
+            sql = "SELECT 1 FROM blobs WHERE tenant = $1 AND id = $2"
+            if await self._view.fetch(sql, tenant, blob_id):
+                derived.add((key, tenant, blob_id, seq))
+            else:
+                self.flag(f"the blob {blob_id} of event {seq} is missing")
+        stored = set(await self._view.fetch("SELECT * FROM blob_refs WHERE session = $1", key))
+        if stored != derived:
+            self.flag(
+                "its references to blobs differ from its journal",
+                ("DELETE FROM blob_refs WHERE session = ?", [(key,)]),
+                ("INSERT INTO blob_refs VALUES (?, ?, ?, ?)", list(derived)),
+            )

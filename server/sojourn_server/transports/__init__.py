@@ -1,0 +1,1 @@
+"""The ways in to the API. A transport only translates."""

@@ -1,0 +1,1 @@
+"""gRPC: the port, statuses, health, reflection, and calls between nodes."""

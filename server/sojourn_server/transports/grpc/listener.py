@@ -1,0 +1,96 @@
+"""The gRPC server: its socket, its options, health and reflection."""
+
+import errno
+import ipaddress
+import socket
+from collections.abc import Sequence
+
+import grpc
+from grpc_health.v1 import health as health_service
+from grpc_health.v1 import health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from sojourn_server.access.gate import Gate
+from sojourn_server.api.service import SERVICE
+from sojourn_server.config import Config
+from sojourn_server.errors import StartupError
+from sojourn_server.transports.grpc.health import Health
+from sojourn_server.transports.grpc.reflection import add_reflection
+
+MAX_REQUEST_BYTES = 32 * 1024 * 1024
+_OPTIONS = {
+    # Otherwise a second server would silently share the port.
+    "grpc.so_reuseport": 0,
+    "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+    # Streams are silent for hours: let clients ping, and ping them to find the dead ones.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+    "grpc.http2.max_ping_strikes": 0,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.keepalive_time_ms": 60_000,
+    "grpc.keepalive_timeout_ms": 60_000,
+    # gRPC cancels calls at random once 1,000 await a handler, which a reconnecting crowd reaches.
+    "grpc.server.max_pending_requests": 20_000,
+    "grpc.server.max_pending_requests_hard_limit": 30_000,
+}
+# Streams get this many seconds to send their last updates and their status.
+_LAST_WRITES = 1.0
+
+
+class Listener:
+    def __init__(
+        self,
+        config: Config,
+        services: Sequence[grpc.GenericRpcHandler],
+        gate: Gate,
+        health: Health,
+        credentials: grpc.ServerCredentials | None,
+    ) -> None:
+        check_address(config)
+        self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
+        server.add_generic_rpc_handlers(services)
+        health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
+        names = SERVICE.full_name, health_service.SERVICE_NAME, reflection.SERVICE_NAME
+        add_reflection(server, gate, names)
+        try:
+            if credentials:
+                port = server.add_secure_port(config.listen, credentials)
+            else:
+                port = server.add_insecure_port(config.listen)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {config.listen}") from None
+        name = config.listen.rpartition(":")[0]
+        self.address = f"{name}:{port}"
+        reachable = socket.gethostname() if name in ("0.0.0.0", "[::]") else name
+        self.advertised = config.advertise or f"{reachable}:{port}"
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._server.stop(_LAST_WRITES)
+
+
+def check_address(config: Config, *, bind: bool = True) -> None:
+    """Tries each address, since gRPC neither says why one fails nor minds if another works."""
+    name, _, port = config.listen.rpartition(":")
+    try:
+        found = socket.getaddrinfo(name.strip("[]"), int(port), type=socket.SOCK_STREAM)
+        public = any(not ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+        authenticates = config.tokens or config.jwt or (config.tls and config.tls.client_ca)
+        if public and not authenticates and not config.allow_unauthenticated:
+            raise StartupError(
+                f"{config.listen} is reachable from other machines, and no tokens are configured: "
+                "add a [tokens.NAME] section, or set allow_unauthenticated = true"
+            )
+        for family, *_, address in found if bind else ():
+            try:
+                socket.create_server(address, family=family).close()
+            except OSError as error:
+                if len(found) == 1 or error.errno == errno.EADDRINUSE:
+                    raise
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        raise StartupError(
+            f"cannot listen on {config.listen}: {cause.partition(' (')[0]}"
+        ) from None

@@ -1,0 +1,169 @@
+"""Calls to the node that holds a session."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import time
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+
+from sojourn import v1 as pb
+from sojourn.v1.node_pb2 import DESCRIPTOR
+from sojourn_server.errors import Code, Fault
+from sojourn_server.store.leases import Elsewhere, Leases
+from sojourn_server.transports.grpc.status import DETAILS, Rpc, fault_of, headers_of, requests_of
+
+NODE_SERVICE = DESCRIPTOR.services_by_name["NodeService"]
+_NODE_HEADER = "sojourn-node"
+_PASSED_ON = ("authorization", "traceparent", "tracestate")
+_DELIVERY_TIMEOUT = 10
+_CHANNELS = 256
+_COMPLAIN_EVERY = 10
+# A write to a call that has ended raises one of these. A read gives the true status.
+_ENDED = (grpc.aio.AioRpcError, asyncio.InvalidStateError)
+_OPTIONS = {
+    "grpc.max_receive_message_length": -1,
+    # A call to a frozen node must fail before its sessions have moved on.
+    "grpc.keepalive_time_ms": 2000,
+    "grpc.keepalive_timeout_ms": 4000,
+    "grpc.http2.ping_timeout_ms": 4000,
+    "grpc.http2.max_pings_without_data": 0,
+    # Despite its name, this is the time that is allowed for connecting.
+    "grpc.min_reconnect_backoff_ms": 4000,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.enable_http_proxy": 0,
+    "grpc.use_local_subchannel_pool": 1,
+}
+
+log = logging.getLogger(__name__)
+
+
+class Peers:
+    def __init__(self, leases: Leases, credentials: grpc.ChannelCredentials | None) -> None:
+        self._leases = leases
+        self._credentials = credentials
+        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._quiet_until = 0.0
+
+    def is_node(self, headers: dict[str, Any]) -> bool:
+        """Whether another node of this store made the call, for itself or for a client."""
+        if not (secret := self._leases.secret):
+            return False
+        shown = headers.get(_NODE_HEADER, "")
+        return hmac.compare_digest(str(shown).encode(), secret.encode())
+
+    async def forward(
+        self, holder: Elsewhere, method: MethodDescriptor, request: Message, rpc: Rpc
+    ) -> bytes | None:
+        """Repeats a client's call at the holder, with its token, and relays what comes back.
+
+        For a stream of requests, `request` is the first, which has been read already.
+        """
+        if self.is_node(given := headers_of(rpc)):
+            # A call makes one hop at most. The client's retry finds the new holder.
+            raise holder
+        headers = [(k, v) for k, v in given.items() if k in _PASSED_ON]
+        options: dict[str, Any] = {"metadata": [*headers, self._node_header()]}
+        channel, path = self._channel(holder), _path(method)
+        try:
+            if not method.server_streaming:
+                reply: bytes = await channel.unary_unary(path)(
+                    request.SerializeToString(), **options
+                )
+                return reply
+            await _relay(
+                channel.stream_stream(path)(**options), request, rpc, method.client_streaming
+            )
+        except grpc.aio.AioRpcError as error:
+            raise self._fault(error) from None
+        return None
+
+    async def send(self, holder: Elsewhere, request: pb.DeliverRequest) -> pb.Ack:
+        """Hands a message for a session to the node that holds it."""
+        send = self._channel(holder).unary_unary(_path(NODE_SERVICE.methods[0]))
+        try:
+            headers = [self._node_header()]
+            reply = await send(
+                request.SerializeToString(), metadata=headers, timeout=_DELIVERY_TIMEOUT
+            )
+        except grpc.aio.AioRpcError as error:
+            raise self._fault(error) from None
+        return pb.DeliverResponse.FromString(reply).ack
+
+    def _node_header(self) -> tuple[str, str]:
+        return _NODE_HEADER, self._leases.secret
+
+    def _channel(self, holder: Elsewhere) -> Any:
+        if not (address := holder.address):
+            raise holder
+        if (channel := self._channels.pop(address, None)) is None:
+            options = list(_OPTIONS.items())
+            if self._credentials is None:
+                channel = grpc.aio.insecure_channel(address, options)
+            else:
+                channel = grpc.aio.secure_channel(address, self._credentials, options)
+        # It goes to the end, so that the channel unused for longest is the first to be dropped.
+        self._channels[address] = channel
+        if len(self._channels) > _CHANNELS:
+            del self._channels[next(iter(self._channels))]
+        return channel
+
+    def _fault(self, error: grpc.aio.AioRpcError) -> Fault:
+        if isinstance(details := dict(tuple(error.trailing_metadata() or ())).get(DETAILS), bytes):
+            return fault_of(details)
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", error.details() or "")
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + _COMPLAIN_EVERY
+            log.warning("another node does not answer: %s", error.details())
+        message = "the node that holds the session does not answer: try again"
+        return Fault(Code.UNAVAILABLE, "NODE_UNREACHABLE", message)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(channel.close() for channel in self._channels.values()))
+
+
+def _path(method: MethodDescriptor) -> str:
+    return f"/{method.containing_service.full_name}/{method.name}"
+
+
+async def _relay(call: Any, first: Message, rpc: Rpc, more: bool) -> None:
+    refusal: Fault | None = None
+
+    async def send_rest() -> None:
+        nonlocal refusal
+        with contextlib.suppress(*_ENDED):
+            try:
+                async for request in requests_of(rpc):
+                    await call.write(request.SerializeToString())
+            except Fault as fault:
+                refusal = fault
+                call.cancel()
+            else:
+                await call.done_writing()
+
+    sender = None
+    try:
+        with contextlib.suppress(*_ENDED):
+            await call.write(first.SerializeToString())
+            if not more:
+                await call.done_writing()
+        while (response := await call.read()) is not grpc.aio.EOF:
+            # The rest is sent only now, since a write that races a refusal hides its status.
+            if more and sender is None:
+                sender = asyncio.create_task(send_rest())
+            await rpc.write(response)
+    except asyncio.CancelledError:
+        if refusal is None:
+            raise
+    finally:
+        if sender:
+            sender.cancel()
+        call.cancel()
+    if refusal:
+        raise refusal

@@ -1,0 +1,70 @@
+"""Turns a Fault into a gRPC status with a google.rpc.ErrorInfo."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from google.rpc.error_details_pb2 import ErrorInfo, RetryInfo
+from google.rpc.status_pb2 import Status
+
+from sojourn_server.errors import Code, Fault, internal_fault
+from sojourn_server.text import shorten
+
+Rpc = grpc.aio.ServicerContext[Any, Any]
+DETAILS = "grpc-status-details-bin"
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+log = logging.getLogger(__name__)
+
+
+async def abort(rpc: Rpc, error: Exception) -> NoReturn:
+    if not isinstance(error, Fault):
+        if isinstance(error, grpc.aio.BaseError) or rpc.done():
+            # The call is over already, so there is nobody to tell.
+            raise error
+        log.error("a call failed", exc_info=error)
+        error = internal_fault()
+    # The message is shortened because clients may refuse trailers over 8 KiB.
+    message = shorten(error.message, 500)
+    status = Status(code=error.code, message=message)
+    status.details.add().Pack(ErrorInfo(reason=error.reason, domain="sojourn"))
+    if error.retry_delay:
+        status.details.add().Pack(RetryInfo(retry_delay=error.failure.retry_delay))
+    trailers = ((DETAILS, status.SerializeToString()), ("sojourn-reason", error.reason))
+    await rpc.abort(_CODES[error.code], message, trailers)
+
+
+def fault_of(details: bytes) -> Fault:
+    """Turns the status from another node back into a Fault."""
+    status, info, retry = Status.FromString(details), ErrorInfo(), RetryInfo()
+    for detail in status.details:
+        _ = detail.Unpack(info) or detail.Unpack(retry)
+    return Fault(
+        Code(status.code), info.reason, status.message, retry.retry_delay.ToMilliseconds() / 1000
+    )
+
+
+def decoder(kind: type[Message]) -> Callable[[bytes], Message | Fault]:
+    """gRPC would answer UNKNOWN to an exception here, so a fault stands in for the request."""
+
+    def decode(data: bytes) -> Message | Fault:
+        try:
+            return kind.FromString(data)
+        except DecodeError:
+            message = "the request is not valid protobuf: is all of its text UTF-8?"
+            return Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", message)
+
+    return decode
+
+
+def headers_of(rpc: Rpc) -> dict[str, Any]:
+    return dict(rpc.invocation_metadata() or ())
+
+
+async def requests_of(rpc: Rpc) -> AsyncIterator[Any]:
+    """The requests of a stream that have not been read yet."""
+    while (request := await rpc.read()) is not grpc.aio.EOF:
+        if isinstance(request, Fault):
+            raise request
+        yield request
