@@ -8,6 +8,7 @@ from sojourn.v1.command_pb2 import Ack as Ack
 from sojourn.v1.command_pb2 import SendCommand as SendCommand
 from sojourn.v1.command_pb2 import SteerCommand as SteerCommand
 from sojourn.v1.command_pb2 import CancelCommand as CancelCommand
+from sojourn.v1.command_pb2 import RetryCommand as RetryCommand
 from sojourn.v1.command_pb2 import ReviewCommand as ReviewCommand
 from sojourn.v1.command_pb2 import Decision as Decision
 from sojourn.v1.command_pb2 import ClaimToolCommand as ClaimToolCommand
@@ -50,6 +51,7 @@ from sojourn.v1.event_pb2 import SessionCreated as SessionCreated
 from sojourn.v1.event_pb2 import TurnQueued as TurnQueued
 from sojourn.v1.event_pb2 import TurnStarted as TurnStarted
 from sojourn.v1.event_pb2 import AssistantMessage as AssistantMessage
+from sojourn.v1.event_pb2 import Source as Source
 from sojourn.v1.event_pb2 import CommandNoted as CommandNoted
 from sojourn.v1.event_pb2 import TurnSteered as TurnSteered
 from sojourn.v1.event_pb2 import TurnRecovered as TurnRecovered
@@ -65,6 +67,8 @@ from sojourn.v1.event_pb2 import LoopFinished as LoopFinished
 from sojourn.v1.event_pb2 import ReplyStarted as ReplyStarted
 from sojourn.v1.event_pb2 import WorkSuspended as WorkSuspended
 from sojourn.v1.event_pb2 import ContentWithdrawn as ContentWithdrawn
+from sojourn.v1.event_pb2 import Withdrawal as Withdrawal
+from sojourn.v1.event_pb2 import UsageNoted as UsageNoted
 from sojourn.v1.event_pb2 import GuardStarted as GuardStarted
 from sojourn.v1.event_pb2 import GuardDecided as GuardDecided
 from sojourn.v1.event_pb2 import Verdict as Verdict
@@ -106,6 +110,9 @@ from sojourn.v1.event_pb2 import AttemptClosed as AttemptClosed
 from sojourn.v1.event_pb2 import StepFinished as StepFinished
 from sojourn.v1.event_pb2 import SessionFaulted as SessionFaulted
 from sojourn.v1.event_pb2 import Delta as Delta
+from sojourn.v1.event_pb2 import WITHDRAWAL_UNSPECIFIED as WITHDRAWAL_UNSPECIFIED
+from sojourn.v1.event_pb2 import WITHDRAWAL_PART as WITHDRAWAL_PART
+from sojourn.v1.event_pb2 import WITHDRAWAL_WHOLE as WITHDRAWAL_WHOLE
 from sojourn.v1.event_pb2 import VERDICT_UNSPECIFIED as VERDICT_UNSPECIFIED
 from sojourn.v1.event_pb2 import VERDICT_ALLOW as VERDICT_ALLOW
 from sojourn.v1.event_pb2 import VERDICT_BLOCK as VERDICT_BLOCK
@@ -145,6 +152,7 @@ from sojourn.v1.service_pb2 import ConverseRequest as ConverseRequest
 from sojourn.v1.service_pb2 import Attach as Attach
 from sojourn.v1.service_pb2 import ConverseResponse as ConverseResponse
 from sojourn.v1.service_pb2 import Update as Update
+from sojourn.v1.service_pb2 import Rested as Rested
 from sojourn.v1.service_pb2 import WatchSessionRequest as WatchSessionRequest
 from sojourn.v1.service_pb2 import WatchSessionResponse as WatchSessionResponse
 from sojourn.v1.service_pb2 import SubmitRequest as SubmitRequest
@@ -240,6 +248,7 @@ from sojourn.v1.wait_pb2 import GuardStage as GuardStage
 from sojourn.v1.wait_pb2 import ClientToolWait as ClientToolWait
 from sojourn.v1.wait_pb2 import ReconcileWait as ReconcileWait
 from sojourn.v1.wait_pb2 import ProviderWait as ProviderWait
+from sojourn.v1.wait_pb2 import OutageWait as OutageWait
 from sojourn.v1.wait_pb2 import WaitOutcome as WaitOutcome
 from sojourn.v1.wait_pb2 import GUARD_STAGE_UNSPECIFIED as GUARD_STAGE_UNSPECIFIED
 from sojourn.v1.wait_pb2 import GUARD_STAGE_INPUT as GUARD_STAGE_INPUT

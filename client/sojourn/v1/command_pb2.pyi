@@ -76,6 +76,7 @@ class Command(google.protobuf.message.Message):
     RETRY_LOOP_FIELD_NUMBER: builtins.int
     STEER_PARTICIPANT_FIELD_NUMBER: builtins.int
     REPLACE_PARTICIPANT_FIELD_NUMBER: builtins.int
+    RETRY_FIELD_NUMBER: builtins.int
     id: builtins.str
     """An idempotency key, good for the session's life. A repeat gets the first Ack again and
     changes nothing; the same id with other content is refused. Refusals are not remembered,
@@ -173,6 +174,10 @@ class Command(google.protobuf.message.Message):
     def replace_participant(self) -> global___ReplaceParticipantCommand:
         """Give a workflow step to a fresh participant."""
 
+    @property
+    def retry(self) -> global___RetryCommand:
+        """Go on from a turn that failed, or ask a provider that was down again now."""
+
     def __init__(
         self,
         *,
@@ -200,10 +205,11 @@ class Command(google.protobuf.message.Message):
         retry_loop: global___RetryLoopCommand | None = ...,
         steer_participant: global___SteerParticipantCommand | None = ...,
         replace_participant: global___ReplaceParticipantCommand | None = ...,
+        retry: global___RetryCommand | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant"] | None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry"] | None: ...
 
 global___Command = Command
 
@@ -334,6 +340,27 @@ class CancelCommand(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["clear_queue", b"clear_queue", "turn", b"turn"]) -> None: ...
 
 global___CancelCommand = CancelCommand
+
+@typing.final
+class RetryCommand(google.protobuf.message.Message):
+    """Goes on from the last turn, which must have failed, as a new turn with the same options. The
+    model is not given the message a second time, and no tool call is repeated. If the active turn
+    waits out an outage, this asks the model again now.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TURN_FIELD_NUMBER: builtins.int
+    turn: builtins.int
+    """Where not 0, refuse unless this is the turn in question."""
+    def __init__(
+        self,
+        *,
+        turn: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["turn", b"turn"]) -> None: ...
+
+global___RetryCommand = RetryCommand
 
 @typing.final
 class ReviewCommand(google.protobuf.message.Message):

@@ -187,20 +187,28 @@ class Usage(google.protobuf.message.Message):
     INPUT_TOKENS_FIELD_NUMBER: builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_INPUT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHE_WRITE_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     input_tokens: builtins.int
     """All input tokens, cached ones included."""
     output_tokens: builtins.int
     """All output tokens, reasoning included."""
     cached_input_tokens: builtins.int
     """The part of `input_tokens` read from the provider's cache."""
+    cache_write_tokens: builtins.int
+    """The part of `input_tokens` written to the provider's cache, which costs more."""
+    reasoning_tokens: builtins.int
+    """The part of `output_tokens` spent on reasoning, where the provider says."""
     def __init__(
         self,
         *,
         input_tokens: builtins.int = ...,
         output_tokens: builtins.int = ...,
         cached_input_tokens: builtins.int = ...,
+        cache_write_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_input_tokens", b"cached_input_tokens", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_write_tokens", b"cache_write_tokens", "cached_input_tokens", b"cached_input_tokens", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
 
 global___Usage = Usage
 
@@ -214,12 +222,15 @@ class Failure(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     RETRY_DELAY_FIELD_NUMBER: builtins.int
+    PROVIDER_REQUEST_ID_FIELD_NUMBER: builtins.int
     code: builtins.int
     """The nearest gRPC status code."""
     reason: builtins.str
     """A stable name, such as "TURN_NOT_ACTIVE"."""
     message: builtins.str
     """Names the cause and what to do about it."""
+    provider_request_id: builtins.str
+    """Where a model's provider failed: its id for the request, which its support asks for."""
     @property
     def retry_delay(self) -> google.protobuf.duration_pb2.Duration:
         """Where a limit refused it: how long to wait before trying again."""
@@ -231,9 +242,10 @@ class Failure(google.protobuf.message.Message):
         reason: builtins.str = ...,
         message: builtins.str = ...,
         retry_delay: google.protobuf.duration_pb2.Duration | None = ...,
+        provider_request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["retry_delay", b"retry_delay"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason", "retry_delay", b"retry_delay"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "provider_request_id", b"provider_request_id", "reason", b"reason", "retry_delay", b"retry_delay"]) -> None: ...
 
 global___Failure = Failure
 

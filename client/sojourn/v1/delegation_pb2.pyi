@@ -24,8 +24,11 @@ class Parent(google.protobuf.message.Message):
 
     ANCESTORS_FIELD_NUMBER: builtins.int
     MAX_DEPTH_FIELD_NUMBER: builtins.int
+    UNATTENDED_FIELD_NUMBER: builtins.int
     max_depth: builtins.int
     """The lowest max_depth of the agents above it, or 0."""
+    unattended: builtins.bool
+    """It works for a loop or a workflow, so it waits out a provider's outage without limit."""
     @property
     def ancestors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The sessions above it, from the topmost to its own parent."""
@@ -35,8 +38,9 @@ class Parent(google.protobuf.message.Message):
         *,
         ancestors: collections.abc.Iterable[builtins.str] | None = ...,
         max_depth: builtins.int = ...,
+        unattended: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ancestors", b"ancestors", "max_depth", b"max_depth"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ancestors", b"ancestors", "max_depth", b"max_depth", "unattended", b"unattended"]) -> None: ...
 
 global___Parent = Parent
 

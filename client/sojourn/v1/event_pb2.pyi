@@ -30,6 +30,30 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Withdrawal:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _WithdrawalEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Withdrawal.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    WITHDRAWAL_UNSPECIFIED: _Withdrawal.ValueType  # 0
+    """As WITHDRAWAL_PART. Only the first release wrote it."""
+    WITHDRAWAL_PART: _Withdrawal.ValueType  # 1
+    """A tool's result keeps its start, and a reply leaves a note."""
+    WITHDRAWAL_WHOLE: _Withdrawal.ValueType  # 2
+    """Nothing stays but the fact that a tool was called."""
+
+class Withdrawal(_Withdrawal, metaclass=_WithdrawalEnumTypeWrapper):
+    """How much of a refused message leaves the model's context."""
+
+WITHDRAWAL_UNSPECIFIED: Withdrawal.ValueType  # 0
+"""As WITHDRAWAL_PART. Only the first release wrote it."""
+WITHDRAWAL_PART: Withdrawal.ValueType  # 1
+"""A tool's result keeps its start, and a reply leaves a note."""
+WITHDRAWAL_WHOLE: Withdrawal.ValueType  # 2
+"""Nothing stays but the fact that a tool was called."""
+global___Withdrawal = Withdrawal
+
 class _Verdict:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -162,6 +186,7 @@ class Event(google.protobuf.message.Message):
     ATTEMPT_CLOSED_FIELD_NUMBER: builtins.int
     STEP_FINISHED_FIELD_NUMBER: builtins.int
     SESSION_FAULTED_FIELD_NUMBER: builtins.int
+    USAGE_NOTED_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -406,6 +431,10 @@ class Event(google.protobuf.message.Message):
     def session_faulted(self) -> global___SessionFaulted:
         """Sojourn hit a fault of its own while it worked on this session."""
 
+    @property
+    def usage_noted(self) -> global___UsageNoted:
+        """Model calls that gave no reply were paid for."""
+
     def __init__(
         self,
         *,
@@ -473,10 +502,11 @@ class Event(google.protobuf.message.Message):
         attempt_closed: global___AttemptClosed | None = ...,
         step_finished: global___StepFinished | None = ...,
         session_faulted: global___SessionFaulted | None = ...,
+        usage_noted: global___UsageNoted | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted"] | None: ...
 
 global___Event = Event
 
@@ -539,8 +569,11 @@ class TurnQueued(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     LOOP_FIELD_NUMBER: builtins.int
     WAKE_FIELD_NUMBER: builtins.int
+    RETRY_OF_FIELD_NUMBER: builtins.int
     loop: builtins.int
     """The loop that it is an iteration of, or 0 where a client sent it."""
+    retry_of: builtins.int
+    """Where a retry command made it: the failed turn that it goes on from. It then has no `input`."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """The message."""
@@ -560,9 +593,10 @@ class TurnQueued(google.protobuf.message.Message):
         options: sojourn.v1.common_pb2.TurnOptions | None = ...,
         loop: builtins.int = ...,
         wake: sojourn.v1.loop_pb2.Wake | None = ...,
+        retry_of: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["input", b"input", "options", b"options", "wake", b"wake"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["input", b"input", "loop", b"loop", "options", b"options", "wake", b"wake"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["input", b"input", "loop", b"loop", "options", b"options", "retry_of", b"retry_of", "wake", b"wake"]) -> None: ...
 
 global___TurnQueued = TurnQueued
 
@@ -593,10 +627,13 @@ class AssistantMessage(google.protobuf.message.Message):
     PROVIDER_STATE_FIELD_NUMBER: builtins.int
     PREFIX_DIGEST_FIELD_NUMBER: builtins.int
     FILES_LEFT_OUT_FIELD_NUMBER: builtins.int
+    MODEL_VERSION_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """The answer's text."""
+    """The answer's text, with no reasoning or commentary in it."""
     reasoning: builtins.str
-    """The reasoning that the provider shows."""
+    """The reasoning that the provider shows, and the model's commentary on its work."""
     finish_reason: sojourn.v1.turn_pb2.FinishReason.ValueType
     """Why it ended."""
     model: builtins.str
@@ -607,6 +644,10 @@ class AssistantMessage(google.protobuf.message.Message):
     """Opaque to clients: tells whether a later request began as this one did."""
     files_left_out: builtins.bool
     """The model refused the files from before its previous reply, and answered without them."""
+    model_version: builtins.str
+    """The version of the model that answered, as the provider names it."""
+    refusal: builtins.str
+    """Where the finish reason is REFUSED: why, in the provider's words, if it said."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.tool_pb2.ToolCall]:
         """The calls that it asks for."""
@@ -614,6 +655,10 @@ class AssistantMessage(google.protobuf.message.Message):
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
         """What the call cost."""
+
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Source]:
+        """The pages and documents that a provider's own tools, such as web search, gave the answer."""
 
     def __init__(
         self,
@@ -627,11 +672,48 @@ class AssistantMessage(google.protobuf.message.Message):
         provider_state: builtins.bytes = ...,
         prefix_digest: builtins.int = ...,
         files_left_out: builtins.bool = ...,
+        model_version: builtins.str = ...,
+        sources: collections.abc.Iterable[global___Source] | None = ...,
+        refusal: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["files_left_out", b"files_left_out", "finish_reason", b"finish_reason", "model", b"model", "prefix_digest", b"prefix_digest", "provider_state", b"provider_state", "reasoning", b"reasoning", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files_left_out", b"files_left_out", "finish_reason", b"finish_reason", "model", b"model", "model_version", b"model_version", "prefix_digest", b"prefix_digest", "provider_state", b"provider_state", "reasoning", b"reasoning", "refusal", b"refusal", "sources", b"sources", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___AssistantMessage = AssistantMessage
+
+@typing.final
+class Source(google.protobuf.message.Message):
+    """Something that a reply cites."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URL_FIELD_NUMBER: builtins.int
+    TITLE_FIELD_NUMBER: builtins.int
+    QUOTE_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    url: builtins.str
+    """Where it is, if it has an address."""
+    title: builtins.str
+    """Its title or file name."""
+    quote: builtins.str
+    """The passage that is cited, where the provider gives it."""
+    start: builtins.int
+    """Where the part of the reply's text that it supports begins, in Unicode code points."""
+    end: builtins.int
+    """Where that part ends. Both are 0 where the provider does not say."""
+    def __init__(
+        self,
+        *,
+        url: builtins.str = ...,
+        title: builtins.str = ...,
+        quote: builtins.str = ...,
+        start: builtins.int = ...,
+        end: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "quote", b"quote", "start", b"start", "title", b"title", "url", b"url"]) -> None: ...
+
+global___Source = Source
 
 @typing.final
 class CommandNoted(google.protobuf.message.Message):
@@ -955,13 +1037,16 @@ global___WorkSuspended = WorkSuspended
 @typing.final
 class ContentWithdrawn(google.protobuf.message.Message):
     """Content that a provider refuses was taken out of the model's context, so that the next message
-    works. A user's message is left out, and a tool's result is cut to its start. If that does not
-    help, the model's latest reply is replaced by a note.
+    works. A user's message is left out, a tool's result is cut to its start, and a reply is
+    replaced by a note.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SEQS_FIELD_NUMBER: builtins.int
+    EXTENT_FIELD_NUMBER: builtins.int
+    extent: global___Withdrawal.ValueType
+    """How much of it was taken out."""
     @property
     def seqs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The events that hold it."""
@@ -970,10 +1055,34 @@ class ContentWithdrawn(google.protobuf.message.Message):
         self,
         *,
         seqs: collections.abc.Iterable[builtins.int] | None = ...,
+        extent: global___Withdrawal.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["seqs", b"seqs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["extent", b"extent", "seqs", b"seqs"]) -> None: ...
 
 global___ContentWithdrawn = ContentWithdrawn
+
+@typing.final
+class UsageNoted(google.protobuf.message.Message):
+    """Model calls that gave no reply were paid for: tries that failed half-way, replies that were
+    discarded, and the probes that find out why a provider refuses a request.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USAGE_FIELD_NUMBER: builtins.int
+    @property
+    def usage(self) -> sojourn.v1.common_pb2.Usage:
+        """What they cost."""
+
+    def __init__(
+        self,
+        *,
+        usage: sojourn.v1.common_pb2.Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["usage", b"usage"]) -> None: ...
+
+global___UsageNoted = UsageNoted
 
 @typing.final
 class GuardStarted(google.protobuf.message.Message):
@@ -1405,8 +1514,11 @@ class LoopPlanFailed(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     RETRY_TIME_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    OUTAGE_FIELD_NUMBER: builtins.int
     loop: builtins.int
     """Its number."""
+    outage: builtins.bool
+    """The model's provider is down or busy, so this does not count towards an interruption."""
     @property
     def failure(self) -> sojourn.v1.common_pb2.Failure:
         """Why."""
@@ -1426,9 +1538,10 @@ class LoopPlanFailed(google.protobuf.message.Message):
         failure: sojourn.v1.common_pb2.Failure | None = ...,
         retry_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         usage: sojourn.v1.common_pb2.Usage | None = ...,
+        outage: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "retry_time", b"retry_time", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "loop", b"loop", "retry_time", b"retry_time", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "loop", b"loop", "outage", b"outage", "retry_time", b"retry_time", "usage", b"usage"]) -> None: ...
 
 global___LoopPlanFailed = LoopPlanFailed
 

@@ -136,6 +136,7 @@ class Update(google.protobuf.message.Message):
     ACK_FIELD_NUMBER: builtins.int
     EVENT_FIELD_NUMBER: builtins.int
     DELTA_FIELD_NUMBER: builtins.int
+    RESTED_FIELD_NUMBER: builtins.int
     @property
     def attached(self) -> sojourn.v1.session_pb2.Session:
         """Always first. Events up to its `last_seq` are replay, later ones are live."""
@@ -152,6 +153,10 @@ class Update(google.protobuf.message.Message):
     def delta(self) -> sojourn.v1.event_pb2.Delta:
         """A preview of the reply being streamed."""
 
+    @property
+    def rested(self) -> global___Rested:
+        """Follows the events that brought the session to rest."""
+
     def __init__(
         self,
         *,
@@ -159,12 +164,35 @@ class Update(google.protobuf.message.Message):
         ack: sojourn.v1.command_pb2.Ack | None = ...,
         event: sojourn.v1.event_pb2.Event | None = ...,
         delta: sojourn.v1.event_pb2.Delta | None = ...,
+        rested: global___Rested | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["attached", "ack", "event", "delta"] | None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "rested", b"rested"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "rested", b"rested"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["attached", "ack", "event", "delta", "rested"] | None: ...
 
 global___Update = Update
+
+@typing.final
+class Rested(google.protobuf.message.Message):
+    """Nothing more will happen in the session until a command or a due time comes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    LAST_SEQ_FIELD_NUMBER: builtins.int
+    status: sojourn.v1.session_pb2.SessionStatus.ValueType
+    """Any status but RUNNING."""
+    last_seq: builtins.int
+    """The newest event, which the stream has sent."""
+    def __init__(
+        self,
+        *,
+        status: sojourn.v1.session_pb2.SessionStatus.ValueType = ...,
+        last_seq: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["last_seq", b"last_seq", "status", b"status"]) -> None: ...
+
+global___Rested = Rested
 
 @typing.final
 class WatchSessionRequest(google.protobuf.message.Message):

@@ -37,7 +37,7 @@ class _SessionStatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     SESSION_STATUS_NEW: _SessionStatus.ValueType  # 1
     """No turn yet."""
     SESSION_STATUS_RUNNING: _SessionStatus.ValueType  # 2
-    """A turn is working."""
+    """A turn is working, or waits out an outage of its model's provider."""
     SESSION_STATUS_WAITING: _SessionStatus.ValueType  # 3
     """Nothing works, and the active turn needs one of its waits to end. Sends queue behind it."""
     SESSION_STATUS_PAUSED: _SessionStatus.ValueType  # 4
@@ -55,7 +55,7 @@ SESSION_STATUS_UNSPECIFIED: SessionStatus.ValueType  # 0
 SESSION_STATUS_NEW: SessionStatus.ValueType  # 1
 """No turn yet."""
 SESSION_STATUS_RUNNING: SessionStatus.ValueType  # 2
-"""A turn is working."""
+"""A turn is working, or waits out an outage of its model's provider."""
 SESSION_STATUS_WAITING: SessionStatus.ValueType  # 3
 """Nothing works, and the active turn needs one of its waits to end. Sends queue behind it."""
 SESSION_STATUS_PAUSED: SessionStatus.ValueType  # 4

@@ -8,6 +8,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
+import sojourn.v1.common_pb2
 import sojourn.v1.tool_pb2
 import sys
 import typing
@@ -103,6 +104,7 @@ class Wait(google.protobuf.message.Message):
     CLIENT_TOOL_FIELD_NUMBER: builtins.int
     RECONCILE_FIELD_NUMBER: builtins.int
     PROVIDER_FIELD_NUMBER: builtins.int
+    OUTAGE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique in the session. Commands that answer the wait name it."""
     reason: builtins.str
@@ -133,6 +135,10 @@ class Wait(google.protobuf.message.Message):
     def provider(self) -> global___ProviderWait:
         """A provider that the session's spec names must come back."""
 
+    @property
+    def outage(self) -> global___OutageWait:
+        """The model's provider is down or busy. The model is asked again at `expire_time`."""
+
     def __init__(
         self,
         *,
@@ -146,10 +152,11 @@ class Wait(google.protobuf.message.Message):
         client_tool: global___ClientToolWait | None = ...,
         reconcile: global___ReconcileWait | None = ...,
         provider: global___ProviderWait | None = ...,
+        outage: global___OutageWait | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["client_tool", b"client_tool", "expire_time", b"expire_time", "kind", b"kind", "provider", b"provider", "reconcile", b"reconcile", "review", b"review"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "client_tool", b"client_tool", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "provider", b"provider", "reason", b"reason", "reconcile", b"reconcile", "review", b"review", "step", b"step", "turn", b"turn"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["review", "client_tool", "reconcile", "provider"] | None: ...
+    def HasField(self, field_name: typing.Literal["client_tool", b"client_tool", "expire_time", b"expire_time", "kind", b"kind", "outage", b"outage", "provider", b"provider", "reconcile", b"reconcile", "review", b"review"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "client_tool", b"client_tool", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "outage", b"outage", "provider", b"provider", "reason", b"reason", "reconcile", b"reconcile", "review", b"review", "step", b"step", "turn", b"turn"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["review", "client_tool", "reconcile", "provider", "outage"] | None: ...
 
 global___Wait = Wait
 
@@ -253,3 +260,34 @@ class ProviderWait(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
 
 global___ProviderWait = ProviderWait
+
+@typing.final
+class OutageWait(google.protobuf.message.Message):
+    """The model's provider is down or busy. Nobody need answer this wait, so the session stays RUNNING."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    GIVE_UP_TIME_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """"provider:model"."""
+    @property
+    def failure(self) -> sojourn.v1.common_pb2.Failure:
+        """The latest failure."""
+
+    @property
+    def give_up_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the turn fails if the provider is not back. Unset means never."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        failure: sojourn.v1.common_pb2.Failure | None = ...,
+        give_up_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "give_up_time", b"give_up_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "give_up_time", b"give_up_time", "model", b"model"]) -> None: ...
+
+global___OutageWait = OutageWait

@@ -28,21 +28,21 @@ def duration(span_ms: int) -> Duration:
 
 
 def add_usage(first: pb.Usage, second: pb.Usage) -> pb.Usage:
-    # A provider's absurd figure must not overflow the field and make the journal unfoldable.
-    most = 2**64 - 1
-    return pb.Usage(
-        input_tokens=min(most, first.input_tokens + second.input_tokens),
-        output_tokens=min(most, first.output_tokens + second.output_tokens),
-        cached_input_tokens=min(most, first.cached_input_tokens + second.cached_input_tokens),
-    )
+    return _combined(first, second, 1)
 
 
 def subtract_usage(whole: pb.Usage, part: pb.Usage) -> pb.Usage:
-    return pb.Usage(
-        input_tokens=whole.input_tokens - part.input_tokens,
-        output_tokens=whole.output_tokens - part.output_tokens,
-        cached_input_tokens=whole.cached_input_tokens - part.cached_input_tokens,
-    )
+    return _combined(whole, part, -1)
+
+
+def _combined(first: pb.Usage, second: pb.Usage, sign: int) -> pb.Usage:
+    (total := pb.Usage()).CopyFrom(first)
+    for field, count in second.ListFields():
+        # A provider's absurd figure must not overflow the field and make the journal unfoldable.
+        setattr(
+            total, field.name, max(0, min(2**64 - 1, getattr(total, field.name) + sign * count))
+        )
+    return total
 
 
 def tokens(usage: pb.Usage) -> int:

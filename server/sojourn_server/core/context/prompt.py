@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from sojourn import v1 as pb
 from sojourn_server.core.context.messages import Message, shown_files, withdrawn, without_files
 from sojourn_server.core.state import State
+from sojourn_server.hooks import Context
 
 FILES_BUDGET = 22 * 1024 * 1024
 """How many bytes of earlier files are sent again. Encoded, it is about the most that APIs take."""
@@ -35,6 +36,10 @@ class Prompt:
     cache_key: str = ""
     """It is stable for one conversation, for providers that route their prompt cache by a key."""
     fallback_models: Sequence[str] = ()
+    agent: str = ""
+    """Set for a turn's own requests, which carry that agent's request options and hosted tools."""
+    context: Context | None = None
+    """Whose request it is. A provider whose key comes from a function passes it this."""
 
 
 @dataclass(slots=True)

@@ -55,6 +55,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
         tools,
         schema,
         fallback_models=agent.fallback_models,
+        agent=state.agent.name,
     )
     unseen = [incoming.seq for incoming in state.inbox]
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
