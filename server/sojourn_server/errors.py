@@ -27,8 +27,19 @@ class Code(enum.IntEnum):
     UNAUTHENTICATED = 16
 
 
+class Outage(enum.Enum):
+    """How a model's provider is failing, where waiting may help."""
+
+    DOWN = enum.auto()
+    BUSY = enum.auto()
+    """It limits its rate, and serves other requests meanwhile."""
+    NEVER_REACHED = enum.auto()
+
+
 class Fault(Exception):
     """A failure fit to show a client: a status, a stable reason, and the cause in words."""
+
+    outage: Outage | None = None
 
     def __init__(self, code: Code, reason: str, message: str, retry_delay: float = 0) -> None:
         super().__init__(message)

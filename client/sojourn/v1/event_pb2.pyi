@@ -1338,6 +1338,9 @@ class CompactionFailed(google.protobuf.message.Message):
 
     FAILURE_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    OUTAGE_FIELD_NUMBER: builtins.int
+    outage: builtins.bool
+    """The model's provider is down or busy, so a turn waits and then tries again."""
     @property
     def failure(self) -> sojourn.v1.common_pb2.Failure:
         """Why."""
@@ -1351,9 +1354,10 @@ class CompactionFailed(google.protobuf.message.Message):
         *,
         failure: sojourn.v1.common_pb2.Failure | None = ...,
         usage: sojourn.v1.common_pb2.Usage | None = ...,
+        outage: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "outage", b"outage", "usage", b"usage"]) -> None: ...
 
 global___CompactionFailed = CompactionFailed
 

@@ -40,7 +40,7 @@ class Inspection:
         events = [*await journal.at(ref.key, call.selection.seqs), *rehearsed.events]
         history = History(journal, ref.key, rehearsed.blobs)
         history.note([views.previewed(e) for e in events if e.seq in call.selection.seqs], state)
-        prompt, _ = await whole_prompt(self._code, call, history)
+        prompt, *_ = await whole_prompt(self._code, call, history)
         body_json = self._models.render(prompt).decode()
         response = pb.PreviewRequestResponse(model=prompt.profile.model, body_json=body_json)
         response.clipped = clip(response, 3 * MAX_MESSAGE_BYTES)

@@ -5,7 +5,14 @@ from typing import Annotated, Any
 
 import msgspec
 
-from sojourn_server.config.fields import Count, CountOrZero, Function, Seconds, Section
+from sojourn_server.config.fields import (
+    Count,
+    CountOrZero,
+    Function,
+    Seconds,
+    SecondsOrZero,
+    Section,
+)
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -32,6 +39,7 @@ class Agent(Section, frozen=True):
     # These keys are read on each use, so a change to them reaches existing sessions too.
     providers: tuple[str, ...] = ()
     fallback_models: tuple[str, ...] = ()
+    patience: SecondsOrZero = 300
     context_window: Count | None = None
     max_parallel_calls: Count = 64
     max_repeated_calls: Count = 10

@@ -12,7 +12,7 @@ from typing import Any
 
 from sojourn import v1 as pb
 from sojourn_server.core.draft import Draft
-from sojourn_server.errors import Fault
+from sojourn_server.errors import Fault, Outage
 
 
 class Effect:
@@ -31,6 +31,11 @@ class Failed:
     overflow: bool = False
     window: int = 0
     usage: pb.Usage = field(default_factory=pb.Usage)
+    outage: Outage | None = None
+
+    @staticmethod
+    def of(fault: Fault, usage: pb.Usage | None = None) -> "Failed":
+        return Failed(fault.failure, usage=usage or pb.Usage(), outage=fault.outage)
 
 
 @dataclass(frozen=True, slots=True)

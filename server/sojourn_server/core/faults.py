@@ -138,7 +138,7 @@ def _strip(state: State) -> None:
     if link := state.link:
         link.report_effect, link.reported = 0, pb.Report()
     if turn := state.active:
-        turn.calls, turn.held, turn.reply_effect = {}, None, 0
+        turn.calls, turn.held, turn.reply_effect, turn.outage_wait = {}, None, 0, ""
         # Providers refuse a call that has no result, so the reply that asked for it goes too.
         context = state.context
         if turn.tool_calls and context.last_reply in context.seqs:

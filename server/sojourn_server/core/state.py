@@ -41,6 +41,8 @@ class State:
     queue: list[Turn] = field(default_factory=list)
     inbox: list[Incoming] = field(default_factory=list)
     last_result: pb.TurnResult | None = None
+    retryable: Turn | None = None
+    """The last turn to end, if it failed and a retry command may go on from it."""
     usage: pb.Usage = field(default_factory=pb.Usage)
 
     context: ModelContext = field(default_factory=ModelContext)
@@ -82,6 +84,14 @@ class State:
         return any(began.turn for began in self.effects.values())
 
     @property
+    def is_unattended(self) -> bool:
+        """Whether the active turn is work of a loop or a workflow, for which no client waits."""
+        for_parent = (
+            self.link and self.link.parent.unattended and self.link.turn == self.turn.number
+        )
+        return bool(self.turn.loop or self.runs_workflow or for_parent)
+
+    @property
     def parent_id(self) -> str | None:
         return self.link.parent.ancestors[-1] if self.link else None
 
@@ -106,7 +116,8 @@ class State:
             return pb.SESSION_STATUS_RUNNING
         if self.pause is not None:
             return pb.SESSION_STATUS_PAUSED
-        if self.waits or self.children:
+        # Nobody need answer a turn that waits out an outage, so to clients it is still running.
+        if (self.waits or self.children) and not (self.active and self.active.outage_wait):
             return pb.SESSION_STATUS_WAITING
         if self.active or self.queue:
             return pb.SESSION_STATUS_RUNNING

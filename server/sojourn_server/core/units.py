@@ -1,6 +1,8 @@
 """Times as whole milliseconds, sums of usage, and digests."""
 
+import functools
 import hashlib
+from collections.abc import Iterable
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
@@ -29,6 +31,10 @@ def duration(span_ms: int) -> Duration:
 
 def add_usage(first: pb.Usage, second: pb.Usage) -> pb.Usage:
     return _combined(first, second, 1)
+
+
+def total_usage(parts: Iterable[pb.Usage]) -> pb.Usage:
+    return functools.reduce(add_usage, parts, pb.Usage())
 
 
 def subtract_usage(whole: pb.Usage, part: pb.Usage) -> pb.Usage:

@@ -27,7 +27,7 @@ _STEP_STATUS = {
 class Listing(NamedTuple):
     """What sessions are found by, without being read."""
 
-    status: int
+    status: pb.SessionStatus.ValueType
     needs_server: bool
     """Whether a server that starts should wake it."""
     has_loops: bool
@@ -83,6 +83,7 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
 
 def turn_view(queued: pb.Event, finished: pb.Event | None, active_turn: int) -> pb.Turn:
     turn = pb.Turn(number=queued.turn, input=queued.turn_queued.input, create_time=queued.time)
+    turn.retry_of = queued.turn_queued.retry_of
     if finished is None:
         turn.status = pb.TURN_STATUS_QUEUED if queued.turn > active_turn else pb.TURN_STATUS_ACTIVE
     else:

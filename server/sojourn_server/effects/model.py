@@ -3,18 +3,31 @@
 from dataclasses import replace
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.guards import Judgement
 from sojourn_server.core.context import truncation
 from sojourn_server.core.context.messages import text_of
-from sojourn_server.core.context.prompt import Prompt, without_earlier_files
+from sojourn_server.core.context.prompt import Entry, Prompt, without_earlier_files
 from sojourn_server.core.effects import Failed
+from sojourn_server.core.turn.failures import Refused
 from sojourn_server.core.turn.replies import ModelCall, Reply
+from sojourn_server.core.units import total_usage
+from sojourn_server.effects.blame import Inquiry
 from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
 from sojourn_server.effects.guards import judge
 from sojourn_server.effects.history import History
 from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
-from sojourn_server.models import Models, Overflow, Rejected, Sink, Unseen
+from sojourn_server.models import (
+    Bill,
+    ModelError,
+    Models,
+    Overflow,
+    PolicyStop,
+    Rejected,
+    Sink,
+    Unseen,
+)
 from sojourn_server.text import valid
 from sojourn_server.tools import FunctionFailed, UserFunction
 from sojourn_server.tools.results import as_json
@@ -22,29 +35,47 @@ from sojourn_server.tools.results import as_json
 MAX_PROVIDED_CHARS = 1_000_000
 
 
-async def reply(models: Models, code: UserCode, call: ModelCall, scene: Scene) -> Reply | Failed:
+async def reply(
+    models: Models, code: UserCode, call: ModelCall, scene: Scene
+) -> Reply | Refused | Failed:
     guards = code.agents[call.context.agent].output_guards if call.context else ()
-    sink = Unseen() if guards else scene.sink
-    prompt, left_out = await whole_prompt(code, call, scene.history)
+    sink, bill = Unseen() if guards else scene.sink, Bill()
+    prompt, entries, left_out = await whole_prompt(code, call, scene.history)
     try:
-        message = await _complete(models, prompt, sink)
-    except Overflow as error:
-        return Failed(error.failure, content_at_fault=True, overflow=True, window=error.window)
-    except Rejected as error:
-        return Failed(error.failure, content_at_fault=True)
+        try:
+            message = await _complete(models, prompt, sink, bill)
+        except Rejected as error:
+            sink.restart()
+            return await Inquiry(models, call, prompt, entries, bill).after(error)
+    except ModelError as error:
+        # Text from a try that broke off is not kept if the turn is going to wait.
+        if error.outage:
+            sink.restart()
+        return Failed.of(error, total_usage(bill))
+    if message.finish_reason == pb.FINISH_REASON_REFUSED:
+        if guards:
+            message = pb.AssistantMessage(
+                finish_reason=message.finish_reason, usage=message.usage, model=message.model
+            )
+        return await Inquiry(models, call, prompt, entries, bill).after_refusing(message)
     if failed := truncation.check(prompt, (call.selection.seqs[:1], left_out), message):
         sink.restart()
-        return failed
+        usage = total_usage([*bill, message.usage])
+        if call.may_compact:
+            return replace(failed, usage=usage)
+        return Refused(failed.failure, call.unproven, pb.WITHDRAWAL_PART, usage)
+    judgement = Judgement()
     if guards:
         # Guards judge only the text, so the reasoning must not reach clients.
         message.reasoning = ""
-    if guards and message.text:
-        return Reply(message, await judge(guards, call.context, message.text))
-    return Reply(message)
+        judgement = await judge(guards, call.context, message.text) if message.text else judgement
+    return Reply(message, judgement, total_usage(bill) if bill else None)
 
 
-async def whole_prompt(code: UserCode, call: ModelCall, history: History) -> tuple[Prompt, int]:
-    """The request as it is sent, and how many of its messages have lost their files."""
+async def whole_prompt(
+    code: UserCode, call: ModelCall, history: History
+) -> tuple[Prompt, dict[int, Entry], int]:
+    """The request as it is sent, its messages by position, and how many have lost their files."""
     entries, left_out = await history.entries(call.selection)
     prompt = replace(call.prompt, entries=list(entries.values()), cache_key=str(history.key))
     if call.context and (providers := code.agents[call.context.agent].context):
@@ -52,7 +83,7 @@ async def whole_prompt(code: UserCode, call: ModelCall, history: History) -> tup
         context = replace(call.context, input=newest)
         provided = [await _provided(provider, context) for provider in providers]
         prompt.instructions = "\n\n".join(filter(None, [prompt.instructions, *provided]))
-    return prompt, left_out
+    return prompt, entries, left_out
 
 
 async def _provided(provider: UserFunction, context: Context) -> str:
@@ -67,14 +98,17 @@ async def _provided(provider: UserFunction, context: Context) -> str:
     return text
 
 
-async def _complete(models: Models, prompt: Prompt, sink: Sink) -> pb.AssistantMessage:
+async def _complete(models: Models, prompt: Prompt, sink: Sink, bill: Bill) -> pb.AssistantMessage:
     """A model may refuse files that another took, or so many. It is then asked without them."""
     try:
-        return await models.complete(prompt, sink)
+        return await models.complete(prompt, sink, bill)
     except Rejected as error:
-        if isinstance(error, Overflow) or (lighter := without_earlier_files(prompt)) is None:
+        if (
+            isinstance(error, Overflow | PolicyStop)
+            or (lighter := without_earlier_files(prompt)) is None
+        ):
             raise
     sink.restart()
-    message = await models.complete(lighter, sink)
+    message = await models.complete(lighter, sink, bill)
     message.files_left_out = True
     return message

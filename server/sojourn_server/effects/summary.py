@@ -30,7 +30,7 @@ async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary |
     try:
         return Summary(await writer.summarise(cut.messages), cut, writer.usage)
     except Fault as fault:
-        return Failed(fault.failure, usage=writer.usage)
+        return Failed.of(fault, writer.usage)
 
 
 class _Writer:

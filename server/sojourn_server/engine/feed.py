@@ -158,6 +158,11 @@ class Feed:
             self._cursor = event.seq
         if self._cursor >= self.session.last_seq:
             self._follow_preview(out)
+            listing = self.session.listing
+            live = events and self._cursor > self._live_after
+            if live and listing and listing.status != pb.SESSION_STATUS_RUNNING:
+                rested = out.add().rested
+                rested.status, rested.last_seq = listing.status, self._cursor
         return out
 
     def _complete_preview(self, out: _Responses, event: pb.Event) -> None:

@@ -46,7 +46,7 @@ class Launcher:
                 # Only work that is safe to repeat uses the store, so it can wait for the store.
                 await asyncio.sleep(STORE_RETRY)
             except Fault as fault:
-                return Failed(fault.failure)
+                return Failed.of(fault)
             except Exception:
                 log.exception("session %r: the effect %s failed", ref.id, type(effect).__name__)
                 return Failed(internal_fault().failure)

@@ -15,7 +15,7 @@ from sojourn_server.store.leases import Elsewhere
 
 PAGE = 500
 # A session of a backlog holds its place no longer, so that slow turns cannot stall the rest.
-_LONGEST_HOLD = 60
+_LONGEST_HOLD = 0.5
 log = logging.getLogger(__name__)
 
 Visit = Callable[[SessionRef], Awaitable[object]]

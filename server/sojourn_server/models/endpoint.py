@@ -15,8 +15,8 @@ from httpx_aiohttp import AiohttpTransport
 from sojourn_server.config.providers import HEADER_VALUE, Provider
 from sojourn_server.errors import Code
 from sojourn_server.models.dialect import Dialect
-from sojourn_server.models.failures import ProviderError, Transient, garbled, misconfigured
-from sojourn_server.models.prompt import ModelError
+from sojourn_server.models.failures import ProviderError, garbled, misconfigured
+from sojourn_server.models.prompt import ModelError, Transient
 from sojourn_server.models.reader import Reader
 from sojourn_server.text import without_secrets
 

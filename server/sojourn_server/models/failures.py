@@ -12,7 +12,7 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.errors import Code
-from sojourn_server.models.prompt import ModelError, Overflow, Rejected
+from sojourn_server.models.prompt import ModelError, Overflow, PolicyStop, Rejected, Transient
 
 _OVERFLOW = (
     r"context_length_exceeded|exceed_context_size|too_many_prompt_tokens|context_window_exceeded"
@@ -42,13 +42,27 @@ _BAD_OUTPUT = (
 )
 # These refuse the content, whatever their status. They count as rejections, because content that
 # stayed in the context would fail every later turn.
-_BAD_CONTENT = r"flagged|support image|image input|(load|process|decode) image|'rs_"
+_BAD_CONTENT = r"support image|image input|(load|process|decode) image|'rs_"
+_POLICY = (
+    r"\b[a-z]+_policy(_violation)?\b|policy_violation|content.?filter|content (management )?policy"
+    r"|usage polic|responsibleai|safety (system|polic|filter|reason)|moderation|flagged"
+    r"|data_inspection_failed|prohibited.content"
+)
+_DELAY = r"(?:retry|try again) (?:in|after) ((?:\d{1,9}(?:\.\d{1,9})? ?(?:ms|[smh]))+)"
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DAY = 86_400
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
+# These say that the provider is down or busy. Other passing failures are of the model's reply.
+_OUTAGES = frozenset(
+    {"PROVIDER_UNREACHABLE", "PROVIDER_DROPPED", "PROVIDER_STALLED", "PROVIDER_ERROR"}
+    | {"PROVIDER_RATE_LIMITED", "CREDENTIALS_UNAVAILABLE"}
+)
 # An error inside a stream has no HTTP status, so its words imply one. The default is 500.
 _STATUSES = {
     429: r"rate_limit|slow_down",
     403: r"permission_error",
     404: r"not_found_error",
-    400: r"invalid_|request_too_large|bad_?request|content_(filter|policy)",
+    400: r"invalid_|request_too_large|bad_?request",
 }
 _PROFILE = {
     "temperature": r"\btemperature\b",
@@ -67,10 +81,6 @@ _SETTINGS = {
 }
 
 
-class Transient(ModelError):
-    """Another attempt may succeed."""
-
-
 class ProviderError(Exception):
     """A failure in the provider's own words: an error body, or an error inside a stream."""
 
@@ -82,6 +92,7 @@ class ProviderError(Exception):
         self.message = ""
         self._labels: list[str] = []
         self._implied_status = 0
+        self._request_id = ""
         self._gather(body, depth=0)
         # Only the start of the message is matched, because a validation error may go on to quote
         # the request, which can hold any words.
@@ -99,22 +110,38 @@ class ProviderError(Exception):
         with contextlib.suppress(KeyError, ValueError, OverflowError):
             date = parsedate_to_datetime(self.headers["retry-after"])
             return max(date.timestamp() - time.time(), 0)
+        if said := self.says(_DELAY):
+            parts = re.findall(r"([\d.]+) ?(ms|[smh])", said[1].lower())
+            return sum(float(number) * _SECONDS[unit] for number, unit in parts)
         return None
 
-    def retryable(self, kind: ModelError) -> bool:
-        verdict = self.headers.get("x-should-retry")
-        return verdict == "true" or (verdict != "false" and isinstance(kind, Transient))
-
     def classify(self, provider: Provider, profile: pb.Profile) -> ModelError:
+        failure = self._kind(provider, profile)
+        told = self.headers.get("x-should-retry")
+        if told == "false" and isinstance(failure, Transient):
+            failure = recast(failure, ModelError)
+        elif told == "true" and not isinstance(failure, PolicyStop):
+            failure = recast(failure, Transient)
+        failure.status = self.status
+        failure.retry_delay = min(self.retry_after or 0, _DAY) if is_outage(failure) else 0
+        ids = (self.headers.get(name) for name in _REQUEST_ID_HEADERS)
+        given = next(filter(None, ids), self._request_id)
+        failure.request_id = "".join(c for c in given[:200] if c.isascii() and c.isprintable())
+        return failure
+
+    def _kind(self, provider: Provider, profile: pb.Profile) -> ModelError:
         labelled = (status for status, pattern in _STATUSES.items() if self.says(pattern))
         status = self.status or self._implied_status or next(labelled, 500)
         if self.says(_BAD_OUTPUT):
             problem = "The model wrote a tool call or an answer that its provider could not parse."
             return Transient(Code.UNAVAILABLE, "MALFORMED_REPLY", problem)
+        if self.says(_POLICY):
+            problem = "The provider's safety rules stopped the request."
+            return PolicyStop(Code.PERMISSION_DENIED, "REFUSED", self._quote(problem))
         if status == 402 or self.says(_QUOTA):
             problem = "The account is out of credit or quota: see the provider's billing."
             return ModelError(Code.RESOURCE_EXHAUSTED, "QUOTA_EXHAUSTED", self._quote(problem))
-        if status != 429 and self.says(_OVERFLOW):
+        if self._exceeds_allowance() or (status != 429 and self.says(_OVERFLOW)):
             problem = "The conversation does not fit the model's context window."
             overflow = Overflow(Code.OUT_OF_RANGE, "CONTEXT_OVERFLOW", self._quote(problem))
             overflow.window = int(window[1]) if (window := self.says(_WINDOW)) else 0
@@ -130,6 +157,11 @@ class ProviderError(Exception):
         if status in (400, 413, 415, 422) or self.says(_BAD_CONTENT):
             return self._refusal(profile)
         return self._by_status(status)
+
+    def _exceeds_allowance(self) -> bool:
+        """One request that is above the limit for a whole minute can never pass."""
+        sizes = self.says(r"limit:? (\d{1,12})\b.{0,40}requested:? ~?(\d{1,12})")
+        return sizes is not None and int(sizes[2]) > int(sizes[1])
 
     def _refusal(self, profile: pb.Profile) -> ModelError:
         """Classifies a refusal. Only one that may be the conversation's fault is Rejected."""
@@ -193,10 +225,31 @@ class ProviderError(Exception):
                 self._labels.append(value[:100])
             elif isinstance(value, int) and 400 <= value < 600:
                 self._implied_status = self._implied_status or value
+        if isinstance(
+            delay := body.get("retryDelay") or body.get("retry_after"), str | int | float
+        ):
+            self._labels.append(f"retry in {str(delay)[:20].removesuffix('s')}s")
+        if isinstance(request_id := body.get("request_id"), str):
+            self._request_id = request_id
         if "n_ctx" in body:
             self._labels.append(f"n_ctx {body['n_ctx']}")
         if "failed_generation" in body:
             self._labels.append("failed_generation")
+
+
+def is_outage(failure: ModelError) -> bool:
+    return isinstance(failure, Transient) and failure.reason in _OUTAGES
+
+
+def is_rate_limit(failure: ModelError) -> bool:
+    return failure.reason == "PROVIDER_RATE_LIMITED"
+
+
+def recast(failure: ModelError, kind: type[ModelError]) -> ModelError:
+    """The same failure as another kind, once more is known of its cause."""
+    other = kind(failure.code, failure.reason, failure.message)
+    other.model, other.request_id, other.status = failure.model, failure.request_id, failure.status
+    return other
 
 
 def garbled() -> Transient:

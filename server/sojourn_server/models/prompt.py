@@ -1,8 +1,12 @@
-"""What a model call takes, what it streams into, and how it fails."""
+"""What a model call streams into, and how it fails."""
 
 from typing import Protocol
 
+from sojourn import v1 as pb
 from sojourn_server.errors import Fault
+
+Bill = list[pb.Usage]
+"""Collects the cost of the requests that gave no reply: failed tries and probes."""
 
 
 class Sink(Protocol):
@@ -24,14 +28,34 @@ class Unseen:
 
 
 class ModelError(Fault):
-    """A model call failed for good: retries and fallbacks are spent."""
+    """A model call failed. Unless it is `Rejected`, the conversation is not the cause."""
+
+    model = ""
+    request_id = ""
+    status = 0
+    """The response's HTTP status, or 0 where there was none or the error came inside a stream."""
+
+    @property
+    def failure(self) -> pb.Failure:
+        failure = super().failure
+        failure.provider_request_id = self.request_id
+        return failure
+
+
+class Transient(ModelError):
+    """Another attempt may succeed."""
 
 
 class Rejected(ModelError):
-    """The provider refuses this very request, and would again. Its content may be the cause."""
+    """The provider works, but refuses this conversation for its size or its content."""
 
 
 class Overflow(Rejected):
     """The request does not fit the model's window."""
 
-    window: int = 0  # in tokens, where the provider said
+    window = 0
+    """The window in tokens, where the provider said."""
+
+
+class PolicyStop(Rejected):
+    """The provider's safety rules stopped it. It must not be tried again, on any model."""

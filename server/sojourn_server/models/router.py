@@ -1,24 +1,30 @@
 """Sends a prompt to the provider that its model names, or failing that to a fallback."""
 
-import logging
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Protocol
 
 from sojourn import v1 as pb
+from sojourn_server.config import provider_of
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
-from sojourn_server.errors import Code, StartupError
+from sojourn_server.errors import Code, Outage, StartupError
 from sojourn_server.models.demo import Demo
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import ModelError, Rejected, Sink
+from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink
 
-log = logging.getLogger(__name__)
+# Some providers refuse a lower output limit.
+_PROBE_TOKENS = 16
 
 
 class Backend(Protocol):
     """One provider. `model` is written "provider:model" throughout."""
 
-    async def complete(self, prompt: Prompt, model: str, output: Output) -> pb.AssistantMessage: ...
+    async def complete(
+        self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
+    ) -> pb.AssistantMessage: ...
+
+    async def accepts(self, prompt: Prompt, model: str, bill: Bill) -> bool: ...
 
     def render(self, prompt: Prompt, model: str) -> bytes: ...
 
@@ -38,40 +44,42 @@ class Models:
             except ModelError as error:
                 raise StartupError(f"providers.{name}: {error.message}") from None
 
-    async def complete(self, prompt: Prompt, sink: Sink) -> pb.AssistantMessage:
+    async def complete(
+        self, prompt: Prompt, sink: Sink, bill: Bill | None = None
+    ) -> pb.AssistantMessage:
         """Streams one reply into the sink. Cancelling closes the request at once."""
-        output = Output(sink)
-        try:
-            return await self._ask(prompt, prompt.profile.model, output)
-        except ModelError as error:
-            # A bad request goes back to the caller to mend, because a fallback would only hide the
-            # fault.
-            if isinstance(error, Rejected) or error.code == Code.INVALID_ARGUMENT:
-                raise
-            failures = [error]
-        for model in dict.fromkeys(prompt.fallback_models):
-            if model != prompt.profile.model:
-                log.warning("Falling back to %r after %s", model, failures[-1].reason)
-                try:
-                    return await self._ask(prompt, model, output)
-                except ModelError as error:
-                    failures.append(error)
-        message = " Then the fallback ".join(failure.message for failure in failures)
-        raise ModelError(failures[0].code, failures[0].reason, message)
+        output, bill, failures = Output(sink), [] if bill is None else bill, list[ModelError]()
+        models = list(dict.fromkeys([prompt.profile.model, *prompt.fallback_models]))
+        for model in models:
+            try:
+                backend, more = self._backend(provider_of(model)), model != models[-1]
+                message = await backend.complete(prompt, model, output, bill, has_fallback=more)
+            except Rejected as error:
+                # The caller mends the conversation, unless the first model is only down for now.
+                if isinstance(error, PolicyStop) or not any(each.outage for each in failures):
+                    raise
+                failures.append(error)
+            except ModelError as error:
+                failures.append(error)
+            else:
+                message.model = model
+                return message
+        raise _combined(failures)
+
+    async def accepts(self, prompt: Prompt, model: str, bill: Bill) -> bool:
+        """Whether the model takes this request. It is asked for as short a reply as it allows."""
+        profile = pb.Profile(model=model, max_output_tokens=_PROBE_TOKENS)
+        probe = replace(prompt, profile=profile, output_schema_json="")
+        return await self._backend(provider_of(model)).accepts(probe, model, bill)
 
     def render(self, prompt: Prompt) -> bytes:
         """Returns the body of the HTTP request that `complete` would send first."""
         model = prompt.profile.model
-        return self._backend(model.partition(":")[0]).render(prompt, model)
+        return self._backend(provider_of(model)).render(prompt, model)
 
     async def close(self) -> None:
         while self._backends:
             await self._backends.popitem()[1].close()
-
-    async def _ask(self, prompt: Prompt, model: str, output: Output) -> pb.AssistantMessage:
-        message = await self._backend(model.partition(":")[0]).complete(prompt, model, output)
-        message.model = model
-        return message
 
     def _backend(self, name: str) -> Backend:
         if name not in self._backends:
@@ -89,3 +97,16 @@ class Models:
         from sojourn_server.models.remote import Remote
 
         return Remote(provider)
+
+
+def _combined(failures: list[ModelError]) -> ModelError:
+    """The first model's failure leads. If any of them is an outage, the call is worth a wait."""
+    if len(failures) == 1:
+        return failures[0]
+    message = " Then the fallback ".join(failure.message for failure in failures)
+    combined = ModelError(failures[0].code, failures[0].reason, message)
+    combined.request_id = failures[0].request_id
+    if outages := [failure for failure in failures if failure.outage]:
+        combined.outage = min(outages, key=lambda each: each.outage is Outage.NEVER_REACHED).outage
+        combined.retry_delay = min(failure.retry_delay for failure in outages)
+    return combined

@@ -1,69 +1,153 @@
-"""Keeps an outage or a storm of 429s from multiplying the load on a provider."""
+"""Keeps one provider's outages and rate limits from multiplying the load on it.
+
+A model that works has no record here. One that fails gets a `Strain`, which all sessions share.
+Under a rate limit, requests then queue and go out at a pace that is learned as TCP learns its
+own. Under an outage the model is down, and only one request now and then finds out if it is back.
+"""
 
 import asyncio
-import random
+import logging
+import math
 import time
+from dataclasses import dataclass, field
 
-from sojourn_server.config.providers import Provider
+from sojourn_server.errors import Outage
+from sojourn_server.models.failures import is_outage, is_rate_limit, recast
+from sojourn_server.models.prompt import ModelError
 
-MAX_BACKOFF_SECONDS = 8
-# A call that is told to wait longer than this fails at once.
-MAX_RETRY_AFTER_SECONDS = 120
-# While no call succeeds, all sessions share this budget of retries.
-RETRY_BURST = 20
-RETRIES_PER_SECOND = 10
+LONGEST_HOLD = 10.0
+"""A request waits here for so many seconds without progress. A longer wait parks its turn."""
+LONGEST_TRIAL_PAUSE = 15.0
+_FORGET_AFTER = 120.0
+_MAX_MODELS = 1024
+# So many conversations must fail before one of them is not the likely cause.
+_MANY_CONVERSATIONS = 3
+# So many failures in a row mark a model as down, even before any call has spent its retries.
+_MANY_FAILURES = 20
+_FIRST_RATE, _LOWEST_RATE = 5.0, 0.5
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Strain:
+    """What is known of a model that has failed lately."""
+
+    failure: ModelError
+    failed_at: float = 0
+    served_at: float = -math.inf
+    # These describe the failures since the model last served a request.
+    failures: int = 0
+    failing_since: float = 0
+    conversations: set[str] = field(default_factory=set)
+    trial_pause: float = 0
+    """While the model is down: the seconds between trial requests."""
+    trial_at: float = 0
+    # These set the pace under a rate limit.
+    held_until: float = 0
+    rate: float = 0
+    growth: float = 1
+    """How much each accepted request adds to the rate. It is high until a pace proves too fast."""
+    slowed_at: float = 0
+    next_at: float = 0
+    line: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def widespread(self) -> bool:
+        return len(self.conversations) >= _MANY_CONVERSATIONS
 
 
 class Throttle:
-    """One provider's limits, shared by every session."""
+    def __init__(self) -> None:
+        self.reached = False
+        """Whether the provider has ever answered. If not, its address is probably mistyped."""
+        self._strains: dict[str, Strain] = {}
 
-    def __init__(self, provider: Provider) -> None:
-        self._provider = provider
-        self.slots = asyncio.Semaphore(provider.max_concurrent)
-        self._held_until: dict[str, float] = {}
-        self._failing = False
-        # The budget of retries is full again at this time. Each retry moves the time later.
-        self._budget_full_at = 0.0
+    def is_widespread(self, model: str) -> bool:
+        return model in self._strains and self._strains[model].widespread
 
-    def accepted(self) -> None:
-        """Notes that the provider has begun a reply, so retries no longer draw on the budget."""
-        self._failing = False
+    async def admit(self, model: str, *, has_fallback: bool) -> None:
+        """Waits for the request's turn, or raises the failure that it would meet."""
+        if (strain := self._strains.get(model)) is None:
+            return
+        async with strain.line:
+            while True:
+                now = time.monotonic()
+                skip = has_fallback or (strain.widespread and is_outage(strain.failure))
+                if (skip and now < strain.trial_at) or strain.held_until - now > LONGEST_HOLD:
+                    raise self.verdict(model, recast(strain.failure, type(strain.failure)))
+                if (pause := max(strain.held_until, strain.next_at) - now) <= 0:
+                    break
+                await asyncio.sleep(pause)
+            if strain.trial_pause:
+                strain.trial_pause = min(strain.trial_pause * 2, LONGEST_TRIAL_PAUSE)
+                strain.trial_at = now + strain.trial_pause
+            if strain.rate:
+                # Timers fire late, so a request may make up for a little of that.
+                strain.next_at = max(strain.next_at, now - 0.05) + 1 / strain.rate
 
-    def succeeded(self) -> None:
-        self._budget_full_at = 0.0
+    def accepted(self, model: str) -> None:
+        """The provider has begun a response."""
+        self.reached = True
+        if strain := self._strains.get(model):
+            strain.rate += strain.growth if strain.rate else 0
+            # Where errors come inside streams, only a whole reply shows that the model works.
+            if strain.failure.status:
+                self.served(model)
 
-    def failed(self, model: str, retry_after: float | None) -> None:
-        """Notes a failure. One caller's Retry-After holds back all callers of that model."""
-        self._failing = True
-        if retry_after:
-            now = time.monotonic()
-            self._held_until = {name: at for name, at in self._held_until.items() if at > now}
-            self._held_until[model] = max(self._held_until.get(model, 0), now + retry_after)
+    def served(self, model: str) -> None:
+        if (strain := self._strains.get(model)) is None:
+            return
+        if strain.trial_pause:
+            seconds = time.monotonic() - strain.failing_since
+            log.warning("the model %r is back, after %.0f s", model, seconds)
+        strain.served_at = time.monotonic()
+        strain.failures = strain.trial_pause = strain.trial_at = 0
+        strain.conversations.clear()
+        if strain.served_at - strain.failed_at > _FORGET_AFTER and not strain.line.locked():
+            del self._strains[model]
 
-    async def wait_out_hold(self, model: str) -> None:
-        while (seconds := self._held_until.get(model, 0) - time.monotonic()) > 0:
-            await asyncio.sleep(seconds)
-
-    async def back_off(self, model: str, retries: int, told: bool) -> int | None:
-        """Waits until a retry may go. Returns how many are then used, or None if none is left.
-
-        A retry that the budget cannot pay for is used up without being sent.
-        """
-        while retries < self._provider.retries:
-            if not told:
-                delay = min(self._provider.retry_delay * 2 ** min(retries, 30), MAX_BACKOFF_SECONDS)
-                await asyncio.sleep(delay * random.uniform(0.75, 1))
-            await self.wait_out_hold(model)
-            retries += 1
-            told = False
-            if not self._failing or self._spend():
-                return retries
-        return None
-
-    def _spend(self) -> bool:
-        now = time.monotonic()
-        full_at = max(self._budget_full_at, now) + 1 / RETRIES_PER_SECOND
-        if full_at - now > RETRY_BURST / RETRIES_PER_SECOND:
+    def failed(self, model: str, failure: ModelError, conversation: str, sent_at: float) -> bool:
+        """Notes a failed request. Says whether it may queue again without using up a retry."""
+        if model not in self._strains and len(self._strains) >= _MAX_MODELS:
+            del self._strains[next(iter(self._strains))]
+        strain, now = self._strains.setdefault(model, Strain(failure)), time.monotonic()
+        strain.failure, strain.failed_at = failure, now
+        strain.failures += 1
+        if strain.failures == 1:
+            strain.failing_since = now
+        if not strain.widespread:
+            strain.conversations.add(conversation)
+        if failure.retry_delay:
+            strain.held_until = max(strain.held_until, now + failure.retry_delay)
+        if not is_rate_limit(failure):
+            if strain.widespread and strain.failures >= _MANY_FAILURES:
+                self.mark_down(model)
             return False
-        self._budget_full_at = full_at
-        return True
+        # Requests that went out together fail together, so they lower the pace only once.
+        if sent_at > strain.slowed_at:
+            strain.growth = 0.1 if strain.rate else 1
+            strain.rate = max(strain.rate * 0.7, _LOWEST_RATE) if strain.rate else _FIRST_RATE
+            strain.slowed_at = now
+        if now - strain.failing_since > LONGEST_HOLD or failure.retry_delay > LONGEST_HOLD:
+            self.mark_down(model)
+            return False
+        return bool(failure.retry_delay) or strain.widespread or strain.rate > _FIRST_RATE
+
+    def mark_down(self, model: str) -> None:
+        """The model is down, unless it has served a request since its last failure."""
+        if (strain := self._strains.get(model)) and strain.failures and not strain.trial_pause:
+            strain.trial_pause, strain.trial_at = 1, time.monotonic() + 1
+            failure = strain.failure
+            status = f", HTTP {failure.status}" if failure.status else ""
+            log.warning("the model %r is down (%s%s)", model, failure.reason, status)
+
+    def verdict(self, model: str, failure: ModelError) -> ModelError:
+        """Gives the failure of a call that goes no further, and says if it is worth waiting out."""
+        if is_outage(failure) and (strain := self._strains.get(model)):
+            now = time.monotonic()
+            failure.retry_delay = max(0, strain.held_until - now)
+            busy = is_rate_limit(failure) and now - strain.served_at < _FORGET_AFTER
+            failure.outage = Outage.BUSY if busy else Outage.DOWN
+            if not self.reached:
+                failure.outage = Outage.NEVER_REACHED
+        return failure

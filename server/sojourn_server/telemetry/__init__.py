@@ -1,4 +1,4 @@
-"""Logs, metrics and traces. Each is an Observer, and is loaded only where it is configured."""
+"""Logs, metrics and traces. Each is an Observer, and most are loaded only where configured."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -7,6 +7,7 @@ from sojourn_server.config import Config
 from sojourn_server.config.telemetry import host_and_port
 from sojourn_server.engine.observers import Observer
 from sojourn_server.store import Store
+from sojourn_server.telemetry.stops import StopLog
 
 
 @contextlib.asynccontextmanager
@@ -14,7 +15,7 @@ async def observing(
     config: Config, store: Store
 ) -> AsyncIterator[tuple[list[Observer], str | None]]:
     """Gives the observers, and the HOST:PORT that serves metrics if one does."""
-    settings, observers, metrics_address = config.telemetry, list[Observer](), None
+    settings, observers, metrics_address = config.telemetry, list[Observer]([StopLog()]), None
     async with contextlib.AsyncExitStack() as stack:
         if settings.log:
             from sojourn_server.telemetry.logs import TurnLog

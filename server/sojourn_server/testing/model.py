@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from aiohttp import web
 
+from sojourn_server.models.evidence import PROBE
 from sojourn_server.testing import anthropic, openai_chat, openai_responses
 from sojourn_server.testing.http import HttpServer
 from sojourn_server.testing.pending import Pending
@@ -50,6 +51,7 @@ class ScriptedModel:
         self.truncate = truncate
         self._cues = collections.deque(() if script is None or callable(script) else script)
         self._function = script if callable(script) else _echo if script is None else _spent
+        self._refusal: Reply | None = None
         self._arrivals: dict[int, Pending[Request]] = {}
         self._http = HttpServer(self._answer, tls)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._http.port}/v1"
@@ -130,8 +132,14 @@ class ScriptedModel:
     async def _reply(self, request: Request) -> Reply:
         if request.refusal:
             return Reply(status=400, error=request.refusal)
-        cue = self._cues.popleft() if self._cues else self._function(request)
-        return as_reply(await cue if inspect.isawaitable(cue) else cue)
+        if self._refusal and request.text == PROBE:
+            # A listed refusal stands for the whole provider, so a probe uses up no reply.
+            return self._refusal
+        listed = bool(self._cues)
+        cue = self._cues.popleft() if listed else self._function(request)
+        reply = as_reply(await cue if inspect.isawaitable(cue) else cue)
+        self._refusal = reply if listed and reply.status != 200 else None
+        return reply
 
 
 def _echo(request: Request) -> Cue:

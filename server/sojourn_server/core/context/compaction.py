@@ -8,17 +8,15 @@ from sojourn_server.core import checks
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.context.messages import Message, cut_point, estimate
 from sojourn_server.core.context.prompt import Selection
-from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
-from sojourn_server.core.turn import limits, turns
+from sojourn_server.core.turn import failures, limits
 from sojourn_server.errors import Code, Fault
 
 COMPACT_AT = 0.8
 """The share of the model's window at which its context is summarised."""
 HOPELESS = 1.5
 """An estimate errs high, but not by this much, so this many windows cannot fit in one."""
-MAX_OVERFLOWS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,48 +136,12 @@ def _settle(draft: Draft, began: pb.Event, summary: Summary) -> None:
 
 
 def _fail(draft: Draft, began: pb.Event, failed: Failed) -> None:
-    draft.emit(pb.CompactionFailed(failure=failed.failure, usage=failed.usage))
-    if began.compaction_started.cause == pb.COMPACTION_CAUSE_OVERFLOW:
-        _withdraw_and_fail(draft, failed)
+    outage = failed.outage is not None
+    draft.emit(pb.CompactionFailed(failure=failed.failure, usage=failed.usage, outage=outage))
+    # After a summary that the content prevents, the model call finds out what to withdraw.
+    needed = began.compaction_started.cause == pb.COMPACTION_CAUSE_OVERFLOW
+    if draft.state.active and (outage or (needed and not failed.content_at_fault)):
+        failures.wait_or_fail(draft, failed)
 
 
 EFFECTS["compaction_started"] = EffectKind(_plan, _settle, _fail)
-
-
-def reply_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
-    """Makes the context smaller where that may help the next try, or else fails the turn."""
-    state = draft.state
-    if failed.overflow and state.turn.overflows < MAX_OVERFLOWS:
-        configured = 0 if draft.policy.missing(state) else draft.policy.configured_window(state)
-        started = pb.CompactionStarted(
-            cause=pb.COMPACTION_CAUSE_OVERFLOW,
-            context_window=failed.window,
-            configured_window=configured,
-        )
-        draft.emit(started)
-    elif _blames_last_reply(state.context, failed):
-        draft.emit(pb.ContentWithdrawn(seqs=[state.context.last_reply]))
-    else:
-        _withdraw_and_fail(draft, failed)
-
-
-def _blames_last_reply(context: ModelContext, failed: Failed) -> bool:
-    """No provider has yet taken it as input, and withdrawing what followed it has not helped."""
-    return (
-        failed.content_at_fault
-        and not failed.overflow
-        and context.last_reply in context.seqs
-        and context.last_reply not in context.shortened
-        and context.seqs[context.proven - 1] in context.shortened
-    )
-
-
-def _withdraw_and_fail(draft: Draft, failed: Failed) -> None:
-    context, own = draft.state.context, draft.state.turn.seq
-    if failed.content_at_fault and (unproven := context.seqs[context.proven :]):
-        # What earlier turns left unanswered goes first, and this turn then gets another try.
-        earlier = unproven[: unproven.index(own)] if own in unproven else []
-        draft.emit(pb.ContentWithdrawn(seqs=earlier or unproven))
-        if earlier:
-            return
-    turns.fail_turn(draft, failed.failure)

@@ -22,7 +22,7 @@ def append_reply(state: State, seq: int, reply: pb.AssistantMessage) -> None:
     append(state, seq, estimate(reply))
     if reply.files_left_out:
         context.files_from[state.model] = context.last_reply
-    context.last_reply = seq
+    context.last_reply, context.last_model = seq, reply.model
     context.proven, context.unproven_tokens = len(context.seqs), 0
     if reply.usage.input_tokens:
         context.tokens = min(tokens(reply.usage), 2**62)
@@ -34,6 +34,14 @@ def content_withdrawn(state: State, event: pb.Event, body: pb.ContentWithdrawn) 
     state.turn.reply_effect = end_effect(state, state.turn.reply_effect)
     state.turn.overflows = 0
     context.shortened += body.seqs
+    if body.extent == pb.WITHDRAWAL_WHOLE:
+        context.erased += body.seqs
+    if body.extent:
+        # The next reply brings the provider's own count, so the estimate need not be exact.
+        context.tokens -= min(context.tokens, context.unproven_tokens)
+        context.unproven_tokens = 0
+        return
+    # The first release withdrew the last reply, or the oldest of what no provider had accepted.
     if list(body.seqs) == [context.last_reply]:
         return
     end = context.proven + len(body.seqs)
@@ -61,12 +69,13 @@ def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) 
     context.seqs[: body.replaced] = [event.seq]
     context.proven = max(0, context.proven - body.replaced) + 1
     context.shortened = [seq for seq in context.shortened if seq in context.seqs]
+    context.erased = [seq for seq in context.erased if seq in context.shortened]
     context.tokens, context.fresh_tokens = min(body.context_tokens, 2**62), 0
 
 
 @transition
 def compaction_failed(state: State, event: pb.Event, body: pb.CompactionFailed) -> None:
-    if body.failure.code != Code.CANCELLED:
+    if body.failure.code != Code.CANCELLED and not body.outage:
         state.context.fresh_tokens = 0
     state.compaction_effect = end_effect(state, state.compaction_effect)
 
@@ -75,6 +84,6 @@ def compaction_failed(state: State, event: pb.Event, body: pb.CompactionFailed) 
 def context_reset(state: State, event: pb.Event, body: pb.ContextReset) -> None:
     assert state.active is None, "a reset during a turn"
     state.compaction_effect = end_effect(state, state.compaction_effect)
-    state.inbox.clear()
+    state.inbox, state.retryable = [], None
     seqs = [event.seq] if body.summary else []
     state.context = ModelContext(seqs, proven=len(seqs), tokens=len(body.summary) // 3)

@@ -1,6 +1,6 @@
 """Which message an event stands for, how large it is, and where a context can be cut."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.text import shorten
@@ -40,16 +40,29 @@ def _summary(text: str) -> pb.Input:
     return pb.Input(text=f"[A summary of the conversation so far]\n{text}")
 
 
-def withdrawn(message: Message) -> Message | None:
+def withdrawn(message: Message, *, whole: bool) -> Message | None:
     """What is left of a message that a provider refused. A call keeps its result."""
-    if isinstance(message, pb.Input):
+    if isinstance(message, pb.ToolResult):
+        start = "" if whole else shorten(message.content, _WITHDRAWN_RESULT_CHARS)
+        content = f"{start}\n[The provider refused this result, so any more of it is left out.]"
+        return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=content)
+    if isinstance(message, pb.Input) or (whole and not message.tool_calls):
         return None
-    if isinstance(message, pb.AssistantMessage):
-        calls = [pb.ToolCall(id=c.id, name=c.name, arguments_json="{}") for c in message.tool_calls]
-        return pb.AssistantMessage(text="[This reply is left out.]", tool_calls=calls)
-    start = shorten(message.content, _WITHDRAWN_RESULT_CHARS)
-    content = f"{start}\n[The provider refused this result, so any more of it is left out.]"
-    return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=content)
+    calls = [pb.ToolCall(id=c.id, name=c.name, arguments_json="{}") for c in message.tool_calls]
+    return pb.AssistantMessage(text="[This reply is left out.]", tool_calls=calls)
+
+
+def isolated(messages: Mapping[int, Message], chosen: Container[int]) -> list[Message]:
+    """A valid conversation of these messages alone, with stand-ins for their calls and results."""
+    kept = {m.call_id for s, m in messages.items() if s in chosen and isinstance(m, pb.ToolResult)}
+    parts: list[Message | None] = []
+    owed: set[str] = set()
+    for seq, message in messages.items():
+        calls = {call.id for call in getattr(message, "tool_calls", ())}
+        if seq in chosen or calls & kept or getattr(message, "call_id", None) in owed:
+            parts.append(message if seq in chosen else withdrawn(message, whole=True))
+            owed |= calls
+    return [part for part in parts if part is not None]
 
 
 def shown_files(message: Message) -> Sequence[pb.Attachment]:

@@ -40,6 +40,8 @@ class Prompt:
     """Set for a turn's own requests, which carry that agent's request options and hosted tools."""
     context: Context | None = None
     """Whose request it is. A provider whose key comes from a function passes it this."""
+    has_waited: bool = False
+    """Whether this request has failed before and been waited for, so that it may be the cause."""
 
 
 @dataclass(slots=True)
@@ -48,12 +50,15 @@ class Selection:
 
     seqs: list[int]
     shortened: frozenset[int] = frozenset()
+    erased: frozenset[int] = frozenset()
     files_from: int = 0
     """No files go with the messages before the reply at this position."""
 
     @classmethod
     def of(cls, state: State, more: Sequence[int] = (), files_from: int = 0) -> "Selection":
-        return cls([*state.context.seqs, *more], frozenset(state.context.shortened), files_from)
+        context = state.context
+        shortened, erased = frozenset(context.shortened), frozenset(context.erased)
+        return cls([*context.seqs, *more], shortened, erased, files_from)
 
     def shown(self, messages: Sequence[Message]) -> tuple[dict[int, Message], int]:
         """Takes the message of each position, and gives what the model sees of each.
@@ -63,7 +68,7 @@ class Selection:
         shown, left_out, room, answered = {}, 0, FILES_BUDGET, False
         for seq, message in zip(reversed(self.seqs), reversed(messages), strict=True):
             if seq in self.shortened:
-                if (rest := withdrawn(message)) is None:
+                if (rest := withdrawn(message, whole=seq in self.erased)) is None:
                     continue
                 message = rest
             elif isinstance(message, pb.AssistantMessage):

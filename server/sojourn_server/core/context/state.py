@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 class ModelContext:
     seqs: list[int] = field(default_factory=list)
     proven: int = 0
-    """How many of them a provider has accepted. The rest are withdrawn if one refuses."""
+    """How many of them a provider has accepted. The rest are suspected first if one refuses."""
     shortened: list[int] = field(default_factory=list)
     """Those that were withdrawn, and are sent in part or not at all."""
+    erased: list[int] = field(default_factory=list)
+    """Those of them that were withdrawn whole."""
     tokens: int = 0
     unproven_tokens: int = 0
     fresh_tokens: int = 0
@@ -18,3 +20,4 @@ class ModelContext:
     files_from: dict[str, int] = field(default_factory=dict)
     """By model: the reply before which it is sent no files, since it has refused them."""
     last_reply: int = 0
+    last_model: str = ""

@@ -28,7 +28,7 @@ def assignment(
         input=pb.Input(text=text),
         options=options,
         agent=agent,
-        parent=pb.Parent(ancestors=[*above, draft.session_id]),
+        parent=pb.Parent(ancestors=[*above, draft.session_id], unattended=state.is_unattended),
         metadata=state.metadata,
     )
 

@@ -57,7 +57,7 @@ def _end_planning(state: State, number: int, usage: pb.Usage) -> Loop:
 @transition
 def loop_planned(state: State, event: pb.Event, body: pb.LoopPlanned) -> None:
     loop = _end_planning(state, body.loop, body.plan.usage)
-    loop.plan, loop.result, loop.failed_plans = body.plan, None, 0
+    loop.plan, loop.result, loop.failed_plans, loop.outages = body.plan, None, 0, 0
     if not loop.failed_iterations:
         loop.failure = None
     if body.plan.HasField("next_input"):
@@ -68,7 +68,8 @@ def loop_planned(state: State, event: pb.Event, body: pb.LoopPlanned) -> None:
 def loop_plan_failed(state: State, event: pb.Event, body: pb.LoopPlanFailed) -> None:
     loop = _end_planning(state, body.loop, body.usage)
     loop.failure, loop.replan_ms = body.failure, millis(body.retry_time)
-    loop.failed_plans += 1
+    loop.failed_plans += not body.outage
+    loop.outages += body.outage
 
 
 @transition

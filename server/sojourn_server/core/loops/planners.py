@@ -16,7 +16,7 @@ from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.loops.commands import delay_bounds
 from sojourn_server.core.loops.state import Loop
-from sojourn_server.core.turn import limits
+from sojourn_server.core.turn import failures, limits
 from sojourn_server.core.units import timestamp
 from sojourn_server.errors import Code, Fault
 from sojourn_server.text import shorten
@@ -152,7 +152,15 @@ def _settle(draft: Draft, began: pb.Event, plan: pb.Plan) -> None:
 
 
 def _fail(draft: Draft, began: pb.Event, failed: Failed) -> None:
-    iterations.plan_failed(draft, _loop(draft, began), failed.failure, failed.usage)
+    loop, failure = _loop(draft, began), failed.failure
+    if failed.outage is None:
+        iterations.plan_failed(draft, loop, failure, failed.usage)
+        return
+    retry_time = timestamp(draft.now_ms + failures.outage_pause_ms(draft, loop.outages, failure))
+    waits = pb.LoopPlanFailed(
+        loop=loop.number, failure=failure, retry_time=retry_time, usage=failed.usage, outage=True
+    )
+    draft.emit(waits, turn=0)
 
 
 def _after_crash(draft: Draft, began: pb.Event) -> None:

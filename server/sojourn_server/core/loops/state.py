@@ -58,6 +58,8 @@ class Loop:
     failure: pb.Failure | None = None
     failed_iterations: int = 0
     failed_plans: int = 0
+    outages: int = 0
+    """How many times in a row its planner's model was down."""
     usage: pb.Usage = field(default_factory=pb.Usage)
     active_ms: int = 0
 

@@ -18,7 +18,14 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
     state.turn_count = event.turn
     # The options are copied, since a reference would keep the whole message in memory.
     (options := pb.TurnOptions()).CopyFrom(body.options)
-    state.queue.append(Turn(event.turn, event.seq, estimate(body.input), options, body.loop))
+    state.queue.append(
+        turn := Turn(event.turn, event.seq, estimate(body.input), options, body.loop)
+    )
+    if body.retry_of:
+        failed = state.retryable
+        assert failed and failed.number == body.retry_of, "no turn to retry"
+        turn.seq, turn.input_tokens = failed.seq, failed.input_tokens
+        turn.newest_message, turn.in_doubt = failed.newest_message, failed.in_doubt
     if state.link is not None and state.link.turn == event.turn:
         state.link.options = options
     if body.loop:
@@ -30,7 +37,9 @@ def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
     assert state.active is None, "two active turns"
     turn = state.active = state.queue.pop(0)
     turn.started = True
-    state.inbox.append(Incoming(turn.seq, turn.input_tokens))
+    # A retry's message is in the context already, if the turn that failed got as far as the model.
+    if not turn.newest_message:
+        state.inbox.append(Incoming(turn.seq, turn.input_tokens))
 
 
 @transition
@@ -71,7 +80,7 @@ def assistant_message(state: State, event: pb.Event, body: pb.AssistantMessage) 
         return
     turn.replies += 1
     turn.answered = not body.tool_calls
-    turn.crashes = turn.overflows = 0
+    turn.crashes = turn.overflows = turn.outages = turn.outage_since_ms = 0
     if turn.answered:
         turn.text, turn.repeats, turn.failing_replies = body.text, 0, 0
     else:
@@ -97,6 +106,11 @@ def answer_rejected(state: State, event: pb.Event, body: pb.AnswerRejected) -> N
     state.turn.answered = False
     state.turn.repairs += 1
     append(state, event.seq, len(body.reason) // 3)
+
+
+@transition
+def usage_noted(state: State, event: pb.Event, body: pb.UsageNoted) -> None:
+    """Its cost is counted like that of any other event."""
 
 
 @transition
@@ -128,6 +142,8 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
     else:
         turn = state.queue.pop([queued.number for queued in state.queue].index(event.turn))
     state.last_result = body.result
+    own = not turn.loop and not (state.workflow and state.workflow.turn == event.turn)
+    state.retryable = turn if own and body.result.status == pb.TURN_STATUS_FAILED else None
     for waiter in (state.link, state.workflow):
         if waiter is not None and waiter.turn == event.turn:
             waiter.result = body.result

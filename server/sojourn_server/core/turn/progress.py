@@ -6,7 +6,7 @@ from sojourn_server.core.calls import dispatch, guards
 from sojourn_server.core.context import compaction
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import output_schema
-from sojourn_server.core.turn import limits, turns
+from sojourn_server.core.turn import failures, limits, turns
 from sojourn_server.core.turn.state import TurnPhase
 from sojourn_server.errors import Code, Fault
 
@@ -14,6 +14,8 @@ from sojourn_server.errors import Code, Fault
 def advance_turn(draft: Draft) -> None:
     state, phase = draft.state, draft.state.turn.phase
     if phase in (TurnPhase.REPLYING, TurnPhase.HELD) or state.compaction_effect:
+        return
+    if phase is TurnPhase.PARKED and failures.is_parked(draft):
         return
     done = phase is TurnPhase.ANSWERED and not state.inbox
     if _waits_for_config(draft, needs_tools=not done):

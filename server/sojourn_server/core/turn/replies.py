@@ -7,12 +7,11 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
 from sojourn_server.core.calls import results
 from sojourn_server.core.calls.guards import Judgement, blocked
-from sojourn_server.core.context import compaction
 from sojourn_server.core.context.prompt import Prompt, Selection
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
 from sojourn_server.core.policy import output_schema
-from sojourn_server.core.turn import turns
+from sojourn_server.core.turn import failures, turns
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
 
@@ -28,12 +27,19 @@ class ModelCall(Effect):
     newest_message: int
     context: Context | None
     """Set where the agent has context providers or output guards, which are called with it."""
+    unproven: list[int]
+    """The messages that no provider has accepted yet, which are suspected first."""
+    may_compact: bool
+    refused_before: bool
+    """Whether a provider's safety rules stopped the turn before this one, too."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     message: pb.AssistantMessage
     judgement: Judgement = Judgement()  # noqa: RUF009
+    wasted: pb.Usage | None = None
+    """What failed tries and probes cost on the way."""
 
 
 def _plan(draft: Draft, began: pb.Event) -> ModelCall:
@@ -56,12 +62,23 @@ def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
         schema,
         fallback_models=agent.fallback_models,
         agent=state.agent.name,
+        has_waited=bool(turn and turn.outages),
     )
     unseen = [incoming.seq for incoming in state.inbox]
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
     number, newest = (turn.number, turn.newest_message) if turn else (state.turn_count, 0)
     context = draft.user_context(number, options) if agent.context or agent.output_guards else None
-    return ModelCall(prompt, selection, number, max([newest, *unseen]), context)
+    last_reason = state.last_result.failure.reason if state.last_result else ""
+    return ModelCall(
+        prompt,
+        selection,
+        number,
+        max([newest, *unseen]),
+        context,
+        state.context.seqs[state.context.proven :],
+        may_compact=not turn or turn.overflows < failures.MAX_OVERFLOWS,
+        refused_before=last_reason == failures.POLICY_REASON,
+    )
 
 
 def _profile(
@@ -91,7 +108,12 @@ def _instructions(draft: Draft, options: pb.TurnOptions, schema: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _settle(draft: Draft, began: pb.Event, reply: Reply) -> None:
+def _settle(draft: Draft, began: pb.Event, reply: Reply | failures.Refused) -> None:
+    if isinstance(reply, failures.Refused):
+        failures.reply_refused(draft, reply)
+        return
+    if reply.wasted:
+        failures.note_usage(draft, reply.wasted)
     message, judgement = reply.message, reply.judgement
     del message.tool_calls[MAX_CALLS_PER_REPLY:]
     if judgement.verdict == pb.VERDICT_ALLOW:
@@ -111,7 +133,7 @@ def _settle(draft: Draft, began: pb.Event, reply: Reply) -> None:
         turns.fail_turn(draft, blocked("the reply", judgement.reason))
 
 
-EFFECTS["reply_started"] = EffectKind(_plan, _settle, compaction.reply_failed)
+EFFECTS["reply_started"] = EffectKind(_plan, _settle, failures.reply_failed)
 
 
 def preview(draft: Draft, request: pb.PreviewRequestRequest) -> ModelCall:

@@ -10,6 +10,9 @@
 | REPLYING | compaction_started, turn_recovered | READY    |
 | REPLYING | content_withdrawn                  | READY    |
 | REPLYING | reply_held                         | HELD     |
+| REPLYING | wait_started                       | PARKED   |
+| READY    | wait_started                       | PARKED   |
+| PARKED   | wait_ended                         | READY    |
 | HELD     | assistant_message                  | CALLING  |
 | HELD     | assistant_message                  | ANSWERED |
 | HELD     | wait_ended                         | READY    |
@@ -33,6 +36,8 @@ class TurnPhase(enum.Enum):
     READY = enum.auto()
     """The model is asked next, once guards, a pause or a summary allow it."""
     REPLYING = enum.auto()
+    PARKED = enum.auto()
+    """It waits out an outage of the model's provider."""
     HELD = enum.auto()
     """A reply awaits a review."""
     CALLING = enum.auto()
@@ -51,7 +56,7 @@ class Incoming(Vetted):
 class Turn:
     number: int
     seq: int
-    """The position of its `turn_queued` event."""
+    """The position of its message. A retry shares that of the turn which failed."""
     input_tokens: int
     options: pb.TurnOptions
     loop: int
@@ -69,6 +74,10 @@ class Turn:
     in_doubt: list[str] = field(default_factory=list)
     """The fingerprints of its calls whose outcome is unknown."""
     suspended: bool = False
+    outage_wait: str = ""
+    outage_since_ms: int = 0
+    outages: int = 0
+    """How many times it has been parked since its last reply."""
 
     # The rest counts what the turn has spent and how it has fared, for `limits.py`.
     usage: pb.Usage = field(default_factory=pb.Usage)
@@ -88,6 +97,8 @@ class Turn:
     def phase(self) -> TurnPhase:
         if self.reply_effect:
             return TurnPhase.REPLYING
+        if self.outage_wait:
+            return TurnPhase.PARKED
         if self.held is not None:
             return TurnPhase.HELD
         if self.calls:

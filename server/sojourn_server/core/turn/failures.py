@@ -1,0 +1,143 @@
+"""What follows when the model gives no reply: a wait, a smaller context, or the turn's end."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sojourn import v1 as pb
+from sojourn_server.core import waits
+from sojourn_server.core.commands import Starts, command
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.effects import Failed
+from sojourn_server.core.state import State
+from sojourn_server.core.turn import turns
+from sojourn_server.core.units import millis, timestamp
+from sojourn_server.core.waits import WAITS, WaitKind
+from sojourn_server.errors import Code, Fault, Outage
+
+MAX_OVERFLOWS = 2
+"""How many times one model call may overflow, and be tried again after a summary."""
+POLICY_REASON = "REFUSED"
+_LONGEST_PAUSE_MS = 30_000
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """The outcome of a model call that is refused for some of its messages."""
+
+    failure: pb.Failure
+    seqs: Sequence[int]
+    extent: pb.Withdrawal.ValueType
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    reply: pb.AssistantMessage | None = None
+    """What the model wrote before it stopped or refused, which clients have seen."""
+
+
+def note_usage(draft: Draft, usage: pb.Usage) -> None:
+    if usage.ByteSize():
+        draft.emit(pb.UsageNoted(usage=usage))
+
+
+def reply_refused(draft: Draft, refused: Refused) -> None:
+    """The turn goes on without the refused messages, unless it would no longer be the same turn."""
+    turn, seqs = draft.state.turn, list(refused.seqs)
+    note_usage(draft, refused.usage)
+    if refused.reply is not None:
+        seqs.append(draft.next_seq)
+        draft.emit(refused.reply)
+    draft.emit(pb.ContentWithdrawn(seqs=seqs, extent=refused.extent))
+    own = turn.seq in seqs or turn.newest_message in seqs
+    if own or refused.failure.reason == POLICY_REASON:
+        turns.fail_turn(draft, refused.failure)
+
+
+def reply_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
+    state = draft.state
+    note_usage(draft, failed.usage)
+    if not failed.overflow or state.turn.overflows >= MAX_OVERFLOWS:
+        wait_or_fail(draft, failed)
+        return
+    configured = 0 if draft.policy.missing(state) else draft.policy.configured_window(state)
+    started = pb.CompactionStarted(
+        cause=pb.COMPACTION_CAUSE_OVERFLOW,
+        context_window=failed.window,
+        configured_window=configured,
+    )
+    draft.emit(started)
+
+
+def wait_or_fail(draft: Draft, failed: Failed) -> None:
+    """Parks the turn until its provider may be back, unless its sender's patience ends first."""
+    state, turn, now_ms = draft.state, draft.state.turn, draft.now_ms
+    if failed.outage is None or draft.policy.missing(state):
+        turns.fail_turn(draft, failed.failure)
+        return
+    due_ms, give_up_ms = now_ms + outage_pause_ms(draft, turn.outages, failed.failure), None
+    if not state.is_unattended:
+        # A provider that serves others is only busy, and this turn's place in line will come.
+        since_ms = now_ms if failed.outage is Outage.BUSY else turn.outage_since_ms or now_ms
+        give_up_ms = since_ms + round(draft.policy.agent(state).patience * 1000)
+        # An address that has never answered this server or this session is probably mistyped.
+        mistyped = failed.outage is Outage.NEVER_REACHED and not _has_been_answered(state)
+        if mistyped or now_ms + millis(failed.failure.retry_delay) >= give_up_ms:
+            turns.fail_turn(draft, failed.failure)
+            return
+        due_ms = min(due_ms, give_up_ms)
+    outage = pb.OutageWait(model=state.model, failure=failed.failure)
+    if give_up_ms is not None:
+        outage.give_up_time.CopyFrom(timestamp(give_up_ms))
+    wait = pb.Wait(reason=failed.failure.message, expire_time=timestamp(due_ms), outage=outage)
+    waits.start(draft, wait)
+
+
+def _has_been_answered(state: State) -> bool:
+    return bool(state.turn.outages) or state.context.last_model == state.model
+
+
+def outage_pause_ms(draft: Draft, earlier_pauses: int, failure: pb.Failure) -> int:
+    """It doubles each time, and differs between sessions so that they do not come back as one."""
+    pause_ms = min(1000 << min(earlier_pauses, 10), _LONGEST_PAUSE_MS)
+    spread = zlib.crc32(f"{draft.session_id} {draft.next_seq}".encode()) % (pause_ms // 2)
+    return max(pause_ms // 2, millis(failure.retry_delay)) + spread
+
+
+def is_parked(draft: Draft) -> bool:
+    """Whether the turn waits out an outage. A change of its model ends that wait."""
+    state = draft.state
+    if (wait := state.waits.get(state.turn.outage_wait)) and wait.outage.model != state.model:
+        waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
+    return bool(state.turn.outage_wait)
+
+
+@command("chat", starts=Starts.AGENT)
+def retry(draft: Draft, body: pb.RetryCommand) -> None:
+    state, failed = draft.state, draft.state.retryable
+    if state.active and state.turn.outage_wait and body.turn in (0, state.turn.number):
+        waits.end(draft, state.turn.outage_wait, pb.WAIT_OUTCOME_SATISFIED)
+        return
+    if state.open_turns or failed is None or body.turn not in (0, failed.number):
+        problem = "only the last turn can be retried, once it has failed, and not a loop's"
+    elif failed.seq in state.context.shortened:
+        problem = "the provider refused its message, which was withdrawn: send another"
+    else:
+        turns.queue_turn(draft, pb.TurnQueued(options=failed.options, retry_of=failed.number))
+        return
+    raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_RETRYABLE", f"nothing to retry: {problem}")
+
+
+def _parked(state: State, wait: pb.Wait) -> None:
+    turn = state.turn
+    turn.outage_wait, turn.outage_since_ms = wait.id, turn.outage_since_ms or state.updated_ms
+    turn.outages += 1
+    # The failed call counts towards no limit, and the provider's answer shows that nothing crashed.
+    turn.model_calls -= turn.model_calls > turn.replies
+    turn.crashes = turn.overflows = 0
+    state.effects.pop(turn.reply_effect, None)
+    turn.reply_effect = 0
+
+
+def _unparked(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
+    state.turn.outage_wait = ""
+
+
+WAITS["outage"] = WaitKind(None, _parked, _unparked)

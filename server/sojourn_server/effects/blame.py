@@ -1,0 +1,105 @@
+"""Finds out what a provider refuses in a conversation, by sending it parts of that.
+
+Messages that are refused on their own are at fault. If no part is refused, the size is. Nothing is
+withdrawn until a request without it has succeeded, except what a safety rule has stopped.
+"""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from sojourn import v1 as pb
+from sojourn_server.core.context.messages import Message, isolated, withdrawn
+from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.core.effects import Failed
+from sojourn_server.core.turn.failures import POLICY_REASON, Refused
+from sojourn_server.core.turn.replies import ModelCall
+from sojourn_server.core.units import total_usage
+from sojourn_server.errors import Code
+from sojourn_server.models import Bill, ModelError, Models, Overflow, PolicyStop, Rejected
+from sojourn_server.models.evidence import Search
+from sojourn_server.text import shorten
+
+
+class Inquiry:
+    def __init__(
+        self,
+        models: Models,
+        call: ModelCall,
+        prompt: Prompt,
+        entries: Mapping[int, Entry],
+        bill: Bill,
+    ) -> None:
+        self._models = models
+        self._call = call
+        self._prompt = prompt
+        self._messages = {seq: entry.message for seq, entry in entries.items()}
+        self._suspects = [seq for seq in call.unproven if seq in entries]
+        self._bill = bill
+        self._model = prompt.profile.model
+
+    async def after(self, error: Rejected) -> Refused | Failed:
+        self._model, failure = error.model, error.failure
+        if isinstance(error, PolicyStop):
+            return await self._after_stop(failure)
+        known_size = isinstance(error, Overflow)
+        if not known_size and (refused := await self._content(failure)):
+            return refused
+        if not self._call.may_compact:
+            # No summary has helped, so what earlier turns left unanswered goes, or else all that.
+            earlier = [seq for seq in self._suspects if seq < self._call.newest_message]
+            for seqs in (earlier, self._suspects) if earlier != self._suspects else (earlier,):
+                if refused := await self._confirmed(failure, seqs):
+                    return refused
+        window = error.window if isinstance(error, Overflow) else 0
+        return Failed(failure, overflow=True, window=window, usage=total_usage(self._bill))
+
+    async def after_refusing(self, reply: pb.AssistantMessage) -> Refused:
+        """The provider answered with a refusal, or its filter cut the reply."""
+        self._model, why = reply.model, shorten(reply.refusal or reply.text, 500)
+        message = f"{reply.model} refused to answer" + (f": {why}" if why else ".")
+        failure = pb.Failure(code=Code.PERMISSION_DENIED, reason=POLICY_REASON, message=message)
+        return replace(await self._after_stop(failure), reply=reply)
+
+    async def _after_stop(self, failure: pb.Failure) -> Refused:
+        """What was stopped is never sent again. After two stops, the history may be the cause."""
+        seqs = self._suspects
+        rest = [seq for seq in self._messages if seq not in seqs]
+        with contextlib.suppress(ModelError):
+            if self._call.refused_before and rest and not await self._accepts_alone(rest):
+                found = await Search(self._accepts_alone).culprits(rest)
+                if found and await self._accepts(self._without([*found, *seqs], whole=True)):
+                    seqs = [*found, *seqs]
+        return Refused(failure, seqs, pb.WITHDRAWAL_WHOLE, total_usage(self._bill))
+
+    async def _content(self, failure: pb.Failure) -> Refused | None:
+        """Looks among the new messages first, since they are few, and then among all."""
+        search, suspects = Search(self._accepts_alone), self._suspects
+        few = 0 < len(suspects) < len(self._messages)
+        found = (
+            await search.culprits(suspects)
+            if few and not await self._accepts_alone(suspects)
+            else []
+        )
+        refused = await self._confirmed(failure, found)
+        return refused or await self._confirmed(failure, await search.culprits([*self._messages]))
+
+    async def _confirmed(self, failure: pb.Failure, seqs: Sequence[int]) -> Refused | None:
+        """Takes out as little of these messages as lets the request succeed, if anything does."""
+        tried = list(self._messages.values())
+        for extent in (pb.WITHDRAWAL_PART, pb.WITHDRAWAL_WHOLE):
+            rest = self._without(seqs, whole=extent == pb.WITHDRAWAL_WHOLE)
+            if rest != tried and await self._accepts(tried := rest):
+                return Refused(failure, seqs, extent, total_usage(self._bill))
+        return None
+
+    def _without(self, seqs: Sequence[int], *, whole: bool) -> list[Message]:
+        parts = (withdrawn(m, whole=whole) if s in seqs else m for s, m in self._messages.items())
+        return [part for part in parts if part is not None]
+
+    async def _accepts_alone(self, seqs: Sequence[int]) -> bool:
+        return await self._accepts(isolated(self._messages, set(seqs)))
+
+    async def _accepts(self, messages: Iterable[Message]) -> bool:
+        probe = replace(self._prompt, entries=[Entry(message) for message in messages])
+        return await self._models.accepts(probe, self._model, self._bill)

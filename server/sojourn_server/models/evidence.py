@@ -1,0 +1,136 @@
+"""Finds out by experiment why a provider refuses a request, whatever words it uses.
+
+Providers word their errors in endless ways, so patterns are only a fast path. Here the request is
+sent again with a trivial conversation. If that is refused too, the conversation is not the cause.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from sojourn import v1 as pb
+from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.models.prompt import Bill, ModelError
+
+PROBE = "Say OK."
+MAX_PROBES = 40
+"""The most probes that one search for a culprit may send."""
+SHARED_SECONDS = 10.0
+_LEFT_OUT_SECONDS = 3600
+_MAX_REMEMBERED = 1024
+_PLAIN_TOOL = pb.ToolDefinition(name="nothing", description="Does nothing.", parameters_json="{}")
+_T = TypeVar("_T")
+log = logging.getLogger(__name__)
+
+Accepts = Callable[[Prompt, str, Bill], Awaitable[bool]]
+
+
+class Search:
+    """Halves a refused list until it finds the items that are refused on their own."""
+
+    def __init__(self, accepts: Callable[[Sequence[_T]], Awaitable[bool]]) -> None:
+        self._accepts: Callable[..., Awaitable[bool]] = accepts
+        self._probes = 0
+
+    async def culprits(self, refused: Sequence[_T]) -> list[_T]:
+        """Gives none where it is their number that is refused, or the probes run out."""
+        if len(refused) <= 1:
+            return list(refused)
+        found: list[_T] = []
+        middle = len(refused) // 2
+        for half in (refused[middle:], refused[:middle]):
+            self._probes += 1
+            if self._probes > MAX_PROBES:
+                return []
+            if not await self._accepts(half):
+                if not (more := await self.culprits(half)):
+                    return []
+                found = more + found
+        return found
+
+
+class Evidence:
+    def __init__(self, accepts: Accepts) -> None:
+        self._accepts = accepts
+        # Sessions that meet one fault at one time share a probe, and for a while its result.
+        self._shared: dict[Hashable, tuple[float, asyncio.Task[bool]]] = {}
+        self._left_out: dict[tuple[str, str, str], float] = {}
+
+    def without_refused_tools(self, prompt: Prompt, model: str) -> Prompt:
+        if not self._left_out:
+            return prompt
+        now = time.monotonic()
+        tools = [tool for tool in prompt.tools if self._left_out.get(_key(model, tool), 0) < now]
+        return prompt if len(tools) == len(prompt.tools) else replace(prompt, tools=tools)
+
+    async def blames_conversation(self, prompt: Prompt, model: str, bill: Bill) -> bool:
+        """Whether the request works but for its conversation, once refused tools are left out."""
+        trivial = replace(prompt, entries=[Entry(pb.Input(text=PROBE))], output_schema_json="")
+        bare = replace(trivial, instructions="", tools=())
+        if not await self._share(setup_of(bare, model), lambda: self._accepts(bare, model, bill)):
+            return False
+        if not (prompt.instructions or prompt.tools):
+            return True
+        setup = setup_of(prompt, model)
+        return await self._share(setup, lambda: self._works_with_tools(trivial, model, bill))
+
+    async def _works_with_tools(self, trivial: Prompt, model: str, bill: Bill) -> bool:
+        if await self._accepts(trivial, model, bill):
+            return True
+        (profile := pb.Profile()).CopyFrom(trivial.profile)
+        profile.ClearField("tool_choice")
+
+        async def accepts(tools: Sequence[pb.ToolDefinition]) -> bool:
+            return await self._accepts(replace(trivial, profile=profile, tools=tools), model, bill)
+
+        # No tool is to blame where the model takes none, or where a forced choice is refused.
+        if not trivial.tools or not await accepts([_PLAIN_TOOL]) or await accepts(trivial.tools):
+            return False
+        refused = await Search(accepts).culprits(trivial.tools)
+        if not refused or not await accepts([t for t in trivial.tools if t not in refused]):
+            return False
+        if len(self._left_out) > _MAX_REMEMBERED:
+            self._left_out.clear()
+        for tool in refused:
+            log.warning("the model %r refuses the tool %r, so it is left out", model, tool.name)
+            self._left_out[_key(model, tool)] = time.monotonic() + _LEFT_OUT_SECONDS
+        return True
+
+    async def _share(self, key: Hashable, probe: Callable[[], Awaitable[bool]]) -> bool:
+        now = time.monotonic()
+        began, task = self._shared.get(key, (0, None))
+        if task is None or (task.done() and (now - began > SHARED_SECONDS or task.exception())):
+            if len(self._shared) > _MAX_REMEMBERED:
+                self._shared.clear()
+            task = asyncio.ensure_future(probe())
+            # If every caller is cancelled, nobody else would take the task's exception.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._shared[key] = now, task
+        return await asyncio.shield(task)
+
+    def close(self) -> None:
+        for _, task in self._shared.values():
+            task.cancel()
+
+
+def setup_of(prompt: Prompt, model: str) -> Hashable:
+    """Stands for all of a request but its conversation."""
+    tenant = prompt.context.tenant if prompt.context else ""
+    tools = tuple(_key(model, tool) for tool in prompt.tools)
+    settings = prompt.profile.SerializeToString(), prompt.instructions, tools
+    return model, tenant, prompt.agent, hash(settings)
+
+
+def _key(model: str, tool: pb.ToolDefinition) -> tuple[str, str, str]:
+    return model, tool.name, tool.parameters_json
+
+
+def may_be_conversation(error: ModelError) -> bool:
+    """Whether a refusal is one that a wrong pattern may have put down to the setup."""
+    return error.reason in (
+        *("REQUEST_REJECTED", "PROFILE_REFUSED", "MODEL_NOT_FOUND", "ACCESS_DENIED"),
+        *(("PROVIDER_MISCONFIGURED",) if error.status else ()),
+    )
