@@ -83,9 +83,7 @@ class Remote:
         if len(self._broken) >= MAX_LESSONS:
             self._broken.clear()
         if (setup := setup_of(prompt, failure.model)) not in self._broken:
-            log.warning(
-                "the model %r fails (%s), so its fallback answers", failure.model, failure.reason
-            )
+            log.warning("the model %r fails (%s), and is skipped", failure.model, failure.reason)
         self._broken[setup] = time.monotonic() + LONGEST_TRIAL_PAUSE, failure
 
     async def _look_into(

@@ -45,8 +45,10 @@ class Strain:
     # These set the pace under a rate limit.
     held_until: float = 0
     rate: float = 0
-    growth: float = 1
-    """How much each accepted request adds to the rate. It is high until a pace proves too fast."""
+    safe_rate: float = math.inf
+    """Up to this rate it grows fast, and beyond it slowly, since the limit is then near."""
+    accepted: int = 0
+    """How many requests the provider has accepted since the rate was last lowered."""
     slowed_at: float = 0
     next_at: float = 0
     line: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -89,7 +91,9 @@ class Throttle:
         """The provider has begun a response."""
         self.reached = True
         if strain := self._strains.get(model):
-            strain.rate += strain.growth if strain.rate else 0
+            strain.accepted += 1
+            if strain.rate:
+                strain.rate += 1 if strain.rate < strain.safe_rate else 0.15
             # Where errors come inside streams, only a whole reply shows that the model works.
             if strain.failure.status:
                 self.served(model)
@@ -125,9 +129,11 @@ class Throttle:
             return False
         # Requests that went out together fail together, so they lower the pace only once.
         if sent_at > strain.slowed_at:
-            strain.growth = 0.1 if strain.rate else 1
             strain.rate = max(strain.rate * 0.7, _LOWEST_RATE) if strain.rate else _FIRST_RATE
-            strain.slowed_at = now
+            # A refusal with few successes before it shows a spent allowance, and not its size.
+            if strain.accepted >= strain.rate >= _FIRST_RATE * 2:
+                strain.safe_rate = strain.rate
+            strain.slowed_at, strain.accepted = now, 0
         if now - strain.failing_since > LONGEST_HOLD or failure.retry_delay > LONGEST_HOLD:
             self.mark_down(model)
             return False
