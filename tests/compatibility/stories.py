@@ -1,6 +1,9 @@
 """Sessions that between them write every kind of event. Each story has the session of its name."""
 
+from unittest import mock
+
 from sojourn import v1 as pb
+from sojourn_server.core.turn import progress, turns
 from sojourn_server.testing import Call, Gate, Reply
 from tests.compatibility.agents import PICTURE
 from tests.compatibility.reading import joined, plain
@@ -138,6 +141,26 @@ async def delegation(story):
     await story.say("Pass me on.", Call("handoff", {"agent": "default"}), "Hello.")
 
 
+async def relayed_answer(story):
+    await story.create("lead")
+    await story.say("Have it refunded.", Call("clerk", {"task": "Refund."}), REFUND)
+    await story.approve("Refunded.", "It was refunded.")
+    await story.client.until(lambda session: not session.active_turn, story.id)
+
+
+async def faulted(story):
+    """One bug ends a turn. A second, in the ending of turns, drops all work."""
+    await story.create()
+    with mock.patch.object(progress, "advance_turn", side_effect=RuntimeError("a staged bug")):
+        await story.say("This meets a bug.")
+        with mock.patch.object(turns, "end_turn", side_effect=RuntimeError("another")):
+            await story.say("This meets two.")
+    await story.say("And this meets none.")
+    events = await story.client.events(story.id)
+    dropped = [e.session_faulted.dropped for e in events if e.HasField("session_faulted")]
+    assert dropped == [False, True]
+
+
 async def workflow(story):
     story.model.add("Far too many words here.", "It is faster.")
     await story.client.StartWorkflow(
@@ -197,6 +220,7 @@ async def cut_again(story):
 SITTINGS = (
     [
         *(conversation, context, tools, guards, own_memory, shared_memory, loops, delegation),
+        *(relayed_answer, faulted),
         *(workflow, fork, imported, deleted, waiting_call, waiting_child, waiting_workflow, cut),
     ],
     [cut_again],

@@ -1,7 +1,8 @@
 """Writes a fixture with this version's server: python -m tests.compatibility.write_fixture NAME
 
 A release that changes a stored format, or adds a kind of event, adds a fixture. One that has been
-released never changes: it stands for the data that users have.
+released never changes: it stands for the data that users have. Until its name is in RELEASED, the
+same command writes it again.
 """
 
 import argparse
@@ -9,6 +10,8 @@ import asyncio
 import contextlib
 import gzip
 import json
+import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -19,6 +22,7 @@ from tests.compatibility.stories import SITTINGS, Story, deleted
 from tests.harness import Client
 
 FIXTURES = Path(__file__).parent / "fixtures"
+RELEASED = {"format-1"}
 
 
 @contextlib.asynccontextmanager
@@ -48,12 +52,15 @@ async def make_files(store):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="a new folder under fixtures/, such as format-2")
-    folder = FIXTURES / parser.parse_args().name
-    if folder.exists():
-        parser.error(f"{folder.name} exists. Delete it first, if no release has had it.")
+    parser.add_argument("name", help="a folder under fixtures/, such as format-2")
+    if not re.fullmatch(r"format-[\w.]+", name := parser.parse_args().name):
+        parser.error("the name must be such as format-2")
+    folder = FIXTURES / name
+    if folder.name in RELEASED:
+        parser.error(f"{folder.name} has been released, and never changes")
     with tempfile.TemporaryDirectory() as scratch:
         files = asyncio.run(make_files(Path(scratch, "store.sqlite")))
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for name, data in files.items():
         (folder / f"{name}.gz").write_bytes(gzip.compress(data, mtime=0))
