@@ -5,6 +5,8 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from sojourn_server.errors import Fault
+
 RESTART_DELAY = 2.0
 log = logging.getLogger(__name__)
 
@@ -17,8 +19,11 @@ async def supervise(job: Job) -> None:
         try:
             await job()
             return
-        except Exception:
-            log.exception("%s failed, and starts again", getattr(job, "__qualname__", job))
+        except Exception as error:
+            # A Fault, such as a store that is down, is no bug and needs no traceback.
+            name, bug = getattr(job, "__qualname__", job), not isinstance(error, Fault)
+            level = logging.ERROR if bug else logging.WARNING
+            log.log(level, "%s failed, and starts again: %s", name, error, exc_info=bug)
             await asyncio.sleep(RESTART_DELAY)
 
 

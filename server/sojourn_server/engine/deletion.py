@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from sojourn import v1 as pb
-from sojourn_server.background import RESTART_DELAY
 from sojourn_server.core.inputs import Delete, Wake
 from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.session import LiveSession
@@ -73,11 +72,12 @@ class Eraser:
 
     async def keep_sweeping(self) -> None:
         while True:
+            key = await self._unswept.get()
             try:
-                await self._directory.sweep(key := await self._unswept.get())
-            except StoreError:
+                await self._directory.sweep(key)
+            except Exception:
                 self.sweep_later([key])
-                await asyncio.sleep(RESTART_DELAY)
+                raise
 
 
 async def _woken_for_deletion(session: LiveSession, *, by_parent: bool) -> bool:

@@ -24,11 +24,8 @@ class Retention:
 
     async def keep_expiring(self) -> None:
         while True:
-            try:
-                if count := await self.expire(now_ms() - round(self._seconds * 1000)):
-                    log.info("retention deleted %d sessions", count)
-            except Fault as fault:
-                log.warning("retention could not read the store: %s", fault)
+            if count := await self.expire(now_ms() - round(self._seconds * 1000)):
+                log.info("retention deleted %d sessions", count)
             await asyncio.sleep(min(max(self._seconds / 10, 0.1), _LONGEST_PAUSE))
 
     async def expire(self, before_ms: int) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 
 from sojourn import v1 as pb
 from sojourn_server.background import RESTART_DELAY
@@ -20,7 +19,6 @@ from sojourn_server.store.journal import LAST
 _RETRY_MS = round(RESTART_DELAY * 1000)
 # The scheduler sleeps no longer, so that it notices a wall clock that jumps forward.
 _LONGEST_SLEEP_MS = 60_000
-log = logging.getLogger(__name__)
 
 
 class Alarm(Observer):
@@ -67,11 +65,7 @@ class Scheduler:
     async def keep_time(self) -> None:
         while True:
             self._alarm.reset()
-            try:
-                _, next_ms = await self.deliver_due(LAST, self._missed_ms)
-            except Fault as fault:
-                log.warning("due times could not be read: %s", fault)
-                next_ms = now_ms() + _RETRY_MS
+            _, next_ms = await self.deliver_due(LAST, self._missed_ms)
             self._alarm.bring_forward(next_ms or LAST)
             await self._alarm.rung()
 

@@ -1,7 +1,6 @@
 """Takes up whatever a crash, another node or a provider has left undone."""
 
 import asyncio
-import contextlib
 import functools
 
 from sojourn_server import background
@@ -61,30 +60,34 @@ class Upkeep:
 
     async def _take_over(self) -> None:
         """Unlike a backlog, these ran a moment ago, so none waits for another to finish."""
+
+        async def take_over() -> None:
+            await self._wake_needy(self._waker.briefly(Wake))
+            self._eraser.sweep_later(await self._store.directory.abandoned())
+
+        # The news comes only once, so what must be tried again is the work and not the wait.
         while await self._node_left.wait():
             self._node_left.clear()
-            await self._wake_needy(self._waker.briefly(Wake))
-            with contextlib.suppress(Fault):
-                self._eraser.sweep_later(await self._store.directory.abandoned())
+            await background.supervise(take_over)
 
     async def _announce_providers(self) -> None:
-        changes = self._changed_providers
-        while names := {await changes.get()}:
-            names.update(changes.get_nowait() for _ in range(changes.qsize()))
+        async def announce() -> None:
             # A wait that is being committed must be found.
             await self._store.flush()
             await self._wake_needy(self._waker.briefly(functools.partial(ProvidersChanged, names)))
 
+        changes = self._changed_providers
+        while names := {await changes.get()}:
+            names.update(changes.get_nowait() for _ in range(changes.qsize()))
+            await background.supervise(announce)
+
     async def _wake_needy(self, visit: Visit) -> None:
-        """Wakes every session that has work or waits for a provider, again if any fails to."""
-        while True:
-            after = failed = 0
-            with contextlib.suppress(Fault):
-                while refs := await self._store.directory.needing_server(after, PAGE):
-                    faults = await self._waker.each(refs, visit)
-                    # Only these faults pass. A damaged session must not hold up what comes next.
-                    failed += sum(fault.code == Code.UNAVAILABLE for fault in faults)
-                    after = refs[-1].key
-                if not failed:
-                    return
-            await asyncio.sleep(background.RESTART_DELAY)
+        """Wakes every session that has work or waits for a provider. Raises if one must wait."""
+        after, faults = 0, list[Fault]()
+        while refs := await self._store.directory.needing_server(after, PAGE):
+            faults += await self._waker.each(refs, visit)
+            after = refs[-1].key
+        for fault in faults:
+            # Only these faults pass. A damaged session must not hold up what comes next.
+            if fault.code == Code.UNAVAILABLE:
+                raise fault
