@@ -53,8 +53,8 @@ class McpSource:
         listed = [tool for tool in listed if self._is_included(tool.name)]
         if listed != self._listed:
             self.tools = [self._tool(tool) for tool in listed]
-            self._listed = listed
             self._on_change()
+            self._listed = listed
 
     def _is_included(self, tool: str) -> bool:
         matches = functools.partial(fnmatchcase, tool)
