@@ -1,4 +1,4 @@
-"""Runs the server's own endless jobs, so that a bug in one neither hides nor ends it."""
+"""Runs the server's own jobs and callbacks, so that a bug in one neither hides nor spreads."""
 
 import asyncio
 import contextlib
@@ -25,6 +25,16 @@ async def supervise(job: Job) -> None:
             level = logging.ERROR if bug else logging.WARNING
             log.log(level, "%s failed, and starts again: %s", name, error, exc_info=bug)
             await asyncio.sleep(RESTART_DELAY)
+
+
+def contained(call: Callable[..., object], *arguments: object) -> bool:
+    """Makes one of several calls, none of which may stop the rest. Says whether it returned."""
+    try:
+        call(*arguments)
+    except Exception:
+        log.exception("%s failed", getattr(call, "__qualname__", call))
+        return False
+    return True
 
 
 @contextlib.asynccontextmanager

@@ -1,14 +1,12 @@
 """How quotas, metrics, traces and the scheduler learn what sessions do, without a hand in it."""
 
-import logging
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
+from sojourn_server.background import contained
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.machine import Round
 from sojourn_server.store import SessionRef
-
-log = logging.getLogger(__name__)
 
 
 class Observer:
@@ -34,7 +32,4 @@ class Observers:
     def tell(self, hook: str, ref: SessionRef, *details: object) -> None:
         """Calls one method of every observer. One that raises harms no other, and no session."""
         for observer in self._observers:
-            try:
-                getattr(observer, hook)(ref, *details)
-            except Exception:
-                log.exception("session %r: %s.%s failed", ref.id, type(observer).__name__, hook)
+            contained(getattr(observer, hook), ref, *details)

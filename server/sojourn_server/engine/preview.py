@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+from sojourn_server.background import contained
+
 DELTA_INTERVAL = 0.05
 
 
@@ -20,7 +22,7 @@ class Pacer:
     def _beat(self) -> None:
         waiting, self._waiting = self._waiting, []
         for callback in waiting:
-            callback()
+            contained(callback)
 
 
 class Preview:

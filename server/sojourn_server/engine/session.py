@@ -12,6 +12,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
+from sojourn_server.background import contained
 from sojourn_server.core import snapshot, views
 from sojourn_server.core.inputs import CheckDeadline, GiveUp, Input, Wake
 from sojourn_server.core.machine import Machine, Round
@@ -64,7 +65,7 @@ class LiveSession:
         self.ref = ref
         self.machine = Machine(ref.tenant, ref.id)
         self.watchers: set[Watcher] = set()
-        self.effects = EffectTasks(launcher, self.post, self._previewed)
+        self.effects = EffectTasks(launcher, self.post, lambda: self._tell_watchers("previewed"))
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False
@@ -236,8 +237,12 @@ class LiveSession:
         self.effects.follow(self.ref, decided, self._history)
         self._set_deadline(decided.time_left_ms)
         published = [views.publish(event) for event in decided.events] if self.watchers else []
+        self._tell_watchers("published", published, state)
+
+    def _tell_watchers(self, hook: str, *details: object) -> None:
         for watcher in list(self.watchers):
-            watcher.published(published, state)
+            if not contained(getattr(watcher, hook), *details):
+                watcher.close(internal_fault())
 
     def _set_deadline(self, left_ms: int | None) -> None:
         if self._deadline is not None:
@@ -278,10 +283,6 @@ class LiveSession:
         callers, self._callers = self._callers, {}
         for caller in callers.values():
             caller(fault)
-
-    def _previewed(self) -> None:
-        for watcher in self.watchers:
-            watcher.previewed()
 
     def forget(self) -> None:
         """Stops all work and drops the state, because the store has changed under it."""
