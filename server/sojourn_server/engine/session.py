@@ -81,6 +81,7 @@ class LiveSession:
         self._inputs: list[Input[Any]] = []
         self._callers: dict[Input[Any], Callable[[Any], None]] = {}
         self._task: asyncio.Task[None] | None = None
+        self._giving_up = False
         self._deadline: asyncio.TimerHandle | None = None
 
     @property
@@ -155,9 +156,13 @@ class LiveSession:
                 try:
                     await self._prepare(inputs)
                     await self._round(inputs, self._store.journal.append)
+                    self._giving_up = False
                     continue
                 except Exception as error:
                     self._recover_from(error, inputs)
+                    # After a bug the retry goes at once, so that no new caller joins it.
+                    if not isinstance(error, Fault):
+                        continue
             if self._inputs:
                 await asyncio.sleep(STORE_RETRY)
         self._task = None
@@ -187,7 +192,7 @@ class LiveSession:
             await store.journal.fold_rest(stored, state, stored.last_seq)
             self._load(stored.ref, state, snapshot_seq)
             self.last_seq, self.listing = state.last_seq, views.listing_of(state)
-        if inputs:
+        if inputs and not self.machine.awake:
             self._take_inputs(inputs)
 
     def assume_new(self) -> None:
@@ -254,26 +259,33 @@ class LiveSession:
         self.post(CheckDeadline())
 
     def _recover_from(self, error: Exception, inputs: list[Input[Any]]) -> None:
-        """After a failed round every caller is told, and the outcomes of effects are kept."""
-        loaded, own = self.machine.state is None and self.ref.key, self._without_callers(inputs)
+        """After a failed round every caller is told, and the session's own inputs are kept.
+
+        If the store works and the round still fails with no caller's input in it, the session
+        gives up its work. If even that fails, it rests until it is next asked for something.
+        """
+        own = self._without_callers(inputs)
+        retry: list[Input[Any]] = own or ([Wake()] if self.ref.key else [])
+        # A commit that reports failure may have landed, so the journal must be read again.
         self.machine.unload()
-        if isinstance(error, Conflict):
-            # The effects may be another writer's by now.
-            self.forget()
         if isinstance(error, StoreError):
             log.warning("session %r: %s", self.ref.id, error)
-            # A commit that reports failure may have landed, so the journal must be read again.
-            own = own or ([Wake()] if self.ref.key else [])
+            if isinstance(error, Conflict):
+                # The effects may be another writer's by now.
+                self.forget()
         elif isinstance(error, Fault):
-            own = []
+            retry = []
         else:
             log.error("session %r: a round failed", self.ref.id, exc_info=error)
-            own = _after_bug(inputs, own) if loaded or not inputs else []
-        if not inputs:
-            # The round was committed, so those who follow the session may have missed its events.
-            self.dismiss(internal_fault())
+            if len(own) == len(inputs):
+                # Outcomes are lost here, so their effects must be recovered as after a crash.
+                self.forget()
+                self._giving_up = bool(self.ref.key) and not self._giving_up
+                retry = [GiveUp()] if self._giving_up else []
+                if not retry:
+                    self.dismiss(internal_fault())
         # Commands that wait behind these are refused too, or they would overtake the retries.
-        self._inputs = own + self._without_callers(self._inputs)
+        self._inputs = retry + self._without_callers(self._inputs)
         self._refuse_callers(error if isinstance(error, Fault) else internal_fault())
 
     def _without_callers(self, inputs: list[Input[Any]]) -> list[Input[Any]]:
@@ -303,11 +315,3 @@ class LiveSession:
         self._refuse_callers(fault)
         for watcher in list(self.watchers):
             watcher.close(fault)
-
-
-def _after_bug(inputs: list[Input[Any]], own: list[Input[Any]]) -> list[Input[Any]]:
-    """What to try after a round that could not be stored, for a cause other than an outage."""
-    if len(own) < len(inputs) or not inputs:
-        # A caller's input may have been the cause, so the rest get another try without it.
-        return own or [Wake()]
-    return [] if any(isinstance(item, GiveUp) for item in own) else [GiveUp()]
