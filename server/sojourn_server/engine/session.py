@@ -144,9 +144,10 @@ class LiveSession:
             try:
                 await self._round([item], unveil)
             except BaseException:
-                # The commit may have landed all the same, and then its work must go on.
+                # The commit may land all the same, and then its work must go on.
                 self.forget()
                 self.post(Wake())
+                await self._store.flush()
                 raise
 
     async def _drain(self) -> None:
