@@ -68,9 +68,16 @@ class Transfers:
     ) -> pb.ForkSessionResponse:
         checks.check_name("new_session_id", new_id := request.new_session_id or str(uuid.uuid4()))
         checks.check_metadata(request.metadata)
-        existing, _ = await self._directory.find(actor.tenant, new_id)
-        if existing and (await self._journal.state(existing)).origin == digest(request):
+        try:
+            return pb.ForkSessionResponse(session=await self._fork(actor, request, new_id))
+        except Fault:
+            # A repeat finds its fork, also if the first call was still under way when it began.
+            existing, _ = await self._directory.find(actor.tenant, new_id)
+            if not existing or (await self._journal.state(existing)).origin != digest(request):
+                raise
             return pb.ForkSessionResponse(session=await self._reads.view(existing))
+
+    async def _fork(self, actor: Actor, request: pb.ForkSessionRequest, new_id: str) -> pb.Session:
         parent = await self._directory.get(actor.tenant, request.session_id)
         through = await self._fork_point(parent, request)
         state = await self._journal.state(parent, through)
@@ -84,8 +91,7 @@ class Transfers:
             await self._directory.copy(parent.ref.key, ref.key, through)
             # A deletion of the parent meanwhile would have left holes in the copy.
             await self._directory.get(*parent.ref.name)
-            fork = await self._unveil(ref, state, inputs.Fork(request, spec), remembered)
-        return pb.ForkSessionResponse(session=fork)
+            return await self._unveil(ref, state, inputs.Fork(request, spec), remembered)
 
     async def _fork_point(self, parent: Stored, request: pb.ForkSessionRequest) -> int:
         if not request.HasField("anchor"):
