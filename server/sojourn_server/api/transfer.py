@@ -13,13 +13,12 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import DecodeError
 
 from sojourn import v1 as pb
-from sojourn_server.api.archive import Decoder, Encoder, Kind, bad_export
+from sojourn_server.api.archive import MAX_RECORD_BYTES, Decoder, Encoder, Kind, bad_export
 from sojourn_server.api.paging import pieces
 from sojourn_server.api.reads import Reads, anchors
 from sojourn_server.config import Config
-from sojourn_server.core import checks, fold, inputs, views
+from sojourn_server.core import checks, fold, inputs, parts, views
 from sojourn_server.core.authority import Actor
-from sojourn_server.core.context.messages import message_of
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, digest, millis
 from sojourn_server.engine.host import Host
@@ -158,13 +157,16 @@ class Transfers:
         """Writes the file's events and blobs, and proves the journal by folding it."""
         state, events, remembered = State(), list[pb.Event](), list[pb.Memory]()
         blob_ids, results, forked_at, size = set[str](), set[int](), 0, 0
+        # A blob is stored with the first event that names it, and never if none does.
+        unnamed: dict[str, bytes] = {}
         async for kind, body in decoder.records():
             if kind == Kind.MEMORY:
                 remembered.append(_memory(body, len(remembered)))
                 continue
             if kind == Kind.BLOB:
-                blob_ids.add(blob_id := blob_id_of(body))
-                await self._journal.append(Commit(ref, blobs={blob_id: (state.last_seq + 1, body)}))
+                unnamed[blob_id_of(body)] = body
+                if len(unnamed) > PAGE_EVENTS or sum(map(len, unnamed.values())) > MAX_RECORD_BYTES:
+                    raise bad_export("it holds too many blobs ahead of their events")
                 continue
             events.append(event := _folded(state, kind, body))
             if event.HasField("session_forked"):
@@ -173,9 +175,13 @@ class Transfers:
                 results.add(event.seq)
             elif event.HasField("context_compacted") and results & {*state.context.seqs[1:2]}:
                 raise bad_export(f"event {event.seq} parts a call from its result")
-            for file in getattr(message_of(event), "attachments", ()):
-                if file.blob_id not in blob_ids:
+            for name in {file.blob_id for _, file in parts.find(event, pb.Attachment)} - blob_ids:
+                if name not in unnamed:
                     raise bad_export(f"event {event.seq} names a blob that is not in it")
+                blob_ids.add(name)
+                await self._journal.append(
+                    Commit(ref, blobs={name: (event.seq, unnamed.pop(name))})
+                )
             if (size := size + len(body)) >= PAGE_BYTES or len(events) >= PAGE_EVENTS:
                 await self._journal.append(Commit(ref, events))
                 events, size = [], 0
