@@ -58,7 +58,7 @@ def session_paused(state: State, event: pb.Event, body: pb.SessionPaused) -> Non
 
 @transition
 def session_resumed(state: State, event: pb.Event, body: pb.SessionResumed) -> None:
-    if state.pause is not None and state.pause.checkpoint:
+    if state.active and state.pause is not None and state.pause.checkpoint:
         state.turn.passed_checkpoint = state.pause.call_id
     state.pause = None
 
