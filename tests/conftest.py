@@ -15,6 +15,8 @@ ON_EITHER_STORE = {
     "acting",
     "conversation",
     "delegation",
+    "faults",
+    "fuzz",
     "history",
     "loops",
     "workflows",
