@@ -6,7 +6,7 @@ from sojourn import v1 as pb
 from tests.acting.support import approve, ended, waits
 from tests.cluster.support import SHORT_LEASE, blocked, blocking, holders
 from tests.conversation.support import refused, to_end
-from tests.harness import command, insist, kinds, reason, until
+from tests.harness import command, insist, kinds, reason, refusal, until
 from tests.history.support import show
 from tests.loops.support import start_loop
 from tests.postgres import sql
@@ -41,9 +41,9 @@ async def test_a_time_that_a_dead_node_was_to_keep_is_kept(nodes):
     assert (await ended(b.client)).status == pb.TURN_STATUS_COMPLETED and not a.counted
 
 
-async def family(nodes, store):
+async def family(nodes, store, config=""):
     """A parent on `a`, with a child on `b` that waits for a review, and a stream on each."""
-    a, b = await nodes("hibernate_after = 0")
+    a, b = await nodes(config + "hibernate_after = 0")
     parent = await a.client.attach("s", agent={})
     await a.client.run("helper pay 1")
     (wait,) = await waits(a.client)
@@ -124,3 +124,26 @@ async def test_the_feed_does_not_pass_a_commit_that_is_overtaken(nodes, store):
         await b.client.run("again", "quick")
     await slow
     assert (await news(feed, 2))[0] == ["slow", "quick"]
+
+
+async def test_an_answer_outlives_the_parents_node_and_is_then_a_duplicate(nodes, store):
+    a, b, wait, _, _ = await family(nodes, store, "lease = 3\n")
+    b.freeze()
+    answer = approve(wait)
+    lost = asyncio.create_task(refusal(a.client.submit(answer)))
+    await until(a.client.events, lambda events: events[-1].order_given.order.HasField("answer"))
+    assert not lost.done()
+    a.kill()
+    b.thaw()
+    assert (await lost).code().name == "UNAVAILABLE"
+    assert (await ended(b.client)).text == "Got: Got: 1" and b.counted == ["1"]
+    assert (await b.client.submit(answer)).duplicate
+
+
+async def test_an_answer_for_a_child_elsewhere_is_acked_once_the_parent_shows_it(nodes, store):
+    a, b, wait, parent, _ = await family(nodes, store)
+    assert not (await parent.submit(answer := approve(wait))).HasField("failure")
+    assert not (await a.client.session()).waits
+    assert (await b.client.submit(answer)).duplicate
+    assert (await parent.submit(approve(wait))).failure.reason == "WAIT_NOT_PENDING"
+    assert (await parent.result()).text == "Got: Got: 1" and a.counted == ["1"]

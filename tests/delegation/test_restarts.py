@@ -11,7 +11,7 @@ import pytest
 from sojourn_server.testing import Call, Gate, Reply, ScriptedModel, ScriptedServer
 from tests.acting.support import approve, ended
 from tests.delegation.support import chain, children, everyone, released, start, team
-from tests.harness import PATIENCE, Client, ServerProcess, kinds, model_config
+from tests.harness import PATIENCE, Client, ServerProcess, kinds, model_config, refusal
 
 # The message; the order, its taking and its receipt; the same three of the report; the answer.
 COMMITS = 8
@@ -93,3 +93,34 @@ async def test_a_childs_review_outlives_a_restart(tmp_path):
             await client.submit(approve(wait))
             assert (await released(client)).last_result.text == "Refunded 5."
             assert paid == [5] and len(await children(client)) == 1
+
+
+# The answer's commits: the parent's order, the child's decision, and the parent's receipt.
+@pytest.mark.parametrize("at", ["after 1", "after 2", "after 3"])
+async def test_an_answer_that_the_parent_has_stored_arrives_once_after_a_kill(tmp_path, at):
+    (ledger := tmp_path / "ledger").touch()
+    with ScriptedModel(chain(1, Call("charge", {"ledger": str(ledger)}))) as model:
+        config = f"""{model_config(model)}
+            subagents = ["helper"]
+            [agents.helper]
+            tools = ["charge"]
+            [tools.charge]
+            python = "tests.acting.till:charge"
+            review = "always"
+            on_crash = "retry"
+        """
+        env = {"KILL_AT": at, "PYTHONPATH": str(Path(__file__).parents[2])}
+        server = ServerProcess(tmp_path, config, env)
+        async with running(model, tmp_path, tmp_path / "sojourn.toml", shutdown_grace=9) as client:
+            (wait,) = (await client.run("top")).session.waits
+        answer = approve(wait)
+        with server:
+            async with Client(server.address) as client:
+                await refusal(client.submit(answer))
+            assert await asyncio.to_thread(server.process.wait, PATIENCE) == -signal.SIGKILL
+        async with running(model, tmp_path, tmp_path / "sojourn.toml") as client:
+            assert (await released(client)).last_result.text == "Charged."
+            assert (await client.submit(answer)).duplicate
+            events = await client.events(wait.child_session_id)
+            assert kinds(events).count("wait_ended") == 1
+            assert len(set(ledger.read_text().split())) == 1
