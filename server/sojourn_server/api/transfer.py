@@ -7,6 +7,7 @@ then takes that journal over, and the commit of its first round makes it visible
 import asyncio
 import contextlib
 import functools
+import logging
 import uuid
 from collections.abc import AsyncIterator
 
@@ -27,6 +28,8 @@ from sojourn_server.store import Commit, SessionRef, Store, Stored, memories
 from sojourn_server.store.journal import LAST, PAGE_BYTES, PAGE_EVENTS
 from sojourn_server.store.leases import Elsewhere
 from sojourn_server.text import quoted
+
+log = logging.getLogger(__name__)
 
 
 class Transfers:
@@ -150,7 +153,13 @@ class Transfers:
         checks.check_name("session_id", session_id := first.session_id or header.session_id)
         async with self._staged(actor.tenant, session_id) as ref:
             state, remembered = await self._copy_in(ref, decoder)
-            session = await self._unveil(ref, state, inputs.Import(), remembered)
+            try:
+                session = await self._unveil(ref, state, inputs.Import(), remembered)
+            except Fault:
+                raise
+            except Exception as error:
+                log.warning("an import could not be taken up", exc_info=error)
+                raise bad_export("its events lead to a state that no session can be in") from None
         return pb.ImportSessionResponse(session=session)
 
     async def _copy_in(self, ref: SessionRef, decoder: Decoder) -> tuple[State, list[pb.Memory]]:
