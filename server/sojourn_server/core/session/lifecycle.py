@@ -53,7 +53,8 @@ def adopt(draft: Draft) -> None:
         checks.check_options(f"turn {turn.number}'s options", turn.options, policy, pinned.name)
     for loop in state.loops.values():
         loop_commands.check_spec(draft, loop.spec)
-    for participant in state.flow.definition.participants.values() if state.runs_workflow else ():
+    unfinished = state.workflow is not None and state.workflow.result is None
+    for participant in state.flow.definition.participants.values() if unfinished else ():
         spec.for_import(policy, participant)
     draft.emit(pb.SessionImported(agent=pinned), turn=0)
     # A call is offered to clients again once this server's guards and reviews have passed it.
