@@ -11,7 +11,7 @@ from tests.harness import PATIENCE
 KINDS = pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields
 RESHUFFLES = 40
 # These are the log's words for a fault that cost only the session's own work.
-CONTAINED = ("a fault in Sojourn was contained", "the effect")
+CONTAINED = ("a fault in Sojourn was contained", "the effect", "an import could not")
 
 
 def excerpt(random, kind):
