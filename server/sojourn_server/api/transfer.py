@@ -7,19 +7,19 @@ then takes that journal over, and the commit of its first round makes it visible
 import asyncio
 import contextlib
 import functools
+import logging
 import uuid
 from collections.abc import AsyncIterator
 
 from google.protobuf.message import DecodeError
 
 from sojourn import v1 as pb
-from sojourn_server.api.archive import Decoder, Encoder, Kind, bad_export
+from sojourn_server.api.archive import MAX_RECORD_BYTES, Decoder, Encoder, Kind, bad_export
 from sojourn_server.api.paging import pieces
 from sojourn_server.api.reads import Reads, anchors
 from sojourn_server.config import Config
-from sojourn_server.core import checks, fold, inputs, views
+from sojourn_server.core import checks, fold, inputs, parts, views
 from sojourn_server.core.authority import Actor
-from sojourn_server.core.context.messages import message_of
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, digest, millis
 from sojourn_server.engine.host import Host
@@ -28,6 +28,8 @@ from sojourn_server.store import Commit, SessionRef, Store, Stored, memories
 from sojourn_server.store.journal import LAST, PAGE_BYTES, PAGE_EVENTS
 from sojourn_server.store.leases import Elsewhere
 from sojourn_server.text import quoted
+
+log = logging.getLogger(__name__)
 
 
 class Transfers:
@@ -68,9 +70,16 @@ class Transfers:
     ) -> pb.ForkSessionResponse:
         checks.check_name("new_session_id", new_id := request.new_session_id or str(uuid.uuid4()))
         checks.check_metadata(request.metadata)
-        existing, _ = await self._directory.find(actor.tenant, new_id)
-        if existing and (await self._journal.state(existing)).origin == digest(request):
+        try:
+            return pb.ForkSessionResponse(session=await self._fork(actor, request, new_id))
+        except Fault:
+            # A repeat finds its fork, also if the first call was still under way when it began.
+            existing, _ = await self._directory.find(actor.tenant, new_id)
+            if not existing or (await self._journal.state(existing)).origin != digest(request):
+                raise
             return pb.ForkSessionResponse(session=await self._reads.view(existing))
+
+    async def _fork(self, actor: Actor, request: pb.ForkSessionRequest, new_id: str) -> pb.Session:
         parent = await self._directory.get(actor.tenant, request.session_id)
         through = await self._fork_point(parent, request)
         state = await self._journal.state(parent, through)
@@ -84,8 +93,7 @@ class Transfers:
             await self._directory.copy(parent.ref.key, ref.key, through)
             # A deletion of the parent meanwhile would have left holes in the copy.
             await self._directory.get(*parent.ref.name)
-            fork = await self._unveil(ref, state, inputs.Fork(request, spec), remembered)
-        return pb.ForkSessionResponse(session=fork)
+            return await self._unveil(ref, state, inputs.Fork(request, spec), remembered)
 
     async def _fork_point(self, parent: Stored, request: pb.ForkSessionRequest) -> int:
         if not request.HasField("anchor"):
@@ -145,20 +153,29 @@ class Transfers:
         checks.check_name("session_id", session_id := first.session_id or header.session_id)
         async with self._staged(actor.tenant, session_id) as ref:
             state, remembered = await self._copy_in(ref, decoder)
-            session = await self._unveil(ref, state, inputs.Import(), remembered)
+            try:
+                session = await self._unveil(ref, state, inputs.Import(), remembered)
+            except Fault:
+                raise
+            except Exception as error:
+                log.warning("an import could not be taken up", exc_info=error)
+                raise bad_export("its events lead to a state that no session can be in") from None
         return pb.ImportSessionResponse(session=session)
 
     async def _copy_in(self, ref: SessionRef, decoder: Decoder) -> tuple[State, list[pb.Memory]]:
         """Writes the file's events and blobs, and proves the journal by folding it."""
         state, events, remembered = State(), list[pb.Event](), list[pb.Memory]()
         blob_ids, results, forked_at, size = set[str](), set[int](), 0, 0
+        # A blob is stored with the first event that names it, and never if none does.
+        unnamed: dict[str, bytes] = {}
         async for kind, body in decoder.records():
             if kind == Kind.MEMORY:
                 remembered.append(_memory(body, len(remembered)))
                 continue
             if kind == Kind.BLOB:
-                blob_ids.add(blob_id := blob_id_of(body))
-                await self._journal.append(Commit(ref, blobs={blob_id: (state.last_seq + 1, body)}))
+                unnamed[blob_id_of(body)] = body
+                if len(unnamed) > PAGE_EVENTS or sum(map(len, unnamed.values())) > MAX_RECORD_BYTES:
+                    raise bad_export("it holds too many blobs ahead of their events")
                 continue
             events.append(event := _folded(state, kind, body))
             if event.HasField("session_forked"):
@@ -167,9 +184,13 @@ class Transfers:
                 results.add(event.seq)
             elif event.HasField("context_compacted") and results & {*state.context.seqs[1:2]}:
                 raise bad_export(f"event {event.seq} parts a call from its result")
-            for file in getattr(message_of(event), "attachments", ()):
-                if file.blob_id not in blob_ids:
+            for name in {file.blob_id for _, file in parts.find(event, pb.Attachment)} - blob_ids:
+                if name not in unnamed:
                     raise bad_export(f"event {event.seq} names a blob that is not in it")
+                blob_ids.add(name)
+                await self._journal.append(
+                    Commit(ref, blobs={name: (event.seq, unnamed.pop(name))})
+                )
             if (size := size + len(body)) >= PAGE_BYTES or len(events) >= PAGE_EVENTS:
                 await self._journal.append(Commit(ref, events))
                 events, size = [], 0

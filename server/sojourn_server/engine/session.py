@@ -12,6 +12,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
+from sojourn_server.background import contained
 from sojourn_server.core import snapshot, views
 from sojourn_server.core.inputs import CheckDeadline, GiveUp, Input, Wake
 from sojourn_server.core.machine import Machine, Round
@@ -64,7 +65,7 @@ class LiveSession:
         self.ref = ref
         self.machine = Machine(ref.tenant, ref.id)
         self.watchers: set[Watcher] = set()
-        self.effects = EffectTasks(launcher, self.post, self._previewed)
+        self.effects = EffectTasks(launcher, self.post, lambda: self._tell_watchers("previewed"))
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False
@@ -80,6 +81,7 @@ class LiveSession:
         self._inputs: list[Input[Any]] = []
         self._callers: dict[Input[Any], Callable[[Any], None]] = {}
         self._task: asyncio.Task[None] | None = None
+        self._giving_up = False
         self._deadline: asyncio.TimerHandle | None = None
 
     @property
@@ -142,9 +144,10 @@ class LiveSession:
             try:
                 await self._round([item], unveil)
             except BaseException:
-                # The commit may have landed all the same, and then its work must go on.
+                # The commit may land all the same, and then its work must go on.
                 self.forget()
                 self.post(Wake())
+                await self._store.flush()
                 raise
 
     async def _drain(self) -> None:
@@ -154,9 +157,13 @@ class LiveSession:
                 try:
                     await self._prepare(inputs)
                     await self._round(inputs, self._store.journal.append)
+                    self._giving_up = False
                     continue
                 except Exception as error:
                     self._recover_from(error, inputs)
+                    # After a bug the retry goes at once, so that no new caller joins it.
+                    if not isinstance(error, Fault):
+                        continue
             if self._inputs:
                 await asyncio.sleep(STORE_RETRY)
         self._task = None
@@ -186,7 +193,7 @@ class LiveSession:
             await store.journal.fold_rest(stored, state, stored.last_seq)
             self._load(stored.ref, state, snapshot_seq)
             self.last_seq, self.listing = state.last_seq, views.listing_of(state)
-        if inputs:
+        if inputs and not self.machine.awake:
             self._take_inputs(inputs)
 
     def assume_new(self) -> None:
@@ -236,8 +243,12 @@ class LiveSession:
         self.effects.follow(self.ref, decided, self._history)
         self._set_deadline(decided.time_left_ms)
         published = [views.publish(event) for event in decided.events] if self.watchers else []
+        self._tell_watchers("published", published, state)
+
+    def _tell_watchers(self, hook: str, *details: object) -> None:
         for watcher in list(self.watchers):
-            watcher.published(published, state)
+            if not contained(getattr(watcher, hook), *details):
+                watcher.close(internal_fault())
 
     def _set_deadline(self, left_ms: int | None) -> None:
         if self._deadline is not None:
@@ -249,26 +260,33 @@ class LiveSession:
         self.post(CheckDeadline())
 
     def _recover_from(self, error: Exception, inputs: list[Input[Any]]) -> None:
-        """After a failed round every caller is told, and the outcomes of effects are kept."""
-        loaded, own = self.machine.state is None and self.ref.key, self._without_callers(inputs)
+        """After a failed round every caller is told, and the session's own inputs are kept.
+
+        If the store works and the round still fails with no caller's input in it, the session
+        gives up its work. If even that fails, it rests until it is next asked for something.
+        """
+        own = self._without_callers(inputs)
+        retry: list[Input[Any]] = own or ([Wake()] if self.ref.key else [])
+        # A commit that reports failure may have landed, so the journal must be read again.
         self.machine.unload()
-        if isinstance(error, Conflict):
-            # The effects may be another writer's by now.
-            self.forget()
         if isinstance(error, StoreError):
             log.warning("session %r: %s", self.ref.id, error)
-            # A commit that reports failure may have landed, so the journal must be read again.
-            own = own or ([Wake()] if self.ref.key else [])
+            if isinstance(error, Conflict):
+                # The effects may be another writer's by now.
+                self.forget()
         elif isinstance(error, Fault):
-            own = []
+            retry = []
         else:
             log.error("session %r: a round failed", self.ref.id, exc_info=error)
-            own = _after_bug(inputs, own) if loaded or not inputs else []
-        if not inputs:
-            # The round was committed, so those who follow the session may have missed its events.
-            self.dismiss(internal_fault())
+            if len(own) == len(inputs):
+                # Outcomes are lost here, so their effects must be recovered as after a crash.
+                self.forget()
+                self._giving_up = bool(self.ref.key) and not self._giving_up
+                retry = [GiveUp()] if self._giving_up else []
+                if not retry:
+                    self.dismiss(internal_fault())
         # Commands that wait behind these are refused too, or they would overtake the retries.
-        self._inputs = own + self._without_callers(self._inputs)
+        self._inputs = retry + self._without_callers(self._inputs)
         self._refuse_callers(error if isinstance(error, Fault) else internal_fault())
 
     def _without_callers(self, inputs: list[Input[Any]]) -> list[Input[Any]]:
@@ -278,10 +296,6 @@ class LiveSession:
         callers, self._callers = self._callers, {}
         for caller in callers.values():
             caller(fault)
-
-    def _previewed(self) -> None:
-        for watcher in self.watchers:
-            watcher.previewed()
 
     def forget(self) -> None:
         """Stops all work and drops the state, because the store has changed under it."""
@@ -302,11 +316,3 @@ class LiveSession:
         self._refuse_callers(fault)
         for watcher in list(self.watchers):
             watcher.close(fault)
-
-
-def _after_bug(inputs: list[Input[Any]], own: list[Input[Any]]) -> list[Input[Any]]:
-    """What to try after a round that could not be stored, for a cause other than an outage."""
-    if len(own) < len(inputs) or not inputs:
-        # A caller's input may have been the cause, so the rest get another try without it.
-        return own or [Wake()]
-    return [] if any(isinstance(item, GiveUp) for item in own) else [GiveUp()]
