@@ -63,9 +63,8 @@ def main(
     both, and the RSS is the holder's.
 
     \b
-    To profile Sojourn alone on one workload:
-      chat --peers none --repeats 1 --rounds 10 --launcher "python -m cProfile -o /tmp/out"
-    or, with py-spy installed: --launcher "py-spy record -o /tmp/out.svg -- python"
+    To profile Sojourn alone on one workload, with py-spy installed:
+      chat --peers none --repeats 1 --rounds 10 --launcher "py-spy record -o out.svg -- python"
     """
     for name in peers:
         install(name)
