@@ -10,22 +10,33 @@ _ROUNDS = 1000
 
 def heal(world):
     world.trace.append("calm")
+    world.injection.over = True
     world.workers.heal()
     world.providers.heal()
-    world.courier.loss_rate = 0
+    world.network.loss_rate = 0
     world.start(configs.generous())
     for session in world.stored():
         for number in session.disk.load().loops:
-            world.courier.submit(session, pb.Command(stop_loop={"loop": number}))
+            world.network.submit(session, pb.Command(stop_loop={"loop": number}))
     _settle(world)
+    _converse(world)
+    if world.injection.count:
+        world.start(configs.generous())
+        _converse(world)
     for session in world.stored():
-        world.courier.submit(session, pb.Command(update_agent={"agent": {"name": "default"}}))
-        world.courier.submit(session, pb.Command(send={"input": {"text": world.word()}}))
-    _settle(world)
-    for session in world.stored():
-        status = session.state.last_result.status
-        assert status == pb.TURN_STATUS_COMPLETED, f"{session.id} is bricked"
         session.checkers.tell("healed")
+
+
+def _converse(world):
+    for session in world.stored():
+        world.network.submit(session, pb.Command(update_agent={"agent": {"name": "default"}}))
+        world.network.submit(session, pb.Command(send={"input": {"text": world.word()}}))
+    turns = {session: session.disk.load().turn_count + 1 for session in world.stored()}
+    _settle(world)
+    for session, turn in turns.items():
+        state = session.state
+        completed = state.last_result.status == pb.TURN_STATUS_COMPLETED
+        assert completed and state.turn_count >= turn, f"{session.id} is bricked"
 
 
 def _settle(world):
@@ -47,15 +58,22 @@ def _grant_a_wish(world):
     states = [(session, session.state or session.disk.load()) for session in world.stored()]
     for session, state in states:
         if state.pause is not None:
-            world.courier.submit(session, pb.Command(resume={}))
+            world.network.submit(session, pb.Command(resume={}))
             return True
     for session, state in states:
-        if state.all_waits and (state.link is None or state.link.result):  # so, at the top
+        if state.all_waits and _is_at_the_top(world, session, state):
             _end_a_wait(world, session, state)
             return True
     for session, state in states:
         assert not state.active and not state.queue, f"a turn of {session.id} is stuck"
     return False
+
+
+def _is_at_the_top(world, session, state):
+    """Whether no parent shows its waits."""
+    if state.link is None or state.link.result or state.parent_id in world.deleted:
+        return True
+    return session.id not in world.sessions[state.parent_id].disk.load().children
 
 
 def _end_a_wait(world, session, state):
@@ -65,4 +83,4 @@ def _end_a_wait(world, session, state):
     world.now_ms = max([world.now_ms, *delays])
     world.tick()
     world.clients.view = views.session_view(session.id, state, hibernated=False)
-    world.courier.submit(session, world.clients.answer())
+    world.network.submit(session, world.clients.answer())

@@ -1,13 +1,17 @@
 """The configs that a simulated server may start with."""
 
+from dataclasses import replace
+
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.settings import Planner
-from sojourn_server.config.tools import PythonTool
+from sojourn_server.config.tools import McpServer, PythonTool
 from sojourn_server.core.policy import Policy, ToolRule
 
 TOOLS = ("look", "pay", "post", "ship")
+MCP_SERVER, MCP_TOOL = "depot", "ship"
+_SOURCES = {name: MCP_SERVER if name == MCP_TOOL else name for name in TOOLS}
 CLIENT_TOOLS = ("locate", "sign")
 NUMBER_SCHEMA = '{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"]}'
 PROVIDERS = {name: Provider(api="demo") for name in ("main", "spare")}
@@ -60,6 +64,12 @@ def any_policy(chance, *, delegating, complete=False):
     return _policy(rules, providers, {name: _settings(chance) | colleagues for name in names})
 
 
+def before_listing(policy):
+    """The policy of a server that has started before its MCP server has answered."""
+    tools = {name: rule for name, rule in policy.tools.items() if name != MCP_TOOL}
+    return replace(policy, tools=tools, unlisted={MCP_SERVER: "it is starting"})
+
+
 def _settings(chance):
     settings = {key: value for key, value in _STRICTER.items() if chance.random() < 0.3}
     settings |= {key: value for key, value in _LIMITS.items() if chance.random() < 0.1}
@@ -67,17 +77,22 @@ def _settings(chance):
 
 
 def _policy(rules, providers, agents):
-    usual = {"model": f"{next(iter(providers))}:model", "providers": (*providers,), "tools": TOOLS}
+    usual = {"model": f"{next(iter(providers))}:model", "providers": (*providers,)}
+    usual["tools"] = tuple(_SOURCES.values())
+    on_crash = rules[MCP_TOOL].get("on_crash", "report")
     config = Config(
         max_queued_turns=4,
         providers=providers,
         agents={name: Agent(**usual | settings) for name, settings in agents.items()},
-        tools=dict.fromkeys(TOOLS, PythonTool(python=_CODE)),
+        tools={name: PythonTool(python=_CODE) for name in TOOLS if name != MCP_TOOL},
+        mcp={MCP_SERVER: McpServer(command=("never",), on_crash=on_crash)},
         planners={"planner": Planner(python=_CODE)},
     )
     tools = {
         name: ToolRule(
-            pb.ToolDefinition(name=name, parameters_json=NUMBER_SCHEMA), source=name, **rule
+            pb.ToolDefinition(name=name, parameters_json=NUMBER_SCHEMA),
+            source=_SOURCES[name],
+            **rule,
         )
         for name, rule in rules.items()
     }

@@ -1,12 +1,13 @@
 """One session's part of a store. It keeps copies, so nothing in memory can reach into it."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import fold, snapshot
+from sojourn_server.core import faults, fold, snapshot, views
+from sojourn_server.core.state import State
 
 
-def folded(state, events):
+def folded(state, events, apply=fold.apply):
     for event in events[state.last_seq :]:
-        fold.apply(state, event)
+        apply(state, event)
     return state
 
 
@@ -15,11 +16,10 @@ class Disk:
         self.events = []
         self.commit_ends = []
         self.first_events = {}  # by command id
+        self.blob_sizes = {}
         self.snapshot = None
-        # What a scheduler reads without waking the session.
-        self.needs_server = False
-        self.due_ms = None
-        self.status = pb.SESSION_STATUS_NEW
+        # A scheduler reads this without waking the session.
+        self.listing = views.listing_of(State())
 
     def append(self, events):
         copies = [pb.Event.FromString(event.SerializeToString()) for event in events]
@@ -29,8 +29,29 @@ class Disk:
             if event.command_id:
                 self.first_events.setdefault(event.command_id, event)
         self.events += copies
+        return copies
+
+    def commit(self, decided):
+        copies = self.append(decided.events)
         self.commit_ends.append(len(self.events))
+        self.blob_sizes |= {blob_id: len(data) for blob_id, (_, data) in decided.blobs.items()}
+        self.listing, self.snapshot = decided.listing, decided.snapshot or self.snapshot
         return copies
 
     def load(self):
-        return folded(snapshot.decode(self.snapshot), self.events)
+        return folded(snapshot.decode(self.snapshot), self.events, faults.salvage)
+
+    def answer(self, lookup, facts, disk_of):
+        """Adds what is stored to the facts. `disk_of` finds another session's disk, if any."""
+        for command_id in lookup.command_ids & self.first_events.keys():
+            facts.receipts[command_id] = self.first_events[command_id]
+        for blob_id in lookup.blob_ids & self.blob_sizes.keys():
+            facts.blob_sizes[blob_id] = self.blob_sizes[blob_id]
+        for wait_id, command_id in lookup.relayed_ids:
+            if (disk := disk_of(wait_id.split("/")[:-1])) and command_id in disk.first_events:
+                facts.relayed_receipts[wait_id, command_id] = disk.first_events[command_id]
+
+    def agent_name(self):
+        pins = ("session_created", "session_imported", "agent_updated", "handed_off")
+        kinds = ((event, event.WhichOneof("kind")) for event in reversed(self.events))
+        return next(getattr(event, kind).agent.name for event, kind in kinds if kind in pins)

@@ -3,12 +3,12 @@
 import json
 from types import SimpleNamespace
 
-from sojourn_server.core.outcomes import Checked, Failed
-
 from sojourn import v1 as pb
 from sojourn_server.config.workflows import Step, Workflow
-from sojourn_server.core import definitions
-from sojourn_server.effects import attempts
+from sojourn_server.core.effects import Failed
+from sojourn_server.core.workflows import definitions
+from sojourn_server.core.workflows.providers import CheckAnswer, Checked, EnterAttempt
+from sojourn_server.effects import providers
 from sojourn_server.errors import Code, Fault
 from sojourn_server.providers import ProviderRefused, ProviderUnavailable
 from tests.simulation.configs import NUMBER_SCHEMA
@@ -18,7 +18,7 @@ INPUT = {"key": "value"}
 _CHECKS = ("lint", "judge")
 _EVIDENCE = ("notes", "prices")
 _REQUIRED = "library"
-_PREPARE = {"attempt_entered": attempts.prepare_entry, "check_started": attempts.prepare_check}
+RUNNERS = {EnterAttempt: providers.enter, CheckAnswer: providers.check}
 _VERDICTS = [pb.VERDICT_ALLOW] * 3 + [pb.VERDICT_REVIEW, pb.VERDICT_BLOCK]
 
 
@@ -28,7 +28,7 @@ def subject(attempt, answer):
 
 
 class Providers:
-    """Stands where the runtime's bindings do, under its own code for entries and checks."""
+    """Stands where the server's bindings do, under its own runners for entries and checks."""
 
     def __init__(self, world):
         self._world, self._chance = world, world.chance
@@ -87,18 +87,15 @@ class Providers:
             attempts=chance.choice([1, 3, 5]),
         )
 
-    def prepare(self, began, state):
-        """What gives the step its outcome, if it is one that asks providers."""
-        if (prepare := _PREPARE.get(began.WhichOneof("kind"))) is None:
-            return None
-        services = SimpleNamespace(bindings=self)
-        scene = SimpleNamespace(began=began, services=services, context=lambda *_: None)
+    def outcome(self, effect):
+        """Runs the server's own runner, which never has to wait here."""
         try:
-            effect = prepare(scene, state)
+            RUNNERS[type(effect)](self, effect, None).send(None)
+        except StopIteration as end:
+            return end.value
         except Fault as fault:
-            failed = Failed(fault.failure)
-            return lambda: failed
-        return lambda: _outcome(effect)
+            return Failed(fault.failure)
+        raise AssertionError("a simulated provider waited")
 
     def _reach(self, *pins, usage=None):
         for pin in pins:
@@ -129,14 +126,3 @@ class Providers:
             self._world.change_provider()  # with the verdict on its way
         verdict = self._chance.choice(_VERDICTS)
         return Checked(verdict, subject(answer.assignment.attempt, answer.value), usage)
-
-
-def _outcome(effect):
-    """Runs a coroutine that never waits."""
-    try:
-        effect().send(None)
-    except StopIteration as end:
-        return end.value
-    except Fault as fault:
-        return Failed(fault.failure)
-    raise AssertionError("a simulated provider waited")

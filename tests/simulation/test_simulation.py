@@ -8,6 +8,7 @@ import os
 import pytest
 
 from sojourn import v1 as pb
+from tests.simulation.checkers import phases
 from tests.simulation.session import Fate
 from tests.simulation.world import World
 
@@ -35,6 +36,9 @@ def wanted():
         *("an old message", "an answer to a child's wait", "a grandchild", "a grandchild's wait"),
         *("an order to steer", "an order to cancel", "an order to a deleted child"),
         *("absent evidence", "immutable evidence", "a replaced participant"),
+        *("a relayed ack", "a relayed duplicate", "a relayed claim", "a refused first message"),
+        *("a deletion", "a deletion with the parent", "a cut call of an unlisted server"),
+        *phases.LISTED,
     }
 
 
@@ -85,7 +89,7 @@ def details(kind, body):
 def run(seed):
     world = World(seed)
     world.run()
-    return world.trace
+    return [*world.trace, *sorted(world.phase_changes)]
 
 
 @pytest.mark.timeout(max(120, len(SEEDS) // 2))

@@ -1,18 +1,24 @@
-"""The actors behind steps: a model, tools, guards and planners, each right or wrong at random."""
+"""The actors behind effects: a model, tools, guards and planners, each right or wrong at random."""
 
-from sojourn_server.core.outcomes import Failed, Judgement, Reply, Summary
+import json
 
 from sojourn import v1 as pb
-from sojourn_server.core.context import cut_point, estimate, text_of
+from sojourn_server.core.calls.guards import Judgement
+from sojourn_server.core.context.compaction import Summary
+from sojourn_server.core.context.messages import estimate, message_of, text_of
+from sojourn_server.core.effects import Failed
+from sojourn_server.core.loops.planners import AskModelPlanner
+from sojourn_server.core.turn.replies import Reply
 from sojourn_server.core.units import timestamp
 from tests.simulation.configs import AGENTS, CLIENT_TOOLS, TOOLS
+from tests.simulation.providers import RUNNERS
 
 POISON = "POISON"  # the provider refuses every request that holds it
 UNGUARDED = "UNGUARDED"  # marks the model's words that no guard has allowed
 SIGNAL_KEYS = ("red", "green")
 _ARGUMENTS = ['{"n": 1}'] * 8 + ['{"n":1.0}', '{"n": 2}', '{"n": "x"}', '{"n": ', ""]
 _VERDICTS = [pb.VERDICT_ALLOW] * 4 + [pb.VERDICT_REVIEW] * 2 + [pb.VERDICT_BLOCK]
-# How often steps fail and the model calls tools, so that each kind of run gets far in its subject.
+# How often effects fail and the model calls tools, so that each kind of run gets far.
 _RATES = {
     "plain": ([0.03, 0.1, 0.1, 0.8], [0.2, 0.6, 0.8]),
     "delegation": ([0.03, 0.1], [0.6, 0.8]),
@@ -23,6 +29,12 @@ _RATES = {
 
 def _failed(reason, **details):
     return Failed(pb.Failure(reason=reason, message="it failed"), **details)
+
+
+def shown(work):
+    """By position, the messages that a model call or a summary is sent."""
+    selection, events = work.effect.selection, work.disk.events
+    return selection.shown([message_of(events[seq - 1]) for seq in selection.seqs])[0]
 
 
 class Workers:
@@ -36,14 +48,12 @@ class Workers:
         self.failure_rate = self.call_rate = 0
 
     def stream(self, work):
-        if work.kind == "reply_started" and not (work.guarded or work.hidden or _poisoned(work)):
+        if work.kind == "reply_started" and not (_guarded(work) or work.hidden or _poisoned(work)):
             work.text += self._world.word()
 
     def outcome(self, work):
-        if work.effect:
-            return work.effect()
-        if not work.configured:
-            return _failed("PROVIDER_MISSING")
+        if type(work.effect) in RUNNERS:
+            return self._world.providers.outcome(work.effect)
         if work.kind == "reply_started" and _poisoned(work):
             return _failed("REJECTED", content_at_fault=True)
         fallible = work.kind not in ("tool_started", "guard_started")
@@ -56,12 +66,12 @@ class Workers:
         if not work.text and chance.random() < self.failure_rate:
             window = chance.choice([0, 500])
             return _failed("OVERFLOW", content_at_fault=True, overflow=True, window=window)
-        judgement = self._guard_started(work) if work.guarded else Judgement()
+        judgement = self._guard_started(work) if _guarded(work) else Judgement()
         mark = "" if judgement.verdict == pb.VERDICT_ALLOW else UNGUARDED + self._world.word()
         text = work.text + chance.choice(["", '{"n": 1}', self._world.word(), "word " * 80])
         reply = pb.AssistantMessage(text=mark + text, finish_reason=pb.FINISH_REASON_STOP)
         if chance.random() < 0.7:
-            reply.usage.input_tokens = sum(estimate(message) for _, message in work.messages)
+            reply.usage.input_tokens = sum(map(estimate, shown(work).values()))
             reply.usage.output_tokens = 10
         if chance.random() < self.call_rate:
             reply.finish_reason = pb.FINISH_REASON_TOOL_CALLS
@@ -72,7 +82,7 @@ class Workers:
 
     def _call(self, work):
         chance = self._chance
-        offered = [tool.name for tool in work.tools]
+        offered = [tool.name for tool in work.effect.prompt.tools]
         rare = (*AGENTS * 2, *CLIENT_TOOLS, "handoff") if "handoff" in offered else ("stop_loop",)
         favourites = [name for name in rare if name in offered]
         name = chance.choice([*offered * 4, *favourites * 12, *TOOLS, *CLIENT_TOOLS, "?"])
@@ -95,18 +105,18 @@ class Workers:
         return Judgement(self._chance.choice(_VERDICTS), "the guard's reason")
 
     def _compaction_started(self, work):
-        messages = [message for _, message in work.messages]
-        resetting = work.began.compaction_started.cause == pb.COMPACTION_CAUSE_RESET
-        cut = len(messages) if resetting else cut_point(messages, self._chance.choice([0, 80]))
-        if not cut and not resetting:
-            return _failed("NOTHING_TO_COMPACT", content_at_fault=True)
-        replaced = work.messages[cut][0] if cut < len(messages) else work.positions
-        text = UNGUARDED if work.guarded else "notes"
-        kept_tokens = sum(map(estimate, messages[cut:]))
-        return Summary(text, replaced, kept_tokens, pb.Usage(output_tokens=5))
+        if isinstance(cut := work.effect.cut(shown(work)), Failed):
+            return cut
+        guarded = self._world.policy.config.agents[work.disk.agent_name()].output_guards
+        return Summary(UNGUARDED if guarded else "notes", cut, pb.Usage(output_tokens=5))
 
     def _loop_plan_started(self, work):
         chance = self._chance
+        if isinstance(work.effect, AskModelPlanner):
+            stop, delay = chance.random() < 0.15, chance.choice([60, 60, 60, 1])
+            said = {"stop": stop, "delay_seconds": None if stop else delay, "reason": "planned"}
+            reply = pb.AssistantMessage(text=json.dumps(said), usage={"output_tokens": 5})
+            return work.effect.read(reply, self._world.now_ms)
         plan = pb.Plan(reason="planned", stop=chance.random() < 0.15, usage={"output_tokens": 5})
         if chance.random() < 0.6:
             plan.due_time.CopyFrom(timestamp(self._world.now_ms + chance.choice([1, 60_000])))
@@ -117,5 +127,10 @@ class Workers:
         return plan
 
 
+def _guarded(work):
+    """No agent here has context providers, so only output guards need a context."""
+    return work.effect.context is not None
+
+
 def _poisoned(work):
-    return any(POISON in text_of(message) for _, message in work.messages)
+    return any(POISON in text_of(message) for message in shown(work).values())

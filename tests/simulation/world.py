@@ -6,16 +6,17 @@ import random
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
-from sojourn_server.core.advance import advance
 
 from sojourn import v1 as pb
-from sojourn_server.core import lifecycle, views, workflow_commands, workflows
-from sojourn_server.errors import Fault
-from tests.simulation import calm, configs
+from sojourn_server.core import inputs, views
+from sojourn_server.core.delegation.exchange import Deliver
+from sojourn_server.errors import Fault, not_found
+from tests.simulation import calm, checkers, configs
 from tests.simulation.clients import Clients
-from tests.simulation.courier import MESSAGES, Courier
+from tests.simulation.injection import Injection
+from tests.simulation.network import Network
 from tests.simulation.providers import INPUT, Providers
-from tests.simulation.session import Fate, Session
+from tests.simulation.session import TENANT, Fate, Session
 from tests.simulation.workers import Workers
 
 ACTIONS = 120
@@ -28,20 +29,25 @@ def seeds_of(kind):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, injection=None):
         self.seed = seed
+        self.injection = injection or Injection()
+        self.checkers = checkers.DESPITE_BUGS if injection else checkers.ALL
+        self.actions_taken = 0
         self.chance = random.Random(seed)
         self.now_ms = 1_800_000_000_000
         self.trace = []  # notes, commands, acks and events
         self._words = itertools.count(1)
         self.released = set()  # the marks of the held replies that a reviewer approved
+        self.relayed = {}  # what became of each answer to a descendant's wait
+        self.phase_changes = set()
         self.sessions = {}
         self.deleted = {}  # checkers still read their journals
         self._newest = None  # the session that clients mostly talk to
         kind = _KINDS[seed % len(_KINDS)]
         self._delegating, self._has_workflows = "delegation" in kind, "workflows" in kind
         self.clients, self.workers = Clients(self), Workers(self, kind)
-        self.courier, self.providers = Courier(self), Providers(self)
+        self.network, self.providers = Network(self), Providers(self)
         self.start(self._any_policy(complete=True))
         self._actions = self._weigh_actions()
         faults = self.vary({fate: 1 for fate in Fate if fate is not Fate.COMMITTED})
@@ -59,13 +65,17 @@ class World:
             self.shut_down: 1,
             self.fork: 0.3,
             self.move: 0.5,
+            self.send_to_a_new_session: 0.5,
+            self.attach: 0.5,
+            self.give_up: 0.2,
+            self.list_tools: 4,
         }
         if self._has_workflows:
             actions |= {self.change_provider: 5, self.start_workflow: 2}
         if self._has_workflows or self._delegating:
-            actions |= {self.courier.repeat: 5, self.meddle: 6, self.delete_child: 2}
-            return self.vary(actions) | {self.command: 22, self.finish_step: 30, self.work: 40}
-        return self.vary(actions) | {self.command: 25, self.finish_step: 40}
+            actions |= {self.network.repeat: 5, self.meddle: 6, self.delete: 3}
+            return self.vary(actions) | {self.command: 22, self.finish_effect: 30, self.work: 40}
+        return self.vary(actions) | {self.command: 25, self.finish_effect: 40}
 
     def word(self):
         """Text that appears nowhere else."""
@@ -84,45 +94,53 @@ class World:
     def find(self, session_id):
         return self.sessions.get(session_id) or self.deleted[session_id]
 
-    def run(self):
+    def run(self, actions=ACTIONS):
         try:
-            self._add(self._open_workflow if self._has_workflows else self._create)
-            for _ in range(ACTIONS):
-                self.pick(self._actions)()
-                for session in list(self.sessions.values()):
-                    if session.backlog and self.chance.random() < 0.75:
-                        self.round(session, self.pick(self._fates))
-                self.notice_quiet()
+            self.storm(actions)
             calm.heal(self)
         except Exception as error:
             error.add_note("\n".join(map(_line, self.trace)))
             error.add_note(f"{error!r}: replay it with SIMULATION_SEED={self.seed}")
             raise
 
-    def _add(self, decide, history=()):
+    def storm(self, actions=ACTIONS):
+        for _ in range(actions):
+            if self._newest is None:
+                self._add(self._open_workflow() if self._has_workflows else self._create())
+            else:
+                self.pick(self._actions)()
+            for session in list(self.sessions.values()):
+                if session.backlog and self.chance.random() < 0.75:
+                    self.round(session, self.pick(self._fates))
+            self.notice_quiet()
+            self.actions_taken += 1
+
+    def ask(self, session, item):
+        """Gives the input's answer, from a round that is committed."""
+        answers = []
+        session.post(item, answers.append)
+        self.round(session)
+        return answers[0]
+
+    def _add(self, item, history=()):
         session = Session(self, f"session{self.word()}", history)
-        draft = session.draft(session.disk.load())
-        try:
-            decide(draft)
-        except Fault as refusal:
-            self.trace.append(refusal.failure)
-            return
-        session.commit(draft)
-        session.post(advance)
-        self._newest = self.sessions[session.id] = session
+        if isinstance(answer := self.ask(session, item), Fault):
+            self.trace.append(answer.failure)
+        else:
+            self._newest = self.sessions[session.id] = session
 
-    def _create(self, draft):
-        lifecycle.create(draft, pb.AgentSpec(client_tools=self.clients.client_tools()), {}, b"new")
+    def _create(self):
+        return inputs.Create(pb.AgentSpec(client_tools=self.clients.client_tools()), {})
 
-    def _open_workflow(self, draft):
-        self._create(draft)
+    def _open_workflow(self):
         definition, pins = self.providers.any_workflow(self.policy.config.agents)
-        workflow_commands.open_workflow(draft, definition, json.dumps(INPUT), pins)
+        request = pb.StartWorkflowRequest(input_json=json.dumps(INPUT))
+        return inputs.OpenWorkflow(self.network.actor(), request, definition, pins)
 
     def round(self, session, fate=Fate.COMMITTED):
         if fate is not Fate.COMMITTED:
             self.trace.append(fate.name)
-        self.trace += [ack for _, ack in session.round(fate)]
+        session.round(fate)
         if fate in (Fate.CRASH_BEFORE, Fate.CRASH_AFTER):
             # The other sessions may be on other nodes.
             self.chance.choice([self.crash, session.restart])()
@@ -144,20 +162,22 @@ class World:
         ]
 
     def finish(self, session, work):
-        if work.kind in MESSAGES:
-            self.courier.carry(session, work)
+        if isinstance(work.effect, Deliver):
+            self.network.carry(session, work)
         else:
             session.post_outcome(work, self.workers.outcome(work))
 
     def tick(self):
         for session in self.stored():
-            if (session.disk.due_ms or self.now_ms + 1) <= self.now_ms:
-                session.post(lifecycle.tick)
+            if (session.disk.listing.due_ms or self.now_ms + 1) <= self.now_ms:
+                session.post(inputs.Tick())
             elif not session.backlog:
                 session.checkers.tell("nothing_due", self.now_ms)
 
     def start(self, policy):
-        self.policy, policy.provider_problem = policy, self.providers.problem
+        self._listed_policy, self.draining = policy, False
+        late = self.sessions and not self.injection.over and self.chance.random() < 0.25
+        self.policy = configs.before_listing(policy) if late else policy
         self.now_ms += self.chance.choice([0, 1000, 3_600_000])
         for session in self.sessions.values():
             session.restart()
@@ -172,30 +192,56 @@ class World:
 
     def command(self):
         session = self._any_session()
-        self.courier.submit(session, self.clients.command(session.view))
+        self.network.submit(session, self.clients.command(session.view))
 
     def meddle(self):
         """A client speaks to a child that is at work for its parent."""
         if children := [s for s in self.stored() if s.view.parent.ancestors and s.view.active_turn]:
             child = self.chance.choice(children)
-            self.courier.submit(child, self.clients.command(child.view))
+            self.network.submit(child, self.clients.command(child.view))
 
     def start_workflow(self):
         if not (self._newest.view.workflow and self._newest.view.active_turn == 1):
-            self._add(self._open_workflow)
+            self._add(self._open_workflow())
 
     def change_provider(self):
         name = self.providers.change()
         self.trace.append(f"the missing providers are {sorted(self.providers.missing)}")
+        self._announce(name)
+
+    def list_tools(self):
+        if self.policy.unlisted:
+            self.trace.append("the MCP server lists its tools")
+            self.policy = self._listed_policy
+            self._announce(configs.MCP_SERVER)
+
+    def _announce(self, name):
         for session in self.stored():
-            if session.disk.needs_server:
-                session.post(lambda draft: workflows.provider_returned(draft, [name]))
+            if session.disk.listing.needs_server:
+                session.post(inputs.ProvidersChanged([name]))
+
+    def send_to_a_new_session(self):
+        """Most commands make no sense there, and must then leave no session behind."""
+        session = Session(self, f"session{self.word()}")
+        self.sessions[session.id] = session
+        empty = pb.Command(send={})
+        command = self.chance.choice([empty, self.clients.command(session.view)])
+        self.network.submit(session, command, self._create())
+
+    def attach(self):
+        session, refusal = self._any_session(), inputs.Refuse(not_found("other"))
+        cursor = self.chance.randint(0, session.view.last_seq + 5)
+        for item in (inputs.Attach(self.network.actor(), cursor), refusal):
+            session.post(item, lambda answer: None)
+
+    def give_up(self):
+        self._any_session().post(inputs.GiveUp())
 
     def stream(self):
         for _, work in self.unfinished():
             self.workers.stream(work)
 
-    def finish_step(self):
+    def finish_effect(self):
         if unfinished := self.unfinished():
             self.finish(*self.chance.choice(unfinished))
         elif self.chance.random() < 0.3:
@@ -218,7 +264,7 @@ class World:
         self.trace.append(f"the time is {self.now_ms}")
         for session in self.stored():
             if session.running:
-                session.post(lifecycle.check_deadline)
+                session.post(inputs.CheckDeadline())
         self.tick()
 
     def step_clock_back(self):
@@ -227,23 +273,33 @@ class World:
 
     def hibernate(self):
         for session in self.stored():
-            if not session.running and not session.backlog:
+            if not (session.running or session.backlog or session.callers):
                 self.trace.append("hibernation")
                 session.hibernate()
 
-    def delete_child(self):
-        """One that its parent has no present use for, but may have for another attempt."""
+    def delete(self):
+        """A child that is at work refuses, but its parent may want an idle one again."""
         session = self.chance.choice(self.stored())
-        state = session.disk.load()
-        released = state.link and state.link.result and not state.link.report_step
-        if released and not state.children and not session.backlog:
-            self.trace += ["a deletion", session.id]
-            session.forget()
-            self.deleted[session.id] = self.sessions.pop(session.id)
+        if session is not self._newest:
+            self._erase(session, inputs.Delete())
+
+    def _erase(self, session, item):
+        if isinstance(at_work := self.ask(session, item), Fault):
+            return
+        self.trace += ["a deletion with the parent" if item.by_parent else "a deletion", session.id]
+        callers = session.callers
+        session.forget()
+        self.deleted[session.id] = self.sessions.pop(session.id)
+        for caller in callers.values():
+            caller(not_found(session.id, deleted=True))
+        known = [each.id for each in self.stored() if each.disk.listing.parent_id == session.id]
+        for child_id in sorted({*at_work, *known} & self.sessions.keys()):
+            request = pb.DeliverRequest(tenant=TENANT, session_id=child_id, delete=True)
+            self._erase(self.sessions[child_id], inputs.delivered(request))
 
     def crash(self):
         self.trace.append("a crash")
-        self.start(self._any_policy() if self.chance.random() < 0.3 else self.policy)
+        self.start(self._any_policy() if self.chance.random() < 0.3 else self._listed_policy)
 
     def crash_during_a_tool(self):
         if any(work.kind == "tool_started" for _, work in self.unfinished()):
@@ -252,13 +308,13 @@ class World:
     def shut_down(self):
         self.trace.append("a shutdown")
         self._round_all()
-        self.policy.draining = True
+        self.draining = True
         for _ in range(self.chance.randint(0, 3)):
-            self.finish_step()
+            self.finish_effect()
             self._round_all()
         for session in self.stored():
             if session.state or session.running:
-                session.post(lifecycle.suspend)
+                session.post(inputs.Suspend())
                 self.round(session)
                 session.hibernate()
         self.start(self._any_policy())
@@ -272,17 +328,17 @@ class World:
         """Forks from any event, also one in the middle of a commit. The original goes on."""
         original = self._any_session()
         through = self.chance.randint(1, len(original.disk.events))
-        self._copy(original, through, lambda draft: lifecycle.fork(draft, original.id, {}, b"fork"))
+        self._copy(original, through, inputs.Fork(pb.ForkSessionRequest(session_id=original.id)))
 
     def move(self):
         """Imports an export, on a server that may have another config."""
         self.crash()
         original = self._any_session()
-        self._copy(original, self.chance.choice(original.disk.commit_ends[-5:]), lifecycle.adopt)
+        self._copy(original, self.chance.choice(original.disk.commit_ends[-5:]), inputs.Import())
 
-    def _copy(self, original, through, decide):
+    def _copy(self, original, through, item):
         self.trace.append(f"a copy of {original.id} through {through}")
-        self._add(decide, original.disk.events[:through])
+        self._add(item, original.disk.events[:through])
 
 
 def _line(entry):

@@ -5,34 +5,48 @@ event that reaches the disk, and `event` with every one. Events about a child's 
 `shown_KIND` instead. The other hooks are:
 
     written(event)         the session itself wrote it, just now: it is not copied history
+    stale(input)           an input was posted that is a late outcome or a repeated message
+    raised(inputs, error)  the machine raised
+    decided(before, inputs, facts, round)
+                           the machine decided a round, and `before` is a copy of it as it was
+    committed(round)       the round's events reached the disk
     acked(command, ack)    an ack went out
-    started(work, state)   a step began to run
-    stopped(work)          a step ended, or was stopped
+    relaying(input)        a client sent an answer to a descendant's wait
+    relay_acked(input, ack)
+                           its ack went out
+    started(work, state)   an effect began to run
+    stopped(work)          an effect ended, or was stopped
     rested(state)          a round is over
     viewed(view)           a client read the session
     nothing_due(now_ms)    the scheduler found no reason to wake the session
-    quiet()                no session has a step or a job left
+    quiet()                no session has an effect or an input left
     healed()               the run is over
 """
 
+from tests.simulation.checkers.boundary import Containment, Refusals
 from tests.simulation.checkers.calls import Calls
 from tests.simulation.checkers.delegation import Child, Parent, Usage
 from tests.simulation.checkers.history import Commands, Readers, Replay
 from tests.simulation.checkers.loops import Loops
+from tests.simulation.checkers.mcp import Unlisted
 from tests.simulation.checkers.options import Options
+from tests.simulation.checkers.phases import Phases
+from tests.simulation.checkers.relays import Relays
 from tests.simulation.checkers.requests import Requests
 from tests.simulation.checkers.turns import Crashes, Idleness, Messages, Turns
 from tests.simulation.checkers.workflows import Answers, Inputs, Steers
 
-_ALL = (
-    *(Commands, Readers, Replay, Turns, Messages, Idleness, Options, Calls, Requests, Loops),
-    *(Crashes, Parent, Child, Usage, Answers, Inputs, Steers),
+DESPITE_BUGS = (Containment, Refusals, Commands, Readers, Replay, Turns, Calls, Requests)
+"""These promises hold even while a decision raises."""
+ALL = (
+    *(*DESPITE_BUGS, Messages, Idleness, Options, Loops, Crashes, Unlisted),
+    *(Relays, Parent, Child, Usage, Answers, Inputs, Steers, Phases),
 )
 
 
 class Checkers:
-    def __init__(self, session):
-        self._checkers = {checker: checker(session) for checker in _ALL}
+    def __init__(self, session, kinds):
+        self._checkers = {checker: checker(session) for checker in kinds}
         self._hooks = {}
 
     def __getitem__(self, checker):

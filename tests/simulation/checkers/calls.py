@@ -28,7 +28,7 @@ class Calls:
         self._open = {}
         self._waits = {}
         self._in_doubt = []
-        self._steps_run = set()
+        self._effects_run = set()
         self._options = {}  # by turn
 
     def turn_queued(self, event, body):
@@ -68,6 +68,10 @@ class Calls:
             record.cleared_elsewhere |= record.approved or bool(record.verdict)
             record.approved, record.verdict, record.retries_ordered = False, 0, 0
 
+    def session_faulted(self, event, body):
+        if body.dropped:
+            self._open.clear()
+
     def tool_started(self, event, body):
         record = self._open[body.call.id]
         assert record.arguments == body.call.arguments_json, "a call runs with other arguments"
@@ -94,13 +98,13 @@ class Calls:
             return
         seq, policy = work.began.seq, self._session.world.policy
         assert self._session.disk.events[seq - 1] == work.began, "a tool runs before its commit"
-        assert seq not in self._steps_run, "a tool ran twice"
-        self._steps_run.add(seq)
+        assert seq not in self._effects_run, "a tool ran twice"
+        self._effects_run.add(seq)
         record = self._open[work.began.tool_started.call.id]
         if (rule := policy.tools.get(record.name)) is None:
             return  # one of Sojourn's own
         agent = policy.agent(state)
-        assert record.name in agent.tools, "a tool runs that the config has taken away"
+        assert rule.source in agent.tools, "a tool runs that the config has taken away"
         assert record.approved or not rule.review, "a call runs unapproved"
         assert record.verdict or not (agent.tool_guards or rule.has_predicate), "no guard judged it"
         if rule.on_crash != "retry":

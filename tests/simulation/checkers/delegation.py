@@ -55,6 +55,8 @@ class Parent:
 
     def order_given(self, event, body):
         order, child_id = body.order, body.order.child_session_id
+        if order.HasField("answer"):
+            return
         if order.HasField("assignment"):
             assert child_id not in self._at_work, "a child has two assignments"
             self._known.add(child_id)
@@ -141,9 +143,9 @@ class Parent:
             shown = [_as_own(wait) for wait in child.waits.values()]
             assert sorted(shown) == sorted(map(_as_own, theirs)), "a child's waits are not shown"
             assert theirs or session.checkers[Parent].is_held_by_a_pause(), "a child is stuck"
-            waiting &= bool(theirs) and session.disk.status != pb.SESSION_STATUS_RUNNING
+            waiting &= bool(theirs) and session.disk.listing.status != pb.SESSION_STATUS_RUNNING
         if self._at_work:
-            running = self._session.disk.status == pb.SESSION_STATUS_RUNNING
+            running = self._session.disk.listing.status == pb.SESSION_STATUS_RUNNING
             assert running != waiting, "a parent's status is not its children's"
 
     def is_held_by_a_pause(self):
@@ -185,7 +187,9 @@ class Child:
         assert body.number > self._order, "an order was taken twice"
         order = self._parent[body.number - 1].order_given.order
         between = self._parent[self._order : body.number - 1]
-        skipped = (e.order_given.order.child_session_id == order.child_session_id for e in between)
+        # A client's answer is decided as a command, and so is not taken as an order.
+        given = (e.order_given.order for e in between if not e.order_given.order.answer)
+        skipped = (each.child_session_id == order.child_session_id for each in given)
         assert not any(skipped), "an order was passed over"
         self._order, self._owed = body.number, order.assignment.input.text or order.steer.text
         if order.cancel:
@@ -225,6 +229,7 @@ class Usage:
         self._counted = {}  # by child, for its assignment
         self._stopping = set()  # children
         self._held = False
+        self._unbilled = 0
 
     def _spend(self, event, amount):
         self._spent += amount
@@ -232,6 +237,16 @@ class Usage:
 
     def _own(self, event, body):
         self._spend(event, tokens(body.usage))
+        self._unbilled += tokens(body.usage)
+
+    def session_forked(self, event, body):
+        self._unbilled = 0
+
+    session_imported = session_forked
+
+    def committed(self, decided):
+        billed, spent, self._unbilled = sum(map(tokens, decided.costs)), self._unbilled, 0
+        assert billed == spent, "a round's costs are not the session's own usage"
 
     guard_decided = check_decided = wait_started = loop_plan_failed = _own
     context_compacted = compaction_failed = context_reset = _own

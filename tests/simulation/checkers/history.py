@@ -77,8 +77,7 @@ class Readers:
 
 
 def _as_sent(event):
-    views.publish(event, sent := pb.Event())
-    return sent.SerializeToString(deterministic=True)
+    return views.publish(event).sent.SerializeToString(deterministic=True)
 
 
 class Replay:

@@ -99,7 +99,7 @@ class Loops:
             assert not loop.inherited, "a fork goes on with its parent's loop"
             assert not (loop.asleep and loop.wanted), "a loop sleeps through its signal"
             if loop.needs_plan and not loop.held:
-                assert state.loops[number].plan_step or state.due_ms, "an iteration gets no plan"
+                assert state.loops[number].plan_effect or state.due_ms, "an iteration gets no plan"
 
     def nothing_due(self, now_ms):
         for loop in self._live.values():

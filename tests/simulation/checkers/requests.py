@@ -8,6 +8,7 @@ from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.models.remote import DIALECTS
 from sojourn_server.testing import Request, anthropic, openai_chat, openai_responses
 from sojourn_server.testing.wire import check_request
+from tests.simulation.workers import shown
 
 _RENDERED_SHARE = 0.1
 
@@ -19,7 +20,7 @@ class Requests:
     def started(self, work, state):
         if work.kind != "reply_started":
             return
-        messages, owed = [message for _, message in work.messages], set()
+        messages, owed = list(shown(work).values()), set()
         for message in messages:
             if isinstance(message, pb.ToolResult):
                 assert message.call_id in owed, "a result answers no open call"
@@ -30,7 +31,7 @@ class Requests:
         assert not owed, "a call has no result"
         if self._chance.random() < _RENDERED_SHARE:
             for wire in (anthropic, openai_chat, openai_responses):
-                _check_rendered(wire, messages, work.tools)
+                _check_rendered(wire, messages, work.effect.prompt.tools)
 
 
 def _check_rendered(wire, messages, tools):

@@ -1,11 +1,11 @@
 """Turns end once, messages reach the model, a cancel stops everything, and idle is idle."""
 
-from sojourn_server.core.advance import advance
-
 from sojourn import v1 as pb
-from sojourn_server.core import lifecycle, snapshot
-from sojourn_server.core.context import text_of
+from sojourn_server.core import snapshot, views
+from sojourn_server.core.context.messages import text_of
+from sojourn_server.core.machine import Machine
 from sojourn_server.core.units import millis
+from tests.simulation.workers import shown
 
 
 class Turns:
@@ -15,6 +15,7 @@ class Turns:
         self._queue = []
         self._waits = {}  # when each expires, or 0
         self._paused = None
+        self._dropped = 0  # where a fault last dropped all work
         self._open_before = {}  # by position: the active turn, and the queue
         self._inherited = 0  # how many turns came with a fork
         self._worked_ms = self._time_ms = 0  # at most; downtime is left out
@@ -53,6 +54,11 @@ class Turns:
         if body.outcome == pb.WAIT_OUTCOME_APPROVED:
             assert not 0 < expiry_ms <= millis(event.time), "an expired review was approved"
 
+    def session_faulted(self, event, body):
+        if body.dropped:
+            self._waits.clear()
+            self._dropped = event.seq
+
     def nothing_due(self, now_ms):
         assert not any(0 < ms <= now_ms for ms in self._waits.values()), "a wait never expires"
 
@@ -82,7 +88,7 @@ class Turns:
         self._inherited = self._count
 
     def stopped(self, work):
-        if work.text:
+        if work.text and work.began.seq > self._dropped:
             replies = (e.assistant_message for e in self._session.disk.events[work.began.seq :])
             assert any(r.text.startswith(work.text) for r in replies), "text that was seen is lost"
 
@@ -90,7 +96,7 @@ class Turns:
         for turn in (self._active, *self._queue):
             assert not 0 < turn <= self._inherited, "a fork goes on with its parent's turn"
         for work in self._session.running.values():
-            assert work.began.turn in (0, self._active), "a step outlived its turn"
+            assert work.began.turn in (0, self._active), "an effect outlived its turn"
         if self._active:
             assert state.turn.active_ms <= self._worked_ms, "downtime was counted as work"
 
@@ -190,7 +196,7 @@ class Messages:
     def started(self, work, state):
         if work.kind != "reply_started":
             return
-        texts = {text_of(message) for _, message in work.messages}
+        texts = {text_of(message) for message in shown(work).values()}
         assert texts >= set(self._owed.values()), "the model was not shown a message"
         stopped = self._in_question - self._approved
         assert stopped.isdisjoint(state.context.seqs), "a message got past its guard"
@@ -212,9 +218,9 @@ class Idleness:
         self._session = session
 
     def rested(self, state):
-        if not state.needs_server:
-            assert not state.steps, "a step would not be resumed after a crash"
-            draft = self._session.draft(snapshot.decode(snapshot.encode(state)))
-            lifecycle.recover(draft)
-            advance(draft)
-            assert not draft.events, f"a sleeping session had work to do: {draft.events}"
+        if not views.listing_of(state).needs_server:
+            assert not state.effects, "an effect would not be resumed after a crash"
+            machine = Machine("tenant", self._session.id)
+            machine.load(snapshot.decode(snapshot.encode(state)))
+            events = machine.decide([], self._session.facts(machine.lookup([]))).events
+            assert not events, f"a sleeping session had work to do: {events}"

@@ -41,6 +41,9 @@ class Answers:
             required = (name for c in step.checks for name in pins[step.participant, c].requires)
             self.steps[step.name] = Record(step, {*step.checks, *required})
 
+    def session_faulted(self, event, body):
+        self._failed = True
+
     def session_imported(self, event, body):
         for step in self.steps.values():
             step.passed.clear()

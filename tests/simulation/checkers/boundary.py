@@ -1,0 +1,97 @@
+"""The fault boundary hides nothing, and an input that is refused or repeated changes nothing."""
+
+from sojourn import v1 as pb
+from sojourn_server.core.inputs import GiveUp, Refuse, Settle, Submit, Wake
+from sojourn_server.errors import Code, Fault, internal_fault
+from tests.simulation.injection import Injected
+
+
+def _is_internal(answer):
+    return isinstance(answer, Fault) and answer.code == Code.INTERNAL
+
+
+def _faulted(decided):
+    return any(event.HasField("session_faulted") for event in decided.events)
+
+
+class Containment:
+    def __init__(self, session):
+        self._injection = session.world.injection
+
+    def event(self, event):
+        assert (event.seq == 1) == event.HasField("session_created"), "a session has no creation"
+
+    def raised(self, inputs, error):
+        """That is how a fork or an import is refused."""
+        if not (inputs[0].adopts or (isinstance(error, Injected) and self._injection.may_escape)):
+            raise AssertionError(f"the machine raised {error!r}") from error
+
+    def decided(self, before, inputs, facts, decided):
+        for bug in decided.bugs:
+            if not isinstance(bug, Injected):
+                raise AssertionError(f"the fault boundary caught a {type(bug).__name__}") from bug
+        culprits, answers = self._injection.culprits, dict(decided.answers)
+        assert bool(culprits) == bool(decided.bugs), "a bug is not logged"
+        for item in inputs:
+            relayed = item not in answers or _passed_on(item, decided)
+            assert item in answers or isinstance(item, Submit), "an input is not answered"
+            assert relayed or item in culprits or not _is_internal(answers[item]), (
+                "an input is refused for another's fault"
+            )
+        for item in culprits:
+            if item is not None and not item.vital:
+                assert _is_internal(answers[item]), "an input at fault is not refused"
+            elif decided.state.last_seq:
+                failed = isinstance(item, Settle) and item.began not in decided.state.effects
+                refused = item is not None and item.refusable and isinstance(answers[item], Fault)
+                assert failed or refused or _faulted(decided), "a fault is not recorded"
+        if culprits and not any(item is None or item.vital for item in culprits):
+            asked = any(isinstance(item, GiveUp) for item in inputs)
+            assert asked or not _faulted(decided), "a client's fault costs the session its work"
+
+
+def _passed_on(item, decided):
+    """Whether it was passed on to a child, so that its fate is no longer this round's."""
+    name = item.actor.name if isinstance(item, Submit) else None
+    return any(e.actor == name and e.HasField("order_given") for e in decided.events)
+
+
+class Refusals:
+    """Decides the round again with a blank in the place of each such input, and compares."""
+
+    def __init__(self, session):
+        self._session = session
+        self._stale = set()
+
+    def stale(self, item):
+        self._stale.add(item)
+
+    def decided(self, before, inputs, facts, decided):
+        answers = dict(decided.answers)
+        idle = [item for item in inputs if item in self._stale or _did_nothing(item, answers)]
+        idle = [item for item in idle if not _passed_on(item, decided)]
+        # The second machine has no bug, so it can only follow where every culprit is left out.
+        culprits = self._session.world.injection.culprits
+        if not idle or any(item not in idle or item.vital for item in culprits):
+            return
+        blanked = [_blank(item) if item in idle else item for item in inputs]
+        before._relays = {}
+        before.load(self._session.disk.load())
+        without = before.decide(blanked, facts)
+        late = all(isinstance(item, Settle) for item in idle)
+        assert _changes(without) == _changes(decided), (
+            "a late outcome had an effect" if late else "a refusal or a repeat had an effect"
+        )
+
+
+def _did_nothing(item, answers):
+    answer = answers.get(item)
+    return isinstance(answer, Fault) or (isinstance(answer, pb.Ack) and answer.duplicate)
+
+
+def _blank(item):
+    return Refuse(internal_fault()) if item.refusable else Wake()
+
+
+def _changes(decided):
+    return decided.events, decided.state, decided.blobs, decided.costs, decided.accepted

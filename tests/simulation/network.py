@@ -1,0 +1,97 @@
+"""Carries commands to sessions, and messages between them: late, twice, or with the answer lost."""
+
+import copy
+
+from sojourn import v1 as pb
+from sojourn_server.core import inputs
+from sojourn_server.core.authority import EVERY_SCOPE, Actor
+from sojourn_server.core.effects import Failed
+from sojourn_server.core.facts import Facts
+from sojourn_server.core.machine import Machine
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code, Fault
+from tests.simulation.session import TENANT, Session
+
+
+class Network:
+    def __init__(self, world):
+        self._world, self._chance = world, world.chance
+        self._sent = []
+        self._taken = set()
+        self.loss_rate = world.chance.choice([0, 0.2])
+
+    def actor(self):
+        """Each request has its own, so the journals show what became of it."""
+        return Actor(TENANT, f"client{self._world.word()}", frozenset(EVERY_SCOPE))
+
+    def submit(self, session, command, create=None):
+        self._world.trace += [f"to {session.id}", command]
+        item = inputs.Submit(self.actor(), copy.deepcopy(command), create)
+        if _is_for_a_descendant(command):
+            self._world.trace.append("an answer to a child's wait")
+            session.checkers.tell("relaying", item)
+        session.post(item, lambda answer: self._acked(session, item, answer))
+
+    def _acked(self, session, item, answer):
+        ack = pb.Ack(failure=answer.failure) if isinstance(answer, Fault) else answer
+        self._world.trace.append(ack)
+        if ack.failure.code in (Code.UNAVAILABLE, Code.INTERNAL):
+            return  # The sender cannot tell what became of it.
+        if not _is_for_a_descendant(item.command):
+            session.checkers.tell("acked", item.command, ack)
+        elif not item.parent_id:
+            session.checkers.tell("relay_acked", item, ack)
+        if item.create and not session.disk.events:
+            self._world.trace.append("a refused first message")
+
+    def carry(self, sender, work):
+        """The effect goes on until its sender hears an answer that is final."""
+
+        def answered(answer):
+            alive = work in sender.running.values() or work in sender.stopped
+            if not alive or work.done or self._chance.random() < self.loss_rate:
+                return
+            if not isinstance(answer, Fault):
+                sender.post_outcome(work, answer or pb.Ack())
+            elif work.effect.is_final(answer):
+                sender.post_outcome(work, Failed(answer.failure))
+
+        self._sent.append(work.effect.request)
+        self.deliver(work.effect.request, answered)
+
+    def repeat(self):
+        if self._sent:
+            self._world.trace.append("an old message")
+            self.deliver(self._chance.choice(self._sent[-12:]), lambda answer: None)
+
+    def deliver(self, request, caller):
+        world, to = self._world, request.session_id
+        wire = request.SerializeToString(deterministic=True)
+        item = inputs.delivered(pb.DeliverRequest.FromString(wire))
+        if to in world.deleted:
+            caller(self._from_the_grave(to, item))
+            return
+
+        def answered(answer):
+            if request.HasField("answer"):
+                self._acked(session, item, answer)
+            elif not isinstance(answer, Fault):
+                self._taken.add(wire)
+            caller(answer)
+
+        session = world.sessions[to] = world.sessions.get(to) or Session(world, to)
+        session.post(item, answered)
+        if wire in self._taken:
+            session.checkers.tell("stale", item)
+
+    def _from_the_grave(self, session_id, item):
+        machine = Machine(TENANT, session_id)
+        machine.load(State())
+        machine.deleted = True
+        decided = machine.decide([item], Facts(self._world.now_ms, self._world.policy))
+        assert not decided.events, "a deleted session came back"
+        return decided.answers[0][1]
+
+
+def _is_for_a_descendant(command):
+    return "/" in getattr(getattr(command, command.WhichOneof("kind")), "wait_id", "")
