@@ -60,6 +60,9 @@ def contain(draft: Draft, move: Move) -> Any:
     work and gives FAILED.
     """
     state, logged = draft.state, len(draft.bugs)
+    if not state.last_seq:
+        # The session does not exist, and the record of a fault must not create it.
+        return FAILED
     all_turns, all_loops = [turn.number for turn in state.open_turns], list(state.loops)
     choices = [(all_turns[:1], []), *(([], [loop]) for loop in all_loops), (all_turns, all_loops)]
 
