@@ -123,8 +123,8 @@ class Machine:
                 faults.repeat(draft, _advance)
         faults.repeat(draft, self._advance_and_plan)
         for item, relay in list(self._relays.items()):
-            if (answer := relay.answer(draft)) is not None:
-                answers.append((item, answer))
+            if (answer := faults.attempt(draft, relay.answer)) is not None:
+                answers.append((item, internal_fault() if answer is faults.FAILED else answer))
                 del self._relays[item]
         return self._close_draft(draft, answers)
 
