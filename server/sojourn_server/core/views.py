@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
+from sojourn_server.core.delegation.state import LinkPhase
 from sojourn_server.core.loops.state import Loop, LoopPhase
 from sojourn_server.core.state import State
 from sojourn_server.core.units import duration, timestamp
@@ -41,6 +42,8 @@ def listing_of(state: State) -> Listing:
     needs_server = (
         status == pb.SESSION_STATUS_RUNNING
         or (state.active is not None and state.active.suspended)
+        # A fault can keep a child from reporting, and its parent would then wait for ever.
+        or bool(state.link and state.link.result and state.link.phase is LinkPhase.OWING)
         or any(waits.kind_of(wait).scope is None for wait in state.waits.values())
     )
     is_workflow = state.workflow is not None
