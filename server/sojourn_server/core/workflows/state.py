@@ -9,7 +9,7 @@
 | READY    | step_finished                                    | FAILED    |
 | ENTERING | attempt_opened                                   | ASSIGNED  |
 | ENTERING | wait_started                                     | WAITING   |
-| ENTERING | attempt_closed, turn_recovered                   | READY     |
+| ENTERING | attempt_closed, turn_recovered, turn_finished    | READY     |
 | ENTERING | step_finished                                    | FAILED    |
 | WAITING  | wait_ended                                       | READY     |
 | ASSIGNED | answer_given                                     | ANSWERED  |
@@ -18,7 +18,7 @@
 | ANSWERED | wait_started                                     | HELD      |
 | ANSWERED | attempt_closed                                   | READY     |
 | ANSWERED | step_finished                                    | COMPLETED |
-| CHECKING | check_decided, turn_recovered                    | ANSWERED  |
+| CHECKING | check_decided, turn_recovered, turn_finished     | ANSWERED  |
 | CHECKING | wait_started                                     | HELD      |
 | CHECKING | attempt_closed                                   | READY     |
 | HELD     | wait_ended                                       | ANSWERED  |
