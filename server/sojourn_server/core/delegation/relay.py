@@ -19,6 +19,7 @@ from sojourn_server.errors import Fault, internal_fault
 class Relay:
     """An answer whose ack is still owed."""
 
+    command_id: str
     child_id: str
     order: int
     wait: pb.Wait | None
@@ -35,9 +36,11 @@ class Relay:
             return None if any(given.seq == self.order for given in outbox) else internal_fault()
         if self.verdict.HasField("failure"):
             return Fault.of(self.verdict.failure)
+        # A command with no id cannot be repeated by its sender, only by the delivery.
+        ack = self.verdict if self.command_id else pb.Ack()
         # A client that reads this session next must not find the wait as it was.
         stale = self.wait is not None and draft.state.shown_wait(self.wait.id) == self.wait
-        return None if stale and not self.verdict.duplicate else self.verdict
+        return None if stale and not ack.duplicate else ack
 
 
 def passed_down(sent: pb.Command, wait_id: str) -> pb.Command:
@@ -49,8 +52,11 @@ def passed_down(sent: pb.Command, wait_id: str) -> pb.Command:
 
 def begin(draft: Draft, actor: Actor, sent: pb.Command, wait_id: str) -> Relay:
     child_id, _, rest = wait_id.partition("/")
-    order = pb.Order(child_session_id=child_id, answer=passed_down(sent, rest).SerializeToString())
+    passed = passed_down(sent, rest)
+    # A delivery can be repeated, and only by an id can the descendant tell that it has applied it.
+    passed.id = sent.id or f"relayed-{wait_id.count('/')}-{draft.next_seq}"
+    order = pb.Order(child_session_id=child_id, answer=passed.SerializeToString())
     draft.cause = {"actor": actor.name}
     orders.give(draft, order)
     draft.cause = {}
-    return Relay(child_id, order.number, draft.state.shown_wait(wait_id))
+    return Relay(sent.id, child_id, order.number, draft.state.shown_wait(wait_id))
