@@ -129,6 +129,8 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay
         if first := draft.facts.relayed_receipts.get((body.wait_id, sent.id)):
             _repeat(relay.passed_down(sent, body.wait_id.rpartition("/")[2]), first)
             return pb.Ack(command_id=sent.id, duplicate=True)
+        if earlier := relay.rejoin(draft, sent, body.wait_id):
+            return earlier
     elif first := draft.receipts.get(sent.id) or draft.facts.receipts.get(sent.id):
         return _repeat(sent, first)
     if kind.answers:

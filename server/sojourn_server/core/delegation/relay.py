@@ -24,6 +24,7 @@ class Relay:
     order: int
     wait: pb.Wait | None
     """The wait as it was shown. The ack also waits until that has changed."""
+    repeat: bool = False
     verdict: pb.Ack | None = None
 
     def answer(self, draft: Draft) -> pb.Ack | Fault | None:
@@ -37,10 +38,12 @@ class Relay:
         if self.verdict.HasField("failure"):
             return Fault.of(self.verdict.failure)
         # A command with no id cannot be repeated by its sender, only by the delivery.
-        ack = self.verdict if self.command_id else pb.Ack()
+        duplicate = self.repeat or bool(self.command_id and self.verdict.duplicate)
         # A client that reads this session next must not find the wait as it was.
         stale = self.wait is not None and draft.state.shown_wait(self.wait.id) == self.wait
-        return None if stale and not ack.duplicate else ack
+        if stale and not duplicate:
+            return None
+        return pb.Ack(command_id=self.command_id, duplicate=duplicate)
 
 
 def passed_down(sent: pb.Command, wait_id: str) -> pb.Command:
@@ -48,6 +51,16 @@ def passed_down(sent: pb.Command, wait_id: str) -> pb.Command:
     passed = copy.deepcopy(sent)
     getattr(passed, passed.WhichOneof("kind") or "").wait_id = wait_id
     return passed
+
+
+def rejoin(draft: Draft, sent: pb.Command, wait_id: str) -> Relay | None:
+    """A retry shares the verdict of a try that is on its way, even if the wait has gone since."""
+    child_id, _, rest = wait_id.partition("/")
+    answer = passed_down(sent, rest).SerializeToString()
+    for given in draft.state.outboxes.get(child_id, ()):
+        if given.order_given.order.answer == answer:
+            return Relay(sent.id, child_id, given.seq, None, repeat=True)
+    return None
 
 
 def begin(draft: Draft, actor: Actor, sent: pb.Command, wait_id: str) -> Relay:
