@@ -1,0 +1,256 @@
+"""Plays the files in scenarios/: these inputs give these answers, events and effects.
+
+A line that begins with `>` is an input and has a round of its own. One that begins with `+` shares
+the round of the line above. The indented lines are the output, and REWRITE_SCENARIOS=1 writes them
+anew. An input is a Command in protobuf's text format, or else a method of `Stage` with its
+arguments. `@name` before it chooses a session other than `main`. N is the position of the event
+that began an effect. The clock begins at 1000 seconds.
+"""
+
+import contextlib
+import copy
+import os
+import re
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from google.protobuf import text_format
+
+from sojourn import v1 as pb
+from sojourn_server.config import Agent, Config
+from sojourn_server.config.providers import Provider
+from sojourn_server.config.tools import PythonTool
+from sojourn_server.core import inputs
+from sojourn_server.core.authority import EVERY_SCOPE, Actor
+from sojourn_server.core.calls.guards import Judgement
+from sojourn_server.core.context.compaction import Summary
+from sojourn_server.core.context.messages import message_of
+from sojourn_server.core.effects import Failed
+from sojourn_server.core.facts import Facts
+from sojourn_server.core.machine import Machine
+from sojourn_server.core.policy import Policy, ToolRule
+from sojourn_server.core.session.spec import configured_spec
+from sojourn_server.core.turn.replies import Reply
+from sojourn_server.core.workflows.providers import Checked, Entered
+from sojourn_server.errors import Fault
+from tests.core import transcript
+from tests.simulation.decisions import DECISIONS
+from tests.simulation.disk import Disk
+from tests.simulation.injection import Injected, intercepted
+
+SCENARIOS = sorted((Path(__file__).parent / "scenarios").glob("*.txt"))
+CLIENT = Actor("tenant", "client", frozenset(EVERY_SCOPE))
+
+
+class Session:
+    def __init__(self, session_id, history=()):
+        self.id, self.disk = session_id, Disk()
+        self.disk.append(history)
+        self.restart()
+
+    def restart(self):
+        self.machine, self.running, self.streamed = Machine("tenant", self.id), {}, {}
+        self.machine.load(self.disk.load())
+
+
+def _settings(text):
+    return tomllib.loads(f"settings = {text or '{}'}")["settings"]
+
+
+def _verdict(text):
+    verdict, _, reason = text.partition(" ")
+    return pb.Verdict.Value(f"VERDICT_{verdict}"), reason
+
+
+class Stage:
+    """Each `on_NAME` method is an input. It returns what the machine is given, if anything."""
+
+    def __init__(self):
+        self.now_ms, self.agents, self.tools = 1_000_000, {}, {}
+        self.sessions, self.names, self.output = {}, transcript.Names(), []
+        self.bugs = contextlib.ExitStack()
+        self.on_agent("default")
+
+    def play(self, lines):
+        items = []
+        for line in lines:
+            name, text = re.fullmatch(r"[>+] (?:@(\w+) )?(.*)", line).groups()
+            self.session = self._session(self.names.expand(name or "main"))
+            verb, _, rest = (text := self.names.expand(text)).partition(" ")
+            if method := getattr(self, f"on_{verb}", None):
+                items.append(method(rest))
+            else:
+                items.append(inputs.Submit(CLIENT, text_format.Parse(text, pb.Command())))
+        if items := [item for item in items if item]:
+            self._round(self.session, items)
+        output, self.output = self.output, []
+        return [part for line in output for part in transcript.wrapped(self.names.shorten(line))]
+
+    def _session(self, session_id):
+        return self.sessions.setdefault(session_id, Session(session_id))
+
+    def _round(self, session, items):
+        tools = dict.fromkeys(self.tools, PythonTool(python="never:imported"))
+        config = Config(providers={"main": Provider(api="demo")}, agents=self.agents, tools=tools)
+        facts = Facts(self.now_ms, Policy(config, self.tools), partial_replies=session.streamed)
+        lookup = session.machine.lookup(items)
+        session.disk.answer(lookup, facts, lambda path: self.sessions[path[-1]].disk)
+        decided = session.machine.decide(items, facts)
+        session.disk.commit(decided)
+        session.machine.confirm(decided)
+        session.running |= decided.start
+        self.output += transcript.lines(decided)
+        return dict(decided.answers)
+
+    def _settle(self, text, outcome):
+        began, _, rest = text.partition(" ")
+        return inputs.Settle(int(began), outcome(rest))
+
+    def on_agent(self, text):
+        """agent NAME {settings in TOML}"""
+        name, _, settings = text.partition(" ")
+        usual = {"model": "main:model", "tools": list(self.tools)}
+        self.agents[name] = Agent(**usual | _settings(settings))
+
+    def on_tool(self, text):
+        """tool NAME {the fields of its ToolRule}: every agent so far gets it."""
+        name, _, settings = text.partition(" ")
+        definition = pb.ToolDefinition(name=name, parameters_json='{"type":"object"}')
+        self.tools[name] = ToolRule(definition, source=name, **_settings(settings))
+        for key, agent in self.agents.items():
+            self.agents[key] = msgspec.structs.replace(agent, tools=tuple(self.tools))
+
+    def on_create(self, text):
+        """create AgentSpec"""
+        return inputs.Create(text_format.Parse(text, pb.AgentSpec()), {})
+
+    def on_workflow(self, text):
+        """workflow StepDefinition: a workflow of this one step, which the default agent takes."""
+        step = text_format.Parse(text, pb.StepDefinition(participant="p"))
+        participants = {"p": configured_spec("default", self.agents["default"])}
+        definition = pb.WorkflowDefinition(steps=[step], max_parallel=1, participants=participants)
+        pins = [pb.Pin(provider=check, participant="p") for check in step.checks]
+        return inputs.OpenWorkflow(CLIENT, pb.StartWorkflowRequest(), definition, pins)
+
+    def on_streamed(self, text):
+        """streamed N TEXT: clients have seen this much of a reply."""
+        began, _, seen = text.partition(" ")
+        self.session.streamed[int(began)] = SimpleNamespace(text=seen, reasoning="")
+
+    def on_reply(self, text, verdict=pb.VERDICT_ALLOW):
+        """reply N AssistantMessage"""
+        message = pb.AssistantMessage()
+        judgement = Judgement(verdict, "a guard doubts it")
+        return self._settle(text, lambda said: Reply(text_format.Parse(said, message), judgement))
+
+    def on_doubted(self, text):
+        """doubted N AssistantMessage: a reply for which an output guard wants a review."""
+        return self.on_reply(text, pb.VERDICT_REVIEW)
+
+    def on_calls(self, text):
+        """calls N TOOL [JSON]: a reply that is one call."""
+        began, name, arguments, *_ = *text.split(" ", 2), "{}"
+        call = pb.ToolCall(name=name, arguments_json=arguments)
+        return inputs.Settle(int(began), Reply(pb.AssistantMessage(tool_calls=[call])))
+
+    def on_result(self, text):
+        """result N CONTENT"""
+        outcome = pb.TOOL_OUTCOME_SUCCEEDED
+        return self._settle(text, lambda content: pb.ToolResult(outcome=outcome, content=content))
+
+    def on_verdict(self, text):
+        """verdict N ALLOW|REVIEW|BLOCK [REASON]: a guard's."""
+        return self._settle(text, lambda rest: Judgement(*_verdict(rest)))
+
+    def on_entered(self, text):
+        """entered N: a step's checks have taken on an attempt."""
+        return self._settle(text, lambda _: Entered("{}", []))
+
+    def on_checked(self, text):
+        """checked N ALLOW|REVIEW|BLOCK [REASON]"""
+        return self._settle(text, lambda rest: Checked(*_verdict(rest)))
+
+    def on_failed(self, text):
+        """failed N MESSAGE"""
+        return self._settle(text, lambda message: Failed(pb.Failure(message=message)))
+
+    def on_overflow(self, text):
+        """overflow N: the provider says that the context is too large."""
+        return self._settle(text, lambda _: Failed(pb.Failure(), True, overflow=True))
+
+    def on_summary(self, text):
+        """summary N TEXT"""
+        effect, events = self.session.running[int(text.split()[0])], self.session.disk.events
+        messages = [message_of(events[seq - 1]) for seq in effect.selection.seqs]
+        cut = effect.cut(effect.selection.shown(messages)[0])
+        return self._settle(text, lambda notes: Summary(notes, cut, pb.Usage()))
+
+    def on_deliver(self, text):
+        """deliver N: the other session takes the message, and the sender hears of that."""
+        request = copy.deepcopy(self.session.running[int(text)].request)
+        self.output.append(f"in {request.session_id}:")
+        item = inputs.delivered(request)
+        answer = self._round(self._session(request.session_id), [item])[item]
+        self.output.append(f"in {self.session.id}:")
+        outcome = Failed(answer.failure) if isinstance(answer, Fault) else answer or pb.Ack()
+        return inputs.Settle(int(text), outcome)
+
+    def on_after(self, text):
+        """after SECONDS"""
+        self.now_ms += int(text) * 1000
+        return inputs.Tick()
+
+    def on_crash(self, text):
+        """crash: the server is killed, and wakes the session once it is back."""
+        self.session.restart()
+        return inputs.Wake()
+
+    def on_fork(self, text):
+        """fork SESSION SEQ: this session begins as a copy."""
+        original, through = text.split()
+        self._copy(self.sessions[original].disk.events[: int(through)])
+        return inputs.Fork(pb.ForkSessionRequest(session_id=original))
+
+    def on_import(self, text):
+        """import SESSION: this session begins as its export."""
+        self._copy(self.sessions[text].disk.events)
+        return inputs.Import()
+
+    def _copy(self, history):
+        self.session = self.sessions[self.session.id] = Session(self.session.id, history)
+
+    def on_break(self, text):
+        """break DECISION: it raises from now on."""
+
+        def broken(*args, **kwargs):
+            raise Injected(text)
+
+        self.bugs.enter_context(intercepted(DECISIONS[text], broken))
+
+    def on_mend(self, text):
+        self.bugs.close()
+
+
+def played(text):
+    stage, written, pending = Stage(), [], []
+    with stage.bugs:
+        for line in [*text.splitlines(), ""]:
+            if not line.startswith("+"):
+                written += stage.play(pending)
+                pending = []
+            if line.startswith((">", "+")):
+                pending.append(line)
+            if not line.startswith(" "):
+                written.append(line)
+    return "\n".join(written)
+
+
+@pytest.mark.parametrize("path", SCENARIOS, ids=lambda path: path.stem)
+def test_scenario(path):
+    output = played(path.read_text())
+    if os.environ.get("REWRITE_SCENARIOS"):
+        path.write_text(output)
+    assert output == path.read_text()
