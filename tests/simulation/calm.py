@@ -8,7 +8,8 @@ from tests.simulation import configs
 _ROUNDS = 1000
 
 
-def heal(world):
+def heal(world, *, twice=False):
+    """With `twice`, each session must take one more message after another restart."""
     world.trace.append("calm")
     world.injection.over = True
     world.workers.heal()
@@ -20,7 +21,7 @@ def heal(world):
             world.network.submit(session, pb.Command(stop_loop={"loop": number}))
     _settle(world)
     _converse(world)
-    if world.injection.count:
+    if twice:
         world.start(configs.generous())
         _converse(world)
     for session in world.stored():

@@ -37,16 +37,32 @@ class Clients:
             make = self.answer
         elif view.workflow and view.active_turn == 1 and chance.random() < 0.8:
             make = self.direct_participant
+        elif self._world.kind in ("cut calls", "relayed delegation") and not view.active_turn:
+            make = self.send
         elif view.child_session_ids and chance.random() < 0.2:
             make = self.cancel
         elif "handoff" in view.agent.tools.names and not view.active_turn and self._maybe(0.6):
             make = self.send
+        elif self._world.kind == "failing loops" and chance.random() < 0.9:
+            make = self.control_loop if view.loops else self.start_loop
         elif view.loops and chance.random() < 0.4:
             make = self.control_loop
         else:
             make = self._world.pick(self._weights)
-        command = make()
-        if not command.id and chance.random() < 0.9:
+        return self._named(make())
+
+    def answer_or_cancel(self, view):
+        self.view = copy.deepcopy(view)
+        for wait in [wait for wait in self.view.waits if "/" not in wait.id]:
+            self.view.waits.remove(wait)
+        make = self._world.pick({self.answer: 10, self._repeat_last: 5, self.cancel: 1})
+        return self._named(make())
+
+    def _repeat_last(self):
+        return copy.deepcopy(self._sent[-1]) if self._sent else self.answer()
+
+    def _named(self, command):
+        if not command.id and self._maybe(0.85):
             command.id = self._world.word()
             self._sent.append(command)
         return command

@@ -18,6 +18,7 @@ PROVIDERS = {name: Provider(api="demo") for name in ("main", "spare")}
 AGENTS = ("default", "other")
 _CODE = "never:imported"  # the core only asks whether there is any
 
+_REVIEW_RATES = {"cut calls": 0.05, "relayed delegation": 0.7}
 _STRICTER = {
     "input_guards": (_CODE,),
     "tool_guards": (_CODE,),
@@ -43,13 +44,14 @@ def generous():
     return _policy({name: {} for name in TOOLS}, PROVIDERS, {name: {} for name in AGENTS})
 
 
-def any_policy(chance, *, delegating, complete=False):
+def any_policy(chance, *, kind, complete=False):
     """Unless it must be complete, it may lack an agent or a provider that a session uses."""
+    likely = ["retry"] if kind == "cut calls" else ["reconcile"]
     rules = {
         name: {
-            "on_crash": chance.choice(["report", "retry", "reconcile", "reconcile"]),
-            "review": chance.random() < 0.3,
-            "has_predicate": chance.random() < 0.15,
+            "on_crash": chance.choice(["report", "retry", "reconcile", *likely]),
+            "review": chance.random() < _REVIEW_RATES.get(kind, 0.3),
+            "has_predicate": chance.random() < (0.5 if kind == "cut calls" else 0.15),
             "review_timeout": chance.choice([None, 30]),
             "alone": chance.random() < 0.15,
         }
@@ -60,7 +62,7 @@ def any_policy(chance, *, delegating, complete=False):
         providers = {"spare": PROVIDERS["spare"]}
     if not complete and chance.random() < 0.08:
         names = ("other",)
-    colleagues = {"subagents": names, "handoffs": names} if delegating else {}
+    colleagues = {"subagents": names, "handoffs": names} if "delegation" in kind else {}
     return _policy(rules, providers, {name: _settings(chance) | colleagues for name in names})
 
 

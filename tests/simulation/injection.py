@@ -20,8 +20,9 @@ class Hung(BaseException):
 class Injection:
     """It acts only on the rounds of a storm, so checkers and the calm see a sound core."""
 
-    def __init__(self, *, persistent=False, after=False, may_escape=False):
+    def __init__(self, *, persistent=False, after=False, may_escape=False, start=0):
         self.persistent, self.after, self.may_escape = persistent, after, may_escape
+        self.start = start  # the first action of the storm that it affects
         self.count = 0
         self.culprits = []
         """For each exception of the latest round, the input being decided or None."""
@@ -29,8 +30,8 @@ class Injection:
         self.live = False
 
     @contextlib.contextmanager
-    def armed(self):
-        self.live, self.culprits = not self.over, []
+    def armed(self, action):
+        self.live, self.culprits = action >= self.start and not self.over, []
         try:
             yield
         finally:

@@ -5,6 +5,7 @@ import copy
 from sojourn import v1 as pb
 from sojourn_server.core import inputs
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
+from sojourn_server.core.commands import is_relayed
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.machine import Machine
@@ -27,7 +28,7 @@ class Network:
     def submit(self, session, command, create=None):
         self._world.trace += [f"to {session.id}", command]
         item = inputs.Submit(self.actor(), copy.deepcopy(command), create)
-        if _is_for_a_descendant(command):
+        if is_relayed(command):
             self._world.trace.append("an answer to a child's wait")
             session.checkers.tell("relaying", item)
         session.post(item, lambda answer: self._acked(session, item, answer))
@@ -37,7 +38,7 @@ class Network:
         self._world.trace.append(ack)
         if ack.failure.code in (Code.UNAVAILABLE, Code.INTERNAL):
             return  # The sender cannot tell what became of it.
-        if not _is_for_a_descendant(item.command):
+        if not is_relayed(item.command):
             session.checkers.tell("acked", item.command, ack)
         elif not item.parent_id:
             session.checkers.tell("relay_acked", item, ack)
@@ -91,7 +92,3 @@ class Network:
         decided = machine.decide([item], Facts(self._world.now_ms, self._world.policy))
         assert not decided.events, "a deleted session came back"
         return decided.answers[0][1]
-
-
-def _is_for_a_descendant(command):
-    return "/" in getattr(getattr(command, command.WhichOneof("kind")), "wait_id", "")

@@ -109,7 +109,7 @@ class Session:
             machine.load(self.disk.load())
         facts, before = self.facts(machine.lookup(inputs)), copy.copy(machine)
         try:
-            with self.world.injection.armed():
+            with self.world.injection.armed(self.world.actions_taken):
                 decided = machine.decide(inputs, facts)
         except (Fault, Injected) as error:
             self.checkers.tell("raised", inputs, error)

@@ -6,26 +6,27 @@ import re
 import pytest
 
 from sojourn import v1 as pb
-from sojourn_server.core import (
-    calls,
-    commands,
-    delegation,
-    orders,
-    snapshot,
-    subagents,
-    turns,
-    views,
-    workflows,
-)
-from sojourn_server.core.fold import delegation as delegation_fold
-from sojourn_server.core.fold import session as session_fold
-from sojourn_server.core.fold import workflows as workflows_fold
-from sojourn_server.core.state import Loop
+from sojourn_server.core import commands, fold, snapshot, views
+from sojourn_server.core.calls import dispatch, results
+from sojourn_server.core.delegation import exchange, orders, relay, subagents
+from sojourn_server.core.delegation import fold as delegation_fold
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.inputs import Submit
+from sojourn_server.core.loops.state import Loop
+from sojourn_server.core.policy import Policy
+from sojourn_server.core.session import fold as session_fold
+from sojourn_server.core.turn import progress, turns
+from sojourn_server.core.turn.state import Turn, TurnPhase
+from sojourn_server.core.workflows import fold as workflows_fold
+from sojourn_server.core.workflows import steps
+from sojourn_server.errors import Fault, invalid
 from tests.simulation.world import World, seeds_of
 
 
-def _never_seen(draft, command, actor, earlier, decide=commands.decide):
-    return decide(draft, command, actor, None)
+def _never_seen(draft, actor, command, decide=commands.decide):
+    draft.receipts.clear()
+    draft.facts.receipts.clear()
+    return decide(draft, actor, command)
 
 
 def _without_pause(data, decode=snapshot.decode):
@@ -40,94 +41,175 @@ def _delegating_twice(draft, call, delegate=subagents.delegate):
         delegate(draft, call)
 
 
-def _ignoring_cancels(draft, parent_id, order, take_order=delegation.take_order):
+def _ignoring_cancels(draft, parent_id, order, take_order=exchange.take_order):
     if order.cancel and order.number > draft.state.link.order:
         draft.emit(pb.OrderTaken(number=order.number), turn=draft.state.link.turn)
     take_order(draft, parent_id, order)
 
 
-def _taking_any_result(draft, report, take_report=delegation.take_report):
+def _taking_any_result(draft, report, take_report=exchange.take_report):
     """Also one from before a steer."""
     taken = pb.Report()
     taken.CopyFrom(report)
-    if (child := draft.state.children.get(report.child_session_id)) and child.step_name:
+    if (child := draft.state.children.get(report.child_session_id)) and child.step:
         taken.order = child.last_order if report.order >= child.first_order else report.order
     take_report(draft, taken)
 
 
-def _reporting_only_results(draft, link, report_if_changed=delegation.report_if_changed):
+def _reporting_only_results(draft, link, report_if_changed=exchange.report_if_changed):
     if link.result:
         report_if_changed(draft, link)
 
 
-def _passing_every_check_at_once(run, more, amend=workflows_fold._amend_attempt):
-    amend(run, more)
-    run.passed += run.definition.checks
+def _passing_every_check_at_once(step, more, amend=workflows_fold._amend_attempt):
+    amend(step, more)
+    step.passed += step.definition.checks
 
 
-def _passing_in_doubt(draft, run, provider, reason, usage=None, delay=workflows.delay):
-    if run.answer_json:
-        workflows.decided(draft, run, pb.CheckVerdict(check=provider, passed=True), usage)
+def _passing_in_doubt(draft, step, provider, reason, usage=None, delay=steps.delay):
+    if step.answer_json:
+        steps.record_verdict(draft, step, pb.CheckVerdict(check=provider, passed=True), usage)
     else:
-        delay(draft, run, provider, reason, usage)
+        delay(draft, step, provider, reason, usage)
 
 
-def _dropping_held_answers(draft, run, *details, delay=workflows.delay):
-    if run.answer_json:
-        draft.emit(pb.AttemptClosed(step=run.definition.name, failed=True))
+def _dropping_held_answers(draft, step, *details, delay=steps.delay):
+    if step.answer_json:
+        draft.emit(pb.AttemptClosed(step=step.definition.name, failed=True))
     else:
-        delay(draft, run, *details)
+        delay(draft, step, *details)
 
 
-def _without_feedback(draft, run, *details, open_attempt=workflows.open_attempt):
-    run.feedback = ""
-    open_attempt(draft, run, *details)
+def _without_feedback(draft, step, *details, open_attempt=steps.open_attempt):
+    step.feedback = ""
+    open_attempt(draft, step, *details)
 
 
-def _without_earlier_steers(draft, run, *details, open_attempt=workflows.open_attempt):
-    steers, run.steers = run.steers, []
-    open_attempt(draft, run, *details)
-    run.steers = steers
+def _without_earlier_steers(draft, step, *details, open_attempt=steps.open_attempt):
+    steers, step.steers = step.steers, []
+    open_attempt(draft, step, *details)
+    step.steers = steers
 
 
-def _without_noting_progress(state, run):
-    run.provider_step = workflows_fold.end_step(state, run.provider_step)
+def _without_noting_progress(state, step):
+    step.provider_effect = fold.end_effect(state, step.provider_effect)
 
 
-def _all_evidence(run):
-    return [binding for binding in run.definition.inputs if binding.evidence]
+def _all_evidence(step):
+    return [binding for binding in step.definition.inputs if binding.evidence]
+
+
+def _keeping_what_was_refused(draft, kept, *, suspect):
+    draft.cause = {}
+
+
+def _creating_before_a_refusal(item, draft, decide=Submit.decide):
+    new = not draft.state.last_seq
+    try:
+        return decide(item, draft)
+    except Fault as refusal:
+        if not new:
+            raise
+        return refusal  # Since it is not raised, nothing is undone.
+
+
+def _noting_repeats(draft, actor, command, decide=commands.decide):
+    answer = decide(draft, actor, command)
+    if getattr(answer, "duplicate", False):
+        draft.emit(pb.CommandNoted(), turn=0)
+    return answer
+
+
+def _billing_nothing(state, event, apply=fold.apply):
+    apply(state, event)
+
+
+def _closing_cut_calls(draft, unlisted):
+    for call in list(draft.state.turn.calls.values()):
+        if unlisted and call.started and not call.wait_id:
+            results.abandon(draft, call, "its tool is unknown")
+
+
+def _acking_at_once(self, draft):
+    return pb.Ack(command_id=self.command_id, duplicate=self.repeat)
+
+
+def _refusing_what_was_taken(self, draft, answer=relay.Relay.answer):
+    return answer(self, draft) and invalid("answer", "is late")
+
+
+def _letting_every_claim_win(self, draft, answer=relay.Relay.answer):
+    given = answer(self, draft)
+    lost = isinstance(given, Fault) and given.reason == "ALREADY_CLAIMED"
+    return pb.Ack(command_id=self.command_id) if lost else given
+
+
+def _without_relayed_receipts(lookup, sent, look_up=commands.look_up):
+    look_up(lookup, sent)
+    lookup.relayed_ids.clear()
+
+
+def _answering_past_a_cancel(state, child_id, given, set_outbox=delegation_fold._set_outbox):
+    set_outbox(state, child_id, sorted(given, key=lambda event: event.order_given.order.cancel))
+
+
+def _cancelling_with_waits_shown(draft, child_id):
+    if (child := draft.state.children.get(child_id)) and not child.cancelled:
+        orders.give(draft, pb.Order(child_session_id=child_id, cancel=True))
+
+
+def _never_held(turn, phase=Turn.phase.fget):
+    return TurnPhase.REPLYING if turn.held else phase(turn)
 
 
 BROKEN = {
     "plain": [
         (commands, "decide", _never_seen, "applied twice"),
-        (calls, "_may_run_again", lambda *_: True, "ran twice"),
-        (calls, "_review_reason", lambda *_: None, "unapproved"),
+        (dispatch, "_may_run_again", lambda *_: True, "ran twice"),
+        (dispatch, "_review_reason", lambda *_: None, "unapproved"),
         (turns, "cut_reply", lambda _: None, "text that was seen is lost"),
         (turns, "cancel_turn", lambda *_: None, "a cancelled turn goes on|parent's turn"),
         (turns, "passes_checkpoint", lambda *_: True, "ran through a checkpoint"),
-        (views, "withhold", lambda _: None, "unguarded text"),
+        (views, "withheld", lambda event: event, "unguarded text"),
         (snapshot, "decode", _without_pause, "not the journal's fold|during a pause"),
         (Loop, "due_ms", None, "sleeps through its time|gets no plan"),
+        (Draft, "undo", _keeping_what_was_refused, "a refusal or a repeat had an effect"),
+        (Submit, "decide", _creating_before_a_refusal, "a refusal or a repeat had an effect"),
+        (commands, "decide", _noting_repeats, "a refusal or a repeat had an effect"),
+        (fold, "apply", _billing_nothing, "costs are not the session's own usage"),
+        (progress, "_conclude", lambda _: 1 / 0, "the fault boundary caught"),
+        (Turn, "phase", property(_never_held), "no table lists"),
+    ],
+    "cut calls": [
+        (dispatch, "ask_about_cut_calls", lambda *_: None, "nobody is asked to reconcile"),
+        (dispatch, "ask_about_cut_calls", _closing_cut_calls, "lost with its MCP server"),
+        (Policy, "unlisted_for", lambda *_: [], "lost with its MCP server"),
+    ],
+    "relayed delegation": [
+        (relay.Relay, "answer", _acking_at_once, "an accepted answer was not applied once"),
+        (relay.Relay, "answer", _refusing_what_was_taken, "a refused answer was applied"),
+        (relay.Relay, "answer", _letting_every_claim_win, "two claims both won"),
+        (relay.Relay, "answer", lambda *_: None, "a relayed input is never answered"),
+        (commands, "look_up", _without_relayed_receipts, "a repeated answer is no duplicate"),
     ],
     "delegation": [
         (subagents, "delegate", _delegating_twice, "two children"),
         (orders, "cancel", lambda *_: None, "at work for nobody"),
-        (delegation, "take_order", _ignoring_cancels, "a cancelled child goes on"),
-        (delegation, "report_if_changed", _reporting_only_results, "waits are not shown"),
+        (exchange, "take_order", _ignoring_cancels, "a cancelled child goes on"),
+        (exchange, "report_if_changed", _reporting_only_results, "waits are not shown"),
         (delegation_fold, "spend", lambda *_: None, "usage does not add up"),
         (session_fold, "sever", lambda _: None, "the original's"),
     ],
     "workflows": [
-        (delegation, "take_report", _taking_any_result, "released before"),
+        (exchange, "take_report", _taking_any_result, "released before"),
         (workflows_fold, "_amend_attempt", _passing_every_check_at_once, "completes unchecked"),
-        (workflows, "delay", _passing_in_doubt, "for another answer"),
-        (workflows, "delay", _dropping_held_answers, "a held answer is lost"),
-        (workflows, "_waits_for_provider", lambda *_: False, "a requirement is missing"),
-        (workflows, "open_attempt", _without_feedback, "feedback is lost"),
-        (workflows, "open_attempt", _without_earlier_steers, "a steer is lost"),
-        (workflows_fold, "end_run_step", _without_noting_progress, "made progress"),
-        (workflows, "fresh_evidence", _all_evidence, "evidence is stale, or has changed"),
+        (steps, "delay", _passing_in_doubt, "for another answer"),
+        (steps, "delay", _dropping_held_answers, "a held answer is lost"),
+        (steps, "_waits_for_provider", lambda *_: False, "a requirement is missing"),
+        (steps, "open_attempt", _without_feedback, "feedback is lost"),
+        (steps, "open_attempt", _without_earlier_steers, "a steer is lost"),
+        (workflows_fold, "_provider_answered", _without_noting_progress, "made progress"),
+        (steps, "fresh_evidence", _all_evidence, "evidence is stale, or has changed"),
     ],
 }
 
@@ -139,6 +221,17 @@ BROKEN = {
 )
 def test_the_checkers_notice_a_broken_core(monkeypatch, kind, owner, name, broken, complaint):
     monkeypatch.setattr(owner, name, broken)
+    _expect(kind, complaint)
+
+
+def test_the_checkers_notice_an_answer_that_overtakes_a_cancel(monkeypatch):
+    """Two things prevent it, so both must be broken."""
+    monkeypatch.setattr(orders, "cancel", _cancelling_with_waits_shown)
+    monkeypatch.setattr(delegation_fold, "_set_outbox", _answering_past_a_cancel)
+    _expect("relayed delegation", "an answer overtook a cancel")
+
+
+def _expect(kind, complaint):
     for seed in itertools.islice(seeds_of(kind), 200):
         try:
             World(seed).run()

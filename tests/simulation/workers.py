@@ -10,7 +10,7 @@ from sojourn_server.core.effects import Failed
 from sojourn_server.core.loops.planners import AskModelPlanner
 from sojourn_server.core.turn.replies import Reply
 from sojourn_server.core.units import timestamp
-from tests.simulation.configs import AGENTS, CLIENT_TOOLS, TOOLS
+from tests.simulation.configs import AGENTS, CLIENT_TOOLS, MCP_TOOL, TOOLS
 from tests.simulation.providers import RUNNERS
 
 POISON = "POISON"  # the provider refuses every request that holds it
@@ -22,6 +22,9 @@ _VERDICTS = [pb.VERDICT_ALLOW] * 4 + [pb.VERDICT_REVIEW] * 2 + [pb.VERDICT_BLOCK
 _RATES = {
     "plain": ([0.03, 0.1, 0.1, 0.8], [0.2, 0.6, 0.8]),
     "delegation": ([0.03, 0.1], [0.6, 0.8]),
+    "failing loops": ([0.9], [0]),
+    "cut calls": ([0], [0.9]),
+    "relayed delegation": ([0], [0.9]),
     "workflows": ([0, 0.1], [0, 0, 0.3]),
     "delegation and workflows": ([0.03, 0.1, 0.5], [0.3, 0.6]),
 }
@@ -83,7 +86,13 @@ class Workers:
     def _call(self, work):
         chance = self._chance
         offered = [tool.name for tool in work.effect.prompt.tools]
-        rare = (*AGENTS * 2, *CLIENT_TOOLS, "handoff") if "handoff" in offered else ("stop_loop",)
+        rare = (
+            (*AGENTS * 2, *CLIENT_TOOLS, "handoff")
+            if "handoff" in offered
+            else ("stop_loop", MCP_TOOL)
+        )
+        if self._world.kind == "relayed delegation":
+            rare = (*AGENTS, *CLIENT_TOOLS)
         favourites = [name for name in rare if name in offered]
         name = chance.choice([*offered * 4, *favourites * 12, *TOOLS, *CLIENT_TOOLS, "?"])
         if name in AGENTS:

@@ -1,5 +1,6 @@
 """One seed's run: a storm of actions and faults, then calm, in which every session must work."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -20,8 +21,10 @@ from tests.simulation.session import TENANT, Fate, Session
 from tests.simulation.workers import Workers
 
 ACTIONS = 120
+# These crowd a longer run with what is otherwise rare.
+_CROWDED = ("failing loops", "cut calls", "relayed delegation")
 # By seed, in turn. Delegation gives agents subagents and handoffs.
-_KINDS = ("plain", "delegation", "workflows", "plain", "delegation and workflows")
+_KINDS = ("plain", "delegation", "workflows", "plain", "delegation and workflows", *_CROWDED)
 
 
 def seeds_of(kind):
@@ -43,8 +46,9 @@ class World:
         self.phase_changes = set()
         self.sessions = {}
         self.deleted = {}  # checkers still read their journals
+        self._last_answer = None
         self._newest = None  # the session that clients mostly talk to
-        kind = _KINDS[seed % len(_KINDS)]
+        kind = self.kind = _KINDS[seed % len(_KINDS)]
         self._delegating, self._has_workflows = "delegation" in kind, "workflows" in kind
         self.clients, self.workers = Clients(self), Workers(self, kind)
         self.network, self.providers = Network(self), Providers(self)
@@ -67,9 +71,20 @@ class World:
             self.move: 0.5,
             self.send_to_a_new_session: 0.5,
             self.attach: 0.5,
-            self.give_up: 0.2,
+            self.give_up: 0.3,
             self.list_tools: 4,
         }
+        if self.kind == "failing loops":
+            return actions | {self.command: 20, self.finish_effect: 120, self.next_due_time: 50}
+        if self.kind == "cut calls":
+            cuts = {self.crash_during_a_tool: 40, self.copy_during_a_tool: 25, self.list_tools: 15}
+            return actions | cuts | {self.command: 25, self.finish_effect: 90}
+        if self.kind == "relayed delegation":
+            mail = {self.answer_from_above: 40, self.network.repeat: 8, self.delete: 1}
+            quiet = {self.crash_during_a_tool: 0.5, self.pass_time: 2, self.meddle: 2}
+            return (
+                actions | quiet | mail | {self.command: 12, self.finish_effect: 30, self.work: 50}
+            )
         if self._has_workflows:
             actions |= {self.change_provider: 5, self.start_workflow: 2}
         if self._has_workflows or self._delegating:
@@ -94,17 +109,22 @@ class World:
     def find(self, session_id):
         return self.sessions.get(session_id) or self.deleted[session_id]
 
-    def run(self, actions=ACTIONS):
-        try:
+    def run(self, actions=None):
+        with self.traced():
             self.storm(actions)
-            calm.heal(self)
+            calm.heal(self, twice=bool(self.injection.count))
+
+    @contextlib.contextmanager
+    def traced(self):
+        try:
+            yield
         except Exception as error:
             error.add_note("\n".join(map(_line, self.trace)))
             error.add_note(f"{error!r}: replay it with SIMULATION_SEED={self.seed}")
             raise
 
-    def storm(self, actions=ACTIONS):
-        for _ in range(actions):
+    def storm(self, actions=None):
+        for _ in range(actions or ACTIONS * (3 if self.kind in _CROWDED else 1)):
             if self._newest is None:
                 self._add(self._open_workflow() if self._has_workflows else self._create())
             else:
@@ -176,14 +196,14 @@ class World:
 
     def start(self, policy):
         self._listed_policy, self.draining = policy, False
-        late = self.sessions and not self.injection.over and self.chance.random() < 0.25
+        late = self.sessions and not self.injection.over and self.chance.random() < 0.3
         self.policy = configs.before_listing(policy) if late else policy
         self.now_ms += self.chance.choice([0, 1000, 3_600_000])
         for session in self.sessions.values():
             session.restart()
 
     def _any_policy(self, *, complete=False):
-        return configs.any_policy(self.chance, delegating=self._delegating, complete=complete)
+        return configs.any_policy(self.chance, kind=self.kind, complete=complete)
 
     def _any_session(self):
         return self._newest if self.chance.random() < 0.85 else self.chance.choice(self.stored())
@@ -193,6 +213,18 @@ class World:
     def command(self):
         session = self._any_session()
         self.network.submit(session, self.clients.command(session.view))
+
+    def answer_from_above(self):
+        if showing := [s for s in self.stored() if any("/" in wait.id for wait in s.view.waits)]:
+            session = self.chance.choice(showing)
+            self.network.submit(session, command := self.clients.answer_or_cancel(session.view))
+            self._last_answer = session, command
+        elif self._last_answer and self.chance.random() < 0.2:
+            self.network.submit(*self._last_answer)
+        elif not self._newest.view.active_turn:
+            self.command()
+        else:
+            self.work()
 
     def meddle(self):
         """A client speaks to a child that is at work for its parent."""
@@ -267,6 +299,10 @@ class World:
                 session.post(inputs.CheckDeadline())
         self.tick()
 
+    def next_due_time(self):
+        self.now_ms = max(self.now_ms, self._newest.disk.listing.due_ms or 0)
+        self.tick()
+
     def step_clock_back(self):
         self.now_ms -= self.chance.choice([1, 5000, 100_000])
         self.trace.append("the clock steps back")
@@ -302,8 +338,15 @@ class World:
         self.start(self._any_policy() if self.chance.random() < 0.3 else self._listed_policy)
 
     def crash_during_a_tool(self):
-        if any(work.kind == "tool_started" for _, work in self.unfinished()):
+        if any(_is_about_a_call(work) for _, work in self.unfinished()):
             self.crash()
+
+    def copy_during_a_tool(self):
+        for session, work in self.unfinished()[:1]:
+            if work.kind == "tool_started":
+                fork = inputs.Fork(pb.ForkSessionRequest(session_id=session.id))
+                self._copy(session, work.began.seq, self.chance.choice([fork, inputs.Import()]))
+                self._newest = session
 
     def shut_down(self):
         self.trace.append("a shutdown")
@@ -339,6 +382,10 @@ class World:
     def _copy(self, original, through, item):
         self.trace.append(f"a copy of {original.id} through {through}")
         self._add(item, original.disk.events[:through])
+
+
+def _is_about_a_call(work):
+    return work.kind == "tool_started" or bool(work.began.guard_started.call_id)
 
 
 def _line(entry):

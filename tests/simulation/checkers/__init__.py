@@ -52,6 +52,9 @@ class Checkers:
     def __getitem__(self, checker):
         return self._checkers[checker]
 
+    def keep_only(self, *kinds):
+        self._checkers, self._hooks = {kind: self[kind] for kind in kinds}, {}
+
     def tell(self, hook, *details):
         if hook not in self._hooks:
             checkers = self._checkers.values()

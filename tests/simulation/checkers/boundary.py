@@ -1,6 +1,7 @@
 """The fault boundary hides nothing, and an input that is refused or repeated changes nothing."""
 
 from sojourn import v1 as pb
+from sojourn_server.core.commands import is_relayed
 from sojourn_server.core.inputs import GiveUp, Refuse, Settle, Submit, Wake
 from sojourn_server.errors import Code, Fault, internal_fault
 from tests.simulation.injection import Injected
@@ -17,6 +18,7 @@ def _faulted(decided):
 class Containment:
     def __init__(self, session):
         self._injection = session.world.injection
+        self.expects_a_salvage = False
 
     def event(self, event):
         assert (event.seq == 1) == event.HasField("session_created"), "a session has no creation"
@@ -27,21 +29,22 @@ class Containment:
             raise AssertionError(f"the machine raised {error!r}") from error
 
     def decided(self, before, inputs, facts, decided):
-        for bug in decided.bugs:
+        salvaged = self.expects_a_salvage and _faulted(decided)
+        bugs = decided.bugs[1:] if salvaged else decided.bugs
+        for bug in bugs:
             if not isinstance(bug, Injected):
                 raise AssertionError(f"the fault boundary caught a {type(bug).__name__}") from bug
         culprits, answers = self._injection.culprits, dict(decided.answers)
-        assert bool(culprits) == bool(decided.bugs), "a bug is not logged"
+        assert bool(culprits) == bool(bugs), "a bug is not logged"
         for item in inputs:
-            relayed = item not in answers or _passed_on(item, decided)
-            assert item in answers or isinstance(item, Submit), "an input is not answered"
-            assert relayed or item in culprits or not _is_internal(answers[item]), (
-                "an input is refused for another's fault"
-            )
+            if item in culprits or (isinstance(item, Submit) and is_relayed(item.command)):
+                continue
+            assert item in answers, "an input is not answered"
+            assert not _is_internal(answers[item]), "an input is refused for another's fault"
         for item in culprits:
             if item is not None and not item.vital:
                 assert _is_internal(answers[item]), "an input at fault is not refused"
-            elif decided.state.last_seq:
+            elif decided.state.last_seq > len(decided.events):  # A new session has no work yet.
                 failed = isinstance(item, Settle) and item.began not in decided.state.effects
                 refused = item is not None and item.refusable and isinstance(answers[item], Fault)
                 assert failed or refused or _faulted(decided), "a fault is not recorded"

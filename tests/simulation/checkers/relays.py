@@ -10,6 +10,7 @@ class Sent:
     origin: object  # the session that the client spoke to
     command: pb.Command
     wait_id: str
+    earlier: list  # the tries of the same command before it
     repeats_an_acked_one: bool
     applied: int = 0
     accepted: bool = False
@@ -33,8 +34,9 @@ class Relays:
     def relaying(self, item):
         command = item.command
         wait_id = getattr(command, command.WhichOneof("kind")).wait_id
-        repeat = any(sent.accepted for sent in self._tries(command))
-        self._sent[item.actor.name] = Sent(self._session, command, wait_id, repeat)
+        earlier = self._tries(command)
+        repeat = any(sent.accepted for sent in earlier)
+        self._sent[item.actor.name] = Sent(self._session, command, wait_id, earlier, repeat)
 
     def written(self, event):
         sent = self._sent.get(event.actor)
@@ -64,8 +66,9 @@ class Relays:
         if sent.repeats_an_acked_one:
             assert ack.duplicate, "a repeated answer is no duplicate"
         if ack.HasField("failure"):
-            sent.refused = True
-            assert not sent.applied, "a refused answer was applied"
+            for each in (*sent.earlier, sent):
+                each.refused = True
+                assert not each.applied, "a refused answer was applied"
             return
         self._world.trace.append("a relayed duplicate" if ack.duplicate else "a relayed ack")
         assert ack.command_id == sent.command.id, "an ack names another command"
