@@ -19,6 +19,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
+from sojourn_server.core.turn.state import Turn
 from sojourn_server.errors import Fault, internal_fault
 
 Move = Callable[[Draft], Any]
@@ -125,11 +126,22 @@ def salvage(state: State, event: pb.Event) -> None:
             raise
         _strip(state)
         state.unsound = event.seq
-        state.turn_count = max(state.turn_count, event.turn)
-        if event.HasField("turn_finished"):
-            state.queue = [turn for turn in state.queue if turn.number != event.turn]
-            if state.active and state.active.number == event.turn:
-                state.active = None
+        state.context.shortened += event.content_withdrawn.seqs
+        _keep_turns_open(state, event)
+    if state.unsound and event.HasField("context_compacted"):
+        # It counts positions in a context that has lost some, and could part a call and its result.
+        state.context.seqs, state.context.proven = [event.seq], 1
+
+
+def _keep_turns_open(state: State, event: pb.Event) -> None:
+    """Leaves exactly those turns open that the journal does, so that each ends once."""
+    if event.HasField("turn_queued") and all(t.number != event.turn for t in state.queue):
+        state.queue.append(Turn(event.turn, event.seq, 0, pb.TurnOptions(), 0))
+    state.turn_count = max(state.turn_count, event.turn)
+    if event.HasField("turn_finished"):
+        state.queue = [turn for turn in state.queue if turn.number != event.turn]
+        if state.active and state.active.number == event.turn:
+            state.active = None
 
 
 def _strip(state: State) -> None:
