@@ -54,9 +54,10 @@ class Containment:
 
 
 def _passed_on(item, decided):
-    """Whether it was passed on to a child, so that its fate is no longer this round's."""
-    name = item.actor.name if isinstance(item, Submit) else None
-    return any(e.actor == name and e.HasField("order_given") for e in decided.events)
+    """Whether its answer may be a descendant's verdict, on this try or on one that it joined."""
+    if not (isinstance(item, Submit) and is_relayed(item.command)):
+        return False
+    return any(e.order_delivered.number or e.actor == item.actor.name for e in decided.events)
 
 
 class Refusals:
