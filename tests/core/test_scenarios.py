@@ -254,3 +254,18 @@ def test_scenario(path):
     if os.environ.get("REWRITE_SCENARIOS"):
         path.write_text(output)
     assert output == path.read_text()
+
+
+def test_a_move_that_never_stops_is_undone_and_the_session_goes_on():
+    stage = Stage()
+    stage.play(["> create"])
+
+    def forever(real, draft):
+        draft.emit(pb.AnchorSet(label="again"))
+
+    with intercepted(DECISIONS["turn.progress.advance_turn"], forever):
+        output = stage.play(['> send { input { text: "Hello" } }'])
+    kinds = [event.WhichOneof("kind") for event in stage.session.disk.events]
+    assert kinds == ["session_created", "turn_queued", "session_faulted", "turn_finished"]
+    assert any("still emitted" in line for line in output)
+    assert "ModelCall" in stage.play(['> send { input { text: "Again" } }'])[-1]

@@ -30,7 +30,8 @@ class Baseline:
 
     def __init__(self, state: State) -> None:
         self.snapshot = snapshot.encode(state) if state.last_seq else None
-        self.events: list[pb.Event] = []
+        self.events: list[bytes] = []
+        """They are kept encoded, in which form they take a tenth of the memory."""
 
     @property
     def is_stale(self) -> bool:
@@ -92,7 +93,7 @@ class Draft:
         self.receipts = {name: event for name, event in self.receipts.items() if event.seq < end}
         self.accepted = [each for each in self.accepted if each[1].seq < end]
         self.state = snapshot.decode(self._baseline.snapshot)
-        for event in (*self._baseline.events, *self.events):
+        for event in (*map(pb.Event.FromString, self._baseline.events), *self.events):
             fold.apply(self.state, event)
 
     def blob_size(self, blob_id: str) -> int | None:

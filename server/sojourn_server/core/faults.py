@@ -1,11 +1,12 @@
 """The fault boundary: a bug in the core costs as little as it can, and never the session.
 
-| What raises                     | What happens                                             |
+| What goes wrong                 | What happens                                             |
 |---------------------------------|----------------------------------------------------------|
 | A client's input                | It is undone and refused. The rest of the round goes on. |
 | An effect's outcome             | It is undone, and the effect counts as failed.           |
 | A move that must be made        | `contain` ends the least work that lets the move be made.|
 | The ending of that work         | `drop_work` ends everything, with no feature's help.     |
+| A move that never stops         | It is undone, and `drop_work` follows.                   |
 | The fold of a stored event      | `salvage` reads on, and `drop_work` follows on waking.   |
 """
 
@@ -28,6 +29,8 @@ FAILED = object()
 """Stands for the result of a move that raised."""
 INTERNAL = internal_fault().failure
 _NOTE_TOKENS = 40
+# This is ten moves for each step of the largest workflow.
+_MOST_MOVES = 20_000
 
 
 def attempt(draft: Draft, move: Move, *, refusable: bool = False) -> Any:
@@ -46,12 +49,17 @@ def attempt(draft: Draft, move: Move, *, refusable: bool = False) -> Any:
 
 def repeat(draft: Draft, move: Move) -> None:
     """Makes a move again and again, until it emits nothing."""
-    seen, failures = -1, 0
-    # The second pass lets a child report that its work was dropped. A third would never end.
-    while seen != draft.next_seq and failures < 2:
-        seen = draft.next_seq
+    kept, failures = len(draft.events), 0
+    for _ in range(_MOST_MOVES):
+        seen = len(draft.events)
         if attempt(draft, move) is FAILED and contain(draft, move) is FAILED:
             failures += 1
+        # The second pass lets a child report that its work was dropped. A third would never end.
+        if len(draft.events) == seen or failures == 2:
+            return
+    draft.undo(kept, suspect=True)
+    draft.bugs.append(RuntimeError(f"a move still emitted events after {_MOST_MOVES} times"))
+    drop_work(draft)
 
 
 def contain(draft: Draft, move: Move) -> Any:

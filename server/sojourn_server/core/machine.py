@@ -165,7 +165,7 @@ class Machine:
             limits.time_left_ms(state, draft.policy, draft.now_ms),
         )
         snapshot_due = bool(draft.events) and state.last_seq >= self._snapshot_seq + SNAPSHOT_EVERY
-        self._baseline.events += draft.events
+        self._baseline.events += [event.SerializeToString() for event in draft.events]
         if snapshot_due or self._baseline.is_stale:
             self._baseline = Baseline(state)
         if snapshot_due:
