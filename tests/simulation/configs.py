@@ -1,19 +1,24 @@
 """The configs that a simulated server may start with."""
 
+from dataclasses import replace
+
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.settings import Planner
-from sojourn_server.config.tools import PythonTool
+from sojourn_server.config.tools import McpServer, PythonTool
 from sojourn_server.core.policy import Policy, ToolRule
 
 TOOLS = ("look", "pay", "post", "ship")
+MCP_SERVER, MCP_TOOL = "depot", "ship"
+_SOURCES = {name: MCP_SERVER if name == MCP_TOOL else name for name in TOOLS}
 CLIENT_TOOLS = ("locate", "sign")
 NUMBER_SCHEMA = '{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"]}'
 PROVIDERS = {name: Provider(api="demo") for name in ("main", "spare")}
 AGENTS = ("default", "other")
 _CODE = "never:imported"  # the core only asks whether there is any
 
+_REVIEW_RATES = {"cut calls": 0.05, "relayed delegation": 0.7}
 _STRICTER = {
     "input_guards": (_CODE,),
     "tool_guards": (_CODE,),
@@ -39,13 +44,14 @@ def generous():
     return _policy({name: {} for name in TOOLS}, PROVIDERS, {name: {} for name in AGENTS})
 
 
-def any_policy(chance, *, delegating, complete=False):
+def any_policy(chance, *, kind, complete=False):
     """Unless it must be complete, it may lack an agent or a provider that a session uses."""
+    likely = ["retry"] if kind == "cut calls" else ["reconcile"]
     rules = {
         name: {
-            "on_crash": chance.choice(["report", "retry", "reconcile", "reconcile"]),
-            "review": chance.random() < 0.3,
-            "has_predicate": chance.random() < 0.15,
+            "on_crash": chance.choice(["report", "retry", "reconcile", *likely]),
+            "review": chance.random() < _REVIEW_RATES.get(kind, 0.3),
+            "has_predicate": chance.random() < (0.5 if kind == "cut calls" else 0.15),
             "review_timeout": chance.choice([None, 30]),
             "alone": chance.random() < 0.15,
         }
@@ -56,8 +62,14 @@ def any_policy(chance, *, delegating, complete=False):
         providers = {"spare": PROVIDERS["spare"]}
     if not complete and chance.random() < 0.08:
         names = ("other",)
-    colleagues = {"subagents": names, "handoffs": names} if delegating else {}
+    colleagues = {"subagents": names, "handoffs": names} if "delegation" in kind else {}
     return _policy(rules, providers, {name: _settings(chance) | colleagues for name in names})
+
+
+def before_listing(policy):
+    """The policy of a server that has started before its MCP server has answered."""
+    tools = {name: rule for name, rule in policy.tools.items() if name != MCP_TOOL}
+    return replace(policy, tools=tools, unlisted={MCP_SERVER: "it is starting"})
 
 
 def _settings(chance):
@@ -67,17 +79,22 @@ def _settings(chance):
 
 
 def _policy(rules, providers, agents):
-    usual = {"model": f"{next(iter(providers))}:model", "providers": (*providers,), "tools": TOOLS}
+    usual = {"model": f"{next(iter(providers))}:model", "providers": (*providers,)}
+    usual["tools"] = tuple(_SOURCES.values())
+    on_crash = rules[MCP_TOOL].get("on_crash", "report")
     config = Config(
         max_queued_turns=4,
         providers=providers,
         agents={name: Agent(**usual | settings) for name, settings in agents.items()},
-        tools=dict.fromkeys(TOOLS, PythonTool(python=_CODE)),
+        tools={name: PythonTool(python=_CODE) for name in TOOLS if name != MCP_TOOL},
+        mcp={MCP_SERVER: McpServer(command=("never",), on_crash=on_crash)},
         planners={"planner": Planner(python=_CODE)},
     )
     tools = {
         name: ToolRule(
-            pb.ToolDefinition(name=name, parameters_json=NUMBER_SCHEMA), source=name, **rule
+            pb.ToolDefinition(name=name, parameters_json=NUMBER_SCHEMA),
+            source=_SOURCES[name],
+            **rule,
         )
         for name, rule in rules.items()
     }

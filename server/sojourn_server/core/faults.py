@@ -1,11 +1,12 @@
 """The fault boundary: a bug in the core costs as little as it can, and never the session.
 
-| What raises                     | What happens                                             |
+| What goes wrong                 | What happens                                             |
 |---------------------------------|----------------------------------------------------------|
 | A client's input                | It is undone and refused. The rest of the round goes on. |
 | An effect's outcome             | It is undone, and the effect counts as failed.           |
 | A move that must be made        | `contain` ends the least work that lets the move be made.|
 | The ending of that work         | `drop_work` ends everything, with no feature's help.     |
+| A move that never stops         | It is undone, and `drop_work` follows.                   |
 | The fold of a stored event      | `salvage` reads on, and `drop_work` follows on waking.   |
 """
 
@@ -19,6 +20,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
+from sojourn_server.core.turn.state import Turn
 from sojourn_server.errors import Fault, internal_fault
 
 Move = Callable[[Draft], Any]
@@ -27,6 +29,8 @@ FAILED = object()
 """Stands for the result of a move that raised."""
 INTERNAL = internal_fault().failure
 _NOTE_TOKENS = 40
+# This is ten moves for each step of the largest workflow.
+_MOST_MOVES = 20_000
 
 
 def attempt(draft: Draft, move: Move, *, refusable: bool = False) -> Any:
@@ -45,12 +49,17 @@ def attempt(draft: Draft, move: Move, *, refusable: bool = False) -> Any:
 
 def repeat(draft: Draft, move: Move) -> None:
     """Makes a move again and again, until it emits nothing."""
-    seen, failures = -1, 0
-    # The second pass lets a child report that its work was dropped. A third would never end.
-    while seen != draft.next_seq and failures < 2:
-        seen = draft.next_seq
+    kept, failures = len(draft.events), 0
+    for _ in range(_MOST_MOVES):
+        seen = len(draft.events)
         if attempt(draft, move) is FAILED and contain(draft, move) is FAILED:
             failures += 1
+        # The second pass lets a child report that its work was dropped. A third would never end.
+        if len(draft.events) == seen or failures == 2:
+            return
+    draft.undo(kept, suspect=True)
+    draft.bugs.append(RuntimeError(f"a move still emitted events after {_MOST_MOVES} times"))
+    drop_work(draft)
 
 
 def contain(draft: Draft, move: Move) -> Any:
@@ -60,6 +69,9 @@ def contain(draft: Draft, move: Move) -> Any:
     work and gives FAILED.
     """
     state, logged = draft.state, len(draft.bugs)
+    if not state.last_seq:
+        # The session does not exist, and the record of a fault must not create it.
+        return FAILED
     all_turns, all_loops = [turn.number for turn in state.open_turns], list(state.loops)
     choices = [(all_turns[:1], []), *(([], [loop]) for loop in all_loops), (all_turns, all_loops)]
 
@@ -122,11 +134,22 @@ def salvage(state: State, event: pb.Event) -> None:
             raise
         _strip(state)
         state.unsound = event.seq
-        state.turn_count = max(state.turn_count, event.turn)
-        if event.HasField("turn_finished"):
-            state.queue = [turn for turn in state.queue if turn.number != event.turn]
-            if state.active and state.active.number == event.turn:
-                state.active = None
+        state.context.shortened += event.content_withdrawn.seqs
+        _keep_turns_open(state, event)
+    if state.unsound and event.HasField("context_compacted"):
+        # It counts positions in a context that has lost some, and could part a call and its result.
+        state.context.seqs, state.context.proven = [event.seq], 1
+
+
+def _keep_turns_open(state: State, event: pb.Event) -> None:
+    """Leaves exactly those turns open that the journal does, so that each ends once."""
+    if event.HasField("turn_queued") and all(t.number != event.turn for t in state.queue):
+        state.queue.append(Turn(event.turn, event.seq, 0, pb.TurnOptions(), 0))
+    state.turn_count = max(state.turn_count, event.turn)
+    if event.HasField("turn_finished"):
+        state.queue = [turn for turn in state.queue if turn.number != event.turn]
+        if state.active and state.active.number == event.turn:
+            state.active = None
 
 
 def _strip(state: State) -> None:

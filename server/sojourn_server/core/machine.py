@@ -123,8 +123,8 @@ class Machine:
                 faults.repeat(draft, _advance)
         faults.repeat(draft, self._advance_and_plan)
         for item, relay in list(self._relays.items()):
-            if (answer := relay.answer(draft)) is not None:
-                answers.append((item, answer))
+            if (answer := faults.attempt(draft, relay.answer)) is not None:
+                answers.append((item, internal_fault() if answer is faults.FAILED else answer))
                 del self._relays[item]
         return self._close_draft(draft, answers)
 
@@ -165,7 +165,7 @@ class Machine:
             limits.time_left_ms(state, draft.policy, draft.now_ms),
         )
         snapshot_due = bool(draft.events) and state.last_seq >= self._snapshot_seq + SNAPSHOT_EVERY
-        self._baseline.events += draft.events
+        self._baseline.events += [event.SerializeToString() for event in draft.events]
         if snapshot_due or self._baseline.is_stale:
             self._baseline = Baseline(state)
         if snapshot_due:

@@ -19,10 +19,12 @@ from sojourn_server.errors import Fault, internal_fault
 class Relay:
     """An answer whose ack is still owed."""
 
+    command_id: str
     child_id: str
     order: int
     wait: pb.Wait | None
     """The wait as it was shown. The ack also waits until that has changed."""
+    repeat: bool = False
     verdict: pb.Ack | None = None
 
     def answer(self, draft: Draft) -> pb.Ack | Fault | None:
@@ -35,9 +37,13 @@ class Relay:
             return None if any(given.seq == self.order for given in outbox) else internal_fault()
         if self.verdict.HasField("failure"):
             return Fault.of(self.verdict.failure)
+        # A command with no id cannot be repeated by its sender, only by the delivery.
+        duplicate = self.repeat or bool(self.command_id and self.verdict.duplicate)
         # A client that reads this session next must not find the wait as it was.
         stale = self.wait is not None and draft.state.shown_wait(self.wait.id) == self.wait
-        return None if stale and not self.verdict.duplicate else self.verdict
+        if stale and not duplicate:
+            return None
+        return pb.Ack(command_id=self.command_id, duplicate=duplicate)
 
 
 def passed_down(sent: pb.Command, wait_id: str) -> pb.Command:
@@ -47,10 +53,23 @@ def passed_down(sent: pb.Command, wait_id: str) -> pb.Command:
     return passed
 
 
+def rejoin(draft: Draft, sent: pb.Command, wait_id: str) -> Relay | None:
+    """A retry shares the verdict of a try that is on its way, even if the wait has gone since."""
+    child_id, _, rest = wait_id.partition("/")
+    answer = passed_down(sent, rest).SerializeToString()
+    for given in draft.state.outboxes.get(child_id, ()):
+        if given.order_given.order.answer == answer:
+            return Relay(sent.id, child_id, given.seq, None, repeat=True)
+    return None
+
+
 def begin(draft: Draft, actor: Actor, sent: pb.Command, wait_id: str) -> Relay:
     child_id, _, rest = wait_id.partition("/")
-    order = pb.Order(child_session_id=child_id, answer=passed_down(sent, rest).SerializeToString())
+    passed = passed_down(sent, rest)
+    # A delivery can be repeated, and only by an id can the descendant tell that it has applied it.
+    passed.id = sent.id or f"relayed-{wait_id.count('/')}-{draft.next_seq}"
+    order = pb.Order(child_session_id=child_id, answer=passed.SerializeToString())
     draft.cause = {"actor": actor.name}
     orders.give(draft, order)
     draft.cause = {}
-    return Relay(child_id, order.number, draft.state.shown_wait(wait_id))
+    return Relay(sent.id, child_id, order.number, draft.state.shown_wait(wait_id))
