@@ -42,7 +42,7 @@ class Feed:
         self._journal = journal
         self._after_seq = after_seq
         self._attached = self._half_closed = False
-        self._live_after = self._cursor = 0
+        self._live_after = self._cursor = self._status_seq = 0
         self._answers: list[pb.Update] = []
         self._taken: asyncio.Event | None = None
         self._backlog: list[views.Published] = []
@@ -67,6 +67,7 @@ class Feed:
             self.close(attached)
             return
         self._attached, self._live_after = True, attached.last_seq
+        self._status_seq = attached.last_seq
         self._cursor = attached.last_seq if self._after_seq is None else self._after_seq
         self._may_be_stale = bool(attached.active_turn)
         self._answers.append(pb.Update(attached=attached))
@@ -158,12 +159,17 @@ class Feed:
             self._cursor = event.seq
         if self._cursor >= self.session.last_seq:
             self._follow_preview(out)
-            listing = self.session.listing
-            live = events and self._cursor > self._live_after
-            if live and listing and listing.status != pb.SESSION_STATUS_RUNNING:
-                rested = out.add().rested
-                rested.status, rested.last_seq = listing.status, self._cursor
+            self._tell_rest(out)
         return out
+
+    def _tell_rest(self, out: _Responses) -> None:
+        """Says once that the session rests here, unless `attached` gave the status here."""
+        listing = self.session.listing
+        resting = listing and listing.status != pb.SESSION_STATUS_RUNNING
+        if listing and resting and self._cursor > self._status_seq:
+            rested = out.add().rested
+            rested.status = listing.status
+            rested.last_seq = self._status_seq = self._cursor
 
     def _complete_preview(self, out: _Responses, event: pb.Event) -> None:
         """Sends the deltas that make the preview equal to the reply."""
