@@ -29,6 +29,8 @@ class SojournError(Exception):
         """A stable name, such as "TURN_NOT_ACTIVE". Empty where gRPC itself reports the error."""
         self.retry_delay = retry_delay
         """The seconds to wait before trying again, if a limit refused the request."""
+        self.provider_request_id = ""
+        """Where a model's provider failed: its id for the request, which its support asks for."""
 
 
 class InvalidArgumentError(SojournError, ValueError):
@@ -86,7 +88,7 @@ class DeadlineExceededError(SojournError, TimeoutError):
 
 
 class TurnFailedError(SojournError):
-    """The turn was accepted and then failed. The session takes further messages."""
+    """The turn was accepted and then failed. The session takes a `retry`, or further messages."""
 
     reply: Reply[Any]
     """The turn's text and usage up to the failure."""
@@ -120,6 +122,7 @@ def code_of(failure: pb.Failure) -> grpc.StatusCode:
 def from_failure(failure: pb.Failure) -> SojournError:
     error = error_for(code_of(failure), failure.message, failure.reason)
     error.retry_delay = seconds(failure.retry_delay)
+    error.provider_request_id = failure.provider_request_id
     return error
 
 

@@ -12,6 +12,7 @@ from sojourn._errors import DeadlineExceededError, NotFoundError, SojournError, 
 from sojourn._io import StatusLostError, StreamingRpc
 from sojourn._messages import build
 from sojourn._remote import Remote, accepted
+from sojourn._standing import Standing
 
 
 class Link:
@@ -19,6 +20,7 @@ class Link:
         self.cursor = after
         """The position of the last event that was read, or None before the first attach."""
         self.error: Exception | None = None
+        self.standing = Standing()
         self._remote = remote
         self._backoff = Backoff(remote.connection)
         self._call: StreamingRpc | None = None
@@ -97,6 +99,8 @@ class Link:
                     self._remote.creation = None
                     await self._remote.restore_waits(update.attached)
         self.cursor, self._unacked = cursor, unacked
+        for update in updates:
+            self.standing.take(update)
         if unacked is None:
             self._backoff.reset()
         return updates

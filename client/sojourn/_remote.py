@@ -164,6 +164,15 @@ class Remote:
         which = f"turn {turn}" if turn else "turn yet"
         raise NotFoundError(f"the session {self.id} has no {which}", "TURN_NOT_FOUND")
 
+    async def last_message(self, turn: int, last_seq: int) -> pb.AssistantMessage:
+        """Finds the model's last reply in a turn. It is empty if there was none."""
+        async for event in self._backward(last_seq):
+            if event.turn == turn and event.HasField("assistant_message"):
+                return (await self.whole(event)).assistant_message
+            if event.turn == turn and event.HasField("turn_started"):
+                break
+        return pb.AssistantMessage()
+
 
 def _subject(wait: pb.Wait) -> Any:
     if wait.review.check:

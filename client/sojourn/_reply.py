@@ -32,6 +32,10 @@ class Reply(Generic[T]):
     """The typed answer of a completed turn, as a Pydantic instance or JSON, or else None."""
     waits: tuple[pb.Wait, ...] = ()
     """What the session needs before this turn can go on."""
+    sources: tuple[pb.Source, ...] = ()
+    """What the text cites, where a provider's own tools, such as web search, gave it sources."""
+    model_version: str = ""
+    """The version of the model that wrote the text, as its provider names it."""
 
     @property
     def done(self) -> bool:

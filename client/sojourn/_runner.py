@@ -5,6 +5,7 @@ alone keeps a call from running twice, whatever this process or another has seen
 """
 
 import asyncio
+from collections.abc import Iterable
 
 import grpc
 
@@ -40,16 +41,19 @@ class ToolRunner:
         event = update.event
         if update.HasField("attached"):
             self._replay_end = update.attached.last_seq
-            self.take_up(update.attached)
+            self.take_up(update.attached.waits)
         elif event.HasField("wait_started") and event.seq > self._replay_end:
             self._start(event.wait_started.wait)
         elif event.HasField("wait_ended"):
             cancel = self.running.pop(event.wait_ended.wait_id, None)
             if cancel and event.wait_ended.outcome != pb.WAIT_OUTCOME_SATISFIED:
                 cancel()
+        elif event.session_faulted.dropped:
+            while self.running:
+                self.running.popitem()[1]()
 
-    def take_up(self, state: pb.Session) -> None:
-        for wait in state.waits:
+    def take_up(self, waits: Iterable[pb.Wait]) -> None:
+        for wait in waits:
             self._start(wait)
 
     def _start(self, wait: pb.Wait) -> None:

@@ -21,6 +21,7 @@ class Entry:
     """The event that it comes from, with the position, the time and the turn."""
     attachments: tuple[pb.Attachment, ...] = ()
     tool_calls: tuple[pb.ToolCall, ...] = ()
+    sources: tuple[pb.Source, ...] = ()
 
 
 class Transcript(list[Entry]):
@@ -44,6 +45,9 @@ class Transcript(list[Entry]):
                 blocks += [_fenced(entry.text)]
             else:
                 blocks += [f"## {entry.role.title()}", _quoted(entry.text)]
+            if entry.sources:
+                cited = (" ".join(f"{each.title} {each.url}".split()) for each in entry.sources)
+                blocks += ["### Sources", _fenced("\n".join(dict.fromkeys(cited)))]
             for call in entry.tool_calls:
                 names[call.id] = re.sub(r"[^\w.-]", "?", call.name)
                 blocks += [f"### Call to {names[call.id]}", _fenced(call.arguments_json, "json")]
@@ -56,7 +60,9 @@ async def transcribe(session_id: str, events: AsyncIterable[pb.Event]) -> Transc
     queued: dict[int, Entry] = {}
     async for event in events:
         kind = event.WhichOneof("kind")
-        if kind == "turn_queued":
+        if failed := event.turn_queued.retry_of:
+            queued[event.turn] = Entry("note", f"Turn {failed} was retried.", event)
+        elif kind == "turn_queued":
             queued[event.turn] = _said(event.turn_queued.input, event)
         elif kind in ("turn_started", "turn_finished") and event.turn in queued:
             transcript.append(queued.pop(event.turn))
@@ -77,7 +83,8 @@ def _entry(event: pb.Event) -> Entry | None:
         case "assistant_message":
             reply = event.assistant_message
             if reply.text or reply.tool_calls:
-                return Entry("assistant", reply.text, event, tool_calls=tuple(reply.tool_calls))
+                calls, sources = tuple(reply.tool_calls), tuple(reply.sources)
+                return Entry("assistant", reply.text, event, tool_calls=calls, sources=sources)
         case "tool_finished":
             result = event.tool_finished.result
             return Entry("tool", result.content, event, tuple(result.attachments))
@@ -89,7 +96,9 @@ def _note(event: pb.Event) -> str:
     result = event.turn_finished.result
     match event.WhichOneof("kind"):
         case "turn_finished" if result.status == pb.TURN_STATUS_FAILED:
-            return f"The turn failed: {result.failure.message}"
+            request_id = result.failure.provider_request_id
+            suffix = f" (provider request id: {request_id})" if request_id else ""
+            return f"The turn failed: {result.failure.message}{suffix}"
         case "turn_finished" if result.status == pb.TURN_STATUS_CANCELLED:
             return "The turn was cancelled."
         case "context_reset":

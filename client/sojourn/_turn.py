@@ -1,7 +1,8 @@
 """Follows one turn until it ends or needs someone."""
 
 import json
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import replace
 from typing import Any, Generic, Self, cast
 
 import grpc
@@ -12,6 +13,9 @@ from sojourn._link import Link
 from sojourn._remote import Remote
 from sojourn._reply import Chunk, Preview, Reply, Status, T, enum_word
 from sojourn._runner import ToolRunner
+
+OnOutage = Callable[[pb.Wait | None], object]
+"""It gets the wait after each try that meets an outage, and None once the model answers again."""
 
 _STOPPED: dict[int, Status] = {
     pb.SESSION_STATUS_WAITING: "waiting",
@@ -30,6 +34,7 @@ class Follower:
         output: Any,
         timeout: float | None,
         until_done: bool,
+        on_outage: OnOutage | None = None,
     ) -> None:
         self.turn = turn
         self.announced = False
@@ -40,12 +45,11 @@ class Follower:
         self._timeout = timeout
         self._until_done = until_done
         self._preview = Preview()
-        self._text: str | None = None
-        self._result: pb.TurnResult | None = None
-        # No event says that a session has stopped to wait, so `_check` has to ask the server. A
-        # turn that was seen to start cannot stop before a wait or a pause, so this flag saves
-        # asking until one of those comes.
-        self._may_stop = True
+        self._on_outage = on_outage
+        self._outages: set[str] = set()
+        self._message: pb.AssistantMessage | None = None
+        self._ending: pb.Event | None = None
+        self._acked_seq = 0
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
         """Yields an empty chunk once the turn's number is known, and then the turn's text."""
@@ -57,7 +61,7 @@ class Follower:
             if self._send:
                 link.send(self._send)
             with link.deadline(self._timeout):
-                while not (link.settled and (self._result or self.reply)):
+                while not (link.settled and (self._ending or self.reply)):
                     await self._advance(link, runner)
                     if self.turn and not self.announced:
                         self.announced = True
@@ -71,91 +75,103 @@ class Follower:
                 spares.keep(self._remote, link)
             else:
                 link.close()
-        if self._result:
-            self.reply = _final_reply(self.turn, self._result, self._output)
+        if self._ending:
+            result = self._ending.turn_finished.result
+            if self._message is None and result.finish_reason:
+                self._message = await self._remote.last_message(self.turn, self._ending.seq)
+            self.reply = _final_reply(self._reply("completed"), result, self._output)
 
     async def _advance(self, link: Link, runner: ToolRunner) -> None:
-        changed = False
+        current = True
         for update in await link.read():
             runner.observe(update)
             match update.WhichOneof("kind"):
                 case "event":
-                    changed = True
-                    self._take(update.event, runner)
+                    self._take(update.event)
                 case "delta" if update.delta.turn == self.turn:
+                    if update.delta.text or update.delta.reasoning:
+                        self._answered()
                     self._preview.add(update.delta)
-                case "attached":
-                    changed = True
-                    if not (self._send or self.turn):
-                        self.turn = max(_live_turns(update.attached))
+                case "attached" if not (self._send or self.turn):
+                    self.turn = max((update.attached.active_turn, *update.attached.queued_turns))
                 case "ack":
                     if update.ack.duplicate and not self.turn:
                         link.close()  # Attaching again brings the text streamed so far.
-                    self.turn = update.ack.turn
-        known = self.turn or not self._send
-        if changed and known and self._may_stop and not self._result:
+                        current = False
+                    self.turn, self._acked_seq = update.ack.turn, update.ack.seq
+        # An ack can overtake its events, and `attached` comes before the events that led to it.
+        current &= (link.cursor or 0) >= max(self._acked_seq, link.standing.seq)
+        if current and link.settled and not self._ending:
             await self._check(link, runner)
 
-    def _take(self, event: pb.Event, runner: ToolRunner) -> None:
+    def _take(self, event: pb.Event) -> None:
         kind = event.WhichOneof("kind")
         if kind == "turn_queued" and self._send and event.command_id == self._send.id:
             self.turn = self.turn or event.turn
-        elif kind in ("session_paused", "wait_started"):
-            self._may_stop |= not (self._until_done or runner.can_run(event.wait_started.wait))
         elif event.turn != self.turn:
             return
-        elif kind == "turn_started":
-            self._may_stop = False
         elif kind == "assistant_message":
-            self._text = event.assistant_message.text
-            self._preview.complete(self._text)
+            self._answered()
+            self._message = event.assistant_message
+            self._preview.complete(self._message.text)
         elif kind == "turn_finished":
             self._end(event)
 
     def _end(self, event: pb.Event) -> None:
-        self.turn, self._result = event.turn, event.turn_finished.result
-        if self._text is None:
-            self._preview.complete(self._result.text)
+        self.turn, self._ending = event.turn, event
+        if self._message is None:
+            self._preview.complete(event.turn_finished.result.text)
 
     async def _check(self, link: Link, runner: ToolRunner) -> None:
-        state = await self._remote.state()
-        if state.last_seq != link.cursor:
-            return  # More events are on their way, and will bring another check.
-        runner.take_up(state)
-        if not self.turn or self.turn not in _live_turns(state):
-            self._end(await self._remote.ending(self.turn, state.last_seq))
-        elif self._until_done:
-            self._may_stop = False
-        elif (status := _STOPPED.get(state.status)) and not any(
-            wait.client_tool.claimed or runner.can_run(wait) for wait in state.waits
-        ):
-            self.reply = Reply(self.turn, status, self._text or "", waits=tuple(state.waits))
+        standing = link.standing
+        waits = standing.waits.values()
+        if self.turn not in standing.turns:
+            self._end(await self._remote.ending(self.turn, standing.seq))
+        elif status := _STOPPED.get(standing.status):
+            runner.take_up(waits)
+            served = any(wait.client_tool.claimed or runner.can_run(wait) for wait in waits)
+            if not (served or self._until_done):
+                self.reply = replace(self._reply(status), waits=tuple(waits))
+        elif self._on_outage:
+            for wait in waits:
+                if wait.HasField("outage") and wait.id not in self._outages:
+                    self._outages.add(wait.id)
+                    self._on_outage(wait)
+
+    def _answered(self) -> None:
+        if self._outages and self._on_outage:
+            self._outages.clear()
+            self._on_outage(None)
+
+    def _reply(self, status: Status) -> Reply[Any]:
+        said = self._message or pb.AssistantMessage()
+        sources, version = tuple(said.sources), said.model_version
+        return Reply(self.turn, status, said.text, sources=sources, model_version=version)
 
 
-def _final_reply(turn: int, result: pb.TurnResult, output: Any) -> Reply[Any]:
-    """Builds the reply of a turn that has ended. Raises TurnFailedError if the turn failed."""
+def _final_reply(reply: Reply[Any], result: pb.TurnResult, output: Any) -> Reply[Any]:
+    """Completes the reply of a turn that has ended. Raises TurnFailedError if the turn failed."""
     status = cast("Status", enum_word(pb.TurnStatus, result.status))
     reason = enum_word(pb.FinishReason, result.finish_reason) if result.finish_reason else ""
-    reply = Reply(turn, status, result.text, reason, result.usage, None)
+    reply = replace(
+        reply, status=status, text=result.text, finish_reason=reason, usage=result.usage
+    )
     if status == "failed":
         failure = result.failure
         error = TurnFailedError(failure.message, failure.reason, seconds(failure.retry_delay))
         error.code, error.reply = code_of(failure), reply
+        error.provider_request_id = failure.provider_request_id
         raise error
     if not result.output_json:
         return reply
     load = json.loads if isinstance(output, Mapping | None) else output.model_validate_json
     try:
-        return Reply(turn, status, result.text, reason, result.usage, load(result.output_json))
+        return replace(reply, output=load(result.output_json))
     except ValueError as problem:
         # A Pydantic model's validators can demand more than its schema says.
         error = TurnFailedError(f"the answer does not fit its type: {problem}", "INVALID_OUTPUT")
         error.code, error.reply = grpc.StatusCode.FAILED_PRECONDITION, reply
         raise error from problem
-
-
-def _live_turns(state: pb.Session) -> Sequence[int]:
-    return (state.active_turn, *state.queued_turns)
 
 
 class AsyncStream(Generic[T]):

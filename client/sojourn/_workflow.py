@@ -56,6 +56,7 @@ class AsyncWorkflow(Waits):
     async def _failed(self, cause: SojournError) -> WorkflowFailedError:
         error = WorkflowFailedError(cause.message, cause.reason, cause.retry_delay)
         error.code, error.workflow = cause.code, await self.info()
+        error.provider_request_id = cause.provider_request_id
         return error
 
     async def follow(self) -> AsyncGenerator[pb.Workflow, None]:

@@ -30,7 +30,7 @@ class ChatReply:
     quit: bool = False
     """Whether the user asked to leave."""
     reply: Reply[Any] | None = None
-    """The turn's reply, where the line was a message."""
+    """The turn's reply, where the line was a message or /retry."""
 
 
 class _Command(NamedTuple):
@@ -60,9 +60,13 @@ class Chat(Turns, Journal, Loops, Management):
 
         After /new and /fork this object stands for the new session.
         """
-        if answer := await self.slash(text):
+        reply: Reply[Any]
+        if text.strip().lower() == "/retry":
+            reply = await self.retry()
+        elif answer := await self.slash(text):
             return answer
-        reply = await self.call(unescape_slash(text))
+        else:
+            reply = await self.call(unescape_slash(text))
         return ChatReply(reply.text, self.id, reply=reply)
 
     async def slash(self, text: str) -> ChatReply | None:
@@ -85,6 +89,12 @@ class Chat(Turns, Journal, Loops, Management):
     async def _slash_help(self, _: str) -> str:
         """List the commands."""
         return "\n".join(f"{usage:<34}{purpose}" for usage, purpose in SLASH_COMMANDS.items())
+
+    @_command("/retry")
+    async def _slash_retry(self, _: str) -> str:
+        """Go on from a turn that failed, or ask a provider that was down again now."""
+        await self.cast_retry()
+        return "Trying again."
 
     @_command("/tools")
     async def _slash_tools(self, _: str) -> str:

@@ -8,8 +8,10 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import IO
 
+import grpc
+
 from sojourn import v1 as pb
-from sojourn._errors import from_failure
+from sojourn._errors import error_for, from_failure
 from sojourn._link import Link
 from sojourn._messages import build
 from sojourn._runner import ToolRunner
@@ -40,7 +42,8 @@ class Journal(SessionBase):
         """Follows the whole session from now, or from a position, and runs its client tools.
 
         First comes `attached`, the session's state, and again after each reconnection. Then come
-        `event`s, each once, and `delta`s. Other methods can be called meanwhile.
+        `event`s, each once, `delta`s, and `rested` when events have brought the session to rest.
+        Other methods can be called meanwhile.
         """
         with contextlib.closing(Link(self._remote, after)) as link:
             runner = ToolRunner(self._remote, link)
@@ -91,6 +94,9 @@ class Journal(SessionBase):
                             return event.context_reset.summary
                         case "compaction_failed":
                             raise from_failure(event.compaction_failed.failure)
+                        case "session_faulted" if event.session_faulted.dropped:
+                            problem = "a fault of the server ended the summary"
+                            raise error_for(grpc.StatusCode.INTERNAL, problem, "INTERNAL")
 
     async def read_blob(self, blob_id: str) -> bytes:
         """Returns the bytes of an attachment or of a large result."""

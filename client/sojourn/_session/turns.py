@@ -8,7 +8,7 @@ from sojourn._messages import Attachments, JsonSchema, TurnOptions, build, turn_
 from sojourn._remote import command
 from sojourn._reply import Reply, T
 from sojourn._session.base import SessionBase
-from sojourn._turn import AsyncStream, Follower
+from sojourn._turn import AsyncStream, Follower, OnOutage
 
 
 class Turns(SessionBase):
@@ -20,6 +20,7 @@ class Turns(SessionBase):
         output: type[T] | JsonSchema | None = None,
         timeout: float | None = None,
         until_done: bool = False,
+        on_outage: OnOutage | None = None,
         only_if_idle: bool = False,
         command_id: str | None = None,
         **options: Unpack[TurnOptions],
@@ -30,13 +31,16 @@ class Turns(SessionBase):
         anything else that this client cannot give, the reply is not `done` and lists the `waits`:
         answer them, then `wait`. With `until_done` the call waits for someone else to answer.
 
+        While the model's provider is down or busy, the call keeps waiting. `on_outage` is given
+        the wait after each failed try, and None once the model answers. It must not block.
+
         `attachments` are paths or `pb.Attachment`s. `output` is a Pydantic model or a JSON Schema
         for `Reply.output`. After `timeout` seconds DeadlineExceededError is raised, and the turn
         goes on. `only_if_idle` refuses instead of queueing. A repeat with the same `command_id`,
         from any process, gets the first turn's reply.
         """
         send = command(command_id, send=_send(text, attachments, output, only_if_idle, options))
-        return await self._stream(send, 0, output, timeout, until_done).finish()
+        return await self._stream(send, 0, output, timeout, until_done, on_outage).finish()
 
     def stream(
         self,
@@ -46,13 +50,14 @@ class Turns(SessionBase):
         output: type[T] | JsonSchema | None = None,
         timeout: float | None = None,
         until_done: bool = False,
+        on_outage: OnOutage | None = None,
         only_if_idle: bool = False,
         command_id: str | None = None,
         **options: Unpack[TurnOptions],
     ) -> AsyncStream[T]:
         """Works like `call`, but yields the text as it comes. The stream then has the `reply`."""
         send = command(command_id, send=_send(text, attachments, output, only_if_idle, options))
-        return self._stream(send, 0, output, timeout, until_done)
+        return self._stream(send, 0, output, timeout, until_done, on_outage)
 
     async def cast(
         self,
@@ -78,12 +83,13 @@ class Turns(SessionBase):
         output: type[T] | None = None,
         timeout: float | None = None,
         until_done: bool = False,
+        on_outage: OnOutage | None = None,
     ) -> Reply[T]:
         """Works like `call`, for a turn that was sent earlier and may have ended.
 
         The default is the latest turn.
         """
-        return await self._stream(None, turn or 0, output, timeout, until_done).finish()
+        return await self._stream(None, turn or 0, output, timeout, until_done, on_outage).finish()
 
     def follow(
         self,
@@ -92,9 +98,47 @@ class Turns(SessionBase):
         output: type[T] | None = None,
         timeout: float | None = None,
         until_done: bool = False,
+        on_outage: OnOutage | None = None,
     ) -> AsyncStream[T]:
         """Works like `wait`, but yields the text, from the start of the model's present reply."""
-        return self._stream(None, turn or 0, output, timeout, until_done)
+        return self._stream(None, turn or 0, output, timeout, until_done, on_outage)
+
+    async def retry(
+        self,
+        turn: int | None = None,
+        *,
+        output: type[T] | None = None,
+        timeout: float | None = None,
+        until_done: bool = False,
+        on_outage: OnOutage | None = None,
+        command_id: str | None = None,
+    ) -> Reply[T]:
+        """Goes on from the last turn, which must have failed, and returns the reply like `call`.
+
+        That makes a new turn, which repeats neither the message nor any tool call. A turn that
+        waits out an outage asks its model again now. With `turn`, any other turn is refused.
+        """
+        retry = command(command_id, retry=build(pb.RetryCommand, turn=turn or 0))
+        return await self._stream(retry, 0, output, timeout, until_done, on_outage).finish()
+
+    def stream_retry(
+        self,
+        turn: int | None = None,
+        *,
+        output: type[T] | None = None,
+        timeout: float | None = None,
+        until_done: bool = False,
+        on_outage: OnOutage | None = None,
+        command_id: str | None = None,
+    ) -> AsyncStream[T]:
+        """Works like `retry`, but yields the text as it comes."""
+        retry = command(command_id, retry=build(pb.RetryCommand, turn=turn or 0))
+        return self._stream(retry, 0, output, timeout, until_done, on_outage)
+
+    async def cast_retry(self, turn: int | None = None, *, command_id: str | None = None) -> int:
+        """Works like `retry`, but returns the number of the turn that goes on, without waiting."""
+        retry = build(pb.RetryCommand, turn=turn or 0)
+        return (await self._remote.submit(command_id, retry=retry)).turn
 
     def _stream(
         self,
@@ -103,10 +147,13 @@ class Turns(SessionBase):
         output: Any,
         timeout: float | None,
         until_done: bool,
+        on_outage: OnOutage | None,
     ) -> AsyncStream[Any]:
         build(pb.Event, turn=turn)  # Building a message checks that `turn` is a valid turn number.
         output = self._output if output is None else output
-        return AsyncStream(Follower(self._remote, send, turn, output, timeout, until_done))
+        return AsyncStream(
+            Follower(self._remote, send, turn, output, timeout, until_done, on_outage)
+        )
 
     async def steer(
         self,
@@ -146,6 +193,10 @@ class Turns(SessionBase):
     async def active_turn(self) -> int | None:
         """Returns the number of the turn that has started and not ended, if there is one."""
         return (await self.info()).active_turn or None
+
+    async def outage(self) -> pb.Wait | None:
+        """Returns the wait of a turn whose model's provider is down or busy, between its tries."""
+        return next((wait for wait in (await self.info()).waits if wait.HasField("outage")), None)
 
     async def queue(self) -> list[int]:
         """Returns the numbers of the turns behind the active one, in order."""
