@@ -13,7 +13,7 @@ COMMANDS = {
     "serve": "Run the server.",
     "chat": "Talk to an agent.",
     "run": "Send one message and print the reply.",
-    "sessions": "List, read, copy and delete sessions.",
+    "sessions": "List, read, retry, copy and delete sessions.",
     "reviews": "List and answer what waits for a person.",
     "loops": "Start and control recurring work.",
     "workflows": "Run and follow graphs of checked steps.",

@@ -16,6 +16,7 @@ from sojourn_server.cli.narrator import Narrator, PlainScreen, Voice
 from sojourn_server.cli.options import conversation_options, decode
 from sojourn_server.cli.run import EXIT_WAITING, MAX_INPUT_BYTES, abandon
 from sojourn_server.cli.target import Target, open_session, targeted
+from sojourn_server.cli.timers import OutageTimers
 from sojourn_server.cli.watcher import first_of, note_wind_down
 
 HISTORY_EVENTS = 50
@@ -41,12 +42,12 @@ async def chat(
         output.note(f"Session {state.id} with {state.agent.profile.model}. /help lists commands.")
         await _recall(session, state)
         if not interactive:
-            await _PipedChat(client, session, state.last_seq).run()
+            await _PipedChat(client, session, state.last_seq, target.timers).run()
             return
         # This is imported late because prompt_toolkit is slow to load.
         from sojourn_server.cli.terminal import TerminalChat
 
-        await TerminalChat(client, session, state.last_seq).run()
+        await TerminalChat(client, session, state.last_seq, target.timers).run()
         await note_wind_down(target, session)
         output.note(f"Go on with: sojourn chat --session {session.id}")
 
@@ -57,17 +58,26 @@ async def _recall(session: sojourn.AsyncSession, state: pb.Session) -> None:
     narrator = Narrator(screen)
     if after := max(state.last_seq - HISTORY_EVENTS, 0):
         screen.say("note", f"For what came earlier: sojourn sessions show {state.id}")
+    outages: set[str] = set()
     async for event in session.events(after):
-        if event.seq <= state.last_seq:
+        wait = event.wait_started.wait
+        if wait.HasField("outage"):
+            outages.add(wait.id)
+        # The chat tells of an outage that still lasts, and one that is over no longer matters.
+        if event.seq <= state.last_seq and not outages & {wait.id, event.wait_ended.wait_id}:
             narrator.event(event)
 
 
 class _PipedChat(PlainScreen):
     def __init__(
-        self, client: sojourn.AsyncClient, session: sojourn.AsyncSession, after: int
+        self,
+        client: sojourn.AsyncClient,
+        session: sojourn.AsyncSession,
+        after: int,
+        timers: OutageTimers,
     ) -> None:
         super().__init__()
-        self._conversation = Conversation(client, session, self, after)
+        self._conversation = Conversation(client, session, self, after, timers)
         self._failed = False
 
     def say(self, voice: Voice, text: str) -> None:

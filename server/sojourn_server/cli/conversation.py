@@ -7,16 +7,23 @@ import click
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli.narrator import Screen
+from sojourn_server.cli.timers import OutageTimers
 from sojourn_server.cli.waits import Questions
 from sojourn_server.cli.watcher import Watcher, first_of
 
 
 class Conversation:
     def __init__(
-        self, client: sojourn.AsyncClient, session: sojourn.AsyncSession, screen: Screen, after: int
+        self,
+        client: sojourn.AsyncClient,
+        session: sojourn.AsyncSession,
+        screen: Screen,
+        after: int,
+        timers: OutageTimers,
     ) -> None:
         self.session = session
-        self.watcher = Watcher(session, screen, after)
+        self.watcher = Watcher(session, screen, after, timers)
+        self._timers = timers
         self.questions = Questions(client, session, screen.say)
         self._screen = screen
         self._moved = asyncio.Event()
@@ -44,7 +51,8 @@ class Conversation:
             self._screen.say("answer", answer.text)
         if answer.session_id != before:
             after = (await self.session.info()).last_seq
-            self.watcher, self.questions.asked = Watcher(self.session, self._screen, after), None
+            self.watcher = Watcher(self.session, self._screen, after, self._timers)
+            self.questions.asked = None
             self._moved.set()
         return not answer.quit
 

@@ -34,6 +34,8 @@ class Local(NamedTuple):
     address: str
     token: str | None
     private: bool
+    timed: bool = True
+    """Whether the server delivers due times by itself."""
 
 
 @contextlib.asynccontextmanager
@@ -49,7 +51,7 @@ async def local_server(
             config, own_token = _with_access(config, token)
             server = await _start_when_free(config)
             stack.push_async_callback(server.stop)
-            local = Local(server.address, own_token, private=True)
+            local = Local(server.address, own_token, private=True, timed=config.scheduler)
         except StoreInUse as holder:
             host, _, port = holder.address.rpartition(":")
             local = Local(f"{_LOOPBACK.get(host, host)}:{port}", token, private=False)

@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import click
@@ -16,7 +16,7 @@ from sojourn_server.cli.narrator import PlainScreen
 from sojourn_server.cli.output import brief, say, say_facts, say_json, say_table, write_aside
 from sojourn_server.cli.target import Target, open_session, targeted
 from sojourn_server.cli.watcher import on_session, seeing_through
-from sojourn_server.cli.words import awaited, tokens
+from sojourn_server.cli.words import awaited, failure_text, outage_among, outage_facts, tokens, when
 
 _loop_arguments = options.together(
     options.session_argument, click.argument("number", metavar="LOOP", type=int)
@@ -95,10 +95,12 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
     """List the live loops of all sessions, or every loop of one."""
     async with target.connect("read") as client:
         if session_id:
+            states = [await client.get_session(session_id)]
             found = [(session_id, loop) async for loop in client.session(session_id).loops()]
         else:
-            states = client.list_sessions(with_loops=True)
-            found = [(state.id, loop) async for state in states for loop in state.loops]
+            states = [state async for state in client.list_sessions(with_loops=True)]
+            found = [(state.id, loop) for state in states for loop in state.loops]
+    waits = {state.id: state.waits for state in states}
     if as_json:
         return say_json([{"session_id": id, "loop": loop} for id, loop in found])
     rows = (
@@ -107,7 +109,7 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
             loop.number,
             enum_word(pb.LoopStatus, loop.status),
             loop.iterations,
-            _next(loop) or "-",
+            _next(loop) or _next_try(loop, waits[id]) or "-",
             brief(loop.spec.name or loop.spec.input.text, 60),
         )
         for id, loop in found
@@ -117,6 +119,15 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
 
 def _next(loop: pb.Loop) -> str:
     return awaited(loop.plan, loop.spec.signal_key) if loop.status == pb.LOOP_STATUS_WAITING else ""
+
+
+def _own(loop: pb.Loop, waits: Iterable[pb.Wait]) -> list[pb.Wait]:
+    return [wait for wait in waits if wait.turn == loop.turn]
+
+
+def _next_try(loop: pb.Loop, waits: Iterable[pb.Wait]) -> str:
+    wait = outage_among(_own(loop, waits))
+    return f"{when(wait.expire_time)} (outage)" if wait else ""
 
 
 def _policy(spec: pb.LoopSpec) -> str:
@@ -138,6 +149,7 @@ async def show(target: Target, session_id: str, number: int, as_json: bool) -> N
     """Show a loop."""
     async with target.connect("read") as client:
         found = {loop.number: loop async for loop in client.session(session_id).loops()}
+        waits = (await client.get_session(session_id)).waits
     if (loop := found.get(number)) is None:
         raise click.ClickException(f"the session {session_id} has no loop {number}")
     if as_json:
@@ -155,7 +167,8 @@ async def show(target: Target, session_id: str, number: int, as_json: bool) -> N
             "next": _next(loop),
             "reason": loop.reason or loop.plan.reason,
             "output": loop.plan.output_json,
-            "failure": loop.failure.message,
+            **outage_facts(_own(loop, waits)),
+            "failure": failure_text(loop.failure),
             "signals": ", ".join(signal.key for signal in loop.signals),
             "tokens": tokens(loop.usage),
             "revision": loop.revision,

@@ -2,26 +2,35 @@
 
 import asyncio
 import contextlib
+import functools
 import mimetypes
 import os
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import click
 
 import sojourn
 from sojourn import v1 as pb
-from sojourn_server.cli.narrator import CUT_SHORT, STARTED_AGAIN, PlainScreen
-from sojourn_server.cli.options import conversation_options, decode, json_option
+from sojourn_server.cli.narrator import CUT_SHORT, STARTED_AGAIN, OutageNotes, PlainScreen
+from sojourn_server.cli.options import conversation_options, decode, json_option, together
 from sojourn_server.cli.output import note, say_json
 from sojourn_server.cli.target import Target, open_session, targeted
 from sojourn_server.cli.waits import explain
-from sojourn_server.cli.words import words
+from sojourn_server.cli.words import source_lines, words
 
 MAX_INPUT_BYTES = 32 * 1024 * 1024
 EXIT_WAITING = 3
 _CANCEL_SECONDS = 5
+
+reply_options = together(
+    click.option("--wait", is_flag=True, help="Wait for someone else to answer reviews."),
+    click.option(
+        "--no-stream", is_flag=True, help="Print only the final answer, once it is whole."
+    ),
+    json_option,
+)
 
 
 def _message(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> str:
@@ -57,9 +66,7 @@ def _typed_files(_: click.Context, __: click.Parameter, paths: tuple[str, ...]) 
     callback=_typed_files,
     help="An image or a document. Can be repeated.",
 )
-@click.option("--wait", is_flag=True, help="Wait for someone else to answer reviews.")
-@click.option("--no-stream", is_flag=True, help="Print only the final answer, once it is whole.")
-@json_option
+@reply_options
 @targeted
 async def run(
     target: Target,
@@ -79,25 +86,50 @@ async def run(
     """
     if not (text.strip() or attachments):
         raise click.UsageError("there is nothing to send: give TEXT, or pipe it in")
-    screen = PlainScreen()
     async with target.connect("stay" if wait else "act", model) as client:
         session = await open_session(client, session_id, agent, model)
-        stream = session.stream(text, attachments=attachments, until_done=wait, model=model)
-        failure = None
-        try:
-            reply = await _read(session, stream, None if as_json or no_stream else screen)
-        except sojourn.TurnFailedError as error:
-            reply, failure = error.reply, error
-        if as_json:
-            say_json(_summary(session.id, reply, failure))
-        elif no_stream and reply.status == "completed":
-            screen.write(reply.text)
-            screen.end_line()
-        if session_id is None and sys.stderr.isatty():
-            note(f"Session {session.id}")
-        if failure:
-            raise failure
-        await _conclude(client, session.id, reply)
+        start = functools.partial(
+            session.stream, text, attachments=attachments, until_done=wait, model=model
+        )
+        await print_turn(target, client, session, start, no_stream, as_json, is_new=not session_id)
+
+
+async def print_turn(
+    target: Target,
+    client: sojourn.AsyncClient,
+    session: sojourn.AsyncSession,
+    start: Callable[..., sojourn.AsyncStream[Any]],
+    no_stream: bool,
+    as_json: bool,
+    *,
+    is_new: bool = False,
+) -> None:
+    """Prints the reply of the stream that `start` opens, and exits by how the turn stands."""
+    screen = PlainScreen()
+    outages = OutageNotes(screen)
+
+    def on_outage(wait: pb.Wait | None) -> None:
+        outages.tell(wait)
+        if wait:
+            target.timers.watch(session.id, wait)
+
+    stream, failure = start(on_outage=on_outage), None
+    try:
+        reply = await _read(session, stream, None if as_json or no_stream else screen)
+    except sojourn.TurnFailedError as error:
+        reply, failure = error.reply, error
+    if as_json:
+        say_json(_summary(session.id, reply, failure))
+    elif reply.status == "completed":
+        screen.write(reply.text if no_stream else "")
+        screen.end_line()
+        for line in source_lines(reply.sources):
+            screen.say("note", line)
+    if is_new and sys.stderr.isatty():
+        note(f"Session {session.id}")
+    if failure:
+        raise failure
+    await _conclude(client, session.id, reply)
 
 
 async def _read(
@@ -141,8 +173,17 @@ def _summary(
         "finish_reason": reply.finish_reason,
         "usage": {name: getattr(reply.usage, name) for name in pb.Usage.DESCRIPTOR.fields_by_name},
         "waits": reply.waits,
-        "failure": failure and {"reason": failure.reason, "message": failure.message},
+        "sources": reply.sources,
+        "model_version": reply.model_version,
+        "failure": failure and _failure_summary(failure),
     }
+
+
+def _failure_summary(failure: sojourn.SojournError) -> dict[str, str]:
+    summary = {"reason": failure.reason, "message": failure.message}
+    if failure.provider_request_id:
+        summary["provider_request_id"] = failure.provider_request_id
+    return summary
 
 
 async def _conclude(

@@ -1,6 +1,7 @@
 """`sojourn sessions`."""
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
@@ -16,9 +17,10 @@ from sojourn import v1 as pb
 from sojourn_server.cli import options, output
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
+from sojourn_server.cli.run import print_turn, reply_options
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.watcher import Watcher
-from sojourn_server.cli.words import tokens, when, words
+from sojourn_server.cli.words import outage_among, outage_facts, outage_text, tokens, when, words
 
 _STATUSES = words(pb.SessionStatus)
 _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give it.")
@@ -26,7 +28,7 @@ _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give i
 
 @click.group(cls=options.ListingGroup)
 def sessions() -> None:
-    """List, read, copy and delete sessions."""
+    """List, read, retry, copy and delete sessions."""
 
 
 @sessions.command("list")
@@ -51,11 +53,34 @@ async def list_(
             enum_word(pb.SessionStatus, each.status),
             each.workflow or each.agent.name,
             when(each.update_time),
-            brief(each.last_result.failure.message or each.last_result.text, 60),
+            brief(_latest(each), 60),
         )
         for each in found
     )
     return say_table("SESSION STATUS AGENT UPDATED LATEST", rows, empty="No sessions.")
+
+
+def _latest(state: pb.Session) -> str:
+    if wait := outage_among(state.waits):
+        return outage_text(wait.outage)
+    return state.last_result.failure.message or state.last_result.text
+
+
+@sessions.command()
+@options.session_argument
+@reply_options
+@targeted
+async def retry(
+    target: Target, session_id: str, wait: bool, no_stream: bool, as_json: bool
+) -> None:
+    """Go on from a turn that failed, and print the reply as `sojourn run` does.
+
+    A turn that waits for its model's provider asks it again now.
+    """
+    async with target.connect("stay" if wait else "act") as client:
+        session = client.session(session_id)
+        start = functools.partial(session.stream_retry, until_done=wait)
+        await print_turn(target, client, session, start, no_stream, as_json)
 
 
 @sessions.command()
@@ -83,6 +108,7 @@ async def show(target: Target, session_id: str, as_json: bool) -> None:
                 "parent": ", ".join(state.parent.ancestors[-1:]),
                 "children": ", ".join(state.child_session_ids),
                 "waits": ", ".join(wait.id for wait in state.waits),
+                **outage_facts(state.waits),
                 "loops": ", ".join(str(loop.number) for loop in state.loops),
             }
         )
@@ -120,7 +146,7 @@ async def tail(target: Target, session_id: str, count: int, follow: bool, as_jso
             async for event in session.events(after, follow=live):
                 say_json(event, indent=None)
         elif live:
-            await Watcher(session, PlainScreen(aside=output.write), after).follow()
+            await Watcher(session, PlainScreen(aside=output.write), after, target.timers).follow()
         else:
             await _tell(session.events(after))
     if follow:

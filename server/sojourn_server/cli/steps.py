@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli.output import brief, exact
+from sojourn_server.cli.words import outage_text, with_request_id
 
 FINAL = (pb.STEP_STATUS_COMPLETED, pb.STEP_STATUS_FAILED, pb.STEP_STATUS_CANCELLED)
 _MARKS = {
@@ -34,7 +35,8 @@ def drawing(step: pb.Step, waits: Sequence[pb.Wait]) -> list[str]:
             lines += [f"    attempt {attempt.number}", *(f"      {fact}" for fact in facts)]
     lines += [f"    {_waiting(wait)}" for wait in waits if wait.step == step.name]
     if step.HasField("failure"):
-        lines.append(f"    {brief(step.failure.message, _LONGEST_REMARK)}")
+        message = brief(step.failure.message, _LONGEST_REMARK)
+        lines.append(f"    {with_request_id(message, step.failure.provider_request_id)}")
     return lines
 
 
@@ -59,6 +61,8 @@ def _facts(attempt: pb.Attempt) -> Iterator[str]:
 
 
 def _waiting(wait: pb.Wait) -> str:
+    if wait.HasField("outage"):
+        return outage_text(wait.outage)
     return brief(f"waits: {wait.reason}", _LONGEST_REMARK)
 
 
@@ -69,6 +73,7 @@ class Log:
         self._say = say
         self._said: set[tuple[str, str]] = set()
         self._finished: set[str] = set()
+        self._outages: set[tuple[str, str]] = set()
 
     def show(self, workflow: pb.Workflow) -> None:
         for step in workflow.steps:
@@ -82,7 +87,12 @@ class Log:
                 self._finished.add(step.name)
                 self._once(f"{step.name}: {enum_word(pb.StepStatus, step.status)}")
         for wait in workflow.waits:
-            self._once(f"{wait.step}: {_waiting(wait)}", wait.id)
+            if not wait.HasField("outage"):
+                self._once(f"{wait.step}: {_waiting(wait)}", wait.id)
+            # Each try is a new wait, and its cause may be worded anew.
+            elif (key := (wait.child_session_id, wait.outage.model)) not in self._outages:
+                self._outages.add(key)
+                self._say(exact(f"{wait.step}: {_waiting(wait)}"))
 
     def _once(self, line: str, occasion: str = "") -> None:
         if (line, occasion) not in self._said:

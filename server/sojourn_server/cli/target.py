@@ -13,6 +13,8 @@ from click.core import ParameterSource
 
 import sojourn
 from sojourn_server.cli.options import Purpose, config_options, together
+from sojourn_server.cli.timers import OutageTimers
+from sojourn_server.cli.words import with_request_id
 
 _RECONNECT_SECONDS = 60
 _PEM = click.Path(exists=True, dir_okay=False)
@@ -49,19 +51,21 @@ class Target:
     allow_cleartext_token: bool
     private: bool = dataclasses.field(default=False, init=False)
     """Whether the server is this command's own and ends with it. It is set on connecting."""
+    timers: OutageTimers = dataclasses.field(init=False)
+    """It is set on connecting."""
 
     @contextlib.asynccontextmanager
     async def connect(
         self, purpose: Purpose, model: str | None = None
     ) -> AsyncIterator[sojourn.AsyncClient]:
         async with contextlib.AsyncExitStack() as stack:
-            address, token = self.server, self.token
+            address, token, timed = self.server, self.token, True
             if not address:
                 # This is imported late because it loads the whole server.
                 from sojourn_server.cli.local import local_server
 
                 local = local_server(self.config, self.store, model, token, purpose)
-                address, token, self.private = await stack.enter_async_context(local)
+                address, token, self.private, timed = await stack.enter_async_context(local)
             client = sojourn.AsyncClient(
                 address,
                 token=token,
@@ -69,7 +73,10 @@ class Target:
                 allow_cleartext_token=self.allow_cleartext_token,
                 reconnect_timeout=math.inf if purpose == "stay" else _RECONNECT_SECONDS,
             )
-            yield await stack.enter_async_context(client)
+            await stack.enter_async_context(client)
+            self.timers = OutageTimers(client, needed=not timed and purpose != "read")
+            stack.push_async_callback(self.timers.close)
+            yield client
 
     def _security(self) -> bool | sojourn.Tls:
         files = self.tls_ca, self.tls_certificate, self.tls_key
@@ -92,7 +99,8 @@ def targeted(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
         try:
             asyncio.run(command(target, **given))
         except sojourn.SojournError as error:
-            raise click.ClickException(error.message) from None
+            message = with_request_id(error.message, error.provider_request_id)
+            raise click.ClickException(message) from None
 
     return run
 

@@ -14,16 +14,22 @@ from sojourn_server.cli import output
 from sojourn_server.cli.conversation import REFUSALS, Conversation
 from sojourn_server.cli.narrator import Voice, marked
 from sojourn_server.cli.panel import STYLES, LineInput, Panel, row
+from sojourn_server.cli.timers import OutageTimers
 from sojourn_server.cli.watcher import first_of
+from sojourn_server.cli.words import outage_among
 
 _FLUSH_SECONDS = 3
 
 
 class TerminalChat:
     def __init__(
-        self, client: sojourn.AsyncClient, session: sojourn.AsyncSession, after: int
+        self,
+        client: sojourn.AsyncClient,
+        session: sojourn.AsyncSession,
+        after: int,
+        timers: OutageTimers,
     ) -> None:
-        self._conversation = Conversation(client, session, self, after)
+        self._conversation = Conversation(client, session, self, after, timers)
         self._sending = False
         self._growing = ""
         commands = [usage.split()[0] for usage in sojourn.SLASH_COMMANDS]
@@ -98,6 +104,8 @@ class TerminalChat:
             return "Answer, or type anything else to steer."
         if watcher.paused:
             return "Paused. Enter goes on."
+        if (wait := outage_among(watcher.waits.values())) and not wait.child_session_id:
+            return "Waiting for the provider. /retry asks now, Ctrl-C cancels."
         return "Type to steer. Ctrl-C cancels." if watcher.busy else ""
 
     def write(self, text: str) -> None:

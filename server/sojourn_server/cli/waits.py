@@ -9,7 +9,7 @@ from sojourn import v1 as pb
 from sojourn_server.cli.narrator import Voice
 from sojourn_server.cli.options import parse_arguments
 from sojourn_server.cli.output import exact, exact_lines, note
-from sojourn_server.cli.words import call_text
+from sojourn_server.cli.words import call_text, outage_text
 
 _CALL_ANSWERS = "y approves, n denies, n: WHY says why, e: JSON approves with other arguments."
 _TEXT_ANSWERS = "y approves, n denies, n: WHY says why."
@@ -44,7 +44,8 @@ async def subject(client: sojourn.AsyncClient, session_id: str, wait: pb.Wait) -
 async def explain(client: sojourn.AsyncClient, session_id: str, waits: Iterable[pb.Wait]) -> None:
     """Says on stderr what is waited for, and which command answers it."""
     for wait in waits:
-        note(f"Waiting: {exact(wait.reason)}")
+        is_outage = wait.HasField("outage")
+        note(outage_text(wait.outage) if is_outage else f"Waiting: {exact(wait.reason)}")
         if needs_person(wait):
             verbs = "approve|deny" if wait.HasField("review") else "result|retry"
             note(f"  {exact_lines(await subject(client, session_id, wait))}")

@@ -11,10 +11,14 @@ from sojourn import v1 as pb
 from sojourn_server.cli.narrator import Narrator, PlainScreen, Screen
 from sojourn_server.cli.output import note
 from sojourn_server.cli.target import Target, targeted
+from sojourn_server.cli.timers import OutageTimers
 
 
 class Watcher:
-    def __init__(self, session: sojourn.AsyncSession, screen: Screen, after: int) -> None:
+    def __init__(
+        self, session: sojourn.AsyncSession, screen: Screen, after: int, timers: OutageTimers
+    ) -> None:
+        self._timers = timers
         self.waits: dict[str, pb.Wait] = {}
         self.busy = False
         self.paused = False
@@ -65,11 +69,22 @@ class Watcher:
         self._attached_at = state.last_seq
         self.waits = {wait.id: wait for wait in state.waits}
         self.busy = bool(state.active_turn)
+        for wait in state.waits:
+            self._timers.watch(state.id, wait)
+        if self.position >= state.last_seq:
+            self._narrate_waits()
         self.paused = state.status == pb.SESSION_STATUS_PAUSED
+
+    def _narrate_waits(self) -> None:
+        """Tells of an outage that began before the events that were shown."""
+        for wait in self.waits.values():
+            self._narrator.waiting(wait)
 
     def _take(self, event: pb.Event) -> None:
         self._narrator.event(event)
         is_news, self.position = self._has_reached(0), event.seq
+        if event.seq == self._attached_at:
+            self._narrate_waits()
         match kind := is_news and event.WhichOneof("kind"):
             case "turn_started" | "turn_finished":
                 self.busy = kind == "turn_started"
@@ -77,6 +92,9 @@ class Watcher:
                 self.paused = kind == "session_paused"
             case "wait_started":
                 self.waits[event.wait_started.wait.id] = event.wait_started.wait
+                self._timers.watch(self._session.id, event.wait_started.wait)
+            case "session_faulted" if event.session_faulted.dropped:
+                self.waits.clear()
             case "wait_updated":
                 self.waits[event.wait_updated.wait.id] = event.wait_updated.wait
             case "wait_ended":
@@ -129,7 +147,7 @@ async def seeing_through(
     if not target.private:
         yield
         return
-    watcher = Watcher(session, screen, (await session.info()).last_seq)
+    watcher = Watcher(session, screen, (await session.info()).last_seq, target.timers)
     yield
     await first_of(watcher.follow(), watcher.settled())
     if any(loop.status == pb.LOOP_STATUS_WAITING for loop in (await session.info()).loops):

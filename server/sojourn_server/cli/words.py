@@ -1,12 +1,14 @@
 """The schema's messages in words."""
 
 import datetime
+from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from sojourn import enum_word
 from sojourn import v1 as pb
+from sojourn_server.cli.output import brief, exact
 
 
 def words(enum: Any) -> dict[str, Any]:
@@ -26,6 +28,41 @@ def tokens(usage: pb.Usage) -> str:
 
 def call_text(call: pb.ToolCall) -> str:
     return f"{call.name} {call.arguments_json}"
+
+
+def with_request_id(message: str, request_id: str) -> str:
+    return f"{message} (provider request id: {exact(request_id)})" if request_id else message
+
+
+def failure_text(failure: pb.Failure) -> str:
+    return with_request_id(failure.message, failure.provider_request_id)
+
+
+def outage_text(outage: pb.OutageWait) -> str:
+    """Says in one line which provider is out, how long the turn will wait for it, and why."""
+    state = "busy" if outage.failure.reason == "PROVIDER_RATE_LIMITED" else "down"
+    limit = when(outage.give_up_time)
+    patience = f"until {limit}" if limit else "for as long as it takes"
+    return (
+        f"The provider of {exact(outage.model)} is {state}. Waiting {patience}. "
+        f"Cause: {brief(outage.failure.message, 300)}"
+    )
+
+
+def outage_among(waits: Iterable[pb.Wait]) -> pb.Wait | None:
+    return next((wait for wait in waits if wait.HasField("outage")), None)
+
+
+def outage_facts(waits: Iterable[pb.Wait]) -> dict[str, str]:
+    if not (wait := outage_among(waits)):
+        return {}
+    return {"outage": outage_text(wait.outage), "next try": when(wait.expire_time)}
+
+
+def source_lines(sources: Iterable[pb.Source]) -> list[str]:
+    """Names each source once, however many passages cite it."""
+    names = (f"{brief(each.title or each.quote)} {exact(each.url)}".strip() for each in sources)
+    return [f"Source: {name}" for name in dict.fromkeys(names) if name]
 
 
 def awaited(plan: pb.Plan, standing_key: str = "") -> str:

@@ -17,7 +17,7 @@ from sojourn_server.cli.run import EXIT_WAITING, abandon, read_stdin
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.waits import explain
 from sojourn_server.cli.watcher import acting_on, note_wind_down
-from sojourn_server.cli.words import tokens, when
+from sojourn_server.cli.words import failure_text, outage_among, tokens, when
 
 _id_argument = click.argument("workflow_id", metavar="ID")
 
@@ -123,7 +123,9 @@ async def _conclude(client: sojourn.AsyncClient, state: pb.Workflow, as_json: bo
         await explain(client, state.id, state.waits)
         raise click.exceptions.Exit(EXIT_WAITING)
     if state.status != pb.TURN_STATUS_COMPLETED:
-        raise click.ClickException(state.result.failure.message or "the workflow was cancelled")
+        raise click.ClickException(
+            failure_text(state.result.failure) or "the workflow was cancelled"
+        )
     if not as_json:
         _say_output(state)
 
@@ -153,7 +155,8 @@ async def list_(target: Target, metadata: dict[str, str], limit: int, as_json: b
 
 def _standing(session: pb.Session) -> str:
     if session.active_turn:
-        return enum_word(pb.SessionStatus, session.status)
+        status = enum_word(pb.SessionStatus, session.status)
+        return f"{status} (outage)" if outage_among(session.waits) else status
     return enum_word(pb.TurnStatus, session.last_result.status)
 
 
@@ -190,7 +193,8 @@ async def _follow(
         async for state in workflow.follow():
             say_json(state, indent=None) if as_json else log.show(state)
     if not as_json and (result := (await workflow.info()).result).status:
-        ending = f"Ended as {enum_word(pb.TurnStatus, result.status)}. {result.failure.message}"
+        status = enum_word(pb.TurnStatus, result.status)
+        ending = f"Ended as {status}. {failure_text(result.failure)}"
         say(exact(ending.strip()))
 
 
