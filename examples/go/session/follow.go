@@ -108,6 +108,12 @@ func (f *follower) apply(event *pb.Event) {
 		}
 	case *pb.Event_WaitEnded:
 		f.waits.ended(kind.WaitEnded.WaitId)
+	case *pb.Event_SessionFaulted:
+		if kind.SessionFaulted.Dropped { // every open wait ends here, with no event of its own
+			for id := range f.waits.answering {
+				f.waits.ended(id)
+			}
+		}
 	case *pb.Event_TurnFinished:
 		f.preview.Reset()
 		end := f.ending(event.Turn)

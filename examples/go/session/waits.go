@@ -50,7 +50,7 @@ func (s *Session) answer(ctx context.Context, wait *pb.Wait) error {
 	case *pb.Wait_ClientTool:
 		return s.runTool(ctx, wait.Id, kind.ClientTool.Call)
 	}
-	return nil
+	return nil // an outage, for one, ends by itself
 }
 
 func (s *Session) review(ctx context.Context, wait *pb.Wait) error {

@@ -171,6 +171,12 @@ export class Session {
         this.#answering.get(kind.value.waitId)?.abort();
         this.#answering.delete(kind.value.waitId);
         break;
+      case "sessionFaulted":
+        if (!kind.value.dropped) break;
+        // Every open wait ends here, with no event of its own.
+        for (const wanted of this.#answering.values()) wanted.abort();
+        this.#answering.clear();
+        break;
       case "turnFinished":
         this.#preview = "";
         this.#results.set(event.turn, kind.value.result!);
@@ -206,6 +212,7 @@ export class Session {
     });
   }
 
+  /** Other kinds of wait are left alone. An outage, for one, ends by itself. */
   async #answer(wait: Wait, signal: AbortSignal): Promise<void> {
     if (wait.kind?.$case === "clientTool") {
       await this.#runTool(wait.id, wait.kind.value.call!, signal);
