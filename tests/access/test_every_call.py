@@ -51,6 +51,7 @@ RPCS = {
 COMMANDS = {
     "send": "chat",
     "steer": "chat",
+    "retry": "chat",
     "cancel": "chat configure",
     "review": "review",
     "claim_tool": "chat",
