@@ -1,7 +1,7 @@
 """The [agents.NAME] sections."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -32,6 +32,10 @@ class Agent(Section, frozen=True):
     # These keys are read on each use, so a change to them reaches existing sessions too.
     providers: tuple[str, ...] = ()
     fallback_models: tuple[str, ...] = ()
+    # These defaults are not shared, because msgspec copies them for each instance.
+    extra_body: dict[str, Any] = {}  # noqa: RUF012
+    extra_body_for: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    cache_ttl: Literal["", "5m", "1h"] = ""
     context_window: Count | None = None
     max_parallel_calls: Count = 64
     max_repeated_calls: Count = 10
@@ -52,6 +56,18 @@ class Agent(Section, frozen=True):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"|session|agent|metadata\..+", self.memory):
             raise ValueError('memory must be "session", "agent" or "metadata.KEY"')
+        if unused := sorted(self.extra_body_for.keys() - self.allowed_providers):
+            raise ValueError(f"extra_body_for names {unused[0]!r}, which this agent does not use")
+        for body in (self.extra_body, *self.extra_body_for.values()):
+            tools = body.get("tools", [])
+            if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+                raise ValueError("the tools of an extra_body must be a list of tables")
+
+    def extra_bodies(self, model: str) -> list[dict[str, Any]]:
+        """Returns the request fields for a model. Another provider would refuse `extra_body`."""
+        provider = provider_of(model)
+        own = self.extra_body if provider == provider_of(self.model) else {}
+        return [own, self.extra_body_for.get(provider, {})]
 
     @property
     def tool_names(self) -> tuple[str, ...]:
