@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sojourn import v1 as pb
+from sojourn_server.config.agents import Agent
 from sojourn_server.core.context.messages import Message, shown_files, withdrawn, without_files
 from sojourn_server.core.state import State
 from sojourn_server.hooks import Context
@@ -38,6 +39,8 @@ class Prompt:
     fallback_models: Sequence[str] = ()
     agent: str = ""
     """Set for a turn's own requests, which carry that agent's request options and hosted tools."""
+    settings: Agent | None = None
+    """That agent's section of the config, which holds its request options."""
     context: Context | None = None
     """Whose request it is. A provider whose key comes from a function passes it this."""
 
