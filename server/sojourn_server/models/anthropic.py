@@ -1,23 +1,36 @@
 """Anthropic's Messages API."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.core import units
 from sojourn_server.models import content, schemas
 from sojourn_server.models.content import Json, Media
 from sojourn_server.models.dialect import Dialect, Remedy
-from sojourn_server.models.failures import ProviderError
-from sojourn_server.models.history import Part, Slot
-from sojourn_server.models.output import Output
-from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, decode, usage
+from sojourn_server.models.endings import Ending
+from sojourn_server.models.failures import ProviderError, garbled
+from sojourn_server.models.history import Part, Slot, parts_of
+from sojourn_server.models.output import GAP
+from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, convert, decode, usage
+from sojourn_server.text import valid
 
 # The API requires max_tokens and has no default of its own.
 DEFAULT_MAX_TOKENS = 32_000
+MAX_CONTINUATIONS = 10
 CACHE = {"type": "ephemeral"}
 # Some deployments refuse a history with calls in it unless a tool is declared.
-NO_TOOL = pb.ToolDefinition(name="no_tool", description="No tool is available now.")
+NO_TOOL: Json = {
+    "name": "no_tool",
+    "input_schema": {"type": "object", "properties": {}},
+    "description": "No tool is available now.",
+}
+
+
+class OutputDetails(msgspec.Struct, gc=False):
+    thinking_tokens: Tokens = None
 
 
 class Usage(msgspec.Struct, gc=False):
@@ -25,6 +38,7 @@ class Usage(msgspec.Struct, gc=False):
     output_tokens: Tokens = None
     cache_read_input_tokens: Tokens = None
     cache_creation_input_tokens: Tokens = None
+    output_tokens_details: OutputDetails | None = None
 
 
 class Block(msgspec.Struct, gc=False):
@@ -34,14 +48,22 @@ class Block(msgspec.Struct, gc=False):
     text: str | None = None
     thinking: str | None = None
     signature: str | None = None
-    data: Any = None
     name: str | None = None
     input: Any = None
     partial_json: str | None = None
+    citation: Json | None = None
+    citations: list[Json] | None = None
     stop_reason: str | None = None
+    stop_details: Any = None
 
 
 class Message(msgspec.Struct, gc=False):
+    id: str | None = None
+    model: str | None = None
+    content: list[Json] | str | None = None
+    stop_reason: str | None = None
+    stop_details: Any = None
+    error: Any = None
     usage: Usage | None = None
 
 
@@ -49,28 +71,38 @@ class Event(msgspec.Struct, gc=False):
     type: str | None = None
     index: int | None = None
     message: Message | str | None = None
-    content_block: Block | None = None
+    content_block: Json | None = None
     delta: Block | str | None = None
     usage: Usage | None = None
     error: Any = None
 
 
 _EVENT = msgspec.json.Decoder(Event)
-_FINISHES = {"max_tokens": pb.FINISH_REASON_LENGTH, "refusal": pb.FINISH_REASON_REFUSED}
+_MESSAGE = msgspec.json.Decoder(Message)
 
 
 class AnthropicReader(Reader):
-    def __init__(self, output: Output) -> None:
-        super().__init__(output)
+    def begin_response(self) -> None:
+        super().begin_response()
         self._open_calls: dict[int | None, StreamedToolCall] = {}
+        self._open_texts: dict[int | None, Slot] = {}
+        self._open_hosted: dict[int | None, Slot] = {}
         self._thinking: dict[int | None, tuple[list[str], list[str]]] = {}
+        self._earlier_usage = self.usage
         self._usage = Usage()
-        self._stop = ""
+        self._earlier_slots = len(self.slots)
+        self._id: str | None = None
+        self._stop_details: Any = None
+
+    @property
+    def paused(self) -> bool:
+        return self.reason.lower() == "pause_turn"
 
     def read(self, data: bytes) -> None:
         event = decode(_EVENT, data)
         if event.error or event.type == "error":
-            raise ProviderError(event.error or data)
+            self.fail(event.error or data)
+            self._end()
         delta = event.delta if isinstance(event.delta, Block) else None
         match event.type:
             case "content_block_delta" if delta:
@@ -80,26 +112,97 @@ class AnthropicReader(Reader):
             case "content_block_stop":
                 self._close(event.index)
             case "message_start" if isinstance(event.message, Message):
-                self._count(event.message.usage)
+                self._start(event.message)
             case "message_delta":
                 self._count(event.usage)
-                self._stop = (delta and delta.stop_reason) or self._stop
+                if delta:
+                    self._note_stop(delta)
             case "message_stop":
                 self._end()
 
-    def _open(self, index: int | None, block: Block) -> None:
-        if block.type == "text":
-            self.add_slot(Slot("text", start=self.output.length))
-        elif block.type == "thinking":
+    def read_whole(self, body: bytes) -> None:
+        message = decode(_MESSAGE, body)
+        if isinstance(message.content, list) and not message.error:
+            self._start(message)
+            self._end()
+
+    def needed(self) -> list[Slot]:
+        if self.paused or self.calls:
+            return self.slots
+        # A hosted call with no result is taken back only where the provider is about to run it.
+        answered = {str(slot.wire.get("tool_use_id")) for slot in self.slots}
+        return [s for s in self.slots if "input" not in s.wire or str(s.wire.get("id")) in answered]
+
+    def _start(self, message: Message) -> None:
+        if len(self.slots) > self._earlier_slots:
+            if message.id and message.id == self._id:
+                return
+            # A gateway has begun the reply again, in the middle of the stream.
+            if self._earlier_slots:
+                raise garbled()
+            self.output.restart()
+            self.begin_reply()
+            for blocks in (self._open_calls, self._open_texts, self._open_hosted, self._thinking):
+                blocks.clear()
+        self._id, self.version = message.id, message.model or self.version
+        self._count(message.usage)
+        for block in message.content if isinstance(message.content, list) else ():
+            self._open(None, block)
+            self._close(None)
+        self._note_stop(message)
+
+    def _note_stop(self, said: Message | Block) -> None:
+        self.note_ending(said.stop_reason or "")
+        self._stop_details = said.stop_details or self._stop_details
+
+    def _open(self, index: int | None, wire: Json) -> None:
+        kind = str(wire.get("type"))
+        if kind == "redacted_thinking":
+            self.output.count(len(str(wire.get("data"))))
+            self.add_slot(Slot("reasoning", {"type": kind, "data": wire.get("data")}))
+            return
+        if kind.endswith(("_tool_use", "_tool_result")):
+            self.output.count(len(str(wire)))
+            self.add_slot(slot := Slot("hosted", wire))
+            if "input" in wire or kind.endswith("_use"):
+                self._open_hosted[index] = slot
+                self._open_calls[index] = StreamedToolCall("")
+                wire.setdefault("input", {})
+            return
+        if kind not in ("text", "thinking", "tool_use"):
+            return
+        block = convert(wire, Block)
+        if kind == "text":
+            self._open_text(index, block)
+        elif kind == "thinking":
+            self.output.begin_reasoning()
             self._thinking[index] = ([], [])
-        elif block.type == "redacted_thinking":
-            self.output.count(len(str(block.data)))
-            self.add_slot(Slot("reasoning", {"type": block.type, "data": block.data}))
-        elif block.type == "tool_use":
+        else:
             call = self._open_calls[index] = self.open_call(block.name)
+            call.unclosed = True
             # The input is usually an empty placeholder, but some gateways send the arguments in it.
             self.add_arguments(call, block.input)
         self._extend(index, block)
+
+    def _open_text(self, index: int | None, block: Block) -> None:
+        after_citation = self.slots and "citations" in self.slots[-1].wire
+        slot = self._open_texts[index] = self.open_text()
+        if after_citation:
+            self._run_on(slot)
+        if block.citations is not None:
+            self._cite(slot, block.citations)
+
+    def _run_on(self, slot: Slot) -> None:
+        """A citation splits a sentence into blocks, which must be joined as they are."""
+        follows_text = len(self.slots) > 1 and self.slots[-2].kind == "text"
+        if follows_text and self.output.length == slot.start:
+            slot.gap = False
+            self.output.continue_text()
+
+    def _cite(self, slot: Slot, citations: list[Json]) -> None:
+        self.output.count(len(str(citations)))
+        slot.wire.setdefault("citations", []).extend(citations)
+        self._run_on(slot)
 
     def _extend(self, index: int | None, delta: Block) -> None:
         if delta.text:
@@ -112,29 +215,54 @@ class AnthropicReader(Reader):
             self.output.reasoning.append(delta.thinking or "")
             thinking.append(delta.thinking or "")
             signature.append(delta.signature or "")
+        elif delta.citation and (slot := self._open_texts.get(index)):
+            self._cite(slot, [delta.citation])
 
     def _close(self, index: int | None) -> None:
         thinking, signature = map("".join, self._thinking.pop(index, ([], [])))
         if signature:
             block = {"type": "thinking", "thinking": thinking, "signature": signature}
             self.add_slot(Slot("reasoning", block))
+        elif call := self._open_calls.get(index):
+            call.unclosed = False
+            if slot := self._open_hosted.pop(index, None):
+                given = content.json_object(valid("".join(call.arguments)))
+                slot.wire["input"] = given or slot.wire["input"]
+        if slot := self._open_texts.pop(index, None):
+            for cited in slot.wire.get("citations", ()):
+                self.add_source(
+                    cited.get("url") or cited.get("source"),
+                    cited.get("title") or cited.get("document_title"),
+                    cited.get("cited_text"),
+                    slot.start + len(GAP) * slot.gap,
+                    self.output.length,
+                )
 
     def _count(self, update: Usage | None) -> None:
         total = self._usage
         for name in Usage.__struct_fields__:
             if (tokens := getattr(update, name, None)) is not None:
                 setattr(total, name, tokens)
-        cached = total.cache_read_input_tokens or 0
-        uncached = (total.input_tokens or 0) + (total.cache_creation_input_tokens or 0)
-        self.usage = usage(cached + uncached, total.output_tokens, cached)
+        cached, written = total.cache_read_input_tokens or 0, total.cache_creation_input_tokens or 0
+        read = (total.input_tokens or 0) + cached + written
+        thought = total.output_tokens_details.thinking_tokens if total.output_tokens_details else 0
+        if used := usage(read, total.output_tokens, cached, written, thought):
+            self.usage = units.add_usage(self._earlier_usage, used) if self._earlier_usage else used
 
     def _end(self) -> None:
-        if self._stop in ("model_context_window_exceeded", "schema_enforcement_failed"):
-            raise ProviderError({"code": self._stop, "message": f"stopped with {self._stop}"})
-        self.finish = _FINISHES.get(self._stop, pb.FINISH_REASON_STOP)
+        reason = self.reason.lower()
+        if reason in ("model_context_window_exceeded", "schema_enforcement_failed"):
+            raise ProviderError({"code": reason, "message": f"stopped with {reason}"})
+        if self.paused and self.calls:
+            # The results of the calls go back with the paused work, and so continue it.
+            self.ending, self.reason = Ending.WHOLE, "tool_use"
+        if self.ending is Ending.FILTERED and isinstance(details := self._stop_details, dict):
+            words = (details.get("category"), details.get("explanation"))
+            self.reason = ": ".join(str(word) for word in words if word) or self.reason
+        self.stop()
         self.ended = True
         for call in self.calls:
-            call.cut = self.finish == pb.FINISH_REASON_LENGTH
+            call.cut = self.ending is Ending.CUT
 
 
 class Anthropic(Dialect):
@@ -147,16 +275,29 @@ class Anthropic(Dialect):
     headers: ClassVar = {"anthropic-version": "2023-06-01"}
     symptoms: ClassVar = {
         Remedy.DROP_REASONING: r"different conversation|signature|thinking.{0,3}block"
+        r"|(server|mcp)_tool_use|\w_tool_result|srvtoolu_|encrypted_(index|content)"
     }
 
     def enforceable(self, schema_json: str) -> Json | None:
         return schemas.closed(schema_json)
 
+    def bodies(self, reader: Reader) -> Iterator[bytes]:
+        yield self.body()
+        for _ in range(MAX_CONTINUATIONS):
+            if not (isinstance(reader, AnthropicReader) and reader.paused):
+                break
+            # The API refuses a last message that ends in white space.
+            so_far = pb.AssistantMessage(text=reader.output.answer.rstrip())
+            parts = parts_of(so_far, reader.slots)
+            reader.begin_response()
+            yield self.body(self.said(parts) if parts else ())
+        reader.check_finished()
+
     def fields(self, history: list[msgspec.Raw]) -> Json:
-        prompt = self.prompt
+        prompt, cache = self.prompt, self._cache_marker()
         fields: Json = {
             "max_tokens": DEFAULT_MAX_TOKENS,
-            "cache_control": CACHE,
+            "cache_control": cache,
         } | self._reasoning()
         fields |= self.settings(
             temperature="temperature", top_p="top_p", top_k="top_k", max_output_tokens="max_tokens"
@@ -164,19 +305,32 @@ class Anthropic(Dialect):
         if self.schema:
             output_format = {"type": "json_schema", "schema": self.schema}
             fields.setdefault("output_config", {})["format"] = output_format
-        tools, (mode, name) = prompt.tools, self.tool_choice()
+        tools, (mode, name) = (
+            self.with_hosted(self.declarations("input_schema")),
+            self.tool_choice(),
+        )
         if not tools and any(type(entry.message) is pb.ToolResult for entry in prompt.entries):
             tools, mode = [NO_TOOL], "none"
         if tools:
-            fields["tools"] = [schemas.declaration(tool, "input_schema") for tool in tools]
+            fields["tools"] = [
+                t | {"cache_control": cache} if "cache_control" in t else t for t in tools
+            ]
             if mode:
                 choice = {"type": "any" if mode == "required" else mode}
                 fields["tool_choice"] = choice | {"name": name} if name else choice
         if self.instructions:
             # A cache mark here lets all of an agent's sessions share the cached tools and
             # instructions.
-            fields["system"] = [_block(self.instructions) | {"cache_control": CACHE}]
+            fields["system"] = [_block(self.instructions) | {"cache_control": cache}]
         return fields | {"messages": history}
+
+    def _cache_marker(self) -> Json:
+        """Returns the one marker for the request, since the API refuses most mixed lifetimes."""
+        given = self.extra.get("cache_control")
+        marker = CACHE | given if isinstance(given, dict) else CACHE
+        if self.prompt.settings and (ttl := self.prompt.settings.cache_ttl):
+            marker = self.extra["cache_control"] = marker | {"ttl": ttl}
+        return marker
 
     def _reasoning(self) -> Json:
         effort = self.prompt.profile.reasoning_effort
@@ -193,13 +347,17 @@ class Anthropic(Dialect):
 
     def said(self, parts: list[Part]) -> list[Json]:
         blocks = []
+        # Citations point into the results of hosted tools, so they go back only with those.
+        searched = any("tool_use_id" in part.wire for part in parts)
         for wire, text, call in parts:
             if call is not None:
                 name = content.wire_name(call.name)
                 use = {"type": "tool_use", "id": content.wire_id(call.id), "name": name}
-                blocks.append(use | {"input": msgspec.Raw(content.arguments_of(call))})
+                blocks.append(use | {"input": msgspec.Raw(self.arguments(call))})
+            elif text:
+                blocks.append(_block(text) | (wire if searched and wire.get("citations") else {}))
             else:
-                blocks.append(_block(text) if text else wire)
+                blocks.append(wire)
         return [{"role": "assistant", "content": blocks}]
 
     def heard(self, results: list[pb.ToolResult], parts: list[str | Media]) -> list[Json]:

@@ -2,15 +2,20 @@
 
 import enum
 from abc import abstractmethod
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import msgspec
 
+from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
-from sojourn_server.models.content import Json, wire_name
+from sojourn_server.models.arguments import renamed
+from sojourn_server.models.content import Json, arguments_of, wire_name
 from sojourn_server.models.history import Encoder, lay_out
+from sojourn_server.models.options import extra_fields, merged, tool_key
 from sojourn_server.models.reader import Reader
+from sojourn_server.models.tool_schemas import mended
 from sojourn_server.text import valid
 
 
@@ -20,6 +25,9 @@ class Remedy(enum.Enum):
     DROP_SCHEMA = enum.auto()
     DROP_REASONING = enum.auto()
     DROP_SUMMARY = enum.auto()
+    DROP_INCLUDE = enum.auto()
+    DROP_PLAIN_REASONING = enum.auto()
+    PDF_AS_IMAGE = enum.auto()
     BLANK_REASONING = enum.auto()
     PLACEHOLDER_SIGNATURE = enum.auto()
 
@@ -41,6 +49,13 @@ class Dialect(Encoder):
         self.prompt = prompt
         self.model = self.variant = model
         self.remedies = remedies
+        self.own_ids = {}
+        self.extra, self.hosted_tools = extra_fields(provider, prompt, model)
+        # Claude refuses odd property names, whichever dialect a gateway speaks for it.
+        plain_names = self.api == "anthropic" or "claude" in model.lower()
+        self._tools = {t.name: mended(t.parameters_json, plain_names) for t in prompt.tools}
+        if aliases := {name: tool.aliases for name, tool in self._tools.items() if tool.aliases}:
+            self.variant += f" {aliases}"
         self.instructions = "" if prompt.instructions.isspace() else valid(prompt.instructions)
         wanted = prompt.output_schema_json and Remedy.DROP_SCHEMA not in remedies
         self.schema = self.enforceable(prompt.output_schema_json) if wanted else None
@@ -52,11 +67,42 @@ class Dialect(Encoder):
     @abstractmethod
     def fields(self, history: list[msgspec.Raw]) -> Json: ...
 
-    def body(self) -> bytes:
+    def body(self, unfinished: Sequence[Json] = ()) -> bytes:
         reasoning = Remedy.DROP_REASONING not in self.remedies
-        fields = self.fields(lay_out(self.prompt.entries, self, reasoning))
+        history = lay_out(self.prompt.entries, self, reasoning)
+        history += (msgspec.Raw(msgspec.json.encode(message)) for message in unfinished)
         head = {"model": self.model.partition(":")[2], "stream": True}
-        return msgspec.json.encode(head | fields | self.provider.extra_body)
+        return msgspec.json.encode(merged(head | self.fields(history), self.extra))
+
+    def bodies(self, reader: Reader) -> Iterator[bytes]:
+        """Gives each request that one reply takes. The reader must have had the one before."""
+        yield self.body()
+        reader.check_finished()
+
+    def reply(self, reader: Reader) -> pb.AssistantMessage:
+        message = reader.message(self.prompt.tools)
+        for call in message.tool_calls:
+            if (tool := self._tools.get(call.name)) and tool.aliases:
+                originals = {alias: name for name, alias in tool.aliases.items()}
+                call.arguments_json = renamed(call.arguments_json, originals)
+        return message
+
+    def arguments(self, call: pb.ToolCall) -> str:
+        """Returns an earlier call's arguments, under the names that the model knows."""
+        tool = self._tools.get(call.name)
+        return renamed(arguments_of(call), tool.aliases if tool else {})
+
+    def declarations(self, schema_field: str) -> list[Json]:
+        return [
+            {"name": wire_name(tool.name), schema_field: self._tools[tool.name].schema}
+            | ({"description": tool.description} if tool.description else {})
+            for tool in self.prompt.tools
+        ]
+
+    def with_hosted(self, own: list[Json]) -> list[Any]:
+        """Adds the config's tools to the agent's own, which win where a name is shared."""
+        taken = set(map(tool_key, own)) if self.hosted_tools else ()
+        return [*own, *(tool for tool in self.hosted_tools if tool_key(tool) not in taken)]
 
     def settings(self, **wire_names: str) -> Json:
         """Returns the profile's fields that are set, each under the wire name given for it."""

@@ -14,7 +14,8 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.core.context.prompt import Entry
-from sojourn_server.models.content import Json, Media, input_parts
+from sojourn_server.models.content import Json, Media, input_parts, wire_id
+from sojourn_server.models.output import GAP
 from sojourn_server.text import valid
 
 # This stands in where a provider needs a user message and the history has none.
@@ -24,9 +25,13 @@ NUDGE = "Continue."
 class Slot(msgspec.Struct, omit_defaults=True):
     """The place of one part in a reply. The text and the calls are in the message itself."""
 
-    kind: Literal["reasoning", "text", "call"]
+    # "hosted" is the work of a provider's own tool, and "aside" is text that is not the answer.
+    kind: Literal["reasoning", "hosted", "aside", "text", "call"]
     wire: Json = {}
     start: int = 0  # A text part begins at this offset in the message's text.
+    gap: bool = False  # A text part begins with a GAP that the model did not write.
+    text: str = ""  # These are the words of an aside.
+    id: str = ""  # This is the model's own id for a call, where it needs that back.
 
 
 class State(msgspec.Struct, omit_defaults=True):
@@ -43,7 +48,7 @@ class State(msgspec.Struct, omit_defaults=True):
 
 
 class Part(NamedTuple):
-    """A piece of text, a call, or else reasoning. `wire` is what the provider attached to it."""
+    """A piece of text, a call, or else private work. `wire` is what the provider attached."""
 
     wire: Json
     text: str = ""
@@ -51,6 +56,7 @@ class Part(NamedTuple):
 
     @property
     def is_reasoning(self) -> bool:
+        """The work of hosted tools counts too, since it is kept and dropped with the reasoning."""
         return not self.text and self.call is None
 
 
@@ -61,6 +67,11 @@ class Encoder(ABC):
     model: str
     # Two encoders that would encode an entry differently must have different variants.
     variant: str
+    # While a history is laid out, this holds the ids that the model gave to its latest calls.
+    own_ids: dict[str, str]
+
+    def call_id(self, call_id: str) -> str:
+        return self.own_ids.get(call_id) or wire_id(call_id)
 
     @abstractmethod
     def said(self, parts: list[Part]) -> list[Json]: ...
@@ -75,6 +86,8 @@ class _Said:
     wire: msgspec.Raw | None  # This is None for a blank reply, which is left out.
     without_reasoning: msgspec.Raw | None
     fresh: bool
+    given_ids: dict[str, str]
+    sent_ids: dict[str, str]
 
 
 @dataclass(slots=True)
@@ -82,6 +95,7 @@ class _Heard:
     variant: str
     wire: msgspec.Raw
     earlier: list[Entry]
+    sent_ids: dict[str, str]
 
 
 def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list[msgspec.Raw]:
@@ -91,6 +105,8 @@ def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list
     reply: Entry | None = None
     plainer: dict[int, msgspec.Raw] = {}
     variant = encoder.variant
+    taken: set[str] = set()
+    ids: dict[str, str] = {}
     for entry in entries:
         message = entry.message
         if type(message) is not pb.AssistantMessage:
@@ -98,18 +114,32 @@ def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list
             continue
         said = entry.cache
         if type(said) is not _Said or said.variant != variant:
-            said = entry.cache = _said(message, encoder)
+            said = entry.cache = _said(message, encoder, {})
+        if said.given_ids and (unique := _unique(said.given_ids, taken)) != said.sent_ids:
+            said = entry.cache = _said(message, encoder, unique)
         if said.fresh:
             _drop_reasoning(items, plainer)
         if said.wire is not None:
-            items += (_heard(run, reply, encoder), said.wire)
-            run, reply = [], entry
+            items += (_heard(run, reply, encoder, ids), said.wire)
+            run, reply, ids = [], entry, said.sent_ids
             if said.without_reasoning is not None:
                 plainer[len(items) - 1] = said.without_reasoning
-    items.append(_heard(run, reply, encoder))
+    items.append(_heard(run, reply, encoder, ids))
     if not reasoning:
         _drop_reasoning(items, plainer)
     return items
+
+
+def _unique(given: dict[str, str], taken: set[str]) -> dict[str, str]:
+    """Renumbers each id of the form NAME:NUMBER that an earlier call has taken."""
+    unique = {}
+    for call_id, own in given.items():
+        name, number, free = own.rpartition(":")[0], len(taken), own
+        while free in taken:
+            free, number = f"{name}:{number}", number + 1
+        taken.add(free)
+        unique[call_id] = free
+    return unique
 
 
 def _drop_reasoning(items: list[msgspec.Raw], plainer: dict[int, msgspec.Raw]) -> None:
@@ -122,13 +152,21 @@ def _raw(items: list[Json]) -> msgspec.Raw:
     return msgspec.Raw(memoryview(msgspec.json.encode(items))[1:-1])
 
 
-def _heard(run: list[Entry], reply: Entry | None, encoder: Encoder) -> msgspec.Raw:
+def _heard(
+    run: list[Entry], reply: Entry | None, encoder: Encoder, ids: dict[str, str]
+) -> msgspec.Raw:
     if not run:
         return _raw(encoder.heard([], [NUDGE]))
     last = run.pop()
     heard = last.cache
-    if type(heard) is _Heard and heard.variant == encoder.variant and heard.earlier == run:
+    if (
+        type(heard) is _Heard
+        and heard.variant == encoder.variant
+        and heard.earlier == run
+        and heard.sent_ids == ids
+    ):
         return heard.wire
+    encoder.own_ids = ids
     results: dict[str, pb.ToolResult] = {}
     parts: list[str | Media] = []
     for entry in (*run, last):
@@ -142,17 +180,20 @@ def _heard(run: list[Entry], reply: Entry | None, encoder: Encoder) -> msgspec.R
         # Some chat templates pair results with calls by position.
         ordered = [results[call.id] for call in reply.message.tool_calls if call.id in results]
     wire = _raw(encoder.heard(ordered, parts if parts or ordered else [NUDGE]))
-    last.cache = _Heard(encoder.variant, wire, run)
+    last.cache = _Heard(encoder.variant, wire, run, ids)
     return wire
 
 
-def _said(message: pb.AssistantMessage, encoder: Encoder) -> _Said:
+def _said(message: pb.AssistantMessage, encoder: Encoder, ids: dict[str, str]) -> _Said:
     state = _state(message, encoder)
-    parts = _parts(message, state.slots)
+    slots = (slot for slot in state.slots if slot.kind == "call")
+    given = {call.id: s.id for call, s in zip(message.tool_calls, slots, strict=False) if s.id}
+    encoder.own_ids = ids = ids or given
+    parts = parts_of(message, state.slots)
     plain = [part for part in parts if not part.is_reasoning]
     wire = _raw(encoder.said(parts)) if plain else None
     without_reasoning = _raw(encoder.said(plain)) if len(plain) < len(parts) else None
-    return _Said(encoder.variant, wire, without_reasoning, state.fresh)
+    return _Said(encoder.variant, wire, without_reasoning, state.fresh, given, ids)
 
 
 def _state(message: pb.AssistantMessage, encoder: Encoder) -> State:
@@ -170,26 +211,30 @@ def _state(message: pb.AssistantMessage, encoder: Encoder) -> State:
     return State(encoder.api)
 
 
-def _parts(message: pb.AssistantMessage, slots: list[Slot]) -> list[Part]:
+def parts_of(message: pb.AssistantMessage, slots: list[Slot]) -> list[Part]:
     """Puts the text and the calls back among the reasoning, in the order that they came."""
     text, calls = message.text, iter(message.tool_calls)
     ends = iter([slot.start for slot in slots if slot.kind == "text"][1:])
     parts = []
-    start = 0
+    start = hosted = 0
     for slot in slots:
-        if slot.kind == "reasoning":
+        if slot.kind in ("reasoning", "hosted"):
             parts.append(Part(slot.wire))
+            hosted = len(parts) if slot.kind == "hosted" else hosted
+        elif slot.kind == "aside":
+            if slot.text.strip():
+                parts.append(Part(slot.wire, slot.text))
         elif slot.kind == "text":
             end = next(ends, len(text))
             if text[start:end].strip():
-                parts.append(Part(slot.wire, text[start:end]))
+                parts.append(Part(slot.wire, text[start:end].removeprefix(GAP * slot.gap)))
             start = end
         elif (call := next(calls, None)) is not None:
             parts.append(Part(slot.wire, call=call))
     if text[start:].strip():
         parts.append(Part({}, text[start:]))
     parts += (Part({}, call=call) for call in calls)
-    # Providers refuse reasoning that no text or call follows.
-    while parts and parts[-1].is_reasoning:
+    # Providers refuse reasoning that nothing follows.
+    while len(parts) > hosted and parts[-1].is_reasoning:
         parts.pop()
     return parts

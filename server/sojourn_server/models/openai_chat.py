@@ -1,22 +1,30 @@
 """Chat Completions, as OpenAI and the many servers that copy it speak it."""
 
+import re
+from collections.abc import Sequence
 from typing import Any, ClassVar
+from urllib.parse import urlsplit
 
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.config.providers import Provider
+from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models import content, schemas
 from sojourn_server.models.content import Json, Media
 from sojourn_server.models.dialect import Dialect, Remedy
+from sojourn_server.models.endings import Ending, ending_of
 from sojourn_server.models.failures import ProviderError
 from sojourn_server.models.history import Part, Slot
 from sojourn_server.models.output import Output
-from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, decode, usage
+from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, convert, decode, usage
 
 # Mistral and strict chat templates refuse a user message straight after a tool's.
 BRIDGE = "I have the tool results."
 # Google documents this signature for calls that its own model did not make.
 PLACEHOLDER_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+# Kimi writes ids such as "functions.NAME:0" itself, and garbles its calls once it sees others.
+_OWN_ID = re.compile(r"[\w.-]{1,100}:\d{1,9}", re.ASCII)
 
 
 class Function(msgspec.Struct, gc=False):
@@ -44,38 +52,57 @@ class Delta(msgspec.Struct, gc=False):
     reasoning_details: list[Json] | None = None
     tool_calls: list[Fragment | None] | None = None
     function_call: Function | None = None
+    annotations: Any = None
 
 
-class Choice(msgspec.Struct, gc=False):
-    delta: Delta | None = None
-    finish_reason: str | None = None
-    error: Any = None
-
-
-class InputDetails(msgspec.Struct, gc=False):
+class Details(msgspec.Struct, gc=False):
     cached_tokens: Tokens = None
+    cache_write_tokens: Tokens = None
+    audio_tokens: Tokens = None
+    reasoning_tokens: Tokens = None
 
 
 class Usage(msgspec.Struct, gc=False):
     prompt_tokens: Tokens = None
     completion_tokens: Tokens = None
     total_tokens: Tokens = None
-    prompt_tokens_details: InputDetails | None = None
+    prompt_tokens_details: Details | None = None
+    completion_tokens_details: Details | None = None
+    # Servers that do not use the details give the same counts under these names.
+    prompt_cache_hit_tokens: Tokens = None
+    cached_tokens: Tokens = None
+    cache_creation_input_tokens: Tokens = None
+    reasoning_tokens: Tokens = None
+
+
+class Choice(msgspec.Struct, gc=False):
+    delta: Delta | None = None
+    message: Any = None
+    finish_reason: str | None = None
+    native_finish_reason: Any = None
+    usage: Usage | None = None
+    error: Any = None
+
+
+class Groq(msgspec.Struct, gc=False):
+    usage: Usage | None = None
+    error: Any = None
 
 
 class Chunk(msgspec.Struct, gc=False):
     choices: list[Choice | None] | None = None
+    model: Any = None
     usage: Usage | None = None
+    x_groq: Groq | None = None
+    citations: Any = None
+    search_results: Any = None
     error: Any = None
     message: Any = None  # Some servers put an error's fields at the top level of the chunk.
 
 
 _CHUNK = msgspec.json.Decoder(Chunk)
-_FINISHES = {
-    "length": pb.FINISH_REASON_LENGTH,
-    "model_length": pb.FINISH_REASON_LENGTH,
-    "content_filter": pb.FINISH_REASON_REFUSED,
-}
+_OPENS_ARGUMENTS = re.compile(r"\s*\{|(null)?\Z")
+_DETAIL_FIELDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class ChatReader(Reader):
@@ -86,58 +113,125 @@ class ChatReader(Reader):
         # This keeps the reasoning that must be sent back, under the field that it came in.
         self._thoughts: dict[str, list[str]] = {}
         self._details: list[tuple[Json, list[str]]] = []
-        self._extras: dict[int, Json] = {}
+        self._is_groq = False
+        self._had_delta = False
+        self._pages: Any = None
 
     def read(self, data: bytes) -> None:
         chunk = decode(_CHUNK, data)
-        if chunk.error or (chunk.message and chunk.choices is None):
-            raise ProviderError(chunk.error or data)
+        if not self.version and type(chunk.model) is str:
+            self.version = chunk.model
+        if groq := chunk.x_groq:
+            self._is_groq = True
+            chunk.usage, chunk.error = chunk.usage or groq.usage, chunk.error or groq.error
         if chunk.usage:
             self._count(chunk.usage)
-        if not chunk.choices or not (choice := chunk.choices[0]):
-            return
-        if delta := choice.delta:
-            if type(delta.content) is str:
-                self.output.text.append(delta.content)
-            elif delta.content:
-                self._read_pieces(delta.content)
-            if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
-                self._read_reasoning(delta)
-            if delta.refusal:
-                self.refused = True
-                self.output.text.append(delta.refusal)
-            if delta.tool_calls:
-                for fragment in filter(None, delta.tool_calls):
-                    self._read_call(fragment, len(data))
-            elif delta.function_call and (delta.function_call.name or self.calls):
-                self._read_call(Fragment(index=0, function=delta.function_call), 0)
-        if reason := choice.finish_reason:
-            if reason in ("error", "insufficient_system_resource"):
-                raise ProviderError(choice.error or f"the reply ended with {reason}")
-            self.finish = _FINISHES.get(reason) or self.finish or pb.FINISH_REASON_STOP
+        if chunk.search_results or chunk.citations:
+            self._pages = chunk.search_results or chunk.citations
+        if chunk.choices and (choice := chunk.choices[0]):
+            if choice.delta:
+                self._had_delta = True
+                self._read_delta(choice.delta)
+            elif isinstance(choice.message, dict) and not self._had_delta:
+                self._read_message(convert(choice.message, Delta))
+            if choice.usage:
+                self._count(choice.usage)
+            if choice.finish_reason or choice.native_finish_reason:
+                self._read_ending(choice)
+            if choice.error:
+                self.fail(choice.error)
+        if chunk.error or (chunk.message and chunk.choices is None):
+            self.fail(chunk.error or data)
+
+    def read_whole(self, body: bytes) -> None:
+        self.read(body)
+        if self._had_delta:
+            self.done()
 
     def done(self) -> None:
         super().done()
-        self.finish = self.finish or pb.FINISH_REASON_STOP
+        self.stop()
 
-    def kept(self) -> list[Slot]:
-        # A model needs plain reasoning back only while it works through a chain of calls.
-        wire: Json = {key: "".join(texts) for key, texts in self._thoughts.items() if self.calls}
+    def message(self, tools: Sequence[pb.ToolDefinition]) -> pb.AssistantMessage:
+        # Perplexity repeats its list of pages in every chunk, so only the last one is read.
+        for page in self._pages if isinstance(self._pages, list) else ():
+            found = page if isinstance(page, dict) else {"url": page}
+            self.add_source(found.get("url"), found.get("title"), found.get("snippet"))
+        return super().message(tools)
+
+    def needed(self) -> list[Slot]:
+        wire: Json = {key: "".join(texts) for key, texts in self._thoughts.items()}
+        # DeepSeek wants its field back on every reply. The others serve only a chain of calls.
+        if not self.calls:
+            wire.pop("thinking", None)
+        if not self.calls or self._is_groq or self._details or "reasoning_content" in wire:
+            wire.pop("reasoning", None)
         if self._details:
             wire["details"] = [
-                item | {"text": "".join(texts)} if texts else item for item, texts in self._details
+                item | {_DETAIL_FIELDS[item["type"]]: "".join(texts)} if texts else item
+                for item, texts in self._details
             ]
-        if not wire and not self._extras:
-            return []
-        calls = [{"id": call.id, "extra": self._extras.get(id(call))} for call in self.calls]
-        return [Slot("reasoning", wire | {"calls": calls})]
+        slots = [Slot("call", id=c.id if _OWN_ID.fullmatch(c.id) else "") for c in self.calls]
+        if not wire and not any(call.extra for call in self.calls):
+            return slots
+        calls = [{"id": call.id, "extra": call.extra or None} for call in self.calls]
+        return [Slot("reasoning", wire | {"calls": calls}), *slots]
+
+    def _read_delta(self, delta: Delta) -> None:
+        if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
+            self._read_reasoning(delta)
+        if type(delta.content) is str:
+            self.output.text.append(delta.content)
+        elif delta.content:
+            self._read_pieces(delta.content)
+        if delta.refusal:
+            self.add_refusal(delta.refusal)
+        if delta.tool_calls:
+            for fragment in filter(None, delta.tool_calls):
+                self._read_call(fragment)
+        elif delta.function_call and (delta.function_call.name or self.calls):
+            self._read_call(Fragment(index=0, function=delta.function_call))
+        if delta.annotations:
+            self._read_annotations(delta.annotations)
+
+    def _read_message(self, message: Delta) -> None:
+        self._had_delta = True
+        for index, call in enumerate(filter(None, message.tool_calls or ())):
+            call.index = index
+        self._read_delta(message)
+
+    def _read_ending(self, choice: Choice) -> None:
+        self.note_ending(choice.finish_reason or "")
+        # A gateway passes on any word of any provider here, so only known bad ones count.
+        if ending_of(native := str(choice.native_finish_reason or "")) > Ending.UNKNOWN:
+            self.note_ending(native)
+        if "context_window" in self.reason.lower() and not self.output.length and not self.calls:
+            # The input left no room for a reply, which compaction can mend.
+            raise ProviderError({"code": "context_window_exceeded", "message": self.reason})
+        if self.ending:
+            self.stop()
+
+    def _read_annotations(self, annotations: Any) -> None:
+        for note in annotations if isinstance(annotations, list) else ():
+            if isinstance(note, dict) and isinstance(cited := note.get("url_citation"), dict):
+                span = (cited.get("start_index"), cited.get("end_index"))
+                start, end = (at if isinstance(at, int) else 0 for at in span)
+                self.add_source(
+                    cited.get("url"), cited.get("title"), cited.get("content"), start, end
+                )
 
     def _count(self, used: Usage) -> None:
-        # Reasoning tokens appear only in the total at xAI and Gemini, so the output is derived from
-        # that.
-        rest = (used.total_tokens or 0) - used.prompt_tokens if used.prompt_tokens else 0
-        cached = used.prompt_tokens_details.cached_tokens if used.prompt_tokens_details else 0
-        counted = usage(used.prompt_tokens, max(used.completion_tokens or 0, rest), cached)
+        prompt = used.prompt_tokens_details or Details()
+        thought = (used.completion_tokens_details or used).reasoning_tokens or 0
+        read, written = used.prompt_tokens or 0, used.completion_tokens or 0
+        # Some servers count audio input, or reasoning, only in the total.
+        rest = max((used.total_tokens or 0) - read - written, 0) if read else 0
+        audio = prompt.audio_tokens or 0
+        if not (0 < audio <= rest and (audio > read or rest - audio in (0, thought))):
+            audio = 0
+        cached = prompt.cached_tokens or used.prompt_cache_hit_tokens or used.cached_tokens
+        stored = prompt.cache_write_tokens or used.cache_creation_input_tokens
+        counted = usage(read + audio, written + rest - audio, cached, stored, thought)
         self.usage = counted or self.usage
 
     def _read_pieces(self, pieces: Any) -> None:
@@ -152,6 +246,8 @@ class ChatReader(Reader):
     def _read_reasoning(self, delta: Delta) -> None:
         if delta.reasoning_content:
             self._thoughts.setdefault("reasoning_content", []).append(delta.reasoning_content)
+        elif delta.reasoning:
+            self._thoughts.setdefault("reasoning", []).append(delta.reasoning)
         details = "".join([self._read_detail(item) for item in delta.reasoning_details or ()])
         # The same words may come in several fields, so only one of them is shown.
         self.output.reasoning.append(delta.reasoning_content or delta.reasoning or details)
@@ -160,30 +256,24 @@ class ChatReader(Reader):
         """Joins the fragments of OpenRouter's reasoning_details, and gives their readable text."""
         readable = item.get("text") or item.get("summary")
         readable = readable if isinstance(readable, str) else ""
-        if item.get("type") != "reasoning.text":
+        if str(item.get("type")) not in _DETAIL_FIELDS:
             self.output.count(len(str(item)))
             self._details.append((item, []))
             return readable
         self.output.count(len(readable) + len(str(item.get("signature") or "")))
         last, texts = self._details[-1] if self._details else ({}, [])
-        if texts and last.get("index") == item.get("index") and not last.get("signature"):
+        same = all(last.get(key) == item.get(key) for key in ("type", "index"))
+        if texts and same and not last.get("signature"):
             last.update((key, value) for key, value in item.items() if value)
             texts.append(readable)
         else:
             self._details.append((item, [readable]))
         return readable
 
-    def _read_call(self, fragment: Fragment, size: int) -> None:
+    def _read_call(self, fragment: Fragment) -> None:
         function = fragment.function or Function()
         name, call_id = function.name, "" if fragment.id is None else str(fragment.id)
-        if fragment.index is not None:
-            call = self._by_index.get(fragment.index)
-            if call and name and call_id and call.id not in ("", call_id):
-                call = None
-        elif call_id:
-            call = self._by_id.get(call_id)
-        else:
-            call = self.calls[-1] if self.calls and not name else None
+        call = self._continued(fragment.index, call_id, function)
         if call is None:
             if not (name or call_id or function.arguments or fragment.extra_content):
                 return
@@ -196,9 +286,31 @@ class ChatReader(Reader):
         if fragment.index is not None:
             self._by_index[fragment.index] = call
         if fragment.extra_content:
-            self.output.count(size)
-            self._extras.setdefault(id(call), {}).update(fragment.extra_content)
+            self.output.count(len(str(fragment.extra_content)))
+            call.extra.update(fragment.extra_content)
         self.add_arguments(call, function.arguments)
+
+    def _continued(
+        self, index: int | None, call_id: str, function: Function
+    ) -> StreamedToolCall | None:
+        """Returns the call that a fragment belongs to, or None if it opens one."""
+        if index is not None:
+            call = self._by_index.get(index)
+        else:
+            call = self.calls[-1] if self.calls else None
+        if call is None:
+            return None
+        if call_id and call_id != call.id:
+            call = self._by_id.get(call_id, call)
+        name, piece = function.name, function.arguments
+        if name and call.name and name != call.name:
+            return call if call_id and call_id == call.id and not call.arguments else None
+        # A piece that cannot open an object carries on the arguments, whatever its id.
+        if call.arguments and isinstance(piece, str) and not _OPENS_ARGUMENTS.match(piece):
+            return call
+        if index is None:
+            return call if (call_id == call.id if call_id else not name) else None
+        return None if name and call_id and call.id not in ("", call_id) else call
 
 
 class KeptCall(msgspec.Struct):
@@ -207,12 +319,28 @@ class KeptCall(msgspec.Struct):
 
 
 class Kept(msgspec.Struct):
-    """The reasoning of an earlier reply, as `ChatReader.kept` wrote it."""
+    """The reasoning of an earlier reply, as `ChatReader.needed` wrote it."""
 
     reasoning_content: str | None = None
+    reasoning: str = ""
     thinking: str = ""
     details: tuple[Json, ...] = ()
     calls: tuple[KeptCall, ...] = ()
+
+
+_PLAIN = r"(\breasoning_content\b|[.'\"`]reasoning\b(?!\.\w))"
+_UNWANTED = (
+    r"(unsupported|unknown|unrecogni[sz]ed|unexpected|extra|not (permitted|allowed|supported))"
+)
+# These remedies change how the history is written.
+_REWRITES = frozenset(
+    {
+        Remedy.BLANK_REASONING,
+        Remedy.PLACEHOLDER_SIGNATURE,
+        Remedy.PDF_AS_IMAGE,
+        Remedy.DROP_PLAIN_REASONING,
+    }
+)
 
 
 class OpenAIChat(Dialect):
@@ -223,13 +351,16 @@ class OpenAIChat(Dialect):
         Remedy.BLANK_REASONING: r"missing.{0,20}reasoning_content|reasoning_content.{0,60}"
         r"(missing|passed back|required)",
         Remedy.PLACEHOLDER_SIGNATURE: r"thought.signature",
+        Remedy.PDF_AS_IMAGE: r"(part type|invalid value|unknown variant)\W{1,4}file\b",
+        Remedy.DROP_PLAIN_REASONING: rf"{_PLAIN}.{{0,60}}{_UNWANTED}|{_UNWANTED}.{{0,60}}{_PLAIN}",
         Remedy.DROP_REASONING: r"signature|reasoning_(content|details)|encrypted|thinking.*block",
     }
 
-    def body(self) -> bytes:
-        padding = self.remedies & {Remedy.BLANK_REASONING, Remedy.PLACEHOLDER_SIGNATURE}
-        self.variant = " ".join([*sorted(remedy.name for remedy in padding), self.model])
-        return super().body()
+    def __init__(
+        self, provider: Provider, prompt: Prompt, model: str, remedies: frozenset[Remedy]
+    ) -> None:
+        super().__init__(provider, prompt, model, remedies)
+        self.variant = " ".join([*sorted(r.name for r in remedies & _REWRITES), self.variant])
 
     def enforceable(self, schema_json: str) -> Json | None:
         # Most servers enforce a schema with a grammar, which leaves no way to call a tool.
@@ -239,7 +370,6 @@ class OpenAIChat(Dialect):
         return schemas.openai_format(schema_json)
 
     def fields(self, history: list[msgspec.Raw]) -> Json:
-        prompt = self.prompt
         system = {"role": "system", "content": self.instructions}
         fields = self.settings(
             temperature="temperature",
@@ -252,11 +382,9 @@ class OpenAIChat(Dialect):
             fields["stream_options"] = {"include_usage": True}
         if self.schema:
             fields["response_format"] = {"type": "json_schema", "json_schema": self.schema}
-        if prompt.tools:
-            fields["tools"] = [
-                {"type": "function", "function": schemas.declaration(tool, "parameters")}
-                for tool in prompt.tools
-            ]
+        own = [{"type": "function", "function": tool} for tool in self.declarations("parameters")]
+        if tools := self.with_hosted(own):
+            fields["tools"] = tools
             mode, name = self.tool_choice()
             if mode:
                 forced = {"type": "function", "function": {"name": name}}
@@ -267,15 +395,18 @@ class OpenAIChat(Dialect):
     def said(self, parts: list[Part]) -> list[Json]:
         text = "".join(part.text for part in parts)
         message: Json = {"role": "assistant", "content": text or None}
-        calls = [_call(part.call) for part in parts if part.call is not None]
+        calls = [self._call(part.call) for part in parts if part.call is not None]
         if calls:
             message["tool_calls"] = calls
-            if Remedy.BLANK_REASONING in self.remedies:
-                message["reasoning_content"] = " "
             if Remedy.PLACEHOLDER_SIGNATURE in self.remedies:
                 calls[0]["extra_content"] = PLACEHOLDER_SIGNATURE
         if parts[0].is_reasoning:
             _restore(parts[0].wire, message, calls)
+        if Remedy.DROP_PLAIN_REASONING in self.remedies:
+            message.pop("reasoning", None)
+            message.pop("reasoning_content", None)
+        if Remedy.BLANK_REASONING in self.remedies:
+            message.setdefault("reasoning_content", " ")
         return [message]
 
     def heard(self, results: list[pb.ToolResult], parts: list[str | Media]) -> list[Json]:
@@ -283,17 +414,32 @@ class OpenAIChat(Dialect):
         # A tool message can hold only text, so its images follow in a user message.
         shown: list[str | Media] = []
         for result in results:
-            call_id = content.wire_id(result.call_id)
+            call_id = self.call_id(result.call_id)
             text, media = content.result_parts(result)
             messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
             if media:
                 shown += (f"[Returned by the tool call {call_id}]", *media)
         if parts := shown + parts:
             if results:
-                messages.append({"role": "assistant", "content": BRIDGE})
-            body = content.plain_text(parts) or [_part(part) for part in parts]
+                messages += self.said([Part({}, BRIDGE)])
+            body = content.plain_text(parts) or [self._part(part) for part in parts]
             messages.append({"role": "user", "content": body})
         return messages
+
+    def _call(self, call: pb.ToolCall) -> Json:
+        function = {"name": content.wire_name(call.name), "arguments": self.arguments(call)}
+        return {"id": self.call_id(call.id), "type": "function", "function": function}
+
+    def _part(self, part: str | Media) -> Json:
+        if isinstance(part, str):
+            return _text(part)
+        if part.type == content.PDF and not self._takes_pdf_as_image():
+            return {"type": "file", "file": {"filename": "document.pdf", "file_data": part.url}}
+        return {"type": "image_url", "image_url": {"url": part.url}}
+
+    def _takes_pdf_as_image(self) -> bool:
+        host = urlsplit(self.provider.base_url).hostname or ""
+        return host.endswith(".googleapis.com") or Remedy.PDF_AS_IMAGE in self.remedies
 
 
 def _restore(wire: Json, message: Json, calls: list[Json]) -> None:
@@ -304,11 +450,13 @@ def _restore(wire: Json, message: Json, calls: list[Json]) -> None:
         return
     if kept.reasoning_content:
         message["reasoning_content"] = kept.reasoning_content
+    if kept.reasoning:
+        message["reasoning"] = kept.reasoning
     if kept.thinking:
-        thinking = {"type": "thinking", "thinking": [_part(kept.thinking)]}
+        thinking = {"type": "thinking", "thinking": [_text(kept.thinking)]}
         message["content"] = [
             thinking,
-            *([_part(message["content"])] if message["content"] else []),
+            *([_text(message["content"])] if message["content"] else []),
         ]
     new_ids = {}
     for old, call in zip(kept.calls, calls, strict=False):
@@ -319,14 +467,5 @@ def _restore(wire: Json, message: Json, calls: list[Json]) -> None:
         message["reasoning_details"] = [d | new_ids.get(str(d.get("id")), {}) for d in kept.details]
 
 
-def _call(call: pb.ToolCall) -> Json:
-    function = {"name": content.wire_name(call.name), "arguments": content.arguments_of(call)}
-    return {"id": content.wire_id(call.id), "type": "function", "function": function}
-
-
-def _part(part: str | Media) -> Json:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if part.type == content.PDF:
-        return {"type": "file", "file": {"filename": "document.pdf", "file_data": part.url}}
-    return {"type": "image_url", "image_url": {"url": part.url}}
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}

@@ -8,16 +8,27 @@ from sojourn import v1 as pb
 from sojourn_server.models import content, schemas
 from sojourn_server.models.content import Json, Media
 from sojourn_server.models.dialect import Dialect, Remedy
+from sojourn_server.models.endings import Ending, ending_of
 from sojourn_server.models.failures import ProviderError
 from sojourn_server.models.history import Part, Slot
-from sojourn_server.models.output import Output
-from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, decode, usage
+from sojourn_server.models.output import GAP, Output, too_large
+from sojourn_server.models.reader import (
+    MAX_PARTS,
+    Reader,
+    StreamedToolCall,
+    Tokens,
+    convert,
+    decode,
+    usage,
+)
+from sojourn_server.text import valid
 
 
 class Piece(msgspec.Struct, gc=False, omit_defaults=True):
     type: str | None = None
     text: str | None = None
     refusal: str | None = None
+    annotations: list[Json] | None = None
 
 
 class Item(msgspec.Struct, gc=False):
@@ -32,14 +43,17 @@ class Item(msgspec.Struct, gc=False):
     encrypted_content: str | None = None
 
 
-class InputDetails(msgspec.Struct, gc=False):
+class Details(msgspec.Struct, gc=False):
     cached_tokens: Tokens = None
+    cache_write_tokens: Tokens = None
+    reasoning_tokens: Tokens = None
 
 
 class Usage(msgspec.Struct, gc=False):
     input_tokens: Tokens = None
     output_tokens: Tokens = None
-    input_tokens_details: InputDetails | None = None
+    input_tokens_details: Details | None = None
+    output_tokens_details: Details | None = None
 
 
 class Incomplete(msgspec.Struct, gc=False):
@@ -48,7 +62,8 @@ class Incomplete(msgspec.Struct, gc=False):
 
 class Response(msgspec.Struct, gc=False):
     status: str | None = None
-    output: list[Item] | None = None
+    model: str | None = None
+    output: list[Json] | None = None
     usage: Usage | None = None
     incomplete_details: Incomplete | None = None
     error: Any = None
@@ -58,12 +73,25 @@ class Event(msgspec.Struct, gc=False):
     type: str | None = None
     output_index: int | None = None
     delta: Any = None
-    item: Item | None = None
+    content_index: int | None = None
+    summary_index: int | None = None
+    annotation: Json | None = None
+    item: Json | None = None
     response: Response | None = None
     error: Any = None
 
 
 _EVENT = msgspec.json.Decoder(Event)
+_RESPONSE = msgspec.json.Decoder(Response)
+_KINDS = ("message", "reasoning", "function_call")
+# These items wait for an answer that Sojourn cannot give.
+_UNANSWERABLE = (
+    "computer_call",
+    "local_shell_call",
+    "apply_patch_call",
+    "custom_tool_call",
+    "mcp_approval_request",
+)
 
 
 class ResponsesReader(Reader):
@@ -71,7 +99,13 @@ class ResponsesReader(Reader):
         super().__init__(output)
         self._open_calls: dict[int | None, StreamedToolCall] = {}
         self._open_slots: dict[int | None, Slot] = {}
+        self._asides: dict[int | None, list[str]] = {}
         self._streamed: set[int | None] = set()
+        self._cut_message = False
+        # Each part of an item is known by the item's index and its own.
+        self._text_part: tuple[int | None, int] | None = None
+        self._thought_part: tuple[int | None, int] | None = None
+        self._starts: dict[tuple[int | None, int], int] = {}
 
     def read(self, data: bytes) -> None:
         event = decode(_EVENT, data)
@@ -79,88 +113,158 @@ class ResponsesReader(Reader):
             raise ProviderError(event.error or data)
         index = event.output_index
         if event.delta and type(event.delta) is str:
-            self._extend(event.type, index, event.delta)
+            self._extend(event, event.delta)
         elif event.type == "response.output_item.added" and event.item:
-            self._open(index, event.item)
+            if event.item.get("type") in _KINDS:
+                self._open(index, convert(event.item, Item))
         elif event.type == "response.output_item.done" and event.item:
-            self.output.count(len(event.item.encrypted_content or ""))
             self._close(index, event.item)
+        elif event.annotation:
+            self._cite((index, event.content_index or 0), event.annotation)
         elif event.type in ("response.completed", "response.incomplete", "response.failed"):
-            self._end(event.type, event.response or Response())
+            self._end(event.type.removeprefix("response."), event.response or Response())
 
-    def kept(self) -> list[Slot]:
-        slots = [slot for slot in self.slots if slot.kind != "reasoning" or slot.wire]
-        needed = any(slot.kind == "reasoning" or "phase" in slot.wire for slot in slots)
-        return slots if needed else []
+    def read_whole(self, body: bytes) -> None:
+        response = decode(_RESPONSE, body)
+        if response.output is not None:
+            self._end("completed", response)
 
-    def _extend(self, kind: str | None, index: int | None, delta: str) -> None:
-        match kind:
+    def needed(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.kind != "reasoning" or slot.wire]
+
+    def _extend(self, event: Event, delta: str) -> None:
+        index = event.output_index
+        match event.type:
             case "response.output_text.delta":
-                self.output.text.append(delta)
+                self._say((index, event.content_index or 0), delta)
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
-                self.output.reasoning.append(delta)
+                self._think((index, event.summary_index or event.content_index or 0), delta)
             case "response.refusal.delta":
-                self.refused = True
-                self.output.text.append(delta)
+                self.refusal.append(delta)
+                self._say((index, event.content_index or 0), delta)
             case "response.function_call_arguments.delta" if index in self._open_calls:
                 self.add_arguments(self._open_calls[index], delta)
             case _:
                 return
         self._streamed.add(index)
 
+    def _say(self, part: tuple[int | None, int], text: str) -> None:
+        if (aside := self._asides.get(part[0])) is not None:
+            aside.append(GAP + text if aside and part != self._thought_part else text)
+            self._think(part, text)
+            return
+        if part != self._text_part:
+            self._text_part = part
+            if len(self._starts) >= MAX_PARTS:
+                raise too_large()
+            gap = self.output.begin_text()
+            self._starts[part] = self.output.length + len(GAP) * gap
+        self.output.text.append(text)
+
+    def _think(self, part: tuple[int | None, int], text: str) -> None:
+        if part != self._thought_part:
+            self._thought_part = part
+            self.output.begin_reasoning()
+        self.output.reasoning.append(text)
+
+    def _cite(self, part: tuple[int | None, int], note: Json) -> None:
+        if (offset := self._starts.get(part)) is not None:
+            span = (note.get("start_index"), note.get("end_index"))
+            start, end = (offset + at if isinstance(at, int) else offset for at in span)
+            title = note.get("title") or note.get("filename")
+            self.add_source(note.get("url"), title, note.get("content"), start, end)
+
     def _open(self, index: int | None, item: Item) -> None:
         if item.type == "function_call":
-            self._open_calls[index] = self.open_call(item.name)
-        elif item.type == "message":
-            self.add_slot(Slot("text", start=self.output.length))
+            call = self._open_calls[index] = self.open_call(item.name)
+            call.unclosed = True
         elif item.type == "reasoning":
             self.add_slot(Slot("reasoning"))
+        elif _is_commentary(item):
+            self.add_slot(Slot("aside"))
+            self._asides[index] = []
+        elif index in self._streamed:  # Its text came before the item did.
+            self.add_slot(Slot("text", start=self._starts.get((index, 0), 0)))
         else:
-            return
+            self.open_text()
         self._open_slots[index] = self.slots[-1]
 
-    def _close(self, index: int | None, item: Item) -> None:
+    def _close(self, index: int | None, wire: Json) -> None:
         """Takes a finished item, which corrects a call's deltas and supplies unstreamed text."""
+        if wire.get("type") not in _KINDS:
+            self._keep_hosted(wire)
+            return
+        item = convert(wire, Item)
         if index not in self._open_slots:
             self._open(index, item)
-        if (slot := self._open_slots.pop(index, None)) is None:
-            return
+        slot = self._open_slots.pop(index)
         streamed = not self._streamed.isdisjoint((index, None))
         self._streamed -= {index, None}
         pieces = [Piece(text=item.content)] if isinstance(item.content, str) else item.content or []
         if slot.kind == "reasoning":
+            self.output.count(len(item.encrypted_content or ""))
             slot.wire = _reasoning(item, pieces)
-            if not streamed:
-                self.output.reasoning += (piece.text or "" for piece in item.summary or pieces)
+            for number, piece in enumerate(() if streamed else item.summary or pieces):
+                self._think((index, number), piece.text or "")
             return
         slot.wire = {key: value for key in ("id", "phase") if (value := getattr(item, key))}
         if call := self._open_calls.pop(index, None):
             call.name = item.name or call.name
-            call.cut = item.status == "incomplete"
+            call.cut, call.unclosed = item.status == "incomplete", item.status == "in_progress"
             if item.arguments and item.arguments != "".join(call.arguments):
                 call.arguments.clear()
                 self.add_arguments(call, item.arguments)
-        elif not streamed:
-            self.refused |= any(piece.refusal for piece in pieces)
-            self.output.text += (piece.text or piece.refusal or "" for piece in pieces)
+            return
+        for number, piece in enumerate(pieces):
+            if not streamed:
+                self.refusal += filter(None, [piece.refusal])
+                self._say((index, number), piece.text or piece.refusal or "")
+            for note in piece.annotations or ():
+                self._cite((index, number), note)
+        if slot.kind == "aside":
+            slot.text = valid("".join(self._asides.pop(index)))
+        elif _is_commentary(item) and slot is self.slots[-1]:
+            # Only the finished item says that what was streamed as the answer is commentary.
+            slot.kind, slot.text = "aside", self.output.retract(slot.start)
+        elif item.status == "incomplete":
+            self._cut_message = True
+
+    def _keep_hosted(self, item: Json) -> None:
+        kind = str(item.get("type"))
+        if kind in _UNANSWERABLE:
+            self.note_ending(kind, Ending.BROKEN)
+        elif kind.endswith(("_call", "_call_output", "_list_tools")):
+            self.output.count(len(str(item)))
+            self.add_slot(Slot("hosted", item))
 
     def _end(self, kind: str, response: Response) -> None:
-        if response.error or kind == "response.failed" or response.status == "failed":
+        if used := response.usage:
+            read, wrote = (
+                used.input_tokens_details or Details(),
+                used.output_tokens_details or Details(),
+            )
+            counts = (read.cached_tokens, read.cache_write_tokens, wrote.reasoning_tokens)
+            self.usage = usage(used.input_tokens, used.output_tokens, *counts)
+        status = (response.status or kind).lower()
+        reason = (response.incomplete_details or Incomplete()).reason
+        if reason or "incomplete" in (kind, status):
+            self.note_ending(reason or "incomplete", max(ending_of(reason or ""), Ending.UNKNOWN))
+        if (response.error or "failed" in (kind, status)) and self.ending < Ending.CUT:
             raise ProviderError(response.error or "the response failed")
+        self.version = response.model or ""
         unseen = not self.slots and not self._streamed
         for index, item in enumerate(response.output or ()):
             if unseen or index in self._open_slots:
                 self._close(index, item)
-        if used := response.usage:
-            cached = used.input_tokens_details.cached_tokens if used.input_tokens_details else 0
-            self.usage = usage(used.input_tokens, used.output_tokens, cached)
+        self.note_ending(status)
+        if self._cut_message and self.ending is Ending.WHOLE:
+            self.note_ending("incomplete", Ending.CUT)
         self.ended = True
-        if kind != "response.incomplete" and response.status != "incomplete":
-            self.finish = pb.FINISH_REASON_STOP
-        elif response.incomplete_details and response.incomplete_details.reason == "content_filter":
-            self.finish = pb.FINISH_REASON_REFUSED
-        else:
-            self.finish = pb.FINISH_REASON_LENGTH
+        self.stop()
+
+
+def _is_commentary(item: Item) -> bool:
+    return (item.phase or "final_answer").lower() != "final_answer"
 
 
 def _reasoning(item: Item, pieces: list[Piece]) -> Json:
@@ -179,7 +283,10 @@ class OpenAIResponses(Dialect):
     reader = ResponsesReader
     symptoms: ClassVar = {
         Remedy.DROP_SUMMARY: r"reasoning\.summary|reasoning summaries",
-        Remedy.DROP_REASONING: r"encrypted.content|'reasoning'.{0,20}(item|without)|'rs_",
+        Remedy.DROP_INCLUDE: r"encrypted.content.{0,30}(not |un)supported|['\"`]include\b"
+        r"|\binclude\b.{0,80}(supported|permitted|encrypted)|(parameter|argument|field)\W+include\b",
+        Remedy.DROP_REASONING: r"encrypted.content|'reasoning'.{0,20}(item|without)"
+        r"|'(rs|ws|fs|ci|ig|mcp)_",
     }
 
     def enforceable(self, schema_json: str) -> Json | None:
@@ -187,7 +294,9 @@ class OpenAIResponses(Dialect):
 
     def fields(self, history: list[msgspec.Raw]) -> Json:
         prompt = self.prompt
-        fields: Json = {"store": False, "include": ["reasoning.encrypted_content"]}
+        fields: Json = {"store": False}
+        if Remedy.DROP_INCLUDE not in self.remedies:
+            fields["include"] = ["reasoning.encrypted_content"]
         fields |= self.settings(
             temperature="temperature", top_p="top_p", max_output_tokens="max_output_tokens"
         )
@@ -199,11 +308,9 @@ class OpenAIResponses(Dialect):
             fields["prompt_cache_key"] = content.digest(prompt.cache_key, 32)
         if self.schema:
             fields["text"] = {"format": {"type": "json_schema"} | self.schema}
-        if prompt.tools:
-            fields["tools"] = [
-                {"type": "function", "strict": False} | schemas.declaration(tool, "parameters")
-                for tool in prompt.tools
-            ]
+        own = [{"type": "function", "strict": False} | t for t in self.declarations("parameters")]
+        if tools := self.with_hosted(own):
+            fields["tools"] = tools
             mode, name = self.tool_choice()
             if mode:
                 fields["tool_choice"] = {"type": "function", "name": name} if name else mode
@@ -213,14 +320,16 @@ class OpenAIResponses(Dialect):
 
     def said(self, parts: list[Part]) -> list[Json]:
         # An item's id ties it to the reasoning before it, so both go back or neither does.
-        tied = any(part.is_reasoning and "id" in part.wire for part in parts)
+        tied = any(part.wire.get("type") == "reasoning" and "id" in part.wire for part in parts)
         items = []
         for wire, text, call in parts:
-            item: Json = {key: value for key, value in wire.items() if tied or key != "id"}
+            item: Json = {
+                key: value for key, value in wire.items() if tied or key != "id" or "type" in wire
+            }
             if call is not None:
                 item["type"], item["call_id"] = "function_call", content.wire_id(call.id)
                 item["name"] = content.wire_name(call.name)
-                item["arguments"] = content.arguments_of(call)
+                item["arguments"] = self.arguments(call)
             elif text:
                 item |= {"type": "message", "role": "assistant", "content": text}
                 if "id" in item:

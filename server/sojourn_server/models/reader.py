@@ -1,22 +1,28 @@
 """Builds a reply from a stream of events. Each dialect says what its events mean."""
 
+import contextlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.errors import Code
+from sojourn_server.models.arguments import assembled
 from sojourn_server.models.content import json_object, wire_name
-from sojourn_server.models.failures import garbled
+from sojourn_server.models.endings import Ending, ending_of
+from sojourn_server.models.failures import ProviderError, Transient, garbled
 from sojourn_server.models.history import Slot
 from sojourn_server.models.output import Output, too_large
 from sojourn_server.models.sse import EventSplitter
-from sojourn_server.text import valid
+from sojourn_server.text import shorten, valid
 
 MAX_PARTS = 10_000
+MAX_NOTE_CHARACTERS = 2000
+_FINISHES = {Ending.CUT: pb.FINISH_REASON_LENGTH, Ending.FILTERED: pb.FINISH_REASON_REFUSED}
 
 T = TypeVar("T")
 Tokens = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)] | None
@@ -28,19 +34,31 @@ class StreamedToolCall:
     arguments: list[str] = field(default_factory=list)
     id: str = ""
     cut: bool = False
+    unclosed: bool = False  # The dialect marks the end of a call, and this one had none.
+    extra: dict[str, Any] = field(default_factory=dict)
 
 
 class Reader(ABC):
     def __init__(self, output: Output) -> None:
         self.output = output
+        self.usage: pb.Usage | None = None
+        self.version = ""
+        self.begin_reply()
+        self.begin_response()
+
+    def begin_reply(self) -> None:
         self.calls: list[StreamedToolCall] = []
         self.slots: list[Slot] = []
-        self.usage: pb.Usage | None = None
-        # `finish` is set once the reply is whole. Usage or an error may still follow, until
+        self.refusal: list[str] = []
+        self._sources: dict[tuple[str, str, str, int, int], None] = {}
+
+    def begin_response(self) -> None:
+        # `finish` is set once the model has stopped. Usage or an error may still follow, until
         # `ended`.
         self.finish: pb.FinishReason.ValueType | None = None
+        self.ending = Ending.UNSTATED
+        self.reason = ""
         self.ended = False
-        self.refused = False
         self.began = False
         self._events = EventSplitter()
 
@@ -48,9 +66,31 @@ class Reader(ABC):
     def read(self, data: bytes) -> None:
         """Takes one event. Raises ProviderError for one that reports a failure."""
 
+    @abstractmethod
+    def read_whole(self, body: bytes) -> None: ...
+
+    def whole(self, body: bytes) -> None:
+        """Takes a reply that came as plain JSON. Any other body leaves `finish` unset."""
+        if body.lstrip().startswith(b"{"):
+            # A body that does not decode may still be an error, which the caller can read.
+            with contextlib.suppress(Transient):
+                self.read_whole(body)
+            self.output.flush()
+
+    def needed(self) -> list[Slot]:
+        """Returns the slots that describe this reply to its provider."""
+        return self.slots
+
     def kept(self) -> list[Slot]:
-        """Returns the slots to send back with this reply, or none if it holds no reasoning."""
-        return self.slots if any(slot.kind == "reasoning" for slot in self.slots) else []
+        """Returns the slots to send back with this reply, or none if the message says it all."""
+        slots = self.needed()
+        if (inline := self.output.inline_reasoning) and (self.calls or self.output.length):
+            first = next((i for i, s in enumerate(slots) if s.kind != "reasoning"), len(slots))
+            slots = [*slots[:first], Slot("aside", text=inline), *slots[first:]]
+        plain = all(
+            s.kind in ("text", "call") and not s.id and "phase" not in s.wire for s in slots
+        )
+        return [] if plain else slots
 
     def feed(self, chunk: bytes) -> None:
         try:
@@ -67,6 +107,42 @@ class Reader(ABC):
 
     def done(self) -> None:
         self.ended = True
+
+    def note_ending(self, reason: str, ending: Ending | None = None) -> None:
+        ending = ending_of(reason) if ending is None else ending
+        if ending > self.ending:
+            self.ending, self.reason = ending, reason
+
+    def stop(self) -> None:
+        self.finish = _FINISHES.get(self.ending, pb.FINISH_REASON_STOP)
+
+    def fail(self, error: Any) -> None:
+        """Raises the error, unless it only follows a limit or a filter that ended the reply."""
+        if self.ending < Ending.CUT:
+            raise ProviderError(error)
+        self.stop()
+
+    def check_finished(self) -> None:
+        """Raises for a bad ending. That waits for the stream's end, so that the usage is read."""
+        if self.ending in (Ending.UNKNOWN, Ending.BROKEN):
+            reason = shorten(valid(self.reason), 100)
+            problem = f"The reply ended with {reason!r}, which does not mean success: try again."
+            raise Transient(Code.UNAVAILABLE, "UNFINISHED_REPLY", problem)
+
+    def add_refusal(self, words: str) -> None:
+        self.refusal.append(words)
+        self.output.text.append(words)
+
+    def add_source(self, url: Any, title: Any, quote: Any, start: int = 0, end: int = 0) -> None:
+        url, title, quote = (valid(v) if isinstance(v, str) else "" for v in (url, title, quote))
+        source = (url, title, shorten(quote, MAX_NOTE_CHARACTERS), start, end)
+        if (url or title or quote) and source not in self._sources:
+            self.output.count(100 + len(url) + len(title) + len(source[2]))
+            self._sources[source] = None
+
+    def open_text(self) -> Slot:
+        self.add_slot(slot := Slot("text", gap=self.output.begin_text(), start=self.output.length))
+        return slot
 
     def add_slot(self, slot: Slot) -> None:
         if len(self.slots) >= MAX_PARTS:
@@ -87,26 +163,52 @@ class Reader(ABC):
             call.arguments.append(text)
 
     def message(self, tools: Sequence[pb.ToolDefinition]) -> pb.AssistantMessage:
-        refused = self.refused or self.finish == pb.FINISH_REASON_REFUSED
-        at_limit = self.finish == pb.FINISH_REASON_LENGTH
-        message = self.output.finish(self.finish or pb.FINISH_REASON_STOP)
+        self.check_finished()
+        finish = self.finish or pb.FINISH_REASON_STOP
+        if self.refusal:
+            finish = pb.FINISH_REASON_REFUSED
+        elif self.calls and finish == pb.FINISH_REASON_STOP:
+            finish = pb.FINISH_REASON_TOOL_CALLS
+        message = self.output.finish(finish)
+        message.model_version = shorten(valid(self.version), 200)
         if self.usage is not None:
             message.usage.CopyFrom(self.usage)
-        if refused:
-            message.finish_reason = pb.FINISH_REASON_REFUSED
+        for url, title, quote, start, end in self._sources:
+            source = message.sources.add(url=url, title=title, quote=quote)
+            if 0 <= start < end <= len(message.text):
+                source.start, source.end = start, end
+        if finish == pb.FINISH_REASON_REFUSED:
+            words = valid("".join(self.refusal) or self.reason)
+            message.refusal = shorten(words, MAX_NOTE_CHARACTERS)
         elif self.calls:
-            if not at_limit:
-                message.finish_reason = pb.FINISH_REASON_TOOL_CALLS
-            names = {wire_name(tool.name): tool.name for tool in tools}
-            for call in self.calls:
-                arguments = valid("".join(call.arguments))
-                last = call is self.calls[-1]
-                cut = call.cut or (at_limit and last and json_object(arguments) is None)
-                if not cut and arguments.strip() in ("", "null"):
-                    arguments = "{}"
-                name = names.get(call.name) or valid(call.name)
-                message.tool_calls.add(name=name, arguments_json=arguments, incomplete=cut)
+            self._add_calls(message, {wire_name(tool.name): tool for tool in tools})
         return message
+
+    def _add_calls(self, message: pb.AssistantMessage, tools: dict[str, pb.ToolDefinition]) -> None:
+        streamed, self.calls = self.calls, []
+        for call in streamed:
+            tool = tools.get(call.name)
+            name = tool.name if tool else valid(call.name)
+            text = valid("".join(call.arguments))
+            cut = call.cut or self._may_be_cut(call, text, tool, last=call is streamed[-1])
+            for index, arguments in enumerate([text] if cut else assembled(call.arguments)):
+                if len(self.calls) >= MAX_PARTS:
+                    raise too_large()
+                self.calls.append(replace(call, extra={}) if index else call)
+                message.tool_calls.add(name=name, arguments_json=arguments, incomplete=cut)
+
+    def _may_be_cut(
+        self, call: StreamedToolCall, text: str, tool: pb.ToolDefinition | None, *, last: bool
+    ) -> bool:
+        if self.ending is Ending.CUT:
+            # An empty object may be a placeholder for the arguments that were to come.
+            arguments = json_object(text)
+            return arguments is None or (last and not arguments)
+        if text.strip() or not (call.unclosed or (last and self.ending is Ending.UNSTATED)):
+            return False
+        # Nothing vouches for the end of this call, so it is whole only if its tool takes nothing.
+        schema = (json_object(tool.parameters_json) if tool else None) or {}
+        return any(map(schema.get, ("properties", "$ref", "allOf", "anyOf", "oneOf")))
 
 
 def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
@@ -122,11 +224,22 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
         raise garbled() from None
 
 
-def usage(input_tokens: Tokens, output_tokens: Tokens, cached_tokens: Tokens) -> pb.Usage | None:
+def convert(value: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except (ValueError, RecursionError):
+        raise garbled() from None
+
+
+def usage(
+    input_tokens: Tokens, output_tokens: Tokens, cached: Tokens, written: Tokens, reasoning: Tokens
+) -> pb.Usage | None:
     if not input_tokens and not output_tokens:
         return None
     return pb.Usage(
         input_tokens=max(input_tokens or 0, 0),
         output_tokens=max(output_tokens or 0, 0),
-        cached_input_tokens=max(cached_tokens or 0, 0),
+        cached_input_tokens=max(cached or 0, 0),
+        cache_write_tokens=max(written or 0, 0),
+        reasoning_tokens=max(reasoning or 0, 0),
     )

@@ -1,37 +1,11 @@
-"""JSON Schemas, fitted to what providers take. The server validates against the originals."""
+"""Output schemas, fitted to what providers take. The server validates against the originals."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
-import msgspec
-
-from sojourn import v1 as pb
-from sojourn_server.models.content import Json, json_object, wire_name
+from sojourn_server.models.content import Json, json_object
 
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
-
-
-def declaration(tool: pb.ToolDefinition, schema_field: str) -> Json:
-    declared: Json = {"name": wire_name(tool.name), schema_field: _parameters(tool.parameters_json)}
-    if description := tool.description:
-        declared["description"] = description
-    return declared
-
-
-@lru_cache(maxsize=1024)
-def _parameters(text: str) -> msgspec.Raw:
-    """Makes a schema's root a plain object, with the properties of all that it combined."""
-    schema = json_object(text) or {}
-    sources = [part for key in _COMBINATORS for part in _listed(schema.pop(key, None))]
-    if "$ref" in schema:
-        sources.append({"$ref": schema.pop("$ref")})
-    properties: Json = {}
-    for source in (*sources, schema):
-        if "$ref" in source:
-            source = _resolve(schema, source["$ref"])
-        properties |= _table(source.get("properties"))
-    return msgspec.Raw(msgspec.json.encode(schema | {"type": "object", "properties": properties}))
 
 
 def openai_format(text: str) -> Json | None:
@@ -67,13 +41,6 @@ def _objects(schema: Json | None) -> Iterator[Json]:
             pending += _listed(list(_table(node.get(key)).values()))
         for key in ("items", "prefixItems", *_COMBINATORS):
             pending += _listed(node.get(key))
-
-
-def _resolve(root: Json, reference: object) -> Json:
-    node = root
-    for key in str(reference).split("/")[1:]:
-        node = _table(node.get(key))
-    return node
 
 
 def _table(value: Any) -> Json:

@@ -2,6 +2,8 @@
 
 import codecs
 
+import msgspec
+
 from sojourn_server.models.output import MAX_REPLY_CHARACTERS, too_large
 
 # The last event of a Responses stream repeats the whole reply, so an event can be this large.
@@ -47,6 +49,11 @@ def _data(event: bytes) -> bytes:
             lines.append(value)
         elif field == b"event":
             failed = value.strip() == b"error"
+        elif field == b"error":  # Some versions of llama.cpp report a failure in this field.
+            lines, failed = [value], True
+            break
     data = b"\n".join(lines).strip()
+    if failed and not data.startswith((b"{", b"[", b'"')):
+        data = msgspec.json.encode(data.decode(errors="replace") or "error")
     # An error event's data need not say that it is an error, so it is wrapped as one.
-    return b'{"error":%b}' % (data or b'"error"') if failed else data
+    return b'{"error":%b}' % data if failed else data

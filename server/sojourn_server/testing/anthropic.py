@@ -1,5 +1,6 @@
 """Plays Anthropic's Messages API, with signatures bound to all that came before them."""
 
+import json
 from collections.abc import Iterator, Sequence
 
 from sojourn_server.models.anthropic import NO_TOOL
@@ -28,14 +29,29 @@ def read(request: Request) -> None:
             require(item["role"] == "user", f"unknown role {item['role']}")
             request.messages += _user(item["content"])
     for tool in body.get("tools", ()):
-        if tool["name"] != NO_TOOL.name:
+        if "input_schema" not in tool:
+            request.hosted_tools.append(tool)
+        elif tool["name"] != NO_TOOL["name"]:
             wire.add_tool(request, tool["name"], tool["input_schema"])
-    if request.tools and (choice := body.get("tool_choice")):
+    names = [tool["name"] for tool in body.get("tools", ()) if "name" in tool]
+    require(len(names) == len(set(names)), "tool names must be unique")
+    _check_cache(body)
+    if (request.tools or request.hosted_tools) and (choice := body.get("tool_choice")):
         modes = {"auto": "", "any": "required", "none": "none"}
         request.tool_choice = choice["name"] if choice["type"] == "tool" else modes[choice["type"]]
     if output_format := body.get("output_config", {}).get("format"):
         request.output_schema = output_format["schema"]
         wire.check_closed(request.output_schema, all_required=False)
+
+
+def _check_cache(body: Json) -> None:
+    blocks = [block for message in body["messages"] for block in wire.listed(message["content"])]
+    places = [*body.get("tools", ()), *wire.listed(body.get("system", [])), *blocks, body]
+    lives = [
+        place["cache_control"].get("ttl", "5m") for place in places if "cache_control" in place
+    ]
+    require(len(lives) <= 4, "at most four blocks may have cache_control")
+    require(lives == sorted(lives), "a 1h cache_control block must not come after a 5m one")
 
 
 def _fill(message: Message, content: str | list[Json]) -> None:
@@ -75,6 +91,15 @@ def _assistant(body: Json, index: int) -> Message:
             if block["signature"] != own + prefix:
                 raise Refusal("This thinking block is bound to a different conversation.")
             message.reasoning += block["thinking"]
+        elif block["type"] == "server_tool_use":
+            answered = any(other.get("tool_use_id") == block["id"] for other in blocks)
+            require(answered or block is blocks[-1], "a server_tool_use block lacks its result")
+            require(block["input"], "a server_tool_use block lacks its input")
+        elif block["type"] == "web_search_tool_result":
+            for page in block["content"]:
+                require(
+                    page["encrypted_content"] == wire.seal(page["url"]), "invalid encrypted_content"
+                )
         elif block["type"] != "redacted_thinking":
             wire.add_text(message, block["text"])
     return message
@@ -91,12 +116,28 @@ def stream(answer: Answer) -> Iterator[Json | Gate]:
     yield {"type": "message_start", "message": {"id": f"msg_{answer.id}", "usage": usage}}
     blocks: list[tuple[Json, list[Json | Gate]]] = []
     if reply.reasoning:
-        signature = "".join(_signature(body, len(body["messages"]), whole(reply.reasoning)))
+        # A paused reply goes on in the message that it began.
+        place = len(body["messages"]) - (body["messages"][-1]["role"] == "assistant")
+        signature = "".join(_signature(body, place, whole(reply.reasoning)))
         deltas = _deltas("thinking", "thinking", pieces(reply.reasoning))
         deltas += _deltas("signature", "signature", [signature])
         blocks.append(({"type": "thinking", "thinking": "", "signature": ""}, deltas))
+    page = {"url": reply.cites, "title": "A page"}
+    if reply.cites:
+        use = {"type": "server_tool_use", "id": f"srvtoolu_{answer.id}", "name": "web_search"}
+        query = wire.halves(json.dumps({"query": reply.cites}))
+        blocks.append((use | {"input": {}}, _deltas("input_json", "partial_json", query)))
+        found = page | {"type": "web_search_result", "encrypted_content": wire.seal(reply.cites)}
+        blocks.append(
+            ({"type": "web_search_tool_result", "tool_use_id": use["id"], "content": [found]}, [])
+        )
     if reply.text:
-        blocks.append(({"type": "text", "text": ""}, _deltas("text", "text", pieces(reply.text))))
+        deltas = _deltas("text", "text", pieces(reply.text))
+        if reply.cites:
+            cited = page | {"type": "web_search_result_location", "cited_text": "A passage."}
+            delta = {"type": "citations_delta", "citation": cited}
+            deltas.insert(0, {"type": "content_block_delta", "delta": delta})
+        blocks.append(({"type": "text", "text": ""}, deltas))
     for call_id, call in answer.calls():
         deltas = _deltas("input_json", "partial_json", wire.halves(call.arguments_json))
         blocks.append(({"type": "tool_use", "id": call_id, "name": call.name, "input": {}}, deltas))
@@ -118,7 +159,8 @@ def _deltas(kind: str, field: str, parts: Sequence[str | Gate]) -> list[Json | G
 
 def ending(answer: Answer) -> Iterator[Json | str]:
     done = "tool_use" if answer.reply.calls else "end_turn"
-    reason = {"stop": done, "length": "max_tokens", "refused": "refusal"}[answer.reply.finish]
+    reasons = {"stop": done, "length": "max_tokens", "refused": "refusal", "paused": "pause_turn"}
+    reason = reasons[answer.reply.finish]
     usage = {"output_tokens": answer.usage[1]} if answer.usage else None
     yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}
     yield {"type": "message_stop"}

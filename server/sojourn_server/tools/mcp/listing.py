@@ -1,4 +1,4 @@
-"""Reads a server's list of tools, and makes their schemas fit for any provider."""
+"""Reads a server's list of tools, and leaves out those that are invalid."""
 
 import functools
 import logging
@@ -11,7 +11,6 @@ from sojourn_server.text import shorten
 
 MAX_TOOLS = 5000
 MAX_PAGES = 1000
-_COMBINERS = ("allOf", "anyOf", "oneOf")
 
 log = logging.getLogger(__name__)
 
@@ -55,32 +54,7 @@ def _schema(given: dict[str, Any]) -> dict[str, Any]:
     if schema["type"] != "object":
         raise ValueError("its arguments are not an object")
     jsonschema_rs.validator_for(schema, offline=True)
-    # Model providers refuse combinators at the root, so their branches are merged. The MCP server
-    # still checks the rules that this loses.
-    branches = [branch for key in _COMBINERS for branch in schema.pop(key, ())]
-    if not branches:
-        return schema
-    choices: dict[str, list[Any]] = {}
-    for branch in branches:
-        for name, kind in _properties(branch, schema).items():
-            if kind not in choices.setdefault(name, []):
-                choices[name].append(kind)
-    merged = {
-        name: kinds[0] if len(kinds) == 1 else {"anyOf": kinds} for name, kinds in choices.items()
-    }
-    schema["properties"] = merged | schema["properties"]
-    # The schema is checked again, because a reference may have led into a removed branch.
-    jsonschema_rs.validator_for(schema, offline=True)
     return schema
-
-
-def _properties(branch: Any, root: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(branch, dict):
-        return {}
-    match branch.get("$ref", "").split("/"):
-        case ["#", "$defs" | "definitions" as table, name]:
-            branch = root.get(table, {}).get(name, {})
-    return dict(branch.get("properties", {}))
 
 
 # Lists are read again and again, so the cache keeps a warning from repeating.

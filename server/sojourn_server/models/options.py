@@ -1,0 +1,50 @@
+"""The request fields that the config adds: the provider's `extra_body`, and then the agent's."""
+
+from typing import Any
+
+from sojourn_server.config.providers import Provider
+from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.models.content import Json
+
+# These fields give the model tools that the provider runs, or make sense only beside tools.
+_TOOL_FIELDS = frozenset(
+    {"tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "mcp_servers", "container"}
+    | {"web_search_options", "search_parameters", "enable_search"}
+)
+
+
+def extra_fields(provider: Provider, prompt: Prompt, model: str) -> tuple[Json, list[Any]]:
+    """Returns the fields, and apart from them the tools that go beside the agent's own."""
+    layers = [provider.extra_body]
+    if prompt.settings is not None:
+        layers += prompt.settings.extra_bodies(model)
+    fields: Json = {}
+    tools: dict[str, Any] = {}
+    for layer in filter(None, layers):
+        fields = merged(fields, layer)
+        if isinstance(listed := fields.pop("tools", None), list):
+            tools |= {tool_key(tool): tool for tool in listed}
+    if prompt.agent:
+        return fields, list(tools.values())
+    if isinstance(plugins := fields.get("plugins"), list):
+        fields["plugins"] = [p for p in plugins if not isinstance(p, dict) or p.get("id") != "web"]
+    return {key: value for key, value in fields.items() if key not in _TOOL_FIELDS}, []
+
+
+def merged(under: Json, over: Json) -> Json:
+    """Merges tables key by key, unless their `type` differs, since their keys then differ too."""
+    result = under | over
+    for key, new in over.items():
+        if isinstance(old := under.get(key), dict) and isinstance(new, dict):
+            retyped = "type" in old and "type" in new and old["type"] != new["type"]
+            result[key] = new if retyped else merged(old, new)
+    return result
+
+
+def tool_key(tool: Any) -> str:
+    """Returns what tells a declared tool from the others in a request."""
+    if not isinstance(tool, dict):
+        return str(tool)
+    if isinstance(tool.get("function"), dict):
+        tool = tool["function"]
+    return str(tool.get("name") or tool.get("server_label") or f" {tool.get('type', tool)}")
