@@ -91,9 +91,10 @@ class Remote:
             await throttle.wait_out_hold(request.model)
             output.restart()
             reader = request.reader(output)
-            await self._endpoint.exchange(request.body(), reader, throttle.accepted)
+            for body in request.bodies(reader):
+                await self._endpoint.exchange(body, reader, throttle.accepted)
         throttle.succeeded()
-        message = reader.message(request.prompt.tools)
+        message = request.reply(reader)
         slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies
         if slots or fresh:
             message.provider_state = State(request.api, slots, fresh).encode()
