@@ -18,6 +18,7 @@ from sojourn_server.models.dialect import Dialect
 from sojourn_server.models.failures import ProviderError, Transient, garbled, misconfigured
 from sojourn_server.models.prompt import ModelError
 from sojourn_server.models.reader import Reader
+from sojourn_server.models.sse import MAX_EVENT_BYTES
 from sojourn_server.text import without_secrets
 
 CONNECT_SECONDS = 10
@@ -187,8 +188,10 @@ async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) ->
             watchdog.limit(END_SECONDS)
         elif reader.finish is not None:
             watchdog.limit(USAGE_SECONDS)
-        elif not reader.began and len(opening) < MAX_ERROR_BYTES:
+        elif not reader.began and len(opening) < MAX_EVENT_BYTES:
             opening += chunk
+    if not reader.began:
+        reader.whole(bytes(opening))  # Some servers ignore the request to stream.
     if not reader.ended:
         try:
             reader.feed(b"\n\n")  # The last event may lack its closing blank line.
@@ -198,7 +201,7 @@ async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) ->
     if reader.finish is None:
         if reader.began or not opening or opening.startswith(b":"):
             raise _dropped()
-        said = ProviderError(bytes(opening))
+        said = ProviderError(bytes(opening[:MAX_ERROR_BYTES]))
         raise said if said.message and opening.lstrip().startswith((b"{", b"[")) else garbled()
 
 
