@@ -38,6 +38,12 @@ async def reply(models: Models, code: UserCode, call: ModelCall, scene: Scene) -
     if guards:
         # Guards judge only the text, so the reasoning must not reach clients.
         message.reasoning = ""
+    if guards and message.sources:
+        cited = "\n".join(
+            filter(None, (w for s in message.sources for w in (s.title, s.url, s.quote)))
+        )
+        if (await judge(guards, call.context, cited)).verdict != pb.VERDICT_ALLOW:
+            del message.sources[:]
     if guards and message.text:
         return Reply(message, await judge(guards, call.context, message.text))
     return Reply(message)
