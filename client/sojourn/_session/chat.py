@@ -105,9 +105,13 @@ class Chat(Turns, Journal, Loops, Management):
         """Show the tokens used."""
         state = await self.info()
         usage = state.usage
+        written = (
+            f", {usage.cache_write_tokens:,} written to cache" if usage.cache_write_tokens else ""
+        )
+        reasoning = f" ({usage.reasoning_tokens:,} reasoning)" if usage.reasoning_tokens else ""
         return (
-            f"{usage.input_tokens:,} input tokens ({usage.cached_input_tokens:,} cached), "
-            f"{usage.output_tokens:,} output tokens. "
+            f"{usage.input_tokens:,} input tokens ({usage.cached_input_tokens:,} cached{written}), "
+            f"{usage.output_tokens:,} output tokens{reasoning}. "
             f"The context holds about {state.context_tokens:,}."
         )
 

@@ -21,7 +21,16 @@ def when(time: Timestamp) -> str:
 
 
 def tokens(usage: pb.Usage) -> str:
-    return f"{usage.input_tokens:,} in, {usage.output_tokens:,} out"
+    read = _parts(
+        {"cached": usage.cached_input_tokens, "written to cache": usage.cache_write_tokens}
+    )
+    wrote = _parts({"reasoning": usage.reasoning_tokens})
+    return f"{usage.input_tokens:,} in{read}, {usage.output_tokens:,} out{wrote}"
+
+
+def _parts(counts: dict[str, int]) -> str:
+    parts = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    return parts and f" ({parts})"
 
 
 def call_text(call: pb.ToolCall) -> str:

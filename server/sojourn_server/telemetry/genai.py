@@ -42,6 +42,8 @@ def usage(spent: pb.Usage) -> Attributes:
         "gen_ai.usage.input_tokens": spent.input_tokens,
         "gen_ai.usage.output_tokens": spent.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": spent.cached_input_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": spent.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": spent.reasoning_tokens,
     }
     return {name: min(count, _LARGEST_INTEGER) for name, count in counts.items() if count}
 
@@ -51,7 +53,7 @@ def reply(message: pb.AssistantMessage) -> Attributes:
     provider, _, model = message.model.partition(":")
     return usage(message.usage) | {
         "gen_ai.provider.name": provider,
-        "gen_ai.response.model": model,
+        "gen_ai.response.model": message.model_version or model,
         "gen_ai.response.finish_reasons": [FINISH_REASON[message.finish_reason]],
     }
 

@@ -121,6 +121,8 @@ class Metrics(Observer):
             ("input", usage.input_tokens),
             ("output", usage.output_tokens),
             ("cached_input", usage.cached_input_tokens),
+            ("cache_write", usage.cache_write_tokens),
+            ("reasoning", usage.reasoning_tokens),
         ):
             if count:
                 self._tokens.labels(agent, kind).inc(count)
