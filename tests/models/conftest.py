@@ -4,8 +4,8 @@ import pytest
 
 from sojourn_server.config.providers import Provider
 from sojourn_server.models import Models
-from sojourn_server.testing import ScriptedModel
-from tests.models.support import APIS
+from sojourn_server.testing import Reply, ScriptedModel
+from tests.models.support import APIS, Recorder, prompt
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +38,16 @@ async def connect(model):
     yield make
     for models in opened:
         await models.close()
+
+
+@pytest.fixture
+def ask(model, connect):
+    """Gives the message that comes of one reply, having checked that it was streamed alike."""
+
+    async def run(reply, api="openai-chat", **fields):
+        model.add(Reply(raw=reply) if isinstance(reply, list) else reply)
+        message = await connect(api, retries=0).complete(prompt(**fields), sink := Recorder())
+        assert (message.text, message.reasoning) == (sink.text, sink.reasoning)
+        return message
+
+    return run

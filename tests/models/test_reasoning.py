@@ -119,7 +119,7 @@ async def test_openrouter_details_are_joined_and_shown_once(model, connect):
 
 async def test_mistral_thinking_returns_as_content_and_groq_reasoning_not_at_all(model, connect):
     thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}
-    for first in (chunk(content=[thinking]), chunk(reasoning="Hm")):
+    for first in (chunk(content=[thinking]), chunk(reasoning="Hm") | {"x_groq": {"id": "r"}}):
         model.add(Reply(raw=sse(first, fragment("a"), "[DONE]")))
     assert (await replayed(connect()))[0]["content"] == [thinking]
     assert "Hm" not in str(await replayed(connect()))

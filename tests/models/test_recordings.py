@@ -35,6 +35,8 @@ def splits(body):
 
 
 def check(reply, sink, expected, body):
+    if b'"commentary"' in body:  # The vendor's SDK, which wrote the result, counts it as text.
+        expected = expected | {"text": "", "reasoning": expected["reasoning"] + expected["text"]}
     assert sink.text == expected["text"] + expected.get("refusal", "")
     assert sink.reasoning == expected["reasoning"]
     assert (reply is None) == expected["error"]

@@ -11,17 +11,6 @@ from sojourn_server.testing import Call, Reply
 from tests.models.support import WEATHER, Recorder, calls_of, chunk, fragment, prompt, sse
 
 
-@pytest.fixture
-def ask(model, connect):
-    async def run(reply, api="openai-chat", **fields):
-        model.add(Reply(raw=reply) if isinstance(reply, list) else reply)
-        message = await connect(api, retries=0).complete(prompt(**fields), sink := Recorder())
-        assert (message.text, message.reasoning) == (sink.text, sink.reasoning)
-        return message
-
-    return run
-
-
 async def test_a_reply_has_its_text_reasoning_calls_and_usage(ask, api):
     calls = [Call("weather", '{"n": 9007199254740993}'), Call("time", "")]
     reply = await ask(Reply("It is fine.", reasoning="Let me see.", calls=calls, usage=(7, 3)), api)
@@ -166,7 +155,9 @@ async def test_anthropic_input_includes_the_cache(ask):
         {"type": "message_stop"},
     )
     reply = await ask(events, "anthropic")
-    assert reply.usage == pb.Usage(input_tokens=321, output_tokens=5, cached_input_tokens=20)
+    assert reply.usage == pb.Usage(
+        input_tokens=321, output_tokens=5, cached_input_tokens=20, cache_write_tokens=300
+    )
 
 
 @pytest.mark.parametrize("where", ["items", "final response"])
@@ -202,7 +193,7 @@ def failed(code):
             sse(chunk("stop"), {"error": {"code": 429}, "choices": []}),
             "PROVIDER_RATE_LIMITED",
         ),
-        ("openai-chat", sse(chunk("error")), "PROVIDER_ERROR"),
+        ("openai-chat", sse(chunk("error")), "UNFINISHED_REPLY"),
         ("openai-chat", sse({"object": "error", "message": "no", "code": 400}), "REQUEST_REJECTED"),
         ("openai-chat", [b'event: error\ndata: {"message": "down"}\n\n'], "PROVIDER_ERROR"),
         ("openai-chat", sse(chunk(content="Hi")), "PROVIDER_DROPPED"),

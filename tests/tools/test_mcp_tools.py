@@ -83,10 +83,9 @@ async def test_faulty_tools_are_left_out_and_the_rest_made_fit(caplog, tmp_path)
     claim = {"name": "claim", "annotations": {"readOnlyHint": "yes"}}
     async with connected(s=listing(*tools, claim, {"name": 7}, {}, None)) as box:
         found = {name: json.loads(t.definition.parameters_json) for name, t in box.tools.items()}
-    either = {"a": {"anyOf": [string, number]}, "b": string}
     assert found == {
         "s_bare": {"type": "object", "properties": {}},
-        "s_either": {"type": "object", "properties": either, **definitions},
+        "s_either": {"type": "object", "properties": {}} | schemas["either"],
     }
     assert "the tool 'typo' is left out" in caplog.text
 

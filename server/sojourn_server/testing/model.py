@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from aiohttp import web
 
-from sojourn_server.testing import anthropic, openai_chat, openai_responses
+from sojourn_server.testing import anthropic, flavours, openai_chat, openai_responses
 from sojourn_server.testing.http import HttpServer
 from sojourn_server.testing.pending import Pending
 from sojourn_server.testing.request import Json, Request, tokens
@@ -42,12 +42,14 @@ class ScriptedModel:
         *,
         window: int | None = None,
         truncate: bool = False,
+        flavour: flavours.Flavour = "",
         tls: ssl.SSLContext | None = None,
     ) -> None:
         self.requests: list[Request] = []
         self.faults: list[str] = []
         self.window = window
         self.truncate = truncate
+        self.flavour = flavour
         self._cues = collections.deque(() if script is None or callable(script) else script)
         self._function = script if callable(script) else _echo if script is None else _spent
         self._arrivals: dict[int, Pending[Request]] = {}
@@ -88,7 +90,7 @@ class ScriptedModel:
         if wire is None:
             return _failure(Reply(status=404, error="no such path"))
         headers = {name.lower(): value for name, value in received.headers.items()}
-        request = Request(wire.API, body, headers, received.raw_path)
+        request = Request(wire.API, body, headers, received.raw_path, self.flavour)
         request.refusal = self._check(request, wire)
         index = len(self.requests)
         self.requests.append(request)
@@ -114,6 +116,7 @@ class ScriptedModel:
             request.model = request.body["model"]
             wire.read(request)
             check_request(request)
+            flavours.check(request)
         except Refusal as refusal:
             return str(refusal)
         except (Invalid, LookupError, TypeError, ValueError, AttributeError) as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sojourn_server.models.openai_chat import BRIDGE
 from sojourn_server.testing import wire
 from sojourn_server.testing.request import Json, Message, Request
-from sojourn_server.testing.script import Gate, pieces
+from sojourn_server.testing.script import Gate, pieces, whole
 from sojourn_server.testing.wire import Answer, require
 
 API = "openai-chat"
@@ -28,18 +28,21 @@ def read(request: Request) -> None:
     before = "system"
     for item in items:
         require(item["role"] in _FOLLOWERS[before], f"role {item['role']} after role {before}")
-        if before != "tool" or item != {"role": "assistant", "content": BRIDGE}:
-            request.messages.append(_message(item))
+        if before != "tool" or (item["role"], item["content"]) != ("assistant", BRIDGE):
+            request.messages.append(_message(item, request.flavour))
         before = item["role"]
     for tool in body.get("tools", ()):
-        wire.add_tool(request, tool["function"]["name"], tool["function"]["parameters"])
+        if tool["type"] == "function":
+            wire.add_tool(request, tool["function"]["name"], tool["function"]["parameters"])
+        else:
+            request.hosted_tools.append(tool)
     choice = body.get("tool_choice", "")
     request.tool_choice = choice if isinstance(choice, str) else choice["function"]["name"]
     if "response_format" in body:
         wire.set_openai_schema(request, body["response_format"]["json_schema"])
 
 
-def _message(item: Json) -> Message:
+def _message(item: Json, flavour: str) -> Message:
     message = Message(item["role"], reasoning=item.get("reasoning_content", ""))
     for part in wire.listed(item["content"] or []):
         if part["type"] == "text":
@@ -51,7 +54,8 @@ def _message(item: Json) -> Message:
             wire.add_data_url(message, url)
     require(item.get("tool_calls") != [], "tool_calls must not be empty")
     for call in item.get("tool_calls", ()):
-        require(re.fullmatch(r"[A-Za-z0-9]{9}", call["id"]), "a call id is nine letters or digits")
+        plain = re.fullmatch(r"[A-Za-z0-9]{9}", call["id"])
+        require(plain or flavour == "kimi", "a call id is nine letters or digits")
         function = call["function"]
         wire.add_call(message, call["id"], function["name"], json.loads(function["arguments"]))
     if message.role == "tool":
@@ -66,16 +70,21 @@ def stream(answer: Answer) -> Iterator[Json | Gate]:
     for field, text in (("reasoning_content", reply.reasoning), (said, reply.text)):
         for piece in pieces(text):
             yield piece if isinstance(piece, Gate) else _chunk({field: piece})
+    if reply.cites:
+        cited = {"url": reply.cites, "start_index": 0, "end_index": len(whole(reply.text))}
+        yield _chunk({"annotations": [{"type": "url_citation", "url_citation": cited}]})
     for index, (call_id, call) in enumerate(answer.calls()):
         first, rest = wire.halves(call.arguments_json)
-        opening = {"id": call_id, "function": {"name": call.name, "arguments": first}}
+        opening: Json = {"id": call_id, "function": {"name": call.name, "arguments": first}}
+        if answer.request.flavour == "gemini" and not index:
+            opening["extra_content"] = {"google": {"thought_signature": wire.seal(call_id)}}
         yield _chunk({"tool_calls": [{"index": index, "type": "function"} | opening]})
         yield _chunk({"tool_calls": [{"index": index, "function": {"arguments": rest}}]})
 
 
 def ending(answer: Answer) -> Iterator[Json | str]:
     done = "tool_calls" if answer.reply.calls else "stop"
-    reasons = {"stop": done, "length": "length", "refused": "content_filter"}
+    reasons = {"stop": done, "length": "length", "refused": "content_filter", "paused": "paused"}
     yield _chunk({}, reasons[answer.reply.finish])
     if answer.usage and answer.request.body.get("stream_options", {}).get("include_usage"):
         usage = {"prompt_tokens": answer.usage[0], "completion_tokens": answer.usage[1]}

@@ -38,6 +38,9 @@ def read(request: Request) -> None:
             messages[-1].reasoning += "".join(part["text"] for part in item["summary"])
             reasoned = True
             continue
+        if item["type"] == "web_search_call":
+            require(item["id"] and item["action"], "a web_search_call goes back whole")
+            continue
         require(reasoned or "id" not in item, "an item was provided without its 'reasoning' item")
         if item["type"] == "function_call":
             wire.add_call(
@@ -46,17 +49,21 @@ def read(request: Request) -> None:
         else:
             _fill(messages[-1], item["content"], "output_text")
     for tool in body.get("tools", ()):
+        if tool["type"] != "function":
+            request.hosted_tools.append(tool)
+            continue
         wire.add_tool(request, tool["name"], tool["parameters"])
         if tool.get("strict", True):
             wire.check_closed(tool["parameters"], all_required=True)
     choice = body.get("tool_choice", "")
     request.tool_choice = choice if isinstance(choice, str) else choice["name"]
-    if "text" in body:
+    if "format" in body.get("text", ()):
         wire.set_openai_schema(request, body["text"]["format"])
 
 
 def _is_output(item: Json) -> bool:
-    return item.get("type") in ("reasoning", "function_call") or item.get("role") == "assistant"
+    kinds = ("reasoning", "function_call", "web_search_call")
+    return item.get("type") in kinds or item.get("role") == "assistant"
 
 
 def _fill(message: Message, content: str | list[Json], text_type: str) -> None:
@@ -79,10 +86,16 @@ def stream(answer: Answer) -> Iterator[Json | Gate]:
         sealed = wire.seal(answer.request.model, item["id"])
         rest: Json = {"summary": summary, "encrypted_content": sealed}
         items.append((item, rest, "reasoning_summary_text", pieces(reply.reasoning)))
+    if reply.cites:
+        item = {"type": "web_search_call", "id": f"ws_{answer.id}"}
+        items.append((item, {"action": {"type": "search", "query": reply.cites}}, "", ()))
     if reply.text:
         item = {"type": "message", "id": f"msg_{answer.id}", "role": "assistant", "content": []}
         kind, field = ("refusal",) * 2 if reply.finish == "refused" else ("output_text", "text")
         rest = {"content": [{"type": kind, field: whole(reply.text)}]}
+        if reply.cites:
+            cited = {"url": reply.cites, "start_index": 0, "end_index": len(whole(reply.text))}
+            rest["content"][0]["annotations"] = [{"type": "url_citation"} | cited]
         items.append((item, rest, kind, pieces(reply.text)))
     for call_id, call in answer.calls():
         item = {"type": "function_call", "id": f"fc_{call_id}", "call_id": call_id}
@@ -101,7 +114,8 @@ def stream(answer: Answer) -> Iterator[Json | Gate]:
 
 
 def ending(answer: Answer) -> Iterator[Json | str]:
-    reason = {"length": "max_output_tokens", "refused": "content_filter"}.get(answer.reply.finish)
+    reasons = {"length": "max_output_tokens", "refused": "content_filter", "paused": "paused"}
+    reason = reasons.get(answer.reply.finish)
     status = "incomplete" if reason else "completed"
     response: Json = {"status": status, "incomplete_details": reason and {"reason": reason}}
     if answer.usage:

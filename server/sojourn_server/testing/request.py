@@ -56,12 +56,15 @@ class Request:
     raw: bytes = field(repr=False)
     headers: dict[str, str] = field(repr=False)
     path: str = ""
+    flavour: str = ""
     body: Json = field(default_factory=dict, repr=False)
     model: str = ""
     instructions: str = ""
     messages: list[Message] = field(default_factory=list)
     tools: dict[str, Json] = field(default_factory=dict)
     """Each offered tool's parameter schema, by name, in the order offered."""
+    hosted_tools: list[Json] = field(default_factory=list)
+    """The tools that the provider is to run itself, as they were declared."""
     tool_choice: str = ""
     """The choice, which is empty, "none", "required" or a tool's name."""
     output_schema: Json | None = None

@@ -44,7 +44,10 @@ class Reply:
     _: KW_ONLY
     reasoning: Text = ""
     calls: Sequence[Call] = ()
-    finish: Literal["stop", "length", "refused"] = "stop"
+    cites: str = ""
+    """A URL that the provider's web search finds first, and that the text cites."""
+    finish: Literal["stop", "length", "refused", "paused"] = "stop"
+    """Only `anthropic` can go on from "paused". In the other dialects it is an unknown ending."""
     usage: tuple[int, int] | Literal["estimate"] | None = "estimate"
     """Input and output tokens. With None, no usage is reported."""
     hold: Gate | None = None

@@ -29,7 +29,10 @@ class Answer(NamedTuple):
 
     def calls(self) -> Iterator[tuple[str, Call]]:
         for index, call in enumerate(self.reply.calls):
-            yield f"call_{self.id}_{index}" if call.id is None else call.id, call
+            made = f"call_{self.id}_{index}"
+            if self.request.flavour == "kimi":
+                made = f"functions.{call.name}:{index}"
+            yield made if call.id is None else call.id, call
 
 
 class Wire(Protocol):
@@ -85,7 +88,9 @@ def _check_name(name: str) -> None:
 
 def add_call(message: Message, call_id: str, name: str, arguments: object) -> None:
     _check_name(name)
-    require(re.fullmatch(r"[\w-]{1,40}", call_id, re.ASCII), f"invalid call id {call_id!r}")
+    require(
+        re.fullmatch(r"[\w-]{1,40}|[\w.-]+:\d+", call_id, re.ASCII), f"invalid call id {call_id!r}"
+    )
     if not isinstance(arguments, dict):
         raise Invalid("a call's arguments must be an object")
     message.calls.append(Call(name, arguments, call_id))
@@ -96,7 +101,29 @@ def add_tool(request: Request, name: str, schema: Json) -> None:
     require(name not in request.tools, f"tool names must be unique: {name}")
     require(schema["type"] == "object" and "properties" in schema, "a tool takes an object")
     require(not {"anyOf", "oneOf", "allOf"} & schema.keys(), "no combinator at a schema's root")
+    require(not {"enum", "not", "$ref"} & schema.keys(), "a schema's root is a plain object")
+    for node in _subschemas(schema):
+        require(not isinstance(node.get("items"), list), "items must be one schema")
+        if request.api == "anthropic":
+            for key in node.get("properties", ()):
+                require(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", key), f"invalid property key {key!r}")
+        else:
+            require("items" in node or node.get("type") != "array", "array schema missing items")
+            looks_around = re.search(r"\(\?<?[=!]", node.get("pattern", ""))
+            require(not looks_around, "regex lookaround is not supported")
     request.tools[name] = schema
+
+
+def _subschemas(schema: Any) -> Iterator[Json]:
+    if isinstance(schema, list):
+        for inner in schema:
+            yield from _subschemas(inner)
+    elif isinstance(schema, dict):
+        yield schema
+        for key in ("properties", "$defs", "definitions"):
+            yield from _subschemas(list(schema.get(key, {}).values()))
+        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
+            yield from _subschemas(schema.get(key))
 
 
 def check_closed(schema: Any, all_required: bool) -> None:
@@ -127,11 +154,18 @@ def check_request(request: Request) -> None:
     require("tools" in body or "tool_choice" not in body, "tool_choice needs tools")
     require(request.tool_choice in ("", "none", "required", *request.tools), "unknown tool_choice")
     require(messages and messages[0].role == "user", "the first message must be the user's")
-    require(messages[-1].role != "assistant", "the last message must not be the assistant's")
+    resumes = request.api == "anthropic" and request.hosted_tools
+    require(
+        resumes or messages[-1].role != "assistant", "the last message must not be the assistant's"
+    )
     owed: dict[str | None, str] = {}
     seen: set[str | None] = set()
     for message in messages:
-        require(message.text or message.calls or message.media, "a message must not be empty")
+        searched = message.role == "assistant" and request.hosted_tools
+        require(
+            message.text or message.calls or message.media or searched,
+            "a message must not be empty",
+        )
         if message.role == "tool":
             require(message.call_id in owed, "a tool result answers no open call")
             message.tool = owed.pop(message.call_id)
