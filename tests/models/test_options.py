@@ -6,7 +6,9 @@ import pytest
 
 import sojourn
 from sojourn import v1 as pb
+from sojourn_server.config import load
 from sojourn_server.config.agents import Agent
+from sojourn_server.errors import StartupError
 from sojourn_server.models import ModelError
 from sojourn_server.models.anthropic import MAX_CONTINUATIONS
 from sojourn_server.testing import Call, Reply, ScriptedServer
@@ -29,9 +31,9 @@ async def test_options_merge_deeply_and_reach_only_their_provider(connect):
     assert ("a" in fallback, fallback["b"]) == (False, 3)
 
 
-def test_options_for_a_provider_that_the_agent_lacks_are_refused():
-    with pytest.raises(ValueError, match="opnai"):
-        Agent(model="openai:m", extra_body_for={"opnai": {}})
+def test_options_for_an_unknown_provider_are_refused():
+    with pytest.raises(StartupError, match="opnai"):
+        load({"agents": {"default": {"extra_body_for": {"opnai": {}}}}})
 
 
 async def test_every_cache_marker_has_the_same_lifetime(model, connect):

@@ -56,8 +56,6 @@ class Agent(Section, frozen=True):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"|session|agent|metadata\..+", self.memory):
             raise ValueError('memory must be "session", "agent" or "metadata.KEY"')
-        if unused := sorted(self.extra_body_for.keys() - self.allowed_providers):
-            raise ValueError(f"extra_body_for names {unused[0]!r}, which this agent does not use")
         for body in (self.extra_body, *self.extra_body_for.values()):
             tools = body.get("tools", [])
             if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):

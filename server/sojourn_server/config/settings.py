@@ -82,7 +82,8 @@ class Config(Section, frozen=True):
         for model in (agent.model, *agent.fallback_models):
             if not all(model.partition(":")):
                 raise ValueError(f"{place}: the model {model!r} is not written as PROVIDER:MODEL")
-        for provider in (provider_of(agent.model), *sorted(agent.allowed_providers)):
+        named = sorted({*agent.allowed_providers, *agent.extra_body_for})
+        for provider in (provider_of(agent.model), *named):
             if provider not in self.providers:
                 known = ", ".join(sorted(self.providers))
                 raise ValueError(f"{place}: there is no provider {provider!r}, only {known}")
