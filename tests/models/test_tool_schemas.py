@@ -56,3 +56,12 @@ async def test_a_property_name_that_claude_refuses_is_mapped_there_and_back(mode
     assert model.requests[-1].messages[1].calls[0].arguments == given
     assert b"$filter" in connect().render(prompt(tools=tools))
     assert b"$filter" not in connect().render(prompt(tools=tools, model="p:anthropic/claude"))
+
+
+async def test_references_cannot_make_a_schema_grow_without_bound(connect):
+    node = {"description": "x" * 10_000}
+    for _ in range(50):
+        node = {"not": node}
+    references = {f"p{depth}": {"$ref": "#" + "/not" * depth} for depth in range(1, 50)}
+    nested = tool(node | {"properties": references})
+    assert len(connect().render(prompt(tools=[nested]))) < 10 * len(nested.parameters_json)

@@ -34,7 +34,7 @@ class Mended(NamedTuple):
 
 @lru_cache(maxsize=2048)
 def mended(text: str, plain_names: bool) -> Mended:
-    mender = _Mender(json_object(text) or {}, plain_names)
+    mender = _Mender(json_object(text) or {}, plain_names, room=4 * len(text))
     try:
         return Mended(msgspec.Raw(msgspec.json.encode(mender.whole())), mender.aliases)
     except RecursionError:
@@ -42,10 +42,12 @@ def mended(text: str, plain_names: bool) -> Mended:
 
 
 class _Mender:
-    def __init__(self, root: Json, plain_names: bool) -> None:
+    def __init__(self, root: Json, plain_names: bool, room: int) -> None:
         self.aliases: dict[str, str] = {}
         self._root = root
         self._plain_names = plain_names
+        # Copies of definitions may take this many bytes, or a client's schema could fill memory.
+        self._room = room
         self._moved: dict[str, str] = {}
         self._unwritten: list[str] = []
 
@@ -53,7 +55,9 @@ class _Mender:
         schema: Json = self._mend(self._flat_root())
         while self._unwritten:
             reference = self._unwritten.pop()
-            moved = self._mend(self._resolve(reference))
+            target = self._resolve(reference) if self._room > 0 else {}
+            self._room -= len(msgspec.json.encode(target))
+            moved = self._mend(target)
             schema.setdefault("$defs", {})[self._moved[reference]] = moved
         return schema
 
@@ -131,8 +135,10 @@ class _Mender:
         node: Any = self._root
         for step in unquote(str(reference)).split("/")[1:]:
             if isinstance(node, list):
-                node = {str(index): item for index, item in enumerate(node)}
-            node = _table(node).get(step.replace("~1", "/").replace("~0", "~"))
+                within = step.isdecimal() and len(step) < 10 and int(step) < len(node)
+                node = node[int(step)] if within else None
+            else:
+                node = _table(node).get(step.replace("~1", "/").replace("~0", "~"))
         return _table(node)
 
 

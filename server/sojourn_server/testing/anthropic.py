@@ -135,8 +135,8 @@ def stream(answer: Answer) -> Iterator[Json | Gate]:
         deltas = _deltas("text", "text", pieces(reply.text))
         if reply.cites:
             cited = page | {"type": "web_search_result_location", "cited_text": "A passage."}
-            delta = {"type": "citations_delta", "citation": cited}
-            deltas.insert(0, {"type": "content_block_delta", "delta": delta})
+            citing = {"type": "citations_delta", "citation": cited}
+            deltas.insert(0, {"type": "content_block_delta", "delta": citing})
         blocks.append(({"type": "text", "text": ""}, deltas))
     for call_id, call in answer.calls():
         deltas = _deltas("input_json", "partial_json", wire.halves(call.arguments_json))
