@@ -69,6 +69,9 @@ async def reply(
         # Guards judge only the text, so the reasoning must not reach clients.
         message.reasoning = ""
         judgement = await judge(guards, call.context, message.text) if message.text else judgement
+        cited = "\n".join(w for s in message.sources for w in (s.title, s.url, s.quote) if w)
+        if cited and (await judge(guards, call.context, cited)).verdict != pb.VERDICT_ALLOW:
+            del message.sources[:]
     return Reply(message, judgement, total_usage(bill) if bill else None)
 
 

@@ -210,8 +210,9 @@ class Remote:
         accepted = functools.partial(self._throttle.accepted, request.model)
         try:
             async with self._slots, asyncio.timeout(seconds):
-                await self._endpoint.exchange(request.body(), reader, accepted)
-            message = reader.message(request.prompt.tools)
+                for body in request.bodies(reader):
+                    await self._endpoint.exchange(body, reader, accepted)
+            message = request.reply(reader)
         except Exception as error:
             if reader.usage is not None:
                 bill.append(reader.usage)
