@@ -35,6 +35,8 @@ class UserFunction:
     cancellation: the task is cancelled, and the thread is left to finish.
     """
 
+    logs_failures = True
+
     def __init__(self, function: Function, folder: str, place: str) -> None:
         self._place = place
         self._function = resolve(function, folder, place)
@@ -49,6 +51,7 @@ class UserFunction:
         self.name: str = getattr(self._written, "__name__", type(self._written).__name__)
         self.doc = inspect.getdoc(self._written) or ""
         self._context = next(filter(self._is_context, parameters.values()), None)
+        self.takes_context = self._context is not None
         self._context_index = list(parameters).index(self._context.name) if self._context else 0
         self.parameters = {name: p for name, p in parameters.items() if p is not self._context}
         """The function's parameters, except the one that takes the Context."""
@@ -82,7 +85,8 @@ class UserFunction:
         try:
             return await call.outcome
         except FunctionFailed:
-            log.debug("%s failed", self.name, exc_info=True)
+            if self.logs_failures:
+                log.debug("%s failed", self.name, exc_info=True)
             raise
         finally:
             timer.cancel()
