@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import msgspec
 import pytest
@@ -31,6 +32,21 @@ SQLITE_ONLY = {
     "test_deletion_stops_the_turn_and_leaves_no_trace_in_the_database_files",
     "test_no_secret_reaches_the_log_an_error_or_the_store",
     "test_serve_reports_a_failed_start_in_one_line",
+}
+
+# No test may reach a cloud's metadata address, or use the account or gateway of whoever runs it.
+# This is done on import, because Google's library reads some of these only once.
+VENDORS = ("ANTHROPIC_", "AWS_", "AZURE_", "CLOUD_ML_", "GCE_", "GOOGLE_", "OLLAMA_", "OPENAI_")
+for name in [name for name in os.environ if name.startswith((*VENDORS, "IDENTITY_", "MSI_"))]:
+    del os.environ[name]
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "BOTO_CONFIG": os.devnull,
+    "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
+    "CLOUDSDK_CONFIG": os.devnull,
+    "NO_GCE_CHECK": "true",
 }
 
 collect_ignore_glob = [] if postgres.URL else ["cluster", "*/test_postgres.py"]

@@ -15,8 +15,8 @@ import msgspec
 from sojourn_server.config.agents import provider_of
 from sojourn_server.config.fields import Function, Section
 from sojourn_server.config.mistakes import explain
-from sojourn_server.config.providers import BUILT_IN
 from sojourn_server.config.settings import Config
+from sojourn_server.config.vendors import with_built_in
 from sojourn_server.errors import StartupError
 from sojourn_server.text import describe
 
@@ -104,8 +104,11 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
         given["store"] = str(Path(given["store"]).expanduser().absolute())
     model = given.pop("model", None)
     sections = {name: _tables(name, table, given) for name in _TABLES}
-    for name, defaults in BUILT_IN.items():
-        sections["providers"][name] = defaults | sections["providers"].get(name, {})
+    sections["providers"] = with_built_in(sections["providers"])
+    for name, provider in sections["providers"].items():
+        if "folder" in provider:
+            raise ValueError(f"providers.{name}: unknown key `folder`")
+        provider["folder"] = table["folder"]
     if model and provider_of(model) not in sections["providers"]:
         known = ", ".join(sorted(sections["providers"]))
         raise StartupError(

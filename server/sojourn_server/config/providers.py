@@ -4,14 +4,38 @@ import re
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from sojourn_server.config.fields import Count, CountOrZero, Seconds, SecondsOrZero, Section
+from sojourn_server.config.fields import (
+    Count,
+    CountOrZero,
+    Function,
+    Seconds,
+    SecondsOrZero,
+    Section,
+)
 
 HEADER_VALUE = re.compile(r"[ -~]*")
+
+Vendor = Literal[
+    "",
+    "openai",
+    "anthropic",
+    "ollama",
+    "llama-cpp",
+    "gemini",
+    "openrouter",
+    "azure",
+    "vertex",
+    "bedrock",
+]
 
 
 class Provider(Section, frozen=True):
     api: Literal["openai-chat", "openai-responses", "anthropic", "demo"] = "openai-chat"
     base_url: str = ""
+    vendor: Vendor = ""
+    region: str = ""
+    project: str = ""
+    api_key: Function = None
     api_key_env: str = ""
     api_key_header: str = ""
     # These defaults are not shared, because msgspec copies them for each instance.
@@ -29,11 +53,26 @@ class Provider(Section, frozen=True):
     stream_options: bool = True
     schema_with_tools: bool = False
 
+    # The loader sets this to the config's folder, from which api_key is imported.
+    folder: str = "."
+
     def __post_init__(self) -> None:
         # No message repeats a value, because it may hold a secret.
         url = self.base_url
-        if self.api != "demo" and (not is_http_url(url) or re.search(r"\s", url)):
+        needed = self.api != "demo" and (url or not self.vendor)
+        if needed and (not is_http_url(url) or re.search(r"\s", url)):
             raise ValueError('base_url must be an HTTP URL, as in "http://127.0.0.1:8000/v1"')
+        if not (self.api_key is None or callable(self.api_key) or _is_name(self.api_key)):
+            raise ValueError(
+                'api_key must name a function, as in "module:function": '
+                "keep a key in a variable, and name that in api_key_env"
+            )
+        if self.vendor == "vertex" and self.api not in ("anthropic", "demo"):
+            raise ValueError('the vendor "vertex" serves only api = "anthropic"')
+        if self.region and self.vendor not in ("vertex", "bedrock"):
+            raise ValueError('region needs vendor = "vertex" or "bedrock"')
+        if self.project and self.vendor != "vertex":
+            raise ValueError('project needs vendor = "vertex"')
         if not re.fullmatch(r"[A-Z0-9_]*|\w{1,30}", self.api_key_env):
             raise ValueError("api_key_env must name an environment variable, not hold the key")
         for name in (*self.headers, self.api_key_header or "authorization"):
@@ -43,6 +82,16 @@ class Provider(Section, frozen=True):
             if not HEADER_VALUE.fullmatch(value):
                 raise ValueError(f"headers.{name} must be one line of ASCII")
 
+    @property
+    def in_cloud(self) -> bool:
+        """Whether the server's own cloud identity stands in where there is no key."""
+        return self.vendor in ("azure", "vertex", "bedrock")
+
+
+def _is_name(value: object) -> bool:
+    module, _, function = value.partition(":") if isinstance(value, str) else ("", "", "")
+    return all(word.isidentifier() for word in f"{module}.{function}".split("."))
+
 
 def is_http_url(text: str) -> bool:
     try:
@@ -50,21 +99,3 @@ def is_http_url(text: str) -> bool:
         return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
     except ValueError:
         return False
-
-
-# These providers need no section. A section of the same name overrides one key by key.
-BUILT_IN: dict[str, dict[str, object]] = {
-    "demo": {"api": "demo"},
-    "openai": {
-        "api": "openai-responses",
-        "base_url": "https://api.openai.com/v1",
-        "api_key_env": "OPENAI_API_KEY",
-    },
-    "anthropic": {
-        "api": "anthropic",
-        "base_url": "https://api.anthropic.com/v1",
-        "api_key_env": "ANTHROPIC_API_KEY",
-    },
-    # This is Ollama's default window, beyond which it silently drops input.
-    "ollama": {"base_url": "http://127.0.0.1:11434/v1", "context_window": 4096},
-}

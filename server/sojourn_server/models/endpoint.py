@@ -2,25 +2,29 @@
 
 import asyncio
 import base64
+import contextlib
 import math
-import os
 import urllib.request
 from collections.abc import Callable
-from typing import cast
 
 import aiohttp
 import httpx
 from httpx_aiohttp import AiohttpTransport
 
-from sojourn_server.config.providers import HEADER_VALUE, Provider
+from sojourn_server.config import vendors
+from sojourn_server.config.providers import Provider
 from sojourn_server.errors import Code
+from sojourn_server.hooks import Context
+from sojourn_server.models import vertex
 from sojourn_server.models.dialect import Dialect
 from sojourn_server.models.failures import ProviderError, Transient, garbled, misconfigured
+from sojourn_server.models.keys import Keys, Proof
 from sojourn_server.models.prompt import ModelError
 from sojourn_server.models.reader import Reader
 from sojourn_server.text import without_secrets
 
 CONNECT_SECONDS = 10
+INQUIRY_SECONDS = 2
 KEEP_ALIVE_SECONDS = 30
 MAX_ERROR_BYTES = 256 * 1024
 # Once a reply is complete, we wait this long for its usage, and then this long for the end of the
@@ -41,11 +45,14 @@ _NETWORK_ERRORS = (
 class Endpoint:
     def __init__(self, provider: Provider, dialect: type[Dialect]) -> None:
         self._provider = provider
-        self._dialect = dialect
-        self._headers: httpx.Headers | None = None
         try:
-            base = self._base = httpx.URL(provider.base_url)
-            self._url = base.copy_with(path=base.path.rstrip("/") + dialect.path, userinfo=b"")
+            address = vendors.base_url(provider)
+        except ValueError as error:
+            raise misconfigured(str(error)) from None
+        self._keys = Keys(provider, dialect.key_header)
+        try:
+            base = self._base = httpx.URL(address)
+            self._url = self._below(dialect.path)
             self._proxy = _proxy(base)
             # The transport is used without httpx's client, whose cookies, redirects and hooks are
             # not wanted here.
@@ -59,31 +66,84 @@ class Endpoint:
         except OSError as error:
             problem = f"Cannot load the certificates that SSL_CERT_FILE names: {error.strerror}."
             raise misconfigured(problem) from None
+        self._headers = httpx.Headers({"content-type": "application/json", "user-agent": "sojourn"})
+        self._headers.update({"accept": "text/event-stream", "accept-encoding": "identity"})
+        self._headers.update(dialect.headers | provider.headers)
+        if credentials := _basic(base):
+            self._headers["authorization"] = f"Basic {credentials}"
+        self._proven: tuple[Proof | None, httpx.Headers] = None, self._headers
 
     async def close(self) -> None:
+        await self._keys.close()
         await self._transport.aclose()
 
     def scrub(self, text: str) -> str:
         base, proxy = self._base, self._proxy
-        secrets = [self._key(), base.password or base.username, _basic(base)]
+        secrets = [self._keys.from_environment(), base.password or base.username, _basic(base)]
         secrets += (proxy and proxy.auth) or ()
         # Short values are not hidden, because they are versions and switches, not secrets.
         settings = (*base.params.values(), *self._provider.headers.values())
         secrets += (value for value in settings if len(value) > 10)
         return without_secrets(text, secrets)
 
-    async def exchange(self, body: bytes, reader: Reader, accepted: Callable[[], None]) -> None:
+    async def exchange(
+        self,
+        body: bytes,
+        reader: Reader,
+        accepted: Callable[[], None],
+        *,
+        context: Context | None = None,
+    ) -> None:
         """Feeds one response to the reader, until it has a whole reply."""
+        url = self._url
+        if self._provider.vendor == "vertex":
+            path, body = vertex.reshape(body)
+            url = self._below(path)
+        for may_renew in (True, False):
+            proof = await self._keys.prove(context, url, body)
+            try:
+                await self._send(self._request("POST", url, proof, body), reader, accepted)
+                return
+            except ProviderError as said:
+                if not (may_renew and self._keys.discard(proof, said.status)):
+                    # Only here is it known which key this request carried.
+                    said.message = without_secrets(said.message, proof.secrets)
+                    raise
+
+    async def inquire(self, path: str, context: Context | None) -> bytes:
+        """Reads a page from beside the versioned API. It is empty if the server gives none."""
+        root = self._base.path.rstrip("/").removesuffix("/v1")
+        url = self._base.copy_with(path=root + path, userinfo=b"")
+        with contextlib.suppress(*_NETWORK_ERRORS):
+            async with asyncio.timeout(INQUIRY_SECONDS):
+                request = self._request("GET", url, await self._keys.prove(context, url, b""), b"")
+                response = await self._transport.handle_async_request(request)
+                async with contextlib.aclosing(response):
+                    return await _start_of(response) if response.status_code == 200 else b""
+        return b""
+
+    def _below(self, path: str) -> httpx.URL:
+        return self._base.copy_with(path=self._base.path.rstrip("/") + path, userinfo=b"")
+
+    def _request(self, method: str, url: httpx.URL, proof: Proof, body: bytes) -> httpx.Request:
+        if self._proven[0] is not proof:
+            (headers := self._headers.copy()).update(proof.headers)
+            self._proven = proof, headers
         request = httpx.Request(
-            "POST",
-            self._url,
-            headers=self._headers or self._make_headers(),
+            method,
+            url,
+            headers=self._proven[1],
             # Passing a stream instead of `content` saves httpx from working out headers that
             # aiohttp adds anyway.
             stream=httpx.ByteStream(body),
             extensions={"timeout": {"connect": CONNECT_SECONDS}},
         )
         request.read()
+        return request
+
+    async def _send(
+        self, request: httpx.Request, reader: Reader, accepted: Callable[[], None]
+    ) -> None:
         watchdog = Watchdog(self._provider.idle_timeout)
         response = None
         try:
@@ -100,25 +160,7 @@ class Endpoint:
         finally:
             watchdog.stop()
             if response is not None:
-                await _stream(response).aclose()
-
-    def _key(self) -> str:
-        return os.environ.get(self._provider.api_key_env, "").strip()
-
-    def _make_headers(self) -> httpx.Headers:
-        headers = httpx.Headers({"content-type": "application/json", "user-agent": "sojourn"})
-        headers.update({"accept": "text/event-stream", "accept-encoding": "identity"})
-        headers.update(self._dialect.headers | self._provider.headers)
-        if credentials := _basic(self._base):
-            headers["authorization"] = f"Basic {credentials}"
-        if variable := self._provider.api_key_env:
-            if not (key := self._key()) or not HEADER_VALUE.fullmatch(key):
-                problem = f"There is no usable API key: set {variable} where the server runs."
-                raise ModelError(Code.FAILED_PRECONDITION, "MISSING_API_KEY", problem)
-            name = self._provider.api_key_header.lower() or self._dialect.key_header
-            headers[name] = f"Bearer {key}" if name == "authorization" else key
-        self._headers = headers
-        return headers
+                await response.aclose()
 
     def _stall(self) -> Transient:
         seconds = self._provider.idle_timeout
@@ -180,7 +222,7 @@ class Watchdog:
 
 async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) -> None:
     opening = bytearray()
-    async for chunk in _stream(response):
+    async for chunk in response.aiter_bytes():
         watchdog.last_heard = watchdog.clock()
         reader.feed(chunk)
         if reader.ended:
@@ -203,20 +245,21 @@ async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) ->
 
 
 async def _error(response: httpx.Response, watchdog: Watchdog) -> ProviderError:
-    body = bytearray()
     watchdog.limit(CONNECT_SECONDS)
     try:
-        async for chunk in _stream(response):
-            body += chunk
-            if len(body) > MAX_ERROR_BYTES:
-                break
+        body = await _start_of(response)
     except _NETWORK_ERRORS:
-        body.clear()  # The status alone is enough to classify the failure.
-    return ProviderError(bytes(body), response.status_code, response.headers)
+        body = b""  # The status alone is enough to classify the failure.
+    return ProviderError(body, response.status_code, response.headers)
 
 
-def _stream(response: httpx.Response) -> httpx.AsyncByteStream:
-    return cast(httpx.AsyncByteStream, response.stream)
+async def _start_of(response: httpx.Response) -> bytes:
+    body = bytearray()
+    async for chunk in response.aiter_bytes():
+        body += chunk
+        if len(body) > MAX_ERROR_BYTES:
+            break
+    return bytes(body)
 
 
 def _dropped() -> Transient:
