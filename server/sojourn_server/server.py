@@ -109,7 +109,10 @@ def serve(config: Config) -> None:
 
 def _warn_of_missing_keys(config: Config) -> None:
     for name in sorted({provider_of(agent.model) for agent in config.agents.values()}):
-        if (variable := config.providers[name].api_key_env) and not os.environ.get(variable):
+        provider = config.providers[name]
+        if provider.api_key or provider.in_cloud:
+            continue
+        if (variable := provider.api_key_env) and not os.environ.get(variable):
             log.warning(
                 "%s is not set, so turns that use the provider %s will fail", variable, name
             )

@@ -116,6 +116,12 @@ class Draft:
             return message
         return pb.Input(text=message.text, attachments=self.stored(message.attachments))
 
+    def key_context(self) -> Context | None:
+        """Whose model request it is, where some provider's key comes from a function."""
+        if not self.policy.keys_need_context:
+            return None
+        return self.user_context(self.state.turn_count, pb.TurnOptions())
+
     def user_context(self, turn: int, options: pb.TurnOptions, call_id: str = "") -> Context:
         """What users' code is told of where it runs."""
         state = self.state

@@ -73,6 +73,12 @@ class Policy:
     extras: Mapping[str, Extras] = field(default_factory=dict)
     unlisted: Mapping[str, str] = field(default_factory=dict)
     """The MCP servers that have not listed their tools since the start, each with the cause."""
+    windows: Mapping[str, int] = field(default_factory=dict)
+    """The windows found where the config states none, by model or else by provider."""
+
+    @property
+    def keys_need_context(self) -> bool:
+        return any(provider.api_key for provider in self.config.providers.values())
 
     def extras_of(self, agent_name: str) -> Extras:
         return self.extras.get(agent_name, _NO_EXTRAS)
@@ -92,8 +98,9 @@ class Policy:
         return None if provider in self.config.providers else provider
 
     def configured_window(self, state: State) -> int:
-        provider = self.config.providers[provider_of(state.model)]
-        return self.agent(state).context_window or provider.context_window or 0
+        name = provider_of(state.model)
+        stated = self.agent(state).context_window or self.config.providers[name].context_window
+        return stated or self.windows.get(state.model) or self.windows.get(name, 0)
 
     def window(self, state: State) -> int:
         configured = self.configured_window(state)

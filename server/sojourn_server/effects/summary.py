@@ -69,6 +69,7 @@ class _Writer:
         instructions = _INSTRUCTIONS.format(words=self._notes_bytes // 10)
         profile, fallbacks = self._asked.profile, self._asked.fallback_models
         prompt = Prompt(profile, instructions, [Entry(request)], fallback_models=fallbacks)
+        prompt.context = self._asked.context
         reply = await self._models.complete(prompt, Unseen())
         self.usage = add_usage(self.usage, reply.usage)
         if not reply.text.strip() or reply.finish_reason == pb.FINISH_REASON_REFUSED:

@@ -122,6 +122,12 @@ class ProviderError(Exception):
         if status == 401 or self.says(_BAD_KEY):
             variable = provider.api_key_env
             remedy = f"check {variable}" if variable else "set api_key_env for this provider"
+            if provider.api_key is not None:
+                remedy = "check what its api_key function returns"
+            elif provider.in_cloud:
+                remedy = (
+                    f"check {variable + ', or ' if variable else ''}the server's cloud identity"
+                )
             problem = f"The provider wants a valid API key: {remedy}."
             return ModelError(Code.UNAUTHENTICATED, "BAD_API_KEY", self._quote(problem))
         if self.says(_NO_MODEL) or (status == 404 and not self.says(_BAD_CONTENT)):

@@ -91,7 +91,8 @@ class Remote:
             await throttle.wait_out_hold(request.model)
             output.restart()
             reader = request.reader(output)
-            await self._endpoint.exchange(request.body(), reader, throttle.accepted)
+            body, context = request.body(), request.prompt.context
+            await self._endpoint.exchange(body, reader, throttle.accepted, context=context)
         throttle.succeeded()
         message = reader.message(request.prompt.tools)
         slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies

@@ -13,6 +13,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.errors import Code, Fault
+from sojourn_server.hooks import Context
 
 COMPACT_AT = 0.8
 """The share of the model's window at which its context is summarised."""
@@ -49,6 +50,7 @@ class Summarise(Effect):
     """About how much of the newest part stays as it is. A reset keeps nothing, and has None."""
     overflowed: bool
     """Whether the session cannot go on without a summary, however poor."""
+    context: Context | None = None
 
     def cut(self, shown: Mapping[int, Message]) -> Cut | Failed:
         """Chooses what to summarise, from what `Selection.shown` gave."""
@@ -118,7 +120,16 @@ def _plan(draft: Draft, began: pb.Event) -> Summarise:
     most = state.agent.profile.max_output_tokens or None
     profile = pb.Profile(model=state.model, max_output_tokens=most)
     fallbacks, selection = policy.agent(state).fallback_models, Selection.of(state)
-    return Summarise(selection, profile, fallbacks, window, stated, keep_tokens, bool(overflows))
+    return Summarise(
+        selection,
+        profile,
+        fallbacks,
+        window,
+        stated,
+        keep_tokens,
+        bool(overflows),
+        draft.key_context(),
+    )
 
 
 def _settle(draft: Draft, began: pb.Event, summary: Summary) -> None:

@@ -143,6 +143,7 @@ def _ask_model(draft: Draft, loop: Loop, result: pb.TurnResult) -> AskModelPlann
         [Entry(pb.Input(text=report))],
         output_schema_json=_SCHEMA,
         fallback_models=agent.fallback_models,
+        context=draft.key_context(),
     )
     return AskModelPlanner(prompt, shortest, longest, result.text, bool(agent.output_guards))
 

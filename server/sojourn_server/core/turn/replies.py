@@ -56,6 +56,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
         schema,
         fallback_models=agent.fallback_models,
         agent=state.agent.name,
+        context=draft.key_context(),
     )
     unseen = [incoming.seq for incoming in state.inbox]
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))

@@ -50,6 +50,7 @@ class Judge(Configured, CheckProvider):
             _INSTRUCTIONS.format(criteria=criteria, schema=_SCHEMA),
             [Entry(pb.Input(text=msgspec.json.encode(material).decode()))],
             output_schema_json=_SCHEMA,
+            context=assignment.context,
         )
         try:
             reply = await self._models.complete(prompt, Unseen())
