@@ -84,7 +84,8 @@ class ScriptedServer:
             settings.setdefault("model", "scripted:model")
         for name, provider in config.providers.items():
             if provider.api != "demo":
-                redirected = self.model.provider(provider.api, api_key_env="")
+                redirected = self.model.provider(provider.api, api_key_env="", api_key=None)
+                redirected |= {"vendor": "", "region": "", "project": ""}
                 providers[name] = redirected | providers.get(name, {})
         self.server = Server(self._config, **settings)
         return self.server
