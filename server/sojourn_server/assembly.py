@@ -48,7 +48,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     changed_providers: asyncio.Queue[str] = asyncio.Queue()
     models = Models(config.providers)
     stack.push_async_callback(models.close)
-    code = UserCode(config, changed_providers.put_nowait)
+    code = UserCode(config, changed_providers.put_nowait, models.windows.known)
     stack.push_async_callback(code.toolbox.close)
     bindings = Bindings(config, models, changed_providers.put_nowait)
     stack.push_async_callback(bindings.close)
@@ -85,6 +85,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     stack.push_async_callback(listener.stop)
 
     models.warm({name for agent in config.agents.values() for name in agent.allowed_providers})
+    await models.windows.start(config.agents)
     await bindings.start()
     await code.toolbox.start()
     await store.leases.join(listener.advertised, host.drop_all, upkeep.sessions_freed)

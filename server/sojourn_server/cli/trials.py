@@ -15,6 +15,7 @@ from sojourn_server.config.access import Jwt
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.effects.code import UserCode
 from sojourn_server.errors import Fault, StartupError
+from sojourn_server.hooks import Context
 from sojourn_server.models import Models, Unseen
 from sojourn_server.providers import Bindings
 from sojourn_server.store.maintenance.view import open_view
@@ -110,7 +111,7 @@ async def _code_and_mcp(config: Config) -> AsyncIterator[Result]:
     async with contextlib.AsyncExitStack() as stack:
         try:
             stack.push_async_callback((models := Models(config.providers)).close)
-            toolbox = UserCode(config, lambda _: None).toolbox
+            toolbox = UserCode(config, lambda _: None, {}).toolbox
             stack.push_async_callback(toolbox.close)
             stack.push_async_callback((bindings := Bindings(config, models, lambda _: None)).close)
             await bindings.start()
@@ -133,11 +134,16 @@ async def _model(config: Config, model: str) -> str:
     timeout = min(provider.timeout, _MODEL_TIMEOUT)
     models = Models({name: replace(provider, retries=0, timeout=timeout)})
     profile = pb.Profile(model=model, max_output_tokens=_MODEL_TOKENS)
+    users = (n for n, agent in config.agents.items() if name in agent.allowed_providers)
+    context = Context("", "default", next(users), 0, {})
+    prompt = Prompt(profile, "", [Entry(pb.Input(text="Say OK."))], context=context)
     try:
-        await models.complete(Prompt(profile, "", [Entry(pb.Input(text="Say OK."))]), Unseen())
+        await models.complete(prompt, Unseen())
+        await models.windows.learn(model, context)
     finally:
         await models.close()
-    return "it answers"
+    window = models.windows.known.get(model) or models.windows.known.get(name)
+    return f"it answers, and its window is {window} tokens" if window else "it answers"
 
 
 async def _provider(config: Config, name: str) -> str:

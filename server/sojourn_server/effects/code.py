@@ -1,6 +1,7 @@
 """The functions, files and MCP servers that the config names, loaded."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from sojourn_server.config import Agent, Config
 from sojourn_server.core import schemas
@@ -33,7 +34,9 @@ class AgentCode:
 
 
 class UserCode:
-    def __init__(self, config: Config, changed: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: Config, changed: Callable[[str], None], windows: Mapping[str, int]
+    ) -> None:
         """`changed` is told the name of an MCP server whenever that has listed its tools."""
         self.toolbox = Toolbox(config, changed)
         _check_schemas(config)
@@ -45,7 +48,8 @@ class UserCode:
             for name, planner in config.planners.items()
         }
         self._tools: Mapping[str, Tool] | None = None
-        self._policy = Policy(config, extras={n: code.extras for n, code in self.agents.items()})
+        extras = {name: code.extras for name, code in self.agents.items()}
+        self._policy = Policy(config, extras=extras, windows=windows)
 
     def policy(self) -> Policy:
         """The config and the tools as they stand now. An MCP server can change its list."""
@@ -53,9 +57,9 @@ class UserCode:
         if self._tools is not self.toolbox.tools:
             self._tools = self.toolbox.tools
             rules = {name: _rule_of(tool) for name, tool in self._tools.items()}
-            self._policy = Policy(last.config, rules, last.extras, self.toolbox.unlisted())
+            self._policy = replace(last, tools=rules, unlisted=self.toolbox.unlisted())
         elif last.unlisted:
-            self._policy = Policy(last.config, last.tools, last.extras, self.toolbox.unlisted())
+            self._policy = replace(last, unlisted=self.toolbox.unlisted())
         return self._policy
 
 

@@ -11,6 +11,7 @@ from sojourn_server.errors import Code, StartupError
 from sojourn_server.models.demo import Demo
 from sojourn_server.models.output import Output
 from sojourn_server.models.prompt import ModelError, Rejected, Sink
+from sojourn_server.models.windows import Windows
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class Models:
     def __init__(self, providers: Mapping[str, Provider]) -> None:
         self._providers = providers
         self._backends: dict[str, Backend] = {}
+        self.windows = Windows(providers)
 
     def warm(self, provider_names: Iterable[str]) -> None:
         """Loads what these providers need, so that no turn waits for it. Raises StartupError."""
@@ -65,12 +67,14 @@ class Models:
         return self._backend(model.partition(":")[0]).render(prompt, model)
 
     async def close(self) -> None:
+        await self.windows.close()
         while self._backends:
             await self._backends.popitem()[1].close()
 
     async def _ask(self, prompt: Prompt, model: str, output: Output) -> pb.AssistantMessage:
         message = await self._backend(model.partition(":")[0]).complete(prompt, model, output)
         message.model = model
+        await self.windows.after_reply(model, prompt)
         return message
 
     def _backend(self, name: str) -> Backend:
