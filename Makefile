@@ -8,7 +8,10 @@ PIP := -m pip install --quiet --disable-pip-version-check
 RUN_ENV := $(VENV)/.run-installed
 DEV_ENV := $(VENV)/.dev-installed
 STUBS_ENV := .cache/stubs/.installed
-LIVE_ENV := .cache/live/.installed
+LIVE := $(abspath .cache/live)
+LIVE_FILES := $(addprefix $(LIVE)/,llama.cpp/.installed ollama/.installed model.gguf)
+llama.cpp_VERSION := 9222
+ollama_VERSION := 0.24.0
 PROTO_TOOLS := .cache/proto-tools/.installed
 
 export PATH := $(abspath $(dir $(PROTO_TOOLS)))/bin:$(PATH)
@@ -50,9 +53,8 @@ bench: $(DEV_ENV) ## Compare speed with other frameworks. PEERS=all|none|a,b; AR
 bench-features: $(DEV_ENV) ## Time each feature at small and large sizes. ARGS=--help
 	$(BIN)/python -m benchmarks.features $(ARGS)
 
-live: $(DEV_ENV) $(LIVE_ENV) ## Talk to a real local model, with a steer and a kill -9
-	TRANSFORMERS=$(abspath $(dir $(LIVE_ENV)))/bin/transformers \
-		$(BIN)/pytest -s tests/live/check_conversation.py
+live: $(DEV_ENV) $(LIVE_FILES) ## Talk to llama.cpp and Ollama. Needs micromamba
+	LIVE=$(LIVE) $(BIN)/pytest -sv tests/live/check_conversation.py $(ARGS)
 
 check-schema: $(PROTO_TOOLS) stubs ## Lint the schema, and check that the committed stubs match it
 	buf lint proto
@@ -69,7 +71,7 @@ check-install: check-python ## Install a wheel and a git URL outside the checkou
 check-oldest: $(DEV_ENV) ## Run part of the tests on the oldest dependencies that are allowed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/oldest
 	$(BIN)/uv pip install --quiet --python .cache/oldest --resolution lowest-direct \
-		-e '.[postgres,traces]'
+		-e '.[azure,bedrock,postgres,traces,vertex]'
 	$(BIN)/uv pip install --quiet --python .cache/oldest \
 		psutil pytest pytest-asyncio pytest-timeout pytest-xdist trustme
 	.cache/oldest/bin/pytest -n auto tests/sdk tests/conversation/test_bad_input.py \
@@ -97,10 +99,18 @@ $(STUBS_ENV): $(DEV_ENV)
 	$(BIN)/uv pip install --quiet --python $(@D) --group stubs
 	@touch $@
 
-$(LIVE_ENV): | check-python
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) torch==2.13.0 'transformers[serving]==5.27.1'
+# Each server has a folder of its own, because Ollama crashes if it finds llama.cpp's libraries.
+$(LIVE)/%/.installed:
+	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge '$*=$($*_VERSION)=cpu*'
 	@touch $@
+
+$(LIVE)/model.gguf: tests/live/convert.py | $(DEV_ENV)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LIVE)/tools
+	$(BIN)/uv pip install --quiet --python $(LIVE)/tools --group live
+	$(LIVE)/tools/bin/hf download HuggingFaceTB/SmolLM2-1.7B-Instruct --local-dir $(LIVE)/weights \
+		config.json tokenizer.json tokenizer_config.json model.safetensors
+	$(LIVE)/tools/bin/python $< $(LIVE)/weights $@.part
+	@mv $@.part $@
 
 $(PROTO_TOOLS):
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \

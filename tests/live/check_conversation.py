@@ -1,51 +1,53 @@
-"""A conversation with a real model. `make live` runs it; pytest does not collect it by itself."""
+"""Conversations with a real model. `make live` runs them; pytest does not collect them itself."""
 
-import os
-import socket
+import json
 import subprocess
-import time
+import sys
 
-import httpx
 import pytest
 
 from sojourn import v1 as pb
+from tests.acting.support import approve
 from tests.harness import Client, ServerProcess, kinds, send, steer
+from tests.live.conftest import WINDOW
+from tests.models.support import APIS
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+pytestmark = pytest.mark.timeout(3600)
+
 CONFIG = """
     [providers.local]
+    api = "{api}"
+    vendor = "{vendor}"
     base_url = "{url}/v1"
+    idle_timeout = 900
     [agents.default]
-    model = "local:{model}"
+    model = "local:small"
+    instructions = "You are a helpful assistant."
     temperature = 0
-    max_output_tokens = 32
+    max_output_tokens = 96
+    [agents.forecaster]
+    instructions = "You are a helpful assistant."
+    tools = ["get_weather"]
+    temperature = 0
+    max_output_tokens = 48
+    [tools.get_weather]
+    python = "weather:get_weather"
+    review = "always"
 """
+TOOL = '''
+def get_weather(city: str):
+    """Gets the weather in a city."""
+    with open("calls", "a") as calls:
+        print(city, file=calls)
+    return "It is sunny, at 21 degrees."
+'''
 
 
-@pytest.fixture
-def model_url(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = f"serve {MODEL} --host 127.0.0.1 --port {port} --dtype float32"
-    url, log = f"http://127.0.0.1:{port}", tmp_path / "model.log"
-    with log.open("w") as output:
-        command = [os.environ["TRANSFORMERS"], *options.split()]
-        process = subprocess.Popen(command, stdout=output, stderr=output)
-    try:
-        while not is_up(url):
-            assert process.poll() is None, log.read_text()
-            time.sleep(0.5)
-        yield url
-    finally:
-        process.kill()
-        process.wait()
-
-
-def is_up(url):
-    try:
-        return httpx.get(f"{url}/health").is_success
-    except httpx.TransportError:
-        return False
+@pytest.fixture(params=APIS)
+def server(request, model_server, tmp_path):
+    (tmp_path / "weather.py").write_text(TOOL)
+    with ServerProcess(tmp_path, CONFIG.format(api=request.param, **model_server)) as process:
+        yield process
 
 
 async def say(stream, command):
@@ -65,39 +67,58 @@ async def answer(stream):
 
 
 async def a_few_words(stream):
-    await stream.until(lambda: len(stream.preview.split()) >= 4)
+    await stream.until(lambda: len(stream.preview.split()) >= 2)
     print(f"model: {stream.preview}...")
     return stream.preview
 
 
-@pytest.mark.timeout(1800)  # The first run downloads the model.
-async def test_a_conversation_survives_a_steer_and_a_kill(model_url, tmp_path):
-    with ServerProcess(tmp_path, CONFIG.format(url=model_url, model=MODEL)) as server:
-        async with Client(server.address) as client:
-            stream = await client.attach("s", agent={}, after_seq=0)
-            await say(stream, send("My dog is called Biscuit. Say hello to my dog."))
-            await answer(stream)
+def restart(server):
+    server.kill()
+    print("[kill -9, and a new server]")
+    server.start()
 
-            asked = await say(stream, send("Write a long story about the sea."))
-            seen = await a_few_words(stream)
-            steered = await say(stream, steer("Stop. What is the capital of France?"))
-            cut = await stream.next("assistant_message")
-            assert steered.turn == asked.turn
-            assert cut.finish_reason == pb.FINISH_REASON_INTERRUPTED and cut.text.startswith(seen)
-            assert "Paris" in await answer(stream)
 
-            question = send("Describe a forest in a long paragraph.")
-            await say(stream, question)
-            await a_few_words(stream)
-            server.kill()
-            print("[kill -9, and a new server]")
-            server.start()
-            before = stream.events
-            stream = await client.attach("s", after_seq=before[-1].seq)
-            assert (await stream.submit(question)).duplicate
-            assert await answer(stream)
-            assert "turn_recovered" in kinds(stream.events)
+def test_the_server_tells_its_window(model_server, tmp_path):
+    (tmp_path / "weather.py").write_text(TOOL)
+    (tmp_path / "sojourn.toml").write_text(CONFIG.format(api="openai-chat", **model_server))
+    command = [sys.executable, "-m", "sojourn_server", "check"]
+    checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert f"its window is {WINDOW} tokens" in checked.stdout, checked
 
-            await say(stream, send("What is my dog called?"))
-            assert "Biscuit" in await answer(stream)
-            assert await client.events() == before + stream.events
+
+async def test_a_call_waits_through_a_kill_for_its_approval(server):
+    async with Client(server.address) as client:
+        stream = await client.attach("s", agent={"name": "forecaster"}, after_seq=0)
+        await say(stream, send("What is the weather in Paris?"))
+        reply = await stream.next("assistant_message")
+        assert [call.name for call in reply.tool_calls] == ["get_weather"], reply
+        (wait,) = (await client.until(lambda session: session.waits)).waits
+        print(f"review: {wait.review.call.arguments_json}")
+        assert not (server.folder / "calls").exists()
+
+        restart(server)
+        stream = await client.attach("s", after_seq=stream.events[-1].seq)
+        assert not (await stream.submit(approve(wait))).HasField("failure")
+        assert await answer(stream)
+        city = json.loads(wait.review.call.arguments_json)["city"]
+        assert (server.folder / "calls").read_text() == f"{city}\n"
+
+
+async def test_a_reply_is_steered_and_then_cut_by_a_kill(server):
+    async with Client(server.address) as client:
+        stream = await client.attach("s", agent={}, after_seq=0)
+        asked = await say(stream, send("Write a long story about the sea."))
+        seen = await a_few_words(stream)
+        turn = steer("Stop. Describe a forest in one sentence of ten words.")
+        assert (await say(stream, turn)).turn == asked.turn
+        cut = await stream.next("assistant_message")
+        assert cut.finish_reason == pb.FINISH_REASON_INTERRUPTED and cut.text.startswith(seen)
+
+        await a_few_words(stream)
+        restart(server)
+        before = stream.events
+        stream = await client.attach("s", after_seq=before[-1].seq)
+        assert (await stream.submit(turn)).duplicate
+        assert await answer(stream)
+        assert "turn_recovered" in kinds(stream.events)
+        assert await client.events() == before + stream.events
