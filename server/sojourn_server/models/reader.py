@@ -14,9 +14,10 @@ from sojourn_server.errors import Code
 from sojourn_server.models.arguments import assembled
 from sojourn_server.models.content import json_object, wire_name
 from sojourn_server.models.endings import Ending, ending_of
-from sojourn_server.models.failures import ProviderError, Transient, garbled
+from sojourn_server.models.failures import ProviderError, garbled
 from sojourn_server.models.history import Slot
 from sojourn_server.models.output import Output, too_large
+from sojourn_server.models.prompt import Transient
 from sojourn_server.models.sse import EventSplitter
 from sojourn_server.text import shorten, valid
 

@@ -206,12 +206,13 @@ class Remote:
 
     async def _attempt(self, request: Dialect, output: Output, bill: Bill) -> pb.AssistantMessage:
         output.restart()
-        reader, seconds = request.reader(output), self._provider.timeout
+        reader, context = request.reader(output), request.prompt.context
+        seconds = self._provider.timeout
         accepted = functools.partial(self._throttle.accepted, request.model)
         try:
             async with self._slots, asyncio.timeout(seconds):
                 for body in request.bodies(reader):
-                    await self._endpoint.exchange(body, reader, accepted)
+                    await self._endpoint.exchange(body, reader, accepted, context=context)
             message = request.reply(reader)
         except Exception as error:
             if reader.usage is not None:

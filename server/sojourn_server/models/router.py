@@ -12,6 +12,7 @@ from sojourn_server.errors import Code, Outage, StartupError
 from sojourn_server.models.demo import Demo
 from sojourn_server.models.output import Output
 from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink
+from sojourn_server.models.windows import Windows
 
 # Some providers refuse a lower output limit.
 _PROBE_TOKENS = 16
@@ -35,6 +36,7 @@ class Models:
     def __init__(self, providers: Mapping[str, Provider]) -> None:
         self._providers = providers
         self._backends: dict[str, Backend] = {}
+        self.windows = Windows(providers)
 
     def warm(self, provider_names: Iterable[str]) -> None:
         """Loads what these providers need, so that no turn waits for it. Raises StartupError."""
@@ -63,6 +65,7 @@ class Models:
                 failures.append(error)
             else:
                 message.model = model
+                await self.windows.after_reply(model, prompt)
                 return message
         raise _combined(failures)
 
@@ -78,6 +81,7 @@ class Models:
         return self._backend(provider_of(model)).render(prompt, model)
 
     async def close(self) -> None:
+        await self.windows.close()
         while self._backends:
             await self._backends.popitem()[1].close()
 

@@ -64,6 +64,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
         agent=state.agent.name,
         has_waited=bool(turn and turn.outages),
         settings=agent,
+        context=draft.key_context(),
     )
     unseen = [incoming.seq for incoming in state.inbox]
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
