@@ -13,6 +13,7 @@ def heal(world, *, twice=False):
     world.trace.append("calm")
     world.injection.over = True
     world.workers.heal()
+    world.models.heal()
     world.providers.heal()
     world.network.loss_rate = 0
     world.start(configs.generous())
@@ -61,6 +62,11 @@ def _grant_a_wish(world):
         if state.pause is not None:
             world.network.submit(session, pb.Command(resume={}))
             return True
+    outages = [wait for _, state in states for wait in state.waits.values() if wait.outage.model]
+    if outages:
+        world.now_ms = max(world.now_ms, *(millis(wait.expire_time) for wait in outages))
+        world.tick()
+        return True
     for session, state in states:
         if state.all_waits and _is_at_the_top(world, session, state):
             _end_a_wait(world, session, state)

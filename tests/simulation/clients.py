@@ -5,8 +5,9 @@ import copy
 from sojourn import v1 as pb
 from sojourn_server.core.units import timestamp
 from tests.simulation.configs import CLIENT_TOOLS, NUMBER_SCHEMA, TOOLS
+from tests.simulation.models import POISON
 from tests.simulation.providers import STEPS
-from tests.simulation.workers import POISON, SIGNAL_KEYS
+from tests.simulation.workers import SIGNAL_KEYS
 
 
 class Clients:
@@ -19,6 +20,7 @@ class Clients:
                 self.send: 8,
                 self.steer: 4,
                 self.cancel: 2,
+                self.retry: 1,
                 self.repeat: 4,
                 self.tend_context: 2,
                 self.configure: 2,
@@ -33,6 +35,10 @@ class Clients:
         chance, self.view = self._chance, view
         if view.status == pb.SESSION_STATUS_PAUSED and chance.random() < 0.6:
             make = self.resume
+        elif view.status == pb.SESSION_STATUS_ERROR and chance.random() < 0.3:
+            make = self.retry
+        elif any(wait.HasField("outage") for wait in view.waits) and chance.random() < 0.8:
+            make = self._world.pick(self._weights | {self.retry: 12})
         elif view.waits and chance.random() < 0.65:
             make = self.answer
         elif view.workflow and view.active_turn == 1 and chance.random() < 0.8:
@@ -109,6 +115,9 @@ class Clients:
 
     def cancel(self):
         return pb.Command(cancel={"turn": self._turn(), "clear_queue": self._maybe(0.3)})
+
+    def retry(self):
+        return pb.Command(retry={"turn": self._turn()})
 
     def repeat(self):
         """Sends a command again, or something else under its id."""

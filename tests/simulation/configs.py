@@ -26,6 +26,7 @@ _STRICTER = {
     "context_window": 400,
     "max_parallel_calls": 1,
     "repairs": 0,
+    "patience": 20,
 }
 _LIMITS = {
     "max_steps": 3,

@@ -12,6 +12,7 @@ from sojourn_server.effects import providers
 from sojourn_server.errors import Code, Fault
 from sojourn_server.providers import ProviderRefused, ProviderUnavailable
 from tests.simulation.configs import NUMBER_SCHEMA
+from tests.simulation.models import at_once
 
 STEPS = ("a", "b", "c", "d")
 INPUT = {"key": "value"}
@@ -90,12 +91,9 @@ class Providers:
     def outcome(self, effect):
         """Runs the server's own runner, which never has to wait here."""
         try:
-            RUNNERS[type(effect)](self, effect, None).send(None)
-        except StopIteration as end:
-            return end.value
+            return at_once(RUNNERS[type(effect)](self, effect, None))
         except Fault as fault:
             return Failed(fault.failure)
-        raise AssertionError("a simulated provider waited")
 
     def _reach(self, *pins, usage=None):
         for pin in pins:
@@ -118,10 +116,10 @@ class Providers:
             raise ProviderRefused("not ever")
 
     async def check(self, pin, answer, required):
-        usage = pb.Usage(output_tokens=3)
-        self._reach(pin, *required, usage=usage)
         if self._chance.random() < self._trouble_rate / 3:
             raise Fault(Code.INTERNAL, "INTERNAL", "it broke")
+        usage = self._world.charge(output_tokens=3)
+        self._reach(pin, *required, usage=usage)
         if self._chance.random() < self._trouble_rate:
             self._world.change_provider()  # with the verdict on its way
         verdict = self._chance.choice(_VERDICTS)

@@ -36,6 +36,7 @@ class Work:
     reasoning: str = ""
     hidden: bool = False  # from the moment that it is cut, whatever becomes of the commit
     done: bool = False
+    billed: int = 0  # in tokens
 
     @property
     def kind(self):

@@ -16,17 +16,17 @@ SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 250)))
 
 FAILURES = """GUARD_BLOCKED INVALID_OUTPUT MAX_STEPS MAX_TOKENS MAX_TOOL_CALLS MAX_ACTIVE_TIME
     SESSION_BUDGET REPEATED_CALL REPEATED_FAILURE CRASH_LOOP REJECTED
-    ATTEMPTS_SPENT INPUT_ABSENT PROVIDER_REFUSED"""
+    OUTAGE REFUSED EMPTY_REPLY OUTPUT_LIMIT ATTEMPTS_SPENT INPUT_ABSENT PROVIDER_REFUSED"""
 REFUSALS = """COMMAND_ID_REUSED QUEUE_FULL SESSION_BUSY TURN_NOT_ACTIVE WAIT_NOT_PENDING
-    SIGNAL_NOT_WANTED REVISION_MISMATCH STEP_NOT_ACTIVE TURN_IS_WORKFLOW"""
-ENUMS = (pb.WaitOutcome, pb.ToolOutcome, pb.CompactionCause, pb.WakeCause, pb.Verdict)
+    SIGNAL_NOT_WANTED REVISION_MISMATCH STEP_NOT_ACTIVE TURN_IS_WORKFLOW TURN_NOT_RETRYABLE"""
+ENUMS = (pb.WaitOutcome, pb.ToolOutcome, pb.CompactionCause, pb.WakeCause, pb.Verdict, pb.Withdrawal)
 
 
 def wanted():
     kinds = {field.name for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
     return {
         *kinds,
-        *(f"{kind} wait" for kind in ("review", "client_tool", "reconcile", "provider")),
+        *(f"{kind} wait" for kind in ("review", "client_tool", "reconcile", "provider", "outage")),
         *(f"review at GUARD_STAGE_{stage}" for stage in ("INPUT", "TOOL", "OUTPUT", "CHECK")),
         *(name for enum in ENUMS for name, number in enum.items() if number),
         *FAILURES.split(),
@@ -38,6 +38,9 @@ def wanted():
         *("absent evidence", "immutable evidence", "a replaced participant"),
         *("a relayed ack", "a relayed duplicate", "a relayed claim", "a refused first message"),
         *("a deletion", "a deletion with the parent", "a cut call of an unlisted server"),
+        *("a retry of a parked turn", "a retry of a failed turn", "a cut answer", "no summary"),
+        *("an outage with a delay", "an outage with no delay", "an outage with no end"),
+        *("a summary's outage", "a planner's outage", "a child's outage", "a refused reply"),
         *phases.LISTED,
     }
 
@@ -60,6 +63,20 @@ def details(kind, body):
             yield f"review at {pb.GuardStage.Name(body.wait.review.stage)}"
             if body.wait.id.count("/") > 1:
                 yield "a grandchild's wait"
+            if body.wait.HasField("outage"):
+                yield from _outage(body.wait)
+        case "content_withdrawn":
+            yield pb.Withdrawal.Name(body.extent)
+        case "assistant_message" if body.finish_reason == pb.FINISH_REASON_REFUSED:
+            yield "a refused reply"
+        case "compaction_failed" if body.failure.reason == "NO_SUMMARY":
+            yield "no summary"
+        case "compaction_failed" if body.outage:
+            yield "a summary's outage"
+        case "loop_plan_failed" if body.outage:
+            yield "a planner's outage"
+        case "turn_queued" if body.retry_of:
+            yield "a retry of a failed turn"
         case "wait_ended":
             yield pb.WaitOutcome.Name(body.outcome)
         case "tool_finished":
@@ -72,6 +89,8 @@ def details(kind, body):
             yield pb.Verdict.Name(body.verdict)
         case "turn_finished":
             yield body.result.failure.reason
+            if body.result.finish_reason == pb.FINISH_REASON_LENGTH and not body.result.failure.code:
+                yield "a cut answer"
         case "order_given":
             yield f"an order to {body.order.WhichOneof('kind')}"
         case "order_delivered" if body.HasField("failure"):
@@ -84,6 +103,14 @@ def details(kind, body):
             yield from ("immutable evidence" for citation in citations if citation.immutable)
         case "attempt_closed" if body.replaced and not body.failed:
             yield "a replaced participant"
+
+
+def _outage(wait):
+    yield f"an outage with {'a' if wait.outage.failure.HasField('retry_delay') else 'no'} delay"
+    if not wait.outage.HasField("give_up_time"):
+        yield "an outage with no end"
+    if "/" in wait.id:
+        yield "a child's outage"
 
 
 def run(seed):

@@ -4,16 +4,15 @@ import json
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls.guards import Judgement
-from sojourn_server.core.context.compaction import Summary
-from sojourn_server.core.context.messages import estimate, message_of, text_of
+from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.loops.planners import AskModelPlanner
 from sojourn_server.core.turn.replies import Reply
-from sojourn_server.core.units import timestamp
+from sojourn_server.core.units import timestamp, total_usage
 from tests.simulation.configs import AGENTS, CLIENT_TOOLS, MCP_TOOL, TOOLS
+from tests.simulation.models import POISON, UNFINISHED, is_poisoned, shown
 from tests.simulation.providers import RUNNERS
 
-POISON = "POISON"  # the provider refuses every request that holds it
 UNGUARDED = "UNGUARDED"  # marks the model's words that no guard has allowed
 SIGNAL_KEYS = ("red", "green")
 _ARGUMENTS = ['{"n": 1}'] * 8 + ['{"n":1.0}', '{"n": 2}', '{"n": "x"}', '{"n": ', ""]
@@ -30,16 +29,6 @@ _RATES = {
 }
 
 
-def _failed(reason, **details):
-    return Failed(pb.Failure(reason=reason, message="it failed"), **details)
-
-
-def shown(work):
-    """By position, the messages that a model call or a summary is sent."""
-    selection, events = work.effect.selection, work.disk.events
-    return selection.shown([message_of(events[seq - 1]) for seq in selection.seqs])[0]
-
-
 class Workers:
     def __init__(self, world, kind):
         self._world, self._chance = world, world.chance
@@ -51,37 +40,53 @@ class Workers:
         self.failure_rate = self.call_rate = 0
 
     def stream(self, work):
-        if work.kind == "reply_started" and not (_guarded(work) or work.hidden or _poisoned(work)):
+        visible = work.kind == "reply_started" and not (_guarded(work) or work.hidden)
+        if visible and not is_poisoned(shown(work).values()):
             work.text += self._world.word()
 
     def outcome(self, work):
         if type(work.effect) in RUNNERS:
             return self._world.providers.outcome(work.effect)
-        if work.kind == "reply_started" and _poisoned(work):
-            return _failed("REJECTED", content_at_fault=True)
+        models = self._world.models
+        asks_a_model = work.kind == "reply_started" or isinstance(work.effect, AskModelPlanner)
+        if asks_a_model and (error := models.outage()):
+            work.text = ""  # Clients are told to forget it.
+            return Failed.of(error, total_usage(models.waste()))
         fallible = work.kind not in ("tool_started", "guard_started")
         if self._chance.random() < self.failure_rate * (1 if fallible else 0.1):
-            return _failed("BROKEN")
+            usage = total_usage(models.waste() if fallible else [])
+            return Failed(pb.Failure(reason="BROKEN", message="it failed"), usage=usage)
         return getattr(self, f"_{work.kind}")(work)
 
     def _reply_started(self, work):
-        chance = self._chance
+        chance, models = self._chance, self._world.models
+        if refusal := models.refusal(work):
+            work.text = ""
+            return refusal
         if not work.text and chance.random() < self.failure_rate:
-            window = chance.choice([0, 500])
-            return _failed("OVERFLOW", content_at_fault=True, overflow=True, window=window)
-        judgement = self._guard_started(work) if _guarded(work) else Judgement()
-        mark = "" if judgement.verdict == pb.VERDICT_ALLOW else UNGUARDED + self._world.word()
-        text = work.text + chance.choice(["", '{"n": 1}', self._world.word(), "word " * 80])
-        reply = pb.AssistantMessage(text=mark + text, finish_reason=pb.FINISH_REASON_STOP)
+            return models.overflow(work)
+        text = chance.choice(['{"n": 1}', '{"n": 1}', self._world.word(), "word " * 80])
+        reply = models.spoil(pb.AssistantMessage(text=text, finish_reason=pb.FINISH_REASON_STOP))
+        reply.text, reply.model = work.text + reply.text, work.effect.prompt.profile.model
         if chance.random() < 0.7:
-            reply.usage.input_tokens = sum(map(estimate, shown(work).values()))
-            reply.usage.output_tokens = 10
+            size = sum(map(estimate, shown(work).values()))
+            reply.usage.CopyFrom(self._world.charge(input_tokens=size, output_tokens=10))
+        if reply.finish_reason == pb.FINISH_REASON_REFUSED:
+            reply.text = "" if _guarded(work) else reply.text
+            return models.refusing(work, reply)
+        judgement = self._guard_started(work) if _guarded(work) else Judgement()
+        if judgement.verdict != pb.VERDICT_ALLOW:
+            reply.text = UNGUARDED + self._world.word() + reply.text
         if chance.random() < self.call_rate:
-            reply.finish_reason = pb.FINISH_REASON_TOOL_CALLS
             if not self._calls or chance.random() >= self.repeat_rate:
                 self._calls = [self._call(work) for _ in range(chance.choice([1, 1, 2, 4]))]
             reply.tool_calls.extend(self._calls)
-        return Reply(reply, judgement)
+            if reply.finish_reason == pb.FINISH_REASON_STOP:
+                reply.finish_reason = pb.FINISH_REASON_TOOL_CALLS
+            else:
+                reply.tool_calls[-1].incomplete = True
+        wasted = models.waste()
+        return Reply(reply, judgement, total_usage(wasted) if wasted else None)
 
     def _call(self, work):
         chance = self._chance
@@ -114,19 +119,20 @@ class Workers:
         return Judgement(self._chance.choice(_VERDICTS), "the guard's reason")
 
     def _compaction_started(self, work):
-        if isinstance(cut := work.effect.cut(shown(work)), Failed):
-            return cut
         guarded = self._world.policy.config.agents[work.disk.agent_name()].output_guards
-        return Summary(UNGUARDED if guarded else "notes", cut, pb.Usage(output_tokens=5))
+        return self._world.models.summary(work, UNGUARDED if guarded else "notes")
 
     def _loop_plan_started(self, work):
-        chance = self._chance
+        chance, usage = self._chance, self._world.charge(output_tokens=5)
         if isinstance(work.effect, AskModelPlanner):
             stop, delay = chance.random() < 0.15, chance.choice([60, 60, 60, 1])
             said = {"stop": stop, "delay_seconds": None if stop else delay, "reason": "planned"}
-            reply = pb.AssistantMessage(text=json.dumps(said), usage={"output_tokens": 5})
+            reply = pb.AssistantMessage(text="{}", finish_reason=pb.FINISH_REASON_STOP, usage=usage)
+            if self._world.models.spoil(reply).finish_reason != pb.FINISH_REASON_STOP:
+                said["reason"] = UNFINISHED
+            reply.text = reply.text.replace("{}", json.dumps(said))
             return work.effect.read(reply, self._world.now_ms)
-        plan = pb.Plan(reason="planned", stop=chance.random() < 0.15, usage={"output_tokens": 5})
+        plan = pb.Plan(reason="planned", stop=chance.random() < 0.15, usage=usage)
         if chance.random() < 0.6:
             plan.due_time.CopyFrom(timestamp(self._world.now_ms + chance.choice([1, 60_000])))
         if chance.random() < 0.5:
@@ -139,7 +145,3 @@ class Workers:
 def _guarded(work):
     """No agent here has context providers, so only output guards need a context."""
     return work.effect.context is not None
-
-
-def _poisoned(work):
-    return any(POISON in text_of(message) for message in shown(work).values())

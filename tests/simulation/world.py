@@ -11,10 +11,12 @@ from google.protobuf.message import Message
 from sojourn import v1 as pb
 from sojourn_server.core import inputs, views
 from sojourn_server.core.delegation.exchange import Deliver
+from sojourn_server.core.units import tokens
 from sojourn_server.errors import Fault, not_found
 from tests.simulation import calm, checkers, configs
 from tests.simulation.clients import Clients
 from tests.simulation.injection import Injection
+from tests.simulation.models import Models
 from tests.simulation.network import Network
 from tests.simulation.providers import INPUT, Providers
 from tests.simulation.session import TENANT, Fate, Session
@@ -44,12 +46,14 @@ class World:
         self.released = set()  # the marks of the held replies that a reviewer approved
         self.relayed = {}  # what became of each answer to a descendant's wait
         self.phase_changes = set()
+        self._billed = 0
         self.sessions = {}
         self.deleted = {}  # checkers still read their journals
         self._last_answer = None
         self._newest = None  # the session that clients mostly talk to
         kind = self.kind = _KINDS[seed % len(_KINDS)]
         self._delegating, self._has_workflows = "delegation" in kind, "workflows" in kind
+        self.models = Models(self, troubled=kind not in ("cut calls", "relayed delegation"))
         self.clients, self.workers = Clients(self), Workers(self, kind)
         self.network, self.providers = Network(self), Providers(self)
         self.start(self._any_policy(complete=True))
@@ -95,6 +99,11 @@ class World:
     def word(self):
         """Text that appears nowhere else."""
         return f"<{next(self._words)}>"
+
+    def charge(self, **counts):
+        """Whoever bills for an effect does so here, so that the journal can be held to it."""
+        self._billed += tokens(usage := pb.Usage(**counts))
+        return usage
 
     def vary(self, weights):
         """Each run leaves some things out and overdoes others, which reaches rarer states."""
@@ -185,7 +194,9 @@ class World:
         if isinstance(work.effect, Deliver):
             self.network.carry(session, work)
         else:
+            self._billed = 0
             session.post_outcome(work, self.workers.outcome(work))
+            work.billed = self._billed
 
     def tick(self):
         for session in self.stored():

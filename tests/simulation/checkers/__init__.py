@@ -23,6 +23,7 @@ event that reaches the disk, and `event` with every one. Events about a child's 
     healed()               the run is over
 """
 
+from tests.simulation.checkers.answers import Wholeness
 from tests.simulation.checkers.boundary import Containment, Refusals
 from tests.simulation.checkers.calls import Calls
 from tests.simulation.checkers.delegation import Child, Parent, Usage
@@ -30,6 +31,7 @@ from tests.simulation.checkers.history import Commands, Readers, Replay
 from tests.simulation.checkers.loops import Loops
 from tests.simulation.checkers.mcp import Unlisted
 from tests.simulation.checkers.options import Options
+from tests.simulation.checkers.outages import Bills, Outages, Retries, Withdrawals
 from tests.simulation.checkers.phases import Phases
 from tests.simulation.checkers.relays import Relays
 from tests.simulation.checkers.requests import Requests
@@ -39,8 +41,8 @@ from tests.simulation.checkers.workflows import Answers, Inputs, Steers
 DESPITE_BUGS = (Containment, Refusals, Commands, Readers, Replay, Turns, Calls, Requests)
 """These promises hold even while a decision raises."""
 ALL = (
-    *(*DESPITE_BUGS, Messages, Idleness, Options, Loops, Crashes, Unlisted),
-    *(Relays, Parent, Child, Usage, Answers, Inputs, Steers, Phases),
+    *(*DESPITE_BUGS, Wholeness, Withdrawals, Bills, Messages, Idleness, Options, Loops, Crashes, Unlisted),
+    *(Relays, Parent, Child, Usage, Answers, Inputs, Steers, Outages, Retries, Phases),
 )
 
 

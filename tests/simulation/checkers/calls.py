@@ -30,13 +30,17 @@ class Calls:
         self._in_doubt = []
         self._effects_run = set()
         self._options = {}  # by turn
+        self._retries = set()  # turns
 
     def turn_queued(self, event, body):
         self._options[event.turn] = body.options
+        if body.retry_of:
+            self._retries.add(event.turn)
 
     def turn_started(self, event, body):
         assert not self._open, "a call outlived its turn"
-        self._in_doubt.clear()
+        if event.turn not in self._retries:
+            self._in_doubt.clear()
 
     def assistant_message(self, event, body):
         for call in body.tool_calls:
@@ -73,6 +77,7 @@ class Calls:
             self._open.clear()
 
     def tool_started(self, event, body):
+        assert body.call.id in self._open, "a call that has its result runs again"
         record = self._open[body.call.id]
         assert record.arguments == body.call.arguments_json, "a call runs with other arguments"
         assert record.verdict != pb.VERDICT_BLOCK, "a blocked call runs"

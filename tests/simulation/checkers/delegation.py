@@ -88,7 +88,9 @@ class Parent:
         call_id = body.result.call_id
         if self._calls.pop(call_id, None) and (result := self._results.pop(call_id, None)):
             succeeded = body.result.outcome == pb.TOOL_OUTCOME_SUCCEEDED
-            assert succeeded == (result.status == pb.TURN_STATUS_COMPLETED), "another outcome"
+            cut = result.finish_reason == pb.FINISH_REASON_LENGTH
+            answered = result.status == pb.TURN_STATUS_COMPLETED and not cut
+            assert succeeded == answered, "another outcome"
             assert not succeeded or body.result.content.endswith(result.text), "another answer"
 
     def wait_started(self, event, body):
@@ -167,31 +169,34 @@ def _as_own(wait):
 class Child:
     def __init__(self, session):
         self._world = session.world
-        self._parent = None  # its journal
-        self._order = 0
+        self.parent = None
+        self._order = self.assignment = 0
         self._open, self._doomed = set(), set()  # turns
         self._owed = None  # the text of the order just taken
-        self._turn = 0  # which was given the last text
+        self.turn = 0  # which was given the last text
         self._results = {}  # by turn
 
     def session_created(self, event, body):
         if body.HasField("parent"):
-            self._parent = self._world.find(body.parent.ancestors[-1]).disk.events
+            self.parent = self._world.find(body.parent.ancestors[-1])
 
     def _sever(self, event, body):
-        self._parent, self._owed, self._doomed = None, None, set()
+        self.parent, self._owed, self._doomed = None, None, set()
 
     session_forked = session_imported = _sever
 
     def order_taken(self, event, body):
         assert body.number > self._order, "an order was taken twice"
-        order = self._parent[body.number - 1].order_given.order
-        between = self._parent[self._order : body.number - 1]
+        journal = self.parent.disk.events
+        order = journal[body.number - 1].order_given.order
+        between = journal[self._order : body.number - 1]
         # A client's answer is decided as a command, and so is not taken as an order.
         given = (e.order_given.order for e in between if not e.order_given.order.answer)
         skipped = (each.child_session_id == order.child_session_id for each in given)
         assert not any(skipped), "an order was passed over"
         self._order, self._owed = body.number, order.assignment.input.text or order.steer.text
+        if order.HasField("assignment"):
+            self.assignment = body.number
         if order.cancel:
             self._doomed = set(self._open)
 
@@ -201,18 +206,18 @@ class Child:
 
     def turn_steered(self, event, body):
         if self._owed and self._owed == body.input.text:
-            self._owed, self._turn = None, event.turn
+            self._owed, self.turn = None, event.turn
 
     def turn_finished(self, event, body):
         self._open.remove(event.turn)
         self._results[event.turn] = body.result
 
     def report_made(self, event, body):
-        if self._parent and body.report.HasField("result"):
-            assert body.report.result == self._results.get(self._turn), "another turn's result"
+        if self.parent and body.report.HasField("result"):
+            assert body.report.result == self._results.get(self.turn), "another turn's result"
 
     def started(self, work, state):
-        assert work.kind != "report_made" or self._parent, "a copy reports to the original's parent"
+        assert work.kind != "report_made" or self.parent, "a copy reports to the original's parent"
 
     def rested(self, state):
         assert not self._owed, "an order's words are lost"
@@ -249,7 +254,7 @@ class Usage:
         assert billed == spent, "a round's costs are not the session's own usage"
 
     guard_decided = check_decided = wait_started = loop_plan_failed = _own
-    context_compacted = compaction_failed = context_reset = _own
+    context_compacted = compaction_failed = context_reset = usage_noted = _own
 
     def loop_planned(self, event, body):
         self._own(event, body.plan)

@@ -8,7 +8,7 @@ from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.models.remote import DIALECTS
 from sojourn_server.testing import Request, anthropic, openai_chat, openai_responses
 from sojourn_server.testing.wire import check_request
-from tests.simulation.workers import shown
+from tests.simulation.models import shown
 
 _RENDERED_SHARE = 0.1
 

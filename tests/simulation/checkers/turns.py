@@ -5,7 +5,9 @@ from sojourn_server.core import snapshot, views
 from sojourn_server.core.context.messages import text_of
 from sojourn_server.core.machine import Machine
 from sojourn_server.core.units import millis
-from tests.simulation.workers import shown
+from tests.simulation.models import shown
+
+_ENDINGS = (pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH)
 
 
 class Turns:
@@ -141,6 +143,7 @@ class Messages:
         self._queued = {}  # by turn
         self._unseen = {}  # text by position
         self._owed = {}  # to the model call that has just begun
+        self._given = set()  # to the model
         self._reviews = {}
         self._judged = set()
         self._in_question = set()
@@ -152,10 +155,16 @@ class Messages:
         self._workflow = event.turn
 
     def turn_queued(self, event, body):
-        self._queued[event.turn] = event.seq, body.input.text
+        own = event.seq, body.input.text
+        self._queued[event.turn] = self._queued[body.retry_of] if body.retry_of else own
 
     def turn_started(self, event, body):
-        self._unseen.update([self._queued[event.turn]])
+        seq, text = self._queued[event.turn]
+        if seq not in self._given:
+            # A retry's message faces the guards afresh, as it would if it were sent again.
+            self._unseen[seq] = text
+            for books in (self._judged, self._in_question, self._approved):
+                books.discard(seq)
         self._answered = False
 
     def turn_steered(self, event, body):
@@ -189,9 +198,10 @@ class Messages:
 
     def reply_started(self, event, body):
         self._owed, self._unseen, self._answered = self._unseen, {}, False
+        self._given.update(self._owed)
 
     def assistant_message(self, event, body):
-        self._answered = body.finish_reason == pb.FINISH_REASON_STOP
+        self._answered = not body.tool_calls and body.finish_reason in _ENDINGS
 
     def started(self, work, state):
         if work.kind != "reply_started":
@@ -204,7 +214,7 @@ class Messages:
             assert self._judged >= self._owed.keys(), "no guard judged a message"
 
     def turn_finished(self, event, body):
-        seq, _ = self._queued.pop(event.turn)
+        seq, _ = self._queued[event.turn]
         if body.result.status == pb.TURN_STATUS_COMPLETED and event.turn != self._workflow:
             assert not self._unseen, "a turn completed before the model saw its steer"
             assert self._answered, "a turn completed with no answer"
