@@ -27,15 +27,16 @@ from sojourn_server.core import inputs
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
 from sojourn_server.core.calls.guards import Judgement
 from sojourn_server.core.context.compaction import Summary
-from sojourn_server.core.context.messages import message_of
+from sojourn_server.core.context.messages import message_of, role_of, text_of
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.machine import Machine
 from sojourn_server.core.policy import Policy, ToolRule
 from sojourn_server.core.session.spec import configured_spec
+from sojourn_server.core.turn.failures import Refused
 from sojourn_server.core.turn.replies import Reply
 from sojourn_server.core.workflows.providers import Checked, Entered
-from sojourn_server.errors import Fault
+from sojourn_server.errors import Fault, Outage
 from tests.core import transcript
 from tests.simulation.decisions import DECISIONS
 from tests.simulation.disk import Disk
@@ -142,9 +143,9 @@ class Stage:
 
     def on_reply(self, text, verdict=pb.VERDICT_ALLOW):
         """reply N AssistantMessage"""
-        message = pb.AssistantMessage()
+        message = pb.AssistantMessage(finish_reason=pb.FINISH_REASON_STOP)
         judgement = Judgement(verdict, "a guard doubts it")
-        return self._settle(text, lambda said: Reply(text_format.Parse(said, message), judgement))
+        return self._settle(text, lambda said: Reply(text_format.Merge(said, message), judgement))
 
     def on_doubted(self, text):
         """doubted N AssistantMessage: a reply for which an output guard wants a review."""
@@ -177,15 +178,43 @@ class Stage:
         """failed N MESSAGE"""
         return self._settle(text, lambda message: Failed(pb.Failure(message=message)))
 
+    def on_down(self, text):
+        """down N [SECONDS]: the provider is down, and may say when to ask again."""
+
+        def outcome(seconds):
+            delay = {"seconds": int(seconds)} if seconds else None
+            return Failed(pb.Failure(message="503", retry_delay=delay), outage=Outage.DOWN)
+
+        return self._settle(text, outcome)
+
+    def on_refused(self, text):
+        """refused N PART|WHOLE SEQ...: the request was taken without so much of these messages."""
+
+        def outcome(rest):
+            extent, *seqs = rest.split()
+            failure, probes = pb.Failure(message="400"), pb.Usage(input_tokens=40)
+            extent = pb.Withdrawal.Value(f"WITHDRAWAL_{extent}")
+            return Refused(failure, list(map(int, seqs)), extent, probes)
+
+        return self._settle(text, outcome)
+
+    def on_context(self, text):
+        """context N: prints what this model call is sent."""
+        for seq, message in self._shown(self.session.running[int(text)]).items():
+            self.output.append(f"{seq} {role_of(message)}: {text_of(message)}")
+
+    def _shown(self, effect):
+        events, selection = self.session.disk.events, effect.selection
+        return selection.shown([message_of(events[seq - 1]) for seq in selection.seqs])[0]
+
     def on_overflow(self, text):
         """overflow N: the provider says that the context is too large."""
-        return self._settle(text, lambda _: Failed(pb.Failure(), True, overflow=True))
+        return self._settle(text, lambda _: Failed(pb.Failure(), overflow=True))
 
     def on_summary(self, text):
         """summary N TEXT"""
-        effect, events = self.session.running[int(text.split()[0])], self.session.disk.events
-        messages = [message_of(events[seq - 1]) for seq in effect.selection.seqs]
-        cut = effect.cut(effect.selection.shown(messages)[0])
+        effect = self.session.running[int(text.split()[0])]
+        cut = effect.cut(self._shown(effect))
         return self._settle(text, lambda notes: Summary(notes, cut, pb.Usage()))
 
     def on_deliver(self, text):

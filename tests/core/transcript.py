@@ -9,7 +9,8 @@ from google.protobuf import text_format
 from sojourn import v1 as pb
 from sojourn_server.errors import Fault
 
-# These would bury what a scenario is about. An agent is shown by its name alone.
+# These would bury what a scenario is about. An agent is shown by its name alone, and a
+# finish reason only where it is not STOP.
 _LEFT_OUT = {"definition", "pins", "final"}
 
 
@@ -60,7 +61,8 @@ def _text(message):
 
 def _prune(message):
     for field, value in message.ListFields():
-        if field.name in _LEFT_OUT:
+        usual = field.name == "finish_reason" and value == pb.FINISH_REASON_STOP
+        if usual or field.name in _LEFT_OUT:
             message.ClearField(field.name)
         elif isinstance(value, pb.AgentSpec):
             value.CopyFrom(pb.AgentSpec(name=value.name))

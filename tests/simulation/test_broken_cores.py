@@ -2,23 +2,30 @@
 
 import itertools
 import re
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from sojourn import v1 as pb
-from sojourn_server.core import commands, fold, snapshot, views
+from sojourn_server.core import commands, fold, snapshot, views, waits, whole
 from sojourn_server.core.calls import dispatch, results
+from sojourn_server.core.context import fold as context_fold
 from sojourn_server.core.delegation import exchange, orders, relay, subagents
 from sojourn_server.core.delegation import fold as delegation_fold
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.effects import EFFECTS
 from sojourn_server.core.inputs import Submit
+from sojourn_server.core.loops import planners
 from sojourn_server.core.loops.state import Loop
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.session import fold as session_fold
-from sojourn_server.core.turn import progress, turns
+from sojourn_server.core.state import State
+from sojourn_server.core.turn import conclusion, failures, turns
 from sojourn_server.core.turn.state import Turn, TurnPhase
 from sojourn_server.core.workflows import fold as workflows_fold
 from sojourn_server.core.workflows import steps
+from sojourn_server.effects import summary
 from sojourn_server.errors import Fault, invalid
 from tests.simulation.world import World, seeds_of
 
@@ -162,6 +169,132 @@ def _never_held(turn, phase=Turn.phase.fget):
     return TurnPhase.REPLYING if turn.held else phase(turn)
 
 
+def _taking(*flaws):
+    """Stands for the module `whole` in one of its readers, which then overlooks these flaws."""
+
+    def answer(said):
+        return said.text if (found := whole.answer(said)) in flaws else found
+
+    return SimpleNamespace(**vars(whole) | {"answer": answer})
+
+
+def _calling_all_whole(draft, *output, complete_turn=turns.complete_turn):
+    draft.state.turn.finish_reason = pb.FINISH_REASON_STOP
+    complete_turn(draft, *output)
+
+
+def _answering_with_a_refusal(draft, refused, reply_refused=failures.reply_refused):
+    if refused.reply is None or not refused.reply.text.strip():
+        reply_refused(draft, refused)
+    else:
+        failures.note_usage(draft, refused.usage)
+        draft.emit(refused.reply)
+        turns.complete_turn(draft)
+
+
+def _withdrawing_in_an_outage(draft, failed, wait_or_fail=failures.wait_or_fail):
+    if failed.outage:
+        draft.emit(pb.ContentWithdrawn(seqs=[draft.state.turn.seq], extent=pb.WITHDRAWAL_WHOLE))
+    wait_or_fail(draft, failed)
+
+
+def _never_waiting(draft, failed):
+    turns.fail_turn(draft, failed.failure)
+
+
+def _withdrawing_everything(draft, refused, reply_refused=failures.reply_refused):
+    reply_refused(draft, replace(refused, seqs=list(draft.state.context.seqs)))
+
+
+def _shortening_everything(state, event, body):
+    context_fold.content_withdrawn(state, event, body)
+    state.context.shortened = list(state.context.seqs)
+
+
+def _withdrawing_nothing(state, event, body):
+    context_fold.content_withdrawn(state, event, body)
+    state.context.shortened, state.context.erased = [], []
+
+
+def _never_due(state, due_ms=State.due_ms.fget):
+    return None if state.active and state.active.outage_wait else due_ms(state)
+
+
+def _parking_at_the_cost_of(field):
+    def parked(state, wait):
+        spent = getattr(state.turn, field)
+        failures._parked(state, wait)
+        setattr(state.turn, field, spent)
+
+    return replace(waits.WAITS["outage"], started=parked)
+
+
+def _planning_through_no_outage(draft, began, failed):
+    planners._fail(draft, began, replace(failed, outage=None))
+
+
+def _retry_that(change):
+    """A retry of a failed turn is folded, and then changed."""
+
+    def queued(state, event, body, fold_it=fold.TRANSITIONS["turn_queued"]):
+        fold_it(state, event, body)
+        if body.retry_of:
+            change(state.queue[-1])
+
+    return queued
+
+
+def _retrying_refusals(state, event, body, fold_it=fold.TRANSITIONS["turn_finished"]):
+    turn = next(turn for turn in state.open_turns if turn.number == event.turn)
+    fold_it(state, event, body)
+    if body.result.failure.reason == "REFUSED":
+        state.retryable = turn
+
+
+def _noting_twice(draft, usage, note_usage=failures.note_usage):
+    note_usage(draft, usage)
+    note_usage(draft, usage)
+
+
+UNFINISHED = {
+    "plain": [
+        (turns, "complete_turn", _calling_all_whole, "a cut answer is not marked"),
+        (conclusion, "whole", _taking(whole.EMPTY), "an empty reply passes"),
+        (conclusion, "whole", _taking(whole.CUT), "passes for a typed answer"),
+        (failures, "reply_refused", _answering_with_a_refusal, "a refusal passes"),
+        (summary, "whole", _taking(whole.CUT), "a cut summary"),
+        (planners, "whole", _taking(whole.CUT), "passes for a plan"),
+    ],
+    "delegation": [
+        (subagents, "whole", _taking(whole.CUT), "passes for a subagent's answer"),
+        (whole, "marked", lambda said: said.text, "a subagent's cut answer is not marked"),
+    ],
+    "workflows": [(steps, "whole", _taking(whole.CUT), "passes for a step's answer")],
+}
+_IMPATIENT_PLANNER = replace(EFFECTS["loop_plan_started"], fail=_planning_through_no_outage)
+_FORGETS_DOUBTS = _retry_that(lambda turn: setattr(turn, "in_doubt", []))
+_BEGINS_AGAIN = _retry_that(lambda turn: setattr(turn, "newest_message", 0))
+OUTAGES = {
+    "plain": [
+        (failures, "wait_or_fail", _withdrawing_in_an_outage, "that no provider refused"),
+        (failures, "wait_or_fail", _never_waiting, "gives up early"),
+        (failures, "outage_pause_ms", lambda *_: 1000, "sooner than it said"),
+        (failures, "reply_refused", _withdrawing_everything, "other content is withdrawn"),
+        (fold.TRANSITIONS, "content_withdrawn", _shortening_everything, "more is withdrawn"),
+        (fold.TRANSITIONS, "content_withdrawn", _withdrawing_nothing, "sees what was withdrawn"),
+        (State, "due_ms", property(_never_due), "a wait never expires"),
+        (State, "is_unattended", True, "a client waits too long"),
+        (waits.WAITS, "outage", _parking_at_the_cost_of("model_calls"), "spends a step"),
+        (waits.WAITS, "outage", _parking_at_the_cost_of("active_ms"), "spends active time"),
+        (fold.TRANSITIONS, "turn_queued", _BEGINS_AGAIN, "sent a message twice"),
+        (fold.TRANSITIONS, "turn_finished", _retrying_refusals, "a safety stop is retried"),
+        (failures, "note_usage", lambda *_: None, "billed usage is lost"),
+        (failures, "note_usage", _noting_twice, "counted twice"),
+    ],
+    "cut calls": [(fold.TRANSITIONS, "turn_queued", _FORGETS_DOUBTS, "in doubt is repeated")],
+    "failing loops": [(EFFECTS, "loop_plan_started", _IMPATIENT_PLANNER, "spends a plan")],
+    "workflows": [(State, "is_unattended", False, "an outage fails unattended work")],
+}
 BROKEN = {
     "plain": [
         (commands, "decide", _never_seen, "applied twice"),
@@ -177,7 +310,7 @@ BROKEN = {
         (Submit, "decide", _creating_before_a_refusal, "a refusal or a repeat had an effect"),
         (commands, "decide", _noting_repeats, "a refusal or a repeat had an effect"),
         (fold, "apply", _billing_nothing, "costs are not the session's own usage"),
-        (progress, "_conclude", lambda _: 1 / 0, "the fault boundary caught"),
+        (conclusion, "conclude", lambda _: 1 / 0, "the fault boundary caught"),
         (Turn, "phase", property(_never_held), "no table lists"),
     ],
     "cut calls": [
@@ -216,11 +349,16 @@ BROKEN = {
 
 @pytest.mark.parametrize(
     ("kind", "owner", "name", "broken", "complaint"),
-    [(kind, *case) for kind, cases in BROKEN.items() for case in cases],
+    [
+        (kind, *case)
+        for table in (BROKEN, UNFINISHED, OUTAGES)
+        for kind, cases in table.items()
+        for case in cases
+    ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_checkers_notice_a_broken_core(monkeypatch, kind, owner, name, broken, complaint):
-    monkeypatch.setattr(owner, name, broken)
+    (monkeypatch.setitem if isinstance(owner, dict) else monkeypatch.setattr)(owner, name, broken)
     _expect(kind, complaint)
 
 
