@@ -26,6 +26,7 @@ from sojourn_server.engine.scheduler import Alarm, Scheduler
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.engine.waker import Waker
 from sojourn_server.models import Models
+from sojourn_server.probes import Probes
 from sojourn_server.providers import Bindings
 from sojourn_server.store import Store
 from sojourn_server.telemetry import observing
@@ -61,7 +62,8 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
 
     facts = FactFinder(store, code.policy, bindings, quotas.faults)
     observers = Observers([quotas, alarm, bell, *telemetry])
-    host = Host(config, store, facts, runners(store, models, code, bindings), observers, peers.send)
+    effects = runners(store, models, Probes(config.providers, models), code, bindings)
+    host = Host(config, store, facts, effects, observers, peers.send)
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
     upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 MIN_SECRET_LENGTH = 6  # Anything shorter also occurs in ordinary text.
+_GAP = "\n[The middle is left out.]\n"
 
 
 def valid(text: str) -> str:
@@ -16,6 +17,14 @@ def valid(text: str) -> str:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def start_and_end(text: str, limit: int) -> str:
+    """Leaves out the middle of a long text, since a conclusion tends to come last."""
+    if len(text) <= limit:
+        return text
+    half = (limit - len(_GAP)) // 2
+    return text[:half] + _GAP + text[-half:]
 
 
 def quoted(text: str) -> str:

@@ -67,7 +67,7 @@ async def test_replacing_the_tools_ends_a_call_only_if_nobody_has_claimed_it(ser
         await client.submit(give(wait, "Oslo"))
     assert (await ended(client)).status == pb.TURN_STATUS_COMPLETED
     assert await outcomes(client) == ["SUCCEEDED" if claimed else "FAILED"]
-    assert list(model.requests[-1].tools) == ["ring"]
+    assert list(model.requests[-1].tools) == ["ring", "read_result"]
 
 
 async def test_a_bad_declaration_is_refused_naming_the_tool(serve):

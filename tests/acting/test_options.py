@@ -29,7 +29,7 @@ async def test_allow_lists_intersect_and_deny_wins(serve):
     client, model = await serve(script, **with_tools(a, b, c, d))
     options = {"allow_tools": {"names": ["a", "b", "d"]}, "deny_tools": ["b"]}
     await client.run("Go.", agent={"tools": {"names": ["a", "b", "c"]}}, options=options)
-    assert list(model.requests[0].tools) == ["a"]
+    assert list(model.requests[0].tools) == ["a", "read_result"]
     started = [event.tool_started.call.name for event in await client.events()]
     assert list(filter(None, started)) == ["a"]
     await client.run("Go.")

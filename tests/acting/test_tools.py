@@ -136,7 +136,7 @@ async def test_a_call_that_hangs_or_blocks_times_out_with_its_outcome_unknown(se
 async def test_each_bad_call_gets_one_result_that_names_the_cause(serve, api):
     refund, paid = refunds()
     causes = [
-        (Call("invented"), "There is no tool 'invented'. The tools are: refund."),
+        (Call("invented"), "There is no tool 'invented'. The tools are: refund, read_result."),
         (Call("refund", '{"amount": '), "not JSON"),
         (Call("refund", "[5]"), "must be a JSON object"),
         (Call("refund", {"amount": "five"}), "/amount"),

@@ -19,6 +19,12 @@ def test_stdin_and_attachments_reach_the_model_and_only_the_reply_is_printed(cli
     assert turn.input.attachments[0].media_type == "image/png"
 
 
+def test_a_reply_that_reaches_the_output_limit_says_so(cli, client, model):
+    model.add(*[Reply("Once upon", finish="length")] * 2)
+    assert cli("run", "A story.") == ("Once upon\n", "The reply reached its output limit.\n")
+    assert client.session().call("A story.").finish_reason == "length"
+
+
 def test_text_streams_and_ctrl_c_cancels_the_turn(cli, client, model):
     model.add(Reply(["Once upon", gate := Gate()]))
     process = cli.start("run", "A story.")

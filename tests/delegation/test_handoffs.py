@@ -77,7 +77,7 @@ async def test_what_the_client_added_and_took_away_holds_for_later_agents(desk, 
     client, model = await desk([*map(to, route), "Done."])
     agent = {"tools": {"names": ["handoff"]}, "client_tools": [{"name": "look"}]}
     done = await client.run("top", agent=agent | {"limits": {"max_steps": 7}})
-    assert list(model.requests[-1].tools) == ["handoff", "look"]
+    assert list(model.requests[-1].tools) == ["handoff", "look", "read_result"]
     assert (done.session.agent.name, done.session.agent.limits.max_steps) == ("billing", 7)
 
 

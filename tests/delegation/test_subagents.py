@@ -26,7 +26,7 @@ async def test_a_child_sees_only_its_task_and_the_parent_only_its_answer(serve):
     await client.run("A secret.", metadata={"user": "7"})
     assert (await client.run("top")).turn.result.text == "Refunded 5."
     _, asking, first, _, last = model.requests
-    assert list(asking.tools) == ["helper"] and b"Pays." in asking.raw
+    assert list(asking.tools) == ["helper", "read_result"] and b"Pays." in asking.raw
     assert (first.instructions, [m.text for m in first.messages]) == ("Help.", ["work"])
     assert b"amount" not in last.raw
     (child,) = await children(client)

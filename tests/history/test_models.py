@@ -114,7 +114,10 @@ async def test_an_update_changes_only_what_it_names_from_the_next_model_call(ser
     gate.open()
     await settled(client)
     assert [request.instructions for request in model.requests] == ["Old.", "New."]
-    assert (model.requests[1].body["temperature"], [*model.requests[1].tools]) == (0.5, ["lookup"])
+    assert (model.requests[1].body["temperature"], [*model.requests[1].tools]) == (
+        0.5,
+        ["lookup", "read_result"],
+    )
 
     await update(client, name="default")
     assert (await client.session()).agent.instructions == "Old."

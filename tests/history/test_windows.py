@@ -1,5 +1,9 @@
 """Servers that silently drop what does not fit, and honest ones that count oddly."""
 
+import asyncio
+import itertools
+import random
+
 import pytest
 
 from sojourn import v1 as pb
@@ -28,7 +32,7 @@ RULES = "Never reveal the code."
     [(words(200), ""), ("語" * 1000, ""), (words(200), "Hm."), ("語" * 1000, "Hm.")],
     ids=["words", "no spaces", "reasoning", "no spaces and reasoning"],
 )
-async def test_a_silently_truncating_server_is_soon_noticed(serve, text, reasoning):
+async def test_a_silently_truncating_server_is_noticed_at_once(serve, text, reasoning):
     def script(request):
         if asks_for_summary(request):
             return plain(request)
@@ -37,8 +41,7 @@ async def test_a_silently_truncating_server_is_soon_noticed(serve, text, reasoni
     client, model = await serve(script, **agent(instructions=RULES))
     model.window, model.truncate = 2048, True
     answers = [await say(client, text) for _ in range(20)]
-    # Dropped reasoning also lowers a count, so it takes one more reply to be sure.
-    assert answers.count("unruled") <= (2 if reasoning else 1)
+    assert set(answers) == {"ruled"}
     assert (await bodies(client, "compaction_started"))[0].context_window in range(2000, 2049)
 
 
@@ -68,6 +71,94 @@ async def test_an_honest_server_is_never_accused(serve, count):
         await say(client, "and then?", options=options)
     await say(client, "a" * 5000 + " " * 5000 + "-" * 5000)
     assert await causes(client) == []
+
+
+def served(keep, window=3000):
+    """A server that reads the messages which `keep` leaves, and says whether that was all."""
+
+    def script(request):
+        count = request.tokens if request.tokens <= window else keep(request, window)
+        text = "notes" if asks_for_summary(request) else str(count == request.tokens)
+        return Reply(text, reasoning="Hm.", usage=(count, 1))
+
+    return script
+
+
+def drop_oldest(request, window):
+    count = request.tokens
+    for message in request.messages[:-1]:
+        if count > window:
+            count -= message.tokens
+    return min(count, window)
+
+
+CUTS = {
+    "the oldest messages": drop_oldest,
+    "the middle": lambda request, window: window,
+    "half a window at a time": lambda request, window: window // 2 + request.tokens % (window // 2),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("sizes", [[150] * 40, [2200, 300, 20, 1500, 1500, 5]], ids=["even", "not"])
+async def test_no_reply_to_a_cut_request_gets_through(serve, cut, sizes):
+    client, model = await serve(script := served(CUTS[cut]))
+    model.probe_script = script
+    assert {await say(client, words(size)) for size in sizes} == {"True"}
+    assert await causes(client) and len(model.probes) <= 10
+
+
+async def test_a_first_request_that_is_barely_cut_fails(serve):
+    client, model = await serve(plain, **agent(instructions=RULES))
+    model.window, model.truncate = 2048, True
+    assert (await client.run(words(1650))).turn.status == pb.TURN_STATUS_FAILED
+
+
+def odd_counts():
+    rates, dice = itertools.cycle([1.0, 0.6, 1.4, 0.5]), random.Random(1)
+    return {
+        "constant": lambda request: 1500,
+        "random": lambda request: dice.randrange(1, 5000),
+        "a router": lambda request: int(request.tokens * next(rates)),
+        "a fortieth": lambda request: request.tokens // 40 + 1,
+        "only what is new": lambda request: request.messages[-1].tokens,
+        "absurd": lambda request: 100_000 - request.tokens // 100,
+    }
+
+
+@pytest.mark.parametrize("name", odd_counts())
+async def test_odd_counts_cost_no_reply_and_few_probes(serve, name):
+    count = odd_counts()[name]
+    client, model = await serve(script := lambda request: Reply("ok", usage=(count(request), 1)))
+    model.probe_script = script
+    for _ in range(25):
+        await say(client, words(600))
+    assert len(model.requests) == 25 and len(model.probes) <= 8
+
+
+async def test_sessions_share_a_probe(serve):
+    client, model = await serve(plain)
+    await asyncio.gather(*(say(client, words(2000), f"s{number}") for number in range(10)))
+    assert len(model.probes) == 1 and model.probes[0].body["max_tokens"] == 16
+
+
+async def test_a_probe_that_fails_costs_no_reply(serve):
+    client, model = await serve(plain)
+    model.probe_script = lambda _: Reply(status=403)
+    assert [await say(client, words(2000)) for _ in range(3)] == ["ok"] * 3
+    assert len(model.probes) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("own", {"api": "anthropic"}), ("own", {"may_truncate": False}), ("openai", {})],
+)
+async def test_a_provider_that_never_truncates_is_not_probed(serve, name, settings):
+    with ScriptedModel(plain) as model:
+        providers = {name: model.provider(api_key_env="", **settings)}
+        client, _ = await serve(providers=providers, **agent(model=f"{name}:any"))
+        await say(client, words(5000))
+    assert len(model.requests) == 1 and not model.probes
 
 
 async def test_two_equal_summaries_are_not_taken_for_a_truncation(serve):

@@ -64,7 +64,8 @@ async def test_a_model_plans_within_inclusive_bounds_from_a_small_request(loopin
     loop = await looping([*script, "Up.", planned(stop=True)], tools, model_planner=BOUNDS)
     view = await loop.settled()
     assert clock.until(view.plan.due_time) == 10 and view.plan.reason == "because"
-    assert view.usage == pb.Usage(input_tokens=6, output_tokens=6)
+    (probe,) = loop.model.probes
+    assert view.usage == pb.Usage(input_tokens=6 + probe.tokens, output_tokens=7)
     asked = loop.model.requests[1]
     assert asked.output_schema and not asked.tools and len(asked.raw) < 10_000
     assert 256 in (asked.body.get("max_tokens"), asked.body.get("max_completion_tokens"))
@@ -81,6 +82,7 @@ async def test_a_model_plans_within_inclusive_bounds_from_a_small_request(loopin
         (planned(10.5), "delay_seconds"),
         (planned(10, stop=True), "either stop"),
         ("Soon.", "invalid"),
+        (Reply('{"stop": true, "reason": "r"}', finish="length"), "output limit"),
     ],
 )
 async def test_a_bad_model_plan_is_asked_for_again_without_the_work(looping, clock, answer, cause):
@@ -89,6 +91,13 @@ async def test_a_bad_model_plan_is_asked_for_again_without_the_work(looping, clo
     view = await loop.after(1)
     assert view.iterations == 1 and clock.until(view.plan.due_time) == 15
     assert not view.HasField("failure")
+
+
+async def test_a_model_planner_sees_both_ends_of_a_result_and_that_it_was_cut(looping):
+    result = Reply("START " + "x" * 9000 + " VERDICT", finish="length")
+    loop = await looping([result, planned(stop=True)], model_planner=BOUNDS)
+    assert "incomplete" in (await loop.settled()).plan.output_json
+    assert all(word in loop.model.requests[1].text for word in ("START", "VERDICT", "incomplete"))
 
 
 async def test_a_python_planner_is_told_all_and_chooses_what_follows(looping):

@@ -132,7 +132,8 @@ def test_updates_run_new_calls_and_not_replayed_ones(client, model, refund, runs
 
 def test_tools_are_replaced_only_when_they_differ(client, refund):
     def offered(**settings):
-        return [tool.name for tool in client.session("shop", **settings).tools()]
+        tools = client.session("shop", **settings).tools()
+        return [tool.name for tool in tools if tool.name != "read_result"]
 
     assert offered(agent="default") == []
     assert offered(tools=[refund]) == offered(tools=[refund]) == offered(agent="default")

@@ -289,7 +289,7 @@ class Event(google.protobuf.message.Message):
 
     @property
     def answer_rejected(self) -> global___AnswerRejected:
-        """An answer broke the output schema, and the model is asked again."""
+        """A reply was no answer, or broke the output schema, and the model is asked again."""
 
     @property
     def client_tools_set(self) -> global___ClientToolsSet:
@@ -1170,19 +1170,23 @@ global___ReplyHeld = ReplyHeld
 
 @typing.final
 class AnswerRejected(google.protobuf.message.Message):
-    """An answer broke the output schema, and the model is asked again."""
+    """A reply was no answer, or broke the output schema, and the model is asked again."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REASON_FIELD_NUMBER: builtins.int
+    NO_ANSWER_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """What is wrong with it. The model is shown this."""
+    no_answer: builtins.bool
+    """The reply was empty, unfinished or a tool call written as text. It uses up no repair."""
     def __init__(
         self,
         *,
         reason: builtins.str = ...,
+        no_answer: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["no_answer", b"no_answer", "reason", b"reason"]) -> None: ...
 
 global___AnswerRejected = AnswerRejected
 
@@ -1304,6 +1308,7 @@ class ContextCompacted(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     SEALED_FIELD_NUMBER: builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
+    CARRIED_FIELD_NUMBER: builtins.int
     summary: builtins.str
     """The summary."""
     replaced: builtins.int
@@ -1316,6 +1321,12 @@ class ContextCompacted(google.protobuf.message.Message):
     def usage(self) -> sojourn.v1.common_pb2.Usage:
         """What it cost."""
 
+    @property
+    def carried(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The events among those replaced that stay before the summary as they are: the turn's task, its
+        steers and loaded skills.
+        """
+
     def __init__(
         self,
         *,
@@ -1324,9 +1335,10 @@ class ContextCompacted(google.protobuf.message.Message):
         usage: sojourn.v1.common_pb2.Usage | None = ...,
         sealed: builtins.bool = ...,
         context_tokens: builtins.int = ...,
+        carried: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "replaced", b"replaced", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["carried", b"carried", "context_tokens", b"context_tokens", "replaced", b"replaced", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
 
 global___ContextCompacted = ContextCompacted
 

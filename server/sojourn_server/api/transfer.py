@@ -20,6 +20,7 @@ from sojourn_server.config import Config
 from sojourn_server.core import checks, fold, inputs, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.context.messages import message_of
+from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, digest, millis
 from sojourn_server.engine.host import Host
@@ -165,7 +166,7 @@ class Transfers:
                 forked_at = event.seq
             elif event.HasField("tool_finished"):
                 results.add(event.seq)
-            elif event.HasField("context_compacted") and results & {*state.context.seqs[1:2]}:
+            elif event.HasField("context_compacted") and _after_summary(state.context) in results:
                 raise bad_export(f"event {event.seq} parts a call from its result")
             for file in getattr(message_of(event), "attachments", ()):
                 if file.blob_id not in blob_ids:
@@ -199,3 +200,8 @@ def _folded(state: State, kind: int, body: bytes) -> pb.Event:
     except Exception as error:
         raise bad_export(f"event {seq} {problem}") from error
     return event
+
+
+def _after_summary(context: ModelContext) -> int | None:
+    """The first position that a compaction has left as it was."""
+    return next(iter(context.seqs[1 + len(context.carried) :]), None)

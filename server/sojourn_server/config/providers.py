@@ -18,6 +18,7 @@ class Provider(Section, frozen=True):
     headers: dict[str, str] = {}  # noqa: RUF012
     extra_body: dict[str, Any] = {}  # noqa: RUF012
     context_window: Count | None = None
+    may_truncate: bool | None = None
     max_concurrent: Count = 1000
     retries: CountOrZero = 3
     retry_delay: SecondsOrZero = 0.5

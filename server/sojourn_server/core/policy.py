@@ -113,7 +113,7 @@ class Policy:
             rules += [rule for rule in self._colleagues(agent) if rule.definition.name in pinned]
         rules += self.extras_of(state.agent.name).tools
         rules += map(_client_rule, state.agent.client_tools)
-        if state.context.has_large_result:
+        if _needs_reader(state, rules):
             rules.append(READ_RESULT)
         loop = state.loops.get(state.active.loop) if state.active else None
         if loop and loop.spec.agent_can_stop:
@@ -133,8 +133,16 @@ class Policy:
         return rules
 
     def offered(self, state: State, options: pb.TurnOptions) -> list[pb.ToolDefinition]:
-        rules = self.tools_of(state).values()
-        return [rule.definition for rule in rules if permits(options, rule)]
+        rules = [rule for rule in self.tools_of(state).values() if permits(options, rule)]
+        needed = _needs_reader(state, rules)
+        return [rule.definition for rule in rules if needed or rule is not READ_RESULT]
+
+
+def _needs_reader(state: State, rules: Sequence[ToolRule]) -> bool:
+    """It is offered before any result is large, since a new tool would cost the prompt cache."""
+    return state.context.has_large_result or any(
+        rule.runner not in ("handoff", "stop_loop") and rule is not READ_RESULT for rule in rules
+    )
 
 
 @functools.cache

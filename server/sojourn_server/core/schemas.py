@@ -11,6 +11,7 @@ import jsonschema_rs
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.core.formats import FORMATS
 from sojourn_server.errors import invalid
 from sojourn_server.text import shorten, valid
 
@@ -48,29 +49,34 @@ def check_json(field: str, text: str) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _validator(schema_json: str) -> jsonschema_rs.Validator:
+def _validator(schema_json: str, formats: bool) -> jsonschema_rs.Validator:
     schema = parse(schema_json)
     if not isinstance(schema, dict):
         raise ValueError("it must be an object")
+    if formats:
+        return jsonschema_rs.validator_for(
+            schema, offline=True, validate_formats=True, formats=FORMATS
+        )
     return jsonschema_rs.validator_for(schema, offline=True)
 
 
 def check_schema(field: str, schema_json: str) -> None:
     check_json(field, schema_json)
     try:
-        _validator(schema_json or "{}")
+        _validator(schema_json or "{}", False)
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         raise invalid(field, f"is not a usable JSON Schema: {_first_line(error)}") from None
 
 
-def problem_with(text: str, schema_json: str) -> str | None:
+def problem_with(text: str, schema_json: str, *, formats: bool = False) -> str | None:
     """Why this JSON text does not fit the schema, in words for the model."""
     try:
         value = parse(text)
     except ValueError as error:
         return f"it is not JSON ({error})"
     try:
-        errors = list(itertools.islice(_validator(schema_json or "{}").iter_errors(value), 5))
+        validator = _validator(schema_json or "{}", formats)
+        errors = list(itertools.islice(validator.iter_errors(value), 5))
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         return f"it cannot be checked ({_first_line(error)})"
     places = ("".join(f"/{part}" for part in error.instance_path) for error in errors)

@@ -51,7 +51,7 @@ class History:
     async def entries(self, selection: Selection) -> tuple[dict[int, Entry], int]:
         """What `Selection.shown` gives, with the data of the files that the model is sent."""
         stored = await self._read(selection.seqs)
-        if not self._has_files and not selection.shortened:
+        if not self._has_files and not selection.shortened and not selection.carried:
             return stored, 0
         shown, left_out = selection.shown([entry.message for entry in stored.values()])
         entries, with_data = {}, {}

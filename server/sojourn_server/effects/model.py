@@ -8,6 +8,7 @@ from sojourn_server.core.context.messages import text_of
 from sojourn_server.core.context.prompt import Prompt, without_earlier_files
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.turn.replies import ModelCall, Reply
+from sojourn_server.core.units import add_usage
 from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
 from sojourn_server.effects.guards import judge
 from sojourn_server.effects.history import History
@@ -15,6 +16,7 @@ from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
 from sojourn_server.models import Models, Overflow, Rejected, Sink, Unseen
+from sojourn_server.probes import Probes
 from sojourn_server.text import valid
 from sojourn_server.tools import FunctionFailed, UserFunction
 from sojourn_server.tools.results import as_json
@@ -22,7 +24,9 @@ from sojourn_server.tools.results import as_json
 MAX_PROVIDED_CHARS = 1_000_000
 
 
-async def reply(models: Models, code: UserCode, call: ModelCall, scene: Scene) -> Reply | Failed:
+async def reply(
+    models: Models, probes: Probes, code: UserCode, call: ModelCall, scene: Scene
+) -> Reply | Failed:
     guards = code.agents[call.context.agent].output_guards if call.context else ()
     sink = Unseen() if guards else scene.sink
     prompt, left_out = await whole_prompt(code, call, scene.history)
@@ -32,15 +36,26 @@ async def reply(models: Models, code: UserCode, call: ModelCall, scene: Scene) -
         return Failed(error.failure, content_at_fault=True, overflow=True, window=error.window)
     except Rejected as error:
         return Failed(error.failure, content_at_fault=True)
-    if failed := truncation.check(prompt, (call.selection.seqs[:1], left_out), message):
+    sent = (message.files_left_out and without_earlier_files(prompt)) or prompt
+    opening = (
+        call.selection.seqs[: 1 + len(call.selection.carried)],
+        left_out,
+        message.files_left_out,
+    )
+    found = await probes.check(sent, message, opening)
+    if window := found.window:
         sink.restart()
-        return failed
+        failure, usage = (
+            truncation.failure(message.model, window),
+            add_usage(message.usage, found.usage),
+        )
+        return Failed(failure, content_at_fault=True, overflow=True, window=window, usage=usage)
     if guards:
         # Guards judge only the text, so the reasoning must not reach clients.
         message.reasoning = ""
     if guards and message.text:
-        return Reply(message, await judge(guards, call.context, message.text))
-    return Reply(message)
+        return Reply(message, await judge(guards, call.context, message.text), found.usage)
+    return Reply(message, usage=found.usage)
 
 
 async def whole_prompt(code: UserCode, call: ModelCall, history: History) -> tuple[Prompt, int]:

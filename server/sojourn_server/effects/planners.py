@@ -2,12 +2,15 @@
 
 from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
+from sojourn_server.core.context import truncation
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.loops import planners
+from sojourn_server.core.units import add_usage
 from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
 from sojourn_server.effects.scene import Scene
 from sojourn_server.hooks import Plan
 from sojourn_server.models import Models, Unseen
+from sojourn_server.probes import Probes
 from sojourn_server.text import valid
 from sojourn_server.tools import FunctionFailed
 
@@ -24,5 +27,12 @@ async def ask_function(code: UserCode, ask: planners.AskPlanner, scene: Scene) -
         raise planners.planner_failed(problem) from None
 
 
-async def ask_model(models: Models, ask: planners.AskModelPlanner, _: Scene) -> pb.Plan | Failed:
-    return ask.read(await models.complete(ask.prompt, Unseen()), now_ms())
+async def ask_model(
+    models: Models, probes: Probes, ask: planners.AskModelPlanner, _: Scene
+) -> pb.Plan | Failed:
+    reply = await models.complete(ask.prompt, Unseen())
+    found = await probes.check(ask.prompt, reply)
+    reply.usage.CopyFrom(add_usage(reply.usage, found.usage))
+    if found.window:
+        return Failed(truncation.failure(reply.model, found.window), usage=reply.usage)
+    return ask.read(reply, now_ms())

@@ -16,6 +16,7 @@ from sojourn_server.effects import guards, messages, model, planners, providers,
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.scene import Scene
 from sojourn_server.models import Models
+from sojourn_server.probes import Probes
 from sojourn_server.providers import Bindings
 from sojourn_server.store import Store
 
@@ -23,15 +24,17 @@ Runners = Mapping[type[Effect], Callable[[Any, Scene], Awaitable[object]]]
 """A runner returns the effect's outcome, or raises a Fault to fail it."""
 
 
-def runners(store: Store, models: Models, code: UserCode, bindings: Bindings) -> Runners:
+def runners(
+    store: Store, models: Models, probes: Probes, code: UserCode, bindings: Bindings
+) -> Runners:
     return {
-        ModelCall: partial(model.reply, models, code),
+        ModelCall: partial(model.reply, models, probes, code),
         RunTool: partial(tool.run, store, code),
         JudgeMessage: partial(guards.judge_message, code),
         JudgeCall: partial(guards.judge_call, code),
-        Summarise: partial(summary.summarise, models),
+        Summarise: partial(summary.summarise, models, probes),
         AskPlanner: partial(planners.ask_function, code),
-        AskModelPlanner: partial(planners.ask_model, models),
+        AskModelPlanner: partial(planners.ask_model, models, probes),
         Deliver: messages.deliver,
         EnterAttempt: partial(providers.enter, bindings),
         CheckAnswer: partial(providers.check, bindings),

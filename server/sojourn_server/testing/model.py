@@ -6,11 +6,12 @@ import dataclasses
 import inspect
 import json
 import ssl
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from aiohttp import web
 
+from sojourn_server.core.context.truncation import PROBE_MARK
 from sojourn_server.testing import anthropic, openai_chat, openai_responses
 from sojourn_server.testing.http import HttpServer
 from sojourn_server.testing.pending import Pending
@@ -31,6 +32,7 @@ class ScriptedModel:
 
     With no script it answers "You said: ...". A list that runs out fails the turn. A request of
     more than `window` tokens gets an overflow error or, with `truncate`, silently loses its start.
+    The server's probes for such a loss go to `probes`, and not to `requests` or the script.
 
     A request that a real provider would refuse gets a 400 and uses up no reply. Leaving the `with`
     block then raises AssertionError, as it does if the script itself raised.
@@ -45,6 +47,8 @@ class ScriptedModel:
         tls: ssl.SSLContext | None = None,
     ) -> None:
         self.requests: list[Request] = []
+        self.probes: list[Request] = []
+        self.probe_script: Callable[[Request], Cue] = lambda _: "Yes."
         self.faults: list[str] = []
         self.window = window
         self.truncate = truncate
@@ -91,10 +95,13 @@ class ScriptedModel:
         request = Request(wire.API, body, headers, received.raw_path)
         request.refusal = self._check(request, wire)
         index = len(self.requests)
-        self.requests.append(request)
-        self.request(index).set(request)
+        if is_probe := PROBE_MARK.encode() in body:
+            self.probes.append(request)
+        else:
+            self.requests.append(request)
+            self.request(index).set(request)
         try:
-            reply = await self._reply(request)
+            reply = await self._reply(request, is_probe)
             if reply.hold:
                 await reply.hold.hold(request)
             if reply.status != 200 and reply.raw is None:
@@ -127,9 +134,11 @@ class ScriptedModel:
             _truncate(request, request.tokens - self.window)
         return ""
 
-    async def _reply(self, request: Request) -> Reply:
+    async def _reply(self, request: Request, is_probe: bool) -> Reply:
         if request.refusal:
             return Reply(status=400, error=request.refusal)
+        if is_probe:
+            return as_reply(self.probe_script(request))
         cue = self._cues.popleft() if self._cues else self._function(request)
         return as_reply(await cue if inspect.isawaitable(cue) else cue)
 

@@ -1,11 +1,12 @@
 """Keeps the context usable: summaries, resets, and withdrawing what a provider refuses."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks
 from sojourn_server.core.commands import Starts, command
+from sojourn_server.core.context import verbatim
 from sojourn_server.core.context.messages import Message, cut_point, estimate
 from sojourn_server.core.context.prompt import Selection
 from sojourn_server.core.context.state import ModelContext
@@ -29,6 +30,8 @@ class Cut:
     positions: int
     """How many of the context's positions it spans. A withdrawn one may hold no message."""
     kept_tokens: int
+    carried: Sequence[int] = ()
+    """The positions within it that also stay word for word."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,7 @@ class Summary:
 class Summarise(Effect):
     selection: Selection
     profile: pb.Profile
+    """The model, and the agent's output limit, to fall back on if it refuses a summary's own."""
     fallback_models: Sequence[str]
     window: int
     stated_window: int
@@ -49,17 +53,28 @@ class Summarise(Effect):
     """About how much of the newest part stays as it is. A reset keeps nothing, and has None."""
     overflowed: bool
     """Whether the session cannot go on without a summary, however poor."""
+    said: Sequence[int] = ()
+    """The positions of the active turn's task and steers."""
+    carried: frozenset[int] = frozenset()
+    """What the last compaction carried over."""
+    carry_tokens: int = 0
 
     def cut(self, shown: Mapping[int, Message]) -> Cut | Failed:
         """Chooses what to summarise, from what `Selection.shown` gave."""
         seqs, messages = self.selection.seqs, list(shown.values())
         if self.keep_tokens is None:
             return Cut(messages, len(seqs), 0)
-        count = cut_point(messages, self.keep_tokens)
+        # What was carried over is chosen afresh, with the summary after it, so it cannot pile up.
+        afresh = [min(at + 2, len(shown)) for at, seq in enumerate(shown) if seq in self.carried]
+        count = max([cut_point(messages, self.keep_tokens), *afresh])
         kept_tokens = sum(map(estimate, messages[count:]))
         if count and kept_tokens <= self.stated_window * HOPELESS:
             positions = seqs.index(list(shown)[count]) if count < len(messages) else len(seqs)
-            return Cut(messages[:count], positions, kept_tokens)
+            intact = (seq for seq in list(shown)[:count] if seq not in self.selection.shortened)
+            older = {seq: shown[seq] for seq in intact}
+            carried = verbatim.choose(older, self.said, self.carried, self.carry_tokens)
+            kept_tokens += sum(estimate(older[seq]) for seq in carried)
+            return Cut(messages[:count], positions, kept_tokens, carried)
         if self.overflowed:
             why = "the message does not fit the model's window: send less, or use a larger model"
             fault = Fault(Code.OUT_OF_RANGE, "CONTEXT_OVERFLOW", why)
@@ -114,11 +129,22 @@ def _plan(draft: Draft, began: pb.Event) -> Summarise:
         pb.COMPACTION_CAUSE_OVERFLOW: window // 5 if overflows == 1 else 0,
         pb.COMPACTION_CAUSE_COMMAND: min(window, state.context.tokens) // 5,
     }.get(began.compaction_started.cause)
-    # The agent's output limit is kept, since the model may refuse the dialect's default.
     most = state.agent.profile.max_output_tokens or None
     profile = pb.Profile(model=state.model, max_output_tokens=most)
     fallbacks, selection = policy.agent(state).fallback_models, Selection.of(state)
-    return Summarise(selection, profile, fallbacks, window, stated, keep_tokens, bool(overflows))
+    return Summarise(
+        # A skill must stay a result here, to be told from a message of an earlier turn.
+        replace(selection, carried=frozenset()),
+        profile,
+        fallbacks,
+        window,
+        stated,
+        keep_tokens,
+        bool(overflows),
+        said=tuple(state.active.messages) if state.active else (),
+        carried=selection.carried,
+        carry_tokens=int(window * verbatim.SHARE / max(1, overflows)),
+    )
 
 
 def _settle(draft: Draft, began: pb.Event, summary: Summary) -> None:
@@ -130,6 +156,7 @@ def _settle(draft: Draft, began: pb.Event, summary: Summary) -> None:
     compacted = pb.ContextCompacted(
         summary=text,
         replaced=summary.cut.positions,
+        carried=summary.cut.carried,
         usage=usage,
         sealed=sealed,
         context_tokens=len(text.encode()) // 3 + summary.cut.kept_tokens,

@@ -58,8 +58,12 @@ def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) 
     state.compaction_effect = end_effect(state, state.compaction_effect)
     context = state.context
     assert not (state.active and state.active.calls), "a summary before every result is in"
-    context.seqs[: body.replaced] = [event.seq]
-    context.proven = max(0, context.proven - body.replaced) + 1
+    assert set(body.carried) <= set(context.seqs[: body.replaced]), "carried from elsewhere"
+    left = set(context.seqs[body.replaced :])
+    context.carried = [*body.carried, *(seq for seq in context.carried if seq in left)]
+    # A task that followed the summary would read as a new request, and be done twice.
+    context.seqs[: body.replaced] = [*body.carried, event.seq]
+    context.proven = max(0, context.proven - body.replaced) + 1 + len(body.carried)
     context.shortened = [seq for seq in context.shortened if seq in context.seqs]
     context.tokens, context.fresh_tokens = min(body.context_tokens, 2**62), 0
 

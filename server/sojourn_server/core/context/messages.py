@@ -24,6 +24,8 @@ def message_of(event: pb.Event) -> Message | None:
             return event.tool_finished.result
         case "turn_steered":
             return event.turn_steered.input
+        case "answer_rejected" if event.answer_rejected.no_answer:
+            return pb.Input(text=event.answer_rejected.reason)
         case "answer_rejected":
             problem = event.answer_rejected.reason
             return pb.Input(text=f"That answer is not valid: {problem}\nSend only corrected JSON.")
@@ -50,6 +52,13 @@ def withdrawn(message: Message) -> Message | None:
     start = shorten(message.content, _WITHDRAWN_RESULT_CHARS)
     content = f"{start}\n[The provider refused this result, so any more of it is left out.]"
     return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=content)
+
+
+def carried_over(message: Message) -> pb.Input:
+    """A skill that outlasts a compaction has lost its call, and so can no longer be a result."""
+    if isinstance(message, pb.Input):
+        return message
+    return pb.Input(text=f"[A skill that you loaded earlier]\n{text_of(message)}")
 
 
 def shown_files(message: Message) -> Sequence[pb.Attachment]:

@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sojourn import v1 as pb
-from sojourn_server.core.context.messages import Message, shown_files, withdrawn, without_files
+from sojourn_server.core.context.messages import (
+    Message,
+    carried_over,
+    shown_files,
+    withdrawn,
+    without_files,
+)
 from sojourn_server.core.state import State
 from sojourn_server.hooks import Context
 
@@ -50,10 +56,14 @@ class Selection:
     shortened: frozenset[int] = frozenset()
     files_from: int = 0
     """No files go with the messages before the reply at this position."""
+    carried: frozenset[int] = frozenset()
+    """Those that outlasted a compaction, and are sent as the user's."""
 
     @classmethod
     def of(cls, state: State, more: Sequence[int] = (), files_from: int = 0) -> "Selection":
-        return cls([*state.context.seqs, *more], frozenset(state.context.shortened), files_from)
+        context = state.context
+        shortened, carried = frozenset(context.shortened), frozenset(context.carried)
+        return cls([*context.seqs, *more], shortened, files_from, carried)
 
     def shown(self, messages: Sequence[Message]) -> tuple[dict[int, Message], int]:
         """Takes the message of each position, and gives what the model sees of each.
@@ -62,6 +72,8 @@ class Selection:
         """
         shown, left_out, room, answered = {}, 0, FILES_BUDGET, False
         for seq, message in zip(reversed(self.seqs), reversed(messages), strict=True):
+            if seq in self.carried:
+                message = carried_over(message)
             if seq in self.shortened:
                 if (rest := withdrawn(message)) is None:
                     continue

@@ -10,6 +10,8 @@ class ModelContext:
     """How many of them a provider has accepted. The rest are withdrawn if one refuses."""
     shortened: list[int] = field(default_factory=list)
     """Those that were withdrawn, and are sent in part or not at all."""
+    carried: list[int] = field(default_factory=list)
+    """Those that the latest compaction kept word for word. They precede its summary."""
     tokens: int = 0
     unproven_tokens: int = 0
     fresh_tokens: int = 0

@@ -1,106 +1,127 @@
-"""Notices a server that cuts an oversized input and answers as if it had read it all.
+"""The arithmetic of noticing a server that cuts an oversized input and answers as usual.
 
-The only trace is the count of input tokens: it is too low for the text, or it has stopped
-growing with the history. Both tests err towards trusting the server.
+A count of input tokens proves nothing alone, since providers count in too many ways. So a probe
+repeats the request behind padding. A server that has read it all counts the padding too, and one
+that is already cutting has no room for it. `sojourn_server.probes` sends the probes.
 """
 
 import re
+import string
 import zlib
+from collections.abc import Sequence
+from dataclasses import replace
 
 from sojourn import v1 as pb
-from sojourn_server.core.context.messages import text_of
+from sojourn_server.core.context.messages import shown_files, text_of
 from sojourn_server.core.context.prompt import Entry, Prompt
-from sojourn_server.core.effects import Failed
 from sojourn_server.errors import Code
 
-# No model's window is smaller, so a lower count says that the server counts badly.
-_SMALLEST_WINDOW = 1000
-_NOISE_TOKENS = 50
+SMALLEST_WINDOW = 1000
+"""No model's window is smaller, so a smaller request needs no check."""
+NOISE_TOKENS = 16
+"""A count moves this much with the place of a cut."""
+PROBE_MARK = "Ignore this padding, which measures the context window."
+
+# This is the lowest output limit that every API takes.
+_PROBE_OUTPUT_TOKENS = 16
+_FIRST_PIECE_TOKENS = 8
+_FILE_TOKENS = 1500
+_LETTERS = (string.ascii_letters + " ").encode()
+_NOT_ASCII = bytes(range(128, 256))
 _IDEOGRAPH = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 
 
-def check(prompt: Prompt, opening: object, reply: pb.AssistantMessage) -> Failed | None:
-    """Fails a reply to a cut request, and stamps any other with what the next check needs.
-
-    While `opening` stays the same, one request's history is the start of the next one's.
-    """
-    if reply.files_left_out or not _was_cut(prompt, opening, reply):
-        return None
-    seen = reply.usage.input_tokens
-    message = (
-        f"{reply.model} silently dropped part of its input and read only {seen} tokens: "
-        "give it a larger window, and state that as context_window in the config"
-    )
-    failure = pb.Failure(code=Code.OUT_OF_RANGE, reason="CONTEXT_TRUNCATED", message=message)
-    return Failed(failure, content_at_fault=True, overflow=True, window=seen)
-
-
-def _was_cut(prompt: Prompt, opening: object, reply: pb.AssistantMessage) -> bool:
-    seen = reply.usage.input_tokens
-    if seen < _SMALLEST_WINDOW:
-        return False
+def stamp(prompt: Prompt, opening: object, reply: pb.AssistantMessage) -> None:
+    """While `opening` and the stamp stay the same, one request is the start of the next."""
     digest = zlib.crc32(f"{opening} {reply.model} {prompt.instructions}".encode())
     for part in (prompt.profile, *prompt.tools):
         digest = zlib.crc32(part.SerializeToString(), digest)
-    reply.prefix_digest, added = digest, 0
+    reply.prefix_digest = digest
+
+
+def most_tokens(prompt: Prompt, reply: pb.AssistantMessage) -> int:
+    """Estimates the request's size, erring high. It builds on a count that passed this check."""
+    size = 0
     for entry in reversed(prompt.entries):
-        added += _fewest_tokens(entry)
-        earlier = entry.message
-        if not isinstance(earlier, pb.AssistantMessage) or not earlier.usage.input_tokens:
+        message = entry.message
+        size += _most(text_of(message)) + 4 + _FILE_TOKENS * _opaque_files(entry)
+        if not isinstance(message, pb.AssistantMessage):
             continue
-        if earlier.prefix_digest != digest:
-            break
-        shortfall = earlier.usage.input_tokens + added // 2 - seen
-        if shortfall < 0:
-            return False
-        # A smaller shortfall may come from a router's other chat template. A real cut adds up.
-        if shortfall > max(_NOISE_TOKENS, seen // 100):
-            if _stalled(prompt, seen):
-                return True
-            break
-    if _on_plateau(prompt, reply):
+        size += _most(message.reasoning) if message.reasoning else 0
+        # A count that has not grown may leave out what is cached, and is no measure of size.
+        grown = SMALLEST_WINDOW <= message.usage.input_tokens < reply.usage.input_tokens
+        if grown and message.prefix_digest == reply.prefix_digest:
+            return size + message.usage.input_tokens
+    tools = sum(_most(tool.description + tool.parameters_json) + 8 for tool in prompt.tools)
+    return size + tools + _most(prompt.instructions)
+
+
+def _opaque_files(entry: Entry) -> int:
+    """The size of its files, in units of one image."""
+    files = shown_files(entry.message)
+    return sum(
+        1 + len(file.data) // (2 * _FILE_TOKENS) if file.media_type.startswith("text/") else 1
+        for file in files
+    )
+
+
+def _most(text: str) -> int:
+    """Some tokenizers spend a token on each digit and each sign."""
+    data = text.encode()
+    others = data.translate(None, _LETTERS)
+    signs = len(others.translate(None, _NOT_ASCII))
+    return (len(data) - len(others)) * 2 // 7 + (len(others) - signs) // 2 + signs
+
+
+def far_too_few(prompt: Prompt, reply: pb.AssistantMessage) -> bool:
+    """Whether a server that is known to cut has counted much less than it was sent.
+
+    One that drops half of its window at a time has room for padding even after a cut.
+    """
+    seen, messages = reply.usage.input_tokens, [entry.message for entry in prompt.entries]
+    replies = [each for each in messages if isinstance(each, pb.AssistantMessage)]
+    last = replies[-1] if replies else pb.AssistantMessage()
+    if last.prefix_digest == reply.prefix_digest and seen < last.usage.input_tokens * 0.75:
         return True
-    fewest = sum(map(_fewest_tokens, prompt.entries)) + _fewest(prompt.instructions)
-    return seen < fewest * 0.9
-
-
-def _on_plateau(prompt: Prompt, reply: pb.AssistantMessage) -> bool:
-    """Dropped reasoning makes a count jump about. Only a cut holds it still, call after call."""
-    seen, added, level = reply.usage.input_tokens, 0, 0
-    for entry in reversed(prompt.entries):
-        added += _fewest_tokens(entry)
-        if isinstance(earlier := entry.message, pb.AssistantMessage):
-            same = earlier.prefix_digest == reply.prefix_digest
-            if not same or abs(earlier.usage.input_tokens - seen) > min(seen // 100, added // 4):
-                return False
-            if (level := level + 1) >= 2 and added > 2 * _NOISE_TOKENS:
-                return _plausible(prompt, seen)
-    return False
-
-
-def _plausible(prompt: Prompt, seen: int) -> bool:
-    """A count that the request is too small for is made up, and proves nothing."""
-    messages = (entry.message for entry in prompt.entries)
-    size = len(prompt.instructions) + sum(part.ByteSize() for part in (*prompt.tools, *messages))
-    return seen < size // 2
-
-
-def _stalled(prompt: Prompt, seen: int) -> bool:
-    """Whether a count that has not grown can only mean a cut."""
-    replies = (e.message for e in prompt.entries if isinstance(e.message, pb.AssistantMessage))
-    # Providers drop old reasoning, which lowers the count with nothing lost.
-    if any(
-        reply.reasoning or reply.provider_state or "</think>" in reply.text for reply in replies
-    ):
-        return False
-    return _plausible(prompt, seen)
-
-
-def _fewest_tokens(entry: Entry) -> int:
-    return _fewest(text_of(entry.message))
+    return seen < sum(map(_fewest, (prompt.instructions, *map(text_of, messages)))) * 0.9
 
 
 def _fewest(text: str) -> int:
     """No tokenizer needs fewer than about one token a word, or four ideographs."""
     words = min(len(text.split()), len(text) // 5)
     return words if text.isascii() else max(words, len(_IDEOGRAPH.findall(text)) // 4)
+
+
+def padded(prompt: Prompt, model: str, tokens: int, nonce: str) -> Prompt:
+    """The request behind about so many tokens. The nonce keeps them out of any cache."""
+    (profile := pb.Profile()).CopyFrom(prompt.profile)
+    profile.model, profile.max_output_tokens = model, _PROBE_OUTPUT_TOKENS
+    entries = [*_padding(tokens, nonce), *prompt.entries]
+    return replace(prompt, profile=profile, entries=entries, fallback_models=())
+
+
+def trivial(prompt: Prompt) -> Prompt:
+    """A request of the same caller's that holds next to nothing."""
+    entries = [Entry(pb.Input(text=PROBE_MARK))]
+    return Prompt(pb.Profile(), "", entries, context=prompt.context)
+
+
+def _padding(tokens: int, nonce: str) -> Sequence[Entry]:
+    """Some servers drop whole messages, so the pieces are small where they meet the request."""
+    entries: list[Entry] = []
+    size = 0
+    while size < tokens:
+        words = min(tokens - size, max(_FIRST_PIECE_TOKENS, size // 8))
+        size += words
+        # The first piece is the only one that must fit in very little room.
+        text = f"{nonce} {PROBE_MARK if len(entries) == 2 else ''}{' word' * words}"
+        entries += Entry(pb.AssistantMessage(text="Yes.")), Entry(pb.Input(text=text))
+    return entries[::-1]
+
+
+def failure(model: str, window: int) -> pb.Failure:
+    message = (
+        f"{model} silently dropped part of its input, and reads only about {window} tokens: "
+        "give it a larger window, and state that as context_window in the config"
+    )
+    return pb.Failure(code=Code.OUT_OF_RANGE, reason="CONTEXT_TRUNCATED", message=message)

@@ -1,7 +1,7 @@
 """The two tools that involve other agents: a subagent's, and `handoff`."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import schemas
+from sojourn_server.core import schemas, whole
 from sojourn_server.core.calls import results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.delegation import orders
@@ -42,7 +42,10 @@ def delegate(draft: Draft, call: OpenCall) -> None:
 
 def returned(draft: Draft, call: OpenCall, result: pb.TurnResult) -> None:
     if result.status == pb.TURN_STATUS_COMPLETED:
-        results.close(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, result.output_json or result.text)
+        if isinstance(answer := whole.answer(result), whole.Flaw):
+            results.close(draft, call, pb.TOOL_OUTCOME_FAILED, whole.marked(result))
+        else:
+            results.close(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, result.output_json or answer)
     elif result.status == pb.TURN_STATUS_FAILED:
         content = f"The subagent failed, perhaps part of the way: {result.failure.message}"
         results.close(draft, call, pb.TOOL_OUTCOME_FAILED, content)

@@ -9,7 +9,7 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server import hooks
-from sojourn_server.core import checks, schemas
+from sojourn_server.core import checks, schemas, whole
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
@@ -19,9 +19,10 @@ from sojourn_server.core.loops.state import Loop
 from sojourn_server.core.turn import limits
 from sojourn_server.core.units import timestamp
 from sojourn_server.errors import Code, Fault
-from sojourn_server.text import shorten
+from sojourn_server.text import shorten, start_and_end
 
 _OUTPUT_TOKENS = 256
+_OUTPUT_TOKENS_ON_RETRY = 4096
 _SHOWN_CHARS = 4000
 _INSTRUCTIONS = """You schedule a recurring task. From its latest result, decide whether it is \
 done. If it is, answer with "stop": true and "delay_seconds": null. If not, answer with "stop": \
@@ -55,7 +56,9 @@ class AskModelPlanner(Effect):
 
     def read(self, reply: pb.AssistantMessage, now_ms: int) -> pb.Plan | Failed:
         try:
-            answer = msgspec.json.decode(schemas.unfenced(reply.text), type=_ModelPlan)
+            if isinstance(text := whole.answer(reply), whole.Flaw):
+                raise ValueError(f"it {text.problem}")
+            answer = msgspec.json.decode(schemas.unfenced(text), type=_ModelPlan)
             delay = answer.delay_seconds
             if not answer.stop and not self.shortest <= (delay or 0) <= self.longest:
                 bounds = f"from {self.shortest} to {self.longest}"
@@ -65,7 +68,7 @@ class AskModelPlanner(Effect):
             return Failed(planner_failed(problem).failure, usage=reply.usage)
         # The reason is the model's own text, which no output guard has passed.
         reason = "the model planned it" if self.guarded else answer.reason
-        output = shorten(self.result_text, 32_000) if answer.stop else None
+        output = start_and_end(self.result_text, 32_000) if answer.stop else None
         plan = hooks.Plan(reason, answer.stop, output=output, delay=delay or None)
         (stored := stored_plan(plan, None, now_ms)).usage.CopyFrom(reply.usage)
         return stored
@@ -130,21 +133,25 @@ def _ask_model(draft: Draft, loop: Loop, result: pb.TurnResult) -> AskModelPlann
     if failure := limits.over_budget(state, draft.policy):
         raise Fault.of(failure)
     shortest, longest = delay_bounds(loop.spec.model_planner)
+    text = whole.marked(result)
     report = (
-        f"Task:\n{shorten(loop.input.text, _SHOWN_CHARS)}\n\nResult of run {loop.iterations}:\n"
-        f"{shorten(result.failure.message or result.text, _SHOWN_CHARS)}"
+        f"Task:\n{start_and_end(loop.input.text, _SHOWN_CHARS)}\n\n"
+        f"Result of run {loop.iterations}:\n"
+        f"{start_and_end(result.failure.message or text, _SHOWN_CHARS)}"
     )
+    # A model that reasons may spend all of the usual limit before it answers.
+    most = _OUTPUT_TOKENS_ON_RETRY if loop.failed_plans else _OUTPUT_TOKENS
     prompt = Prompt(
         pb.Profile(
             model=loop.spec.options.profile.model or state.agent.profile.model,
-            max_output_tokens=loop.spec.model_planner.max_output_tokens or _OUTPUT_TOKENS,
+            max_output_tokens=loop.spec.model_planner.max_output_tokens or most,
         ),
         _INSTRUCTIONS.format(shortest=shortest, longest=longest) + _SCHEMA,
         [Entry(pb.Input(text=report))],
         output_schema_json=_SCHEMA,
         fallback_models=agent.fallback_models,
     )
-    return AskModelPlanner(prompt, shortest, longest, result.text, bool(agent.output_guards))
+    return AskModelPlanner(prompt, shortest, longest, text, bool(agent.output_guards))
 
 
 def _settle(draft: Draft, began: pb.Event, plan: pb.Plan) -> None:

@@ -4,6 +4,7 @@ import zlib
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import OpenCall
+from sojourn_server.core.calls.written import asks_to_see_one
 from sojourn_server.core.context.fold import append, append_reply
 from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.fold import begin_effect, end_effect, transition
@@ -19,6 +20,7 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
     # The options are copied, since a reference would keep the whole message in memory.
     (options := pb.TurnOptions()).CopyFrom(body.options)
     state.queue.append(Turn(event.turn, event.seq, estimate(body.input), options, body.loop))
+    state.queue[-1].may_show_call = asks_to_see_one(body.input.text)
     if state.link is not None and state.link.turn == event.turn:
         state.link.options = options
     if body.loop:
@@ -36,6 +38,8 @@ def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
 @transition
 def turn_steered(state: State, event: pb.Event, body: pb.TurnSteered) -> None:
     state.inbox.append(Incoming(event.seq, estimate(body.input)))
+    state.turn.may_show_call |= asks_to_see_one(body.input.text)
+    state.turn.asked_again = False
     if not body.after_step:
         state.turn.reply_effect = end_effect(state, state.turn.reply_effect)
 
@@ -47,6 +51,7 @@ def reply_started(state: State, event: pb.Event, body: pb.ReplyStarted) -> None:
     for incoming in state.inbox:
         append(state, incoming.seq, incoming.tokens)
         turn.newest_message = incoming.seq
+        turn.messages.insert(0 if incoming.seq == turn.seq else len(turn.messages), incoming.seq)
     state.inbox.clear()
     turn.reply_effect = begin_effect(state, event)
     turn.model_calls += 1
@@ -75,6 +80,7 @@ def assistant_message(state: State, event: pb.Event, body: pb.AssistantMessage) 
     if turn.answered:
         turn.text, turn.repeats, turn.failing_replies = body.text, 0, 0
     else:
+        turn.asked_again = False
         _open_calls(turn, event.seq, body)
 
 
@@ -95,7 +101,8 @@ def _open_calls(turn: Turn, seq: int, reply: pb.AssistantMessage) -> None:
 def answer_rejected(state: State, event: pb.Event, body: pb.AnswerRejected) -> None:
     assert state.turn.answered, "no answer to reject"
     state.turn.answered = False
-    state.turn.repairs += 1
+    state.turn.asked_again = body.no_answer
+    state.turn.repairs += not body.no_answer
     append(state, event.seq, len(body.reason) // 3)
 
 

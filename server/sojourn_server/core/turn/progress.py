@@ -1,14 +1,12 @@
 """Takes the active turn from one phase to the next."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import schemas, waits
+from sojourn_server.core import waits
 from sojourn_server.core.calls import dispatch, guards
 from sojourn_server.core.context import compaction
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.policy import output_schema
-from sojourn_server.core.turn import limits, turns
+from sojourn_server.core.turn import conclusion, limits, turns
 from sojourn_server.core.turn.state import TurnPhase
-from sojourn_server.errors import Code, Fault
 
 
 def advance_turn(draft: Draft) -> None:
@@ -19,7 +17,7 @@ def advance_turn(draft: Draft) -> None:
     if _waits_for_config(draft, needs_tools=not done):
         return
     if done:
-        _conclude(draft)
+        conclusion.conclude(draft)
     elif not state.turn_is_working and (failure := limits.exhausted(state, draft.policy)):
         turns.fail_turn(draft, failure)
     elif phase is TurnPhase.CALLING:
@@ -51,19 +49,6 @@ def _waits_for_config(draft: Draft, *, needs_tools: bool) -> bool:
         provider = pb.ProviderWait(name=missing)
         waits.start(draft, pb.Wait(reason=f"{missing} {reason}", provider=provider))
     return missing is not None
-
-
-def _conclude(draft: Draft) -> None:
-    turn = draft.state.turn
-    if not (schema := output_schema(draft.state, turn.options)):
-        turns.complete_turn(draft)
-    elif (problem := schemas.problem_with(answer := schemas.unfenced(turn.text), schema)) is None:
-        turns.complete_turn(draft, answer)
-    elif turn.repairs < draft.policy.agent(draft.state).repairs:
-        draft.emit(pb.AnswerRejected(reason=problem))
-    else:
-        message = f"the answer does not fit the output schema: {problem}"
-        turns.fail_turn(draft, Fault(Code.FAILED_PRECONDITION, "INVALID_OUTPUT", message).failure)
 
 
 def check_deadline(draft: Draft) -> None:

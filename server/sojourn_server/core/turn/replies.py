@@ -1,7 +1,7 @@
 """The effect that asks the model for a turn's next reply, and what follows from its outcome."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
@@ -34,6 +34,8 @@ class ModelCall(Effect):
 class Reply:
     message: pb.AssistantMessage
     judgement: Judgement = Judgement()  # noqa: RUF009
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    """What was spent beside the message's own usage, on probes."""
 
 
 def _plan(draft: Draft, began: pb.Event) -> ModelCall:

@@ -18,7 +18,7 @@
 | ANSWERED | reply_started                      | REPLYING |
 
 `turn_queued` begins a turn, and `turn_finished` ends it. A reply leads back to READY where a steer
-cut it. An ANSWERED turn completes, unless a steer has come or the answer breaks its schema.
+cut it. An ANSWERED turn completes, unless a steer has come or the reply is no good answer.
 """
 
 import enum
@@ -58,6 +58,10 @@ class Turn:
     started: bool = False
     newest_message: int = 0
     """The last of the user's messages that the model was given."""
+    messages: list[int] = field(default_factory=list)
+    """The positions of its task and of the steers that the model was given."""
+    may_show_call: bool = False
+    """Whether the user asked to see a tool call, so that one written as text is an answer."""
     reply_effect: int = 0
     held: pb.AssistantMessage | None = None
     calls: dict[str, OpenCall] = field(default_factory=dict)
@@ -78,6 +82,7 @@ class Turn:
     tool_calls: int = 0
     children: int = 0
     repairs: int = 0
+    asked_again: bool = False
     overflows: int = 0
     crashes: int = 0
     calls_checksum: int = 0

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.core import waits
+from sojourn_server.core import waits, whole
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.turn import turns
@@ -183,14 +183,16 @@ def open_attempt(
 
 
 def answered(draft: Draft, step: Step, result: pb.TurnResult, *, gone: bool) -> None:
-    if result.status == pb.TURN_STATUS_COMPLETED:
-        answer_json = result.output_json or msgspec.json.encode(result.text).decode()
-        draft.emit(pb.AnswerGiven(step=step.name, answer_json=answer_json))
+    if result.status != pb.TURN_STATUS_COMPLETED:
+        problem = result.failure.message or "it was cancelled"
+    elif isinstance(answer := whole.answer(result), whole.Flaw):
+        problem = f"its answer {answer.problem}. {answer.advice}"
     else:
-        feedback = (
-            f"The last attempt did not finish: {result.failure.message or 'it was cancelled'}"
-        )
-        draft.emit(pb.AttemptClosed(step=step.name, feedback=feedback, failed=True, replaced=gone))
+        answer_json = result.output_json or msgspec.json.encode(answer).decode()
+        draft.emit(pb.AnswerGiven(step=step.name, answer_json=answer_json))
+        return
+    feedback = f"The last attempt did not finish: {problem}"
+    draft.emit(pb.AttemptClosed(step=step.name, feedback=feedback, failed=True, replaced=gone))
 
 
 def _judge(draft: Draft, step: Step) -> None:

@@ -7,10 +7,13 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
-from sojourn_server.core import schemas
+from sojourn_server.core import schemas, whole
+from sojourn_server.core.context import truncation
 from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.core.units import add_usage
 from sojourn_server.hooks import Answer
 from sojourn_server.models import ModelError, Models, Unseen
+from sojourn_server.probes import Probes
 from sojourn_server.providers.base import CheckProvider, Required
 from sojourn_server.providers.builtin.configured import Configured
 from sojourn_server.providers.results import Ask, Fail, Pass, Unavailable, Verdict
@@ -40,6 +43,7 @@ class Judge(Configured, CheckProvider):
         super().__init__(config, name)
         self._section = config.checks[name]
         self._models = models
+        self._probes = Probes(config.providers, models)
 
     async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
         criteria = f"{self._section.criteria}\n{pin.get('criteria', '')}".strip()
@@ -55,12 +59,18 @@ class Judge(Configured, CheckProvider):
             reply = await self._models.complete(prompt, Unseen())
         except ModelError as error:
             return Unavailable(error.message)
-        if problem := schemas.problem_with(text := schemas.unfenced(reply.text), _SCHEMA):
-            return Unavailable(f"the model's reply is no verdict: {problem}", usage=reply.usage)
+        found = await self._probes.check(prompt, reply)
+        usage = add_usage(reply.usage, found.usage)
+        if found.window:
+            return Unavailable(truncation.failure(reply.model, found.window).message, usage=usage)
+        if isinstance(said := whole.answer(reply), whole.Flaw):
+            return Unavailable(f"the model's reply is no verdict: it {said.problem}", usage=usage)
+        if problem := schemas.problem_with(text := schemas.unfenced(said), _SCHEMA):
+            return Unavailable(f"the model's reply is no verdict: {problem}", usage=usage)
         verdict = schemas.parse(text)
         if verdict["passed"]:
-            return Pass(usage=reply.usage)
-        return Fail(verdict["feedback"], usage=reply.usage)
+            return Pass(usage=usage)
+        return Fail(verdict["feedback"], usage=usage)
 
 
 class Approval(Configured, CheckProvider):

@@ -1,0 +1,177 @@
+"""Finds out, by probes, whether a model's server has silently cut a request.
+
+What a probe proves is remembered for the model, so a request needs one only where it is larger
+than any that is known to fit. `core/context/truncation.py` explains the method.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from sojourn import v1 as pb
+from sojourn_server import clock
+from sojourn_server.config import provider_of
+from sojourn_server.config.providers import BUILT_IN, Provider
+from sojourn_server.core.context import truncation
+from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.core.context.truncation import NOISE_TOKENS, SMALLEST_WINDOW
+from sojourn_server.core.units import add_usage
+from sojourn_server.models import ModelError, Models, Overflow, Rejected, Unseen
+
+log = logging.getLogger(__name__)
+
+# A server can be restarted with another window, so nothing is believed for longer.
+_BELIEVED_MS = 3_600_000
+_PAUSE_AFTER_ERROR_MS = 60_000
+_MAX_MODELS = 1024
+_LEAST_PADDING = 4000
+_MOST_PADDING = 64_000
+_LARGEST_WINDOW = 1_000_000
+_CONTROL_PADDING = 200
+
+
+@dataclass(slots=True)
+class Finding:
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    """What the probes cost."""
+    window: int = 0
+    """Set where the request was cut: about how many tokens the server reads."""
+
+
+@dataclass(slots=True)
+class _Known:
+    expires_ms: int
+    fits: int = SMALLEST_WINDOW
+    """A request of fewer tokens is read whole."""
+    window: int = 0
+    """Set once the server is proved to cut."""
+    exempt: bool = False
+    """The server refuses what does not fit, or its counts tell nothing."""
+    paused_until_ms: int = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def covers(self, size: int) -> bool:
+        return self.exempt or size < self.fits
+
+
+class Probes:
+    def __init__(self, providers: Mapping[str, Provider], models: Models) -> None:
+        self._suspects = {name for name, each in providers.items() if _may_truncate(name, each)}
+        self._models = models
+        self._known: dict[str, _Known] = {}
+
+    async def check(
+        self, prompt: Prompt, reply: pb.AssistantMessage, opening: object = None
+    ) -> Finding:
+        """Says whether the reply is to a cut request. `opening` is as in `truncation.stamp`."""
+        seen = reply.usage.input_tokens
+        if not seen or provider_of(reply.model) not in self._suspects:
+            return Finding()
+        if (known := self._known_of(reply.model)).exempt:
+            return Finding()
+        truncation.stamp(prompt, opening, reply)
+        estimate = truncation.most_tokens(prompt, reply)
+        # A count far above the estimate is made up, and must not set the size of a probe.
+        size = max(estimate, min(seen, 4 * estimate))
+        if known.covers(size):
+            return Finding()
+        trial = _Trial(self._models, known, prompt, reply, size)
+        # Sessions take turns, so that one probe can answer for all of them.
+        async with known.lock:
+            cut = not known.covers(size) and await trial.was_cut()
+        return Finding(trial.usage, known.window if cut else 0)
+
+    def _known_of(self, model: str) -> _Known:
+        known, now_ms = self._known.get(model), clock.now_ms()
+        if known is None or known.expires_ms <= now_ms:
+            if len(self._known) >= _MAX_MODELS:
+                self._known.clear()
+            known = self._known[model] = _Known(now_ms + _BELIEVED_MS)
+        return known
+
+
+class _Trial:
+    """The probes for one reply. It takes one as a rule, and five to convict a server."""
+
+    def __init__(
+        self, models: Models, known: _Known, prompt: Prompt, reply: pb.AssistantMessage, size: int
+    ) -> None:
+        self.usage = pb.Usage()
+        self._models = models
+        self._known = known
+        self._prompt = prompt
+        self._reply = reply
+        self._size = size
+
+    async def was_cut(self) -> bool:
+        known = self._known
+        try:
+            if clock.now_ms() >= known.paused_until_ms:
+                return await self._probe()
+        except Overflow:
+            known.exempt = True
+        except Rejected:
+            # This is most likely an overflow in unknown words, but it proves less.
+            known.fits = 2 * self._size
+        except ModelError as error:
+            log.warning("Could not check %r for truncation: %s", self._reply.model, error.reason)
+            known.paused_until_ms = clock.now_ms() + _PAUSE_AFTER_ERROR_MS
+        # With no evidence, only a server that has cut before is doubted.
+        return not known.covers(self._size) and 0 < known.window <= self._size
+
+    async def _probe(self) -> bool:
+        known, seen = self._known, self._reply.usage.input_tokens
+        # So much padding outweighs any change of tokenizer between the two requests.
+        padding = min(max(2 * self._size, _LEAST_PADDING), _MOST_PADDING)
+        count = await self._count(self._prompt, padding)
+        if count - seen >= padding * 0.9:
+            known.fits, known.window = max(count - NOISE_TOKENS, self._size + padding // 2), 0
+            return False
+        stands_still, falls_short = abs(count - seen) <= NOISE_TOKENS, count - seen < padding * 0.4
+        if not stands_still and not (
+            falls_short and truncation.far_too_few(self._prompt, self._reply)
+        ):
+            known.fits = max(known.fits, max(count, seen) - NOISE_TOKENS)
+            return False
+        if not known.window:
+            await self._measure_window(max(seen, count))
+        return bool(known.window)
+
+    async def _measure_window(self, largest_count: int) -> None:
+        """A server is convicted only if its counts follow small requests, and stop at a ceiling."""
+        known, trivial = self._known, truncation.trivial(self._prompt)
+        empty = await self._count(trivial, 0)
+        growth = await self._count(trivial, _CONTROL_PADDING) - empty
+        follows = 0 < empty < SMALLEST_WINDOW and _CONTROL_PADDING <= growth < SMALLEST_WINDOW
+        if not follows or await self._count(trivial, 0) > empty:
+            known.exempt = True
+            return
+        padding = min(max(3 * self._size, _LEAST_PADDING), _LARGEST_WINDOW)
+        count = await self._count(trivial, padding)
+        if count > padding / 2:
+            known.fits = max(known.fits, 2 * self._size)
+            return
+        known.window = max(count, largest_count, SMALLEST_WINDOW)
+        known.fits = max(known.window - NOISE_TOKENS, SMALLEST_WINDOW)
+        log.warning("%r silently drops input beyond %d tokens", self._reply.model, known.window)
+
+    async def _count(self, prompt: Prompt, padding: int) -> int:
+        probe = truncation.padded(prompt, self._reply.model, padding, secrets.token_hex(3))
+        usage = (await self._models.complete(probe, Unseen())).usage
+        self.usage = add_usage(self.usage, usage)
+        return usage.input_tokens
+
+
+def _may_truncate(name: str, provider: Provider) -> bool:
+    if provider.may_truncate is not None:
+        return provider.may_truncate
+    hosted = {key: _host(each.get("base_url")) for key, each in BUILT_IN.items() if key != "ollama"}
+    known = name in hosted or _host(provider.base_url) in hosted.values()
+    return not known and provider.api not in ("anthropic", "demo")
+
+
+def _host(url: object) -> str | None:
+    return urlsplit(str(url or "")).hostname
