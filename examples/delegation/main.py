@@ -20,7 +20,7 @@ def script(request: Request) -> Call | Reply | str:
         return Call("handoff", {"agent": "planner", "reason": "It is a trip."})
     if "scout" in request.tools:
         return plan(request)
-    (tool,) = request.tools
+    tool = next(iter(request.tools))
     return request.results[0].text if request.results else Call(tool, {"city": request.text})
 
 

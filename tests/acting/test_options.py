@@ -33,7 +33,7 @@ async def test_allow_lists_intersect_and_deny_wins(serve):
     started = [event.tool_started.call.name for event in await client.events()]
     assert list(filter(None, started)) == ["a"]
     await client.run("Go.")
-    assert list(model.requests[-1].tools) == ["a", "b", "c"]
+    assert list(model.requests[-1].tools) == ["a", "b", "c", "read_result"]
 
 
 async def test_options_hold_for_one_turn_and_a_forced_tool_for_one_model_call(serve):
