@@ -1,5 +1,6 @@
 """The providers that Sojourn knows: their settings, and where their own SDKs look for them."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -31,6 +32,8 @@ _URLS = {
     "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
     "openrouter": "https://openrouter.ai/api/v1",
 }
+# OpenRouter is not among them, since it shortens the requests of models with small windows.
+_STRICT_HOSTS = {urlsplit(_URLS[name]).hostname for name in ("openai", "anthropic", "gemini")}
 # Each has the variable that the vendor's SDK reads, and the path that the SDK adds to its value.
 _URL_VARIABLES = {
     "openai": ("OPENAI_BASE_URL", ""),
@@ -64,6 +67,13 @@ def base_url(provider: Provider) -> str:
         project = _setting("project", provider.project, _PROJECT_VARIABLES, r"[a-z0-9][a-z0-9.:-]*")
         return _below(url, f"/projects/{project}/locations/{region(provider)}")
     return url
+
+
+def refuses_overflow(provider: Provider) -> bool:
+    """Whether its server is known to refuse a request that is too large, and never to cut one."""
+    with contextlib.suppress(ValueError):
+        return provider.in_cloud or urlsplit(base_url(provider)).hostname in _STRICT_HOSTS
+    return False
 
 
 def region(provider: Provider) -> str:

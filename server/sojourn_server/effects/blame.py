@@ -16,7 +16,15 @@ from sojourn_server.core.turn.failures import POLICY_REASON, Refused
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.core.units import total_usage
 from sojourn_server.errors import Code
-from sojourn_server.models import Bill, ModelError, Models, Overflow, PolicyStop, Rejected
+from sojourn_server.models import (
+    Bill,
+    ModelError,
+    Models,
+    Overflow,
+    PolicyStop,
+    Rejected,
+    Truncated,
+)
 from sojourn_server.models.evidence import Search
 from sojourn_server.text import shorten
 
@@ -42,6 +50,9 @@ class Inquiry:
         self._model, failure = error.model, error.failure
         if isinstance(error, PolicyStop):
             return await self._after_stop(failure)
+        if isinstance(error, Truncated) and self._suspects and not self._call.may_compact:
+            # Such a server takes any request, so no probe could confirm what is too large.
+            return Refused(failure, self._suspects, pb.WITHDRAWAL_PART, total_usage(self._bill))
         known_size = isinstance(error, Overflow)
         if not known_size and (refused := await self._content(failure)):
             return refused

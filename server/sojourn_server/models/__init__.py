@@ -10,5 +10,16 @@ from sojourn_server.models.prompt import (
     Unseen,
 )
 from sojourn_server.models.router import Models
+from sojourn_server.models.truncation import Truncated
 
-__all__ = ["Bill", "ModelError", "Models", "Overflow", "PolicyStop", "Rejected", "Sink", "Unseen"]
+__all__ = [
+    "Bill",
+    "ModelError",
+    "Models",
+    "Overflow",
+    "PolicyStop",
+    "Rejected",
+    "Sink",
+    "Truncated",
+    "Unseen",
+]

@@ -11,7 +11,8 @@ from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code, Outage, StartupError
 from sojourn_server.models.demo import Demo
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink
+from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink, Unseen
+from sojourn_server.models.truncation import TruncationCheck
 from sojourn_server.models.windows import Windows
 
 # Some providers refuse a lower output limit.
@@ -36,6 +37,7 @@ class Models:
     def __init__(self, providers: Mapping[str, Provider]) -> None:
         self._providers = providers
         self._backends: dict[str, Backend] = {}
+        self._truncation = TruncationCheck(providers, self._ask)
         self.windows = Windows(providers)
 
     def warm(self, provider_names: Iterable[str]) -> None:
@@ -50,7 +52,14 @@ class Models:
         self, prompt: Prompt, sink: Sink, bill: Bill | None = None
     ) -> pb.AssistantMessage:
         """Streams one reply into the sink. Cancelling closes the request at once."""
-        output, bill, failures = Output(sink), [] if bill is None else bill, list[ModelError]()
+        message = await self._ask(prompt, bill := [] if bill is None else bill, sink)
+        await self._truncation.check(prompt, message, bill)
+        return message
+
+    async def _ask(
+        self, prompt: Prompt, bill: Bill, sink: Sink | None = None
+    ) -> pb.AssistantMessage:
+        output, failures = Output(sink or Unseen()), list[ModelError]()
         models = list(dict.fromkeys([prompt.profile.model, *prompt.fallback_models]))
         for model in models:
             try:

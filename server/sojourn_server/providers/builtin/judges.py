@@ -7,7 +7,7 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
-from sojourn_server.core import schemas
+from sojourn_server.core import schemas, whole
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.hooks import Answer
 from sojourn_server.models import ModelError, Models, Unseen
@@ -56,12 +56,15 @@ class Judge(Configured, CheckProvider):
             reply = await self._models.complete(prompt, Unseen())
         except ModelError as error:
             return Unavailable(error.message)
-        if problem := schemas.problem_with(text := schemas.unfenced(reply.text), _SCHEMA):
-            return Unavailable(f"the model's reply is no verdict: {problem}", usage=reply.usage)
+        usage = reply.usage
+        if isinstance(said := whole.answer(reply), whole.Flaw):
+            return Unavailable(f"the model's reply is no verdict: it {said.problem}", usage=usage)
+        if problem := schemas.problem_with(text := schemas.unfenced(said), _SCHEMA):
+            return Unavailable(f"the model's reply is no verdict: {problem}", usage=usage)
         verdict = schemas.parse(text)
         if verdict["passed"]:
-            return Pass(usage=reply.usage)
-        return Fail(verdict["feedback"], usage=reply.usage)
+            return Pass(usage=usage)
+        return Fail(verdict["feedback"], usage=usage)
 
 
 class Approval(Configured, CheckProvider):
