@@ -133,12 +133,13 @@ class ScriptedModel:
         if request.refusal:
             return Reply(status=400, error=request.refusal)
         if self._refusal and request.text == PROBE:
-            # A listed refusal stands for the whole provider, so a probe uses up no reply.
+            # A listed failure stands for the whole provider, so a probe uses up no reply.
             return self._refusal
         listed = bool(self._cues)
         cue = self._cues.popleft() if listed else self._function(request)
         reply = as_reply(await cue if inspect.isawaitable(cue) else cue)
-        self._refusal = reply if listed and reply.status != 200 else None
+        fails = reply.status != 200 or reply.drop or reply.stall or reply.raw is not None
+        self._refusal = reply if listed and fails else None
         return reply
 
 
