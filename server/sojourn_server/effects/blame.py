@@ -12,8 +12,9 @@ from sojourn import v1 as pb
 from sojourn_server.core.context.messages import Message, isolated, withdrawn
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.effects import Failed
-from sojourn_server.core.turn.failures import POLICY_REASON, Refused
+from sojourn_server.core.turn.failures import Refused
 from sojourn_server.core.turn.replies import ModelCall
+from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.core.units import total_usage
 from sojourn_server.errors import Code
 from sojourn_server.models import Bill, ModelError, Models, Overflow, PolicyStop, Rejected
@@ -35,11 +36,13 @@ class Inquiry:
         self._prompt = prompt
         self._messages = {seq: entry.message for seq, entry in entries.items()}
         self._suspects = [seq for seq in call.unproven if seq in entries]
+        self._earlier = [seq for seq in self._suspects if seq < call.newest_message]
         self._bill = bill
         self._model = prompt.profile.model
+        self._refusal: Rejected | None = None
 
     async def after(self, error: Rejected) -> Refused | Failed:
-        self._model, failure = error.model, error.failure
+        self._model, self._refusal, failure = error.model, error, error.failure
         if isinstance(error, PolicyStop):
             return await self._after_stop(failure)
         known_size = isinstance(error, Overflow)
@@ -47,7 +50,7 @@ class Inquiry:
             return refused
         if not self._call.may_compact:
             # No summary has helped, so what earlier turns left unanswered goes, or else all that.
-            earlier = [seq for seq in self._suspects if seq < self._call.newest_message]
+            earlier = self._earlier
             for seqs in (earlier, self._suspects) if earlier != self._suspects else (earlier,):
                 if refused := await self._confirmed(failure, seqs):
                     return refused
@@ -62,11 +65,15 @@ class Inquiry:
         return replace(await self._after_stop(failure), reply=reply)
 
     async def _after_stop(self, failure: pb.Failure) -> Refused:
-        """What was stopped is never sent again. After two stops, the history may be the cause."""
-        seqs = self._suspects
+        """The newest input is never sent again, and the rest goes only if it is refused alone.
+
+        That is tried for what earlier turns left unanswered and, after two stops, for the history.
+        """
+        seqs = [seq for seq in self._suspects if seq not in self._earlier]
         rest = [seq for seq in self._messages if seq not in seqs]
+        rest = rest if self._call.refused_before else self._earlier
         with contextlib.suppress(ModelError):
-            if self._call.refused_before and rest and not await self._accepts_alone(rest):
+            if rest and not await self._accepts_alone(rest):
                 found = await Search(self._accepts_alone).culprits(rest)
                 if found and await self._accepts(self._without([*found, *seqs], whole=True)):
                     seqs = [*found, *seqs]
@@ -102,4 +109,4 @@ class Inquiry:
 
     async def _accepts(self, messages: Iterable[Message]) -> bool:
         probe = replace(self._prompt, entries=[Entry(message) for message in messages])
-        return await self._models.accepts(probe, self._model, self._bill)
+        return await self._models.accepts(probe, self._model, self._bill, self._refusal)

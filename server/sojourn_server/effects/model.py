@@ -46,11 +46,11 @@ async def reply(
             message = await _complete(models, prompt, sink, bill)
         except Rejected as error:
             sink.restart()
+            if lighter := _lighter(prompt, error):
+                # It was refused without its earlier files too, so their messages are not to blame.
+                entries = dict(zip(entries, lighter.entries, strict=True))
             return await Inquiry(models, call, prompt, entries, bill).after(error)
     except ModelError as error:
-        # Text from a try that broke off is not kept if the turn is going to wait.
-        if error.outage:
-            sink.restart()
         return Failed.of(error, total_usage(bill))
     if message.finish_reason == pb.FINISH_REASON_REFUSED:
         if guards:
@@ -98,15 +98,16 @@ async def _provided(provider: UserFunction, context: Context) -> str:
     return text
 
 
+def _lighter(prompt: Prompt, error: Rejected) -> Prompt | None:
+    return None if isinstance(error, Overflow | PolicyStop) else without_earlier_files(prompt)
+
+
 async def _complete(models: Models, prompt: Prompt, sink: Sink, bill: Bill) -> pb.AssistantMessage:
     """A model may refuse files that another took, or so many. It is then asked without them."""
     try:
         return await models.complete(prompt, sink, bill)
     except Rejected as error:
-        if (
-            isinstance(error, Overflow | PolicyStop)
-            or (lighter := without_earlier_files(prompt)) is None
-        ):
+        if (lighter := _lighter(prompt, error)) is None:
             raise
     sink.restart()
     message = await models.complete(lighter, sink, bill)

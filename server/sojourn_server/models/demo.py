@@ -19,7 +19,9 @@ PAUSE_SECONDS = 0.025
 
 
 class Demo:
-    async def accepts(self, prompt: Prompt, model: str, bill: Bill) -> bool:
+    async def accepts(
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+    ) -> bool:
         return True
 
     async def complete(

@@ -13,13 +13,19 @@ from typing import TypeVar
 
 from sojourn import v1 as pb
 from sojourn_server.core.context.prompt import Entry, Prompt
-from sojourn_server.models.prompt import Bill, ModelError
+from sojourn_server.models.prompt import Bill
 
 PROBE = "Say OK."
+# Some providers refuse a lower output limit.
+PROBE_TOKENS = 16
 MAX_PROBES = 40
 """The most probes that one search for a culprit may send."""
 SHARED_SECONDS = 10.0
-_LEFT_OUT_SECONDS = 3600
+_REMEMBERED_SECONDS = 3600
+# True stands for a request that should pass, and False for the one that should be refused. The runs
+# differ in length, so that a balancer with one bad server cannot keep in time with them.
+_TRIALS = tuple(mark == "+" for mark in "-++--+++---")
+_MORE_TRIALS = tuple(mark == "+" for mark in "++++----+++++-----")
 _MAX_REMEMBERED = 1024
 _PLAIN_TOOL = pb.ToolDefinition(name="nothing", description="Does nothing.", parameters_json="{}")
 _T = TypeVar("_T")
@@ -58,6 +64,16 @@ class Evidence:
         # Sessions that meet one fault at one time share a probe, and for a while its result.
         self._shared: dict[Hashable, tuple[float, asyncio.Task[bool]]] = {}
         self._left_out: dict[tuple[str, str, str], float] = {}
+        self._erratic_until = 0.0
+
+    @property
+    def trials(self) -> Sequence[bool]:
+        """The outcomes that must come in a row, before chance is ruled out as their cause."""
+        return _TRIALS + _MORE_TRIALS if time.monotonic() < self._erratic_until else _TRIALS
+
+    def note_erratic(self) -> None:
+        """The provider has taken a request that it had refused, so its refusals prove less."""
+        self._erratic_until = time.monotonic() + _REMEMBERED_SECONDS
 
     def without_refused_tools(self, prompt: Prompt, model: str) -> Prompt:
         if not self._left_out:
@@ -68,14 +84,14 @@ class Evidence:
 
     async def blames_conversation(self, prompt: Prompt, model: str, bill: Bill) -> bool:
         """Whether the request works but for its conversation, once refused tools are left out."""
-        trivial = replace(prompt, entries=[Entry(pb.Input(text=PROBE))], output_schema_json="")
+        trivial = trivial_of(prompt)
         bare = replace(trivial, instructions="", tools=())
-        if not await self._share(setup_of(bare, model), lambda: self._accepts(bare, model, bill)):
+        if not await self.share(setup_of(bare, model), lambda: self._accepts(bare, model, bill)):
             return False
         if not (prompt.instructions or prompt.tools):
             return True
         setup = setup_of(prompt, model)
-        return await self._share(setup, lambda: self._works_with_tools(trivial, model, bill))
+        return await self.share(setup, lambda: self._works_with_tools(trivial, model, bill))
 
     async def _works_with_tools(self, trivial: Prompt, model: str, bill: Bill) -> bool:
         if await self._accepts(trivial, model, bill):
@@ -90,19 +106,26 @@ class Evidence:
         if not trivial.tools or not await accepts([_PLAIN_TOOL]) or await accepts(trivial.tools):
             return False
         refused = await Search(accepts).culprits(trivial.tools)
-        if not refused or not await accepts([t for t in trivial.tools if t not in refused]):
+        if not refused:
             return False
+        others = [tool for tool in trivial.tools if tool not in refused]
+        for passes in self.trials:
+            if await accepts(others if passes else refused) != passes:
+                self.note_erratic()
+                return False
         if len(self._left_out) > _MAX_REMEMBERED:
             self._left_out.clear()
         for tool in refused:
             log.warning("the model %r refuses the tool %r, so it is left out", model, tool.name)
-            self._left_out[_key(model, tool)] = time.monotonic() + _LEFT_OUT_SECONDS
+            self._left_out[_key(model, tool)] = time.monotonic() + _REMEMBERED_SECONDS
         return True
 
-    async def _share(self, key: Hashable, probe: Callable[[], Awaitable[bool]]) -> bool:
+    async def share(
+        self, key: Hashable, probe: Callable[[], Awaitable[bool]], seconds: float = SHARED_SECONDS
+    ) -> bool:
         now = time.monotonic()
         began, task = self._shared.get(key, (0, None))
-        if task is None or (task.done() and (now - began > SHARED_SECONDS or task.exception())):
+        if task is None or (task.done() and (now - began > seconds or task.exception())):
             if len(self._shared) > _MAX_REMEMBERED:
                 self._shared.clear()
             task = asyncio.ensure_future(probe())
@@ -116,6 +139,10 @@ class Evidence:
             task.cancel()
 
 
+def trivial_of(prompt: Prompt) -> Prompt:
+    return replace(prompt, entries=[Entry(pb.Input(text=PROBE))], output_schema_json="")
+
+
 def setup_of(prompt: Prompt, model: str) -> Hashable:
     """Stands for all of a request but its conversation."""
     tenant = prompt.context.tenant if prompt.context else ""
@@ -126,11 +153,3 @@ def setup_of(prompt: Prompt, model: str) -> Hashable:
 
 def _key(model: str, tool: pb.ToolDefinition) -> tuple[str, str, str]:
     return model, tool.name, tool.parameters_json
-
-
-def may_be_conversation(error: ModelError) -> bool:
-    """Whether a refusal is one that a wrong pattern may have put down to the setup."""
-    return error.reason in (
-        *("REQUEST_REJECTED", "PROFILE_REFUSED", "MODEL_NOT_FOUND", "ACCESS_DENIED"),
-        *(("PROVIDER_MISCONFIGURED",) if error.status else ()),
-    )

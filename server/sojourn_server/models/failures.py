@@ -43,11 +43,19 @@ _BAD_OUTPUT = (
 # These refuse the content, whatever their status. They count as rejections, because content that
 # stayed in the context would fail every later turn.
 _BAD_CONTENT = r"support image|image input|(load|process|decode) image|'rs_"
-_POLICY = (
-    r"\b[a-z]+_policy(_violation)?\b|policy_violation|content.?filter|content (management )?policy"
-    r"|usage polic|responsibleai|safety (system|polic|filter|reason)|moderation|flagged"
-    r"|data_inspection_failed|prohibited.content"
+# A policy stop withdraws content with no probe, so only what cannot be about the account counts:
+# these codes, or these words where no account is named. Any other wording is decided by evidence.
+_POLICY_CODES = (
+    r"(\w*content|bio|cyber|misalignment|safety|usage)_policy(_violation)?|content_filter(ed)?"
+    r"|responsibleaipolicyviolation|data_?inspection_?failed|prohibited_content|moderation_blocked"
 )
+_POLICY_WORDS = (
+    r"\b(prompt|input|output|request|response|content|message|image) (was |is |has been )?"
+    r"(flagged|(blocked|filtered|rejected|refused|stopped|violates)\b.{0,80}"
+    r"(safety|moderation|content.filter|(content|usage)( management)? polic))"
+)
+_ACCOUNT = r"\b(account|organi[sz]ation|workspace|project|key|billing|subscription|region)"
+_SAID = " It said"
 _DELAY = r"(?:retry|try again) (?:in|after) ((?:\d{1,9}(?:\.\d{1,9})? ?(?:ms|[smh]))+)"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DAY = 86_400
@@ -135,17 +143,14 @@ class ProviderError(Exception):
         if self.says(_BAD_OUTPUT):
             problem = "The model wrote a tool call or an answer that its provider could not parse."
             return Transient(Code.UNAVAILABLE, "MALFORMED_REPLY", problem)
-        if self.says(_POLICY):
+        if self._is_policy_stop(status):
             problem = "The provider's safety rules stopped the request."
             return PolicyStop(Code.PERMISSION_DENIED, "REFUSED", self._quote(problem))
         if status == 402 or self.says(_QUOTA):
             problem = "The account is out of credit or quota: see the provider's billing."
             return ModelError(Code.RESOURCE_EXHAUSTED, "QUOTA_EXHAUSTED", self._quote(problem))
         if self._exceeds_allowance() or (status != 429 and self.says(_OVERFLOW)):
-            problem = "The conversation does not fit the model's context window."
-            overflow = Overflow(Code.OUT_OF_RANGE, "CONTEXT_OVERFLOW", self._quote(problem))
-            overflow.window = int(window[1]) if (window := self.says(_WINDOW)) else 0
-            return overflow
+            return self._overflow(profile)
         if status == 401 or self.says(_BAD_KEY):
             variable = provider.api_key_env
             remedy = f"check {variable}" if variable else "set api_key_env for this provider"
@@ -158,10 +163,29 @@ class ProviderError(Exception):
             return self._refusal(profile)
         return self._by_status(status)
 
+    def _is_policy_stop(self, status: int) -> bool:
+        if any(re.fullmatch(_POLICY_CODES, label, re.IGNORECASE) for label in self._labels):
+            return True
+        refusal = not self.status or status in (400, 403, 422, 451)
+        return refusal and bool(self.says(_POLICY_WORDS)) and not self.says(_ACCOUNT)
+
+    def _overflow(self, profile: pb.Profile) -> ModelError:
+        window = int(said[1]) if (said := self.says(_WINDOW)) else 0
+        if 0 < window <= profile.max_output_tokens:
+            return self._profile_refused("max_output_tokens")
+        problem = "The conversation does not fit the model's context window."
+        overflow = Overflow(Code.OUT_OF_RANGE, "CONTEXT_OVERFLOW", self._quote(problem))
+        overflow.window = window
+        return overflow
+
+    def _profile_refused(self, name: str) -> ModelError:
+        problem = f"The model refuses this value of {name}: change it in the profile."
+        return ModelError(Code.INVALID_ARGUMENT, "PROFILE_REFUSED", self._quote(problem))
+
     def _exceeds_allowance(self) -> bool:
         """One request that is above the limit for a whole minute can never pass."""
         sizes = self.says(r"limit:? (\d{1,12})\b.{0,40}requested:? ~?(\d{1,12})")
-        return sizes is not None and int(sizes[2]) > int(sizes[1])
+        return bool(sizes and int(sizes[2]) > int(sizes[1]) and self.says("token"))
 
     def _refusal(self, profile: pb.Profile) -> ModelError:
         """Classifies a refusal. Only one that may be the conversation's fault is Rejected."""
@@ -173,8 +197,7 @@ class ProviderError(Exception):
         sent = {"max_output_tokens", *(field.name for field, _ in profile.ListFields())}
         for name, pattern in _PROFILE.items():
             if name in sent and self.says(pattern):
-                problem = f"The model refuses this value of {name}: change it in the profile."
-                return ModelError(Code.INVALID_ARGUMENT, "PROFILE_REFUSED", self._quote(problem))
+                return self._profile_refused(name)
         problem = "The provider refused the request."
         return Rejected(Code.INVALID_ARGUMENT, "REQUEST_REJECTED", self._quote(problem))
 
@@ -194,7 +217,7 @@ class ProviderError(Exception):
         status = f" (HTTP {self.status})" if self.status else ""
         if not self.message:
             return f"{problem.removesuffix('.')}{status}."
-        return f"{problem} It said{status}: {' '.join(self.message.split())}"
+        return f"{problem}{_SAID}{status}: {' '.join(self.message.split())}"
 
     def _gather(self, body: Any, depth: int) -> None:
         """Collects the message and the labels from any of the shapes that providers give errors."""
@@ -250,6 +273,32 @@ def recast(failure: ModelError, kind: type[ModelError]) -> ModelError:
     other = kind(failure.code, failure.reason, failure.message)
     other.model, other.request_id, other.status = failure.model, failure.request_id, failure.status
     return other
+
+
+def may_be_conversation(failure: ModelError) -> bool:
+    """Whether it is a refusal that a wrong pattern may have put down to the account or config."""
+    if failure.reason in ("QUOTA_EXHAUSTED", "BAD_API_KEY"):
+        return failure.status in (400, 403, 413, 422)
+    if failure.reason == "PROVIDER_MISCONFIGURED":
+        return failure.status >= 400
+    unclear = ("REQUEST_REJECTED", "PROFILE_REFUSED", "MODEL_NOT_FOUND", "ACCESS_DENIED")
+    return failure.reason in unclear
+
+
+def is_like(failure: ModelError, other: ModelError | None) -> bool:
+    """Whether it repeats a failure that looks like an outage, but that one request alone meets."""
+    return bool(other and is_outage(failure) and failure.status == other.status != 0)
+
+
+def as_rejection(failure: ModelError) -> ModelError:
+    """The failure once the conversation has proved its cause, less the advice that was guessed."""
+    rejection = recast(failure, Rejected)
+    _, said, words = failure.message.partition(_SAID)
+    said = said + words or f" (HTTP {failure.status})"
+    rejection.code, rejection.reason = Code.INVALID_ARGUMENT, "REQUEST_REJECTED"
+    rejection.message = f"{failure.model}: The provider refused the request.{said}"
+    rejection.args = (rejection.message,)
+    return rejection
 
 
 def garbled() -> Transient:

@@ -4,19 +4,27 @@ import asyncio
 import functools
 import logging
 import random
+import re
 import time
 from collections.abc import Hashable
-from dataclasses import replace
 
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
-from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code
 from sojourn_server.models.anthropic import Anthropic
 from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.endpoint import Endpoint
-from sojourn_server.models.evidence import PROBE, Evidence, may_be_conversation, setup_of
-from sojourn_server.models.failures import ProviderError, is_outage, is_rate_limit, recast
+from sojourn_server.models.evidence import PROBE_TOKENS, Evidence, setup_of, trivial_of
+from sojourn_server.models.failures import (
+    ProviderError,
+    as_rejection,
+    is_like,
+    is_outage,
+    is_rate_limit,
+    may_be_conversation,
+    recast,
+)
 from sojourn_server.models.history import State
 from sojourn_server.models.openai_chat import OpenAIChat
 from sojourn_server.models.openai_responses import OpenAIResponses
@@ -39,8 +47,9 @@ DIALECTS = {dialect.api: dialect for dialect in (OpenAIChat, OpenAIResponses, An
 MAX_LESSONS = 1024
 MAX_MESSAGE_CHARACTERS = 800
 MAX_BACKOFF_SECONDS = 8
-# A request must fail so many times between probes that succeed, before it is taken for the cause.
-_ALTERNATIONS = 3
+_CHECK_SECONDS = 5
+# Under a limit on tokens a minute, a small request passes while a large one has to wait so long.
+_ALLOWANCE_SECONDS = 65
 _SCHEMA_TROUBLE = r"schema|response_format|grammar|json_validate"
 
 
@@ -67,16 +76,28 @@ class Remote:
     async def complete(
         self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
     ) -> pb.AssistantMessage:
-        if self._broken and has_fallback:
-            until, failure = self._broken.get(setup_of(prompt, model), (0, None))
-            if failure and time.monotonic() < until:
-                raise recast(failure, ModelError)
+        setup = setup_of(prompt, model) if self._broken and has_fallback else None
+        if (broken := self._broken.get(setup)) and time.monotonic() < broken[0]:
+            raise recast(broken[1], ModelError)
         try:
-            return await self._look_into(prompt, model, output, bill, has_fallback)
-        except ModelError as error:
-            if has_fallback and error.status and type(error) is ModelError:
-                self._note_broken(error, prompt)
+            reply = await self._persist(prompt, model, output, bill, has_fallback=has_fallback)
+        except (Overflow, PolicyStop):
             raise
+        except ModelError as failure:
+            if may_be_conversation(failure):
+                of_setup = not await self._evidence.blames_conversation(prompt, model, bill)
+            else:
+                of_setup = failure.reason in ("BAD_API_KEY", "QUOTA_EXHAUSTED")
+                if not (of_setup or self._may_be_disguised(failure, prompt)):
+                    raise
+            if of_setup:
+                if has_fallback:
+                    self._note_broken(failure, prompt)
+                raise recast(failure, ModelError) from None
+            reply = await self._cross_check(failure, prompt, output, bill)
+        if broken and self._broken.pop(setup, None):
+            log.warning("the model %r works again", model)
+        return reply
 
     def _note_broken(self, failure: ModelError, prompt: Prompt) -> None:
         """Sends the requests with this setup straight to the fallback for a while."""
@@ -84,29 +105,16 @@ class Remote:
             self._broken.clear()
         if (setup := setup_of(prompt, failure.model)) not in self._broken:
             log.warning("the model %r fails (%s), and is skipped", failure.model, failure.reason)
-        self._broken[setup] = time.monotonic() + LONGEST_TRIAL_PAUSE, failure
+        self._broken[setup] = time.monotonic() + LONGEST_TRIAL_PAUSE, recast(failure, ModelError)
 
-    async def _look_into(
-        self, prompt: Prompt, model: str, output: Output, bill: Bill, has_fallback: bool
-    ) -> pb.AssistantMessage:
-        try:
-            return await self._persist(prompt, model, output, bill, has_fallback=has_fallback)
-        except (Overflow, PolicyStop):
-            raise
-        except ModelError as error:
-            failure = error
-        if may_be_conversation(failure):
-            return await self._after_refusal(failure, prompt, output, bill)
-        if prompt.has_waited and self._may_be_too_large(failure):
-            return await self._after_repeated_failure(failure, prompt, output, bill)
-        raise failure
-
-    async def accepts(self, prompt: Prompt, model: str, bill: Bill) -> bool:
+    async def accepts(
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None = None
+    ) -> bool:
         """Sends a probe. It raises for a failure that says nothing about the request."""
         try:
-            reply = await self._persist(prompt, model, Output(Unseen()), bill)
+            reply = await self._persist(prompt, model, Output(Unseen()), bill, refusal=refusal)
         except ModelError as error:
-            if isinstance(error, Rejected) or may_be_conversation(error):
+            if isinstance(error, Rejected) or may_be_conversation(error) or is_like(error, refusal):
                 return False
             if isinstance(error, Transient) and not is_outage(error):
                 # The provider took the request. How well it then answered is not the question.
@@ -115,36 +123,60 @@ class Remote:
         bill.append(reply.usage)
         return reply.finish_reason != pb.FINISH_REASON_REFUSED
 
-    async def _after_refusal(
-        self, refusal: ModelError, prompt: Prompt, output: Output, bill: Bill
-    ) -> pb.AssistantMessage:
-        model = refusal.model
-        if not await self._evidence.blames_conversation(prompt, model, bill):
-            raise recast(refusal, ModelError)
-        try:
-            # The refusal may have been a passing one, or been for a tool that is now left out.
-            return await self._persist(prompt, model, output, bill)
-        except ModelError as error:
-            raise (recast(error, Rejected) if may_be_conversation(error) else error) from None
-
-    def _may_be_too_large(self, failure: ModelError) -> bool:
+    def _may_be_disguised(self, failure: ModelError, prompt: Prompt) -> bool:
         """Some servers answer a request that they can never take with a 500, or a bare 429."""
-        unclear = failure.status == 500 or (is_rate_limit(failure) and not failure.retry_delay)
-        return bool(failure.outage) and unclear and not self._throttle.is_widespread(failure.model)
+        if not (failure.outage and prompt.waited) or not self._throttle.is_well(failure.model):
+            return False
+        if not is_rate_limit(failure):
+            return failure.status == 500
+        plain = re.search(r"rate.?limit|too many requests|quota", failure.message, re.IGNORECASE)
+        patient = not plain or prompt.waited > _ALLOWANCE_SECONDS
+        return failure.status == 429 and not failure.retry_delay and patient
 
-    async def _after_repeated_failure(
+    async def _cross_check(
         self, failure: ModelError, prompt: Prompt, output: Output, bill: Bill
     ) -> pb.AssistantMessage:
-        model, trivial = failure.model, replace(prompt, entries=[Entry(pb.Input(text=PROBE))])
-        for _ in range(_ALTERNATIONS):
-            bill.append((await self._persist(trivial, model, Output(Unseen()), bill, 0)).usage)
+        """Blames the conversation only if it is refused each time, and a trivial one never is."""
+        model, evidence = failure.model, self._evidence
+        for passes in evidence.trials:
+            if passes:
+                if await self.accepts(trivial_of(prompt), model, bill, failure):
+                    continue
+                evidence.note_erratic()
+                raise failure if failure.outage else recast(failure, ModelError)
             try:
-                return await self._persist(prompt, model, output, bill, 0)
+                reply = await self._persist(prompt, model, output, bill, refusal=failure)
             except ModelError as error:
-                if (error.status, error.message) != (failure.status, failure.message):
+                if not (may_be_conversation(error) or is_like(error, failure)):
                     raise
-        self._throttle.served(model)
-        raise recast(failure, Overflow)
+            else:
+                # Leaving out a tool explains why it passes now. Otherwise it is chance.
+                if evidence.without_refused_tools(prompt, model) is prompt:
+                    evidence.note_erratic()
+                return reply
+        raise as_rejection(failure)
+
+    async def _check_health(self, failure: ModelError, prompt: Prompt, bill: Bill) -> None:
+        """Marks the model as down, unless the failure may be this request's own and proves so."""
+        model, throttle = failure.model, self._throttle
+
+        async def probe() -> bool:
+            profile = pb.Profile(model=model, max_output_tokens=PROBE_TOKENS)
+            bare = trivial_of(Prompt(profile, "", [], context=prompt.context))
+            try:
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    reply = await self._attempt(self._request(bare, model), Output(Unseen()), bill)
+            except (ModelError, ProviderError, TimeoutError):
+                throttle.mark_down(model)
+                return False
+            bill.append(reply.usage)
+            return True
+
+        limited = failure.retry_delay or (is_rate_limit(failure) and throttle.is_widespread(model))
+        if limited or failure.reason == "PROVIDER_UNREACHABLE":
+            throttle.mark_down(model)
+        else:
+            await self._evidence.share(model, probe, seconds=1)
 
     def _request(self, prompt: Prompt, model: str) -> Dialect:
         remedies = self._lessons.get(_lesson_key(prompt, model), frozenset())
@@ -157,12 +189,13 @@ class Remote:
         model: str,
         output: Output,
         bill: Bill,
-        retries: int | None = None,
         *,
         has_fallback: bool = False,
+        refusal: ModelError | None = None,
     ) -> pb.AssistantMessage:
+        """Asks again after a passing failure, unless that is like the refusal being looked into."""
         request, throttle, tries = self._request(prompt, model), self._throttle, 0
-        retries = self._provider.retries if retries is None else retries
+        retries = self._provider.retries
         while True:
             await throttle.admit(model, has_fallback=has_fallback)
             sent_at = time.monotonic()
@@ -179,16 +212,16 @@ class Remote:
                     request = self._dialect(self._provider, request.prompt, model, remedies)
                     continue
             self._describe(failure, model)
-            if not isinstance(failure, Transient):
+            if not isinstance(failure, Transient) or is_like(failure, refusal):
                 raise failure
-            queues = is_outage(failure) and throttle.failed(
-                model, failure, prompt.cache_key, sent_at
-            )
-            if queues and retries:
+            # Credentials may be one tenant's own, so their failure says nothing of the model.
+            shared = is_outage(failure) and failure.reason != "CREDENTIALS_UNAVAILABLE"
+            if shared and throttle.failed(model, failure, prompt.cache_key, sent_at) and retries:
                 continue
-            if (tries := tries + 1) > retries:
-                if is_outage(failure):
-                    throttle.mark_down(model)
+            tries += 1
+            if shared and (tries > retries or throttle.looks_down(model)):
+                await self._check_health(failure, prompt, bill)
+            if tries > retries:
                 raise throttle.verdict(model, failure)
             if not failure.retry_delay:
                 delay = min(
@@ -208,6 +241,7 @@ class Remote:
         output.restart()
         reader, seconds = request.reader(output), self._provider.timeout
         accepted = functools.partial(self._throttle.accepted, request.model)
+        sent_at = time.monotonic()
         try:
             async with self._slots, asyncio.timeout(seconds):
                 await self._endpoint.exchange(request.body(), reader, accepted)
@@ -219,7 +253,7 @@ class Remote:
                 raise
             problem = f"No whole reply came in {seconds:g} s: try again, or raise timeout."
             raise ModelError(Code.DEADLINE_EXCEEDED, "PROVIDER_TIMEOUT", problem) from None
-        self._throttle.served(request.model)
+        self._throttle.served(request.model, sent_at)
         slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies
         if slots or fresh:
             message.provider_state = State(request.api, slots, fresh).encode()

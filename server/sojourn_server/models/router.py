@@ -10,11 +10,9 @@ from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code, Outage, StartupError
 from sojourn_server.models.demo import Demo
+from sojourn_server.models.evidence import PROBE_TOKENS
 from sojourn_server.models.output import Output
 from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink
-
-# Some providers refuse a lower output limit.
-_PROBE_TOKENS = 16
 
 
 class Backend(Protocol):
@@ -24,7 +22,9 @@ class Backend(Protocol):
         self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
     ) -> pb.AssistantMessage: ...
 
-    async def accepts(self, prompt: Prompt, model: str, bill: Bill) -> bool: ...
+    async def accepts(
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+    ) -> bool: ...
 
     def render(self, prompt: Prompt, model: str) -> bytes: ...
 
@@ -66,11 +66,13 @@ class Models:
                 return message
         raise _combined(failures)
 
-    async def accepts(self, prompt: Prompt, model: str, bill: Bill) -> bool:
+    async def accepts(
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+    ) -> bool:
         """Whether the model takes this request. It is asked for as short a reply as it allows."""
-        profile = pb.Profile(model=model, max_output_tokens=_PROBE_TOKENS)
+        profile = pb.Profile(model=model, max_output_tokens=PROBE_TOKENS)
         probe = replace(prompt, profile=profile, output_schema_json="")
-        return await self._backend(provider_of(model)).accepts(probe, model, bill)
+        return await self._backend(provider_of(model)).accepts(probe, model, bill, refusal)
 
     def render(self, prompt: Prompt) -> bytes:
         """Returns the body of the HTTP request that `complete` would send first."""

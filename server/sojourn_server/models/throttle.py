@@ -22,7 +22,7 @@ _FORGET_AFTER = 120.0
 _MAX_MODELS = 1024
 # So many conversations must fail before one of them is not the likely cause.
 _MANY_CONVERSATIONS = 3
-# So many failures in a row mark a model as down, even before any call has spent its retries.
+# After so many failures in a row a model is checked, even before any call has spent its retries.
 _MANY_FAILURES = 20
 _FIRST_RATE, _LOWEST_RATE = 5.0, 0.5
 log = logging.getLogger(__name__)
@@ -67,6 +67,16 @@ class Throttle:
     def is_widespread(self, model: str) -> bool:
         return model in self._strains and self._strains[model].widespread
 
+    def is_well(self, model: str) -> bool:
+        """Whether it has served a request since it last failed."""
+        return model not in self._strains or not self._strains[model].failures
+
+    def looks_down(self, model: str) -> bool:
+        strain = self._strains.get(model)
+        if strain is None or strain.trial_pause or is_rate_limit(strain.failure):
+            return False
+        return strain.widespread and strain.failures >= _MANY_FAILURES
+
     async def admit(self, model: str, *, has_fallback: bool) -> None:
         """Waits for the request's turn, or raises the failure that it would meet."""
         if (strain := self._strains.get(model)) is None:
@@ -96,12 +106,15 @@ class Throttle:
                 strain.rate += 1 if strain.rate < strain.safe_rate else 0.15
             # Where errors come inside streams, only a whole reply shows that the model works.
             if strain.failure.status:
-                self.served(model)
+                self.served(model, time.monotonic())
 
-    def served(self, model: str) -> None:
+    def served(self, model: str, sent_at: float) -> None:
         if (strain := self._strains.get(model)) is None:
             return
         if strain.trial_pause:
+            # A long reply that began before the outage does not show that it is over.
+            if sent_at < strain.failing_since:
+                return
             seconds = time.monotonic() - strain.failing_since
             log.warning("the model %r is back, after %.0f s", model, seconds)
         strain.served_at = time.monotonic()
@@ -119,16 +132,16 @@ class Throttle:
         strain.failures += 1
         if strain.failures == 1:
             strain.failing_since = now
+        repeated = not strain.widespread and conversation in strain.conversations
         if not strain.widespread:
             strain.conversations.add(conversation)
         if failure.retry_delay:
             strain.held_until = max(strain.held_until, now + failure.retry_delay)
         if not is_rate_limit(failure):
-            if strain.widespread and strain.failures >= _MANY_FAILURES:
-                self.mark_down(model)
             return False
-        # Requests that went out together fail together, so they lower the pace only once.
-        if sent_at > strain.slowed_at:
+        # Requests that went out together fail together, so they lower the pace only once. So do the
+        # retries of one request, which may be one that can never pass.
+        if sent_at > strain.slowed_at and not repeated:
             strain.rate = max(strain.rate * 0.7, _LOWEST_RATE) if strain.rate else _FIRST_RATE
             # A refusal with few successes before it shows a spent allowance, and not its size.
             if strain.accepted >= strain.rate >= _FIRST_RATE * 2:
@@ -149,11 +162,13 @@ class Throttle:
 
     def verdict(self, model: str, failure: ModelError) -> ModelError:
         """Gives the failure of a call that goes no further, and says if it is worth waiting out."""
-        if is_outage(failure) and (strain := self._strains.get(model)):
-            now = time.monotonic()
+        if not is_outage(failure):
+            return failure
+        failure.outage, now = Outage.DOWN, time.monotonic()
+        if strain := self._strains.get(model):
             failure.retry_delay = max(0, strain.held_until - now)
-            busy = is_rate_limit(failure) and now - strain.served_at < _FORGET_AFTER
-            failure.outage = Outage.BUSY if busy else Outage.DOWN
-            if not self.reached:
-                failure.outage = Outage.NEVER_REACHED
+            if is_rate_limit(failure) and now - strain.served_at < _FORGET_AFTER:
+                failure.outage = Outage.BUSY
+        if not self.reached and failure.reason == "PROVIDER_UNREACHABLE":
+            failure.outage = Outage.NEVER_REACHED
         return failure

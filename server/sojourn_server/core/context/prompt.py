@@ -40,8 +40,8 @@ class Prompt:
     """Set for a turn's own requests, which carry that agent's request options and hosted tools."""
     context: Context | None = None
     """Whose request it is. A provider whose key comes from a function passes it this."""
-    has_waited: bool = False
-    """Whether this request has failed before and been waited for, so that it may be the cause."""
+    waited: float = 0
+    """For how many seconds this request has met what looks like an outage. It may be the cause."""
 
 
 @dataclass(slots=True)

@@ -11,13 +11,13 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
+from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.core.units import millis, timestamp
 from sojourn_server.core.waits import WAITS, WaitKind
 from sojourn_server.errors import Code, Fault, Outage
 
 MAX_OVERFLOWS = 2
 """How many times one model call may overflow, and be tried again after a summary."""
-POLICY_REASON = "REFUSED"
 _LONGEST_PAUSE_MS = 30_000
 
 
@@ -116,13 +116,12 @@ def retry(draft: Draft, body: pb.RetryCommand) -> None:
         waits.end(draft, state.turn.outage_wait, pb.WAIT_OUTCOME_SATISFIED)
         return
     if state.open_turns or failed is None or body.turn not in (0, failed.number):
-        problem = "only the last turn can be retried, once it has failed, and not a loop's"
-    elif failed.seq in state.context.shortened:
-        problem = "the provider refused its message, which was withdrawn: send another"
-    else:
-        turns.queue_turn(draft, pb.TurnQueued(options=failed.options, retry_of=failed.number))
-        return
-    raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_RETRYABLE", f"nothing to retry: {problem}")
+        message = (
+            "nothing to retry: it must be the last turn, have failed, and be no loop's or "
+            "workflow's. After a refusal or a withdrawn message, send another message"
+        )
+        raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_RETRYABLE", message)
+    turns.queue_turn(draft, pb.TurnQueued(options=failed.options, retry_of=failed.number))
 
 
 def _parked(state: State, wait: pb.Wait) -> None:
@@ -132,7 +131,8 @@ def _parked(state: State, wait: pb.Wait) -> None:
     # The failed call counts towards no limit, and the provider's answer shows that nothing crashed.
     turn.model_calls -= turn.model_calls > turn.replies
     turn.crashes = turn.overflows = 0
-    state.effects.pop(turn.reply_effect, None)
+    if began := state.effects.pop(turn.reply_effect, None):
+        turn.active_ms -= min(turn.active_ms, max(0, state.latest_ms - millis(began.time)))
     turn.reply_effect = 0
 
 

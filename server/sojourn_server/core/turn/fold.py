@@ -9,7 +9,7 @@ from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.fold import begin_effect, end_effect, transition
 from sojourn_server.core.loops.fold import begin_iteration, end_iteration
 from sojourn_server.core.state import State
-from sojourn_server.core.turn.state import Incoming, Turn
+from sojourn_server.core.turn.state import POLICY_REASON, Incoming, Turn
 
 
 @transition
@@ -143,7 +143,9 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
         turn = state.queue.pop([queued.number for queued in state.queue].index(event.turn))
     state.last_result = body.result
     own = not turn.loop and not (state.workflow and state.workflow.turn == event.turn)
-    state.retryable = turn if own and body.result.status == pb.TURN_STATUS_FAILED else None
+    refused = body.result.failure.reason == POLICY_REASON or turn.seq in state.context.shortened
+    failed = body.result.status == pb.TURN_STATUS_FAILED
+    state.retryable = turn if own and failed and not refused else None
     for waiter in (state.link, state.workflow):
         if waiter is not None and waiter.turn == event.turn:
             waiter.result = body.result

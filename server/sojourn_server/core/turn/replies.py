@@ -12,6 +12,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
 from sojourn_server.core.policy import output_schema
 from sojourn_server.core.turn import failures, turns
+from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
 
@@ -62,7 +63,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
         schema,
         fallback_models=agent.fallback_models,
         agent=state.agent.name,
-        has_waited=bool(turn and turn.outages),
+        waited=max(draft.now_ms - turn.outage_since_ms, 1) / 1000 if turn and turn.outages else 0,
     )
     unseen = [incoming.seq for incoming in state.inbox]
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
@@ -77,7 +78,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
         context,
         state.context.seqs[state.context.proven :],
         may_compact=not turn or turn.overflows < failures.MAX_OVERFLOWS,
-        refused_before=last_reason == failures.POLICY_REASON,
+        refused_before=last_reason == POLICY_REASON,
     )
 
 

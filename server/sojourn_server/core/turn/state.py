@@ -30,6 +30,9 @@ from dataclasses import dataclass, field
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import OpenCall, Vetted
 
+POLICY_REASON = "REFUSED"
+"""The reason of a turn that a provider's safety rules stopped."""
+
 
 class TurnPhase(enum.Enum):
     QUEUED = enum.auto()
