@@ -4,10 +4,11 @@ from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.loops import planners
+from sojourn_server.core.units import total_usage
 from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
 from sojourn_server.effects.scene import Scene
 from sojourn_server.hooks import Plan
-from sojourn_server.models import Models, Unseen
+from sojourn_server.models import Bill, ModelError, Models, Unseen
 from sojourn_server.text import valid
 from sojourn_server.tools import FunctionFailed
 
@@ -25,4 +26,10 @@ async def ask_function(code: UserCode, ask: planners.AskPlanner, scene: Scene) -
 
 
 async def ask_model(models: Models, ask: planners.AskModelPlanner, _: Scene) -> pb.Plan | Failed:
-    return ask.read(await models.complete(ask.prompt, Unseen()), now_ms())
+    bill = Bill()
+    try:
+        reply = await models.complete(ask.prompt, Unseen(), bill)
+    except ModelError as error:
+        return Failed.of(error, total_usage(bill))
+    reply.usage.CopyFrom(total_usage([*bill, reply.usage]))
+    return ask.read(reply, now_ms())

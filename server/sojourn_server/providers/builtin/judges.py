@@ -9,8 +9,9 @@ from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.core import schemas
 from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.core.units import total_usage
 from sojourn_server.hooks import Answer
-from sojourn_server.models import ModelError, Models, Unseen
+from sojourn_server.models import Bill, ModelError, Models, Unseen
 from sojourn_server.providers.base import CheckProvider, Required
 from sojourn_server.providers.builtin.configured import Configured
 from sojourn_server.providers.results import Ask, Fail, Pass, Unavailable, Verdict
@@ -51,10 +52,12 @@ class Judge(Configured, CheckProvider):
             [Entry(pb.Input(text=msgspec.json.encode(material).decode()))],
             output_schema_json=_SCHEMA,
         )
+        bill = Bill()
         try:
-            reply = await self._models.complete(prompt, Unseen())
+            reply = await self._models.complete(prompt, Unseen(), bill)
         except ModelError as error:
-            return Unavailable(error.message)
+            return Unavailable(error.message, usage=total_usage(bill) if bill else None)
+        reply.usage.CopyFrom(total_usage([*bill, reply.usage]))
         if problem := schemas.problem_with(text := schemas.unfenced(reply.text), _SCHEMA):
             return Unavailable(f"the model's reply is no verdict: {problem}", usage=reply.usage)
         verdict = schemas.parse(text)
