@@ -153,8 +153,10 @@ async def test_odd_characters_survive_the_store_and_a_restart(model, tmp_path):
     ],
 )
 async def test_a_failing_provider_fails_the_turn_and_keeps_its_text(serve, reply, cause):
-    patience = {"idle_timeout": 0.5} if reply.stall else {}
-    client, model = await serve(providers={"scripted": {"retries": 0, **patience}})
+    provider = {"retries": 0} | ({"idle_timeout": 0.5} if reply.stall else {})
+    client, model = await serve(
+        providers={"scripted": provider}, agents={"default": {"patience": 0}}
+    )
     model.add(reply)
     answer = await client.run("one")
 

@@ -42,12 +42,12 @@ async def test_a_provider_that_refuses_its_own_reply_bricks_nothing(serve, api, 
     def script(request):
         if b"FLAGGED" in request.raw:
             return Reply(status=400, error="the content filter objects")
-        return flagged if request.text == "one" else "fine"
+        return flagged if request.text == "one" and not request.results else "fine"
 
     config = {"tools": {"look": {"python": look}}, "agents": {"default": {"tools": ["look"]}}}
     client, _ = await serve(script, api=api, **config)
     turns = [(await client.run(text)).turn for text in ("one", "two", "three")]
-    assert [turn.status for turn in turns].count(pb.TURN_STATUS_FAILED) == 1
+    assert {turn.status for turn in turns} == {pb.TURN_STATUS_COMPLETED}
     assert turns[-1].result.text == "fine"
 
 

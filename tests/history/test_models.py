@@ -93,7 +93,7 @@ async def test_a_fallback_with_too_small_a_window_fails_the_turn_and_costs_no_hi
             return Reply(status=400, error="Your input exceeds the context window of this model.")
         return primary_is_down(request)
 
-    client, model = await serve(script, **agent(**FALLING_BACK))
+    client, model = await serve(script, **agent(**FALLING_BACK, patience=0))
     model.add("ok")
     await say(client, words(2000))
     message = (await client.run("during the outage")).turn.result.failure.message

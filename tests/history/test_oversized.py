@@ -84,7 +84,8 @@ async def test_an_image_that_the_provider_refuses_is_withdrawn(serve, api):
     await say(client, "first")
     assert (await show(client)).result.failure.reason == "REQUEST_REJECTED"
     await say(client, "second")
-    assert (await client.run("use screenshot")).turn.result.failure.reason == "REQUEST_REJECTED"
+    await say(client, "use screenshot")
+    assert "refused this result" in model.requests[-1].results[0].text
     await say(client, "third")
     assert seen(model.requests[-1]).startswith("first\nok\nsecond\nok\nuse screenshot")
 

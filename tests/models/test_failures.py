@@ -7,6 +7,7 @@ import pytest
 from sojourn_server.config import load
 from sojourn_server.errors import Code, StartupError
 from sojourn_server.models import ModelError, Overflow, Rejected
+from sojourn_server.models.evidence import PROBE
 from sojourn_server.testing import Reply
 from tests.models.support import Recorder, prompt
 
@@ -46,8 +47,9 @@ def coded(code, **fields):
 async def test_a_lasting_failure_is_named_and_not_retried(model, connect, status, error, reason):
     model.add(Reply(status=status, error=error))
     failure = await failure_of(connect())
-    assert (failure.reason, len(model.requests)) == (reason, 1)
-    assert isinstance(failure, Rejected) == (reason == "REQUEST_REJECTED")
+    assert (failure.reason, len([r for r in model.requests if r.text != PROBE])) == (reason, 1)
+    # The probe is refused as well, so the conversation is not to blame.
+    assert not isinstance(failure, Rejected)
     assert failure.message.startswith("p:m: ") and f"HTTP {status}" in failure.message
 
 
@@ -91,7 +93,7 @@ async def test_a_refused_profile_field_is_named_and_blames_no_content(
     model, connect, profile, error
 ):
     model.add(Reply(status=400, error=error))
-    failure = await failure_of(connect(), prompt(profile=profile, fallback_models=["q:m"]))
+    failure = await failure_of(connect(), prompt(profile=profile))
     assert (type(failure), failure.reason) == (ModelError, "PROFILE_REFUSED")
     assert f"value of {next(iter(profile))}:" in failure.message
 

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from sojourn import v1 as pb
-from sojourn_server.models import Rejected
+from sojourn_server.models import ModelError
+from sojourn_server.models.evidence import PROBE
 from sojourn_server.testing import Call, Reply
 from tests.models.support import WEATHER, Recorder, answered, chunk, fragment, prompt, sse
 
@@ -50,9 +51,9 @@ async def test_unreadable_encrypted_reasoning_is_dropped_once(model, connect):
     model.add(THOUGHTFUL, refusal, refusal)
     models = connect("openai-responses")
     reply = await models.complete(prompt(), Recorder())
-    with pytest.raises(Rejected):
+    with pytest.raises(ModelError, match="refused the request"):
         await models.complete(prompt("Hello", *answered(reply)), Recorder())
-    _, first, second = model.requests
+    _, first, second = (request for request in model.requests if request.text != PROBE)
     assert any("id" in item for item in first.body["input"])
     assert not any("id" in item for item in second.body["input"])
 

@@ -6,13 +6,18 @@ import time
 import pytest
 
 from sojourn_server.models import ModelError, Overflow, Rejected
+from sojourn_server.models.evidence import PROBE
 from sojourn_server.models.failures import ProviderError
 from sojourn_server.testing import Gate, Reply
 from tests.models.support import Recorder, prompt
 
 
+def asked_of(model):
+    return [request.model for request in model.requests if request.text != PROBE]
+
+
 def many(models, count):
-    calls = (models.complete(prompt(), Recorder()) for _ in range(count))
+    calls = (models.complete(prompt(cache_key=str(key)), Recorder()) for key in range(count))
     return asyncio.gather(*calls, return_exceptions=True)
 
 
@@ -37,7 +42,7 @@ async def test_a_broken_stream_starts_again_until_retries_are_spent(
     assert (sink.text, sink.restarts) == ("Whole", 1)
     with pytest.raises(ModelError) as caught:
         await models.complete(prompt(), sink := Recorder())
-    assert (caught.value.reason, sink.text, len(model.requests)) == (reason, "Half a", 4)
+    assert (caught.value.reason, sink.text, len(asked_of(model))) == (reason, "Half a", 4)
 
 
 async def test_the_provider_can_overrule_the_status(model, connect):
@@ -70,11 +75,13 @@ async def test_retry_after_holds_back_every_caller(model, connect):
     assert time.monotonic() - began >= 0.2
 
 
-async def test_a_long_retry_after_fails_at_once_and_holds_nobody(model, connect):
+async def test_a_long_retry_after_goes_back_to_every_caller_at_once(model, connect):
     model.add(Reply(status=429, headers={"retry-after": "Fri, 01 Jan 2100 00:00:00 GMT"}))
     models = connect()
-    assert (await many(models, 1))[0].reason == "PROVIDER_RATE_LIMITED"
-    assert (await models.complete(prompt(), Recorder())).text
+    for failure in (*await many(models, 1), *await many(models, 1)):
+        assert failure.reason == "PROVIDER_RATE_LIMITED"
+        assert failure.outage and 86_000 < failure.retry_delay <= 86_400
+    assert len(model.requests) == 1
 
 
 async def test_an_outage_is_not_multiplied(model, connect):
@@ -138,7 +145,7 @@ async def test_a_fallback_answers_under_its_own_name(model, connect):
     asked = prompt(fallback_models=["p:m", "gone:x", "p:other", "q:spare"])
     reply = await connect(retries=0).complete(asked, sink := Recorder())
     assert (reply.model, reply.text, sink.text) == ("q:spare", "Whole", "Whole")
-    assert [request.model for request in model.requests] == ["m", "other", "spare"]
+    assert asked_of(model) == ["m", "other", "spare"]
 
 
 async def test_a_fallbacks_refusal_does_not_blame_the_content(model, connect):
