@@ -1,0 +1,8 @@
+import pytest
+
+from tests.outages.support import Time
+
+
+@pytest.fixture
+def time(monkeypatch):
+    return Time(monkeypatch)
