@@ -2,6 +2,7 @@
 
 It follows the script in the newest message (see script.py), and refuses a history whose tool calls
 and results do not pair up. GET /latest gives the messages of the last request.
+GET /strain?status=503 or /strain?rate=50 makes it fail or limit its rate, until GET /strain.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import json
 import sys
 import time
 from typing import Any
+from urllib.parse import parse_qsl
 
 import uvloop
 
@@ -49,10 +51,10 @@ def next_step(messages: list[Json]) -> Step:
     return UNSCRIPTED
 
 
-def whole(status: int, body: object) -> bytes:
+def whole(status: int, body: object, headers: str = "") -> bytes:
     data = json.dumps(body).encode()
     head = f"HTTP/1.1 {status} -\r\ncontent-type: application/json\r\ncontent-length: {len(data)}"
-    return f"{head}\r\n\r\n".encode() + data
+    return f"{head}\r\n{headers}\r\n".encode() + data
 
 
 def event(data: str) -> bytes:
@@ -60,8 +62,32 @@ def event(data: str) -> bytes:
     return b"%x\r\n%s\r\n" % (len(raw), raw)
 
 
+class Strain:
+    """An outage, or a rate limit that is a token bucket or has windows of one second."""
+
+    def __init__(self, status: int = 0, rate: int = 0, window: int = 0, delay: int = 0) -> None:
+        self.status, self.rate, self.window = status, rate, window
+        self.headers = f"retry-after: {delay}\r\n" if delay else ""
+        self.allowance, self.filled_at = float(rate), time.monotonic()
+
+    def refusal(self) -> bytes | None:
+        if self.status:
+            return whole(self.status, {"error": {"message": "Service unavailable"}})
+        if not self.rate:
+            return None
+        passed = time.monotonic() - self.filled_at
+        passed = int(passed) if self.window else passed
+        self.allowance = min(self.rate, self.allowance + passed * self.rate)
+        self.filled_at += passed
+        if self.allowance < 1:
+            return whole(429, {"error": {"message": "Rate limit reached"}}, self.headers)
+        self.allowance -= 1
+        return None
+
+
 class Model:
     def __init__(self) -> None:
+        self.strain, self.requests = Strain(), 0
         self.ids = itertools.count(1)
         self.latest: list[Json] = []
         self.hangups: dict[str, float] = {}
@@ -73,7 +99,11 @@ class Model:
                 first, *lines = (await source.readuntil(b"\r\n\r\n")).decode().lower().split("\r\n")
                 headers = dict(line.split(": ", 1) for line in lines if line)
                 body = await source.readexactly(int(headers.get("content-length", 0)))
-                match first.split()[1]:
+                path, _, query = first.split()[1].partition("?")
+                match path:
+                    case "/strain":
+                        self.strain = Strain(**{k: int(v) for k, v in parse_qsl(query)})
+                        out.write(whole(200, self.requests))
                     case "/latest":
                         out.write(whole(200, self.latest))
                     case "/hangups":
@@ -86,6 +116,10 @@ class Model:
             out.close()
 
     async def complete(self, body: bytes, out: asyncio.StreamWriter) -> None:
+        self.requests += 1
+        if refusal := self.strain.refusal():
+            out.write(refusal)
+            return
         request = json.loads(body)
         self.latest = request["messages"]
         if not (request.get("stream") and pairs_up(self.latest)):
