@@ -88,11 +88,12 @@ async def test_an_overflow_in_any_words_compacts(serve, time, status, error):
     assert not await bodies(client, "content_withdrawn")
 
 
-async def test_a_summary_that_overflows_in_unknown_words_is_read_in_smaller_slices(serve):
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_summary_that_overflows_in_unknown_words_is_read_in_smaller_slices(serve, status):
     client, model = await serve(provider := Provider(hits=lambda r: r.tokens > 3000))
     for number in range(6):
         await say(client, f"part{number} {words(2000)}")
-    provider.fault = NO
+    provider.fault = Reply(status=status, error="Trop long")
     await say(client, "go on")
     read = "".join(r.text for r in model.requests if asks_for_summary(r) and r.tokens <= 3000)
     assert all(f"part{number}" in read for number in range(5))
@@ -136,6 +137,22 @@ async def test_a_refused_message_alone_is_withdrawn(serve, time, status, error):
     await say(client, "two")
     assert seen(model.requests[-1]) == "one\nok\ntwo"
     assert not await bodies(client, "compaction_started")
+
+
+async def test_content_that_is_refused_inside_a_stream_is_withdrawn(serve):
+    fault = Reply(raw=sse({"error": {"code": "image_parse_error", "message": "Stopped."}}))
+    client, model = await serve(Provider(fault, poisoned), **agent(**FALLBACK))
+    await say(client, "one")
+    assert (await client.run("POISON")).turn.result.failure.reason == "REQUEST_REJECTED"
+    await say(client, "two")
+    assert seen(model.requests[-1]) == "one\nok\ntwo"
+
+
+async def test_an_overload_that_spares_small_requests_costs_no_context(serve, time):
+    fault = Reply(raw=sse({"error": {"type": "overloaded_error", "message": "Overloaded"}}))
+    client, _ = await serve(Provider(fault, lambda request: request.tokens > 100), scheduler=False)
+    assert (await time.run(client, words(200))).failure.reason == "PROVIDER_ERROR"
+    assert await untouched(client)
 
 
 @pytest.mark.parametrize("api", APIS)

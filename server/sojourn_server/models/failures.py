@@ -287,14 +287,17 @@ def may_be_conversation(failure: ModelError) -> bool:
 
 def is_like(failure: ModelError, other: ModelError | None) -> bool:
     """Whether it repeats a failure that looks like an outage, but that one request alone meets."""
-    return bool(other and is_outage(failure) and failure.status == other.status != 0)
+    if other is None or not is_outage(failure):
+        return False
+    return (failure.status, failure.reason) == (other.status, other.taken_for or other.reason)
 
 
 def as_rejection(failure: ModelError) -> ModelError:
     """The failure once the conversation has proved its cause, less the advice that was guessed."""
     rejection = recast(failure, Rejected)
+    rejection.taken_for = failure.reason
     _, said, words = failure.message.partition(_SAID)
-    said = said + words or f" (HTTP {failure.status})"
+    said = said + words or (f" (HTTP {failure.status})" if failure.status else "")
     rejection.code, rejection.reason = Code.INVALID_ARGUMENT, "REQUEST_REJECTED"
     rejection.message = f"{failure.model}: The provider refused the request.{said}"
     rejection.args = (rejection.message,)

@@ -34,6 +34,8 @@ class ModelError(Fault):
     request_id = ""
     status = 0
     """The response's HTTP status, or 0 where there was none or the error came inside a stream."""
+    taken_for = ""
+    """The reason that it had at first, where probes have shown another."""
 
     @property
     def failure(self) -> pb.Failure:

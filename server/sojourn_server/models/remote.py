@@ -50,6 +50,7 @@ MAX_BACKOFF_SECONDS = 8
 _CHECK_SECONDS = 5
 # Under a limit on tokens a minute, a small request passes while a large one has to wait so long.
 _ALLOWANCE_SECONDS = 65
+_PLAINLY_BUSY = re.compile(r"rate.?limit|too many requests|quota|overload|capacity", re.IGNORECASE)
 _SCHEMA_TROUBLE = r"schema|response_format|grammar|json_validate"
 
 
@@ -124,14 +125,13 @@ class Remote:
         return reply.finish_reason != pb.FINISH_REASON_REFUSED
 
     def _may_be_disguised(self, failure: ModelError, prompt: Prompt) -> bool:
-        """Some servers answer a request that they can never take with a 500, or a bare 429."""
-        if not (failure.outage and prompt.waited) or not self._throttle.is_well(failure.model):
+        """Some servers give a 500, a bare 429 or a failed stream for what they can never take."""
+        if not failure.outage or failure.retry_delay or not self._throttle.is_well(failure.model):
             return False
-        if not is_rate_limit(failure):
-            return failure.status == 500
-        plain = re.search(r"rate.?limit|too many requests|quota", failure.message, re.IGNORECASE)
-        patient = not plain or prompt.waited > _ALLOWANCE_SECONDS
-        return failure.status == 429 and not failure.retry_delay and patient
+        if _PLAINLY_BUSY.search(failure.message):
+            return is_rate_limit(failure) and prompt.waited > _ALLOWANCE_SECONDS
+        unclear = failure.reason == "PROVIDER_ERROR" and failure.status in (0, 500)
+        return unclear or is_rate_limit(failure)
 
     async def _cross_check(
         self, failure: ModelError, prompt: Prompt, output: Output, bill: Bill
@@ -176,7 +176,8 @@ class Remote:
         if limited or failure.reason == "PROVIDER_UNREACHABLE":
             throttle.mark_down(model)
         else:
-            await self._evidence.share(model, probe, seconds=1)
+            # A probe that ended before this failure says nothing about it.
+            await self._evidence.share(model, probe, seconds=0)
 
     def _request(self, prompt: Prompt, model: str) -> Dialect:
         remedies = self._lessons.get(_lesson_key(prompt, model), frozenset())
