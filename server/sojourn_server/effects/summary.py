@@ -8,10 +8,10 @@ from sojourn_server.core.context.compaction import Summarise, Summary
 from sojourn_server.core.context.messages import Message, role_of, text_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.effects import Failed
-from sojourn_server.core.units import add_usage
+from sojourn_server.core.units import total_usage
 from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault
-from sojourn_server.models import ModelError, Models, Overflow, Rejected, Unseen
+from sojourn_server.models import Bill, ModelError, Models, Overflow, Rejected, Unseen
 from sojourn_server.models.content import input_parts
 
 _INSTRUCTIONS = """You keep the notes of a long conversation between a user and an assistant.
@@ -33,16 +33,16 @@ async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary |
         return cut
     writer = _Writer(models, asked)
     try:
-        return Summary(await writer.summarise(cut.messages), cut, writer.usage)
+        return Summary(await writer.summarise(cut.messages), cut, total_usage(writer.bill))
     except Fault as fault:
-        return Failed.of(fault, writer.usage)
+        return Failed.of(fault, total_usage(writer.bill))
 
 
 class _Writer:
     """Reads a transcript of any length in slices that fit the window, carrying notes along."""
 
     def __init__(self, models: Models, asked: Summarise) -> None:
-        self.usage = pb.Usage()
+        self.bill = Bill()
         self._models = models
         self._asked = asked
         self._slice_bytes = max(_SMALLEST_SLICE_BYTES, asked.window * 3 // 2)
@@ -62,7 +62,8 @@ class _Writer:
             try:
                 notes = await self._revise(notes, piece)
             except Rejected as error:
-                if isinstance(error, Overflow) and self._slice_bytes > _SMALLEST_SLICE_BYTES:
+                can_halve = self._slice_bytes > _SMALLEST_SLICE_BYTES
+                if can_halve and await self._is_too_large(error, piece):
                     halved = max(end - read, len(notes.encode())) // 2
                     self._slice_bytes = max(
                         _SMALLEST_SLICE_BYTES, min(halved, self._slice_bytes // 2)
@@ -77,6 +78,15 @@ class _Writer:
                 notes = f"{notes.removesuffix(_LEFT_OUT).strip()}\n{_LEFT_OUT}"
             read = end
         return notes.strip()
+
+    async def _is_too_large(self, error: Rejected, piece: str) -> bool:
+        """A refusal in unknown words is for the size if as much harmless text is refused too."""
+        if error.reason != "REQUEST_REJECTED":
+            return isinstance(error, Overflow)
+        filler = pb.Input(text="1 " * ((len(piece.encode()) + self._notes_bytes) // 2))
+        probe = Prompt(self._asked.profile, _INSTRUCTIONS, [Entry(filler)])
+        probe.context = self._asked.context
+        return not await self._models.accepts(probe, error.model, self.bill, error)
 
     async def _revise(self, notes: str, transcript: str) -> str:
         """Notes that are cut or too long are asked for again, in fewer words and with more room."""
@@ -103,14 +113,14 @@ class _Writer:
             prompt = Prompt(profile, instructions, [Entry(request)], context=asked.context)
             prompt.fallback_models = asked.fallback_models
             try:
-                reply = await self._models.complete(prompt, Unseen())
+                reply = await self._models.complete(prompt, Unseen(), self.bill)
                 break
             except ModelError as error:
                 if most == limits[-1] or error.code != Code.INVALID_ARGUMENT:
                     raise
         if most != limits[0]:
             self._ceiling = most
-        self.usage = add_usage(self.usage, reply.usage)
+        self.bill.append(reply.usage)
         return reply
 
     def _limits(self, wanted: int) -> list[int | None]:

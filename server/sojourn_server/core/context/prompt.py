@@ -51,8 +51,8 @@ class Prompt:
     """Whose request it is. A provider whose key comes from a function passes it this."""
     opening: object = None
     """It stays the same while each of a conversation's requests is the start of the next."""
-    has_waited: bool = False
-    """Whether this request has failed before and been waited for, so that it may be the cause."""
+    waited: float = 0
+    """For how many seconds this request has met what looks like an outage. It may be the cause."""
 
 
 @dataclass(slots=True)
