@@ -61,7 +61,8 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
 
     facts = FactFinder(store, code.policy, bindings, quotas.faults)
     observers = Observers([quotas, alarm, bell, *telemetry])
-    host = Host(config, store, facts, runners(store, models, code, bindings), observers, peers.send)
+    effects = runners(store, models, code, bindings)
+    host = Host(config, store, facts, effects, observers, peers.send)
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
     upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)

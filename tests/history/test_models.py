@@ -93,7 +93,7 @@ async def test_a_fallback_with_too_small_a_window_fails_the_turn_and_costs_no_hi
             return Reply(status=400, error="Your input exceeds the context window of this model.")
         return primary_is_down(request)
 
-    client, model = await serve(script, **agent(**FALLING_BACK))
+    client, model = await serve(script, **agent(**FALLING_BACK, patience=0))
     model.add("ok")
     await say(client, words(2000))
     message = (await client.run("during the outage")).turn.result.failure.message
@@ -114,7 +114,10 @@ async def test_an_update_changes_only_what_it_names_from_the_next_model_call(ser
     gate.open()
     await settled(client)
     assert [request.instructions for request in model.requests] == ["Old.", "New."]
-    assert (model.requests[1].body["temperature"], [*model.requests[1].tools]) == (0.5, ["lookup"])
+    assert (model.requests[1].body["temperature"], [*model.requests[1].tools]) == (
+        0.5,
+        ["lookup", "read_result"],
+    )
 
     await update(client, name="default")
     assert (await client.session()).agent.instructions == "Old."

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls.guards import Judgement
-from sojourn_server.core.context import truncation
 from sojourn_server.core.context.messages import text_of
 from sojourn_server.core.context.prompt import Entry, Prompt, without_earlier_files
 from sojourn_server.core.effects import Failed
@@ -40,17 +39,17 @@ async def reply(
 ) -> Reply | Refused | Failed:
     guards = code.agents[call.context.agent].output_guards if call.context else ()
     sink, bill = Unseen() if guards else scene.sink, Bill()
-    prompt, entries, left_out = await whole_prompt(code, call, scene.history)
+    prompt, entries = await whole_prompt(code, call, scene.history)
     try:
         try:
             message = await _complete(models, prompt, sink, bill)
         except Rejected as error:
             sink.restart()
+            if lighter := _lighter(prompt, error):
+                # It was refused without its earlier files too, so their messages are not to blame.
+                entries = dict(zip(entries, lighter.entries, strict=True))
             return await Inquiry(models, call, prompt, entries, bill).after(error)
     except ModelError as error:
-        # Text from a try that broke off is not kept if the turn is going to wait.
-        if error.outage:
-            sink.restart()
         return Failed.of(error, total_usage(bill))
     if message.finish_reason == pb.FINISH_REASON_REFUSED:
         if guards:
@@ -58,12 +57,6 @@ async def reply(
                 finish_reason=message.finish_reason, usage=message.usage, model=message.model
             )
         return await Inquiry(models, call, prompt, entries, bill).after_refusing(message)
-    if failed := truncation.check(prompt, (call.selection.seqs[:1], left_out), message):
-        sink.restart()
-        usage = total_usage([*bill, message.usage])
-        if call.may_compact:
-            return replace(failed, usage=usage)
-        return Refused(failed.failure, call.unproven, pb.WITHDRAWAL_PART, usage)
     judgement = Judgement()
     if guards:
         # Guards judge only the text, so the reasoning must not reach clients.
@@ -77,16 +70,17 @@ async def reply(
 
 async def whole_prompt(
     code: UserCode, call: ModelCall, history: History
-) -> tuple[Prompt, dict[int, Entry], int]:
-    """The request as it is sent, its messages by position, and how many have lost their files."""
+) -> tuple[Prompt, dict[int, Entry]]:
+    """The request as it is sent, and its messages by position."""
     entries, left_out = await history.entries(call.selection)
     prompt = replace(call.prompt, entries=list(entries.values()), cache_key=str(history.key))
+    prompt.opening = call.selection.seqs[: 1 + len(call.selection.carried)], left_out
     if call.context and (providers := code.agents[call.context.agent].context):
         newest = text_of(await history.message(call.newest_message)) if call.newest_message else ""
         context = replace(call.context, input=newest)
         provided = [await _provided(provider, context) for provider in providers]
         prompt.instructions = "\n\n".join(filter(None, [prompt.instructions, *provided]))
-    return prompt, entries, left_out
+    return prompt, entries
 
 
 async def _provided(provider: UserFunction, context: Context) -> str:
@@ -101,17 +95,19 @@ async def _provided(provider: UserFunction, context: Context) -> str:
     return text
 
 
+def _lighter(prompt: Prompt, error: Rejected) -> Prompt | None:
+    return None if isinstance(error, Overflow | PolicyStop) else without_earlier_files(prompt)
+
+
 async def _complete(models: Models, prompt: Prompt, sink: Sink, bill: Bill) -> pb.AssistantMessage:
     """A model may refuse files that another took, or so many. It is then asked without them."""
     try:
         return await models.complete(prompt, sink, bill)
     except Rejected as error:
-        if (
-            isinstance(error, Overflow | PolicyStop)
-            or (lighter := without_earlier_files(prompt)) is None
-        ):
+        if (lighter := _lighter(prompt, error)) is None:
             raise
     sink.restart()
+    lighter.opening = prompt.opening, "without files"
     message = await models.complete(lighter, sink, bill)
     message.files_left_out = True
     return message

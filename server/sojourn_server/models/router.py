@@ -10,12 +10,11 @@ from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code, Outage, StartupError
 from sojourn_server.models.demo import Demo
+from sojourn_server.models.evidence import PROBE_TOKENS
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink
+from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink, Unseen
+from sojourn_server.models.truncation import TruncationCheck
 from sojourn_server.models.windows import Windows
-
-# Some providers refuse a lower output limit.
-_PROBE_TOKENS = 16
 
 
 class Backend(Protocol):
@@ -25,7 +24,9 @@ class Backend(Protocol):
         self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
     ) -> pb.AssistantMessage: ...
 
-    async def accepts(self, prompt: Prompt, model: str, bill: Bill) -> bool: ...
+    async def accepts(
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+    ) -> bool: ...
 
     def render(self, prompt: Prompt, model: str) -> bytes: ...
 
@@ -36,6 +37,7 @@ class Models:
     def __init__(self, providers: Mapping[str, Provider]) -> None:
         self._providers = providers
         self._backends: dict[str, Backend] = {}
+        self._truncation = TruncationCheck(providers, self._ask)
         self.windows = Windows(providers)
 
     def warm(self, provider_names: Iterable[str]) -> None:
@@ -50,7 +52,14 @@ class Models:
         self, prompt: Prompt, sink: Sink, bill: Bill | None = None
     ) -> pb.AssistantMessage:
         """Streams one reply into the sink. Cancelling closes the request at once."""
-        output, bill, failures = Output(sink), [] if bill is None else bill, list[ModelError]()
+        message = await self._ask(prompt, bill := [] if bill is None else bill, sink)
+        await self._truncation.check(prompt, message, bill)
+        return message
+
+    async def _ask(
+        self, prompt: Prompt, bill: Bill, sink: Sink | None = None
+    ) -> pb.AssistantMessage:
+        output, failures = Output(sink or Unseen()), list[ModelError]()
         models = list(dict.fromkeys([prompt.profile.model, *prompt.fallback_models]))
         for model in models:
             try:
@@ -69,11 +78,13 @@ class Models:
                 return message
         raise _combined(failures)
 
-    async def accepts(self, prompt: Prompt, model: str, bill: Bill) -> bool:
+    async def accepts(
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+    ) -> bool:
         """Whether the model takes this request. It is asked for as short a reply as it allows."""
-        profile = pb.Profile(model=model, max_output_tokens=_PROBE_TOKENS)
+        profile = pb.Profile(model=model, max_output_tokens=PROBE_TOKENS)
         probe = replace(prompt, profile=profile, output_schema_json="")
-        return await self._backend(provider_of(model)).accepts(probe, model, bill)
+        return await self._backend(provider_of(model)).accepts(probe, model, bill, refusal)
 
     def render(self, prompt: Prompt) -> bytes:
         """Returns the body of the HTTP request that `complete` would send first."""

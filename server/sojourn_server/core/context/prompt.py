@@ -5,7 +5,13 @@ from dataclasses import dataclass, replace
 
 from sojourn import v1 as pb
 from sojourn_server.config.agents import Agent
-from sojourn_server.core.context.messages import Message, shown_files, withdrawn, without_files
+from sojourn_server.core.context.messages import (
+    Message,
+    carried_over,
+    shown_files,
+    withdrawn,
+    without_files,
+)
 from sojourn_server.core.state import State
 from sojourn_server.hooks import Context
 
@@ -43,8 +49,10 @@ class Prompt:
     """That agent's section of the config, which holds its request options."""
     context: Context | None = None
     """Whose request it is. A provider whose key comes from a function passes it this."""
-    has_waited: bool = False
-    """Whether this request has failed before and been waited for, so that it may be the cause."""
+    opening: object = None
+    """It stays the same while each of a conversation's requests is the start of the next."""
+    waited: float = 0
+    """For how many seconds this request has met what looks like an outage. It may be the cause."""
 
 
 @dataclass(slots=True)
@@ -56,12 +64,15 @@ class Selection:
     erased: frozenset[int] = frozenset()
     files_from: int = 0
     """No files go with the messages before the reply at this position."""
+    carried: frozenset[int] = frozenset()
+    """Those that outlasted a compaction, and are sent as the user's."""
 
     @classmethod
     def of(cls, state: State, more: Sequence[int] = (), files_from: int = 0) -> "Selection":
         context = state.context
         shortened, erased = frozenset(context.shortened), frozenset(context.erased)
-        return cls([*context.seqs, *more], shortened, erased, files_from)
+        carried = frozenset(context.carried)
+        return cls([*context.seqs, *more], shortened, erased, files_from, carried)
 
     def shown(self, messages: Sequence[Message]) -> tuple[dict[int, Message], int]:
         """Takes the message of each position, and gives what the model sees of each.
@@ -70,6 +81,8 @@ class Selection:
         """
         shown, left_out, room, answered = {}, 0, FILES_BUDGET, False
         for seq, message in zip(reversed(self.seqs), reversed(messages), strict=True):
+            if seq in self.carried:
+                message = carried_over(message)
             if seq in self.shortened:
                 if (rest := withdrawn(message, whole=seq in self.erased)) is None:
                     continue

@@ -12,6 +12,8 @@ class ModelContext:
     """Those that were withdrawn, and are sent in part or not at all."""
     erased: list[int] = field(default_factory=list)
     """Those of them that were withdrawn whole."""
+    carried: list[int] = field(default_factory=list)
+    """Those that the latest compaction kept word for word. They precede its summary."""
     tokens: int = 0
     unproven_tokens: int = 0
     fresh_tokens: int = 0
