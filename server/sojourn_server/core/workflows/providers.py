@@ -103,7 +103,8 @@ def _settle(draft: Draft, began: pb.Event, outcome: Entered | Checked | Delayed)
         case Checked(verdict=pb.VERDICT_REVIEW):
             stage, answer_json = pb.GUARD_STAGE_CHECK, step.answer_json
             review = pb.ReviewWait(stage=stage, check=check, answer_json=answer_json)
-            waits.start(draft, pb.Wait(reason=outcome.reason, step=step.name, review=review))
+            wait = pb.Wait(reason=outcome.reason, step=step.name, review=review)
+            waits.start(draft, wait, outcome.usage)
         case Checked():
             passed = outcome.verdict == pb.VERDICT_ALLOW
             verdict = pb.CheckVerdict(check=check, passed=passed, feedback=outcome.reason)
