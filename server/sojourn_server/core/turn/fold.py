@@ -26,7 +26,7 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
         failed = state.retryable
         assert failed and failed.number == body.retry_of, "no turn to retry"
         turn.seq, turn.input_tokens = failed.seq, failed.input_tokens
-        turn.newest_message, turn.in_doubt = failed.newest_message, failed.in_doubt
+        turn.newest_message, turn.in_doubt = failed.newest_message, list(failed.in_doubt)
         turn.messages, turn.may_show_call = list(failed.messages), failed.may_show_call
     if state.link is not None and state.link.turn == event.turn:
         state.link.options = options
