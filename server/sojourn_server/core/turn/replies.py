@@ -47,7 +47,8 @@ def _plan(draft: Draft, began: pb.Event) -> ModelCall:
     return _model_call(draft, draft.state.turn.options)
 
 
-def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
+def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = ()) -> ModelCall:
+    """Only a preview adds `unseen` messages, since no guard has passed those."""
     state, policy, turn = draft.state, draft.policy, draft.state.active
     checks.check_configured(policy, state)
     if policy.unlisted and (unlisted := policy.unlisted_for(state)):
@@ -67,7 +68,6 @@ def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
         context=draft.key_context(),
         waited=max(draft.now_ms - turn.outage_since_ms, 1) / 1000 if turn and turn.outages else 0,
     )
-    unseen = [incoming.seq for incoming in state.inbox]
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
     number, newest = (turn.number, turn.newest_message) if turn else (state.turn_count, 0)
     context = draft.user_context(number, options) if agent.context or agent.output_guards else None
@@ -153,4 +153,5 @@ def preview(draft: Draft, request: pb.PreviewRequestRequest) -> ModelCall:
         turns.queue_turn(draft, pb.TurnQueued(input=message, options=request.options))
     if state.queue and not state.active:
         draft.emit(pb.TurnStarted(), turn=state.queue[0].number)
-    return _model_call(draft, state.active.options if state.active else request.options)
+    options = state.active.options if state.active else request.options
+    return _model_call(draft, options, [incoming.seq for incoming in state.inbox])
