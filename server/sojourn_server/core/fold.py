@@ -85,3 +85,11 @@ def end_effect(state: State, began: int) -> int:
     """Returns 0, to be stored in the field that named the effect."""
     state.effects.pop(began, None)
     return 0
+
+
+def end_in_outage(state: State, began: int) -> int:
+    """Ends an effect whose provider was down. Its time does not count as the turn's work."""
+    if (event := state.effects.get(began)) and event.turn:
+        spent_ms = max(0, state.latest_ms - millis(event.time))
+        state.turn.active_ms = max(0, state.turn.active_ms - spent_ms)
+    return end_effect(state, began)

@@ -3,7 +3,13 @@
 from sojourn import v1 as pb
 from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.context.state import ModelContext
-from sojourn_server.core.fold import begin_effect, begin_lasting_effect, end_effect, transition
+from sojourn_server.core.fold import (
+    begin_effect,
+    begin_lasting_effect,
+    end_effect,
+    end_in_outage,
+    transition,
+)
 from sojourn_server.core.state import State
 from sojourn_server.core.units import tokens
 from sojourn_server.errors import Code
@@ -81,7 +87,8 @@ def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) 
 def compaction_failed(state: State, event: pb.Event, body: pb.CompactionFailed) -> None:
     if body.failure.code != Code.CANCELLED and not body.outage:
         state.context.fresh_tokens = 0
-    state.compaction_effect = end_effect(state, state.compaction_effect)
+    end = end_in_outage if body.outage else end_effect
+    state.compaction_effect = end(state, state.compaction_effect)
 
 
 @transition

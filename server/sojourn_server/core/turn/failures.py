@@ -9,6 +9,7 @@ from sojourn_server.core import waits
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
+from sojourn_server.core.fold import end_in_outage
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.state import POLICY_REASON
@@ -131,9 +132,7 @@ def _parked(state: State, wait: pb.Wait) -> None:
     # The failed call counts towards no limit, and the provider's answer shows that nothing crashed.
     turn.model_calls -= turn.model_calls > turn.replies
     turn.crashes = turn.overflows = 0
-    if began := state.effects.pop(turn.reply_effect, None):
-        turn.active_ms -= min(turn.active_ms, max(0, state.latest_ms - millis(began.time)))
-    turn.reply_effect = 0
+    turn.reply_effect = end_in_outage(state, turn.reply_effect)
 
 
 def _unparked(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
