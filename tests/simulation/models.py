@@ -11,7 +11,6 @@ from sojourn_server.effects import summary
 from sojourn_server.effects.blame import Inquiry
 from sojourn_server.errors import Code, Outage
 from sojourn_server.models import Bill, ModelError, Overflow, PolicyStop, Rejected
-from sojourn_server.probes import Finding
 
 POISON = "POISON"  # the provider refuses every request that holds it
 UNFINISHED = "UNFINISHED"  # marks the model's words that were cut or refused
@@ -112,9 +111,9 @@ class Models:
             return _entries(work), 0
 
         self._notes, scene = notes, SimpleNamespace(history=SimpleNamespace(entries=entries))
-        return at_once(summary.summarise(self, self, work.effect, scene))
+        return at_once(summary.summarise(self, work.effect, scene))
 
-    # The server's code calls these, in the place of its own `Models` and `Probes`.
+    # The server's code calls these, in the place of its own `Models`.
 
     async def accepts(self, prompt, model, bill, refusal=None):
         if self._maybe(0.2) and (error := self.outage()):
@@ -132,9 +131,6 @@ class Models:
         reply = pb.AssistantMessage(text=self._notes, finish_reason=pb.FINISH_REASON_STOP)
         reply.usage.CopyFrom(self._world.charge(output_tokens=5))
         return self.spoil(reply)
-
-    async def check(self, prompt, reply):
-        return Finding()
 
 
 def _entries(work):

@@ -49,7 +49,8 @@ class Wholeness:
         if self._children.pop(result.call_id, None):
             if result.outcome == pb.TOOL_OUTCOME_SUCCEEDED:
                 assert _is_whole(self._report.result), "a cut reply passes for a subagent's answer"
-            assert _warns(result.content), "a subagent's cut answer is not marked"
+            failed = result.content.startswith("The subagent failed")
+            assert failed or _warns(result.content), "a subagent's cut answer is not marked"
 
     def answer_given(self, event, body):
         assert _is_whole(self._report.result), "a cut reply passes for a step's answer"

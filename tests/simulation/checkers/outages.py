@@ -20,6 +20,7 @@ class Outages:
         self._loop_turns = set()  # and a workflow's
         self.unattended_orders = set()  # by position
         self._agent = ""
+        self._turn = 0
         self._since_ms = 0  # when the active turn was first parked since its last reply
         self._calls = 0  # to the model, apart from those that met an outage
         self._replying = False
@@ -33,7 +34,7 @@ class Outages:
         return turn in self._loop_turns or (turn == child.turn and child.assignment in orders)
 
     def order_given(self, event, body):
-        if body.order.HasField("assignment") and self.is_unattended(event.turn):
+        if body.order.HasField("assignment") and self.is_unattended(self._turn):
             self.unattended_orders.add(event.seq)
 
     def _pinned(self, event, body):
@@ -49,7 +50,7 @@ class Outages:
             self._loop_turns.add(event.turn)
 
     def turn_started(self, event, body):
-        self._since_ms = self._calls = 0
+        self._turn, self._since_ms, self._calls = event.turn, 0, 0
 
     def reply_started(self, event, body):
         self._calls += 1
@@ -213,12 +214,16 @@ class Bills:
 
     def __init__(self, session):
         self._session = session
+        self._open = set()  # the effects on disk, where a failed commit may yet have ended some
+
+    def committed(self, decided):
+        self._open = set(decided.state.effects)
 
     def decided(self, before, inputs, facts, decided):
         running, sums = self._session.running, {0}
         for item in inputs:
-            if isinstance(item, Settle) and (work := running.get(item.began)):
-                sure = item is inputs[0]
+            if isinstance(item, Settle) and item.began in self._open & running.keys():
+                work, sure = running[item.began], item is inputs[0]
                 sums = {total + work.billed for total in sums} | (set() if sure else sums)
         counted = sum(map(tokens, decided.costs))
         assert counted >= min(sums), "billed usage is lost"

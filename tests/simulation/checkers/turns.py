@@ -209,7 +209,7 @@ class Messages:
         texts = {text_of(message) for message in shown(work).values()}
         assert texts >= set(self._owed.values()), "the model was not shown a message"
         stopped = self._in_question - self._approved
-        assert stopped.isdisjoint(state.context.seqs), "a message got past its guard"
+        assert stopped.isdisjoint(work.effect.selection.seqs), "a message got past its guard"
         if self._policy().agent(state).input_guards:
             assert self._judged >= self._owed.keys(), "no guard judged a message"
 
