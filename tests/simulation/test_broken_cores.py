@@ -239,9 +239,15 @@ def _retry_that(change):
     def queued(state, event, body, fold_it=fold.TRANSITIONS["turn_queued"]):
         fold_it(state, event, body)
         if body.retry_of:
-            change(state.queue[-1])
+            change(state, state.queue[-1])
 
     return queued
+
+
+def _forgetting_its_calls(state, turn):
+    """The model would then make them again."""
+    if turn.seq in (seqs := state.context.seqs):
+        del seqs[seqs.index(turn.seq) + 1 :]
 
 
 def _retrying_refusals(state, event, body, fold_it=fold.TRANSITIONS["turn_finished"]):
@@ -263,8 +269,8 @@ UNFINISHED = {
         (conclusion, "whole", _taking(whole.CUT), "passes for a typed answer"),
         (failures, "reply_refused", _answering_with_a_refusal, "a refusal passes"),
         (summary, "whole", _taking(whole.CUT), "a cut summary"),
-        (planners, "whole", _taking(whole.CUT), "passes for a plan"),
     ],
+    "failing loops": [(planners, "whole", _taking(whole.CUT), "passes for a plan")],
     "delegation": [
         (subagents, "whole", _taking(whole.CUT), "passes for a subagent's answer"),
         (whole, "marked", lambda said: said.text, "a subagent's cut answer is not marked"),
@@ -272,8 +278,8 @@ UNFINISHED = {
     "workflows": [(steps, "whole", _taking(whole.CUT), "passes for a step's answer")],
 }
 _IMPATIENT_PLANNER = replace(EFFECTS["loop_plan_started"], fail=_planning_through_no_outage)
-_FORGETS_DOUBTS = _retry_that(lambda turn: setattr(turn, "in_doubt", []))
-_BEGINS_AGAIN = _retry_that(lambda turn: setattr(turn, "newest_message", 0))
+_FORGETS_DOUBTS = _retry_that(lambda _, turn: turn.in_doubt.clear())
+_BEGINS_AGAIN = _retry_that(lambda _, turn: setattr(turn, "newest_message", 0))
 OUTAGES = {
     "plain": [
         (failures, "wait_or_fail", _withdrawing_in_an_outage, "that no provider refused"),
@@ -287,6 +293,7 @@ OUTAGES = {
         (waits.WAITS, "outage", _parking_at_the_cost_of("model_calls"), "spends a step"),
         (waits.WAITS, "outage", _parking_at_the_cost_of("active_ms"), "spends active time"),
         (fold.TRANSITIONS, "turn_queued", _BEGINS_AGAIN, "sent a message twice"),
+        (fold.TRANSITIONS, "turn_queued", _retry_that(_forgetting_its_calls), "left the context"),
         (fold.TRANSITIONS, "turn_finished", _retrying_refusals, "a safety stop is retried"),
         (failures, "note_usage", lambda *_: None, "billed usage is lost"),
         (failures, "note_usage", _noting_twice, "counted twice"),

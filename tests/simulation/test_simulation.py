@@ -41,6 +41,7 @@ def wanted():
         *("a retry of a parked turn", "a retry of a failed turn", "a cut answer", "no summary"),
         *("an outage with a delay", "an outage with no delay", "an outage with no end"),
         *("a summary's outage", "a planner's outage", "a child's outage", "a refused reply"),
+        *("patience runs out", "a provider never reached"),
         *phases.LISTED,
     }
 

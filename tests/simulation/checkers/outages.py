@@ -82,6 +82,7 @@ class Outages:
             mistyped = self._world.models.outages[failure.message] is Outage.NEVER_REACHED
             spent = now_ms + millis(failure.retry_delay) >= self._give_up_ms(failure, now_ms)
             assert spent or (mistyped and not self._since_ms), "a turn gives up early"
+            self._world.trace.append("patience runs out" if spent else "a provider never reached")
         if failure.reason == "MAX_STEPS":
             assert self._calls >= int(failure.message.split()[-3]), "an outage spends a step"
 
