@@ -167,3 +167,13 @@ async def test_a_function_beside_the_config_leaves_no_key_on_disk(model, tmp_pat
         assert "OPENAI_API_KEY" not in server.log
     files = [file for file in tmp_path.iterdir() if file.is_file()]
     assert not [file for file in files if b"secret-default" in file.read_bytes()]
+
+
+async def test_one_tenants_rate_limit_holds_back_no_other(model, connect):
+    model.add(Reply(status=429, headers={"retry-after": "3600"}), "Hello", "Hello")
+    models = connect(api_key=lambda context: f"key-of-{context.tenant}")
+    for _ in range(2):
+        with pytest.raises(ModelError, match="limiting requests"):
+            await ask(models, "acme")
+        assert (await ask(models, "other")).text == "Hello"
+    assert keys_sent(model) == ["key-of-acme", "key-of-other", "key-of-other"]

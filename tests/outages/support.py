@@ -7,7 +7,7 @@ import types
 import grpc
 
 from sojourn import v1 as pb
-from sojourn_server.models import evidence, remote, throttle
+from sojourn_server.models import account, evidence, throttle
 from sojourn_server.models.evidence import PROBE
 from sojourn_server.testing import Reply
 from tests.harness import send, until
@@ -40,7 +40,7 @@ class Time:
     def __init__(self, monkeypatch):
         self.wall, self._ahead = Clock(monkeypatch), 0
         source = types.SimpleNamespace(monotonic=lambda: time.monotonic() + self._ahead)
-        for module in (evidence, remote, throttle):
+        for module in (account, evidence, throttle):
             monkeypatch.setattr(module, "time", source)
 
     def advance(self, seconds):

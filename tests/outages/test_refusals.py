@@ -139,6 +139,19 @@ async def test_a_refused_message_alone_is_withdrawn(serve, time, status, error):
     assert not await bodies(client, "compaction_started")
 
 
+async def test_a_probe_leaves_room_for_a_budget_that_the_config_sets(serve):
+    def script(request):
+        if request.body.get("max_tokens", 4096) <= request.body["thinking"]["budget_tokens"]:
+            return Reply(status=400, error="The limit must be above the budget.")
+        return NO if poisoned(request) else "ok"
+
+    client, model = await serve(script, **agent(extra_body={"thinking": {"budget_tokens": 1024}}))
+    await say(client, "one")
+    assert (await client.run("POISON")).turn.result.failure.reason == "REQUEST_REJECTED"
+    await say(client, "two")
+    assert seen(model.requests[-1]) == "one\nok\ntwo"
+
+
 async def test_content_that_is_refused_inside_a_stream_is_withdrawn(serve):
     fault = Reply(raw=sse({"error": {"code": "image_parse_error", "message": "Stopped."}}))
     client, model = await serve(Provider(fault, poisoned), **agent(**FALLBACK))

@@ -6,7 +6,7 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server import Block
-from sojourn_server.testing import Call, Reply
+from sojourn_server.testing import Call, Gate, Reply
 from tests.acting.support import ended, refunds, waits, with_tools
 from tests.harness import command, reason, refusal
 from tests.history.support import agent, order, say, seen
@@ -81,6 +81,19 @@ async def test_a_retry_asks_a_provider_that_was_down_at_once(serve, time):
     await retry(client, turn=1)
     session = await client.until(lambda session: not session.active_turn)
     assert session.last_result.text == "ok"
+
+
+async def test_a_retry_during_a_parked_turns_try_changes_nothing(serve):
+    client, _ = await serve(provider := Provider(DOWN), scheduler=False)
+    await start(client)
+    await parked(client)
+    provider.fault = Reply(["o", gate := Gate(), "k"])
+    await retry(client)
+    await gate.reached
+    await retry(client)
+    gate.open()
+    session = await client.until(lambda session: not session.active_turn)
+    assert (session.last_result.text, session.turn_count) == ("ok", 1)
 
 
 @pytest.mark.parametrize("case", ["completed", "reset", "another turn", "withdrawn", "loop"])

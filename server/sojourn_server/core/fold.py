@@ -1,6 +1,6 @@
 """Folds events into the state, by the table of transitions.
 
-Each kind of event has one transition: a function named after it, in its feature's `fold.py`.
+Each kind of event has one transition: a function named after it, most often in a `fold.py`.
 A transition never decides and never looks at the config, so a journal always gives one state.
 """
 

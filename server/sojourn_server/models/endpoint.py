@@ -51,6 +51,10 @@ class Endpoint:
         except ValueError as error:
             raise misconfigured(str(error)) from None
         self._keys = Keys(provider, dialect.key_header)
+        self.keys_vary = self._keys.vary
+        self.slots = asyncio.Semaphore(provider.max_concurrent)
+        self.reached = False
+        """Whether the provider has ever answered. If not, its address is probably mistyped."""
         try:
             base = self._base = httpx.URL(address)
             self._url = self._below(dialect.path)
@@ -150,6 +154,7 @@ class Endpoint:
         try:
             async with watchdog.scope:
                 response = await self._transport.handle_async_request(request)
+                self.reached = True
                 if response.status_code != 200:
                     raise await _error(response, watchdog)
                 accepted()

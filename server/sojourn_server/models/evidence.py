@@ -145,10 +145,9 @@ def trivial_of(prompt: Prompt) -> Prompt:
 
 def setup_of(prompt: Prompt, model: str) -> Hashable:
     """Stands for all of a request but its conversation."""
-    tenant = prompt.context.tenant if prompt.context else ""
     tools = tuple(_key(model, tool) for tool in prompt.tools)
     settings = prompt.profile.SerializeToString(), prompt.instructions, tools
-    return model, tenant, prompt.agent, hash(settings)
+    return model, prompt.agent, hash(settings)
 
 
 def _key(model: str, tool: pb.ToolDefinition) -> tuple[str, str, str]:

@@ -34,7 +34,7 @@ class Slot(msgspec.Struct, omit_defaults=True):
     id: str = ""  # This is the model's own id for a call, where it needs that back.
 
 
-class State(msgspec.Struct, omit_defaults=True):
+class ProviderState(msgspec.Struct, omit_defaults=True):
     """The contents of a message's `provider_state`."""
 
     api: str
@@ -196,19 +196,19 @@ def _said(message: pb.AssistantMessage, encoder: Encoder, ids: dict[str, str]) -
     return _Said(encoder.variant, wire, without_reasoning, state.fresh, given, ids)
 
 
-def _state(message: pb.AssistantMessage, encoder: Encoder) -> State:
+def _state(message: pb.AssistantMessage, encoder: Encoder) -> ProviderState:
     """Returns a message's state if this model made it, and otherwise an empty one.
 
     An imported session can hold anything here, so a state that does not decode is ignored.
     """
     if message.provider_state and message.model == encoder.model:
         try:
-            state = msgspec.json.decode(message.provider_state, type=State)
+            state = msgspec.json.decode(message.provider_state, type=ProviderState)
         except (ValueError, RecursionError):
-            return State(encoder.api)
+            return ProviderState(encoder.api)
         if state.api == encoder.api:
             return state
-    return State(encoder.api)
+    return ProviderState(encoder.api)
 
 
 def parts_of(message: pb.AssistantMessage, slots: list[Slot]) -> list[Part]:

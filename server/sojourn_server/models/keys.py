@@ -45,6 +45,11 @@ class Keys:
         except (StartupError, ValueError) as error:
             raise misconfigured(str(error)) from None
 
+    @property
+    def vary(self) -> bool:
+        """Whether one caller's key may differ from another's."""
+        return self._renewed is not None and self._renewed.takes_context
+
     async def close(self) -> None:
         if self._renewed:
             await self._renewed.close()

@@ -1,7 +1,6 @@
 """Sends a prompt to the provider that its model names, or failing that to a fallback."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Protocol
 
 from sojourn import v1 as pb
@@ -10,7 +9,6 @@ from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code, Outage, StartupError
 from sojourn_server.models.demo import Demo
-from sojourn_server.models.evidence import PROBE_TOKENS
 from sojourn_server.models.output import Output
 from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink, Unseen
 from sojourn_server.models.truncation import TruncationCheck
@@ -81,10 +79,8 @@ class Models:
     async def accepts(
         self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
     ) -> bool:
-        """Whether the model takes this request. It is asked for as short a reply as it allows."""
-        profile = pb.Profile(model=model, max_output_tokens=PROBE_TOKENS)
-        probe = replace(prompt, profile=profile, output_schema_json="")
-        return await self._backend(provider_of(model)).accepts(probe, model, bill, refusal)
+        """Whether the model takes this request. A failure like `refusal` counts as a no."""
+        return await self._backend(provider_of(model)).accepts(prompt, model, bill, refusal)
 
     def render(self, prompt: Prompt) -> bytes:
         """Returns the body of the HTTP request that `complete` would send first."""

@@ -9,6 +9,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sojourn_server.errors import Outage
@@ -59,9 +60,8 @@ class Strain:
 
 
 class Throttle:
-    def __init__(self) -> None:
-        self.reached = False
-        """Whether the provider has ever answered. If not, its address is probably mistyped."""
+    def __init__(self, reached: Callable[[], bool]) -> None:
+        self._reached = reached
         self._strains: dict[str, Strain] = {}
 
     def is_widespread(self, model: str) -> bool:
@@ -99,7 +99,6 @@ class Throttle:
 
     def accepted(self, model: str) -> None:
         """The provider has begun a response."""
-        self.reached = True
         if strain := self._strains.get(model):
             strain.accepted += 1
             if strain.rate:
@@ -169,6 +168,6 @@ class Throttle:
             failure.retry_delay = max(0, strain.held_until - now)
             if is_rate_limit(failure) and now - strain.served_at < _FORGET_AFTER:
                 failure.outage = Outage.BUSY
-        if not self.reached and failure.reason == "PROVIDER_UNREACHABLE":
+        if not self._reached() and failure.reason == "PROVIDER_UNREACHABLE":
             failure.outage = Outage.NEVER_REACHED
         return failure

@@ -55,6 +55,7 @@ class Credentials(Generic[T]):
     ) -> None:
         self._function = UserFunction(function, folder, place).taking()
         self._function.logs_failures = False
+        self.takes_context = self._function.takes_context
         self._read = read
         self._kept: OrderedDict[Hashable, Lease[T]] = OrderedDict()
         self._renewals: dict[Hashable, asyncio.Task[Lease[T] | Exception]] = {}
@@ -84,7 +85,7 @@ class Credentials(Generic[T]):
         await asyncio.gather(*renewals, return_exceptions=True)
 
     def _scope(self, context: Context | None) -> Hashable:
-        if not self._function.takes_context:
+        if not self.takes_context:
             return None
         if context is None:
             raise CredentialsMissing(f"{self._function.name} needs a session's Context")

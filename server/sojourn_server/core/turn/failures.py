@@ -112,8 +112,10 @@ def is_parked(draft: Draft) -> bool:
 @command("chat", starts=Starts.AGENT)
 def retry(draft: Draft, body: pb.RetryCommand) -> None:
     state, failed = draft.state, draft.state.retryable
-    if state.active and state.turn.outage_wait and body.turn in (0, state.turn.number):
-        waits.end(draft, state.turn.outage_wait, pb.WAIT_OUTCOME_SATISFIED)
+    if state.active and state.turn.outages and body.turn in (0, state.turn.number):
+        # With no wait, a try is under way already.
+        if state.turn.outage_wait:
+            waits.end(draft, state.turn.outage_wait, pb.WAIT_OUTCOME_SATISFIED)
         return
     if state.open_turns or failed is None or body.turn not in (0, failed.number):
         message = (

@@ -1,0 +1,299 @@
+"""Gets one reply on one account with a provider, through retries, remedies and probes."""
+
+import asyncio
+import functools
+import logging
+import random
+import re
+import time
+from collections.abc import Hashable
+from dataclasses import replace
+
+from sojourn import v1 as pb
+from sojourn_server.config.providers import Provider
+from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.errors import Code
+from sojourn_server.models.dialect import Dialect, Remedy
+from sojourn_server.models.endpoint import Endpoint
+from sojourn_server.models.evidence import PROBE_TOKENS, Evidence, setup_of, trivial_of
+from sojourn_server.models.failures import (
+    ProviderError,
+    as_rejection,
+    is_like,
+    is_outage,
+    is_rate_limit,
+    may_be_conversation,
+    recast,
+)
+from sojourn_server.models.history import ProviderState
+from sojourn_server.models.output import Output
+from sojourn_server.models.prompt import (
+    Bill,
+    ModelError,
+    Overflow,
+    PolicyStop,
+    Rejected,
+    Transient,
+    Unseen,
+)
+from sojourn_server.models.throttle import LONGEST_TRIAL_PAUSE, Throttle
+from sojourn_server.text import shorten, valid
+
+log = logging.getLogger(__name__)
+
+MAX_LESSONS = 1024
+MAX_MESSAGE_CHARACTERS = 800
+MAX_BACKOFF_SECONDS = 8
+_CHECK_SECONDS = 5
+# Under a limit on tokens a minute, a small request passes while a large one has to wait so long.
+_ALLOWANCE_SECONDS = 65
+_PLAINLY_BUSY = re.compile(r"rate.?limit|too many requests|quota|overload|capacity", re.IGNORECASE)
+_SCHEMA_TROUBLE = r"schema|response_format|grammar|json_validate"
+
+
+class Account:
+    """Holds what has been learned of the account's allowance, and of what its models refuse."""
+
+    def __init__(self, provider: Provider, endpoint: Endpoint, dialect: type[Dialect]) -> None:
+        self._provider = provider
+        self._endpoint = endpoint
+        self._dialect = dialect
+        self._throttle = Throttle(lambda: endpoint.reached)
+        self._evidence = Evidence(self.accepts)
+        self._broken: dict[Hashable, tuple[float, ModelError]] = {}
+        # This remembers the remedies that worked for a model and an output schema, so that the
+        # model refuses only once.
+        self._lessons: dict[tuple[str, int], frozenset[Remedy]] = {}
+
+    def close(self) -> None:
+        self._evidence.close()
+
+    def render(self, prompt: Prompt, model: str) -> bytes:
+        return self._request(prompt, model).body()
+
+    async def complete(
+        self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
+    ) -> pb.AssistantMessage:
+        setup = setup_of(prompt, model) if self._broken and has_fallback else None
+        if (broken := self._broken.get(setup)) and time.monotonic() < broken[0]:
+            raise recast(broken[1], ModelError)
+        try:
+            reply = await self._persist(prompt, model, output, bill, has_fallback=has_fallback)
+        except (Overflow, PolicyStop):
+            raise
+        except ModelError as failure:
+            if may_be_conversation(failure):
+                of_setup = not await self._evidence.blames_conversation(prompt, model, bill)
+            else:
+                of_setup = failure.reason in ("BAD_API_KEY", "QUOTA_EXHAUSTED")
+                if not (of_setup or self._may_be_disguised(failure, prompt)):
+                    raise
+            if of_setup:
+                if has_fallback:
+                    self._note_broken(failure, prompt)
+                raise recast(failure, ModelError) from None
+            reply = await self._cross_check(failure, prompt, output, bill)
+        if broken and self._broken.pop(setup, None):
+            log.warning("the model %r works again", model)
+        return reply
+
+    def _note_broken(self, failure: ModelError, prompt: Prompt) -> None:
+        """Sends the requests with this setup straight to the fallback for a while."""
+        if len(self._broken) >= MAX_LESSONS:
+            self._broken.clear()
+        if (setup := setup_of(prompt, failure.model)) not in self._broken:
+            log.warning("the model %r fails (%s), and is skipped", failure.model, failure.reason)
+        self._broken[setup] = time.monotonic() + LONGEST_TRIAL_PAUSE, recast(failure, ModelError)
+
+    async def accepts_briefly(
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+    ) -> bool:
+        """Sends a probe that asks for as short a reply as the model allows."""
+        whole = replace(prompt, output_schema_json="")
+        brief = replace(whole, profile=pb.Profile(model=model, max_output_tokens=PROBE_TOKENS))
+        # An option such as a budget for thinking may rule out so low a limit.
+        agent, trivial = prompt.settings, trivial_of(brief)
+        if self._provider.extra_body or (agent and (agent.extra_body or agent.extra_body_for)):
+            takes_limit = functools.partial(self.accepts, trivial, model, bill)
+            if not await self._evidence.share(setup_of(brief, model), takes_limit):
+                return await self.accepts(whole, model, bill, refusal)
+        return await self.accepts(brief, model, bill, refusal)
+
+    async def accepts(
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None = None
+    ) -> bool:
+        """Sends a probe. It raises for a failure that says nothing about the request."""
+        try:
+            reply = await self._persist(prompt, model, Output(Unseen()), bill, refusal=refusal)
+        except ModelError as error:
+            if isinstance(error, Rejected) or may_be_conversation(error) or is_like(error, refusal):
+                return False
+            if isinstance(error, Transient) and not is_outage(error):
+                # The provider took the request. How well it then answered is not the question.
+                return True
+            raise
+        bill.append(reply.usage)
+        return reply.finish_reason != pb.FINISH_REASON_REFUSED
+
+    def _may_be_disguised(self, failure: ModelError, prompt: Prompt) -> bool:
+        """Some servers give a 500, a bare 429 or a failed stream for what they can never take."""
+        if not failure.outage or failure.retry_delay or not self._throttle.is_well(failure.model):
+            return False
+        if _PLAINLY_BUSY.search(failure.message):
+            return is_rate_limit(failure) and prompt.waited > _ALLOWANCE_SECONDS
+        unclear = failure.reason == "PROVIDER_ERROR" and failure.status in (0, 500)
+        return unclear or is_rate_limit(failure)
+
+    async def _cross_check(
+        self, failure: ModelError, prompt: Prompt, output: Output, bill: Bill
+    ) -> pb.AssistantMessage:
+        """Blames the conversation only if it is refused each time, and a trivial one never is."""
+        model, evidence = failure.model, self._evidence
+        for passes in evidence.trials:
+            if passes:
+                if await self.accepts(trivial_of(prompt), model, bill, failure):
+                    continue
+                evidence.note_erratic()
+                raise failure if failure.outage else recast(failure, ModelError)
+            try:
+                reply = await self._persist(prompt, model, output, bill, refusal=failure)
+            except ModelError as error:
+                if not (may_be_conversation(error) or is_like(error, failure)):
+                    raise
+            else:
+                # Leaving out a tool explains why it passes now. Otherwise it is chance.
+                if evidence.without_refused_tools(prompt, model) is prompt:
+                    evidence.note_erratic()
+                return reply
+        raise as_rejection(failure)
+
+    async def _check_health(self, failure: ModelError, prompt: Prompt, bill: Bill) -> None:
+        """Marks the model as down, unless the failure may be this request's own and proves so."""
+        model, throttle = failure.model, self._throttle
+
+        async def probe() -> bool:
+            profile = pb.Profile(model=model, max_output_tokens=PROBE_TOKENS)
+            bare = trivial_of(Prompt(profile, "", [], context=prompt.context))
+            try:
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    reply = await self._attempt(self._request(bare, model), Output(Unseen()), bill)
+            except (ModelError, ProviderError, TimeoutError):
+                throttle.mark_down(model)
+                return False
+            bill.append(reply.usage)
+            return True
+
+        limited = failure.retry_delay or (is_rate_limit(failure) and throttle.is_widespread(model))
+        if limited or failure.reason == "PROVIDER_UNREACHABLE":
+            throttle.mark_down(model)
+        else:
+            # A probe that ended before this failure says nothing about it.
+            await self._evidence.share(model, probe, seconds=0)
+
+    def _request(self, prompt: Prompt, model: str) -> Dialect:
+        remedies = self._lessons.get(_lesson_key(prompt, model), frozenset())
+        prompt = self._evidence.without_refused_tools(prompt, model)
+        return self._dialect(self._provider, prompt, model, remedies)
+
+    async def _persist(
+        self,
+        prompt: Prompt,
+        model: str,
+        output: Output,
+        bill: Bill,
+        *,
+        has_fallback: bool = False,
+        refusal: ModelError | None = None,
+    ) -> pb.AssistantMessage:
+        """Asks again after a passing failure, unless that is like the refusal being looked into."""
+        request, throttle, tries = self._request(prompt, model), self._throttle, 0
+        retries = self._provider.retries
+        while True:
+            await throttle.admit(model, has_fallback=has_fallback)
+            sent_at = time.monotonic()
+            try:
+                return await self._attempt(request, output, bill)
+            except ModelError as error:
+                failure = error
+            except ProviderError as said:
+                failure = said.classify(self._provider, prompt.profile)
+                if remedy := _remedy(request, said, failure):
+                    log.info("Asking %r again with %s", model, remedy.name)
+                    remedies = request.remedies | {remedy}
+                    request = self._dialect(self._provider, request.prompt, model, remedies)
+                    continue
+            self._describe(failure, model)
+            if not isinstance(failure, Transient) or is_like(failure, refusal):
+                raise failure
+            # Credentials may be one tenant's own, so their failure says nothing of the model.
+            shared = is_outage(failure) and failure.reason != "CREDENTIALS_UNAVAILABLE"
+            if shared and throttle.failed(model, failure, prompt.cache_key, sent_at) and retries:
+                continue
+            tries += 1
+            if shared and (tries > retries or throttle.looks_down(model)):
+                await self._check_health(failure, prompt, bill)
+            if tries > retries:
+                raise throttle.verdict(model, failure)
+            if not failure.retry_delay:
+                delay = min(
+                    self._provider.retry_delay * 2 ** min(tries - 1, 30), MAX_BACKOFF_SECONDS
+                )
+                await asyncio.sleep(delay * random.uniform(0.75, 1))
+
+    def _describe(self, failure: ModelError, model: str) -> None:
+        """Makes a failure fit for the journal: named after its model, short, and with no secret."""
+        message = f"{shorten(model, 200)}: {self._endpoint.scrub(failure.message)}"
+        printable = "".join(c for c in shorten(message, MAX_MESSAGE_CHARACTERS) if c.isprintable())
+        failure.model, failure.message = model, valid(printable)
+        failure.args = (failure.message,)
+        failure.__cause__ = failure.__context__ = None
+
+    async def _attempt(self, request: Dialect, output: Output, bill: Bill) -> pb.AssistantMessage:
+        output.restart()
+        reader, context = request.reader(output), request.prompt.context
+        seconds = self._provider.timeout
+        accepted = functools.partial(self._throttle.accepted, request.model)
+        sent_at = time.monotonic()
+        try:
+            async with self._endpoint.slots, asyncio.timeout(seconds):
+                for body in request.bodies(reader):
+                    await self._endpoint.exchange(body, reader, accepted, context=context)
+            message = request.reply(reader)
+        except Exception as error:
+            if reader.usage is not None:
+                bill.append(reader.usage)
+            if not isinstance(error, TimeoutError):
+                raise
+            problem = f"No whole reply came in {seconds:g} s: try again, or raise timeout."
+            raise ModelError(Code.DEADLINE_EXCEEDED, "PROVIDER_TIMEOUT", problem) from None
+        self._throttle.served(request.model, sent_at)
+        slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies
+        if slots or fresh:
+            message.provider_state = ProviderState(request.api, slots, fresh).encode()
+        if request.remedies:
+            self._learn(request)
+        return message
+
+    def _learn(self, request: Dialect) -> None:
+        if len(self._lessons) >= MAX_LESSONS:
+            self._lessons.clear()
+        # Dropping reasoning is not remembered here. It concerns only one conversation, whose new
+        # reply records it.
+        lasting = request.remedies - {Remedy.DROP_REASONING}
+        self._lessons[_lesson_key(request.prompt, request.model)] = lasting
+
+
+def _lesson_key(prompt: Prompt, model: str) -> tuple[str, int]:
+    return model, hash(prompt.output_schema_json)
+
+
+def _remedy(request: Dialect, said: ProviderError, failure: ModelError) -> Remedy | None:
+    refused = failure.reason == "REQUEST_REJECTED"
+    if refused or failure.reason == "PROFILE_REFUSED":
+        for remedy, symptom in request.symptoms.items():
+            if remedy not in request.remedies and said.says(symptom):
+                return remedy
+    # Servers refuse schemas in too many ways to recognise, so any refusal is tried without one.
+    if request.schema and (refused or said.says(_SCHEMA_TROUBLE)):
+        return None if isinstance(failure, PolicyStop) else Remedy.DROP_SCHEMA
+    return None
