@@ -115,7 +115,8 @@ async def site(start, issuer):
 
 def test_the_tables_list_the_whole_schema():
     assert RPCS.keys() == set(METHODS)
-    assert COMMANDS.keys() == {f.name for f in pb.Command.DESCRIPTOR.oneofs_by_name["kind"].fields}
+    kinds = {field.name for field in pb.Command.DESCRIPTOR.oneofs_by_name["kind"].fields}
+    assert COMMANDS.keys() == kinds, "list each command's scopes in COMMANDS, in this file"
     assert SCOPES.keys() == {*RPCS, "ServerReflectionInfo"}
     assert commands.COMMANDS.keys() == COMMANDS.keys()
 

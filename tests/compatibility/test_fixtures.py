@@ -137,7 +137,10 @@ def test_the_fixtures_hold_every_kind_of_event():
     sessions = [s for folder in FOLDERS for s in expected_of(folder)["store"]["sessions"].values()]
     held = {key for session in sessions for event in session["events"] for key in event}
     kinds = {field.name for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
-    assert kinds - held == set()
+    assert kinds - held == set(), (
+        "emit these in tests/compatibility/stories.py, then run: .venv/bin/python -m "
+        f"tests.compatibility.write_fixture format-{len(MIGRATIONS)}"
+    )
 
 
 def test_the_present_format_has_a_fixture():

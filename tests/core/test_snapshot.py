@@ -22,7 +22,9 @@ def layout(kind):
 
 def test_a_new_layout_of_the_state_has_a_new_version():
     digest = hashlib.sha256(repr(layout(State)).encode()).hexdigest()[:12]
-    assert LAYOUTS.get(snapshot.VERSION) == digest, "raise snapshot.VERSION and add it to LAYOUTS"
+    assert LAYOUTS.get(snapshot.VERSION) == digest, (
+        f"raise VERSION in core/snapshot.py, and add it to LAYOUTS here with the digest {digest}"
+    )
 
 
 def test_a_snapshot_of_another_version_is_ignored():

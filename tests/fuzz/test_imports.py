@@ -22,6 +22,10 @@ def excerpt(random, kind):
         for index, event in enumerate(journal)
         if event.HasField(kind.name)
     ]
+    assert places, (
+        f"the newest fixture has no {kind.name} event: emit one in tests/compatibility/stories.py, "
+        "and write the fixture again as docs/contributing.md says"
+    )
     journal, index = random.choice(places)
     events = copy.deepcopy(journal[: index + 1 + random.choice([0, 0, 1, 3, 1000])])
     return events, events[index]

@@ -64,7 +64,7 @@ def test_every_decision_is_reached():
 @pytest.mark.parametrize("persistent", [False, True], ids=["once", "persistently"])
 @pytest.mark.parametrize("name", [name for name in DECISIONS if name not in NEVER_REACHED])
 def test_sessions_survive_a_decision_that_raises(name, persistent):
-    assert reached()[name], "no run reaches it"
+    assert reached()[name], "no run reaches it: add an action in tests/simulation/clients.py"
     may_escape = name in THE_BOUNDARY or (persistent and name in THE_LAST_RESORT)
     for seed, actions in reached()[name].items():
         chance = random.Random(f"{name} {seed}")

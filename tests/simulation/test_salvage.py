@@ -38,6 +38,7 @@ def seeds_by_kind():
 @pytest.mark.parametrize("kind", sorted(fold.TRANSITIONS))
 def test_a_session_outlives_a_stored_event_that_cannot_be_folded(kind, attempt):
     seeds = seeds_by_kind()[kind]
+    assert seeds, f"no seed emits {kind}: add an action in tests/simulation/clients.py"
     world = stormed(seeds[attempt % len(seeds)])
     chance = random.Random(f"{kind} {attempt}")
     stored = [(s, e) for s in world.stored() for e in s.disk.events if e.HasField(kind)]

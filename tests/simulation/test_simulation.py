@@ -100,7 +100,7 @@ def test_every_promise_holds():
     never_reached = wanted()
     for seed in SEEDS:
         never_reached.difference_update(reached(run(seed)))
-    assert not never_reached
+    assert not never_reached, "no seed reaches these: add an action in tests/simulation/clients.py"
 
 
 def test_a_seed_always_gives_the_same_run():
