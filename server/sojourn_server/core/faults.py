@@ -11,11 +11,13 @@
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from sojourn import v1 as pb
 from sojourn_server.core import fold
 from sojourn_server.core.context.fold import append
+from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.state import State
@@ -49,17 +51,21 @@ def attempt(draft: Draft, move: Move, *, refusable: bool = False) -> Any:
 
 def repeat(draft: Draft, move: Move) -> None:
     """Makes a move again and again, until it emits nothing."""
-    kept, failures = len(draft.events), 0
-    for _ in range(_MOST_MOVES):
-        seen = len(draft.events)
-        if attempt(draft, move) is FAILED and contain(draft, move) is FAILED:
-            failures += 1
-        # The second pass lets a child report that its work was dropped. A third would never end.
-        if len(draft.events) == seen or failures == 2:
-            return
-    draft.undo(kept, suspect=True)
-    draft.bugs.append(RuntimeError(f"a move still emitted events after {_MOST_MOVES} times"))
-    drop_work(draft)
+    # Dropping work leads to orders for the children and a report for the parent. Either may be
+    # what is broken, so each has a pass of its own.
+    for _ in range(3):
+        kept = len(draft.events)
+        for _ in range(_MOST_MOVES):
+            seen = len(draft.events)
+            dropped = attempt(draft, move) is FAILED and contain(draft, move) is FAILED
+            if len(draft.events) == seen:
+                return
+            if dropped:
+                break
+        else:
+            draft.undo(kept, suspect=True)
+            draft.bugs.append(RuntimeError(f"a move still emitted after {_MOST_MOVES} times"))
+            drop_work(draft)
 
 
 def contain(draft: Draft, move: Move) -> Any:
@@ -103,8 +109,8 @@ def end_work(draft: Draft, turn_numbers: Iterable[int], loop_numbers: Iterable[i
 
 
 def drop_work(draft: Draft) -> None:
-    """The last resort. It calls no feature's decisions, since any of them may be what is broken."""
-    state = draft.state
+    """The last resort. It relies on no feature's decisions, since any of them may be broken."""
+    state, children = draft.state, list(draft.state.children)
     draft.emit(pb.SessionFaulted(dropped=True), turn=0)
     for number in list(state.loops):
         final = pb.Loop(number=number, status=pb.LOOP_STATUS_FAILED, reason=INTERNAL.message)
@@ -112,6 +118,9 @@ def drop_work(draft: Draft) -> None:
     for turn in state.open_turns:
         result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=INTERNAL, usage=turn.usage)
         draft.emit(pb.TurnFinished(result=result), turn=turn.number)
+    # The children are forgotten, but would go on spending and running tools unless they were told.
+    for child_id in children:
+        attempt(draft, partial(orders.give, order=pb.Order(child_session_id=child_id, cancel=True)))
 
 
 @fold.transition

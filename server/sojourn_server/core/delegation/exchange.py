@@ -170,7 +170,9 @@ def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
             failure = waits.not_pending(order.child_session_id).failure
         _order_delivered(draft, began, pb.Ack(failure=failure))
         return
-    child = draft.state.children[order.child_session_id]
+    if (child := draft.state.children.get(order.child_session_id)) is None:
+        _order_delivered(draft, began, pb.Ack())
+        return
     for wait_id in list(child.waits):
         waits.withdraw(draft, wait_id)
     draft.emit(pb.OrderDelivered(child_session_id=order.child_session_id, failure=failure), turn=0)

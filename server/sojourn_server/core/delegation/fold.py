@@ -34,11 +34,12 @@ def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
     if order.HasField("assignment"):
         assert child_id not in state.children, "two assignments at once"
         state.children[child_id] = Child(order.call_id, order.step, event.seq)
-    child = state.children[child_id]
-    if not order.HasField("answer"):
+    # A session that has dropped its work cancels children that it no longer knows.
+    child = state.children.get(child_id) if order.cancel else state.children[child_id]
+    if child and not order.HasField("answer"):
         child.last_order, child.waiting = event.seq, False
         child.cancelled |= order.cancel
-    if order.HasField("steer"):
+    if child and order.HasField("steer"):
         state.flow.steps[child.step].steers.append(order.steer.text)
     _set_outbox(state, child_id, [*state.outboxes.get(child_id, ()), event])
 
