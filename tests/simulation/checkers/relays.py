@@ -65,6 +65,7 @@ class Relays:
             return  # Its receipt went with the descendant.
         if sent.repeats_an_acked_one:
             assert ack.duplicate, "a repeated answer is no duplicate"
+        assert not ack.duplicate or self._tries(sent.command)[1:], "a first try is a duplicate"
         if ack.HasField("failure"):
             for each in (*sent.earlier, sent):
                 each.refused = True

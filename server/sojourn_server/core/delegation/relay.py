@@ -37,13 +37,11 @@ class Relay:
             return None if any(given.seq == self.order for given in outbox) else internal_fault()
         if self.verdict.HasField("failure"):
             return Fault.of(self.verdict.failure)
-        # A command with no id cannot be repeated by its sender, only by the delivery.
-        duplicate = self.repeat or bool(self.command_id and self.verdict.duplicate)
         # A client that reads this session next must not find the wait as it was.
-        stale = self.wait is not None and draft.state.shown_wait(self.wait.id) == self.wait
-        if stale and not duplicate:
+        if self.wait is not None and draft.state.shown_wait(self.wait.id) == self.wait:
             return None
-        return pb.Ack(command_id=self.command_id, duplicate=duplicate)
+        # The verdict also says "duplicate" where only the delivery was repeated.
+        return pb.Ack(command_id=self.command_id, duplicate=self.repeat)
 
 
 def passed_down(sent: pb.Command, wait_id: str) -> pb.Command:
