@@ -6,7 +6,9 @@ import grpc
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.engine.host import Host
 from sojourn_server.engine.session import LiveSession
+from sojourn_server.engine.tasks import Launcher
 from sojourn_server.store import Store
 from sojourn_server.store.directory import Directory
 from sojourn_server.testing import Gate, Reply
@@ -110,4 +112,21 @@ async def test_of_two_forks_that_race_for_an_id_one_is_made(serve, monkeypatch, 
     assert made == {(await client.session()).metadata["by"]}
     assert await count(client, "session_forked") == 1
     assert not await leftovers()
+    await assert_takes_a_message(client)
+
+
+async def test_an_import_that_lands_as_its_node_lets_go_starts_no_work_there(
+    serve, disk, monkeypatch
+):
+    hosts = spy(monkeypatch, Host, "__init__")
+    client = await original(serve)
+    copy = await copying(client, "import")
+    held, started = disk.hold("session_imported"), spy(monkeypatch, Launcher, "outcome")
+    call = copy()
+    await held.sprung.wait()
+    dropped = asyncio.create_task(hosts[0][0].drop_all())
+    await asyncio.sleep(0)
+    held.lift()
+    await asyncio.gather(call, dropped)
+    assert not started
     await assert_takes_a_message(client)

@@ -2,14 +2,29 @@
 
 import asyncio
 
+import grpc
+
 from sojourn import v1 as pb
+from sojourn_server.core.turn import turns
 from sojourn_server.engine.host import Host
+from sojourn_server.store import StoreError
+from sojourn_server.store.directory import Directory
 from sojourn_server.testing import Call
 from tests.acting.support import approve, deny, give, waits
 from tests.conversation.support import refused
-from tests.delegation.support import ask, chain, children, play, released, start, team, together
-from tests.faults.support import count
-from tests.harness import command, send, until
+from tests.delegation.support import (
+    ask,
+    chain,
+    children,
+    everyone,
+    play,
+    released,
+    start,
+    team,
+    together,
+)
+from tests.faults.support import assert_takes_a_message, count, plant
+from tests.harness import command, refusal, send, until
 
 REFUND = Call("refund", {"amount": 5})
 
@@ -113,3 +128,63 @@ async def test_of_thousands_of_waits_those_that_are_listed_can_be_answered(serve
     for wait in (session.waits[0], session.waits[-1]):
         await client.submit(approve(wait))
     await until(lambda: len(paid) == 2)
+
+
+async def answer_on_its_way(serve, monkeypatch):
+    """Gives a client, its approval of a child's call, that call's RPC, and what lets it arrive."""
+    client, _ = await serve(chain(1, REFUND), **team(review="always")[0])
+    await start(client)
+    (wait,) = await waits(client)
+    reached, opened = hold_deliveries(monkeypatch, lambda request: request.HasField("answer"))
+    call = asyncio.ensure_future(client.submit(approval := approve(wait)))
+    await reached.wait()
+    return client, approval, call, opened
+
+
+async def test_an_answer_on_its_way_is_not_refused_for_another_commands_fault(
+    serve, disk, monkeypatch
+):
+    client, approval, call, opened = await answer_on_its_way(serve, monkeypatch)
+    disk.poison("anchor_set")
+    assert (await refused(client.submit(command(anchor={"label": "a"}))))[1] == "INTERNAL"
+    assert (await refusal(call)).code() == grpc.StatusCode.UNAVAILABLE
+    opened.set()
+    assert (await client.submit(approval)).duplicate
+    assert (await released(client)).last_result.text == "Refunded 5."
+
+
+async def test_an_answer_on_its_way_does_not_hang_on_a_deletion_that_fails(serve, monkeypatch):
+    async def down(*_):
+        raise StoreError("the connection was lost")
+
+    client, approval, call, opened = await answer_on_its_way(serve, monkeypatch)
+    monkeypatch.setattr(Directory, "children", down)
+    assert (await refused(client.DeleteSession(session_id="s")))[1] == "STORE_UNAVAILABLE"
+    opened.set()
+    assert (await refusal(asyncio.wait_for(call, 5))).code() == grpc.StatusCode.UNAVAILABLE
+    assert (await client.submit(approval)).duplicate
+
+
+async def test_an_answer_that_is_delivered_twice_is_no_duplicate_to_its_sender(serve, disk):
+    config, paid = team(review="always")
+    client, _ = await serve(chain(1, REFUND), **config)
+    await start(client)
+    (wait,) = await waits(client)
+    trap = disk.fail("wait_ended", landed=True)
+    assert not (await client.submit(approve(wait))).duplicate and trap.caught
+    assert not (await client.session()).waits
+    await released(client)
+    assert paid == [5]
+
+
+async def test_a_parent_that_drops_its_work_stops_its_children(serve, monkeypatch):
+    client, _ = await serve(chain(2, REFUND), **team(review="always")[0])
+    await start(client)
+    await waits(client)
+    plant(monkeypatch, turns, "end_turn", lambda draft, *_: draft.session_id == "s", 100)
+    assert (await refused(client.submit(command(cancel={}))))[1] == "INTERNAL"
+    assert any(event.session_faulted.dropped for event in await client.events())
+    for child in await everyone(client):
+        await client.until(lambda s: not s.active_turn, child.id)
+    monkeypatch.undo()
+    await assert_takes_a_message(client)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from sojourn import v1 as pb
-from sojourn_server.core.inputs import Delete, Wake
+from sojourn_server.core.inputs import Delete
 from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
@@ -46,9 +46,9 @@ class Eraser:
                         # The lease was lost meanwhile, and another node may be writing to it.
                         raise moved()
                     await self._directory.erase(stored.ref)
-                except Fault:
+                except Exception:
                     # The session lives on, so its work must too.
-                    session.post(Wake())
+                    session.reload()
                     raise
                 session.machine.deleted = True
                 session.dismiss(not_found(session_id, deleted=True))

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from sojourn_server.background import contained
@@ -145,8 +145,7 @@ class LiveSession:
                 await self._round([item], unveil)
             except BaseException:
                 # The commit may land all the same, and then its work must go on.
-                self.forget()
-                self.post(Wake())
+                self.reload()
                 await self._store.flush()
                 raise
 
@@ -217,6 +216,9 @@ class LiveSession:
         began = time.monotonic()
         if decided.events:
             await self._commit(decided, facts.now_ms, append)
+        if self.retired:
+            # Retiring cancels every round but an adoption's, whose work is now a successor's.
+            return
         machine.confirm(decided)
         inputs.clear()
         self._observers.tell("committed", ref, decided, time.monotonic() - began)
@@ -265,6 +267,7 @@ class LiveSession:
         If the store works and the round still fails with no caller's input in it, the session
         gives up its work. If even that fails, it rests until it is next asked for something.
         """
+        self._release_relays(inputs)
         own = self._without_callers(inputs)
         retry: list[Input[Any]] = own or ([Wake()] if self.ref.key else [])
         # A commit that reports failure may have landed, so the journal must be read again.
@@ -296,6 +299,20 @@ class LiveSession:
         callers, self._callers = self._callers, {}
         for caller in callers.values():
             caller(fault)
+
+    def _release_relays(self, in_round: Sequence[Input[Any]] = ()) -> None:
+        """An answer that is on its way to a child will still arrive, so it must not seem refused.
+
+        The machine forgets such answers with its state. Their senders are told to try again.
+        """
+        for item in self._callers.keys() - {*in_round, *self._inputs}:
+            self._callers.pop(item)(StoreError("it is not known yet what became of the answer"))
+
+    def reload(self) -> None:
+        """Goes on from whatever the store holds, after work under `exclusive` that failed."""
+        self.forget()
+        self._release_relays()
+        self.post(Wake())
 
     def forget(self) -> None:
         """Stops all work and drops the state, because the store has changed under it."""
