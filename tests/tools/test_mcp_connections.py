@@ -10,6 +10,7 @@ import signal
 import httpx
 import pytest
 
+from sojourn_server.tools.mcp import connection
 from tests.harness import until
 from tests.tools.support import (
     FAILED,
@@ -230,3 +231,13 @@ async def test_close_ends_a_child_that_ignores_end_of_input_and_sigterm():
     late = await call(box.tools["s_t"])
     assert late.outcome == FAILED
     assert "shutting down" in late.content
+
+
+async def test_a_bug_in_connecting_is_logged_with_its_traceback_and_no_secret(monkeypatch, caplog):
+    async def buggy(client):
+        raise KeyError(os.environ["OUR_KEY"])
+
+    monkeypatch.setenv("OUR_KEY", "a-long-secret-value")
+    monkeypatch.setattr(connection, "list_tools", buggy)
+    async with connected(raw={"command": SDK_SERVER, "env_from": {"KEY": "OUR_KEY"}}):
+        assert "in buggy" in caplog.text and "a-long-secret-value" not in caplog.text

@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator
 
 import anyio
@@ -23,6 +24,7 @@ MAX_PAUSE_SECONDS = 30
 RELIST_SECONDS = 60
 _RELISTEN_SECONDS = 5
 _MAX_FAILED_LISTS = 3
+_BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 log = logging.getLogger(__name__)
 
@@ -203,6 +205,10 @@ class Connection:
             cause += f"; it last wrote {self._transport.last_words!r}"
         if cause != self.cause:
             log.warning("mcp.%s is unavailable, and will be tried again: %r", self._name, cause)
+            if isinstance(ungroup(error), _BUGS):
+                # The traceback goes as text, since its messages may quote a secret.
+                trace = self._transport.secrets.hide("".join(traceback.format_exception(error)))
+                log.error("mcp.%s: the cause may be a bug in Sojourn\n%s", self._name, trace)
         self.cause = cause
 
 
