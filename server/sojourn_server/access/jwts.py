@@ -13,8 +13,10 @@ from sojourn_server.core.checks import MAX_NAME_CHARS
 from sojourn_server.errors import Fault
 from sojourn_server.text import valid
 
-_CLOCK_SKEW = 60  # seconds that the issuer's clock may be ahead
-_LATEST_EXPIRY = 2**40  # since a timer cannot hold every number that JSON can
+# The issuer's clock may be this many seconds ahead.
+_CLOCK_SKEW = 60
+# A timer cannot hold every number that JSON can.
+_LATEST_EXPIRY = 2**40
 
 
 class Jwts:

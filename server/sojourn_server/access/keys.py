@@ -101,6 +101,7 @@ def _parse(body: bytes) -> KeysById:
         raise Unreadable('it is not a JSON key set, as in {"keys": [...]}') from None
     if not keys:
         raise Unreadable("it holds no public RSA, EC or Ed25519 signing key")
-    if len(keys) == 1:  # then a token need not name it
+    if len(keys) == 1:
+        # A token need not name its key where there is only one.
         (keys[None],) = keys.values()
     return keys

@@ -14,9 +14,12 @@ class Grant(NamedTuple):
     tenant: str
     name: str
     scopes: Collection[str]
-    agents: Collection[str] | None = None  # None allows all
-    session_id: str = ""  # the only one, where set
-    expiry: float = math.inf  # seconds since the epoch
+    agents: Collection[str] | None = None
+    """None allows all."""
+    session_id: str = ""
+    """Where set, the only session that the token reaches."""
+    expiry: float = math.inf
+    """In seconds since the epoch."""
 
 
 def unauthenticated(message: str = 'send a valid token as "authorization: Bearer TOKEN"') -> Fault:
@@ -42,7 +45,8 @@ def configured_grants(config: Config) -> dict[bytes, Grant]:
         if not (secret.isascii() and secret.isprintable()):
             raise StartupError(f"tokens.{name}: a header can only carry printable ASCII")
         for agent in token.agents or ():
-            if config.agents and agent not in config.agents:  # a server for reading has none
+            # A server that is only for reading has no agents at all.
+            if config.agents and agent not in config.agents:
                 raise StartupError(f"tokens.{name}: there is no [agents.{agent}] section")
         grant = Grant(token.tenant, name, token.scopes, token.agents)
         if (first := grants.setdefault(digest(secret), grant)) is not grant:

@@ -49,7 +49,8 @@ class Cluster(Leases):
         self._lease = lease_seconds
         self._address = ""
         self._task: asyncio.Task[None] | None = None
-        self._safe_until = 0.0  # on the monotonic clock, which goes on while a process is frozen
+        # This is a time on the monotonic clock, which goes on while a process is frozen.
+        self._safe_until = 0.0
         self._in_touch_since = 0.0
         self._renewed = asyncio.Event()
         self._to_release: set[tuple[str, str]] = set()
@@ -71,7 +72,8 @@ class Cluster(Leases):
             await self._strike_off(connection, "address = $1", address)
             await self._register(connection)
         self._task = asyncio.create_task(background.supervise(self._keep_alive))
-        try:  # or sessions that another node leaves at this moment would go unnoticed
+        # Until this node listens, it would not notice sessions that another node leaves.
+        try:
             async with asyncio.timeout(_LISTEN_TIMEOUT):
                 await self._listening.wait()
         except TimeoutError:
@@ -123,7 +125,8 @@ class Cluster(Leases):
                     connection.terminate()
             except FAILURES as error:
                 log.warning("the lease could not be renewed: %s", cause(error))
-                if isinstance(error, TimeoutError):  # as after a failover: the rest are silent too
+                if isinstance(error, TimeoutError):
+                    # After a failover, the other connections are silent too.
                     self._database.hang_up()
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
 
@@ -131,7 +134,8 @@ class Cluster(Leases):
         await connection.add_listener(self._channel, lambda *_: self._freed())
         if self._listening.is_set():
             await connection.execute(_END_ORPHANS, self._lease / _BEATS_PER_LEASE)
-            self._freed()  # for what was announced meanwhile
+            # Sessions may have been freed while this node was not listening.
+            self._freed()
         self._listening.set()
         renew = (
             f"UPDATE nodes SET expire_ms = {_NOW_MS} + $2 WHERE id = $1 RETURNING expire_ms - $2"
@@ -224,7 +228,8 @@ class Cluster(Leases):
         for task in running:
             task.cancel()
         await asyncio.wait(running)
-        with contextlib.suppress(StoreError):  # then it expires
+        # If the node's row cannot be deleted, it expires.
+        with contextlib.suppress(StoreError):
             async with self._database.connection() as connection:
                 await connection.execute(
                     f"DELETE FROM nodes WHERE id = {self.node}; NOTIFY {self._channel}"

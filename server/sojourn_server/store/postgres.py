@@ -56,7 +56,8 @@ class Postgres:
             async with contextlib.AsyncExitStack() as stack:
                 self._pool = await asyncpg.create_pool(
                     url,
-                    min_size=0,  # or the pool logs a traceback for each failure to reconnect
+                    # With a minimum, the pool logs a traceback for each failure to reconnect.
+                    min_size=0,
                     max_size=_CONNECTIONS,
                     timeout=_CONNECT_TIMEOUT,
                     command_timeout=_TIMEOUT,
@@ -68,7 +69,8 @@ class Postgres:
                 async with self._pool.acquire() as connection, connection.transaction():
                     await _prepare(connection, shown(url))
                 stack.pop_all()
-        except ValueError:  # its text may quote the password
+        except ValueError:
+            # The error's own text may quote the password.
             raise StartupError(
                 "store is not a valid PostgreSQL URL: check its options, "
                 "and percent-encode any @ / ? # in its password"

@@ -8,10 +8,12 @@ from sojourn_server.telemetry.words import FINISH_REASON
 from sojourn_server.text import shorten
 
 MAX_CONTENT_CHARS = 16_000
-_LARGEST_INTEGER = 2**63 - 1  # a larger one would cost the exporter its whole batch
+# A larger number would make the exporter lose its whole batch.
+_LARGEST_INTEGER = 2**63 - 1
 
 Attributes = dict[str, str | int | float | list[str]]
-Opening = tuple[str, Attributes]  # a span's name, and what it starts with
+Opening = tuple[str, Attributes]
+"""A span's name, and the attributes that it starts with."""
 
 
 def turn(state: State, number: int) -> Opening:

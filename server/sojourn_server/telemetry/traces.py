@@ -66,13 +66,17 @@ class _Spans:
     """What is open in one session."""
 
     def __init__(self, tracer: Tracer, ref: SessionRef, content: bool) -> None:
-        self.callers: dict[int, Context] = {}  # by turn; 0 is a command that names none
-        self.children: dict[str, Context] = {}  # by id: the span that each works for
+        self.callers: dict[int, Context] = {}
+        """The caller's trace for each turn. 0 stands for a command that names no turn."""
+        self.children: dict[str, Context] = {}
+        """For each child, the span that it works for."""
         self._tracer = tracer
         self._ref = ref
         self._content = content
-        self._inputs: dict[int, Attributes] = {}  # of queued turns
-        self._now_ns = 0  # of the newest event
+        # A queued turn has no span yet, so its message is kept here until it starts.
+        self._inputs: dict[int, Attributes] = {}
+        # Spans take the time of the newest event, and not that of the clock.
+        self._now_ns = 0
         self._number = 0
         self._turn: Span | None = None
         self._chat: Span | None = None
@@ -80,7 +84,8 @@ class _Spans:
         self._tools: dict[str, Span] = {}
 
     def follow(self, events: Sequence[pb.Event], state: State) -> None:
-        self._now_ns = events[0].time.ToNanoseconds()  # a commit's events share one time
+        # The events of one commit all have the same time.
+        self._now_ns = events[0].time.ToNanoseconds()
         for event in events:
             kind, said = event.WhichOneof("kind"), genai.content(event) if self._content else {}
             if kind == "turn_queued":
@@ -140,7 +145,8 @@ class _Spans:
     def _finish(self, number: int, result: pb.TurnResult, said: Attributes) -> None:
         self.callers.pop(number, None)
         self._inputs.pop(number, None)
-        if number == self._number:  # or else a queued one was cancelled while this one runs
+        # A queued turn can be cancelled while another runs, and it has no span to end.
+        if number == self._number:
             ending = genai.usage(result.usage) | {"sojourn.status": TURN_STATUS[result.status]}
             self.end_turn(ending | said, result.failure.reason)
 

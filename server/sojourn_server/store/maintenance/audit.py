@@ -36,8 +36,10 @@ class Audit:
         self.flaws: list[Flaw] = []
         self._view = view
         self._ref = ref
-        self._blobs: dict[str, int] = {}  # each with the first event that names it
-        self._columns: list[tuple[Row, Row]] = []  # as stored and as derived, where they differ
+        # For each blob, this holds the first event that names it.
+        self._blobs: dict[str, int] = {}
+        # Where an event's columns are wrong, this holds them as stored and as derived.
+        self._columns: list[tuple[Row, Row]] = []
 
     async def run(self, listing: Row, saved: bytes | None) -> None:
         """Nothing is compared with a journal that does not fold, and so nothing is mended."""
@@ -45,7 +47,8 @@ class Audit:
         agrees = not saved or saved[0] != snapshot.VERSION
         sound = True
         async for *stored, body in self._view.stream(_EVENTS, self._ref.key):
-            if sound := sound and self._take(stored, body):  # a cursor is closed by its end
+            # The loop runs on after a flaw, since a cursor is only closed at its end.
+            if sound := sound and self._take(stored, body):
                 agrees |= self.state.last_seq == shortcut.last_seq and self.state == shortcut
         if not sound:
             return
@@ -75,7 +78,8 @@ class Audit:
         except Exception:
             self.flag(f"event {seq} is damaged, or does not follow from those before it")
             return False
-        if event.HasField("session_forked"):  # a fork's copy of its parent needs no command ids
+        if event.HasField("session_forked"):
+            # The events that a fork copied from its parent need no command ids.
             excused = (
                 (row, (*derived[:3], None) if row[3] is None else derived)
                 for row, derived in self._columns

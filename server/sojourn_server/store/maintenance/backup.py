@@ -34,7 +34,8 @@ def backup(config: Config, target: Path, progress: Progress) -> None:
             _write(source, partial, progress)
         except sqlite3.Error as error:
             raise StartupError(f"cannot back up to {target}: {error}") from None
-        target.touch(0o600, exist_ok=False)  # in case another backup has taken the name meanwhile
+        # This fails if another backup has taken the name meanwhile.
+        target.touch(0o600, exist_ok=False)
         partial.replace(target)
     descriptor = os.open(target.parent, os.O_RDONLY)
     try:
@@ -49,4 +50,5 @@ def _write(source: sqlite3.Connection, path: Path, progress: Progress) -> None:
     with contextlib.closing(sqlite3.connect(path)) as copy, progress("Pages", pages) as advance:
         copy.execute("PRAGMA fullfsync=ON")
         source.backup(copy, pages=_PAGES_PER_STEP, progress=lambda *_: advance(_PAGES_PER_STEP))
-        copy.execute("PRAGMA journal_mode=DELETE")  # so that reading it needs no other file
+        # In this mode the copy can be read with no other file beside it.
+        copy.execute("PRAGMA journal_mode=DELETE")

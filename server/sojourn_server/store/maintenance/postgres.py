@@ -27,7 +27,8 @@ async def connected(url: str) -> AsyncIterator["asyncpg.Connection[asyncpg.Recor
             connection = await asyncpg.connect(
                 url, timeout=_CONNECT_TIMEOUT, server_settings={"synchronous_commit": "on"}
             )
-        except ValueError:  # its text may quote the password
+        except ValueError:
+            # The error's own text may quote the password.
             raise StartupError("that is no valid URL: percent-encode its password") from None
         try:
             yield connection

@@ -65,7 +65,8 @@ class _Inspection:
     async def flaws(self) -> AsyncGenerator[Flaw, None]:
         if not self._view.shared:
             found = [row[0] for row in await self._view.fetch("PRAGMA integrity_check(1)")]
-            if found != ["ok"]:  # then no query can be trusted
+            if found != ["ok"]:
+                # No query of a damaged file can be trusted.
                 yield Flaw(self._view.name, f"the file is damaged: {' '.join(found[0].split())}")
                 return
         damaged = False
@@ -121,7 +122,8 @@ class _Inspection:
                 place = f"blob {blob_id} of {tenant!r}"
                 if not isinstance(data, bytes) or blob_id_of(data) != blob_id:
                     yield Flaw(place, "its bytes do not match its hash")
-                elif unused:  # the condition is repeated, since a reference may just be mended
+                elif unused:
+                    # The deletion checks again, since a reference may just have been mended.
                     sql = f"DELETE FROM blobs WHERE tenant = ? AND id = ? AND {_UNUSED}"
                     yield Flaw(place, "nothing refers to it", [(sql, [(tenant, blob_id)])])
                 self.tally.blobs += 1
