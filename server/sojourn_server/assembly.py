@@ -59,7 +59,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     peers = Peers(store.leases, secure[1] if secure else None)
     stack.push_async_callback(peers.close)
 
-    facts = FactFinder(store, code.policy, bindings, quotas.faults)
+    facts = FactFinder(store, code.policy, bindings, quotas.refusals)
     observers = Observers([quotas, alarm, bell, *telemetry])
     host = Host(config, store, facts, runners(store, models, code, bindings), observers, peers.send)
     waker = Waker(host.session, config.max_waking_sessions)

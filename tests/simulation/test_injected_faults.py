@@ -21,8 +21,8 @@ _ACTIONS_AFTERWARDS = {False: 5, True: 25}  # by whether the bug persists
 
 NEVER_REACHED = {
     "inputs.Input.decide": "It is abstract.",
-    "inputs.Preview.decide": "Only `rehearse` takes it, on a machine that is then thrown away.",
-    "turn.replies.preview": "Only a Preview calls it.",
+    "inputs.PreviewRequest.decide": "Only `rehearse` takes it, on a machine that is thrown away.",
+    "turn.replies.preview": "Only a PreviewRequest calls it.",
     "faults.contain": "It only runs once another decision has raised.",
     "faults.drop_work": "It only runs once another decision has raised.",
 }

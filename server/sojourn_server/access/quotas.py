@@ -53,7 +53,7 @@ class Quotas(Observer):
         finally:
             self._streams.leave(tenant, holder)
 
-    def faults(self, tenant: str) -> tuple[Fault | None, Fault | None]:
+    def refusals(self, tenant: str) -> tuple[Fault | None, Fault | None]:
         """Why the tenant may start no work, and why it may not set one more session running."""
         limits, no_quota = self._limits(tenant), None
         if most := limits.tokens_per_period:

@@ -31,7 +31,7 @@ class Inspection:
         self, actor: Actor, request: pb.PreviewRequestRequest
     ) -> pb.PreviewRequestResponse:
         stored, state = await self._store.read(actor.tenant, request.session_id)
-        ref, journal, preview = stored.ref, self._store.journal, inputs.Preview(request)
+        ref, journal, preview = stored.ref, self._store.journal, inputs.PreviewRequest(request)
         (machine := Machine(*ref.name)).load(state)
         rehearsed = machine.rehearse(
             preview, await self._facts.find(ref, machine.lookup([preview]))

@@ -205,7 +205,7 @@ class Delete(Request[list[str]]):
 
 
 @dataclass(eq=False)
-class Preview(Request[replies.ModelCall]):
+class PreviewRequest(Request[replies.ModelCall]):
     """Asks what the model would be sent next. It is for `Machine.rehearse` alone."""
 
     request: pb.PreviewRequestRequest

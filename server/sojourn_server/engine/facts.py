@@ -16,12 +16,12 @@ class FactFinder:
         store: Store,
         policy: Callable[[], Policy],
         bindings: Bindings,
-        quota_faults: Callable[[str], tuple[Fault | None, Fault | None]],
+        quota_refusals: Callable[[str], tuple[Fault | None, Fault | None]],
     ) -> None:
         self._store = store
         self._policy = policy
         self._bindings = bindings
-        self._quota_faults = quota_faults
+        self._quota_refusals = quota_refusals
 
     async def find(self, ref: SessionRef, lookup: Lookup) -> Facts:
         """The machine must be given these before the next await, while they are still true."""
@@ -37,5 +37,5 @@ class FactFinder:
             if problem := self._bindings.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem
         if lookup.starts_work:
-            facts.no_quota, facts.no_place = self._quota_faults(ref.tenant)
+            facts.no_quota, facts.no_place = self._quota_refusals(ref.tenant)
         return facts

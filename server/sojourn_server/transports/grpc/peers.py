@@ -60,7 +60,7 @@ class Peers:
     async def forward(
         self, holder: Elsewhere, method: MethodDescriptor, request: Message, rpc: Rpc
     ) -> bytes | None:
-        """Repeats a client's call at the holder, with its token, and relays what comes back.
+        """Repeats a client's call at the holder, with its token, and passes on what comes back.
 
         For a stream of requests, `request` is the first, which has been read already.
         """
@@ -76,7 +76,7 @@ class Peers:
                     request.SerializeToString(), **options
                 )
                 return reply
-            await _relay(
+            await _pipe(
                 channel.stream_stream(path)(**options), request, rpc, method.client_streaming
             )
         except grpc.aio.AioRpcError as error:
@@ -132,7 +132,7 @@ def _path(method: MethodDescriptor) -> str:
     return f"/{method.containing_service.full_name}/{method.name}"
 
 
-async def _relay(call: Any, first: Message, rpc: Rpc, more: bool) -> None:
+async def _pipe(call: Any, first: Message, rpc: Rpc, more: bool) -> None:
     refusal: Fault | None = None
 
     async def send_rest() -> None:
