@@ -72,7 +72,7 @@ class Scheduler:
     async def catch_up(self) -> None:
         # If the store fails, what is left falls to `keep_time`.
         with contextlib.suppress(Fault):
-            await self._visit_due(LAST, 0, self._missed_ms, self._waker.to_the_end(Tick))
+            await self._visit_due(LAST, 0, self._missed_ms, self._waker.to_the_end(Tick()))
         self._missed_ms = 0
         self.look_again()
 

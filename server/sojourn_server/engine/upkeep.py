@@ -1,7 +1,6 @@
 """Takes up whatever a crash, another node or a provider has left undone."""
 
 import asyncio
-import functools
 
 from sojourn_server import background
 from sojourn_server.config import Config
@@ -49,7 +48,7 @@ class Upkeep:
 
     async def _clear_backlog(self) -> None:
         if self._config.recover:
-            await self._wake_needy(self._waker.to_the_end(Wake))
+            await self._wake_needy(self._waker.to_the_end(Wake()))
         if self._config.scheduler:
             await self._scheduler.catch_up()
 
@@ -62,7 +61,7 @@ class Upkeep:
         """Unlike a backlog, these ran a moment ago, so none waits for another to finish."""
 
         async def take_over() -> None:
-            await self._wake_needy(self._waker.briefly(Wake))
+            await self._wake_needy(self._waker.briefly(Wake()))
             self._eraser.sweep_later(await self._store.directory.abandoned())
 
         # The news comes only once, so what must be tried again is the work and not the wait.
@@ -74,7 +73,7 @@ class Upkeep:
         async def announce() -> None:
             # A wait that is being committed must be found.
             await self._store.flush()
-            await self._wake_needy(self._waker.briefly(functools.partial(ProvidersChanged, names)))
+            await self._wake_needy(self._waker.briefly(ProvidersChanged(names)))
 
         changes = self._changed_providers
         while names := {await changes.get()}:

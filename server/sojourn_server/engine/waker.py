@@ -42,17 +42,17 @@ class Waker:
         await asyncio.gather(*(work() for _ in range(min(len(refs), self._at_once))))
         return faults
 
-    def briefly(self, make_input: Callable[[], Input[None]]) -> Visit:
+    def briefly(self, item: Input[None]) -> Visit:
         """A session holds its place until the input's round is on disk."""
-        return lambda ref: self._session(*ref.name).ask(make_input())
+        return lambda ref: self._session(*ref.name).ask(item)
 
-    def to_the_end(self, make_input: Callable[[], Input[None]]) -> Visit:
+    def to_the_end(self, item: Input[None]) -> Visit:
         """A session holds its place until it has stopped running."""
 
         async def visit(ref: SessionRef) -> None:
             session = self._session(*ref.name)
             with Until(session, lambda _, s: s.status != pb.SESSION_STATUS_RUNNING or None) as rest:
-                await session.ask(make_input())
+                await session.ask(item)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_LONGEST_HOLD):
                         await rest.wait()
