@@ -1922,7 +1922,8 @@ class SessionFaulted(google.protobuf.message.Message):
     DROPPED_FIELD_NUMBER: builtins.int
     dropped: builtins.bool
     """The work could not be ended in good order, so it was dropped: every open wait and tool call
-    ends here, with no event of its own, and children are not told.
+    ends here, with no event of its own, and children are cancelled unless a stored event
+    could not be read.
     """
     def __init__(
         self,
