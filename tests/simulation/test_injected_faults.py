@@ -21,8 +21,8 @@ _ACTIONS_AFTERWARDS = {False: 5, True: 25}  # by whether the bug persists
 
 NEVER_REACHED = {
     "inputs.Input.decide": "It is abstract.",
-    "inputs.Preview.decide": "Only `rehearse` takes it, on a machine that is then thrown away.",
-    "turn.replies.preview": "Only a Preview calls it.",
+    "inputs.PreviewRequest.decide": "Only `rehearse` takes it, on a machine that is thrown away.",
+    "turn.replies.preview": "Only a PreviewRequest calls it.",
     "faults.contain": "It only runs once another decision has raised.",
     "faults.drop_work": "It only runs once another decision has raised.",
 }
@@ -64,7 +64,7 @@ def test_every_decision_is_reached():
 @pytest.mark.parametrize("persistent", [False, True], ids=["once", "persistently"])
 @pytest.mark.parametrize("name", [name for name in DECISIONS if name not in NEVER_REACHED])
 def test_sessions_survive_a_decision_that_raises(name, persistent):
-    assert reached()[name], "no run reaches it"
+    assert reached()[name], "no run reaches it: add an action in tests/simulation/clients.py"
     may_escape = name in THE_BOUNDARY or (persistent and name in THE_LAST_RESORT)
     for seed, actions in reached()[name].items():
         chance = random.Random(f"{name} {seed}")
