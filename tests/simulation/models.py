@@ -1,4 +1,4 @@
-"""A provider that goes down, refuses and cuts replies, under the server's own inquiry and writer."""
+"""A provider that goes down, refuses and cuts replies, under the server's inquiry and writer."""
 
 from types import SimpleNamespace
 

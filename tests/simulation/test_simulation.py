@@ -19,7 +19,14 @@ FAILURES = """GUARD_BLOCKED INVALID_OUTPUT MAX_STEPS MAX_TOKENS MAX_TOOL_CALLS M
     OUTAGE REFUSED EMPTY_REPLY OUTPUT_LIMIT ATTEMPTS_SPENT INPUT_ABSENT PROVIDER_REFUSED"""
 REFUSALS = """COMMAND_ID_REUSED QUEUE_FULL SESSION_BUSY TURN_NOT_ACTIVE WAIT_NOT_PENDING
     SIGNAL_NOT_WANTED REVISION_MISMATCH STEP_NOT_ACTIVE TURN_IS_WORKFLOW TURN_NOT_RETRYABLE"""
-ENUMS = (pb.WaitOutcome, pb.ToolOutcome, pb.CompactionCause, pb.WakeCause, pb.Verdict, pb.Withdrawal)
+ENUMS = (
+    pb.WaitOutcome,
+    pb.ToolOutcome,
+    pb.CompactionCause,
+    pb.WakeCause,
+    pb.Verdict,
+    pb.Withdrawal,
+)
 
 
 def wanted():
@@ -41,7 +48,7 @@ def wanted():
         *("a retry of a parked turn", "a retry of a failed turn", "a cut answer", "no summary"),
         *("an outage with a delay", "an outage with no delay", "an outage with no end"),
         *("a summary's outage", "a planner's outage", "a child's outage", "a refused reply"),
-        *("patience runs out", "a provider never reached"),
+        *("patience runs out", "a provider never reached", "a retry during a try"),
         *phases.LISTED,
     }
 
@@ -90,7 +97,10 @@ def details(kind, body):
             yield pb.Verdict.Name(body.verdict)
         case "turn_finished":
             yield body.result.failure.reason
-            if body.result.finish_reason == pb.FINISH_REASON_LENGTH and not body.result.failure.code:
+            if (
+                body.result.finish_reason == pb.FINISH_REASON_LENGTH
+                and not body.result.failure.code
+            ):
                 yield "a cut answer"
         case "order_given":
             yield f"an order to {body.order.WhichOneof('kind')}"

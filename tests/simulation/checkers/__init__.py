@@ -41,7 +41,18 @@ from tests.simulation.checkers.workflows import Answers, Inputs, Steers
 DESPITE_BUGS = (Containment, Refusals, Commands, Readers, Replay, Turns, Calls, Requests)
 """These promises hold even while a decision raises."""
 ALL = (
-    *(*DESPITE_BUGS, Wholeness, Withdrawals, Bills, Messages, Idleness, Options, Loops, Crashes, Unlisted),
+    *(
+        *DESPITE_BUGS,
+        Wholeness,
+        Withdrawals,
+        Bills,
+        Messages,
+        Idleness,
+        Options,
+        Loops,
+        Crashes,
+        Unlisted,
+    ),
     *(Relays, Parent, Child, Usage, Answers, Inputs, Steers, Outages, Retries, Phases),
 )
 

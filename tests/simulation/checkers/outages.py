@@ -127,13 +127,17 @@ def _check_pause(failure, pause_ms):
 
 
 class Retries:
-    """A retry wakes a parked turn, or goes on from the last turn if that failed. Nothing else."""
+    """A retry hastens a turn in an outage, or goes on from the last turn if that failed."""
 
     def __init__(self, session):
         self._world, self._disk = session.world, session.disk
         self._queued = {}  # by turn
         self._open = set()
         self._last = None  # the end of a turn
+        self._active = 0
+        self._outages = set()  # their waits' ids
+        self._in_outage = False
+        self._noted_in_outage = set()  # by position
 
     def turn_queued(self, event, body):
         if body.retry_of:
@@ -149,14 +153,33 @@ class Retries:
     def turn_finished(self, event, body):
         self._open.remove(event.turn)
         self._last = event
+        self._in_outage &= event.turn != self._active
+
+    def turn_started(self, event, body):
+        self._active = event.turn
+
+    def wait_started(self, event, body):
+        if body.wait.HasField("outage"):
+            self._outages.add(body.wait.id)
+            self._in_outage = True
+
+    def assistant_message(self, event, body):
+        self._in_outage &= body.finish_reason == pb.FINISH_REASON_INTERRUPTED
+
+    def command_noted(self, event, body):
+        if self._in_outage:
+            self._noted_in_outage.add(event.seq)
 
     def acked(self, command, ack):
-        if command.HasField("retry") and not ack.HasField("failure"):
-            event = self._disk.events[ack.seq - 1]
-            if not event.turn_queued.retry_of:
-                began = self._disk.events[int(event.wait_ended.wait_id.removeprefix("wait_")) - 1]
-                assert began.wait_started.wait.HasField("outage"), "a retry ends another wait"
-                self._world.trace.append("a retry of a parked turn")
+        if not (command.HasField("retry") and ack.seq):
+            return
+        event = self._disk.events[ack.seq - 1]
+        if event.HasField("wait_ended"):
+            assert event.wait_ended.wait_id in self._outages, "a retry ends another wait"
+            self._world.trace.append("a retry of a parked turn")
+        elif not event.turn_queued.retry_of:
+            assert event.seq in self._noted_in_outage, "a retry of nothing is accepted"
+            self._world.trace.append("a retry during a try")
 
 
 class Withdrawals:

@@ -63,6 +63,8 @@ class Relays:
         sent = self._sent[item.actor.name]
         if not self._world.deleted.keys().isdisjoint(sent.path):
             return  # Its receipt went with the descendant.
+        if sent.origin.id in self._world.deleted:
+            return  # The client is told of the deletion, which is no verdict on its answer.
         if sent.repeats_an_acked_one:
             assert ack.duplicate, "a repeated answer is no duplicate"
         assert not ack.duplicate or self._tries(sent.command)[1:], "a first try is a duplicate"
