@@ -145,6 +145,7 @@ def salvage(state: State, event: pb.Event) -> None:
         state.unsound = event.seq
         state.context.shortened += event.content_withdrawn.seqs
         _keep_turns_open(state, event)
+        _keep_owing(state, event)
     if state.unsound and event.HasField("context_compacted"):
         # It counts positions in a context that has lost some, and could part a call and its result.
         state.context.seqs, state.context.proven = [event.seq], 1
@@ -159,6 +160,14 @@ def _keep_turns_open(state: State, event: pb.Event) -> None:
         state.queue = [turn for turn in state.queue if turn.number != event.turn]
         if state.active and state.active.number == event.turn:
             state.active = None
+
+
+def _keep_owing(state: State, event: pb.Event) -> None:
+    """A child that forgot an order would never report, and its parent would wait for ever."""
+    if (link := state.link) and event.HasField("order_taken"):
+        link.order = event.order_taken.number
+        if event.turn != link.turn:
+            link.turn, link.result = event.turn, None
 
 
 def _strip(state: State) -> None:
