@@ -12,7 +12,9 @@
 | REPLYING | reply_held                         | HELD     |
 | REPLYING | wait_started                       | PARKED   |
 | READY    | wait_started                       | PARKED   |
+| ANSWERED | wait_started                       | PARKED   |
 | PARKED   | wait_ended                         | READY    |
+| PARKED   | wait_ended                         | ANSWERED |
 | HELD     | assistant_message                  | CALLING  |
 | HELD     | assistant_message                  | ANSWERED |
 | HELD     | wait_ended                         | READY    |
@@ -22,6 +24,7 @@
 
 `turn_queued` begins a turn, and `turn_finished` ends it. A reply leads back to READY where a steer
 cut it. An ANSWERED turn completes, unless a steer has come or the reply is no good answer.
+A READY or ANSWERED turn is parked where the summary that it needs meets an outage.
 """
 
 import enum
