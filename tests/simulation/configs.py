@@ -64,7 +64,9 @@ def any_policy(chance, *, kind, complete=False):
     if not complete and chance.random() < 0.08:
         names = ("other",)
     colleagues = {"subagents": names, "handoffs": names} if "delegation" in kind else {}
-    return _policy(rules, providers, {name: _settings(chance) | colleagues for name in names})
+    window = {"context_window": 400} if kind == "summaries" else {}
+    agents = {name: _settings(chance) | colleagues | window for name in names}
+    return _policy(rules, providers, agents)
 
 
 def before_listing(policy):

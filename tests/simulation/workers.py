@@ -20,6 +20,7 @@ _VERDICTS = [pb.VERDICT_ALLOW] * 4 + [pb.VERDICT_REVIEW] * 2 + [pb.VERDICT_BLOCK
 # How often effects fail and the model calls tools, so that each kind of run gets far.
 _RATES = {
     "plain": ([0.03, 0.1, 0.1, 0.8], [0.2, 0.6, 0.8]),
+    "summaries": ([0.03, 0.1], [0, 0.2, 0.6]),
     "delegation": ([0.03, 0.1], [0.6, 0.8]),
     "failing loops": ([0.9], [0]),
     "cut calls": ([0], [0.9]),

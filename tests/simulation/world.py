@@ -26,7 +26,7 @@ ACTIONS = 120
 # These crowd a longer run with what is otherwise rare.
 _CROWDED = ("failing loops", "cut calls", "relayed delegation")
 # By seed, in turn. Delegation gives agents subagents and handoffs.
-_KINDS = ("plain", "delegation", "workflows", "plain", "delegation and workflows", *_CROWDED)
+_KINDS = ("plain", "delegation", "workflows", "summaries", "delegation and workflows", *_CROWDED)
 
 
 def seeds_of(kind):
@@ -94,6 +94,12 @@ class World:
         if self._has_workflows or self._delegating:
             actions |= {self.network.repeat: 5, self.meddle: 6, self.delete: 3}
             return self.vary(actions) | {self.command: 22, self.finish_effect: 30, self.work: 40}
+        if self.kind == "summaries":
+            return self.vary(actions) | {
+                self.command: 25,
+                self.finish_effect: 50,
+                self.steer_at_length: 20,
+            }
         return self.vary(actions) | {self.command: 25, self.finish_effect: 40}
 
     def word(self):
@@ -242,6 +248,13 @@ class World:
         if children := [s for s in self.stored() if s.view.parent.ancestors and s.view.active_turn]:
             child = self.chance.choice(children)
             self.network.submit(child, self.clients.command(child.view))
+
+    def steer_at_length(self):
+        """It follows an answer, and may fill the window, so that a summary comes between them."""
+        for session, work in self.unfinished():
+            if work.kind == "reply_started":
+                steer = {"input": {"text": self.word() + "word " * 150}, "after_step": True}
+                self.network.submit(session, pb.Command(steer=steer))
 
     def start_workflow(self):
         if not (self._newest.view.workflow and self._newest.view.active_turn == 1):

@@ -30,17 +30,15 @@ class Calls:
         self._in_doubt = []
         self._effects_run = set()
         self._options = {}  # by turn
-        self._retries = set()  # turns
+        self._doubts = {}  # by turn, since a retry takes on those of the turn that failed
 
     def turn_queued(self, event, body):
         self._options[event.turn] = body.options
-        if body.retry_of:
-            self._retries.add(event.turn)
+        self._doubts[event.turn] = list(self._doubts.get(body.retry_of, ()))
 
     def turn_started(self, event, body):
         assert not self._open, "a call outlived its turn"
-        if event.turn not in self._retries:
-            self._in_doubt.clear()
+        self._in_doubt = self._doubts[event.turn]
 
     def assistant_message(self, event, body):
         for call in body.tool_calls:
