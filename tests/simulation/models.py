@@ -15,6 +15,7 @@ from sojourn_server.models import Bill, ModelError, Overflow, PolicyStop, Reject
 POISON = "POISON"  # the provider refuses every request that holds it
 UNFINISHED = "UNFINISHED"  # marks the model's words that were cut or refused
 OUTAGE = "OUTAGE"  # the reason of every failure that waiting may cure
+_FLAWS = {"cut": 2, "empty": 1, "all reasoning": 1, "refused": 1}
 _OUTAGES = [Outage.DOWN] * 4 + [Outage.BUSY, Outage.NEVER_REACHED]
 
 
@@ -44,7 +45,8 @@ class Models:
         self.heal()
         if troubled:
             self._outage_rate = world.chance.choice([0, 0.05, 0.2, 0.6])
-            self._flaw_rate = world.chance.choice([0, 0.1, 0.4])
+            self._flaw_rate = world.chance.choice([0, 0.1, 0.5])
+            self._flaws = world.vary(_FLAWS)
             self._refusal_rate = world.chance.choice([0, 0.03, 0.15])
 
     def heal(self):
@@ -69,7 +71,7 @@ class Models:
         """Some cut text is left unmarked, since it may read like a whole answer."""
         if not self._maybe(self._flaw_rate):
             return reply
-        flaw = self._chance.choice(["cut", "cut", "empty", "all reasoning", "refused"])
+        flaw = self._world.pick(self._flaws)
         if flaw in ("empty", "all reasoning"):
             reply.text = self._chance.choice(["", " \n"])
         elif not reply.text.startswith("{"):
