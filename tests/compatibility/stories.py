@@ -8,6 +8,7 @@ from sojourn_server.testing import Call, Gate, Reply
 from tests.compatibility.agents import PICTURE
 from tests.compatibility.reading import joined, plain
 from tests.harness import command
+from tests.models.support import chunk, sse
 
 REFUND = Call("refund", {"amount": 2**53 + 1})
 REFUSAL = Reply(status=400, error="that is not allowed")
@@ -74,10 +75,23 @@ async def context(story):
     await story.create()
     for _ in range(3):
         await story.say("Go on. " * 50, "And so on. " * 50)
-    await story.do(REFUSAL, compact={})
+    await story.do(Reply(status=401), compact={})
     await story.do("They went on.", compact={})
     await story.do(reset={"label": "fresh"})
-    await story.say("Too long to be sent whole. " * 45_000, REFUSAL)
+    await story.say("Too long to be sent whole. " * 45_000, Reply(finish="refused"))
+
+
+async def providers(story):
+    """A provider is down, wants a key, stops a message, cannot finish, and then cites a page."""
+    await story.create()
+    await story.submit(*[Reply(status=503)] * 4, send={"input": {"text": "Are you there?"}})
+    await story.client.until(lambda session: session.waits, story.id)
+    await story.do(Reply(status=401), retry={})
+    await story.do("", "I am.", retry={})
+    await story.say("Something that a filter stops.", Reply("I was about", finish="refused"))
+    unfinished = chunk("abort", content="It") | {"usage": {"prompt_tokens": 9}}
+    cited = Reply("It is sunny.", cites="https://weather.example/today")
+    await story.say("How is the weather?", Reply(raw=sse(unfinished)), cited)
 
 
 async def tools(story):
@@ -220,7 +234,7 @@ async def cut_again(story):
 SITTINGS = (
     [
         *(conversation, context, tools, guards, own_memory, shared_memory, loops, delegation),
-        *(relayed_answer, faulted),
+        *(relayed_answer, faulted, providers),
         *(workflow, fork, imported, deleted, waiting_call, waiting_child, waiting_workflow, cut),
     ],
     [cut_again],

@@ -7,6 +7,8 @@ import random
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.config import vendors
+from sojourn_server.config.providers import Provider
 from sojourn_server.testing import Reply, ScriptedModel, ScriptedServer
 from tests.harness import Client
 from tests.history.support import (
@@ -150,15 +152,31 @@ async def test_a_probe_that_fails_costs_no_reply(serve):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"),
-    [("own", {"api": "anthropic"}), ("own", {"may_truncate": False}), ("openai", {})],
+    ("name", "settings", "probes"),
+    [
+        ("own", {"may_truncate": False}, 0),
+        ("own", {"vendor": "azure", "api_key": lambda: "secret"}, 0),
+        ("own", {"api": "anthropic"}, 1),
+        ("openai", {}, 1),
+    ],
 )
-async def test_a_provider_that_never_truncates_is_not_probed(serve, name, settings):
+async def test_only_a_known_server_goes_without_probes(serve, name, settings, probes):
     with ScriptedModel(plain) as model:
         providers = {name: model.provider(api_key_env="", **settings)}
         client, _ = await serve(providers=providers, **agent(model=f"{name}:any"))
         await say(client, words(5000))
-    assert len(model.requests) == 1 and not model.probes
+    assert (len(model.requests), len(model.probes)) == (1, probes)
+
+
+def test_the_vendors_own_addresses_are_known_to_refuse_an_overflow(monkeypatch):
+    for variable in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "OLLAMA_HOST"):
+        monkeypatch.delenv(variable, raising=False)
+    strict = {
+        name
+        for name in vendors.SETTINGS
+        if vendors.refuses_overflow(Provider(vendor=name, api="anthropic"))
+    }
+    assert strict == {"openai", "anthropic", "gemini", "azure", "vertex", "bedrock"}
 
 
 async def test_two_equal_summaries_are_not_taken_for_a_truncation(serve):

@@ -320,7 +320,8 @@ async def test_a_refused_tool_is_left_out_and_named(serve, caplog, api):
     await say(client, "use lookup")
     before = len(model.requests)
     await say(client, "hi", "other")
-    assert [list(request.tools) for request in model.requests[before:]] == [["lookup"]]
+    (request,) = model.requests[before:]
+    assert list(request.tools) == ["lookup", "read_result"]
     assert len(logged(caplog, "refuses the tool 'odd'")) == 1 and await untouched(client)
 
 

@@ -9,7 +9,7 @@ from sojourn_server import Block
 from sojourn_server.testing import Call, Gate, Reply
 from tests.acting.support import ended, refunds, waits, with_tools
 from tests.harness import command, reason, refusal
-from tests.history.support import agent, order, say, seen
+from tests.history.support import agent, bodies, order, say, seen
 from tests.loops.support import start_loop
 from tests.outages.support import DOWN, Provider, parked, poisoned, start
 
@@ -93,7 +93,7 @@ async def test_a_retry_during_a_parked_turns_try_changes_nothing(serve):
     await retry(client)
     gate.open()
     session = await client.until(lambda session: not session.active_turn)
-    assert (session.last_result.text, session.turn_count) == ("ok", 1)
+    assert session.last_result.text == "ok" and len(await bodies(client, "turn_queued")) == 1
 
 
 @pytest.mark.parametrize("case", ["completed", "reset", "another turn", "withdrawn", "loop"])

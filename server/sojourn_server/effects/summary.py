@@ -116,7 +116,8 @@ class _Writer:
                 reply = await self._models.complete(prompt, Unseen(), self.bill)
                 break
             except ModelError as error:
-                if most == limits[-1] or error.code != Code.INVALID_ARGUMENT:
+                of_limit = error.code == Code.INVALID_ARGUMENT and not isinstance(error, Rejected)
+                if most == limits[-1] or not of_limit:
                     raise
         if most != limits[0]:
             self._ceiling = most

@@ -74,6 +74,8 @@ class Account:
     async def complete(
         self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
     ) -> pb.AssistantMessage:
+        if prompt.is_probe:
+            return await self._persist(prompt, model, output, bill)
         setup = setup_of(prompt, model) if self._broken and has_fallback else None
         if (broken := self._broken.get(setup)) and time.monotonic() < broken[0]:
             raise recast(broken[1], ModelError)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from sojourn import v1 as pb
 from sojourn_server.core.context.messages import shown_files, text_of
 from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.models.evidence import PROBE_TOKENS
 
 SMALLEST_WINDOW = 1000
 """No model's window is smaller, so a smaller request needs no check."""
@@ -21,8 +22,6 @@ NOISE_TOKENS = 16
 """A count moves this much with the place of a cut."""
 PROBE_MARK = "Ignore this padding, which measures the context window."
 
-# This is the lowest output limit that every API takes.
-_PROBE_OUTPUT_TOKENS = 16
 _FIRST_PIECE_TOKENS = 8
 _FILE_TOKENS = 1500
 _LETTERS = (string.ascii_letters + " ").encode()
@@ -32,7 +31,8 @@ _IDEOGRAPH = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 
 def stamp(prompt: Prompt, reply: pb.AssistantMessage) -> None:
     """While the stamp stays the same, one request is the start of the next."""
-    digest = zlib.crc32(f"{prompt.opening} {reply.model} {prompt.instructions}".encode())
+    start = f"{prompt.opening} {reply.model} {prompt.instructions}"
+    digest = zlib.crc32(start.encode(errors="replace"))
     for part in (prompt.profile, *prompt.tools):
         digest = zlib.crc32(part.SerializeToString(), digest)
     reply.prefix_digest = digest
@@ -66,7 +66,7 @@ def _opaque_files(entry: Entry) -> int:
 
 def _most(text: str) -> int:
     """Some tokenizers spend a token on each digit and each sign."""
-    data = text.encode()
+    data = text.encode(errors="replace")
     others = data.translate(None, _LETTERS)
     signs = len(others.translate(None, _NOT_ASCII))
     return (len(data) - len(others)) * 2 // 7 + (len(others) - signs) // 2 + signs
@@ -94,9 +94,9 @@ def _fewest(text: str) -> int:
 def padded(prompt: Prompt, model: str, tokens: int, nonce: str) -> Prompt:
     """The request behind about so many tokens. The nonce keeps them out of any cache."""
     (profile := pb.Profile()).CopyFrom(prompt.profile)
-    profile.model, profile.max_output_tokens = model, _PROBE_OUTPUT_TOKENS
+    profile.model, profile.max_output_tokens = model, PROBE_TOKENS
     entries = [*_padding(tokens, nonce), *prompt.entries]
-    return replace(prompt, profile=profile, entries=entries, fallback_models=())
+    return replace(prompt, profile=profile, entries=entries, fallback_models=(), is_probe=True)
 
 
 def trivial(prompt: Prompt) -> Prompt:
