@@ -90,7 +90,7 @@ class World:
                 actions | quiet | mail | {self.command: 12, self.finish_effect: 30, self.work: 50}
             )
         if self._has_workflows:
-            actions |= {self.change_provider: 5, self.start_workflow: 2}
+            actions |= {self.change_provider: 5, self.start_workflow: 2, self.cancel_a_check: 2}
         if self._has_workflows or self._delegating:
             actions |= {self.network.repeat: 5, self.meddle: 6, self.delete: 3}
             return self.vary(actions) | {self.command: 22, self.finish_effect: 30, self.work: 40}
@@ -255,6 +255,11 @@ class World:
             if work.kind == "reply_started":
                 steer = {"input": {"text": self.word() + "word " * 150}, "after_step": True}
                 self.network.submit(session, pb.Command(steer=steer))
+
+    def cancel_a_check(self):
+        for session, work in self.unfinished():
+            if work.kind == "check_started":
+                self.network.submit(session, pb.Command(cancel={}))
 
     def start_workflow(self):
         if not (self._newest.view.workflow and self._newest.view.active_turn == 1):
