@@ -13,6 +13,8 @@ from tests.simulation.session import Fate
 from tests.simulation.world import World
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 250)))
+_MOST_SEEDS = 600
+"""Any change moves the rarest states to other seeds, so the run goes on until it meets them."""
 
 FAILURES = """GUARD_BLOCKED INVALID_OUTPUT MAX_STEPS MAX_TOKENS MAX_TOOL_CALLS MAX_ACTIVE_TIME
     SESSION_BUDGET REPEATED_CALL REPEATED_FAILURE CRASH_LOOP REJECTED
@@ -136,7 +138,9 @@ def test_every_promise_holds():
         run(int(seed))
         return
     never_reached = wanted()
-    for seed in SEEDS:
+    for seed in range(max(len(SEEDS), _MOST_SEEDS)):
+        if seed not in SEEDS and not never_reached:
+            break
         never_reached.difference_update(reached(run(seed)))
     assert not never_reached, "no seed reaches these: add an action in tests/simulation/clients.py"
 
