@@ -73,13 +73,15 @@ async def whole_prompt(
 ) -> tuple[Prompt, dict[int, Entry]]:
     """The request as it is sent, and its messages by position."""
     entries, left_out = await history.entries(call.selection)
-    prompt = replace(call.prompt, entries=list(entries.values()), cache_key=str(history.key))
+    prompt = call.prompt
+    prompt.entries, prompt.cache_key = list(entries.values()), str(history.key)
     prompt.opening = call.selection.seqs[: 1 + len(call.selection.carried)], left_out
     if call.context and (providers := code.agents[call.context.agent].context):
         newest = text_of(await history.message(call.newest_message)) if call.newest_message else ""
         context = replace(call.context, input=newest)
         provided = [await _provided(provider, context) for provider in providers]
-        prompt.instructions = "\n\n".join(filter(None, [prompt.instructions, *provided]))
+        parts = filter(None, [prompt.instructions, *provided])
+        prompt = replace(prompt, instructions="\n\n".join(parts))
     return prompt, entries
 
 

@@ -1,6 +1,7 @@
 """What a provider's word for the end of a reply means. Only known words mean success."""
 
 import enum
+import functools
 import re
 
 
@@ -30,7 +31,12 @@ _PATTERNS = {ending: re.compile(pattern) for ending, pattern in _MEANINGS.items(
 
 
 def ending_of(reason: str) -> Ending:
-    word = re.sub(r"[\s-]+", "_", reason[:200].strip().lower())
+    return _meaning(reason[:200])
+
+
+@functools.lru_cache(maxsize=256)
+def _meaning(reason: str) -> Ending:
+    word = re.sub(r"[\s-]+", "_", reason.strip().lower())
     return next(
         (ending for ending, known in _PATTERNS.items() if known.search(word)), Ending.UNKNOWN
     )

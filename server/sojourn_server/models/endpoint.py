@@ -6,6 +6,7 @@ import contextlib
 import math
 import urllib.request
 from collections.abc import Callable
+from typing import cast
 
 import aiohttp
 import httpx
@@ -166,7 +167,7 @@ class Endpoint:
         finally:
             watchdog.stop()
             if response is not None:
-                await response.aclose()
+                await _stream(response).aclose()
 
     def _stall(self) -> Transient:
         seconds = self._provider.idle_timeout
@@ -228,7 +229,9 @@ class Watchdog:
 
 async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) -> None:
     opening = bytearray()
-    async for chunk in response.aiter_bytes():
+    # Going through httpx's decoders makes each read dearer, even with nothing to decode.
+    encoded = "content-encoding" in response.headers
+    async for chunk in response.aiter_bytes() if encoded else _stream(response):
         watchdog.last_heard = watchdog.clock()
         reader.feed(chunk)
         if reader.ended:
@@ -268,6 +271,10 @@ async def _start_of(response: httpx.Response) -> bytes:
         if len(body) > MAX_ERROR_BYTES:
             break
     return bytes(body)
+
+
+def _stream(response: httpx.Response) -> httpx.AsyncByteStream:
+    return cast(httpx.AsyncByteStream, response.stream)
 
 
 def _dropped() -> Transient:

@@ -42,17 +42,22 @@ def most_tokens(prompt: Prompt, reply: pb.AssistantMessage) -> int:
     """Estimates the request's size, erring high. It builds on a count that passed this check."""
     size = 0
     for entry in reversed(prompt.entries):
-        message = entry.message
-        size += _most(text_of(message)) + 4 + _FILE_TOKENS * _opaque_files(entry)
-        if not isinstance(message, pb.AssistantMessage):
-            continue
-        size += _most(message.reasoning) if message.reasoning else 0
-        # A count that has not grown may leave out what is cached, and is no measure of size.
-        grown = SMALLEST_WINDOW <= message.usage.input_tokens < reply.usage.input_tokens
-        if grown and message.prefix_digest == reply.prefix_digest:
-            return size + message.usage.input_tokens
-    tools = sum(_most(tool.description + tool.parameters_json) + 8 for tool in prompt.tools)
+        size += entry.most_tokens or _measure(entry)
+        if isinstance(message := entry.message, pb.AssistantMessage):
+            # A count that has not grown may leave out what is cached, and is no measure of size.
+            grown = SMALLEST_WINDOW <= message.usage.input_tokens < reply.usage.input_tokens
+            if grown and message.prefix_digest == reply.prefix_digest:
+                return size + message.usage.input_tokens
+    tools = sum([_most(tool.description + tool.parameters_json) + 8 for tool in prompt.tools])
     return size + tools + _most(prompt.instructions)
+
+
+def _measure(entry: Entry) -> int:
+    message = entry.message
+    reasoning = message.reasoning if isinstance(message, pb.AssistantMessage) else ""
+    entry.most_tokens = _most(text_of(message) + reasoning) + 4
+    entry.most_tokens += _FILE_TOKENS * _opaque_files(entry)
+    return entry.most_tokens
 
 
 def _opaque_files(entry: Entry) -> int:

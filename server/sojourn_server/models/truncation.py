@@ -68,12 +68,15 @@ class TruncationCheck:
             return
         if (known := self._known_of(reply.model)).exempt:
             return
-        token_counts.stamp(prompt, reply)
+        # Only the stamp of a request that may have been cut is ever read.
+        if seen >= SMALLEST_WINDOW:
+            token_counts.stamp(prompt, reply)
         estimate = token_counts.most_tokens(prompt, reply)
         # A count far above the estimate is made up, and must not set the size of a probe.
         size = max(estimate, min(seen, 4 * estimate))
         if known.covers(size):
             return
+        token_counts.stamp(prompt, reply)
         trial = _Trial(self._ask, bill, known, prompt, reply, size)
         # Sessions take turns, so that one probe can answer for all of them.
         async with known.lock:

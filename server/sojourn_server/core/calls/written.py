@@ -14,6 +14,7 @@ _OPENER = (
     r"|tool_call_begin|action_start)\|?>|\[TOOL_(?:CALLS|REQUEST)\]|\bfunctools(?=\[)"
     r"|<start_function_call>|<.tool.sep.>|<.tool.call.begin.>)"
 )
+_TAG_SIGNS = ("<", "[", "to=", "Action:")
 _TAGGED = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
@@ -51,10 +52,12 @@ def asks_to_see_one(message: str) -> bool:
 
 def tools_named(text: str) -> set[str]:
     """The tools that the text calls, as `plain_name` gives them. What it only quotes is no call."""
+    if not any(map(text.__contains__, ("(", "{", *_TAG_SIGNS))):
+        return set()
     text = text.strip()
     ends, bare = _ends(text, _READ_CHARS), schemas.unfenced(text)
     names = {name for found in _TOOL_FENCE.findall(ends) for name in found if name}
-    if any(sign in ends for sign in ("<", "[", "to=", "Action:")):
+    if any(sign in ends for sign in _TAG_SIGNS):
         prose = _CODE.sub("", ends)
         names.update(name for pattern in _TAGGED for name in pattern.findall(prose))
     if found := _PYTHONIC.fullmatch(bare):

@@ -31,6 +31,8 @@ class Entry:
     message: Message
     cache: object = None
     """The dialect's wire form of the message, so that it is not encoded again for each request."""
+    most_tokens: int = 0
+    """Its size, erring high, once that has been worked out."""
 
 
 @dataclass(slots=True)
