@@ -27,9 +27,14 @@ class Observer:
 
 class Observers:
     def __init__(self, observers: Sequence[Observer]) -> None:
-        self._observers = observers
+        # Most observers want one hook, so the empty ones that they inherit are never called.
+        self._hooks = {
+            name: [getattr(o, name) for o in observers if getattr(type(o), name) is not empty]
+            for name, empty in vars(Observer).items()
+            if not name.startswith("_")
+        }
 
     def tell(self, hook: str, ref: SessionRef, *details: object) -> None:
         """Calls one method of every observer. One that raises harms no other, and no session."""
-        for observer in self._observers:
-            contained(getattr(observer, hook), ref, *details)
+        for method in self._hooks[hook]:
+            contained(method, ref, *details)

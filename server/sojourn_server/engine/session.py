@@ -8,6 +8,7 @@ Inputs that arrive together share one round:
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -83,6 +84,7 @@ class LiveSession:
         self._task: asyncio.Task[None] | None = None
         self._giving_up = False
         self._deadline: asyncio.TimerHandle | None = None
+        self._check_at = math.inf
 
     @property
     def busy(self) -> bool:
@@ -253,13 +255,22 @@ class LiveSession:
                 watcher.close(internal_fault())
 
     def _set_deadline(self, left_ms: int | None) -> None:
+        """A check that comes early does no harm, so one timer can serve many rounds and turns."""
+        if left_ms is None or (due := time.monotonic() + left_ms / 1000) >= self._check_at:
+            return
+        self._clear_deadline()
+        later = asyncio.get_running_loop().call_later
+        self._check_at, self._deadline = due, later(left_ms / 1000, self._check_deadline)
+
+    def _clear_deadline(self) -> None:
         if self._deadline is not None:
             self._deadline.cancel()
-        later = asyncio.get_running_loop().call_later
-        self._deadline = None if left_ms is None else later(left_ms / 1000, self._check_deadline)
+        self._check_at, self._deadline = math.inf, None
 
     def _check_deadline(self) -> None:
-        self.post(CheckDeadline())
+        self._clear_deadline()
+        if self.busy:
+            self.post(CheckDeadline())
 
     def _recover_from(self, error: Exception, inputs: list[Input[Any]]) -> None:
         """After a failed round every caller is told, and the session's own inputs are kept.
@@ -317,7 +328,7 @@ class LiveSession:
     def forget(self) -> None:
         """Stops all work and drops the state, because the store has changed under it."""
         self.effects.stop_all()
-        self._set_deadline(None)
+        self._clear_deadline()
         self.machine = Machine(*self.ref.name)
 
     def retire(self) -> None:
