@@ -25,21 +25,21 @@ def start_loop():
 
 @pytest.mark.parametrize("hook", ["accepted", "committed", "first_token", "released"])
 async def test_an_observer_that_raises_fails_no_commit(serve, monkeypatch, caplog, hook):
-    client, _ = await serve(["Done."], hibernate_after=0)
     raised = plant(monkeypatch, Quotas, hook, times=100)
+    client, _ = await serve(["Done."], hibernate_after=0)
     assert (await client.run("first")).turn.result.text == "Done."
     await client.until(lambda session: session.hibernated)
     assert logged(caplog) == len(raised) > 0
 
 
 async def test_the_observers_after_one_that_raises_are_still_told(serve, monkeypatch):
+    raised = plant(monkeypatch, Quotas, "committed", times=100)
     client, model = await serve()
     await client.CreateSession(session_id="s")
-    plant(monkeypatch, Quotas, "committed", times=100)
     # The scheduler learns of the second iteration's time as an observer.
     await client.submit(start_loop())
     await client.until(lambda session: not session.loops)
-    assert len(model.requests) == 2
+    assert len(model.requests) == 2 and raised
 
 
 async def test_the_scheduler(serve, monkeypatch, caplog):
