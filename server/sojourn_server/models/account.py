@@ -111,7 +111,7 @@ class Account:
         self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
     ) -> bool:
         """Sends a probe that asks for as short a reply as the model allows."""
-        whole = replace(prompt, output_schema_json="")
+        whole = replace(prompt, output_schema_json="", is_probe=True)
         brief = replace(whole, profile=pb.Profile(model=model, max_output_tokens=PROBE_TOKENS))
         # An option such as a budget for thinking may rule out so low a limit.
         agent, trivial = prompt.settings, trivial_of(brief)

@@ -273,6 +273,7 @@ class Anthropic(Dialect):
     # settings for older models.
     key_header = "x-api-key"
     headers: ClassVar = {"anthropic-version": "2023-06-01"}
+    no_tool_choice: ClassVar = {"type": "none"}
     symptoms: ClassVar = {
         Remedy.DROP_REASONING: r"different conversation|signature|thinking.{0,3}block"
         r"|(server|mcp)_tool_use|\w_tool_result|srvtoolu_|encrypted_(index|content)"

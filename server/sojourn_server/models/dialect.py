@@ -13,7 +13,7 @@ from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.arguments import renamed
 from sojourn_server.models.content import Json, arguments_of, wire_name
 from sojourn_server.models.history import Encoder, lay_out
-from sojourn_server.models.options import extra_fields, merged, tool_key
+from sojourn_server.models.options import can_run_tools, extra_fields, merged, tool_key
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.tool_schemas import mended
 from sojourn_server.text import valid
@@ -39,6 +39,7 @@ class Dialect(Encoder):
     reader: ClassVar[type[Reader]]
     key_header: ClassVar[str] = "authorization"
     headers: ClassVar[dict[str, str]] = {}
+    no_tool_choice: ClassVar[str | Json] = "none"
     # Each remedy has a pattern for the refusals that call for it. They are tried in order.
     symptoms: ClassVar[dict[Remedy, str]]
 
@@ -51,6 +52,10 @@ class Dialect(Encoder):
         self.remedies = remedies
         self.own_ids = {}
         self.extra, self.hosted_tools = extra_fields(provider, prompt, model)
+        if prompt.is_probe and can_run_tools(self.extra, self.hosted_tools):
+            # A probe repeats the conversation, so a hosted tool could repeat what it has done. The
+            # tools stay declared, because they may be what the provider refuses.
+            self.extra["tool_choice"] = self.no_tool_choice
         # Claude refuses odd property names, whichever dialect a gateway speaks for it.
         plain_names = self.api == "anthropic" or "claude" in model.lower()
         self._tools = {t.name: mended(t.parameters_json, plain_names) for t in prompt.tools}

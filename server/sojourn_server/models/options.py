@@ -31,6 +31,11 @@ def extra_fields(provider: Provider, prompt: Prompt, model: str) -> tuple[Json, 
     return {key: value for key, value in fields.items() if key not in _TOOL_FIELDS}, []
 
 
+def can_run_tools(fields: Json, hosted: list[Any]) -> bool:
+    """Whether the provider may run a tool of its own for a request with these options."""
+    return bool(hosted or fields.get("mcp_servers"))
+
+
 def merged(under: Json, over: Json) -> Json:
     """Merges tables key by key, unless their `type` differs, since their keys then differ too."""
     result = under | over

@@ -52,7 +52,7 @@ class Prompt:
     opening: object = None
     """It stays the same while each of a conversation's requests is the start of the next."""
     is_probe: bool = False
-    """If a probe fails, the cause is not looked into with more probes."""
+    """Such a probe runs no hosted tool, and its failure is not looked into with more probes."""
     waited: float = 0
     """For how many seconds this request has met what looks like an outage. It may be the cause."""
 

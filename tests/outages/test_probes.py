@@ -1,0 +1,31 @@
+"""A probe has no effect of its own, and what it proves holds only for what it tried."""
+
+import pytest
+
+from sojourn_server.testing import Reply
+from tests.history.support import APIS, agent, say, words
+from tests.outages.support import Provider, poisoned
+
+NO = Reply(status=400, error="不支持的内容")
+HOSTED = {"extra_body": {"tools": [{"type": "web_search", "name": "web_search"}]}}
+
+
+def may_run_hosted(request):
+    forbidden = request.body.get("tool_choice") in ("none", {"type": "none"})
+    return bool(request.hosted_tools) and not forbidden
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_search_for_refused_content_runs_no_hosted_tool(serve, api):
+    client, model = await serve(Provider(NO, poisoned), api=api, **agent(**HOSTED))
+    await say(client, "Send the invoice")
+    assert may_run_hosted(model.requests[0])
+    assert (await client.run("POISON")).turn.result.failure.reason == "REQUEST_REJECTED"
+    again = [r for r in model.requests[1:] if b"invoice" in r.raw and not poisoned(r)]
+    assert again and not any(map(may_run_hosted, again))
+
+
+async def test_a_check_for_truncation_runs_no_hosted_tool(serve):
+    client, model = await serve(Provider(), api="anthropic", **agent(**HOSTED))
+    await say(client, words(3000))
+    assert model.probes and not any(map(may_run_hosted, model.probes))
