@@ -2,6 +2,7 @@
 
 import pytest
 
+from sojourn import v1 as pb
 from sojourn_server.testing import Reply
 from tests.history.support import APIS, agent, say, words
 from tests.outages.support import Provider, poisoned
@@ -29,3 +30,13 @@ async def test_a_check_for_truncation_runs_no_hosted_tool(serve):
     client, model = await serve(Provider(), api="anthropic", **agent(**HOSTED))
     await say(client, words(3000))
     assert model.probes and not any(map(may_run_hosted, model.probes))
+
+
+async def test_a_refused_description_costs_no_other_session_its_tool(serve):
+    client, model = await serve(Provider(NO, poisoned))
+    for session_id, description in (("a", "POISON"), ("b", "Finds an order.")):
+        tool = pb.ToolDefinition(name="find", description=description, parameters_json="{}")
+        await client.CreateSession(session_id=session_id)
+        await client.submit(pb.Command(set_client_tools={"tools": [tool]}), session_id)
+        await say(client, "hi", session_id)
+    assert "find" in model.requests[-1].tools

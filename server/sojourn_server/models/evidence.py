@@ -63,7 +63,7 @@ class Evidence:
         self._accepts = accepts
         # Sessions that meet one fault at one time share a probe, and for a while its result.
         self._shared: dict[Hashable, tuple[float, asyncio.Task[bool]]] = {}
-        self._left_out: dict[tuple[str, str, str], float] = {}
+        self._left_out: dict[tuple[str, int], float] = {}
         self._erratic_until = 0.0
 
     @property
@@ -150,5 +150,6 @@ def setup_of(prompt: Prompt, model: str) -> Hashable:
     return model, prompt.agent, hash(settings)
 
 
-def _key(model: str, tool: pb.ToolDefinition) -> tuple[str, str, str]:
-    return model, tool.name, tool.parameters_json
+def _key(model: str, tool: pb.ToolDefinition) -> tuple[str, int]:
+    """Any part of a tool may be what is refused, and another caller's may differ only in that."""
+    return model, hash((tool.name, tool.description, tool.parameters_json))
