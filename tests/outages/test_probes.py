@@ -40,3 +40,11 @@ async def test_a_refused_description_costs_no_other_session_its_tool(serve):
         await client.submit(pb.Command(set_client_tools={"tools": [tool]}), session_id)
         await say(client, "hi", session_id)
     assert "find" in model.requests[-1].tools
+
+
+async def test_input_that_cannot_be_parsed_is_not_taken_for_the_models_output(serve):
+    fault = Reply(status=400, error="Failed to parse input: unsupported character")
+    client, _ = await serve(Provider(fault, poisoned))
+    await say(client, "one")
+    assert (await client.run("POISON")).turn.result.failure.reason == "REQUEST_REJECTED"
+    await say(client, "two")

@@ -38,7 +38,8 @@ _NO_MODEL = (
 # These errors quote the model's output, which no guard has seen, so they are never passed on.
 _BAD_OUTPUT = (
     r"tool_use_failed|json_validate_failed|output_parse_failed|failed_generation"
-    r"|error parsing tool call|failed to parse (input|tool call)|schema_enforcement_failed"
+    r"|error parsing tool call|failed to parse (input at pos|tool call)"
+    r"|schema_enforcement_failed"
 )
 # These refuse the content, whatever their status. They count as rejections, because content that
 # stayed in the context would fail every later turn.
