@@ -69,10 +69,12 @@ async def test_a_paused_turn_goes_on_as_one_reply(model, connect):
     model.add(Reply("Found one.", cites=URL, finish="paused", usage=(6, 1)))
     model.add(Reply("It rains.", reasoning="Hm", cites=URL, usage=(7, 2)))
     models = connect("anthropic", extra_body={"tools": [SEARCH]})
-    reply = await models.complete(turn(), sink := Recorder())
+    reply = await models.complete(turn(), sink := Recorder(), bill := [])
     assert reply.text == sink.text == "Found one.\n\nIt rains."
     assert [reply.text[s.start : s.end] for s in reply.sources] == ["Found one.", "It rains."]
-    assert reply.usage == pb.Usage(input_tokens=18, output_tokens=4)
+    # The reply's count is read as the size of the context, so it must be no sum.
+    assert reply.usage == pb.Usage(input_tokens=7, output_tokens=2)
+    assert [(each.input_tokens, each.output_tokens) for each in bill] == [(5, 1), (6, 1)]
     await models.complete(turn("Hello", reply, "Thanks"), Recorder())
     assert [request.raw.count(b'"server_tool_use"') for request in model.requests] == [0, 1, 2, 3]
 

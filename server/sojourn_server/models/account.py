@@ -268,6 +268,8 @@ class Account:
                 raise
             problem = f"No whole reply came in {seconds:g} s: try again, or raise timeout."
             raise ModelError(Code.DEADLINE_EXCEEDED, "PROVIDER_TIMEOUT", problem) from None
+        finally:
+            bill += reader.earlier_usage
         self._throttle.served(request.model, sent_at)
         slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies
         if slots or fresh:

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.core import units
 from sojourn_server.models import content, schemas
 from sojourn_server.models.content import Json, Media
 from sojourn_server.models.dialect import Dialect, Remedy
@@ -88,7 +87,6 @@ class AnthropicReader(Reader):
         self._open_texts: dict[int | None, Slot] = {}
         self._open_hosted: dict[int | None, Slot] = {}
         self._thinking: dict[int | None, tuple[list[str], list[str]]] = {}
-        self._earlier_usage = self.usage
         self._usage = Usage()
         self._earlier_slots = len(self.slots)
         self._id: str | None = None
@@ -246,8 +244,7 @@ class AnthropicReader(Reader):
         cached, written = total.cache_read_input_tokens or 0, total.cache_creation_input_tokens or 0
         read = (total.input_tokens or 0) + cached + written
         thought = total.output_tokens_details.thinking_tokens if total.output_tokens_details else 0
-        if used := usage(read, total.output_tokens, cached, written, thought):
-            self.usage = units.add_usage(self._earlier_usage, used) if self._earlier_usage else used
+        self.usage = usage(read, total.output_tokens, cached, written, thought) or self.usage
 
     def _end(self) -> None:
         reason = self.reason.lower()

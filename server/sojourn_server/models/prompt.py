@@ -6,7 +6,7 @@ from sojourn import v1 as pb
 from sojourn_server.errors import Fault
 
 Bill = list[pb.Usage]
-"""Collects the cost of the requests that gave no reply: failed tries and probes."""
+"""Collects the cost of every request but a reply's last: failed tries, probes and paused work."""
 
 
 class Sink(Protocol):

@@ -43,6 +43,8 @@ class Reader(ABC):
     def __init__(self, output: Output) -> None:
         self.output = output
         self.usage: pb.Usage | None = None
+        self.earlier_usage: list[pb.Usage] = []
+        """What the responses before the last one cost, where a reply takes several."""
         self.version = ""
         self.begin_reply()
         self.begin_response()
@@ -54,6 +56,10 @@ class Reader(ABC):
         self._sources: dict[tuple[str, str, str, int, int], None] = {}
 
     def begin_response(self) -> None:
+        # A reply's own usage stays that of one request, since it also measures the context.
+        if self.usage is not None:
+            self.earlier_usage.append(self.usage)
+            self.usage = None
         # `finish` is set once the model has stopped. Usage or an error may still follow, until
         # `ended`.
         self.finish: pb.FinishReason.ValueType | None = None
