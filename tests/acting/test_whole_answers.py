@@ -11,6 +11,7 @@ import pytest
 from sojourn import v1 as pb
 from sojourn_server.testing import Call, Reply
 from tests.history.support import APIS, agent, bodies, say, with_tools, words
+from tests.models.support import chunk, sse
 
 CALL = '{"name": "weather", "arguments": {"town": "Alby"}}'
 NUMBER = {"output_schema_json": '{"type": "integer"}'}
@@ -34,6 +35,13 @@ async def test_an_empty_reply_is_asked_for_again_once(serve, api):
     assert "empty" in model.requests[-1].text
     assert (await failure_of(client)).reason == "EMPTY_REPLY"
     assert await say(client, "Well?") == "Back."
+
+
+async def test_a_reply_whose_calls_never_came_is_no_answer(serve):
+    lost = Reply(raw=sse(chunk("tool_calls", content="Let me look."), "[DONE]"))
+    client, _ = await serve([lost, Call("weather"), "Fine.", lost, lost], **with_tools(weather))
+    assert await say(client, "Go") == "Fine."
+    assert (await failure_of(client)).reason == "UNFINISHED_REPLY"
 
 
 async def test_reasoning_that_fills_the_output_limit_names_that_limit(serve):

@@ -51,7 +51,11 @@ ONLY_REASONING = Flaw(
 )
 EMPTY = Flaw("EMPTY_REPLY", "was empty")
 REFUSED = Flaw("UNFINISHED_REPLY", "was refused or filtered")
-UNFINISHED = Flaw("UNFINISHED_REPLY", "ended before it was finished")
+UNFINISHED = Flaw(
+    "UNFINISHED_REPLY",
+    "ended before it was finished",
+    "Make any tool call that you meant to make, or give your answer now.",
+)
 CALL_AS_TEXT = Flaw(
     "CALL_AS_TEXT",
     "was a tool call written as text, which did not run",

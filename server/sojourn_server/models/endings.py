@@ -15,11 +15,12 @@ class Ending(enum.IntEnum):
     FILTERED = 5
 
 
+_CALLS = r"tool_(calls?|use)|function_call"
 # The first match holds, because Gemini's "function_call_filter: MALFORMED_..." is no safety filter.
 _MEANINGS = {
     Ending.UNSTATED: r"^(null)?$",
     Ending.WHOLE: r"^(finish_reason_)?(stop(_sequence)?|end(_turn|_of_turn)?|eos(_token)?"
-    r"|completed?|tool_(calls?|use)|function_call)$",
+    rf"|completed?|{_CALLS})$",
     Ending.BROKEN: r"malformed|unexpected_tool|too_many_tool|(?<!filter_)error|abort|cancel|fail"
     r"|time_?out|insufficient|pause_turn",
     Ending.CUT: r"length|max_?(\w+_)?tokens?|token_limit|context_(window|limit)|truncat",
@@ -30,7 +31,15 @@ _PATTERNS = {ending: re.compile(pattern) for ending, pattern in _MEANINGS.items(
 
 
 def ending_of(reason: str) -> Ending:
-    word = re.sub(r"[\s-]+", "_", reason[:200].strip().lower())
+    word = _word(reason)
     return next(
         (ending for ending, known in _PATTERNS.items() if known.search(word)), Ending.UNKNOWN
     )
+
+
+def announces_calls(reason: str) -> bool:
+    return bool(re.search(_CALLS, _word(reason)))
+
+
+def _word(reason: str) -> str:
+    return re.sub(r"[\s-]+", "_", reason[:200].strip().lower())

@@ -13,7 +13,7 @@ from sojourn import v1 as pb
 from sojourn_server.errors import Code
 from sojourn_server.models.arguments import assembled
 from sojourn_server.models.content import json_object, wire_name
-from sojourn_server.models.endings import Ending, ending_of
+from sojourn_server.models.endings import Ending, announces_calls, ending_of
 from sojourn_server.models.failures import ProviderError, garbled
 from sojourn_server.models.history import Slot
 from sojourn_server.models.output import Output, too_large
@@ -174,7 +174,8 @@ class Reader(ABC):
         finish = self.finish or pb.FINISH_REASON_STOP
         if self.refusal:
             finish = pb.FINISH_REASON_REFUSED
-        elif self.calls and finish == pb.FINISH_REASON_STOP:
+        elif finish == pb.FINISH_REASON_STOP and (self.calls or announces_calls(self.reason)):
+            # If the calls never came, the text only leads up to them and is no answer.
             finish = pb.FINISH_REASON_TOOL_CALLS
         message = self.output.finish(finish)
         message.model_version = shorten(valid(self.version), 200)
