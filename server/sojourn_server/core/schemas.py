@@ -12,6 +12,7 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.core.formats import FORMATS
+from sojourn_server.core.patterns import with_portable
 from sojourn_server.errors import invalid
 from sojourn_server.text import shorten, valid
 
@@ -53,6 +54,15 @@ def _validator(schema_json: str, formats: bool) -> jsonschema_rs.Validator:
     schema = parse(schema_json)
     if not isinstance(schema, dict):
         raise ValueError("it must be an object")
+    return validator_of(schema, formats=formats)
+
+
+def validator_of(schema: dict[str, Any], *, formats: bool = False) -> jsonschema_rs.Validator:
+    """Raises ValueError or ReferencingError for a schema that cannot be used."""
+    try:
+        schema = with_portable(schema)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     if formats:
         return jsonschema_rs.validator_for(
             schema, offline=True, validate_formats=True, formats=FORMATS

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from sojourn_server.core.patterns import portable
 from sojourn_server.models.content import Json, digest, json_object
 
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
@@ -165,6 +166,8 @@ def _mend_array(node: Json) -> None:
 def _mend_patterns(node: Json) -> None:
     if isinstance(pattern := node.get("pattern"), str) and _RARE_SYNTAX.search(pattern):
         _describe(node, f"It must match the regular expression {node.pop('pattern')}")
+    elif isinstance(pattern, str):
+        node["pattern"] = portable(pattern)
     if any(map(_RARE_SYNTAX.search, _table(node.get("patternProperties")))):
         patterns = node.pop("patternProperties")
         _describe(node, f"Further keys may match: {' or '.join(patterns)}")

@@ -7,6 +7,7 @@ from typing import Any
 import jsonschema_rs
 from mcp import Client, types
 
+from sojourn_server.core import schemas
 from sojourn_server.text import shorten
 
 MAX_TOOLS = 5000
@@ -53,7 +54,7 @@ def _schema(given: dict[str, Any]) -> dict[str, Any]:
     schema: dict[str, Any] = {"type": "object", "properties": {}} | given
     if schema["type"] != "object":
         raise ValueError("its arguments are not an object")
-    jsonschema_rs.validator_for(schema, offline=True)
+    schemas.validator_of(schema)
     return schema
 
 
