@@ -14,7 +14,7 @@ from sojourn_server.models import ModelError
 from sojourn_server.testing import Reply
 from tests.harness import Client, ServerProcess, command, until
 from tests.loops.support import start_loop
-from tests.models.support import Recorder, prompt
+from tests.models.support import Recorder, chunk, prompt, sse
 from tests.workflows.support import Instance, one_step
 
 
@@ -177,3 +177,16 @@ async def test_one_tenants_rate_limit_holds_back_no_other(model, connect):
             await ask(models, "acme")
         assert (await ask(models, "other")).text == "Hello"
     assert keys_sent(model) == ["key-of-acme", "key-of-other", "key-of-other"]
+
+
+async def test_a_key_that_a_response_repeats_is_kept_nowhere(model, connect):
+    key = "sk-0123456789abcdef"
+    models, headers = connect(api_key=lambda: key, retries=0), {"x-request-id": f"req {key}"}
+    model.add(Reply(raw=sse(chunk(f"blocked for {key}"), "[DONE]"), headers=headers))
+    reply = await models.complete(prompt(), Recorder())
+    assert reply.refusal == "blocked for [secret]" and key not in str(reply)
+    for fault in ({"raw": sse(chunk(f"error in {key}"), "[DONE]")}, {"status": 503}):
+        model.add(Reply(**fault, headers=headers))
+        with pytest.raises(ModelError) as caught:
+            await models.complete(prompt(), Recorder())
+        assert key not in str(caught.value.failure)

@@ -630,6 +630,7 @@ class AssistantMessage(google.protobuf.message.Message):
     MODEL_VERSION_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
+    PROVIDER_REQUEST_ID_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The answer's text, with no reasoning or commentary in it."""
     reasoning: builtins.str
@@ -648,6 +649,8 @@ class AssistantMessage(google.protobuf.message.Message):
     """The version of the model that answered, as the provider names it."""
     refusal: builtins.str
     """Where the finish reason is REFUSED: why, in the provider's words, if it said."""
+    provider_request_id: builtins.str
+    """Where the finish reason is REFUSED: the provider's id for the request, if it gave one."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.tool_pb2.ToolCall]:
         """The calls that it asks for."""
@@ -675,9 +678,10 @@ class AssistantMessage(google.protobuf.message.Message):
         model_version: builtins.str = ...,
         sources: collections.abc.Iterable[global___Source] | None = ...,
         refusal: builtins.str = ...,
+        provider_request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["files_left_out", b"files_left_out", "finish_reason", b"finish_reason", "model", b"model", "model_version", b"model_version", "prefix_digest", b"prefix_digest", "provider_state", b"provider_state", "reasoning", b"reasoning", "refusal", b"refusal", "sources", b"sources", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files_left_out", b"files_left_out", "finish_reason", b"finish_reason", "model", b"model", "model_version", b"model_version", "prefix_digest", b"prefix_digest", "provider_request_id", b"provider_request_id", "provider_state", b"provider_state", "reasoning", b"reasoning", "refusal", b"refusal", "sources", b"sources", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___AssistantMessage = AssistantMessage
 

@@ -73,6 +73,7 @@ class Inquiry:
         self._model, why = reply.model, shorten(reply.refusal or reply.text, 500)
         message = f"{reply.model} refused to answer" + (f": {why}" if why else ".")
         failure = pb.Failure(code=Code.PERMISSION_DENIED, reason=POLICY_REASON, message=message)
+        failure.provider_request_id = reply.provider_request_id
         return replace(await self._after_stop(failure), reply=reply)
 
     async def _after_stop(self, failure: pb.Failure) -> Refused:

@@ -54,7 +54,10 @@ async def reply(
     if message.finish_reason == pb.FINISH_REASON_REFUSED:
         if guards:
             message = pb.AssistantMessage(
-                finish_reason=message.finish_reason, usage=message.usage, model=message.model
+                finish_reason=message.finish_reason,
+                usage=message.usage,
+                model=message.model,
+                provider_request_id=message.provider_request_id,
             )
         return await Inquiry(models, call, prompt, entries, bill).after_refusing(message)
     judgement = Judgement()

@@ -9,6 +9,8 @@ import time
 from collections.abc import Hashable
 from dataclasses import replace
 
+import msgspec
+
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
@@ -36,8 +38,9 @@ from sojourn_server.models.prompt import (
     Transient,
     Unseen,
 )
+from sojourn_server.models.reader import Reader
 from sojourn_server.models.throttle import LONGEST_TRIAL_PAUSE, Throttle
-from sojourn_server.text import shorten, valid
+from sojourn_server.text import shorten, valid, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +72,9 @@ class Account:
         self._evidence.close()
 
     def render(self, prompt: Prompt, model: str) -> bytes:
-        return self._request(prompt, model).body()
+        request = self._request(prompt, model)
+        written = (msgspec.json.encode(secret).decode()[1:-1] for secret in request.secrets)
+        return without_secrets(request.body().decode(), written).encode()
 
     async def complete(
         self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
@@ -175,10 +180,12 @@ class Account:
 
         async def probe() -> bool:
             profile = pb.Profile(model=model, max_output_tokens=PROBE_TOKENS)
-            bare = trivial_of(Prompt(profile, "", [], context=prompt.context))
+            request = self._request(
+                trivial_of(Prompt(profile, "", [], context=prompt.context)), model
+            )
             try:
                 async with asyncio.timeout(_CHECK_SECONDS):
-                    reply = await self._attempt(self._request(bare, model), Output(Unseen()), bill)
+                    reply = await self._attempt(request, request.reader(Output(Unseen())), bill)
             except (ModelError, ProviderError, TimeoutError):
                 throttle.mark_down(model)
                 return False
@@ -212,9 +219,9 @@ class Account:
         retries = self._provider.retries
         while True:
             await throttle.admit(model, has_fallback=has_fallback)
-            sent_at = time.monotonic()
+            reader, sent_at = request.reader(output), time.monotonic()
             try:
-                return await self._attempt(request, output, bill)
+                return await self._attempt(request, reader, bill)
             except ModelError as error:
                 failure = error
             except ProviderError as said:
@@ -224,7 +231,7 @@ class Account:
                     remedies = request.remedies | {remedy}
                     request = self._dialect(self._provider, request.prompt, model, remedies)
                     continue
-            self._describe(failure, model)
+            self._describe(failure, request, reader)
             if not isinstance(failure, Transient) or is_like(failure, refusal):
                 raise failure
             # Credentials may be one tenant's own, so their failure says nothing of the model.
@@ -242,17 +249,24 @@ class Account:
                 )
                 await asyncio.sleep(delay * random.uniform(0.75, 1))
 
-    def _describe(self, failure: ModelError, model: str) -> None:
+    def _describe(self, failure: ModelError, request: Dialect, reader: Reader) -> None:
         """Makes a failure fit for the journal: named after its model, short, and with no secret."""
-        message = f"{shorten(model, 200)}: {self._endpoint.scrub(failure.message)}"
-        printable = "".join(c for c in shorten(message, MAX_MESSAGE_CHARACTERS) if c.isprintable())
-        failure.model, failure.message = model, valid(printable)
+        message = f"{shorten(request.model, 200)}: {failure.message}"
+        failure.model = request.model
+        failure.message = self._quotable(message, request, reader, MAX_MESSAGE_CHARACTERS)
+        failure.request_id = self._quotable(
+            reader.request_id or failure.request_id, request, reader
+        )
         failure.args = (failure.message,)
         failure.__cause__ = failure.__context__ = None
 
-    async def _attempt(self, request: Dialect, output: Output, bill: Bill) -> pb.AssistantMessage:
-        output.restart()
-        reader, context = request.reader(output), request.prompt.context
+    def _quotable(self, words: str, request: Dialect, reader: Reader, most: int = 200) -> str:
+        scrubbed = self._endpoint.scrub(words, [*request.secrets, *reader.secrets])
+        return valid("".join(c for c in shorten(scrubbed, most) if c.isprintable()))
+
+    async def _attempt(self, request: Dialect, reader: Reader, bill: Bill) -> pb.AssistantMessage:
+        reader.output.restart()
+        context = request.prompt.context
         seconds = self._provider.timeout
         accepted = functools.partial(self._throttle.accepted, request.model)
         sent_at = time.monotonic()
@@ -271,6 +285,11 @@ class Account:
         finally:
             bill += reader.earlier_usage
         self._throttle.served(request.model, sent_at)
+        if message.finish_reason == pb.FINISH_REASON_REFUSED:
+            message.refusal = self._endpoint.scrub(
+                message.refusal, [*request.secrets, *reader.secrets]
+            )
+            message.provider_request_id = self._quotable(reader.request_id, request, reader)
         slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies
         if slots or fresh:
             message.provider_state = ProviderState(request.api, slots, fresh).encode()

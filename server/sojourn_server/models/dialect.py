@@ -13,7 +13,7 @@ from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.arguments import renamed
 from sojourn_server.models.content import Json, arguments_of, wire_name
 from sojourn_server.models.history import Encoder, lay_out
-from sojourn_server.models.options import can_run_tools, extra_fields, merged, tool_key
+from sojourn_server.models.options import can_run_tools, extra_fields, merged, secrets_in, tool_key
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.tool_schemas import mended
 from sojourn_server.text import valid
@@ -71,6 +71,11 @@ class Dialect(Encoder):
 
     @abstractmethod
     def fields(self, history: list[msgspec.Raw]) -> Json: ...
+
+    @property
+    def secrets(self) -> list[str]:
+        """The credentials that the config's options put in the body."""
+        return list(secrets_in([self.extra, self.hosted_tools]))
 
     def body(self, unfinished: Sequence[Json] = ()) -> bytes:
         reasoning = Remedy.DROP_REASONING not in self.remedies

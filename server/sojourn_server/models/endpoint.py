@@ -5,7 +5,7 @@ import base64
 import contextlib
 import math
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import aiohttp
 import httpx
@@ -33,6 +33,7 @@ MAX_ERROR_BYTES = 256 * 1024
 USAGE_SECONDS = 5
 END_SECONDS = 0.25
 
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 _NETWORK_ERRORS = (
     httpx.HTTPError,
     aiohttp.ClientError,
@@ -82,9 +83,11 @@ class Endpoint:
         await self._keys.close()
         await self._transport.aclose()
 
-    def scrub(self, text: str) -> str:
+    def scrub(self, text: str, more: Iterable[str]) -> str:
+        """Hides the provider's own secrets, and `more`, which belong to one request."""
         base, proxy = self._base, self._proxy
         secrets = [self._keys.from_environment(), base.password or base.username, _basic(base)]
+        secrets += more
         secrets += (proxy and proxy.auth) or ()
         # Short values are not hidden, because they are versions and switches, not secrets.
         settings = (*base.params.values(), *self._provider.headers.values())
@@ -106,13 +109,12 @@ class Endpoint:
             url = self._below(path)
         for may_renew in (True, False):
             proof = await self._keys.prove(context, url, body)
+            reader.secrets += proof.secrets
             try:
                 await self._send(self._request("POST", url, proof, body), reader, accepted)
                 return
             except ProviderError as said:
                 if not (may_renew and self._keys.discard(proof, said.status)):
-                    # Only here is it known which key this request carried.
-                    said.message = without_secrets(said.message, proof.secrets)
                     raise
 
     async def inquire(self, path: str, context: Context | None) -> bytes:
@@ -155,6 +157,8 @@ class Endpoint:
             async with watchdog.scope:
                 response = await self._transport.handle_async_request(request)
                 self.reached = True
+                ids = map(response.headers.get, _REQUEST_ID_HEADERS)
+                reader.request_id = next(filter(None, ids), "")
                 if response.status_code != 200:
                     raise await _error(response, watchdog)
                 accepted()

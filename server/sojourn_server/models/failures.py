@@ -60,7 +60,6 @@ _SAID = " It said"
 _DELAY = r"(?:retry|try again) (?:in|after) ((?:\d{1,9}(?:\.\d{1,9})? ?(?:ms|[smh]))+)"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DAY = 86_400
-_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 # These say that the provider is down or busy. Other passing failures are of the model's reply.
 _OUTAGES = frozenset(
     {"PROVIDER_UNREACHABLE", "PROVIDER_DROPPED", "PROVIDER_STALLED", "PROVIDER_ERROR"}
@@ -133,9 +132,7 @@ class ProviderError(Exception):
             failure = recast(failure, Transient)
         failure.status = self.status
         failure.retry_delay = min(self.retry_after or 0, _DAY) if is_outage(failure) else 0
-        ids = (self.headers.get(name) for name in _REQUEST_ID_HEADERS)
-        given = next(filter(None, ids), self._request_id)
-        failure.request_id = "".join(c for c in given[:200] if c.isascii() and c.isprintable())
+        failure.request_id = self._request_id
         return failure
 
     def _kind(self, provider: Provider, profile: pb.Profile) -> ModelError:

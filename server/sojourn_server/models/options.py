@@ -1,15 +1,21 @@
 """The request fields that the config adds: the provider's `extra_body`, and then the agent's."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.content import Json
+from sojourn_server.text import MIN_SECRET_LENGTH
 
 # These fields give the model tools that the provider runs, or make sense only beside tools.
 _TOOL_FIELDS = frozenset(
     {"tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "mcp_servers", "container"}
     | {"web_search_options", "search_parameters", "enable_search"}
+)
+_SECRET_FIELD = re.compile(
+    r"(authorization(_token)?|(access|auth)_token|api.?key|headers|password|secret)$", re.IGNORECASE
 )
 
 
@@ -34,6 +40,19 @@ def extra_fields(provider: Provider, prompt: Prompt, model: str) -> tuple[Json, 
 def can_run_tools(fields: Json, hosted: list[Any]) -> bool:
     """Whether the provider may run a tool of its own for a request with these options."""
     return bool(hosted or fields.get("mcp_servers"))
+
+
+def secrets_in(value: Any, secret: bool = False) -> Iterator[str]:
+    """Finds the credentials among request options, such as a hosted MCP server's token."""
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from secrets_in(each, secret or bool(_SECRET_FIELD.search(key)))
+    elif isinstance(value, list):
+        for each in value:
+            yield from secrets_in(each, secret)
+    elif secret and isinstance(value, str):
+        # A header's value may begin with a scheme, which an error can leave out.
+        yield from (part for part in (value, *value.split()[1:]) if len(part) >= MIN_SECRET_LENGTH)
 
 
 def merged(under: Json, over: Json) -> Json:

@@ -46,6 +46,9 @@ class Reader(ABC):
         self.earlier_usage: list[pb.Usage] = []
         """What the responses before the last one cost, where a reply takes several."""
         self.version = ""
+        self.request_id = ""
+        self.secrets: list[str] = []
+        """What the request carried, and what the provider's words must therefore not repeat."""
         self.begin_reply()
         self.begin_response()
 
