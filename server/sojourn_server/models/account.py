@@ -36,6 +36,7 @@ from sojourn_server.models.prompt import (
     PolicyStop,
     Rejected,
     Transient,
+    Unanswered,
     Unseen,
 )
 from sojourn_server.models.reader import Reader
@@ -144,6 +145,8 @@ class Account:
 
     def _may_be_disguised(self, failure: ModelError, prompt: Prompt) -> bool:
         """Some servers give a 500, a bare 429 or a failed stream for what they can never take."""
+        if isinstance(failure, Unanswered):
+            return True
         if not failure.outage or failure.retry_delay or not self._throttle.is_well(failure.model):
             return False
         if _PLAINLY_BUSY.search(failure.message):

@@ -12,7 +12,14 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.errors import Code
-from sojourn_server.models.prompt import ModelError, Overflow, PolicyStop, Rejected, Transient
+from sojourn_server.models.prompt import (
+    ModelError,
+    Overflow,
+    PolicyStop,
+    Rejected,
+    Transient,
+    Unanswered,
+)
 
 _OVERFLOW = (
     r"context_length_exceeded|exceed_context_size|too_many_prompt_tokens|context_window_exceeded"
@@ -290,8 +297,8 @@ def may_be_conversation(failure: ModelError) -> bool:
 
 
 def is_like(failure: ModelError, other: ModelError | None) -> bool:
-    """Whether it repeats a failure that looks like an outage, but that one request alone meets."""
-    if other is None or not is_outage(failure):
+    """Whether it repeats a failure that seems to be passing, but that one request alone meets."""
+    if other is None or not (is_outage(failure) or isinstance(failure, Unanswered)):
         return False
     return (failure.status, failure.reason) == (other.status, other.taken_for or other.reason)
 
@@ -302,6 +309,8 @@ def as_rejection(failure: ModelError) -> ModelError:
     rejection.taken_for = failure.reason
     _, said, words = failure.message.partition(_SAID)
     said = said + words or (f" (HTTP {failure.status})" if failure.status else "")
+    if isinstance(failure, Unanswered):
+        said = failure.message.removeprefix(f"{failure.model}:").removesuffix(": try again.") + "."
     rejection.code, rejection.reason = Code.INVALID_ARGUMENT, "REQUEST_REJECTED"
     rejection.message = f"{failure.model}: The provider refused the request.{said}"
     rejection.args = (rejection.message,)

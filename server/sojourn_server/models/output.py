@@ -37,6 +37,12 @@ class Output:
         return self._length
 
     @property
+    def is_empty(self) -> bool:
+        """Whether the model has written nothing at all, not even reasoning or a call."""
+        self._keep()
+        return not self._size
+
+    @property
     def answer(self) -> str:
         """The text so far."""
         self._keep()

@@ -48,6 +48,10 @@ class Transient(ModelError):
     """Another attempt may succeed."""
 
 
+class Unanswered(Transient):
+    """The reply ended in unknown words before it began, which is how some filters refuse."""
+
+
 class Rejected(ModelError):
     """The provider works, but refuses this conversation for its size or its content."""
 

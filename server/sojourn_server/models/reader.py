@@ -17,7 +17,7 @@ from sojourn_server.models.endings import Ending, announces_calls, ending_of
 from sojourn_server.models.failures import ProviderError, garbled
 from sojourn_server.models.history import Slot
 from sojourn_server.models.output import Output, too_large
-from sojourn_server.models.prompt import Transient
+from sojourn_server.models.prompt import Transient, Unanswered
 from sojourn_server.models.sse import EventSplitter
 from sojourn_server.text import shorten, valid
 
@@ -137,7 +137,10 @@ class Reader(ABC):
         if self.ending in (Ending.UNKNOWN, Ending.BROKEN):
             reason = shorten(valid(self.reason), 100)
             problem = f"The reply ended with {reason!r}, which does not mean success: try again."
-            raise Transient(Code.UNAVAILABLE, "UNFINISHED_REPLY", problem)
+            kind = (
+                Unanswered if self.output.is_empty and self.ending is Ending.UNKNOWN else Transient
+            )
+            raise kind(Code.UNAVAILABLE, "UNFINISHED_REPLY", problem)
 
     def add_refusal(self, words: str) -> None:
         self.refusal.append(words)
