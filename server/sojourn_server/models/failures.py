@@ -12,7 +12,14 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.errors import Code
-from sojourn_server.models.prompt import ModelError, Overflow, PolicyStop, Rejected, Transient
+from sojourn_server.models.prompt import (
+    ModelError,
+    Overflow,
+    PolicyStop,
+    Rejected,
+    Transient,
+    Unanswered,
+)
 
 _OVERFLOW = (
     r"context_length_exceeded|exceed_context_size|too_many_prompt_tokens|context_window_exceeded"
@@ -38,7 +45,8 @@ _NO_MODEL = (
 # These errors quote the model's output, which no guard has seen, so they are never passed on.
 _BAD_OUTPUT = (
     r"tool_use_failed|json_validate_failed|output_parse_failed|failed_generation"
-    r"|error parsing tool call|failed to parse (input|tool call)|schema_enforcement_failed"
+    r"|error parsing tool call|failed to parse (input at pos|tool call)"
+    r"|schema_enforcement_failed"
 )
 # These refuse the content, whatever their status. They count as rejections, because content that
 # stayed in the context would fail every later turn.
@@ -59,7 +67,6 @@ _SAID = " It said"
 _DELAY = r"(?:retry|try again) (?:in|after) ((?:\d{1,9}(?:\.\d{1,9})? ?(?:ms|[smh]))+)"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DAY = 86_400
-_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 # These say that the provider is down or busy. Other passing failures are of the model's reply.
 _OUTAGES = frozenset(
     {"PROVIDER_UNREACHABLE", "PROVIDER_DROPPED", "PROVIDER_STALLED", "PROVIDER_ERROR"}
@@ -132,9 +139,7 @@ class ProviderError(Exception):
             failure = recast(failure, Transient)
         failure.status = self.status
         failure.retry_delay = min(self.retry_after or 0, _DAY) if is_outage(failure) else 0
-        ids = (self.headers.get(name) for name in _REQUEST_ID_HEADERS)
-        given = next(filter(None, ids), self._request_id)
-        failure.request_id = "".join(c for c in given[:200] if c.isascii() and c.isprintable())
+        failure.request_id = self._request_id
         return failure
 
     def _kind(self, provider: Provider, profile: pb.Profile) -> ModelError:
@@ -292,8 +297,8 @@ def may_be_conversation(failure: ModelError) -> bool:
 
 
 def is_like(failure: ModelError, other: ModelError | None) -> bool:
-    """Whether it repeats a failure that looks like an outage, but that one request alone meets."""
-    if other is None or not is_outage(failure):
+    """Whether it repeats a failure that seems to be passing, but that one request alone meets."""
+    if other is None or not (is_outage(failure) or isinstance(failure, Unanswered)):
         return False
     return (failure.status, failure.reason) == (other.status, other.taken_for or other.reason)
 
@@ -304,6 +309,8 @@ def as_rejection(failure: ModelError) -> ModelError:
     rejection.taken_for = failure.reason
     _, said, words = failure.message.partition(_SAID)
     said = said + words or (f" (HTTP {failure.status})" if failure.status else "")
+    if isinstance(failure, Unanswered):
+        said = failure.message.removeprefix(f"{failure.model}:").removesuffix(": try again.") + "."
     rejection.code, rejection.reason = Code.INVALID_ARGUMENT, "REQUEST_REJECTED"
     rejection.message = f"{failure.model}: The provider refused the request.{said}"
     rejection.args = (rejection.message,)

@@ -13,11 +13,11 @@ from sojourn import v1 as pb
 from sojourn_server.errors import Code
 from sojourn_server.models.arguments import assembled
 from sojourn_server.models.content import json_object, wire_name
-from sojourn_server.models.endings import Ending, ending_of
+from sojourn_server.models.endings import Ending, announces_calls, ending_of
 from sojourn_server.models.failures import ProviderError, garbled
 from sojourn_server.models.history import Slot
 from sojourn_server.models.output import Output, too_large
-from sojourn_server.models.prompt import Transient
+from sojourn_server.models.prompt import Transient, Unanswered
 from sojourn_server.models.sse import EventSplitter
 from sojourn_server.text import shorten, valid
 
@@ -43,7 +43,12 @@ class Reader(ABC):
     def __init__(self, output: Output) -> None:
         self.output = output
         self.usage: pb.Usage | None = None
+        self.earlier_usage: list[pb.Usage] = []
+        """What the responses before the last one cost, where a reply takes several."""
         self.version = ""
+        self.request_id = ""
+        self.secrets: list[str] = []
+        """What the request carried, and what the provider's words must therefore not repeat."""
         self.begin_reply()
         self.begin_response()
 
@@ -54,6 +59,10 @@ class Reader(ABC):
         self._sources: dict[tuple[str, str, str, int, int], None] = {}
 
     def begin_response(self) -> None:
+        # A reply's own usage stays that of one request, since it also measures the context.
+        if self.usage is not None:
+            self.earlier_usage.append(self.usage)
+            self.usage = None
         # `finish` is set once the model has stopped. Usage or an error may still follow, until
         # `ended`.
         self.finish: pb.FinishReason.ValueType | None = None
@@ -128,7 +137,10 @@ class Reader(ABC):
         if self.ending in (Ending.UNKNOWN, Ending.BROKEN):
             reason = shorten(valid(self.reason), 100)
             problem = f"The reply ended with {reason!r}, which does not mean success: try again."
-            raise Transient(Code.UNAVAILABLE, "UNFINISHED_REPLY", problem)
+            kind = (
+                Unanswered if self.output.is_empty and self.ending is Ending.UNKNOWN else Transient
+            )
+            raise kind(Code.UNAVAILABLE, "UNFINISHED_REPLY", problem)
 
     def add_refusal(self, words: str) -> None:
         self.refusal.append(words)
@@ -168,7 +180,8 @@ class Reader(ABC):
         finish = self.finish or pb.FINISH_REASON_STOP
         if self.refusal:
             finish = pb.FINISH_REASON_REFUSED
-        elif self.calls and finish == pb.FINISH_REASON_STOP:
+        elif finish == pb.FINISH_REASON_STOP and (self.calls or announces_calls(self.reason)):
+            # If the calls never came, the text only leads up to them and is no answer.
             finish = pb.FINISH_REASON_TOOL_CALLS
         message = self.output.finish(finish)
         message.model_version = shorten(valid(self.version), 200)
