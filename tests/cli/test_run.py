@@ -21,7 +21,10 @@ def test_stdin_and_attachments_reach_the_model_and_only_the_reply_is_printed(cli
 
 def test_a_reply_that_reaches_the_output_limit_says_so(cli, client, model):
     model.add(*[Reply("Once upon", finish="length")] * 2)
-    assert cli("run", "A story.") == ("Once upon\n", "The reply reached its output limit.\n")
+    assert cli("run", "A story.", status=4) == (
+        "Once upon\n",
+        "The reply reached its output limit.\n",
+    )
     assert client.session().call("A story.").finish_reason == "length"
 
 

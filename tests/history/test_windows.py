@@ -98,6 +98,7 @@ CUTS = {
     "the oldest messages": drop_oldest,
     "the middle": lambda request, window: window,
     "half a window at a time": lambda request, window: window // 2 + request.tokens % (window // 2),
+    "small blocks": lambda request, window: window - (window - request.tokens) % 400,
 }
 
 
@@ -107,7 +108,7 @@ async def test_no_reply_to_a_cut_request_gets_through(serve, cut, sizes):
     client, model = await serve(script := served(CUTS[cut]))
     model.probe_script = script
     assert {await say(client, words(size)) for size in sizes} == {"True"}
-    assert await causes(client) and len(model.probes) <= 10
+    assert await causes(client) and len(model.probes) <= 40
 
 
 async def test_a_first_request_that_is_barely_cut_fails(serve):

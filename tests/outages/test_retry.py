@@ -11,7 +11,7 @@ from tests.acting.support import ended, refunds, waits, with_tools
 from tests.harness import command, reason, refusal
 from tests.history.support import agent, bodies, order, say, seen
 from tests.loops.support import start_loop
-from tests.outages.support import DOWN, Provider, parked, poisoned, start
+from tests.outages.support import DOWN, Provider, logged, parked, poisoned, start
 
 BAD_KEY = Reply(status=401)
 
@@ -112,3 +112,17 @@ async def test_what_cannot_be_retried(serve, case):
         reason(await refusal(retry(client, turn=int(case == "another turn"))))
         == "TURN_NOT_RETRYABLE"
     )
+
+
+async def test_a_provider_that_names_a_long_delay_is_still_tried_now_and_then(serve, time, caplog):
+    fault = Reply(status=503, headers={"retry-after": "3600"})
+    client, model = await serve(provider := Provider(fault), scheduler=False)
+    for session_id in ("s", "t"):
+        failure = (await client.run("hi", session_id)).turn.result.failure
+        assert failure.message.count("It asks for a wait of 3") == 1
+    assert len(model.requests) == 1 and len(logged(caplog, "is down")) == 1
+    provider.fault = None
+    time.advance(16)
+    await retry(client)
+    assert (await ended(client)).text == "ok"
+    await say(client, "And now?", "t")

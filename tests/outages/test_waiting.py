@@ -321,9 +321,9 @@ async def test_the_default_log_has_one_line_each_way_and_one_for_each_stop(tmp_p
                 start_loop(every={"seconds": 1}, limits={"max_iterations": 1}), "s0"
             )
             await until(lambda: "loop 1" in server.log)
-    expected = ["is down", "is back", "the workflow 'w' failed", "loop 1 has stopped"]
+    expected = ["is down", "is back", "fails (BAD_API_KEY)", "'w' failed", "loop 1 has stopped"]
     lines = server.log.splitlines()
-    assert len(lines) == 4 and all(map(str.__contains__, lines, expected)), lines
+    assert len(lines) == 5 and all(map(str.__contains__, lines, expected)), lines
 
 
 async def test_200_long_turns_resume_at_once_after_a_kill(tmp_path):

@@ -22,6 +22,7 @@ from sojourn_server.cli.words import source_lines, words
 
 MAX_INPUT_BYTES = 32 * 1024 * 1024
 EXIT_WAITING = 3
+_EXIT_CUT_SHORT = 4
 _CANCEL_SECONDS = 5
 
 reply_options = together(
@@ -82,7 +83,8 @@ async def run(
     """Send one message, and stream the reply to stdout.
 
     A "-" in TEXT stands for stdin, which is also read where there is no TEXT. Ctrl-C cancels the
-    turn. The exit status is 1 if the turn fails or is cancelled, and 3 if it waits for someone.
+    turn. The exit status is 1 if the turn fails or is cancelled, 3 if it waits for someone, and 4
+    if the reply is cut short.
     """
     if not (text.strip() or attachments):
         raise click.UsageError("there is nothing to send: give TEXT, or pipe it in")
@@ -194,6 +196,7 @@ async def _conclude(
     if reply.done:
         if remark := CUT_SHORT.get(words(pb.FinishReason).get(reply.finish_reason, 0)):
             note(remark)
+            raise click.exceptions.Exit(_EXIT_CUT_SHORT)
         return
     note(f"Turn {reply.turn} is {reply.status}. Go on with: sojourn chat --session {session_id}")
     await explain(client, session_id, reply.waits)

@@ -62,7 +62,8 @@ async def _attempt(subject: str, trial: Awaitable[str]) -> Result:
     try:
         return Result(subject, True, await trial)
     except (StartupError, Fault, OSError) as error:
-        return Result(subject, False, str(error))
+        # A model's failure begins with the model's name, which the subject has already.
+        return Result(subject, False, str(error).removeprefix(f"{subject.split(' ', 1)[-1]}: "))
 
 
 async def _store(config: Config) -> str:

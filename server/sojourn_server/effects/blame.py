@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from sojourn import v1 as pb
-from sojourn_server.core.context.messages import Message, isolated, withdrawn
+from sojourn_server.core.context.messages import Message, filler, isolated, withdrawn
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.turn.failures import Refused
@@ -55,11 +55,13 @@ class Inquiry:
             return await self._after_stop(failure)
         if isinstance(error, Truncated) and self._suspects and not self._call.may_compact:
             # Such a server takes any request, so no probe could confirm what is too large.
-            return Refused(failure, self._suspects, pb.WITHDRAWAL_PART, total_usage(self._bill))
+            return self._refused(failure, self._suspects, pb.WITHDRAWAL_PART)
         known_size = isinstance(error, Overflow)
-        if not known_size and (refused := await self._content(failure)):
+        # If a probe with all of it passes, then probes with less of it can prove nothing.
+        provable = known_size or not await self._accepts(self._messages.values())
+        if provable and not known_size and (refused := await self._content(failure)):
             return refused
-        if not self._call.may_compact:
+        if provable and not self._call.may_compact:
             # No summary has helped, so what earlier turns left unanswered goes, or else all that.
             earlier = self._earlier
             for seqs in (earlier, self._suspects) if earlier != self._suspects else (earlier,):
@@ -89,7 +91,7 @@ class Inquiry:
                 found = await Search(self._accepts_alone).culprits(rest)
                 if found and await self._accepts(self._without([*found, *seqs], whole=True)):
                     seqs = [*found, *seqs]
-        return Refused(failure, seqs, pb.WITHDRAWAL_WHOLE, total_usage(self._bill))
+        return self._refused(failure, seqs, pb.WITHDRAWAL_WHOLE)
 
     async def _content(self, failure: pb.Failure) -> Refused | None:
         """Looks among the new messages first, since they are few, and then among all."""
@@ -100,8 +102,14 @@ class Inquiry:
             if few and not await self._accepts_alone(suspects)
             else []
         )
-        refused = await self._confirmed(failure, found)
-        return refused or await self._confirmed(failure, await search.culprits([*self._messages]))
+        if refused := await self._confirmed(failure, found):
+            return refused
+        found = await search.culprits([*self._messages])
+        # What the model has already answered is never withdrawn for its size, only summarised.
+        filled = (filler(m) if seq in found else m for seq, m in self._messages.items())
+        if set(found) - set(suspects) and not await self._accepts(filled):
+            return None
+        return await self._confirmed(failure, found)
 
     async def _confirmed(self, failure: pb.Failure, seqs: Sequence[int]) -> Refused | None:
         """Takes out as little of these messages as lets the request succeed, if anything does."""
@@ -109,8 +117,15 @@ class Inquiry:
         for extent in (pb.WITHDRAWAL_PART, pb.WITHDRAWAL_WHOLE):
             rest = self._without(seqs, whole=extent == pb.WITHDRAWAL_WHOLE)
             if rest != tried and await self._accepts(tried := rest):
-                return Refused(failure, seqs, extent, total_usage(self._bill))
+                return self._refused(failure, seqs, extent)
         return None
+
+    def _refused(
+        self, failure: pb.Failure, seqs: Sequence[int], extent: pb.Withdrawal.ValueType
+    ) -> Refused:
+        if seqs:
+            failure.message += " (What it refused is now left out of the conversation.)"
+        return Refused(failure, seqs, extent, total_usage(self._bill))
 
     def _without(self, seqs: Sequence[int], *, whole: bool) -> list[Message]:
         parts = (withdrawn(m, whole=whole) if s in seqs else m for s, m in self._messages.items())

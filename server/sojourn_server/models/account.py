@@ -17,7 +17,7 @@ from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code
 from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.endpoint import Endpoint
-from sojourn_server.models.evidence import PROBE_TOKENS, Evidence, setup_of, trivial_of
+from sojourn_server.models.evidence import PROBE_TOKENS, Evidence, filled_of, setup_of, trivial_of
 from sojourn_server.models.failures import (
     ProviderError,
     as_rejection,
@@ -49,20 +49,26 @@ MAX_LESSONS = 1024
 MAX_MESSAGE_CHARACTERS = 800
 MAX_BACKOFF_SECONDS = 8
 _CHECK_SECONDS = 5
-# Under a limit on tokens a minute, a small request passes while a large one has to wait so long.
-_ALLOWANCE_SECONDS = 65
-_PLAINLY_BUSY = re.compile(r"rate.?limit|too many requests|quota|overload|capacity", re.IGNORECASE)
+# A strained server, or one whose allowance of tokens is nearly spent, also fails only large
+# requests. So size is blamed for an error, or anything for a sign of load, only once it has lasted.
+_STRAIN_SECONDS = 60
+_BUSY_SECONDS = 240
+_DISGUISES = ("PROVIDER_ERROR", "PROVIDER_RATE_LIMITED", "PROVIDER_DROPPED")
+_PLAINLY_BUSY = re.compile(r"overload|capacity", re.IGNORECASE)
 _SCHEMA_TROUBLE = r"schema|response_format|grammar|json_validate"
 
 
 class Account:
     """Holds what has been learned of the account's allowance, and of what its models refuse."""
 
-    def __init__(self, provider: Provider, endpoint: Endpoint, dialect: type[Dialect]) -> None:
+    def __init__(
+        self, provider: Provider, endpoint: Endpoint, dialect: type[Dialect], tenant: str
+    ) -> None:
+        self._whose = f" for the tenant {tenant!r}" if tenant else ""
         self._provider = provider
         self._endpoint = endpoint
         self._dialect = dialect
-        self._throttle = Throttle(lambda: endpoint.reached)
+        self._throttle = Throttle(lambda: endpoint.reached, self._whose)
         self._evidence = Evidence(self.accepts)
         self._broken: dict[Hashable, tuple[float, ModelError]] = {}
         # This remembers the remedies that worked for a model and an output schema, so that the
@@ -82,35 +88,44 @@ class Account:
     ) -> pb.AssistantMessage:
         if prompt.is_probe:
             return await self._persist(prompt, model, output, bill)
-        setup = setup_of(prompt, model) if self._broken and has_fallback else None
-        if (broken := self._broken.get(setup)) and time.monotonic() < broken[0]:
+        broken = self._broken.get(setup_of(prompt, model)) if self._broken else None
+        if broken and has_fallback and time.monotonic() < broken[0]:
             raise recast(broken[1], ModelError)
         try:
             reply = await self._persist(prompt, model, output, bill, has_fallback=has_fallback)
         except (Overflow, PolicyStop):
             raise
         except ModelError as failure:
-            if may_be_conversation(failure):
-                of_setup = not await self._evidence.blames_conversation(prompt, model, bill)
-            else:
-                of_setup = failure.reason in ("BAD_API_KEY", "QUOTA_EXHAUSTED")
-                if not (of_setup or self._may_be_disguised(failure, prompt)):
-                    raise
-            if of_setup:
-                if has_fallback:
-                    self._note_broken(failure, prompt)
-                raise recast(failure, ModelError) from None
-            reply = await self._cross_check(failure, prompt, output, bill)
-        if broken and self._broken.pop(setup, None):
-            log.warning("the model %r works again", model)
+            reply = await self._look_into(failure, prompt, output, bill)
+        self._evidence.note_served(prompt)
+        if broken and self._broken.pop(setup_of(prompt, model), None):
+            log.warning("the model %r works again%s", model, self._whose)
         return reply
 
+    async def _look_into(
+        self, failure: ModelError, prompt: Prompt, output: Output, bill: Bill
+    ) -> pb.AssistantMessage:
+        """Raises the failure as what it proves to be, unless a trial brings the reply after all."""
+        model = failure.model
+        if output.length:
+            # The provider took the request, since it began to answer.
+            raise recast(failure, ModelError) if isinstance(failure, Rejected) else failure
+        if may_be_conversation(failure):
+            if await self._evidence.blames_conversation(prompt, model, bill):
+                return await self._cross_check(failure, prompt, trivial_of(prompt), output, bill)
+        elif self._may_be_disguised(failure):
+            return await self._unmask(failure, prompt, output, bill)
+        elif failure.reason not in ("BAD_API_KEY", "QUOTA_EXHAUSTED"):
+            raise failure
+        self._note_broken(failure, prompt)
+        raise recast(failure, ModelError) from None
+
     def _note_broken(self, failure: ModelError, prompt: Prompt) -> None:
-        """Sends the requests with this setup straight to the fallback for a while."""
+        """Sends the requests with this setup straight to any fallback for a while."""
         if len(self._broken) >= MAX_LESSONS:
             self._broken.clear()
         if (setup := setup_of(prompt, failure.model)) not in self._broken:
-            log.warning("the model %r fails (%s), and is skipped", failure.model, failure.reason)
+            log.warning("the model %r fails (%s)%s", failure.model, failure.reason, self._whose)
         self._broken[setup] = time.monotonic() + LONGEST_TRIAL_PAUSE, recast(failure, ModelError)
 
     async def accepts_briefly(
@@ -143,25 +158,43 @@ class Account:
         bill.append(reply.usage)
         return reply.finish_reason != pb.FINISH_REASON_REFUSED
 
-    def _may_be_disguised(self, failure: ModelError, prompt: Prompt) -> bool:
-        """Some servers give a 500, a bare 429 or a failed stream for what they can never take."""
+    def _may_be_disguised(self, failure: ModelError) -> bool:
+        """Some servers give a 5xx, a bare 429 or a broken stream for what they can never take."""
         if isinstance(failure, Unanswered):
             return True
         if not failure.outage or failure.retry_delay or not self._throttle.is_well(failure.model):
             return False
-        if _PLAINLY_BUSY.search(failure.message):
-            return is_rate_limit(failure) and prompt.waited > _ALLOWANCE_SECONDS
-        unclear = failure.reason == "PROVIDER_ERROR" and failure.status in (0, 500)
-        return unclear or is_rate_limit(failure)
+        return failure.reason in _DISGUISES and not _PLAINLY_BUSY.search(failure.message)
 
-    async def _cross_check(
+    async def _unmask(
         self, failure: ModelError, prompt: Prompt, output: Output, bill: Bill
     ) -> pb.AssistantMessage:
-        """Blames the conversation only if it is refused each time, and a trivial one never is."""
+        """What looks like an outage stays one, until the content or the size proves its cause."""
+        model, lasted = failure.model, self._evidence.note_failing(prompt)
+        unclear = failure.reason == "PROVIDER_ERROR" and failure.status in (0, 500)
+        if failure.outage and not unclear and lasted < _BUSY_SECONDS:
+            raise failure
+        if await self.accepts_briefly(prompt, model, bill, failure):
+            raise failure
+        filled = filled_of(prompt)
+        if await self.accepts_briefly(filled, model, bill, failure):
+            return await self._cross_check(failure, prompt, filled, output, bill)
+        # Outside a conversation the caller only asks for less, which costs nobody any context.
+        if failure.outage and prompt.cache_key and lasted < _STRAIN_SECONDS:
+            raise failure
+        try:
+            return await self._cross_check(failure, prompt, trivial_of(prompt), output, bill)
+        except Rejected as rejection:
+            raise recast(rejection, Overflow) from None
+
+    async def _cross_check(
+        self, failure: ModelError, prompt: Prompt, control: Prompt, output: Output, bill: Bill
+    ) -> pb.AssistantMessage:
+        """Blames the conversation only if it is refused each time, and the control never is."""
         model, evidence = failure.model, self._evidence
         for passes in evidence.trials:
             if passes:
-                if await self.accepts(trivial_of(prompt), model, bill, failure):
+                if await self.accepts(control, model, bill, failure):
                     continue
                 evidence.note_erratic()
                 raise failure if failure.outage else recast(failure, ModelError)

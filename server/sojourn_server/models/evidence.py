@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from sojourn import v1 as pb
+from sojourn_server.core.context.messages import filler, text_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.models.prompt import Bill
 
@@ -27,6 +28,7 @@ _REMEMBERED_SECONDS = 3600
 _TRIALS = tuple(mark == "+" for mark in "-++--+++---")
 _MORE_TRIALS = tuple(mark == "+" for mark in "++++----+++++-----")
 _MAX_REMEMBERED = 1024
+_MAX_FAILING = 100_000
 _PLAIN_TOOL = pb.ToolDefinition(name="nothing", description="Does nothing.", parameters_json="{}")
 _T = TypeVar("_T")
 log = logging.getLogger(__name__)
@@ -64,7 +66,8 @@ class Evidence:
         # Sessions that meet one fault at one time share a probe, and for a while its result.
         self._shared: dict[Hashable, tuple[float, asyncio.Task[bool]]] = {}
         self._left_out: dict[tuple[str, int], float] = {}
-        self._erratic_until = 0.0
+        self._failing_since: dict[Hashable, float] = {}
+        self._erratic_until = self._served_at = 0.0
 
     @property
     def trials(self) -> Sequence[bool]:
@@ -74,6 +77,18 @@ class Evidence:
     def note_erratic(self) -> None:
         """The provider has taken a request that it had refused, so its refusals prove less."""
         self._erratic_until = time.monotonic() + _REMEMBERED_SECONDS
+
+    def note_failing(self, prompt: Prompt) -> float:
+        """Gives the seconds for which this conversation has failed while the model worked."""
+        if len(self._failing_since) > _MAX_FAILING:
+            self._failing_since.clear()
+        now = time.monotonic()
+        return now - self._failing_since.setdefault(_conversation_of(prompt), now)
+
+    def note_served(self, prompt: Prompt) -> None:
+        self._served_at = time.monotonic()
+        if self._failing_since:
+            self._failing_since.pop(_conversation_of(prompt), None)
 
     def without_refused_tools(self, prompt: Prompt, model: str) -> Prompt:
         if not self._left_out:
@@ -125,7 +140,7 @@ class Evidence:
     ) -> bool:
         now = time.monotonic()
         began, task = self._shared.get(key, (0, None))
-        if task is None or (task.done() and (now - began > seconds or task.exception())):
+        if task is None or (task.done() and (now - began > seconds or self._is_void(began, task))):
             if len(self._shared) > _MAX_REMEMBERED:
                 self._shared.clear()
             task = asyncio.ensure_future(probe())
@@ -134,6 +149,10 @@ class Evidence:
             self._shared[key] = now, task
         return await asyncio.shield(task)
 
+    def _is_void(self, began: float, task: asyncio.Task[bool]) -> bool:
+        """A refusal says nothing once the account has served a request since."""
+        return bool(task.exception()) or (not task.result() and began < self._served_at)
+
     def close(self) -> None:
         for _, task in self._shared.values():
             task.cancel()
@@ -141,6 +160,19 @@ class Evidence:
 
 def trivial_of(prompt: Prompt) -> Prompt:
     return replace(prompt, entries=[Entry(pb.Input(text=PROBE))], output_schema_json="")
+
+
+def filled_of(prompt: Prompt) -> Prompt:
+    """As large a request, with nothing in it that could be refused."""
+    entries = [
+        *(Entry(filler(entry.message)) for entry in prompt.entries),
+        *trivial_of(prompt).entries,
+    ]
+    return replace(prompt, entries=entries, output_schema_json="", is_probe=True)
+
+
+def _conversation_of(prompt: Prompt) -> Hashable:
+    return prompt.cache_key or hash(tuple(text_of(entry.message) for entry in prompt.entries))
 
 
 def setup_of(prompt: Prompt, model: str) -> Hashable:

@@ -283,6 +283,7 @@ def recast(failure: ModelError, kind: type[ModelError]) -> ModelError:
     """The same failure as another kind, once more is known of its cause."""
     other = kind(failure.code, failure.reason, failure.message)
     other.model, other.request_id, other.status = failure.model, failure.request_id, failure.status
+    other.taken_for = failure.taken_for
     return other
 
 

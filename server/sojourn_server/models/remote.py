@@ -49,6 +49,6 @@ class Remote:
         if tenant not in self._accounts:
             if len(self._accounts) >= MAX_ACCOUNTS:
                 self._accounts.popitem(last=False)
-            self._accounts[tenant] = Account(self._provider, self._endpoint, self._dialect)
+            self._accounts[tenant] = Account(self._provider, self._endpoint, self._dialect, tenant)
         self._accounts.move_to_end(tenant)
         return self._accounts[tenant]

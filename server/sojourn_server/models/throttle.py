@@ -60,7 +60,8 @@ class Strain:
 
 
 class Throttle:
-    def __init__(self, reached: Callable[[], bool]) -> None:
+    def __init__(self, reached: Callable[[], bool], whose: str) -> None:
+        self._whose = whose
         self._reached = reached
         self._strains: dict[str, Strain] = {}
 
@@ -85,9 +86,11 @@ class Throttle:
             while True:
                 now = time.monotonic()
                 skip = has_fallback or (strain.widespread and is_outage(strain.failure))
-                if (skip and now < strain.trial_at) or strain.held_until - now > LONGEST_HOLD:
+                # A long delay is often a guess, so trial requests go out during one too.
+                long_delay = strain.held_until - now > LONGEST_HOLD
+                if (skip or long_delay) and now < strain.trial_at:
                     raise self.verdict(model, recast(strain.failure, type(strain.failure)))
-                if (pause := max(strain.held_until, strain.next_at) - now) <= 0:
+                if long_delay or (pause := max(strain.held_until, strain.next_at) - now) <= 0:
                     break
                 await asyncio.sleep(pause)
             if strain.trial_pause:
@@ -115,7 +118,9 @@ class Throttle:
             if sent_at < strain.failing_since:
                 return
             seconds = time.monotonic() - strain.failing_since
-            log.warning("the model %r is back, after %.0f s", model, seconds)
+            log.warning("the model %r is back%s, after %.0f s", model, self._whose, seconds)
+            if strain.held_until - time.monotonic() > LONGEST_HOLD:
+                strain.held_until = 0
         strain.served_at = time.monotonic()
         strain.failures = strain.trial_pause = strain.trial_at = 0
         strain.conversations.clear()
@@ -127,7 +132,7 @@ class Throttle:
         if model not in self._strains and len(self._strains) >= _MAX_MODELS:
             del self._strains[next(iter(self._strains))]
         strain, now = self._strains.setdefault(model, Strain(failure)), time.monotonic()
-        strain.failure, strain.failed_at = failure, now
+        strain.failure, strain.failed_at = recast(failure, type(failure)), now
         strain.failures += 1
         if strain.failures == 1:
             strain.failing_since = now
@@ -136,6 +141,10 @@ class Throttle:
             strain.conversations.add(conversation)
         if failure.retry_delay:
             strain.held_until = max(strain.held_until, now + failure.retry_delay)
+        if failure.retry_delay > LONGEST_HOLD:
+            self.mark_down(model)
+            strain.trial_pause, strain.trial_at = LONGEST_TRIAL_PAUSE, now + LONGEST_TRIAL_PAUSE
+            return False
         if not is_rate_limit(failure):
             return False
         # Requests that went out together fail together, so they lower the pace only once. So do the
@@ -146,7 +155,7 @@ class Throttle:
             if strain.accepted >= strain.rate >= _FIRST_RATE * 2:
                 strain.safe_rate = strain.rate
             strain.slowed_at, strain.accepted = now, 0
-        if now - strain.failing_since > LONGEST_HOLD or failure.retry_delay > LONGEST_HOLD:
+        if now - strain.failing_since > LONGEST_HOLD:
             self.mark_down(model)
             return False
         return bool(failure.retry_delay) or strain.widespread or strain.rate > _FIRST_RATE
@@ -157,7 +166,7 @@ class Throttle:
             strain.trial_pause, strain.trial_at = 1, time.monotonic() + 1
             failure = strain.failure
             status = f", HTTP {failure.status}" if failure.status else ""
-            log.warning("the model %r is down (%s%s)", model, failure.reason, status)
+            log.warning("the model %r is down%s (%s%s)", model, self._whose, failure.reason, status)
 
     def verdict(self, model: str, failure: ModelError) -> ModelError:
         """Gives the failure of a call that goes no further, and says if it is worth waiting out."""
@@ -165,7 +174,9 @@ class Throttle:
             return failure
         failure.outage, now = Outage.DOWN, time.monotonic()
         if strain := self._strains.get(model):
-            failure.retry_delay = max(0, strain.held_until - now)
+            failure.retry_delay = delay = max(0, strain.held_until - now)
+            if delay > LONGEST_HOLD:
+                failure.message += f" (It asks for a wait of {delay:.0f} s.)"
             if is_rate_limit(failure) and now - strain.served_at < _FORGET_AFTER:
                 failure.outage = Outage.BUSY
         if not self._reached() and failure.reason == "PROVIDER_UNREACHABLE":

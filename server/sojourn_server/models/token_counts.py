@@ -5,10 +5,9 @@ repeats the request behind padding. A server that has read it all counts the pad
 that is already cutting has no room for it. `truncation.py` sends the probes.
 """
 
-import re
 import string
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sojourn import v1 as pb
@@ -26,7 +25,6 @@ _FIRST_PIECE_TOKENS = 8
 _FILE_TOKENS = 1500
 _LETTERS = (string.ascii_letters + " ").encode()
 _NOT_ASCII = bytes(range(128, 256))
-_IDEOGRAPH = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 
 
 def stamp(prompt: Prompt, reply: pb.AssistantMessage) -> None:
@@ -77,25 +75,6 @@ def _most(text: str) -> int:
     return (len(data) - len(others)) * 2 // 7 + (len(others) - signs) // 2 + signs
 
 
-def far_too_few(prompt: Prompt, reply: pb.AssistantMessage) -> bool:
-    """Whether a server that is known to cut has counted much less than it was sent.
-
-    One that drops half of its window at a time has room for padding even after a cut.
-    """
-    seen, messages = reply.usage.input_tokens, [entry.message for entry in prompt.entries]
-    replies = [each for each in messages if isinstance(each, pb.AssistantMessage)]
-    last = replies[-1] if replies else pb.AssistantMessage()
-    if last.prefix_digest == reply.prefix_digest and seen < last.usage.input_tokens * 0.75:
-        return True
-    return seen < sum(map(_fewest, (prompt.instructions, *map(text_of, messages)))) * 0.9
-
-
-def _fewest(text: str) -> int:
-    """No tokenizer needs fewer than about one token a word, or four ideographs."""
-    words = min(len(text.split()), len(text) // 5)
-    return words if text.isascii() else max(words, len(_IDEOGRAPH.findall(text)) // 4)
-
-
 def padded(prompt: Prompt, model: str, tokens: int, nonce: str) -> Prompt:
     """The request behind about so many tokens. The nonce keeps them out of any cache."""
     (profile := pb.Profile()).CopyFrom(prompt.profile)
@@ -108,6 +87,17 @@ def trivial(prompt: Prompt) -> Prompt:
     """A request of the same caller's that holds next to nothing."""
     entries = [Entry(pb.Input(text=PROBE_MARK))]
     return Prompt(pb.Profile(), "", entries, context=prompt.context)
+
+
+def parts(prompt: Prompt, window: int) -> Iterator[Prompt]:
+    """The request's tools and its words, in trivial requests that each fit the window."""
+    if prompt.tools:
+        yield replace(trivial(prompt), tools=prompt.tools)
+    text = " ".join([prompt.instructions, *(text_of(entry.message) for entry in prompt.entries)])
+    data = text.encode(errors="replace")
+    for start in range(0, len(data), window):
+        piece = data[start : start + window].decode(errors="ignore")
+        yield replace(trivial(prompt), entries=[Entry(pb.Input(text=f"{PROBE_MARK} {piece}"))])
 
 
 def _padding(tokens: int, nonce: str) -> Sequence[Entry]:

@@ -76,7 +76,6 @@ class TruncationCheck:
         size = max(estimate, min(seen, 4 * estimate))
         if known.covers(size):
             return
-        token_counts.stamp(prompt, reply)
         trial = _Trial(self._ask, bill, known, prompt, reply, size)
         # Sessions take turns, so that one probe can answer for all of them.
         async with known.lock:
@@ -95,7 +94,7 @@ class TruncationCheck:
 
 @dataclass(slots=True)
 class _Trial:
-    """The probes for one reply. It takes one as a rule, and five to convict a server."""
+    """The probes for one reply. It takes one as a rule, and more on a server that cuts."""
 
     ask: Ask
     bill: Bill
@@ -128,15 +127,20 @@ class _Trial:
         if count - seen >= padding * 0.9:
             known.fits, known.window = max(count - NOISE_TOKENS, self.size + padding // 2), 0
             return False
-        stands_still, falls_short = abs(count - seen) <= NOISE_TOKENS, count - seen < padding * 0.4
-        if not stands_still and not (
-            falls_short and token_counts.far_too_few(self.prompt, self.reply)
-        ):
-            known.fits = max(known.fits, max(count, seen) - NOISE_TOKENS)
-            return False
         if not known.window:
             await self._measure_window(max(seen, count))
-        return bool(known.window)
+        stands_still = abs(count - seen) <= NOISE_TOKENS
+        return bool(known.window) and (stands_still or await self._has_more_than(seen))
+
+    async def _has_more_than(self, seen: int) -> bool:
+        """A server that drops whole blocks still has room after a cut, so the parts are counted."""
+        empty = await self._count(token_counts.trivial(self.prompt), 0)
+        total = 0
+        for part in token_counts.parts(self.prompt, self.known.window):
+            total += await self._count(part, 0) - empty
+            if total > seen:
+                return True
+        return False
 
     async def _measure_window(self, largest_count: int) -> None:
         """A server is convicted only if its counts follow small requests, and stop at a ceiling."""

@@ -1,4 +1,4 @@
-"""Tells the default log when work that nobody watches has stopped short."""
+"""Tells the default log when work that nobody watches has stopped short, or content is lost."""
 
 import logging
 
@@ -14,12 +14,14 @@ class StopLog(Observer):
     """Gives a failure's reason and never its message, which can quote the conversation."""
 
     def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
-        workflow = decided.state.workflow
-        for event in decided.events if workflow or decided.state.loop_count else ():
+        workflow, withdrawn = decided.state.workflow, decided.state.context.shortened
+        for event in decided.events if workflow or withdrawn or decided.state.loop_count else ():
             ended, final = event.turn_finished.result, event.loop_finished.final
             if event.HasField("loop_interrupted"):
                 stop = event.loop_interrupted
                 what = f"loop {stop.loop} is interrupted ({stop.failure.reason}), and needs a retry"
+            elif seqs := event.content_withdrawn.seqs:
+                what = f"the provider refuses events {list(seqs[:20])}, so they are withdrawn"
             elif final.status == pb.LOOP_STATUS_FAILED:
                 what = f"loop {final.number} has failed"
             elif final.status == pb.LOOP_STATUS_LIMITED:

@@ -54,6 +54,17 @@ def withdrawn(message: Message, *, whole: bool) -> Message | None:
     return pb.AssistantMessage(text="[This reply is left out.]", tool_calls=calls)
 
 
+def filler(message: Message) -> Message:
+    """Harmless words of about the same size, which tell a refusal of size from one of content."""
+    words = " the" * (len(text_of(message).encode()) // 4 + 1)
+    if isinstance(message, pb.ToolResult):
+        return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=words)
+    if isinstance(message, pb.Input):
+        return pb.Input(text=words)
+    calls = [pb.ToolCall(id=c.id, name=c.name, arguments_json="{}") for c in message.tool_calls]
+    return pb.AssistantMessage(text=words, tool_calls=calls)
+
+
 def isolated(messages: Mapping[int, Message], chosen: Container[int]) -> list[Message]:
     """A valid conversation of these messages alone, with stand-ins for their calls and results."""
     kept = {m.call_id for s, m in messages.items() if s in chosen and isinstance(m, pb.ToolResult)}

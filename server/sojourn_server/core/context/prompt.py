@@ -55,8 +55,6 @@ class Prompt:
     """It stays the same while each of a conversation's requests is the start of the next."""
     is_probe: bool = False
     """Such a probe runs no hosted tool, and its failure is not looked into with more probes."""
-    waited: float = 0
-    """For how many seconds this request has met what looks like an outage. It may be the cause."""
 
 
 @dataclass(slots=True)

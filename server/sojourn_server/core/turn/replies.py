@@ -66,7 +66,6 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
         agent=state.agent.name,
         settings=agent,
         context=draft.key_context(),
-        waited=max(draft.now_ms - turn.outage_since_ms, 1) / 1000 if turn and turn.outages else 0,
     )
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
     number, newest = (turn.number, turn.newest_message) if turn else (state.turn_count, 0)

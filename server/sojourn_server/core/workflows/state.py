@@ -14,6 +14,7 @@
 | WAITING  | wait_ended                                       | READY     |
 | ASSIGNED | answer_given                                     | ANSWERED  |
 | ASSIGNED | attempt_closed, session_forked, session_imported | READY     |
+| ASSIGNED | step_finished                                    | FAILED    |
 | ANSWERED | check_started                                    | CHECKING  |
 | ANSWERED | wait_started                                     | HELD      |
 | ANSWERED | attempt_closed                                   | READY     |

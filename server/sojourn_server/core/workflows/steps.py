@@ -13,6 +13,7 @@ from sojourn_server.core import waits, whole
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.turn import turns
+from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.core.workflows import definitions
 from sojourn_server.core.workflows.state import Step, StepPhase, Workflow
 from sojourn_server.errors import Code, Fault
@@ -183,6 +184,10 @@ def open_attempt(
 
 
 def answered(draft: Draft, step: Step, result: pb.TurnResult, *, gone: bool) -> None:
+    if result.failure.reason == POLICY_REASON:
+        # Another attempt would send what a safety rule has stopped once more.
+        fail_step(draft, step, result.failure)
+        return
     if result.status != pb.TURN_STATUS_COMPLETED:
         problem = result.failure.message or "it was cancelled"
     elif isinstance(answer := whole.answer(result), whole.Flaw):
