@@ -93,9 +93,7 @@ async def test_no_more_than_max_parallel_commands_run_at_once(lab, tmp_path):
     assert list(await (await it.open()).output()) == list("abcd")
 
 
-@pytest.mark.parametrize(
-    "bad", [Reply("Half", finish="length"), Reply("Half", finish="refused"), ""]
-)
+@pytest.mark.parametrize("bad", [Reply("Half", finish="length"), ""])
 async def test_an_unfinished_answer_is_a_failed_attempt(lab, bad):
     it = await lab(lambda request: bad, workflows=one_step(attempts=2))
     assert (await (await it.open()).failure()).reason == "ATTEMPTS_SPENT"

@@ -129,8 +129,12 @@ class _Trial:
             return False
         if not known.window:
             await self._measure_window(max(seen, count))
-        stands_still = abs(count - seen) <= NOISE_TOKENS
-        return bool(known.window) and (stands_still or await self._has_more_than(seen))
+        if not known.window:
+            return False
+        if abs(count - seen) <= NOISE_TOKENS:
+            # One count can stand still by chance, where a server drops whole blocks.
+            count = await self._count(self.prompt, padding + 10 * NOISE_TOKENS)
+        return abs(count - seen) <= NOISE_TOKENS or await self._has_more_than(seen)
 
     async def _has_more_than(self, seen: int) -> bool:
         """A server that drops whole blocks still has room after a cut, so the parts are counted."""
@@ -154,7 +158,7 @@ class _Trial:
         padding = min(max(3 * self.size, _LEAST_PADDING), _LARGEST_WINDOW)
         count = await self._count(trivial, padding)
         if count > padding / 2:
-            known.fits = max(known.fits, 2 * self.size)
+            known.fits = max(known.fits, count - NOISE_TOKENS)
             return
         known.window = max(count, largest_count, SMALLEST_WINDOW)
         known.fits = max(known.window - NOISE_TOKENS, SMALLEST_WINDOW)
