@@ -26,9 +26,9 @@ async def log_of(folder, model, form):
 async def test_json_lines_name_each_turns_end_and_each_failure_and_no_content(tmp_path, model):
     lines = [json.loads(line) for line in await log_of(tmp_path, model, "json")]
 
-    (of_model,) = (line for line in lines if "session" not in line)
-    assert "fails (" in of_model["message"]
-    lines.remove(of_model)
+    fails, works = (line["message"] for line in lines if "session" not in line)
+    assert "fails (" in fails and "works again" in works
+    lines = [line for line in lines if "session" in line]
     assert {(line["tenant"], line["session"]) for line in lines} == {("default", ODD_ID)}
     assert [(line["level"], line["message"], line["turn"]) for line in lines] == [
         ("info", "turn_finished", 1),
