@@ -5,7 +5,8 @@ import json
 import pytest
 
 from sojourn import v1 as pb
-from sojourn_server.models import Rejected
+from sojourn_server.models import ModelError
+from sojourn_server.models.evidence import PROBE
 from sojourn_server.testing import Call, Reply
 from tests.models.support import WEATHER, Recorder, answered, chunk, fragment, prompt, sse
 
@@ -50,9 +51,9 @@ async def test_unreadable_encrypted_reasoning_is_dropped_once(model, connect):
     model.add(THOUGHTFUL, refusal, refusal)
     models = connect("openai-responses")
     reply = await models.complete(prompt(), Recorder())
-    with pytest.raises(Rejected):
+    with pytest.raises(ModelError, match="refused the request"):
         await models.complete(prompt("Hello", *answered(reply)), Recorder())
-    _, first, second = model.requests
+    _, first, second = (request for request in model.requests if request.text != PROBE)
     assert any("id" in item for item in first.body["input"])
     assert not any("id" in item for item in second.body["input"])
 
@@ -119,7 +120,7 @@ async def test_openrouter_details_are_joined_and_shown_once(model, connect):
 
 async def test_mistral_thinking_returns_as_content_and_groq_reasoning_not_at_all(model, connect):
     thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}
-    for first in (chunk(content=[thinking]), chunk(reasoning="Hm")):
+    for first in (chunk(content=[thinking]), chunk(reasoning="Hm") | {"x_groq": {"id": "r"}}):
         model.add(Reply(raw=sse(first, fragment("a"), "[DONE]")))
     assert (await replayed(connect()))[0]["content"] == [thinking]
     assert "Hm" not in str(await replayed(connect()))

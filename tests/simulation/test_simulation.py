@@ -13,20 +13,29 @@ from tests.simulation.session import Fate
 from tests.simulation.world import World
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 250)))
+_MOST_SEEDS = 600
+"""Any change moves the rarest states to other seeds, so the run goes on until it meets them."""
 
 FAILURES = """GUARD_BLOCKED INVALID_OUTPUT MAX_STEPS MAX_TOKENS MAX_TOOL_CALLS MAX_ACTIVE_TIME
     SESSION_BUDGET REPEATED_CALL REPEATED_FAILURE CRASH_LOOP REJECTED
-    ATTEMPTS_SPENT INPUT_ABSENT PROVIDER_REFUSED"""
+    OUTAGE REFUSED EMPTY_REPLY OUTPUT_LIMIT ATTEMPTS_SPENT INPUT_ABSENT PROVIDER_REFUSED"""
 REFUSALS = """COMMAND_ID_REUSED QUEUE_FULL SESSION_BUSY TURN_NOT_ACTIVE WAIT_NOT_PENDING
-    SIGNAL_NOT_WANTED REVISION_MISMATCH STEP_NOT_ACTIVE TURN_IS_WORKFLOW"""
-ENUMS = (pb.WaitOutcome, pb.ToolOutcome, pb.CompactionCause, pb.WakeCause, pb.Verdict)
+    SIGNAL_NOT_WANTED REVISION_MISMATCH STEP_NOT_ACTIVE TURN_IS_WORKFLOW TURN_NOT_RETRYABLE"""
+ENUMS = (
+    pb.WaitOutcome,
+    pb.ToolOutcome,
+    pb.CompactionCause,
+    pb.WakeCause,
+    pb.Verdict,
+    pb.Withdrawal,
+)
 
 
 def wanted():
     kinds = {field.name for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
     return {
         *kinds,
-        *(f"{kind} wait" for kind in ("review", "client_tool", "reconcile", "provider")),
+        *(f"{kind} wait" for kind in ("review", "client_tool", "reconcile", "provider", "outage")),
         *(f"review at GUARD_STAGE_{stage}" for stage in ("INPUT", "TOOL", "OUTPUT", "CHECK")),
         *(name for enum in ENUMS for name, number in enum.items() if number),
         *FAILURES.split(),
@@ -38,6 +47,10 @@ def wanted():
         *("absent evidence", "immutable evidence", "a replaced participant"),
         *("a relayed ack", "a relayed duplicate", "a relayed claim", "a refused first message"),
         *("a deletion", "a deletion with the parent", "a cut call of an unlisted server"),
+        *("a retry of a parked turn", "a retry of a failed turn", "a cut answer", "no summary"),
+        *("an outage with a delay", "an outage with no delay", "an outage with no end"),
+        *("a summary's outage", "a planner's outage", "a child's outage", "a refused reply"),
+        *("patience runs out", "a provider never reached", "a retry during a try"),
         *phases.LISTED,
     }
 
@@ -60,6 +73,20 @@ def details(kind, body):
             yield f"review at {pb.GuardStage.Name(body.wait.review.stage)}"
             if body.wait.id.count("/") > 1:
                 yield "a grandchild's wait"
+            if body.wait.HasField("outage"):
+                yield from _outage(body.wait)
+        case "content_withdrawn":
+            yield pb.Withdrawal.Name(body.extent)
+        case "assistant_message" if body.finish_reason == pb.FINISH_REASON_REFUSED:
+            yield "a refused reply"
+        case "compaction_failed" if body.failure.reason == "NO_SUMMARY":
+            yield "no summary"
+        case "compaction_failed" if body.outage:
+            yield "a summary's outage"
+        case "loop_plan_failed" if body.outage:
+            yield "a planner's outage"
+        case "turn_queued" if body.retry_of:
+            yield "a retry of a failed turn"
         case "wait_ended":
             yield pb.WaitOutcome.Name(body.outcome)
         case "tool_finished":
@@ -72,6 +99,11 @@ def details(kind, body):
             yield pb.Verdict.Name(body.verdict)
         case "turn_finished":
             yield body.result.failure.reason
+            if (
+                body.result.finish_reason == pb.FINISH_REASON_LENGTH
+                and not body.result.failure.code
+            ):
+                yield "a cut answer"
         case "order_given":
             yield f"an order to {body.order.WhichOneof('kind')}"
         case "order_delivered" if body.HasField("failure"):
@@ -86,6 +118,14 @@ def details(kind, body):
             yield "a replaced participant"
 
 
+def _outage(wait):
+    yield f"an outage with {'a' if wait.outage.failure.HasField('retry_delay') else 'no'} delay"
+    if not wait.outage.HasField("give_up_time"):
+        yield "an outage with no end"
+    if "/" in wait.id:
+        yield "a child's outage"
+
+
 def run(seed):
     world = World(seed)
     world.run()
@@ -98,7 +138,9 @@ def test_every_promise_holds():
         run(int(seed))
         return
     never_reached = wanted()
-    for seed in SEEDS:
+    for seed in range(max(len(SEEDS), _MOST_SEEDS)):
+        if seed not in SEEDS and not never_reached:
+            break
         never_reached.difference_update(reached(run(seed)))
     assert not never_reached, "no seed reaches these: add an action in tests/simulation/clients.py"
 

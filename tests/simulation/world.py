@@ -11,10 +11,12 @@ from google.protobuf.message import Message
 from sojourn import v1 as pb
 from sojourn_server.core import inputs, views
 from sojourn_server.core.delegation.exchange import Deliver
+from sojourn_server.core.units import tokens
 from sojourn_server.errors import Fault, not_found
 from tests.simulation import calm, checkers, configs
 from tests.simulation.clients import Clients
 from tests.simulation.injection import Injection
+from tests.simulation.models import Models
 from tests.simulation.network import Network
 from tests.simulation.providers import INPUT, Providers
 from tests.simulation.session import TENANT, Fate, Session
@@ -24,7 +26,7 @@ ACTIONS = 120
 # These crowd a longer run with what is otherwise rare.
 _CROWDED = ("failing loops", "cut calls", "relayed delegation")
 # By seed, in turn. Delegation gives agents subagents and handoffs.
-_KINDS = ("plain", "delegation", "workflows", "plain", "delegation and workflows", *_CROWDED)
+_KINDS = ("plain", "delegation", "workflows", "summaries", "delegation and workflows", *_CROWDED)
 
 
 def seeds_of(kind):
@@ -44,12 +46,14 @@ class World:
         self.released = set()  # the marks of the held replies that a reviewer approved
         self.relayed = {}  # what became of each answer to a descendant's wait
         self.phase_changes = set()
+        self._billed = 0
         self.sessions = {}
         self.deleted = {}  # checkers still read their journals
         self._last_answer = None
         self._newest = None  # the session that clients mostly talk to
         kind = self.kind = _KINDS[seed % len(_KINDS)]
         self._delegating, self._has_workflows = "delegation" in kind, "workflows" in kind
+        self.models = Models(self, troubled=kind not in ("cut calls", "relayed delegation"))
         self.clients, self.workers = Clients(self), Workers(self, kind)
         self.network, self.providers = Network(self), Providers(self)
         self.start(self._any_policy(complete=True))
@@ -86,15 +90,26 @@ class World:
                 actions | quiet | mail | {self.command: 12, self.finish_effect: 30, self.work: 50}
             )
         if self._has_workflows:
-            actions |= {self.change_provider: 5, self.start_workflow: 2}
+            actions |= {self.change_provider: 5, self.start_workflow: 2, self.cancel_a_check: 2}
         if self._has_workflows or self._delegating:
             actions |= {self.network.repeat: 5, self.meddle: 6, self.delete: 3}
             return self.vary(actions) | {self.command: 22, self.finish_effect: 30, self.work: 40}
+        if self.kind == "summaries":
+            return self.vary(actions) | {
+                self.command: 25,
+                self.finish_effect: 50,
+                self.steer_at_length: 20,
+            }
         return self.vary(actions) | {self.command: 25, self.finish_effect: 40}
 
     def word(self):
         """Text that appears nowhere else."""
         return f"<{next(self._words)}>"
+
+    def charge(self, **counts):
+        """Whoever bills for an effect does so here, so that the journal can be held to it."""
+        self._billed += tokens(usage := pb.Usage(**counts))
+        return usage
 
     def vary(self, weights):
         """Each run leaves some things out and overdoes others, which reaches rarer states."""
@@ -185,7 +200,9 @@ class World:
         if isinstance(work.effect, Deliver):
             self.network.carry(session, work)
         else:
+            self._billed = 0
             session.post_outcome(work, self.workers.outcome(work))
+            work.billed = self._billed
 
     def tick(self):
         for session in self.stored():
@@ -231,6 +248,18 @@ class World:
         if children := [s for s in self.stored() if s.view.parent.ancestors and s.view.active_turn]:
             child = self.chance.choice(children)
             self.network.submit(child, self.clients.command(child.view))
+
+    def steer_at_length(self):
+        """It follows an answer, and may fill the window, so that a summary comes between them."""
+        for session, work in self.unfinished():
+            if work.kind == "reply_started":
+                steer = {"input": {"text": self.word() + "word " * 150}, "after_step": True}
+                self.network.submit(session, pb.Command(steer=steer))
+
+    def cancel_a_check(self):
+        for session, work in self.unfinished():
+            if work.kind == "check_started":
+                self.network.submit(session, pb.Command(cancel={}))
 
     def start_workflow(self):
         if not (self._newest.view.workflow and self._newest.view.active_turn == 1):

@@ -145,6 +145,7 @@ def salvage(state: State, event: pb.Event) -> None:
         state.unsound = event.seq
         state.context.shortened += event.content_withdrawn.seqs
         _keep_turns_open(state, event)
+        _keep_owing(state, event)
     if state.unsound and event.HasField("context_compacted"):
         # It counts positions in a context that has lost some, and could part a call and its result.
         state.context.seqs, state.context.proven = [event.seq], 1
@@ -161,6 +162,14 @@ def _keep_turns_open(state: State, event: pb.Event) -> None:
             state.active = None
 
 
+def _keep_owing(state: State, event: pb.Event) -> None:
+    """A child that forgot an order would never report, and its parent would wait for ever."""
+    if (link := state.link) and event.HasField("order_taken"):
+        link.order = event.order_taken.number
+        if event.turn != link.turn:
+            link.turn, link.result = event.turn, None
+
+
 def _strip(state: State) -> None:
     """Forgets every effect, wait, call and child, so that the turns and loops can simply end."""
     state.effects, state.waits, state.children, state.outboxes = {}, {}, {}, {}
@@ -170,7 +179,7 @@ def _strip(state: State) -> None:
     if link := state.link:
         link.report_effect, link.reported = 0, pb.Report()
     if turn := state.active:
-        turn.calls, turn.held, turn.reply_effect = {}, None, 0
+        turn.calls, turn.held, turn.reply_effect, turn.outage_wait = {}, None, 0, ""
         # Providers refuse a call that has no result, so the reply that asked for it goes too.
         context = state.context
         if turn.tool_calls and context.last_reply in context.seqs:

@@ -73,6 +73,12 @@ class Policy:
     extras: Mapping[str, Extras] = field(default_factory=dict)
     unlisted: Mapping[str, str] = field(default_factory=dict)
     """The MCP servers that have not listed their tools since the start, each with the cause."""
+    windows: Mapping[str, int] = field(default_factory=dict)
+    """The windows found where the config states none, by model or else by provider."""
+
+    @property
+    def keys_need_context(self) -> bool:
+        return any(provider.api_key for provider in self.config.providers.values())
 
     def extras_of(self, agent_name: str) -> Extras:
         return self.extras.get(agent_name, _NO_EXTRAS)
@@ -92,8 +98,9 @@ class Policy:
         return None if provider in self.config.providers else provider
 
     def configured_window(self, state: State) -> int:
-        provider = self.config.providers[provider_of(state.model)]
-        return self.agent(state).context_window or provider.context_window or 0
+        name = provider_of(state.model)
+        stated = self.agent(state).context_window or self.config.providers[name].context_window
+        return stated or self.windows.get(state.model) or self.windows.get(name, 0)
 
     def window(self, state: State) -> int:
         configured = self.configured_window(state)
@@ -113,7 +120,7 @@ class Policy:
             rules += [rule for rule in self._colleagues(agent) if rule.definition.name in pinned]
         rules += self.extras_of(state.agent.name).tools
         rules += map(_client_rule, state.agent.client_tools)
-        if state.context.has_large_result:
+        if _needs_reader(state, rules):
             rules.append(READ_RESULT)
         loop = state.loops.get(state.active.loop) if state.active else None
         if loop and loop.spec.agent_can_stop:
@@ -133,8 +140,16 @@ class Policy:
         return rules
 
     def offered(self, state: State, options: pb.TurnOptions) -> list[pb.ToolDefinition]:
-        rules = self.tools_of(state).values()
-        return [rule.definition for rule in rules if permits(options, rule)]
+        rules = [rule for rule in self.tools_of(state).values() if permits(options, rule)]
+        needed = _needs_reader(state, rules)
+        return [rule.definition for rule in rules if needed or rule is not READ_RESULT]
+
+
+def _needs_reader(state: State, rules: Sequence[ToolRule]) -> bool:
+    """It is offered before any result is large, since a new tool would cost the prompt cache."""
+    return state.context.has_large_result or any(
+        rule.runner not in ("handoff", "stop_loop") and rule is not READ_RESULT for rule in rules
+    )
 
 
 @functools.cache

@@ -1,30 +1,20 @@
-"""Gets one reply from a provider over HTTP, through retries and remedies."""
+"""A provider that is reached over HTTP, and the accounts that its requests run on."""
 
-import asyncio
-import logging
+from collections import OrderedDict
 
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
-from sojourn_server.errors import Code
+from sojourn_server.models.account import Account
 from sojourn_server.models.anthropic import Anthropic
-from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.endpoint import Endpoint
-from sojourn_server.models.failures import ProviderError, Transient
-from sojourn_server.models.history import State
 from sojourn_server.models.openai_chat import OpenAIChat
 from sojourn_server.models.openai_responses import OpenAIResponses
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import ModelError, Overflow, Rejected
-from sojourn_server.models.throttle import MAX_RETRY_AFTER_SECONDS, Throttle
-from sojourn_server.text import shorten, valid
-
-log = logging.getLogger(__name__)
+from sojourn_server.models.prompt import Bill, ModelError
 
 DIALECTS = {dialect.api: dialect for dialect in (OpenAIChat, OpenAIResponses, Anthropic)}
-MAX_LESSONS = 1024
-MAX_MESSAGE_CHARACTERS = 800
-_SCHEMA_TROUBLE = r"schema|response_format|grammar|json_validate"
+MAX_ACCOUNTS = 10_000
 
 
 class Remote:
@@ -32,95 +22,33 @@ class Remote:
         self._provider = provider
         self._dialect = DIALECTS[provider.api]
         self._endpoint = Endpoint(provider, self._dialect)
-        self._throttle = Throttle(provider)
-        # This remembers the remedies that worked for a model and an output schema, so that the
-        # model refuses only once.
-        self._lessons: dict[tuple[str, int], frozenset[Remedy]] = {}
+        self._accounts: OrderedDict[str, Account] = OrderedDict()
 
-    async def close(self) -> None:
-        await self._endpoint.close()
+    async def complete(
+        self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
+    ) -> pb.AssistantMessage:
+        account = self._account(prompt)
+        return await account.complete(prompt, model, output, bill, has_fallback=has_fallback)
+
+    async def accepts(
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+    ) -> bool:
+        return await self._account(prompt).accepts_briefly(prompt, model, bill, refusal)
 
     def render(self, prompt: Prompt, model: str) -> bytes:
-        return self._request(prompt, model).body()
+        return self._account(prompt).render(prompt, model)
 
-    async def complete(self, prompt: Prompt, model: str, output: Output) -> pb.AssistantMessage:
-        try:
-            async with asyncio.timeout(self._provider.timeout):
-                return await self._persist(self._request(prompt, model), output)
-        except TimeoutError:
-            seconds = self._provider.timeout
-            problem = f"No whole reply came in {seconds:g} s: try again, or raise timeout."
-            failure = ModelError(Code.DEADLINE_EXCEEDED, "PROVIDER_TIMEOUT", problem)
-        except ModelError as error:
-            failure = error
-        message = f"{shorten(model, 200)}: {self._endpoint.scrub(failure.message)}"
-        printable = "".join(c for c in shorten(message, MAX_MESSAGE_CHARACTERS) if c.isprintable())
-        failure.message = valid(printable)
-        failure.args = (failure.message,)
-        raise failure from None
+    async def close(self) -> None:
+        for account in self._accounts.values():
+            account.close()
+        await self._endpoint.close()
 
-    def _request(self, prompt: Prompt, model: str) -> Dialect:
-        remedies = self._lessons.get(_lesson_key(prompt, model), frozenset())
-        return self._dialect(self._provider, prompt, model, remedies)
-
-    async def _persist(self, request: Dialect, output: Output) -> pb.AssistantMessage:
-        prompt, model = request.prompt, request.model
-        retries: int | None = 0
-        while retries is not None:
-            wait = None
-            try:
-                return await self._attempt(request, output)
-            except Transient as error:
-                failure: ModelError = error
-            except ProviderError as said:
-                failure, wait = said.classify(self._provider, prompt.profile), said.retry_after
-                if remedy := _remedy(request, said, failure):
-                    log.info("Asking %r again with %s", model, remedy.name)
-                    remedies = request.remedies | {remedy}
-                    request = self._dialect(self._provider, prompt, model, remedies)
-                    continue
-                if not said.retryable(failure) or (wait or 0) > MAX_RETRY_AFTER_SECONDS:
-                    break
-            self._throttle.failed(model, wait)
-            retries = await self._throttle.back_off(model, retries, told=wait is not None)
-        raise failure
-
-    async def _attempt(self, request: Dialect, output: Output) -> pb.AssistantMessage:
-        throttle = self._throttle
-        async with throttle.slots:
-            await throttle.wait_out_hold(request.model)
-            output.restart()
-            reader = request.reader(output)
-            await self._endpoint.exchange(request.body(), reader, throttle.accepted)
-        throttle.succeeded()
-        message = reader.message(request.prompt.tools)
-        slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies
-        if slots or fresh:
-            message.provider_state = State(request.api, slots, fresh).encode()
-        if request.remedies:
-            self._learn(request)
-        return message
-
-    def _learn(self, request: Dialect) -> None:
-        if len(self._lessons) >= MAX_LESSONS:
-            self._lessons.clear()
-        # Dropping reasoning is not remembered here. It concerns only one conversation, whose new
-        # reply records it.
-        lasting = request.remedies - {Remedy.DROP_REASONING}
-        self._lessons[_lesson_key(request.prompt, request.model)] = lasting
-
-
-def _lesson_key(prompt: Prompt, model: str) -> tuple[str, int]:
-    return model, hash(prompt.output_schema_json)
-
-
-def _remedy(request: Dialect, said: ProviderError, failure: ModelError) -> Remedy | None:
-    refused = isinstance(failure, Rejected) and not isinstance(failure, Overflow)
-    if refused or failure.reason == "PROFILE_REFUSED":
-        for remedy, symptom in request.symptoms.items():
-            if remedy not in request.remedies and said.says(symptom):
-                return remedy
-    # Servers refuse schemas in too many ways to recognise, so any refusal is tried without one.
-    if request.schema and (refused or said.says(_SCHEMA_TROUBLE)):
-        return Remedy.DROP_SCHEMA
-    return None
+    def _account(self, prompt: Prompt) -> Account:
+        """Where tenants have keys of their own, one's rate limit must not slow another."""
+        tenant = prompt.context.tenant if prompt.context and self._endpoint.keys_vary else ""
+        if tenant not in self._accounts:
+            if len(self._accounts) >= MAX_ACCOUNTS:
+                self._accounts.popitem(last=False)
+            self._accounts[tenant] = Account(self._provider, self._endpoint, self._dialect, tenant)
+        self._accounts.move_to_end(tenant)
+        return self._accounts[tenant]

@@ -6,12 +6,14 @@ import dataclasses
 import inspect
 import json
 import ssl
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from aiohttp import web
 
-from sojourn_server.testing import anthropic, openai_chat, openai_responses
+from sojourn_server.models.evidence import PROBE
+from sojourn_server.models.token_counts import PROBE_MARK
+from sojourn_server.testing import anthropic, flavours, openai_chat, openai_responses
 from sojourn_server.testing.http import HttpServer
 from sojourn_server.testing.pending import Pending
 from sojourn_server.testing.request import Json, Request, tokens
@@ -31,6 +33,7 @@ class ScriptedModel:
 
     With no script it answers "You said: ...". A list that runs out fails the turn. A request of
     more than `window` tokens gets an overflow error or, with `truncate`, silently loses its start.
+    The server's probes for such a loss go to `probes`, and not to `requests` or the script.
 
     A request that a real provider would refuse gets a 400 and uses up no reply. Leaving the `with`
     block then raises AssertionError, as it does if the script itself raised.
@@ -42,14 +45,19 @@ class ScriptedModel:
         *,
         window: int | None = None,
         truncate: bool = False,
+        flavour: flavours.Flavour = "",
         tls: ssl.SSLContext | None = None,
     ) -> None:
         self.requests: list[Request] = []
+        self.probes: list[Request] = []
+        self.probe_script: Callable[[Request], Cue] = lambda _: "Yes."
         self.faults: list[str] = []
         self.window = window
         self.truncate = truncate
+        self.flavour = flavour
         self._cues = collections.deque(() if script is None or callable(script) else script)
         self._function = script if callable(script) else _echo if script is None else _spent
+        self._refusal: Reply | None = None
         self._arrivals: dict[int, Pending[Request]] = {}
         self._http = HttpServer(self._answer, tls)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._http.port}/v1"
@@ -88,13 +96,16 @@ class ScriptedModel:
         if wire is None:
             return _failure(Reply(status=404, error="no such path"))
         headers = {name.lower(): value for name, value in received.headers.items()}
-        request = Request(wire.API, body, headers, received.raw_path)
+        request = Request(wire.API, body, headers, received.raw_path, self.flavour)
         request.refusal = self._check(request, wire)
         index = len(self.requests)
-        self.requests.append(request)
-        self.request(index).set(request)
+        if is_probe := PROBE_MARK.encode() in body:
+            self.probes.append(request)
+        else:
+            self.requests.append(request)
+            self.request(index).set(request)
         try:
-            reply = await self._reply(request)
+            reply = await self._reply(request, is_probe)
             if reply.hold:
                 await reply.hold.hold(request)
             if reply.status != 200 and reply.raw is None:
@@ -114,6 +125,7 @@ class ScriptedModel:
             request.model = request.body["model"]
             wire.read(request)
             check_request(request)
+            flavours.check(request)
         except Refusal as refusal:
             return str(refusal)
         except (Invalid, LookupError, TypeError, ValueError, AttributeError) as error:
@@ -127,11 +139,20 @@ class ScriptedModel:
             _truncate(request, request.tokens - self.window)
         return ""
 
-    async def _reply(self, request: Request) -> Reply:
+    async def _reply(self, request: Request, is_probe: bool) -> Reply:
         if request.refusal:
             return Reply(status=400, error=request.refusal)
-        cue = self._cues.popleft() if self._cues else self._function(request)
-        return as_reply(await cue if inspect.isawaitable(cue) else cue)
+        if is_probe:
+            return as_reply(self.probe_script(request))
+        if self._refusal and request.text == PROBE:
+            # A listed failure stands for the whole provider, so a probe uses up no reply.
+            return self._refusal
+        listed = bool(self._cues)
+        cue = self._cues.popleft() if listed else self._function(request)
+        reply = as_reply(await cue if inspect.isawaitable(cue) else cue)
+        fails = reply.status != 200 or reply.drop or reply.stall or reply.raw is not None
+        self._refusal = reply if listed and fails else None
+        return reply
 
 
 def _echo(request: Request) -> Cue:

@@ -30,13 +30,15 @@ class Calls:
         self._in_doubt = []
         self._effects_run = set()
         self._options = {}  # by turn
+        self._doubts = {}  # by turn, since a retry takes on those of the turn that failed
 
     def turn_queued(self, event, body):
         self._options[event.turn] = body.options
+        self._doubts[event.turn] = list(self._doubts.get(body.retry_of, ()))
 
     def turn_started(self, event, body):
         assert not self._open, "a call outlived its turn"
-        self._in_doubt.clear()
+        self._in_doubt = self._doubts[event.turn]
 
     def assistant_message(self, event, body):
         for call in body.tool_calls:
@@ -73,6 +75,7 @@ class Calls:
             self._open.clear()
 
     def tool_started(self, event, body):
+        assert body.call.id in self._open, "a call that has its result runs again"
         record = self._open[body.call.id]
         assert record.arguments == body.call.arguments_json, "a call runs with other arguments"
         assert record.verdict != pb.VERDICT_BLOCK, "a blocked call runs"

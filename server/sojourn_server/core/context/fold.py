@@ -3,7 +3,13 @@
 from sojourn import v1 as pb
 from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.context.state import ModelContext
-from sojourn_server.core.fold import begin_effect, begin_lasting_effect, end_effect, transition
+from sojourn_server.core.fold import (
+    begin_effect,
+    begin_lasting_effect,
+    end_effect,
+    end_in_outage,
+    transition,
+)
 from sojourn_server.core.state import State
 from sojourn_server.core.units import tokens
 from sojourn_server.errors import Code
@@ -22,7 +28,7 @@ def append_reply(state: State, seq: int, reply: pb.AssistantMessage) -> None:
     append(state, seq, estimate(reply))
     if reply.files_left_out:
         context.files_from[state.model] = context.last_reply
-    context.last_reply = seq
+    context.last_reply, context.last_model = seq, reply.model
     context.proven, context.unproven_tokens = len(context.seqs), 0
     if reply.usage.input_tokens:
         context.tokens = min(tokens(reply.usage), 2**62)
@@ -34,6 +40,14 @@ def content_withdrawn(state: State, event: pb.Event, body: pb.ContentWithdrawn) 
     state.turn.reply_effect = end_effect(state, state.turn.reply_effect)
     state.turn.overflows = 0
     context.shortened += body.seqs
+    if body.extent == pb.WITHDRAWAL_WHOLE:
+        context.erased += body.seqs
+    if body.extent:
+        # The next reply brings the provider's own count, so the estimate need not be exact.
+        context.tokens -= min(context.tokens, context.unproven_tokens)
+        context.unproven_tokens = 0
+        return
+    # The first release withdrew the last reply, or the oldest of what no provider had accepted.
     if list(body.seqs) == [context.last_reply]:
         return
     end = context.proven + len(body.seqs)
@@ -58,23 +72,29 @@ def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) 
     state.compaction_effect = end_effect(state, state.compaction_effect)
     context = state.context
     assert not (state.active and state.active.calls), "a summary before every result is in"
-    context.seqs[: body.replaced] = [event.seq]
-    context.proven = max(0, context.proven - body.replaced) + 1
+    assert set(body.carried) <= set(context.seqs[: body.replaced]), "carried from elsewhere"
+    left = set(context.seqs[body.replaced :])
+    context.carried = [*body.carried, *(seq for seq in context.carried if seq in left)]
+    # A task that followed the summary would read as a new request, and be done twice.
+    context.seqs[: body.replaced] = [*body.carried, event.seq]
+    context.proven = max(0, context.proven - body.replaced) + 1 + len(body.carried)
     context.shortened = [seq for seq in context.shortened if seq in context.seqs]
+    context.erased = [seq for seq in context.erased if seq in context.shortened]
     context.tokens, context.fresh_tokens = min(body.context_tokens, 2**62), 0
 
 
 @transition
 def compaction_failed(state: State, event: pb.Event, body: pb.CompactionFailed) -> None:
-    if body.failure.code != Code.CANCELLED:
+    if body.failure.code != Code.CANCELLED and not body.outage:
         state.context.fresh_tokens = 0
-    state.compaction_effect = end_effect(state, state.compaction_effect)
+    end = end_in_outage if body.outage else end_effect
+    state.compaction_effect = end(state, state.compaction_effect)
 
 
 @transition
 def context_reset(state: State, event: pb.Event, body: pb.ContextReset) -> None:
     assert state.active is None, "a reset during a turn"
     state.compaction_effect = end_effect(state, state.compaction_effect)
-    state.inbox.clear()
+    state.inbox, state.retryable = [], None
     seqs = [event.seq] if body.summary else []
     state.context = ModelContext(seqs, proven=len(seqs), tokens=len(body.summary) // 3)

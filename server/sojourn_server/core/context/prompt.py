@@ -4,8 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sojourn import v1 as pb
-from sojourn_server.core.context.messages import Message, shown_files, withdrawn, without_files
+from sojourn_server.config.agents import Agent
+from sojourn_server.core.context.messages import (
+    Message,
+    carried_over,
+    shown_files,
+    withdrawn,
+    without_files,
+)
 from sojourn_server.core.state import State
+from sojourn_server.hooks import Context
 
 FILES_BUDGET = 22 * 1024 * 1024
 """How many bytes of earlier files are sent again. Encoded, it is about the most that APIs take."""
@@ -23,6 +31,8 @@ class Entry:
     message: Message
     cache: object = None
     """The dialect's wire form of the message, so that it is not encoded again for each request."""
+    most_tokens: int = 0
+    """Its size, erring high, once that has been worked out."""
 
 
 @dataclass(slots=True)
@@ -35,6 +45,16 @@ class Prompt:
     cache_key: str = ""
     """It is stable for one conversation, for providers that route their prompt cache by a key."""
     fallback_models: Sequence[str] = ()
+    agent: str = ""
+    """Set for a turn's own requests, which carry that agent's request options and hosted tools."""
+    settings: Agent | None = None
+    """That agent's section of the config, which holds its request options."""
+    context: Context | None = None
+    """Whose request it is. A provider whose key comes from a function passes it this."""
+    opening: object = None
+    """It stays the same while each of a conversation's requests is the start of the next."""
+    is_probe: bool = False
+    """Such a probe runs no hosted tool, and its failure is not looked into with more probes."""
 
 
 @dataclass(slots=True)
@@ -43,12 +63,18 @@ class Selection:
 
     seqs: list[int]
     shortened: frozenset[int] = frozenset()
+    erased: frozenset[int] = frozenset()
     files_from: int = 0
     """No files go with the messages before the reply at this position."""
+    carried: frozenset[int] = frozenset()
+    """Those that outlasted a compaction, and are sent as the user's."""
 
     @classmethod
     def of(cls, state: State, more: Sequence[int] = (), files_from: int = 0) -> "Selection":
-        return cls([*state.context.seqs, *more], frozenset(state.context.shortened), files_from)
+        context = state.context
+        shortened, erased = frozenset(context.shortened), frozenset(context.erased)
+        carried = frozenset(context.carried)
+        return cls([*context.seqs, *more], shortened, erased, files_from, carried)
 
     def shown(self, messages: Sequence[Message]) -> tuple[dict[int, Message], int]:
         """Takes the message of each position, and gives what the model sees of each.
@@ -57,8 +83,10 @@ class Selection:
         """
         shown, left_out, room, answered = {}, 0, FILES_BUDGET, False
         for seq, message in zip(reversed(self.seqs), reversed(messages), strict=True):
+            if seq in self.carried:
+                message = carried_over(message)
             if seq in self.shortened:
-                if (rest := withdrawn(message)) is None:
+                if (rest := withdrawn(message, whole=seq in self.erased)) is None:
                     continue
                 message = rest
             elif isinstance(message, pb.AssistantMessage):

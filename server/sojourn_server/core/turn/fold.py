@@ -4,12 +4,13 @@ import zlib
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import OpenCall
+from sojourn_server.core.calls.written import asks_to_see_one
 from sojourn_server.core.context.fold import append, append_reply
 from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.fold import begin_effect, end_effect, transition
 from sojourn_server.core.loops.fold import begin_iteration, end_iteration
 from sojourn_server.core.state import State
-from sojourn_server.core.turn.state import Incoming, Turn
+from sojourn_server.core.turn.state import POLICY_REASON, Incoming, Turn
 
 
 @transition
@@ -18,7 +19,15 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
     state.turn_count = event.turn
     # The options are copied, since a reference would keep the whole message in memory.
     (options := pb.TurnOptions()).CopyFrom(body.options)
-    state.queue.append(Turn(event.turn, event.seq, estimate(body.input), options, body.loop))
+    turn = Turn(event.turn, event.seq, estimate(body.input), options, body.loop)
+    turn.may_show_call = asks_to_see_one(body.input.text)
+    state.queue.append(turn)
+    if body.retry_of:
+        failed = state.retryable
+        assert failed and failed.number == body.retry_of, "no turn to retry"
+        turn.seq, turn.input_tokens = failed.seq, failed.input_tokens
+        turn.newest_message, turn.in_doubt = failed.newest_message, list(failed.in_doubt)
+        turn.messages, turn.may_show_call = list(failed.messages), failed.may_show_call
     if state.link is not None and state.link.turn == event.turn:
         state.link.options = options
     if body.loop:
@@ -30,12 +39,16 @@ def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
     assert state.active is None, "two active turns"
     turn = state.active = state.queue.pop(0)
     turn.started = True
-    state.inbox.append(Incoming(turn.seq, turn.input_tokens))
+    # A retry's message is in the context already, if the turn that failed got as far as the model.
+    if not turn.newest_message:
+        state.inbox.append(Incoming(turn.seq, turn.input_tokens))
 
 
 @transition
 def turn_steered(state: State, event: pb.Event, body: pb.TurnSteered) -> None:
     state.inbox.append(Incoming(event.seq, estimate(body.input)))
+    state.turn.may_show_call |= asks_to_see_one(body.input.text)
+    state.turn.asked_again = False
     if not body.after_step:
         state.turn.reply_effect = end_effect(state, state.turn.reply_effect)
 
@@ -47,6 +60,7 @@ def reply_started(state: State, event: pb.Event, body: pb.ReplyStarted) -> None:
     for incoming in state.inbox:
         append(state, incoming.seq, incoming.tokens)
         turn.newest_message = incoming.seq
+        turn.messages.insert(0 if incoming.seq == turn.seq else len(turn.messages), incoming.seq)
     state.inbox.clear()
     turn.reply_effect = begin_effect(state, event)
     turn.model_calls += 1
@@ -71,10 +85,11 @@ def assistant_message(state: State, event: pb.Event, body: pb.AssistantMessage) 
         return
     turn.replies += 1
     turn.answered = not body.tool_calls
-    turn.crashes = turn.overflows = 0
+    turn.crashes = turn.overflows = turn.outages = turn.outage_since_ms = 0
     if turn.answered:
         turn.text, turn.repeats, turn.failing_replies = body.text, 0, 0
     else:
+        turn.asked_again = False
         _open_calls(turn, event.seq, body)
 
 
@@ -95,8 +110,14 @@ def _open_calls(turn: Turn, seq: int, reply: pb.AssistantMessage) -> None:
 def answer_rejected(state: State, event: pb.Event, body: pb.AnswerRejected) -> None:
     assert state.turn.answered, "no answer to reject"
     state.turn.answered = False
-    state.turn.repairs += 1
+    state.turn.asked_again = body.no_answer
+    state.turn.repairs += not body.no_answer
     append(state, event.seq, len(body.reason) // 3)
+
+
+@transition
+def usage_noted(state: State, event: pb.Event, body: pb.UsageNoted) -> None:
+    """Its cost is counted like that of any other event."""
 
 
 @transition
@@ -128,6 +149,10 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
     else:
         turn = state.queue.pop([queued.number for queued in state.queue].index(event.turn))
     state.last_result = body.result
+    own = not turn.loop and not (state.workflow and state.workflow.turn == event.turn)
+    refused = body.result.failure.reason == POLICY_REASON or turn.seq in state.context.shortened
+    failed = body.result.status == pb.TURN_STATUS_FAILED
+    state.retryable = turn if own and failed and not refused else None
     for waiter in (state.link, state.workflow):
         if waiter is not None and waiter.turn == event.turn:
             waiter.result = body.result

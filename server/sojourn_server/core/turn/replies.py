@@ -7,12 +7,12 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
 from sojourn_server.core.calls import results
 from sojourn_server.core.calls.guards import Judgement, blocked
-from sojourn_server.core.context import compaction
 from sojourn_server.core.context.prompt import Prompt, Selection
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
 from sojourn_server.core.policy import output_schema
-from sojourn_server.core.turn import turns
+from sojourn_server.core.turn import failures, turns
+from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
 
@@ -28,19 +28,27 @@ class ModelCall(Effect):
     newest_message: int
     context: Context | None
     """Set where the agent has context providers or output guards, which are called with it."""
+    unproven: list[int]
+    """The messages that no provider has accepted yet, which are suspected first."""
+    may_compact: bool
+    refused_before: bool
+    """Whether a provider's safety rules stopped the turn before this one, too."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     message: pb.AssistantMessage
     judgement: Judgement = Judgement()  # noqa: RUF009
+    wasted: pb.Usage | None = None
+    """What failed tries and probes cost on the way."""
 
 
 def _plan(draft: Draft, began: pb.Event) -> ModelCall:
     return _model_call(draft, draft.state.turn.options)
 
 
-def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
+def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = ()) -> ModelCall:
+    """Only a preview adds `unseen` messages, since no guard has passed those."""
     state, policy, turn = draft.state, draft.policy, draft.state.active
     checks.check_configured(policy, state)
     if policy.unlisted and (unlisted := policy.unlisted_for(state)):
@@ -55,12 +63,24 @@ def _model_call(draft: Draft, options: pb.TurnOptions) -> ModelCall:
         tools,
         schema,
         fallback_models=agent.fallback_models,
+        agent=state.agent.name,
+        settings=agent,
+        context=draft.key_context(),
     )
-    unseen = [incoming.seq for incoming in state.inbox]
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
     number, newest = (turn.number, turn.newest_message) if turn else (state.turn_count, 0)
     context = draft.user_context(number, options) if agent.context or agent.output_guards else None
-    return ModelCall(prompt, selection, number, max([newest, *unseen]), context)
+    last_reason = state.last_result.failure.reason if state.last_result else ""
+    return ModelCall(
+        prompt,
+        selection,
+        number,
+        max([newest, *unseen]),
+        context,
+        state.context.seqs[state.context.proven :],
+        may_compact=not turn or turn.overflows < failures.MAX_OVERFLOWS,
+        refused_before=last_reason == POLICY_REASON,
+    )
 
 
 def _profile(
@@ -90,7 +110,12 @@ def _instructions(draft: Draft, options: pb.TurnOptions, schema: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _settle(draft: Draft, began: pb.Event, reply: Reply) -> None:
+def _settle(draft: Draft, began: pb.Event, reply: Reply | failures.Refused) -> None:
+    if isinstance(reply, failures.Refused):
+        failures.reply_refused(draft, reply)
+        return
+    if reply.wasted:
+        failures.note_usage(draft, reply.wasted)
     message, judgement = reply.message, reply.judgement
     del message.tool_calls[MAX_CALLS_PER_REPLY:]
     if judgement.verdict == pb.VERDICT_ALLOW:
@@ -110,7 +135,7 @@ def _settle(draft: Draft, began: pb.Event, reply: Reply) -> None:
         turns.fail_turn(draft, blocked("the reply", judgement.reason))
 
 
-EFFECTS["reply_started"] = EffectKind(_plan, _settle, compaction.reply_failed)
+EFFECTS["reply_started"] = EffectKind(_plan, _settle, failures.reply_failed)
 
 
 def preview(draft: Draft, request: pb.PreviewRequestRequest) -> ModelCall:
@@ -127,4 +152,5 @@ def preview(draft: Draft, request: pb.PreviewRequestRequest) -> ModelCall:
         turns.queue_turn(draft, pb.TurnQueued(input=message, options=request.options))
     if state.queue and not state.active:
         draft.emit(pb.TurnStarted(), turn=state.queue[0].number)
-    return _model_call(draft, state.active.options if state.active else request.options)
+    options = state.active.options if state.active else request.options
+    return _model_call(draft, options, [incoming.seq for incoming in state.inbox])

@@ -10,6 +10,11 @@
 | REPLYING | compaction_started, turn_recovered | READY    |
 | REPLYING | content_withdrawn                  | READY    |
 | REPLYING | reply_held                         | HELD     |
+| REPLYING | wait_started                       | PARKED   |
+| READY    | wait_started                       | PARKED   |
+| ANSWERED | wait_started                       | PARKED   |
+| PARKED   | wait_ended                         | READY    |
+| PARKED   | wait_ended                         | ANSWERED |
 | HELD     | assistant_message                  | CALLING  |
 | HELD     | assistant_message                  | ANSWERED |
 | HELD     | wait_ended                         | READY    |
@@ -18,7 +23,8 @@
 | ANSWERED | reply_started                      | REPLYING |
 
 `turn_queued` begins a turn, and `turn_finished` ends it. A reply leads back to READY where a steer
-cut it. An ANSWERED turn completes, unless a steer has come or the answer breaks its schema.
+cut it. An ANSWERED turn completes, unless a steer has come or the reply is no good answer.
+A READY or ANSWERED turn is parked where the summary that it needs meets an outage.
 """
 
 import enum
@@ -27,12 +33,17 @@ from dataclasses import dataclass, field
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import OpenCall, Vetted
 
+POLICY_REASON = "REFUSED"
+"""The reason of a turn that a provider's safety rules stopped."""
+
 
 class TurnPhase(enum.Enum):
     QUEUED = enum.auto()
     READY = enum.auto()
     """The model is asked next, once guards, a pause or a summary allow it."""
     REPLYING = enum.auto()
+    PARKED = enum.auto()
+    """It waits out an outage of the model's provider."""
     HELD = enum.auto()
     """A reply awaits a review."""
     CALLING = enum.auto()
@@ -51,13 +62,17 @@ class Incoming(Vetted):
 class Turn:
     number: int
     seq: int
-    """The position of its `turn_queued` event."""
+    """The position of its message. A retry shares that of the turn which failed."""
     input_tokens: int
     options: pb.TurnOptions
     loop: int
     started: bool = False
     newest_message: int = 0
     """The last of the user's messages that the model was given."""
+    messages: list[int] = field(default_factory=list)
+    """The positions of its task and of the steers that the model was given."""
+    may_show_call: bool = False
+    """Whether the user asked to see a tool call, so that one written as text is an answer."""
     reply_effect: int = 0
     held: pb.AssistantMessage | None = None
     calls: dict[str, OpenCall] = field(default_factory=dict)
@@ -69,6 +84,10 @@ class Turn:
     in_doubt: list[str] = field(default_factory=list)
     """The fingerprints of its calls whose outcome is unknown."""
     suspended: bool = False
+    outage_wait: str = ""
+    outage_since_ms: int = 0
+    outages: int = 0
+    """How many times it has been parked since its last reply."""
 
     # The rest counts what the turn has spent and how it has fared, for `limits.py`.
     usage: pb.Usage = field(default_factory=pb.Usage)
@@ -78,6 +97,7 @@ class Turn:
     tool_calls: int = 0
     children: int = 0
     repairs: int = 0
+    asked_again: bool = False
     overflows: int = 0
     crashes: int = 0
     calls_checksum: int = 0
@@ -88,6 +108,8 @@ class Turn:
     def phase(self) -> TurnPhase:
         if self.reply_effect:
             return TurnPhase.REPLYING
+        if self.outage_wait:
+            return TurnPhase.PARKED
         if self.held is not None:
             return TurnPhase.HELD
         if self.calls:

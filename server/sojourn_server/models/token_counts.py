@@ -1,0 +1,113 @@
+"""The arithmetic of noticing a server that cuts an oversized input and answers as usual.
+
+A count of input tokens proves nothing alone, since providers count in too many ways. So a probe
+repeats the request behind padding. A server that has read it all counts the padding too, and one
+that is already cutting has no room for it. `truncation.py` sends the probes.
+"""
+
+import string
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from sojourn import v1 as pb
+from sojourn_server.core.context.messages import shown_files, text_of
+from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.models.evidence import PROBE_TOKENS
+
+SMALLEST_WINDOW = 1000
+"""No model's window is smaller, so a smaller request needs no check."""
+NOISE_TOKENS = 16
+"""A count moves this much with the place of a cut."""
+PROBE_MARK = "Ignore this padding, which measures the context window."
+
+_FIRST_PIECE_TOKENS = 8
+_FILE_TOKENS = 1500
+_LETTERS = (string.ascii_letters + " ").encode()
+_NOT_ASCII = bytes(range(128, 256))
+
+
+def stamp(prompt: Prompt, reply: pb.AssistantMessage) -> None:
+    """While the stamp stays the same, one request is the start of the next."""
+    start = f"{prompt.opening} {reply.model} {prompt.instructions}"
+    digest = zlib.crc32(start.encode(errors="replace"))
+    for part in (prompt.profile, *prompt.tools):
+        digest = zlib.crc32(part.SerializeToString(), digest)
+    reply.prefix_digest = digest
+
+
+def most_tokens(prompt: Prompt, reply: pb.AssistantMessage) -> int:
+    """Estimates the request's size, erring high. It builds on a count that passed this check."""
+    size = 0
+    for entry in reversed(prompt.entries):
+        size += entry.most_tokens or _measure(entry)
+        if isinstance(message := entry.message, pb.AssistantMessage):
+            # A count that has not grown may leave out what is cached, and is no measure of size.
+            grown = SMALLEST_WINDOW <= message.usage.input_tokens < reply.usage.input_tokens
+            if grown and message.prefix_digest == reply.prefix_digest:
+                return size + message.usage.input_tokens
+    tools = sum([_most(tool.description + tool.parameters_json) + 8 for tool in prompt.tools])
+    return size + tools + _most(prompt.instructions)
+
+
+def _measure(entry: Entry) -> int:
+    message = entry.message
+    reasoning = message.reasoning if isinstance(message, pb.AssistantMessage) else ""
+    entry.most_tokens = _most(text_of(message) + reasoning) + 4
+    entry.most_tokens += _FILE_TOKENS * _opaque_files(entry)
+    return entry.most_tokens
+
+
+def _opaque_files(entry: Entry) -> int:
+    """The size of its files, in units of one image."""
+    files = shown_files(entry.message)
+    return sum(
+        1 + len(file.data) // (2 * _FILE_TOKENS) if file.media_type.startswith("text/") else 1
+        for file in files
+    )
+
+
+def _most(text: str) -> int:
+    """Some tokenizers spend a token on each digit and each sign."""
+    data = text.encode(errors="replace")
+    others = data.translate(None, _LETTERS)
+    signs = len(others.translate(None, _NOT_ASCII))
+    return (len(data) - len(others)) * 2 // 7 + (len(others) - signs) // 2 + signs
+
+
+def padded(prompt: Prompt, model: str, tokens: int, nonce: str) -> Prompt:
+    """The request behind about so many tokens. The nonce keeps them out of any cache."""
+    (profile := pb.Profile()).CopyFrom(prompt.profile)
+    profile.model, profile.max_output_tokens = model, PROBE_TOKENS
+    entries = [*_padding(tokens, nonce), *prompt.entries]
+    return replace(prompt, profile=profile, entries=entries, fallback_models=(), is_probe=True)
+
+
+def trivial(prompt: Prompt) -> Prompt:
+    """A request of the same caller's that holds next to nothing."""
+    entries = [Entry(pb.Input(text=PROBE_MARK))]
+    return Prompt(pb.Profile(), "", entries, context=prompt.context)
+
+
+def parts(prompt: Prompt, window: int) -> Iterator[Prompt]:
+    """The request's tools and its words, in trivial requests that each fit the window."""
+    if prompt.tools:
+        yield replace(trivial(prompt), tools=prompt.tools)
+    text = " ".join([prompt.instructions, *(text_of(entry.message) for entry in prompt.entries)])
+    data = text.encode(errors="replace")
+    for start in range(0, len(data), window):
+        piece = data[start : start + window].decode(errors="ignore")
+        yield replace(trivial(prompt), entries=[Entry(pb.Input(text=f"{PROBE_MARK} {piece}"))])
+
+
+def _padding(tokens: int, nonce: str) -> Sequence[Entry]:
+    """Some servers drop whole messages, so the pieces are small where they meet the request."""
+    entries: list[Entry] = []
+    size = 0
+    while size < tokens:
+        words = min(tokens - size, max(_FIRST_PIECE_TOKENS, size // 8))
+        size += words
+        # The first piece is the only one that must fit in very little room.
+        text = f"{nonce} {PROBE_MARK if len(entries) == 2 else ''}{' word' * words}"
+        entries += Entry(pb.AssistantMessage(text="Yes.")), Entry(pb.Input(text=text))
+    return entries[::-1]
