@@ -12,6 +12,7 @@ from sojourn import v1 as pb
 
 # The year 10000. Any time beyond it counts as this, so that sums of times fit in 64 bits.
 _FARTHEST_MS = 253_402_300_800_000
+_MOST_TOKENS = 2**64 - 1
 
 
 def millis(value: Timestamp | Duration) -> int:
@@ -45,9 +46,8 @@ def _combined(first: pb.Usage, second: pb.Usage, sign: int) -> pb.Usage:
     (total := pb.Usage()).CopyFrom(first)
     for field, count in second.ListFields():
         # A provider's absurd figure must not overflow the field and make the journal unfoldable.
-        setattr(
-            total, field.name, max(0, min(2**64 - 1, getattr(total, field.name) + sign * count))
-        )
+        count = getattr(total, name := field.name) + sign * count
+        setattr(total, name, 0 if count < 0 else min(count, _MOST_TOKENS))
     return total
 
 

@@ -34,7 +34,6 @@ MAX_ERROR_BYTES = 256 * 1024
 USAGE_SECONDS = 5
 END_SECONDS = 0.25
 
-_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 _NETWORK_ERRORS = (
     httpx.HTTPError,
     aiohttp.ClientError,
@@ -158,8 +157,7 @@ class Endpoint:
             async with watchdog.scope:
                 response = await self._transport.handle_async_request(request)
                 self.reached = True
-                ids = map(response.headers.get, _REQUEST_ID_HEADERS)
-                reader.request_id = next(filter(None, ids), "")
+                reader.headers = response.headers
                 if response.status_code != 200:
                     raise await _error(response, watchdog)
                 accepted()

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeVar
 
@@ -21,6 +21,7 @@ from sojourn_server.models.prompt import Transient, Unanswered
 from sojourn_server.models.sse import EventSplitter
 from sojourn_server.text import shorten, valid
 
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 MAX_PARTS = 10_000
 MAX_NOTE_CHARACTERS = 2000
 _FINISHES = {Ending.CUT: pb.FINISH_REASON_LENGTH, Ending.FILTERED: pb.FINISH_REASON_REFUSED}
@@ -46,11 +47,15 @@ class Reader(ABC):
         self.earlier_usage: list[pb.Usage] = []
         """What the responses before the last one cost, where a reply takes several."""
         self.version = ""
-        self.request_id = ""
+        self.headers: Mapping[str, str] = {}
         self.secrets: list[str] = []
         """What the request carried, and what the provider's words must therefore not repeat."""
         self.begin_reply()
         self.begin_response()
+
+    @property
+    def request_id(self) -> str:
+        return next(filter(None, map(self.headers.get, _REQUEST_ID_HEADERS)), "")
 
     def begin_reply(self) -> None:
         self.calls: list[StreamedToolCall] = []
