@@ -44,4 +44,5 @@ class HttpServer:
         for connection in server.connections:
             if connection.transport:
                 connection.transport.abort()
-        await server.shutdown()
+        # A request that was read just before the abort may still start a reply that never ends.
+        await server.shutdown(timeout=0.1)
