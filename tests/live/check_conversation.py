@@ -89,7 +89,7 @@ def test_the_server_tells_its_window(model_server, tmp_path):
 async def test_a_call_waits_through_a_kill_for_its_approval(server):
     async with Client(server.address) as client:
         stream = await client.attach("s", agent={"name": "forecaster"}, after_seq=0)
-        await say(stream, send("What is the weather in Paris?"))
+        await say(stream, send("Get the weather in the city of Paris."))
         reply = await stream.next("assistant_message")
         assert [call.name for call in reply.tool_calls] == ["get_weather"], reply
         (wait,) = (await client.until(lambda session: session.waits)).waits
