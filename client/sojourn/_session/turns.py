@@ -118,8 +118,14 @@ class Turns(SessionBase):
         That makes a new turn, which repeats neither the message nor any tool call. A turn that
         waits out an outage asks its model again now. With `turn`, any other turn is refused.
         """
-        retry = command(command_id, retry=build(pb.RetryCommand, turn=turn or 0))
-        return await self._stream(retry, 0, output, timeout, until_done, on_outage).finish()
+        return await self.stream_retry(
+            turn,
+            output=output,
+            timeout=timeout,
+            until_done=until_done,
+            on_outage=on_outage,
+            command_id=command_id,
+        ).finish()
 
     def stream_retry(
         self,
