@@ -36,11 +36,12 @@ if TYPE_CHECKING:
     from sojourn._transcript import Entry, Transcript
     from sojourn._turn import AsyncStream
     from sojourn._workflow import AsyncWorkflow
+    from sojourn.context import Context
 else:
     # Importing sojourn.v1 runs this file, so the SDK and gRPC load only when a name is used.
     _MODULES = (
-        *("_errors", "_endpoint", "_messages", "_reply", "_tools", "_transcript", "_turn"),
-        *("_session.chat", "_session.loops", "_workflow", "_client", "_blocking"),
+        *("context", "_errors", "_endpoint", "_messages", "_reply", "_tools", "_transcript"),
+        *("_turn", "_session.chat", "_session.loops", "_workflow", "_client", "_blocking"),
     )
 
     def __getattr__(name):
@@ -65,6 +66,7 @@ __all__ = [
     "ChatReply",
     "Chunk",
     "Client",
+    "Context",
     "DeadlineExceededError",
     "Entry",
     "FailedPreconditionError",

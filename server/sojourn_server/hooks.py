@@ -1,28 +1,11 @@
 """What users' tools, guards, planners and providers take and return."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from sojourn import v1 as pb
-
-
-@dataclass(frozen=True, slots=True)
-class Context:
-    """Where a tool, guard or context provider is called from. The model sets none of it."""
-
-    session_id: str
-    tenant: str
-    agent: str
-    turn: int
-    metadata: Mapping[str, str]
-    data: Any = None
-    """The turn's own context data."""
-    idempotency_key: str = ""
-    """For a tool call: the same on every retry of that call, and never for another."""
-    input: str = ""
-    """For a context provider: the user's newest message."""
+from sojourn.context import Context as Context
 
 
 @dataclass(frozen=True, slots=True)

@@ -220,6 +220,7 @@ from sojourn.v1.tool_pb2 import ToolCall as ToolCall
 from sojourn.v1.tool_pb2 import ToolResult as ToolResult
 from sojourn.v1.tool_pb2 import ToolOutcome as ToolOutcome
 from sojourn.v1.tool_pb2 import ToolDefinition as ToolDefinition
+from sojourn.v1.tool_pb2 import ToolProgress as ToolProgress
 from sojourn.v1.tool_pb2 import TOOL_OUTCOME_UNSPECIFIED as TOOL_OUTCOME_UNSPECIFIED
 from sojourn.v1.tool_pb2 import TOOL_OUTCOME_SUCCEEDED as TOOL_OUTCOME_SUCCEEDED
 from sojourn.v1.tool_pb2 import TOOL_OUTCOME_FAILED as TOOL_OUTCOME_FAILED
@@ -247,6 +248,7 @@ from sojourn.v1.wait_pb2 import ReviewWait as ReviewWait
 from sojourn.v1.wait_pb2 import GuardStage as GuardStage
 from sojourn.v1.wait_pb2 import ClientToolWait as ClientToolWait
 from sojourn.v1.wait_pb2 import ReconcileWait as ReconcileWait
+from sojourn.v1.wait_pb2 import QuestionWait as QuestionWait
 from sojourn.v1.wait_pb2 import ProviderWait as ProviderWait
 from sojourn.v1.wait_pb2 import OutageWait as OutageWait
 from sojourn.v1.wait_pb2 import WaitOutcome as WaitOutcome

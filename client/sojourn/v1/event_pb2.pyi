@@ -879,6 +879,7 @@ class WaitEnded(google.protobuf.message.Message):
     COMMENT_FIELD_NUMBER: builtins.int
     REVIEWER_FIELD_NUMBER: builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    ANSWER_FIELD_NUMBER: builtins.int
     wait_id: builtins.str
     """Which."""
     outcome: sojourn.v1.wait_pb2.WaitOutcome.ValueType
@@ -889,6 +890,8 @@ class WaitEnded(google.protobuf.message.Message):
     """Who decided, as the command gave it."""
     arguments_json: builtins.str
     """The arguments, where a reviewer replaced them."""
+    answer: builtins.str
+    """The user's answer to a question."""
     def __init__(
         self,
         *,
@@ -897,8 +900,9 @@ class WaitEnded(google.protobuf.message.Message):
         comment: builtins.str = ...,
         reviewer: builtins.str = ...,
         arguments_json: builtins.str = ...,
+        answer: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "comment", b"comment", "outcome", b"outcome", "reviewer", b"reviewer", "wait_id", b"wait_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "arguments_json", b"arguments_json", "comment", b"comment", "outcome", b"outcome", "reviewer", b"reviewer", "wait_id", b"wait_id"]) -> None: ...
 
 global___WaitEnded = WaitEnded
 

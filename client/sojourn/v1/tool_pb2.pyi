@@ -143,3 +143,38 @@ class ToolDefinition(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json"]) -> None: ...
 
 global___ToolDefinition = ToolDefinition
+
+@typing.final
+class ToolProgress(google.protobuf.message.Message):
+    """How far a running call has come. It is not stored, and a later one replaces it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    DONE_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """The call. The server sets it."""
+    message: builtins.str
+    """For a person. At most 1,000 characters."""
+    done: builtins.float
+    """How much is done, in the tool's own unit."""
+    total: builtins.float
+    """How much there is to do, where the tool knows."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+        message: builtins.str = ...,
+        done: builtins.float | None = ...,
+        total: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_done", b"_done", "_total", b"_total", "done", b"done", "total", b"total"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_done", b"_done", "_total", b"_total", "call_id", b"call_id", "done", b"done", "message", b"message", "total", b"total"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_done", b"_done"]) -> typing.Literal["done"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
+
+global___ToolProgress = ToolProgress

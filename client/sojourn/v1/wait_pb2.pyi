@@ -4,7 +4,9 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
@@ -242,6 +244,41 @@ class ReconcileWait(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["call", b"call"]) -> None: ...
 
 global___ReconcileWait = ReconcileWait
+
+@typing.final
+class QuestionWait(google.protobuf.message.Message):
+    """The agent, or one of its tools, has a question for the user."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
+    SCHEMA_JSON_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """The question."""
+    schema_json: builtins.str
+    """Where set, the answer must be JSON that satisfies this JSON Schema."""
+    @property
+    def call(self) -> sojourn.v1.tool_pb2.ToolCall:
+        """The call that asks."""
+
+    @property
+    def choices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Answers to offer. The user may give another."""
+
+    def __init__(
+        self,
+        *,
+        call: sojourn.v1.tool_pb2.ToolCall | None = ...,
+        text: builtins.str = ...,
+        choices: collections.abc.Iterable[builtins.str] | None = ...,
+        schema_json: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "choices", b"choices", "schema_json", b"schema_json", "text", b"text"]) -> None: ...
+
+global___QuestionWait = QuestionWait
 
 @typing.final
 class ProviderWait(google.protobuf.message.Message):
