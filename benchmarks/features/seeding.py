@@ -14,6 +14,7 @@ from sojourn_server.config import load
 from sojourn_server.core import inputs, snapshot, views
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
 from sojourn_server.core.facts import Facts
+from sojourn_server.core.input import Input
 from sojourn_server.core.machine import Machine, Round
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
@@ -42,7 +43,7 @@ class Journal:
         self._machine.load(State())
         self._decide(inputs.Create(pb.AgentSpec(), labels or {}))
 
-    def _decide(self, item: inputs.Input[Any]) -> Round:
+    def _decide(self, item: Input[Any]) -> Round:
         self._machine.confirm(decided := self._machine.decide([item], self.facts))
         assert not isinstance(refusal := decided.answers[0][1], Exception), refusal
         self.state = decided.state

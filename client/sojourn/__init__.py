@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from sojourn._tools import Tool
     from sojourn._transcript import Entry, Transcript
     from sojourn._turn import AsyncStream
+    from sojourn._worker import Worker
     from sojourn._workflow import AsyncWorkflow
     from sojourn.context import Context
 else:
@@ -42,6 +43,7 @@ else:
     _MODULES = (
         *("context", "_errors", "_endpoint", "_messages", "_reply", "_tools", "_transcript"),
         *("_turn", "_session.chat", "_session.loops", "_workflow", "_client", "_blocking"),
+        "_worker",
     )
 
     def __getattr__(name):
@@ -86,6 +88,7 @@ __all__ = [
     "TurnOptions",
     "UnauthenticatedError",
     "UnavailableError",
+    "Worker",
     "Workflow",
     "WorkflowFailedError",
     "enum_word",

@@ -124,6 +124,9 @@ class _Waits:
     deny = _blocks(Waits.deny)
     held_reply = _blocks(Waits.held_reply)
     give_result = _blocks(Waits.give_result)
+    questions = _blocks(Waits.questions)
+    answer = _blocks(Waits.answer)
+    decline = _blocks(Waits.decline)
     retry_tool = _blocks(Waits.retry_tool)
 
 
@@ -140,6 +143,7 @@ class Session(_Waits):
     cast_retry = _blocks(AsyncSession.cast_retry)
     steer = _blocks(AsyncSession.steer)
     cancel = _blocks(AsyncSession.cancel)
+    cancel_call = _blocks(AsyncSession.cancel_call)
     pause = _blocks(AsyncSession.pause)
     resume = _blocks(AsyncSession.resume)
     active_turn = _blocks(AsyncSession.active_turn)

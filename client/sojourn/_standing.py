@@ -48,7 +48,7 @@ class Standing:
                 self.waits.clear()
 
     def _claim(self, started: pb.ToolStarted) -> None:
-        for wait in self.waits.values():
+        for wait in self.waits.values() if not started.worker_id else ():
             if wait.client_tool.call.id == started.call.id and not wait.child_session_id:
                 # The wait is copied, because its event may be in the application's hands.
                 claimed = self.waits[wait.id] = copy.deepcopy(wait)

@@ -62,6 +62,8 @@ async def transcribe(session_id: str, events: AsyncIterable[pb.Event]) -> Transc
         kind = event.WhichOneof("kind")
         if failed := event.turn_queued.retry_of:
             queued[event.turn] = Entry("note", f"Turn {failed} was retried.", event)
+        elif call_id := event.turn_queued.call_id:
+            queued[event.turn] = Entry("note", f"The model is told how {call_id} ended.", event)
         elif kind == "turn_queued":
             queued[event.turn] = _said(event.turn_queued.input, event)
         elif kind in ("turn_started", "turn_finished") and event.turn in queued:
@@ -107,6 +109,8 @@ def _note(event: pb.Event) -> str:
             return f"The context was compacted. {event.context_compacted.summary}".strip()
         case "handed_off":
             return f"{event.handed_off.from_agent} handed off to {event.handed_off.agent.name}."
+        case "call_deferred":
+            return f"{event.call_deferred.result.call_id} goes on in the background."
         case "anchor_set":
             return f"Anchor: {event.anchor_set.label}"
         case "session_forked":

@@ -124,11 +124,13 @@ class Follower:
 
     async def _check(self, link: Link, runner: ToolRunner) -> None:
         standing = link.standing
-        waits = standing.waits.values()
+        waits = list(standing.waits.values())
         if self.turn not in standing.turns:
             self._end(await self._remote.ending(self.turn, standing.seq))
         elif status := _STOPPED.get(standing.status):
             runner.take_up(waits)
+            # The waits of background calls do not hold this turn up.
+            waits = [wait for wait in waits if wait.turn]
             served = any(wait.client_tool.claimed or runner.can_run(wait) for wait in waits)
             if not (served or self._until_done):
                 self.reply = replace(self._reply(status), waits=tuple(waits))

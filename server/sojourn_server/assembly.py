@@ -15,6 +15,7 @@ from sojourn_server.api.operations import Operations
 from sojourn_server.api.reads import Reads
 from sojourn_server.api.search import Search
 from sojourn_server.api.transfer import Transfers
+from sojourn_server.api.work import Work
 from sojourn_server.api.workflows import Workflows
 from sojourn_server.config import Config
 from sojourn_server.effects.code import UserCode
@@ -25,6 +26,7 @@ from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.scheduler import Alarm, Scheduler
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.engine.waker import Waker
+from sojourn_server.engine.workers.roster import Roster
 from sojourn_server.models import Models
 from sojourn_server.providers import Bindings
 from sojourn_server.store import Store
@@ -60,9 +62,11 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     stack.push_async_callback(peers.close)
 
     facts = FactFinder(store, code.policy, bindings, quotas.refusals)
-    observers = Observers([quotas, alarm, bell, *telemetry])
+    # The roster watches the host's sessions and also writes to them, so it names the host late.
+    roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
+    observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
     effects = runners(store, models, code, bindings)
-    host = Host(config, store, facts, effects, observers, peers.send)
+    host: Host = Host(config, store, facts, effects, observers, peers.send)
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
     upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)
@@ -75,6 +79,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         Search(store),
         TenantFeed(host, store.notices, reads, bell),
         Transfers(config, host, store, reads),
+        Work(config, roster),
         Workflows(config, host, store, bindings),
     )
     services = (
@@ -89,9 +94,12 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     await models.windows.start(config.agents)
     await bindings.start()
     await code.toolbox.start()
+    await roster.start()
     await store.leases.join(listener.advertised, host.drop_all, upkeep.sessions_freed)
     stack.push_async_callback(host.drain)
-    await stack.enter_async_context(background.running(health.watch_store, *await upkeep.jobs()))
+    stack.callback(roster.close)
+    jobs = health.watch_store, *await upkeep.jobs(), *roster.jobs()
+    await stack.enter_async_context(background.running(*jobs))
     await health.report_accepting(True)
     await listener.start()
     if config.announce:

@@ -184,6 +184,11 @@ class Turns(SessionBase):
         cancel = build(pb.CancelCommand, turn=turn or 0, clear_queue=clear_queue)
         await self._remote.submit(cancel=cancel)
 
+    async def cancel_call(self, call: pb.ToolCall | str) -> None:
+        """Ends one of `info().background_calls`, which neither `cancel` nor `steer` touches."""
+        call_id = call if isinstance(call, str) else call.id
+        await self._remote.submit(cancel_call=build(pb.CancelCallCommand, call_id=call_id))
+
     async def pause(self) -> None:
         """Lets running model and tool calls finish and starts no more. Messages queue meanwhile."""
         await self._remote.submit(pause=pb.PauseCommand())

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn._messages import build, optional_json
+from sojourn._messages import build, optional_json, to_json
 from sojourn._session.base import SessionBase
 from sojourn._tools import result_command
 
@@ -52,6 +52,19 @@ class Waits(SessionBase):
     ) -> None:
         """Says how a call under reconciliation turned out, as text or a JSON value."""
         await self._remote.submit(tool_result=result_command(_id(wait), result, is_error))
+
+    async def questions(self) -> list[pb.Wait]:
+        """Returns the pending questions for the user."""
+        return [wait for wait in (await self._remote.state()).waits if wait.HasField("question")]
+
+    async def answer(self, wait: pb.Wait | str, answer: Any) -> None:
+        """Answers a question with text, or with a JSON value where the question has a schema."""
+        text = answer if isinstance(answer, str) else to_json("the answer", answer)
+        await self._remote.submit(answer=build(pb.AnswerCommand, wait_id=_id(wait), text=text))
+
+    async def decline(self, wait: pb.Wait | str) -> None:
+        """Says that the user will not answer a question."""
+        await self._remote.submit(answer=build(pb.AnswerCommand, wait_id=_id(wait), decline=True))
 
     async def retry_tool(self, wait: pb.Wait | str) -> None:
         """Runs a call under reconciliation again, with the same idempotency key."""

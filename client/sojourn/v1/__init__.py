@@ -8,6 +8,8 @@ from sojourn.v1.command_pb2 import Ack as Ack
 from sojourn.v1.command_pb2 import SendCommand as SendCommand
 from sojourn.v1.command_pb2 import SteerCommand as SteerCommand
 from sojourn.v1.command_pb2 import CancelCommand as CancelCommand
+from sojourn.v1.command_pb2 import CancelCallCommand as CancelCallCommand
+from sojourn.v1.command_pb2 import AnswerCommand as AnswerCommand
 from sojourn.v1.command_pb2 import RetryCommand as RetryCommand
 from sojourn.v1.command_pb2 import ReviewCommand as ReviewCommand
 from sojourn.v1.command_pb2 import Decision as Decision
@@ -57,6 +59,8 @@ from sojourn.v1.event_pb2 import TurnSteered as TurnSteered
 from sojourn.v1.event_pb2 import TurnRecovered as TurnRecovered
 from sojourn.v1.event_pb2 import TurnFinished as TurnFinished
 from sojourn.v1.event_pb2 import ToolStarted as ToolStarted
+from sojourn.v1.event_pb2 import CallDeferred as CallDeferred
+from sojourn.v1.event_pb2 import CallCut as CallCut
 from sojourn.v1.event_pb2 import ToolFinished as ToolFinished
 from sojourn.v1.event_pb2 import WaitStarted as WaitStarted
 from sojourn.v1.event_pb2 import WaitEnded as WaitEnded
@@ -147,6 +151,8 @@ from sojourn.v1.loop_pb2 import WAKE_CAUSE_TIME as WAKE_CAUSE_TIME
 from sojourn.v1.loop_pb2 import WAKE_CAUSE_SIGNAL as WAKE_CAUSE_SIGNAL
 from sojourn.v1.loop_pb2 import WAKE_CAUSE_COMMAND as WAKE_CAUSE_COMMAND
 from sojourn.v1.node_pb2 import DeliverRequest as DeliverRequest
+from sojourn.v1.node_pb2 import WorkerMessage as WorkerMessage
+from sojourn.v1.node_pb2 import TakeCalls as TakeCalls
 from sojourn.v1.node_pb2 import DeliverResponse as DeliverResponse
 from sojourn.v1.service_pb2 import ConverseRequest as ConverseRequest
 from sojourn.v1.service_pb2 import Attach as Attach
@@ -227,6 +233,7 @@ from sojourn.v1.tool_pb2 import TOOL_OUTCOME_FAILED as TOOL_OUTCOME_FAILED
 from sojourn.v1.tool_pb2 import TOOL_OUTCOME_DENIED as TOOL_OUTCOME_DENIED
 from sojourn.v1.tool_pb2 import TOOL_OUTCOME_SKIPPED as TOOL_OUTCOME_SKIPPED
 from sojourn.v1.tool_pb2 import TOOL_OUTCOME_UNKNOWN as TOOL_OUTCOME_UNKNOWN
+from sojourn.v1.tool_pb2 import TOOL_OUTCOME_PENDING as TOOL_OUTCOME_PENDING
 from sojourn.v1.turn_pb2 import Turn as Turn
 from sojourn.v1.turn_pb2 import TurnStatus as TurnStatus
 from sojourn.v1.turn_pb2 import TurnResult as TurnResult
@@ -247,6 +254,7 @@ from sojourn.v1.wait_pb2 import Wait as Wait
 from sojourn.v1.wait_pb2 import ReviewWait as ReviewWait
 from sojourn.v1.wait_pb2 import GuardStage as GuardStage
 from sojourn.v1.wait_pb2 import ClientToolWait as ClientToolWait
+from sojourn.v1.wait_pb2 import WorkerWait as WorkerWait
 from sojourn.v1.wait_pb2 import ReconcileWait as ReconcileWait
 from sojourn.v1.wait_pb2 import QuestionWait as QuestionWait
 from sojourn.v1.wait_pb2 import ProviderWait as ProviderWait
@@ -263,6 +271,17 @@ from sojourn.v1.wait_pb2 import WAIT_OUTCOME_DENIED as WAIT_OUTCOME_DENIED
 from sojourn.v1.wait_pb2 import WAIT_OUTCOME_SATISFIED as WAIT_OUTCOME_SATISFIED
 from sojourn.v1.wait_pb2 import WAIT_OUTCOME_EXPIRED as WAIT_OUTCOME_EXPIRED
 from sojourn.v1.wait_pb2 import WAIT_OUTCOME_WITHDRAWN as WAIT_OUTCOME_WITHDRAWN
+from sojourn.v1.wait_pb2 import WAIT_OUTCOME_LOST as WAIT_OUTCOME_LOST
+from sojourn.v1.worker_pb2 import WorkRequest as WorkRequest
+from sojourn.v1.worker_pb2 import WorkResponse as WorkResponse
+from sojourn.v1.worker_pb2 import WorkerOffer as WorkerOffer
+from sojourn.v1.worker_pb2 import WorkerWelcome as WorkerWelcome
+from sojourn.v1.worker_pb2 import Heartbeat as Heartbeat
+from sojourn.v1.worker_pb2 import Drain as Drain
+from sojourn.v1.worker_pb2 import WorkerCall as WorkerCall
+from sojourn.v1.worker_pb2 import CallContext as CallContext
+from sojourn.v1.worker_pb2 import WorkerResult as WorkerResult
+from sojourn.v1.worker_pb2 import WorkerProgress as WorkerProgress
 from sojourn.v1.workflow_pb2 import WorkflowDefinition as WorkflowDefinition
 from sojourn.v1.workflow_pb2 import StepDefinition as StepDefinition
 from sojourn.v1.workflow_pb2 import Binding as Binding

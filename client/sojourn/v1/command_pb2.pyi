@@ -77,6 +77,8 @@ class Command(google.protobuf.message.Message):
     STEER_PARTICIPANT_FIELD_NUMBER: builtins.int
     REPLACE_PARTICIPANT_FIELD_NUMBER: builtins.int
     RETRY_FIELD_NUMBER: builtins.int
+    ANSWER_FIELD_NUMBER: builtins.int
+    CANCEL_CALL_FIELD_NUMBER: builtins.int
     id: builtins.str
     """An idempotency key, good for the session's life. A repeat gets the first Ack again and
     changes nothing; the same id with other content is refused. Refusals are not remembered,
@@ -178,6 +180,14 @@ class Command(google.protobuf.message.Message):
     def retry(self) -> global___RetryCommand:
         """Go on from a turn that failed, or ask a provider that was down again now."""
 
+    @property
+    def answer(self) -> global___AnswerCommand:
+        """Answer a question of the agent's."""
+
+    @property
+    def cancel_call(self) -> global___CancelCallCommand:
+        """End a background call."""
+
     def __init__(
         self,
         *,
@@ -206,10 +216,12 @@ class Command(google.protobuf.message.Message):
         steer_participant: global___SteerParticipantCommand | None = ...,
         replace_participant: global___ReplaceParticipantCommand | None = ...,
         retry: global___RetryCommand | None = ...,
+        answer: global___AnswerCommand | None = ...,
+        cancel_call: global___CancelCallCommand | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "cancel", b"cancel", "claim_tool", b"claim_tool", "compact", b"compact", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry"] | None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call"] | None: ...
 
 global___Command = Command
 
@@ -319,7 +331,7 @@ global___SteerCommand = SteerCommand
 
 @typing.final
 class CancelCommand(google.protobuf.message.Message):
-    """Ends a turn and all the work under it. Text already streamed is kept.
+    """Ends a turn and all its work but background calls. Text already streamed is kept.
     With nothing to cancel it succeeds.
     """
 
@@ -340,6 +352,52 @@ class CancelCommand(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["clear_queue", b"clear_queue", "turn", b"turn"]) -> None: ...
 
 global___CancelCommand = CancelCommand
+
+@typing.final
+class CancelCallCommand(google.protobuf.message.Message):
+    """Ends a background call, and withdraws its review. The model is told with its next message.
+    With no such call pending it is refused.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """From `Session.background_calls`."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id"]) -> None: ...
+
+global___CancelCallCommand = CancelCallCommand
+
+@typing.final
+class AnswerCommand(google.protobuf.message.Message):
+    """Answers a question, or declines to. Only the first succeeds."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAIT_ID_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    DECLINE_FIELD_NUMBER: builtins.int
+    wait_id: builtins.str
+    """The question."""
+    text: builtins.str
+    """At most 64 KiB. It is JSON where the question has a schema."""
+    decline: builtins.bool
+    """Set in place of `text` where the user will not answer."""
+    def __init__(
+        self,
+        *,
+        wait_id: builtins.str = ...,
+        text: builtins.str = ...,
+        decline: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decline", b"decline", "text", b"text", "wait_id", b"wait_id"]) -> None: ...
+
+global___AnswerCommand = AnswerCommand
 
 @typing.final
 class RetryCommand(google.protobuf.message.Message):

@@ -187,6 +187,8 @@ class Event(google.protobuf.message.Message):
     STEP_FINISHED_FIELD_NUMBER: builtins.int
     SESSION_FAULTED_FIELD_NUMBER: builtins.int
     USAGE_NOTED_FIELD_NUMBER: builtins.int
+    CALL_DEFERRED_FIELD_NUMBER: builtins.int
+    CALL_CUT_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -237,7 +239,7 @@ class Event(google.protobuf.message.Message):
 
     @property
     def tool_started(self) -> global___ToolStarted:
-        """A call is about to run on the server, or a client claimed it."""
+        """A call is about to run on the server, or a client or a worker took it."""
 
     @property
     def tool_finished(self) -> global___ToolFinished:
@@ -393,7 +395,7 @@ class Event(google.protobuf.message.Message):
 
     @property
     def wait_updated(self) -> global___WaitUpdated:
-        """A child's wait changed: a client claimed it."""
+        """A child's wait changed: a client or a worker took its call."""
 
     @property
     def workflow_opened(self) -> global___WorkflowOpened:
@@ -434,6 +436,14 @@ class Event(google.protobuf.message.Message):
     @property
     def usage_noted(self) -> global___UsageNoted:
         """Model calls that gave no reply were paid for."""
+
+    @property
+    def call_deferred(self) -> global___CallDeferred:
+        """A call went to the background. Its later events belong to no turn."""
+
+    @property
+    def call_cut(self) -> global___CallCut:
+        """The server stopped while it ran a background call."""
 
     def __init__(
         self,
@@ -503,10 +513,12 @@ class Event(google.protobuf.message.Message):
         step_finished: global___StepFinished | None = ...,
         session_faulted: global___SessionFaulted | None = ...,
         usage_noted: global___UsageNoted | None = ...,
+        call_deferred: global___CallDeferred | None = ...,
+        call_cut: global___CallCut | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "call_deferred", "call_cut"] | None: ...
 
 global___Event = Event
 
@@ -570,10 +582,13 @@ class TurnQueued(google.protobuf.message.Message):
     LOOP_FIELD_NUMBER: builtins.int
     WAKE_FIELD_NUMBER: builtins.int
     RETRY_OF_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
     loop: builtins.int
     """The loop that it is an iteration of, or 0 where a client sent it."""
     retry_of: builtins.int
     """Where a retry command made it: the failed turn that it goes on from. It then has no `input`."""
+    call_id: builtins.str
+    """Where the server made it to give the model a background call's outcome: that call."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """The message."""
@@ -594,9 +609,10 @@ class TurnQueued(google.protobuf.message.Message):
         loop: builtins.int = ...,
         wake: sojourn.v1.loop_pb2.Wake | None = ...,
         retry_of: builtins.int = ...,
+        call_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["input", b"input", "options", b"options", "wake", b"wake"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["input", b"input", "loop", b"loop", "options", b"options", "retry_of", b"retry_of", "wake", b"wake"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "input", b"input", "loop", b"loop", "options", b"options", "retry_of", b"retry_of", "wake", b"wake"]) -> None: ...
 
 global___TurnQueued = TurnQueued
 
@@ -791,22 +807,25 @@ global___TurnFinished = TurnFinished
 
 @typing.final
 class ToolStarted(google.protobuf.message.Message):
-    """A call is about to run on the server, or a client claimed it."""
+    """A call is about to run on the server, or a client or a worker took it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CALL_FIELD_NUMBER: builtins.int
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
     CHILD_SESSION_ID_FIELD_NUMBER: builtins.int
+    WORKER_ID_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """Where it is a subagent's: the session that runs it."""
+    worker_id: builtins.str
+    """Where a worker took it: which."""
     @property
     def call(self) -> sojourn.v1.tool_pb2.ToolCall:
         """The call, with the arguments that run."""
 
     @property
     def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """Where a client claimed it: when its time runs out."""
+        """Where a client or a worker took it: when its time runs out."""
 
     def __init__(
         self,
@@ -814,11 +833,55 @@ class ToolStarted(google.protobuf.message.Message):
         call: sojourn.v1.tool_pb2.ToolCall | None = ...,
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         child_session_id: builtins.str = ...,
+        worker_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call", "expire_time", b"expire_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "child_session_id", b"child_session_id", "expire_time", b"expire_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "child_session_id", b"child_session_id", "expire_time", b"expire_time", "worker_id", b"worker_id"]) -> None: ...
 
 global___ToolStarted = ToolStarted
+
+@typing.final
+class CallDeferred(google.protobuf.message.Message):
+    """A call went to the background. Its turn goes on, and ToolFinished and a new turn follow later."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: builtins.int
+    @property
+    def result(self) -> sojourn.v1.tool_pb2.ToolResult:
+        """What the model is told in place of the result."""
+
+    def __init__(
+        self,
+        *,
+        result: sojourn.v1.tool_pb2.ToolResult | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result", b"result"]) -> None: ...
+
+global___CallDeferred = CallDeferred
+
+@typing.final
+class CallCut(google.protobuf.message.Message):
+    """The server stopped while it ran a background call. The tool's `on_crash` decides what follows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    PLANNED_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """The call."""
+    planned: builtins.bool
+    """Whether the server shut down in good order."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+        planned: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "planned", b"planned"]) -> None: ...
+
+global___CallCut = CallCut
 
 @typing.final
 class ToolFinished(google.protobuf.message.Message):
@@ -1810,7 +1873,7 @@ global___ChildReported = ChildReported
 
 @typing.final
 class WaitUpdated(google.protobuf.message.Message):
-    """A child's wait changed: a client claimed it."""
+    """A child's wait changed: a client or a worker took its call."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

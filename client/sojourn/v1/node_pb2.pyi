@@ -4,10 +4,13 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import sojourn.v1.command_pb2
 import sojourn.v1.delegation_pb2
+import sojourn.v1.worker_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -27,6 +30,7 @@ class DeliverRequest(google.protobuf.message.Message):
     ANSWER_FIELD_NUMBER: builtins.int
     DELETE_FIELD_NUMBER: builtins.int
     TICK_FIELD_NUMBER: builtins.int
+    WORKER_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant of both sessions."""
     session_id: builtins.str
@@ -51,6 +55,10 @@ class DeliverRequest(google.protobuf.message.Message):
     def answer(self) -> sojourn.v1.command_pb2.Command:
         """A client's answer to one of this session's waits, passed on by its parent."""
 
+    @property
+    def worker(self) -> global___WorkerMessage:
+        """From the node that a worker is connected to."""
+
     def __init__(
         self,
         *,
@@ -63,12 +71,89 @@ class DeliverRequest(google.protobuf.message.Message):
         answer: sojourn.v1.command_pb2.Command | None = ...,
         delete: builtins.bool = ...,
         tick: builtins.bool = ...,
+        worker: global___WorkerMessage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "tick", b"tick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "tick", b"tick", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick", "worker"] | None: ...
 
 global___DeliverRequest = DeliverRequest
+
+@typing.final
+class WorkerMessage(google.protobuf.message.Message):
+    """What a worker wants of a session. In here, a call's ticket is the id of its wait."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: builtins.int
+    TAKE_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
+    worker_id: builtins.str
+    """The worker."""
+    lost: builtins.str
+    """The ticket of a call that it held when its lease ran out."""
+    @property
+    def take(self) -> global___TakeCalls:
+        """It has free slots, or may have missed a call."""
+
+    @property
+    def result(self) -> sojourn.v1.worker_pb2.WorkerResult:
+        """It has run a call."""
+
+    @property
+    def progress(self) -> sojourn.v1.worker_pb2.WorkerProgress:
+        """It is running one."""
+
+    def __init__(
+        self,
+        *,
+        worker_id: builtins.str = ...,
+        take: global___TakeCalls | None = ...,
+        result: sojourn.v1.worker_pb2.WorkerResult | None = ...,
+        progress: sojourn.v1.worker_pb2.WorkerProgress | None = ...,
+        lost: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["kind", b"kind", "lost", b"lost", "progress", b"progress", "result", b"result", "take", b"take"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "lost", b"lost", "progress", b"progress", "result", b"result", "take", b"take", "worker_id", b"worker_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["take", "result", "progress", "lost"] | None: ...
+
+global___WorkerMessage = WorkerMessage
+
+@typing.final
+class TakeCalls(google.protobuf.message.Message):
+    """Asks a session for calls. The answer also has those that the worker holds and does not know of."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    MOST_FIELD_NUMBER: builtins.int
+    KNOWN_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The worker's section."""
+    most: builtins.int
+    """The most new calls to give it."""
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The tools that it can run."""
+
+    @property
+    def known(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The tickets that it has."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        tools: collections.abc.Iterable[builtins.str] | None = ...,
+        most: builtins.int = ...,
+        known: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["known", b"known", "most", b"most", "name", b"name", "tools", b"tools"]) -> None: ...
+
+global___TakeCalls = TakeCalls
 
 @typing.final
 class DeliverResponse(google.protobuf.message.Message):
@@ -77,16 +162,22 @@ class DeliverResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ACK_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
     @property
     def ack(self) -> sojourn.v1.command_pb2.Ack:
         """The ack of an answer."""
+
+    @property
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.worker_pb2.WorkerCall]:
+        """The answer to TakeCalls."""
 
     def __init__(
         self,
         *,
         ack: sojourn.v1.command_pb2.Ack | None = ...,
+        calls: collections.abc.Iterable[sojourn.v1.worker_pb2.WorkerCall] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ack", b"ack"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ack", b"ack"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "calls", b"calls"]) -> None: ...
 
 global___DeliverResponse = DeliverResponse

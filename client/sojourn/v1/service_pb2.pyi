@@ -137,6 +137,7 @@ class Update(google.protobuf.message.Message):
     EVENT_FIELD_NUMBER: builtins.int
     DELTA_FIELD_NUMBER: builtins.int
     RESTED_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     @property
     def attached(self) -> sojourn.v1.session_pb2.Session:
         """Always first. Events up to its `last_seq` are replay, later ones are live."""
@@ -157,6 +158,10 @@ class Update(google.protobuf.message.Message):
     def rested(self) -> global___Rested:
         """Follows the events that brought the session to rest."""
 
+    @property
+    def progress(self) -> sojourn.v1.tool_pb2.ToolProgress:
+        """How far a running call has come."""
+
     def __init__(
         self,
         *,
@@ -165,16 +170,17 @@ class Update(google.protobuf.message.Message):
         event: sojourn.v1.event_pb2.Event | None = ...,
         delta: sojourn.v1.event_pb2.Delta | None = ...,
         rested: global___Rested | None = ...,
+        progress: sojourn.v1.tool_pb2.ToolProgress | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "rested", b"rested"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "rested", b"rested"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["attached", "ack", "event", "delta", "rested"] | None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "progress", b"progress", "rested", b"rested"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "progress", b"progress", "rested", b"rested"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["attached", "ack", "event", "delta", "rested", "progress"] | None: ...
 
 global___Update = Update
 
 @typing.final
 class Rested(google.protobuf.message.Message):
-    """Nothing more will happen in the session until a command or a due time comes."""
+    """Nothing more will happen until a command, a due time or the outcome of a background call comes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from sojourn.v1 import service_pb2 as sojourn_dot_v1_dot_service__pb2
+from sojourn.v1 import worker_pb2 as sojourn_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -166,6 +167,11 @@ class SessionServiceStub(object):
                 '/sojourn.v1.SessionService/WatchSessions',
                 request_serializer=sojourn_dot_v1_dot_service__pb2.WatchSessionsRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_service__pb2.WatchSessionsResponse.FromString,
+                _registered_method=True)
+        self.Work = channel.stream_stream(
+                '/sojourn.v1.SessionService/Work',
+                request_serializer=sojourn_dot_v1_dot_worker__pb2.WorkRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_worker__pb2.WorkResponse.FromString,
                 _registered_method=True)
 
 
@@ -364,6 +370,13 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Work(self, request_iterator, context):
+        """Makes the caller a worker: it offers tools, and is given their calls from any session.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SessionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -496,6 +509,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.WatchSessions,
                     request_deserializer=sojourn_dot_v1_dot_service__pb2.WatchSessionsRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_service__pb2.WatchSessionsResponse.SerializeToString,
+            ),
+            'Work': grpc.stream_stream_rpc_method_handler(
+                    servicer.Work,
+                    request_deserializer=sojourn_dot_v1_dot_worker__pb2.WorkRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_worker__pb2.WorkResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1203,6 +1221,33 @@ class SessionService(object):
             '/sojourn.v1.SessionService/WatchSessions',
             sojourn_dot_v1_dot_service__pb2.WatchSessionsRequest.SerializeToString,
             sojourn_dot_v1_dot_service__pb2.WatchSessionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Work(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/sojourn.v1.SessionService/Work',
+            sojourn_dot_v1_dot_worker__pb2.WorkRequest.SerializeToString,
+            sojourn_dot_v1_dot_worker__pb2.WorkResponse.FromString,
             options,
             channel_credentials,
             insecure,

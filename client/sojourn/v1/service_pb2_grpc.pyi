@@ -8,6 +8,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import sojourn.v1.service_pb2
+import sojourn.v1.worker_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -192,6 +193,12 @@ class SessionServiceStub:
     hangs up. A session comes as it stands when it is sent, so once for several such changes.
     """
 
+    Work: grpc.StreamStreamMultiCallable[
+        sojourn.v1.worker_pb2.WorkRequest,
+        sojourn.v1.worker_pb2.WorkResponse,
+    ]
+    """Makes the caller a worker: it offers tools, and is given their calls from any session."""
+
 class SessionServiceAsyncStub:
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
     A refused call has a status code, a message, and a google.rpc.ErrorInfo with the reason.
@@ -365,6 +372,12 @@ class SessionServiceAsyncStub:
     """Follows the tenant's sessions that begin to wait, pause or finish a turn, until the client
     hangs up. A session comes as it stands when it is sent, so once for several such changes.
     """
+
+    Work: grpc.aio.StreamStreamMultiCallable[
+        sojourn.v1.worker_pb2.WorkRequest,
+        sojourn.v1.worker_pb2.WorkResponse,
+    ]
+    """Makes the caller a worker: it offers tools, and is given their calls from any session."""
 
 class SessionServiceServicer(metaclass=abc.ABCMeta):
     """Durable agent sessions. No response is larger than gRPC's default limit of 4 MiB.
@@ -591,5 +604,13 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         """Follows the tenant's sessions that begin to wait, pause or finish a turn, until the client
         hangs up. A session comes as it stands when it is sent, so once for several such changes.
         """
+
+    @abc.abstractmethod
+    def Work(
+        self,
+        request_iterator: _MaybeAsyncIterator[sojourn.v1.worker_pb2.WorkRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[sojourn.v1.worker_pb2.WorkResponse], collections.abc.AsyncIterator[sojourn.v1.worker_pb2.WorkResponse]]:
+        """Makes the caller a worker: it offers tools, and is given their calls from any session."""
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -14,6 +14,7 @@ import sojourn.v1.agent_pb2
 import sojourn.v1.common_pb2
 import sojourn.v1.delegation_pb2
 import sojourn.v1.loop_pb2
+import sojourn.v1.tool_pb2
 import sojourn.v1.turn_pb2
 import sojourn.v1.wait_pb2
 import sys
@@ -37,9 +38,11 @@ class _SessionStatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     SESSION_STATUS_NEW: _SessionStatus.ValueType  # 1
     """No turn yet."""
     SESSION_STATUS_RUNNING: _SessionStatus.ValueType  # 2
-    """A turn is working, or waits out an outage of its model's provider."""
+    """A turn is working, or waits for a worker or out an outage. With no turn, a background call is."""
     SESSION_STATUS_WAITING: _SessionStatus.ValueType  # 3
-    """Nothing works, and the active turn needs one of its waits to end. Sends queue behind it."""
+    """The active turn needs one of its waits to end, and sends queue behind it. With no turn, a
+    background call does, and a send starts at once.
+    """
     SESSION_STATUS_PAUSED: _SessionStatus.ValueType  # 4
     """Starts nothing until a resume command."""
     SESSION_STATUS_FINISHED: _SessionStatus.ValueType  # 5
@@ -55,9 +58,11 @@ SESSION_STATUS_UNSPECIFIED: SessionStatus.ValueType  # 0
 SESSION_STATUS_NEW: SessionStatus.ValueType  # 1
 """No turn yet."""
 SESSION_STATUS_RUNNING: SessionStatus.ValueType  # 2
-"""A turn is working, or waits out an outage of its model's provider."""
+"""A turn is working, or waits for a worker or out an outage. With no turn, a background call is."""
 SESSION_STATUS_WAITING: SessionStatus.ValueType  # 3
-"""Nothing works, and the active turn needs one of its waits to end. Sends queue behind it."""
+"""The active turn needs one of its waits to end, and sends queue behind it. With no turn, a
+background call does, and a send starts at once.
+"""
 SESSION_STATUS_PAUSED: SessionStatus.ValueType  # 4
 """Starts nothing until a resume command."""
 SESSION_STATUS_FINISHED: SessionStatus.ValueType  # 5
@@ -108,6 +113,7 @@ class Session(google.protobuf.message.Message):
     PARENT_FIELD_NUMBER: builtins.int
     CHILD_SESSION_IDS_FIELD_NUMBER: builtins.int
     WORKFLOW_FIELD_NUMBER: builtins.int
+    BACKGROUND_CALLS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant, and not given out again after a delete."""
     status: global___SessionStatus.ValueType
@@ -174,6 +180,10 @@ class Session(google.protobuf.message.Message):
     def child_session_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The children that are at work for it."""
 
+    @property
+    def background_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.tool_pb2.ToolCall]:
+        """The background calls that have not ended, oldest first."""
+
     def __init__(
         self,
         *,
@@ -197,9 +207,10 @@ class Session(google.protobuf.message.Message):
         parent: sojourn.v1.delegation_pb2.Parent | None = ...,
         child_session_ids: collections.abc.Iterable[builtins.str] | None = ...,
         workflow: builtins.str = ...,
+        background_calls: collections.abc.Iterable[sojourn.v1.tool_pb2.ToolCall] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "last_result", b"last_result", "parent", b"parent", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "agent", b"agent", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "agent", b"agent", "background_calls", b"background_calls", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
 
 global___Session = Session
 

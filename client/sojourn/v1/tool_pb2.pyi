@@ -38,6 +38,8 @@ class _ToolOutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """A steer, a cancel or a limit came first. It never ran."""
     TOOL_OUTCOME_UNKNOWN: _ToolOutcome.ValueType  # 5
     """It started, then a cancel, a timeout or a crash came. It may have taken effect."""
+    TOOL_OUTCOME_PENDING: _ToolOutcome.ValueType  # 6
+    """Only in CallDeferred: it goes on in the background, and has not ended."""
 
 class ToolOutcome(_ToolOutcome, metaclass=_ToolOutcomeEnumTypeWrapper):
     """What is known of a call's effect."""
@@ -54,6 +56,8 @@ TOOL_OUTCOME_SKIPPED: ToolOutcome.ValueType  # 4
 """A steer, a cancel or a limit came first. It never ran."""
 TOOL_OUTCOME_UNKNOWN: ToolOutcome.ValueType  # 5
 """It started, then a cancel, a timeout or a crash came. It may have taken effect."""
+TOOL_OUTCOME_PENDING: ToolOutcome.ValueType  # 6
+"""Only in CallDeferred: it goes on in the background, and has not ended."""
 global___ToolOutcome = ToolOutcome
 
 @typing.final

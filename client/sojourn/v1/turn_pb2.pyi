@@ -105,6 +105,7 @@ class Turn(google.protobuf.message.Message):
     END_TIME_FIELD_NUMBER: builtins.int
     CLIPPED_FIELD_NUMBER: builtins.int
     RETRY_OF_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 within the session, in the order of acceptance."""
     status: global___TurnStatus.ValueType
@@ -113,6 +114,8 @@ class Turn(google.protobuf.message.Message):
     """Long text was cut to keep this under 1 MiB. The turn's events lead to the whole of it."""
     retry_of: builtins.int
     """Where a retry command made it: the failed turn that it goes on from. It then has no `input`."""
+    call_id: builtins.str
+    """Where the server made it to give the model a background call's outcome: that call."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """What was asked."""
@@ -140,9 +143,10 @@ class Turn(google.protobuf.message.Message):
         end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         clipped: builtins.bool = ...,
         retry_of: builtins.int = ...,
+        call_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "end_time", b"end_time", "input", b"input", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clipped", b"clipped", "create_time", b"create_time", "end_time", b"end_time", "input", b"input", "number", b"number", "result", b"result", "retry_of", b"retry_of", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "clipped", b"clipped", "create_time", b"create_time", "end_time", b"end_time", "input", b"input", "number", b"number", "result", b"result", "retry_of", b"retry_of", "status", b"status"]) -> None: ...
 
 global___Turn = Turn
 

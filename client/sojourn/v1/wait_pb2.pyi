@@ -65,13 +65,15 @@ class _WaitOutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     WAIT_OUTCOME_APPROVED: _WaitOutcome.ValueType  # 1
     """A reviewer approved the call."""
     WAIT_OUTCOME_DENIED: _WaitOutcome.ValueType  # 2
-    """A reviewer denied the call."""
+    """A reviewer denied the call, or the user declined to answer."""
     WAIT_OUTCOME_SATISFIED: _WaitOutcome.ValueType  # 3
-    """The result, the retry or the provider came."""
+    """The result, the answer, the retry or the provider came."""
     WAIT_OUTCOME_EXPIRED: _WaitOutcome.ValueType  # 4
     """Its time ran out."""
     WAIT_OUTCOME_WITHDRAWN: _WaitOutcome.ValueType  # 5
     """A steer or a cancel made it moot."""
+    WAIT_OUTCOME_LOST: _WaitOutcome.ValueType  # 6
+    """The worker that ran the call lost its lease."""
 
 class WaitOutcome(_WaitOutcome, metaclass=_WaitOutcomeEnumTypeWrapper):
     """How a wait ended."""
@@ -81,13 +83,15 @@ WAIT_OUTCOME_UNSPECIFIED: WaitOutcome.ValueType  # 0
 WAIT_OUTCOME_APPROVED: WaitOutcome.ValueType  # 1
 """A reviewer approved the call."""
 WAIT_OUTCOME_DENIED: WaitOutcome.ValueType  # 2
-"""A reviewer denied the call."""
+"""A reviewer denied the call, or the user declined to answer."""
 WAIT_OUTCOME_SATISFIED: WaitOutcome.ValueType  # 3
-"""The result, the retry or the provider came."""
+"""The result, the answer, the retry or the provider came."""
 WAIT_OUTCOME_EXPIRED: WaitOutcome.ValueType  # 4
 """Its time ran out."""
 WAIT_OUTCOME_WITHDRAWN: WaitOutcome.ValueType  # 5
 """A steer or a cancel made it moot."""
+WAIT_OUTCOME_LOST: WaitOutcome.ValueType  # 6
+"""The worker that ran the call lost its lease."""
 global___WaitOutcome = WaitOutcome
 
 @typing.final
@@ -107,6 +111,8 @@ class Wait(google.protobuf.message.Message):
     RECONCILE_FIELD_NUMBER: builtins.int
     PROVIDER_FIELD_NUMBER: builtins.int
     OUTAGE_FIELD_NUMBER: builtins.int
+    QUESTION_FIELD_NUMBER: builtins.int
+    WORKER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique in the session. Commands that answer the wait name it."""
     reason: builtins.str
@@ -114,7 +120,7 @@ class Wait(google.protobuf.message.Message):
     child_session_id: builtins.str
     """Set where the wait is a child session's. It can be answered here."""
     turn: builtins.int
-    """The turn that needs it."""
+    """The turn that needs it, or 0 where a background call does."""
     step: builtins.str
     """The workflow step that needs it."""
     @property
@@ -141,6 +147,14 @@ class Wait(google.protobuf.message.Message):
     def outage(self) -> global___OutageWait:
         """The model's provider is down or busy. The model is asked again at `expire_time`."""
 
+    @property
+    def question(self) -> global___QuestionWait:
+        """An answer command. On expiry the call goes on without one."""
+
+    @property
+    def worker(self) -> global___WorkerWait:
+        """A worker must take the call, or finish it."""
+
     def __init__(
         self,
         *,
@@ -155,10 +169,12 @@ class Wait(google.protobuf.message.Message):
         reconcile: global___ReconcileWait | None = ...,
         provider: global___ProviderWait | None = ...,
         outage: global___OutageWait | None = ...,
+        question: global___QuestionWait | None = ...,
+        worker: global___WorkerWait | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["client_tool", b"client_tool", "expire_time", b"expire_time", "kind", b"kind", "outage", b"outage", "provider", b"provider", "reconcile", b"reconcile", "review", b"review"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "client_tool", b"client_tool", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "outage", b"outage", "provider", b"provider", "reason", b"reason", "reconcile", b"reconcile", "review", b"review", "step", b"step", "turn", b"turn"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["review", "client_tool", "reconcile", "provider", "outage"] | None: ...
+    def HasField(self, field_name: typing.Literal["client_tool", b"client_tool", "expire_time", b"expire_time", "kind", b"kind", "outage", b"outage", "provider", b"provider", "question", b"question", "reconcile", b"reconcile", "review", b"review", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "client_tool", b"client_tool", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "outage", b"outage", "provider", b"provider", "question", b"question", "reason", b"reason", "reconcile", b"reconcile", "review", b"review", "step", b"step", "turn", b"turn", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["review", "client_tool", "reconcile", "provider", "outage", "question", "worker"] | None: ...
 
 global___Wait = Wait
 
@@ -223,6 +239,35 @@ class ClientToolWait(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["call", b"call", "claimed", b"claimed"]) -> None: ...
 
 global___ClientToolWait = ClientToolWait
+
+@typing.final
+class WorkerWait(google.protobuf.message.Message):
+    """A call waits for a worker, or runs in one. Nobody need answer this, so the session stays RUNNING."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    WORKER_ID_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The NAME of its [workers.NAME] section."""
+    worker_id: builtins.str
+    """The worker that has taken it, if one has. The wait then expires with the tool's timeout."""
+    @property
+    def call(self) -> sojourn.v1.tool_pb2.ToolCall:
+        """The call to run."""
+
+    def __init__(
+        self,
+        *,
+        call: sojourn.v1.tool_pb2.ToolCall | None = ...,
+        name: builtins.str = ...,
+        worker_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "name", b"name", "worker_id", b"worker_id"]) -> None: ...
+
+global___WorkerWait = WorkerWait
 
 @typing.final
 class ReconcileWait(google.protobuf.message.Message):

@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 
 from sojourn import v1 as pb
 from sojourn_server.access import reach, tokens
-from sojourn_server.access.quotas import Quotas, has_many_tenants
+from sojourn_server.access.quotas import Quotas
 from sojourn_server.access.scopes import SCOPES
 from sojourn_server.access.tokens import Grant
 from sojourn_server.config import Config
@@ -107,7 +107,7 @@ class Gate:
 
     def _actor(self, grant: Grant) -> Actor:
         scopes = frozenset(grant.scopes)
-        if "admin" in scopes and not has_many_tenants(self._config):
+        if "admin" in scopes and not self._config.has_many_tenants:
             # The only tenant's admin is the admin of the whole server.
             scopes |= {"operate"}
         agents = None if grant.agents is None else frozenset(grant.agents)

@@ -61,7 +61,7 @@ class Jwts:
             tenant,
             _name(claims, "sub"),
             # Power over other tenants is for the server's own config to give.
-            {"chat"} if scopes is None else scopes - {"operate"},
+            {"chat"} if scopes is None else scopes - {"operate", "work"},
             _names(claims, settings.agents_claim),
             _name(claims, settings.session_claim),
             min(int(claims["exp"]), _LATEST_EXPIRY),

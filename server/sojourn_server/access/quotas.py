@@ -20,13 +20,9 @@ _LONGEST_DELAY = 365 * _DAY
 _PLACE_DELAY = 1
 
 
-def has_many_tenants(config: Config) -> bool:
-    return bool(config.jwt) or len({token.tenant for token in config.tokens.values()}) > 1
-
-
 class Quotas(Observer):
     def __init__(self, config: Config) -> None:
-        shared = has_many_tenants(config)
+        shared = config.has_many_tenants
         self._defaults = defaults = config.tenant_defaults
         self._tenants = {name: limits.over(defaults) for name, limits in config.tenants.items()}
         self._requests, self._tokens = Buckets(), Buckets()

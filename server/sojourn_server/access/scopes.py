@@ -21,5 +21,6 @@ _GRANTS: dict[tuple[Scope, ...], str] = {
         "admin",
     ): "ListSessions DeleteSession ExportSession ImportSession ListMemories DeleteMemories",
     ("operate",): "DeliverDue",
+    ("work",): "Work",
 }
 SCOPES = {name: scopes for scopes, names in _GRANTS.items() for name in names.split()}

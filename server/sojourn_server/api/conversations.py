@@ -11,6 +11,7 @@ from sojourn_server.access.reach import may_create
 from sojourn_server.api.reads import turns_between
 from sojourn_server.core import checks, commands, inputs, views
 from sojourn_server.core.authority import Actor
+from sojourn_server.core.input import Input
 from sojourn_server.core.state import State
 from sojourn_server.engine.feed import Feed
 from sojourn_server.engine.host import Host
@@ -146,7 +147,7 @@ class Conversations:
         else:
             feed.half_close()
 
-    def _input(self, actor: Actor, request: pb.ConverseRequest) -> inputs.Input[pb.Ack]:
+    def _input(self, actor: Actor, request: pb.ConverseRequest) -> Input[pb.Ack]:
         if request.HasField("attach"):
             message = "a stream attaches once: open another for another session"
             return inputs.Refuse(Fault(Code.FAILED_PRECONDITION, "ALREADY_ATTACHED", message))

@@ -21,6 +21,7 @@ from sojourn_server.config import Config
 from sojourn_server.core import checks, fold, inputs, parts, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.context.state import ModelContext
+from sojourn_server.core.input import Input
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, digest, millis
 from sojourn_server.engine.host import Host
@@ -55,7 +56,7 @@ class Transfers:
             raise
 
     async def _unveil(
-        self, ref: SessionRef, state: State, first: inputs.Input[None], remembered: list[pb.Memory]
+        self, ref: SessionRef, state: State, first: Input[None], remembered: list[pb.Memory]
     ) -> pb.Session:
         copies = self._store.memories.copying(ref, remembered)
         unveil = functools.partial(self._directory.unveil, copies)
@@ -181,7 +182,7 @@ class Transfers:
             events.append(event := _folded(state, kind, body))
             if event.HasField("session_forked"):
                 forked_at = event.seq
-            elif event.HasField("tool_finished"):
+            elif event.HasField("tool_finished") or event.HasField("call_deferred"):
                 results.add(event.seq)
             elif event.HasField("context_compacted") and _after_summary(state.context) in results:
                 raise bad_export(f"event {event.seq} parts a call from its result")

@@ -9,7 +9,7 @@ from sojourn.hosts import is_loopback
 from sojourn_server.config.agents import Tokens
 from sojourn_server.config.fields import Count, CountOrZero, Seconds, Section
 
-Scope = Literal["chat", "review", "configure", "admin", "operate"]
+Scope = Literal["chat", "review", "configure", "admin", "operate", "work"]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 

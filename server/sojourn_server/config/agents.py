@@ -46,6 +46,8 @@ class Agent(Section, frozen=True):
     cache_ttl: Literal["", "5m", "1h"] = ""
     context_window: Count | None = None
     max_parallel_calls: Count = 64
+    max_background_calls: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
+    question_timeout: Seconds = 86_400
     max_repeated_calls: Count = 10
     max_failed_calls: Count = 10
     repairs: CountOrZero = 1
@@ -56,6 +58,8 @@ class Agent(Section, frozen=True):
     skills: tuple[str, ...] = ()
     memory: str = ""
     description: str = ""
+    # This says how the agent runs where it is another's subagent.
+    background: bool = False
     subagents: tuple[str, ...] = ()
     handoffs: tuple[str, ...] = ()
     max_children: Count = 100

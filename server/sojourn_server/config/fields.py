@@ -18,6 +18,8 @@ TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 RESERVED_NAMES = frozenset(
     {"read_result", "load_skill", "remember", "recall", "forget", "stop_loop", "handoff"}
 )
+# An agent opts in to this tool by name. A section of the config may take the name for its own.
+ASK_USER_NAME = "ask_user"
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

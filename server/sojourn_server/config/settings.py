@@ -9,6 +9,7 @@ from sojourn_server.config.access import Jwt, Limits, Tls, Token
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.bindings import Check, Evidence
 from sojourn_server.config.fields import (
+    ASK_USER_NAME,
     RESERVED_NAMES,
     TOOL_NAME,
     Count,
@@ -19,7 +20,7 @@ from sojourn_server.config.fields import (
 )
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.telemetry import Telemetry, retention_seconds
-from sojourn_server.config.tools import McpServer, PythonTool
+from sojourn_server.config.tools import McpServer, PythonTool, ToolSection, Worker
 from sojourn_server.config.workflows import Workflow
 
 
@@ -50,6 +51,7 @@ class Config(Section, frozen=True):
     agents: dict[str, Agent] = field(default_factory=dict)
     tools: dict[str, PythonTool] = field(default_factory=dict)
     mcp: dict[str, McpServer] = field(default_factory=dict)
+    workers: dict[str, Worker] = field(default_factory=dict)
     planners: dict[str, Planner] = field(default_factory=dict)
     workflows: dict[str, Workflow] = field(default_factory=dict)
     checks: dict[str, Check] = field(default_factory=dict)
@@ -71,12 +73,36 @@ class Config(Section, frozen=True):
             retention_seconds(self.retention)
         for name in self.tools.keys() & self.mcp.keys():
             raise ValueError(f"{name!r} names both a tool and an MCP server")
+        for name, worker in self.workers.items():
+            self._check_worker(name, worker)
         for name, agent in self.agents.items():
             self._check_agent(f"agents.{name}", agent)
         for name in self.checks.keys() & self.evidence.keys():
             raise ValueError(f"{name!r} names both a check and an evidence provider")
         for name, workflow in self.workflows.items():
             workflow.check_names(f"workflows.{name}", self.agents, self.checks, self.evidence)
+
+    @property
+    def tool_sections(self) -> dict[str, ToolSection]:
+        """Every section that an agent can list in its `tools`."""
+        return {**self.tools, **self.mcp, **self.workers}
+
+    @property
+    def has_many_tenants(self) -> bool:
+        return bool(self.jwt) or len({token.tenant for token in self.tokens.values()}) > 1
+
+    def _check_worker(self, name: str, worker: Worker) -> None:
+        place = f"workers.{name}"
+        if not TOOL_NAME.fullmatch(name) or name in {*self.tools, *self.mcp, *RESERVED_NAMES}:
+            raise ValueError(f"{place}: the name must be fit for a tool, and be no other section's")
+        for token in worker.tokens:
+            if token not in self.tokens or "work" not in self.tokens[token].scopes:
+                raise ValueError(f"{place}: there is no [tokens.{token}] with the scope work")
+        if self.has_many_tenants and not worker.tokens:
+            raise ValueError(
+                f"{place}: a worker is given every tenant's calls, so on a server with several "
+                "tenants `tokens` must name the [tokens.NAME] sections that may be one"
+            )
 
     def _check_agent(self, place: str, agent: Agent) -> None:
         for model in (agent.model, *agent.fallback_models):
@@ -87,14 +113,20 @@ class Config(Section, frozen=True):
             if provider not in self.providers:
                 known = ", ".join(sorted(self.providers))
                 raise ValueError(f"{place}: there is no provider {provider!r}, only {known}")
+        sections = self.tool_sections
         for tool in agent.tools:
-            if tool not in self.tools and tool not in self.mcp:
-                raise ValueError(f"{place}: there is no [tools.{tool}] or [mcp.{tool}] section")
+            if tool not in sections and tool != ASK_USER_NAME:
+                kinds = f"[tools.{tool}], [mcp.{tool}] or [workers.{tool}]"
+                raise ValueError(f"{place}: there is no {kinds} section")
         for other in (*agent.subagents, *agent.handoffs):
             if other not in self.agents:
                 raise ValueError(f"{place}: there is no [agents.{other}] section")
         for other in agent.subagents:
-            if not TOOL_NAME.fullmatch(other) or other in {*self.tools, *self.mcp, *RESERVED_NAMES}:
+            if not TOOL_NAME.fullmatch(other) or other in {
+                *sections,
+                *agent.tools,
+                *RESERVED_NAMES,
+            }:
                 raise ValueError(f"{place}: the subagent {other!r} needs a name fit for a new tool")
 
     def path(self, relative: str) -> Path:

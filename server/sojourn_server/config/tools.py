@@ -1,10 +1,10 @@
-"""The [tools.NAME] and [mcp.NAME] sections."""
+"""The [tools.NAME], [mcp.NAME] and [workers.NAME] sections."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from msgspec import field
+from msgspec import Meta, field
 
 from sojourn_server.config.fields import Function, Seconds, Section
 from sojourn_server.config.providers import is_http_url
@@ -17,7 +17,7 @@ _HTTP_KEYS = ("token_env", "headers", "headers_from")
 
 
 class ToolSection(Section, frozen=True, kw_only=True):
-    """The keys that say how calls are run, for one Python tool or for all of an MCP server's."""
+    """The keys that say how calls are run, for one Python tool or all of a server's or worker's."""
 
     # The value is "always", "never", or a predicate over the call's arguments.
     review: Function = "never"
@@ -25,10 +25,20 @@ class ToolSection(Section, frozen=True, kw_only=True):
     on_crash: OnCrash = "report"
     timeout: Seconds = 600
     alone: bool = False
+    background: bool = False
 
 
 class PythonTool(ToolSection, frozen=True):
     python: Function
+
+    def __post_init__(self) -> None:
+        _check_review(self.review, ("always", "never"))
+
+
+class Worker(ToolSection, frozen=True):
+    lease: Annotated[float, Meta(ge=0.5, le=3600)] = 30
+    # These are names of [tokens.NAME] sections. With none, any token with the scope will do.
+    tokens: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         _check_review(self.review, ("always", "never"))

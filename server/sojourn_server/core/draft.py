@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from sojourn import v1 as pb
 from sojourn_server.core import fold, schemas, snapshot
 from sojourn_server.core.authority import Actor
+from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, timestamp
@@ -82,6 +83,9 @@ class Draft:
             self.costs.append((event.seq, cost))
         self.events.append(event)
 
+    def emit_for(self, call: OpenCall, body: Message) -> None:
+        self.emit(body, turn=0 if call.origin else None)
+
     def undo(self, kept: int, *, suspect: bool) -> None:
         """Takes back all but the first events. A `suspect` state is rebuilt even with none."""
         end, self.cause = self._first_seq + kept, {}
@@ -123,9 +127,15 @@ class Draft:
             return None
         return self.user_context(self.state.turn_count, pb.TurnOptions())
 
-    def user_context(self, turn: int, options: pb.TurnOptions, call_id: str = "") -> Context:
+    def call_context(self, call: OpenCall) -> Context:
+        turn = call.origin.turn if call.origin else self.state.turn.number
+        return self.user_context(turn, self.state.options_of(call), call)
+
+    def user_context(
+        self, turn: int, options: pb.TurnOptions, call: OpenCall | None = None
+    ) -> Context:
         """What users' code is told of where it runs."""
-        state = self.state
+        state, call_id = (self.state.seen_by(call), call.call.id) if call else (self.state, "")
         # The time of creation tells apart sessions that had one id in different stores.
         identity = f"{self.tenant}\0{self.session_id}\0{state.created_ms}\0{call_id}"
         return Context(

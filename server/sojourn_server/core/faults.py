@@ -16,6 +16,7 @@ from typing import Any
 
 from sojourn import v1 as pb
 from sojourn_server.core import fold
+from sojourn_server.core.calls import background
 from sojourn_server.core.context.fold import append
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
@@ -71,15 +72,21 @@ def repeat(draft: Draft, move: Move) -> None:
 def contain(draft: Draft, move: Move) -> Any:
     """Ends the least work that lets a failed move be made, and gives the move's result.
 
-    It tries the foremost turn, then each loop, then everything. If nothing helps, it drops all
-    work and gives FAILED.
+    It tries the foremost turn, then each loop, then each background call, then everything. If
+    nothing helps, it drops all work and gives FAILED.
     """
     state, logged = draft.state, len(draft.bugs)
     if not state.last_seq:
         # The session does not exist, and the record of a fault must not create it.
         return FAILED
     all_turns, all_loops = [turn.number for turn in state.open_turns], list(state.loops)
-    choices = [(all_turns[:1], []), *(([], [loop]) for loop in all_loops), (all_turns, all_loops)]
+    all_calls = list(state.background)
+    choices = [
+        (all_turns[:1], [], []),
+        *(([], [loop], []) for loop in all_loops),
+        *(([], [], [call_id]) for call_id in all_calls),
+        (all_turns, all_loops, all_calls),
+    ]
 
     def end_then_move(draft: Draft) -> Any:
         end_work(draft, *choice)
@@ -95,8 +102,10 @@ def contain(draft: Draft, move: Move) -> Any:
     return FAILED
 
 
-def end_work(draft: Draft, turn_numbers: Iterable[int], loop_numbers: Iterable[int]) -> None:
-    """Records a fault, and ends these turns and loops as any failure would."""
+def end_work(
+    draft: Draft, turn_numbers: Iterable[int], loop_numbers: Iterable[int], call_ids: Iterable[str]
+) -> None:
+    """Records a fault, and ends these turns, loops and background calls as any failure would."""
     state, doomed = draft.state, set(turn_numbers)
     draft.emit(pb.SessionFaulted(), turn=0)
     for turn in state.open_turns:
@@ -104,6 +113,8 @@ def end_work(draft: Draft, turn_numbers: Iterable[int], loop_numbers: Iterable[i
             turns.end_turn(draft, turn, pb.TURN_STATUS_FAILED, INTERNAL)
     for number in loop_numbers:
         iterations.finish_loop(draft, state.loops[number], pb.LOOP_STATUS_FAILED, INTERNAL.message)
+    for call_id in call_ids:
+        background.abandon(draft, state.background[call_id], INTERNAL.message)
     if not state.active:
         turns.cancel_compaction(draft)
 
@@ -173,6 +184,8 @@ def _keep_owing(state: State, event: pb.Event) -> None:
 def _strip(state: State) -> None:
     """Forgets every effect, wait, call and child, so that the turns and loops can simply end."""
     state.effects, state.waits, state.children, state.outboxes = {}, {}, {}, {}
+    state.background, state.asking, state.ready_calls, state.working_calls = {}, {}, {}, {}
+    state.worker_calls, state.expiries, state.server_waits = {}, {}, []
     state.compaction_effect = 0
     for incoming in state.inbox:
         incoming.guard_effect, incoming.wait_id = 0, ""

@@ -45,7 +45,7 @@ def apply(state: State, event: pb.Event) -> pb.Usage | None:
     state.updated_ms = time_ms = millis(event.time)
     # Time counts from the latest yet seen, since a clock may step back and be put right.
     if time_ms > state.latest_ms:
-        if kind not in _AFTER_DOWNTIME and state.turn_is_working:
+        if kind not in _AFTER_DOWNTIME and state.turn_is_timed:
             state.turn.active_ms += time_ms - state.latest_ms
         state.latest_ms = time_ms
     body = getattr(event, kind)

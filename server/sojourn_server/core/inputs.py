@@ -2,53 +2,23 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, commands, effects, faults, views, waits
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
+from sojourn_server.core.calls import workers
 from sojourn_server.core.delegation import exchange
 from sojourn_server.core.delegation.relay import Relay
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Lookup
+from sojourn_server.core.input import Input, Request
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.session import lifecycle
 from sojourn_server.core.turn import progress, replies
 from sojourn_server.core.units import digest
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Fault, already_exists, not_found, shutting_down
-
-_A = TypeVar("_A", covariant=True)
-
-
-class Input(Generic[_A]):
-    """An input whose answer has the type `_A`. Unless it is a `Request`, it is the server's own."""
-
-    refusable: ClassVar[bool] = False
-    adopts: ClassVar[bool] = False
-    """Whether it is the first input to a copy of another session's journal."""
-
-    @property
-    def creates(self) -> bool:
-        """Whether it can be decided where the session does not exist yet."""
-        return False
-
-    @property
-    def vital(self) -> bool:
-        """Whether work must be ended, if a bug keeps this input from being decided."""
-        return not self.refusable
-
-    def look_up(self, lookup: Lookup) -> None:
-        """Adds what its decision must know."""
-
-    def decide(self, draft: Draft) -> _A:
-        raise NotImplementedError
-
-
-class Request(Input[_A]):
-    """An input from a client or another session, which a Fault refuses."""
-
-    refusable = True
 
 
 @dataclass(eq=False)
@@ -253,12 +223,13 @@ class Settle(Input[None]):
 
 @dataclass(eq=False)
 class ProvidersChanged(Input[None]):
-    """These providers or MCP servers have come, gone or changed."""
+    """These providers, MCP servers or workers have come, gone or changed."""
 
     names: Collection[str]
 
     def decide(self, draft: Draft) -> None:
         steps.providers_changed(draft, self.names)
+        workers.withdraw_stale(draft)
 
 
 class Wake(Input[None]):
@@ -293,7 +264,8 @@ class GiveUp(Input[None]):
 
     def decide(self, draft: Draft) -> None:
         state = draft.state
-        faults.end_work(draft, [turn.number for turn in state.open_turns], list(state.loops))
+        turns = [turn.number for turn in state.open_turns]
+        faults.end_work(draft, turns, list(state.loops), list(state.background))
 
 
 def delivered(request: pb.DeliverRequest) -> Input[Any]:
@@ -307,6 +279,8 @@ def delivered(request: pb.DeliverRequest) -> Input[Any]:
             # The session that the client spoke to has checked the client's scopes.
             actor = Actor(request.tenant, request.actor, frozenset(EVERY_SCOPE))
             return Submit(actor, request.answer, parent_id=request.sender)
+        case "worker":
+            return workers.input_for(request.worker)
         case "delete":
             return Delete(by_parent=True)
     return Tick()

@@ -23,11 +23,13 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn_server.core import commands, effects, faults, features, snapshot, views  # noqa: F401
 from sojourn_server.core.authority import Actor
+from sojourn_server.core.calls import dispatch
+from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.delegation import exchange
-from sojourn_server.core.delegation.relay import Relay
 from sojourn_server.core.draft import Baseline, Draft
 from sojourn_server.core.facts import Facts, Lookup
-from sojourn_server.core.inputs import Input, Settle
+from sojourn_server.core.input import Input, Later
+from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.session import lifecycle
 from sojourn_server.core.state import State
@@ -50,7 +52,7 @@ class Round:
     """By id, each blob to store: the first event that names it, and its data."""
     listing: views.Listing
     answers: list[tuple[Input[Any], Any]]
-    """A Fault is a refusal. An answer that depends on a child comes in a later round."""
+    """A Fault is a refusal. An answer that needs a child or the user comes in a later round."""
     start: dict[int, effects.Effect]
     stop: list[int]
     costs: list[pb.Usage]
@@ -62,6 +64,10 @@ class Round:
     time_left_ms: int | None = None
     """When to give the machine a `CheckDeadline`."""
     snapshot: bytes | None = None
+    worker_calls: dict[str, tuple[WorkerCall | None, WorkerCall | None]] = field(
+        default_factory=dict
+    )
+    """By wait, each call for workers that has come, gone or been taken, as it was and as it is."""
 
 
 class Machine:
@@ -74,21 +80,23 @@ class Machine:
         self._tenant = tenant
         self._session_id = session_id
         self._running: set[int] = set()
-        self._relays: dict[Input[Any], Relay] = {}
+        self._owed: dict[Input[Any], Later] = {}
         self._snapshot_seq = 0
         self._baseline: Baseline
         # While all of the session's command ids are known and few, a new one needs no lookup.
         self._all_ids: set[str] | None = None
+        self._worker_calls: dict[str, WorkerCall] = {}
 
     def load(self, state: State, snapshot_seq: int = 0) -> None:
         """Takes the state on disk. `snapshot_seq` is where the stored snapshot stands."""
         self.state, self._snapshot_seq, self._baseline = state, snapshot_seq, Baseline(state)
         self._all_ids = None if state.last_seq else set()
+        self._worker_calls = views.worker_calls_of(state)
 
     def unload(self) -> None:
         """Drops the state after a round that failed. The driver refuses every input that waits."""
         self.state = None
-        self._relays.clear()
+        self._owed.clear()
 
     def lookup(self, inputs: Sequence[Input[Any]]) -> Lookup:
         """Says what the driver must find out before these inputs can be decided."""
@@ -110,8 +118,8 @@ class Machine:
             _wake(draft)
         for item in inputs:
             answer = self._answer(draft, item)
-            if isinstance(answer, Relay):
-                self._relays[item] = answer
+            if isinstance(answer, Later):
+                self._owed[item] = answer
                 continue
             answers.append((item, answer))
             if item.adopts and isinstance(answer, Fault):
@@ -122,10 +130,10 @@ class Machine:
                 # The next command must find the state that this one leads to.
                 faults.repeat(draft, _advance)
         faults.repeat(draft, self._advance_and_plan)
-        for item, relay in list(self._relays.items()):
-            if (answer := faults.attempt(draft, relay.answer)) is not None:
+        for item, later in list(self._owed.items()):
+            if (answer := faults.attempt(draft, later.answer)) is not None:
                 answers.append((item, internal_fault() if answer is faults.FAILED else answer))
-                del self._relays[item]
+                del self._owed[item]
         return self._close_draft(draft, answers)
 
     def confirm(self, decided: Round) -> None:
@@ -164,6 +172,11 @@ class Machine:
             draft.bugs,
             limits.time_left_ms(state, draft.policy, draft.now_ms),
         )
+        if draft.events and (state.worker_calls or self._worker_calls):
+            before, after = self._worker_calls, views.worker_calls_of(state)
+            changed = sorted({wait_id for wait_id, _ in before.items() ^ after.items()})
+            decided.worker_calls = {each: (before.get(each), after.get(each)) for each in changed}
+            self._worker_calls = after
         snapshot_due = bool(draft.events) and state.last_seq >= self._snapshot_seq + SNAPSHOT_EVERY
         self._baseline.events += [event.SerializeToString() for event in draft.events]
         if snapshot_due or self._baseline.is_stale:
@@ -213,6 +226,8 @@ def _advance(draft: Draft) -> None:
     state, before = draft.state, draft.next_seq
     if state.loops:
         iterations.advance_loops(draft)
+    if state.background:
+        dispatch.advance_calls(draft, state.background)
     if state.runs_workflow:
         steps.advance_workflow(draft)
     elif state.active:

@@ -1,17 +1,21 @@
 """The live config as the core sees it, and what it means for one session."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config, provider_of
+from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.core import schemas
 from sojourn_server.core.state import State
 
 ASSUMED_WINDOW = 128_000
 """The window of a model for which nobody has stated one. A smaller one shows by overflowing."""
+NO_PARAMETERS = '{"type":"object","properties":{}}'
+
+Runner = Literal["server", "client", "worker", "user", "subagent", "handoff", "stop_loop"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,13 +23,16 @@ class ToolRule:
     """How calls of one tool are handled."""
 
     definition: pb.ToolDefinition
-    runner: Literal["server", "client", "subagent", "handoff", "stop_loop"] = "server"
+    runner: Runner = "server"
     source: str = ""
     review: bool = False
     has_predicate: bool = False
     review_timeout: float | None = None
     on_crash: Literal["report", "retry", "reconcile"] = "report"
     alone: bool = False
+    background: bool = False
+    timeout: float | None = None
+    """For a worker's tool. The others keep their own time."""
 
 
 def define_tool(name: str, description: str, **parameters: dict[str, object]) -> pb.ToolDefinition:
@@ -42,6 +49,22 @@ READ_RESULT = ToolRule(
         offset={"type": "integer", "minimum": 0, "description": "In bytes."},
     ),
     on_crash="retry",
+)
+ASK_USER = ToolRule(
+    define_tool(
+        ASK_USER_NAME,
+        "Asks the user a question, and returns the answer. Use it where you cannot go on without.",
+        question={"type": "string", "minLength": 1, "maxLength": 8000},
+        choices={
+            "type": "array",
+            "items": {"type": "string", "maxLength": 500},
+            "maxItems": 50,
+            "default": [],
+            "description": "Answers to offer, if there are only a few.",
+        },
+    ),
+    runner="user",
+    source=ASK_USER_NAME,
 )
 STOP_LOOP = ToolRule(
     define_tool(
@@ -73,6 +96,8 @@ class Policy:
     extras: Mapping[str, Extras] = field(default_factory=dict)
     unlisted: Mapping[str, str] = field(default_factory=dict)
     """The MCP servers that have not listed their tools since the start, each with the cause."""
+    unoffered: Collection[str] = ()
+    """The sections of workers of which none has ever offered its tools."""
     windows: Mapping[str, int] = field(default_factory=dict)
     """The windows found where the config states none, by model or else by provider."""
 
@@ -86,6 +111,18 @@ class Policy:
     def unlisted_for(self, state: State) -> list[str]:
         pinned, live = state.agent.tools.names, self.agent(state).tools
         return [name for name in self.unlisted if name in live and name in pinned]
+
+    def unoffered_for(self, state: State) -> list[str]:
+        return [
+            name
+            for name in self.unoffered
+            if name in self.agent(state).tools and name in state.agent.tools.names
+        ]
+
+    def asks_user(self, state: State) -> bool:
+        agent = self.config.agents.get(state.agent.name)
+        listed = agent and ASK_USER_NAME in agent.tools and ASK_USER_NAME in state.agent.tools.names
+        return bool(listed) and self.tools.get(ASK_USER_NAME) is ASK_USER
 
     def agent(self, state: State) -> Agent:
         return self.config.agents[state.agent.name]
@@ -131,8 +168,8 @@ class Policy:
         return found
 
     def _colleagues(self, agent: Agent) -> list[ToolRule]:
-        about = {name: self.config.agents[name].description for name in agent.subagents}
-        rules = [_subagent_rule(name, description) for name, description in about.items()]
+        others = {name: self.config.agents[name] for name in agent.subagents}
+        rules = [_subagent_rule(name, a.description, a.background) for name, a in others.items()]
         if agent.handoffs:
             rules.append(
                 _handoff_rule(tuple((n, self.config.agents[n].description) for n in agent.handoffs))
@@ -153,10 +190,10 @@ def _needs_reader(state: State, rules: Sequence[ToolRule]) -> bool:
 
 
 @functools.cache
-def _subagent_rule(name: str, description: str) -> ToolRule:
+def _subagent_rule(name: str, description: str, background: bool) -> ToolRule:
     task = {"type": "string", "minLength": 1, "description": "All that it needs: it sees no more."}
     about = f"Gives a task to the agent {name}, and returns its answer. {description}".strip()
-    return ToolRule(define_tool(name, about, task=task), "subagent")
+    return ToolRule(define_tool(name, about, task=task), "subagent", background=background)
 
 
 @functools.cache
@@ -175,7 +212,7 @@ def _client_rule(tool: pb.ClientTool) -> ToolRule:
     definition = pb.ToolDefinition(
         name=tool.name,
         description=tool.description,
-        parameters_json=tool.parameters_json or '{"type":"object","properties":{}}',
+        parameters_json=tool.parameters_json or NO_PARAMETERS,
     )
     return ToolRule(definition, "client", review=tool.needs_review)
 

@@ -5,14 +5,14 @@ content stays in the journal and is named by position, which keeps a snapshot sm
 name ends in `_effect` holds the position of the event that began that effect, or 0.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.state import CallPhase, OpenCall, Vetted, WorkerCall
 from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link
 from sojourn_server.core.loops.state import Loop
 from sojourn_server.core.turn.state import Incoming, Turn
-from sojourn_server.core.units import millis
 from sojourn_server.core.workflows.state import Workflow
 
 
@@ -35,6 +35,23 @@ class State:
     effects: dict[int, pb.Event] = field(default_factory=dict)
     waits: dict[str, pb.Wait] = field(default_factory=dict)
     pause: pb.SessionPaused | None = None
+    background: dict[str, OpenCall] = field(default_factory=dict)
+    unprompted_calls: int = 0
+    """How many calls have gone to the background since a client last began a turn."""
+    outcome_in_doubt: list[str] = field(default_factory=list)
+    asking: dict[int, str] = field(default_factory=dict)
+    """By the effect of each running tool that waits for the user, its question."""
+
+    # These are indexes of the calls and the waits, so that no round has to visit them all.
+    ready_calls: dict[str, int] = field(default_factory=dict)
+    """The calls that are PENDING or CUT, each with its place in line."""
+    working_calls: dict[str, None] = field(default_factory=dict)
+    """The calls that count towards `max_parallel_calls`."""
+    worker_calls: dict[str, WorkerCall] = field(default_factory=dict)
+    """By the id of its wait."""
+    expiries: dict[str, int] = field(default_factory=dict)
+    server_waits: list[str] = field(default_factory=list)
+    """The waits that no client can answer."""
 
     turn_count: int = 0
     active: Turn | None = None
@@ -84,12 +101,53 @@ class State:
         return any(began.turn for began in self.effects.values())
 
     @property
+    def turn_is_timed(self) -> bool:
+        """Whether time counts as the active turn's work. Waiting for the user does not."""
+        return any(began.turn and seq not in self.asking for seq, began in self.effects.items())
+
+    @property
     def is_unattended(self) -> bool:
-        """Whether the active turn is work of a loop or a workflow, for which no client waits."""
-        for_parent = (
-            self.link and self.link.parent.unattended and self.link.turn == self.turn.number
-        )
-        return bool(self.turn.loop or self.runs_workflow or for_parent)
+        """Whether no client waits for the work at hand, as with a loop or a workflow."""
+        if (turn := self.active) is None:
+            return True
+        for_parent = self.link and self.link.parent.unattended and self.link.turn == turn.number
+        return bool(turn.loop or turn.brings_outcome or self.runs_workflow or for_parent)
+
+    def call(self, call_id: str) -> OpenCall:
+        return self.background.get(call_id) or self.turn.calls[call_id]
+
+    def has_call(self, call_id: str) -> bool:
+        return call_id in self.background or bool(self.active and call_id in self.active.calls)
+
+    @property
+    def open_calls(self) -> list[OpenCall]:
+        return [*(self.active.calls.values() if self.active else ()), *self.background.values()]
+
+    def turn_of(self, call_id: str) -> int:
+        """The turn that a call's events and waits belong to, which is 0 in the background."""
+        return 0 if call_id in self.background else self.turn.number
+
+    def options_of(self, call: OpenCall) -> pb.TurnOptions:
+        return call.origin.options if call.origin else self.turn.options
+
+    def seen_by(self, call: OpenCall) -> "State":
+        """The state with the agent that made the call. It is for reading only."""
+        agent = call.origin.agent if call.origin else None
+        return self if agent is None else replace(self, agent=agent)
+
+    def track(self, call: Vetted) -> None:
+        """Brings the indexes up to date, after the fold has changed a call's phase."""
+        if not isinstance(call, OpenCall):
+            return
+        call_id, phase = call.call.id, call.phase
+        if phase in (CallPhase.PENDING, CallPhase.CUT):
+            self.ready_calls[call_id] = call.origin.seq if call.origin else call.ordinal
+        else:
+            self.ready_calls.pop(call_id, None)
+        if phase is CallPhase.RUNNING or call.wait_id in self.worker_calls:
+            self.working_calls[call_id] = None
+        else:
+            self.working_calls.pop(call_id, None)
 
     @property
     def parent_id(self) -> str | None:
@@ -112,12 +170,13 @@ class State:
 
     @property
     def status(self) -> pb.SessionStatus.ValueType:
-        if self.effects or any(c.phase is not ChildPhase.WAITING for c in self.children.values()):
+        if self._is_at_work():
             return pb.SESSION_STATUS_RUNNING
         if self.pause is not None:
             return pb.SESSION_STATUS_PAUSED
         # Nobody need answer a turn that waits out an outage, so to clients it is still running.
-        if (self.waits or self.children) and not (self.active and self.active.outage_wait):
+        held_up = self.waits or self.children or self.background
+        if held_up and not (self.active and self.active.outage_wait):
             return pb.SESSION_STATUS_WAITING
         if self.active or self.queue:
             return pb.SESSION_STATUS_RUNNING
@@ -126,14 +185,32 @@ class State:
         failed = self.last_result.status == pb.TURN_STATUS_FAILED
         return pb.SESSION_STATUS_ERROR if failed else pb.SESSION_STATUS_FINISHED
 
+    def _is_at_work(self) -> bool:
+        """A turn that needs a person must not seem busy because of a call in the background."""
+        aside = self.background if self.active else {}
+        for seq, began in self.effects.items():
+            if seq not in self.asking and not (aside and _call_id(began) in aside):
+                return True
+        for child in self.children.values():
+            if child.phase is not ChildPhase.WAITING and child.call_id not in aside:
+                return True
+        return any(
+            (call.worker_id or self.pause is None) and (self.waits[wait_id].turn or not aside)
+            for wait_id, call in self.worker_calls.items()
+        )
+
     @property
     def due_ms(self) -> int | None:
         """When a wait next expires or a loop is next due."""
-        if not self.waits and not self.loops:
+        if not self.expiries and not self.loops:
             return None
-        times = [millis(wait.expire_time) for wait in self.waits.values()]
-        return min(filter(None, times + [lp.due_ms for lp in self.loops.values()]), default=None)
+        times = [*self.expiries.values(), *(loop.due_ms for loop in self.loops.values())]
+        return min(filter(None, times), default=None)
 
     @property
     def model(self) -> str:
         return (self.active and self.active.options.profile.model) or self.agent.profile.model
+
+
+def _call_id(began: pb.Event) -> str:
+    return began.tool_started.call.id or began.guard_started.call_id

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sojourn import v1 as pb
-from sojourn_server.core import waits
+from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
-from sojourn_server.core.delegation.state import LinkPhase
+from sojourn_server.core.delegation.state import ChildPhase, LinkPhase
 from sojourn_server.core.loops.state import Loop, LoopPhase
 from sojourn_server.core.state import State
 from sojourn_server.core.units import duration, timestamp
@@ -44,7 +44,8 @@ def listing_of(state: State) -> Listing:
         or (state.active is not None and state.active.suspended)
         # A fault can keep a child from reporting, and its parent would then wait for ever.
         or bool(state.link and state.link.result and state.link.phase is LinkPhase.OWING)
-        or any(waits.kind_of(wait).scope is None for wait in state.waits.values())
+        or bool(state.server_waits or state.effects)
+        or (bool(state.background) and _background_needs_server(state))
     )
     is_workflow = state.workflow is not None
     return Listing(
@@ -52,10 +53,29 @@ def listing_of(state: State) -> Listing:
     )
 
 
+def _background_needs_server(state: State) -> bool:
+    working = any(child.phase is not ChildPhase.WAITING for child in state.children.values())
+    return working or any(call_id in state.ready_calls for call_id in state.background)
+
+
+def worker_calls_of(state: State) -> dict[str, WorkerCall]:
+    """The calls that workers hold or may take. A paused session offers none."""
+    if state.pause is None:
+        return dict(state.worker_calls)
+    return {wait_id: call for wait_id, call in state.worker_calls.items() if call.worker_id}
+
+
 def is_notable(events: Sequence[pb.Event], listing: Listing) -> bool:
     """Whether these events put their session on the tenant's feed."""
     paused = listing.status == pb.SESSION_STATUS_PAUSED
-    return any(paused or event.WhichOneof("kind") in _NOTABLE for event in events)
+    return any(
+        paused or (event.WhichOneof("kind") in _NOTABLE and not _is_for_worker(event))
+        for event in events
+    )
+
+
+def _is_for_worker(event: pb.Event) -> bool:
+    return event.HasField("wait_started") and event.wait_started.wait.HasField("worker")
 
 
 def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Session:
@@ -79,6 +99,7 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
         child_session_ids=state.children,
         workflow=state.workflow.definition.name if state.workflow else "",
         context_tokens=state.context.tokens,
+        background_calls=[call.call for call in state.background.values()],
     )
     session.clipped = clip(session)
     return session
@@ -86,7 +107,7 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
 
 def turn_view(queued: pb.Event, finished: pb.Event | None, active_turn: int) -> pb.Turn:
     turn = pb.Turn(number=queued.turn, input=queued.turn_queued.input, create_time=queued.time)
-    turn.retry_of = queued.turn_queued.retry_of
+    turn.retry_of, turn.call_id = queued.turn_queued.retry_of, queued.turn_queued.call_id
     if finished is None:
         turn.status = pb.TURN_STATUS_QUEUED if queued.turn > active_turn else pb.TURN_STATUS_ACTIVE
     else:

@@ -13,6 +13,7 @@ from sojourn import v1 as pb
 from sojourn_server.config.access import Scope
 from sojourn_server.core import fold
 from sojourn_server.core.authority import Actor
+from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.state import State
 from sojourn_server.core.units import millis, timestamp
@@ -41,12 +42,14 @@ def kind_of(wait: pb.Wait) -> WaitKind:
 
 
 def start(draft: Draft, wait: pb.Wait, usage: pb.Usage | None = None) -> None:
-    wait.id, wait.turn = f"wait_{draft.next_seq}", draft.state.turn.number
-    draft.emit(pb.WaitStarted(wait=wait, usage=usage))
+    wait.id, wait.turn = f"wait_{draft.next_seq}", draft.state.turn_of(call_of(wait).id)
+    draft.emit(pb.WaitStarted(wait=wait, usage=usage), turn=wait.turn)
 
 
 def end(draft: Draft, wait_id: str, outcome: pb.WaitOutcome.ValueType) -> None:
-    draft.emit(pb.WaitEnded(wait_id=wait_id, outcome=outcome))
+    wait = draft.state.shown_wait(wait_id)
+    assert wait is not None, "no such wait"
+    draft.emit(pb.WaitEnded(wait_id=wait_id, outcome=outcome), turn=wait.turn)
 
 
 def withdraw(draft: Draft, wait_id: str) -> None:
@@ -87,12 +90,19 @@ def expire(draft: Draft) -> None:
 @fold.transition
 def wait_started(state: State, event: pb.Event, body: pb.WaitStarted) -> None:
     wait = body.wait
-    assert wait.turn == state.turn.number, "a wait outside the active turn"
-    if child := state.child_showing(wait.id):
+    child = state.child_showing(wait.id)
+    call_id = child.call_id if child else call_of(wait).id
+    assert wait.turn == state.turn_of(call_id), "a wait outside the active turn"
+    if child:
         child.waits[wait.id] = wait
-    else:
-        state.waits[wait.id] = wait
-        kind_of(wait).started(state, wait)
+        return
+    assert wait.id not in state.waits, "two waits with one id"
+    state.waits[wait.id], kind = wait, kind_of(wait)
+    if wait.HasField("expire_time"):
+        state.expiries[wait.id] = millis(wait.expire_time)
+    if kind.scope is None:
+        state.server_waits.append(wait.id)
+    kind.started(state, wait)
 
 
 @fold.transition
@@ -103,4 +113,7 @@ def wait_ended(state: State, event: pb.Event, body: pb.WaitEnded) -> None:
         del child.waits[body.wait_id]
     else:
         wait = state.waits.pop(body.wait_id)
-        kind_of(wait).ended(state, wait, body)
+        state.expiries.pop(wait.id, None)
+        if (kind := kind_of(wait)).scope is None:
+            state.server_waits.remove(wait.id)
+        kind.ended(state, wait, body)

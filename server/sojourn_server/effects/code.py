@@ -4,10 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from sojourn_server.config import Agent, Config
+from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.core import schemas
-from sojourn_server.core.policy import Extras, Policy, ToolRule
+from sojourn_server.core.policy import ASK_USER, Extras, Policy, ToolRule
 from sojourn_server.errors import Fault, StartupError
 from sojourn_server.tools import Skills, Tool, Toolbox, UserFunction, memory
+from sojourn_server.tools.review import Predicate
+from sojourn_server.tools.workers import WorkerTools
 
 HOOK_TIMEOUT = 60
 """The seconds that a guard, a context provider or a Python planner may take."""
@@ -39,6 +42,7 @@ class UserCode:
     ) -> None:
         """`changed` is told the name of an MCP server whenever that has listed its tools."""
         self.toolbox = Toolbox(config, changed)
+        self.workers = WorkerTools(config)
         _check_schemas(config)
         self.agents = {name: AgentCode(name, each, config) for name, each in config.agents.items()}
         self.planners = {
@@ -48,19 +52,40 @@ class UserCode:
             for name, planner in config.planners.items()
         }
         self._tools: Mapping[str, Tool] | None = None
+        self._worker_rules = self.workers.rules
         extras = {name: code.extras for name, code in self.agents.items()}
         self._policy = Policy(config, extras=extras, windows=windows)
 
     def policy(self) -> Policy:
         """The config and the tools as they stand now. An MCP server can change its list."""
         last = self._policy
-        if self._tools is not self.toolbox.tools:
-            self._tools = self.toolbox.tools
-            rules = {name: _rule_of(tool) for name, tool in self._tools.items()}
-            self._policy = replace(last, tools=rules, unlisted=self.toolbox.unlisted())
+        if self._tools is not self.toolbox.tools or self._worker_rules is not self.workers.rules:
+            self._tools, self._worker_rules = self.toolbox.tools, self.workers.rules
+            unlisted, unoffered = self.toolbox.unlisted(), self.workers.unoffered
+            self._policy = replace(
+                last, tools=self._rules(), unlisted=unlisted, unoffered=unoffered
+            )
         elif last.unlisted:
             self._policy = replace(last, unlisted=self.toolbox.unlisted())
         return self._policy
+
+    def _rules(self) -> dict[str, ToolRule]:
+        config = self._policy.config
+        sections = config.tool_sections
+        rules = {
+            name: _rule_of(tool, background=sections[tool.source].background)
+            for name, tool in self.toolbox.tools.items()
+        }
+        asks = any(ASK_USER_NAME in agent.tools for agent in config.agents.values())
+        built_in = {ASK_USER_NAME: ASK_USER} if asks and ASK_USER_NAME not in sections else {}
+        for name, rule in (self.workers.rules | built_in).items():
+            rules.setdefault(name, rule)
+        return rules
+
+    def predicate(self, name: str) -> Predicate | None:
+        """Says whether a call of this tool needs a review, where its section names a function."""
+        tool = self.toolbox.tools.get(name)
+        return tool.review_if if tool else self.workers.predicate(name)
 
 
 def _check_schemas(config: Config) -> None:
@@ -76,7 +101,7 @@ def _check_schemas(config: Config) -> None:
         raise StartupError(fault.message) from None
 
 
-def _rule_of(tool: Tool) -> ToolRule:
+def _rule_of(tool: Tool, *, background: bool = False) -> ToolRule:
     return ToolRule(
         tool.definition,
         source=tool.source,
@@ -85,4 +110,5 @@ def _rule_of(tool: Tool) -> ToolRule:
         review_timeout=tool.review_timeout,
         on_crash=tool.on_crash,
         alone=tool.alone,
+        background=background,
     )

@@ -25,11 +25,11 @@ async def judge_message(code: UserCode, asked: JudgeMessage, scene: Scene) -> Ju
 
 async def judge_call(code: UserCode, asked: JudgeCall, scene: Scene) -> Judgement:
     call, context = asked.call, asked.context
-    guards, tool = code.agents[context.agent].tool_guards, code.toolbox.tools.get(call.name)
+    guards, needs_review = code.agents[context.agent].tool_guards, code.predicate(call.name)
     judgement = await judge(guards, context, call.name, schemas.parse(call.arguments_json))
-    if judgement.verdict != pb.VERDICT_ALLOW or not (tool and tool.review_if):
+    if judgement.verdict != pb.VERDICT_ALLOW or not needs_review:
         return judgement
-    if await tool.review_if(schemas.parse(call.arguments_json), context):
+    if await needs_review(schemas.parse(call.arguments_json), context):
         return Judgement(pb.VERDICT_REVIEW, f"{call.name} needs approval")
     return judgement
 

@@ -53,6 +53,7 @@ class Feed:
         self._shown = 0
         self._may_be_stale = False
         self._turn = 0
+        self._progress_count = 0
 
     def __enter__(self) -> "Feed":
         self.session.watchers.add(self)
@@ -159,8 +160,16 @@ class Feed:
             self._cursor = event.seq
         if self._cursor >= self.session.last_seq:
             self._follow_preview(out)
+            self._follow_progress(out)
             self._tell_rest(out)
         return out
+
+    def _follow_progress(self, out: _Responses) -> None:
+        if (board := self.session.effects.progress).count > self._progress_count:
+            for progress in board.since(self._progress_count):
+                out.add().progress.CopyFrom(progress)
+                out.size += progress.ByteSize()
+            self._progress_count = board.count
 
     def _tell_rest(self, out: _Responses) -> None:
         """Says once that the session rests here, unless `attached` gave the status here."""

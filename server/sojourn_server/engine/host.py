@@ -31,7 +31,7 @@ class Host:
         fact_finder: FactFinder,
         runners: Runners,
         observers: Observers,
-        send_to_peer: Callable[[Elsewhere, pb.DeliverRequest], Awaitable[pb.Ack]],
+        send_to_peer: Callable[[Elsewhere, pb.DeliverRequest], Awaitable[pb.DeliverResponse]],
     ) -> None:
         self.draining = False
         self.eraser = Eraser(store, self.session, self.deliver)
@@ -75,19 +75,29 @@ class Host:
         return self._sessions.get(ref.name)
 
     async def deliver(self, request: pb.DeliverRequest) -> pb.Ack:
+        return (await self.exchange(request)).ack
+
+    async def exchange(self, request: pb.DeliverRequest) -> pb.DeliverResponse:
         """Takes a message to its session, on whichever node holds that."""
         try:
             return await self.receive(request)
         except Elsewhere as holder:
             return await self._send_to_peer(holder, request)
 
-    async def receive(self, request: pb.DeliverRequest) -> pb.Ack:
+    async def receive(self, request: pb.DeliverRequest) -> pb.DeliverResponse:
         """Hands a message to a session that this node holds, or can take."""
         if request.delete:
             await self.eraser.delete(request.tenant, request.session_id, by_parent=True)
-            return pb.Ack()
+            return pb.DeliverResponse()
         session = self.session(request.tenant, request.session_id, internal=True)
-        return await session.ask(inputs.delivered(request)) or pb.Ack()
+        match await session.ask(inputs.delivered(request)):
+            case pb.Ack() as ack:
+                return pb.DeliverResponse(ack=ack)
+            case pb.ToolProgress() as progress:
+                session.effects.progress.post(progress.call_id, progress)
+            case list() as calls:
+                return pb.DeliverResponse(calls=calls)
+        return pb.DeliverResponse()
 
     def rouse(self, tenant: str, child_ids: list[str]) -> None:
         # With `recover`, no session that has work was left asleep.

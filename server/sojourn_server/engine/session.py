@@ -7,6 +7,7 @@ Inputs that arrive together share one round:
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import time
@@ -15,7 +16,8 @@ from typing import Any, Protocol, TypeVar
 
 from sojourn_server.background import contained
 from sojourn_server.core import snapshot, views
-from sojourn_server.core.inputs import CheckDeadline, GiveUp, Input, Wake
+from sojourn_server.core.input import Input
+from sojourn_server.core.inputs import CheckDeadline, GiveUp, Wake
 from sojourn_server.core.machine import Machine, Round
 from sojourn_server.core.state import State
 from sojourn_server.effects.history import History
@@ -25,6 +27,7 @@ from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
+from sojourn_server.store.journal import DELETE_WORKER_CALLS
 
 _INPUTS_PER_ROUND = 256
 _T = TypeVar("_T")
@@ -66,7 +69,8 @@ class LiveSession:
         self.ref = ref
         self.machine = Machine(ref.tenant, ref.id)
         self.watchers: set[Watcher] = set()
-        self.effects = EffectTasks(launcher, self.post, lambda: self._tell_watchers("previewed"))
+        previewed = functools.partial(self._tell_watchers, "previewed")
+        self.effects = EffectTasks(launcher, self.post, self.ask, previewed)
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False
@@ -234,8 +238,14 @@ class LiveSession:
         commit = Commit(
             self.ref, decided.events, decided.blobs, listing, time_ms, labels, decided.snapshot
         )
+        if decided.worker_calls:
+            commit.worker_calls = {name: now for name, (_, now) in decided.worker_calls.items()}
         notable = views.is_notable(decided.events, decided.listing)
-        return append(commit, [self._store.notices.write(self.ref)] if notable else [])
+        more = [self._store.notices.write(self.ref)] if notable else []
+        if decided.bugs and any(event.session_faulted.dropped for event in decided.events):
+            # A state that was salvaged no longer knows which calls it had given to workers.
+            more.append((DELETE_WORKER_CALLS, [(self.ref.key,)]))
+        return append(commit, more)
 
     def _carry_out(self, decided: Round) -> None:
         state = decided.state

@@ -4,8 +4,9 @@ import asyncio
 import functools
 import logging
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.machine import Round
@@ -13,6 +14,7 @@ from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.effects.history import History
 from sojourn_server.effects.runners import Runners
 from sojourn_server.effects.scene import Deliverer, Scene
+from sojourn_server.engine.lines import Asker, ProgressBoard, ToolLine
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.preview import Pacer, Preview
 from sojourn_server.errors import Fault, internal_fault
@@ -54,9 +56,16 @@ class Launcher:
 
 class EffectTasks:
     def __init__(
-        self, launcher: Launcher, post: Callable[[Settle], None], previewed: Callable[[], None]
+        self,
+        launcher: Launcher,
+        post: Callable[[Settle], None],
+        ask: Asker,
+        previewed: Callable[[], None],
     ) -> None:
         self.preview: Preview | None = None
+        self.progress = ProgressBoard(previewed)
+        self._ask = ask
+        self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
         self._post = post
         self._previewed = previewed
@@ -78,12 +87,18 @@ class EffectTasks:
     def follow(self, ref: SessionRef, decided: Round, history: History) -> None:
         for began in decided.stop:
             self._stop(began)
+        self.progress.drop_ended(decided.state)
         for began, effect in decided.start.items():
             sink: Sink = Unseen()
             if isinstance(effect, ModelCall):
                 pacer, tell = self._launcher.pacer, self._launcher.observers.tell
                 on_first = functools.partial(tell, "first_token", ref)
                 sink = self.preview = Preview(began, effect.turn, pacer, self._previewed, on_first)
+            elif isinstance(effect, RunTool):
+                line = self._lines[began] = ToolLine(
+                    began, effect.call.id, self.progress, self._ask, can_ask=effect.can_ask
+                )
+                effect.context = replace(effect.context, line=line)
             self._tasks[began] = asyncio.create_task(self._run(ref, began, effect, history, sink))
 
     async def _run(
@@ -94,6 +109,8 @@ class EffectTasks:
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:
             self.preview = None
+        if line := self._lines.pop(began, None):
+            line.open = False
         if (task := self._tasks.pop(began, None)) and task.cancel():
             self._aborted.add(task)
             task.add_done_callback(self._aborted.discard)

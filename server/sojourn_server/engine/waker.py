@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 from sojourn import v1 as pb
-from sojourn_server.core.inputs import Input
+from sojourn_server.core.input import Input
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault

@@ -59,6 +59,9 @@ class Cluster(Leases):
         self._announce = False
         self._listening = asyncio.Event()
         self._releaser: asyncio.Task[None] | None = None
+        self._hear: Callable[[str], None] = lambda _: None
+        self._to_tell: set[str] = set()
+        self._teller: asyncio.Task[None] | None = None
 
     async def join(
         self, address: str, lost: Callable[[], Awaitable[None]], freed: Callable[[], None]
@@ -131,7 +134,7 @@ class Cluster(Leases):
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
 
     async def _beat(self, connection: "asyncpg.Connection[asyncpg.Record]") -> None:
-        await connection.add_listener(self._channel, lambda *_: self._freed())
+        await connection.add_listener(self._channel, self._notified)
         if self._listening.is_set():
             await connection.execute(_END_ORPHANS, self._lease / _BEATS_PER_LEASE)
             # Sessions may have been freed while this node was not listening.
@@ -161,6 +164,29 @@ class Cluster(Leases):
             if began > self._in_touch_since + self._lease:
                 await self._strike_off(connection, f"expire_ms < {_NOW_MS} AND id != $1", self.node)
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
+
+    def _notified(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
+        sender, _, news = str(payload).partition(" ")
+        if not news:
+            self._freed()
+        elif sender != str(self.node):
+            background.contained(self._hear, news)
+
+    def listen(self, hear: Callable[[str], None]) -> None:
+        self._hear = hear
+
+    def tell(self, news: str) -> None:
+        self._to_tell.add(f"{self.node} {news}")
+        if self._teller is None:
+            self._teller = asyncio.create_task(self._tell_all())
+
+    async def _tell_all(self) -> None:
+        sql = "SELECT pg_notify(?, line) FROM unnest(CAST(? AS TEXT[])) AS line"
+        while lines := list(self._to_tell):
+            self._to_tell.clear()
+            with contextlib.suppress(StoreError):
+                await self._database.fetch(sql, self._channel, lines)
+        self._teller = None
 
     async def any_address(self) -> str | None:
         sql = f"SELECT address FROM nodes WHERE expire_ms > {_NOW_MS} ORDER BY expire_ms DESC"
@@ -224,7 +250,7 @@ class Cluster(Leases):
     async def leave(self) -> None:
         if self._task is None:
             return
-        running = [task for task in (self._task, self._releaser) if task]
+        running = [task for task in (self._task, self._releaser, self._teller) if task]
         for task in running:
             task.cancel()
         await asyncio.wait(running)

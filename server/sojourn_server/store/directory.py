@@ -10,6 +10,7 @@ from sojourn_server.core.checks import check_name
 from sojourn_server.errors import not_found
 from sojourn_server.store.database import Database, Row, StoreError, Write
 from sojourn_server.store.journal import (
+    DELETE_WORKER_CALLS,
     STORED_COLUMNS,
     Commit,
     SessionRef,
@@ -186,6 +187,7 @@ class Directory:
         writes: list[Write] = [
             ("DELETE FROM sessions WHERE key = ?", [(ref.key,)]),
             ("DELETE FROM memories WHERE session = ?", [(ref.key,)]),
+            (DELETE_WORKER_CALLS, [(ref.key,)]),
             ("INSERT INTO tombstones VALUES (?, ?)", [(ref.tenant, ref.id)]),
             (_STAGE, [(ref.key, self._leases.node)]),
         ]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sojourn import v1 as pb
 from sojourn_server.core import faults, features, snapshot  # noqa: F401
+from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.state import State
 from sojourn_server.core.views import Listing
 from sojourn_server.errors import not_found
@@ -48,6 +49,8 @@ class Commit:
     labels: Mapping[str, str] | None = None
     """Set in a session's first commit."""
     snapshot: bytes | None = None
+    worker_calls: Mapping[str, WorkerCall | None] = field(default_factory=dict)
+    """By wait, those that have changed. None stands for one that has gone."""
 
 
 _INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
@@ -59,6 +62,10 @@ _UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     has_loops = excluded.has_loops, due_ms = excluded.due_ms, changed_ms = excluded.changed_ms"""
 _UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?)
     ON CONFLICT (session) DO UPDATE SET state = excluded.state"""
+_UPSERT_WORKER_CALL = """INSERT INTO worker_calls VALUES (?, ?, ?, ?, ?, ?)
+    ON CONFLICT (session, wait) DO UPDATE SET holder = excluded.holder"""
+_DELETE_WORKER_CALL = "DELETE FROM worker_calls WHERE session = ? AND wait = ?"
+DELETE_WORKER_CALLS = "DELETE FROM worker_calls WHERE session = ?"
 STORED_COLUMNS = """s.key, s.tenant, s.id, (SELECT max(seq) FROM events WHERE session = s.key),
     (SELECT state FROM snapshots WHERE session = s.key),
     EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"""
@@ -82,12 +89,18 @@ def writes_of(commit: Commit) -> list[Write]:
     for blob_id, (seq, data) in commit.blobs.items():
         writes.append((_INSERT_BLOB, [(tenant, blob_id, data)]))
         writes.append((_INSERT_BLOB_REF, [(key, tenant, blob_id, seq)]))
+    if calls := commit.worker_calls.items():
+        rows = [(key, wait_id, *call, commit.time_ms) for wait_id, call in calls if call]
+        writes.append((_UPSERT_WORKER_CALL, rows))
+        writes.append(
+            (_DELETE_WORKER_CALL, [(key, wait_id) for wait_id, call in calls if not call])
+        )
     if commit.snapshot is not None:
         writes.append((_UPSERT_SNAPSHOT, [(key, commit.snapshot)]))
     return writes
 
 
-def _marks(count: int) -> str:
+def marks(count: int) -> str:
     return ",".join("?" * count)
 
 
@@ -156,7 +169,7 @@ class Journal:
         events: list[pb.Event] = []
         for start in range(0, len(seqs), PAGE_EVENTS):
             some = seqs[start : start + PAGE_EVENTS]
-            sql = f"SELECT body FROM events WHERE session = ? AND seq IN ({_marks(len(some))})"
+            sql = f"SELECT body FROM events WHERE session = ? AND seq IN ({marks(len(some))})"
             events += await self._events(sql, key, *some)
         return events
 
@@ -170,7 +183,7 @@ class Journal:
     async def first_events(self, key: int, command_ids: Collection[str]) -> dict[str, pb.Event]:
         """For each of these commands that was accepted, the first event that it wrote."""
         sql = (
-            f"SELECT body FROM events WHERE session = ? AND command IN ({_marks(len(command_ids))})"
+            f"SELECT body FROM events WHERE session = ? AND command IN ({marks(len(command_ids))})"
         )
         events = await self._events(sql, key, *map(hash64, command_ids))
         return {event.command_id: event for event in events}
@@ -188,7 +201,7 @@ class Journal:
         """The sizes of those that the session has stored."""
         sql = f"""SELECT r.id, length(data) FROM blob_refs r
             JOIN blobs b ON b.tenant = r.tenant AND b.id = r.id
-            WHERE session = ? AND r.id IN ({_marks(len(blob_ids))})"""
+            WHERE session = ? AND r.id IN ({marks(len(blob_ids))})"""
         return {row[0]: row[1] for row in await self._database.fetch(sql, key, *blob_ids)}
 
     async def blob_ids(self, key: int, through: int = LAST) -> list[tuple[str, int]]:

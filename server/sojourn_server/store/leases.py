@@ -29,6 +29,12 @@ class Leases:
         `freed` is called when another node has left sessions behind that may need a holder.
         """
 
+    def tell(self, news: str) -> None:
+        """Sends a line to the other nodes. It can be lost, so it may only hurry what they do."""
+
+    def listen(self, hear: Callable[[str], None]) -> None:
+        """`hear` is given each line that another node tells."""
+
     async def any_address(self) -> str | None:
         """Where a live node listens, if there is one."""
         return None

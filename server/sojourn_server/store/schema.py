@@ -102,8 +102,20 @@ MIGRATIONS: list[list[str]] = [
         ) {clustered}""",
         "CREATE INDEX leases_by_node ON leases (node)",
     ],
-    # Format 2 has the same tables, and events that a server of format 1 could not fold.
-    [],
+    [
+        """CREATE TABLE worker_calls (
+            session {int64} NOT NULL,
+            wait TEXT NOT NULL,
+            name TEXT NOT NULL,
+            tool TEXT NOT NULL,
+            holder TEXT NOT NULL,
+            since_ms {int64} NOT NULL,
+            PRIMARY KEY (session, wait)
+        ) {clustered}""",
+        "CREATE INDEX worker_calls_in_order ON worker_calls (name, holder, since_ms)",
+        "CREATE TABLE workers (id TEXT PRIMARY KEY, expire_ms {int64} NOT NULL)",
+        "CREATE TABLE worker_tools (name TEXT PRIMARY KEY, body {bytes} NOT NULL)",
+    ],
 ]
 
 
@@ -125,9 +137,3 @@ def check_not_newer(name: str, version: int) -> None:
             f"{name} was written by a newer Sojourn (format {version}; this one reads up to "
             f"{len(MIGRATIONS)}): upgrade Sojourn"
         )
-
-
-def check_current(name: str, version: int) -> None:
-    check_not_newer(name, version)
-    if any(MIGRATIONS[version:]):
-        raise StartupError(f"{name} has an older format: a server upgrades it as it starts")

@@ -2,9 +2,9 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
-from sojourn_server.core.calls import fold, results
-from sojourn_server.core.calls.dispatch import argument_problem
+from sojourn_server.core.calls import clearance, fold, results
 from sojourn_server.core.calls.guards import blocked
+from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.turn import turns
@@ -21,7 +21,7 @@ def _review_expired(draft: Draft, wait: pb.Wait) -> None:
 
 
 def _claim_expired(draft: Draft, wait: pb.Wait) -> None:
-    call = draft.state.turn.calls[wait.client_tool.call.id]
+    call = draft.state.call(wait.client_tool.call.id)
     results.abandon(draft, call, "the client's time ran out")
 
 
@@ -46,7 +46,7 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
         reviewer=body.reviewer,
         arguments_json=body.arguments_json,
     )
-    draft.emit(ended)
+    draft.emit(ended, turn=wait.turn)
     if wait.step:
         feedback = body.comment or ("" if approved else "a reviewer denied it")
         verdict = pb.CheckVerdict(check=wait.review.check, passed=approved, feedback=feedback)
@@ -59,22 +59,24 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
 
 def _check_edit(draft: Draft, wait: pb.Wait, arguments_json: str, approved: bool) -> None:
     checks.configured_agent(draft.policy, draft.state.agent.name)
-    rule = draft.policy.tools_of(draft.state).get(wait.review.call.name)
+    call_id = wait.review.call.id
+    rule = clearance.rule_for(draft, draft.state.call(call_id)) if call_id else None
     if not approved or rule is None:
         raise invalid("review.arguments_json", "only goes with the approval of a known tool's call")
-    if problem := argument_problem(arguments_json, rule):
+    if problem := clearance.argument_problem(arguments_json, rule):
         raise invalid("review.arguments_json", f"is invalid: {problem}")
 
 
 def _deny(draft: Draft, wait: pb.Wait, why: str) -> None:
-    turn, subject = draft.state.turn, wait.review
-    if (call := turn.calls.get(subject.call.id)) and call.started:
-        results.abandon(draft, call, "the server stopped")
+    subject = wait.review
+    call = draft.state.call(subject.call.id) if subject.call.id else None
+    if call and call.started:
+        results.abandon(draft, call, call.cut_by)
     elif call:
         results.close(draft, call, pb.TOOL_OUTCOME_DENIED, f"Not run: {why}")
     elif subject.stage == pb.GUARD_STAGE_OUTPUT:
         turns.fail_turn(draft, blocked("the reply", why))
-    elif subject.subject_seq == turn.seq:
+    elif subject.subject_seq == draft.state.turn.seq:
         turns.fail_turn(draft, blocked("the message", why))
 
 
@@ -96,7 +98,7 @@ def tool_result(draft: Draft, body: pb.ToolResultCommand) -> None:
     waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
     outcome = pb.TOOL_OUTCOME_FAILED if body.is_error else pb.TOOL_OUTCOME_SUCCEEDED
     result = pb.ToolResult(outcome=outcome, content=body.content, attachments=body.attachments)
-    results.finish(draft, draft.state.turn.calls[fold.call_of(wait).id], result)
+    results.finish(draft, draft.state.call(call_of(wait).id), result)
 
 
 @command("review", starts=Starts.NOTHING, answers=("reconcile",))

@@ -1,100 +1,115 @@
-"""Takes each tool call through its checks (name, arguments, guards, review) and starts it."""
+"""Starts the calls that have passed their checks, in the order and the number that are allowed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
-from sojourn_server.core import schemas, waits
-from sojourn_server.core.calls import results
+from sojourn_server.core import waits
+from sojourn_server.core.calls import background, clearance, questions, results, workers
 from sojourn_server.core.calls.state import CallPhase, OpenCall
 from sojourn_server.core.delegation import subagents
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
 from sojourn_server.core.loops import iterations
-from sojourn_server.core.policy import ToolRule, permits
-from sojourn_server.core.turn import limits, turns
+from sojourn_server.core.policy import ASK_USER, ToolRule, permits
+from sojourn_server.core.turn import turns
 from sojourn_server.hooks import Context
-from sojourn_server.text import quoted, shorten
-
-MAX_ARGUMENTS_BYTES = 8 * 1024 * 1024
-_STARTABLE = (CallPhase.PENDING, CallPhase.CUT)
 
 
 @dataclass(slots=True)
 class RunTool(Effect):
     call: pb.ToolCall
     context: Context
+    can_ask: bool
+    """Whether it may put questions to the user."""
 
 
-def advance_calls(draft: Draft) -> None:
-    state, calls = draft.state, draft.state.turn.calls
-    rules = draft.policy.tools_of(state)
-    running = [rules.get(c.call.name) for c in calls.values() if c.phase is CallPhase.RUNNING]
-    if any(rule and rule.alone for rule in running):
+class _Rules:
+    """Finds calls' rules, and works out the tools of each agent among them only once."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._by_spec: dict[int, Mapping[str, ToolRule]] = {}
+
+    def of(self, call: OpenCall) -> ToolRule | None:
+        state, policy = self._draft.state.seen_by(call), self._draft.policy
+        if (rules := self._by_spec.get(id(state.agent))) is None:
+            configured = state.agent.name in policy.config.agents
+            rules = self._by_spec[id(state.agent)] = policy.tools_of(state) if configured else {}
+        return rules.get(call.call.name)
+
+    def alone(self, call: OpenCall) -> bool:
+        return bool((rule := self.of(call)) and rule.alone)
+
+
+def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
+    """Moves on the calls of the turn's reply, or those in the background.
+
+    It visits only the calls that are ready, so a thousand that wait for reviews cost it nothing.
+    """
+    state, policy, rules = draft.state, draft.policy, _Rules(draft)
+    if not state.ready_calls:
         return
-    slots = draft.policy.agent(state).max_parallel_calls - len(running)
-    others_run, keep_order = bool(running), False
-    for call in list(calls.values()):
-        rule = rules.get(call.call.name)
-        if call.phase not in _STARTABLE or not _cleared(draft, call, rule):
-            keep_order |= bool(rule and rule.alone and call.call.id in calls)
-            keep_order |= call.phase is CallPhase.JUDGING
+    working = [call_id for call_id in state.working_calls if call_id in calls]
+    if len(working) == 1 and rules.alone(calls[working[0]]):
+        return
+    at_work, overtakes = len(working), False
+    for call_id in sorted(state.ready_calls, key=state.ready_calls.__getitem__):
+        if (call := calls.get(call_id)) is None or (call.origin and _lacks_config(draft, call)):
+            continue
+        rule = rules.of(call)
+        if overtakes and rule and rule.alone and not _needs_attention(draft, call, rule):
+            continue
+        if not clearance.is_valid(draft, call, rule):
             continue
         assert rule is not None
+        if background.applies(state, call, rule):
+            if not (turns.may_start(draft) and turns.passes_checkpoint(draft, call_id)):
+                return
+            background.defer(draft, call)
+            continue
+        if clearance.lacks_consent(draft, call, rule):
+            clearance.seek_consent(draft, call, rule)
+            continue
         if rule.runner == "handoff" and any(c.call.name != "handoff" for c in calls.values()):
             # A handoff goes last, so that the other calls are handled as this agent's.
             continue
-        if rule.alone and keep_order:
-            # Calls that must run alone keep the model's order, so this one overtakes none.
+        if rule.alone and (overtakes := _would_overtake(call, calls, rules)):
             continue
-        if slots <= 0 or (rule.alone and others_run) or not turns.may_start(draft):
+        most = 1 if rule.alone else policy.agent(state.seen_by(call)).max_parallel_calls
+        if at_work >= most or not turns.may_start(draft, call):
             return
-        if not call.started and not turns.passes_checkpoint(draft, call.call.id):
+        if not (call.started or call.origin or turns.passes_checkpoint(draft, call_id)):
             return
         _start(draft, call, rule)
-        if rule.runner == "handoff" or (rule.alone and call.phase is CallPhase.RUNNING):
+        if rule.runner == "handoff" or (rule.alone and call_id in state.working_calls):
             return
-        if call.phase is CallPhase.RUNNING:
-            slots, others_run = slots - 1, True
+        at_work += call_id in state.working_calls
 
 
-def _cleared(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
-    """Whether the call may run. If not, this ends it or asks for what it lacks."""
-    state = draft.state
-    if call.phase is CallPhase.CUT and not _may_run_again(draft, call, rule):
-        return False
-    if rule is None:
-        known = ", ".join(tool.name for tool in draft.policy.offered(state, state.turn.options))
-        content = f"There is no tool {quoted(call.call.name)}. The tools are: {known or 'none'}."
-        results.close(draft, call, pb.TOOL_OUTCOME_FAILED, content)
-    elif refusal := _refusal(draft, call, rule):
-        results.finish(draft, call, refusal)
-    elif not call.verdict and (rule.has_predicate or draft.policy.agent(state).tool_guards):
-        if turns.may_start(draft):
-            draft.emit(pb.GuardStarted(call_id=call.call.id))
-    elif not call.approved and (reason := _review_reason(draft, call, rule)):
-        review = pb.ReviewWait(call=call.call, stage=pb.GUARD_STAGE_TOOL)
-        expire_time = waits.expiry(draft, rule.review_timeout)
-        waits.start(draft, pb.Wait(reason=reason, review=review, expire_time=expire_time))
-    else:
-        return True
+def _needs_attention(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:
+    """Whether something other than its place in line stands before a call."""
+    undecided = call.started or background.applies(draft.state, call, rule)
+    return undecided or clearance.lacks_consent(draft, call, rule)
+
+
+def _would_overtake(call: OpenCall, calls: Mapping[str, OpenCall], rules: _Rules) -> bool:
+    """Calls that must run alone keep the model's order."""
+    for earlier in calls.values():
+        if earlier is call:
+            break
+        if earlier.phase is CallPhase.JUDGING or rules.alone(earlier):
+            return True
     return False
 
 
-def _may_run_again(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
-    """Applies the crash policy to a call that was running when the server stopped."""
-    if rule and (call.retry_ordered or rule.on_crash == "retry"):
+def _lacks_config(draft: Draft, call: OpenCall) -> bool:
+    """A background call waits for its agent or its tool to come back, as a turn would."""
+    state, policy = draft.state.seen_by(call), draft.policy
+    if state.agent.name not in policy.config.agents:
         return True
-    if rule and rule.on_crash == "reconcile":
-        _ask_to_reconcile(draft, call)
-    else:
-        results.abandon(draft, call, "the server stopped")
-    return False
-
-
-def _ask_to_reconcile(draft: Draft, call: OpenCall) -> None:
-    reason = f"the server stopped while {call.call.name} ran: give its result, or retry it"
-    waits.start(draft, pb.Wait(reason=reason, reconcile=pb.ReconcileWait(call=call.call)))
+    unknown = bool(policy.unlisted_for(state) or policy.unoffered_for(state))
+    return unknown and call.call.name not in policy.tools_of(state)
 
 
 def ask_about_cut_calls(draft: Draft, unlisted: Sequence[str]) -> None:
@@ -103,54 +118,21 @@ def ask_about_cut_calls(draft: Draft, unlisted: Sequence[str]) -> None:
         known = draft.policy.tools_of(draft.state)
         for call in draft.state.turn.calls.values():
             if call.phase is CallPhase.CUT and not (call.retry_ordered or call.call.name in known):
-                _ask_to_reconcile(draft, call)
-
-
-def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | None:
-    outcome: pb.ToolOutcome.ValueType
-    if call.call.incomplete:
-        outcome, why = pb.TOOL_OUTCOME_FAILED, "the output limit cut its arguments short"
-    elif not permits(draft.state.turn.options, rule):
-        outcome, why = pb.TOOL_OUTCOME_DENIED, "this tool is not allowed in this turn"
-    elif call.ordinal > limits.max_tool_calls(draft.state, draft.policy):
-        outcome, why = pb.TOOL_OUTCOME_SKIPPED, "the turn reached max_tool_calls"
-    elif problem := argument_problem(call.call.arguments_json, rule):
-        outcome, why = pb.TOOL_OUTCOME_FAILED, f"the arguments are invalid: {problem}"
-    elif call.verdict == pb.VERDICT_BLOCK:
-        outcome, why = pb.TOOL_OUTCOME_DENIED, f"a guard blocked it: {call.reason}"
-    else:
-        return None
-    if call.started:
-        content = f"Outcome unknown: the server stopped while it ran. Not retried: {why}."
-        return pb.ToolResult(outcome=pb.TOOL_OUTCOME_UNKNOWN, content=content)
-    return pb.ToolResult(outcome=outcome, content=f"Not run: {why}.")
-
-
-def argument_problem(arguments_json: str, rule: ToolRule) -> str | None:
-    if len(arguments_json) > MAX_ARGUMENTS_BYTES:
-        return "they are larger than 8 MiB"
-    if not arguments_json.lstrip().startswith("{"):
-        return f"they must be a JSON object, not {shorten(arguments_json, 100)}"
-    return schemas.problem_with(arguments_json, rule.definition.parameters_json)
-
-
-def _review_reason(draft: Draft, call: OpenCall, rule: ToolRule) -> str | None:
-    in_doubt = draft.state.turn.in_doubt
-    if in_doubt and rule.on_crash != "retry" and schemas.fingerprint(call.call) in in_doubt:
-        return f"an identical call of {call.call.name} may already have taken effect"
-    if call.verdict == pb.VERDICT_REVIEW:
-        return call.reason
-    return f"{call.call.name} needs approval" if rule.review else None
+                clearance.ask_to_reconcile(draft, call)
 
 
 def _start(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
     match rule.runner:
         case "server":
-            draft.emit(pb.ToolStarted(call=call.call))
+            draft.emit_for(call, pb.ToolStarted(call=call.call))
         case "client":
             offer = pb.ClientToolWait(call=call.call)
             reason = f"a client must run {call.call.name}"
             waits.start(draft, pb.Wait(reason=reason, client_tool=offer))
+        case "worker":
+            workers.offer(draft, call, rule)
+        case "user":
+            questions.ask_for_model(draft, call)
         case "subagent":
             subagents.delegate(draft, call)
         case "handoff":
@@ -160,12 +142,14 @@ def _start(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
 
 
 def _plan(draft: Draft, began: pb.Event) -> RunTool:
-    call, turn = began.tool_started.call, draft.state.turn
-    return RunTool(call, draft.user_context(turn.number, turn.options, call.id))
+    state, call = draft.state, draft.state.call(began.tool_started.call.id)
+    offered = draft.policy.asks_user(state.seen_by(call))
+    can_ask = offered and permits(state.options_of(call), ASK_USER)
+    return RunTool(call.call, draft.call_context(call), can_ask)
 
 
 def _settle(draft: Draft, began: pb.Event, result: pb.ToolResult) -> None:
-    results.finish(draft, draft.state.turn.calls[began.tool_started.call.id], result)
+    results.finish(draft, draft.state.call(began.tool_started.call.id), result)
 
 
-EFFECTS["tool_started"] = EffectKind(_plan, _settle, turns.fail_with_effect)
+EFFECTS["tool_started"] = EffectKind(_plan, _settle, background.effect_failed, background.cut)

@@ -3,23 +3,19 @@
 import copy
 
 from sojourn import v1 as pb
-from sojourn_server.core.calls.state import OpenCall, Vetted
+from sojourn_server.core.calls.state import CallPhase, OpenCall, Origin, Vetted, call_of
 from sojourn_server.core.context.fold import append
 from sojourn_server.core.context.messages import LARGE_RESULT, estimate
-from sojourn_server.core.fold import begin_effect, end_effect, transition
+from sojourn_server.core.fold import begin_effect, begin_lasting_effect, end_effect, transition
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
+from sojourn_server.core.units import millis
 from sojourn_server.core.workflows.fold import free_step, hold_step
-
-
-def call_of(wait: pb.Wait) -> pb.ToolCall:
-    """The call that a wait is about. Its id is empty where there is none."""
-    return getattr(getattr(wait, wait.WhichOneof("kind") or ""), "call", None) or pb.ToolCall()
 
 
 def _subject(state: State, call_id: str, seq: int) -> Vetted | None:
     if call_id:
-        return state.turn.calls[call_id]
+        return state.call(call_id)
     return next((incoming for incoming in state.inbox if incoming.seq == seq), None)
 
 
@@ -31,7 +27,15 @@ def _drop_message(state: State, seq: int) -> None:
 def guard_started(state: State, event: pb.Event, body: pb.GuardStarted) -> None:
     subject = _subject(state, body.call_id, body.subject_seq)
     assert subject is not None, "a guard with nothing to judge"
-    subject.guard_effect = begin_effect(state, event)
+    subject.guard_effect = _begin(state, event, subject)
+    state.track(subject)
+
+
+def _begin(state: State, event: pb.Event, subject: Vetted) -> int:
+    if isinstance(subject, OpenCall) and subject.origin:
+        assert not event.turn, "a background call's effect within a turn"
+        return begin_lasting_effect(state, event)
+    return begin_effect(state, event)
 
 
 @transition
@@ -39,20 +43,24 @@ def guard_decided(state: State, event: pb.Event, body: pb.GuardDecided) -> None:
     if subject := _subject(state, body.call_id, body.subject_seq):
         subject.guard_effect = end_effect(state, subject.guard_effect)
         subject.verdict, subject.reason = body.verdict, body.reason
+        state.track(subject)
     if body.verdict == pb.VERDICT_BLOCK:
         _drop_message(state, body.subject_seq)
 
 
 def hold_call(state: State, wait: pb.Wait) -> None:
-    call = state.turn.calls[call_of(wait).id]
+    call = state.call(call_of(wait).id)
     assert call.call == call_of(wait), "a wait for another call"
     call.wait_id = wait.id
+    state.track(call)
 
 
 def free_call(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
-    call = state.turn.calls[call_of(wait).id]
+    call = state.call(call_of(wait).id)
     call.wait_id = ""
-    call.retry_ordered |= wait.HasField("reconcile")
+    state.track(call)
+    if wait.HasField("reconcile"):
+        call.retry_ordered, call.crashes = True, 0
     if ended.outcome == pb.WAIT_OUTCOME_APPROVED:
         _note_approval(call, ended)
 
@@ -94,32 +102,85 @@ def review_ended(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
 
 @transition
 def tool_started(state: State, event: pb.Event, body: pb.ToolStarted) -> None:
-    call = state.turn.calls[body.call.id]
+    call = state.call(body.call.id)
     assert body.call == call.call, "another call"
-    call.started, call.retry_ordered = True, False
+    call.started, call.retry_ordered, call.questions = True, False, 0
     if body.child_session_id:
         call.child = body.child_session_id
-        state.turn.children += 1
+        if not call.origin:
+            state.turn.children += 1
     elif call.wait_id:
-        claimed = state.waits[call.wait_id] = copy.deepcopy(state.waits[call.wait_id])
-        claimed.client_tool.claimed = True
-        claimed.expire_time.CopyFrom(body.expire_time)
+        _take(state, call.wait_id, body)
     else:
-        call.tool_effect = begin_effect(state, event)
+        call.tool_effect = _begin(state, event, call)
+    state.track(call)
+
+
+def _take(state: State, wait_id: str, started: pb.ToolStarted) -> None:
+    wait = state.waits[wait_id] = copy.deepcopy(state.waits[wait_id])
+    wait.expire_time.CopyFrom(started.expire_time)
+    state.expiries[wait_id] = millis(started.expire_time)
+    if wait.HasField("worker"):
+        wait.worker.worker_id = started.worker_id
+        queued = state.worker_calls[wait_id]
+        state.worker_calls[wait_id] = queued._replace(worker_id=started.worker_id)
+    else:
+        assert wait.HasField("client_tool"), "a call that started while it waited"
+        wait.client_tool.claimed = True
+
+
+@transition
+def call_deferred(state: State, event: pb.Event, body: pb.CallDeferred) -> None:
+    turn = state.turn
+    call = turn.calls.pop(body.result.call_id)
+    assert call.phase is CallPhase.PENDING, "a call that was deferred half-way"
+    mark = fingerprint(call.call)
+    in_doubt = [mark] if mark in turn.in_doubt else []
+    call.origin = Origin(turn.number, event.seq, turn.options, mark, in_doubt)
+    state.background[call.call.id] = call
+    state.unprompted_calls += 1
+    state.track(call)
+    append(state, event.seq, estimate(body.result))
+    turn.failing_replies = 0
+
+
+@transition
+def call_cut(state: State, event: pb.Event, body: pb.CallCut) -> None:
+    call = state.background[body.call_id]
+    assert call.tool_effect and call.tool_effect not in state.asking, "no run to cut"
+    call.tool_effect = end_effect(state, call.tool_effect)
+    call.crashes += not body.planned
+    state.track(call)
 
 
 @transition
 def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
-    turn, result = state.turn, body.result
-    call = turn.calls.pop(result.call_id)
-    assert not call.wait_id, "a call ended with its wait open"
+    result = body.result
+    call = state.background.pop(result.call_id, None) or state.turn.calls.pop(result.call_id)
+    assert not call.wait_id and call.tool_effect not in state.asking, (
+        "a call ended with a wait open"
+    )
+    state.ready_calls.pop(result.call_id, None)
+    state.working_calls.pop(result.call_id, None)
     end_effect(state, call.guard_effect or call.tool_effect)
-    append(state, event.seq, estimate(result))
     if any(attachment.media_type == LARGE_RESULT for attachment in result.attachments):
         state.context.has_large_result = True
-    if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
-        turn.in_doubt.append(fingerprint(call.call))
-    else:
+    in_doubt = [fingerprint(call.call)] if result.outcome == pb.TOOL_OUTCOME_UNKNOWN else []
+    if call.origin:
+        # The turn that brings the outcome is queued next, and takes this over.
+        state.outcome_in_doubt = in_doubt
+        return
+    turn = state.turn
+    append(state, event.seq, estimate(result))
+    turn.in_doubt += in_doubt
+    if not in_doubt:
         turn.crashes = 0
     if result.outcome != pb.TOOL_OUTCOME_FAILED:
         turn.failing_replies = 0
+
+
+def keep_agent(state: State) -> None:
+    """Before the agent changes, each background call notes the one whose rules it goes on under."""
+    for call in state.background.values():
+        if call.origin and call.origin.agent is None:
+            call.origin.agent = state.agent

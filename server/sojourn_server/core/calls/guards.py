@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
+from sojourn_server.core.calls import background
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
 from sojourn_server.core.turn import turns
@@ -40,7 +41,7 @@ def inbox_cleared(draft: Draft) -> bool:
     for incoming in draft.state.inbox:
         if incoming.guard_effect or incoming.wait_id:
             return False
-        if guarded and not incoming.verdict:
+        if guarded and not (incoming.verdict or incoming.is_outcome):
             if turns.may_start(draft):
                 draft.emit(pb.GuardStarted(subject_seq=incoming.seq))
             return False
@@ -52,11 +53,11 @@ def inbox_cleared(draft: Draft) -> bool:
 
 
 def _plan(draft: Draft, began: pb.Event) -> Effect:
-    subject, turn = began.guard_started, draft.state.turn
-    context = draft.user_context(turn.number, turn.options, subject.call_id)
+    subject, state = began.guard_started, draft.state
     if subject.call_id:
-        return JudgeCall(turn.calls[subject.call_id].call, context)
-    return JudgeMessage(subject.subject_seq, context)
+        call = state.call(subject.call_id)
+        return JudgeCall(call.call, draft.call_context(call))
+    return JudgeMessage(subject.subject_seq, draft.user_context(began.turn, state.turn.options))
 
 
 def _settle(draft: Draft, began: pb.Event, judgement: Judgement) -> None:
@@ -68,10 +69,11 @@ def _settle(draft: Draft, began: pb.Event, judgement: Judgement) -> None:
         verdict=judgement.verdict,
         reason=judgement.reason,
     )
-    draft.emit(decided)
+    draft.emit(decided, turn=began.turn)
     # A blocked steer is only left out. The turn's own message takes the turn with it.
-    if judgement.verdict == pb.VERDICT_BLOCK and subject.subject_seq == draft.state.turn.seq:
+    own = not subject.call_id and subject.subject_seq == draft.state.turn.seq
+    if own and judgement.verdict == pb.VERDICT_BLOCK:
         turns.fail_turn(draft, blocked("the message", judgement.reason))
 
 
-EFFECTS["guard_started"] = EffectKind(_plan, _settle, turns.fail_with_effect)
+EFFECTS["guard_started"] = EffectKind(_plan, _settle, background.effect_failed)

@@ -10,16 +10,19 @@
 | WAITING | wait_ended                                       | PENDING |
 | WAITING | wait_ended                                       | CUT     |
 | RUNNING | turn_recovered, session_forked, session_imported | CUT     |
+| RUNNING | call_cut                                         | CUT     |
 | CUT     | guard_started                                    | JUDGING |
 | CUT     | wait_started                                     | WAITING |
 | CUT     | tool_started                                     | RUNNING |
 
 `assistant_message` begins a call, and `tool_finished` ends it with its one result. Once a call has
 started it is never PENDING again, so only its tool's `on_crash` can make it run a second time.
+`call_deferred` moves a PENDING call from its turn to the background, where it has the same life.
 """
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sojourn import v1 as pb
 
@@ -29,7 +32,7 @@ class CallPhase(enum.Enum):
     """It has not started, and is checked next."""
     JUDGING = enum.auto()
     WAITING = enum.auto()
-    """It needs a reviewer, or a client to claim or finish it, or someone to reconcile it."""
+    """It needs a reviewer, the user, a client or a worker, or someone to reconcile it."""
     RUNNING = enum.auto()
     """The server or a subagent runs it."""
     CUT = enum.auto()
@@ -48,6 +51,29 @@ class Vetted:
 
 
 @dataclass(slots=True)
+class Origin:
+    """What a background call keeps of the turn that made it."""
+
+    turn: int
+    seq: int
+    """The event that deferred it."""
+    options: pb.TurnOptions
+    fingerprint: str
+    in_doubt: list[str]
+    agent: pb.AgentSpec | None = None
+    """The agent that made it, once the session has passed to another."""
+
+
+class WorkerCall(NamedTuple):
+    """What workers find a call by, without its session being read."""
+
+    name: str
+    tool: str
+    worker_id: str
+    """It is empty while no worker has taken the call."""
+
+
+@dataclass(slots=True)
 class OpenCall(Vetted):
     """A tool call that has no result yet."""
 
@@ -61,6 +87,19 @@ class OpenCall(Vetted):
     tool_effect: int = 0
     child: str = ""
     """The subagent's session that runs it."""
+    origin: Origin | None = None
+    """Set where it is in the background."""
+    crashes: int = 0
+    """How often it was cut, other than with its turn, which keeps a count of its own."""
+    lost_worker: bool = False
+    questions: int = 0
+    """How many questions its present run has put to the user."""
+    answer: pb.WaitEnded | None = None
+    """How the last of them ended."""
+
+    @property
+    def cut_by(self) -> str:
+        return "its worker was lost" if self.lost_worker else "the server stopped"
 
     @property
     def phase(self) -> CallPhase:
@@ -71,3 +110,8 @@ class OpenCall(Vetted):
         if self.tool_effect or self.child:
             return CallPhase.RUNNING
         return CallPhase.CUT if self.started else CallPhase.PENDING
+
+
+def call_of(wait: pb.Wait) -> pb.ToolCall:
+    """The call that a wait is about. Its id is empty where there is none."""
+    return getattr(getattr(wait, wait.WhichOneof("kind") or ""), "call", None) or pb.ToolCall()

@@ -22,6 +22,8 @@ def message_of(event: pb.Event) -> Message | None:
             return event.assistant_message
         case "tool_finished":
             return event.tool_finished.result
+        case "call_deferred":
+            return event.call_deferred.result
         case "turn_steered":
             return event.turn_steered.input
         case "answer_rejected" if event.answer_rejected.no_answer:

@@ -109,7 +109,8 @@ def take_report(draft: Draft, report: pb.Report) -> None:
         waiting=current and report.waiting,
         usage=report.usage,
     )
-    draft.emit(pb.ChildReported(report=brief, done=done), turn=0 if child.cancelled else None)
+    turn = 0 if child.cancelled else draft.state.turn_of(child.call_id)
+    draft.emit(pb.ChildReported(report=brief, done=done), turn=turn)
     if done:
         _use_result(draft, child, report.result)
 
@@ -118,15 +119,15 @@ def _use_result(draft: Draft, child: Child, result: pb.TurnResult, *, gone: bool
     if child.phase is ChildPhase.STOPPING:
         return
     if child.call_id:
-        subagents.returned(draft, draft.state.turn.calls[child.call_id], result)
+        subagents.returned(draft, draft.state.call(child.call_id), result)
     else:
         steps.answered(draft, draft.state.flow.steps[child.step], result, gone=gone)
 
 
 def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) -> None:
-    shown = {}
+    shown, turn = {}, draft.state.turn_of(child.call_id)
     for wait in map(copy.deepcopy, report.waits):
-        wait.id, wait.turn, wait.step = f"{child_id}/{wait.id}", draft.state.turn.number, child.step
+        wait.id, wait.turn, wait.step = f"{child_id}/{wait.id}", turn, child.step
         wait.child_session_id = wait.child_session_id or child_id
         shown[wait.id] = wait
     for wait_id in [wait_id for wait_id in child.waits if wait_id not in shown]:
@@ -134,9 +135,9 @@ def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) ->
         waits.end(draft, wait_id, outcome)
     for wait_id, wait in shown.items():
         if wait_id not in child.waits:
-            draft.emit(pb.WaitStarted(wait=wait))
+            draft.emit(pb.WaitStarted(wait=wait), turn=turn)
         elif wait != child.waits[wait_id]:
-            draft.emit(pb.WaitUpdated(wait=wait))
+            draft.emit(pb.WaitUpdated(wait=wait), turn=turn)
 
 
 def _plan_order(draft: Draft, began: pb.Event) -> Deliver:

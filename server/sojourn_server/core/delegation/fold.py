@@ -1,6 +1,7 @@
 """Events between a parent and its children: orders go down, and reports come up."""
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.fold import keep_agent
 from sojourn_server.core.delegation.state import Child, Link
 from sojourn_server.core.fold import begin_lasting_effect, end_effect, spend, transition
 from sojourn_server.core.state import State
@@ -94,6 +95,7 @@ def report_delivered(state: State, event: pb.Event, body: pb.ReportDelivered) ->
 
 @transition
 def handed_off(state: State, event: pb.Event, body: pb.HandedOff) -> None:
+    keep_agent(state)
     state.agent, state.restrictions = body.agent, body.restrictions
 
 
@@ -104,7 +106,8 @@ def sever(state: State) -> None:
     if state.link is not None:
         end_effect(state, state.link.report_effect)
     state.children, state.link = {}, None
-    for call in state.active.calls.values() if state.active else ():
+    for call in state.open_calls:
         call.child = ""
+        state.track(call)
     for step in state.workflow.steps.values() if state.workflow else ():
         step.child, step.assigned, step.passed = "", False, []

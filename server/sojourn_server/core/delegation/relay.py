@@ -12,11 +12,12 @@ from sojourn import v1 as pb
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.input import Later
 from sojourn_server.errors import Fault, internal_fault
 
 
 @dataclass(slots=True)
-class Relay:
+class Relay(Later):
     """An answer whose ack is still owed."""
 
     command_id: str

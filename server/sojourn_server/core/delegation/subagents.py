@@ -12,29 +12,33 @@ from sojourn_server.core.turn import limits
 
 
 def delegate(draft: Draft, call: OpenCall) -> None:
-    state, policy = draft.state, draft.policy
-    turn, agent = state.turn, policy.agent(state)
+    state, policy = draft.state.seen_by(call), draft.policy
+    given, agent = state.options_of(call), policy.agent(state)
+    # A background call has left its turn, whose children and tokens then do not bind it.
+    siblings, spent = (0, pb.Usage()) if call.origin else (state.turn.children, state.turn.usage)
     above = state.link.parent if state.link else pb.Parent()
     max_depth = min(agent.max_depth, above.max_depth or agent.max_depth)
-    if (too_deep := len(above.ancestors) >= max_depth) or turn.children >= agent.max_children:
+    if (too_deep := len(above.ancestors) >= max_depth) or siblings >= agent.max_children:
         limit = "max_depth" if too_deep else "max_children"
         content = f"Not run: this turn reached {limit}. Do the work yourself."
         results.close(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
         return
     pinned = spec.configured_spec(call.call.name, policy.config.agents[call.call.name])
-    pinned.limits.max_tokens = min(pinned.limits.max_tokens, limits.tokens_left(state, policy))
+    left = limits.tokens_left(state, policy, spent)
+    pinned.limits.max_tokens = min(pinned.limits.max_tokens, left)
     rules = policy.tools_of(state)
     tools = state.agent.client_tools
-    pinned.client_tools.extend(tool for tool in tools if permits(turn.options, rules[tool.name]))
+    pinned.client_tools.extend(tool for tool in tools if permits(given, rules[tool.name]))
     options = pb.TurnOptions(
-        deny_tools=sorted({*turn.options.deny_tools, *spec.removed(state, agent, policy)}),
-        context_json=turn.options.context_json,
+        deny_tools=sorted({*given.deny_tools, *spec.removed(state, agent, policy)}),
+        context_json=given.context_json,
     )
     task = schemas.parse(call.call.arguments_json)["task"]
     child_id = orders.new_child_id(draft)
-    draft.emit(pb.ToolStarted(call=call.call, child_session_id=child_id))
+    draft.emit_for(call, pb.ToolStarted(call=call.call, child_session_id=child_id))
     assignment = orders.assignment(draft, task, pinned, options)
     assignment.parent.max_depth = max_depth
+    assignment.parent.unattended |= call.origin is not None
     orders.give(
         draft, pb.Order(child_session_id=child_id, call_id=call.call.id, assignment=assignment)
     )

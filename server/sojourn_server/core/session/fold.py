@@ -3,6 +3,7 @@
 import copy
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.fold import keep_agent
 from sojourn_server.core.calls.state import Vetted
 from sojourn_server.core.delegation.fold import sever
 from sojourn_server.core.delegation.state import Link
@@ -29,7 +30,7 @@ def session_imported(state: State, event: pb.Event, body: pb.SessionImported) ->
     state.agent, state.origin = body.agent, b""
     sever(state)
     # Anyone can write a file that says "approved", so every approval is void.
-    calls = state.active.calls.values() if state.active else ()
+    calls = state.open_calls
     pending: list[Vetted] = [*state.inbox, *calls]
     for item in pending:
         item.verdict, item.approved = pb.VERDICT_UNSPECIFIED, False
@@ -41,6 +42,7 @@ def session_imported(state: State, event: pb.Event, body: pb.SessionImported) ->
 def agent_updated(state: State, event: pb.Event, body: pb.AgentUpdated) -> None:
     if body.agent.name != state.agent.name:
         state.restrictions = pb.Restrictions()
+        keep_agent(state)
     state.agent = body.agent
 
 

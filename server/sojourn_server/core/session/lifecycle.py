@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, effects, waits
-from sojourn_server.core.calls import results
+from sojourn_server.core.calls import background, results, workers
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
@@ -35,6 +35,7 @@ def fork(draft: Draft, request: pb.ForkSessionRequest, pinned: pb.AgentSpec | No
     for loop in list(state.loops.values()):
         iterations.finish_loop(draft, loop, pb.LOOP_STATUS_STOPPED, "the session was forked")
     results.abandon_all(draft, "the session was forked")
+    background.abandon_all(draft, "the session was forked")
     for turn in state.open_turns:
         turns.cancel_turn(draft, turn)
     turns.cancel_compaction(draft)
@@ -51,6 +52,9 @@ def adopt(draft: Draft) -> None:
     pinned = spec.for_import(policy, state.agent)
     for turn in state.open_turns:
         checks.check_options(f"turn {turn.number}'s options", turn.options, policy, pinned.name)
+    for origin in (call.origin for call in state.background.values() if call.origin):
+        name = spec.for_import(policy, origin.agent or state.agent).name
+        checks.check_options("a background call's options", origin.options, policy, name)
     for loop in state.loops.values():
         loop_commands.check_spec(draft, loop.spec)
     unfinished = state.workflow is not None and state.workflow.result is None
@@ -60,8 +64,9 @@ def adopt(draft: Draft) -> None:
     # A call is offered to clients again once this server's guards and reviews have passed it.
     offered = [wait for wait in state.waits.values() if wait.HasField("client_tool")]
     unclaimed = [wait for wait in offered if not wait.client_tool.claimed]
-    for wait in unclaimed:
-        waits.withdraw(draft, wait.id)
+    # A worker that holds one of these calls answers to the original, so here the call is cut.
+    for wait_id in [*(wait.id for wait in unclaimed), *state.worker_calls]:
+        waits.withdraw(draft, wait_id)
     suspend(draft)
 
 
@@ -73,6 +78,10 @@ def recover(draft: Draft) -> None:
         draft.emit(pb.TurnRecovered())
         if turn.crashes >= limits.MAX_CRASHES:
             turns.fail_turn(draft, limits.CRASH_LOOP)
+    # The tools that asked these questions are no longer there to be told.
+    for wait_id in list(state.asking.values()):
+        waits.withdraw(draft, wait_id)
+    workers.withdraw_stale(draft)
     for began in list(state.effects.values()):
         if after_crash := effects.kind_of(began).after_crash:
             after_crash(draft, began)
@@ -82,3 +91,4 @@ def suspend(draft: Draft) -> None:
     """Notes that effects are about to be cut on purpose, so that this counts as no crash."""
     if draft.state.turn_is_working and not draft.state.turn.suspended:
         draft.emit(pb.WorkSuspended())
+    background.suspend(draft)

@@ -22,12 +22,18 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
     turn = Turn(event.turn, event.seq, estimate(body.input), options, body.loop)
     turn.may_show_call = asks_to_see_one(body.input.text)
     state.queue.append(turn)
+    if body.call_id:
+        turn.brings_outcome, turn.may_show_call = True, False
+        turn.in_doubt, state.outcome_in_doubt = state.outcome_in_doubt, []
+    elif not body.loop:
+        state.unprompted_calls = 0
     if body.retry_of:
         failed = state.retryable
         assert failed and failed.number == body.retry_of, "no turn to retry"
         turn.seq, turn.input_tokens = failed.seq, failed.input_tokens
         turn.newest_message, turn.in_doubt = failed.newest_message, list(failed.in_doubt)
         turn.messages, turn.may_show_call = list(failed.messages), failed.may_show_call
+        turn.brings_outcome = failed.brings_outcome
     if state.link is not None and state.link.turn == event.turn:
         state.link.options = options
     if body.loop:
@@ -41,7 +47,12 @@ def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
     turn.started = True
     # A retry's message is in the context already, if the turn that failed got as far as the model.
     if not turn.newest_message:
-        state.inbox.append(Incoming(turn.seq, turn.input_tokens))
+        _put_in_inbox(state, turn)
+
+
+def _put_in_inbox(state: State, turn: Turn) -> None:
+    if all(incoming.seq != turn.seq for incoming in state.inbox):
+        state.inbox.append(Incoming(turn.seq, turn.input_tokens, turn.brings_outcome))
 
 
 @transition
@@ -90,15 +101,16 @@ def assistant_message(state: State, event: pb.Event, body: pb.AssistantMessage) 
         turn.text, turn.repeats, turn.failing_replies = body.text, 0, 0
     else:
         turn.asked_again = False
-        _open_calls(turn, event.seq, body)
+        _open_calls(state, event.seq, body)
 
 
-def _open_calls(turn: Turn, seq: int, reply: pb.AssistantMessage) -> None:
-    checksum = 0
+def _open_calls(state: State, seq: int, reply: pb.AssistantMessage) -> None:
+    turn, checksum = state.turn, 0
     for index, call in enumerate(reply.tool_calls):
         assert call.id == f"call_{seq}_{index}", "a call's id is not its own"
         turn.tool_calls += 1
         turn.calls[call.id] = OpenCall(call, turn.tool_calls)
+        state.ready_calls[call.id] = turn.tool_calls
         checksum = zlib.crc32((call.name + call.arguments_json).encode(), checksum)
     turn.repeats = turn.repeats + 1 if checksum == turn.calls_checksum else 1
     turn.calls_checksum = checksum
@@ -139,7 +151,8 @@ def turn_recovered(state: State, event: pb.Event, body: pb.TurnRecovered) -> Non
 def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
     if state.active and state.active.number == event.turn:
         turn = state.active
-        assert not turn.calls and not state.waits, "a turn ended with calls or waits open"
+        waiting = state.waits and any(wait.turn for wait in state.waits.values())
+        assert not turn.calls and not waiting, "a turn ended with calls or waits open"
         _drop_effects(state, turn)
         # Steers stay for the next turn. The turn's own message goes, as a queued turn's would.
         state.inbox = [incoming for incoming in state.inbox if incoming.seq != turn.seq]
@@ -148,6 +161,9 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
             state.pause = None
     else:
         turn = state.queue.pop([queued.number for queued in state.queue].index(event.turn))
+    if turn.brings_outcome and turn.seq not in turn.messages:
+        # Whatever became of its turn, the model must learn what the call did.
+        _put_in_inbox(state, turn)
     state.last_result = body.result
     own = not turn.loop and not (state.workflow and state.workflow.turn == event.turn)
     refused = body.result.failure.reason == POLICY_REASON or turn.seq in state.context.shortened
@@ -167,6 +183,7 @@ def _drop_effects(state: State, turn: Turn) -> None:
     turn.reply_effect = 0
     for call in turn.calls.values():
         call.guard_effect = call.tool_effect = 0
+        state.track(call)
     for incoming in state.inbox:
         incoming.guard_effect = 0
     for step in state.workflow.steps.values() if state.workflow else ():

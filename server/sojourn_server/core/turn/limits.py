@@ -28,10 +28,10 @@ def over_budget(state: State, policy: Policy) -> pb.Failure | None:
     return None
 
 
-def tokens_left(state: State, policy: Policy) -> int:
-    """The most that the active turn may still spend, and at least 1."""
+def tokens_left(state: State, policy: Policy, spent: pb.Usage) -> int:
+    """The most that a turn which has spent so much may still spend, and at least 1."""
     live = policy.agent(state)
-    left = _lower(state.agent.limits.max_tokens, live.max_tokens) - tokens(state.turn.usage)
+    left = _lower(state.agent.limits.max_tokens, live.max_tokens) - tokens(spent)
     if budget := _lower(state.agent.max_session_tokens, live.max_session_tokens):
         left = min(left, budget - tokens(state.usage))
     return max(1, left)
@@ -61,7 +61,7 @@ def exhausted(state: State, policy: Policy) -> pb.Failure | None:
 
 def time_left_ms(state: State, policy: Policy, now_ms: int) -> int | None:
     """How much longer the active turn may work, or None while it does not."""
-    if not state.turn_is_working or state.runs_workflow:
+    if not state.turn_is_timed or state.runs_workflow:
         return None
     live = policy.config.agents.get(state.agent.name)
     live_ms = round(live.max_active_time * 1000) if live else 0

@@ -23,7 +23,7 @@ def advance_turn(draft: Draft) -> None:
     elif not state.turn_is_working and (failure := limits.exhausted(state, draft.policy)):
         turns.fail_turn(draft, failure)
     elif phase is TurnPhase.CALLING:
-        dispatch.advance_calls(draft)
+        dispatch.advance_calls(draft, state.turn.calls)
     elif not guards.inbox_cleared(draft) or not turns.may_start(draft):
         return
     elif compaction.nearly_full(draft):
@@ -43,8 +43,12 @@ def _waits_for_config(draft: Draft, *, needs_tools: bool) -> bool:
         dispatch.ask_about_cut_calls(draft, unlisted)
         if unlisted and not (turn.calls and all(call.wait_id for call in turn.calls.values())):
             missing, reason = f"mcp.{unlisted[0]}", "has not listed its tools yet"
+    if not missing and needs_tools and (unoffered := draft.policy.unoffered_for(state)):
+        missing, reason = f"workers.{unoffered[0]}", "has never had a worker: start one"
     waiting = False
-    for wait in [wait for wait in state.waits.values() if wait.HasField("provider")]:
+    for wait in [state.waits[wait_id] for wait_id in state.server_waits]:
+        if not wait.HasField("provider"):
+            continue
         if not (waiting := wait.provider.name == missing):
             waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
     if missing and not waiting:

@@ -18,7 +18,7 @@
 | HELD     | assistant_message                  | CALLING  |
 | HELD     | assistant_message                  | ANSWERED |
 | HELD     | wait_ended                         | READY    |
-| CALLING  | tool_finished                      | READY    |
+| CALLING  | tool_finished, call_deferred       | READY    |
 | ANSWERED | answer_rejected                    | READY    |
 | ANSWERED | reply_started                      | REPLYING |
 
@@ -56,6 +56,8 @@ class Incoming(Vetted):
 
     seq: int
     tokens: int
+    is_outcome: bool = False
+    """Whether it is the server's word on a background call, and so not for the input guards."""
 
 
 @dataclass(slots=True)
@@ -66,6 +68,8 @@ class Turn:
     input_tokens: int
     options: pb.TurnOptions
     loop: int
+    brings_outcome: bool = False
+    """Whether its message is the outcome of a background call."""
     started: bool = False
     newest_message: int = 0
     """The last of the user's messages that the model was given."""

@@ -5,9 +5,9 @@ import copy
 from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.calls import results
+from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.effects import Failed
 from sojourn_server.core.turn.state import Turn, TurnPhase
 from sojourn_server.errors import Code
 
@@ -25,7 +25,7 @@ def steer_turn(draft: Draft, message: pb.Input, *, after_step: bool) -> None:
     for call in [call for call in draft.state.turn.calls.values() if not call.started]:
         results.abandon(draft, call, "the user sent a new message first")
     for wait in list(draft.state.waits.values()):
-        if wait.review.stage == pb.GUARD_STAGE_OUTPUT:
+        if wait.review.stage == pb.GUARD_STAGE_OUTPUT or (wait.turn and wait.HasField("question")):
             waits.withdraw(draft, wait.id)
 
 
@@ -63,7 +63,7 @@ def end_turn(
     failure: pb.Failure | None = None,
     output_json: str = "",
 ) -> None:
-    """Ends an open turn, and everything under it."""
+    """Ends an open turn, and everything under it but its background calls."""
     state, phase = draft.state, turn.phase
     if phase is TurnPhase.QUEUED:
         result = pb.TurnResult(status=status, failure=failure)
@@ -73,10 +73,11 @@ def end_turn(
         cut_reply(draft)
         cancel_compaction(draft)
         results.abandon_all(draft, failure.message if failure else "the turn was cancelled")
-        for wait_id in list(state.waits):
-            waits.withdraw(draft, wait_id)
-        for child_id in list(state.children):
-            orders.cancel(draft, child_id)
+        for wait in [wait for wait in state.waits.values() if wait.turn]:
+            waits.withdraw(draft, wait.id)
+        for child_id, child in list(state.children.items()):
+            if child.call_id not in state.background:
+                orders.cancel(draft, child_id)
     cut = phase is TurnPhase.REPLYING
     result = pb.TurnResult(
         status=status,
@@ -97,20 +98,15 @@ def fail_turn(draft: Draft, failure: pb.Failure) -> None:
     end_turn(draft, draft.state.turn, pb.TURN_STATUS_FAILED, failure)
 
 
-def fail_with_effect(draft: Draft, began: pb.Event, failed: Failed) -> None:
-    """Ends the turn because an effect that it cannot do without has failed."""
-    fail_turn(draft, failed.failure)
-
-
 def cancel_turn(draft: Draft, turn: Turn) -> None:
     end_turn(draft, turn, pb.TURN_STATUS_CANCELLED)
 
 
-def may_start(draft: Draft) -> bool:
-    """Whether an effect of the active turn may begin. If a shutdown forbids it, this notes that."""
+def may_start(draft: Draft, call: OpenCall | None = None) -> bool:
+    """Whether an effect may begin. If a shutdown forbids one of the turn, this notes that."""
     if draft.state.pause is not None:
         return False
-    if draft.facts.draining and not draft.state.turn.suspended:
+    if draft.facts.draining and not (call and call.origin) and not draft.state.turn.suspended:
         draft.emit(pb.WorkSuspended())
     return not draft.facts.draining
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from sojourn import v1 as pb
 from sojourn_server.core import fold, parts, snapshot
 from sojourn_server.core.state import State
-from sojourn_server.core.views import Listing, listing_of
+from sojourn_server.core.views import Listing, listing_of, worker_calls_of
 from sojourn_server.store import Commit, SessionRef
 from sojourn_server.store.database import Row, Write
-from sojourn_server.store.journal import writes_of
+from sojourn_server.store.journal import DELETE_WORKER_CALLS, writes_of
 from sojourn_server.store.maintenance.view import View
 from sojourn_server.store.rows import event_row, hash64
 
@@ -64,6 +64,8 @@ class Audit:
         self._check_listing(listing)
         await self._check_labels()
         await self._check_blobs()
+        if self._view.version >= 2:
+            await self._check_worker_calls()
 
     def flag(self, problem: str, *mend: Write) -> None:
         self.flaws.append(Flaw(f"session {self._ref.id!r} of {self._ref.tenant!r}", problem, mend))
@@ -112,6 +114,14 @@ class Audit:
             clear: Write = "DELETE FROM labels WHERE session = ?", [(key,)]
             problem = "its labels differ from its journal"
             self.flag(problem, clear, *writes_of(Commit(self._ref, labels=labels)))
+
+    async def _check_worker_calls(self) -> None:
+        key, calls = self._ref.key, worker_calls_of(self.state)
+        sql = "SELECT wait, name, tool, holder FROM worker_calls WHERE session = $1"
+        if set(await self._view.fetch(sql, key)) != {(id, *call) for id, call in calls.items()}:
+            again = writes_of(Commit(self._ref, worker_calls=calls))
+            problem = "its calls for workers differ from its journal"
+            self.flag(problem, (DELETE_WORKER_CALLS, [(key,)]), *again)
 
     async def _check_blobs(self) -> None:
         key, tenant, _ = self._ref

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from sojourn_server.errors import StartupError
 from sojourn_server.store.database import Row
-from sojourn_server.store.schema import NoStore, check_current
+from sojourn_server.store.schema import NoStore, check_not_newer
 
 try:
     import asyncpg
@@ -15,6 +15,7 @@ except ModuleNotFoundError:
     raise StartupError('PostgreSQL needs an extra: pip install ".[postgres]"') from None
 
 _CONNECT_TIMEOUT = 5
+_VERSION = "SELECT version FROM sojourn"
 _LIVE_NODES = "SELECT count(*) FROM nodes WHERE expire_ms > extract(epoch FROM now()) * 1000"
 
 
@@ -66,16 +67,19 @@ async def postgres_view(url: str) -> AsyncIterator["_PostgresView"]:
             if await connection.fetchval(tables):
                 raise StartupError(f"{shown(url)} is not a Sojourn database")
             raise NoStore(f"there is no store at {shown(url)}")
-        check_current(shown(url), await connection.fetchval("SELECT version FROM sojourn"))
-        yield _PostgresView(connection, shown(url))
+        check_not_newer(shown(url), version := await connection.fetchval(_VERSION))
+        yield _PostgresView(connection, shown(url), version)
 
 
 class _PostgresView:
     shared = True
 
-    def __init__(self, connection: "asyncpg.Connection[asyncpg.Record]", name: str) -> None:
+    def __init__(
+        self, connection: "asyncpg.Connection[asyncpg.Record]", name: str, version: int
+    ) -> None:
         self._connection = connection
         self.name = name
+        self.version = version
 
     async def fetch(self, sql: str, *parameters: object) -> list[Row]:
         return [tuple(row) for row in await self._connection.fetch(sql, *parameters)]

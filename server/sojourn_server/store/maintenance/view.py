@@ -19,6 +19,8 @@ class View(Protocol):
 
     name: str
     shared: bool
+    version: int
+    """Its format. A store is read as it is, so an older one lacks the tables that came later."""
 
     async def fetch(self, sql: str, *parameters: object) -> list[Row]: ...
 
@@ -35,8 +37,8 @@ async def open_view(config: Config) -> AsyncIterator[View]:
             yield view
     else:
         with sqlite_moment(path := config.path(config.store)) as db:
-            schema.check_current(str(path), db.execute("PRAGMA user_version").fetchone()[0])
-            yield _SqliteView(db, str(path))
+            schema.check_not_newer(str(path), (file := _SqliteView(db, str(path))).version)
+            yield file
 
 
 @contextlib.asynccontextmanager
@@ -77,6 +79,7 @@ class _SqliteView:
     def __init__(self, db: sqlite3.Connection, name: str) -> None:
         self._db = db
         self.name = name
+        self.version: int = db.execute("PRAGMA user_version").fetchone()[0]
 
     def _execute(self, sql: str, parameters: tuple[object, ...]) -> sqlite3.Cursor:
         return self._db.execute(sql, {str(at): value for at, value in enumerate(parameters, 1)})

@@ -12,7 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 from sojourn import v1 as pb
 from sojourn_server.access.gate import Gate
 from sojourn_server.api.service import SERVICE, Handlers
-from sojourn_server.effects.scene import Deliverer
+from sojourn_server.engine.workers.pool import Exchange
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store.leases import Elsewhere
 from sojourn_server.transports.grpc.peers import NODE_SERVICE, Peers
@@ -32,11 +32,11 @@ def session_service(api: Handlers, gate: Gate, peers: Peers) -> grpc.GenericRpcH
     return _service(SERVICE, lambda method: _gated(method, api[method.name], gate, peers))
 
 
-def node_service(receive: Deliverer, peers: Peers) -> grpc.GenericRpcHandler:
+def node_service(receive: Exchange, peers: Peers) -> grpc.GenericRpcHandler:
     async def handle(request: pb.DeliverRequest, rpc: Rpc) -> pb.DeliverResponse:
         if not peers.is_node(headers_of(rpc)):
             raise Fault(Code.UNAUTHENTICATED, "UNAUTHENTICATED", "this service is for nodes only")
-        return pb.DeliverResponse(ack=await receive(request))
+        return await receive(request)
 
     return _service(NODE_SERVICE, lambda _: handle)
 

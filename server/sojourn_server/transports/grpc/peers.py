@@ -83,7 +83,7 @@ class Peers:
             raise self._fault(error) from None
         return None
 
-    async def send(self, holder: Elsewhere, request: pb.DeliverRequest) -> pb.Ack:
+    async def send(self, holder: Elsewhere, request: pb.DeliverRequest) -> pb.DeliverResponse:
         """Hands a message for a session to the node that holds it."""
         send = self._channel(holder).unary_unary(_path(NODE_SERVICE.methods[0]))
         try:
@@ -93,7 +93,7 @@ class Peers:
             )
         except grpc.aio.AioRpcError as error:
             raise self._fault(error) from None
-        return pb.DeliverResponse.FromString(reply).ack
+        return pb.DeliverResponse.FromString(reply)
 
     def _node_header(self) -> tuple[str, str]:
         return _NODE_HEADER, self._leases.secret

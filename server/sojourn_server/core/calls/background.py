@@ -1,0 +1,97 @@
+"""Background calls. The model is told at once that one is pending, and its turn goes on.
+
+Such a call belongs to no turn from then on, so no steer and no cancel reaches it. In all else it
+is a call like any other. `results.finish` gives the model its outcome, in a turn of its own.
+"""
+
+from sojourn import v1 as pb
+from sojourn_server.core import schemas, waits
+from sojourn_server.core.calls import results
+from sojourn_server.core.calls.state import OpenCall
+from sojourn_server.core.commands import Starts, command
+from sojourn_server.core.delegation import orders
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.effects import Failed
+from sojourn_server.core.policy import ToolRule
+from sojourn_server.core.state import State
+from sojourn_server.core.turn import turns
+from sojourn_server.errors import Code, Fault
+from sojourn_server.text import quoted
+
+
+def applies(state: State, call: OpenCall, rule: ToolRule) -> bool:
+    """A parent or a planner would take "pending" for the result, so their turns wait as usual."""
+    if not rule.background or call.origin or call.started:
+        return False
+    return state.link is None and not state.turn.loop
+
+
+def defer(draft: Draft, call: OpenCall) -> None:
+    state, name = draft.state, call.call.name
+    most = draft.policy.agent(state).max_background_calls
+    if twin := _pending_twin(state, call):
+        content = f"Not run: the same call is pending already, as {twin.call.id}. Wait for that."
+        results.close(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
+    elif max(len(state.background), state.unprompted_calls) >= most:
+        content = f"Not run: the session reached max_background_calls, {most}. Tell the user."
+        results.close(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
+    else:
+        content = (
+            f"Pending: this call of {name} goes on in the background as {call.call.id}, and may "
+            "yet be refused or fail. A later message will bring its outcome. Until then, do not "
+            "say that it is done, and do not repeat it."
+        )
+        note = pb.ToolResult(call_id=call.call.id, outcome=pb.TOOL_OUTCOME_PENDING, content=content)
+        draft.emit(pb.CallDeferred(result=note))
+
+
+def _pending_twin(state: State, call: OpenCall) -> OpenCall | None:
+    """A user who asks how a refund is going must not get a second one."""
+    mark = schemas.fingerprint(call.call)
+    twins = (c for c in state.background.values() if c.origin and c.origin.fingerprint == mark)
+    return next(twins, None)
+
+
+@command("chat", "review", "configure", starts=Starts.NOTHING)
+def cancel_call(draft: Draft, body: pb.CancelCallCommand) -> None:
+    if (call := draft.state.background.get(body.call_id)) is None:
+        message = (
+            f"{quoted(body.call_id)} is no pending background call: it has ended, or never was"
+        )
+        raise Fault(Code.FAILED_PRECONDITION, "CALL_NOT_PENDING", message)
+    abandon(draft, call, "it was cancelled")
+
+
+def abandon(draft: Draft, call: OpenCall, why: str) -> None:
+    """Ends a call with no reply of its own. The model hears of it with the next message."""
+    if call.child:
+        orders.cancel(draft, call.child)
+    results.abandon(draft, call, why)
+    turns.cancel_turn(draft, draft.state.queue[-1])
+
+
+def abandon_all(draft: Draft, why: str) -> None:
+    for call in list(draft.state.background.values()):
+        abandon(draft, call, why)
+
+
+def effect_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
+    """A failed guard or run takes its turn with it. A background call has none, and ends alone."""
+    if began.turn:
+        turns.fail_turn(draft, failed.failure)
+    else:
+        call_id = began.guard_started.call_id or began.tool_started.call.id
+        results.abandon(draft, draft.state.background[call_id], failed.failure.message)
+
+
+def cut(draft: Draft, began: pb.Event, *, planned: bool = False) -> None:
+    """Notes that nothing will bring the result of a background call that the server ran."""
+    if question := draft.state.asking.get(began.seq):
+        waits.withdraw(draft, question)
+    draft.emit(pb.CallCut(call_id=began.tool_started.call.id, planned=planned), turn=0)
+
+
+def suspend(draft: Draft) -> None:
+    for call in draft.state.background.values():
+        if call.tool_effect:
+            cut(draft, draft.state.effects[call.tool_effect], planned=True)

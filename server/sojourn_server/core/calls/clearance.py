@@ -1,0 +1,115 @@
+"""Takes a call through its checks: its name, its arguments, the guards and a review."""
+
+from sojourn import v1 as pb
+from sojourn_server.core import schemas, waits
+from sojourn_server.core.calls import results
+from sojourn_server.core.calls.state import CallPhase, OpenCall
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.policy import ToolRule, permits
+from sojourn_server.core.turn import limits, turns
+from sojourn_server.text import quoted, shorten
+
+MAX_ARGUMENTS_BYTES = 8 * 1024 * 1024
+# A worker's call must fit into a response of gRPC's default size, with its context.
+_MAX_WORKER_ARGUMENTS_BYTES = 3 * 1024 * 1024
+
+
+def rule_for(draft: Draft, call: OpenCall) -> ToolRule | None:
+    state = draft.state.seen_by(call)
+    configured = state.agent.name in draft.policy.config.agents
+    return draft.policy.tools_of(state).get(call.call.name) if configured else None
+
+
+def is_valid(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
+    """Whether the call is one that could run. If not, this ends it or applies its `on_crash`."""
+    if call.phase is CallPhase.CUT and not _may_run_again(draft, call, rule):
+        return False
+    if rule is None:
+        offered = draft.policy.offered(draft.state.seen_by(call), draft.state.options_of(call))
+        known = ", ".join(tool.name for tool in offered) or "none"
+        content = f"There is no tool {quoted(call.call.name)}. The tools are: {known}."
+        results.close(draft, call, pb.TOOL_OUTCOME_FAILED, content)
+    elif refusal := _refusal(draft, call, rule):
+        results.finish(draft, call, refusal)
+    else:
+        return True
+    return False
+
+
+def lacks_consent(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:
+    """Whether the guards or a reviewer have yet to pass it."""
+    return _lacks_verdict(draft, call, rule) or _review_reason(draft, call, rule) is not None
+
+
+def seek_consent(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
+    if _lacks_verdict(draft, call, rule):
+        if turns.may_start(draft, call):
+            draft.emit_for(call, pb.GuardStarted(call_id=call.call.id))
+        return
+    review = pb.ReviewWait(call=call.call, stage=pb.GUARD_STAGE_TOOL)
+    reason = _review_reason(draft, call, rule) or ""
+    expire_time = waits.expiry(draft, rule.review_timeout)
+    waits.start(draft, pb.Wait(reason=reason, review=review, expire_time=expire_time))
+
+
+def _lacks_verdict(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:
+    guards = draft.policy.agent(draft.state.seen_by(call)).tool_guards
+    return not call.verdict and bool(rule.has_predicate or guards)
+
+
+def _review_reason(draft: Draft, call: OpenCall, rule: ToolRule) -> str | None:
+    if call.approved:
+        return None
+    in_doubt = call.origin.in_doubt if call.origin else draft.state.turn.in_doubt
+    if in_doubt and rule.on_crash != "retry" and schemas.fingerprint(call.call) in in_doubt:
+        return f"an identical call of {call.call.name} may already have taken effect"
+    if call.verdict == pb.VERDICT_REVIEW:
+        return call.reason
+    return f"{call.call.name} needs approval" if rule.review else None
+
+
+def _may_run_again(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
+    """Applies the crash policy to a call that was running when its process stopped."""
+    # A call that brings down every process that runs it must not be retried for ever.
+    harmless = call.crashes < limits.MAX_CRASHES
+    if rule and (call.retry_ordered or (rule.on_crash == "retry" and harmless)):
+        return True
+    if rule and rule.on_crash == "reconcile":
+        ask_to_reconcile(draft, call)
+    else:
+        results.abandon(draft, call, call.cut_by)
+    return False
+
+
+def ask_to_reconcile(draft: Draft, call: OpenCall) -> None:
+    reason = f"{call.cut_by} while {call.call.name} ran: give its result, or retry it"
+    waits.start(draft, pb.Wait(reason=reason, reconcile=pb.ReconcileWait(call=call.call)))
+
+
+def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | None:
+    outcome: pb.ToolOutcome.ValueType
+    if call.call.incomplete:
+        outcome, why = pb.TOOL_OUTCOME_FAILED, "the output limit cut its arguments short"
+    elif not permits(draft.state.options_of(call), rule):
+        outcome, why = pb.TOOL_OUTCOME_DENIED, "this tool is not allowed in this turn"
+    elif not call.origin and call.ordinal > limits.max_tool_calls(draft.state, draft.policy):
+        outcome, why = pb.TOOL_OUTCOME_SKIPPED, "the turn reached max_tool_calls"
+    elif problem := argument_problem(call.call.arguments_json, rule):
+        outcome, why = pb.TOOL_OUTCOME_FAILED, f"the arguments are invalid: {problem}"
+    elif call.verdict == pb.VERDICT_BLOCK:
+        outcome, why = pb.TOOL_OUTCOME_DENIED, f"a guard blocked it: {call.reason}"
+    else:
+        return None
+    if call.started:
+        content = f"Outcome unknown: {call.cut_by} while it ran. Not retried: {why}."
+        return pb.ToolResult(outcome=pb.TOOL_OUTCOME_UNKNOWN, content=content)
+    return pb.ToolResult(outcome=outcome, content=f"Not run: {why}.")
+
+
+def argument_problem(arguments_json: str, rule: ToolRule) -> str | None:
+    most = _MAX_WORKER_ARGUMENTS_BYTES if rule.runner == "worker" else MAX_ARGUMENTS_BYTES
+    if len(arguments_json.encode()) > most:
+        return f"they are larger than {most // 2**20} MiB"
+    if not arguments_json.lstrip().startswith("{"):
+        return f"they must be a JSON object, not {shorten(arguments_json, 100)}"
+    return schemas.problem_with(arguments_json, rule.definition.parameters_json)

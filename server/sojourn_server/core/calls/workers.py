@@ -1,0 +1,173 @@
+"""Calls that workers run. Each is a wait, so it holds no task and outlives the server.
+
+A worker takes a call before it is given it, and only that worker can then answer it. If its lease
+runs out, the wait ends, and the call is cut as it would be by a crash of the server.
+"""
+
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks, waits
+from sojourn_server.core.calls import clearance, fold, results
+from sojourn_server.core.calls.state import OpenCall, WorkerCall
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.input import Input, Request
+from sojourn_server.core.policy import ToolRule
+from sojourn_server.core.state import State
+from sojourn_server.core.waits import WAITS, WaitKind
+from sojourn_server.errors import Fault, invalid
+
+
+def offer(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
+    reason = f"a worker of {rule.source} must run {call.call.name}"
+    wanted = pb.WorkerWait(call=call.call, name=rule.source)
+    waits.start(draft, pb.Wait(reason=reason, worker=wanted))
+
+
+def withdraw_stale(draft: Draft) -> None:
+    """Sends the waiting calls back through their checks, where the config now asks for that."""
+    for wait_id, queued in list(draft.state.worker_calls.items()):
+        if not queued.worker_id and queued.name not in draft.policy.unoffered:
+            _rule_if_current(draft, wait_id)
+
+
+def _rule_if_current(draft: Draft, wait_id: str) -> ToolRule | None:
+    """A call can wait for days, so what let it pass is checked again. It goes back on a no."""
+    call, name = _call(draft.state, wait_id), draft.state.worker_calls[wait_id].name
+    rule = clearance.rule_for(draft, call)
+    is_theirs = rule and rule.runner == "worker" and rule.source == name
+    if rule and is_theirs and not clearance.lacks_consent(draft, call, rule):
+        return rule
+    waits.withdraw(draft, wait_id)
+    return None
+
+
+def _call(state: State, wait_id: str) -> OpenCall:
+    return state.call(state.waits[wait_id].worker.call.id)
+
+
+def _held(state: State, worker_id: str, wait_id: str) -> OpenCall | None:
+    found = state.worker_calls.get(wait_id)
+    return _call(state, wait_id) if found and worker_id and found.worker_id == worker_id else None
+
+
+@dataclass(eq=False)
+class TakeCalls(Input[list[pb.WorkerCall]]):
+    """Gives a worker new calls, and those that it took earlier but never received."""
+
+    worker_id: str
+    wanted: pb.TakeCalls
+
+    def decide(self, draft: Draft) -> list[pb.WorkerCall]:
+        state, wanted, tools = draft.state, self.wanted, set(self.wanted.tools)
+        room = 0 if state.pause is not None or draft.facts.draining else wanted.most
+        for wait_id, queued in list(state.worker_calls.items()):
+            fits = not queued.worker_id and queued.name == wanted.name and queued.tool in tools
+            if room and fits and (rule := _rule_if_current(draft, wait_id)):
+                call, expire_time = _call(state, wait_id), waits.expiry(draft, rule.timeout)
+                taken = pb.ToolStarted(
+                    call=call.call, expire_time=expire_time, worker_id=self.worker_id
+                )
+                draft.emit_for(call, taken)
+                room -= 1
+        known = set(wanted.known)
+        return [
+            _as_given(draft, wait_id)
+            for wait_id, held in state.worker_calls.items()
+            if held.worker_id == self.worker_id and wait_id not in known
+        ]
+
+
+def _as_given(draft: Draft, wait_id: str) -> pb.WorkerCall:
+    call = _call(draft.state, wait_id)
+    known = draft.call_context(call)
+    context = pb.CallContext(
+        session_id=known.session_id,
+        tenant=known.tenant,
+        agent=known.agent,
+        turn=known.turn,
+        metadata=known.metadata,
+        context_json=draft.state.options_of(call).context_json,
+        idempotency_key=known.idempotency_key,
+    )
+    return pb.WorkerCall(ticket=wait_id, call=call.call, context=context)
+
+
+@dataclass(eq=False)
+class TakeResult(Input[None]):
+    """A result that comes late, again, or from a worker that does not hold the call is dropped."""
+
+    worker_id: str
+    result: pb.WorkerResult
+
+    def decide(self, draft: Draft) -> None:
+        given = self.result
+        if (call := _held(draft.state, self.worker_id, given.ticket)) is None:
+            return
+        outcome = pb.TOOL_OUTCOME_FAILED if given.is_error else pb.TOOL_OUTCOME_SUCCEEDED
+        result = pb.ToolResult(outcome=outcome, content=given.content)
+        try:
+            checks.check_attachments("attachments", given.attachments)
+            if any(file.blob_id for file in given.attachments):
+                raise invalid("attachments", "each need data")
+            result.attachments.extend(given.attachments)
+        except Fault as fault:
+            result.content += f"\n[The tool ran, but its files were refused: {fault.message}]"
+        waits.end(draft, given.ticket, pb.WAIT_OUTCOME_SATISFIED)
+        results.finish(draft, call, result)
+
+
+@dataclass(eq=False)
+class LoseWorker(Input[None]):
+    worker_id: str
+    wait_id: str
+
+    def decide(self, draft: Draft) -> None:
+        if _held(draft.state, self.worker_id, self.wait_id):
+            waits.end(draft, self.wait_id, pb.WAIT_OUTCOME_LOST)
+
+
+@dataclass(eq=False)
+class WorkerProgress(Request[pb.ToolProgress | None]):
+    """The answer is the progress for clients, unless the worker does not hold the call."""
+
+    worker_id: str
+    told: pb.WorkerProgress
+
+    def decide(self, draft: Draft) -> pb.ToolProgress | None:
+        if (call := _held(draft.state, self.worker_id, self.told.ticket)) is None:
+            return None
+        self.told.progress.call_id = call.call.id
+        return self.told.progress
+
+
+def input_for(message: pb.WorkerMessage) -> Input[object]:
+    match message.WhichOneof("kind"):
+        case "take":
+            return TakeCalls(message.worker_id, message.take)
+        case "result":
+            return TakeResult(message.worker_id, message.result)
+        case "progress":
+            return WorkerProgress(message.worker_id, message.progress)
+    return LoseWorker(message.worker_id, message.lost)
+
+
+def _started(state: State, wait: pb.Wait) -> None:
+    assert not wait.worker.worker_id, "a call that was taken before it was offered"
+    state.worker_calls[wait.id] = WorkerCall(wait.worker.name, wait.worker.call.name, "")
+    fold.hold_call(state, wait)
+
+
+def _ended(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
+    del state.worker_calls[wait.id]
+    if ended.outcome == pb.WAIT_OUTCOME_LOST:
+        call = state.call(wait.worker.call.id)
+        call.crashes, call.lost_worker = call.crashes + 1, True
+    fold.free_call(state, wait, ended)
+
+
+def _timed_out(draft: Draft, wait: pb.Wait) -> None:
+    results.abandon(draft, draft.state.call(wait.worker.call.id), "its time ran out")
+
+
+WAITS["worker"] = WaitKind(None, _started, _ended, _timed_out)

@@ -1,0 +1,77 @@
+"""Connects a running tool to its session's clients: its progress, and its questions."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+
+from sojourn import v1 as pb
+from sojourn.context import MAX_PROGRESS_CHARS
+from sojourn.progress import PacedLine
+from sojourn_server.core.calls.questions import Ask
+from sojourn_server.core.state import State
+from sojourn_server.errors import Fault
+from sojourn_server.store import StoreError
+
+_STORE_RETRY = 0.5
+log = logging.getLogger(__name__)
+
+Asker = Callable[[Ask], Awaitable[pb.WaitEnded]]
+
+
+class ProgressBoard:
+    """The latest progress of each of a session's running calls. None of it is stored."""
+
+    def __init__(self, announce: Callable[[], None]) -> None:
+        self.count = 0
+        """How many have been posted. A reader that has seen so many has nothing to fetch."""
+        self._announce = announce
+        self._latest: dict[str, tuple[int, pb.ToolProgress]] = {}
+
+    def post(self, call_id: str, progress: pb.ToolProgress) -> None:
+        progress.call_id, progress.message = call_id, progress.message[:MAX_PROGRESS_CHARS]
+        progress.DiscardUnknownFields()
+        self.count += 1
+        self._latest[call_id] = self.count, progress
+        self._announce()
+
+    def since(self, count: int) -> list[pb.ToolProgress]:
+        return [progress for number, progress in self._latest.values() if number > count]
+
+    def drop_ended(self, state: State) -> None:
+        if self._latest:
+            running = state.working_calls
+            self._latest = {name: each for name, each in self._latest.items() if name in running}
+
+
+class ToolLine(PacedLine):
+    def __init__(
+        self, began: int, call_id: str, board: ProgressBoard, ask: Asker, *, can_ask: bool
+    ) -> None:
+        super().__init__(self._post)
+        self.can_ask = can_ask
+        self.open = True
+        """It is false once the call has ended, though its thread may run on."""
+        self._began = began
+        self._call_id = call_id
+        self._board = board
+        self._ask = ask
+        self._numbers = itertools.count(1)
+        self._one_at_a_time = asyncio.Lock()
+
+    def _post(self, progress: pb.ToolProgress) -> None:
+        if self.open:
+            self._board.post(self._call_id, progress)
+
+    async def ask(self, question: pb.QuestionWait) -> pb.WaitEnded:
+        async with self._one_at_a_time:
+            asked = Ask(self._began, next(self._numbers), question)
+            while self.can_ask and self.open:
+                try:
+                    return await self._ask(asked)
+                except StoreError:
+                    await asyncio.sleep(_STORE_RETRY)
+                except Fault as fault:
+                    log.warning("a tool's question was not asked: %s", fault.message)
+                    break
+        return await super().ask(question)

@@ -1,0 +1,1 @@
+"""Brings workers and their calls together. The sessions decide, and this only carries messages."""

@@ -1,0 +1,67 @@
+"""One worker's stream, as the node that it is connected to keeps it."""
+
+import asyncio
+import hashlib
+import secrets
+
+from sojourn import v1 as pb
+from sojourn_server.errors import Code, Fault
+from sojourn_server.store import SessionRef
+
+# Besides three frames for each slot, this many may wait for a worker to read them.
+_SPARE_FRAMES = 1000
+
+
+class Desk:
+    def __init__(self, offer: pb.WorkerOffer) -> None:
+        self.key = offer.resume_key or secrets.token_urlsafe(24)
+        # The journal shows the id to clients, so it must not give the key away.
+        self.id = hashlib.sha256(f"{offer.name}\0{self.key}".encode()).hexdigest()[:24]
+        self.tools = frozenset(tool.name for tool in offer.tools)
+        self.tickets: dict[str, SessionRef | None] = dict.fromkeys(offer.tickets)
+        """The calls that fill its slots. Only those that it truly holds have their session."""
+        self.ending: set[str] = set()
+        """Those of them that it was told to cancel, or whose result is on its way."""
+        self.reserved = 0
+        """The slots that are kept for calls which a session is being asked for."""
+        self.draining = False
+        self.closed = False
+        self._slots = offer.slots or 1
+        self._outbox: asyncio.Queue[pb.WorkResponse | Fault | None] = asyncio.Queue()
+
+    @property
+    def free(self) -> int:
+        return 0 if self.draining else max(0, self._slots - len(self.tickets) - self.reserved)
+
+    def send(self, response: pb.WorkResponse) -> None:
+        if self._outbox.qsize() > 3 * self._slots + _SPARE_FRAMES:
+            message = "the worker does not read its stream"
+            self.close(Fault(Code.RESOURCE_EXHAUSTED, "WORKER_TOO_SLOW", message))
+        if not self.closed:
+            self._outbox.put_nowait(response)
+
+    def cancel(self, ticket: str) -> None:
+        if ticket in self.tickets and ticket not in self.ending:
+            self.ending.add(ticket)
+            self.send(pb.WorkResponse(cancel=ticket))
+
+    def settle(self, ticket: str) -> None:
+        self.tickets.pop(ticket, None)
+        self.ending.discard(ticket)
+        self.send(pb.WorkResponse(settled=ticket))
+        self.close_if_drained()
+
+    def close_if_drained(self) -> None:
+        if self.draining and not (self.tickets or self.reserved):
+            self.close(None)
+
+    def close(self, fault: Fault | None) -> None:
+        if not self.closed:
+            self.closed = True
+            self._outbox.put_nowait(fault)
+
+    async def next(self) -> pb.WorkResponse | None:
+        """The next frame to write, or None once the worker has drained."""
+        if isinstance(frame := await self._outbox.get(), Fault):
+            raise frame
+        return frame

@@ -1,0 +1,144 @@
+"""Every section's workers: their tools, their leases, and the news that moves their calls."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Callable
+
+from sojourn import v1 as pb
+from sojourn_server import background
+from sojourn_server.clock import now_ms
+from sojourn_server.config import Config
+from sojourn_server.core.machine import Round
+from sojourn_server.effects.code import UserCode
+from sojourn_server.engine.observers import Observer
+from sojourn_server.engine.workers.desk import Desk
+from sojourn_server.engine.workers.pool import Exchange, Pool
+from sojourn_server.errors import shutting_down
+from sojourn_server.store import SessionRef, Store
+from sojourn_server.store.workers import ticket_of
+
+BEATS_PER_LEASE = 6
+log = logging.getLogger(__name__)
+
+
+class Roster(Observer):
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        code: UserCode,
+        exchange: Exchange,
+        changed: Callable[[str], None],
+    ) -> None:
+        """`changed` is told the name of a section whose tools have changed."""
+        self.pools = {
+            name: Pool(name, store.workers, exchange, functools.partial(self._tell, "calls", name))
+            for name in config.workers
+        }
+        self._sections = config.workers
+        self._records = store.workers
+        self._leases = store.leases
+        self._code = code
+        self._changed = changed
+        self._closed = False
+        self._offering = asyncio.Lock()
+
+    async def start(self) -> None:
+        self._leases.listen(self._heard)
+        for name in self.pools:
+            await self._read_tools(name)
+
+    def jobs(self) -> list[background.Job]:
+        sweeps = [functools.partial(self._keep_sweeping, name) for name in self.pools]
+        return [*(pool.keep_placing for pool in self.pools.values()), *sweeps]
+
+    def close(self) -> None:
+        """Sends the workers, with the calls that they run, to another node or the next start."""
+        self._closed = True
+        for pool in self.pools.values():
+            pool.close(shutting_down())
+
+    async def admit(self, offer: pb.WorkerOffer) -> Desk:
+        """Gives the worker its lease. It is given calls once it has joined its pool."""
+        name, desk = offer.name, Desk(offer)
+        others = [tool for tool, rule in self._code.policy().tools.items() if rule.source != name]
+        self._code.workers.check(name, offer.tools, others)
+        await self.renew(name, desk)
+        # An old worker that only connects again must not undo the tools of a newer one.
+        if not offer.resume_key or name in self._code.workers.unoffered:
+            await self._records.offer(name, offer.tools)
+            await self._read_tools(name)
+            self._tell("tools", name)
+        if self._closed:
+            raise shutting_down()
+        return desk
+
+    async def renew(self, name: str, desk: Desk) -> None:
+        await self._records.renew(desk.id, now_ms() + round(self._sections[name].lease * 1000))
+
+    async def _read_tools(self, name: str) -> None:
+        # Reads take turns, or an older one could end last and undo a newer.
+        async with self._offering:
+            tools = await self._records.offered(name)
+            if tools is not None and self._code.workers.take(name, tools):
+                self._changed(f"workers.{name}")
+
+    def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
+        if not decided.worker_calls:
+            return
+        offered: dict[str, list[str]] = {}
+        answered = {
+            event.wait_ended.wait_id
+            for event in decided.events
+            if event.wait_ended.outcome == pb.WAIT_OUTCOME_SATISFIED
+        }
+        for wait_id, (before, after) in decided.worker_calls.items():
+            if after and not after.worker_id:
+                offered.setdefault(after.name, []).append(after.tool)
+            elif before and before.worker_id and not after and wait_id not in answered:
+                self._cancel(before.name, before.worker_id, ticket_of(ref, wait_id))
+        for name in offered.keys() & self.pools:
+            self.pools[name].offered(offered[name])
+
+    def _cancel(self, name: str, worker_id: str, ticket: str) -> None:
+        desk = self.pools[name].desks.get(worker_id) if name in self.pools else None
+        if desk and ticket in desk.tickets:
+            desk.cancel(ticket)
+        else:
+            self._tell("cancel", f"{name} {worker_id} {ticket}")
+
+    def _tell(self, kind: str, details: str) -> None:
+        self._leases.tell(f"{kind} {details}")
+
+    def _heard(self, news: str) -> None:
+        kind, name, *rest = news.split()
+        if (pool := self.pools.get(name)) is None:
+            return
+        if kind == "calls":
+            pool.ring()
+        elif kind == "tools":
+            pool.spawn(background.supervise(functools.partial(self._read_tools, name)))
+        elif desk := pool.desks.get(rest[0]):
+            desk.cancel(rest[1])
+
+    async def _keep_sweeping(self, name: str) -> None:
+        """Gives up on the workers whose leases have run out, and catches up on lost news."""
+        lease, pool = self._sections[name].lease, self.pools[name]
+        in_touch_since = last = time.monotonic()
+        while True:
+            await asyncio.sleep(lease / BEATS_PER_LEASE)
+            if self._leases.shared:
+                await self._read_tools(name)
+            orphaned = await self._records.orphaned(name, now_ms())
+            # While this node was down, frozen or without its store, no worker could renew a
+            # lease here. So each gets a whole lease to come back.
+            if (now := time.monotonic()) > last + lease / 2:
+                in_touch_since = now
+            if now >= in_touch_since + lease:
+                for worker_id in {call.worker_id for call in orphaned}:
+                    log.warning("workers.%s: the worker %s was lost with calls", name, worker_id)
+                await pool.give_up_on(orphaned)
+                await self._records.forget_expired(now_ms())
+            last = time.monotonic()

@@ -1,0 +1,79 @@
+"""What nodes share about workers: their tools, their leases, and an index of their calls."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from sojourn import v1 as pb
+from sojourn_server.store.database import Database
+from sojourn_server.store.journal import SessionRef, marks
+from sojourn_server.store.writer import Writer
+
+_CALLS = """SELECT s.key, s.tenant, s.id, c.wait, c.tool, c.holder
+    FROM worker_calls c CROSS JOIN sessions s WHERE s.key = c.session AND c.name = ?"""
+_RENEW = """INSERT INTO workers VALUES (?, ?)
+    ON CONFLICT (id) DO UPDATE SET expire_ms = excluded.expire_ms"""
+_OFFER = """INSERT INTO worker_tools VALUES (?, ?)
+    ON CONFLICT (name) DO UPDATE SET body = excluded.body"""
+
+
+class IndexedCall(NamedTuple):
+    ref: SessionRef
+    wait_id: str
+    tool: str
+    worker_id: str
+
+    @property
+    def ticket(self) -> str:
+        return ticket_of(self.ref, self.wait_id)
+
+
+def ticket_of(ref: SessionRef, wait_id: str) -> str:
+    return f"{ref.key}/{wait_id}"
+
+
+def wait_id_of(ticket: str) -> str:
+    return ticket.partition("/")[2]
+
+
+class WorkerRecords:
+    def __init__(self, database: Database, writer: Writer) -> None:
+        self._database = database
+        self._writer = writer
+
+    async def _calls(self, name: str, more: str, *given: object) -> list[IndexedCall]:
+        rows = await self._database.fetch(f"{_CALLS} AND {more}", name, *given)
+        return [IndexedCall(SessionRef(*row[:3]), *row[3:]) for row in rows]
+
+    async def waiting(
+        self, name: str, tools: Collection[str], skipped: Collection[int], limit: int
+    ) -> list[IndexedCall]:
+        """The oldest calls of these tools that no worker holds, outside the `skipped` sessions."""
+        outside = f"AND c.session NOT IN ({marks(len(skipped))})" if skipped else ""
+        more = f"c.holder = '' AND c.tool IN ({marks(len(tools))}) {outside}"
+        return await self._calls(
+            name, f"{more} ORDER BY c.since_ms LIMIT ?", *tools, *skipped, limit
+        )
+
+    async def held(self, name: str, worker_id: str) -> list[IndexedCall]:
+        return await self._calls(name, "c.holder = ?", worker_id)
+
+    async def orphaned(self, name: str, now_ms: int) -> list[IndexedCall]:
+        """The calls whose workers' leases have run out."""
+        alive = "SELECT 1 FROM workers WHERE id = c.holder AND expire_ms > ?"
+        return await self._calls(name, f"c.holder > '' AND NOT EXISTS ({alive})", now_ms)
+
+    async def renew(self, worker_id: str, expire_ms: int) -> None:
+        await self._writer.write([(_RENEW, [(worker_id, expire_ms)])])
+
+    async def forget_expired(self, now_ms: int) -> None:
+        if await self._database.fetch("SELECT 1 FROM workers WHERE expire_ms < ? LIMIT 1", now_ms):
+            drop = "DELETE FROM workers WHERE expire_ms < ?", [(now_ms,)]
+            await self._writer.write([drop], alone=True)
+
+    async def offer(self, name: str, tools: Sequence[pb.ToolDefinition]) -> None:
+        body = pb.WorkerOffer(tools=tools).SerializeToString()
+        await self._writer.write([(_OFFER, [(name, body)])])
+
+    async def offered(self, name: str) -> list[pb.ToolDefinition] | None:
+        rows = await self._database.fetch("SELECT body FROM worker_tools WHERE name = ?", name)
+        return list(pb.WorkerOffer.FromString(rows[0][0]).tools) if rows else None
