@@ -36,12 +36,14 @@ if TYPE_CHECKING:
     from sojourn._transcript import Entry, Transcript
     from sojourn._turn import AsyncStream
     from sojourn._workflow import AsyncWorkflow
+    from sojourn.adapter import Image
     from sojourn.context import Context
 else:
     # Importing sojourn.v1 runs this file, so the SDK and gRPC load only when a name is used.
     _MODULES = (
-        *("context", "_errors", "_endpoint", "_messages", "_reply", "_tools", "_transcript"),
-        *("_turn", "_session.chat", "_session.loops", "_workflow", "_client", "_blocking"),
+        *("context", "adapter", "_errors", "_endpoint", "_messages", "_reply", "_tools"),
+        *("_transcript", "_turn", "_session.chat", "_session.loops", "_workflow", "_client"),
+        "_blocking",
     )
 
     def __getattr__(name):
@@ -70,6 +72,7 @@ __all__ = [
     "DeadlineExceededError",
     "Entry",
     "FailedPreconditionError",
+    "Image",
     "InvalidArgumentError",
     "ModelPlanner",
     "NotFoundError",

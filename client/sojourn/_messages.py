@@ -1,14 +1,10 @@
 """Turns the arguments that users give into the schema's messages."""
 
-import dataclasses
 import datetime
-import decimal
-import enum
 import json
 import mimetypes
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ParamSpec, TypedDict, TypeVar
@@ -17,6 +13,7 @@ from google.protobuf import duration_pb2
 
 from sojourn import v1 as pb
 from sojourn._errors import invalid
+from sojourn.adapter.values import as_text, exact
 
 P = ParamSpec("P")
 M = TypeVar("M")
@@ -171,30 +168,13 @@ def _schema_json(output: Any) -> str | None:
 
 def to_json(name: str, value: Any) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain)
-    except (TypeError, ValueError, RecursionError) as error:
+        return as_text(exact(value))
+    except ValueError as error:
         raise invalid(f"{name} is not JSON: {error}") from None
 
 
 def optional_json(name: str, value: Any) -> str:
     return "" if value is None else to_json(name, value)
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    match value:
-        case enum.Enum():
-            return value.value
-        case datetime.date() | datetime.time():
-            return value.isoformat()
-        case decimal.Decimal() | uuid.UUID() | Path():
-            return str(value)
-        case set() | frozenset():
-            return list(value)
-    raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
 def duration(name: str, span: Duration | None) -> duration_pb2.Duration | None:

@@ -5,16 +5,26 @@ alone keeps a call from running twice, whatever this process or another has seen
 """
 
 import asyncio
+import contextlib
+import functools
+import hashlib
 from collections.abc import Iterable
 
 import grpc
 
+from sojourn import adapter
 from sojourn import v1 as pb
-from sojourn._errors import InvalidArgumentError, ResourceExhaustedError, SojournError
-from sojourn._io import Cancel, cancelling
+from sojourn._errors import (
+    InvalidArgumentError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    SojournError,
+)
+from sojourn._io import Cancel
 from sojourn._link import Link
 from sojourn._remote import Remote
 from sojourn._tools import Tool, result_command
+from sojourn.context import Context, Line
 
 # These statuses mean that another client came first, or that the wait has ended.
 _TOO_LATE = (
@@ -23,6 +33,27 @@ _TOO_LATE = (
     grpc.StatusCode.FAILED_PRECONDITION,
     grpc.StatusCode.ABORTED,
 )
+
+
+class _StoppableLine(Line):
+    """Stops a call from any thread, since the blocking client gives each call a loop of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stops: list[Cancel] = []
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        for stop in self.stops:
+            with contextlib.suppress(RuntimeError):  # The call has ended, and its loop with it.
+                stop()
+
+    async def run(self, tool: Tool, arguments_json: str, context: Context) -> pb.ToolResult:
+        task = asyncio.ensure_future(adapter.run(tool, arguments_json, context))
+        self.stops.append(lambda: task.get_loop().call_soon_threadsafe(task.cancel))
+        if self.cancelled:
+            task.cancel()
+        return await task
 
 
 class ToolRunner:
@@ -58,30 +89,49 @@ class ToolRunner:
 
     def _start(self, wait: pb.Wait) -> None:
         tool = (self._remote.tools or {}).get(wait.client_tool.call.name)
-        if tool and not wait.client_tool.claimed and wait.id not in self.running:
-            self.running[wait.id] = self._remote.connection.io.spawn(self._serve(tool, wait))
+        if not tool or wait.client_tool.claimed or wait.id in self.running:
+            return
+        line = _StoppableLine()
+        stop = self._remote.connection.io.spawn(self._serve(tool, wait, line))
+        line.stops.append(stop)
+        self.running[wait.id] = line.cancel
 
-    async def _serve(self, tool: Tool, wait: pb.Wait) -> None:
+    async def _serve(self, tool: Tool, wait: pb.Wait, line: _StoppableLine) -> None:
         try:
+            context = await self._context(tool, wait, line)
             await self._remote.submit(claim_tool=pb.ClaimToolCommand(wait_id=wait.id))
-            await self._deliver(await self._run(tool, wait))
+            run = functools.partial(line.run, tool, wait.client_tool.call.arguments_json, context)
+            result = await self._remote.connection.io.invoke(run)
+            await self._deliver(result_command(wait.id, result))
         except SojournError as error:
             if error.code not in _TOO_LATE:
                 self._link.abort(error)
 
-    async def _run(self, tool: Tool, wait: pb.Wait) -> pb.ToolResultCommand:
-        try:
-            function = tool.bind(wait.client_tool.call.arguments_json)
-            return result_command(wait.id, await self._remote.connection.io.invoke(function))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError) and cancelling():
-                raise
-            problem = f"{type(error).__name__}: {error}".removesuffix(": ")
-            return result_command(wait.id, problem, is_error=True)
+    async def _context(self, tool: Tool, wait: pb.Wait, line: Line) -> Context:
+        """Tells a tool what a client can know. Only one that takes it is worth a request."""
+        session = pb.Session(id=wait.child_session_id or self._remote.id)
+        if tool.takes_context:
+            # A token that is bound to one session may be unable to read its children.
+            with contextlib.suppress(PermissionDeniedError):
+                request = pb.GetSessionRequest(session_id=session.id)
+                session = (await self._remote.connection.ask("GetSession", request)).session
+        identity = (
+            f"{session.id}\0{session.create_time.ToMilliseconds()}\0{wait.client_tool.call.id}"
+        )
+        return Context(
+            session_id=session.id,
+            tenant="",
+            agent=session.agent.name,
+            turn=wait.turn,
+            metadata=dict(session.metadata),
+            idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32],
+            line=line,
+        )
 
     async def _deliver(self, result: pb.ToolResultCommand) -> None:
         try:
             await self._remote.submit(tool_result=result)
         except (InvalidArgumentError, ResourceExhaustedError) as error:
-            problem = f"The tool ran, but its result was refused: {error}"
-            await self._remote.submit(tool_result=result_command(result.wait_id, problem, True))
+            result.ClearField("attachments")
+            result.content = f"[The tool ran, but its result was refused: {error}]"
+            await self._remote.submit(tool_result=result)

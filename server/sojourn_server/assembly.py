@@ -49,6 +49,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     models = Models(config.providers)
     stack.push_async_callback(models.close)
     code = UserCode(config, changed_providers.put_nowait, models.windows.known)
+    await stack.enter_async_context(code.lifespan())
     stack.push_async_callback(code.toolbox.close)
     bindings = Bindings(config, models, changed_providers.put_nowait)
     stack.push_async_callback(bindings.close)

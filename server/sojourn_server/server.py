@@ -13,11 +13,14 @@ from typing import Any, Self
 
 import uvloop
 
-from sojourn_server import assembly
+from sojourn_server import assembly, exits
 from sojourn_server.config import Config, Source, load, provider_of
 from sojourn_server.errors import StartupError
 from sojourn_server.providers import Bindings
 from sojourn_server.store import StoreError
+
+CLOSING_SECONDS = 15
+"""How long a signalled server may take beyond `shutdown_grace`, before its process just ends."""
 
 log = logging.getLogger(__name__)
 
@@ -94,8 +97,16 @@ def serve(config: Config) -> None:
 
     async def run() -> None:
         signalled = asyncio.Event()
+        loop = asyncio.get_running_loop()
+
+        def stop(*_: object) -> None:
+            exits.within(config.shutdown_grace + CLOSING_SECONDS, 1, "the server has not stopped")
+            with contextlib.suppress(RuntimeError):  # The loop has closed already.
+                loop.call_soon_threadsafe(signalled.set)
+
+        # Unlike the loop's own handlers, these also run while users' code blocks the loop.
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+            signal.signal(number, stop)
         async with Server(config) as server:
             # What is loaded by now stays, so the collector need not walk it again and again.
             gc.freeze()

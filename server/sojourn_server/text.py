@@ -4,19 +4,13 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-MIN_SECRET_LENGTH = 6  # Anything shorter also occurs in ordinary text.
+from sojourn.text import MIN_SECRET_LENGTH as MIN_SECRET_LENGTH
+from sojourn.text import describe as describe
+from sojourn.text import shorten as shorten
+from sojourn.text import ungroup as ungroup
+from sojourn.text import valid as valid
+
 _GAP = "\n[The middle is left out.]\n"
-
-
-def valid(text: str) -> str:
-    """Joins surrogate pairs and replaces lone halves, which UTF-8 cannot hold."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def shorten(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def start_and_end(text: str, limit: int) -> str:
@@ -45,18 +39,3 @@ def without_secrets(text: str, secrets: Iterable[str]) -> str:
         else:
             text = text.replace(secret, "[secret]")
     return text
-
-
-def ungroup(error: BaseException) -> BaseException:
-    """The first exception in a group, whose own message says nothing."""
-    return ungroup(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
-def describe(error: BaseException) -> str:
-    """A bounded account of an exception from someone else's code."""
-    error = ungroup(error)
-    try:
-        text = f"{type(error).__name__}: {error}".removesuffix(": ")
-    except Exception:  # Its __str__ is their code too.
-        text = type(error).__name__
-    return shorten(valid(text), 2000)

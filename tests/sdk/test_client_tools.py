@@ -1,5 +1,6 @@
 import asyncio
 import json
+import queue
 import sys
 import threading
 
@@ -66,9 +67,10 @@ async def cancelled():
         (lambda: sys.exit(3), True, "SystemExit: 3"),
         (lambda: next(iter(())), True, "StopIteration"),
         (cancelled, True, "CancelledError"),
-        (lambda: object(), True, "the result is not JSON"),
-        (lambda: "x" * 2**25, True, "The tool ran, but its result was refused"),
-        (lambda: "a\ud800", False, "a?"),
+        (lambda: object(), False, "The tool ran, but"),
+        (lambda: "x" * 2**25, False, "xxx"),
+        (lambda: pb.Attachment(data=b"?"), False, "The tool ran, but its result was refused"),
+        (lambda: "a\ud800", False, "a\ufffd"),
         (lambda: None, False, "null"),
     ],
 )
@@ -79,6 +81,53 @@ def test_whatever_a_function_does_its_call_gets_a_result(client, model, function
     [result] = results(session)
     assert (result.outcome == pb.TOOL_OUTCOME_FAILED) == failed
     assert content in result.content
+
+
+def test_a_tool_is_told_what_the_client_knows_of_its_session(client, model):
+    seen = []
+
+    def note(context: sojourn.Context):
+        seen.append(context)
+
+    model.add(Reply(calls=[Call("note")] * 2), "Done.")
+    client.session("shop", tools=[note], metadata={"user": "u1"}).call("go")
+    assert model.requests[0].tools["note"]["properties"] == {}
+    known = [(each.session_id, each.agent, each.turn, each.metadata) for each in seen]
+    assert known == [("shop", "default", 1, {"user": "u1"})] * 2
+    assert len({each.idempotency_key for each in seen}) == 2
+    assert not any(each.cancelled for each in seen)
+
+
+def test_a_sync_tool_notices_that_its_turn_is_cancelled(client, model):
+    noticed = queue.SimpleQueue()
+
+    def work(context: sojourn.Context):
+        session.cancel()
+        noticed.put(context.cancelled.wait(30))
+
+    model.add(Call("work"))
+    session = client.session(tools=[work])
+    assert session.call("go").status == "cancelled"
+    assert noticed.get(timeout=60)
+
+
+def test_an_async_tool_is_cancelled_with_its_turn(client, model, threads):
+    began, ended = threading.Event(), threading.Event()
+
+    async def work():
+        began.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    model.add(Call("work"))
+    session = client.session(tools=[work])
+    reply = threads.submit(session.call, "go")
+    assert began.wait(60)
+    session.cancel()
+    assert reply.result().status == "cancelled"
+    assert ended.wait(60)
 
 
 def test_of_several_clients_one_runs_the_call(server, connect, model, refund, runs, threads):

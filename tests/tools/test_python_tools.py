@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import collections
 import dataclasses
 import datetime
-import decimal
 import enum
-import itertools
 import json
 import socket
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import jsonschema_rs
@@ -108,7 +104,7 @@ async def test_arguments_arrive_as_their_types():
         ({"day": "2030-02-31"}, "day: "),
         ({"where": "mine"}, "where: "),
         ({"to": {"city": "Atlantis"}}, "SystemExit: closed"),
-        ({"to": {"city": "\ud800"}}, "Invalid JSON"),
+        ({"to": {"city": "\ud800"}}, "to: Invalid JSON"),
     ],
 )
 async def test_arguments_that_do_not_convert_fail_the_call(change, problem):
@@ -123,41 +119,6 @@ async def test_a_parameter_may_have_any_name():
 
     result = await call(tool(function), self=1, timeout=2, context=3, model_config=4, _x=5)
     assert result.content == "[1, 2, 3, 4, 5]"
-
-
-class Hostile:
-    def __repr__(self):
-        sys.exit()
-
-
-CYCLE = []
-CYCLE.append(CYCLE)
-
-
-@pytest.mark.parametrize(
-    ("value", "content"),
-    [
-        ('plain "text"\0', 'plain "text"\0'),
-        (None, "null"),
-        ("half \ud83d, whole \ud83d\ude00", "half \ufffd, whole 😀"),
-        ({"\udc00": "é", 1: {2}}, '{"\ufffd": "é", "1": [2]}'),
-        ([float("nan"), float("-inf")], "[NaN, -Infinity]"),
-        ([Address(city="Oslo"), Item("a")], '[{"city": "Oslo"}, {"sku": "a", "parts": []}]'),
-        (
-            [Speed.FAST, decimal.Decimal("0.10"), Path("/a"), b"\xff"],
-            '["fast", "0.10", "/a", "/w=="]',
-        ),
-        ([collections.deque([1]), {"a": 1}.keys()], '[[1], ["a"]]'),
-        (itertools.count(), '"count(0)"'),
-        ({(1, 2): 3}, "{(1, 2): 3}"),
-        (CYCLE, "[[...]]"),
-        (Hostile(), "[The tool returned a value of type Hostile, which cannot be shown]"),
-    ],
-    ids=lambda value: type(value).__name__,
-)
-async def test_a_tool_that_returns_has_succeeded(value, content):
-    result = await returning(value)
-    assert (result.outcome, result.content) == (SUCCEEDED, content)
 
 
 async def test_bytes_and_images_become_attachments():
@@ -209,7 +170,7 @@ def takes_the_unknown(it: Missing): ...  # noqa: F821
     ("name", "keys", "message"),
     [
         ("t", {"python": "no_such_module:f"}, "tools.t.python: cannot import"),
-        ("t", {"python": lambda *words: 1}, "tools.t.python: the parameter 'words' is variadic"),
+        ("t", {"python": lambda *args, **kwargs: 1}, "tools.t.python: .*functools.wraps"),
         ("t", {"python": takes_a_socket}, "tools.t.python: .* no JSON Schema.*socket"),
         ("t", {"python": takes_the_unknown}, "tools.t.python: the type of 'it'.*Missing"),
         ("t", {"review": "writes"}, "tools.t: review must be"),

@@ -7,6 +7,7 @@ from sojourn import v1 as pb
 from sojourn._messages import build, optional_json
 from sojourn._session.base import SessionBase
 from sojourn._tools import result_command
+from sojourn.adapter import result_of
 
 
 class Waits(SessionBase):
@@ -51,7 +52,9 @@ class Waits(SessionBase):
         self, wait: pb.Wait | str, result: Any, *, is_error: bool = False
     ) -> None:
         """Says how a call under reconciliation turned out, as text or a JSON value."""
-        await self._remote.submit(tool_result=result_command(_id(wait), result, is_error))
+        command = result_command(_id(wait), result_of(result))
+        command.is_error = is_error
+        await self._remote.submit(tool_result=command)
 
     async def retry_tool(self, wait: pb.Wait | str) -> None:
         """Runs a call under reconciliation again, with the same idempotency key."""

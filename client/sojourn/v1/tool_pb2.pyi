@@ -66,6 +66,7 @@ class ToolCall(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
     INCOMPLETE_FIELD_NUMBER: builtins.int
+    READ_ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Issued by the server and unique in the session, whatever id the provider gave."""
     name: builtins.str
@@ -74,6 +75,11 @@ class ToolCall(google.protobuf.message.Message):
     """JSON text, because Struct would turn integers into floats."""
     incomplete: builtins.bool
     """The output limit cut the arguments short. Such a call never runs."""
+    read_arguments_json: builtins.str
+    """Only in a reply, and only where it differs from what the model wrote: the arguments as their
+    schema declares them, with defaults filled in. Waits and later events have these as
+    `arguments_json`.
+    """
     def __init__(
         self,
         *,
@@ -81,8 +87,9 @@ class ToolCall(google.protobuf.message.Message):
         name: builtins.str = ...,
         arguments_json: builtins.str = ...,
         incomplete: builtins.bool = ...,
+        read_arguments_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "id", b"id", "incomplete", b"incomplete", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "id", b"id", "incomplete", b"incomplete", "name", b"name", "read_arguments_json", b"read_arguments_json"]) -> None: ...
 
 global___ToolCall = ToolCall
 

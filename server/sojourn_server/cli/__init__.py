@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from sojourn_server import exits
 from sojourn_server.cli import output
 
 # Each command lives in the module of the same name, which is imported only when it is run.
@@ -65,4 +66,9 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     output.open_streams()
-    _sojourn(prog_name="sojourn")
+    try:
+        _sojourn(prog_name="sojourn")
+    except BaseException as end:
+        status = end.code or 0 if isinstance(end, SystemExit) else 1
+        exits.despite_threads(status if isinstance(status, int) else 1)
+        raise

@@ -88,6 +88,7 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sojourn-"))
         config = replace(config, store=f"{folder}/empty.db")
     # Reading needs none of the user's code, and no MCP server.
+    config = replace(config, lifespan=())
     return replace(
         config, agents={}, tools={}, mcp={}, planners={}, workflows={}, checks={}, evidence={}
     )

@@ -36,6 +36,7 @@ class Config(Section, frozen=True):
     store: str = "sojourn.db"
     hibernate_after: SecondsOrZero = 30
     shutdown_grace: SecondsOrZero = 10
+    lifespan: tuple[Function, ...] = ()
     scheduler: bool = True
     recover: bool = True
     announce: bool = True

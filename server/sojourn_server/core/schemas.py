@@ -97,6 +97,15 @@ def problem_with(text: str, schema_json: str, *, formats: bool = False) -> str |
     return "; ".join(found) or None
 
 
+def faulty_places(encoded: bytes, schema_json: str) -> list[list[str | int]]:
+    """The path to each part of a value that does not fit the schema."""
+    try:
+        errors = _validator(schema_json or "{}", False).iter_errors(parse(encoded.decode()))
+        return [list(error.instance_path) for error in errors]
+    except (ValueError, jsonschema_rs.ReferencingError):
+        return []
+
+
 def _first_line(error: Exception) -> str:
     return shorten(valid(str(error).partition("\n")[0]), 500)
 

@@ -1,9 +1,12 @@
 """The functions, files and MCP servers that the config names, loaded."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import replace
 
+from sojourn.adapter import LifespanError, lifespans
 from sojourn_server.config import Agent, Config
+from sojourn_server.config.load import imported
 from sojourn_server.core import schemas
 from sojourn_server.core.policy import Extras, Policy, ToolRule
 from sojourn_server.errors import Fault, StartupError
@@ -39,6 +42,7 @@ class UserCode:
     ) -> None:
         """`changed` is told the name of an MCP server whenever that has listed its tools."""
         self.toolbox = Toolbox(config, changed)
+        self._hooks = [imported(each, config.folder, "lifespan") for each in config.lifespan]
         _check_schemas(config)
         self.agents = {name: AgentCode(name, each, config) for name, each in config.agents.items()}
         self.planners = {
@@ -50,6 +54,15 @@ class UserCode:
         self._tools: Mapping[str, Tool] | None = None
         extras = {name: code.extras for name, code in self.agents.items()}
         self._policy = Policy(config, extras=extras, windows=windows)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        """Holds open what the config's `lifespan` hooks open."""
+        try:
+            async with lifespans(self._hooks):
+                yield
+        except LifespanError as error:
+            raise StartupError(str(error)) from None
 
     def policy(self) -> Policy:
         """The config and the tools as they stand now. An MCP server can change its list."""

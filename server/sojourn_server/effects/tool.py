@@ -22,7 +22,7 @@ async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb
             return await agent.skills.tool.run(arguments_json, context)
     if (tool := code.toolbox.tools.get(name)) is None:
         return results.failed("Not run: its server no longer offers this tool.")
-    return await tool.run(arguments_json, context)
+    return await code.toolbox.stragglers.run_apart(tool, arguments_json, context)
 
 
 async def _read_result(store: Store, key: int, arguments_json: str) -> pb.ToolResult:

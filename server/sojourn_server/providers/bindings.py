@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from sojourn import v1 as pb
+from sojourn.text import traceback_of
 from sojourn_server.config import Config
 from sojourn_server.config.bindings import Binding
 from sojourn_server.core import schemas
@@ -188,8 +189,9 @@ class Bindings:
             raise lost
         if error is None:
             return cast(T, value)
-        log.debug("the provider %r failed", name, exc_info=error)
         worded = type(error) in (Trouble, ProviderRefused)
+        level = logging.DEBUG if worded else logging.WARNING
+        log.log(level, "the provider %r failed\n%s", name, traceback_of(error))
         why = readings.bounded(error) if worded else describe(error)
         if isinstance(error, ProviderRefused):
             raise ProviderRefused(f"the provider {name!r} refused: {why}")

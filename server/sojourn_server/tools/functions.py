@@ -1,14 +1,14 @@
-"""Calls the user's tools, guards and other functions from the config."""
+"""Calls the user's guards, predicates and other functions from the config."""
 
 import asyncio
 import functools
 import inspect
 import logging
-import types
-import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from sojourn.adapter.callables import Outline
+from sojourn.text import traceback_of
 from sojourn_server.config import resolve
 from sojourn_server.config.fields import Function
 from sojourn_server.errors import StartupError
@@ -40,23 +40,20 @@ class UserFunction:
     def __init__(self, function: Function, folder: str, place: str) -> None:
         self._place = place
         self._function = resolve(function, folder, place)
-        self._written = _as_written(self._function)
-        if inspect.isgeneratorfunction(self._written) or inspect.isasyncgenfunction(self._written):
-            raise StartupError(f"{place}: the function must return its result, not yield it")
         try:
-            parameters = inspect.signature(self._function).parameters
-        except (TypeError, ValueError) as error:
-            raise StartupError(f"{place}: cannot read the function's signature: {error}") from None
+            outline = Outline(self._function)
+        except TypeError as error:
+            raise StartupError(f"{place}: {error}") from None
+        if outline.yields:
+            raise StartupError(f"{place}: the function must return its result, not yield it")
 
-        self.name: str = getattr(self._written, "__name__", type(self._written).__name__)
-        self.doc = inspect.getdoc(self._written) or ""
-        self._context = next(filter(self._is_context, parameters.values()), None)
+        self.name, parameters = outline.name, outline.parameters
+        self._context = next(filter(outline.is_context, parameters.values()), None)
         self.takes_context = self._context is not None
         self._context_index = list(parameters).index(self._context.name) if self._context else 0
         self.parameters = {name: p for name, p in parameters.items() if p is not self._context}
         """The function's parameters, except the one that takes the Context."""
-        is_async = inspect.iscoroutinefunction(self._function)
-        self._threads = None if is_async else Threads(self.name)
+        self._threads = None if outline.is_async else Threads(self.name)
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
 
     async def __call__(
@@ -84,9 +81,9 @@ class UserFunction:
         timer = loop.call_later(timeout, call.expire, timeout)
         try:
             return await call.outcome
-        except FunctionFailed:
-            if self.logs_failures:
-                log.debug("%s failed", self.name, exc_info=True)
+        except FunctionFailed as failure:
+            if self.logs_failures and failure.__cause__:
+                log.warning("%s failed\n%s", self._place, traceback_of(failure.__cause__))
             raise
         finally:
             timer.cancel()
@@ -103,24 +100,6 @@ class UserFunction:
             wanted = ", ".join([*names, "and a Context if it likes"]) if names else "only a Context"
             raise StartupError(f"{self._place}: the function must take {wanted}") from None
         return self
-
-    def annotation(self, parameter: inspect.Parameter) -> Any:
-        """Evaluates one parameter's type, since another may name what only a type checker sees."""
-        if parameter.annotation is parameter.empty:
-            return Any
-        module = inspect.getmodule(self._written)
-        names = getattr(self._written, "__globals__", vars(module) if module else {})
-        holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
-        hints = typing.get_type_hints(holder, {"Context": Context} | names, include_extras=True)
-        return hints["it"]
-
-    def _is_context(self, parameter: inspect.Parameter) -> bool:
-        if parameter.annotation is parameter.empty:
-            return parameter.name == "context"
-        try:
-            return self.annotation(parameter) in (Context, Context | None)
-        except Exception:
-            return False
 
 
 class _Invocation:
@@ -168,9 +147,3 @@ class _Invocation:
         if not self.outcome.done():
             failure.__cause__ = cause
             self.outcome.set_exception(failure)
-
-
-def _as_written(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns the function behind any decorators and partials."""
-    function = inspect.unwrap(function)
-    return _as_written(function.func) if isinstance(function, functools.partial) else function

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from sojourn_server.config import Config
 from sojourn_server.tools.names import McpNames
+from sojourn_server.tools.python import python_tool
+from sojourn_server.tools.stragglers import Stragglers
 from sojourn_server.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -26,12 +28,10 @@ class Toolbox:
         self._listed = listed
         self._python: dict[str, Tool] = {}
         self._servers: dict[str, McpSource] = {}
-        # Pydantic and the MCP SDK are slow to import, so only those who use them wait.
-        if config.tools:
-            from sojourn_server.tools.python import python_tool
-
-            for name, section in config.tools.items():
-                self._python[name] = python_tool(name, section, config.folder)
+        self.stragglers = Stragglers()
+        for name, section in config.tools.items():
+            self._python[name] = python_tool(name, section, config.folder, self.stragglers)
+        # The MCP SDK is slow to import, so only those who use it wait.
         if config.mcp:
             from sojourn_server.tools.mcp import source
 

@@ -44,7 +44,8 @@ class Calls:
         for call in body.tool_calls:
             assert call.id not in self._ids, "two calls have one id"
             self._ids.add(call.id)
-            self._open[call.id] = Record(call.name, "" if call.incomplete else call.arguments_json)
+            arguments = call.read_arguments_json or call.arguments_json
+            self._open[call.id] = Record(call.name, "" if call.incomplete else arguments)
 
     def guard_decided(self, event, body):
         if body.call_id:

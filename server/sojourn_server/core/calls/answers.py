@@ -2,7 +2,7 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
-from sojourn_server.core.calls import fold, results
+from sojourn_server.core.calls import arguments, fold, results
 from sojourn_server.core.calls.dispatch import argument_problem
 from sojourn_server.core.calls.guards import blocked
 from sojourn_server.core.commands import Starts, command
@@ -37,14 +37,13 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
     checks.check_reason("review.comment", body.comment)
     checks.check_name("review.reviewer", body.reviewer, required=False)
     wait, approved = draft.state.waits[body.wait_id], body.decision == pb.DECISION_APPROVE
-    if body.arguments_json:
-        _check_edit(draft, wait, body.arguments_json, approved)
+    edit = body.arguments_json and _read_edit(draft, wait, body.arguments_json, approved)
     ended = pb.WaitEnded(
         wait_id=wait.id,
         outcome=pb.WAIT_OUTCOME_APPROVED if approved else pb.WAIT_OUTCOME_DENIED,
         comment=body.comment,
         reviewer=body.reviewer,
-        arguments_json=body.arguments_json,
+        arguments_json=edit,
     )
     draft.emit(ended)
     if wait.step:
@@ -57,13 +56,15 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
         turns.record_reply(draft, draft.state.turn.held)
 
 
-def _check_edit(draft: Draft, wait: pb.Wait, arguments_json: str, approved: bool) -> None:
+def _read_edit(draft: Draft, wait: pb.Wait, arguments_json: str, approved: bool) -> str:
     checks.configured_agent(draft.policy, draft.state.agent.name)
     rule = draft.policy.tools_of(draft.state).get(wait.review.call.name)
     if not approved or rule is None:
         raise invalid("review.arguments_json", "only goes with the approval of a known tool's call")
+    arguments_json = arguments.read(arguments_json, rule.definition.parameters_json)
     if problem := argument_problem(arguments_json, rule):
         raise invalid("review.arguments_json", f"is invalid: {problem}")
+    return arguments_json
 
 
 def _deny(draft: Draft, wait: pb.Wait, why: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import schemas, waits
-from sojourn_server.core.calls import results
+from sojourn_server.core.calls import arguments, results
 from sojourn_server.core.calls.state import CallPhase, OpenCall
 from sojourn_server.core.delegation import subagents
 from sojourn_server.core.draft import Draft
@@ -16,7 +16,6 @@ from sojourn_server.core.turn import limits, turns
 from sojourn_server.hooks import Context
 from sojourn_server.text import quoted, shorten
 
-MAX_ARGUMENTS_BYTES = 8 * 1024 * 1024
 _STARTABLE = (CallPhase.PENDING, CallPhase.CUT)
 
 
@@ -127,11 +126,14 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
 
 
 def argument_problem(arguments_json: str, rule: ToolRule) -> str | None:
-    if len(arguments_json) > MAX_ARGUMENTS_BYTES:
+    if len(arguments_json) > arguments.MAX_ARGUMENTS_BYTES:
         return "they are larger than 8 MiB"
     if not arguments_json.lstrip().startswith("{"):
         return f"they must be a JSON object, not {shorten(arguments_json, 100)}"
-    return schemas.problem_with(arguments_json, rule.definition.parameters_json)
+    schema = rule.definition.parameters_json
+    return schemas.problem_with(arguments_json, schema) or arguments.unfilled(
+        arguments_json, schema
+    )
 
 
 def _review_reason(draft: Draft, call: OpenCall, rule: ToolRule) -> str | None:

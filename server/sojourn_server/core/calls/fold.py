@@ -115,6 +115,7 @@ def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
     assert not call.wait_id, "a call ended with its wait open"
     end_effect(state, call.guard_effect or call.tool_effect)
     append(state, event.seq, estimate(result))
+    turn.note_result(result)
     if any(attachment.media_type == LARGE_RESULT for attachment in result.attachments):
         state.context.has_large_result = True
     if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:

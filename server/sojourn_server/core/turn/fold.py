@@ -98,9 +98,15 @@ def _open_calls(turn: Turn, seq: int, reply: pb.AssistantMessage) -> None:
     for index, call in enumerate(reply.tool_calls):
         assert call.id == f"call_{seq}_{index}", "a call's id is not its own"
         turn.tool_calls += 1
+        if call.read_arguments_json:
+            call = pb.ToolCall(id=call.id, name=call.name, arguments_json=call.read_arguments_json)
         turn.calls[call.id] = OpenCall(call, turn.tool_calls)
         checksum = zlib.crc32((call.name + call.arguments_json).encode(), checksum)
+    # Polling is progress while its results change, so the count then starts from the last reply.
+    if turn.results_checksum != turn.earlier_results_checksum:
+        turn.repeats = min(turn.repeats, 1)
     turn.repeats = turn.repeats + 1 if checksum == turn.calls_checksum else 1
+    turn.earlier_results_checksum, turn.results_checksum = turn.results_checksum, 0
     turn.calls_checksum = checksum
     # The reply counts as failing until one of its calls does anything but fail.
     turn.failing_replies += 1

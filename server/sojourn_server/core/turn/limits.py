@@ -48,6 +48,7 @@ def exhausted(state: State, policy: Policy) -> pb.Failure | None:
         return failure
     if turn.repeats > live.max_repeated_calls:
         message = f"the model made the same call more than {live.max_repeated_calls} times in a row"
+        message += ", and its result did not change"
         return _failure("REPEATED_CALL", message, Code.ABORTED)
     if turn.calls or not turn.tool_calls:
         return None

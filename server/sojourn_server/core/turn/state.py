@@ -28,6 +28,7 @@ A READY or ANSWERED turn is parked where the summary that it needs meets an outa
 """
 
 import enum
+import zlib
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
@@ -101,8 +102,15 @@ class Turn:
     overflows: int = 0
     crashes: int = 0
     calls_checksum: int = 0
+    results_checksum: int = 0
+    earlier_results_checksum: int = 0
     repeats: int = 0
     failing_replies: int = 0
+
+    def note_result(self, result: pb.ToolResult) -> None:
+        """Adds to a checksum of a reply's results, which is the same in whatever order they end."""
+        files = "".join(file.blob_id for file in result.attachments)
+        self.results_checksum += zlib.crc32((result.content + files).encode())
 
     @property
     def phase(self) -> TurnPhase:

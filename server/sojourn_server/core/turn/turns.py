@@ -4,7 +4,7 @@ import copy
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
-from sojourn_server.core.calls import results
+from sojourn_server.core.calls import arguments, results
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
@@ -34,6 +34,7 @@ def record_reply(draft: Draft, reply: pb.AssistantMessage) -> None:
         reply = copy.deepcopy(reply)
         for index, call in enumerate(reply.tool_calls):
             call.id = f"call_{draft.next_seq}_{index}"
+        arguments.note_readings(draft, reply)
     draft.emit(reply)
 
 

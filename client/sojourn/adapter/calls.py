@@ -1,0 +1,177 @@
+"""Takes one call from its arguments to its result, whatever the function does."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import inspect
+import logging
+import threading
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from typing import Any
+
+from sojourn import v1 as pb
+from sojourn.adapter.functions import Function
+from sojourn.adapter.results import failure_of, result, result_of
+from sojourn.adapter.values import MAX_ITEMS, MAX_RESULT_BYTES
+from sojourn.context import Context
+from sojourn.text import describe, traceback_of, without_credentials, without_values
+
+_QUICK_VALUES = 500
+
+InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+
+log = logging.getLogger("sojourn.tools")
+_running: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
+
+
+async def run(tool: Function, arguments_json: str, context: Context) -> pb.ToolResult:
+    """Runs a call. It raises nothing but a cancellation, which also sets `context.cancelled`."""
+    call = Call(tool, arguments_json, context, _in_new_thread)
+    try:
+        return await call.result
+    except asyncio.CancelledError:
+        call.cancel()
+        raise
+
+
+async def _in_new_thread(work: Callable[[], Any]) -> Any:
+    """In a pool, a call that hangs would starve the rest, and keep the process alive."""
+    done: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    done.set_running_or_notify_cancel()
+    variables = contextvars.copy_context()
+    threading.Thread(target=lambda: done.set_result(variables.run(work)), daemon=True).start()
+    return await asyncio.wrap_future(done)
+
+
+class Call:
+    """A call under way. It has a task of its own, since a function may ignore a cancellation."""
+
+    def __init__(
+        self, tool: Function, arguments_json: str, context: Context, in_thread: InThread
+    ) -> None:
+        """Begins it. `in_thread` runs work that may block, and that work never raises."""
+        self._tool, self._arguments_json, self._context = tool, arguments_json, context
+        self._in_thread = in_thread
+        self._secrets = [*tool.secrets, *context.secrets.values()]
+        self._beginning = threading.Lock()
+        self._stopped = False
+        self.began = False
+        """Whether any of the user's code has run. After `cancel`, it no longer changes."""
+        self.result: asyncio.Future[pb.ToolResult] = asyncio.get_running_loop().create_future()
+        self.task = asyncio.create_task(self._run())
+        _running.add(self.task)
+        self.task.add_done_callback(_running.discard)
+
+    def cancel(self) -> None:
+        with self._beginning:
+            self._stopped = True
+        self._context.cancelled.set()
+        self.task.cancel()
+
+    async def _run(self) -> None:
+        try:
+            outcome = await self._outcome()
+        except BaseException as error:  # SystemExit would stop the event loop if it left the task.
+            outcome = self._failed(error)
+        if not self.result.done():
+            self.result.set_result(outcome)
+
+    async def _outcome(self) -> pb.ToolResult:
+        begun = self._begin() if self._tool.is_async else await self._in_thread(self._begin)
+        if isinstance(begun, pb.ToolResult):
+            return begun
+        [value] = begun
+        while inspect.isawaitable(value):
+            value = await value
+        if isinstance(value, AsyncIterable):
+            pieces = _Pieces()
+            async for item in value:
+                if not pieces.add(item) or self._stopped:
+                    break
+                await asyncio.sleep(0)  # A generator that never waits would hold the loop.
+            value = pieces.items
+        if _is_quick(value):
+            return self._returned(value)
+        written: pb.ToolResult = await self._in_thread(lambda: self._returned(value))
+        return written
+
+    def _begin(self) -> pb.ToolResult | tuple[Any]:
+        """Calls the function, and returns its result, or else what must still be awaited."""
+        with self._beginning:
+            if self._stopped:
+                return result(["Not run: it was cancelled."], pb.TOOL_OUTCOME_SKIPPED)
+            self.began = True
+        try:
+            call = self._tool.bind(self._arguments_json, self._context)
+        except BaseException as error:  # Validators are the user's code, and may raise anything.
+            plain = type(error) is ValueError
+            why = (
+                without_credentials(str(error), self._secrets)
+                if plain
+                else describe(error, self._secrets)
+            )
+            return result([f"Invalid arguments: {why}"], pb.TOOL_OUTCOME_FAILED)
+        try:
+            value = call()
+        except BaseException as error:
+            return self._failed(error)
+        # A sync decorator around an async function also returns an awaitable.
+        if inspect.isawaitable(value) or isinstance(value, AsyncIterable):
+            return (value,)
+        # This thread also reads the value, since a cursor works only in the thread that made it.
+        return self._returned(value)
+
+    def _returned(self, value: Any) -> pb.ToolResult:
+        try:
+            # A generator's body is the tool's work, so an exception in it is a failure.
+            written = result_of(self._drained(value) if inspect.isgenerator(value) else value)
+        except BaseException as error:
+            return self._failed(error)
+        if self._secrets:
+            written.content = without_values(written.content, self._secrets)
+        return written
+
+    def _drained(self, generator: Iterable[Any]) -> list[Any]:
+        pieces = _Pieces()
+        for item in generator:
+            if not pieces.add(item) or self._stopped:
+                break
+        return pieces.items
+
+    def _failed(self, error: BaseException) -> pb.ToolResult:
+        if not (self._stopped and isinstance(error, asyncio.CancelledError)):
+            where = f"the tool {self._tool.name} failed in the session {self._context.session_id}"
+            log.warning("%s\n%s", where, traceback_of(error, self._secrets))
+        return failure_of(error, self._secrets)
+
+
+class _Pieces:
+    """What a generator has yielded, up to the limits of a result."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self._size = 0
+
+    def add(self, item: Any) -> bool:
+        if len(self.items) == MAX_ITEMS or self._size > MAX_RESULT_BYTES:
+            self.items.append(f"[Left out: all after the first {len(self.items)} items]")
+            return False
+        self._size += len(item) if isinstance(item, str | bytes) else 0
+        self.items.append(item)
+        return True
+
+
+def _is_quick(value: Any) -> bool:
+    """Whether it is a little plain data, which takes less time to write than to hand over."""
+    queue = [value]
+    for item in queue:
+        if type(item) in (dict, list, tuple):
+            if len(queue) + len(item) > _QUICK_VALUES:
+                return False
+            queue += item.values() if type(item) is dict else item
+        elif type(item) is str:
+            if len(item) > 2**16:
+                return False
+        elif type(item) not in (int, float, bool, type(None)):
+            return False
+    return True

@@ -1,0 +1,79 @@
+"""Turns what a tool returned or raised into a result that protobuf can hold."""
+
+import io
+from collections.abc import Iterable
+from typing import Any
+
+from sojourn import v1 as pb
+from sojourn.adapter.values import MAX_RESULT_BYTES, Writer, as_text, file_of
+from sojourn.text import describe, valid
+
+MAX_ATTACHMENTS = 100
+BINARY = "application/octet-stream"
+
+_NOTES_BYTES = 2**16  # This much is kept free for the notes on what was attached or left out.
+_MAX_GAPS = 3
+
+Part = str | pb.Attachment
+
+
+def result_of(value: Any) -> pb.ToolResult:
+    """The result of a function that returned. It has succeeded, whatever the value is."""
+    mixed = isinstance(value, list | tuple) and any(map(file_of, value))
+    return result(part for item in (value if mixed else [value]) for part in _parts(item))
+
+
+def failure_of(error: BaseException, secrets: Iterable[str] = ()) -> pb.ToolResult:
+    """The result of a function that raised: the type and the message, without credentials."""
+    return result([describe(error, secrets)], pb.TOOL_OUTCOME_FAILED)
+
+
+def result(
+    parts: Iterable[Part], outcome: "pb.ToolOutcome.ValueType" = pb.TOOL_OUTCOME_SUCCEEDED
+) -> pb.ToolResult:
+    """Joins text and files up to the limits. The text names each file, and says what was cut."""
+    built = pb.ToolResult(outcome=outcome)
+    lines: list[str] = []
+    room = MAX_RESULT_BYTES - _NOTES_BYTES
+    for part in parts:
+        if isinstance(part, str):
+            encoded = valid(part[:MAX_RESULT_BYTES]).encode()
+            lines.append(encoded[: max(room, 0)].decode(errors="ignore"))
+            room -= len(encoded) + 1
+        else:
+            size = len(part.data)
+            room -= size
+            if room < 0 or len(built.attachments) == MAX_ATTACHMENTS:
+                room = -1
+            else:
+                built.attachments.append(part)
+                lines.append(f"[Attached: {part.media_type}, {size} bytes]")
+        if room < 0:
+            limits = f"{MAX_RESULT_BYTES // 2**20} MiB and {MAX_ATTACHMENTS} files"
+            lines.append(f"[The rest is left out: a result holds at most {limits}]")
+            break
+    built.content = "\n".join(lines)
+    return built
+
+
+def _parts(value: Any) -> list[Part]:
+    if type(value) is str:
+        return [value]
+    if isinstance(value, io.BytesIO) and not value.closed:
+        value = value.getvalue()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return [pb.Attachment(data=bytes(value), media_type=BINARY) if value else ""]
+    if file := file_of(value):
+        return [file]
+    writer = Writer()
+    written = writer.plain(value)
+    try:
+        text = written if isinstance(value, str) and type(written) is str else as_text(written)
+    except ValueError as error:  # Python refuses to print an integer of thousands of digits.
+        return [f"[The tool ran, but its result cannot be shown: {describe(error)}]"]
+    if not writer.gaps:
+        return [text, *writer.files]
+    # The note goes first, since the model may be shown only the start of a large result.
+    gaps = "; ".join(list(dict.fromkeys(writer.gaps))[:_MAX_GAPS])
+    note = f"[The tool ran, but this is left out of its result: {gaps}]"
+    return [note] if type(written) is str else [note, text, *writer.files]

@@ -1,0 +1,101 @@
+"""Makes text from other people's code fit for protobuf, a journal and a log."""
+
+import os
+import re
+import traceback
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+MIN_SECRET_LENGTH = 6  # Anything shorter also occurs in ordinary text.
+HIDDEN = "[secret]"
+
+_MAX_DESCRIPTION_CHARS = 2000
+_MAX_SCANNED_CHARS = 20_000
+_SECRET_WORD = (
+    r"(?:pass(?:word|wd|phrase)|secret|credentials?|authorization|cookie|signature"
+    r"|(?:api|access|account|private|secret|subscription)[_-]?key"
+    r"|(?<!page)(?<!page_)(?<!next)(?<!next_)token)"
+)
+_SECRET_NAME = re.compile(rf"(?:{_SECRET_WORD}|(?<![a-z])pass)$", re.IGNORECASE)
+_KEY = re.compile(r"(?=.*\d)[\w+/=-]{16,}")
+_QUOTED = r"""b?(?:"[^"\n]*"|'[^'\n]*'|\{[^}\n]*\})"""
+# Each pattern finds a place where credentials stand, and its first group is the text before it.
+_PLACES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        # A password in a URL may hold any character, so it reaches to the last @.
+        r"(://[^\s:/]{0,256}:)(?!\d{1,5}[/?#])\S{1,2000}(?=@)",
+        r"(://)[^\s:/@]{16,2000}(?=@)",
+        r"(\b\w{1,64}:)(?!//)[^\s@]{1,256}(?=@(?:tcp\(|unix\(|[\w.-]{1,256}[:/]\w))",
+        r"(\b(?:bearer|basic) )(?-i:(?![A-Z]?[a-z]+\b))[\w.~+/=-]{8,}",
+        r"([?&](?:key|sig|auth|code)=)[^\s&'\"]+",
+        rf"((?:{_SECRET_WORD}|\bpwd|\bpass)(?:=|['\"]\s?:\s?| = ))(?:{_QUOTED}|[^\s&;]+)",
+        r"((?:authorization|cookie): )[^\n]+",
+        # After a bare colon, a plain word is prose, as in "invalid token: expired".
+        rf"({_SECRET_WORD}: )(?!(?-i:[A-Z]?[a-z]+)(?:[\s.,]|$))\S+",
+        r"(--(?:password|token|api-key|secret)['\"]?,? ['\"]?)[^\s'\"]+",
+        r"()\b(?-i:eyJ[\w-]{8,}\.[\w.-]+|(?:sk|rk|gh[opsu]|xox[abp])[-_][\w-]{16,})",
+    )
+]
+
+
+def valid(text: str) -> str:
+    """Joins surrogate pairs and replaces lone halves, which UTF-8 cannot hold."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def names_a_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
+def secrets_in(named: Mapping[str, Any]) -> list[str]:
+    """The values that their names mark as secret. A mere "key" must also look like one."""
+    return [
+        value
+        for name, value in named.items()
+        if isinstance(value, str)
+        and (names_a_secret(name) or (name.lower().endswith("key") and _KEY.fullmatch(value)))
+    ]
+
+
+def without_values(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= MIN_SECRET_LENGTH:
+            text = text.replace(secret, HIDDEN)
+    return text
+
+
+def without_credentials(text: str, secrets: Iterable[str] = ()) -> str:
+    """Hides these secrets, those of the environment, and whatever stands where credentials do."""
+    text = shorten(without_values(text, [*secrets, *secrets_in(os.environ)]), _MAX_SCANNED_CHARS)
+    for place in _PLACES:
+        text = place.sub(rf"\1{HIDDEN}", text)
+    return valid(text)
+
+
+def ungroup(error: BaseException) -> BaseException:
+    """The first exception in a group, whose own message says nothing."""
+    return ungroup(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
+    """A bounded account of an exception from someone else's code, without credentials."""
+    error = ungroup(error)
+    try:
+        message = without_credentials(str(error), secrets)
+    except Exception:  # Its __str__ is their code too.
+        message = ""
+    return shorten(f"{type(error).__name__}: {message}".removesuffix(": "), _MAX_DESCRIPTION_CHARS)
+
+
+def traceback_of(error: BaseException, secrets: Iterable[str] = ()) -> str:
+    """An exception's traceback for a log, without credentials."""
+    known = list(secrets)
+    pieces = traceback.format_exception(error)
+    return "".join(without_credentials(piece, known) for piece in pieces).rstrip()
