@@ -117,6 +117,8 @@ def nested(depth):
         (pandas.Series([1, 2], index=["a", "a"]), [["a", 1], ["a", 2]]),
         (pandas.Series([pandas.Timestamp(DAY)]), {"0": "2026-01-02T00:00:00"}),
         ([pandas.NA, numpy.bool_(True), numpy.int64(3), numpy.float32(0.5)], [None, True, 3, 0.5]),
+        (SALES[["units"]].dtypes, {"units": "int64"}),
+        (ipaddress.ip_network("10.0.0.0/8"), "10.0.0.0/8"),
         (numpy.arange(4).reshape(2, 2), [[0, 1], [2, 3]]),
         (numpy.array([DAY], dtype="datetime64[ns]"), ["2026-01-02T00:00:00.000000000"]),
         (numpy.array([(1, 2.5)], dtype=[("n", int), ("x", float)]), [{"n": 1, "x": 2.5}]),

@@ -4,12 +4,13 @@ What cannot be written is replaced by a note that says so, and never by a `repr`
 """
 
 import base64
+import contextlib
 import dataclasses
 import datetime
-import decimal
 import enum
 import inspect
 import io
+import ipaddress
 import json
 import math
 import numbers
@@ -17,7 +18,7 @@ import os
 import types
 import uuid
 from collections import UserString, abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf import json_format
@@ -41,7 +42,7 @@ _EXPORTS = (
     *("_asdict", "to_dicts", "to_pylist", "as_py", "tolist", "to_list"),
     *("to_dict", "as_dict", "__json__"),
 )
-_TEXTUAL = (decimal.Decimal, uuid.UUID, numbers.Number, UserString)
+_TEXTUAL = (numbers.Number, uuid.UUID, UserString, ipaddress.IPv4Network, ipaddress.IPv6Network)
 _DESCRIPTORS = (property, types.MemberDescriptorType, types.GetSetDescriptorType)
 _NOT_DATA = (type, types.ModuleType, types.FrameType, abc.Awaitable, abc.AsyncIterable)
 
@@ -168,7 +169,7 @@ class Writer:
             return text
         if not names and isinstance(value, abc.Iterable):
             return self._items(value)
-        names += [name for name in _described_names(kind) if name not in names]
+        names += [name for name in _described_names(kind, bool(names)) if name not in names]
         found = [(name, each) for name in names if not callable(each := self._get(value, name))]
         iterable = isinstance(value, abc.Iterable | abc.Sized) and (
             hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")
@@ -311,7 +312,9 @@ def _exported(value: Any) -> Any:
     if hasattr(kind, "text") and hasattr(value, "status_code"):
         return {"status_code": value.status_code, "text": value.text}
     # A library's mark for a missing value stays missing even when it is compared with itself.
-    return None if (value == value) is value else value
+    with contextlib.suppress(Exception):
+        return None if (value == value) is value else value
+    return value
 
 
 def _rows(table: Any) -> list[_Pairs]:
@@ -337,13 +340,18 @@ def _own_text(value: Any) -> str | None:
 
 
 def _has_slots(kind: type) -> bool:
-    slots = (getattr(kind, name) for name in _described_names(kind))
-    return any(isinstance(slot, types.MemberDescriptorType) for slot in slots)
+    slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+    return any(not name.startswith("_") for name in slots)
 
 
-def _described_names(kind: type) -> Iterator[str]:
-    """The public slots and properties of a class, in the order of their definition."""
+def _described_names(kind: type, has_own: bool) -> list[str]:
+    """The public slots and properties of a class, in the order of their definition.
+
+    An ORM's descriptors may query its database, so they count only where there is nothing else.
+    """
     members = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
-    for name, member in members.items():
-        if isinstance(member, _DESCRIPTORS) and not name.startswith("_"):
-            yield name
+    public = {name: each for name, each in members.items() if not name.startswith("_")}
+    usual = [name for name, each in public.items() if isinstance(each, _DESCRIPTORS)]
+    if has_own:
+        return usual
+    return [name for name, each in public.items() if inspect.isdatadescriptor(each)]
