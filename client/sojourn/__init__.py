@@ -37,13 +37,14 @@ if TYPE_CHECKING:
     from sojourn._turn import AsyncStream
     from sojourn._worker import Worker
     from sojourn._workflow import AsyncWorkflow
+    from sojourn.adapter import Image
     from sojourn.context import Context
 else:
     # Importing sojourn.v1 runs this file, so the SDK and gRPC load only when a name is used.
     _MODULES = (
-        *("context", "_errors", "_endpoint", "_messages", "_reply", "_tools", "_transcript"),
-        *("_turn", "_session.chat", "_session.loops", "_workflow", "_client", "_blocking"),
-        "_worker",
+        *("context", "adapter", "_errors", "_endpoint", "_messages", "_reply", "_tools"),
+        *("_transcript", "_turn", "_session.chat", "_session.loops", "_workflow", "_client"),
+        *("_blocking", "_worker"),
     )
 
     def __getattr__(name):
@@ -72,6 +73,7 @@ __all__ = [
     "DeadlineExceededError",
     "Entry",
     "FailedPreconditionError",
+    "Image",
     "InvalidArgumentError",
     "ModelPlanner",
     "NotFoundError",

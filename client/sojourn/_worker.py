@@ -28,6 +28,7 @@ from sojourn.progress import PacedLine
 DEFAULT_SLOTS = 32
 _LONGEST_PAUSE = 1.0
 _WELCOME_TIMEOUT = 30
+_CANCELLED = pb.ToolResult(content="It was cancelled.")
 _NO_USE_RETRYING = (
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.NOT_FOUND,

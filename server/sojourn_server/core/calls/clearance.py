@@ -2,14 +2,13 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import schemas, waits
-from sojourn_server.core.calls import results
+from sojourn_server.core.calls import arguments, results
 from sojourn_server.core.calls.state import CallPhase, OpenCall
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import ToolRule, permits
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.text import quoted, shorten
 
-MAX_ARGUMENTS_BYTES = 8 * 1024 * 1024
 # A worker's call must fit into a response of gRPC's default size, with its context.
 _MAX_WORKER_ARGUMENTS_BYTES = 3 * 1024 * 1024
 
@@ -107,9 +106,11 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
 
 
 def argument_problem(arguments_json: str, rule: ToolRule) -> str | None:
-    most = _MAX_WORKER_ARGUMENTS_BYTES if rule.runner == "worker" else MAX_ARGUMENTS_BYTES
+    most = _MAX_WORKER_ARGUMENTS_BYTES if rule.runner == "worker" else arguments.MAX_ARGUMENTS_BYTES
     if len(arguments_json.encode()) > most:
         return f"they are larger than {most // 2**20} MiB"
     if not arguments_json.lstrip().startswith("{"):
         return f"they must be a JSON object, not {shorten(arguments_json, 100)}"
-    return schemas.problem_with(arguments_json, rule.definition.parameters_json)
+    schema = rule.definition.parameters_json
+    problem = schemas.problem_with(arguments_json, schema)
+    return problem or arguments.unfilled(arguments_json, schema)

@@ -172,6 +172,7 @@ def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
         return
     turn = state.turn
     append(state, event.seq, estimate(result))
+    turn.note_result(result)
     turn.in_doubt += in_doubt
     if not in_doubt:
         turn.crashes = 0
