@@ -20,6 +20,7 @@ ON_EITHER_STORE = {
     "fuzz",
     "history",
     "loops",
+    "workers",
     "workflows",
 }
 # All but these tests, which are about SQLite's files or about a server that has no peers.

@@ -203,10 +203,8 @@ class Worker:
             self._send(pb.WorkRequest(progress=told))
 
         def ended(task: asyncio.Task[pb.ToolResult]) -> None:
-            cancelled = pb.ToolResult(content="It was cancelled.")
-            running.result = _frame_of(
-                given.ticket, cancelled if task.cancelled() else task.result()
-            )
+            result = _CANCELLED if task.cancelled() else task.result()
+            running.result = _frame_of(given.ticket, result)
             self._send(running.result)
 
         context = _context(given.context, PacedLine(show))
