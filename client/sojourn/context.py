@@ -20,6 +20,9 @@ class Cancellation(threading.Event):
 class Line:
     """Connects a running function to its session. On this plain one, nobody listens."""
 
+    can_ask = False
+    """Whether the session has opted in to questions. An unattended one would only wait."""
+
     def __init__(self) -> None:
         self.cancelled = Cancellation()
 

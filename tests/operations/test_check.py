@@ -45,6 +45,18 @@ def test_a_sound_config_passes_line_by_line_and_no_store_is_made(cli):
     assert not list(cli.folder.glob("sojourn.db*"))
 
 
+def test_a_pattern_that_matches_nothing_and_a_bad_skill_fail(cli):
+    (cli.folder / "bad").mkdir()
+    (cli.folder / "bad/SKILL.md").write_text("No front matter")
+    cli.configure(f'skills = ["bad"]\n{MCP}\nexclude = ["files_die", "hnag"]')
+
+    found = verdicts(cli("check", status=1)[0])
+    problem = "exclude has 'hnag', which matches no tool (the nearest is 'hang')"
+    assert found["mcp files"] == ("FAILED", f"tools: 7; {problem}")
+    assert found["skills of default"][0] == "FAILED"
+    assert "SKILL.md is left out: it must begin with" in found["skills of default"][1]
+
+
 def test_every_failure_is_named_in_one_run(cli):
     broken = """
         [mcp.files]

@@ -1,15 +1,18 @@
 """What the tests of tools share."""
 
+import asyncio
 import contextlib
 import json
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from sojourn import v1 as pb
+from sojourn.context import Line
 from sojourn_server.config import load
 from sojourn_server.hooks import Context
 from sojourn_server.tools import Toolbox
@@ -20,6 +23,8 @@ SUCCEEDED = pb.TOOL_OUTCOME_SUCCEEDED
 FAILED = pb.TOOL_OUTCOME_FAILED
 UNKNOWN = pb.TOOL_OUTCOME_UNKNOWN
 SDK_SERVER = [sys.executable, str(Path(__file__).with_name("sdk_server.py"))]
+DESK_SERVER = [sys.executable, str(Path(__file__).with_name("desk_server.py"))]
+OAUTH_SERVER = [sys.executable, str(Path(__file__).with_name("oauth_server.py"))]
 RAW_SERVER = [sys.executable, str(Path(__file__).with_name("raw_server.py"))]
 
 
@@ -27,9 +32,37 @@ async def call(tool, /, **arguments):
     return await tool.run(json.dumps(arguments), CONTEXT)
 
 
+class User(Line):
+    """A session's end of the line, which takes the progress and questions of its calls."""
+
+    def __init__(self, session, can_ask=True):
+        super().__init__()
+        self.can_ask, self.progress, self.withdrawn = can_ask, [], 0
+        self.questions, self._answers = asyncio.Queue(), asyncio.Queue()
+        self._context = replace(CONTEXT, session_id=session, line=self)
+
+    def report(self, progress):
+        self.progress.append((progress.message, progress.done, progress.total))
+
+    async def ask(self, question):
+        self.questions.put_nowait(question)
+        try:
+            return await self._answers.get()
+        except asyncio.CancelledError:
+            self.withdrawn += 1
+            raise
+
+    def answer(self, answer="", outcome=pb.WAIT_OUTCOME_SATISFIED):
+        self._answers.put_nowait(pb.WaitEnded(outcome=outcome, answer=answer))
+
+    def calls(self, tool, **arguments):
+        return asyncio.create_task(tool.run(json.dumps(arguments, default=str), self._context))
+
+
 @contextlib.asynccontextmanager
-async def connected(**servers):
-    toolbox = Toolbox(load({"mcp": servers}))
+async def connected(listed=(), /, **servers):
+    """`listed` is what the default agent has in `tools`."""
+    toolbox = Toolbox(load({"mcp": servers, "agents": {"default": {"tools": listed}}}))
     await toolbox.start()
     try:
         yield toolbox

@@ -238,6 +238,6 @@ async def test_a_bug_in_connecting_is_logged_with_its_traceback_and_no_secret(mo
         raise KeyError(os.environ["OUR_KEY"])
 
     monkeypatch.setenv("OUR_KEY", "a-long-secret-value")
-    monkeypatch.setattr(connection, "list_tools", buggy)
+    monkeypatch.setattr(connection, "read_listing", buggy)
     async with connected(raw={"command": SDK_SERVER, "env_from": {"KEY": "OUR_KEY"}}):
         assert "in buggy" in caplog.text and "a-long-secret-value" not in caplog.text

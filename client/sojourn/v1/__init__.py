@@ -224,6 +224,7 @@ from sojourn.v1.session_pb2 import SESSION_STATUS_FINISHED as SESSION_STATUS_FIN
 from sojourn.v1.session_pb2 import SESSION_STATUS_ERROR as SESSION_STATUS_ERROR
 from sojourn.v1.tool_pb2 import ToolCall as ToolCall
 from sojourn.v1.tool_pb2 import ToolResult as ToolResult
+from sojourn.v1.tool_pb2 import ResourceLink as ResourceLink
 from sojourn.v1.tool_pb2 import ToolOutcome as ToolOutcome
 from sojourn.v1.tool_pb2 import ToolDefinition as ToolDefinition
 from sojourn.v1.tool_pb2 import ToolProgress as ToolProgress

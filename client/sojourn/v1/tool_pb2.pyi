@@ -107,6 +107,7 @@ class ToolResult(google.protobuf.message.Message):
     OUTCOME_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
     ATTACHMENTS_FIELD_NUMBER: builtins.int
+    LINKS_FIELD_NUMBER: builtins.int
     call_id: builtins.str
     """The call that it answers."""
     outcome: global___ToolOutcome.ValueType
@@ -117,6 +118,10 @@ class ToolResult(google.protobuf.message.Message):
     def attachments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.common_pb2.Attachment]:
         """Images that the tool returned, and the whole of a result too large for `content`."""
 
+    @property
+    def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ResourceLink]:
+        """The links that an MCP tool returned, which the model may now read. The server sets them."""
+
     def __init__(
         self,
         *,
@@ -124,10 +129,33 @@ class ToolResult(google.protobuf.message.Message):
         outcome: global___ToolOutcome.ValueType = ...,
         content: builtins.str = ...,
         attachments: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
+        links: collections.abc.Iterable[global___ResourceLink] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "call_id", b"call_id", "content", b"content", "outcome", b"outcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "call_id", b"call_id", "content", b"content", "links", b"links", "outcome", b"outcome"]) -> None: ...
 
 global___ToolResult = ToolResult
+
+@typing.final
+class ResourceLink(google.protobuf.message.Message):
+    """A resource that an MCP server has pointed to."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SERVER_FIELD_NUMBER: builtins.int
+    URI_FIELD_NUMBER: builtins.int
+    server: builtins.str
+    """The server's name in the config."""
+    uri: builtins.str
+    """The resource's URI, which only that server need understand."""
+    def __init__(
+        self,
+        *,
+        server: builtins.str = ...,
+        uri: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["server", b"server", "uri", b"uri"]) -> None: ...
+
+global___ResourceLink = ResourceLink
 
 @typing.final
 class ToolDefinition(google.protobuf.message.Message):

@@ -112,7 +112,7 @@ async def _code_and_mcp(config: Config) -> AsyncIterator[Result]:
     async with contextlib.AsyncExitStack() as stack:
         try:
             stack.push_async_callback((models := Models(config.providers)).close)
-            toolbox = UserCode(config, lambda _: None, {}).toolbox
+            toolbox = (code := UserCode(config, lambda _: None, {})).toolbox
             stack.push_async_callback(toolbox.close)
             stack.push_async_callback((bindings := Bindings(config, models, lambda _: None)).close)
             await bindings.start()
@@ -122,12 +122,17 @@ async def _code_and_mcp(config: Config) -> AsyncIterator[Result]:
                 yield Result(f"mcp {name}", False, "not tried, since the code does not load")
             return
         yield Result("code", True, "imports, schemas and skills load")
+        for name, agent in code.agents.items():
+            if problems := agent.skills.problems:
+                yield Result(f"skills of {name}", False, "; ".join(problems))
         await toolbox.start()
         for name in config.mcp:
             cause = toolbox.unlisted().get(name)
             count = sum(tool.source == name for tool in toolbox.tools.values())
             detail = f"tools: {count}" if cause is None else f"it is unavailable: {cause}"
-            yield Result(f"mcp {name}", cause is None, detail)
+            problems = toolbox.problems(name)
+            passed = cause is None and not problems
+            yield Result(f"mcp {name}", passed, "; ".join([detail, *problems]))
 
 
 async def _model(config: Config, model: str) -> str:

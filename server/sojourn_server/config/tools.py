@@ -13,7 +13,7 @@ OnCrash = Literal["report", "retry", "reconcile"]
 REVIEW_WORDS = ("always", "never", "writes")
 
 _STDIO_KEYS = ("cwd", "env", "env_from")
-_HTTP_KEYS = ("token_env", "headers", "headers_from")
+_HTTP_KEYS = ("token_env", "headers", "headers_from", "oauth")
 
 
 class ToolSection(Section, frozen=True, kw_only=True):
@@ -44,6 +44,23 @@ class Worker(ToolSection, frozen=True):
         _check_review(self.review, ("always", "never"))
 
 
+class OAuth(Section, frozen=True):
+    """The client credentials with which Sojourn gets its own tokens for an MCP server."""
+
+    issuer: str
+    client_id: str
+    client_secret_env: str
+    scopes: tuple[str, ...] = ()
+    # This is the audience to ask for, where it is not the server's URL.
+    resource: str = ""
+
+    def __post_init__(self) -> None:
+        if not is_http_url(self.issuer) or "@" in urlsplit(self.issuer).netloc:
+            raise ValueError("issuer must be https://HOST[:PORT][/PATH], with no password")
+        if not self.client_id:
+            raise ValueError("client_id is empty")
+
+
 class McpServer(ToolSection, frozen=True):
     # These keys are for a server that is reached over stdio.
     command: tuple[str, ...] = ()
@@ -58,6 +75,7 @@ class McpServer(ToolSection, frozen=True):
     headers: dict[str, str] = field(default_factory=dict)
     # This maps each header to the environment variable that holds its value.
     headers_from: dict[str, str] = field(default_factory=dict)
+    oauth: OAuth | None = None
 
     protocol: Literal["auto", "legacy"] = "auto"
     connect_timeout: Seconds = 60
@@ -68,6 +86,8 @@ class McpServer(ToolSection, frozen=True):
 
     # With "writes", every tool that the server does not mark as read-only needs a review.
     review: Function = "writes"
+    # With "writes", those same tools run one at a time, in the model's order.
+    alone: bool | Literal["writes"] = "writes"  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         _check_review(self.review, REVIEW_WORDS)
@@ -81,6 +101,9 @@ class McpServer(ToolSection, frozen=True):
             raise ValueError("url must be http://HOST[:PORT]/PATH, or the same with https")
         if "@" in urlsplit(self.url).netloc:
             raise ValueError("url must hold no password: use token_env or headers_from")
+        headers = {name.lower() for name in (*self.headers, *self.headers_from)}
+        if self.oauth and (self.token_env or "authorization" in headers):
+            raise ValueError("oauth takes the place of token_env and of an Authorization header")
         if self.prefix and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,31}", self.prefix):
             raise ValueError("prefix is up to 32 of A-Z, a-z, 0-9, _ and -, from a letter or _")
 

@@ -100,6 +100,8 @@ class Policy:
     """The sections of workers of which none has ever offered its tools."""
     windows: Mapping[str, int] = field(default_factory=dict)
     """The windows found where the config states none, by model or else by provider."""
+    instructions: Mapping[str, str] = field(default_factory=dict)
+    """What each MCP server tells a model about its tools."""
 
     @property
     def keys_need_context(self) -> bool:
@@ -107,6 +109,13 @@ class Policy:
 
     def extras_of(self, agent_name: str) -> Extras:
         return self.extras.get(agent_name, _NO_EXTRAS)
+
+    def instructions_for(self, tools: Sequence[pb.ToolDefinition]) -> list[str]:
+        """The instructions of the MCP servers that these tools come from."""
+        if not self.instructions:
+            return []
+        sources = {rule.source for tool in tools if (rule := self.tools.get(tool.name))}
+        return [text for source, text in self.instructions.items() if source in sources]
 
     def unlisted_for(self, state: State) -> list[str]:
         pinned, live = state.agent.tools.names, self.agent(state).tools

@@ -32,10 +32,10 @@ class AgentCode:
         self.memory = agent.memory
         self.skills = skills = Skills(map(config.path, agent.skills))
         tools = [
-            *([_rule_of(skills.tool)] if skills else []),
+            *([_rule_of(skills.tool)] if skills.need_tool else []),
             *(memory.RULES if self.memory else []),
         ]
-        bodies = {skill.name: skill.body for skill in skills.values()}
+        bodies = {name: skills.instructions(name) for name in skills}
         self.extras = Extras(tools, skills.catalogue(), bodies)
 
 
@@ -76,7 +76,11 @@ class UserCode:
             self._tools, self._worker_rules = self.toolbox.tools, self.workers.rules
             unlisted, unoffered = self.toolbox.unlisted(), self.workers.unoffered
             self._policy = replace(
-                last, tools=self._rules(), unlisted=unlisted, unoffered=unoffered
+                last,
+                tools=self._rules(),
+                unlisted=unlisted,
+                unoffered=unoffered,
+                instructions=self.toolbox.instructions(),
             )
         elif last.unlisted:
             self._policy = replace(last, unlisted=self.toolbox.unlisted())

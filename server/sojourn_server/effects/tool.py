@@ -7,6 +7,7 @@ from sojourn_server.core.calls.results import SHOWN_RESULT_BYTES, excerpt
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.scene import Scene
 from sojourn_server.store import Store
+from sojourn_server.store.journal import LAST
 from sojourn_server.tools import memory, results
 
 
@@ -22,7 +23,21 @@ async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb
             return await agent.skills.tool.run(arguments_json, context)
     if (tool := code.toolbox.tools.get(name)) is None:
         return results.failed("Not run: its server no longer offers this tool.")
+    if tool.reads_links:
+        link = pb.ResourceLink(server=tool.source, uri=schemas.parse(arguments_json)["uri"])
+        if not await _was_given(store, scene.history.key, link):
+            return results.failed("Not run: no tool of this server has returned that link here.")
     return await code.toolbox.stragglers.run_apart(tool, arguments_json, context)
+
+
+async def _was_given(store: Store, key: int, link: pb.ResourceLink) -> bool:
+    """The journal is asked, so a link outlasts a restart and is of no use to another session."""
+    before = LAST
+    while events := await store.journal.page_back(key, before, ["tool_finished"]):
+        if any(link in event.tool_finished.result.links for event in events):
+            return True
+        before = min(event.seq for event in events)
+    return False
 
 
 async def _read_result(store: Store, key: int, arguments_json: str) -> pb.ToolResult:

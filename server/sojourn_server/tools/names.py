@@ -39,6 +39,9 @@ class McpNames:
                 raise StartupError(f"mcp.{server}: another server has the prefix {prefix!r}")
             self._prefixes[server] = prefix
 
+    def prefix(self, server: str) -> str:
+        return self._prefixes[server]
+
     def of(self, server: str, tool: str) -> str:
         """Ends in a digest where the plain name is unfit, taken, or under a longer prefix."""
         prefix = self._prefixes[server]

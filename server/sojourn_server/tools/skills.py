@@ -1,13 +1,14 @@
 """Skills: folders of instructions, in the Agent Skills format, that a model loads on demand."""
 
 import asyncio
+import functools
 import itertools
 import json
+import logging
 import mimetypes
 import os
-import re
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from sojourn import v1 as pb
@@ -15,13 +16,16 @@ from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Context
 from sojourn_server.text import valid
 from sojourn_server.tools import results
+from sojourn_server.tools.skill_file import Skill, read_skill
 from sojourn_server.tools.tool import Tool
 
 MAX_SKILLS = 1000
-MAX_SKILL_BYTES = 2**20
 MAX_LISTED_FILES = 200
-_FIELD_LIMITS = {"name": 64, "description": 4096}
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*(?=\n)(.*?)\n---[ \t]*(?:\n|\Z)", re.DOTALL)
+MAX_DEPTH = 5
+MAX_FOLDERS = 10_000
+_GENERATED = ("node_modules", "__pycache__")
+
+log = logging.getLogger(__name__)
 
 _DEFINITION = pb.ToolDefinition(
     name="load_skill",
@@ -43,127 +47,141 @@ _DEFINITION = pb.ToolDefinition(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Skill:
-    name: str
-    description: str
-    body: str
-
-
 class Skills(dict[str, Skill]):
-    """The skills in some folders, by name. Each folder is one skill, or holds one per subfolder."""
+    """The skills in some folders, by name. One that cannot be read is left out, and reported."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
+        self.problems: list[str] = []
+        """What was left out and why, in words for the operator."""
         self._files: dict[str, Path] = {}
-        try:
-            for folder in folders:
-                for file in _find(folder):
-                    self._add(file)
-        except OSError as error:
-            raise StartupError(
-                f"cannot read skills at {error.filename}: {error.strerror}"
-            ) from None
+        for folder in folders:
+            for file in self._find(folder.absolute()):
+                self._add(file)
         self.tool = Tool(_DEFINITION, self._run, source=_DEFINITION.name, on_crash="retry")
 
+    @property
+    def need_tool(self) -> bool:
+        """Whether the model has anything to load."""
+        return any(skill.for_model or self._others(name) for name, skill in self.items())
+
     def catalogue(self) -> str:
-        """Lists the skills for the model's instructions. With no skills, it is empty."""
-        lines = [f"- {skill.name}: {skill.description}" for skill in self.values()]
+        """Lists the skills that the model may choose, for its instructions. It may be empty."""
+        lines = [f"- {name}: {self[name].description}" for name in self._choices()]
         opening = "When one of these skills fits the task, first call load_skill with its name."
         return "\n".join([opening, *lines]) if lines else ""
 
+    def instructions(self, name: str) -> str:
+        """A skill's body, and where its other files are, so that a tool can run its scripts."""
+        if not (others := self._others(name)):
+            return self[name].body
+        heading = (
+            f"The skill {name!r} is in the folder {self._files[name].parent}, and its paths are "
+            "relative to that. Given `file`, load_skill returns one of its files:"
+        )
+        lines = [f"- {path}" for path in others[:MAX_LISTED_FILES]]
+        more = ["[There are more.]"] if len(others) > MAX_LISTED_FILES else []
+        return valid("\n".join([self[name].body, "", heading, *lines, *more]))
+
+    def _choices(self) -> list[str]:
+        return [name for name, skill in self.items() if skill.for_model]
+
+    def _others(self, name: str) -> list[str]:
+        own = self._files[name]
+        paths = (path.relative_to(own.parent) for path in _walk(own.parent) if path != own)
+        return [path.as_posix() for path in itertools.islice(paths, MAX_LISTED_FILES + 1)]
+
+    def _find(self, root: Path) -> list[Path]:
+        """Looks at the nearest folders first, and never inside a skill."""
+        if _is_skill_file(root):
+            return [root]
+        found: list[Path] = []
+        waiting, seen = deque([(root, 0)]), 0
+        while waiting:
+            folder, depth = waiting.popleft()
+            if (seen := seen + 1) > MAX_FOLDERS:
+                self._leave_out(folder, f"the search of {root} ends after {MAX_FOLDERS} folders")
+                break
+            try:
+                children = sorted(folder.iterdir())
+                if files := list(filter(_is_skill_file, children)):
+                    found += files
+                elif depth < MAX_DEPTH:
+                    waiting += ((c, depth + 1) for c in children if _is_own(c.name) and c.is_dir())
+            except OSError as error:
+                if folder is root:
+                    raise StartupError(f"cannot read skills at {root}: {error.strerror}") from None
+                self._leave_out(folder, error.strerror)
+        if not found:
+            raise StartupError(f"there is no SKILL.md in {root}, nor in the folders under it")
+        return found
+
     def _add(self, file: Path) -> None:
         try:
-            skill = _parse(file)
-        except UnicodeDecodeError:
-            raise StartupError(f"{file} is not UTF-8 text: save it as UTF-8") from None
-        except ValueError as error:
-            raise StartupError(f"{file}: {error}") from None
-        first = self._files.setdefault(skill.name, file)
-        if not first.samefile(file):
-            raise StartupError(f"{file}: {first} is also named {skill.name!r}")
-        self[skill.name] = skill
-        if len(self) > MAX_SKILLS:
-            raise StartupError(f"{file}: an agent has at most {MAX_SKILLS} skills")
+            skill = read_skill(file)
+        except (OSError, ValueError) as error:
+            self._leave_out(file, error.strerror if isinstance(error, OSError) else str(error))
+            return
+        if first := self._files.get(skill.name):
+            if not first.samefile(file):
+                self._leave_out(file, f"{first} is also named {skill.name!r}")
+        elif len(self) == MAX_SKILLS:
+            self._leave_out(file, f"an agent has at most {MAX_SKILLS} skills")
+        else:
+            self[skill.name], self._files[skill.name] = skill, file
+
+    def _leave_out(self, path: Path, cause: str | None) -> None:
+        self.problems.append(valid(f"{path} is left out: {cause}"))
+        log.warning("%s", self.problems[-1])
 
     async def _run(self, arguments_json: str, context: Context) -> pb.ToolResult:
         arguments = json.loads(arguments_json)
         name, file = arguments["name"], arguments.get("file")
-        if name not in self:
-            return results.failed(f"There is no skill {name!r}, only: {', '.join(self)}")
+        # A skill that only a turn can choose still needs its files.
+        if name not in self or not (file or self[name].for_model):
+            choices = ", ".join(self._choices()) or "none"
+            return results.failed(f"There is no skill {name!r} to load. The skills are: {choices}")
         try:
             if file:
-                part = await asyncio.to_thread(_bundled, self._files[name].parent, file)
-            else:
-                part = await asyncio.to_thread(self._instructions, name)
-        # The error itself is not shown, because it would reveal the server's paths.
+                return results.result([await asyncio.to_thread(self._bundled, name, file)])
+            return results.result([await asyncio.to_thread(self.instructions, name)])
+        # The error itself is not shown, because it would tell what lies outside the skill.
         except (OSError, ValueError):
             return results.failed(f"The skill {name!r} has no file {file!r} that can be read.")
-        return results.result([part])
 
-    def _instructions(self, name: str) -> str:
+    def _bundled(self, name: str, file: str) -> results.Part:
         own = self._files[name]
-        others = (path for path in _walk(own.parent) if path != own)
-        listed = [
-            f"- {path.relative_to(own.parent).as_posix()}"
-            for path in itertools.islice(others, MAX_LISTED_FILES)
-        ]
-        heading = "\nFiles of this skill, which load_skill returns given `file`:"
-        return "\n".join([self[name].body, heading, *listed]) if listed else self[name].body
+        path = own.parent / file
+        if not _is_bundled(own.parent, path) or (path.samefile(own) and not self[name].for_model):
+            raise FileNotFoundError(file)
+        if path.stat().st_size > results.MAX_RESULT_BYTES:
+            return f"[The file is left out: it is over {results.MAX_RESULT_BYTES // 2**20} MiB]"
+        data = path.read_bytes()
+        media_type, _ = _media_types().guess_type(path.name, strict=False)
+        if b"\0" in data or media_type == "application/pdf":
+            return results.attachment(data, media_type)
+        try:
+            return data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            return results.attachment(data, media_type)
 
 
-def _find(folder: Path) -> list[Path]:
-    found = _skill_files(folder) or [
-        file
-        for child in sorted(folder.iterdir())
-        if child.is_dir() and not child.name.startswith(".")
-        for file in _skill_files(child)
-    ]
-    if not found:
-        raise StartupError(f"there is no SKILL.md in {folder}, nor in the folders directly in it")
-    return found
+@functools.cache
+def _media_types() -> mimetypes.MimeTypes:
+    """Python's own table, which unlike the host's is the same everywhere."""
+    return mimetypes.MimeTypes()
 
 
-def _skill_files(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.name.lower() == "skill.md" and not p.is_dir())
+def _is_skill_file(path: Path) -> bool:
+    return path.name.lower() == "skill.md" and not path.is_dir()
 
 
-def _parse(file: Path) -> Skill:
-    if file.stat().st_size > MAX_SKILL_BYTES:
-        raise ValueError(f"it is over {MAX_SKILL_BYTES // 2**20} MiB; move detail to other files")
-    text = file.read_text(encoding="utf-8-sig")
-    if not (match := _FRONT_MATTER.match(text)):
-        raise ValueError("it must begin with `name` and `description` between two lines of ---")
-    # Leading blank lines make the line numbers in YAML's errors match the file.
-    fields = _fields("\n" * text.count("\n", 0, match.start(1)) + match[1])
-    for key, limit in _FIELD_LIMITS.items():
-        if not 0 < len(fields.get(key, "")) <= limit:
-            raise ValueError(f"the front matter needs `{key}`, a text of 1 to {limit} characters")
-    return Skill(fields["name"], fields["description"], text[match.end() :].strip())
-
-
-def _fields(front_matter: str) -> dict[str, str]:
-    """Returns the keys that hold text, in lower case, each with its text on one line."""
-    import yaml
-
-    try:
-        # Text that was pasted from a web page often holds no-break spaces.
-        front_matter = front_matter.replace("\N{NO-BREAK SPACE}", " ")
-        # BaseLoader reads every value as text, even `name: 2048`.
-        table = yaml.load(front_matter, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        advice = ". Put quotes round a value with a colon" if "mapping values" in problem else ""
-        raise ValueError(f"the front matter is not valid YAML: {problem}{advice}") from None
-    return {
-        key.lower(): " ".join(valid(value).split())
-        for key, value in (table.items() if isinstance(table, dict) else ())
-        if isinstance(value, str)
-    }
+def _is_own(folder: str) -> bool:
+    return not folder.startswith(".") and folder not in _GENERATED
 
 
 def _walk(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        folders[:] = sorted(filter(_is_own, folders))
         paths = (Path(parent, name) for name in sorted(files))
         yield from (path for path in paths if _is_bundled(folder, path))
 
@@ -176,14 +194,3 @@ def _is_bundled(folder: Path, path: Path) -> bool:
         and not any(part.startswith(".") for part in real.relative_to(root).parts)
         and real.is_file()
     )
-
-
-def _bundled(folder: Path, file: str) -> results.Part:
-    path = folder / file
-    if not _is_bundled(folder, path):
-        raise FileNotFoundError(file)
-    with path.open("rb") as stream:
-        data = stream.read(results.MAX_RESULT_BYTES)
-    if b"\0" in data:
-        return results.attachment(data, mimetypes.guess_type(path.name)[0])
-    return data.decode("utf-8-sig", "replace")

@@ -27,3 +27,5 @@ class Tool:
     review_timeout: float | None = None
     on_crash: OnCrash = "report"
     alone: bool = False
+    reads_links: bool = False
+    """Whether its argument `uri` must be a link that its source has given this session."""

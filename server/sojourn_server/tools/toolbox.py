@@ -53,6 +53,14 @@ class Toolbox:
         """The MCP servers that have never listed their tools, each with the cause."""
         return {name: s.connection.cause for name, s in self._servers.items() if s.tools is None}
 
+    def instructions(self) -> dict[str, str]:
+        """What each MCP server tells a model about its tools, in the config's order."""
+        return {name: s.instructions for name, s in self._servers.items() if s.instructions}
+
+    def problems(self, server: str) -> list[str]:
+        """An MCP server's faulty tools, and the patterns of its section that match nothing."""
+        return self._servers[server].problems
+
     def _relist(self, server: str) -> None:
         self._publish()
         self._listed(f"mcp.{server}")

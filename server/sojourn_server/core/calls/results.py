@@ -22,6 +22,7 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
     stored = pb.ToolResult(
         call_id=call.call.id, outcome=result.outcome, content=content, attachments=attachments
     )
+    stored.links.extend(result.links)
     draft.emit_for(call, pb.ToolFinished(result=stored))
     if call.origin:
         _queue_outcome(draft, call.call, stored, call.origin.options)

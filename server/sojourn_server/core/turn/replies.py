@@ -58,7 +58,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
     schema = output_schema(state, options)
     prompt = Prompt(
         _profile(draft, options, tools),
-        _instructions(draft, options, schema),
+        _instructions(draft, options, tools, schema),
         (),
         tools,
         schema,
@@ -99,10 +99,13 @@ def _profile(
     return profile
 
 
-def _instructions(draft: Draft, options: pb.TurnOptions, schema: str) -> str:
+def _instructions(
+    draft: Draft, options: pb.TurnOptions, tools: Sequence[pb.ToolDefinition], schema: str
+) -> str:
     """Goes from the most stable part to the least, so that a provider's cache holds longest."""
     extras = draft.policy.extras_of(draft.state.agent.name)
     parts = [draft.state.agent.instructions, extras.skill_catalogue]
+    parts += draft.policy.instructions_for(tools)
     parts += [extras.skills.get(name, "") for name in options.skills]
     parts.append(options.extra_instructions)
     if schema:

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 
 import anyio
 from mcp import Client, types
@@ -15,8 +14,10 @@ from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from sojourn_server.config.tools import McpServer
 from sojourn_server.text import describe, ungroup
-from sojourn_server.tools.mcp.listing import list_tools, sift
-from sojourn_server.tools.mcp.transport import HttpStatusError, Transport
+from sojourn_server.tools.mcp import content
+from sojourn_server.tools.mcp.calls import MAX_QUESTIONS, Call, Calls
+from sojourn_server.tools.mcp.listing import Listing, read_listing, sift
+from sojourn_server.tools.mcp.transport import HttpStatusError, NoTokenError, Transport
 
 WAIT_SECONDS = 15  # Start-up and each call wait this long for a connection.
 MIN_PAUSE_SECONDS = 0.1
@@ -24,6 +25,7 @@ MAX_PAUSE_SECONDS = 30
 RELIST_SECONDS = 60
 _RELISTEN_SECONDS = 5
 _MAX_FAILED_LISTS = 3
+_FORMS_ONLY = types.ElicitationCapability(form=types.FormElicitationCapability())
 _BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 log = logging.getLogger(__name__)
@@ -41,7 +43,8 @@ class Connection:
         name: str,
         section: McpServer,
         transport: Transport,
-        on_list: Callable[[list[types.Tool]], None],
+        calls: Calls,
+        on_list: Callable[[Listing], None],
     ) -> None:
         self.cause = "it has not answered yet"
         """Why there is no connection, while there is none."""
@@ -50,7 +53,7 @@ class Connection:
         self._transport = transport
         self._on_list = on_list
         self._client: Client | None = None
-        self._calls = 0
+        self._calls = calls
         # This is set when the server turns a call away, since it may have forgotten our session.
         self._doubted = False
         self._owner: tuple[asyncio.Task[None], anyio.CancelScope] | None = None
@@ -81,25 +84,23 @@ class Connection:
             await _wait(self._attempted, WAIT_SECONDS)
         return self._client
 
-    @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def calling(self, call: Call) -> AsyncIterator[None]:
         """Wraps a call, so that the server's health is checked if the call fails."""
-        self._calls += 1
         try:
-            yield
+            async with self._calls.running(call):
+                yield
         except Exception as error:
             if isinstance(error.__cause__ or error, SessionNotFoundError | HttpStatusError):
                 self._doubted = True
             self._stale.set()
             raise
-        finally:
-            self._calls -= 1
 
     def explain(self, error: BaseException) -> str:
         error = ungroup(error)
         if isinstance(error, MCPError):
             error = error.__cause__ or error
-        plain = isinstance(error, MCPError | HttpStatusError)
+        plain = isinstance(error, MCPError | HttpStatusError | NoTokenError)
         return self._transport.secrets.hide(str(error) if plain else describe(error))
 
     async def _own(self, scope: anyio.CancelScope) -> None:
@@ -124,11 +125,15 @@ class Connection:
 
     async def _serve(self) -> None:
         """Connects, and serves until an exception says why it no longer can."""
+        self._calls.begin_connection()
         client = Client(
             self._transport.open(on_end=self._drop),
             mode=self._section.protocol,
             message_handler=self._on_message,
-            middleware=[functools.partial(sift, self._name)],
+            middleware=[self._calls.offer, sift, content.mend],
+            elicitation_callback=self._calls.elicit,
+            elicitation_capabilities=_FORMS_ONLY,
+            input_required_max_rounds=MAX_QUESTIONS,
             cache=None,
             # The tool has already run by then, so the model should see even an invalid result.
             validate_tool_results=False,
@@ -136,7 +141,7 @@ class Connection:
         with anyio.fail_after(self._section.connect_timeout) as deadline:
             async with client, anyio.create_task_group() as helpers:
                 self._stale.clear()
-                self._on_list(await list_tools(client))
+                self._on_list(await read_listing(client))
                 deadline.deadline = math.inf
                 log.info("mcp.%s is connected", self._name)
                 self._client, self.cause = client, "the connection was lost"
@@ -157,7 +162,7 @@ class Connection:
             self._stale.clear()
             try:
                 with anyio.fail_after(self._section.connect_timeout):
-                    self._on_list(await list_tools(client))
+                    self._on_list(await read_listing(client))
                 failures = 0
             except Exception as error:
                 # Connecting afresh would cut short the calls that are under way.
@@ -186,6 +191,8 @@ class Connection:
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self._stale.set()
+        elif isinstance(message, types.LoggingMessageNotification):
+            self._transport.log(f"{message.params.level}: {message.params.data}")
 
     def _drop(self) -> None:
         self._client = None

@@ -1,64 +1,119 @@
-"""Reads a server's list of tools, and leaves out those that are invalid."""
+"""Reads what a server offers. A faulty tool is set aside, and spoils no other."""
 
-import functools
-import logging
+import json
+from dataclasses import dataclass
 from typing import Any
 
 import jsonschema_rs
 from mcp import Client, types
+from mcp.shared.exceptions import MCPError
 
-from sojourn_server.core import schemas
+from sojourn_server.core import patterns, schemas
 from sojourn_server.text import shorten
 
 MAX_TOOLS = 5000
 MAX_PAGES = 1000
+_FAULT = "sojourn/fault"
+_CURSOR_REFUSED = (types.INVALID_PARAMS, types.INVALID_REQUEST, types.INTERNAL_ERROR, 0)
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    tools: list[types.Tool]
+    """In order of name, so that a reordered list does not spoil a provider's cache."""
+    instructions: str
+    has_resources: bool
 
 
-async def list_tools(client: Client) -> list[types.Tool]:
-    """Lists the tools by name, so that a reordered list does not spoil a provider's cache."""
+async def read_listing(client: Client) -> Listing:
+    tools = await _all_pages(client)
+    has_resources = client.server_capabilities.resources is not None
+    return Listing([tools[n] for n in sorted(tools)], client.instructions or "", has_resources)
+
+
+def fault_of(tool: types.Tool) -> str | None:
+    """Why a listed tool cannot be offered."""
+    return (tool.meta or {}).get(_FAULT)
+
+
+async def _all_pages(client: Client) -> dict[str, types.Tool]:
+    """An empty cursor is valid, but many servers end their list with one, so it is only tried."""
     tools: dict[str, types.Tool] = {}
-    cursor = None
+    cursor: str | None = None
+    followed: set[str] = set()
     for _ in range(MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError as error:
+            if cursor == "" and error.code in _CURSOR_REFUSED:
+                return tools
+            raise
+        known = len(tools)
         tools.update((tool.name, tool) for tool in page.tools)
         if len(tools) > MAX_TOOLS:
             break
-        if (cursor := page.next_cursor) is None:
-            return [tools[name] for name in sorted(tools)]
+        cursor = page.next_cursor
+        if cursor is None or (cursor in followed and len(tools) == known):
+            return tools
+        followed.add(cursor)
     raise ValueError(f"its list runs past {MAX_TOOLS} tools or {MAX_PAGES} pages")
 
 
-async def sift(server: str, message: Any, call_next: Any) -> dict[str, Any]:
-    """Removes faulty tools from a list, as middleware, or the SDK would refuse the whole list."""
+async def sift(message: Any, call_next: Any) -> dict[str, Any]:
+    """Puts a marker in each faulty tool's place, or the SDK would refuse the whole list."""
     result: dict[str, Any] = await call_next(message)
     if message.method == "tools/list" and isinstance(result.get("tools"), list):
-        result["tools"] = [fit for tool in result["tools"] if (fit := _fit(server, tool))]
+        result["tools"] = [_fit(tool) for tool in result["tools"] if not _is_for_an_app(tool)]
     return result
 
 
-def _fit(server: str, tool: Any) -> dict[str, Any] | None:
+def _is_for_an_app(tool: Any) -> bool:
+    """The MCP Apps extension marks the tools that only a server's own page may call."""
+    match tool:
+        case {"_meta": {"ui": {"visibility": [*callers]}}}:
+            return "model" not in callers
+    return False
+
+
+def _fit(tool: Any) -> dict[str, Any]:
+    name = tool.get("name") if isinstance(tool, dict) else None
+    if not (name and isinstance(name, str)):
+        return _marker(shorten(json.dumps(tool), 100), "it has no name")
     try:
-        fit = {key: tool[key] for key in ("name", "description", "annotations") if tool.get(key)}
-        fit["inputSchema"] = _schema(tool.get("inputSchema") or {})
-        types.Tool.model_validate(fit, strict=True)
-    except (ValueError, TypeError, AttributeError, jsonschema_rs.ReferencingError) as error:
-        name = tool.get("name") if isinstance(tool, dict) else tool
-        _warn_once(server, shorten(str(name), 200), shorten(" ".join(str(error).split()), 200))
-        return None
-    return fit
+        schema = _schema(tool.get("inputSchema") or {})
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        return _marker(name, shorten(" ".join(str(error).split()), 200))
+    except RecursionError:
+        return _marker(name, "its schema is nested too deeply")
+    about = tool.get("description") or tool.get("title") or ""
+    hints = tool.get("annotations")
+    read_only = isinstance(hints, dict) and hints.get("readOnlyHint") is True
+    return {
+        "name": name,
+        "description": about if isinstance(about, str) else json.dumps(about),
+        "inputSchema": schema,
+        "annotations": {"readOnlyHint": read_only},
+    }
 
 
-def _schema(given: dict[str, Any]) -> dict[str, Any]:
-    schema: dict[str, Any] = {"type": "object", "properties": {}} | given
-    if schema["type"] != "object":
+def _marker(name: str, fault: str) -> dict[str, Any]:
+    return {"name": name, "inputSchema": {"type": "object"}, "_meta": {_FAULT: fault}}
+
+
+def _schema(given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict) or given.get("type", "object") != "object":
         raise ValueError("its arguments are not an object")
-    schemas.validator_of(schema)
+    # Go and Java write null for a list or a table that is empty.
+    stated = {key: value for key, value in given.items() if value is not None}
+    schema: dict[str, Any] = {"type": "object", "properties": {}} | stated
+    try:
+        schemas.validator_of(schema)
+    except ValueError:
+        # The server checks its own arguments, so a pattern in its own dialect is left to it.
+        schema = patterns.without_unreadable(schema)
+        schemas.validator_of(schema)
+    # The protocol wants an object for each property, where JSON Schema also allows a boolean.
+    for key, kind in schema["properties"].items():
+        if isinstance(kind, bool):
+            schema["properties"][key] = {} if kind else {"not": {}}
     return schema
-
-
-# Lists are read again and again, so the cache keeps a warning from repeating.
-@functools.lru_cache(maxsize=MAX_TOOLS)
-def _warn_once(server: str, tool: str, problem: str) -> None:
-    log.warning("mcp.%s: the tool %r is left out as invalid: %r", server, tool, problem)

@@ -1,29 +1,34 @@
 """One [mcp.NAME] section: its server's tools, and what is known of each call's effect."""
 
-import asyncio
 import functools
-from collections.abc import Callable
-from fnmatch import fnmatchcase
-from typing import cast
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
 
 import httpx2
 import msgspec
 import pydantic_core
-from mcp import types
+from mcp import Client, types
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
+from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.hooks import Context
+from sojourn_server.text import quoted, start_and_end
 from sojourn_server.tools import results
 from sojourn_server.tools.mcp import content
+from sojourn_server.tools.mcp.calls import Call, Calls
 from sojourn_server.tools.mcp.connection import Connection
+from sojourn_server.tools.mcp.listing import Listing, fault_of
+from sojourn_server.tools.mcp.selection import Selection
 from sojourn_server.tools.mcp.transport import HttpStatusError, Transport
 from sojourn_server.tools.names import McpNames
 from sojourn_server.tools.review import Review
 from sojourn_server.tools.tool import Tool
 
 IDEMPOTENCY_KEY = "sojourn/idempotencyKey"
+MAX_INSTRUCTIONS_CHARS = 16_000
 _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 # The SDK gives these codes to an answer that was lost or unreadable.
 _NO_ANSWER = (
@@ -33,54 +38,105 @@ _NO_ANSWER = (
     types.INVALID_REQUEST,
 )
 
+_Request = Callable[[Client, Call, dict[str, Any]], Awaitable[pb.ToolResult]]
+
+log = logging.getLogger(__name__)
+
 
 class McpSource:
     def __init__(
         self, name: str, config: Config, names: McpNames, on_change: Callable[[], None]
     ) -> None:
         self._name = name
-        self._section = config.mcp[name]
+        self._section = section = config.mcp[name]
         self._names = names
         self._on_change = on_change
-        self._review = Review(self._section.review, config.folder, f"mcp.{name}.review")
-        self._transport = Transport(name, config)
-        self._listed: list[types.Tool] | None = None
+        self._review = Review(section.review, config.folder, f"mcp.{name}.review")
+        transport = Transport(name, config)
+        self._hide = transport.secrets.hide
+        self._listing: Listing | None = None
         self.tools: list[Tool] | None = None
         """The tools of the latest list, even if the server has since died, or None before any."""
-        self.connection = Connection(name, self._section, self._transport, self._on_list)
+        self.instructions = ""
+        """What the server tells a model about its tools, under a heading."""
+        self.problems: list[str] = []
+        """Where the latest list and the section do not fit, in words for the operator."""
+        can_ask = any({name, ASK_USER_NAME} <= {*agent.tools} for agent in config.agents.values())
+        calls = Calls(name, section.timeout, any_can_ask=can_ask)
+        self.connection = Connection(name, section, transport, calls, self._on_list)
 
-    def _on_list(self, listed: list[types.Tool]) -> None:
-        listed = [tool for tool in listed if self._is_included(tool.name)]
-        if listed != self._listed:
-            self.tools = [self._tool(tool) for tool in listed]
-            self._on_change()
-            self._listed = listed
+    def _on_list(self, listing: Listing) -> None:
+        if listing == self._listing:
+            return
+        listed = {tool.name: tool for tool in listing.tools}
+        readers = [self._link_reader(listed)] if listing.has_resources else []
+        names = {
+            own: self._names.of(self._name, own) for own in [*listed, *(r.name for r in readers)]
+        }
+        selection = Selection(self._section, names)
+        tools, problems = [], selection.problems
+        for own in sorted((selection.included - selection.excluded) & listed.keys()):
+            if fault := fault_of(listed[own]):
+                problems.append(self._hide(f"the tool {quoted(own)} is left out: {fault!r}"))
+            else:
+                tools.append(self._tool(listed[own], functools.partial(self._call_tool, own)))
+        # It reads only what the included tools link to, so it need not be included itself.
+        for reader in readers if tools else ():
+            if reader.name not in selection.excluded:
+                tools.append(self._tool(reader, self._read_link))
+        for problem in problems:
+            if problem not in self.problems:
+                log.warning("mcp.%s: %s", self._name, problem)
+        self.tools, self.problems = tools, problems
+        self.instructions = self._headed(self._hide(listing.instructions.strip()))
+        self._on_change()
+        self._listing = listing
 
-    def _is_included(self, tool: str) -> bool:
-        matches = functools.partial(fnmatchcase, tool)
+    def _headed(self, instructions: str) -> str:
+        if len(instructions) > MAX_INSTRUCTIONS_CHARS:
+            limit = MAX_INSTRUCTIONS_CHARS
+            log.warning(
+                "mcp.%s: its instructions are shortened to %d characters", self._name, limit
+            )
+        prefix = self._names.prefix(self._name)
+        naming = f", whose names here begin with {prefix}" if prefix else ""
+        heading = f"The MCP server {self._name!r} says this of its tools{naming}:"
+        return instructions and f"{heading}\n{start_and_end(instructions, MAX_INSTRUCTIONS_CHARS)}"
+
+    def _link_reader(self, listed: dict[str, types.Tool]) -> types.Tool:
+        name = "read_link"
+        while name in listed:
+            name += "_"
+        uri = {"type": "string", "description": "Exactly as the link gave it."}
+        return types.Tool(
+            name=name,
+            description=f'Reads a "[Link to ...]" that a tool of {self._name!r} has returned.',
+            input_schema={"type": "object", "properties": {"uri": uri}, "required": ["uri"]},
+            annotations=types.ToolAnnotations(read_only_hint=True),
+        )
+
+    def _tool(self, listed: types.Tool, request: _Request) -> Tool:
         section = self._section
-        return any(map(matches, section.include)) and not any(map(matches, section.exclude))
-
-    def _tool(self, listed: types.Tool) -> Tool:
-        section = self._section
-        read_only = listed.annotations is not None and listed.annotations.read_only_hint
+        writes = not (listed.annotations and listed.annotations.read_only_hint)
         definition = pb.ToolDefinition(
             name=self._names.of(self._name, listed.name),
-            description=self._transport.secrets.hide(listed.description or ""),
+            description=self._hide(listed.description or ""),
             parameters_json=msgspec.json.encode(listed.input_schema).decode(),
         )
+        reads_links = request == self._read_link
         return Tool(
             definition,
-            functools.partial(self._call, listed.name),
+            functools.partial(self._run, request),
             source=self._name,
-            review=section.review == "always" or (section.review == "writes" and not read_only),
+            review=section.review == "always" or (section.review == "writes" and writes),
             review_if=self._review.predicate(listed.name),
             review_timeout=section.review_timeout,
-            on_crash=section.on_crash,
-            alone=section.alone,
+            on_crash="retry" if reads_links else section.on_crash,
+            alone=writes if section.alone == "writes" else section.alone,
+            reads_links=reads_links,
         )
 
-    async def _call(self, tool: str, arguments_json: str, context: Context) -> pb.ToolResult:
+    async def _run(self, request: _Request, arguments_json: str, context: Context) -> pb.ToolResult:
         try:
             # This parser refuses whatever the MCP SDK could not write out again.
             arguments = pydantic_core.from_json(arguments_json)
@@ -88,27 +144,45 @@ class McpSource:
             return results.failed(f"Invalid arguments: {error}")
         if (client := await self.connection.client()) is None:
             return self._not_run(self.connection.cause)
-        meta = cast(types.RequestParamsMeta, {IDEMPOTENCY_KEY: context.idempotency_key})
+        call = Call(context, self._hide)
         try:
-            with self.connection.calling():
-                async with asyncio.timeout(self._section.timeout):
-                    answer = await client.call_tool(tool, arguments, meta=meta)
+            async with self.connection.calling(call):
+                result = await request(client, call, arguments)
         except TimeoutError:
-            return results.unknown(f"timed out after {self._section.timeout:g} s")
+            result = results.unknown(f"timed out after {self._section.timeout:g} s")
         except Exception as error:
-            return self._after(error)
-        hide = self._transport.secrets.hide
-        return results.result(
-            (hide(part) if isinstance(part, str) else part for part in content.parts(answer)),
-            pb.TOOL_OUTCOME_FAILED if answer.is_error else pb.TOOL_OUTCOME_SUCCEEDED,
-        )
+            result = self._after(error, call)
+        if call.notes:
+            result.content = "\n".join([*call.notes, result.content])
+        return result
 
-    def _after(self, error: Exception) -> pb.ToolResult:
+    async def _call_tool(
+        self, tool: str, client: Client, call: Call, arguments: dict[str, Any]
+    ) -> pb.ToolResult:
+        meta = cast(types.RequestParamsMeta, {IDEMPOTENCY_KEY: call.context.idempotency_key})
+        answer = await client.call_tool(tool, arguments, progress_callback=call.report, meta=meta)
+        result = self._result(content.parts(answer))
+        if answer.is_error:
+            result.outcome = pb.TOOL_OUTCOME_FAILED
+        for uri in content.links(answer):
+            result.links.add(server=self._name, uri=self._hide(uri))
+        return result
+
+    async def _read_link(self, client: Client, _: Call, arguments: dict[str, Any]) -> pb.ToolResult:
+        answer = await client.read_resource(arguments["uri"])
+        return self._result(content.resource_parts(answer.contents))
+
+    def _result(self, parts: list[results.Part]) -> pb.ToolResult:
+        return results.result(self._hide(part) if isinstance(part, str) else part for part in parts)
+
+    def _after(self, error: Exception, call: Call) -> pb.ToolResult:
         cause = self.connection.explain(error)
-        if _never_arrived(error):
+        # A call that has asked a question did arrive, whatever became of the answer.
+        if _never_arrived(error) and not call.questions:
             return self._not_run(cause)
         if isinstance(error, MCPError) and error.code not in _NO_ANSWER:
-            return results.failed(f"MCP error {error.code}: {cause}")
+            data = "" if error.error.data is None else f"\n{results.as_json(error.error.data)}"
+            return results.failed(f"MCP error {error.code}: {cause}{self._hide(data)}")
         return results.unknown(f"got no usable answer from the MCP server {self._name!r} ({cause})")
 
     def _not_run(self, cause: str) -> pb.ToolResult:

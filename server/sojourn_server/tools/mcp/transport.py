@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, Self, TextIO
 
 import httpx2
+from mcp.client.oauth import ClientCredentialsAuth, OAuthError
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from sojourn_server.config import Config
+from sojourn_server.config.tools import OAuth
 from sojourn_server.errors import StartupError
 from sojourn_server.text import shorten
 from sojourn_server.tools.results import MAX_RESULT_BYTES
@@ -32,6 +34,7 @@ def _without_traceback(record: logging.LogRecord) -> bool:
 
 # These loggers could reveal a secret, in a request's URL or in output that is not JSON.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
+logging.getLogger("mcp.client.oauth").setLevel(logging.WARNING)
 logging.getLogger("mcp.client.stdio").addFilter(_without_traceback)
 logging.getLogger("mcp.client.streamable_http").addFilter(_without_traceback)
 
@@ -45,6 +48,24 @@ class HttpStatusError(httpx2.RequestError):
         self.status = status
 
 
+class NoTokenError(httpx2.ConnectError):
+    """OAuth gave no token that the server accepts, so the request had no effect."""
+
+
+class _HttpClient(httpx2.AsyncClient):
+    """It looks at an answer only after OAuth has had its chance to renew a refused token."""
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        try:
+            response = await super().send(request, **options)
+        except OAuthError as error:
+            raise NoTokenError(f"OAuth failed: {error}", request=request) from None
+        if _is_telling(response):
+            await response.aclose()
+            raise HttpStatusError(response)
+        return response
+
+
 class Transport:
     def __init__(self, name: str, config: Config) -> None:
         self._place = f"mcp.{name}"
@@ -53,12 +74,34 @@ class Transport:
         self.secrets = Secrets()
         try:
             self._env, self._headers = self.secrets.env(section), self.secrets.headers(section)
+            # It outlives each connection, so that connecting afresh needs no new token.
+            self._auth = self._oauth(section.oauth) if section.oauth else None
         except ValueError as error:
             raise StartupError(f"{self._place}: {error}") from None
         if section.command and not self._cwd.is_dir():
             raise StartupError(f"{self._place}.cwd: there is no folder {self._cwd}")
         self.last_words = ""
         """The last line that the latest child wrote to stderr."""
+
+    def _oauth(self, settings: OAuth) -> ClientCredentialsAuth:
+        return ClientCredentialsAuth(
+            self._section.url,
+            issuer=settings.issuer,
+            client_id=settings.client_id,
+            client_secret=self.secrets.read(settings.client_secret_env),
+            scopes=settings.scopes,
+            resource=settings.resource or None,
+        )
+
+    async def _hide_token(self, request: httpx2.Request) -> None:
+        if self._auth and (header := request.headers.get("authorization")):
+            self.secrets.add_token(header.removeprefix("Bearer "))
+
+    def log(self, words: str) -> str:
+        """Logs what the server wrote for its operator, and returns it as it was logged."""
+        if text := shorten(self.secrets.hide(words.strip()), 500):
+            log.info("%s wrote %r", self._place, text)
+        return text
 
     @contextlib.asynccontextmanager
     async def open(self, on_end: Callable[[], None]) -> AsyncIterator[tuple[Any, Any]]:
@@ -68,11 +111,12 @@ class Transport:
 
     @contextlib.asynccontextmanager
     async def _http(self) -> AsyncIterator[tuple[Any, Any]]:
-        http = httpx2.AsyncClient(
+        http = _HttpClient(
             headers=self._headers,
+            auth=self._auth,
             timeout=httpx2.Timeout(10, read=None, write=None),  # Each call has its own deadline.
             limits=httpx2.Limits(max_connections=MAX_HTTP_CONNECTIONS),
-            event_hooks={"response": [_check_status]},
+            event_hooks={"request": [self._hide_token]},
         )
         transport = streamable_http_client(
             self._section.url,
@@ -110,7 +154,7 @@ class Transport:
                 *lines, pending = (pending + os.read(reader, _MAX_LINE_BYTES)).split(b"\n")
                 pending = pending[:_MAX_LINE_BYTES]
                 for line in lines:
-                    self._log(line)
+                    self._log_line(line)
 
         loop = asyncio.get_running_loop()
         loop.add_reader(reader, drain)
@@ -120,24 +164,21 @@ class Transport:
             finally:
                 loop.remove_reader(reader)
                 drain()
-                self._log(pending)
+                self._log_line(pending)
                 os.close(reader)
 
-    def _log(self, line: bytes) -> None:
-        if text := shorten(self.secrets.hide(line.decode(errors="replace").strip()), 500):
-            self.last_words = text
-            log.info("%s wrote %r", self._place, text)
+    def _log_line(self, line: bytes) -> None:
+        self.last_words = self.log(line.decode(errors="replace")) or self.last_words
 
 
-async def _check_status(response: httpx2.Response) -> None:
-    """Raises for statuses that tell a refusal from a failure after which a tool may have run."""
+def _is_telling(response: httpx2.Response) -> bool:
+    """Whether the status tells a refusal from a failure after which a tool may have run."""
     request, status = response.request, response.status_code
     # An older server may answer discovery with any error, and the SDK then tries the handshake.
     failed = status >= 500 and request.headers.get("mcp-method") != "server/discover"
     # Some servers answer 400 for a session that they have lost, though the protocol says 404.
     lost_session = status == 400 and "mcp-session-id" in request.headers
-    if request.method == "POST" and (status in (401, 403, 429) or failed or lost_session):
-        raise HttpStatusError(response)
+    return request.method == "POST" and (status in (401, 403, 429) or failed or lost_session)
 
 
 class _Watched:
@@ -146,6 +187,11 @@ class _Watched:
     def __init__(self, stream: Any, on_end: Callable[[], None]) -> None:
         self._stream = stream
         self._on_end = on_end
+
+    @property
+    def last_context(self) -> Any:
+        """Over HTTP, the context of the call on whose stream the last message came."""
+        return getattr(self._stream, "last_context", None)
 
     def __aiter__(self) -> Any:
         return aiter(self._stream)
