@@ -2,9 +2,11 @@
 
 import json
 
+import pytest
+
 from sojourn_server.testing import Call, Reply, ScriptedModel
-from tests.acting.support import outcomes, shown
-from tests.harness import Client, ServerProcess, model_config
+from tests.acting.support import outcomes, shown, waits
+from tests.harness import Client, ServerProcess, command, model_config, send
 from tests.tools.support import DESK_SERVER, RAW_SERVER
 
 DESK = {"command": DESK_SERVER, "review": "never"}
@@ -56,6 +58,23 @@ async def test_the_model_reads_the_links_that_it_was_given_and_no_others(serve):
     await client.run("Go.", "other")
     for refused in (unlinked, foreign, shown(model)[-1]):
         assert refused == "Not run: no tool of this server has returned that link here."
+
+
+@pytest.mark.parametrize("protocol", ["auto", "legacy"])
+async def test_a_client_sees_progress_and_answers_a_servers_question(serve, protocol, tmp_path):
+    config = using(s=DESK | {"protocol": protocol})
+    config["agents"]["default"]["tools"].append("ask_user")
+    report = Call("s_report", {"name": "Step", "gate": str(tmp_path / "gate")})
+    client, model = await serve([report, Call("s_book", {"question": "Seats?"}), "Done."], **config)
+    stream = await client.attach("s", agent={})
+    await stream.submit(send("Go."))
+    await stream.until(lambda: any(each.progress.message == "Step 2" for each in stream.updates))
+    (tmp_path / "gate").touch()
+    (wait,) = await waits(client)
+    assert (wait.question.call.name, wait.question.text) == ("s_book", "Seats?")
+    await stream.submit(command(answer={"wait_id": wait.id, "text": '{"seats": 2}'}))
+    assert (await stream.result()).text == "Done."
+    assert json.loads(shown(model)[-1]) == ["accept", {"seats": 2}]
 
 
 async def test_a_link_outlasts_a_crash(tmp_path):

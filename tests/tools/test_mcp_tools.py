@@ -7,6 +7,7 @@ import pytest
 
 from sojourn_server.config import load
 from sojourn_server.config.fields import RESERVED_NAMES
+from sojourn_server.core.schemas import problem_with
 from sojourn_server.errors import StartupError
 from sojourn_server.tools import Toolbox
 from sojourn_server.tools.names import McpNames
@@ -122,6 +123,21 @@ async def test_a_pattern_in_the_servers_own_dialect_is_left_to_it():
             "id": {"description": "An id.\nIt must match the regular expression " + own["pattern"]},
             "v": shared,
         }
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        ({"type": "array", "items": [{"type": "string"}]}, ["a"], [1]),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 1, 0),
+    ],
+)
+async def test_a_schema_may_be_in_an_older_draft_without_saying_so(kind, good, bad):
+    tool = {"name": "t", "inputSchema": {"properties": {"v": kind}}}
+    async with connected(s=listing(tool)) as box:
+        schema = box.tools["s_t"].definition.parameters_json
+    assert problem_with(json.dumps({"v": good}), schema) is None
+    assert problem_with(json.dumps({"v": bad}), schema).startswith("at /v")
 
 
 async def test_a_review_predicate_can_ask_which_tool():
@@ -240,6 +256,8 @@ OAUTH = {"issuer": "http://127.0.0.1", "client_id": "us", "client_secret_env": "
         ({"url": URL, "oauth": OAUTH, "token_env": "T"}, "oauth takes the place of"),
         ({"url": URL, "oauth": OAUTH | {"issuer": "127.0.0.1"}}, "issuer must be https://"),
         ({"url": URL, "oauth": OAUTH | {"client_secret_env": "NOT_SET"}}, "NOT_SET is not set"),
+        ({"url": "http://mcp.invalid", "oauth": OAUTH}, "must use https"),
+        ({"url": URL, "oauth": OAUTH | {"issuer": "http://login.invalid"}}, "must use https"),
         ({"command": ["x"], "cwd": "nowhere"}, "there is no folder"),
         ({"command": ["x"], "review": "write"}, "review must be"),
         ({"command": ["x"], "review": True}, "review must be"),

@@ -1,5 +1,6 @@
 """The [tools.NAME], [mcp.NAME] and [workers.NAME] sections."""
 
+import ipaddress
 import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -104,8 +105,21 @@ class McpServer(ToolSection, frozen=True):
         headers = {name.lower() for name in (*self.headers, *self.headers_from)}
         if self.oauth and (self.token_env or "authorization" in headers):
             raise ValueError("oauth takes the place of token_env and of an Authorization header")
+        if self.oauth and not (_is_private(self.url) and _is_private(self.oauth.issuer)):
+            raise ValueError("with oauth, url and issuer must use https, except on loopback")
         if self.prefix and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,31}", self.prefix):
             raise ValueError("prefix is up to 32 of A-Z, a-z, 0-9, _ and -, from a letter or _")
+
+
+def _is_private(url: str) -> bool:
+    """Whether nobody on the network can read what is sent there."""
+    parts = urlsplit(url)
+    if parts.scheme == "https" or parts.hostname == "localhost":
+        return True
+    try:
+        return ipaddress.ip_address(parts.hostname or "").is_loopback
+    except ValueError:
+        return False
 
 
 def _check_review(review: Function, words: tuple[str, ...]) -> None:

@@ -192,5 +192,5 @@ def _is_bundled(folder: Path, path: Path) -> bool:
     return (
         real.is_relative_to(root)
         and not any(part.startswith(".") for part in real.relative_to(root).parts)
-        and real.is_file()
+        and os.path.isfile(real)  # noqa: PTH113, since Path raises where it may not look.
     )

@@ -14,12 +14,11 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from sojourn import v1 as pb
 from sojourn_server.core import schemas
+from sojourn_server.core.calls.questions import MAX_QUESTION_CHARS
 from sojourn_server.errors import Fault
 from sojourn_server.hooks import Context
 from sojourn_server.text import start_and_end
 
-MAX_QUESTIONS = 100
-MAX_QUESTION_CHARS = 16_000
 STRAY_SECONDS = 600
 """For at least this long, a call that was given up may still be running on the server."""
 
@@ -36,7 +35,7 @@ class Call:
     def __init__(self, context: Context, hide: Callable[[str], str]) -> None:
         self.session = context.tenant, context.session_id
         self.can_ask = context.line.can_ask
-        self.questions = 0
+        self.has_asked = False
         self.notes: dict[str, None] = {}
         """What the model must be told beside the result, in order and each once."""
         self.context = context
@@ -68,9 +67,7 @@ class Call:
         text = start_and_end(self._hide(request.message), MAX_QUESTION_CHARS)
         if not self.can_ask:
             return self.decline(f"this agent cannot ask. It was: {text}")
-        if self.questions == MAX_QUESTIONS:
-            return self.decline(f"a call may ask at most {MAX_QUESTIONS}")
-        self.questions += 1
+        self.has_asked = True
         schema_json = self._hide(schemas.as_json(request.requested_schema))
         try:
             schemas.check_schema("its form", schema_json)

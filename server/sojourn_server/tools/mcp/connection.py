@@ -13,9 +13,10 @@ from mcp import Client, types
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from sojourn_server.config.tools import McpServer
+from sojourn_server.core.calls.questions import MAX_QUESTIONS_PER_CALL
 from sojourn_server.text import describe, ungroup
 from sojourn_server.tools.mcp import content
-from sojourn_server.tools.mcp.calls import MAX_QUESTIONS, Call, Calls
+from sojourn_server.tools.mcp.calls import Call, Calls
 from sojourn_server.tools.mcp.listing import Listing, read_listing, sift
 from sojourn_server.tools.mcp.transport import HttpStatusError, NoTokenError, Transport
 
@@ -133,7 +134,7 @@ class Connection:
             middleware=[self._calls.offer, sift, content.mend],
             elicitation_callback=self._calls.elicit,
             elicitation_capabilities=_FORMS_ONLY,
-            input_required_max_rounds=MAX_QUESTIONS,
+            input_required_max_rounds=MAX_QUESTIONS_PER_CALL,
             cache=None,
             # The tool has already run by then, so the model should see even an invalid result.
             validate_tool_results=False,

@@ -1,5 +1,6 @@
 """Reads what a server offers. A faulty tool is set aside, and spoils no other."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from sojourn_server.text import shorten
 
 MAX_TOOLS = 5000
 MAX_PAGES = 1000
+_OLDER_DRAFTS = [f"http://json-schema.org/draft-0{number}/schema#" for number in (7, 4)]
 _FAULT = "sojourn/fault"
 _CURSOR_REFUSED = (types.INVALID_PARAMS, types.INVALID_REQUEST, types.INTERNAL_ERROR, 0)
 
@@ -100,18 +102,30 @@ def _marker(name: str, fault: str) -> dict[str, Any]:
     return {"name": name, "inputSchema": {"type": "object"}, "_meta": {_FAULT: fault}}
 
 
+def _checkable(schema: dict[str, Any]) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        schemas.validator_of(schema)
+        return schema
+    # The server checks its own arguments, so a pattern in its own dialect is left to it.
+    schema = dict(patterns.without_unreadable(schema))
+    try:
+        schemas.validator_of(schema)
+    except ValueError:
+        # Older revisions of the protocol named no draft, so a schema may be in an earlier one.
+        for draft in _OLDER_DRAFTS:
+            with contextlib.suppress(ValueError):
+                schemas.validator_of(older := {"$schema": draft} | schema)
+                return older
+        raise
+    return schema
+
+
 def _schema(given: Any) -> dict[str, Any]:
     if not isinstance(given, dict) or given.get("type", "object") != "object":
         raise ValueError("its arguments are not an object")
     # Go and Java write null for a list or a table that is empty.
     stated = {key: value for key, value in given.items() if value is not None}
-    schema: dict[str, Any] = {"type": "object", "properties": {}} | stated
-    try:
-        schemas.validator_of(schema)
-    except ValueError:
-        # The server checks its own arguments, so a pattern in its own dialect is left to it.
-        schema = patterns.without_unreadable(schema)
-        schemas.validator_of(schema)
+    schema = _checkable({"type": "object", "properties": {}} | stated)
     # The protocol wants an object for each property, where JSON Schema also allows a boolean.
     for key, kind in schema["properties"].items():
         if isinstance(kind, bool):

@@ -20,8 +20,8 @@ from sojourn_server.tools import results
 from sojourn_server.tools.mcp import content
 from sojourn_server.tools.mcp.calls import Call, Calls
 from sojourn_server.tools.mcp.connection import Connection
+from sojourn_server.tools.mcp.filters import Filters
 from sojourn_server.tools.mcp.listing import Listing, fault_of
-from sojourn_server.tools.mcp.selection import Selection
 from sojourn_server.tools.mcp.transport import HttpStatusError, Transport
 from sojourn_server.tools.names import McpNames
 from sojourn_server.tools.review import Review
@@ -73,16 +73,16 @@ class McpSource:
         names = {
             own: self._names.of(self._name, own) for own in [*listed, *(r.name for r in readers)]
         }
-        selection = Selection(self._section, names)
-        tools, problems = [], selection.problems
-        for own in sorted((selection.included - selection.excluded) & listed.keys()):
+        filters = Filters(self._section, names)
+        tools, problems = [], filters.problems
+        for own in sorted((filters.included - filters.excluded) & listed.keys()):
             if fault := fault_of(listed[own]):
                 problems.append(self._hide(f"the tool {quoted(own)} is left out: {fault!r}"))
             else:
                 tools.append(self._tool(listed[own], functools.partial(self._call_tool, own)))
         # It reads only what the included tools link to, so it need not be included itself.
         for reader in readers if tools else ():
-            if reader.name not in selection.excluded:
+            if reader.name not in filters.excluded:
                 tools.append(self._tool(reader, self._read_link))
         for problem in problems:
             if problem not in self.problems:
@@ -178,7 +178,7 @@ class McpSource:
     def _after(self, error: Exception, call: Call) -> pb.ToolResult:
         cause = self.connection.explain(error)
         # A call that has asked a question did arrive, whatever became of the answer.
-        if _never_arrived(error) and not call.questions:
+        if _never_arrived(error) and not call.has_asked:
             return self._not_run(cause)
         if isinstance(error, MCPError) and error.code not in _NO_ANSWER:
             data = "" if error.error.data is None else f"\n{results.as_json(error.error.data)}"

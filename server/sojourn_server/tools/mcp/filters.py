@@ -8,7 +8,7 @@ from sojourn_server.config.tools import McpServer
 from sojourn_server.text import quoted
 
 
-class Selection:
+class Filters:
     def __init__(self, section: McpServer, names: Mapping[str, str]) -> None:
         """`names` maps the server's own name for each tool to the model's."""
         self._names = names
