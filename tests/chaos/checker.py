@@ -24,7 +24,7 @@ def problems(records, ledger):
     found = [
         f"{problem} (session {name})"
         for name, record in records.items()
-        for check in (_commands, _history, _liveness)
+        for check in (_commands, _history, _liveness, _calls)
         for problem in check(record)
     ]
     return found + list(_tools([e for r in records.values() for e in r.journal], ledger))
@@ -70,12 +70,24 @@ def _liveness(record):
         yield f"stuck: the turns {queued} were queued, and {finished} finished"
 
 
+def _calls(record):
+    """Every call ends once, and the outcome of each in the background is queued for the model."""
+    journal = record.journal
+    made = sorted(call.id for event in journal for call in event.assistant_message.tool_calls)
+    ended = sorted(filter(None, (event.tool_finished.result.call_id for event in journal)))
+    if made != ended:
+        yield f"lost: the calls {set(made) ^ set(ended) or 'that were made'} did not end once"
+    deferred = sorted(filter(None, (event.call_deferred.result.call_id for event in journal)))
+    if deferred != sorted(filter(None, (event.turn_queued.call_id for event in journal))):
+        yield f"lost: not each of the background calls {deferred} had one turn for its outcome"
+
+
 def _tools(events, ledger):
     runs = collections.Counter(ledger)
     calls = [event.tool_started.call for event in events if event.HasField("tool_started")]
-    started = {json.loads(call.arguments_json)["token"] for call in calls}
+    started = collections.Counter(json.loads(call.arguments_json)["token"] for call in calls)
     for token, times in runs.items():
-        if times > 1:
+        if times > (started[token] if token.startswith("count_again") else 1):
             yield f"repeated: the call {token} ran {times} times"
         if token not in started:
             yield f"unrecorded: the call {token} ran, and no journal has its start"

@@ -13,11 +13,13 @@ from tests.chaos import checker
 from tests.chaos.crowd import LAST_WORD, Crowd
 from tests.chaos.server import ForkedServer
 from tests.chaos.wire import Wire
-from tests.harness import Client
+from tests.chaos.worker import TOOLS, ForkedWorker
+from tests.harness import Client, until
 from tests.postgres import Postgres
 
 LEASE = 2
 # How many of each other fault go with a kill.
+ON_WORKERS = {"kill_worker": 0.3, "freeze_worker": 0.1, "cut_worker": 0.3, "mute_worker": 0.1}
 ON_SQLITE = {"cut_clients": 0.2, "freeze": 0.05}
 ON_POSTGRES = {"cut_clients": 0.2, "freeze": 0.15, "cut_database": 0.2, "restart_database": 0.1}
 _PROVIDER_FAULTS = [
@@ -32,13 +34,16 @@ _CONFIG = """
     lease = {lease}
     hibernate_after = 0.2
     providers.moody = {{ base_url = "{url}", retry_delay = 0.01, retries = 1, idle_timeout = 1 }}
-    agents.default = {{ model = "moody:model", tools = ["count"] }}
+    agents.default = {{ model = "moody:model", tools = ["count", "later", "once", "again"] }}
     tools.count.python = "tests.chaos.ledger:count"
+    tools.later = {{ python = "tests.chaos.ledger:count", background = true }}
+    workers.once = {{ lease = {lease} }}
+    workers.again = {{ lease = {lease}, on_crash = "retry" }}
 """
 
 
 class Chaos:
-    """On SQLite it has one server. On PostgreSQL it has two, and a database of its own."""
+    """It has two workers, and one server on SQLite or two on a PostgreSQL of its own."""
 
     def __init__(self, folder, *, postgres=False, seed=0, seats=6, without=None):
         self.figures = collections.Counter()
@@ -48,7 +53,7 @@ class Chaos:
 
     def schedule(self, kills):
         faults = ["kill"] * kills
-        for fault, share in (ON_POSTGRES if self._postgres else ON_SQLITE).items():
+        for fault, share in ((ON_POSTGRES if self._postgres else ON_SQLITE) | ON_WORKERS).items():
             faults += [fault] * max(1, round(kills * share))
         return self._random.sample(faults, len(faults))
 
@@ -63,14 +68,16 @@ class Chaos:
             async with crowd.at_work():
                 await crowd.progress(2 * self._seats)
                 for fault in faults:
-                    await getattr(self, f"_{fault}")(self._random.choice(self._nodes))
+                    victims = self._workers if fault in ON_WORKERS else self._nodes
+                    await getattr(self, f"_{fault}")(self._random.choice(victims))
                     self.figures[fault] += 1
                     await crowd.progress(self._random.randint(1, 5 * self._seats))
                     self._model.requests.clear()
             await crowd.last_words()
         runs = ledger.read_text().split()
         self._count(crowd, runs)
-        crashed = [node.log for node in self._nodes if "Traceback" in node.log.read_text()]
+        logs = [process.log for process in (*self._nodes, *self._workers)]
+        crashed = [log for log in logs if "Traceback" in log.read_text()]
         logged = [f"surprised: there is a traceback in {log}" for log in crashed]
         return checker.problems(crowd.records, runs) + logged
 
@@ -88,9 +95,16 @@ class Chaos:
             await asyncio.to_thread(node.start)
             stack.callback(node.kill)
             self._wires.append(await stack.enter_async_context(Wire(node.address)))
+        self._workers = []
+        for number, node in enumerate((self._nodes[0], self._nodes[-1])):
+            wire = await stack.enter_async_context(Wire(node.address))
+            log = self._folder / f"worker-{number}.log"
+            self._workers.append(worker := ForkedWorker(wire, log, env, self._without))
+            worker.start()
+            stack.callback(worker.kill)
 
     async def _reply(self, request):
-        if request.text.endswith(LAST_WORD):
+        if request.text.endswith(LAST_WORD) or "The background call" in request.text:
             return "Yes."
         await asyncio.sleep(self._moods.uniform(0, 0.1))
         if (mood := self._moods.random()) < 0.08:
@@ -98,7 +112,8 @@ class Chaos:
             return self._moods.choice(_PROVIDER_FAULTS)
         if mood < 0.5 and not request.results:
             tokens = itertools.islice(self._tokens, self._moods.randint(1, 2))
-            return Reply(calls=[Call("count", {"token": f"t{token}"}) for token in tokens])
+            tool = self._moods.choice(["count", "later", *2 * [*TOOLS.values()]])
+            return Reply(calls=[Call(tool, {"token": f"{tool}-{token}"}) for token in tokens])
         return f"Reply {next(self._tokens)} of many."
 
     async def _kill(self, node):
@@ -111,6 +126,33 @@ class Chaos:
         node.signal(signal.SIGSTOP)
         await asyncio.sleep(self._random.uniform(1.2, 2.5) * LEASE if self._postgres else 0.5)
         node.signal(signal.SIGCONT)
+
+    async def _kill_worker(self, worker):
+        await self._mid_call()
+        worker.kill()
+        worker.start()
+
+    async def _freeze_worker(self, worker):
+        await self._mid_call()
+        worker.signal(signal.SIGSTOP)
+        await asyncio.sleep(self._random.uniform(0.3, 2) * LEASE)
+        worker.signal(signal.SIGCONT)
+
+    async def _cut_worker(self, worker):
+        await self._mid_call()
+        worker.wire.cut()
+
+    async def _mute_worker(self, worker):
+        await self._mid_call()
+        worker.wire.silence()
+
+    async def _mid_call(self):
+        """Returns as a worker begins a call, or after a lease without one."""
+        ledger = self._folder / "ledger"
+        size = ledger.stat().st_size
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LEASE):
+                await until(lambda: "count_" in ledger.read_text()[size:])
 
     async def _cut_clients(self, node):
         self._wires[self._nodes.index(node)].cut()
@@ -137,6 +179,9 @@ class Chaos:
                 "events read by streams": sum(len(e) for r in records for _, e in r.readings),
                 "turns recovered": sum(event.HasField("turn_recovered") for event in events),
                 "tool runs": len(runs),
+                "runs in workers": sum(run.startswith("count_") for run in runs),
+                "workers lost": sum(e.wait_ended.outcome == pb.WAIT_OUTCOME_LOST for e in events),
+                "background calls": sum(event.HasField("call_deferred") for event in events),
                 "tool outcomes unknown": outcomes.count(pb.TOOL_OUTCOME_UNKNOWN),
             }
         )

@@ -1,5 +1,6 @@
-"""Each function takes a safeguard out of a server's process, for the checker to catch."""
+"""Each function takes a safeguard out of a server or a worker, for the checker to catch."""
 
+from sojourn import Worker
 from sojourn_server.engine.host import Host
 from sojourn_server.store import journal
 from sojourn_server.store.cluster import Cluster
@@ -24,3 +25,14 @@ def fencing():
     Cluster._certain = True
     Postgres.node = property(lambda _: 0, lambda *_: None)
     journal._INSERT_EVENT += " ON CONFLICT DO NOTHING"  # the journal's key is a fence of its own
+
+
+def tickets():
+    """A worker that connects again does not say which calls it has begun."""
+    converse = Worker._converse
+
+    async def forgetful(self, io):
+        self._calls = {}
+        await converse(self, io)
+
+    Worker._converse = forgetful

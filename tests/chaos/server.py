@@ -8,8 +8,8 @@ from sojourn_server.cli import main
 from tests.chaos import sabotage
 from tests.harness import lasting_port
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
     [
         __name__,
         "sojourn_server.cli.serve",
@@ -28,8 +28,8 @@ class ForkedServer:
         self._arguments = self.address, self.log, env, without
 
     def start(self):
-        ours, stdout = _FORKS.Pipe(duplex=False)
-        self._process = _FORKS.Process(target=_serve, args=(stdout, *self._arguments))
+        ours, stdout = FORKS.Pipe(duplex=False)
+        self._process = FORKS.Process(target=_serve, args=(stdout, *self._arguments))
         with stdout:
             self._process.start()
         with ours, open(ours.fileno(), "rb", closefd=False) as lines:

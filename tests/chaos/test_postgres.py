@@ -8,7 +8,7 @@ pytestmark = pytest.mark.timeout(600)
 async def test_the_promises_hold_through_kills_freezes_cuts_and_database_restarts(tmp_path):
     chaos = Chaos(tmp_path, postgres=True)
     assert await chaos.run(chaos.schedule(kills=6)) == []
-    assert chaos.figures["retries"] and chaos.figures["tool runs"]
+    assert chaos.figures["retries"] and chaos.figures["runs in workers"]
 
 
 async def test_the_checker_catches_nodes_without_fencing(tmp_path):

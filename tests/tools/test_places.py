@@ -1,6 +1,7 @@
 """The same functions have the same schemas and results, wherever they run."""
 
 import contextlib
+import threading
 from typing import NamedTuple
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.testing import Call, Reply, ScriptedServer
+from tests.harness import PATIENCE
 from tests.tools.samples import KEY, SAMPLES
 
 
@@ -26,8 +28,21 @@ def in_a_client(script, functions):
         yield server.model, client.session(tools=tools)
 
 
+@contextlib.contextmanager
+def in_a_worker(script, functions):
+    tools = [sojourn.Tool(function, name=name) for name, function in functions.items()]
+    config = {"workers": {"ours": {}}, "agents": {"default": {"tools": ["ours"]}}}
+    with ScriptedServer(script, config) as server, sojourn.Client(server.address) as client:
+        worker = sojourn.Worker("ours", tools, server.address)
+        (thread := threading.Thread(target=worker.run, daemon=True)).start()
+        assert worker.connected.wait(PATIENCE)
+        yield server.model, client.session()
+        worker.drain()
+        thread.join(PATIENCE)
+
+
 # A place offers functions by name, and yields the scripted model and a session that has them.
-PLACES = {"server": on_the_server, "client": in_a_client}
+PLACES = {"server": on_the_server, "client": in_a_client, "worker": in_a_worker}
 
 
 class Seen(NamedTuple):

@@ -3,12 +3,13 @@
 CPU time includes the MCP server's, which is a child of Sojourn's process.
 """
 
+import asyncio
 import statistics
 import sys
 
 import sojourn
 from benchmarks.features.timing import elapsed_ms
-from benchmarks.rig import Rig
+from benchmarks.rig import PATIENCE, Rig
 from benchmarks.script import calling, message
 from benchmarks.server import Server
 from benchmarks.tool import add
@@ -21,6 +22,10 @@ model = "bench:fake"
 tools = ["remote"]
 [agents.bare]
 model = "bench:fake"
+[agents.worker]
+model = "bench:fake"
+tools = ["adders"]
+[workers.adders]
 [mcp.remote]
 command = ["{sys.executable}", "-m", "benchmarks.features.mcp_server"]
 env_from = {{ PYTHONPATH = "PYTHONPATH" }}
@@ -40,12 +45,19 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
 
     figures = {}
     async with Server(rig, sections=SECTIONS) as server, sojourn.AsyncClient(server.address) as sdk:
+        tool_of_worker = sojourn.Tool(add, name="worker_add")
+        worker = sojourn.Worker("adders", [tool_of_worker], server.address, slots=64)
+        serving = asyncio.create_task(worker.serve())
+        await asyncio.to_thread(worker.connected.wait, PATIENCE)
         for name, session, tool in (
             ("Python", sdk.session(), "add"),
             ("MCP", sdk.session(agent="mcp"), "remote_add"),
             ("client", sdk.session(agent="bare", tools=[add]), "add"),
+            ("worker", sdk.session(agent="worker"), "worker_add"),
         ):
             samples = [await wall_and_cpu_ms(session, tool) for _ in range(TURNS)]
             figures[f"{name} tool: ms a turn"] = statistics.median(wall for wall, _ in samples)
             figures[f"{name} tool: CPU ms a turn"] = statistics.median(cpu for _, cpu in samples)
+        worker.drain()
+        await serving
     return figures
