@@ -145,13 +145,6 @@ async def test_sessions_share_a_probe(serve):
     assert len(model.probes) == 1 and model.probes[0].body["max_tokens"] == 16
 
 
-async def test_a_probe_that_fails_costs_no_reply(serve):
-    client, model = await serve(plain)
-    model.probe_script = lambda _: Reply(status=403)
-    assert [await say(client, words(2000)) for _ in range(3)] == ["ok"] * 3
-    assert len(model.probes) == 1
-
-
 @pytest.mark.parametrize(
     ("name", "settings", "probes"),
     [

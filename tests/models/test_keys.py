@@ -179,6 +179,64 @@ async def test_one_tenants_rate_limit_holds_back_no_other(model, connect):
     assert keys_sent(model) == ["key-of-acme", "key-of-other", "key-of-other"]
 
 
+LIMITED = Reply(status=429, headers={"retry-after": "3600"})
+
+
+async def limited(models, **caller):
+    with pytest.raises(ModelError, match="limiting requests"):
+        await ask(models, **caller)
+
+
+async def test_a_rate_limit_holds_back_the_users_of_its_key_and_no_others(model, connect, caplog):
+    model.add(LIMITED, "Hello")
+    keys = {"ann": "secret-team", "bob": "secret-team", "cy": "secret-own"}
+    models = connect(api_key=lambda context: keys[context.metadata["user"]])
+    await limited(models, user="ann")
+    await limited(models, user="bob")
+    assert (await ask(models, user="cy")).text == "Hello"
+    await limited(models, user="ann")
+    assert keys_sent(model) == ["secret-team", "secret-own"]
+    assert "is down for a key of the tenant 'acme'" in caplog.text and "secret" not in caplog.text
+
+
+async def test_a_dead_key_sends_no_other_user_to_the_fallback(model, connect):
+    model.add(Reply(status=402), "Spare", "Hello")
+    models = connect(api_key=lambda context: f"key-of-{context.metadata['user']}")
+    callers = (Context("s", "acme", "default", 1, {"user": user}) for user in ("ann", "bob"))
+    prompts = [prompt(context=caller, fallback_models=["q:m"]) for caller in callers]
+    assert [(await models.complete(each, Recorder())).model for each in prompts] == ["q:m", "p:m"]
+
+
+async def test_a_renewed_token_keeps_what_is_known(model, connect, clock):
+    model.add(LIMITED)
+    numbers = itertools.count()
+    models = connect(api_key=lambda context: f"token-{next(numbers)}")
+    for _ in range(3):
+        await limited(models)
+        clock.now += 300
+    assert keys_sent(model) == ["token-0"] and next(numbers) == 3
+
+
+async def test_a_user_who_leaves_a_shared_key_no_longer_holds_it_back(model, connect, clock):
+    model.add("Hi", LIMITED, "Hello")
+    keys = {"ann": "team", "bob": "team"}
+    models = connect(api_key=lambda context: keys[context.metadata["user"]])
+    await ask(models, user="ann")
+    keys["ann"], clock.now = "own", clock.now + 300
+    await limited(models, user="ann")
+    assert (await ask(models, user="bob")).text == "Hello"
+
+
+async def test_the_account_used_least_lately_is_forgotten(model, connect, monkeypatch):
+    monkeypatch.setattr("sojourn_server.models.remote.MAX_ACCOUNTS", 2)
+    model.add(LIMITED)
+    models = connect(api_key=lambda context: f"key-of-{context.metadata['user']}")
+    await limited(models, user="a")
+    for user in "bca":
+        await ask(models, user=user)
+    assert keys_sent(model) == [f"key-of-{user}" for user in "abca"]
+
+
 async def test_a_key_that_a_response_repeats_is_kept_nowhere(model, connect):
     key = "sk-0123456789abcdef"
     models, headers = connect(api_key=lambda: key, retries=0), {"x-request-id": f"req {key}"}

@@ -20,7 +20,8 @@ URL = "https://example.com/a"
 
 def turn(*history, model="p:m", **keys):
     settings = Agent(model="p:m", fallback_models=("q:m",), **keys)
-    return prompt(*history, model=model, tools=[WEATHER], agent="a", settings=settings)
+    fields = {"agent": "a", "settings": settings, "hosted_tools": frozenset({"web_search", "code"})}
+    return prompt(*history, model=model, tools=[WEATHER], **fields)
 
 
 async def test_options_merge_deeply_and_reach_only_their_provider(connect):

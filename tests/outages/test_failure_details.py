@@ -2,8 +2,9 @@
 
 import pytest
 
-from sojourn_server.testing import Reply
-from tests.history.support import agent
+from sojourn import v1 as pb
+from sojourn_server.testing import Call, Reply
+from tests.history.support import agent, lookup, with_tools
 from tests.models.support import chunk, sse
 from tests.outages.support import Provider
 
@@ -44,3 +45,17 @@ async def test_a_hosted_tools_token_is_in_no_failure_and_no_preview(serve, api):
     assert TOKEN not in str(await client.events())
     preview = (await client.PreviewRequest(session_id="s")).body_json
     assert "crm" in preview and TOKEN not in preview
+
+
+@pytest.mark.parametrize(
+    ("script", "text", "finish"),
+    [
+        ([], "", pb.FINISH_REASON_UNSPECIFIED),
+        ([Reply("Looking.", calls=[Call("lookup")])], "Looking.", pb.FINISH_REASON_TOOL_CALLS),
+    ],
+)
+async def test_a_failed_turn_says_why_its_last_reply_ended(serve, script, text, finish):
+    client, _ = await serve([*script, Reply(status=401)], **with_tools(lookup))
+    result = (await client.run("hi")).turn.result
+    assert result.failure.reason == "BAD_API_KEY"
+    assert (result.text, result.finish_reason) == (text, finish)

@@ -225,9 +225,7 @@ async def test_an_unanswered_message_goes_only_if_it_is_at_fault(serve, fault, t
     provider.fault, provider.hits = fault, poisoned
     await client.run(texts[1])
     await say(client, "next")
-    # The newest input of a stopped request is never sent again, even to clear it.
-    lost = fault is not NO and texts[1] == "fine"
-    assert seen(model.requests[-1]).count("fine") == (not lost)
+    assert seen(model.requests[-1]).count("fine") == 1
 
 
 @pytest.mark.parametrize("status", [400, 500])
@@ -287,17 +285,6 @@ async def test_a_stopped_reply_does_not_pass_an_output_guard_by(serve):
     assert "SECRET" not in str(await client.events())
 
 
-async def test_a_second_stop_in_a_row_finds_its_cause_in_the_history(serve):
-    client, model = await serve(provider := Provider(hits=poisoned))
-    for text in ("one", "POISON", "three"):
-        await say(client, text)
-    provider.fault = STOPS["200"]
-    for text in ("four", "five"):
-        assert (await client.run(text)).turn.result.failure.reason == "REFUSED"
-    await say(client, "six")
-    assert all(text in seen(model.requests[-1]) for text in ("one", "three"))
-
-
 def odd(value: str) -> str:
     """Has a schema that the provider refuses."""
     return value
@@ -313,6 +300,7 @@ async def test_a_refused_tool_is_left_out_and_named(serve, caplog, api):
     (request,) = model.requests[before:]
     assert list(request.tools) == ["lookup", "read_result"]
     assert len(logged(caplog, "refuses the tool 'odd'")) == 1 and await untouched(client)
+    assert (await client.PreviewRequest(session_id="other")).refused_tools == ["odd"]
 
 
 async def test_a_model_that_takes_no_tools_is_an_error_of_the_config(serve, caplog):

@@ -858,20 +858,26 @@ class PreviewRequestResponse(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     BODY_JSON_FIELD_NUMBER: builtins.int
     CLIPPED_FIELD_NUMBER: builtins.int
+    REFUSED_TOOLS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """"provider:model"."""
     body_json: builtins.str
     """The HTTP body, in the provider's dialect."""
     clipped: builtins.bool
     """The body was cut to keep the response small."""
+    @property
+    def refused_tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The session's tools that the body lacks, because the model has refused their schemas."""
+
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         body_json: builtins.str = ...,
         clipped: builtins.bool = ...,
+        refused_tools: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["body_json", b"body_json", "clipped", b"clipped", "model", b"model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["body_json", b"body_json", "clipped", b"clipped", "model", b"model", "refused_tools", b"refused_tools"]) -> None: ...
 
 global___PreviewRequestResponse = PreviewRequestResponse
 

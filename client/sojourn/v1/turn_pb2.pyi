@@ -165,7 +165,7 @@ class TurnResult(google.protobuf.message.Message):
     output_json: builtins.str
     """The validated answer, where an output schema applies."""
     finish_reason: global___FinishReason.ValueType
-    """Why the last model reply ended."""
+    """Why the last model reply ended. It is unspecified if the turn failed before any began."""
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
         """Summed over the turn."""

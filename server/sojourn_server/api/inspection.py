@@ -43,5 +43,6 @@ class Inspection:
         prompt, *_ = await whole_prompt(self._code, call, history)
         body_json = self._models.render(prompt).decode()
         response = pb.PreviewRequestResponse(model=prompt.profile.model, body_json=body_json)
+        response.refused_tools[:] = self._models.refused_tools(prompt)
         response.clipped = clip(response, 3 * MAX_MESSAGE_BYTES)
         return response

@@ -51,6 +51,7 @@ class Agent(Section, frozen=True):
     repairs: CountOrZero = 1
     input_guards: tuple[Function, ...] = ()
     tool_guards: tuple[Function, ...] = ()
+    unguarded_tools: tuple[str, ...] = ()
     output_guards: tuple[Function, ...] = ()
     context: tuple[Function, ...] = ()
     skills: tuple[str, ...] = ()
@@ -60,6 +61,9 @@ class Agent(Section, frozen=True):
     handoffs: tuple[str, ...] = ()
     max_children: Count = 100
     max_depth: Annotated[int, msgspec.Meta(ge=1, le=6)] = 3
+
+    # The config sets this to the names of the tools that the agent's providers would run for it.
+    hosted_tools: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"|session|agent|metadata\..+", self.memory):
@@ -78,7 +82,8 @@ class Agent(Section, frozen=True):
     @property
     def tool_names(self) -> tuple[str, ...]:
         """The tools that a session's spec lists, of which a client may keep fewer."""
-        return (*self.tools, *self.subagents, *(("handoff",) if self.handoffs else ()))
+        own = (*self.tools, *self.subagents, *(("handoff",) if self.handoffs else ()))
+        return (*own, *(name for name in self.hosted_tools if name not in own))
 
     @property
     def allowed_providers(self) -> set[str]:

@@ -116,7 +116,9 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
         )
     default = sections["agents"].setdefault("default", {})
     default["model"] = model or default.get("model", DEFAULT_MODEL)
-    for agent in sections["agents"].values():
+    for name, agent in sections["agents"].items():
+        if "hosted_tools" in agent:
+            raise ValueError(f"agents.{name}: unknown key `hosted_tools`: they go in `extra_body`")
         agent.setdefault("model", default["model"])
     config: Config = _convert([], table | given | sections, Config)
     return config

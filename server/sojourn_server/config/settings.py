@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 from msgspec import field
+from msgspec.structs import replace
 
+from sojourn_server.config import hosted
 from sojourn_server.config.access import Jwt, Limits, Tls, Token
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.bindings import Check, Evidence
@@ -73,6 +75,7 @@ class Config(Section, frozen=True):
             raise ValueError(f"{name!r} names both a tool and an MCP server")
         for name, agent in self.agents.items():
             self._check_agent(f"agents.{name}", agent)
+            self.agents[name] = self._with_hosted_tools(f"agents.{name}", agent)
         for name in self.checks.keys() & self.evidence.keys():
             raise ValueError(f"{name!r} names both a check and an evidence provider")
         for name, workflow in self.workflows.items():
@@ -96,6 +99,28 @@ class Config(Section, frozen=True):
         for other in agent.subagents:
             if not TOOL_NAME.fullmatch(other) or other in {*self.tools, *self.mcp, *RESERVED_NAMES}:
                 raise ValueError(f"{place}: the subagent {other!r} needs a name fit for a new tool")
+
+    def _with_hosted_tools(self, place: str, agent: Agent) -> Agent:
+        bodies = [
+            body
+            for name in agent.allowed_providers
+            for body in (self.providers[name].extra_body, *agent.extra_bodies(f"{name}:"))
+        ]
+        names = tuple(sorted({name for body in bodies for name in hosted.names_in(body)}))
+        for name in agent.unguarded_tools:
+            if name not in names:
+                raise ValueError(
+                    f"{place}: unguarded_tools names {name!r}, which is none of its hosted tools: "
+                    f"{', '.join(names) or 'it has none'}"
+                )
+        if agent.tool_guards and not set(names) <= set(agent.unguarded_tools):
+            listed = ", ".join(f'"{name}"' for name in names)
+            raise ValueError(
+                f"{place}: its tool_guards cannot check the tools that a provider runs itself. "
+                f"Take them out of the agent's or the provider's extra_body, or accept that "
+                f"with unguarded_tools = [{listed}]"
+            )
+        return replace(agent, hosted_tools=names)
 
     def path(self, relative: str) -> Path:
         return Path(self.folder, Path(relative).expanduser())

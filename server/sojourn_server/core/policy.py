@@ -111,10 +111,12 @@ class Policy:
     def tools_of(self, state: State) -> dict[str, ToolRule]:
         """The session's tools, in a fixed order, before a turn's options narrow them."""
         pinned, live = state.agent.tools.names, self.agent(state).tools
+        hosted = self.agent(state).hosted_tools
         rules = [
             rule
             for name, rule in (self.tools.items() if pinned else ())
-            if rule.source in live and (rule.source in pinned or name in pinned)
+            if rule.source in live
+            and (rule.source in pinned or (name in pinned and name not in hosted))
         ]
         if (agent := self.agent(state)).subagents or agent.handoffs:
             rules += [rule for rule in self._colleagues(agent) if rule.definition.name in pinned]
@@ -138,6 +140,13 @@ class Policy:
                 _handoff_rule(tuple((n, self.config.agents[n].description) for n in agent.handoffs))
             )
         return rules
+
+    def hosted(self, state: State, options: pb.TurnOptions) -> frozenset[str]:
+        """The hosted tools that a turn may use. None stands in for a tool that may be reviewed."""
+        if not (names := self.agent(state).hosted_tools):
+            return frozenset()
+        kept = set(state.agent.tools.names).intersection(names).difference(self.tools_of(state))
+        return frozenset(n for n in kept if permits(options, ToolRule(pb.ToolDefinition(name=n))))
 
     def offered(self, state: State, options: pb.TurnOptions) -> list[pb.ToolDefinition]:
         rules = [rule for rule in self.tools_of(state).values() if permits(options, rule)]

@@ -1,11 +1,10 @@
 """Finds out what a provider refuses in a conversation, by sending it parts of that.
 
 Messages that are refused on their own are at fault. If no part is refused, the size is. Nothing is
-withdrawn until a request without it has succeeded, except what a safety rule has stopped.
+withdrawn until a request without it has succeeded. `stops.py` looks into safety stops.
 """
 
-import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from sojourn import v1 as pb
@@ -16,17 +15,17 @@ from sojourn_server.core.turn.failures import Refused
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.core.units import total_usage
+from sojourn_server.effects.stops import StopSearch
 from sojourn_server.errors import Code
 from sojourn_server.models import (
     Bill,
-    ModelError,
     Models,
     Overflow,
     PolicyStop,
     Rejected,
     Truncated,
 )
-from sojourn_server.models.evidence import Search
+from sojourn_server.models.evidence import PROBE, Search
 from sojourn_server.text import shorten
 
 
@@ -76,22 +75,28 @@ class Inquiry:
         message = f"{reply.model} refused to answer" + (f": {why}" if why else ".")
         failure = pb.Failure(code=Code.PERMISSION_DENIED, reason=POLICY_REASON, message=message)
         failure.provider_request_id = reply.provider_request_id
-        return replace(await self._after_stop(failure), reply=reply)
+        refused = await self._after_stop(failure)
+        if refused.goes_on:
+            return replace(refused, usage=total_usage([*self._bill, reply.usage]))
+        return replace(refused, reply=reply)
 
     async def _after_stop(self, failure: pb.Failure) -> Refused:
-        """The newest input is never sent again, and the rest goes only if it is refused alone.
+        call = self._call
+        seqs = await StopSearch(call, self._model, self._messages, self._passes_without).culprits()
+        # The message after a stop must work, if all that is refused was there before it.
+        earlier = bool(seqs) and call.newest_message not in seqs
+        refused = self._refused(failure, seqs, pb.WITHDRAWAL_WHOLE)
+        return replace(refused, goes_on=call.refused_before and earlier)
 
-        That is tried for what earlier turns left unanswered and, after two stops, for the history.
-        """
-        seqs = [seq for seq in self._suspects if seq not in self._earlier]
-        rest = [seq for seq in self._messages if seq not in seqs]
-        rest = rest if self._call.refused_before else self._earlier
-        with contextlib.suppress(ModelError):
-            if rest and not await self._accepts_alone(rest):
-                found = await Search(self._accepts_alone).culprits(rest)
-                if found and await self._accepts(self._without([*found, *seqs], whole=True)):
-                    seqs = [*found, *seqs]
-        return self._refused(failure, seqs, pb.WITHDRAWAL_WHOLE)
+    async def _passes_without(self, seqs: Collection[int]) -> bool:
+        """The reply is not cut short, since a filter of replies must have its chance too."""
+        messages = [*self._without(set(seqs), whole=True), pb.Input(text=PROBE)]
+        probe = replace(self._prompt, entries=[Entry(message) for message in messages])
+        probe.profile = pb.Profile(model=self._model)
+        if most := self._prompt.profile.max_output_tokens:
+            probe.profile.max_output_tokens = most
+        probe.output_schema_json, probe.is_probe = "", True
+        return await self._models.accepts(probe, self._model, self._bill, None, brief=False)
 
     async def _content(self, failure: pb.Failure) -> Refused | None:
         """Looks among the new messages first, since they are few, and then among all."""
@@ -127,7 +132,7 @@ class Inquiry:
             failure.message += " (What it refused is now left out of the conversation.)"
         return Refused(failure, seqs, extent, total_usage(self._bill))
 
-    def _without(self, seqs: Sequence[int], *, whole: bool) -> list[Message]:
+    def _without(self, seqs: Collection[int], *, whole: bool) -> list[Message]:
         parts = (withdrawn(m, whole=whole) if s in seqs else m for s, m in self._messages.items())
         return [part for part in parts if part is not None]
 

@@ -59,7 +59,10 @@ async def reply(
                 model=message.model,
                 provider_request_id=message.provider_request_id,
             )
-        return await Inquiry(models, call, prompt, entries, bill).after_refusing(message)
+        refused = await Inquiry(models, call, prompt, entries, bill).after_refusing(message)
+        if refused.goes_on:
+            sink.restart()
+        return refused
     judgement = Judgement()
     if guards:
         # Guards judge only the text, so the reasoning must not reach clients.

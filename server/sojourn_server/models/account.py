@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Self
 
 import msgspec
 
@@ -64,7 +65,7 @@ class Account:
     def __init__(
         self, provider: Provider, endpoint: Endpoint, dialect: type[Dialect], tenant: str
     ) -> None:
-        self._whose = f" for the tenant {tenant!r}" if tenant else ""
+        self._whose = f" for a key of the tenant {tenant!r}" if tenant else ""
         self._provider = provider
         self._endpoint = endpoint
         self._dialect = dialect
@@ -74,6 +75,16 @@ class Account:
         # This remembers the remedies that worked for a model and an output schema, so that the
         # model refuses only once.
         self._lessons: dict[tuple[str, int], frozenset[Remedy]] = {}
+
+    def inherit(self, earlier: Self) -> None:
+        """Starts from a copy of what is known of another account."""
+        self._throttle.inherit(earlier._throttle)
+        self._evidence.inherit(earlier._evidence)
+        self._broken, self._lessons = dict(earlier._broken), dict(earlier._lessons)
+
+    def refused_tools(self, prompt: Prompt, model: str) -> list[str]:
+        kept = {tool.name for tool in self._evidence.without_refused_tools(prompt, model).tools}
+        return [tool.name for tool in prompt.tools if tool.name not in kept]
 
     def close(self) -> None:
         self._evidence.close()

@@ -20,7 +20,7 @@ PAUSE_SECONDS = 0.025
 
 class Demo:
     async def accepts(
-        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None, *, brief: bool
     ) -> bool:
         return True
 
@@ -42,6 +42,9 @@ class Demo:
 
     def render(self, prompt: Prompt, model: str) -> bytes:
         return msgspec.json.encode({"model": model, "input": _last_words(prompt)})
+
+    def refused_tools(self, prompt: Prompt, model: str) -> list[str]:
+        return []
 
     async def close(self) -> None:
         pass

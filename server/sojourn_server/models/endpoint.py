@@ -51,8 +51,7 @@ class Endpoint:
             address = vendors.base_url(provider)
         except ValueError as error:
             raise misconfigured(str(error)) from None
-        self._keys = Keys(provider, dialect.key_header)
-        self.keys_vary = self._keys.vary
+        self.keys = Keys(provider, dialect.key_header)
         self.slots = asyncio.Semaphore(provider.max_concurrent)
         self.reached = False
         """Whether the provider has ever answered. If not, its address is probably mistyped."""
@@ -80,13 +79,13 @@ class Endpoint:
         self._proven: tuple[Proof | None, httpx.Headers] = None, self._headers
 
     async def close(self) -> None:
-        await self._keys.close()
+        await self.keys.close()
         await self._transport.aclose()
 
     def scrub(self, text: str, more: Iterable[str]) -> str:
         """Hides the provider's own secrets, and `more`, which belong to one request."""
         base, proxy = self._base, self._proxy
-        secrets = [self._keys.from_environment(), base.password or base.username, _basic(base)]
+        secrets = [self.keys.from_environment(), base.password or base.username, _basic(base)]
         secrets += more
         secrets += (proxy and proxy.auth) or ()
         # Short values are not hidden, because they are versions and switches, not secrets.
@@ -108,13 +107,13 @@ class Endpoint:
             path, body = vertex.reshape(body)
             url = self._below(path)
         for may_renew in (True, False):
-            proof = await self._keys.prove(context, url, body)
+            proof = await self.keys.prove(context, url, body)
             reader.secrets += proof.secrets
             try:
                 await self._send(self._request("POST", url, proof, body), reader, accepted)
                 return
             except ProviderError as said:
-                if not (may_renew and self._keys.discard(proof, said.status)):
+                if not (may_renew and self.keys.discard(proof, said.status)):
                     raise
 
     async def inquire(self, path: str, context: Context | None) -> bytes:
@@ -123,7 +122,7 @@ class Endpoint:
         url = self._base.copy_with(path=root + path, userinfo=b"")
         with contextlib.suppress(*_NETWORK_ERRORS):
             async with asyncio.timeout(INQUIRY_SECONDS):
-                request = self._request("GET", url, await self._keys.prove(context, url, b""), b"")
+                request = self._request("GET", url, await self.keys.prove(context, url, b""), b"")
                 response = await self._transport.handle_async_request(request)
                 async with contextlib.aclosing(response):
                     return await _start_of(response) if response.status_code == 200 else b""

@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from sojourn import v1 as pb
 from sojourn_server.core.context.messages import filler, text_of
@@ -68,6 +68,10 @@ class Evidence:
         self._left_out: dict[tuple[str, int], float] = {}
         self._failing_since: dict[Hashable, float] = {}
         self._erratic_until = self._served_at = 0.0
+
+    def inherit(self, earlier: Self) -> None:
+        self._left_out, self._failing_since = dict(earlier._left_out), dict(earlier._failing_since)
+        self._erratic_until = earlier._erratic_until
 
     @property
     def trials(self) -> Sequence[bool]:
@@ -178,7 +182,7 @@ def _conversation_of(prompt: Prompt) -> Hashable:
 def setup_of(prompt: Prompt, model: str) -> Hashable:
     """Stands for all of a request but its conversation."""
     tools = tuple(_key(model, tool) for tool in prompt.tools)
-    settings = prompt.profile.SerializeToString(), prompt.instructions, tools
+    settings = prompt.profile.SerializeToString(), prompt.instructions, tools, prompt.hosted_tools
     return model, prompt.agent, hash(settings)
 
 

@@ -1,6 +1,7 @@
 """What proves a request's right to a provider: a variable, a function or a cloud identity."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +54,13 @@ class Keys:
     async def close(self) -> None:
         if self._renewed:
             await self._renewed.close()
+
+    async def current(self, context: Context) -> str:
+        """The key that the function gives this caller. It is empty where `prove` would fail."""
+        with contextlib.suppress(CredentialsMissing, CredentialsUnavailable):
+            if self._renewed:
+                return str((await self._renewed.get(context)).value)
+        return ""
 
     def from_environment(self) -> str:
         return os.environ.get(self._variable, "").strip()

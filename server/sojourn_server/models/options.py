@@ -4,16 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from sojourn_server.config import hosted
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.content import Json
 from sojourn_server.text import MIN_SECRET_LENGTH
 
-# These fields give the model tools that the provider runs, or make sense only beside tools.
-_TOOL_FIELDS = frozenset(
-    {"tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "mcp_servers", "container"}
-    | {"web_search_options", "search_parameters", "enable_search"}
-)
+# A provider refuses these fields in a request that has no tools.
+_BESIDE_TOOLS = frozenset({"tool_choice", "parallel_tool_calls", "max_tool_calls", "container"})
 _SECRET_FIELD = re.compile(
     r"(authorization(_token)?|(access|auth)_token|api.?key|headers|password|secret)$", re.IGNORECASE
 )
@@ -30,16 +28,23 @@ def extra_fields(provider: Provider, prompt: Prompt, model: str) -> tuple[Json, 
         fields = merged(fields, layer)
         if isinstance(listed := fields.pop("tools", None), list):
             tools |= {tool_key(tool): tool for tool in listed}
-    if prompt.agent:
-        return fields, list(tools.values())
-    if isinstance(plugins := fields.get("plugins"), list):
-        fields["plugins"] = [p for p in plugins if not isinstance(p, dict) or p.get("id") != "web"]
-    return {key: value for key, value in fields.items() if key not in _TOOL_FIELDS}, []
+    given = fields | {"tools": list(tools.values())} if tools else fields
+    fields = hosted.only(given, prompt.hosted_tools) if given else given
+    narrowed = fields != given
+    kept: list[Any] = fields.pop("tools", [])
+    if narrowed and isinstance(fields.get("tool_choice"), dict):
+        # It may force a tool that is gone.
+        del fields["tool_choice"]
+    if narrowed and "code_execution" not in prompt.hosted_tools:
+        fields.pop("container", None)
+    if not prompt.agent or (narrowed and not (prompt.tools or can_run_tools(fields, kept))):
+        fields = {key: value for key, value in fields.items() if key not in _BESIDE_TOOLS}
+    return fields, kept
 
 
-def can_run_tools(fields: Json, hosted: list[Any]) -> bool:
+def can_run_tools(fields: Json, tools: list[Any]) -> bool:
     """Whether the provider may run a tool of its own for a request with these options."""
-    return bool(hosted or fields.get("mcp_servers"))
+    return bool(tools or fields.get("mcp_servers"))
 
 
 def secrets_in(value: Any, secret: bool = False) -> Iterator[str]:
@@ -71,4 +76,8 @@ def tool_key(tool: Any) -> str:
         return str(tool)
     if isinstance(tool.get("function"), dict):
         tool = tool["function"]
-    return str(tool.get("name") or tool.get("server_label") or f" {tool.get('type', tool)}")
+    return str(tool.get("name") or tool.get("server_label") or _unnamed_key(tool))
+
+
+def _unnamed_key(tool: Json) -> str:
+    return f" {tool.get('type', tool)} {tool.get('mcp_server_name', '')}"

@@ -23,10 +23,12 @@ class Backend(Protocol):
     ) -> pb.AssistantMessage: ...
 
     async def accepts(
-        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None, *, brief: bool
     ) -> bool: ...
 
     def render(self, prompt: Prompt, model: str) -> bytes: ...
+
+    def refused_tools(self, prompt: Prompt, model: str) -> list[str]: ...
 
     async def close(self) -> None: ...
 
@@ -35,8 +37,8 @@ class Models:
     def __init__(self, providers: Mapping[str, Provider]) -> None:
         self._providers = providers
         self._backends: dict[str, Backend] = {}
-        self._truncation = TruncationCheck(providers, self._ask)
         self.windows = Windows(providers)
+        self._truncation = TruncationCheck(providers, self.windows.known, self._probe)
 
     def warm(self, provider_names: Iterable[str]) -> None:
         """Loads what these providers need, so that no turn waits for it. Raises StartupError."""
@@ -50,19 +52,12 @@ class Models:
         self, prompt: Prompt, sink: Sink, bill: Bill | None = None
     ) -> pb.AssistantMessage:
         """Streams one reply into the sink. Cancelling closes the request at once."""
-        message = await self._ask(prompt, bill := [] if bill is None else bill, sink)
-        await self._truncation.check(prompt, message, bill)
-        return message
-
-    async def _ask(
-        self, prompt: Prompt, bill: Bill, sink: Sink | None = None
-    ) -> pb.AssistantMessage:
-        output, failures = Output(sink or Unseen()), list[ModelError]()
+        bill = [] if bill is None else bill
+        output, failures = Output(sink), list[ModelError]()
         models = list(dict.fromkeys([prompt.profile.model, *prompt.fallback_models]))
         for model in models:
             try:
-                backend, more = self._backend(provider_of(model)), model != models[-1]
-                message = await backend.complete(prompt, model, output, bill, has_fallback=more)
+                return await self._ask(prompt, model, output, bill, more=model != models[-1])
             except Rejected as error:
                 # The caller mends the conversation, unless the first model is only down for now.
                 if isinstance(error, PolicyStop) or not any(each.outage for each in failures):
@@ -70,17 +65,44 @@ class Models:
                 failures.append(error)
             except ModelError as error:
                 failures.append(error)
-            else:
-                message.model = model
-                await self.windows.after_reply(model, prompt)
-                return message
         raise _combined(failures)
 
+    async def _ask(
+        self, prompt: Prompt, model: str, output: Output, bill: Bill, *, more: bool
+    ) -> pb.AssistantMessage:
+        backend = self._backend(provider_of(model))
+        message = await backend.complete(prompt, model, output, bill, has_fallback=more)
+        message.model = model
+        await self.windows.after_reply(model, prompt)
+        try:
+            await self._truncation.check(prompt, message, bill)
+        except ModelError:
+            bill.append(message.usage)
+            output.restart()
+            raise
+        return message
+
+    async def _probe(self, prompt: Prompt, bill: Bill) -> pb.AssistantMessage:
+        backend = self._backend(provider_of(model := prompt.profile.model))
+        return await backend.complete(prompt, model, Output(Unseen()), bill, has_fallback=False)
+
     async def accepts(
-        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
+        self,
+        prompt: Prompt,
+        model: str,
+        bill: Bill,
+        refusal: ModelError | None,
+        *,
+        brief: bool = True,
     ) -> bool:
         """Whether the model takes this request. A failure like `refusal` counts as a no."""
-        return await self._backend(provider_of(model)).accepts(prompt, model, bill, refusal)
+        backend = self._backend(provider_of(model))
+        return await backend.accepts(prompt, model, bill, refusal, brief=brief)
+
+    def refused_tools(self, prompt: Prompt) -> list[str]:
+        """Names the prompt's tools that are left out, because its model has refused them."""
+        model = prompt.profile.model
+        return self._backend(provider_of(model)).refused_tools(prompt, model)
 
     def render(self, prompt: Prompt) -> bytes:
         """Returns the body of the HTTP request that `complete` would send first."""

@@ -10,7 +10,8 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from sojourn_server.errors import Outage
 from sojourn_server.models.failures import is_outage, is_rate_limit, recast
@@ -64,6 +65,12 @@ class Throttle:
         self._whose = whose
         self._reached = reached
         self._strains: dict[str, Strain] = {}
+
+    def inherit(self, earlier: Self) -> None:
+        self._strains = {
+            model: replace(strain, conversations=set(strain.conversations), line=asyncio.Lock())
+            for model, strain in earlier._strains.items()
+        }
 
     def is_widespread(self, model: str) -> bool:
         return model in self._strains and self._strains[model].widespread

@@ -36,18 +36,37 @@ def stamp(prompt: Prompt, reply: pb.AssistantMessage) -> None:
     reply.prefix_digest = digest
 
 
-def most_tokens(prompt: Prompt, reply: pb.AssistantMessage) -> int:
-    """Estimates the request's size, erring high. It builds on a count that passed this check."""
+def most_tokens(prompt: Prompt, reply: pb.AssistantMessage | None = None) -> int:
+    """Estimates the request's size, erring high. With a reply, it builds on an earlier count."""
     size = 0
     for entry in reversed(prompt.entries):
         size += entry.most_tokens or _measure(entry)
-        if isinstance(message := entry.message, pb.AssistantMessage):
+        if reply and isinstance(message := entry.message, pb.AssistantMessage):
             # A count that has not grown may leave out what is cached, and is no measure of size.
             grown = SMALLEST_WINDOW <= message.usage.input_tokens < reply.usage.input_tokens
             if grown and message.prefix_digest == reply.prefix_digest:
                 return size + message.usage.input_tokens
     tools = sum([_most(tool.description + tool.parameters_json) + 8 for tool in prompt.tools])
     return size + tools + _most(prompt.instructions)
+
+
+def falls_short(prompt: Prompt, reply: pb.AssistantMessage) -> bool:
+    """Whether the count is too low for the request's words, or stood still while they grew."""
+    seen, least = reply.usage.input_tokens, 0
+    if seen < SMALLEST_WINDOW:
+        return False
+    for entry in reversed(prompt.entries):
+        least += _least(text_of(message := entry.message))
+        if isinstance(message, pb.AssistantMessage) and least > 4 * NOISE_TOKENS:
+            still = abs(message.usage.input_tokens - seen) <= NOISE_TOKENS
+            if still and message.prefix_digest == reply.prefix_digest:
+                return True
+    return least + _least(prompt.instructions) > seen
+
+
+def _least(text: str) -> int:
+    """Every word takes a token, and so do eight characters of any script that has no spaces."""
+    return max(len(text.split()), (len(text) - len(text.encode("ascii", "ignore"))) // 8)
 
 
 def _measure(entry: Entry) -> int:

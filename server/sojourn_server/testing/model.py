@@ -144,7 +144,7 @@ class ScriptedModel:
             return Reply(status=400, error=request.refusal)
         if is_probe:
             return as_reply(self.probe_script(request))
-        if self._refusal and request.text == PROBE:
+        if self._refusal and request.text.endswith(PROBE):
             # A listed failure stands for the whole provider, so a probe uses up no reply.
             return self._refusal
         listed = bool(self._cues)
@@ -152,6 +152,9 @@ class ScriptedModel:
         reply = as_reply(await cue if inspect.isawaitable(cue) else cue)
         fails = reply.status != 200 or reply.drop or reply.stall or reply.raw is not None
         self._refusal = reply if listed and fails else None
+        if listed and not fails and reply.finish == "refused":
+            # A listed refusal stands for a filter of that one reply.
+            self._refusal = Reply("OK")
         return reply
 
 

@@ -49,6 +49,8 @@ class Prompt:
     """Set for a turn's own requests, which carry that agent's request options and hosted tools."""
     settings: Agent | None = None
     """That agent's section of the config, which holds its request options."""
+    hosted_tools: frozenset[str] = frozenset()
+    """The names of the tools among those options, and the provider's, that the turn may use."""
     context: Context | None = None
     """Whose request it is. A provider whose key comes from a function passes it this."""
     opening: object = None

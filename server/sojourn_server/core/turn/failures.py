@@ -32,6 +32,8 @@ class Refused:
     usage: pb.Usage = field(default_factory=pb.Usage)
     reply: pb.AssistantMessage | None = None
     """What the model wrote before it stopped or refused, which clients have seen."""
+    goes_on: bool = False
+    """Whether a safety stop was for what an earlier turn left, and this turn's input has passed."""
 
 
 def note_usage(draft: Draft, usage: pb.Usage) -> None:
@@ -46,9 +48,10 @@ def reply_refused(draft: Draft, refused: Refused) -> None:
     if refused.reply is not None:
         seqs.append(draft.next_seq)
         draft.emit(refused.reply)
-    draft.emit(pb.ContentWithdrawn(seqs=seqs, extent=refused.extent))
+    if seqs:
+        draft.emit(pb.ContentWithdrawn(seqs=seqs, extent=refused.extent))
     own = turn.seq in seqs or turn.newest_message in seqs
-    if own or refused.failure.reason == POLICY_REASON:
+    if own or (refused.failure.reason == POLICY_REASON and not refused.goes_on):
         turns.fail_turn(draft, refused.failure)
 
 

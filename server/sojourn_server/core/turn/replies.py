@@ -32,7 +32,7 @@ class ModelCall(Effect):
     """The messages that no provider has accepted yet, which are suspected first."""
     may_compact: bool
     refused_before: bool
-    """Whether a provider's safety rules stopped the turn before this one, too."""
+    """Whether a provider's safety rules stopped the last turn, with no reply since."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +65,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
         fallback_models=agent.fallback_models,
         agent=state.agent.name,
         settings=agent,
+        hosted_tools=policy.hosted(state, options),
         context=draft.key_context(),
     )
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
@@ -79,7 +80,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
         context,
         state.context.seqs[state.context.proven :],
         may_compact=not turn or turn.overflows < failures.MAX_OVERFLOWS,
-        refused_before=last_reason == POLICY_REASON,
+        refused_before=last_reason == POLICY_REASON and not (turn and turn.replies),
     )
 
 

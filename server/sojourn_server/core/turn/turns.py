@@ -77,7 +77,8 @@ def end_turn(
             waits.withdraw(draft, wait_id)
         for child_id in list(state.children):
             orders.cancel(draft, child_id)
-    cut = phase is TurnPhase.REPLYING
+    # A failure cuts a reply only if one had begun, and `cut_reply` has then set the reason.
+    cut = phase is TurnPhase.REPLYING and status == pb.TURN_STATUS_CANCELLED
     result = pb.TurnResult(
         status=status,
         text=turn.text,
