@@ -25,7 +25,7 @@ class Reply(Generic[T]):
     text: str
     """The model's last text, whole or cut short."""
     finish_reason: str = ""
-    """Why that text ended: "stop", "length", "tool_calls", "refused" or "interrupted"."""
+    """Why that text ended, if any: "stop", "length", "tool_calls", "refused" or "interrupted"."""
     usage: pb.Usage = field(default_factory=pb.Usage)
     """The tokens of the whole turn, once it has ended."""
     output: T = None  # type: ignore[assignment]

@@ -70,5 +70,6 @@ def keys_of(kind):
 def test_every_config_key_is_in_the_manual():
     shown = [code for page in PAGES for code in re.findall(r"`([^`\n]+)`", text_of(page))]
     shown += [re.sub("#.*", "", block) for page in PAGES for block in blocks(page, "toml")]
-    keys = keys_of(msgspec.inspect.type_info(Config)) - {"folder"}  # which no file can set
+    # No file can set these two.
+    keys = keys_of(msgspec.inspect.type_info(Config)) - {"folder", "hosted_tools"}
     assert keys - set(re.findall(r"\w+", " ".join(shown))) == set()

@@ -117,7 +117,7 @@ class Models:
 
     # The server's code calls these, in the place of its own `Models`.
 
-    async def accepts(self, prompt, model, bill, refusal=None):
+    async def accepts(self, prompt, model, bill, refusal=None, *, brief=True):
         if self._maybe(0.2) and (error := self.outage()):
             raise error
         if is_poisoned(entry.message for entry in prompt.entries):
