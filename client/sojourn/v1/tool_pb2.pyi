@@ -38,6 +38,8 @@ class _ToolOutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """A steer, a cancel or a limit came first. It never ran."""
     TOOL_OUTCOME_UNKNOWN: _ToolOutcome.ValueType  # 5
     """It started, then a cancel, a timeout or a crash came. It may have taken effect."""
+    TOOL_OUTCOME_PENDING: _ToolOutcome.ValueType  # 6
+    """Only in CallDeferred: it goes on in the background, and has not ended."""
 
 class ToolOutcome(_ToolOutcome, metaclass=_ToolOutcomeEnumTypeWrapper):
     """What is known of a call's effect."""
@@ -54,6 +56,8 @@ TOOL_OUTCOME_SKIPPED: ToolOutcome.ValueType  # 4
 """A steer, a cancel or a limit came first. It never ran."""
 TOOL_OUTCOME_UNKNOWN: ToolOutcome.ValueType  # 5
 """It started, then a cancel, a timeout or a crash came. It may have taken effect."""
+TOOL_OUTCOME_PENDING: ToolOutcome.ValueType  # 6
+"""Only in CallDeferred: it goes on in the background, and has not ended."""
 global___ToolOutcome = ToolOutcome
 
 @typing.final
@@ -143,3 +147,38 @@ class ToolDefinition(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json"]) -> None: ...
 
 global___ToolDefinition = ToolDefinition
+
+@typing.final
+class ToolProgress(google.protobuf.message.Message):
+    """How far a running call has come. It is not stored, and a later one replaces it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    DONE_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """The call. The server sets it."""
+    message: builtins.str
+    """For a person. At most 1,000 characters."""
+    done: builtins.float
+    """How much is done, in the tool's own unit."""
+    total: builtins.float
+    """How much there is to do, where the tool knows."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+        message: builtins.str = ...,
+        done: builtins.float | None = ...,
+        total: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_done", b"_done", "_total", b"_total", "done", b"done", "total", b"total"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_done", b"_done", "_total", b"_total", "call_id", b"call_id", "done", b"done", "message", b"message", "total", b"total"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_done", b"_done"]) -> typing.Literal["done"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
+
+global___ToolProgress = ToolProgress
