@@ -219,13 +219,20 @@ class Stage:
 
     def on_deliver(self, text):
         """deliver N: the other session takes the message, and the sender hears of that."""
-        request = copy.deepcopy(self.session.running[int(text)].request)
-        self.output.append(f"in {request.session_id}:")
-        item = inputs.delivered(request)
-        answer = self._round(self._session(request.session_id), [item])[item]
+        answer = self._arrive(text)
         self.output.append(f"in {self.session.id}:")
         outcome = Failed(answer.failure) if isinstance(answer, Fault) else answer or pb.Ack()
         return inputs.Settle(int(text), outcome)
+
+    def on_resend(self, text):
+        """resend N: a copy of the message arrives, and the sender hears nothing of it."""
+        self._arrive(text)
+
+    def _arrive(self, began):
+        request = copy.deepcopy(self.session.running[int(began)].request)
+        self.output.append(f"in {request.session_id}:")
+        item = inputs.delivered(request)
+        return self._round(self._session(request.session_id), [item]).get(item)
 
     def on_after(self, text):
         """after SECONDS"""

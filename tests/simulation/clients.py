@@ -159,6 +159,8 @@ class Clients:
             "reconcile": ["tool_result", "retry_tool"],
         }.get(wait.WhichOneof("kind"), [])
         kind = chance.choice([*fitting * 20, "review", "claim_tool", "tool_result", "retry_tool"])
+        if kind == "claim_tool" and "/" in wait.id and self._maybe(0.3):
+            kind = "tool_result"  # Only the descendant can refuse it, and a claim would let it in.
         fields = {"wait_id": wait.id}
         if kind == "review":
             fields["decision"] = self._maybe(0.75, pb.DECISION_APPROVE) or pb.DECISION_DENY

@@ -19,6 +19,7 @@ class Network:
         self._world, self._chance = world, world.chance
         self._sent = []
         self._taken = set()
+        self._refused = []  # the answers that were refused, of which a copy is still on its way
         self.loss_rate = world.chance.choice([0, 0.2])
 
     def actor(self):
@@ -36,14 +37,27 @@ class Network:
     def _acked(self, session, item, answer):
         ack = pb.Ack(failure=answer.failure) if isinstance(answer, Fault) else answer
         self._world.trace.append(ack)
+        if not ack.HasField("failure"):
+            self._release_copies(session)
         if ack.failure.code in (Code.UNAVAILABLE, Code.INTERNAL):
             return  # The sender cannot tell what became of it.
+        if isinstance(item, inputs.TakeAnswer):
+            return  # It is judged by the ack that the client gets.
         if not is_relayed(item.command):
             session.checkers.tell("acked", item.command, ack)
-        elif not item.parent_id:
+        else:
             session.checkers.tell("relay_acked", item, ack)
+            if ack.failure.reason == "NOT_CLAIMED":
+                self._claim(session, item.command.tool_result.wait_id)
         if item.create and not session.disk.events:
             self._world.trace.append("a refused first message")
+
+    def _claim(self, session, wait_id):
+        """The client does as the refusal says, where it spoke before or at the descendant."""
+        *path, own_id = wait_id.split("/")
+        if path[-1] in self._world.sessions and self._chance.random() < 0.5:
+            session, wait_id = self._world.sessions[path[-1]], own_id
+        self.submit(session, pb.Command(claim_tool={"wait_id": wait_id}))
 
     def carry(self, sender, work):
         """The effect goes on until its sender hears an answer that is final."""
@@ -56,9 +70,19 @@ class Network:
                 sender.post_outcome(work, answer or pb.Ack())
             elif work.effect.is_final(answer):
                 sender.post_outcome(work, Failed(answer.failure))
+                if work.effect.request.HasField("answer"):
+                    self._refused.append(work.effect.request)
 
         self._sent.append(work.effect.request)
         self.deliver(work.effect.request, answered)
+
+    def _release_copies(self, session):
+        """A refused answer is most dangerous just after a command has changed its session."""
+        for request in [each for each in self._refused if each.session_id == session.id]:
+            if self._chance.random() < 0.7:
+                self._refused.remove(request)
+                self._world.trace.append("a late copy of a refused answer")
+                self.deliver(request, lambda answer: None)
 
     def repeat(self):
         if self._sent:

@@ -46,6 +46,7 @@ def wanted():
         *("an order to steer", "an order to cancel", "an order to a deleted child"),
         *("absent evidence", "immutable evidence", "a replaced participant"),
         *("a relayed ack", "a relayed duplicate", "a relayed claim", "a refused first message"),
+        "a late copy of a refused answer",
         *("a deletion", "a deletion with the parent", "a cut call of an unlisted server"),
         *("a retry of a parked turn", "a retry of a failed turn", "a cut answer", "no summary"),
         *("an outage with a delay", "an outage with no delay", "an outage with no end"),

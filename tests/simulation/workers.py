@@ -98,7 +98,7 @@ class Workers:
             else ("stop_loop", MCP_TOOL)
         )
         if self._world.kind == "relayed delegation":
-            rare = (*AGENTS, *CLIENT_TOOLS)
+            rare = (*AGENTS, *CLIENT_TOOLS * 2)
         favourites = [name for name in rare if name in offered]
         name = chance.choice([*offered * 4, *favourites * 12, *TOOLS, *CLIENT_TOOLS, "?"])
         if name in AGENTS:

@@ -96,6 +96,7 @@ from sojourn.v1.event_pb2 import HandedOff as HandedOff
 from sojourn.v1.event_pb2 import OrderGiven as OrderGiven
 from sojourn.v1.event_pb2 import OrderDelivered as OrderDelivered
 from sojourn.v1.event_pb2 import OrderTaken as OrderTaken
+from sojourn.v1.event_pb2 import AnswerDecided as AnswerDecided
 from sojourn.v1.event_pb2 import ReportMade as ReportMade
 from sojourn.v1.event_pb2 import ReportDelivered as ReportDelivered
 from sojourn.v1.event_pb2 import ChildReported as ChildReported

@@ -54,6 +54,7 @@ class Order(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    OVERTAKEN_FIELD_NUMBER: builtins.int
     ASSIGNMENT_FIELD_NUMBER: builtins.int
     STEER_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
@@ -71,6 +72,12 @@ class Order(google.protobuf.message.Message):
     answer: builtins.bytes
     """A client's answer to one of the child's waits: an encoded Command. Clients are sent it empty."""
     @property
+    def overtaken(self) -> global___Assignment:
+        """With a cancel: an assignment that may not have arrived. A child that does not exist yet takes it
+        and is cancelled at once, so that a late copy of it starts no work.
+        """
+
+    @property
     def assignment(self) -> global___Assignment:
         """Work on a task."""
 
@@ -85,13 +92,14 @@ class Order(google.protobuf.message.Message):
         number: builtins.int = ...,
         call_id: builtins.str = ...,
         step: builtins.str = ...,
+        overtaken: global___Assignment | None = ...,
         assignment: global___Assignment | None = ...,
         steer: sojourn.v1.common_pb2.Input | None = ...,
         cancel: builtins.bool = ...,
         answer: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "kind", b"kind", "steer", b"steer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "kind", b"kind", "number", b"number", "steer", b"steer", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "kind", b"kind", "overtaken", b"overtaken", "steer", b"steer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "kind", b"kind", "number", b"number", "overtaken", b"overtaken", "steer", b"steer", "step", b"step"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer"] | None: ...
 
 global___Order = Order

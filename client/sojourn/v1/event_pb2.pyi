@@ -187,6 +187,7 @@ class Event(google.protobuf.message.Message):
     STEP_FINISHED_FIELD_NUMBER: builtins.int
     SESSION_FAULTED_FIELD_NUMBER: builtins.int
     USAGE_NOTED_FIELD_NUMBER: builtins.int
+    ANSWER_DECIDED_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -435,6 +436,10 @@ class Event(google.protobuf.message.Message):
     def usage_noted(self) -> global___UsageNoted:
         """Model calls that gave no reply were paid for."""
 
+    @property
+    def answer_decided(self) -> global___AnswerDecided:
+        """This child decided a client's answer that its parent passed on."""
+
     def __init__(
         self,
         *,
@@ -503,10 +508,11 @@ class Event(google.protobuf.message.Message):
         step_finished: global___StepFinished | None = ...,
         session_faulted: global___SessionFaulted | None = ...,
         usage_noted: global___UsageNoted | None = ...,
+        answer_decided: global___AnswerDecided | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "answer_decided"] | None: ...
 
 global___Event = Event
 
@@ -1747,6 +1753,37 @@ class OrderTaken(google.protobuf.message.Message):
 global___OrderTaken = OrderTaken
 
 @typing.final
+class AnswerDecided(google.protobuf.message.Message):
+    """This child decided a client's answer that its parent passed on. The answer's own events come
+    before this one. Every further copy of the order gets the same verdict.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    PASSED_ON_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """The number of the parent's order."""
+    passed_on: builtins.int
+    """Where the wait is a descendant's: the order that passes it on, whose verdict is this one's too."""
+    @property
+    def failure(self) -> sojourn.v1.common_pb2.Failure:
+        """Why it was refused, if it was."""
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        failure: sojourn.v1.common_pb2.Failure | None = ...,
+        passed_on: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "number", b"number", "passed_on", b"passed_on"]) -> None: ...
+
+global___AnswerDecided = AnswerDecided
+
+@typing.final
 class ReportMade(google.protobuf.message.Message):
     """This child is about to report to its parent."""
 
@@ -2055,8 +2092,7 @@ class SessionFaulted(google.protobuf.message.Message):
     DROPPED_FIELD_NUMBER: builtins.int
     dropped: builtins.bool
     """The work could not be ended in good order, so it was dropped: every open wait and tool call
-    ends here, with no event of its own, and children are cancelled unless a stored event
-    could not be read.
+    ends here, with no event of its own, and children are cancelled.
     """
     def __init__(
         self,

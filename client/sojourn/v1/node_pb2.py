@@ -26,7 +26,7 @@ from sojourn.v1 import command_pb2 as sojourn_dot_v1_dot_command__pb2
 from sojourn.v1 import delegation_pb2 as sojourn_dot_v1_dot_delegation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/node.proto\x12\nsojourn.v1\x1a\x18sojourn/v1/command.proto\x1a\x1bsojourn/v1/delegation.proto\"\xfa\x01\n\x0e\x44\x65liverRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0e\n\x06sender\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\"\n\x05order\x18\n \x01(\x0b\x32\x11.sojourn.v1.OrderH\x00\x12$\n\x06report\x18\x0b \x01(\x0b\x32\x12.sojourn.v1.ReportH\x00\x12%\n\x06\x61nswer\x18\x0c \x01(\x0b\x32\x13.sojourn.v1.CommandH\x00\x12\x10\n\x06\x64\x65lete\x18\r \x01(\x08H\x00\x12\x0e\n\x04tick\x18\x0e \x01(\x08H\x00\x42\x06\n\x04kindJ\x04\x08\x05\x10\x06J\x04\x08\x06\x10\x07\"/\n\x0f\x44\x65liverResponse\x12\x1c\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x0f.sojourn.v1.Ack2Q\n\x0bNodeService\x12\x42\n\x07\x44\x65liver\x12\x1a.sojourn.v1.DeliverRequest\x1a\x1b.sojourn.v1.DeliverResponseB\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/node.proto\x12\nsojourn.v1\x1a\x18sojourn/v1/command.proto\x1a\x1bsojourn/v1/delegation.proto\"\x8a\x02\n\x0e\x44\x65liverRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0e\n\x06sender\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\x0e\n\x06number\x18\x07 \x01(\x04\x12\"\n\x05order\x18\n \x01(\x0b\x32\x11.sojourn.v1.OrderH\x00\x12$\n\x06report\x18\x0b \x01(\x0b\x32\x12.sojourn.v1.ReportH\x00\x12%\n\x06\x61nswer\x18\x0c \x01(\x0b\x32\x13.sojourn.v1.CommandH\x00\x12\x10\n\x06\x64\x65lete\x18\r \x01(\x08H\x00\x12\x0e\n\x04tick\x18\x0e \x01(\x08H\x00\x42\x06\n\x04kindJ\x04\x08\x05\x10\x06J\x04\x08\x06\x10\x07\"/\n\x0f\x44\x65liverResponse\x12\x1c\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x0f.sojourn.v1.Ack2Q\n\x0bNodeService\x12\x42\n\x07\x44\x65liver\x12\x1a.sojourn.v1.DeliverRequest\x1a\x1b.sojourn.v1.DeliverResponseB\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,9 +35,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
   _globals['_DELIVERREQUEST']._serialized_start=93
-  _globals['_DELIVERREQUEST']._serialized_end=343
-  _globals['_DELIVERRESPONSE']._serialized_start=345
-  _globals['_DELIVERRESPONSE']._serialized_end=392
-  _globals['_NODESERVICE']._serialized_start=394
-  _globals['_NODESERVICE']._serialized_end=475
+  _globals['_DELIVERREQUEST']._serialized_end=359
+  _globals['_DELIVERRESPONSE']._serialized_start=361
+  _globals['_DELIVERRESPONSE']._serialized_end=408
+  _globals['_NODESERVICE']._serialized_start=410
+  _globals['_NODESERVICE']._serialized_end=491
 # @@protoc_insertion_point(module_scope)

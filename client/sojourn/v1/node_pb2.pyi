@@ -22,6 +22,7 @@ class DeliverRequest(google.protobuf.message.Message):
     SESSION_ID_FIELD_NUMBER: builtins.int
     SENDER_FIELD_NUMBER: builtins.int
     ACTOR_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
@@ -35,6 +36,8 @@ class DeliverRequest(google.protobuf.message.Message):
     """The session that it is from, if any."""
     actor: builtins.str
     """With an answer: as in Event."""
+    number: builtins.int
+    """With an answer: the number of the sender's order."""
     delete: builtins.bool
     """Its parent is being deleted."""
     tick: builtins.bool
@@ -58,6 +61,7 @@ class DeliverRequest(google.protobuf.message.Message):
         session_id: builtins.str = ...,
         sender: builtins.str = ...,
         actor: builtins.str = ...,
+        number: builtins.int = ...,
         order: sojourn.v1.delegation_pb2.Order | None = ...,
         report: sojourn.v1.delegation_pb2.Report | None = ...,
         answer: sojourn.v1.command_pb2.Command | None = ...,
@@ -65,7 +69,7 @@ class DeliverRequest(google.protobuf.message.Message):
         tick: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "tick", b"tick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "number", b"number", "order", b"order", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick"] | None: ...
 
 global___DeliverRequest = DeliverRequest

@@ -10,6 +10,7 @@
 | The fold of a stored event      | `salvage` reads on, and `drop_work` follows on waking.   |
 """
 
+import copy
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn_server.core import fold
 from sojourn_server.core.context.fold import append
+from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import iterations
@@ -110,7 +112,7 @@ def end_work(draft: Draft, turn_numbers: Iterable[int], loop_numbers: Iterable[i
 
 def drop_work(draft: Draft) -> None:
     """The last resort. It relies on no feature's decisions, since any of them may be broken."""
-    state, children = draft.state, list(draft.state.children)
+    state, cancels = draft.state, orders.dismissals(draft.state)
     draft.emit(pb.SessionFaulted(dropped=True), turn=0)
     for number in list(state.loops):
         final = pb.Loop(number=number, status=pb.LOOP_STATUS_FAILED, reason=INTERNAL.message)
@@ -119,15 +121,15 @@ def drop_work(draft: Draft) -> None:
         result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=INTERNAL, usage=turn.usage)
         draft.emit(pb.TurnFinished(result=result), turn=turn.number)
     # The children are forgotten, but would go on spending and running tools unless they were told.
-    for child_id in children:
-        attempt(draft, partial(orders.give, order=pb.Order(child_session_id=child_id, cancel=True)))
+    for cancel in cancels.values():
+        attempt(draft, partial(orders.give, order=cancel))
 
 
 @fold.transition
 def session_faulted(state: State, event: pb.Event, body: pb.SessionFaulted) -> None:
     if body.dropped:
         _strip(state)
-        state.unsound = 0
+        state.unsound, state.strays = 0, {}
         append(state, event.seq, _NOTE_TOKENS)
 
 
@@ -141,7 +143,9 @@ def salvage(state: State, event: pb.Event) -> None:
     except Exception:
         if state.last_seq != event.seq or event.WhichOneof("kind") is None:
             raise
+        _keep_strays(state, event)
         _strip(state)
+        _leave_out(state.context, event.seq)
         state.unsound = event.seq
         state.context.shortened += event.content_withdrawn.seqs
         _keep_turns_open(state, event)
@@ -149,6 +153,28 @@ def salvage(state: State, event: pb.Event) -> None:
     if state.unsound and event.HasField("context_compacted"):
         # It counts positions in a context that has lost some, and could part a call and its result.
         state.context.seqs, state.context.proven = [event.seq], 1
+
+
+def _keep_strays(state: State, event: pb.Event) -> None:
+    """Notes the children that the journal leaves at work, so that each is cancelled on waking."""
+    strays = orders.dismissals(state)
+    for given in (event, *(outbox[0] for outbox in state.outboxes.values())):
+        if (order := given.order_given.order).HasField("assignment"):
+            strays[order.child_session_id] = orders.dismissal(order)
+        elif order.cancel:
+            strays.setdefault(order.child_session_id, copy.deepcopy(order))
+    if event.child_reported.done:
+        strays.pop(event.child_reported.report.child_session_id, None)
+    elif event.order_delivered.HasField("failure"):
+        strays.pop(event.order_delivered.child_session_id, None)
+    state.strays = strays
+
+
+def _leave_out(context: ModelContext, seq: int) -> None:
+    """An event that was folded in part may be a call that never gets its result."""
+    if context.seqs[-1:] == [seq]:
+        context.seqs.pop()
+        context.proven = min(context.proven, len(context.seqs))
 
 
 def _keep_turns_open(state: State, event: pb.Event) -> None:

@@ -1,14 +1,13 @@
 """Everything that can happen to a session, as values that the machine takes."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, commands, effects, faults, views, waits
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
-from sojourn_server.core.delegation import exchange
-from sojourn_server.core.delegation.relay import Relay
+from sojourn_server.core.delegation import exchange, verdicts
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Lookup
 from sojourn_server.core.loops import iterations
@@ -16,7 +15,7 @@ from sojourn_server.core.session import lifecycle
 from sojourn_server.core.turn import progress, replies
 from sojourn_server.core.units import digest
 from sojourn_server.core.workflows import steps
-from sojourn_server.errors import Fault, already_exists, not_found, shutting_down
+from sojourn_server.errors import Fault, already_exists, shutting_down
 
 _A = TypeVar("_A", covariant=True)
 
@@ -102,8 +101,6 @@ class Submit(Request[pb.Ack]):
     actor: Actor
     command: pb.Command
     create: Create | None = None
-    parent_id: str = ""
-    """Set where the session's parent passes on an answer that a client gave there."""
 
     @property
     def creates(self) -> bool:
@@ -118,17 +115,11 @@ class Submit(Request[pb.Ack]):
         commands.look_up(lookup, self.command)
 
     def decide(self, draft: Draft) -> Any:
-        if self.parent_id and draft.state.parent_id != self.parent_id:
-            raise not_found(draft.session_id)
-        if draft.facts.draining and not self.parent_id:
+        if draft.facts.draining:
             raise shutting_down()
         if self.create:
             self.create.if_missing(draft)
-        answer = commands.decide(draft, self.actor, self.command)
-        if self.parent_id and isinstance(answer, Relay):
-            # Only the session that the client spoke to waits until it shows the change.
-            return replace(answer, wait=None)
-        return answer
+        return commands.decide(draft, self.actor, self.command)
 
 
 @dataclass(eq=False)
@@ -233,6 +224,22 @@ class TakeOrder(Request[None]):
 
 
 @dataclass(eq=False)
+class TakeAnswer(Request[pb.Ack]):
+    """A client's answer to a wait, which the parent passes on in the order with this number."""
+
+    parent_id: str
+    number: int
+    actor: Actor
+    command: pb.Command
+
+    def look_up(self, lookup: Lookup) -> None:
+        commands.look_up(lookup, self.command)
+
+    def decide(self, draft: Draft) -> Any:
+        return verdicts.take_answer(draft, self.parent_id, self.number, self.actor, self.command)
+
+
+@dataclass(eq=False)
 class TakeReport(Input[None]):
     report: pb.Report
 
@@ -306,7 +313,7 @@ def delivered(request: pb.DeliverRequest) -> Input[Any]:
         case "answer":
             # The session that the client spoke to has checked the client's scopes.
             actor = Actor(request.tenant, request.actor, frozenset(EVERY_SCOPE))
-            return Submit(actor, request.answer, parent_id=request.sender)
+            return TakeAnswer(request.sender, request.number, actor, request.answer)
         case "delete":
             return Delete(by_parent=True)
     return Tick()

@@ -31,6 +31,8 @@ class State:
     forked_from: pb.Lineage | None = None
     unsound: int = 0
     """An event that could not be folded, until a fault has been recorded for it."""
+    strays: dict[str, pb.Order] = field(default_factory=dict)
+    """By child, the cancels that are owed to those that were forgotten with that event."""
 
     effects: dict[int, pb.Event] = field(default_factory=dict)
     waits: dict[str, pb.Wait] = field(default_factory=dict)

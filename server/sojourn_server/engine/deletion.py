@@ -33,6 +33,10 @@ class Eraser:
         with Until(session, lambda *_: None):
             readable = await _woken_for_deletion(session, by_parent=by_parent)
             async with session.exclusive():
+                if by_parent and not any(await self._directory.find(tenant, session_id)):
+                    # A late copy of its assignment must not create a child for a deleted parent.
+                    session.forget()
+                    await self._directory.bury(session.ref)
                 stored = await self._directory.get(tenant, session_id)
                 if at_seq and stored.last_seq != at_seq:
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", "the session has changed")
@@ -85,7 +89,7 @@ async def _woken_for_deletion(session: LiveSession, *, by_parent: bool) -> bool:
     try:
         await session.ask(Delete(by_parent))
     except Fault as fault:
-        if fault.code != Code.INTERNAL:
+        if fault.code != Code.INTERNAL and not (by_parent and fault.code == Code.NOT_FOUND):
             raise
         return False
     return True

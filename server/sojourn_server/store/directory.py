@@ -23,6 +23,7 @@ from sojourn_server.store.writer import Writer
 
 # Large jobs go in slices, so that other sessions' commits get in between.
 _SLICE_EVENTS = 2000
+_BURY = "INSERT INTO tombstones VALUES (?, ?)"
 _STAGE = "INSERT INTO staged VALUES (?, ?)"
 # It hops from tenant to tenant along the index, so that sessions in other states cost nothing.
 _COUNT = """WITH RECURSIVE tenants (name) AS (
@@ -186,10 +187,14 @@ class Directory:
         writes: list[Write] = [
             ("DELETE FROM sessions WHERE key = ?", [(ref.key,)]),
             ("DELETE FROM memories WHERE session = ?", [(ref.key,)]),
-            ("INSERT INTO tombstones VALUES (?, ?)", [(ref.tenant, ref.id)]),
+            (_BURY, [ref.name]),
             (_STAGE, [(ref.key, self._leases.node)]),
         ]
         await self._writer.write(writes, alone=True)
+
+    async def bury(self, ref: SessionRef) -> None:
+        """Records as deleted a session that was never created, so that it never can be."""
+        await self._writer.write([(_BURY, [ref.name])])
 
     async def sweep(self, key: int, *, scrub: bool = True) -> None:
         """Removes what a staged session holds. One that was unveiled after all is left alone."""

@@ -2,13 +2,17 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core.commands import is_relayed
-from sojourn_server.core.inputs import GiveUp, Refuse, Settle, Submit, Wake
+from sojourn_server.core.inputs import GiveUp, Refuse, Settle, Submit, TakeAnswer, Wake
 from sojourn_server.errors import Code, Fault, internal_fault
 from tests.simulation.injection import Injected
 
 
 def _is_internal(answer):
     return isinstance(answer, Fault) and answer.code == Code.INTERNAL
+
+
+def _is_relayed(item):
+    return isinstance(item, Submit | TakeAnswer) and is_relayed(item.command)
 
 
 def _faulted(decided):
@@ -37,7 +41,7 @@ class Containment:
         culprits, answers = self._injection.culprits, dict(decided.answers)
         assert bool(culprits) == bool(bugs), "a bug is not logged"
         for item in inputs:
-            if item in culprits or (isinstance(item, Submit) and is_relayed(item.command)):
+            if item in culprits or _is_relayed(item):
                 continue
             assert item in answers, "an input is not answered"
             assert not _is_internal(answers[item]), "an input is refused for another's fault"
@@ -55,9 +59,15 @@ class Containment:
 
 def _passed_on(item, decided):
     """Whether its answer may be a descendant's verdict, on this try or on one that it joined."""
-    if not (isinstance(item, Submit) and is_relayed(item.command)):
+    if not _is_relayed(item):
         return False
     return any(e.order_delivered.number or e.actor == item.actor.name for e in decided.events)
+
+
+def _noted(item, decided):
+    """Whether it is a parent's order whose verdict this round records."""
+    numbers = (event.answer_decided.number for event in decided.events)
+    return isinstance(item, TakeAnswer) and item.number in numbers
 
 
 class Refusals:
@@ -73,7 +83,7 @@ class Refusals:
     def decided(self, before, inputs, facts, decided):
         answers = dict(decided.answers)
         idle = [item for item in inputs if item in self._stale or _did_nothing(item, answers)]
-        idle = [item for item in idle if not _passed_on(item, decided)]
+        idle = [item for item in idle if not (_passed_on(item, decided) or _noted(item, decided))]
         # The second machine has no bug, so it can only follow where every culprit is left out.
         culprits = self._session.world.injection.culprits
         if not idle or any(item not in idle or item.vital for item in culprits):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
-from sojourn_server.core.delegation import subagents
+from sojourn_server.core.delegation import orders, subagents
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
@@ -18,6 +18,8 @@ from sojourn_server.core.turn import turns
 from sojourn_server.core.units import subtract_usage
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Code, Fault
+
+_GONE = (Code.NOT_FOUND, Code.FAILED_PRECONDITION)
 
 
 @dataclass(slots=True)
@@ -28,16 +30,19 @@ class Deliver(Effect):
 
     def is_final(self, refusal: Fault) -> bool:
         """Whether this refusal ends the delivery. After any other, it is tried again."""
-        request = self.request
-        if request.HasField("report") or request.order.cancel:
+        order = self.request.order
+        # A cancel that creates its child could fail for as long as the assignment would.
+        if self.request.HasField("report") or (order.cancel and not order.HasField("overtaken")):
             # Nothing could take the place of these, so only a session that is gone ends them.
-            return refusal.code in (Code.NOT_FOUND, Code.FAILED_PRECONDITION)
+            return refusal.code in _GONE
         return refusal.code != Code.UNAVAILABLE
 
 
 def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
     state, task = draft.state, order.assignment
-    if not state.last_seq and order.HasField("assignment"):
+    if not state.last_seq and order.HasField("overtaken"):
+        take_order(draft, parent_id, pb.Order(number=order.number - 1, assignment=order.overtaken))
+    elif not state.last_seq and order.HasField("assignment"):
         draft.emit(pb.SessionCreated(agent=task.agent, metadata=task.metadata, parent=task.parent))
     if (link := state.link) is None or state.parent_id != parent_id:
         raise Fault(Code.FAILED_PRECONDITION, "NOT_A_CHILD", "the child's id is another session's")
@@ -146,7 +151,7 @@ def _plan_order(draft: Draft, began: pb.Event) -> Deliver:
     )
     if order.HasField("answer"):
         request.answer.MergeFromString(order.answer)
-        request.actor = began.actor
+        request.actor, request.number = began.actor, began.seq
     else:
         request.order.CopyFrom(order)
     return Deliver(request)
@@ -176,6 +181,9 @@ def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
     for wait_id in list(child.waits):
         waits.withdraw(draft, wait_id)
     draft.emit(pb.OrderDelivered(child_session_id=order.child_session_id, failure=failure), turn=0)
+    if failure.code not in _GONE and not order.cancel:
+        # The child may be at work, or a late copy of the order may yet set it to work.
+        orders.give(draft, orders.dismissal(order))
     result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=failure)
     _use_result(draft, child, result, gone=True)
 

@@ -49,6 +49,9 @@ def order_delivered(state: State, event: pb.Event, body: pb.OrderDelivered) -> N
     _set_outbox(state, body.child_session_id, state.outboxes[body.child_session_id][1:])
     if body.HasField("failure"):
         _forget_child(state, body.child_session_id)
+    if (link := state.link) and body.number and body.number == link.answer.passed_on:
+        refusal = body.ack.failure if body.ack.HasField("failure") else None
+        link.answer = pb.AnswerDecided(number=link.answer.number, failure=refusal)
 
 
 @transition
@@ -81,6 +84,11 @@ def order_taken(state: State, event: pb.Event, body: pb.OrderTaken) -> None:
 
 
 @transition
+def answer_decided(state: State, event: pb.Event, body: pb.AnswerDecided) -> None:
+    _link(state).answer = body
+
+
+@transition
 def report_made(state: State, event: pb.Event, body: pb.ReportMade) -> None:
     link = _link(state)
     link.report_effect = begin_lasting_effect(state, event)
@@ -103,7 +111,7 @@ def sever(state: State) -> None:
         _set_outbox(state, child_id, [])
     if state.link is not None:
         end_effect(state, state.link.report_effect)
-    state.children, state.link = {}, None
+    state.children, state.strays, state.link = {}, {}, None
     for call in state.active.calls.values() if state.active else ():
         call.child = ""
     for step in state.workflow.steps.values() if state.workflow else ():

@@ -5,6 +5,7 @@ import hashlib
 from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.state import State
 
 
 def new_child_id(draft: Draft) -> str:
@@ -31,6 +32,22 @@ def assignment(
         parent=pb.Parent(ancestors=[*above, draft.session_id], unattended=state.is_unattended),
         metadata=state.metadata,
     )
+
+
+def dismissal(last: pb.Order) -> pb.Order:
+    """The cancel for a child that is forgotten, and that may never have got this order."""
+    overtaken = last.assignment if last.HasField("assignment") else None
+    return pb.Order(child_session_id=last.child_session_id, cancel=True, overtaken=overtaken)
+
+
+def dismissals(state: State) -> dict[str, pb.Order]:
+    """By child, the cancels that are owed once the session has forgotten all of its children."""
+    owed = dict(state.strays)
+    for child_id in state.children:
+        given = state.outboxes.get(child_id)
+        on_its_way = given[0].order_given.order if given else pb.Order(child_session_id=child_id)
+        owed[child_id] = dismissal(on_its_way)
+    return owed
 
 
 def cancel(draft: Draft, child_id: str) -> None:

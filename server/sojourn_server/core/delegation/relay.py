@@ -64,7 +64,7 @@ def rejoin(draft: Draft, sent: pb.Command, wait_id: str) -> Relay | None:
 def begin(draft: Draft, actor: Actor, sent: pb.Command, wait_id: str) -> Relay:
     child_id, _, rest = wait_id.partition("/")
     passed = passed_down(sent, rest)
-    # A delivery can be repeated, and only by an id can the descendant tell that it has applied it.
+    # Without an id, two like answers would be taken for one and its retry.
     passed.id = sent.id or f"relayed-{wait_id.count('/')}-{draft.next_seq}"
     order = pb.Order(child_session_id=child_id, answer=passed.SerializeToString())
     draft.cause = {"actor": actor.name}

@@ -78,6 +78,8 @@ class Link:
     reported: pb.Report = field(default_factory=pb.Report)
     report_effect: int = 0
     ended_waits: dict[str, pb.WaitOutcome.ValueType] = field(default_factory=dict)
+    answer: pb.AnswerDecided = field(default_factory=pb.AnswerDecided)
+    """What became of the latest answer that the parent passed on."""
 
     @property
     def phase(self) -> LinkPhase:
