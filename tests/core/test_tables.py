@@ -5,6 +5,7 @@ from unittest import mock
 
 from sojourn import v1 as pb
 from sojourn_server.core import fold, machine  # noqa: F401
+from sojourn_server.core.bounds import BOUNDS
 from sojourn_server.core.commands import COMMANDS
 from sojourn_server.core.effects import EFFECTS, Effect
 from sojourn_server.core.waits import WAITS
@@ -21,6 +22,10 @@ def test_every_command_has_a_decision():
 
 def test_every_event_has_a_transition():
     assert fold.TRANSITIONS.keys() == kinds_of(pb.Event).keys()
+
+
+def test_every_bound_is_named_after_an_event():
+    assert BOUNDS and BOUNDS.keys() <= kinds_of(pb.Event).keys()
 
 
 def test_every_wait_has_an_entry():

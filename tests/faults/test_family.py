@@ -3,10 +3,12 @@
 import asyncio
 
 import grpc
+import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.core.turn import turns
 from sojourn_server.engine.host import Host
+from sojourn_server.errors import Fault
 from sojourn_server.store import StoreError
 from sojourn_server.store.directory import Directory
 from sojourn_server.testing import Call
@@ -17,13 +19,14 @@ from tests.delegation.support import (
     chain,
     children,
     everyone,
+    objection,
     play,
     released,
     start,
     team,
     together,
 )
-from tests.faults.support import assert_takes_a_message, count, plant
+from tests.faults.support import assert_takes_a_message, count, plant, spy
 from tests.harness import command, refusal, send, until
 
 REFUND = Call("refund", {"amount": 5})
@@ -188,3 +191,34 @@ async def test_a_parent_that_drops_its_work_stops_its_children(serve, monkeypatc
         await client.until(lambda s: not s.active_turn, child.id)
     monkeypatch.undo()
     await assert_takes_a_message(client)
+
+
+async def test_a_late_copy_of_a_refused_answer_is_refused_after_a_claim(serve, monkeypatch):
+    client, _ = await serve(chain(2, Call("locate")), **team()[0])
+    await start(client, client_tools=[{"name": "locate"}])
+    (wait,) = await waits(client)
+    arrived = spy(monkeypatch, Host, "receive")
+    assert await objection(client, give(wait, "too early")) == "NOT_CLAIMED"
+    copies = [(host, request) for host, request in arrived if request.HasField("answer")]
+    claim = command(claim_tool={"wait_id": wait.id.rpartition("/")[2]})
+    await client.submit(claim, wait.child_session_id)
+    assert len(copies) == 2
+    for host, request in copies:
+        with pytest.raises(Fault, match="claim the call"):
+            await host.receive(request)
+    await client.submit(give(wait, "in time"))
+    assert (await released(client)).last_result.text == "in time"
+
+
+async def test_a_late_assignment_creates_no_child_for_a_deleted_parent(serve, monkeypatch):
+    client, _ = await serve(chain(1, "Done."), **team()[0])
+    reached, opened = hold_deliveries(monkeypatch, lambda request: request.HasField("order"))
+    arrived = spy(monkeypatch, Host, "receive")
+    await start(client)
+    await reached.wait()
+    await client.DeleteSession(session_id="s")
+    opened.set()
+    host, assignment = arrived[0]
+    with pytest.raises(Fault, match="deleted"):
+        await host.receive(assignment)
+    assert not await everyone(client)

@@ -3,6 +3,7 @@
 import copy
 
 from sojourn import v1 as pb
+from sojourn_server.core.proof import Proof
 from tests.fuzz.corpus import corpus
 from tests.fuzz.messages import paths
 from tests.fuzz.trial import Trial, describe, seeds, tracebacks
@@ -57,6 +58,21 @@ def reshuffled(trial):
     return events, case
 
 
+def excused(events, case):
+    """A forger adds what a session records once it has been salvaged."""
+    proof, time = Proof(), events[-1].time if events else None
+    for event in events:
+        proof.take(event)
+    failed = {"result": {"status": pb.TURN_STATUS_FAILED}}
+    endings = [
+        {"session_faulted": {"dropped": True}},
+        *({"loop_finished": {"loop": n, "final": {"number": n}}} for n in proof.state.loops),
+        *({"turn": turn.number, "turn_finished": failed} for turn in proof.state.open_turns),
+    ]
+    added = (pb.Event(seq=n, time=time, **each) for n, each in enumerate(endings, len(events) + 1))
+    return [*events, *added], f"excused {case}"
+
+
 async def try_import(trial, session_id, events, case, memories=()):
     data = corpus().export(events, memories, stray_blobs=trial.random.random() < 0.02)
     request = pb.ImportSessionRequest(session_id=session_id, data=data)
@@ -77,6 +93,7 @@ async def test_imports(seed, tmp_path, caplog):
         common = [path for path in paths(pb.Event.DESCRIPTOR) if path[0] not in KINDS]
         cases += [with_a_bad_field(trial, path) for path in common * 4]
         cases += [reshuffled(trial) for _ in range(RESHUFFLES)]
+        cases += [excused(*reshuffled(trial)) for _ in range(RESHUFFLES)]
         for number, (events, case) in enumerate(cases):
             await try_import(trial, f"import-{number}", events, case)
         for number, path in enumerate(paths(pb.Memory.DESCRIPTOR)):

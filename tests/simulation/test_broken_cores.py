@@ -11,7 +11,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import commands, fold, snapshot, views, waits, whole
 from sojourn_server.core.calls import dispatch, results
 from sojourn_server.core.context import fold as context_fold
-from sojourn_server.core.delegation import exchange, orders, relay, subagents
+from sojourn_server.core.delegation import exchange, orders, relay, subagents, verdicts
 from sojourn_server.core.delegation import fold as delegation_fold
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS
@@ -154,6 +154,11 @@ def _letting_every_claim_win(self, draft, answer=relay.Relay.answer):
 def _without_relayed_receipts(lookup, sent, look_up=commands.look_up):
     look_up(lookup, sent)
     lookup.relayed_ids.clear()
+
+
+def _forgetting_verdicts(draft, *details, take_answer=verdicts.take_answer):
+    draft.state.link.answer = pb.AnswerDecided()
+    return take_answer(draft, *details)
 
 
 def _answering_past_a_cancel(state, child_id, given, set_outbox=delegation_fold._set_outbox):
@@ -330,6 +335,7 @@ BROKEN = {
         (relay.Relay, "answer", _refusing_what_was_taken, "a refused answer was applied"),
         (relay.Relay, "answer", _letting_every_claim_win, "two claims both won"),
         (relay.Relay, "answer", lambda *_: None, "a relayed input is never answered"),
+        (verdicts, "take_answer", _forgetting_verdicts, "a refused answer was applied"),
         (commands, "look_up", _without_relayed_receipts, "a repeated answer is no duplicate"),
     ],
     "delegation": [

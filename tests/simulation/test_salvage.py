@@ -7,6 +7,7 @@ import random
 import pytest
 
 from sojourn_server.core import fold
+from sojourn_server.core.proof import Proof
 from tests.simulation import calm
 from tests.simulation.checkers.boundary import Containment
 from tests.simulation.checkers.requests import Requests
@@ -50,6 +51,7 @@ def test_a_session_outlives_a_stored_event_that_cannot_be_folded(kind, attempt):
         if event is unsound:
             raise Injected(kind)
 
+    at_work = set(victim.disk.load().children)
     # The bug stays for good, and there is no snapshot to hide it. So every restart meets it.
     victim.disk.snapshot, written = None, len(victim.disk.events)
     # Its work is dropped when it next wakes, so the restart is made to wake it.
@@ -58,6 +60,13 @@ def test_a_session_outlives_a_stored_event_that_cannot_be_folded(kind, attempt):
     victim.checkers[Containment].expects_a_salvage = True
     with intercepted(fold.TRANSITIONS[kind], broken), world.traced():
         calm.heal(world, twice=True)
+        proof = Proof()
+        for event in victim.disk.events:
+            proof.take(event)
+    assert proof.salvaged and not proof.unexcused, "it could not be imported or verified"
+    assert proof.state == victim.state
+    told = (event.order_given.order for event in victim.disk.events[written:])
+    assert at_work <= {order.child_session_id for order in told if order.cancel}
     faults = [event for event in victim.disk.events[written:] if event.session_faulted.dropped]
     assert len(faults) == 1
     queued = [event.turn for event in victim.disk.events if event.HasField("turn_queued")]

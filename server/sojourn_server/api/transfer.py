@@ -18,9 +18,10 @@ from sojourn_server.api.archive import MAX_RECORD_BYTES, Decoder, Encoder, Kind,
 from sojourn_server.api.paging import pieces
 from sojourn_server.api.reads import Reads, anchors
 from sojourn_server.config import Config
-from sojourn_server.core import checks, fold, inputs, parts, views
+from sojourn_server.core import bounds, checks, inputs, parts, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.context.state import ModelContext
+from sojourn_server.core.proof import Proof
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, digest, millis
 from sojourn_server.engine.host import Host
@@ -30,6 +31,7 @@ from sojourn_server.store.journal import LAST, PAGE_BYTES, PAGE_EVENTS
 from sojourn_server.store.leases import Elsewhere
 from sojourn_server.text import quoted
 
+_DOES_NOT_FOLLOW = "does not follow from those before it"
 log = logging.getLogger(__name__)
 
 
@@ -117,6 +119,11 @@ class Transfers:
 
     async def _records(self, actor: Actor, session_id: str) -> AsyncIterator[bytes]:
         stored, state = await self._store.read(actor.tenant, session_id)
+        if state.unsound:
+            # Waking records the fault, without which an import would take the journal for damaged.
+            tick = pb.DeliverRequest(tenant=actor.tenant, session_id=session_id, tick=True)
+            await self._host.deliver(tick)
+            stored, state = await self._store.read(actor.tenant, session_id)
         key, encoder = stored.ref.key, Encoder()
         blobs = (await self._journal.blob_ids(key, stored.last_seq))[::-1]
         unguarded = "exporting text that no output guard has passed"
@@ -165,7 +172,8 @@ class Transfers:
 
     async def _copy_in(self, ref: SessionRef, decoder: Decoder) -> tuple[State, list[pb.Memory]]:
         """Writes the file's events and blobs, and proves the journal by folding it."""
-        state, events, remembered = State(), list[pb.Event](), list[pb.Memory]()
+        proof, events, remembered = Proof(), list[pb.Event](), list[pb.Memory]()
+        state = proof.state
         blob_ids, results, forked_at, size = set[str](), set[int](), 0, 0
         # A blob is stored with the first event that names it, and never if none does.
         unnamed: dict[str, bytes] = {}
@@ -178,7 +186,7 @@ class Transfers:
                 if len(unnamed) > PAGE_EVENTS or sum(map(len, unnamed.values())) > MAX_RECORD_BYTES:
                     raise bad_export("it holds too many blobs ahead of their events")
                 continue
-            events.append(event := _folded(state, kind, body))
+            events.append(event := _folded(proof, kind, body))
             if event.HasField("session_forked"):
                 forked_at = event.seq
             elif event.HasField("tool_finished"):
@@ -197,6 +205,8 @@ class Transfers:
                 events, size = [], 0
         if not state.last_seq:
             raise bad_export("it holds no events")
+        if seq := proof.unexcused:
+            raise bad_export(f"event {seq} {_DOES_NOT_FOLLOW}")
         await self._journal.append(Commit(ref, events))
         if forked_at:
             await self._directory.forget_commands(ref.key, before=forked_at)
@@ -210,14 +220,17 @@ def _memory(body: bytes, count: int) -> pb.Memory:
     raise bad_export("its memories are damaged, too large or too many")
 
 
-def _folded(state: State, kind: int, body: bytes) -> pb.Event:
-    seq, problem = state.last_seq + 1, "does not follow from those before it"
+def _folded(proof: Proof, kind: int, body: bytes) -> pb.Event:
+    seq, problem = proof.state.last_seq + 1, _DOES_NOT_FOLLOW
     try:
         event = pb.Event.FromString(body)
         if event.seq == seq and event.WhichOneof("kind") is None:
             problem = "is of a kind that only a newer Sojourn knows: upgrade"
         assert kind == Kind.EVENT and event.HasField("session_created") == (seq == 1)
-        fold.apply(state, event)
+        proof.take(event)
+        bounds.check(proof.state, event)
+    except Fault as fault:
+        raise bad_export(f"event {seq} is beyond a limit: {fault.message}") from None
     except Exception as error:
         raise bad_export(f"event {seq} {problem}") from error
     return event

@@ -49,7 +49,9 @@ def verify(rebuild: bool, config: str | None, store: str | None) -> None:
         tally = asyncio.run(verification.verify(loaded, _bar, _report, rebuild=rebuild))
     output.say(
         f"Sessions: {tally.sessions:,}. Events: {tally.events:,}. Blobs: {tally.blobs:,}. "
-        f"Faults: {tally.flaws:,}." + (f" Mended: {tally.mended:,}." if rebuild else "")
+        f"Faults: {tally.flaws:,}."
+        + (f" Salvaged sessions: {tally.salvaged:,}." if tally.salvaged else "")
+        + (f" Mended: {tally.mended:,}." if rebuild else "")
     )
     sys.exit(1 if tally.flaws > tally.mended else 0)
 

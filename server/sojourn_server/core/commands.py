@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from sojourn import v1 as pb
 from sojourn_server.config.access import Scope
-from sojourn_server.core import checks, parts, waits
+from sojourn_server.core import bounds, checks, parts, waits
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.delegation import relay
 from sojourn_server.core.draft import Draft
@@ -141,6 +141,8 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay
     written = len(draft.events)
     draft.actor, draft.cause = actor, {"command_id": sent.id, "actor": actor.name}
     kind.decide(draft, body)
+    for event in draft.events[written:]:
+        bounds.check(draft.state, event)
     if sent.id and len(draft.events) == written:
         draft.emit(pb.CommandNoted(), turn=0)
     draft.cause = {}

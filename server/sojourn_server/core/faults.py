@@ -152,7 +152,7 @@ def salvage(state: State, event: pb.Event) -> None:
         _keep_owing(state, event)
     if state.unsound and event.HasField("context_compacted"):
         # It counts positions in a context that has lost some, and could part a call and its result.
-        state.context.seqs, state.context.proven = [event.seq], 1
+        state.context.seqs, state.context.carried, state.context.proven = [event.seq], [], 1
 
 
 def _keep_strays(state: State, event: pb.Event) -> None:
@@ -167,7 +167,8 @@ def _keep_strays(state: State, event: pb.Event) -> None:
         strays.pop(event.child_reported.report.child_session_id, None)
     elif event.order_delivered.HasField("failure"):
         strays.pop(event.order_delivered.child_session_id, None)
-    state.strays = strays
+    copied = event.HasField("session_forked") or event.HasField("session_imported")
+    state.strays = {} if copied else strays
 
 
 def _leave_out(context: ModelContext, seq: int) -> None:

@@ -7,10 +7,12 @@ from google.protobuf.duration_pb2 import Duration
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, schemas
+from sojourn_server.core.bounds import bound
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.loops.state import Loop
+from sojourn_server.core.state import State
 from sojourn_server.core.units import millis
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.text import quoted
@@ -33,9 +35,6 @@ def start_loop(draft: Draft, body: pb.StartLoopCommand) -> None:
     check_spec(draft, body.spec)
     if 0 < millis(body.spec.limits.end_time) <= draft.now_ms:
         raise invalid("spec.limits.end_time", "is in the past")
-    if len(draft.state.loops) >= MAX_LOOPS:
-        message = f"the session has {MAX_LOOPS} live loops already"
-        raise Fault(Code.RESOURCE_EXHAUSTED, "TOO_MANY_LOOPS", message)
     started = pb.LoopStarted(loop=draft.state.loop_count + 1, spec=body.spec)
     started.spec.input.CopyFrom(draft.stored_input(body.spec.input))
     draft.emit(started, turn=0)
@@ -44,6 +43,13 @@ def start_loop(draft: Draft, body: pb.StartLoopCommand) -> None:
         iterations.adopt_plan(draft, loop, iterations.scheduled(loop.spec, draft.now_ms))
     else:
         iterations.iterate(draft, loop, pb.Wake(cause=pb.WAKE_CAUSE_START))
+
+
+@bound
+def loop_started(state: State, body: pb.LoopStarted) -> None:
+    if len(state.loops) > MAX_LOOPS:
+        message = f"the session has {MAX_LOOPS} live loops already"
+        raise Fault(Code.RESOURCE_EXHAUSTED, "TOO_MANY_LOOPS", message)
 
 
 def check_spec(draft: Draft, spec: pb.LoopSpec) -> None:
@@ -122,12 +128,16 @@ def signal(draft: Draft, body: pb.SignalCommand) -> None:
     if not takers:
         message = f"no live loop can take the signal {quoted(body.key)}"
         raise Fault(Code.FAILED_PRECONDITION, "SIGNAL_NOT_WANTED", message)
-    if any(len(loop.signals) >= MAX_KEPT_SIGNALS for loop in takers):
-        message = f"a loop has {MAX_KEPT_SIGNALS} signals that it has not taken yet"
-        raise Fault(Code.RESOURCE_EXHAUSTED, "QUEUE_FULL", message)
     for loop in takers:
         kept = pb.Signal(key=body.key, payload_json=body.payload_json)
         draft.emit(pb.LoopSignalled(loop=loop.number, signal=kept), turn=0)
+
+
+@bound
+def loop_signalled(state: State, body: pb.LoopSignalled) -> None:
+    if (loop := state.loops.get(body.loop)) and len(loop.signals) > MAX_KEPT_SIGNALS:
+        message = f"a loop has {MAX_KEPT_SIGNALS} signals that it has not taken yet"
+        raise Fault(Code.RESOURCE_EXHAUSTED, "QUEUE_FULL", message)
 
 
 def _can_take(loop: Loop, key: str, now_ms: int) -> bool:

@@ -2,15 +2,21 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
+from sojourn_server.core.bounds import bound
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import spec
+from sojourn_server.core.state import State
 
 
 @command("chat", starts=Starts.NOTHING)
 def anchor(draft: Draft, body: pb.AnchorCommand) -> None:
-    checks.check_name("anchor.label", body.label)
     draft.emit(pb.AnchorSet(label=body.label), turn=0)
+
+
+@bound
+def anchor_set(state: State, body: pb.AnchorSet) -> None:
+    checks.check_name("anchor.label", body.label)
 
 
 @command("chat", "configure", starts=Starts.NOTHING)

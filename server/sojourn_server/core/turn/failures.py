@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
-from sojourn_server.core import waits
+from sojourn_server.core import checks, waits
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
@@ -124,6 +124,8 @@ def retry(draft: Draft, body: pb.RetryCommand) -> None:
             "workflow's. After a refusal or a withdrawn message, send another message"
         )
         raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_RETRYABLE", message)
+    # An import, or another agent, may have left options that this agent does not allow.
+    checks.check_options("the turn's options", failed.options, draft.policy, state.agent.name)
     turns.queue_turn(draft, pb.TurnQueued(options=failed.options, retry_of=failed.number))
 
 

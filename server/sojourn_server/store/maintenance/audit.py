@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
-from sojourn_server.core import fold, parts, snapshot
-from sojourn_server.core.state import State
+from sojourn_server.core import parts, snapshot
+from sojourn_server.core.proof import Proof
 from sojourn_server.core.views import Listing, listing_of
 from sojourn_server.store import Commit, SessionRef
 from sojourn_server.store.database import Row, Write
@@ -32,7 +32,8 @@ class Flaw:
 
 class Audit:
     def __init__(self, view: View, ref: SessionRef) -> None:
-        self.state = State()
+        self.proof = Proof()
+        self.state = self.proof.state
         self.flaws: list[Flaw] = []
         self._view = view
         self._ref = ref
@@ -52,6 +53,9 @@ class Audit:
                 agrees |= self.state.last_seq == shortcut.last_seq and self.state == shortcut
         if not sound:
             return
+        if seq := self.proof.unexcused:
+            self._flag_damage(seq)
+            return
         if not self.state.last_seq:
             self.flag("its journal is empty")
             return
@@ -68,15 +72,18 @@ class Audit:
     def flag(self, problem: str, *mend: Write) -> None:
         self.flaws.append(Flaw(f"session {self._ref.id!r} of {self._ref.tenant!r}", problem, mend))
 
+    def _flag_damage(self, seq: int) -> None:
+        self.flag(f"event {seq} is damaged, or does not follow from those before it")
+
     def _take(self, stored: Row, body: bytes) -> bool:
         seq = self.state.last_seq + 1
         if stored[0] != seq:
             self.flag(f"event {seq} is missing")
             return False
         try:
-            fold.apply(self.state, event := pb.Event.FromString(body))
+            self.proof.take(event := pb.Event.FromString(body))
         except Exception:
-            self.flag(f"event {seq} is damaged, or does not follow from those before it")
+            self._flag_damage(seq)
             return False
         if event.HasField("session_forked"):
             # The events that a fork copied from its parent need no command ids.

@@ -33,6 +33,8 @@ class Tally:
     sessions: int = 0
     events: int = 0
     blobs: int = 0
+    salvaged: int = 0
+    """The sessions that have recorded a fault for an event that cannot be folded."""
     flaws: int = 0
     mended: int = 0
 
@@ -91,6 +93,7 @@ class _Inspection:
                 for flaw in audit.flaws:
                     yield flaw
                 self.tally.sessions += 1
+                self.tally.salvaged += bool(audit.proof.salvaged)
                 self.tally.events += audit.state.last_seq
                 advance(1)
 
