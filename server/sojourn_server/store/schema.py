@@ -1,7 +1,7 @@
 """The stored format.
 
-Events, blobs, memories and tombstones are data. Every other table is derived from them, or is
-about running servers.
+Events, blobs, memories, tombstones and workers' tools are data. Every other table is derived from
+them, or is about running servers and workers.
 """
 
 from sojourn_server.errors import StartupError
