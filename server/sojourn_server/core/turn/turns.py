@@ -79,7 +79,8 @@ def end_turn(
         for child_id, child in list(state.children.items()):
             if child.call_id not in state.background:
                 orders.cancel(draft, child_id)
-    cut = phase is TurnPhase.REPLYING
+    # A failure cuts a reply only if one had begun, and `cut_reply` has then set the reason.
+    cut = phase is TurnPhase.REPLYING and status == pb.TURN_STATUS_CANCELLED
     result = pb.TurnResult(
         status=status,
         text=turn.text,
