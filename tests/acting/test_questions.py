@@ -1,5 +1,7 @@
 """`ask_user`, and tools that ask while they run."""
 
+import asyncio
+
 import pytest
 
 import sojourn
@@ -136,3 +138,22 @@ async def test_a_restart_withdraws_the_question_of_a_tool_that_it_cut(tmp_path):
         async with ScriptedServer(model, **config) as server, Client(server.address) as client:
             await ended(client)
             assert await outcomes(client) == ["UNKNOWN"] and not (await client.session()).waits
+
+
+async def test_a_tool_that_stops_waiting_withdraws_its_question_and_can_ask_another(serve):
+    give_up = asyncio.Event()
+
+    async def fickle(context: Context) -> str:
+        first = asyncio.ensure_future(context.line.ask(pb.QuestionWait(text="First?")))
+        await give_up.wait()
+        first.cancel()
+        return (await context.line.ask(pb.QuestionWait(text="Second?"))).answer
+
+    config = with_tools(fickle, agent={"tools": ["fickle", "ask_user"]})
+    client, model = await serve([Call("fickle", {}), "Done."], **config)
+    await client.run("Go.")
+    give_up.set()
+    session = await client.until(lambda s: [w.question.text for w in s.waits] == ["Second?"])
+    await client.submit(answer(session.waits[0], text="Yes."))
+    await ended(client)
+    assert shown(model) == ["Yes."]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sojourn_server.testing import Call, Reply, ScriptedModel
-from tests.acting.support import outcomes, shown, waits
+from tests.acting.support import approve, ended, outcomes, shown, waits
 from tests.harness import Client, ServerProcess, command, model_config, send
 from tests.tools.support import DESK_SERVER, RAW_SERVER
 
@@ -24,6 +24,16 @@ async def test_calls_that_may_write_keep_the_models_order_and_others_run_togethe
     await client.run("Go.")
     assert shown(model)[:3] == ['"ONE two three"', '"ONE TWO three"', '"ONE TWO THREE"']
     assert await outcomes(client) == ["SUCCEEDED"] * 6
+
+
+async def test_a_read_does_not_overtake_a_write_that_waits_for_its_review(serve):
+    calls = [Call("s_edit", {"word": "one", "takes": 0}), Call("s_meet", {"of": 1})]
+    client, _ = await serve([Reply(calls=calls), "Done."], **using(s={"command": DESK_SERVER}))
+    (wait,) = (await client.run("Go.")).session.waits
+    assert not await outcomes(client)
+    await client.submit(approve(wait))
+    await ended(client)
+    assert await outcomes(client) == ["SUCCEEDED"] * 2
 
 
 async def test_instructions_go_with_a_servers_tools_and_stay_the_same(serve):

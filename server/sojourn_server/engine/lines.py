@@ -4,11 +4,13 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
 
 from sojourn import v1 as pb
 from sojourn.context import MAX_PROGRESS_CHARS
 from sojourn.progress import PacedLine
-from sojourn_server.core.calls.questions import Ask
+from sojourn_server.core.calls.questions import Ask, DropQuestion
+from sojourn_server.core.input import Input
 from sojourn_server.core.state import State
 from sojourn_server.errors import Fault
 from sojourn_server.store import StoreError
@@ -16,7 +18,13 @@ from sojourn_server.store import StoreError
 _STORE_RETRY = 0.5
 log = logging.getLogger(__name__)
 
-Asker = Callable[[Ask], Awaitable[pb.WaitEnded]]
+
+class Mailbox(Protocol):
+    """Takes inputs for a session."""
+
+    def post(self, item: Input[Any]) -> None: ...
+
+    def ask(self, item: Ask) -> Awaitable[pb.WaitEnded]: ...
 
 
 class ProgressBoard:
@@ -46,7 +54,7 @@ class ProgressBoard:
 
 class ToolLine(PacedLine):
     def __init__(
-        self, began: int, call_id: str, board: ProgressBoard, ask: Asker, *, can_ask: bool
+        self, began: int, call_id: str, board: ProgressBoard, session: Mailbox, *, can_ask: bool
     ) -> None:
         super().__init__(self._post)
         self.can_ask = can_ask
@@ -55,7 +63,7 @@ class ToolLine(PacedLine):
         self._began = began
         self._call_id = call_id
         self._board = board
-        self._ask = ask
+        self._session = session
         self._numbers = itertools.count(1)
         self._one_at_a_time = asyncio.Lock()
 
@@ -68,7 +76,11 @@ class ToolLine(PacedLine):
             asked = Ask(self._began, next(self._numbers), question)
             while self.can_ask and self.open:
                 try:
-                    return await self._ask(asked)
+                    return await self._session.ask(asked)
+                except asyncio.CancelledError:
+                    if self.open:
+                        self._session.post(DropQuestion(self._began))
+                    raise
                 except StoreError:
                     await asyncio.sleep(_STORE_RETRY)
                 except Fault as fault:

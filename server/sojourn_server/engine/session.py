@@ -70,7 +70,7 @@ class LiveSession:
         self.machine = Machine(ref.tenant, ref.id)
         self.watchers: set[Watcher] = set()
         previewed = functools.partial(self._tell_watchers, "previewed")
-        self.effects = EffectTasks(launcher, self.post, self.ask, previewed)
+        self.effects = EffectTasks(launcher, self, previewed)
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False

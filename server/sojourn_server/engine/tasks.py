@@ -14,7 +14,7 @@ from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.effects.history import History
 from sojourn_server.effects.runners import Runners
 from sojourn_server.effects.scene import Deliverer, Scene
-from sojourn_server.engine.lines import Asker, ProgressBoard, ToolLine
+from sojourn_server.engine.lines import Mailbox, ProgressBoard, ToolLine
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.preview import Pacer, Preview
 from sojourn_server.errors import Fault, internal_fault
@@ -58,16 +58,14 @@ class EffectTasks:
     def __init__(
         self,
         launcher: Launcher,
-        post: Callable[[Settle], None],
-        ask: Asker,
+        session: Mailbox,
         previewed: Callable[[], None],
     ) -> None:
         self.preview: Preview | None = None
         self.progress = ProgressBoard(previewed)
-        self._ask = ask
         self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
-        self._post = post
+        self._session = session
         self._previewed = previewed
         # A task stays here until its effect's end is on disk, also after it has returned.
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -96,7 +94,7 @@ class EffectTasks:
                 sink = self.preview = Preview(began, effect.turn, pacer, self._previewed, on_first)
             elif isinstance(effect, RunTool):
                 line = self._lines[began] = ToolLine(
-                    began, effect.call.id, self.progress, self._ask, can_ask=effect.can_ask
+                    began, effect.call.id, self.progress, self._session, can_ask=effect.can_ask
                 )
                 effect.context = replace(effect.context, line=line)
             self._tasks[began] = asyncio.create_task(self._run(ref, began, effect, history, sink))
@@ -104,7 +102,7 @@ class EffectTasks:
     async def _run(
         self, ref: SessionRef, began: int, effect: Effect, history: History, sink: Sink
     ) -> None:
-        self._post(Settle(began, await self._launcher.outcome(ref, effect, history, sink)))
+        self._session.post(Settle(began, await self._launcher.outcome(ref, effect, history, sink)))
 
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:

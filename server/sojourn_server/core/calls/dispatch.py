@@ -30,6 +30,7 @@ class _Rules:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._by_spec: dict[int, Mapping[str, ToolRule]] = {}
+        self._ordered: set[str] | None = None
 
     def of(self, call: OpenCall) -> ToolRule | None:
         state, policy = self._draft.state.seen_by(call), self._draft.policy
@@ -40,6 +41,12 @@ class _Rules:
 
     def alone(self, call: OpenCall) -> bool:
         return bool((rule := self.of(call)) and rule.alone)
+
+    def is_ordered(self, rule: ToolRule) -> bool:
+        """Whether its calls may have to wait in line: it or another of its section runs alone."""
+        if self._ordered is None:
+            self._ordered = {r.source for r in self._draft.policy.tools.values() if r.alone}
+        return rule.alone or rule.source in self._ordered
 
 
 def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
@@ -53,12 +60,12 @@ def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
     working = [call_id for call_id in state.working_calls if call_id in calls]
     if len(working) == 1 and rules.alone(calls[working[0]]):
         return
-    at_work, overtakes = len(working), False
+    at_work, held_back = len(working), set[str]()
     for call_id in sorted(state.ready_calls, key=state.ready_calls.__getitem__):
         if (call := calls.get(call_id)) is None or (call.origin and _lacks_config(draft, call)):
             continue
         rule = rules.of(call)
-        if overtakes and rule and rule.alone and not _needs_attention(draft, call, rule):
+        if rule and call.call.name in held_back and not _needs_attention(draft, call, rule):
             continue
         if not clearance.is_valid(draft, call, rule):
             continue
@@ -74,7 +81,8 @@ def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
         if rule.runner == "handoff" and any(c.call.name != "handoff" for c in calls.values()):
             # A handoff goes last, so that the other calls are handled as this agent's.
             continue
-        if rule.alone and (overtakes := _would_overtake(call, calls, rules)):
+        if len(calls) > 1 and rules.is_ordered(rule) and _would_overtake(call, rule, calls, rules):
+            held_back.add(call.call.name)
             continue
         most = 1 if rule.alone else policy.agent(state.seen_by(call)).max_parallel_calls
         if at_work >= most or not turns.may_start(draft, call):
@@ -93,12 +101,17 @@ def _needs_attention(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:
     return undecided or clearance.lacks_consent(draft, call, rule)
 
 
-def _would_overtake(call: OpenCall, calls: Mapping[str, OpenCall], rules: _Rules) -> bool:
-    """Calls that must run alone keep the model's order."""
+def _would_overtake(
+    call: OpenCall, rule: ToolRule, calls: Mapping[str, OpenCall], rules: _Rules
+) -> bool:
+    """Calls that run alone keep the model's order, and a read stays behind its section's writes."""
     for earlier in calls.values():
         if earlier is call:
             break
-        if earlier.phase is CallPhase.JUDGING or rules.alone(earlier):
+        if rule.alone and earlier.phase is CallPhase.JUDGING:
+            return True
+        first = rules.of(earlier)
+        if first and first.alone and (rule.alone or first.source == rule.source):
             return True
     return False
 

@@ -9,7 +9,7 @@ from sojourn_server.core.calls import fold, results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.input import Later, Request
+from sojourn_server.core.input import Input, Later, Request
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
 from sojourn_server.core.waits import WAITS, WaitKind
@@ -84,8 +84,20 @@ class Ask(Request[pb.WaitEnded]):
             schemas.check_schema("the question's schema", self.question.schema_json)
             if self.number > MAX_QUESTIONS_PER_CALL:
                 raise invalid("a call", f"may ask at most {MAX_QUESTIONS_PER_CALL} questions")
+            DropQuestion(self.began).decide(draft)
             _ask(draft, call, self.question)
         return _Awaited(self.began)
+
+
+@dataclass(eq=False)
+class DropQuestion(Input[None]):
+    """The running tool no longer wants the answer to its question."""
+
+    began: int
+
+    def decide(self, draft: Draft) -> None:
+        if wait_id := draft.state.asking.get(self.began):
+            waits.withdraw(draft, wait_id)
 
 
 @dataclass(slots=True)
