@@ -38,6 +38,8 @@ _NO_USE_RETRYING = (
 )
 log = logging.getLogger("sojourn.worker")
 
+_Outbox = asyncio.Queue[pb.WorkRequest | None]
+
 
 class Worker:
     """Serves the tools of the `[workers.NAME]` section in a server's config.
@@ -68,7 +70,7 @@ class Worker:
         self.connected = threading.Event()
         """It is set while a server has this worker's offer."""
         self._calls: dict[str, _Running] = {}
-        self._outbox: asyncio.Queue[pb.WorkRequest] | None = None
+        self._outbox: _Outbox | None = None
         self._lease = self._safe_until = 0.0
         self._draining = False
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -133,7 +135,7 @@ class Worker:
 
     async def _converse(self, io: AsyncIO) -> None:
         """One stream. It returns only where the server has ended it because of a drain."""
-        outbox: asyncio.Queue[pb.WorkRequest] = asyncio.Queue()
+        outbox: _Outbox = asyncio.Queue()
         self._offer.tickets[:] = self._calls
         outbox.put_nowait(pb.WorkRequest(offer=self._offer))
         offered_at, stream = time.monotonic(), io.open("Work", _frames(outbox))
@@ -154,14 +156,13 @@ class Worker:
         finally:
             self._outbox = None
             stream.cancel()
+            outbox.put_nowait(None)  # This ends the task in which gRPC reads the outbox.
             if beating:
                 beating.cancel()
         if not self._draining:
             raise UnavailableError("the server ended the stream")
 
-    def _welcomed(
-        self, welcome: pb.WorkerWelcome, outbox: asyncio.Queue[pb.WorkRequest], offered_at: float
-    ) -> None:
+    def _welcomed(self, welcome: pb.WorkerWelcome, outbox: _Outbox, offered_at: float) -> None:
         self._offer.resume_key, self._outbox = welcome.resume_key, outbox
         self._lease = welcome.lease.ToTimedelta().total_seconds()
         self._safe_until = offered_at + self._lease
@@ -233,9 +234,9 @@ class _Running:
             log.warning("%s runs on after a cancel, and its slot is given away", self._tool.name)
 
 
-async def _frames(outbox: asyncio.Queue[pb.WorkRequest]) -> AsyncIterator[pb.WorkRequest]:
-    while True:
-        yield await outbox.get()
+async def _frames(outbox: _Outbox) -> AsyncIterator[pb.WorkRequest]:
+    while (frame := await outbox.get()) is not None:
+        yield frame
 
 
 def _definition(tool: Tool) -> pb.ToolDefinition:
