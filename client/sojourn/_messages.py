@@ -5,7 +5,6 @@ import datetime
 import decimal
 import enum
 import json
-import mimetypes
 import os
 import re
 import uuid
@@ -23,6 +22,8 @@ M = TypeVar("M")
 
 Attachments = Sequence[pb.Attachment | str | os.PathLike[str]]
 Duration = float | datetime.timedelta | str
+
+_MAX_FILE_BYTES = 32 * 2**20
 JsonSchema = Mapping[str, Any]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -96,10 +97,12 @@ def user_input(text: str, attachments: Attachments = ()) -> pb.Input:
 def _attachment(item: pb.Attachment | str | os.PathLike[str]) -> pb.Attachment:
     if isinstance(item, pb.Attachment):
         return item
-    media_type, _ = mimetypes.guess_type(item)
-    if media_type is None:
-        raise invalid(f"the name {item} does not tell its media type: pass a pb.Attachment")
-    return pb.Attachment(media_type=media_type, data=Path(item).read_bytes())
+    with (path := Path(item)).open("rb") as stream:
+        data = stream.read(_MAX_FILE_BYTES + 1)
+    if len(data) > _MAX_FILE_BYTES:
+        raise invalid(f"{path} is larger than 32 MiB, the most that a request can hold")
+    # The server tells the type from the bytes, so that no host's table of types has a say.
+    return pb.Attachment(name=os.fsencode(path.name).decode(errors="replace"), data=data)
 
 
 def turn_options(

@@ -51,7 +51,9 @@ class Transcript(list[Entry]):
             for call in entry.tool_calls:
                 names[call.id] = re.sub(r"[^\w.-]", "?", call.name)
                 blocks += [f"### Call to {names[call.id]}", _fenced(call.arguments_json, "json")]
-            blocks += [f"Attached: {file.media_type}, {file.blob_id}" for file in entry.attachments]
+            for file in entry.attachments:
+                blocks += [f"Attached: {file.media_type}, {file.blob_id}"]
+                blocks += [_fenced(file.name)] if file.name else []
         return "\n\n".join(filter(None, blocks)) + "\n"
 
 

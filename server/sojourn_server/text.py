@@ -1,7 +1,6 @@
 """Makes text from models, tools and exceptions fit for protobuf and for messages."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 
 MIN_SECRET_LENGTH = 6  # Anything shorter also occurs in ordinary text.
@@ -30,11 +29,6 @@ def start_and_end(text: str, limit: int) -> str:
 def quoted(text: str) -> str:
     """A client's text, made safe to put in a message."""
     return repr(shorten(text, 100))
-
-
-def folded(text: str) -> str:
-    """For matching: letter cases, encodings of an accent and kinds of space come out alike."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def without_secrets(text: str, secrets: Iterable[str]) -> str:

@@ -113,13 +113,11 @@ async def test_a_skill_is_listed_loaded_on_demand_and_selected_for_one_turn(serv
     assert "nope" in unknown.details()
 
 
-async def test_text_files_go_inline_and_unknown_types_as_a_note(serve):
+async def test_a_text_file_goes_inline_and_is_stored_as_it_came(serve):
     client, model = await serve(plain)
     turn = await show(client, "\ufeffname,price\r\ncafé,3\r\n".encode(), "text/csv")
     assert "café,3" in model.requests[-1].text
     assert (await read_blob(client, turn.input.attachments[0].blob_id)).endswith(b"3\r\n")
-    await show(client, b"PK\3\4", "application/zip")
-    assert "application/zip" in model.requests[-1].text
 
 
 async def test_a_large_text_file_counts_towards_the_window_by_its_size(serve):

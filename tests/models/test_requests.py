@@ -96,14 +96,15 @@ async def test_attachments_go_as_media_text_or_a_note(send, api):
         "application/pdf": b"%PDF",
         "text/csv; charset=utf-8": "\ufeffa,é".encode(),
         "text/plain": "wide".encode("utf-16"),
-        "audio/wav": b"RIFF",
+        "audio/wav": b"RIFF\0",
     }
     attachments = [pb.Attachment(media_type=kind, data=data) for kind, data in files.items()]
     (message,) = (await send(prompt(pb.Input(attachments=attachments)), api)).messages
     assert message.media == ["image/png", "application/pdf"]
     assert message.text == (
         "[Attached file (text/csv, 7 bytes)]\na,é\n\n[Attached file (text/plain, 10 bytes)]\nwide"
-        "\n\n[Attached file (audio/wav, 4 bytes), which cannot be shown to you]"
+        "\n\n[Attached file (audio/wav, 5 bytes), which cannot be shown to you:"
+        " it is not UTF-8 text: it holds a NUL]"
     )
 
 

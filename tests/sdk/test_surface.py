@@ -69,7 +69,7 @@ def test_a_server_that_was_never_there_is_not_waited_for(connect, nobody, use):
         (lambda s: s.call("a", top_k=-1), "top_k cannot be -1"),
         (lambda s: s.call("a", deny_tools="refund"), "deny_tools must be a list"),
         (lambda s: s.call("a", attachments="a.png"), "attachments must be a list"),
-        (lambda s: s.call("a", attachments=["README"]), "does not tell its media type"),
+        (lambda s: s.call("a", attachments=["/dev/zero"]), "larger than 32 MiB"),
         (lambda s: s.call("a", output=int), "must be a Pydantic model or a JSON Schema"),
         (lambda s: s.call("a", context=float("nan")), "context is not JSON"),
         (lambda s: s.wait(-1), "turn cannot be -1"),

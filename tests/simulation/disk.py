@@ -16,7 +16,7 @@ class Disk:
         self.events = []
         self.commit_ends = []
         self.first_events = {}  # by command id
-        self.blob_sizes = {}
+        self.blobs = {}
         self.snapshot = None
         # A scheduler reads this without waking the session.
         self.listing = views.listing_of(State())
@@ -34,7 +34,7 @@ class Disk:
     def commit(self, decided):
         copies = self.append(decided.events)
         self.commit_ends.append(len(self.events))
-        self.blob_sizes |= {blob_id: len(data) for blob_id, (_, data) in decided.blobs.items()}
+        self.blobs |= {blob_id: data for blob_id, (_, data) in decided.blobs.items()}
         self.listing, self.snapshot = decided.listing, decided.snapshot or self.snapshot
         return copies
 
@@ -45,8 +45,9 @@ class Disk:
         """Adds what is stored to the facts. `disk_of` finds another session's disk, if any."""
         for command_id in lookup.command_ids & self.first_events.keys():
             facts.receipts[command_id] = self.first_events[command_id]
-        for blob_id in lookup.blob_ids & self.blob_sizes.keys():
-            facts.blob_sizes[blob_id] = self.blob_sizes[blob_id]
+        for blob_id in lookup.blob_ids & self.blobs.keys():
+            facts.blobs[blob_id] = self.blobs[blob_id]
+            facts.blob_sizes[blob_id] = len(self.blobs[blob_id])
         for wait_id, command_id in lookup.relayed_ids:
             if (disk := disk_of(wait_id.split("/")[:-1])) and command_id in disk.first_events:
                 facts.relayed_receipts[wait_id, command_id] = disk.first_events[command_id]

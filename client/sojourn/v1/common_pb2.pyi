@@ -25,7 +25,7 @@ class Input(google.protobuf.message.Message):
     """The message."""
     @property
     def attachments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attachment]:
-        """Images and documents."""
+        """Images, PDFs and text files."""
 
     def __init__(
         self,
@@ -47,14 +47,25 @@ class Attachment(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     BLOB_ID_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    TEXT_SIZE_FIELD_NUMBER: builtins.int
+    SHOWN_IN_PART_FIELD_NUMBER: builtins.int
     media_type: builtins.str
-    """Such as "image/png"."""
+    """Such as "image/png" or "text/csv; charset=windows-1252". A file with a name needs none."""
     data: builtins.bytes
     """The bytes."""
     blob_id: builtins.str
     """Names bytes that this session has stored."""
     size: builtins.int
     """In events: the blob's size in bytes."""
+    name: builtins.str
+    """Such as "report.csv". The model is told it. Of a path, only the last part is kept."""
+    text_size: builtins.int
+    """In events: for a text file, the size of its text in UTF-8."""
+    shown_in_part: builtins.bool
+    """In events: the text is too large for the model's window, so the model is shown its start and
+    can read on. The blob then holds the text in UTF-8.
+    """
     def __init__(
         self,
         *,
@@ -62,9 +73,12 @@ class Attachment(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         blob_id: builtins.str = ...,
         size: builtins.int = ...,
+        name: builtins.str = ...,
+        text_size: builtins.int = ...,
+        shown_in_part: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["blob_id", b"blob_id", "content", b"content", "data", b"data"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blob_id", b"blob_id", "content", b"content", "data", b"data", "media_type", b"media_type", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blob_id", b"blob_id", "content", b"content", "data", b"data", "media_type", b"media_type", "name", b"name", "shown_in_part", b"shown_in_part", "size", b"size", "text_size", b"text_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["data", "blob_id"] | None: ...
 
 global___Attachment = Attachment

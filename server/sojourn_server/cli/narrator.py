@@ -150,7 +150,7 @@ class Narrator:
         self._shown = text
 
     def _said(self, said: pb.Input) -> None:
-        files = "".join(f" [{file.media_type}]" for file in said.attachments)
+        files = "".join(f" [{file.name or file.media_type}]" for file in said.attachments)
         self._screen.say("user", said.text + files)
 
     def _replied(self, reply: pb.AssistantMessage) -> None:

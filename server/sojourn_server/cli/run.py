@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import mimetypes
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -49,13 +48,6 @@ def read_stdin() -> str:
     return decode(data, "stdin").rstrip("\n")
 
 
-def _typed_files(_: click.Context, __: click.Parameter, paths: tuple[str, ...]) -> tuple[str, ...]:
-    for path in paths:
-        if not mimetypes.guess_type(path)[0]:
-            raise click.BadParameter(f"the name {path} tells no media type. Text can be piped in")
-    return paths
-
-
 @click.command()
 @click.argument("text", nargs=-1, callback=_message)
 @conversation_options
@@ -64,8 +56,7 @@ def _typed_files(_: click.Context, __: click.Parameter, paths: tuple[str, ...]) 
     "attachments",
     multiple=True,
     type=click.Path(exists=True, dir_okay=False),
-    callback=_typed_files,
-    help="An image or a document. Can be repeated.",
+    help="An image, a PDF or a text file. Can be repeated.",
 )
 @reply_options
 @targeted

@@ -1,6 +1,5 @@
 """Checks of what clients send. Each raises a Fault that names the field."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from google.protobuf.duration_pb2 import Duration
@@ -10,7 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, provider_of
 from sojourn_server.config.fields import RESERVED_NAMES, TOOL_NAME
-from sojourn_server.core import parts, schemas
+from sojourn_server.core import files, parts, schemas
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
@@ -24,7 +23,6 @@ MAX_LABELS = 64
 MAX_LABEL_BYTES = 1024
 MAX_CLIENT_TOOLS = 256
 MAX_SECONDS = 100 * 365 * 86400
-_MEDIA_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}(;[ -~]{1,100})?", re.ASCII)
 
 
 def not_allowed(message: str) -> Fault:
@@ -63,10 +61,22 @@ def check_attachments(field: str, attachments: Sequence[pb.Attachment]) -> None:
     if len(attachments) > MAX_ATTACHMENTS:
         raise invalid(field, f"has more than {MAX_ATTACHMENTS} entries")
     for attachment in attachments:
-        if not _MEDIA_TYPE.fullmatch(attachment.media_type):
-            raise invalid(field, 'each need a media_type, such as "image/png"')
-        if not attachment.blob_id and not attachment.data:
+        needs_type = attachment.media_type or not attachment.name
+        if needs_type and not files.MEDIA_TYPE.fullmatch(attachment.media_type):
+            raise invalid(field, 'each need a media_type such as "image/png", or only a name')
+        if not attachment.WhichOneof("content"):
             raise invalid(field, "each need data or a blob_id")
+
+
+def check_readable(readings: Sequence[files.Reading]) -> None:
+    for number, reading in enumerate(readings, 1):
+        if reading.problem:
+            message = (
+                f"the attachment {quoted(reading.name) if reading.name else number} "
+                f"{reading.problem}. A model reads PNG, JPEG, GIF, WebP, PDF, and text that is in "
+                'UTF-8 or states its charset, as in "text/csv; charset=windows-1252"'
+            )
+            raise Fault(Code.INVALID_ARGUMENT, "UNREADABLE_FILE", message)
 
 
 def check_profile(field: str, profile: pb.Profile, agent: Agent) -> None:

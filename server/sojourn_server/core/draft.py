@@ -8,11 +8,13 @@ from typing import Any
 from google.protobuf.message import Message
 
 from sojourn import v1 as pb
-from sojourn_server.core import fold, schemas, snapshot
+from sojourn_server.core import checks, files, fold, schemas, snapshot
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.facts import Facts
+from sojourn_server.core.policy import ASSUMED_WINDOW
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, timestamp
+from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
 
 _KINDS = {
@@ -20,6 +22,9 @@ _KINDS = {
     for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields
     if field.message_type
 }
+# For each token of the window, a message's files may show this much text whole. Dense text, such as
+# a table of numbers, takes about a token for two bytes.
+_WHOLE_BYTES_PER_TOKEN = 2
 
 
 class Baseline:
@@ -101,21 +106,56 @@ class Draft:
         blob = self.blobs.get(blob_id)
         return len(blob[1]) if blob else self.facts.blob_sizes.get(blob_id)
 
-    def stored(self, attachments: Iterable[pb.Attachment]) -> list[pb.Attachment]:
-        """The attachments with their data moved into blobs."""
-        references = []
-        for file in attachments:
-            if not (blob_id := file.blob_id):
-                blob_id = blob_id_of(data := file.data)
-                self.blobs.setdefault(blob_id, (self.next_seq, data))
-            size = self.blob_size(blob_id) or 0
-            references.append(pb.Attachment(media_type=file.media_type, blob_id=blob_id, size=size))
-        return references
+    def store(self, data: bytes) -> str:
+        """Makes a blob for the next event to name, and gives its id."""
+        self.blobs.setdefault(blob_id := blob_id_of(data), (self.next_seq, data))
+        return blob_id
+
+    def read(self, attachments: Iterable[pb.Attachment]) -> list[files.Reading]:
+        """Reads files as a client or a tool gave them, each with its data or the id of a blob."""
+        return list(files.read_together(map(self._with_data, attachments)))
+
+    def _with_data(self, file: pb.Attachment) -> pb.Attachment:
+        if not file.blob_id:
+            data = file.data
+        elif file.blob_id in self.blobs:
+            data = self.blobs[file.blob_id][1]
+        elif file.blob_id in self.facts.blobs:
+            data = self.facts.blobs[file.blob_id]
+        else:
+            message = "too many stored files are named at once: try again"
+            raise Fault(Code.RESOURCE_EXHAUSTED, "QUEUE_FULL", message)
+        return pb.Attachment(media_type=file.media_type, name=file.name, data=data)
+
+    def stored(self, file: pb.Attachment, reading: files.Reading) -> pb.Attachment:
+        """What stands for a file in events. It says enough to size the file without its bytes."""
+        return pb.Attachment(
+            name=reading.name,
+            media_type=reading.type if reading.media else file.media_type or reading.type,
+            blob_id=file.blob_id or self.store(file.data),
+            size=reading.size,
+            text_size=len(reading.text.encode()),
+        )
 
     def stored_input(self, message: pb.Input) -> pb.Input:
+        """Refuses a file that cannot be read. The smallest texts have first claim on the window."""
         if not message.attachments:
             return message
-        return pb.Input(text=message.text, attachments=self.stored(message.attachments))
+        checks.check_readable(readings := self.read(message.attachments))
+        policy, state = self.policy, self.state
+        window = ASSUMED_WINDOW if policy.missing(state) else policy.window(state)
+        room, references = window * _WHOLE_BYTES_PER_TOKEN, {}
+        for index, reading in sorted(enumerate(readings), key=lambda each: len(each[1].text)):
+            text = reading.text.encode()
+            if len(text) <= max(room, files.EXCERPT_BYTES):
+                references[index] = self.stored(message.attachments[index], reading)
+                room -= len(text)
+            else:
+                # `read_result` knows a blob by its id alone, and so needs it in UTF-8.
+                recoded = pb.Attachment(media_type=reading.type, data=text)
+                references[index] = self.stored(recoded, reading._replace(size=len(text)))
+                references[index].shown_in_part = True
+        return pb.Input(text=message.text, attachments=[references[i] for i in sorted(references)])
 
     def key_context(self) -> Context | None:
         """Whose model request it is, where some provider's key comes from a function."""

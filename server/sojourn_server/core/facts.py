@@ -8,6 +8,8 @@ from sojourn import v1 as pb
 from sojourn_server.core.policy import Policy
 from sojourn_server.errors import Fault
 
+MAX_LOADED_BYTES = 64 * 2**20
+
 
 class PartialReply(Protocol):
     """As much of a reply as clients may have seen."""
@@ -40,6 +42,8 @@ class Facts:
     relayed_receipts: dict[tuple[str, str], pb.Event] = field(default_factory=dict)
     """The same from descendants' journals, by the keys of `Lookup.relayed_ids`."""
     blob_sizes: dict[str, int] = field(default_factory=dict)
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    """The bytes of those blobs, unless together they pass `MAX_LOADED_BYTES`."""
     provider_problems: dict[tuple[str, str], str] = field(default_factory=dict)
     """By participant and provider, why a workflow's pin cannot be used now."""
     draining: bool = False

@@ -37,7 +37,7 @@ def define_tool(name: str, description: str, **parameters: dict[str, object]) ->
 READ_RESULT = ToolRule(
     define_tool(
         "read_result",
-        "Reads on in a tool result that was too large to show whole.",
+        "Reads on in a tool result or a file that was too large to show whole.",
         id={"type": "string", "pattern": "^[\\w-]*$"},
         offset={"type": "integer", "minimum": 0, "description": "In bytes."},
     ),

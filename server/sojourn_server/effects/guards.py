@@ -16,11 +16,9 @@ log = logging.getLogger(__name__)
 
 
 async def judge_message(code: UserCode, asked: JudgeMessage, scene: Scene) -> Judgement:
-    message, context = await scene.history.message(asked.seq), asked.context
-    assert isinstance(message, pb.Input)
-    files = [file for file in message.attachments if file.media_type.startswith("text/")]
-    texts = [message.text, *(file.data.decode(errors="replace") for file in files)]
-    return await judge(code.agents[context.agent].input_guards, context, "\n\n".join(texts))
+    history, context = scene.history, asked.context
+    text = await history.words(await history.message(asked.seq))
+    return await judge(code.agents[context.agent].input_guards, context, text)
 
 
 async def judge_call(code: UserCode, asked: JudgeCall, scene: Scene) -> Judgement:

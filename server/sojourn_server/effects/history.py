@@ -4,7 +4,14 @@ import copy
 from collections.abc import Mapping, Sequence
 
 from sojourn import v1 as pb
-from sojourn_server.core.context.messages import Message, message_of, shown_files
+from sojourn_server.core import files
+from sojourn_server.core.context.messages import (
+    Message,
+    message_of,
+    shown_files,
+    shown_size,
+    words_of,
+)
 from sojourn_server.core.context.prompt import Entry, Selection
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, no_blob
@@ -46,7 +53,11 @@ class History:
         return {seq: self._entries[seq] for seq in seqs}
 
     async def message(self, seq: int) -> Message:
-        return await self._filled((await self._read([seq]))[seq].message)
+        return (await self._read([seq]))[seq].message
+
+    async def words(self, message: Message) -> str:
+        """All the text that the model can read in a stored message, also by reading on."""
+        return words_of(await self._filled(message, for_words=True))
 
     async def entries(self, selection: Selection) -> tuple[dict[int, Entry], int]:
         """What `Selection.shown` gives, with the data of the files that the model is sent."""
@@ -66,17 +77,25 @@ class History:
         self._with_data = with_data
         return entries, left_out
 
-    async def _filled(self, message: Message) -> Message:
+    async def _filled(self, message: Message, *, for_words: bool = False) -> Message:
         if isinstance(message, pb.AssistantMessage) or not message.attachments:
             return message
         del (filled := copy.deepcopy(message)).attachments[:]
         for file in shown_files(message):
-            filled.attachments.add(media_type=file.media_type, data=await self._data(file.blob_id))
+            filled.attachments.append(file)
+            if file.shown_in_part and not for_words:
+                start = await self._data(file.blob_id, files.EXCERPT_BYTES)
+                shown = files.excerpt(file.blob_id, start, 0, file.size)
+                filled.attachments[-1].data = shown.encode()
+            elif for_words and not file.text_size and files.type_of(file) in files.SIGNATURES:
+                filled.attachments[-1].data = await self._data(file.blob_id, files.SIGNATURE_BYTES)
+            elif shown_size(file):
+                filled.attachments[-1].data = await self._data(file.blob_id)
         return filled
 
-    async def _data(self, blob_id: str) -> bytes:
+    async def _data(self, blob_id: str, most: int = 2**30) -> bytes:
         if blob_id in self._unstored:
-            return self._unstored[blob_id][1]
-        if (blob := await self._journal.blob(self.key, blob_id)) is None:
+            return self._unstored[blob_id][1][:most]
+        if (blob := await self._journal.blob(self.key, blob_id, 0, most)) is None:
             raise no_blob(blob_id)
         return blob[0]

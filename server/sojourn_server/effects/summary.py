@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from sojourn import v1 as pb
 from sojourn_server.core import whole
 from sojourn_server.core.context.compaction import Summarise, Summary
-from sojourn_server.core.context.messages import Message, role_of, text_of
+from sojourn_server.core.context.messages import Message, parts_of, role_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.units import total_usage
 from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault
 from sojourn_server.models import Bill, ModelError, Models, Overflow, Rejected, Unseen
-from sojourn_server.models.content import input_parts
 
 _INSTRUCTIONS = """You keep the notes of a long conversation between a user and an assistant.
 Write new notes that replace both the notes so far and the transcript below. Keep the user's \
@@ -136,6 +135,5 @@ class _Writer:
 
 
 def _line(message: Message) -> str:
-    parts = input_parts(message) if isinstance(message, pb.Input) else [text_of(message)]
-    texts = (part if isinstance(part, str) else "[an attached file]" for part in parts)
+    texts = (part if isinstance(part, str) else "[an attached file]" for part in parts_of(message))
     return f"{role_of(message)}: {' '.join(texts)}"

@@ -3,7 +3,7 @@
 from sojourn import v1 as pb
 from sojourn_server.core import schemas
 from sojourn_server.core.calls.dispatch import RunTool
-from sojourn_server.core.calls.results import SHOWN_RESULT_BYTES, excerpt
+from sojourn_server.core.files import EXCERPT_BYTES, excerpt
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.scene import Scene
 from sojourn_server.store import Store
@@ -28,7 +28,7 @@ async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb
 async def _read_result(store: Store, key: int, arguments_json: str) -> pb.ToolResult:
     arguments = schemas.parse(arguments_json)
     blob_id, offset = arguments["id"], int(arguments["offset"])
-    if (blob := await store.journal.blob(key, blob_id, offset, SHOWN_RESULT_BYTES)) is None:
+    if (blob := await store.journal.blob(key, blob_id, offset, EXCERPT_BYTES)) is None:
         return results.failed("There is no such result.")
     content = excerpt(blob_id, blob[0], offset, blob[1]) or "That is past the result's end."
     return pb.ToolResult(outcome=pb.TOOL_OUTCOME_SUCCEEDED, content=content)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from sojourn_server.clock import now_ms
-from sojourn_server.core.facts import Facts, Lookup
+from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.policy import Policy
 from sojourn_server.errors import Fault
 from sojourn_server.providers import Bindings
@@ -32,7 +32,11 @@ class FactFinder:
                     relayed[wait_id, command_id] = first
         receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
-        facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes)
+        blobs = {}
+        for blob_id in sizes if sum(sizes.values()) <= MAX_LOADED_BYTES else ():
+            if blob := await journal.blob(ref.key, blob_id):
+                blobs[blob_id] = blob[0]
+        facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs)
         for pin in lookup.pins:
             if problem := self._bindings.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem

@@ -359,7 +359,15 @@ class Anthropic(Dialect):
         return [{"role": "assistant", "content": blocks}]
 
     def heard(self, results: list[pb.ToolResult], parts: list[str | Media]) -> list[Json]:
-        return [{"role": "user", "content": [*map(_result, results), *map(_block, parts)]}]
+        shown = [part for result in results for part in _media_after(result)] + parts
+        return [{"role": "user", "content": [*map(_result, results), *map(_block, shown)]}]
+
+
+def _media_after(result: pb.ToolResult) -> list[str | Media]:
+    """An error result may hold nothing but text, so its media follow the results."""
+    media = [] if result.outcome == pb.TOOL_OUTCOME_SUCCEEDED else content.result_parts(result)[1]
+    label = f"[Returned by the tool call {content.wire_id(result.call_id)}]"
+    return [label, *media] if media else []
 
 
 def _result(result: pb.ToolResult) -> Json:
@@ -368,7 +376,6 @@ def _result(result: pb.ToolResult) -> Json:
     return {
         "type": "tool_result",
         "tool_use_id": content.wire_id(result.call_id),
-        # An error result may hold nothing but text.
         "content": [_block(text), *map(_block, media)] if media and not failed else text,
         "is_error": failed,
     }
@@ -378,4 +385,6 @@ def _block(part: str | Media) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     source = {"type": "base64", "media_type": part.type, "data": part.base64}
-    return {"type": "document" if part.type == content.PDF else "image", "source": source}
+    if not part.is_pdf:
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source} | ({"title": part.name} if part.name else {})

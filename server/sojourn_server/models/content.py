@@ -1,7 +1,6 @@
 """Names, ids, arguments and attachments, in forms that every provider takes."""
 
 import base64
-import codecs
 import hashlib
 import re
 from typing import Any, NamedTuple
@@ -10,18 +9,10 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.config.fields import TOOL_NAME
-from sojourn_server.text import shorten
+from sojourn_server.core.context.messages import parts_of
+from sojourn_server.core.files import PDF, Reading
 
 Json = dict[str, Any]
-
-PDF = "application/pdf"
-_IMAGES = {
-    "image/png": re.compile(rb"\x89PNG"),
-    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
-    "image/gif": re.compile(rb"GIF8"),
-    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
-}
-_TEXT = re.compile(r"text/.+|application/(.+\+)?(json|xml|yaml|toml)")
 
 
 class Media(NamedTuple):
@@ -29,6 +20,16 @@ class Media(NamedTuple):
 
     type: str
     base64: str
+    name: str
+
+    @property
+    def is_pdf(self) -> bool:
+        return self.type == PDF
+
+    @property
+    def filename(self) -> str:
+        """A PDF's name for an API that needs one, and tells the file's type by it."""
+        return f"{(self.name or 'document').removesuffix('.pdf')}.pdf"
 
     @property
     def url(self) -> str:
@@ -63,19 +64,14 @@ def arguments_of(call: pb.ToolCall) -> str:
 
 
 def input_parts(message: pb.Input) -> list[str | Media]:
-    parts = [_attachment(attachment) for attachment in message.attachments]
-    if message.text.strip():
-        parts.insert(0, message.text)
+    parts = [part if isinstance(part, str) else _media(part) for part in parts_of(message)]
     return parts or ["(empty message)"]
 
 
 def result_parts(result: pb.ToolResult) -> tuple[str, list[Media]]:
-    # Text attachments are left out, because one holds the full text of a result that was cut to
-    # spare the context.
-    parts = [_attachment(a) for a in result.attachments if not _TEXT.fullmatch(_media_type(a))]
-    content = result.content if result.content.strip() else "(no text)"
-    notes = (part for part in parts if isinstance(part, str))
-    return "\n\n".join((content, *notes)), [part for part in parts if isinstance(part, Media)]
+    parts = parts_of(result)
+    text = "\n\n".join(part for part in parts if isinstance(part, str))
+    return text or "(no text)", [_media(part) for part in parts if isinstance(part, Reading)]
 
 
 def plain_text(parts: list[str | Media]) -> str | None:
@@ -84,19 +80,5 @@ def plain_text(parts: list[str | Media]) -> str | None:
     return "\n\n".join(texts) if len(texts) == len(parts) else None
 
 
-def _media_type(attachment: pb.Attachment) -> str:
-    return attachment.media_type.partition(";")[0].strip().lower()
-
-
-def _attachment(attachment: pb.Attachment) -> str | Media:
-    kind, data = _media_type(attachment), attachment.data
-    if kind.startswith("image/"):
-        # The bytes decide the type, because a file's name is often wrong and providers check.
-        kind = next((real for real, magic in _IMAGES.items() if magic.match(data)), kind)
-    if data and (kind in _IMAGES or kind == PDF):
-        return Media(kind, base64.b64encode(data).decode())
-    label = f"Attached file ({shorten(kind, 100) or 'unknown type'}, {len(data)} bytes)"
-    if _TEXT.fullmatch(kind):
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return f"[{label}]\n{data.decode('utf-16' if wide else 'utf-8-sig', 'replace')}"
-    return f"[{label}, which cannot be shown to you]"
+def _media(file: Reading) -> Media:
+    return Media(file.type, base64.b64encode(file.media).decode(), file.name)

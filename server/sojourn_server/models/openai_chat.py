@@ -140,8 +140,8 @@ class OpenAIChat(Dialect):
     def _part(self, part: str | Media) -> Json:
         if isinstance(part, str):
             return _text(part)
-        if part.type == content.PDF and not self._takes_pdf_as_image():
-            return {"type": "file", "file": {"filename": "document.pdf", "file_data": part.url}}
+        if part.is_pdf and not self._takes_pdf_as_image():
+            return {"type": "file", "file": {"filename": part.filename, "file_data": part.url}}
         return {"type": "image_url", "image_url": {"url": part.url}}
 
     def _takes_pdf_as_image(self) -> bool:

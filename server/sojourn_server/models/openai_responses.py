@@ -356,6 +356,6 @@ def _content(parts: list[str | Media]) -> Any:
 def _part(part: str | Media) -> Json:
     if isinstance(part, str):
         return {"type": "input_text", "text": part}
-    if part.type == content.PDF:
-        return {"type": "input_file", "filename": "document.pdf", "file_data": part.url}
+    if part.is_pdf:
+        return {"type": "input_file", "filename": part.filename, "file_data": part.url}
     return {"type": "input_image", "image_url": part.url, "detail": "auto"}

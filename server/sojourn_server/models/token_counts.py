@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sojourn import v1 as pb
-from sojourn_server.core.context.messages import shown_files, text_of
+from sojourn_server.core.context.messages import may_be_media, shown_files, words_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.models.evidence import PROBE_TOKENS
 
@@ -53,18 +53,9 @@ def most_tokens(prompt: Prompt, reply: pb.AssistantMessage) -> int:
 def _measure(entry: Entry) -> int:
     message = entry.message
     reasoning = message.reasoning if isinstance(message, pb.AssistantMessage) else ""
-    entry.most_tokens = _most(text_of(message) + reasoning) + 4
-    entry.most_tokens += _FILE_TOKENS * _opaque_files(entry)
+    entry.most_tokens = _most(words_of(message) + reasoning) + 4
+    entry.most_tokens += _FILE_TOKENS * sum(map(may_be_media, shown_files(message)))
     return entry.most_tokens
-
-
-def _opaque_files(entry: Entry) -> int:
-    """The size of its files, in units of one image."""
-    files = shown_files(entry.message)
-    return sum(
-        1 + len(file.data) // (2 * _FILE_TOKENS) if file.media_type.startswith("text/") else 1
-        for file in files
-    )
 
 
 def _most(text: str) -> int:
@@ -93,7 +84,7 @@ def parts(prompt: Prompt, window: int) -> Iterator[Prompt]:
     """The request's tools and its words, in trivial requests that each fit the window."""
     if prompt.tools:
         yield replace(trivial(prompt), tools=prompt.tools)
-    text = " ".join([prompt.instructions, *(text_of(entry.message) for entry in prompt.entries)])
+    text = " ".join([prompt.instructions, *(words_of(entry.message) for entry in prompt.entries)])
     data = text.encode(errors="replace")
     for start in range(0, len(data), window):
         piece = data[start : start + window].decode(errors="ignore")

@@ -4,23 +4,16 @@ Memories are shared between sessions, so they have a table of their own and are 
 the machine these are tools like any other, whose calls are safe to repeat.
 """
 
-import math
-import re
-
 from sojourn import v1 as pb
-from sojourn_server.clock import now_ms
-from sojourn_server.core import schemas
+from sojourn_server.clock import Pace, now_ms
+from sojourn_server.core import matching, schemas
 from sojourn_server.core.policy import ToolRule, define_tool
 from sojourn_server.core.units import timestamp
 from sojourn_server.hooks import Context
 from sojourn_server.store.memories import MAX_PER_SCOPE, Memories
-from sojourn_server.text import folded
-from sojourn_server.tools import results
+from sojourn_server.tools import recall, results
 
 _RECALLED = 20
-_WORD = re.compile(r"\w+")
-# Thai, Japanese and Chinese put no spaces between words, so each two characters count as one.
-_UNSPACED_PAIR = re.compile("(?=([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{2}))")
 
 RULES = [
     ToolRule(definition, on_crash="retry")
@@ -66,30 +59,29 @@ async def run(
         memory = pb.Memory(scope=scope, text=arguments["text"], create_time=timestamp(now_ms()))
         await memories.add(tenant, context.session_id, context.idempotency_key, memory)
         return results.result(["Remembered."])
-    stored = [memory for _, memory in await memories.page(tenant, scope, 0, MAX_PER_SCOPE)][::-1]
+    repeats = await _by_text(memories, tenant, scope)
     if name == "recall":
-        found = _best({folded(each.text): each for each in stored}, arguments.get("query", ""))
+        best = await recall.ranked(texts := list(repeats), arguments.get("query", ""))
+        found = (repeats[texts[index]][0] for index in best[:_RECALLED])
         return results.result(
             ["\n".join(f"[{m.id}] {m.text}" for m in found) or "Nothing matches."]
         )
-    doomed = {folded(memory.text) for memory in stored if memory.id == arguments["id"]}
     # Its repeats are erased too, or one of them would take its place.
-    for memory in stored:
-        if folded(memory.text) in doomed:
-            await memories.erase(tenant, scope, memory.id)
+    doomed = next((same for same in repeats.values() if arguments["id"] in _ids(same)), [])
+    for memory_id in _ids(doomed):
+        await memories.erase(tenant, scope, memory_id)
     return results.result(["Forgotten." if doomed else "There is no such memory."])
 
 
-def _best(by_text: dict[str, pb.Memory], query: str) -> list[pb.Memory]:
-    """Ranks by the query's words that each holds, then by age. A rare word counts for more."""
-    texts, newest_first = list(by_text), list(by_text.values())
-    if not (words := set(_WORD.findall(query := folded(query)))):
-        return newest_first[:_RECALLED]
-    words.update(_UNSPACED_PAIR.findall(query))
-    scores: dict[int, float] = {}
-    for word in words:
-        holders = [index for index, text in enumerate(texts) if word in text]
-        for index in holders:
-            scores[index] = scores.get(index, 0) + math.log(1 + len(texts) / len(holders))
-    ranked = sorted(scores, key=lambda index: (-scores[index], index))
-    return [newest_first[index] for index in ranked[:_RECALLED]]
+async def _by_text(memories: Memories, tenant: str, scope: str) -> dict[str, list[pb.Memory]]:
+    """A scope's memories, newest first, with the repeats of one text together."""
+    repeats: dict[str, list[pb.Memory]] = {}
+    pace = Pace()
+    for _, memory in reversed(await memories.page(tenant, scope, 0, MAX_PER_SCOPE)):
+        await pace.breathe()
+        repeats.setdefault(matching.folded(memory.text), []).append(memory)
+    return repeats
+
+
+def _ids(memories: list[pb.Memory]) -> list[str]:
+    return [memory.id for memory in memories]

@@ -1,33 +1,32 @@
 """The ways in which a call gets its one result."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import waits
+from sojourn_server.core import files, waits
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.context.messages import LARGE_RESULT
 from sojourn_server.core.draft import Draft
 
-SHOWN_RESULT_BYTES = 32 * 1024
-
 
 def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
-    """Records a result. One that is too large to show is stored whole, and shown in part."""
-    content, attachments = call.note + result.content, draft.stored(result.attachments)
-    if len(whole := content.encode()) > SHOWN_RESULT_BYTES:
-        attachments += draft.stored([pb.Attachment(media_type=LARGE_RESULT, data=whole)])
-        content = excerpt(attachments[-1].blob_id, whole, 0, len(whole))
+    """Records a result, with the text of its files as part of its own.
+
+    One that is too large to show is stored whole, and shown in part.
+    """
+    texts, attachments = [call.note + result.content], []
+    for file, reading in zip(result.attachments, draft.read(result.attachments), strict=True):
+        if not reading.media:
+            texts.append(reading.words)
+        if reading.size:
+            attachments.append(draft.stored(file, reading))
+    content = "\n\n".join(filter(None, texts))
+    if (size := len(whole := content.encode())) > files.EXCERPT_BYTES:
+        blob_id = draft.store(whole)
+        attachments.append(pb.Attachment(media_type=LARGE_RESULT, blob_id=blob_id, size=size))
+        content = files.excerpt(blob_id, whole, 0, size)
     stored = pb.ToolResult(
         call_id=call.call.id, outcome=result.outcome, content=content, attachments=attachments
     )
     draft.emit(pb.ToolFinished(result=stored))
-
-
-def excerpt(blob_id: str, data: bytes, offset: int, size: int) -> str:
-    """The start of `data`, which lies at `offset` in a result, and how to read on."""
-    text = data[: SHOWN_RESULT_BYTES - 512].decode(errors="ignore")
-    end = offset + len(text.encode())
-    if offset + SHOWN_RESULT_BYTES - 512 >= size:
-        return text
-    return f'{text}\n[Shown to byte {end} of {size}. For more: read_result("{blob_id}", {end})]'
 
 
 def close(draft: Draft, call: OpenCall, outcome: pb.ToolOutcome.ValueType, content: str) -> None:

@@ -1,16 +1,21 @@
 """Which message an event stands for, how large it is, and where a context can be cut."""
 
+import re
 from collections.abc import Container, Mapping, Sequence
 
 from sojourn import v1 as pb
+from sojourn_server.core import files
 from sojourn_server.text import shorten
 
 Message = pb.Input | pb.AssistantMessage | pb.ToolResult
 
 LARGE_RESULT = "text/plain; role=whole-result"
 """The media type of the attachment that holds the whole of a result too large to show."""
-_ATTACHMENT_TOKENS = 1500
+_MEDIA_TOKENS = 1500
+_LABEL_TOKENS = 20
 _WITHDRAWN_RESULT_CHARS = 500
+# The first release recorded no `text_size`, and showed the text of these types alone.
+_FIRST_RELEASE_TEXT = re.compile(r"text/.+|application/(.+\+)?(json|xml|yaml|toml)")
 
 
 def message_of(event: pb.Event) -> Message | None:
@@ -56,7 +61,7 @@ def withdrawn(message: Message, *, whole: bool) -> Message | None:
 
 def filler(message: Message) -> Message:
     """Harmless words of about the same size, which tell a refusal of size from one of content."""
-    words = " the" * (len(text_of(message).encode()) // 4 + 1)
+    words = " the" * (len(words_of(message).encode()) // 4 + 1)
     if isinstance(message, pb.ToolResult):
         return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=words)
     if isinstance(message, pb.Input):
@@ -85,17 +90,55 @@ def carried_over(message: Message) -> pb.Input:
     return pb.Input(text=f"[A skill that you loaded earlier]\n{text_of(message)}")
 
 
+def parts_of(message: Message) -> list[str | files.Reading]:
+    """The text and the media that the model gets from a message whose files hold their data."""
+    parts: list[str | files.Reading] = [text] if (text := text_of(message)).strip() else []
+    for reading in map(files.read, shown_files(message)):
+        if reading.media:
+            parts += (reading.words, reading) if reading.name else (reading,)
+        elif isinstance(message, pb.Input):
+            parts.append(reading.words)
+    return parts
+
+
+def words_of(message: Message) -> str:
+    """All the text that the model reads in such a message."""
+    if not shown_files(message):
+        return text_of(message)
+    return "\n\n".join(part for part in parts_of(message) if isinstance(part, str))
+
+
 def shown_files(message: Message) -> Sequence[pb.Attachment]:
-    """The attachments that go to the model with a message."""
+    """The attachments that go with a message. A result's content has all but its media already."""
     if isinstance(message, pb.ToolResult):
-        return [file for file in message.attachments if file.media_type.startswith("image/")]
+        return [file for file in message.attachments if may_be_media(file)]
     return message.attachments if isinstance(message, pb.Input) else ()
+
+
+def may_be_media(file: pb.Attachment) -> bool:
+    """The first release stored an image under its stated type, whether right or wrong."""
+    kind = "" if file.text_size else files.type_of(file)
+    return kind.startswith(("image/", files.PDF)) and not kind.endswith("+xml")
+
+
+def shown_size(file: pb.Attachment) -> int:
+    """How many bytes of a file go to the model. Its data need not be at hand."""
+    if file.shown_in_part:
+        return files.EXCERPT_BYTES
+    if file.text_size:
+        return file.text_size
+    is_shown = may_be_media(file) or _FIRST_RELEASE_TEXT.fullmatch(files.type_of(file))
+    return file.size or len(file.data) if is_shown else 0
 
 
 def without_files(message: Message) -> Message:
     if isinstance(message, pb.AssistantMessage):
         return message
-    text = text_of(message) + "".join(f" [attached: {f.media_type}]" for f in message.attachments)
+    text = text_of(message)
+    for file in shown_files(message):
+        name, kind = files.plain_name(file.name), files.type_of(file)
+        left_out = files.Reading(name, kind, file.size, problem="is left out from here on")
+        text += f"\n\n{left_out.words}"
     if isinstance(message, pb.Input):
         return pb.Input(text=text)
     return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=text)
@@ -119,9 +162,9 @@ def role_of(message: Message) -> str:
 def estimate(message: Message) -> int:
     """Estimates its tokens, erring high. The provider's count replaces that with the next reply."""
     size = len(text_of(message).encode()) // 3 + 4
-    for file in () if isinstance(message, pb.AssistantMessage) else message.attachments:
-        inline = isinstance(message, pb.Input) and file.media_type.startswith("text/")
-        size += min(file.size or len(file.data), 2**32) // 3 if inline else _ATTACHMENT_TOKENS
+    for file in shown_files(message):
+        size += _MEDIA_TOKENS if may_be_media(file) else min(shown_size(file), 2**32) // 3
+        size += len(file.name.encode()) // 3 + _LABEL_TOKENS
     return size
 
 

@@ -9,6 +9,7 @@ from sojourn_server.core.context.messages import (
     Message,
     carried_over,
     shown_files,
+    shown_size,
     withdrawn,
     without_files,
 )
@@ -92,7 +93,7 @@ class Selection:
             elif isinstance(message, pb.AssistantMessage):
                 answered, room = True, -1 if seq == self.files_from else room
             elif files := shown_files(message):
-                size = sum(file.size for file in files)
+                size = sum(map(shown_size, files))
                 if answered and size > room:
                     message, left_out, room = without_files(message), left_out + 1, -1
                 else:

@@ -22,6 +22,7 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
     turn = Turn(event.turn, event.seq, estimate(body.input), options, body.loop)
     turn.may_show_call = asks_to_see_one(body.input.text)
     state.queue.append(turn)
+    _offer_reader(state, body.input)
     if body.retry_of:
         failed = state.retryable
         assert failed and failed.number == body.retry_of, "no turn to retry"
@@ -32,6 +33,11 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
         state.link.options = options
     if body.loop:
         begin_iteration(state, event, body)
+
+
+def _offer_reader(state: State, message: pb.Input) -> None:
+    for file in message.attachments:
+        state.context.has_large_result |= file.shown_in_part
 
 
 @transition
@@ -47,6 +53,7 @@ def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
 @transition
 def turn_steered(state: State, event: pb.Event, body: pb.TurnSteered) -> None:
     state.inbox.append(Incoming(event.seq, estimate(body.input)))
+    _offer_reader(state, body.input)
     state.turn.may_show_call |= asks_to_see_one(body.input.text)
     state.turn.asked_again = False
     if not body.after_step:

@@ -1,12 +1,11 @@
 """What evidence from files and URLs shares: filling in a template, and reading the bytes."""
 
-import codecs
 import hashlib
 from collections.abc import Callable
 
 from sojourn import v1 as pb
 from sojourn_server.config.bindings import PLACEHOLDER, Evidence, stays_inside
-from sojourn_server.core import schemas
+from sojourn_server.core import files, schemas
 from sojourn_server.core.workflows import definitions
 from sojourn_server.hooks import Assignment
 from sojourn_server.providers.results import ProviderRefused, Trouble, Value
@@ -39,18 +38,10 @@ def outside(path: str) -> ProviderRefused:
 
 
 def decode(data: bytes, source: str, charset: str | None = None) -> str:
-    """Decodes text with LF line endings. A byte order mark overrides the stated charset."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        charset = "UTF-16"
-    elif data.startswith(codecs.BOM_UTF8) or not charset:
-        charset = "UTF-8"
     try:
-        text = data.decode(charset)
-    except (UnicodeError, LookupError):
-        raise Trouble(f"{source} is not {charset} text") from None
-    if "\0" in text:
-        raise Trouble(f"{source} is not {charset} text")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        return files.decode(data, charset).replace("\r", "\n")
+    except files.Unreadable as error:
+        raise Trouble(f"{source} {error}") from None
 
 
 def cited(section: Evidence, text: str, source: str, data: bytes) -> Value:

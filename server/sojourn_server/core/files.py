@@ -1,0 +1,160 @@
+"""The one reading of a file: what a model gets from its bytes.
+
+The bytes decide what a file is, since its name and its stated type are often wrong or missing.
+"""
+
+import codecs
+import encodings
+import json
+import re
+from collections.abc import Iterable, Iterator
+from encodings.aliases import aliases
+from typing import NamedTuple
+
+from sojourn import v1 as pb
+from sojourn_server.text import quoted, shorten
+
+PDF = "application/pdf"
+PLAIN_TEXT = "text/plain"
+MEDIA_TYPE = re.compile(r" *([\w.+-]{1,100}/[\w.+-]{1,100}) *(;[ -~\t]{0,1000})?", re.ASCII)
+MAX_NAME_CHARS = 255
+MAX_TEXT_BYTES = 32 * 2**20
+SIGNATURE_BYTES = 1024
+"""This much of its start tells which kind of media a file is."""
+EXCERPT_BYTES = 32 * 1024
+"""How much of a text that is too large to show whole is shown at a time."""
+
+_CHARSET = re.compile(r""";\s*charset\s*=\s*["']?([\w.:-]{1,40})""", re.IGNORECASE)
+SIGNATURES = {
+    "image/png": re.compile(rb"\x89PNG"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8"),
+    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+    PDF: re.compile(rb"(\xef\xbb\xbf)?\s{0,1000}%PDF-\d"),
+}
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+    codecs.BOM_UTF8: "UTF-8",
+}
+# Python also has codecs that are no charsets, and some of those take quadratic time. Where programs
+# write one charset's name on files of its superset, the name stands for the superset.
+_CODECS = {name: name for name in {*aliases.values(), "cp874", "koi8_u"} - {"utf_7"}} | {
+    "ascii": "utf_8",
+    "utf_8_sig": "utf_8",
+    "latin_1": "cp1252",
+    "iso8859_9": "cp1254",
+    "iso_8859_8_i": "iso8859_8",
+    "gb2312": "gb18030",
+    "gbk": "gb18030",
+    "big5": "cp950",
+    "shift_jis": "cp932",
+    "windows_31j": "cp932",
+    "euc_kr": "cp949",
+    "tis_620": "cp874",
+    "windows_874": "cp874",
+}
+# These would end a line, turn the text around or hide words in it.
+_UNFIT_IN_NAME = re.compile(
+    "[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufeff\U000e0000-\U000e007f]+"
+)
+
+
+class Unreadable(Exception):
+    """Says why some bytes are not text, in words that can follow the file's name."""
+
+
+class Reading(NamedTuple):
+    """A file is media, which is an image or a PDF, or it is text, or it has a problem."""
+
+    name: str
+    type: str
+    size: int
+    media: bytes = b""
+    text: str = ""
+    problem: str = ""
+
+    @property
+    def words(self) -> str:
+        """All that the model is told in text. The name is a JSON string, so it cannot end early."""
+        name = f" {json.dumps(self.name, ensure_ascii=False)}" if self.name else ""
+        label = f"Attached file{name} ({self.type or 'unknown type'}, {self.size} bytes)"
+        if self.problem:
+            return f"[{label}, which cannot be shown to you: it {self.problem}]"
+        if self.media:
+            return f"[{label}]" if name else ""
+        return f"[{label}]\n{self.text}"
+
+
+def read(file: pb.Attachment) -> Reading:
+    """Reads a file that holds its `data`. It never raises, whatever a journal has stored."""
+    data, stated = file.data, type_of(file)
+    reading = Reading(plain_name(file.name), stated, file.size or len(data))
+    if not data:
+        return reading._replace(problem="was not read" if file.blob_id else "is empty")
+    signed = next((kind for kind, start in SIGNATURES.items() if start.match(data)), "")
+    # A PDF may be all ASCII, and a text may begin with the letters of an image's signature.
+    if stated in SIGNATURES or signed == PDF:
+        return reading._replace(type=signed or stated, media=data)
+    try:
+        return reading._replace(type=stated or PLAIN_TEXT, text=decode(data, _charset(file)))
+    except Unreadable as error:
+        if signed:
+            return reading._replace(type=signed, media=data)
+        return reading._replace(problem=str(error))
+
+
+def read_together(attachments: Iterable[pb.Attachment]) -> Iterator[Reading]:
+    """Reads the files of one message or result, whose text can be thrice their size in UTF-8."""
+    room = MAX_TEXT_BYTES
+    for reading in map(read, attachments):
+        if (size := len(reading.text.encode())) > room:
+            yield reading._replace(text="", problem="would bring the files' text past 32 MiB")
+        else:
+            room -= size
+            yield reading
+
+
+def decode(data: bytes, charset: str | None = None) -> str:
+    """Gives text with LF line endings. A byte order mark overrides the stated charset."""
+    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
+    charset = next(marked, charset or "UTF-8")
+    name = encodings.normalize_encoding(charset.lower()).removeprefix("x_")
+    try:
+        text = data.decode(_CODECS[aliases.get(name, name)])
+    except LookupError:
+        raise Unreadable(f"has the unknown charset {quoted(charset)}") from None
+    except UnicodeDecodeError as error:
+        raise Unreadable(f"is not {charset} text: see byte {error.start + 1}") from None
+    if "\0" in text:
+        raise Unreadable(f"is not {charset} text: it holds a NUL")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def type_of(file: pb.Attachment) -> str:
+    """The stated media type in lower case and without parameters, if it is well formed."""
+    stated = MEDIA_TYPE.fullmatch(file.media_type.partition(";")[0])
+    return stated[1].lower() if stated else ""
+
+
+def _charset(file: pb.Attachment) -> str | None:
+    stated = MEDIA_TYPE.fullmatch(file.media_type) and _CHARSET.search(file.media_type)
+    return stated[1] if stated else None
+
+
+def plain_name(name: str) -> str:
+    """The last part of a path, as one line of bounded length."""
+    last = name.rpartition("/")[2].rpartition("\\")[2]
+    return _UNFIT_IN_NAME.sub(" ", shorten(last, MAX_NAME_CHARS)).strip()
+
+
+def excerpt(blob_id: str, data: bytes, offset: int, size: int) -> str:
+    """The start of `data`, which lies at `offset` in a blob of UTF-8, and how to read on."""
+    text = data[: EXCERPT_BYTES - 512].decode(errors="ignore")
+    end = offset + len(text.encode())
+    if offset + EXCERPT_BYTES - 512 >= size:
+        return text
+    return f'{text}\n[Shown to byte {end} of {size}. For more: read_result("{blob_id}", {end})]'
