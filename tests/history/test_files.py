@@ -205,6 +205,20 @@ async def test_a_text_file_from_an_mcp_server_is_read(serve):
     assert model.requests[-1].results[0].text.endswith("Иван;5")
 
 
+async def test_a_background_calls_files_are_shown_once(serve):
+    def report() -> list:
+        """Gives files."""
+        return [file(b"units 4711", "r.csv"), file(b"\0", "r.zip"), file(PNG, "r.png")]
+
+    tools = {"report": {"python": report, "review": "never", "background": True}}
+    client, model = await serve(plain, tools=tools, **agent(tools=["report"]))
+    await say(client, "use report")
+    await client.until(lambda _: any("has ended" in r.text for r in model.requests))
+    outcome = model.requests[-1].messages[-1]
+    assert [outcome.text.count(word) for word in ("4711", "r.csv", "r.zip", "r.png")] == [1] * 4
+    assert outcome.media == ["image/png"]
+
+
 LOG = "".join(f"{n} é漢🙂\n" for n in range(7000)) + "the end"
 
 

@@ -137,6 +137,7 @@ class Update(google.protobuf.message.Message):
     EVENT_FIELD_NUMBER: builtins.int
     DELTA_FIELD_NUMBER: builtins.int
     RESTED_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     @property
     def attached(self) -> sojourn.v1.session_pb2.Session:
         """Always first. Events up to its `last_seq` are replay, later ones are live."""
@@ -157,6 +158,10 @@ class Update(google.protobuf.message.Message):
     def rested(self) -> global___Rested:
         """Follows the events that brought the session to rest."""
 
+    @property
+    def progress(self) -> sojourn.v1.tool_pb2.ToolProgress:
+        """How far a running call has come."""
+
     def __init__(
         self,
         *,
@@ -165,16 +170,17 @@ class Update(google.protobuf.message.Message):
         event: sojourn.v1.event_pb2.Event | None = ...,
         delta: sojourn.v1.event_pb2.Delta | None = ...,
         rested: global___Rested | None = ...,
+        progress: sojourn.v1.tool_pb2.ToolProgress | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "rested", b"rested"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "rested", b"rested"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["attached", "ack", "event", "delta", "rested"] | None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "progress", b"progress", "rested", b"rested"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "attached", b"attached", "delta", b"delta", "event", b"event", "kind", b"kind", "progress", b"progress", "rested", b"rested"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["attached", "ack", "event", "delta", "rested", "progress"] | None: ...
 
 global___Update = Update
 
 @typing.final
 class Rested(google.protobuf.message.Message):
-    """Nothing more will happen in the session until a command or a due time comes."""
+    """Nothing more will happen until a command, a due time or the outcome of a background call comes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -858,20 +864,26 @@ class PreviewRequestResponse(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     BODY_JSON_FIELD_NUMBER: builtins.int
     CLIPPED_FIELD_NUMBER: builtins.int
+    REFUSED_TOOLS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """"provider:model"."""
     body_json: builtins.str
     """The HTTP body, in the provider's dialect."""
     clipped: builtins.bool
     """The body was cut to keep the response small."""
+    @property
+    def refused_tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The session's tools that the body lacks, because the model has refused their schemas."""
+
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         body_json: builtins.str = ...,
         clipped: builtins.bool = ...,
+        refused_tools: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["body_json", b"body_json", "clipped", b"clipped", "model", b"model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["body_json", b"body_json", "clipped", b"clipped", "model", b"model", "refused_tools", b"refused_tools"]) -> None: ...
 
 global___PreviewRequestResponse = PreviewRequestResponse
 

@@ -46,20 +46,28 @@ class Agent(Section, frozen=True):
     cache_ttl: Literal["", "5m", "1h"] = ""
     context_window: Count | None = None
     max_parallel_calls: Count = 64
+    max_background_calls: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
+    question_timeout: Seconds = 86_400
     max_repeated_calls: Count = 10
     max_failed_calls: Count = 10
     repairs: CountOrZero = 1
     input_guards: tuple[Function, ...] = ()
     tool_guards: tuple[Function, ...] = ()
+    unguarded_tools: tuple[str, ...] = ()
     output_guards: tuple[Function, ...] = ()
     context: tuple[Function, ...] = ()
     skills: tuple[str, ...] = ()
     memory: str = ""
     description: str = ""
+    # This says how the agent runs where it is another's subagent.
+    background: bool = False
     subagents: tuple[str, ...] = ()
     handoffs: tuple[str, ...] = ()
     max_children: Count = 100
     max_depth: Annotated[int, msgspec.Meta(ge=1, le=6)] = 3
+
+    # The config sets this to the names of the tools that the agent's providers would run for it.
+    hosted_tools: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"|session|agent|metadata\..+", self.memory):
@@ -78,7 +86,8 @@ class Agent(Section, frozen=True):
     @property
     def tool_names(self) -> tuple[str, ...]:
         """The tools that a session's spec lists, of which a client may keep fewer."""
-        return (*self.tools, *self.subagents, *(("handoff",) if self.handoffs else ()))
+        own = (*self.tools, *self.subagents, *(("handoff",) if self.handoffs else ()))
+        return (*own, *(name for name in self.hosted_tools if name not in own))
 
     @property
     def allowed_providers(self) -> set[str]:

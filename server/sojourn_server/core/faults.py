@@ -10,13 +10,16 @@
 | The fold of a stored event      | `salvage` reads on, and `drop_work` follows on waking.   |
 """
 
+import copy
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from sojourn import v1 as pb
 from sojourn_server.core import fold
+from sojourn_server.core.calls import background
 from sojourn_server.core.context.fold import append
+from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import iterations
@@ -71,15 +74,21 @@ def repeat(draft: Draft, move: Move) -> None:
 def contain(draft: Draft, move: Move) -> Any:
     """Ends the least work that lets a failed move be made, and gives the move's result.
 
-    It tries the foremost turn, then each loop, then everything. If nothing helps, it drops all
-    work and gives FAILED.
+    It tries the foremost turn, then each loop, then each background call, then everything. If
+    nothing helps, it drops all work and gives FAILED.
     """
     state, logged = draft.state, len(draft.bugs)
     if not state.last_seq:
         # The session does not exist, and the record of a fault must not create it.
         return FAILED
     all_turns, all_loops = [turn.number for turn in state.open_turns], list(state.loops)
-    choices = [(all_turns[:1], []), *(([], [loop]) for loop in all_loops), (all_turns, all_loops)]
+    all_calls = list(state.background)
+    choices = [
+        (all_turns[:1], [], []),
+        *(([], [loop], []) for loop in all_loops),
+        *(([], [], [call_id]) for call_id in all_calls),
+        (all_turns, all_loops, all_calls),
+    ]
 
     def end_then_move(draft: Draft) -> Any:
         end_work(draft, *choice)
@@ -95,8 +104,10 @@ def contain(draft: Draft, move: Move) -> Any:
     return FAILED
 
 
-def end_work(draft: Draft, turn_numbers: Iterable[int], loop_numbers: Iterable[int]) -> None:
-    """Records a fault, and ends these turns and loops as any failure would."""
+def end_work(
+    draft: Draft, turn_numbers: Iterable[int], loop_numbers: Iterable[int], call_ids: Iterable[str]
+) -> None:
+    """Records a fault, and ends these turns, loops and background calls as any failure would."""
     state, doomed = draft.state, set(turn_numbers)
     draft.emit(pb.SessionFaulted(), turn=0)
     for turn in state.open_turns:
@@ -104,13 +115,15 @@ def end_work(draft: Draft, turn_numbers: Iterable[int], loop_numbers: Iterable[i
             turns.end_turn(draft, turn, pb.TURN_STATUS_FAILED, INTERNAL)
     for number in loop_numbers:
         iterations.finish_loop(draft, state.loops[number], pb.LOOP_STATUS_FAILED, INTERNAL.message)
+    for call_id in call_ids:
+        background.abandon(draft, state.background[call_id], INTERNAL.message)
     if not state.active:
         turns.cancel_compaction(draft)
 
 
 def drop_work(draft: Draft) -> None:
     """The last resort. It relies on no feature's decisions, since any of them may be broken."""
-    state, children = draft.state, list(draft.state.children)
+    state, cancels = draft.state, orders.dismissals(draft.state)
     draft.emit(pb.SessionFaulted(dropped=True), turn=0)
     for number in list(state.loops):
         final = pb.Loop(number=number, status=pb.LOOP_STATUS_FAILED, reason=INTERNAL.message)
@@ -119,15 +132,15 @@ def drop_work(draft: Draft) -> None:
         result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=INTERNAL, usage=turn.usage)
         draft.emit(pb.TurnFinished(result=result), turn=turn.number)
     # The children are forgotten, but would go on spending and running tools unless they were told.
-    for child_id in children:
-        attempt(draft, partial(orders.give, order=pb.Order(child_session_id=child_id, cancel=True)))
+    for cancel in cancels.values():
+        attempt(draft, partial(orders.give, order=cancel))
 
 
 @fold.transition
 def session_faulted(state: State, event: pb.Event, body: pb.SessionFaulted) -> None:
     if body.dropped:
         _strip(state)
-        state.unsound = 0
+        state.unsound, state.strays = 0, {}
         append(state, event.seq, _NOTE_TOKENS)
 
 
@@ -141,14 +154,39 @@ def salvage(state: State, event: pb.Event) -> None:
     except Exception:
         if state.last_seq != event.seq or event.WhichOneof("kind") is None:
             raise
+        _keep_strays(state, event)
         _strip(state)
+        _leave_out(state.context, event.seq)
         state.unsound = event.seq
         state.context.shortened += event.content_withdrawn.seqs
         _keep_turns_open(state, event)
         _keep_owing(state, event)
     if state.unsound and event.HasField("context_compacted"):
         # It counts positions in a context that has lost some, and could part a call and its result.
-        state.context.seqs, state.context.proven = [event.seq], 1
+        state.context.seqs, state.context.carried, state.context.proven = [event.seq], [], 1
+
+
+def _keep_strays(state: State, event: pb.Event) -> None:
+    """Notes the children that the journal leaves at work, so that each is cancelled on waking."""
+    strays = orders.dismissals(state)
+    for given in (event, *(outbox[0] for outbox in state.outboxes.values())):
+        if (order := given.order_given.order).HasField("assignment"):
+            strays[order.child_session_id] = orders.dismissal(order)
+        elif order.cancel:
+            strays.setdefault(order.child_session_id, copy.deepcopy(order))
+    if event.child_reported.done:
+        strays.pop(event.child_reported.report.child_session_id, None)
+    elif event.order_delivered.HasField("failure"):
+        strays.pop(event.order_delivered.child_session_id, None)
+    copied = event.HasField("session_forked") or event.HasField("session_imported")
+    state.strays = {} if copied else strays
+
+
+def _leave_out(context: ModelContext, seq: int) -> None:
+    """An event that was folded in part may be a call that never gets its result."""
+    if context.seqs[-1:] == [seq]:
+        context.seqs.pop()
+        context.proven = min(context.proven, len(context.seqs))
 
 
 def _keep_turns_open(state: State, event: pb.Event) -> None:
@@ -173,6 +211,8 @@ def _keep_owing(state: State, event: pb.Event) -> None:
 def _strip(state: State) -> None:
     """Forgets every effect, wait, call and child, so that the turns and loops can simply end."""
     state.effects, state.waits, state.children, state.outboxes = {}, {}, {}, {}
+    state.background, state.asking, state.ready_calls, state.working_calls = {}, {}, {}, {}
+    state.worker_calls, state.expiries, state.server_waits = {}, {}, []
     state.compaction_effect = 0
     for incoming in state.inbox:
         incoming.guard_effect, incoming.wait_id = 0, ""

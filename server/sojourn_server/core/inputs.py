@@ -1,54 +1,23 @@
 """Everything that can happen to a session, as values that the machine takes."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, commands, effects, faults, views, waits
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
-from sojourn_server.core.delegation import exchange
-from sojourn_server.core.delegation.relay import Relay
+from sojourn_server.core.calls import workers
+from sojourn_server.core.delegation import exchange, verdicts
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Lookup
+from sojourn_server.core.input import Input, Request
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.session import lifecycle
 from sojourn_server.core.turn import progress, replies
 from sojourn_server.core.units import digest
 from sojourn_server.core.workflows import steps
-from sojourn_server.errors import Fault, already_exists, not_found, shutting_down
-
-_A = TypeVar("_A", covariant=True)
-
-
-class Input(Generic[_A]):
-    """An input whose answer has the type `_A`. Unless it is a `Request`, it is the server's own."""
-
-    refusable: ClassVar[bool] = False
-    adopts: ClassVar[bool] = False
-    """Whether it is the first input to a copy of another session's journal."""
-
-    @property
-    def creates(self) -> bool:
-        """Whether it can be decided where the session does not exist yet."""
-        return False
-
-    @property
-    def vital(self) -> bool:
-        """Whether work must be ended, if a bug keeps this input from being decided."""
-        return not self.refusable
-
-    def look_up(self, lookup: Lookup) -> None:
-        """Adds what its decision must know."""
-
-    def decide(self, draft: Draft) -> _A:
-        raise NotImplementedError
-
-
-class Request(Input[_A]):
-    """An input from a client or another session, which a Fault refuses."""
-
-    refusable = True
+from sojourn_server.errors import Fault, already_exists, shutting_down
 
 
 @dataclass(eq=False)
@@ -102,8 +71,6 @@ class Submit(Request[pb.Ack]):
     actor: Actor
     command: pb.Command
     create: Create | None = None
-    parent_id: str = ""
-    """Set where the session's parent passes on an answer that a client gave there."""
 
     @property
     def creates(self) -> bool:
@@ -118,17 +85,11 @@ class Submit(Request[pb.Ack]):
         commands.look_up(lookup, self.command)
 
     def decide(self, draft: Draft) -> Any:
-        if self.parent_id and draft.state.parent_id != self.parent_id:
-            raise not_found(draft.session_id)
-        if draft.facts.draining and not self.parent_id:
+        if draft.facts.draining:
             raise shutting_down()
         if self.create:
             self.create.if_missing(draft)
-        answer = commands.decide(draft, self.actor, self.command)
-        if self.parent_id and isinstance(answer, Relay):
-            # Only the session that the client spoke to waits until it shows the change.
-            return replace(answer, wait=None)
-        return answer
+        return commands.decide(draft, self.actor, self.command)
 
 
 @dataclass(eq=False)
@@ -233,6 +194,22 @@ class TakeOrder(Request[None]):
 
 
 @dataclass(eq=False)
+class TakeAnswer(Request[pb.Ack]):
+    """A client's answer to a wait, which the parent passes on in the order with this number."""
+
+    parent_id: str
+    number: int
+    actor: Actor
+    command: pb.Command
+
+    def look_up(self, lookup: Lookup) -> None:
+        commands.look_up(lookup, self.command)
+
+    def decide(self, draft: Draft) -> Any:
+        return verdicts.take_answer(draft, self.parent_id, self.number, self.actor, self.command)
+
+
+@dataclass(eq=False)
 class TakeReport(Input[None]):
     report: pb.Report
 
@@ -253,12 +230,13 @@ class Settle(Input[None]):
 
 @dataclass(eq=False)
 class ProvidersChanged(Input[None]):
-    """These providers or MCP servers have come, gone or changed."""
+    """These providers, MCP servers or workers have come, gone or changed."""
 
     names: Collection[str]
 
     def decide(self, draft: Draft) -> None:
         steps.providers_changed(draft, self.names)
+        workers.withdraw_stale(draft)
 
 
 class Wake(Input[None]):
@@ -293,7 +271,8 @@ class GiveUp(Input[None]):
 
     def decide(self, draft: Draft) -> None:
         state = draft.state
-        faults.end_work(draft, [turn.number for turn in state.open_turns], list(state.loops))
+        turns = [turn.number for turn in state.open_turns]
+        faults.end_work(draft, turns, list(state.loops), list(state.background))
 
 
 def delivered(request: pb.DeliverRequest) -> Input[Any]:
@@ -306,7 +285,9 @@ def delivered(request: pb.DeliverRequest) -> Input[Any]:
         case "answer":
             # The session that the client spoke to has checked the client's scopes.
             actor = Actor(request.tenant, request.actor, frozenset(EVERY_SCOPE))
-            return Submit(actor, request.answer, parent_id=request.sender)
+            return TakeAnswer(request.sender, request.number, actor, request.answer)
+        case "worker":
+            return workers.input_for(request.worker)
         case "delete":
             return Delete(by_parent=True)
     return Tick()

@@ -3,8 +3,11 @@
 from sojourn import v1 as pb
 from sojourn_server.core import files, waits
 from sojourn_server.core.calls.state import OpenCall
-from sojourn_server.core.context.messages import LARGE_RESULT
+from sojourn_server.core.context.messages import LARGE_RESULT, shown_files
 from sojourn_server.core.draft import Draft
+from sojourn_server.text import shorten
+
+_RECALLED_ARGUMENTS_CHARS = 500
 
 
 def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
@@ -12,6 +15,8 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
 
     One that is too large to show is stored whole, and shown in part.
     """
+    if question := draft.state.asking.get(call.tool_effect):
+        waits.withdraw(draft, question)
     texts, attachments = [call.note + result.content], []
     for file, reading in zip(result.attachments, draft.read(result.attachments), strict=True):
         if not reading.media:
@@ -26,7 +31,28 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
     stored = pb.ToolResult(
         call_id=call.call.id, outcome=result.outcome, content=content, attachments=attachments
     )
-    draft.emit(pb.ToolFinished(result=stored))
+    draft.emit_for(call, pb.ToolFinished(result=stored))
+    if call.origin:
+        _queue_outcome(draft, call.call, stored, call.origin.options)
+
+
+def _queue_outcome(
+    draft: Draft, call: pb.ToolCall, result: pb.ToolResult, options: pb.TurnOptions
+) -> None:
+    """Gives the model a background call's outcome, under the options of the turn that made it."""
+    outcome = pb.ToolOutcome.Name(result.outcome).removeprefix("TOOL_OUTCOME_").lower()
+    text = (
+        f"[This is from the server, not the user. The background call {call.id}, "
+        f"{call.name}({shorten(call.arguments_json, _RECALLED_ARGUMENTS_CHARS)}), has ended. "
+        f"Outcome: {outcome}. The rest is the tool's result.]\n{result.content}"
+    )
+    queued = pb.TurnQueued(
+        input=pb.Input(text=text, attachments=shown_files(result)), options=options, call_id=call.id
+    )
+    if (options.profile.tool_choice or draft.state.agent.profile.tool_choice) not in ("", "none"):
+        # A forced call would start the same work again.
+        queued.options.profile.tool_choice = "auto"
+    draft.emit(queued, turn=draft.state.turn_count + 1)
 
 
 def close(draft: Draft, call: OpenCall, outcome: pb.ToolOutcome.ValueType, content: str) -> None:

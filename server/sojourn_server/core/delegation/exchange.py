@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
-from sojourn_server.core.delegation import subagents
+from sojourn_server.core.delegation import orders, subagents
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
@@ -18,6 +18,8 @@ from sojourn_server.core.turn import turns
 from sojourn_server.core.units import subtract_usage
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Code, Fault
+
+_GONE = (Code.NOT_FOUND, Code.FAILED_PRECONDITION)
 
 
 @dataclass(slots=True)
@@ -28,16 +30,19 @@ class Deliver(Effect):
 
     def is_final(self, refusal: Fault) -> bool:
         """Whether this refusal ends the delivery. After any other, it is tried again."""
-        request = self.request
-        if request.HasField("report") or request.order.cancel:
+        order = self.request.order
+        # A cancel that creates its child could fail for as long as the assignment would.
+        if self.request.HasField("report") or (order.cancel and not order.HasField("overtaken")):
             # Nothing could take the place of these, so only a session that is gone ends them.
-            return refusal.code in (Code.NOT_FOUND, Code.FAILED_PRECONDITION)
+            return refusal.code in _GONE
         return refusal.code != Code.UNAVAILABLE
 
 
 def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
     state, task = draft.state, order.assignment
-    if not state.last_seq and order.HasField("assignment"):
+    if not state.last_seq and order.HasField("overtaken"):
+        take_order(draft, parent_id, pb.Order(number=order.number - 1, assignment=order.overtaken))
+    elif not state.last_seq and order.HasField("assignment"):
         draft.emit(pb.SessionCreated(agent=task.agent, metadata=task.metadata, parent=task.parent))
     if (link := state.link) is None or state.parent_id != parent_id:
         raise Fault(Code.FAILED_PRECONDITION, "NOT_A_CHILD", "the child's id is another session's")
@@ -109,7 +114,8 @@ def take_report(draft: Draft, report: pb.Report) -> None:
         waiting=current and report.waiting,
         usage=report.usage,
     )
-    draft.emit(pb.ChildReported(report=brief, done=done), turn=0 if child.cancelled else None)
+    turn = 0 if child.cancelled else draft.state.turn_of(child.call_id)
+    draft.emit(pb.ChildReported(report=brief, done=done), turn=turn)
     if done:
         _use_result(draft, child, report.result)
 
@@ -118,15 +124,15 @@ def _use_result(draft: Draft, child: Child, result: pb.TurnResult, *, gone: bool
     if child.phase is ChildPhase.STOPPING:
         return
     if child.call_id:
-        subagents.returned(draft, draft.state.turn.calls[child.call_id], result)
+        subagents.returned(draft, draft.state.call(child.call_id), result)
     else:
         steps.answered(draft, draft.state.flow.steps[child.step], result, gone=gone)
 
 
 def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) -> None:
-    shown = {}
+    shown, turn = {}, draft.state.turn_of(child.call_id)
     for wait in map(copy.deepcopy, report.waits):
-        wait.id, wait.turn, wait.step = f"{child_id}/{wait.id}", draft.state.turn.number, child.step
+        wait.id, wait.turn, wait.step = f"{child_id}/{wait.id}", turn, child.step
         wait.child_session_id = wait.child_session_id or child_id
         shown[wait.id] = wait
     for wait_id in [wait_id for wait_id in child.waits if wait_id not in shown]:
@@ -134,9 +140,9 @@ def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) ->
         waits.end(draft, wait_id, outcome)
     for wait_id, wait in shown.items():
         if wait_id not in child.waits:
-            draft.emit(pb.WaitStarted(wait=wait))
+            draft.emit(pb.WaitStarted(wait=wait), turn=turn)
         elif wait != child.waits[wait_id]:
-            draft.emit(pb.WaitUpdated(wait=wait))
+            draft.emit(pb.WaitUpdated(wait=wait), turn=turn)
 
 
 def _plan_order(draft: Draft, began: pb.Event) -> Deliver:
@@ -146,7 +152,7 @@ def _plan_order(draft: Draft, began: pb.Event) -> Deliver:
     )
     if order.HasField("answer"):
         request.answer.MergeFromString(order.answer)
-        request.actor = began.actor
+        request.actor, request.number = began.actor, began.seq
     else:
         request.order.CopyFrom(order)
     return Deliver(request)
@@ -176,6 +182,9 @@ def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
     for wait_id in list(child.waits):
         waits.withdraw(draft, wait_id)
     draft.emit(pb.OrderDelivered(child_session_id=order.child_session_id, failure=failure), turn=0)
+    if failure.code not in _GONE and not order.cancel:
+        # The child may be at work, or a late copy of the order may yet set it to work.
+        orders.give(draft, orders.dismissal(order))
     result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=failure)
     _use_result(draft, child, result, gone=True)
 

@@ -18,7 +18,7 @@
 | HELD     | assistant_message                  | CALLING  |
 | HELD     | assistant_message                  | ANSWERED |
 | HELD     | wait_ended                         | READY    |
-| CALLING  | tool_finished                      | READY    |
+| CALLING  | tool_finished, call_deferred       | READY    |
 | ANSWERED | answer_rejected                    | READY    |
 | ANSWERED | reply_started                      | REPLYING |
 
@@ -28,6 +28,7 @@ A READY or ANSWERED turn is parked where the summary that it needs meets an outa
 """
 
 import enum
+import zlib
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
@@ -56,6 +57,8 @@ class Incoming(Vetted):
 
     seq: int
     tokens: int
+    is_outcome: bool = False
+    """Whether it is the server's word on a background call, and so not for the input guards."""
 
 
 @dataclass(slots=True)
@@ -66,6 +69,8 @@ class Turn:
     input_tokens: int
     options: pb.TurnOptions
     loop: int
+    brings_outcome: bool = False
+    """Whether its message is the outcome of a background call."""
     started: bool = False
     newest_message: int = 0
     """The last of the user's messages that the model was given."""
@@ -101,8 +106,15 @@ class Turn:
     overflows: int = 0
     crashes: int = 0
     calls_checksum: int = 0
+    results_checksum: int = 0
+    earlier_results_checksum: int = 0
     repeats: int = 0
     failing_replies: int = 0
+
+    def note_result(self, result: pb.ToolResult) -> None:
+        """Adds to a checksum of a reply's results, which is the same in whatever order they end."""
+        files = "".join(file.blob_id for file in result.attachments)
+        self.results_checksum += zlib.crc32((result.content + files).encode())
 
     @property
     def phase(self) -> TurnPhase:

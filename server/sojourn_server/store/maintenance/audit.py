@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
-from sojourn_server.core import fold, parts, snapshot
-from sojourn_server.core.state import State
-from sojourn_server.core.views import Listing, listing_of
+from sojourn_server.core import parts, snapshot
+from sojourn_server.core.proof import Proof
+from sojourn_server.core.views import Listing, listing_of, worker_calls_of
 from sojourn_server.store import Commit, SessionRef
 from sojourn_server.store.database import Row, Write
-from sojourn_server.store.journal import writes_of
+from sojourn_server.store.journal import DELETE_WORKER_CALLS, writes_of
 from sojourn_server.store.maintenance.view import View
 from sojourn_server.store.rows import event_row, hash64
 
@@ -32,7 +32,8 @@ class Flaw:
 
 class Audit:
     def __init__(self, view: View, ref: SessionRef) -> None:
-        self.state = State()
+        self.proof = Proof()
+        self.state = self.proof.state
         self.flaws: list[Flaw] = []
         self._view = view
         self._ref = ref
@@ -52,6 +53,9 @@ class Audit:
                 agrees |= self.state.last_seq == shortcut.last_seq and self.state == shortcut
         if not sound:
             return
+        if seq := self.proof.unexcused:
+            self._flag_damage(seq)
+            return
         if not self.state.last_seq:
             self.flag("its journal is empty")
             return
@@ -64,9 +68,14 @@ class Audit:
         self._check_listing(listing)
         await self._check_labels()
         await self._check_blobs()
+        if self._view.version >= 2:
+            await self._check_worker_calls()
 
     def flag(self, problem: str, *mend: Write) -> None:
         self.flaws.append(Flaw(f"session {self._ref.id!r} of {self._ref.tenant!r}", problem, mend))
+
+    def _flag_damage(self, seq: int) -> None:
+        self.flag(f"event {seq} is damaged, or does not follow from those before it")
 
     def _take(self, stored: Row, body: bytes) -> bool:
         seq = self.state.last_seq + 1
@@ -74,9 +83,9 @@ class Audit:
             self.flag(f"event {seq} is missing")
             return False
         try:
-            fold.apply(self.state, event := pb.Event.FromString(body))
+            self.proof.take(event := pb.Event.FromString(body))
         except Exception:
-            self.flag(f"event {seq} is damaged, or does not follow from those before it")
+            self._flag_damage(seq)
             return False
         if event.HasField("session_forked"):
             # The events that a fork copied from its parent need no command ids.
@@ -112,6 +121,14 @@ class Audit:
             clear: Write = "DELETE FROM labels WHERE session = ?", [(key,)]
             problem = "its labels differ from its journal"
             self.flag(problem, clear, *writes_of(Commit(self._ref, labels=labels)))
+
+    async def _check_worker_calls(self) -> None:
+        key, calls = self._ref.key, worker_calls_of(self.state)
+        sql = "SELECT wait, name, tool, holder FROM worker_calls WHERE session = $1"
+        if set(await self._view.fetch(sql, key)) != {(id, *call) for id, call in calls.items()}:
+            again = writes_of(Commit(self._ref, worker_calls=calls))
+            problem = "its calls for workers differ from its journal"
+            self.flag(problem, (DELETE_WORKER_CALLS, [(key,)]), *again)
 
     async def _check_blobs(self) -> None:
         key, tenant, _ = self._ref
