@@ -127,6 +127,7 @@ class _Waits:
     questions = _blocks(Waits.questions)
     answer = _blocks(Waits.answer)
     decline = _blocks(Waits.decline)
+    give_secrets = _blocks(Waits.give_secrets)
     retry_tool = _blocks(Waits.retry_tool)
 
 

@@ -11,7 +11,15 @@ from sojourn import v1 as pb
 from sojourn._connection import Backoff, Connection
 from sojourn._endpoint import Endpoint, Tls
 from sojourn._errors import SojournError, UnavailableError, invalid
-from sojourn._messages import AgentOptions, agent_spec, build, new_id, optional_json
+from sojourn._messages import (
+    AgentOptions,
+    Secrets,
+    agent_spec,
+    build,
+    new_id,
+    optional_json,
+    secret_values,
+)
 from sojourn._remote import Remote
 from sojourn._session import AsyncSession
 from sojourn._tools import Tools, by_name, definitions
@@ -163,6 +171,7 @@ class AsyncClient:
         *,
         id: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        secrets: Secrets = None,
     ) -> AsyncWorkflow:
         """Opens an instance of a workflow in the server's config. `input` is a JSON value.
 
@@ -175,6 +184,7 @@ class AsyncClient:
             input_json=optional_json("input", input),
             session_id=workflow.id,
             metadata=metadata,
+            secrets=secret_values(secrets),
         )
         await self._connection.ask("StartWorkflow", request)
         return workflow

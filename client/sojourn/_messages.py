@@ -22,6 +22,7 @@ Duration = float | datetime.timedelta | str
 
 _MAX_FILE_BYTES = 32 * 2**20
 JsonSchema = Mapping[str, Any]
+Secrets = Mapping[str, str] | None
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -80,6 +81,18 @@ def build(message: Callable[P, M], *args: P.args, **fields: P.kwargs) -> M:
             except (ValueError, TypeError):
                 raise invalid(f"{name} cannot be {value!r:.80}: {error}") from None
         raise
+
+
+def secret_values(secrets: Secrets) -> dict[str, str]:
+    """Checks secrets before `build` could quote one in an error."""
+    if secrets is None:
+        return {}
+    if not isinstance(secrets, Mapping) or not all(isinstance(name, str) for name in secrets):
+        raise invalid("secrets must map names to values")
+    for name, value in secrets.items():
+        if not isinstance(value, str) or _SURROGATE.search(name + value):
+            raise invalid(f"the secret {name!r} must be valid text, and is {type(value).__name__}")
+    return dict(secrets)
 
 
 def new_id() -> str:

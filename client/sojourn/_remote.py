@@ -9,8 +9,14 @@ from typing import Any
 
 from sojourn import v1 as pb
 from sojourn._connection import Connection
-from sojourn._errors import AlreadyExistsError, NotFoundError, PermissionDeniedError, from_failure
-from sojourn._messages import build, new_id
+from sojourn._errors import (
+    AlreadyExistsError,
+    NotFoundError,
+    PermissionDeniedError,
+    SojournError,
+    from_failure,
+)
+from sojourn._messages import Secrets, build, new_id, secret_values
 from sojourn._tools import Tool, definitions
 
 
@@ -92,6 +98,16 @@ class Remote:
             return accepted((await self.connection.ask_once("Submit", request)).ack)
 
         return await self.connection.retrying(attempt)
+
+    async def give_secrets(self, wait_id: str, secrets: Secrets, *, was_seen: bool) -> None:
+        """Secrets end all of a turn's waits for them, so a wait that was seen may have gone."""
+        try:
+            await self.submit(
+                secrets=secrets, give_secrets=build(pb.GiveSecretsCommand, wait_id=wait_id)
+            )
+        except SojournError as error:
+            if not (was_seen and error.reason == "WAIT_NOT_PENDING"):
+                raise
 
     async def delete(self) -> None:
         request = await self.request("DeleteSession")
@@ -181,8 +197,8 @@ def _subject(wait: pb.Wait) -> Any:
     return next((call for call in calls if call.id), pb.ToolCall())
 
 
-def command(command_id: str | None = None, **kind: Any) -> pb.Command:
-    return build(pb.Command, id=command_id or new_id(), **kind)
+def command(command_id: str | None = None, secrets: Secrets = None, **kind: Any) -> pb.Command:
+    return build(pb.Command, id=command_id or new_id(), **kind, secrets=secret_values(secrets))
 
 
 def accepted(ack: pb.Ack) -> pb.Ack:

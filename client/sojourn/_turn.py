@@ -132,6 +132,7 @@ class Follower:
             # The waits of background calls do not hold this turn up.
             waits = [wait for wait in waits if wait.turn]
             served = any(wait.client_tool.claimed or runner.can_run(wait) for wait in waits)
+            served |= await self._give_secrets_again(waits)
             if not (served or self._until_done):
                 self.reply = replace(self._reply(status), waits=tuple(waits))
         elif self._on_outage:
@@ -139,6 +140,15 @@ class Follower:
                 if wait.HasField("outage") and wait.id not in self._outages:
                     self._outages.add(wait.id)
                     self._on_outage(wait)
+
+    async def _give_secrets_again(self, waits: list[pb.Wait]) -> bool:
+        """A server that has restarted has lost the secrets that this client still holds."""
+        held = self._send.secrets if self._send else {}
+        for wait in waits:
+            if wait.turn == self.turn and any(name in held for name in wait.secret.names):
+                await self._remote.give_secrets(wait.id, dict(held), was_seen=True)
+                return True
+        return False
 
     def _answered(self) -> None:
         if self._outages and self._on_outage:

@@ -205,7 +205,7 @@ class Worker:
 
         def ended(task: asyncio.Task[pb.ToolResult]) -> None:
             result = _CANCELLED if task.cancelled() else task.result()
-            running.result = _frame_of(given.ticket, result)
+            running.result = _frame_of(given, result)
             self._send(running.result)
 
         context = _context(given.context, PacedLine(show))
@@ -262,12 +262,13 @@ def _context(given: pb.CallContext, line: PacedLine) -> Context:
     )
 
 
-def _frame_of(ticket: str, result: pb.ToolResult) -> pb.WorkRequest:
+def _frame_of(call: pb.WorkerCall, result: pb.ToolResult) -> pb.WorkRequest:
     return pb.WorkRequest(
         result=pb.WorkerResult(
-            ticket=ticket,
+            ticket=call.ticket,
             content=result.content,
             is_error=result.outcome != pb.TOOL_OUTCOME_SUCCEEDED,
             attachments=result.attachments,
+            secrets=call.context.secrets,
         )
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sojourn import v1 as pb
+from sojourn.text import spellings, without_values
 
 MAX_PROGRESS_CHARS = 1000
 
@@ -50,7 +51,7 @@ class Context:
     input: str = ""
     """For a context provider: the user's newest message."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """What the client sent beside the turn's message. They are never stored."""
+    """The secrets that clients have sent for the turn. They are never stored."""
     line: Line = field(default_factory=Line, repr=False, compare=False)
 
     @property
@@ -62,5 +63,6 @@ class Context:
         self, message: str = "", *, done: float | None = None, total: float | None = None
     ) -> None:
         """Tells the session's clients how far a tool has come. The model is not shown it."""
-        text = str(message)[:MAX_PROGRESS_CHARS].encode(errors="replace").decode()
+        text = without_values(str(message), spellings(self.secrets.values()))
+        text = text[:MAX_PROGRESS_CHARS].encode(errors="replace").decode()
         self.line.report(pb.ToolProgress(message=text, done=done, total=total))

@@ -1,9 +1,13 @@
 """Makes text from other people's code fit for protobuf, a journal and a log."""
 
+import base64
+import html
+import json
 import os
 import re
 import traceback
-from collections.abc import Iterable, Mapping
+import urllib.parse
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MIN_SECRET_LENGTH = 6  # Anything shorter also occurs in ordinary text.
@@ -60,14 +64,49 @@ def secrets_in(named: Mapping[str, Any]) -> list[str]:
         value
         for name, value in named.items()
         if isinstance(value, str)
+        and len(value) >= MIN_SECRET_LENGTH
         and (names_a_secret(name) or (name.lower().endswith("key") and _KEY.fullmatch(value)))
     ]
 
 
+def spellings(secrets: Iterable[str]) -> list[str]:
+    """The secrets, and each as a URL, JSON, Python, HTML or base64 would write it."""
+    found: set[str] = set()
+    for secret in filter(None, map(str.strip, secrets)):
+        found.add(secret)
+        if len(secret) >= MIN_SECRET_LENGTH:
+            found.update(_escaped(secret), _in_base64(secret.encode()))
+        # Of "Bearer TOKEN", a service quotes only the token.
+        if _KEY.match(last_word := secret.split()[-1]):
+            found.add(last_word)
+    return list(found)
+
+
+def _escaped(secret: str) -> Iterator[str]:
+    in_url, in_json = urllib.parse.quote(secret, safe=""), json.dumps(secret)[1:-1]
+    yield from (in_url, urllib.parse.quote(secret), urllib.parse.quote_plus(secret))
+    yield re.sub("%..", lambda escape: escape[0].lower(), in_url)
+    yield from (in_json, in_json.replace("/", "\\/"), json.dumps(in_json)[1:-1])
+    yield (unicode := json.dumps(secret, ensure_ascii=False)[1:-1])
+    yield re.sub("[<>&]", lambda sign: f"\\u{ord(sign[0]):04x}", unicode)
+    yield from (repr(secret)[1:-1], html.escape(secret))
+
+
+def _in_base64(data: bytes) -> Iterator[str]:
+    """Within a longer text, such as "user:password", it can begin at any of three offsets."""
+    for encode in (base64.b64encode, base64.urlsafe_b64encode):
+        yield encode(data).decode()
+        for offset, start in enumerate((0, 2, 3)):
+            yield encode(bytes(offset) + data).decode()[start : (offset + len(data)) * 4 // 3]
+
+
 def without_values(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
+    """A short secret, such as a PIN, is hidden only where it is a whole word."""
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
         if len(secret) >= MIN_SECRET_LENGTH:
             text = text.replace(secret, HIDDEN)
+        elif secret in text:
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
     return text
 
 

@@ -60,6 +60,7 @@ COMMANDS = {
     "start_loop": "configure",
     "set_client_tools": "configure",
     "retry_tool": "review",
+    "give_secrets": "chat",
     "pause": "chat configure",
     "resume": "chat review configure",
     "compact": "chat",

@@ -4,7 +4,7 @@ import sys
 
 from sojourn import v1 as pb
 from sojourn_server.testing import Call, Gate, Reply
-from tests.cli.support import Reader, finish
+from tests.cli.support import REFUND, Reader, finish
 from tests.harness import PATIENCE
 
 
@@ -102,3 +102,13 @@ def test_closed_standard_streams_do_no_harm(cli, server, model):
     script = '"$0" -m sojourn_server run Hi. - <&- >&-'
     done = subprocess.run(["sh", "-c", script, sys.executable], env=cli.env, capture_output=True)
     assert (done.returncode, done.stderr, len(model.requests)) == (0, b"", 1)
+
+
+def test_secrets_come_from_the_environment(cli, model):
+    cli.configure(REFUND + 'secrets = ["SHOP_TOKEN"]')
+    assert "hush" not in cli.refused("run", "Hi.", "--secret", "SHOP_TOKEN=hush", status=2)
+    cli.env["SHOP_TOKEN"] = "Refunded"
+    model.add(Call("refund", {"amount": 5}), "Done.")
+    waiting = cli.json("run", "Refund.", "--secret", "SHOP_TOKEN", status=3)
+    cli("reviews", "approve", waiting["session_id"], "--secret", "SHOP_TOKEN")
+    assert model.requests[-1].results[0].text == "[secret] 5."

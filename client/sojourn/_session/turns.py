@@ -4,7 +4,15 @@ from collections.abc import AsyncIterator
 from typing import Any, Unpack
 
 from sojourn import v1 as pb
-from sojourn._messages import Attachments, JsonSchema, TurnOptions, build, turn_options, user_input
+from sojourn._messages import (
+    Attachments,
+    JsonSchema,
+    Secrets,
+    TurnOptions,
+    build,
+    turn_options,
+    user_input,
+)
 from sojourn._remote import command
 from sojourn._reply import Reply, T
 from sojourn._session.base import SessionBase
@@ -23,6 +31,7 @@ class Turns(SessionBase):
         on_outage: OnOutage | None = None,
         only_if_idle: bool = False,
         command_id: str | None = None,
+        secrets: Secrets = None,
         **options: Unpack[TurnOptions],
     ) -> Reply[T]:
         """Sends a message and returns the reply, running client tools meanwhile.
@@ -37,9 +46,12 @@ class Turns(SessionBase):
         `attachments` are paths or `pb.Attachment`s. `output` is a Pydantic model or a JSON Schema
         for `Reply.output`. After `timeout` seconds DeadlineExceededError is raised, and the turn
         goes on. `only_if_idle` refuses instead of queueing. A repeat with the same `command_id`,
-        from any process, gets the first turn's reply.
+        from any process, gets the first turn's reply. `secrets` are for the turn's tools, and are
+        never stored.
         """
-        send = command(command_id, send=_send(text, attachments, output, only_if_idle, options))
+        send = command(
+            command_id, secrets, send=_send(text, attachments, output, only_if_idle, options)
+        )
         return await self._stream(send, 0, output, timeout, until_done, on_outage).finish()
 
     def stream(
@@ -53,10 +65,13 @@ class Turns(SessionBase):
         on_outage: OnOutage | None = None,
         only_if_idle: bool = False,
         command_id: str | None = None,
+        secrets: Secrets = None,
         **options: Unpack[TurnOptions],
     ) -> AsyncStream[T]:
         """Works like `call`, but yields the text as it comes. The stream then has the `reply`."""
-        send = command(command_id, send=_send(text, attachments, output, only_if_idle, options))
+        send = command(
+            command_id, secrets, send=_send(text, attachments, output, only_if_idle, options)
+        )
         return self._stream(send, 0, output, timeout, until_done, on_outage)
 
     async def cast(
@@ -67,6 +82,7 @@ class Turns(SessionBase):
         output: type[Any] | JsonSchema | None = None,
         only_if_idle: bool = False,
         command_id: str | None = None,
+        secrets: Secrets = None,
         **options: Unpack[TurnOptions],
     ) -> int:
         """Sends a message and returns its turn's number as soon as it is on disk.
@@ -74,7 +90,7 @@ class Turns(SessionBase):
         Client tools run only while `call`, `stream`, `wait`, `follow` or `updates` is being read.
         """
         send = _send(text, attachments, output, only_if_idle, options)
-        return (await self._remote.submit(command_id, send=send)).turn
+        return (await self._remote.submit(command_id, secrets=secrets, send=send)).turn
 
     async def wait(
         self,
@@ -112,6 +128,7 @@ class Turns(SessionBase):
         until_done: bool = False,
         on_outage: OnOutage | None = None,
         command_id: str | None = None,
+        secrets: Secrets = None,
     ) -> Reply[T]:
         """Goes on from the last turn, which must have failed, and returns the reply like `call`.
 
@@ -125,6 +142,7 @@ class Turns(SessionBase):
             until_done=until_done,
             on_outage=on_outage,
             command_id=command_id,
+            secrets=secrets,
         ).finish()
 
     def stream_retry(
@@ -136,15 +154,18 @@ class Turns(SessionBase):
         until_done: bool = False,
         on_outage: OnOutage | None = None,
         command_id: str | None = None,
+        secrets: Secrets = None,
     ) -> AsyncStream[T]:
         """Works like `retry`, but yields the text as it comes."""
-        retry = command(command_id, retry=build(pb.RetryCommand, turn=turn or 0))
+        retry = command(command_id, secrets, retry=build(pb.RetryCommand, turn=turn or 0))
         return self._stream(retry, 0, output, timeout, until_done, on_outage)
 
-    async def cast_retry(self, turn: int | None = None, *, command_id: str | None = None) -> int:
+    async def cast_retry(
+        self, turn: int | None = None, *, command_id: str | None = None, secrets: Secrets = None
+    ) -> int:
         """Works like `retry`, but returns the number of the turn that goes on, without waiting."""
         retry = build(pb.RetryCommand, turn=turn or 0)
-        return (await self._remote.submit(command_id, retry=retry)).turn
+        return (await self._remote.submit(command_id, secrets=secrets, retry=retry)).turn
 
     def _stream(
         self,
@@ -169,6 +190,7 @@ class Turns(SessionBase):
         turn: int | None = None,
         after_step: bool = False,
         command_id: str | None = None,
+        secrets: Secrets = None,
     ) -> int:
         """Adds a message to the active turn, or starts a turn, and returns the turn's number.
 
@@ -177,7 +199,7 @@ class Turns(SessionBase):
         """
         said = user_input(text, attachments)
         steer = build(pb.SteerCommand, input=said, turn=turn or 0, after_step=after_step)
-        return (await self._remote.submit(command_id, steer=steer)).turn
+        return (await self._remote.submit(command_id, secrets=secrets, steer=steer)).turn
 
     async def cancel(self, turn: int | None = None, *, clear_queue: bool = False) -> None:
         """Ends the active turn, or the one named. Text that was streamed is kept."""

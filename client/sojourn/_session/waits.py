@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn._messages import build, optional_json, to_json
+from sojourn._messages import Secrets, build, optional_json, to_json
 from sojourn._session.base import SessionBase
 from sojourn._tools import result_command
 from sojourn.adapter import result_of
@@ -22,16 +22,23 @@ class Waits(SessionBase):
         arguments: Mapping[str, Any] | None = None,
         comment: str = "",
         reviewer: str = "",
+        secrets: Secrets = None,
     ) -> None:
         """Approves a call, a message, a reply or an answer. `arguments` replace those of a call."""
-        await self._review(wait, pb.DECISION_APPROVE, comment, reviewer, arguments)
+        await self._review(wait, pb.DECISION_APPROVE, comment, reviewer, arguments, secrets)
 
     async def deny(self, wait: pb.Wait | str, *, comment: str = "", reviewer: str = "") -> None:
         """Denies a call, a message, a reply or an answer. The model is shown the comment."""
         await self._review(wait, pb.DECISION_DENY, comment, reviewer, None)
 
     async def _review(
-        self, wait: pb.Wait | str, decision: Any, comment: str, reviewer: str, arguments: Any
+        self,
+        wait: pb.Wait | str,
+        decision: Any,
+        comment: str,
+        reviewer: str,
+        arguments: Any,
+        secrets: Secrets = None,
     ) -> None:
         review = build(
             pb.ReviewCommand,
@@ -41,7 +48,7 @@ class Waits(SessionBase):
             reviewer=reviewer,
             arguments_json=optional_json("arguments", arguments),
         )
-        await self._remote.submit(review=review)
+        await self._remote.submit(secrets=secrets, review=review)
 
     async def held_reply(self, wait: pb.Wait | str) -> pb.AssistantMessage:
         """Returns the reply that an output guard holds for this review."""
@@ -68,6 +75,10 @@ class Waits(SessionBase):
     async def decline(self, wait: pb.Wait | str) -> None:
         """Says that the user will not answer a question."""
         await self._remote.submit(answer=build(pb.AnswerCommand, wait_id=_id(wait), decline=True))
+
+    async def give_secrets(self, wait: pb.Wait | str, secrets: Mapping[str, str]) -> None:
+        """Brings the secrets that a call waits for. The rest of its turn can use them too."""
+        await self._remote.give_secrets(_id(wait), secrets, was_seen=not isinstance(wait, str))
 
     async def retry_tool(self, wait: pb.Wait | str) -> None:
         """Runs a call under reconciliation again, with the same idempotency key."""

@@ -14,7 +14,7 @@ from sojourn.adapter.functions import Function
 from sojourn.adapter.results import failure_of, result, result_of
 from sojourn.adapter.values import MAX_ITEMS, MAX_RESULT_BYTES
 from sojourn.context import Context
-from sojourn.text import describe, traceback_of, without_credentials, without_values
+from sojourn.text import describe, spellings, traceback_of, without_credentials, without_values
 
 _QUICK_VALUES = 500
 
@@ -52,7 +52,7 @@ class Call:
         """Begins it. `in_thread` runs work that may block, and that work never raises."""
         self._tool, self._arguments_json, self._context = tool, arguments_json, context
         self._in_thread = in_thread
-        self._secrets = [*tool.secrets, *context.secrets.values()]
+        self._secrets = [*tool.secrets, *spellings(context.secrets.values())]
         self._beginning = threading.Lock()
         self._stopped = False
         self.began = False

@@ -52,7 +52,24 @@ class Command(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class SecretsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
     SEND_FIELD_NUMBER: builtins.int
     STEER_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
@@ -79,11 +96,19 @@ class Command(google.protobuf.message.Message):
     RETRY_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
     CANCEL_CALL_FIELD_NUMBER: builtins.int
+    GIVE_SECRETS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """An idempotency key, good for the session's life. A repeat gets the first Ack again and
     changes nothing; the same id with other content is refused. Refusals are not remembered,
     and a fork inherits no ids. Empty means no deduplication.
     """
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Secrets for the turn that a send, a steer, a retry or the answer to a wait is about: at most
+        16, of 64 KiB in all. They are never stored, and are no part of the command's content, so a
+        repeat can bring fresh ones.
+        """
+
     @property
     def send(self) -> global___SendCommand:
         """Start a turn, or queue one."""
@@ -188,10 +213,15 @@ class Command(google.protobuf.message.Message):
     def cancel_call(self) -> global___CancelCallCommand:
         """End a background call."""
 
+    @property
+    def give_secrets(self) -> global___GiveSecretsCommand:
+        """Bring the secrets that a call waits for."""
+
     def __init__(
         self,
         *,
         id: builtins.str = ...,
+        secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         send: global___SendCommand | None = ...,
         steer: global___SteerCommand | None = ...,
         cancel: global___CancelCommand | None = ...,
@@ -218,10 +248,11 @@ class Command(google.protobuf.message.Message):
         retry: global___RetryCommand | None = ...,
         answer: global___AnswerCommand | None = ...,
         cancel_call: global___CancelCallCommand | None = ...,
+        give_secrets: global___GiveSecretsCommand | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call"] | None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "give_secrets", b"give_secrets", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "give_secrets", b"give_secrets", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "secrets", b"secrets", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call", "give_secrets"] | None: ...
 
 global___Command = Command
 
@@ -372,6 +403,24 @@ class CancelCallCommand(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["call_id", b"call_id"]) -> None: ...
 
 global___CancelCallCommand = CancelCallCommand
+
+@typing.final
+class GiveSecretsCommand(google.protobuf.message.Message):
+    """Brings `Command.secrets` to the turn of a secret wait. Its other waits for them end too."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAIT_ID_FIELD_NUMBER: builtins.int
+    wait_id: builtins.str
+    """The wait that it answers."""
+    def __init__(
+        self,
+        *,
+        wait_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["wait_id", b"wait_id"]) -> None: ...
+
+global___GiveSecretsCommand = GiveSecretsCommand
 
 @typing.final
 class AnswerCommand(google.protobuf.message.Message):

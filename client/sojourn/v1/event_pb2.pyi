@@ -821,6 +821,7 @@ class ToolStarted(google.protobuf.message.Message):
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
     CHILD_SESSION_ID_FIELD_NUMBER: builtins.int
     WORKER_ID_FIELD_NUMBER: builtins.int
+    SECRET_NAMES_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """Where it is a subagent's: the session that runs it."""
     worker_id: builtins.str
@@ -833,6 +834,10 @@ class ToolStarted(google.protobuf.message.Message):
     def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Where a client or a worker took it: when its time runs out."""
 
+    @property
+    def secret_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the secrets that a worker is given."""
+
     def __init__(
         self,
         *,
@@ -840,9 +845,10 @@ class ToolStarted(google.protobuf.message.Message):
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         child_session_id: builtins.str = ...,
         worker_id: builtins.str = ...,
+        secret_names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call", "expire_time", b"expire_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "child_session_id", b"child_session_id", "expire_time", b"expire_time", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "child_session_id", b"child_session_id", "expire_time", b"expire_time", "secret_names", b"secret_names", "worker_id", b"worker_id"]) -> None: ...
 
 global___ToolStarted = ToolStarted
 

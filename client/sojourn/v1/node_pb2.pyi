@@ -21,17 +21,35 @@ class DeliverRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class SecretsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TENANT_FIELD_NUMBER: builtins.int
     SESSION_ID_FIELD_NUMBER: builtins.int
     SENDER_FIELD_NUMBER: builtins.int
     ACTOR_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
     DELETE_FIELD_NUMBER: builtins.int
     TICK_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
+    REFRESH_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant of both sessions."""
     session_id: builtins.str
@@ -46,6 +64,12 @@ class DeliverRequest(google.protobuf.message.Message):
     """Its parent is being deleted."""
     tick: builtins.bool
     """Something of it is due."""
+    refresh: builtins.bool
+    """From a parent, which sends nothing but `secrets`."""
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """From a parent: the secrets of the turn that the session works for."""
+
     @property
     def order(self) -> sojourn.v1.delegation_pb2.Order:
         """From a parent."""
@@ -70,16 +94,18 @@ class DeliverRequest(google.protobuf.message.Message):
         sender: builtins.str = ...,
         actor: builtins.str = ...,
         number: builtins.int = ...,
+        secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         order: sojourn.v1.delegation_pb2.Order | None = ...,
         report: sojourn.v1.delegation_pb2.Report | None = ...,
         answer: sojourn.v1.command_pb2.Command | None = ...,
         delete: builtins.bool = ...,
         tick: builtins.bool = ...,
         worker: global___WorkerMessage | None = ...,
+        refresh: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "report", b"report", "tick", b"tick", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "number", b"number", "order", b"order", "report", b"report", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick", "worker"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "refresh", b"refresh", "report", b"report", "tick", b"tick", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "number", b"number", "order", b"order", "refresh", b"refresh", "report", b"report", "secrets", b"secrets", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick", "worker", "refresh"] | None: ...
 
 global___DeliverRequest = DeliverRequest
 

@@ -312,12 +312,29 @@ class RunTurnRequest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class SecretsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SESSION_ID_FIELD_NUMBER: builtins.int
     AGENT_FIELD_NUMBER: builtins.int
     INPUT_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     COMMAND_ID_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """As in Attach."""
     command_id: builtins.str
@@ -338,6 +355,10 @@ class RunTurnRequest(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Attach."""
 
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """As in Command."""
+
     def __init__(
         self,
         *,
@@ -347,9 +368,10 @@ class RunTurnRequest(google.protobuf.message.Message):
         options: sojourn.v1.common_pb2.TurnOptions | None = ...,
         command_id: builtins.str = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "input", b"input", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "command_id", b"command_id", "input", b"input", "metadata", b"metadata", "options", b"options", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "command_id", b"command_id", "input", b"input", "metadata", b"metadata", "options", b"options", "secrets", b"secrets", "session_id", b"session_id"]) -> None: ...
 
 global___RunTurnRequest = RunTurnRequest
 
@@ -1455,10 +1477,27 @@ class StartWorkflowRequest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class SecretsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     INPUT_JSON_FIELD_NUMBER: builtins.int
     SESSION_ID_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The definition's name in the server's config."""
     input_json: builtins.str
@@ -1469,6 +1508,10 @@ class StartWorkflowRequest(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Labels for its session and its participants'."""
 
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Secrets for its participants, as in Command. A repeat can bring fresh ones."""
+
     def __init__(
         self,
         *,
@@ -1476,8 +1519,9 @@ class StartWorkflowRequest(google.protobuf.message.Message):
         input_json: builtins.str = ...,
         session_id: builtins.str = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["input_json", b"input_json", "metadata", b"metadata", "name", b"name", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["input_json", b"input_json", "metadata", b"metadata", "name", b"name", "secrets", b"secrets", "session_id", b"session_id"]) -> None: ...
 
 global___StartWorkflowRequest = StartWorkflowRequest
 

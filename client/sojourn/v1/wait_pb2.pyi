@@ -113,6 +113,7 @@ class Wait(google.protobuf.message.Message):
     OUTAGE_FIELD_NUMBER: builtins.int
     QUESTION_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique in the session. Commands that answer the wait name it."""
     reason: builtins.str
@@ -155,6 +156,10 @@ class Wait(google.protobuf.message.Message):
     def worker(self) -> global___WorkerWait:
         """A worker must take the call, or finish it."""
 
+    @property
+    def secret(self) -> global___SecretWait:
+        """A command that brings secrets, such as give_secrets. On expiry the call is not run."""
+
     def __init__(
         self,
         *,
@@ -171,10 +176,11 @@ class Wait(google.protobuf.message.Message):
         outage: global___OutageWait | None = ...,
         question: global___QuestionWait | None = ...,
         worker: global___WorkerWait | None = ...,
+        secret: global___SecretWait | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["client_tool", b"client_tool", "expire_time", b"expire_time", "kind", b"kind", "outage", b"outage", "provider", b"provider", "question", b"question", "reconcile", b"reconcile", "review", b"review", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "client_tool", b"client_tool", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "outage", b"outage", "provider", b"provider", "question", b"question", "reason", b"reason", "reconcile", b"reconcile", "review", b"review", "step", b"step", "turn", b"turn", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["review", "client_tool", "reconcile", "provider", "outage", "question", "worker"] | None: ...
+    def HasField(self, field_name: typing.Literal["client_tool", b"client_tool", "expire_time", b"expire_time", "kind", b"kind", "outage", b"outage", "provider", b"provider", "question", b"question", "reconcile", b"reconcile", "review", b"review", "secret", b"secret", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "client_tool", b"client_tool", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "outage", b"outage", "provider", b"provider", "question", b"question", "reason", b"reason", "reconcile", b"reconcile", "review", b"review", "secret", b"secret", "step", b"step", "turn", b"turn", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["review", "client_tool", "reconcile", "provider", "outage", "question", "worker", "secret"] | None: ...
 
 global___Wait = Wait
 
@@ -249,6 +255,7 @@ class WorkerWait(google.protobuf.message.Message):
     CALL_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     WORKER_ID_FIELD_NUMBER: builtins.int
+    SECRET_NAMES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The NAME of its [workers.NAME] section."""
     worker_id: builtins.str
@@ -257,17 +264,49 @@ class WorkerWait(google.protobuf.message.Message):
     def call(self) -> sojourn.v1.tool_pb2.ToolCall:
         """The call to run."""
 
+    @property
+    def secret_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the secrets that this worker was given."""
+
     def __init__(
         self,
         *,
         call: sojourn.v1.tool_pb2.ToolCall | None = ...,
         name: builtins.str = ...,
         worker_id: builtins.str = ...,
+        secret_names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "name", b"name", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "name", b"name", "secret_names", b"secret_names", "worker_id", b"worker_id"]) -> None: ...
 
 global___WorkerWait = WorkerWait
+
+@typing.final
+class SecretWait(google.protobuf.message.Message):
+    """A call's tool declares secrets that were not sent with its turn, or are no longer in memory."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def call(self) -> sojourn.v1.tool_pb2.ToolCall:
+        """The call that needs them."""
+
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Their names."""
+
+    def __init__(
+        self,
+        *,
+        call: sojourn.v1.tool_pb2.ToolCall | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "names", b"names"]) -> None: ...
+
+global___SecretWait = SecretWait
 
 @typing.final
 class ReconcileWait(google.protobuf.message.Message):

@@ -303,7 +303,7 @@ class CallContext(google.protobuf.message.Message):
 
     @property
     def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """The secrets that came beside the turn's message."""
+        """The turn's secrets, or those of them that the worker's section lists. Never store or log them."""
 
     def __init__(
         self,
@@ -327,10 +327,27 @@ class WorkerResult(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class SecretsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TICKET_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
     IS_ERROR_FIELD_NUMBER: builtins.int
     ATTACHMENTS_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
     ticket: builtins.str
     """The call."""
     content: builtins.str
@@ -341,6 +358,12 @@ class WorkerResult(google.protobuf.message.Message):
     def attachments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.common_pb2.Attachment]:
         """Files for the model, each with its `data`."""
 
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The call's `context.secrets` again. A server that has restarted needs them to hide them in the
+        result, and without them it withholds the content and the files.
+        """
+
     def __init__(
         self,
         *,
@@ -348,8 +371,9 @@ class WorkerResult(google.protobuf.message.Message):
         content: builtins.str = ...,
         is_error: builtins.bool = ...,
         attachments: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
+        secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "content", b"content", "is_error", b"is_error", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "content", b"content", "is_error", b"is_error", "secrets", b"secrets", "ticket", b"ticket"]) -> None: ...
 
 global___WorkerResult = WorkerResult
 

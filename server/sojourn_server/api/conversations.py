@@ -15,6 +15,8 @@ from sojourn_server.core.input import Input
 from sojourn_server.core.state import State
 from sojourn_server.engine.feed import Feed
 from sojourn_server.engine.host import Host
+from sojourn_server.engine.parcels import sealed
+from sojourn_server.engine.vault import Vault
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, already_exists, invalid
 from sojourn_server.store import Store
@@ -50,7 +52,7 @@ class Conversations:
 
     async def submit(self, actor: Actor, request: pb.SubmitRequest) -> pb.SubmitResponse:
         session = self._host.session(actor.tenant, request.session_id)
-        ack = await session.ask(inputs.Submit(actor, request.command))
+        ack = await session.ask(session.vault.submission(actor, request.command))
         if request.command.HasField("cancel"):
             await session.effects.cleaned_up()
         return pb.SubmitResponse(ack=ack)
@@ -60,9 +62,8 @@ class Conversations:
             raise invalid("command_id", "needs a session_id, or a repeat would make a new session")
         options = request.options if request.HasField("options") else None
         send = pb.SendCommand(input=request.input, options=options)
-        submit = inputs.Submit(
-            actor, pb.Command(id=request.command_id, send=send), _create(request)
-        )
+        command = pb.Command(id=request.command_id, send=send)
+        submit = inputs.Submit(actor, command, _create(request), secrets=sealed(request.secrets))
         session = self._host.session_or_new(actor.tenant, request.session_id)
         ack, seen = pb.Ack(), dict[str | None, pb.Event]()
 
@@ -137,7 +138,7 @@ class Conversations:
                 size = (size if feed.unanswered else 0) + command.ByteSize()
                 feed.unanswered += 1
                 acknowledge = functools.partial(feed.acknowledge, command.id)
-                feed.session.post(self._input(actor, request), acknowledge)
+                feed.session.post(self._input(actor, request, feed.session.vault), acknowledge)
                 # The ack of a relayed answer comes late, and no later one may overtake it.
                 alone = size >= _UNANSWERED_BYTES or commands.is_relayed(command)
                 while feed.unanswered >= (1 if alone else _UNANSWERED):
@@ -147,7 +148,7 @@ class Conversations:
         else:
             feed.half_close()
 
-    def _input(self, actor: Actor, request: pb.ConverseRequest) -> Input[pb.Ack]:
+    def _input(self, actor: Actor, request: pb.ConverseRequest, vault: Vault) -> Input[pb.Ack]:
         if request.HasField("attach"):
             message = "a stream attaches once: open another for another session"
             return inputs.Refuse(Fault(Code.FAILED_PRECONDITION, "ALREADY_ATTACHED", message))
@@ -155,7 +156,7 @@ class Conversations:
             self._quotas.take_request(actor.tenant)
         except Fault as fault:
             return inputs.Refuse(fault)
-        return inputs.Submit(actor, request.command)
+        return vault.submission(actor, request.command)
 
 
 def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:

@@ -6,6 +6,7 @@ from sojourn_server.core import checks, inputs, schemas, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.workflows import definitions
 from sojourn_server.engine.host import Host
+from sojourn_server.engine.parcels import sealed, without_secrets
 from sojourn_server.errors import Code, Fault, already_exists, invalid
 from sojourn_server.providers import Bindings, ProviderRefused, ProviderUnavailable
 from sojourn_server.store import Store
@@ -23,6 +24,7 @@ class Workflows:
         self, actor: Actor, request: pb.StartWorkflowRequest
     ) -> pb.StartWorkflowResponse:
         checks.check_name("session_id", request.session_id, required=False)
+        secrets, request = sealed(request.secrets), without_secrets(request)
         stored, deleted = await self._store.directory.find(actor.tenant, request.session_id)
         if deleted:
             raise already_exists(request.session_id)
@@ -31,6 +33,7 @@ class Workflows:
             definition = definitions.configured(self._config, request.name)
             self._check_input(request)
             opening = inputs.OpenWorkflow(actor, request, definition, await self._pins(definition))
+        opening.secrets = secrets
         session = self._host.session_or_new(actor.tenant, request.session_id)
         return pb.StartWorkflowResponse(workflow=await session.ask(opening))
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Literal, TypeVar
 
@@ -64,6 +65,23 @@ def _labels(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> di
     if not all("=" in pair for pair in pairs):
         raise click.BadParameter("write it as KEY=VALUE")
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _secrets(_: click.Context, __: click.Parameter, names: tuple[str, ...]) -> dict[str, str]:
+    if not all(os.environ.get(name) for name in names):
+        # The name is not repeated, because it may be a value that was typed by mistake.
+        raise click.BadParameter("each must be the name of an environment variable that is set")
+    return {name: os.environ[name] for name in names}
+
+
+secret_option = click.option(
+    "--secret",
+    "secrets",
+    metavar="NAME",
+    multiple=True,
+    callback=_secrets,
+    help="Give tools the environment variable NAME as a secret. Can be repeated.",
+)
 
 
 async def newest(items: AsyncIterator[T], limit: int) -> list[T]:

@@ -80,6 +80,7 @@ async def _chosen(session: sojourn.AsyncSession, wait_id: str | None, kind: str)
 @options.session_argument
 @_optional_wait_argument
 @_remark_options
+@options.secret_option
 @on_session
 async def approve(session: sojourn.AsyncSession, wait_id: str | None, **remarks: Any) -> None:
     """Approve a call, a message, a held reply or a step's answer."""

@@ -13,7 +13,13 @@ import click
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli.narrator import CUT_SHORT, STARTED_AGAIN, OutageNotes, PlainScreen
-from sojourn_server.cli.options import conversation_options, decode, json_option, together
+from sojourn_server.cli.options import (
+    conversation_options,
+    decode,
+    json_option,
+    secret_option,
+    together,
+)
 from sojourn_server.cli.output import note, say_json
 from sojourn_server.cli.target import Target, open_session, targeted
 from sojourn_server.cli.waits import explain
@@ -58,6 +64,7 @@ def read_stdin() -> str:
     type=click.Path(exists=True, dir_okay=False),
     help="An image, a PDF or a text file. Can be repeated.",
 )
+@secret_option
 @reply_options
 @targeted
 async def run(
@@ -67,6 +74,7 @@ async def run(
     agent: str | None,
     model: str | None,
     attachments: tuple[str, ...],
+    secrets: dict[str, str],
     wait: bool,
     no_stream: bool,
     as_json: bool,
@@ -82,7 +90,12 @@ async def run(
     async with target.connect("stay" if wait else "act", model) as client:
         session = await open_session(client, session_id, agent, model)
         start = functools.partial(
-            session.stream, text, attachments=attachments, until_done=wait, model=model
+            session.stream,
+            text,
+            attachments=attachments,
+            until_done=wait,
+            model=model,
+            secrets=secrets,
         )
         await print_turn(target, client, session, start, no_stream, as_json, is_new=not session_id)
 

@@ -14,6 +14,8 @@ CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Function = Any
 
 TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+SECRET_NAME = r"\A[A-Za-z0-9_.-]{1,64}\Z"
+MAX_SECRETS = 16
 # These names belong to the tools that Sojourn itself offers.
 RESERVED_NAMES = frozenset(
     {"read_result", "load_skill", "remember", "recall", "forget", "stop_loop", "handoff"}

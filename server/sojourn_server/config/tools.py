@@ -7,10 +7,11 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 
-from sojourn_server.config.fields import Function, Seconds, Section
+from sojourn_server.config.fields import MAX_SECRETS, SECRET_NAME, Function, Seconds, Section
 from sojourn_server.config.providers import is_http_url
 
 OnCrash = Literal["report", "retry", "reconcile"]
+SecretName = Annotated[str, Meta(pattern=SECRET_NAME)]
 REVIEW_WORDS = ("always", "never", "writes")
 
 _STDIO_KEYS = ("cwd", "env", "env_from")
@@ -27,6 +28,8 @@ class ToolSection(Section, frozen=True, kw_only=True):
     timeout: Seconds = 600
     alone: bool = False
     background: bool = False
+    # A call waits for these, and is given no others. With no list it is given all of its turn's.
+    secrets: Annotated[tuple[SecretName, ...], Meta(max_length=MAX_SECRETS)] | None = None
 
 
 class PythonTool(ToolSection, frozen=True):
@@ -92,6 +95,8 @@ class McpServer(ToolSection, frozen=True):
 
     def __post_init__(self) -> None:
         _check_review(self.review, REVIEW_WORDS)
+        if self.secrets:
+            raise ValueError("an MCP server is given no secrets of a turn: remove `secrets`")
         if bool(self.command) == bool(self.url):
             raise ValueError("give either command or url")
         for key in _HTTP_KEYS if self.command else _STDIO_KEYS:

@@ -123,6 +123,7 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay
     check_scopes(actor, sent)
     actor.check_reach(draft.state)
     checks.check_name("command.id", sent.id, required=False)
+    assert not sent.secrets, "secrets that were not sealed"
     sent.DiscardUnknownFields()
     _, kind, body = _read(sent)
     if relayed := is_relayed(sent):

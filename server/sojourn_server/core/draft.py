@@ -67,6 +67,8 @@ class Draft:
         self.costs: list[tuple[int, pb.Usage]] = []
         self.receipts: dict[str, pb.Event] = {}
         self.accepted: list[tuple[Actor, pb.Ack]] = []
+        self.secrets = dict(facts.secrets)
+        self.relayed_secrets = dict(facts.relayed_secrets)
         self.planned: dict[int, Any] = {}
         self.bugs: list[Exception] = []
         self._baseline = baseline
@@ -104,6 +106,9 @@ class Draft:
         self.state = snapshot.decode(self._baseline.snapshot)
         for event in (*map(pb.Event.FromString, self._baseline.events), *self.events):
             fold.apply(self.state, event)
+        # The number of a turn that was undone goes to the next, which must not get its secrets.
+        self.secrets = {n: each for n, each in self.secrets.items() if n <= self.state.turn_count}
+        self.relayed_secrets = {n: each for n, each in self.relayed_secrets.items() if n < end}
 
     def blob_size(self, blob_id: str) -> int | None:
         """The size of a blob that this round stores or that a command names, if it exists."""

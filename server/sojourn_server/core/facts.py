@@ -21,6 +21,16 @@ class PartialReply(Protocol):
     def reasoning(self) -> str: ...
 
 
+class Parcel(Protocol):
+    """Some secrets, sealed. Only the driver can read their values."""
+
+    @property
+    def names(self) -> frozenset[str]: ...
+
+    def updated(self, newer: "Parcel") -> "Parcel":
+        """Both together. It raises a Fault where they are too many or too large."""
+
+
 @dataclass(slots=True)
 class Lookup:
     """The questions that a round's inputs raise. `Facts` has the answers."""
@@ -53,3 +63,7 @@ class Facts:
     """Why the tenant may start no work."""
     no_place: Fault | None = None
     """Why the tenant may not set one more session running."""
+    secrets: Mapping[int, Parcel] = field(default_factory=dict)
+    """By turn, the secrets that are in memory."""
+    relayed_secrets: Mapping[int, tuple[int, Parcel]] = field(default_factory=dict)
+    """By order, those of each answer that is on its way to a child, with their turn."""

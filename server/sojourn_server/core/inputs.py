@@ -7,10 +7,10 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn_server.core import checks, commands, effects, faults, views, waits
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
-from sojourn_server.core.calls import workers
+from sojourn_server.core.calls import secrets, workers
 from sojourn_server.core.delegation import exchange, verdicts
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.facts import Lookup
+from sojourn_server.core.facts import Lookup, Parcel
 from sojourn_server.core.input import Input, Request
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.session import lifecycle
@@ -71,6 +71,7 @@ class Submit(Request[pb.Ack]):
     actor: Actor
     command: pb.Command
     create: Create | None = None
+    secrets: Parcel | None = None
 
     @property
     def creates(self) -> bool:
@@ -89,7 +90,9 @@ class Submit(Request[pb.Ack]):
             raise shutting_down()
         if self.create:
             self.create.if_missing(draft)
-        return commands.decide(draft, self.actor, self.command)
+        if self.secrets is None and not self.command.HasField("give_secrets"):
+            return commands.decide(draft, self.actor, self.command)
+        return secrets.decide(draft, self.actor, self.command, self.secrets)
 
 
 @dataclass(eq=False)
@@ -110,6 +113,7 @@ class OpenWorkflow(Request[pb.Workflow]):
     request: pb.StartWorkflowRequest
     definition: pb.WorkflowDefinition | None = None
     pins: Sequence[pb.Pin] = ()
+    secrets: Parcel | None = None
 
     @property
     def creates(self) -> bool:
@@ -128,6 +132,7 @@ class OpenWorkflow(Request[pb.Workflow]):
             draft.accepted.append((self.actor, pb.Ack(turn=1, seq=1)))
         elif draft.state.origin != origin:
             raise already_exists(draft.session_id)
+        secrets.keep(draft, draft.state.flow.turn, self.secrets)
         return views.workflow_view(draft.session_id, draft.state)
 
 
@@ -183,6 +188,7 @@ class PreviewRequest(Request[replies.ModelCall]):
 class TakeOrder(Request[None]):
     parent_id: str
     order: pb.Order
+    secrets: Parcel | None = None
     creates = True
 
     @property
@@ -191,6 +197,18 @@ class TakeOrder(Request[None]):
 
     def decide(self, draft: Draft) -> None:
         exchange.take_order(draft, self.parent_id, self.order)
+        secrets.take_from_parent(draft, self.parent_id, self.secrets)
+
+
+@dataclass(eq=False)
+class TakeSecrets(Request[None]):
+    """A parent's secrets, for the turn that works for it."""
+
+    parent_id: str
+    secrets: Parcel | None
+
+    def decide(self, draft: Draft) -> None:
+        secrets.take_from_parent(draft, self.parent_id, self.secrets)
 
 
 @dataclass(eq=False)
@@ -201,12 +219,15 @@ class TakeAnswer(Request[pb.Ack]):
     number: int
     actor: Actor
     command: pb.Command
+    secrets: Parcel | None = None
 
     def look_up(self, lookup: Lookup) -> None:
         commands.look_up(lookup, self.command)
 
     def decide(self, draft: Draft) -> Any:
-        return verdicts.take_answer(draft, self.parent_id, self.number, self.actor, self.command)
+        answer = verdicts.take_answer(draft, self.parent_id, self.number, self.actor, self.command)
+        secrets.take_from_parent(draft, self.parent_id, self.secrets, answer)
+        return answer
 
 
 @dataclass(eq=False)
@@ -275,17 +296,19 @@ class GiveUp(Input[None]):
         faults.end_work(draft, turns, list(state.loops), list(state.background))
 
 
-def delivered(request: pb.DeliverRequest) -> Input[Any]:
+def delivered(request: pb.DeliverRequest, parcel: Parcel | None = None) -> Input[Any]:
     """The input that a message from another session stands for."""
     match request.WhichOneof("kind"):
         case "order":
-            return TakeOrder(request.sender, request.order)
+            return TakeOrder(request.sender, request.order, parcel)
+        case "refresh":
+            return TakeSecrets(request.sender, parcel)
         case "report":
             return TakeReport(request.report)
         case "answer":
             # The session that the client spoke to has checked the client's scopes.
             actor = Actor(request.tenant, request.actor, frozenset(EVERY_SCOPE))
-            return TakeAnswer(request.sender, request.number, actor, request.answer)
+            return TakeAnswer(request.sender, request.number, actor, request.answer, parcel)
         case "worker":
             return workers.input_for(request.worker)
         case "delete":

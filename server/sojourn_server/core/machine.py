@@ -27,7 +27,7 @@ from sojourn_server.core.calls import dispatch
 from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.delegation import exchange
 from sojourn_server.core.draft import Baseline, Draft
-from sojourn_server.core.facts import Facts, Lookup
+from sojourn_server.core.facts import Facts, Lookup, Parcel
 from sojourn_server.core.input import Input, Later
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
@@ -68,6 +68,9 @@ class Round:
         default_factory=dict
     )
     """By wait, each call for workers that has come, gone or been taken, as it was and as it is."""
+    secrets: dict[int, Parcel] = field(default_factory=dict)
+    """By turn, the secrets for the next round's facts. Those of work that has ended can go."""
+    relayed_secrets: dict[int, tuple[int, Parcel]] = field(default_factory=dict)
 
 
 class Machine:
@@ -171,6 +174,8 @@ class Machine:
             draft.accepted,
             draft.bugs,
             limits.time_left_ms(state, draft.policy, draft.now_ms),
+            secrets=draft.secrets,
+            relayed_secrets=draft.relayed_secrets,
         )
         if draft.events and (state.worker_calls or self._worker_calls):
             before, after = self._worker_calls, views.worker_calls_of(state)

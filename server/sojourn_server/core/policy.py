@@ -33,6 +33,8 @@ class ToolRule:
     background: bool = False
     timeout: float | None = None
     """For a worker's tool. The others keep their own time."""
+    secrets: tuple[str, ...] | None = None
+    """The only secrets that it is given, and needs. With None it is given all, and needs none."""
 
 
 def define_tool(name: str, description: str, **parameters: dict[str, object]) -> pb.ToolDefinition:

@@ -127,5 +127,6 @@ def _rule_of(tool: Tool, *, background: bool = False) -> ToolRule:
         review_timeout=tool.review_timeout,
         on_crash=tool.on_crash,
         alone=tool.alone,
+        secrets=tool.secrets,
         background=background,
     )

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
+from sojourn.text import without_values
 from sojourn_server.core import schemas
 from sojourn_server.core.calls.guards import JudgeCall, Judgement, JudgeMessage
 from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
@@ -11,6 +12,7 @@ from sojourn_server.effects.scene import Scene
 from sojourn_server.hooks import Block, Context, Review
 from sojourn_server.text import shorten, valid
 from sojourn_server.tools import FunctionFailed, UserFunction
+from sojourn_server.tools.functions import secrets_of
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +50,12 @@ async def judge(
             continue
         if not isinstance(answer, Review):
             reason = answer.reason if isinstance(answer, Block) else f"{guard.name} refused it"
-            return Judgement(pb.VERDICT_BLOCK, _bounded(reason))
+            return Judgement(pb.VERDICT_BLOCK, _bounded(reason, context))
         if judgement.verdict == pb.VERDICT_ALLOW:
-            judgement = Judgement(pb.VERDICT_REVIEW, _bounded(answer.reason))
+            judgement = Judgement(pb.VERDICT_REVIEW, _bounded(answer.reason, context))
     return judgement
 
 
-def _bounded(reason: object) -> str:
-    return shorten(valid(str(reason)), 2000) or "no reason was given"
+def _bounded(reason: object, context: Context | None) -> str:
+    text = without_values(valid(str(reason)), secrets_of(context))
+    return shorten(text, 2000) or "no reason was given"

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from sojourn import v1 as pb
+from sojourn.text import without_values
 from sojourn_server.core.calls.guards import Judgement
 from sojourn_server.core.context.messages import text_of
 from sojourn_server.core.context.prompt import Entry, Prompt, without_earlier_files
@@ -29,6 +30,7 @@ from sojourn_server.models import (
 )
 from sojourn_server.text import valid
 from sojourn_server.tools import FunctionFailed, UserFunction
+from sojourn_server.tools.functions import secrets_of
 from sojourn_server.tools.results import as_json
 
 MAX_PROVIDED_CHARS = 1_000_000
@@ -100,7 +102,7 @@ async def _provided(provider: UserFunction, context: Context) -> str:
     except FunctionFailed as error:
         message = f"the context provider {provider.name} failed: {error}"
         raise Fault(Code.ABORTED, "CONTEXT_PROVIDER_FAILED", message) from None
-    return text
+    return without_values(text, secrets_of(context))
 
 
 def _lighter(prompt: Prompt, error: Rejected) -> Prompt | None:

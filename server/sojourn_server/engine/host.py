@@ -90,7 +90,7 @@ class Host:
             await self.eraser.delete(request.tenant, request.session_id, by_parent=True)
             return pb.DeliverResponse()
         session = self.session(request.tenant, request.session_id, internal=True)
-        match await session.ask(inputs.delivered(request)):
+        match await session.ask(session.vault.delivery(request)):
             case pb.Ack() as ack:
                 return pb.DeliverResponse(ack=ack)
             case pb.ToolProgress() as progress:

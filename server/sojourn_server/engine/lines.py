@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 from sojourn import v1 as pb
 from sojourn.context import MAX_PROGRESS_CHARS
 from sojourn.progress import PacedLine
+from sojourn.text import without_values
 from sojourn_server.core.calls.questions import Ask, DropQuestion
 from sojourn_server.core.input import Input
 from sojourn_server.core.state import State
@@ -54,7 +55,14 @@ class ProgressBoard:
 
 class ToolLine(PacedLine):
     def __init__(
-        self, began: int, call_id: str, board: ProgressBoard, session: Mailbox, *, can_ask: bool
+        self,
+        began: int,
+        call_id: str,
+        board: ProgressBoard,
+        session: Mailbox,
+        secrets: Sequence[str],
+        *,
+        can_ask: bool,
     ) -> None:
         super().__init__(self._post)
         self.can_ask = can_ask
@@ -64,14 +72,19 @@ class ToolLine(PacedLine):
         self._call_id = call_id
         self._board = board
         self._session = session
+        self._secrets = secrets
         self._numbers = itertools.count(1)
         self._one_at_a_time = asyncio.Lock()
 
     def _post(self, progress: pb.ToolProgress) -> None:
         if self.open:
+            progress.message = without_values(progress.message, self._secrets)
             self._board.post(self._call_id, progress)
 
     async def ask(self, question: pb.QuestionWait) -> pb.WaitEnded:
+        question.text = without_values(question.text, self._secrets)
+        question.schema_json = without_values(question.schema_json, self._secrets)
+        question.choices[:] = [without_values(each, self._secrets) for each in question.choices]
         async with self._one_at_a_time:
             asked = Ask(self._began, next(self._numbers), question)
             while self.can_ask and self.open:

@@ -24,6 +24,7 @@ from sojourn_server.effects.history import History
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
+from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
@@ -70,7 +71,8 @@ class LiveSession:
         self.machine = Machine(ref.tenant, ref.id)
         self.watchers: set[Watcher] = set()
         previewed = functools.partial(self._tell_watchers, "previewed")
-        self.effects = EffectTasks(launcher, self, previewed)
+        self.vault = Vault(launcher.deliver)
+        self.effects = EffectTasks(launcher, self.vault, self, previewed)
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False
@@ -96,7 +98,9 @@ class LiveSession:
 
     @property
     def idle(self) -> bool:
-        return not (self.busy or self.watchers or self.holders or self._callers)
+        return not (
+            self.busy or self.watchers or self.holders or self._callers or self.vault.in_use
+        )
 
     def post(self, item: Input[Any], caller: Callable[[Any], None] | None = None) -> None:
         """`caller` is given the answer or a Fault, once that is on disk and before events go out.
@@ -213,6 +217,7 @@ class LiveSession:
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
         facts = await self._fact_finder.find(ref, machine.lookup(inputs))
         facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
+        facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
         decided = machine.decide(inputs, facts)
         for bug in decided.bugs:
             log.error("session %r: a fault in Sojourn was contained", ref.id, exc_info=bug)
@@ -250,6 +255,7 @@ class LiveSession:
     def _carry_out(self, decided: Round) -> None:
         state = decided.state
         self.last_seq, self.listing = state.last_seq, decided.listing
+        self.vault.follow(self.ref, decided)
         for item, answer in decided.answers:
             if caller := self._callers.pop(item, None):
                 caller(answer)
@@ -338,6 +344,7 @@ class LiveSession:
     def forget(self) -> None:
         """Stops all work and drops the state, because the store has changed under it."""
         self.effects.stop_all()
+        self.vault.clear()
         self._clear_deadline()
         self.machine = Machine(*self.ref.name)
 

@@ -3,9 +3,10 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
+from sojourn import v1 as pb
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
 from sojourn_server.core.inputs import Settle
@@ -16,7 +17,9 @@ from sojourn_server.effects.runners import Runners
 from sojourn_server.effects.scene import Deliverer, Scene
 from sojourn_server.engine.lines import Mailbox, ProgressBoard, ToolLine
 from sojourn_server.engine.observers import Observers
+from sojourn_server.engine.parcels import hide_in_result
 from sojourn_server.engine.preview import Pacer, Preview
+from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, internal_fault
 from sojourn_server.models import Sink, Unseen
 from sojourn_server.store import SessionRef, StoreError
@@ -58,6 +61,7 @@ class EffectTasks:
     def __init__(
         self,
         launcher: Launcher,
+        vault: Vault,
         session: Mailbox,
         previewed: Callable[[], None],
     ) -> None:
@@ -65,6 +69,7 @@ class EffectTasks:
         self.progress = ProgressBoard(previewed)
         self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
+        self._vault = vault
         self._session = session
         self._previewed = previewed
         # A task stays here until its effect's end is on disk, also after it has returned.
@@ -88,21 +93,37 @@ class EffectTasks:
         self.progress.drop_ended(decided.state)
         for began, effect in decided.start.items():
             sink: Sink = Unseen()
+            hidden = self._vault.equip(effect)
             if isinstance(effect, ModelCall):
                 pacer, tell = self._launcher.pacer, self._launcher.observers.tell
                 on_first = functools.partial(tell, "first_token", ref)
                 sink = self.preview = Preview(began, effect.turn, pacer, self._previewed, on_first)
             elif isinstance(effect, RunTool):
                 line = self._lines[began] = ToolLine(
-                    began, effect.call.id, self.progress, self._session, can_ask=effect.can_ask
+                    began,
+                    effect.call.id,
+                    self.progress,
+                    self._session,
+                    hidden,
+                    can_ask=effect.can_ask,
                 )
                 effect.context = replace(effect.context, line=line)
-            self._tasks[began] = asyncio.create_task(self._run(ref, began, effect, history, sink))
+            run = self._run(ref, began, effect, history, sink, hidden)
+            self._tasks[began] = asyncio.create_task(run)
 
     async def _run(
-        self, ref: SessionRef, began: int, effect: Effect, history: History, sink: Sink
+        self,
+        ref: SessionRef,
+        began: int,
+        effect: Effect,
+        history: History,
+        sink: Sink,
+        hidden: Sequence[str],
     ) -> None:
-        self._session.post(Settle(began, await self._launcher.outcome(ref, effect, history, sink)))
+        outcome = await self._launcher.outcome(ref, effect, history, sink)
+        if hidden and isinstance(outcome, pb.ToolResult):
+            hide_in_result(outcome, hidden)
+        self._session.post(Settle(began, outcome))
 
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sojourn.adapter.callables import Outline
-from sojourn.text import traceback_of
+from sojourn.text import spellings, traceback_of
 from sojourn_server.config import resolve
 from sojourn_server.config.fields import Function
 from sojourn_server.errors import StartupError
@@ -25,6 +25,11 @@ class FunctionFailed(Exception):
 
 class FunctionTimedOut(FunctionFailed):
     """The function began and its time ran out. It may still be running."""
+
+
+def secrets_of(context: Context | None) -> list[str]:
+    """What to hide in the words of a function that was given this context."""
+    return spellings(context.secrets.values()) if context else []
 
 
 class UserFunction:
@@ -76,14 +81,19 @@ class UserFunction:
             else:
                 kwargs = {**kwargs, wanted.name: context}
         loop = asyncio.get_running_loop()
-        call = _Invocation(functools.partial(self._function, *args, **kwargs), loop.create_future())
+        bound = functools.partial(self._function, *args, **kwargs)
+        call = _Invocation(bound, loop.create_future(), context)
         task = loop.create_task(call.run(self._threads))
         timer = loop.call_later(timeout, call.expire, timeout)
         try:
             return await call.outcome
         except FunctionFailed as failure:
             if self.logs_failures and failure.__cause__:
-                log.warning("%s failed\n%s", self._place, traceback_of(failure.__cause__))
+                log.warning(
+                    "%s failed\n%s",
+                    self._place,
+                    traceback_of(failure.__cause__, secrets_of(context)),
+                )
             raise
         finally:
             timer.cancel()
@@ -105,9 +115,12 @@ class UserFunction:
 class _Invocation:
     """One run of a function. The first of its end, timeout and cancellation settles `outcome`."""
 
-    def __init__(self, function: Callable[[], Any], outcome: asyncio.Future[Any]) -> None:
+    def __init__(
+        self, function: Callable[[], Any], outcome: asyncio.Future[Any], context: Context | None
+    ) -> None:
         self.outcome = outcome
         self._function = function
+        self._context = context
         self._awaits_thread = False
 
     async def run(self, threads: Threads | None) -> None:
@@ -119,7 +132,7 @@ class _Invocation:
             if inspect.isawaitable(value):
                 value = await value
         except BaseException as error:  # SystemExit would stop the event loop if it left the task.
-            self._fail(FunctionFailed(describe(error)), error)
+            self._fail(FunctionFailed(describe(error, secrets_of(self._context))), error)
         else:
             if not self.outcome.done():
                 self.outcome.set_result(value)

@@ -1,6 +1,8 @@
 """Runs a Python function as a tool, within the limits of its config section."""
 
 import asyncio
+from dataclasses import replace
+from types import MappingProxyType
 
 from sojourn import adapter
 from sojourn import v1 as pb
@@ -26,6 +28,11 @@ def python_tool(name: str, section: PythonTool, folder: str, stragglers: Straggl
     threads = Threads(name)
 
     async def run(arguments_json: str, context: Context) -> pb.ToolResult:
+        if section.secrets is not None:
+            listed = {
+                key: value for key, value in context.secrets.items() if key in section.secrets
+            }
+            context = replace(context, secrets=MappingProxyType(listed))
         call = adapter.Call(function, arguments_json, context, threads.run)
 
         def give_up() -> None:
@@ -58,4 +65,5 @@ def python_tool(name: str, section: PythonTool, folder: str, stragglers: Straggl
         review_timeout=section.review_timeout,
         on_crash=section.on_crash,
         alone=section.alone,
+        secrets=section.secrets,
     )

@@ -8,7 +8,7 @@ from sojourn_server.config.fields import Function
 from sojourn_server.config.tools import REVIEW_WORDS
 from sojourn_server.hooks import Context
 from sojourn_server.text import describe
-from sojourn_server.tools.functions import FunctionFailed, UserFunction
+from sojourn_server.tools.functions import FunctionFailed, UserFunction, secrets_of
 
 PREDICATE_TIMEOUT = 30
 
@@ -42,7 +42,9 @@ class Review:
                 return bool(answer)
             except Exception as error:
                 log.warning(
-                    "%s failed, so the call needs a review: %r", self._place, describe(error)
+                    "%s failed, so the call needs a review: %r",
+                    self._place,
+                    describe(error, secrets_of(context)),
                 )
                 return True
 

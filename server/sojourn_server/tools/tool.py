@@ -27,5 +27,6 @@ class Tool:
     review_timeout: float | None = None
     on_crash: OnCrash = "report"
     alone: bool = False
+    secrets: tuple[str, ...] | None = None
     reads_links: bool = False
     """Whether its argument `uri` must be a link that its source has given this session."""

@@ -80,4 +80,5 @@ class WorkerTools:
             alone=section.alone,
             background=section.background,
             timeout=section.timeout,
+            secrets=section.secrets,
         )

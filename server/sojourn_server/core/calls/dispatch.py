@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
-from sojourn_server.core.calls import background, clearance, questions, results, workers
+from sojourn_server.core.calls import background, clearance, questions, results, secrets, workers
 from sojourn_server.core.calls.state import CallPhase, OpenCall
 from sojourn_server.core.delegation import subagents
 from sojourn_server.core.draft import Draft
@@ -75,7 +75,10 @@ def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
                 return
             background.defer(draft, call)
             continue
-        if clearance.lacks_consent(draft, call, rule):
+        cleared = not clearance.lacks_consent(draft, call, rule)
+        if rule.secrets and secrets.are_awaited(draft, call, rule, cleared=cleared):
+            continue
+        if not cleared:
             clearance.seek_consent(draft, call, rule)
             continue
         if rule.runner == "handoff" and any(c.call.name != "handoff" for c in calls.values()):

@@ -59,6 +59,8 @@ def free_call(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
     call = state.call(call_of(wait).id)
     call.wait_id = ""
     state.track(call)
+    if call.origin:
+        call.origin.waits.append(wait.id)
     if wait.HasField("reconcile"):
         call.retry_ordered, call.crashes = True, 0
     if ended.outcome == pb.WAIT_OUTCOME_APPROVED:
@@ -122,6 +124,7 @@ def _take(state: State, wait_id: str, started: pb.ToolStarted) -> None:
     state.expiries[wait_id] = millis(started.expire_time)
     if wait.HasField("worker"):
         wait.worker.worker_id = started.worker_id
+        wait.worker.secret_names[:] = started.secret_names
         queued = state.worker_calls[wait_id]
         state.worker_calls[wait_id] = queued._replace(worker_id=started.worker_id)
     else:

@@ -35,6 +35,8 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
     draft.emit_for(call, pb.ToolFinished(result=stored))
     if call.origin:
         _queue_outcome(draft, call.call, stored, call.origin.options)
+        if parcel := draft.secrets.get(call.origin.turn):
+            draft.secrets[draft.state.turn_count] = parcel
 
 
 def _queue_outcome(

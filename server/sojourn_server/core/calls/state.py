@@ -21,7 +21,7 @@ started it is never PENDING again, so only its tool's `on_crash` can make it run
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sojourn import v1 as pb
@@ -32,7 +32,7 @@ class CallPhase(enum.Enum):
     """It has not started, and is checked next."""
     JUDGING = enum.auto()
     WAITING = enum.auto()
-    """It needs a reviewer, the user, a client or a worker, or someone to reconcile it."""
+    """It needs a reviewer, the user, a secret, a client or a worker, or someone to reconcile it."""
     RUNNING = enum.auto()
     """The server or a subagent runs it."""
     CUT = enum.auto()
@@ -62,6 +62,8 @@ class Origin:
     in_doubt: list[str]
     agent: pb.AgentSpec | None = None
     """The agent that made it, once the session has passed to another."""
+    waits: list[str] = field(default_factory=list)
+    """Its waits that have ended, since a repeat of an answer can still bring it secrets."""
 
 
 class WorkerCall(NamedTuple):

@@ -4,11 +4,12 @@ A worker takes a call before it is given it, and only that worker can then answe
 runs out, the wait ends, and the call is cut as it would be by a crash of the server.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
-from sojourn_server.core.calls import clearance, fold, results
+from sojourn_server.core.calls import clearance, fold, results, secrets
 from sojourn_server.core.calls.state import OpenCall, WorkerCall
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.input import Input, Request
@@ -16,6 +17,11 @@ from sojourn_server.core.policy import ToolRule
 from sojourn_server.core.state import State
 from sojourn_server.core.waits import WAITS, WaitKind
 from sojourn_server.errors import Fault, invalid
+
+_WITHHELD = (
+    "[The tool ran and {}. Its result is withheld, because it may quote a secret that the server "
+    "no longer knows.]"
+)
 
 
 def offer(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
@@ -36,7 +42,8 @@ def _rule_if_current(draft: Draft, wait_id: str) -> ToolRule | None:
     call, name = _call(draft.state, wait_id), draft.state.worker_calls[wait_id].name
     rule = clearance.rule_for(draft, call)
     is_theirs = rule and rule.runner == "worker" and rule.source == name
-    if rule and is_theirs and not clearance.lacks_consent(draft, call, rule):
+    is_ready = rule and is_theirs and not secrets.missing(draft, call, rule)
+    if rule and is_ready and not clearance.lacks_consent(draft, call, rule):
         return rule
     waits.withdraw(draft, wait_id)
     return None
@@ -68,14 +75,30 @@ class TakeCalls(Input[list[pb.WorkerCall]]):
                 taken = pb.ToolStarted(
                     call=call.call, expire_time=expire_time, worker_id=self.worker_id
                 )
+                taken.secret_names.extend(secrets.granted(draft, call, rule))
                 draft.emit_for(call, taken)
                 room -= 1
         known = set(wanted.known)
-        return [
-            _as_given(draft, wait_id)
+        owed = [
+            wait_id
             for wait_id, held in state.worker_calls.items()
             if held.worker_id == self.worker_id and wait_id not in known
         ]
+        return [_as_given(draft, wait_id) for wait_id in owed if _can_give(draft, wait_id)]
+
+
+def _can_give(draft: Draft, wait_id: str) -> bool:
+    """A call that a restart kept from its worker has lost its secrets, and then counts as cut."""
+    parcel = draft.secrets.get(secrets.turn_of_wait(draft.state, wait_id))
+    if _covers(draft.state, wait_id, parcel.names if parcel else frozenset()):
+        return True
+    waits.withdraw(draft, wait_id)
+    return False
+
+
+def _covers(state: State, wait_id: str, names: Set[str]) -> bool:
+    """Whether these are all the secrets that the worker was given for a call."""
+    return all(name in names for name in state.waits[wait_id].worker.secret_names)
 
 
 def _as_given(draft: Draft, wait_id: str) -> pb.WorkerCall:
@@ -99,6 +122,8 @@ class TakeResult(Input[None]):
 
     worker_id: str
     result: pb.WorkerResult
+    hidden: Set[str] = frozenset()
+    """The names of the secrets that have been hidden in it."""
 
     def decide(self, draft: Draft) -> None:
         given = self.result
@@ -113,6 +138,11 @@ class TakeResult(Input[None]):
             result.attachments.extend(given.attachments)
         except Fault as fault:
             result.content += f"\n[The tool ran, but its files were refused: {fault.message}]"
+        if not _covers(draft.state, given.ticket, self.hidden):
+            result = pb.ToolResult(
+                outcome=outcome,
+                content=_WITHHELD.format("failed" if given.is_error else "succeeded"),
+            )
         waits.end(draft, given.ticket, pb.WAIT_OUTCOME_SATISFIED)
         results.finish(draft, call, result)
 
@@ -133,22 +163,25 @@ class WorkerProgress(Request[pb.ToolProgress | None]):
 
     worker_id: str
     told: pb.WorkerProgress
+    hidden: Set[str] = frozenset()
 
     def decide(self, draft: Draft) -> pb.ToolProgress | None:
         if (call := _held(draft.state, self.worker_id, self.told.ticket)) is None:
             return None
+        if not _covers(draft.state, self.told.ticket, self.hidden):
+            self.told.progress.message = ""
         self.told.progress.call_id = call.call.id
         return self.told.progress
 
 
-def input_for(message: pb.WorkerMessage) -> Input[object]:
+def input_for(message: pb.WorkerMessage, hidden: Set[str] = frozenset()) -> Input[object]:
     match message.WhichOneof("kind"):
         case "take":
             return TakeCalls(message.worker_id, message.take)
         case "result":
-            return TakeResult(message.worker_id, message.result)
+            return TakeResult(message.worker_id, message.result, hidden)
         case "progress":
-            return WorkerProgress(message.worker_id, message.progress)
+            return WorkerProgress(message.worker_id, message.progress, hidden)
     return LoseWorker(message.worker_id, message.lost)
 
 

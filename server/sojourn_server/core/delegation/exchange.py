@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
+from sojourn_server.core.calls import secrets
 from sojourn_server.core.delegation import orders, subagents
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
 from sojourn_server.core.draft import Draft
@@ -167,6 +168,7 @@ def _order_delivered(draft: Draft, began: pb.Event, ack: pb.Ack) -> None:
         delivered.ack.CopyFrom(ack)
         delivered.ack.turn = delivered.ack.seq = 0
     draft.emit(delivered, turn=0)
+    secrets.relay_ended(draft, began.seq, ack)
 
 
 def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
