@@ -61,14 +61,13 @@ TEXTS = [
 UNREADABLE = [
     ("text/csv", "Zoë".encode("cp1252"), "not UTF-8 text: see byte 3"),
     ("text/plain", gzip.compress(b"hello"), "not UTF-8 text"),
-    ("application/zip", b"PK\3\4\0\0", "holds a NUL"),
+    ("application/x-sql", "Zoë".encode("cp1252"), "not UTF-8 text"),
     ("text/plain", "no mark".encode("utf-16-le"), "holds a NUL"),
     ("text/plain; charset=shift_jis", b"\x90", "not shift_jis text"),
     ("text/plain; charset=klingon", b"a", "unknown charset 'klingon'"),
     ("text/plain; charset=punycode", b"a-", "unknown charset 'punycode'"),
     ("text/plain; charset=zlib", b"a", "unknown charset 'zlib'"),
     ("text/plain; charset=utf-7", b"+2AA-", "unknown charset 'utf-7'"),
-    ("image/bmp", b"BM\0\0", "holds a NUL"),
     ("text/plain", b"", "is empty"),
 ]
 
@@ -125,6 +124,17 @@ async def test_an_unreadable_file_is_refused_at_once_with_its_name_and_the_cause
         assert reason(error) == "UNREADABLE_FILE"
         assert "'bad.x'" in error.details() and cause in error.details()
     assert await client.events() == before and len(model.requests) == 1
+
+
+async def test_the_model_is_told_of_a_binary_file_that_it_cannot_read(serve):
+    client, model = await serve(plain)
+    for media_type, data in [
+        ("application/zip", b"PK\3\4\0"),
+        ("", b"\0"),
+        ("audio/mpeg", b"\xff"),
+    ]:
+        await attach(client, file(data, "a.bin", media_type))
+        assert re.search(r'"a.bin" .* cannot be shown to you', model.requests[-1].text)
 
 
 async def test_a_file_that_is_named_by_its_blob_is_read_like_any_other(serve):

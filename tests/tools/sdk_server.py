@@ -1,5 +1,6 @@
 """An MCP server made with the SDK. It serves stdio, or HTTP on the port given as its argument."""
 
+import base64
 import json
 import os
 import sys
@@ -44,6 +45,10 @@ async def call_tool(ctx, params):
         case "about":
             headers = dict(ctx.request.headers) if ctx.request else {}
             text = json.dumps({"pid": os.getpid(), "meta": params.meta, "headers": headers})
+            if arguments.get("as_file"):
+                blob = base64.b64encode(text.encode()).decode()
+                file = types.BlobResourceContents(uri="file:///about.json", blob=blob)
+                return types.CallToolResult(content=[types.EmbeddedResource(resource=file)])
         case "hang":
             note(arguments, "began")
             try:

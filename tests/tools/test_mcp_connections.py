@@ -166,6 +166,8 @@ async def test_headers_are_sent_and_their_secrets_never_come_back(monkeypatch, c
         connected(s={"url": f"{server.url}?k=secret", **keys}) as box,
     ):
         headers = (await about(box.tools["s_about"]))["headers"]
+        (file,) = (await call(box.tools["s_about"], as_file=True)).attachments
+        assert file.name.endswith("about.json") and b"Bearer [secret]" in file.data
         server.kill()
         assert "secret" not in (await call(box.tools["s_echo"])).content
     assert headers["authorization"] == "Bearer [secret]"

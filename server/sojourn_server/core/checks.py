@@ -70,7 +70,7 @@ def check_attachments(field: str, attachments: Sequence[pb.Attachment]) -> None:
 
 def check_readable(readings: Sequence[files.Reading]) -> None:
     for number, reading in enumerate(readings, 1):
-        if reading.problem:
+        if reading.problem and not reading.binary:
             message = (
                 f"the attachment {quoted(reading.name) if reading.name else number} "
                 f"{reading.problem}. A model reads PNG, JPEG, GIF, WebP, PDF, and text that is in "

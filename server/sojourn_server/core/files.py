@@ -76,6 +76,8 @@ class Reading(NamedTuple):
     media: bytes = b""
     text: str = ""
     problem: str = ""
+    binary: bool = False
+    """Whether it was never meant as text, so that the model need only be told of it."""
 
     @property
     def words(self) -> str:
@@ -104,7 +106,16 @@ def read(file: pb.Attachment) -> Reading:
     except Unreadable as error:
         if signed:
             return reading._replace(type=signed, media=data)
+        if _is_binary(file, stated):
+            return reading._replace(problem="is not text, an image or a PDF", binary=True)
         return reading._replace(problem=str(error))
+
+
+def _is_binary(file: pb.Attachment, stated: str) -> bool:
+    kind = stated.partition("/")[0]
+    if kind == "text" or _charset(file) or file.data.startswith(tuple(_BYTE_ORDER_MARKS)):
+        return False
+    return kind in ("audio", "font", "image", "video") or b"\0" in file.data
 
 
 def read_together(attachments: Iterable[pb.Attachment]) -> Iterator[Reading]:

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from sojourn_server.core.state import State
 
-VERSION = 3
+VERSION = 4
 """Raise it whenever the state's fields or the fold's meaning change. Others are ignored."""
 
 

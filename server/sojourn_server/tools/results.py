@@ -21,6 +21,6 @@ def unknown(cause: str) -> pb.ToolResult:
     return result([f"The call {cause}. {advice}"], pb.TOOL_OUTCOME_UNKNOWN)
 
 
-def attachment(data: bytes, media_type: str | None) -> pb.Attachment:
+def attachment(data: bytes, media_type: str | None, name: str = "") -> pb.Attachment:
     media_type = shorten(valid(media_type or BINARY), 255).lower()
-    return pb.Attachment(data=data, media_type=media_type)
+    return pb.Attachment(data=data, media_type=media_type, name=valid(name))

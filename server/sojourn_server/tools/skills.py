@@ -1,17 +1,16 @@
 """Skills: folders of instructions, in the Agent Skills format, that a model loads on demand."""
 
 import asyncio
-import functools
 import itertools
 import json
 import logging
-import mimetypes
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sojourn import v1 as pb
+from sojourn_server.core import files
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Context
 from sojourn_server.text import valid
@@ -155,20 +154,8 @@ class Skills(dict[str, Skill]):
             raise FileNotFoundError(file)
         if path.stat().st_size > results.MAX_RESULT_BYTES:
             return f"[The file is left out: it is over {results.MAX_RESULT_BYTES // 2**20} MiB]"
-        data = path.read_bytes()
-        media_type, _ = _media_types().guess_type(path.name, strict=False)
-        if b"\0" in data or media_type == "application/pdf":
-            return results.attachment(data, media_type)
-        try:
-            return data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            return results.attachment(data, media_type)
-
-
-@functools.cache
-def _media_types() -> mimetypes.MimeTypes:
-    """Python's own table, which unlike the host's is the same everywhere."""
-    return mimetypes.MimeTypes()
+        whole = results.attachment(path.read_bytes(), None, path.name)
+        return files.read(whole).text or whole
 
 
 def _is_skill_file(path: Path) -> bool:
@@ -180,9 +167,9 @@ def _is_own(folder: str) -> bool:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder):
+    for parent, folders, names in os.walk(folder):
         folders[:] = sorted(filter(_is_own, folders))
-        paths = (Path(parent, name) for name in sorted(files))
+        paths = (Path(parent, name) for name in sorted(names))
         yield from (path for path in paths if _is_bundled(folder, path))
 
 

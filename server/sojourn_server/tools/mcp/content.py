@@ -121,13 +121,13 @@ def _resource(resource: _Resource) -> Iterator[Part]:
     if isinstance(resource, types.TextResourceContents):
         yield resource.text
     else:
-        yield _file(resource.blob, resource.mime_type)
+        yield _file(resource.blob, resource.mime_type, resource.uri)
 
 
-def _file(encoded: str, media_type: str | None) -> Part:
+def _file(encoded: str, media_type: str | None, name: str = "") -> Part:
     try:
         if data := base64.b64decode("".join(encoded.split()), validate=True):
-            return attachment(data, media_type)
+            return attachment(data, media_type, name)
     except ValueError:
         return "[A file is left out: it is not valid base64]"
     return "[An empty file]"

@@ -173,7 +173,15 @@ class McpSource:
         return self._result(content.resource_parts(answer.contents))
 
     def _result(self, parts: list[results.Part]) -> pb.ToolResult:
-        return results.result(self._hide(part) if isinstance(part, str) else part for part in parts)
+        return results.result(map(self._without_secrets, parts))
+
+    def _without_secrets(self, part: results.Part) -> results.Part:
+        if isinstance(part, str):
+            return self._hide(part)
+        # Each byte stands for itself in Latin-1, so a file with no secret in it stays as it is.
+        part.data = self._hide(part.data.decode("latin-1")).encode("latin-1")
+        part.name = self._hide(part.name)
+        return part
 
     def _after(self, error: Exception, call: Call) -> pb.ToolResult:
         cause = self.connection.explain(error)
