@@ -154,6 +154,7 @@ class Clients:
         chance = self._chance
         wait = chance.choice(self.view.waits or [pb.Wait(id="gone")])
         fitting = {
+            "secret": ["give_secrets"],
             "review": ["review"],
             "client_tool": ["tool_result" if wait.client_tool.claimed else "claim_tool"],
             "reconcile": ["tool_result", "retry_tool"],

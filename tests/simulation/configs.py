@@ -55,6 +55,7 @@ def any_policy(chance, *, kind, complete=False):
             "has_predicate": chance.random() < (0.5 if kind == "cut calls" else 0.15),
             "review_timeout": chance.choice([None, 30]),
             "alone": chance.random() < 0.15,
+            "secrets": ("token",) if chance.random() < 0.1 else None,
         }
         for name in TOOLS
     }

@@ -10,8 +10,15 @@ from sojourn_server.core.effects import Failed
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.machine import Machine
 from sojourn_server.core.state import State
+from sojourn_server.engine.parcels import Sealed
 from sojourn_server.errors import Code, Fault
 from tests.simulation.session import TENANT, Session
+
+_TOKEN = Sealed({"token": "a token"})
+
+
+def _secrets_for(command):
+    return _TOKEN if command.HasField("give_secrets") else None
 
 
 class Network:
@@ -28,7 +35,7 @@ class Network:
 
     def submit(self, session, command, create=None):
         self._world.trace += [f"to {session.id}", command]
-        item = inputs.Submit(self.actor(), copy.deepcopy(command), create)
+        item = inputs.Submit(self.actor(), copy.deepcopy(command), create, _secrets_for(command))
         if is_relayed(command):
             self._world.trace.append("an answer to a child's wait")
             session.checkers.tell("relaying", item)
@@ -88,11 +95,14 @@ class Network:
         if self._sent:
             self._world.trace.append("an old message")
             self.deliver(self._chance.choice(self._sent[-12:]), lambda answer: None)
+        for child in (each for each in self._world.stored() if each.view.parent.ancestors):
+            if any(wait.HasField("secret") for wait in child.view.waits):
+                child.post(inputs.TakeSecrets(child.view.parent.ancestors[-1], _TOKEN))
 
     def deliver(self, request, caller):
         world, to = self._world, request.session_id
         wire = request.SerializeToString(deterministic=True)
-        item = inputs.delivered(pb.DeliverRequest.FromString(wire))
+        item = inputs.delivered(pb.DeliverRequest.FromString(wire), _secrets_for(request.answer))
         if to in world.deleted:
             caller(self._from_the_grave(to, item))
             return

@@ -58,6 +58,7 @@ class Session:
 
     def forget(self):
         self.machine = Machine(TENANT, self.id)
+        self.secrets, self.relayed_secrets = {}, {}
         self.running = {}
         self.stopped = []  # their outcomes may yet come
         self.backlog = []
@@ -88,6 +89,7 @@ class Session:
         world = self.world
         facts = Facts(world.now_ms, world.policy, draining=world.draining)
         facts.partial_replies = self.running
+        facts.secrets, facts.relayed_secrets = self.secrets, self.relayed_secrets
         self.disk.answer(lookup, facts, self._disk_below)
         for pin in lookup.pins:
             if problem := world.providers.problem(pin):
@@ -138,6 +140,7 @@ class Session:
             caller(fault)
 
     def _carry_out(self, decided):
+        self.secrets, self.relayed_secrets = decided.secrets, decided.relayed_secrets
         for item, answer in decided.answers:
             if caller := self.callers.pop(item, None):
                 caller(answer)
