@@ -32,11 +32,12 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
         call_id=call.call.id, outcome=result.outcome, content=content, attachments=attachments
     )
     stored.links.extend(result.links)
+    if call.origin and (parcel := draft.secrets.get(call.origin.turn)):
+        # The next turn to be queued is the one that brings the outcome.
+        draft.secrets[draft.state.turn_count + 1] = parcel
     draft.emit_for(call, pb.ToolFinished(result=stored))
     if call.origin:
         _queue_outcome(draft, call.call, stored, call.origin.options)
-        if parcel := draft.secrets.get(call.origin.turn):
-            draft.secrets[draft.state.turn_count] = parcel
 
 
 def _queue_outcome(

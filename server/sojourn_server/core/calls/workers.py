@@ -41,9 +41,10 @@ def _rule_if_current(draft: Draft, wait_id: str) -> ToolRule | None:
     """A call can wait for days, so what let it pass is checked again. It goes back on a no."""
     call, name = _call(draft.state, wait_id), draft.state.worker_calls[wait_id].name
     rule = clearance.rule_for(draft, call)
+    if rule and secrets.missing(draft, call, rule):
+        rule = None
     is_theirs = rule and rule.runner == "worker" and rule.source == name
-    is_ready = rule and is_theirs and not secrets.missing(draft, call, rule)
-    if rule and is_ready and not clearance.lacks_consent(draft, call, rule):
+    if rule and is_theirs and not clearance.lacks_consent(draft, call, rule):
         return rule
     waits.withdraw(draft, wait_id)
     return None
