@@ -42,7 +42,8 @@ _LIMITS = {
 
 
 def generous():
-    return _policy({name: {} for name in TOOLS}, PROVIDERS, {name: {} for name in AGENTS})
+    rules = {name: {"secrets": ()} for name in TOOLS}
+    return _policy(rules, PROVIDERS, {name: {} for name in AGENTS})
 
 
 def any_policy(chance, *, kind, complete=False):
@@ -55,7 +56,7 @@ def any_policy(chance, *, kind, complete=False):
             "has_predicate": chance.random() < (0.5 if kind == "cut calls" else 0.15),
             "review_timeout": chance.choice([None, 30]),
             "alone": chance.random() < 0.15,
-            "secrets": ("token",) if chance.random() < 0.1 else None,
+            "secrets": ("token",) if name == "post" and chance.random() < 0.4 else (),
         }
         for name in TOOLS
     }
