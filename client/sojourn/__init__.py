@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from sojourn._session.loops import ModelPlanner
     from sojourn._tools import Tool
     from sojourn._transcript import Entry, Transcript
-    from sojourn._turn import AsyncStream
+    from sojourn._turn import AsyncStream, FollowOptions
     from sojourn._worker import Worker
     from sojourn._workflow import AsyncWorkflow
     from sojourn.adapter import Image
@@ -73,6 +73,7 @@ __all__ = [
     "DeadlineExceededError",
     "Entry",
     "FailedPreconditionError",
+    "FollowOptions",
     "Image",
     "InvalidArgumentError",
     "ModelPlanner",

@@ -138,6 +138,7 @@ class Session(_Waits):
     cast = _blocks(AsyncSession.cast)
     wait = _blocks(AsyncSession.wait)
     follow = _streams(AsyncSession.follow)
+    outcome = _blocks(AsyncSession.outcome)
     retry = _blocks(AsyncSession.retry)
     stream_retry = _streams(AsyncSession.stream_retry)
     cast_retry = _blocks(AsyncSession.cast_retry)

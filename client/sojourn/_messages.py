@@ -104,7 +104,7 @@ def turn_options(
 ) -> pb.TurnOptions | None:
     if not options and output is None:
         return None
-    _check_names(options, TurnOptions.__optional_keys__)
+    check_names(options, TurnOptions.__optional_keys__)
     return build(
         pb.TurnOptions,
         profile=_profile(options),
@@ -119,7 +119,7 @@ def turn_options(
 
 
 def agent_spec(options: AgentOptions) -> pb.AgentSpec:
-    _check_names(options, AgentOptions.__optional_keys__)
+    check_names(options, AgentOptions.__optional_keys__)
     return build(
         pb.AgentSpec,
         name=options.get("agent") or "",
@@ -133,7 +133,7 @@ def agent_spec(options: AgentOptions) -> pb.AgentSpec:
     )
 
 
-def _check_names(options: Iterable[str], known: frozenset[str]) -> None:
+def check_names(options: Iterable[str], known: frozenset[str]) -> None:
     for name in options:
         if name not in known:
             raise TypeError(f"there is no option {name!r}, only {', '.join(sorted(known))}")

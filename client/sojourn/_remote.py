@@ -75,7 +75,7 @@ class Remote:
         Nobody should run or approve a call or an answer of which they have seen only a part.
         """
         cut = {wait.id: wait for wait in state.waits if state.clipped and _subject(wait).ByteSize()}
-        events = self._backward(state.last_seq)
+        events = self.backward(state.last_seq)
         while cut and (event := await anext(events, None)):
             if wait := cut.pop(event.wait_started.wait.id, None):
                 _subject(wait).CopyFrom(_subject((await self.whole(event)).wait_started.wait))
@@ -143,7 +143,7 @@ class Remote:
                 after = event.seq
                 yield event
 
-    async def _backward(self, last_seq: int) -> AsyncGenerator[pb.Event, None]:
+    async def backward(self, last_seq: int) -> AsyncGenerator[pb.Event, None]:
         window = 16
         while last_seq:
             start = max(last_seq - window, 0)
@@ -156,7 +156,7 @@ class Remote:
 
         It reads the journal backwards, so an older turn costs more.
         """
-        async for event in self._backward(last_seq):
+        async for event in self.backward(last_seq):
             if event.HasField("turn_finished") and turn in (0, event.turn):
                 return await self.whole(event)
             if event.HasField("turn_queued") and event.turn < turn:
@@ -166,7 +166,7 @@ class Remote:
 
     async def last_message(self, turn: int, last_seq: int) -> pb.AssistantMessage:
         """Finds the model's last reply in a turn. It is empty if there was none."""
-        async for event in self._backward(last_seq):
+        async for event in self.backward(last_seq):
             if event.turn == turn and event.HasField("assistant_message"):
                 return (await self.whole(event)).assistant_message
             if event.turn == turn and event.HasField("turn_started"):
@@ -177,6 +177,8 @@ class Remote:
 def _subject(wait: pb.Wait) -> Any:
     if wait.review.check:
         return wait.review
+    if wait.HasField("question"):
+        return wait.question
     calls = (wait.review.call, wait.client_tool.call, wait.reconcile.call)
     return next((call for call in calls if call.id), pb.ToolCall())
 

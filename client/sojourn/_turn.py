@@ -3,19 +3,33 @@
 import json
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import replace
-from typing import Any, Generic, Self, cast
+from typing import Any, Generic, Self, TypedDict, cast
 
 import grpc
 
 from sojourn import v1 as pb
-from sojourn._errors import TurnFailedError, code_of, seconds
+from sojourn._errors import NotFoundError, TurnFailedError, code_of, error_for, seconds
 from sojourn._link import Link
+from sojourn._messages import check_names
 from sojourn._remote import Remote
 from sojourn._reply import Chunk, Preview, Reply, Status, T, enum_word
 from sojourn._runner import ToolRunner
 
-OnOutage = Callable[[pb.Wait | None], object]
-"""It gets the wait after each try that meets an outage, and None once the model answers again."""
+
+class FollowOptions(TypedDict, total=False):
+    """How to wait for a turn. The callbacks run where the turn is read, and must not block."""
+
+    timeout: float | None
+    """After so many seconds DeadlineExceededError is raised, and the turn goes on."""
+    until_done: bool
+    """Waits through reviews, questions and pauses, for someone else to end them."""
+    on_outage: Callable[[pb.Wait | None], object] | None
+    """It gets the wait after each try that meets an outage, and None once the model answers."""
+    on_progress: Callable[[pb.ToolProgress], object] | None
+    """It gets the progress of the session's running calls, those in the background too."""
+    on_update: Callable[[pb.Update], object] | None
+    """It gets all that the session's stream brings meanwhile, as `updates` would yield it."""
+
 
 _STOPPED: dict[int, Status] = {
     pb.SESSION_STATUS_WAITING: "waiting",
@@ -32,20 +46,21 @@ class Follower:
         send: pb.Command | None,
         turn: int,
         output: Any,
-        timeout: float | None,
-        until_done: bool,
-        on_outage: OnOutage | None = None,
+        options: FollowOptions,
     ) -> None:
+        check_names(options, FollowOptions.__optional_keys__)
         self.turn = turn
         self.announced = False
         self.reply: Reply[Any] | None = None
         self._remote = remote
         self._send = send
         self._output = output
-        self._timeout = timeout
-        self._until_done = until_done
+        self._timeout = options.get("timeout")
+        self._until_done = options.get("until_done")
+        self._on_outage = options.get("on_outage")
+        self._on_progress = options.get("on_progress")
+        self._on_update = options.get("on_update")
         self._preview = Preview()
-        self._on_outage = on_outage
         self._outages: set[str] = set()
         self._message: pb.AssistantMessage | None = None
         self._ending: pb.Event | None = None
@@ -85,6 +100,8 @@ class Follower:
         current = True
         for update in await link.read():
             runner.observe(update)
+            if self._on_update:
+                self._on_update(update)
             match update.WhichOneof("kind"):
                 case "event":
                     self._take(update.event)
@@ -92,8 +109,10 @@ class Follower:
                     if update.delta.text or update.delta.reasoning:
                         self._answered()
                     self._preview.add(update.delta)
-                case "attached" if not (self._send or self.turn):
-                    self.turn = max((update.attached.active_turn, *update.attached.queued_turns))
+                case "progress" if self._on_progress:
+                    self._on_progress(update.progress)
+                case "attached":
+                    self._attached(update.attached)
                 case "ack":
                     if update.ack.duplicate and not self.turn:
                         link.close()  # Attaching again brings the text streamed so far.
@@ -103,6 +122,10 @@ class Follower:
         current &= (link.cursor or 0) >= max(self._acked_seq, link.standing.seq)
         if current and link.settled and not self._ending:
             await self._check(link, runner)
+
+    def _attached(self, state: pb.Session) -> None:
+        if not (self._send or self.turn):
+            self.turn = max((state.active_turn, *state.queued_turns))
 
     def _take(self, event: pb.Event) -> None:
         kind = event.WhichOneof("kind")
@@ -149,6 +172,48 @@ class Follower:
         said = self._message or pb.AssistantMessage()
         sources, version = tuple(said.sources), said.model_version
         return Reply(self.turn, status, said.text, sources=sources, model_version=version)
+
+
+class OutcomeFollower(Follower):
+    """Follows the turn that brings a background call's outcome. An empty id means the latest."""
+
+    def __init__(self, remote: Remote, call_id: str, output: Any, options: FollowOptions) -> None:
+        super().__init__(remote, None, 0, output, options)
+        self._call_id = call_id
+        self._is_pending = False
+
+    def _attached(self, state: pb.Session) -> None:
+        """The latest turn is of no interest here."""
+
+    def _take(self, event: pb.Event) -> None:
+        if self._is_pending and event.turn_queued.call_id == self._call_id:
+            self.turn = event.turn
+        elif event.session_faulted.dropped:
+            self._is_pending = False
+        if self.turn:
+            super()._take(event)
+
+    async def _check(self, link: Link, runner: ToolRunner) -> None:
+        if not (self.turn or self._is_pending):
+            await self._find(link.standing.seq)
+        if self.turn:
+            await super()._check(link, runner)
+
+    async def _find(self, last_seq: int) -> None:
+        turns: dict[str, int] = {}
+        dropped = False
+        async for event in self._remote.backward(last_seq):
+            turns[event.turn_queued.call_id] = event.turn
+            dropped |= event.session_faulted.dropped
+            if (found := event.call_deferred.result.call_id) and self._call_id in ("", found):
+                self._call_id, self.turn = found, turns.get(found, 0)
+                if dropped and not self.turn:
+                    problem = "a fault of the server ended the call"
+                    raise error_for(grpc.StatusCode.INTERNAL, problem, "INTERNAL")
+                self._is_pending = True
+                return
+        problem = f"the session {self._remote.id} has no background call {self._call_id or 'yet'}"
+        raise NotFoundError(problem, "CALL_NOT_FOUND")
 
 
 def _final_reply(reply: Reply[Any], result: pb.TurnResult, output: Any) -> Reply[Any]:

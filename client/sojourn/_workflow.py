@@ -12,7 +12,7 @@ from sojourn._errors import SojournError, TurnFailedError, WorkflowFailedError
 from sojourn._link import Link
 from sojourn._messages import build
 from sojourn._session.waits import Waits
-from sojourn._turn import AsyncStream, Follower
+from sojourn._turn import AsyncStream, Follower, FollowOptions
 
 _TURN = 1  # An instance is the first turn of its session.
 _LEAST_GAP = 0.05
@@ -42,7 +42,8 @@ class AsyncWorkflow(Waits):
         raised, and the work goes on.
         """
         await self._remote.ask("GetWorkflow")  # This call fails if the session is not a workflow.
-        follower = Follower(self._remote, None, _TURN, output, timeout, until_done=True)
+        options = FollowOptions(timeout=timeout, until_done=True)
+        follower = Follower(self._remote, None, _TURN, output, options)
         try:
             reply = await AsyncStream[Any](follower).finish()
         except TurnFailedError as error:

@@ -1,10 +1,9 @@
 """AsyncSession, whose methods the blocking `sojourn.Session` also runs."""
 
 from sojourn._session.chat import Chat
-from sojourn._session.waits import Waits
 
 
-class AsyncSession(Chat, Waits):
+class AsyncSession(Chat):
     """A conversation on the server, from `AsyncClient.session`. It needs no closing."""
 
     def __repr__(self) -> str:

@@ -1,18 +1,20 @@
 """Slash commands. Each one is turned into calls to the server, so none reaches the model."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sojourn import v1 as pb
-from sojourn._errors import InvalidArgumentError, NotFoundError, invalid
+from sojourn._errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, invalid
 from sojourn._reply import Reply, enum_word
 from sojourn._session.journal import Journal
 from sojourn._session.loops import Loops
 from sojourn._session.management import Management
 from sojourn._session.turns import Turns
+from sojourn._session.waits import Waits
+from sojourn.choices import choice_lines, chosen
 
 Handler = Callable[["Chat", str], Awaitable[str]]
 
@@ -24,13 +26,13 @@ class ChatReply:
     """The answer to one line of a chat."""
 
     text: str
-    """What to show: a command's output, or the model's reply."""
+    """What to show: a command's output, or the model's reply and any question that it asks."""
     session_id: str
     """Where the chat goes on. It changes with /new and /fork."""
     quit: bool = False
     """Whether the user asked to leave."""
     reply: Reply[Any] | None = None
-    """The turn's reply, where the line was a message or /retry."""
+    """The turn's reply, where the line was a message, an answer, /decline or /retry."""
 
 
 class _Command(NamedTuple):
@@ -54,20 +56,43 @@ def unescape_slash(text: str) -> str:
     return re.sub(r"^(\s*)/(?=/\w+(\s|$))", r"\1", text)
 
 
-class Chat(Turns, Journal, Loops, Management):
+class Chat(Turns, Waits, Journal, Loops, Management):
     async def chat(self, text: str) -> ChatReply:
         """Runs a slash command, or else sends the text as `call` does. "//" sends one slash.
 
+        While the turn waits on a question, the text answers it, and a number picks a choice.
         After /new and /fork this object stands for the new session.
         """
         reply: Reply[Any]
         if text.strip().lower() == "/retry":
             reply = await self.retry()
+        elif text.strip().lower() == "/decline":
+            reply = await self.wait((await self._decline_question()).turn)
         elif answer := await self.slash(text):
             return answer
         else:
-            reply = await self.call(unescape_slash(text))
-        return ChatReply(reply.text, self.id, reply=reply)
+            reply = await self._say(unescape_slash(text))
+        question = _question_among(reply.waits)
+        shown = (reply.text, _question_text(question.question) if question else "")
+        return ChatReply("\n\n".join(filter(None, shown)), self.id, reply=reply)
+
+    async def _say(self, text: str) -> Reply[Any]:
+        # Only a busy session can have a question, so an ordinary line costs no further request.
+        try:
+            return await self.call(text, only_if_idle=True)
+        except FailedPreconditionError as error:
+            if error.reason != "SESSION_BUSY":
+                raise
+        if not (wait := _question_among(await self.questions())):
+            return await self.call(text)
+        await self.answer(wait, chosen(wait.question.choices, text))
+        return await self.wait(wait.turn)
+
+    async def _decline_question(self) -> pb.Wait:
+        if not (wait := _question_among(await self.questions())):
+            raise FailedPreconditionError("there is no question to decline", "WAIT_NOT_PENDING")
+        await self.decline(wait)
+        return wait
 
     async def slash(self, text: str) -> ChatReply | None:
         """Runs a slash command as `chat` does. Other text gives None, and nothing is sent."""
@@ -95,6 +120,25 @@ class Chat(Turns, Journal, Loops, Management):
         """Go on from a turn that failed, or ask a provider that was down again now."""
         await self.cast_retry()
         return "Trying again."
+
+    @_command("/decline")
+    async def _slash_decline(self, _: str) -> str:
+        """Leave the agent's question unanswered."""
+        await self._decline_question()
+        return "Declined."
+
+    @_command("/calls [cancel ID]")
+    async def _slash_calls(self, argument: str) -> str:
+        """List the background calls, or cancel one."""
+        match argument.split():
+            case []:
+                calls = (await self.info()).background_calls
+                lines = (f"{c.id}  {c.name} {_one_line(c.arguments_json)}" for c in calls)
+                return "\n".join(lines) or "No background calls."
+            case ["cancel", call_id]:
+                await self.cancel_call(call_id)
+                return f"{call_id} was cancelled."
+        raise invalid(f"usage: {_COMMANDS['/calls'].usage}")
 
     @_command("/tools")
     async def _slash_tools(self, _: str) -> str:
@@ -149,6 +193,7 @@ class Chat(Turns, Journal, Loops, Management):
             "active turn": state.active_turn,
             "queued turns": len(state.queued_turns),
             "waits": len(state.waits),
+            "background": len(state.background_calls),
             "loops": len(state.loops),
             "forked from": state.forked_from.session_id,
         }
@@ -223,6 +268,16 @@ class Chat(Turns, Journal, Loops, Management):
     async def _slash_quit(self, _: str) -> str:
         """Leave. The session stays."""
         return ""
+
+
+def _question_among(waits: Iterable[pb.Wait]) -> pb.Wait | None:
+    """A background call's question may come at any time, so a line is not taken for its answer."""
+    return next((wait for wait in waits if wait.HasField("question") and wait.turn), None)
+
+
+def _question_text(question: pb.QuestionWait) -> str:
+    form = [f"Answer with JSON that fits {question.schema_json}"] if question.schema_json else []
+    return "\n".join([question.text, *choice_lines(question.choices), *form])
 
 
 def _loop_line(loop: pb.Loop) -> str:

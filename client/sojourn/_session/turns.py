@@ -1,14 +1,20 @@
 """Sending, following and redirecting turns."""
 
 from collections.abc import AsyncIterator
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from sojourn import v1 as pb
 from sojourn._messages import Attachments, JsonSchema, TurnOptions, build, turn_options, user_input
 from sojourn._remote import command
 from sojourn._reply import Reply, T
 from sojourn._session.base import SessionBase
-from sojourn._turn import AsyncStream, Follower, OnOutage
+from sojourn._turn import AsyncStream, Follower, FollowOptions, OutcomeFollower
+
+_FOLLOWING = FollowOptions.__optional_keys__
+
+
+class CallOptions(TurnOptions, FollowOptions, total=False):
+    """The settings of a turn, and how to wait for it."""
 
 
 class Turns(SessionBase):
@@ -18,12 +24,9 @@ class Turns(SessionBase):
         *,
         attachments: Attachments = (),
         output: type[T] | JsonSchema | None = None,
-        timeout: float | None = None,
-        until_done: bool = False,
-        on_outage: OnOutage | None = None,
         only_if_idle: bool = False,
         command_id: str | None = None,
-        **options: Unpack[TurnOptions],
+        **options: Unpack[CallOptions],
     ) -> Reply[T]:
         """Sends a message and returns the reply, running client tools meanwhile.
 
@@ -32,15 +35,16 @@ class Turns(SessionBase):
         answer them, then `wait`. With `until_done` the call waits for someone else to answer.
 
         While the model's provider is down or busy, the call keeps waiting. `on_outage` is given
-        the wait after each failed try, and None once the model answers. It must not block.
+        the wait after each failed try, and `on_progress` the progress of tools: see FollowOptions.
 
         `attachments` are paths or `pb.Attachment`s. `output` is a Pydantic model or a JSON Schema
         for `Reply.output`. After `timeout` seconds DeadlineExceededError is raised, and the turn
         goes on. `only_if_idle` refuses instead of queueing. A repeat with the same `command_id`,
         from any process, gets the first turn's reply.
         """
-        send = command(command_id, send=_send(text, attachments, output, only_if_idle, options))
-        return await self._stream(send, 0, output, timeout, until_done, on_outage).finish()
+        settings, following = _split(options)
+        send = command(command_id, send=_send(text, attachments, output, only_if_idle, settings))
+        return await self._stream(send, 0, output, following).finish()
 
     def stream(
         self,
@@ -48,16 +52,14 @@ class Turns(SessionBase):
         *,
         attachments: Attachments = (),
         output: type[T] | JsonSchema | None = None,
-        timeout: float | None = None,
-        until_done: bool = False,
-        on_outage: OnOutage | None = None,
         only_if_idle: bool = False,
         command_id: str | None = None,
-        **options: Unpack[TurnOptions],
+        **options: Unpack[CallOptions],
     ) -> AsyncStream[T]:
         """Works like `call`, but yields the text as it comes. The stream then has the `reply`."""
-        send = command(command_id, send=_send(text, attachments, output, only_if_idle, options))
-        return self._stream(send, 0, output, timeout, until_done, on_outage)
+        settings, following = _split(options)
+        send = command(command_id, send=_send(text, attachments, output, only_if_idle, settings))
+        return self._stream(send, 0, output, following)
 
     async def cast(
         self,
@@ -81,85 +83,79 @@ class Turns(SessionBase):
         turn: int | None = None,
         *,
         output: type[T] | None = None,
-        timeout: float | None = None,
-        until_done: bool = False,
-        on_outage: OnOutage | None = None,
+        **options: Unpack[FollowOptions],
     ) -> Reply[T]:
         """Works like `call`, for a turn that was sent earlier and may have ended.
 
         The default is the latest turn.
         """
-        return await self._stream(None, turn or 0, output, timeout, until_done, on_outage).finish()
+        return await self._stream(None, turn or 0, output, options).finish()
 
     def follow(
         self,
         turn: int | None = None,
         *,
         output: type[T] | None = None,
-        timeout: float | None = None,
-        until_done: bool = False,
-        on_outage: OnOutage | None = None,
+        **options: Unpack[FollowOptions],
     ) -> AsyncStream[T]:
         """Works like `wait`, but yields the text, from the start of the model's present reply."""
-        return self._stream(None, turn or 0, output, timeout, until_done, on_outage)
+        return self._stream(None, turn or 0, output, options)
 
     async def retry(
         self,
         turn: int | None = None,
         *,
         output: type[T] | None = None,
-        timeout: float | None = None,
-        until_done: bool = False,
-        on_outage: OnOutage | None = None,
         command_id: str | None = None,
+        **options: Unpack[FollowOptions],
     ) -> Reply[T]:
         """Goes on from the last turn, which must have failed, and returns the reply like `call`.
 
         That makes a new turn, which repeats neither the message nor any tool call. A turn that
         waits out an outage asks its model again now. With `turn`, any other turn is refused.
         """
-        return await self.stream_retry(
-            turn,
-            output=output,
-            timeout=timeout,
-            until_done=until_done,
-            on_outage=on_outage,
-            command_id=command_id,
-        ).finish()
+        stream = self.stream_retry(turn, output=output, command_id=command_id, **options)
+        return await stream.finish()
 
     def stream_retry(
         self,
         turn: int | None = None,
         *,
         output: type[T] | None = None,
-        timeout: float | None = None,
-        until_done: bool = False,
-        on_outage: OnOutage | None = None,
         command_id: str | None = None,
+        **options: Unpack[FollowOptions],
     ) -> AsyncStream[T]:
         """Works like `retry`, but yields the text as it comes."""
         retry = command(command_id, retry=build(pb.RetryCommand, turn=turn or 0))
-        return self._stream(retry, 0, output, timeout, until_done, on_outage)
+        return self._stream(retry, 0, output, options)
 
     async def cast_retry(self, turn: int | None = None, *, command_id: str | None = None) -> int:
         """Works like `retry`, but returns the number of the turn that goes on, without waiting."""
         retry = build(pb.RetryCommand, turn=turn or 0)
         return (await self._remote.submit(command_id, retry=retry)).turn
 
-    def _stream(
+    async def outcome(
         self,
-        send: pb.Command | None,
-        turn: int,
-        output: Any,
-        timeout: float | None,
-        until_done: bool,
-        on_outage: OnOutage | None,
+        call: pb.ToolCall | str | None = None,
+        *,
+        output: type[T] | None = None,
+        **options: Unpack[FollowOptions],
+    ) -> Reply[T]:
+        """Waits for a background call to end, and then like `wait` for the model's reply to that.
+
+        The default is the latest call that went to the background. It may have ended already.
+        """
+        call_id = call.id if isinstance(call, pb.ToolCall) else call or ""
+        output = self._output if output is None else output
+        follower = OutcomeFollower(self._remote, call_id, output, options)
+        return await AsyncStream[T](follower).finish()
+
+    def _stream(
+        self, send: pb.Command | None, turn: int, output: Any, options: FollowOptions
     ) -> AsyncStream[Any]:
         build(pb.Event, turn=turn)  # Building a message checks that `turn` is a valid turn number.
         output = self._output if output is None else output
-        return AsyncStream(
-            Follower(self._remote, send, turn, output, timeout, until_done, on_outage)
-        )
+        return AsyncStream(Follower(self._remote, send, turn, output, options))
 
     async def steer(
         self,
@@ -216,6 +212,12 @@ class Turns(SessionBase):
     def turns(self) -> AsyncIterator[pb.Turn]:
         """Yields every turn in order, with its input and result."""
         return self._remote.pages("ListTurns", "turns")
+
+
+def _split(options: CallOptions) -> tuple[TurnOptions, FollowOptions]:
+    settings = dict(options)
+    following = {name: settings.pop(name) for name in options if name in _FOLLOWING}
+    return cast("TurnOptions", settings), cast("FollowOptions", following)
 
 
 def _send(

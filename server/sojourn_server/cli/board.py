@@ -19,7 +19,7 @@ from sojourn_server.cli.conversation import REFUSALS
 from sojourn_server.cli.narrator import Voice, marked
 from sojourn_server.cli.output import printable
 from sojourn_server.cli.panel import STYLES, LineInput, Panel, row
-from sojourn_server.cli.waits import Questions
+from sojourn_server.cli.questions import Questions
 from sojourn_server.cli.watcher import first_of
 
 _STEP_STYLES = {
@@ -34,7 +34,7 @@ _LEAST_ROWS = 3
 
 
 class Board:
-    """Shows a workflow instance live. With `asks`, it also puts its reviews to the user."""
+    """Shows a workflow instance live. With `asks`, it also asks what waits for the user."""
 
     def __init__(self, client: sojourn.AsyncClient, id: str, stream: TextIO, *, asks: bool) -> None:
         self._workflow = client.workflow(id)
@@ -49,7 +49,9 @@ class Board:
         rows: list[AnyContainer] = [
             Window(FormattedTextControl(self._unfinished), dont_extend_height=True),
             row(self._status, STYLES["note"]),
-            ConditionalContainer(self._input, Condition(lambda: bool(self._questions.asked))),
+            ConditionalContainer(
+                self._input, Condition(lambda: bool(self._questions.on_show.of_turn))
+            ),
         ]
         self._panel = Panel(rows, self._input, keys, stream)
 
@@ -78,19 +80,19 @@ class Board:
                 self._panel.invalidate()
 
     async def _ask(self) -> None:
-        before = self._questions.asked
+        before = self._questions.on_show.of_turn
         await self._questions.ask({wait.id: wait for wait in self._state.waits})
-        if self._questions.asked is not before:
+        if self._questions.on_show.of_turn is not before:
             self._input.buffer.reset()  # What was typed was not meant for this question.
 
     async def _send(self) -> None:
         while True:
-            line, wait = await self._input.lines.get()
-            if wait is None:
+            line, (asked, _) = await self._input.lines.get()
+            if asked is None:
                 continue
             self._say("user", line)
             try:
-                if not await self._questions.answer(wait, line):
+                if not await asked.answer(line):
                     self._say("error", "that is not one of the answers above")
             except REFUSALS as error:
                 self._say("error", error.message)
@@ -107,7 +109,7 @@ class Board:
 
         They take at most half of the screen, or a quarter while a question is on show.
         """
-        share = 4 if self._questions.asked else 2
+        share = 4 if self._questions.on_show.of_turn else 2
         room = max(self._panel.output.get_size().rows // share, _LEAST_ROWS)
         left = [step for step in self._state.steps if step.status not in steps.FINAL]
         left.sort(key=lambda step: step.status == pb.STEP_STATUS_PENDING)

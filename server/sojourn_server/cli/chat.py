@@ -14,10 +14,10 @@ from sojourn_server.cli import output
 from sojourn_server.cli.conversation import REFUSALS, Conversation
 from sojourn_server.cli.narrator import Narrator, PlainScreen, Voice
 from sojourn_server.cli.options import conversation_options, decode
+from sojourn_server.cli.pending import note_pending
 from sojourn_server.cli.run import EXIT_WAITING, MAX_INPUT_BYTES, abandon
 from sojourn_server.cli.target import Target, open_session, targeted
-from sojourn_server.cli.timers import OutageTimers
-from sojourn_server.cli.watcher import first_of, note_wind_down
+from sojourn_server.cli.watcher import first_of, note_wind_down, server_works, turn_runs
 
 HISTORY_EVENTS = 50
 
@@ -42,7 +42,7 @@ async def chat(
         output.note(f"Session {state.id} with {state.agent.profile.model}. /help lists commands.")
         await _recall(session, state)
         if not interactive:
-            await _PipedChat(client, session, state.last_seq, target.timers).run()
+            await _PipedChat(client, session, state.last_seq, target).run()
             return
         # This is imported late because prompt_toolkit is slow to load.
         from sojourn_server.cli.terminal import TerminalChat
@@ -56,6 +56,7 @@ async def _recall(session: sojourn.AsyncSession, state: pb.Session) -> None:
     # The history goes to stderr, so that stdout holds only new replies.
     screen = PlainScreen(main=output.write_aside)
     narrator = Narrator(screen)
+    narrator.attached(state)
     if after := max(state.last_seq - HISTORY_EVENTS, 0):
         screen.say("note", f"For what came earlier: sojourn sessions show {state.id}")
     outages: set[str] = set()
@@ -74,10 +75,13 @@ class _PipedChat(PlainScreen):
         client: sojourn.AsyncClient,
         session: sojourn.AsyncSession,
         after: int,
-        timers: OutageTimers,
+        target: Target,
     ) -> None:
         super().__init__()
-        self._conversation = Conversation(client, session, self, after, timers)
+        self._conversation = Conversation(client, session, self, after, target.timers)
+        self._client = client
+        self._target = target
+        self._state = pb.Session()
         self._failed = False
 
     def say(self, voice: Voice, text: str) -> None:
@@ -86,31 +90,44 @@ class _PipedChat(PlainScreen):
 
     async def run(self) -> None:
         try:
-            await first_of(self._conversation.follow(), self._read())
+            await first_of(self._conversation.follow(), self._attend())
         except (asyncio.CancelledError, BrokenPipeError):
-            if self._conversation.watcher.busy:
+            if self._conversation.watcher.active_turn:
                 await abandon(self._conversation.session.cancel())
             raise
-        if self._failed or self._conversation.watcher.busy:
+        await note_pending(self._target, self._client, self._state)
+        if self._failed or self._state.active_turn:
             raise click.exceptions.Exit(1 if self._failed else EXIT_WAITING)
+
+    async def _attend(self) -> None:
+        await self._read()
+        if self._target.private:
+            # Background calls would otherwise end with the server.
+            self._state = await self._conversation.watcher.settled(server_works)
+
+    async def _settle(self) -> None:
+        def busy(state: pb.Session) -> bool:
+            return turn_runs(state) and (server_works(state) or not self._target.private)
+
+        self._state = await self._conversation.watcher.settled(busy)
 
     async def _read(self) -> None:
         conversation = self._conversation
         # This avoids sys.stdin, which Python cannot close at exit while a thread is reading it.
         stdin = open(0, "rb", closefd=False)  # noqa: SIM115
-        await conversation.watcher.settled()
+        await self._settle()
         while data := await _next_line(stdin):
             if len(data) > MAX_INPUT_BYTES:
                 raise click.ClickException("a line is longer than 32 MiB")
             try:
                 line = decode(data, "a line").rstrip("\n")
-                if not await conversation.take(line, conversation.questions.asked):
+                if not await conversation.take(line, conversation.questions.on_show):
                     return
             except sojourn.UnavailableError:
                 raise
             except REFUSALS as error:
                 self.say("error", error.message)
-            await conversation.watcher.settled()
+            await self._settle()
 
 
 async def _next_line(file: IO[bytes]) -> bytes:

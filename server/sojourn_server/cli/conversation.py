@@ -1,15 +1,24 @@
 """What a line of a chat does, whether it is typed or piped in."""
 
 import asyncio
+import re
 
 import click
 
 import sojourn
-from sojourn import v1 as pb
 from sojourn_server.cli.narrator import Screen
+from sojourn_server.cli.questions import Asked, OnShow, Questions
 from sojourn_server.cli.timers import OutageTimers
-from sojourn_server.cli.waits import Questions
 from sojourn_server.cli.watcher import Watcher, first_of
+
+ANSWER_COMMAND = "/answer"
+_ANSWER = re.compile(rf"\s*{ANSWER_COMMAND}(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
+_ANSWER_HELP = f"{ANSWER_COMMAND + ' [ANSWER]':<34}Answer what a background call waits for."
+_STEER = re.compile(r"\s*steer:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
+_NO_ANSWER = (
+    "that is not one of the answers above, so nothing was sent. "
+    "To send a message in place of an answer, write steer: TEXT"
+)
 
 
 class Conversation:
@@ -23,6 +32,7 @@ class Conversation:
     ) -> None:
         self.session = session
         self.watcher = Watcher(session, screen, after, timers)
+        self._client = client
         self._timers = timers
         self.questions = Questions(client, session, screen.say)
         self._screen = screen
@@ -34,30 +44,61 @@ class Conversation:
             await first_of(self.watcher.follow(self._ask), self._moved.wait())
             self._moved.clear()
 
-    async def take(self, line: str, question: pb.Wait | None) -> bool:
-        """Acts on a line that was entered under this question. Says whether the chat goes on."""
-        if not line.strip():
-            if self.watcher.paused:
-                await self.session.resume()
-            return True
-        if question and await self.questions.answer(question, line):
-            return True
-        before = self.session.id
-        if not (answer := await self.session.slash(line)):
+    async def take(self, line: str, on_show: OnShow) -> bool:
+        """Acts on a line that was entered under these questions. Says whether the chat goes on."""
+        asked, word = on_show.of_turn, line.strip().lower()
+        declined = word == "/decline" and next(filter(_is_question, on_show), None)
+        if aside := _ANSWER.fullmatch(line):
+            await self._answer_aside(on_show.of_background, aside[1] or "")
+        elif declined:
+            await declined.answer(line)
+        elif not word and self.watcher.paused:
+            await self.session.resume()
+        elif not word:
+            if asked:
+                await asked.answer(line)
+        elif (goes_on := await self._run_command(line)) is not None:
+            return goes_on
+        elif not asked:
             # With no active turn a steer is a send, so a turn that is just ending loses nothing.
             await self.session.steer(sojourn.unescape_slash(line))
-            return True
+        elif steer := _STEER.fullmatch(line):
+            await self.session.steer(steer[1])
+        elif not await asked.answer(line):
+            raise click.ClickException(_NO_ANSWER)
+        return True
+
+    async def _answer_aside(self, asked: Asked | None, line: str) -> None:
+        if not asked:
+            raise click.ClickException("no background call waits for an answer")
+        if await asked.answer(line):
+            return
+        await asked.show(self._client)
+        if line:
+            raise click.ClickException("that is not one of the answers above")
+
+    async def _run_command(self, line: str) -> bool | None:
+        """Says whether the chat goes on, or gives None where the line is no slash command."""
+        before = self.session.id
+        if not (answer := await self.session.slash(line)):
+            return None
         if answer.text:
             self._screen.say("answer", answer.text)
+        if line.strip().lower() == "/help":
+            self._screen.say("answer", _ANSWER_HELP)
         if answer.session_id != before:
             after = (await self.session.info()).last_seq
             self.watcher = Watcher(self.session, self._screen, after, self._timers)
-            self.questions.asked = None
+            self.questions.on_show = OnShow()
             self._moved.set()
         return not answer.quit
 
     async def _ask(self) -> None:
         await self.questions.ask(self.watcher.waits)
+
+
+def _is_question(asked: Asked | None) -> bool:
+    return bool(asked and asked.wait.HasField("question"))
 
 
 REFUSALS = (sojourn.SojournError, click.ClickException)

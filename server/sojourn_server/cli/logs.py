@@ -1,4 +1,4 @@
-"""The server's log, as plain lines on stderr."""
+"""A server's or a worker's log, as plain lines on stderr."""
 
 import logging
 
@@ -13,7 +13,7 @@ class _Handler(logging.Handler):
             self.handleError(record)
 
 
-def log_to_stderr(level: int) -> None:
-    """Sets the server's log level. Libraries stay at warnings, or httpx would log every URL."""
+def log_to_stderr(level: int, package: str = "sojourn_server") -> None:
+    """Sets one package's log level. Libraries stay at warnings, or httpx would log every URL."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[_Handler()])
-    logging.getLogger("sojourn_server").setLevel(level)
+    logging.getLogger(package).setLevel(level)

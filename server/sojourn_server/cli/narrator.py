@@ -1,11 +1,14 @@
 """Tells a session's events and deltas as a conversation."""
 
-from collections.abc import Callable
+import functools
+import os
+from collections.abc import Callable, Iterable
 from typing import Literal, Protocol
 
 from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import output
+from sojourn_server.cli.activity import ProgressLog
 from sojourn_server.cli.output import brief
 from sojourn_server.cli.steps import verdict_text
 from sojourn_server.cli.words import awaited, call_text, failure_text, outage_text, source_lines
@@ -29,6 +32,9 @@ class Screen(Protocol):
     def say(self, voice: Voice, text: str) -> None:
         """Shows whole lines."""
 
+    def progress(self, call_id: str, text: str) -> None:
+        """Shows how far a call has come, in place of what it said before. "" ends that."""
+
 
 def marked(voice: Voice, text: str) -> str:
     marks = {"user": "> ", "answer": "", "note": "· ", "question": "? ", "error": "Error: "}
@@ -42,6 +48,9 @@ class PlainScreen:
         self._main = main
         self._aside = aside
         self._mid_line = False
+        self._progress: dict[str, ProgressLog] = {}
+        # A note can come in the middle of a reply, and must not put a line break into a file.
+        self._shared = main is aside or os.path.sameopenfile(1, 2)
 
     def write(self, text: str) -> None:
         if text:
@@ -53,8 +62,17 @@ class PlainScreen:
             self.write("\n")
 
     def say(self, voice: Voice, text: str) -> None:
-        self.end_line()
+        if self._shared or voice == "answer":
+            self.end_line()
         (self._main if voice == "answer" else self._aside)(f"{marked(voice, text)}\n")
+
+    def progress(self, call_id: str, text: str) -> None:
+        log = self._progress.pop(call_id, None) or ProgressLog(functools.partial(self.say, "note"))
+        if text:
+            self._progress[call_id] = log
+            log.tell(text)
+        else:
+            log.close()
 
 
 class OutageNotes:
@@ -86,6 +104,18 @@ class Narrator:
         self._outages = OutageNotes(screen)
         self._outage_waits: set[str] = set()
         self._stalled_loops: set[int] = set()
+        self._outcomes: dict[int, str] = {}  # These queued turns bring background calls' outcomes.
+        self._last_ended = ""
+        self._waits: dict[str, pb.Wait] = {}
+        self._answer = ""
+
+    def attached(self, state: pb.Session) -> None:
+        """Learns of the calls and waits that began before the events that are told."""
+        self.know(state.background_calls)
+        self._waits |= {wait.id: wait for wait in state.waits}
+
+    def know(self, calls: Iterable[pb.ToolCall]) -> None:
+        self._tools |= {call.id: call.name for call in calls}
 
     def waiting(self, wait: pb.Wait) -> None:
         """Notes a wait that is open, which matters if it is an outage."""
@@ -106,14 +136,33 @@ class Narrator:
                 self._screen.say("note", f"Loop {loop}: {brief(event.turn_queued.input.text)}")
             case "turn_queued" if failed := event.turn_queued.retry_of:
                 self._screen.say("note", f"Turn {event.turn} goes on from turn {failed}.")
+            case "turn_queued" if event.turn_queued.call_id:
+                self._outcomes[event.turn] = self._last_ended or "a background call"
+            case "turn_started" if name := self._outcomes.pop(event.turn, ""):
+                self._screen.say("note", brief(f"The agent is told how {name} ended."))
+            case "turn_finished" if self._outcomes.pop(event.turn, ""):
+                pass  # It never began, and another turn's reply may be under way.
             case "turn_queued":
                 self._said(event.turn_queued.input)
+            # An answer that must pass input guards goes on as a steer.
+            case "turn_steered" if self._answer and self._answer == event.turn_steered.input.text:
+                self._answer = ""
             case "turn_steered":
                 self._said(event.turn_steered.input)
             case "wait_started" if event.wait_started.wait.HasField("outage"):
                 self.waiting(event.wait_started.wait)
             case "wait_ended" if event.wait_ended.wait_id in self._outage_waits:
                 self._outage_waits.remove(event.wait_ended.wait_id)
+            case "wait_started":
+                self._wait_started(event.wait_started.wait)
+            case "wait_ended":
+                self._wait_ended(event.wait_ended)
+            case "call_deferred":
+                call_id = event.call_deferred.result.call_id
+                name = self._tools.get(call_id, "A call")
+                self._screen.say(
+                    "note", brief(f"{name} is pending in the background as {call_id}.")
+                )
             case "loop_plan_failed" if event.loop_plan_failed.outage:
                 self._planner_stalled(event.loop_plan_failed)
             case "assistant_message":
@@ -122,19 +171,42 @@ class Narrator:
             case "tool_started" if child := event.tool_started.child_session_id:
                 self._screen.say("note", brief(f"{event.tool_started.call.name} works in {child}"))
             case "tool_finished":
-                result = event.tool_finished.result
-                name = self._tools.pop(result.call_id, "A tool")
-                outcome = enum_word(pb.ToolOutcome, result.outcome)
-                # A handoff that succeeds is told by its own event, which says more.
-                if (name, outcome) != ("handoff", "succeeded"):
-                    self._screen.say("note", brief(f"{name} {outcome}: {result.content}"))
+                self._call_ended(event.tool_finished.result)
             case "turn_finished":
                 self._streamed = self._shown = ""
+                self._screen.end_line()
                 self._outages.forget()
                 self._finished(event.turn_finished.result)
             case _ if remark := _remark(event):
                 self._screen.say("note", brief(remark, 300))
         self._stalled_loops.discard(event.loop_planned.loop)
+
+    def _wait_started(self, wait: pb.Wait) -> None:
+        self._waits[wait.id] = wait
+        if wait.HasField("question"):
+            self._screen.say("note", brief(f"Waiting for an answer: {wait.question.text}", 300))
+        # Every call of a worker's is a wait, and most are over at once.
+        elif wait.reason and not wait.HasField("worker"):
+            self._screen.say("note", brief(f"Waiting: {wait.reason}", 300))
+
+    def _wait_ended(self, ended: pb.WaitEnded) -> None:
+        kind = self._waits.pop(ended.wait_id, pb.Wait()).WhichOneof("kind")
+        if ended.answer:
+            self._answer = ended.answer
+            self._screen.say("user", ended.answer)
+        elif ended.outcome == pb.WAIT_OUTCOME_LOST:
+            self._screen.say("note", "A worker was lost while it ran a call.")
+        elif kind == "question" and ended.outcome == pb.WAIT_OUTCOME_DENIED:
+            self._screen.say("note", "Declined.")
+        elif kind != "worker" and ended.outcome != pb.WAIT_OUTCOME_SATISFIED:
+            self._screen.say("note", f"{enum_word(pb.WaitOutcome, ended.outcome).capitalize()}.")
+
+    def _call_ended(self, result: pb.ToolResult) -> None:
+        name = self._last_ended = self._tools.pop(result.call_id, "")
+        outcome = enum_word(pb.ToolOutcome, result.outcome)
+        # A handoff that succeeds is told by its own event, which says more.
+        if (name, outcome) != ("handoff", "succeeded"):
+            self._screen.say("note", brief(f"{name or 'A tool'} {outcome}: {result.content}"))
 
     def _planner_stalled(self, failed: pb.LoopPlanFailed) -> None:
         if failed.loop not in self._stalled_loops:
@@ -144,6 +216,7 @@ class Narrator:
 
     def _show(self, text: str) -> None:
         if not text.startswith(self._shown):
+            self._screen.end_line()
             self._screen.say("note", STARTED_AGAIN)
             self._shown = ""
         self._screen.write(text[len(self._shown) :])
@@ -155,7 +228,7 @@ class Narrator:
 
     def _replied(self, reply: pb.AssistantMessage) -> None:
         self._show(reply.text)
-        self._streamed = self._shown = ""
+        self._streamed = self._shown = self._answer = ""
         self._screen.end_line()
         for line in source_lines(reply.sources):
             self._screen.say("note", line)
@@ -176,10 +249,8 @@ def _remark(event: pb.Event) -> str:
     match event.WhichOneof("kind"):
         case "turn_recovered":
             return "The turn goes on after a restart."
-        case "wait_started" if reason := event.wait_started.wait.reason:
-            return f"Waiting: {reason}"
-        case "wait_ended" if event.wait_ended.outcome != pb.WAIT_OUTCOME_SATISFIED:
-            return f"{enum_word(pb.WaitOutcome, event.wait_ended.outcome).capitalize()}."
+        case "call_cut":
+            return f"The server stopped while it ran the background call {event.call_cut.call_id}."
         case "answer_rejected":
             return f"The model is asked again: {event.answer_rejected.reason}"
         case "session_faulted":

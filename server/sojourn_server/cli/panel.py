@@ -15,17 +15,16 @@ from prompt_toolkit.layout.controls import FormattedTextControl
 from prompt_toolkit.output import create_output
 from prompt_toolkit.widgets import TextArea
 
-from sojourn import v1 as pb
-from sojourn_server.cli.waits import Questions
+from sojourn_server.cli.questions import OnShow, Questions
 
 STYLES = {"user": "bold", "note": "ansibrightblack", "question": "ansiyellow", "error": "ansired"}
 
 
 class LineInput(TextArea):
-    """Queues each line that is entered, with the question that was on show at that moment."""
+    """Queues each line that is entered, with the questions that were on show at that moment."""
 
     def __init__(self, questions: Questions, completer: Completer | None = None) -> None:
-        self.lines: asyncio.Queue[tuple[str, pb.Wait | None]] = asyncio.Queue()
+        self.lines: asyncio.Queue[tuple[str, OnShow]] = asyncio.Queue()
         self._questions = questions
         super().__init__(
             prompt="> ",
@@ -39,7 +38,7 @@ class LineInput(TextArea):
         self.window.height = None
 
     def _enter(self, buffer: Buffer) -> bool:
-        self.lines.put_nowait((buffer.text, self._questions.asked))
+        self.lines.put_nowait((buffer.text, self._questions.on_show))
         return False
 
 

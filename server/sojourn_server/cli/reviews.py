@@ -6,10 +6,11 @@ import click
 
 import sojourn
 from sojourn import v1 as pb
+from sojourn.choices import chosen
 from sojourn_server.cli import options
 from sojourn_server.cli.output import exact, exact_lines, note, say, say_json
 from sojourn_server.cli.target import Target, targeted
-from sojourn_server.cli.waits import needs_person, subject
+from sojourn_server.cli.waits import choices_shown, needs_person, subject
 from sojourn_server.cli.watcher import on_session
 from sojourn_server.cli.words import when
 
@@ -28,8 +29,9 @@ _remark_options = options.together(
 def reviews() -> None:
     """List and answer what waits for a person.
 
-    A review is approved, denied or edited. A call that a crash left in doubt takes a result or a
-    retry. An optional WAIT can be left out where the session has only one.
+    A review is approved, denied or edited, and a question is answered or declined. A call that a
+    crash left in doubt takes a result or a retry. An optional WAIT can be left out where the
+    session has only one.
     """
 
 
@@ -38,7 +40,7 @@ def reviews() -> None:
 @options.json_option
 @targeted
 async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
-    """List the pending reviews and calls in doubt, of one session or of all."""
+    """List the pending reviews, questions and calls in doubt, of one session or of all."""
     async with target.connect("read") as client:
         ids = [session_id] if session_id else await _with_waits(client)
         pending = [
@@ -52,7 +54,7 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
     for id, wait, text in pending:
         expiry = wait.HasField("expire_time") and f" (until {when(wait.expire_time)})"
         say(f"{id}  {wait.id}  {wait.WhichOneof('kind')}: {exact(wait.reason)}{expiry or ''}")
-        say(f"  {exact_lines(text)}")
+        say("\n".join(f"  {line}" for line in (exact_lines(text), *choices_shown(wait))))
     if not pending:
         note("No reviews.")
 
@@ -116,6 +118,26 @@ async def edit(session: sojourn.AsyncSession, wait_id: str, **answer: Any) -> No
 async def result(session: sojourn.AsyncSession, wait_id: str, text: str, error: bool) -> None:
     """Tell the model how a call in doubt turned out."""
     await session.give_result(wait_id, text, is_error=error)
+
+
+@reviews.command()
+@options.session_argument
+@_wait_argument
+@click.argument("text")
+@on_session
+async def answer(session: sojourn.AsyncSession, wait_id: str, text: str) -> None:
+    """Answer a question with text, a choice's number, or JSON where it has a schema."""
+    choices = (wait.question.choices for wait in await session.questions() if wait.id == wait_id)
+    await session.answer(wait_id, chosen(next(choices, ()), text))
+
+
+@reviews.command()
+@options.session_argument
+@_optional_wait_argument
+@on_session
+async def decline(session: sojourn.AsyncSession, wait_id: str | None) -> None:
+    """Say that a question will not be answered."""
+    await session.decline(await _chosen(session, wait_id, "question"))
 
 
 @reviews.command()

@@ -15,9 +15,11 @@ import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli.narrator import CUT_SHORT, STARTED_AGAIN, OutageNotes, PlainScreen
 from sojourn_server.cli.options import conversation_options, decode, json_option, together
-from sojourn_server.cli.output import note, say_json
+from sojourn_server.cli.output import note, say_json, write, write_aside
+from sojourn_server.cli.pending import NoWorkerError, Trail, note_pending
 from sojourn_server.cli.target import Target, open_session, targeted
 from sojourn_server.cli.waits import explain
+from sojourn_server.cli.watcher import activity_on, server_works
 from sojourn_server.cli.words import source_lines, words
 
 MAX_INPUT_BYTES = 32 * 1024 * 1024
@@ -26,7 +28,9 @@ _EXIT_CUT_SHORT = 4
 _CANCEL_SECONDS = 5
 
 reply_options = together(
-    click.option("--wait", is_flag=True, help="Wait for someone else to answer reviews."),
+    click.option(
+        "--wait", is_flag=True, help="Wait for others to answer, and for background calls."
+    ),
     click.option(
         "--no-stream", is_flag=True, help="Print only the final answer, once it is whole."
     ),
@@ -90,10 +94,9 @@ async def run(
         raise click.UsageError("there is nothing to send: give TEXT, or pipe it in")
     async with target.connect("stay" if wait else "act", model) as client:
         session = await open_session(client, session_id, agent, model)
-        start = functools.partial(
-            session.stream, text, attachments=attachments, until_done=wait, model=model
-        )
-        await print_turn(target, client, session, start, no_stream, as_json, is_new=not session_id)
+        start = functools.partial(session.stream, text, attachments=attachments, model=model)
+        is_new = not session_id
+        await print_turn(target, client, session, start, wait, no_stream, as_json, is_new=is_new)
 
 
 async def print_turn(
@@ -101,6 +104,7 @@ async def print_turn(
     client: sojourn.AsyncClient,
     session: sojourn.AsyncSession,
     start: Callable[..., sojourn.AsyncStream[Any]],
+    wait: bool,
     no_stream: bool,
     as_json: bool,
     *,
@@ -115,13 +119,23 @@ async def print_turn(
         if wait:
             target.timers.watch(session.id, wait)
 
-    stream, failure = start(on_outage=on_outage), None
+    def on_update(update: pb.Update) -> None:
+        trail.take(update)
+        activity.take(update)
+
+    trail, failure = Trail(meets_workers=wait or not target.private), None
+    stream = start(until_done=wait, on_outage=on_outage, on_update=on_update)
     try:
-        reply = await _read(session, stream, None if as_json or no_stream else screen)
+        with activity_on(screen) as activity:
+            reply = await _read(session, stream, None if as_json or no_stream else screen)
     except sojourn.TurnFailedError as error:
         reply, failure = error.reply, error
+    except NoWorkerError:
+        waits = tuple(each for each in (await session.info()).waits if each.turn)
+        reply = sojourn.Reply(trail.turn, "waiting", "", waits=waits)
+    state = await session.info() if trail.calls or reply.waits else pb.Session(id=session.id)
     if as_json:
-        say_json(_summary(session.id, reply, failure))
+        say_json(_summary(state, reply, failure))
     elif reply.status == "completed":
         screen.write(reply.text if no_stream else "")
         screen.end_line()
@@ -129,6 +143,14 @@ async def print_turn(
             screen.say("note", line)
     if is_new and sys.stderr.isatty():
         note(f"Session {session.id}")
+    if trail.calls and (wait or target.private):
+        # Scripts that ask for the final answer get nothing else on stdout.
+        later = PlainScreen(main=write_aside if as_json or no_stream else write)
+        await trail.see_through(
+            target, session, later, trail.is_unfinished if wait else server_works
+        )
+        state = await session.info()
+    await note_pending(target, client, state)
     if failure:
         raise failure
     await _conclude(client, session.id, reply)
@@ -143,6 +165,7 @@ async def _read(
                 return await stream.finish()
             async for chunk in stream:
                 if chunk.discard:
+                    screen.end_line()
                     screen.say("note", STARTED_AGAIN)
                 screen.write(chunk)
             return stream.reply
@@ -164,10 +187,10 @@ async def abandon(cancelling: Awaitable[None]) -> None:
 
 
 def _summary(
-    session_id: str, reply: sojourn.Reply[Any], failure: sojourn.SojournError | None
+    state: pb.Session, reply: sojourn.Reply[Any], failure: sojourn.SojournError | None
 ) -> dict[str, Any]:
     return {
-        "session_id": session_id,
+        "session_id": state.id,
         "turn": reply.turn,
         "status": reply.status,
         "text": reply.text,
@@ -175,6 +198,7 @@ def _summary(
         "finish_reason": reply.finish_reason,
         "usage": {name: getattr(reply.usage, name) for name in pb.Usage.DESCRIPTOR.fields_by_name},
         "waits": reply.waits,
+        "background_calls": list(state.background_calls),
         "sources": reply.sources,
         "model_version": reply.model_version,
         "failure": failure and _failure_summary(failure),

@@ -1,11 +1,10 @@
 """`sojourn sessions`."""
 
 import contextlib
-import functools
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,8 +18,19 @@ from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.run import print_turn, reply_options
 from sojourn_server.cli.target import Target, targeted
-from sojourn_server.cli.watcher import Watcher
-from sojourn_server.cli.words import outage_among, outage_facts, outage_text, tokens, when, words
+from sojourn_server.cli.watcher import Watcher, on_session
+from sojourn_server.cli.words import (
+    awaits_worker,
+    call_of,
+    call_text,
+    outage_among,
+    outage_facts,
+    outage_text,
+    tokens,
+    when,
+    words,
+    worker_text,
+)
 
 _STATUSES = words(pb.SessionStatus)
 _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give it.")
@@ -79,8 +89,7 @@ async def retry(
     """
     async with target.connect("stay" if wait else "act") as client:
         session = client.session(session_id)
-        start = functools.partial(session.stream_retry, until_done=wait)
-        await print_turn(target, client, session, start, no_stream, as_json)
+        await print_turn(target, client, session, session.stream_retry, wait, no_stream, as_json)
 
 
 @sessions.command()
@@ -108,12 +117,50 @@ async def show(target: Target, session_id: str, as_json: bool) -> None:
                 "parent": ", ".join(state.parent.ancestors[-1:]),
                 "children": ", ".join(state.child_session_ids),
                 "waits": ", ".join(wait.id for wait in state.waits),
+                "background": ", ".join(f"{c.name} ({c.id})" for c in state.background_calls),
+                **_call_facts(state.waits),
                 **outage_facts(state.waits),
                 "loops": ", ".join(str(loop.number) for loop in state.loops),
             }
         )
         say("")
         return await _tell(session.events())
+
+
+def _call_facts(waits: Sequence[pb.Wait]) -> dict[str, str]:
+    questions = (brief(wait.question.text) for wait in waits if wait.HasField("question"))
+    unserved = (worker_text(wait.worker) for wait in waits if awaits_worker(wait))
+    return {"questions": " ".join(questions), "workers": " ".join(dict.fromkeys(unserved))}
+
+
+@sessions.command()
+@options.session_argument
+@options.json_option
+@targeted
+async def calls(target: Target, session_id: str, as_json: bool) -> None:
+    """List the background calls that have not ended, oldest first."""
+    async with target.connect("read") as client:
+        state = await client.session(session_id).info()
+    if as_json:
+        return say_json(list(state.background_calls))
+    waits = {call_of(wait).id: wait for wait in state.waits if not wait.child_session_id}
+    rows = ((c.id, _standing(waits.get(c.id)), brief(call_text(c))) for c in state.background_calls)
+    return say_table("ID STATUS CALL", rows, empty="No background calls.")
+
+
+def _standing(wait: pb.Wait | None) -> str:
+    if wait is None or wait.worker.worker_id:
+        return "running"
+    return f"waiting ({wait.WhichOneof('kind')})"
+
+
+@sessions.command("cancel-call")
+@options.session_argument
+@click.argument("call_id", metavar="CALL")
+@on_session
+async def cancel_call(session: sojourn.AsyncSession, call_id: str) -> None:
+    """End a background call, and withdraw its review. The model hears with its next message."""
+    await session.cancel_call(call_id)
 
 
 async def _tell(events: AsyncIterator[pb.Event]) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from sojourn import enum_word
 from sojourn import v1 as pb
+from sojourn_server.cli.activity import WorkerNotes
 from sojourn_server.cli.output import brief, exact
-from sojourn_server.cli.words import outage_text, with_request_id
+from sojourn_server.cli.words import outage_text, with_request_id, worker_text
 
 FINAL = (pb.STEP_STATUS_COMPLETED, pb.STEP_STATUS_FAILED, pb.STEP_STATUS_CANCELLED)
 _MARKS = {
@@ -63,6 +64,11 @@ def _facts(attempt: pb.Attempt) -> Iterator[str]:
 def _waiting(wait: pb.Wait) -> str:
     if wait.HasField("outage"):
         return outage_text(wait.outage)
+    if wait.HasField("worker"):
+        running = exact(f"a worker runs {wait.worker.call.name}")
+        return running if wait.worker.worker_id else worker_text(wait.worker)
+    if wait.HasField("question"):
+        return brief(f"asks: {wait.question.text}", _LONGEST_REMARK)
     return brief(f"waits: {wait.reason}", _LONGEST_REMARK)
 
 
@@ -73,6 +79,7 @@ class Log:
         self._say = say
         self._said: set[tuple[str, str]] = set()
         self._finished: set[str] = set()
+        self._workers = WorkerNotes(say)
         self._outages: set[tuple[str, str]] = set()
 
     def show(self, workflow: pb.Workflow) -> None:
@@ -86,7 +93,8 @@ class Log:
             if step.status in FINAL:
                 self._finished.add(step.name)
                 self._once(f"{step.name}: {enum_word(pb.StepStatus, step.status)}")
-        for wait in workflow.waits:
+        self._workers.replace(workflow.waits)
+        for wait in (each for each in workflow.waits if not each.HasField("worker")):
             if not wait.HasField("outage"):
                 self._once(f"{wait.step}: {_waiting(wait)}", wait.id)
             # Each try is a new wait, and its cause may be worded anew.

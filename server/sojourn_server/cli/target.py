@@ -12,43 +12,24 @@ import click
 from click.core import ParameterSource
 
 import sojourn
+from sojourn_server.cli.connection import Security, security_options, server_option
 from sojourn_server.cli.options import Purpose, config_options, together
 from sojourn_server.cli.timers import OutageTimers
 from sojourn_server.cli.words import with_request_id
 
 _RECONNECT_SECONDS = 60
-_PEM = click.Path(exists=True, dir_okay=False)
 _options = together(
-    click.option(
-        "--server",
-        metavar="HOST:PORT",
-        envvar="SOJOURN_SERVER",
-        show_envvar=True,
-        help="The server. Without it, the command works on the config's store.",
-    ),
+    server_option("The server. Without it, the command works on the config's store."),
     config_options,
-    click.option("--token", envvar="SOJOURN_TOKEN", show_envvar=True, help="A bearer token."),
-    click.option("--tls", is_flag=True, help="Connect with TLS."),
-    click.option("--tls-ca", type=_PEM, help="The authorities to trust. Implies --tls."),
-    click.option("--tls-certificate", type=_PEM, help="A client certificate. Implies --tls."),
-    click.option("--tls-key", type=_PEM, help="Its private key."),
-    click.option(
-        "--allow-cleartext-token", is_flag=True, help="Send a token beyond loopback without TLS."
-    ),
+    security_options,
 )
 
 
 @dataclasses.dataclass
-class Target:
+class Target(Security):
     server: str | None
     config: str | None
     store: str | None
-    token: str | None
-    tls: bool
-    tls_ca: str | None
-    tls_certificate: str | None
-    tls_key: str | None
-    allow_cleartext_token: bool
     private: bool = dataclasses.field(default=False, init=False)
     """Whether the server is this command's own and ends with it. It is set on connecting."""
     timers: OutageTimers = dataclasses.field(init=False)
@@ -66,21 +47,13 @@ class Target:
 
                 local = local_server(self.config, self.store, model, token, purpose)
                 address, token, self.private, timed = await stack.enter_async_context(local)
-            client = sojourn.AsyncClient(
-                address,
-                token=token,
-                tls=not self.private and self._security(),
-                allow_cleartext_token=self.allow_cleartext_token,
-                reconnect_timeout=math.inf if purpose == "stay" else _RECONNECT_SECONDS,
-            )
+            security: dict[str, Any] = {"token": token} if self.private else self.keywords()
+            patience = math.inf if purpose == "stay" else _RECONNECT_SECONDS
+            client = sojourn.AsyncClient(address, reconnect_timeout=patience, **security)
             await stack.enter_async_context(client)
             self.timers = OutageTimers(client, needed=not timed and purpose != "read")
             stack.push_async_callback(self.timers.close)
             yield client
-
-    def _security(self) -> bool | sojourn.Tls:
-        files = self.tls_ca, self.tls_certificate, self.tls_key
-        return sojourn.Tls(*files) if any(files) else self.tls
 
 
 def targeted(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:

@@ -11,7 +11,7 @@ from prompt_toolkit.patch_stdout import patch_stdout
 
 import sojourn
 from sojourn_server.cli import output
-from sojourn_server.cli.conversation import REFUSALS, Conversation
+from sojourn_server.cli.conversation import ANSWER_COMMAND, REFUSALS, Conversation
 from sojourn_server.cli.narrator import Voice, marked
 from sojourn_server.cli.panel import STYLES, LineInput, Panel, row
 from sojourn_server.cli.timers import OutageTimers
@@ -19,6 +19,7 @@ from sojourn_server.cli.watcher import first_of
 from sojourn_server.cli.words import outage_among
 
 _FLUSH_SECONDS = 3
+_PROGRESS_ROWS = 5
 
 
 class TerminalChat:
@@ -32,11 +33,13 @@ class TerminalChat:
         self._conversation = Conversation(client, session, self, after, timers)
         self._sending = False
         self._growing = ""
+        self._progress: dict[str, str] = {}
         commands = [usage.split()[0] for usage in sojourn.SLASH_COMMANDS]
-        completer = WordCompleter(commands, sentence=True)
+        completer = WordCompleter([*commands, ANSWER_COMMAND], sentence=True)
         self._input = LineInput(self._conversation.questions, completer)
         rows: list[AnyContainer] = [
             row(lambda: self._growing, ""),
+            row(self._progress_lines, STYLES["note"]),
             row(self._status, STYLES["note"]),
             self._input,
             CompletionsMenu(max_height=8),
@@ -60,12 +63,12 @@ class TerminalChat:
     async def _send(self) -> None:
         goes_on = True
         while goes_on:
-            line, question = await self._input.lines.get()
+            line, on_show = await self._input.lines.get()
             self._sending = True
             try:
                 if line.startswith("/") and not line.startswith("//"):
                     self.say("user", line)
-                goes_on = await self._conversation.take(line, question)
+                goes_on = await self._conversation.take(line, on_show)
             except REFUSALS as error:
                 self.say("error", error.message)
             self._sending = False
@@ -77,12 +80,12 @@ class TerminalChat:
         @keys.add("c-c")
         @keys.add("<sigint>")
         def cancel(event: KeyPressEvent) -> None:
-            if self._conversation.watcher.busy or self._sending:
+            if self._conversation.watcher.active_turn or self._sending:
                 event.app.create_background_task(self._cancel())
             elif self._input.text:
                 self._input.buffer.reset()
             else:
-                self.say("note", "Nothing is running. Ctrl-D quits.")
+                self.say("note", "No turn is running. Ctrl-D quits.")
 
         @keys.add("escape", "enter")
         def break_line(event: KeyPressEvent) -> None:
@@ -100,13 +103,28 @@ class TerminalChat:
         watcher = self._conversation.watcher
         if self._sending:
             return "Waiting for the server."
-        if self._conversation.questions.asked:
-            return "Answer, or type anything else to steer."
+        on_show = self._conversation.questions.on_show
+        if on_show.of_turn:
+            return "Answer, or write steer: TEXT to send a message. Ctrl-C cancels."
         if watcher.paused:
             return "Paused. Enter goes on."
         if (wait := outage_among(watcher.waits.values())) and not wait.child_session_id:
             return "Waiting for the provider. /retry asks now, Ctrl-C cancels."
-        return "Type to steer. Ctrl-C cancels." if watcher.busy else ""
+        if watcher.active_turn:
+            return "Type to steer. Ctrl-C cancels."
+        return "A background call waits. /answer shows why." if on_show.of_background else ""
+
+    def _progress_lines(self) -> str:
+        lines = list(self._progress.values())
+        more = [f"and {len(lines) - _PROGRESS_ROWS} more"] if len(lines) > _PROGRESS_ROWS else []
+        return "\n".join((*lines[:_PROGRESS_ROWS], *more))
+
+    def progress(self, call_id: str, text: str) -> None:
+        if text:
+            self._progress[call_id] = output.printable(marked("note", text))
+        else:
+            self._progress.pop(call_id, None)
+        self._panel.invalidate()
 
     def write(self, text: str) -> None:
         whole, newline, self._growing = (self._growing + output.printable(text)).rpartition("\n")

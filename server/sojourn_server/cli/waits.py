@@ -2,26 +2,32 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 
 import sojourn
 from sojourn import v1 as pb
-from sojourn_server.cli.narrator import Voice
-from sojourn_server.cli.options import parse_arguments
+from sojourn.choices import choice_lines
 from sojourn_server.cli.output import exact, exact_lines, note
 from sojourn_server.cli.words import call_text, outage_text
 
-_CALL_ANSWERS = "y approves, n denies, n: WHY says why, e: JSON approves with other arguments."
-_TEXT_ANSWERS = "y approves, n denies, n: WHY says why."
-_DOUBT_ANSWERS = "retry runs it again, done: RESULT or failed: WHY tells the model."
+_VERBS = {"review": "approve|deny", "reconcile": "result|retry", "question": "answer|decline"}
 
 
 def needs_person(wait: pb.Wait) -> bool:
-    return wait.WhichOneof("kind") in ("review", "reconcile")
+    return wait.WhichOneof("kind") in _VERBS
+
+
+def choices_shown(wait: pb.Wait) -> list[str]:
+    """Returns what a question takes for an answer, as lines. Other waits have none."""
+    schema_json = wait.question.schema_json
+    form = [f"The answer is JSON that fits {schema_json}"] if schema_json else []
+    return list(map(exact, (*choice_lines(wait.question.choices), *form)))
 
 
 async def subject(client: sojourn.AsyncClient, session_id: str, wait: pb.Wait) -> str:
     """Returns the whole call or text under review, since nobody should approve it unseen."""
+    if wait.HasField("question"):
+        return wait.question.text
     if wait.HasField("reconcile"):
         return call_text(wait.reconcile.call)
     if wait.review.stage == pb.GUARD_STAGE_TOOL:
@@ -47,58 +53,8 @@ async def explain(client: sojourn.AsyncClient, session_id: str, waits: Iterable[
         is_outage = wait.HasField("outage")
         note(outage_text(wait.outage) if is_outage else f"Waiting: {exact(wait.reason)}")
         if needs_person(wait):
-            verbs = "approve|deny" if wait.HasField("review") else "result|retry"
             note(f"  {exact_lines(await subject(client, session_id, wait))}")
+            for line in choices_shown(wait):
+                note(f"  {line}")
+            verbs = _VERBS[wait.WhichOneof("kind") or ""]
             note(f"  sojourn reviews {verbs} {session_id} {wait.id}")
-
-
-class Questions:
-    """Puts a session's waits to the user, one at a time."""
-
-    def __init__(
-        self,
-        client: sojourn.AsyncClient,
-        session: sojourn.AsyncSession,
-        say: Callable[[Voice, str], None],
-    ) -> None:
-        self.asked: pb.Wait | None = None
-        """The wait that the user was last asked about, while it is pending."""
-        self._client = client
-        self._session = session
-        self._say = say
-
-    async def ask(self, waits: Mapping[str, pb.Wait]) -> None:
-        if self.asked and self.asked.id in waits:
-            return
-        self.asked = None
-        if not (wait := next(filter(needs_person, waits.values()), None)):
-            return
-        about = exact_lines(await subject(self._client, self._session.id, wait))
-        if wait.HasField("reconcile"):
-            self._say("question", f"Did this take effect? {about}\n  {_DOUBT_ANSWERS}")
-        else:
-            answers = _CALL_ANSWERS if wait.review.HasField("call") else _TEXT_ANSWERS
-            asking = f"{exact(wait.reason)}\n  " if wait.step else ""
-            self._say("question", f"Approve {about}\n  {asking}{answers}")
-        self.asked = wait
-
-    async def answer(self, wait: pb.Wait, line: str) -> bool:
-        """Answers the wait if the line is an answer, and says whether it was.
-
-        Only these exact forms count, so that "yes, but..." approves nothing.
-        """
-        verb, _, rest = (part.strip() for part in line.partition(":"))
-        match wait.WhichOneof("kind"), verb.lower(), rest:
-            case "review", "y" | "yes", "":
-                await self._session.approve(wait)
-            case "review", "n" | "no", comment:
-                await self._session.deny(wait, comment=comment)
-            case "review", "e" | "edit", arguments:
-                await self._session.approve(wait, arguments=parse_arguments(arguments))
-            case "reconcile", "retry", "":
-                await self._session.retry_tool(wait)
-            case "reconcile", "done" | "failed" as outcome, result:
-                await self._session.give_result(wait, result or outcome, is_error=outcome != "done")
-            case _:
-                return False
-        return True

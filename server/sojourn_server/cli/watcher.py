@@ -8,10 +8,33 @@ from typing import Any
 
 import sojourn
 from sojourn import v1 as pb
+from sojourn_server.cli.activity import Activity
 from sojourn_server.cli.narrator import Narrator, PlainScreen, Screen
 from sojourn_server.cli.output import note
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.timers import OutageTimers
+from sojourn_server.cli.words import awaits_worker, worker_text
+
+Busy = Callable[[pb.Session], bool]
+Changed = Callable[[], Coroutine[Any, Any, None]]
+
+
+def turn_runs(state: pb.Session) -> bool:
+    """Says whether the session is at work on anything but background calls."""
+    is_aside = state.background_calls and not (state.active_turn or state.queued_turns)
+    return state.status == pb.SESSION_STATUS_RUNNING and not is_aside
+
+
+def server_works(state: pb.Session) -> bool:
+    """Says whether a private server, which no worker reaches, still has work in the session."""
+    running = state.status == pb.SESSION_STATUS_RUNNING
+    if running and not any(wait.HasField("worker") for wait in state.waits):
+        return True
+    aside = sum(not wait.turn for wait in state.waits)
+    turn_works = running and bool(state.active_turn) and aside == len(state.waits)
+    # While a turn waits for someone, the status does not tell of calls in the background.
+    can_work = running or (state.status == pb.SESSION_STATUS_WAITING and bool(state.active_turn))
+    return turn_works or (can_work and aside < len(state.background_calls))
 
 
 class Watcher:
@@ -20,40 +43,45 @@ class Watcher:
     ) -> None:
         self._timers = timers
         self.waits: dict[str, pb.Wait] = {}
-        self.busy = False
+        self.active_turn = 0
         self.paused = False
         self.position = after
         self._session = session
         self._screen = screen
-        self._narrator = Narrator(screen)
+        self.narrator = Narrator(screen)
         self._attached_at: int | None = None
         self._moved = asyncio.Condition()
 
-    async def follow(self, changed: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
+    async def follow(self, changed: Changed | None = None) -> None:
         """Narrates the session until it is cancelled.
 
         `changed` is awaited after each new update, but not while earlier events are being replayed.
         """
-        async with contextlib.aclosing(self._session.updates(self.position)) as updates:
-            async for update in updates:
-                if update.HasField("delta"):
-                    self._narrator.delta(update.delta)
-                    continue
-                async with self._moved:
-                    if update.HasField("attached"):
-                        self._attach(update.attached)
-                    elif update.HasField("event"):
-                        self._take(update.event)
-                    if changed and self._has_reached(0):
-                        await changed()
-                    self._moved.notify_all()
+        with activity_on(self._screen) as activity:
+            async with contextlib.aclosing(self._session.updates(self.position)) as updates:
+                async for update in updates:
+                    activity.take(update)
+                    if update.HasField("delta"):
+                        self.narrator.delta(update.delta)
+                    elif not update.HasField("progress"):
+                        await self._advance(update, changed)
 
-    async def settled(self) -> pb.Session:
-        """Waits until the session has stopped running and `follow` has shown all of its events."""
+    async def _advance(self, update: pb.Update, changed: Changed | None) -> None:
+        async with self._moved:
+            if update.HasField("attached"):
+                self._attach(update.attached)
+            elif update.HasField("event"):
+                self._take(update.event)
+            if changed and self._has_reached(0):
+                await changed()
+            self._moved.notify_all()
+
+    async def settled(self, busy: Busy) -> pb.Session:
+        """Waits until the session is no longer `busy` and `follow` has shown all of its events."""
         await self._reach(0)
         while True:
             state = await self._session.info()
-            running = state.status == pb.SESSION_STATUS_RUNNING
+            running = busy(state)
             await self._reach(state.last_seq + running)
             if not running:
                 return state
@@ -68,7 +96,8 @@ class Watcher:
     def _attach(self, state: pb.Session) -> None:
         self._attached_at = state.last_seq
         self.waits = {wait.id: wait for wait in state.waits}
-        self.busy = bool(state.active_turn)
+        self.active_turn = state.active_turn
+        self.narrator.attached(state)
         for wait in state.waits:
             self._timers.watch(state.id, wait)
         if self.position >= state.last_seq:
@@ -78,16 +107,18 @@ class Watcher:
     def _narrate_waits(self) -> None:
         """Tells of an outage that began before the events that were shown."""
         for wait in self.waits.values():
-            self._narrator.waiting(wait)
+            self.narrator.waiting(wait)
 
     def _take(self, event: pb.Event) -> None:
-        self._narrator.event(event)
+        self.narrator.event(event)
         is_news, self.position = self._has_reached(0), event.seq
         if event.seq == self._attached_at:
             self._narrate_waits()
         match kind := is_news and event.WhichOneof("kind"):
-            case "turn_started" | "turn_finished":
-                self.busy = kind == "turn_started"
+            case "turn_started":
+                self.active_turn = event.turn
+            case "turn_finished" if event.turn == self.active_turn:
+                self.active_turn = 0
             case "session_paused" | "session_resumed":
                 self.paused = kind == "session_paused"
             case "wait_started":
@@ -99,6 +130,16 @@ class Watcher:
                 self.waits[event.wait_updated.wait.id] = event.wait_updated.wait
             case "wait_ended":
                 self.waits.pop(event.wait_ended.wait_id, None)
+
+
+def activity_on(screen: Screen) -> contextlib.closing[Activity]:
+    return contextlib.closing(Activity(functools.partial(screen.say, "note"), screen.progress))
+
+
+def note_stranded(state: pb.Session) -> None:
+    """Says that a private server ends with calls that only a worker can run."""
+    if wait := next(filter(awaits_worker, state.waits), None):
+        note(f"{worker_text(wait.worker)} Workers need `sojourn serve`, and it goes on under that.")
 
 
 async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
@@ -149,6 +190,7 @@ async def seeing_through(
         return
     watcher = Watcher(session, screen, (await session.info()).last_seq, target.timers)
     yield
-    await first_of(watcher.follow(), watcher.settled())
-    if any(loop.status == pb.LOOP_STATUS_WAITING for loop in (await session.info()).loops):
+    await first_of(watcher.follow(), watcher.settled(server_works))
+    note_stranded(state := await session.info())
+    if any(loop.status == pb.LOOP_STATUS_WAITING for loop in state.loops):
         note("No server is running. Loops go on once `sojourn serve` does.")

@@ -39,6 +39,30 @@ def call_text(call: pb.ToolCall) -> str:
     return f"{call.name} {call.arguments_json}"
 
 
+def call_of(wait: pb.Wait) -> pb.ToolCall:
+    """Returns the call that a wait holds up. It is empty where there is none."""
+    call: pb.ToolCall = getattr(
+        getattr(wait, wait.WhichOneof("kind") or "review"), "call", pb.ToolCall()
+    )
+    return call
+
+
+def awaits_worker(wait: pb.Wait) -> bool:
+    return wait.HasField("worker") and not wait.worker.worker_id
+
+
+def worker_text(wait: pb.WorkerWait) -> str:
+    return exact(f"{wait.call.name} waits for a free worker of {wait.name}.")
+
+
+def progress_text(progress: pb.ToolProgress) -> str:
+    count = f"{progress.done:,.10g}" if progress.HasField("done") else ""
+    if count and progress.HasField("total"):
+        count += f" of {progress.total:,.10g}"
+    message = brief(progress.message)
+    return f"{message} ({count})" if message and count else message or count or "at work"
+
+
 def with_request_id(message: str, request_id: str) -> str:
     return f"{message} (provider request id: {exact(request_id)})" if request_id else message
 
