@@ -1,4 +1,4 @@
-# Clients in other languages, and the schema as their contract. The Makefile includes this.
+# Clients and workers in other languages, and the schema as their contract. The Makefile includes this.
 
 NODE_MODULES := examples/typescript/node_modules/.installed
 BASELINE := proto/baseline.binpb
@@ -25,8 +25,9 @@ check-polyglot: $(DEV_ENV) example-stubs ## Run those examples and the grpcurl p
 	mkdir -p $(dir $(GO_ROOT)/src/$(GO_MODULE))
 	ln -sfn $(abspath examples/go) $(GO_ROOT)/src/$(GO_MODULE)
 	@! gofmt -l examples/go | grep .
-	$(GO) vet $(GO_MODULE) $(GO_MODULE)/session
+	$(GO) vet $(GO_MODULE) $(GO_MODULE)/session $(GO_MODULE)/worker
 	$(GO) build -o examples/go/sojourn-chat $(GO_MODULE)
+	$(GO) build -o examples/go/sojourn-worker $(GO_MODULE)/worker
 	$(BIN)/pytest tests/polyglot/check_*.py
 
 reference: $(DEV_ENV) $(PROTO_TOOLS) ## Regenerate docs/reference.md from proto/

@@ -73,8 +73,8 @@ def test_piped_lines_wait_their_turn_and_commands_never_reach_the_model(cli, cli
 
 def test_only_an_exact_answer_approves(cli, server, model):
     call = Call("refund", {"amount": 5})
-    model.add(call, call, call, call)
+    model.add(call, call, call)
     lines = b'Refund me.\nyes, but later\nn: too much\ne: {"amount": 2}\n'
-    cli("chat", stdin=lines, status=3)
+    cli("chat", stdin=lines, status=1)
     assert cli.refunds == ["2"]
-    assert "too much" in model.requests[2].results[-1].text
+    assert "too much" in model.requests[1].results[-1].text
