@@ -166,6 +166,8 @@ async def test_headers_are_sent_and_their_secrets_never_come_back(monkeypatch, c
         connected(s={"url": f"{server.url}?k=secret", **keys}) as box,
     ):
         headers = (await about(box.tools["s_about"]))["headers"]
+        (file,) = (await call(box.tools["s_about"], as_file=True)).attachments
+        assert file.name.endswith("about.json") and b"Bearer [secret]" in file.data
         server.kill()
         assert "secret" not in (await call(box.tools["s_echo"])).content
     assert headers["authorization"] == "Bearer [secret]"
@@ -238,6 +240,6 @@ async def test_a_bug_in_connecting_is_logged_with_its_traceback_and_no_secret(mo
         raise KeyError(os.environ["OUR_KEY"])
 
     monkeypatch.setenv("OUR_KEY", "a-long-secret-value")
-    monkeypatch.setattr(connection, "list_tools", buggy)
+    monkeypatch.setattr(connection, "read_listing", buggy)
     async with connected(raw={"command": SDK_SERVER, "env_from": {"KEY": "OUR_KEY"}}):
         assert "in buggy" in caplog.text and "a-long-secret-value" not in caplog.text

@@ -100,6 +100,7 @@ from sojourn.v1.event_pb2 import HandedOff as HandedOff
 from sojourn.v1.event_pb2 import OrderGiven as OrderGiven
 from sojourn.v1.event_pb2 import OrderDelivered as OrderDelivered
 from sojourn.v1.event_pb2 import OrderTaken as OrderTaken
+from sojourn.v1.event_pb2 import AnswerDecided as AnswerDecided
 from sojourn.v1.event_pb2 import ReportMade as ReportMade
 from sojourn.v1.event_pb2 import ReportDelivered as ReportDelivered
 from sojourn.v1.event_pb2 import ChildReported as ChildReported
@@ -224,6 +225,7 @@ from sojourn.v1.session_pb2 import SESSION_STATUS_FINISHED as SESSION_STATUS_FIN
 from sojourn.v1.session_pb2 import SESSION_STATUS_ERROR as SESSION_STATUS_ERROR
 from sojourn.v1.tool_pb2 import ToolCall as ToolCall
 from sojourn.v1.tool_pb2 import ToolResult as ToolResult
+from sojourn.v1.tool_pb2 import ResourceLink as ResourceLink
 from sojourn.v1.tool_pb2 import ToolOutcome as ToolOutcome
 from sojourn.v1.tool_pb2 import ToolDefinition as ToolDefinition
 from sojourn.v1.tool_pb2 import ToolProgress as ToolProgress

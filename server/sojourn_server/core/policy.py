@@ -44,7 +44,7 @@ def define_tool(name: str, description: str, **parameters: dict[str, object]) ->
 READ_RESULT = ToolRule(
     define_tool(
         "read_result",
-        "Reads on in a tool result that was too large to show whole.",
+        "Reads on in a tool result or a file that was too large to show whole.",
         id={"type": "string", "pattern": "^[\\w-]*$"},
         offset={"type": "integer", "minimum": 0, "description": "In bytes."},
     ),
@@ -100,6 +100,8 @@ class Policy:
     """The sections of workers of which none has ever offered its tools."""
     windows: Mapping[str, int] = field(default_factory=dict)
     """The windows found where the config states none, by model or else by provider."""
+    instructions: Mapping[str, str] = field(default_factory=dict)
+    """What each MCP server tells a model about its tools."""
 
     @property
     def keys_need_context(self) -> bool:
@@ -107,6 +109,13 @@ class Policy:
 
     def extras_of(self, agent_name: str) -> Extras:
         return self.extras.get(agent_name, _NO_EXTRAS)
+
+    def instructions_for(self, tools: Sequence[pb.ToolDefinition]) -> list[str]:
+        """The instructions of the MCP servers that these tools come from."""
+        if not self.instructions:
+            return []
+        sources = {rule.source for tool in tools if (rule := self.tools.get(tool.name))}
+        return [text for source, text in self.instructions.items() if source in sources]
 
     def unlisted_for(self, state: State) -> list[str]:
         pinned, live = state.agent.tools.names, self.agent(state).tools
@@ -148,10 +157,12 @@ class Policy:
     def tools_of(self, state: State) -> dict[str, ToolRule]:
         """The session's tools, in a fixed order, before a turn's options narrow them."""
         pinned, live = state.agent.tools.names, self.agent(state).tools
+        hosted = self.agent(state).hosted_tools
         rules = [
             rule
             for name, rule in (self.tools.items() if pinned else ())
-            if rule.source in live and (rule.source in pinned or name in pinned)
+            if rule.source in live
+            and (rule.source in pinned or (name in pinned and name not in hosted))
         ]
         if (agent := self.agent(state)).subagents or agent.handoffs:
             rules += [rule for rule in self._colleagues(agent) if rule.definition.name in pinned]
@@ -175,6 +186,13 @@ class Policy:
                 _handoff_rule(tuple((n, self.config.agents[n].description) for n in agent.handoffs))
             )
         return rules
+
+    def hosted(self, state: State, options: pb.TurnOptions) -> frozenset[str]:
+        """The hosted tools that a turn may use. None stands in for a tool that may be reviewed."""
+        if not (names := self.agent(state).hosted_tools):
+            return frozenset()
+        kept = set(state.agent.tools.names).intersection(names).difference(self.tools_of(state))
+        return frozenset(n for n in kept if permits(options, ToolRule(pb.ToolDefinition(name=n))))
 
     def offered(self, state: State, options: pb.TurnOptions) -> list[pb.ToolDefinition]:
         rules = [rule for rule in self.tools_of(state).values() if permits(options, rule)]

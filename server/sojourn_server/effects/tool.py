@@ -3,10 +3,11 @@
 from sojourn import v1 as pb
 from sojourn_server.core import schemas
 from sojourn_server.core.calls.dispatch import RunTool
-from sojourn_server.core.calls.results import SHOWN_RESULT_BYTES, excerpt
+from sojourn_server.core.files import EXCERPT_BYTES, excerpt
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.scene import Scene
 from sojourn_server.store import Store
+from sojourn_server.store.journal import LAST
 from sojourn_server.tools import memory, results
 
 
@@ -22,13 +23,27 @@ async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb
             return await agent.skills.tool.run(arguments_json, context)
     if (tool := code.toolbox.tools.get(name)) is None:
         return results.failed("Not run: its server no longer offers this tool.")
+    if tool.reads_links:
+        link = pb.ResourceLink(server=tool.source, uri=schemas.parse(arguments_json)["uri"])
+        if not await _was_given(store, scene.history.key, link):
+            return results.failed("Not run: no tool of this server has returned that link here.")
     return await code.toolbox.stragglers.run_apart(tool, arguments_json, context)
+
+
+async def _was_given(store: Store, key: int, link: pb.ResourceLink) -> bool:
+    """The journal is asked, so a link outlasts a restart and is of no use to another session."""
+    before = LAST
+    while events := await store.journal.page_back(key, before, ["tool_finished"]):
+        if any(link in event.tool_finished.result.links for event in events):
+            return True
+        before = min(event.seq for event in events)
+    return False
 
 
 async def _read_result(store: Store, key: int, arguments_json: str) -> pb.ToolResult:
     arguments = schemas.parse(arguments_json)
     blob_id, offset = arguments["id"], int(arguments["offset"])
-    if (blob := await store.journal.blob(key, blob_id, offset, SHOWN_RESULT_BYTES)) is None:
+    if (blob := await store.journal.blob(key, blob_id, offset, EXCERPT_BYTES)) is None:
         return results.failed("There is no such result.")
     content = excerpt(blob_id, blob[0], offset, blob[1]) or "That is past the result's end."
     return pb.ToolResult(outcome=pb.TOOL_OUTCOME_SUCCEEDED, content=content)

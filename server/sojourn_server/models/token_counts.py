@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sojourn import v1 as pb
-from sojourn_server.core.context.messages import shown_files, text_of
+from sojourn_server.core.context.messages import may_be_media, shown_files, words_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.models.evidence import PROBE_TOKENS
 
@@ -36,12 +36,12 @@ def stamp(prompt: Prompt, reply: pb.AssistantMessage) -> None:
     reply.prefix_digest = digest
 
 
-def most_tokens(prompt: Prompt, reply: pb.AssistantMessage) -> int:
-    """Estimates the request's size, erring high. It builds on a count that passed this check."""
+def most_tokens(prompt: Prompt, reply: pb.AssistantMessage | None = None) -> int:
+    """Estimates the request's size, erring high. With a reply, it builds on an earlier count."""
     size = 0
     for entry in reversed(prompt.entries):
         size += entry.most_tokens or _measure(entry)
-        if isinstance(message := entry.message, pb.AssistantMessage):
+        if reply and isinstance(message := entry.message, pb.AssistantMessage):
             # A count that has not grown may leave out what is cached, and is no measure of size.
             grown = SMALLEST_WINDOW <= message.usage.input_tokens < reply.usage.input_tokens
             if grown and message.prefix_digest == reply.prefix_digest:
@@ -50,21 +50,31 @@ def most_tokens(prompt: Prompt, reply: pb.AssistantMessage) -> int:
     return size + tools + _most(prompt.instructions)
 
 
+def falls_short(prompt: Prompt, reply: pb.AssistantMessage) -> bool:
+    """Whether the count is too low for the request's words, or stood still while they grew."""
+    seen, least = reply.usage.input_tokens, 0
+    if seen < SMALLEST_WINDOW:
+        return False
+    for entry in reversed(prompt.entries):
+        least += _least(words_of(message := entry.message))
+        if isinstance(message, pb.AssistantMessage) and least > 4 * NOISE_TOKENS:
+            still = abs(message.usage.input_tokens - seen) <= NOISE_TOKENS
+            if still and message.prefix_digest == reply.prefix_digest:
+                return True
+    return least + _least(prompt.instructions) > seen
+
+
+def _least(text: str) -> int:
+    """Every word takes a token, and so do eight characters of any script that has no spaces."""
+    return max(len(text.split()), (len(text) - len(text.encode("ascii", "ignore"))) // 8)
+
+
 def _measure(entry: Entry) -> int:
     message = entry.message
     reasoning = message.reasoning if isinstance(message, pb.AssistantMessage) else ""
-    entry.most_tokens = _most(text_of(message) + reasoning) + 4
-    entry.most_tokens += _FILE_TOKENS * _opaque_files(entry)
+    entry.most_tokens = _most(words_of(message) + reasoning) + 4
+    entry.most_tokens += _FILE_TOKENS * sum(map(may_be_media, shown_files(message)))
     return entry.most_tokens
-
-
-def _opaque_files(entry: Entry) -> int:
-    """The size of its files, in units of one image."""
-    files = shown_files(entry.message)
-    return sum(
-        1 + len(file.data) // (2 * _FILE_TOKENS) if file.media_type.startswith("text/") else 1
-        for file in files
-    )
 
 
 def _most(text: str) -> int:
@@ -93,7 +103,7 @@ def parts(prompt: Prompt, window: int) -> Iterator[Prompt]:
     """The request's tools and its words, in trivial requests that each fit the window."""
     if prompt.tools:
         yield replace(trivial(prompt), tools=prompt.tools)
-    text = " ".join([prompt.instructions, *(text_of(entry.message) for entry in prompt.entries)])
+    text = " ".join([prompt.instructions, *(words_of(entry.message) for entry in prompt.entries)])
     data = text.encode(errors="replace")
     for start in range(0, len(data), window):
         piece = data[start : start + window].decode(errors="ignore")

@@ -9,6 +9,7 @@ from sojourn_server.core.context.messages import (
     Message,
     carried_over,
     shown_files,
+    shown_size,
     withdrawn,
     without_files,
 )
@@ -49,6 +50,8 @@ class Prompt:
     """Set for a turn's own requests, which carry that agent's request options and hosted tools."""
     settings: Agent | None = None
     """That agent's section of the config, which holds its request options."""
+    hosted_tools: frozenset[str] = frozenset()
+    """The names of the tools among those options, and the provider's, that the turn may use."""
     context: Context | None = None
     """Whose request it is. A provider whose key comes from a function passes it this."""
     opening: object = None
@@ -92,7 +95,7 @@ class Selection:
             elif isinstance(message, pb.AssistantMessage):
                 answered, room = True, -1 if seq == self.files_from else room
             elif files := shown_files(message):
-                size = sum(file.size for file in files)
+                size = sum(map(shown_size, files))
                 if answered and size > room:
                     message, left_out, room = without_files(message), left_out + 1, -1
                 else:

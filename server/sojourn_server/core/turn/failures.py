@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
-from sojourn_server.core import waits
+from sojourn_server.core import checks, waits
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
@@ -32,6 +32,8 @@ class Refused:
     usage: pb.Usage = field(default_factory=pb.Usage)
     reply: pb.AssistantMessage | None = None
     """What the model wrote before it stopped or refused, which clients have seen."""
+    goes_on: bool = False
+    """Whether a safety stop was for what an earlier turn left, and this turn's input has passed."""
 
 
 def note_usage(draft: Draft, usage: pb.Usage) -> None:
@@ -46,9 +48,10 @@ def reply_refused(draft: Draft, refused: Refused) -> None:
     if refused.reply is not None:
         seqs.append(draft.next_seq)
         draft.emit(refused.reply)
-    draft.emit(pb.ContentWithdrawn(seqs=seqs, extent=refused.extent))
+    if seqs:
+        draft.emit(pb.ContentWithdrawn(seqs=seqs, extent=refused.extent))
     own = turn.seq in seqs or turn.newest_message in seqs
-    if own or refused.failure.reason == POLICY_REASON:
+    if own or (refused.failure.reason == POLICY_REASON and not refused.goes_on):
         turns.fail_turn(draft, refused.failure)
 
 
@@ -124,6 +127,8 @@ def retry(draft: Draft, body: pb.RetryCommand) -> None:
             "workflow's. After a refusal or a withdrawn message, send another message"
         )
         raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_RETRYABLE", message)
+    # An import, or another agent, may have left options that this agent does not allow.
+    checks.check_options("the turn's options", failed.options, draft.policy, state.agent.name)
     turns.queue_turn(draft, pb.TurnQueued(options=failed.options, retry_of=failed.number))
 
 

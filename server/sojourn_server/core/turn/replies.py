@@ -32,7 +32,7 @@ class ModelCall(Effect):
     """The messages that no provider has accepted yet, which are suspected first."""
     may_compact: bool
     refused_before: bool
-    """Whether a provider's safety rules stopped the turn before this one, too."""
+    """Whether a provider's safety rules stopped the last turn, with no reply since."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +58,14 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
     schema = output_schema(state, options)
     prompt = Prompt(
         _profile(draft, options, tools),
-        _instructions(draft, options, schema),
+        _instructions(draft, options, tools, schema),
         (),
         tools,
         schema,
         fallback_models=agent.fallback_models,
         agent=state.agent.name,
         settings=agent,
+        hosted_tools=policy.hosted(state, options),
         context=draft.key_context(),
     )
     selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
@@ -79,7 +80,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
         context,
         state.context.seqs[state.context.proven :],
         may_compact=not turn or turn.overflows < failures.MAX_OVERFLOWS,
-        refused_before=last_reason == POLICY_REASON,
+        refused_before=last_reason == POLICY_REASON and not (turn and turn.replies),
     )
 
 
@@ -99,10 +100,13 @@ def _profile(
     return profile
 
 
-def _instructions(draft: Draft, options: pb.TurnOptions, schema: str) -> str:
+def _instructions(
+    draft: Draft, options: pb.TurnOptions, tools: Sequence[pb.ToolDefinition], schema: str
+) -> str:
     """Goes from the most stable part to the least, so that a provider's cache holds longest."""
     extras = draft.policy.extras_of(draft.state.agent.name)
     parts = [draft.state.agent.instructions, extras.skill_catalogue]
+    parts += draft.policy.instructions_for(tools)
     parts += [extras.skills.get(name, "") for name in options.skills]
     parts.append(options.extra_instructions)
     if schema:
