@@ -9,6 +9,12 @@ def answer(request):
         return '{"name": "Oslo", "population": 700000}'
     if "umbrella" in request.text and not request.results:
         return Call("weather", {"city": "Bergen"})
+    if "Paint" in request.text and not request.results:
+        return Call("ask_user", {"question": "Which colour?"})
+    if "Export" in request.text and not request.results:
+        return Call("export")
+    if "Outcome: succeeded" in request.text:
+        return "Your orders are ready."
     return Call("refund") if "Refund" in request.text and not request.results else "Fine."
 
 
@@ -17,8 +23,11 @@ def test_the_manuals_examples_run(pytestconfig, capsys):
         return "refunded"
 
     config = {
-        "agents": {"default": {"tools": ["refund"]}},
-        "tools": {"refund": {"python": refund, "review": "always"}},
+        "agents": {"default": {"tools": ["refund", "export", "ask_user"]}},
+        "tools": {
+            "refund": {"python": refund, "review": "always"},
+            "export": {"python": lambda: "exported", "background": True},
+        },
         "workflows": {"announce": {"steps": {"a": {"participant": "default", "task": "Write."}}}},
     }
     manual = (pytestconfig.rootpath / "docs/sdk.md").read_text()
@@ -29,4 +38,5 @@ def test_the_manuals_examples_run(pytestconfig, capsys):
         exec("\n".join(["import sojourn", *rest]), names)
     assert (names["city"].name, names["reply"].status) == ("Oslo", "completed")
     assert names["announcement"] == {"a": "Fine."}
-    assert "refund {}" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("refund {}", "Which colour?", "orders are ready"))
