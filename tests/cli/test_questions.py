@@ -6,7 +6,7 @@ import click
 import pytest
 
 from sojourn_server.cli.forms import Form
-from sojourn_server.testing import Call
+from sojourn_server.testing import Call, Gate, Reply
 from tests.cli.support import REFUND, Terminal
 
 SCHEMA = {
@@ -113,6 +113,24 @@ def test_a_form_without_fields_is_a_confirmation():
             form.take(line)
     form.take("y")
     assert form.answer == "{}"
+
+
+def test_a_background_calls_form_takes_only_lines_that_begin_with_answer(cli, model):
+    cli.configure(TOOLS.replace(':order"', ':order"\nbackground = true'))
+    model.add(Call("order", {}), Reply(["Ordering."], hold=(gate := Gate())), "Nine.", "Ordered.")
+    with Terminal(cli) as terminal:
+        terminal.type("Go.\r")
+        terminal.expect("order waits in the background.")
+        gate.open()
+        terminal.expect("Ordering.\r")
+        terminal.type("/answer 3\r/answer Small\r/answer\r")
+        terminal.expect("an empty line skips it")
+        terminal.type("When do you open?\r")
+        terminal.expect("Nine.")
+        terminal.type("/answer Hurry\r")
+        terminal.expect("Ordered.\r")
+        terminal.quit()
+    assert '{"count": 3, "size": "s", "gift": false, "note": "Hurry"}' in model.requests[-1].text
 
 
 def test_a_question_is_listed_and_answered_from_outside(cli, model):

@@ -60,7 +60,7 @@ SECTION = 'tools = ["shop"]\n[workers.shop]\nlease = 3\n'
 def cli(cli):
     (cli.folder / "till.py").write_text(TOOLS)
     (cli.folder / "faulty.py").write_text("import no_such_library")
-    cli.configure(SECTION)
+    cli.configure(SECTION + '[workflows.sell.steps.pay]\nparticipant = "default"\ntask = "Pay."')
     return cli
 
 
@@ -181,22 +181,22 @@ def test_it_loads_nothing_of_the_server():
     assert not {"httpx", "msgspec", "pydantic", "prompt_toolkit"} & set(loaded)
 
 
-@pytest.mark.parametrize("command", ["run", "chat"])
+@pytest.mark.parametrize("command", ["run", "chat", "workflows run sell"])
 def test_only_a_call_that_has_waited_a_while_says_so_and_only_once(cli, client, model, command):
     pay = Call("pay", {"amount": 2})
     model.add(pay, "Done.", Reply(calls=[pay, Call("pay", {"amount": 3})]), "Done at last.")
     with working(cli, "till:pay") as worker:
-        assert "worker" not in cli(command, stdin=b"Pay.")[1]
+        assert "worker" not in cli(*command.split(), stdin=b"Pay.")[1]
         worker.terminate()
         finish(worker)
-    with cli.start(command) as waiting:
+    with cli.start(*command.split()) as waiting:
         waiting.stdin.write(b"Pay twice.")
         waiting.stdin.close()
         waiting.stdin = None
         Reader(waiting.stderr.fileno()).expect("pay waits for a free worker of shop.\n")
         with working(cli, "till:pay"):
             out, err = finish(waiting)
-    assert (out, "worker" in err) == ("Done at last.\n", False)
+    assert "Done at last." in out and "worker" not in err
 
 
 @pytest.mark.parametrize("command", ["run", "chat"])
