@@ -56,7 +56,7 @@ def any_policy(chance, *, kind, complete=False):
             "has_predicate": chance.random() < (0.5 if kind == "cut calls" else 0.15),
             "review_timeout": chance.choice([None, 30]),
             "alone": chance.random() < 0.15,
-            "secrets": ("token",) if name == "post" and chance.random() < 0.4 else (),
+            "secrets": ("token",) if (kind, name) == ("delegation", "post") else (),
         }
         for name in TOOLS
     }
