@@ -145,6 +145,20 @@ async def test_cancel_call_ends_one_and_the_model_hears_with_the_next_message(se
     assert any("Outcome: unknown" in message.text for message in model.requests[-1].messages)
 
 
+async def test_cancelling_a_call_during_a_reply_asks_for_no_further_reply(serve):
+    gate = Gate()
+    script = [REFUND, "Asked.", Reply(["Well,", gate, " yes."]), "It was cancelled."]
+    client, model = await serve(script, **reviewed(refunds()[0]))
+    (call,) = (await client.run("Refund me.")).session.background_calls
+    await client.submit(send("Are you open?"))
+    await gate.reached
+    await client.submit(command(cancel_call={"call_id": call.id}))
+    gate.open()
+    assert (await ended(client)).text == "Well, yes."
+    await client.run("And my refund?")
+    assert any("it was cancelled" in message.text for message in model.requests[-1].messages)
+
+
 async def test_a_turn_that_needs_a_review_says_so_while_a_slow_call_runs(serve):
     refund, _ = refunds()
 

@@ -178,6 +178,8 @@ func (w *Worker) begin(call *pb.WorkerCall) {
 			content = err.Error()
 		}
 		result := &pb.WorkerResult{Ticket: call.Ticket, Content: valid(content), IsError: err != nil}
+		// A server that has restarted needs the secrets back, to hide them in the result.
+		result.Secrets = call.Context.GetSecrets()
 		w.outbox <- &pb.WorkRequest{Kind: &pb.WorkRequest_Result{Result: result}}
 	}()
 }

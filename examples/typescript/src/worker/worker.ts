@@ -129,6 +129,8 @@ export class Worker {
   /** It needs no limit of its own, since the server gives no more calls than there are slots. */
   async #run(call: WorkerCall): Promise<void> {
     const { ticket } = call;
+    // A server that has restarted needs the secrets back, to hide them in the result.
+    const secrets = call.context?.secrets;
     const held = { abort: new AbortController(), result: undefined as Frame };
     this.#calls.set(ticket, held);
     const progress = (message: string) =>
@@ -139,9 +141,10 @@ export class Worker {
       if (Buffer.byteLength(content) > MAX_RESULT_BYTES) {
         throw new Error("the tool ran, but its result is over 16 MiB");
       }
-      held.result = { $case: "result", value: { ticket, content } };
+      held.result = { $case: "result", value: { ticket, secrets, content } };
     } catch (error) {
-      held.result = { $case: "result", value: { ticket, content: String(error), isError: true } };
+      const value = { ticket, secrets, content: String(error), isError: true };
+      held.result = { $case: "result", value };
     }
     this.#send(held.result);
   }
