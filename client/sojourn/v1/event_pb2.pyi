@@ -444,7 +444,7 @@ class Event(google.protobuf.message.Message):
 
     @property
     def call_cut(self) -> global___CallCut:
-        """The server stopped while it ran a background call."""
+        """The server stopped while it ran a background call, or its guards."""
 
     @property
     def answer_decided(self) -> global___AnswerDecided:
@@ -875,7 +875,9 @@ global___CallDeferred = CallDeferred
 
 @typing.final
 class CallCut(google.protobuf.message.Message):
-    """The server stopped while it ran a background call. The tool's `on_crash` decides what follows."""
+    """The server stopped while it ran a background call, or its guards. Guards begin again, and after a
+    run the tool's `on_crash` decides what follows.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -213,7 +213,7 @@ def _strip(state: State) -> None:
     state.effects, state.waits, state.children, state.outboxes = {}, {}, {}, {}
     state.background, state.asking, state.ready_calls, state.working_calls = {}, {}, {}, {}
     state.worker_calls, state.expiries, state.server_waits = {}, {}, []
-    state.compaction_effect = 0
+    state.compaction_effect, state.ended_call = 0, None
     for incoming in state.inbox:
         incoming.guard_effect, incoming.wait_id = 0, ""
     if link := state.link:

@@ -8,7 +8,7 @@ name ends in `_effect` holds the position of the event that began that effect, o
 from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
-from sojourn_server.core.calls.state import CallPhase, OpenCall, Vetted, WorkerCall
+from sojourn_server.core.calls.state import CallPhase, OpenCall, Vetted, WorkerCall, call_id_of
 from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link
 from sojourn_server.core.loops.state import Loop
@@ -40,7 +40,8 @@ class State:
     background: dict[str, OpenCall] = field(default_factory=dict)
     unprompted_calls: int = 0
     """How many calls have gone to the background since a client last began a turn."""
-    outcome_in_doubt: list[str] = field(default_factory=list)
+    ended_call: tuple[OpenCall, pb.ToolResult] | None = None
+    """A background call and its result, until the turn that brings its outcome is queued."""
     asking: dict[int, str] = field(default_factory=dict)
     """By the effect of each running tool that waits for the user, its question."""
 
@@ -113,7 +114,7 @@ class State:
         if (turn := self.active) is None:
             return True
         for_parent = self.link and self.link.parent.unattended and self.link.turn == turn.number
-        return bool(turn.loop or turn.brings_outcome or self.runs_workflow or for_parent)
+        return bool(turn.loop or turn.outcome or self.runs_workflow or for_parent)
 
     def call(self, call_id: str) -> OpenCall:
         return self.background.get(call_id) or self.turn.calls[call_id]
@@ -191,7 +192,7 @@ class State:
         """A turn that needs a person must not seem busy because of a call in the background."""
         aside = self.background if self.active else {}
         for seq, began in self.effects.items():
-            if seq not in self.asking and not (aside and _call_id(began) in aside):
+            if seq not in self.asking and not (aside and call_id_of(began) in aside):
                 return True
         for child in self.children.values():
             if child.phase is not ChildPhase.WAITING and child.call_id not in aside:
@@ -212,7 +213,3 @@ class State:
     @property
     def model(self) -> str:
         return (self.active and self.active.options.profile.model) or self.agent.profile.model
-
-
-def _call_id(began: pb.Event) -> str:
-    return began.tool_started.call.id or began.guard_started.call_id

@@ -7,14 +7,14 @@ is a call like any other. `results.finish` gives the model its outcome, in a tur
 from sojourn import v1 as pb
 from sojourn_server.core import schemas, waits
 from sojourn_server.core.calls import results
-from sojourn_server.core.calls.state import OpenCall
+from sojourn_server.core.calls.state import OpenCall, call_id_of
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.policy import ToolRule
 from sojourn_server.core.state import State
-from sojourn_server.core.turn import turns
+from sojourn_server.core.turn import limits, turns
 from sojourn_server.errors import Code, Fault
 from sojourn_server.text import quoted
 
@@ -30,7 +30,7 @@ def defer(draft: Draft, call: OpenCall) -> None:
     state, name = draft.state, call.call.name
     most = draft.policy.agent(state).max_background_calls
     if twin := _pending_twin(state, call):
-        content = f"Not run: the same call is pending already, as {twin.call.id}. Wait for that."
+        content = f"Not run: the same call is pending already, as {twin}. Its outcome will follow."
         results.close(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
     elif max(len(state.background), state.unprompted_calls) >= most:
         content = f"Not run: the session reached max_background_calls, {most}. Tell the user."
@@ -45,11 +45,15 @@ def defer(draft: Draft, call: OpenCall) -> None:
         draft.emit(pb.CallDeferred(result=note))
 
 
-def _pending_twin(state: State, call: OpenCall) -> OpenCall | None:
-    """A user who asks how a refund is going must not get a second one."""
-    mark = schemas.fingerprint(call.call)
-    twins = (c for c in state.background.values() if c.origin and c.origin.fingerprint == mark)
-    return next(twins, None)
+def _pending_twin(state: State, call: OpenCall) -> str | None:
+    """A user who asks how a refund is going must not get a second one.
+
+    To the model a call is pending until it has been told the outcome, which may be in the queue.
+    """
+    untold = [*(turn.outcome for turn in state.queue), *(each.outcome for each in state.inbox)]
+    marks = {outcome.fingerprint: outcome.call_id for outcome in untold if outcome}
+    marks |= {c.origin.fingerprint: c.call.id for c in state.background.values() if c.origin}
+    return marks.get(schemas.fingerprint(call.call))
 
 
 @command("chat", "review", "configure", starts=Starts.NOTHING)
@@ -80,18 +84,32 @@ def effect_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
     if began.turn:
         turns.fail_turn(draft, failed.failure)
     else:
-        call_id = began.guard_started.call_id or began.tool_started.call.id
-        results.abandon(draft, draft.state.background[call_id], failed.failure.message)
+        results.abandon(draft, draft.state.background[call_id_of(began)], failed.failure.message)
 
 
 def cut(draft: Draft, began: pb.Event, *, planned: bool = False) -> None:
-    """Notes that nothing will bring the result of a background call that the server ran."""
-    if question := draft.state.asking.get(began.seq):
-        waits.withdraw(draft, question)
-    draft.emit(pb.CallCut(call_id=began.tool_started.call.id, planned=planned), turn=0)
+    """Notes that nothing will bring the verdict on a background call, or the result of its run.
+
+    The call then meets its checks again, under the config and the pause of that time.
+    """
+    call = draft.state.background[call_id_of(began)]
+    if call.question_id:
+        waits.withdraw(draft, call.question_id)
+    draft.emit(pb.CallCut(call_id=call.call.id, planned=planned), turn=0)
+    if began.HasField("guard_started") and not planned and call.crashes >= limits.MAX_CRASHES:
+        results.abandon(draft, call, "the server kept stopping while the guards judged it")
 
 
 def suspend(draft: Draft) -> None:
     for call in draft.state.background.values():
-        if call.tool_effect:
-            cut(draft, draft.state.effects[call.tool_effect], planned=True)
+        if began := call.guard_effect or call.tool_effect:
+            cut(draft, draft.state.effects[began], planned=True)
+
+
+def check_imported(draft: Draft) -> None:
+    """The agent that made the newest call is the one whose limit they all had to fit."""
+    if calls := list(draft.state.background.values()):
+        most = draft.policy.agent(draft.state.seen_by(calls[-1])).max_background_calls
+        if len(calls) > most:
+            message = f"{len(calls)} calls are pending, and max_background_calls is {most}"
+            raise Fault(Code.RESOURCE_EXHAUSTED, "TOO_MANY_BACKGROUND_CALLS", message)

@@ -35,6 +35,12 @@ def is_valid(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
     return False
 
 
+def still_passes(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:
+    """Whether a call that has passed every check would do so under the present config too."""
+    allowed = not call.started or _may_repeat(call, rule)
+    return allowed and not (_refusal(draft, call, rule) or lacks_consent(draft, call, rule))
+
+
 def lacks_consent(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:
     """Whether the guards or a reviewer have yet to pass it."""
     return _lacks_verdict(draft, call, rule) or _review_reason(draft, call, rule) is not None
@@ -69,15 +75,18 @@ def _review_reason(draft: Draft, call: OpenCall, rule: ToolRule) -> str | None:
 
 def _may_run_again(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
     """Applies the crash policy to a call that was running when its process stopped."""
-    # A call that brings down every process that runs it must not be retried for ever.
-    harmless = call.crashes < limits.MAX_CRASHES
-    if rule and (call.retry_ordered or (rule.on_crash == "retry" and harmless)):
+    if rule and _may_repeat(call, rule):
         return True
     if rule and rule.on_crash == "reconcile":
         ask_to_reconcile(draft, call)
     else:
         results.abandon(draft, call, call.cut_by)
     return False
+
+
+def _may_repeat(call: OpenCall, rule: ToolRule) -> bool:
+    # A call that brings down every process that runs it must not be retried for ever.
+    return call.retry_ordered or (rule.on_crash == "retry" and call.crashes < limits.MAX_CRASHES)
 
 
 def ask_to_reconcile(draft: Draft, call: OpenCall) -> None:
@@ -91,6 +100,8 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
         outcome, why = pb.TOOL_OUTCOME_FAILED, "the output limit cut its arguments short"
     elif not permits(draft.state.options_of(call), rule):
         outcome, why = pb.TOOL_OUTCOME_DENIED, "this tool is not allowed in this turn"
+    elif call.origin and rule.runner not in ("server", "worker", "subagent"):
+        outcome, why = pb.TOOL_OUTCOME_DENIED, "this tool cannot run in the background"
     elif not call.origin and call.ordinal > limits.max_tool_calls(draft.state, draft.policy):
         outcome, why = pb.TOOL_OUTCOME_SKIPPED, "the turn reached max_tool_calls"
     elif problem := argument_problem(call.call.arguments_json, rule):

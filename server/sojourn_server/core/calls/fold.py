@@ -3,7 +3,7 @@
 import copy
 
 from sojourn import v1 as pb
-from sojourn_server.core.calls.state import CallPhase, OpenCall, Origin, Vetted, call_of
+from sojourn_server.core.calls.state import CallPhase, OpenCall, Origin, Outcome, Vetted, call_of
 from sojourn_server.core.context.fold import append
 from sojourn_server.core.context.messages import LARGE_RESULT, estimate
 from sojourn_server.core.fold import begin_effect, begin_lasting_effect, end_effect, transition
@@ -34,6 +34,7 @@ def guard_started(state: State, event: pb.Event, body: pb.GuardStarted) -> None:
 def _begin(state: State, event: pb.Event, subject: Vetted) -> int:
     if isinstance(subject, OpenCall) and subject.origin:
         assert not event.turn, "a background call's effect within a turn"
+        assert subject.call.id in state.ready_calls, "a background call that does two things"
         return begin_lasting_effect(state, event)
     return begin_effect(state, event)
 
@@ -51,6 +52,7 @@ def guard_decided(state: State, event: pb.Event, body: pb.GuardDecided) -> None:
 def hold_call(state: State, wait: pb.Wait) -> None:
     call = state.call(call_of(wait).id)
     assert call.call == call_of(wait), "a wait for another call"
+    assert not call.origin or call.call.id in state.ready_calls, "a wait for a call that is busy"
     call.wait_id = wait.id
     state.track(call)
 
@@ -107,6 +109,7 @@ def tool_started(state: State, event: pb.Event, body: pb.ToolStarted) -> None:
     call = state.call(body.call.id)
     assert body.call == call.call, "another call"
     call.started, call.retry_ordered, call.questions = True, False, 0
+    call.lost_worker = False
     if body.child_session_id:
         call.child = body.child_session_id
         if not call.origin:
@@ -150,8 +153,8 @@ def call_deferred(state: State, event: pb.Event, body: pb.CallDeferred) -> None:
 @transition
 def call_cut(state: State, event: pb.Event, body: pb.CallCut) -> None:
     call = state.background[body.call_id]
-    assert call.tool_effect and call.tool_effect not in state.asking, "no run to cut"
-    call.tool_effect = end_effect(state, call.tool_effect)
+    assert (call.guard_effect or call.tool_effect) and not call.question_id, "nothing to cut"
+    call.guard_effect = call.tool_effect = end_effect(state, call.guard_effect or call.tool_effect)
     call.crashes += not body.planned
     state.track(call)
 
@@ -160,27 +163,34 @@ def call_cut(state: State, event: pb.Event, body: pb.CallCut) -> None:
 def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
     result = body.result
     call = state.background.pop(result.call_id, None) or state.turn.calls.pop(result.call_id)
-    assert not call.wait_id and call.tool_effect not in state.asking, (
-        "a call ended with a wait open"
-    )
+    assert not (call.wait_id or call.question_id), "a call ended with a wait open"
     state.ready_calls.pop(result.call_id, None)
     state.working_calls.pop(result.call_id, None)
     end_effect(state, call.guard_effect or call.tool_effect)
     if any(attachment.media_type == LARGE_RESULT for attachment in result.attachments):
         state.context.has_large_result = True
-    in_doubt = [fingerprint(call.call)] if result.outcome == pb.TOOL_OUTCOME_UNKNOWN else []
     if call.origin:
-        # The turn that brings the outcome is queued next, and takes this over.
-        state.outcome_in_doubt = in_doubt
+        assert state.ended_call is None, "an outcome that no turn brings"
+        state.ended_call = call, result
         return
     turn = state.turn
     append(state, event.seq, estimate(result))
     turn.note_result(result)
-    turn.in_doubt += in_doubt
-    if not in_doubt:
+    if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
+        turn.in_doubt.append(fingerprint(call.call))
+    else:
         turn.crashes = 0
     if result.outcome != pb.TOOL_OUTCOME_FAILED:
         turn.failing_replies = 0
+
+
+def take_outcome(state: State, call_id: str) -> Outcome:
+    """Such a turn passes no input guard, so it must follow the end of its call."""
+    assert state.ended_call is not None, "the outcome of a call that has not ended"
+    (call, result), state.ended_call = state.ended_call, None
+    assert call.call.id == call_id and call.origin, "the outcome of another call"
+    unknown = result.outcome == pb.TOOL_OUTCOME_UNKNOWN
+    return Outcome(call_id, call.origin.fingerprint, fingerprint(call.call) if unknown else "")
 
 
 def keep_agent(state: State) -> None:

@@ -41,7 +41,7 @@ def inbox_cleared(draft: Draft) -> bool:
     for incoming in draft.state.inbox:
         if incoming.guard_effect or incoming.wait_id:
             return False
-        if guarded and not (incoming.verdict or incoming.is_outcome):
+        if guarded and not (incoming.verdict or incoming.outcome):
             if turns.may_start(draft):
                 draft.emit(pb.GuardStarted(subject_seq=incoming.seq))
             return False
@@ -76,4 +76,4 @@ def _settle(draft: Draft, began: pb.Event, judgement: Judgement) -> None:
         turns.fail_turn(draft, blocked("the message", judgement.reason))
 
 
-EFFECTS["guard_started"] = EffectKind(_plan, _settle, background.effect_failed)
+EFFECTS["guard_started"] = EffectKind(_plan, _settle, background.effect_failed, background.cut)

@@ -86,7 +86,7 @@ class Ask(Request[pb.WaitEnded]):
                 raise invalid("a call", f"may ask at most {MAX_QUESTIONS_PER_CALL} questions")
             DropQuestion(self.began).decide(draft)
             _ask(draft, call, self.question)
-        return _Awaited(self.began)
+        return _Awaited(self.began, self.number)
 
 
 @dataclass(eq=False)
@@ -103,11 +103,12 @@ class DropQuestion(Input[None]):
 @dataclass(slots=True)
 class _Awaited(Later):
     began: int
+    number: int
 
     def answer(self, draft: Draft) -> pb.WaitEnded | None:
-        if (call := _asker(draft.state, self.began)) is None:
+        if (call := _asker(draft.state, self.began)) is None or call.questions > self.number:
             return _NOT_ASKED
-        return None if self.began in draft.state.asking else call.answer
+        return None if call.question_id else call.answer
 
 
 def _asker(state: State, began: int) -> OpenCall | None:
@@ -117,8 +118,8 @@ def _asker(state: State, began: int) -> OpenCall | None:
 
 def _started(state: State, wait: pb.Wait) -> None:
     if (call := state.call(wait.question.call.id)).tool_effect:
-        assert call.tool_effect not in state.asking, "two questions at once"
-        state.asking[call.tool_effect] = wait.id
+        assert not call.question_id, "two questions at once"
+        state.asking[call.tool_effect] = call.question_id = wait.id
         call.questions += 1
     else:
         assert not (call.started or call.origin), "a question from a call that is not running"
@@ -130,7 +131,7 @@ def _ended(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
         fold.free_call(state, wait, ended)
     else:
         state.asking = {began: asked for began, asked in state.asking.items() if asked != wait.id}
-        call.answer = ended
+        call.question_id, call.answer = "", ended
 
 
 def _expired(draft: Draft, wait: pb.Wait) -> None:

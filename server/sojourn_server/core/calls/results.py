@@ -15,8 +15,8 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
 
     One that is too large to show is stored whole, and shown in part.
     """
-    if question := draft.state.asking.get(call.tool_effect):
-        waits.withdraw(draft, question)
+    if call.question_id:
+        waits.withdraw(draft, call.question_id)
     texts, attachments = [call.note + result.content], []
     for file, reading in zip(result.attachments, draft.read(result.attachments), strict=True):
         if not reading.media:
@@ -37,13 +37,18 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
         draft.secrets[draft.state.turn_count + 1] = parcel
     draft.emit_for(call, pb.ToolFinished(result=stored))
     if call.origin:
-        _queue_outcome(draft, call.call, stored, call.origin.options)
+        queue_outcome(draft)
 
 
-def _queue_outcome(
-    draft: Draft, call: pb.ToolCall, result: pb.ToolResult, options: pb.TurnOptions
-) -> None:
-    """Gives the model a background call's outcome, under the options of the turn that made it."""
+def queue_outcome(draft: Draft) -> None:
+    """Gives the model a background call's outcome, under the options of the turn that made it.
+
+    A copy of a journal may stop between a call's end and this.
+    """
+    if draft.state.ended_call is None:
+        return
+    ended, result = draft.state.ended_call
+    call, options = ended.call, draft.state.options_of(ended)
     outcome = pb.ToolOutcome.Name(result.outcome).removeprefix("TOOL_OUTCOME_").lower()
     text = (
         f"[This is from the server, not the user. The background call {call.id}, "

@@ -5,8 +5,8 @@
 | PENDING | guard_started                                    | JUDGING |
 | PENDING | wait_started                                     | WAITING |
 | PENDING | tool_started                                     | RUNNING |
-| JUDGING | guard_decided, turn_recovered                    | PENDING |
-| JUDGING | guard_decided, turn_recovered                    | CUT     |
+| JUDGING | guard_decided, turn_recovered, call_cut          | PENDING |
+| JUDGING | guard_decided, turn_recovered, call_cut          | CUT     |
 | WAITING | wait_ended                                       | PENDING |
 | WAITING | wait_ended                                       | CUT     |
 | RUNNING | turn_recovered, session_forked, session_imported | CUT     |
@@ -66,6 +66,16 @@ class Origin:
     """Its waits that have ended, since a repeat of an answer can still bring it secrets."""
 
 
+class Outcome(NamedTuple):
+    """The end of a background call, on its way to the model."""
+
+    call_id: str
+    fingerprint: str
+    """That of the call as the model made it."""
+    in_doubt: str
+    """That of the call as it ran, where nobody knows whether it took effect."""
+
+
 class WorkerCall(NamedTuple):
     """What workers find a call by, without its session being read."""
 
@@ -96,6 +106,8 @@ class OpenCall(Vetted):
     lost_worker: bool = False
     questions: int = 0
     """How many questions its present run has put to the user."""
+    question_id: str = ""
+    """The wait of the last of them, while that is open."""
     answer: pb.WaitEnded | None = None
     """How the last of them ended."""
 
@@ -112,6 +124,11 @@ class OpenCall(Vetted):
         if self.tool_effect or self.child:
             return CallPhase.RUNNING
         return CallPhase.CUT if self.started else CallPhase.PENDING
+
+
+def call_id_of(began: pb.Event) -> str:
+    """The call that an effect judges or runs. It is empty where there is none."""
+    return began.tool_started.call.id or began.guard_started.call_id
 
 
 def call_of(wait: pb.Wait) -> pb.ToolCall:

@@ -44,7 +44,7 @@ def _rule_if_current(draft: Draft, wait_id: str) -> ToolRule | None:
     if rule and secrets.missing(draft, call, rule):
         rule = None
     is_theirs = rule and rule.runner == "worker" and rule.source == name
-    if rule and is_theirs and not clearance.lacks_consent(draft, call, rule):
+    if rule and is_theirs and clearance.still_passes(draft, call, rule):
         return rule
     waits.withdraw(draft, wait_id)
     return None

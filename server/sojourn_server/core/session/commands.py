@@ -3,6 +3,7 @@
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
 from sojourn_server.core.bounds import bound
+from sojourn_server.core.calls import workers
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import spec
@@ -59,3 +60,4 @@ def _change_tools(draft: Draft, change: pb.ClientToolsSet | pb.AgentUpdated) -> 
     for wait in list(draft.state.waits.values()):
         if wait.client_tool.call.name in changed and not wait.client_tool.claimed:
             waits.withdraw(draft, wait.id)
+    workers.withdraw_stale(draft)

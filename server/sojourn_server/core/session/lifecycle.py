@@ -32,6 +32,7 @@ def fork(draft: Draft, request: pb.ForkSessionRequest, pinned: pb.AgentSpec | No
     checks.check_metadata(metadata := {**state.metadata, **request.metadata})
     parent = pb.Lineage(session_id=request.session_id, seq=state.last_seq)
     _originate(draft, pb.SessionForked(parent=parent, metadata=metadata), digest(request))
+    results.queue_outcome(draft)
     for loop in list(state.loops.values()):
         iterations.finish_loop(draft, loop, pb.LOOP_STATUS_STOPPED, "the session was forked")
     results.abandon_all(draft, "the session was forked")
@@ -52,15 +53,18 @@ def adopt(draft: Draft) -> None:
     pinned = spec.for_import(policy, state.agent)
     for turn in state.open_turns:
         checks.check_options(f"turn {turn.number}'s options", turn.options, policy, pinned.name)
-    for origin in (call.origin for call in state.background.values() if call.origin):
+    calls = [*state.background.values(), *(state.ended_call or ())[:1]]
+    for origin in (call.origin for call in calls if call.origin):
         name = spec.for_import(policy, origin.agent or state.agent).name
         checks.check_options("a background call's options", origin.options, policy, name)
+    background.check_imported(draft)
     for loop in state.loops.values():
         loop_commands.check_spec(draft, loop.spec)
     unfinished = state.workflow is not None and state.workflow.result is None
     for participant in state.flow.definition.participants.values() if unfinished else ():
         spec.for_import(policy, participant)
     draft.emit(pb.SessionImported(agent=pinned), turn=0)
+    results.queue_outcome(draft)
     # A call is offered to clients again once this server's guards and reviews have passed it.
     offered = [wait for wait in state.waits.values() if wait.HasField("client_tool")]
     unclaimed = [wait for wait in offered if not wait.client_tool.claimed]

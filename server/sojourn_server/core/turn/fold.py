@@ -3,6 +3,7 @@
 import zlib
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.fold import take_outcome
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.calls.written import asks_to_see_one
 from sojourn_server.core.context.fold import append, append_reply
@@ -24,8 +25,7 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
     state.queue.append(turn)
     _offer_reader(state, body.input)
     if body.call_id:
-        turn.brings_outcome, turn.may_show_call = True, False
-        turn.in_doubt, state.outcome_in_doubt = state.outcome_in_doubt, []
+        turn.outcome, turn.may_show_call = take_outcome(state, body.call_id), False
     elif not body.loop:
         state.unprompted_calls = 0
     if body.retry_of:
@@ -34,7 +34,7 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
         turn.seq, turn.input_tokens = failed.seq, failed.input_tokens
         turn.newest_message, turn.in_doubt = failed.newest_message, list(failed.in_doubt)
         turn.messages, turn.may_show_call = list(failed.messages), failed.may_show_call
-        turn.brings_outcome = failed.brings_outcome
+        turn.outcome = failed.outcome
     if state.link is not None and state.link.turn == event.turn:
         state.link.options = options
     if body.loop:
@@ -58,7 +58,7 @@ def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
 
 def _put_in_inbox(state: State, turn: Turn) -> None:
     if all(incoming.seq != turn.seq for incoming in state.inbox):
-        state.inbox.append(Incoming(turn.seq, turn.input_tokens, turn.brings_outcome))
+        state.inbox.append(Incoming(turn.seq, turn.input_tokens, turn.outcome))
 
 
 @transition
@@ -79,6 +79,8 @@ def reply_started(state: State, event: pb.Event, body: pb.ReplyStarted) -> None:
         append(state, incoming.seq, incoming.tokens)
         turn.newest_message = incoming.seq
         turn.messages.insert(0 if incoming.seq == turn.seq else len(turn.messages), incoming.seq)
+        if incoming.outcome and incoming.outcome.in_doubt:
+            turn.in_doubt.append(incoming.outcome.in_doubt)
     state.inbox.clear()
     turn.reply_effect = begin_effect(state, event)
     turn.model_calls += 1
@@ -174,7 +176,7 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
             state.pause = None
     else:
         turn = state.queue.pop([queued.number for queued in state.queue].index(event.turn))
-    if turn.brings_outcome and turn.seq not in turn.messages:
+    if turn.outcome and turn.seq not in turn.messages:
         # Whatever became of its turn, the model must learn what the call did.
         _put_in_inbox(state, turn)
     state.last_result = body.result

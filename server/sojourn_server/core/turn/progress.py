@@ -16,7 +16,7 @@ def advance_turn(draft: Draft) -> None:
     if phase is TurnPhase.PARKED and failures.is_parked(draft):
         return
     # The outcome of a call that was cancelled asks for no reply, and stays for the next message.
-    done = phase is TurnPhase.ANSWERED and all(incoming.is_outcome for incoming in state.inbox)
+    done = phase is TurnPhase.ANSWERED and all(incoming.outcome for incoming in state.inbox)
     if _waits_for_config(draft, needs_tools=not done):
         return
     if done:

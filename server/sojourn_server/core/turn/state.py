@@ -32,7 +32,7 @@ import zlib
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
-from sojourn_server.core.calls.state import OpenCall, Vetted
+from sojourn_server.core.calls.state import OpenCall, Outcome, Vetted
 
 POLICY_REASON = "REFUSED"
 """The reason of a turn that a provider's safety rules stopped."""
@@ -57,8 +57,8 @@ class Incoming(Vetted):
 
     seq: int
     tokens: int
-    is_outcome: bool = False
-    """Whether it is the server's word on a background call, and so not for the input guards."""
+    outcome: Outcome | None = None
+    """Set where it is the server's word on a background call, and so not for the input guards."""
 
 
 @dataclass(slots=True)
@@ -69,8 +69,8 @@ class Turn:
     input_tokens: int
     options: pb.TurnOptions
     loop: int
-    brings_outcome: bool = False
-    """Whether its message is the outcome of a background call."""
+    outcome: Outcome | None = None
+    """Set where its message is the outcome of a background call."""
     started: bool = False
     newest_message: int = 0
     """The last of the user's messages that the model was given."""
