@@ -48,7 +48,9 @@ class Roster(Observer):
     async def start(self) -> None:
         self._leases.listen(self._heard)
         for name in self.pools:
-            await self._read_tools(name)
+            # These tools are no news. To announce them would wake sessions past `recover`.
+            if (tools := await self._records.offered(name)) is not None:
+                self._code.workers.take(name, tools)
 
     def jobs(self) -> list[background.Job]:
         sweeps = [functools.partial(self._keep_sweeping, name) for name in self.pools]
