@@ -12,7 +12,8 @@ def heal(world, *, twice=False):
     """With `twice`, each session must take one more message after another restart."""
     world.trace.append("calm")
     world.injection.over = True
-    world.workers.heal()
+    world.runners.heal()
+    world.askers.rate = 0
     world.models.heal()
     world.providers.heal()
     world.network.loss_rate = 0
@@ -62,6 +63,8 @@ def _grant_a_wish(world):
         if state.pause is not None:
             world.network.submit(session, pb.Command(resume={}))
             return True
+    if world.fleet.serve():
+        return True
     outages = [wait for _, state in states for wait in state.waits.values() if wait.outage.model]
     if outages:
         world.now_ms = max(world.now_ms, *(millis(wait.expire_time) for wait in outages))
@@ -73,6 +76,7 @@ def _grant_a_wish(world):
             return True
     for session, state in states:
         assert not state.active and not state.queue, f"a turn of {session.id} is stuck"
+        assert not state.background, f"a background call of {session.id} is stuck"
     return False
 
 

@@ -1,13 +1,16 @@
 """The actors that send commands. They read the session's view, which may be out of date."""
 
 import copy
+import json
 
 from sojourn import v1 as pb
 from sojourn_server.core.units import timestamp
 from tests.simulation.configs import CLIENT_TOOLS, NUMBER_SCHEMA, TOOLS
 from tests.simulation.models import POISON
 from tests.simulation.providers import STEPS
-from tests.simulation.workers import SIGNAL_KEYS
+from tests.simulation.runners import SIGNAL_KEYS
+
+_TALKATIVE = ("cut calls", "relayed delegation", "workers", "questions", "background")
 
 
 class Clients:
@@ -28,6 +31,7 @@ class Clients:
                 self.start_loop: 2,
                 self.answer: 1,
                 self.control_loop: 1,
+                self.cancel_call: 0.2,
             }
         )
 
@@ -39,11 +43,13 @@ class Clients:
             make = self.retry
         elif any(wait.HasField("outage") for wait in view.waits) and chance.random() < 0.8:
             make = self._world.pick(self._weights | {self.retry: 12})
-        elif view.waits and chance.random() < 0.65:
+        elif view.background_calls and chance.random() < 0.5:
+            make = self._world.pick(self._weights | {self.cancel_call: 4, self.cancel: 4})
+        elif any(not wait.HasField("worker") for wait in view.waits) and chance.random() < 0.65:
             make = self.answer
         elif view.workflow and view.active_turn == 1 and chance.random() < 0.8:
             make = self.direct_participant
-        elif self._world.kind in ("cut calls", "relayed delegation") and not view.active_turn:
+        elif self._world.kind in _TALKATIVE and not view.active_turn and self._maybe(0.9):
             make = self.send
         elif view.child_session_ids and chance.random() < 0.2:
             make = self.cancel
@@ -116,6 +122,10 @@ class Clients:
     def cancel(self):
         return pb.Command(cancel={"turn": self._turn(), "clear_queue": self._maybe(0.3)})
 
+    def cancel_call(self):
+        call = self._chance.choice(self.view.background_calls or [pb.ToolCall(id="gone")])
+        return pb.Command(cancel_call={"call_id": call.id})
+
     def retry(self):
         return pb.Command(retry={"turn": self._turn()})
 
@@ -158,11 +168,16 @@ class Clients:
             "review": ["review"],
             "client_tool": ["tool_result" if wait.client_tool.claimed else "claim_tool"],
             "reconcile": ["tool_result", "retry_tool"],
+            "question": ["answer"],
         }.get(wait.WhichOneof("kind"), [])
-        kind = chance.choice([*fitting * 20, "review", "claim_tool", "tool_result", "retry_tool"])
+        any_kind = ["review", "claim_tool", "tool_result", "retry_tool", "answer"]
+        kind = chance.choice(fitting * 25 + any_kind)
         if kind == "claim_tool" and "/" in wait.id and self._maybe(0.3):
             kind = "tool_result"  # Only the descendant can refuse it, and a claim would let it in.
         fields = {"wait_id": wait.id}
+        if kind == "answer":
+            said = json.dumps({"n": 1, "note": self._world.word()})
+            fields |= chance.choice([{"text": said}, {"decline": True}] * 3 + [{"text": "no"}, {}])
         if kind == "review":
             fields["decision"] = self._maybe(0.75, pb.DECISION_APPROVE) or pb.DECISION_DENY
             fields["arguments_json"] = self._maybe(0.2, chance.choice(['{"n": 7}', "[]"]))

@@ -6,19 +6,27 @@ from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.settings import Planner
-from sojourn_server.config.tools import McpServer, PythonTool
-from sojourn_server.core.policy import Policy, ToolRule
+from sojourn_server.config.tools import McpServer, PythonTool, Worker
+from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
 
-TOOLS = ("look", "pay", "post", "ship")
 MCP_SERVER, MCP_TOOL = "depot", "ship"
-_SOURCES = {name: MCP_SERVER if name == MCP_TOOL else name for name in TOOLS}
+SECTION, WORKER_TOOLS = "floor", ("pack", "weigh")
+_PYTHON_TOOLS = ("look", "pay", "post")
+TOOLS = (*_PYTHON_TOOLS, MCP_TOOL, *WORKER_TOOLS)
+_SOURCES = {MCP_TOOL: MCP_SERVER} | dict.fromkeys(WORKER_TOOLS, SECTION)
 CLIENT_TOOLS = ("locate", "sign")
 NUMBER_SCHEMA = '{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"]}'
 PROVIDERS = {name: Provider(api="demo") for name in ("main", "spare")}
 AGENTS = ("default", "other")
 _CODE = "never:imported"  # the core only asks whether there is any
 
-_REVIEW_RATES = {"cut calls": 0.05, "relayed delegation": 0.7}
+_REVIEW_RATES = {"cut calls": 0.05, "relayed delegation": 0.7, "workers": 0.1, "questions": 0.1}
+_BACKGROUND_RATES = {
+    "background": 0.8,
+    "background delegation": 0.7,
+    "workers": 0.3,
+    "questions": 0.3,
+}
 _STRICTER = {
     "input_guards": (_CODE,),
     "tool_guards": (_CODE,),
@@ -27,6 +35,7 @@ _STRICTER = {
     "max_parallel_calls": 1,
     "repairs": 0,
     "patience": 20,
+    "question_timeout": 30,
 }
 _LIMITS = {
     "max_steps": 3,
@@ -38,6 +47,7 @@ _LIMITS = {
     "tools": TOOLS[:2],
     "max_children": 1,
     "max_depth": 1,
+    "max_background_calls": 1,
 }
 
 
@@ -48,14 +58,17 @@ def generous():
 
 def any_policy(chance, *, kind, complete=False):
     """Unless it must be complete, it may lack an agent or a provider that a session uses."""
-    likely = ["retry"] if kind == "cut calls" else ["reconcile"]
+    cuts_calls = kind in ("cut calls", "background")
+    likely = ["retry"] if cuts_calls else ["reconcile"]
+    in_background = _BACKGROUND_RATES.get(kind, 0.05)
     rules = {
         name: {
+            "background": chance.random() < in_background,
             "on_crash": chance.choice(["report", "retry", "reconcile", *likely]),
             "review": chance.random() < _REVIEW_RATES.get(kind, 0.3),
-            "has_predicate": chance.random() < (0.5 if kind == "cut calls" else 0.15),
+            "has_predicate": chance.random() < (0.5 if cuts_calls else 0.15),
             "review_timeout": chance.choice([None, 30]),
-            "alone": chance.random() < 0.15,
+            "alone": chance.random() < (0.5 if kind in ("background", "workers") else 0.15),
             "secrets": ("token",) if (kind, name) == ("delegation", "post") else (),
         }
         for name in TOOLS
@@ -68,6 +81,8 @@ def any_policy(chance, *, kind, complete=False):
     colleagues = {"subagents": names, "handoffs": names} if "delegation" in kind else {}
     window = {"context_window": 400} if kind == "summaries" else {}
     agents = {name: _settings(chance) | colleagues | window for name in names}
+    for settings in agents.values():
+        settings["background"] = chance.random() < in_background
     return _policy(rules, providers, agents)
 
 
@@ -75,6 +90,12 @@ def before_listing(policy):
     """The policy of a server that has started before its MCP server has answered."""
     tools = {name: rule for name, rule in policy.tools.items() if name != MCP_TOOL}
     return replace(policy, tools=tools, unlisted={MCP_SERVER: "it is starting"})
+
+
+def before_any_worker(policy):
+    """The policy of a server to which no worker has offered its tools yet."""
+    tools = {name: rule for name, rule in policy.tools.items() if rule.source != SECTION}
+    return replace(policy, tools=tools, unoffered=(SECTION,))
 
 
 def _settings(chance):
@@ -85,22 +106,25 @@ def _settings(chance):
 
 def _policy(rules, providers, agents):
     usual = {"model": f"{next(iter(providers))}:model", "providers": (*providers,)}
-    usual["tools"] = tuple(_SOURCES.values())
+    usual["tools"] = (*_PYTHON_TOOLS, MCP_SERVER, SECTION, ASK_USER.source)
     on_crash = rules[MCP_TOOL].get("on_crash", "report")
     config = Config(
         max_queued_turns=4,
         providers=providers,
         agents={name: Agent(**usual | settings) for name, settings in agents.items()},
-        tools={name: PythonTool(python=_CODE) for name in TOOLS if name != MCP_TOOL},
+        tools={name: PythonTool(python=_CODE) for name in _PYTHON_TOOLS},
+        workers={SECTION: Worker()},
         mcp={MCP_SERVER: McpServer(command=("never",), on_crash=on_crash)},
         planners={"planner": Planner(python=_CODE)},
     )
     tools = {
         name: ToolRule(
             pb.ToolDefinition(name=name, parameters_json=NUMBER_SCHEMA),
-            source=_SOURCES[name],
+            runner="worker" if name in WORKER_TOOLS else "server",
+            source=_SOURCES.get(name, name),
+            timeout=100 if name in WORKER_TOOLS else None,
             **rule,
         )
         for name, rule in rules.items()
     }
-    return Policy(config, tools)
+    return Policy(config, tools | {ASK_USER.source: ASK_USER})

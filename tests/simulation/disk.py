@@ -18,6 +18,7 @@ class Disk:
         self.first_events = {}  # by command id
         self.blobs = {}
         self.snapshot = None
+        self.worker_calls = {}  # by wait; nodes read this without waking the session
         # A scheduler reads this without waking the session.
         self.listing = views.listing_of(State())
 
@@ -36,6 +37,11 @@ class Disk:
         self.commit_ends.append(len(self.events))
         self.blobs |= {blob_id: data for blob_id, (_, data) in decided.blobs.items()}
         self.listing, self.snapshot = decided.listing, decided.snapshot or self.snapshot
+        for wait_id, (_, call) in decided.worker_calls.items():
+            self.worker_calls.pop(wait_id, None)
+            self.worker_calls |= {wait_id: call} if call else {}
+        if decided.bugs and any(event.session_faulted.dropped for event in decided.events):
+            self.worker_calls.clear()
         return copies
 
     def load(self):

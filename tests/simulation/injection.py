@@ -4,7 +4,7 @@ import contextlib
 import sys
 import types
 
-from sojourn_server.core.delegation.relay import Relay
+from sojourn_server.core.input import Later
 
 _MOST_IN_A_ROUND = 1000
 
@@ -61,7 +61,7 @@ def _stack():
 
 
 def _input_being_decided(args):
-    holder = "Machine.decide" if isinstance(args[0], Relay) else "Machine._answer"
+    holder = "Machine.decide" if isinstance(args[0], Later) else "Machine._answer"
     return next((f.f_locals["item"] for f in _stack() if f.f_code.co_qualname == holder), None)
 
 

@@ -44,8 +44,9 @@ class Models:
         self._notes = ""
         self.heal()
         if troubled:
-            self._outage_rate = world.chance.choice([0, 0.05, 0.2, 0.6])
-            self._flaw_rate = world.chance.choice([0, 0.1, 0.5])
+            outages = [0, 0.3, 0.5] if world.kind == "summaries" else [0, 0.05, 0.2, 0.6]
+            self._outage_rate = world.chance.choice(outages)
+            self._flaw_rate = world.chance.choice([0, 0.1, 0.5, *[0.9] * (world.kind == "plain")])
             self._flaws = world.vary(_FLAWS)
             self._refusal_rate = world.chance.choice([0, 0.03, 0.15])
 

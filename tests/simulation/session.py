@@ -37,6 +37,7 @@ class Work:
     hidden: bool = False  # from the moment that it is cut, whatever becomes of the commit
     done: bool = False
     billed: int = 0  # in tokens
+    question: object = None  # the last that its tool asked
 
     @property
     def kind(self):

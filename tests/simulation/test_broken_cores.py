@@ -1,15 +1,11 @@
 """The checkers are worth something: each of these cores breaks a promise, and is caught."""
 
-import itertools
-import re
 from dataclasses import replace
 from types import SimpleNamespace
 
-import pytest
-
 from sojourn import v1 as pb
 from sojourn_server.core import commands, fold, snapshot, views, waits, whole
-from sojourn_server.core.calls import dispatch, results
+from sojourn_server.core.calls import clearance, dispatch, results
 from sojourn_server.core.context import fold as context_fold
 from sojourn_server.core.delegation import exchange, orders, relay, subagents, verdicts
 from sojourn_server.core.delegation import fold as delegation_fold
@@ -27,7 +23,7 @@ from sojourn_server.core.workflows import fold as workflows_fold
 from sojourn_server.core.workflows import steps
 from sojourn_server.effects import summary
 from sojourn_server.errors import Fault, invalid
-from tests.simulation.world import World, seeds_of
+from tests.simulation.breaking import each_case, expect, swap
 
 
 def _never_seen(draft, actor, command, decide=commands.decide):
@@ -310,8 +306,8 @@ OUTAGES = {
 BROKEN = {
     "plain": [
         (commands, "decide", _never_seen, "applied twice"),
-        (dispatch, "_may_run_again", lambda *_: True, "ran twice"),
-        (dispatch, "_review_reason", lambda *_: None, "unapproved"),
+        (clearance, "_may_run_again", lambda *_: True, "ran twice"),
+        (clearance, "_review_reason", lambda *_: None, "unapproved"),
         (turns, "cut_reply", lambda _: None, "text that was seen is lost"),
         (turns, "cancel_turn", lambda *_: None, "a cancelled turn goes on|parent's turn"),
         (turns, "passes_checkpoint", lambda *_: True, "ran through a checkpoint"),
@@ -360,34 +356,14 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize(
-    ("kind", "owner", "name", "broken", "complaint"),
-    [
-        (kind, *case)
-        for table in (BROKEN, UNFINISHED, OUTAGES)
-        for kind, cases in table.items()
-        for case in cases
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
+@each_case(BROKEN, UNFINISHED, OUTAGES)
 def test_the_checkers_notice_a_broken_core(monkeypatch, kind, owner, name, broken, complaint):
-    (monkeypatch.setitem if isinstance(owner, dict) else monkeypatch.setattr)(owner, name, broken)
-    _expect(kind, complaint)
+    swap(monkeypatch, owner, name, broken)
+    expect(kind, complaint)
 
 
 def test_the_checkers_notice_an_answer_that_overtakes_a_cancel(monkeypatch):
     """Two things prevent it, so both must be broken."""
     monkeypatch.setattr(orders, "cancel", _cancelling_with_waits_shown)
     monkeypatch.setattr(delegation_fold, "_set_outbox", _answering_past_a_cancel)
-    _expect("relayed delegation", "an answer overtook a cancel")
-
-
-def _expect(kind, complaint):
-    for seed in itertools.islice(seeds_of(kind), 200):
-        try:
-            World(seed).run()
-        except Exception as failure:  # another promise may be the first to break
-            assert f"SIMULATION_SEED={seed}" in failure.__notes__[-1]
-            if isinstance(failure, AssertionError) and re.match(f".*({complaint})", str(failure)):
-                return
-    pytest.fail("no run made the complaint")
+    expect("relayed delegation", "an answer overtook a cancel")

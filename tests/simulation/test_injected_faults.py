@@ -16,11 +16,12 @@ from tests.simulation.injection import Injection, intercepted
 from tests.simulation.world import World
 
 ROUNDS = int(os.environ.get("INJECTION_ROUNDS", 1))
-_MOST_SEEDS = 600
+_MOST_SEEDS = 900
 _ACTIONS_AFTERWARDS = {False: 5, True: 25}  # by whether the bug persists
 
 NEVER_REACHED = {
-    "inputs.Input.decide": "It is abstract.",
+    "input.Input.decide": "It is abstract.",
+    "input.Later.answer": "It is abstract.",
     "inputs.PreviewRequest.decide": "Only `rehearse` takes it, on a machine that is thrown away.",
     "turn.replies.preview": "Only a PreviewRequest calls it.",
     "faults.contain": "It only runs once another decision has raised.",

@@ -15,7 +15,7 @@ from tests.simulation.injection import Injected, Injection, intercepted
 from tests.simulation.world import World
 
 ROUNDS = int(os.environ.get("INJECTION_ROUNDS", 1)) * 2
-_MOST_SEEDS = 600
+_MOST_SEEDS = 900
 
 
 def stormed(seed):

@@ -13,14 +13,15 @@ from tests.simulation.session import Fate
 from tests.simulation.world import World
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 250)))
-_MOST_SEEDS = 600
+_MOST_SEEDS = 3000
 """Any change moves the rarest states to other seeds, so the run goes on until it meets them."""
 
 FAILURES = """GUARD_BLOCKED INVALID_OUTPUT MAX_STEPS MAX_TOKENS MAX_TOOL_CALLS MAX_ACTIVE_TIME
     SESSION_BUDGET REPEATED_CALL REPEATED_FAILURE CRASH_LOOP REJECTED
     OUTAGE REFUSED EMPTY_REPLY OUTPUT_LIMIT ATTEMPTS_SPENT INPUT_ABSENT PROVIDER_REFUSED"""
 REFUSALS = """COMMAND_ID_REUSED QUEUE_FULL SESSION_BUSY TURN_NOT_ACTIVE WAIT_NOT_PENDING
-    SIGNAL_NOT_WANTED REVISION_MISMATCH STEP_NOT_ACTIVE TURN_IS_WORKFLOW TURN_NOT_RETRYABLE"""
+    SIGNAL_NOT_WANTED REVISION_MISMATCH STEP_NOT_ACTIVE TURN_IS_WORKFLOW TURN_NOT_RETRYABLE
+    CALL_NOT_PENDING"""
 ENUMS = (
     pb.WaitOutcome,
     pb.ToolOutcome,
@@ -52,6 +53,19 @@ def wanted():
         *("an outage with a delay", "an outage with no delay", "an outage with no end"),
         *("a summary's outage", "a planner's outage", "a child's outage", "a refused reply"),
         *("patience runs out", "a provider never reached", "a retry during a try"),
+        *("worker wait", "question wait", "a child's worker wait", "a child's question wait"),
+        *("a missed call", "a worker's late result", "a worker's second result"),
+        *("a result from another worker", "a worker's call runs again"),
+        *(f"a background {kind} wait" for kind in ("review", "reconcile", "worker", "question")),
+        *(f"in the background {name}" for name in pb.ToolOutcome.keys()[1:-1]),
+        *(
+            "a background subagent",
+            "a background call runs again",
+            "a planned cut",
+            "a crash's cut",
+        ),
+        *(f"a tool hears WAIT_OUTCOME_{end}" for end in ("SATISFIED", "DENIED", "EXPIRED")),
+        *("a tool repeats its question", "a tool gives up on its question, and asks another"),
         *phases.LISTED,
     }
 
@@ -72,6 +86,10 @@ def details(kind, body):
         case "wait_started":
             yield f"{body.wait.WhichOneof('kind')} wait"
             yield f"review at {pb.GuardStage.Name(body.wait.review.stage)}"
+            if "/" in body.wait.id:
+                yield f"a child's {body.wait.WhichOneof('kind')} wait"
+            elif not body.wait.turn:
+                yield f"a background {body.wait.WhichOneof('kind')} wait"
             if body.wait.id.count("/") > 1:
                 yield "a grandchild's wait"
             if body.wait.HasField("outage"):
@@ -90,7 +108,9 @@ def details(kind, body):
             yield "a retry of a failed turn"
         case "wait_ended":
             yield pb.WaitOutcome.Name(body.outcome)
-        case "tool_finished":
+        case "call_cut":
+            yield "a planned cut" if body.planned else "a crash's cut"
+        case "tool_finished" | "call_deferred":
             yield pb.ToolOutcome.Name(body.result.outcome)
         case "compaction_started":
             yield pb.CompactionCause.Name(body.cause)
@@ -133,7 +153,7 @@ def run(seed):
     return [*world.trace, *sorted(world.phase_changes)]
 
 
-@pytest.mark.timeout(max(120, len(SEEDS) // 2))
+@pytest.mark.timeout(max(600, len(SEEDS) // 2))
 def test_every_promise_holds():
     if seed := os.environ.get("SIMULATION_SEED"):
         run(int(seed))

@@ -12,28 +12,35 @@ from sojourn import v1 as pb
 from sojourn_server.core import inputs, views
 from sojourn_server.core.delegation.exchange import Deliver
 from sojourn_server.core.units import tokens
-from sojourn_server.errors import Fault, not_found
+from sojourn_server.errors import Fault
 from tests.simulation import calm, checkers, configs
+from tests.simulation.actions import Actions
+from tests.simulation.askers import Askers
 from tests.simulation.clients import Clients
+from tests.simulation.fleet import Fleet
 from tests.simulation.injection import Injection
 from tests.simulation.models import Models
 from tests.simulation.network import Network
 from tests.simulation.providers import INPUT, Providers
-from tests.simulation.session import TENANT, Fate, Session
-from tests.simulation.workers import Workers
+from tests.simulation.runners import Runners
+from tests.simulation.session import Fate, Session
 
 ACTIONS = 120
 # These crowd a longer run with what is otherwise rare.
 _CROWDED = ("failing loops", "cut calls", "relayed delegation")
+_ABOUT_CALLS = ("workers", "questions", "background", "background delegation")
 # By seed, in turn. Delegation gives agents subagents and handoffs.
-_KINDS = ("plain", "delegation", "workflows", "summaries", "delegation and workflows", *_CROWDED)
+_KINDS = (
+    *("plain", "delegation", "workflows", "summaries", "delegation and workflows", *_CROWDED),
+    *_ABOUT_CALLS,
+)
 
 
 def seeds_of(kind):
     return itertools.count(_KINDS.index(kind), len(_KINDS))
 
 
-class World:
+class World(Actions):
     def __init__(self, seed, injection=None):
         self.seed = seed
         self.injection = injection or Injection()
@@ -53,9 +60,13 @@ class World:
         self._newest = None  # the session that clients mostly talk to
         kind = self.kind = _KINDS[seed % len(_KINDS)]
         self._delegating, self._has_workflows = "delegation" in kind, "workflows" in kind
-        self.models = Models(self, troubled=kind not in ("cut calls", "relayed delegation"))
-        self.clients, self.workers = Clients(self), Workers(self, kind)
+        self.is_about_calls = kind in _ABOUT_CALLS
+        smooth = self.is_about_calls and self.chance.random() < 0.7
+        smooth |= kind in ("cut calls", "relayed delegation")
+        self.models = Models(self, troubled=not smooth)
+        self.clients, self.runners = Clients(self), Runners(self, kind)
         self.network, self.providers = Network(self), Providers(self)
+        self.fleet, self.askers = Fleet(self), Askers(self, 0.7 if kind == "questions" else 0.1)
         self.start(self._any_policy(complete=True))
         self._actions = self._weigh_actions()
         faults = self.vary({fate: 1 for fate in Fate if fate is not Fate.COMMITTED})
@@ -77,7 +88,19 @@ class World:
             self.attach: 0.5,
             self.give_up: 0.3,
             self.list_tools: 4,
+            self.fleet.act: 3,
         }
+        if self.is_about_calls:
+            cuts = {self.crash_during_a_tool: 4, self.shut_down_during_a_tool: 5}
+            actions |= cuts | {self.copy_during_a_call: 3, self.next_due_time: 1.5}
+            actions |= {self.fleet.act: 50 if self.kind == "workers" else 8}
+            if self.kind == "background":
+                actions |= {self.copy_during_a_tool: 8, self.crash_during_a_tool: 8}
+            if self.kind == "questions":
+                actions |= {self.crash_during_a_tool: 1, self.shut_down_during_a_tool: 1}
+                actions |= {self.answer_a_question: 25, self.next_due_time: 6}
+            if not self._delegating:
+                return self.vary(actions) | {self.command: 30, self.finish_effect: 90}
         if self.kind == "failing loops":
             return actions | {self.command: 20, self.finish_effect: 120, self.next_due_time: 50}
         if self.kind == "cut calls":
@@ -199,9 +222,9 @@ class World:
     def finish(self, session, work):
         if isinstance(work.effect, Deliver):
             self.network.carry(session, work)
-        else:
+        elif not self.askers.keeps_going(session, work):
             self._billed = 0
-            session.post_outcome(work, self.workers.outcome(work))
+            session.post_outcome(work, self.runners.outcome(work))
             work.billed = self._billed
 
     def tick(self):
@@ -214,7 +237,8 @@ class World:
     def start(self, policy):
         self._listed_policy, self.draining = policy, False
         late = self.sessions and not self.injection.over and self.chance.random() < 0.3
-        self.policy = configs.before_listing(policy) if late else policy
+        lack = configs.before_any_worker if self.is_about_calls else configs.before_listing
+        self.policy = lack(policy) if late else policy
         self.now_ms += self.chance.choice([0, 1000, 3_600_000])
         for session in self.sessions.values():
             session.restart()
@@ -224,197 +248,6 @@ class World:
 
     def _any_session(self):
         return self._newest if self.chance.random() < 0.85 else self.chance.choice(self.stored())
-
-    # What may happen in the storm.
-
-    def command(self):
-        session = self._any_session()
-        self.network.submit(session, self.clients.command(session.view))
-
-    def answer_from_above(self):
-        if showing := [s for s in self.stored() if any("/" in wait.id for wait in s.view.waits)]:
-            session = self.chance.choice(showing)
-            self.network.submit(session, command := self.clients.answer_or_cancel(session.view))
-            self._last_answer = session, command
-        elif self._last_answer and self.chance.random() < 0.2:
-            self.network.submit(*self._last_answer)
-        elif not self._newest.view.active_turn:
-            self.command()
-        else:
-            self.work()
-
-    def meddle(self):
-        """A client speaks to a child that is at work for its parent."""
-        if children := [s for s in self.stored() if s.view.parent.ancestors and s.view.active_turn]:
-            child = self.chance.choice(children)
-            self.network.submit(child, self.clients.command(child.view))
-
-    def steer_at_length(self):
-        """It follows an answer, and may fill the window, so that a summary comes between them."""
-        for session, work in self.unfinished():
-            if work.kind == "reply_started":
-                steer = {"input": {"text": self.word() + "word " * 150}, "after_step": True}
-                self.network.submit(session, pb.Command(steer=steer))
-
-    def cancel_a_check(self):
-        for session, work in self.unfinished():
-            if work.kind == "check_started":
-                self.network.submit(session, pb.Command(cancel={}))
-
-    def start_workflow(self):
-        if not (self._newest.view.workflow and self._newest.view.active_turn == 1):
-            self._add(self._open_workflow())
-
-    def change_provider(self):
-        name = self.providers.change()
-        self.trace.append(f"the missing providers are {sorted(self.providers.missing)}")
-        self._announce(name)
-
-    def list_tools(self):
-        if self.policy.unlisted:
-            self.trace.append("the MCP server lists its tools")
-            self.policy = self._listed_policy
-            self._announce(configs.MCP_SERVER)
-
-    def _announce(self, name):
-        for session in self.stored():
-            if session.disk.listing.needs_server:
-                session.post(inputs.ProvidersChanged([name]))
-
-    def send_to_a_new_session(self):
-        """Most commands make no sense there, and must then leave no session behind."""
-        session = Session(self, f"session{self.word()}")
-        self.sessions[session.id] = session
-        empty = pb.Command(send={})
-        command = self.chance.choice([empty, self.clients.command(session.view)])
-        self.network.submit(session, command, self._create())
-
-    def attach(self):
-        session, refusal = self._any_session(), inputs.Refuse(not_found("other"))
-        cursor = self.chance.randint(0, session.view.last_seq + 5)
-        for item in (inputs.Attach(self.network.actor(), cursor), refusal):
-            session.post(item, lambda answer: None)
-
-    def give_up(self):
-        self._any_session().post(inputs.GiveUp())
-
-    def stream(self):
-        for _, work in self.unfinished():
-            self.workers.stream(work)
-
-    def finish_effect(self):
-        if unfinished := self.unfinished():
-            self.finish(*self.chance.choice(unfinished))
-        elif self.chance.random() < 0.3:
-            self.pass_time()
-
-    def work(self):
-        """Several sessions get on at once."""
-        for session, work in self.unfinished():
-            if self.chance.random() < 0.6:
-                self.finish(session, work)
-
-    def finish_late(self):
-        for session in self.stored():
-            if late := [work for work in session.stopped if not work.done]:
-                self.trace.append("a late outcome")
-                self.finish(session, late[-1])
-
-    def pass_time(self):
-        self.now_ms += self.chance.choice([1, 1000, 1000, 15_000, 60_000, 600_000])
-        self.trace.append(f"the time is {self.now_ms}")
-        for session in self.stored():
-            if session.running:
-                session.post(inputs.CheckDeadline())
-        self.tick()
-
-    def next_due_time(self):
-        self.now_ms = max(self.now_ms, self._newest.disk.listing.due_ms or 0)
-        self.tick()
-
-    def step_clock_back(self):
-        self.now_ms -= self.chance.choice([1, 5000, 100_000])
-        self.trace.append("the clock steps back")
-
-    def hibernate(self):
-        for session in self.stored():
-            if not (session.running or session.backlog or session.callers):
-                self.trace.append("hibernation")
-                session.hibernate()
-
-    def delete(self):
-        """A child that is at work refuses, but its parent may want an idle one again."""
-        session = self.chance.choice(self.stored())
-        if session is not self._newest:
-            self._erase(session, inputs.Delete())
-
-    def _erase(self, session, item):
-        if isinstance(at_work := self.ask(session, item), Fault):
-            return
-        self.trace += ["a deletion with the parent" if item.by_parent else "a deletion", session.id]
-        callers = session.callers
-        session.forget()
-        self.deleted[session.id] = self.sessions.pop(session.id)
-        for caller in callers.values():
-            caller(not_found(session.id, deleted=True))
-        known = [each.id for each in self.stored() if each.disk.listing.parent_id == session.id]
-        for child_id in sorted({*at_work, *known} & self.sessions.keys()):
-            request = pb.DeliverRequest(tenant=TENANT, session_id=child_id, delete=True)
-            self._erase(self.sessions[child_id], inputs.delivered(request))
-
-    def crash(self):
-        self.trace.append("a crash")
-        self.start(self._any_policy() if self.chance.random() < 0.3 else self._listed_policy)
-
-    def crash_during_a_tool(self):
-        if any(_is_about_a_call(work) for _, work in self.unfinished()):
-            self.crash()
-
-    def copy_during_a_tool(self):
-        for session, work in self.unfinished()[:1]:
-            if work.kind == "tool_started":
-                fork = inputs.Fork(pb.ForkSessionRequest(session_id=session.id))
-                self._copy(session, work.began.seq, self.chance.choice([fork, inputs.Import()]))
-                self._newest = session
-
-    def shut_down(self):
-        self.trace.append("a shutdown")
-        self._round_all()
-        self.draining = True
-        for _ in range(self.chance.randint(0, 3)):
-            self.finish_effect()
-            self._round_all()
-        for session in self.stored():
-            if session.state or session.running:
-                session.post(inputs.Suspend())
-                self.round(session)
-                session.hibernate()
-        self.start(self._any_policy())
-
-    def _round_all(self):
-        for session in list(self.sessions.values()):
-            if session.backlog:
-                self.round(session)
-
-    def fork(self):
-        """Forks from any event, also one in the middle of a commit. The original goes on."""
-        original = self._any_session()
-        through = self.chance.randint(1, len(original.disk.events))
-        self._copy(original, through, inputs.Fork(pb.ForkSessionRequest(session_id=original.id)))
-
-    def move(self):
-        """Imports an export, on a server that may have another config."""
-        self.crash()
-        original = self._any_session()
-        self._copy(original, self.chance.choice(original.disk.commit_ends[-5:]), inputs.Import())
-
-    def _copy(self, original, through, item):
-        self.trace.append(f"a copy of {original.id} through {through}")
-        self._add(item, original.disk.events[:through])
-
-
-def _is_about_a_call(work):
-    return work.kind == "tool_started" or bool(work.began.guard_started.call_id)
 
 
 def _line(entry):

@@ -14,6 +14,12 @@ event that reaches the disk, and `event` with every one. Events about a child's 
     relaying(input)        a client sent an answer to a descendant's wait
     relay_acked(input, ack)
                            its ack went out
+    given(worker_id, call) a worker received a call, and so runs it
+    settled(worker_id, ticket)
+                           a worker was told that its result is no longer needed
+    progressed(worker_id, ticket, progress)
+                           a worker's progress went out to clients
+    told(input, ended)     a running tool heard how its question ended
     started(work, state)   an effect began to run
     stopped(work)          an effect ended, or was stopped
     rested(state)          a round is over
@@ -24,21 +30,28 @@ event that reaches the disk, and `event` with every one. Events about a child's 
 """
 
 from tests.simulation.checkers.answers import Wholeness
+from tests.simulation.checkers.background import Background
 from tests.simulation.checkers.boundary import Containment, Refusals
 from tests.simulation.checkers.calls import Calls
 from tests.simulation.checkers.delegation import Child, Parent, Usage
 from tests.simulation.checkers.history import Commands, Readers, Replay
+from tests.simulation.checkers.indexes import Indexes
 from tests.simulation.checkers.loops import Loops
 from tests.simulation.checkers.mcp import Unlisted
 from tests.simulation.checkers.options import Options
 from tests.simulation.checkers.outages import Bills, Outages, Retries, Withdrawals
 from tests.simulation.checkers.phases import Phases
+from tests.simulation.checkers.questions import Questions
 from tests.simulation.checkers.relays import Relays
 from tests.simulation.checkers.requests import Requests
 from tests.simulation.checkers.turns import Crashes, Idleness, Messages, Turns
+from tests.simulation.checkers.workers import Holders
 from tests.simulation.checkers.workflows import Answers, Inputs, Steers
 
-DESPITE_BUGS = (Containment, Refusals, Commands, Readers, Replay, Turns, Calls, Requests)
+DESPITE_BUGS = (
+    *(Containment, Refusals, Commands, Readers, Replay, Turns, Calls, Requests),
+    *(Holders, Background, Questions, Indexes),
+)
 """These promises hold even while a decision raises."""
 ALL = (
     *(

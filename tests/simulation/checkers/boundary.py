@@ -1,6 +1,7 @@
 """The fault boundary hides nothing, and an input that is refused or repeated changes nothing."""
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.questions import Ask
 from sojourn_server.core.commands import is_relayed
 from sojourn_server.core.inputs import GiveUp, Refuse, Settle, Submit, TakeAnswer, Wake
 from sojourn_server.errors import Code, Fault, internal_fault
@@ -23,6 +24,7 @@ class Containment:
     def __init__(self, session):
         self._injection = session.world.injection
         self.expects_a_salvage = False
+        self._spoiled = set()  # the parent's orders whose verdict was a bug
 
     def event(self, event):
         assert (event.seq == 1) == event.HasField("session_created"), "a session has no creation"
@@ -40,8 +42,11 @@ class Containment:
                 raise AssertionError(f"the fault boundary caught a {type(bug).__name__}") from bug
         culprits, answers = self._injection.culprits, dict(decided.answers)
         assert bool(culprits) == bool(bugs), "a bug is not logged"
+        self._spoiled.update(item.number for item in culprits if isinstance(item, TakeAnswer))
         for item in inputs:
-            if item in culprits or _is_relayed(item):
+            if isinstance(item, TakeAnswer) and item.number in self._spoiled:
+                continue  # A copy gets the first verdict.
+            if item in culprits or _is_relayed(item) or isinstance(item, Ask):
                 continue
             assert item in answers, "an input is not answered"
             assert not _is_internal(answers[item]), "an input is refused for another's fault"
@@ -84,12 +89,14 @@ class Refusals:
         answers = dict(decided.answers)
         idle = [item for item in inputs if item in self._stale or _did_nothing(item, answers)]
         idle = [item for item in idle if not (_passed_on(item, decided) or _noted(item, decided))]
+        # A question has been put by the time that a bug can spoil its answer.
+        idle = [item for item in idle if not isinstance(item, Ask)]
         # The second machine has no bug, so it can only follow where every culprit is left out.
         culprits = self._session.world.injection.culprits
         if not idle or any(item not in idle or item.vital for item in culprits):
             return
         blanked = [_blank(item) if item in idle else item for item in inputs]
-        before._relays = {}
+        before._owed = {}
         before.load(self._session.disk.load())
         without = before.decide(blanked, facts)
         late = all(isinstance(item, Settle) for item in idle)

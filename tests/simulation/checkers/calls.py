@@ -10,6 +10,9 @@ from sojourn import v1 as pb
 class Record:
     name: str
     arguments: str
+    options: pb.TurnOptions
+    doubts: list  # those of its turn
+    agent: str = ""  # Set where it is in the background.
     starts: int = 0
     retries_ordered: int = 0
     verdict: int = 0
@@ -31,21 +34,48 @@ class Calls:
         self._effects_run = set()
         self._options = {}  # by turn
         self._doubts = {}  # by turn, since a retry takes on those of the turn that failed
+        self._unknown = {}  # by background call: the doubt that its outcome leaves
+        self._queued_doubts = {}  # by the turn that brings the outcome
+        self._next_doubts = []  # for the turn that next asks the model
+        self._agent = ""
+
+    def _pinned(self, event, body):
+        self._agent = body.agent.name
+
+    session_created = agent_updated = handed_off = _pinned
 
     def turn_queued(self, event, body):
         self._options[event.turn] = body.options
         self._doubts[event.turn] = list(self._doubts.get(body.retry_of, ()))
+        if body.call_id in self._unknown:
+            self._queued_doubts[event.turn] = [self._unknown.pop(body.call_id)]
 
     def turn_started(self, event, body):
-        assert not self._open, "a call outlived its turn"
+        assert all(record.agent for record in self._open.values()), "a call outlived its turn"
         self._in_doubt = self._doubts[event.turn]
+        self.turn_finished(event, body)
+
+    def turn_finished(self, event, body):
+        self._next_doubts += self._queued_doubts.pop(event.turn, ())
+
+    def reply_started(self, event, body):
+        self._in_doubt += self._next_doubts
+        self._next_doubts = []
+
+    def context_reset(self, event, body):
+        self._next_doubts = []
+
+    def call_deferred(self, event, body):
+        record = self._open[body.result.call_id]
+        record.agent, record.doubts = self._agent, list(record.doubts)
 
     def assistant_message(self, event, body):
         for call in body.tool_calls:
             assert call.id not in self._ids, "two calls have one id"
             self._ids.add(call.id)
             arguments = call.read_arguments_json or call.arguments_json
-            self._open[call.id] = Record(call.name, "" if call.incomplete else arguments)
+            arguments, options = "" if call.incomplete else arguments, self._options[event.turn]
+            self._open[call.id] = Record(call.name, arguments, options, self._in_doubt)
 
     def guard_decided(self, event, body):
         if body.call_id:
@@ -81,11 +111,16 @@ class Calls:
         assert record.arguments == body.call.arguments_json, "a call runs with other arguments"
         assert record.verdict != pb.VERDICT_BLOCK, "a blocked call runs"
         assert record.approved or record.verdict != pb.VERDICT_REVIEW, "a call runs unapproved"
-        options = self._options[event.turn]
+        options = record.options
         allowed = not options.HasField("allow_tools") or record.name in options.allow_tools.names
         assert allowed and record.name not in options.deny_tools, "a forbidden tool runs"
         record.starts += 1
-        if body.HasField("expire_time"):
+        if record.starts > 1 and (body.worker_id or record.agent):
+            whose = "a worker's" if body.worker_id else "a background"
+            self._session.world.trace.append(f"{whose} call runs again")
+        if record.agent and body.child_session_id:
+            self._session.world.trace.append("a background subagent")
+        if body.HasField("expire_time") and not body.worker_id:
             assert record.starts == 1, "a call was claimed twice"
             assert not record.cleared_elsewhere, "an import brought its own approval"
 
@@ -95,32 +130,50 @@ class Calls:
         if body.result.outcome in (pb.TOOL_OUTCOME_SKIPPED, pb.TOOL_OUTCOME_DENIED):
             assert not record.starts, "a call that started is said not to have run"
         if body.result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
-            self._in_doubt.append((event.seq, record.effect))
+            if record.agent:
+                self._unknown[body.result.call_id] = event.seq, record.effect
+            else:
+                self._in_doubt.append((event.seq, record.effect))
+
+    def written(self, event):
+        if event.tool_started.worker_id:
+            self._check_cleared(event)
 
     def started(self, work, state):
         if work.kind != "tool_started":
             return
-        seq, policy = work.began.seq, self._session.world.policy
+        seq = work.began.seq
         assert self._session.disk.events[seq - 1] == work.began, "a tool runs before its commit"
         assert seq not in self._effects_run, "a tool ran twice"
         self._effects_run.add(seq)
-        record = self._open[work.began.tool_started.call.id]
+        self._check_cleared(work.began)
+
+    def _check_cleared(self, began):
+        seq, policy = began.seq, self._session.world.policy
+        record = self._open[began.tool_started.call.id]
         if (rule := policy.tools.get(record.name)) is None:
             return  # one of Sojourn's own
-        agent = policy.agent(state)
+        agent = policy.config.agents[record.agent or self._agent]
         assert rule.source in agent.tools, "a tool runs that the config has taken away"
         assert record.approved or not rule.review, "a call runs unapproved"
         assert record.verdict or not (agent.tool_guards or rule.has_predicate), "no guard judged it"
         if rule.on_crash != "retry":
             assert record.starts == 1 or record.retries_ordered, "a tool ran twice"
-            doubted = any(at < seq and effect == record.effect for at, effect in self._in_doubt)
+            doubted = any(at < seq and effect == record.effect for at, effect in record.doubts)
             assert record.approved or not doubted, "a call in doubt is repeated unapproved"
         record.retries_ordered = 0
 
     def rested(self, state):
-        calls = [work.began.tool_started.call for work in self._session.running.values()]
-        names, policy = [call.name for call in calls if call.id], self._session.world.policy
-        if len(names) > 1:
-            assert len(names) <= policy.agent(state).max_parallel_calls, "too many calls at once"
-            alone = {name for name, rule in policy.tools.items() if rule.alone}
-            assert alone.isdisjoint(names), "a tool that must run alone has company"
+        """The turn's calls are one group, and those in the background another."""
+        ids = [work.began.tool_started.call.id for work in self._session.running.values()]
+        records, policy = [self._open[each] for each in ids if each], self._session.world.policy
+        for group in ([r for r in records if r.agent], [r for r in records if not r.agent]):
+            if len(group) > 1:
+                agents = [policy.config.agents[record.agent or self._agent] for record in group]
+                most = max(agent.max_parallel_calls for agent in agents)
+                assert len(group) <= most, "too many calls at once"
+                alone = {name for name, rule in policy.tools.items() if rule.alone}
+                assert all(r.name not in alone for r in group), "a tool that runs alone has company"
+
+    def healed(self):
+        assert not self._open, "a call never gets its result"

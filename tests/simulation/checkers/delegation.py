@@ -32,6 +32,7 @@ class Parent:
         self._results = {}  # by call: how its child ended
         self._own_waits = {}
         self._tasks = {}
+        self._makers = {}  # by background call: its agent
         self._agent = ""
 
     @property
@@ -52,6 +53,9 @@ class Parent:
             assert body.child_session_id not in self._known, "a child serves two calls"
             self._calls[body.call.id] = body.child_session_id
             self._tasks[body.call.id] = json.loads(body.call.arguments_json)["task"]
+
+    def call_deferred(self, event, body):
+        self._makers[body.result.call_id] = self._agent
 
     def order_given(self, event, body):
         order, child_id = body.order, body.order.child_session_id
@@ -117,7 +121,7 @@ class Parent:
     def written(self, event):
         order = event.order_given.order
         if order.call_id:
-            agent = self._world.policy.config.agents[self._agent]
+            agent = self._world.policy.config.agents[self._makers.get(order.call_id, self._agent)]
             assert len(order.assignment.parent.ancestors) <= agent.max_depth, "too deep"
 
     def started(self, work, state):
@@ -146,7 +150,9 @@ class Parent:
             assert sorted(shown) == sorted(map(_as_own, theirs)), "a child's waits are not shown"
             assert theirs or session.checkers[Parent].is_held_by_a_pause(), "a child is stuck"
             waiting &= bool(theirs) and session.disk.listing.status != pb.SESSION_STATUS_RUNNING
-        if self._at_work:
+        # A call that a worker has, or one in the background, has its own say in the status.
+        state = self._session.disk.load() if self._at_work else None
+        if state and not (state.worker_calls or (state.active and state.background)):
             running = self._session.disk.listing.status == pb.SESSION_STATUS_RUNNING
             assert running != waiting, "a parent's status is not its children's"
 

@@ -6,7 +6,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import snapshot, views
 from sojourn_server.core.state import State
 from tests.simulation.disk import folded
-from tests.simulation.workers import UNGUARDED
+from tests.simulation.runners import UNGUARDED
 
 _MARK = re.compile(rf"{UNGUARDED}(?:<\d+>)?".encode())
 

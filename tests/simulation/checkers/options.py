@@ -31,14 +31,23 @@ class Options:
         self._passed.clear()
 
     def tool_started(self, event, body):
+        if event.turn:
+            self._check_passed(event, body.call.id)
+
+    def call_deferred(self, event, body):
+        self._check_passed(event, body.result.call_id)
+
+    def _check_passed(self, event, call_id):
         if self._options[event.turn].checkpoints.before_tool:
-            assert body.call.id in self._passed, "a tool call ran through a checkpoint"
+            assert call_id in self._passed, "a tool call ran through a checkpoint"
 
     def assistant_message(self, event, body):
         self._replies += 1
 
     def started(self, work, state):
-        if work.kind == "reply_started":
+        # After a commit that only seemed to fail, the limit may have been lowered since.
+        since = work.disk.events[work.began.seq :]
+        if work.kind == "reply_started" and not any(e.HasField("agent_updated") for e in since):
             most = min(state.agent.limits.max_steps, self._world.policy.agent(state).max_steps)
             assert self._replies < most, "a turn went past max_steps"
 

@@ -17,7 +17,8 @@ _LONGEST_PAUSE_MS = 45_000  # beyond any delay that the provider asks for
 class Outages:
     def __init__(self, session):
         self._session, self._world = session, session.world
-        self._loop_turns = set()  # and a workflow's
+        self._loop_turns = set()  # and a workflow's, and those that bring an outcome
+        self._deferred = set()  # calls
         self.unattended_orders = set()  # by position
         self._agent = ""
         self._turn = 0
@@ -34,8 +35,12 @@ class Outages:
         return turn in self._loop_turns or (turn == child.turn and child.assignment in orders)
 
     def order_given(self, event, body):
-        if body.order.HasField("assignment") and self.is_unattended(self._turn):
+        unattended = self.is_unattended(self._turn) or body.order.call_id in self._deferred
+        if body.order.HasField("assignment") and unattended:
             self.unattended_orders.add(event.seq)
+
+    def call_deferred(self, event, body):
+        self._deferred.add(body.result.call_id)
 
     def _pinned(self, event, body):
         self._agent = body.agent.name
@@ -46,7 +51,7 @@ class Outages:
         self._loop_turns.add(event.turn)
 
     def turn_queued(self, event, body):
-        if body.loop:
+        if body.loop or body.call_id or body.retry_of in self._loop_turns:
             self._loop_turns.add(event.turn)
 
     def turn_started(self, event, body):

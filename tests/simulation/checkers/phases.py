@@ -31,7 +31,7 @@ LISTED = frozenset(_listed())
 def _phases(state):
     phases = {("turn", turn.number): turn.phase for turn in state.open_turns}
     groups = {
-        "call": state.active and state.active.calls,
+        "call": {call.call.id: call for call in state.open_calls},
         "loop": state.loops,
         "child": state.children,
         "step": state.workflow and state.workflow.steps,

@@ -16,6 +16,8 @@ class Turns:
         self._count = self._active = 0
         self._queue = []
         self._waits = {}  # when each expires, or 0
+        self._aside = set()  # the waits of background calls
+        self._offers = {}  # by call: the wait for a client or a worker
         self._paused = None
         self._dropped = 0  # where a fault last dropped all work
         self._open_before = {}  # by position: the active turn, and the queue
@@ -43,13 +45,16 @@ class Turns:
             assert event.turn in self._queue, "a turn ended twice"
             self._queue.remove(event.turn)
             return
-        assert not self._waits, "a wait outlived its turn"
+        assert self._waits.keys() <= self._aside, "a wait outlived its turn"
         self._active = 0
         if self._paused == "checkpoint":
             self._paused = None
 
     def wait_started(self, event, body):
         self._waits[body.wait.id] = millis(body.wait.expire_time)
+        self._offers[body.wait.worker.call.id or body.wait.client_tool.call.id] = body.wait.id
+        if not body.wait.turn:
+            self._aside.add(body.wait.id)
 
     def wait_ended(self, event, body):
         expiry_ms = self._waits.pop(body.wait_id)
@@ -76,7 +81,10 @@ class Turns:
     reply_started = guard_started = attempt_entered = check_started = _check_not_paused
 
     def tool_started(self, event, body):
-        if not body.HasField("expire_time"):  # a client may claim what it was offered before
+        if body.HasField("expire_time"):
+            self._waits[self._offers[body.call.id]] = millis(body.expire_time)
+        # A client may claim what it was offered before.
+        if body.worker_id or not body.HasField("expire_time"):
             self._check_not_paused(event, body)
 
     def acked(self, command, ack):
@@ -144,6 +152,7 @@ class Messages:
         self._unseen = {}  # text by position
         self._owed = {}  # to the model call that has just begun
         self._given = set()  # to the model
+        self._outcomes = set()  # of background calls, which are not for the input guards
         self._reviews = {}
         self._judged = set()
         self._in_question = set()
@@ -157,6 +166,8 @@ class Messages:
     def turn_queued(self, event, body):
         own = event.seq, body.input.text
         self._queued[event.turn] = self._queued[body.retry_of] if body.retry_of else own
+        if body.call_id:
+            self._outcomes.add(event.seq)
 
     def turn_started(self, event, body):
         seq, text = self._queued[event.turn]
@@ -211,7 +222,7 @@ class Messages:
         stopped = self._in_question - self._approved
         assert stopped.isdisjoint(work.effect.selection.seqs), "a message got past its guard"
         if self._policy().agent(state).input_guards:
-            assert self._judged >= self._owed.keys(), "no guard judged a message"
+            assert self._judged >= self._owed.keys() - self._outcomes, "no guard judged a message"
 
     def turn_finished(self, event, body):
         seq, _ = self._queued[event.turn]
@@ -232,5 +243,7 @@ class Idleness:
             assert not state.effects, "an effect would not be resumed after a crash"
             machine = Machine("tenant", self._session.id)
             machine.load(snapshot.decode(snapshot.encode(state)))
-            events = machine.decide([], self._session.facts(machine.lookup([]))).events
+            facts = self._session.facts(machine.lookup([]))
+            facts.draining = False  # The next server would not be.
+            events = machine.decide([], facts).events
             assert not events, f"a sleeping session had work to do: {events}"

@@ -9,7 +9,7 @@ from sojourn_server.core.effects import Failed
 from sojourn_server.core.loops.planners import AskModelPlanner
 from sojourn_server.core.turn.replies import Reply
 from sojourn_server.core.units import timestamp, total_usage
-from tests.simulation.configs import AGENTS, CLIENT_TOOLS, MCP_TOOL, TOOLS
+from tests.simulation.configs import AGENTS, CLIENT_TOOLS, MCP_TOOL, TOOLS, WORKER_TOOLS
 from tests.simulation.models import POISON, UNFINISHED, is_poisoned, shown
 from tests.simulation.providers import RUNNERS
 
@@ -27,15 +27,29 @@ _RATES = {
     "relayed delegation": ([0], [0.9]),
     "workflows": ([0, 0.1], [0, 0, 0.3]),
     "delegation and workflows": ([0.03, 0.1, 0.5], [0.3, 0.6]),
+    "workers": ([0, 0.03], [0.8]),
+    "questions": ([0, 0.03], [0.8]),
+    "background": ([0, 0, 0.3], [0.6, 0.8]),
+    "background delegation": ([0, 0.1], [0.6, 0.8]),
+}
+_FAVOURITES = {
+    "relayed delegation": (*AGENTS, *CLIENT_TOOLS * 2),
+    "cut calls": (MCP_TOOL,) * 2,
+    "workers": WORKER_TOOLS * 3,
+    "questions": ("ask_user", *TOOLS[:3] * 2),
+    "background": TOOLS,
 }
 
 
-class Workers:
+class Runners:
     def __init__(self, world, kind):
         self._world, self._chance = world, world.chance
         self.failure_rate, self.call_rate = map(world.chance.choice, _RATES[kind])
         self.repeat_rate = world.chance.choice([0, 0.8])
         self._calls = []
+        # These calls wait for others, which would keep most other runs from getting far.
+        waits = world.is_about_calls or world.chance.random() < 0.2
+        self._shunned = () if waits else (*WORKER_TOOLS, "ask_user")
 
     def heal(self):
         self.failure_rate = self.call_rate = 0
@@ -97,12 +111,14 @@ class Workers:
             if "handoff" in offered
             else ("stop_loop", MCP_TOOL)
         )
-        if self._world.kind == "relayed delegation":
-            rare = (*AGENTS, *CLIENT_TOOLS * 2)
+        rare = _FAVOURITES.get(self._world.kind, rare)
         favourites = [name for name in rare if name in offered]
-        name = chance.choice([*offered * 4, *favourites * 12, *TOOLS, *CLIENT_TOOLS, "?"])
+        names = [*offered * 4, *favourites * 12, *TOOLS, *CLIENT_TOOLS, "?"]
+        name = chance.choice([name for name in names if name not in self._shunned])
         if name in AGENTS:
             arguments = f'{{"task": "{self._world.word()}"}}'
+        elif name == "ask_user":
+            arguments = '{"question": "Which?", "choices": ["this", "that"]}'
         elif name == "handoff":
             arguments = f'{{"agent": "{chance.choice(AGENTS)}"}}'
         else:
