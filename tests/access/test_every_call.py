@@ -47,6 +47,7 @@ RPCS = {
     "StartWorkflow": ("configure", {"name": "flow"}),
     "GetWorkflow": (READERS, S),
     "WatchSessions": ("review admin", {}),
+    "Work": ("work", {"offer": {"name": "shop", "tools": [{"name": "pay"}]}}),
 }
 COMMANDS = {
     "send": "chat",
@@ -56,6 +57,8 @@ COMMANDS = {
     "review": "review",
     "claim_tool": "chat",
     "tool_result": "chat review",
+    "answer": "chat",
+    "cancel_call": "chat review configure",
     "reset": "chat",
     "start_loop": "configure",
     "set_client_tools": "configure",
@@ -77,8 +80,11 @@ COMMANDS = {
 }
 OF_A_SESSION = [name for name, (_, fields) in RPCS.items() if "'s'" in str(fields)]
 OF_THE_TENANT = ["ListSessions", "WatchSessions", "ImportSession", "ListMemories", "DeleteMemories"]
+OF_THE_SERVER = {"DeliverDue": "operate", "Work": "work"}
 NOTE = Call("remember", {"text": "Acme's plan"})
-EACH_SCOPE = {scope: {"tenant": "acme", "scopes": [scope]} for scope in (*ALL, "operate")}
+EACH_SCOPE = {
+    scope: {"tenant": "acme", "scopes": [scope]} for scope in (*ALL, *OF_THE_SERVER.values())
+}
 
 
 async def outcome(client, rpc):
@@ -110,6 +116,7 @@ async def site(start, issuer):
         jwt=issuer.config(),
         agents={"default": {"memory": "agent"}, "other": {}},
         workflows={"flow": workflow("default")},
+        workers={"shop": {"tokens": ["work"]}},
     )
     await site["acme"].run("hi")
     return site
@@ -163,11 +170,12 @@ async def test_a_token_for_one_session_reaches_nothing_else(site, issuer):
     await site["acme"].CreateSession(session_id="mine")
     client = site.bearing(issuer.token(session="mine", scope=ALL))
     outcomes = {rpc: await outcome(client, rpc) for rpc in RPCS}
-    assert outcomes == dict.fromkeys(RPCS, "TOKEN_RESTRICTED") | {"DeliverDue": "MISSING_SCOPE"}
+    out_of_scope = dict.fromkeys(OF_THE_SERVER, "MISSING_SCOPE")
+    assert outcomes == dict.fromkeys(RPCS, "TOKEN_RESTRICTED") | out_of_scope
 
 
 async def test_a_token_for_some_agents_makes_no_call_on_the_whole_tenant(site):
-    assert {*OF_A_SESSION, *OF_THE_TENANT, "CreateSession", "StartWorkflow", "DeliverDue"} == {
+    assert {*OF_A_SESSION, *OF_THE_TENANT, "CreateSession", "StartWorkflow", *OF_THE_SERVER} == {
         *RPCS
     }
     client = site["narrow"]
@@ -204,9 +212,16 @@ async def test_the_only_tenants_admin_may_deliver_due_times(start):
     assert await outcome(site["admin"], "DeliverDue") == "OK"
 
 
-async def test_no_jwt_may_deliver_other_tenants_due_times(site, issuer):
-    client = site.bearing(issuer.token(scope="admin operate", tenant="default"))
-    assert await outcome(client, "DeliverDue") == "MISSING_SCOPE"
+@pytest.mark.parametrize("rpc", OF_THE_SERVER)
+async def test_no_jwt_may_make_a_call_that_reaches_other_tenants(site, issuer, rpc):
+    client = site.bearing(issuer.token(scope="admin operate work", tenant="default"))
+    assert await outcome(client, rpc) == "MISSING_SCOPE"
+
+
+async def test_a_workers_token_opens_its_stream_and_sends_no_command(site):
+    assert await outcome(site["work"], "Work") == "OK"
+    for kind in COMMANDS:
+        assert await why(site["work"].submit(command(**{kind: {}}))) == "MISSING_SCOPE", kind
 
 
 async def test_reflection_needs_a_token_and_health_does_not(site):

@@ -1,5 +1,7 @@
 """The config that the fixtures were written under. Their sessions name all of it, so only add."""
 
+import asyncio
+
 from sojourn_server import Block, Image, Plan, Review
 from sojourn_server.providers import Fail, Pass, Value
 
@@ -19,6 +21,16 @@ def report() -> str:
 def chart() -> Image:
     """Draws a chart."""
     return Image(PICTURE, "image/png")
+
+
+def repay(amount: int) -> str:
+    """Pays an amount back, in the background."""
+    return f"Repaid {amount}."
+
+
+async def crawl() -> None:
+    """Runs in the background until it is stopped."""
+    await asyncio.Event().wait()
 
 
 def screen(text):
@@ -52,12 +64,19 @@ CONFIG = {
         "personal": {"memory": "metadata.user"},
         "lead": {"subagents": ["clerk"], "handoffs": ["default"]},
         "clerk": {"tools": ["refund"]},
+        "busy": {"tools": ["repay", "crawl"]},
+        # This is the longest that a fixture's question can wait.
+        "curious": {"tools": ["ask_user"], "question_timeout": 10 * 365 * 86_400},
+        "cashier": {"tools": ["shop"]},
     },
     "tools": {
         "refund": {"python": refund, "review": "always"},
         "report": {"python": report},
         "chart": {"python": chart},
+        "repay": {"python": repay, "review": "always", "background": True},
+        "crawl": {"python": crawl, "background": True},
     },
+    "workers": {"shop": {"lease": 2, "on_crash": "retry"}},
     "planners": {"patient": {"python": patient}},
     "checks": {"brief": {"python": brief}, "editor": {"approval": "Publish this?"}},
     "evidence": {"notes": {"python": notes}},

@@ -9,8 +9,11 @@ from tests.compatibility.agents import PICTURE
 from tests.compatibility.reading import joined, plain
 from tests.harness import command
 from tests.models.support import chunk, sse
+from tests.workers.support import RawWorker
 
 REFUND = Call("refund", {"amount": 2**53 + 1})
+REPAY, PAY = Call("repay", {"amount": 70}), Call("pay", {"amount": 70})
+QUESTION = Call("ask_user", {"question": "Which size?", "choices": ["small", "large"]})
 REFUSAL = Reply(status=400, error="that is not allowed")
 LOCATE = {"name": "locate", "parameters_json": '{"type": "object"}'}
 FOREVER = {"input": {"text": "Check."}, "limits": {"unlimited": True}}
@@ -115,6 +118,35 @@ async def guards(story):
     await story.approve()
 
 
+async def background(story):
+    await story.create("busy")
+    await story.say("Repay me.", REPAY, "I have asked.")
+    await story.approve("It is repaid.")
+    (call,) = (await story.say("And again.", REPAY, "I have asked.")).background_calls
+    await story.do(cancel_call={"call_id": call.id})
+
+
+async def question(story):
+    await story.create("curious")
+    await story.say("A shirt.", QUESTION)
+    await story.answer("answer", "Large it is.", text="large")
+
+
+async def workers(story):
+    """One worker is lost with the call, and another then runs it."""
+    first = await RawWorker.connect(story.client)
+    await story.create("cashier")
+    await story.submit(PAY, "It is paid.", send={"input": {"text": "Pay."}})
+    await first.next("call")
+    first.die()
+    second = await RawWorker.connect(story.client)
+    await second.answer(await second.next("call"))
+    await story.settled()
+    await second.send(drain={})
+    await second.next(None)
+    second.die()
+
+
 async def own_memory(story):
     await story.create("attentive")
     await story.say("Note it.", Call("remember", {"text": "The order is number 7."}), "Noted.")
@@ -210,12 +242,39 @@ async def waiting_child(story):
     await story.say("Have it refunded.", Call("clerk", {"task": "Refund."}), REFUND)
 
 
+async def waiting_background(story):
+    await story.create("busy")
+    await story.say("Repay me.", REPAY, "I have asked.")
+
+
+async def waiting_question(story):
+    await story.create("curious")
+    await story.say("A shirt.", QUESTION)
+
+
+async def waiting_for_worker(story):
+    await story.create("cashier")
+    await story.submit(PAY, send={"input": {"text": "Pay."}})
+    await story.client.until(lambda session: session.waits, story.id)
+
+
 async def waiting_workflow(story):
     story.model.add("It is faster.")
     await story.client.StartWorkflow(
         name="announce", session_id=story.id, input_json='{"version": "2.5"}'
     )
     await story.settled()
+
+
+async def cut_call(story):
+    await story.create("busy")
+    await story.submit(Call("crawl"), "It has begun.", send={"input": {"text": "Crawl."}})
+    await story.client.until(lambda session: not session.active_turn, story.id)
+
+
+async def after_the_cut_call(story):
+    story.id = "cut_call"
+    await story.say("How did it go?", "It was stopped.", "Nobody knows.")
 
 
 async def cut(story):
@@ -234,8 +293,9 @@ async def cut_again(story):
 SITTINGS = (
     [
         *(conversation, context, tools, guards, own_memory, shared_memory, loops, delegation),
-        *(relayed_answer, faulted, providers),
+        *(relayed_answer, faulted, providers, background, question, workers),
+        *(waiting_background, waiting_question, waiting_for_worker, cut_call),
         *(workflow, fork, imported, deleted, waiting_call, waiting_child, waiting_workflow, cut),
     ],
-    [cut_again],
+    [after_the_cut_call, cut_again],
 )

@@ -16,6 +16,7 @@ from tests.compatibility.agents import CONFIG
 from tests.compatibility.reading import plain, read_session, read_store, within
 from tests.compatibility.write_fixture import FIXTURES
 from tests.harness import command, reason, refusal
+from tests.workers.support import RawWorker
 
 FOLDERS = sorted(path for path in FIXTURES.iterdir() if path.is_dir())
 with_and_without_snapshots = pytest.mark.parametrize("snapshots", [True, False])
@@ -98,10 +99,25 @@ async def test_waiting_turns_can_be_answered(client):
     for session in topmost:
         for wait in session.waits:
             review = {"wait_id": wait.id, "decision": pb.DECISION_APPROVE}
-            await client.submit(command(review=review), session.id)
+            answer = {"wait_id": wait.id, "text": "large"}
+            kind = {"answer": answer} if wait.HasField("question") else {"review": review}
+            await client.submit(command(**kind), session.id)
         await client.until(lambda now: now.status == pb.SESSION_STATUS_FINISHED, session.id)
         turns = (await client.ListTurns(session_id=session.id)).turns[session.active_turn - 1 :]
         assert {turn.status for turn in turns} == {pb.TURN_STATUS_COMPLETED}
+
+
+@with_and_without_snapshots
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+async def test_a_call_that_waits_for_a_worker_is_given_to_one(client):
+    """The first format had no workers."""
+    worker = await RawWorker.connect(client)
+    call = await worker.next("call")
+    assert call.context.session_id == "waiting_for_worker"
+    await worker.answer(call)
+    session = await client.until(lambda session: not session.active_turn, "waiting_for_worker")
+    assert session.last_result.status == pb.TURN_STATUS_COMPLETED
+    worker.die()
 
 
 async def test_a_cut_turn_finishes_at_start_up(serve, store):
@@ -119,6 +135,8 @@ async def test_each_export_imports_and_goes_on(serve, folder, expected):
     client, _ = await serve(config=CONFIG)
     exports = sorted(folder.glob("*.sojourn.gz"))
     assert exports
+    # A turn waits for the tools of a section until some worker has offered them.
+    (await RawWorker.connect(client)).die()
     for export in exports:
         request = pb.ImportSessionRequest(data=unzipped(export))
         session_id = (await client.stub.ImportSession([request])).session.id

@@ -26,12 +26,13 @@ from sojourn_server.config.tools import PythonTool
 from sojourn_server.core import inputs
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
 from sojourn_server.core.calls.guards import Judgement
+from sojourn_server.core.calls.questions import Ask
 from sojourn_server.core.context.compaction import Summary
 from sojourn_server.core.context.messages import message_of, role_of, text_of
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.machine import Machine
-from sojourn_server.core.policy import Policy, ToolRule
+from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
 from sojourn_server.core.session.spec import configured_spec
 from sojourn_server.core.turn.failures import Refused
 from sojourn_server.core.turn.replies import Reply
@@ -120,7 +121,8 @@ class Stage:
         """tool NAME {the fields of its ToolRule}: every agent so far gets it."""
         name, _, settings = text.partition(" ")
         definition = pb.ToolDefinition(name=name, parameters_json='{"type":"object"}')
-        self.tools[name] = ToolRule(definition, source=name, **_settings(settings))
+        rule = ToolRule(definition, source=name, **_settings(settings))
+        self.tools[name] = ASK_USER if name == ASK_USER.source else rule
         for key, agent in self.agents.items():
             self.agents[key] = msgspec.structs.replace(agent, tools=tuple(self.tools))
 
@@ -161,6 +163,18 @@ class Stage:
         """result N CONTENT"""
         outcome = pb.TOOL_OUTCOME_SUCCEEDED
         return self._settle(text, lambda content: pb.ToolResult(outcome=outcome, content=content))
+
+    def on_worker(self, text):
+        """worker ID WorkerMessage: each worker's tool is a section of its own."""
+        worker_id, _, rest = text.partition(" ")
+        message = text_format.Parse(rest, pb.WorkerMessage())
+        message.worker_id = worker_id
+        return inputs.delivered(pb.DeliverRequest(worker=message))
+
+    def on_ask(self, text):
+        """ask N NUMBER TEXT: a running tool puts its first, second or later question."""
+        began, number, question = text.split(" ", 2)
+        return Ask(int(began), int(number), pb.QuestionWait(text=question))
 
     def on_verdict(self, text):
         """verdict N ALLOW|REVIEW|BLOCK [REASON]: a guard's."""

@@ -43,6 +43,13 @@ def lines(decided):
             yield f"refused {answer.reason}: {answer.message}"
         elif isinstance(answer, pb.Ack):
             yield f"ack {_text(answer)}"
+        elif isinstance(answer, pb.WaitEnded):
+            yield f"the tool hears {_text(answer)}"
+        elif isinstance(answer, list):
+            yield from (f"the worker is given {call.ticket}" for call in answer)
+    for wait_id, (_, call) in decided.worker_calls.items():
+        held = call and (f"held by {call.worker_id}" if call.worker_id else "free")
+        yield f"for workers, {wait_id} is {held or 'gone'}"
     yield from (f"stop {began}" for began in decided.stop)
     for began, effect in decided.start.items():
         seen = f" of events {effect.selection.seqs}" if hasattr(effect, "selection") else ""

@@ -2,11 +2,13 @@
 
 from sojourn import v1 as pb
 from sojourn_server.testing import Call, Gate, Reply
-from tests.compatibility.stories import FOREVER, LOCATE, REFUND
+from tests.compatibility.stories import FOREVER, LOCATE, QUESTION, REFUND, REPAY
 from tests.harness import command, send
 
 _CUES = {
     "Refund.": REFUND,
+    "Repay me.": REPAY,
+    "A shirt.": QUESTION,
     "Where am I?": Call("locate"),
     "Have it refunded.": Call("clerk", {"task": "Refund."}),
     "Find me.": Call("clerk", {"task": "Where am I?"}),
@@ -53,6 +55,8 @@ STATES = {
     "paused": _after(command(pause={}), send("Hello.")),
     "review": _after(send("Refund.")),
     "client_tool": _after(send("Where am I?")),
+    "background_review": _after(send("Repay me."), agent="busy"),
+    "question": _after(send("A shirt."), agent="curious"),
     "held_reply": _after(send("Your opinion?"), agent="guarded"),
     "child_review": _after(send("Have it refunded."), agent="lead"),
     "child_tool": _after(send("Find me."), agent="lead"),
