@@ -27,6 +27,7 @@ _BACKGROUND_RATES = {
     "workers": 0.3,
     "questions": 0.3,
 }
+_WITH_SECRETS = ("delegation", "background", "background delegation", "questions")
 _STRICTER = {
     "input_guards": (_CODE,),
     "tool_guards": (_CODE,),
@@ -69,7 +70,7 @@ def any_policy(chance, *, kind, complete=False):
             "has_predicate": chance.random() < (0.5 if cuts_calls else 0.15),
             "review_timeout": chance.choice([None, 30]),
             "alone": chance.random() < (0.5 if kind in ("background", "workers") else 0.15),
-            "secrets": ("token",) if (kind, name) == ("delegation", "post") else (),
+            "secrets": ("token",) if name == "post" and kind in _WITH_SECRETS else (),
         }
         for name in TOOLS
     }

@@ -96,7 +96,8 @@ class Network:
             self._world.trace.append("an old message")
             self.deliver(self._chance.choice(self._sent[-12:]), lambda answer: None)
         for child in (each for each in self._world.stored() if each.view.parent.ancestors):
-            if any(wait.HasField("secret") for wait in child.view.waits):
+            wanted = any(wait.HasField("secret") for wait in child.view.waits)
+            if wanted or self._chance.random() < 0.05:
                 child.post(inputs.TakeSecrets(child.view.parent.ancestors[-1], _TOKEN))
 
     def deliver(self, request, caller):
