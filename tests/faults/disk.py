@@ -55,11 +55,11 @@ class Disk:
         return trap
 
     def _wrapped(self, transact):
-        async def trapped(database, writes):
+        async def trapped(database, writes, **options):
             rows = [row for sql, rows in writes if "INTO events VALUES" in sql for row in rows]
-            events = [pb.Event.FromString(row[-1]) for row in rows]
+            events = [pb.Event.FromString(row[5]) for row in rows]
             if not (trap := next((each for each in self.traps if each.catches(events)), None)):
-                return await transact(database, writes)
+                return await transact(database, writes, **options)
             trap.caught.append(events)
             trap.sprung.set()
             if trap.action == "hold":

@@ -27,7 +27,7 @@ MENDABLE = {
     "snapshot differs": "UPDATE snapshots SET state = substr(state, 1, 40)",
     "references to blobs differ": "DELETE FROM blob_refs",
     "no session's key": "INSERT INTO labels VALUES (1, 'a', 'b', 2)",
-    "nothing refers to it": "INSERT INTO blobs SELECT 'other', id, data FROM blobs",
+    "nothing refers to it": "INSERT INTO blobs SELECT 'other', id, data, size, pieces FROM blobs",
 }
 DAMAGE = {
     "event 3 is missing": f"DELETE FROM events WHERE session = {S} AND seq = 3",
@@ -75,7 +75,7 @@ async def test_a_backup_of_a_running_server_is_private_whole_and_serves(cli, mod
 
 
 def test_a_backup_is_of_one_moment_however_the_store_changes_meanwhile(store, tmp_path):
-    sql(store, "INSERT INTO blobs VALUES ('big', 'big', zeroblob(10000000))")
+    sql(store, "INSERT INTO blobs VALUES ('big', 'big', zeroblob(10000000), NULL, NULL)")
     before, steps = rows(store, "events", "tombstones"), []
 
     def write(_):
@@ -155,7 +155,7 @@ async def test_what_is_derived_is_found_wrong_and_rebuilt_as_it_was(store, probl
 
 
 async def test_a_snapshot_that_decodes_and_is_wrong_is_found(store):
-    for key, state in rows(store, "snapshots")["snapshots"]:
+    for key, state, _ in rows(store, "snapshots")["snapshots"]:
         changed = state.replace(b"\xa3ada", b"\xa3bob").hex()
         sql(store, f"UPDATE snapshots SET state = x'{changed}' WHERE session = {key}")
     assert {flaw.problem for flaw in await flaws(store)} == {

@@ -21,7 +21,7 @@ def commit(key, *seqs, **fields):
 
 
 async def seqs(journal, key):
-    return [event.seq for event in await journal.page(key, 0)]
+    return [event.seq for event in await journal.at(key, [1, 2, 3])]
 
 
 async def test_commits_that_wait_together_share_one_transaction(journal, tmp_path):

@@ -33,7 +33,7 @@ async def test_rows_that_earlier_deletes_have_moved_leave_no_copy(tmp_path):
             await asyncio.gather(*(store.journal.append(message(ref, seq)) for ref in refs))
         for ref in (deleted := chance.sample(refs, 75)):
             await store.directory.erase(ref)
-            await store.directory.sweep(ref.key)
+            await store.sweeper.sweep(ref.key)
 
     found = {int(key) for key in re.findall(rb"<secret (\d+)>", on_disk(tmp_path))}
     assert found == {ref.key for ref in refs if ref not in deleted}

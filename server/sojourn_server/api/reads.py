@@ -10,7 +10,7 @@ from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
-from sojourn_server.store import Store, Stored
+from sojourn_server.store import Damaged, Store, Stored
 from sojourn_server.store.journal import LAST, PAGE_BYTES, Journal
 from sojourn_server.text import quoted
 
@@ -29,8 +29,17 @@ class Reads:
         return views.session_view(stored.ref.id, state, hibernated=not (live or stored.leased))
 
     async def view_unless_deleted(self, stored: Stored) -> pb.Session | None:
+        """For a listing, which a damaged session must neither break nor be missing from."""
         try:
             return await self.view(stored)
+        except Damaged as damage:
+            return pb.Session(
+                id=stored.ref.id,
+                status=pb.SESSION_STATUS_ERROR,
+                hibernated=True,
+                last_seq=stored.last_seq,
+                last_result=pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=damage.failure),
+            )
         except Fault as fault:
             if fault.code != Code.NOT_FOUND:
                 raise

@@ -6,7 +6,6 @@ then takes that journal over, and the commit of its first round makes it visible
 
 import asyncio
 import contextlib
-import functools
 import logging
 import uuid
 from collections.abc import AsyncIterator
@@ -28,8 +27,9 @@ from sojourn_server.core.units import blob_id_of, digest, millis
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, already_exists, moved
 from sojourn_server.store import Commit, SessionRef, Store, Stored, memories
-from sojourn_server.store.journal import LAST, PAGE_BYTES, PAGE_EVENTS
+from sojourn_server.store.journal import LAST, PAGE_EVENTS
 from sojourn_server.store.leases import Elsewhere
+from sojourn_server.store.slices import SLICE_BYTES, SLICE_ROWS
 from sojourn_server.text import quoted
 
 _DOES_NOT_FOLLOW = "does not follow from those before it"
@@ -50,20 +50,21 @@ class Transfers:
         """A journal under construction. Unless the block ends well, nothing of it remains."""
         if any(await self._directory.find(tenant, session_id)):
             raise already_exists(session_id)
-        await self._directory.stage(key := self._directory.new_key())
+        await self._store.meter.check(tenant)
+        ref = SessionRef(self._directory.new_key(), tenant, session_id)
         try:
-            yield SessionRef(key, tenant, session_id)
+            await self._directory.stage(ref)
+            yield ref
         except BaseException:
-            await asyncio.shield(self._directory.sweep(key))
+            await asyncio.shield(self._store.sweeper.sweep(ref.key))
             raise
 
     async def _unveil(
         self, ref: SessionRef, state: State, first: Input[None], remembered: list[pb.Memory]
     ) -> pb.Session:
-        copies = self._store.memories.copying(ref, remembered)
-        unveil = functools.partial(self._directory.unveil, copies)
+        await self._store.memories.copy(ref, remembered)
         try:
-            await self._host.session(*ref.name).adopt(ref, state, first, unveil)
+            await self._host.session(*ref.name).adopt(ref, state, first, self._directory.unveil)
         except Elsewhere:
             # The call cannot go on at another node, since this one has the staged journal.
             raise moved() from None
@@ -94,7 +95,7 @@ class Transfers:
                 # Going back must not undo a restriction that this actor could not lift.
                 spec = (await self._journal.state(parent)).agent
         async with self._staged(actor.tenant, new_id) as ref:
-            await self._directory.copy(parent.ref.key, ref.key, through)
+            await self._directory.copy(parent.ref.key, ref, through)
             # A deletion of the parent meanwhile would have left holes in the copy.
             await self._directory.get(*parent.ref.name)
             return await self._unveil(ref, state, inputs.Fork(request, spec), remembered)
@@ -198,20 +199,22 @@ class Transfers:
                 if name not in unnamed:
                     raise bad_export(f"event {event.seq} names a blob that is not in it")
                 blob_ids.add(name)
-                await self._journal.append(
-                    Commit(ref, blobs={name: (event.seq, unnamed.pop(name))})
-                )
-            if (size := size + len(body)) >= PAGE_BYTES or len(events) >= PAGE_EVENTS:
-                await self._journal.append(Commit(ref, events))
+                await self._append(Commit(ref, blobs={name: (event.seq, unnamed.pop(name))}))
+            if (size := size + len(body)) >= SLICE_BYTES or len(events) >= SLICE_ROWS:
+                await self._append(Commit(ref, events))
                 events, size = [], 0
         if not state.last_seq:
             raise bad_export("it holds no events")
         if seq := proof.unexcused:
             raise bad_export(f"event {seq} {_DOES_NOT_FOLLOW}")
-        await self._journal.append(Commit(ref, events))
+        await self._append(Commit(ref, events))
         if forked_at:
-            await self._directory.forget_commands(ref.key, before=forked_at)
+            await self._directory.forget_commands(ref, before=forked_at)
         return state, remembered
+
+    async def _append(self, commit: Commit) -> None:
+        await self._journal.append(commit)
+        await self._store.meter.check(commit.ref.tenant)
 
 
 def _memory(body: bytes, count: int) -> pb.Memory:

@@ -12,7 +12,7 @@ from sojourn_server.cli import output
 from sojourn_server.cli.options import config_options
 from sojourn_server.config import Config, load
 from sojourn_server.errors import StartupError
-from sojourn_server.store import StoreError
+from sojourn_server.store import Damaged, StoreError
 from sojourn_server.store.maintenance import backup as backups
 from sojourn_server.store.maintenance import verify as verification
 from sojourn_server.store.maintenance.audit import Flaw
@@ -77,7 +77,7 @@ def copy(url: str, config: str | None, store: str | None) -> None:
 def _loaded(config: str | None, store: str | None) -> Iterator[Config]:
     try:
         yield load(config, store=store)
-    except (StartupError, StoreError) as error:
+    except (StartupError, StoreError, Damaged) as error:
         raise click.ClickException(str(error)) from None
 
 

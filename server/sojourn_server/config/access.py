@@ -9,6 +9,8 @@ from sojourn.hosts import is_loopback
 from sojourn_server.config.agents import Tokens
 from sojourn_server.config.fields import Count, CountOrZero, Seconds, Section
 
+DEFAULT_STORED_BYTES = 10_000_000_000
+"""What each tenant may store, where a server has several."""
 Scope = Literal["chat", "review", "configure", "admin", "operate", "work"]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
@@ -60,7 +62,10 @@ class Jwt(Section, frozen=True):
 
 
 class Limits(Section, frozen=True):
-    """What one tenant may use of one node. 0 is no limit, and None takes the default."""
+    """What one tenant may use of one node, or of the store.
+
+    0 is no limit, and None takes the default.
+    """
 
     requests_per_second: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
     request_burst: Count | None = None
@@ -68,6 +73,7 @@ class Limits(Section, frozen=True):
     max_running_turns: CountOrZero | None = None
     tokens_per_period: Tokens | None = None
     token_period: Seconds | None = None
+    max_stored_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**62)] | None = None
 
     def over(self, defaults: "Limits") -> "Limits":
         given = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}

@@ -7,7 +7,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from sojourn_server.config import hosted
-from sojourn_server.config.access import Jwt, Limits, Tls, Token
+from sojourn_server.config.access import DEFAULT_STORED_BYTES, Jwt, Limits, Tls, Token
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.bindings import Check, Evidence
 from sojourn_server.config.fields import (
@@ -94,6 +94,13 @@ class Config(Section, frozen=True):
     @property
     def has_many_tenants(self) -> bool:
         return bool(self.jwt) or len({token.tenant for token in self.tokens.values()}) > 1
+
+    def storage_quota(self, tenant: str) -> int:
+        """The bytes that the tenant may store, or 0 for no limit."""
+        for limits in (self.tenants.get(tenant), self.tenant_defaults):
+            if limits and limits.max_stored_bytes is not None:
+                return limits.max_stored_bytes
+        return DEFAULT_STORED_BYTES if self.has_many_tenants else 0
 
     def _check_worker(self, name: str, worker: Worker) -> None:
         place = f"workers.{name}"

@@ -1,15 +1,16 @@
 """Erases a session, and all the sessions under it."""
 
-import asyncio
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Collection
 
 from sojourn import v1 as pb
+from sojourn_server.core.delegation import exchange
 from sojourn_server.core.inputs import Delete
 from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, moved, not_found
-from sojourn_server.store import Store, StoreError
+from sojourn_server.store import Damaged, Store, StoreError
 
 
 class Eraser:
@@ -20,7 +21,8 @@ class Eraser:
         self._directory = store.directory
         self._session = session
         self._deliver = deliver
-        self._unswept: asyncio.Queue[int] = asyncio.Queue()
+        self._sweeper = store.sweeper
+        self._leases = store.leases
 
     async def delete(
         self, tenant: str, session_id: str, *, by_parent: bool = False, at_seq: int = 0
@@ -31,7 +33,7 @@ class Eraser:
         """
         session = self._session(tenant, session_id)
         with Until(session, lambda *_: None):
-            readable = await _woken_for_deletion(session, by_parent=by_parent)
+            readable = await self._woken_for_deletion(session, by_parent=by_parent)
             async with session.exclusive():
                 if by_parent and not any(await self._directory.find(tenant, session_id)):
                     # A late copy of its assignment must not create a child for a deleted parent.
@@ -40,10 +42,16 @@ class Eraser:
                 stored = await self._directory.get(tenant, session_id)
                 if at_seq and stored.last_seq != at_seq:
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", "the session has changed")
+                at_work: Collection[str] = ()
+                with contextlib.suppress(Damaged):
+                    if readable:
+                        state = await self._journal.state(stored)
+                        at_work = state.children
+                        if not by_parent:
+                            exchange.check_released(state)
                 session.forget()
                 await session.effects.cleaned_up()
                 try:
-                    at_work = (await self._journal.state(stored)).children if readable else ()
                     for child_id in {*at_work, *await self._directory.children(stored.ref)}:
                         await self._delete_child(tenant, child_id)
                     if session.retired:
@@ -56,11 +64,7 @@ class Eraser:
                     raise
                 session.machine.deleted = True
                 session.dismiss(not_found(session_id, deleted=True))
-        try:
-            await self._directory.sweep(stored.ref.key, scrub=not by_parent)
-        except StoreError:
-            self.sweep_later([stored.ref.key])
-            raise
+        await self._sweeper.sweep(stored.ref.key, scrub=not by_parent)
 
     async def _delete_child(self, tenant: str, child_id: str) -> None:
         try:
@@ -69,27 +73,18 @@ class Eraser:
             if fault.code != Code.NOT_FOUND:
                 raise
 
-    def sweep_later(self, keys: Iterable[int]) -> None:
-        """Finishes the deletions, and undoes the forks and imports, that a fault cut short."""
-        for key in keys:
-            self._unswept.put_nowait(key)
-
-    async def keep_sweeping(self) -> None:
-        while True:
-            key = await self._unswept.get()
-            try:
-                await self._directory.sweep(key)
-            except Exception:
-                self.sweep_later([key])
+    async def _woken_for_deletion(self, session: LiveSession, *, by_parent: bool) -> bool:
+        """Gives False for a damaged journal, which can be deleted all the same."""
+        try:
+            await session.ask(Delete(by_parent))
+        except StoreError:
+            # Waking can need a commit, which a full disk refuses. Deleting needs only the lease.
+            if not session.leased:
                 raise
-
-
-async def _woken_for_deletion(session: LiveSession, *, by_parent: bool) -> bool:
-    """Gives False for a damaged journal, which can be deleted all the same."""
-    try:
-        await session.ask(Delete(by_parent))
-    except Fault as fault:
-        if fault.code != Code.INTERNAL and not (by_parent and fault.code == Code.NOT_FOUND):
-            raise
-        return False
-    return True
+            self._leases.check()
+        except Fault as fault:
+            unreadable = fault.code in (Code.INTERNAL, Code.DATA_LOSS)
+            if not unreadable and not (by_parent and fault.code == Code.NOT_FOUND):
+                raise
+            return False
+        return True

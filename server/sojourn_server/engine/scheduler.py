@@ -12,7 +12,7 @@ from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.observers import Observer
 from sojourn_server.engine.waker import PAGE, Visit, Waker
 from sojourn_server.errors import Fault
-from sojourn_server.store import SessionRef
+from sojourn_server.store import Damaged, SessionRef
 from sojourn_server.store.directory import Directory
 from sojourn_server.store.journal import LAST
 
@@ -98,4 +98,8 @@ class Scheduler:
         return delivered, min(times, default=None)
 
     async def _tick(self, ref: SessionRef) -> None:
-        await self._deliver(pb.DeliverRequest(tenant=ref.tenant, session_id=ref.id, tick=True))
+        try:
+            await self._deliver(pb.DeliverRequest(tenant=ref.tenant, session_id=ref.id, tick=True))
+        except Damaged:
+            await self._directory.set_aside(ref)
+            raise

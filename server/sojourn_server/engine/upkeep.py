@@ -35,8 +35,8 @@ class Upkeep:
     async def jobs(self) -> list[background.Job]:
         """Call it before any request is taken, or a fork under way would pass for abandoned."""
         config = self._config
-        self._eraser.sweep_later(await self._store.directory.abandoned())
-        jobs = [self._clear_backlog, self._announce_providers, self._eraser.keep_sweeping]
+        await self._store.sweeper.take_up_abandoned()
+        jobs = [self._clear_backlog, self._announce_providers, self._store.sweeper.keep_sweeping]
         if config.recover:
             jobs.append(self._take_over)
         if config.scheduler:
@@ -62,7 +62,7 @@ class Upkeep:
 
         async def take_over() -> None:
             await self._wake_needy(self._waker.briefly(Wake()))
-            self._eraser.sweep_later(await self._store.directory.abandoned())
+            await self._store.sweeper.take_up_abandoned()
 
         # The news comes only once, so what must be tried again is the work and not the wait.
         while await self._node_left.wait():

@@ -1,6 +1,7 @@
 """What the store needs of a database."""
 
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 from sojourn_server.errors import Code, Fault
@@ -19,6 +20,14 @@ class Conflict(StoreError):
     """A key was taken: someone else has written to the session."""
 
 
+class Damaged(Fault):
+    """What was stored cannot be read as it was written. Trying again does not help."""
+
+    def __init__(self, what: str) -> None:
+        message = f"the store is damaged: {what}. See `sojourn store verify`."
+        super().__init__(Code.DATA_LOSS, "JOURNAL_DAMAGED", message)
+
+
 class Unwritable(Exception):
     """The database works, but it can never take what was to be written."""
 
@@ -32,15 +41,25 @@ class Database(Protocol):
     """Put first in a transaction, these make it wait for others that begin the same way."""
 
     async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
-        """Sees every transaction that has returned. Raises StoreError."""
+        """Sees every transaction that has returned. Raises StoreError or Damaged."""
 
-    async def transact(self, writes: Sequence[Write]) -> None:
-        """Makes all of the writes durable, or none. Only a StoreError leaves that in doubt."""
+    async def transact(self, writes: Sequence[Write], *, erasing: bool = False) -> None:
+        """Makes all of the writes durable, or none. Only a StoreError leaves that in doubt.
 
-    async def scrub(self) -> None:
-        """Removes what deleted rows leave behind on disk, as far as the database can."""
+        With `erasing`, they may use the room that is kept for deleting on a full disk.
+        """
+
+    async def scrub(self) -> bool:
+        """Removes what deleted rows leave behind on disk. False asks to be called again later."""
+
+    def converting(self) -> AbstractAsyncContextManager[object]:
+        """Waits until no other server is converting the store, and then keeps them waiting."""
 
     async def announce(self, address: str) -> None:
         """Tells others who open the database where this server listens."""
 
     async def close(self) -> None: ...
+
+
+def marks(count: int) -> str:
+    return ",".join("?" * count)

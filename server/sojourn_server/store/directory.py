@@ -1,31 +1,36 @@
-"""Finds, stages and erases whole sessions."""
+"""Finds, copies and removes whole sessions."""
 
+import contextlib
 import itertools
-import random
-import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core.checks import check_name
 from sojourn_server.errors import not_found
-from sojourn_server.store.database import Database, Row, StoreError, Write
+from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write
 from sojourn_server.store.journal import (
     DELETE_WORKER_CALLS,
     STORED_COLUMNS,
     Commit,
+    Journal,
     SessionRef,
     Stored,
+    stored_around_damage,
+    stored_by_key,
     stored_of,
-    writes_of,
 )
 from sojourn_server.store.leases import Leases
+from sojourn_server.store.meter import Meter
 from sojourn_server.store.rows import hash64
-from sojourn_server.store.writer import Writer
+from sojourn_server.store.slices import BLOB_REFS, EVENTS, SLICE_ROWS, slices
+from sojourn_server.store.sweeper import UNSTAGE, Sweeper
+from sojourn_server.store.writer import Lane, Writer
 
-# Large jobs go in slices, so that other sessions' commits get in between.
-_SLICE_EVENTS = 2000
 _BURY = "INSERT INTO tombstones VALUES (?, ?)"
-_STAGE = "INSERT INTO staged VALUES (?, ?)"
+_COPIES = {
+    EVENTS: "SELECT ?, seq, kind, landmark, NULL, body, checksum",
+    BLOB_REFS: "SELECT ?, tenant, id, seq",
+}
 # It hops from tenant to tenant along the index, so that sessions in other states cost nothing.
 _COUNT = """WITH RECURSIVE tenants (name) AS (
         SELECT min(tenant) FROM sessions UNION ALL
@@ -33,9 +38,8 @@ _COUNT = """WITH RECURSIVE tenants (name) AS (
         WHERE name IS NOT NULL
     ) SELECT sum((SELECT count(*) FROM sessions WHERE tenant = name AND status = ?)) FROM tenants"""
 # The filter is a column and not a WHERE, so that no query reads more than a page of rows.
-_RESTING = f"""SELECT key, tenant, id, parent_id IS NULL AND has_loops = 0 AND changed_ms < ?
-        AND status NOT IN ({pb.SESSION_STATUS_RUNNING}, {pb.SESSION_STATUS_WAITING})
-    FROM sessions WHERE key > ? ORDER BY key LIMIT 500"""
+_RESTING = f"""key, tenant, id, parent_id IS NULL AND has_loops = 0 AND changed_ms < {{before_ms}}
+    AND status NOT IN ({pb.SESSION_STATUS_RUNNING}, {pb.SESSION_STATUS_WAITING})"""
 
 _Term = tuple[str, tuple[object, ...]]
 
@@ -45,28 +49,37 @@ def _all_of(terms: list[_Term]) -> tuple[str, list[object]]:
 
 
 class Directory:
-    def __init__(self, database: Database, writer: Writer, leases: Leases) -> None:
+    def __init__(
+        self,
+        database: Database,
+        writer: Writer,
+        leases: Leases,
+        meter: Meter,
+        sweeper: Sweeper,
+        journal: Journal,
+        new_key: Callable[[], int],
+    ) -> None:
+        self.new_key = new_key
         self._leases = leases
         self._database = database
         self._writer = writer
-        self._last_key = 0
-
-    async def start(self) -> None:
-        (row,) = await self._database.fetch("SELECT max(key) FROM sessions")
-        self._last_key = row[0] or 0
-
-    def new_key(self) -> int:
-        """A key that is later than any before, even if the clock has stepped back."""
-        by_clock = time.time_ns() // 1000 * 1024 + random.getrandbits(10)
-        self._last_key = max(self._last_key + 1, by_clock)
-        return self._last_key
+        self._meter = meter
+        self._sweeper = sweeper
+        self._journal = journal
 
     async def find(self, tenant: str, session_id: str) -> tuple[Stored | None, bool]:
         """The session, and whether one of that id was deleted."""
         sql = f"""SELECT {STORED_COLUMNS} FROM sessions s WHERE tenant = ? AND id = ?
-            UNION ALL SELECT NULL, tenant, id, NULL, NULL, NULL FROM tombstones
+            UNION ALL SELECT NULL, tenant, id, NULL, NULL, NULL, NULL FROM tombstones
             WHERE tenant = ? AND id = ?"""
-        for row in await self._database.fetch(sql, tenant, session_id, tenant, session_id):
+        try:
+            rows = await self._database.fetch(sql, tenant, session_id, tenant, session_id)
+        except Damaged:
+            sql = "SELECT key, tenant, id FROM sessions WHERE tenant = ? AND id = ?"
+            for row in await self._database.fetch(sql, tenant, session_id):
+                return await stored_around_damage(self._database, SessionRef(*row)), False
+            raise
+        for row in rows:
             return (None, True) if row[0] is None else (stored_of(row), False)
         return None, False
 
@@ -99,7 +112,8 @@ class Directory:
     async def resting_since(self, before_ms: int) -> AsyncIterator[SessionRef]:
         """The topmost sessions whose rows show no work, and no change since this time."""
         after = 0
-        while page := await self._database.fetch(_RESTING, before_ms, after):
+        columns = _RESTING.format(before_ms=before_ms)
+        while page := await self._scan(columns, "key > ? ORDER BY key", [after], SLICE_ROWS):
             after = page[-1][0]
             for ref in [SessionRef(*row[:3]) for row in page if row[3]]:
                 yield ref
@@ -122,9 +136,18 @@ class Directory:
             terms.append(("s.key = l.session AND l.label = ?", (label,)))
         has_label = "EXISTS (SELECT 1 FROM labels WHERE session = s.key AND name = ? AND value = ?)"
         terms += [(has_label, label) for label in wanted.metadata.items()]
-        where, given = _all_of([*terms, (f"{key} < ?", (before,))])
-        sql = f"SELECT {STORED_COLUMNS} FROM {source} WHERE {where} ORDER BY {key} DESC LIMIT ?"
-        return list(map(stored_of, await self._database.fetch(sql, *given, limit)))
+        where, given = _all_of(terms)
+        source += f" WHERE {where} AND {key} < ? ORDER BY {key} DESC LIMIT ?"
+        try:
+            sql = f"SELECT {STORED_COLUMNS} FROM {source}"
+            return list(map(stored_of, await self._database.fetch(sql, *given, before, limit)))
+        except Damaged:
+            sql, found = f"SELECT s.key FROM {source}", list[Stored]()
+        while keys := await self._database.fetch(sql, *given, before, limit - len(found)):
+            for (before,) in keys:
+                if stored := await stored_by_key(self._database, tenant, before):
+                    found.append(stored)
+        return found
 
     async def _rarest_label(
         self, tenant: str, labels: Mapping[str, str], terms: list[_Term]
@@ -143,84 +166,81 @@ class Directory:
         return min(counts, key=counts.__getitem__, default=None)
 
     async def needing_server(self, after: int, limit: int) -> list[SessionRef]:
-        sql = """SELECT key, tenant, id FROM sessions WHERE needs_server = 1 AND key > ?
-            ORDER BY key LIMIT ?"""
-        return [SessionRef(*row) for row in await self._database.fetch(sql, after, limit)]
+        which = "needs_server = 1 AND key > ? ORDER BY key"
+        return [SessionRef(*r) for r in await self._scan("key, tenant, id", which, [after], limit)]
 
     async def due(self, after: tuple[int, int], limit: int) -> list[tuple[int, SessionRef]]:
         """Sessions with a due time, soonest first, after this time and key."""
-        sql = """SELECT due_ms, key, tenant, id FROM sessions
-            WHERE due_ms IS NOT NULL AND (due_ms, key) > (?, ?) ORDER BY due_ms, key LIMIT ?"""
-        rows = await self._database.fetch(sql, *after, limit)
+        which = "due_ms IS NOT NULL AND (due_ms, key) > (?, ?) ORDER BY due_ms, key"
+        rows = await self._scan("due_ms, key, tenant, id", which, after, limit)
         return [(row[0], SessionRef(*row[1:])) for row in rows]
 
-    async def stage(self, key: int) -> None:
-        """Begins a session that takes many commits to write. It is unseen until `unveil`."""
-        await self._writer.write([(_STAGE, [(key, self._leases.node)])])
+    async def _scan(self, columns: str, which: str, given: Row, limit: int) -> Sequence[Row]:
+        """Rows of `sessions`, without those that lie on a damaged page."""
+        select = f"SELECT {columns} FROM sessions WHERE"
+        with contextlib.suppress(Damaged):
+            return await self._database.fetch(f"{select} {which} LIMIT ?", *given, limit)
+        # The sums keep SQLite from the table, so that it takes the keys from an index.
+        keys = f"SELECT key FROM sessions WHERE {which.replace('key', 'key + 0')}"
+        rows: list[Row] = []
+        for (key,) in await self._database.fetch(keys, *given):
+            with contextlib.suppress(Damaged):
+                rows += await self._database.fetch(f"{select} key = ?", key)
+            if len(rows) == limit:
+                break
+        return rows
 
-    async def copy(self, source: int, target: int, through: int) -> None:
-        """Copies a journal without its command ids, and shares its blobs."""
-        events = """INSERT INTO events SELECT ?, seq, kind, landmark, NULL, body FROM events
-            WHERE session = ? AND seq > ? AND seq <= ?"""
-        for after in range(0, through, _SLICE_EVENTS):
-            span = target, source, after, min(after + _SLICE_EVENTS, through)
-            await self._writer.write([(events, [span])])
-        refs = """INSERT INTO blob_refs SELECT ?, tenant, id, seq FROM blob_refs
-            WHERE session = ? AND seq <= ?"""
-        await self._writer.write([(refs, [(target, source, through)])])
-
-    async def forget_commands(self, key: int, before: int) -> None:
-        sql = (
-            "UPDATE events SET command = NULL WHERE session = ? AND seq < ? AND command IS NOT NULL"
+    async def set_aside(self, ref: SessionRef) -> None:
+        """Drops the due time of a damaged session, which would otherwise be tried for ever."""
+        await self._writer.write(
+            [("UPDATE sessions SET due_ms = NULL WHERE key = ?", [(ref.key,)])]
         )
-        await self._writer.write([(sql, [(key, before)])])
 
-    async def unveil(self, memories: Write, commit: Commit, more: Sequence[Write]) -> None:
-        """Makes a staged session visible, with its memories and its own first commit."""
+    async def stage(self, ref: SessionRef) -> None:
+        """Begins a session that takes many commits to write. It is unseen until `unveil`."""
+        await self._writer.write([self._sweeper.stage(ref.key, ref.tenant)])
+
+    async def copy(self, source: int, target: SessionRef, through: int) -> None:
+        """Copies a journal without its command ids, and shares its blobs."""
+        for table, columns in _COPIES.items():
+            where = f"{table.in_slice} AND seq <= ?"
+            sql = f"INSERT INTO {table.name} {columns} FROM {table.name} WHERE {where}"
+            async for part in slices(self._database, table, source):
+                if table is EVENTS and int(part.after) >= through:
+                    break
+                count = self._meter.add_rows(
+                    target.tenant, table, where, target.key, part.after, part.through, through
+                )
+                await self._writer.write(
+                    [(sql, [(target.key, *part, through)]), count], Lane.LARGE, target.tenant
+                )
+                await self._meter.check(target.tenant)
+
+    async def forget_commands(self, ref: SessionRef, before: int) -> None:
+        sql = f"""UPDATE events SET command = NULL
+            WHERE {EVENTS.in_slice} AND seq < ? AND command IS NOT NULL"""
+        async for part in slices(self._database, EVENTS, ref.key):
+            if int(part.after) >= before:
+                break
+            await self._writer.write([(sql, [(*part, before)])], Lane.LARGE, ref.tenant)
+
+    async def unveil(self, commit: Commit, more: Sequence[Write]) -> None:
+        """Makes a staged session visible, with its own first commit."""
         sql = "SELECT 1 FROM staged WHERE session = ? AND node = ?"
         if not await self._database.fetch(sql, commit.ref.key, self._leases.node):
             raise StoreError("this node lost its lease half-way")
-        unstage: Write = ("DELETE FROM staged WHERE session = ?", [(commit.ref.key,)])
-        await self._writer.write([*writes_of(commit), *more, memories, unstage], alone=True)
+        await self._journal.append(commit, [*more, (UNSTAGE, [(commit.ref.key,)])])
 
     async def erase(self, ref: SessionRef) -> None:
-        """The session is gone with the first commit. A crash after it leaves only a sweep."""
+        """The session is gone with this one commit. Its rows are left to the sweeper."""
         writes: list[Write] = [
             ("DELETE FROM sessions WHERE key = ?", [(ref.key,)]),
-            ("DELETE FROM memories WHERE session = ?", [(ref.key,)]),
             (DELETE_WORKER_CALLS, [(ref.key,)]),
             (_BURY, [ref.name]),
-            (_STAGE, [(ref.key, self._leases.node)]),
+            self._sweeper.stage(ref.key, ref.tenant),
         ]
-        await self._writer.write(writes, alone=True)
+        await self._writer.write(writes, Lane.ERASING, ref.tenant)
 
     async def bury(self, ref: SessionRef) -> None:
         """Records as deleted a session that was never created, so that it never can be."""
-        await self._writer.write([(_BURY, [ref.name])])
-
-    async def sweep(self, key: int, *, scrub: bool = True) -> None:
-        """Removes what a staged session holds. One that was unveiled after all is left alone."""
-        await self._writer.flush()
-        if not await self._database.fetch("SELECT 1 FROM staged WHERE session = ?", key):
-            return
-        (row,) = await self._database.fetch("SELECT max(seq) FROM events WHERE session = ?", key)
-        for after in reversed(range(0, row[0] or 0, _SLICE_EVENTS)):
-            sql = "DELETE FROM events WHERE session = ? AND seq > ?"
-            await self._writer.write([(sql, [(key, after)])])
-        unshared = """DELETE FROM blobs WHERE (tenant, id) IN (
-            SELECT tenant, id FROM blob_refs mine WHERE session = ? AND NOT EXISTS (
-                SELECT 1 FROM blob_refs other WHERE other.tenant = mine.tenant
-                AND other.id = mine.id AND other.session != mine.session))"""
-        # Its row in `notices` stays: that keeps the positions of the feed from going back.
-        tables = ("blob_refs", "labels", "snapshots", "staged")
-        statements = [unshared, *(f"DELETE FROM {table} WHERE session = ?" for table in tables)]
-        writes: list[Write] = [(sql, [(key,)]) for sql in statements]
-        # Sweeps take turns, or two sessions that share a blob could each leave it to the other.
-        await self._writer.write([*self._database.one_at_a_time, *writes], alone=True)
-        if scrub:
-            await self._database.scrub()
-
-    async def abandoned(self) -> list[int]:
-        """The staged sessions of servers that are gone. A lone server asks at start-up only."""
-        sql = "SELECT session FROM staged WHERE node NOT IN (SELECT id FROM nodes)"
-        return [row[0] for row in await self._database.fetch(sql)]
+        await self._writer.write([(_BURY, [ref.name])], Lane.ERASING, ref.tenant)

@@ -1,6 +1,7 @@
 """Sessions' journals, and the rows that are written with them."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,13 +12,17 @@ from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.state import State
 from sojourn_server.core.views import Listing
 from sojourn_server.errors import not_found
-from sojourn_server.store.database import Database, Row, Write
-from sojourn_server.store.rows import KINDS, event_row, hash64
-from sojourn_server.store.writer import Writer
+from sojourn_server.store.blobs import PIECE_BYTES, Blobs
+from sojourn_server.store.database import Damaged, Database, Row, Write, marks
+from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
+from sojourn_server.store.rows import KINDS, checksum, event_row, hash64, sound
+from sojourn_server.store.slices import SLICE_BYTES
+from sojourn_server.store.writer import Lane, Writer
 
 LAST = 2**63 - 1
 PAGE_EVENTS = 1000
 PAGE_BYTES = 2 * 1024 * 1024
+_LARGE_COMMIT = SLICE_BYTES // 4
 
 
 class SessionRef(NamedTuple):
@@ -36,6 +41,8 @@ class Stored(NamedTuple):
     last_seq: int
     snapshot: bytes | None
     leased: bool = False
+    damaged: bool = False
+    """Set where not even the length of its journal can be read."""
 
 
 @dataclass(slots=True)
@@ -53,29 +60,54 @@ class Commit:
     """By wait, those that have changed. None stands for one that has gone."""
 
 
-_INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
+_INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
+_SELECT_EVENTS = "SELECT seq, body, checksum FROM events WHERE session = ?"
 _INSERT_LABEL = "INSERT INTO labels VALUES (?, ?, ?, ?)"
-_INSERT_BLOB = "INSERT INTO blobs VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-_INSERT_BLOB_REF = "INSERT INTO blob_refs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
 _UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (key) DO UPDATE SET status = excluded.status, needs_server = excluded.needs_server,
     has_loops = excluded.has_loops, due_ms = excluded.due_ms, changed_ms = excluded.changed_ms"""
-_UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?)
-    ON CONFLICT (session) DO UPDATE SET state = excluded.state"""
+_UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?, ?)
+    ON CONFLICT (session) DO UPDATE SET state = excluded.state, checksum = excluded.checksum"""
 _UPSERT_WORKER_CALL = """INSERT INTO worker_calls VALUES (?, ?, ?, ?, ?, ?)
     ON CONFLICT (session, wait) DO UPDATE SET holder = excluded.holder"""
 _DELETE_WORKER_CALL = "DELETE FROM worker_calls WHERE session = ? AND wait = ?"
 DELETE_WORKER_CALLS = "DELETE FROM worker_calls WHERE session = ?"
-STORED_COLUMNS = """s.key, s.tenant, s.id, (SELECT max(seq) FROM events WHERE session = s.key),
+_LAST_SEQ = "(SELECT max(seq) FROM events WHERE session = s.key)"
+_LEASED = "EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"
+STORED_COLUMNS = f"""s.key, s.tenant, s.id, {_LAST_SEQ}, {_LEASED},
     (SELECT state FROM snapshots WHERE session = s.key),
-    EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"""
+    (SELECT checksum FROM snapshots WHERE session = s.key)"""
+_EXISTS = "SELECT 1 FROM sessions WHERE key = ?"
 
 
 def stored_of(row: Row) -> Stored:
-    return Stored(SessionRef(*row[:3]), row[3], row[4], bool(row[5]))
+    """A snapshot that fails its checksum is left out, so the journal is folded in its place."""
+    saved = row[5] if sound(row[5], row[6]) else None
+    return Stored(SessionRef(*row[:3]), row[3] or 0, saved, bool(row[4]), damaged=not row[3])
+
+
+async def stored_around_damage(database: Database, ref: SessionRef) -> Stored:
+    """As much as can be read of a session, after a query for it has met damage."""
+    source = """(SELECT CAST(? AS BIGINT) AS key, CAST(? AS TEXT) AS tenant,
+        CAST(? AS TEXT) AS id) AS s"""
+    for columns in (STORED_COLUMNS, f"s.key, s.tenant, s.id, {_LAST_SEQ}, {_LEASED}, NULL, NULL"):
+        with contextlib.suppress(Damaged):
+            return stored_of((await database.fetch(f"SELECT {columns} FROM {source}", *ref))[0])
+    return Stored(ref, 0, None, damaged=True)
+
+
+async def stored_by_key(database: Database, tenant: str, key: int) -> Stored | None:
+    # The second query is slow, but reads only an index.
+    for match in ("key = ?", "key + 0 = ? ORDER BY id"):
+        with contextlib.suppress(Damaged):
+            sql = f"SELECT key, tenant, id FROM sessions WHERE tenant = ? AND {match}"
+            rows = await database.fetch(sql, tenant, key)
+            return await stored_around_damage(database, SessionRef(*rows[0])) if rows else None
+    return None
 
 
 def writes_of(commit: Commit) -> list[Write]:
+    """All but its blobs and the count of its bytes. The events come first."""
     key, tenant, _ = ref = commit.ref
     writes: list[Write] = [(_INSERT_EVENT, [event_row(key, event) for event in commit.events])]
     if listing := commit.listing:
@@ -86,9 +118,6 @@ def writes_of(commit: Commit) -> list[Write]:
     if commit.labels:
         labels = [(key, *label, hash64(tenant, *label)) for label in commit.labels.items()]
         writes.append((_INSERT_LABEL, labels))
-    for blob_id, (seq, data) in commit.blobs.items():
-        writes.append((_INSERT_BLOB, [(tenant, blob_id, data)]))
-        writes.append((_INSERT_BLOB_REF, [(key, tenant, blob_id, seq)]))
     if calls := commit.worker_calls.items():
         rows = [(key, wait_id, *call, commit.time_ms) for wait_id, call in calls if call]
         writes.append((_UPSERT_WORKER_CALL, rows))
@@ -96,12 +125,8 @@ def writes_of(commit: Commit) -> list[Write]:
             (_DELETE_WORKER_CALL, [(key, wait_id) for wait_id, call in calls if not call])
         )
     if commit.snapshot is not None:
-        writes.append((_UPSERT_SNAPSHOT, [(key, commit.snapshot)]))
+        writes.append((_UPSERT_SNAPSHOT, [(key, commit.snapshot, checksum(commit.snapshot))]))
     return writes
-
-
-def marks(count: int) -> str:
-    return ",".join("?" * count)
 
 
 def _kinds(names: Collection[str]) -> str:
@@ -109,22 +134,56 @@ def _kinds(names: Collection[str]) -> str:
 
 
 class Journal:
-    def __init__(self, database: Database, writer: Writer) -> None:
+    def __init__(self, database: Database, writer: Writer, meter: Meter, blobs: Blobs) -> None:
         self._database = database
         self._writer = writer
+        self._meter = meter
+        self._blobs = blobs
 
     def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
-        return self._writer.write([*writes_of(commit), *more])
+        if commit.blobs:
+            return asyncio.create_task(self._append_with_blobs(commit, more))
+        return self._write(commit, more, 0)
+
+    def _write(self, commit: Commit, more: Sequence[Write], size: int) -> asyncio.Future[None]:
+        """`size` is that of `more`."""
+        (key, tenant, _), writes = commit.ref, writes_of(commit)
+        added = sum([len(row[5]) + ROW_BYTES for row in writes[0][1]])
+        if commit.snapshot is not None:
+            added += len(commit.snapshot)
+            writes.insert(0, self._meter.refund(tenant, SNAPSHOTS, "session = ?", key))
+        lane = Lane.LARGE if size + added >= _LARGE_COMMIT else Lane.GROUPED
+        return self._writer.write([*writes, *more, self._meter.add(tenant, added)], lane, tenant)
+
+    async def _append_with_blobs(self, commit: Commit, more: Sequence[Write]) -> None:
+        (key, tenant, _), writes, staged, size = commit.ref, [*more], list[int](), 0
+        try:
+            for blob_id, (seq, data) in commit.blobs.items():
+                if len(data) <= PIECE_BYTES and (size < SLICE_BYTES or not data):
+                    writes.append(self._blobs.small(tenant, blob_id, data))
+                    size += len(data)
+                else:
+                    writes += await self._blobs.large(tenant, blob_id, data, staged)
+                writes += self._blobs.refer(key, tenant, blob_id, seq, len(data))
+            # The writes of a large blob must keep their order, and so stay out of a group.
+            await self._write(commit, writes, _LARGE_COMMIT if staged else size)
+        finally:
+            self._blobs.release(staged)
 
     async def _events(self, sql: str, *parameters: object) -> list[pb.Event]:
-        return [pb.Event.FromString(row[0]) for row in await self._database.fetch(sql, *parameters)]
+        events = []
+        for seq, body, stored in await self._database.fetch(sql, *parameters):
+            if not sound(body, stored) or (event := pb.Event.FromString(body)).seq != seq:
+                raise Damaged(f"event {seq} of the session does not match its checksum")
+            events.append(event)
+        return events
 
     async def _page(self, where: str, order: str, limit: int, *given: object) -> list[pb.Event]:
         """Reads up to `limit` events, and fewer once they have filled PAGE_BYTES."""
         column, _, descending = order.partition(" ")
         place = f"-{column}" if descending else column
-        sql = f"""SELECT e.body FROM (
+        sql = f"""SELECT e.seq, e.body, e.checksum FROM (
                 SELECT session, seq, place, size, sum(size) OVER (ORDER BY place) AS total FROM (
                     SELECT session, seq, {place} AS place,
                         length(body) AS size
@@ -138,7 +197,16 @@ class Journal:
         self, key: int, after: int, through: int = LAST, limit: int = PAGE_EVENTS
     ) -> list[pb.Event]:
         where = "session = ? AND seq > ? AND seq <= ?"
-        return await self._page(where, "seq", limit, key, after, through)
+        events = await self._page(where, "seq", limit, key, after, through)
+        if events and events[-1].seq != after + len(events):
+            await self._check_deleted(key, after)
+            return []
+        return events
+
+    async def _check_deleted(self, key: int, after: int) -> None:
+        """Events are missing, which only a deletion can excuse."""
+        if await self._database.fetch(_EXISTS, key):
+            raise Damaged(f"the session lacks an event after {after}")
 
     async def pages(self, key: int, after: int, through: int) -> AsyncIterator[list[pb.Event]]:
         """Ends early if the session is deleted meanwhile."""
@@ -154,10 +222,13 @@ class Journal:
         )
 
     async def fold_rest(self, stored: Stored, state: State, through: int) -> State:
+        if stored.damaged:
+            raise Damaged("the session's journal cannot be found")
         async for events in self.pages(stored.ref.key, state.last_seq, through):
             for event in events:
                 faults.salvage(state, event)
         if state.last_seq < through:
+            await self._check_deleted(stored.ref.key, state.last_seq)
             raise not_found(stored.ref.id, deleted=True)
         return state
 
@@ -169,7 +240,7 @@ class Journal:
         events: list[pb.Event] = []
         for start in range(0, len(seqs), PAGE_EVENTS):
             some = seqs[start : start + PAGE_EVENTS]
-            sql = f"SELECT body FROM events WHERE session = ? AND seq IN ({marks(len(some))})"
+            sql = f"{_SELECT_EVENTS} AND seq IN ({marks(len(some))})"
             events += await self._events(sql, key, *some)
         return events
 
@@ -182,9 +253,7 @@ class Journal:
 
     async def first_events(self, key: int, command_ids: Collection[str]) -> dict[str, pb.Event]:
         """For each of these commands that was accepted, the first event that it wrote."""
-        sql = (
-            f"SELECT body FROM events WHERE session = ? AND command IN ({marks(len(command_ids))})"
-        )
+        sql = f"{_SELECT_EVENTS} AND command IN ({marks(len(command_ids))})"
         events = await self._events(sql, key, *map(hash64, command_ids))
         return {event.command_id: event for event in events}
 
@@ -192,17 +261,11 @@ class Journal:
         self, key: int, blob_id: str, offset: int = 0, most: int = 2**30
     ) -> tuple[bytes, int] | None:
         """Part of a blob that the session has stored, and the size of the whole."""
-        sql = """SELECT substr(data, ?, ?), length(data) FROM blob_refs r
-            JOIN blobs b ON b.tenant = r.tenant AND b.id = r.id WHERE session = ? AND r.id = ?"""
-        rows = await self._database.fetch(sql, min(offset, 2**30) + 1, most, key, blob_id)
-        return (rows[0][0], rows[0][1]) if rows else None
+        return await self._blobs.read(key, blob_id, offset, most)
 
     async def blob_sizes(self, key: int, blob_ids: Collection[str]) -> dict[str, int]:
         """The sizes of those that the session has stored."""
-        sql = f"""SELECT r.id, length(data) FROM blob_refs r
-            JOIN blobs b ON b.tenant = r.tenant AND b.id = r.id
-            WHERE session = ? AND r.id IN ({marks(len(blob_ids))})"""
-        return {row[0]: row[1] for row in await self._database.fetch(sql, key, *blob_ids)}
+        return await self._blobs.sizes(key, blob_ids)
 
     async def blob_ids(self, key: int, through: int = LAST) -> list[tuple[str, int]]:
         """Each blob, with the first event that names it."""

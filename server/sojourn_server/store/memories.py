@@ -5,65 +5,123 @@ from collections.abc import Callable, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.errors import invalid
-from sojourn_server.store.database import Database, Write
+from sojourn_server.store.database import Database, Write, marks
 from sojourn_server.store.journal import SessionRef
-from sojourn_server.store.writer import Writer
+from sojourn_server.store.meter import ROW_BYTES, Meter
+from sojourn_server.store.rows import checksum, sound
+from sojourn_server.store.slices import MEMORIES, SLICE_BYTES
+from sojourn_server.store.sweeper import Sweeper
+from sojourn_server.store.writer import Lane, Writer
 
 MAX_PER_SCOPE = 5000
 MAX_BYTES = 10_000
 """The most that one memory may take, encoded."""
+_PER_SLICE = SLICE_BYTES // MAX_BYTES
+_PER_READ = 250
+_AUTHOR = "FROM sessions WHERE tenant = ? AND id = ?"
 # It inserts nothing if the id is there already, or if the author has just been deleted.
-_ADD = """INSERT INTO memories SELECT ?, tenant, ?, ?, key, ? FROM sessions
-    WHERE tenant = ? AND id = ? ON CONFLICT DO NOTHING"""
+_ADD = f"INSERT INTO memories SELECT ?, tenant, ?, ?, key, ?, ? {_AUTHOR} ON CONFLICT DO NOTHING"
+_IS_NEW = f"""EXISTS (SELECT 1 {_AUTHOR})
+    AND NOT EXISTS (SELECT 1 FROM memories WHERE tenant = ? AND id = ?)"""
+_COPY = """INSERT INTO memories (key, id, scope, body, checksum, session, tenant)
+    VALUES (?, ?, ?, ?, ?, ?, ?)"""
+# Memories appear and go with their author, though they are written and erased in slices.
+_VISIBLE = "NOT EXISTS (SELECT 1 FROM staged WHERE staged.session = memories.session)"
 
 
 class Memories:
-    def __init__(self, database: Database, writer: Writer, new_key: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        writer: Writer,
+        meter: Meter,
+        sweeper: Sweeper,
+        new_key: Callable[[], int],
+    ) -> None:
         self._database = database
         self._writer = writer
+        self._meter = meter
+        self._sweeper = sweeper
         self._new_key = new_key
 
     async def add(self, tenant: str, author: str, seed: str, memory: pb.Memory) -> None:
         """The memory's id follows from `seed`, so a repeat with the same seed adds nothing."""
-        await self._writer.write([(_ADD, [(*self._row(author, seed, memory), tenant, author)])])
+        row = self._row(author, seed, memory)
+        size = len(row[3]) + ROW_BYTES
+        count = self._meter.add_if(tenant, size, _IS_NEW, tenant, author, tenant, memory.id)
+        await self._writer.write([count, (_ADD, [(*row, tenant, author)])])
 
-    def _row(self, author: str, seed: str, memory: pb.Memory) -> tuple[int, str, str, bytes]:
+    def _row(self, author: str, seed: str, memory: pb.Memory) -> tuple[int, str, str, bytes, int]:
         memory.id, memory.session_id = hashlib.sha256(seed.encode()).hexdigest()[:16], author
-        return self._new_key(), memory.id, memory.scope, memory.SerializeToString()
+        body = memory.SerializeToString()
+        return self._new_key(), memory.id, memory.scope, body, checksum(body)
 
     async def own(self, ref: SessionRef) -> list[pb.Memory]:
         """The memories that are the session's alone, and so go with a copy of it."""
         return [m for _, m in await self.page(ref.tenant, f"session/{ref.id}", 0, MAX_PER_SCOPE)]
 
-    def copying(self, to: SessionRef, memories: Sequence[pb.Memory]) -> Write:
-        """Gives these memories to a new session. It must follow the write of the session's row."""
-        rows = []
-        for each in memories:
-            own = pb.Memory(scope=f"session/{to.id}", text=each.text, create_time=each.create_time)
-            rows.append((*self._row(to.id, f"{to.key} {each.id}", own), *to.name))
-        return _ADD, rows
+    async def copy(self, to: SessionRef, memories: Sequence[pb.Memory]) -> None:
+        """Gives these memories to a staged session."""
+        for start in range(0, len(memories), _PER_SLICE):
+            rows = []
+            for each in memories[start : start + _PER_SLICE]:
+                own = pb.Memory(
+                    scope=f"session/{to.id}", text=each.text, create_time=each.create_time
+                )
+                rows.append((*self._row(to.id, f"{to.key} {each.id}", own), to.key, to.tenant))
+            count = self._meter.add(to.tenant, sum(len(row[3]) + ROW_BYTES for row in rows))
+            await self._writer.write([(_COPY, rows), count], Lane.LARGE, to.tenant)
+            await self._meter.check(to.tenant)
 
     async def page(
         self, tenant: str, scope: str, after: int, limit: int
     ) -> list[tuple[int, pb.Memory]]:
-        """Gives the oldest first, each with its key. An empty scope means all."""
+        """Gives the oldest first, each with its key, and none that is damaged.
+
+        An empty scope means all.
+        """
         _check_text(scope)
         where, given = ("AND scope = ?", [scope]) if scope else ("", [])
-        sql = f"SELECT key, body FROM memories WHERE tenant = ? {where} AND key > ? ORDER BY key"
-        rows = await self._database.fetch(f"{sql} LIMIT ?", tenant, *given, after, limit)
-        return [(row[0], pb.Memory.FromString(row[1])) for row in rows]
+        sql = f"""SELECT key, body, checksum FROM memories
+            WHERE tenant = ? {where} AND key > ? AND {_VISIBLE} ORDER BY key LIMIT ?"""
+        found: list[tuple[int, pb.Memory]] = []
+        while wanted := min(limit - len(found), _PER_READ):
+            rows = await self._database.fetch(sql, tenant, *given, after, wanted)
+            found += [(row[0], pb.Memory.FromString(row[1])) for row in rows if sound(*row[1:])]
+            if len(rows) < wanted:
+                break
+            after = rows[-1][0]
+        return found
 
     async def count(self, tenant: str, scope: str = "", memory_id: str = "") -> int:
         where, given = _matching(tenant, scope, memory_id)
-        (row,) = await self._database.fetch(f"SELECT count(*) FROM memories WHERE {where}", *given)
-        return int(row[0])
+        sql = f"SELECT count(*) FROM memories WHERE {where} AND {_VISIBLE}"
+        return int((await self._database.fetch(sql, *given))[0][0])
 
     async def erase(self, tenant: str, scope: str = "", memory_id: str = "") -> int:
-        if count := await self.count(tenant, scope, memory_id):
-            where, given = _matching(tenant, scope, memory_id)
-            await self._writer.write([(f"DELETE FROM memories WHERE {where}", [given])], alone=True)
-            await self._database.scrub()
-        return count
+        where, given = _matching(tenant, scope, memory_id)
+        sql = f"SELECT key FROM memories WHERE {where} AND {_VISIBLE}"
+        if not (keys := [row[0] for row in await self._database.fetch(sql, *given)]):
+            return 0
+        # A staged key that owns nothing stands for the scrub that is owed, also after a crash.
+        first: Sequence[Write] = [self._sweeper.stage(owed := self._new_key(), tenant)]
+        try:
+            for start in range(0, len(keys), _PER_SLICE):
+                some = keys[start : start + _PER_SLICE]
+                among = f"key IN ({marks(len(some))})"
+                writes = [
+                    *self._database.one_at_a_time,
+                    *first,
+                    self._meter.refund(tenant, MEMORIES, among, *some),
+                    (f"DELETE FROM memories WHERE {among}", [some]),
+                ]
+                await self._writer.write(writes, Lane.ERASING, tenant)
+                first = []
+        except BaseException:
+            self._sweeper.later([owed])
+            raise
+        await self._sweeper.sweep(owed)
+        return len(keys)
 
 
 def _matching(tenant: str, scope: str, memory_id: str) -> tuple[str, list[str]]:

@@ -15,7 +15,7 @@ import asyncpg
 
 from sojourn_server.errors import StartupError
 from sojourn_server.store import schema
-from sojourn_server.store.database import Conflict, Row, StoreError, Unwritable, Write
+from sojourn_server.store.database import Conflict, Damaged, Row, StoreError, Unwritable, Write
 
 if TYPE_CHECKING:
     from asyncpg.pool import PoolConnectionProxy
@@ -26,6 +26,7 @@ FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClien
 _CONNECTIONS = 6
 _CONNECT_TIMEOUT = 5
 _TIMEOUT = 30
+_CONVERSION_POLL = 0.5
 _MIGRATION_LOCK = 0x534A524E
 
 
@@ -96,6 +97,8 @@ class Postgres:
             raise Conflict(cause(error)) from None
         except (asyncpg.DataError, asyncpg.ProgramLimitExceededError) as error:
             raise Unwritable(cause(error)) from None
+        except (asyncpg.DataCorruptedError, asyncpg.IndexCorruptedError) as error:
+            raise Damaged(cause(error)) from None
         except FAILURES as error:
             raise StoreError(cause(error)) from None
 
@@ -103,7 +106,7 @@ class Postgres:
         async with self.connection() as connection:
             return [tuple(row) for row in await connection.fetch(_numbered(sql), *parameters)]
 
-    async def transact(self, writes: Sequence[Write]) -> None:
+    async def transact(self, writes: Sequence[Write], *, erasing: bool = False) -> None:
         async with self.connection() as connection:
             # The fence. The row's lock lasts to the commit, so a node cannot be struck off
             # while it writes, and cannot write once it has been.
@@ -122,8 +125,21 @@ class Postgres:
                     await connection.execute("ROLLBACK", timeout=_CONNECT_TIMEOUT)
                 raise
 
-    async def scrub(self) -> None:
+    async def scrub(self) -> bool:
         """PostgreSQL's own vacuum does this, in its own time."""
+        return True
+
+    @contextlib.asynccontextmanager
+    async def converting(self) -> AsyncIterator[None]:
+        lock = f"({_MIGRATION_LOCK}, 'sojourn'::regclass::oid::int)"
+        async with self.connection() as connection:
+            # Waiting in the statement would run into its time limit.
+            while not await connection.fetchval(f"SELECT pg_try_advisory_lock{lock}"):
+                await asyncio.sleep(_CONVERSION_POLL)
+            try:
+                yield
+            finally:
+                await connection.execute(f"SELECT pg_advisory_unlock{lock}")
 
     async def announce(self, address: str) -> None:
         """The `nodes` table does."""

@@ -1,6 +1,7 @@
 """The columns that are derived from an event, so that it can be found without being read."""
 
 import hashlib
+import zlib
 
 from sojourn import v1 as pb
 from sojourn_server.store.database import Row
@@ -14,6 +15,16 @@ def hash64(*parts: str) -> int:
     return int.from_bytes(digest, signed=True)
 
 
+def checksum(data: bytes) -> int:
+    """CRC-32, moved into the range of a signed 32-bit column."""
+    return zlib.crc32(data) - 2**31
+
+
+def sound(data: object, stored: object) -> bool:
+    """Damage can also change the type that SQLite gives a value."""
+    return isinstance(data, bytes) and checksum(data) == stored
+
+
 def event_row(session: int, event: pb.Event) -> Row:
     """A landmark is the number that a listing of that kind of event is ordered by."""
     landmark = None
@@ -25,4 +36,5 @@ def event_row(session: int, event: pb.Event) -> Row:
         case "anchor_set" | "context_reset" if getattr(event, kind).label:
             landmark = event.seq
     command = hash64(event.command_id) if event.command_digest and event.command_id else None
-    return session, event.seq, KINDS[kind], landmark, command, event.SerializeToString()
+    body = event.SerializeToString()
+    return session, event.seq, KINDS[kind], landmark, command, body, checksum(body)

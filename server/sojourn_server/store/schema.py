@@ -115,6 +115,28 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX worker_calls_in_order ON worker_calls (name, holder, since_ms)",
         "CREATE TABLE workers (id TEXT PRIMARY KEY, expire_ms {int64} NOT NULL)",
         "CREATE TABLE worker_tools (name TEXT PRIMARY KEY, body {bytes} NOT NULL)",
+        "ALTER TABLE events ADD COLUMN checksum INTEGER",
+        "ALTER TABLE snapshots ADD COLUMN checksum INTEGER",
+        "ALTER TABLE memories ADD COLUMN checksum INTEGER",
+        "ALTER TABLE blobs ADD COLUMN size {int64}",
+        "ALTER TABLE blobs ADD COLUMN pieces {int64}",
+        """CREATE TABLE blob_pieces (
+            blob {int64} NOT NULL,
+            number INTEGER NOT NULL,
+            checksum INTEGER NOT NULL,
+            data {bytes} NOT NULL,
+            UNIQUE (blob, number)
+        )""",
+        "ALTER TABLE staged ADD COLUMN tenant TEXT NOT NULL DEFAULT ''",
+        """CREATE TABLE stored_bytes (
+            tenant TEXT NOT NULL,
+            node {int64} NOT NULL,
+            bytes {int64} NOT NULL,
+            PRIMARY KEY (tenant, node)
+        ) {clustered}""",
+        # While this has a row, `conversion.py` has not finished with the rows of format 1.
+        "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
+        "INSERT INTO conversion SELECT 0, 0 WHERE EXISTS (SELECT 1 FROM events)",
     ],
 ]
 

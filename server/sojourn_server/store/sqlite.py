@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import sqlite3
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,15 +17,19 @@ import aiosqlite
 
 from sojourn_server.errors import StartupError, StoreInUse
 from sojourn_server.store import schema
-from sojourn_server.store.database import Conflict, Row, StoreError, Unwritable, Write
+from sojourn_server.store.database import Conflict, Damaged, Row, StoreError, Unwritable, Write
+from sojourn_server.store.fragments import LOG_BYTES, Fragments
+from sojourn_server.store.headroom import Headroom
 
 APPLICATION_ID = int.from_bytes(b"SJRN")
 _BUSY_TIMEOUT = 2.0
 _CONNECTION: Any = {"timeout": _BUSY_TIMEOUT, "isolation_level": None, "cached_statements": 512}
 _ROWS_PER_INSERT = 64
-_SCRUB_RETRY = 1.0
-# Rewriting a file of this size takes about a second of a shutdown.
-_LARGEST_VACUUM = 128 * 1024 * 1024
+# A deletion waits this long for its scrub, and leaves the rest to the background.
+_LONGEST_SCRUB = 5.0
+_SCRUB_TRIES = 5
+_SCRUB_PAUSE = 0.02
+_NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE
 _VALUES = re.compile(r"VALUES (\((?:[^()]|\([^()]*\))*\))")
 _T = TypeVar("_T")
 
@@ -37,8 +42,17 @@ def _translated() -> Iterator[None]:
         raise Conflict(str(error)) from error
     except sqlite3.DataError as error:
         raise Unwritable(str(error)) from error
-    except sqlite3.Error as error:
+    except (sqlite3.Error, OSError) as error:
+        if is_damage(error):
+            raise Damaged("a page of its file is malformed") from error
         raise StoreError(str(error)) from error
+
+
+def is_damage(error: Exception) -> bool:
+    if (code := getattr(error, "sqlite_errorcode", None)) is None:
+        # Python raises this one itself, for text that is not UTF-8.
+        return isinstance(error, sqlite3.OperationalError)
+    return bool(code & 0xFF == sqlite3.SQLITE_CORRUPT)
 
 
 class _WriteConnection:
@@ -47,17 +61,53 @@ class _WriteConnection:
     A trip costs far more than the statements do.
     """
 
+    fragments: Fragments
+    _headroom: Headroom
+
     def __init__(self, path: Path) -> None:
         self._thread = ThreadPoolExecutor(1, "sojourn-sqlite")
         self._db = sqlite3.connect(path, check_same_thread=False, **_CONNECTION)
+        self._files = contextlib.ExitStack()
 
     async def run(self, function: Callable[..., _T], *arguments: object) -> _T:
         with _translated():
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._thread, function, self._db, *arguments)
+            return await loop.run_in_executor(self._thread, function, *arguments)
+
+    def prepare(self, path: Path) -> None:
+        _prepare(self._db, path)
+        self._files.callback(os.close, file := os.open(path, os.O_RDWR))
+        self._files.callback(os.close, log := os.open(f"{path}-wal", os.O_RDONLY))
+        self.fragments = Fragments(self._db, file, log)
+        self._headroom = Headroom(self._db, path)
+        self._files.callback(self._headroom.close)
+
+    def transact(self, statements: Sequence[tuple[str, Row]], size: int | None) -> None:
+        """`size` is about how many bytes it stores, or None if it erases."""
+        try:
+            self._attempt(statements, size)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode not in _NO_ROOM:
+                raise
+            self._headroom.release()
+            with contextlib.suppress(sqlite3.OperationalError):
+                self.fragments.empty_log()
+            self._attempt(statements, size)
+        # The commit stands, whatever becomes of its checkpoint.
+        with contextlib.suppress(sqlite3.Error, OSError):
+            self.fragments.committed()
+
+    def _attempt(self, statements: Sequence[tuple[str, Row]], size: int | None) -> None:
+        if size is None:
+            self._headroom.before_erasing()
+        else:
+            self._headroom.before_storing(size)
+        _transact(self._db, statements)
 
     async def close(self) -> None:
-        await self.run(sqlite3.Connection.close)
+        # Closing any descriptor of the database drops SQLite's locks, so those go last.
+        with self._files:
+            await self.run(self._db.close)
         self._thread.shutdown()
 
 
@@ -74,8 +124,6 @@ class Sqlite:
         held: contextlib.AsyncExitStack,
     ) -> None:
         self._lock = lock
-        self._erased = False
-        self._scrubber: asyncio.Task[None] | None = None
         self._writer = writer
         self._reader = reader
         self._held = held
@@ -85,12 +133,12 @@ class Sqlite:
         path = path.resolve()
         try:
             async with contextlib.AsyncExitStack() as held:
-                held.callback(os.close, lock := _claim(path))
+                held.callback(os.close, lock := claim(path))
                 held.push_async_callback((writer := _WriteConnection(path)).close)
-                await writer.run(_prepare, path)
+                await writer.run(writer.prepare, path)
                 reader = await held.enter_async_context(aiosqlite.connect(path, **_CONNECTION))
                 return cls(writer, reader, lock, held.pop_all())
-        except (OSError, sqlite3.Error, StoreError) as error:
+        except (OSError, sqlite3.Error, StoreError, Damaged) as error:
             cause = error.strerror if isinstance(error, OSError) else error.__cause__ or error
             raise StartupError(f"cannot open the database {path}: {cause}") from None
 
@@ -98,21 +146,26 @@ class Sqlite:
         with _translated():
             return list(await self._reader.execute_fetchall(sql, parameters))
 
-    async def transact(self, writes: Sequence[Write]) -> None:
+    async def transact(self, writes: Sequence[Write], *, erasing: bool = False) -> None:
         statements = [statement for write in writes for statement in _merged(*write)]
-        await self._writer.run(_transact, statements)
+        size = sum([len(value) for _, row in statements for value in row if type(value) is bytes])
+        await self._writer.run(self._writer.transact, statements, None if erasing else size)
 
-    async def scrub(self) -> None:
-        """Empties the log, which holds old copies of pages. A reader elsewhere can delay that."""
-        self._erased = True
-        if not await self._writer.run(_empty_log) and self._scrubber is None:
-            self._scrubber = asyncio.create_task(self._scrub_later())
+    async def scrub(self) -> bool:
+        """Empties the log, which holds old copies of pages, and zeroes the file's fragments."""
+        run, fragments = self._writer.run, self._writer.fragments
+        await run(fragments.begin)
+        until, tries = time.monotonic() + _LONGEST_SCRUB, _SCRUB_TRIES
+        while tries and time.monotonic() < until:
+            if (left := await run(fragments.step)) == 0:
+                return True
+            if left is None:
+                tries -= 1
+                await asyncio.sleep(_SCRUB_PAUSE)
+        return False
 
-    async def _scrub_later(self) -> None:
-        with contextlib.suppress(StoreError):
-            while not await self._writer.run(_empty_log):
-                await asyncio.sleep(_SCRUB_RETRY)
-        self._scrubber = None
+    def converting(self) -> contextlib.AbstractAsyncContextManager[object]:
+        return contextlib.nullcontext()
 
     async def announce(self, address: str) -> None:
         # On a full disk this fails, and commands must then be given the address.
@@ -120,11 +173,6 @@ class Sqlite:
             os.pwrite(self._lock, address.encode(), 0)
 
     async def close(self) -> None:
-        if self._scrubber is not None:
-            self._scrubber.cancel()
-        if self._erased:
-            with contextlib.suppress(StoreError):
-                await self._writer.run(_vacuum_if_small)
         await self._held.aclose()
 
 
@@ -133,7 +181,7 @@ def _lock_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.lock")
 
 
-def _claim(path: Path) -> int:
+def claim(path: Path) -> int:
     """Locks the database to this server, and makes a new one private to its owner."""
     lock = os.open(_lock_file(path), os.O_CREAT | os.O_RDWR, 0o600)
     try:
@@ -160,28 +208,13 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
     schema.check_not_newer(str(path), version)
     for setting in ("journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON"):
         db.execute(f"PRAGMA {setting}")
+    db.execute(f"PRAGMA journal_size_limit={LOG_BYTES}")
+    # A read makes the log's file, which a store that comes from a backup lacks.
+    db.execute("PRAGMA user_version").fetchall()
     dialect = {"int64": "INTEGER", "bytes": "BLOB", "clustered": "WITHOUT ROWID"}
     for reached, statements in schema.migrations_after(version, **dialect):
         stamps = [f"PRAGMA application_id={APPLICATION_ID}", f"PRAGMA user_version={reached}"]
         _transact(db, [(statement, ()) for statement in statements + stamps])
-
-
-def _empty_log(db: sqlite3.Connection) -> bool:
-    # The wait is short because every commit stands behind it.
-    db.execute("PRAGMA busy_timeout=50")
-    try:
-        return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-    finally:
-        db.execute(f"PRAGMA busy_timeout={round(_BUSY_TIMEOUT * 1000)}")
-
-
-def _vacuum_if_small(db: sqlite3.Connection) -> None:
-    """Rows that SQLite once moved within a page leave fragments that only a rewrite removes."""
-    (size,) = db.execute(
-        "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-    ).fetchone()
-    if size <= _LARGEST_VACUUM:
-        db.execute("VACUUM")
 
 
 def _merged(sql: str, rows: Sequence[Row]) -> list[tuple[str, Row]]:

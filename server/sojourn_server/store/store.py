@@ -1,17 +1,24 @@
 """Opens the store that the config names."""
 
+from collections.abc import Callable
+
 from sojourn_server.config import Config
 from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
-from sojourn_server.store.database import Database, StoreError
+from sojourn_server.store.blobs import Blobs
+from sojourn_server.store.conversion import convert
+from sojourn_server.store.database import Damaged, Database, StoreError
 from sojourn_server.store.directory import Directory
 from sojourn_server.store.journal import Journal, Stored
+from sojourn_server.store.keys import Keys
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.memories import Memories
+from sojourn_server.store.meter import Meter
 from sojourn_server.store.notices import Notices
 from sojourn_server.store.sqlite import Sqlite
+from sojourn_server.store.sweeper import UNSTAGE, Sweeper
 from sojourn_server.store.workers import WorkerRecords
-from sojourn_server.store.writer import Writer
+from sojourn_server.store.writer import Lane, Writer
 
 
 def is_postgres(store: str) -> bool:
@@ -23,12 +30,18 @@ def is_postgres(store: str) -> bool:
 
 
 class Store:
-    def __init__(self, database: Database, writer: Writer, leases: Leases) -> None:
+    def __init__(
+        self, database: Database, writer: Writer, leases: Leases, quota: Callable[[str], int]
+    ) -> None:
         self.database = database
         self.leases = leases
-        self.journal = Journal(database, writer)
-        self.directory = Directory(database, writer, leases)
-        self.memories = Memories(database, writer, self.directory.new_key)
+        self._keys = keys = Keys()
+        self.meter = meter = Meter(database, leases, quota)
+        self.sweeper = sweeper = Sweeper(database, writer, leases, meter)
+        blobs = Blobs(database, writer, leases, meter, sweeper, keys.new)
+        self.journal = journal = Journal(database, writer, meter, blobs)
+        self.directory = Directory(database, writer, leases, meter, sweeper, journal, keys.new)
+        self.memories = Memories(database, writer, meter, sweeper, keys.new)
         self.notices = Notices(database)
         self.workers = WorkerRecords(database, writer)
         self._writer = writer
@@ -39,16 +52,22 @@ class Store:
             store = await _open_postgres(config)
         else:
             database = await Sqlite.open(config.path(config.store))
-            store = cls(database, Writer(database), Leases())
+            store = cls(database, Writer(database), Leases(), config.storage_quota)
         try:
-            await store.directory.start()
-        except StoreError as error:
+            await store._start()
+        except (StoreError, Damaged) as error:
             await store.close()
             place = "" if store.leases.shared else f" {config.path(config.store)}"
             raise StartupError(
                 f"cannot open the database{place}: {error.__cause__ or error}"
             ) from None
         return store
+
+    async def _start(self) -> None:
+        (row,) = await self.database.fetch("SELECT max(key) FROM sessions")
+        self._keys.last = row[0] or 0
+        await convert(self.database, self._keys.new)
+        await self.meter.gather()
 
     async def read(self, tenant: str, session_id: str) -> tuple[Stored, State]:
         """Reads a session's present state without waking it."""
@@ -61,12 +80,7 @@ class Store:
     async def probe(self) -> None:
         """Raises StoreError unless the store works. A sound SQLite file is left in peace."""
         if self._writer.failing:
-            rows = [(0, 0)]
-            stage, unstage = (
-                "INSERT INTO staged VALUES (?, ?)",
-                "DELETE FROM staged WHERE session = ? AND node = ?",
-            )
-            await self._writer.write([(stage, rows), (unstage, rows)], alone=True)
+            await self._writer.write([self.sweeper.stage(0, ""), (UNSTAGE, [(0,)])], Lane.ALONE)
         elif self.leases.shared:
             await self.database.fetch("SELECT 1")
 
@@ -86,4 +100,5 @@ async def _open_postgres(config: Config) -> Store:
     except ModuleNotFoundError:
         raise StartupError('PostgreSQL needs an extra: pip install ".[postgres]"') from None
     database = await Postgres.open(config.store)
-    return Store(database, writer := Writer(database), Cluster(database, writer, config.lease))
+    writer = Writer(database)
+    return Store(database, writer, Cluster(database, writer, config.lease), config.storage_quota)

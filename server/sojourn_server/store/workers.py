@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from sojourn import v1 as pb
-from sojourn_server.store.database import Database
-from sojourn_server.store.journal import SessionRef, marks
-from sojourn_server.store.writer import Writer
+from sojourn_server.store.database import Database, marks
+from sojourn_server.store.journal import SessionRef
+from sojourn_server.store.writer import Lane, Writer
 
 _CALLS = """SELECT s.key, s.tenant, s.id, c.wait, c.tool, c.holder
     FROM worker_calls c CROSS JOIN sessions s WHERE s.key = c.session AND c.name = ?"""
@@ -68,7 +68,7 @@ class WorkerRecords:
     async def forget_expired(self, now_ms: int) -> None:
         if await self._database.fetch("SELECT 1 FROM workers WHERE expire_ms < ? LIMIT 1", now_ms):
             drop = "DELETE FROM workers WHERE expire_ms < ?", [(now_ms,)]
-            await self._writer.write([drop], alone=True)
+            await self._writer.write([drop], Lane.ALONE)
 
     async def offer(self, name: str, tools: Sequence[pb.ToolDefinition]) -> None:
         body = pb.WorkerOffer(tools=tools).SerializeToString()

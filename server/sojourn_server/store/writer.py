@@ -1,12 +1,30 @@
 """Group commit: whatever arrives during one transaction goes into the next, for one sync."""
 
 import asyncio
-import contextlib
+import collections
+import enum
+import itertools
 from collections.abc import Sequence
 
 from sojourn_server.store.database import Conflict, Database, Row, StoreError, Write
 
-_Pending = tuple[Sequence[Write], asyncio.Future[None], bool]
+
+class Lane(enum.Enum):
+    GROUPED = enum.auto()
+    """Within a group, statements are regrouped by their text."""
+    ALONE = enum.auto()
+    """For writes whose order matters."""
+    LARGE = enum.auto()
+    """These go alone, and whatever else is waiting goes between any two of them.
+
+    Tenants take turns.
+    """
+    ERASING = enum.auto()
+    """As LARGE, and they work on a full disk."""
+
+
+_Pending = tuple[Sequence[Write], asyncio.Future[None], Lane]
+_PROMPT = Lane.GROUPED, Lane.ALONE
 
 
 class Writer:
@@ -14,16 +32,18 @@ class Writer:
         self.failing = False
         self._database = database
         self._pending: list[_Pending] = []
+        self._large = dict[str, collections.deque[_Pending]]()
         self._task: asyncio.Task[None] | None = None
 
-    def write(self, writes: Sequence[Write], *, alone: bool = False) -> asyncio.Future[None]:
-        """Queues writes that land together or not at all, after all that were queued before.
-
-        Within a group, statements are regrouped by their text. Writes whose order matters must
-        therefore go `alone`.
-        """
+    def write(
+        self, writes: Sequence[Write], lane: Lane = Lane.GROUPED, tenant: str = ""
+    ) -> asyncio.Future[None]:
+        """Queues writes that land together or not at all. Only a large one can be overtaken."""
         done = asyncio.get_running_loop().create_future()
-        self._pending.append((writes, done, alone))
+        if lane in _PROMPT:
+            self._pending.append((writes, done, lane))
+        else:
+            self._large.setdefault(tenant, collections.deque()).append((writes, done, lane))
         if self._task is None:
             self._task = asyncio.create_task(self._drain())
         return done
@@ -31,22 +51,30 @@ class Writer:
     async def flush(self) -> None:
         """Returns once every write queued so far has landed or failed."""
         if self._task is not None:
-            with contextlib.suppress(StoreError):
-                await self.write([])
+            last = [self.write([], Lane.LARGE, tenant) for tenant in self._large]
+            await asyncio.gather(self.write([]), *last, return_exceptions=True)
 
     async def _drain(self) -> None:
         try:
-            while pending := self._pending:
-                size = next((i for i, (_, _, alone) in enumerate(pending) if alone), len(pending))
-                group, self._pending = pending[: size or 1], pending[size or 1 :]
-                await self._commit(group)
+            while self._pending or self._large:
+                # Choosing the tenant first keeps a large write behind all that came before it.
+                tenant = next(iter(self._large), None)
+                pending, self._pending = self._pending, []
+                for lane, run in itertools.groupby(pending, lambda each: each[2]):
+                    for group in [list(run)] if lane is Lane.GROUPED else [[each] for each in run]:
+                        await self._commit(group)
+                if tenant is not None:
+                    await self._commit([self._large[tenant].popleft()])
+                    if waiting := self._large.pop(tenant):
+                        self._large[tenant] = waiting
         finally:
             self._task = None
 
     async def _commit(self, group: list[_Pending]) -> None:
         failure = None
         try:
-            await self._database.transact(group[0][0] if len(group) == 1 else _regrouped(group))
+            writes = group[0][0] if len(group) == 1 else _regrouped(group)
+            await self._database.transact(writes, erasing=group[0][2] is Lane.ERASING)
         except Exception as error:
             failure = error
         self.failing = isinstance(failure, StoreError) and not isinstance(failure, Conflict)

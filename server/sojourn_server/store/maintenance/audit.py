@@ -9,13 +9,17 @@ from sojourn_server.core import parts, snapshot
 from sojourn_server.core.proof import Proof
 from sojourn_server.core.views import Listing, listing_of, worker_calls_of
 from sojourn_server.store import Commit, SessionRef
-from sojourn_server.store.database import Row, Write
+from sojourn_server.store.database import Damaged, Row, Write
 from sojourn_server.store.journal import DELETE_WORKER_CALLS, writes_of
 from sojourn_server.store.maintenance.view import View
-from sojourn_server.store.rows import event_row, hash64
+from sojourn_server.store.rows import event_row, hash64, sound
 
 _BLOB_ID = re.compile(rb"[0-9a-f]{64}")
-_EVENTS = "SELECT seq, kind, landmark, command, body FROM events WHERE session = $1 ORDER BY seq"
+_EVENTS = """SELECT seq, kind, landmark, command, body, {checksum} FROM events
+    WHERE session = $1 ORDER BY seq"""
+_ROW = f"""SELECT {", ".join(Listing._fields)},
+    EXISTS (SELECT 1 FROM tombstones t WHERE t.tenant = s.tenant AND t.id = s.id)
+    FROM sessions s WHERE key = $1"""
 _SET_COLUMNS = "UPDATE events SET kind = ?, landmark = ?, command = ? WHERE session = ? AND seq = ?"
 _SET_LISTING = (
     f"UPDATE sessions SET {', '.join(f'{name} = ?' for name in Listing._fields)} WHERE key = ?"
@@ -30,8 +34,26 @@ class Flaw:
     """Empty where data is damaged, and not just what is derived from it."""
 
 
+@dataclass(frozen=True, slots=True)
+class Checksums:
+    """Format 1 has none, and a store that is being converted has some."""
+
+    column: str
+    required: bool
+
+    @classmethod
+    async def of(cls, view: View) -> "Checksums":
+        if view.version < 2:
+            return cls("NULL", required=False)
+        return cls("checksum", required=not await view.fetch("SELECT 1 FROM conversion"))
+
+    def accept(self, data: object, stored: object) -> bool:
+        return (stored is None and not self.required) or sound(data, stored)
+
+
 class Audit:
-    def __init__(self, view: View, ref: SessionRef) -> None:
+    def __init__(self, view: View, ref: SessionRef, checksums: Checksums) -> None:
+        self._checksums = checksums
         self.proof = Proof()
         self.state = self.proof.state
         self.flaws: list[Flaw] = []
@@ -42,16 +64,36 @@ class Audit:
         # Where an event's columns are wrong, this holds them as stored and as derived.
         self._columns: list[tuple[Row, Row]] = []
 
-    async def run(self, listing: Row, saved: bytes | None) -> None:
+    async def run(self) -> None:
+        try:
+            async with self._view.apart():
+                await self._run()
+        except Damaged:
+            self.flag("part of it lies on a page that cannot be read")
+
+    async def _run(self) -> None:
         """Nothing is compared with a journal that does not fold, and so nothing is mended."""
+        key, column = self._ref.key, self._checksums.column
+        if not (rows := await self._view.fetch(_ROW, key)):
+            raise Damaged("a row is missing")
+        *listing, buried = rows[0]
+        if buried:
+            self.flag("it is also recorded as deleted")
+        sql = f"SELECT state, {column} FROM snapshots WHERE session = $1"
+        saved, stored_sum = next(iter(await self._view.fetch(sql, key)), (None, None))
+        # A snapshot with no checksum is of format 1, and no server reads it.
+        intact = stored_sum is None or sound(saved, stored_sum)
+        saved = saved if isinstance(saved, bytes) else None
         shortcut = snapshot.decode(saved)
         agrees = not saved or saved[0] != snapshot.VERSION
-        sound = True
-        async for *stored, body in self._view.stream(_EVENTS, self._ref.key):
+        folds = True
+        async for *stored, body, stored_sum in self._view.stream(
+            _EVENTS.format(checksum=column), key
+        ):
             # The loop runs on after a flaw, since a cursor is only closed at its end.
-            if sound := sound and self._take(stored, body):
+            if folds := folds and self._take(stored, body, stored_sum):
                 agrees |= self.state.last_seq == shortcut.last_seq and self.state == shortcut
-        if not sound:
+        if not folds:
             return
         if seq := self.proof.unexcused:
             self._flag_damage(seq)
@@ -59,7 +101,7 @@ class Audit:
         if not self.state.last_seq:
             self.flag("its journal is empty")
             return
-        if not agrees:
+        if not (agrees and intact):
             problem = "its snapshot differs from its journal"
             if shortcut.last_seq > self.state.last_seq:
                 problem += f", which seems to have lost the events after {self.state.last_seq}"
@@ -77,10 +119,13 @@ class Audit:
     def _flag_damage(self, seq: int) -> None:
         self.flag(f"event {seq} is damaged, or does not follow from those before it")
 
-    def _take(self, stored: Row, body: bytes) -> bool:
+    def _take(self, stored: Row, body: bytes, stored_sum: int | None) -> bool:
         seq = self.state.last_seq + 1
         if stored[0] != seq:
             self.flag(f"event {seq} is missing")
+            return False
+        if not self._checksums.accept(body, stored_sum):
+            self.flag(f"event {seq} is damaged: it does not match its checksum")
             return False
         try:
             self.proof.take(event := pb.Event.FromString(body))

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from sojourn_server.errors import StartupError
-from sojourn_server.store.database import Row
+from sojourn_server.store.database import Damaged, Row
 from sojourn_server.store.schema import NoStore, check_not_newer
 
 try:
@@ -83,6 +83,14 @@ class _PostgresView:
 
     async def fetch(self, sql: str, *parameters: object) -> list[Row]:
         return [tuple(row) for row in await self._connection.fetch(sql, *parameters)]
+
+    @contextlib.asynccontextmanager
+    async def apart(self) -> AsyncIterator[None]:
+        try:
+            async with self._connection.transaction():
+                yield
+        except (asyncpg.DataCorruptedError, asyncpg.IndexCorruptedError) as error:
+            raise Damaged(cause(error)) from None
 
     async def stream(self, sql: str, *parameters: object, batch: int = 64) -> AsyncIterator[Row]:
         async for row in self._connection.cursor(sql, *parameters, prefetch=batch):

@@ -1,6 +1,7 @@
 """Checks a whole store, and can mend what is derived from its data."""
 
 import contextlib
+import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 
@@ -9,17 +10,23 @@ from google.protobuf.message import DecodeError
 from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.core.units import blob_id_of
-from sojourn_server.core.views import Listing
 from sojourn_server.errors import StartupError
-from sojourn_server.store import SessionRef
-from sojourn_server.store.maintenance.audit import Audit, Flaw
+from sojourn_server.store import Damaged, SessionRef
+from sojourn_server.store.maintenance.audit import Audit, Checksums, Flaw
 from sojourn_server.store.maintenance.progress import Progress
+from sojourn_server.store.maintenance.rewrite import rewrite_if_malformed
 from sojourn_server.store.maintenance.view import View, held, open_view
+from sojourn_server.store.meter import recount
+from sojourn_server.store.rows import sound
+from sojourn_server.store.store import is_postgres
 
-_SESSIONS = f"""SELECT key, tenant, id, {", ".join(Listing._fields)},
-    (SELECT state FROM snapshots WHERE session = key),
-    EXISTS (SELECT 1 FROM tombstones t WHERE t.tenant = s.tenant AND t.id = s.id)
-    FROM sessions s ORDER BY key"""
+# An index has all of these, so a session is named even where its row cannot be read.
+_SESSIONS = "SELECT key, tenant, id FROM sessions ORDER BY tenant, id"
+_PIECES = "SELECT data, checksum FROM blob_pieces WHERE blob = $1 ORDER BY number"
+_HOLDERS = """SELECT s.id FROM blob_refs r JOIN sessions s ON s.key = r.session
+    WHERE r.tenant = $1 AND r.id = $2 ORDER BY s.key"""
+_STRAY_PIECES = """SELECT blob FROM blob_pieces
+    EXCEPT SELECT pieces FROM blobs EXCEPT SELECT session FROM staged"""
 # A staged session is being made or erased.
 _STRAYS = """SELECT session FROM (SELECT DISTINCT session FROM {table}) AS found
     WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE key = found.session)
@@ -45,51 +52,70 @@ async def verify(
     """`report` is told of each flaw, and whether it was mended."""
     if not __debug__:
         raise StartupError("the fold's assertions check a journal: run Python without -O")
+    rewritten = None
+    if rebuild and not is_postgres(config.store):
+        rewritten = rewrite_if_malformed(path := config.path(config.store))
     async with contextlib.AsyncExitStack() as stack:
         database = await stack.enter_async_context(held(config)) if rebuild else None
-        inspection = _Inspection(await stack.enter_async_context(open_view(config)), progress)
+        view = await stack.enter_async_context(open_view(config))
+        inspection = _Inspection(view, await Checksums.of(view), progress)
         tally = inspection.tally
+        if rewritten:
+            tally.flaws = tally.mended = 1
+            problem = f"the file was damaged, and is written anew. Remove the old one, {rewritten}"
+            report(Flaw(str(path), problem), True)
         async for flaw in await stack.enter_async_context(contextlib.aclosing(inspection.flaws())):
             tally.flaws += 1
             if database and flaw.mend:
                 await database.transact(flaw.mend)
                 tally.mended += 1
             report(flaw, bool(database and flaw.mend))
+        if database:
+            await recount(database)
     return tally
 
 
 class _Inspection:
-    def __init__(self, view: View, progress: Progress) -> None:
+    def __init__(self, view: View, checksums: Checksums, progress: Progress) -> None:
+        self._checksums = checksums
         self.tally = Tally()
         self._view = view
         self._progress = progress
 
     async def flaws(self) -> AsyncGenerator[Flaw, None]:
-        if not self._view.shared:
-            found = [row[0] for row in await self._view.fetch("PRAGMA integrity_check(1)")]
-            if found != ["ok"]:
-                # No query of a damaged file can be trusted.
-                yield Flaw(self._view.name, f"the file is damaged: {' '.join(found[0].split())}")
-                return
         damaged = False
-        for flaws in (self._sessions, self._memories, self._lost_journals):
-            async for flaw in flaws():
+        for check in (self._file, self._sessions, self._memories, self._lost_journals):
+            async for flaw in self._around_damage(check):
                 damaged |= not flaw.mend
                 yield flaw
-        async for flaw in self._leftovers():
-            # While data is damaged, what seems left over may be what is needed to save it.
-            yield Flaw(flaw.place, flaw.problem) if damaged else flaw
+        for check in (self._leftovers, self._blobs):
+            async for flaw in self._around_damage(check):
+                # While data is damaged, what seems left over may be what is needed to save it.
+                yield Flaw(flaw.place, flaw.problem) if damaged else flaw
+
+    async def _around_damage(self, check: Callable[[], AsyncIterator[Flaw]]) -> AsyncIterator[Flaw]:
+        try:
+            async with self._view.apart():
+                async for flaw in check():
+                    yield flaw
+        except Damaged:
+            part = check.__name__.strip("_").replace("_", " ")
+            yield Flaw(self._view.name, f"a page that cannot be read ended the check of its {part}")
+
+    async def _file(self) -> AsyncIterator[Flaw]:
+        if not self._view.shared:
+            ((found,),) = await self._view.fetch("PRAGMA integrity_check(1)")
+            if found != "ok":
+                yield Flaw(self._view.name, f"the file is damaged: {' '.join(found.split())}")
 
     async def _count(self, table: str) -> int:
         return int((await self._view.fetch(f"SELECT count(*) FROM {table}"))[0][0])
 
     async def _sessions(self) -> AsyncIterator[Flaw]:
         with self._progress("Sessions", await self._count("sessions")) as advance:
-            async for key, tenant, name, *listing, saved, buried in self._view.stream(_SESSIONS):
-                audit = Audit(self._view, SessionRef(key, tenant, name))
-                await audit.run(listing, saved)
-                if buried:
-                    audit.flag("it is also recorded as deleted")
+            async for row in self._view.stream(_SESSIONS):
+                audit = Audit(self._view, SessionRef(*row), self._checksums)
+                await audit.run()
                 for flaw in audit.flaws:
                     yield flaw
                 self.tally.sessions += 1
@@ -98,12 +124,14 @@ class _Inspection:
                 advance(1)
 
     async def _memories(self) -> AsyncIterator[Flaw]:
-        sql = "SELECT tenant, id, scope, body FROM memories"
-        async for tenant, memory_id, scope, body in self._view.stream(sql):
+        sql = f"SELECT tenant, id, scope, body, {self._checksums.column} FROM memories"
+        async for tenant, memory_id, scope, body, stored in self._view.stream(sql):
             memory = pb.Memory()
             with contextlib.suppress(DecodeError, TypeError):
                 memory = pb.Memory.FromString(body)
-            if (memory.id, memory.scope) != (memory_id, scope):
+            if (memory.id, memory.scope) != (memory_id, scope) or not self._checksums.accept(
+                body, stored
+            ):
                 yield Flaw(f"memory {memory_id!r} of {tenant!r}", "it is damaged")
 
     async def _lost_journals(self) -> AsyncIterator[Flaw]:
@@ -119,15 +147,42 @@ class _Inspection:
         if self._view.shared and await self._count(f"notices WHERE {_AHEAD}"):
             problem = "it has positions of another PostgreSQL cluster"
             yield Flaw("notices", problem, [("UPDATE notices SET position = 0", [()])])
+        for row in await self._view.fetch(_STRAY_PIECES) if self._view.version >= 2 else ():
+            drop = "DELETE FROM blob_pieces WHERE blob = ?", [row]
+            yield Flaw("blob_pieces", f"it has rows of {row[0]}, which is no blob's key", [drop])
+
+    async def _blobs(self) -> AsyncIterator[Flaw]:
         with self._progress("Blobs", await self._count("blobs")) as advance:
-            sql = f"SELECT tenant, id, data, {_UNUSED} FROM blobs"
-            async for tenant, blob_id, data, unused in self._view.stream(sql, batch=1):
+            sql = f"SELECT tenant, id, {_UNUSED} FROM blobs ORDER BY tenant, id"
+            async for tenant, blob_id, unused in self._view.stream(sql):
                 place = f"blob {blob_id} of {tenant!r}"
-                if not isinstance(data, bytes) or blob_id_of(data) != blob_id:
+                if not await self._matches_hash(tenant, blob_id):
                     yield Flaw(place, "its bytes do not match its hash")
+                    for (name,) in await self._view.fetch(_HOLDERS, tenant, blob_id):
+                        yield Flaw(
+                            f"session {name!r} of {tenant!r}", f"its blob {blob_id} is damaged"
+                        )
                 elif unused:
                     # The deletion checks again, since a reference may just have been mended.
-                    sql = f"DELETE FROM blobs WHERE tenant = ? AND id = ? AND {_UNUSED}"
-                    yield Flaw(place, "nothing refers to it", [(sql, [(tenant, blob_id)])])
+                    blob = f"FROM blobs WHERE tenant = ? AND id = ? AND {_UNUSED}"
+                    pieces = f"DELETE FROM blob_pieces WHERE blob IN (SELECT pieces {blob})"
+                    drops = [(sql, [(tenant, blob_id)]) for sql in (pieces, f"DELETE {blob}")]
+                    yield Flaw(place, "nothing refers to it", drops)
                 self.tally.blobs += 1
                 advance(1)
+
+    async def _matches_hash(self, tenant: str, blob_id: str) -> bool:
+        columns = "size, pieces" if self._view.version >= 2 else "NULL, NULL"
+        sql = f"SELECT data, {columns} FROM blobs WHERE tenant = $1 AND id = $2"
+        with contextlib.suppress(Damaged):
+            async with self._view.apart():
+                for data, size, key in await self._view.fetch(sql, tenant, blob_id):
+                    if key is None:
+                        return isinstance(data, bytes) and blob_id_of(data) == blob_id
+                    digest = hashlib.sha256()
+                    async for piece, stored in self._view.stream(_PIECES, key):
+                        if sound(piece, stored):
+                            digest.update(piece)
+                            size -= len(piece)
+                    return not size and digest.hexdigest() == blob_id
+        return False

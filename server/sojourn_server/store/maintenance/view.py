@@ -9,8 +9,8 @@ from typing import Protocol
 from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
 from sojourn_server.store import Store, schema
-from sojourn_server.store.database import Database, Row
-from sojourn_server.store.sqlite import APPLICATION_ID
+from sojourn_server.store.database import Damaged, Database, Row
+from sojourn_server.store.sqlite import APPLICATION_ID, is_damage
 from sojourn_server.store.store import is_postgres
 
 
@@ -23,6 +23,9 @@ class View(Protocol):
     """Its format. A store is read as it is, so an older one lacks the tables that came later."""
 
     async def fetch(self, sql: str, *parameters: object) -> list[Row]: ...
+
+    def apart(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Reads that raise Damaged where they meet damage, and leave the view fit for others."""
 
     def stream(self, sql: str, *parameters: object, batch: int = 64) -> AsyncIterator[Row]:
         """Holds at most `batch` rows at a time."""
@@ -90,3 +93,12 @@ class _SqliteView:
     async def stream(self, sql: str, *parameters: object, batch: int = 64) -> AsyncIterator[Row]:
         for row in self._execute(sql, parameters):
             yield row
+
+    @contextlib.asynccontextmanager
+    async def apart(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            if is_damage(error):
+                raise Damaged("a page of its file is malformed") from error
+            raise

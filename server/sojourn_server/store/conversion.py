@@ -1,0 +1,95 @@
+"""Brings the rows of a format-1 store up to format 2, before a server uses it.
+
+It goes in small transactions, each of which can be repeated, and keeps its place in the table
+`conversion`. So it needs little memory and log, and goes on from there after a crash.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+
+from sojourn_server.core.units import blob_id_of
+from sojourn_server.store.blobs import INSERT_PIECE, PIECE_BYTES, piece_rows
+from sojourn_server.store.database import Damaged, Database, Row, Write
+from sojourn_server.store.meter import recount
+from sojourn_server.store.rows import checksum
+
+_BATCH_ROWS = 2000
+_BATCH_BYTES = 4 * 1024 * 1024
+_PLACE = "SELECT session, seq FROM conversion"
+log = logging.getLogger(__name__)
+
+
+async def convert(database: Database, new_key: Callable[[], int]) -> None:
+    if not await database.fetch(_PLACE):
+        return
+    async with database.converting():
+        # Another node may have done it meanwhile.
+        for place in await database.fetch(_PLACE):
+            log.warning("upgrading the store to format 2, which reads and writes all of it once")
+            keep_place = "UPDATE conversion SET session = ?, seq = ?"
+            await _add_checksums(database, "events", "session, seq", place, keep_place)
+            await _add_checksums(database, "memories", "tenant, id", ("", ""))
+            await _cut_blobs(database, new_key)
+            await recount(database)
+            await database.transact([("DELETE FROM conversion", [()])])
+
+
+async def _batch(database: Database, table: str, key: str, weight: str, after: Row) -> list[Row]:
+    """The next keys with their weights. Around damage, each is as heavy as a whole batch."""
+    source = f"FROM {table} WHERE ({key}) > (?, ?) ORDER BY {key} LIMIT {_BATCH_ROWS}"
+    try:
+        return list(await database.fetch(f"SELECT {key}, {weight} {source}", *after))
+    except Damaged:
+        return list(await database.fetch(f"SELECT {key}, {_BATCH_BYTES} {source}", *after))
+
+
+async def _add_checksums(
+    database: Database, table: str, key: str, after: Row, keep_place: str = ""
+) -> None:
+    read = f"SELECT body, {key} FROM {table} WHERE ({key}) > (?, ?) AND ({key}) <= (?, ?)"
+    update = f"UPDATE {table} SET checksum = ? WHERE ({key}) = (?, ?) AND checksum IS NULL"
+
+    async def add(keys: Sequence[Row], after: Row) -> None:
+        try:
+            found = await database.fetch(read, *after, *keys[-1])
+            rows = [(checksum(body), *at) for body, *at in found if isinstance(body, bytes)]
+            place: list[Write] = [(keep_place, [keys[-1]])] if keep_place else []
+            await database.transact([(update, rows), *place])
+        except Damaged:
+            # Halving finds the rows at fault. With no checksum, they read as damaged.
+            if half := len(keys) // 2:
+                await add(keys[:half], after)
+                await add(keys[half:], keys[half - 1])
+
+    while batch := await _batch(database, table, key, "length(body)", after):
+        keys, filled = [], 0
+        for row in batch:
+            keys.append(row[:2])
+            if (filled := filled + (row[2] or 0)) >= _BATCH_BYTES or row is batch[-1]:
+                await add(keys, after)
+                keys, filled, after = [], 0, row[:2]
+
+
+async def _cut_blobs(database: Database, new_key: Callable[[], int]) -> None:
+    after: Row = ("", "")
+    while batch := await _batch(database, "blobs", "tenant, id", "length(data)", after):
+        for tenant, blob_id, size in batch:
+            if size > PIECE_BYTES:
+                with contextlib.suppress(Damaged):
+                    await _cut_blob(database, tenant, blob_id, new_key())
+        after = batch[-1][:2]
+
+
+async def _cut_blob(database: Database, tenant: str, blob_id: str, key: int) -> None:
+    where = "WHERE tenant = ? AND id = ?"
+    ((data,),) = await database.fetch(f"SELECT data FROM blobs {where}", tenant, blob_id)
+    # A blob that is damaged stays as it is, or its pieces would pass for sound.
+    if isinstance(data, bytes) and len(data) > PIECE_BYTES and blob_id_of(data) == blob_id:
+        point = f"UPDATE blobs SET data = ?, size = ?, pieces = ? {where}"
+        await database.transact(
+            [
+                (point, [(b"", len(data), key, tenant, blob_id)]),
+                *((INSERT_PIECE, rows) for rows in piece_rows(key, data)),
+            ]
+        )

@@ -1,0 +1,136 @@
+"""Counts the bytes that each tenant has stored, and holds it to its quota.
+
+A count changes in the transaction that stores or erases the bytes, so no crash can part the two.
+Each node adds to rows of its own, and therefore never waits for another.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from sojourn_server.errors import Code, Fault
+from sojourn_server.store.database import Damaged, Database, Write
+from sojourn_server.store.leases import Leases
+from sojourn_server.store.slices import BLOB_REFS, EVENTS, MEMORIES, SLICE_ROWS, Table, of_blob
+
+ROW_BYTES = 64
+"""What an event or a memory takes besides its body."""
+SNAPSHOTS = Table("snapshots", "session", "session", 0, "length(state)")
+_COUNTED = {
+    EVENTS: f"length(body) + {ROW_BYTES}",
+    MEMORIES: f"length(body) + {ROW_BYTES}",
+    BLOB_REFS: of_blob("coalesce(size, length(data))"),
+    SNAPSHOTS: "length(state)",
+}
+_ADDING = "ON CONFLICT (tenant, node) DO UPDATE SET bytes = stored_bytes.bytes + excluded.bytes"
+_ADD = f"INSERT INTO stored_bytes VALUES (?, ?, ?) {_ADDING}"
+# Other nodes' writes are seen after this many seconds at most.
+_FRESH_FOR = 1.0
+# This is a guess, since nobody knows when the tenant will delete something.
+_RETRY_DELAY = 60
+
+
+def _total(table: Table, where: str) -> str:
+    return f"(SELECT coalesce(sum({_COUNTED[table]}), 0) FROM {table.name} WHERE {where})"
+
+
+_OF_SESSION = " + ".join(_total(table, "session = owners.key") for table in _COUNTED)
+
+
+class Meter:
+    def __init__(self, database: Database, leases: Leases, quota: Callable[[str], int]) -> None:
+        self._database = database
+        self._leases = leases
+        self._quota = quota
+        self._known: dict[str, int] = {}
+        self._known_until = 0.0
+
+    def add(self, tenant: str, size: int) -> Write:
+        self._expect(tenant, size)
+        return _ADD, [(tenant, self._leases.node, size)]
+
+    def add_if(self, tenant: str, size: int, condition: str, *given: object) -> Write:
+        self._expect(tenant, size)
+        return self._change(tenant, "CAST(? AS BIGINT)", condition, size, *given)
+
+    def add_rows(self, tenant: str, table: Table, where: str, *given: object) -> Write:
+        """Counts rows that an earlier write of the transaction has stored."""
+        return self._change(tenant, _total(table, where), "true", *given)
+
+    def refund(self, tenant: str, table: Table, where: str, *given: object) -> Write:
+        """Gives back rows that a later write of the transaction erases or replaces."""
+        return self._change(tenant, f"-{_total(table, where)}", "true", *given)
+
+    def _change(self, tenant: str, amount: str, condition: str, *given: object) -> Write:
+        sql = f"""INSERT INTO stored_bytes SELECT CAST(? AS TEXT), CAST(? AS BIGINT), {amount}
+            WHERE {condition} {_ADDING}"""
+        return sql, [(tenant, self._leases.node, *given)]
+
+    def _expect(self, tenant: str, size: int) -> None:
+        if tenant in self._known:
+            self._known[tenant] += size
+
+    async def used(self, tenant: str) -> int:
+        sql = "SELECT coalesce(sum(bytes), 0) FROM stored_bytes WHERE tenant = ?"
+        return int((await self._database.fetch(sql, tenant))[0][0])
+
+    async def refusal(self, tenant: str) -> Fault | None:
+        """Why the tenant may store no more. A refusal always rests on a fresh count."""
+        if not (most := self._quota(tenant)):
+            return None
+        if (now := time.monotonic()) > self._known_until:
+            self._known, self._known_until = {}, now + _FRESH_FOR
+        if self._known.get(tenant, most) < most:
+            return None
+        self._known[tenant] = used = await self.used(tenant)
+        if used < most:
+            return None
+        message = (
+            f"the tenant has reached its max_stored_bytes of {most:,}: "
+            "delete sessions or memories to make room"
+        )
+        return Fault(Code.RESOURCE_EXHAUSTED, "STORAGE_QUOTA", message, _RETRY_DELAY)
+
+    async def check(self, tenant: str) -> None:
+        """Raises the refusal, by a fresh count. A long job calls it after each slice."""
+        self._known.pop(tenant, None)
+        if fault := await self.refusal(tenant):
+            raise fault
+
+    async def gather(self) -> None:
+        """Takes over the rows of nodes that are gone, so that restarts add none for good."""
+        sql = """SELECT DISTINCT node FROM stored_bytes
+            WHERE node != 0 AND node NOT IN (SELECT id FROM nodes)"""
+        if gone := await self._database.fetch(sql):
+            move = f"""INSERT INTO stored_bytes SELECT tenant, 0, bytes FROM stored_bytes
+                WHERE node = ? {_ADDING}"""
+            drop = "DELETE FROM stored_bytes WHERE node = ?"
+            await self._database.transact(
+                [*self._database.one_at_a_time, (move, gone), (drop, gone)]
+            )
+
+
+async def count_afresh(database: Database) -> dict[str, int]:
+    """What each tenant has stored, by the rows themselves. Nothing may be writing meanwhile."""
+    totals = Counter[str]()
+    for source in ("SELECT key, tenant FROM sessions", "SELECT session AS key, tenant FROM staged"):
+        owners, after = f"FROM ({source}) AS owners WHERE key > ?", 0
+        while keys := await database.fetch(
+            f"SELECT key {owners} ORDER BY key LIMIT {SLICE_ROWS}", after
+        ):
+            spans = [(after, keys[-1][0])]
+            for span in spans:
+                try:
+                    sql = f"SELECT tenant, {_OF_SESSION} {owners} AND key <= ?"
+                    for tenant, size in await database.fetch(sql, *span):
+                        totals[tenant] += int(size)
+                except Damaged:
+                    # Each is tried again alone, so that only the damaged ones go uncounted.
+                    spans += [(key - 1, key) for (key,) in keys] if len(spans) == 1 else []
+            after = keys[-1][0]
+    return totals
+
+
+async def recount(database: Database) -> None:
+    rows = [(tenant, 0, size) for tenant, size in (await count_afresh(database)).items()]
+    await database.transact([("DELETE FROM stored_bytes", [()]), (_ADD, rows)])

@@ -1,0 +1,144 @@
+"""Erases what has a row in `staged`: a deleted session, or a fork, import or blob that failed.
+
+That row goes last, once nothing is left on disk, so whatever a crash cuts short is taken up again.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterable, Sequence
+
+from sojourn_server.store.database import Damaged, Database, Write
+from sojourn_server.store.leases import Leases
+from sojourn_server.store.meter import SNAPSHOTS, Meter
+from sojourn_server.store.slices import (
+    BLOB_PIECES,
+    BLOB_REFS,
+    EVENTS,
+    MEMORIES,
+    Slice,
+    Table,
+    slices,
+)
+from sojourn_server.store.writer import Lane, Writer
+
+UNSTAGE = "DELETE FROM staged WHERE session = ?"
+_SCRUB_RETRY = 1.0
+_UNSHARED = f"""FROM blobs WHERE (tenant, id) IN (
+    SELECT tenant, id FROM blob_refs mine WHERE {BLOB_REFS.in_slice} AND NOT EXISTS (
+        SELECT 1 FROM blob_refs other WHERE other.tenant = mine.tenant
+        AND other.id = mine.id AND other.session != mine.session))"""
+_STAGE_PIECES = f"""INSERT INTO staged SELECT pieces, CAST(? AS BIGINT), tenant {_UNSHARED}
+    AND pieces IS NOT NULL"""
+_PIECES = f"""SELECT pieces FROM blobs WHERE pieces IS NOT NULL
+    AND (tenant, id) IN (SELECT tenant, id FROM blob_refs WHERE {BLOB_REFS.in_slice})"""
+log = logging.getLogger(__name__)
+
+
+class Sweeper:
+    def __init__(self, database: Database, writer: Writer, leases: Leases, meter: Meter) -> None:
+        self._database = database
+        self._writer = writer
+        self._leases = leases
+        self._meter = meter
+        self._unswept: asyncio.Queue[int] = asyncio.Queue()
+
+    def stage(self, key: int, tenant: str) -> Write:
+        return "INSERT INTO staged VALUES (?, ?, ?)", [(key, self._leases.node, tenant)]
+
+    def later(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self._unswept.put_nowait(key)
+
+    async def take_up_abandoned(self) -> None:
+        """Queues what servers that are gone had staged. A lone server asks at start-up only."""
+        sql = "SELECT session FROM staged WHERE node NOT IN (SELECT id FROM nodes)"
+        self.later(row[0] for row in await self._database.fetch(sql))
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            if not await self.sweep(await self._unswept.get()):
+                await asyncio.sleep(_SCRUB_RETRY)
+
+    async def sweep(self, key: int, *, scrub: bool = True) -> bool:
+        """Says whether it is done. If not, or if it raises, the rest is swept later.
+
+        What was unveiled after all is left alone.
+        """
+        done = False
+        try:
+            await self._writer.flush()
+            done = await self._sweep(key, scrub=scrub)
+        finally:
+            if not done:
+                self.later([key])
+        return done
+
+    async def _sweep(self, key: int, *, scrub: bool) -> bool:
+        if (tenant := await self._tenant_if_staged(key)) is None:
+            return True
+        whole = True
+        for table in (MEMORIES, EVENTS, BLOB_REFS, BLOB_PIECES, SNAPSHOTS):
+            try:
+                async for part in slices(self._database, table, key):
+                    whole &= await self._erase_around_damage(tenant, table, part)
+            except Damaged:
+                whole = False
+        # Its row in `notices` stays: that keeps the positions of the feed from going back.
+        try:
+            await self._write(tenant, [("DELETE FROM labels WHERE session = ?", [(key,)])])
+        except Damaged:
+            whole = False
+        if scrub and not await self._database.scrub():
+            return False
+        if whole:
+            await self._write(tenant, [(UNSTAGE, [(key,)])])
+        else:
+            log.warning("a damaged page keeps deleted rows: run `sojourn store verify --rebuild`")
+        return True
+
+    async def _tenant_if_staged(self, key: int) -> str | None:
+        # The write changes nothing. It waits for a commit in doubt that may yet unveil the key.
+        sql = "SELECT tenant FROM staged WHERE session = ?"
+        if (rows := await self._database.fetch(sql, key)) and self._leases.shared:
+            hold = "UPDATE staged SET node = node WHERE session = ?"
+            await self._write(rows[0][0], [(hold, [(key,)])])
+            rows = await self._database.fetch(sql, key)
+        return str(rows[0][0]) if rows else None
+
+    async def _erase_around_damage(self, tenant: str, table: Table, part: Slice) -> bool:
+        with contextlib.suppress(Damaged):
+            await self._erase(tenant, table, part)
+            return True
+        if table is EVENTS and not self._leases.shared:
+            # SQLite cannot remove rows beside a damaged page, but it can overwrite them.
+            blank = "UPDATE events SET body = zeroblob(length(body)) WHERE session = ? AND seq = ?"
+            sql = f"SELECT session, seq FROM events WHERE {table.in_slice}"
+            for row in await self._database.fetch(sql, *part):
+                with contextlib.suppress(Damaged):
+                    await self._write(tenant, [(blank, [row])])
+        return False
+
+    async def _erase(self, tenant: str, table: Table, part: Slice) -> None:
+        writes: list[Write] = []
+        pieces: list[int] = []
+        if table is not BLOB_PIECES:
+            writes.append(self._meter.refund(tenant, table, table.in_slice, *part))
+        if table is BLOB_REFS:
+            pieces = [row[0] for row in await self._database.fetch(_PIECES, *part)]
+            writes.append((_STAGE_PIECES, [(self._leases.node, *part)]))
+            writes.append((f"DELETE {_UNSHARED}", [part]))
+            # Another node may have come to share a blob between those two statements.
+            writes.append((f"DELETE FROM staged WHERE session IN ({_PIECES})", [part]))
+        writes.append((f"DELETE FROM {table.name} WHERE {table.in_slice}", [part]))
+        try:
+            await self._write(tenant, writes)
+            while pieces:
+                await self._sweep(pieces[-1], scrub=False)
+                pieces.pop()
+        finally:
+            self.later(pieces)
+
+    async def _write(self, tenant: str, writes: Sequence[Write]) -> None:
+        # Sweeps take turns, or two sessions that share a blob could each leave it to the other.
+        await self._writer.write([*self._database.one_at_a_time, *writes], Lane.ERASING, tenant)
