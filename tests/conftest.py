@@ -12,6 +12,7 @@ from tests.harness import Client, ServerProcess
 
 # With SOJOURN_TEST_POSTGRES set, these suites run on PostgreSQL.
 ON_EITHER_STORE = {
+    "abuse",
     "access",
     "acting",
     "conversation",

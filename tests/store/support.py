@@ -4,6 +4,7 @@ import contextlib
 
 from sojourn_server.config import load
 from sojourn_server.store import Store
+from sojourn_server.store.meter import count_afresh
 
 
 @contextlib.asynccontextmanager
@@ -14,3 +15,16 @@ async def opened(folder):
         yield store
     finally:
         await store.close()
+
+
+async def miscounted(store):
+    """The tenants whose running count differs from what their rows add up to."""
+    afresh = await count_afresh(store.database)
+    counted = await store.database.fetch("SELECT DISTINCT tenant FROM stored_bytes")
+    tenants = {*afresh, *(tenant for (tenant,) in counted)}
+    pairs = {name: (await store.meter.used(name), afresh.get(name, 0)) for name in tenants}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+async def count(store, table):
+    return (await store.database.fetch(f"SELECT count(*) FROM {table}"))[0][0]

@@ -20,23 +20,33 @@ async def forgotten(folder):
     await until(erased)
 
 
-async def test_rows_that_earlier_deletes_have_moved_leave_no_copy(tmp_path):
-    chance = random.Random(2)
-    refs = [SessionRef(key, "default", str(key)) for key in range(1, 101)]
+async def test_rows_that_sqlite_has_moved_leave_no_copy_once_a_delete_returns(tmp_path):
+    chance, kept = random.Random(2), set()
 
     def message(ref, seq):
-        text = f"<secret {ref.key}>" * chance.randrange(1, 30)
-        return Commit(ref, [pb.Event(seq=seq, turn_queued={"input": {"text": text}})])
+        def text():
+            return f"<secret {ref.key}>" * chance.randrange(1, 30)
+
+        event = pb.Event(seq=seq, turn_queued={"input": {"text": text()}})
+        return Commit(ref, [event], labels={str(seq): text()}, snapshot=text().encode())
 
     async with opened(tmp_path) as store:
-        for seq in range(1, 31):
-            await asyncio.gather(*(store.journal.append(message(ref, seq)) for ref in refs))
-        for ref in (deleted := chance.sample(refs, 75)):
-            await store.directory.erase(ref)
-            await store.sweeper.sweep(ref.key)
+        # Later rounds visit only the pages that were written since, in more than one log.
+        for start in (1, 101, 201):
+            refs = [SessionRef(key, "default", str(key)) for key in range(start, start + 100)]
+            for seq in range(1, 21):
+                await asyncio.gather(*(store.journal.append(message(ref, seq)) for ref in refs))
+            kept |= set(refs)
+            for ref in chance.sample(sorted(kept), 60):
+                await store.directory.erase(ref)
+                assert await store.sweeper.sweep(ref.key)
+                kept.remove(ref)
+                assert f"<secret {ref.key}>".encode() not in on_disk(tmp_path)
+        assert await store.database.fetch("PRAGMA integrity_check") == [("ok",)]
+        assert [len(await store.journal.page(ref.key, 0)) for ref in kept] == [20] * len(kept)
 
     found = {int(key) for key in re.findall(rb"<secret (\d+)>", on_disk(tmp_path))}
-    assert found == {ref.key for ref in refs if ref not in deleted}
+    assert found == {ref.key for ref in kept}
 
 
 async def test_a_delete_during_a_backup_is_finished_once_that_has_ended(tmp_path):

@@ -118,6 +118,12 @@ def check_quota(draft: Draft) -> None:
         raise fault
 
 
+def check_storage(draft: Draft) -> None:
+    """For what starts no work and ends none, and could yet fill the store."""
+    if fault := draft.facts.no_storage:
+        raise fault
+
+
 def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay:
     """Carries out a command once, however often it is sent. Raises a Fault to refuse it."""
     check_scopes(actor, sent)

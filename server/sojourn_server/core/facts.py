@@ -51,5 +51,7 @@ class Facts:
     partial_replies: Mapping[int, PartialReply] = field(default_factory=dict)
     no_quota: Fault | None = None
     """Why the tenant may start no work."""
+    no_storage: Fault | None = None
+    """Why the tenant may store nothing new, even where that starts no work."""
     no_place: Fault | None = None
     """Why the tenant may not set one more session running."""

@@ -36,6 +36,7 @@ class Create(Request[pb.Session]):
 
     def if_missing(self, draft: Draft) -> None:
         if not draft.state.last_seq:
+            commands.check_storage(draft)
             lifecycle.create(draft, self.agent, self.metadata, self._origin())
 
     def _origin(self) -> bytes:

@@ -36,12 +36,13 @@ class FactFinder:
         for blob_id in sizes if sum(sizes.values()) <= MAX_LOADED_BYTES else ():
             if blob := await journal.blob(ref.key, blob_id):
                 blobs[blob_id] = blob[0]
-        no_room = await self._store.meter.refusal(ref.tenant) if lookup.starts_work else None
+        no_storage = await self._store.meter.refusal(ref.tenant)
         facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs)
+        facts.no_storage = no_storage
         for pin in lookup.pins:
             if problem := self._bindings.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem
         if lookup.starts_work:
             facts.no_quota, facts.no_place = self._quota_refusals(ref.tenant)
-            facts.no_quota = no_room or facts.no_quota
+            facts.no_quota = no_storage or facts.no_quota
         return facts

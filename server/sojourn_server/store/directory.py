@@ -10,6 +10,7 @@ from sojourn_server.errors import not_found
 from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write
 from sojourn_server.store.journal import (
     DELETE_WORKER_CALLS,
+    NOT_DELETED,
     STORED_COLUMNS,
     Commit,
     Journal,
@@ -23,7 +24,7 @@ from sojourn_server.store.leases import Leases
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.rows import hash64
 from sojourn_server.store.slices import BLOB_REFS, EVENTS, SLICE_ROWS, slices
-from sojourn_server.store.sweeper import UNSTAGE, Sweeper
+from sojourn_server.store.sweeper import DELETE_SESSION, UNSTAGE, Sweeper
 from sojourn_server.store.writer import Lane, Writer
 
 _BURY = "INSERT INTO tombstones VALUES (?, ?)"
@@ -69,19 +70,19 @@ class Directory:
 
     async def find(self, tenant: str, session_id: str) -> tuple[Stored | None, bool]:
         """The session, and whether one of that id was deleted."""
-        sql = f"""SELECT {STORED_COLUMNS} FROM sessions s WHERE tenant = ? AND id = ?
-            UNION ALL SELECT NULL, tenant, id, NULL, NULL, NULL, NULL FROM tombstones
-            WHERE tenant = ? AND id = ?"""
+        named, given = "WHERE tenant = ? AND id = ?", (tenant, session_id) * 2
+        rest = f"""FROM sessions s {named}
+            UNION ALL SELECT NULL, tenant, id, NULL, NULL, NULL, NULL FROM tombstones {named}"""
         try:
-            rows = await self._database.fetch(sql, tenant, session_id, tenant, session_id)
+            rows = await self._database.fetch(f"SELECT {STORED_COLUMNS} {rest}", *given)
         except Damaged:
-            sql = "SELECT key, tenant, id FROM sessions WHERE tenant = ? AND id = ?"
-            for row in await self._database.fetch(sql, tenant, session_id):
-                return await stored_around_damage(self._database, SessionRef(*row)), False
-            raise
-        for row in rows:
-            return (None, True) if row[0] is None else (stored_of(row), False)
-        return None, False
+            sql = f"SELECT key, tenant, id, NULL, NULL, NULL, NULL {rest}"
+            rows = await self._database.fetch(sql, *given)
+        if not rows or any(row[0] is None for row in rows):
+            return None, bool(rows)
+        if (stored := stored_of(rows[0])).damaged:
+            stored = await stored_around_damage(self._database, stored.ref)
+        return stored, False
 
     async def get(self, tenant: str, session_id: str) -> Stored:
         """Looks a session up by a client's id, without waking it."""
@@ -92,7 +93,7 @@ class Directory:
         return stored
 
     async def children(self, parent: SessionRef) -> list[str]:
-        sql = "SELECT id FROM sessions WHERE tenant = ? AND parent_id = ?"
+        sql = f"SELECT id FROM sessions s WHERE tenant = ? AND parent_id = ? AND {NOT_DELETED}"
         return [row[0] for row in await self._database.fetch(sql, *parent.name)]
 
     async def descendant(self, ancestor: SessionRef, path: Sequence[str]) -> int | None:
@@ -136,7 +137,7 @@ class Directory:
             terms.append(("s.key = l.session AND l.label = ?", (label,)))
         has_label = "EXISTS (SELECT 1 FROM labels WHERE session = s.key AND name = ? AND value = ?)"
         terms += [(has_label, label) for label in wanted.metadata.items()]
-        where, given = _all_of(terms)
+        where, given = _all_of([*terms, (NOT_DELETED, ())])
         source += f" WHERE {where} AND {key} < ? ORDER BY {key} DESC LIMIT ?"
         try:
             sql = f"SELECT {STORED_COLUMNS} FROM {source}"
@@ -177,7 +178,7 @@ class Directory:
 
     async def _scan(self, columns: str, which: str, given: Row, limit: int) -> Sequence[Row]:
         """Rows of `sessions`, without those that lie on a damaged page."""
-        select = f"SELECT {columns} FROM sessions WHERE"
+        select = f"SELECT {columns} FROM sessions s WHERE {NOT_DELETED} AND"
         with contextlib.suppress(Damaged):
             return await self._database.fetch(f"{select} {which} LIMIT ?", *given, limit)
         # The sums keep SQLite from the table, so that it takes the keys from an index.
@@ -234,12 +235,15 @@ class Directory:
     async def erase(self, ref: SessionRef) -> None:
         """The session is gone with this one commit. Its rows are left to the sweeper."""
         writes: list[Write] = [
-            ("DELETE FROM sessions WHERE key = ?", [(ref.key,)]),
             (DELETE_WORKER_CALLS, [(ref.key,)]),
             (_BURY, [ref.name]),
             self._sweeper.stage(ref.key, ref.tenant),
         ]
-        await self._writer.write(writes, Lane.ERASING, ref.tenant)
+        try:
+            remove = DELETE_SESSION, [(ref.key,)]
+            await self._writer.write([remove, *writes], Lane.ERASING, ref.tenant)
+        except Damaged:
+            await self._writer.write(writes, Lane.ERASING, ref.tenant)
 
     async def bury(self, ref: SessionRef) -> None:
         """Records as deleted a session that was never created, so that it never can be."""

@@ -15,13 +15,23 @@ from sojourn_server.errors import not_found
 from sojourn_server.store.blobs import PIECE_BYTES, Blobs
 from sojourn_server.store.database import Damaged, Database, Row, Write, marks
 from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
-from sojourn_server.store.rows import KINDS, checksum, event_row, hash64, sound
+from sojourn_server.store.rows import (
+    EVENT_BLOB_PREFIX,
+    KINDS,
+    checksum,
+    event_row,
+    hash64,
+    new_pointer,
+    pointed_to,
+    sound,
+)
 from sojourn_server.store.slices import SLICE_BYTES
 from sojourn_server.store.writer import Lane, Writer
 
 LAST = 2**63 - 1
 PAGE_EVENTS = 1000
 PAGE_BYTES = 2 * 1024 * 1024
+_LARGEST_COMMIT = 2 * SLICE_BYTES
 _LARGE_COMMIT = SLICE_BYTES // 4
 
 
@@ -77,7 +87,9 @@ _LEASED = "EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"
 STORED_COLUMNS = f"""s.key, s.tenant, s.id, {_LAST_SEQ}, {_LEASED},
     (SELECT state FROM snapshots WHERE session = s.key),
     (SELECT checksum FROM snapshots WHERE session = s.key)"""
-_EXISTS = "SELECT 1 FROM sessions WHERE key = ?"
+# A deleted session keeps its row for as long as a damaged page prevents its removal.
+NOT_DELETED = "NOT EXISTS (SELECT 1 FROM staged WHERE staged.session = s.key)"
+_EXISTS = f"SELECT 1 FROM sessions s WHERE key = ? AND {NOT_DELETED}"
 
 
 def stored_of(row: Row) -> Stored:
@@ -100,16 +112,16 @@ async def stored_by_key(database: Database, tenant: str, key: int) -> Stored | N
     # The second query is slow, but reads only an index.
     for match in ("key = ?", "key + 0 = ? ORDER BY id"):
         with contextlib.suppress(Damaged):
-            sql = f"SELECT key, tenant, id FROM sessions WHERE tenant = ? AND {match}"
+            sql = f"SELECT key, tenant, id FROM sessions s WHERE tenant = ? AND {NOT_DELETED} AND {match}"
             rows = await database.fetch(sql, tenant, key)
             return await stored_around_damage(database, SessionRef(*rows[0])) if rows else None
     return None
 
 
-def writes_of(commit: Commit) -> list[Write]:
-    """All but its blobs and the count of its bytes. The events come first."""
+def derived_writes(commit: Commit) -> list[Write]:
+    """All but its events, its blobs and the count of its bytes."""
     key, tenant, _ = ref = commit.ref
-    writes: list[Write] = [(_INSERT_EVENT, [event_row(key, event) for event in commit.events])]
+    writes: list[Write] = []
     if listing := commit.listing:
         flags = int(listing.needs_server), int(listing.has_loops)
         kinship = int(listing.is_workflow), listing.parent_id
@@ -142,24 +154,38 @@ class Journal:
 
     def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
-        if commit.blobs:
-            return asyncio.create_task(self._append_with_blobs(commit, more))
-        return self._write(commit, more, 0)
+        bodies = [event.SerializeToString() for event in commit.events]
+        if commit.blobs or sum(map(len, bodies)) > _LARGEST_COMMIT:
+            return asyncio.create_task(self._append_in_pieces(commit, bodies, more))
+        return self._write(commit, bodies, more, 0)
 
-    def _write(self, commit: Commit, more: Sequence[Write], size: int) -> asyncio.Future[None]:
+    def _write(
+        self, commit: Commit, bodies: list[bytes], more: Sequence[Write], size: int
+    ) -> asyncio.Future[None]:
         """`size` is that of `more`."""
-        (key, tenant, _), writes = commit.ref, writes_of(commit)
-        added = sum([len(row[5]) + ROW_BYTES for row in writes[0][1]])
+        key, tenant, _ = commit.ref
+        rows = [event_row(key, *each) for each in zip(commit.events, bodies, strict=True)]
+        writes: list[Write] = [(_INSERT_EVENT, rows)]
+        added = sum(map(len, bodies)) + ROW_BYTES * len(bodies)
         if commit.snapshot is not None:
             added += len(commit.snapshot)
-            writes.insert(0, self._meter.refund(tenant, SNAPSHOTS, "session = ?", key))
+            writes.append(self._meter.refund(tenant, SNAPSHOTS, "session = ?", key))
+        writes += *derived_writes(commit), *more, self._meter.add(tenant, added)
         lane = Lane.LARGE if size + added >= _LARGE_COMMIT else Lane.GROUPED
-        return self._writer.write([*writes, *more, self._meter.add(tenant, added)], lane, tenant)
+        return self._writer.write(writes, lane, tenant)
 
-    async def _append_with_blobs(self, commit: Commit, more: Sequence[Write]) -> None:
-        (key, tenant, _), writes, staged, size = commit.ref, [*more], list[int](), 0
+    async def _append_in_pieces(
+        self, commit: Commit, bodies: list[bytes], more: Sequence[Write]
+    ) -> None:
+        """Stages what is large, so that the commit itself is small."""
+        (key, tenant, _), blobs = commit.ref, dict(commit.blobs)
+        for index, body in enumerate(bodies) if sum(map(len, bodies)) > _LARGEST_COMMIT else ():
+            if len(body) > PIECE_BYTES:
+                blob_id, bodies[index] = new_pointer()
+                blobs[blob_id] = commit.events[index].seq, body
+        writes, staged, size = [*more], list[int](), 0
         try:
-            for blob_id, (seq, data) in commit.blobs.items():
+            for blob_id, (seq, data) in blobs.items():
                 if len(data) <= PIECE_BYTES and (size < SLICE_BYTES or not data):
                     writes.append(self._blobs.small(tenant, blob_id, data))
                     size += len(data)
@@ -167,19 +193,32 @@ class Journal:
                     writes += await self._blobs.large(tenant, blob_id, data, staged)
                 writes += self._blobs.refer(key, tenant, blob_id, seq, len(data))
             # The writes of a large blob must keep their order, and so stay out of a group.
-            await self._write(commit, writes, _LARGE_COMMIT if staged else size)
+            await self._write(commit, bodies, writes, _LARGE_COMMIT if staged else size)
         finally:
             self._blobs.release(staged)
 
-    async def _events(self, sql: str, *parameters: object) -> list[pb.Event]:
+    async def _events(
+        self, sql: str, key: int, *given: object, most_bytes: int = LAST
+    ) -> list[pb.Event]:
         events = []
-        for seq, body, stored in await self._database.fetch(sql, *parameters):
-            if not sound(body, stored) or (event := pb.Event.FromString(body)).seq != seq:
+        for seq, stored, stored_sum in await self._database.fetch(sql, key, *given):
+            if not sound(body := stored, stored_sum):
                 raise Damaged(f"event {seq} of the session does not match its checksum")
+            if blob_id := pointed_to(stored):
+                if (blob := await self.blob(key, blob_id)) is None:
+                    await self._check_deleted(key, seq - 1)
+                    return []
+                body = blob[0]
+            if (event := pb.Event.FromString(body)).seq != seq:
+                raise Damaged(f"event {seq} of the session is in another's place")
             events.append(event)
+            if (most_bytes := most_bytes - len(body)) <= 0:
+                break
         return events
 
-    async def _page(self, where: str, order: str, limit: int, *given: object) -> list[pb.Event]:
+    async def _page(
+        self, where: str, order: str, limit: int, key: int, *given: object
+    ) -> list[pb.Event]:
         """Reads up to `limit` events, and fewer once they have filled PAGE_BYTES."""
         column, _, descending = order.partition(" ")
         place = f"-{column}" if descending else column
@@ -191,7 +230,7 @@ class Journal:
                 ) AS candidates
             ) AS page JOIN events e ON e.session = page.session AND e.seq = page.seq
             WHERE total - size < {PAGE_BYTES} ORDER BY place"""
-        return await self._events(sql, *given, limit)
+        return await self._events(sql, key, *given, limit, most_bytes=PAGE_BYTES)
 
     async def page(
         self, key: int, after: int, through: int = LAST, limit: int = PAGE_EVENTS
@@ -268,6 +307,7 @@ class Journal:
         return await self._blobs.sizes(key, blob_ids)
 
     async def blob_ids(self, key: int, through: int = LAST) -> list[tuple[str, int]]:
-        """Each blob, with the first event that names it."""
+        """Each file's blob, with the first event that names it."""
         sql = "SELECT id, seq FROM blob_refs WHERE session = ? AND seq <= ? ORDER BY seq, id"
-        return [(row[0], row[1]) for row in await self._database.fetch(sql, key, through)]
+        rows = await self._database.fetch(sql, key, through)
+        return [(row[0], row[1]) for row in rows if not row[0].startswith(EVENT_BLOB_PREFIX)]

@@ -6,10 +6,10 @@ Each node adds to rows of its own, and therefore never waits for another.
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sojourn_server.errors import Code, Fault
-from sojourn_server.store.database import Damaged, Database, Write
+from sojourn_server.store.database import Damaged, Database, Row, Write
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.slices import BLOB_REFS, EVENTS, MEMORIES, SLICE_ROWS, Table, of_blob
 
@@ -113,11 +113,10 @@ class Meter:
 async def count_afresh(database: Database) -> dict[str, int]:
     """What each tenant has stored, by the rows themselves. Nothing may be writing meanwhile."""
     totals = Counter[str]()
-    for source in ("SELECT key, tenant FROM sessions", "SELECT session AS key, tenant FROM staged"):
+    live = "SELECT key, tenant FROM sessions WHERE key NOT IN (SELECT session FROM staged)"
+    for source in (live, "SELECT session AS key, tenant FROM staged"):
         owners, after = f"FROM ({source}) AS owners WHERE key > ?", 0
-        while keys := await database.fetch(
-            f"SELECT key {owners} ORDER BY key LIMIT {SLICE_ROWS}", after
-        ):
+        while keys := await _keys(database, owners, after):
             spans = [(after, keys[-1][0])]
             for span in spans:
                 try:
@@ -129,6 +128,16 @@ async def count_afresh(database: Database) -> dict[str, int]:
                     spans += [(key - 1, key) for (key,) in keys] if len(spans) == 1 else []
             after = keys[-1][0]
     return totals
+
+
+async def _keys(database: Database, owners: str, after: int) -> Sequence[Row]:
+    try:
+        return await database.fetch(f"SELECT key {owners} ORDER BY key LIMIT {SLICE_ROWS}", after)
+    except Damaged:
+        # The sums keep SQLite from the table, so that it takes the keys from an index.
+        return await database.fetch(
+            f"SELECT key {owners.replace('key >', 'key + 0 >')} ORDER BY key + 0", after
+        )
 
 
 async def recount(database: Database) -> None:

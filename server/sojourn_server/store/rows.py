@@ -1,12 +1,16 @@
 """The columns that are derived from an event, so that it can be found without being read."""
 
 import hashlib
+import secrets
 import zlib
 
 from sojourn import v1 as pb
 from sojourn_server.store.database import Row
 
 KINDS = {field.name: field.number for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
+# A large event lies in a blob, and its row holds only that blob's id. No message begins so.
+_POINTER = b"\0"
+EVENT_BLOB_PREFIX = "event/"
 
 
 def hash64(*parts: str) -> int:
@@ -25,7 +29,17 @@ def sound(data: object, stored: object) -> bool:
     return isinstance(data, bytes) and checksum(data) == stored
 
 
-def event_row(session: int, event: pb.Event) -> Row:
+def new_pointer() -> tuple[str, bytes]:
+    """An id for a large event's blob, which no client can guess, and the body that names it."""
+    blob_id = EVENT_BLOB_PREFIX + secrets.token_hex(16)
+    return blob_id, _POINTER + blob_id.encode()
+
+
+def pointed_to(body: bytes) -> str | None:
+    return body[1:].decode() if body.startswith(_POINTER) else None
+
+
+def event_row(session: int, event: pb.Event, body: bytes) -> Row:
     """A landmark is the number that a listing of that kind of event is ordered by."""
     landmark = None
     match kind := event.WhichOneof("kind") or "":
@@ -36,5 +50,4 @@ def event_row(session: int, event: pb.Event) -> Row:
         case "anchor_set" | "context_reset" if getattr(event, kind).label:
             landmark = event.seq
     command = hash64(event.command_id) if event.command_digest and event.command_id else None
-    body = event.SerializeToString()
     return session, event.seq, KINDS[kind], landmark, command, body, checksum(body)

@@ -23,6 +23,7 @@ from sojourn_server.store.slices import (
 from sojourn_server.store.writer import Lane, Writer
 
 UNSTAGE = "DELETE FROM staged WHERE session = ?"
+DELETE_SESSION = "DELETE FROM sessions WHERE key = ?"
 _SCRUB_RETRY = 1.0
 _UNSHARED = f"""FROM blobs WHERE (tenant, id) IN (
     SELECT tenant, id FROM blob_refs mine WHERE {BLOB_REFS.in_slice} AND NOT EXISTS (
@@ -87,6 +88,8 @@ class Sweeper:
         # Its row in `notices` stays: that keeps the positions of the feed from going back.
         try:
             await self._write(tenant, [("DELETE FROM labels WHERE session = ?", [(key,)])])
+            if await self._database.fetch("SELECT 1 FROM sessions WHERE key = ?", key):
+                await self._write(tenant, [(DELETE_SESSION, [(key,)])])
         except Damaged:
             whole = False
         if scrub and not await self._database.scrub():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks
-from sojourn_server.core.commands import Starts, command
+from sojourn_server.core.commands import Starts, check_storage, command
 from sojourn_server.core.context import verbatim
 from sojourn_server.core.context.messages import Message, cut_point, estimate
 from sojourn_server.core.context.prompt import Selection
@@ -88,6 +88,7 @@ class Summarise(Effect):
 def reset(draft: Draft, body: pb.ResetCommand) -> None:
     checks.check_name("reset.label", body.label, required=False)
     checks.check_idle(draft.state, "reset")
+    check_storage(draft)
     if body.summarize and draft.state.context.seqs:
         _begin(draft, pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_RESET, label=body.label))
     else:

@@ -3,7 +3,7 @@
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
 from sojourn_server.core.bounds import bound
-from sojourn_server.core.commands import Starts, command
+from sojourn_server.core.commands import Starts, check_storage, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import spec
 from sojourn_server.core.state import State
@@ -11,6 +11,7 @@ from sojourn_server.core.state import State
 
 @command("chat", starts=Starts.NOTHING)
 def anchor(draft: Draft, body: pb.AnchorCommand) -> None:
+    check_storage(draft)
     draft.emit(pb.AnchorSet(label=body.label), turn=0)
 
 
@@ -53,6 +54,7 @@ def update_agent(draft: Draft, body: pb.UpdateAgentCommand) -> None:
 
 def _change_tools(draft: Draft, change: pb.ClientToolsSet | pb.AgentUpdated) -> None:
     """Also withdraws the unclaimed calls of tools that changed, so that they are checked again."""
+    check_storage(draft)
     before = list(draft.state.agent.client_tools)
     draft.emit(change)
     changed = {tool.name for tool in before if tool not in draft.state.agent.client_tools}

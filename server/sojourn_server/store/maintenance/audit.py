@@ -10,9 +10,9 @@ from sojourn_server.core.proof import Proof
 from sojourn_server.core.views import Listing, listing_of, worker_calls_of
 from sojourn_server.store import Commit, SessionRef
 from sojourn_server.store.database import Damaged, Row, Write
-from sojourn_server.store.journal import DELETE_WORKER_CALLS, writes_of
+from sojourn_server.store.journal import DELETE_WORKER_CALLS, derived_writes
 from sojourn_server.store.maintenance.view import View
-from sojourn_server.store.rows import event_row, hash64, sound
+from sojourn_server.store.rows import event_row, hash64, pointed_to, sound
 
 _BLOB_ID = re.compile(rb"[0-9a-f]{64}")
 _EVENTS = """SELECT seq, kind, landmark, command, body, {checksum} FROM events
@@ -20,6 +20,7 @@ _EVENTS = """SELECT seq, kind, landmark, command, body, {checksum} FROM events
 _ROW = f"""SELECT {", ".join(Listing._fields)},
     EXISTS (SELECT 1 FROM tombstones t WHERE t.tenant = s.tenant AND t.id = s.id)
     FROM sessions s WHERE key = $1"""
+_PIECES = "SELECT data, checksum FROM blob_pieces WHERE blob = $1 ORDER BY number"
 _SET_COLUMNS = "UPDATE events SET kind = ?, landmark = ?, command = ? WHERE session = ? AND seq = ?"
 _SET_LISTING = (
     f"UPDATE sessions SET {', '.join(f'{name} = ?' for name in Listing._fields)} WHERE key = ?"
@@ -49,6 +50,19 @@ class Checksums:
 
     def accept(self, data: object, stored: object) -> bool:
         return (stored is None and not self.required) or sound(data, stored)
+
+
+async def read_blob(view: View, tenant: str, blob_id: str) -> bytes | None:
+    """Gives None if it is missing, or if any of its pieces is missing or changed."""
+    columns = "size, pieces" if view.version >= 2 else "NULL, NULL"
+    sql = f"SELECT data, {columns} FROM blobs WHERE tenant = $1 AND id = $2"
+    for data, size, key in await view.fetch(sql, tenant, blob_id):
+        if key is not None:
+            pieces = await view.fetch(_PIECES, key)
+            data = b"".join(piece for piece, stored in pieces if sound(piece, stored))
+        if isinstance(data, bytes) and (key is None or len(data) == size):
+            return data
+    return None
 
 
 class Audit:
@@ -91,7 +105,7 @@ class Audit:
             _EVENTS.format(checksum=column), key
         ):
             # The loop runs on after a flaw, since a cursor is only closed at its end.
-            if folds := folds and self._take(stored, body, stored_sum):
+            if folds := folds and self._take(stored, await self._body(stored[0], body, stored_sum)):
                 agrees |= self.state.last_seq == shortcut.last_seq and self.state == shortcut
         if not folds:
             return
@@ -105,7 +119,9 @@ class Audit:
             problem = "its snapshot differs from its journal"
             if shortcut.last_seq > self.state.last_seq:
                 problem += f", which seems to have lost the events after {self.state.last_seq}"
-            self.flag(problem, *writes_of(Commit(self._ref, snapshot=snapshot.encode(self.state))))
+            self.flag(
+                problem, *derived_writes(Commit(self._ref, snapshot=snapshot.encode(self.state)))
+            )
         self._check_columns()
         self._check_listing(listing)
         await self._check_labels()
@@ -119,12 +135,21 @@ class Audit:
     def _flag_damage(self, seq: int) -> None:
         self.flag(f"event {seq} is damaged, or does not follow from those before it")
 
-    def _take(self, stored: Row, body: bytes, stored_sum: int | None) -> bool:
+    async def _body(self, seq: int, body: bytes, stored_sum: int | None) -> bytes | None:
+        """The bytes of an event, or None if they do not match their checksums."""
+        if not self._checksums.accept(body, stored_sum):
+            return None
+        if stored_sum is None or not (blob_id := pointed_to(body)):
+            return body
+        self._blobs[blob_id] = seq
+        return await read_blob(self._view, self._ref.tenant, blob_id)
+
+    def _take(self, stored: Row, body: bytes | None) -> bool:
         seq = self.state.last_seq + 1
         if stored[0] != seq:
             self.flag(f"event {seq} is missing")
             return False
-        if not self._checksums.accept(body, stored_sum):
+        if body is None:
             self.flag(f"event {seq} is damaged: it does not match its checksum")
             return False
         try:
@@ -139,7 +164,7 @@ class Audit:
                 for row, derived in self._columns
             )
             self._columns = [(row, derived) for row, derived in excused if row != derived]
-        if (row := tuple(stored)) != (derived := event_row(self._ref.key, event)[1:5]):
+        if (row := tuple(stored)) != (derived := event_row(self._ref.key, event, b"")[1:5]):
             self._columns.append((row, derived))
         if _BLOB_ID.search(body):
             for blob_id in filter(None, (f.blob_id for _, f in parts.find(event, pb.Attachment))):
@@ -165,13 +190,13 @@ class Audit:
         if set(await self._view.fetch(sql, key)) != derived:
             clear: Write = "DELETE FROM labels WHERE session = ?", [(key,)]
             problem = "its labels differ from its journal"
-            self.flag(problem, clear, *writes_of(Commit(self._ref, labels=labels)))
+            self.flag(problem, clear, *derived_writes(Commit(self._ref, labels=labels)))
 
     async def _check_worker_calls(self) -> None:
         key, calls = self._ref.key, worker_calls_of(self.state)
         sql = "SELECT wait, name, tool, holder FROM worker_calls WHERE session = $1"
         if set(await self._view.fetch(sql, key)) != {(id, *call) for id, call in calls.items()}:
-            again = writes_of(Commit(self._ref, worker_calls=calls))
+            again = derived_writes(Commit(self._ref, worker_calls=calls))
             problem = "its calls for workers differ from its journal"
             self.flag(problem, (DELETE_WORKER_CALLS, [(key,)]), *again)
 

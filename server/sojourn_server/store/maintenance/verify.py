@@ -1,7 +1,6 @@
 """Checks a whole store, and can mend what is derived from its data."""
 
 import contextlib
-import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 
@@ -12,17 +11,17 @@ from sojourn_server.config import Config
 from sojourn_server.core.units import blob_id_of
 from sojourn_server.errors import StartupError
 from sojourn_server.store import Damaged, SessionRef
-from sojourn_server.store.maintenance.audit import Audit, Checksums, Flaw
+from sojourn_server.store.journal import NOT_DELETED
+from sojourn_server.store.maintenance.audit import Audit, Checksums, Flaw, read_blob
 from sojourn_server.store.maintenance.progress import Progress
 from sojourn_server.store.maintenance.rewrite import rewrite_if_malformed
 from sojourn_server.store.maintenance.view import View, held, open_view
 from sojourn_server.store.meter import recount
-from sojourn_server.store.rows import sound
+from sojourn_server.store.rows import EVENT_BLOB_PREFIX
 from sojourn_server.store.store import is_postgres
 
 # An index has all of these, so a session is named even where its row cannot be read.
-_SESSIONS = "SELECT key, tenant, id FROM sessions ORDER BY tenant, id"
-_PIECES = "SELECT data, checksum FROM blob_pieces WHERE blob = $1 ORDER BY number"
+_SESSIONS = f"SELECT key, tenant, id FROM sessions s WHERE {NOT_DELETED} ORDER BY tenant, id"
 _HOLDERS = """SELECT s.id FROM blob_refs r JOIN sessions s ON s.key = r.session
     WHERE r.tenant = $1 AND r.id = $2 ORDER BY s.key"""
 _STRAY_PIECES = """SELECT blob FROM blob_pieces
@@ -172,17 +171,8 @@ class _Inspection:
                 advance(1)
 
     async def _matches_hash(self, tenant: str, blob_id: str) -> bool:
-        columns = "size, pieces" if self._view.version >= 2 else "NULL, NULL"
-        sql = f"SELECT data, {columns} FROM blobs WHERE tenant = $1 AND id = $2"
         with contextlib.suppress(Damaged):
             async with self._view.apart():
-                for data, size, key in await self._view.fetch(sql, tenant, blob_id):
-                    if key is None:
-                        return isinstance(data, bytes) and blob_id_of(data) == blob_id
-                    digest = hashlib.sha256()
-                    async for piece, stored in self._view.stream(_PIECES, key):
-                        if sound(piece, stored):
-                            digest.update(piece)
-                            size -= len(piece)
-                    return not size and digest.hexdigest() == blob_id
+                if (data := await read_blob(self._view, tenant, blob_id)) is not None:
+                    return blob_id.startswith(EVENT_BLOB_PREFIX) or blob_id_of(data) == blob_id
         return False
