@@ -112,7 +112,8 @@ async def stored_by_key(database: Database, tenant: str, key: int) -> Stored | N
     # The second query is slow, but reads only an index.
     for match in ("key = ?", "key + 0 = ? ORDER BY id"):
         with contextlib.suppress(Damaged):
-            sql = f"SELECT key, tenant, id FROM sessions s WHERE tenant = ? AND {NOT_DELETED} AND {match}"
+            sql = f"""SELECT key, tenant, id FROM sessions s
+                WHERE tenant = ? AND {NOT_DELETED} AND {match}"""
             rows = await database.fetch(sql, tenant, key)
             return await stored_around_damage(database, SessionRef(*rows[0])) if rows else None
     return None

@@ -2,6 +2,7 @@
 
 from sojourn_server.store.database import Damaged, Database, Write
 from sojourn_server.store.journal import (
+    NOT_DELETED,
     STORED_COLUMNS,
     SessionRef,
     Stored,
@@ -32,7 +33,7 @@ class Notices:
         where = f"""n.tenant = ? AND (n.position, n.session) > (?, ?)
             AND n.position < {self._database.horizon} ORDER BY n.position, n.session LIMIT ?"""
         sql = f"""SELECT n.position, {STORED_COLUMNS} FROM notices n CROSS JOIN sessions s
-            WHERE s.key = n.session AND {where}"""
+            WHERE s.key = n.session AND {NOT_DELETED} AND {where}"""
         try:
             rows = await self._database.fetch(sql, tenant, *cursor, limit)
         except Damaged:
