@@ -29,6 +29,7 @@ _ROWS_PER_INSERT = 64
 _LONGEST_SCRUB = 5.0
 _SCRUB_TRIES = 5
 _SCRUB_PAUSE = 0.02
+_FIRST_RELEASE = 2 * 1024 * 1024
 _NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE
 _VALUES = re.compile(r"VALUES (\((?:[^()]|\([^()]*\))*\))")
 _T = TypeVar("_T")
@@ -84,18 +85,31 @@ class _WriteConnection:
 
     def transact(self, statements: Sequence[tuple[str, Row]], size: int | None) -> None:
         """`size` is about how many bytes it stores, or None if it erases."""
-        try:
-            self._attempt(statements, size)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode not in _NO_ROOM:
-                raise
-            self._headroom.release()
-            with contextlib.suppress(sqlite3.OperationalError):
-                self.fragments.empty_log()
-            self._attempt(statements, size)
+        self._making_room(lambda: self._attempt(statements, size), erasing=size is None)
         # The commit stands, whatever becomes of its checkpoint.
         with contextlib.suppress(sqlite3.Error, OSError):
             self.fragments.committed()
+
+    def scrub_step(self) -> int | None:
+        left = self._making_room(self.fragments.step, erasing=True)
+        # The log has just given up its space, which another program might take.
+        self._headroom.refill()
+        return left
+
+    def _making_room(self, work: Callable[[], _T], *, erasing: bool) -> _T:
+        """On a full disk, this empties the log and draws on the reserve until the work fits."""
+        size = _FIRST_RELEASE
+        while True:
+            try:
+                return work()
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode not in _NO_ROOM:
+                    raise
+                if not self._headroom.release(size, erasing=erasing) and size > _FIRST_RELEASE:
+                    raise
+            size *= 2
+            with contextlib.suppress(sqlite3.OperationalError):
+                self.fragments.empty_log()
 
     def _attempt(self, statements: Sequence[tuple[str, Row]], size: int | None) -> None:
         if size is None:
@@ -153,11 +167,11 @@ class Sqlite:
 
     async def scrub(self) -> bool:
         """Empties the log, which holds old copies of pages, and zeroes the file's fragments."""
-        run, fragments = self._writer.run, self._writer.fragments
-        await run(fragments.begin)
+        writer = self._writer
+        await writer.run(writer.fragments.begin)
         until, tries = time.monotonic() + _LONGEST_SCRUB, _SCRUB_TRIES
         while tries and time.monotonic() < until:
-            if (left := await run(fragments.step)) == 0:
+            if (left := await writer.run(writer.scrub_step)) == 0:
                 return True
             if left is None:
                 tries -= 1
