@@ -131,3 +131,16 @@ def test_check_and_verify_make_no_tables_and_show_no_password(cli, url):
     for password in ("swordfish", "sword@fish"):
         out, err = cli("check", "--store", f"postgresql://nobody:{password}@{place}/x", status=1)
         assert "FAILED  store" in out and "fish" not in out + err
+
+
+async def test_the_storage_quota_holds_across_nodes_and_outlives_them(model, url):
+    quota = {"tenant_defaults": {"max_stored_bytes": 100_000}}
+    async with running(model, url, **quota) as one, running(model, url, **quota) as other:
+        await one.CreateSession(session_id="small")
+        await one.run("word " * 30_000, "large")
+        assert reason(await refusal(other.run("hello", "new"))) == "STORAGE_QUOTA"
+    async with running(model, url, **quota) as later:
+        assert postgres.sql(url, "SELECT node FROM stored_bytes") == [(0,)]
+        assert reason(await refusal(later.ForkSession(session_id="small"))) == "STORAGE_QUOTA"
+        await later.DeleteSession(session_id="large")
+        assert (await later.run("hello", "new")).turn.result.text
