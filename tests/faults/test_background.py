@@ -10,6 +10,7 @@ from sojourn_server.engine.preview import Preview
 from sojourn_server.engine.scheduler import Scheduler
 from sojourn_server.store import Store, StoreError
 from sojourn_server.store.directory import Directory
+from sojourn_server.store.sweeper import Sweeper
 from sojourn_server.testing import Gate, Reply, ScriptedModel
 from sojourn_server.transports.grpc import health
 from tests.acting.support import ended
@@ -65,15 +66,16 @@ async def test_the_backlog_at_start_up(tmp_path, monkeypatch, caplog):
 async def test_the_sweeper(serve, monkeypatch, caplog):
     client, _ = await serve()
     await client.run("first")
-    sweep, failures, swept = Directory.sweep, [RuntimeError(), StoreError("it is down")], []
+    sweep, failures, swept = Sweeper._sweep, [RuntimeError(), StoreError("it is down")], []
 
-    async def flaky(directory, key, **options):
+    async def flaky(sweeper, key, **options):
         if failures:
             raise failures.pop()
-        await sweep(directory, key, **options)
+        done = await sweep(sweeper, key, **options)
         swept.append(key)
+        return done
 
-    monkeypatch.setattr(Directory, "sweep", flaky)
+    monkeypatch.setattr(Sweeper, "_sweep", flaky)
     assert (await refused(client.DeleteSession(session_id="s")))[0] == "UNAVAILABLE"
     await until(lambda: swept)
     assert logged(caplog, RuntimeError) == 1

@@ -82,6 +82,8 @@ class Eraser:
             if not session.leased:
                 raise
             self._leases.check()
+            # A deletion that cannot be written must not stop the session's work.
+            await self._sweeper.check_room()
         except Fault as fault:
             unreadable = fault.code in (Code.INTERNAL, Code.DATA_LOSS)
             if not unreadable and not (by_parent and fault.code == Code.NOT_FOUND):

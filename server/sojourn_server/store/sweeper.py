@@ -47,6 +47,10 @@ class Sweeper:
     def stage(self, key: int, tenant: str) -> Write:
         return "INSERT INTO staged VALUES (?, ?, ?)", [(key, self._leases.node, tenant)]
 
+    async def check_room(self) -> None:
+        """Raises StoreError unless an erasure could be written."""
+        await self._write("", [self.stage(0, ""), (UNSTAGE, [(0,)])])
+
     def later(self, keys: Iterable[int]) -> None:
         for key in keys:
             self._unswept.put_nowait(key)
