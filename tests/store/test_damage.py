@@ -157,3 +157,10 @@ async def test_retention_goes_past_a_zeroed_page_of_sessions(model, store):
     last = max(NAMES)
     async with running(model, store, retention="1s") as client:
         await until(lambda: ids(client), lambda left: last not in left)
+
+
+async def test_a_journal_that_has_lost_its_end_does_not_pass_for_a_shorter_one(model, store):
+    sql(store, "DELETE FROM events WHERE seq > 4 AND session = (SELECT max(key) FROM sessions)")
+    async with running(model, store) as client:
+        assert reason(await refusal(client.session(max(NAMES)))) == "JOURNAL_DAMAGED"
+        assert not await works(client, max(NAMES))

@@ -257,13 +257,12 @@ class Journal:
     async def state(self, stored: Stored, through: int | None = None) -> State:
         """The state after the event at `through`, or after the newest."""
         through, state = through or stored.last_seq, snapshot.decode(stored.snapshot)
-        return await self.fold_rest(
-            stored, state if state.last_seq <= through else State(), through
-        )
+        is_later = through < state.last_seq <= stored.last_seq
+        return await self.fold_rest(stored, State() if is_later else state, through)
 
     async def fold_rest(self, stored: Stored, state: State, through: int) -> State:
-        if stored.damaged:
-            raise Damaged("the session's journal cannot be found")
+        if stored.damaged or state.last_seq > stored.last_seq:
+            raise Damaged("the end of the session's journal cannot be found")
         async for events in self.pages(stored.ref.key, state.last_seq, through):
             for event in events:
                 faults.salvage(state, event)

@@ -8,6 +8,7 @@ import os
 import sqlite3
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from sojourn_server.errors import StartupError
@@ -22,6 +23,9 @@ _INDEXES = "SELECT name FROM pragma_index_list(?) WHERE NOT partial"
 _NAMES = "SELECT key, tenant, id FROM sessions ORDER BY tenant, id"
 # The check of the session then derives the rest of the row from its journal.
 _BARE_SESSION = "INSERT OR IGNORE INTO sessions VALUES (?, ?, ?, 0, 0, 0, NULL, ?, 0, NULL)"
+_PLACES = "SELECT session, seq FROM events ORDER BY session, seq"
+# It has no checksum, so a journal that has lost its end cannot pass for a shorter one.
+_LOST_EVENT = "INSERT OR IGNORE INTO events (session, seq, kind, body) VALUES (?, ?, 0, x'')"
 
 
 def rewrite_if_malformed(path: Path) -> Path | None:
@@ -65,7 +69,8 @@ def _copy(path: Path, new: Path) -> None:
                 if kind == "table":
                     _copy_table(source, target, name, clustered="WITHOUT ROWID" in sql)
         now_ms = time.time_ns() // 1_000_000
-        target.executemany(_BARE_SESSION, [(*row, now_ms) for row in _readable(source, _NAMES)])
+        target.executemany(_BARE_SESSION, ((*row, now_ms) for row in _readable(source, _NAMES)))
+        target.executemany(_LOST_EVENT, _readable(source, _PLACES))
         target.execute("COMMIT")
 
 
@@ -100,9 +105,6 @@ def _runs(source: sqlite3.Connection, sql: str, *given: object) -> bool:
     return True
 
 
-def _readable(source: sqlite3.Connection, sql: str) -> list[tuple[object, ...]]:
-    rows = []
+def _readable(source: sqlite3.Connection, sql: str) -> Iterator[tuple[object, ...]]:
     with contextlib.suppress(sqlite3.DatabaseError):
-        for row in source.execute(sql):
-            rows.append(row)
-    return rows
+        yield from source.execute(sql)
