@@ -1,10 +1,15 @@
 """The wall clock, which stamps events and decides what is due, and the pace of long jobs."""
 
 import asyncio
+import heapq
+import itertools
 import time
+import weakref
 
 _TOLERANCE_MS = 50
 _STRETCH_SECONDS = 0.002
+_LONGEST_REST = 0.02
+_LONGEST_SETBACK = 0.5
 _offset_ms = 0
 
 
@@ -23,10 +28,54 @@ def follow(database_ms: int, round_trip_ms: int) -> None:
 class Pace:
     """Lets a long computation share the event loop, at little cost to a short one."""
 
+    __slots__ = ("_began", "_served")
+
     def __init__(self) -> None:
-        self._began = time.monotonic()
+        self._began = time.thread_time()
+        self._served = 0.0
+
+    def is_due(self) -> bool:
+        return time.thread_time() - self._began > _STRETCH_SECONDS
 
     async def breathe(self) -> None:
-        if time.monotonic() - self._began > _STRETCH_SECONDS:
-            await asyncio.sleep(0)
-            self._began = time.monotonic()
+        if (held := time.thread_time() - self._began) > _STRETCH_SECONDS:
+            self._served += held
+            if (line := _lines.get(loop := asyncio.get_running_loop())) is None:
+                line = _lines[loop] = _Line()
+            await line.join(self._served, held)
+            self._began = time.thread_time()
+
+
+class _Line:
+    """The long computations of one loop. However many wait, only one goes on in each pass."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._numbers = itertools.count()
+        self._rest = 0.0
+
+    def join(self, served: float, held: float) -> asyncio.Future[None]:
+        """One that has had little time goes before one that has had much."""
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._call_next)
+        if held > 2 * _STRETCH_SECONDS:
+            # A turn takes many passes, so after a step that could not be cut it needs a gap.
+            self._rest = min(held, _LONGEST_REST)
+        place = time.monotonic() + min(served, _LONGEST_SETBACK)
+        heapq.heappush(self._waiting, (place, next(self._numbers), turn := loop.create_future()))
+        return turn
+
+    def _call_next(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._rest:
+            loop.call_later(self._rest, self._call_next)
+            self._rest = 0
+            return
+        if not (turn := heapq.heappop(self._waiting)[2]).cancelled():
+            turn.set_result(None)
+        if self._waiting:
+            loop.call_soon(self._call_next)
+
+
+_lines = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Line]()

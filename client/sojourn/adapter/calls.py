@@ -17,6 +17,8 @@ from sojourn.context import Context
 from sojourn.text import describe, traceback_of, without_credentials, without_values
 
 _QUICK_VALUES = 500
+_QUICK_CHARS = 8192
+_QUICK_LEVELS = 8
 
 InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 
@@ -77,7 +79,7 @@ class Call:
             self.result.set_result(outcome)
 
     async def _outcome(self) -> pb.ToolResult:
-        begun = self._begin() if self._tool.is_async else await self._in_thread(self._begin)
+        begun = self._begin() if self._begins_quickly() else await self._in_thread(self._begin)
         if isinstance(begun, pb.ToolResult):
             return begun
         [value] = begun
@@ -94,6 +96,14 @@ class Call:
             return self._returned(value)
         written: pb.ToolResult = await self._in_thread(lambda: self._returned(value))
         return written
+
+    def _begins_quickly(self) -> bool:
+        """Calling an async function only makes its coroutine, but its arguments are read first."""
+        arguments, tool = self._arguments_json, self._tool
+        nested = (
+            tool.has_definitions and arguments.count("{") + arguments.count("[") > _QUICK_LEVELS
+        )
+        return tool.is_async and len(arguments) <= _QUICK_CHARS and not nested
 
     def _begin(self) -> pb.ToolResult | tuple[Any]:
         """Calls the function, and returns its result, or else what must still be awaited."""

@@ -10,6 +10,7 @@ from sojourn.adapter import docstrings
 from sojourn.adapter.callables import POSITIONAL, VARIADIC, Outline
 from sojourn.adapter.fields import ABSENT, Field, NoJsonFormError, Shape, object_of
 from sojourn.adapter.shapes import Reader
+from sojourn.adapter.unions import counted_tries
 from sojourn.context import Context
 from sojourn.text import describe, secrets_in, valid
 
@@ -43,6 +44,8 @@ class Function:
         doc, notes = docstrings.split(outline.doc, names)
         self.description = valid(doc)
         schema, self._load = object_of([_noted(f, notes.get(f.name)) for f in fields], others)
+        self.has_definitions = bool(reader.definitions)
+        """Whether its types may hold themselves, so that even short arguments can be slow."""
         if reader.definitions:
             schema["$defs"] = reader.definitions
         self.parameters_json = valid(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
@@ -74,7 +77,8 @@ class Function:
         given = json.loads(arguments_json or "{}")
         if isinstance(given, dict) and (reserved := self._reserved & given.keys()):
             raise ValueError(f"{min(reserved)}: there is no such field")
-        keywords = self._load(given) | dict.fromkeys(self._contexts, context)
+        with counted_tries(len(arguments_json)):
+            keywords = self._load(given) | dict.fromkeys(self._contexts, context)
         parameters = self._outline.parameters.values()
         rest = [
             value

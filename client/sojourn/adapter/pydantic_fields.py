@@ -8,6 +8,7 @@ import itertools
 import json
 from typing import Any
 
+from sojourn.adapter import unions
 from sojourn.adapter.fields import ABSENT, Field, Json, NoJsonFormError
 
 _LIBRARIES = {"pydantic", "pydantic_core", "annotated_types"}
@@ -62,13 +63,15 @@ def field(name: str, hint: Any, default: Any, definitions: Json) -> Field:
         raise refusal(f"it has no JSON Schema: {cause}") from None
     [(key, schema)] = whole["properties"].items()
 
+    validator = _validator(adapter)
+
     def validated(arguments: Json) -> Any:
         try:
-            return adapter.validate_json(json.dumps(arguments))
+            return validator.validate_json(json.dumps(arguments))
         except pydantic.ValidationError as error:
             problems = (
-                f"{'.'.join(map(str, problem['loc'][1:]))}: {problem['msg']}".removeprefix(": ")
-                for problem in error.errors()[:_MAX_PROBLEMS]
+                f"{_place(problem['loc'][1:])}: {problem['msg']}".removeprefix(": ")
+                for problem in error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]
             )
             raise ValueError("; ".join(problems)) from None
 
@@ -84,6 +87,19 @@ def field(name: str, hint: Any, default: Any, definitions: Json) -> Field:
         required,
         fallback=(lambda: validated({})) if makes_default else None,
     )
+
+
+def _validator(adapter: Any) -> Any:
+    from pydantic_core import SchemaValidator
+
+    if not unions.has_open_union(adapter.core_schema):
+        return adapter
+    # Each model has a validator of its own, in which the unions are as they were.
+    return SchemaValidator(unions.with_chosen_options(adapter.core_schema), _use_prebuilt=False)
+
+
+def _place(path: tuple[str | int, ...]) -> str:
+    return ".".join(str(step) for step in path if step != unions.ANY_OPTION)
 
 
 def _schema(adapter: Any, definitions: Json) -> Json:

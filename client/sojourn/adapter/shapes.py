@@ -21,6 +21,7 @@ from typing import Any
 from sojourn.adapter import pydantic_fields
 from sojourn.adapter.callables import evaluated, own_doc
 from sojourn.adapter.fields import ABSENT, Field, Json, Shape, expect, object_of, within
+from sojourn.adapter.unions import count_try
 from sojourn.adapter.values import exact
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
@@ -241,6 +242,7 @@ def _mapping(key: Callable[[str], Any], item: Shape) -> Shape:
 
 def _union(options: list[Shape]) -> Shape:
     def load(value: Any) -> Any:
+        count_try()
         problems = []
         # An option that takes the value as it is comes first, so 2 stays 2 in `float | int`.
         as_is = {"type": _SCALARS.get(type(value))}

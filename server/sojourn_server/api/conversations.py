@@ -17,6 +17,7 @@ from sojourn_server.engine.feed import Feed
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, already_exists, invalid
+from sojourn_server.slices import sliced
 from sojourn_server.store import Store
 
 # Beyond this many commands without an ack, the client's next is left unread.
@@ -58,11 +59,7 @@ class Conversations:
     async def run_turn(self, actor: Actor, request: pb.RunTurnRequest) -> pb.RunTurnResponse:
         if request.command_id and not request.session_id:
             raise invalid("command_id", "needs a session_id, or a repeat would make a new session")
-        options = request.options if request.HasField("options") else None
-        send = pb.SendCommand(input=request.input, options=options)
-        submit = inputs.Submit(
-            actor, pb.Command(id=request.command_id, send=send), _create(request)
-        )
+        submit = inputs.Submit(actor, _send(request), _create(request))
         session = self._host.session_or_new(actor.tenant, request.session_id)
         ack, seen = pb.Ack(), dict[str | None, pb.Event]()
 
@@ -88,7 +85,8 @@ class Conversations:
             journal, key = self._store.journal, session.ref.key
             (turn,) = await turns_between(journal, key, ack.turn - 1, 1, view.active_turn)
         else:
-            turn = views.turn_view(seen["turn_queued"], seen.get("turn_finished"), view.active_turn)
+            queued, finished = seen["turn_queued"], seen.get("turn_finished")
+            turn = await sliced(views.turn_view, queued, finished, view.active_turn)
         return pb.RunTurnResponse(turn=turn, session=view)
 
     async def converse(
@@ -156,6 +154,16 @@ class Conversations:
         except Fault as fault:
             return inputs.Refuse(fault)
         return inputs.Submit(actor, request.command)
+
+
+def _send(request: pb.RunTurnRequest) -> pb.Command:
+    """It copies the message once, where constructors would encode and parse it twice."""
+    (command := pb.Command(id=request.command_id)).send.input.SetInParent()
+    command.send.input.CopyFrom(request.input)
+    if request.HasField("options"):
+        command.send.options.SetInParent()
+        command.send.options.CopyFrom(request.options)
+    return command
 
 
 def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:

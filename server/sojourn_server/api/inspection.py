@@ -11,6 +11,7 @@ from sojourn_server.effects.history import History
 from sojourn_server.effects.model import whole_prompt
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.models import Models
+from sojourn_server.slices import sliced
 from sojourn_server.store import Store
 
 
@@ -33,16 +34,18 @@ class Inspection:
         stored, state = await self._store.read(actor.tenant, request.session_id)
         ref, journal, preview = stored.ref, self._store.journal, inputs.PreviewRequest(request)
         (machine := Machine(*ref.name)).load(state)
-        rehearsed = machine.rehearse(
-            preview, await self._facts.find(ref, machine.lookup([preview]))
+        rehearsed = await sliced(
+            machine.rehearse, preview, await self._facts.find(ref, machine.lookup([preview]))
         )
         ((_, call),) = rehearsed.answers
         events = [*await journal.at(ref.key, call.selection.seqs), *rehearsed.events]
         history = History(journal, ref.key, rehearsed.blobs)
         history.note([views.previewed(e) for e in events if e.seq in call.selection.seqs], state)
         prompt, *_ = await whole_prompt(self._code, call, history)
-        body_json = self._models.render(prompt).decode()
-        response = pb.PreviewRequestResponse(model=prompt.profile.model, body_json=body_json)
+        body_json = (await sliced(self._models.render, prompt)).decode()
+        response = pb.PreviewRequestResponse(
+            model=prompt.profile.model, body_json=body_json[: 4 * MAX_MESSAGE_BYTES]
+        )
         response.refused_tools[:] = self._models.refused_tools(prompt)
-        response.clipped = clip(response, 3 * MAX_MESSAGE_BYTES)
+        response.clipped = await sliced(clip, response, 3 * MAX_MESSAGE_BYTES)
         return response

@@ -6,6 +6,7 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from sojourn_server.errors import invalid
+from sojourn_server.slices import paced
 from sojourn_server.store.journal import LAST, PAGE_BYTES
 
 DEFAULT_PAGE = 100
@@ -30,7 +31,7 @@ def position(token: str, default: int = 0, field: str = "page_token") -> int:
 def fitting(items: Iterable[_M]) -> list[_M]:
     """The leading items that fit in one response."""
     page, size = [], 0
-    for item in items:
+    for item in paced(items):
         page.append(item)
         if (size := size + item.ByteSize()) >= PAGE_BYTES:
             break

@@ -10,6 +10,7 @@ from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
+from sojourn_server.slices import sliced
 from sojourn_server.store import Store, Stored
 from sojourn_server.store.journal import LAST, PAGE_BYTES, Journal
 from sojourn_server.text import quoted
@@ -75,7 +76,7 @@ class Reads:
         size = page_size(request.page_size)
         page = await self._journal.page(stored.ref.key, request.after_seq, last_seq, size)
         return pb.ListEventsResponse(
-            events=[views.publish(e).sent for e in page], last_seq=last_seq
+            events=[each.sent for each in await sliced(views.publish_all, page)], last_seq=last_seq
         )
 
     async def read_blob(
@@ -155,9 +156,8 @@ async def turns_between(
         # The page of ends was full, so the ends of later turns were not read.
         queued = [event for event in queued if event.turn <= ends[-1].turn]
     finished = {event.turn: event for event in ends}
-    return fitting(
-        views.turn_view(event, finished.get(event.turn), active_turn) for event in queued
-    )
+    turns = (views.turn_view(e, finished.get(e.turn), active_turn) for e in queued)
+    return await sliced(fitting, turns)
 
 
 async def anchors(journal: Journal, key: int, after: int, limit: int) -> list[pb.Anchor]:

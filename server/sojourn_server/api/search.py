@@ -18,6 +18,7 @@ from sojourn_server.core.authority import Actor
 from sojourn_server.core.context.messages import LARGE_RESULT, message_of, role_of, text_of
 from sojourn_server.effects.history import History
 from sojourn_server.errors import invalid
+from sojourn_server.slices import sliced
 from sojourn_server.store import Store
 from sojourn_server.store.journal import LAST
 
@@ -31,7 +32,7 @@ _BY_STEMS = "~"
 """Begins the page token of a search that has found only other forms of its words."""
 _BEFORE, _AFTER = 80, 160
 # A long text is matched in overlapping pieces, so that other work can run between them.
-_PIECE_CHARS, _OVERLAP_CHARS = 16_000, 3 * MAX_QUERY_CHARS
+_PIECE_CHARS, _OVERLAP_CHARS = 8000, 3 * MAX_QUERY_CHARS
 
 Terms = Sequence[re.Pattern[str]]
 
@@ -68,6 +69,7 @@ class Search:
         response, pace = pb.SearchSessionResponse(), Pace()
         while events := await self._store.journal.page_back(key, before, _KINDS):
             for event in map(views.withheld, events):
+                await pace.breathe()
                 if (snippet := await _snippet(await self._text(key, event), terms, pace)) is None:
                     continue
                 if len(response.hits) == size:
@@ -82,11 +84,8 @@ class Search:
             return ""
         if not isinstance(message, pb.AssistantMessage) and message.attachments:
             return await self._with_files(key, message)
-        for call in event.assistant_message.tool_calls:
-            # The arguments are written again, so that escapes match what they stand for.
-            with contextlib.suppress(ValueError):
-                arguments = schemas.parse(call.arguments_json)
-                call.arguments_json = msgspec.json.encode(arguments).decode()
+        if calls := event.assistant_message.tool_calls:
+            await sliced(_unescape, calls)
         kind = event.WhichOneof("kind") or ""
         return str(getattr(event, kind).summary) if kind in _SUMMARIES else text_of(message)
 
@@ -96,6 +95,14 @@ class Search:
             blob = await journal.blob(key, last.blob_id)
             message.content = blob[0].decode(errors="replace") if blob else message.content
         return await History(journal, key).words(message)
+
+
+def _unescape(calls: Sequence[pb.ToolCall]) -> None:
+    """Writes the arguments again, so that escapes match what they stand for."""
+    for call in calls:
+        with contextlib.suppress(ValueError):
+            if not schemas.has_too_many_values(text := call.arguments_json):
+                call.arguments_json = msgspec.json.encode(schemas.parse(text)).decode()
 
 
 def _literal(text: str) -> re.Pattern[str]:

@@ -8,6 +8,7 @@ from sojourn_server.core.workflows import definitions
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, already_exists, invalid
 from sojourn_server.providers import Bindings, ProviderRefused, ProviderUnavailable
+from sojourn_server.slices import sliced
 from sojourn_server.store import Store
 from sojourn_server.text import quoted
 
@@ -29,7 +30,7 @@ class Workflows:
         opening = inputs.OpenWorkflow(actor, request)
         if stored is None:
             definition = definitions.configured(self._config, request.name)
-            self._check_input(request)
+            await sliced(self._check_input, request)
             opening = inputs.OpenWorkflow(actor, request, definition, await self._pins(definition))
         session = self._host.session_or_new(actor.tenant, request.session_id)
         return pb.StartWorkflowResponse(workflow=await session.ask(opening))

@@ -53,7 +53,7 @@ def check_metadata(metadata: Mapping[str, str]) -> None:
 def check_input(field: str, message: pb.Input) -> None:
     if message.attachments:
         check_attachments(f"{field}.attachments", message.attachments)
-    elif not message.text.strip():
+    elif not (text := message.text) or text.isspace():
         raise Fault(Code.INVALID_ARGUMENT, "EMPTY_INPUT", f"{field} is empty: send text or a file")
 
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from sojourn_server.slices import paced, pause
+
 MAX_MESSAGE_BYTES = 1024 * 1024
 # No name is longer, and no id of a wait that is shown for a deep descendant.
 _KEPT_CHARS = 256
@@ -16,17 +18,18 @@ def clip(message: Message, most: int = MAX_MESSAGE_BYTES) -> bool:
     """Cuts its longest strings, and if that is not enough its longest lists. Says if it had to."""
     if message.ByteSize() <= most:
         return False
+    pause()
     texts: list[_Text] = []
     lists: list[Any] = []
-    _gather(message, texts, lists)
+    _gather(message, most, texts, lists)
     longest = most
-    while texts and longest and message.ByteSize() > most:
+    while texts and longest and (longest == most or message.ByteSize() > most):
         longest //= 2
-        for holder, place, data in texts:
+        for holder, place, data in paced(texts):
             if len(data) > longest:
                 _cut(holder, place, data, longest)
     while lists and message.ByteSize() > most and (longest := max(map(len, lists))):
-        for items in lists:
+        for items in paced(lists):
             del items[longest * 3 // 4 :]
     return True
 
@@ -40,7 +43,7 @@ def _cut(holder: Any, place: str | int, data: bytes, longest: int) -> None:
         setattr(holder, place, text)
 
 
-def _gather(message: Message, texts: list[_Text], lists: list[Any]) -> None:
+def _gather(message: Message, most: int, texts: list[_Text], lists: list[Any]) -> None:
     for field, value in message.ListFields():
         values: Any = [(field.name, value)]
         holder: Any = message
@@ -50,8 +53,8 @@ def _gather(message: Message, texts: list[_Text], lists: list[Any]) -> None:
         elif hasattr(value, "append"):
             lists.append(holder := value)
             values = enumerate(value)
-        for place, item in values:
+        for place, item in paced(values):
             if isinstance(item, Message):
-                _gather(item, texts, lists)
+                _gather(item, most, texts, lists)
             elif isinstance(item, str) and len(item) > _KEPT_CHARS:
-                texts.append((holder, place, item.encode()))
+                texts.append((holder, place, item[:most].encode()))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
@@ -14,9 +15,10 @@ from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.policy import ASSUMED_WINDOW
 from sojourn_server.core.state import State
-from sojourn_server.core.units import blob_id_of, timestamp
+from sojourn_server.core.units import blob_id_of, timestamp, utf8_size
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
+from sojourn_server.slices import paced, pause
 
 _KINDS = {
     field.message_type.name: field.name
@@ -82,8 +84,12 @@ class Draft:
         state = self.state
         if turn is None:
             turn = state.active.number if state.active else 0
-        fields: dict[str, Any] = {_KINDS[type(body).__name__]: body, **self.cause}
-        event = pb.Event(seq=state.last_seq + 1, time=self._time, turn=turn, **fields)
+        event = pb.Event(seq=state.last_seq + 1, time=self._time, turn=turn, **self.cause)
+        pause()
+        # A constructor would encode the body and parse it again, which takes twice as long.
+        (part := getattr(event, _KINDS[type(body).__name__])).SetInParent()
+        part.CopyFrom(body)
+        pause()
         if cost := fold.apply(state, event):
             self.costs.append((event.seq, cost))
         self.events.append(event)
@@ -102,7 +108,7 @@ class Draft:
         self.receipts = {name: event for name, event in self.receipts.items() if event.seq < end}
         self.accepted = [each for each in self.accepted if each[1].seq < end]
         self.state = snapshot.decode(self._baseline.snapshot)
-        for event in (*map(pb.Event.FromString, self._baseline.events), *self.events):
+        for event in paced(chain(map(pb.Event.FromString, self._baseline.events), self.events)):
             fold.apply(self.state, event)
 
     def blob_size(self, blob_id: str) -> int | None:
@@ -117,18 +123,23 @@ class Draft:
 
     def read(self, attachments: Iterable[pb.Attachment]) -> list[files.Reading]:
         """Reads files as a client or a tool gave them, each with its data or the id of a blob."""
-        return list(files.read_together(map(self._with_data, attachments)))
+        return list(files.read_together(map(self._with_data, paced(attachments))))
 
     def _with_data(self, file: pb.Attachment) -> pb.Attachment:
         if not file.blob_id:
-            data = file.data
-        elif file.blob_id in self.blobs:
+            return (
+                pb.Attachment(media_type=file.media_type, name=file.name, data=file.data)
+                if file.size
+                else file
+            )
+        if file.blob_id in self.blobs:
             data = self.blobs[file.blob_id][1]
         elif file.blob_id in self.facts.blobs:
             data = self.facts.blobs[file.blob_id]
         else:
             message = "too many stored files are named at once: try again"
             raise Fault(Code.RESOURCE_EXHAUSTED, "QUEUE_FULL", message)
+        pause()
         return pb.Attachment(media_type=file.media_type, name=file.name, data=data)
 
     def stored(self, file: pb.Attachment, reading: files.Reading) -> pb.Attachment:
@@ -136,9 +147,9 @@ class Draft:
         return pb.Attachment(
             name=reading.name,
             media_type=reading.type if reading.media else file.media_type or reading.type,
-            blob_id=file.blob_id or self.store(file.data),
+            blob_id=file.blob_id or self.store(reading.media or file.data),
             size=reading.size,
-            text_size=len(reading.text.encode()),
+            text_size=utf8_size(reading.text),
         )
 
     def stored_input(self, message: pb.Input) -> pb.Input:
@@ -150,7 +161,9 @@ class Draft:
         window = ASSUMED_WINDOW if policy.missing(state) else policy.window(state)
         room, references = window * _WHOLE_BYTES_PER_TOKEN, {}
         for index, reading in sorted(enumerate(readings), key=lambda each: len(each[1].text)):
+            pause()
             text = reading.text.encode()
+            pause()
             if len(text) <= max(room, files.EXCERPT_BYTES):
                 references[index] = self.stored(message.attachments[index], reading)
                 room -= len(text)

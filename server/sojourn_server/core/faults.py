@@ -27,6 +27,7 @@ from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.state import Turn
 from sojourn_server.errors import Fault, internal_fault
+from sojourn_server.slices import pause
 
 Move = Callable[[Draft], Any]
 
@@ -40,6 +41,7 @@ _MOST_MOVES = 20_000
 
 def attempt(draft: Draft, move: Move, *, refusable: bool = False) -> Any:
     """Makes a move whole or not at all. Gives its result, the Fault that refused it, or FAILED."""
+    pause()
     kept = len(draft.events)
     try:
         return move(draft)

@@ -12,6 +12,8 @@ from encodings.aliases import aliases
 from typing import NamedTuple
 
 from sojourn import v1 as pb
+from sojourn_server.core.units import utf8_size
+from sojourn_server.slices import in_pieces, paced, pause
 from sojourn_server.text import quoted, shorten
 
 PDF = "application/pdf"
@@ -94,6 +96,7 @@ class Reading(NamedTuple):
 def read(file: pb.Attachment) -> Reading:
     """Reads a file that holds its `data`. It never raises, whatever a journal has stored."""
     data, stated = file.data, type_of(file)
+    pause()
     reading = Reading(plain_name(file.name), stated, file.size or len(data))
     if not data:
         return reading._replace(problem="was not read" if file.blob_id else "is empty")
@@ -106,23 +109,23 @@ def read(file: pb.Attachment) -> Reading:
     except Unreadable as error:
         if signed:
             return reading._replace(type=signed, media=data)
-        if _is_binary(file, stated):
+        if _is_binary(file, data, stated):
             return reading._replace(problem="is not text, an image or a PDF", binary=True)
         return reading._replace(problem=str(error))
 
 
-def _is_binary(file: pb.Attachment, stated: str) -> bool:
+def _is_binary(file: pb.Attachment, data: bytes, stated: str) -> bool:
     kind = stated.partition("/")[0]
-    if kind == "text" or _charset(file) or file.data.startswith(tuple(_BYTE_ORDER_MARKS)):
+    if kind == "text" or _charset(file) or data.startswith(tuple(_BYTE_ORDER_MARKS)):
         return False
-    return kind in ("audio", "font", "image", "video") or b"\0" in file.data
+    return kind in ("audio", "font", "image", "video") or b"\0" in data
 
 
 def read_together(attachments: Iterable[pb.Attachment]) -> Iterator[Reading]:
     """Reads the files of one message or result, whose text can be thrice their size in UTF-8."""
     room = MAX_TEXT_BYTES
     for reading in map(read, attachments):
-        if (size := len(reading.text.encode())) > room:
+        if (size := utf8_size(reading.text)) > room:
             yield reading._replace(text="", problem="would bring the files' text past 32 MiB")
         else:
             room -= size
@@ -134,15 +137,34 @@ def decode(data: bytes, charset: str | None = None) -> str:
     marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
     charset = next(marked, charset or "UTF-8")
     name = encodings.normalize_encoding(charset.lower()).removeprefix("x_")
+    texts, held, given = [], "", 0
     try:
-        text = data.decode(_CODECS[aliases.get(name, name)])
+        decoder = codecs.getincrementaldecoder(_text_codec(aliases.get(name, name), data))()
+        for piece in in_pieces(data):
+            given += len(piece)
+            # A CR at the end of a piece waits for the LF that may begin the next.
+            text = held + decoder.decode(piece, final=given == len(data))
+            held = "\r" if text.endswith("\r") else ""
+            texts.append(text.removesuffix(held).replace("\r\n", "\n"))
     except LookupError:
         raise Unreadable(f"has the unknown charset {quoted(charset)}") from None
     except UnicodeDecodeError as error:
-        raise Unreadable(f"is not {charset} text: see byte {error.start + 1}") from None
-    if "\0" in text:
+        place = given - len(error.object) + error.start + 1
+        raise Unreadable(f"is not {charset} text: see byte {place}") from None
+    except UnicodeError:
+        raise Unreadable(f"is not {charset} text") from None
+    if any("\0" in text for text in paced(texts)):
         raise Unreadable(f"is not {charset} text: it holds a NUL")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+    texts[:1] = [text.removeprefix("\ufeff") for text in texts[:1]]
+    return "".join([*texts, held])
+
+
+def _text_codec(name: str, data: bytes) -> str:
+    """Raises LookupError for a name that is no charset."""
+    b" ".decode(codec := _CODECS[name], errors="ignore")
+    # Python's decoders for pieces refuse these without a byte order mark.
+    unmarked = codec in ("utf_16", "utf_32") and not data.startswith(tuple(_BYTE_ORDER_MARKS))
+    return f"{codec}_le" if unmarked else codec
 
 
 def type_of(file: pb.Attachment) -> str:

@@ -36,6 +36,7 @@ from sojourn_server.core.state import State
 from sojourn_server.core.turn import limits, progress
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Fault, internal_fault, not_found
+from sojourn_server.slices import paced
 
 SNAPSHOT_EVERY = 500
 """How many events lie between stored snapshots, and so the most to fold after a crash."""
@@ -178,7 +179,7 @@ class Machine:
             decided.worker_calls = {each: (before.get(each), after.get(each)) for each in changed}
             self._worker_calls = after
         snapshot_due = bool(draft.events) and state.last_seq >= self._snapshot_seq + SNAPSHOT_EVERY
-        self._baseline.events += [event.SerializeToString() for event in draft.events]
+        self._baseline.events += [event.SerializeToString() for event in paced(draft.events)]
         if snapshot_due or self._baseline.is_stale:
             self._baseline = Baseline(state)
         if snapshot_due:

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
+from sojourn_server.slices import pause
+
 _M = TypeVar("_M", bound=Message)
 
 
@@ -20,6 +22,7 @@ def find(message: Message, kind: type[_M], path: str = "") -> Iterator[tuple[str
         else:
             found = [value] if message.HasField(name) else []
         for part in found:
+            pause()
             if isinstance(part, kind):
                 yield path + name, part
             else:

@@ -6,6 +6,9 @@ from typing import Any
 
 import jsonschema_rs
 
+from sojourn_server.core.pattern_effort import effort_of
+from sojourn_server.slices import pause
+
 _Node = dict[str, Any]
 
 # JavaScript reads these as the plain character. Others refuse them, or see a word's edge.
@@ -18,6 +21,7 @@ _PIECE = re.compile(
 _IN_SET = re.compile(
     rf"(?P<before>-(?=\\[dDsSwW]))|(?P<after>\\[dDsSwW])-|{_NEEDLESS}|\\.", re.DOTALL
 )
+_QUICK_TO_COMPILE = 1_000_000
 _VALUES = ("const", "enum", "default", "examples")
 _TABLES = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
@@ -33,11 +37,23 @@ def with_portable(schema: Any) -> Any:
 
 
 def without_unreadable(schema: Any) -> Any:
-    """The schema with each pattern that cannot be checked here turned into a description."""
+    """The schema with each unreadable or slow pattern turned into a description."""
     return _rewritten(schema, _describe_unreadable)
 
 
+def with_terse_choices(schema: Any) -> Any:
+    """The schema with each choice doubly negated, so that its error holds none of its options'."""
+    return _rewritten(schema, _make_terse)
+
+
+def _make_terse(node: _Node) -> None:
+    for key in ("anyOf", "oneOf"):
+        if isinstance(node.get(key), list) and isinstance(parts := node.get("allOf", []), list):
+            node["allOf"] = [*parts, {"not": {"not": {key: node.pop(key)}}}]
+
+
 def _rewritten(schema: Any, change: Callable[[_Node], None]) -> Any:
+    pause()
     if isinstance(schema, list):
         return [_rewritten(each, change) for each in schema]
     if not isinstance(schema, dict):
@@ -73,6 +89,8 @@ def _describe_unreadable(node: _Node) -> None:
 
 
 def _is_readable(pattern: str) -> bool:
+    if effort_of(pattern).to_compile > _QUICK_TO_COMPILE:
+        return False
     try:
         jsonschema_rs.validator_for({"pattern": portable(pattern)})
     except ValueError:

@@ -1,27 +1,36 @@
 """JSON and JSON Schema, for arguments and typed answers. Nothing here fetches a reference."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jsonschema_rs
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.core.effort import MOST_TO_CHECK, Outline
 from sojourn_server.core.formats import FORMATS
-from sojourn_server.core.patterns import with_portable
+from sojourn_server.core.patterns import with_portable, with_terse_choices
 from sojourn_server.errors import invalid
-from sojourn_server.text import shorten, valid
+from sojourn_server.slices import in_pieces, pause
+from sojourn_server.text import shorten, start_and_end, valid
 
 MAX_JSON_BYTES = 256 * 1024
+MAX_VALUES = 100_000
+"""A model takes at least two tokens for each, and none can write twice as many at once."""
+# The more strings a pattern may backtrack on, the fewer steps it gets for each.
+_BACKTRACK_LIMITS = (300_000, 10_000, 300)
+_BACKTRACK = 30
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 def parse(text: str) -> Any:
     """Raises ValueError for anything but strict JSON. Integers of any size stay exact."""
+    pause()
     try:
         return msgspec.json.decode(text)
     except (msgspec.MsgspecError, RecursionError) as error:
@@ -49,59 +58,110 @@ def check_json(field: str, text: str) -> None:
         raise invalid(field, f"is not JSON: {error}") from None
 
 
+def has_too_many_values(text: str) -> bool:
+    """Counts without parsing, by the commas and brackets that stand outside strings."""
+    if len(text) <= MAX_VALUES:
+        return False
+    count, quoted, escaped = 0, False, False
+    for piece in in_pieces(text, 2**16):
+        piece = piece[escaped:].replace("\\\\", "")
+        escaped = piece.endswith("\\")
+        stretches = piece.replace('\\"', "").split('"')
+        count += sum(map("".join(stretches[quoted::2]).count, ",[{"))
+        if count > MAX_VALUES:
+            return True
+        quoted ^= len(stretches) % 2 == 0
+    return False
+
+
+class Checker:
+    """A schema that is ready for use. Raises ValueError or ReferencingError if it cannot be."""
+
+    def __init__(self, schema: Any, *, formats: bool = False) -> None:
+        if not isinstance(schema, dict):
+            raise ValueError("it must be an object")
+        try:
+            self._schema = with_portable(schema)
+            self._outline = Outline(self._schema)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        self._formats = {"validate_formats": True, "formats": FORMATS} if formats else {}
+        self._validators: dict[tuple[int, bool], jsonschema_rs.Validator] = {}
+        self._validator(_BACKTRACK_LIMITS[0])
+
+    def faults(self, value: Any) -> Iterator[tuple[list[str | int], str]]:
+        """What is wrong and where. Where all of it would take too long, it gives the first."""
+        effort = self._outline.effort(value)
+        room = MOST_TO_CHECK - effort.verdict
+        limits = [n for n in _BACKTRACK_LIMITS if effort.backtracked * n * _BACKTRACK <= room]
+        if not limits:
+            raise ValueError("it is too large for so intricate a schema: send less at once")
+        if (validator := self._validator(limits[0])).is_valid(value):
+            return
+        pause()
+        if effort.reasons + effort.rematched * limits[0] * _BACKTRACK <= MOST_TO_CHECK:
+            yield from ((e.instance_path, e.message) for e in validator.iter_errors(value))
+        else:
+            yield self._first_fault(value, limits[0])
+
+    def _first_fault(self, value: Any, backtrack_limit: int) -> tuple[list[str | int], str]:
+        with contextlib.suppress(ValueError, jsonschema_rs.ReferencingError):
+            validator = self._validator(backtrack_limit, terse=True)
+            try:
+                validator.validate(value)
+            except jsonschema_rs.ValidationError as error:
+                if error.schema_path[-1:] == ["not"]:
+                    return error.instance_path, "it has none of the forms that are allowed there"
+                if not str(error.schema_path[-1:]).startswith("['unevaluated"):
+                    return error.instance_path, start_and_end(error.message, 400)
+        return [], "it does not fit the schema"
+
+    def _validator(self, backtrack_limit: int, *, terse: bool = False) -> jsonschema_rs.Validator:
+        if (key := (backtrack_limit, terse)) not in self._validators:
+            schema = with_terse_choices(self._schema) if terse else self._schema
+            options: dict[str, Any] = {
+                "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit),
+                **self._formats,
+            }
+            pause()
+            self._validators[key] = jsonschema_rs.validator_for(schema, offline=True, **options)
+        pause()
+        return self._validators[key]
+
+
 @functools.lru_cache(maxsize=1024)
-def _validator(schema_json: str, formats: bool) -> jsonschema_rs.Validator:
-    schema = parse(schema_json)
-    if not isinstance(schema, dict):
-        raise ValueError("it must be an object")
-    return validator_of(schema, formats=formats)
-
-
-def validator_of(schema: dict[str, Any], *, formats: bool = False) -> jsonschema_rs.Validator:
-    """Raises ValueError or ReferencingError for a schema that cannot be used."""
-    try:
-        schema = with_portable(schema)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    if formats:
-        return jsonschema_rs.validator_for(
-            schema, offline=True, validate_formats=True, formats=FORMATS
-        )
-    return jsonschema_rs.validator_for(schema, offline=True)
+def _checker(schema_json: str, formats: bool) -> Checker:
+    return Checker(parse(schema_json or "{}"), formats=formats)
 
 
 def check_schema(field: str, schema_json: str) -> None:
     check_json(field, schema_json)
     try:
-        _validator(schema_json or "{}", False)
+        _checker(schema_json, False)
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         raise invalid(field, f"is not a usable JSON Schema: {_first_line(error)}") from None
 
 
 def problem_with(text: str, schema_json: str, *, formats: bool = False) -> str | None:
     """Why this JSON text does not fit the schema, in words for the model."""
+    if has_too_many_values(text):
+        return f"it holds more than {MAX_VALUES} values"
     try:
         value = parse(text)
     except ValueError as error:
         return f"it is not JSON ({error})"
     try:
-        validator = _validator(schema_json or "{}", formats)
-        errors = list(itertools.islice(validator.iter_errors(value), 5))
+        faults = list(itertools.islice(_checker(schema_json, formats).faults(value), 5))
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         return f"it cannot be checked ({_first_line(error)})"
-    places = ("".join(f"/{part}" for part in error.instance_path) for error in errors)
-    found = (
-        shorten(f"at {place or '/'}: {error.message}", 500)
-        for place, error in zip(places, errors, strict=True)
-    )
+    found = (shorten(f"at /{'/'.join(map(str, path))}: {why}", 500) for path, why in faults)
     return "; ".join(found) or None
 
 
 def faulty_places(encoded: bytes, schema_json: str) -> list[list[str | int]]:
     """The path to each part of a value that does not fit the schema."""
     try:
-        errors = _validator(schema_json or "{}", False).iter_errors(parse(encoded.decode()))
-        return [list(error.instance_path) for error in errors]
+        return [path for path, _ in _checker(schema_json, False).faults(parse(encoded.decode()))]
     except (ValueError, jsonschema_rs.ReferencingError):
         return []
 
@@ -118,15 +178,16 @@ def unfenced(text: str) -> str:
 
 def fingerprint(call: pb.ToolCall) -> str:
     """A digest that is equal for calls with one name and arguments, however they are spelled."""
-    try:
-        arguments = msgspec.json.encode(_whole(parse(call.arguments_json)), order="sorted")
-    except (ValueError, RecursionError):
-        arguments = call.arguments_json.encode()
+    arguments = (text := call.arguments_json).encode()
+    with contextlib.suppress(ValueError, RecursionError):
+        if not has_too_many_values(text):
+            arguments = msgspec.json.encode(_whole(parse(text)), order="sorted")
     return hashlib.sha256(call.name.encode() + b"\0" + arguments).hexdigest()
 
 
 def _whole(value: Any) -> Any:
     """The value with each whole float as an integer, so that 20.0 equals 20."""
+    pause()
     if isinstance(value, dict):
         return {key: _whole(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Times as whole milliseconds, sums of usage, and digests."""
+"""Times as whole milliseconds, sums of usage, sizes and digests."""
 
 import functools
 import hashlib
@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from sojourn import v1 as pb
+from sojourn_server.slices import PIECE_SIZE, in_pieces
 
 # The year 10000. Any time beyond it counts as this, so that sums of times fit in 64 bits.
 _FARTHEST_MS = 253_402_300_800_000
@@ -56,9 +57,22 @@ def tokens(usage: pb.Usage) -> int:
 
 
 def blob_id_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    return _sha256(data).hex()
+
+
+def _sha256(data: bytes) -> bytes:
+    if len(data) <= PIECE_SIZE:
+        return hashlib.sha256(data).digest()
+    hashed = hashlib.sha256()
+    for piece in in_pieces(data):
+        hashed.update(piece)
+    return hashed.digest()
+
+
+def utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else sum(len(piece.encode()) for piece in in_pieces(text))
 
 
 def digest(message: Message) -> bytes:
     """Tells a repeat of a request from another use of its id."""
-    return hashlib.sha256(message.SerializeToString(deterministic=True)).digest()[:12]
+    return _sha256(message.SerializeToString(deterministic=True))[:12]

@@ -12,6 +12,7 @@ from sojourn_server.core.loops.state import Loop, LoopPhase
 from sojourn_server.core.state import State
 from sojourn_server.core.units import duration, timestamp
 from sojourn_server.core.workflows.state import Step, StepPhase
+from sojourn_server.slices import paced, pause
 
 WHOLE_EVENT_PREFIX = "event-"
 _NOTABLE = frozenset({"turn_finished", "wait_started", "loop_interrupted"})
@@ -218,8 +219,14 @@ class Published(NamedTuple):
 def publish(event: pb.Event) -> Published:
     """The event as clients get it. It is worked out once, however many of them there are."""
     if (size := (sent := withheld(event)).ByteSize()) > MAX_MESSAGE_BYTES:
+        pause()
         sent = copy.deepcopy(sent)
+        pause()
         sent.whole_blob_id = f"{WHOLE_EVENT_PREFIX}{event.seq}"
         clip(sent)
         size = sent.ByteSize()
     return Published(event, sent, size)
+
+
+def publish_all(events: Sequence[pb.Event]) -> list[Published]:
+    return [publish(event) for event in paced(events)]

@@ -15,6 +15,7 @@ from sojourn_server.core.context.messages import (
 from sojourn_server.core.context.prompt import Entry, Selection
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, no_blob
+from sojourn_server.slices import sliced
 from sojourn_server.store.journal import Journal
 
 
@@ -57,7 +58,7 @@ class History:
 
     async def words(self, message: Message) -> str:
         """All the text that the model can read in a stored message, also by reading on."""
-        return words_of(await self._filled(message, for_words=True))
+        return await sliced(words_of, await self._filled(message, for_words=True))
 
     async def entries(self, selection: Selection) -> tuple[dict[int, Entry], int]:
         """What `Selection.shown` gives, with the data of the files that the model is sent."""

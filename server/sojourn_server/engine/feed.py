@@ -9,6 +9,7 @@ from sojourn_server.core.state import State
 from sojourn_server.engine.preview import joined
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.errors import Fault
+from sojourn_server.slices import sliced
 from sojourn_server.store.journal import Journal
 
 # A client that falls further behind than this is served from the journal.
@@ -120,7 +121,7 @@ class Feed:
             if not events and self._cursor < self.session.last_seq and not self.fault:
                 key, through = self.session.ref.key, self.session.last_seq
                 page = await self._journal.page(key, self._cursor, through)
-                events = [views.publish(event) for event in page]
+                events = await sliced(views.publish_all, page)
             if responses := self._pack(events):
                 return responses
             if self.fault:

@@ -25,6 +25,7 @@ from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
+from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
 from sojourn_server.store.journal import DELETE_WORKER_CALLS
@@ -213,7 +214,9 @@ class LiveSession:
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
         facts = await self._fact_finder.find(ref, machine.lookup(inputs))
         facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
-        decided = machine.decide(inputs, facts)
+        # Other tasks run during a long decision, which may cut the reply where it stands now.
+        self.effects.silence(facts.partial_replies)
+        decided = await sliced(machine.decide, inputs, facts)
         for bug in decided.bugs:
             log.error("session %r: a fault in Sojourn was contained", ref.id, exc_info=bug)
         for actor, ack in decided.accepted:
@@ -222,13 +225,14 @@ class LiveSession:
         began = time.monotonic()
         if decided.events:
             await self._commit(decided, facts.now_ms, append)
+        published = await sliced(views.publish_all, decided.events) if self.watchers else []
         if self.retired:
             # Retiring cancels every round but an adoption's, whose work is now a successor's.
             return
         machine.confirm(decided)
         inputs.clear()
         self._observers.tell("committed", ref, decided, time.monotonic() - began)
-        self._carry_out(decided)
+        self._carry_out(decided, published)
         if waking and decided.state.children:
             self._owner.rouse(ref.tenant, list(decided.state.children))
 
@@ -247,7 +251,7 @@ class LiveSession:
             more.append((DELETE_WORKER_CALLS, [(self.ref.key,)]))
         return append(commit, more)
 
-    def _carry_out(self, decided: Round) -> None:
+    def _carry_out(self, decided: Round, published: list[views.Published]) -> None:
         state = decided.state
         self.last_seq, self.listing = state.last_seq, decided.listing
         for item, answer in decided.answers:
@@ -256,7 +260,6 @@ class LiveSession:
         self._history.note(decided.events, state)
         self.effects.follow(self.ref, decided, self._history)
         self._set_deadline(decided.time_left_ms)
-        published = [views.publish(event) for event in decided.events] if self.watchers else []
         self._tell_watchers("published", published, state)
 
     def _tell_watchers(self, hook: str, *details: object) -> None:

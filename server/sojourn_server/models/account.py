@@ -42,6 +42,7 @@ from sojourn_server.models.prompt import (
 )
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.throttle import LONGEST_TRIAL_PAUSE, Throttle
+from sojourn_server.slices import sliced
 from sojourn_server.text import shorten, valid, without_secrets
 
 log = logging.getLogger(__name__)
@@ -262,7 +263,7 @@ class Account:
         refusal: ModelError | None = None,
     ) -> pb.AssistantMessage:
         """Asks again after a passing failure, unless that is like the refusal being looked into."""
-        request, throttle, tries = self._request(prompt, model), self._throttle, 0
+        request, throttle, tries = await sliced(self._request, prompt, model), self._throttle, 0
         retries = self._provider.retries
         while True:
             await throttle.admit(model, has_fallback=has_fallback)
@@ -319,9 +320,10 @@ class Account:
         sent_at = time.monotonic()
         try:
             async with self._endpoint.slots, asyncio.timeout(seconds):
-                for body in request.bodies(reader):
+                bodies = request.bodies(reader)
+                while body := await sliced(next, bodies, b""):
                     await self._endpoint.exchange(body, reader, accepted, context=context)
-            message = request.reply(reader)
+            message = await sliced(request.reply, reader)
         except Exception as error:
             if reader.usage is not None:
                 bill.append(reader.usage)

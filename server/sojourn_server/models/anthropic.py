@@ -1,6 +1,6 @@
 """Anthropic's Messages API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -14,6 +14,7 @@ from sojourn_server.models.failures import ProviderError, garbled
 from sojourn_server.models.history import Part, Slot, parts_of
 from sojourn_server.models.output import GAP
 from sojourn_server.models.reader import Reader, StreamedToolCall, Tokens, convert, decode, usage
+from sojourn_server.models.writing import Body
 from sojourn_server.text import valid
 
 # The API requires max_tokens and has no default of its own.
@@ -279,7 +280,7 @@ class Anthropic(Dialect):
     def enforceable(self, schema_json: str) -> Json | None:
         return schemas.closed(schema_json)
 
-    def bodies(self, reader: Reader) -> Iterator[bytes]:
+    def bodies(self, reader: Reader) -> Iterator[Body]:
         yield self.body()
         for _ in range(MAX_CONTINUATIONS):
             if not (isinstance(reader, AnthropicReader) and reader.paused):
@@ -291,7 +292,7 @@ class Anthropic(Dialect):
             yield self.body(self.said(parts) if parts else ())
         reader.check_finished()
 
-    def fields(self, history: list[msgspec.Raw]) -> Json:
+    def fields(self, history: Sequence[object]) -> Json:
         prompt, cache = self.prompt, self._cache_marker()
         fields: Json = {
             "max_tokens": DEFAULT_MAX_TOKENS,

@@ -4,7 +4,9 @@ import json
 import re
 from collections.abc import Mapping
 
+from sojourn_server.core.schemas import has_too_many_values
 from sojourn_server.models.content import json_object
+from sojourn_server.slices import pause
 from sojourn_server.text import valid
 
 _DECODER = json.JSONDecoder()
@@ -15,7 +17,7 @@ _STRING = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?')
 def assembled(pieces: list[str]) -> list[str]:
     """Returns the arguments of each call in the pieces. Broken ones are left as they came."""
     text = valid("".join(pieces))
-    if json_object(text) is not None:
+    if json_object(text) is not None or has_too_many_values(text):
         return [text]
     if (objects := _glued(text)) is not None:
         return objects or ["{}"]
@@ -30,6 +32,7 @@ def _glued(text: str) -> list[str] | None:
     found: dict[str, str] = {}
     end = 0
     while (filler := _FILLER.match(text, end)) and (start := filler.end()) < len(text):
+        pause()
         try:
             value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError):
@@ -45,6 +48,7 @@ def renamed(arguments: str, names: Mapping[str, str]) -> str:
     """Renames keys at every depth. It works on the text, so that numbers keep their digits."""
 
     def rename(string: re.Match[str]) -> str:
+        pause()
         name = string[2] and names.get(json.loads(string[1]))
         return json.dumps(name, ensure_ascii=False) + string[2] if name else string[0]
 

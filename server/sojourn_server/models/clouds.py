@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC
 from typing import Any, NamedTuple
 
+from sojourn_server.models.writing import Body
 from sojourn_server.tools.credentials import CredentialsMissing, CredentialsUnavailable
 
 
@@ -98,7 +99,7 @@ def _aws() -> object:
     return AwsKeys(keys.access_key, keys.secret_key, keys.token)
 
 
-def aws_signature(keys: AwsKeys, region: str, url: str, body: bytes) -> Mapping[str, str]:
+def aws_signature(keys: AwsKeys, region: str, url: str, body: Body) -> Mapping[str, str]:
     from botocore.auth import SigV4Auth
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials

@@ -11,6 +11,9 @@ from sojourn import v1 as pb
 from sojourn_server.config.fields import TOOL_NAME
 from sojourn_server.core.context.messages import parts_of
 from sojourn_server.core.files import PDF, Reading
+from sojourn_server.core.schemas import has_too_many_values
+from sojourn_server.models.writing import Base64
+from sojourn_server.slices import pause
 
 Json = dict[str, Any]
 
@@ -19,7 +22,7 @@ class Media(NamedTuple):
     """An image or a PDF."""
 
     type: str
-    base64: str
+    data: bytes
     name: str
 
     @property
@@ -32,8 +35,12 @@ class Media(NamedTuple):
         return f"{(self.name or 'document').removesuffix('.pdf')}.pdf"
 
     @property
-    def url(self) -> str:
-        return f"data:{self.type};base64,{self.base64}"
+    def base64(self) -> Base64:
+        return Base64(self.data)
+
+    @property
+    def url(self) -> Base64:
+        return Base64(self.data, f"data:{self.type};base64,")
 
 
 def digest(text: str, length: int) -> str:
@@ -52,6 +59,10 @@ def wire_name(name: str) -> str:
 
 
 def json_object(text: str) -> Json | None:
+    """Gives None for anything else, and for an object with more values than a call may have."""
+    pause()
+    if has_too_many_values(text):
+        return None
     try:
         return msgspec.json.decode(text, type=Json)
     except (ValueError, RecursionError):
@@ -60,7 +71,7 @@ def json_object(text: str) -> Json | None:
 
 def arguments_of(call: pb.ToolCall) -> str:
     """Returns a call's arguments, or "{}" if they are broken, since servers parse the history."""
-    return "{}" if json_object(call.arguments_json) is None else call.arguments_json
+    return "{}" if json_object(text := call.arguments_json) is None else text
 
 
 def input_parts(message: pb.Input) -> list[str | Media]:
@@ -81,4 +92,4 @@ def plain_text(parts: list[str | Media]) -> str | None:
 
 
 def _media(file: Reading) -> Media:
-    return Media(file.type, base64.b64encode(file.media).decode(), file.name)
+    return Media(file.type, file.media, file.name)

@@ -16,6 +16,8 @@ from sojourn_server.models.history import Encoder, lay_out
 from sojourn_server.models.options import can_run_tools, extra_fields, merged, secrets_in, tool_key
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.tool_schemas import mended
+from sojourn_server.models.writing import Body, with_long_items, written
+from sojourn_server.slices import paced
 from sojourn_server.text import valid
 
 
@@ -70,28 +72,28 @@ class Dialect(Encoder):
         """Returns the output schema in the provider's form, or None if it cannot enforce it."""
 
     @abstractmethod
-    def fields(self, history: list[msgspec.Raw]) -> Json: ...
+    def fields(self, history: Sequence[object]) -> Json: ...
 
     @property
     def secrets(self) -> list[str]:
         """The credentials that the config's options put in the body."""
         return list(secrets_in([self.extra, self.hosted_tools]))
 
-    def body(self, unfinished: Sequence[Json] = ()) -> bytes:
+    def body(self, unfinished: Sequence[Json] = ()) -> Body:
         reasoning = Remedy.DROP_REASONING not in self.remedies
         history = lay_out(self.prompt.entries, self, reasoning)
         history += (msgspec.Raw(msgspec.json.encode(message)) for message in unfinished)
         head = {"model": self.model.partition(":")[2], "stream": True}
-        return msgspec.json.encode(merged(head | self.fields(history), self.extra))
+        return written(merged(head | self.fields(with_long_items(history)), self.extra))
 
-    def bodies(self, reader: Reader) -> Iterator[bytes]:
+    def bodies(self, reader: Reader) -> Iterator[Body]:
         """Gives each request that one reply takes. The reader must have had the one before."""
         yield self.body()
         reader.check_finished()
 
     def reply(self, reader: Reader) -> pb.AssistantMessage:
         message = reader.message(self.prompt.tools)
-        for call in message.tool_calls:
+        for call in paced(message.tool_calls):
             if (tool := self._tools.get(call.name)) and tool.aliases:
                 originals = {alias: name for name, alias in tool.aliases.items()}
                 call.arguments_json = renamed(call.arguments_json, originals)

@@ -5,7 +5,7 @@ import base64
 import contextlib
 import math
 import urllib.request
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import cast
 
 import aiohttp
@@ -23,6 +23,8 @@ from sojourn_server.models.keys import Keys, Proof
 from sojourn_server.models.prompt import ModelError, Transient
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.sse import MAX_EVENT_BYTES
+from sojourn_server.models.writing import Body, views_of
+from sojourn_server.slices import PIECE_SIZE, in_pieces, sliced
 from sojourn_server.text import without_secrets
 
 CONNECT_SECONDS = 10
@@ -33,6 +35,7 @@ MAX_ERROR_BYTES = 256 * 1024
 # response, which lets the connection be reused.
 USAGE_SECONDS = 5
 END_SECONDS = 0.25
+_BACKLOG_BYTES = 8192
 
 _NETWORK_ERRORS = (
     httpx.HTTPError,
@@ -95,7 +98,7 @@ class Endpoint:
 
     async def exchange(
         self,
-        body: bytes,
+        body: Body,
         reader: Reader,
         accepted: Callable[[], None],
         *,
@@ -104,7 +107,7 @@ class Endpoint:
         """Feeds one response to the reader, until it has a whole reply."""
         url = self._url
         if self._provider.vendor == "vertex":
-            path, body = vertex.reshape(body)
+            path, body = await sliced(vertex.reshape, body)
             url = self._below(path)
         for may_renew in (True, False):
             proof = await self.keys.prove(context, url, body)
@@ -131,18 +134,23 @@ class Endpoint:
     def _below(self, path: str) -> httpx.URL:
         return self._base.copy_with(path=self._base.path.rstrip("/") + path, userinfo=b"")
 
-    def _request(self, method: str, url: httpx.URL, proof: Proof, body: bytes) -> httpx.Request:
+    def _request(self, method: str, url: httpx.URL, proof: Proof, body: Body) -> httpx.Request:
         if self._proven[0] is not proof:
             (headers := self._headers.copy()).update(proof.headers)
             self._proven = proof, headers
+        extensions = {"timeout": {"connect": CONNECT_SECONDS}}
+        if len(body) > PIECE_SIZE:
+            (headers := self._proven[1].copy())["content-length"] = str(len(body))
+            stream = _InPieces(body)
+            return httpx.Request(method, url, headers=headers, stream=stream, extensions=extensions)
         request = httpx.Request(
             method,
             url,
             headers=self._proven[1],
             # Passing a stream instead of `content` saves httpx from working out headers that
             # aiohttp adds anyway.
-            stream=httpx.ByteStream(body),
-            extensions={"timeout": {"connect": CONNECT_SECONDS}},
+            stream=httpx.ByteStream(bytes(body)),
+            extensions=extensions,
         )
         request.read()
         return request
@@ -195,6 +203,18 @@ class Endpoint:
         return Transient(Code.UNAVAILABLE, "PROVIDER_UNREACHABLE", problem)
 
 
+class _InPieces(httpx.AsyncByteStream):
+    """A large body, which would otherwise be copied and encrypted in one step."""
+
+    def __init__(self, body: Body) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for piece in views_of(self._body):
+            yield bytes(piece)
+            await asyncio.sleep(0)
+
+
 class Watchdog:
     """Ends its scope after a silence, or at a limit that is set later.
 
@@ -234,7 +254,13 @@ async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) ->
     encoded = "content-encoding" in response.headers
     async for chunk in response.aiter_bytes() if encoded else _stream(response):
         watchdog.last_heard = watchdog.clock()
-        reader.feed(chunk)
+        if len(chunk) < _BACKLOG_BYTES:
+            reader.feed(chunk)
+        else:
+            # More is probably buffered, and reading that would not give way to other tasks.
+            for piece in in_pieces(chunk, 4 * _BACKLOG_BYTES):
+                reader.feed(piece)
+                await asyncio.sleep(0)
         if reader.ended:
             watchdog.limit(END_SECONDS)
         elif reader.finish is not None:

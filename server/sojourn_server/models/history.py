@@ -16,6 +16,8 @@ from sojourn import v1 as pb
 from sojourn_server.core.context.prompt import Entry
 from sojourn_server.models.content import Json, Media, input_parts, wire_id
 from sojourn_server.models.output import GAP
+from sojourn_server.models.writing import with_long_texts, written
+from sojourn_server.slices import PIECE_SIZE, paced, pause
 from sojourn_server.text import valid
 
 # This stands in where a provider needs a user message and the history has none.
@@ -149,7 +151,7 @@ def _drop_reasoning(items: list[msgspec.Raw], plainer: dict[int, msgspec.Raw]) -
 
 
 def _raw(items: list[Json]) -> msgspec.Raw:
-    return msgspec.Raw(memoryview(msgspec.json.encode(items))[1:-1])
+    return msgspec.Raw(memoryview(written(items))[1:-1])
 
 
 def _heard(
@@ -169,7 +171,7 @@ def _heard(
     encoder.own_ids = ids
     results: dict[str, pb.ToolResult] = {}
     parts: list[str | Media] = []
-    for entry in (*run, last):
+    for entry in paced((*run, last)):
         entry.cache = None
         if isinstance(entry.message, pb.ToolResult):
             results[entry.message.call_id] = entry.message
@@ -179,12 +181,15 @@ def _heard(
     if results and reply and isinstance(reply.message, pb.AssistantMessage):
         # Some chat templates pair results with calls by position.
         ordered = [results[call.id] for call in reply.message.tool_calls if call.id in results]
-    wire = _raw(encoder.heard(ordered, parts if parts or ordered else [NUDGE]))
+    items = encoder.heard(ordered, parts if parts or ordered else [NUDGE])
+    is_long = any(len(part) > PIECE_SIZE for part in parts)
+    wire = _raw(with_long_texts(items) if is_long else items)
     last.cache = _Heard(encoder.variant, wire, run, ids)
     return wire
 
 
 def _said(message: pb.AssistantMessage, encoder: Encoder, ids: dict[str, str]) -> _Said:
+    pause()
     state = _state(message, encoder)
     slots = (slot for slot in state.slots if slot.kind == "call")
     given = {call.id: s.id for call, s in zip(message.tool_calls, slots, strict=False) if s.id}

@@ -14,6 +14,7 @@ from sojourn_server.hooks import Context
 from sojourn_server.models.clouds import AwsKeys, Identity, aws_signature
 from sojourn_server.models.failures import misconfigured
 from sojourn_server.models.prompt import ModelError, Transient
+from sojourn_server.models.writing import Body
 from sojourn_server.tools.credentials import (
     Credentials,
     CredentialsMissing,
@@ -65,7 +66,7 @@ class Keys:
     def from_environment(self) -> str:
         return os.environ.get(self._variable, "").strip()
 
-    async def prove(self, context: Context | None, url: object, body: bytes) -> Proof:
+    async def prove(self, context: Context | None, url: object, body: Body) -> Proof:
         if self._renewed is None:
             self._fixed = self._fixed or self._read_variable()
             return self._fixed

@@ -1,5 +1,6 @@
 """Writes a request of Chat Completions, for OpenAI and the many servers that copy it."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 from urllib.parse import urlsplit
 
@@ -76,7 +77,7 @@ class OpenAIChat(Dialect):
             return None
         return schemas.openai_format(schema_json)
 
-    def fields(self, history: list[msgspec.Raw]) -> Json:
+    def fields(self, history: Sequence[object]) -> Json:
         system = {"role": "system", "content": self.instructions}
         fields = self.settings(
             temperature="temperature",

@@ -1,5 +1,6 @@
 """OpenAI's Responses API, used without server-side state."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -292,7 +293,7 @@ class OpenAIResponses(Dialect):
     def enforceable(self, schema_json: str) -> Json | None:
         return schemas.openai_format(schema_json)
 
-    def fields(self, history: list[msgspec.Raw]) -> Json:
+    def fields(self, history: Sequence[object]) -> Json:
         prompt = self.prompt
         fields: Json = {"store": False}
         if Remedy.DROP_INCLUDE not in self.remedies:

@@ -19,6 +19,7 @@ from sojourn_server.models.history import Slot
 from sojourn_server.models.output import Output, too_large
 from sojourn_server.models.prompt import Transient, Unanswered
 from sojourn_server.models.sse import EventSplitter
+from sojourn_server.slices import paced
 from sojourn_server.text import shorten, valid
 
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
@@ -192,9 +193,10 @@ class Reader(ABC):
         message.model_version = shorten(valid(self.version), 200)
         if self.usage is not None:
             message.usage.CopyFrom(self.usage)
-        for url, title, quote, start, end in self._sources:
+        length = len(message.text) if self._sources else 0
+        for url, title, quote, start, end in paced(self._sources):
             source = message.sources.add(url=url, title=title, quote=quote)
-            if 0 <= start < end <= len(message.text):
+            if 0 <= start < end <= length:
                 source.start, source.end = start, end
         if finish == pb.FINISH_REASON_REFUSED:
             words = valid("".join(self.refusal) or self.reason)
@@ -205,7 +207,7 @@ class Reader(ABC):
 
     def _add_calls(self, message: pb.AssistantMessage, tools: dict[str, pb.ToolDefinition]) -> None:
         streamed, self.calls = self.calls, []
-        for call in streamed:
+        for call in paced(streamed):
             tool = tools.get(call.name)
             name = tool.name if tool else valid(call.name)
             text = valid("".join(call.arguments))

@@ -12,6 +12,7 @@ import msgspec
 
 from sojourn_server.core.patterns import portable
 from sojourn_server.models.content import Json, digest, json_object
+from sojourn_server.slices import pause
 
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
 _TABLES = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
@@ -77,6 +78,7 @@ class _Mender:
         """Collects the properties of a node and its branches, and returns those always required."""
         if not isinstance(node, dict) or id(node) in seen:
             return []
+        pause()
         seen.add(id(node))
         for name, kind in _table(node.get("properties")).items():
             kinds.setdefault(name, {})[msgspec.json.encode(kind)] = kind
@@ -95,6 +97,7 @@ class _Mender:
             return [self._mend(each) for each in given]
         if not isinstance(given, dict):
             return given
+        pause()
         node = dict(given)
         for key in _NESTED:
             if key in node:

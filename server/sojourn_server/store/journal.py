@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sojourn import v1 as pb
+from sojourn_server.clock import Pace
 from sojourn_server.core import faults, features, snapshot  # noqa: F401
 from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.state import State
@@ -155,7 +156,9 @@ class Journal:
 
     async def fold_rest(self, stored: Stored, state: State, through: int) -> State:
         async for events in self.pages(stored.ref.key, state.last_seq, through):
+            pace = Pace()
             for event in events:
+                await pace.breathe()
                 faults.salvage(state, event)
         if state.last_seq < through:
             raise not_found(stored.ref.id, deleted=True)

@@ -14,6 +14,7 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.core import schemas
 from sojourn_server.core.draft import Draft
+from sojourn_server.slices import paced, pause
 
 MAX_ARGUMENTS_BYTES = 8 * 1024 * 1024
 _MAX_DEPTH = 128
@@ -48,7 +49,7 @@ def note_readings(draft: Draft, reply: pb.AssistantMessage) -> None:
     if draft.state.agent.name not in draft.policy.config.agents:
         return
     rules = draft.policy.tools_of(draft.state)
-    for call in reply.tool_calls:
+    for call in paced(reply.tool_calls):
         if (rule := rules.get(call.name)) and not call.incomplete:
             reading = read(call.arguments_json, rule.definition.parameters_json)
             call.read_arguments_json = "" if reading == call.arguments_json else reading
@@ -73,7 +74,7 @@ def unfilled(arguments_json: str, schema_json: str) -> str | None:
 
 
 def _read(text: str, schema_json: str) -> str:
-    if len(text) > MAX_ARGUMENTS_BYTES:
+    if len(text) > MAX_ARGUMENTS_BYTES or schemas.has_too_many_values(text):
         return text
     fits = schemas.problem_with(text, schema_json) is None and text.lstrip().startswith("{")
     if fits and '"default"' not in schema_json:
@@ -82,7 +83,7 @@ def _read(text: str, schema_json: str) -> str:
         given, schema = _decode(text), _decode_schema(schema_json or "{}")
     except (msgspec.MsgspecError, ArithmeticError, RecursionError):
         return text
-    room = _ROOM_FOR_DEFAULTS + _ROOM_PER_BYTE * len(text)
+    room = min(_ROOM_FOR_DEFAULTS + _ROOM_PER_BYTE * len(text), MAX_ARGUMENTS_BYTES)
     reader = _Reader(schema, room, mends=not fits)
     value = reader.value(given, [schema, _AN_OBJECT], 0)
     if not reader.changed:
@@ -103,6 +104,7 @@ class _Reader:
 
     def value(self, value: Any, rules: list[Any], depth: int) -> Any:
         """Reads a value that must satisfy each of these schemas."""
+        pause()
         if self._mends and isinstance(value, str):
             value = self._unwrapped(value, self._allowed(rules))
         if not isinstance(value, dict | list) or not any(isinstance(r, dict) and r for r in rules):
@@ -115,7 +117,7 @@ class _Reader:
         return [self.value(item, _of_item(binding, i), depth + 1) for i, item in enumerate(value)]
 
     def take_back(self, value: Any, places: list[list[str | int]]) -> None:
-        for place in places:
+        for place in paced(places):
             holder = value
             with contextlib.suppress(LookupError):
                 for step in place:
@@ -129,7 +131,7 @@ class _Reader:
             return text
         value: Any = text
         with contextlib.suppress(msgspec.MsgspecError, ArithmeticError, RecursionError):
-            while isinstance(value, str):
+            while isinstance(value, str) and not schemas.has_too_many_values(value):
                 word = value.strip().lower()
                 value = _decode(word if word in ("true", "false") else value)
         if allowed.isdisjoint(_kinds_of(value)):
@@ -167,6 +169,7 @@ class _Reader:
             self.filled.add((id(value), key))
 
     def _spend(self, amount: int) -> None:
+        pause()
         self._room -= amount
         if self._room < 0:
             raise _TooMuch
@@ -211,6 +214,7 @@ class _Reader:
             return frozenset() if rule is False else _EVERY_KIND
         if id(rule) in self._kinds:
             return self._kinds[id(rule)]
+        pause()
         kinds = self._kinds[id(rule)] = _EVERY_KIND  # This ends a loop of references.
         if named := rule.get("type"):
             kinds &= {named} if isinstance(named, str) else set(_listed(named))

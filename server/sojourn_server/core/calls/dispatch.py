@@ -14,6 +14,7 @@ from sojourn_server.core.loops import iterations
 from sojourn_server.core.policy import ASK_USER, ToolRule, permits
 from sojourn_server.core.turn import turns
 from sojourn_server.hooks import Context
+from sojourn_server.slices import paced
 
 
 @dataclass(slots=True)
@@ -61,7 +62,7 @@ def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
     if len(working) == 1 and rules.alone(calls[working[0]]):
         return
     at_work, held_back = len(working), set[str]()
-    for call_id in sorted(state.ready_calls, key=state.ready_calls.__getitem__):
+    for call_id in paced(sorted(state.ready_calls, key=state.ready_calls.__getitem__)):
         if (call := calls.get(call_id)) is None or (call.origin and _lacks_config(draft, call)):
             continue
         rule = rules.of(call)

@@ -5,6 +5,7 @@ from sojourn_server.core import files, waits
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.context.messages import LARGE_RESULT, shown_files
 from sojourn_server.core.draft import Draft
+from sojourn_server.slices import pause
 from sojourn_server.text import shorten
 
 _RECALLED_ARGUMENTS_CHARS = 500
@@ -18,12 +19,14 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
     if question := draft.state.asking.get(call.tool_effect):
         waits.withdraw(draft, question)
     texts, attachments = [call.note + result.content], []
+    pause()
     for file, reading in zip(result.attachments, draft.read(result.attachments), strict=True):
         if not reading.media:
             texts.append(reading.words)
         if reading.size:
             attachments.append(draft.stored(file, reading))
     content = "\n\n".join(filter(None, texts))
+    pause()
     if (size := len(whole := content.encode())) > files.EXCERPT_BYTES:
         blob_id = draft.store(whole)
         attachments.append(pb.Attachment(media_type=LARGE_RESULT, blob_id=blob_id, size=size))

@@ -5,6 +5,8 @@ from collections.abc import Container, Mapping, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import files
+from sojourn_server.core.units import utf8_size
+from sojourn_server.slices import paced
 from sojourn_server.text import shorten
 
 Message = pb.Input | pb.AssistantMessage | pb.ToolResult
@@ -94,8 +96,10 @@ def carried_over(message: Message) -> pb.Input:
 
 def parts_of(message: Message) -> list[str | files.Reading]:
     """The text and the media that the model gets from a message whose files hold their data."""
-    parts: list[str | files.Reading] = [text] if (text := text_of(message)).strip() else []
-    for reading in map(files.read, shown_files(message)):
+    parts: list[str | files.Reading] = (
+        [text] if (text := text_of(message)) and not text.isspace() else []
+    )
+    for reading in paced(map(files.read, shown_files(message))):
         if reading.media:
             parts += (reading.words, reading) if reading.name else (reading,)
         elif isinstance(message, pb.Input):
@@ -163,7 +167,7 @@ def role_of(message: Message) -> str:
 
 def estimate(message: Message) -> int:
     """Estimates its tokens, erring high. The provider's count replaces that with the next reply."""
-    size = len(text_of(message).encode()) // 3 + 4
+    size = utf8_size(text_of(message)) // 3 + 4
     for file in shown_files(message):
         size += _MEDIA_TOKENS if may_be_media(file) else min(shown_size(file), 2**32) // 3
         size += len(file.name.encode()) // 3 + _LABEL_TOKENS

@@ -16,6 +16,7 @@ from sojourn_server.engine.observers import Observer
 from sojourn_server.engine.workers.desk import Desk
 from sojourn_server.engine.workers.pool import Exchange, Pool
 from sojourn_server.errors import shutting_down
+from sojourn_server.slices import sliced
 from sojourn_server.store import SessionRef, Store
 from sojourn_server.store.workers import ticket_of
 
@@ -64,7 +65,7 @@ class Roster(Observer):
         """Gives the worker its lease. It is given calls once it has joined its pool."""
         name, desk = offer.name, Desk(offer)
         others = [tool for tool, rule in self._code.policy().tools.items() if rule.source != name]
-        self._code.workers.check(name, offer.tools, others)
+        await sliced(self._code.workers.check, name, offer.tools, others)
         await self.renew(name, desk)
         # An old worker that only connects again must not undo the tools of a newer one.
         if not offer.resume_key or name in self._code.workers.unoffered:

@@ -17,6 +17,7 @@ from sojourn_server.core import schemas
 from sojourn_server.core.calls.questions import MAX_QUESTION_CHARS
 from sojourn_server.errors import Fault
 from sojourn_server.hooks import Context
+from sojourn_server.slices import sliced
 from sojourn_server.text import start_and_end
 
 STRAY_SECONDS = 600
@@ -70,7 +71,7 @@ class Call:
         self.has_asked = True
         schema_json = self._hide(schemas.as_json(request.requested_schema))
         try:
-            schemas.check_schema("its form", schema_json)
+            await sliced(schemas.check_schema, "its form", schema_json)
         except Fault as fault:
             return self.decline(fault.message)
         async with self._one_question:

@@ -9,8 +9,11 @@ import msgspec
 import pydantic
 from mcp import types
 
+from sojourn_server.core.schemas import has_too_many_values
+from sojourn_server.slices import in_pieces, paced, pause, sliced
 from sojourn_server.tools.results import Part, as_json, attachment
 
+MAX_BLOCKS = 10_000
 MAX_LINKS_CHARS = 2**18
 """How long the URIs of one result's links may be together, and still be read."""
 
@@ -25,11 +28,19 @@ async def mend(message: Any, call_next: Any) -> dict[str, Any]:
     if message.method == "tools/call" and result.get("resultType", "complete") == "complete":
         blocks = result.get("content") or []
         if isinstance(blocks, list):
-            result["content"] = [_readable(block) for block in blocks]
+            result["content"] = await sliced(_readable_blocks, blocks)
         # Older revisions allow only an object here.
         if not isinstance(value := result.get("structuredContent"), dict | None):
             result["structuredContent"] = {"result": value}
     return result
+
+
+def _readable_blocks(blocks: list[Any]) -> list[Any]:
+    readable = [_readable(block) for block in paced(blocks[:MAX_BLOCKS])]
+    if len(blocks) > MAX_BLOCKS:
+        note = f"[The rest is left out: a result holds at most {MAX_BLOCKS} blocks]"
+        readable.append({"type": "text", "text": note})
+    return readable
 
 
 def _readable(block: Any) -> Any:
@@ -42,7 +53,7 @@ def _readable(block: Any) -> Any:
 
 
 def parts(answer: types.CallToolResult) -> list[Part]:
-    found = [part for block in answer.content for part in _parts(block)]
+    found = [part for block in paced(answer.content) for part in _parts(block)]
     if (value := answer.structured_content) is not None:
         found += _unrepeated(value, answer.content)
     if answer.is_error and not any(found):
@@ -64,7 +75,7 @@ def resource_parts(resources: Sequence[_Resource]) -> list[Part]:
 def _unrepeated(value: Any, blocks: Sequence[types.ContentBlock]) -> list[str]:
     """Structured content as text, unless the blocks are seen to hold all of it already."""
     texts = [block.text for block in blocks if isinstance(block, types.TextContent)]
-    readings = [_parsed(text) for text in texts]
+    readings = [_parsed(text) for text in paced(texts)]
     if value in readings:
         return []
     # SDKs wrap a value that is no object under a key that says nothing.
@@ -79,7 +90,8 @@ def _unrepeated(value: Any, blocks: Sequence[types.ContentBlock]) -> list[str]:
 
 def _parsed(text: str) -> Any:
     with contextlib.suppress(msgspec.MsgspecError, RecursionError):
-        return msgspec.json.decode(text)
+        if not has_too_many_values(text):
+            return msgspec.json.decode(text)
     return text
 
 
@@ -95,6 +107,7 @@ def _payload(block: types.ContentBlock) -> str:
 
 
 def _without(shown: set[str], value: Any) -> Any:
+    pause()
     if isinstance(value, dict):
         return {key: _without(shown, item) for key, item in value.items()}
     if isinstance(value, list):
@@ -126,7 +139,8 @@ def _resource(resource: _Resource) -> Iterator[Part]:
 
 def _file(encoded: str, media_type: str | None, name: str = "") -> Part:
     try:
-        if data := base64.b64decode("".join(encoded.split()), validate=True):
+        encoded = "".join("".join(piece.split()) for piece in in_pieces(encoded, 2**16))
+        if data := b"".join(base64.b64decode(each, validate=True) for each in in_pieces(encoded)):
             return attachment(data, media_type, name)
     except ValueError:
         return "[A file is left out: it is not valid base64]"

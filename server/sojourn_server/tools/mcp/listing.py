@@ -1,6 +1,7 @@
 """Reads what a server offers. A faulty tool is set aside, and spoils no other."""
 
 import contextlib
+import itertools
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from mcp import Client, types
 from mcp.shared.exceptions import MCPError
 
 from sojourn_server.core import patterns, schemas
+from sojourn_server.slices import paced, sliced
 from sojourn_server.text import shorten
 
 MAX_TOOLS = 5000
@@ -65,8 +67,14 @@ async def sift(message: Any, call_next: Any) -> dict[str, Any]:
     """Puts a marker in each faulty tool's place, or the SDK would refuse the whole list."""
     result: dict[str, Any] = await call_next(message)
     if message.method == "tools/list" and isinstance(result.get("tools"), list):
-        result["tools"] = [_fit(tool) for tool in result["tools"] if not _is_for_an_app(tool)]
+        result["tools"] = await sliced(_fit_all, result["tools"])
     return result
+
+
+def _fit_all(tools: list[Any]) -> list[dict[str, Any]]:
+    """A list that is too long is refused anyway, so the rest of it need not be read."""
+    offered = (tool for tool in paced(tools) if not _is_for_an_app(tool))
+    return [_fit(tool) for tool in itertools.islice(offered, MAX_TOOLS + 1)]
 
 
 def _is_for_an_app(tool: Any) -> bool:
@@ -104,17 +112,17 @@ def _marker(name: str, fault: str) -> dict[str, Any]:
 
 def _checkable(schema: dict[str, Any]) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
-        schemas.validator_of(schema)
+        schemas.Checker(schema)
         return schema
     # The server checks its own arguments, so a pattern in its own dialect is left to it.
     schema = dict(patterns.without_unreadable(schema))
     try:
-        schemas.validator_of(schema)
+        schemas.Checker(schema)
     except ValueError:
         # Older revisions of the protocol named no draft, so a schema may be in an earlier one.
         for draft in _OLDER_DRAFTS:
             with contextlib.suppress(ValueError):
-                schemas.validator_of(older := {"$schema": draft} | schema)
+                schemas.Checker(older := {"$schema": draft} | schema)
                 return older
         raise
     return schema

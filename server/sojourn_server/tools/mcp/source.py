@@ -15,6 +15,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.hooks import Context
+from sojourn_server.slices import paced, sliced
 from sojourn_server.text import quoted, start_and_end
 from sojourn_server.tools import results
 from sojourn_server.tools.mcp import content
@@ -161,7 +162,7 @@ class McpSource:
     ) -> pb.ToolResult:
         meta = cast(types.RequestParamsMeta, {IDEMPOTENCY_KEY: call.context.idempotency_key})
         answer = await client.call_tool(tool, arguments, progress_callback=call.report, meta=meta)
-        result = self._result(content.parts(answer))
+        result = await sliced(self._result, await sliced(content.parts, answer))
         if answer.is_error:
             result.outcome = pb.TOOL_OUTCOME_FAILED
         for uri in content.links(answer):
@@ -170,10 +171,10 @@ class McpSource:
 
     async def _read_link(self, client: Client, _: Call, arguments: dict[str, Any]) -> pb.ToolResult:
         answer = await client.read_resource(arguments["uri"])
-        return self._result(content.resource_parts(answer.contents))
+        return await sliced(self._result, await sliced(content.resource_parts, answer.contents))
 
     def _result(self, parts: list[results.Part]) -> pb.ToolResult:
-        return results.result(map(self._without_secrets, parts))
+        return results.result(map(self._without_secrets, paced(parts)))
 
     def _without_secrets(self, part: results.Part) -> results.Part:
         if isinstance(part, str):

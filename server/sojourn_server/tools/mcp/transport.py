@@ -23,6 +23,7 @@ from sojourn_server.tools.secrets import Secrets
 
 MAX_HTTP_CONNECTIONS = 1000
 _MAX_LINE_BYTES = 2**16
+_MAX_LINES_AT_ONCE = 200
 
 log = logging.getLogger(__name__)
 
@@ -153,6 +154,10 @@ class Transport:
             with contextlib.suppress(BlockingIOError):
                 *lines, pending = (pending + os.read(reader, _MAX_LINE_BYTES)).split(b"\n")
                 pending = pending[:_MAX_LINE_BYTES]
+                lines = [line for line in lines if line.strip()]
+                if len(lines) > _MAX_LINES_AT_ONCE:
+                    left_out, half = len(lines) - _MAX_LINES_AT_ONCE, _MAX_LINES_AT_ONCE // 2
+                    lines[half:-half] = [b"[%d lines are left out]" % left_out]
                 for line in lines:
                     self._log_line(line)
 

@@ -9,8 +9,10 @@ from google.protobuf.message import DecodeError, Message
 from google.rpc.error_details_pb2 import ErrorInfo, RetryInfo
 from google.rpc.status_pb2 import Status
 
+from sojourn import v1 as pb
 from sojourn_server.errors import Code, Fault, internal_fault
 from sojourn_server.text import shorten
+from sojourn_server.transports.grpc.wire import MAX_FIELDS, has_too_many_fields
 
 Rpc = grpc.aio.ServicerContext[Any, Any]
 DETAILS = "grpc-status-details-bin"
@@ -49,6 +51,10 @@ def decoder(kind: type[Message]) -> Callable[[bytes], Message | Fault]:
     """gRPC would answer UNKNOWN to an exception here, so a fault stands in for the request."""
 
     def decode(data: bytes) -> Message | Fault:
+        # What nodes deliver to each other is bounded by the state that it reports.
+        if kind is not pb.DeliverRequest and has_too_many_fields(data, kind.DESCRIPTOR):
+            message = f"the request has more than {MAX_FIELDS} fields, labels and list entries"
+            return Fault(Code.INVALID_ARGUMENT, "INVALID_ARGUMENT", message)
         try:
             return kind.FromString(data)
         except DecodeError:

@@ -1,0 +1,1 @@
+"""Measures how long extreme inputs hold the event loop."""
