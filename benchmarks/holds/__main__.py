@@ -77,7 +77,9 @@ def cases(rig: Rig) -> dict[str, Case]:
     doubling = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
     wide = {"properties": {f"p{n}": {"minimum": n} for n in range(9000)}}
     patterns = {"properties": {f"p{n}": {"pattern": f"^[a-z]+{n}$"} for n in range(3000)}}
-    tools = [{"name": f"t{n}", "parameters_json": json.dumps({"title": f"{n}"})} for n in range(256)]
+    tools = [
+        {"name": f"t{n}", "parameters_json": json.dumps({"title": f"{n}"})} for n in range(256)
+    ]
     return {
         "a plain turn": turn,
         "a 30 MB message": lambda: turn(text="word " * WORDS, session_id="text"),
@@ -101,7 +103,9 @@ def cases(rig: Rig) -> dict[str, Case]:
         "wrong arguments 60 unions deep": lambda: call("query", where=nested(60, {})),
         "a reply of 300,000 chunks": lambda: turn(Reply(["a "] * 300_000)),
         "a reply of 15 MB": lambda: turn(Reply(["word " * 2000] * 1500)),
-        "a schema of doubling references": lambda: typed({"$defs": doubling, "$ref": "#/$defs/0"}, 1),
+        "a schema of doubling references": lambda: typed(
+            {"$defs": doubling, "$ref": "#/$defs/0"}, 1
+        ),
         "a schema of 9,000 properties": lambda: typed(wide, {}),
         "a schema of 3,000 patterns": lambda: typed(patterns, {}),
         "a schema that 90,000 items break": lambda: typed({"items": False}, [1] * 90_000),

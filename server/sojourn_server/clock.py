@@ -28,17 +28,23 @@ def follow(database_ms: int, round_trip_ms: int) -> None:
 class Pace:
     """Lets a long computation share the event loop, at little cost to a short one."""
 
-    __slots__ = ("_began", "_served")
+    __slots__ = ("_began", "_served", "_soonest")
 
     def __init__(self) -> None:
         self._began = time.thread_time()
+        self._soonest = time.monotonic() + _STRETCH_SECONDS
         self._served = 0.0
 
     def is_due(self) -> bool:
-        return time.thread_time() - self._began > _STRETCH_SECONDS
+        """Only the thread's own time counts, but the wall clock is ten times cheaper to read."""
+        if (now := time.monotonic()) < self._soonest:
+            return False
+        self._soonest = now + (left := _STRETCH_SECONDS - (time.thread_time() - self._began))
+        return left <= 0
 
     async def breathe(self) -> None:
-        if (held := time.thread_time() - self._began) > _STRETCH_SECONDS:
+        if self.is_due():
+            held = time.thread_time() - self._began
             self._served += held
             if (line := _lines.get(loop := asyncio.get_running_loop())) is None:
                 line = _lines[loop] = _Line()

@@ -27,7 +27,8 @@ class Reads:
         state = live.machine.state if live else None
         if state is None or state.last_seq < stored.last_seq:
             state = await self._journal.state(stored)
-        return views.session_view(stored.ref.id, state, hibernated=not (live or stored.leased))
+        hibernated = not (live or stored.leased)
+        return await sliced(views.session_view, stored.ref.id, state, hibernated=hibernated)
 
     async def view_unless_deleted(self, stored: Stored) -> pb.Session | None:
         try:

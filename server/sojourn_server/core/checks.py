@@ -14,6 +14,7 @@ from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.text import quoted
+from sojourn_server.slices import paced, pause
 
 MAX_NAME_CHARS = 256
 MAX_REASON_BYTES = 4096
@@ -51,6 +52,7 @@ def check_metadata(metadata: Mapping[str, str]) -> None:
 
 
 def check_input(field: str, message: pb.Input) -> None:
+    pause()
     if message.attachments:
         check_attachments(f"{field}.attachments", message.attachments)
     elif not (text := message.text) or text.isspace():
@@ -108,7 +110,7 @@ def check_options(field: str, options: pb.TurnOptions, policy: Policy, agent_nam
     check_profile(f"{field}.profile", options.profile, configured_agent(policy, agent_name))
     schemas.check_schema(f"{field}.output_schema_json", options.output_schema_json)
     schemas.check_json(f"{field}.context_json", options.context_json)
-    for skill in options.skills:
+    for skill in paced(options.skills):
         if skill not in policy.extras_of(agent_name).skills:
             raise invalid(f"{field}.skills", f"names {quoted(skill)}, which this agent lacks")
 

@@ -16,6 +16,7 @@ _Text = tuple[Any, str | int, bytes]
 
 def clip(message: Message, most: int = MAX_MESSAGE_BYTES) -> bool:
     """Cuts its longest strings, and if that is not enough its longest lists. Says if it had to."""
+    pause()
     if message.ByteSize() <= most:
         return False
     pause()

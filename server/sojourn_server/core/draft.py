@@ -15,7 +15,7 @@ from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.policy import ASSUMED_WINDOW
 from sojourn_server.core.state import State
-from sojourn_server.core.units import blob_id_of, timestamp, utf8_size
+from sojourn_server.core.units import blob_id_of, timestamp, utf8, utf8_size
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
 from sojourn_server.slices import paced, pause
@@ -126,13 +126,11 @@ class Draft:
         return list(files.read_together(map(self._with_data, paced(attachments))))
 
     def _with_data(self, file: pb.Attachment) -> pb.Attachment:
+        if not file.blob_id and not file.size:
+            return file
         if not file.blob_id:
-            return (
-                pb.Attachment(media_type=file.media_type, name=file.name, data=file.data)
-                if file.size
-                else file
-            )
-        if file.blob_id in self.blobs:
+            data = file.data
+        elif file.blob_id in self.blobs:
             data = self.blobs[file.blob_id][1]
         elif file.blob_id in self.facts.blobs:
             data = self.facts.blobs[file.blob_id]
@@ -161,16 +159,14 @@ class Draft:
         window = ASSUMED_WINDOW if policy.missing(state) else policy.window(state)
         room, references = window * _WHOLE_BYTES_PER_TOKEN, {}
         for index, reading in sorted(enumerate(readings), key=lambda each: len(each[1].text)):
-            pause()
-            text = reading.text.encode()
-            pause()
-            if len(text) <= max(room, files.EXCERPT_BYTES):
+            if (size := utf8_size(reading.text)) <= max(room, files.EXCERPT_BYTES):
                 references[index] = self.stored(message.attachments[index], reading)
-                room -= len(text)
+                room -= size
             else:
                 # `read_result` knows a blob by its id alone, and so needs it in UTF-8.
-                recoded = pb.Attachment(media_type=reading.type, data=text)
-                references[index] = self.stored(recoded, reading._replace(size=len(text)))
+                blob_id = self.store(utf8(reading.text))
+                recoded = pb.Attachment(media_type=reading.type, blob_id=blob_id)
+                references[index] = self.stored(recoded, reading._replace(size=size))
                 references[index].shown_in_part = True
         return pb.Input(text=message.text, attachments=[references[i] for i in sorted(references)])
 

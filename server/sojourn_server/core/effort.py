@@ -24,6 +24,7 @@ _IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _DEPENDENT = ("dependentSchemas", "dependencies")
 _OF_ITEMS = ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains")
 _OF_OTHERS = ("additionalProperties", "unevaluatedProperties")
+_UNEVALUATED = {"unevaluatedProperties", "unevaluatedItems"}
 _ANCHORS = ("$anchor", "$dynamicAnchor", "$id", "id")
 _LISTS = ("required", "dependentRequired", "dependencies")
 # This stands for a draft's own schema, which is the only outside one that a reference can reach.
@@ -41,7 +42,8 @@ class _Part:
     fractions: int = 0
     comparisons: int = 0
     """How often it goes through the whole of its value."""
-    wording: int = 0
+    wording: int = _ERROR
+    """To make its errors."""
     patterns: list[PatternEffort] = field(default_factory=list)
     key_patterns: list[PatternEffort] = field(default_factory=list)
     in_place: list["_Part"] = field(default_factory=list)
@@ -56,8 +58,10 @@ class _Part:
 class Effort:
     verdict: float = 0
     """To learn whether the value fits. The validator tries each subschema once on each value."""
+    first_reason: float = 0
+    """To find one thing that is wrong. For this it follows every path."""
     reasons: float = 0
-    """To list what is wrong, at worst. For this it follows every path, and copies each value."""
+    """To list all that is wrong, at worst. Each error holds a copy of its value."""
     backtracked: int = 0
     """How many matches may backtrack."""
     rematched: int = 0
@@ -74,7 +78,9 @@ class Outline:
         self._targets: dict[str, list[Any]] = {}
         self._to_compile = 0.0
         self._schema = schema
-        self._named = [each for each in _objects_in(schema) if _names_of(each)]
+        objects = list(_objects_in(schema))
+        self._named = [each for each, _ in paced(objects) if _names_of(each)]
+        self._passes = max(passes for _, passes in objects)
         (self._root,) = self._parts_of(schema)
         while self._unread:
             pause()
@@ -84,16 +90,31 @@ class Outline:
             if self._to_compile > MOST_TO_COMPILE:
                 raise ValueError("its patterns and references would take too long to compile")
         spread: dict[_Part, int] = {}
-        if any(_spread(part, spread) > MAX_PARTS for part in paced(self._parts.values())):
-            raise ValueError(f"its references apply more than {MAX_PARTS} parts to one value")
+        widest = max(_spread(part, spread) for part in paced(self._parts.values()))
+        if widest * self._passes > MAX_PARTS:
+            raise ValueError(f"it applies more than {MAX_PARTS} parts to one value")
+        self._slight_size = self._find_slight_size()
 
-    def effort(self, value: Any) -> Effort:
-        """It stops counting once the verdict costs too much."""
+    def _find_slight_size(self) -> int:
+        """The size up to which any value is cheap, which spares most calls the estimate."""
+        if self._targets or any(pattern.backtracks for pattern in self._patterns.values()):
+            return 0
+        # Without references a part meets each value at most once.
+        each = sum(
+            p.fixed + p.wording + 100 * p.fractions * _FRACTION for p in self._parts.values()
+        )
+        each += len(self._parts) * sum(round(p.to_match(1)) for p in self._patterns.values())
+        return MOST_TO_CHECK // (each * self._passes)
+
+    def effort(self, value: Any, size: int) -> Effort:
+        """`size` is its length as JSON. Counting stops once the verdict costs too much."""
+        if size <= self._slight_size:
+            return Effort()
         effort, pending = Effort(), [(value, _Place({self._root: 1}, None))]
         while pending and effort.verdict <= MOST_TO_CHECK:
             pause()
             value, place = pending.pop()
-            place.charge(effort, value)
+            place.charge(effort, value, self._passes)
             if type(value) is list and value:
                 items = place.inner(effort, "items")
                 pending += [(item, items) for item in value]
@@ -189,21 +210,22 @@ class _Place:
         self.comparisons: int = sum(part.comparisons for part in paths)
         self.comparisons += outer.comparisons if outer else 0
 
-    def charge(self, effort: Effort, value: Any) -> None:
+    def charge(self, effort: Effort, value: Any, passes: int) -> None:
         cost: float = self._fixed + self.comparisons * _COPY
         length = len(value) if type(value) is str else 0
         if length or value == "":
             cost += length * (len(self.paths) / 8 + self.comparisons)
             for pattern in self.patterns:
                 cost += pattern.to_match(length)
-                effort.backtracked += pattern.backtracks
-                effort.rematched += pattern.backtracks * self._repeats
+                effort.backtracked += pattern.backtracks * passes
+                effort.rematched += pattern.backtracks * passes * self._repeats
         elif self._fractions and type(value) in (int, float):
             digits = value.bit_length() // 3 if type(value) is int else 0 if value < 1e15 else 300
             cost += self._fractions * _FRACTION * (1 + digits // 5)
         elif type(value) in (dict, list):
             cost += _KEYWORD * len(value) * len(self.paths) / 4
-        effort.verdict += cost
+        effort.verdict += (cost := cost * passes)
+        effort.first_reason += cost * self._repeats
         effort.reasons += cost * self._repeats + self._wording + self.copies * (_COPY + length)
 
     def inner(self, effort: Effort, kind: str, key: str | None = None) -> "_Place":
@@ -255,13 +277,16 @@ def _spread(part: _Part, known: dict[_Part, int]) -> int:
     return known[part]
 
 
-def _objects_in(schema: Schema) -> Iterator[Schema]:
-    pending: list[Any] = [schema]
-    for value in paced(pending):
+def _objects_in(schema: Schema) -> Iterator[tuple[Schema, int]]:
+    """Each with how often it is applied: to learn what is unevaluated takes a second pass."""
+    pending: list[tuple[Any, int]] = [(schema, 1)]
+    for value, passes in paced(pending):
         if isinstance(value, dict):
-            yield value
+            if value.keys() & _UNEVALUATED and value.keys() & {*_IN_PLACE, *_DEPENDENT, "contains"}:
+                passes *= 2
+            yield value, passes
         inner = value.values() if isinstance(value, dict) else value
-        pending += [each for each in inner if isinstance(each, dict | list)]
+        pending += [(each, passes) for each in inner if isinstance(each, dict | list)]
 
 
 def _names_of(schema: Schema) -> list[str]:

@@ -28,7 +28,7 @@ class PatternEffort:
     """Whether it may read the rest of the text again from each character."""
 
     def to_match(self, length: int) -> float:
-        each = 3 if self.states <= _FEW_STATES else 5 * self.states
+        each = 3 if self.states <= _FEW_STATES else 15 * self.states
         return 50 + length * (each + (length if self.rescans else 0))
 
 

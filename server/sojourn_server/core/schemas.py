@@ -25,6 +25,7 @@ MAX_VALUES = 100_000
 # The more strings a pattern may backtrack on, the fewer steps it gets for each.
 _BACKTRACK_LIMITS = (300_000, 10_000, 300)
 _BACKTRACK = 30
+_Fault = tuple[list[str | int], str]
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
@@ -89,9 +90,12 @@ class Checker:
         self._validators: dict[tuple[int, bool], jsonschema_rs.Validator] = {}
         self._validator(_BACKTRACK_LIMITS[0])
 
-    def faults(self, value: Any) -> Iterator[tuple[list[str | int], str]]:
+    def faults(self, value: Any, size: int) -> Iterator[_Fault]:
         """What is wrong and where. Where all of it would take too long, it gives the first."""
-        effort = self._outline.effort(value)
+        try:
+            effort = self._outline.effort(value, size)
+        except RecursionError:
+            raise ValueError("its schema is nested too deeply") from None
         room = MOST_TO_CHECK - effort.verdict
         limits = [n for n in _BACKTRACK_LIMITS if effort.backtracked * n * _BACKTRACK <= room]
         if not limits:
@@ -99,12 +103,14 @@ class Checker:
         if (validator := self._validator(limits[0])).is_valid(value):
             return
         pause()
-        if effort.reasons + effort.rematched * limits[0] * _BACKTRACK <= MOST_TO_CHECK:
+        room = MOST_TO_CHECK - effort.rematched * limits[0] * _BACKTRACK
+        if effort.reasons <= room:
             yield from ((e.instance_path, e.message) for e in validator.iter_errors(value))
         else:
-            yield self._first_fault(value, limits[0])
+            first = self._first_fault(value, limits[0]) if effort.first_reason <= room else None
+            yield first or ([], "it does not fit, and is too intricate to say where")
 
-    def _first_fault(self, value: Any, backtrack_limit: int) -> tuple[list[str | int], str]:
+    def _first_fault(self, value: Any, backtrack_limit: int) -> _Fault | None:
         with contextlib.suppress(ValueError, jsonschema_rs.ReferencingError):
             validator = self._validator(backtrack_limit, terse=True)
             try:
@@ -114,7 +120,7 @@ class Checker:
                     return error.instance_path, "it has none of the forms that are allowed there"
                 if not str(error.schema_path[-1:]).startswith("['unevaluated"):
                     return error.instance_path, start_and_end(error.message, 400)
-        return [], "it does not fit the schema"
+        return None
 
     def _validator(self, backtrack_limit: int, *, terse: bool = False) -> jsonschema_rs.Validator:
         if (key := (backtrack_limit, terse)) not in self._validators:
@@ -151,7 +157,7 @@ def problem_with(text: str, schema_json: str, *, formats: bool = False) -> str |
     except ValueError as error:
         return f"it is not JSON ({error})"
     try:
-        faults = list(itertools.islice(_checker(schema_json, formats).faults(value), 5))
+        faults = list(itertools.islice(_checker(schema_json, formats).faults(value, len(text)), 5))
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         return f"it cannot be checked ({_first_line(error)})"
     found = (shorten(f"at /{'/'.join(map(str, path))}: {why}", 500) for path, why in faults)
@@ -161,7 +167,8 @@ def problem_with(text: str, schema_json: str, *, formats: bool = False) -> str |
 def faulty_places(encoded: bytes, schema_json: str) -> list[list[str | int]]:
     """The path to each part of a value that does not fit the schema."""
     try:
-        return [path for path, _ in _checker(schema_json, False).faults(parse(encoded.decode()))]
+        faults = _checker(schema_json, False).faults(parse(encoded.decode()), len(encoded))
+        return [path for path, _ in faults]
     except (ValueError, jsonschema_rs.ReferencingError):
         return []
 

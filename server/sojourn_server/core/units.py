@@ -69,6 +69,10 @@ def _sha256(data: bytes) -> bytes:
     return hashed.digest()
 
 
+def utf8(text: str) -> bytes:
+    return b"".join([piece.encode() for piece in in_pieces(text)])
+
+
 def utf8_size(text: str) -> int:
     return len(text) if text.isascii() else sum(len(piece.encode()) for piece in in_pieces(text))
 

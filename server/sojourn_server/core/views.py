@@ -107,7 +107,9 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
 
 
 def turn_view(queued: pb.Event, finished: pb.Event | None, active_turn: int) -> pb.Turn:
-    turn = pb.Turn(number=queued.turn, input=queued.turn_queued.input, create_time=queued.time)
+    turn = pb.Turn(number=queued.turn, create_time=queued.time)
+    turn.input.SetInParent()
+    turn.input.CopyFrom(queued.turn_queued.input)
     turn.retry_of, turn.call_id = queued.turn_queued.retry_of, queued.turn_queued.call_id
     if finished is None:
         turn.status = pb.TURN_STATUS_QUEUED if queued.turn > active_turn else pb.TURN_STATUS_ACTIVE

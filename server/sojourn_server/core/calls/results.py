@@ -7,6 +7,7 @@ from sojourn_server.core.context.messages import LARGE_RESULT, shown_files
 from sojourn_server.core.draft import Draft
 from sojourn_server.slices import pause
 from sojourn_server.text import shorten
+from sojourn_server.core.units import utf8
 
 _RECALLED_ARGUMENTS_CHARS = 500
 
@@ -26,8 +27,7 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
         if reading.size:
             attachments.append(draft.stored(file, reading))
     content = "\n\n".join(filter(None, texts))
-    pause()
-    if (size := len(whole := content.encode())) > files.EXCERPT_BYTES:
+    if (size := len(whole := utf8(content))) > files.EXCERPT_BYTES:
         blob_id = draft.store(whole)
         attachments.append(pb.Attachment(media_type=LARGE_RESULT, blob_id=blob_id, size=size))
         content = files.excerpt(blob_id, whole, 0, size)

@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from sojourn import v1 as pb
 from sojourn_server.core import files
 from sojourn_server.core.units import utf8_size
-from sojourn_server.slices import paced
+from sojourn_server.slices import paced, pause
 from sojourn_server.text import shorten
 
 Message = pb.Input | pb.AssistantMessage | pb.ToolResult
@@ -167,6 +167,7 @@ def role_of(message: Message) -> str:
 
 def estimate(message: Message) -> int:
     """Estimates its tokens, erring high. The provider's count replaces that with the next reply."""
+    pause()
     size = utf8_size(text_of(message)) // 3 + 4
     for file in shown_files(message):
         size += _MEDIA_TOKENS if may_be_media(file) else min(shown_size(file), 2**32) // 3
