@@ -62,6 +62,7 @@ class Conversations:
         submit = inputs.Submit(actor, _send(request), _create(request))
         session = self._host.session_or_new(actor.tenant, request.session_id)
         ack, seen = pb.Ack(), dict[str | None, pb.Event]()
+        large = False
 
         def answered(answer: pb.Ack | Fault) -> None:
             if isinstance(answer, Fault):
@@ -70,6 +71,8 @@ class Conversations:
                 ack.CopyFrom(answer)
 
         def answerable(events: list[views.Published], state: State) -> pb.Session | None:
+            nonlocal large
+            large |= any(each.sent.whole_blob_id for each in events)
             seen.update((e.WhichOneof("kind"), e) for e, *_ in events if e.turn == ack.turn)
             is_open = any(turn.number == ack.turn for turn in state.open_turns)
             if not ack.turn or (is_open and state.status == pb.SESSION_STATUS_RUNNING):
@@ -85,8 +88,8 @@ class Conversations:
             journal, key = self._store.journal, session.ref.key
             (turn,) = await turns_between(journal, key, ack.turn - 1, 1, view.active_turn)
         else:
-            queued, finished = seen["turn_queued"], seen.get("turn_finished")
-            turn = await sliced(views.turn_view, queued, finished, view.active_turn)
+            ends = seen["turn_queued"], seen.get("turn_finished"), view.active_turn
+            turn = await sliced(views.turn_view, *ends) if large else views.turn_view(*ends)
         return pb.RunTurnResponse(turn=turn, session=view)
 
     async def converse(

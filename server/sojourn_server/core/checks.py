@@ -13,8 +13,8 @@ from sojourn_server.core import files, parts, schemas
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
-from sojourn_server.text import quoted
 from sojourn_server.slices import paced, pause
+from sojourn_server.text import quoted
 
 MAX_NAME_CHARS = 256
 MAX_REASON_BYTES = 4096

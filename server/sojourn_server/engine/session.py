@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeVar
 
 from sojourn_server.background import contained
 from sojourn_server.core import snapshot, views
+from sojourn_server.core.facts import Facts
 from sojourn_server.core.input import Input
 from sojourn_server.core.inputs import CheckDeadline, GiveUp, Wake
 from sojourn_server.core.machine import Machine, Round
@@ -216,7 +217,7 @@ class LiveSession:
         facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
         # Other tasks run during a long decision, which may cut the reply where it stands now.
         self.effects.silence(facts.partial_replies)
-        decided = await sliced(machine.decide, inputs, facts)
+        decided, published = await sliced(self._decide, machine, inputs, facts)
         for bug in decided.bugs:
             log.error("session %r: a fault in Sojourn was contained", ref.id, exc_info=bug)
         for actor, ack in decided.accepted:
@@ -225,7 +226,8 @@ class LiveSession:
         began = time.monotonic()
         if decided.events:
             await self._commit(decided, facts.now_ms, append)
-        published = await sliced(views.publish_all, decided.events) if self.watchers else []
+        if self.watchers and len(published) < len(decided.events):
+            published = await sliced(views.publish_all, decided.events)
         if self.retired:
             # Retiring cancels every round but an adoption's, whose work is now a successor's.
             return
@@ -235,6 +237,12 @@ class LiveSession:
         self._carry_out(decided, published)
         if waking and decided.state.children:
             self._owner.rouse(ref.tenant, list(decided.state.children))
+
+    def _decide(
+        self, machine: Machine, inputs: list[Input[Any]], facts: Facts
+    ) -> tuple[Round, list[views.Published]]:
+        decided = machine.decide(inputs, facts)
+        return decided, views.publish_all(decided.events) if self.watchers else []
 
     def _commit(self, decided: Round, time_ms: int, append: Append) -> Awaitable[None]:
         listing = decided.listing if decided.listing != self.listing else None

@@ -263,7 +263,8 @@ class Account:
         refusal: ModelError | None = None,
     ) -> pb.AssistantMessage:
         """Asks again after a passing failure, unless that is like the refusal being looked into."""
-        request, throttle, tries = await sliced(self._request, prompt, model), self._throttle, 0
+        make = functools.partial(self._request, prompt, model)
+        request, throttle, tries = await sliced(make) if prompt.tools else make(), self._throttle, 0
         retries = self._provider.retries
         while True:
             await throttle.admit(model, has_fallback=has_fallback)
@@ -320,10 +321,8 @@ class Account:
         sent_at = time.monotonic()
         try:
             async with self._endpoint.slots, asyncio.timeout(seconds):
-                bodies = request.bodies(reader)
-                while body := await sliced(next, bodies, b""):
-                    await self._endpoint.exchange(body, reader, accepted, context=context)
-            message = await sliced(request.reply, reader)
+                exchange = functools.partial(self._endpoint.exchange, context=context)
+                message = await request.ask(reader, lambda body: exchange(body, reader, accepted))
         except Exception as error:
             if reader.usage is not None:
                 bill.append(reader.usage)

@@ -2,7 +2,7 @@
 
 import enum
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -17,7 +17,7 @@ from sojourn_server.models.options import can_run_tools, extra_fields, merged, s
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.tool_schemas import mended
 from sojourn_server.models.writing import Body, with_long_items, written
-from sojourn_server.slices import paced
+from sojourn_server.slices import paced, sliced
 from sojourn_server.text import valid
 
 
@@ -90,6 +90,17 @@ class Dialect(Encoder):
         """Gives each request that one reply takes. The reader must have had the one before."""
         yield self.body()
         reader.check_finished()
+
+    async def ask(
+        self, reader: Reader, exchange: Callable[[Body], Awaitable[None]]
+    ) -> pb.AssistantMessage:
+        """Has `exchange` feed the reader with the response to each request, and gives the reply."""
+        bodies = self.bodies(reader)
+        while isinstance(
+            step := await sliced(lambda: next(bodies, b"") or self.reply(reader)), Body
+        ):
+            await exchange(step)
+        return step
 
     def reply(self, reader: Reader) -> pb.AssistantMessage:
         message = reader.message(self.prompt.tools)

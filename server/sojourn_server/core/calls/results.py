@@ -5,9 +5,9 @@ from sojourn_server.core import files, waits
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.context.messages import LARGE_RESULT, shown_files
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.units import utf8
 from sojourn_server.slices import pause
 from sojourn_server.text import shorten
-from sojourn_server.core.units import utf8
 
 _RECALLED_ARGUMENTS_CHARS = 500
 
