@@ -5,6 +5,7 @@ import heapq
 import itertools
 import time
 import weakref
+from time import monotonic, thread_time
 
 _TOLERANCE_MS = 50
 _STRETCH_SECONDS = 0.002
@@ -31,25 +32,25 @@ class Pace:
     __slots__ = ("_began", "_served", "_soonest")
 
     def __init__(self) -> None:
-        self._began = time.thread_time()
-        self._soonest = time.monotonic() + _STRETCH_SECONDS
+        self._began = thread_time()
+        self._soonest = monotonic() + _STRETCH_SECONDS
         self._served = 0.0
 
     def is_due(self) -> bool:
         """Only the thread's own time counts, but the wall clock is ten times cheaper to read."""
-        if (now := time.monotonic()) < self._soonest:
+        if (now := monotonic()) < self._soonest:
             return False
-        self._soonest = now + (left := _STRETCH_SECONDS - (time.thread_time() - self._began))
+        self._soonest = now + (left := _STRETCH_SECONDS - (thread_time() - self._began))
         return left <= 0
 
     async def breathe(self) -> None:
         if self.is_due():
-            held = time.thread_time() - self._began
+            held = thread_time() - self._began
             self._served += held
             if (line := _lines.get(loop := asyncio.get_running_loop())) is None:
                 line = _lines[loop] = _Line()
             await line.join(self._served, held)
-            self._began = time.thread_time()
+            self._began = thread_time()
 
 
 class _Line:
@@ -68,7 +69,7 @@ class _Line:
         if held > 2 * _STRETCH_SECONDS:
             # A turn takes many passes, so after a step that could not be cut it needs a gap.
             self._rest = min(held, _LONGEST_REST)
-        place = time.monotonic() + min(served, _LONGEST_SETBACK)
+        place = monotonic() + min(served, _LONGEST_SETBACK)
         heapq.heappush(self._waiting, (place, next(self._numbers), turn := loop.create_future()))
         return turn
 

@@ -8,10 +8,11 @@ from sojourn_server.core.context.compaction import Summarise, Summary
 from sojourn_server.core.context.messages import Message, parts_of, role_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.effects import Failed
-from sojourn_server.core.units import total_usage
+from sojourn_server.core.units import total_usage, utf8
 from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault
 from sojourn_server.models import Bill, ModelError, Models, Overflow, Rejected, Unseen
+from sojourn_server.slices import paced, sliced
 
 _INSTRUCTIONS = """You keep the notes of a long conversation between a user and an assistant.
 Write new notes that replace both the notes so far and the transcript below. Keep the user's \
@@ -28,7 +29,8 @@ _COMMON_OUTPUT_LIMITS = (8192, 4096, 2048, 1024)
 
 async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary | Failed:
     entries, _ = await scene.history.entries(asked.selection)
-    if isinstance(cut := asked.cut({seq: e.message for seq, e in entries.items()}), Failed):
+    cut = await sliced(asked.cut, {seq: entry.message for seq, entry in entries.items()})
+    if isinstance(cut, Failed):
         return cut
     writer = _Writer(models, asked)
     try:
@@ -53,7 +55,7 @@ class _Writer:
         return min(24_000, self._slice_bytes // 3)
 
     async def summarise(self, messages: Sequence[Message]) -> str:
-        transcript = "\n\n".join(map(_line, messages)).encode()
+        transcript = await sliced(lambda: utf8("\n\n".join(map(_line, paced(messages)))))
         notes, read = "", 0
         while read < len(transcript):
             piece = transcript[read : read + self._slice_bytes].decode(errors="ignore")

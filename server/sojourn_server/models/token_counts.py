@@ -14,6 +14,7 @@ from sojourn import v1 as pb
 from sojourn_server.core.context.messages import may_be_media, shown_files, words_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.models.evidence import PROBE_TOKENS
+from sojourn_server.slices import in_pieces, pause
 
 SMALLEST_WINDOW = 1000
 """No model's window is smaller, so a smaller request needs no check."""
@@ -23,6 +24,7 @@ PROBE_MARK = "Ignore this padding, which measures the context window."
 
 _FIRST_PIECE_TOKENS = 8
 _FILE_TOKENS = 1500
+_PIECE_CHARS = 2**17
 _LETTERS = (string.ascii_letters + " ").encode()
 _NOT_ASCII = bytes(range(128, 256))
 
@@ -66,10 +68,16 @@ def falls_short(prompt: Prompt, reply: pb.AssistantMessage) -> bool:
 
 def _least(text: str) -> int:
     """Every word takes a token, and so do eight characters of any script that has no spaces."""
-    return max(len(text.split()), (len(text) - len(text.encode("ascii", "ignore"))) // 8)
+    words, unspaced, in_word = 0, 0, False
+    for piece in in_pieces(text, _PIECE_CHARS):
+        words += len(piece.split()) - (in_word and not piece[0].isspace())
+        unspaced += len(piece) - len(piece.encode("ascii", "ignore"))
+        in_word = not piece[-1].isspace()
+    return max(words, unspaced // 8)
 
 
 def _measure(entry: Entry) -> int:
+    pause()
     message = entry.message
     reasoning = message.reasoning if isinstance(message, pb.AssistantMessage) else ""
     entry.most_tokens = _most(words_of(message) + reasoning) + 4
@@ -79,6 +87,8 @@ def _measure(entry: Entry) -> int:
 
 def _most(text: str) -> int:
     """Some tokenizers spend a token on each digit and each sign."""
+    if len(text) > _PIECE_CHARS:
+        return sum(map(_most, in_pieces(text, _PIECE_CHARS)))
     data = text.encode(errors="replace")
     others = data.translate(None, _LETTERS)
     signs = len(others.translate(None, _NOT_ASCII))

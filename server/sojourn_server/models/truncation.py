@@ -21,6 +21,7 @@ from sojourn_server.errors import Code
 from sojourn_server.models import token_counts
 from sojourn_server.models.prompt import Bill, ModelError, Overflow
 from sojourn_server.models.token_counts import NOISE_TOKENS, SMALLEST_WINDOW
+from sojourn_server.slices import sliced
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,7 @@ class _Trial:
         # Only the stamp of a request that may have been cut is ever read.
         if seen >= SMALLEST_WINDOW:
             token_counts.stamp(self.prompt, self.reply)
-        estimate = token_counts.most_tokens(self.prompt, self.reply)
+        estimate = await sliced(token_counts.most_tokens, self.prompt, self.reply)
         # A count far above the estimate is made up, and must not set the size of a probe.
         self.size = max(estimate, min(seen, 4 * estimate))
         if self.size < known.fits:
@@ -139,7 +140,7 @@ class _Trial:
         except ModelError as error:
             if error.outage or isinstance(error, Overflow):
                 raise
-            self._check_without_probes(error)
+            await sliced(self._check_without_probes, error)
             return False
         if cut:
             raise _truncated(self.reply.model, known.window)
@@ -149,7 +150,9 @@ class _Trial:
         """A request beyond the window is trusted only on a server that would have refused it."""
         known, seen = self.known, self.reply.usage.input_tokens
         # A gateway may count what it was sent, and not what the server behind it has read.
-        if (counted and seen <= window) or token_counts.most_tokens(self.prompt) <= window:
+        if counted and seen <= window:
+            return
+        if await sliced(token_counts.most_tokens, self.prompt) <= window:
             return
         async with known.lock:
             if not (known.refuses or known.took_excess):
@@ -208,7 +211,8 @@ class _Trial:
         """A server that drops whole blocks still has room after a cut, so the parts are counted."""
         empty = await self._count(token_counts.trivial(self.prompt), 0)
         total = 0
-        for part in token_counts.parts(self.prompt, max(self.known.window, seen, SMALLEST_WINDOW)):
+        parts = token_counts.parts(self.prompt, max(self.known.window, seen, SMALLEST_WINDOW))
+        while part := await sliced(lambda: next(parts, None)):
             total += await self._count(part, 0) - empty
             if total > seen:
                 return True
