@@ -13,7 +13,13 @@ import click
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli.narrator import CUT_SHORT, STARTED_AGAIN, OutageNotes, PlainScreen
-from sojourn_server.cli.options import conversation_options, decode, json_option, together
+from sojourn_server.cli.options import (
+    conversation_options,
+    decode,
+    json_option,
+    secret_option,
+    together,
+)
 from sojourn_server.cli.output import note, say_json, write, write_aside
 from sojourn_server.cli.pending import NoWorkerError, Trail, note_pending
 from sojourn_server.cli.target import Target, open_session, targeted
@@ -62,6 +68,7 @@ def read_stdin() -> str:
     type=click.Path(exists=True, dir_okay=False),
     help="An image, a PDF or a text file. Can be repeated.",
 )
+@secret_option
 @reply_options
 @targeted
 async def run(
@@ -71,6 +78,7 @@ async def run(
     agent: str | None,
     model: str | None,
     attachments: tuple[str, ...],
+    secrets: dict[str, str],
     wait: bool,
     no_stream: bool,
     as_json: bool,
@@ -85,7 +93,9 @@ async def run(
         raise click.UsageError("there is nothing to send: give TEXT, or pipe it in")
     async with target.connect("stay" if wait else "act", model) as client:
         session = await open_session(client, session_id, agent, model)
-        start = functools.partial(session.stream, text, attachments=attachments, model=model)
+        start = functools.partial(
+            session.stream, text, attachments=attachments, model=model, secrets=secrets
+        )
         is_new = not session_id
         await print_turn(target, client, session, start, wait, no_stream, as_json, is_new=is_new)
 

@@ -25,6 +25,7 @@ from sojourn_server.effects.history import History
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
+from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
 from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
@@ -72,7 +73,8 @@ class LiveSession:
         self.machine = Machine(ref.tenant, ref.id)
         self.watchers: set[Watcher] = set()
         previewed = functools.partial(self._tell_watchers, "previewed")
-        self.effects = EffectTasks(launcher, self, previewed)
+        self.vault = Vault(launcher.deliver)
+        self.effects = EffectTasks(launcher, self.vault, self, previewed)
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False
@@ -98,7 +100,9 @@ class LiveSession:
 
     @property
     def idle(self) -> bool:
-        return not (self.busy or self.watchers or self.holders or self._callers)
+        return not (
+            self.busy or self.watchers or self.holders or self._callers or self.vault.in_use
+        )
 
     def post(self, item: Input[Any], caller: Callable[[Any], None] | None = None) -> None:
         """`caller` is given the answer or a Fault, once that is on disk and before events go out.
@@ -215,6 +219,7 @@ class LiveSession:
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
         facts = await self._fact_finder.find(ref, machine.lookup(inputs))
         facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
+        facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
         # Other tasks run during a long decision, which may cut the reply where it stands now.
         self.effects.silence(facts.partial_replies)
         decided, published = await sliced(self._decide, machine, inputs, facts)
@@ -262,6 +267,7 @@ class LiveSession:
     def _carry_out(self, decided: Round, published: list[views.Published]) -> None:
         state = decided.state
         self.last_seq, self.listing = state.last_seq, decided.listing
+        self.vault.follow(self.ref, decided)
         for item, answer in decided.answers:
             if caller := self._callers.pop(item, None):
                 caller(answer)
@@ -349,6 +355,7 @@ class LiveSession:
     def forget(self) -> None:
         """Stops all work and drops the state, because the store has changed under it."""
         self.effects.stop_all()
+        self.vault.clear()
         self._clear_deadline()
         self.machine = Machine(*self.ref.name)
 
