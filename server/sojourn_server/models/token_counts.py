@@ -14,7 +14,7 @@ from sojourn import v1 as pb
 from sojourn_server.core.context.messages import may_be_media, shown_files, words_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.models.evidence import PROBE_TOKENS
-from sojourn_server.slices import in_pieces, pause
+from sojourn_server.slices import in_pieces, pause, sliced
 
 SMALLEST_WINDOW = 1000
 """No model's window is smaller, so a smaller request needs no check."""
@@ -50,6 +50,17 @@ def most_tokens(prompt: Prompt, reply: pb.AssistantMessage | None = None) -> int
                 return size + message.usage.input_tokens
     tools = sum([_most(tool.description + tool.parameters_json) + 8 for tool in prompt.tools])
     return size + tools + _most(prompt.instructions)
+
+
+async def most_tokens_in_slices(prompt: Prompt, reply: pb.AssistantMessage | None = None) -> int:
+    """Most requests add only a few short messages, which are not worth slicing."""
+    size = 0
+    for entry in reversed(prompt.entries):
+        if entry.most_tokens:
+            break
+        if (size := size + entry.message.ByteSize()) > _PIECE_CHARS:
+            return await sliced(most_tokens, prompt, reply)
+    return most_tokens(prompt, reply)
 
 
 def falls_short(prompt: Prompt, reply: pb.AssistantMessage) -> bool:

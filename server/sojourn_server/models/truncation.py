@@ -127,7 +127,7 @@ class _Trial:
         # Only the stamp of a request that may have been cut is ever read.
         if seen >= SMALLEST_WINDOW:
             token_counts.stamp(self.prompt, self.reply)
-        estimate = await sliced(token_counts.most_tokens, self.prompt, self.reply)
+        estimate = await token_counts.most_tokens_in_slices(self.prompt, self.reply)
         # A count far above the estimate is made up, and must not set the size of a probe.
         self.size = max(estimate, min(seen, 4 * estimate))
         if self.size < known.fits:
