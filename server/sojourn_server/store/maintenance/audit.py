@@ -9,13 +9,18 @@ from sojourn_server.core import parts, snapshot
 from sojourn_server.core.proof import Proof
 from sojourn_server.core.views import Listing, listing_of, worker_calls_of
 from sojourn_server.store import Commit, SessionRef
-from sojourn_server.store.database import Row, Write
-from sojourn_server.store.journal import DELETE_WORKER_CALLS, writes_of
+from sojourn_server.store.database import Damaged, Row, Write
+from sojourn_server.store.journal import DELETE_WORKER_CALLS, derived_writes
 from sojourn_server.store.maintenance.view import View
-from sojourn_server.store.rows import event_row, hash64
+from sojourn_server.store.rows import event_row, hash64, pointed_to, sound
 
 _BLOB_ID = re.compile(rb"[0-9a-f]{64}")
-_EVENTS = "SELECT seq, kind, landmark, command, body FROM events WHERE session = $1 ORDER BY seq"
+_EVENTS = """SELECT seq, kind, landmark, command, body, {checksum} FROM events
+    WHERE session = $1 ORDER BY seq"""
+_ROW = f"""SELECT {", ".join(Listing._fields)},
+    EXISTS (SELECT 1 FROM tombstones t WHERE t.tenant = s.tenant AND t.id = s.id)
+    FROM sessions s WHERE key = $1"""
+_PIECES = "SELECT data, checksum FROM blob_pieces WHERE blob = $1 ORDER BY number"
 _SET_COLUMNS = "UPDATE events SET kind = ?, landmark = ?, command = ? WHERE session = ? AND seq = ?"
 _SET_LISTING = (
     f"UPDATE sessions SET {', '.join(f'{name} = ?' for name in Listing._fields)} WHERE key = ?"
@@ -30,8 +35,39 @@ class Flaw:
     """Empty where data is damaged, and not just what is derived from it."""
 
 
+@dataclass(frozen=True, slots=True)
+class Checksums:
+    """Format 1 has none, and a store that is being converted has some."""
+
+    column: str
+    required: bool
+
+    @classmethod
+    async def of(cls, view: View) -> "Checksums":
+        if view.version < 2:
+            return cls("NULL", required=False)
+        return cls("checksum", required=not await view.fetch("SELECT 1 FROM conversion"))
+
+    def accept(self, data: object, stored: object) -> bool:
+        return (stored is None and not self.required) or sound(data, stored)
+
+
+async def read_blob(view: View, tenant: str, blob_id: str) -> bytes | None:
+    """Gives None if it is missing, or if any of its pieces is missing or changed."""
+    columns = "size, pieces" if view.version >= 2 else "NULL, NULL"
+    sql = f"SELECT data, {columns} FROM blobs WHERE tenant = $1 AND id = $2"
+    for data, size, key in await view.fetch(sql, tenant, blob_id):
+        if key is not None:
+            pieces = await view.fetch(_PIECES, key)
+            data = b"".join(piece for piece, stored in pieces if sound(piece, stored))
+        if isinstance(data, bytes) and (key is None or len(data) == size):
+            return data
+    return None
+
+
 class Audit:
-    def __init__(self, view: View, ref: SessionRef) -> None:
+    def __init__(self, view: View, ref: SessionRef, checksums: Checksums) -> None:
+        self._checksums = checksums
         self.proof = Proof()
         self.state = self.proof.state
         self.flaws: list[Flaw] = []
@@ -42,16 +78,36 @@ class Audit:
         # Where an event's columns are wrong, this holds them as stored and as derived.
         self._columns: list[tuple[Row, Row]] = []
 
-    async def run(self, listing: Row, saved: bytes | None) -> None:
+    async def run(self) -> None:
+        try:
+            async with self._view.apart():
+                await self._run()
+        except Damaged:
+            self.flag("part of it lies on a page that cannot be read")
+
+    async def _run(self) -> None:
         """Nothing is compared with a journal that does not fold, and so nothing is mended."""
+        key, column = self._ref.key, self._checksums.column
+        if not (rows := await self._view.fetch(_ROW, key)):
+            raise Damaged("a row is missing")
+        *listing, buried = rows[0]
+        if buried:
+            self.flag("it is also recorded as deleted")
+        sql = f"SELECT state, {column} FROM snapshots WHERE session = $1"
+        saved, stored_sum = next(iter(await self._view.fetch(sql, key)), (None, None))
+        # A snapshot with no checksum is of format 1, and no server reads it.
+        intact = stored_sum is None or sound(saved, stored_sum)
+        saved = saved if isinstance(saved, bytes) else None
         shortcut = snapshot.decode(saved)
         agrees = not saved or saved[0] != snapshot.VERSION
-        sound = True
-        async for *stored, body in self._view.stream(_EVENTS, self._ref.key):
+        folds = True
+        async for *stored, body, stored_sum in self._view.stream(
+            _EVENTS.format(checksum=column), key
+        ):
             # The loop runs on after a flaw, since a cursor is only closed at its end.
-            if sound := sound and self._take(stored, body):
+            if folds := folds and self._take(stored, await self._body(stored[0], body, stored_sum)):
                 agrees |= self.state.last_seq == shortcut.last_seq and self.state == shortcut
-        if not sound:
+        if not folds:
             return
         if seq := self.proof.unexcused:
             self._flag_damage(seq)
@@ -59,11 +115,13 @@ class Audit:
         if not self.state.last_seq:
             self.flag("its journal is empty")
             return
-        if not agrees:
+        if not (agrees and intact):
             problem = "its snapshot differs from its journal"
             if shortcut.last_seq > self.state.last_seq:
                 problem += f", which seems to have lost the events after {self.state.last_seq}"
-            self.flag(problem, *writes_of(Commit(self._ref, snapshot=snapshot.encode(self.state))))
+            self.flag(
+                problem, *derived_writes(Commit(self._ref, snapshot=snapshot.encode(self.state)))
+            )
         self._check_columns()
         self._check_listing(listing)
         await self._check_labels()
@@ -77,10 +135,22 @@ class Audit:
     def _flag_damage(self, seq: int) -> None:
         self.flag(f"event {seq} is damaged, or does not follow from those before it")
 
-    def _take(self, stored: Row, body: bytes) -> bool:
+    async def _body(self, seq: int, body: bytes, stored_sum: int | None) -> bytes | None:
+        """The bytes of an event, or None if they do not match their checksums."""
+        if not self._checksums.accept(body, stored_sum):
+            return None
+        if stored_sum is None or not (blob_id := pointed_to(body)):
+            return body
+        self._blobs[blob_id] = seq
+        return await read_blob(self._view, self._ref.tenant, blob_id)
+
+    def _take(self, stored: Row, body: bytes | None) -> bool:
         seq = self.state.last_seq + 1
         if stored[0] != seq:
             self.flag(f"event {seq} is missing")
+            return False
+        if body is None:
+            self.flag(f"event {seq} is damaged: it does not match its checksum")
             return False
         try:
             self.proof.take(event := pb.Event.FromString(body))
@@ -94,7 +164,7 @@ class Audit:
                 for row, derived in self._columns
             )
             self._columns = [(row, derived) for row, derived in excused if row != derived]
-        if (row := tuple(stored)) != (derived := event_row(self._ref.key, event)[1:5]):
+        if (row := tuple(stored)) != (derived := event_row(self._ref.key, event, b"")[1:5]):
             self._columns.append((row, derived))
         if _BLOB_ID.search(body):
             for blob_id in filter(None, (f.blob_id for _, f in parts.find(event, pb.Attachment))):
@@ -120,13 +190,13 @@ class Audit:
         if set(await self._view.fetch(sql, key)) != derived:
             clear: Write = "DELETE FROM labels WHERE session = ?", [(key,)]
             problem = "its labels differ from its journal"
-            self.flag(problem, clear, *writes_of(Commit(self._ref, labels=labels)))
+            self.flag(problem, clear, *derived_writes(Commit(self._ref, labels=labels)))
 
     async def _check_worker_calls(self) -> None:
         key, calls = self._ref.key, worker_calls_of(self.state)
         sql = "SELECT wait, name, tool, holder FROM worker_calls WHERE session = $1"
         if set(await self._view.fetch(sql, key)) != {(id, *call) for id, call in calls.items()}:
-            again = writes_of(Commit(self._ref, worker_calls=calls))
+            again = derived_writes(Commit(self._ref, worker_calls=calls))
             problem = "its calls for workers differ from its journal"
             self.flag(problem, (DELETE_WORKER_CALLS, [(key,)]), *again)
 
