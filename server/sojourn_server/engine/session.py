@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeVar
 
 from sojourn_server.background import contained
 from sojourn_server.core import snapshot, views
+from sojourn_server.core.facts import Facts
 from sojourn_server.core.input import Input
 from sojourn_server.core.inputs import CheckDeadline, GiveUp, Wake
 from sojourn_server.core.machine import Machine, Round
@@ -26,6 +27,7 @@ from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
 from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
+from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
 from sojourn_server.store.journal import DELETE_WORKER_CALLS
@@ -218,7 +220,9 @@ class LiveSession:
         facts = await self._fact_finder.find(ref, machine.lookup(inputs))
         facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
         facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
-        decided = machine.decide(inputs, facts)
+        # Other tasks run during a long decision, which may cut the reply where it stands now.
+        self.effects.silence(facts.partial_replies)
+        decided, published = await sliced(self._decide, machine, inputs, facts)
         for bug in decided.bugs:
             log.error("session %r: a fault in Sojourn was contained", ref.id, exc_info=bug)
         for actor, ack in decided.accepted:
@@ -227,15 +231,23 @@ class LiveSession:
         began = time.monotonic()
         if decided.events:
             await self._commit(decided, facts.now_ms, append)
+        if self.watchers and len(published) < len(decided.events):
+            published = await sliced(views.publish_all, decided.events)
         if self.retired:
             # Retiring cancels every round but an adoption's, whose work is now a successor's.
             return
         machine.confirm(decided)
         inputs.clear()
         self._observers.tell("committed", ref, decided, time.monotonic() - began)
-        self._carry_out(decided)
+        self._carry_out(decided, published)
         if waking and decided.state.children:
             self._owner.rouse(ref.tenant, list(decided.state.children))
+
+    def _decide(
+        self, machine: Machine, inputs: list[Input[Any]], facts: Facts
+    ) -> tuple[Round, list[views.Published]]:
+        decided = machine.decide(inputs, facts)
+        return decided, views.publish_all(decided.events) if self.watchers else []
 
     def _commit(self, decided: Round, time_ms: int, append: Append) -> Awaitable[None]:
         listing = decided.listing if decided.listing != self.listing else None
@@ -252,7 +264,7 @@ class LiveSession:
             more.append((DELETE_WORKER_CALLS, [(self.ref.key,)]))
         return append(commit, more)
 
-    def _carry_out(self, decided: Round) -> None:
+    def _carry_out(self, decided: Round, published: list[views.Published]) -> None:
         state = decided.state
         self.last_seq, self.listing = state.last_seq, decided.listing
         self.vault.follow(self.ref, decided)
@@ -262,7 +274,6 @@ class LiveSession:
         self._history.note(decided.events, state)
         self.effects.follow(self.ref, decided, self._history)
         self._set_deadline(decided.time_left_ms)
-        published = [views.publish(event) for event in decided.events] if self.watchers else []
         self._tell_watchers("published", published, state)
 
     def _tell_watchers(self, hook: str, *details: object) -> None:

@@ -5,6 +5,8 @@ from sojourn_server.core import files, waits
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.context.messages import LARGE_RESULT, shown_files
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.units import utf8
+from sojourn_server.slices import pause
 from sojourn_server.text import shorten
 
 _RECALLED_ARGUMENTS_CHARS = 500
@@ -18,13 +20,14 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
     if call.question_id:
         waits.withdraw(draft, call.question_id)
     texts, attachments = [call.note + result.content], []
+    pause()
     for file, reading in zip(result.attachments, draft.read(result.attachments), strict=True):
         if not reading.media:
             texts.append(reading.words)
         if reading.size:
             attachments.append(draft.stored(file, reading))
     content = "\n\n".join(filter(None, texts))
-    if (size := len(whole := content.encode())) > files.EXCERPT_BYTES:
+    if (size := len(whole := utf8(content))) > files.EXCERPT_BYTES:
         blob_id = draft.store(whole)
         attachments.append(pb.Attachment(media_type=LARGE_RESULT, blob_id=blob_id, size=size))
         content = files.excerpt(blob_id, whole, 0, size)
