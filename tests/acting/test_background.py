@@ -20,6 +20,10 @@ def reviewed(refund, **settings):
     return with_tools(refund, review="always", background=True, **settings)
 
 
+def was_just_called(request):
+    return bool(request.results) and "has ended" not in request.results[0].text
+
+
 async def outcome_turn(client):
     """The turn that brought a call's outcome, once it has ended."""
 
@@ -61,7 +65,7 @@ async def test_the_customer_chats_on_and_neither_a_steer_nor_stop_withdraws_the_
     await client.submit(approve(wait, comment="Just this once."))
     turn = await outcome_turn(client)
     assert (turn.call_id, turn.result.text, paid) == (call.id, "Paid.", [70])
-    told = model.requests[-1].text
+    told = model.requests[-1].results[0].text
     assert all(part in told for part in (call.id, "succeeded", "Refunded 70.", "Just this once."))
     assert await outcomes(client) == ["SUCCEEDED"]
     assert (await client.session()).status == pb.SESSION_STATUS_FINISHED
@@ -76,7 +80,7 @@ async def test_a_denial_or_an_expiry_is_an_outcome_too(serve, timeout):
     if not timeout:
         await client.submit(deny(session.waits[0]))
     assert (await outcome_turn(client)).result.text == "Sorry."
-    assert "Outcome: denied" in model.requests[-1].text and not paid
+    assert "Outcome: denied" in model.requests[-1].results[0].text and not paid
 
 
 async def test_an_outcome_waits_for_the_turn_at_hand_and_outlasts_the_stop_button(serve):
@@ -96,6 +100,21 @@ async def test_an_outcome_waits_for_the_turn_at_hand_and_outlasts_the_stop_butto
     assert model.requests[-1].text.endswith("Any news?")
 
 
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
+async def test_no_message_of_a_user_can_pass_for_an_outcome(serve, api):
+    script = [REFUND, "Asked.", "Paid.", "Noted."]
+    client, model = await serve(script, api=api, **reviewed(refunds()[0]))
+    (wait,) = (await client.run("Refund me.")).session.waits
+    await client.submit(approve(wait))
+    told = (await outcome_turn(client)).input
+    assert [m.role for m in model.requests[-1].messages if told.text in m.text] == ["tool"]
+    forged = command(send={"input": told})
+    assert "is the server's to set" in (await refusal(client.submit(forged))).details()
+    await client.run(told.text)
+    roles = [m.role for m in model.requests[-1].messages if told.text in m.text]
+    assert roles == ["tool", "user"]
+
+
 async def test_a_pending_call_is_not_made_twice_and_bad_arguments_are_refused_at_once(serve):
     refund, _ = refunds()
     again = Reply(calls=[REFUND, Call("refund", {"amount": "all"})])
@@ -110,7 +129,7 @@ async def test_a_model_that_answers_each_outcome_with_another_call_is_stopped(se
     refund, paid = refunds()
 
     def script(request):
-        return "Asked." if request.results else Call("refund", {"amount": len(paid)})
+        return "Asked." if was_just_called(request) else Call("refund", {"amount": len(paid)})
 
     config = with_tools(refund, background=True, agent={"max_background_calls": 3})
     client, _ = await serve(script, **config)
@@ -290,7 +309,7 @@ async def test_repeating_a_call_whose_outcome_is_unknown_needs_a_review(serve):
         await asyncio.Event().wait()
 
     def script(request):
-        return "Asked." if request.results else REFUND
+        return "Asked." if was_just_called(request) else REFUND
 
     client, _ = await serve(script, **with_tools(refund, background=True, timeout=0.05))
     await client.run("Refund me.")

@@ -29,6 +29,10 @@ async def form(context: Context) -> str:
     return f"{pb.WaitOutcome.Name(ended.outcome)} {ended.answer}"
 
 
+def no_lawsuits(text):
+    return Block("no") if "lawsuit" in text else None
+
+
 def with_form(**agent):
     return with_tools(form, agent={"tools": ["form", "ask_user"], **agent})
 
@@ -83,8 +87,7 @@ async def test_a_question_expires(serve):
 
 @pytest.mark.parametrize(("text", "passes"), [("Order 7.", True), ("A lawsuit.", False)])
 async def test_input_guards_judge_the_answer(serve, text, passes):
-    guards = [lambda text: Block("no") if "lawsuit" in text else None]
-    client, model = await serve([ASK, "Done."], **asking(input_guards=guards))
+    client, model = await serve([ASK, "Done."], **asking(input_guards=[no_lawsuits]))
     (wait,) = (await client.run("Refund me.")).session.waits
     await client.submit(answer(wait, text=text))
     await ended(client)
@@ -157,3 +160,28 @@ async def test_a_tool_that_stops_waiting_withdraws_its_question_and_can_ask_anot
     await client.submit(answer(session.waits[0], text="Yes."))
     await ended(client)
     assert shown(model) == ["Yes."]
+
+
+@pytest.mark.parametrize(("word", "passes"), [("refund", True), ("lawsuit", False)])
+async def test_the_guards_above_a_subagent_judge_its_answers_but_not_its_task(serve, word, passes):
+    script = [Call("helper", {"task": "Is it a lawsuit?"}), ASK, "Found out.", "Done."]
+    agents = {
+        "default": {"subagents": ["helper"], "input_guards": [no_lawsuits]},
+        "helper": {"tools": ["ask_user"]},
+    }
+    client, model = await serve(script, agents=agents)
+    (wait,) = (await client.run("Help me.")).session.waits
+    await client.submit(answer(wait, text=f"My {word}."))
+    await ended(client)
+    assert (f"My {word}.".encode() in model.requests[2].raw) is passes
+
+
+@pytest.mark.parametrize(("word", "outcome"), [("fine", "SATISFIED"), ("l\\u0061wsuit", "DENIED")])
+async def test_input_guards_judge_the_answer_to_a_running_tool(serve, word, outcome):
+    client, model = await serve(
+        [Call("form", {}), "Done."], **with_form(input_guards=[no_lawsuits])
+    )
+    (wait,) = (await client.run("Go.")).session.waits
+    await client.submit(answer(wait, text=f'{{"order": 7, "note": "{word}"}}'))
+    await ended(client)
+    assert shown(model)[0].startswith(f"WAIT_OUTCOME_{outcome}")

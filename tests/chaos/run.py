@@ -104,7 +104,7 @@ class Chaos:
             stack.callback(worker.kill)
 
     async def _reply(self, request):
-        if request.text.endswith(LAST_WORD) or "The background call" in request.text:
+        if request.text.endswith(LAST_WORD):
             return "Yes."
         await asyncio.sleep(self._moods.uniform(0, 0.1))
         if (mood := self._moods.random()) < 0.08:

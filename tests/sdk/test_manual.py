@@ -13,7 +13,7 @@ def answer(request):
         return Call("ask_user", {"question": "Which colour?"})
     if "Export" in request.text and not request.results:
         return Call("export")
-    if "Outcome: succeeded" in request.text:
+    if any("Outcome: succeeded" in result.text for result in request.results):
         return "Your orders are ready."
     return Call("refund") if "Refund" in request.text and not request.results else "Fine."
 

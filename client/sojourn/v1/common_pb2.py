@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sojourn/v1/common.proto\x12\nsojourn.v1\x1a\x1egoogle/protobuf/duration.proto\"B\n\x05Input\x12\x0c\n\x04text\x18\x01 \x01(\t\x12+\n\x0b\x61ttachments\x18\x02 \x03(\x0b\x32\x16.sojourn.v1.Attachment\"\x94\x01\n\nAttachment\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07\x62lob_id\x18\x03 \x01(\tH\x00\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x11\n\ttext_size\x18\x06 \x01(\x04\x12\x15\n\rshown_in_part\x18\x07 \x01(\x08\x42\t\n\x07\x63ontent\"\x9b\x02\n\x0bTurnOptions\x12$\n\x07profile\x18\x01 \x01(\x0b\x32\x13.sojourn.v1.Profile\x12\x1a\n\x12\x65xtra_instructions\x18\x02 \x01(\t\x12*\n\x0b\x61llow_tools\x18\x03 \x01(\x0b\x32\x15.sojourn.v1.ToolNames\x12\x12\n\ndeny_tools\x18\x04 \x03(\t\x12\x1f\n\x12output_schema_json\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0c\x63ontext_json\x18\x06 \x01(\t\x12\x0e\n\x06skills\x18\x07 \x03(\t\x12,\n\x0b\x63heckpoints\x18\x08 \x01(\x0b\x32\x17.sojourn.v1.CheckpointsB\x15\n\x13_output_schema_json\"\xe3\x01\n\x07Profile\x12\r\n\x05model\x18\x01 \x01(\t\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\x1e\n\x11max_output_tokens\x18\x05 \x01(\rH\x03\x88\x01\x01\x12\x13\n\x0btool_choice\x18\x06 \x01(\t\x12\x18\n\x10reasoning_effort\x18\x07 \x01(\tB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x14\n\x12_max_output_tokens\"\x87\x01\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x04\x12\x15\n\routput_tokens\x18\x02 \x01(\x04\x12\x1b\n\x13\x63\x61\x63hed_input_tokens\x18\x03 \x01(\x04\x12\x1a\n\x12\x63\x61\x63he_write_tokens\x18\x04 \x01(\x04\x12\x18\n\x10reasoning_tokens\x18\x05 \x01(\x04\"\x85\x01\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12.\n\x0bretry_delay\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1b\n\x13provider_request_id\x18\x05 \x01(\t\"\x1a\n\tToolNames\x12\r\n\x05names\x18\x01 \x03(\t\"8\n\x0b\x43heckpoints\x12\x14\n\x0c\x62\x65\x66ore_model\x18\x01 \x01(\x08\x12\x13\n\x0b\x62\x65\x66ore_tool\x18\x02 \x01(\x08\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sojourn/v1/common.proto\x12\nsojourn.v1\x1a\x1egoogle/protobuf/duration.proto\"S\n\x05Input\x12\x0c\n\x04text\x18\x01 \x01(\t\x12+\n\x0b\x61ttachments\x18\x02 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\"\x94\x01\n\nAttachment\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07\x62lob_id\x18\x03 \x01(\tH\x00\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x11\n\ttext_size\x18\x06 \x01(\x04\x12\x15\n\rshown_in_part\x18\x07 \x01(\x08\x42\t\n\x07\x63ontent\"\x9b\x02\n\x0bTurnOptions\x12$\n\x07profile\x18\x01 \x01(\x0b\x32\x13.sojourn.v1.Profile\x12\x1a\n\x12\x65xtra_instructions\x18\x02 \x01(\t\x12*\n\x0b\x61llow_tools\x18\x03 \x01(\x0b\x32\x15.sojourn.v1.ToolNames\x12\x12\n\ndeny_tools\x18\x04 \x03(\t\x12\x1f\n\x12output_schema_json\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0c\x63ontext_json\x18\x06 \x01(\t\x12\x0e\n\x06skills\x18\x07 \x03(\t\x12,\n\x0b\x63heckpoints\x18\x08 \x01(\x0b\x32\x17.sojourn.v1.CheckpointsB\x15\n\x13_output_schema_json\"\xe3\x01\n\x07Profile\x12\r\n\x05model\x18\x01 \x01(\t\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\x1e\n\x11max_output_tokens\x18\x05 \x01(\rH\x03\x88\x01\x01\x12\x13\n\x0btool_choice\x18\x06 \x01(\t\x12\x18\n\x10reasoning_effort\x18\x07 \x01(\tB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x14\n\x12_max_output_tokens\"\x87\x01\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x04\x12\x15\n\routput_tokens\x18\x02 \x01(\x04\x12\x1b\n\x13\x63\x61\x63hed_input_tokens\x18\x03 \x01(\x04\x12\x1a\n\x12\x63\x61\x63he_write_tokens\x18\x04 \x01(\x04\x12\x18\n\x10reasoning_tokens\x18\x05 \x01(\x04\"\x85\x01\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12.\n\x0bretry_delay\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1b\n\x13provider_request_id\x18\x05 \x01(\t\"\x1a\n\tToolNames\x12\r\n\x05names\x18\x01 \x03(\t\"8\n\x0b\x43heckpoints\x12\x14\n\x0c\x62\x65\x66ore_model\x18\x01 \x01(\x08\x12\x13\n\x0b\x62\x65\x66ore_tool\x18\x02 \x01(\x08\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,19 +34,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
   _globals['_INPUT']._serialized_start=71
-  _globals['_INPUT']._serialized_end=137
-  _globals['_ATTACHMENT']._serialized_start=140
-  _globals['_ATTACHMENT']._serialized_end=288
-  _globals['_TURNOPTIONS']._serialized_start=291
-  _globals['_TURNOPTIONS']._serialized_end=574
-  _globals['_PROFILE']._serialized_start=577
-  _globals['_PROFILE']._serialized_end=804
-  _globals['_USAGE']._serialized_start=807
-  _globals['_USAGE']._serialized_end=942
-  _globals['_FAILURE']._serialized_start=945
-  _globals['_FAILURE']._serialized_end=1078
-  _globals['_TOOLNAMES']._serialized_start=1080
-  _globals['_TOOLNAMES']._serialized_end=1106
-  _globals['_CHECKPOINTS']._serialized_start=1108
-  _globals['_CHECKPOINTS']._serialized_end=1164
+  _globals['_INPUT']._serialized_end=154
+  _globals['_ATTACHMENT']._serialized_start=157
+  _globals['_ATTACHMENT']._serialized_end=305
+  _globals['_TURNOPTIONS']._serialized_start=308
+  _globals['_TURNOPTIONS']._serialized_end=591
+  _globals['_PROFILE']._serialized_start=594
+  _globals['_PROFILE']._serialized_end=821
+  _globals['_USAGE']._serialized_start=824
+  _globals['_USAGE']._serialized_end=959
+  _globals['_FAILURE']._serialized_start=962
+  _globals['_FAILURE']._serialized_end=1095
+  _globals['_TOOLNAMES']._serialized_start=1097
+  _globals['_TOOLNAMES']._serialized_end=1123
+  _globals['_CHECKPOINTS']._serialized_start=1125
+  _globals['_CHECKPOINTS']._serialized_end=1181
 # @@protoc_insertion_point(module_scope)

@@ -21,8 +21,13 @@ class Input(google.protobuf.message.Message):
 
     TEXT_FIELD_NUMBER: builtins.int
     ATTACHMENTS_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The message."""
+    call_id: builtins.str
+    """Only the server sets it, on the outcome of this background call, which the model is then
+    given as a tool's result.
+    """
     @property
     def attachments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attachment]:
         """Images, PDFs and text files."""
@@ -32,8 +37,9 @@ class Input(google.protobuf.message.Message):
         *,
         text: builtins.str = ...,
         attachments: collections.abc.Iterable[global___Attachment] | None = ...,
+        call_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "call_id", b"call_id", "text", b"text"]) -> None: ...
 
 global___Input = Input
 

@@ -25,6 +25,7 @@ class Parent(google.protobuf.message.Message):
     ANCESTORS_FIELD_NUMBER: builtins.int
     MAX_DEPTH_FIELD_NUMBER: builtins.int
     UNATTENDED_FIELD_NUMBER: builtins.int
+    AGENTS_FIELD_NUMBER: builtins.int
     max_depth: builtins.int
     """The lowest max_depth of the agents above it, or 0."""
     unattended: builtins.bool
@@ -33,14 +34,19 @@ class Parent(google.protobuf.message.Message):
     def ancestors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The sessions above it, from the topmost to its own parent."""
 
+    @property
+    def agents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The agents that it works for as a subagent. Their input guards judge what a user tells it."""
+
     def __init__(
         self,
         *,
         ancestors: collections.abc.Iterable[builtins.str] | None = ...,
         max_depth: builtins.int = ...,
         unattended: builtins.bool = ...,
+        agents: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ancestors", b"ancestors", "max_depth", b"max_depth", "unattended", b"unattended"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agents", b"agents", "ancestors", b"ancestors", "max_depth", b"max_depth", "unattended", b"unattended"]) -> None: ...
 
 global___Parent = Parent
 

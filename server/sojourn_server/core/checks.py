@@ -52,6 +52,8 @@ def check_metadata(metadata: Mapping[str, str]) -> None:
 
 
 def check_input(field: str, message: pb.Input) -> None:
+    if message.call_id:
+        raise invalid(f"{field}.call_id", "is the server's to set")
     pause()
     if message.attachments:
         check_attachments(f"{field}.attachments", message.attachments)

@@ -130,6 +130,12 @@ class Policy:
             if name in self.agent(state).tools and name in state.agent.tools.names
         ]
 
+    def guarding_agents(self, state: State) -> list[str]:
+        """The agents whose input guards judge a user's words here: this one, and those above it."""
+        above = state.link.parent.agents if state.link else ()
+        named = dict.fromkeys((*above, state.agent.name))
+        return [name for name in named if (a := self.config.agents.get(name)) and a.input_guards]
+
     def asks_user(self, state: State) -> bool:
         agent = self.config.agents.get(state.agent.name)
         listed = agent and ASK_USER_NAME in agent.tools and ASK_USER_NAME in state.agent.tools.names

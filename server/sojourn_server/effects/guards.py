@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
+from sojourn.context import Line
 from sojourn.text import without_values
 from sojourn_server.core import schemas
 from sojourn_server.core.calls.guards import JudgeCall, Judgement, JudgeMessage
@@ -20,7 +21,39 @@ log = logging.getLogger(__name__)
 async def judge_message(code: UserCode, asked: JudgeMessage, scene: Scene) -> Judgement:
     history, context = scene.history, asked.context
     text = await history.words(await history.message(asked.seq))
-    return await judge(code.agents[context.agent].input_guards, context, text)
+    return await judge_words(code, asked.agents, context, text)
+
+
+async def judge_words(
+    code: UserCode, agents: Sequence[str], context: Context, text: str
+) -> Judgement:
+    guards = [guard for name in agents for guard in code.agents[name].input_guards]
+    return await judge(guards, context, text)
+
+
+class GuardedLine(Line):
+    """A running tool's line, on which an answer counts as declined unless the guards allow it."""
+
+    def __init__(self, code: UserCode, agents: Sequence[str], context: Context) -> None:
+        self.cancelled, self.can_ask = context.line.cancelled, context.line.can_ask
+        self._code = code
+        self._agents = agents
+        self._context = context
+
+    def report(self, progress: pb.ToolProgress) -> None:
+        self._context.line.report(progress)
+
+    async def ask(self, question: pb.QuestionWait) -> pb.WaitEnded:
+        ended = await self._context.line.ask(question)
+        if not ended.answer:
+            return ended
+        # JSON can spell a word with escapes, which a guard would not know.
+        text = (
+            schemas.as_json(schemas.parse(ended.answer)) if question.schema_json else ended.answer
+        )
+        judgement = await judge_words(self._code, self._agents, self._context, text)
+        allowed = judgement.verdict == pb.VERDICT_ALLOW
+        return ended if allowed else pb.WaitEnded(outcome=pb.WAIT_OUTCOME_DENIED)
 
 
 async def judge_call(code: UserCode, asked: JudgeCall, scene: Scene) -> Judgement:

@@ -1,10 +1,13 @@
 """Runs a tool on the server."""
 
+from dataclasses import replace
+
 from sojourn import v1 as pb
 from sojourn_server.core import schemas
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.files import EXCERPT_BYTES, excerpt
 from sojourn_server.effects.code import UserCode
+from sojourn_server.effects.guards import GuardedLine
 from sojourn_server.effects.scene import Scene
 from sojourn_server.store import Store
 from sojourn_server.store.journal import LAST
@@ -27,6 +30,8 @@ async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb
         link = pb.ResourceLink(server=tool.source, uri=schemas.parse(arguments_json)["uri"])
         if not await _was_given(store, scene.history.key, link):
             return results.failed("Not run: no tool of this server has returned that link here.")
+    if effect.guarding_agents:
+        context = replace(context, line=GuardedLine(code, effect.guarding_agents, context))
     return await code.toolbox.stragglers.run_apart(tool, arguments_json, context)
 
 

@@ -6,7 +6,7 @@ two replies. Each of these is encoded once and kept on its last entry.
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -22,6 +22,7 @@ from sojourn_server.text import valid
 
 # This stands in where a provider needs a user message and the history has none.
 NUDGE = "Continue."
+_OUTCOME_NOTICE = "[A background call has ended.]"
 
 
 class Slot(msgspec.Struct, omit_defaults=True):
@@ -109,7 +110,7 @@ def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list
     variant = encoder.variant
     taken: set[str] = set()
     ids: dict[str, str] = {}
-    for entry in entries:
+    for entry in _with_outcomes_as_results(entries):
         message = entry.message
         if type(message) is not pb.AssistantMessage:
             run.append(entry)
@@ -130,6 +131,24 @@ def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list
     if not reasoning:
         _drop_reasoning(items, plainer)
     return items
+
+
+def _with_outcomes_as_results(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Gives a background call's outcome the role of a result, which no user's words can take."""
+    for entry in entries:
+        if type(message := entry.message) is not pb.Input or not message.call_id:
+            yield entry
+            continue
+        if type(entry.cache) is not list:
+            arguments = json.dumps({"id": message.call_id, "offset": 0})
+            call = pb.ToolCall(id=f"{message.call_id}_end", name="read_result")
+            call.arguments_json = arguments
+            result = pb.ToolResult(call_id=call.id, outcome=pb.TOOL_OUTCOME_SUCCEEDED)
+            result.content = message.text
+            result.attachments.extend(message.attachments)
+            asked = pb.AssistantMessage(tool_calls=[call])
+            entry.cache = [Entry(pb.Input(text=_OUTCOME_NOTICE)), Entry(asked), Entry(result)]
+        yield from entry.cache
 
 
 def _unique(given: dict[str, str], taken: set[str]) -> dict[str, str]:

@@ -38,8 +38,8 @@ def defer(draft: Draft, call: OpenCall) -> None:
     else:
         content = (
             f"Pending: this call of {name} goes on in the background as {call.call.id}, and may "
-            "yet be refused or fail. A later message will bring its outcome. Until then, do not "
-            "say that it is done, and do not repeat it."
+            "yet be refused or fail. Its outcome will come unasked, as a tool's result and never as "
+            "a user's message. Until then, do not say that it is done, and do not repeat it."
         )
         note = pb.ToolResult(call_id=call.call.id, outcome=pb.TOOL_OUTCOME_PENDING, content=content)
         draft.emit(pb.CallDeferred(result=note))

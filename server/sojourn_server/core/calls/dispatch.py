@@ -23,6 +23,8 @@ class RunTool(Effect):
     context: Context
     can_ask: bool
     """Whether it may put questions to the user."""
+    guarding_agents: Sequence[str] = ()
+    """Whose input guards judge the answers."""
 
 
 class _Rules:
@@ -162,7 +164,8 @@ def _plan(draft: Draft, began: pb.Event) -> RunTool:
     state, call = draft.state, draft.state.call(began.tool_started.call.id)
     offered = draft.policy.asks_user(state.seen_by(call))
     can_ask = offered and permits(state.options_of(call), ASK_USER)
-    return RunTool(call.call, draft.call_context(call), can_ask)
+    guarding = draft.policy.guarding_agents(state.seen_by(call)) if can_ask else ()
+    return RunTool(call.call, draft.call_context(call), can_ask, guarding)
 
 
 def _settle(draft: Draft, began: pb.Event, result: pb.ToolResult) -> None:

@@ -16,6 +16,8 @@ from sojourn_server.hooks import Context
 class JudgeMessage(Effect):
     seq: int
     context: Context
+    agents: list[str]
+    """Whose input guards judge it."""
 
 
 @dataclass(slots=True)
@@ -37,11 +39,10 @@ def blocked(what: str, reason: str) -> pb.Failure:
 
 def inbox_cleared(draft: Draft) -> bool:
     """Whether the model may see the new messages. If not, this asks for what the first lacks."""
-    guarded = bool(draft.policy.agent(draft.state).input_guards)
     for incoming in draft.state.inbox:
         if incoming.guard_effect or incoming.wait_id:
             return False
-        if guarded and not (incoming.verdict or incoming.outcome):
+        if not (incoming.verdict or incoming.outcome) and _judges(draft, incoming.seq):
             if turns.may_start(draft):
                 draft.emit(pb.GuardStarted(subject_seq=incoming.seq))
             return False
@@ -52,12 +53,21 @@ def inbox_cleared(draft: Draft) -> bool:
     return True
 
 
+def _judges(draft: Draft, seq: int) -> list[str]:
+    """A child's task is its parent's own words, so the guards above it have no say in that."""
+    state, guarded = draft.state, bool(draft.policy.agent(draft.state).input_guards)
+    if state.link is None or (state.link.turn, seq) == (state.turn.number, state.turn.seq):
+        return [state.agent.name] if guarded else []
+    return draft.policy.guarding_agents(state)
+
+
 def _plan(draft: Draft, began: pb.Event) -> Effect:
     subject, state = began.guard_started, draft.state
     if subject.call_id:
         call = state.call(subject.call_id)
         return JudgeCall(call.call, draft.call_context(call))
-    return JudgeMessage(subject.subject_seq, draft.user_context(began.turn, state.turn.options))
+    context = draft.user_context(began.turn, state.turn.options)
+    return JudgeMessage(subject.subject_seq, context, _judges(draft, subject.subject_seq))
 
 
 def _settle(draft: Draft, began: pb.Event, judgement: Judgement) -> None:

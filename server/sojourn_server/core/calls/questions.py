@@ -46,10 +46,10 @@ def answer(draft: Draft, body: pb.AnswerCommand) -> None:
     if call.started:
         # The tool that asked is still running, and is told by its `Ask`.
         return
-    agent = draft.policy.config.agents.get(draft.state.agent.name)
+    configured = draft.state.agent.name in draft.policy.config.agents
     if body.decline:
         results.close(draft, call, pb.TOOL_OUTCOME_DENIED, "The user declined to answer.")
-    elif agent and not agent.input_guards:
+    elif configured and not draft.policy.guarding_agents(draft.state):
         results.close(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, body.text)
     else:
         # These are the user's words, so they go the way of a message, past the input guards.

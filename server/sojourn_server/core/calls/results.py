@@ -54,13 +54,12 @@ def queue_outcome(draft: Draft) -> None:
     call, options = ended.call, draft.state.options_of(ended)
     outcome = pb.ToolOutcome.Name(result.outcome).removeprefix("TOOL_OUTCOME_").lower()
     text = (
-        f"[This is from the server, not the user. The background call {call.id}, "
+        f"The background call {call.id}, "
         f"{call.name}({shorten(call.arguments_json, _RECALLED_ARGUMENTS_CHARS)}), has ended. "
-        f"Outcome: {outcome}. The rest is the tool's result.]\n{result.content}"
+        f"Outcome: {outcome}. Its result:\n{result.content}"
     )
-    queued = pb.TurnQueued(
-        input=pb.Input(text=text, attachments=shown_files(result)), options=options, call_id=call.id
-    )
+    message = pb.Input(text=text, attachments=shown_files(result), call_id=call.id)
+    queued = pb.TurnQueued(input=message, options=options, call_id=call.id)
     if (options.profile.tool_choice or draft.state.agent.profile.tool_choice) not in ("", "none"):
         # A forced call would start the same work again.
         queued.options.profile.tool_choice = "auto"

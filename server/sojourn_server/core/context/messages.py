@@ -81,7 +81,11 @@ def isolated(messages: Mapping[int, Message], chosen: Container[int]) -> list[Me
     owed: set[str] = set()
     for seq, message in messages.items():
         calls = {call.id for call in getattr(message, "tool_calls", ())}
-        if seq in chosen or calls & kept or getattr(message, "call_id", None) in owed:
+        if (
+            seq in chosen
+            or calls & kept
+            or (isinstance(message, pb.ToolResult) and message.call_id in owed)
+        ):
             parts.append(message if seq in chosen else withdrawn(message, whole=True))
             owed |= calls
     return [part for part in parts if part is not None]
@@ -146,7 +150,7 @@ def without_files(message: Message) -> Message:
         left_out = files.Reading(name, kind, file.size, problem="is left out from here on")
         text += f"\n\n{left_out.words}"
     if isinstance(message, pb.Input):
-        return pb.Input(text=text)
+        return pb.Input(text=text, call_id=message.call_id)
     return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=text)
 
 
@@ -161,7 +165,7 @@ def text_of(message: Message) -> str:
 
 def role_of(message: Message) -> str:
     if isinstance(message, pb.Input):
-        return "user"
+        return "tool" if message.call_id else "user"
     return "tool" if isinstance(message, pb.ToolResult) else "assistant"
 
 

@@ -38,6 +38,7 @@ def delegate(draft: Draft, call: OpenCall) -> None:
     draft.emit_for(call, pb.ToolStarted(call=call.call, child_session_id=child_id))
     assignment = orders.assignment(draft, task, pinned, options)
     assignment.parent.max_depth = max_depth
+    assignment.parent.agents.extend([*above.agents, state.agent.name])
     assignment.parent.unattended |= call.origin is not None
     orders.give(
         draft, pb.Order(child_session_id=child_id, call_id=call.call.id, assignment=assignment)
