@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
+import sys
 from typing import NamedTuple
 
-from sojourn_server import background
+from sojourn_server import background, heap
 from sojourn_server.access.gate import Gate
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.api import service
@@ -27,12 +29,14 @@ from sojourn_server.engine.scheduler import Alarm, Scheduler
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.engine.waker import Waker
 from sojourn_server.engine.workers.roster import Roster
+from sojourn_server.memory import Budget
 from sojourn_server.models import Models
 from sojourn_server.providers import Bindings
 from sojourn_server.store import Store
 from sojourn_server.telemetry import observing
 from sojourn_server.transports.grpc import dispatch, tls
 from sojourn_server.transports.grpc.health import Health
+from sojourn_server.transports.grpc.intake import Intake
 from sojourn_server.transports.grpc.listener import Listener
 from sojourn_server.transports.grpc.peers import Peers
 
@@ -62,33 +66,35 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     peers = Peers(store.leases, secure[1] if secure else None)
     stack.push_async_callback(peers.close)
 
-    facts = FactFinder(store, code.policy, bindings, quotas.refusals)
+    budget = Budget(config)
+    facts = FactFinder(store, code.policy, bindings, quotas.refusals, budget.requests)
     # The roster watches the host's sessions and also writes to them, so it names the host late.
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
     observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
     effects = runners(store, models, code, bindings)
-    host: Host = Host(config, store, facts, effects, observers, peers.send)
+    host: Host = Host(config, store, facts, effects, observers, peers.send, budget.work)
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
     upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)
 
     api = service.handlers(
-        reads := Reads(host, store),
-        Conversations(host, store, quotas),
+        reads := Reads(host, store, budget),
+        Conversations(host, store, quotas, budget),
         Inspection(store, facts, code, models),
         Operations(scheduler, store.memories),
         Search(store),
-        TenantFeed(host, store.notices, reads, bell),
-        Transfers(config, host, store, reads),
-        Work(config, roster),
+        TenantFeed(host, store.notices, reads, bell, budget.responses),
+        Transfers(config, host, store, reads, budget),
+        Work(config, roster, budget.requests),
         Workflows(config, host, store, bindings),
     )
+    health = Health(store, intake := Intake(budget), config.max_streams)
     services = (
-        dispatch.session_service(api, gate, peers),
-        dispatch.node_service(host.receive, peers),
+        dispatch.session_service(api, gate, peers, intake, budget),
+        dispatch.node_service(host.receive, peers, intake, budget),
+        health.service(),
     )
-    health = Health(store)
-    listener = Listener(config, services, gate, health, secure[0] if secure else None)
+    listener = Listener(config, services, gate, intake, secure[0] if secure else None)
     stack.push_async_callback(listener.stop)
 
     models.warm({name for agent in config.agents.values() for name in agent.allowed_providers})
@@ -101,6 +107,10 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     stack.callback(roster.close)
     jobs = health.watch_store, *await upkeep.jobs(), *roster.jobs()
     await stack.enter_async_context(background.running(*jobs))
+    upkeep_of_memory: list[background.Job] = [lambda: heap.keep_trimming(lambda: budget.freed)]
+    if sys.platform == "linux":
+        upkeep_of_memory.append(functools.partial(intake.keep_watch, listener.port))
+    await stack.enter_async_context(background.running(*upkeep_of_memory))
     await health.report_accepting(True)
     await listener.start()
     if config.announce:

@@ -78,6 +78,13 @@ class StoreInUse(StartupError):
         self.address = address
 
 
+def forget_frames(error: BaseException) -> None:
+    """For an error that has been dealt with. One that is kept holds every frame that it passed."""
+    cause: BaseException | None = error
+    while cause is not None and cause.__traceback__ is not None:
+        cause.__traceback__, cause = None, cause.__context__
+
+
 def internal_fault() -> Fault:
     return Fault(Code.INTERNAL, "INTERNAL", "the server hit a fault of its own: see its log")
 

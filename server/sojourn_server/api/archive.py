@@ -7,7 +7,7 @@ comes the SHA-256 of everything before it, so that a cut or damaged file is noti
 import enum
 import hashlib
 import struct
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import msgspec
 
@@ -46,7 +46,13 @@ class Encoder:
         return MAGIC + self.record(Kind.HEADER, msgspec.json.encode(Header(VERSION, session_id)))
 
     def record(self, kind: Kind, body: bytes) -> bytes:
-        data = _PREFIX.pack(kind, len(body)) + body
+        return self.opening(kind, len(body)) + self.part(body)
+
+    def opening(self, kind: Kind, size: int) -> bytes:
+        """Begins a record whose body follows in parts."""
+        return self.part(_PREFIX.pack(kind, size))
+
+    def part(self, data: bytes) -> bytes:
         self._checksum.update(data)
         return data
 
@@ -55,7 +61,14 @@ class Encoder:
 
 
 class Decoder:
-    def __init__(self, first: bytes, pieces: AsyncIterator[bytes]) -> None:
+    def __init__(
+        self,
+        first: bytes,
+        pieces: AsyncIterator[bytes],
+        make_room: Callable[[int], Awaitable[None]],
+    ) -> None:
+        """`make_room` is told the size of each record before that is read."""
+        self._make_room = make_room
         self._pieces = pieces
         self._buffer = bytearray(first)
         self._checksum = hashlib.sha256()
@@ -78,6 +91,7 @@ class Decoder:
             if kind == Kind.END:
                 break
             yield kind, body
+            del body
         if body != checksum:
             raise bad_export("its checksum does not match")
         self._buffer += await anext(self._pieces, b"")
@@ -88,6 +102,7 @@ class Decoder:
         kind, size = _PREFIX.unpack(prefix := await self._read(_PREFIX.size))
         if size > MAX_RECORD_BYTES:
             raise bad_export("it is damaged")
+        await self._make_room(size)
         body = await self._read(size)
         self._checksum.update(prefix)
         self._checksum.update(body)
@@ -98,6 +113,6 @@ class Decoder:
             if (piece := await anext(self._pieces, None)) is None:
                 raise bad_export("it ends too soon")
             self._buffer += piece
-        data = bytes(self._buffer[:size])
+        data = bytes(memoryview(self._buffer)[:size])
         del self._buffer[:size]
         return data

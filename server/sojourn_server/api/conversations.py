@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncIterator
 
 from sojourn import v1 as pb
@@ -17,15 +16,17 @@ from sojourn_server.engine.feed import Feed
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, already_exists, invalid
+from sojourn_server.memory import CALL, SMALL, Budget
 from sojourn_server.store import Store
 
 # Beyond this many commands without an ack, the client's next is left unread.
 _UNANSWERED = 256
-_UNANSWERED_BYTES = 32 * 1024 * 1024
+_ENDS_OF_A_TURN = ("turn_queued", "turn_finished")
 
 
 class Conversations:
-    def __init__(self, host: Host, store: Store, quotas: Quotas) -> None:
+    def __init__(self, host: Host, store: Store, quotas: Quotas, budget: Budget) -> None:
+        self._budget = budget
         self._host = host
         self._store = store
         self._quotas = quotas
@@ -64,16 +65,21 @@ class Conversations:
             actor, pb.Command(id=request.command_id, send=send), _create(request)
         )
         session = self._host.session_or_new(actor.tenant, request.session_id)
-        ack, seen = pb.Ack(), dict[str | None, pb.Event]()
+        ack, seen, claim = pb.Ack(), dict[str | None, pb.Event](), CALL.get(None)
 
         def answered(answer: pb.Ack | Fault) -> None:
             if isinstance(answer, Fault):
                 ended.close(answer)
             else:
                 ack.CopyFrom(answer)
+                if claim:
+                    # Of its copies, only the request itself and its event outlast the commit.
+                    claim.set(claim.size // 3)
 
         def answerable(events: list[views.Published], state: State) -> pb.Session | None:
-            seen.update((e.WhichOneof("kind"), e) for e, *_ in events if e.turn == ack.turn)
+            for event, *_ in events:
+                if event.turn == ack.turn and (kind := event.WhichOneof("kind")) in _ENDS_OF_A_TURN:
+                    seen[kind] = event
             is_open = any(turn.number == ack.turn for turn in state.open_turns)
             if not ack.turn or (is_open and state.status == pb.SESSION_STATUS_RUNNING):
                 return None
@@ -81,6 +87,7 @@ class Conversations:
 
         with Until(session, answerable) as ended:
             session.post(submit, answered)
+            del send, submit
             view = await ended.wait()
         is_open = ack.turn == view.active_turn or ack.turn in view.queued_turns
         # The turn's end goes unseen if it was in a commit that reported failure and yet landed.
@@ -103,8 +110,8 @@ class Conversations:
                 await feed.attached()
             stack.callback(asyncio.create_task(self._read_commands(actor, feed, rest)).cancel)
             while responses := await feed.next():
-                for response in responses:
-                    yield response
+                while responses:
+                    yield responses.pop(0)
 
     async def watch_session(
         self, actor: Actor, request: pb.WatchSessionRequest
@@ -115,37 +122,56 @@ class Conversations:
         attach = pb.Attach(session_id=request.session_id, after_seq=after_seq)
         with self._attach(actor, attach) as feed:
             while responses := await feed.next():
-                for response in responses:
-                    yield response
+                while responses:
+                    yield responses.pop(0)
 
     def _attach(self, actor: Actor, request: pb.Attach) -> Feed:
         session = self._host.session_or_new(actor.tenant, request.session_id)
         after_seq = request.after_seq if request.HasField("after_seq") else None
-        feed = Feed(session, self._store.journal, after_seq)
+        feed = Feed(session, self._store.journal, self._budget.responses, after_seq)
         session.post(inputs.Attach(actor, request.after_seq, _create(request)), feed.begin)
         return feed
 
     async def _read_commands(
         self, actor: Actor, feed: Feed, requests: AsyncIterator[pb.ConverseRequest]
     ) -> None:
-        size = 0
         try:
             async for request in requests:
                 if feed.fault:
                     return
-                command = request.command
-                size = (size if feed.unanswered else 0) + command.ByteSize()
-                feed.unanswered += 1
-                acknowledge = functools.partial(feed.acknowledge, command.id)
-                feed.session.post(self._input(actor, request), acknowledge)
                 # The ack of a relayed answer comes late, and no later one may overtake it.
-                alone = size >= _UNANSWERED_BYTES or commands.is_relayed(command)
-                while feed.unanswered >= (1 if alone else _UNANSWERED):
+                most = 1 if commands.is_relayed(request.command) else _UNANSWERED
+                stored = self._post(actor, feed, request)
+                # A stream that falls silent must not keep its last request.
+                del request
+                if stored:
+                    await stored.wait()
+                while feed.unanswered >= most:
                     await feed.acks_taken()
         except Fault as fault:
             feed.close(fault)
         else:
             feed.half_close()
+
+    def _post(self, actor: Actor, feed: Feed, request: pb.ConverseRequest) -> asyncio.Event | None:
+        """Gives an event to wait for, if the command must be answered before another is read."""
+        command_id, claim = request.command.id, self._budget.requests.claim(actor.tenant)
+        size, stored = request.ByteSize(), None
+        if size <= SMALL and self._budget.requests.fits(actor.tenant, size):
+            claim.set(size)
+        else:
+            # The transport's claim covers it until then.
+            stored = asyncio.Event()
+
+        def answered(answer: pb.Ack | Fault) -> None:
+            claim.set(0)
+            feed.acknowledge(command_id, answer)
+            if stored:
+                stored.set()
+
+        feed.unanswered += 1
+        feed.session.post(self._input(actor, request), answered)
+        return stored
 
     def _input(self, actor: Actor, request: pb.ConverseRequest) -> Input[pb.Ack]:
         if request.HasField("attach"):

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.api.paging import position
@@ -13,7 +13,8 @@ from sojourn_server.core.machine import Round
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observer
 from sojourn_server.errors import Code, Fault, shutting_down
-from sojourn_server.store import SessionRef
+from sojourn_server.memory import Pool
+from sojourn_server.store import SessionRef, Stored
 from sojourn_server.store.journal import PAGE_BYTES
 from sojourn_server.store.notices import Notices
 
@@ -36,7 +37,8 @@ class Bell(Observer):
 
 
 class TenantFeed:
-    def __init__(self, host: Host, notices: Notices, reads: Reads, bell: Bell) -> None:
+    def __init__(self, host: Host, notices: Notices, reads: Reads, bell: Bell, pool: Pool) -> None:
+        self._pool = pool
         self._host = host
         self._notices = notices
         self._reads = reads
@@ -56,20 +58,30 @@ class TenantFeed:
             yield pb.WatchSessionsResponse(cursor=request.cursor)
             while not self._host.draining:
                 rung.clear()
-                response, size = pb.WatchSessionsResponse(), 0
-                page = await self._notices.after(actor.tenant, cursor, _PAGE)
-                for cursor, stored in page:
-                    response.cursor = f"{cursor[0]}.{cursor[1]}"
-                    if view := await self._reads.view_unless_deleted(stored):
-                        response.sessions.append(view)
-                        if (size := size + view.ByteSize()) >= PAGE_BYTES:
-                            break
-                if page:
+                if page := await self._notices.after(actor.tenant, cursor, _PAGE):
+                    response, cursor = await self._response(actor.tenant, page)
                     yield response
+                    del response, page
                     continue
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_LOOK_EVERY):
                         await rung.wait()
         finally:
             listeners.discard(rung)
+            if not listeners:
+                del self._bell.listeners[actor.tenant]
         raise shutting_down()
+
+    async def _response(
+        self, tenant: str, page: Sequence[tuple[tuple[int, int], Stored]]
+    ) -> tuple[pb.WatchSessionsResponse, tuple[int, int]]:
+        response, size = pb.WatchSessionsResponse(), 0
+        with self._pool.claim(tenant) as claim:
+            await claim.need(PAGE_BYTES, "more readers")
+            for cursor, stored in page:
+                response.cursor = f"{cursor[0]}.{cursor[1]}"
+                if view := await self._reads.view_unless_deleted(stored):
+                    response.sessions.append(view)
+                    if (size := size + view.ByteSize()) >= PAGE_BYTES:
+                        break
+        return response, cursor

@@ -10,7 +10,7 @@ from sojourn_server.store.journal import LAST, PAGE_BYTES
 
 DEFAULT_PAGE = 100
 LARGEST_PAGE = 1000
-_PIECE_BYTES = 1024 * 1024
+PIECE_BYTES = 256 * 1024
 _M = TypeVar("_M", bound=Message)
 
 
@@ -38,4 +38,4 @@ def fitting(items: Iterable[_M]) -> list[_M]:
 
 
 def pieces(data: bytes) -> Iterable[bytes]:
-    return (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
+    return (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))

@@ -4,19 +4,24 @@ import itertools
 from collections.abc import AsyncIterator
 
 from sojourn import v1 as pb
-from sojourn_server.api.paging import fitting, page_size, pieces, position
+from sojourn_server.api.paging import PIECE_BYTES, fitting, page_size, pieces, position
 from sojourn_server.core import checks, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
+from sojourn_server.memory import Budget
 from sojourn_server.store import Store, Stored
 from sojourn_server.store.journal import LAST, PAGE_BYTES, Journal
 from sojourn_server.text import quoted
 
+# An event is read whole, and its size is not known before.
+_EVENT_BYTES = 32 * 1024 * 1024
+
 
 class Reads:
-    def __init__(self, host: Host, store: Store) -> None:
+    def __init__(self, host: Host, store: Store, budget: Budget) -> None:
+        self._pool = budget.responses
         self._host = host
         self._store = store
         self._journal = store.journal
@@ -83,17 +88,31 @@ class Reads:
     ) -> AsyncIterator[pb.ReadBlobResponse]:
         checks.check_name("blob_id", request.blob_id)
         stored = await self._store.directory.get(actor.tenant, request.session_id)
-        for piece in pieces(await self._blob(stored.ref.key, request.blob_id)):
-            yield pb.ReadBlobResponse(data=piece)
+        seq = request.blob_id.removeprefix(views.WHOLE_EVENT_PREFIX)
+        if seq != request.blob_id and seq.isdecimal() and len(seq) < 19:
+            with self._pool.claim(actor.tenant) as claim:
+                await claim.need(_EVENT_BYTES, "more readers")
+                claim.set(len(data := await self._whole_event(stored.ref.key, int(seq))))
+                for piece in pieces(data):
+                    yield pb.ReadBlobResponse(data=piece)
+            return
+        offset, size = 0, 1
+        while offset < size:
+            with self._pool.claim(actor.tenant) as claim:
+                await claim.need(4 * PIECE_BYTES, "more readers")
+                part = await self._journal.blob(
+                    stored.ref.key, request.blob_id, offset, PIECE_BYTES
+                )
+            if part is None:
+                raise no_blob(request.blob_id)
+            offset, size = offset + PIECE_BYTES, part[1]
+            if size:
+                yield pb.ReadBlobResponse(data=part[0])
 
-    async def _blob(self, key: int, blob_id: str) -> bytes:
-        seq = blob_id.removeprefix(views.WHOLE_EVENT_PREFIX)
-        if seq != blob_id and seq.isdecimal() and len(seq) < 19:
-            for event in await self._journal.at(key, [int(seq)]):
-                return views.withheld(event).SerializeToString()
-        elif blob := await self._journal.blob(key, blob_id):
-            return blob[0]
-        raise no_blob(blob_id)
+    async def _whole_event(self, key: int, seq: int) -> bytes:
+        for event in await self._journal.at(key, [seq]):
+            return views.withheld(event).SerializeToString()
+        raise no_blob(f"{views.WHOLE_EVENT_PREFIX}{seq}")
 
     async def get_held_reply(
         self, actor: Actor, request: pb.GetHeldReplyRequest

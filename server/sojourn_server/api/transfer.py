@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from sojourn import v1 as pb
 from sojourn_server.api.archive import MAX_RECORD_BYTES, Decoder, Encoder, Kind, bad_export
-from sojourn_server.api.paging import pieces
+from sojourn_server.api.paging import PIECE_BYTES, pieces
 from sojourn_server.api.reads import Reads, anchors
 from sojourn_server.config import Config
 from sojourn_server.core import bounds, checks, inputs, parts, views
@@ -26,18 +26,24 @@ from sojourn_server.core.proof import Proof
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, digest, millis
 from sojourn_server.engine.host import Host
-from sojourn_server.errors import Code, Fault, already_exists, moved
+from sojourn_server.errors import Code, Fault, already_exists, moved, no_blob
+from sojourn_server.memory import PATIENCE, Budget, Claim, no_room
 from sojourn_server.store import Commit, SessionRef, Store, Stored, memories
 from sojourn_server.store.journal import LAST, PAGE_BYTES, PAGE_EVENTS
 from sojourn_server.store.leases import Elsewhere
 from sojourn_server.text import quoted
 
+_COPIES = 3
+_SHEDDING = 0.5
 _DOES_NOT_FOLLOW = "does not follow from those before it"
 log = logging.getLogger(__name__)
 
 
 class Transfers:
-    def __init__(self, config: Config, host: Host, store: Store, reads: Reads) -> None:
+    def __init__(
+        self, config: Config, host: Host, store: Store, reads: Reads, budget: Budget
+    ) -> None:
+        self._budget = budget
         self._config = config
         self._host = host
         self._store = store
@@ -131,22 +137,46 @@ class Transfers:
         if (agent := self._config.agents.get(state.agent.name)) and agent.output_guards:
             actor.require(unguarded, "review")
         yield encoder.begin(session_id)
-        async for events in self._journal.pages(key, 0, stored.last_seq):
-            records: list[bytes] = []
-            for event in events:
-                if views.is_unguarded(event):
+        after = 0
+        while after < stored.last_seq:
+            with self._budget.responses.claim(actor.tenant) as claim:
+                await claim.need(PAGE_BYTES * _COPIES, "more exports")
+                if not (events := await self._journal.page(key, after, stored.last_seq)):
+                    break
+                if any(map(views.is_unguarded, events)):
                     actor.require(unguarded, "review")
-                while blobs and blobs[-1][1] <= event.seq:
-                    if blob := await self._journal.blob(key, blobs.pop()[0]):
-                        yield b"".join([*records, encoder.record(Kind.BLOB, blob[0])])
+                page = [(event.seq, event.SerializeToString()) for event in events]
+                del events
+                claim.set(sum(len(body) for _, body in page) * 2 + PIECE_BYTES)
+                records: list[bytes] = []
+                for after, body in page:
+                    while blobs and blobs[-1][1] <= after:
+                        yield b"".join(records)
                         records = []
-                records.append(encoder.record(Kind.EVENT, event.SerializeToString()))
-            yield b"".join(records)
+                        async for piece in self._blob_record(stored.ref, blobs.pop()[0], encoder):
+                            yield piece
+                    records.append(encoder.record(Kind.EVENT, body))
+                yield b"".join(records)
         for memory in await self._store.memories.own(stored.ref):
             yield encoder.record(Kind.MEMORY, memory.SerializeToString())
         # A deletion meanwhile would have left holes in the file.
         await self._directory.get(*stored.ref.name)
         yield encoder.end()
+
+    async def _blob_record(
+        self, ref: SessionRef, blob_id: str, encoder: Encoder
+    ) -> AsyncIterator[bytes]:
+        """It waits for no room, since the claim for its export's page covers one piece."""
+        offset, size = 0, 1
+        while offset < size:
+            if (found := await self._journal.blob(ref.key, blob_id, offset, PIECE_BYTES)) is None:
+                # Only a deletion or damage takes a blob away.
+                await self._directory.get(*ref.name)
+                raise no_blob(blob_id)
+            piece, size = found
+            opening = b"" if offset else encoder.opening(Kind.BLOB, size)
+            yield opening + encoder.part(piece)
+            offset += PIECE_BYTES
 
     async def import_session(
         self,
@@ -157,11 +187,19 @@ class Transfers:
         if not __debug__:
             why = "the server runs under python -O, but the fold's assertions must check an export"
             raise Fault(Code.FAILED_PRECONDITION, "ASSERTIONS_OFF", why)
-        decoder = Decoder(first.data, (request.data async for request in rest))
+        # Its frames wait for room among requests, so what it keeps of them counts as work.
+        with self._budget.work.claim(actor.tenant) as claim:
+            room = _Room(claim)
+            decoder = Decoder(first.data, (request.data async for request in rest), room.make)
+            return await self._import(actor, first, decoder, room)
+
+    async def _import(
+        self, actor: Actor, first: pb.ImportSessionRequest, decoder: Decoder, room: "_Room"
+    ) -> pb.ImportSessionResponse:
         header = await decoder.header()
         checks.check_name("session_id", session_id := first.session_id or header.session_id)
         async with self._staged(actor.tenant, session_id) as ref:
-            state, remembered = await self._copy_in(ref, decoder)
+            state, remembered = await self._copy_in(ref, decoder, room.unnamed)
             try:
                 session = await self._unveil(ref, state, inputs.Import(), remembered)
             except Fault:
@@ -171,13 +209,13 @@ class Transfers:
                 raise bad_export("its events lead to a state that no session can be in") from None
         return pb.ImportSessionResponse(session=session)
 
-    async def _copy_in(self, ref: SessionRef, decoder: Decoder) -> tuple[State, list[pb.Memory]]:
+    async def _copy_in(
+        self, ref: SessionRef, decoder: Decoder, unnamed: dict[str, bytes]
+    ) -> tuple[State, list[pb.Memory]]:
         """Writes the file's events and blobs, and proves the journal by folding it."""
         proof, events, remembered = Proof(), list[pb.Event](), list[pb.Memory]()
         state = proof.state
         blob_ids, results, forked_at, size = set[str](), set[int](), 0, 0
-        # A blob is stored with the first event that names it, and never if none does.
-        unnamed: dict[str, bytes] = {}
         async for kind, body in decoder.records():
             if kind == Kind.MEMORY:
                 remembered.append(_memory(body, len(remembered)))
@@ -212,6 +250,24 @@ class Transfers:
         if forked_at:
             await self._directory.forget_commands(ref.key, before=forked_at)
         return state, remembered
+
+
+class _Room:
+    """The memory of one import."""
+
+    def __init__(self, claim: Claim) -> None:
+        self.unnamed: dict[str, bytes] = {}
+        """A blob is stored with the first event that names it, and never if none does."""
+        self._claim = claim
+
+    async def make(self, record_bytes: int) -> None:
+        kept = sum(map(len, self.unnamed.values()))
+        size = kept + (max(record_bytes, PAGE_BYTES) + PAGE_BYTES) * _COPIES
+        if size == self._claim.size or self._claim.grow(size):
+            return
+        # An import that holds blobs waits only for idle sessions to be shed.
+        if not await self._claim.take(size, _SHEDDING if kept > PAGE_BYTES else PATIENCE):
+            raise no_room("more imports")
 
 
 def _memory(body: bytes, count: int) -> pb.Memory:

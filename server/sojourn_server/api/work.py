@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from sojourn import v1 as pb
 from sojourn.progress import PacedLine
@@ -15,16 +15,19 @@ from sojourn_server.core.units import duration
 from sojourn_server.engine.workers.desk import Desk
 from sojourn_server.engine.workers.roster import BEATS_PER_LEASE, Roster
 from sojourn_server.errors import Code, Fault, invalid
+from sojourn_server.memory import Claim, Pool
 from sojourn_server.store import StoreError
 from sojourn_server.text import quoted
 
 MAX_SLOTS = 10_000
 _MIN_KEY_CHARS = 16
+_RESULT_COPIES = 4
 log = logging.getLogger(__name__)
 
 
 class Work:
-    def __init__(self, config: Config, roster: Roster) -> None:
+    def __init__(self, config: Config, roster: Roster, requests: Pool) -> None:
+        self._requests = requests
         self._config = config
         self._roster = roster
 
@@ -47,10 +50,13 @@ class Work:
             pool.join(desk)
             log.info("workers.%s: the worker %s has connected", name, desk.id)
             stack.callback(log.info, "workers.%s: the worker %s has left", name, desk.id)
-            reader = _Reader(self._roster, name, lease, desk)
+            reader = _Reader(
+                self._roster, name, lease, desk, lambda: self._requests.claim(actor.tenant)
+            )
             stack.callback(asyncio.create_task(reader.read(rest)).cancel)
             while response := await desk.next():
                 yield response
+                del response
 
     def _check(self, actor: Actor, first: pb.WorkRequest) -> None:
         if not first.HasField("offer"):
@@ -72,7 +78,10 @@ class Work:
 class _Reader:
     """Takes a worker's frames. It waits for no session, so that heartbeats always get through."""
 
-    def __init__(self, roster: Roster, name: str, lease: float, desk: Desk) -> None:
+    def __init__(
+        self, roster: Roster, name: str, lease: float, desk: Desk, claim: Callable[[], Claim]
+    ) -> None:
+        self._claim = claim
         self._roster = roster
         self._name = name
         self._lease = lease
@@ -91,6 +100,7 @@ class _Reader:
                         await self._beat(request.heartbeat, silence)
                     else:
                         self._take(request)
+                    del request
                 # A worker that half-closes gets no more calls. Its last results may still land.
                 self._drain()
                 await asyncio.Future()
@@ -127,7 +137,9 @@ class _Reader:
 
     def _settle(self, result: pb.WorkerResult) -> None:
         async def settle() -> None:
-            await self._pool.settle(self._desk, result)
+            with self._claim() as claim:
+                claim.set(_RESULT_COPIES * result.ByteSize())
+                await self._pool.settle(self._desk, result)
             self._settling.discard(ticket)
             self._lines.pop(ticket, None)
 

@@ -66,6 +66,7 @@ class Limits(Section, frozen=True):
     request_burst: Count | None = None
     max_streams: CountOrZero | None = None
     max_running_turns: CountOrZero | None = None
+    max_memory_mib: CountOrZero | None = None
     tokens_per_period: Tokens | None = None
     token_period: Seconds | None = None
 

@@ -44,6 +44,7 @@ class Config(Section, frozen=True):
     recover: bool = True
     announce: bool = True
     max_resident_sessions: Count = 10_000
+    max_memory_mib: Count = 768
     max_waking_sessions: Count = 64
     max_queued_turns: Count = 100
     max_running_turns: Count = 5000

@@ -26,6 +26,10 @@ _KINDS = {
 # For each token of the window, a message's files may show this much text whole. Dense text, such as
 # a table of numbers, takes about a token for two bytes.
 _WHOLE_BYTES_PER_TOKEN = 2
+_LARGE_BYTES = 64 * 1024
+_STATE_COPIES = 3
+_PARSED_PER_BYTE = 25
+_SHARED_DATA_CHARS = 16 * 1024
 
 
 class Baseline:
@@ -38,11 +42,32 @@ class Baseline:
         self.snapshot = snapshot.encode(state) if state.last_seq else None
         self.events: list[bytes] = []
         """They are kept encoded, in which form they take a tenth of the memory."""
+        self._event_bytes = 0
+        self._shared_data: tuple[int, str, Any] = 0, "", None
+
+    def extend(self, events: Iterable[pb.Event]) -> None:
+        self.events += (encoded := [event.SerializeToString() for event in events])
+        self._event_bytes += sum(map(len, encoded))
 
     @property
     def is_stale(self) -> bool:
         """A larger state is encoded less often, so that the cost for each event stays the same."""
-        return len(self.events) > 32 + len(self.snapshot or b"") // 256
+        size = len(self.snapshot or b"")
+        return len(self.events) > 32 + size // 256 or self._event_bytes > _LARGE_BYTES + 4 * size
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it and its state take."""
+        stored = len(self.snapshot or b"") + self._event_bytes
+        return _STATE_COPIES * stored + _PARSED_PER_BYTE * len(self._shared_data[1])
+
+    def data(self, turn: int, context_json: str) -> Any:
+        """A turn's context data. If it is large, all of the turn's calls get the same object."""
+        if len(context_json) <= _SHARED_DATA_CHARS:
+            return schemas.parse(context_json) if context_json else None
+        if self._shared_data[:2] != (turn, context_json):
+            self._shared_data = turn, context_json, schemas.parse(context_json)
+        return self._shared_data[2]
 
 
 class Draft:
@@ -184,6 +209,6 @@ class Draft:
             agent=state.agent.name,
             turn=turn,
             metadata=MappingProxyType(state.metadata),
-            data=schemas.parse(options.context_json) if options.context_json else None,
+            data=self._baseline.data(turn, options.context_json),
             idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32] if call_id else "",
         )

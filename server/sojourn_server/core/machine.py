@@ -83,6 +83,8 @@ class Machine:
         self._owed: dict[Input[Any], Later] = {}
         self._snapshot_seq = 0
         self._baseline: Baseline
+        self.size = 0
+        """About how many bytes it holds."""
         # While all of the session's command ids are known and few, a new one needs no lookup.
         self._all_ids: set[str] | None = None
         self._worker_calls: dict[str, WorkerCall] = {}
@@ -92,6 +94,7 @@ class Machine:
         self.state, self._snapshot_seq, self._baseline = state, snapshot_seq, Baseline(state)
         self._all_ids = None if state.last_seq else set()
         self._worker_calls = views.worker_calls_of(state)
+        self.size = self._baseline.size
 
     def unload(self) -> None:
         """Drops the state after a round that failed. The driver refuses every input that waits."""
@@ -178,9 +181,10 @@ class Machine:
             decided.worker_calls = {each: (before.get(each), after.get(each)) for each in changed}
             self._worker_calls = after
         snapshot_due = bool(draft.events) and state.last_seq >= self._snapshot_seq + SNAPSHOT_EVERY
-        self._baseline.events += [event.SerializeToString() for event in draft.events]
+        self._baseline.extend(draft.events)
         if snapshot_due or self._baseline.is_stale:
             self._baseline = Baseline(state)
+        self.size = self._baseline.size
         if snapshot_due:
             decided.snapshot, self._snapshot_seq = self._baseline.snapshot, state.last_seq
         if self._all_ids is not None:

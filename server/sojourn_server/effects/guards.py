@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 async def judge_message(code: UserCode, asked: JudgeMessage, scene: Scene) -> Judgement:
     history, context = scene.history, asked.context
+    await history.make_room(scene.claim, [asked.seq])
     text = await history.words(await history.message(asked.seq))
     return await judge(code.agents[context.agent].input_guards, context, text)
 

@@ -1,7 +1,7 @@
-"""The messages of a session's context, each read from the journal at most once."""
+"""The messages of a session's context, each read from the journal once while there is room."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import files
@@ -12,10 +12,19 @@ from sojourn_server.core.context.messages import (
     shown_size,
     words_of,
 )
-from sojourn_server.core.context.prompt import Entry, Selection
+from sojourn_server.core.context.prompt import FILES_BUDGET, Entry, Selection
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, no_blob
+from sojourn_server.memory import MIB, Claim
 from sojourn_server.store.journal import Journal
+
+# A message is kept as it is stored, and as its provider is sent it.
+_KEPT_COPIES = 2
+_ENTRY_BYTES = 1024
+# A request holds those two, its body and the socket's copy of that. A file also grows in base 64.
+_TEXT_COPIES = 4
+_FILE_COPIES = 6
+_LOADING_BYTES = 16 * MIB
 
 
 class History:
@@ -24,11 +33,42 @@ class History:
     ) -> None:
         """`unstored` holds the blobs of a round that is only rehearsed."""
         self.key = key
+        self.on_growth: Callable[[], None] | None = None
         self._journal = journal
         self._unstored = unstored or {}
         self._entries: dict[int, Entry] = {}
         self._with_data: dict[int, Entry] = {}
         self._has_files = False
+        self._sizes: dict[int, int] = {}
+        self._text_bytes = self._file_bytes = 0
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        kept = self._text_bytes + self._file_bytes
+        return _KEPT_COPIES * kept + _ENTRY_BYTES * len(self._entries)
+
+    def clear(self) -> None:
+        self._entries, self._with_data, self._sizes = {}, {}, {}
+        self._text_bytes = self._file_bytes = 0
+
+    async def make_room(self, claim: Claim, seqs: Sequence[int], more: int = 0) -> None:
+        """Waits until a request of these messages, and of `more` bytes of text, can be built."""
+        if not all(map(self._sizes.__contains__, seqs)):
+            await claim.take(_LOADING_BYTES)
+        await claim.take(await self._request_bytes(seqs) + _TEXT_COPIES * more)
+
+    async def _request_bytes(self, seqs: Sequence[int]) -> int:
+        if not self._has_files and all(map(self._sizes.__contains__, seqs)):
+            return _TEXT_COPIES * sum(map(self._sizes.__getitem__, seqs))
+        messages = [entry.message for entry in (await self._read(seqs)).values()]
+        text = sum(message.ByteSize() for message in messages)
+        earlier = newest = 0
+        for message in messages:
+            if isinstance(message, pb.AssistantMessage):
+                earlier, newest = earlier + newest, 0
+            newest += _file_bytes(message)
+        return _TEXT_COPIES * text + _FILE_COPIES * max(newest, min(earlier + newest, FILES_BUDGET))
 
     def note(self, events: Sequence[pb.Event], state: State) -> None:
         """Keeps what has just been committed, and lets go of what has left the context."""
@@ -36,21 +76,31 @@ class History:
         if len(self._entries) > len(state.context.seqs) + len(state.queue) + 32:
             wanted = {*state.context.seqs, *(turn.seq for turn in state.queue)}
             self._entries = {seq: entry for seq, entry in self._entries.items() if seq in wanted}
+            self._sizes = {seq: self._sizes[seq] for seq in self._entries}
+            self._text_bytes = sum(self._sizes.values())
 
     def _keep(self, events: Sequence[pb.Event]) -> None:
         for event in events:
-            if (message := message_of(event)) is not None:
+            if (message := message_of(event)) is not None and event.seq not in self._entries:
                 self._entries[event.seq] = Entry(message)
+                size = self._sizes[event.seq] = message.ByteSize()
+                self._text_bytes += size
                 self._has_files |= bool(getattr(message, "attachments", None))
 
     async def _read(self, seqs: Sequence[int]) -> dict[int, Entry]:
         """The messages as the journal has them, where a file is only a reference."""
-        while missing := [seq for seq in seqs if seq not in self._entries]:
-            events = await self._journal.at(self.key, missing)
-            if not events or not all(map(message_of, events)):
-                raise Fault(Code.DATA_LOSS, "JOURNAL_DAMAGED", "the context is not in the journal")
-            self._keep(events)
-        return {seq: self._entries[seq] for seq in seqs}
+        if not (missing := [seq for seq in seqs if seq not in self._entries]):
+            return {seq: self._entries[seq] for seq in seqs}
+        # The history may be cleared during the read.
+        known = {seq: self._entries[seq] for seq in seqs if seq in self._entries}
+        events = await self._journal.at(self.key, missing)
+        if len(events) < len(set(missing)) or not all(map(message_of, events)):
+            raise Fault(Code.DATA_LOSS, "JOURNAL_DAMAGED", "the context is not in the journal")
+        self._keep(events)
+        found = {seq: known.get(seq) or self._entries[seq] for seq in seqs}
+        if self.on_growth:
+            self.on_growth()
+        return found
 
     async def message(self, seq: int) -> Message:
         return (await self._read([seq]))[seq].message
@@ -75,6 +125,9 @@ class History:
             else:
                 entries[seq] = stored[seq]
         self._with_data = with_data
+        self._file_bytes = sum(_file_bytes(stored[seq].message) for seq in with_data)
+        if self.on_growth:
+            self.on_growth()
         return entries, left_out
 
     async def _filled(self, message: Message, *, for_words: bool = False) -> Message:
@@ -99,3 +152,7 @@ class History:
         if (blob := await self._journal.blob(self.key, blob_id, 0, most)) is None:
             raise no_blob(blob_id)
         return blob[0]
+
+
+def _file_bytes(message: Message) -> int:
+    return sum(map(shown_size, shown_files(message)))

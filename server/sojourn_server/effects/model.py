@@ -15,7 +15,7 @@ from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
 from sojourn_server.effects.guards import judge
 from sojourn_server.effects.history import History
 from sojourn_server.effects.scene import Scene
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, forget_frames
 from sojourn_server.hooks import Context
 from sojourn_server.models import (
     Bill,
@@ -39,6 +39,8 @@ async def reply(
 ) -> Reply | Refused | Failed:
     guards = code.agents[call.context.agent].output_guards if call.context else ()
     sink, bill = Unseen() if guards else scene.sink, Bill()
+    fixed = len(call.prompt.instructions) + sum(tool.ByteSize() for tool in call.prompt.tools)
+    await scene.history.make_room(scene.claim, call.selection.seqs, fixed)
     prompt, entries = await whole_prompt(code, call, scene.history)
     try:
         try:
@@ -50,6 +52,7 @@ async def reply(
                 entries = dict(zip(entries, lighter.entries, strict=True))
             return await Inquiry(models, call, prompt, entries, bill).after(error)
     except ModelError as error:
+        forget_frames(error)
         return Failed.of(error, total_usage(bill))
     if message.finish_reason == pb.FINISH_REASON_REFUSED:
         if guards:

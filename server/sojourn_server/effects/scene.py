@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sojourn import v1 as pb
 from sojourn_server.effects.history import History
+from sojourn_server.memory import Claim
 from sojourn_server.models import Sink
 
 Deliverer = Callable[[pb.DeliverRequest], Awaitable[pb.Ack]]
@@ -16,3 +17,5 @@ class Scene(NamedTuple):
     sink: Sink
     """Where a reply streams to."""
     deliver: Deliverer
+    claim: Claim
+    """The room for what the runner builds. It is released when the runner returns."""

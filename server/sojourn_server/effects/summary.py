@@ -27,6 +27,7 @@ _COMMON_OUTPUT_LIMITS = (8192, 4096, 2048, 1024)
 
 
 async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary | Failed:
+    await scene.history.make_room(scene.claim, asked.selection.seqs)
     entries, _ = await scene.history.entries(asked.selection)
     if isinstance(cut := asked.cut({seq: e.message for seq, e in entries.items()}), Failed):
         return cut

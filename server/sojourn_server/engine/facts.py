@@ -6,8 +6,13 @@ from sojourn_server.clock import now_ms
 from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.policy import Policy
 from sojourn_server.errors import Fault
+from sojourn_server.memory import Pool
 from sojourn_server.providers import Bindings
 from sojourn_server.store import SessionRef, Store
+
+# A cancel may wait behind this, so it is brief.
+_BLOB_PATIENCE = 2.0
+_BLOB_COPIES = 3
 
 
 class FactFinder:
@@ -17,8 +22,10 @@ class FactFinder:
         policy: Callable[[], Policy],
         bindings: Bindings,
         quota_refusals: Callable[[str], tuple[Fault | None, Fault | None]],
+        requests: Pool,
     ) -> None:
         self._store = store
+        self._requests = requests
         self._policy = policy
         self._bindings = bindings
         self._quota_refusals = quota_refusals
@@ -32,10 +39,7 @@ class FactFinder:
                     relayed[wait_id, command_id] = first
         receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
-        blobs = {}
-        for blob_id in sizes if sum(sizes.values()) <= MAX_LOADED_BYTES else ():
-            if blob := await journal.blob(ref.key, blob_id):
-                blobs[blob_id] = blob[0]
+        blobs = await self._blobs(ref, sizes) if sizes else {}
         facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs)
         for pin in lookup.pins:
             if problem := self._bindings.problem(pin):
@@ -43,3 +47,13 @@ class FactFinder:
         if lookup.starts_work:
             facts.no_quota, facts.no_place = self._quota_refusals(ref.tenant)
         return facts
+
+    async def _blobs(self, ref: SessionRef, sizes: dict[str, int]) -> dict[str, bytes]:
+        """Gives none where there is no room, and the machine then refuses what names them."""
+        blobs, size = {}, sum(sizes.values())
+        with self._requests.claim(ref.tenant) as claim:
+            if size <= MAX_LOADED_BYTES and await claim.take(size * _BLOB_COPIES, _BLOB_PATIENCE):
+                for blob_id in sizes:
+                    if blob := await self._store.journal.blob(ref.key, blob_id):
+                        blobs[blob_id] = blob[0]
+        return blobs

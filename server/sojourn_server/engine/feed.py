@@ -9,13 +9,19 @@ from sojourn_server.core.state import State
 from sojourn_server.engine.preview import joined
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.errors import Fault
-from sojourn_server.store.journal import Journal
+from sojourn_server.memory import Pool
+from sojourn_server.store.journal import PAGE_BYTES, Journal
 
 # A client that falls further behind than this is served from the journal.
 _BACKLOG_EVENTS = 512
 _BACKLOG_BYTES = 1024 * 1024
 _RESPONSE_BYTES = 2 * 1024 * 1024
 _DELTA_CHARS = 100_000
+_FEW_PIECES = 1000
+# An event is held as it is, in its response and as the bytes of that.
+_COPIES = 3
+# An ack waits for at most this many seconds behind a page that has no room.
+_PAGE_PATIENCE = 1.0
 
 
 class _Responses(list[pb.ConverseResponse]):
@@ -34,12 +40,16 @@ class _Responses(list[pb.ConverseResponse]):
 class Feed:
     """Follows the session for the length of a `with` block."""
 
-    def __init__(self, session: LiveSession, journal: Journal, after_seq: int | None) -> None:
+    def __init__(
+        self, session: LiveSession, journal: Journal, pool: Pool, after_seq: int | None
+    ) -> None:
         self.session = session
         self.unanswered = 0
         """How many commands have an ack that the client has not been sent."""
         self.fault: Fault | None = None
         self._journal = journal
+        self._pool = pool
+        self._claim = pool.claim(session.ref.tenant)
         self._after_seq = after_seq
         self._attached = self._half_closed = False
         self._live_after = self._cursor = self._status_seq = 0
@@ -60,6 +70,7 @@ class Feed:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._claim.set(0)
         self.session.unwatch(self)
 
     def begin(self, attached: pb.Session | Fault) -> None:
@@ -90,8 +101,10 @@ class Feed:
 
     def published(self, events: list[views.Published], state: State) -> None:
         if events and len(self._backlog) < _BACKLOG_EVENTS and self._backlog_bytes < _BACKLOG_BYTES:
-            self._backlog += events
-            self._backlog_bytes += sum([event.size for event in events])
+            sizes = [e.whole.ByteSize() if e.sent is not e.whole else e.size for e in events]
+            if self._claim.grow((size := self._backlog_bytes + sum(sizes)) * _COPIES):
+                self._backlog += events
+                self._backlog_bytes = size
         self._ready.set()
 
     def previewed(self) -> None:
@@ -118,9 +131,9 @@ class Feed:
             self._ready.clear()
             events = self._take_backlog()
             if not events and self._cursor < self.session.last_seq and not self.fault:
-                key, through = self.session.ref.key, self.session.last_seq
-                page = await self._journal.page(key, self._cursor, through)
-                events = [views.publish(event) for event in page]
+                if (page := await self._page()) is None:
+                    self._ready.set()
+                events = page or []
             if responses := self._pack(events):
                 return responses
             if self.fault:
@@ -128,6 +141,15 @@ class Feed:
             if self._half_closed and self._finished():
                 return []
             await self._ready.wait()
+
+    async def _page(self) -> list[views.Published] | None:
+        """The next events from the journal, or None if there is no room for them yet."""
+        key, through = self.session.ref.key, self.session.last_seq
+        with self._pool.claim(self._claim.tenant) as claim:
+            if not await claim.take(PAGE_BYTES * _COPIES, 0 if self._answers else _PAGE_PATIENCE):
+                return None
+            page = await self._journal.page(key, self._cursor, through)
+        return [views.publish(event) for event in page]
 
     def _finished(self) -> bool:
         session = self.session
@@ -137,6 +159,7 @@ class Feed:
     def _take_backlog(self) -> list[views.Published]:
         """The kept events that follow the cursor with no gap."""
         backlog, self._backlog, self._backlog_bytes = self._backlog, [], 0
+        self._claim.set(0)
         events: list[views.Published] = []
         for event in backlog:
             if event.whole.seq == self._cursor + len(events) + 1:
@@ -193,6 +216,10 @@ class Feed:
     def _follow_preview(self, out: _Responses) -> None:
         preview = self.session.effects.preview
         if preview and preview.hidden:
+            return
+        behind = len(preview.pieces) - self._shown if preview else 0
+        if behind > _FEW_PIECES and not self._pool.fits(self._claim.tenant):
+            # The rest is sent when there is room, or else with the whole reply.
             return
         pieces = preview.pieces if preview else []
         restart = False

@@ -17,10 +17,12 @@ from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.tasks import Launcher
 from sojourn_server.errors import Fault, moved, shutting_down
+from sojourn_server.memory import Pool
 from sojourn_server.store import Commit, SessionRef, Store
 from sojourn_server.store.leases import Elsewhere
 
 _FAREWELL_TIMEOUT = 5
+_SHED_FOR_NEW_WORK = 16
 
 
 class Host:
@@ -32,18 +34,23 @@ class Host:
         runners: Runners,
         observers: Observers,
         send_to_peer: Callable[[Elsewhere, pb.DeliverRequest], Awaitable[pb.DeliverResponse]],
+        pool: Pool,
     ) -> None:
         self.draining = False
+        self.pool = pool
+        pool.shed = self._shed
         self.eraser = Eraser(store, self.session, self.deliver)
         self._config = config
         self._store = store
         self._fact_finder = fact_finder
-        self._launcher = Launcher(runners, self.deliver, store.leases, observers)
+        self._launcher = Launcher(runners, self.deliver, store.leases, observers, pool)
         self._observers = observers
         self._send_to_peer = send_to_peer
         self._sessions: dict[tuple[str, str], LiveSession] = {}
         # The idle sessions are kept with their times to hibernate, soonest first.
         self._idle: OrderedDict[LiveSession, float] = OrderedDict()
+        # By tenant, the sessions that may have something to shed, longest unused first.
+        self._warm: OrderedDict[str, OrderedDict[LiveSession, None]] = OrderedDict()
         self._timer: asyncio.TimerHandle | None = None
         self._rested = asyncio.Event()
         self._closed = False
@@ -109,6 +116,7 @@ class Host:
         self._rested.set()
         if self._sessions.get(session.ref.name) is not session:
             return
+        self.grew(session)
         if self.draining and not (session.busy or session.holders):
             self._hibernate(session, shutting_down)
         elif session.idle and (session.machine.deleted or not session.last_seq):
@@ -117,6 +125,53 @@ class Host:
             self._idle.pop(session, None)
             self._idle[session] = time.monotonic() + self._config.hibernate_after
             self._evict()
+
+    def grew(self, session: LiveSession) -> None:
+        """The session has been used, and may hold more than before."""
+        if (warm := self._warm.get(tenant := session.ref.tenant)) is None:
+            warm = self._warm[tenant] = OrderedDict()
+        warm[session] = None
+        warm.move_to_end(session)
+        self.pool.relieve(tenant)
+
+    def is_out_of_room(self, tenant: str) -> bool:
+        """Whether the tenant's sessions fill its room even after shedding."""
+        for _ in range(_SHED_FOR_NEW_WORK):
+            if not self.pool.is_overrun(tenant):
+                return False
+            if not self._shed(tenant):
+                return True
+        return False
+
+    def _shed(self, tenant: str) -> bool:
+        """Tenants take turns to lose a session, but none to a tenant that holds more."""
+        other = next(iter(self._warm), None)
+        if other is not None:
+            self._warm.move_to_end(other)
+            if tenant not in self._warm or self.pool.held(other) > self.pool.held(tenant):
+                tenant = other
+        if tenant not in self._warm:
+            return False
+        self._cool(session := next(iter(self._warm[tenant])))
+        if session.idle:
+            self._hibernate(session)
+        else:
+            if session.resting:
+                self._save(session)
+            session.slim()
+        return True
+
+    def _cool(self, session: LiveSession) -> None:
+        if warm := self._warm.get(session.ref.tenant):
+            warm.pop(session, None)
+            if not warm:
+                del self._warm[session.ref.tenant]
+
+    def _save(self, session: LiveSession) -> None:
+        if saved := session.machine.parting_snapshot():
+            # Nobody waits for this write. If it fails, the next waking folds more events.
+            written = self._store.journal.append(Commit(session.ref, snapshot=saved))
+            written.add_done_callback(lambda done: done.exception())
 
     def _evict(self) -> None:
         """Hibernates what has been idle for long enough, and more while above the cap."""
@@ -140,10 +195,8 @@ class Host:
         """`why` is for a session that still has callers, who are then told."""
         del self._sessions[session.ref.name]
         self._idle.pop(session, None)
-        if saved := session.machine.parting_snapshot():
-            # Nobody waits for this write. If it fails, the next waking folds more events.
-            written = self._store.journal.append(Commit(session.ref, snapshot=saved))
-            written.add_done_callback(lambda done: done.exception())
+        self._cool(session)
+        self._save(session)
         if session.leased:
             unfinished = session.listing is not None and session.listing.needs_server
             self._store.leases.release(*session.ref.name, unfinished=unfinished and self.draining)

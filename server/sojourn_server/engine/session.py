@@ -25,11 +25,13 @@ from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
+from sojourn_server.memory import Pool, no_room
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
 from sojourn_server.store.journal import DELETE_WORKER_CALLS
 
 _INPUTS_PER_ROUND = 256
+_EMPTY_SESSION_BYTES = 8 * 1024
 _T = TypeVar("_T")
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,11 @@ class Watcher(Protocol):
 
 class Owner(Protocol):
     draining: bool
+    pool: Pool
+
+    def grew(self, session: "LiveSession") -> None: ...
+
+    def is_out_of_room(self, tenant: str) -> bool: ...
 
     def rested(self, session: "LiveSession") -> None:
         """The session has no input left."""
@@ -81,7 +88,8 @@ class LiveSession:
         self._fact_finder = fact_finder
         self._observers = observers
         self._owner = owner
-        self._history: History
+        self._history: History | None = None
+        self._claim = owner.pool.claim(ref.tenant)
         self._lock = asyncio.Lock()
         self._inputs: list[Input[Any]] = []
         self._callers: dict[Input[Any], Callable[[Any], None]] = {}
@@ -96,7 +104,12 @@ class LiveSession:
 
     @property
     def idle(self) -> bool:
-        return not (self.busy or self.watchers or self.holders or self._callers)
+        return self.resting and not self.watchers
+
+    @property
+    def resting(self) -> bool:
+        """Whether it would be idle, but for those who watch it."""
+        return not (self.busy or self.holders or self._callers)
 
     def post(self, item: Input[Any], caller: Callable[[Any], None] | None = None) -> None:
         """`caller` is given the answer or a Fault, once that is on disk and before events go out.
@@ -207,11 +220,14 @@ class LiveSession:
     def _load(self, ref: SessionRef, state: State, snapshot_seq: int) -> None:
         self.ref, self.last_seq, self.listing = ref, 0, None
         self._history = History(self._store.journal, ref.key)
+        self._history.on_growth = self._grew
         self.machine.load(state, snapshot_seq)
 
     async def _round(self, inputs: list[Input[Any]], append: Append) -> None:
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
-        facts = await self._fact_finder.find(ref, machine.lookup(inputs))
+        facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs))
+        if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
+            facts.no_place = facts.no_place or no_room("more sessions at work")
         facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
         decided = machine.decide(inputs, facts)
         for bug in decided.bugs:
@@ -231,6 +247,23 @@ class LiveSession:
         self._carry_out(decided)
         if waking and decided.state.children:
             self._owner.rouse(ref.tenant, list(decided.state.children))
+
+    def _weigh(self) -> None:
+        history = self._history.size if self._history else 0
+        self._claim.set(0 if self.retired else _EMPTY_SESSION_BYTES + self.machine.size + history)
+
+    def _grew(self) -> None:
+        if not self.retired:
+            self._weigh()
+            self._owner.grew(self)
+
+    def slim(self) -> None:
+        """Lets go of what can be read again. The next round loads the state, if that goes too."""
+        if self.resting:
+            self.forget()
+        if self._history:
+            self._history.clear()
+        self._weigh()
 
     def _commit(self, decided: Round, time_ms: int, append: Append) -> Awaitable[None]:
         listing = decided.listing if decided.listing != self.listing else None
@@ -253,7 +286,9 @@ class LiveSession:
         for item, answer in decided.answers:
             if caller := self._callers.pop(item, None):
                 caller(answer)
+        assert self._history is not None
         self._history.note(decided.events, state)
+        self._weigh()
         self.effects.follow(self.ref, decided, self._history)
         self._set_deadline(decided.time_left_ms)
         published = [views.publish(event) for event in decided.events] if self.watchers else []
@@ -345,8 +380,13 @@ class LiveSession:
         """Leaves the journal to a successor."""
         self.retired = True
         self.forget()
+        self._claim.set(0)
+        # Nothing of its own may point back at it, or it would stay until a collection.
+        self.effects.detach()
+        self._history = None
         if self._task is not None:
             self._task.cancel()
+            self._task = None
 
     def dismiss(self, fault: Fault) -> None:
         """Ends every call that waits on the session."""

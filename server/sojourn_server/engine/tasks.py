@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
+from sojourn import v1 as pb
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
 from sojourn_server.core.inputs import Settle
@@ -17,13 +18,15 @@ from sojourn_server.effects.scene import Deliverer, Scene
 from sojourn_server.engine.lines import Mailbox, ProgressBoard, ToolLine
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.preview import Pacer, Preview
-from sojourn_server.errors import Fault, internal_fault
+from sojourn_server.errors import Fault, forget_frames, internal_fault
+from sojourn_server.memory import Claim, Pool
 from sojourn_server.models import Sink, Unseen
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.leases import Leases
 
 STORE_RETRY = 0.5
 _CLEANUP_TIMEOUT = 6
+_RESULT_COPIES = 4
 log = logging.getLogger(__name__)
 
 
@@ -35,19 +38,22 @@ class Launcher:
     deliver: Deliverer
     leases: Leases
     observers: Observers
+    pool: Pool
     pacer: Pacer = field(default_factory=Pacer)
 
     async def outcome(
-        self, ref: SessionRef, effect: Effect, history: History, sink: Sink
+        self, ref: SessionRef, effect: Effect, history: History, sink: Sink, claim: Claim
     ) -> object:
         await self.leases.confirm()
         while True:
             try:
-                return await self.runners[type(effect)](effect, Scene(history, sink, self.deliver))
+                scene = Scene(history, sink, self.deliver, claim)
+                return await self.runners[type(effect)](effect, scene)
             except StoreError:
                 # Only work that is safe to repeat uses the store, so it can wait for the store.
                 await asyncio.sleep(STORE_RETRY)
             except Fault as fault:
+                forget_frames(fault)
                 return Failed.of(fault)
             except Exception:
                 log.exception("session %r: the effect %s failed", ref.id, type(effect).__name__)
@@ -65,10 +71,11 @@ class EffectTasks:
         self.progress = ProgressBoard(previewed)
         self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
-        self._session = session
+        self._session: Mailbox | None = session
         self._previewed = previewed
         # A task stays here until its effect's end is on disk, also after it has returned.
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._results: dict[int, Claim] = {}
         self._aborted: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
@@ -83,6 +90,7 @@ class EffectTasks:
             self.preview.hidden = self.preview.began in stopping
 
     def follow(self, ref: SessionRef, decided: Round, history: History) -> None:
+        assert self._session is not None
         for began in decided.stop:
             self._stop(began)
         self.progress.drop_ended(decided.state)
@@ -102,11 +110,19 @@ class EffectTasks:
     async def _run(
         self, ref: SessionRef, began: int, effect: Effect, history: History, sink: Sink
     ) -> None:
-        self._session.post(Settle(began, await self._launcher.outcome(ref, effect, history, sink)))
+        with self._launcher.pool.claim(ref.tenant) as claim:
+            outcome = await self._launcher.outcome(ref, effect, history, sink, claim)
+        if isinstance(outcome, pb.ToolResult) and began in self._tasks:
+            self._results[began] = claim
+            claim.set(_RESULT_COPIES * outcome.ByteSize())
+        if self._session is not None:
+            self._session.post(Settle(began, outcome))
 
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:
             self.preview = None
+        if claim := self._results.pop(began, None):
+            claim.set(0)
         if line := self._lines.pop(began, None):
             line.open = False
         if (task := self._tasks.pop(began, None)) and task.cancel():
@@ -117,7 +133,16 @@ class EffectTasks:
         for began in list(self._tasks):
             self._stop(began)
 
+    def detach(self) -> None:
+        """Lets go of the session, for good."""
+        self._session, self._previewed = None, _nothing
+        self.progress = ProgressBoard(_nothing)
+
     async def cleaned_up(self) -> None:
         """Waits a bounded time for the effects that were stopped to finish cleaning up."""
         if self._aborted:
             await asyncio.wait(self._aborted, timeout=_CLEANUP_TIMEOUT)
+
+
+def _nothing() -> None:
+    pass

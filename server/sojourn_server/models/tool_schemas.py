@@ -4,12 +4,12 @@ A mended schema never forbids what the original allows. What it loses goes into 
 """
 
 import re
-from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import msgspec
 
+from sojourn_server.caches import sized_cache
 from sojourn_server.core.patterns import portable
 from sojourn_server.models.content import Json, digest, json_object
 
@@ -33,7 +33,7 @@ class Mended(NamedTuple):
     aliases: dict[str, str]  # This gives the name on the wire of each property that was renamed.
 
 
-@lru_cache(maxsize=2048)
+@sized_cache(lambda text: 8 * len(text))
 def mended(text: str, plain_names: bool) -> Mended:
     mender = _Mender(json_object(text) or {}, plain_names, room=4 * len(text))
     try:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.caches import sized_cache
 from sojourn_server.core import schemas
 from sojourn_server.core.draft import Draft
 
@@ -24,7 +25,7 @@ Schema = dict[str, Any]
 
 # Numbers are held as decimals, so that they keep their digits when they are written again.
 _decode = msgspec.json.Decoder(float_hook=decimal.Decimal).decode
-_decode_schema = functools.lru_cache(maxsize=256)(_decode)
+_decode_schema = sized_cache(lambda text: 25 * len(text))(_decode)
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _KINDS = {
     str: {"string"},

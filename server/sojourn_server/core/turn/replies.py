@@ -107,7 +107,7 @@ def _instructions(
     extras = draft.policy.extras_of(draft.state.agent.name)
     parts = [draft.state.agent.instructions, extras.skill_catalogue]
     parts += draft.policy.instructions_for(tools)
-    parts += [extras.skills.get(name, "") for name in options.skills]
+    parts += [extras.skills.get(name, "") for name in dict.fromkeys(options.skills)]
     parts.append(options.extra_instructions)
     if schema:
         parts.append(f"Give your final answer as JSON alone, fitting this schema: {schema}")

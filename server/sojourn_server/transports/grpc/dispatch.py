@@ -1,8 +1,15 @@
-"""Puts every RPC in the schema behind the gate, and sends it on to the node that can serve it."""
+"""Puts every RPC in the schema behind the gate, and sends it on to the node that can serve it.
 
+Each is given to gRPC as if its client streamed, since gRPC would otherwise receive the whole
+request before the gate has seen the headers.
+"""
+
+import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import Any
+import functools
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, Self, cast
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -12,81 +19,184 @@ from google.protobuf.message_factory import GetMessageClass
 from sojourn import v1 as pb
 from sojourn_server.access.gate import Gate
 from sojourn_server.api.service import SERVICE, Handlers
+from sojourn_server.core.authority import Actor
 from sojourn_server.engine.workers.pool import Exchange
 from sojourn_server.errors import Code, Fault
+from sojourn_server.memory import CALL, SMALL, Budget, Claim
 from sojourn_server.store.leases import Elsewhere
+from sojourn_server.transports.grpc.intake import COPIES, Intake, parsed
 from sojourn_server.transports.grpc.peers import NODE_SERVICE, Peers
-from sojourn_server.transports.grpc.status import Rpc, abort, decoder, headers_of, requests_of
+from sojourn_server.transports.grpc.status import Rpc, abort, headers_of, refusal_of
 
-Handle = Callable[[Any, Rpc], Awaitable[object]]
+Handle = Callable[[Rpc], Awaitable[bytes | None]]
 
-_SHAPES: dict[tuple[bool, bool], Callable[..., Any]] = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, False): grpc.stream_unary_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
-
-
-def session_service(api: Handlers, gate: Gate, peers: Peers) -> grpc.GenericRpcHandler:
-    return _service(SERVICE, lambda method: _gated(method, api[method.name], gate, peers))
+# These change nothing, so they can be refused after their response is made.
+_READS = ("Get", "List", "Search", "Preview")
+_READS_AT_ONCE = 8
+# A response is held as a message, as its bytes and as gRPC's copy of those.
+_RESPONSE_COPIES = 3
 
 
-def node_service(receive: Exchange, peers: Peers) -> grpc.GenericRpcHandler:
-    async def handle(request: pb.DeliverRequest, rpc: Rpc) -> pb.DeliverResponse:
+def session_service(
+    api: Handlers, gate: Gate, peers: Peers, intake: Intake, budget: Budget
+) -> grpc.GenericRpcHandler:
+    return service(
+        SERVICE, lambda method: _Gated(method, api[method.name], gate, peers, intake, budget).handle
+    )
+
+
+def node_service(
+    receive: Exchange, peers: Peers, intake: Intake, budget: Budget
+) -> grpc.GenericRpcHandler:
+    async def handle(rpc: Rpc) -> bytes:
         if not peers.is_node(headers_of(rpc)):
             raise Fault(Code.UNAUTHENTICATED, "UNAUTHENTICATED", "this service is for nodes only")
-        return await receive(request)
+        request = parsed(pb.DeliverRequest, await intake.read(rpc) or b"")
+        # It never waits, since it carries the work that frees room.
+        with budget.requests.claim(request.tenant) as claim:
+            claim.set(request.ByteSize())
+            return (await receive(request)).SerializeToString()
 
-    return _service(NODE_SERVICE, lambda _: handle)
-
-
-def _gated(method: MethodDescriptor, serve: Callable[..., Any], gate: Gate, peers: Peers) -> Handle:
-    async def handle(request: Any, rpc: Rpc) -> object:
-        headers, rest = headers_of(rpc), []
-        async with gate.admit(method, headers, forwarded=peers.is_node(headers)) as actor:
-            if method.client_streaming:
-                rest.append(requests_of(rpc))
-                request = await anext(rest[0], None) or GetMessageClass(method.input_type)()
-            await gate.check(actor, request)
-            try:
-                if not method.server_streaming:
-                    return await serve(actor, request, *rest)
-                async with contextlib.aclosing(serve(actor, request, *rest)) as responses:
-                    async for response in responses:
-                        await rpc.write(response)
-                return None
-            except Elsewhere as holder:
-                return await peers.forward(holder, method, request, rpc)
-
-    return handle
+    return service(NODE_SERVICE, lambda _: handle)
 
 
-def _service(
-    service: ServiceDescriptor, make: Callable[[MethodDescriptor], Handle]
-) -> grpc.GenericRpcHandler:
-    methods = {
-        method.name: _SHAPES[method.client_streaming, method.server_streaming](
-            _with_status(make(method)),
-            request_deserializer=decoder(GetMessageClass(method.input_type)),
-            response_serializer=_encoded,
-        )
-        for method in service.methods
-    }
-    return grpc.method_handlers_generic_handler(service.full_name, methods)
+class _Gated:
+    def __init__(
+        self,
+        method: MethodDescriptor,
+        serve: Callable[..., Any],
+        gate: Gate,
+        peers: Peers,
+        intake: Intake,
+        budget: Budget,
+    ) -> None:
+        self._method = method
+        self._kind = GetMessageClass(method.input_type)
+        self._serve = serve
+        self._gate = gate
+        self._peers = peers
+        self._intake = intake
+        self._budget = budget
+        self._only_reads = method.name.startswith(_READS)
+        self._readers = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
 
+    async def handle(self, rpc: Rpc) -> bytes | None:
+        method, headers = self._method, headers_of(rpc)
+        async with self._gate.admit(
+            method, headers, forwarded=self._peers.is_node(headers)
+        ) as actor:
+            tenant, requests = actor.tenant, self._budget.requests
+            with requests.claim(tenant) as claim:
+                CALL.set(claim)
+                request = await self._first(rpc, claim)
+                await self._gate.check(actor, request)
+                if not (method.client_streaming or method.server_streaming):
+                    return await self._answer(rpc, actor, request)
+                # The first request is kept for as long as its stream lasts.
+                claim.set(claim.size * 2 // COPIES)
+                with requests.claim(tenant) as frame:
+                    return await self._stream(rpc, actor, request, frame)
 
-def _with_status(handle: Handle) -> Handle:
-    async def answer(request: Any, rpc: Rpc) -> object:
+    async def _first(self, rpc: Rpc, claim: Claim) -> Message:
+        intake, streamed = self._intake, self._method.client_streaming
+        if self._kind is pb.RunTurnRequest:
+            request = await intake.in_turn(rpc, self._kind, claim)
+        else:
+            request = await intake.request(rpc, self._kind, claim, streamed=streamed)
+        if request is None and not streamed:
+            raise Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", "the call has no request")
+        return request or self._kind()
+
+    async def _answer(self, rpc: Rpc, actor: Actor, request: Message) -> bytes:
+        claim = self._budget.responses.claim(actor.tenant)
+        if self._only_reads:
+            # The size of a response is not known ahead, so only a few are made at once.
+            async with self._readers.setdefault(actor.tenant, asyncio.Semaphore(_READS_AT_ONCE)):
+                data = await self._response(rpc, actor, request)
+            if (size := len(data)) > SMALL and not await claim.take(size * 2, 0):
+                del data
+                with claim:
+                    await claim.need(size * 2, "so large a response")
+                    data = await self._response(rpc, actor, request)
+        else:
+            data = await self._response(rpc, actor, request)
+        if len(data) > SMALL // 4:
+            # The call ends only once its client has taken the response.
+            claim.set(len(data) * 2)
+            rpc.add_done_callback(cast(Any, lambda _: claim.set(0)))
+        return data
+
+    async def _response(self, rpc: Rpc, actor: Actor, request: Message) -> bytes:
         try:
-            if isinstance(request, Fault):
-                raise request
-            return await handle(request, rpc)
+            response: Message = await self._serve(actor, request)
+        except Elsewhere as holder:
+            return await self._peers.forward(holder, self._method, request, headers_of(rpc))
+        return response.SerializeToString()
+
+    async def _stream(self, rpc: Rpc, actor: Actor, first: Message, frame: Claim) -> bytes | None:
+        method = self._method
+        rest = [_Requests(self._intake, rpc, self._kind, frame)] if method.client_streaming else []
+        try:
+            if not method.server_streaming:
+                response: Message = await self._serve(actor, first, *rest)
+                return response.SerializeToString()
+            await self._write(rpc, actor, self._serve(actor, first, *rest))
+        except Elsewhere as holder:
+            forwarded = self._peers.forward_stream(holder, method, first, headers_of(rpc), *rest)
+            await self._write(rpc, actor, forwarded)
+        return None
+
+    async def _write(self, rpc: Rpc, actor: Actor, responses: AsyncGenerator[Any, None]) -> None:
+        with self._budget.responses.claim(actor.tenant) as unread:
+            async with contextlib.aclosing(responses):
+                async for response in responses:
+                    if not isinstance(response, bytes):
+                        response = response.SerializeToString()
+                    unread.set(len(response) * _RESPONSE_COPIES)
+                    await rpc.write(response)
+                    # A stream may now be silent for hours.
+                    del response
+                    unread.set(0)
+
+
+class _Requests:
+    """The rest of a stream. Each request keeps its room until the next is asked for."""
+
+    def __init__(self, intake: Intake, rpc: Rpc, kind: type[Message], claim: Claim) -> None:
+        self._read = functools.partial(intake.request, rpc, kind, claim, streamed=True)
+        self._claim = claim
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        self._claim.set(0)
+        if (request := await self._read()) is None:
+            raise StopAsyncIteration
+        return request
+
+
+def service(
+    described: ServiceDescriptor, make: Callable[[MethodDescriptor], Handle]
+) -> grpc.GenericRpcHandler:
+    methods: dict[str, Any] = {
+        method.name: (
+            grpc.stream_stream_rpc_method_handler
+            if method.server_streaming
+            else grpc.stream_unary_rpc_method_handler
+        )(_with_status(make(method)))
+        for method in described.methods
+    }
+    return grpc.method_handlers_generic_handler(described.full_name, methods)
+
+
+def _with_status(handle: Handle) -> Any:
+    async def answer(_: object, rpc: Rpc) -> bytes | None:
+        try:
+            return await handle(rpc)
         except Exception as error:
-            await abort(rpc, error)
+            fault = refusal_of(rpc, error)
+        # gRPC keeps what this raises in a cycle, so it must not have the error as its context.
+        return await abort(rpc, fault)
 
     return answer
-
-
-def _encoded(response: Message | bytes) -> bytes:
-    return response if isinstance(response, bytes) else response.SerializeToString()

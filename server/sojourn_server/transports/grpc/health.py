@@ -2,24 +2,77 @@
 
 import asyncio
 import contextlib
+from collections import Counter
+from typing import Any
 
+import grpc
 from grpc_health.v1 import health, health_pb2
 
 from sojourn_server.api.service import SERVICE
+from sojourn_server.errors import Code, Fault
 from sojourn_server.store import Store, StoreError
+from sojourn_server.transports.grpc.dispatch import Handle, service
+from sojourn_server.transports.grpc.intake import Intake
+from sojourn_server.transports.grpc.status import Rpc
 
 ACCEPTING = "accepting"
 STORE = "store"
 _PROBE_EVERY = 1.0
+_SERVICE: Any = health_pb2.DESCRIPTOR.services_by_name["Health"]
+# Probes show no token, so they get little room and little time.
+_CALLS_PER_CONNECTION = 100
+_REQUEST_TIMEOUT = 5
 
 
 class Health:
     """The empty name and the service's are SERVING when both of the names above are."""
 
-    def __init__(self, store: Store) -> None:
-        self.servicer = health.aio.HealthServicer()
+    def __init__(self, store: Store, intake: Intake, max_watches: int) -> None:
+        self._servicer: Any = health.aio.HealthServicer()
+        self._intake = intake
+        self._free_watches = max_watches
+        self._calls = Counter[str]()
         self._store = store
         self._parts = {ACCEPTING: True, STORE: True}
+
+    def service(self) -> grpc.GenericRpcHandler:
+        served = {"Check": self._check, "Watch": self._watch}
+        return service(_SERVICE, lambda method: self._counted(served.get(method.name)))
+
+    def _counted(self, serve: Any) -> Handle:
+        async def handle(rpc: Rpc) -> Any:
+            if serve is None:
+                raise Fault(Code.UNIMPLEMENTED, "UNIMPLEMENTED", "use Check or Watch")
+            if self._calls[peer := rpc.peer()] >= _CALLS_PER_CONNECTION:
+                raise _too_many(f"a connection may have {_CALLS_PER_CONNECTION} health calls open")
+            self._calls[peer] += 1
+            try:
+                return await serve(await self._request(rpc), rpc)
+            finally:
+                self._calls[peer] -= 1
+                if not self._calls[peer]:
+                    del self._calls[peer]
+
+        return handle
+
+    async def _request(self, rpc: Rpc) -> Any:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REQUEST_TIMEOUT):
+                if request := await self._intake.brief(rpc, health_pb2.HealthCheckRequest):
+                    return request
+        raise Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", "the call has no request")
+
+    async def _check(self, request: Any, rpc: Rpc) -> Any:
+        return (await self._servicer.Check(request, rpc)).SerializeToString()
+
+    async def _watch(self, request: Any, rpc: Rpc) -> None:
+        if not self._free_watches:
+            raise _too_many("the server has as many watchers of its health as max_streams")
+        self._free_watches -= 1
+        try:
+            await self._servicer.Watch(request, _Encoding(rpc))
+        finally:
+            self._free_watches += 1
 
     async def report_accepting(self, accepting: bool) -> None:
         await self._report(ACCEPTING, accepting)
@@ -40,4 +93,18 @@ class Health:
         ready = dict.fromkeys(("", SERVICE.full_name), all(self._parts.values()))
         statuses = health_pb2.HealthCheckResponse
         for name, serving in (self._parts | ready).items():
-            await self.servicer.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+            await self._servicer.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+
+class _Encoding:
+    """Stands for a call, for a servicer that writes messages to it."""
+
+    def __init__(self, rpc: Rpc) -> None:
+        self._rpc = rpc
+
+    async def write(self, response: Any) -> None:
+        await self._rpc.write(response.SerializeToString())
+
+
+def _too_many(problem: str) -> Fault:
+    return Fault(Code.RESOURCE_EXHAUSTED, "STREAM_LIMIT", problem, _PROBE_EVERY)

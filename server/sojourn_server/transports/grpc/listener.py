@@ -1,4 +1,4 @@
-"""The gRPC server: its socket, its options, health and reflection."""
+"""The gRPC server: its socket, its options and its services."""
 
 import errno
 import ipaddress
@@ -7,21 +7,23 @@ from collections.abc import Sequence
 
 import grpc
 from grpc_health.v1 import health as health_service
-from grpc_health.v1 import health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from sojourn_server.access.gate import Gate
 from sojourn_server.api.service import SERVICE
 from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
-from sojourn_server.transports.grpc.health import Health
-from sojourn_server.transports.grpc.reflection import add_reflection
+from sojourn_server.transports.grpc.intake import MAX_REQUEST_BYTES, Intake
+from sojourn_server.transports.grpc.reflection import reflection_service
 
-MAX_REQUEST_BYTES = 32 * 1024 * 1024
 _OPTIONS = {
     # Otherwise a second server would silently share the port.
     "grpc.so_reuseport": 0,
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+    # gRPC takes this much of a request that nobody has asked for. Probing would make it megabytes.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 64 * 1024,
+    "grpc.absolute_max_metadata_size": 16 * 1024,
     # Streams are silent for hours: let clients ping, and ping them to find the dead ones.
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.min_ping_interval_without_data_ms": 1000,
@@ -43,15 +45,13 @@ class Listener:
         config: Config,
         services: Sequence[grpc.GenericRpcHandler],
         gate: Gate,
-        health: Health,
+        intake: Intake,
         credentials: grpc.ServerCredentials | None,
     ) -> None:
         check_address(config)
         self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
-        server.add_generic_rpc_handlers(services)
-        health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
         names = SERVICE.full_name, health_service.SERVICE_NAME, reflection.SERVICE_NAME
-        add_reflection(server, gate, names)
+        server.add_generic_rpc_handlers([*services, reflection_service(gate, intake, names)])
         try:
             if credentials:
                 port = server.add_secure_port(config.listen, credentials)
@@ -59,6 +59,7 @@ class Listener:
                 port = server.add_insecure_port(config.listen)
         except RuntimeError:
             raise StartupError(f"cannot listen on {config.listen}") from None
+        self.port = port
         name = config.listen.rpartition(":")[0]
         self.address = f"{name}:{port}"
         reachable = socket.gethostname() if name in ("0.0.0.0", "[::]") else name

@@ -5,6 +5,7 @@ import contextlib
 import hmac
 import logging
 import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any
 
 import grpc
@@ -15,7 +16,7 @@ from sojourn import v1 as pb
 from sojourn.v1.node_pb2 import DESCRIPTOR
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store.leases import Elsewhere, Leases
-from sojourn_server.transports.grpc.status import DETAILS, Rpc, fault_of, headers_of, requests_of
+from sojourn_server.transports.grpc.status import DETAILS, fault_of
 
 NODE_SERVICE = DESCRIPTOR.services_by_name["NodeService"]
 _NODE_HEADER = "sojourn-node"
@@ -37,6 +38,8 @@ _OPTIONS = {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 500,
     "grpc.enable_http_proxy": 0,
+    # Otherwise megabytes pile up here for each forwarded stream whose client does not read.
+    "grpc.http2.bdp_probe": 0,
     "grpc.use_local_subchannel_pool": 1,
 }
 
@@ -58,30 +61,58 @@ class Peers:
         return hmac.compare_digest(str(shown).encode(), secret.encode())
 
     async def forward(
-        self, holder: Elsewhere, method: MethodDescriptor, request: Message, rpc: Rpc
-    ) -> bytes | None:
-        """Repeats a client's call at the holder, with its token, and passes on what comes back.
-
-        For a stream of requests, `request` is the first, which has been read already.
-        """
-        if self.is_node(given := headers_of(rpc)):
-            # A call makes one hop at most. The client's retry finds the new holder.
-            raise holder
-        headers = [(k, v) for k, v in given.items() if k in _PASSED_ON]
-        options: dict[str, Any] = {"metadata": [*headers, self._node_header()]}
-        channel, path = self._channel(holder), _path(method)
+        self, holder: Elsewhere, method: MethodDescriptor, request: Message, given: dict[str, Any]
+    ) -> bytes:
+        """Repeats a client's call at the holder, with the token among the headers `given`."""
+        headers = self._passed_on(holder, given)
+        call = self._channel(holder).unary_unary(_path(method))
         try:
-            if not method.server_streaming:
-                reply: bytes = await channel.unary_unary(path)(
-                    request.SerializeToString(), **options
-                )
-                return reply
-            await _pipe(
-                channel.stream_stream(path)(**options), request, rpc, method.client_streaming
-            )
+            reply: bytes = await call(request.SerializeToString(), metadata=headers)
         except grpc.aio.AioRpcError as error:
             raise self._fault(error) from None
-        return None
+        return reply
+
+    async def forward_stream(
+        self,
+        holder: Elsewhere,
+        method: MethodDescriptor,
+        first: Message,
+        given: dict[str, Any],
+        rest: AsyncIterator[Message] | None = None,
+    ) -> AsyncGenerator[bytes, None]:
+        """As `forward`, and yields what comes back."""
+        headers = self._passed_on(holder, given)
+        call = self._channel(holder).stream_stream(_path(method))(metadata=headers)
+        refusals: list[Fault] = []
+        sender = None
+        try:
+            with contextlib.suppress(*_ENDED):
+                await call.write(first.SerializeToString())
+                if rest is None:
+                    await call.done_writing()
+            while (response := await call.read()) is not grpc.aio.EOF:
+                # The rest is sent only now, since a write that races a refusal hides its status.
+                if rest is not None and sender is None:
+                    sender = asyncio.create_task(_send_rest(call, rest, refusals.append))
+                yield response
+                del response
+        except grpc.aio.AioRpcError as error:
+            raise self._fault(error) from None
+        except asyncio.CancelledError:
+            if not refusals:
+                raise
+        finally:
+            if sender:
+                sender.cancel()
+            call.cancel()
+        if refusals:
+            raise refusals.pop()
+
+    def _passed_on(self, holder: Elsewhere, given: dict[str, Any]) -> list[tuple[str, Any]]:
+        if self.is_node(given):
+            # A call makes one hop at most. The client's retry finds the new holder.
+            raise holder
+        return [*((k, v) for k, v in given.items() if k in _PASSED_ON), self._node_header()]
 
     async def send(self, holder: Elsewhere, request: pb.DeliverRequest) -> pb.DeliverResponse:
         """Hands a message for a session to the node that holds it."""
@@ -132,38 +163,16 @@ def _path(method: MethodDescriptor) -> str:
     return f"/{method.containing_service.full_name}/{method.name}"
 
 
-async def _pipe(call: Any, first: Message, rpc: Rpc, more: bool) -> None:
-    refusal: Fault | None = None
-
-    async def send_rest() -> None:
-        nonlocal refusal
-        with contextlib.suppress(*_ENDED):
-            try:
-                async for request in requests_of(rpc):
-                    await call.write(request.SerializeToString())
-            except Fault as fault:
-                refusal = fault
-                call.cancel()
-            else:
-                await call.done_writing()
-
-    sender = None
-    try:
-        with contextlib.suppress(*_ENDED):
-            await call.write(first.SerializeToString())
-            if not more:
-                await call.done_writing()
-        while (response := await call.read()) is not grpc.aio.EOF:
-            # The rest is sent only now, since a write that races a refusal hides its status.
-            if more and sender is None:
-                sender = asyncio.create_task(send_rest())
-            await rpc.write(response)
-    except asyncio.CancelledError:
-        if refusal is None:
-            raise
-    finally:
-        if sender:
-            sender.cancel()
-        call.cancel()
-    if refusal:
-        raise refusal
+async def _send_rest(
+    call: Any, requests: AsyncIterator[Message], refused: Callable[[Fault], None]
+) -> None:
+    with contextlib.suppress(*_ENDED):
+        try:
+            async for request in requests:
+                await call.write(request.SerializeToString())
+                del request
+        except Fault as fault:
+            refused(fault)
+            call.cancel()
+        else:
+            await call.done_writing()

@@ -1,33 +1,29 @@
 """gRPC's reflection service, behind the gate like any other RPC."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from sojourn_server.access.gate import Gate
-from sojourn_server.errors import Fault
-from sojourn_server.transports.grpc.status import Rpc, abort, headers_of
+from sojourn_server.transports.grpc.dispatch import service
+from sojourn_server.transports.grpc.intake import Intake
+from sojourn_server.transports.grpc.status import Rpc, headers_of
 
-_METHOD: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"].methods[0]
-
-
-def add_reflection(server: grpc.aio.Server, gate: Gate, service_names: Iterable[str]) -> None:
-    servicer = _Gated(gate, reflection.aio.ReflectionServicer(service_names))
-    add: Any = reflection_pb2_grpc.add_ServerReflectionServicer_to_server
-    add(servicer, server)
+_SERVICE: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
 
-class _Gated:
-    def __init__(self, gate: Gate, servicer: Any) -> None:
-        self._gate = gate
-        self._servicer = servicer
+def reflection_service(gate: Gate, intake: Intake, names: Iterable[str]) -> grpc.GenericRpcHandler:
+    servicer: Any = reflection.aio.ReflectionServicer(names)
 
-    async def ServerReflectionInfo(self, requests: Any, rpc: Rpc) -> None:
-        try:
-            async with self._gate.admit(_METHOD, headers_of(rpc), forwarded=False):
-                async for response in self._servicer.ServerReflectionInfo(requests, rpc):
-                    await rpc.write(response)
-        except Fault as fault:
-            await abort(rpc, fault)
+    async def requests(rpc: Rpc) -> AsyncIterator[Any]:
+        while request := await intake.brief(rpc, reflection_pb2.ServerReflectionRequest):
+            yield request
+
+    async def handle(rpc: Rpc) -> None:
+        async with gate.admit(_SERVICE.methods[0], headers_of(rpc), forwarded=False):
+            async for response in servicer.ServerReflectionInfo(requests(rpc), rpc):
+                await rpc.write(response.SerializeToString())
+
+    return service(_SERVICE, lambda _: handle)

@@ -1,7 +1,7 @@
 """Turns a Fault into a gRPC status with a google.rpc.ErrorInfo."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import grpc
@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 from google.rpc.error_details_pb2 import ErrorInfo, RetryInfo
 from google.rpc.status_pb2 import Status
 
-from sojourn_server.errors import Code, Fault, internal_fault
+from sojourn_server.errors import Code, Fault, forget_frames, internal_fault
 from sojourn_server.text import shorten
 
 Rpc = grpc.aio.ServicerContext[Any, Any]
@@ -18,13 +18,19 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 log = logging.getLogger(__name__)
 
 
-async def abort(rpc: Rpc, error: Exception) -> NoReturn:
+def refusal_of(rpc: Rpc, error: Exception) -> Fault:
+    """What to tell the client. It frees the error's frames, which hold a request and a session."""
     if not isinstance(error, Fault):
         if isinstance(error, grpc.aio.BaseError) or rpc.done():
             # The call is over already, so there is nobody to tell.
             raise error
         log.error("a call failed", exc_info=error)
-        error = internal_fault()
+        return internal_fault()
+    forget_frames(error)
+    return error
+
+
+async def abort(rpc: Rpc, error: Fault) -> NoReturn:
     # The message is shortened because clients may refuse trailers over 8 KiB.
     message = shorten(error.message, 500)
     status = Status(code=error.code, message=message)
@@ -60,11 +66,3 @@ def decoder(kind: type[Message]) -> Callable[[bytes], Message | Fault]:
 
 def headers_of(rpc: Rpc) -> dict[str, Any]:
     return dict(rpc.invocation_metadata() or ())
-
-
-async def requests_of(rpc: Rpc) -> AsyncIterator[Any]:
-    """The requests of a stream that have not been read yet."""
-    while (request := await rpc.read()) is not grpc.aio.EOF:
-        if isinstance(request, Fault):
-            raise request
-        yield request

@@ -1,0 +1,193 @@
+"""Reads the requests of calls that were admitted, within the budget.
+
+Until a request is asked for, gRPC takes only a flow-control window of it. From then on it takes
+all of it, and tells nobody its size until it is whole. So the requests that carry files are asked
+for a few at a time, and what gRPC holds of the others is worked out from the sockets' counters.
+"""
+
+import asyncio
+import sys
+import time
+from collections import Counter, deque
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from sojourn_server.errors import Code, Fault
+from sojourn_server.memory import MIB, PATIENCE, SMALL, Budget, Claim, no_room
+from sojourn_server.transports.grpc import sockets
+from sojourn_server.transports.grpc.status import Rpc, decoder
+
+MAX_REQUEST_BYTES = 32 * MIB
+COPIES = 5
+"""A request is copied so often on its way through parsing, its event and the store."""
+_BRIEF_BYTES = 4096
+_READ_AT_ONCE = 2
+_LONGEST_LINE = 1000
+_STALLED_AFTER = 5.0
+_BEAT = 0.05
+_SCAN_AFTER_GROWTH = 32 * MIB
+_SCAN_EVERY = 60
+_HEADER_BYTES = 1024
+# Less than this may be a connection's pings and flow control.
+_NOTABLE = MIB
+
+
+class _Line:
+    """One connection's requests that take turns. It widens for as long as they prove small."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.free = _READ_AT_ONCE
+        self.waiting: deque[asyncio.Future[None]] = deque()
+        self.moved = time.monotonic()
+
+    async def wait(self) -> None:
+        if len(self.waiting) >= _LONGEST_LINE:
+            # So many are hardly all large, and each one that waits holds a window of bytes.
+            self.advance(1)
+        self.waiting.append(turn := asyncio.get_running_loop().create_future())
+        try:
+            while not turn.done() and time.monotonic() < self.moved + _STALLED_AFTER:
+                await asyncio.wait([turn], timeout=_STALLED_AFTER)
+        finally:
+            turn.cancel()
+
+    def advance(self, places: int) -> None:
+        self.moved = time.monotonic()
+        while places and self.waiting:
+            if not (turn := self.waiting.popleft()).done():
+                turn.set_result(None)
+                places -= 1
+        self.free = min(self.free + places, _READ_AT_ONCE)
+
+
+class Intake:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._lines: dict[str, _Line] = {}
+        # By peer, the tasks that wait for a request, and the most that each may be sent.
+        self._readers: dict[str, dict[asyncio.Task[Any], int]] = {}
+        self._refused: set[asyncio.Task[Any]] = set()
+        self._delivered = Counter[str]()
+        self._received: dict[str, int] = {}
+        self._unread: dict[str, int] = {}
+
+    async def request(
+        self, rpc: Rpc, kind: type[Message], claim: Claim, *, streamed: bool = False
+    ) -> Any:
+        """The call's next request, or None at its end. `claim` then holds the room for it."""
+        # A stream is ended in the way that makes its client connect again.
+        code = Code.UNAVAILABLE if streamed else Code.RESOURCE_EXHAUSTED
+        if (data := await self.read(rpc, code=code)) is None:
+            return None
+        if (size := len(data)) <= SMALL:
+            claim.set(size * COPIES)
+        elif not await claim.take(size * COPIES, 0):
+            with self._budget.arrivals.claim(claim.tenant) as held:
+                if not (await held.take(size, 0) and await claim.take(size * COPIES, PATIENCE)):
+                    raise no_room("so large a request", code)
+        return parsed(kind, data)
+
+    async def in_turn(self, rpc: Rpc, kind: type[Message], claim: Claim) -> Any:
+        """As `request`, after the large ones that came before it on its connection."""
+        if (line := self._lines.get(peer := rpc.peer())) is None:
+            line = self._lines[peer] = _Line()
+        line.calls += 1
+        try:
+            if line.free:
+                line.free -= 1
+            else:
+                await line.wait()
+            return await self.request(rpc, kind, claim)
+        finally:
+            line.calls -= 1
+            if line.calls:
+                line.advance(2 if 0 < claim.size <= SMALL * COPIES else 1)
+            else:
+                del self._lines[peer]
+
+    async def brief(self, rpc: Rpc, kind: type[Message]) -> Any:
+        """As `request`, for one that holds no more than a name, and so needs no claim."""
+        if (data := await self.read(rpc, _BRIEF_BYTES)) is None:
+            return None
+        if len(data) > _BRIEF_BYTES:
+            message = f"a request to this service may have {_BRIEF_BYTES} bytes"
+            raise Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", message)
+        return parsed(kind, data)
+
+    async def read(
+        self, rpc: Rpc, most: int = MAX_REQUEST_BYTES, code: Code = Code.RESOURCE_EXHAUSTED
+    ) -> bytes | None:
+        task, peer = asyncio.current_task(), rpc.peer()
+        assert task is not None
+        (readers := self._readers.setdefault(peer, {}))[task] = most
+        try:
+            data = await rpc.read()
+        except asyncio.CancelledError:
+            if task in self._refused and not task.uncancel():
+                raise no_room("all that this connection sends at once", code) from None
+            raise
+        finally:
+            self._refused.discard(task)
+            del readers[task]
+            if not readers:
+                del self._readers[peer]
+            # A frame that names its own task would be in a cycle with the task's exception.
+            del task
+        if data is grpc.aio.EOF:
+            return None
+        if sys.platform == "linux":
+            self._delivered[peer] += len(data) + _HEADER_BYTES
+        assert isinstance(data, bytes)
+        return data
+
+    async def keep_watch(self, port: int) -> None:
+        """Looks at the sockets whenever the process has grown. It needs Linux."""
+        least, due = sockets.resident_bytes(), time.monotonic() + _SCAN_EVERY
+        while True:
+            await asyncio.sleep(_BEAT)
+            least = min(least, now := sockets.resident_bytes())
+            overdue = self._delivered and time.monotonic() >= due
+            if now >= least + _SCAN_AFTER_GROWTH or overdue:
+                self._count(await asyncio.to_thread(sockets.bytes_received, port))
+                self._refuse_excess()
+                least, due = now, time.monotonic() + _SCAN_EVERY
+
+    def _count(self, received: dict[str, int]) -> None:
+        before, self._received = self._received, received
+        delivered, self._delivered = self._delivered, Counter()
+        unread = {}
+        for peer in self._readers:
+            total = received.get(address := sockets.address_of(peer), 0)
+            fresh = total - earlier if total >= (earlier := before.get(address, 0)) else total
+            if (size := self._unread.get(peer, 0) + fresh - delivered[peer]) > 0:
+                unread[peer] = size
+        self._unread = unread
+
+    def _refuse_excess(self) -> None:
+        """The connections that hold the least are served first, and their newest reads."""
+        pool = self._budget.arrivals
+        room = max(pool.size - pool.used, MAX_REQUEST_BYTES + _NOTABLE)
+        for peer, size in sorted(self._unread.items(), key=lambda each: each[1]):
+            if size < _NOTABLE:
+                continue
+            readers = self._readers[peer]
+            possible = sum(readers.values()) + _NOTABLE
+            if size > min(room, possible):
+                kept = 0
+                for task, most in reversed(readers.items()):
+                    if size <= possible and kept + most <= room:
+                        kept += most
+                    elif task not in self._refused:
+                        self._refused.add(task)
+                        task.cancel()
+                size = self._unread[peer] = min(size, kept)
+            room -= size
+
+
+def parsed(kind: type[Message], data: bytes) -> Any:
+    if isinstance(request := decoder(kind)(data), Fault):
+        raise Fault(request.code, request.reason, request.message)
+    return request
