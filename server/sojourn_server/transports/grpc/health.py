@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter
+import weakref
 from typing import Any
 
 import grpc
@@ -24,6 +24,14 @@ _CALLS_PER_CONNECTION = 100
 _REQUEST_TIMEOUT = 5
 
 
+class _Caller:
+    """One connection, while it has health calls open."""
+
+    def __init__(self) -> None:
+        self.calls = self.failures = 0
+        self.reading = asyncio.Lock()
+
+
 class Health:
     """The empty name and the service's are SERVING when both of the names above are."""
 
@@ -31,7 +39,7 @@ class Health:
         self._servicer: Any = health.aio.HealthServicer()
         self._intake = intake
         self._free_watches = max_watches
-        self._calls = Counter[str]()
+        self._callers = weakref.WeakValueDictionary[str, _Caller]()
         self._store = store
         self._parts = {ACCEPTING: True, STORE: True}
 
@@ -43,22 +51,31 @@ class Health:
         async def handle(rpc: Rpc) -> Any:
             if serve is None:
                 raise Fault(Code.UNIMPLEMENTED, "UNIMPLEMENTED", "use Check or Watch")
-            if self._calls[peer := rpc.peer()] >= _CALLS_PER_CONNECTION:
+            caller = self._callers.setdefault(rpc.peer(), _Caller())
+            if caller.calls >= _CALLS_PER_CONNECTION:
                 raise _too_many(f"a connection may have {_CALLS_PER_CONNECTION} health calls open")
-            self._calls[peer] += 1
+            caller.calls += 1
             try:
-                return await serve(await self._request(rpc), rpc)
+                return await serve(await self._request(rpc, caller), rpc)
             finally:
-                self._calls[peer] -= 1
-                if not self._calls[peer]:
-                    del self._calls[peer]
+                caller.calls -= 1
 
         return handle
 
-    async def _request(self, rpc: Rpc) -> Any:
+    async def _request(self, rpc: Rpc, caller: _Caller) -> Any:
+        """A connection's requests are read one by one, and none that waits behind a bad one."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_REQUEST_TIMEOUT):
-                if request := await self._intake.brief(rpc, health_pb2.HealthCheckRequest):
+                failures = caller.failures
+                async with caller.reading:
+                    if caller.failures != failures:
+                        raise _too_many("another health call on this connection was refused")
+                    try:
+                        request = await self._intake.brief(rpc, health_pb2.HealthCheckRequest)
+                    except Fault:
+                        caller.failures += 1
+                        raise
+                if request:
                     return request
         raise Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", "the call has no request")
 

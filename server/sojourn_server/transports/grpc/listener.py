@@ -22,7 +22,9 @@ _OPTIONS = {
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
     # gRPC takes this much of a request that nobody has asked for. Probing would make it megabytes.
     "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": 64 * 1024,
+    "grpc.http2.lookahead_bytes": 16 * 1024,
+    # Compression would turn that window into a whole request, at the cost of the loop's time.
+    "grpc.compression_enabled_algorithms_bitset": 1,
     "grpc.absolute_max_metadata_size": 16 * 1024,
     # Streams are silent for hours: let clients ping, and ping them to find the dead ones.
     "grpc.keepalive_permit_without_calls": 1,
