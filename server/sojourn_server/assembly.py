@@ -80,7 +80,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     api = service.handlers(
         reads := Reads(host, store, budget),
         Conversations(host, store, quotas, budget),
-        Inspection(store, facts, code, models),
+        Inspection(store, facts, code, models, budget.work),
         Operations(scheduler, store.memories),
         Search(store),
         TenantFeed(host, store.notices, reads, bell, budget.responses),

@@ -9,7 +9,7 @@ import asyncio
 import contextvars
 from collections import deque
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from sojourn_server.config import Config
 from sojourn_server.errors import Code, Fault
@@ -87,8 +87,22 @@ class Claim:
         self._pool.count_admitted(self.tenant, size)
 
 
-CALL: contextvars.ContextVar[Claim] = contextvars.ContextVar("CALL")
-"""The transport's claim for the request that is being served."""
+class HeldRequest:
+    """A call's request, which the transport keeps in case another node must serve it."""
+
+    __slots__ = ("claim", "message")
+
+    def __init__(self, claim: Claim, message: Any) -> None:
+        self.claim = claim
+        self.message = message
+
+    def release(self) -> None:
+        """For a call that lasts long after its request has been stored."""
+        self.message = None
+        self.claim.set(0)
+
+
+REQUEST: contextvars.ContextVar[HeldRequest] = contextvars.ContextVar("REQUEST")
 
 _Waiter = tuple[Claim, int, bool, asyncio.Future[None]]
 

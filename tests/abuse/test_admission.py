@@ -136,7 +136,7 @@ async def test_large_turns_wait_for_room_while_small_ones_and_other_tenants_pass
     assert node.budget.work.held("a") <= node.budget.work.size
     gate.open()
     for n in range(6):
-        await node.a.until(lambda session: session.status == pb.SESSION_STATUS_IDLE, f"s{n}")
+        await node.a.until(lambda session: session.status == pb.SESSION_STATUS_FINISHED, f"s{n}")
     assert len(at_once) == 6
 
 
@@ -187,7 +187,7 @@ async def test_sessions_that_cannot_be_shed_stop_new_ones_from_starting(node):
     spec = {"instructions": "x" * 400_000}
     for n in range(8):
         await node.a.CreateSession(session_id=f"s{n}", agent=spec)
-    with pytest.raises(grpc.aio.AioRpcError) as refused:  # noqa: PT012
+    with pytest.raises(grpc.aio.AioRpcError) as refused:
         for n in range(8):
             await node.a.submit(send("hi"), f"s{n}")
     assert reason(refused.value) == "OVERLOADED"
@@ -265,14 +265,17 @@ def echo(text: str) -> str:
 
 
 async def test_a_hibernated_session_is_freed_without_a_collection(node):
+    flaky = iter([Reply("Half", drop=True), Reply(status=500)])
+
     def script(request):
         if request.results:
             return "Done."
         return {
-            "tool": Call("echo", text="hi"),
+            "tool": Call("echo", {"text": "hi"}),
             "held": Reply(["Half", Gate()]),
             "refused": Reply(status=400),
             "no key": Reply(status=401),
+            "flaky": next(flaky, "Done.") if request.text == "flaky" else "",
         }.get(request.text, "Done.")
 
     def alive():
@@ -285,7 +288,7 @@ async def test_a_hibernated_session_is_freed_without_a_collection(node):
     before = alive()
     gc.disable()
     try:
-        for text in ("plain", "tool", "refused", "no key"):
+        for text in ("plain", "tool", "flaky", "refused", "no key"):
             await node.a.run(text, text)
         await refusal(node.a.submit(send("hi"), "missing"))
         await refusal(node.a.submit(command(send={}), "plain"))

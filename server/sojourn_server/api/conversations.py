@@ -16,12 +16,11 @@ from sojourn_server.engine.feed import Feed
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, already_exists, invalid
-from sojourn_server.memory import CALL, SMALL, Budget
+from sojourn_server.memory import REQUEST, SMALL, Budget
 from sojourn_server.store import Store
 
 # Beyond this many commands without an ack, the client's next is left unread.
 _UNANSWERED = 256
-_ENDS_OF_A_TURN = ("turn_queued", "turn_finished")
 
 
 class Conversations:
@@ -65,21 +64,22 @@ class Conversations:
             actor, pb.Command(id=request.command_id, send=send), _create(request)
         )
         session = self._host.session_or_new(actor.tenant, request.session_id)
-        ack, seen, claim = pb.Ack(), dict[str | None, pb.Event](), CALL.get(None)
+        ack, seen, held = pb.Ack(), dict[str | None, pb.Event](), REQUEST.get()
 
         def answered(answer: pb.Ack | Fault) -> None:
             if isinstance(answer, Fault):
                 ended.close(answer)
             else:
                 ack.CopyFrom(answer)
-                if claim:
-                    # Of its copies, only the request itself and its event outlast the commit.
-                    claim.set(claim.size // 3)
+                held.release()
 
         def answerable(events: list[views.Published], state: State) -> pb.Session | None:
-            for event, *_ in events:
-                if event.turn == ack.turn and (kind := event.WhichOneof("kind")) in _ENDS_OF_A_TURN:
-                    seen[kind] = event
+            # A large event is read again at the end, and not kept for the length of its turn.
+            seen.update(
+                (e.WhichOneof("kind"), e)
+                for e, sent, size in events
+                if e.turn == ack.turn and size <= SMALL and not sent.whole_blob_id
+            )
             is_open = any(turn.number == ack.turn for turn in state.open_turns)
             if not ack.turn or (is_open and state.status == pb.SESSION_STATUS_RUNNING):
                 return None
@@ -87,11 +87,11 @@ class Conversations:
 
         with Until(session, answerable) as ended:
             session.post(submit, answered)
-            del send, submit
+            del request, options, send, submit
             view = await ended.wait()
         is_open = ack.turn == view.active_turn or ack.turn in view.queued_turns
         # The turn's end goes unseen if it was in a commit that reported failure and yet landed.
-        if ack.duplicate or not (is_open or "turn_finished" in seen):
+        if "turn_queued" not in seen or ack.duplicate or not (is_open or "turn_finished" in seen):
             journal, key = self._store.journal, session.ref.key
             (turn,) = await turns_between(journal, key, ack.turn - 1, 1, view.active_turn)
         else:
@@ -109,6 +109,9 @@ class Conversations:
             if first.attach.after_seq or self._store.leases.shared:
                 await feed.attached()
             stack.callback(asyncio.create_task(self._read_commands(actor, feed, rest)).cancel)
+            del first
+            await feed.attached()
+            REQUEST.get().release()
             while responses := await feed.next():
                 while responses:
                     yield responses.pop(0)

@@ -10,12 +10,16 @@ from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.history import History
 from sojourn_server.effects.model import whole_prompt
 from sojourn_server.engine.facts import FactFinder
+from sojourn_server.memory import Claim, Pool
 from sojourn_server.models import Models
 from sojourn_server.store import Store
 
 
 class Inspection:
-    def __init__(self, store: Store, facts: FactFinder, code: UserCode, models: Models) -> None:
+    def __init__(
+        self, store: Store, facts: FactFinder, code: UserCode, models: Models, pool: Pool
+    ) -> None:
+        self._pool = pool
         self._store = store
         self._facts = facts
         self._code = code
@@ -30,6 +34,12 @@ class Inspection:
     async def preview_request(
         self, actor: Actor, request: pb.PreviewRequestRequest
     ) -> pb.PreviewRequestResponse:
+        with self._pool.claim(actor.tenant) as claim:
+            return await self._preview(actor, request, claim)
+
+    async def _preview(
+        self, actor: Actor, request: pb.PreviewRequestRequest, claim: Claim
+    ) -> pb.PreviewRequestResponse:
         stored, state = await self._store.read(actor.tenant, request.session_id)
         ref, journal, preview = stored.ref, self._store.journal, inputs.PreviewRequest(request)
         (machine := Machine(*ref.name)).load(state)
@@ -40,6 +50,7 @@ class Inspection:
         events = [*await journal.at(ref.key, call.selection.seqs), *rehearsed.events]
         history = History(journal, ref.key, rehearsed.blobs)
         history.note([views.previewed(e) for e in events if e.seq in call.selection.seqs], state)
+        await history.make_room(claim, call.selection.seqs)
         prompt, *_ = await whole_prompt(self._code, call, history)
         body_json = self._models.render(prompt).decode()
         response = pb.PreviewRequestResponse(model=prompt.profile.model, body_json=body_json)

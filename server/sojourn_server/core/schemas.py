@@ -1,6 +1,5 @@
 """JSON and JSON Schema, for arguments and typed answers. Nothing here fetches a reference."""
 
-import functools
 import hashlib
 import itertools
 import re
@@ -11,6 +10,7 @@ import jsonschema_rs
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.caches import sized_cache
 from sojourn_server.core.formats import FORMATS
 from sojourn_server.core.patterns import with_portable
 from sojourn_server.errors import invalid
@@ -49,7 +49,12 @@ def check_json(field: str, text: str) -> None:
         raise invalid(field, f"is not JSON: {error}") from None
 
 
-@functools.lru_cache(maxsize=1024)
+def _weight(schema_json: str) -> int:
+    """About what its validator takes, where a compiled pattern can outweigh all the rest."""
+    return 100 * len(schema_json) + 2**18 * schema_json.count('"pattern')
+
+
+@sized_cache(_weight)
 def _validator(schema_json: str, formats: bool) -> jsonschema_rs.Validator:
     schema = parse(schema_json)
     if not isinstance(schema, dict):

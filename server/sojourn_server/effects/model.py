@@ -46,6 +46,7 @@ async def reply(
         try:
             message = await _complete(models, prompt, sink, bill)
         except Rejected as error:
+            forget_frames(error)
             sink.restart()
             if lighter := _lighter(prompt, error):
                 # It was refused without its earlier files too, so their messages are not to blame.
@@ -115,6 +116,7 @@ async def _complete(models: Models, prompt: Prompt, sink: Sink, bill: Bill) -> p
     try:
         return await models.complete(prompt, sink, bill)
     except Rejected as error:
+        forget_frames(error)
         if (lighter := _lighter(prompt, error)) is None:
             raise
     sink.restart()

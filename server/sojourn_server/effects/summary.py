@@ -10,7 +10,7 @@ from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.units import total_usage
 from sojourn_server.effects.scene import Scene
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, forget_frames
 from sojourn_server.models import Bill, ModelError, Models, Overflow, Rejected, Unseen
 
 _INSTRUCTIONS = """You keep the notes of a long conversation between a user and an assistant.
@@ -35,6 +35,7 @@ async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary |
     try:
         return Summary(await writer.summarise(cut.messages), cut, total_usage(writer.bill))
     except Fault as fault:
+        forget_frames(fault)
         return Failed.of(fault, total_usage(writer.bill))
 
 

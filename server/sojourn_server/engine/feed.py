@@ -1,6 +1,7 @@
 """One client's view of a session: acks, events and deltas, in order and at its own pace."""
 
 import asyncio
+import itertools
 
 from sojourn import v1 as pb
 from sojourn_server.core import views
@@ -9,7 +10,7 @@ from sojourn_server.core.state import State
 from sojourn_server.engine.preview import joined
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.errors import Fault
-from sojourn_server.memory import Pool
+from sojourn_server.memory import SMALL, Pool
 from sojourn_server.store.journal import PAGE_BYTES, Journal
 
 # A client that falls further behind than this is served from the journal.
@@ -18,6 +19,7 @@ _BACKLOG_BYTES = 1024 * 1024
 _RESPONSE_BYTES = 2 * 1024 * 1024
 _DELTA_CHARS = 100_000
 _FEW_PIECES = 1000
+_FEW_EVENTS = 32
 # An event is held as it is, in its response and as the bytes of that.
 _COPIES = 3
 # An ack waits for at most this many seconds behind a page that has no room.
@@ -53,6 +55,7 @@ class Feed:
         self._after_seq = after_seq
         self._attached = self._half_closed = False
         self._live_after = self._cursor = self._status_seq = 0
+        self._large_after = -1
         self._answers: list[pb.Update] = []
         self._taken: asyncio.Event | None = None
         self._backlog: list[views.Published] = []
@@ -146,10 +149,25 @@ class Feed:
         """The next events from the journal, or None if there is no room for them yet."""
         key, through = self.session.ref.key, self.session.last_seq
         with self._pool.claim(self._claim.tenant) as claim:
-            if not await claim.take(PAGE_BYTES * _COPIES, 0 if self._answers else _PAGE_PATIENCE):
-                return None
+            must_wait = self._cursor == self._large_after
+            patience = _PAGE_PATIENCE if must_wait and not self._answers else 0
+            if not await claim.take(PAGE_BYTES * _COPIES, patience):
+                if must_wait:
+                    return None
+                claim.set(SMALL)
+                return self._small(
+                    await self._journal.page(key, self._cursor, through, _FEW_EVENTS)
+                )
             page = await self._journal.page(key, self._cursor, through)
         return [views.publish(event) for event in page]
+
+    def _small(self, page: list[pb.Event]) -> list[views.Published] | None:
+        """The leading events that need no room, so that stalled readers hold up no plain chat."""
+        sizes = itertools.accumulate(event.ByteSize() for event in page)
+        count = sum(size * _COPIES <= SMALL for size in sizes)
+        if count < len(page):
+            self._large_after = self._cursor + count
+        return [views.publish(event) for event in page[:count]] if count or not page else None
 
     def _finished(self) -> bool:
         session = self.session

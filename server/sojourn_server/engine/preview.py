@@ -4,8 +4,12 @@ import asyncio
 from collections.abc import Callable
 
 from sojourn_server.background import contained
+from sojourn_server.memory import Claim
 
 DELTA_INTERVAL = 0.05
+_PIECE_BYTES = 200
+# The text is held here and by the reader of the reply.
+_COPIES = 2
 
 
 class Pacer:
@@ -35,6 +39,7 @@ class Preview:
         pacer: Pacer,
         announce: Callable[[], None],
         on_first: Callable[[], None],
+        claim: Claim,
     ) -> None:
         self.began = began
         self.turn = turn
@@ -45,6 +50,8 @@ class Preview:
         self._announce = announce
         self._on_first = on_first
         self._due = False
+        self._claim: Claim | None = claim
+        self._weighed = self._chars = 0
 
     def add(self, text: str, reasoning: str) -> None:
         self.pieces.append((text, reasoning))
@@ -57,11 +64,22 @@ class Preview:
 
     def restart(self) -> None:
         self.pieces = []
+        self._weighed = self._chars = 0
         self._announce()
 
     def _on_beat(self) -> None:
         self._due = False
         self._announce()
+        if self._claim and len(self.pieces) > self._weighed:
+            self._chars += sum([len(a) + len(b) for a, b in self.pieces[self._weighed :]])
+            self._weighed = len(self.pieces)
+            self._claim.set(_PIECE_BYTES * self._weighed + _COPIES * self._chars)
+
+    def close(self) -> None:
+        """A beat may still come, and must claim nothing."""
+        if self._claim:
+            self._claim.set(0)
+        self._claim = None
 
     @property
     def text(self) -> str:

@@ -99,7 +99,10 @@ class EffectTasks:
             if isinstance(effect, ModelCall):
                 pacer, tell = self._launcher.pacer, self._launcher.observers.tell
                 on_first = functools.partial(tell, "first_token", ref)
-                sink = self.preview = Preview(began, effect.turn, pacer, self._previewed, on_first)
+                claim = self._launcher.pool.claim(ref.tenant)
+                sink = self.preview = Preview(
+                    began, effect.turn, pacer, self._previewed, on_first, claim
+                )
             elif isinstance(effect, RunTool):
                 line = self._lines[began] = ToolLine(
                     began, effect.call.id, self.progress, self._session, can_ask=effect.can_ask
@@ -120,6 +123,7 @@ class EffectTasks:
 
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:
+            self.preview.close()
             self.preview = None
         if claim := self._results.pop(began, None):
             claim.set(0)

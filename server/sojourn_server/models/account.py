@@ -15,7 +15,7 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
-from sojourn_server.errors import Code
+from sojourn_server.errors import Code, forget_frames
 from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.endpoint import Endpoint
 from sojourn_server.models.evidence import PROBE_TOKENS, Evidence, filled_of, setup_of, trivial_of
@@ -107,6 +107,7 @@ class Account:
         except (Overflow, PolicyStop):
             raise
         except ModelError as failure:
+            forget_frames(failure)
             reply = await self._look_into(failure, prompt, output, bill)
         self._evidence.note_served(prompt)
         if broken and self._broken.pop(setup_of(prompt, model), None):
@@ -160,6 +161,7 @@ class Account:
         try:
             reply = await self._persist(prompt, model, Output(Unseen()), bill, refusal=refusal)
         except ModelError as error:
+            forget_frames(error)
             if isinstance(error, Rejected) or may_be_conversation(error) or is_like(error, refusal):
                 return False
             if isinstance(error, Transient) and not is_outage(error):
@@ -212,6 +214,7 @@ class Account:
             try:
                 reply = await self._persist(prompt, model, output, bill, refusal=failure)
             except ModelError as error:
+                forget_frames(error)
                 if not (may_be_conversation(error) or is_like(error, failure)):
                     raise
             else:
@@ -305,7 +308,7 @@ class Account:
             reader.request_id or failure.request_id, request, reader
         )
         failure.args = (failure.message,)
-        failure.__cause__ = failure.__context__ = None
+        failure.__cause__ = failure.__context__ = failure.__traceback__ = None
 
     def _quotable(self, words: str, request: Dialect, reader: Reader, most: int = 200) -> str:
         scrubbed = self._endpoint.scrub(words, [*request.secrets, *reader.secrets])

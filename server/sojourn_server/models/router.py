@@ -7,7 +7,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import provider_of
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
-from sojourn_server.errors import Code, Outage, StartupError
+from sojourn_server.errors import Code, Outage, StartupError, forget_frames
 from sojourn_server.models.demo import Demo
 from sojourn_server.models.output import Output
 from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink, Unseen
@@ -59,11 +59,13 @@ class Models:
             try:
                 return await self._ask(prompt, model, output, bill, more=model != models[-1])
             except Rejected as error:
+                forget_frames(error)
                 # The caller mends the conversation, unless the first model is only down for now.
                 if isinstance(error, PolicyStop) or not any(each.outage for each in failures):
                     raise
                 failures.append(error)
             except ModelError as error:
+                forget_frames(error)
                 failures.append(error)
         raise _combined(failures)
 

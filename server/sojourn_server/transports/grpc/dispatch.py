@@ -21,8 +21,8 @@ from sojourn_server.access.gate import Gate
 from sojourn_server.api.service import SERVICE, Handlers
 from sojourn_server.core.authority import Actor
 from sojourn_server.engine.workers.pool import Exchange
-from sojourn_server.errors import Code, Fault
-from sojourn_server.memory import CALL, SMALL, Budget, Claim
+from sojourn_server.errors import Code, Fault, forget_frames
+from sojourn_server.memory import REQUEST, SMALL, Budget, Claim, HeldRequest
 from sojourn_server.store.leases import Elsewhere
 from sojourn_server.transports.grpc.intake import COPIES, Intake, parsed
 from sojourn_server.transports.grpc.peers import NODE_SERVICE, Peers
@@ -32,7 +32,7 @@ Handle = Callable[[Rpc], Awaitable[bytes | None]]
 
 # These change nothing, so they can be refused after their response is made.
 _READS = ("Get", "List", "Search", "Preview")
-_READS_AT_ONCE = 8
+_READS_AT_ONCE = 4
 # A response is held as a message, as its bytes and as gRPC's copy of those.
 _RESPONSE_COPIES = 3
 
@@ -87,15 +87,16 @@ class _Gated:
         ) as actor:
             tenant, requests = actor.tenant, self._budget.requests
             with requests.claim(tenant) as claim:
-                CALL.set(claim)
-                request = await self._first(rpc, claim)
-                await self._gate.check(actor, request)
-                if not (method.client_streaming or method.server_streaming):
-                    return await self._answer(rpc, actor, request)
-                # The first request is kept for as long as its stream lasts.
-                claim.set(claim.size * 2 // COPIES)
-                with requests.claim(tenant) as frame:
-                    return await self._stream(rpc, actor, request, frame)
+                REQUEST.set(held := HeldRequest(claim, await self._first(rpc, claim)))
+                try:
+                    await self._gate.check(actor, held.message)
+                    if not (method.client_streaming or method.server_streaming):
+                        return await self._answer(rpc, actor, held)
+                    with requests.claim(tenant) as frame:
+                        return await self._stream(rpc, actor, held, frame)
+                finally:
+                    # The tasks that the call has started have a copy of its context.
+                    held.release()
 
     async def _first(self, rpc: Rpc, claim: Claim) -> Message:
         intake, streamed = self._intake, self._method.client_streaming
@@ -107,7 +108,7 @@ class _Gated:
             raise Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", "the call has no request")
         return request or self._kind()
 
-    async def _answer(self, rpc: Rpc, actor: Actor, request: Message) -> bytes:
+    async def _answer(self, rpc: Rpc, actor: Actor, request: HeldRequest) -> bytes:
         claim = self._budget.responses.claim(actor.tenant)
         if self._only_reads:
             # The size of a response is not known ahead, so only a few are made at once.
@@ -126,23 +127,37 @@ class _Gated:
             rpc.add_done_callback(cast(Any, lambda _: claim.set(0)))
         return data
 
-    async def _response(self, rpc: Rpc, actor: Actor, request: Message) -> bytes:
+    async def _response(self, rpc: Rpc, actor: Actor, request: HeldRequest) -> bytes:
         try:
-            response: Message = await self._serve(actor, request)
+            response: Message = await self._serve(actor, request.message)
         except Elsewhere as holder:
-            return await self._peers.forward(holder, self._method, request, headers_of(rpc))
+            if request.message is None:
+                raise
+            forget_frames(holder)
+            # The copies that storing it takes are made on the other node.
+            request.claim.set(request.claim.size * 2 // COPIES)
+            return await self._peers.forward(holder, self._method, request.message, headers_of(rpc))
         return response.SerializeToString()
 
-    async def _stream(self, rpc: Rpc, actor: Actor, first: Message, frame: Claim) -> bytes | None:
+    async def _stream(
+        self, rpc: Rpc, actor: Actor, first: HeldRequest, frame: Claim
+    ) -> bytes | None:
         method = self._method
         rest = [_Requests(self._intake, rpc, self._kind, frame)] if method.client_streaming else []
+        if self._kind is not pb.ConverseRequest:
+            # It is not stored, so only one copy of it lasts for as long as the stream.
+            first.claim.set(first.claim.size // COPIES)
         try:
             if not method.server_streaming:
-                response: Message = await self._serve(actor, first, *rest)
+                response: Message = await self._serve(actor, first.message, *rest)
                 return response.SerializeToString()
-            await self._write(rpc, actor, self._serve(actor, first, *rest))
+            await self._write(rpc, actor, self._serve(actor, first.message, *rest))
         except Elsewhere as holder:
-            forwarded = self._peers.forward_stream(holder, method, first, headers_of(rpc), *rest)
+            if first.message is None:
+                raise
+            forget_frames(holder)
+            given = headers_of(rpc)
+            forwarded = self._peers.forward_stream(holder, method, first.message, given, *rest)
             await self._write(rpc, actor, forwarded)
         return None
 
