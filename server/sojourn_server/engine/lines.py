@@ -58,27 +58,29 @@ class ToolLine(PacedLine):
     ) -> None:
         super().__init__(self._post)
         self.can_ask = can_ask
-        self.open = True
-        """It is false once the call has ended, though its thread may run on."""
         self._began = began
         self._call_id = call_id
-        self._board = board
-        self._session = session
+        self._board: ProgressBoard | None = board
+        self._session: Mailbox | None = session
         self._numbers = itertools.count(1)
         self._one_at_a_time = asyncio.Lock()
 
+    def close(self) -> None:
+        """The call has ended. Its thread may run on, and must not keep the session in memory."""
+        self._board = self._session = None
+
     def _post(self, progress: pb.ToolProgress) -> None:
-        if self.open:
+        if self._board:
             self._board.post(self._call_id, progress)
 
     async def ask(self, question: pb.QuestionWait) -> pb.WaitEnded:
         async with self._one_at_a_time:
             asked = Ask(self._began, next(self._numbers), question)
-            while self.can_ask and self.open:
+            while self.can_ask and self._session:
                 try:
                     return await self._session.ask(asked)
                 except asyncio.CancelledError:
-                    if self.open:
+                    if self._session:
                         self._session.post(DropQuestion(self._began))
                     raise
                 except StoreError:

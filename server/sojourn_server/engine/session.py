@@ -383,7 +383,9 @@ class LiveSession:
         self._claim.set(0)
         # Nothing of its own may point back at it, or it would stay until a collection.
         self.effects.detach()
-        self._history = None
+        if self._history:
+            self._history.clear()
+            self._history.on_growth = None
         if self._task is not None:
             self._task.cancel()
             self._task = None

@@ -114,7 +114,12 @@ class EffectTasks:
         self, ref: SessionRef, began: int, effect: Effect, history: History, sink: Sink
     ) -> None:
         with self._launcher.pool.claim(ref.tenant) as claim:
-            outcome = await self._launcher.outcome(ref, effect, history, sink, claim)
+            try:
+                outcome = await self._launcher.outcome(ref, effect, history, sink, claim)
+            except asyncio.CancelledError as error:
+                # A task keeps its cancellation, whose frames hold the task and its whole request.
+                forget_frames(error)
+                return
         if isinstance(outcome, pb.ToolResult) and began in self._tasks:
             self._results[began] = claim
             claim.set(_RESULT_COPIES * outcome.ByteSize())
@@ -128,7 +133,7 @@ class EffectTasks:
         if claim := self._results.pop(began, None):
             claim.set(0)
         if line := self._lines.pop(began, None):
-            line.open = False
+            line.close()
         if (task := self._tasks.pop(began, None)) and task.cancel():
             self._aborted.add(task)
             task.add_done_callback(self._aborted.discard)

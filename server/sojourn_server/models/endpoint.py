@@ -14,7 +14,7 @@ from httpx_aiohttp import AiohttpTransport
 
 from sojourn_server.config import vendors
 from sojourn_server.config.providers import Provider
-from sojourn_server.errors import Code
+from sojourn_server.errors import Code, forget_frames
 from sojourn_server.hooks import Context
 from sojourn_server.models import vertex
 from sojourn_server.models.dialect import Dialect
@@ -162,6 +162,8 @@ class Endpoint:
                 accepted()
                 await _read(response, reader, watchdog)
         except _NETWORK_ERRORS as error:
+            # The response keeps this error, whose frames would keep the request.
+            forget_frames(error)
             if reader.finish is None:
                 stalled = watchdog.scope.expired()
                 raise self._stall() if stalled else self._lost(error, response) from None
