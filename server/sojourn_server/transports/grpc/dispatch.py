@@ -211,7 +211,7 @@ def _with_status(handle: Handle) -> Any:
             return await handle(rpc)
         except Exception as error:
             fault = refusal_of(rpc, error)
-        # gRPC keeps what this raises in a cycle, so it must not have the error as its context.
+        # gRPC keeps what this raises, so that must not have the error as its context.
         return await abort(rpc, fault)
 
     return answer

@@ -1,5 +1,6 @@
 """Turns a Fault into a gRPC status with a google.rpc.ErrorInfo."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -38,7 +39,12 @@ async def abort(rpc: Rpc, error: Fault) -> NoReturn:
     if error.retry_delay:
         status.details.add().Pack(RetryInfo(retry_delay=error.failure.retry_delay))
     trailers = ((DETAILS, status.SerializeToString()), ("sojourn-reason", error.reason))
-    await rpc.abort(_CODES[error.code], message, trailers)
+    try:
+        await rpc.abort(_CODES[error.code], message, trailers)
+    except grpc.aio.AbortError as aborted:
+        # The call keeps this error, whose frames keep the call and all that it has received.
+        asyncio.get_running_loop().call_soon(forget_frames, aborted)
+        raise
 
 
 def fault_of(details: bytes) -> Fault:
