@@ -14,6 +14,8 @@ from sojourn_server.core.input import Input
 from sojourn_server.core.state import State
 from sojourn_server.engine.feed import Feed
 from sojourn_server.engine.host import Host
+from sojourn_server.engine.parcels import sealed
+from sojourn_server.engine.vault import Vault
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, already_exists, invalid
 from sojourn_server.memory import REQUEST, SMALL, Budget
@@ -50,7 +52,7 @@ class Conversations:
 
     async def submit(self, actor: Actor, request: pb.SubmitRequest) -> pb.SubmitResponse:
         session = self._host.session(actor.tenant, request.session_id)
-        ack = await session.ask(inputs.Submit(actor, request.command))
+        ack = await session.ask(session.vault.submission(actor, request.command))
         if request.command.HasField("cancel"):
             await session.effects.cleaned_up()
         return pb.SubmitResponse(ack=ack)
@@ -60,9 +62,8 @@ class Conversations:
             raise invalid("command_id", "needs a session_id, or a repeat would make a new session")
         options = request.options if request.HasField("options") else None
         send = pb.SendCommand(input=request.input, options=options)
-        submit = inputs.Submit(
-            actor, pb.Command(id=request.command_id, send=send), _create(request)
-        )
+        command = pb.Command(id=request.command_id, send=send)
+        submit = inputs.Submit(actor, command, _create(request), secrets=sealed(request.secrets))
         session = self._host.session_or_new(actor.tenant, request.session_id)
         ack, seen, held = pb.Ack(), dict[str | None, pb.Event](), REQUEST.get()
 
@@ -87,7 +88,7 @@ class Conversations:
 
         with Until(session, answerable) as ended:
             session.post(submit, answered)
-            del request, options, send, submit
+            del request, options, send, command, submit
             view = await ended.wait()
         is_open = ack.turn == view.active_turn or ack.turn in view.queued_turns
         # The turn's end goes unseen if it was in a commit that reported failure and yet landed.
@@ -173,10 +174,10 @@ class Conversations:
                 stored.set()
 
         feed.unanswered += 1
-        feed.session.post(self._input(actor, request), answered)
+        feed.session.post(self._input(actor, request, feed.session.vault), answered)
         return stored
 
-    def _input(self, actor: Actor, request: pb.ConverseRequest) -> Input[pb.Ack]:
+    def _input(self, actor: Actor, request: pb.ConverseRequest, vault: Vault) -> Input[pb.Ack]:
         if request.HasField("attach"):
             message = "a stream attaches once: open another for another session"
             return inputs.Refuse(Fault(Code.FAILED_PRECONDITION, "ALREADY_ATTACHED", message))
@@ -184,7 +185,7 @@ class Conversations:
             self._quotas.take_request(actor.tenant)
         except Fault as fault:
             return inputs.Refuse(fault)
-        return inputs.Submit(actor, request.command)
+        return vault.submission(actor, request.command)
 
 
 def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -21,9 +20,11 @@ from sojourn_server.core.inputs import CheckDeadline, GiveUp, Wake
 from sojourn_server.core.machine import Machine, Round
 from sojourn_server.core.state import State
 from sojourn_server.effects.history import History
+from sojourn_server.engine.deadline import Deadline
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
+from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
 from sojourn_server.memory import Pool, no_room
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
@@ -77,7 +78,8 @@ class LiveSession:
         self.machine = Machine(ref.tenant, ref.id)
         self.watchers: set[Watcher] = set()
         previewed = functools.partial(self._tell_watchers, "previewed")
-        self.effects = EffectTasks(launcher, self, previewed)
+        self.vault = Vault(launcher.deliver)
+        self.effects = EffectTasks(launcher, self.vault, self, previewed)
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False
@@ -95,8 +97,7 @@ class LiveSession:
         self._callers: dict[Input[Any], Callable[[Any], None]] = {}
         self._task: asyncio.Task[None] | None = None
         self._giving_up = False
-        self._deadline: asyncio.TimerHandle | None = None
-        self._check_at = math.inf
+        self._deadline = Deadline()
 
     @property
     def busy(self) -> bool:
@@ -104,12 +105,14 @@ class LiveSession:
 
     @property
     def idle(self) -> bool:
-        return self.resting and not self.watchers
+        return not (
+            self.busy or self.watchers or self.holders or self._callers or self.vault.in_use
+        )
 
     @property
     def resting(self) -> bool:
-        """Whether it would be idle, but for those who watch it."""
-        return not (self.busy or self.holders or self._callers)
+        """Whether the store has all that it holds, so that only watchers need it."""
+        return not (self.busy or self.holders or self._callers or self.vault.has_secrets)
 
     def post(self, item: Input[Any], caller: Callable[[Any], None] | None = None) -> None:
         """`caller` is given the answer or a Fault, once that is on disk and before events go out.
@@ -229,6 +232,7 @@ class LiveSession:
         if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
             facts.no_place = facts.no_place or no_room("more sessions at work")
         facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
+        facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
         decided = machine.decide(inputs, facts)
         for bug in decided.bugs:
             log.error("session %r: a fault in Sojourn was contained", ref.id, exc_info=bug)
@@ -283,6 +287,7 @@ class LiveSession:
     def _carry_out(self, decided: Round) -> None:
         state = decided.state
         self.last_seq, self.listing = state.last_seq, decided.listing
+        self.vault.follow(self.ref, decided)
         for item, answer in decided.answers:
             if caller := self._callers.pop(item, None):
                 caller(answer)
@@ -290,7 +295,7 @@ class LiveSession:
         self._history.note(decided.events, state)
         self._weigh()
         self.effects.follow(self.ref, decided, self._history)
-        self._set_deadline(decided.time_left_ms)
+        self._deadline.set(decided.time_left_ms, self._check_deadline)
         published = [views.publish(event) for event in decided.events] if self.watchers else []
         self._tell_watchers("published", published, state)
 
@@ -299,21 +304,8 @@ class LiveSession:
             if not contained(getattr(watcher, hook), *details):
                 watcher.close(internal_fault())
 
-    def _set_deadline(self, left_ms: int | None) -> None:
-        """A check that comes early does no harm, so one timer can serve many rounds and turns."""
-        if left_ms is None or (due := time.monotonic() + left_ms / 1000) >= self._check_at:
-            return
-        self._clear_deadline()
-        later = asyncio.get_running_loop().call_later
-        self._check_at, self._deadline = due, later(left_ms / 1000, self._check_deadline)
-
-    def _clear_deadline(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-        self._check_at, self._deadline = math.inf, None
-
     def _check_deadline(self) -> None:
-        self._clear_deadline()
+        self._deadline.clear()
         if self.busy:
             self.post(CheckDeadline())
 
@@ -373,7 +365,8 @@ class LiveSession:
     def forget(self) -> None:
         """Stops all work and drops the state, because the store has changed under it."""
         self.effects.stop_all()
-        self._clear_deadline()
+        self.vault.clear()
+        self._deadline.clear()
         self.machine = Machine(*self.ref.name)
 
     def retire(self) -> None:
