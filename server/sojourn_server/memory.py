@@ -7,9 +7,10 @@ waits for a pool in which it holds a claim, so claims cannot wait for each other
 
 import asyncio
 import contextvars
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from sojourn_server.config import Config
 from sojourn_server.errors import Code, Fault
@@ -25,6 +26,8 @@ _HELD_PER_FREE = 4
 # A tenant that holds less than this part of a pool may use all that is free.
 _MODEST = 16
 _SHED_AT_ONCE = 32
+# A claim that fits may pass one that does not, until that has waited this many seconds.
+_PASSED_FOR = 10.0
 
 
 def no_room(what: str, code: Code = Code.RESOURCE_EXHAUSTED) -> Fault:
@@ -104,7 +107,13 @@ class HeldRequest:
 
 REQUEST: contextvars.ContextVar[HeldRequest] = contextvars.ContextVar("REQUEST")
 
-_Waiter = tuple[Claim, int, bool, asyncio.Future[None]]
+
+class _Waiter(NamedTuple):
+    claim: Claim
+    size: int
+    must_run: bool
+    turn: asyncio.Future[None]
+    since: float
 
 
 class Pool:
@@ -115,8 +124,8 @@ class Pool:
         """What a tenant holds beyond its share is left out, so it takes no room from others."""
         self.freed = 0
         """All the bytes that were ever released."""
-        self.shed: Callable[[str], bool] = lambda _: False
-        """Frees something that can be read again, for this tenant. It says whether it could."""
+        self.shed: Callable[[str, bool], bool] = lambda *_: False
+        """Frees something that can be read again: this tenant's, or if it may, another's."""
         self._limit_of = limit_of
         self._shared = shared
         self._share = size * _HELD_PER_FREE // (_HELD_PER_FREE + 1) if shared else size
@@ -140,7 +149,13 @@ class Pool:
 
     def is_overrun(self, tenant: str) -> bool:
         """Whether what the tenant holds without having waited for it leaves it no room."""
-        return self.held(tenant) > SMALL and not self.fits(tenant, -self._admitted.get(tenant, 0))
+        admitted = self._admitted.get(tenant, 0)
+        modest = self.held(tenant) - admitted <= min(self.size // _MODEST, self._most(tenant))
+        return not (modest or self.fits(tenant, -admitted))
+
+    def is_within_limit(self, tenant: str, more: int = 0) -> bool:
+        """If it is not, nothing that others give up can make room for it."""
+        return self.held(tenant) + more <= self._most(tenant)
 
     def _most(self, tenant: str) -> int:
         return min(self._limit_of(tenant) or self._share, self._share)
@@ -171,13 +186,15 @@ class Pool:
     async def wait(self, claim: Claim, size: int, patience: float | None) -> bool:
         # Whatever the limits are, the largest legal job must fit in an empty pool.
         size = min(size, self._most(tenant := claim.tenant) * 7 // 8)
-        if tenant not in self._lines and self.fits(tenant, size):
+        line, now = self._lines.get(tenant), time.monotonic()
+        if (not line or now < line[0].since + _PASSED_FOR) and self.fits(tenant, size):
             claim.admit(size)
             return True
         if patience == 0:
             return False
         turn = asyncio.get_running_loop().create_future()
-        self._lines.setdefault(tenant, deque()).append((claim, size, patience is None, turn))
+        waiter = _Waiter(claim, size, patience is None, turn, now)
+        self._lines.setdefault(tenant, deque()).append(waiter)
         self._settle_soon()
         try:
             await asyncio.wait([turn], timeout=patience)
@@ -199,7 +216,7 @@ class Pool:
                 if sheds == _SHED_AT_ONCE:
                     self._settle_soon()
                     break
-                if not self.shed(tenant):
+                if not self.shed(tenant, self.is_within_limit(tenant, wanted)):
                     self._crowded.discard(tenant)
                     self._admit(tenant, alone=True)
                     break
@@ -211,7 +228,7 @@ class Pool:
         """Admits the tenant's claims while they fit, and gives the size of the next."""
         line = self._lines.get(tenant)
         while line:
-            claim, size, must_run, turn = line[0]
+            claim, size, must_run, turn, _ = line[0]
             if not turn.cancelled():
                 if not (self.fits(tenant, size) or (alone and must_run and self._is_stuck(tenant))):
                     return size

@@ -39,6 +39,24 @@ async def test_work_goes_alone_where_nothing_else_would_free_its_room():
     assert await waiting
 
 
+async def test_a_claim_that_fits_passes_one_that_waits():
+    pool = shared_pool()
+    assert await pool.claim("a").take(50 * MIB)
+    waiting = asyncio.create_task(pool.claim("a").take(50 * MIB))
+    await asyncio.sleep(0)
+    assert await pool.claim("a").take(MIB, 0)
+    assert waiting.cancel()
+
+
+async def test_a_tenant_beyond_its_own_limit_makes_no_other_shed():
+    pool, asked = shared_pool({"a": MIB}), []
+    pool.shed = lambda *arguments: asked.append(arguments)
+    pool.claim("a").set(2 * MIB)
+    pool.relieve("a")
+    await asyncio.sleep(0)
+    assert asked == [("a", False)]
+
+
 async def test_random_claims_and_cancels_all_end_and_leave_nothing():
     pool, chance = shared_pool({"c": 5 * MIB}), random.Random(1)
 

@@ -54,8 +54,12 @@ class Work:
                 self._roster, name, lease, desk, lambda: self._requests.claim(actor.tenant)
             )
             stack.callback(asyncio.create_task(reader.read(rest)).cancel)
+            was_behind = False
             while response := await desk.next():
+                if was_behind and not desk.is_behind:
+                    pool.ring()
                 yield response
+                was_behind = desk.is_behind
                 del response
 
     def _check(self, actor: Actor, first: pb.WorkRequest) -> None:

@@ -139,14 +139,14 @@ class Host:
         for _ in range(_SHED_FOR_NEW_WORK):
             if not self.pool.is_overrun(tenant):
                 return False
-            if not self._shed(tenant):
+            if not self._shed(tenant, self.pool.is_within_limit(tenant)):
                 return True
         return False
 
-    def _shed(self, tenant: str) -> bool:
-        """Tenants take turns to lose a session, but none to a tenant that holds more."""
+    def _shed(self, tenant: str, from_others: bool) -> bool:
+        """Tenants take turns to lose a session. One that holds more loses its own first."""
         other = next(iter(self._warm), None)
-        if other is not None:
+        if from_others and other is not None:
             self._warm.move_to_end(other)
             if tenant not in self._warm or self.pool.held(other) > self.pool.held(tenant):
                 tenant = other

@@ -10,6 +10,7 @@ from sojourn_server.store import SessionRef
 
 # Besides three frames for each slot, this many may wait for a worker to read them.
 _SPARE_FRAMES = 1000
+_UNSENT_BYTES = 16 * 2**20
 
 
 class Desk:
@@ -26,18 +27,27 @@ class Desk:
         """The slots that are kept for calls which a session is being asked for."""
         self.draining = False
         self.closed = False
+        self._unsent = 0
         self._slots = offer.slots or 1
         self._outbox: asyncio.Queue[pb.WorkResponse | Fault | None] = asyncio.Queue()
 
     @property
     def free(self) -> int:
-        return 0 if self.draining else max(0, self._slots - len(self.tickets) - self.reserved)
+        if self.draining or self.is_behind:
+            return 0
+        return max(0, self._slots - len(self.tickets) - self.reserved)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether it must read what it has been sent before it gets more calls."""
+        return self._unsent > _UNSENT_BYTES
 
     def send(self, response: pb.WorkResponse) -> None:
         if self._outbox.qsize() > 3 * self._slots + _SPARE_FRAMES:
             message = "the worker does not read its stream"
             self.close(Fault(Code.RESOURCE_EXHAUSTED, "WORKER_TOO_SLOW", message))
         if not self.closed:
+            self._unsent += response.ByteSize()
             self._outbox.put_nowait(response)
 
     def cancel(self, ticket: str) -> None:
@@ -64,4 +74,5 @@ class Desk:
         """The next frame to write, or None once the worker has drained."""
         if isinstance(frame := await self._outbox.get(), Fault):
             raise frame
+        self._unsent -= frame.ByteSize() if frame else 0
         return frame

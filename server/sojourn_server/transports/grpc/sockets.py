@@ -30,7 +30,9 @@ def bytes_received(port: int) -> dict[str, int]:
                         socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size
                     )
                     name = host.removeprefix("::ffff:").partition("%")[0]
-                    found[f"{name}:{peer_port}"] = _BYTES_RECEIVED.unpack(info)[0]
+                    found[f"{name}:{peer_port}"] = _BYTES_RECEIVED.unpack(
+                        info.ljust(_BYTES_RECEIVED.size, b"\0")
+                    )[0]
             finally:
                 view.detach()
     return found
