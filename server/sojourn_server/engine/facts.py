@@ -40,12 +40,15 @@ class FactFinder:
         receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
+        no_storage = await self._store.meter.refusal(ref.tenant)
         facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs)
+        facts.no_storage = no_storage
         for pin in lookup.pins:
             if problem := self._bindings.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem
         if lookup.starts_work:
             facts.no_quota, facts.no_place = self._quota_refusals(ref.tenant)
+            facts.no_quota = no_storage or facts.no_quota
         return facts
 
     async def _blobs(self, ref: SessionRef, sizes: dict[str, int]) -> dict[str, bytes]:
