@@ -60,10 +60,8 @@ class Conversations:
     async def run_turn(self, actor: Actor, request: pb.RunTurnRequest) -> pb.RunTurnResponse:
         if request.command_id and not request.session_id:
             raise invalid("command_id", "needs a session_id, or a repeat would make a new session")
-        options = request.options if request.HasField("options") else None
-        send = pb.SendCommand(input=request.input, options=options)
-        command = pb.Command(id=request.command_id, send=send)
-        submit = inputs.Submit(actor, command, _create(request), secrets=sealed(request.secrets))
+        secrets = sealed(request.secrets)
+        submit = inputs.Submit(actor, _send(request), _create(request), secrets=secrets)
         session = self._host.session_or_new(actor.tenant, request.session_id)
         ack, seen, held = pb.Ack(), dict[str | None, pb.Event](), REQUEST.get()
 
@@ -88,7 +86,7 @@ class Conversations:
 
         with Until(session, answerable) as ended:
             session.post(submit, answered)
-            del request, options, send, command, submit
+            del request, secrets, submit
             view = await ended.wait()
         is_open = ack.turn == view.active_turn or ack.turn in view.queued_turns
         # The turn's end goes unseen if it was in a commit that reported failure and yet landed.
@@ -96,7 +94,8 @@ class Conversations:
             journal, key = self._store.journal, session.ref.key
             (turn,) = await turns_between(journal, key, ack.turn - 1, 1, view.active_turn)
         else:
-            turn = views.turn_view(seen["turn_queued"], seen.get("turn_finished"), view.active_turn)
+            ends = seen["turn_queued"], seen.get("turn_finished"), view.active_turn
+            turn = views.turn_view(*ends)
         return pb.RunTurnResponse(turn=turn, session=view)
 
     async def converse(
@@ -186,6 +185,16 @@ class Conversations:
         except Fault as fault:
             return inputs.Refuse(fault)
         return vault.submission(actor, request.command)
+
+
+def _send(request: pb.RunTurnRequest) -> pb.Command:
+    """It copies the message once, where constructors would encode and parse it twice."""
+    (command := pb.Command(id=request.command_id)).send.input.SetInParent()
+    command.send.input.CopyFrom(request.input)
+    if request.HasField("options"):
+        command.send.options.SetInParent()
+        command.send.options.CopyFrom(request.options)
+    return command
 
 
 def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:

@@ -11,6 +11,7 @@ from sojourn_server.core.clipping import clip
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import Budget
+from sojourn_server.slices import sliced
 from sojourn_server.store import Damaged, Store, Stored
 from sojourn_server.store.journal import LAST, PAGE_BYTES, Journal
 from sojourn_server.text import quoted
@@ -31,7 +32,8 @@ class Reads:
         state = live.machine.state if live else None
         if state is None or state.last_seq < stored.last_seq:
             state = await self._journal.state(stored)
-        return views.session_view(stored.ref.id, state, hibernated=not (live or stored.leased))
+        hibernated = not (live or stored.leased)
+        return await sliced(views.session_view, stored.ref.id, state, hibernated=hibernated)
 
     async def view_unless_deleted(self, stored: Stored) -> pb.Session | None:
         """For a listing, which a damaged session must neither break nor be missing from."""
@@ -89,7 +91,7 @@ class Reads:
         size = page_size(request.page_size)
         page = await self._journal.page(stored.ref.key, request.after_seq, last_seq, size)
         return pb.ListEventsResponse(
-            events=[views.publish(e).sent for e in page], last_seq=last_seq
+            events=[each.sent for each in await sliced(views.publish_all, page)], last_seq=last_seq
         )
 
     async def read_blob(
@@ -183,9 +185,8 @@ async def turns_between(
         # The page of ends was full, so the ends of later turns were not read.
         queued = [event for event in queued if event.turn <= ends[-1].turn]
     finished = {event.turn: event for event in ends}
-    return fitting(
-        views.turn_view(event, finished.get(event.turn), active_turn) for event in queued
-    )
+    turns = (views.turn_view(e, finished.get(e.turn), active_turn) for e in queued)
+    return await sliced(fitting, turns)
 
 
 async def anchors(journal: Journal, key: int, after: int, limit: int) -> list[pb.Anchor]:

@@ -11,6 +11,7 @@ from sojourn_server.engine.preview import joined
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.errors import Fault
 from sojourn_server.memory import SMALL, Pool
+from sojourn_server.slices import sliced
 from sojourn_server.store.journal import PAGE_BYTES, Journal
 
 # A client that falls further behind than this is served from the journal.
@@ -159,7 +160,7 @@ class Feed:
                     await self._journal.page(key, self._cursor, through, _FEW_EVENTS)
                 )
             page = await self._journal.page(key, self._cursor, through)
-        return [views.publish(event) for event in page]
+            return await sliced(views.publish_all, page)
 
     def _small(self, page: list[pb.Event]) -> list[views.Published] | None:
         """The leading events that need no room, so that stalled readers hold up no plain chat."""
@@ -167,7 +168,7 @@ class Feed:
         count = sum(size * _COPIES <= SMALL for size in sizes)
         if count < len(page):
             self._large_after = self._cursor + count
-        return [views.publish(event) for event in page[:count]] if count or not page else None
+        return views.publish_all(page[:count]) if count or not page else None
 
     def _finished(self) -> bool:
         session = self.session
