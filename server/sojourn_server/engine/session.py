@@ -26,6 +26,7 @@ from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
 from sojourn_server.engine.vault import Vault
+from sojourn_server.engine.watcher import Watcher
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
 from sojourn_server.memory import Pool, no_room
 from sojourn_server.slices import sliced
@@ -39,16 +40,6 @@ _T = TypeVar("_T")
 log = logging.getLogger(__name__)
 
 Append = Callable[[Commit, list[Write]], Awaitable[None]]
-
-
-class Watcher(Protocol):
-    """Follows a session, and keeps it in memory meanwhile."""
-
-    def published(self, events: list[views.Published], state: State) -> None: ...
-
-    def previewed(self) -> None: ...
-
-    def close(self, fault: Fault) -> None: ...
 
 
 class Owner(Protocol):
