@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncIterator
 
 from sojourn import v1 as pb
@@ -19,16 +18,16 @@ from sojourn_server.engine.parcels import sealed
 from sojourn_server.engine.vault import Vault
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, already_exists, invalid
-from sojourn_server.slices import sliced
+from sojourn_server.memory import REQUEST, SMALL, Budget
 from sojourn_server.store import Store
 
 # Beyond this many commands without an ack, the client's next is left unread.
 _UNANSWERED = 256
-_UNANSWERED_BYTES = 32 * 1024 * 1024
 
 
 class Conversations:
-    def __init__(self, host: Host, store: Store, quotas: Quotas) -> None:
+    def __init__(self, host: Host, store: Store, quotas: Quotas, budget: Budget) -> None:
+        self._budget = budget
         self._host = host
         self._store = store
         self._quotas = quotas
@@ -64,19 +63,22 @@ class Conversations:
         secrets = sealed(request.secrets)
         submit = inputs.Submit(actor, _send(request), _create(request), secrets=secrets)
         session = self._host.session_or_new(actor.tenant, request.session_id)
-        ack, seen = pb.Ack(), dict[str | None, pb.Event]()
-        large = False
+        ack, seen, held = pb.Ack(), dict[str | None, pb.Event](), REQUEST.get()
 
         def answered(answer: pb.Ack | Fault) -> None:
             if isinstance(answer, Fault):
                 ended.close(answer)
             else:
                 ack.CopyFrom(answer)
+                held.release()
 
         def answerable(events: list[views.Published], state: State) -> pb.Session | None:
-            nonlocal large
-            large |= any(each.sent.whole_blob_id for each in events)
-            seen.update((e.WhichOneof("kind"), e) for e, *_ in events if e.turn == ack.turn)
+            # A large event is read again at the end, and not kept for the length of its turn.
+            seen.update(
+                (e.WhichOneof("kind"), e)
+                for e, sent, size in events
+                if e.turn == ack.turn and size <= SMALL and not sent.whole_blob_id
+            )
             is_open = any(turn.number == ack.turn for turn in state.open_turns)
             if not ack.turn or (is_open and state.status == pb.SESSION_STATUS_RUNNING):
                 return None
@@ -84,15 +86,16 @@ class Conversations:
 
         with Until(session, answerable) as ended:
             session.post(submit, answered)
+            del request, secrets, submit
             view = await ended.wait()
         is_open = ack.turn == view.active_turn or ack.turn in view.queued_turns
         # The turn's end goes unseen if it was in a commit that reported failure and yet landed.
-        if ack.duplicate or not (is_open or "turn_finished" in seen):
+        if "turn_queued" not in seen or ack.duplicate or not (is_open or "turn_finished" in seen):
             journal, key = self._store.journal, session.ref.key
             (turn,) = await turns_between(journal, key, ack.turn - 1, 1, view.active_turn)
         else:
             ends = seen["turn_queued"], seen.get("turn_finished"), view.active_turn
-            turn = await sliced(views.turn_view, *ends) if large else views.turn_view(*ends)
+            turn = views.turn_view(*ends)
         return pb.RunTurnResponse(turn=turn, session=view)
 
     async def converse(
@@ -106,9 +109,12 @@ class Conversations:
             if first.attach.after_seq or self._store.leases.shared:
                 await feed.attached()
             stack.callback(asyncio.create_task(self._read_commands(actor, feed, rest)).cancel)
+            del first
+            await feed.attached()
+            REQUEST.get().release()
             while responses := await feed.next():
-                for response in responses:
-                    yield response
+                while responses:
+                    yield responses.pop(0)
 
     async def watch_session(
         self, actor: Actor, request: pb.WatchSessionRequest
@@ -119,37 +125,56 @@ class Conversations:
         attach = pb.Attach(session_id=request.session_id, after_seq=after_seq)
         with self._attach(actor, attach) as feed:
             while responses := await feed.next():
-                for response in responses:
-                    yield response
+                while responses:
+                    yield responses.pop(0)
 
     def _attach(self, actor: Actor, request: pb.Attach) -> Feed:
         session = self._host.session_or_new(actor.tenant, request.session_id)
         after_seq = request.after_seq if request.HasField("after_seq") else None
-        feed = Feed(session, self._store.journal, after_seq)
+        feed = Feed(session, self._store.journal, self._budget.responses, after_seq)
         session.post(inputs.Attach(actor, request.after_seq, _create(request)), feed.begin)
         return feed
 
     async def _read_commands(
         self, actor: Actor, feed: Feed, requests: AsyncIterator[pb.ConverseRequest]
     ) -> None:
-        size = 0
         try:
             async for request in requests:
                 if feed.fault:
                     return
-                command = request.command
-                size = (size if feed.unanswered else 0) + command.ByteSize()
-                feed.unanswered += 1
-                acknowledge = functools.partial(feed.acknowledge, command.id)
-                feed.session.post(self._input(actor, request, feed.session.vault), acknowledge)
                 # The ack of a relayed answer comes late, and no later one may overtake it.
-                alone = size >= _UNANSWERED_BYTES or commands.is_relayed(command)
-                while feed.unanswered >= (1 if alone else _UNANSWERED):
+                most = 1 if commands.is_relayed(request.command) else _UNANSWERED
+                stored = self._post(actor, feed, request)
+                # A stream that falls silent must not keep its last request.
+                del request
+                if stored:
+                    await stored.wait()
+                while feed.unanswered >= most:
                     await feed.acks_taken()
         except Fault as fault:
             feed.close(fault)
         else:
             feed.half_close()
+
+    def _post(self, actor: Actor, feed: Feed, request: pb.ConverseRequest) -> asyncio.Event | None:
+        """Gives an event to wait for, if the command must be answered before another is read."""
+        command_id, claim = request.command.id, self._budget.requests.claim(actor.tenant)
+        size, stored = request.ByteSize(), None
+        if size <= SMALL and self._budget.requests.fits(actor.tenant, size):
+            claim.set(size)
+        else:
+            # The transport's claim covers it until then.
+            stored = asyncio.Event()
+
+        def answered(answer: pb.Ack | Fault) -> None:
+            claim.set(0)
+            feed.acknowledge(command_id, answer)
+            if stored:
+                stored.set()
+
+        feed.unanswered += 1
+        feed.session.post(self._input(actor, request, feed.session.vault), answered)
+        return stored
 
     def _input(self, actor: Actor, request: pb.ConverseRequest, vault: Vault) -> Input[pb.Ack]:
         if request.HasField("attach"):

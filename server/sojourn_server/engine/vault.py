@@ -49,6 +49,10 @@ class Vault:
         self._sent: dict[str, tuple[Sealed, set[str]]] = {}
         self._refreshes: dict[str, asyncio.Task[None]] = {}
 
+    @property
+    def has_secrets(self) -> bool:
+        return self._state is not None
+
     def submission(self, actor: Actor, command: pb.Command) -> Input[pb.Ack]:
         """The input for a client's command, with no value left in the command."""
         try:
