@@ -11,7 +11,7 @@ from sojourn_server.engine.deletion import Eraser
 from sojourn_server.engine.retention import Retention
 from sojourn_server.errors import StartupError
 from tests.harness import command, reason, refusal, until
-from tests.operations.support import flaws, ids, populate, running, sql
+from tests.operations.support import AGENTS, flaws, ids, populate, running, sql
 
 
 @pytest.fixture
@@ -106,3 +106,12 @@ def test_a_command_that_only_reads_deletes_nothing_and_opens_no_port(cli):
 def test_retention_needs_a_unit_and_a_length(value):
     with pytest.raises(StartupError, match='as in "30d" or "3600s"'):
         load({}, retention=value)
+
+
+async def test_a_background_call_keeps_a_session_that_is_paused(model, tmp_path, retentions):
+    tools = AGENTS["tools"] | {"pay": AGENTS["tools"]["pay"] | {"background": True}}
+    async with running(model, tmp_path / "db", retention="1d", tools=tools) as client:
+        await client.run("pay")
+        await client.submit(command(pause={}))
+        assert (await client.session()).background_calls
+        assert await retentions[0].expire(await next_ms()) == 0

@@ -58,7 +58,8 @@ class Retention:
     async def _resting_at(self, tenant: str, session_id: str, before_ms: int) -> int:
         """Its newest event, if it and all that would be deleted with it have expired, or else 0."""
         stored, state = await self._store.read(tenant, session_id)
-        if state.latest_ms >= before_ms or state.open_turns or state.loops or state.effects:
+        has_work = state.open_turns or state.background or state.loops or state.effects
+        if has_work or state.latest_ms >= before_ms:
             return 0
         for child_id in await self._store.directory.children(stored.ref):
             if not await self._resting_at(tenant, child_id, before_ms):
