@@ -104,3 +104,16 @@ async def test_anchors_and_labelled_resets_are_listed_in_order_and_the_latest_na
     for unknown in ("b", ""):
         error = await refusal(client.ForkSession(session_id="s", anchor=unknown))
         assert reason(error) == "ANCHOR_NOT_FOUND"
+
+
+async def test_a_background_calls_outcome_is_found_once_and_not_as_the_users_words(serve):
+    def dig() -> str:
+        """Digs."""
+        return "a needle"
+
+    tools = {"dig": {"python": dig, "background": True}}
+    script = [Call("dig", {}), "Digging.", "Done."]
+    client, _ = await serve(script, tools=tools, agents={"default": {"tools": ["dig"]}})
+    await client.run("Dig.")
+    await client.until(lambda session: session.last_result.text == "Done.")
+    assert [hit.role for hit in await search(client, "needle")] == ["tool"]

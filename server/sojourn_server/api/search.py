@@ -78,7 +78,8 @@ class Search:
         return response
 
     async def _text(self, key: int, event: pb.Event) -> str:
-        if (message := message_of(event)) is None:
+        # The turn that brings a background call's outcome only repeats that call's result.
+        if (message := message_of(event)) is None or event.turn_queued.call_id:
             return ""
         if not isinstance(message, pb.AssistantMessage) and message.attachments:
             return await self._with_files(key, message)
