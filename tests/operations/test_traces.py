@@ -1,5 +1,6 @@
 """Traces, as an OTLP collector of the test's own receives them."""
 
+import asyncio
 import json
 import os
 from types import SimpleNamespace
@@ -11,9 +12,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from sojourn import v1 as pb
 from sojourn_server.errors import StartupError
-from sojourn_server.testing import Gate, Reply, ScriptedModel
+from sojourn_server.testing import Call, Gate, Reply, ScriptedModel
 from tests.harness import command, send, steer
-from tests.operations.support import SECRET, approve, running, settled
+from tests.operations.support import AGENTS, SECRET, approve, running, settled
 
 TRACES = {"traces": True}
 TRACE, CALLER, OTHER_TRACE = "ab" * 16, "cd" * 8, "ef" * 16
@@ -184,3 +185,50 @@ async def test_a_protocol_that_is_not_spoken_stops_the_start(spans, model, tmp_p
     with pytest.raises(StartupError, match="must be http/protobuf"):
         async with running(model, tmp_path / "db", telemetry=TRACES):
             pass
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "another turn"])
+async def test_a_background_call_and_its_outcome_stay_in_the_trace_of_the_turn_that_made_it(
+    spans, tmp_path, meanwhile
+):
+    go, talking = asyncio.Event(), Gate()
+
+    async def look() -> str:
+        await go.wait()
+        return "found"
+
+    other = [Reply(["Hm", talking])] if meanwhile == "another turn" else []
+    model = ScriptedModel([Call("look", {}), "Asked.", *other, "Found."])
+    tools = AGENTS["tools"] | {"look": {"python": look, "background": True, "review": "always"}}
+    async with running(model, tmp_path / "db", telemetry=TRACES, tools=tools) as client:
+        called_from(client, TRACE)
+        (wait,) = (await client.run("Look.")).session.waits
+        called_from(client, OTHER_TRACE)
+        if other:
+            await client.submit(send("Hello."))
+            await talking.reached
+        await client.submit(command(review={"wait_id": wait.id, "decision": pb.DECISION_APPROVE}))
+        talking.open()
+        await client.until(lambda session: not session.active_turn)
+        go.set()
+        await settled(client)
+
+    outcome = ("invoke_agent default", ["chat model"])
+    made = ("invoke_agent default", ["chat model", "chat model", ("execute_tool look", [outcome])])
+    assert tree([span for span in spans if span.trace == TRACE]) == [made]
+    assert not any("sojourn.unfinished" in span.attributes for span in spans)
+    assert named(spans, "execute_tool look")[0].attributes["sojourn.turn"] == 1
+
+
+async def test_a_background_subagent_is_under_its_call(spans, model, tmp_path):
+    agents = AGENTS["agents"] | {"helper": {"tools": ["look"], "background": True}}
+    async with running(model, tmp_path / "db", telemetry=TRACES, agents=agents) as client:
+        called_from(client, TRACE)
+        await client.run("delegate")
+        await settled(client)
+    (call,) = named(spans, "execute_tool helper")
+    assert [name for name, _ in tree(spans, call.id)] == [
+        "invoke_agent helper",
+        "invoke_agent default",
+    ]
+    assert {span.trace for span in spans} == {TRACE}

@@ -1,11 +1,12 @@
 """Turns committed events into spans: a turn, and under it its model calls and tool calls.
 
 Spans live only while their session is in memory. A turn that hibernates half-way, or moves, goes
-on in a new span, under whoever woke it.
+on in a new span, under whoever woke it. A background call's span can outlast its turn's.
 """
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
@@ -59,7 +60,14 @@ class Traces(Observer):
 
     def released(self, ref: SessionRef) -> None:
         if spans := self._sessions.pop(ref[1:], None):
-            spans.end_turn(_UNFINISHED)
+            spans.end_all()
+
+
+@dataclass(slots=True)
+class _BackgroundCall:
+    turn: int
+    parent: Context
+    span: Span | None = None
 
 
 class _Spans:
@@ -82,6 +90,7 @@ class _Spans:
         self._chat: Span | None = None
         self._asked_at: float | None = None
         self._tools: dict[str, Span] = {}
+        self._background: dict[str, _BackgroundCall] = {}
 
     def follow(self, events: Sequence[pb.Event], state: State) -> None:
         # The events of one commit all have the same time.
@@ -90,11 +99,18 @@ class _Spans:
             kind, said = event.WhichOneof("kind"), genai.content(event) if self._content else {}
             if kind == "turn_queued":
                 self._inputs[event.turn] = said
+                if ended := self._background.pop(event.turn_queued.call_id, None):
+                    self.callers[event.turn] = _under(ended.span) if ended.span else ended.parent
                 continue
             if event.turn and self._turn is None and kind not in _BEFORE_START:
                 self._begin_turn(event.turn, state)
             if kind == "turn_finished":
                 self._finish(event.turn, event.turn_finished.result, said)
+                self.children = {k: v for k, v in self.children.items() if k in state.children}
+            elif kind == "order_given":
+                self._note_child(event.order_given.order)
+            elif not event.turn and kind in ("tool_started", "tool_finished"):
+                self._in_background(event, said, state)
             elif self._turn is not None:
                 self._within_turn(kind, event, said, state)
         if not (state.active and state.active.reply_effect):
@@ -122,13 +138,29 @@ class _Spans:
                 self._tools[call.id].set_attributes(said)
             case "tool_finished":
                 result = event.tool_finished.result
-                outcome = TOOL_OUTCOME[result.outcome]
-                error = "" if result.outcome == pb.TOOL_OUTCOME_SUCCEEDED else outcome
-                self._end(self._tools.pop(result.call_id, None), said, error)
-            case "order_given":
-                order = event.order_given.order
-                served = self._tools.get(order.call_id, self._turn)
-                self.children[order.child_session_id] = _under(served)
+                self._end(self._tools.pop(result.call_id, None), said, _error_of(result))
+            case "call_deferred":
+                call_id = event.call_deferred.result.call_id
+                self._background[call_id] = _BackgroundCall(event.turn, _under(self._turn))
+
+    def _in_background(self, event: pb.Event, said: Attributes, state: State) -> None:
+        call, result = event.tool_started.call, event.tool_finished.result
+        if (known := self._background.get(call.id or result.call_id)) is None:
+            # The session has hibernated since the call left its turn.
+            origin = state.background[call.id].origin if call.id in state.background else None
+            known = _BackgroundCall(origin.turn if origin else 0, self.callers.get(0) or Context())
+            self._background[call.id or result.call_id] = known
+        if event.HasField("tool_finished"):
+            self._end(known.span, said, _error_of(result))
+        else:
+            self._end(known.span, _UNFINISHED)
+            known.span = self._begin(genai.tool(call), known.parent)
+            known.span.set_attributes(said | {"sojourn.turn": known.turn})
+
+    def _note_child(self, order: pb.Order) -> None:
+        known = self._background.get(order.call_id)
+        if served := known.span if known else self._tools.get(order.call_id, self._turn):
+            self.children[order.child_session_id] = _under(served)
 
     def first_token(self) -> None:
         if self._chat is not None and self._asked_at is not None:
@@ -148,15 +180,19 @@ class _Spans:
         # A queued turn can be cancelled while another runs, and it has no span to end.
         if number == self._number:
             ending = genai.usage(result.usage) | {"sojourn.status": TURN_STATUS[result.status]}
-            self.end_turn(ending | said, result.failure.reason)
+            self._end_turn(ending | said, result.failure.reason)
 
-    def end_turn(self, attributes: Attributes, error: str = "") -> None:
+    def end_all(self) -> None:
+        self._end_turn(_UNFINISHED)
+        for call in self._background.values():
+            self._end(call.span, _UNFINISHED)
+
+    def _end_turn(self, attributes: Attributes, error: str = "") -> None:
         self._end_chat({} if error else _UNFINISHED, error)
         while self._tools:
             self._end(self._tools.popitem()[1], _UNFINISHED)
         self._end(self._turn, attributes, error)
         self._turn = None
-        self.children.clear()
 
     def _end_chat(self, attributes: Attributes, error: str = "") -> None:
         self._end(self._chat, attributes, error)
@@ -178,6 +214,10 @@ class _Spans:
                 span.set_attribute("error.type", error)
                 span.set_status(StatusCode.ERROR)
             span.end(self._now_ns)
+
+
+def _error_of(result: pb.ToolResult) -> str:
+    return "" if result.outcome == pb.TOOL_OUTCOME_SUCCEEDED else TOOL_OUTCOME[result.outcome]
 
 
 def _under(span: Span | None) -> Context:
