@@ -283,3 +283,17 @@ async def test_after_kill_9_the_call_waits_and_a_client_that_holds_them_brings_t
                 await client.submit(give(await secret_wait(client), OLD))
             assert (await ended(client)).status == pb.TURN_STATUS_COMPLETED
             assert [result.content for result in await results(client)] == [mark(**OLD)]
+
+
+async def test_a_clients_result_quotes_no_secret_that_comes_with_it(serve):
+    client, model = await serve([Call("fetch", {}), "Done."])
+    await client.CreateSession(session_id="s", agent={"client_tools": [{"name": "fetch"}]})
+    await client.submit(send("Fetch."))
+    (wait,) = await waits(client)
+    await client.submit(command(claim_tool={"wait_id": wait.id}))
+    given = {"wait_id": wait.id, "content": f"Signed in with {NEW['token']}."}
+    await client.submit(sent := command(tool_result=given, secrets=NEW))
+    await ended(client)
+    assert model.requests[-1].results[0].text == "Signed in with [secret]."
+    assert NEW["token"] not in str(await client.events())
+    assert (await client.submit(sent)).duplicate

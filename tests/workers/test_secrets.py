@@ -1,5 +1,8 @@
 """Workers are given secrets, and nothing that they send back quotes one."""
 
+import functools
+import urllib.parse
+
 import pytest
 
 from sojourn import v1 as pb
@@ -102,3 +105,16 @@ async def test_after_kill_9_no_result_quotes_a_secret_that_the_server_has_lost(t
             assert ("is withheld" in text) == (fate == "not sent back")
             assert WORDS[0] not in str(await client.events())
             worker.die()
+
+
+@pytest.mark.parametrize("how", ["json", "url"])
+async def test_a_password_that_a_partial_binds_is_hidden_in_its_escaped_forms_too(shop, how):
+    def pay(password, amount: int):
+        if how == "json":
+            return {"used": password}
+        raise OSError(f"no such page as /login/{urllib.parse.quote(password, safe='')}")
+
+    client = await shop()
+    async with working(client.address, functools.partial(pay, 'open"sesame@1')):
+        text = (await client.run("5")).turn.result.text
+    assert "[secret]" in text and "sesame" not in text

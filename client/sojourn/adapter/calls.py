@@ -52,7 +52,7 @@ class Call:
         """Begins it. `in_thread` runs work that may block, and that work never raises."""
         self._tool, self._arguments_json, self._context = tool, arguments_json, context
         self._in_thread = in_thread
-        self._secrets = [*tool.secrets, *spellings(context.secrets.values())]
+        self._secrets = spellings([*tool.secrets, *context.secrets.values()])
         self._beginning = threading.Lock()
         self._stopped = False
         self.began = False

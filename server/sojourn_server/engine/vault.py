@@ -56,12 +56,11 @@ class Vault:
         except Fault as fault:
             return inputs.Refuse(fault)
         command = without_secrets(command)
-        if self._state and command.HasField("tool_result"):
-            turn = secrets.turn_of_wait(self._state, command.tool_result.wait_id)
-            # A repeat finds its wait gone, and must read the same as the first.
-            if held := self.by_turn.get(turn or secrets.turn_of_call(self._state, "")):
-                # A client chooses both the text and the secrets, so the search is kept cheap.
-                hide_in_result(command.tool_result, held.values.values())
+        if command.HasField("tool_result"):
+            known = filter(None, (parcel, self._for_wait(command.tool_result.wait_id)))
+            # A client chooses both the text and the secrets, so the search is kept cheap.
+            if values := {value for each in known for value in each.values.values()}:
+                hide_in_result(command.tool_result, values)
         return inputs.Submit(actor, command, secrets=parcel)
 
     def delivery(self, request: pb.DeliverRequest) -> Input[Any]:
@@ -132,6 +131,13 @@ class Vault:
                 self._lent[call.ticket] = parcel
                 for name in parcel.names.intersection(wait.worker.secret_names):
                     call.context.secrets[name] = parcel.values[name]
+
+    def _for_wait(self, wait_id: str) -> Sealed | None:
+        if (state := self._state) is None:
+            return None
+        # A repeat finds its wait gone, and must read the same as the first.
+        turn = secrets.turn_of_wait(state, wait_id) or secrets.turn_of_call(state, "")
+        return self.by_turn.get(turn)
 
     def _for_child(self, child_id: str) -> Sealed | None:
         assert self._state is not None
