@@ -22,12 +22,15 @@ from sojourn._errors import SojournError, UnavailableError, invalid
 from sojourn._io import AsyncIO
 from sojourn._messages import build
 from sojourn._tools import Tool, Tools, by_name
+from sojourn.adapter.results import LEFT_OUT
+from sojourn.adapter.values import MAX_RESULT_BYTES
 from sojourn.context import Context
 from sojourn.progress import PacedLine
 
 DEFAULT_SLOTS = 32
 _LONGEST_PAUSE = 1.0
 _WELCOME_TIMEOUT = 30
+_FRAMING_BYTES = 16
 _CANCELLED = pb.ToolResult(content="It was cancelled.")
 _NO_USE_RETRYING = (
     grpc.StatusCode.INVALID_ARGUMENT,
@@ -263,7 +266,7 @@ def _context(given: pb.CallContext, line: PacedLine) -> Context:
 
 
 def _frame_of(call: pb.WorkerCall, result: pb.ToolResult) -> pb.WorkRequest:
-    return pb.WorkRequest(
+    frame = pb.WorkRequest(
         result=pb.WorkerResult(
             ticket=call.ticket,
             content=result.content,
@@ -272,3 +275,14 @@ def _frame_of(call: pb.WorkerCall, result: pb.ToolResult) -> pb.WorkRequest:
             secrets=call.context.secrets,
         )
     )
+    if frame.ByteSize() > MAX_RESULT_BYTES:
+        _cut_to_fit(frame.result)
+    return frame
+
+
+def _cut_to_fit(result: pb.WorkerResult) -> None:
+    """Secrets add to a result. One that is too large would end each stream that it is sent on."""
+    text, result.content = result.content.encode(), f"\n{LEFT_OUT}"
+    while (room := MAX_RESULT_BYTES - _FRAMING_BYTES - result.ByteSize()) < 0:
+        del result.attachments[-1]
+    result.content = text[:room].decode(errors="ignore") + result.content

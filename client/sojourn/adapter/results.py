@@ -10,6 +10,10 @@ from sojourn.text import describe, valid
 
 MAX_ATTACHMENTS = 100
 BINARY = "application/octet-stream"
+LEFT_OUT = (
+    "[The rest is left out: a result holds at most "
+    f"{MAX_RESULT_BYTES // 2**20} MiB and {MAX_ATTACHMENTS} files]"
+)
 
 _NOTES_BYTES = 2**16  # This much is kept free for the notes on what was attached or left out.
 _MAX_GAPS = 3
@@ -49,8 +53,7 @@ def result(
                 built.attachments.append(part)
                 lines.append(f"[Attached: {part.media_type}, {size} bytes]")
         if room < 0:
-            limits = f"{MAX_RESULT_BYTES // 2**20} MiB and {MAX_ATTACHMENTS} files"
-            lines.append(f"[The rest is left out: a result holds at most {limits}]")
+            lines.append(LEFT_OUT)
             break
     built.content = "\n".join(lines)
     return built

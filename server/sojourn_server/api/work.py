@@ -44,7 +44,7 @@ class Work:
         with contextlib.ExitStack() as stack:
             stack.callback(pool.leave, desk)
             await pool.compare(desk)
-            pool.join(desk)
+            self._roster.join(name, desk)
             log.info("workers.%s: the worker %s has connected", name, desk.id)
             stack.callback(log.info, "workers.%s: the worker %s has left", name, desk.id)
             reader = _Reader(self._roster, name, lease, desk)

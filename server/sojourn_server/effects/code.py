@@ -1,9 +1,10 @@
 """The functions, files and MCP servers that the config names, loaded."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 
+from sojourn import v1 as pb
 from sojourn.adapter import LifespanError, lifespans
 from sojourn_server.config import Agent, Config
 from sojourn_server.config.fields import ASK_USER_NAME
@@ -98,6 +99,11 @@ class UserCode:
         for name, rule in (self.workers.rules | built_in).items():
             rules.setdefault(name, rule)
         return rules
+
+    def check_offer(self, name: str, tools: Sequence[pb.ToolDefinition]) -> None:
+        """Refuses the offer of a section's worker if it is ill-formed or takes another's name."""
+        others = [tool for tool, rule in self.policy().tools.items() if rule.source != name]
+        self.workers.check(name, tools, others)
 
     def predicate(self, name: str) -> Predicate | None:
         """Says whether a call of this tool needs a review, where its section names a function."""

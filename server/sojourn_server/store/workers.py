@@ -66,9 +66,8 @@ class WorkerRecords:
         await self._writer.write([(_RENEW, [(worker_id, expire_ms)])])
 
     async def forget_expired(self, now_ms: int) -> None:
-        if await self._database.fetch("SELECT 1 FROM workers WHERE expire_ms < ? LIMIT 1", now_ms):
-            drop = "DELETE FROM workers WHERE expire_ms < ?", [(now_ms,)]
-            await self._writer.write([drop], alone=True)
+        drop = "DELETE FROM workers WHERE expire_ms < ?", [(now_ms,)]
+        await self._writer.write([drop], alone=True)
 
     async def offer(self, name: str, tools: Sequence[pb.ToolDefinition]) -> None:
         body = pb.WorkerOffer(tools=tools).SerializeToString()

@@ -31,7 +31,10 @@ class Desk:
 
     @property
     def free(self) -> int:
-        return 0 if self.draining else max(0, self._slots - len(self.tickets) - self.reserved)
+        # A closed desk stays in its pool for as long as a write to a frozen worker blocks.
+        if self.draining or self.closed:
+            return 0
+        return max(0, self._slots - len(self.tickets) - self.reserved)
 
     def send(self, response: pb.WorkResponse) -> None:
         if self._outbox.qsize() > 3 * self._slots + _SPARE_FRAMES:

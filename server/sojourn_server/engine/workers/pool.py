@@ -77,7 +77,7 @@ class Pool:
     async def _place(self) -> None:
         self._backlog = True
         free = [desk for desk in self.desks.values() if desk.free]
-        if not (limit := min(sum(desk.free for desk in free), _MOST_AT_ONCE - len(self._asked))):
+        if (limit := min(sum(desk.free for desk in free), _MOST_AT_ONCE - len(self._asked))) <= 0:
             return
         tools = frozenset[str]().union(*(desk.tools for desk in free))
         skipped = self._asked | self._unhelpful

@@ -43,7 +43,7 @@ class Roster(Observer):
         self._code = code
         self._changed = changed
         self._closed = False
-        self._offering = asyncio.Lock()
+        self._admitting, self._reading = asyncio.Lock(), asyncio.Lock()
 
     async def start(self) -> None:
         self._leases.listen(self._heard)
@@ -61,26 +61,30 @@ class Roster(Observer):
             pool.close(shutting_down())
 
     async def admit(self, offer: pb.WorkerOffer) -> Desk:
-        """Gives the worker its lease. It is given calls once it has joined its pool."""
+        """Gives the worker its lease. It is given new calls once it has joined."""
         name, desk = offer.name, Desk(offer)
-        others = [tool for tool, rule in self._code.policy().tools.items() if rule.source != name]
-        self._code.workers.check(name, offer.tools, others)
+        # Offers take turns, or two sections could each find the same name free.
+        async with self._admitting:
+            self._code.check_offer(name, offer.tools)
+            # An old worker that only connects again must not undo the tools of a newer one.
+            if not offer.resume_key or name in self._code.workers.unoffered:
+                await self._records.offer(name, offer.tools)
+                await self._read_tools(name)
+                self._tell("tools", name)
         await self.renew(name, desk)
-        # An old worker that only connects again must not undo the tools of a newer one.
-        if not offer.resume_key or name in self._code.workers.unoffered:
-            await self._records.offer(name, offer.tools)
-            await self._read_tools(name)
-            self._tell("tools", name)
+        return desk
+
+    def join(self, name: str, desk: Desk) -> None:
         if self._closed:
             raise shutting_down()
-        return desk
+        self.pools[name].join(desk)
 
     async def renew(self, name: str, desk: Desk) -> None:
         await self._records.renew(desk.id, now_ms() + round(self._sections[name].lease * 1000))
 
     async def _read_tools(self, name: str) -> None:
         # Reads take turns, or an older one could end last and undo a newer.
-        async with self._offering:
+        async with self._reading:
             tools = await self._records.offered(name)
             if tools is not None and self._code.workers.take(name, tools):
                 self._changed(f"workers.{name}")
@@ -131,6 +135,8 @@ class Roster(Observer):
             await asyncio.sleep(lease / BEATS_PER_LEASE)
             if self._leases.shared:
                 await self._read_tools(name)
+            # This write comes first, since a store that takes no writes renews no lease either.
+            await self._records.forget_expired(now_ms())
             orphaned = await self._records.orphaned(name, now_ms())
             # While this node was down, frozen or without its store, no worker could renew a
             # lease here. So each gets a whole lease to come back.
@@ -140,5 +146,4 @@ class Roster(Observer):
                 for worker_id in {call.worker_id for call in orphaned}:
                     log.warning("workers.%s: the worker %s was lost with calls", name, worker_id)
                 await pool.give_up_on(orphaned)
-                await self._records.forget_expired(now_ms())
             last = time.monotonic()
