@@ -5,10 +5,13 @@ import sys
 
 import trustme
 
-from sojourn_server.testing import Reply
+from sojourn_server.cli import trials
+from sojourn_server.config import load
+from sojourn_server.testing import Reply, ScriptedServer
 from tests.cli.support import REFUND
 from tests.harness import ServerProcess
 from tests.operations.support import SECRET
+from tests.workers.support import with_workers, working
 
 MCP = f"""
     [mcp.files]
@@ -91,3 +94,20 @@ def test_a_config_that_does_not_load_is_the_one_line(cli):
     cli.configure("modle = 1")
     (line,) = cli("check", status=1)[0].splitlines()
     assert line.startswith("FAILED  config: ") and "unknown key `modle`" in line
+
+
+async def test_workers_are_shown_as_last_offered_and_a_name_that_is_now_taken_fails(tmp_path):
+    def pay(amount: int) -> str:
+        return "Paid."
+
+    async def tried(**more):
+        results = trials.check(load(with_workers() | more, store=store, model="demo:demo"))
+        return {result.subject: result[1:] async for result in results}["workers shop"]
+
+    store = str(tmp_path / "db")
+    assert await tried() == (True, "no worker has connected yet, and turns will wait for one")
+    server = ScriptedServer([], store=store, **with_workers())
+    async with server, working(server.address, pay):
+        assert await tried() == (True, "tools: 1, as last offered")
+    passed, detail = await tried(tools={"pay": {"python": pay}})
+    assert not passed and "'pay' has the name of another tool" in detail

@@ -18,6 +18,7 @@ from sojourn_server.errors import Fault, StartupError
 from sojourn_server.hooks import Context
 from sojourn_server.models import Models, Unseen
 from sojourn_server.providers import Bindings
+from sojourn_server.store.maintenance.offers import last_offered
 from sojourn_server.store.maintenance.view import open_view
 from sojourn_server.store.schema import NoStore
 from sojourn_server.store.store import is_postgres
@@ -46,7 +47,7 @@ async def check(config: Config) -> AsyncGenerator[Result, None]:
         yield await _attempt("tls", _tls(config))
     if config.telemetry.traces:
         yield await _attempt("traces", _traces(config))
-    async for result in _code_and_mcp(config):
+    async for result in _code_and_tools(config):
         yield result
     agents = config.agents.values()
     models = {model for agent in agents for model in (agent.model, *agent.fallback_models)}
@@ -107,7 +108,7 @@ async def _traces(config: Config) -> str:
         return "the exporter loads; nothing was sent"
 
 
-async def _code_and_mcp(config: Config) -> AsyncIterator[Result]:
+async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
     """Loads what a server would."""
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -133,6 +134,17 @@ async def _code_and_mcp(config: Config) -> AsyncIterator[Result]:
             problems = toolbox.problems(name)
             passed = cause is None and not problems
             yield Result(f"mcp {name}", passed, "; ".join([detail, *problems]))
+        for name in config.workers:
+            yield await _attempt(f"workers {name}", _workers(config, code, name))
+
+
+async def _workers(config: Config, code: UserCode, name: str) -> str:
+    """Tries the stored offer as a server would when its worker connects again."""
+    if not (tools := await last_offered(config, name)):
+        return "no worker has connected yet, and turns will wait for one"
+    code.check_offer(name, tools)
+    code.workers.take(name, tools)
+    return f"tools: {len(tools)}, as last offered"
 
 
 async def _model(config: Config, model: str) -> str:
