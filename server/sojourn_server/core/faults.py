@@ -27,6 +27,7 @@ from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.state import Turn
 from sojourn_server.errors import Fault, internal_fault
+from sojourn_server.slices import pause
 
 Move = Callable[[Draft], Any]
 
@@ -40,6 +41,7 @@ _MOST_MOVES = 20_000
 
 def attempt(draft: Draft, move: Move, *, refusable: bool = False) -> Any:
     """Makes a move whole or not at all. Gives its result, the Fault that refused it, or FAILED."""
+    pause()
     kept = len(draft.events)
     try:
         return move(draft)
@@ -213,7 +215,7 @@ def _strip(state: State) -> None:
     state.effects, state.waits, state.children, state.outboxes = {}, {}, {}, {}
     state.background, state.asking, state.ready_calls, state.working_calls = {}, {}, {}, {}
     state.worker_calls, state.expiries, state.server_waits = {}, {}, []
-    state.compaction_effect = 0
+    state.compaction_effect, state.ended_call = 0, None
     for incoming in state.inbox:
         incoming.guard_effect, incoming.wait_id = 0, ""
     if link := state.link:

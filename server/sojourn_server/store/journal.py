@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sojourn import v1 as pb
+from sojourn_server.clock import Pace
 from sojourn_server.core import faults, features, snapshot  # noqa: F401
 from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.state import State
@@ -264,7 +265,9 @@ class Journal:
         if stored.damaged or state.last_seq > stored.last_seq:
             raise Damaged("the end of the session's journal cannot be found")
         async for events in self.pages(stored.ref.key, state.last_seq, through):
+            pace = Pace()
             for event in events:
+                await pace.breathe()
                 faults.salvage(state, event)
         if state.last_seq < through:
             await self._check_deleted(stored.ref.key, state.last_seq)
