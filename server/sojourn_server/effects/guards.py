@@ -49,9 +49,8 @@ class GuardedLine(Line):
         if not ended.answer:
             return ended
         # JSON can spell a word with escapes, which a guard would not know.
-        text = (
-            schemas.as_json(schemas.parse(ended.answer)) if question.schema_json else ended.answer
-        )
+        text = ended.answer
+        text = schemas.as_json(schemas.parse(text)) if question.schema_json else text
         judgement = await judge_words(self._code, self._agents, self._context, text)
         allowed = judgement.verdict == pb.VERDICT_ALLOW
         return ended if allowed else pb.WaitEnded(outcome=pb.WAIT_OUTCOME_DENIED)

@@ -81,11 +81,8 @@ def isolated(messages: Mapping[int, Message], chosen: Container[int]) -> list[Me
     owed: set[str] = set()
     for seq, message in messages.items():
         calls = {call.id for call in getattr(message, "tool_calls", ())}
-        if (
-            seq in chosen
-            or calls & kept
-            or (isinstance(message, pb.ToolResult) and message.call_id in owed)
-        ):
+        is_owed = isinstance(message, pb.ToolResult) and message.call_id in owed
+        if seq in chosen or calls & kept or is_owed:
             parts.append(message if seq in chosen else withdrawn(message, whole=True))
             owed |= calls
     return [part for part in parts if part is not None]

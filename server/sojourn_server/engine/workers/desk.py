@@ -33,7 +33,8 @@ class Desk:
 
     @property
     def free(self) -> int:
-        if self.draining or self.is_behind:
+        # A closed desk stays in its pool for as long as a write to a frozen worker blocks.
+        if self.draining or self.closed or self.is_behind:
             return 0
         return max(0, self._slots - len(self.tickets) - self.reserved)
 
