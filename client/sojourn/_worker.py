@@ -30,6 +30,7 @@ from sojourn.progress import PacedLine
 DEFAULT_SLOTS = 32
 _LONGEST_PAUSE = 1.0
 _WELCOME_TIMEOUT = 30
+_WATCH_SECONDS = 0.25
 _FRAMING_BYTES = 16
 _CANCELLED = pb.ToolResult(content="It was cancelled.")
 _NO_USE_RETRYING = (
@@ -112,12 +113,26 @@ class Worker:
         """Serves on this event loop until it has drained. It raises if the server refuses it."""
         self._loop, io = asyncio.get_running_loop(), AsyncIO(self._endpoint)
         async with adapter.lifespans(self._lifespan):
+            watching = asyncio.create_task(self._watch_loop())
             try:
                 await self._stay_connected(io)
             finally:
+                watching.cancel()
                 for running in self._calls.values():
                     running.task.cancel()
                 await io.close()
+
+    async def _watch_loop(self) -> None:
+        """Names the true cause of a lost lease, which would otherwise look like a silent server."""
+        while True:
+            began = time.monotonic()
+            await asyncio.sleep(_WATCH_SECONDS)
+            if 0 < self._lease / 3 < (late := time.monotonic() - began - _WATCH_SECONDS):
+                log.warning(
+                    "no heartbeat could be sent for %.1f s: the process was frozen, or an async "
+                    "tool blocked the event loop. Write such a tool with `def`",
+                    late,
+                )
 
     async def _stay_connected(self, io: AsyncIO) -> None:
         pause = 0.0

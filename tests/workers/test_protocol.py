@@ -292,6 +292,25 @@ async def test_the_newest_start_defines_the_tools_and_a_call_of_a_removed_one_en
     assert [tool.name for tool in listed] == ["other", "read_result"]
 
 
+@pytest.mark.parametrize("how", ["drains", "dies"])
+async def test_calls_go_to_the_newest_version_and_back_to_the_old_once_that_has_left(shop, how):
+    client = await shop(lease=1)
+    old = await RawWorker.connect(client, slots=10)
+    wider = PAY.parameters_json.replace('{"amount"', '{"reason": {}, "amount"')
+    new = await RawWorker.connect(client, tools=[{"name": "pay", "parameters_json": wider}, OTHER])
+    await client.submit(send("1 2"))
+    for _ in range(2):
+        await new.answer(await new.next("call"))
+    await ended(client)
+    if how == "drains":
+        await new.send(drain={})
+    else:
+        new.die()
+    await until(lambda: client.ListTools(session_id="s"), lambda listed: PAY in listed.tools)
+    await client.submit(send("3"))
+    assert amount(await old.next("call")) == 3
+
+
 async def test_a_copy_of_the_session_never_runs_the_call_that_a_worker_holds(shop):
     client = await shop(lease=1)
     worker = await RawWorker.connect(client, slots=5)

@@ -2,14 +2,15 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
 import sojourn
-from sojourn_server.testing import ScriptedModel
+from sojourn_server.testing import ScriptedModel, ScriptedServer
 from tests.acting.support import ended, outcomes
 from tests.harness import Client, ServerProcess, command, lasting_port, model_config, send, until
-from tests.workers.support import paying, working
+from tests.workers.support import paying, with_workers, working
 
 
 class Till:
@@ -114,3 +115,30 @@ async def test_a_call_outlives_the_server_and_runs_once(tmp_path, how):
             serving.cancel()
             server.kill()
     assert till.begun == [1, 2] and "Traceback" not in server.log
+
+
+async def test_the_log_names_a_tool_that_blocks_the_loop(caplog):
+    async def pay(amount: int) -> str:
+        time.sleep(1)
+        return "Paid."
+
+    with ScriptedServer(paying, **with_workers(lease=1.5)) as server:
+        async with working(server.address, pay), Client(server.address) as client:
+            await client.run("5")
+            await until(lambda: "blocked the event loop" in caplog.text)
+
+
+async def test_alone_holds_against_a_cancelled_thread_in_another_worker(shop):
+    client, till = await shop(alone=True), Till()
+    async with working(client.address, till.pay), working(client.address, till.pay):
+        await client.submit(send("1"))
+        await until(lambda: till.begun)
+        await client.submit(command(cancel={}))
+        await client.submit(send("2"))
+        await client.until(lambda s: s.waits)
+        other = asyncio.ensure_future(client.run("3", "t"))
+        await until(lambda: 3 in till.begun)
+        assert till.begun == [1, 3]
+        till.go.set()
+        assert (await ended(client)).text == "Paid 2."
+        await other
