@@ -67,7 +67,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
     observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
     effects = runners(store, models, code, bindings)
-    host: Host = Host(config, store, facts, effects, observers, peers.send)
+    host: Host = Host(config, store, facts, effects, observers, quotas.admit, peers.send)
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
     upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)
@@ -75,7 +75,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     api = service.handlers(
         reads := Reads(host, store),
         Conversations(host, store, quotas),
-        Inspection(store, facts, code, models),
+        Inspection(config, store, facts, code, models),
         Operations(scheduler, store.memories),
         Search(store),
         TenantFeed(host, store.notices, reads, bell),

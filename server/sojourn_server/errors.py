@@ -28,7 +28,7 @@ class Code(enum.IntEnum):
 
 
 class Outage(enum.Enum):
-    """How a model's provider is failing, where waiting may help."""
+    """How a model's provider or a tenant's quota holds work up, where waiting may help."""
 
     DOWN = enum.auto()
     BUSY = enum.auto()

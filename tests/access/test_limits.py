@@ -7,6 +7,7 @@ from sojourn import v1 as pb
 from sojourn_server.access import meters
 from sojourn_server.errors import Code
 from sojourn_server.hooks import Block, Review
+from sojourn_server.shares import Places
 from sojourn_server.store.leases import Leases
 from sojourn_server.testing import Call, Gate, Reply
 from tests.access.support import TWO_TENANTS, fault, why, workflow
@@ -62,7 +63,7 @@ def test_a_bucket_refills_by_the_time_it_names_and_saves_up_no_more_than_its_siz
 
 def test_countless_tenants_take_bounded_memory(monkeypatch):
     monkeypatch.setattr(meters, "REMEMBERED_TENANTS", 100)
-    buckets, places = meters.Buckets(), meters.Places(10, shared=True)
+    buckets, places = meters.Buckets(), Places(10)
     for tenant in map(str, range(1000)):
         for spender in (tenant, "busy"):
             buckets.spend(spender, SLOW, 1)
@@ -204,7 +205,7 @@ async def test_a_busy_tenant_leaves_room_and_yields_more_as_its_turns_end(start)
 
     await fill("acme")
     await fill("rival")
-    assert (len(running["acme"]), len(running["rival"])) == (15, 3)
+    assert (len(running["acme"]), len(running["rival"])) == (15, 2)
     for _ in range(15):
         await clients["acme"].submit(command(cancel={}), running["acme"].pop(0))
         await fill("acme")  # it asks first, and still loses ground

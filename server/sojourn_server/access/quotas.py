@@ -1,23 +1,55 @@
-"""Each tenant's limits, and the node's own. They refuse new work and never stop what runs."""
+"""Each tenant's limits, and the node's own. They refuse new work, and hold back what goes on."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from sojourn import v1 as pb
-from sojourn_server.access.meters import Buckets, Places
+from sojourn_server.access.meters import Buckets
 from sojourn_server.config import Config
 from sojourn_server.config.access import Limits
 from sojourn_server.core.authority import Actor
+from sojourn_server.core.context.compaction import Summarise
+from sojourn_server.core.effects import Effect
+from sojourn_server.core.loops.planners import AskModelPlanner
 from sojourn_server.core.machine import Round
+from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.core.units import tokens
+from sojourn_server.core.workflows.providers import CheckAnswer
 from sojourn_server.engine.observers import Observer
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, Outage
+from sojourn_server.shares import Places, Slots
 from sojourn_server.store import SessionRef
 
+LONGEST_HOLD = 30.0
+"""Work waits in memory for a place for so many seconds. Then it is parked, and can hibernate."""
 _DAY = 86_400
 _LONGEST_DELAY = 365 * _DAY
 # This is a guess, since nobody knows when a turn or a stream will end.
 _PLACE_DELAY = 1
+
+
+class TokenQuota:
+    """The only code that knows where the count of a tenant's tokens comes from."""
+
+    def __init__(self, limits: Callable[[str], Limits]) -> None:
+        self._limits = limits
+        self._buckets = Buckets()
+
+    def refusal(self, tenant: str) -> Fault | None:
+        limits = self._limits(tenant)
+        if most := limits.tokens_per_period:
+            period = limits.token_period or _DAY
+            if (delay := self._buckets.wait(tenant, most / period, most)) > 0:
+                problem = f"the tenant has spent its {most} tokens per {period:g} s"
+                return _exhausted("TOKEN_QUOTA", problem, delay)
+        return None
+
+    def spend(self, tenant: str, costs: list[pb.Usage]) -> None:
+        limits = self._limits(tenant)
+        if limits.tokens_per_period and (spent := sum(map(tokens, costs))):
+            rate = limits.tokens_per_period / (limits.token_period or _DAY)
+            self._buckets.spend(tenant, rate, spent)
 
 
 class Quotas(Observer):
@@ -25,9 +57,13 @@ class Quotas(Observer):
         shared = config.has_many_tenants
         self._defaults = defaults = config.tenant_defaults
         self._tenants = {name: limits.over(defaults) for name, limits in config.tenants.items()}
-        self._requests, self._tokens = Buckets(), Buckets()
+        self._judges = {name for name, check in config.checks.items() if check.judge}
+        self._requests, self._tokens = Buckets(), TokenQuota(self._limits)
         self._streams = Places(config.max_streams, shared=shared)
-        self._turns = Places(config.max_running_turns, shared=shared)
+        # Every running session counts against new commands. Only one with work of its own holds
+        # a place, so a parent never keeps one from the children that it waits for.
+        self._running = Places(config.max_running_turns)
+        self._places = Slots(config.max_running_turns, shared=shared, most=self._most_turns)
 
     def take_request(self, tenant: str) -> None:
         limits = self._limits(tenant)
@@ -40,9 +76,11 @@ class Quotas(Observer):
 
     @contextlib.contextmanager
     def stream(self, tenant: str) -> Iterator[None]:
-        most = self._limits(tenant).max_streams
-        if fault := _no_room(self._streams, tenant, most, "STREAM_LIMIT", "open streams"):
-            raise fault
+        most, held = self._limits(tenant).max_streams, self._streams.held(tenant)
+        if most and held >= most:
+            raise _at_limit("STREAM_LIMIT", most, "open streams")
+        if not self._streams.has_room(tenant):
+            raise _overloaded("open streams")
         self._streams.take(tenant, holder := object())
         try:
             yield
@@ -51,43 +89,77 @@ class Quotas(Observer):
 
     def refusals(self, tenant: str) -> tuple[Fault | None, Fault | None]:
         """Why the tenant may start no work, and why it may not set one more session running."""
-        limits, no_quota = self._limits(tenant), None
-        if most := limits.tokens_per_period:
-            period = limits.token_period or _DAY
-            if (delay := self._tokens.wait(tenant, most / period, most)) > 0:
-                problem = f"the tenant has spent its {most} tokens per {period:g} s"
-                no_quota = _exhausted("TOKEN_QUOTA", problem, delay)
-        places = limits.max_running_turns
-        return no_quota, _no_room(self._turns, tenant, places, "TURN_LIMIT", "running turns")
+        running = self._running.held(tenant)
+        most = self._most_turns(tenant)
+        fits = not (most and running >= most) and self._places.would_fit(tenant, running)
+        return self._tokens.refusal(tenant), None if fits else self._no_place(tenant, running)
+
+    async def admit(self, ref: SessionRef, effect: Effect) -> None:
+        """Holds back an effect that asks a model. What it raises is waited out like an outage."""
+        if not self._asks_model(effect):
+            return
+        if not (self._tokens.refusal(ref.tenant) or self._places.try_to_take(*ref.name)):
+            try:
+                async with asyncio.timeout(LONGEST_HOLD):
+                    await self._places.wait_for(*ref.name)
+            except TimeoutError:
+                no_place = self._no_place(ref.tenant, self._places.held(ref.tenant))
+                no_place.outage = Outage.BUSY
+                raise no_place from None
+        # Those that went before may have spent the last tokens meanwhile.
+        if no_tokens := self._tokens.refusal(ref.tenant):
+            no_tokens.outage = Outage.DOWN
+            raise no_tokens
 
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
         # The place is taken before the commit, or all the sends in one would pass together.
-        if ack.turn or ack.loop:
-            self._turns.take(ref.tenant, ref.id)
+        if (ack.turn or ack.loop) and not self._running.holds(*ref.name):
+            self._running.take(*ref.name)
+            self._places.try_to_take(*ref.name)
 
     def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
-        if decided.listing.status == pb.SESSION_STATUS_RUNNING:
-            self._turns.take(ref.tenant, ref.id)
-        else:
-            self._turns.leave(ref.tenant, ref.id)
-        limits = self._limits(ref.tenant)
-        if limits.tokens_per_period and (spent := sum(map(tokens, decided.costs))):
-            rate = limits.tokens_per_period / (limits.token_period or _DAY)
-            self._tokens.spend(ref.tenant, rate, spent)
+        if decided.costs:
+            self._tokens.spend(ref.tenant, decided.costs)
+        if decided.listing.status != pb.SESSION_STATUS_RUNNING:
+            self.released(ref)
+            return
+        self._running.take(*ref.name)
+        if not decided.state.has_own_work or self._owes_place(ref, decided):
+            self._places.leave(*ref.name)
 
     def released(self, ref: SessionRef) -> None:
-        self._turns.leave(ref.tenant, ref.id)
+        self._running.leave(*ref.name)
+        self._places.leave(*ref.name)
+
+    def _owes_place(self, ref: SessionRef, decided: Round) -> bool:
+        """A session with a long queue goes to the back of the line after each turn."""
+        if not (self._places.is_wanted and self._places.holds(*ref.name)):
+            return False
+        return any(event.HasField("turn_finished") for event in decided.events)
+
+    def _asks_model(self, effect: Effect) -> bool:
+        if isinstance(effect, CheckAnswer):
+            return any(pin.provider in self._judges for pin in (effect.pin, *effect.required))
+        return isinstance(effect, (ModelCall, Summarise, AskModelPlanner))
+
+    def _no_place(self, tenant: str, held: int) -> Fault:
+        if (most := self._most_turns(tenant)) and held >= most:
+            return _at_limit("TURN_LIMIT", most, "running turns")
+        return _overloaded("running turns")
+
+    def _most_turns(self, tenant: str) -> int | None:
+        return self._limits(tenant).max_running_turns
 
     def _limits(self, tenant: str) -> Limits:
         return self._tenants.get(tenant, self._defaults)
 
 
-def _no_room(places: Places, tenant: str, most: int | None, reason: str, what: str) -> Fault | None:
-    if most and places.held(tenant) >= most:
-        return _exhausted(reason, f"the tenant is at its limit of {most} {what}", _PLACE_DELAY)
-    if not places.has_room(tenant):
-        return _exhausted("OVERLOADED", f"the server has no room for more {what}", _PLACE_DELAY)
-    return None
+def _at_limit(reason: str, most: int, what: str) -> Fault:
+    return _exhausted(reason, f"the tenant is at its limit of {most} {what}", _PLACE_DELAY)
+
+
+def _overloaded(what: str) -> Fault:
+    return _exhausted("OVERLOADED", f"the server has no room for more {what}", _PLACE_DELAY)
 
 
 def _exhausted(reason: str, problem: str, delay: float) -> Fault:

@@ -2,6 +2,7 @@
 
 from sojourn import v1 as pb
 from sojourn_server.api.paging import fitting
+from sojourn_server.config import Config
 from sojourn_server.core import checks, inputs, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
@@ -11,11 +12,15 @@ from sojourn_server.effects.history import History
 from sojourn_server.effects.model import whole_prompt
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.models import Models
+from sojourn_server.shares import TENANT
 from sojourn_server.store import Store
 
 
 class Inspection:
-    def __init__(self, store: Store, facts: FactFinder, code: UserCode, models: Models) -> None:
+    def __init__(
+        self, config: Config, store: Store, facts: FactFinder, code: UserCode, models: Models
+    ) -> None:
+        self._many_tenants = config.has_many_tenants
         self._store = store
         self._facts = facts
         self._code = code
@@ -40,6 +45,8 @@ class Inspection:
         events = [*await journal.at(ref.key, call.selection.seqs), *rehearsed.events]
         history = History(journal, ref.key, rehearsed.blobs)
         history.note([views.previewed(e) for e in events if e.seq in call.selection.seqs], state)
+        if self._many_tenants:
+            TENANT.set(actor.tenant)
         prompt, *_ = await whole_prompt(self._code, call, history)
         body_json = self._models.render(prompt).decode()
         response = pb.PreviewRequestResponse(model=prompt.profile.model, body_json=body_json)

@@ -50,12 +50,12 @@ def failure_text(failure: pb.Failure) -> str:
 def outage_text(outage: pb.OutageWait) -> str:
     """Says in one line which provider is out, how long the turn will wait for it, and why."""
     state = "busy" if outage.failure.reason == "PROVIDER_RATE_LIMITED" else "down"
+    what = f"The provider of {exact(outage.model)} is {state}"
+    if outage.failure.reason in ("TOKEN_QUOTA", "TURN_LIMIT", "OVERLOADED"):
+        what = "A limit of the server holds the turn back"
     limit = when(outage.give_up_time)
     patience = f"until {limit}" if limit else "for as long as it takes"
-    return (
-        f"The provider of {exact(outage.model)} is {state}. Waiting {patience}. "
-        f"Cause: {brief(outage.failure.message, 300)}"
-    )
+    return f"{what}. Waiting {patience}. Cause: {brief(outage.failure.message, 300)}"
 
 
 def outage_among(waits: Iterable[pb.Wait]) -> pb.Wait | None:

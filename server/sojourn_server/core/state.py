@@ -108,6 +108,15 @@ class State:
         return any(began.turn and seq not in self.asking for seq, began in self.effects.items())
 
     @property
+    def has_own_work(self) -> bool:
+        """Whether anything runs for it, besides its children and its messages to relatives."""
+        for seq, began in self.effects.items():
+            is_message = began.HasField("order_given") or began.HasField("report_made")
+            if not is_message and seq not in self.asking:
+                return True
+        return False
+
+    @property
     def is_unattended(self) -> bool:
         """Whether no client waits for the work at hand, as with a loop or a workflow."""
         if (turn := self.active) is None:

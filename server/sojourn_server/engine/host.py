@@ -15,7 +15,7 @@ from sojourn_server.engine.deletion import Eraser
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.session import LiveSession
-from sojourn_server.engine.tasks import Launcher
+from sojourn_server.engine.tasks import Admit, Launcher
 from sojourn_server.errors import Fault, moved, shutting_down
 from sojourn_server.store import Commit, SessionRef, Store
 from sojourn_server.store.leases import Elsewhere
@@ -31,6 +31,7 @@ class Host:
         fact_finder: FactFinder,
         runners: Runners,
         observers: Observers,
+        admit: Admit,
         send_to_peer: Callable[[Elsewhere, pb.DeliverRequest], Awaitable[pb.DeliverResponse]],
     ) -> None:
         self.draining = False
@@ -38,7 +39,9 @@ class Host:
         self._config = config
         self._store = store
         self._fact_finder = fact_finder
-        self._launcher = Launcher(runners, self.deliver, store.leases, observers)
+        self._launcher = Launcher(
+            runners, self.deliver, store.leases, observers, admit, config.has_many_tenants
+        )
         self._observers = observers
         self._send_to_peer = send_to_peer
         self._sessions: dict[tuple[str, str], LiveSession] = {}

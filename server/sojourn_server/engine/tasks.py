@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, field, replace
 
 from sojourn_server.core.calls.dispatch import RunTool
@@ -19,12 +19,16 @@ from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.preview import Pacer, Preview
 from sojourn_server.errors import Fault, internal_fault
 from sojourn_server.models import Sink, Unseen
+from sojourn_server.shares import TENANT
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.leases import Leases
 
 STORE_RETRY = 0.5
 _CLEANUP_TIMEOUT = 6
 log = logging.getLogger(__name__)
+
+Admit = Callable[[SessionRef, Effect], Awaitable[None]]
+"""Returns once the tenant's limits let an effect run, or raises the Fault that it ends with."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +39,19 @@ class Launcher:
     deliver: Deliverer
     leases: Leases
     observers: Observers
+    admit: Admit
+    many_tenants: bool
     pacer: Pacer = field(default_factory=Pacer)
 
     async def outcome(
         self, ref: SessionRef, effect: Effect, history: History, sink: Sink
     ) -> object:
+        if self.many_tenants:
+            TENANT.set(ref.tenant)
+        try:
+            await self.admit(ref, effect)
+        except Fault as refusal:
+            return Failed.of(refusal)
         await self.leases.confirm()
         while True:
             try:

@@ -10,8 +10,8 @@ from sojourn_server.engine.deletion import Eraser
 from sojourn_server.engine.retention import Retention
 from sojourn_server.engine.scheduler import Scheduler
 from sojourn_server.engine.waker import PAGE, Visit, Waker
-from sojourn_server.errors import Code, Fault
-from sojourn_server.store import Store
+from sojourn_server.errors import Code
+from sojourn_server.store import SessionRef, Store
 
 
 class Upkeep:
@@ -82,11 +82,12 @@ class Upkeep:
 
     async def _wake_needy(self, visit: Visit) -> None:
         """Wakes every session that has work or waits for a provider. Raises if one must wait."""
-        after, faults = 0, list[Fault]()
-        while refs := await self._store.directory.needing_server(after, PAGE):
-            faults += await self._waker.each(refs, visit)
-            after = refs[-1].key
-        for fault in faults:
+        # All are read first, so that one tenant's backlog does not stand before the others'.
+        after, refs = 0, list[SessionRef]()
+        while page := await self._store.directory.needing_server(after, PAGE):
+            refs += page
+            after = page[-1].key
+        for fault in await self._waker.each(refs, visit):
             # Only these faults pass. A damaged session must not hold up what comes next.
             if fault.code == Code.UNAVAILABLE:
                 raise fault

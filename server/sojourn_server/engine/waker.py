@@ -10,6 +10,7 @@ from sojourn_server.core.input import Input
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault
+from sojourn_server.shares import Line
 from sojourn_server.store import SessionRef
 from sojourn_server.store.leases import Elsewhere
 
@@ -24,23 +25,29 @@ Visit = Callable[[SessionRef], Awaitable[object]]
 class Waker:
     def __init__(self, session: Callable[[str, str], LiveSession], at_once: int) -> None:
         self._session = session
-        self._at_once = at_once
+        self.at_once = at_once
 
     async def each(self, refs: Sequence[SessionRef], visit: Visit) -> list[Fault]:
-        """Returns a fault for each session that did not wake. Another node's is not one."""
-        waiting, faults = iter(refs), list[Fault]()
+        """Tenants take turns. Returns a fault for each session that did not wake."""
+        waiting, faults = Line((ref.tenant, ref) for ref in refs), list[Fault]()
 
         async def work() -> None:
-            for ref in waiting:
-                try:
-                    await visit(ref)
-                except Fault as fault:
-                    if fault.code != Code.NOT_FOUND and not isinstance(fault, Elsewhere):
-                        log.warning("session %r did not wake: %s", ref.id, fault)
-                        faults.append(fault)
+            while waiting:
+                if fault := await self.one(waiting.pop(), visit):
+                    faults.append(fault)
 
-        await asyncio.gather(*(work() for _ in range(min(len(refs), self._at_once))))
+        await asyncio.gather(*(work() for _ in range(min(len(refs), self.at_once))))
         return faults
+
+    async def one(self, ref: SessionRef, visit: Visit) -> Fault | None:
+        """Says why the session did not wake. Another node's, or one that is gone, is no fault."""
+        try:
+            await visit(ref)
+        except Fault as fault:
+            if fault.code != Code.NOT_FOUND and not isinstance(fault, Elsewhere):
+                log.warning("session %r did not wake: %s", ref.id, fault)
+                return fault
+        return None
 
     def briefly(self, item: Input[None]) -> Visit:
         """A session holds its place until the input's round is on disk."""

@@ -23,6 +23,7 @@ from sojourn_server.models.keys import Keys, Proof
 from sojourn_server.models.prompt import ModelError, Transient
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.sse import MAX_EVENT_BYTES
+from sojourn_server.shares import Slots
 from sojourn_server.text import without_secrets
 
 CONNECT_SECONDS = 10
@@ -52,7 +53,7 @@ class Endpoint:
         except ValueError as error:
             raise misconfigured(str(error)) from None
         self.keys = Keys(provider, dialect.key_header)
-        self.slots = asyncio.Semaphore(provider.max_concurrent)
+        self.slots = Slots(provider.max_concurrent)
         self.reached = False
         """Whether the provider has ever answered. If not, its address is probably mistyped."""
         try:

@@ -1,8 +1,9 @@
 """Keeps one provider's outages and rate limits from multiplying the load on it.
 
 A model that works has no record here. One that fails gets a `Strain`, which all sessions share.
-Under a rate limit, requests then queue and go out at a pace that is learned as TCP learns its
-own. Under an outage the model is down, and only one request now and then finds out if it is back.
+Under a rate limit, requests then queue, with tenants taking turns, and go out at a pace that is
+learned as TCP learns its own. Under an outage the model is down, and only one request now and then
+finds out if it is back.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from typing import Self
 from sojourn_server.errors import Outage
 from sojourn_server.models.failures import is_outage, is_rate_limit, recast
 from sojourn_server.models.prompt import ModelError
+from sojourn_server.shares import Slots
 
 LONGEST_HOLD = 10.0
 """A request waits here for so many seconds without progress. A longer wait parks its turn."""
@@ -53,7 +55,7 @@ class Strain:
     """How many requests the provider has accepted since the rate was last lowered."""
     slowed_at: float = 0
     next_at: float = 0
-    line: asyncio.Lock = field(default_factory=asyncio.Lock)
+    line: Slots = field(default_factory=lambda: Slots(1))
 
     @property
     def widespread(self) -> bool:
@@ -68,7 +70,7 @@ class Throttle:
 
     def inherit(self, earlier: Self) -> None:
         self._strains = {
-            model: replace(strain, conversations=set(strain.conversations), line=asyncio.Lock())
+            model: replace(strain, conversations=set(strain.conversations), line=Slots(1))
             for model, strain in earlier._strains.items()
         }
 
@@ -131,7 +133,7 @@ class Throttle:
         strain.served_at = time.monotonic()
         strain.failures = strain.trial_pause = strain.trial_at = 0
         strain.conversations.clear()
-        if strain.served_at - strain.failed_at > _FORGET_AFTER and not strain.line.locked():
+        if strain.served_at - strain.failed_at > _FORGET_AFTER and strain.line.free:
             del self._strains[model]
 
     def failed(self, model: str, failure: ModelError, conversation: str, sent_at: float) -> bool:

@@ -20,6 +20,7 @@ from sojourn_server.providers import calls, readings, sections
 from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider, Required
 from sojourn_server.providers.readings import Judged
 from sojourn_server.providers.results import ProviderRefused, ProviderUnavailable, Trouble
+from sojourn_server.shares import Slots
 from sojourn_server.text import describe
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ class _Bound(NamedTuple):
     provider: Provider
     unsubscribe: Callable[[], object]
     timeout: float
-    places: asyncio.Semaphore
+    places: Slots
 
 
 class _Use(NamedTuple):
@@ -64,7 +65,7 @@ class Bindings:
         adapted = sections.adapt(self._config, name, provider)
         section = self._config.checks.get(name) or self._config.evidence.get(name) or Binding()
         unsubscribe = adapted.subscribe(functools.partial(self._announce, name))
-        places = asyncio.Semaphore(section.max_parallel)
+        places = Slots(section.max_parallel)
         self._replace(name, _Bound(adapted, unsubscribe, section.timeout, places))
 
     def unbind(self, name: str) -> None:

@@ -62,7 +62,7 @@ _UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     has_loops = excluded.has_loops, due_ms = excluded.due_ms, changed_ms = excluded.changed_ms"""
 _UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?)
     ON CONFLICT (session) DO UPDATE SET state = excluded.state"""
-_UPSERT_WORKER_CALL = """INSERT INTO worker_calls VALUES (?, ?, ?, ?, ?, ?)
+_UPSERT_WORKER_CALL = """INSERT INTO worker_calls VALUES (?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (session, wait) DO UPDATE SET holder = excluded.holder"""
 _DELETE_WORKER_CALL = "DELETE FROM worker_calls WHERE session = ? AND wait = ?"
 DELETE_WORKER_CALLS = "DELETE FROM worker_calls WHERE session = ?"
@@ -90,7 +90,7 @@ def writes_of(commit: Commit) -> list[Write]:
         writes.append((_INSERT_BLOB, [(tenant, blob_id, data)]))
         writes.append((_INSERT_BLOB_REF, [(key, tenant, blob_id, seq)]))
     if calls := commit.worker_calls.items():
-        rows = [(key, wait_id, *call, commit.time_ms) for wait_id, call in calls if call]
+        rows = [(key, wait_id, *call, commit.time_ms, tenant) for wait_id, call in calls if call]
         writes.append((_UPSERT_WORKER_CALL, rows))
         writes.append(
             (_DELETE_WORKER_CALL, [(key, wait_id) for wait_id, call in calls if not call])

@@ -110,9 +110,10 @@ MIGRATIONS: list[list[str]] = [
             tool TEXT NOT NULL,
             holder TEXT NOT NULL,
             since_ms {int64} NOT NULL,
+            tenant TEXT NOT NULL,
             PRIMARY KEY (session, wait)
         ) {clustered}""",
-        "CREATE INDEX worker_calls_in_order ON worker_calls (name, holder, since_ms)",
+        "CREATE INDEX worker_calls_in_order ON worker_calls (name, holder, tenant, since_ms)",
         "CREATE TABLE workers (id TEXT PRIMARY KEY, expire_ms {int64} NOT NULL)",
         "CREATE TABLE worker_tools (name TEXT PRIMARY KEY, body {bytes} NOT NULL)",
     ],

@@ -10,6 +10,12 @@ from sojourn_server.store.writer import Writer
 
 _CALLS = """SELECT s.key, s.tenant, s.id, c.wait, c.tool, c.holder
     FROM worker_calls c CROSS JOIN sessions s WHERE s.key = c.session AND c.name = ?"""
+# It hops from tenant to tenant along the index, so that a long backlog costs nothing.
+_WAITING_TENANTS = """WITH RECURSIVE tenants (found) AS (
+        SELECT min(tenant) FROM worker_calls WHERE name = ? AND holder = '' UNION ALL
+        SELECT (SELECT min(tenant) FROM worker_calls WHERE name = ? AND holder = ''
+            AND tenant > found) FROM tenants WHERE found IS NOT NULL
+    ) SELECT found FROM tenants WHERE found IS NOT NULL"""
 _RENEW = """INSERT INTO workers VALUES (?, ?)
     ON CONFLICT (id) DO UPDATE SET expire_ms = excluded.expire_ms"""
 _OFFER = """INSERT INTO worker_tools VALUES (?, ?)
@@ -44,14 +50,18 @@ class WorkerRecords:
         rows = await self._database.fetch(f"{_CALLS} AND {more}", name, *given)
         return [IndexedCall(SessionRef(*row[:3]), *row[3:]) for row in rows]
 
+    async def waiting_tenants(self, name: str) -> list[str]:
+        rows = await self._database.fetch(_WAITING_TENANTS, name, name)
+        return [row[0] for row in rows]
+
     async def waiting(
-        self, name: str, tools: Collection[str], skipped: Collection[int], limit: int
+        self, name: str, tenant: str, tools: Collection[str], skipped: Collection[int], limit: int
     ) -> list[IndexedCall]:
-        """The oldest calls of these tools that no worker holds, outside the `skipped` sessions."""
+        """A tenant's oldest calls of these tools that wait, outside the `skipped` sessions."""
         outside = f"AND c.session NOT IN ({marks(len(skipped))})" if skipped else ""
-        more = f"c.holder = '' AND c.tool IN ({marks(len(tools))}) {outside}"
+        more = f"c.holder = '' AND c.tenant = ? AND c.tool IN ({marks(len(tools))}) {outside}"
         return await self._calls(
-            name, f"{more} ORDER BY c.since_ms LIMIT ?", *tools, *skipped, limit
+            name, f"{more} ORDER BY c.since_ms LIMIT ?", tenant, *tools, *skipped, limit
         )
 
     async def held(self, name: str, worker_id: str) -> list[IndexedCall]:

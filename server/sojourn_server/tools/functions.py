@@ -14,7 +14,7 @@ from sojourn_server.config.fields import Function
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Context
 from sojourn_server.text import describe
-from sojourn_server.tools.threads import MAX_THREADS, Threads
+from sojourn_server.tools.threads import Threads
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class _Invocation:
 
     def expire(self, timeout: float) -> None:
         if self._awaits_thread:
-            self._fail(FunctionFailed(f"not run: {MAX_THREADS} earlier calls have yet to return"))
+            self._fail(FunctionFailed("not run: too many earlier calls have yet to return"))
         else:
             self._fail(FunctionTimedOut(f"timed out after {timeout:g} s"))
 
@@ -134,7 +134,11 @@ class _Invocation:
         self._awaits_thread = True
         running = await threads.start(self._begin)
         self._awaits_thread = False
-        value, error = await running
+        try:
+            value, error = await running
+        except asyncio.CancelledError:
+            threads.abandon(running)
+            raise
         if error is not None:
             raise error
         return value

@@ -12,7 +12,7 @@ from sojourn_server.tools import results
 from sojourn_server.tools.names import check_name
 from sojourn_server.tools.review import Review
 from sojourn_server.tools.stragglers import Straggler, Stragglers
-from sojourn_server.tools.threads import MAX_THREADS, Threads
+from sojourn_server.tools.threads import Threads
 from sojourn_server.tools.tool import Tool
 
 
@@ -43,7 +43,7 @@ def python_tool(name: str, section: PythonTool, folder: str, stragglers: Straggl
         if call.began:
             return results.unknown(f"timed out after {section.timeout:g} s")
         return results.failed(
-            f"Not run: none of its {MAX_THREADS} threads came free in {section.timeout:g} s."
+            f"Not run: earlier calls kept all of its threads for {section.timeout:g} s."
         )
 
     definition = pb.ToolDefinition(

@@ -20,6 +20,8 @@ from sojourn_server.errors import Code, Fault, Outage
 MAX_OVERFLOWS = 2
 """How many times one model call may overflow, and be tried again after a summary."""
 _LONGEST_PAUSE_MS = 30_000
+# A quota may be raised long before it would have refilled.
+_LONGEST_QUOTA_PAUSE_MS = 300_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,7 @@ def reply_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
 
 
 def wait_or_fail(draft: Draft, failed: Failed) -> None:
-    """Parks the turn until its provider may be back, unless its sender's patience ends first."""
+    """Parks the turn until its provider or its quota may be back, unless patience ends first."""
     state, turn, now_ms = draft.state, draft.state.turn, draft.now_ms
     if failed.outage is None or draft.policy.missing(state):
         turns.fail_turn(draft, failed.failure)
@@ -102,7 +104,10 @@ def outage_pause_ms(draft: Draft, earlier_pauses: int, failure: pb.Failure) -> i
     """It doubles each time, and differs between sessions so that they do not come back as one."""
     pause_ms = min(1000 << min(earlier_pauses, 10), _LONGEST_PAUSE_MS)
     spread = zlib.crc32(f"{draft.session_id} {draft.next_seq}".encode()) % (pause_ms // 2)
-    return max(pause_ms // 2, millis(failure.retry_delay)) + spread
+    asked_ms = millis(failure.retry_delay)
+    if failure.reason == "TOKEN_QUOTA":
+        asked_ms = min(asked_ms, _LONGEST_QUOTA_PAUSE_MS)
+    return max(pause_ms // 2, asked_ms) + spread
 
 
 def is_parked(draft: Draft) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.engine.workers.desk import Desk
+from sojourn_server.engine.workers.rota import Rota
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store import SessionRef
 from sojourn_server.store.workers import IndexedCall, WorkerRecords, ticket_of, wait_id_of
@@ -25,7 +26,13 @@ Exchange = Callable[[pb.DeliverRequest], Awaitable[pb.DeliverResponse]]
 
 class Pool:
     def __init__(
-        self, name: str, records: WorkerRecords, exchange: Exchange, pass_on: Callable[[], None]
+        self,
+        name: str,
+        records: WorkerRecords,
+        exchange: Exchange,
+        pass_on: Callable[[], None],
+        *,
+        shared: bool,
     ) -> None:
         """`pass_on` tells the other nodes that there are calls which this one cannot place."""
         self.desks: dict[str, Desk] = {}
@@ -33,10 +40,12 @@ class Pool:
         self._records = records
         self._exchange = exchange
         self._pass_on = pass_on
+        self._shared = shared
+        self._rota = Rota(name, records, shared=shared)
         self._bell = asyncio.Event()
         self._backlog = False
         # A session is asked for calls once at a time, or two answers could both hold one call.
-        self._asked: set[int] = set()
+        self._asked: dict[SessionRef, int] = {}
         self._unhelpful: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -60,7 +69,9 @@ class Pool:
     def offered(self, tools: Sequence[str]) -> None:
         """Calls of these tools have just begun to wait."""
         wanted = set(tools)
-        if sum(desk.free for desk in self.desks.values() if wanted <= desk.tools) < len(tools):
+        free = sum(desk.free for desk in self.desks.values() if wanted <= desk.tools)
+        # A free slot may be kept for another tenant.
+        if self._shared or free < len(tools):
             self._pass_on()
         self.ring()
 
@@ -80,21 +91,34 @@ class Pool:
         if not (limit := min(sum(desk.free for desk in free), _MOST_AT_ONCE - len(self._asked))):
             return
         tools = frozenset[str]().union(*(desk.tools for desk in free))
-        skipped = self._asked | self._unhelpful
-        calls = await self._records.waiting(self._name, tools, skipped, limit + 1)
+        skipped = {ref.key for ref in self._asked} | self._unhelpful
+        room = sum(desk.free for desk in free)
+        calls, more = await self._rota.next_calls(tools, skipped, self._held(), room, limit)
         by_session: dict[SessionRef, list[str]] = collections.defaultdict(list)
-        for call in calls[:limit]:
+        for call in calls:
             by_session[call.ref].append(call.tool)
         placed = sum(self._share_out(ref, wanted) for ref, wanted in by_session.items())
         some_are_full = len(free) < len(self.desks)
-        self._backlog = bool(skipped) or some_are_full or placed < len(calls)
-        if placed < len(calls) and not any(desk.free for desk in self.desks.values()):
+        more |= placed < len(calls)
+        self._backlog = bool(skipped) or some_are_full or more
+        # A node that has placed nothing stays silent, or two full ones would ring each other.
+        if more and placed and (self._shared or not any(d.free for d in self.desks.values())):
             self._pass_on()
+
+    def _held(self) -> collections.Counter[str]:
+        """How many of this node's slots each tenant fills, or is about to."""
+        if not self._shared:
+            return collections.Counter()
+        refs = (ref for desk in self.desks.values() for ref in desk.tickets.values())
+        held = collections.Counter(ref.tenant for ref in refs if ref)
+        for ref, most in self._asked.items():
+            held[ref.tenant] += most
+        return held
 
     def _share_out(self, ref: SessionRef, tools: list[str]) -> int:
         """Gives a session's calls to the freest worker, and says how many. It leaves the rest."""
         able = [desk for desk in self.desks.values() if desk.free and tools[0] in desk.tools]
-        if not able or ref.key in self._asked:
+        if not able or ref in self._asked:
             return 0
         desk = max(able, key=lambda desk: desk.free)
         most = min(desk.free, sum(tool in desk.tools for tool in tools))
@@ -102,7 +126,7 @@ class Pool:
         return most
 
     def _ask(self, desk: Desk, ref: SessionRef, most: int) -> None:
-        self._asked.add(ref.key)
+        self._asked[ref] = most
         # Even a request for no new call keeps a draining worker until the answer is in.
         desk.reserved += max(most, 1)
         self.spawn(self._take(desk, ref, most))
@@ -116,7 +140,7 @@ class Pool:
         except Fault as fault:
             log.debug("session %r gave a worker no call: %s", ref.id, fault)
         finally:
-            self._asked.discard(ref.key)
+            self._asked.pop(ref, None)
             desk.reserved -= max(most, 1)
         for call in calls:
             call.ticket = ticket_of(ref, call.ticket)
@@ -138,7 +162,7 @@ class Pool:
             elif ticket in desk.tickets:
                 desk.tickets[ticket] = held[ticket]
         for ticket, ref in held.items():
-            if ticket not in desk.tickets and ticket not in before and ref.key not in self._asked:
+            if ticket not in desk.tickets and ticket not in before and ref not in self._asked:
                 self._ask(desk, ref, 0)
 
     async def settle(self, desk: Desk, result: pb.WorkerResult) -> None:

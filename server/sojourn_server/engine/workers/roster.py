@@ -34,7 +34,13 @@ class Roster(Observer):
     ) -> None:
         """`changed` is told the name of a section whose tools have changed."""
         self.pools = {
-            name: Pool(name, store.workers, exchange, functools.partial(self._tell, "calls", name))
+            name: Pool(
+                name,
+                store.workers,
+                exchange,
+                functools.partial(self._tell, "calls", name),
+                shared=config.has_many_tenants,
+            )
             for name in config.workers
         }
         self._sections = config.workers
