@@ -131,6 +131,7 @@ class Assignment(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    ALLOWANCE_FIELD_NUMBER: builtins.int
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """The task. The child sees nothing else of its parent's conversation."""
@@ -151,6 +152,10 @@ class Assignment(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Its labels, which are its parent's, if this creates it."""
 
+    @property
+    def allowance(self) -> global___Allowance:
+        """What it may use, besides its own limits."""
+
     def __init__(
         self,
         *,
@@ -159,11 +164,36 @@ class Assignment(google.protobuf.message.Message):
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         parent: global___Parent | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        allowance: global___Allowance | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent", "input", b"input", "options", b"options", "parent", b"parent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "input", b"input", "metadata", b"metadata", "options", b"options", "parent", b"parent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "options", b"options", "parent", b"parent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "metadata", b"metadata", "options", b"options", "parent", b"parent"]) -> None: ...
 
 global___Assignment = Assignment
+
+@typing.final
+class Allowance(google.protobuf.message.Message):
+    """The part of its own budget that a parent sets aside for a child and all the sessions under it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    SUBAGENTS_FIELD_NUMBER: builtins.int
+    tokens: builtins.int
+    """The most input and output tokens together."""
+    subagents: builtins.int
+    """The most subagents under the child, at any depth. Unset leaves it to the child's agent."""
+    def __init__(
+        self,
+        *,
+        tokens: builtins.int = ...,
+        subagents: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_subagents", b"_subagents", "subagents", b"subagents"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_subagents", b"_subagents", "subagents", b"subagents", "tokens", b"tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_subagents", b"_subagents"]) -> typing.Literal["subagents"] | None: ...
+
+global___Allowance = Allowance
 
 @typing.final
 class Report(google.protobuf.message.Message):
@@ -195,6 +225,7 @@ class Report(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
     ENDED_WAITS_FIELD_NUMBER: builtins.int
+    SUBAGENTS_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child."""
     number: builtins.int
@@ -203,6 +234,8 @@ class Report(google.protobuf.message.Message):
     """The latest order that the child has taken."""
     waiting: builtins.bool
     """Whether it can do nothing until one of its waits ends."""
+    subagents: builtins.int
+    """With the result: how many subagents it had under it, at any depth."""
     @property
     def waits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.wait_pb2.Wait]:
         """Its waits, and its own children's."""
@@ -230,9 +263,10 @@ class Report(google.protobuf.message.Message):
         usage: sojourn.v1.common_pb2.Usage | None = ...,
         result: sojourn.v1.turn_pb2.TurnResult | None = ...,
         ended_waits: collections.abc.Mapping[builtins.str, sojourn.v1.wait_pb2.WaitOutcome.ValueType] | None = ...,
+        subagents: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "ended_waits", b"ended_waits", "number", b"number", "order", b"order", "result", b"result", "usage", b"usage", "waiting", b"waiting", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "ended_waits", b"ended_waits", "number", b"number", "order", b"order", "result", b"result", "subagents", b"subagents", "usage", b"usage", "waiting", b"waiting", "waits", b"waits"]) -> None: ...
 
 global___Report = Report
 

@@ -100,12 +100,15 @@ class WorkflowDefinition(google.protobuf.message.Message):
     OUTPUT_FIELD_NUMBER: builtins.int
     MAX_PARALLEL_FIELD_NUMBER: builtins.int
     PARTICIPANTS_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name in the server's config."""
     output: builtins.str
     """The step whose output is the workflow's. Empty means an object of every step's, by name."""
     max_parallel: builtins.int
     """The most steps under way at once."""
+    max_tokens: builtins.int
+    """The most tokens for all of its participants and checks together, or 0 for no limit."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepDefinition]:
         """Each after the steps that it needs."""
@@ -122,8 +125,9 @@ class WorkflowDefinition(google.protobuf.message.Message):
         output: builtins.str = ...,
         max_parallel: builtins.int = ...,
         participants: collections.abc.Mapping[builtins.str, sojourn.v1.agent_pb2.AgentSpec] | None = ...,
+        max_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_parallel", b"max_parallel", "name", b"name", "output", b"output", "participants", b"participants", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_parallel", b"max_parallel", "max_tokens", b"max_tokens", "name", b"name", "output", b"output", "participants", b"participants", "steps", b"steps"]) -> None: ...
 
 global___WorkflowDefinition = WorkflowDefinition
 

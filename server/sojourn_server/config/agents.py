@@ -64,6 +64,7 @@ class Agent(Section, frozen=True):
     subagents: tuple[str, ...] = ()
     handoffs: tuple[str, ...] = ()
     max_children: Count = 100
+    max_subagents: Count = 1000
     max_depth: Annotated[int, msgspec.Meta(ge=1, le=6)] = 3
 
     # The config sets this to the names of the tools that the agent's providers would run for it.

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from sojourn_server.config.agents import Tokens
 from sojourn_server.config.fields import Count, Section
 
 MAX_STEPS = 2000
@@ -55,6 +56,7 @@ class Workflow(Section, frozen=True):
     output: str = ""
     input_schema: dict[str, Any] | str = ""
     max_parallel: Count = 100
+    max_tokens: Tokens = 500_000_000
     # A participant with no entry here is the agent of that name.
     participants: dict[str, Participant] = msgspec.field(default_factory=dict)
     settings: Settings = msgspec.field(default_factory=dict)

@@ -165,6 +165,12 @@ class State:
         return self.link.parent.ancestors[-1] if self.link else None
 
     @property
+    def allowance(self) -> pb.Allowance | None:
+        """What its parent has set aside for the active turn."""
+        link = self.link
+        return link.allowance if link and link.turn == self.turn.number else None
+
+    @property
     def all_waits(self) -> list[pb.Wait]:
         """Its own waits, and those that it shows for its children."""
         shown = (wait for child in self.children.values() for wait in child.waits.values())

@@ -9,7 +9,7 @@ from sojourn_server.core import schemas, waits
 from sojourn_server.core.calls import results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.commands import Starts, command
-from sojourn_server.core.delegation import orders
+from sojourn_server.core.delegation import allowances, orders, subagents
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.policy import ToolRule
@@ -26,8 +26,8 @@ def applies(state: State, call: OpenCall, rule: ToolRule) -> bool:
     return state.link is None and not state.turn.loop
 
 
-def defer(draft: Draft, call: OpenCall) -> None:
-    state, name = draft.state, call.call.name
+def defer(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
+    state, name, is_subagent = draft.state, call.call.name, rule.runner == "subagent"
     most = draft.policy.agent(state).max_background_calls
     if twin := _pending_twin(state, call):
         content = f"Not run: the same call is pending already, as {twin.call.id}. Wait for that."
@@ -35,6 +35,8 @@ def defer(draft: Draft, call: OpenCall) -> None:
     elif max(len(state.background), state.unprompted_calls) >= most:
         content = f"Not run: the session reached max_background_calls, {most}. Tell the user."
         results.close(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
+    elif is_subagent and (limit := allowances.limit_reached(state, draft.policy)):
+        subagents.skip(draft, call, limit)
     else:
         content = (
             f"Pending: this call of {name} goes on in the background as {call.call.id}, and may "
@@ -42,7 +44,11 @@ def defer(draft: Draft, call: OpenCall) -> None:
             "say that it is done, and do not repeat it."
         )
         note = pb.ToolResult(call_id=call.call.id, outcome=pb.TOOL_OUTCOME_PENDING, content=content)
-        draft.emit(pb.CallDeferred(result=note))
+        deferred = pb.CallDeferred(result=note)
+        if is_subagent:
+            share = allowances.for_subagent(state, draft.policy, name, background=True)
+            deferred.allowance.CopyFrom(share)
+        draft.emit(deferred)
 
 
 def _pending_twin(state: State, call: OpenCall) -> OpenCall | None:

@@ -7,7 +7,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.calls import background, clearance, questions, results, workers
 from sojourn_server.core.calls.state import CallPhase, OpenCall
-from sojourn_server.core.delegation import subagents
+from sojourn_server.core.delegation import allowances, subagents
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
 from sojourn_server.core.loops import iterations
@@ -70,10 +70,13 @@ def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
         if not clearance.is_valid(draft, call, rule):
             continue
         assert rule is not None
+        if rule.runner == "subagent" and not call.origin and allowances.must_wait(state, policy):
+            held_back.add(call.call.name)
+            continue
         if background.applies(state, call, rule):
             if not (turns.may_start(draft) and turns.passes_checkpoint(draft, call_id)):
                 return
-            background.defer(draft, call)
+            background.defer(draft, call, rule)
             continue
         if clearance.lacks_consent(draft, call, rule):
             clearance.seek_consent(draft, call, rule)

@@ -62,6 +62,8 @@ class Origin:
     in_doubt: list[str]
     agent: pb.AgentSpec | None = None
     """The agent that made it, once the session has passed to another."""
+    allowance: pb.Allowance | None = None
+    """What that turn set aside for it, where it is a subagent."""
 
 
 class WorkerCall(NamedTuple):

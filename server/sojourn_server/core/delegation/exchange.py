@@ -54,6 +54,8 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
         for turn in state.open_turns:
             turns.cancel_turn(draft, turn)
     elif taken.assignment:
+        if task.HasField("allowance"):
+            taken.allowance.CopyFrom(task.allowance)
         draft.emit(taken, turn=state.turn_count + 1)
         turns.queue_turn(draft, pb.TurnQueued(input=task.input, options=task.options))
     elif state.active and state.active.number == link.turn:
@@ -85,6 +87,7 @@ def report_if_changed(draft: Draft, link: Link) -> None:
         waits=shown,
         usage=subtract_usage(state.usage, link.usage_before),
         result=result,
+        subagents=link.subagents if result else 0,
         ended_waits=link.ended_waits,
     )
     draft.emit(pb.ReportMade(report=report), turn=0)
@@ -113,6 +116,7 @@ def take_report(draft: Draft, report: pb.Report) -> None:
         order=report.order,
         waiting=current and report.waiting,
         usage=report.usage,
+        subagents=report.subagents,
     )
     turn = 0 if child.cancelled else draft.state.turn_of(child.call_id)
     draft.emit(pb.ChildReported(report=brief, done=done), turn=turn)

@@ -1,5 +1,7 @@
 """Events between a parent and its children: orders go down, and reports come up."""
 
+import copy
+
 from sojourn import v1 as pb
 from sojourn_server.core.calls.fold import keep_agent
 from sojourn_server.core.delegation.state import Child, Link
@@ -34,7 +36,11 @@ def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
     order, child_id = body.order, body.order.child_session_id
     if order.HasField("assignment"):
         assert child_id not in state.children, "two assignments at once"
-        state.children[child_id] = Child(order.call_id, order.step, event.seq)
+        # It is copied, since a reference would keep the whole task in memory.
+        allowance = copy.deepcopy(order.assignment.allowance)
+        state.children[child_id] = Child(order.call_id, order.step, event.seq, allowance=allowance)
+        if state.active and order.call_id in state.active.calls:
+            state.active.subagents += 1 + allowance.subagents
     # A session that has dropped its work cancels children that it no longer knows.
     child = state.children.get(child_id) if order.cancel else state.children[child_id]
     if child and not order.HasField("answer"):
@@ -63,6 +69,8 @@ def child_reported(state: State, event: pb.Event, body: pb.ChildReported) -> Non
     child.usage, child.last_report, child.waiting = report.usage, report.number, report.waiting
     if body.done:
         assert not child.waits, "a child ended with its waits open"
+        if event.turn:
+            state.turn.subagents -= max(0, child.allowance.subagents - report.subagents)
         _forget_child(state, report.child_session_id)
 
 
@@ -80,6 +88,7 @@ def order_taken(state: State, event: pb.Event, body: pb.OrderTaken) -> None:
     link.order = body.number
     if body.assignment:
         link.usage_before = state.usage
+        link.allowance = body.allowance if body.HasField("allowance") else None
     if event.turn != link.turn:
         link.turn, link.result = event.turn, None
 

@@ -21,7 +21,11 @@ def give(draft: Draft, order: pb.Order) -> None:
 
 
 def assignment(
-    draft: Draft, text: str, agent: pb.AgentSpec, options: pb.TurnOptions
+    draft: Draft,
+    text: str,
+    agent: pb.AgentSpec,
+    options: pb.TurnOptions,
+    allowance: pb.Allowance | None,
 ) -> pb.Assignment:
     state = draft.state
     above = state.link.parent.ancestors if state.link else ()
@@ -31,6 +35,7 @@ def assignment(
         agent=agent,
         parent=pb.Parent(ancestors=[*above, draft.session_id], unattended=state.is_unattended),
         metadata=state.metadata,
+        allowance=allowance,
     )
 
 

@@ -26,6 +26,7 @@ import enum
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
+from sojourn_server.core.units import tokens
 
 
 class ChildPhase(enum.Enum):
@@ -56,6 +57,11 @@ class Child:
     waiting: bool = False
     waits: dict[str, pb.Wait] = field(default_factory=dict)
     usage: pb.Usage = field(default_factory=pb.Usage)
+    allowance: pb.Allowance = field(default_factory=pb.Allowance)
+
+    @property
+    def tokens_left(self) -> int:
+        return max(0, self.allowance.tokens - tokens(self.usage))
 
     @property
     def phase(self) -> ChildPhase:
@@ -75,6 +81,9 @@ class Link:
     options: pb.TurnOptions = field(default_factory=pb.TurnOptions)
     result: pb.TurnResult | None = None
     usage_before: pb.Usage = field(default_factory=pb.Usage)
+    allowance: pb.Allowance | None = None
+    subagents: int = 0
+    """How many subagents the turn with that result had under it."""
     reported: pb.Report = field(default_factory=pb.Report)
     report_effect: int = 0
     ended_waits: dict[str, pb.WaitOutcome.ValueType] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import schemas, whole
 from sojourn_server.core.calls import results
 from sojourn_server.core.calls.state import OpenCall
-from sojourn_server.core.delegation import orders
+from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import permits
 from sojourn_server.core.session import spec
@@ -14,17 +14,25 @@ from sojourn_server.core.turn import limits
 def delegate(draft: Draft, call: OpenCall) -> None:
     state, policy = draft.state.seen_by(call), draft.policy
     given, agent = state.options_of(call), policy.agent(state)
-    # A background call has left its turn, whose children and tokens then do not bind it.
-    siblings, spent = (0, pb.Usage()) if call.origin else (state.turn.children, state.turn.usage)
     above = state.link.parent if state.link else pb.Parent()
     max_depth = min(agent.max_depth, above.max_depth or agent.max_depth)
-    if (too_deep := len(above.ancestors) >= max_depth) or siblings >= agent.max_children:
-        limit = "max_depth" if too_deep else "max_children"
-        content = f"Not run: this turn reached {limit}. Do the work yourself."
-        results.close(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
+    if len(above.ancestors) >= max_depth:
+        skip(draft, call, "max_depth")
         return
+    if call.origin:
+        # A background call has left its turn, and took its allowance along.
+        allowance = call.origin.allowance
+        left = allowance.tokens if allowance else agent.max_tokens
+    elif state.turn.children >= agent.max_children:
+        skip(draft, call, "max_children")
+        return
+    elif limit := allowances.limit_reached(state, policy):
+        skip(draft, call, limit)
+        return
+    else:
+        allowance = allowances.for_subagent(state, policy, call.call.name, background=False)
+        left = limits.tokens_left(state, policy)
     pinned = spec.configured_spec(call.call.name, policy.config.agents[call.call.name])
-    left = limits.tokens_left(state, policy, spent)
     pinned.limits.max_tokens = min(pinned.limits.max_tokens, left)
     rules = policy.tools_of(state)
     tools = state.agent.client_tools
@@ -36,12 +44,17 @@ def delegate(draft: Draft, call: OpenCall) -> None:
     task = schemas.parse(call.call.arguments_json)["task"]
     child_id = orders.new_child_id(draft)
     draft.emit_for(call, pb.ToolStarted(call=call.call, child_session_id=child_id))
-    assignment = orders.assignment(draft, task, pinned, options)
+    assignment = orders.assignment(draft, task, pinned, options, allowance)
     assignment.parent.max_depth = max_depth
     assignment.parent.unattended |= call.origin is not None
     orders.give(
         draft, pb.Order(child_session_id=child_id, call_id=call.call.id, assignment=assignment)
     )
+
+
+def skip(draft: Draft, call: OpenCall, limit: str) -> None:
+    content = f"Not run: this turn reached {limit}. Do the work yourself."
+    results.close(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
 
 
 def returned(draft: Draft, call: OpenCall, result: pb.TurnResult) -> None:

@@ -8,7 +8,7 @@ from sojourn_server.core.calls import background, results, workers
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
-from sojourn_server.core.session import spec
+from sojourn_server.core.session import room, spec
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.units import digest
 
@@ -46,7 +46,7 @@ def fork(draft: Draft, request: pb.ForkSessionRequest, pinned: pb.AgentSpec | No
 
 
 def adopt(draft: Draft) -> None:
-    """Makes an exported state this server's, or refuses it for naming more than it grants."""
+    """Makes an exported state this server's, or refuses it for holding more than it grants."""
     state, policy = draft.state, draft.policy
     checks.check_metadata(state.metadata)
     pinned = spec.for_import(policy, state.agent)
@@ -61,6 +61,7 @@ def adopt(draft: Draft) -> None:
     for participant in state.flow.definition.participants.values() if unfinished else ():
         spec.for_import(policy, participant)
     draft.emit(pb.SessionImported(agent=pinned), turn=0)
+    room.check_open_work(state, policy)
     # A call is offered to clients again once this server's guards and reviews have passed it.
     offered = [wait for wait in state.waits.values() if wait.HasField("client_tool")]
     unclaimed = [wait for wait in offered if not wait.client_tool.claimed]

@@ -185,6 +185,8 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
     for waiter in (state.link, state.workflow):
         if waiter is not None and waiter.turn == event.turn:
             waiter.result = body.result
+    if state.link is not None and state.link.turn == event.turn:
+        state.link.subagents = turn.subagents
     if turn.loop in state.loops:
         end_iteration(state, turn, body.result)
 

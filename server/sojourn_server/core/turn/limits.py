@@ -21,20 +21,52 @@ def max_tool_calls(state: State, policy: Policy) -> int:
     return _lower(state.agent.limits.max_tool_calls, policy.agent(state).max_tool_calls)
 
 
+def _budget(state: State, policy: Policy) -> int:
+    return _lower(state.agent.max_session_tokens, policy.agent(state).max_session_tokens)
+
+
+def _session_tokens(state: State) -> int:
+    """What the session has spent, and what its subagents in the background may yet spend."""
+    count = tokens(state.usage)
+    for call in state.background.values():
+        if child := state.children.get(call.child):
+            count += child.tokens_left
+        elif call.origin and call.origin.allowance:
+            count += call.origin.allowance.tokens
+    return count
+
+
 def over_budget(state: State, policy: Policy) -> pb.Failure | None:
-    budget = _lower(state.agent.max_session_tokens, policy.agent(state).max_session_tokens)
-    if budget and tokens(state.usage) >= budget:
-        return _failure("SESSION_BUDGET", f"the session reached max_session_tokens, {budget}")
+    if (budget := _budget(state, policy)) and _session_tokens(state) >= budget:
+        message = f"the session reached max_session_tokens, {budget}"
+        if tokens(state.usage) < budget:
+            message += ", with what is set aside for its subagents in the background"
+        return _failure("SESSION_BUDGET", message)
     return None
 
 
-def tokens_left(state: State, policy: Policy, spent: pb.Usage) -> int:
-    """The most that a turn which has spent so much may still spend, and at least 1."""
-    live = policy.agent(state)
-    left = _lower(state.agent.limits.max_tokens, live.max_tokens) - tokens(spent)
-    if budget := _lower(state.agent.max_session_tokens, live.max_session_tokens):
-        left = min(left, budget - tokens(state.usage))
-    return max(1, left)
+def _max_tokens(state: State, policy: Policy) -> int:
+    return _lower(state.agent.limits.max_tokens, policy.agent(state).max_tokens)
+
+
+def tokens_left(state: State, policy: Policy) -> int:
+    """The most that the active turn and the children that it waits for may still spend."""
+    turn, given = state.turn, state.allowance
+    most = _lower(_max_tokens(state, policy), given.tokens if given else 0)
+    left = most - tokens(turn.usage) - turn.tokens_given
+    if budget := _budget(state, policy):
+        left = min(left, budget - _session_tokens(state))
+    return left
+
+
+def _out_of_tokens(state: State, policy: Policy) -> pb.Failure | None:
+    spent = tokens(state.turn.usage) + state.turn.tokens_given
+    if spent >= (most := _max_tokens(state, policy)):
+        return _failure("MAX_TOKENS", f"the turn reached max_tokens, {most}")
+    if (given := state.allowance) and spent >= given.tokens:
+        message = f"the turn reached its share of its parent's max_tokens, {given.tokens}"
+        return _failure("MAX_TOKENS", message)
+    return None
 
 
 def exhausted(state: State, policy: Policy) -> pb.Failure | None:
@@ -42,8 +74,8 @@ def exhausted(state: State, policy: Policy) -> pb.Failure | None:
     turn, pinned, live = state.turn, state.agent.limits, policy.agent(state)
     if turn.model_calls >= (most := _lower(pinned.max_steps, live.max_steps)):
         return _failure("MAX_STEPS", f"the turn reached max_steps, {most} model calls")
-    if turn.replies and tokens(turn.usage) >= (most := _lower(pinned.max_tokens, live.max_tokens)):
-        return _failure("MAX_TOKENS", f"the turn reached max_tokens, {most}")
+    if turn.replies and (failure := _out_of_tokens(state, policy)):
+        return failure
     if failure := over_budget(state, policy):
         return failure
     if turn.repeats > live.max_repeated_calls:

@@ -28,6 +28,7 @@ def configured(config: Config, name: str) -> pb.WorkflowDefinition:
         steps=[_step(step, workflow.steps[step]) for step in workflow.order()],
         output=workflow.output,
         max_parallel=workflow.max_parallel,
+        max_tokens=workflow.max_tokens,
         participants={
             participant: spec.configured_spec(agent, config.agents[agent])
             for participant, agent in agents.items()

@@ -10,7 +10,7 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits, whole
-from sojourn_server.core.delegation import orders
+from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.state import POLICY_REASON
@@ -48,6 +48,10 @@ def advance_workflow(draft: Draft) -> None:
             case StepPhase.READY if step.failures >= step.definition.attempts:
                 problem = f"all {step.failures} of its attempts failed. The last: {step.feedback}"
                 fail_step(draft, step, Fault(Code.ABORTED, "ATTEMPTS_SPENT", problem).failure)
+            case StepPhase.READY if allowances.workflow_is_spent(state):
+                problem = f"the workflow reached max_tokens, {flow.definition.max_tokens}"
+                spent = Fault(Code.RESOURCE_EXHAUSTED, "MAX_TOKENS", problem)
+                fail_step(draft, step, spent.failure)
             case StepPhase.READY if step.begun or places > 0:
                 places -= not step.begun
                 _enter(draft, step)
@@ -179,7 +183,8 @@ def open_attempt(
     )
     options = pb.TurnOptions(output_schema_json=definition.output_schema_json or None)
     agent = flow.definition.participants[definition.participant]
-    assignment = orders.assignment(draft, "\n\n".join(filter(None, parts)), agent, options)
+    task, allowance = "\n\n".join(filter(None, parts)), allowances.for_step(draft.state)
+    assignment = orders.assignment(draft, task, agent, options, allowance)
     orders.give(draft, pb.Order(child_session_id=child_id, step=step.name, assignment=assignment))
 
 
