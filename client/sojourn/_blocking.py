@@ -127,6 +127,7 @@ class _Waits:
     questions = _blocks(Waits.questions)
     answer = _blocks(Waits.answer)
     decline = _blocks(Waits.decline)
+    give_secrets = _blocks(Waits.give_secrets)
     retry_tool = _blocks(Waits.retry_tool)
 
 
@@ -138,6 +139,7 @@ class Session(_Waits):
     cast = _blocks(AsyncSession.cast)
     wait = _blocks(AsyncSession.wait)
     follow = _streams(AsyncSession.follow)
+    outcome = _blocks(AsyncSession.outcome)
     retry = _blocks(AsyncSession.retry)
     stream_retry = _streams(AsyncSession.stream_retry)
     cast_retry = _blocks(AsyncSession.cast_retry)

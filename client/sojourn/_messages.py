@@ -22,6 +22,7 @@ Duration = float | datetime.timedelta | str
 
 _MAX_FILE_BYTES = 32 * 2**20
 JsonSchema = Mapping[str, Any]
+Secrets = Mapping[str, str] | None
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -82,6 +83,18 @@ def build(message: Callable[P, M], *args: P.args, **fields: P.kwargs) -> M:
         raise
 
 
+def secret_values(secrets: Secrets) -> dict[str, str]:
+    """Checks secrets before `build` could quote one in an error."""
+    if secrets is None:
+        return {}
+    if not isinstance(secrets, Mapping) or not all(isinstance(name, str) for name in secrets):
+        raise invalid("secrets must map names to values")
+    for name, value in secrets.items():
+        if not isinstance(value, str) or _SURROGATE.search(name + value):
+            raise invalid(f"the secret {name!r} must be valid text, and is {type(value).__name__}")
+    return dict(secrets)
+
+
 def new_id() -> str:
     return os.urandom(16).hex()
 
@@ -107,7 +120,7 @@ def turn_options(
 ) -> pb.TurnOptions | None:
     if not options and output is None:
         return None
-    _check_names(options, TurnOptions.__optional_keys__)
+    check_names(options, TurnOptions.__optional_keys__)
     return build(
         pb.TurnOptions,
         profile=_profile(options),
@@ -122,7 +135,7 @@ def turn_options(
 
 
 def agent_spec(options: AgentOptions) -> pb.AgentSpec:
-    _check_names(options, AgentOptions.__optional_keys__)
+    check_names(options, AgentOptions.__optional_keys__)
     return build(
         pb.AgentSpec,
         name=options.get("agent") or "",
@@ -136,7 +149,7 @@ def agent_spec(options: AgentOptions) -> pb.AgentSpec:
     )
 
 
-def _check_names(options: Iterable[str], known: frozenset[str]) -> None:
+def check_names(options: Iterable[str], known: frozenset[str]) -> None:
     for name in options:
         if name not in known:
             raise TypeError(f"there is no option {name!r}, only {', '.join(sorted(known))}")

@@ -9,8 +9,14 @@ from typing import Any
 
 from sojourn import v1 as pb
 from sojourn._connection import Connection
-from sojourn._errors import AlreadyExistsError, NotFoundError, PermissionDeniedError, from_failure
-from sojourn._messages import build, new_id
+from sojourn._errors import (
+    AlreadyExistsError,
+    NotFoundError,
+    PermissionDeniedError,
+    SojournError,
+    from_failure,
+)
+from sojourn._messages import Secrets, build, new_id, secret_values
 from sojourn._tools import Tool, definitions
 
 
@@ -75,7 +81,7 @@ class Remote:
         Nobody should run or approve a call or an answer of which they have seen only a part.
         """
         cut = {wait.id: wait for wait in state.waits if state.clipped and _subject(wait).ByteSize()}
-        events = self._backward(state.last_seq)
+        events = self.backward(state.last_seq)
         while cut and (event := await anext(events, None)):
             if wait := cut.pop(event.wait_started.wait.id, None):
                 _subject(wait).CopyFrom(_subject((await self.whole(event)).wait_started.wait))
@@ -92,6 +98,16 @@ class Remote:
             return accepted((await self.connection.ask_once("Submit", request)).ack)
 
         return await self.connection.retrying(attempt)
+
+    async def give_secrets(self, wait_id: str, secrets: Secrets, *, was_seen: bool) -> None:
+        """Secrets end all of a turn's waits for them, so a wait that was seen may have gone."""
+        try:
+            await self.submit(
+                secrets=secrets, give_secrets=build(pb.GiveSecretsCommand, wait_id=wait_id)
+            )
+        except SojournError as error:
+            if not (was_seen and error.reason == "WAIT_NOT_PENDING"):
+                raise
 
     async def delete(self) -> None:
         request = await self.request("DeleteSession")
@@ -143,7 +159,7 @@ class Remote:
                 after = event.seq
                 yield event
 
-    async def _backward(self, last_seq: int) -> AsyncGenerator[pb.Event, None]:
+    async def backward(self, last_seq: int) -> AsyncGenerator[pb.Event, None]:
         window = 16
         while last_seq:
             start = max(last_seq - window, 0)
@@ -156,7 +172,7 @@ class Remote:
 
         It reads the journal backwards, so an older turn costs more.
         """
-        async for event in self._backward(last_seq):
+        async for event in self.backward(last_seq):
             if event.HasField("turn_finished") and turn in (0, event.turn):
                 return await self.whole(event)
             if event.HasField("turn_queued") and event.turn < turn:
@@ -166,7 +182,7 @@ class Remote:
 
     async def last_message(self, turn: int, last_seq: int) -> pb.AssistantMessage:
         """Finds the model's last reply in a turn. It is empty if there was none."""
-        async for event in self._backward(last_seq):
+        async for event in self.backward(last_seq):
             if event.turn == turn and event.HasField("assistant_message"):
                 return (await self.whole(event)).assistant_message
             if event.turn == turn and event.HasField("turn_started"):
@@ -177,12 +193,14 @@ class Remote:
 def _subject(wait: pb.Wait) -> Any:
     if wait.review.check:
         return wait.review
+    if wait.HasField("question"):
+        return wait.question
     calls = (wait.review.call, wait.client_tool.call, wait.reconcile.call)
     return next((call for call in calls if call.id), pb.ToolCall())
 
 
-def command(command_id: str | None = None, **kind: Any) -> pb.Command:
-    return build(pb.Command, id=command_id or new_id(), **kind)
+def command(command_id: str | None = None, secrets: Secrets = None, **kind: Any) -> pb.Command:
+    return build(pb.Command, id=command_id or new_id(), **kind, secrets=secret_values(secrets))
 
 
 def accepted(ack: pb.Ack) -> pb.Ack:

@@ -147,7 +147,8 @@ async def test_a_tenant_at_its_limits_can_still_review_and_give_results(start):
     (wait,) = (await client.session()).waits
     await client.submit(command(claim_tool={"wait_id": wait.id}))
     await client.submit(command(tool_result={"wait_id": wait.id}))
-    await client.until(lambda session: session.last_result.text == "Done.")
+    # The result is kept, but the tokens for the next model call are days away.
+    await client.until(lambda session: session.last_result.failure.reason == "TOKEN_QUOTA")
     await client.submit(command(cancel={}))
 
 
@@ -159,7 +160,9 @@ async def test_every_token_is_charged_once(start, how):
     script, agent = [Reply("Done.", usage=(200, 100))], {}
     if how == "delegated":
         steps = [{"calls": [Call("clerk", {"task": "Go."})]}, {"text": "Gone."}, {"text": "Done."}]
-        script, agent = [Reply(**step, usage=(50, 50)) for step in steps], {"subagents": ["clerk"]}
+        usages = [(20, 20), (20, 20), (120, 100)]
+        script = [Reply(**step, usage=usage) for step, usage in zip(steps, usages, strict=True)]
+        agent = {"subagents": ["clerk"]}
     elif how != "plain":
         agent = {"output_guards": [guard]}
     site = await start(

@@ -118,11 +118,18 @@ def check_quota(draft: Draft) -> None:
         raise fault
 
 
+def check_storage(draft: Draft) -> None:
+    """For what starts no work and ends none, and could yet fill the store."""
+    if fault := draft.facts.no_storage:
+        raise fault
+
+
 def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay:
     """Carries out a command once, however often it is sent. Raises a Fault to refuse it."""
     check_scopes(actor, sent)
     actor.check_reach(draft.state)
     checks.check_name("command.id", sent.id, required=False)
+    assert not sent.secrets, "secrets that were not sealed"
     sent.DiscardUnknownFields()
     _, kind, body = _read(sent)
     if relayed := is_relayed(sent):

@@ -1,6 +1,7 @@
 """Sessions' journals, and the rows that are written with them."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,13 +12,27 @@ from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.state import State
 from sojourn_server.core.views import Listing
 from sojourn_server.errors import not_found
-from sojourn_server.store.database import Database, Row, Write
-from sojourn_server.store.rows import KINDS, event_row, hash64
-from sojourn_server.store.writer import Writer
+from sojourn_server.store.blobs import PIECE_BYTES, Blobs
+from sojourn_server.store.database import Damaged, Database, Row, Write, marks
+from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
+from sojourn_server.store.rows import (
+    EVENT_BLOB_PREFIX,
+    KINDS,
+    checksum,
+    event_row,
+    hash64,
+    new_pointer,
+    pointed_to,
+    sound,
+)
+from sojourn_server.store.slices import SLICE_BYTES
+from sojourn_server.store.writer import Lane, Writer
 
 LAST = 2**63 - 1
 PAGE_EVENTS = 1000
 PAGE_BYTES = 2 * 1024 * 1024
+_LARGEST_COMMIT = 2 * SLICE_BYTES
+_LARGE_COMMIT = SLICE_BYTES // 4
 
 
 class SessionRef(NamedTuple):
@@ -36,6 +51,8 @@ class Stored(NamedTuple):
     last_seq: int
     snapshot: bytes | None
     leased: bool = False
+    damaged: bool = False
+    """Set where not even the length of its journal can be read."""
 
 
 @dataclass(slots=True)
@@ -53,31 +70,59 @@ class Commit:
     """By wait, those that have changed. None stands for one that has gone."""
 
 
-_INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
+_INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
+_SELECT_EVENTS = "SELECT seq, body, checksum FROM events WHERE session = ?"
 _INSERT_LABEL = "INSERT INTO labels VALUES (?, ?, ?, ?)"
-_INSERT_BLOB = "INSERT INTO blobs VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-_INSERT_BLOB_REF = "INSERT INTO blob_refs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
 _UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (key) DO UPDATE SET status = excluded.status, needs_server = excluded.needs_server,
     has_loops = excluded.has_loops, due_ms = excluded.due_ms, changed_ms = excluded.changed_ms"""
-_UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?)
-    ON CONFLICT (session) DO UPDATE SET state = excluded.state"""
+_UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?, ?)
+    ON CONFLICT (session) DO UPDATE SET state = excluded.state, checksum = excluded.checksum"""
 _UPSERT_WORKER_CALL = """INSERT INTO worker_calls VALUES (?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (session, wait) DO UPDATE SET holder = excluded.holder"""
 _DELETE_WORKER_CALL = "DELETE FROM worker_calls WHERE session = ? AND wait = ?"
 DELETE_WORKER_CALLS = "DELETE FROM worker_calls WHERE session = ?"
-STORED_COLUMNS = """s.key, s.tenant, s.id, (SELECT max(seq) FROM events WHERE session = s.key),
+_LAST_SEQ = "(SELECT max(seq) FROM events WHERE session = s.key)"
+_LEASED = "EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"
+STORED_COLUMNS = f"""s.key, s.tenant, s.id, {_LAST_SEQ}, {_LEASED},
     (SELECT state FROM snapshots WHERE session = s.key),
-    EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"""
+    (SELECT checksum FROM snapshots WHERE session = s.key)"""
+# A deleted session keeps its row for as long as a damaged page prevents its removal.
+NOT_DELETED = "NOT EXISTS (SELECT 1 FROM staged WHERE staged.session = s.key)"
+_EXISTS = f"SELECT 1 FROM sessions s WHERE key = ? AND {NOT_DELETED}"
 
 
 def stored_of(row: Row) -> Stored:
-    return Stored(SessionRef(*row[:3]), row[3], row[4], bool(row[5]))
+    """A snapshot that fails its checksum is left out, so the journal is folded in its place."""
+    saved = row[5] if sound(row[5], row[6]) else None
+    return Stored(SessionRef(*row[:3]), row[3] or 0, saved, bool(row[4]), damaged=not row[3])
 
 
-def writes_of(commit: Commit) -> list[Write]:
+async def stored_around_damage(database: Database, ref: SessionRef) -> Stored:
+    """As much as can be read of a session, after a query for it has met damage."""
+    source = """(SELECT CAST(? AS BIGINT) AS key, CAST(? AS TEXT) AS tenant,
+        CAST(? AS TEXT) AS id) AS s"""
+    for columns in (STORED_COLUMNS, f"s.key, s.tenant, s.id, {_LAST_SEQ}, {_LEASED}, NULL, NULL"):
+        with contextlib.suppress(Damaged):
+            return stored_of((await database.fetch(f"SELECT {columns} FROM {source}", *ref))[0])
+    return Stored(ref, 0, None, damaged=True)
+
+
+async def stored_by_key(database: Database, tenant: str, key: int) -> Stored | None:
+    # The second query is slow, but reads only an index.
+    for match in ("key = ?", "key + 0 = ? ORDER BY id"):
+        with contextlib.suppress(Damaged):
+            sql = f"""SELECT key, tenant, id FROM sessions s
+                WHERE tenant = ? AND {NOT_DELETED} AND {match}"""
+            rows = await database.fetch(sql, tenant, key)
+            return await stored_around_damage(database, SessionRef(*rows[0])) if rows else None
+    return None
+
+
+def derived_writes(commit: Commit) -> list[Write]:
+    """All but its events, its blobs and the count of its bytes."""
     key, tenant, _ = ref = commit.ref
-    writes: list[Write] = [(_INSERT_EVENT, [event_row(key, event) for event in commit.events])]
+    writes: list[Write] = []
     if listing := commit.listing:
         flags = int(listing.needs_server), int(listing.has_loops)
         kinship = int(listing.is_workflow), listing.parent_id
@@ -86,9 +131,6 @@ def writes_of(commit: Commit) -> list[Write]:
     if commit.labels:
         labels = [(key, *label, hash64(tenant, *label)) for label in commit.labels.items()]
         writes.append((_INSERT_LABEL, labels))
-    for blob_id, (seq, data) in commit.blobs.items():
-        writes.append((_INSERT_BLOB, [(tenant, blob_id, data)]))
-        writes.append((_INSERT_BLOB_REF, [(key, tenant, blob_id, seq)]))
     if calls := commit.worker_calls.items():
         rows = [(key, wait_id, *call, commit.time_ms, tenant) for wait_id, call in calls if call]
         writes.append((_UPSERT_WORKER_CALL, rows))
@@ -96,12 +138,8 @@ def writes_of(commit: Commit) -> list[Write]:
             (_DELETE_WORKER_CALL, [(key, wait_id) for wait_id, call in calls if not call])
         )
     if commit.snapshot is not None:
-        writes.append((_UPSERT_SNAPSHOT, [(key, commit.snapshot)]))
+        writes.append((_UPSERT_SNAPSHOT, [(key, commit.snapshot, checksum(commit.snapshot))]))
     return writes
-
-
-def marks(count: int) -> str:
-    return ",".join("?" * count)
 
 
 def _kinds(names: Collection[str]) -> str:
@@ -109,22 +147,83 @@ def _kinds(names: Collection[str]) -> str:
 
 
 class Journal:
-    def __init__(self, database: Database, writer: Writer) -> None:
+    def __init__(self, database: Database, writer: Writer, meter: Meter, blobs: Blobs) -> None:
         self._database = database
         self._writer = writer
+        self._meter = meter
+        self._blobs = blobs
 
     def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
-        return self._writer.write([*writes_of(commit), *more])
+        bodies = [event.SerializeToString() for event in commit.events]
+        if commit.blobs or sum(map(len, bodies)) > _LARGEST_COMMIT:
+            return asyncio.create_task(self._append_in_pieces(commit, bodies, more))
+        return self._write(commit, bodies, more, 0)
 
-    async def _events(self, sql: str, *parameters: object) -> list[pb.Event]:
-        return [pb.Event.FromString(row[0]) for row in await self._database.fetch(sql, *parameters)]
+    def _write(
+        self, commit: Commit, bodies: list[bytes], more: Sequence[Write], size: int
+    ) -> asyncio.Future[None]:
+        """`size` is that of `more`."""
+        key, tenant, _ = commit.ref
+        rows = [event_row(key, *each) for each in zip(commit.events, bodies, strict=True)]
+        writes: list[Write] = [(_INSERT_EVENT, rows)]
+        added = sum(map(len, bodies)) + ROW_BYTES * len(bodies)
+        if commit.snapshot is not None:
+            added += len(commit.snapshot)
+            writes.append(self._meter.refund(tenant, SNAPSHOTS, "session = ?", key))
+        writes += *derived_writes(commit), *more, self._meter.add(tenant, added)
+        lane = Lane.LARGE if size + added >= _LARGE_COMMIT else Lane.GROUPED
+        return self._writer.write(writes, lane, tenant)
 
-    async def _page(self, where: str, order: str, limit: int, *given: object) -> list[pb.Event]:
+    async def _append_in_pieces(
+        self, commit: Commit, bodies: list[bytes], more: Sequence[Write]
+    ) -> None:
+        """Stages what is large, so that the commit itself is small."""
+        (key, tenant, _), blobs = commit.ref, dict(commit.blobs)
+        for index, body in enumerate(bodies) if sum(map(len, bodies)) > _LARGEST_COMMIT else ():
+            if len(body) > PIECE_BYTES:
+                blob_id, bodies[index] = new_pointer()
+                blobs[blob_id] = commit.events[index].seq, body
+        writes, staged, size = [*more], list[int](), 0
+        try:
+            for blob_id, (seq, data) in blobs.items():
+                if len(data) <= PIECE_BYTES and (size < SLICE_BYTES or not data):
+                    writes.append(self._blobs.small(tenant, blob_id, data))
+                    size += len(data)
+                else:
+                    writes += await self._blobs.large(tenant, blob_id, data, staged)
+                writes += self._blobs.refer(key, tenant, blob_id, seq, len(data))
+            # The writes of a large blob must keep their order, and so stay out of a group.
+            await self._write(commit, bodies, writes, _LARGE_COMMIT if staged else size)
+        finally:
+            self._blobs.release(staged)
+
+    async def _events(
+        self, sql: str, key: int, *given: object, most_bytes: int = LAST
+    ) -> list[pb.Event]:
+        events = []
+        for seq, stored, stored_sum in await self._database.fetch(sql, key, *given):
+            if not sound(body := stored, stored_sum):
+                raise Damaged(f"event {seq} of the session does not match its checksum")
+            if blob_id := pointed_to(stored):
+                if (blob := await self.blob(key, blob_id)) is None:
+                    await self._check_deleted(key, seq - 1)
+                    return []
+                body = blob[0]
+            if (event := pb.Event.FromString(body)).seq != seq:
+                raise Damaged(f"event {seq} of the session is in another's place")
+            events.append(event)
+            if (most_bytes := most_bytes - len(body)) <= 0:
+                break
+        return events
+
+    async def _page(
+        self, where: str, order: str, limit: int, key: int, *given: object
+    ) -> list[pb.Event]:
         """Reads up to `limit` events, and fewer once they have filled PAGE_BYTES."""
         column, _, descending = order.partition(" ")
         place = f"-{column}" if descending else column
-        sql = f"""SELECT e.body FROM (
+        sql = f"""SELECT e.seq, e.body, e.checksum FROM (
                 SELECT session, seq, place, size, sum(size) OVER (ORDER BY place) AS total FROM (
                     SELECT session, seq, {place} AS place,
                         length(body) AS size
@@ -132,13 +231,22 @@ class Journal:
                 ) AS candidates
             ) AS page JOIN events e ON e.session = page.session AND e.seq = page.seq
             WHERE total - size < {PAGE_BYTES} ORDER BY place"""
-        return await self._events(sql, *given, limit)
+        return await self._events(sql, key, *given, limit, most_bytes=PAGE_BYTES)
 
     async def page(
         self, key: int, after: int, through: int = LAST, limit: int = PAGE_EVENTS
     ) -> list[pb.Event]:
         where = "session = ? AND seq > ? AND seq <= ?"
-        return await self._page(where, "seq", limit, key, after, through)
+        events = await self._page(where, "seq", limit, key, after, through)
+        if events and events[-1].seq != after + len(events):
+            await self._check_deleted(key, after)
+            return []
+        return events
+
+    async def _check_deleted(self, key: int, after: int) -> None:
+        """Events are missing, which only a deletion can excuse."""
+        if await self._database.fetch(_EXISTS, key):
+            raise Damaged(f"the session lacks an event after {after}")
 
     async def pages(self, key: int, after: int, through: int) -> AsyncIterator[list[pb.Event]]:
         """Ends early if the session is deleted meanwhile."""
@@ -149,15 +257,17 @@ class Journal:
     async def state(self, stored: Stored, through: int | None = None) -> State:
         """The state after the event at `through`, or after the newest."""
         through, state = through or stored.last_seq, snapshot.decode(stored.snapshot)
-        return await self.fold_rest(
-            stored, state if state.last_seq <= through else State(), through
-        )
+        is_later = through < state.last_seq <= stored.last_seq
+        return await self.fold_rest(stored, State() if is_later else state, through)
 
     async def fold_rest(self, stored: Stored, state: State, through: int) -> State:
+        if stored.damaged or state.last_seq > stored.last_seq:
+            raise Damaged("the end of the session's journal cannot be found")
         async for events in self.pages(stored.ref.key, state.last_seq, through):
             for event in events:
                 faults.salvage(state, event)
         if state.last_seq < through:
+            await self._check_deleted(stored.ref.key, state.last_seq)
             raise not_found(stored.ref.id, deleted=True)
         return state
 
@@ -169,7 +279,7 @@ class Journal:
         events: list[pb.Event] = []
         for start in range(0, len(seqs), PAGE_EVENTS):
             some = seqs[start : start + PAGE_EVENTS]
-            sql = f"SELECT body FROM events WHERE session = ? AND seq IN ({marks(len(some))})"
+            sql = f"{_SELECT_EVENTS} AND seq IN ({marks(len(some))})"
             events += await self._events(sql, key, *some)
         return events
 
@@ -182,9 +292,7 @@ class Journal:
 
     async def first_events(self, key: int, command_ids: Collection[str]) -> dict[str, pb.Event]:
         """For each of these commands that was accepted, the first event that it wrote."""
-        sql = (
-            f"SELECT body FROM events WHERE session = ? AND command IN ({marks(len(command_ids))})"
-        )
+        sql = f"{_SELECT_EVENTS} AND command IN ({marks(len(command_ids))})"
         events = await self._events(sql, key, *map(hash64, command_ids))
         return {event.command_id: event for event in events}
 
@@ -192,19 +300,14 @@ class Journal:
         self, key: int, blob_id: str, offset: int = 0, most: int = 2**30
     ) -> tuple[bytes, int] | None:
         """Part of a blob that the session has stored, and the size of the whole."""
-        sql = """SELECT substr(data, ?, ?), length(data) FROM blob_refs r
-            JOIN blobs b ON b.tenant = r.tenant AND b.id = r.id WHERE session = ? AND r.id = ?"""
-        rows = await self._database.fetch(sql, min(offset, 2**30) + 1, most, key, blob_id)
-        return (rows[0][0], rows[0][1]) if rows else None
+        return await self._blobs.read(key, blob_id, offset, most)
 
     async def blob_sizes(self, key: int, blob_ids: Collection[str]) -> dict[str, int]:
         """The sizes of those that the session has stored."""
-        sql = f"""SELECT r.id, length(data) FROM blob_refs r
-            JOIN blobs b ON b.tenant = r.tenant AND b.id = r.id
-            WHERE session = ? AND r.id IN ({marks(len(blob_ids))})"""
-        return {row[0]: row[1] for row in await self._database.fetch(sql, key, *blob_ids)}
+        return await self._blobs.sizes(key, blob_ids)
 
     async def blob_ids(self, key: int, through: int = LAST) -> list[tuple[str, int]]:
-        """Each blob, with the first event that names it."""
+        """Each file's blob, with the first event that names it."""
         sql = "SELECT id, seq FROM blob_refs WHERE session = ? AND seq <= ? ORDER BY seq, id"
-        return [(row[0], row[1]) for row in await self._database.fetch(sql, key, through)]
+        rows = await self._database.fetch(sql, key, through)
+        return [(row[0], row[1]) for row in rows if not row[0].startswith(EVENT_BLOB_PREFIX)]
