@@ -102,7 +102,8 @@ async def test_a_workers_slots_are_shared(site):
     await begin(up["acme"], "1 2 3 4 5 6 7 8")
     calls = [await worker.next("call") for _ in range(4)]
     await begin(up["rival"], "99")
-    assert "99" in str(theirs := await worker.next("call")).partition("amount")[2][:12]
+    theirs = await worker.next("call")
+    assert theirs.context.tenant == "rival"
     await worker.answer(theirs)
     assert (await result(up["rival"])).text == "Paid."
     await worker.answer(calls[0])
@@ -179,7 +180,7 @@ async def test_a_workflow_has_one_budget(site):
     up = await site(
         lambda _: Reply(calls=[Call("missing")], usage=(100, 0)), workflows={"flow": flow}
     )
-    await (client := up.bearing(None)).StartWorkflow(name="flow", id="s")
+    await (client := up.bearing(None)).StartWorkflow(name="flow", session_id="s")
     assert (await result(client)).failure.reason == "MAX_TOKENS" and len(up.model.requests) == 3
 
 
