@@ -19,6 +19,7 @@ from sojourn_server.engine.parcels import sealed
 from sojourn_server.engine.vault import Vault
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, already_exists, invalid
+from sojourn_server.slices import sliced
 from sojourn_server.store import Store
 
 # Beyond this many commands without an ack, the client's next is left unread.
@@ -60,12 +61,11 @@ class Conversations:
     async def run_turn(self, actor: Actor, request: pb.RunTurnRequest) -> pb.RunTurnResponse:
         if request.command_id and not request.session_id:
             raise invalid("command_id", "needs a session_id, or a repeat would make a new session")
-        options = request.options if request.HasField("options") else None
-        send = pb.SendCommand(input=request.input, options=options)
-        command = pb.Command(id=request.command_id, send=send)
-        submit = inputs.Submit(actor, command, _create(request), secrets=sealed(request.secrets))
+        secrets = sealed(request.secrets)
+        submit = inputs.Submit(actor, _send(request), _create(request), secrets=secrets)
         session = self._host.session_or_new(actor.tenant, request.session_id)
         ack, seen = pb.Ack(), dict[str | None, pb.Event]()
+        large = False
 
         def answered(answer: pb.Ack | Fault) -> None:
             if isinstance(answer, Fault):
@@ -74,6 +74,8 @@ class Conversations:
                 ack.CopyFrom(answer)
 
         def answerable(events: list[views.Published], state: State) -> pb.Session | None:
+            nonlocal large
+            large |= any(each.sent.whole_blob_id for each in events)
             seen.update((e.WhichOneof("kind"), e) for e, *_ in events if e.turn == ack.turn)
             is_open = any(turn.number == ack.turn for turn in state.open_turns)
             if not ack.turn or (is_open and state.status == pb.SESSION_STATUS_RUNNING):
@@ -89,7 +91,8 @@ class Conversations:
             journal, key = self._store.journal, session.ref.key
             (turn,) = await turns_between(journal, key, ack.turn - 1, 1, view.active_turn)
         else:
-            turn = views.turn_view(seen["turn_queued"], seen.get("turn_finished"), view.active_turn)
+            ends = seen["turn_queued"], seen.get("turn_finished"), view.active_turn
+            turn = await sliced(views.turn_view, *ends) if large else views.turn_view(*ends)
         return pb.RunTurnResponse(turn=turn, session=view)
 
     async def converse(
@@ -157,6 +160,16 @@ class Conversations:
         except Fault as fault:
             return inputs.Refuse(fault)
         return vault.submission(actor, request.command)
+
+
+def _send(request: pb.RunTurnRequest) -> pb.Command:
+    """It copies the message once, where constructors would encode and parse it twice."""
+    (command := pb.Command(id=request.command_id)).send.input.SetInParent()
+    command.send.input.CopyFrom(request.input)
+    if request.HasField("options"):
+        command.send.options.SetInParent()
+        command.send.options.CopyFrom(request.options)
+    return command
 
 
 def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:
