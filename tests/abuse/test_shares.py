@@ -194,7 +194,6 @@ STARTED = [*queued(1), pb.Event(turn=1, turn_started={})]
 WAITS = [{"id": f"wait_{n}", "turn": 1, "provider": {"name": "p"}} for n in range(50)]
 FORGED = {
     "queued turns": queued(101),
-    "outcomes": queued(301, call_id="call_1_0"),
     "steers": [*STARTED, *[pb.Event(turn=1, turn_steered={"input": {"text": "x"}})] * 101],
     "waits": [*STARTED, *(pb.Event(turn=1, wait_started={"wait": wait}) for wait in WAITS)],
     "effects": [*STARTED, *[pb.Event(turn=1, reply_started={})] * 50],

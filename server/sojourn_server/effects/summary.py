@@ -10,7 +10,7 @@ from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.units import total_usage, utf8
 from sojourn_server.effects.scene import Scene
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, forget_frames
 from sojourn_server.models import Bill, ModelError, Models, Overflow, Rejected, Unseen
 from sojourn_server.slices import paced, sliced
 
@@ -28,6 +28,7 @@ _COMMON_OUTPUT_LIMITS = (8192, 4096, 2048, 1024)
 
 
 async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary | Failed:
+    await scene.history.make_room(scene.claim, asked.selection.seqs)
     entries, _ = await scene.history.entries(asked.selection)
     cut = await sliced(asked.cut, {seq: entry.message for seq, entry in entries.items()})
     if isinstance(cut, Failed):
@@ -36,6 +37,7 @@ async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary |
     try:
         return Summary(await writer.summarise(cut.messages), cut, total_usage(writer.bill))
     except Fault as fault:
+        forget_frames(fault)
         return Failed.of(fault, total_usage(writer.bill))
 
 

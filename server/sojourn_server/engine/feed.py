@@ -1,6 +1,7 @@
 """One client's view of a session: acks, events and deltas, in order and at its own pace."""
 
 import asyncio
+import itertools
 
 from sojourn import v1 as pb
 from sojourn_server.core import views
@@ -9,14 +10,21 @@ from sojourn_server.core.state import State
 from sojourn_server.engine.preview import joined
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.errors import Fault
+from sojourn_server.memory import SMALL, Pool
 from sojourn_server.slices import sliced
-from sojourn_server.store.journal import Journal
+from sojourn_server.store.journal import PAGE_BYTES, Journal
 
 # A client that falls further behind than this is served from the journal.
 _BACKLOG_EVENTS = 512
 _BACKLOG_BYTES = 1024 * 1024
 _RESPONSE_BYTES = 2 * 1024 * 1024
 _DELTA_CHARS = 100_000
+_FEW_PIECES = 1000
+_FEW_EVENTS = 32
+# An event is held as it is, in its response and as the bytes of that.
+_COPIES = 3
+# An ack waits for at most this many seconds behind a page that has no room.
+_PAGE_PATIENCE = 1.0
 
 
 class _Responses(list[pb.ConverseResponse]):
@@ -35,15 +43,20 @@ class _Responses(list[pb.ConverseResponse]):
 class Feed:
     """Follows the session for the length of a `with` block."""
 
-    def __init__(self, session: LiveSession, journal: Journal, after_seq: int | None) -> None:
+    def __init__(
+        self, session: LiveSession, journal: Journal, pool: Pool, after_seq: int | None
+    ) -> None:
         self.session = session
         self.unanswered = 0
         """How many commands have an ack that the client has not been sent."""
         self.fault: Fault | None = None
         self._journal = journal
+        self._pool = pool
+        self._claim = pool.claim(session.ref.tenant)
         self._after_seq = after_seq
         self._attached = self._half_closed = False
         self._live_after = self._cursor = self._status_seq = 0
+        self._large_after = -1
         self._answers: list[pb.Update] = []
         self._taken: asyncio.Event | None = None
         self._backlog: list[views.Published] = []
@@ -61,6 +74,7 @@ class Feed:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._claim.set(0)
         self.session.unwatch(self)
 
     def begin(self, attached: pb.Session | Fault) -> None:
@@ -91,8 +105,10 @@ class Feed:
 
     def published(self, events: list[views.Published], state: State) -> None:
         if events and len(self._backlog) < _BACKLOG_EVENTS and self._backlog_bytes < _BACKLOG_BYTES:
-            self._backlog += events
-            self._backlog_bytes += sum([event.size for event in events])
+            sizes = [e.whole.ByteSize() if e.sent is not e.whole else e.size for e in events]
+            if self._claim.grow((size := self._backlog_bytes + sum(sizes)) * _COPIES):
+                self._backlog += events
+                self._backlog_bytes = size
         self._ready.set()
 
     def previewed(self) -> None:
@@ -119,9 +135,9 @@ class Feed:
             self._ready.clear()
             events = self._take_backlog()
             if not events and self._cursor < self.session.last_seq and not self.fault:
-                key, through = self.session.ref.key, self.session.last_seq
-                page = await self._journal.page(key, self._cursor, through)
-                events = await sliced(views.publish_all, page)
+                if (page := await self._page()) is None:
+                    self._ready.set()
+                events = page or []
             if responses := self._pack(events):
                 return responses
             if self.fault:
@@ -129,6 +145,30 @@ class Feed:
             if self._half_closed and self._finished():
                 return []
             await self._ready.wait()
+
+    async def _page(self) -> list[views.Published] | None:
+        """The next events from the journal, or None if there is no room for them yet."""
+        key, through = self.session.ref.key, self.session.last_seq
+        with self._pool.claim(self._claim.tenant) as claim:
+            must_wait = self._cursor == self._large_after
+            patience = _PAGE_PATIENCE if must_wait and not self._answers else 0
+            if not await claim.take(PAGE_BYTES * _COPIES, patience):
+                if must_wait:
+                    return None
+                claim.set(SMALL)
+                return self._small(
+                    await self._journal.page(key, self._cursor, through, _FEW_EVENTS)
+                )
+            page = await self._journal.page(key, self._cursor, through)
+            return await sliced(views.publish_all, page)
+
+    def _small(self, page: list[pb.Event]) -> list[views.Published] | None:
+        """The leading events that need no room, so that stalled readers hold up no plain chat."""
+        sizes = itertools.accumulate(event.ByteSize() for event in page)
+        count = sum(size * _COPIES <= SMALL for size in sizes)
+        if count < len(page):
+            self._large_after = self._cursor + count
+        return views.publish_all(page[:count]) if count or not page else None
 
     def _finished(self) -> bool:
         session = self.session
@@ -138,6 +178,7 @@ class Feed:
     def _take_backlog(self) -> list[views.Published]:
         """The kept events that follow the cursor with no gap."""
         backlog, self._backlog, self._backlog_bytes = self._backlog, [], 0
+        self._claim.set(0)
         events: list[views.Published] = []
         for event in backlog:
             if event.whole.seq == self._cursor + len(events) + 1:
@@ -194,6 +235,10 @@ class Feed:
     def _follow_preview(self, out: _Responses) -> None:
         preview = self.session.effects.preview
         if preview and preview.hidden:
+            return
+        behind = len(preview.pieces) - self._shown if preview else 0
+        if behind > _FEW_PIECES and not self._pool.fits(self._claim.tenant):
+            # The rest is sent when there is room, or else with the whole reply.
             return
         pieces = preview.pieces if preview else []
         restart = False

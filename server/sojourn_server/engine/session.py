@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -22,35 +21,34 @@ from sojourn_server.core.inputs import CheckDeadline, GiveUp, Wake
 from sojourn_server.core.machine import Machine, Round
 from sojourn_server.core.state import State
 from sojourn_server.effects.history import History
+from sojourn_server.engine.deadline import Deadline
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
 from sojourn_server.engine.vault import Vault
+from sojourn_server.engine.watcher import Watcher
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
+from sojourn_server.memory import Pool, no_room
 from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
 from sojourn_server.store.journal import DELETE_WORKER_CALLS
 
 _INPUTS_PER_ROUND = 256
+_EMPTY_SESSION_BYTES = 8 * 1024
 _T = TypeVar("_T")
 log = logging.getLogger(__name__)
 
 Append = Callable[[Commit, list[Write]], Awaitable[None]]
 
 
-class Watcher(Protocol):
-    """Follows a session, and keeps it in memory meanwhile."""
-
-    def published(self, events: list[views.Published], state: State) -> None: ...
-
-    def previewed(self) -> None: ...
-
-    def close(self, fault: Fault) -> None: ...
-
-
 class Owner(Protocol):
     draining: bool
+    pool: Pool
+
+    def grew(self, session: "LiveSession") -> None: ...
+
+    def is_out_of_room(self, tenant: str) -> bool: ...
 
     def rested(self, session: "LiveSession") -> None:
         """The session has no input left."""
@@ -85,14 +83,14 @@ class LiveSession:
         self._fact_finder = fact_finder
         self._observers = observers
         self._owner = owner
-        self._history: History
+        self._history: History | None = None
+        self._claim = owner.pool.claim(ref.tenant)
         self._lock = asyncio.Lock()
         self._inputs: list[Input[Any]] = []
         self._callers: dict[Input[Any], Callable[[Any], None]] = {}
         self._task: asyncio.Task[None] | None = None
         self._giving_up = False
-        self._deadline: asyncio.TimerHandle | None = None
-        self._check_at = math.inf
+        self._deadline = Deadline()
 
     @property
     def busy(self) -> bool:
@@ -103,6 +101,11 @@ class LiveSession:
         return not (
             self.busy or self.watchers or self.holders or self._callers or self.vault.in_use
         )
+
+    @property
+    def resting(self) -> bool:
+        """Whether the store has all that it holds, so that only watchers need it."""
+        return not (self.busy or self.holders or self._callers or self.vault.has_secrets)
 
     def post(self, item: Input[Any], caller: Callable[[Any], None] | None = None) -> None:
         """`caller` is given the answer or a Fault, once that is on disk and before events go out.
@@ -213,11 +216,14 @@ class LiveSession:
     def _load(self, ref: SessionRef, state: State, snapshot_seq: int) -> None:
         self.ref, self.last_seq, self.listing = ref, 0, None
         self._history = History(self._store.journal, ref.key)
+        self._history.on_growth = self._grew
         self.machine.load(state, snapshot_seq)
 
     async def _round(self, inputs: list[Input[Any]], append: Append) -> None:
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
-        facts = await self._fact_finder.find(ref, machine.lookup(inputs))
+        facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs))
+        if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
+            facts.no_place = facts.no_place or no_room("more sessions at work")
         facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
         facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
         # Other tasks run during a long decision, which may cut the reply where it stands now.
@@ -242,6 +248,23 @@ class LiveSession:
         self._carry_out(decided, published)
         if waking and decided.state.children:
             self._owner.rouse(ref.tenant, list(decided.state.children))
+
+    def _weigh(self) -> None:
+        history = self._history.size if self._history else 0
+        self._claim.set(0 if self.retired else _EMPTY_SESSION_BYTES + self.machine.size + history)
+
+    def _grew(self) -> None:
+        if not self.retired:
+            self._weigh()
+            self._owner.grew(self)
+
+    def slim(self) -> None:
+        """Lets go of what can be read again. The next round loads the state, if that goes too."""
+        if self.resting:
+            self.forget()
+        if self._history:
+            self._history.clear()
+        self._weigh()
 
     def _decide(
         self, machine: Machine, inputs: list[Input[Any]], facts: Facts
@@ -271,9 +294,11 @@ class LiveSession:
         for item, answer in decided.answers:
             if caller := self._callers.pop(item, None):
                 caller(answer)
+        assert self._history is not None
         self._history.note(decided.events, state)
+        self._weigh()
         self.effects.follow(self.ref, decided, self._history)
-        self._set_deadline(decided.time_left_ms)
+        self._deadline.set(decided.time_left_ms, self._check_deadline)
         self._tell_watchers("published", published, state)
 
     def _tell_watchers(self, hook: str, *details: object) -> None:
@@ -281,21 +306,8 @@ class LiveSession:
             if not contained(getattr(watcher, hook), *details):
                 watcher.close(internal_fault())
 
-    def _set_deadline(self, left_ms: int | None) -> None:
-        """A check that comes early does no harm, so one timer can serve many rounds and turns."""
-        if left_ms is None or (due := time.monotonic() + left_ms / 1000) >= self._check_at:
-            return
-        self._clear_deadline()
-        later = asyncio.get_running_loop().call_later
-        self._check_at, self._deadline = due, later(left_ms / 1000, self._check_deadline)
-
-    def _clear_deadline(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-        self._check_at, self._deadline = math.inf, None
-
     def _check_deadline(self) -> None:
-        self._clear_deadline()
+        self._deadline.clear()
         if self.busy:
             self.post(CheckDeadline())
 
@@ -356,15 +368,22 @@ class LiveSession:
         """Stops all work and drops the state, because the store has changed under it."""
         self.effects.stop_all()
         self.vault.clear()
-        self._clear_deadline()
+        self._deadline.clear()
         self.machine = Machine(*self.ref.name)
 
     def retire(self) -> None:
         """Leaves the journal to a successor."""
         self.retired = True
         self.forget()
+        self._claim.set(0)
+        # Nothing of its own may point back at it, or it would stay until a collection.
+        self.effects.detach()
+        if self._history:
+            self._history.clear()
+            self._history.on_growth = None
         if self._task is not None:
             self._task.cancel()
+            self._task = None
 
     def dismiss(self, fault: Fault) -> None:
         """Ends every call that waits on the session."""

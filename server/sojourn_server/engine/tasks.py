@@ -20,7 +20,8 @@ from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.parcels import hide_in_result
 from sojourn_server.engine.preview import Pacer, Preview
 from sojourn_server.engine.vault import Vault
-from sojourn_server.errors import Fault, internal_fault
+from sojourn_server.errors import Fault, forget_frames, internal_fault
+from sojourn_server.memory import Claim, Pool
 from sojourn_server.models import Sink, Unseen
 from sojourn_server.shares import TENANT
 from sojourn_server.store import SessionRef, StoreError
@@ -28,6 +29,7 @@ from sojourn_server.store.leases import Leases
 
 STORE_RETRY = 0.5
 _CLEANUP_TIMEOUT = 6
+_RESULT_COPIES = 4
 log = logging.getLogger(__name__)
 
 Admit = Callable[[SessionRef, Effect], Awaitable[None]]
@@ -44,10 +46,11 @@ class Launcher:
     observers: Observers
     admit: Admit
     many_tenants: bool
+    pool: Pool
     pacer: Pacer = field(default_factory=Pacer)
 
     async def outcome(
-        self, ref: SessionRef, effect: Effect, history: History, sink: Sink
+        self, ref: SessionRef, effect: Effect, history: History, sink: Sink, claim: Claim
     ) -> object:
         if self.many_tenants:
             TENANT.set(ref.tenant)
@@ -58,11 +61,13 @@ class Launcher:
         await self.leases.confirm()
         while True:
             try:
-                return await self.runners[type(effect)](effect, Scene(history, sink, self.deliver))
+                scene = Scene(history, sink, self.deliver, claim)
+                return await self.runners[type(effect)](effect, scene)
             except StoreError:
                 # Only work that is safe to repeat uses the store, so it can wait for the store.
                 await asyncio.sleep(STORE_RETRY)
             except Fault as fault:
+                forget_frames(fault)
                 return Failed.of(fault)
             except Exception:
                 log.exception("session %r: the effect %s failed", ref.id, type(effect).__name__)
@@ -82,10 +87,11 @@ class EffectTasks:
         self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
         self._vault = vault
-        self._session = session
+        self._session: Mailbox | None = session
         self._previewed = previewed
         # A task stays here until its effect's end is on disk, also after it has returned.
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._results: dict[int, Claim] = {}
         self._aborted: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
@@ -100,6 +106,7 @@ class EffectTasks:
             self.preview.hidden = self.preview.began in stopping
 
     def follow(self, ref: SessionRef, decided: Round, history: History) -> None:
+        assert self._session is not None
         for began in decided.stop:
             self._stop(began)
         self.progress.drop_ended(decided.state)
@@ -109,7 +116,10 @@ class EffectTasks:
             if isinstance(effect, ModelCall):
                 pacer, tell = self._launcher.pacer, self._launcher.observers.tell
                 on_first = functools.partial(tell, "first_token", ref)
-                sink = self.preview = Preview(began, effect.turn, pacer, self._previewed, on_first)
+                claim = self._launcher.pool.claim(ref.tenant)
+                sink = self.preview = Preview(
+                    began, effect.turn, pacer, self._previewed, on_first, claim
+                )
             elif isinstance(effect, RunTool):
                 line = self._lines[began] = ToolLine(
                     began,
@@ -132,16 +142,29 @@ class EffectTasks:
         sink: Sink,
         hidden: Sequence[str],
     ) -> None:
-        outcome = await self._launcher.outcome(ref, effect, history, sink)
+        with self._launcher.pool.claim(ref.tenant) as claim:
+            try:
+                outcome = await self._launcher.outcome(ref, effect, history, sink, claim)
+            except asyncio.CancelledError as error:
+                # A task keeps its cancellation, whose frames hold the task and its whole request.
+                forget_frames(error)
+                return
         if hidden and isinstance(outcome, pb.ToolResult):
             hide_in_result(outcome, hidden)
-        self._session.post(Settle(began, outcome))
+        if isinstance(outcome, pb.ToolResult) and began in self._tasks:
+            self._results[began] = claim
+            claim.set(_RESULT_COPIES * outcome.ByteSize())
+        if self._session is not None:
+            self._session.post(Settle(began, outcome))
 
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:
+            self.preview.close()
             self.preview = None
+        if claim := self._results.pop(began, None):
+            claim.set(0)
         if line := self._lines.pop(began, None):
-            line.open = False
+            line.close()
         if (task := self._tasks.pop(began, None)) and task.cancel():
             self._aborted.add(task)
             task.add_done_callback(self._aborted.discard)
@@ -150,7 +173,16 @@ class EffectTasks:
         for began in list(self._tasks):
             self._stop(began)
 
+    def detach(self) -> None:
+        """Lets go of the session, for good."""
+        self._session, self._previewed = None, _nothing
+        self.progress = ProgressBoard(_nothing)
+
     async def cleaned_up(self) -> None:
         """Waits a bounded time for the effects that were stopped to finish cleaning up."""
         if self._aborted:
             await asyncio.wait(self._aborted, timeout=_CLEANUP_TIMEOUT)
+
+
+def _nothing() -> None:
+    pass

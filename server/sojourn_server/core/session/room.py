@@ -64,14 +64,14 @@ def check_open_work(state: State, policy: Policy) -> None:
     """Refuses a state with more work than commands could have left under this config."""
     most, most_calls = policy.config.max_queued_turns, policy.agent(state).max_background_calls
     iterations = {loop.turn for loop in state.loops.values()}
-    sent = sum(not turn.brings_outcome and turn.number not in iterations for turn in state.queue)
+    sent = sum(not turn.outcome and turn.number not in iterations for turn in state.queue)
     _hold_to(sent, most, "queued turns (max_queued_turns)")
     own = state.active.seq if state.active else 0
-    steers = sum(not each.is_outcome and each.seq != own for each in state.inbox)
+    steers = sum(not each.outcome and each.seq != own for each in state.inbox)
     _hold_to(steers, most, "steers (max_queued_turns)")
     _hold_to(len(state.background), most_calls, "background calls (max_background_calls)")
     # Calls that were pending at the last send, and as many again, may end behind a full queue.
-    outcomes = sum(turn.brings_outcome for turn in state.queue)
-    outcomes += sum(each.is_outcome for each in state.inbox)
+    outcomes = sum(turn.outcome is not None for turn in state.queue)
+    outcomes += sum(each.outcome is not None for each in state.inbox)
     _hold_to(outcomes, most + 2 * most_calls, "outcomes of background calls to tell")
     _hold_to(len(state.effects), _subjects(state) + _SINGLES, "effects at work")
