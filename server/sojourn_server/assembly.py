@@ -72,7 +72,9 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
     observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
     effects = runners(store, models, code, bindings)
-    host: Host = Host(config, store, facts, effects, observers, peers.send, budget.work)
+    host: Host = Host(
+        config, store, facts, effects, observers, quotas.admit, peers.send, budget.work
+    )
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
     upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)
@@ -80,7 +82,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     api = service.handlers(
         reads := Reads(host, store, budget),
         Conversations(host, store, quotas, budget),
-        Inspection(store, facts, code, models, budget.work),
+        Inspection(config, store, facts, code, models, budget.work),
         Operations(scheduler, store.memories),
         Search(store),
         TenantFeed(host, store.notices, reads, bell, budget.responses),

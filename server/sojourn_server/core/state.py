@@ -109,6 +109,15 @@ class State:
         return any(began.turn and seq not in self.asking for seq, began in self.effects.items())
 
     @property
+    def has_own_work(self) -> bool:
+        """Whether anything runs for it, besides its children and its messages to relatives."""
+        for seq, began in self.effects.items():
+            is_message = began.HasField("order_given") or began.HasField("report_made")
+            if not is_message and seq not in self.asking:
+                return True
+        return False
+
+    @property
     def is_unattended(self) -> bool:
         """Whether no client waits for the work at hand, as with a loop or a workflow."""
         if (turn := self.active) is None:
@@ -155,6 +164,12 @@ class State:
     @property
     def parent_id(self) -> str | None:
         return self.link.parent.ancestors[-1] if self.link else None
+
+    @property
+    def allowance(self) -> pb.Allowance | None:
+        """What its parent has set aside for the active turn."""
+        link = self.link
+        return link.allowance if link and link.turn == self.turn.number else None
 
     @property
     def all_waits(self) -> list[pb.Wait]:
