@@ -61,7 +61,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     stack.push_async_callback(bindings.close)
 
     telemetry, metrics_address = await stack.enter_async_context(observing(config, store))
-    quotas, alarm, bell = Quotas(config), Alarm(), Bell()
+    quotas, alarm, bell = Quotas(config, store.meter), Alarm(), Bell()
     gate, secure = Gate(config, store, quotas), tls.credentials(config)
     peers = Peers(store.leases, secure[1] if secure else None)
     stack.push_async_callback(peers.close)

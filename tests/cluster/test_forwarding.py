@@ -58,7 +58,7 @@ async def test_every_rpc_gives_the_same_answer_on_the_other_node(nodes, store):
     await b.client.DeleteSession(**s)
     assert await refused(to_end(stream)) == ("NOT_FOUND", "SESSION_DELETED")
     others = {"ReadBlob", "ExportSession", "ImportSession", "GetHeldReply", "DeleteSession"}
-    assert {*repeatable, *streamed, *others, "Converse"} == set(METHODS)
+    assert {*repeatable, *streamed, *others, "Converse", "Work"} == set(METHODS)
 
 
 async def test_a_forwarded_stream_carries_deltas_commands_and_a_half_close(nodes, model):

@@ -122,7 +122,9 @@ class WorkerOffer(google.protobuf.message.Message):
     """From the last welcome, where the same process connects again. A new process sends none."""
     @property
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.tool_pb2.ToolDefinition]:
-        """At most 256, in 512 KiB. The worker that started last defines the tools of its section."""
+        """At most 256, in 512 KiB.
+        Of a section's workers, the one that started last defines its tools.
+        """
 
     @property
     def tickets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:

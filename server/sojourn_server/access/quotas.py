@@ -20,6 +20,7 @@ from sojourn_server.engine.observers import Observer
 from sojourn_server.errors import Code, Fault, Outage
 from sojourn_server.shares import Places, Slots
 from sojourn_server.store import SessionRef
+from sojourn_server.store.meter import Meter
 
 LONGEST_HOLD = 30.0
 """Work waits in memory for a place for so many seconds. Then it is parked, and can hibernate."""
@@ -53,7 +54,8 @@ class TokenQuota:
 
 
 class Quotas(Observer):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, meter: Meter) -> None:
+        self._meter = meter
         shared = config.has_many_tenants
         self._defaults = defaults = config.tenant_defaults
         self._tenants = {name: limits.over(defaults) for name, limits in config.tenants.items()}
@@ -107,9 +109,9 @@ class Quotas(Observer):
                 no_place.outage = Outage.BUSY
                 raise no_place from None
         # Those that went before may have spent the last tokens meanwhile.
-        if no_tokens := self._tokens.refusal(ref.tenant):
-            no_tokens.outage = Outage.DOWN
-            raise no_tokens
+        if spent := self._tokens.refusal(ref.tenant) or await self._meter.refusal(ref.tenant):
+            spent.outage = Outage.DOWN
+            raise spent
 
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
         # The place is taken before the commit, or all the sends in one would pass together.

@@ -61,6 +61,7 @@ class Work:
                 yield response
                 was_behind = desk.is_behind
                 del response
+            await self._roster.dismiss(name, desk)
 
     def _check(self, actor: Actor, first: pb.WorkRequest) -> None:
         if not first.HasField("offer"):

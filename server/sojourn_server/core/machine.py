@@ -69,6 +69,18 @@ class Round:
         default_factory=dict
     )
     """By wait, each call for workers that has come, gone or been taken, as it was and as it is."""
+
+    @property
+    def unwanted_worker_calls(self) -> dict[str, WorkerCall]:
+        """By wait, the calls that a worker held and that have ended without its result."""
+        satisfied = pb.WAIT_OUTCOME_SATISFIED
+        answered = {e.wait_ended.wait_id for e in self.events if e.wait_ended.outcome == satisfied}
+        return {
+            wait_id: before
+            for wait_id, (before, after) in self.worker_calls.items()
+            if before and before.worker_id and not after and wait_id not in answered
+        }
+
     secrets: dict[int, Parcel] = field(default_factory=dict)
     """By turn, the secrets for the next round's facts. Those of work that has ended can go."""
     relayed_secrets: dict[int, tuple[int, Parcel]] = field(default_factory=dict)

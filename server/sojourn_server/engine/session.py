@@ -33,6 +33,7 @@ from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
 from sojourn_server.store.journal import DELETE_WORKER_CALLS
+from sojourn_server.store.workers import note_stragglers
 
 _INPUTS_PER_ROUND = 256
 _EMPTY_SESSION_BYTES = 8 * 1024
@@ -282,6 +283,8 @@ class LiveSession:
             commit.worker_calls = {name: now for name, (_, now) in decided.worker_calls.items()}
         notable = views.is_notable(decided.events, decided.listing)
         more = [self._store.notices.write(self.ref)] if notable else []
+        if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):
+            more.append(note_stragglers(self.ref, unwanted))
         if decided.bugs and any(event.session_faulted.dropped for event in decided.events):
             # A state that was salvaged no longer knows which calls it had given to workers.
             more.append((DELETE_WORKER_CALLS, [(self.ref.key,)]))

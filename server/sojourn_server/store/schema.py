@@ -115,6 +115,18 @@ MIGRATIONS: list[list[str]] = [
         ) {clustered}""",
         "CREATE INDEX worker_calls_in_order ON worker_calls (name, holder, tenant, since_ms)",
         "CREATE TABLE workers (id TEXT PRIMARY KEY, expire_ms {int64} NOT NULL)",
+        """CREATE TABLE worker_offers (
+            id TEXT PRIMARY KEY,
+            name TEXT NOT NULL,
+            started_ms {int64} NOT NULL,
+            body {bytes} NOT NULL
+        )""",
+        """CREATE TABLE worker_stragglers (
+            session {int64} NOT NULL,
+            wait TEXT NOT NULL,
+            holder TEXT NOT NULL,
+            PRIMARY KEY (session, wait)
+        ) {clustered}""",
         "CREATE TABLE worker_tools (name TEXT PRIMARY KEY, body {bytes} NOT NULL)",
         "ALTER TABLE events ADD COLUMN checksum INTEGER",
         "ALTER TABLE snapshots ADD COLUMN checksum INTEGER",

@@ -30,6 +30,9 @@ class WorkerTools:
     def unoffered(self) -> list[str]:
         return [name for name in self._config.workers if name not in self._offers]
 
+    def tools_of(self, name: str) -> Sequence[pb.ToolDefinition]:
+        return self._offers.get(name, ())
+
     def predicate(self, tool: str) -> Predicate | None:
         rule = self.rules.get(tool)
         return self._reviews[rule.source].predicate(tool) if rule else None

@@ -2,9 +2,12 @@
 
 import asyncio
 import hashlib
+import re
 import secrets
+from collections.abc import Sequence
 
 from sojourn import v1 as pb
+from sojourn_server.clock import now_ms
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store import SessionRef
 
@@ -15,10 +18,14 @@ _UNSENT_BYTES = 16 * 2**20
 
 class Desk:
     def __init__(self, offer: pb.WorkerOffer) -> None:
-        self.key = offer.resume_key or secrets.token_urlsafe(24)
+        # The key tells when its process first connected, so that connecting again makes none newer.
+        self.key = offer.resume_key or f"{now_ms()}.{secrets.token_urlsafe(24)}"
+        self.started_ms = int(found[0]) if (found := re.match("[0-9]{1,15}", self.key)) else 0
         # The journal shows the id to clients, so it must not give the key away.
         self.id = hashlib.sha256(f"{offer.name}\0{self.key}".encode()).hexdigest()[:24]
-        self.tools = frozenset(tool.name for tool in offer.tools)
+        self.tools = frozenset[str]()
+        """The section's tools that it can run."""
+        self._parameters = {tool.name: tool.parameters_json for tool in offer.tools}
         self.tickets: dict[str, SessionRef | None] = dict.fromkeys(offer.tickets)
         """The calls that fill its slots. Only those that it truly holds have their session."""
         self.ending: set[str] = set()
@@ -31,10 +38,15 @@ class Desk:
         self._slots = offer.slots or 1
         self._outbox: asyncio.Queue[pb.WorkResponse | Fault | None] = asyncio.Queue()
 
+    def follow(self, tools: Sequence[pb.ToolDefinition]) -> None:
+        """It is given no call of a tool whose parameters a newer worker has changed."""
+        fitting = (t.name for t in tools if self._parameters.get(t.name) == t.parameters_json)
+        self.tools = frozenset(fitting)
+
     @property
     def free(self) -> int:
         # A closed desk stays in its pool for as long as a write to a frozen worker blocks.
-        if self.draining or self.closed or self.is_behind:
+        if self.draining or self.closed or self.is_behind or not self.tools:
             return 0
         return max(0, self._slots - len(self.tickets) - self.reserved)
 

@@ -6,6 +6,7 @@ heartbeat looks again, so a bell that is lost costs time and never a call.
 
 import asyncio
 import collections
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 
@@ -33,6 +34,7 @@ class Pool:
         pass_on: Callable[[], None],
         *,
         shared: bool,
+        alone: bool,
     ) -> None:
         """`pass_on` tells the other nodes that there are calls which this one cannot place."""
         self.desks: dict[str, Desk] = {}
@@ -41,7 +43,7 @@ class Pool:
         self._exchange = exchange
         self._pass_on = pass_on
         self._shared = shared
-        self._rota = Rota(name, records, shared=shared)
+        self._rota = Rota(name, records, shared=shared, alone=alone)
         self._bell = asyncio.Event()
         self._backlog = False
         # A session is asked for calls once at a time, or two answers could both hold one call.
@@ -164,14 +166,27 @@ class Pool:
         for ticket, ref in held.items():
             if ticket not in desk.tickets and ticket not in before and ref not in self._asked:
                 self._ask(desk, ref, 0)
+        await self._forget_stragglers(desk)
+
+    async def _forget_stragglers(self, desk: Desk) -> None:
+        noted = await self._records.stragglers(desk.id)
+        if stopped := [ticket for ticket in noted if ticket not in desk.tickets]:
+            await self._records.forget_stragglers(stopped)
+            self._pass_on()
+            self.ring()
 
     async def settle(self, desk: Desk, result: pb.WorkerResult) -> None:
         ticket = result.ticket
+        was_cancelled = ticket in desk.ending
         if ref := desk.tickets.get(ticket):
             desk.ending.add(ticket)
             result.ticket = wait_id_of(ticket)
             await self._insist(desk, ref, pb.WorkerMessage(worker_id=desk.id, result=result))
         desk.settle(ticket)
+        if was_cancelled:
+            # If the store fails, the next heartbeat does this.
+            with contextlib.suppress(Fault):
+                await self._forget_stragglers(desk)
         if self._backlog:
             self._bell.set()
 

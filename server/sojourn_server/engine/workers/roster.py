@@ -41,8 +41,9 @@ class Roster(Observer):
                 exchange,
                 functools.partial(self._tell, "calls", name),
                 shared=config.has_many_tenants,
+                alone=bool(section.alone),
             )
-            for name in config.workers
+            for name, section in config.workers.items()
         }
         self._sections = config.workers
         self._records = store.workers
@@ -75,43 +76,48 @@ class Roster(Observer):
         # Offers take turns, or two sections could each find the same name free.
         async with self._admitting:
             await sliced(self._code.check_offer, name, offer.tools)
-            # An old worker that only connects again must not undo the tools of a newer one.
-            if not offer.resume_key or name in self._code.workers.unoffered:
-                await self._records.offer(name, offer.tools)
-                await self._read_tools(name)
-                self._tell("tools", name)
-        await self.renew(name, desk)
+            await self._records.enrol(offer, desk.id, desk.started_ms, self._expiry(name))
+            await self._read_tools(name)
+            self._tell("tools", name)
         return desk
+
+    async def dismiss(self, name: str, desk: Desk) -> None:
+        """Takes back the offer of a worker that has drained, so that an older one's holds again."""
+        await self._records.dismiss(name, desk.id)
+        await self._read_tools(name)
+        self._tell("tools", name)
 
     def join(self, name: str, desk: Desk) -> None:
         if self._closed:
             raise shutting_down()
+        desk.follow(self._code.workers.tools_of(name))
         self.pools[name].join(desk)
 
     async def renew(self, name: str, desk: Desk) -> None:
-        await self._records.renew(desk.id, now_ms() + round(self._sections[name].lease * 1000))
+        await self._records.renew(desk.id, self._expiry(name))
+
+    def _expiry(self, name: str) -> int:
+        return now_ms() + round(self._sections[name].lease * 1000)
 
     async def _read_tools(self, name: str) -> None:
         # Reads take turns, or an older one could end last and undo a newer.
         async with self._reading:
             tools = await self._records.offered(name)
             if tools is not None and self._code.workers.take(name, tools):
+                for desk in self.pools[name].desks.values():
+                    desk.follow(tools)
+                self.pools[name].ring()
                 self._changed(f"workers.{name}")
 
     def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
         if not decided.worker_calls:
             return
         offered: dict[str, list[str]] = {}
-        answered = {
-            event.wait_ended.wait_id
-            for event in decided.events
-            if event.wait_ended.outcome == pb.WAIT_OUTCOME_SATISFIED
-        }
-        for wait_id, (before, after) in decided.worker_calls.items():
+        for _, after in decided.worker_calls.values():
             if after and not after.worker_id:
                 offered.setdefault(after.name, []).append(after.tool)
-            elif before and before.worker_id and not after and wait_id not in answered:
-                self._cancel(before.name, before.worker_id, ticket_of(ref, wait_id))
+        for wait_id, call in decided.unwanted_worker_calls.items():
+            self._cancel(call.name, call.worker_id, ticket_of(ref, wait_id))
         for name in offered.keys() & self.pools:
             self.pools[name].offered(offered[name])
 
@@ -142,8 +148,6 @@ class Roster(Observer):
         in_touch_since = last = time.monotonic()
         while True:
             await asyncio.sleep(lease / BEATS_PER_LEASE)
-            if self._leases.shared:
-                await self._read_tools(name)
             # This write comes first, since a store that takes no writes renews no lease either.
             await self._records.forget_expired(now_ms())
             orphaned = await self._records.orphaned(name, now_ms())
@@ -155,4 +159,6 @@ class Roster(Observer):
                 for worker_id in {call.worker_id for call in orphaned}:
                     log.warning("workers.%s: the worker %s was lost with calls", name, worker_id)
                 await pool.give_up_on(orphaned)
+                await self._records.forget_lost(name)
+            await self._read_tools(name)
             last = time.monotonic()

@@ -8,10 +8,11 @@ from sojourn_server.store.workers import IndexedCall, WorkerRecords
 
 
 class Rota:
-    def __init__(self, name: str, records: WorkerRecords, *, shared: bool) -> None:
+    def __init__(self, name: str, records: WorkerRecords, *, shared: bool, alone: bool) -> None:
         self._name = name
         self._records = records
         self._shared = shared
+        self._alone = alone
         # The tenants with calls that wait. The one that was served last stands last.
         self._order: dict[str, None] = {}
 
@@ -35,7 +36,9 @@ class Rota:
         while len(chosen) < limit and (tenant := neediest(line, held.__getitem__, has_room)):
             if tenant not in read:
                 most = limit - len(chosen) + 1
-                calls = await self._records.waiting(self._name, tenant, tools, skipped, most)
+                calls = await self._records.waiting(
+                    self._name, tenant, tools, skipped, most, alone=self._alone
+                )
                 read[tenant] = collections.deque(calls)
             del line[tenant]
             if read[tenant]:
