@@ -20,6 +20,7 @@ from sojourn_server.api.workflows import Workflows
 from sojourn_server.config import Config
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.runners import runners
+from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observers
@@ -67,7 +68,9 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
     observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
     effects = runners(store, models, code, bindings)
-    host: Host = Host(config, store, facts, effects, observers, peers.send)
+    inquest = Inquest(config, store)
+    await inquest.open(stack)
+    host: Host = Host(config, store, facts, effects, observers, peers.send, inquest)
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
     upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import faulthandler
 import gc
 import logging
 import os
@@ -17,6 +18,7 @@ from sojourn_server import assembly, exits
 from sojourn_server.config import Config, Source, load, provider_of
 from sojourn_server.errors import StartupError
 from sojourn_server.providers import Bindings
+from sojourn_server.recorder import RecordedExecutor
 from sojourn_server.store import StoreError
 
 CLOSING_SECONDS = 15
@@ -107,6 +109,8 @@ def serve(config: Config) -> None:
         # Unlike the loop's own handlers, these also run while users' code blocks the loop.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
+        # The server keeps the dump of a fatal signal for itself, and logs it at its next start.
+        faulthandler.disable()
         async with Server(config) as server:
             # What is loaded by now stays, so the collector need not walk it again and again.
             gc.freeze()
@@ -132,6 +136,7 @@ def _warn_of_missing_keys(config: Config) -> None:
 def _run(main: Coroutine[None, None, None]) -> None:
     """As asyncio.run, but users' code can neither end the loop nor keep it from ending."""
     with contextlib.closing(uvloop.new_event_loop()) as loop:
+        loop.set_default_executor(RecordedExecutor(thread_name_prefix="asyncio"))
         task = loop.create_task(main)
         while not task.done():
             # A task that a tool has spawned can raise SystemExit.

@@ -122,12 +122,12 @@ async def test_cut_turns_resume_a_bounded_number_at_a_time(server, client, model
             assert (await finished(after, name)).last_result.text == "Once upon a time."
 
 
-async def test_the_third_crash_fails_the_turn_and_the_queue_goes_on(
+async def test_no_number_of_kills_fails_a_turn_that_did_not_cause_them(
     server, client, model, tmp_path
 ):
-    stream, _ = await mid_reply(client, model, send("poison"))
+    stream, _ = await mid_reply(client, model, send("one"))
     await stream.submit(send("two"))
-    for _ in range(2):
+    for _ in range(5):
         server.kill()
         gate = held_reply(model)
         server.start()
@@ -136,8 +136,8 @@ async def test_the_third_crash_fails_the_turn_and_the_queue_goes_on(
 
     async with running(model, tmp_path) as after:
         await finished(after)
-        assert [turn.result.failure.reason for turn in await turns(after)] == ["CRASH_LOOP", ""]
-        await assert_goes_on(after, "poison", "two")
+        assert [turn.result.failure.reason for turn in await turns(after)] == ["", ""]
+        await assert_goes_on(after, "one", "two")
 
 
 async def test_graceful_restarts_count_as_no_crash(model, tmp_path):

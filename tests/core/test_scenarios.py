@@ -72,6 +72,7 @@ class Stage:
     def __init__(self):
         self.now_ms, self.agents, self.tools = 1_000_000, {}, {}
         self.sessions, self.names, self.output = {}, transcript.Names(), []
+        self.culprits = frozenset()
         self.bugs = contextlib.ExitStack()
         self.on_agent("default")
 
@@ -97,6 +98,7 @@ class Stage:
         tools = dict.fromkeys(self.tools, PythonTool(python="never:imported"))
         config = Config(providers={"main": Provider(api="demo")}, agents=self.agents, tools=tools)
         facts = Facts(self.now_ms, Policy(config, self.tools), partial_replies=session.streamed)
+        facts.culprits, self.culprits = self.culprits, frozenset()
         lookup = session.machine.lookup(items)
         session.disk.answer(lookup, facts, lambda path: self.sessions[path[-1]].disk)
         decided = session.machine.decide(items, facts)
@@ -240,8 +242,9 @@ class Stage:
         return inputs.Tick()
 
     def on_crash(self, text):
-        """crash: the server is killed, and wakes the session once it is back."""
+        """crash [SUBJECT]: the server dies, by the fault of that work, and wakes the session."""
         self.session.restart()
+        self.culprits = frozenset([text] if text else [])
         return inputs.Wake()
 
     def on_fork(self, text):

@@ -784,9 +784,17 @@ class TurnRecovered(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    FATAL_CALL_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def fatal_call_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The calls that were found to have caused the crash. They are not retried."""
+
     def __init__(
         self,
+        *,
+        fatal_call_ids: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fatal_call_ids", b"fatal_call_ids"]) -> None: ...
 
 global___TurnRecovered = TurnRecovered
 
@@ -875,17 +883,21 @@ class CallCut(google.protobuf.message.Message):
 
     CALL_ID_FIELD_NUMBER: builtins.int
     PLANNED_FIELD_NUMBER: builtins.int
+    FATAL_FIELD_NUMBER: builtins.int
     call_id: builtins.str
     """The call."""
     planned: builtins.bool
     """Whether the server shut down in good order."""
+    fatal: builtins.bool
+    """Whether this call was found to have caused the crash. It is then not retried."""
     def __init__(
         self,
         *,
         call_id: builtins.str = ...,
         planned: builtins.bool = ...,
+        fatal: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "planned", b"planned"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "fatal", b"fatal", "planned", b"planned"]) -> None: ...
 
 global___CallCut = CallCut
 
@@ -2150,8 +2162,8 @@ global___StepFinished = StepFinished
 @typing.final
 class SessionFaulted(google.protobuf.message.Message):
     """Sojourn hit a fault of its own while it worked on this session, and the server's log has the
-    cause. The events that follow end the work that could not go on, with the reason INTERNAL.
-    The session then takes the next message.
+    cause. The events that follow end the work that could not go on, with the reason INTERNAL,
+    or CRASH_LOOP where the fault crashed the server. The session then takes the next message.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

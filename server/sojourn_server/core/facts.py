@@ -46,6 +46,8 @@ class Facts:
     """The bytes of those blobs, unless together they pass `MAX_LOADED_BYTES`."""
     provider_problems: dict[tuple[str, str], str] = field(default_factory=dict)
     """By participant and provider, why a workflow's pin cannot be used now."""
+    culprits: frozenset[str] = frozenset()
+    """For a session that wakes, the subjects of its work that have crashed the server."""
     draining: bool = False
     """Whether the server is shutting down, so that no effect of a turn may start."""
     partial_replies: Mapping[int, PartialReply] = field(default_factory=dict)

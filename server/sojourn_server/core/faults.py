@@ -121,15 +121,15 @@ def end_work(
         turns.cancel_compaction(draft)
 
 
-def drop_work(draft: Draft) -> None:
+def drop_work(draft: Draft, failure: pb.Failure = INTERNAL) -> None:
     """The last resort. It relies on no feature's decisions, since any of them may be broken."""
     state, cancels = draft.state, orders.dismissals(draft.state)
     draft.emit(pb.SessionFaulted(dropped=True), turn=0)
     for number in list(state.loops):
-        final = pb.Loop(number=number, status=pb.LOOP_STATUS_FAILED, reason=INTERNAL.message)
+        final = pb.Loop(number=number, status=pb.LOOP_STATUS_FAILED, reason=failure.message)
         draft.emit(pb.LoopFinished(loop=number, reason=final.reason, final=final), turn=0)
     for turn in state.open_turns:
-        result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=INTERNAL, usage=turn.usage)
+        result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=failure, usage=turn.usage)
         draft.emit(pb.TurnFinished(result=result), turn=turn.number)
     # The children are forgotten, but would go on spending and running tools unless they were told.
     for cancel in cancels.values():

@@ -33,6 +33,7 @@ from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.session import lifecycle
 from sojourn_server.core.state import State
+from sojourn_server.core.subjects import DECIDING
 from sojourn_server.core.turn import limits, progress
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Fault, internal_fault, not_found
@@ -213,6 +214,8 @@ def _wake(draft: Draft) -> None:
     if draft.state.unsound:
         draft.bugs.append(RuntimeError(f"event {draft.state.unsound} could not be folded"))
         faults.drop_work(draft)
+    elif DECIDING in draft.facts.culprits:
+        faults.drop_work(draft, limits.CRASH_LOOP)
     if faults.attempt(draft, lifecycle.recover) is faults.FAILED:
         faults.contain(draft, lifecycle.recover)
     faults.repeat(draft, _advance)

@@ -11,6 +11,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.core import checks, inputs
 from sojourn_server.effects.runners import Runners
+from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.deletion import Eraser
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
@@ -32,13 +33,14 @@ class Host:
         runners: Runners,
         observers: Observers,
         send_to_peer: Callable[[Elsewhere, pb.DeliverRequest], Awaitable[pb.DeliverResponse]],
+        inquest: Inquest,
     ) -> None:
         self.draining = False
         self.eraser = Eraser(store, self.session, self.deliver)
         self._config = config
         self._store = store
         self._fact_finder = fact_finder
-        self._launcher = Launcher(runners, self.deliver, store.leases, observers)
+        self._launcher = Launcher(runners, self.deliver, store.leases, observers, inquest)
         self._observers = observers
         self._send_to_peer = send_to_peer
         self._sessions: dict[tuple[str, str], LiveSession] = {}

@@ -15,11 +15,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from sojourn_server.background import contained
-from sojourn_server.core import snapshot, views
+from sojourn_server.core import views
+from sojourn_server.core.facts import Facts
 from sojourn_server.core.input import Input
 from sojourn_server.core.inputs import CheckDeadline, GiveUp, Wake
 from sojourn_server.core.machine import Machine, Round
 from sojourn_server.core.state import State
+from sojourn_server.core.subjects import DECIDING
 from sojourn_server.effects.history import History
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
@@ -78,6 +80,7 @@ class LiveSession:
         self.holders = 0
         """How many callers keep it in memory through `exclusive`."""
         self._store = store
+        self._inquest = launcher.inquest
         self._fact_finder = fact_finder
         self._observers = observers
         self._owner = owner
@@ -194,8 +197,9 @@ class LiveSession:
         if stored is None:
             self.assume_new()
         else:
-            snapshot_seq = (state := snapshot.decode(stored.snapshot)).last_seq
-            await store.journal.fold_rest(stored, state, stored.last_seq)
+            if not self.machine.awake:
+                self.effects.probation = await self._inquest.probation(stored.ref)
+            state, snapshot_seq = await self._inquest.load(stored, self.effects.probation)
             self._load(stored.ref, state, snapshot_seq)
             self.last_seq, self.listing = state.last_seq, views.listing_of(state)
         if inputs and not self.machine.awake:
@@ -211,9 +215,11 @@ class LiveSession:
 
     async def _round(self, inputs: list[Input[Any]], append: Append) -> None:
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
-        facts = await self._fact_finder.find(ref, machine.lookup(inputs))
-        facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
-        decided = machine.decide(inputs, facts)
+        if waking and (probation := self.effects.probation) is not None:
+            async with probation.trial(DECIDING):
+                decided, facts = await self._decide(inputs, probation.culprits)
+        else:
+            decided, facts = await self._decide(inputs)
         for bug in decided.bugs:
             log.error("session %r: a fault in Sojourn was contained", ref.id, exc_info=bug)
         for actor, ack in decided.accepted:
@@ -231,6 +237,16 @@ class LiveSession:
         self._carry_out(decided)
         if waking and decided.state.children:
             self._owner.rouse(ref.tenant, list(decided.state.children))
+
+    async def _decide(
+        self, inputs: list[Input[Any]], culprits: frozenset[str] = frozenset()
+    ) -> tuple[Round, Facts]:
+        machine = self.machine
+        facts = await self._fact_finder.find(self.ref, machine.lookup(inputs))
+        facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
+        facts.culprits = culprits
+        with self._inquest.deciding(self.ref.key, machine, inputs):
+            return machine.decide(inputs, facts), facts
 
     def _commit(self, decided: Round, time_ms: int, append: Append) -> Awaitable[None]:
         listing = decided.listing if decided.listing != self.listing else None

@@ -3,22 +3,26 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, field, replace
 
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.machine import Round
+from sojourn_server.core.subjects import is_users_code, subject_of
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.effects.history import History
 from sojourn_server.effects.runners import Runners
 from sojourn_server.effects.scene import Deliverer, Scene
+from sojourn_server.engine.crashes.inquest import Inquest
+from sojourn_server.engine.crashes.probation import Probation
 from sojourn_server.engine.lines import Mailbox, ProgressBoard, ToolLine
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.preview import Pacer, Preview
 from sojourn_server.errors import Fault, internal_fault
 from sojourn_server.models import Sink, Unseen
+from sojourn_server.recorder import Stint
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.leases import Leases
 
@@ -35,6 +39,7 @@ class Launcher:
     deliver: Deliverer
     leases: Leases
     observers: Observers
+    inquest: Inquest
     pacer: Pacer = field(default_factory=Pacer)
 
     async def outcome(
@@ -63,6 +68,8 @@ class EffectTasks:
     ) -> None:
         self.preview: Preview | None = None
         self.progress = ProgressBoard(previewed)
+        self.probation: Probation | None = None
+        """Set while work that a crash has cut is being watched."""
         self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
         self._session = session
@@ -86,6 +93,9 @@ class EffectTasks:
         for began in decided.stop:
             self._stop(began)
         self.progress.drop_ended(decided.state)
+        if self.probation is not None:
+            self.probation.committed(decided)
+            self.probation = self.probation or None
         for began, effect in decided.start.items():
             sink: Sink = Unseen()
             if isinstance(effect, ModelCall):
@@ -97,12 +107,32 @@ class EffectTasks:
                     began, effect.call.id, self.progress, self._session, can_ask=effect.can_ask
                 )
                 effect.context = replace(effect.context, line=line)
-            self._tasks[began] = asyncio.create_task(self._run(ref, began, effect, history, sink))
+            subject = subject_of(decided.state.effects[began])
+            run = self._run(ref, began, subject, effect, history, sink)
+            self._tasks[began] = asyncio.create_task(run)
 
     async def _run(
-        self, ref: SessionRef, began: int, effect: Effect, history: History, sink: Sink
+        self,
+        ref: SessionRef,
+        began: int,
+        subject: str,
+        effect: Effect,
+        history: History,
+        sink: Sink,
     ) -> None:
-        self._session.post(Settle(began, await self._launcher.outcome(ref, effect, history, sink)))
+        def run(*, watched: bool) -> Awaitable[object]:
+            stint = Stint(
+                launcher.inquest.recorder, ref.key, subject, is_users_code(subject), watched
+            )
+            return stint.run(launcher.outcome(ref, effect, history, sink))
+
+        launcher = self._launcher
+        if self.probation and self.probation.watches(subject):
+            async with self.probation.trial(subject):
+                outcome = await run(watched=True)
+        else:
+            outcome = await run(watched=False)
+        self._session.post(Settle(began, outcome))
 
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:
@@ -116,6 +146,9 @@ class EffectTasks:
     def stop_all(self) -> None:
         for began in list(self._tasks):
             self._stop(began)
+        if self.probation is not None:
+            self.probation.release()
+            self.probation = None
 
     async def cleaned_up(self) -> None:
         """Waits a bounded time for the effects that were stopped to finish cleaning up."""

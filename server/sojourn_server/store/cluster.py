@@ -188,6 +188,9 @@ class Cluster(Leases):
                 await self._database.fetch(sql, self._channel, lines)
         self._teller = None
 
+    async def identity(self) -> str:
+        return str((await self._database.fetch("SELECT secret FROM sojourn"))[0][0])
+
     async def any_address(self) -> str | None:
         sql = f"SELECT address FROM nodes WHERE expire_ms > {_NOW_MS} ORDER BY expire_ms DESC"
         return next((row[0] for row in await self._database.fetch(sql)), None)

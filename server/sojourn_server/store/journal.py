@@ -10,7 +10,7 @@ from sojourn_server.core import faults, features, snapshot  # noqa: F401
 from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.state import State
 from sojourn_server.core.views import Listing
-from sojourn_server.errors import not_found
+from sojourn_server.errors import Code, Fault, not_found
 from sojourn_server.store.database import Database, Row, Write
 from sojourn_server.store.rows import KINDS, event_row, hash64
 from sojourn_server.store.writer import Writer
@@ -110,8 +110,17 @@ def _kinds(names: Collection[str]) -> str:
 
 class Journal:
     def __init__(self, database: Database, writer: Writer) -> None:
+        self.quarantined: set[int] = set()
+        """The sessions that crash a server which loads them."""
         self._database = database
         self._writer = writer
+
+    def check_not_quarantined(self, ref: SessionRef) -> None:
+        if ref.key in self.quarantined:
+            problem = (
+                f"the session {ref.id!r} crashes a server that loads it, and can only be deleted"
+            )
+            raise Fault(Code.INTERNAL, "CRASH_LOOP", problem)
 
     def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
@@ -148,6 +157,7 @@ class Journal:
 
     async def state(self, stored: Stored, through: int | None = None) -> State:
         """The state after the event at `through`, or after the newest."""
+        self.check_not_quarantined(stored.ref)
         through, state = through or stored.last_seq, snapshot.decode(stored.snapshot)
         return await self.fold_rest(
             stored, state if state.last_seq <= through else State(), through

@@ -29,6 +29,10 @@ class Leases:
         `freed` is called when another node has left sessions behind that may need a holder.
         """
 
+    async def identity(self) -> str:
+        """What tells a shared store from all others. It is secret."""
+        return ""
+
     def tell(self, news: str) -> None:
         """Sends a line to the other nodes. It can be lost, so it may only hurry what they do."""
 

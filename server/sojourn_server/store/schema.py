@@ -114,6 +114,17 @@ MIGRATIONS: list[list[str]] = [
         ) {clustered}""",
         "CREATE INDEX worker_calls_in_order ON worker_calls (name, holder, since_ms)",
         "CREATE TABLE workers (id TEXT PRIMARY KEY, expire_ms {int64} NOT NULL)",
+        """CREATE TABLE suspects (
+            session {int64} NOT NULL,
+            subject TEXT NOT NULL,
+            strikes INTEGER NOT NULL,
+            quiet_crashes INTEGER NOT NULL,
+            width INTEGER NOT NULL,
+            convictions INTEGER NOT NULL,
+            last_crash {int64} NOT NULL,
+            run {int64} NOT NULL,
+            PRIMARY KEY (session, subject)
+        ) {clustered}""",
         "CREATE TABLE worker_tools (name TEXT PRIMARY KEY, body {bytes} NOT NULL)",
     ],
 ]

@@ -10,6 +10,7 @@ from sojourn_server.store.leases import Leases
 from sojourn_server.store.memories import Memories
 from sojourn_server.store.notices import Notices
 from sojourn_server.store.sqlite import Sqlite
+from sojourn_server.store.suspects import Suspects
 from sojourn_server.store.workers import WorkerRecords
 from sojourn_server.store.writer import Writer
 
@@ -30,6 +31,7 @@ class Store:
         self.directory = Directory(database, writer, leases)
         self.memories = Memories(database, writer, self.directory.new_key)
         self.notices = Notices(database)
+        self.suspects = Suspects(database, writer)
         self.workers = WorkerRecords(database, writer)
         self._writer = writer
 

@@ -13,6 +13,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from sojourn_server.recorder import recorded
+
 MAX_THREADS = 1024
 IDLE_SECONDS = 30
 
@@ -40,7 +42,7 @@ class Threads:
                 self._slots.release()
                 raise
         outcome = asyncio.get_running_loop().create_future()
-        self._jobs.put((functools.partial(contextvars.copy_context().run, call), outcome))
+        self._jobs.put((functools.partial(contextvars.copy_context().run, recorded(call)), outcome))
         return outcome
 
     async def run(self, call: Callable[[], T]) -> T:

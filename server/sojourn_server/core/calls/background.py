@@ -14,6 +14,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.policy import ToolRule
 from sojourn_server.core.state import State
+from sojourn_server.core.subjects import subject_of
 from sojourn_server.core.turn import turns
 from sojourn_server.errors import Code, Fault
 from sojourn_server.text import quoted
@@ -88,7 +89,8 @@ def cut(draft: Draft, began: pb.Event, *, planned: bool = False) -> None:
     """Notes that nothing will bring the result of a background call that the server ran."""
     if question := draft.state.asking.get(began.seq):
         waits.withdraw(draft, question)
-    draft.emit(pb.CallCut(call_id=began.tool_started.call.id, planned=planned), turn=0)
+    fatal = not planned and subject_of(began) in draft.facts.culprits
+    draft.emit(pb.CallCut(call_id=began.tool_started.call.id, planned=planned, fatal=fatal), turn=0)
 
 
 def suspend(draft: Draft) -> None:

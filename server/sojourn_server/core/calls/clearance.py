@@ -11,6 +11,7 @@ from sojourn_server.text import quoted, shorten
 
 # A worker's call must fit into a response of gRPC's default size, with its context.
 _MAX_WORKER_ARGUMENTS_BYTES = 3 * 1024 * 1024
+_MAX_LOST_WORKERS = 3
 
 
 def rule_for(draft: Draft, call: OpenCall) -> ToolRule | None:
@@ -70,7 +71,7 @@ def _review_reason(draft: Draft, call: OpenCall, rule: ToolRule) -> str | None:
 def _may_run_again(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
     """Applies the crash policy to a call that was running when its process stopped."""
     # A call that brings down every process that runs it must not be retried for ever.
-    harmless = call.crashes < limits.MAX_CRASHES
+    harmless = not call.fatal and call.lost_workers < _MAX_LOST_WORKERS
     if rule and (call.retry_ordered or (rule.on_crash == "retry" and harmless)):
         return True
     if rule and rule.on_crash == "reconcile":
@@ -93,6 +94,8 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
         outcome, why = pb.TOOL_OUTCOME_DENIED, "this tool is not allowed in this turn"
     elif not call.origin and call.ordinal > limits.max_tool_calls(draft.state, draft.policy):
         outcome, why = pb.TOOL_OUTCOME_SKIPPED, "the turn reached max_tool_calls"
+    elif rule.on_crash == "retry" and _has_been_fatal(draft, call):
+        outcome, why = pb.TOOL_OUTCOME_FAILED, "an identical call has crashed the server"
     elif problem := argument_problem(call.call.arguments_json, rule):
         outcome, why = pb.TOOL_OUTCOME_FAILED, f"the arguments are invalid: {problem}"
     elif call.verdict == pb.VERDICT_BLOCK:
@@ -103,6 +106,12 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
         content = f"Outcome unknown: {call.cut_by} while it ran. Not retried: {why}."
         return pb.ToolResult(outcome=pb.TOOL_OUTCOME_UNKNOWN, content=content)
     return pb.ToolResult(outcome=outcome, content=f"Not run: {why}.")
+
+
+def _has_been_fatal(draft: Draft, call: OpenCall) -> bool:
+    """The repeat of any other tool's call needs a review, as its outcome is in doubt."""
+    fatal = () if call.origin else draft.state.turn.fatal_calls
+    return bool(fatal) and schemas.fingerprint(call.call) in fatal
 
 
 def argument_problem(arguments_json: str, rule: ToolRule) -> str | None:

@@ -60,7 +60,7 @@ def free_call(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
     call.wait_id = ""
     state.track(call)
     if wait.HasField("reconcile"):
-        call.retry_ordered, call.crashes = True, 0
+        call.retry_ordered, call.lost_workers, call.fatal = True, 0, False
     if ended.outcome == pb.WAIT_OUTCOME_APPROVED:
         _note_approval(call, ended)
 
@@ -149,7 +149,7 @@ def call_cut(state: State, event: pb.Event, body: pb.CallCut) -> None:
     call = state.background[body.call_id]
     assert call.tool_effect and call.tool_effect not in state.asking, "no run to cut"
     call.tool_effect = end_effect(state, call.tool_effect)
-    call.crashes += not body.planned
+    call.fatal = body.fatal
     state.track(call)
 
 
@@ -174,8 +174,6 @@ def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
     append(state, event.seq, estimate(result))
     turn.note_result(result)
     turn.in_doubt += in_doubt
-    if not in_doubt:
-        turn.crashes = 0
     if result.outcome != pb.TOOL_OUTCOME_FAILED:
         turn.failing_replies = 0
 

@@ -89,9 +89,9 @@ class OpenCall(Vetted):
     """The subagent's session that runs it."""
     origin: Origin | None = None
     """Set where it is in the background."""
-    crashes: int = 0
-    """How often it was cut, other than with its turn, which keeps a count of its own."""
-    lost_worker: bool = False
+    fatal: bool = False
+    """Whether its last run crashed the server."""
+    lost_workers: int = 0
     questions: int = 0
     """How many questions its present run has put to the user."""
     answer: pb.WaitEnded | None = None
@@ -99,7 +99,9 @@ class OpenCall(Vetted):
 
     @property
     def cut_by(self) -> str:
-        return "its worker was lost" if self.lost_worker else "the server stopped"
+        if self.fatal:
+            return "the tool crashed the server"
+        return "its worker was lost" if self.lost_workers else "the server stopped"
 
     @property
     def phase(self) -> CallPhase:

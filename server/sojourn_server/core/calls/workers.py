@@ -162,7 +162,7 @@ def _ended(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
     del state.worker_calls[wait.id]
     if ended.outcome == pb.WAIT_OUTCOME_LOST:
         call = state.call(wait.worker.call.id)
-        call.crashes, call.lost_worker = call.crashes + 1, True
+        call.lost_workers += 1
     fold.free_call(state, wait, ended)
 
 

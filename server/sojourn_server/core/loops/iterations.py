@@ -154,7 +154,9 @@ def _backoff_ms(failures: int) -> int:
     return _FIRST_BACKOFF_MS << 2 * (min(failures, MAX_FAILURES) - 1)
 
 
-def plan_failed(draft: Draft, loop: Loop, failure: pb.Failure, usage: pb.Usage) -> None:
+def plan_failed(
+    draft: Draft, loop: Loop, failure: pb.Failure, usage: pb.Usage, *, for_good: bool = False
+) -> None:
     retry_time = timestamp(draft.now_ms + _backoff_ms(loop.failed_plans + 1))
     failed = pb.LoopPlanFailed(
         loop=loop.number, failure=failure, retry_time=retry_time, usage=usage
@@ -162,7 +164,7 @@ def plan_failed(draft: Draft, loop: Loop, failure: pb.Failure, usage: pb.Usage) 
     draft.emit(failed, turn=0)
     if _out_of_tokens(loop):
         finish_loop(draft, loop, pb.LOOP_STATUS_LIMITED, "it reached max_tokens")
-    elif loop.failed_plans >= MAX_FAILURES:
+    elif for_good or loop.failed_plans >= MAX_FAILURES:
         draft.emit(pb.LoopInterrupted(loop=loop.number, failure=failure), turn=0)
 
 

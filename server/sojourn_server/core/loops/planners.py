@@ -16,6 +16,7 @@ from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.loops.commands import delay_bounds
 from sojourn_server.core.loops.state import Loop
+from sojourn_server.core.subjects import subject_of
 from sojourn_server.core.turn import failures, limits
 from sojourn_server.core.units import timestamp
 from sojourn_server.errors import Code, Fault
@@ -173,7 +174,11 @@ def _fail(draft: Draft, began: pb.Event, failed: Failed) -> None:
 
 def _after_crash(draft: Draft, began: pb.Event) -> None:
     """It counts as a failure, so that a planner which kills the server does not do so for ever."""
-    _fail(draft, began, Failed(planner_failed("the server stopped while it planned").failure))
+    loop = _loop(draft, began)
+    if subject_of(began) in draft.facts.culprits:
+        iterations.plan_failed(draft, loop, limits.CRASH_LOOP, pb.Usage(), for_good=True)
+    else:
+        _fail(draft, began, Failed(planner_failed("the server stopped while it planned").failure))
 
 
 EFFECTS["loop_plan_started"] = EffectKind(_plan, _settle, _fail, _after_crash)

@@ -9,6 +9,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.session import spec
+from sojourn_server.core.subjects import subject_of
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.units import digest
 
@@ -73,10 +74,17 @@ def adopt(draft: Draft) -> None:
 def recover(draft: Draft) -> None:
     """Deals with the effects in a state that has just been loaded, since none of them runs."""
     state, turn = draft.state, draft.state.active
+    culprits = draft.facts.culprits
+    guilty = [
+        began for began in state.effects.values() if culprits and subject_of(began) in culprits
+    ]
     # This comes first, since any other event would count the downtime as the turn's active time.
     if turn and (turn.suspended or state.turn_is_working):
-        draft.emit(pb.TurnRecovered())
-        if turn.crashes >= limits.MAX_CRASHES:
+        own, second_time = [began for began in guilty if began.turn], bool(turn.fatal_calls)
+        calls = [began.tool_started.call.id for began in own if began.HasField("tool_started")]
+        draft.emit(pb.TurnRecovered(fatal_call_ids=calls))
+        # A turn can do without one call, but must not find ever new ways to crash the server.
+        if len(own) > len(calls) or (calls and second_time):
             turns.fail_turn(draft, limits.CRASH_LOOP)
     # The tools that asked these questions are no longer there to be told.
     for wait_id in list(state.asking.values()):
@@ -85,6 +93,8 @@ def recover(draft: Draft) -> None:
     for began in list(state.effects.values()):
         if after_crash := effects.kind_of(began).after_crash:
             after_crash(draft, began)
+    for began in guilty:
+        effects.settle(draft, began.seq, effects.Failed(limits.CRASH_LOOP))
 
 
 def suspend(draft: Draft) -> None:

@@ -136,9 +136,9 @@ def _parked(state: State, wait: pb.Wait) -> None:
     turn = state.turn
     turn.outage_wait, turn.outage_since_ms = wait.id, turn.outage_since_ms or state.updated_ms
     turn.outages += 1
-    # The failed call counts towards no limit, and the provider's answer shows that nothing crashed.
+    # The failed call counts towards no limit.
     turn.model_calls -= turn.model_calls > turn.replies
-    turn.crashes = turn.overflows = 0
+    turn.overflows = 0
     turn.reply_effect = end_in_outage(state, turn.reply_effect)
 
 

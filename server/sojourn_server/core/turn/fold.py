@@ -9,6 +9,7 @@ from sojourn_server.core.context.fold import append, append_reply
 from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.fold import begin_effect, end_effect, transition
 from sojourn_server.core.loops.fold import begin_iteration, end_iteration
+from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
 from sojourn_server.core.turn.state import POLICY_REASON, Incoming, Turn
 
@@ -103,7 +104,7 @@ def assistant_message(state: State, event: pb.Event, body: pb.AssistantMessage) 
         return
     turn.replies += 1
     turn.answered = not body.tool_calls
-    turn.crashes = turn.overflows = turn.outages = turn.outage_since_ms = 0
+    turn.overflows = turn.outages = turn.outage_since_ms = 0
     if turn.answered:
         turn.text, turn.repeats, turn.failing_replies = body.text, 0, 0
     else:
@@ -153,7 +154,9 @@ def work_suspended(state: State, event: pb.Event, body: pb.WorkSuspended) -> Non
 @transition
 def turn_recovered(state: State, event: pb.Event, body: pb.TurnRecovered) -> None:
     turn = state.turn
-    turn.crashes += not turn.suspended
+    for call in (turn.calls[call_id] for call_id in body.fatal_call_ids):
+        call.fatal = True
+        turn.fatal_calls.append(fingerprint(call.call))
     turn.suspended = False
     # The model call that replaces a cut one does not count as one more.
     turn.model_calls -= bool(turn.reply_effect)

@@ -6,8 +6,6 @@ from sojourn_server.core.state import State
 from sojourn_server.core.units import millis, tokens
 from sojourn_server.errors import Code
 
-MAX_CRASHES = 3
-
 
 def _lower(pinned: int, live: int) -> int:
     return min(pinned, live) if pinned and live else pinned or live
@@ -73,8 +71,4 @@ def time_left_ms(state: State, policy: Policy, now_ms: int) -> int | None:
 OUT_OF_TIME = _failure(
     "MAX_ACTIVE_TIME", "the turn reached max_active_time", Code.DEADLINE_EXCEEDED
 )
-CRASH_LOOP = _failure(
-    "CRASH_LOOP",
-    f"the server crashed {MAX_CRASHES} times during this turn with no progress between",
-    Code.ABORTED,
-)
+CRASH_LOOP = _failure("CRASH_LOOP", "this work crashed the server", Code.ABORTED)

@@ -104,7 +104,8 @@ class Turn:
     repairs: int = 0
     asked_again: bool = False
     overflows: int = 0
-    crashes: int = 0
+    fatal_calls: list[str] = field(default_factory=list)
+    """The fingerprints of its calls that have crashed the server."""
     calls_checksum: int = 0
     results_checksum: int = 0
     earlier_results_checksum: int = 0

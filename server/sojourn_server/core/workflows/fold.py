@@ -7,9 +7,6 @@ from sojourn_server.core.workflows.state import Step, Workflow
 
 
 def _provider_answered(state: State, step: Step) -> None:
-    if step.provider_effect:
-        # An answer is progress, so the crashes before it do not count towards a crash loop.
-        state.turn.crashes = 0
     step.provider_effect = end_effect(state, step.provider_effect)
 
 

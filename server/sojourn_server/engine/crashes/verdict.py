@@ -1,0 +1,83 @@
+"""Weighs what was running at a crash against what was known before. It has no I/O.
+
+| At the crash, the work                     | So it                                            |
+|--------------------------------------------|--------------------------------------------------|
+| Got the fatal signal in its own thread     | Is guilty                                        |
+| Was the only code running                  | Gets a strike, and is guilty if it has enough    |
+| Was running, among others                  | Gets a strike, and next runs in a smaller group  |
+| Had a thread, which may have been waiting  | Gets its first strike, and is watched next time  |
+| Was waiting, and so was all other work     | Loses its strikes, since the kill came from outside |
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from sojourn_server.core.subjects import DECIDING, LOADING, is_model_call, is_tool
+from sojourn_server.store.suspects import Suspect
+
+# A tool that is blamed in error costs one call, whose outcome was unknown anyway.
+_STRIKES_FOR_A_TOOL = 2
+_STRIKES = 3
+_GROUPS = 8
+# Users' code can seem to wait while a thread of its own does the harm.
+_MOST_QUIET_CRASHES = 12
+
+
+@dataclass(slots=True)
+class Sighting:
+    """A piece of work that was under way at a crash."""
+
+    session: int
+    subject: str
+    users: bool = False
+    running: bool = False
+    unwatched: bool = False
+    signalled: bool = False
+
+
+def judge(sightings: Sequence[Sighting], known: Iterable[Suspect], run: int) -> list[Suspect]:
+    """Gives the records that the crash of this run changes. A second hearing changes none."""
+    before = {(each.session, each.subject): each for each in known}
+    pairs = [
+        (seen, before.get((seen.session, seen.subject)) or Suspect(seen.session, seen.subject))
+        for seen in sightings
+    ]
+    if any(seen.signalled for seen in sightings):
+        pairs = [(seen, record) for seen, record in pairs if seen.signalled]
+    crowd = sum(_stands_out(*pair) for pair in pairs)
+    judged = ((old, _after(seen, old, crowd)) for seen, old in pairs if old.last_crash != run)
+    return [replace(new, last_crash=run) for old, new in judged if new != old]
+
+
+def _stands_out(seen: Sighting, record: Suspect) -> bool:
+    return seen.signalled or seen.running or record.quiet_crashes >= _MOST_QUIET_CRASHES
+
+
+def _after(seen: Sighting, record: Suspect, crowd: int) -> Suspect:
+    if _stands_out(seen, record):
+        strikes = record.strikes + 1
+        enough = _STRIKES_FOR_A_TOOL if is_tool(seen.subject) else _STRIKES
+        if seen.signalled or (crowd == 1 and strikes >= enough):
+            return replace(record, strikes=strikes, convictions=record.convictions + 1)
+        # Loading and deciding take a moment, so any number of them can go one at a time.
+        width = 1 if seen.subject in (LOADING, DECIDING) else math.ceil(crowd / _GROUPS)
+        return replace(record, strikes=strikes, width=width if crowd > 1 else record.width)
+    if seen.unwatched:
+        return replace(record, strikes=max(record.strikes, 1))
+    if crowd:
+        return record
+    return replace(record, strikes=0, width=0, quiet_crashes=record.quiet_crashes + seen.users)
+
+
+def presumed(marked: Sequence[Suspect]) -> list[Sighting]:
+    """What must be assumed of a run that left no recording, from the work that it had announced.
+
+    Model calls are many and long, and seldom the cause, so they are suspected last.
+    """
+    likely = [each for each in marked if not is_model_call(each.subject)]
+    if not likely or any(
+        each.strikes >= _STRIKES_FOR_A_TOOL and each.width == 0 for each in likely
+    ):
+        likely = list(marked)
+    return [Sighting(each.session, each.subject, running=True) for each in likely]

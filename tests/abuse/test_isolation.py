@@ -1,0 +1,124 @@
+"""Work that crashes the server is found and fails, and the work beside it finishes."""
+
+import pytest
+
+from sojourn import v1 as pb
+from sojourn_server.engine.crashes.verdict import Sighting, judge
+from tests.abuse.supervision import Farm
+from tests.harness import command, reason, refusal
+
+pytestmark = pytest.mark.timeout(180)
+
+
+@pytest.fixture
+async def farm(tmp_path):
+    async with Farm(tmp_path) as farm:
+        await farm.add_bystanders()
+        yield farm
+
+
+@pytest.mark.parametrize(
+    ("tool", "how", "crashes"),
+    [
+        ("sync", "segfault", 1),
+        ("sync", "exit", 2),
+        ("sync", "killed", 2),
+        ("async", "abort", 1),
+        ("async", "exit", 2),
+        ("threaded", "segfault", 1),
+        ("once", "segfault", 1),
+    ],
+)
+async def test_a_tool_that_crashes_the_server_is_named_and_not_retried(farm, tool, how, crashes):
+    await farm.begin("bad", f"{tool} {how}")
+    assert "the tool crashed the server" in (await farm.result("bad")).text
+    assert f"session 'bad': the tool {tool} " in farm.log
+    await farm.assert_bystanders_finish()
+    assert farm.crashes == crashes
+
+
+async def test_a_crash_in_a_thread_of_the_tools_own_is_found_by_taking_turns(tmp_path):
+    async with Farm(tmp_path) as farm:
+        await farm.begin("bad", "sync stray")
+        assert "the tool crashed the server" in (await farm.result("bad")).text
+        assert farm.crashes == 2
+
+
+@pytest.mark.parametrize(
+    ("poison", "crashes"),
+    [("guard: segfault", 1), ("guard: exit", 3), ("context: abort", 1), ("reply: killed", 3)],
+)
+async def test_other_work_that_crashes_the_server_fails_its_turn(farm, poison, crashes):
+    await farm.begin("bad", poison, poison=poison)
+    assert (await farm.result("bad")).failure.reason == "CRASH_LOOP"
+    assert "session 'bad' of the tenant 'default' crashed the server" in farm.log
+    await farm.assert_bystanders_finish()
+    assert farm.crashes == crashes
+
+
+async def test_several_poisons_are_each_found(farm):
+    await farm.begin("background", "aside segfault")
+    await farm.begin("tool", "sync exit")
+    loop = {"input": {"text": "hi"}, "planner": "fatal", "limits": {"max_iterations": 5}}
+    await farm.begin("loop", command(start_loop={"spec": loop}))
+    await farm.until(lambda: farm.client.StartWorkflow(name="checked", session_id="flow"))
+
+    assert "the tool crashed the server" in (await farm.result("tool")).text
+    assert (await farm.result("flow")).failure.reason == "CRASH_LOOP"
+    await farm.happened("background", "tool_finished")
+    await farm.session("loop", lambda s: s.loops[0].status == pb.LOOP_STATUS_INTERRUPTED)
+    await farm.assert_bystanders_finish()
+    assert "the check fatal of the step only crashed" in farm.log
+
+
+async def test_a_state_that_crashes_the_machine_loses_its_work_and_goes_on(farm):
+    await farm.begin("bad", "slow", poison="deciding: segfault")
+    await farm.happened("bad", "reply_started")
+    (farm.folder / "armed").touch()
+    farm.kill()
+    assert (await farm.result("bad")).failure.reason == "CRASH_LOOP"
+    await farm.assert_bystanders_finish()
+    assert farm.crashes == 1
+    (farm.folder / "armed").unlink()
+    assert (await farm.client.run("Hello", "bad")).turn.result.text == "Hello"
+
+
+async def test_a_journal_that_crashes_its_reader_is_refused_and_can_be_deleted(farm):
+    await farm.begin("bad", "loading: segfault slow")
+    await farm.happened("bad", "reply_started")
+    (farm.folder / "armed").touch()
+    farm.kill()
+    await farm.logged("in its loading")
+    await farm.assert_bystanders_finish()
+    assert reason(await refusal(farm.client.run("Hello", "bad"))) == "CRASH_LOOP"
+    assert reason(await refusal(farm.client.session("bad"))) == "CRASH_LOOP"
+    await farm.client.DeleteSession(session_id="bad")
+    assert len((await farm.client.ListSessions()).sessions) == 3
+    assert farm.crashes == 1
+
+
+async def test_unrelated_kills_are_held_against_nobody(farm):
+    for kills in range(1, 6):
+        farm.kill()
+        await farm.ran("look", kills + 1)
+        await farm.happened("reply", "reply_started", kills + 1)
+    await farm.assert_bystanders_finish()
+
+
+def test_work_that_ran_among_others_takes_turns_until_one_runs_alone():
+    crowd = [Sighting(key, "guard of 2", running=True) for key in range(1, 201)]
+    records = judge(crowd, [], run=1)
+    assert {record.width for record in records} == {25}
+    assert judge(crowd, records, run=1) == []
+    for run, running, width in ((2, 25, 4), (3, 4, 1)):
+        records = judge(crowd[:running], records, run)
+        assert {(record.width, record.convictions) for record in records} == {(width, 0)}
+    assert [record.convictions for record in judge(crowd[:1], records, run=4)] == [1]
+
+
+def test_strikes_that_chance_has_brought_do_not_add_up():
+    records = []
+    for run in range(1, 100):
+        seen = Sighting(1, "model call of turn 1", running=run % 3 != 0)
+        records = judge([seen], records, run) or records
+        assert not records[0].convictions
