@@ -17,7 +17,7 @@ PROTO_TOOLS := .cache/proto-tools/.installed
 export PATH := $(abspath $(dir $(PROTO_TOOLS)))/bin:$(PATH)
 
 .DEFAULT_GOAL := help
-.PHONY: help run test test-postgres chaos lint stubs bench bench-features live \
+.PHONY: help run test test-postgres chaos lint stubs bench bench-features abuse live \
 	check-schema check-mcp check-install check-oldest check-python proto-tools
 
 help: ## List the targets
@@ -52,6 +52,9 @@ bench: $(DEV_ENV) ## Compare speed with other frameworks. PEERS=all|none|a,b; AR
 
 bench-features: $(DEV_ENV) ## Time each feature at small and large sizes. ARGS=--help
 	$(BIN)/python -m benchmarks.features $(ARGS)
+
+abuse: $(DEV_ENV) ## Time a bystander while another caller abuses the server. ARGS=--help
+	$(BIN)/python -m benchmarks.abuse $(ARGS)
 
 live: $(DEV_ENV) $(LIVE_FILES) ## Talk to llama.cpp and Ollama. Needs micromamba
 	LIVE=$(LIVE) $(BIN)/pytest -sv tests/live/check_conversation.py $(ARGS)

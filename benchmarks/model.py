@@ -152,7 +152,9 @@ class Model:
                 out.write(b"".join(pending))
                 pending.clear()
                 await asyncio.sleep(step["gap_ms"] / 1000)
-        calls = step.get("calls", [])
+        if "text" in step:
+            pending.append(chunk(json.dumps({"content": step["text"] * step.get("times", 1)})))
+        calls = [call for call in step.get("calls", []) for _ in range(call.get("times", 1))]
         for index, call in enumerate(calls):
             function = {"name": call["name"], "arguments": json.dumps(call["arguments"])}
             entry = {"index": index, "id": f"call_{next(self.ids)}", "type": "function"}

@@ -5,7 +5,8 @@ The Nth reply after the message follows step N. A step has any of:
     tokens   how many text chunks ("w0 ", "w1 ", ...)
     gap_ms   the pause between chunks
     stamped  each chunk is the monotonic time at which it was sent, instead of a word
-    calls    [{"name": ..., "arguments": {...}}]
+    text     one more chunk, which is this text `times` over
+    calls    [{"name": ..., "arguments": {...}}], each of which can have `times` too
     label    the key under which GET /hangups gives the time at which the caller left
 """
 

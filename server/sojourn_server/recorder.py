@@ -39,7 +39,7 @@ _current: ContextVar["Stint | None"] = ContextVar("stint", default=None)
 
 class Recorder:
     def __init__(self, file: int, run: int) -> None:
-        """`file` is a descriptor of SIZE bytes, or -1 for a recording that dies with the process."""
+        """`file` is a descriptor of SIZE bytes, or -1 where no file could be made."""
         self.loop = asyncio.get_running_loop()
         self.bytes = mmap.mmap(file, SIZE)
         self.words = memoryview(self.bytes).cast("Q")

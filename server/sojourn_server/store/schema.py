@@ -120,6 +120,7 @@ MIGRATIONS: list[list[str]] = [
             strikes INTEGER NOT NULL,
             quiet_crashes INTEGER NOT NULL,
             width INTEGER NOT NULL,
+            hold_seconds INTEGER NOT NULL,
             convictions INTEGER NOT NULL,
             last_crash {int64} NOT NULL,
             run {int64} NOT NULL,

@@ -7,11 +7,12 @@ from dataclasses import astuple, dataclass
 from sojourn_server.store.database import Database, Write
 from sojourn_server.store.writer import Writer
 
-_COLUMNS = "session, subject, strikes, quiet_crashes, width, convictions, last_crash, run"
-_UPSERT = """INSERT INTO suspects VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+_COLUMNS = "session, subject, strikes, quiet_crashes, width, hold_seconds, convictions, last_crash, run"
+_UPSERT = """INSERT INTO suspects VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (session, subject) DO UPDATE SET """
 _FILE = f"""{_UPSERT} strikes = excluded.strikes, quiet_crashes = excluded.quiet_crashes,
-    width = excluded.width, convictions = excluded.convictions, last_crash = excluded.last_crash"""
+    width = excluded.width, hold_seconds = excluded.hold_seconds,
+    convictions = excluded.convictions, last_crash = excluded.last_crash"""
 _ANNOUNCE = f"{_UPSERT} run = excluded.run"
 _PRUNE = "DELETE FROM suspects WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE key = session)"
 
@@ -26,6 +27,8 @@ class Suspect:
     """At how many it was users' code that seemed to wait, with no other work to blame."""
     width: int = 0
     """How many of its group may run at once, where they must take turns."""
+    hold_seconds: int = 0
+    """After how long it lets the next of its group begin. With 0, that waits for its end."""
     convictions: int = 0
     last_crash: int = 0
     """The run whose crash was last counted."""

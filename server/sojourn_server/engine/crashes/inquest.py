@@ -34,7 +34,7 @@ class Inquest:
         self._run = secrets.randbits(62) + 1
         self._hearing = asyncio.Lock()
         self._stands: dict[int, asyncio.Semaphore] = {}
-        # With a store of its own, the server knows every suspect, and need not ask for each session.
+        # With a store of its own, the server knows every suspect, and need not ask for each one.
         self._known: set[int] = set()
         self._announces = store.leases.shared
 

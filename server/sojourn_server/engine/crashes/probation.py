@@ -54,10 +54,13 @@ class Probation:
     @contextlib.asynccontextmanager
     async def trial(self, subject: str) -> AsyncIterator[None]:
         """Lets the work run once its group has room, and the store knows that it runs."""
-        record = self._records.get(subject)
-        async with (
-            self._stand(record.width) if record and record.width else contextlib.nullcontext()
-        ):
+        with contextlib.ExitStack() as place:
+            if (record := self._records.get(subject)) and record.width:
+                await (stand := self._stand(record.width)).acquire()
+                place.callback(stand.release)
+                if record.hold_seconds:
+                    timer = asyncio.get_running_loop().call_later(record.hold_seconds, place.close)
+                    place.callback(timer.cancel)
             if self._run:
                 await self._announce(subject)
             try:

@@ -20,6 +20,7 @@ from sojourn_server.store.suspects import Suspect
 _STRIKES_FOR_A_TOOL = 2
 _STRIKES = 3
 _GROUPS = 8
+_LONGEST_HOLD = 3600
 # Users' code can seem to wait while a thread of its own does the harm.
 _MOST_QUIET_CRASHES = 12
 
@@ -32,6 +33,8 @@ class Sighting:
     subject: str
     users: bool = False
     running: bool = False
+    presumed: bool = False
+    """Whether it counts as running only because there is no better evidence."""
     unwatched: bool = False
     signalled: bool = False
 
@@ -51,7 +54,7 @@ def judge(sightings: Sequence[Sighting], known: Iterable[Suspect], run: int) -> 
 
 
 def _stands_out(seen: Sighting, record: Suspect) -> bool:
-    return seen.signalled or seen.running or record.quiet_crashes >= _MOST_QUIET_CRASHES
+    return seen.signalled or seen.running or seen.presumed or record.quiet_crashes >= _MOST_QUIET_CRASHES
 
 
 def _after(seen: Sighting, record: Suspect, crowd: int) -> Suspect:
@@ -60,9 +63,13 @@ def _after(seen: Sighting, record: Suspect, crowd: int) -> Suspect:
         enough = _STRIKES_FOR_A_TOOL if is_tool(seen.subject) else _STRIKES
         if seen.signalled or (crowd == 1 and strikes >= enough):
             return replace(record, strikes=strikes, convictions=record.convictions + 1)
+        if crowd == 1:
+            return replace(record, strikes=strikes)
         # Loading and deciding take a moment, so any number of them can go one at a time.
         width = 1 if seen.subject in (LOADING, DECIDING) else math.ceil(crowd / _GROUPS)
-        return replace(record, strikes=strikes, width=width if crowd > 1 else record.width)
+        # Where the recording can tell it from work that waits, a head start is enough.
+        hold = min(4 ** max(strikes - 2, 0), _LONGEST_HOLD) if seen.running else 0
+        return replace(record, strikes=strikes, width=width, hold_seconds=hold)
     if seen.unwatched:
         return replace(record, strikes=max(record.strikes, 1))
     if crowd:
@@ -80,4 +87,4 @@ def presumed(marked: Sequence[Suspect]) -> list[Sighting]:
         each.strikes >= _STRIKES_FOR_A_TOOL and each.width == 0 for each in likely
     ):
         likely = list(marked)
-    return [Sighting(each.session, each.subject, running=True) for each in likely]
+    return [Sighting(each.session, each.subject, presumed=True) for each in likely]

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import hashlib
 import logging
 import os
@@ -69,11 +70,7 @@ class Recordings:
 
     def wrecks(self) -> Generator[Wreck, None, None]:
         """Each file is removed when the next wreck is asked for, so only once it has been used."""
-        try:
-            names = [name for name in os.listdir(self._folder) if name.startswith(self._prefix)]
-        except OSError:
-            return
-        for path in (self._folder / name for name in names):
+        for path in list(self._folder.glob(f"{glob.escape(self._prefix)}*")):
             with contextlib.suppress(OSError), path.open("rb") as file:
                 # A lock that is shared lets every node that needs the verdict work it out.
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -107,5 +104,5 @@ def _read(data: bytes) -> Wreck:
     if dump and not any(each.signalled for each in wreck.sightings):
         # The signal came in a thread or a callback that some work had started for itself.
         for sighting in [each for each in wreck.sightings if each.users] or wreck.sightings:
-            sighting.running = True
+            sighting.presumed = True
     return wreck

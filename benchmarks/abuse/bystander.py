@@ -1,0 +1,85 @@
+"""Runs a case, and times another tenant's small turns meanwhile."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+
+from benchmarks.abuse.caller import Caller, outcome, tally
+from benchmarks.abuse.case import BEGUN, CASES, Case
+from benchmarks.abuse.site import Site
+
+MOST_MS = 100
+MOST_MIB = 1e9 / 2**20
+_PAUSE = 0.01
+_GIVE_UP = 15
+_AFTERMATH = 0.5
+
+
+@dataclass
+class Finding:
+    what: str
+    got: str
+    peak_mib: float
+    worst_ms: float | None = None
+    """None where the server or its disk is down for everyone."""
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems and (self.worst_ms or 0) <= MOST_MS and self.peak_mib <= MOST_MIB
+
+
+class Bystander:
+    def __init__(self, caller: Caller, case: Case) -> None:
+        self.worst_ms = 0.0
+        self.failures: list[str] = []
+        self.leaving = False
+        self._caller, self._case = caller, case
+
+    async def turn(self) -> None:
+        began = time.perf_counter()
+        call = self._caller.turn(self._case.script or "hi", agent=self._case.agent)
+        try:
+            got = await asyncio.wait_for(outcome(call), _GIVE_UP)
+        except TimeoutError:
+            got, self.leaving = "unanswered", True
+        self.worst_ms = max(self.worst_ms, (time.perf_counter() - began) * 1e3)
+        if got != "done":
+            self.failures.append(got)
+
+    async def keep_talking(self) -> None:
+        while not self.leaving:
+            await self.turn()
+            await asyncio.sleep(_PAUSE)
+
+
+async def _listen(abuser: asyncio.subprocess.Process, bystander: Bystander) -> str:
+    assert abuser.stdout
+    while (line := (await abuser.stdout.readline()).decode().strip()) == BEGUN:
+        bystander.worst_ms = 0
+    await asyncio.sleep(_AFTERMATH)
+    bystander.leaving = True
+    return line
+
+
+async def endure(name: str) -> Finding:
+    case = CASES[name]
+    async with Site.open(case.sections) as site:
+        bystander = Bystander(site.caller("bystander"), case)
+        # The first turn opens connections and loads code.
+        await bystander.turn()
+        bystander.worst_ms = 0
+        command = [sys.executable, "-m", "benchmarks.abuse.abuser", site.server.address, name]
+        abuser = await site.rig.spawn(["nice", *command], stdout=subprocess.PIPE)
+        listening = asyncio.create_task(_listen(abuser, bystander))
+        await bystander.keep_talking()
+        got = listening.result() if listening.done() else "no answer"
+        listening.cancel()
+        if not got:
+            raise RuntimeError(f"the case {name} is broken")
+        problems = [f"the bystander got {tally(bystander.failures)}"] if bystander.failures else []
+        if not site.alive:
+            problems = ["the server passed the cap" if site.capped else "the server died"]
+        return Finding(str(case.abuse.__doc__), got, site.peak_mib, bystander.worst_ms, problems)
