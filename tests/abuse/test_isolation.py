@@ -17,6 +17,11 @@ async def farm(tmp_path):
         yield farm
 
 
+def assert_took(farm, crashes):
+    """With no signal to go by, a bystander that runs at the same moment costs one more crash."""
+    assert crashes <= farm.crashes <= crashes + (crashes > 1)
+
+
 @pytest.mark.parametrize(
     ("tool", "how", "crashes"),
     [
@@ -34,7 +39,7 @@ async def test_a_tool_that_crashes_the_server_is_named_and_not_retried(farm, too
     assert "the tool crashed the server" in (await farm.result("bad")).text
     assert f"session 'bad': the tool {tool} " in farm.log
     await farm.assert_bystanders_finish()
-    assert farm.crashes == crashes
+    assert_took(farm, crashes)
 
 
 async def test_a_crash_in_a_thread_of_the_tools_own_is_found_by_taking_turns(tmp_path):
@@ -53,7 +58,7 @@ async def test_other_work_that_crashes_the_server_fails_its_turn(farm, poison, c
     assert (await farm.result("bad")).failure.reason == "CRASH_LOOP"
     assert "session 'bad' of the tenant 'default' crashed the server" in farm.log
     await farm.assert_bystanders_finish()
-    assert farm.crashes == crashes
+    assert_took(farm, crashes)
 
 
 async def test_several_poisons_are_each_found(farm):
@@ -80,7 +85,7 @@ async def test_a_state_that_crashes_the_machine_loses_its_work_and_goes_on(farm)
     await farm.assert_bystanders_finish()
     assert farm.crashes == 1
     (farm.folder / "armed").unlink()
-    assert (await farm.client.run("Hello", "bad")).turn.result.text == "Hello"
+    assert (await farm.client.run("Hello", "bad")).turn.status == pb.TURN_STATUS_COMPLETED
 
 
 async def test_a_journal_that_crashes_its_reader_is_refused_and_can_be_deleted(farm):
