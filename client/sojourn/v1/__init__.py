@@ -9,6 +9,7 @@ from sojourn.v1.command_pb2 import SendCommand as SendCommand
 from sojourn.v1.command_pb2 import SteerCommand as SteerCommand
 from sojourn.v1.command_pb2 import CancelCommand as CancelCommand
 from sojourn.v1.command_pb2 import CancelCallCommand as CancelCallCommand
+from sojourn.v1.command_pb2 import GiveSecretsCommand as GiveSecretsCommand
 from sojourn.v1.command_pb2 import AnswerCommand as AnswerCommand
 from sojourn.v1.command_pb2 import RetryCommand as RetryCommand
 from sojourn.v1.command_pb2 import ReviewCommand as ReviewCommand
@@ -257,6 +258,7 @@ from sojourn.v1.wait_pb2 import ReviewWait as ReviewWait
 from sojourn.v1.wait_pb2 import GuardStage as GuardStage
 from sojourn.v1.wait_pb2 import ClientToolWait as ClientToolWait
 from sojourn.v1.wait_pb2 import WorkerWait as WorkerWait
+from sojourn.v1.wait_pb2 import SecretWait as SecretWait
 from sojourn.v1.wait_pb2 import ReconcileWait as ReconcileWait
 from sojourn.v1.wait_pb2 import QuestionWait as QuestionWait
 from sojourn.v1.wait_pb2 import ProviderWait as ProviderWait

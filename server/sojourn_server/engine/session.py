@@ -26,6 +26,7 @@ from sojourn_server.effects.history import History
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
+from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
@@ -72,7 +73,8 @@ class LiveSession:
         self.machine = Machine(ref.tenant, ref.id)
         self.watchers: set[Watcher] = set()
         previewed = functools.partial(self._tell_watchers, "previewed")
-        self.effects = EffectTasks(launcher, self, previewed)
+        self.vault = Vault(launcher.deliver)
+        self.effects = EffectTasks(launcher, self.vault, self, previewed)
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False
@@ -99,7 +101,9 @@ class LiveSession:
 
     @property
     def idle(self) -> bool:
-        return not (self.busy or self.watchers or self.holders or self._callers)
+        return not (
+            self.busy or self.watchers or self.holders or self._callers or self.vault.in_use
+        )
 
     def post(self, item: Input[Any], caller: Callable[[Any], None] | None = None) -> None:
         """`caller` is given the answer or a Fault, once that is on disk and before events go out.
@@ -244,6 +248,7 @@ class LiveSession:
         machine = self.machine
         facts = await self._fact_finder.find(self.ref, machine.lookup(inputs))
         facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
+        facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
         facts.culprits = culprits
         with self._inquest.deciding(self.ref.key, machine, inputs):
             return machine.decide(inputs, facts), facts
@@ -266,6 +271,7 @@ class LiveSession:
     def _carry_out(self, decided: Round) -> None:
         state = decided.state
         self.last_seq, self.listing = state.last_seq, decided.listing
+        self.vault.follow(self.ref, decided)
         for item, answer in decided.answers:
             if caller := self._callers.pop(item, None):
                 caller(answer)
@@ -354,6 +360,7 @@ class LiveSession:
     def forget(self) -> None:
         """Stops all work and drops the state, because the store has changed under it."""
         self.effects.stop_all()
+        self.vault.clear()
         self._clear_deadline()
         self.machine = Machine(*self.ref.name)
 

@@ -3,9 +3,10 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
+from sojourn import v1 as pb
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
 from sojourn_server.core.inputs import Settle
@@ -19,7 +20,9 @@ from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.crashes.probation import Probation
 from sojourn_server.engine.lines import Mailbox, ProgressBoard, ToolLine
 from sojourn_server.engine.observers import Observers
+from sojourn_server.engine.parcels import hide_in_result
 from sojourn_server.engine.preview import Pacer, Preview
+from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, internal_fault
 from sojourn_server.models import Sink, Unseen
 from sojourn_server.recorder import Stint
@@ -63,6 +66,7 @@ class EffectTasks:
     def __init__(
         self,
         launcher: Launcher,
+        vault: Vault,
         session: Mailbox,
         previewed: Callable[[], None],
     ) -> None:
@@ -72,6 +76,7 @@ class EffectTasks:
         """Set while work that a crash has cut is being watched."""
         self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
+        self._vault = vault
         self._session = session
         self._previewed = previewed
         # A task stays here until its effect's end is on disk, also after it has returned.
@@ -98,17 +103,23 @@ class EffectTasks:
             self.probation = self.probation or None
         for began, effect in decided.start.items():
             sink: Sink = Unseen()
+            hidden = self._vault.equip(effect)
             if isinstance(effect, ModelCall):
                 pacer, tell = self._launcher.pacer, self._launcher.observers.tell
                 on_first = functools.partial(tell, "first_token", ref)
                 sink = self.preview = Preview(began, effect.turn, pacer, self._previewed, on_first)
             elif isinstance(effect, RunTool):
                 line = self._lines[began] = ToolLine(
-                    began, effect.call.id, self.progress, self._session, can_ask=effect.can_ask
+                    began,
+                    effect.call.id,
+                    self.progress,
+                    self._session,
+                    hidden,
+                    can_ask=effect.can_ask,
                 )
                 effect.context = replace(effect.context, line=line)
             subject = subject_of(decided.state.effects[began])
-            run = self._run(ref, began, subject, effect, history, sink)
+            run = self._run(ref, began, subject, effect, history, sink, hidden)
             self._tasks[began] = asyncio.create_task(run)
 
     async def _run(
@@ -119,6 +130,7 @@ class EffectTasks:
         effect: Effect,
         history: History,
         sink: Sink,
+        hidden: Sequence[str],
     ) -> None:
         def run(*, watched: bool) -> Awaitable[object]:
             stint = Stint(
@@ -132,6 +144,8 @@ class EffectTasks:
                 outcome = await run(watched=True)
         else:
             outcome = await run(watched=False)
+        if hidden and isinstance(outcome, pb.ToolResult):
+            hide_in_result(outcome, hidden)
         self._session.post(Settle(began, outcome))
 
     def _stop(self, began: int) -> None:
