@@ -58,7 +58,7 @@ timeout = 2
 python = "benchmarks.abuse.tools:parse"
 on_crash = "retry"
 [tokens]
-bystander = { token_env = "TOKEN_BYSTANDER", tenant = "bystander" }
+bystander = { token_env = "TOKEN_BYSTANDER", tenant = "bystander", scopes = ["chat", "admin"] }
 worker = { token_env = "TOKEN_WORKER", tenant = "abuser", scopes = ["work"] }
 [tokens.abuser]
 token_env = "TOKEN_ABUSER"

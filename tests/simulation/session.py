@@ -9,6 +9,7 @@ from sojourn_server.core.effects import Effect
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.inputs import Settle, Wake
 from sojourn_server.core.machine import Machine
+from sojourn_server.core.subjects import subject_of
 from sojourn_server.errors import Code, Fault, internal_fault
 from tests.simulation.checkers import Checkers
 from tests.simulation.disk import Disk
@@ -48,6 +49,7 @@ class Session:
         self.world, self.id = world, session_id
         self.view = pb.Session()  # as a client last read it
         self.disk = Disk()
+        self.culprits = frozenset()  # the work that the last crash is blamed on
         self.checkers = Checkers(self, world.checkers)
         self.forget()
         self.checkers.read(self.disk.append(history))
@@ -69,6 +71,9 @@ class Session:
         self.forget()
 
     def restart(self):
+        # The position decides which crashes have a culprit, so that a seed still gives one run.
+        cut = [work.began for work in self.running.values() if work.began.seq % 7 == 0]
+        self.culprits = frozenset(map(subject_of, cut[:1]))
         self.forget()
         if self.disk.listing.needs_server:
             self.post(Wake())
@@ -88,6 +93,7 @@ class Session:
     def facts(self, lookup):
         world = self.world
         facts = Facts(world.now_ms, world.policy, draining=world.draining)
+        facts.culprits = self.culprits
         facts.partial_replies = self.running
         facts.secrets, facts.relayed_secrets = self.secrets, self.relayed_secrets
         self.disk.answer(lookup, facts, self._disk_below)

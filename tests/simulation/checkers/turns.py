@@ -107,32 +107,14 @@ class Turns:
 
 
 class Crashes:
-    """A turn is given up only after three crashes with no progress between them."""
+    """Only work that was found to have crashed the server is given up for it."""
 
     def __init__(self, session):
-        self._crashes = 0
-
-    def turn_recovered(self, event, body):
-        self._crashes += 1
-
-    def turn_started(self, event, body):
-        self._crashes = 0
-
-    def attempt_opened(self, event, body):
-        if body.requirements or body.attempt.citations:  # so a provider has answered
-            self._crashes = 0
-
-    def check_decided(self, event, body):
-        if not event.actor:
-            self._crashes = 0
-
-    def assistant_message(self, event, body):
-        if body.finish_reason != pb.FINISH_REASON_INTERRUPTED:
-            self._crashes = 0
+        self._session = session
 
     def turn_finished(self, event, body):
         if body.result.failure.reason == "CRASH_LOOP":
-            assert self._crashes >= 3, "a turn that made progress was given up"
+            assert self._session.culprits, "an innocent turn was given up"
 
 
 class Messages:
