@@ -97,6 +97,7 @@ async def test_a_journal_that_crashes_its_reader_is_refused_and_can_be_deleted(f
     await farm.assert_bystanders_finish()
     assert reason(await refusal(farm.client.run("Hello", "bad"))) == "CRASH_LOOP"
     assert reason(await refusal(farm.client.session("bad"))) == "CRASH_LOOP"
+    assert len((await farm.client.ListSessions()).sessions) == 4
     await farm.client.DeleteSession(session_id="bad")
     assert len((await farm.client.ListSessions()).sessions) == 3
     assert farm.crashes == 1

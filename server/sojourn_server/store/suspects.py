@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 
 from sojourn_server.store.database import Database, Write
-from sojourn_server.store.writer import Writer
+from sojourn_server.store.writer import Lane, Writer
 
-_COLUMNS = "session, subject, strikes, quiet_crashes, width, hold_seconds, convictions, last_crash, run"
+_COLUMNS = (
+    "session, subject, strikes, quiet_crashes, width, hold_seconds, convictions, last_crash, run"
+)
 _UPSERT = """INSERT INTO suspects VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (session, subject) DO UPDATE SET """
 _FILE = f"""{_UPSERT} strikes = excluded.strikes, quiet_crashes = excluded.quiet_crashes,
@@ -61,7 +63,7 @@ class Suspects:
         # Two nodes may file the same crash, and must lock its rows in the same order.
         writes: list[Write] = [(_FILE, sorted(map(astuple, records)))] if records else []
         writes += [("UPDATE suspects SET run = 0 WHERE run = ?", [(run,)]), (_PRUNE, [()])]
-        await self._writer.write(writes, alone=True)
+        await self._writer.write(writes, Lane.ALONE)
 
     async def announce(self, key: int, subject: str, strikes: int, run: int) -> None:
         await self._writer.write([(_ANNOUNCE, [astuple(Suspect(key, subject, strikes, run=run))])])

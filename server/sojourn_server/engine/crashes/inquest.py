@@ -18,7 +18,7 @@ from sojourn_server.engine.crashes import verdict
 from sojourn_server.engine.crashes.probation import Probation
 from sojourn_server.engine.crashes.wreck import Recordings
 from sojourn_server.recorder import Recorder, Stint
-from sojourn_server.store import SessionRef, Store, Stored, StoreError
+from sojourn_server.store import Damaged, SessionRef, Store, Stored, StoreError
 from sojourn_server.store.suspects import Suspect
 
 log = logging.getLogger(__name__)
@@ -45,12 +45,13 @@ class Inquest:
         self.recorder = Recorder(file, self._run)
         stack.enter_context(self.recorder.installed())
         self._announces |= file < 0
-        # A server must start on a full disk. The wreck then stays, for the next start.
-        with contextlib.suppress(StoreError):
+        # A server must start on a full or damaged disk. The wreck then stays for the next start.
+        with contextlib.suppress(StoreError, Damaged):
             await self._hear_wrecks()
-        for record in await self._suspects.all():
-            self._known.add(record.session)
-            self._note_quarantine(record)
+        with contextlib.suppress(Damaged):
+            for record in await self._suspects.all():
+                self._known.add(record.session)
+                self._note_quarantine(record)
 
     async def probation(self, ref: SessionRef) -> Probation:
         """What is held against a stored session, which is about to be loaded."""

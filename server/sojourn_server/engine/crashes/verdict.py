@@ -54,7 +54,12 @@ def judge(sightings: Sequence[Sighting], known: Iterable[Suspect], run: int) -> 
 
 
 def _stands_out(seen: Sighting, record: Suspect) -> bool:
-    return seen.signalled or seen.running or seen.presumed or record.quiet_crashes >= _MOST_QUIET_CRASHES
+    return (
+        seen.signalled
+        or seen.running
+        or seen.presumed
+        or record.quiet_crashes >= _MOST_QUIET_CRASHES
+    )
 
 
 def _after(seen: Sighting, record: Suspect, crowd: int) -> Suspect:
