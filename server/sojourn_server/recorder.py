@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import faulthandler
 import mmap
+import os
 import struct
 import sys
 import threading
@@ -57,6 +58,8 @@ class Recorder:
             if self._file >= 0 and not faulthandler.is_enabled():
                 faulthandler.enable(self._file)
                 stack.callback(faulthandler.disable)
+                # The crash of a process that a tool has forked must not pass for the server's.
+                os.register_at_fork(after_in_child=faulthandler.disable)
             yield
 
 
