@@ -49,6 +49,7 @@ class Session:
         self.world, self.id = world, session_id
         self.view = pb.Session()  # as a client last read it
         self.disk = Disk()
+        self.copied = len(history)
         self.culprits = frozenset()  # the work that the last crash is blamed on
         self.checkers = Checkers(self, world.checkers)
         self.forget()

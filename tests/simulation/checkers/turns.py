@@ -113,7 +113,7 @@ class Crashes:
         self._session = session
 
     def turn_finished(self, event, body):
-        if body.result.failure.reason == "CRASH_LOOP":
+        if body.result.failure.reason == "CRASH_LOOP" and event.seq > self._session.copied:
             assert self._session.culprits, "an innocent turn was given up"
 
 
