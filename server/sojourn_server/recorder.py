@@ -64,9 +64,9 @@ class Recorder:
 
 
 class Stint:
-    """One piece of a session's work. As a context manager, it covers code that never awaits."""
+    """One piece of a session's work."""
 
-    __slots__ = ("_outer", "_watched", "recorder", "slot")
+    __slots__ = ("_watched", "recorder", "slot")
 
     def __init__(
         self, recorder: Recorder, key: int, subject: str, users: bool = False, watched: bool = False
@@ -77,14 +77,6 @@ class Stint:
         SLOT.pack_into(
             recorder.bytes, slot * SLOT.size, key, 0, users, watched, False, subject.encode()
         )
-
-    def __enter__(self) -> None:
-        words = self.recorder.words
-        self._outer, words[_ON_LOOP] = words[_ON_LOOP], self.slot
-
-    def __exit__(self, *_: object) -> None:
-        self.recorder.words[_ON_LOOP] = self._outer
-        self._close()
 
     def _close(self) -> None:
         slot, self.slot = self.slot, OVERFLOW

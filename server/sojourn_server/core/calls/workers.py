@@ -44,7 +44,7 @@ def _rule_if_current(draft: Draft, wait_id: str) -> ToolRule | None:
     if rule and secrets.missing(draft, call, rule):
         rule = None
     is_theirs = rule and rule.runner == "worker" and rule.source == name
-    if rule and is_theirs and not clearance.lacks_consent(draft, call, rule):
+    if rule and is_theirs and clearance.still_passes(draft, call, rule):
         return rule
     waits.withdraw(draft, wait_id)
     return None
@@ -196,7 +196,7 @@ def _ended(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
     del state.worker_calls[wait.id]
     if ended.outcome == pb.WAIT_OUTCOME_LOST:
         call = state.call(wait.worker.call.id)
-        call.lost_workers += 1
+        call.lost_workers, call.lost_worker = call.lost_workers + 1, True
     fold.free_call(state, wait, ended)
 
 

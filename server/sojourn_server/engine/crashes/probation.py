@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
 
 from sojourn_server.core.machine import Round
 from sojourn_server.core.state import State
@@ -107,3 +108,17 @@ class Probation:
         if announced := self._announced.intersection(subjects):
             self._announced -= announced
             self._suspects.withdraw(self._ref.key, announced, self._run)
+
+
+_INNOCENT = contextlib.nullcontext(frozenset[str]())
+
+
+def first_round(probation: Probation | None) -> AbstractAsyncContextManager[frozenset[str]]:
+    """Covers the decision with which a session wakes, and gives the culprits that it must end."""
+    return _INNOCENT if probation is None else _deciding(probation)
+
+
+@contextlib.asynccontextmanager
+async def _deciding(probation: Probation) -> AsyncIterator[frozenset[str]]:
+    async with probation.trial(DECIDING):
+        yield probation.culprits

@@ -16,6 +16,7 @@ from sojourn_server.engine.observers import Observer
 from sojourn_server.engine.workers.desk import Desk
 from sojourn_server.engine.workers.pool import Exchange, Pool
 from sojourn_server.errors import shutting_down
+from sojourn_server.slices import sliced
 from sojourn_server.store import SessionRef, Store
 from sojourn_server.store.workers import ticket_of
 
@@ -48,7 +49,9 @@ class Roster(Observer):
     async def start(self) -> None:
         self._leases.listen(self._heard)
         for name in self.pools:
-            await self._read_tools(name)
+            # These tools are no news. To announce them would wake sessions past `recover`.
+            if (tools := await self._records.offered(name)) is not None:
+                self._code.workers.take(name, tools)
 
     def jobs(self) -> list[background.Job]:
         sweeps = [functools.partial(self._keep_sweeping, name) for name in self.pools]
@@ -64,7 +67,7 @@ class Roster(Observer):
         """Gives the worker its lease. It is given calls once it has joined its pool."""
         name, desk = offer.name, Desk(offer)
         others = [tool for tool, rule in self._code.policy().tools.items() if rule.source != name]
-        self._code.workers.check(name, offer.tools, others)
+        await sliced(self._code.workers.check, name, offer.tools, others)
         await self.renew(name, desk)
         # An old worker that only connects again must not undo the tools of a newer one.
         if not offer.resume_key or name in self._code.workers.unoffered:
