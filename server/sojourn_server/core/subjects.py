@@ -43,8 +43,12 @@ def is_model_call(subject: str) -> bool:
     return subject.startswith(tuple(_MODEL_CALLS.values()))
 
 
+def is_message(subject: str) -> bool:
+    return subject.startswith("message ")
+
+
 def is_users_code(subject: str) -> bool:
-    return not subject.startswith((*_MODEL_CALLS.values(), "message "))
+    return not (is_model_call(subject) or is_message(subject))
 
 
 def described(state: State, began: pb.Event) -> str:

@@ -9,7 +9,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.session import spec
-from sojourn_server.core.subjects import subject_of
+from sojourn_server.core.subjects import is_message, subject_of
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.units import digest
 
@@ -78,7 +78,8 @@ def adopt(draft: Draft) -> None:
 def recover(draft: Draft) -> None:
     """Deals with the effects in a state that has just been loaded, since none of them runs."""
     state, turn = draft.state, draft.state.active
-    culprits = draft.facts.culprits
+    # A message must arrive, and whatever harm it does is the work of the session that takes it.
+    culprits = {subject for subject in draft.facts.culprits if not is_message(subject)}
     guilty = [
         began for began in state.effects.values() if culprits and subject_of(began) in culprits
     ]
