@@ -1,7 +1,6 @@
 """JSON and JSON Schema, for arguments and typed answers. Nothing here fetches a reference."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import re
@@ -12,6 +11,7 @@ import jsonschema_rs
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.caches import sized_cache
 from sojourn_server.core.effort import MOST_TO_CHECK, Outline
 from sojourn_server.core.formats import FORMATS
 from sojourn_server.core.patterns import with_portable, with_terse_choices
@@ -135,7 +135,12 @@ class Checker:
         return self._validators[key]
 
 
-@functools.lru_cache(maxsize=1024)
+def _weight(schema_json: str) -> int:
+    """About what its checker takes, where a compiled pattern can outweigh all the rest."""
+    return 100 * len(schema_json) + 2**18 * schema_json.count('"pattern')
+
+
+@sized_cache(_weight)
 def _checker(schema_json: str, formats: bool) -> Checker:
     return Checker(parse(schema_json or "{}"), formats=formats)
 

@@ -16,7 +16,7 @@ from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
 from sojourn_server.effects.guards import judge
 from sojourn_server.effects.history import History
 from sojourn_server.effects.scene import Scene
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, forget_frames
 from sojourn_server.hooks import Context
 from sojourn_server.models import (
     Bill,
@@ -41,17 +41,21 @@ async def reply(
 ) -> Reply | Refused | Failed:
     guards = code.agents[call.context.agent].output_guards if call.context else ()
     sink, bill = Unseen() if guards else scene.sink, Bill()
+    fixed = len(call.prompt.instructions) + sum(tool.ByteSize() for tool in call.prompt.tools)
+    await scene.history.make_room(scene.claim, call.selection.seqs, fixed)
     prompt, entries = await whole_prompt(code, call, scene.history)
     try:
         try:
             message = await _complete(models, prompt, sink, bill)
         except Rejected as error:
+            forget_frames(error)
             sink.restart()
             if lighter := _lighter(prompt, error):
                 # It was refused without its earlier files too, so their messages are not to blame.
                 entries = dict(zip(entries, lighter.entries, strict=True))
             return await Inquiry(models, call, prompt, entries, bill).after(error)
     except ModelError as error:
+        forget_frames(error)
         return Failed.of(error, total_usage(bill))
     if message.finish_reason == pb.FINISH_REASON_REFUSED:
         if guards:
@@ -114,6 +118,7 @@ async def _complete(models: Models, prompt: Prompt, sink: Sink, bill: Bill) -> p
     try:
         return await models.complete(prompt, sink, bill)
     except Rejected as error:
+        forget_frames(error)
         if (lighter := _lighter(prompt, error)) is None:
             raise
     sink.restart()

@@ -23,7 +23,8 @@ from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.parcels import hide_in_result
 from sojourn_server.engine.preview import Pacer, Preview
 from sojourn_server.engine.vault import Vault
-from sojourn_server.errors import Fault, internal_fault
+from sojourn_server.errors import Fault, forget_frames, internal_fault
+from sojourn_server.memory import Claim, Pool
 from sojourn_server.models import Sink, Unseen
 from sojourn_server.recorder import Stint
 from sojourn_server.store import SessionRef, StoreError
@@ -31,6 +32,7 @@ from sojourn_server.store.leases import Leases
 
 STORE_RETRY = 0.5
 _CLEANUP_TIMEOUT = 6
+_RESULT_COPIES = 4
 log = logging.getLogger(__name__)
 
 
@@ -43,19 +45,22 @@ class Launcher:
     leases: Leases
     observers: Observers
     inquest: Inquest
+    pool: Pool
     pacer: Pacer = field(default_factory=Pacer)
 
     async def outcome(
-        self, ref: SessionRef, effect: Effect, history: History, sink: Sink
+        self, ref: SessionRef, effect: Effect, history: History, sink: Sink, claim: Claim
     ) -> object:
         await self.leases.confirm()
         while True:
             try:
-                return await self.runners[type(effect)](effect, Scene(history, sink, self.deliver))
+                scene = Scene(history, sink, self.deliver, claim)
+                return await self.runners[type(effect)](effect, scene)
             except StoreError:
                 # Only work that is safe to repeat uses the store, so it can wait for the store.
                 await asyncio.sleep(STORE_RETRY)
             except Fault as fault:
+                forget_frames(fault)
                 return Failed.of(fault)
             except Exception:
                 log.exception("session %r: the effect %s failed", ref.id, type(effect).__name__)
@@ -77,10 +82,11 @@ class EffectTasks:
         self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
         self._vault = vault
-        self._session = session
+        self._session: Mailbox | None = session
         self._previewed = previewed
         # A task stays here until its effect's end is on disk, also after it has returned.
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._results: dict[int, Claim] = {}
         self._aborted: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
@@ -95,6 +101,7 @@ class EffectTasks:
             self.preview.hidden = self.preview.began in stopping
 
     def follow(self, ref: SessionRef, decided: Round, history: History) -> None:
+        assert self._session is not None
         for began in decided.stop:
             self._stop(began)
         self.progress.drop_ended(decided.state)
@@ -107,7 +114,10 @@ class EffectTasks:
             if isinstance(effect, ModelCall):
                 pacer, tell = self._launcher.pacer, self._launcher.observers.tell
                 on_first = functools.partial(tell, "first_token", ref)
-                sink = self.preview = Preview(began, effect.turn, pacer, self._previewed, on_first)
+                claim = self._launcher.pool.claim(ref.tenant)
+                sink = self.preview = Preview(
+                    began, effect.turn, pacer, self._previewed, on_first, claim
+                )
             elif isinstance(effect, RunTool):
                 line = self._lines[began] = ToolLine(
                     began,
@@ -136,23 +146,36 @@ class EffectTasks:
             stint = Stint(
                 launcher.inquest.recorder, ref.key, subject, is_users_code(subject), watched
             )
-            return stint.run(launcher.outcome(ref, effect, history, sink))
+            return stint.run(launcher.outcome(ref, effect, history, sink, claim))
 
         launcher = self._launcher
-        if self.probation and self.probation.watches(subject):
-            async with self.probation.trial(subject):
-                outcome = await run(watched=True)
-        else:
-            outcome = await run(watched=False)
+        with launcher.pool.claim(ref.tenant) as claim:
+            try:
+                if self.probation and self.probation.watches(subject):
+                    async with self.probation.trial(subject):
+                        outcome = await run(watched=True)
+                else:
+                    outcome = await run(watched=False)
+            except asyncio.CancelledError as error:
+                # A task keeps its cancellation, whose frames hold the task and its whole request.
+                forget_frames(error)
+                return
         if hidden and isinstance(outcome, pb.ToolResult):
             hide_in_result(outcome, hidden)
-        self._session.post(Settle(began, outcome))
+        if isinstance(outcome, pb.ToolResult) and began in self._tasks:
+            self._results[began] = claim
+            claim.set(_RESULT_COPIES * outcome.ByteSize())
+        if self._session is not None:
+            self._session.post(Settle(began, outcome))
 
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:
+            self.preview.close()
             self.preview = None
+        if claim := self._results.pop(began, None):
+            claim.set(0)
         if line := self._lines.pop(began, None):
-            line.open = False
+            line.close()
         if (task := self._tasks.pop(began, None)) and task.cancel():
             self._aborted.add(task)
             task.add_done_callback(self._aborted.discard)
@@ -164,7 +187,16 @@ class EffectTasks:
             self.probation.release()
             self.probation = None
 
+    def detach(self) -> None:
+        """Lets go of the session, for good."""
+        self._session, self._previewed = None, _nothing
+        self.progress = ProgressBoard(_nothing)
+
     async def cleaned_up(self) -> None:
         """Waits a bounded time for the effects that were stopped to finish cleaning up."""
         if self._aborted:
             await asyncio.wait(self._aborted, timeout=_CLEANUP_TIMEOUT)
+
+
+def _nothing() -> None:
+    pass
