@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import meter
 from benchmarks.abuse.caller import Caller, calls, outcome
-from benchmarks.abuse.cases.files import image
+from benchmarks.abuse.cases.files import archive, image
 from benchmarks.abuse.cases.history import long_export
 from benchmarks.abuse.site import Site
 from benchmarks.table import number, table
@@ -56,7 +56,7 @@ INPUTS: dict[str, tuple[int, Prepare]] = {
         _turn(lambda n: {"say": "word " * (n // 5), "agent": "roomy"}),
     ),
     "Bytes of an image": (20_000_000, _turn(lambda n: {"files": [image(size=n)]})),
-    "Attachments": (100, _turn(lambda n: {"files": [image(k, 50_000) for k in range(n)]})),
+    "Attachments": (100, _turn(lambda n: {"files": [archive(k, 50_000) for k in range(n)]})),
     "Bytes of a result": (
         30_000_000,
         _turn(lambda n: {"say": calls("read", words=n // 5), "agent": "tools"}),
