@@ -75,7 +75,9 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     effects = runners(store, models, code, bindings)
     inquest = Inquest(config, store)
     await inquest.open(stack)
-    host: Host = Host(config, store, facts, effects, observers, peers.send, inquest, budget.work)
+    host: Host = Host(
+        config, store, facts, effects, observers, quotas.admit, peers.send, inquest, budget.work
+    )
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
     upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)
@@ -83,7 +85,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     api = service.handlers(
         reads := Reads(host, store, budget),
         Conversations(host, store, quotas, budget),
-        Inspection(store, facts, code, models, budget.work),
+        Inspection(config, store, facts, code, models, budget.work),
         Operations(scheduler, store.memories),
         Search(store),
         TenantFeed(host, store.notices, reads, bell, budget.responses),

@@ -16,7 +16,7 @@ from sojourn_server.engine.deletion import Eraser
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.session import LiveSession
-from sojourn_server.engine.tasks import Launcher
+from sojourn_server.engine.tasks import Admit, Launcher
 from sojourn_server.errors import Fault, moved, shutting_down
 from sojourn_server.memory import Pool
 from sojourn_server.store import Commit, SessionRef, Store
@@ -34,6 +34,7 @@ class Host:
         fact_finder: FactFinder,
         runners: Runners,
         observers: Observers,
+        admit: Admit,
         send_to_peer: Callable[[Elsewhere, pb.DeliverRequest], Awaitable[pb.DeliverResponse]],
         inquest: Inquest,
         pool: Pool,
@@ -45,7 +46,16 @@ class Host:
         self._config = config
         self._store = store
         self._fact_finder = fact_finder
-        self._launcher = Launcher(runners, self.deliver, store.leases, observers, inquest, pool)
+        self._launcher = Launcher(
+            runners,
+            self.deliver,
+            store.leases,
+            observers,
+            inquest,
+            admit,
+            config.has_many_tenants,
+            pool,
+        )
         self._observers = observers
         self._send_to_peer = send_to_peer
         self._sessions: dict[tuple[str, str], LiveSession] = {}

@@ -27,6 +27,7 @@ from sojourn_server.errors import Fault, forget_frames, internal_fault
 from sojourn_server.memory import Claim, Pool
 from sojourn_server.models import Sink, Unseen
 from sojourn_server.recorder import Stint
+from sojourn_server.shares import TENANT
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.leases import Leases
 
@@ -34,6 +35,9 @@ STORE_RETRY = 0.5
 _CLEANUP_TIMEOUT = 6
 _RESULT_COPIES = 4
 log = logging.getLogger(__name__)
+
+Admit = Callable[[SessionRef, Effect], Awaitable[None]]
+"""Returns once the tenant's limits let an effect run, or raises the Fault that it ends with."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +49,20 @@ class Launcher:
     leases: Leases
     observers: Observers
     inquest: Inquest
+    admit: Admit
+    many_tenants: bool
     pool: Pool
     pacer: Pacer = field(default_factory=Pacer)
 
     async def outcome(
         self, ref: SessionRef, effect: Effect, history: History, sink: Sink, claim: Claim
     ) -> object:
+        if self.many_tenants:
+            TENANT.set(ref.tenant)
+        try:
+            await self.admit(ref, effect)
+        except Fault as refusal:
+            return Failed.of(refusal)
         await self.leases.confirm()
         while True:
             try:
