@@ -22,6 +22,7 @@ from sojourn_server.api.workflows import Workflows
 from sojourn_server.config import Config
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.runners import runners
+from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observers
@@ -72,8 +73,10 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
     observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
     effects = runners(store, models, code, bindings)
+    inquest = Inquest(config, store)
+    await inquest.open(stack)
     host: Host = Host(
-        config, store, facts, effects, observers, quotas.admit, peers.send, budget.work
+        config, store, facts, effects, observers, quotas.admit, peers.send, inquest, budget.work
     )
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)

@@ -11,6 +11,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.core import checks, inputs
 from sojourn_server.effects.runners import Runners
+from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.deletion import Eraser
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
@@ -35,6 +36,7 @@ class Host:
         observers: Observers,
         admit: Admit,
         send_to_peer: Callable[[Elsewhere, pb.DeliverRequest], Awaitable[pb.DeliverResponse]],
+        inquest: Inquest,
         pool: Pool,
     ) -> None:
         self.draining = False
@@ -45,7 +47,14 @@ class Host:
         self._store = store
         self._fact_finder = fact_finder
         self._launcher = Launcher(
-            runners, self.deliver, store.leases, observers, admit, config.has_many_tenants, pool
+            runners,
+            self.deliver,
+            store.leases,
+            observers,
+            inquest,
+            admit,
+            config.has_many_tenants,
+            pool,
         )
         self._observers = observers
         self._send_to_peer = send_to_peer

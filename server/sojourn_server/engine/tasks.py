@@ -11,10 +11,13 @@ from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.machine import Round
+from sojourn_server.core.subjects import is_users_code, subject_of
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.effects.history import History
 from sojourn_server.effects.runners import Runners
 from sojourn_server.effects.scene import Deliverer, Scene
+from sojourn_server.engine.crashes.inquest import Inquest
+from sojourn_server.engine.crashes.probation import Probation
 from sojourn_server.engine.lines import Mailbox, ProgressBoard, ToolLine
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.parcels import hide_in_result
@@ -23,6 +26,7 @@ from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, forget_frames, internal_fault
 from sojourn_server.memory import Claim, Pool
 from sojourn_server.models import Sink, Unseen
+from sojourn_server.recorder import Stint
 from sojourn_server.shares import TENANT
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.leases import Leases
@@ -44,6 +48,7 @@ class Launcher:
     deliver: Deliverer
     leases: Leases
     observers: Observers
+    inquest: Inquest
     admit: Admit
     many_tenants: bool
     pool: Pool
@@ -84,6 +89,8 @@ class EffectTasks:
     ) -> None:
         self.preview: Preview | None = None
         self.progress = ProgressBoard(previewed)
+        self.probation: Probation | None = None
+        """Set while work that a crash has cut is being watched."""
         self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
         self._vault = vault
@@ -110,6 +117,9 @@ class EffectTasks:
         for began in decided.stop:
             self._stop(began)
         self.progress.drop_ended(decided.state)
+        if self.probation is not None:
+            self.probation.committed(decided)
+            self.probation = self.probation or None
         for began, effect in decided.start.items():
             sink: Sink = Unseen()
             hidden = self._vault.equip(effect)
@@ -130,21 +140,34 @@ class EffectTasks:
                     can_ask=effect.can_ask,
                 )
                 effect.context = replace(effect.context, line=line)
-            run = self._run(ref, began, effect, history, sink, hidden)
+            subject = subject_of(decided.state.effects[began])
+            run = self._run(ref, began, subject, effect, history, sink, hidden)
             self._tasks[began] = asyncio.create_task(run)
 
     async def _run(
         self,
         ref: SessionRef,
         began: int,
+        subject: str,
         effect: Effect,
         history: History,
         sink: Sink,
         hidden: Sequence[str],
     ) -> None:
-        with self._launcher.pool.claim(ref.tenant) as claim:
+        def run(*, watched: bool) -> Awaitable[object]:
+            stint = Stint(
+                launcher.inquest.recorder, ref.key, subject, is_users_code(subject), watched
+            )
+            return stint.run(launcher.outcome(ref, effect, history, sink, claim))
+
+        launcher = self._launcher
+        with launcher.pool.claim(ref.tenant) as claim:
             try:
-                outcome = await self._launcher.outcome(ref, effect, history, sink, claim)
+                if self.probation and self.probation.watches(subject):
+                    async with self.probation.trial(subject):
+                        outcome = await run(watched=True)
+                else:
+                    outcome = await run(watched=False)
             except asyncio.CancelledError as error:
                 # A task keeps its cancellation, whose frames hold the task and its whole request.
                 forget_frames(error)
@@ -172,6 +195,9 @@ class EffectTasks:
     def stop_all(self) -> None:
         for began in list(self._tasks):
             self._stop(began)
+        if self.probation is not None:
+            self.probation.release()
+            self.probation = None
 
     def detach(self) -> None:
         """Lets go of the session, for good."""

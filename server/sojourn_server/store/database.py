@@ -28,6 +28,14 @@ class Damaged(Fault):
         super().__init__(Code.DATA_LOSS, "JOURNAL_DAMAGED", message)
 
 
+class Quarantined(Damaged):
+    """Reading it would crash the server. It is listed and deleted as a damaged session is."""
+
+    def __init__(self, session_id: str) -> None:
+        message = f"the session {session_id!r} crashes a server that loads it: delete it"
+        Fault.__init__(self, Code.DATA_LOSS, "CRASH_LOOP", message)
+
+
 class Unwritable(Exception):
     """The database works, but it can never take what was to be written."""
 

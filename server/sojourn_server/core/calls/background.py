@@ -14,7 +14,8 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.policy import ToolRule
 from sojourn_server.core.state import State
-from sojourn_server.core.turn import limits, turns
+from sojourn_server.core.subjects import subject_of
+from sojourn_server.core.turn import turns
 from sojourn_server.errors import Code, Fault
 from sojourn_server.text import quoted
 
@@ -101,9 +102,11 @@ def cut(draft: Draft, began: pb.Event, *, planned: bool = False) -> None:
     call = draft.state.background[call_id_of(began)]
     if call.question_id:
         waits.withdraw(draft, call.question_id)
-    draft.emit(pb.CallCut(call_id=call.call.id, planned=planned), turn=0)
-    if began.HasField("guard_started") and not planned and call.crashes >= limits.MAX_CRASHES:
-        results.abandon(draft, call, "the server kept stopping while the guards judged it")
+    guilty = not planned and subject_of(began) in draft.facts.culprits
+    fatal = guilty and began.HasField("tool_started")
+    draft.emit(pb.CallCut(call_id=call.call.id, planned=planned, fatal=fatal), turn=0)
+    if guilty and not fatal:
+        results.abandon(draft, call, "its guards crashed the server")
 
 
 def suspend(draft: Draft) -> None:

@@ -103,9 +103,11 @@ class OpenCall(Vetted):
     """The subagent's session that runs it."""
     origin: Origin | None = None
     """Set where it is in the background."""
-    crashes: int = 0
-    """How often it was cut, other than with its turn, which keeps a count of its own."""
+    fatal: bool = False
+    """Whether its last run crashed the server."""
+    lost_workers: int = 0
     lost_worker: bool = False
+    """Whether that is how its last run ended."""
     questions: int = 0
     """How many questions its present run has put to the user."""
     question_id: str = ""
@@ -115,6 +117,8 @@ class OpenCall(Vetted):
 
     @property
     def cut_by(self) -> str:
+        if self.fatal:
+            return "the tool crashed the server"
         return "its worker was lost" if self.lost_worker else "the server stopped"
 
     @property
