@@ -4,6 +4,7 @@ It serves stdio, or HTTP on the port given as its argument.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -108,6 +109,16 @@ server = Server(
     on_list_resources=list_resources,
     on_read_resource=read_resource,
 )
+
+
+async def without_handshake(ctx, call_next):
+    if ctx.method == "initialize":
+        raise MCPError(types.METHOD_NOT_FOUND, "Method not found")
+    return await call_next(ctx)
+
+
+if "NO_HANDSHAKE" in os.environ:
+    server.middleware.append(without_handshake)
 
 
 async def serve_stdio():

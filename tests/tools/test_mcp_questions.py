@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,9 +12,10 @@ from sojourn import v1 as pb
 from tests.harness import until
 from tests.tools.support import DESK_SERVER, UNKNOWN, HttpServer, User, connected
 
+ASKING_SERVER = [sys.executable, str(Path(__file__).with_name("asking_server.py"))]
 every_way = pytest.mark.parametrize(
     ("transport", "protocol"),
-    [("stdio", "auto"), ("stdio", "legacy"), ("http", "auto"), ("http", "legacy")],
+    [("stdio", "modern"), ("stdio", "legacy"), ("http", "modern"), ("http", "legacy")],
 )
 
 
@@ -110,7 +113,7 @@ async def test_a_cancelled_calls_late_question_reaches_nobody(transport, tmp_pat
         other.cancel()
 
 
-@pytest.mark.parametrize("protocol", ["auto", "legacy"])
+@pytest.mark.parametrize("protocol", ["modern", "legacy"])
 async def test_the_timeout_stands_still_while_the_user_thinks(protocol, tmp_path):
     ann = User("a")
     async with desk("stdio", protocol, timeout=2) as tools:
@@ -130,7 +133,7 @@ async def test_the_timeout_stands_still_while_the_user_thinks(protocol, tmp_path
 @pytest.mark.parametrize(
     ("protocol", "listed", "offered"),
     [
-        ("auto", ("s", "ask_user"), {True: True, False: False}),
+        ("modern", ("s", "ask_user"), {True: True, False: False}),
         ("legacy", ("s", "ask_user"), {True: True}),
         ("legacy", ("s",), {False: False}),
     ],
@@ -139,3 +142,29 @@ async def test_a_server_is_told_that_it_may_ask_only_where_it_may(protocol, list
     async with desk("stdio", protocol, listed) as tools:
         for can_ask, expected in offered.items():
             assert await outcome(User("a", can_ask).calls(tools["s_capabilities"])) is expected
+
+
+@pytest.mark.parametrize("mode", ["stdio", "sessions", "stateless", "json"])
+async def test_by_default_a_server_can_ask_in_every_way_that_its_transport_allows(mode):
+    async with contextlib.AsyncExitStack() as stack:
+        where = {"command": ASKING_SERVER}
+        if mode != "stdio":
+            server = HttpServer(lambda port: [*ASKING_SERVER, mode, str(port)])
+            where = {"url": (await stack.enter_async_context(server)).url}
+        tools = (await stack.enter_async_context(connected(("s", "ask_user"), s=where))).tools
+        ann, is_two_way = User("a"), mode in ("stdio", "sessions")
+        for name in ("s_before", "s_during") if is_two_way else ("s_before",):
+            booking = ann.calls(tools[name])
+            assert (await ann.questions.get()).text == "How many?"
+            ann.answer('{"seats": 2}')
+            assert (await booking).content.startswith("2")
+        if not is_two_way:
+            result = await ann.calls(tools["s_during"])
+            assert result.outcome == pb.TOOL_OUTCOME_FAILED
+            assert "must keep sessions and stream its answers" in result.content
+
+
+async def test_a_server_that_refuses_the_handshake_is_reached_without_it():
+    where = {"command": DESK_SERVER, "env": {"NO_HANDSHAKE": "1"}}
+    async with connected(("s", "ask_user"), s=where) as box:
+        assert await outcome(User("a").calls(box.tools["s_capabilities"])) is True

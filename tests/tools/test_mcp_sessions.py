@@ -70,7 +70,7 @@ async def test_the_model_reads_the_links_that_it_was_given_and_no_others(serve):
         assert refused == "Not run: no tool of this server has returned that link here."
 
 
-@pytest.mark.parametrize("protocol", ["auto", "legacy"])
+@pytest.mark.parametrize("protocol", ["auto", "modern"])
 async def test_a_client_sees_progress_and_answers_a_servers_question(serve, protocol, tmp_path):
     config = using(s=DESK | {"protocol": protocol})
     config["agents"]["default"]["tools"].append("ask_user")

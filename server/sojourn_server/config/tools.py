@@ -81,7 +81,7 @@ class McpServer(ToolSection, frozen=True):
     headers_from: dict[str, str] = field(default_factory=dict)
     oauth: OAuth | None = None
 
-    protocol: Literal["auto", "legacy"] = "auto"
+    protocol: Literal["auto", "legacy", "modern"] = "auto"
     connect_timeout: Seconds = 60
     # This goes before each tool's name. The default is the section's name and "_".
     prefix: str | None = None

@@ -112,7 +112,7 @@ class Calls:
     def __init__(self, name: str, timeout: float, *, any_can_ask: bool) -> None:
         self._name = name
         self._timeout = timeout
-        self._any_can_ask = any_can_ask
+        self.any_can_ask = any_can_ask
         self._running: set[Call] = set()
         # The two sessions that last gave up a call, and when. One of two is always another's.
         self._strays: dict[tuple[str, str], float] = {}
@@ -142,7 +142,7 @@ class Calls:
     async def offer(self, message: Any, call_next: Any) -> dict[str, Any]:
         """Middleware that takes elicitation out of our capabilities where nobody could answer."""
         call = _current.get()
-        if not (call.can_ask if call else self._any_can_ask):
+        if not (call.can_ask if call else self.any_can_ask):
             if stated := message.meta.get(types.CLIENT_CAPABILITIES_META_KEY):
                 key = types.CLIENT_CAPABILITIES_META_KEY
                 message = message.with_meta({key: _without_elicitation(stated)})
@@ -156,7 +156,11 @@ class Calls:
         assert isinstance(params, types.ElicitRequestFormParams)  # The SDK refuses other modes.
         if call := _current.get() or self._only_call():
             return await call.ask(params)
-        log.warning("mcp.%s asked a question that no one call is known to have caused", self._name)
+        log.warning(
+            "mcp.%s asked a question that no one call is known to have caused: reach it over HTTP,"
+            ' or set protocol = "modern" if its tools can ask in that revision',
+            self._name,
+        )
         for call in self._running:
             call.decline("it may have been for another call. If this one needed it, try later")
         return _DECLINED

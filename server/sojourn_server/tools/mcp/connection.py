@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 
 import anyio
 from mcp import Client, types
-from mcp.shared.exceptions import MCPError, SessionNotFoundError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from sojourn_server.config.tools import McpServer
 from sojourn_server.core.calls.questions import MAX_QUESTIONS_PER_CALL
@@ -30,6 +30,10 @@ _FORMS_ONLY = types.ElicitationCapability(form=types.FormElicitationCapability()
 _BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 log = logging.getLogger(__name__)
+
+
+class _NoUseError(Exception):
+    """The handshake was refused, or gives the server no way to ask."""
 
 
 class Connection:
@@ -126,10 +130,21 @@ class Connection:
 
     async def _serve(self) -> None:
         """Connects, and serves until an exception says why it no longer can."""
+        protocol = self._section.protocol
+        # Servers ask mostly in the middle of a call, which only the older revisions allow.
+        if protocol == "auto" and self._calls.any_can_ask:
+            try:
+                await self._serve_in("legacy", only_to_ask=True)
+            except Exception as error:
+                if not isinstance(ungroup(error), _NoUseError):
+                    raise
+        await self._serve_in("legacy" if protocol == "legacy" else "auto")
+
+    async def _serve_in(self, mode: str, *, only_to_ask: bool = False) -> None:
         self._calls.begin_connection()
         client = Client(
             self._transport.open(on_end=self._drop),
-            mode=self._section.protocol,
+            mode=mode,
             message_handler=self._on_message,
             middleware=[self._calls.offer, sift, content.mend],
             elicitation_callback=self._calls.elicit,
@@ -140,7 +155,8 @@ class Connection:
             validate_tool_results=False,
         )
         with anyio.fail_after(self._section.connect_timeout) as deadline:
-            async with client, anyio.create_task_group() as helpers:
+            opened = self._opened_to_ask(client) if only_to_ask else client
+            async with opened, anyio.create_task_group() as helpers:
                 self._stale.clear()
                 self._on_list(await read_listing(client))
                 deadline.deadline = math.inf
@@ -152,6 +168,21 @@ class Connection:
                     await self._follow_list(client)
                 finally:
                     self._client = None
+
+    @contextlib.asynccontextmanager
+    async def _opened_to_ask(self, client: Client) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(client)
+            except Exception as error:
+                cause = ungroup(error)
+                is_answer = isinstance(cause, MCPError) and not cause.__cause__
+                if is_answer and not isinstance(cause, ConnectionClosedError):
+                    raise _NoUseError from None
+                raise
+            if not self._transport.is_two_way:
+                raise _NoUseError
+            yield
 
     async def _follow_list(self, client: Client) -> None:
         failures = 0

@@ -38,6 +38,12 @@ _NO_ANSWER = (
     types.PARSE_ERROR,
     types.INVALID_REQUEST,
 )
+# The official SDK's servers say this, under a code that is also used for other errors.
+_CANNOT_ASK = "no back-channel"
+_HOW_TO_ASK = (
+    "To ask during a call, the agent must list ask_user, the server's protocol must be "
+    '"auto" or "legacy", and a server on HTTP must keep sessions and stream its answers.'
+)
 
 _Request = Callable[[Client, Call, dict[str, Any]], Awaitable[pb.ToolResult]]
 
@@ -189,6 +195,11 @@ class McpSource:
         # A call that has asked a question did arrive, whatever became of the answer.
         if _never_arrived(error) and not call.has_asked:
             return self._not_run(cause)
+        if isinstance(error, MCPError) and _CANNOT_ASK in cause:
+            log.warning("mcp.%s: a tool could not ask its question. %s", self._name, _HOW_TO_ASK)
+            return results.failed(
+                f"The tool stopped where it had a question for the user ({cause}) {_HOW_TO_ASK}"
+            )
         if isinstance(error, MCPError) and error.code not in _NO_ANSWER:
             data = "" if error.error.data is None else f"\n{results.as_json(error.error.data)}"
             return results.failed(f"MCP error {error.code}: {cause}{self._hide(data)}")

@@ -83,6 +83,8 @@ class Transport:
             raise StartupError(f"{self._place}.cwd: there is no folder {self._cwd}")
         self.last_words = ""
         """The last line that the latest child wrote to stderr."""
+        self.is_two_way = not section.url
+        """Whether the server can send requests of its own, on a connection with a handshake."""
 
     def _oauth(self, settings: OAuth) -> ClientCredentialsAuth:
         return ClientCredentialsAuth(
@@ -98,6 +100,11 @@ class Transport:
         if self._auth and (header := request.headers.get("authorization")):
             self.secrets.add_token(header.removeprefix("Bearer "))
 
+    async def _note_stream(self, response: httpx2.Response) -> None:
+        """Its request needs a stream to go out on, and our answer needs a session to go back to."""
+        streams = response.headers.get("content-type", "").startswith("text/event-stream")
+        self.is_two_way |= streams and "mcp-session-id" in response.headers
+
     def log(self, words: str) -> str:
         """Logs what the server wrote for its operator, and returns it as it was logged."""
         if text := shorten(self.secrets.hide(words.strip()), 500):
@@ -112,12 +119,13 @@ class Transport:
 
     @contextlib.asynccontextmanager
     async def _http(self) -> AsyncIterator[tuple[Any, Any]]:
+        self.is_two_way = False
         http = _HttpClient(
             headers=self._headers,
             auth=self._auth,
             timeout=httpx2.Timeout(10, read=None, write=None),  # Each call has its own deadline.
             limits=httpx2.Limits(max_connections=MAX_HTTP_CONNECTIONS),
-            event_hooks={"request": [self._hide_token]},
+            event_hooks={"request": [self._hide_token], "response": [self._note_stream]},
         )
         transport = streamable_http_client(
             self._section.url,
