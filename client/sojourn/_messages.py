@@ -12,12 +12,12 @@ from google.protobuf import duration_pb2
 
 from sojourn import v1 as pb
 from sojourn._errors import invalid
-from sojourn.adapter.values import as_text, exact
+from sojourn.adapter.values import Image, as_text, exact, file_of
 
 P = ParamSpec("P")
 M = TypeVar("M")
 
-Attachments = Sequence[pb.Attachment | str | os.PathLike[str]]
+Attachments = Sequence[pb.Attachment | Image | str | os.PathLike[str]]
 Duration = float | datetime.timedelta | str
 
 _MAX_FILE_BYTES = 32 * 2**20
@@ -100,14 +100,22 @@ def new_id() -> str:
 
 
 def user_input(text: str, attachments: Attachments = ()) -> pb.Input:
-    files = [_attachment(item) for item in listed("attachments", attachments) or ()]
+    items = listed("attachments", attachments) or ()
+    if isinstance(items, bytes | bytearray | memoryview) or not isinstance(items, Iterable):
+        raise invalid(f"attachments must be a list, not {type(items).__name__}")
+    files = [_attachment(item) for item in items]
     return build(pb.Input, text=text, attachments=files)
 
 
-def _attachment(item: pb.Attachment | str | os.PathLike[str]) -> pb.Attachment:
-    if isinstance(item, pb.Attachment):
-        return item
-    with (path := Path(item)).open("rb") as stream:
+def _attachment(item: object) -> pb.Attachment:
+    if file := file_of(item):
+        return file
+    if not isinstance(item, str | os.PathLike):
+        raise invalid(
+            f"an attachment must be a path, an Image or a pb.Attachment, not {type(item).__name__}."
+            ' For bytes, write pb.Attachment(name="report.pdf", data=...)'
+        )
+    with (path := Path(os.fsdecode(item))).open("rb") as stream:
         data = stream.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
         raise invalid(f"{path} is larger than 32 MiB, the most that a request can hold")

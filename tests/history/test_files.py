@@ -32,7 +32,7 @@ from tests.history.support import (
     summaries,
 )
 
-PDF = b"%PDF-1.7\n1 0 obj"
+PDF = b"%PDF-1.7\n%\xe2\xe3\n1 0 obj"
 TEXTS = [
     ("", "utf-8", "SELECT 'é';"),
     ("TEXT/Plain", "utf-8", "case"),
@@ -44,6 +44,8 @@ TEXTS = [
     ("video/mp2t", "utf-8", "let a: number"),
     ("", "utf-8", "\x1b[31merror\x1b[0m"),
     ("", "utf-8", "GIF89a is a format"),
+    ("", "utf-8", "%PDF-1.4 is a format"),
+    ("text/plain", "utf-8", "%PDF-1.4\n1 0 obj"),
     ("", "utf-8-sig", "Größe"),
     ("", "utf-16", "Größe"),
     ("", "utf-32", "Größe"),
@@ -131,10 +133,25 @@ async def test_the_model_is_told_of_a_binary_file_that_it_cannot_read(serve):
     for media_type, data in [
         ("application/zip", b"PK\3\4\0"),
         ("", b"\0"),
+        ("", "no mark".encode("utf-16-le")),
         ("audio/mpeg", b"\xff"),
     ]:
         await attach(client, file(data, "a.bin", media_type))
         assert re.search(r'"a.bin" .* cannot be shown to you', model.requests[-1].text)
+        assert model.requests[-1].text.endswith("nor text in UTF-8 or a stated charset]")
+
+
+async def test_a_guard_reads_text_that_goes_to_the_model_as_media(serve):
+    guarded = []
+    client, model = await serve(plain, **agent(input_guards=[lambda t: guarded.append(t)]))
+    for media_type, text, codec, sent_as in [
+        ("image/png", "a lawsuit é", "utf-8", "image/png"),
+        ("image/gif", "x" + "é" * 2000 + " lawsuit", "utf-8", "image/gif"),
+        ("application/pdf", "a lawsuit é", "utf-16", "application/pdf"),
+        ("", "%PDF-1.4\na lawsuit", "utf-8", "application/pdf"),
+    ]:
+        await attach(client, file(text.encode(codec), media_type=media_type))
+        assert guarded[-1].endswith(text) and model.requests[-1].messages[-1].media == [sent_as]
 
 
 async def test_a_file_that_is_named_by_its_blob_is_read_like_any_other(serve):
@@ -223,10 +240,10 @@ async def test_a_background_calls_files_are_shown_once(serve):
     tools = {"report": {"python": report, "review": "never", "background": True}}
     client, model = await serve(plain, tools=tools, **agent(tools=["report"]))
     await say(client, "use report")
-    await client.until(lambda _: any("has ended" in r.text for r in model.requests))
-    outcome = model.requests[-1].messages[-1]
-    assert [outcome.text.count(word) for word in ("4711", "r.csv", "r.zip", "r.png")] == [1] * 4
-    assert outcome.media == ["image/png"]
+    await client.until(lambda _: any(b"4711" in r.raw for r in model.requests))
+    request = model.requests[-1]
+    assert [request.raw.count(word) for word in (b"4711", b"r.csv", b"r.zip", b"r.png")] == [1] * 4
+    assert [kind for message in request.messages for kind in message.media] == ["image/png"]
 
 
 LOG = "".join(f"{n} é漢🙂\n" for n in range(7000)) + "the end"

@@ -104,7 +104,7 @@ async def test_attachments_go_as_media_text_or_a_note(send, api):
     assert message.text == (
         "[Attached file (text/csv, 7 bytes)]\na,é\n\n[Attached file (text/plain, 10 bytes)]\nwide"
         "\n\n[Attached file (audio/wav, 5 bytes), which cannot be shown to you:"
-        " it is not UTF-8 text: it holds a NUL]"
+        " it is not PNG, JPEG, GIF, WebP or PDF, nor text in UTF-8 or a stated charset]"
     )
 
 

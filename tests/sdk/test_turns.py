@@ -217,6 +217,22 @@ def test_an_answer_that_only_the_model_class_rejects_is_a_typed_error(session, m
     assert raised.value.reply.text == '{"name": "Bergen"}'
 
 
+def test_an_image_can_be_attached_and_other_things_are_refused_by_name(session, model):
+    image = sojourn.Image(b"\x89PNG\r\n\x1a\n", "image/png")
+    session.call("look", attachments=[image])
+    assert model.requests[0].messages[0].media == ["image/png"]
+    for given, cause in [
+        ([b"abc"], "not bytes. For bytes, write pb.Attachment"),
+        ([None], "not NoneType"),
+        ([{"data": b"abc"}], "not dict"),
+        (b"abc", "must be a list, not bytes"),
+        (image, "must be a list, not Image"),
+        (pb.Attachment(), "must be a list, not Attachment"),
+    ]:
+        with pytest.raises(sojourn.InvalidArgumentError, match=cause):
+            session.call("look", attachments=given)
+
+
 def test_attachments_go_to_the_model_and_can_be_read_back(session, model, tmp_path):
     image = b"\x89PNG\r\n\x1a\n" + bytes(5_000_000)
     (tmp_path / "cat.PNG").write_bytes(image)

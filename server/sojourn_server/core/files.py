@@ -34,6 +34,8 @@ SIGNATURES = {
     "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
     PDF: re.compile(rb"(\xef\xbb\xbf)?\s{0,1000}%PDF-\d"),
 }
+_PDF_HEADER = re.compile(rb"(\xef\xbb\xbf)?\s{0,1000}%PDF-\d[.\d]{0,4} {0,9}[\r\n%]")
+_NOT_SHOWN = "is not PNG, JPEG, GIF, WebP or PDF, nor text in UTF-8 or a stated charset"
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "UTF-32",
@@ -99,10 +101,11 @@ def read(file: pb.Attachment) -> Reading:
     pause()
     reading = Reading(plain_name(file.name), stated, file.size or len(data))
     if not data:
-        return reading._replace(problem="was not read" if file.blob_id else "is empty")
+        # The bytes of a stored file are left on disk where no model could read them.
+        return reading._replace(problem=_NOT_SHOWN if file.blob_id else "is empty")
     signed = next((kind for kind, start in SIGNATURES.items() if start.match(data)), "")
-    # A PDF may be all ASCII, and a text may begin with the letters of an image's signature.
-    if stated in SIGNATURES or signed == PDF:
+    # A PDF may be all ASCII, and a text may begin with the letters of any signature.
+    if stated in SIGNATURES or (_PDF_HEADER.match(data) and not stated.startswith("text/")):
         return reading._replace(type=signed or stated, media=data)
     try:
         return reading._replace(type=stated or PLAIN_TEXT, text=decode(data, _charset(file)))
@@ -110,8 +113,26 @@ def read(file: pb.Attachment) -> Reading:
         if signed:
             return reading._replace(type=signed, media=data)
         if _is_binary(file, data, stated):
-            return reading._replace(problem="is not text, an image or a PDF", binary=True)
+            return reading._replace(problem=_NOT_SHOWN, binary=True)
         return reading._replace(problem=str(error))
+
+
+def may_be_text(start: bytes) -> bool:
+    """Whether a file that begins with these bytes can be text in no stated charset."""
+    if start.startswith(tuple(_BYTE_ORDER_MARKS)):
+        return True
+    try:
+        return "\0" not in codecs.getincrementaldecoder("utf_8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+
+
+def text_in_media(data: bytes) -> str:
+    """A file that goes to the model as an image or a PDF may be text all the same."""
+    try:
+        return decode(data)
+    except Unreadable:
+        return ""
 
 
 def _is_binary(file: pb.Attachment, data: bytes, stated: str) -> bool:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 async def judge_message(code: UserCode, asked: JudgeMessage, scene: Scene) -> Judgement:
     history, context = scene.history, asked.context
     await history.make_room(scene.claim, [asked.seq])
-    text = await history.words(await history.message(asked.seq))
+    text = await history.guarded_words(await history.message(asked.seq))
     return await judge_words(code, asked.agents, context, text)
 
 

@@ -7,6 +7,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import files
 from sojourn_server.core.context.messages import (
     Message,
+    may_be_media,
     message_of,
     shown_files,
     shown_size,
@@ -110,6 +111,15 @@ class History:
         """All the text that the model can read in a stored message, also by reading on."""
         return await sliced(words_of, await self._filled(message, for_words=True))
 
+    async def guarded_words(self, message: Message) -> str:
+        """Adds the text of files that go as media, so that no label takes a text past a guard."""
+        texts = [await self.words(message)]
+        for file in filter(may_be_media, shown_files(message)):
+            is_media = files.type_of(file) in files.SIGNATURES
+            if is_media and files.may_be_text(await self._start(file)):
+                texts.append(await sliced(files.text_in_media, await self._data(file.blob_id)))
+        return "\n\n".join(filter(None, texts))
+
     async def entries(self, selection: Selection) -> tuple[dict[int, Entry], int]:
         """What `Selection.shown` gives, with the data of the files that the model is sent."""
         stored = await self._read(selection.seqs)
@@ -142,10 +152,13 @@ class History:
                 shown = files.excerpt(file.blob_id, start, 0, file.size)
                 filled.attachments[-1].data = shown.encode()
             elif for_words and not file.text_size and files.type_of(file) in files.SIGNATURES:
-                filled.attachments[-1].data = await self._data(file.blob_id, files.SIGNATURE_BYTES)
+                filled.attachments[-1].data = await self._start(file)
             elif shown_size(file):
                 filled.attachments[-1].data = await self._data(file.blob_id)
         return filled
+
+    async def _start(self, file: pb.Attachment) -> bytes:
+        return await self._data(file.blob_id, files.SIGNATURE_BYTES)
 
     async def _data(self, blob_id: str, most: int = 2**30) -> bytes:
         if blob_id in self._unstored:
