@@ -1,8 +1,10 @@
 """Logs, metrics and traces. Each is an Observer, and most are loaded only where configured."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 
+from sojourn_server import background
 from sojourn_server.config import Config
 from sojourn_server.config.telemetry import host_and_port
 from sojourn_server.engine.observers import Observer
@@ -17,6 +19,11 @@ async def observing(
     """Gives the observers, and the HOST:PORT that serves metrics if one does."""
     settings, observers, metrics_address = config.telemetry, list[Observer]([StopLog()]), None
     async with contextlib.AsyncExitStack() as stack:
+        for name, section in config.workers.items():
+            from sojourn_server.telemetry.workers import watch_workers
+
+            watch = functools.partial(watch_workers, store, name, section.lease)
+            await stack.enter_async_context(background.running(watch))
         if settings.log:
             from sojourn_server.telemetry.logs import TurnLog
 
@@ -28,7 +35,7 @@ async def observing(
         if settings.metrics is not None:
             from sojourn_server.telemetry.metrics import Metrics
 
-            observers.append(metrics := Metrics(config, store.directory))
+            observers.append(metrics := Metrics(config, store))
             serving = metrics.serving(*host_and_port(settings.metrics))
             metrics_address = await stack.enter_async_context(serving)
         yield observers, metrics_address

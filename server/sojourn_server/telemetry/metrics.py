@@ -23,8 +23,8 @@ from sojourn_server.config import Config, provider_of
 from sojourn_server.core.machine import Round
 from sojourn_server.engine.observers import Observer
 from sojourn_server.errors import StartupError
-from sojourn_server.store import SessionRef, StoreError
-from sojourn_server.store.directory import Directory
+from sojourn_server.store import SessionRef, Store, StoreError
+from sojourn_server.store.backlog import backlog_of
 from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS
 
 _QUICK = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class Metrics(Observer):
-    def __init__(self, config: Config, directory: Directory) -> None:
+    def __init__(self, config: Config, store: Store) -> None:
         self._config = config
         self._resident: set[tuple[str, str]] = set()
         self._registry = registry = CollectorRegistry()
@@ -57,7 +57,7 @@ class Metrics(Observer):
         self._lag = timer("event_loop_lag", "How late a timer fires.", _QUICK)
         resident = Gauge("sojourn_resident_sessions", "Sessions in memory.", registry=registry)
         resident.set_function(lambda: len(self._resident))
-        registry.register(_Standing(directory))
+        registry.register(_Standing(store, list(config.workers)))
         ProcessCollector(registry=registry)
         # By session, each model call under way: its provider and start, until its first token.
         self._replies: dict[int, tuple[str, float] | None] = {}
@@ -131,22 +131,35 @@ class Metrics(Observer):
 class _Standing(Collector):
     """Asks the store at each scrape, since most sessions that wait are in no server's memory."""
 
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
+    def __init__(self, store: Store, workers: Sequence[str]) -> None:
+        self._store = store
+        self._workers = workers
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """Runs on a thread. If the store or the loop is stuck, the other metrics still go out."""
         counting = asyncio.run_coroutine_threadsafe(self._count(), self._loop)
         try:
-            yield counting.result(_COUNT_TIMEOUT)
+            yield from counting.result(_COUNT_TIMEOUT)
         except (StoreError, TimeoutError):
             counting.cancel()
 
-    async def _count(self) -> GaugeMetricFamily:
+    async def _count(self) -> list[GaugeMetricFamily]:
         meaning = "Sessions in the whole store that are running, waiting or paused."
         gauge = GaugeMetricFamily("sojourn_sessions", meaning, labels=["status"])
         for word in ("running", "waiting", "paused"):
             status = pb.SessionStatus.Value(f"SESSION_STATUS_{word.upper()}")
-            gauge.add_metric([word], await self._directory.count(status))
-        return gauge
+            gauge.add_metric([word], await self._store.directory.count(status))
+        return [gauge, *await self._count_worker_calls()] if self._workers else [gauge]
+
+    async def _count_worker_calls(self) -> list[GaugeMetricFamily]:
+        meaning = "Calls in the whole store that wait for a worker, or run in one."
+        calls = GaugeMetricFamily("sojourn_worker_calls", meaning, labels=["workers", "status"])
+        meaning = "How long the oldest call that no worker has taken has waited."
+        wait = GaugeMetricFamily("sojourn_worker_wait_seconds", meaning, labels=["workers"])
+        for name in self._workers:
+            backlog = await backlog_of(self._store.database, name)
+            calls.add_metric([name, "waiting"], backlog.waiting)
+            calls.add_metric([name, "running"], backlog.running)
+            wait.add_metric([name], backlog.longest_wait)
+        return [calls, wait]
