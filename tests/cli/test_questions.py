@@ -130,7 +130,10 @@ def test_a_background_calls_form_takes_only_lines_that_begin_with_answer(cli, mo
         terminal.type("/answer Hurry\r")
         terminal.expect("Ordered.\r")
         terminal.quit()
-    assert '{"count": 3, "size": "s", "gift": false, "note": "Hurry"}' in model.requests[-1].text
+    assert (
+        '{"count": 3, "size": "s", "gift": false, "note": "Hurry"}'
+        in model.requests[-1].results[-1].text
+    )
 
 
 def test_a_question_is_listed_and_answered_from_outside(cli, model):

@@ -19,6 +19,15 @@ def test_stdin_and_attachments_reach_the_model_and_only_the_reply_is_printed(cli
     assert turn.input.attachments[0].media_type == "image/png"
 
 
+def test_an_attached_file_can_state_its_charset(cli, client, model):
+    (cli.folder / "x.csv").write_bytes("Müller;Köln".encode("cp1252"))
+    assert "--attach 'FILE;charset=" in cli.refused("run", "Read.", "--attach", "x.csv")
+    assert "'y.csv' does not" in cli.refused("run", "--attach", "y.csv;charset=cp1252", status=2)
+    model.add("Read.")
+    cli("run", "Read.", "--attach", "x.csv; charset=windows-1252")
+    assert model.requests[-1].text.endswith('"x.csv" (text/plain, 11 bytes)]\nMüller;Köln')
+
+
 def test_a_reply_that_reaches_the_output_limit_says_so(cli, client, model):
     model.add(*[Reply("Once upon", finish="length")] * 2)
     assert cli("run", "A story.", status=4) == (

@@ -208,3 +208,14 @@ def test_a_private_server_does_not_wait_for_a_worker_that_cannot_find_it(cli, mo
         server.stop()
     model.add(Call("pay", {"amount": 2}))
     assert "Workers need `sojourn serve`" in cli(command, stdin=b"Pay.", status=3)[1]
+
+
+def test_a_missing_or_wrong_token_names_the_option(cli, monkeypatch):
+    monkeypatch.setenv("W_TOKEN", "right")
+    cli.configure(SECTION + '[tokens.w]\ntoken_env = "W_TOKEN"\nscopes = ["work"]')
+    with ServerProcess(cli.folder, cli.config) as server:
+        cli.env["SOJOURN_SERVER"] = server.address
+        for command in (("worker", "shop", "till:pay"), ("sessions", "list")):
+            for token, cause in (((), "needs a token"), (("--token", "wrong"), "was refused")):
+                err = cli.refused(*command, *token)
+                assert cause in err and "--token or SOJOURN_TOKEN" in err and "Bearer" not in err

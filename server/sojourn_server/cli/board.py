@@ -38,7 +38,7 @@ class Board:
 
     def __init__(self, client: sojourn.AsyncClient, id: str, stream: TextIO, *, asks: bool) -> None:
         self._workflow = client.workflow(id)
-        self._questions = Questions(client, client.session(id), self._say)
+        self._questions = Questions(client, client.session(id), self._say, {})
         self._asks = asks
         self._state = pb.Workflow()
         self._printed: set[str] = set()

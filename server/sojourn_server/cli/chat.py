@@ -11,11 +11,12 @@ import click
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli import output
+from sojourn_server.cli.attachments import MAX_INPUT_BYTES
 from sojourn_server.cli.conversation import REFUSALS, Conversation
 from sojourn_server.cli.narrator import Narrator, PlainScreen, Voice
-from sojourn_server.cli.options import conversation_options, decode
+from sojourn_server.cli.options import conversation_options, decode, secret_option
 from sojourn_server.cli.pending import note_pending
-from sojourn_server.cli.run import EXIT_WAITING, MAX_INPUT_BYTES, abandon
+from sojourn_server.cli.run import EXIT_WAITING, abandon
 from sojourn_server.cli.target import Target, open_session, targeted
 from sojourn_server.cli.watcher import first_of, note_wind_down, server_works, turn_runs
 
@@ -24,9 +25,14 @@ HISTORY_EVENTS = 50
 
 @click.command()
 @conversation_options
+@secret_option
 @targeted
 async def chat(
-    target: Target, session_id: str | None, agent: str | None, model: str | None
+    target: Target,
+    session_id: str | None,
+    agent: str | None,
+    model: str | None,
+    secrets: dict[str, str],
 ) -> None:
     """Talk to an agent.
 
@@ -42,12 +48,12 @@ async def chat(
         output.note(f"Session {state.id} with {state.agent.profile.model}. /help lists commands.")
         await _recall(session, state)
         if not interactive:
-            await _PipedChat(client, session, state.last_seq, target).run()
+            await _PipedChat(client, session, state.last_seq, target, secrets).run()
             return
         # This is imported late because prompt_toolkit is slow to load.
         from sojourn_server.cli.terminal import TerminalChat
 
-        await TerminalChat(client, session, state.last_seq, target.timers).run()
+        await TerminalChat(client, session, state.last_seq, target.timers, secrets).run()
         await note_wind_down(target, session)
         output.note(f"Go on with: sojourn chat --session {session.id}")
 
@@ -76,9 +82,10 @@ class _PipedChat(PlainScreen):
         session: sojourn.AsyncSession,
         after: int,
         target: Target,
+        secrets: dict[str, str],
     ) -> None:
         super().__init__()
-        self._conversation = Conversation(client, session, self, after, target.timers)
+        self._conversation = Conversation(client, session, self, after, target.timers, secrets)
         self._client = client
         self._target = target
         self._state = pb.Session()

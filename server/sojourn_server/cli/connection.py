@@ -8,6 +8,7 @@ import click
 
 import sojourn
 from sojourn_server.cli.options import F, together
+from sojourn_server.cli.words import with_request_id
 
 _PEM = click.Path(exists=True, dir_okay=False)
 
@@ -53,3 +54,13 @@ class Security:
             "tls": sojourn.Tls(*files) if any(files) else self.tls,
             "allow_cleartext_token": self.allow_cleartext_token,
         }
+
+    def explain(self, error: sojourn.SojournError) -> str:
+        """The server speaks of a header, where a command has an option."""
+        if not isinstance(error, sojourn.UnauthenticatedError):
+            return with_request_id(error.message, error.provider_request_id)
+        advice = "give a valid token with --token or SOJOURN_TOKEN"
+        if not self.token:
+            return f"the server needs a token: {advice}"
+        cause = "the server does not know it" if "Bearer" in error.message else error.message
+        return f"the token was refused ({cause}): {advice}"

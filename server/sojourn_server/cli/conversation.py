@@ -29,12 +29,14 @@ class Conversation:
         screen: Screen,
         after: int,
         timers: OutageTimers,
+        secrets: dict[str, str],
     ) -> None:
         self.session = session
         self.watcher = Watcher(session, screen, after, timers)
         self._client = client
         self._timers = timers
-        self.questions = Questions(client, session, screen.say)
+        self.questions = Questions(client, session, screen.say, secrets)
+        self._secrets = secrets
         self._screen = screen
         self._moved = asyncio.Event()
 
@@ -61,9 +63,9 @@ class Conversation:
             return goes_on
         elif not asked:
             # With no active turn a steer is a send, so a turn that is just ending loses nothing.
-            await self.session.steer(sojourn.unescape_slash(line))
+            await self.session.steer(sojourn.unescape_slash(line), secrets=self._secrets)
         elif steer := _STEER.fullmatch(line):
-            await self.session.steer(steer[1])
+            await self.session.steer(steer[1], secrets=self._secrets)
         elif not await asked.answer(line):
             raise click.ClickException(_NO_ANSWER)
         return True

@@ -10,13 +10,14 @@ from sojourn.choices import chosen
 from sojourn_server.cli.narrator import Voice
 from sojourn_server.cli.options import parse_arguments
 from sojourn_server.cli.output import exact, exact_lines
-from sojourn_server.cli.waits import choices_shown, needs_person, subject
+from sojourn_server.cli.waits import choices_shown, command_for, needs_person, subject
 from sojourn_server.cli.words import call_of
 
 _CALL_ANSWERS = "y approves, n denies, n: WHY says why, e: JSON approves with other arguments."
 _TEXT_ANSWERS = "y approves, n denies, n: WHY says why."
 _DOUBT_ANSWERS = "retry runs it again, done: RESULT or failed: WHY tells the model."
 _QUESTION_ANSWERS = "Type the answer, or /decline."
+_SECRET_ANSWERS = "y gives it the secrets of this chat."
 _ASIDE = "The chat goes on meanwhile, so put /answer before the answer."
 
 # Only a bare yes approves, so that "yes, but..." approves nothing.
@@ -32,8 +33,14 @@ class Asked:
     """A wait that the user has been shown, with the part of its answer that they have given."""
 
     def __init__(
-        self, session: sojourn.AsyncSession, wait: pb.Wait, say: Callable[[Voice, str], None]
+        self,
+        session: sojourn.AsyncSession,
+        wait: pb.Wait,
+        say: Callable[[Voice, str], None],
+        secrets: Mapping[str, str],
     ) -> None:
+        self._secrets = secrets
+        self._can_give = any(name in secrets for name in wait.secret.names)
         self.wait = wait
         self._session = session
         self._say = say
@@ -55,11 +62,15 @@ class Asked:
             lines = [about, *fields, _QUESTION_ANSWERS]
         elif wait.HasField("reconcile"):
             lines = [f"Did this take effect? {about}", _DOUBT_ANSWERS]
+        elif wait.HasField("secret"):
+            how = _SECRET_ANSWERS if self._can_give else command_for(self._session.id, wait)
+            lines = [f"{about} needs the secret {exact(', '.join(wait.secret.names))}.", how]
         else:
             answers = _CALL_ANSWERS if wait.review.HasField("call") else _TEXT_ANSWERS
             lines = [f"Approve {about}", *([exact(wait.reason)] if wait.step else ()), answers]
         if not wait.turn:
-            lines = [f"{exact(call_of(wait).name)} waits in the background.", *lines, _ASIDE]
+            lines = [f"{exact(call_of(wait).name)} waits in the background.", *lines]
+            lines += [_ASIDE] if self._can_give or not wait.HasField("secret") else []
         self._say("question", "\n  ".join(lines))
 
     async def answer(self, line: str) -> bool:
@@ -69,16 +80,25 @@ class Asked:
                 return await self._review(line.strip())
             case "reconcile":
                 return await self._reconcile(line)
+            case "secret":
+                return await self._give_secrets(line.strip())
         return await self._reply(line)
+
+    async def _give_secrets(self, line: str) -> bool:
+        """The call may be another person's, so it gets this chat's secrets only on a yes."""
+        if agreed := self._can_give and bool(_YES.fullmatch(line)):
+            await self._session.give_secrets(self.wait, self._secrets)
+        return agreed
 
     async def _review(self, line: str) -> bool:
         verb, _, arguments = line.partition(":")
         if _YES.fullmatch(line):
-            await self._session.approve(self.wait)
+            await self._session.approve(self.wait, secrets=self._secrets)
         elif denial := _NO.fullmatch(line):
             await self._session.deny(self.wait, comment=denial["why"].strip())
         elif verb.strip().lower() in ("e", "edit"):
-            await self._session.approve(self.wait, arguments=parse_arguments(arguments))
+            edited = parse_arguments(arguments)
+            await self._session.approve(self.wait, arguments=edited, secrets=self._secrets)
         else:
             return False
         return True
@@ -139,8 +159,10 @@ class Questions:
         client: sojourn.AsyncClient,
         session: sojourn.AsyncSession,
         say: Callable[[Voice, str], None],
+        secrets: Mapping[str, str],
     ) -> None:
         self.on_show = OnShow()
+        self._secrets = secrets
         self._client = client
         self._session = session
         self._say = say
@@ -153,11 +175,18 @@ class Questions:
     async def _next(
         self, asked: Asked | None, waits: Mapping[str, pb.Wait], *, in_turn: bool
     ) -> Asked | None:
-        if asked and asked.wait.id in waits:
+        is_open = asked is not None and asked.wait.id in waits
+        if asked and is_open and not self._is_beyond_us(asked.wait):
             return asked
         askable = (w for w in waits.values() if bool(w.turn) == in_turn and needs_person(w))
-        if not (wait := next(askable, None)):
+        # A wait that this chat cannot answer must not hide one that it can.
+        if not (wait := min(askable, key=self._is_beyond_us, default=None)):
             return None
-        asked = Asked(self._session, wait, self._say)
+        if is_open and self._is_beyond_us(wait):
+            return asked
+        asked = Asked(self._session, wait, self._say, self._secrets)
         await asked.show(self._client)
         return asked
+
+    def _is_beyond_us(self, wait: pb.Wait) -> bool:
+        return wait.HasField("secret") and self._secrets.keys().isdisjoint(wait.secret.names)

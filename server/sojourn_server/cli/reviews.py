@@ -1,5 +1,7 @@
 """`sojourn reviews`."""
 
+import functools
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import click
@@ -8,10 +10,12 @@ import sojourn
 from sojourn import v1 as pb
 from sojourn.choices import chosen
 from sojourn_server.cli import options
+from sojourn_server.cli.narrator import PlainScreen
 from sojourn_server.cli.output import exact, exact_lines, note, say, say_json
+from sojourn_server.cli.run import EXIT_WAITING
 from sojourn_server.cli.target import Target, targeted
-from sojourn_server.cli.waits import choices_shown, needs_person, subject
-from sojourn_server.cli.watcher import on_session
+from sojourn_server.cli.waits import choices_shown, command_for, explain, needs_person, subject
+from sojourn_server.cli.watcher import seeing_through
 from sojourn_server.cli.words import when
 
 # A session with a pending review is not always waiting: it may be running other calls, or paused.
@@ -30,8 +34,9 @@ def reviews() -> None:
     """List and answer what waits for a person.
 
     A review is approved, denied or edited, and a question is answered or declined. A call that a
-    crash left in doubt takes a result or a retry. An optional WAIT can be left out where the
-    session has only one.
+    crash left in doubt takes a result or a retry, and one that lacks secrets is given them. An
+    optional WAIT can be left out where the session has only one. The exit status is 3 if an answer
+    was taken, but a call now lacks a secret.
     """
 
 
@@ -40,7 +45,7 @@ def reviews() -> None:
 @options.json_option
 @targeted
 async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
-    """List the pending reviews, questions and calls in doubt, of one session or of all."""
+    """List the pending reviews, questions, calls in doubt and calls that lack a secret."""
     async with target.connect("read") as client:
         ids = [session_id] if session_id else await _with_waits(client)
         pending = [
@@ -55,6 +60,8 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
         expiry = wait.HasField("expire_time") and f" (until {when(wait.expire_time)})"
         say(f"{id}  {wait.id}  {wait.WhichOneof('kind')}: {exact(wait.reason)}{expiry or ''}")
         say("\n".join(f"  {line}" for line in (exact_lines(text), *choices_shown(wait))))
+        if wait.HasField("secret"):
+            say(f"  {command_for(id, wait)}")
     if not pending:
         note("No reviews.")
 
@@ -67,12 +74,39 @@ async def _with_waits(client: sojourn.AsyncClient) -> list[str]:
     )
 
 
+def _answering(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Runs a command on its session, and tells of the calls that then stop for a secret."""
+
+    @functools.wraps(command)
+    async def run(target: Target, session_id: str, **given: Any) -> None:
+        async with target.connect("act") as client:
+            session = client.session(session_id)
+            before = await _secret_waits(session)
+            async with seeing_through(target, session, PlainScreen()):
+                await command(session, **given)
+            after = await _secret_waits(session)
+            if new := [wait for id, wait in after.items() if id not in before]:
+                note("The answer was taken, but a call cannot run yet.")
+                await explain(client, session_id, new)
+                raise click.exceptions.Exit(EXIT_WAITING)
+
+    return targeted(run)
+
+
+async def _secret_waits(session: sojourn.AsyncSession) -> dict[str, pb.Wait]:
+    try:
+        return {wait.id: wait for wait in (await session.info()).waits if wait.HasField("secret")}
+    except sojourn.PermissionDeniedError:  # A token may answer without the right to read.
+        return {}
+
+
 async def _chosen(session: sojourn.AsyncSession, wait_id: str | None, kind: str) -> str:
     if wait_id:
         return wait_id
-    ids = [wait.id for wait in (await session.info()).waits if wait.WhichOneof("kind") == kind]
-    if not ids:
-        raise click.ClickException(f"the session {session.id} has no {kind} wait")
+    waits = list(filter(needs_person, (await session.info()).waits))
+    if not (ids := [wait.id for wait in waits if wait.WhichOneof("kind") == kind]):
+        other = f". It waits for: {command_for(session.id, waits[0])}" if waits else ""
+        raise click.ClickException(f"the session {session.id} has no {kind} wait{other}")
     if len(ids) > 1:
         raise click.ClickException(f"name one of the waits: {', '.join(ids)}")
     return ids[0]
@@ -83,7 +117,7 @@ async def _chosen(session: sojourn.AsyncSession, wait_id: str | None, kind: str)
 @_optional_wait_argument
 @_remark_options
 @options.secret_option
-@on_session
+@_answering
 async def approve(session: sojourn.AsyncSession, wait_id: str | None, **remarks: Any) -> None:
     """Approve a call, a message, a held reply or a step's answer."""
     await session.approve(await _chosen(session, wait_id, "review"), **remarks)
@@ -93,7 +127,7 @@ async def approve(session: sojourn.AsyncSession, wait_id: str | None, **remarks:
 @options.session_argument
 @_optional_wait_argument
 @_remark_options
-@on_session
+@_answering
 async def deny(session: sojourn.AsyncSession, wait_id: str | None, **remarks: str) -> None:
     """Deny a call, a message, a held reply or a step's answer."""
     await session.deny(await _chosen(session, wait_id, "review"), **remarks)
@@ -104,7 +138,8 @@ async def deny(session: sojourn.AsyncSession, wait_id: str | None, **remarks: st
 @_wait_argument
 @click.argument("arguments", type=options.parse_arguments)
 @_remark_options
-@on_session
+@options.secret_option
+@_answering
 async def edit(session: sojourn.AsyncSession, wait_id: str, **answer: Any) -> None:
     """Approve a call with other ARGUMENTS, given as a JSON object."""
     await session.approve(wait_id, **answer)
@@ -115,7 +150,7 @@ async def edit(session: sojourn.AsyncSession, wait_id: str, **answer: Any) -> No
 @_wait_argument
 @click.argument("text")
 @click.option("--error", is_flag=True, help="The call failed.")
-@on_session
+@_answering
 async def result(session: sojourn.AsyncSession, wait_id: str, text: str, error: bool) -> None:
     """Tell the model how a call in doubt turned out."""
     await session.give_result(wait_id, text, is_error=error)
@@ -125,7 +160,7 @@ async def result(session: sojourn.AsyncSession, wait_id: str, text: str, error: 
 @options.session_argument
 @_wait_argument
 @click.argument("text")
-@on_session
+@_answering
 async def answer(session: sojourn.AsyncSession, wait_id: str, text: str) -> None:
     """Answer a question with text, a choice's number, or JSON where it has a schema."""
     choices = (wait.question.choices for wait in await session.questions() if wait.id == wait_id)
@@ -135,7 +170,7 @@ async def answer(session: sojourn.AsyncSession, wait_id: str, text: str) -> None
 @reviews.command()
 @options.session_argument
 @_optional_wait_argument
-@on_session
+@_answering
 async def decline(session: sojourn.AsyncSession, wait_id: str | None) -> None:
     """Say that a question will not be answered."""
     await session.decline(await _chosen(session, wait_id, "question"))
@@ -144,7 +179,21 @@ async def decline(session: sojourn.AsyncSession, wait_id: str | None) -> None:
 @reviews.command()
 @options.session_argument
 @_optional_wait_argument
-@on_session
+@_answering
 async def retry(session: sojourn.AsyncSession, wait_id: str | None) -> None:
     """Run a call in doubt again, with the same idempotency key."""
     await session.retry_tool(await _chosen(session, wait_id, "reconcile"))
+
+
+@reviews.command("give-secrets")
+@options.session_argument
+@_optional_wait_argument
+@options.secret_option
+@_answering
+async def give_secrets(
+    session: sojourn.AsyncSession, wait_id: str | None, secrets: dict[str, str]
+) -> None:
+    """Give a call the secrets that it waits for. The rest of its turn can use them too."""
+    if not secrets:
+        raise click.UsageError("name each secret with --secret NAME")
+    await session.give_secrets(await _chosen(session, wait_id, "secret"), secrets)

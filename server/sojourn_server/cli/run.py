@@ -12,6 +12,7 @@ import click
 
 import sojourn
 from sojourn import v1 as pb
+from sojourn_server.cli.attachments import MAX_INPUT_BYTES, advising_on_charsets, attach_option
 from sojourn_server.cli.narrator import CUT_SHORT, STARTED_AGAIN, OutageNotes, PlainScreen
 from sojourn_server.cli.options import (
     conversation_options,
@@ -23,11 +24,10 @@ from sojourn_server.cli.options import (
 from sojourn_server.cli.output import note, say_json, write, write_aside
 from sojourn_server.cli.pending import NoWorkerError, Trail, note_pending
 from sojourn_server.cli.target import Target, open_session, targeted
-from sojourn_server.cli.waits import explain
+from sojourn_server.cli.waits import explain, secret_options
 from sojourn_server.cli.watcher import activity_on, server_works
 from sojourn_server.cli.words import source_lines, words
 
-MAX_INPUT_BYTES = 32 * 1024 * 1024
 EXIT_WAITING = 3
 _EXIT_CUT_SHORT = 4
 _CANCEL_SECONDS = 5
@@ -61,13 +61,7 @@ def read_stdin() -> str:
 @click.command()
 @click.argument("text", nargs=-1, callback=_message)
 @conversation_options
-@click.option(
-    "--attach",
-    "attachments",
-    multiple=True,
-    type=click.Path(exists=True, dir_okay=False),
-    help="An image, a PDF or a text file. Can be repeated.",
-)
+@attach_option
 @secret_option
 @reply_options
 @targeted
@@ -77,7 +71,7 @@ async def run(
     session_id: str | None,
     agent: str | None,
     model: str | None,
-    attachments: tuple[str, ...],
+    attachments: list[pb.Attachment | str],
     secrets: dict[str, str],
     wait: bool,
     no_stream: bool,
@@ -96,8 +90,10 @@ async def run(
         start = functools.partial(
             session.stream, text, attachments=attachments, model=model, secrets=secrets
         )
-        is_new = not session_id
-        await print_turn(target, client, session, start, wait, no_stream, as_json, is_new=is_new)
+        with advising_on_charsets():
+            await print_turn(
+                target, client, session, start, wait, no_stream, as_json, is_new=not session_id
+            )
 
 
 async def print_turn(
@@ -223,6 +219,7 @@ async def _conclude(
             note(remark)
             raise click.exceptions.Exit(_EXIT_CUT_SHORT)
         return
-    note(f"Turn {reply.turn} is {reply.status}. Go on with: sojourn chat --session {session_id}")
+    chat = f"sojourn chat --session {session_id}{secret_options(*reply.waits)}"
+    note(f"Turn {reply.turn} is {reply.status}. Go on with: {chat}")
     await explain(client, session_id, reply.waits)
     raise click.exceptions.Exit(EXIT_WAITING)

@@ -140,18 +140,29 @@ def _call_facts(waits: Sequence[pb.Wait]) -> dict[str, str]:
 async def calls(target: Target, session_id: str, as_json: bool) -> None:
     """List the background calls that have not ended, oldest first."""
     async with target.connect("read") as client:
-        state = await client.session(session_id).info()
-    if as_json:
-        return say_json(list(state.background_calls))
-    waits = {call_of(wait).id: wait for wait in state.waits if not wait.child_session_id}
+        state = await (session := client.session(session_id)).info()
+        if as_json:
+            return say_json(list(state.background_calls))
+        waits = await _waits_by_call(session, state)
     rows = ((c.id, _standing(waits.get(c.id)), brief(call_text(c))) for c in state.background_calls)
     return say_table("ID STATUS CALL", rows, empty="No background calls.")
 
 
+async def _waits_by_call(session: sojourn.AsyncSession, state: pb.Session) -> dict[str, pb.Wait]:
+    """A subagent's call waits for whatever its child, or one below that, waits for."""
+    waits = [wait for wait in state.waits if not wait.turn and not wait.worker.worker_id]
+    found = {call_of(wait).id: wait for wait in waits if not wait.child_session_id}
+    of_child = {wait.id.partition("/")[0]: wait for wait in waits if wait.child_session_id}
+    async with contextlib.aclosing(session.events()) as events:
+        while of_child and (event := await anext(events, None)):
+            order = event.order_given.order
+            if order.call_id and order.child_session_id in of_child:
+                found[order.call_id] = of_child.pop(order.child_session_id)
+    return found
+
+
 def _standing(wait: pb.Wait | None) -> str:
-    if wait is None or wait.worker.worker_id:
-        return "running"
-    return f"waiting ({wait.WhichOneof('kind')})"
+    return f"waiting ({wait.WhichOneof('kind')})" if wait else "running"
 
 
 @sessions.command("cancel-call")

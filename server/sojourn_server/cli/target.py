@@ -15,7 +15,6 @@ import sojourn
 from sojourn_server.cli.connection import Security, security_options, server_option
 from sojourn_server.cli.options import Purpose, config_options, together
 from sojourn_server.cli.timers import OutageTimers
-from sojourn_server.cli.words import with_request_id
 
 _RECONNECT_SECONDS = 60
 _options = together(
@@ -72,8 +71,7 @@ def targeted(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
         try:
             asyncio.run(command(target, **given))
         except sojourn.SojournError as error:
-            message = with_request_id(error.message, error.provider_request_id)
-            raise click.ClickException(message) from None
+            raise click.ClickException(target.explain(error)) from None
 
     return run
 

@@ -29,8 +29,9 @@ class TerminalChat:
         session: sojourn.AsyncSession,
         after: int,
         timers: OutageTimers,
+        secrets: dict[str, str],
     ) -> None:
-        self._conversation = Conversation(client, session, self, after, timers)
+        self._conversation = Conversation(client, session, self, after, timers, secrets)
         self._sending = False
         self._growing = ""
         self._progress: dict[str, str] = {}

@@ -2,19 +2,36 @@
 
 import contextlib
 import json
+import shlex
 from collections.abc import Iterable
 
 import sojourn
 from sojourn import v1 as pb
 from sojourn.choices import choice_lines
 from sojourn_server.cli.output import exact, exact_lines, note
-from sojourn_server.cli.words import call_text, outage_text
+from sojourn_server.cli.words import call_of, call_text, outage_text
 
-_VERBS = {"review": "approve|deny", "reconcile": "result|retry", "question": "answer|decline"}
+_VERBS = {
+    "review": "approve|deny",
+    "reconcile": "result|retry",
+    "question": "answer|decline",
+    "secret": "give-secrets",
+}
 
 
 def needs_person(wait: pb.Wait) -> bool:
     return wait.WhichOneof("kind") in _VERBS
+
+
+def secret_options(*waits: pb.Wait) -> str:
+    """Returns the options that bring what these waits lack, each after a space."""
+    names = dict.fromkeys(name for wait in waits for name in wait.secret.names)
+    return "".join(f" --secret {exact(shlex.quote(name))}" for name in names)
+
+
+def command_for(session_id: str, wait: pb.Wait) -> str:
+    verbs = _VERBS[wait.WhichOneof("kind") or ""]
+    return f"sojourn reviews {verbs} {session_id} {wait.id}{secret_options(wait)}"
 
 
 def choices_shown(wait: pb.Wait) -> list[str]:
@@ -28,10 +45,8 @@ async def subject(client: sojourn.AsyncClient, session_id: str, wait: pb.Wait) -
     """Returns the whole call or text under review, since nobody should approve it unseen."""
     if wait.HasField("question"):
         return wait.question.text
-    if wait.HasField("reconcile"):
-        return call_text(wait.reconcile.call)
-    if wait.review.stage == pb.GUARD_STAGE_TOOL:
-        return call_text(wait.review.call)
+    if not wait.HasField("review") or wait.review.stage == pb.GUARD_STAGE_TOOL:
+        return call_text(call_of(wait))
     if wait.review.stage == pb.GUARD_STAGE_CHECK:
         answer = wait.review.answer_json
         text = json.loads(answer) if answer.startswith('"') else answer
@@ -56,5 +71,4 @@ async def explain(client: sojourn.AsyncClient, session_id: str, waits: Iterable[
             note(f"  {exact_lines(await subject(client, session_id, wait))}")
             for line in choices_shown(wait):
                 note(f"  {line}")
-            verbs = _VERBS[wait.WhichOneof("kind") or ""]
-            note(f"  sojourn reviews {verbs} {session_id} {wait.id}")
+            note(f"  {command_for(session_id, wait)}")

@@ -72,14 +72,15 @@ def worker(
     log_to_stderr(logging.INFO, "sojourn")
     faulthandler.enable()
     sys.path.insert(0, str(Path.cwd()))
+    access = Security(**security)
     try:
         tools, lifespan = list(map(_tool, functions)), list(map(_imported, hooks))
-        keywords = Security(**security).keywords()
+        keywords = access.keywords()
         running = sojourn.Worker(name, tools, server, slots=slots, lifespan=lifespan, **keywords)
     except sojourn.SojournError as error:
         raise click.ClickException(error.message) from None
     _stop_on_signals(running)
-    raise click.exceptions.Exit(asyncio.run(_serve(running)))
+    raise click.exceptions.Exit(asyncio.run(_serve(running, access)))
 
 
 def _imported(reference: str) -> Any:
@@ -123,13 +124,13 @@ def _tell(line: str) -> None:
         os.write(2, f"{line}\n".encode())
 
 
-async def _serve(running: sojourn.Worker) -> int:
+async def _serve(running: sojourn.Worker, access: Security) -> int:
     status = 0
     try:
         await running.serve()
     except (sojourn.SojournError, LifespanError) as error:
         status = 1
-        note(f"Error: {error}")
+        note(f"Error: {error if isinstance(error, LifespanError) else access.explain(error)}")
     # Closing the loop waits for every task and pooled thread that a tool has left behind.
     exits.within(_LEFTOVER_SECONDS, status, "a tool has left work running")
     return status
