@@ -17,6 +17,7 @@ from sojourn_server.testing import ScriptedModel
 from tests.compatibility.reading import joined
 from tests.conversation.support import failure
 from tests.harness import command, reason, refusal, send, until
+from tests.loops.support import start_loop
 from tests.operations.support import approve, populate, respond, running
 from tests.store.support import count, miscounted, opened
 
@@ -100,20 +101,16 @@ async def test_over_its_quota_a_tenant_adds_nothing_and_ends_what_it_likes(model
         assert (await client.run("hello", "new")).turn.result.text
 
 
-async def test_work_under_way_waits_at_the_quota_and_goes_on_once_there_is_room(model, tmp_path):
+async def test_a_loop_waits_at_the_quota_and_goes_on_once_there_is_room(model, tmp_path):
     async with running(model, tmp_path / "sojourn.db", **QUOTA) as client:
-        await client.run("pay", "approved")
+        await client.CreateSession(session_id="s")
+        await client.submit(start_loop(every={"nanos": 100_000_000}))
         await with_file(client, "large", DATA)
-
-    async with running(model, tmp_path / "sojourn.db", **QUOTA) as client:
-        (wait,) = (await client.session("approved")).waits
-        decision = {"wait_id": wait.id, "decision": pb.DECISION_APPROVE}
-        await client.submit(command(review=decision), "approved")
-        parked = await client.until(lambda s: s.waits and s.waits[0].HasField("outage"), "approved")
+        parked = await client.until(lambda s: s.waits)
         assert parked.waits[0].outage.failure.reason == "STORAGE_QUOTA"
         await client.DeleteSession(session_id="large")
-        await client.submit(command(retry={}), "approved")
-        assert (await client.until(lambda s: not s.active_turn, "approved")).last_result.text
+        await client.submit(command(retry={}))
+        await client.until(lambda s: s.loops[0].iterations > parked.loops[0].iterations)
 
 
 async def test_forks_that_come_together_cannot_pass_the_quota_together(model, tmp_path):

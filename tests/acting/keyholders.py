@@ -67,12 +67,12 @@ def provide(context: Context) -> str:
 def obedient(request):
     """Calls the tools that a message names, or passes the rest of it to a subagent."""
     if request.messages[-1].role == "tool":
+        if request.results[0].text.startswith("The background call"):
+            return Call("use", {})
         return " | ".join(result.text for result in request.results)
     first, _, rest = request.text.partition(" ")
     if first in ("helper", "junior"):
         return Call(first, {"task": rest})
     words = request.text.split()
-    if request.text.startswith("[This is from the server"):
-        words = ["use"]
     calls = [Call(word, {}) for word in words if word in request.tools]
     return Reply(calls=calls) if calls else "Hi."

@@ -14,6 +14,7 @@ from google.protobuf.json_format import ParseDict
 from sojourn import v1 as pb
 from sojourn_server.api.archive import Encoder, Kind
 from sojourn_server.core.units import blob_id_of
+from sojourn_server.store.rows import pointed_to
 from sojourn_server.store.schema import MIGRATIONS
 from tests.compatibility.stories import FOREVER
 from tests.compatibility.write_fixture import FIXTURES
@@ -21,12 +22,22 @@ from tests.fuzz.messages import Samples
 from tests.harness import command
 
 _FOLDER = FIXTURES / f"format-{len(MIGRATIONS)}"
+_BLOBS = "SELECT data, pieces FROM blobs"
 # No story has a loop of these kinds.
 _SCHEDULES = [{"cron": {"expression": "0 2 * * *", "time_zone": "UTC"}}, {"model_planner": {}}] * 2
 
 
 def _unzipped(name):
     return gzip.decompress((_FOLDER / name).read_bytes())
+
+
+def _is_small(body):
+    return len(body) < 200_000 and not pointed_to(body)
+
+
+def _whole(database, data, pieces):
+    sql = "SELECT data FROM blob_pieces WHERE blob = ? ORDER BY number"
+    return data + b"".join(piece for (piece,) in database.execute(sql, (pieces,)))
 
 
 class Corpus:
@@ -36,10 +47,10 @@ class Corpus:
             with contextlib.closing(sqlite3.connect(path)) as database:
                 rows = database.execute("SELECT session, body FROM events ORDER BY 1, seq")
                 self.journals = [
-                    [pb.Event.FromString(body) for _, body in group if len(body) < 200_000]
+                    [pb.Event.FromString(body) for _, body in group if _is_small(body)]
                     for _, group in itertools.groupby(rows, lambda row: row[0])
                 ]
-                self.blobs = [data for (data,) in database.execute("SELECT data FROM blobs")]
+                self.blobs = [_whole(database, *row) for row in database.execute(_BLOBS).fetchall()]
         noted = json.loads(_unzipped("expected.json.gz"))["commands"]
         commands = [ParseDict(each["command"], pb.Command()) for each in noted]
         commands += [command(start_loop={"spec": FOREVER | each}) for each in _SCHEDULES]

@@ -41,7 +41,7 @@ class Models:
     def __init__(self, world, *, troubled):
         self._world, self._chance = world, world.chance
         self.outages = {}  # by the message of each failure
-        self._notes = ""
+        self._notes, self._last_flaw = "", None
         self.heal()
         if troubled:
             outages = [0, 0.3, 0.5] if world.kind == "summaries" else [0, 0.05, 0.2, 0.6]
@@ -70,9 +70,12 @@ class Models:
 
     def spoil(self, reply, *, may_refuse=True):
         """Some cut text is left unmarked, since it may read like a whole answer."""
-        if not self._maybe(self._flaw_rate):
+        # A turn fails only on the second flaw in a row, which chance alone seldom gives.
+        again = self._last_flaw if self._flaw_rate and self._maybe(0.5) else None
+        self._last_flaw = None
+        if not (again or self._maybe(self._flaw_rate)):
             return reply
-        flaw = self._world.pick(self._flaws)
+        flaw = self._last_flaw = again or self._world.pick(self._flaws)
         if flaw in ("empty", "all reasoning"):
             reply.text = self._chance.choice(["", " \n"])
         elif not reply.text.startswith("{"):
@@ -113,7 +116,11 @@ class Models:
         async def entries(selection):
             return _entries(work), 0
 
-        self._notes, scene = notes, SimpleNamespace(history=SimpleNamespace(entries=entries))
+        async def make_room(claim, seqs):
+            pass
+
+        history = SimpleNamespace(entries=entries, make_room=make_room)
+        self._notes, scene = notes, SimpleNamespace(history=history, claim=None)
         return at_once(summary.summarise(self, work.effect, scene))
 
     # The server's code calls these, in the place of its own `Models`.

@@ -56,6 +56,7 @@ class TokenQuota:
 class Quotas(Observer):
     def __init__(self, config: Config, meter: Meter) -> None:
         self._meter = meter
+        self._owed_a_reply: set[tuple[str, str]] = set()
         shared = config.has_many_tenants
         self._defaults = defaults = config.tenant_defaults
         self._tenants = {name: limits.over(defaults) for name, limits in config.tenants.items()}
@@ -109,11 +110,19 @@ class Quotas(Observer):
                 no_place.outage = Outage.BUSY
                 raise no_place from None
         # Those that went before may have spent the last tokens meanwhile.
-        if spent := self._tokens.refusal(ref.tenant) or await self._meter.refusal(ref.tenant):
+        spent = self._tokens.refusal(ref.tenant)
+        # A message that was accepted gets its reply, even if it has itself filled the store.
+        if ref.name in self._owed_a_reply:
+            self._owed_a_reply.discard(ref.name)
+        else:
+            spent = spent or await self._meter.refusal(ref.tenant)
+        if spent:
             spent.outage = Outage.DOWN
             raise spent
 
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
+        if ack.turn:
+            self._owed_a_reply.add(ref.name)
         # The place is taken before the commit, or all the sends in one would pass together.
         if (ack.turn or ack.loop) and not self._running.holds(*ref.name):
             self._running.take(*ref.name)
@@ -130,6 +139,7 @@ class Quotas(Observer):
             self._places.leave(*ref.name)
 
     def released(self, ref: SessionRef) -> None:
+        self._owed_a_reply.discard(ref.name)
         self._running.leave(*ref.name)
         self._places.leave(*ref.name)
 
