@@ -14,7 +14,7 @@ from typing import Any
 
 import grpc
 
-from sojourn import adapter
+from sojourn import adapter, forks
 from sojourn import v1 as pb
 from sojourn._client import DEFAULT_ADDRESS
 from sojourn._endpoint import Endpoint, Tls
@@ -86,12 +86,11 @@ class Worker:
             serving, loop = asyncio.ensure_future(self.serve()), asyncio.get_running_loop()
             stop = lambda: serving.cancel() if self._draining else self.drain()  # noqa: E731
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
+                forks.on_stop_signals(lambda *_: loop.call_soon_threadsafe(stop))
             with contextlib.suppress(asyncio.CancelledError):
                 await serving
 
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+        handlers = {number: signal.getsignal(number) for number in forks.STOP_SIGNALS}
         try:
             asyncio.run(main())
         finally:

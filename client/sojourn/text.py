@@ -15,6 +15,7 @@ HIDDEN = "[secret]"
 
 _MAX_DESCRIPTION_CHARS = 2000
 _MAX_SCANNED_CHARS = 20_000
+_MAX_CAUSES = 5
 _SECRET_WORD = (
     r"(?:pass(?:word|wd|phrase)|secret|credentials?|authorization|cookie|signature"
     r"|(?:api|access|account|private|secret|subscription)[_-]?key"
@@ -24,13 +25,20 @@ _SECRET_NAME = re.compile(rf"(?:{_SECRET_WORD}|(?<![a-z])pass)$", re.IGNORECASE)
 _KEY = re.compile(r"(?=.*\d)[\w+/=-]{16,}")
 _QUOTED = r"""b?(?:"[^"\n]*"|'[^'\n]*'|\{[^}\n]*\})"""
 # Each pattern finds a place where credentials stand, and its first group is the text before it.
+_IN_ADDRESSES = (
+    # A password in a URL may hold any character, so it reaches to the last @.
+    r"(://[^\s:/]{0,256}:)(?!\d{1,5}[/?#])\S{1,2000}(?=@)",
+    r"(://)[^\s:/@]{16,2000}(?=@)",
+    r"(\b\w{1,64}:)(?!//)[^\s@]{1,256}(?=@(?:tcp\(|unix\(|[\w.-]{1,256}[:/]\w))",
+)
+_PASSWORDS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (*_IN_ADDRESSES, rf"((?:password|\bpwd|api[_-]?key)=)(?:{_QUOTED}|[^\s&;]+)")
+]
 _PLACES = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        # A password in a URL may hold any character, so it reaches to the last @.
-        r"(://[^\s:/]{0,256}:)(?!\d{1,5}[/?#])\S{1,2000}(?=@)",
-        r"(://)[^\s:/@]{16,2000}(?=@)",
-        r"(\b\w{1,64}:)(?!//)[^\s@]{1,256}(?=@(?:tcp\(|unix\(|[\w.-]{1,256}[:/]\w))",
+        *_IN_ADDRESSES,
         r"(\b(?:bearer|basic) )(?-i:(?![A-Z]?[a-z]+\b))[\w.~+/=-]{8,}",
         r"([?&](?:key|sig|auth|code)=)[^\s&'\"]+",
         rf"((?:{_SECRET_WORD}|\bpwd|\bpass)(?:=|['\"]\s?:\s?| = ))(?:{_QUOTED}|[^\s&;]+)",
@@ -118,6 +126,14 @@ def without_credentials(text: str, secrets: Iterable[str] = ()) -> str:
     return valid(text)
 
 
+def without_passwords(text: str) -> str:
+    """Hides those in URLs and connection strings. A signed link is left fit for use."""
+    head, rest = text[:_MAX_SCANNED_CHARS], text[_MAX_SCANNED_CHARS:]
+    for place in _PASSWORDS:
+        head = place.sub(rf"\1{HIDDEN}", head)
+    return head + rest
+
+
 def ungroup(error: BaseException) -> BaseException:
     """The first exception in a group, whose own message says nothing."""
     return ungroup(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
@@ -127,10 +143,29 @@ def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
     """A bounded account of an exception from someone else's code, without credentials."""
     error = ungroup(error)
     try:
-        message = without_credentials(str(error), secrets)
+        message = without_credentials(_message(error, _MAX_CAUSES), secrets)
     except Exception:  # Its __str__ is their code too.
         message = ""
     return shorten(f"{type(error).__name__}: {message}".removesuffix(": "), _MAX_DESCRIPTION_CHARS)
+
+
+def _message(error: BaseException, causes: int) -> str:
+    """Where it has no message, its attributes and its cause may say what went wrong."""
+    if (message := str(error)).strip():
+        return message
+    details = [
+        f"{name}={json.dumps(value, ensure_ascii=False, skipkeys=True, default=_kind)}"
+        for name, value in vars(error).items()
+        if not name.startswith("_") and isinstance(value, str | int | float | list | tuple | dict)
+    ]
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if cause and causes and (why := _message(cause := ungroup(cause), causes - 1)):
+        details.append(f"caused by {type(cause).__name__}: {why}")
+    return ", ".join(details)
+
+
+def _kind(value: object) -> str:
+    return f"a {type(value).__name__}"
 
 
 def traceback_of(error: BaseException, secrets: Iterable[str] = ()) -> str:

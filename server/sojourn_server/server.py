@@ -6,13 +6,13 @@ import contextlib
 import gc
 import logging
 import os
-import signal
 import threading
 from collections.abc import Coroutine
 from typing import Any, Self
 
 import uvloop
 
+from sojourn import forks
 from sojourn_server import assembly, exits
 from sojourn_server.config import Config, Source, load, provider_of
 from sojourn_server.errors import StartupError
@@ -50,6 +50,8 @@ class Server:
             async with contextlib.AsyncExitStack() as stack:
                 started = await assembly.start(self.config, stack)
                 self.address, self.metrics_address, self.providers = started
+                for address in filter(None, (self.address, self.metrics_address)):
+                    stack.enter_context(forks.unshared_port(int(address.rpartition(":")[2])))
                 self._running = stack.pop_all()
         except StoreError as error:
             raise StartupError(f"cannot start: {error}") from None
@@ -105,8 +107,7 @@ def serve(config: Config) -> None:
                 loop.call_soon_threadsafe(signalled.set)
 
         # Unlike the loop's own handlers, these also run while users' code blocks the loop.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, stop)
+        forks.on_stop_signals(stop)
         async with Server(config) as server:
             # What is loaded by now stays, so the collector need not walk it again and again.
             gc.freeze()

@@ -5,6 +5,7 @@ import json
 import queue
 import threading
 
+import pydantic
 import pytest
 
 import sojourn
@@ -34,6 +35,36 @@ def test_guards_predicates_and_reviewers_see_what_will_run():
     assert judged == [{"order": 7, "amount": 500}, {"order": 8, "amount": 500}]
     assert shown(server.model)[0].endswith("Refunded 500 of order 8.")
     assert rb"\"order\": \"7\"" in server.model.requests[-1].raw
+
+
+class Refund(pydantic.BaseModel):
+    order: int
+    amount: int = 500
+    notify: bool = True
+
+
+def request(refund: Refund):
+    return refund.model_dump(exclude_unset=True)
+
+
+@pytest.mark.parametrize(
+    ("edit", "given"),
+    [
+        (None, {"order": 7}),
+        ({"refund": {"order": 7, "amount": 50, "notify": True}}, {"order": 7, "amount": 50}),
+    ],
+)
+def test_a_nested_default_is_reviewed_and_still_left_out(edit, given):
+    config = with_tools(request, review=lambda arguments: arguments["refund"]["amount"] > 100)
+    script = [Call("request", {"refund": {"order": 7}}), "Done."]
+    with ScriptedServer(script, config) as server, sojourn.Client(server.address) as client:
+        session = client.session()
+        [wait] = session.call("Refund it.").waits
+        seen = json.loads(wait.review.call.arguments_json)
+        assert seen == {"refund": {"order": 7, "amount": 500, "notify": True}}
+        session.approve(wait, arguments=edit)
+        assert session.wait().text == "Done."
+    assert shown(server.model)[0].endswith(json.dumps(given))
 
 
 @pytest.mark.parametrize(("changes", "polls"), [(0, 3), (8, 11)])

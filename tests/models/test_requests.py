@@ -131,6 +131,13 @@ async def test_anthropic_is_told_which_results_are_errors(send):
     assert [block["is_error"] for block in blocks["content"]] == [False, True]
 
 
+async def test_a_failure_without_words_does_not_read_like_a_success(send, api):
+    reply, good, bad = calling("a", "b")
+    good.content, bad.content, bad.outcome = "", "", pb.TOOL_OUTCOME_FAILED
+    sent = (await send(prompt("Go", reply, good, bad), api)).raw
+    assert (sent.count(b"(no text)"), sent.count(b"the call failed")) == (1, 1)
+
+
 async def test_an_entry_is_encoded_once_and_again_when_its_neighbours_change(connect, api):
     models, asked = connect(api), prompt("One", "Two", "Three", pb.AssistantMessage(text="Hm"))
     models.render(asked)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import datetime
+import enum
 import functools
 import socket
 import sqlite3
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
+import aiosqlite
 import pandas
 import pydantic
 
@@ -142,8 +144,80 @@ def chart():
     return ["A chart", sojourn.Image(b"png", "image/png")]
 
 
+class Settings(pydantic.BaseModel):
+    name: str | None = None
+    active: bool = True
+    priority: int = 3
+
+
+def configure(changes: list[Settings]):
+    return [each.model_dump(exclude_unset=True) for each in changes]
+
+
+async def rows_on_the_loop():
+    return sqlite3.connect(":memory:").execute("select 1 as id")
+
+
+async def rows_within(count: int):
+    query = "with n(i) as (select 1 union all select i + 1 from n limit ?) select i from n"
+    cursor = sqlite3.connect(":memory:").execute(query, [count])
+    return {"last": (i for (i,) in cursor if i == count or i < 0)}
+
+
+async def rows_awaited():
+    database = await aiosqlite.connect(":memory:")
+    cursor = await database.execute("select 1 as id")
+
+    class Closing(aiosqlite.Cursor):
+        async def __aiter__(self):
+            async for row in cursor:
+                yield row
+            await database.close()
+
+    return Closing(database, cursor._cursor)
+
+
+async def failing_slowly():
+    yield datetime.date(2026, 1, 2)
+    raise LookupError("no more")
+
+
+def summing_up():
+    yield 1
+    return "done"
+
+
+class State(enum.Enum):
+    OPEN = enum.auto()
+    CLOSED = enum.auto()
+
+
+def reopen(state: State):
+    return state
+
+
+class Gateway:
+    def __init__(self):
+        self.api_key = "made-up-of-self"
+        self._client = {"headers": {"Authorization": "made-up-of-client"}}
+
+    def charge(self):
+        held = self.api_key, self._client["headers"]["Authorization"], SHOP_TOKEN
+        raise PermissionError(" and ".join(held))
+
+
+SHOP_TOKEN = "made-up-of-module"
+
+
+def declined():
+    error = RuntimeError()
+    error.code, error.body = 402, {"why": "declined", "token": "made-up"}
+    raise error from OSError("no funds")
+
+
 MINE = functools.partial(orders, KEY, customer="mine")
 FOUND = '["x", "mine", 3, {}]'
+YIELDED = "LookupError: no more\nBefore that, it had yielded:\n"
 SAMPLES = {
     "partial": Sample(MINE, {"query": "x"}, ["query", "limit"], FOUND),
     "partial_overridden": Sample(
@@ -195,7 +269,30 @@ SAMPLES = {
     "cursor": Sample(rows, {}, [], '[{"id": 1, "name": "a"}]'),
     "generator": Sample(counting, {"to": 3}, ["to"], "[0, 1, 2]"),
     "async_generator": Sample(counting_slowly, {"to": 3}, ["to"], "[0, 1, 2]"),
-    "failing_generator": Sample(failing_midway, {}, [], "LookupError: no more", failed=True),
+    "failing_generator": Sample(failing_midway, {}, [], f"{YIELDED}[1]", failed=True),
+    "failing_async_generator": Sample(failing_slowly, {}, [], f'{YIELDED}["2026-01-02"]', True),
+    "returning_generator": Sample(summing_up, {}, [], '[1, "done"]'),
+    "patch_with_defaults": Sample(
+        configure,
+        {"changes": [{"name": "x"}, {"active": True}]},
+        ["changes"],
+        '[{"name": "x"}, {"active": true}]',
+    ),
+    "async_cursor": Sample(rows_on_the_loop, {}, [], '[{"id": 1}]'),
+    "async_cursor_within": Sample(rows_within, {"count": 500}, ["count"], '{"last": [500]}'),
+    "awaited_cursor": Sample(rows_awaited, {}, [], '[{"id": 1}]'),
+    "numbered_enum": Sample(reopen, {"state": 2}, ["state"], '{"name": "CLOSED", "value": 2}'),
+    "method_failing": Sample(
+        Gateway().charge, {}, [], "PermissionError: [secret] and [secret] and [secret]", failed=True
+    ),
+    "wordless_failure": Sample(
+        declined,
+        {},
+        [],
+        'RuntimeError: code=402, body={"why": "declined", "token": [secret]}, '
+        "caused by OSError: no funds",
+        failed=True,
+    ),
     "table": Sample(table, {}, [], '[{"town": "Alby", "units": 4711}]'),
     "image": Sample(chart, {}, [], "A chart\n[Attached: image/png, 3 bytes]"),
     "formless": Sample(

@@ -1,16 +1,18 @@
 """The same functions have the same schemas and results, wherever they run."""
 
 import contextlib
+import json
 import threading
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import pydantic
 import pytest
 
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.testing import Call, Reply, ScriptedServer
 from tests.harness import PATIENCE
-from tests.tools.samples import KEY, SAMPLES
+from tests.tools.samples import KEY, SAMPLES, State
 
 
 @contextlib.contextmanager
@@ -87,3 +89,15 @@ def test_a_function_is_offered_and_run_alike(seen, place, name):
 def test_the_provider_learns_nothing_of_a_bound_argument(seen, place):
     sent = seen[place].request.raw.decode()
     assert not [word for word in (KEY, "api_key", "shop's key", "customer") if word in sent]
+
+
+def test_the_schema_names_an_enums_numbers():
+    class Ticket(pydantic.BaseModel):
+        state: State
+
+    def find(state: Annotated[State, "Which."], like: Ticket):
+        pass
+
+    schema = json.loads(sojourn.Tool(find).parameters_json)
+    assert schema["properties"]["state"]["description"] == "Which.\n1 = OPEN, 2 = CLOSED"
+    assert schema["$defs"]["State"]["description"] == "1 = OPEN, 2 = CLOSED"

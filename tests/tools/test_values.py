@@ -127,7 +127,7 @@ def nested(depth):
         (Holder(item=Slotted()), {"item": {"x": 1}}),
         (pydantic.SecretStr("made-up"), "**********"),
         (types.SimpleNamespace(a=1), {"a": 1}),
-        (Account(), {"id": 7, "api_key": "[secret]", "balance": 5}),
+        (Account(), {"id": 7, "api_key": "[secret]", "balance": 5, "__str__": "an account"}),
         (Page(), {"total": 9, "items": ["a", "b"]}),
         (httpx.Response(404, text="gone"), {"status_code": 404, "text": "gone"}),
         ([KeyError("k")], ["KeyError: 'k'"]),

@@ -5,6 +5,7 @@
 | `callables`, `docstrings` | What a callable takes, and what it says of itself |
 | `shapes`, `fields`, `pydantic_fields` | A type's JSON Schema, and JSON as a value of that type |
 | `functions` | A function's schema, and the binding of one call's arguments |
+| `protocols`, `attributes`, `sources` | What a value holds, and which of that is secret |
 | `values`, `results` | A returned value as JSON, and as a result within the limits |
 | `calls` | One call from its arguments to its result |
 | `lifespan` | Hooks that open and close what tools share |

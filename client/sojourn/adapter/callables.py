@@ -56,6 +56,12 @@ class Outline:
             hint = typing.get_args(hint)[0]
         return hint in (Context, Context | None)
 
+    def variables(self) -> dict[str, Any]:
+        """Those of the function's closure and of its module."""
+        module = getattr(self._written, "__globals__", {}).copy()
+        named = {name: each for name, each in module.items() if not name.startswith("__")}
+        return named | _closure(self._written)
+
     def _note_kind(self, function: Any) -> None:
         """Only the outermost layer counts, since a sync wrapper may block before it awaits."""
         while isinstance(function, functools.partial):
@@ -136,6 +142,14 @@ def own_doc(kind: type) -> str:
     return inspect.cleandoc(str(doc)) if written else ""
 
 
+def _closure(function: Any) -> dict[str, Any]:
+    if inspect.isfunction(function):
+        with contextlib.suppress(ValueError):  # A variable of the closure is not set yet.
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            return {name: cell.cell_contents for name, cell in cells}
+    return {}
+
+
 def evaluated(annotation: Any, owner: Any) -> Any:
     """Evaluates the strings in an annotation, with the names that its owner can see."""
     names = dict(_KNOWN_NAMES)
@@ -146,10 +160,7 @@ def evaluated(annotation: Any, owner: Any) -> Any:
     if inspect.isclass(owner):
         inner = {name: each for name, each in vars(owner).items() if inspect.isclass(each)}
         names |= inner | {owner.__name__: owner}
-    elif inspect.isfunction(owner):
-        with contextlib.suppress(ValueError):  # A variable of the closure is not set yet.
-            cells = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
-            names |= {name: cell.cell_contents for name, cell in cells}
+    names |= _closure(owner)
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     # With locals of its own, typing does not reuse what a name meant in another module.
     return typing.get_type_hints(holder, names, {}, include_extras=True)["it"]

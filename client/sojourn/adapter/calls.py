@@ -2,17 +2,20 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
+import functools
 import inspect
 import logging
 import threading
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from sojourn import v1 as pb
+from sojourn.adapter import sources
 from sojourn.adapter.functions import Function
 from sojourn.adapter.results import failure_of, result, result_of
-from sojourn.adapter.values import MAX_ITEMS, MAX_RESULT_BYTES
+from sojourn.adapter.values import MAX_ITEMS, MAX_RESULT_BYTES, Reading
 from sojourn.context import Context
 from sojourn.text import describe, spellings, traceback_of, without_credentials, without_values
 
@@ -57,6 +60,7 @@ class Call:
         self._secrets = spellings([*tool.secrets, *context.secrets.values()])
         self._beginning = threading.Lock()
         self._stopped = False
+        self._pieces = _Pieces()
         self.began = False
         """Whether any of the user's code has run. After `cancel`, it no longer changes."""
         self.result: asyncio.Future[pb.ToolResult] = asyncio.get_running_loop().create_future()
@@ -74,7 +78,7 @@ class Call:
         try:
             outcome = await self._outcome()
         except BaseException as error:  # SystemExit would stop the event loop if it left the task.
-            outcome = self._failed(error)
+            outcome = await self._failed_on_loop(error)
         if not self.result.done():
             self.result.set_result(outcome)
 
@@ -86,16 +90,27 @@ class Call:
         while inspect.isawaitable(value):
             value = await value
         if isinstance(value, AsyncIterable):
-            pieces = _Pieces()
+            is_cursor = sources.is_cursor(value)
             async for item in value:
-                if not pieces.add(item) or self._stopped:
+                piece = sources.named_row(value, item) if is_cursor else item
+                if not self._pieces.add(piece) or self._stopped:
                     break
                 await asyncio.sleep(0)  # A generator that never waits would hold the loop.
-            value = pieces.items
+            value = self._pieces.items
         if _is_quick(value):
             return self._returned(value)
-        written: pb.ToolResult = await self._in_thread(lambda: self._returned(value))
+        reading = functools.partial(sources.through_loop, asyncio.get_running_loop())
+        written: pb.ToolResult = await self._in_thread(lambda: self._returned(value, reading))
         return written
+
+    async def _failed_on_loop(self, error: BaseException) -> pb.ToolResult:
+        if not self._stopped and not _is_quick(self._pieces.items):
+            with contextlib.suppress(RuntimeError):  # There is no thread to be had.
+                failed: pb.ToolResult = await self._in_thread(
+                    functools.partial(self._failed, error)
+                )
+                return failed
+        return self._failed(error)
 
     def _begins_quickly(self) -> bool:
         """Calling an async function only makes its coroutine, but its arguments are read first."""
@@ -114,12 +129,8 @@ class Call:
         try:
             call = self._tool.bind(self._arguments_json, self._context)
         except BaseException as error:  # Validators are the user's code, and may raise anything.
-            plain = type(error) is ValueError
-            why = (
-                without_credentials(str(error), self._secrets)
-                if plain
-                else describe(error, self._secrets)
-            )
+            secrets, plain = self._secrets_for_errors(), type(error) is ValueError
+            why = without_credentials(str(error), secrets) if plain else describe(error, secrets)
             return result([f"Invalid arguments: {why}"], pb.TOOL_OUTCOME_FAILED)
         try:
             value = call()
@@ -131,10 +142,12 @@ class Call:
         # This thread also reads the value, since a cursor works only in the thread that made it.
         return self._returned(value)
 
-    def _returned(self, value: Any) -> pb.ToolResult:
+    def _returned(self, value: Any, reading: Reading = iter) -> pb.ToolResult:
         try:
             # A generator's body is the tool's work, so an exception in it is a failure.
-            written = result_of(self._drained(value) if inspect.isgenerator(value) else value)
+            if inspect.isgenerator(value):
+                value = self._drained(reading(_with_last_word(value)))
+            written = result_of(value, reading)
         except BaseException as error:
             return self._failed(error)
         if self._secrets:
@@ -142,17 +155,26 @@ class Call:
         return written
 
     def _drained(self, generator: Iterable[Any]) -> list[Any]:
-        pieces = _Pieces()
         for item in generator:
-            if not pieces.add(item) or self._stopped:
+            if not self._pieces.add(item) or self._stopped:
                 break
-        return pieces.items
+        return self._pieces.items
 
     def _failed(self, error: BaseException) -> pb.ToolResult:
+        secrets = self._secrets_for_errors()
         if not (self._stopped and isinstance(error, asyncio.CancelledError)):
             where = f"the tool {self._tool.name} failed in the session {self._context.session_id}"
-            log.warning("%s\n%s", where, traceback_of(error, self._secrets))
-        return failure_of(error, self._secrets)
+            log.warning("%s\n%s", where, traceback_of(error, secrets))
+        return failure_of(error, secrets, () if self._stopped else self._pieces.items)
+
+    def _secrets_for_errors(self) -> list[str]:
+        """What the tool holds is looked up only now, since it may have renewed a key."""
+        return [*self._secrets, *spellings(self._tool.held_secrets())]
+
+
+def _with_last_word(generator: Generator[Any, None, Any]) -> Iterator[Any]:
+    if (returned := (yield from generator)) is not None:
+        yield returned
 
 
 class _Pieces:

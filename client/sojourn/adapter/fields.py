@@ -1,7 +1,8 @@
 """A schema together with its conversion, for one value and for an object of named fields."""
 
+import enum
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
@@ -42,7 +43,7 @@ def object_of(fields: Sequence[Field], others: Shape | None = None) -> Shape:
                 loaded[key] = within(key, others.load, item)
         # Scalars go first, so that a union's wrong option fails before it has read a whole tree.
         for field in sorted(fields, key=lambda f: isinstance(value.get(f.key), dict | list)):
-            if field.key in value and not _is_default(field, value[field.key]):
+            if field.key in value:
                 loaded[field.name] = within(field.key, field.load, value[field.key])
             elif field.required:
                 raise ValueError(f"{field.key}: it is missing")
@@ -59,10 +60,12 @@ def object_of(fields: Sequence[Field], others: Shape | None = None) -> Shape:
     return Shape(schema, load)
 
 
-def _is_default(field: Field, value: Any) -> bool:
-    """The server fills in defaults, but the function must get its own object and not a copy."""
-    default = field.schema.get("default", ABSENT)
-    return not field.required and type(value) is type(default) and value == default
+def with_names(schema: Json, members: Iterable[Any]) -> Json:
+    """Says what an enum's values stand for, where they are not words themselves."""
+    unclear = (m for m in members if isinstance(m, enum.Enum) and not isinstance(m.value, str))
+    if not (names := ", ".join(f"{member.value} = {member.name}" for member in unclear)):
+        return schema
+    return schema | {"description": f"{schema.get('description', '')} {names}".lstrip()}
 
 
 def within(place: object, load: Callable[[Any], Any], value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
-from sojourn.adapter import docstrings
+from sojourn.adapter import attributes, docstrings
 from sojourn.adapter.callables import POSITIONAL, VARIADIC, Outline
 from sojourn.adapter.fields import ABSENT, Field, NoJsonFormError, Shape, object_of
 from sojourn.adapter.shapes import Reader
@@ -71,6 +71,12 @@ class Function:
                 if not isinstance(error, NoJsonFormError) or parameter.default is ABSENT:
                     raise TypeError(f"the type of {parameter.name!r}: {_cause(error)}") from None
         return fields, others
+
+    def held_secrets(self) -> list[str]:
+        """The secrets that its object, its bound arguments, its closure and its module hold."""
+        return attributes.held_secrets(self._outline.fixed) + attributes.held_secrets(
+            self._outline.variables()
+        )
 
     def bind(self, arguments_json: str, context: Context | None = None) -> Callable[[], Any]:
         """Converts a call's arguments to the declared types. Raises ValueError for bad ones."""

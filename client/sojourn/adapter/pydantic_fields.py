@@ -9,7 +9,7 @@ import json
 from typing import Any
 
 from sojourn.adapter import unions
-from sojourn.adapter.fields import ABSENT, Field, Json, NoJsonFormError
+from sojourn.adapter.fields import ABSENT, Field, Json, NoJsonFormError, with_names
 
 _LIBRARIES = {"pydantic", "pydantic_core", "annotated_types"}
 _HOOKS = (
@@ -112,6 +112,9 @@ def _schema(adapter: Any, definitions: Json) -> Json:
 
         def field_title_should_be_set(self, schema: object) -> bool:
             return False
+
+        def enum_schema(self, schema: Any) -> Json:
+            return with_names(super().enum_schema(schema), schema["members"])
 
     # Two types of one name may meet in a signature, and the later one then gets a number.
     for suffix in itertools.chain([""], (f"_{number}" for number in itertools.count(2))):

@@ -1,15 +1,15 @@
 """Turns what a tool returned or raised into a result that protobuf can hold."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn.adapter.values import MAX_RESULT_BYTES, Writer, as_text, file_of
-from sojourn.text import describe, valid
+from sojourn.adapter.sources import BINARY
+from sojourn.adapter.values import MAX_RESULT_BYTES, Reading, Writer, as_text, file_of
+from sojourn.text import describe, valid, without_values
 
 MAX_ATTACHMENTS = 100
-BINARY = "application/octet-stream"
 LEFT_OUT = (
     "[The rest is left out: a result holds at most "
     f"{MAX_RESULT_BYTES // 2**20} MiB and {MAX_ATTACHMENTS} files]"
@@ -21,15 +21,22 @@ _MAX_GAPS = 3
 Part = str | pb.Attachment
 
 
-def result_of(value: Any) -> pb.ToolResult:
+def result_of(value: Any, reading: Reading = iter) -> pb.ToolResult:
     """The result of a function that returned. It has succeeded, whatever the value is."""
-    mixed = isinstance(value, list | tuple) and any(map(file_of, value))
-    return result(part for item in (value if mixed else [value]) for part in _parts(item))
+    return result(_all_parts(value, reading))
 
 
-def failure_of(error: BaseException, secrets: Iterable[str] = ()) -> pb.ToolResult:
+def failure_of(
+    error: BaseException, secrets: Iterable[str] = (), yielded: Sequence[Any] = ()
+) -> pb.ToolResult:
     """The result of a function that raised: the type and the message, without credentials."""
-    return result([describe(error, secrets)], pb.TOOL_OUTCOME_FAILED)
+    known = list(secrets)
+    parts: list[Part] = [describe(error, known)]
+    if yielded:  # A generator has done this much of its work, which the model must not repeat.
+        shown = _all_parts(yielded, iter)
+        parts += ["Before that, it had yielded:"]
+        parts += (without_values(part, known) if isinstance(part, str) else part for part in shown)
+    return result(parts, pb.TOOL_OUTCOME_FAILED)
 
 
 def result(
@@ -59,7 +66,12 @@ def result(
     return built
 
 
-def _parts(value: Any) -> list[Part]:
+def _all_parts(value: Any, reading: Reading) -> Iterator[Part]:
+    mixed = type(value) in (list, tuple) and any(map(file_of, value))
+    return (part for item in (value if mixed else [value]) for part in _parts(item, reading))
+
+
+def _parts(value: Any, reading: Reading) -> list[Part]:
     if type(value) is str:
         return [value]
     if isinstance(value, io.BytesIO) and not value.closed:
@@ -68,7 +80,7 @@ def _parts(value: Any) -> list[Part]:
         return [pb.Attachment(data=bytes(value), media_type=BINARY) if value else ""]
     if file := file_of(value):
         return [file]
-    writer = Writer()
+    writer = Writer(reading)
     written = writer.plain(value)
     try:
         text = written if isinstance(value, str) and type(written) is str else as_text(written)

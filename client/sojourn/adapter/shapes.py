@@ -20,7 +20,7 @@ from typing import Any
 
 from sojourn.adapter import pydantic_fields
 from sojourn.adapter.callables import evaluated, own_doc
-from sojourn.adapter.fields import ABSENT, Field, Json, Shape, expect, object_of, within
+from sojourn.adapter.fields import ABSENT, Field, Json, Shape, expect, object_of, with_names, within
 from sojourn.adapter.unions import count_try
 from sojourn.adapter.values import exact
 
@@ -179,6 +179,8 @@ def _default(default: Any, load: Callable[[Any], Any]) -> Json:
 def _described(schema: Json, notes: tuple[Any, ...]) -> Json:
     texts = (getattr(note, "documentation", note) for note in notes)
     text = " ".join(text for text in texts if isinstance(text, str))
+    if text and "enum" in schema and "description" in schema:  # It says what the values mean.
+        text += f"\n{schema['description']}"
     return schema | {"description": text} if text else schema
 
 
@@ -213,7 +215,7 @@ def _choice(members: abc.Sequence[Any]) -> Shape:
                 return member
         raise ValueError(f"expected one of {values}, not {value!r:.80}")
 
-    return Shape({**typed, "enum": values}, load)
+    return Shape(with_names({**typed, "enum": values}, members), load)
 
 
 def _array(item: Shape, collect: Callable[[Any], Any]) -> Shape:

@@ -963,6 +963,7 @@ class WaitEnded(google.protobuf.message.Message):
     REVIEWER_FIELD_NUMBER: builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
+    LEFT_OUT_JSON_FIELD_NUMBER: builtins.int
     wait_id: builtins.str
     """Which."""
     outcome: sojourn.v1.wait_pb2.WaitOutcome.ValueType
@@ -975,6 +976,8 @@ class WaitEnded(google.protobuf.message.Message):
     """The arguments, where a reviewer replaced them."""
     answer: builtins.str
     """The user's answer to a question."""
+    left_out_json: builtins.str
+    """The fields of `arguments_json` that only hold their defaults, as in a `ToolCall`."""
     def __init__(
         self,
         *,
@@ -984,8 +987,9 @@ class WaitEnded(google.protobuf.message.Message):
         reviewer: builtins.str = ...,
         arguments_json: builtins.str = ...,
         answer: builtins.str = ...,
+        left_out_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer", "arguments_json", b"arguments_json", "comment", b"comment", "outcome", b"outcome", "reviewer", b"reviewer", "wait_id", b"wait_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "arguments_json", b"arguments_json", "comment", b"comment", "left_out_json", b"left_out_json", "outcome", b"outcome", "reviewer", b"reviewer", "wait_id", b"wait_id"]) -> None: ...
 
 global___WaitEnded = WaitEnded
 

@@ -71,6 +71,7 @@ class ToolCall(google.protobuf.message.Message):
     ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
     INCOMPLETE_FIELD_NUMBER: builtins.int
     READ_ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    LEFT_OUT_JSON_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Issued by the server and unique in the session, whatever id the provider gave."""
     name: builtins.str
@@ -84,6 +85,11 @@ class ToolCall(google.protobuf.message.Message):
     schema declares them, with defaults filled in. Waits and later events have these as
     `arguments_json`.
     """
+    left_out_json: builtins.str
+    """The fields that were left out, and hold their defaults only for guards and reviewers to see,
+    such as `{"items": {"0": {"count": true}}}`. Whatever runs the call gets its arguments without
+    them, so this is empty in a client tool's wait and in a worker's call.
+    """
     def __init__(
         self,
         *,
@@ -92,8 +98,9 @@ class ToolCall(google.protobuf.message.Message):
         arguments_json: builtins.str = ...,
         incomplete: builtins.bool = ...,
         read_arguments_json: builtins.str = ...,
+        left_out_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "id", b"id", "incomplete", b"incomplete", "name", b"name", "read_arguments_json", b"read_arguments_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "id", b"id", "incomplete", b"incomplete", "left_out_json", b"left_out_json", "name", b"name", "read_arguments_json", b"read_arguments_json"]) -> None: ...
 
 global___ToolCall = ToolCall
 

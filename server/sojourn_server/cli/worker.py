@@ -6,7 +6,6 @@ import faulthandler
 import logging
 import os
 import pkgutil
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import click
 
 import sojourn
+from sojourn import forks
 from sojourn.adapter import LifespanError
 from sojourn.text import describe
 from sojourn_server import exits
@@ -102,7 +102,7 @@ def _stop_on_signals(running: sojourn.Worker) -> None:
     """The second signal does not go through the event loop, which a tool may be blocking."""
 
     def drain(*_: object) -> None:
-        handle_with(stop)
+        forks.on_stop_signals(stop)
         running.drain()
         _tell("Letting the running calls finish. Another signal stops at once.")
 
@@ -110,11 +110,7 @@ def _stop_on_signals(running: sojourn.Worker) -> None:
         _tell("Stopped. The server applies on_crash to the calls that were running.")
         os._exit(128 + number)
 
-    def handle_with(handler: Any) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, handler)
-
-    handle_with(drain)
+    forks.on_stop_signals(drain)
 
 
 def _tell(line: str) -> None:

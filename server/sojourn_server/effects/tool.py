@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from sojourn import v1 as pb
 from sojourn_server.core import schemas
+from sojourn_server.core.calls.arguments import as_given
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.files import EXCERPT_BYTES, excerpt
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.guards import GuardedLine
 from sojourn_server.effects.scene import Scene
+from sojourn_server.slices import sliced
 from sojourn_server.store import Store
 from sojourn_server.store.journal import LAST
 from sojourn_server.tools import memory, results
@@ -32,7 +34,8 @@ async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb
             return results.failed("Not run: no tool of this server has returned that link here.")
     if effect.guarding_agents:
         context = replace(context, line=GuardedLine(code, effect.guarding_agents, context))
-    return await code.toolbox.stragglers.run_apart(tool, arguments_json, context)
+    given = await sliced(as_given, effect.call)
+    return await code.toolbox.stragglers.run_apart(tool, given.arguments_json, context)
 
 
 async def _was_given(store: Store, key: int, link: pb.ResourceLink) -> bool:

@@ -82,6 +82,9 @@ def input_parts(message: pb.Input) -> list[str | Media]:
 def result_parts(result: pb.ToolResult) -> tuple[str, list[Media]]:
     parts = parts_of(result)
     text = "\n\n".join(part for part in parts if isinstance(part, str))
+    # Most APIs have no mark for a failure, so only the text can tell of one.
+    if not text.strip() and result.outcome != pb.TOOL_OUTCOME_SUCCEEDED:
+        text = "(the call failed, and gave no reason)"
     return text or "(no text)", [_media(part) for part in parts if isinstance(part, Reading)]
 
 

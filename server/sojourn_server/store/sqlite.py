@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import aiosqlite
 
+from sojourn import forks
 from sojourn_server.errors import StartupError, StoreInUse
 from sojourn_server.store import schema
 from sojourn_server.store.database import Conflict, Damaged, Row, StoreError, Unwritable, Write
@@ -148,6 +149,7 @@ class Sqlite:
         try:
             async with contextlib.AsyncExitStack() as held:
                 held.callback(os.close, lock := claim(path))
+                held.enter_context(forks.unshared_descriptor(lock))
                 held.push_async_callback((writer := _WriteConnection(path)).close)
                 await writer.run(writer.prepare, path)
                 reader = await held.enter_async_context(aiosqlite.connect(path, **_CONNECTION))

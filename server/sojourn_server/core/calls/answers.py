@@ -37,13 +37,16 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
     checks.check_reason("review.comment", body.comment)
     checks.check_name("review.reviewer", body.reviewer, required=False)
     wait, approved = draft.state.waits[body.wait_id], body.decision == pb.DECISION_APPROVE
-    edit = body.arguments_json and _read_edit(draft, wait, body.arguments_json, approved)
+    edit = arguments.Reading("")
+    if body.arguments_json:
+        edit = _read_edit(draft, wait, body.arguments_json, approved)
     ended = pb.WaitEnded(
         wait_id=wait.id,
         outcome=pb.WAIT_OUTCOME_APPROVED if approved else pb.WAIT_OUTCOME_DENIED,
         comment=body.comment,
         reviewer=body.reviewer,
-        arguments_json=edit,
+        arguments_json=edit.arguments_json,
+        left_out_json=edit.left_out_json,
     )
     draft.emit(ended, turn=wait.turn)
     if wait.step:
@@ -56,16 +59,18 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
         turns.record_reply(draft, draft.state.turn.held)
 
 
-def _read_edit(draft: Draft, wait: pb.Wait, arguments_json: str, approved: bool) -> str:
+def _read_edit(
+    draft: Draft, wait: pb.Wait, arguments_json: str, approved: bool
+) -> arguments.Reading:
     checks.configured_agent(draft.policy, draft.state.agent.name)
     call_id = wait.review.call.id
     rule = clearance.rule_for(draft, draft.state.call(call_id)) if call_id else None
     if not approved or rule is None:
         raise invalid("review.arguments_json", "only goes with the approval of a known tool's call")
-    arguments_json = arguments.read(arguments_json, rule.definition.parameters_json)
-    if problem := clearance.argument_problem(arguments_json, rule):
+    edit = arguments.read_edit(arguments_json, wait.review.call, rule.definition.parameters_json)
+    if problem := clearance.argument_problem(edit.arguments_json, rule):
         raise invalid("review.arguments_json", f"is invalid: {problem}")
-    return arguments_json
+    return edit
 
 
 def _deny(draft: Draft, wait: pb.Wait, why: str) -> None:
@@ -87,7 +92,8 @@ def claim_tool(draft: Draft, body: pb.ClaimToolCommand) -> None:
         raise Fault(Code.FAILED_PRECONDITION, "ALREADY_CLAIMED", "a client has taken this call")
     tools = (tool for tool in draft.state.agent.client_tools if tool.name == offer.call.name)
     timeout_ms = next((millis(tool.timeout) for tool in tools), 0) or CLIENT_TOOL_TIMEOUT_MS
-    draft.emit(pb.ToolStarted(call=offer.call, expire_time=waits.expiry(draft, timeout_ms / 1000)))
+    call = draft.state.call(offer.call.id).call
+    draft.emit(pb.ToolStarted(call=call, expire_time=waits.expiry(draft, timeout_ms / 1000)))
 
 
 @command("chat", "review", starts=Starts.NOTHING, answers=("client_tool", "reconcile"))

@@ -1,13 +1,14 @@
 """Reads a call's arguments as its schema declares them, so that every check sees what will run.
 
 Only what the schema rules out is ever changed, and only where there is one way to read it: "5" for
-a number, JSON inside a string, or null for a field that may be left out. Defaults are filled in.
+a number, JSON inside a string, or null for a field that may be left out. Defaults are filled in
+for the checks, and marked, so that the tool can still tell what was left out.
 """
 
 import contextlib
 import decimal
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -23,6 +24,7 @@ _ROOM_FOR_DEFAULTS = 64 * 1024
 _ROOM_PER_BYTE = 64
 
 Schema = dict[str, Any]
+Place = tuple[str, ...]
 
 # Numbers are held as decimals, so that they keep their digits when they are written again.
 _decode = msgspec.json.Decoder(float_hook=decimal.Decimal).decode
@@ -37,12 +39,18 @@ _KINDS = {
     dict: {"object"},
     type(None): {"null"},
 }
+_UNREADABLE = (ValueError, ArithmeticError, RecursionError)
 _AN_OBJECT = {"type": "object"}
 _EVERY_KIND = frozenset().union(*_KINDS.values())
 
 
 class _TooMuch(Exception):
     """Filling in the defaults would take far more than the arguments do."""
+
+
+class Reading(NamedTuple):
+    arguments_json: str
+    left_out_json: str = ""
 
 
 def note_readings(draft: Draft, reply: pb.AssistantMessage) -> None:
@@ -52,16 +60,68 @@ def note_readings(draft: Draft, reply: pb.AssistantMessage) -> None:
     rules = draft.policy.tools_of(draft.state)
     for call in paced(reply.tool_calls):
         if (rule := rules.get(call.name)) and not call.incomplete:
-            reading = read(call.arguments_json, rule.definition.parameters_json)
+            reading, call.left_out_json = read(call.arguments_json, rule.definition.parameters_json)
             call.read_arguments_json = "" if reading == call.arguments_json else reading
 
 
-def read(arguments_json: str, schema_json: str) -> str:
+def read(arguments_json: str, schema_json: str) -> Reading:
     """Returns the text itself where nothing changes, or where it cannot be read."""
     try:
         return _read(arguments_json, schema_json)
     except _TooMuch:
-        return arguments_json
+        return Reading(arguments_json)
+
+
+def read_edit(arguments_json: str, call: pb.ToolCall, schema_json: str) -> Reading:
+    """A reviewer starts from the filled arguments. A default that they leave stays left out."""
+    whole = read(arguments_json, schema_json)
+    if not call.left_out_json or schemas.has_too_many_values(whole.arguments_json):
+        return whole
+    bare = read(_without_defaults(whole.arguments_json, call), schema_json)
+    return bare if _same(bare.arguments_json, whole.arguments_json) else whole
+
+
+def as_given(call: pb.ToolCall) -> pb.ToolCall:
+    """The call for whatever runs it. With its defaults, a patch would reset what it left out."""
+    if not call.left_out_json:
+        return call
+    given = _without_defaults(call.arguments_json, call)
+    return pb.ToolCall(id=call.id, name=call.name, arguments_json=given)
+
+
+def has_stale_defaults(call: pb.ToolCall, schema_json: str) -> bool:
+    """Whether the tool would now supply other values than the checks have seen."""
+    if not call.left_out_json:
+        return False
+    now = read(as_given(call).arguments_json, schema_json).arguments_json
+    seen = call.arguments_json
+    return now != seen and not _same(now, read(seen, schema_json).arguments_json)
+
+
+def _same(one: str, other: str) -> bool:
+    with contextlib.suppress(*_UNREADABLE):
+        return bool(_decode(one) == _decode(other))
+    return False
+
+
+def _without_defaults(text: str, call: pb.ToolCall) -> str:
+    """Takes out each field that the call left out, where it has the value that the call shows."""
+
+    def strip(value: Any, shown: Any, marks: Any) -> None:
+        for key, mark in paced(_table(marks).items()):
+            step = int(key) if isinstance(value, list) and key.isdecimal() else key
+            with contextlib.suppress(LookupError, TypeError):
+                if mark is not True:
+                    strip(value[step], shown[step], mark)
+                elif isinstance(value, dict) and value[step] == shown[step]:
+                    del value[step]
+
+    with contextlib.suppress(*_UNREADABLE):
+        value = _decode(text)
+        shown = value if text == call.arguments_json else _decode(call.arguments_json)
+        strip(value, shown, _decode(call.left_out_json))
+        return _encode(value).decode()
+    return text
 
 
 def unfilled(arguments_json: str, schema_json: str) -> str | None:
@@ -74,55 +134,60 @@ def unfilled(arguments_json: str, schema_json: str) -> str | None:
     return None
 
 
-def _read(text: str, schema_json: str) -> str:
+def _read(text: str, schema_json: str) -> Reading:
     if len(text) > MAX_ARGUMENTS_BYTES or schemas.has_too_many_values(text):
-        return text
+        return Reading(text)
     fits = schemas.problem_with(text, schema_json) is None and text.lstrip().startswith("{")
     if fits and '"default"' not in schema_json:
-        return text
+        return Reading(text)
     try:
         given, schema = _decode(text), _decode_schema(schema_json or "{}")
     except (msgspec.MsgspecError, ArithmeticError, RecursionError):
-        return text
+        return Reading(text)
     room = min(_ROOM_FOR_DEFAULTS + _ROOM_PER_BYTE * len(text), MAX_ARGUMENTS_BYTES)
     reader = _Reader(schema, room, mends=not fits)
-    value = reader.value(given, [schema, _AN_OBJECT], 0)
+    value = reader.value(given, [schema, _AN_OBJECT], ())
     if not reader.changed:
-        return text
+        return Reading(text)
     # A default that its own schema refuses, as hand-written ones may be, is taken out again.
     if reader.filled and (faults := schemas.faulty_places(_encode(value), schema_json)):
         reader.take_back(value, faults)
     reading = _encode(value).decode()
-    return text if fits and schemas.problem_with(reading, schema_json) else reading
+    if fits and schemas.problem_with(reading, schema_json):
+        return Reading(text)
+    marks: Schema = {}
+    for *path, key in paced(reader.filled.values()):
+        functools.reduce(lambda table, step: table.setdefault(step, {}), path, marks)[key] = True
+    return Reading(reading, _encode(marks).decode() if marks else "")
 
 
 class _Reader:
     def __init__(self, root: Any, room: int, *, mends: bool) -> None:
         self.changed = False
-        self.filled: set[tuple[int, str]] = set()
+        self.filled: dict[tuple[int, str | int], Place] = {}
         self._root, self._room, self._mends = root, room, mends
         self._kinds: dict[int, frozenset[str]] = {}
 
-    def value(self, value: Any, rules: list[Any], depth: int) -> Any:
+    def value(self, value: Any, rules: list[Any], place: Place) -> Any:
         """Reads a value that must satisfy each of these schemas."""
         pause()
         if self._mends and isinstance(value, str):
             value = self._unwrapped(value, self._allowed(rules))
         if not isinstance(value, dict | list) or not any(isinstance(r, dict) and r for r in rules):
             return value
-        if depth > _MAX_DEPTH:
+        if len(place) > _MAX_DEPTH:
             raise _TooMuch
         binding = self._binding(value, rules)
         if isinstance(value, dict):
-            return self._object(value, binding, depth)
-        return [self.value(item, _of_item(binding, i), depth + 1) for i, item in enumerate(value)]
+            return self._object(value, binding, place)
+        return [self.value(v, _of_item(binding, i), (*place, str(i))) for i, v in enumerate(value)]
 
     def take_back(self, value: Any, places: list[list[str | int]]) -> None:
         for place in paced(places):
             holder = value
             with contextlib.suppress(LookupError):
                 for step in place:
-                    if (id(holder), step) in self.filled:
+                    if self.filled.pop((id(holder), step), None):
                         del holder[step]
                         break
                     holder = holder[step]
@@ -140,7 +205,7 @@ class _Reader:
         self.changed = True
         return value
 
-    def _object(self, given: Schema, binding: list[Schema], depth: int) -> Schema:
+    def _object(self, given: Schema, binding: list[Schema], place: Place) -> Schema:
         required = {key for rule in binding for key in _listed(rule.get("required"))}
         value = {}
         for key, item in given.items():
@@ -148,26 +213,26 @@ class _Reader:
             if item is None and key not in required and "null" not in self._allowed(rules):
                 self.changed = True
             else:
-                value[key] = self.value(item, rules, depth + 1)
+                value[key] = self.value(item, rules, (*place, key))
         for rule in binding:
             for key, field in _table(rule.get("properties")).items():
                 self._spend(1)
                 if key not in value and key not in required:
-                    self._fill(value, key, field, depth)
+                    self._fill(value, key, field, place)
         return value
 
-    def _fill(self, value: Schema, key: str, field: Any, depth: int) -> None:
+    def _fill(self, value: Schema, key: str, field: Any, place: Place) -> None:
         holders = [each for each in self._binding(None, [field]) if "default" in each]
         # The default of a secret is a row of stars.
         if not holders or any(each.get("writeOnly") for each in holders):
             return
-        # In a nested object such as a patch, null would turn "leave it" into "erase it".
-        if (default := holders[0]["default"]) is None and depth:
+        # In a nested object such as a patch, a reviewer would read null as "erase it".
+        if (default := holders[0]["default"]) is None and place:
             return
         if not self._allowed([field]).isdisjoint(_kinds_of(default)):
             self._spend(len(key) + len(_encode(default)))
             value[key], self.changed = default, True
-            self.filled.add((id(value), key))
+            self.filled[id(value), key] = (*place, key)
 
     def _spend(self, amount: int) -> None:
         pause()

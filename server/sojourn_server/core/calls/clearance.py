@@ -106,6 +106,8 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
         outcome, why = pb.TOOL_OUTCOME_SKIPPED, "the turn reached max_tool_calls"
     elif problem := argument_problem(call.call.arguments_json, rule):
         outcome, why = pb.TOOL_OUTCOME_FAILED, f"the arguments are invalid: {problem}"
+    elif arguments.has_stale_defaults(call.call, rule.definition.parameters_json):
+        outcome, why = pb.TOOL_OUTCOME_FAILED, "the tool's defaults have changed since the call"
     elif call.verdict == pb.VERDICT_BLOCK:
         outcome, why = pb.TOOL_OUTCOME_DENIED, f"a guard blocked it: {call.reason}"
     else:

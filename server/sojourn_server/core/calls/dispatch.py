@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
-from sojourn_server.core.calls import background, clearance, questions, results, secrets, workers
+from sojourn_server.core.calls import (
+    arguments,
+    background,
+    clearance,
+    questions,
+    results,
+    secrets,
+    workers,
+)
 from sojourn_server.core.calls.state import CallPhase, OpenCall
 from sojourn_server.core.delegation import allowances, subagents
 from sojourn_server.core.draft import Draft
@@ -148,7 +156,7 @@ def _start(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
         case "server":
             draft.emit_for(call, pb.ToolStarted(call=call.call))
         case "client":
-            offer = pb.ClientToolWait(call=call.call)
+            offer = pb.ClientToolWait(call=arguments.as_given(call.call))
             reason = f"a client must run {call.call.name}"
             waits.start(draft, pb.Wait(reason=reason, client_tool=offer))
         case "worker":

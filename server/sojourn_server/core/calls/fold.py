@@ -51,7 +51,8 @@ def guard_decided(state: State, event: pb.Event, body: pb.GuardDecided) -> None:
 
 def hold_call(state: State, wait: pb.Wait) -> None:
     call = state.call(call_of(wait).id)
-    assert call.call == call_of(wait), "a wait for another call"
+    bare = call.call.left_out_json and wait.client_tool.call.name == call.call.name
+    assert bare or call.call == call_of(wait), "a wait for another call"
     assert not call.origin or call.call.id in state.ready_calls, "a wait for a call that is busy"
     call.wait_id = wait.id
     state.track(call)
@@ -75,6 +76,7 @@ def _note_approval(call: OpenCall, review: pb.WaitEnded) -> None:
     if review.arguments_json:
         asked = call.call
         call.call = pb.ToolCall(id=asked.id, name=asked.name, arguments_json=review.arguments_json)
+        call.call.left_out_json = review.left_out_json
         call.note += f"[A reviewer changed the arguments to {review.arguments_json}]\n"
     if review.comment:
         call.note += f"[The reviewer said: {review.comment}]\n"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
-from sojourn_server.core.calls import clearance, fold, results, secrets
+from sojourn_server.core.calls import arguments, clearance, fold, results, secrets
 from sojourn_server.core.calls.state import OpenCall, WorkerCall
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.input import Input, Request
@@ -114,7 +114,7 @@ def _as_given(draft: Draft, wait_id: str) -> pb.WorkerCall:
         context_json=draft.state.options_of(call).context_json,
         idempotency_key=known.idempotency_key,
     )
-    return pb.WorkerCall(ticket=wait_id, call=call.call, context=context)
+    return pb.WorkerCall(ticket=wait_id, call=arguments.as_given(call.call), context=context)
 
 
 @dataclass(eq=False)

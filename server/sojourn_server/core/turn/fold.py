@@ -119,7 +119,12 @@ def _open_calls(state: State, seq: int, reply: pb.AssistantMessage) -> None:
         assert call.id == f"call_{seq}_{index}", "a call's id is not its own"
         turn.tool_calls += 1
         if call.read_arguments_json:
-            call = pb.ToolCall(id=call.id, name=call.name, arguments_json=call.read_arguments_json)
+            call = pb.ToolCall(
+                id=call.id,
+                name=call.name,
+                arguments_json=call.read_arguments_json,
+                left_out_json=call.left_out_json,
+            )
         turn.calls[call.id] = OpenCall(call, turn.tool_calls)
         state.ready_calls[call.id] = turn.tool_calls
         checksum = zlib.crc32((call.name + call.arguments_json).encode(), checksum)
