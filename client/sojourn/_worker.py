@@ -73,6 +73,7 @@ class Worker:
         self._endpoint = Endpoint(address, token, tls, allow_cleartext_token)
         self.connected = threading.Event()
         """It is set while a server has this worker's offer."""
+        forks.leave_grpc_behind()
         self._calls: dict[str, _Running] = {}
         self._outbox: _Outbox | None = None
         self._lease = self._safe_until = 0.0

@@ -14,7 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-STOP_SIGNALS = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+STOP_SIGNALS: dict[int, Any] = {
+    signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGINT: signal.default_int_handler,
+}
 """Each with the handler that a Python program starts with."""
 
 # Without this flag, a default timeout would make the parent's descriptor non-blocking too.
@@ -27,6 +30,11 @@ _forking = threading.local()
 
 class _Handler(functools.partial[Any]):
     """A signal handler of Sojourn's. A child keeps any that the program has set for itself."""
+
+
+def leave_grpc_behind() -> None:
+    """Call it before gRPC's first use. Its fork handlers crash the child of a busy process."""
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
 def on_stop_signals(handler: Callable[[int, Any], object]) -> None:

@@ -41,6 +41,7 @@ class Server:
 
     def __init__(self, config: Config | Source | None = None, **overrides: Any) -> None:
         self.config = config if isinstance(config, Config) else load(config, **overrides)
+        forks.leave_grpc_behind()
         self._running = contextlib.AsyncExitStack()
         self._threaded = contextlib.ExitStack()
 

@@ -26,7 +26,7 @@ WORKERS = {
 
 
 def script(request):
-    return request.results[-1].content if request.results else Call(request.text)
+    return request.results[-1].text if request.results else Call(request.text)
 
 
 def on_the_server(name):
@@ -51,7 +51,9 @@ def test_a_workers_children_can_be_terminated(tmp_path, how):
         config = model_config(model) + 'tools = ["ours"]\n[workers.ours]'
         server = stack.enter_context(ServerProcess(tmp_path, config))
         command = [sys.executable, *WORKERS[how], server.address]
-        worker = stack.enter_context(subprocess.Popen(command, env=os.environ | ON_PATH))
+        environment = os.environ | ON_PATH
+        environment.pop("GRPC_ENABLE_FORK_SUPPORT", None)
+        worker = stack.enter_context(subprocess.Popen(command, env=environment))
         stack.callback(worker.kill)
         asyncio.run(until(lambda: "has connected" in server.log))
         assert [run(server, "spread") for _ in range(2)] == ["[[1, 2], -15]"] * 2

@@ -74,8 +74,11 @@ def test_a_mail_has_its_body():
     mail = email.message.EmailMessage()
     mail["Subject"] = "Order 7"
     mail.set_content("Bitte zurückzahlen")
-    assert written(mail)["items"]["Subject"] == "Order 7"
-    assert "Bitte zurückzahlen" in written(mail)["__str__"]
+    assert written(mail)["headers"]["Subject"] == "Order 7"
+    assert written(mail)["body"] == "Bitte zurückzahlen\n"
+    mail.add_attachment(PNG, "image", "png")
+    assert [file.data for file in result_of(mail).attachments] == [PNG]
+    assert "Bitte zurückzahlen" in result_of(mail).content
 
 
 @pytest.mark.parametrize(("kind", "data"), [("image/png", PNG), ("application/pdf", b"%PDF-1.4")])

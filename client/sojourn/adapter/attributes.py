@@ -34,6 +34,7 @@ _CONTAINERS = (
     *(collections.deque, collections.UserList, collections.UserDict),
 )
 _NOT_STATE = (type, types.ModuleType, str, bytes, int, float, types.NoneType)
+_remembered: Callable[[Any], Callable[..., tuple[str, ...]]] = functools.lru_cache(maxsize=1024)
 
 
 def guarded(name: str, value: Any) -> Any:
@@ -182,7 +183,7 @@ def _is_any_descriptor(member: object) -> bool:
     return _is_property(member) or inspect.isdatadescriptor(member)
 
 
-@functools.lru_cache(maxsize=1024)
+@_remembered
 def _members(kind: type, counts: Callable[[Any], bool], standard: bool = True) -> tuple[str, ...]:
     """The public members of a class that count, in the order of their definition."""
     bases = (base for base in reversed(kind.__mro__) if standard or not _is_standard(base))
@@ -190,7 +191,7 @@ def _members(kind: type, counts: Callable[[Any], bool], standard: bool = True) -
     return tuple(name for name in _public(members) if counts(members[name]))
 
 
-@functools.lru_cache(maxsize=1024)
+@_remembered
 def _slots(kind: type) -> tuple[str, ...]:
     members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).items())
     return tuple(name for name, each in members if isinstance(each, types.MemberDescriptorType))

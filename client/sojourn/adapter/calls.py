@@ -172,7 +172,7 @@ class Call:
         return [*self._secrets, *spellings(self._tool.held_secrets())]
 
 
-def _with_last_word(generator: Generator[Any, None, Any]) -> Iterator[Any]:
+def _with_last_word(generator: Generator[Any, Any, Any]) -> Iterator[Any]:
     if (returned := (yield from generator)) is not None:
         yield returned
 

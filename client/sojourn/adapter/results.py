@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn.adapter.sources import BINARY
+from sojourn.adapter.sources import BINARY as BINARY
 from sojourn.adapter.values import MAX_RESULT_BYTES, Reading, Writer, as_text, file_of
 from sojourn.text import describe, valid, without_values
 

@@ -1,4 +1,4 @@
-"""Reads the values that stand for data elsewhere: cursors, files and HTTP responses."""
+"""Reads the values that stand for data elsewhere: cursors, files, mails and HTTP responses."""
 
 import asyncio
 import email.message
@@ -71,6 +71,18 @@ def response_content(response: Any) -> dict[str, Any]:
     if stated.get_content_charset() or (is_text and stated["content-type"]):
         return status | {"text": response.text}
     return status | {"content_type": stated["content-type"], "content": body}
+
+
+def mail_content(mail: email.message.Message) -> dict[str, Any]:
+    """Its own text would give any body that is not ASCII in base64."""
+    body: Any = mail.get_payload(decode=not mail.is_multipart())
+    if isinstance(body, bytes):
+        charset = mail.get_content_charset()
+        try:
+            body = body.decode(charset) if charset else _text_or_file(body)
+        except (LookupError, ValueError):
+            body = _text_or_file(body)
+    return {"headers": Pairs((name, str(value)) for name, value in mail.items()), "body": body}
 
 
 def _text_or_file(data: bytes) -> str | pb.Attachment:

@@ -4,6 +4,7 @@ What cannot be written is replaced by a note that says so, and never by a `repr`
 """
 
 import dataclasses
+import email.message
 import enum
 import inspect
 import json
@@ -129,6 +130,8 @@ class Writer:
             return self._fields(value, self._dataclass_names(value))
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return self._fields(value, value._fields)
+        if isinstance(value, email.message.Message):
+            return sources.mail_content(value)
         if sources.is_cursor(value):
             return self._rows(value)
         if protocols.is_keyed(value):
@@ -165,7 +168,7 @@ class Writer:
         return self._items(sources.rows_of(cursor))
 
     def _with_attributes(self, container: Any, items: Any) -> Any:
-        """A container may hold more than its items, as a page does its total or a mail its body."""
+        """A container may hold more than its items, as a page does its total."""
         found = self._attributes(container, attributes.added_names(container))
         if (text := attributes.own_text(container)) is not None:
             found.append(("__str__", text))
