@@ -71,6 +71,6 @@ def test_a_child_that_outlives_the_server_holds_neither_its_store_nor_its_port(t
             child = int(run(server, "leave_a_child"))
         try:
             with server, sojourn.Client(server.address) as client:
-                assert len(list(client.sessions())) == 1
+                assert len(list(client.list_sessions())) == 1
         finally:
             os.kill(child, signal.SIGKILL)

@@ -70,6 +70,11 @@ def test_nothing_is_dropped_in_silence(value, expected):
     assert written(value) == expected
 
 
+def test_a_broken_str_costs_only_the_text():
+    shown = written(make(members={"__str__": lambda self: self.gone}, id=1))
+    assert shown["id"] == 1 and "raised AttributeError" in shown["__str__"]
+
+
 def test_a_mail_has_its_body():
     mail = email.message.EmailMessage()
     mail["Subject"] = "Order 7"

@@ -18,6 +18,7 @@ from typing import Any
 
 from sojourn.text import (
     HIDDEN,
+    describe,
     names_a_secret,
     secrets_in,
     without_passwords,
@@ -136,8 +137,11 @@ def added_names(container: Any) -> list[str]:
 def own_text(value: Any) -> str | None:
     """What its class has chosen to say of it, without the secrets that it holds."""
     kind: Any = type(value)
-    if kind.__str__ is object.__str__ or (text := str(value)) == repr(value):
-        return None
+    try:
+        if kind.__str__ is object.__str__ or (text := str(value)) == repr(value):
+            return None
+    except Exception as error:
+        return f"[Left out: its text, since reading it raised {describe(error)}]"
     return without_passwords(without_values(text, held_secrets({"": value}, _MAX_NEARBY)))
 
 

@@ -75,7 +75,7 @@ def response_content(response: Any) -> dict[str, Any]:
 
 def mail_content(mail: email.message.Message) -> dict[str, Any]:
     """Its own text would give any body that is not ASCII in base64."""
-    body: Any = mail.get_payload(decode=not mail.is_multipart())
+    body: Any = mail.get_payload() if mail.is_multipart() else mail.get_payload(decode=True)
     if isinstance(body, bytes):
         charset = mail.get_content_charset()
         try:
