@@ -14,13 +14,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from sojourn_server.background import contained
-from sojourn_server.core import snapshot, views
+from sojourn_server.core import views
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.input import Input
 from sojourn_server.core.inputs import CheckDeadline, GiveUp, Wake
 from sojourn_server.core.machine import Machine, Round
 from sojourn_server.core.state import State
 from sojourn_server.effects.history import History
+from sojourn_server.engine.crashes.probation import first_round
 from sojourn_server.engine.deadline import Deadline
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
@@ -81,6 +82,7 @@ class LiveSession:
         self.holders = 0
         """How many callers keep it in memory through `exclusive`."""
         self._store = store
+        self._inquest = launcher.inquest
         self._fact_finder = fact_finder
         self._observers = observers
         self._owner = owner
@@ -204,8 +206,9 @@ class LiveSession:
         if stored is None:
             self.assume_new()
         else:
-            snapshot_seq = (state := snapshot.decode(stored.snapshot)).last_seq
-            await store.journal.fold_rest(stored, state, stored.last_seq)
+            if not self.machine.awake:
+                self.effects.probation = await self._inquest.probation(stored.ref)
+            state, snapshot_seq = await self._inquest.load(stored, self.effects.probation)
             self._load(stored.ref, state, snapshot_seq)
             self.last_seq, self.listing = state.last_seq, views.listing_of(state)
         if inputs and not self.machine.awake:
@@ -222,14 +225,17 @@ class LiveSession:
 
     async def _round(self, inputs: list[Input[Any]], append: Append) -> None:
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
-        facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs))
-        if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
-            facts.no_place = facts.no_place or no_room("more sessions at work")
-        facts.draining, facts.partial_replies = self._owner.draining, self.effects.partial_replies()
-        facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
-        # Other tasks run during a long decision, which may cut the reply where it stands now.
-        self.effects.silence(facts.partial_replies)
-        decided, published = await sliced(self._decide, machine, inputs, facts)
+        async with first_round(self.effects.probation if waking else None) as culprits:
+            facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs))
+            if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
+                facts.no_place = facts.no_place or no_room("more sessions at work")
+            facts.draining, facts.culprits = self._owner.draining, culprits
+            facts.partial_replies = self.effects.partial_replies()
+            facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
+            # Other tasks run during a long decision, which may cut the reply where it stands now.
+            self.effects.silence(facts.partial_replies)
+            stint = self._inquest.deciding(ref.key, machine, inputs)
+            decided, published = await stint.run(sliced(self._decide, machine, inputs, facts))
         for bug in decided.bugs:
             log.error("session %r: a fault in Sojourn was contained", ref.id, exc_info=bug)
         for actor, ack in decided.accepted:

@@ -14,7 +14,7 @@ from sojourn_server.core.state import State
 from sojourn_server.core.views import Listing
 from sojourn_server.errors import not_found
 from sojourn_server.store.blobs import PIECE_BYTES, Blobs
-from sojourn_server.store.database import Damaged, Database, Row, Write, marks
+from sojourn_server.store.database import Damaged, Database, Quarantined, Row, Write, marks
 from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
 from sojourn_server.store.rows import (
     EVENT_BLOB_PREFIX,
@@ -149,10 +149,16 @@ def _kinds(names: Collection[str]) -> str:
 
 class Journal:
     def __init__(self, database: Database, writer: Writer, meter: Meter, blobs: Blobs) -> None:
+        self.quarantined: set[int] = set()
+        """The sessions that crash a server which loads them."""
         self._database = database
         self._writer = writer
         self._meter = meter
         self._blobs = blobs
+
+    def check_not_quarantined(self, ref: SessionRef) -> None:
+        if ref.key in self.quarantined:
+            raise Quarantined(ref.id)
 
     def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
@@ -257,6 +263,7 @@ class Journal:
 
     async def state(self, stored: Stored, through: int | None = None) -> State:
         """The state after the event at `through`, or after the newest."""
+        self.check_not_quarantined(stored.ref)
         through, state = through or stored.last_seq, snapshot.decode(stored.snapshot)
         is_later = through < state.last_seq <= stored.last_seq
         return await self.fold_rest(stored, State() if is_later else state, through)

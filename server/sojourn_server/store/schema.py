@@ -127,6 +127,18 @@ MIGRATIONS: list[list[str]] = [
             holder TEXT NOT NULL,
             PRIMARY KEY (session, wait)
         ) {clustered}""",
+        """CREATE TABLE suspects (
+            session {int64} NOT NULL,
+            subject TEXT NOT NULL,
+            strikes INTEGER NOT NULL,
+            quiet_crashes INTEGER NOT NULL,
+            width INTEGER NOT NULL,
+            hold_seconds INTEGER NOT NULL,
+            convictions INTEGER NOT NULL,
+            last_crash {int64} NOT NULL,
+            run {int64} NOT NULL,
+            PRIMARY KEY (session, subject)
+        ) {clustered}""",
         "CREATE TABLE worker_tools (name TEXT PRIMARY KEY, body {bytes} NOT NULL)",
         "ALTER TABLE events ADD COLUMN checksum INTEGER",
         "ALTER TABLE snapshots ADD COLUMN checksum INTEGER",

@@ -16,6 +16,7 @@ from sojourn_server.store.memories import Memories
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.notices import Notices
 from sojourn_server.store.sqlite import Sqlite
+from sojourn_server.store.suspects import Suspects
 from sojourn_server.store.sweeper import UNSTAGE, Sweeper
 from sojourn_server.store.workers import WorkerRecords
 from sojourn_server.store.writer import Lane, Writer
@@ -43,6 +44,7 @@ class Store:
         self.directory = Directory(database, writer, leases, meter, sweeper, journal, keys.new)
         self.memories = Memories(database, writer, meter, sweeper, keys.new)
         self.notices = Notices(database)
+        self.suspects = Suspects(database, writer)
         self.workers = WorkerRecords(database, writer)
         self._writer = writer
 

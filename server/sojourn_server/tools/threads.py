@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from sojourn_server.recorder import recorded
 from sojourn_server.shares import TENANT, Slots
 
 MAX_THREADS = 1024
@@ -56,7 +57,7 @@ class Threads:
                 self._slots.leave(tenant, outcome)
                 raise
         self._owners[outcome] = tenant
-        self._jobs.put((functools.partial(contextvars.copy_context().run, call), outcome))
+        self._jobs.put((functools.partial(contextvars.copy_context().run, recorded(call)), outcome))
         return outcome
 
     async def run(self, call: Callable[[], T]) -> T:

@@ -11,6 +11,7 @@ from sojourn_server.text import quoted, shorten
 
 # A worker's call must fit into a response of gRPC's default size, with its context.
 _MAX_WORKER_ARGUMENTS_BYTES = 3 * 1024 * 1024
+_MAX_LOST_WORKERS = 3
 
 
 def rule_for(draft: Draft, call: OpenCall) -> ToolRule | None:
@@ -86,7 +87,8 @@ def _may_run_again(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
 
 def _may_repeat(call: OpenCall, rule: ToolRule) -> bool:
     # A call that brings down every process that runs it must not be retried for ever.
-    return call.retry_ordered or (rule.on_crash == "retry" and call.crashes < limits.MAX_CRASHES)
+    harmless = not call.fatal and call.lost_workers < _MAX_LOST_WORKERS
+    return call.retry_ordered or (rule.on_crash == "retry" and harmless)
 
 
 def ask_to_reconcile(draft: Draft, call: OpenCall) -> None:
@@ -104,6 +106,8 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
         outcome, why = pb.TOOL_OUTCOME_DENIED, "this tool cannot run in the background"
     elif not call.origin and call.ordinal > limits.max_tool_calls(draft.state, draft.policy):
         outcome, why = pb.TOOL_OUTCOME_SKIPPED, "the turn reached max_tool_calls"
+    elif rule.on_crash == "retry" and _has_been_fatal(draft, call):
+        outcome, why = pb.TOOL_OUTCOME_FAILED, "an identical call has crashed the server"
     elif problem := argument_problem(call.call.arguments_json, rule):
         outcome, why = pb.TOOL_OUTCOME_FAILED, f"the arguments are invalid: {problem}"
     elif arguments.has_stale_defaults(call.call, rule.definition.parameters_json):
@@ -116,6 +120,12 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
         content = f"Outcome unknown: {call.cut_by} while it ran. Not retried: {why}."
         return pb.ToolResult(outcome=pb.TOOL_OUTCOME_UNKNOWN, content=content)
     return pb.ToolResult(outcome=outcome, content=f"Not run: {why}.")
+
+
+def _has_been_fatal(draft: Draft, call: OpenCall) -> bool:
+    """The repeat of any other tool's call needs a review, as its outcome is in doubt."""
+    fatal = () if call.origin else draft.state.turn.fatal_calls
+    return bool(fatal) and schemas.fingerprint(call.call) in fatal
 
 
 def argument_problem(arguments_json: str, rule: ToolRule) -> str | None:

@@ -65,7 +65,7 @@ def free_call(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
     if call.origin:
         call.origin.waits.append(wait.id)
     if wait.HasField("reconcile"):
-        call.retry_ordered, call.crashes = True, 0
+        call.retry_ordered, call.lost_workers, call.fatal = True, 0, False
     if ended.outcome == pb.WAIT_OUTCOME_APPROVED:
         _note_approval(call, ended)
 
@@ -161,7 +161,7 @@ def call_cut(state: State, event: pb.Event, body: pb.CallCut) -> None:
     call = state.background[body.call_id]
     assert (call.guard_effect or call.tool_effect) and not call.question_id, "nothing to cut"
     call.guard_effect = call.tool_effect = end_effect(state, call.guard_effect or call.tool_effect)
-    call.crashes += not body.planned
+    call.fatal |= body.fatal
     state.track(call)
 
 
@@ -184,8 +184,6 @@ def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
     turn.note_result(result)
     if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
         turn.in_doubt.append(fingerprint(call.call))
-    else:
-        turn.crashes = 0
     if result.outcome != pb.TOOL_OUTCOME_FAILED:
         turn.failing_replies = 0
 
