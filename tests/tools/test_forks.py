@@ -69,8 +69,10 @@ def test_a_child_that_outlives_the_server_holds_neither_its_store_nor_its_port(t
         server.address = f"127.0.0.1:{lasting_port()}"
         with server:
             child = int(run(server, "leave_a_child"))
+            recordings = list(tmp_path.glob("*.running-*"))
         try:
             with server, sojourn.Client(server.address) as client:
                 assert len(list(client.list_sessions())) == 1
+                asyncio.run(until(lambda: not any(map(Path.exists, recordings))))
         finally:
             os.kill(child, signal.SIGKILL)

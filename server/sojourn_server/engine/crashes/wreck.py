@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sojourn import forks
 from sojourn_server.config import Config
 from sojourn_server.engine.crashes.verdict import Sighting
 from sojourn_server.recorder import HEADER, OVERFLOW, SIZE, SLOT
@@ -55,7 +56,10 @@ class Recordings:
                     os.close, made := os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
                 )
                 stack.callback(path.unlink, missing_ok=True)
-                fcntl.flock(made, fcntl.LOCK_EX)
+                # It is opened again for the lock, or a forked child's map would hold that.
+                stack.callback(os.close, lock := os.open(path, os.O_RDWR))
+                stack.enter_context(forks.unshared_descriptor(lock))
+                fcntl.flock(lock, fcntl.LOCK_EX)
                 # A page that had no room on the disk would end the process when it was touched.
                 if os.write(made, bytes(SIZE)) == SIZE:
                     file = made
