@@ -7,13 +7,13 @@ import faulthandler
 import gc
 import logging
 import os
-import signal
 import threading
 from collections.abc import Coroutine
 from typing import Any, Self
 
 import uvloop
 
+from sojourn import forks
 from sojourn_server import assembly, exits
 from sojourn_server.config import Config, Source, load, provider_of
 from sojourn_server.errors import StartupError
@@ -43,6 +43,7 @@ class Server:
 
     def __init__(self, config: Config | Source | None = None, **overrides: Any) -> None:
         self.config = config if isinstance(config, Config) else load(config, **overrides)
+        forks.leave_grpc_behind()
         self._running = contextlib.AsyncExitStack()
         self._threaded = contextlib.ExitStack()
 
@@ -52,6 +53,8 @@ class Server:
             async with contextlib.AsyncExitStack() as stack:
                 started = await assembly.start(self.config, stack)
                 self.address, self.metrics_address, self.providers = started
+                for address in filter(None, (self.address, self.metrics_address)):
+                    stack.enter_context(forks.unshared_port(int(address.rpartition(":")[2])))
                 self._running = stack.pop_all()
         except StoreError as error:
             raise StartupError(f"cannot start: {error}") from None
@@ -107,8 +110,7 @@ def serve(config: Config) -> None:
                 loop.call_soon_threadsafe(signalled.set)
 
         # Unlike the loop's own handlers, these also run while users' code blocks the loop.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, stop)
+        forks.on_stop_signals(stop)
         # The server keeps the dump of a fatal signal for itself, and logs it at its next start.
         faulthandler.disable()
         async with Server(config) as server:
