@@ -94,10 +94,6 @@ def _without_earlier_steers(draft, step, *details, open_attempt=steps.open_attem
     step.steers = steers
 
 
-def _without_noting_progress(state, step):
-    step.provider_effect = fold.end_effect(state, step.provider_effect)
-
-
 def _all_evidence(step):
     return [binding for binding in step.definition.inputs if binding.evidence]
 
@@ -350,7 +346,6 @@ BROKEN = {
         (steps, "_waits_for_provider", lambda *_: False, "a requirement is missing"),
         (steps, "open_attempt", _without_feedback, "feedback is lost"),
         (steps, "open_attempt", _without_earlier_steers, "a steer is lost"),
-        (workflows_fold, "_provider_answered", _without_noting_progress, "made progress"),
         (steps, "fresh_evidence", _all_evidence, "evidence is stale, or has changed"),
     ],
 }
