@@ -41,7 +41,7 @@ class Journal:
         self.facts = Facts(time_ms or now_ms(), Policy(load(server.config)))
         self._machine = Machine("default", "")
         self._machine.load(State())
-        self._decide(inputs.Create(pb.AgentSpec(), labels or {}))
+        self._decide(inputs.Create(pb.CreateSessionRequest(metadata=labels)))
 
     def _decide(self, item: Input[Any]) -> Round:
         self._machine.confirm(decided := self._machine.decide([item], self.facts))

@@ -67,6 +67,7 @@ class AsyncClient:
         *,
         tools: Tools | None = None,
         metadata: Mapping[str, str] | None = None,
+        owner: str | None = None,
         **options: Unpack[AgentOptions],
     ) -> AsyncSession:
         """Returns a handle on a session. Nothing is sent until it is used.
@@ -80,10 +81,16 @@ class AsyncClient:
         named = None if tools is None else by_name(tools)
         agent = agent_spec(options)
         request = build(
-            pb.CreateSessionRequest, session_id=id or new_id(), agent=agent, metadata=metadata
+            pb.CreateSessionRequest,
+            session_id=id or new_id(),
+            agent=agent,
+            metadata=metadata,
+            owner=owner or "",
         )
         request.agent.client_tools.extend(definitions(named))
-        described = any(setting is not None for setting in (tools, metadata, *options.values()))
+        described = any(
+            setting is not None for setting in (tools, metadata, owner, *options.values())
+        )
         creation = request if id is None or described else None
         remote = Remote(self._connection, request.session_id, named, agent, creation)
         return AsyncSession(remote, options.get("output"))
@@ -171,6 +178,7 @@ class AsyncClient:
         *,
         id: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        owner: str | None = None,
         secrets: Secrets = None,
     ) -> AsyncWorkflow:
         """Opens an instance of a workflow in the server's config. `input` is a JSON value.
@@ -184,6 +192,7 @@ class AsyncClient:
             input_json=optional_json("input", input),
             session_id=workflow.id,
             metadata=metadata,
+            owner=owner or "",
             secrets=secret_values(secrets),
         )
         await self._connection.ask("StartWorkflow", request)

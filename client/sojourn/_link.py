@@ -111,7 +111,9 @@ class Link:
         if remote.tools is not None:
             await remote.establish()
         elif creation := remote.creation:
-            attach.MergeFrom(pb.Attach(agent=creation.agent, metadata=creation.metadata))
+            attach.MergeFrom(
+                pb.Attach(agent=creation.agent, metadata=creation.metadata, owner=creation.owner)
+            )
         remote.connection.check_open()
         self._attached = self._written = False
         self._call = call = remote.connection.io.open("Converse")

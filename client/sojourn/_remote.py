@@ -126,7 +126,9 @@ class Remote:
         agent = pb.AgentSpec(client_tools=definitions(self.tools))
         agent.MergeFrom(self.overrides)
         agent.name = state.agent.name
-        request = pb.CreateSessionRequest(session_id=new_id(), agent=agent, metadata=state.metadata)
+        request = pb.CreateSessionRequest(
+            session_id=new_id(), agent=agent, metadata=state.metadata, owner=state.owner
+        )
         await self.connection.ask("CreateSession", request)
         return dataclasses.replace(self, id=request.session_id)
 

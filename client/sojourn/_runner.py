@@ -124,6 +124,7 @@ class ToolRunner:
             agent=session.agent.name,
             turn=wait.turn,
             metadata=dict(session.metadata),
+            owner=session.owner,
             idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32],
             line=line,
         )

@@ -273,6 +273,7 @@ def _context(given: pb.CallContext, line: PacedLine) -> Context:
         agent=given.agent,
         turn=given.turn,
         metadata=MappingProxyType(dict(given.metadata)),
+        owner=given.owner,
         data=json.loads(given.context_json or "null"),
         idempotency_key=given.idempotency_key,
         secrets=MappingProxyType(dict(given.secrets)),

@@ -52,6 +52,8 @@ class Context:
     """For a context provider: the user's newest message."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The secrets that clients have sent for the turn. They are never stored."""
+    owner: str = ""
+    """The end user whose session it is, if any."""
     line: Line = field(default_factory=Line, repr=False, compare=False)
 
     @property

@@ -130,7 +130,7 @@ class Stage:
 
     def on_create(self, text):
         """create AgentSpec"""
-        return inputs.Create(text_format.Parse(text, pb.AgentSpec()), {})
+        return inputs.Create(pb.CreateSessionRequest(agent=text_format.Parse(text, pb.AgentSpec())))
 
     def on_workflow(self, text):
         """workflow StepDefinition: a workflow of this one step, which the default agent takes."""

@@ -188,7 +188,9 @@ class World(Actions):
             self._newest = self.sessions[session.id] = session
 
     def _create(self):
-        return inputs.Create(pb.AgentSpec(client_tools=self.clients.client_tools()), {})
+        return inputs.Create(
+            pb.CreateSessionRequest(agent=pb.AgentSpec(client_tools=self.clients.client_tools()))
+        )
 
     def _open_workflow(self):
         definition, pins = self.providers.any_workflow(self.policy.config.agents)

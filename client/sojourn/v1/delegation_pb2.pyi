@@ -138,6 +138,9 @@ class Assignment(google.protobuf.message.Message):
     PARENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     ALLOWANCE_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    owner: builtins.str
+    """Its owner, which is its parent's, if this creates it."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """The task. The child sees nothing else of its parent's conversation."""
@@ -171,9 +174,10 @@ class Assignment(google.protobuf.message.Message):
         parent: global___Parent | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         allowance: global___Allowance | None = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "options", b"options", "parent", b"parent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "metadata", b"metadata", "options", b"options", "parent", b"parent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent"]) -> None: ...
 
 global___Assignment = Assignment
 

@@ -553,6 +553,9 @@ class SessionCreated(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    owner: builtins.str
+    """The end user whose session it is, if any."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The pinned spec."""
@@ -571,9 +574,10 @@ class SessionCreated(google.protobuf.message.Message):
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         parent: sojourn.v1.delegation_pb2.Parent | None = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "parent", b"parent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "parent", b"parent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "owner", b"owner", "parent", b"parent"]) -> None: ...
 
 global___SessionCreated = SessionCreated
 

@@ -76,12 +76,15 @@ class Attach(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     AFTER_SEQ_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Empty creates a session under a new id."""
     after_seq: builtins.int
     """Replays the events after this position first; 0 replays all. Unset starts from now.
     A position past the journal's end is OUT_OF_RANGE.
     """
+    owner: builtins.str
+    """As in CreateSessionRequest, if this creates it."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """Creates the session from this agent if it does not exist. Without it, an unknown id is
@@ -99,9 +102,10 @@ class Attach(google.protobuf.message.Message):
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         after_seq: builtins.int | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_after_seq", b"_after_seq", "after_seq", b"after_seq", "agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_after_seq", b"_after_seq", "after_seq", b"after_seq", "agent", b"agent", "metadata", b"metadata", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_after_seq", b"_after_seq", "after_seq", b"after_seq", "agent", b"agent", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_after_seq", b"_after_seq"]) -> typing.Literal["after_seq"] | None: ...
 
 global___Attach = Attach
@@ -334,11 +338,14 @@ class RunTurnRequest(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     COMMAND_ID_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     SECRETS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """As in Attach."""
     command_id: builtins.str
     """As Command.id. A repeat waits for the same turn. It needs a `session_id`."""
+    owner: builtins.str
+    """As in Attach."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """As in Attach."""
@@ -368,10 +375,11 @@ class RunTurnRequest(google.protobuf.message.Message):
         options: sojourn.v1.common_pb2.TurnOptions | None = ...,
         command_id: builtins.str = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        owner: builtins.str = ...,
         secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "input", b"input", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "command_id", b"command_id", "input", b"input", "metadata", b"metadata", "options", b"options", "secrets", b"secrets", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "command_id", b"command_id", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "secrets", b"secrets", "session_id", b"session_id"]) -> None: ...
 
 global___RunTurnRequest = RunTurnRequest
 
@@ -427,8 +435,11 @@ class CreateSessionRequest(google.protobuf.message.Message):
     SESSION_ID_FIELD_NUMBER: builtins.int
     AGENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Empty takes a new id."""
+    owner: builtins.str
+    """The end user whose session it is, as the `sub` of their token names them."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """`name` chooses a configured agent. Other fields that are set override it, within what the
@@ -445,9 +456,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
         session_id: builtins.str = ...,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
 
 global___CreateSessionRequest = CreateSessionRequest
 
@@ -1497,6 +1509,7 @@ class StartWorkflowRequest(google.protobuf.message.Message):
     INPUT_JSON_FIELD_NUMBER: builtins.int
     SESSION_ID_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     SECRETS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The definition's name in the server's config."""
@@ -1504,6 +1517,8 @@ class StartWorkflowRequest(google.protobuf.message.Message):
     """Any JSON value, at most 256 KiB."""
     session_id: builtins.str
     """Empty takes a new id."""
+    owner: builtins.str
+    """As in CreateSessionRequest."""
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Labels for its session and its participants'."""
@@ -1519,9 +1534,10 @@ class StartWorkflowRequest(google.protobuf.message.Message):
         input_json: builtins.str = ...,
         session_id: builtins.str = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        owner: builtins.str = ...,
         secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["input_json", b"input_json", "metadata", b"metadata", "name", b"name", "secrets", b"secrets", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["input_json", b"input_json", "metadata", b"metadata", "name", b"name", "owner", b"owner", "secrets", b"secrets", "session_id", b"session_id"]) -> None: ...
 
 global___StartWorkflowRequest = StartWorkflowRequest
 

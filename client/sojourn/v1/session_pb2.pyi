@@ -114,6 +114,7 @@ class Session(google.protobuf.message.Message):
     CHILD_SESSION_IDS_FIELD_NUMBER: builtins.int
     WORKFLOW_FIELD_NUMBER: builtins.int
     BACKGROUND_CALLS_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant, and not given out again after a delete."""
     status: global___SessionStatus.ValueType
@@ -132,6 +133,8 @@ class Session(google.protobuf.message.Message):
     """About how many tokens the model's context holds."""
     workflow: builtins.str
     """The name of the workflow that it is an instance of, if it is."""
+    owner: builtins.str
+    """The end user whose session it is, if any. It never changes, and children and forks inherit it."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The spec pinned when the session was created or last handed to an agent."""
@@ -208,9 +211,10 @@ class Session(google.protobuf.message.Message):
         child_session_ids: collections.abc.Iterable[builtins.str] | None = ...,
         workflow: builtins.str = ...,
         background_calls: collections.abc.Iterable[sojourn.v1.tool_pb2.ToolCall] | None = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "last_result", b"last_result", "parent", b"parent", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "agent", b"agent", "background_calls", b"background_calls", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "agent", b"agent", "background_calls", b"background_calls", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
 
 global___Session = Session
 

@@ -287,6 +287,7 @@ class CallContext(google.protobuf.message.Message):
     CONTEXT_JSON_FIELD_NUMBER: builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
     SECRETS_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """The session."""
     tenant: builtins.str
@@ -299,6 +300,8 @@ class CallContext(google.protobuf.message.Message):
     """The turn's `context_json`."""
     idempotency_key: builtins.str
     """The same on every retry of this call, and never for another."""
+    owner: builtins.str
+    """The end user whose session it is, if any."""
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The session's labels."""
@@ -318,8 +321,9 @@ class CallContext(google.protobuf.message.Message):
         context_json: builtins.str = ...,
         idempotency_key: builtins.str = ...,
         secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "context_json", b"context_json", "idempotency_key", b"idempotency_key", "metadata", b"metadata", "secrets", b"secrets", "session_id", b"session_id", "tenant", b"tenant", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "context_json", b"context_json", "idempotency_key", b"idempotency_key", "metadata", b"metadata", "owner", b"owner", "secrets", b"secrets", "session_id", b"session_id", "tenant", b"tenant", "turn", b"turn"]) -> None: ...
 
 global___CallContext = CallContext
 

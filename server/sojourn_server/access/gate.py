@@ -76,9 +76,11 @@ class Gate:
         match request:
             case pb.Attach() | pb.RunTurnRequest() | pb.CreateSessionRequest():
                 if "configure" not in actor.scopes and (
-                    request.metadata or overrides(request.agent)
+                    request.metadata or request.owner or overrides(request.agent)
                 ):
-                    actor.require("overriding an agent or setting metadata", "configure")
+                    actor.require(
+                        "overriding an agent, or setting metadata or an owner", "configure"
+                    )
             case pb.SubmitRequest():
                 # The machine checks this too, but a refusal here wakes no session.
                 commands.check_scopes(actor, request.command)

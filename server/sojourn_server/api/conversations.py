@@ -37,7 +37,7 @@ class Conversations:
     ) -> pb.CreateSessionResponse:
         session = self._host.session_or_new(actor.tenant, request.session_id)
         try:
-            view = await session.ask(inputs.Create(request.agent, request.metadata))
+            view = await session.ask(inputs.Create(request))
         except Fault as fault:
             deleted = fault.reason == "SESSION_DELETED"
             raise (already_exists(session.ref.id) if deleted else fault) from None
@@ -198,4 +198,7 @@ def _send(request: pb.RunTurnRequest) -> pb.Command:
 
 
 def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:
-    return inputs.Create(request.agent, request.metadata) if may_create(request) else None
+    if not may_create(request):
+        return None
+    agent, metadata, owner = request.agent, request.metadata, request.owner
+    return inputs.Create(pb.CreateSessionRequest(agent=agent, metadata=metadata, owner=owner))

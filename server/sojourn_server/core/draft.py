@@ -223,6 +223,7 @@ class Draft:
             agent=state.agent.name,
             turn=turn,
             metadata=MappingProxyType(state.metadata),
+            owner=state.owner,
             data=self._baseline.data(turn, options.context_json),
             idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32] if call_id else "",
         )

@@ -1,6 +1,7 @@
 """Everything that can happen to a session, as values that the machine takes."""
 
-from collections.abc import Collection, Mapping, Sequence
+import copy
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +25,7 @@ from sojourn_server.errors import Fault, already_exists, shutting_down
 class Create(Request[pb.Session]):
     """Creates the session. A repeat of the same request finds it."""
 
-    agent: pb.AgentSpec
-    metadata: Mapping[str, str]
+    request: pb.CreateSessionRequest
     creates = True
 
     def decide(self, draft: Draft) -> pb.Session:
@@ -37,11 +37,11 @@ class Create(Request[pb.Session]):
     def if_missing(self, draft: Draft) -> None:
         if not draft.state.last_seq:
             commands.check_storage(draft)
-            lifecycle.create(draft, self.agent, self.metadata, self._origin())
+            lifecycle.create(draft, self.request, self._origin())
 
     def _origin(self) -> bytes:
-        request = pb.CreateSessionRequest(agent=self.agent, metadata=self.metadata)
-        request.agent.name = self.agent.name or "default"
+        request = copy.deepcopy(self.request)
+        request.session_id, request.agent.name = "", request.agent.name or "default"
         return digest(request)
 
 
@@ -128,7 +128,8 @@ class OpenWorkflow(Request[pb.Workflow]):
         request, origin = self.request, digest(self.request)
         if self.definition is not None and not draft.state.last_seq:
             commands.check_quota(draft)
-            lifecycle.create(draft, pb.AgentSpec(), request.metadata, origin)
+            wanted = pb.CreateSessionRequest(metadata=request.metadata, owner=request.owner)
+            lifecycle.create(draft, wanted, origin)
             steps.open_workflow(draft, self.definition, request.input_json, self.pins)
             draft.accepted.append((self.actor, pb.Ack(turn=1, seq=1)))
         elif draft.state.origin != origin:

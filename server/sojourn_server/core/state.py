@@ -28,6 +28,7 @@ class State:
     restrictions: pb.Restrictions = field(default_factory=pb.Restrictions)
     """What the client had taken away before the last handoff."""
     metadata: dict[str, str] = field(default_factory=dict)
+    owner: str = ""
     forked_from: pb.Lineage | None = None
     unsound: int = 0
     """An event that could not be folded, until a fault has been recorded for it."""

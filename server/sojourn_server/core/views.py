@@ -36,6 +36,7 @@ class Listing(NamedTuple):
     due_ms: int | None
     is_workflow: bool = False
     parent_id: str | None = None
+    owner: str | None = None
 
 
 def listing_of(state: State) -> Listing:
@@ -48,10 +49,8 @@ def listing_of(state: State) -> Listing:
         or bool(state.server_waits or state.effects)
         or (bool(state.background) and _background_needs_server(state))
     )
-    is_workflow = state.workflow is not None
-    return Listing(
-        status, needs_server, bool(state.loops), state.due_ms, is_workflow, state.parent_id
-    )
+    kinship = state.workflow is not None, state.parent_id, state.owner or None
+    return Listing(status, needs_server, bool(state.loops), state.due_ms, *kinship)
 
 
 def _background_needs_server(state: State) -> bool:
@@ -93,6 +92,7 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
         usage=state.usage,
         loops=[loop_view(loop) for loop in state.loops.values()],
         metadata=state.metadata,
+        owner=state.owner,
         create_time=timestamp(state.created_ms),
         update_time=timestamp(state.updated_ms),
         forked_from=state.forked_from,

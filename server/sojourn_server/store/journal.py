@@ -74,7 +74,7 @@ class Commit:
 _INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
 _SELECT_EVENTS = "SELECT seq, body, checksum FROM events WHERE session = ?"
 _INSERT_LABEL = "INSERT INTO labels VALUES (?, ?, ?, ?)"
-_UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+_UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (key) DO UPDATE SET status = excluded.status, needs_server = excluded.needs_server,
     has_loops = excluded.has_loops, due_ms = excluded.due_ms, changed_ms = excluded.changed_ms"""
 _UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?, ?)
@@ -126,7 +126,7 @@ def derived_writes(commit: Commit) -> list[Write]:
     writes: list[Write] = []
     if listing := commit.listing:
         flags = int(listing.needs_server), int(listing.has_loops)
-        kinship = int(listing.is_workflow), listing.parent_id
+        kinship = int(listing.is_workflow), listing.parent_id, listing.owner
         row = (*ref, listing.status, *flags, listing.due_ms, commit.time_ms, *kinship)
         writes.append((_UPSERT_SESSION, [row]))
     if commit.labels:

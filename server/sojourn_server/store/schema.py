@@ -159,6 +159,9 @@ MIGRATIONS: list[list[str]] = [
             bytes {int64} NOT NULL,
             PRIMARY KEY (tenant, node)
         ) {clustered}""",
+        "ALTER TABLE sessions ADD COLUMN owner TEXT",
+        """CREATE INDEX sessions_by_owner ON sessions (tenant, owner, changed_ms, key)
+            WHERE owner IS NOT NULL""",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
         "INSERT INTO conversion SELECT 0, 0 WHERE EXISTS (SELECT 1 FROM events)",

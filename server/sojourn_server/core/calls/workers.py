@@ -111,6 +111,7 @@ def _as_given(draft: Draft, wait_id: str) -> pb.WorkerCall:
         agent=known.agent,
         turn=known.turn,
         metadata=known.metadata,
+        owner=known.owner,
         context_json=draft.state.options_of(call).context_json,
         idempotency_key=known.idempotency_key,
     )

@@ -44,7 +44,10 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
     if not state.last_seq and order.HasField("overtaken"):
         take_order(draft, parent_id, pb.Order(number=order.number - 1, assignment=order.overtaken))
     elif not state.last_seq and order.HasField("assignment"):
-        draft.emit(pb.SessionCreated(agent=task.agent, metadata=task.metadata, parent=task.parent))
+        created = pb.SessionCreated(
+            agent=task.agent, metadata=task.metadata, parent=task.parent, owner=task.owner
+        )
+        draft.emit(created)
     if (link := state.link) is None or state.parent_id != parent_id:
         raise Fault(Code.FAILED_PRECONDITION, "NOT_A_CHILD", "the child's id is another session's")
     if order.number <= link.order:

@@ -35,6 +35,7 @@ def assignment(
         agent=agent,
         parent=pb.Parent(ancestors=[*above, draft.session_id], unattended=state.is_unattended),
         metadata=state.metadata,
+        owner=state.owner,
         allowance=allowance,
     )
 

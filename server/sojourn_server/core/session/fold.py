@@ -14,7 +14,7 @@ from sojourn_server.core.state import State
 @transition
 def session_created(state: State, event: pb.Event, body: pb.SessionCreated) -> None:
     state.created_ms, state.origin = state.updated_ms, event.command_digest
-    state.agent, state.metadata = body.agent, dict(body.metadata)
+    state.agent, state.metadata, state.owner = body.agent, dict(body.metadata), body.owner
     state.link = Link(body.parent) if body.HasField("parent") else None
 
 

@@ -1,7 +1,5 @@
 """Decisions that no command makes: a session's birth, its copies, its recovery and a shutdown."""
 
-from collections.abc import Mapping
-
 from sojourn import v1 as pb
 from sojourn_server.core import checks, effects, waits
 from sojourn_server.core.calls import background, results, workers
@@ -14,10 +12,12 @@ from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.units import digest
 
 
-def create(draft: Draft, wanted: pb.AgentSpec, metadata: Mapping[str, str], origin: bytes) -> None:
-    checks.check_metadata(metadata)
-    checks.check_times(wanted, "agent.")
-    created = pb.SessionCreated(agent=spec.pin(draft.policy, wanted), metadata=metadata)
+def create(draft: Draft, wanted: pb.CreateSessionRequest, origin: bytes) -> None:
+    checks.check_metadata(wanted.metadata)
+    checks.check_name("owner", wanted.owner, required=False)
+    checks.check_times(wanted.agent, "agent.")
+    pinned = spec.pin(draft.policy, wanted.agent)
+    created = pb.SessionCreated(agent=pinned, metadata=wanted.metadata, owner=wanted.owner)
     _originate(draft, created, origin)
 
 
@@ -51,6 +51,7 @@ def adopt(draft: Draft) -> None:
     """Makes an exported state this server's, or refuses it for holding more than it grants."""
     state, policy = draft.state, draft.policy
     checks.check_metadata(state.metadata)
+    checks.check_name("owner", state.owner, required=False)
     pinned = spec.for_import(policy, state.agent)
     for turn in state.open_turns:
         checks.check_options(f"turn {turn.number}'s options", turn.options, policy, pinned.name)

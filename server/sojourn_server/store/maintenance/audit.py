@@ -17,7 +17,8 @@ from sojourn_server.store.rows import event_row, hash64, pointed_to, sound
 _BLOB_ID = re.compile(rb"[0-9a-f]{64}")
 _EVENTS = """SELECT seq, kind, landmark, command, body, {checksum} FROM events
     WHERE session = $1 ORDER BY seq"""
-_ROW = f"""SELECT {", ".join(Listing._fields)},
+_FORMAT_1_LISTING = Listing._fields[: Listing._fields.index("owner")]
+_ROW = """SELECT {listing},
     EXISTS (SELECT 1 FROM tombstones t WHERE t.tenant = s.tenant AND t.id = s.id)
     FROM sessions s WHERE key = $1"""
 _PIECES = "SELECT data, checksum FROM blob_pieces WHERE blob = $1 ORDER BY number"
@@ -88,7 +89,8 @@ class Audit:
     async def _run(self) -> None:
         """Nothing is compared with a journal that does not fold, and so nothing is mended."""
         key, column = self._ref.key, self._checksums.column
-        if not (rows := await self._view.fetch(_ROW, key)):
+        listed = Listing._fields if self._view.version > 1 else _FORMAT_1_LISTING
+        if not (rows := await self._view.fetch(_ROW.format(listing=", ".join(listed)), key)):
             raise Damaged("a row is missing")
         *listing, buried = rows[0]
         if buried:
@@ -178,7 +180,7 @@ class Audit:
 
     def _check_listing(self, stored: Row) -> None:
         derived = [int(v) if isinstance(v, bool) else v for v in listing_of(self.state)]
-        columns = zip(Listing._fields, stored, derived, strict=True)
+        columns = zip(Listing._fields, stored, derived, strict=False)
         if wrong := [name for name, found, right in columns if found != right]:
             problem = f"its row has the wrong {', '.join(wrong)}"
             self.flag(problem, (_SET_LISTING, [(*derived, self._ref.key)]))

@@ -22,7 +22,9 @@ _KEY = "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk"
 _INDEXES = "SELECT name FROM pragma_index_list(?) WHERE NOT partial"
 _NAMES = "SELECT key, tenant, id FROM sessions ORDER BY tenant, id"
 # The check of the session then derives the rest of the row from its journal.
-_BARE_SESSION = "INSERT OR IGNORE INTO sessions VALUES (?, ?, ?, 0, 0, 0, NULL, ?, 0, NULL)"
+_BARE_SESSION = """INSERT OR IGNORE INTO sessions
+    (key, tenant, id, changed_ms, status, needs_server, has_loops, is_workflow)
+    VALUES (?, ?, ?, ?, 0, 0, 0, 0)"""
 _PLACES = "SELECT session, seq FROM events ORDER BY session, seq"
 # It has no checksum, so a journal that has lost its end cannot pass for a shorter one.
 _LOST_EVENT = "INSERT OR IGNORE INTO events (session, seq, kind, body) VALUES (?, ?, 0, x'')"
