@@ -13,8 +13,10 @@ import time
 from pathlib import Path
 
 from sojourn_server.core import faults, machine
+from sojourn_server.core.context.messages import text_of
 from sojourn_server.core.effects import EFFECTS, EffectKind
 from sojourn_server.core.turn import replies
+from sojourn_server.effects import model
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 SHARED = Path(os.environ["POISON_FOLDER"])
@@ -90,6 +92,13 @@ def _settle(draft, began, reply):
     _reply.settle(draft, began, reply)
 
 
+async def _whole_prompt(code, call, history):
+    prompt, entries = await _real_whole_prompt(code, call, history)
+    for entry in entries.values():
+        die_of(text_of(entry.message), "prompt")
+    return prompt, entries
+
+
 def _advance(draft):
     if (SHARED / "armed").exists() and draft.state.active:
         die_of(draft.state.metadata.get("poison"), "deciding")
@@ -105,3 +114,4 @@ def _salvage(state, event):
 _reply, _real_advance, _real_salvage = EFFECTS["reply_started"], machine._advance, faults.salvage
 EFFECTS["reply_started"] = EffectKind(replies._plan, _settle, _reply.fail)
 machine._advance, faults.salvage = _advance, _salvage
+_real_whole_prompt, model.whole_prompt = model.whole_prompt, _whole_prompt

@@ -61,6 +61,14 @@ async def test_other_work_that_crashes_the_server_fails_its_turn(farm, poison, c
     assert_took(farm, crashes)
 
 
+async def test_a_message_that_crashes_its_prompt_is_withdrawn(tmp_path):
+    async with Farm(tmp_path) as farm:
+        await farm.begin("bad", "prompt: segfault")
+        assert (await farm.result("bad")).failure.reason == "CRASH_LOOP"
+        assert (await farm.client.run("Hello", "bad")).turn.result.text == "Hello"
+        assert farm.crashes == 1
+
+
 async def test_several_poisons_are_each_found(farm):
     await farm.begin("background", "aside segfault")
     await farm.begin("tool", "sync exit")

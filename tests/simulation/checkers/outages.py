@@ -5,6 +5,7 @@ from collections import Counter
 from sojourn import v1 as pb
 from sojourn_server.core.context.messages import message_of, text_of
 from sojourn_server.core.inputs import Settle
+from sojourn_server.core.subjects import is_model_call
 from sojourn_server.core.turn.failures import Refused
 from sojourn_server.core.units import millis, tokens
 from sojourn_server.errors import Outage
@@ -193,16 +194,23 @@ class Withdrawals:
     def __init__(self, session):
         self._disk = session.disk
         self._refusals = []  # in the latest round
+        self._crashed = False  # whether the latest round ended a model call that crashed the server
         self._extents = {}  # by position
         self._sent = []  # the positions in the last request
 
     def decided(self, before, inputs, facts, decided):
         outcomes = (item.outcome for item in inputs if isinstance(item, Settle))
         self._refusals = [outcome for outcome in outcomes if isinstance(outcome, Refused)]
+        self._crashed = any(map(is_model_call, facts.culprits))
 
     def written(self, event):
         if event.HasField("content_withdrawn"):
             body = event.content_withdrawn
+            if self._crashed:
+                replies = [e.seq for e in self._disk.events if e.HasField("assistant_message")]
+                answered = max((seq for seq in replies if seq < event.seq), default=0)
+                assert answered not in body.seqs, "a crash withdraws what the model has accepted"
+                return
             assert self._refusals, "content is withdrawn that no provider refused"
             named = [
                 ([*each.seqs, *([event.seq - 1] if each.reply else [])], each.extent)

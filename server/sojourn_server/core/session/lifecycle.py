@@ -9,7 +9,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.session import room, spec
-from sojourn_server.core.subjects import is_message, subject_of
+from sojourn_server.core.subjects import is_message, is_model_call, subject_of
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.units import digest
 
@@ -91,6 +91,8 @@ def recover(draft: Draft) -> None:
         draft.emit(pb.TurnRecovered(fatal_call_ids=calls))
         # A turn can do without one call, but must not find ever new ways to crash the server.
         if len(own) > len(calls) or (calls and second_time):
+            for began in own:
+                _remove_cause(draft, began)
             turns.fail_turn(draft, limits.CRASH_LOOP)
     # The tools that asked these questions are no longer there to be told.
     for wait_id in list(state.asking.values()):
@@ -101,6 +103,26 @@ def recover(draft: Draft) -> None:
             after_crash(draft, began)
     for began in guilty:
         effects.settle(draft, began.seq, effects.Failed(limits.CRASH_LOOP))
+
+
+def _remove_cause(draft: Draft, began: pb.Event) -> None:
+    """Takes out what a fatal effect was given and the next turn would be given again."""
+    state, context = draft.state, draft.state.context
+    if began.HasField("compaction_started"):
+        draft.emit(pb.CompactionFailed(failure=limits.CRASH_LOOP))
+    if is_model_call(subject_of(began)):
+        erased = set(context.erased)
+        if seqs := [seq for seq in context.seqs[context.proven :] if seq not in erased]:
+            draft.emit(pb.ContentWithdrawn(seqs=seqs, extent=pb.WITHDRAWAL_WHOLE))
+    elif (seq := began.guard_started.subject_seq) not in (0, state.turn.seq):
+        # The turn's own message goes with the turn, but a steer would stay for the next.
+        blocked = pb.GuardDecided(
+            stage=pb.GUARD_STAGE_INPUT,
+            subject_seq=seq,
+            verdict=pb.VERDICT_BLOCK,
+            reason="its guards crashed the server",
+        )
+        draft.emit(blocked)
 
 
 def suspend(draft: Draft) -> None:
