@@ -4,7 +4,7 @@ The file outlives the process, however that ends, and a write to it costs no sys
 piece of work is a stint, and has a slot there. `wreck.py` reads what a dead process has left.
 
     header   the loop's thread, the slot whose code the loop is running, and the run's number
-    slot     the session's key, the thread that works for it, two flags, and the subject
+    slot     the session's key, the thread that works for it, three flags, and the subject
     tail     faulthandler's dump, where a fatal signal has ended the process
 """
 
@@ -13,6 +13,7 @@ import contextlib
 import faulthandler
 import mmap
 import os
+import resource
 import struct
 import sys
 import threading
@@ -24,15 +25,18 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 HEADER = struct.Struct("=QQQ")
-SLOT = struct.Struct("=QQ???45s")
-"""The key, the thread, whether it is users' code, watched and stirring, and the subject."""
+SLOT = struct.Struct("=QQ??B45s")
+"""The key, the thread, whether it is users' code and watched, how it stirs, and the subject."""
+WAITING, STIRRING, STEADY = range(3)
+"""A steady thread has run for long, and the process has not swollen meanwhile."""
 SIZE = SLOT.size * 8192
 _WORDS = SLOT.size // 8
-_ON_LOOP, _STIRRING = 1, 18
+_ON_LOOP, _STIR = 1, 18
 # Work that finds every slot taken shares this one, which is never read.
 OVERFLOW = 1
 _LOOK_EVERY = 0.02
 _BUSY_SECONDS = 0.002
+_LOOKS_UNTIL_STEADY = 25
 
 _T = TypeVar("_T")
 _current: ContextVar["Stint | None"] = ContextVar("stint", default=None)
@@ -75,7 +79,7 @@ class Stint:
         self.recorder, self._watched = recorder, watched
         self.slot = slot = recorder.free.pop() if recorder.free else OVERFLOW
         SLOT.pack_into(
-            recorder.bytes, slot * SLOT.size, key, 0, users, watched, False, subject.encode()
+            recorder.bytes, slot * SLOT.size, key, 0, users, watched, WAITING, subject.encode()
         )
 
     def _close(self) -> None:
@@ -125,8 +129,8 @@ class Stint:
     def _note_thread(self, thread: int) -> None:
         self.recorder.words[self.slot * _WORDS + 1] = thread
 
-    def note_stirring(self, stirring: bool) -> None:
-        self.recorder.bytes[self.slot * SLOT.size + _STIRRING] = stirring
+    def note_stir(self, stir: int) -> None:
+        self.recorder.bytes[self.slot * SLOT.size + _STIR] = stir
 
 
 class _Watch:
@@ -144,6 +148,7 @@ class _Watch:
         self._clock = clock_of(threading.get_ident()) if clock_of else None
         self._used = time.thread_time()
         self._busy = False
+        self._stir, self._stirring_looks, self._first_peak = STIRRING, 0, _peak_memory()
         self._loop.call_soon_threadsafe(self._sample)
         self._profiler = sys.getprofile()
         sys.setprofile(self._stirred)
@@ -151,26 +156,33 @@ class _Watch:
     def close(self) -> None:
         sys.setprofile(self._profiler)
         self._open = False
-        self._stint.note_stirring(False)
+        self._stint.note_stir(WAITING)
 
     def _stirred(self, *_: object) -> None:
         if not self._asked:
             self._asked = True
             with contextlib.suppress(RuntimeError):  # The thread has outlived the loop.
                 self._loop.call_soon_threadsafe(self._settle)
-        self._stint.note_stirring(True)
+        self._stint.note_stir(self._stir)
 
     def _settle(self) -> None:
         self._asked = False
         if self._open:
-            self._stint.note_stirring(self._busy)
+            self._stint.note_stir(self._stir if self._busy else WAITING)
 
     def _sample(self) -> None:
         if self._open and self._clock is not None:
             used = time.clock_gettime(self._clock)
             self._busy, self._used = used - self._used > _BUSY_SECONDS, used
-            self._stint.note_stirring(self._busy or self._asked)
+            self._stirring_looks += (stirring := self._busy or self._asked)
+            if self._stirring_looks > _LOOKS_UNTIL_STEADY:
+                self._stir = STEADY if _peak_memory() < 2 * self._first_peak else STIRRING
+            self._stint.note_stir(self._stir if stirring else WAITING)
             self._loop.call_later(_LOOK_EVERY, self._sample)
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def recorded(call: Callable[[], _T]) -> Callable[[], _T]:

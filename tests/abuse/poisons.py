@@ -5,6 +5,7 @@ A server that loads this module also has the same faults planted in its own code
 
 import asyncio
 import ctypes
+import math
 import os
 import resource
 import signal
@@ -35,6 +36,11 @@ def die(how):
             ends = time.thread_time() + 0.1
             while time.thread_time() < ends:
                 pass
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "bloated":
+            kept, ends = [], time.thread_time() + 1.2
+            while time.thread_time() < ends:
+                kept.append(b"x" * 2**20 if len(kept) < 250 else sum(range(100_000)))
             os.kill(os.getpid(), signal.SIGKILL)
         case "stray":
             thread = threading.Thread(target=die, args=["segfault"])
@@ -68,6 +74,18 @@ def slow(name: str) -> str:
     # Opening a named pipe waits for its other end.
     if not (SHARED / "released").exists():
         os.close(os.open(SHARED / "pipe", os.O_RDONLY))
+    return "done"
+
+
+def busy(name: str) -> str:
+    """An innocent tool, which computes until the test lets it end."""
+    noted = time.thread_time() + 1.2
+    while not (SHARED / "released").exists():
+        sum(range(100_000))
+        if time.thread_time() > noted:
+            noted = math.inf
+            with (SHARED / "ledger").open("a") as ledger:
+                ledger.write(f"{name}\n")
     return "done"
 
 

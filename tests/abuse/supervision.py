@@ -14,7 +14,7 @@ from sojourn_server.testing import Call, Gate, Reply, ScriptedModel
 from tests.harness import Client, lasting_port, model_config, send
 
 CONFIG = """
-    tools = ["sync", "async", "threaded", "once", "aside", "pay", "look"]
+    tools = ["sync", "async", "threaded", "once", "aside", "pay", "look", "busy"]
     input_guards = ["tests.abuse.poisons:guard"]
     context = ["tests.abuse.poisons:context"]
     [tools]
@@ -25,6 +25,7 @@ CONFIG = """
     aside = { python = "tests.abuse.poisons:sync_tool", on_crash = "retry", background = true }
     pay = { python = "tests.abuse.poisons:slow" }
     look = { python = "tests.abuse.poisons:slow", on_crash = "retry" }
+    busy = { python = "tests.abuse.poisons:busy", on_crash = "retry" }
     [planners.fatal]
     python = "tests.abuse.poisons:planner"
     [checks.fatal]
@@ -51,7 +52,7 @@ class Farm:
         if request.results:
             return request.results[0].text
         if first in request.tools:
-            return Call(first, {"name" if first in ("pay", "look") else "how": rest})
+            return Call(first, {"name" if first in ("pay", "look", "busy") else "how": rest})
         return Reply(["Slow ", self.gate, "reply."]) if "slow" in request.text else request.text
 
     async def __aenter__(self):

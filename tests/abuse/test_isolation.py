@@ -26,10 +26,11 @@ def assert_took(farm, crashes):
     ("tool", "how", "crashes"),
     [
         ("sync", "segfault", 1),
-        ("sync", "exit", 2),
-        ("sync", "killed", 2),
+        ("sync", "exit", 3),
+        ("sync", "killed", 3),
+        ("sync", "bloated", 3),
         ("async", "abort", 1),
-        ("async", "exit", 2),
+        ("async", "exit", 3),
         ("threaded", "segfault", 1),
         ("once", "segfault", 1),
     ],
@@ -46,7 +47,7 @@ async def test_a_crash_in_a_thread_of_the_tools_own_is_found_by_taking_turns(tmp
     async with Farm(tmp_path) as farm:
         await farm.begin("bad", "sync stray")
         assert "the tool crashed the server" in (await farm.result("bad")).text
-        assert farm.crashes == 2
+        assert farm.crashes == 3
 
 
 @pytest.mark.parametrize(
@@ -117,6 +118,24 @@ async def test_unrelated_kills_are_held_against_nobody(farm):
         await farm.ran("look", kills + 1)
         await farm.happened("reply", "reply_started", kills + 1)
     await farm.assert_bystanders_finish()
+
+
+async def test_a_tool_that_only_computes_outlasts_unrelated_kills(tmp_path):
+    async with Farm(tmp_path) as farm:
+        await farm.begin("busy", "busy busy")
+        for kills in range(1, 5):
+            await farm.ran("busy", kills)
+            farm.kill()
+        (farm.folder / "released").touch()
+        assert (await farm.result("busy")).text == "done"
+
+
+def test_a_tool_that_is_computing_at_every_crash_is_blamed_in_the_end():
+    records, convictions = [], []
+    for run in range(1, 7):
+        records = judge([Sighting(1, "tool call_5_0", running=True, steady=True)], records, run)
+        convictions.append(records[0].convictions)
+    assert convictions == [0, 0, 0, 0, 0, 1]
 
 
 def test_work_that_ran_among_others_takes_turns_until_one_runs_alone():

@@ -1,5 +1,7 @@
 """A poisoned session does not go from node to node, whether or not they share a machine."""
 
+import asyncio
+
 import pytest
 
 from tests.abuse.supervision import Farm
@@ -21,8 +23,10 @@ async def test_with_no_recording_the_store_shows_what_was_running(store, tmp_pat
         await farm.begin("reply", "slow")
         await farm.happened("reply", "reply_started")
         await farm.begin("bad", "sync segfault")
-        assert "the tool crashed the server" in (await farm.result("bad")).text
+        # From the third crash on the two take turns, so the reply must be able to end.
+        await farm.until(lambda: asyncio.sleep(0), lambda _: farm.crashes >= 3)
         farm.gate.open()
+        assert "the tool crashed the server" in (await farm.result("bad")).text
         assert (await farm.result("reply")).text == "Slow reply."
 
 

@@ -35,10 +35,6 @@ def _short(name: str) -> str:
     return f"{zlib.crc32(name.encode()):08x}"
 
 
-def is_tool(subject: str) -> bool:
-    return subject.startswith("tool ")
-
-
 def is_model_call(subject: str) -> bool:
     return subject.startswith(tuple(_MODEL_CALLS.values()))
 

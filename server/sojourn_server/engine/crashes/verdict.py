@@ -13,12 +13,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from sojourn_server.core.subjects import DECIDING, LOADING, is_model_call, is_tool
+from sojourn_server.core.subjects import DECIDING, LOADING, is_model_call
 from sojourn_server.store.suspects import Suspect
 
-# A tool that is blamed in error costs one call, whose outcome was unknown anyway.
-_STRIKES_FOR_A_TOOL = 2
 _STRIKES = 3
+# Any kill finds code running that computes all the time, so that says little against it.
+_STRIKES_IF_STEADY = 6
 _GROUPS = 8
 _LONGEST_HOLD = 3600
 # Users' code can seem to wait while a thread of its own does the harm.
@@ -33,6 +33,8 @@ class Sighting:
     subject: str
     users: bool = False
     running: bool = False
+    steady: bool = False
+    """Whether it had been computing for long, with no sign of running out of memory."""
     presumed: bool = False
     """Whether it counts as running only because there is no better evidence."""
     unwatched: bool = False
@@ -65,7 +67,7 @@ def _stands_out(seen: Sighting, record: Suspect) -> bool:
 def _after(seen: Sighting, record: Suspect, crowd: int) -> Suspect:
     if _stands_out(seen, record):
         strikes = record.strikes + 1
-        enough = _STRIKES_FOR_A_TOOL if is_tool(seen.subject) else _STRIKES
+        enough = _STRIKES_IF_STEADY if seen.steady else _STRIKES
         if seen.signalled or (crowd == 1 and strikes >= enough):
             return replace(record, strikes=strikes, convictions=record.convictions + 1)
         if crowd == 1:
@@ -88,8 +90,6 @@ def presumed(marked: Sequence[Suspect]) -> list[Sighting]:
     Model calls are many and long, and seldom the cause, so they are suspected last.
     """
     likely = [each for each in marked if not is_model_call(each.subject)]
-    if not likely or any(
-        each.strikes >= _STRIKES_FOR_A_TOOL and each.width == 0 for each in likely
-    ):
+    if not likely or any(each.strikes >= _STRIKES - 1 and each.width == 0 for each in likely):
         likely = list(marked)
     return [Sighting(each.session, each.subject, presumed=True) for each in likely]

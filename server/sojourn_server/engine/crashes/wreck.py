@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sojourn_server.config import Config
 from sojourn_server.engine.crashes.verdict import Sighting
-from sojourn_server.recorder import HEADER, OVERFLOW, SIZE, SLOT
+from sojourn_server.recorder import HEADER, OVERFLOW, SIZE, SLOT, STEADY, WAITING
 
 _FATAL_THREAD = re.compile(r"^Current thread 0x(\w+).*\n(?:  .*\n)*", re.MULTILINE)
 log = logging.getLogger(__name__)
@@ -89,14 +89,15 @@ def _read(data: bytes) -> Wreck:
     fatal_thread = int(fatal[1], 16) if fatal else None
     wreck = Wreck(run, dump=dump.partition("\n")[0] + (f"\n{fatal[0].rstrip()}" if fatal else ""))
     for slot, fields in enumerate(SLOT.iter_unpack(data[:SIZE])):
-        key, thread, users, watched, stirring, subject = fields
+        key, thread, users, watched, stir, subject = fields
         if key and slot > OVERFLOW:
             threads = {thread, loop_thread if slot == on_loop else 0}
             sighting = Sighting(
                 key,
                 subject.rstrip(b"\0").decode(errors="replace"),
                 users=users or bool(thread),
-                running=stirring or slot == on_loop,
+                running=stir != WAITING or slot == on_loop,
+                steady=stir == STEADY,
                 unwatched=bool(thread) and not watched,
                 signalled=fatal_thread in threads,
             )
