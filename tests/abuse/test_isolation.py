@@ -1,9 +1,15 @@
 """Work that crashes the server is found and fails, and the work beside it finishes."""
 
+import asyncio
+import functools
+
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.core.subjects import DECIDING, LOADING
+from sojourn_server.engine.crashes.probation import Probation
 from sojourn_server.engine.crashes.verdict import Sighting, judge
+from sojourn_server.store import SessionRef
 from tests.abuse.supervision import Farm
 from tests.harness import command, reason, refusal
 
@@ -136,6 +142,19 @@ def test_a_tool_that_is_computing_at_every_crash_is_blamed_in_the_end():
         records = judge([Sighting(1, "tool call_5_0", running=True, steady=True)], records, run)
         convictions.append(records[0].convictions)
     assert convictions == [0, 0, 0, 0, 0, 1]
+
+
+async def test_a_session_wakes_while_suspects_that_may_need_it_take_turns():
+    """A parent's message holds its place until the child has loaded and decided."""
+    cut = [(1, "message 7"), (2, LOADING), (2, DECIDING)]
+    records = judge([Sighting(*each, presumed=True) for each in cut], [], run=1)
+    stand = functools.cache(lambda width, *_: asyncio.Semaphore(width))
+    parent = Probation(SessionRef(1, "t", "parent"), None, records[:1], 0, stand)
+    child = Probation(SessionRef(2, "t", "child"), None, records[1:], 0, stand)
+    async with asyncio.timeout(5), parent.trial("message 7"):
+        for subject in (LOADING, DECIDING):
+            async with child.trial(subject):
+                assert child.watches(subject)
 
 
 def test_work_that_ran_among_others_takes_turns_until_one_runs_alone():

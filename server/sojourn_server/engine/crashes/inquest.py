@@ -33,7 +33,7 @@ class Inquest:
         self._suspects = store.suspects
         self._run = secrets.randbits(62) + 1
         self._hearing = asyncio.Lock()
-        self._stands: dict[int, asyncio.Semaphore] = {}
+        self._stands: dict[tuple[int, bool], asyncio.Semaphore] = {}
         # With a store of its own, the server knows every suspect, and need not ask for each one.
         self._known: set[int] = set()
         self._announces = store.leases.shared
@@ -94,8 +94,9 @@ class Inquest:
         run = self._run if announces else 0
         return Probation(ref, self._suspects, records, run, self._stand)
 
-    def _stand(self, width: int) -> asyncio.Semaphore:
-        return self._stands.setdefault(width, asyncio.Semaphore(width))
+    def _stand(self, width: int, waking: bool) -> asyncio.Semaphore:
+        """Waking has its own, since an effect may hold a place until another session has woken."""
+        return self._stands.setdefault((width, waking), asyncio.Semaphore(width))
 
     def _note_quarantine(self, record: Suspect) -> None:
         """Nothing can be done for a session that cannot be loaded, or cannot even give up."""

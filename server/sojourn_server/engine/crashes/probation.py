@@ -23,7 +23,7 @@ class Probation:
         suspects: Suspects,
         records: Iterable[Suspect],
         run: int,
-        stand: Callable[[int], asyncio.Semaphore],
+        stand: Callable[[int, bool], asyncio.Semaphore],
     ) -> None:
         """With a `run`, work is announced in the store, since the recording may be out of reach."""
         self._ref = ref
@@ -55,9 +55,10 @@ class Probation:
     @contextlib.asynccontextmanager
     async def trial(self, subject: str) -> AsyncIterator[None]:
         """Lets the work run once its group has room, and the store knows that it runs."""
+        waking = subject in (LOADING, DECIDING)
         with contextlib.ExitStack() as place:
             if (record := self._records.get(subject)) and record.width:
-                await (stand := self._stand(record.width)).acquire()
+                await (stand := self._stand(record.width, waking)).acquire()
                 place.callback(stand.release)
                 if record.hold_seconds:
                     timer = asyncio.get_running_loop().call_later(record.hold_seconds, place.close)
@@ -67,7 +68,7 @@ class Probation:
             try:
                 yield
             finally:
-                if subject in (LOADING, DECIDING):
+                if waking:
                     self._withdraw([subject])
 
     async def _announce(self, subject: str) -> None:
