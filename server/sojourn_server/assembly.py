@@ -80,7 +80,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     )
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)
-    upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers)
+    upkeep = Upkeep(config, store, waker, scheduler, host.eraser, changed_providers, host.at_work)
 
     api = service.handlers(
         reads := Reads(host, store, budget),

@@ -93,6 +93,10 @@ class Host:
     def in_memory(self, ref: SessionRef) -> LiveSession | None:
         return self._sessions.get(ref.name)
 
+    def at_work(self) -> list[SessionRef]:
+        """These may yet commit what they have decided on older facts."""
+        return [each.ref for each in self._sessions.values() if each.busy or each.holders]
+
     async def deliver(self, request: pb.DeliverRequest) -> pb.Ack:
         return (await self.exchange(request)).ack
 

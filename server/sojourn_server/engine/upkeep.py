@@ -1,6 +1,7 @@
 """Takes up whatever a crash, another node or a provider has left undone."""
 
 import asyncio
+from collections.abc import Callable, Iterable
 
 from sojourn_server import background
 from sojourn_server.config import Config
@@ -23,6 +24,7 @@ class Upkeep:
         scheduler: Scheduler,
         eraser: Eraser,
         changed_providers: asyncio.Queue[str],
+        at_work: Callable[[], list[SessionRef]],
     ) -> None:
         self._config = config
         self._store = store
@@ -30,6 +32,7 @@ class Upkeep:
         self._scheduler = scheduler
         self._eraser = eraser
         self._changed_providers = changed_providers
+        self._at_work = at_work
         self._node_left = asyncio.Event()
 
     async def jobs(self) -> list[background.Job]:
@@ -71,19 +74,20 @@ class Upkeep:
 
     async def _announce_providers(self) -> None:
         async def announce() -> None:
-            # A wait that is being committed must be found.
+            # A wait that is still being decided or committed must be found.
+            deciding = self._at_work()
             await self._store.flush()
-            await self._wake_needy(self._waker.briefly(ProvidersChanged(names)))
+            await self._wake_needy(self._waker.briefly(ProvidersChanged(names)), deciding)
 
         changes = self._changed_providers
         while names := {await changes.get()}:
             names.update(changes.get_nowait() for _ in range(changes.qsize()))
             await background.supervise(announce)
 
-    async def _wake_needy(self, visit: Visit) -> None:
+    async def _wake_needy(self, visit: Visit, also: Iterable[SessionRef] = ()) -> None:
         """Wakes every session that has work or waits for a provider. Raises if one must wait."""
         # All are read first, so that one tenant's backlog does not stand before the others'.
-        after, refs = 0, list[SessionRef]()
+        after, refs = 0, list(also)
         while page := await self._store.directory.needing_server(after, PAGE):
             refs += page
             after = page[-1].key
