@@ -1143,9 +1143,9 @@ global___WorkSuspended = WorkSuspended
 
 @typing.final
 class ContentWithdrawn(google.protobuf.message.Message):
-    """Content that a provider refuses was taken out of the model's context, so that the next message
-    works. A user's message is left out, a tool's result is cut to its start, and a reply is
-    replaced by a note.
+    """Content that a provider refuses, or whose model call crashed the server, was taken out of the
+    model's context, so that the next message works. A user's message is left out, a tool's result
+    is cut to its start, and a reply is replaced by a note.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
