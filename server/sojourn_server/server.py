@@ -19,7 +19,7 @@ from sojourn_server.config import Config, Source, load, provider_of
 from sojourn_server.errors import StartupError
 from sojourn_server.providers import Bindings
 from sojourn_server.recorder import RecordedExecutor
-from sojourn_server.store import StoreError
+from sojourn_server.store import Damaged, StoreError
 
 CLOSING_SECONDS = 15
 """How long a signalled server may take beyond `shutdown_grace`, before its process just ends."""
@@ -56,7 +56,7 @@ class Server:
                 for address in filter(None, (self.address, self.metrics_address)):
                     stack.enter_context(forks.unshared_port(int(address.rpartition(":")[2])))
                 self._running = stack.pop_all()
-        except StoreError as error:
+        except (StoreError, Damaged) as error:
             raise StartupError(f"cannot start: {error}") from None
 
     async def stop(self) -> None:

@@ -49,6 +49,13 @@ async def test_a_tool_that_crashes_the_server_is_named_and_not_retried(farm, too
     assert_took(farm, crashes)
 
 
+async def test_a_tool_that_ends_the_process_once_is_named_in_the_log(tmp_path):
+    async with Farm(tmp_path) as farm:
+        await farm.begin("bad", "once exit")
+        await farm.result("bad")
+        assert "session 'bad' of the tenant 'default' was in its tool " in farm.log
+
+
 async def test_a_crash_in_a_thread_of_the_tools_own_is_found_by_taking_turns(tmp_path):
     async with Farm(tmp_path) as farm:
         await farm.begin("bad", "sync stray")

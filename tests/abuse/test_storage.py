@@ -72,7 +72,7 @@ def watch_sizes(store, monkeypatch):
 
 
 async def test_over_its_quota_a_tenant_adds_nothing_and_ends_what_it_likes(model, tmp_path):
-    async with running(model, tmp_path / "sojourn.db", **QUOTA) as client:
+    async with running(model, tmp_path / "sojourn.db") as client:
         for session_id in ("approved", "cancelled"):
             await client.run("pay", session_id)
         export = await joined(client.ExportSession(session_id="approved"))
@@ -101,11 +101,19 @@ async def test_over_its_quota_a_tenant_adds_nothing_and_ends_what_it_likes(model
         assert (await client.run("hello", "new")).turn.result.text
 
 
+async def test_a_message_that_does_not_fit_in_the_quota_is_refused(model, tmp_path):
+    async with running(model, tmp_path / "sojourn.db", **QUOTA) as client:
+        await with_file(client, "first", DATA[:600_000])
+        error = await refusal(with_file(client, "second", DATA[1:600_000]))
+        assert (error.code().name, reason(error)) == REFUSED
+        assert (await client.run("hello", "second")).turn.result.text
+
+
 async def test_a_loop_waits_at_the_quota_and_goes_on_once_there_is_room(model, tmp_path):
     async with running(model, tmp_path / "sojourn.db", **QUOTA) as client:
         await client.CreateSession(session_id="s")
+        await with_file(client, "large", DATA[:995_000])
         await client.submit(start_loop(every={"nanos": 100_000_000}))
-        await with_file(client, "large", DATA)
         parked = await client.until(lambda s: s.waits)
         assert parked.waits[0].outage.failure.reason == "STORAGE_QUOTA"
         await client.DeleteSession(session_id="large")

@@ -137,7 +137,7 @@ async def test_the_storage_quota_holds_across_nodes_and_outlives_them(model, url
     quota = {"tenant_defaults": {"max_stored_bytes": 100_000}}
     async with running(model, url, **quota) as one, running(model, url, **quota) as other:
         await one.CreateSession(session_id="small")
-        await one.run("word " * 30_000, "large")
+        await one.run("word " * 19_950, "large")
         assert reason(await refusal(other.run("hello", "new"))) == "STORAGE_QUOTA"
     async with running(model, url, **quota) as later:
         assert postgres.sql(url, "SELECT node FROM stored_bytes") == [(0,)]

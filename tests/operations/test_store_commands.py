@@ -89,6 +89,18 @@ def test_a_backup_is_of_one_moment_however_the_store_changes_meanwhile(store, tm
     assert rows(tmp_path / "copy.db", "events", "tombstones") == before
 
 
+def test_size_shows_what_each_tenant_has_stored(cli, store):
+    out, _ = cli("store", "size")
+    stored, tenant = out.split()
+    assert tenant == "default"
+    assert 0 < int(stored.replace(",", "")) < 2 * store.stat().st_size
+
+
+def test_a_damaged_session_can_be_deleted_from_the_terminal(cli, store):
+    sql(store, "DELETE FROM snapshots; UPDATE events SET checksum = 0 WHERE seq = 2")
+    assert cli("sessions", "delete", "s")[0] == "Deleted s.\n"
+
+
 def test_a_backup_that_is_interrupted_leaves_nothing(store, tmp_path):
     def interrupt(_):
         raise KeyboardInterrupt

@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.errors import StartupError
 from sojourn_server.testing import ScriptedModel
 from tests.compatibility.reading import joined
 from tests.harness import reason, refusal, until
@@ -164,3 +165,48 @@ async def test_a_journal_that_has_lost_its_end_does_not_pass_for_a_shorter_one(m
     async with running(model, store) as client:
         assert reason(await refusal(client.session(max(NAMES)))) == "JOURNAL_DAMAGED"
         assert not await works(client, max(NAMES))
+
+
+def sound_events(path):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        return db.execute("SELECT count(checksum) FROM events").fetchone()[0]
+
+
+def root(path, tree):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        ((page,),) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [tree])
+    return (page - 1) * PAGE
+
+
+@pytest.mark.parametrize("trees", [["events"], ["events", "snapshots", "sessions"]])
+async def test_a_rebuild_saves_the_rows_under_a_zeroed_root(model, store, trees):
+    for tree in trees:
+        zero_page(store, root(store, tree))
+    await flaws(store, rebuild=True)
+    assert await flaws(store) == []
+    async with running(model, store) as client:
+        assert {s.id for s in (await client.ListSessions(page_size=1000)).sessions} == NAMES
+        assert await works(client, HIT)
+
+
+async def test_a_rebuild_says_what_is_lost(store):
+    before = sound_events(store)
+    zero_page(store, first_leaf(store, "events"))
+    zero_page(store, root(store, "tombstones"))
+    said = {flaw.place: flaw.problem for flaw in await flaws(store, rebuild=True)}
+    assert said["events"].startswith(f"{before - sound_events(store)} of its rows are lost")
+    assert said["tombstones"].startswith("rows of it may be lost")
+
+
+async def test_damage_to_another_table_is_blamed_on_no_session(store):
+    zero_page(store, root(store, "tombstones"))
+    assert await named(store) == set()
+    assert "Run verify --rebuild" in (await flaws(store))[0].problem
+
+
+@pytest.mark.parametrize("tree", ["sessions", "stored_bytes"])
+async def test_a_store_too_damaged_to_start_on_names_the_remedy(model, store, tree):
+    zero_page(store, root(store, tree))
+    with pytest.raises(StartupError, match="sojourn store verify"):
+        async with running(model, store):
+            pass

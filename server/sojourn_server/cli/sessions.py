@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import IO, Any
 
 import click
+import grpc
 
 import sojourn
-from sojourn import enum_word
+from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import options, output
 from sojourn_server.cli.narrator import Narrator, PlainScreen
@@ -252,7 +253,12 @@ async def delete(target: Target, session_ids: tuple[str, ...], as_json: bool) ->
     doomed = list(dict.fromkeys(session_ids))
     async with target.connect("read") as client:
         for session_id in doomed:
-            await client.get_session(session_id)
+            try:
+                await client.get_session(session_id)
+            except SojournError as error:
+                # A damaged session exists, and deleting is all that can be done with it.
+                if error.code != grpc.StatusCode.DATA_LOSS:
+                    raise
         for session_id in doomed:
             await client.delete_session(session_id)
     if as_json:

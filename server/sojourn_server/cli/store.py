@@ -13,10 +13,13 @@ from sojourn_server.cli.options import config_options
 from sojourn_server.config import Config, load
 from sojourn_server.errors import StartupError
 from sojourn_server.store import Damaged, StoreError
+from sojourn_server.store.database import Row
 from sojourn_server.store.maintenance import backup as backups
 from sojourn_server.store.maintenance import verify as verification
 from sojourn_server.store.maintenance.audit import Flaw
 from sojourn_server.store.maintenance.progress import Advance
+from sojourn_server.store.maintenance.view import open_view
+from sojourn_server.store.meter import BY_TENANT
 
 _REDRAWS = 200
 _CLEAR_LINE = "\r\x1b[K"
@@ -24,7 +27,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 @click.group()
 def store() -> None:
-    """Back up, verify and copy the store."""
+    """Back up, verify, size and copy the store."""
 
 
 @store.command()
@@ -54,6 +57,22 @@ def verify(rebuild: bool, config: str | None, store: str | None) -> None:
         + (f" Mended: {tally.mended:,}." if rebuild else "")
     )
     sys.exit(1 if tally.flaws > tally.mended else 0)
+
+
+@store.command()
+@config_options
+def size(config: str | None, store: str | None) -> None:
+    """Show the bytes that count toward each tenant's max_stored_bytes. A server may be running."""
+
+    async def read(loaded: Config) -> list[Row]:
+        async with open_view(loaded) as view:
+            if view.version < 2:
+                raise StartupError("this store has no counts yet: start a server on it once")
+            return await view.fetch(BY_TENANT)
+
+    with _loaded(config, store) as loaded:
+        for tenant, stored in asyncio.run(read(loaded)):
+            output.say(f"{int(stored):>15,}  {output.exact(tenant)}")
 
 
 @store.command()

@@ -9,6 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli.output import brief, exact
+from sojourn_server.errors import Code
 
 
 def words(enum: Any) -> dict[str, Any]:
@@ -75,7 +76,7 @@ def outage_text(outage: pb.OutageWait) -> str:
     """Says in one line which provider is out, how long the turn will wait for it, and why."""
     state = "busy" if outage.failure.reason == "PROVIDER_RATE_LIMITED" else "down"
     what = f"The provider of {exact(outage.model)} is {state}"
-    if outage.failure.reason in ("TOKEN_QUOTA", "TURN_LIMIT", "OVERLOADED"):
+    if state == "down" and outage.failure.code == Code.RESOURCE_EXHAUSTED:
         what = "A limit of the server holds the turn back"
     limit = when(outage.give_up_time)
     patience = f"until {limit}" if limit else "for as long as it takes"

@@ -171,6 +171,15 @@ def _admit(draft: Draft, actor: Actor, kind: CommandKind, body: Any) -> None:
         actor.check_agents([draft.state.agent.name])
     if starts is not Starts.NOTHING:
         check_quota(draft)
+        _check_fits(body, draft.facts.storage_room)
+
+
+def _check_fits(body: Any, room: int | None) -> None:
+    # Sizing a large command is slow, and none is larger than this.
+    if room is not None and room < _MAX_NAMED_BYTES and (size := body.ByteSize()) > room:
+        problem = f"this has {size:,} bytes, and the tenant's max_stored_bytes leaves {room:,}"
+        message = f"{problem}: delete sessions or memories to make room"
+        raise Fault(Code.RESOURCE_EXHAUSTED, "STORAGE_QUOTA", message)
 
 
 def _repeat(sent: pb.Command, first: pb.Event) -> pb.Ack:

@@ -65,6 +65,8 @@ class Facts:
     """Why the tenant may start no work."""
     no_storage: Fault | None = None
     """Why the tenant may store nothing new, even where that starts no work."""
+    storage_room: int | None = None
+    """How many more bytes the tenant may store, where it has a quota."""
     no_place: Fault | None = None
     """Why the tenant may not set one more session running."""
     secrets: Mapping[int, Parcel] = field(default_factory=dict)

@@ -49,6 +49,7 @@ class FactFinder:
         if lookup.starts_work:
             facts.no_quota, facts.no_place = self._quota_refusals(ref.tenant)
             facts.no_quota = no_storage or facts.no_quota
+            facts.storage_room = self._store.meter.room(ref.tenant)
         return facts
 
     async def _blobs(self, ref: SessionRef, sizes: dict[str, int]) -> dict[str, bytes]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, StartupError
 
 Row = Sequence[Any]
 Write = tuple[str, Sequence[Row]]
@@ -28,11 +28,18 @@ class Damaged(Fault):
         super().__init__(Code.DATA_LOSS, "JOURNAL_DAMAGED", message)
 
 
+def unopenable(place: object, error: BaseException) -> StartupError:
+    cause = error.strerror if isinstance(error, OSError) else error.__cause__ or error
+    remedy = ". Run `sojourn store verify --rebuild`" if isinstance(error, Damaged) else ""
+    return StartupError(f"cannot open the database {place}: {cause}{remedy}")
+
+
 class Quarantined(Damaged):
     """Reading it would crash the server. It is listed and deleted as a damaged session is."""
 
     def __init__(self, session_id: str) -> None:
-        message = f"the session {session_id!r} crashes a server that loads it: delete it"
+        remedy = "delete it, or mend the cause and run `sojourn store verify --rebuild`"
+        message = f"the session {session_id!r} crashes a server that loads it: {remedy}"
         Fault.__init__(self, Code.DATA_LOSS, "CRASH_LOOP", message)
 
 

@@ -4,6 +4,7 @@ A count changes in the transaction that stores or erases the bytes, so no crash 
 Each node adds to rows of its own, and therefore never waits for another.
 """
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -22,12 +23,16 @@ _COUNTED = {
     BLOB_REFS: of_blob("coalesce(size, length(data))"),
     SNAPSHOTS: "length(state)",
 }
+BY_TENANT = "SELECT tenant, sum(bytes) FROM stored_bytes GROUP BY tenant ORDER BY 2 DESC"
 _ADDING = "ON CONFLICT (tenant, node) DO UPDATE SET bytes = stored_bytes.bytes + excluded.bytes"
 _ADD = f"INSERT INTO stored_bytes VALUES (?, ?, ?) {_ADDING}"
 # Other nodes' writes are seen after this many seconds at most.
 _FRESH_FOR = 1.0
 # This is a guess, since nobody knows when the tenant will delete something.
-_RETRY_DELAY = 60
+_RETRY_DELAY = 10
+
+
+log = logging.getLogger(__name__)
 
 
 def _total(table: Table, where: str) -> str:
@@ -44,6 +49,7 @@ class Meter:
         self._quota = quota
         self._known: dict[str, int] = {}
         self._known_until = 0.0
+        self._full: set[str] = set()
 
     def add(self, tenant: str, size: int) -> Write:
         self._expect(tenant, size)
@@ -59,6 +65,7 @@ class Meter:
 
     def refund(self, tenant: str, table: Table, where: str, *given: object) -> Write:
         """Gives back rows that a later write of the transaction erases or replaces."""
+        self._known.pop(tenant, None)
         return self._change(tenant, f"-{_total(table, where)}", "true", *given)
 
     def _change(self, tenant: str, amount: str, condition: str, *given: object) -> Write:
@@ -84,12 +91,20 @@ class Meter:
             return None
         self._known[tenant] = used = await self.used(tenant)
         if used < most:
+            self._full.discard(tenant)
             return None
+        if tenant not in self._full:
+            self._full.add(tenant)
+            log.warning("the tenant %r has reached its max_stored_bytes, so its work waits", tenant)
         message = (
             f"the tenant has reached its max_stored_bytes of {most:,}: "
             "delete sessions or memories to make room"
         )
         return Fault(Code.RESOURCE_EXHAUSTED, "STORAGE_QUOTA", message, _RETRY_DELAY)
+
+    def room(self, tenant: str) -> int | None:
+        """How much more the tenant may store, by the count that `refusal` last used."""
+        return most - self._known.get(tenant, 0) if (most := self._quota(tenant)) else None
 
     async def check(self, tenant: str) -> None:
         """Raises the refusal, by a fresh count. A long job calls it after each slice."""

@@ -1,10 +1,9 @@
-"""The stored format.
-
-Events, blobs, memories, tombstones and workers' tools are data. Every other table is derived from
-them, or is about running servers and workers.
-"""
+"""The stored format."""
 
 from sojourn_server.errors import StartupError
+
+DATA = ("events", "blobs", "blob_pieces", "memories", "tombstones", "worker_tools")
+"""Every other table is derived from these, or is about running servers and workers."""
 
 # Entry N takes a database from version N to N + 1, in one transaction. Released entries never
 # change: append another. A dialect fills in {int64}, {bytes} and {clustered}.

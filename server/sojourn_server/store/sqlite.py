@@ -18,7 +18,15 @@ import aiosqlite
 from sojourn import forks
 from sojourn_server.errors import StartupError, StoreInUse
 from sojourn_server.store import schema
-from sojourn_server.store.database import Conflict, Damaged, Row, StoreError, Unwritable, Write
+from sojourn_server.store.database import (
+    Conflict,
+    Damaged,
+    Row,
+    StoreError,
+    Unwritable,
+    Write,
+    unopenable,
+)
 from sojourn_server.store.fragments import LOG_BYTES, Fragments
 from sojourn_server.store.headroom import Headroom
 
@@ -155,8 +163,7 @@ class Sqlite:
                 reader = await held.enter_async_context(aiosqlite.connect(path, **_CONNECTION))
                 return cls(writer, reader, lock, held.pop_all())
         except (OSError, sqlite3.Error, StoreError, Damaged) as error:
-            cause = error.strerror if isinstance(error, OSError) else error.__cause__ or error
-            raise StartupError(f"cannot open the database {path}: {cause}") from None
+            raise unopenable(path, error) from None
 
     async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
         with _translated():

@@ -7,7 +7,7 @@ from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
 from sojourn_server.store.blobs import Blobs
 from sojourn_server.store.conversion import convert
-from sojourn_server.store.database import Damaged, Database, StoreError
+from sojourn_server.store.database import Damaged, Database, StoreError, unopenable
 from sojourn_server.store.directory import Directory
 from sojourn_server.store.journal import Journal, Stored
 from sojourn_server.store.keys import Keys
@@ -59,10 +59,8 @@ class Store:
             await store._start()
         except (StoreError, Damaged) as error:
             await store.close()
-            place = "" if store.leases.shared else f" {config.path(config.store)}"
-            raise StartupError(
-                f"cannot open the database{place}: {error.__cause__ or error}"
-            ) from None
+            place = "on PostgreSQL" if store.leases.shared else config.path(config.store)
+            raise unopenable(place, error) from None
         return store
 
     async def _start(self) -> None:

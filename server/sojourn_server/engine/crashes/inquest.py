@@ -21,6 +21,8 @@ from sojourn_server.recorder import Recorder, Stint
 from sojourn_server.store import Damaged, SessionRef, Store, Stored, StoreError
 from sojourn_server.store.suspects import Suspect
 
+_MOST_NAMED = 10
+
 log = logging.getLogger(__name__)
 
 
@@ -109,8 +111,20 @@ class Inquest:
                 for wreck in wrecks:
                     if wreck.dump:
                         log.error("a server on this store crashed: %s", wreck.dump)
+                    await self._name_users_code(wreck.sightings)
                     known = await self._suspects.all()
                     await self._file(verdict.judge(wreck.sightings, known, wreck.run), wreck.run)
+
+    async def _name_users_code(self, sightings: Sequence[verdict.Sighting]) -> None:
+        """A tool that is not retried never crashes again, so this may be the only clue to it."""
+        under_way = [seen for seen in sightings if seen.users]
+        for seen in sorted(under_way, key=lambda seen: not seen.running)[:_MOST_NAMED]:
+            if name := await self._suspects.name_of(seen.session):
+                log.warning(
+                    "session %r of the tenant %r was in its %s when a server died",
+                    *reversed(name),
+                    seen.subject,
+                )
 
     async def _hear_marks(self, run: int) -> None:
         """The run announced this session's work, never finished it, and left no wreck here."""

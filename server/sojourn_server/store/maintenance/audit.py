@@ -18,9 +18,7 @@ _BLOB_ID = re.compile(rb"[0-9a-f]{64}")
 _EVENTS = """SELECT seq, kind, landmark, command, body, {checksum} FROM events
     WHERE session = $1 ORDER BY seq"""
 _FORMAT_1_LISTING = Listing._fields[: Listing._fields.index("owner")]
-_ROW = """SELECT {listing},
-    EXISTS (SELECT 1 FROM tombstones t WHERE t.tenant = s.tenant AND t.id = s.id)
-    FROM sessions s WHERE key = $1"""
+_ROW = "SELECT {listing} FROM sessions WHERE key = $1"
 _PIECES = "SELECT data, checksum FROM blob_pieces WHERE blob = $1 ORDER BY number"
 _SET_COLUMNS = "UPDATE events SET kind = ?, landmark = ?, command = ? WHERE session = ? AND seq = ?"
 _SET_LISTING = (
@@ -92,9 +90,6 @@ class Audit:
         listed = Listing._fields if self._view.version > 1 else _FORMAT_1_LISTING
         if not (rows := await self._view.fetch(_ROW.format(listing=", ".join(listed)), key)):
             raise Damaged("a row is missing")
-        *listing, buried = rows[0]
-        if buried:
-            self.flag("it is also recorded as deleted")
         sql = f"SELECT state, {column} FROM snapshots WHERE session = $1"
         saved, stored_sum = next(iter(await self._view.fetch(sql, key)), (None, None))
         # A snapshot with no checksum is of format 1, and no server reads it.
@@ -125,7 +120,7 @@ class Audit:
                 problem, *derived_writes(Commit(self._ref, snapshot=snapshot.encode(self.state)))
             )
         self._check_columns()
-        self._check_listing(listing)
+        self._check_listing(rows[0])
         await self._check_labels()
         await self._check_blobs()
         if self._view.version >= 2:

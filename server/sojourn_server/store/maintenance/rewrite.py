@@ -10,10 +10,12 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from sojourn_server.errors import StartupError
 from sojourn_server.store import schema
 from sojourn_server.store.database import marks
+from sojourn_server.store.maintenance.orphans import copy_orphans
 from sojourn_server.store.maintenance.view import sqlite_moment
 from sojourn_server.store.sqlite import claim, is_damage
 
@@ -30,8 +32,14 @@ _PLACES = "SELECT session, seq FROM events ORDER BY session, seq"
 _LOST_EVENT = "INSERT OR IGNORE INTO events (session, seq, kind, body) VALUES (?, ?, 0, x'')"
 
 
-def rewrite_if_malformed(path: Path) -> Path | None:
-    """Gives the new name of the old file, which is kept in case more can be saved from it."""
+class Rewritten(NamedTuple):
+    old: Path
+    """The old file's new name. It is kept, in case more can be saved from it."""
+    lost: dict[str, int | None]
+    """By table of data, how many rows could not be read, or None where nothing tells."""
+
+
+def rewrite_if_malformed(path: Path) -> Rewritten | None:
     path = path.resolve()
     with sqlite_moment(path) as source, contextlib.suppress(sqlite3.DatabaseError):
         schema.check_not_newer(str(path), source.execute("PRAGMA user_version").fetchone()[0])
@@ -44,17 +52,17 @@ def rewrite_if_malformed(path: Path) -> Path | None:
             stack.callback(os.close, claim(path))
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent))
             (new := Path(folder, "new")).touch(0o600)
-            _copy(path, new)
+            lost = _copy(path, new)
             os.link(path, old)
             new.replace(path)
             stack.callback(os.close, descriptor := os.open(path.parent, os.O_RDONLY))
             os.fsync(descriptor)
     except (sqlite3.Error, OSError) as error:
         raise StartupError(f"cannot write {path} anew: {error}") from None
-    return old
+    return Rewritten(old, lost)
 
 
-def _copy(path: Path, new: Path) -> None:
+def _copy(path: Path, new: Path) -> dict[str, int | None]:
     with (
         contextlib.closing(sqlite3.connect(path, isolation_level=None)) as source,
         contextlib.closing(sqlite3.connect(new, isolation_level=None)) as target,
@@ -65,20 +73,35 @@ def _copy(path: Path, new: Path) -> None:
         target.execute("BEGIN")
         for stamp in ("application_id", "user_version"):
             target.execute(f"PRAGMA {stamp}={source.execute(f'PRAGMA {stamp}').fetchone()[0]}")
+        torn = []
         for kind, name, sql in source.execute(_SCHEMA).fetchall():
             if not name.startswith("sqlite_"):
                 target.execute(sql)
-                if kind == "table":
-                    _copy_table(source, target, name, clustered="WITHOUT ROWID" in sql)
+                clustered = "WITHOUT ROWID" in sql
+                if kind == "table" and not _copy_table(source, target, name, clustered=clustered):
+                    torn.append(name)
+        copy_orphans(path, source, target, torn)
+        lost = {name: _missing(source, target, name) for name in torn if name in schema.DATA}
         now_ms = time.time_ns() // 1_000_000
         target.executemany(_BARE_SESSION, ((*row, now_ms) for row in _readable(source, _NAMES)))
         target.executemany(_LOST_EVENT, _readable(source, _PLACES))
         target.execute("COMMIT")
+    return {name: count for name, count in lost.items() if count != 0}
+
+
+def _missing(source: sqlite3.Connection, target: sqlite3.Connection, table: str) -> int | None:
+    """A sound index still knows how many rows its table had."""
+    (copied,) = target.execute(f"SELECT count(*) FROM {table}").fetchone()
+    for (index,) in source.execute(_INDEXES, [table]).fetchall():
+        for (count,) in _readable(source, f"SELECT count(1) FROM {table} INDEXED BY {index}"):
+            return int(count - copied)
+    return None
 
 
 def _copy_table(
     source: sqlite3.Connection, target: sqlite3.Connection, table: str, *, clustered: bool
-) -> None:
+) -> bool:
+    """Returns whether it could be read from end to end."""
     columns = [row[0] for row in source.execute("SELECT name FROM pragma_table_info(?)", [table])]
     insert = f"INSERT OR IGNORE INTO {table} VALUES ({marks(len(columns))})"
     # A function is given each row as it is read, where a cursor loses the last before an error.
@@ -88,12 +111,13 @@ def _copy_table(
     for direction in ("ASC", "DESC"):
         order = ", ".join(f"{column} {direction}" for column in key)
         if _runs(source, f"{read} NOT INDEXED ORDER BY {order}"):
-            return
+            return True
     # What lies between two damaged pages can still be reached through an index.
     names = ", ".join(key)
     for (index,) in source.execute(_INDEXES, [table]).fetchall():
         for row in _readable(source, f"SELECT {names} FROM {table} INDEXED BY {index}"):
             _runs(source, f"{read} WHERE ({names}) = ({marks(len(key))})", *row)
+    return False
 
 
 def _runs(source: sqlite3.Connection, sql: str, *given: object) -> bool:
@@ -107,6 +131,6 @@ def _runs(source: sqlite3.Connection, sql: str, *given: object) -> bool:
     return True
 
 
-def _readable(source: sqlite3.Connection, sql: str) -> Iterator[tuple[object, ...]]:
+def _readable(source: sqlite3.Connection, sql: str) -> Iterator[tuple[Any, ...]]:
     with contextlib.suppress(sqlite3.DatabaseError):
         yield from source.execute(sql)

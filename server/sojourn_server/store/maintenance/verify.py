@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
+from sojourn_server.core.subjects import DECIDING, LOADING
 from sojourn_server.core.units import blob_id_of
 from sojourn_server.errors import StartupError
 from sojourn_server.store import Damaged, SessionRef
@@ -31,6 +32,8 @@ _STRAYS = """SELECT session FROM (SELECT DISTINCT session FROM {table}) AS found
     WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE key = found.session)
     AND NOT EXISTS (SELECT 1 FROM staged WHERE session = found.session)"""
 _UNUSED = "NOT EXISTS (SELECT 1 FROM blob_refs r WHERE r.tenant = blobs.tenant AND r.id = blobs.id)"
+_BURIED = "SELECT s.tenant, s.id FROM tombstones t JOIN sessions s USING (tenant, id)"
+_PARDON = "DELETE FROM suspects WHERE subject = ? AND convictions > 0"
 _AHEAD = "position > pg_snapshot_xmax(pg_current_snapshot())::text::bigint"
 
 
@@ -60,9 +63,12 @@ async def verify(
         inspection = _Inspection(view, await Checksums.of(view), progress)
         tally = inspection.tally
         if rewritten:
-            tally.flaws = tally.mended = 1
-            problem = f"the file was damaged, and is written anew. Remove the old one, {rewritten}"
+            tally.flaws, tally.mended = 1 + len(rewritten.lost), 1
+            problem = f"the file was damaged, and is written anew. The old one is {rewritten.old}"
             report(Flaw(str(path), problem), True)
+            for table, count in rewritten.lost.items():
+                lost = f"{count:,} of its rows are lost" if count else "rows of it may be lost"
+                report(Flaw(table, f"{lost}, and only a backup has them"), False)
         async for flaw in await stack.enter_async_context(contextlib.aclosing(inspection.flaws())):
             tally.flaws += 1
             if database and flaw.mend:
@@ -71,6 +77,8 @@ async def verify(
             report(flaw, bool(database and flaw.mend))
         if database:
             await recount(database)
+            # Every journal has just been loaded without a crash.
+            await database.transact([(_PARDON, [(LOADING,), (DECIDING,)])])
     return tally
 
 
@@ -83,7 +91,8 @@ class _Inspection:
 
     async def flaws(self) -> AsyncGenerator[Flaw, None]:
         damaged = False
-        for check in (self._file, self._sessions, self._memories, self._lost_journals):
+        data = self._sessions, self._tombstones, self._memories, self._lost_journals
+        for check in (self._file, *data):
             async for flaw in self._around_damage(check):
                 damaged |= not flaw.mend
                 yield flaw
@@ -105,7 +114,9 @@ class _Inspection:
         if not self._view.shared:
             ((found,),) = await self._view.fetch("PRAGMA integrity_check(1)")
             if found != "ok":
-                yield Flaw(self._view.name, f"the file is damaged: {' '.join(found.split())}")
+                advice = "Run verify --rebuild before you delete anything, since it may save rows"
+                problem = f"the file is damaged ({' '.join(found.split())}). {advice}"
+                yield Flaw(self._view.name, problem)
 
     async def _count(self, table: str) -> int:
         return int((await self._view.fetch(f"SELECT count(*) FROM {table}"))[0][0])
@@ -121,6 +132,10 @@ class _Inspection:
                 self.tally.salvaged += bool(audit.proof.salvaged)
                 self.tally.events += audit.state.last_seq
                 advance(1)
+
+    async def _tombstones(self) -> AsyncIterator[Flaw]:
+        for tenant, name in await self._view.fetch(f"{_BURIED} WHERE {NOT_DELETED}"):
+            yield Flaw(f"session {name!r} of {tenant!r}", "it is also recorded as deleted")
 
     async def _memories(self) -> AsyncIterator[Flaw]:
         sql = f"SELECT tenant, id, scope, body, {self._checksums.column} FROM memories"
