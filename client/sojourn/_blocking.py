@@ -216,6 +216,7 @@ class Client:
     import_session = _gives(Session, AsyncClient.import_session)
     start_workflow = _gives(Workflow, AsyncClient.start_workflow)
     workflow = _gives(Workflow, AsyncClient.workflow)
+    usage = _iterates(AsyncClient.usage)
     memories = _iterates(AsyncClient.memories)
     delete_memories = _blocks(AsyncClient.delete_memories)
     deliver_due = _blocks(AsyncClient.deliver_due)

@@ -1,8 +1,9 @@
 """AsyncClient, whose methods the blocking `sojourn.Client` also runs."""
 
 import contextlib
+import datetime
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self, TypedDict, Unpack
 
@@ -219,6 +220,34 @@ class AsyncClient:
         request = build(pb.DeleteMemoriesRequest, id=id, scope=scope)  # type: ignore[arg-type]
         return int((await self._connection.ask("DeleteMemories", request)).deleted)
 
+    def usage(
+        self,
+        by: str | Iterable[str] = (),
+        *,
+        since: datetime.date | None = None,
+        until: datetime.date | None = None,
+        tenant: str | None = None,
+        owner: str | None = None,
+        agent: str | None = None,
+        model: str | None = None,
+    ) -> AsyncIterator[pb.UsageTotal]:
+        """Yields the totals of model calls: one for each value of the keys `by`, or one in all.
+
+        The keys are "tenant", "owner", "day", "agent", "model" and "purpose". Days are in UTC, and
+        so is a datetime with no zone. A date as `until` is the last day that counts.
+        """
+        request = build(
+            pb.ListUsageRequest,
+            by=[by] if isinstance(by, str) else list(by),
+            start_time=_moment("since", since, datetime.timedelta()),
+            end_time=_moment("until", until, datetime.timedelta(1)),
+            tenant=tenant,
+            owner=owner,
+            agent=agent,
+            model=model,
+        )
+        return self._connection.pages("ListUsage", request, "totals")
+
     async def deliver_due(self, max_sessions: int = 0) -> pb.DeliverDueResponse:
         """Starts the timed work that is due, for a server whose own scheduler is off."""
         request = build(pb.DeliverDueRequest, max_sessions=max_sessions)
@@ -234,6 +263,16 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _moment(
+    name: str, given: datetime.date | None, into_day: datetime.timedelta
+) -> datetime.datetime | None:
+    if given is None or isinstance(given, datetime.datetime):
+        return given
+    if not isinstance(given, datetime.date):
+        raise invalid(f"{name} must be a date or a datetime")
+    return datetime.datetime.combine(given, datetime.time(), datetime.UTC) + into_day
 
 
 def _pieces(first: pb.ImportSessionRequest, file: IO[bytes]) -> Iterator[pb.ImportSessionRequest]:

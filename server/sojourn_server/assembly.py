@@ -17,6 +17,7 @@ from sojourn_server.api.operations import Operations
 from sojourn_server.api.reads import Reads
 from sojourn_server.api.search import Search
 from sojourn_server.api.transfer import Transfers
+from sojourn_server.api.usage import Usage
 from sojourn_server.api.work import Work
 from sojourn_server.api.workflows import Workflows
 from sojourn_server.config import Config
@@ -53,7 +54,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     store = await Store.open(config)
     stack.push_async_callback(store.close)
     changed_providers: asyncio.Queue[str] = asyncio.Queue()
-    models = Models(config.providers)
+    models = Models(config.providers, config.prices)
     stack.push_async_callback(models.close)
     code = UserCode(config, changed_providers.put_nowait, models.windows.known)
     await stack.enter_async_context(code.lifespan())
@@ -62,13 +63,13 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     stack.push_async_callback(bindings.close)
 
     telemetry, metrics_address = await stack.enter_async_context(observing(config, store))
-    quotas, alarm, bell = Quotas(config, store.meter), Alarm(), Bell()
+    quotas, alarm, bell = Quotas(config, store.meter, store.ledger.totals), Alarm(), Bell()
     gate, secure = Gate(config, store, quotas), tls.credentials(config)
     peers = Peers(store.leases, secure[1] if secure else None)
     stack.push_async_callback(peers.close)
 
     budget = Budget(config)
-    facts = FactFinder(store, code.policy, bindings, quotas.refusals, budget.requests)
+    facts = FactFinder(store, code.policy, bindings, quotas, models.prices, budget.requests)
     # The roster watches the host's sessions and also writes to them, so it names the host late.
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
     observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
@@ -90,6 +91,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         Search(store),
         TenantFeed(host, store.notices, reads, bell, budget.responses),
         Transfers(config, host, store, reads, budget),
+        Usage(store.ledger.totals),
         Work(config, roster, budget.requests),
         Workflows(config, host, store, bindings),
     )
@@ -104,6 +106,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
 
     models.warm({name for agent in config.agents.values() for name in agent.allowed_providers})
     await models.windows.start(config.agents)
+    await models.prices.start(config)
     await bindings.start()
     await code.toolbox.start()
     await roster.start()

@@ -254,6 +254,9 @@ from sojourn.v1.turn_pb2 import FINISH_REASON_TOOL_CALLS as FINISH_REASON_TOOL_C
 from sojourn.v1.turn_pb2 import FINISH_REASON_LENGTH as FINISH_REASON_LENGTH
 from sojourn.v1.turn_pb2 import FINISH_REASON_REFUSED as FINISH_REASON_REFUSED
 from sojourn.v1.turn_pb2 import FINISH_REASON_INTERRUPTED as FINISH_REASON_INTERRUPTED
+from sojourn.v1.usage_pb2 import ListUsageRequest as ListUsageRequest
+from sojourn.v1.usage_pb2 import ListUsageResponse as ListUsageResponse
+from sojourn.v1.usage_pb2 import UsageTotal as UsageTotal
 from sojourn.v1.wait_pb2 import Wait as Wait
 from sojourn.v1.wait_pb2 import ReviewWait as ReviewWait
 from sojourn.v1.wait_pb2 import GuardStage as GuardStage

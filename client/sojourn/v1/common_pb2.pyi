@@ -200,7 +200,7 @@ global___Profile = Profile
 
 @typing.final
 class Usage(google.protobuf.message.Message):
-    """Tokens as the provider reported them."""
+    """Tokens and their cost. Every field is a sum, so that two of these can be added."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -209,6 +209,9 @@ class Usage(google.protobuf.message.Message):
     CACHED_INPUT_TOKENS_FIELD_NUMBER: builtins.int
     CACHE_WRITE_TOKENS_FIELD_NUMBER: builtins.int
     REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    ESTIMATED_TOKENS_FIELD_NUMBER: builtins.int
+    PRICED_TOKENS_FIELD_NUMBER: builtins.int
+    COST_NANOS_FIELD_NUMBER: builtins.int
     input_tokens: builtins.int
     """All input tokens, cached ones included."""
     output_tokens: builtins.int
@@ -219,6 +222,14 @@ class Usage(google.protobuf.message.Message):
     """The part of `input_tokens` written to the provider's cache, which costs more."""
     reasoning_tokens: builtins.int
     """The part of `output_tokens` spent on reasoning, where the provider says."""
+    estimated_tokens: builtins.int
+    """The part of the input and output tokens that is an estimate, since no provider reported it."""
+    priced_tokens: builtins.int
+    """The part of the input and output tokens whose price is known. Where that is not all of them,
+    `cost_nanos` is not the whole cost.
+    """
+    cost_nanos: builtins.int
+    """What the priced tokens cost, in billionths of a US dollar."""
     def __init__(
         self,
         *,
@@ -227,8 +238,11 @@ class Usage(google.protobuf.message.Message):
         cached_input_tokens: builtins.int = ...,
         cache_write_tokens: builtins.int = ...,
         reasoning_tokens: builtins.int = ...,
+        estimated_tokens: builtins.int = ...,
+        priced_tokens: builtins.int = ...,
+        cost_nanos: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_write_tokens", b"cache_write_tokens", "cached_input_tokens", b"cached_input_tokens", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_write_tokens", b"cache_write_tokens", "cached_input_tokens", b"cached_input_tokens", "cost_nanos", b"cost_nanos", "estimated_tokens", b"estimated_tokens", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "priced_tokens", b"priced_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
 
 global___Usage = Usage
 

@@ -789,16 +789,23 @@ class TurnRecovered(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FATAL_CALL_IDS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     @property
     def fatal_call_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The calls that were found to have caused the crash. They are not retried."""
+
+    @property
+    def usage(self) -> sojourn.v1.common_pb2.Usage:
+        """An estimate for the model calls that the crash cut."""
 
     def __init__(
         self,
         *,
         fatal_call_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        usage: sojourn.v1.common_pb2.Usage | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fatal_call_ids", b"fatal_call_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fatal_call_ids", b"fatal_call_ids", "usage", b"usage"]) -> None: ...
 
 global___TurnRecovered = TurnRecovered
 
@@ -1139,9 +1146,24 @@ class WorkSuspended(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    USAGE_FIELD_NUMBER: builtins.int
+    COUNTED_SEQS_FIELD_NUMBER: builtins.int
+    @property
+    def usage(self) -> sojourn.v1.common_pb2.Usage:
+        """What the model calls that it cut had cost."""
+
+    @property
+    def counted_seqs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The events that began those calls, which the recovery does not count again."""
+
     def __init__(
         self,
+        *,
+        usage: sojourn.v1.common_pb2.Usage | None = ...,
+        counted_seqs: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["counted_seqs", b"counted_seqs", "usage", b"usage"]) -> None: ...
 
 global___WorkSuspended = WorkSuspended
 
@@ -1174,13 +1196,16 @@ global___ContentWithdrawn = ContentWithdrawn
 
 @typing.final
 class UsageNoted(google.protobuf.message.Message):
-    """Model calls that gave no reply were paid for: tries that failed half-way, replies that were
-    discarded, and the probes that find out why a provider refuses a request.
+    """Model calls that gave no reply were paid for: tries that failed half-way, calls that were
+    cut or discarded, and the probes that find out why a provider refuses a request.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     USAGE_FIELD_NUMBER: builtins.int
+    BEGUN_AGAIN_FIELD_NUMBER: builtins.int
+    begun_again: builtins.bool
+    """Says instead that a summary which was counted as cut begins again, as a new call."""
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
         """What they cost."""
@@ -1189,9 +1214,10 @@ class UsageNoted(google.protobuf.message.Message):
         self,
         *,
         usage: sojourn.v1.common_pb2.Usage | None = ...,
+        begun_again: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["begun_again", b"begun_again", "usage", b"usage"]) -> None: ...
 
 global___UsageNoted = UsageNoted
 

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from sojourn.v1 import service_pb2 as sojourn_dot_v1_dot_service__pb2
+from sojourn.v1 import usage_pb2 as sojourn_dot_v1_dot_usage__pb2
 from sojourn.v1 import worker_pb2 as sojourn_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
@@ -142,6 +143,11 @@ class SessionServiceStub(object):
                 '/sojourn.v1.SessionService/DeleteMemories',
                 request_serializer=sojourn_dot_v1_dot_service__pb2.DeleteMemoriesRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_service__pb2.DeleteMemoriesResponse.FromString,
+                _registered_method=True)
+        self.ListUsage = channel.unary_unary(
+                '/sojourn.v1.SessionService/ListUsage',
+                request_serializer=sojourn_dot_v1_dot_usage__pb2.ListUsageRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_usage__pb2.ListUsageResponse.FromString,
                 _registered_method=True)
         self.ListLoops = channel.unary_unary(
                 '/sojourn.v1.SessionService/ListLoops',
@@ -333,6 +339,13 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListUsage(self, request, context):
+        """Totals the ledger of model calls: their number, tokens and cost.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListLoops(self, request, context):
         """Lists a session's loops by number, ended ones included.
         """
@@ -484,6 +497,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.DeleteMemories,
                     request_deserializer=sojourn_dot_v1_dot_service__pb2.DeleteMemoriesRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_service__pb2.DeleteMemoriesResponse.SerializeToString,
+            ),
+            'ListUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsage,
+                    request_deserializer=sojourn_dot_v1_dot_usage__pb2.ListUsageRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_usage__pb2.ListUsageResponse.SerializeToString,
             ),
             'ListLoops': grpc.unary_unary_rpc_method_handler(
                     servicer.ListLoops,
@@ -1086,6 +1104,33 @@ class SessionService(object):
             '/sojourn.v1.SessionService/DeleteMemories',
             sojourn_dot_v1_dot_service__pb2.DeleteMemoriesRequest.SerializeToString,
             sojourn_dot_v1_dot_service__pb2.DeleteMemoriesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sojourn.v1.SessionService/ListUsage',
+            sojourn_dot_v1_dot_usage__pb2.ListUsageRequest.SerializeToString,
+            sojourn_dot_v1_dot_usage__pb2.ListUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import sojourn.v1.service_pb2
+import sojourn.v1.usage_pb2
 import sojourn.v1.worker_pb2
 import typing
 
@@ -158,6 +159,12 @@ class SessionServiceStub:
         sojourn.v1.service_pb2.DeleteMemoriesResponse,
     ]
     """Erases memories."""
+
+    ListUsage: grpc.UnaryUnaryMultiCallable[
+        sojourn.v1.usage_pb2.ListUsageRequest,
+        sojourn.v1.usage_pb2.ListUsageResponse,
+    ]
+    """Totals the ledger of model calls: their number, tokens and cost."""
 
     ListLoops: grpc.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.ListLoopsRequest,
@@ -338,6 +345,12 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.DeleteMemoriesResponse,
     ]
     """Erases memories."""
+
+    ListUsage: grpc.aio.UnaryUnaryMultiCallable[
+        sojourn.v1.usage_pb2.ListUsageRequest,
+        sojourn.v1.usage_pb2.ListUsageResponse,
+    ]
+    """Totals the ledger of model calls: their number, tokens and cost."""
 
     ListLoops: grpc.aio.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.ListLoopsRequest,
@@ -560,6 +573,14 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.DeleteMemoriesResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.DeleteMemoriesResponse]]:
         """Erases memories."""
+
+    @abc.abstractmethod
+    def ListUsage(
+        self,
+        request: sojourn.v1.usage_pb2.ListUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sojourn.v1.usage_pb2.ListUsageResponse, collections.abc.Awaitable[sojourn.v1.usage_pb2.ListUsageResponse]]:
+        """Totals the ledger of model calls: their number, tokens and cost."""
 
     @abc.abstractmethod
     def ListLoops(

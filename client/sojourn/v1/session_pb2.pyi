@@ -115,6 +115,7 @@ class Session(google.protobuf.message.Message):
     WORKFLOW_FIELD_NUMBER: builtins.int
     BACKGROUND_CALLS_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    INHERITED_USAGE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant, and not given out again after a delete."""
     status: global___SessionStatus.ValueType
@@ -153,7 +154,7 @@ class Session(google.protobuf.message.Message):
 
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
-        """Summed over the session's life. A reset keeps it."""
+        """Summed over the session's life, with its children's. A reset keeps it. A fork starts at zero."""
 
     @property
     def loops(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.loop_pb2.Loop]:
@@ -187,6 +188,10 @@ class Session(google.protobuf.message.Message):
     def background_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.tool_pb2.ToolCall]:
         """The background calls that have not ended, oldest first."""
 
+    @property
+    def inherited_usage(self) -> sojourn.v1.common_pb2.Usage:
+        """In a fork, what the history that it copied had cost. The original counts that as its usage."""
+
     def __init__(
         self,
         *,
@@ -212,9 +217,10 @@ class Session(google.protobuf.message.Message):
         workflow: builtins.str = ...,
         background_calls: collections.abc.Iterable[sojourn.v1.tool_pb2.ToolCall] | None = ...,
         owner: builtins.str = ...,
+        inherited_usage: sojourn.v1.common_pb2.Usage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "last_result", b"last_result", "parent", b"parent", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "agent", b"agent", "background_calls", b"background_calls", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "inherited_usage", b"inherited_usage", "last_result", b"last_result", "parent", b"parent", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "agent", b"agent", "background_calls", b"background_calls", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "inherited_usage", b"inherited_usage", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
 
 global___Session = Session
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Iterator
 
 from sojourn import v1 as pb
 from sojourn_server.access.meters import Buckets
+from sojourn_server.access.spending import Spending, exhausted
 from sojourn_server.config import Config
 from sojourn_server.config.access import Limits
 from sojourn_server.core.authority import Actor
@@ -14,54 +15,30 @@ from sojourn_server.core.effects import Effect
 from sojourn_server.core.loops.planners import AskModelPlanner
 from sojourn_server.core.machine import Round
 from sojourn_server.core.turn.replies import ModelCall
-from sojourn_server.core.units import tokens
 from sojourn_server.core.workflows.providers import CheckAnswer
 from sojourn_server.engine.observers import Observer
-from sojourn_server.errors import Code, Fault, Outage
+from sojourn_server.errors import Fault, Outage
+from sojourn_server.models.tabs import Tab
 from sojourn_server.shares import Places, Slots
 from sojourn_server.store import SessionRef
 from sojourn_server.store.meter import Meter
+from sojourn_server.store.totals import Totals
 
 LONGEST_HOLD = 30.0
 """Work waits in memory for a place for so many seconds. Then it is parked, and can hibernate."""
-_DAY = 86_400
-_LONGEST_DELAY = 365 * _DAY
 # This is a guess, since nobody knows when a turn or a stream will end.
 _PLACE_DELAY = 1
 
 
-class TokenQuota:
-    """The only code that knows where the count of a tenant's tokens comes from."""
-
-    def __init__(self, limits: Callable[[str], Limits]) -> None:
-        self._limits = limits
-        self._buckets = Buckets()
-
-    def refusal(self, tenant: str) -> Fault | None:
-        limits = self._limits(tenant)
-        if most := limits.tokens_per_period:
-            period = limits.token_period or _DAY
-            if (delay := self._buckets.wait(tenant, most / period, most)) > 0:
-                problem = f"the tenant has spent its {most} tokens per {period:g} s"
-                return _exhausted("TOKEN_QUOTA", problem, delay)
-        return None
-
-    def spend(self, tenant: str, costs: list[pb.Usage]) -> None:
-        limits = self._limits(tenant)
-        if limits.tokens_per_period and (spent := sum(map(tokens, costs))):
-            rate = limits.tokens_per_period / (limits.token_period or _DAY)
-            self._buckets.spend(tenant, rate, spent)
-
-
 class Quotas(Observer):
-    def __init__(self, config: Config, meter: Meter) -> None:
+    def __init__(self, config: Config, meter: Meter, totals: Totals) -> None:
         self._meter = meter
         self._owed_a_reply: set[tuple[str, str]] = set()
         shared = config.has_many_tenants
         self._defaults = defaults = config.tenant_defaults
         self._tenants = {name: limits.over(defaults) for name, limits in config.tenants.items()}
         self._judges = {name for name, check in config.checks.items() if check.judge}
-        self._requests, self._tokens = Buckets(), TokenQuota(self._limits)
+        self._requests, self._spending = Buckets(), Spending(totals, self._limits)
         self._streams = Places(config.max_streams, shared=shared)
         # Every running session counts against new commands. Only one with work of its own holds
         # a place, so a parent never keeps one from the children that it waits for.
@@ -74,7 +51,7 @@ class Quotas(Observer):
             burst = limits.request_burst or max(rate, 1)
             if (delay := self._requests.wait(tenant, rate, burst)) > 0:
                 problem = f"the tenant may make {rate:g} requests a second"
-                raise _exhausted("RATE_LIMIT", problem, delay)
+                raise exhausted("RATE_LIMIT", problem, delay)
             self._requests.spend(tenant, rate, 1)
 
     @contextlib.contextmanager
@@ -90,18 +67,22 @@ class Quotas(Observer):
         finally:
             self._streams.leave(tenant, holder)
 
-    def refusals(self, tenant: str) -> tuple[Fault | None, Fault | None]:
-        """Why the tenant may start no work, and why it may not set one more session running."""
+    def spent(self, tenant: str, owner: str) -> Awaitable[Fault | None]:
+        return self._spending.refusal(tenant, owner)
+
+    def no_place(self, tenant: str) -> Fault | None:
         running = self._running.held(tenant)
         most = self._most_turns(tenant)
         fits = not (most and running >= most) and self._places.would_fit(tenant, running)
-        return self._tokens.refusal(tenant), None if fits else self._no_place(tenant, running)
+        return None if fits else self._no_place(tenant, running)
 
-    async def admit(self, ref: SessionRef, effect: Effect) -> None:
+    async def admit(self, ref: SessionRef, effect: Effect, tab: Tab) -> None:
         """Holds back an effect that asks a model. What it raises is waited out like an outage."""
         if not self._asks_model(effect):
             return
-        if not (self._tokens.refusal(ref.tenant) or self._places.try_to_take(*ref.name)):
+        tab.needs_price |= self._spending.limits_money(ref.tenant, tab.owner)
+        spent = await self.spent(ref.tenant, tab.owner)
+        if not (spent or self._places.try_to_take(*ref.name)):
             try:
                 async with asyncio.timeout(LONGEST_HOLD):
                     await self._places.wait_for(*ref.name)
@@ -109,8 +90,8 @@ class Quotas(Observer):
                 no_place = self._no_place(ref.tenant, self._places.held(ref.tenant))
                 no_place.outage = Outage.BUSY
                 raise no_place from None
-        # Those that went before may have spent the last tokens meanwhile.
-        spent = self._tokens.refusal(ref.tenant)
+            # Those that went before may have spent the last tokens meanwhile.
+            spent = await self.spent(ref.tenant, tab.owner)
         # A message that was accepted gets its reply, even if it has itself filled the store.
         if ref.name in self._owed_a_reply:
             self._owed_a_reply.discard(ref.name)
@@ -129,8 +110,6 @@ class Quotas(Observer):
             self._places.try_to_take(*ref.name)
 
     def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
-        if decided.costs:
-            self._tokens.spend(ref.tenant, decided.costs)
         if decided.listing.status != pb.SESSION_STATUS_RUNNING:
             self.released(ref)
             return
@@ -167,13 +146,8 @@ class Quotas(Observer):
 
 
 def _at_limit(reason: str, most: int, what: str) -> Fault:
-    return _exhausted(reason, f"the tenant is at its limit of {most} {what}", _PLACE_DELAY)
+    return exhausted(reason, f"the tenant is at its limit of {most} {what}", _PLACE_DELAY)
 
 
 def _overloaded(what: str) -> Fault:
-    return _exhausted("OVERLOADED", f"the server has no room for more {what}", _PLACE_DELAY)
-
-
-def _exhausted(reason: str, problem: str, delay: float) -> Fault:
-    message = f"{problem}: try again later"
-    return Fault(Code.RESOURCE_EXHAUSTED, reason, message, min(delay, _LONGEST_DELAY))
+    return exhausted("OVERLOADED", f"the server has no room for more {what}", _PLACE_DELAY)

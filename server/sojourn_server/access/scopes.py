@@ -20,6 +20,7 @@ _GRANTS: dict[tuple[Scope, ...], str] = {
     (
         "admin",
     ): "ListSessions DeleteSession ExportSession ImportSession ListMemories DeleteMemories",
+    ("admin", "operate"): "ListUsage",
     ("operate",): "DeliverDue",
     ("work",): "Work",
 }

@@ -8,6 +8,7 @@ import msgspec
 from sojourn.hosts import is_loopback
 from sojourn_server.config.agents import Tokens
 from sojourn_server.config.fields import Count, CountOrZero, Seconds, Section
+from sojourn_server.config.prices import Dollars
 
 DEFAULT_STORED_BYTES = 10_000_000_000
 """What each tenant may store, where a server has several."""
@@ -74,6 +75,9 @@ class Limits(Section, frozen=True):
     max_memory_mib: CountOrZero | None = None
     tokens_per_period: Tokens | None = None
     token_period: Seconds | None = None
+    cost_per_period: Dollars | None = None
+    owner_cost_per_period: Dollars | None = None
+    cost_period: Literal["day", "month"] | None = None
     max_stored_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**62)] | None = None
 
     def over(self, defaults: "Limits") -> "Limits":

@@ -20,6 +20,7 @@ from sojourn_server.config.fields import (
     SecondsOrZero,
     Section,
 )
+from sojourn_server.config.prices import Price
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.telemetry import Telemetry, retention_seconds
 from sojourn_server.config.tools import McpServer, PythonTool, ToolSection, Worker
@@ -52,6 +53,7 @@ class Config(Section, frozen=True):
     retention: str | float | None = None
     telemetry: Telemetry = field(default_factory=Telemetry)
     providers: dict[str, Provider] = field(default_factory=dict)
+    prices: dict[str, Price] = field(default_factory=dict)
     agents: dict[str, Agent] = field(default_factory=dict)
     tools: dict[str, PythonTool] = field(default_factory=dict)
     mcp: dict[str, McpServer] = field(default_factory=dict)
@@ -77,6 +79,11 @@ class Config(Section, frozen=True):
             retention_seconds(self.retention)
         for name in self.tools.keys() & self.mcp.keys():
             raise ValueError(f"{name!r} names both a tool and an MCP server")
+        for model in self.prices:
+            if provider_of(model) not in self.providers or model.endswith(":"):
+                raise ValueError(
+                    f"prices.{model!r}: name a provider, or one of its models as PROVIDER:MODEL"
+                )
         for name, worker in self.workers.items():
             self._check_worker(name, worker)
         for name, agent in self.agents.items():

@@ -1,10 +1,10 @@
 """The events of one round, while they are being decided. Only the core can emit an event."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
@@ -12,7 +12,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks, files, fold, schemas, snapshot
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.calls.state import OpenCall
-from sojourn_server.core.facts import Facts
+from sojourn_server.core.facts import Facts, Record, Tab
 from sojourn_server.core.policy import ASSUMED_WINDOW
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, timestamp, utf8, utf8_size
@@ -72,6 +72,13 @@ class Baseline:
         return self._shared_data[2]
 
 
+class _Taken(NamedTuple):
+    seq: int
+    began: int
+    tab: tuple[int, Tab]
+    records: Sequence[Record]
+
+
 class Draft:
     """Collects events, and folds each at once so that the next decision sees it."""
 
@@ -92,6 +99,13 @@ class Draft:
         self.events: list[pb.Event] = []
         self.blobs: dict[str, tuple[int, bytes]] = {}
         self.costs: list[tuple[int, pb.Usage]] = []
+        self.tabs = {
+            began: (state.effects[began].turn, tab)
+            for began, tab in facts.tabs.items()
+            if began in state.effects and began not in state.counted
+        }
+        """By effect, each tab that no event counts yet, with its turn."""
+        self.taken: list[_Taken] = []
         self.receipts: dict[str, pb.Event] = {}
         self.accepted: list[tuple[Actor, pb.Ack]] = []
         self.secrets = dict(facts.secrets)
@@ -124,10 +138,21 @@ class Draft:
     def emit_for(self, call: OpenCall, body: Message) -> None:
         self.emit(body, turn=0 if call.origin else None)
 
+    def take_tab(self, began: int) -> Sequence[Record]:
+        """Gives an effect's model calls to the ledger. The next event must count their usage."""
+        if began not in self.tabs:
+            return ()
+        records = tuple(self.tabs[began][1].records())
+        self.taken.append(_Taken(self.state.last_seq + 1, began, self.tabs.pop(began), records))
+        return records
+
     def undo(self, kept: int, *, suspect: bool) -> None:
         """Takes back all but the first events. A `suspect` state is rebuilt even with none."""
         end, self.cause = self._first_seq + kept, {}
         self.blobs = {name: blob for name, blob in self.blobs.items() if blob[0] < end}
+        while self.taken and self.taken[-1].seq >= end:
+            taken = self.taken.pop()
+            self.tabs[taken.began] = taken.tab
         if not suspect and self.next_seq == end:
             return
         del self.events[kept:]

@@ -7,7 +7,7 @@ of its own, and an outcome that comes late finds no effect and is dropped.
 """
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sojourn import v1 as pb
@@ -30,12 +30,11 @@ class Failed:
     """Whether a model would refuse the same context again."""
     overflow: bool = False
     window: int = 0
-    usage: pb.Usage = field(default_factory=pb.Usage)
     outage: Outage | None = None
 
     @staticmethod
-    def of(fault: Fault, usage: pb.Usage | None = None) -> "Failed":
-        return Failed(fault.failure, usage=usage or pb.Usage(), outage=fault.outage)
+    def of(fault: Fault) -> "Failed":
+        return Failed(fault.failure, outage=fault.outage)
 
 
 @dataclass(frozen=True, slots=True)

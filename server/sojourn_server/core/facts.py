@@ -1,11 +1,13 @@
 """What the machine must be told of the world, since it can ask nobody."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from sojourn import v1 as pb
+from sojourn_server.config.prices import Price
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.state import State
 from sojourn_server.errors import Fault
 
 MAX_LOADED_BYTES = 64 * 2**20
@@ -19,6 +21,27 @@ class PartialReply(Protocol):
 
     @property
     def reasoning(self) -> str: ...
+
+
+Purpose = Literal["reply", "summary", "planner", "judge", "probe"]
+
+
+class Record(NamedTuple):
+    """One model call, as the ledger keeps it beside its tenant, owner and session."""
+
+    id: int
+    """It is 0 for an estimate after a crash, which is only ever written with its round."""
+    time_ms: int
+    agent: str
+    model: str
+    purpose: Purpose
+    usage: pb.Usage
+
+
+class Tab(Protocol):
+    """The model calls that an effect has made."""
+
+    def records(self) -> Sequence[Record]: ...
 
 
 class Parcel(Protocol):
@@ -41,6 +64,10 @@ class Lookup:
     blob_ids: set[str] = field(default_factory=set)
     pins: list[pb.Pin] = field(default_factory=list)
     starts_work: bool = False
+    owner: str = ""
+    """Whose session it is, or is about to be."""
+    recovering: State | None = None
+    """The state of a session that wakes with effects, whose model calls need prices."""
 
 
 @dataclass(slots=True)
@@ -61,6 +88,10 @@ class Facts:
     draining: bool = False
     """Whether the server is shutting down, so that no effect of a turn may start."""
     partial_replies: Mapping[int, PartialReply] = field(default_factory=dict)
+    tabs: Mapping[int, Tab] = field(default_factory=dict)
+    """By effect, for those that run and may ask a model."""
+    prices: dict[str, Price | None] = field(default_factory=dict)
+    """By model, for the calls that a crash has cut."""
     no_quota: Fault | None = None
     """Why the tenant may start no work."""
     no_storage: Fault | None = None

@@ -28,6 +28,9 @@ class Create(Request[pb.Session]):
     request: pb.CreateSessionRequest
     creates = True
 
+    def look_up(self, lookup: Lookup) -> None:
+        lookup.owner = lookup.owner or self.request.owner
+
     def decide(self, draft: Draft) -> pb.Session:
         if draft.state.last_seq and draft.state.origin != self._origin():
             raise already_exists(draft.session_id)
@@ -84,6 +87,8 @@ class Submit(Request[pb.Ack]):
         return self.command.HasField("cancel")
 
     def look_up(self, lookup: Lookup) -> None:
+        if self.create:
+            self.create.look_up(lookup)
         commands.look_up(lookup, self.command)
 
     def decide(self, draft: Draft) -> Any:
@@ -122,7 +127,7 @@ class OpenWorkflow(Request[pb.Workflow]):
 
     def look_up(self, lookup: Lookup) -> None:
         lookup.pins += self.pins
-        lookup.starts_work = True
+        lookup.starts_work, lookup.owner = True, lookup.owner or self.request.owner
 
     def decide(self, draft: Draft) -> pb.Workflow:
         request, origin = self.request, digest(self.request)
@@ -248,7 +253,9 @@ class Settle(Input[None]):
     outcome: object
 
     def decide(self, draft: Draft) -> None:
-        effects.settle(draft, self.began, self.outcome)
+        # A call that a shutdown has counted as cut must stay cut.
+        if self.began not in draft.state.counted:
+            effects.settle(draft, self.began, self.outcome)
 
 
 @dataclass(eq=False)

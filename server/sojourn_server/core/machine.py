@@ -21,13 +21,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn_server.core import commands, effects, faults, features, snapshot, views  # noqa: F401
+from sojourn_server.core import (
+    billing,
+    commands,  # noqa: F401
+    effects,
+    faults,
+    features,  # noqa: F401
+    snapshot,
+    views,
+)
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.calls import dispatch
 from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.delegation import exchange
 from sojourn_server.core.draft import Baseline, Draft
-from sojourn_server.core.facts import Facts, Lookup, Parcel
+from sojourn_server.core.facts import Facts, Lookup, Parcel, Record
 from sojourn_server.core.input import Input, Later
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
@@ -85,6 +93,8 @@ class Round:
     secrets: dict[int, Parcel] = field(default_factory=dict)
     """By turn, the secrets for the next round's facts. Those of work that has ended can go."""
     relayed_secrets: dict[int, tuple[int, Parcel]] = field(default_factory=dict)
+    records: Sequence[Record] = ()
+    """The model calls that make up `costs`, for the ledger."""
 
 
 class Machine:
@@ -121,7 +131,9 @@ class Machine:
     def lookup(self, inputs: Sequence[Input[Any]]) -> Lookup:
         """Says what the driver must find out before these inputs can be decided."""
         assert self.state is not None
-        lookup = Lookup()
+        lookup = Lookup(owner=self.state.owner)
+        if not self.awake and self.state.effects:
+            lookup.recovering = self.state
         for item in inputs:
             item.look_up(lookup)
         if self._all_ids is not None:
@@ -194,6 +206,8 @@ class Machine:
             secrets=draft.secrets,
             relayed_secrets=draft.relayed_secrets,
         )
+        if draft.taken:
+            decided.records = [record for taken in draft.taken for record in taken.records]
         if draft.events and (state.worker_calls or self._worker_calls):
             before, after = self._worker_calls, views.worker_calls_of(state)
             changed = sorted({wait_id for wait_id, _ in before.items() ^ after.items()})
@@ -233,6 +247,8 @@ class Machine:
 
 
 def _wake(draft: Draft) -> None:
+    if draft.state.effects:
+        faults.attempt(draft, billing.assume_cut_calls)
     if draft.state.unsound:
         draft.bugs.append(RuntimeError(f"event {draft.state.unsound} could not be folded"))
         faults.drop_work(draft)
@@ -249,6 +265,8 @@ def _advance(draft: Draft) -> None:
     It is repeated until it emits nothing. Running, waking and recovering all go through it.
     """
     state, before = draft.state, draft.next_seq
+    if draft.tabs:
+        billing.note_ended(draft)
     if state.loops:
         iterations.advance_loops(draft)
     if state.background:

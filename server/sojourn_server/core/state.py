@@ -65,6 +65,10 @@ class State:
     retryable: Turn | None = None
     """The last turn to end, if it failed and a retry command may go on from it."""
     usage: pb.Usage = field(default_factory=pb.Usage)
+    inherited_usage: pb.Usage | None = None
+    """In a fork, the part of `usage` that came with the journal."""
+    counted: list[int] = field(default_factory=list)
+    """The effects whose model calls were counted at a shutdown, or are another session's."""
 
     context: ModelContext = field(default_factory=ModelContext)
     compaction_effect: int = 0

@@ -10,7 +10,7 @@ from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
 from sojourn_server.core.delegation.state import ChildPhase, LinkPhase
 from sojourn_server.core.loops.state import Loop, LoopPhase
 from sojourn_server.core.state import State
-from sojourn_server.core.units import duration, timestamp
+from sojourn_server.core.units import duration, subtract_usage, timestamp
 from sojourn_server.core.workflows.state import Step, StepPhase
 from sojourn_server.slices import paced, pause
 
@@ -79,6 +79,7 @@ def _is_for_worker(event: pb.Event) -> bool:
 
 
 def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Session:
+    inherited = state.inherited_usage
     session = pb.Session(
         id=session_id,
         agent=state.agent,
@@ -89,7 +90,8 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
         queued_turns=[turn.number for turn in state.queue],
         waits=state.all_waits,
         last_result=state.last_result,
-        usage=state.usage,
+        usage=subtract_usage(state.usage, inherited) if inherited else state.usage,
+        inherited_usage=inherited,
         loops=[loop_view(loop) for loop in state.loops.values()],
         metadata=state.metadata,
         owner=state.owner,

@@ -14,11 +14,9 @@ from sojourn_server.core.effects import Failed
 from sojourn_server.core.turn.failures import Refused
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.core.turn.state import POLICY_REASON
-from sojourn_server.core.units import total_usage
 from sojourn_server.effects.stops import StopSearch
 from sojourn_server.errors import Code
 from sojourn_server.models import (
-    Bill,
     Models,
     Overflow,
     PolicyStop,
@@ -36,7 +34,6 @@ class Inquiry:
         call: ModelCall,
         prompt: Prompt,
         entries: Mapping[int, Entry],
-        bill: Bill,
     ) -> None:
         self._models = models
         self._call = call
@@ -44,7 +41,6 @@ class Inquiry:
         self._messages = {seq: entry.message for seq, entry in entries.items()}
         self._suspects = [seq for seq in call.unproven if seq in entries]
         self._earlier = [seq for seq in self._suspects if seq < call.newest_message]
-        self._bill = bill
         self._model = prompt.profile.model
         self._refusal: Rejected | None = None
 
@@ -67,7 +63,7 @@ class Inquiry:
                 if refused := await self._confirmed(failure, seqs):
                     return refused
         window = error.window if isinstance(error, Overflow) else 0
-        return Failed(failure, overflow=True, window=window, usage=total_usage(self._bill))
+        return Failed(failure, overflow=True, window=window)
 
     async def after_refusing(self, reply: pb.AssistantMessage) -> Refused:
         """The provider answered with a refusal, or its filter cut the reply."""
@@ -76,9 +72,7 @@ class Inquiry:
         failure = pb.Failure(code=Code.PERMISSION_DENIED, reason=POLICY_REASON, message=message)
         failure.provider_request_id = reply.provider_request_id
         refused = await self._after_stop(failure)
-        if refused.goes_on:
-            return replace(refused, usage=total_usage([*self._bill, reply.usage]))
-        return replace(refused, reply=reply)
+        return refused if refused.goes_on else replace(refused, reply=reply)
 
     async def _after_stop(self, failure: pb.Failure) -> Refused:
         call = self._call
@@ -96,7 +90,7 @@ class Inquiry:
         if most := self._prompt.profile.max_output_tokens:
             probe.profile.max_output_tokens = most
         probe.output_schema_json, probe.is_probe = "", True
-        return await self._models.accepts(probe, self._model, self._bill, None, brief=False)
+        return await self._models.accepts(probe, self._model, None, brief=False)
 
     async def _content(self, failure: pb.Failure) -> Refused | None:
         """Looks among the new messages first, since they are few, and then among all."""
@@ -130,7 +124,7 @@ class Inquiry:
     ) -> Refused:
         if seqs:
             failure.message += " (What it refused is now left out of the conversation.)"
-        return Refused(failure, seqs, extent, total_usage(self._bill))
+        return Refused(failure, seqs, extent)
 
     def _without(self, seqs: Collection[int], *, whole: bool) -> list[Message]:
         parts = (withdrawn(m, whole=whole) if s in seqs else m for s, m in self._messages.items())
@@ -141,4 +135,4 @@ class Inquiry:
 
     async def _accepts(self, messages: Iterable[Message]) -> bool:
         probe = replace(self._prompt, entries=[Entry(message) for message in messages])
-        return await self._models.accepts(probe, self._model, self._bill, self._refusal)
+        return await self._models.accepts(probe, self._model, self._refusal)

@@ -10,7 +10,6 @@ from sojourn_server.core.context.prompt import Entry, Prompt, without_earlier_fi
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.turn.failures import Refused
 from sojourn_server.core.turn.replies import ModelCall, Reply
-from sojourn_server.core.units import total_usage
 from sojourn_server.effects.blame import Inquiry
 from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
 from sojourn_server.effects.guards import judge
@@ -19,7 +18,6 @@ from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault, forget_frames
 from sojourn_server.hooks import Context
 from sojourn_server.models import (
-    Bill,
     ModelError,
     Models,
     Overflow,
@@ -40,23 +38,23 @@ async def reply(
     models: Models, code: UserCode, call: ModelCall, scene: Scene
 ) -> Reply | Refused | Failed:
     guards = code.agents[call.context.agent].output_guards if call.context else ()
-    sink, bill = Unseen() if guards else scene.sink, Bill()
+    sink = Unseen() if guards else scene.sink
     fixed = len(call.prompt.instructions) + sum(tool.ByteSize() for tool in call.prompt.tools)
     await scene.history.make_room(scene.claim, call.selection.seqs, fixed)
     prompt, entries = await whole_prompt(code, call, scene.history)
     try:
         try:
-            message = await _complete(models, prompt, sink, bill)
+            message = await _complete(models, prompt, sink)
         except Rejected as error:
             forget_frames(error)
             sink.restart()
             if lighter := _lighter(prompt, error):
                 # It was refused without its earlier files too, so their messages are not to blame.
                 entries = dict(zip(entries, lighter.entries, strict=True))
-            return await Inquiry(models, call, prompt, entries, bill).after(error)
+            return await Inquiry(models, call, prompt, entries).after(error)
     except ModelError as error:
         forget_frames(error)
-        return Failed.of(error, total_usage(bill))
+        return Failed.of(error)
     if message.finish_reason == pb.FINISH_REASON_REFUSED:
         if guards:
             message = pb.AssistantMessage(
@@ -65,7 +63,7 @@ async def reply(
                 model=message.model,
                 provider_request_id=message.provider_request_id,
             )
-        refused = await Inquiry(models, call, prompt, entries, bill).after_refusing(message)
+        refused = await Inquiry(models, call, prompt, entries).after_refusing(message)
         if refused.goes_on:
             sink.restart()
         return refused
@@ -77,7 +75,7 @@ async def reply(
         cited = "\n".join(w for s in message.sources for w in (s.title, s.url, s.quote) if w)
         if cited and (await judge(guards, call.context, cited)).verdict != pb.VERDICT_ALLOW:
             del message.sources[:]
-    return Reply(message, judgement, total_usage(bill) if bill else None)
+    return Reply(message, judgement)
 
 
 async def whole_prompt(
@@ -113,16 +111,16 @@ def _lighter(prompt: Prompt, error: Rejected) -> Prompt | None:
     return None if isinstance(error, Overflow | PolicyStop) else without_earlier_files(prompt)
 
 
-async def _complete(models: Models, prompt: Prompt, sink: Sink, bill: Bill) -> pb.AssistantMessage:
+async def _complete(models: Models, prompt: Prompt, sink: Sink) -> pb.AssistantMessage:
     """A model may refuse files that another took, or so many. It is then asked without them."""
     try:
-        return await models.complete(prompt, sink, bill)
+        return await models.complete(prompt, sink)
     except Rejected as error:
         forget_frames(error)
         if (lighter := _lighter(prompt, error)) is None:
             raise
     sink.restart()
     lighter.opening = prompt.opening, "without files"
-    message = await models.complete(lighter, sink, bill)
+    message = await models.complete(lighter, sink)
     message.files_left_out = True
     return message

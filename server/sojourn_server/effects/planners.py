@@ -4,11 +4,10 @@ from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.loops import planners
-from sojourn_server.core.units import total_usage
 from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
 from sojourn_server.effects.scene import Scene
 from sojourn_server.hooks import Plan
-from sojourn_server.models import Bill, ModelError, Models, Unseen
+from sojourn_server.models import ModelError, Models, Unseen
 from sojourn_server.text import valid
 from sojourn_server.tools import FunctionFailed
 
@@ -26,10 +25,8 @@ async def ask_function(code: UserCode, ask: planners.AskPlanner, scene: Scene) -
 
 
 async def ask_model(models: Models, ask: planners.AskModelPlanner, _: Scene) -> pb.Plan | Failed:
-    bill = Bill()
     try:
-        reply = await models.complete(ask.prompt, Unseen(), bill)
+        reply = await models.complete(ask.prompt, Unseen())
     except ModelError as error:
-        return Failed.of(error, total_usage(bill))
-    reply.usage.CopyFrom(total_usage([*bill, reply.usage]))
+        return Failed.of(error)
     return ask.read(reply, now_ms())

@@ -12,6 +12,7 @@ from sojourn_server.core.workflows.providers import (
 )
 from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault
+from sojourn_server.models.tabs import TAB
 from sojourn_server.providers import Bindings, ProviderRefused, ProviderUnavailable
 
 
@@ -23,7 +24,7 @@ async def enter(bindings: Bindings, entry: EnterAttempt, scene: Scene) -> Entere
         for pin in entry.checks:
             await bindings.admit(pin, entry.assignment)
     except ProviderUnavailable as error:
-        return Delayed(error.provider, str(error), error.usage)
+        return _delayed(error)
     except ProviderRefused as error:
         raise Fault(Code.FAILED_PRECONDITION, "PROVIDER_REFUSED", str(error)) from None
     return Entered(inputs_json, entry.citations)
@@ -46,5 +47,17 @@ async def check(bindings: Bindings, asked: CheckAnswer, scene: Scene) -> Checked
     try:
         judged = await bindings.check(asked.pin, asked.answer, asked.required)
     except ProviderUnavailable as error:
-        return Delayed(error.provider, str(error), error.usage)
-    return Checked(judged.verdict, judged.reason, judged.usage)
+        return _delayed(error)
+    _count(judged.usage)
+    return Checked(judged.verdict, judged.reason)
+
+
+def _delayed(error: ProviderUnavailable) -> Delayed:
+    _count(error.usage)
+    return Delayed(error.provider, str(error))
+
+
+def _count(reported: pb.Usage | None) -> None:
+    """A provider that asks a model by itself says what that cost."""
+    if reported is not None and reported.ByteSize() and (tab := TAB.get()):
+        tab.add(reported)

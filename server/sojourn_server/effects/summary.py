@@ -8,10 +8,10 @@ from sojourn_server.core.context.compaction import Summarise, Summary
 from sojourn_server.core.context.messages import Message, parts_of, role_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.effects import Failed
-from sojourn_server.core.units import total_usage, utf8
+from sojourn_server.core.units import utf8
 from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault, forget_frames
-from sojourn_server.models import Bill, ModelError, Models, Overflow, Rejected, Unseen
+from sojourn_server.models import ModelError, Models, Overflow, Rejected, Unseen
 from sojourn_server.slices import paced, sliced
 
 _INSTRUCTIONS = """You keep the notes of a long conversation between a user and an assistant.
@@ -35,17 +35,16 @@ async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary |
         return cut
     writer = _Writer(models, asked)
     try:
-        return Summary(await writer.summarise(cut.messages), cut, total_usage(writer.bill))
+        return Summary(await writer.summarise(cut.messages), cut)
     except Fault as fault:
         forget_frames(fault)
-        return Failed.of(fault, total_usage(writer.bill))
+        return Failed.of(fault)
 
 
 class _Writer:
     """Reads a transcript of any length in slices that fit the window, carrying notes along."""
 
     def __init__(self, models: Models, asked: Summarise) -> None:
-        self.bill = Bill()
         self._models = models
         self._asked = asked
         self._slice_bytes = max(_SMALLEST_SLICE_BYTES, asked.window * 3 // 2)
@@ -89,7 +88,7 @@ class _Writer:
         filler = pb.Input(text="1 " * ((len(piece.encode()) + self._notes_bytes) // 2))
         probe = Prompt(self._asked.profile, _INSTRUCTIONS, [Entry(filler)])
         probe.context = self._asked.context
-        return not await self._models.accepts(probe, error.model, self.bill, error)
+        return not await self._models.accepts(probe, error.model, error)
 
     async def _revise(self, notes: str, transcript: str) -> str:
         """Notes that are cut or too long are asked for again, in fewer words and with more room."""
@@ -116,7 +115,7 @@ class _Writer:
             prompt = Prompt(profile, instructions, [Entry(request)], context=asked.context)
             prompt.fallback_models = asked.fallback_models
             try:
-                reply = await self._models.complete(prompt, Unseen(), self.bill)
+                reply = await self._models.complete(prompt, Unseen())
                 break
             except ModelError as error:
                 of_limit = error.code == Code.INVALID_ARGUMENT and not isinstance(error, Rejected)
@@ -124,7 +123,6 @@ class _Writer:
                     raise
         if most != limits[0]:
             self._ceiling = most
-        self.bill.append(reply.usage)
         return reply
 
     def _limits(self, wanted: int) -> list[int | None]:

@@ -49,6 +49,7 @@ class Eraser:
                         at_work = state.children
                         if not by_parent:
                             exchange.check_released(state)
+                await session.effects.tabs.end_all()
                 session.forget()
                 await session.effects.cleaned_up()
                 try:

@@ -1,12 +1,14 @@
 """Answers the machine's lookups, from the store, the clock, quotas and users' providers."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from sojourn_server.clock import now_ms
 from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.policy import Policy
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Pool
+from sojourn_server.models.prices import Prices
 from sojourn_server.providers import Bindings
 from sojourn_server.store import SessionRef, Store
 
@@ -15,20 +17,30 @@ _BLOB_PATIENCE = 2.0
 _BLOB_COPIES = 3
 
 
+class Quotas(Protocol):
+    def spent(self, tenant: str, owner: str) -> Awaitable[Fault | None]:
+        """Why no model may be asked for them."""
+
+    def no_place(self, tenant: str) -> Fault | None:
+        """Why the tenant may not set one more session running."""
+
+
 class FactFinder:
     def __init__(
         self,
         store: Store,
         policy: Callable[[], Policy],
         bindings: Bindings,
-        quota_refusals: Callable[[str], tuple[Fault | None, Fault | None]],
+        quotas: Quotas,
+        prices: Prices,
         requests: Pool,
     ) -> None:
         self._store = store
         self._requests = requests
         self._policy = policy
         self._bindings = bindings
-        self._quota_refusals = quota_refusals
+        self._quotas = quotas
+        self.prices = prices
 
     async def find(self, ref: SessionRef, lookup: Lookup) -> Facts:
         """The machine must be given these before the next await, while they are still true."""
@@ -41,8 +53,10 @@ class FactFinder:
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
         no_storage = await self._store.meter.refusal(ref.tenant)
+        spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
+        prices = await self._prices_of_cut_calls(lookup.recovering) if lookup.recovering else {}
         facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs)
-        facts.no_storage = no_storage
+        facts.no_storage, facts.prices = no_storage, prices
         for pin in lookup.pins:
             if problem := self._bindings.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem

@@ -53,6 +53,8 @@ class Host:
             observers,
             inquest,
             admit,
+            store.ledger,
+            fact_finder.prices,
             config.has_many_tenants,
             pool,
         )

@@ -22,22 +22,26 @@ from sojourn_server.engine.lines import Mailbox, ProgressBoard, ToolLine
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.parcels import hide_in_result
 from sojourn_server.engine.preview import Pacer, Preview
+from sojourn_server.engine.tabs import Tabs
 from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, forget_frames, internal_fault
 from sojourn_server.memory import Claim, Pool
 from sojourn_server.models import Sink, Unseen
+from sojourn_server.models.prices import Prices
+from sojourn_server.models.tabs import TAB, Tab
 from sojourn_server.recorder import Stint
 from sojourn_server.shares import TENANT
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.leases import Leases
+from sojourn_server.store.ledger import Ledger
 
 STORE_RETRY = 0.5
 _CLEANUP_TIMEOUT = 6
 _RESULT_COPIES = 4
 log = logging.getLogger(__name__)
 
-Admit = Callable[[SessionRef, Effect], Awaitable[None]]
-"""Returns once the tenant's limits let an effect run, or raises the Fault that it ends with."""
+Admit = Callable[[SessionRef, Effect, Tab], Awaitable[None]]
+"""Returns once the tenant's limits let an effect with a tab run, or raises a Fault to end it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +54,8 @@ class Launcher:
     observers: Observers
     inquest: Inquest
     admit: Admit
+    ledger: Ledger
+    prices: Prices
     many_tenants: bool
     pool: Pool
     pacer: Pacer = field(default_factory=Pacer)
@@ -60,7 +66,8 @@ class Launcher:
         if self.many_tenants:
             TENANT.set(ref.tenant)
         try:
-            await self.admit(ref, effect)
+            if tab := TAB.get():
+                await self.admit(ref, effect, tab)
         except Fault as refusal:
             return Failed.of(refusal)
         await self.leases.confirm()
@@ -89,6 +96,7 @@ class EffectTasks:
     ) -> None:
         self.preview: Preview | None = None
         self.progress = ProgressBoard(previewed)
+        self.tabs = Tabs(launcher.ledger, launcher.prices)
         self.probation: Probation | None = None
         """Set while work that a crash has cut is being watched."""
         self._lines: dict[int, ToolLine] = {}
@@ -115,6 +123,7 @@ class EffectTasks:
     def follow(self, ref: SessionRef, decided: Round, history: History) -> None:
         assert self._session is not None
         for began in decided.stop:
+            self.tabs.end(began, decided.records)
             self._stop(began)
         self.progress.drop_ended(decided.state)
         if self.probation is not None:
@@ -141,7 +150,8 @@ class EffectTasks:
                 )
                 effect.context = replace(effect.context, line=line)
             subject = subject_of(decided.state.effects[began])
-            run = self._run(ref, began, subject, effect, history, sink, hidden)
+            tab = self.tabs.begin(ref, decided, began)
+            run = self._run(ref, began, subject, effect, history, sink, hidden, tab)
             self._tasks[began] = asyncio.create_task(run)
 
     async def _run(
@@ -153,6 +163,7 @@ class EffectTasks:
         history: History,
         sink: Sink,
         hidden: Sequence[str],
+        tab: Tab | None,
     ) -> None:
         def run(*, watched: bool) -> Awaitable[object]:
             stint = Stint(
@@ -161,6 +172,7 @@ class EffectTasks:
             return stint.run(launcher.outcome(ref, effect, history, sink, claim))
 
         launcher = self._launcher
+        TAB.set(tab)
         with launcher.pool.claim(ref.tenant) as claim:
             try:
                 if self.probation and self.probation.watches(subject):
@@ -193,6 +205,7 @@ class EffectTasks:
             task.add_done_callback(self._aborted.discard)
 
     def stop_all(self) -> None:
+        self.tabs.abandon()
         for began in list(self._tasks):
             self._stop(began)
         if self.probation is not None:

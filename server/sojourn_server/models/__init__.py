@@ -1,7 +1,6 @@
 """Calls language models: one file per wire dialect, and everything else written once."""
 
 from sojourn_server.models.prompt import (
-    Bill,
     ModelError,
     Overflow,
     PolicyStop,
@@ -13,7 +12,6 @@ from sojourn_server.models.router import Models
 from sojourn_server.models.truncation import Truncated
 
 __all__ = [
-    "Bill",
     "ModelError",
     "Models",
     "Overflow",

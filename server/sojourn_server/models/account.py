@@ -6,7 +6,7 @@ import logging
 import random
 import re
 import time
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from dataclasses import replace
 from typing import Self
 
@@ -31,7 +31,6 @@ from sojourn_server.models.failures import (
 from sojourn_server.models.history import ProviderState
 from sojourn_server.models.output import Output
 from sojourn_server.models.prompt import (
-    Bill,
     ModelError,
     Overflow,
     PolicyStop,
@@ -41,7 +40,9 @@ from sojourn_server.models.prompt import (
     Unseen,
 )
 from sojourn_server.models.reader import Reader
+from sojourn_server.models.tabs import TAB
 from sojourn_server.models.throttle import LONGEST_TRIAL_PAUSE, Throttle
+from sojourn_server.models.writing import Body
 from sojourn_server.slices import sliced
 from sojourn_server.text import shorten, valid, without_secrets
 
@@ -96,27 +97,27 @@ class Account:
         return without_secrets(request.body().decode(), written).encode()
 
     async def complete(
-        self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
+        self, prompt: Prompt, model: str, output: Output, *, has_fallback: bool
     ) -> pb.AssistantMessage:
         if prompt.is_probe:
-            return await self._persist(prompt, model, output, bill)
+            return await self._persist(prompt, model, output)
         broken = self._broken.get(setup_of(prompt, model)) if self._broken else None
         if broken and has_fallback and time.monotonic() < broken[0]:
             raise recast(broken[1], ModelError)
         try:
-            reply = await self._persist(prompt, model, output, bill, has_fallback=has_fallback)
+            reply = await self._persist(prompt, model, output, has_fallback=has_fallback)
         except (Overflow, PolicyStop):
             raise
         except ModelError as failure:
             forget_frames(failure)
-            reply = await self._look_into(failure, prompt, output, bill)
+            reply = await self._look_into(failure, prompt, output)
         self._evidence.note_served(prompt)
         if broken and self._broken.pop(setup_of(prompt, model), None):
             log.warning("the model %r works again%s", model, self._whose)
         return reply
 
     async def _look_into(
-        self, failure: ModelError, prompt: Prompt, output: Output, bill: Bill
+        self, failure: ModelError, prompt: Prompt, output: Output
     ) -> pb.AssistantMessage:
         """Raises the failure as what it proves to be, unless a trial brings the reply after all."""
         model = failure.model
@@ -124,10 +125,10 @@ class Account:
             # The provider took the request, since it began to answer.
             raise recast(failure, ModelError) if isinstance(failure, Rejected) else failure
         if may_be_conversation(failure):
-            if await self._evidence.blames_conversation(prompt, model, bill):
-                return await self._cross_check(failure, prompt, trivial_of(prompt), output, bill)
+            if await self._evidence.blames_conversation(prompt, model):
+                return await self._cross_check(failure, prompt, trivial_of(prompt), output)
         elif self._may_be_disguised(failure):
-            return await self._unmask(failure, prompt, output, bill)
+            return await self._unmask(failure, prompt, output)
         elif failure.reason not in ("BAD_API_KEY", "QUOTA_EXHAUSTED"):
             raise failure
         self._note_broken(failure, prompt)
@@ -141,26 +142,24 @@ class Account:
             log.warning("the model %r fails (%s)%s", failure.model, failure.reason, self._whose)
         self._broken[setup] = time.monotonic() + LONGEST_TRIAL_PAUSE, recast(failure, ModelError)
 
-    async def accepts_briefly(
-        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None
-    ) -> bool:
+    async def accepts_briefly(self, prompt: Prompt, model: str, refusal: ModelError | None) -> bool:
         """Sends a probe that asks for as short a reply as the model allows."""
         whole = replace(prompt, output_schema_json="", is_probe=True)
         brief = replace(whole, profile=pb.Profile(model=model, max_output_tokens=PROBE_TOKENS))
         # An option such as a budget for thinking may rule out so low a limit.
         agent, trivial = prompt.settings, trivial_of(brief)
         if self._provider.extra_body or (agent and (agent.extra_body or agent.extra_body_for)):
-            takes_limit = functools.partial(self.accepts, trivial, model, bill)
+            takes_limit = functools.partial(self.accepts, trivial, model)
             if not await self._evidence.share(setup_of(brief, model), takes_limit):
-                return await self.accepts(whole, model, bill, refusal)
-        return await self.accepts(brief, model, bill, refusal)
+                return await self.accepts(whole, model, refusal)
+        return await self.accepts(brief, model, refusal)
 
-    async def accepts(
-        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None = None
-    ) -> bool:
+    async def accepts(self, prompt: Prompt, model: str, refusal: ModelError | None = None) -> bool:
         """Sends a probe. It raises for a failure that says nothing about the request."""
         try:
-            reply = await self._persist(prompt, model, Output(Unseen()), bill, refusal=refusal)
+            reply = await self._persist(
+                prompt, model, Output(Unseen()), refusal=refusal, probing=True
+            )
         except ModelError as error:
             forget_frames(error)
             if isinstance(error, Rejected) or may_be_conversation(error) or is_like(error, refusal):
@@ -169,7 +168,6 @@ class Account:
                 # The provider took the request. How well it then answered is not the question.
                 return True
             raise
-        bill.append(reply.usage)
         return reply.finish_reason != pb.FINISH_REASON_REFUSED
 
     def _may_be_disguised(self, failure: ModelError) -> bool:
@@ -181,39 +179,39 @@ class Account:
         return failure.reason in _DISGUISES and not _PLAINLY_BUSY.search(failure.message)
 
     async def _unmask(
-        self, failure: ModelError, prompt: Prompt, output: Output, bill: Bill
+        self, failure: ModelError, prompt: Prompt, output: Output
     ) -> pb.AssistantMessage:
         """What looks like an outage stays one, until the content or the size proves its cause."""
         model, lasted = failure.model, self._evidence.note_failing(prompt)
         unclear = failure.reason == "PROVIDER_ERROR" and failure.status in (0, 500)
         if failure.outage and not unclear and lasted < _BUSY_SECONDS:
             raise failure
-        if await self.accepts_briefly(prompt, model, bill, failure):
+        if await self.accepts_briefly(prompt, model, failure):
             raise failure
         filled = filled_of(prompt)
-        if await self.accepts_briefly(filled, model, bill, failure):
-            return await self._cross_check(failure, prompt, filled, output, bill)
+        if await self.accepts_briefly(filled, model, failure):
+            return await self._cross_check(failure, prompt, filled, output)
         # Outside a conversation the caller only asks for less, which costs nobody any context.
         if failure.outage and prompt.cache_key and lasted < _STRAIN_SECONDS:
             raise failure
         try:
-            return await self._cross_check(failure, prompt, trivial_of(prompt), output, bill)
+            return await self._cross_check(failure, prompt, trivial_of(prompt), output)
         except Rejected as rejection:
             raise recast(rejection, Overflow) from None
 
     async def _cross_check(
-        self, failure: ModelError, prompt: Prompt, control: Prompt, output: Output, bill: Bill
+        self, failure: ModelError, prompt: Prompt, control: Prompt, output: Output
     ) -> pb.AssistantMessage:
         """Blames the conversation only if it is refused each time, and the control never is."""
         model, evidence = failure.model, self._evidence
         for passes in evidence.trials:
             if passes:
-                if await self.accepts(control, model, bill, failure):
+                if await self.accepts(control, model, failure):
                     continue
                 evidence.note_erratic()
                 raise failure if failure.outage else recast(failure, ModelError)
             try:
-                reply = await self._persist(prompt, model, output, bill, refusal=failure)
+                reply = await self._persist(prompt, model, output, refusal=failure)
             except ModelError as error:
                 forget_frames(error)
                 if not (may_be_conversation(error) or is_like(error, failure)):
@@ -225,7 +223,7 @@ class Account:
                 return reply
         raise as_rejection(failure)
 
-    async def _check_health(self, failure: ModelError, prompt: Prompt, bill: Bill) -> None:
+    async def _check_health(self, failure: ModelError, prompt: Prompt) -> None:
         """Marks the model as down, unless the failure may be this request's own and proves so."""
         model, throttle = failure.model, self._throttle
 
@@ -236,11 +234,10 @@ class Account:
             )
             try:
                 async with asyncio.timeout(_CHECK_SECONDS):
-                    reply = await self._attempt(request, request.reader(Output(Unseen())), bill)
+                    await self._attempt(request, request.reader(Output(Unseen())), probing=True)
             except (ModelError, ProviderError, TimeoutError):
                 throttle.mark_down(model)
                 return False
-            bill.append(reply.usage)
             return True
 
         limited = failure.retry_delay or (is_rate_limit(failure) and throttle.is_widespread(model))
@@ -260,10 +257,10 @@ class Account:
         prompt: Prompt,
         model: str,
         output: Output,
-        bill: Bill,
         *,
         has_fallback: bool = False,
         refusal: ModelError | None = None,
+        probing: bool = False,
     ) -> pb.AssistantMessage:
         """Asks again after a passing failure, unless that is like the refusal being looked into."""
         make = functools.partial(self._request, prompt, model)
@@ -273,7 +270,7 @@ class Account:
             await throttle.admit(model, has_fallback=has_fallback)
             reader, sent_at = request.reader(output), time.monotonic()
             try:
-                return await self._attempt(request, reader, bill)
+                return await self._attempt(request, reader, probing=probing or prompt.is_probe)
             except ModelError as error:
                 failure = error
             except ProviderError as said:
@@ -292,7 +289,7 @@ class Account:
                 continue
             tries += 1
             if shared and (tries > retries or throttle.looks_down(model)):
-                await self._check_health(failure, prompt, bill)
+                await self._check_health(failure, prompt)
             if tries > retries:
                 raise throttle.verdict(model, failure)
             if not failure.retry_delay:
@@ -316,25 +313,29 @@ class Account:
         scrubbed = self._endpoint.scrub(words, [*request.secrets, *reader.secrets])
         return valid("".join(c for c in shorten(scrubbed, most) if c.isprintable()))
 
-    async def _attempt(self, request: Dialect, reader: Reader, bill: Bill) -> pb.AssistantMessage:
+    async def _attempt(
+        self, request: Dialect, reader: Reader, *, probing: bool
+    ) -> pb.AssistantMessage:
         reader.output.restart()
         context = request.prompt.context
         seconds = self._provider.timeout
         accepted = functools.partial(self._throttle.accepted, request.model)
         sent_at = time.monotonic()
+
+        def exchange(body: Body) -> Awaitable[None]:
+            send = functools.partial(
+                self._endpoint.exchange, body, reader, accepted, context=context
+            )
+            if (tab := TAB.get()) is None:
+                return send()
+            return tab.count(request.prompt, request.model, reader, send, probing=probing)
+
         try:
             async with self._endpoint.slots, asyncio.timeout(seconds):
-                exchange = functools.partial(self._endpoint.exchange, context=context)
-                message = await request.ask(reader, lambda body: exchange(body, reader, accepted))
-        except Exception as error:
-            if reader.usage is not None:
-                bill.append(reader.usage)
-            if not isinstance(error, TimeoutError):
-                raise
+                message = await request.ask(reader, exchange)
+        except TimeoutError:
             problem = f"No whole reply came in {seconds:g} s: try again, or raise timeout."
             raise ModelError(Code.DEADLINE_EXCEEDED, "PROVIDER_TIMEOUT", problem) from None
-        finally:
-            bill += reader.earlier_usage
         self._throttle.served(request.model, sent_at)
         if message.finish_reason == pb.FINISH_REASON_REFUSED:
             message.refusal = self._endpoint.scrub(

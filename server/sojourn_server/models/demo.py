@@ -9,7 +9,7 @@ from sojourn import v1 as pb
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import Bill, ModelError
+from sojourn_server.models.prompt import ModelError
 from sojourn_server.text import shorten
 
 NOTICE = "(This is demo:echo, not a language model.) You said: "
@@ -20,12 +20,12 @@ PAUSE_SECONDS = 0.025
 
 class Demo:
     async def accepts(
-        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None, *, brief: bool
+        self, prompt: Prompt, model: str, refusal: ModelError | None, *, brief: bool
     ) -> bool:
         return True
 
     async def complete(
-        self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
+        self, prompt: Prompt, model: str, output: Output, *, has_fallback: bool
     ) -> pb.AssistantMessage:
         if model.partition(":")[2] != "echo":
             problem = f"{shorten(model, 200)}: This provider has one model, named echo."

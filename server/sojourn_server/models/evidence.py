@@ -14,7 +14,6 @@ from typing import Self, TypeVar
 from sojourn import v1 as pb
 from sojourn_server.core.context.messages import filler, text_of
 from sojourn_server.core.context.prompt import Entry, Prompt
-from sojourn_server.models.prompt import Bill
 
 PROBE = "Say OK."
 # Some providers refuse a lower output limit.
@@ -33,7 +32,7 @@ _PLAIN_TOOL = pb.ToolDefinition(name="nothing", description="Does nothing.", par
 _T = TypeVar("_T")
 log = logging.getLogger(__name__)
 
-Accepts = Callable[[Prompt, str, Bill], Awaitable[bool]]
+Accepts = Callable[[Prompt, str], Awaitable[bool]]
 
 
 class Search:
@@ -101,25 +100,25 @@ class Evidence:
         tools = [tool for tool in prompt.tools if self._left_out.get(_key(model, tool), 0) < now]
         return prompt if len(tools) == len(prompt.tools) else replace(prompt, tools=tools)
 
-    async def blames_conversation(self, prompt: Prompt, model: str, bill: Bill) -> bool:
+    async def blames_conversation(self, prompt: Prompt, model: str) -> bool:
         """Whether the request works but for its conversation, once refused tools are left out."""
         trivial = trivial_of(prompt)
         bare = replace(trivial, instructions="", tools=())
-        if not await self.share(setup_of(bare, model), lambda: self._accepts(bare, model, bill)):
+        if not await self.share(setup_of(bare, model), lambda: self._accepts(bare, model)):
             return False
         if not (prompt.instructions or prompt.tools):
             return True
         setup = setup_of(prompt, model)
-        return await self.share(setup, lambda: self._works_with_tools(trivial, model, bill))
+        return await self.share(setup, lambda: self._works_with_tools(trivial, model))
 
-    async def _works_with_tools(self, trivial: Prompt, model: str, bill: Bill) -> bool:
-        if await self._accepts(trivial, model, bill):
+    async def _works_with_tools(self, trivial: Prompt, model: str) -> bool:
+        if await self._accepts(trivial, model):
             return True
         (profile := pb.Profile()).CopyFrom(trivial.profile)
         profile.ClearField("tool_choice")
 
         async def accepts(tools: Sequence[pb.ToolDefinition]) -> bool:
-            return await self._accepts(replace(trivial, profile=profile, tools=tools), model, bill)
+            return await self._accepts(replace(trivial, profile=profile, tools=tools), model)
 
         # No tool is to blame where the model takes none, or where a forced choice is refused.
         if not trivial.tools or not await accepts([_PLAIN_TOOL]) or await accepts(trivial.tools):

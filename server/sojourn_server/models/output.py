@@ -8,6 +8,8 @@ from sojourn_server.text import valid
 
 MAX_REPLY_CHARACTERS = 16 * 2**20
 GAP = "\n\n"
+_SAMPLED_PIECES = 256
+_SAMPLED_CHARACTERS = 1024
 
 
 class Output:
@@ -35,6 +37,16 @@ class Output:
         """The length of the text so far."""
         self._keep()
         return self._length
+
+    @property
+    def size(self) -> int:
+        """How many characters the model has written, with its reasoning and its calls."""
+        return self._size
+
+    def sample(self) -> str:
+        """A bounded part of what it has written."""
+        pieces = (*self._texts[:_SAMPLED_PIECES], *self._thoughts[:_SAMPLED_PIECES])
+        return "".join([piece[:_SAMPLED_CHARACTERS] for piece in pieces])
 
     @property
     def is_empty(self) -> bool:

@@ -5,9 +5,6 @@ from typing import Protocol
 from sojourn import v1 as pb
 from sojourn_server.errors import Fault
 
-Bill = list[pb.Usage]
-"""Collects the cost of every request but a reply's last: failed tries, probes and paused work."""
-
 
 class Sink(Protocol):
     """Takes a reply as it streams. What it got since `restart` adds up to the reply."""

@@ -44,9 +44,6 @@ class StreamedToolCall:
 class Reader(ABC):
     def __init__(self, output: Output) -> None:
         self.output = output
-        self.usage: pb.Usage | None = None
-        self.earlier_usage: list[pb.Usage] = []
-        """What the responses before the last one cost, where a reply takes several."""
         self.version = ""
         self.headers: Mapping[str, str] = {}
         self.secrets: list[str] = []
@@ -66,9 +63,7 @@ class Reader(ABC):
 
     def begin_response(self) -> None:
         # A reply's own usage stays that of one request, since it also measures the context.
-        if self.usage is not None:
-            self.earlier_usage.append(self.usage)
-            self.usage = None
+        self.usage: pb.Usage | None = None
         # `finish` is set once the model has stopped. Usage or an error may still follow, until
         # `ended`.
         self.finish: pb.FinishReason.ValueType | None = None

@@ -15,7 +15,7 @@ from sojourn_server.models.endpoint import Endpoint
 from sojourn_server.models.openai_chat import OpenAIChat
 from sojourn_server.models.openai_responses import OpenAIResponses
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import Bill, ModelError
+from sojourn_server.models.prompt import ModelError
 
 DIALECTS = {dialect.api: dialect for dialect in (OpenAIChat, OpenAIResponses, Anthropic)}
 MAX_ACCOUNTS = 10_000
@@ -36,17 +36,17 @@ class Remote:
         self._last_keys: OrderedDict[bytes, bytes] = OrderedDict()
 
     async def complete(
-        self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
+        self, prompt: Prompt, model: str, output: Output, *, has_fallback: bool
     ) -> pb.AssistantMessage:
         account = await self._account(prompt.context)
-        return await account.complete(prompt, model, output, bill, has_fallback=has_fallback)
+        return await account.complete(prompt, model, output, has_fallback=has_fallback)
 
     async def accepts(
-        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None, *, brief: bool
+        self, prompt: Prompt, model: str, refusal: ModelError | None, *, brief: bool
     ) -> bool:
         account = await self._account(prompt.context)
         accepts = account.accepts_briefly if brief else account.accepts
-        return await accepts(prompt, model, bill, refusal)
+        return await accepts(prompt, model, refusal)
 
     def render(self, prompt: Prompt, model: str) -> bytes:
         return self._last_account(prompt.context).render(prompt, model)

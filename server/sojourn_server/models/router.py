@@ -5,12 +5,14 @@ from typing import Protocol
 
 from sojourn import v1 as pb
 from sojourn_server.config import provider_of
+from sojourn_server.config.prices import Price
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code, Outage, StartupError, forget_frames
 from sojourn_server.models.demo import Demo
 from sojourn_server.models.output import Output
-from sojourn_server.models.prompt import Bill, ModelError, PolicyStop, Rejected, Sink, Unseen
+from sojourn_server.models.prices import Prices
+from sojourn_server.models.prompt import ModelError, PolicyStop, Rejected, Sink, Unseen
 from sojourn_server.models.truncation import TruncationCheck
 from sojourn_server.models.windows import Windows
 
@@ -19,11 +21,11 @@ class Backend(Protocol):
     """One provider. `model` is written "provider:model" throughout."""
 
     async def complete(
-        self, prompt: Prompt, model: str, output: Output, bill: Bill, *, has_fallback: bool
+        self, prompt: Prompt, model: str, output: Output, *, has_fallback: bool
     ) -> pb.AssistantMessage: ...
 
     async def accepts(
-        self, prompt: Prompt, model: str, bill: Bill, refusal: ModelError | None, *, brief: bool
+        self, prompt: Prompt, model: str, refusal: ModelError | None, *, brief: bool
     ) -> bool: ...
 
     def render(self, prompt: Prompt, model: str) -> bytes: ...
@@ -34,8 +36,11 @@ class Backend(Protocol):
 
 
 class Models:
-    def __init__(self, providers: Mapping[str, Provider]) -> None:
+    def __init__(
+        self, providers: Mapping[str, Provider], prices: Mapping[str, Price] | None = None
+    ) -> None:
         self._providers = providers
+        self.prices = Prices(providers, prices or {})
         self._backends: dict[str, Backend] = {}
         self.windows = Windows(providers)
         self._truncation = TruncationCheck(providers, self.windows.known, self._probe)
@@ -48,16 +53,13 @@ class Models:
             except ModelError as error:
                 raise StartupError(f"providers.{name}: {error.message}") from None
 
-    async def complete(
-        self, prompt: Prompt, sink: Sink, bill: Bill | None = None
-    ) -> pb.AssistantMessage:
+    async def complete(self, prompt: Prompt, sink: Sink) -> pb.AssistantMessage:
         """Streams one reply into the sink. Cancelling closes the request at once."""
-        bill = [] if bill is None else bill
         output, failures = Output(sink), list[ModelError]()
         models = list(dict.fromkeys([prompt.profile.model, *prompt.fallback_models]))
         for model in models:
             try:
-                return await self._ask(prompt, model, output, bill, more=model != models[-1])
+                return await self._ask(prompt, model, output, more=model != models[-1])
             except Rejected as error:
                 forget_frames(error)
                 # The caller mends the conversation, unless the first model is only down for now.
@@ -70,36 +72,34 @@ class Models:
         raise _combined(failures)
 
     async def _ask(
-        self, prompt: Prompt, model: str, output: Output, bill: Bill, *, more: bool
+        self, prompt: Prompt, model: str, output: Output, *, more: bool
     ) -> pb.AssistantMessage:
         backend = self._backend(provider_of(model))
-        message = await backend.complete(prompt, model, output, bill, has_fallback=more)
+        message = await backend.complete(prompt, model, output, has_fallback=more)
         message.model = model
         await self.windows.after_reply(model, prompt)
         try:
-            await self._truncation.check(prompt, message, bill)
+            await self._truncation.check(prompt, message)
         except ModelError:
-            bill.append(message.usage)
             output.restart()
             raise
         return message
 
-    async def _probe(self, prompt: Prompt, bill: Bill) -> pb.AssistantMessage:
+    async def _probe(self, prompt: Prompt) -> pb.AssistantMessage:
         backend = self._backend(provider_of(model := prompt.profile.model))
-        return await backend.complete(prompt, model, Output(Unseen()), bill, has_fallback=False)
+        return await backend.complete(prompt, model, Output(Unseen()), has_fallback=False)
 
     async def accepts(
         self,
         prompt: Prompt,
         model: str,
-        bill: Bill,
         refusal: ModelError | None,
         *,
         brief: bool = True,
     ) -> bool:
         """Whether the model takes this request. A failure like `refusal` counts as a no."""
         backend = self._backend(provider_of(model))
-        return await backend.accepts(prompt, model, bill, refusal, brief=brief)
+        return await backend.accepts(prompt, model, refusal, brief=brief)
 
     def refused_tools(self, prompt: Prompt) -> list[str]:
         """Names the prompt's tools that are left out, because its model has refused them."""

@@ -19,7 +19,7 @@ from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.core.policy import ASSUMED_WINDOW
 from sojourn_server.errors import Code
 from sojourn_server.models import token_counts
-from sojourn_server.models.prompt import Bill, ModelError, Overflow
+from sojourn_server.models.prompt import ModelError, Overflow
 from sojourn_server.models.token_counts import NOISE_TOKENS, SMALLEST_WINDOW
 from sojourn_server.slices import sliced
 
@@ -35,7 +35,7 @@ _LARGEST_WINDOW = 1_000_000
 _CONTROL_PADDING = 200
 
 
-Ask = Callable[[Prompt, Bill], Awaitable[pb.AssistantMessage]]
+Ask = Callable[[Prompt], Awaitable[pb.AssistantMessage]]
 
 
 class Truncated(Overflow):
@@ -69,13 +69,13 @@ class TruncationCheck:
         self._ask = ask
         self._known: dict[str, _Known] = {}
 
-    async def check(self, prompt: Prompt, reply: pb.AssistantMessage, bill: Bill) -> None:
+    async def check(self, prompt: Prompt, reply: pb.AssistantMessage) -> None:
         """Raises Truncated if the request may have been cut, or the outage that a probe met."""
         if provider_of(reply.model) not in self._suspects:
             return
         if (known := self._known_of(reply.model)).refuses:
             return
-        trial = _Trial(self._ask, bill, known, prompt, reply)
+        trial = _Trial(self._ask, known, prompt, reply)
         try:
             counted = await trial.check_count()
             if window := self._window(prompt, reply.model, counted=counted):
@@ -113,7 +113,6 @@ class _Trial:
     """
 
     ask: Ask
-    bill: Bill
     known: _Known
     prompt: Prompt
     reply: pb.AssistantMessage
@@ -246,8 +245,7 @@ class _Trial:
 
     async def _count(self, prompt: Prompt, padding: int) -> int:
         probe = token_counts.padded(prompt, self.reply.model, padding, secrets.token_hex(3))
-        self.bill.append(usage := (await self.ask(probe, self.bill)).usage)
-        return usage.input_tokens
+        return (await self.ask(probe)).usage.input_tokens
 
 
 def _may_truncate(provider: Provider) -> bool:

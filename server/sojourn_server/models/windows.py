@@ -13,6 +13,7 @@ from sojourn_server.config import Agent, provider_of
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.hooks import Context
+from sojourn_server.models import catalogue
 from sojourn_server.models.prompt import ModelError
 
 if TYPE_CHECKING:
@@ -23,9 +24,6 @@ MAX_MODELS = 10_000
 ASK_EVERY_SECONDS = 60
 # This is Ollama's smallest default window, beyond which it silently drops input.
 OLLAMA_WINDOW = 4096
-
-_LOCAL = ("ollama", "llama-cpp")
-_CATALOGUE_IDS = {"gemini": "google", "vertex": "google", "bedrock": "anthropic"}
 
 
 class _Running(msgspec.Struct):
@@ -71,7 +69,7 @@ class Windows:
             return
         now = time.monotonic()
         if now >= self._due.get(model, 0 if len(self._due) < MAX_MODELS else math.inf):
-            local = self._providers[provider_of(model)].vendor in _LOCAL
+            local = self._providers[provider_of(model)].vendor in catalogue.LOCAL_VENDORS
             self._due[model] = now + ASK_EVERY_SECONDS if local else math.inf
             await self.learn(model, prompt.context)
 
@@ -79,10 +77,10 @@ class Windows:
         name, _, bare = model.partition(":")
         if (provider := self._providers.get(name)) is None:
             return
-        if provider.vendor in _LOCAL:
+        if provider.vendor in catalogue.LOCAL_VENDORS:
             found = await self._ask(name, provider, context)
         else:
-            found = await asyncio.to_thread(_catalogued, provider, bare)
+            found = await asyncio.to_thread(catalogue.windows, provider, bare)
         for each, size in found.items():
             if size > 0:
                 self.known[f"{name}:{each}" if each else name] = size
@@ -107,19 +105,3 @@ class Windows:
             running = {each.name: each.context_length for each in report.models}
             return running | {tag.removesuffix(":latest"): size for tag, size in running.items()}
         return {}
-
-
-def _catalogued(provider: Provider, model: str) -> dict[str, int]:
-    """Gives the vendor's whole list as well, since a client may choose any model of it."""
-    from genai_prices.data_snapshot import get_snapshot
-
-    catalogue = get_snapshot()
-    vendor = _CATALOGUE_IDS.get(provider.vendor, provider.vendor)
-    try:
-        seller = catalogue.find_provider(None, vendor or None, provider.base_url or None)
-    except LookupError:
-        return {}
-    prefix = "anthropic." if provider.vendor == "bedrock" else ""
-    listed = {prefix + each.id: each.context_window or 0 for each in seller.models}
-    match = seller.find_model(model.removeprefix(prefix).lower(), all_providers=catalogue.providers)
-    return listed | {model: match.context_window or 0} if match and model else listed

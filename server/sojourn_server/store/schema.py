@@ -5,6 +5,19 @@ from sojourn_server.errors import StartupError
 DATA = ("events", "blobs", "blob_pieces", "memories", "tombstones", "worker_tools")
 """Every other table is derived from these, or is about running servers and workers."""
 
+_CALL = """tenant TEXT NOT NULL, time_ms {int64} NOT NULL, id {int64} NOT NULL,
+    owner TEXT NOT NULL, session TEXT NOT NULL, agent TEXT NOT NULL, model TEXT NOT NULL,
+    purpose TEXT NOT NULL, estimated INTEGER NOT NULL,
+    input_tokens {int64} NOT NULL, output_tokens {int64} NOT NULL,
+    cached_input_tokens {int64} NOT NULL, cache_write_tokens {int64} NOT NULL,
+    reasoning_tokens {int64} NOT NULL, cost_nanos {int64}"""
+_DAY = """day {int64} NOT NULL, agent TEXT NOT NULL, model TEXT NOT NULL, purpose TEXT NOT NULL,
+    calls {int64} NOT NULL, estimated_calls {int64} NOT NULL, unpriced_calls {int64} NOT NULL,
+    input_tokens {int64} NOT NULL, output_tokens {int64} NOT NULL,
+    cached_input_tokens {int64} NOT NULL, cache_write_tokens {int64} NOT NULL,
+    reasoning_tokens {int64} NOT NULL, estimated_tokens {int64} NOT NULL,
+    priced_tokens {int64} NOT NULL, cost_nanos {int64} NOT NULL, last_ms {int64} NOT NULL"""
+
 # Entry N takes a database from version N to N + 1, in one transaction. Released entries never
 # change: append another. A dialect fills in {int64}, {bytes} and {clustered}.
 MIGRATIONS: list[list[str]] = [
@@ -161,6 +174,19 @@ MIGRATIONS: list[list[str]] = [
         "ALTER TABLE sessions ADD COLUMN owner TEXT",
         """CREATE INDEX sessions_by_owner ON sessions (tenant, owner, changed_ms, key)
             WHERE owner IS NOT NULL""",
+        f"CREATE TABLE ledger ({_CALL}, PRIMARY KEY (tenant, time_ms, id)) {{clustered}}",
+        "CREATE INDEX ledger_by_owner ON ledger (tenant, owner) WHERE owner != ''",
+        f"""CREATE TABLE ledger_recent (
+            {_CALL}, moving INTEGER, PRIMARY KEY (tenant, time_ms, id)
+        ) {{clustered}}""",
+        f"""CREATE TABLE ledger_days (
+            tenant TEXT NOT NULL, {_DAY}, PRIMARY KEY (tenant, day, agent, model, purpose)
+        ) {{clustered}}""",
+        "CREATE INDEX ledger_days_in_order ON ledger_days (day)",
+        f"""CREATE TABLE ledger_owner_days (
+            tenant TEXT NOT NULL, owner TEXT NOT NULL, {_DAY},
+            PRIMARY KEY (tenant, owner, day, agent, model, purpose)
+        ) {{clustered}}""",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
         "INSERT INTO conversion SELECT 0, 0 WHERE EXISTS (SELECT 1 FROM events)",

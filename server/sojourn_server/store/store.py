@@ -12,6 +12,7 @@ from sojourn_server.store.directory import Directory
 from sojourn_server.store.journal import Journal, Stored
 from sojourn_server.store.keys import Keys
 from sojourn_server.store.leases import Leases
+from sojourn_server.store.ledger import Ledger
 from sojourn_server.store.memories import Memories
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.notices import Notices
@@ -43,6 +44,7 @@ class Store:
         self.journal = journal = Journal(database, writer, meter, blobs)
         self.directory = Directory(database, writer, leases, meter, sweeper, journal, keys.new)
         self.memories = Memories(database, writer, meter, sweeper, keys.new)
+        self.ledger = Ledger(database, writer, keys.new)
         self.notices = Notices(database)
         self.suspects = Suspects(database, writer)
         self.workers = WorkerRecords(database, writer)
@@ -68,6 +70,7 @@ class Store:
         self._keys.last = row[0] or 0
         await convert(self.database, self._keys.new)
         await self.meter.gather()
+        await self.ledger.start()
 
     async def read(self, tenant: str, session_id: str) -> tuple[Stored, State]:
         """Reads a session's present state without waking it."""
@@ -89,6 +92,7 @@ class Store:
 
     async def close(self) -> None:
         await self._writer.flush()
+        await self.ledger.close()
         await self.leases.leave()
         await self.database.close()
 

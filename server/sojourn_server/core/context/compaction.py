@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks
+from sojourn_server.core import billing, checks
 from sojourn_server.core.commands import Starts, check_storage, command
 from sojourn_server.core.context import verbatim
 from sojourn_server.core.context.messages import Message, cut_point, estimate
@@ -37,7 +37,6 @@ class Cut:
 class Summary:
     text: str
     cut: Cut
-    usage: pb.Usage
 
 
 @dataclass(slots=True)
@@ -150,7 +149,7 @@ def _plan(draft: Draft, began: pb.Event) -> Summarise:
 
 
 def _settle(draft: Draft, began: pb.Event, summary: Summary) -> None:
-    started, text, usage = began.compaction_started, summary.text, summary.usage
+    started, text, usage = began.compaction_started, summary.text, billing.take(draft, began.seq)
     sealed = bool(draft.policy.agent(draft.state).output_guards)
     if started.cause == pb.COMPACTION_CAUSE_RESET:
         draft.emit(pb.ContextReset(label=started.label, summary=text, usage=usage, sealed=sealed))
@@ -167,8 +166,8 @@ def _settle(draft: Draft, began: pb.Event, summary: Summary) -> None:
 
 
 def _fail(draft: Draft, began: pb.Event, failed: Failed) -> None:
-    outage = failed.outage is not None
-    draft.emit(pb.CompactionFailed(failure=failed.failure, usage=failed.usage, outage=outage))
+    outage, usage = failed.outage is not None, billing.take(draft, began.seq)
+    draft.emit(pb.CompactionFailed(failure=failed.failure, usage=usage, outage=outage))
     # After a summary that the content prevents, the model call finds out what to withdraw.
     needed = began.compaction_started.cause == pb.COMPACTION_CAUSE_OVERFLOW
     if draft.state.active and (outage or (needed and not failed.content_at_fault)):

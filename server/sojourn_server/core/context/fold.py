@@ -30,7 +30,7 @@ def append_reply(state: State, seq: int, reply: pb.AssistantMessage) -> None:
         context.files_from[state.model] = context.last_reply
     context.last_reply, context.last_model = seq, reply.model
     context.proven, context.unproven_tokens = len(context.seqs), 0
-    if reply.usage.input_tokens:
+    if reply.usage.input_tokens and not reply.usage.estimated_tokens:
         context.tokens = min(tokens(reply.usage), 2**62)
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server import hooks
-from sojourn_server.core import checks, schemas, whole
+from sojourn_server.core import billing, checks, schemas, whole
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
@@ -66,13 +66,12 @@ class AskModelPlanner(Effect):
                 raise ValueError(f"delay_seconds is {delay}, not {bounds}")
         except (ValueError, RecursionError) as error:
             problem = f"the model's plan is invalid: {shorten(str(error), 500)}"
-            return Failed(planner_failed(problem).failure, usage=reply.usage)
+            return Failed(planner_failed(problem).failure)
         # The reason is the model's own text, which no output guard has passed.
         reason = "the model planned it" if self.guarded else answer.reason
         output = start_and_end(self.result_text, 32_000) if answer.stop else None
         plan = hooks.Plan(reason, answer.stop, output=output, delay=delay or None)
-        (stored := stored_plan(plan, None, now_ms)).usage.CopyFrom(reply.usage)
-        return stored
+        return stored_plan(plan, None, now_ms)
 
 
 def planner_failed(problem: str) -> Fault:
@@ -157,17 +156,19 @@ def _ask_model(draft: Draft, loop: Loop, result: pb.TurnResult) -> AskModelPlann
 
 
 def _settle(draft: Draft, began: pb.Event, plan: pb.Plan) -> None:
+    if began.seq in draft.tabs:
+        plan.usage.CopyFrom(billing.take(draft, began.seq))
     iterations.adopt_plan(draft, _loop(draft, began), plan)
 
 
 def _fail(draft: Draft, began: pb.Event, failed: Failed) -> None:
-    loop, failure = _loop(draft, began), failed.failure
+    loop, failure, usage = _loop(draft, began), failed.failure, billing.take(draft, began.seq)
     if failed.outage is None:
-        iterations.plan_failed(draft, loop, failure, failed.usage)
+        iterations.plan_failed(draft, loop, failure, usage)
         return
     retry_time = timestamp(draft.now_ms + failures.outage_pause_ms(draft, loop.outages, failure))
     waits = pb.LoopPlanFailed(
-        loop=loop.number, failure=failure, retry_time=retry_time, usage=failed.usage, outage=True
+        loop=loop.number, failure=failure, retry_time=retry_time, usage=usage, outage=True
     )
     draft.emit(waits, turn=0)
 

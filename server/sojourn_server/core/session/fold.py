@@ -22,12 +22,14 @@ def session_created(state: State, event: pb.Event, body: pb.SessionCreated) -> N
 def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> None:
     state.created_ms, state.origin = state.updated_ms, event.command_digest
     state.forked_from, state.metadata = body.parent, dict(body.metadata)
+    state.inherited_usage, state.counted = state.usage, list(state.effects)
     sever(state)
 
 
 @transition
 def session_imported(state: State, event: pb.Event, body: pb.SessionImported) -> None:
     state.agent, state.origin = body.agent, b""
+    state.counted = list(state.effects)
     sever(state)
     # Anyone can write a file that says "approved", so every approval is void.
     calls = state.open_calls

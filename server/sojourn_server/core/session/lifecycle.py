@@ -1,7 +1,7 @@
 """Decisions that no command makes: a session's birth, its copies, its recovery and a shutdown."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks, effects, waits
+from sojourn_server.core import billing, checks, effects, waits
 from sojourn_server.core.calls import background, results, workers
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
@@ -89,7 +89,7 @@ def recover(draft: Draft) -> None:
     if turn and (turn.suspended or state.turn_is_working):
         own, second_time = [began for began in guilty if began.turn], bool(turn.fatal_calls)
         calls = [began.tool_started.call.id for began in own if began.HasField("tool_started")]
-        draft.emit(pb.TurnRecovered(fatal_call_ids=calls))
+        draft.emit(pb.TurnRecovered(fatal_call_ids=calls, usage=billing.take_turn(draft)))
         # A turn can do without one call, but must not find ever new ways to crash the server.
         if len(own) > len(calls) or (calls and second_time):
             for began in own:
@@ -104,6 +104,7 @@ def recover(draft: Draft) -> None:
             after_crash(draft, began)
     for began in guilty:
         effects.settle(draft, began.seq, effects.Failed(limits.CRASH_LOOP))
+    billing.note_recovered(draft)
 
 
 def _remove_cause(draft: Draft, began: pb.Event) -> None:
@@ -128,6 +129,9 @@ def _remove_cause(draft: Draft, began: pb.Event) -> None:
 
 def suspend(draft: Draft) -> None:
     """Notes that effects are about to be cut on purpose, so that this counts as no crash."""
-    if draft.state.turn_is_working and not draft.state.turn.suspended:
-        draft.emit(pb.WorkSuspended())
+    own = billing.suspended(draft, of_turn=True)
+    if own.counted_seqs or (draft.state.turn_is_working and not draft.state.turn.suspended):
+        draft.emit(own)
+    if (others := billing.suspended(draft, of_turn=False)).counted_seqs:
+        draft.emit(others, turn=0)
     background.suspend(draft)

@@ -2,10 +2,10 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks, waits
+from sojourn_server.core import billing, checks, waits
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import Failed
@@ -31,23 +31,19 @@ class Refused:
     failure: pb.Failure
     seqs: Sequence[int]
     extent: pb.Withdrawal.ValueType
-    usage: pb.Usage = field(default_factory=pb.Usage)
     reply: pb.AssistantMessage | None = None
     """What the model wrote before it stopped or refused, which clients have seen."""
     goes_on: bool = False
     """Whether a safety stop was for what an earlier turn left, and this turn's input has passed."""
 
 
-def note_usage(draft: Draft, usage: pb.Usage) -> None:
-    if usage.ByteSize():
-        draft.emit(pb.UsageNoted(usage=usage))
-
-
 def reply_refused(draft: Draft, refused: Refused) -> None:
     """The turn goes on without the refused messages, unless it would no longer be the same turn."""
     turn, seqs = draft.state.turn, list(refused.seqs)
-    note_usage(draft, refused.usage)
-    if refused.reply is not None:
+    if refused.reply is None:
+        billing.note(draft, turn.reply_effect)
+    else:
+        turns.count_reply(draft, refused.reply)
         seqs.append(draft.next_seq)
         draft.emit(refused.reply)
     if seqs:
@@ -59,7 +55,7 @@ def reply_refused(draft: Draft, refused: Refused) -> None:
 
 def reply_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
     state = draft.state
-    note_usage(draft, failed.usage)
+    billing.note(draft, began.seq)
     if not failed.overflow or state.turn.overflows >= MAX_OVERFLOWS:
         wait_or_fail(draft, failed)
         return
@@ -105,7 +101,7 @@ def outage_pause_ms(draft: Draft, earlier_pauses: int, failure: pb.Failure) -> i
     pause_ms = min(1000 << min(earlier_pauses, 10), _LONGEST_PAUSE_MS)
     spread = zlib.crc32(f"{draft.session_id} {draft.next_seq}".encode()) % (pause_ms // 2)
     asked_ms = millis(failure.retry_delay)
-    if failure.reason == "TOKEN_QUOTA":
+    if failure.reason in ("TOKEN_QUOTA", "COST_QUOTA"):
         asked_ms = min(asked_ms, _LONGEST_QUOTA_PAUSE_MS)
     return max(pause_ms // 2, asked_ms) + spread
 

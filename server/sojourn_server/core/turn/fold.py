@@ -151,11 +151,15 @@ def answer_rejected(state: State, event: pb.Event, body: pb.AnswerRejected) -> N
 @transition
 def usage_noted(state: State, event: pb.Event, body: pb.UsageNoted) -> None:
     """Its cost is counted like that of any other event."""
+    if body.begun_again:
+        state.counted = []
 
 
 @transition
 def work_suspended(state: State, event: pb.Event, body: pb.WorkSuspended) -> None:
-    state.turn.suspended = True
+    if event.turn:
+        state.turn.suspended = True
+    state.counted = [seq for seq in (*state.counted, *body.counted_seqs) if seq in state.effects]
 
 
 @transition

@@ -39,8 +39,6 @@ class ModelCall(Effect):
 class Reply:
     message: pb.AssistantMessage
     judgement: Judgement = Judgement()  # noqa: RUF009
-    wasted: pb.Usage | None = None
-    """What failed tries and probes cost on the way."""
 
 
 def _plan(draft: Draft, began: pb.Event) -> ModelCall:
@@ -118,9 +116,8 @@ def _settle(draft: Draft, began: pb.Event, reply: Reply | failures.Refused) -> N
     if isinstance(reply, failures.Refused):
         failures.reply_refused(draft, reply)
         return
-    if reply.wasted:
-        failures.note_usage(draft, reply.wasted)
     message, judgement = reply.message, reply.judgement
+    turns.count_reply(draft, message)
     del message.tool_calls[MAX_CALLS_PER_REPLY:]
     if judgement.verdict == pb.VERDICT_ALLOW:
         turns.record_reply(draft, message)

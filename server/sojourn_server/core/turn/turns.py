@@ -3,7 +3,7 @@
 import copy
 
 from sojourn import v1 as pb
-from sojourn_server.core import waits
+from sojourn_server.core import billing, waits
 from sojourn_server.core.calls import arguments, results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.delegation import orders
@@ -29,6 +29,12 @@ def steer_turn(draft: Draft, message: pb.Input, *, after_step: bool) -> None:
             waits.withdraw(draft, wait.id)
 
 
+def count_reply(draft: Draft, reply: pb.AssistantMessage) -> None:
+    """Gives the reply its cost. The next event must hold it."""
+    if (usage := billing.take_for_reply(draft, draft.state.turn.reply_effect)) is not None:
+        reply.usage.CopyFrom(usage)
+
+
 def record_reply(draft: Draft, reply: pb.AssistantMessage) -> None:
     if reply.tool_calls:
         reply = copy.deepcopy(reply)
@@ -48,13 +54,15 @@ def cut_reply(draft: Draft) -> None:
             finish_reason=pb.FINISH_REASON_INTERRUPTED,
             model=draft.state.model,
         )
+        count_reply(draft, reply)
         draft.emit(reply)
 
 
 def cancel_compaction(draft: Draft) -> None:
     if draft.state.compaction_effect:
         failure = pb.Failure(code=Code.CANCELLED, reason="CANCELLED", message="it was cut short")
-        draft.emit(pb.CompactionFailed(failure=failure))
+        usage = billing.take(draft, draft.state.compaction_effect)
+        draft.emit(pb.CompactionFailed(failure=failure, usage=usage))
 
 
 def end_turn(
@@ -79,6 +87,8 @@ def end_turn(
         for child_id, child in list(state.children.items()):
             if child.call_id not in state.background:
                 orders.cancel(draft, child_id)
+    if draft.tabs:
+        billing.note_turn(draft)
     # A failure cuts a reply only if one had begun, and `cut_reply` has then set the reason.
     cut = phase is TurnPhase.REPLYING and status == pb.TURN_STATUS_CANCELLED
     result = pb.TurnResult(

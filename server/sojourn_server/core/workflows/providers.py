@@ -1,11 +1,11 @@
 """The effects that ask a workflow's providers: entering an attempt, and checking an answer."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn_server.core import schemas, waits
+from sojourn_server.core import billing, schemas, waits
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.waits import WAITS, WaitKind
@@ -41,7 +41,6 @@ class Entered:
 class Checked:
     verdict: pb.Verdict.ValueType
     reason: str = ""
-    usage: pb.Usage = field(default_factory=pb.Usage)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +49,6 @@ class Delayed:
 
     provider: str
     reason: str
-    usage: pb.Usage | None = None
 
 
 def _step(draft: Draft, began: pb.Event) -> Step:
@@ -104,13 +102,15 @@ def _settle(draft: Draft, began: pb.Event, outcome: Entered | Checked | Delayed)
             stage, answer_json = pb.GUARD_STAGE_CHECK, step.answer_json
             review = pb.ReviewWait(stage=stage, check=check, answer_json=answer_json)
             wait = pb.Wait(reason=outcome.reason, step=step.name, review=review)
-            waits.start(draft, wait, outcome.usage)
+            waits.start(draft, wait, billing.take(draft, began.seq))
         case Checked():
             passed = outcome.verdict == pb.VERDICT_ALLOW
             verdict = pb.CheckVerdict(check=check, passed=passed, feedback=outcome.reason)
-            steps.record_verdict(draft, step, verdict, outcome.usage)
+            steps.record_verdict(draft, step, verdict, billing.take(draft, began.seq))
         case Delayed():
-            steps.delay(draft, step, outcome.provider, outcome.reason, outcome.usage)
+            steps.delay(
+                draft, step, outcome.provider, outcome.reason, billing.take(draft, began.seq)
+            )
 
 
 def _entry_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:

@@ -9,9 +9,8 @@ from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.core import schemas, whole
 from sojourn_server.core.context.prompt import Entry, Prompt
-from sojourn_server.core.units import total_usage
 from sojourn_server.hooks import Answer
-from sojourn_server.models import Bill, ModelError, Models, Unseen
+from sojourn_server.models import ModelError, Models, Unseen
 from sojourn_server.providers.base import CheckProvider, Required
 from sojourn_server.providers.builtin.configured import Configured
 from sojourn_server.providers.results import Ask, Fail, Pass, Unavailable, Verdict
@@ -53,20 +52,18 @@ class Judge(Configured, CheckProvider):
             output_schema_json=_SCHEMA,
             context=assignment.context,
         )
-        bill = Bill()
         try:
-            reply = await self._models.complete(prompt, Unseen(), bill)
+            reply = await self._models.complete(prompt, Unseen())
         except ModelError as error:
-            return Unavailable(error.message, usage=total_usage(bill) if bill else None)
-        usage = total_usage([*bill, reply.usage])
+            return Unavailable(error.message)
         if isinstance(said := whole.answer(reply), whole.Flaw):
-            return Unavailable(f"the model's reply is no verdict: it {said.problem}", usage=usage)
+            return Unavailable(f"the model's reply is no verdict: it {said.problem}")
         if problem := schemas.problem_with(text := schemas.unfenced(said), _SCHEMA):
-            return Unavailable(f"the model's reply is no verdict: {problem}", usage=usage)
+            return Unavailable(f"the model's reply is no verdict: {problem}")
         verdict = schemas.parse(text)
         if verdict["passed"]:
-            return Pass(usage=usage)
-        return Fail(verdict["feedback"], usage=usage)
+            return Pass()
+        return Fail(verdict["feedback"])
 
 
 class Approval(Configured, CheckProvider):

@@ -1,0 +1,125 @@
+"""What tenants and owners may spend on models. Every answer is read from the ledger.
+
+So a quota is the same on every node, and a restart does not reset it.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from sojourn_server import clock
+from sojourn_server.access.meters import REMEMBERED_TENANTS
+from sojourn_server.config.access import Limits
+from sojourn_server.core.costs import NANOS
+from sojourn_server.errors import Code, Fault
+from sojourn_server.store.totals import DAY_MS, Calls, Totals
+
+_LONGEST_DELAY = 365 * 86_400
+# A bucket's level is worked out from this many periods, and the last in this many steps.
+_PERIODS = 30
+_STEPS = 100
+
+
+class _Bucket(NamedTuple):
+    """A tenant's tokens, which refill evenly."""
+
+    full_ms: float
+    """When it is full again."""
+    counted_from_ms: int
+    counted: int
+    """The tokens in the ledger since then that `full_ms` takes into account."""
+    read_ms: int
+
+
+class Spending:
+    def __init__(self, totals: Totals, limits: Callable[[str], Limits]) -> None:
+        self._totals = totals
+        self._limits = limits
+        self._buckets: OrderedDict[str, _Bucket] = OrderedDict()
+
+    def limits_money(self, tenant: str, owner: str) -> bool:
+        limits = self._limits(tenant)
+        return bool(limits.cost_per_period or (owner and limits.owner_cost_per_period))
+
+    async def refusal(self, tenant: str, owner: str) -> Fault | None:
+        """Why no model may be asked for this owner of this tenant."""
+        limits, fault = self._limits(tenant), None
+        if most := limits.cost_per_period:
+            fault = await self._out_of_money({"tenant": tenant}, most, limits)
+        if not fault and owner and (most := limits.owner_cost_per_period):
+            fault = await self._out_of_money({"tenant": tenant, "owner": owner}, most, limits)
+        if not fault and limits.tokens_per_period:
+            period = limits.token_period or DAY_MS / 1000
+            fault = await self._out_of_tokens(tenant, limits.tokens_per_period, period)
+        return fault
+
+    async def _out_of_money(self, who: dict[str, str], most: float, limits: Limits) -> Fault | None:
+        period, now_ms = limits.cost_period or "month", clock.now_ms()
+        start_ms, end_ms = _calendar_period(period, now_ms)
+        if (await self._totals.spent(Calls(who, start_ms))).cost_nanos < round(most * NANOS):
+            return None
+        spender = "session's owner" if "owner" in who else "tenant"
+        problem = f"the {spender} has spent the budget for this {period}"
+        return exhausted("COST_QUOTA", problem, (end_ms - now_ms) / 1000)
+
+    async def _out_of_tokens(self, tenant: str, most: int, period: float) -> Fault | None:
+        period_ms = period * 1000
+        full_ms = await self._full_time(tenant, period_ms, period_ms / most)
+        # It must hold one token.
+        if (delay_ms := full_ms - clock.now_ms() - period_ms * (most - 1) / most) <= 0:
+            return None
+        problem = f"the tenant has spent its {most} tokens per {period:g} s"
+        return exhausted("TOKEN_QUOTA", problem, delay_ms / 1000)
+
+    async def _full_time(self, tenant: str, period_ms: float, token_ms: float) -> float:
+        bucket, now_ms = self._buckets.get(tenant), clock.now_ms()
+        # What is new in the ledger counts as spent all at once, which is fair only over a short time.
+        recent = bucket and now_ms - bucket.read_ms <= max(period_ms / _STEPS, 1000)
+        if not (bucket and recent and now_ms - bucket.counted_from_ms < 3 * DAY_MS):
+            bucket = await self._replayed(tenant, period_ms, token_ms)
+        else:
+            spent = await self._totals.spent(Calls({"tenant": tenant}, bucket.counted_from_ms))
+            if (new := spent.tokens - bucket.counted) > 0:
+                full_ms = max(bucket.full_ms, spent.last_ms) + new * token_ms
+                bucket = bucket._replace(full_ms=full_ms, counted=spent.tokens)
+        self._buckets[tenant] = bucket._replace(read_ms=now_ms)
+        self._buckets.move_to_end(tenant)
+        if len(self._buckets) > REMEMBERED_TENANTS:
+            self._buckets.popitem(last=False)
+        return bucket.full_ms
+
+    async def _replayed(self, tenant: str, period_ms: float, token_ms: float) -> _Bucket:
+        who, now_ms = {"tenant": tenant}, clock.now_ms()
+        coarse_ms = min(max(round(period_ms), 1), DAY_MS)
+        fine_ms = DAY_MS if period_ms >= 7 * DAY_MS else max(round(period_ms / _STEPS), 1)
+        oldest_ms, recent_ms = (
+            max(0, int(now_ms - periods * period_ms) // coarse_ms * coarse_ms)
+            for periods in (_PERIODS, 1)
+        )
+        counted_from_ms = (now_ms // DAY_MS - 1) * DAY_MS
+        # A call that lands between these reads is then counted once, and as new next time too. That
+        # errs on the side of the quota, until the next replay.
+        counted = (await self._totals.spent(Calls(who, counted_from_ms))).tokens
+        steps = await self._totals.history(Calls(who, oldest_ms, recent_ms), coarse_ms)
+        steps += await self._totals.history(Calls(who, recent_ms), fine_ms)
+        full_ms = 0.0
+        for last_ms, tokens, _ in steps:
+            # No call begins while the bucket is in debt, unless the quota was higher at the time.
+            full_ms = min(max(full_ms, last_ms), last_ms + period_ms) + tokens * token_ms
+        return _Bucket(full_ms, counted_from_ms, counted, now_ms)
+
+
+def _calendar_period(period: str, now_ms: int) -> tuple[int, int]:
+    """The start and the end of the day or the month, in UTC."""
+    today_ms = now_ms // DAY_MS * DAY_MS
+    if period == "day":
+        return today_ms, today_ms + DAY_MS
+    first = datetime.fromtimestamp(today_ms // 1000, UTC).replace(day=1)
+    following = (first + timedelta(31)).replace(day=1)
+    return round(first.timestamp()) * 1000, round(following.timestamp()) * 1000
+
+
+def exhausted(reason: str, problem: str, delay: float) -> Fault:
+    message = f"{problem}: try again later"
+    return Fault(Code.RESOURCE_EXHAUSTED, reason, message, min(delay, _LONGEST_DELAY))

@@ -1,0 +1,137 @@
+"""Counts every model call once, in the round that ends its effect.
+
+The driver keeps a tab for each effect that may ask a model, with a record for each request. The
+decision that ends the effect takes the tab: its records go to the ledger in that commit, and their
+usage into one of its events. Where no decision has, `note_ended` does, so no way of ending an
+effect can make it free. After a crash the tabs are gone, and estimates stand in for them.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from sojourn import v1 as pb
+from sojourn_server.core.costs import add_cost
+from sojourn_server.core.draft import Draft
+from sojourn_server.core.facts import Purpose, Record
+from sojourn_server.core.policy import Policy
+from sojourn_server.core.state import State
+from sojourn_server.core.units import millis, total_usage
+
+# A planner and a judge are shown a few excerpts, whose size the state does not keep.
+_BRIEF_REQUEST_TOKENS = 1000
+
+
+def take(draft: Draft, began: int) -> pb.Usage:
+    """What an effect has spent. The caller must put that in the next event."""
+    return total_usage(record.usage for record in draft.take_tab(began))
+
+
+def take_for_reply(draft: Draft, began: int) -> pb.Usage | None:
+    """What the reply's own request spent, which also measures the context. The rest is noted."""
+    records = draft.take_tab(began)
+    if len(records) == 1 and records[0].purpose == "reply":
+        return records[0].usage
+    own = next((record for record in reversed(records) if record.purpose == "reply"), None)
+    _note(draft, total_usage(record.usage for record in records if record is not own))
+    return own.usage if own else None
+
+
+def note(draft: Draft, began: int) -> None:
+    """Counts an effect whose end has no event with a place for usage."""
+    if (tab := draft.tabs.get(began)) is not None:
+        active = draft.state.active
+        _note(draft, take(draft, began), tab[0] if active and active.number == tab[0] else 0)
+
+
+def _note(draft: Draft, usage: pb.Usage, turn: int | None = None) -> None:
+    if usage.ByteSize():
+        draft.emit(pb.UsageNoted(usage=usage), turn=turn)
+
+
+def note_ended(draft: Draft) -> None:
+    for began in [began for began in draft.tabs if began not in draft.state.effects]:
+        note(draft, began)
+
+
+def note_turn(draft: Draft) -> None:
+    """The active turn is about to end, and its result must include what it cuts."""
+    for began in _of_turn(draft):
+        note(draft, began)
+
+
+def take_turn(draft: Draft) -> pb.Usage | None:
+    return _take_all(draft, _of_turn(draft))
+
+
+def _of_turn(draft: Draft) -> list[int]:
+    return [began for began, (turn, _) in draft.tabs.items() if turn]
+
+
+def _take_all(draft: Draft, seqs: Iterable[int]) -> pb.Usage | None:
+    usage = total_usage(take(draft, began) for began in seqs)
+    return usage if usage.ByteSize() else None
+
+
+def suspended(draft: Draft, *, of_turn: bool) -> pb.WorkSuspended:
+    """Counts the calls that a shutdown cuts, and names them so that recovery does not again."""
+    seqs = [began for began, (turn, _) in draft.tabs.items() if bool(turn) == of_turn]
+    return pb.WorkSuspended(usage=_take_all(draft, seqs), counted_seqs=seqs)
+
+
+class _Assumed(NamedTuple):
+    record: Record
+
+    def records(self) -> Sequence[Record]:
+        return (self.record,)
+
+
+class Asked(NamedTuple):
+    purpose: Purpose
+    model: str
+    input_tokens: int
+
+
+def asked_by(state: State, policy: Policy, began: pb.Event) -> Asked | None:
+    """The model call that an effect makes, as far as the state tells."""
+    match began.WhichOneof("kind"):
+        case "reply_started":
+            size = state.context.tokens
+            if not state.context.last_reply:
+                # Later on, the provider's own count includes the instructions.
+                size += len(state.agent.instructions) // 4
+            return Asked("reply", state.model, size)
+        case "compaction_started":
+            return Asked("summary", state.model, state.context.tokens)
+        case "loop_plan_started":
+            spec = state.loops[began.loop_plan_started.loop].spec
+            if spec.HasField("model_planner"):
+                model = spec.options.profile.model or state.agent.profile.model
+                return Asked("planner", model, _BRIEF_REQUEST_TOKENS)
+        case "check_started":
+            if (check := policy.config.checks.get(began.check_started.check)) and check.judge:
+                return Asked("judge", check.judge, _BRIEF_REQUEST_TOKENS)
+    return None
+
+
+def cut_by_crash(state: State, policy: Policy) -> list[tuple[pb.Event, Asked]]:
+    """The model calls of a state that has just been loaded, unless they were counted before."""
+    left = (began for began in state.effects.values() if began.seq not in state.counted)
+    return [(began, asked) for began in left if (asked := asked_by(state, policy, began))]
+
+
+def assume_cut_calls(draft: Draft) -> None:
+    """Nobody knows what the model had written by the crash, so only the input is estimated."""
+    state = draft.state
+    for began, (purpose, model, size) in cut_by_crash(state, draft.policy):
+        usage = pb.Usage(input_tokens=max(size, 1), estimated_tokens=max(size, 1))
+        add_cost(usage, draft.facts.prices.get(model))
+        record = Record(0, millis(began.time), state.agent.name, model, purpose, usage)
+        draft.tabs[began.seq] = began.turn, _Assumed(record)
+
+
+def note_recovered(draft: Draft) -> None:
+    """An effect that outlasts a restart asks again, and that is a new call."""
+    for began in list(draft.tabs):
+        note(draft, began)
+    if any(began in draft.state.effects for began in draft.state.counted):
+        draft.emit(pb.UsageNoted(begun_again=True), turn=0)

@@ -1,0 +1,56 @@
+"""The tabs of a session's effects, and what becomes of a call that no round takes."""
+
+import functools
+from collections.abc import Sequence
+
+from sojourn_server.core.context.compaction import Summarise
+from sojourn_server.core.effects import Effect
+from sojourn_server.core.facts import Purpose, Record
+from sojourn_server.core.loops.planners import AskModelPlanner
+from sojourn_server.core.machine import Round
+from sojourn_server.core.turn.replies import ModelCall
+from sojourn_server.core.workflows.providers import CheckAnswer, EnterAttempt
+from sojourn_server.models.prices import Prices
+from sojourn_server.models.tabs import Tab
+from sojourn_server.store import SessionRef
+from sojourn_server.store.ledger import Ledger
+
+_PURPOSES: dict[type[Effect], Purpose] = {
+    ModelCall: "reply",
+    Summarise: "summary",
+    AskModelPlanner: "planner",
+    CheckAnswer: "judge",
+    EnterAttempt: "judge",
+}
+
+
+class Tabs:
+    def __init__(self, ledger: Ledger, prices: Prices) -> None:
+        self.open: dict[int, Tab] = {}
+        self._ledger = ledger
+        self._prices = prices
+
+    def begin(self, ref: SessionRef, decided: Round, began: int) -> Tab | None:
+        if (purpose := _PURPOSES.get(type(decided.start[began]))) is None:
+            return None
+        state = decided.state
+        save = functools.partial(self._ledger.save, ref, state.owner)
+        tab = self.open[began] = Tab(state.owner, state.agent.name, purpose, self._prices, save)
+        return tab
+
+    def end(self, began: int, committed: Sequence[Record]) -> None:
+        """A request that went out while the effect's end was being committed is saved by itself."""
+        if tab := self.open.pop(began, None):
+            tab.close(committed)
+
+    def abandon(self) -> None:
+        """The journal leaves these effects open, so whoever recovers them counts their calls."""
+        while self.open:
+            self.open.popitem()[1].abandon()
+
+    async def end_all(self) -> None:
+        """For a session that is about to be deleted, and that nobody will therefore recover."""
+        tabs, self.open = self.open, {}
+        for saved in [tab.close(()) for tab in tabs.values()]:
+            if saved is not None:
+                await saved

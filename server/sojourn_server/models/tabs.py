@@ -1,0 +1,164 @@
+"""Keeps count of the requests that one effect sends to models, however each of them ends.
+
+An effect's task carries its tab in a context variable, and so do the tasks that it starts. A probe
+that several effects share is therefore on the tab of the one that sent it.
+"""
+
+import itertools
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+
+from sojourn import v1 as pb
+from sojourn_server.clock import now_ms
+from sojourn_server.config.prices import Price
+from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.core.costs import add_cost
+from sojourn_server.core.facts import Purpose, Record
+from sojourn_server.core.units import tokens
+from sojourn_server.errors import Code
+from sojourn_server.models import token_counts
+from sojourn_server.models.prices import Prices
+from sojourn_server.models.prompt import ModelError
+from sojourn_server.models.reader import Reader
+
+TAB: ContextVar["Tab | None"] = ContextVar("tab", default=None)
+Save = Callable[[Sequence[Record]], Awaitable[None]]
+"""Writes records to the ledger outside of any round, whether or not it is waited for."""
+
+_IDS = itertools.count(secrets.randbits(62) + 1)
+
+
+class Tab:
+    def __init__(
+        self, owner: str, agent: str, purpose: Purpose, prices: Prices, save: Save
+    ) -> None:
+        self.owner = owner
+        self.needs_price = False
+        """Set where a limit in money applies, which a call with no price would escape."""
+        self._agent = agent
+        self._purpose = purpose
+        self._prices = prices
+        self._save = save
+        self._open: list[_Request] = []
+        self._ended: list[Record] = []
+        self._saved: set[int] = set()
+        self._closed = False
+
+    def records(self) -> Sequence[Record]:
+        """A request that is under way counts as cut at this moment."""
+        return [*self._ended, *[request.record() for request in tuple(self._open)]]
+
+    def add(self, reported: pb.Usage) -> None:
+        """Takes what users' code says that it has spent, on a model that is not known here."""
+        (usage := pb.Usage()).CopyFrom(reported)
+        usage.priced_tokens = usage.priced_tokens or (tokens(usage) if usage.cost_nanos else 0)
+        self._ended.append(Record(next(_IDS), now_ms(), self._agent, "", self._purpose, usage))
+
+    def close(self, committed: Sequence[Record]) -> Awaitable[None] | None:
+        """Saves every call but those. A shared probe that goes out later saves itself."""
+        self._closed = True
+        self._saved.update([record.id for record in committed])
+        cut = [request.record() for request in self._open if request.id not in self._saved]
+        return self._save_new([*self._ended, *cut])
+
+    def abandon(self) -> None:
+        """Closes it, and leaves its last request to the estimate that follows a crash."""
+        self._closed = True
+        self._saved.update(each.id for each in self._open or self._ended[-1:])
+        self._save_new(self._ended)
+
+    async def count(
+        self,
+        prompt: Prompt,
+        model: str,
+        reader: Reader,
+        send: Callable[[], Awaitable[None]],
+        *,
+        probing: bool,
+    ) -> None:
+        """Sends one request, whose response goes to the reader."""
+        if (price := await self._prices.of(model)) is None and self.needs_price:
+            raise unpriced()
+        # A crash leaves one estimate for the effect, which can stand only for its last request.
+        if self._ended and (saved := self._save_new(self._ended)):
+            await saved
+        request = _Request(
+            self._agent, model, "probe" if probing else self._purpose, prompt, reader, price
+        )
+        self._open.append(request)
+        failure = None
+        try:
+            await send()
+            if not request.is_reported:
+                # This measures a large request in slices, so that its estimate then takes no time.
+                await token_counts.most_tokens_in_slices(prompt)
+        except Exception as error:
+            failure = getattr(error, "reason", "")
+            raise
+        finally:
+            self._open.remove(request)
+            if request.id not in self._saved and request.is_billed(failure):
+                self._ended.append(request.record())
+                if self._closed:
+                    self._save_new(self._ended)
+
+    def _save_new(self, records: Sequence[Record]) -> Awaitable[None] | None:
+        if not (new := [record for record in records if record.id not in self._saved]):
+            return None
+        self._saved.update(record.id for record in new)
+        return self._save(new)
+
+
+def unpriced() -> ModelError:
+    problem = (
+        "A limit in money applies, and this model has no known price: "
+        "give it a [prices] section in the server's config."
+    )
+    return ModelError(Code.FAILED_PRECONDITION, "PRICE_UNKNOWN", problem)
+
+
+class _Request:
+    def __init__(
+        self,
+        agent: str,
+        model: str,
+        purpose: Purpose,
+        prompt: Prompt,
+        reader: Reader,
+        price: Price | None,
+    ) -> None:
+        self.id = next(_IDS)
+        self._facts = now_ms(), agent, model, purpose
+        self._prompt = prompt
+        self._reader = reader
+        self._price = price
+        # A reply that a provider pauses takes several requests, which share one output.
+        self._size_before = reader.output.size
+
+    @property
+    def is_reported(self) -> bool:
+        """Counts that come before the end of a response are only those so far."""
+        return self._reader.usage is not None and self._reader.finish is not None
+
+    def is_billed(self, failure: str | None) -> bool:
+        """Providers charge nothing for a request that they refuse, or never get."""
+        reader = self._reader
+        if failure is None or reader.usage is not None or reader.output.size > self._size_before:
+            return True
+        # A model that has taken the request may think for long without a word.
+        return failure == "PROVIDER_STALLED" and bool(reader.headers)
+
+    def record(self) -> Record:
+        usage, prompt, output = pb.Usage(), self._prompt, self._reader.output
+        if self._reader.usage is not None:
+            usage.CopyFrom(self._reader.usage)
+        if not self.is_reported:
+            written = token_counts.tokens_like(output.sample(), output.size - self._size_before)
+            usage.input_tokens = usage.input_tokens or max(token_counts.most_tokens(prompt), 1)
+            usage.output_tokens = max(usage.output_tokens, written)
+            usage.estimated_tokens = usage.input_tokens + usage.output_tokens
+        if self._price is not None:
+            long_cache = prompt.settings is not None and prompt.settings.cache_ttl == "1h"
+            add_cost(usage, self._price, long_cache=long_cache)
+        return Record(self.id, *self._facts, usage)

@@ -1,0 +1,184 @@
+"""The ledger: a record of each model call. It holds no content, and outlives its session.
+
+A call's commit adds one row to the small table `ledger_recent`. Every few hundred calls, one
+transaction moves those rows to `ledger` and adds them to the totals by day. A reader takes all of
+these tables in one statement, so it sees each call once.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+
+from sojourn_server.core.facts import Record
+from sojourn_server.errors import Fault
+from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write
+from sojourn_server.store.journal import SessionRef
+from sojourn_server.store.totals import DAY_OF_CALL, MEASURES, Totals
+from sojourn_server.store.writer import Lane, Writer
+
+MOVE_EVERY = 512
+# A provider's absurd figures must not overflow the sums.
+MOST_TOKENS = 2**32
+MOST_NANOS = 2**44
+_SLICE_ROWS = 2000
+_RETRY_SECONDS = 0.5
+_MOST_UNSAVED = 100_000
+log = logging.getLogger(__name__)
+
+_KEY = "tenant, time_ms, id"
+_COLUMNS = f"""{_KEY}, owner, session, agent, model, purpose, estimated,
+    input_tokens, output_tokens, cached_input_tokens, cache_write_tokens, reasoning_tokens, cost_nanos"""
+_TYPES = ["TEXT", "BIGINT", "BIGINT", *["TEXT"] * 5, *["BIGINT"] * 7]
+# A record may be written again, since a failed commit may have landed.
+_INSERT = f"""INSERT INTO ledger_recent ({_COLUMNS})
+    SELECT * FROM (VALUES ({", ".join(f"CAST(? AS {kind})" for kind in _TYPES)})) AS given
+    WHERE NOT EXISTS (SELECT 1 FROM ledger WHERE ({_KEY}) = (column1, column2, column3))
+    ON CONFLICT DO NOTHING"""
+
+
+def _adding(table: str, key: str) -> str:
+    sums = ", ".join(f"{name} = {table}.{name} + excluded.{name}" for name in MEASURES)
+    latest = f"CASE WHEN excluded.last_ms > {table}.last_ms THEN excluded.last_ms ELSE {table}.last_ms END"
+    return f"ON CONFLICT ({key}) DO UPDATE SET {sums}, last_ms = {latest}"
+
+
+def _add_to(table: str, key: str) -> str:
+    of_call, sums = key.replace("day", DAY_OF_CALL), [f"sum({m})" for m in MEASURES.values()]
+    return f"""INSERT INTO {table} SELECT {of_call}, {", ".join(sums)}, max(time_ms)
+        FROM ledger_recent WHERE moving = 1 GROUP BY {of_call} {_adding(table, key)}"""
+
+
+_OWNER_DAY = "tenant, owner, day, agent, model, purpose"
+# The mark keeps the later statements from the rows that other nodes commit meanwhile.
+_MOVE = (
+    f"""UPDATE ledger_recent SET moving = 1 WHERE NOT EXISTS (SELECT 1 FROM ledger WHERE ({_KEY})
+        = (ledger_recent.tenant, ledger_recent.time_ms, ledger_recent.id))""",
+    f"INSERT INTO ledger SELECT {_COLUMNS} FROM ledger_recent WHERE moving = 1",
+    _add_to("ledger_days", "tenant, day, agent, model, purpose"),
+    _add_to("ledger_owner_days", _OWNER_DAY),
+    f"""DELETE FROM ledger_recent WHERE moving = 1 OR EXISTS (SELECT 1 FROM ledger WHERE ({_KEY})
+        = (ledger_recent.tenant, ledger_recent.time_ms, ledger_recent.id))""",
+)
+_OF_OWNER = "tenant = ? AND owner = ? AND owner != ''"
+_DISOWN = f"""UPDATE ledger SET owner = '', session = ''
+    WHERE ({_KEY}) IN (SELECT {_KEY} FROM ledger WHERE {_OF_OWNER} LIMIT {_SLICE_ROWS})"""
+_DISOWN_DAYS = f"""INSERT INTO ledger_owner_days
+    SELECT {_OWNER_DAY.replace("owner", "''")}, {", ".join(MEASURES)}, last_ms
+    FROM ledger_owner_days WHERE {_OF_OWNER} {_adding("ledger_owner_days", _OWNER_DAY)}"""
+
+
+class Ledger:
+    def __init__(self, database: Database, writer: Writer, new_key: Callable[[], int]) -> None:
+        self.totals = Totals(database)
+        self._database = database
+        self._writer = writer
+        self._new_key = new_key
+        self._unmoved = 0
+        self._unsaved: list[Row] = []
+        self._retrying: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        with contextlib.suppress(Damaged):
+            ((self._unmoved,),) = await self._database.fetch("SELECT count(*) FROM ledger_recent")
+
+    def write(self, ref: SessionRef, owner: str, records: Sequence[Record]) -> Write:
+        """For the commit that ends these calls."""
+        self._unmoved += len(records)
+        if self._unmoved >= MOVE_EVERY:
+            self._unmoved = 0
+            # Nobody waits for this. If it fails, the next one moves these rows too.
+            moved = self._writer.write(self._move(), Lane.LARGE)
+            moved.add_done_callback(lambda done: done.exception())
+        return _INSERT, [self._row(ref, owner, record) for record in records]
+
+    def _row(self, ref: SessionRef, owner: str, record: Record) -> Row:
+        usage = record.usage
+        counts = (
+            usage.input_tokens,
+            usage.output_tokens,
+            usage.cached_input_tokens,
+            usage.cache_write_tokens,
+            usage.reasoning_tokens,
+        )
+        return (
+            ref.tenant,
+            record.time_ms,
+            record.id or self._new_key(),
+            owner,
+            ref.id,
+            record.agent,
+            record.model,
+            record.purpose,
+            1 if usage.estimated_tokens else 0,
+            *(counts if max(counts) <= MOST_TOKENS else (min(n, MOST_TOKENS) for n in counts)),
+            min(usage.cost_nanos, MOST_NANOS) if usage.priced_tokens else None,
+        )
+
+    def save(self, ref: SessionRef, owner: str, records: Sequence[Record]) -> asyncio.Future[None]:
+        """For calls that no commit ends. It never fails: while the store does, it tries again."""
+        write, tried = self.write(ref, owner, records), asyncio.Future[None]()
+
+        def after(written: asyncio.Future[None]) -> None:
+            if error := written.exception():
+                self._keep(write[1], error)
+            if not tried.done():
+                tried.set_result(None)
+
+        self._writer.write([write]).add_done_callback(after)
+        return tried
+
+    def _keep(self, rows: Sequence[Row], error: BaseException) -> None:
+        if not isinstance(error, StoreError) or len(self._unsaved) >= _MOST_UNSAVED:
+            log.error("%d model calls are missing from the ledger: %s", len(rows), error)
+            return
+        self._unsaved += rows
+        if self._retrying is None:
+            self._retrying = asyncio.create_task(self._retry())
+
+    async def _retry(self) -> None:
+        while self._unsaved:
+            await asyncio.sleep(_RETRY_SECONDS)
+            with contextlib.suppress(Fault):
+                await self._save_unsaved()
+        self._retrying = None
+
+    async def _save_unsaved(self) -> None:
+        while rows := self._unsaved[:_SLICE_ROWS]:
+            await self._writer.write([(_INSERT, rows)])
+            del self._unsaved[: len(rows)]
+
+    def _move(self) -> list[Write]:
+        return [*self._database.one_at_a_time, *((sql, [()]) for sql in _MOVE)]
+
+    async def forget_owner(self, tenant: str, owner: str) -> None:
+        """Takes the owner's name, and their sessions' ids, out of the ledger.
+
+        Their calls stay, as calls with no owner, so every other total is unchanged. Call it once
+        their sessions are deleted, and scrub the database afterwards. It works in small
+        transactions, and can be repeated after a failure.
+        """
+        if not owner:
+            return
+        self._unsaved[:] = [
+            (*row[:3], "", "", *row[5:]) if (row[0], row[3]) == (tenant, owner) else row
+            for row in self._unsaved
+        ]
+        names, first = [(tenant, owner)], self._database.one_at_a_time
+        days: list[Write] = [
+            (f"UPDATE ledger_recent SET owner = '', session = '' WHERE {_OF_OWNER}", names),
+            (_DISOWN_DAYS, names),
+            (f"DELETE FROM ledger_owner_days WHERE {_OF_OWNER}", names),
+        ]
+        await self._writer.write([*first, *days], Lane.ERASING, tenant)
+        left = f"SELECT 1 FROM ledger WHERE {_OF_OWNER} LIMIT 1"
+        while await self._database.fetch(left, tenant, owner):
+            await self._writer.write([(_DISOWN, names)], Lane.ERASING, tenant)
+
+    async def close(self) -> None:
+        if self._retrying is not None:
+            self._retrying.cancel()
+        try:
+            await self._save_unsaved()
+        except Fault as fault:
+            log.error("%d model calls are missing from the ledger: %s", len(self._unsaved), fault)
