@@ -74,7 +74,8 @@ class AsyncClient:
 
         With no `id` it is new. With an `id` alone it must exist. With an `id` and any setting,
         such as `agent="default"`, it is created if it is missing; one that exists keeps its own
-        settings (see `update`), and only its client `tools` are replaced.
+        settings (see `update`), and only its client `tools` are replaced. It is refused with
+        SESSION_MISMATCH if it has another `owner` or other `metadata`, or never had this `agent`.
         """
         if id == "":
             raise invalid("a session id cannot be empty: leave it out for a new session")

@@ -61,6 +61,8 @@ class AgentOptions(ProfileOptions, total=False):
     instructions: str | None
     server_tools: Sequence[str] | None
     """The part of the agent's configured tools to keep."""
+    providers: Sequence[str] | None
+    """The only providers that the session, its children and its forks may use."""
     output: type[Any] | JsonSchema | None
     """A Pydantic model or a JSON Schema that every answer must satisfy."""
     limits: pb.TurnLimits | None
@@ -144,12 +146,14 @@ def turn_options(
 
 def agent_spec(options: AgentOptions) -> pb.AgentSpec:
     check_names(options, AgentOptions.__optional_keys__)
+    providers = listed("providers", options.get("providers"))
     return build(
         pb.AgentSpec,
         name=options.get("agent") or "",
         instructions=options.get("instructions"),
         profile=_profile(options),
         tools=_tool_names("server_tools", options.get("server_tools")),
+        providers=None if providers is None else build(pb.ProviderNames, names=providers),
         output_schema_json=_schema_json(options.get("output")),
         limits=options.get("limits"),
         max_session_tokens=options.get("max_session_tokens") or 0,

@@ -38,7 +38,10 @@ class Remote:
             await self.connection.ask("CreateSession", creation)
         except (AlreadyExistsError, PermissionDeniedError) as refusal:
             # A token that may not create such a session may still use one that exists.
-            request = pb.GetSessionRequest(session_id=self.id)
+            expected = pb.SessionIdentity(
+                agent=creation.agent.name, metadata=creation.metadata, owner=creation.owner
+            )
+            request = pb.GetSessionRequest(session_id=self.id, expected=expected)
             try:
                 state = (await self.connection.ask("GetSession", request)).session
             except NotFoundError:

@@ -33,6 +33,7 @@ from sojourn_server.core.effects import Failed
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.machine import Machine
 from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
+from sojourn_server.core.session.lifecycle import Original
 from sojourn_server.core.session.spec import configured_spec
 from sojourn_server.core.turn.failures import Refused
 from sojourn_server.core.turn.replies import Reply
@@ -265,7 +266,8 @@ class Stage:
         """fork SESSION SEQ: this session begins as a copy."""
         original, through = text.split()
         self._copy(self.sessions[original].disk.events[: int(through)])
-        return inputs.Fork(pb.ForkSessionRequest(session_id=original))
+        present = Original(self.sessions[original].disk.load(), may_configure=True)
+        return inputs.Fork(pb.ForkSessionRequest(session_id=original), present)
 
     def on_import(self, text):
         """import SESSION: this session begins as its export."""

@@ -165,7 +165,7 @@ class Actions:
     def copy_during_a_tool(self):
         for session, work in self.unfinished()[:1]:
             if work.kind == "tool_started":
-                fork = inputs.Fork(pb.ForkSessionRequest(session_id=session.id))
+                fork = self._fork_of(session)
                 self._copy(session, work.began.seq, self.chance.choice([fork, inputs.Import()]))
                 self._newest = session
 
@@ -174,7 +174,7 @@ class Actions:
         session = self._newest
         if session.view.background_calls or session.view.waits or session.view.queued_turns:
             through = max(1, len(session.disk.events) - self.chance.randint(0, 5))
-            fork = inputs.Fork(pb.ForkSessionRequest(session_id=session.id))
+            fork = self._fork_of(session)
             if self.chance.random() < 0.5:
                 self._copy(session, through, fork)
                 self._newest = session
@@ -204,7 +204,10 @@ class Actions:
         """Forks from any event, also one in the middle of a commit. The original goes on."""
         original = self._any_session()
         through = self.chance.randint(1, len(original.disk.events))
-        self._copy(original, through, inputs.Fork(pb.ForkSessionRequest(session_id=original.id)))
+        self._copy(original, through, self._fork_of(original))
+
+    def _fork_of(self, session):
+        return session.fork(may_configure=len(session.disk.events) % 3 > 0)
 
     def move(self):
         """Imports an export, on a server that may have another config."""

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from sojourn import v1 as pb
 from sojourn_server.core.effects import Effect
 from sojourn_server.core.facts import Facts
-from sojourn_server.core.inputs import Settle, Wake
+from sojourn_server.core.inputs import Fork, Settle, Wake
 from sojourn_server.core.machine import Machine
+from sojourn_server.core.session import budgets
+from sojourn_server.core.session.lifecycle import Original
 from sojourn_server.core.subjects import subject_of
+from sojourn_server.core.units import add_usage
 from sojourn_server.errors import Code, Fault, internal_fault
 from tests.simulation.checkers import Checkers
 from tests.simulation.disk import Disk
@@ -80,6 +83,13 @@ class Session:
         if self.disk.listing.needs_server:
             self.post(Wake())
 
+    def fork(self, *, may_configure):
+        """The input that makes a copy of its journal a fork."""
+        present = self.disk.load()
+        stored_sum = self.world.sums.get(budgets.own_id(self.id, present))
+        original = Original(present, stored_sum, may_configure)
+        return Fork(pb.ForkSessionRequest(session_id=self.id), original)
+
     def post(self, item, caller=None):
         """An input with no caller is tried again after a round that fails."""
         self.backlog.append(item)
@@ -98,6 +108,8 @@ class Session:
         facts.culprits = self.culprits
         facts.partial_replies = self.running
         facts.secrets, facts.relayed_secrets = self.secrets, self.relayed_secrets
+        drawn_on = budgets.drawn_on(self.id, lookup.state, world.policy)
+        facts.budgets = {budget_id: world.sums.get(budget_id) for budget_id in drawn_on}
         self.disk.answer(lookup, facts, self._disk_below)
         for pin in lookup.pins:
             if problem := world.providers.problem(pin):
@@ -131,6 +143,7 @@ class Session:
             work.hidden = began in decided.stop
         if decided.events and fate not in (Fate.FAILED, Fate.CRASH_BEFORE):
             events = self.disk.commit(decided)
+            self._charge(decided.charges)
             self.world.trace += [f"{self.id} commits", *events]
             self.checkers.read(events, fresh=True)
             self.checkers.tell("committed", decided)
@@ -139,6 +152,12 @@ class Session:
             self._carry_out(decided)
         else:
             self._fail(inputs, Fault(Code.UNAVAILABLE, "STORE_UNAVAILABLE", "the commit failed"))
+
+    def _charge(self, charges):
+        sums = self.world.sums
+        for budget_id, cost, opening in charges:
+            if (total := add_usage(sums.get(budget_id) or opening or pb.Usage(), cost)).ByteSize():
+                sums[budget_id] = total
 
     def _fail(self, inputs, fault):
         self.machine.unload()

@@ -55,6 +55,7 @@ class World(Actions):
         self.phase_changes = set()
         self._billed = 0
         self.sessions = {}
+        self.sums = {}  # by budget, as the store keeps them
         self.deleted = {}  # checkers still read their journals
         self._last_answer = None
         self._newest = None  # the session that clients mostly talk to

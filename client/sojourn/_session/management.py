@@ -19,13 +19,20 @@ from sojourn._tools import Tools, by_name, definitions
 
 
 class Management(SessionBase):
-    async def update(self, **options: Unpack[AgentOptions]) -> None:
-        """Changes the model or other settings from the next model call on. The history stays."""
+    async def update(
+        self, *, lift_restrictions: bool = False, **options: Unpack[AgentOptions]
+    ) -> None:
+        """Changes the model or other settings from the next model call on. The history stays.
+
+        Tools, providers, limits and a budget that were taken away stay so, even with a new `agent`.
+        Set one to replace it, or give them all back with `lift_restrictions`.
+        """
         agent = agent_spec(options)
         # Naming an agent resets the spec to the config's, which has no client tools.
         if agent.name:
             agent.client_tools.extend(definitions(self._remote.tools))
-        await self._remote.submit(update_agent=pb.UpdateAgentCommand(agent=agent))
+        update = pb.UpdateAgentCommand(agent=agent, lift_restrictions=lift_restrictions)
+        await self._remote.submit(update_agent=update)
         if agent.name or agent.HasField("output_schema_json"):
             self._output = options.get("output")
 

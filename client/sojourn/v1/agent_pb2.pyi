@@ -29,6 +29,7 @@ class AgentSpec(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     MAX_SESSION_TOKENS_FIELD_NUMBER: builtins.int
     CHECKPOINTS_FIELD_NUMBER: builtins.int
+    PROVIDERS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The agent's name in the server's config."""
     instructions: builtins.str
@@ -57,6 +58,10 @@ class AgentSpec(google.protobuf.message.Message):
     def checkpoints(self) -> sojourn.v1.common_pb2.Checkpoints:
         """Where every turn pauses."""
 
+    @property
+    def providers(self) -> global___ProviderNames:
+        """Where set, the only providers that the session, and all that it begets, may send anything to."""
+
     def __init__(
         self,
         *,
@@ -69,15 +74,36 @@ class AgentSpec(google.protobuf.message.Message):
         limits: global___TurnLimits | None = ...,
         max_session_tokens: builtins.int = ...,
         checkpoints: sojourn.v1.common_pb2.Checkpoints | None = ...,
+        providers: global___ProviderNames | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_instructions", b"_instructions", "_output_schema_json", b"_output_schema_json", "checkpoints", b"checkpoints", "instructions", b"instructions", "limits", b"limits", "output_schema_json", b"output_schema_json", "profile", b"profile", "tools", b"tools"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_instructions", b"_instructions", "_output_schema_json", b"_output_schema_json", "checkpoints", b"checkpoints", "client_tools", b"client_tools", "instructions", b"instructions", "limits", b"limits", "max_session_tokens", b"max_session_tokens", "name", b"name", "output_schema_json", b"output_schema_json", "profile", b"profile", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_instructions", b"_instructions", "_output_schema_json", b"_output_schema_json", "checkpoints", b"checkpoints", "instructions", b"instructions", "limits", b"limits", "output_schema_json", b"output_schema_json", "profile", b"profile", "providers", b"providers", "tools", b"tools"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_instructions", b"_instructions", "_output_schema_json", b"_output_schema_json", "checkpoints", b"checkpoints", "client_tools", b"client_tools", "instructions", b"instructions", "limits", b"limits", "max_session_tokens", b"max_session_tokens", "name", b"name", "output_schema_json", b"output_schema_json", "profile", b"profile", "providers", b"providers", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_instructions", b"_instructions"]) -> typing.Literal["instructions"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_output_schema_json", b"_output_schema_json"]) -> typing.Literal["output_schema_json"] | None: ...
 
 global___AgentSpec = AgentSpec
+
+@typing.final
+class ProviderNames(google.protobuf.message.Message):
+    """Names of providers in the server's config."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names."""
+
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names"]) -> None: ...
+
+global___ProviderNames = ProviderNames
 
 @typing.final
 class ClientTool(google.protobuf.message.Message):

@@ -332,7 +332,8 @@ global___SendCommand = SendCommand
 class SteerCommand(google.protobuf.message.Message):
     """Adds a message to the active turn. The reply being streamed is cut and kept, running tools
     finish, and calls that have not started are skipped, their reviews withdrawn. The turn does
-    not complete before the model has seen it. With no active turn it acts as a send.
+    not complete before the model has seen it. With no active turn it begins one, which keeps the
+    last turn's allowed and denied tools, context, extra instructions and checkpoints.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -701,6 +702,11 @@ class UpdateAgentCommand(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: builtins.int
+    LIFT_RESTRICTIONS_FIELD_NUMBER: builtins.int
+    lift_restrictions: builtins.bool
+    """Gives back every tool, provider, limit and budget that was taken from the session. Without it,
+    only those that `agent` sets are replaced.
+    """
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """Overrides as in CreateSession. With a `name`, they apply to that agent as the config has it
@@ -711,9 +717,10 @@ class UpdateAgentCommand(google.protobuf.message.Message):
         self,
         *,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
+        lift_restrictions: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "lift_restrictions", b"lift_restrictions"]) -> None: ...
 
 global___UpdateAgentCommand = UpdateAgentCommand
 

@@ -139,6 +139,7 @@ class Assignment(google.protobuf.message.Message):
     METADATA_FIELD_NUMBER: builtins.int
     ALLOWANCE_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """Its owner, which is its parent's, if this creates it."""
     @property
@@ -165,6 +166,10 @@ class Assignment(google.protobuf.message.Message):
     def allowance(self) -> global___Allowance:
         """What it may use, besides its own limits."""
 
+    @property
+    def restrictions(self) -> global___Restrictions:
+        """What binds its parent, and so binds it, if this creates it."""
+
     def __init__(
         self,
         *,
@@ -175,9 +180,10 @@ class Assignment(google.protobuf.message.Message):
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         allowance: global___Allowance | None = ...,
         owner: builtins.str = ...,
+        restrictions: global___Restrictions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "options", b"options", "parent", b"parent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "options", b"options", "parent", b"parent", "restrictions", b"restrictions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -282,27 +288,99 @@ global___Report = Report
 
 @typing.final
 class Restrictions(google.protobuf.message.Message):
-    """What a client took from a session or asked of it. It binds later agents, too."""
+    """What a client took from a session or asked of it. It binds later agents, children and forks."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class AgentToolsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> sojourn.v1.common_pb2.ToolNames: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: sojourn.v1.common_pb2.ToolNames | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class SectionToolsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> sojourn.v1.common_pb2.ToolNames: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: sojourn.v1.common_pb2.ToolNames | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class BudgetsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> sojourn.v1.agent_pb2.AgentSpec: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: sojourn.v1.agent_pb2.AgentSpec | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     REMOVED_TOOLS_FIELD_NUMBER: builtins.int
     OVERRIDES_FIELD_NUMBER: builtins.int
+    AGENT_TOOLS_FIELD_NUMBER: builtins.int
+    SECTION_TOOLS_FIELD_NUMBER: builtins.int
+    BUDGETS_FIELD_NUMBER: builtins.int
     @property
     def removed_tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Tools that it may not use."""
 
     @property
     def overrides(self) -> sojourn.v1.agent_pb2.AgentSpec:
-        """Only its limits, its budget and its output schema are set, and only where the client set them."""
+        """Only its limits, budget, providers and output schema are set, and only where a client set them."""
+
+    @property
+    def agent_tools(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, sojourn.v1.common_pb2.ToolNames]:
+        """By agent, all that a client kept of its tools. One that the config adds later is not among them."""
+
+    @property
+    def section_tools(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, sojourn.v1.common_pb2.ToolNames]:
+        """By MCP server or section of workers, all that a client kept of its tools."""
+
+    @property
+    def budgets(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, sojourn.v1.agent_pb2.AgentSpec]:
+        """By id, the budgets of the sessions above it, which it also spends from. Only budgets are set."""
 
     def __init__(
         self,
         *,
         removed_tools: collections.abc.Iterable[builtins.str] | None = ...,
         overrides: sojourn.v1.agent_pb2.AgentSpec | None = ...,
+        agent_tools: collections.abc.Mapping[builtins.str, sojourn.v1.common_pb2.ToolNames] | None = ...,
+        section_tools: collections.abc.Mapping[builtins.str, sojourn.v1.common_pb2.ToolNames] | None = ...,
+        budgets: collections.abc.Mapping[builtins.str, sojourn.v1.agent_pb2.AgentSpec] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["overrides", b"overrides"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["overrides", b"overrides", "removed_tools", b"removed_tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_tools", b"agent_tools", "budgets", b"budgets", "overrides", b"overrides", "removed_tools", b"removed_tools", "section_tools", b"section_tools"]) -> None: ...
 
 global___Restrictions = Restrictions

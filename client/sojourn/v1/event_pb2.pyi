@@ -554,6 +554,7 @@ class SessionCreated(google.protobuf.message.Message):
     METADATA_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """The end user whose session it is, if any."""
     @property
@@ -568,6 +569,10 @@ class SessionCreated(google.protobuf.message.Message):
     def parent(self) -> sojourn.v1.delegation_pb2.Parent:
         """Set where it is a child."""
 
+    @property
+    def restrictions(self) -> sojourn.v1.delegation_pb2.Restrictions:
+        """What its creator or its parent took away. Release 0.1.0 left it unset."""
+
     def __init__(
         self,
         *,
@@ -575,9 +580,10 @@ class SessionCreated(google.protobuf.message.Message):
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         parent: sojourn.v1.delegation_pb2.Parent | None = ...,
         owner: builtins.str = ...,
+        restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent", "parent", b"parent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "owner", b"owner", "parent", b"parent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "parent", b"parent", "restrictions", b"restrictions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
 
 global___SessionCreated = SessionCreated
 
@@ -1127,9 +1133,15 @@ class ReplyStarted(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    STAND_IN_FIELD_NUMBER: builtins.int
+    stand_in: builtins.str
+    """Where the session may not use the provider of the model that it chose: the model asked instead."""
     def __init__(
         self,
+        *,
+        stand_in: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["stand_in", b"stand_in"]) -> None: ...
 
 global___ReplyStarted = ReplyStarted
 
@@ -1364,17 +1376,23 @@ class AgentUpdated(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The spec from now on."""
+
+    @property
+    def restrictions(self) -> sojourn.v1.delegation_pb2.Restrictions:
+        """The restrictions from now on. Release 0.1.0 left it unset."""
 
     def __init__(
         self,
         *,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
+        restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "restrictions", b"restrictions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "restrictions", b"restrictions"]) -> None: ...
 
 global___AgentUpdated = AgentUpdated
 
@@ -1528,6 +1546,11 @@ class SessionForked(google.protobuf.message.Message):
 
     PARENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
+    SPENT_FIELD_NUMBER: builtins.int
+    BUDGET_ID_FIELD_NUMBER: builtins.int
+    budget_id: builtins.str
+    """The budget that it shares with its parent. Empty where it goes on with one of its own."""
     @property
     def parent(self) -> sojourn.v1.session_pb2.Lineage:
         """The parent."""
@@ -1536,14 +1559,25 @@ class SessionForked(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The fork's labels."""
 
+    @property
+    def restrictions(self) -> sojourn.v1.delegation_pb2.Restrictions:
+        """The fork's restrictions, which include those that the parent had when it was forked."""
+
+    @property
+    def spent(self) -> sojourn.v1.common_pb2.Usage:
+        """What had been spent of the parent's budget by then, also after the last event that they share."""
+
     def __init__(
         self,
         *,
         parent: sojourn.v1.session_pb2.Lineage | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
+        spent: sojourn.v1.common_pb2.Usage | None = ...,
+        budget_id: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["parent", b"parent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "parent", b"parent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["parent", b"parent", "restrictions", b"restrictions", "spent", b"spent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["budget_id", b"budget_id", "metadata", b"metadata", "parent", b"parent", "restrictions", b"restrictions", "spent", b"spent"]) -> None: ...
 
 global___SessionForked = SessionForked
 

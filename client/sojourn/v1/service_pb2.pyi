@@ -88,7 +88,8 @@ class Attach(google.protobuf.message.Message):
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """Creates the session from this agent if it does not exist. Without it, an unknown id is
-        NOT_FOUND and an empty id takes the agent named "default".
+        NOT_FOUND and an empty id takes the agent named "default". A session that exists is refused with
+        SESSION_MISMATCH unless it fits the name, labels and owner given, as in SessionIdentity.
         """
 
     @property
@@ -491,14 +492,21 @@ class GetSessionRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: builtins.int
+    EXPECTED_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """The session to read."""
+    @property
+    def expected(self) -> sojourn.v1.session_pb2.SessionIdentity:
+        """Where set, a session that differs from it is refused with SESSION_MISMATCH."""
+
     def __init__(
         self,
         *,
         session_id: builtins.str = ...,
+        expected: sojourn.v1.session_pb2.SessionIdentity | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["session_id", b"session_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["expected", b"expected"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expected", b"expected", "session_id", b"session_id"]) -> None: ...
 
 global___GetSessionRequest = GetSessionRequest
 

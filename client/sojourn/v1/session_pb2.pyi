@@ -219,6 +219,50 @@ class Session(google.protobuf.message.Message):
 global___Session = Session
 
 @typing.final
+class SessionIdentity(google.protobuf.message.Message):
+    """Whose session a client takes it to be. What is left empty is not compared."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class MetadataEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    AGENT_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    agent: builtins.str
+    """An agent that the session has, or had before a handoff or an update."""
+    owner: builtins.str
+    """Its owner."""
+    @property
+    def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Labels that it has. It may have others."""
+
+    def __init__(
+        self,
+        *,
+        agent: builtins.str = ...,
+        metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        owner: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "owner", b"owner"]) -> None: ...
+
+global___SessionIdentity = SessionIdentity
+
+@typing.final
 class Lineage(google.protobuf.message.Message):
     """The point that a fork was taken at."""
 

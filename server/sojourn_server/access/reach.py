@@ -4,6 +4,7 @@ from google.protobuf.message import Message
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
+from sojourn_server.config.tenancy import for_tenant
 from sojourn_server.core.authority import Actor, beyond_token
 from sojourn_server.core.checks import check_name
 from sojourn_server.errors import not_found
@@ -42,7 +43,7 @@ async def check_reach(config: Config, store: Store, actor: Actor, request: Messa
     if may_create(request) and not await exists(store, actor.tenant, session_id):
         if actor.session_id:
             raise beyond_token(only_one)
-        actor.check_agents(_agents_of_new(config, request))
+        actor.check_agents(_agents_of_new(for_tenant(config, actor.tenant), request))
     elif actor.agents is not None:
         _, state = await store.read(actor.tenant, session_id)
         if not actor.reaches(state):

@@ -106,7 +106,7 @@ class Conversations:
             raise Fault(Code.FAILED_PRECONDITION, "NOT_ATTACHED", message)
         with self._attach(actor, first.attach) as feed, contextlib.ExitStack() as stack:
             # Commands may share the attach's commit, unless it could be refused while they are not.
-            if first.attach.after_seq or self._store.leases.shared:
+            if _may_be_refused(first.attach) or self._store.leases.shared:
                 await feed.attached()
             stack.callback(asyncio.create_task(self._read_commands(actor, feed, rest)).cancel)
             del first
@@ -198,7 +198,13 @@ def _send(request: pb.RunTurnRequest) -> pb.Command:
 
 
 def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:
-    if not may_create(request):
-        return None
     agent, metadata, owner = request.agent, request.metadata, request.owner
-    return inputs.Create(pb.CreateSessionRequest(agent=agent, metadata=metadata, owner=owner))
+    if not ((creates := may_create(request)) or metadata or owner):
+        return None
+    wanted = pb.CreateSessionRequest(agent=agent, metadata=metadata, owner=owner)
+    return inputs.Create(wanted, creates)
+
+
+def _may_be_refused(attach: pb.Attach) -> bool:
+    described = attach.agent.name or attach.metadata or attach.owner
+    return bool(attach.after_seq or (attach.session_id and described))

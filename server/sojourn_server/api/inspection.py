@@ -37,7 +37,8 @@ class Inspection:
 
     async def list_tools(self, actor: Actor, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
         _, state = await self._store.read(actor.tenant, request.session_id)
-        checks.configured_agent(policy := self._code.policy(), state.agent.name)
+        policy = self._code.policy().for_tenant(actor.tenant)
+        checks.configured_agent(policy, state.agent.name)
         options = state.active.options if state.active else pb.TurnOptions()
         return pb.ListToolsResponse(tools=fitting(policy.offered(state, options)))
 

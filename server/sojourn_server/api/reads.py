@@ -8,6 +8,7 @@ from sojourn_server.api.paging import PIECE_BYTES, fitting, page_size, pieces, p
 from sojourn_server.core import checks, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
+from sojourn_server.core.session import identity
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import Budget
@@ -56,6 +57,9 @@ class Reads:
         self, actor: Actor, request: pb.GetSessionRequest
     ) -> pb.GetSessionResponse:
         stored = await self._store.directory.get(actor.tenant, request.session_id)
+        if request.HasField("expected"):
+            state = await self._store.journal.state(stored)
+            identity.check(request.session_id, state, request.expected)
         return pb.GetSessionResponse(session=await self.view(stored))
 
     async def list_sessions(

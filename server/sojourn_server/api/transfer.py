@@ -22,6 +22,8 @@ from sojourn_server.core.authority import Actor
 from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.input import Input
 from sojourn_server.core.proof import Proof
+from sojourn_server.core.session import budgets
+from sojourn_server.core.session.lifecycle import Original
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, digest, millis
 from sojourn_server.engine.host import Host
@@ -94,17 +96,18 @@ class Transfers:
         parent = await self._directory.get(actor.tenant, request.session_id)
         through = await self._fork_point(parent, request)
         state = await self._journal.state(parent, through)
-        remembered, spec = await self._store.memories.own(parent.ref), None
+        remembered = await self._store.memories.own(parent.ref)
+        present = await self._journal.state(parent) if through < parent.last_seq else state
+        budget_id = budgets.own_id(parent.ref.id, present)
+        stored_sum = await self._store.budgets.spent(actor.tenant, budget_id)
+        original = Original(present, stored_sum, "configure" in actor.scopes)
         if through < parent.last_seq:
             remembered = [m for m in remembered if millis(m.create_time) <= state.updated_ms]
-            if "configure" not in actor.scopes:
-                # Going back must not undo a restriction that this actor could not lift.
-                spec = (await self._journal.state(parent)).agent
         async with self._staged(actor.tenant, new_id) as ref:
             await self._directory.copy(parent.ref.key, ref, through)
             # A deletion of the parent meanwhile would have left holes in the copy.
             await self._directory.get(*parent.ref.name)
-            return await self._unveil(ref, state, inputs.Fork(request, spec), remembered)
+            return await self._unveil(ref, state, inputs.Fork(request, original), remembered)
 
     async def _fork_point(self, parent: Stored, request: pb.ForkSessionRequest) -> int:
         if not request.HasField("anchor"):

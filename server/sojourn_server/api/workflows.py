@@ -2,6 +2,7 @@
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
+from sojourn_server.config.tenancy import for_tenant
 from sojourn_server.core import checks, inputs, schemas, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.workflows import definitions
@@ -31,7 +32,9 @@ class Workflows:
             raise already_exists(request.session_id)
         opening = inputs.OpenWorkflow(actor, request)
         if stored is None:
-            definition = definitions.configured(self._config, request.name)
+            definition = definitions.configured(
+                for_tenant(self._config, actor.tenant), request.name
+            )
             await sliced(self._check_input, request)
             opening = inputs.OpenWorkflow(actor, request, definition, await self._pins(definition))
         opening.secrets = secrets

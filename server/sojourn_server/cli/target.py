@@ -84,10 +84,8 @@ async def open_session(
         return client.session(agent=agent, model=model)
     session = client.session(session_id, agent=agent, model=model if agent else None)
     try:
-        actual = (await session.info()).agent.name
+        await session.info()
     except sojourn.NotFoundError as error:
         hint = "" if agent else " (with --agent default, a missing session is created)"
         raise click.ClickException(error.message + hint) from None
-    if agent and agent != actual:
-        raise click.ClickException(f"the session {session_id} has the agent {actual}, not {agent}")
     return session

@@ -6,18 +6,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from sojourn_server.config.fields import (
+    Bindable,
     Count,
     CountOrZero,
     Function,
     Seconds,
     SecondsOrZero,
-    Section,
 )
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class Agent(Section, frozen=True):
+class Agent(Bindable, frozen=True):
     # These keys are copied into a session's spec when it is created, so a later change to them does
     # not reach existing sessions.
     model: str = ""

@@ -22,7 +22,17 @@ RESERVED_NAMES = frozenset(
 )
 # An agent opts in to this tool by name. A section of the config may take the name for its own.
 ASK_USER_NAME = "ask_user"
+_Tenant = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A table of the config. Raise ValueError from __post_init__ to refuse a value."""
+
+
+class Bindable(Section, frozen=True, kw_only=True):
+    """A section that can be kept to some tenants. To all others it does not exist."""
+
+    tenants: Annotated[tuple[_Tenant, ...], msgspec.Meta(min_length=1)] | None = None
+
+    def serves(self, tenant: str) -> bool:
+        return self.tenants is None or tenant in self.tenants

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from sojourn_server.config import tenancy
 from sojourn_server.config.agents import provider_of
 from sojourn_server.config.fields import Function, Section
 from sojourn_server.config.mistakes import explain
@@ -114,13 +115,17 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
         raise StartupError(
             f"the model {model!r} names no provider: write PROVIDER:MODEL with one of {known}"
         )
-    default = sections["agents"].setdefault("default", {})
+    # Where there are only named agents, a request that names none must not reach the demo model.
+    if model or not sections["agents"]:
+        sections["agents"].setdefault("default", {})
+    default = sections["agents"].get("default", {})
     default["model"] = model or default.get("model", DEFAULT_MODEL)
     for name, agent in sections["agents"].items():
         if "hosted_tools" in agent:
             raise ValueError(f"agents.{name}: unknown key `hosted_tools`: they go in `extra_body`")
         agent.setdefault("model", default["model"])
     config: Config = _convert([], table | given | sections, Config)
+    tenancy.check(config)
     return config
 
 

@@ -5,12 +5,12 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from sojourn_server.config.fields import (
+    Bindable,
     Count,
     CountOrZero,
     Function,
     Seconds,
     SecondsOrZero,
-    Section,
 )
 
 HEADER_VALUE = re.compile(r"[ -~]*")
@@ -29,7 +29,7 @@ Vendor = Literal[
 ]
 
 
-class Provider(Section, frozen=True):
+class Provider(Bindable, frozen=True):
     api: Literal["openai-chat", "openai-responses", "anthropic", "demo"] = "openai-chat"
     base_url: str = ""
     vendor: Vendor = ""

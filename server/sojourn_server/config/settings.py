@@ -96,6 +96,12 @@ class Config(Section, frozen=True):
     def has_many_tenants(self) -> bool:
         return bool(self.jwt) or len({token.tenant for token in self.tokens.values()}) > 1
 
+    @property
+    def bound_tenants(self) -> set[str]:
+        """The tenants that some agent, provider or workflow is kept to."""
+        sections = (*self.agents.values(), *self.providers.values(), *self.workflows.values())
+        return {tenant for section in sections for tenant in section.tenants or ()}
+
     def storage_quota(self, tenant: str) -> int:
         """The bytes that the tenant may store, or 0 for no limit."""
         for limits in (self.tenants.get(tenant), self.tenant_defaults):
@@ -141,13 +147,16 @@ class Config(Section, frozen=True):
             }:
                 raise ValueError(f"{place}: the subagent {other!r} needs a name fit for a new tool")
 
-    def _with_hosted_tools(self, place: str, agent: Agent) -> Agent:
+    def hosted_tools_of(self, agent: Agent) -> tuple[str, ...]:
         bodies = [
             body
             for name in agent.allowed_providers
             for body in (self.providers[name].extra_body, *agent.extra_bodies(f"{name}:"))
         ]
-        names = tuple(sorted({name for body in bodies for name in hosted.names_in(body)}))
+        return tuple(sorted({name for body in bodies for name in hosted.names_in(body)}))
+
+    def _with_hosted_tools(self, place: str, agent: Agent) -> Agent:
+        names = self.hosted_tools_of(agent)
         for name in agent.unguarded_tools:
             if name not in names:
                 raise ValueError(

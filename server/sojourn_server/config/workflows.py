@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from sojourn_server.config.agents import Tokens
-from sojourn_server.config.fields import Count, Section
+from sojourn_server.config.fields import Bindable, Count, Section
 
 MAX_STEPS = 2000
 _NAME = re.compile(r"[\w-]{1,64}")
@@ -51,7 +51,7 @@ class Step(Section, frozen=True):
         return list(dict.fromkeys([*self.after, *(s.name for s in sources if s.kind == "steps")]))
 
 
-class Workflow(Section, frozen=True):
+class Workflow(Bindable, frozen=True):
     steps: Annotated[dict[str, Step], msgspec.Meta(min_length=1, max_length=MAX_STEPS)]
     output: str = ""
     input_schema: dict[str, Any] | str = ""

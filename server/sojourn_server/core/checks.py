@@ -1,16 +1,17 @@
 """Checks of what clients send. Each raises a Fault that names the field."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from sojourn import v1 as pb
-from sojourn_server.config import Agent, provider_of
+from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.fields import RESERVED_NAMES, TOOL_NAME
 from sojourn_server.core import files, parts, schemas
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.restrictions import allows_provider
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.slices import paced, pause
@@ -137,10 +138,31 @@ def check_client_tools(field: str, tools: Sequence[pb.ClientTool], taken: set[st
 
 def configured_agent(policy: Policy, name: str) -> Agent:
     if (agent := policy.config.agents.get(name)) is None:
-        known = ", ".join(sorted(policy.config.agents))
-        message = f"there is no agent {quoted(name)} in the server's config, only {known}"
+        message = f"there is no agent {quoted(name)} in the server's config"
+        message += choices(policy.config, policy.config.agents)
+        if name == "default":
+            message += ": name the agent that you want"
         raise Fault(Code.NOT_FOUND, "AGENT_NOT_FOUND", message)
     return agent
+
+
+def choices(config: Config, names: Collection[str]) -> str:
+    """Ends an error with the names that would do, unless some caller may not know them all."""
+    partial = config.jwt or any(token.agents is not None for token in config.tokens.values())
+    return "" if partial or not names else f", only {', '.join(sorted(names))}"
+
+
+def usable_models(policy: Policy, state: State, chosen: str) -> tuple[str, tuple[str, ...]]:
+    """The model to ask, and its fallbacks."""
+    if not (models := policy.models(state, chosen)):
+        name = state.agent.name
+        raise not_allowed(f"the agent {name!r} has no model among this session's `providers`")
+    return models[0], tuple(models[1:])
+
+
+def check_provider_kept(restrictions: pb.Restrictions, model: str) -> None:
+    if model and not allows_provider(restrictions, provider_of(model)):
+        raise not_allowed(f"{quoted(model)} is not among this session's `providers`")
 
 
 def check_configured(policy: Policy, state: State) -> None:

@@ -165,6 +165,9 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay
 def _admit(draft: Draft, actor: Actor, kind: CommandKind, body: Any) -> None:
     check_files(draft, body)
     checks.check_times(body)
+    if (restrictions := draft.state.restrictions).overrides.HasField("providers"):
+        for _, options in parts.find(body, pb.TurnOptions):
+            checks.check_provider_kept(restrictions, options.profile.model)
     starts = kind.starts(body) if callable(kind.starts) else kind.starts
     if starts is Starts.AGENT and draft.state.workflow:
         # A token reaches an instance through its participants, and may not be for this agent.

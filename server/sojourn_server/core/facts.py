@@ -6,6 +6,7 @@ from typing import Protocol
 
 from sojourn import v1 as pb
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.state import State
 from sojourn_server.errors import Fault
 
 MAX_LOADED_BYTES = 64 * 2**20
@@ -35,6 +36,8 @@ class Parcel(Protocol):
 class Lookup:
     """The questions that a round's inputs raise. `Facts` has the answers."""
 
+    state: State
+    """As the round finds it, for the questions that depend on the config too."""
     command_ids: set[str] = field(default_factory=set)
     relayed_ids: set[tuple[str, str]] = field(default_factory=set)
     """For each answer to a descendant's wait: the wait's id and the command's."""
@@ -56,6 +59,8 @@ class Facts:
     """The bytes of those blobs, unless together they pass `MAX_LOADED_BYTES`."""
     provider_problems: dict[tuple[str, str], str] = field(default_factory=dict)
     """By participant and provider, why a workflow's pin cannot be used now."""
+    budgets: dict[str, pb.Usage | None] = field(default_factory=dict)
+    """By id, the stored sum of each budget that the session draws on, or None if it has none."""
     culprits: frozenset[str] = frozenset()
     """For a session that wakes, the subjects of its work that have crashed the server."""
     draining: bool = False

@@ -14,7 +14,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Lookup, Parcel
 from sojourn_server.core.input import Input, Request
 from sojourn_server.core.loops import iterations
-from sojourn_server.core.session import lifecycle
+from sojourn_server.core.session import identity, lifecycle
 from sojourn_server.core.turn import progress, replies
 from sojourn_server.core.units import digest
 from sojourn_server.core.workflows import steps
@@ -26,18 +26,30 @@ class Create(Request[pb.Session]):
     """Creates the session. A repeat of the same request finds it."""
 
     request: pb.CreateSessionRequest
-    creates = True
+    may_create: bool = True
+    """False where the request only describes a session that must exist."""
+
+    @property
+    def creates(self) -> bool:
+        return self.may_create
 
     def decide(self, draft: Draft) -> pb.Session:
         if draft.state.last_seq and draft.state.origin != self._origin():
             raise already_exists(draft.session_id)
-        self.if_missing(draft)
+        self.ensure(draft)
         return views.session_view(draft.session_id, draft.state, hibernated=False)
 
-    def if_missing(self, draft: Draft) -> None:
+    def ensure(self, draft: Draft) -> None:
+        """Creates the session, or refuses one that exists and is somebody else's."""
+        request = self.request
         if not draft.state.last_seq:
             commands.check_storage(draft)
-            lifecycle.create(draft, self.request, self._origin())
+            lifecycle.create(draft, request, self._origin())
+            return
+        expected = pb.SessionIdentity(
+            agent=request.agent.name, metadata=request.metadata, owner=request.owner
+        )
+        identity.check(draft.session_id, draft.state, expected)
 
     def _origin(self) -> bytes:
         request = copy.deepcopy(self.request)
@@ -55,11 +67,11 @@ class Attach(Request[pb.Session]):
 
     @property
     def creates(self) -> bool:
-        return self.create is not None
+        return self.create is not None and self.create.creates
 
     def decide(self, draft: Draft) -> pb.Session:
         if self.create:
-            self.create.if_missing(draft)
+            self.create.ensure(draft)
         checks.check_cursor("after_seq", self.after_seq, draft.state.last_seq)
         self.actor.check_reach(draft.state)
         return views.session_view(draft.session_id, draft.state, hibernated=False)
@@ -76,7 +88,7 @@ class Submit(Request[pb.Ack]):
 
     @property
     def creates(self) -> bool:
-        return self.create is not None
+        return self.create is not None and self.create.creates
 
     @property
     def vital(self) -> bool:
@@ -90,7 +102,7 @@ class Submit(Request[pb.Ack]):
         if draft.facts.draining:
             raise shutting_down()
         if self.create:
-            self.create.if_missing(draft)
+            self.create.ensure(draft)
         if self.secrets is None and not self.command.HasField("give_secrets"):
             return commands.decide(draft, self.actor, self.command)
         return secrets.decide(draft, self.actor, self.command, self.secrets)
@@ -129,6 +141,9 @@ class OpenWorkflow(Request[pb.Workflow]):
         if self.definition is not None and not draft.state.last_seq:
             commands.check_quota(draft)
             wanted = pb.CreateSessionRequest(metadata=request.metadata, owner=request.owner)
+            if "default" not in draft.policy.config.agents:
+                first = self.definition.steps[0].participant
+                wanted.agent.name = self.definition.participants[first].name
             lifecycle.create(draft, wanted, origin)
             steps.open_workflow(draft, self.definition, request.input_json, self.pins)
             draft.accepted.append((self.actor, pb.Ack(turn=1, seq=1)))
@@ -143,12 +158,11 @@ class Fork(Request[None]):
     """Makes a copy of another session's journal a session of its own."""
 
     request: pb.ForkSessionRequest
-    spec: pb.AgentSpec | None = None
-    """The spec to pin, in place of the one that held at the point of the fork."""
+    original: lifecycle.Original
     adopts = True
 
     def decide(self, draft: Draft) -> None:
-        lifecycle.fork(draft, self.request, self.spec)
+        lifecycle.fork(draft, self.request, self.original)
 
 
 class Import(Request[None]):

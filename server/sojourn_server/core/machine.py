@@ -31,7 +31,7 @@ from sojourn_server.core.facts import Facts, Lookup, Parcel
 from sojourn_server.core.input import Input, Later
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
-from sojourn_server.core.session import lifecycle
+from sojourn_server.core.session import budgets, lifecycle
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import DECIDING
 from sojourn_server.core.turn import limits, progress
@@ -85,6 +85,7 @@ class Round:
     secrets: dict[int, Parcel] = field(default_factory=dict)
     """By turn, the secrets for the next round's facts. Those of work that has ended can go."""
     relayed_secrets: dict[int, tuple[int, Parcel]] = field(default_factory=dict)
+    charges: Sequence[budgets.Charge] = ()
 
 
 class Machine:
@@ -121,7 +122,7 @@ class Machine:
     def lookup(self, inputs: Sequence[Input[Any]]) -> Lookup:
         """Says what the driver must find out before these inputs can be decided."""
         assert self.state is not None
-        lookup = Lookup()
+        lookup = Lookup(self.state)
         for item in inputs:
             item.look_up(lookup)
         if self._all_ids is not None:
@@ -193,6 +194,7 @@ class Machine:
             limits.time_left_ms(state, draft.policy, draft.now_ms),
             secrets=draft.secrets,
             relayed_secrets=draft.relayed_secrets,
+            charges=budgets.charges(draft),
         )
         if draft.events and (state.worker_calls or self._worker_calls):
             before, after = self._worker_calls, views.worker_calls_of(state)

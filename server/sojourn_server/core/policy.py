@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.fields import ASK_USER_NAME
-from sojourn_server.core import schemas
+from sojourn_server.config.tenancy import for_tenant
+from sojourn_server.core import restrictions, schemas
 from sojourn_server.core.state import State
 
 ASSUMED_WINDOW = 128_000
@@ -91,7 +92,7 @@ class Extras:
 _NO_EXTRAS = Extras()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Policy:
     config: Config
     tools: Mapping[str, ToolRule] = field(default_factory=dict)
@@ -104,6 +105,27 @@ class Policy:
     """The windows found where the config states none, by model or else by provider."""
     instructions: Mapping[str, str] = field(default_factory=dict)
     """What each MCP server tells a model about its tools."""
+
+    @functools.cached_property
+    def _by_tenant(self) -> dict[str, "Policy"]:
+        """Every tenant that no section names has the view under the empty name."""
+        named = self.config.bound_tenants
+        tenants = (*named, "") if named else ()
+        return {name: replace(self, config=for_tenant(self.config, name)) for name in tenants}
+
+    def for_tenant(self, tenant: str) -> "Policy":
+        """The policy in which other tenants' agents, providers and workflows do not exist."""
+        views = self._by_tenant
+        return views.get(tenant) or views.get("") or self
+
+    @functools.cached_property
+    def budgeted_agents(self) -> frozenset[str]:
+        """The agents that the config gives a budget, and those that can hand off to one."""
+        agents = self.config.agents
+        found = {n for n, a in agents.items() if any(getattr(a, b) for b in restrictions.BUDGETS)}
+        while more := {n for n, a in agents.items() if not found.isdisjoint(a.handoffs)} - found:
+            found |= more
+        return frozenset(found)
 
     @property
     def keys_need_context(self) -> bool:
@@ -148,17 +170,41 @@ class Policy:
         """The config section that the session needs and that is gone."""
         if state.agent.name not in self.config.agents:
             return f"agents.{state.agent.name}"
-        provider = provider_of(state.model)
+        provider = provider_of(state.chosen_model)
         return None if provider in self.config.providers else provider
 
+    def models(self, state: State, chosen: str) -> list[str]:
+        """The model to ask and its fallbacks. The agent's stands in for one that is not allowed."""
+        agent = self.agent(state)
+        first = chosen if chosen == agent.model or self._grants(state, chosen) else agent.model
+        return [model for model in (first, *agent.fallback_models) if _keeps(state, model)]
+
+    def _grants(self, state: State, model: str) -> bool:
+        return provider_of(model) in self.agent(state).allowed_providers and _keeps(state, model)
+
+    def model(self, state: State) -> str:
+        """The model that the session's next call goes to, if it has any."""
+        chosen, agent = state.chosen_model, self.config.agents.get(state.agent.name)
+        if agent is None or (chosen == agent.model and not state.agent.HasField("providers")):
+            return chosen
+        return chosen if self.missing(state) else next(iter(self.models(state, chosen)), chosen)
+
+    def barred_judge(self, state: State, check_name: str) -> str | None:
+        """Why a workflow's check may not ask its model for this session."""
+        if (check := self.config.checks.get(check_name)) is None or not check.judge:
+            return None
+        if provider_of(check.judge) in self.config.providers and _keeps(state, check.judge):
+            return None
+        return f"the judge {check_name!r} has no provider that this session may use"
+
     def configured_window(self, state: State) -> int:
-        name = provider_of(state.model)
+        name = provider_of(model := self.model(state))
         stated = self.agent(state).context_window or self.config.providers[name].context_window
-        return stated or self.windows.get(state.model) or self.windows.get(name, 0)
+        return stated or self.windows.get(model) or self.windows.get(name, 0)
 
     def window(self, state: State) -> int:
         configured = self.configured_window(state)
-        learned, configured_then = state.windows.get(state.model, (0, 0))
+        learned, configured_then = state.windows.get(self.model(state), (0, 0))
         sizes = configured, learned if configured_then == configured else 0
         return min(filter(None, sizes), default=ASSUMED_WINDOW)
 
@@ -175,6 +221,9 @@ class Policy:
         if (agent := self.agent(state)).subagents or agent.handoffs:
             rules += [rule for rule in self._colleagues(agent) if rule.definition.name in pinned]
         rules += self.extras_of(state.agent.name).tools
+        if state.restrictions.removed_tools or state.restrictions.section_tools:
+            allows = restrictions.tool_test(state.restrictions)
+            rules = [rule for rule in rules if allows(rule.definition.name, rule.source)]
         rules += map(_client_rule, state.agent.client_tools)
         if _needs_reader(state, rules):
             rules.append(READ_RESULT)
@@ -206,6 +255,10 @@ class Policy:
         rules = [rule for rule in self.tools_of(state).values() if permits(options, rule)]
         needed = _needs_reader(state, rules)
         return [rule.definition for rule in rules if needed or rule is not READ_RESULT]
+
+
+def _keeps(state: State, model: str) -> bool:
+    return restrictions.allows_provider(state.restrictions, provider_of(model))
 
 
 def _needs_reader(state: State, rules: Sequence[ToolRule]) -> bool:

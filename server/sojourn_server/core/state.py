@@ -26,7 +26,13 @@ class State:
     """A digest of the request that created it, by which a repeat of that request is known."""
     agent: pb.AgentSpec = field(default_factory=pb.AgentSpec)
     restrictions: pb.Restrictions = field(default_factory=pb.Restrictions)
-    """What the client had taken away before the last handoff."""
+    restrictions_stored: bool = False
+    """False for a session of release 0.1.0, which recorded only some of them."""
+    earlier_agents: list[str] = field(default_factory=list)
+    budget_id: str = ""
+    """Set in a fork that spends from its parent's budget."""
+    spent_elsewhere: pb.Usage = field(default_factory=pb.Usage)
+    """In a fork, what had gone of the budget besides the usage that it copied."""
     metadata: dict[str, str] = field(default_factory=dict)
     owner: str = ""
     forked_from: pb.Lineage | None = None
@@ -64,6 +70,8 @@ class State:
     last_result: pb.TurnResult | None = None
     retryable: Turn | None = None
     """The last turn to end, if it failed and a retry command may go on from it."""
+    last_started: tuple[int, pb.TurnOptions] | None = None
+    """The number and the options of the newest turn to start, at which a late steer was aimed."""
     usage: pb.Usage = field(default_factory=pb.Usage)
 
     context: ModelContext = field(default_factory=ModelContext)
@@ -228,4 +236,9 @@ class State:
 
     @property
     def model(self) -> str:
+        """The model that the latest call went to. `Policy.model` says where the next one goes."""
+        return (self.active and self.active.stand_in) or self.chosen_model
+
+    @property
+    def chosen_model(self) -> str:
         return (self.active and self.active.options.profile.model) or self.agent.profile.model

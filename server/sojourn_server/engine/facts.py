@@ -5,6 +5,7 @@ from collections.abc import Callable
 from sojourn_server.clock import now_ms
 from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.session import budgets
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Pool
 from sojourn_server.providers import Bindings
@@ -40,11 +41,16 @@ class FactFinder:
         receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
+        sums = {}
+        for budget_id in budgets.drawn_on(ref.id, lookup.state, self._policy()):
+            sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         no_storage = await self._store.meter.refusal(ref.tenant)
-        facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs)
-        facts.no_storage = no_storage
+        policy = self._policy().for_tenant(ref.tenant)
+        facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs)
+        facts.no_storage, facts.budgets = no_storage, sums
         for pin in lookup.pins:
-            if problem := self._bindings.problem(pin):
+            barred = policy.barred_judge(lookup.state, pin.provider)
+            if problem := barred or self._bindings.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem
         if lookup.starts_work:
             facts.no_quota, facts.no_place = self._quota_refusals(ref.tenant)

@@ -231,7 +231,7 @@ class LiveSession:
                 facts.no_place = facts.no_place or no_room("more sessions at work")
             facts.draining, facts.culprits = self._owner.draining, culprits
             facts.partial_replies = self.effects.partial_replies()
-            facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
+            facts.secrets, facts.relayed_secrets = self.vault.for_decisions, self.vault.relayed
             # Other tasks run during a long decision, which may cut the reply where it stands now.
             self.effects.silence(facts.partial_replies)
             stint = self._inquest.deciding(ref.key, machine, inputs)
@@ -289,6 +289,8 @@ class LiveSession:
             commit.worker_calls = {name: now for name, (_, now) in decided.worker_calls.items()}
         notable = views.is_notable(decided.events, decided.listing)
         more = [self._store.notices.write(self.ref)] if notable else []
+        if decided.charges:
+            more += self._store.budgets.writes(self.ref.tenant, decided.charges)
         if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):
             more.append(note_stragglers(self.ref, unwanted))
         if decided.bugs and any(event.session_faulted.dropped for event in decided.events):

@@ -27,6 +27,8 @@ from sojourn_server.engine.parcels import Sealed, hide_in_result, sealed, withou
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store import SessionRef
 
+LATE_STEER_SECONDS = 10.0
+"""For so long after a turn, its secrets are kept for a steer that has just missed it."""
 _REFRESH_PAUSES = (0.1, 0.5, 2, 5, 10, 0)
 _refreshing: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
 
@@ -34,9 +36,36 @@ _refreshing: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly
 class Vault:
     def __init__(self, deliver: Deliverer) -> None:
         self._deliver = deliver
+        self._linger: asyncio.TimerHandle | None = None
         self.clear()
 
+    @property
+    def for_decisions(self) -> dict[int, Sealed]:
+        """By turn, the secrets of its work, and those that a late steer may still take over."""
+        return self._lingering | self.by_turn if self._lingering else self.by_turn
+
     def clear(self) -> None:
+        self._drop_lingering()
+        self._clear_work()
+
+    def _drop_lingering(self) -> None:
+        if self._linger:
+            self._linger.cancel()
+        self._lingering: dict[int, Sealed] = {}
+        self._linger = None
+
+    def _keep_for_late_steer(self, decided: Round) -> None:
+        """A turn that was cancelled or has failed keeps nothing."""
+        last = decided.state.last_started
+        for event in decided.events:
+            completed = event.turn_finished.result.status == pb.TURN_STATUS_COMPLETED
+            if completed and last and event.turn == last[0] and event.turn in decided.secrets:
+                self._drop_lingering()
+                self._lingering = {event.turn: cast(Sealed, decided.secrets[event.turn])}
+                later = asyncio.get_running_loop().call_later
+                self._linger = later(LATE_STEER_SECONDS, self._drop_lingering)
+
+    def _clear_work(self) -> None:
         self.by_turn: dict[int, Sealed] = {}
         self.relayed: dict[int, tuple[int, Sealed]] = {}
         self.in_use = False
@@ -90,11 +119,12 @@ class Vault:
         """Takes over what a round has decided, once that is on disk."""
         if not (decided.secrets or decided.relayed_secrets or self._state):
             return
+        self._keep_for_late_steer(decided)
         state, at_work = decided.state, secrets.turns_at_work(decided.state)
         kept = {turn: parcel for turn, parcel in decided.secrets.items() if turn in at_work}
         relayed = {n: each for n, each in decided.relayed_secrets.items() if each[0] in at_work}
         if not (kept or relayed):
-            self.clear()
+            self._clear_work()
             return
         self.by_turn, self._state = cast(dict[int, Sealed], kept), state
         self.relayed = cast(dict[int, tuple[int, Sealed]], relayed)

@@ -1,7 +1,7 @@
 """The stored format.
 
-Events, blobs, memories, tombstones and workers' tools are data. Every other table is derived from
-them, or is about running servers and workers.
+Events, blobs, memories, tombstones, budgets and workers' tools are data. Every other table is
+derived from them, or is about running servers and workers.
 """
 
 from sojourn_server.errors import StartupError
@@ -162,6 +162,13 @@ MIGRATIONS: list[list[str]] = [
         "ALTER TABLE sessions ADD COLUMN owner TEXT",
         """CREATE INDEX sessions_by_owner ON sessions (tenant, owner, changed_ms, key)
             WHERE owner IS NOT NULL""",
+        """CREATE TABLE budgets (
+            budget {int64} NOT NULL,
+            node {int64} NOT NULL,
+            measure TEXT NOT NULL,
+            amount {int64} NOT NULL,
+            PRIMARY KEY (budget, node, measure)
+        ) {clustered}""",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
         "INSERT INTO conversion SELECT 0, 0 WHERE EXISTS (SELECT 1 FROM events)",

@@ -6,6 +6,7 @@ from sojourn_server.config import Config
 from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
 from sojourn_server.store.blobs import Blobs
+from sojourn_server.store.budgets import Budgets
 from sojourn_server.store.conversion import convert
 from sojourn_server.store.database import Damaged, Database, StoreError
 from sojourn_server.store.directory import Directory
@@ -43,6 +44,7 @@ class Store:
         self.journal = journal = Journal(database, writer, meter, blobs)
         self.directory = Directory(database, writer, leases, meter, sweeper, journal, keys.new)
         self.memories = Memories(database, writer, meter, sweeper, keys.new)
+        self.budgets = Budgets(database, leases)
         self.notices = Notices(database)
         self.suspects = Suspects(database, writer)
         self.workers = WorkerRecords(database, writer)

@@ -80,7 +80,12 @@ class ScriptedServer:
         scripted = self.model.provider(self._api) | given.get("scripted", {})
         providers = settings["providers"] = {**given, "scripted": scripted}
         config = load(self._config, **settings)
-        if config.agents["default"].model == DEFAULT_MODEL:
+        if "default" not in config.agents:
+            # The key `model` would add a default agent, which the real server does not have.
+            agents = settings["agents"] = dict(settings.get("agents", {}))
+            for name in (name for name, a in config.agents.items() if a.model == DEFAULT_MODEL):
+                agents[name] = {"model": "scripted:model", **agents.get(name, {})}
+        elif config.agents["default"].model == DEFAULT_MODEL:
             settings.setdefault("model", "scripted:model")
         for name, provider in config.providers.items():
             if provider.api != "demo":

@@ -11,6 +11,7 @@ from sojourn_server.core.context.messages import Message, cut_point, estimate
 from sojourn_server.core.context.prompt import Selection
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
+from sojourn_server.core.session import budgets
 from sojourn_server.core.turn import failures, limits
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
@@ -121,6 +122,8 @@ def nearly_full(draft: Draft) -> bool:
 def _plan(draft: Draft, began: pb.Event) -> Summarise:
     state, policy = draft.state, draft.policy
     checks.check_configured(policy, state)
+    if not state.active and (failure := budgets.exhausted(draft)):
+        raise Fault.of(failure)
     window = stated = policy.window(state)
     if overflows := state.active.overflows if state.active else 0:
         # The provider's window is smaller than the context, whatever was assumed.
@@ -131,8 +134,8 @@ def _plan(draft: Draft, began: pb.Event) -> Summarise:
         pb.COMPACTION_CAUSE_COMMAND: min(window, state.context.tokens) // 5,
     }.get(began.compaction_started.cause)
     most = state.agent.profile.max_output_tokens or None
-    profile = pb.Profile(model=state.model, max_output_tokens=most)
-    fallbacks, selection = policy.agent(state).fallback_models, Selection.of(state)
+    model, fallbacks = checks.usable_models(policy, state, state.chosen_model)
+    profile, selection = pb.Profile(model=model, max_output_tokens=most), Selection.of(state)
     return Summarise(
         # A skill must stay a result here, to be told from a message of an earlier turn.
         replace(selection, carried=frozenset()),

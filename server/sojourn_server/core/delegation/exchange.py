@@ -47,6 +47,8 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
         created = pb.SessionCreated(
             agent=task.agent, metadata=task.metadata, parent=task.parent, owner=task.owner
         )
+        if task.HasField("restrictions"):
+            created.restrictions.CopyFrom(task.restrictions)
         draft.emit(created)
     if (link := state.link) is None or state.parent_id != parent_id:
         raise Fault(Code.FAILED_PRECONDITION, "NOT_A_CHILD", "the child's id is another session's")

@@ -5,6 +5,7 @@ import hashlib
 from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.session.spec import Pinned
 from sojourn_server.core.state import State
 
 
@@ -23,7 +24,7 @@ def give(draft: Draft, order: pb.Order) -> None:
 def assignment(
     draft: Draft,
     text: str,
-    agent: pb.AgentSpec,
+    pinned: Pinned,
     options: pb.TurnOptions,
     allowance: pb.Allowance | None,
 ) -> pb.Assignment:
@@ -32,7 +33,8 @@ def assignment(
     return pb.Assignment(
         input=pb.Input(text=text),
         options=options,
-        agent=agent,
+        agent=pinned.agent,
+        restrictions=pinned.restrictions,
         parent=pb.Parent(ancestors=[*above, draft.session_id], unattended=state.is_unattended),
         metadata=state.metadata,
         owner=state.owner,

@@ -19,6 +19,10 @@ def delegate(draft: Draft, call: OpenCall) -> None:
     if len(above.ancestors) >= max_depth:
         skip(draft, call, "max_depth")
         return
+    restrictions = spec.for_child(policy, draft.session_id, state, given)
+    if spec.is_too_large(restrictions):
+        skip(draft, call, "the most restrictions that a child can be given")
+        return
     if call.origin:
         # A background call has left its turn, and took its allowance along.
         allowance = call.origin.allowance
@@ -37,14 +41,12 @@ def delegate(draft: Draft, call: OpenCall) -> None:
     rules = policy.tools_of(state)
     tools = state.agent.client_tools
     pinned.client_tools.extend(tool for tool in tools if permits(given, rules[tool.name]))
-    options = pb.TurnOptions(
-        deny_tools=sorted({*given.deny_tools, *spec.removed(state, agent, policy)}),
-        context_json=given.context_json,
-    )
+    options = pb.TurnOptions(deny_tools=given.deny_tools, context_json=given.context_json)
     task = schemas.parse(call.call.arguments_json)["task"]
     child_id = orders.new_child_id(draft)
     draft.emit_for(call, pb.ToolStarted(call=call.call, child_session_id=child_id))
-    assignment = orders.assignment(draft, task, pinned, options, allowance)
+    bound = spec.within(policy, pinned, restrictions)
+    assignment = orders.assignment(draft, task, bound, options, allowance)
     assignment.parent.max_depth = max_depth
     assignment.parent.agents.extend([*above.agents, state.agent.name])
     assignment.parent.unattended |= call.origin is not None
@@ -79,8 +81,8 @@ def hand_off(draft: Draft, call: OpenCall) -> None:
     pinned.client_tools.extend(before.client_tools)
     if before.HasField("checkpoints"):
         pinned.checkpoints.CopyFrom(before.checkpoints)
-    carried = spec.restrictions(draft.state, draft.policy.agent(draft.state))
-    spec.restrict(pinned, carried)
+    held = spec.restrictions_of(draft.state, draft.policy)
+    pinned, carried = spec.within(draft.policy, pinned, held)
     content = f"Handed off. You are now {name}: go on with the user's request."
     results.close(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, content)
     results.abandon_all(draft, "the session was handed off already")

@@ -16,6 +16,7 @@ from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.loops.commands import delay_bounds
 from sojourn_server.core.loops.state import Loop
+from sojourn_server.core.session import budgets
 from sojourn_server.core.subjects import subject_of
 from sojourn_server.core.turn import failures, limits
 from sojourn_server.core.units import timestamp
@@ -131,8 +132,10 @@ def _plan(draft: Draft, began: pb.Event) -> Effect:
 
 def _ask_model(draft: Draft, loop: Loop, result: pb.TurnResult) -> AskModelPlanner:
     state, agent = draft.state, draft.policy.agent(draft.state)
-    if failure := limits.over_budget(state, draft.policy):
+    if failure := limits.over_budget(state, draft.policy) or budgets.exhausted(draft):
         raise Fault.of(failure)
+    chosen = loop.spec.options.profile.model or state.agent.profile.model
+    model, fallbacks = checks.usable_models(draft.policy, state, chosen)
     shortest, longest = delay_bounds(loop.spec.model_planner)
     text = whole.marked(result)
     report = (
@@ -144,13 +147,13 @@ def _ask_model(draft: Draft, loop: Loop, result: pb.TurnResult) -> AskModelPlann
     most = _OUTPUT_TOKENS_ON_RETRY if loop.failed_plans else _OUTPUT_TOKENS
     prompt = Prompt(
         pb.Profile(
-            model=loop.spec.options.profile.model or state.agent.profile.model,
+            model=model,
             max_output_tokens=loop.spec.model_planner.max_output_tokens or most,
         ),
         _INSTRUCTIONS.format(shortest=shortest, longest=longest) + _SCHEMA,
         [Entry(pb.Input(text=report))],
         output_schema_json=_SCHEMA,
-        fallback_models=agent.fallback_models,
+        fallback_models=fallbacks,
         context=draft.key_context(),
     )
     return AskModelPlanner(prompt, shortest, longest, text, bool(agent.output_guards))

@@ -46,11 +46,11 @@ def set_client_tools(draft: Draft, body: pb.SetClientToolsCommand) -> None:
 def update_agent(draft: Draft, body: pb.UpdateAgentCommand) -> None:
     state, name = draft.state, body.agent.name
     draft.actor.check_agents([name] if name else [])
-    pinned = spec.pin(draft.policy, body.agent, None if name else state.agent)
-    if pinned.name != state.agent.name and state.effects:
+    pinned = spec.updated(draft.policy, state, body)
+    if pinned.agent.name != state.agent.name and state.effects:
         # A running effect is judged by the guards of the agent that began it.
         checks.check_idle(state, "change to another agent")
-    _change_tools(draft, pb.AgentUpdated(agent=pinned))
+    _change_tools(draft, pb.AgentUpdated(agent=pinned.agent, restrictions=pinned.restrictions))
 
 
 def _change_tools(draft: Draft, change: pb.ClientToolsSet | pb.AgentUpdated) -> None:

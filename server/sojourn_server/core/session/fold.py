@@ -9,6 +9,7 @@ from sojourn_server.core.delegation.fold import sever
 from sojourn_server.core.delegation.state import Link
 from sojourn_server.core.fold import transition
 from sojourn_server.core.state import State
+from sojourn_server.core.units import subtract_usage
 
 
 @transition
@@ -16,12 +17,26 @@ def session_created(state: State, event: pb.Event, body: pb.SessionCreated) -> N
     state.created_ms, state.origin = state.updated_ms, event.command_digest
     state.agent, state.metadata, state.owner = body.agent, dict(body.metadata), body.owner
     state.link = Link(body.parent) if body.HasField("parent") else None
+    _take_restrictions(state, body)
+
+
+def _take_restrictions(
+    state: State, body: pb.SessionCreated | pb.SessionForked | pb.AgentUpdated
+) -> None:
+    if body.HasField("restrictions"):
+        state.restrictions, state.restrictions_stored = body.restrictions, True
 
 
 @transition
 def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> None:
     state.created_ms, state.origin = state.updated_ms, event.command_digest
     state.forked_from, state.metadata = body.parent, dict(body.metadata)
+    state.budget_id, state.spent_elsewhere = body.budget_id, subtract_usage(body.spent, state.usage)
+    _take_restrictions(state, body)
+    # Going back must not bring back the context or the model that an earlier turn was given.
+    state.last_started = None
+    if body.budget_id:
+        state.retryable = None
     sever(state)
 
 
@@ -44,6 +59,7 @@ def agent_updated(state: State, event: pb.Event, body: pb.AgentUpdated) -> None:
         state.restrictions = pb.Restrictions()
         keep_agent(state)
     state.agent = body.agent
+    _take_restrictions(state, body)
 
 
 @transition

@@ -1,23 +1,42 @@
 """Decisions that no command makes: a session's birth, its copies, its recovery and a shutdown."""
 
+import copy
+from dataclasses import dataclass
+
 from sojourn import v1 as pb
 from sojourn_server.core import checks, effects, waits
 from sojourn_server.core.calls import background, results, workers
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
-from sojourn_server.core.session import room, spec
+from sojourn_server.core.restrictions import narrow
+from sojourn_server.core.session import budgets, room, spec
+from sojourn_server.core.state import State
 from sojourn_server.core.subjects import is_message, is_model_call, subject_of
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.units import digest
+from sojourn_server.errors import invalid
+
+
+@dataclass(frozen=True, slots=True)
+class Original:
+    """The session that is being forked, as it is now and not as it was at the fork's position."""
+
+    state: State
+    stored_sum: pb.Usage | None = None
+    """The store's sum for its budget."""
+    may_configure: bool = False
+    """Whether the caller could have made a session with any spec and a new budget anyway."""
 
 
 def create(draft: Draft, wanted: pb.CreateSessionRequest, origin: bytes) -> None:
     checks.check_metadata(wanted.metadata)
     checks.check_name("owner", wanted.owner, required=False)
     checks.check_times(wanted.agent, "agent.")
-    pinned = spec.pin(draft.policy, wanted.agent)
-    created = pb.SessionCreated(agent=pinned, metadata=wanted.metadata, owner=wanted.owner)
+    agent, restrictions = spec.created(draft.policy, wanted.agent)
+    created = pb.SessionCreated(
+        agent=agent, restrictions=restrictions, metadata=wanted.metadata, owner=wanted.owner
+    )
     _originate(draft, created, origin)
 
 
@@ -27,12 +46,19 @@ def _originate(draft: Draft, body: pb.SessionCreated | pb.SessionForked, origin:
     draft.cause = {}
 
 
-def fork(draft: Draft, request: pb.ForkSessionRequest, pinned: pb.AgentSpec | None) -> None:
+def fork(draft: Draft, request: pb.ForkSessionRequest, original: Original) -> None:
     """Makes a copied state a fork's, by ending everything that the original began."""
-    state = draft.state
-    checks.check_metadata(metadata := {**state.metadata, **request.metadata})
-    parent = pb.Lineage(session_id=request.session_id, seq=state.last_seq)
-    _originate(draft, pb.SessionForked(parent=parent, metadata=metadata), digest(request))
+    state, present = draft.state, original.state
+    checks.check_metadata(metadata := {**present.metadata, **request.metadata})
+    pinned, restrictions = _pinned_for_fork(draft, original)
+    forked = pb.SessionForked(
+        parent=pb.Lineage(session_id=request.session_id, seq=state.last_seq),
+        metadata=metadata,
+        restrictions=restrictions,
+        spent=budgets.spent(present, original.stored_sum),
+        budget_id="" if original.may_configure else budgets.own_id(request.session_id, present),
+    )
+    _originate(draft, forked, digest(request))
     results.queue_outcome(draft)
     for loop in list(state.loops.values()):
         iterations.finish_loop(draft, loop, pb.LOOP_STATUS_STOPPED, "the session was forked")
@@ -43,8 +69,19 @@ def fork(draft: Draft, request: pb.ForkSessionRequest, pinned: pb.AgentSpec | No
     turns.cancel_compaction(draft)
     if state.pause is not None:
         draft.emit(pb.SessionResumed())
-    if pinned is not None and pinned != state.agent:
-        draft.emit(pb.AgentUpdated(agent=pinned))
+    if pinned != state.agent:
+        draft.emit(pb.AgentUpdated(agent=pinned, restrictions=restrictions))
+
+
+def _pinned_for_fork(draft: Draft, original: Original) -> spec.Pinned:
+    """Going back undoes no restriction. Only `configure` gets the spec of that time at all."""
+    present = spec.restrictions_of(original.state, draft.policy)
+    if not original.may_configure:
+        return spec.Pinned(original.state.agent, present)
+    # The output schema is no restriction, and is that of the fork's position.
+    (later := copy.deepcopy(present)).overrides.ClearField("output_schema_json")
+    earlier = spec.restrictions_of(draft.state, draft.policy)
+    return spec.within(draft.policy, draft.state.agent, narrow(earlier, later))
 
 
 def adopt(draft: Draft) -> None:
@@ -53,6 +90,8 @@ def adopt(draft: Draft) -> None:
     checks.check_metadata(state.metadata)
     checks.check_name("owner", state.owner, required=False)
     pinned = spec.for_import(policy, state.agent)
+    if spec.is_too_large(state.restrictions):
+        raise invalid("the session's restrictions", "are larger than any that a server writes")
     for turn in state.open_turns:
         checks.check_options(f"turn {turn.number}'s options", turn.options, policy, pinned.name)
     calls = [*state.background.values(), *(state.ended_call or ())[:1]]

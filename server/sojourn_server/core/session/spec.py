@@ -1,13 +1,37 @@
-"""Pins a session's spec: the configured agent, with what a client may override."""
+"""Pins a session's spec: the configured agent, with what a client may override or take away."""
+
+import copy
+from typing import NamedTuple
 
 from sojourn import v1 as pb
 from sojourn_server.config import Agent
 from sojourn_server.core import checks, schemas
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.restrictions import (
+    BUDGETS,
+    LIMITS,
+    clear_limits,
+    limits_of,
+    lower,
+    narrow,
+    set_limits,
+    tool_test,
+)
+from sojourn_server.core.session import budgets
 from sojourn_server.core.state import State
 from sojourn_server.core.units import duration, millis
 from sojourn_server.errors import invalid
 from sojourn_server.text import quoted
+
+MAX_RESTRICTIONS_BYTES = 1024 * 1024
+MAX_BUDGETS = 32
+
+
+class Pinned(NamedTuple):
+    """A spec, and the restrictions that it was made under."""
+
+    agent: pb.AgentSpec
+    restrictions: pb.Restrictions
 
 
 def configured_spec(name: str, agent: Agent) -> pb.AgentSpec:
@@ -35,30 +59,138 @@ def configured_spec(name: str, agent: Agent) -> pb.AgentSpec:
     )
 
 
-def pin(policy: Policy, wanted: pb.AgentSpec, base: pb.AgentSpec | None = None) -> pb.AgentSpec:
-    """Lays `wanted` over `base`, or over the configured agent that it names."""
-    name = base.name if base else wanted.name or "default"
-    agent = checks.configured_agent(policy, name)
-    spec = configured_spec(name, agent)
-    if base is None and not overrides(wanted):
-        return spec
-    _check_overrides(policy, wanted, agent, spec)
-    if base is not None:
-        spec.CopyFrom(base)
+def created(policy: Policy, wanted: pb.AgentSpec) -> Pinned:
+    name = wanted.name or "default"
+    spec = configured_spec(name, checks.configured_agent(policy, name))
+    plain = Pinned(spec, pb.Restrictions())
+    return _overridden(policy, plain, wanted) if overrides(wanted) else plain
+
+
+def updated(policy: Policy, state: State, update: pb.UpdateAgentCommand) -> Pinned:
+    """A restriction stays unless the update sets that very thing, or lifts them all."""
+    name = update.agent.name or state.agent.name
+    spec = configured_spec(name, checks.configured_agent(policy, name))
+    held = copy.deepcopy(restrictions_of(state, policy))
+    if update.agent.name:
+        held.overrides.ClearField("output_schema_json")
+    else:
+        usual, spec = spec, copy.deepcopy(state.agent)
+        if update.lift_restrictions:
+            spec.tools.CopyFrom(usual.tools)
+            spec.ClearField("providers")
+            clear_limits(spec, LIMITS)
+            set_limits(spec, limits_of(usual))
+    if update.lift_restrictions:
+        asked, held = held.overrides, pb.Restrictions()
+        if asked.HasField("output_schema_json"):
+            held.overrides.output_schema_json = asked.output_schema_json
+    return _overridden(policy, Pinned(spec, held), update.agent)
+
+
+def _overridden(policy: Policy, base: Pinned, wanted: pb.AgentSpec) -> Pinned:
+    """Lays `wanted` over `base`, which it uses up."""
+    spec, held = base
+    agent = policy.config.agents[spec.name]
+    _check_overrides(policy, wanted, agent, configured_spec(spec.name, agent))
+    asked = _asked(policy, spec.name, wanted)
     if wanted.HasField("tools"):
-        spec.ClearField("tools")
-    if wanted.client_tools:
-        spec.ClearField("client_tools")
-    if wanted.HasField("checkpoints"):
-        spec.ClearField("checkpoints")
-    if millis(wanted.limits.max_active_time):
-        spec.limits.ClearField("max_active_time")
+        sections = asked.agent_tools[spec.name].names
+        held.removed_tools[:] = {*held.removed_tools} - {*sections, *wanted.tools.names}
+        held.agent_tools.pop(spec.name, None)
+        for section in sections:
+            held.section_tools.pop(section, None)
+    for field, _ in wanted.ListFields():
+        if field.name in ("tools", "client_tools", "checkpoints", "providers"):
+            spec.ClearField(field.name)  # type: ignore[arg-type]
+    if wanted.HasField("providers"):
+        held.overrides.ClearField("providers")
+    for replaced in (spec, held.overrides):
+        clear_limits(replaced, limits_of(wanted))
     spec.MergeFrom(wanted)
     spec.DiscardUnknownFields()
     checks.check_client_tools("agent.client_tools", spec.client_tools, server_names(policy, agent))
     if spec.ByteSize() > checks.MAX_SETTINGS_BYTES:
         raise invalid("agent", "is larger than 512 KiB")
-    return spec
+    pinned = within(policy, spec, narrow(held, asked))
+    checks.check_provider_kept(pinned.restrictions, wanted.profile.model)
+    return pinned
+
+
+def _asked(policy: Policy, name: str, wanted: pb.AgentSpec) -> pb.Restrictions:
+    """What a client takes away when it asks this of an agent."""
+    asked, agent = pb.Restrictions(), policy.config.agents[name]
+    lower(asked.overrides, wanted)
+    if wanted.HasField("output_schema_json"):
+        asked.overrides.output_schema_json = wanted.output_schema_json
+    if not wanted.HasField("tools"):
+        return asked
+    whole = {*wanted.tools.names} & {*agent.tool_names}
+    for tool in sorted({*wanted.tools.names} - whole):
+        # A name that is unknown may be of any section whose tools are unknown.
+        rule = policy.tools.get(tool)
+        for section in [rule.source] if rule else [*policy.unlisted, *policy.unoffered]:
+            if section in agent.tools and section not in whole:
+                asked.section_tools[section].names.append(tool)
+    kept = asked.agent_tools[name].names
+    kept.extend(sorted({*whole, *asked.section_tools}))
+    asked.removed_tools.extend(sorted({*agent.tool_names} - {*kept}))
+    return asked
+
+
+def within(policy: Policy, spec: pb.AgentSpec, restrictions: pb.Restrictions) -> Pinned:
+    """The spec without all that the restrictions take away."""
+    spec, allows, names = copy.deepcopy(spec), tool_test(restrictions), list[str]()
+    kept = restrictions.agent_tools.get(spec.name)
+    for name in spec.tools.names:
+        section = rule.source if (rule := policy.tools.get(name)) else name
+        if kept is None or name in kept.names or section in kept.names:
+            part = restrictions.section_tools.get(name)
+            pairs = [(tool, name) for tool in part.names] if part else [(name, section)]
+            names += [tool for tool, source in pairs if allows(tool, source)]
+        elif rule is None:
+            # Its section has not listed its tools yet.
+            parts = restrictions.section_tools.values()
+            names += [name] if any(name in part.names for part in parts) else []
+    spec.tools.names[:] = dict.fromkeys(names)
+    lower(spec, restrictions.overrides)
+    if restrictions.overrides.HasField("output_schema_json"):
+        spec.output_schema_json = restrictions.overrides.output_schema_json
+    return Pinned(spec, restrictions)
+
+
+def restrictions_of(state: State, policy: Policy) -> pb.Restrictions:
+    """For a session of release 0.1.0, all that its spec lacks counts as taken away."""
+    spec = state.agent
+    if state.restrictions_stored or (agent := policy.config.agents.get(spec.name)) is None:
+        return state.restrictions
+    usual, wanted = configured_spec(spec.name, agent), pb.AgentSpec()
+    if not {*usual.tools.names} <= {*spec.tools.names}:
+        wanted.tools.CopyFrom(spec.tools)
+    set_limits(wanted, dict(limits_of(spec).items() - limits_of(usual).items()))
+    if spec.output_schema_json != usual.output_schema_json:
+        wanted.output_schema_json = spec.output_schema_json
+    return narrow(state.restrictions, _asked(policy, spec.name, wanted))
+
+
+def for_child(
+    policy: Policy, session_id: str, state: State, options: pb.TurnOptions
+) -> pb.Restrictions:
+    """What binds a child for all its life: the session's restrictions, and those of its turn."""
+    held = restrictions_of(state, policy)
+    passed = narrow(held, pb.Restrictions(removed_tools=options.deny_tools))
+    passed.overrides.ClearField("output_schema_json")
+    # A budget is not copied. The child spends from the same one.
+    clear_limits(passed.overrides, BUDGETS)
+    # A workflow does not work as its session's agent, whose budget therefore does not bind it.
+    ceilings = held.overrides if state.runs_workflow else budgets.own_ceilings(state, policy)
+    if shared := {name: most for name, most in limits_of(ceilings).items() if name in BUDGETS}:
+        set_limits(passed.budgets[budgets.own_id(session_id, state)], shared)
+    return passed
+
+
+def is_too_large(restrictions: pb.Restrictions) -> bool:
+    too_many = len(restrictions.budgets) > MAX_BUDGETS
+    return too_many or restrictions.ByteSize() > MAX_RESTRICTIONS_BYTES
 
 
 def overrides(wanted: pb.AgentSpec) -> bool:
@@ -81,62 +213,14 @@ def _check_overrides(
     schemas.check_schema("agent.output_schema_json", wanted.output_schema_json)
     for name in set(wanted.tools.names) - server_names(policy, agent):
         raise checks.not_allowed(f"the agent {most.name!r} has no tool {quoted(name)}")
+    for name in set(wanted.providers.names) - policy.config.providers.keys():
+        raise checks.not_allowed(f"there is no provider {quoted(name)} in the server's config")
     if millis(wanted.limits.max_active_time) < 0:
         raise invalid("agent.limits.max_active_time", "must be positive")
     ceilings = limits_of(most)
     for field, asked in limits_of(wanted).items():
-        if 0 < ceilings[field] < asked:
+        if asked > ceilings.get(field, asked):
             raise checks.not_allowed(f"{field} is higher than the agent {most.name!r} allows")
-
-
-def limits_of(spec: pb.AgentSpec) -> dict[str, int]:
-    return {
-        "max_steps": spec.limits.max_steps,
-        "max_tool_calls": spec.limits.max_tool_calls,
-        "max_tokens": spec.limits.max_tokens,
-        "max_active_time": millis(spec.limits.max_active_time),
-        "max_session_tokens": spec.max_session_tokens,
-    }
-
-
-def restrictions(state: State, agent: Agent) -> pb.Restrictions:
-    """How the session's spec is narrower than its agent's, on top of what was carried to it."""
-    found, spec = pb.Restrictions(), state.agent
-    found.CopyFrom(state.restrictions)
-    removed = {*found.removed_tools, *agent.tool_names} - set(spec.tools.names)
-    found.removed_tools[:] = sorted(removed)
-    configured = configured_spec(spec.name, agent)
-    usual = limits_of(configured)
-    _lower(found.overrides, {k: limit for k, limit in limits_of(spec).items() if limit != usual[k]})
-    if spec.output_schema_json != configured.output_schema_json:
-        found.overrides.output_schema_json = spec.output_schema_json
-    return found
-
-
-def removed(state: State, agent: Agent, policy: Policy) -> set[str]:
-    """The session's removed tools, for a deny list. One kept of an MCP server's stays allowed."""
-    sources, kept = set(restrictions(state, agent).removed_tools), state.agent.tools.names
-    partly = {policy.tools[name].source for name in kept if name in policy.tools} & sources
-    singly = {name for name, rule in policy.tools.items() if rule.source in partly}
-    return (sources - partly) | (singly - set(kept))
-
-
-def restrict(spec: pb.AgentSpec, by: pb.Restrictions) -> None:
-    spec.tools.names[:] = [name for name in spec.tools.names if name not in by.removed_tools]
-    _lower(spec, limits_of(by.overrides))
-    if by.overrides.HasField("output_schema_json"):
-        spec.output_schema_json = by.overrides.output_schema_json
-
-
-def _lower(spec: pb.AgentSpec, limits: dict[str, int]) -> None:
-    present = limits_of(spec)
-    for field, limit in limits.items():
-        if not limit or 0 < present[field] <= limit:
-            continue
-        if field == "max_active_time":
-            spec.limits.max_active_time.CopyFrom(duration(limit))
-        else:
-            setattr(spec if field == "max_session_tokens" else spec.limits, field, limit)
 
 
 def for_import(policy: Policy, exported: pb.AgentSpec) -> pb.AgentSpec:
@@ -146,10 +230,10 @@ def for_import(policy: Policy, exported: pb.AgentSpec) -> pb.AgentSpec:
     """
     wanted = pb.AgentSpec()
     wanted.CopyFrom(exported)
-    wanted.ClearField("limits")
-    wanted.ClearField("max_session_tokens")
+    wanted.ClearField("providers")
+    clear_limits(wanted, LIMITS)
     checks.configured_agent(policy, exported.name)
-    pin(policy, wanted)
+    created(policy, wanted)
     if not exported.profile.model:
         raise invalid("agent.profile.model", "is required")
     return exported

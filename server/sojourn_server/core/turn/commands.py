@@ -26,7 +26,7 @@ def steer(draft: Draft, body: pb.SteerCommand) -> None:
         message = f"turn {body.turn} is not the active one"
         raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_ACTIVE", message)
     if turn is None:
-        send(draft, pb.SendCommand(input=body.input))
+        _steer_late(draft, body.input)
         return
     if draft.state.runs_workflow:
         message = "this turn is a workflow: name a step with steer_participant"
@@ -34,6 +34,25 @@ def steer(draft: Draft, body: pb.SteerCommand) -> None:
     checks.check_input("input", body.input)
     _check_room(draft, len(draft.state.inbox), "steers")
     turns.steer_turn(draft, body.input, after_step=body.after_step)
+
+
+def _steer_late(draft: Draft, message: pb.Input) -> None:
+    """Begins a turn that is bound as the one was which the steer has missed."""
+    state = draft.state
+    aimed = (state.queue[-1].number, state.queue[-1].options) if state.queue else state.last_started
+    number, options = aimed or (0, pb.TurnOptions())
+    kept = pb.TurnOptions(
+        allow_tools=options.allow_tools if options.HasField("allow_tools") else None,
+        deny_tools=options.deny_tools,
+        context_json=options.context_json,
+        extra_instructions=options.extra_instructions,
+    )
+    if options.checkpoints.ByteSize():
+        kept.checkpoints.MergeFrom(state.agent.checkpoints)
+        kept.checkpoints.MergeFrom(options.checkpoints)
+    send(draft, pb.SendCommand(input=message, options=kept if kept.ByteSize() else None))
+    if parcel := draft.secrets.get(number):
+        draft.secrets[state.turn_count] = parcel
 
 
 @command("chat", "configure", starts=Starts.NOTHING)

@@ -84,20 +84,21 @@ def wait_or_fail(draft: Draft, failed: Failed) -> None:
         since_ms = now_ms if failed.outage is Outage.BUSY else turn.outage_since_ms or now_ms
         give_up_ms = since_ms + round(draft.policy.agent(state).patience * 1000)
         # An address that has never answered this server or this session is probably mistyped.
-        mistyped = failed.outage is Outage.NEVER_REACHED and not _has_been_answered(state)
+        mistyped = failed.outage is Outage.NEVER_REACHED and not _has_been_answered(draft)
         if mistyped or now_ms + millis(failed.failure.retry_delay) >= give_up_ms:
             turns.fail_turn(draft, failed.failure)
             return
         due_ms = min(due_ms, give_up_ms)
-    outage = pb.OutageWait(model=state.model, failure=failed.failure)
+    outage = pb.OutageWait(model=draft.policy.model(state), failure=failed.failure)
     if give_up_ms is not None:
         outage.give_up_time.CopyFrom(timestamp(give_up_ms))
     wait = pb.Wait(reason=failed.failure.message, expire_time=timestamp(due_ms), outage=outage)
     waits.start(draft, wait)
 
 
-def _has_been_answered(state: State) -> bool:
-    return bool(state.turn.outages) or state.context.last_model == state.model
+def _has_been_answered(draft: Draft) -> bool:
+    state = draft.state
+    return bool(state.turn.outages) or state.context.last_model == draft.policy.model(state)
 
 
 def outage_pause_ms(draft: Draft, earlier_pauses: int, failure: pb.Failure) -> int:
@@ -112,8 +113,8 @@ def outage_pause_ms(draft: Draft, earlier_pauses: int, failure: pb.Failure) -> i
 
 def is_parked(draft: Draft) -> bool:
     """Whether the turn waits out an outage. A change of its model ends that wait."""
-    state = draft.state
-    if (wait := state.waits.get(state.turn.outage_wait)) and wait.outage.model != state.model:
+    state, model = draft.state, draft.policy.model(draft.state)
+    if (wait := state.waits.get(state.turn.outage_wait)) and wait.outage.model != model:
         waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
     return bool(state.turn.outage_wait)
 

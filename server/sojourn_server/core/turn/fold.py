@@ -10,6 +10,7 @@ from sojourn_server.core.context.fold import append, append_reply
 from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.fold import begin_effect, end_effect, transition
 from sojourn_server.core.loops.fold import begin_iteration, end_iteration
+from sojourn_server.core.restrictions import narrow
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
 from sojourn_server.core.turn.state import POLICY_REASON, Incoming, Turn
@@ -38,6 +39,10 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
         turn.outcome = failed.outcome
     if state.link is not None and state.link.turn == event.turn:
         state.link.options = options
+        if not state.restrictions_stored:
+            # Release 0.1.0 told a child of its parent's restrictions only in this list.
+            denied = pb.Restrictions(removed_tools=options.deny_tools)
+            state.restrictions = narrow(state.restrictions, denied)
     if body.loop:
         begin_iteration(state, event, body)
 
@@ -51,7 +56,7 @@ def _offer_reader(state: State, message: pb.Input) -> None:
 def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
     assert state.active is None, "two active turns"
     turn = state.active = state.queue.pop(0)
-    turn.started = True
+    turn.started, state.last_started = True, (turn.number, turn.options)
     # A retry's message is in the context already, if the turn that failed got as far as the model.
     if not turn.newest_message:
         _put_in_inbox(state, turn)
@@ -83,7 +88,7 @@ def reply_started(state: State, event: pb.Event, body: pb.ReplyStarted) -> None:
         if incoming.outcome and incoming.outcome.in_doubt:
             turn.in_doubt.append(incoming.outcome.in_doubt)
     state.inbox.clear()
-    turn.reply_effect = begin_effect(state, event)
+    turn.reply_effect, turn.stand_in = begin_effect(state, event), body.stand_in
     turn.model_calls += 1
     turn.answered, turn.passed_checkpoint = False, None
 

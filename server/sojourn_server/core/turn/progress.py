@@ -5,6 +5,7 @@ from sojourn_server.core import waits
 from sojourn_server.core.calls import dispatch, guards
 from sojourn_server.core.context import compaction
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.session import budgets
 from sojourn_server.core.turn import conclusion, failures, limits, turns
 from sojourn_server.core.turn.state import TurnPhase
 
@@ -21,7 +22,9 @@ def advance_turn(draft: Draft) -> None:
         return
     if done:
         conclusion.conclude(draft)
-    elif not state.turn_is_working and (failure := limits.exhausted(state, draft.policy)):
+    elif not state.turn_is_working and (
+        failure := limits.exhausted(state, draft.policy) or budgets.exhausted(draft)
+    ):
         turns.fail_turn(draft, failure)
     elif phase is TurnPhase.CALLING:
         dispatch.advance_calls(draft, state.turn.calls)
@@ -30,7 +33,8 @@ def advance_turn(draft: Draft) -> None:
     elif compaction.nearly_full(draft):
         draft.emit(pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_NEARLY_FULL))
     elif turns.passes_checkpoint(draft):
-        draft.emit(pb.ReplyStarted())
+        model = draft.policy.model(state)
+        draft.emit(pb.ReplyStarted(stand_in="" if model == state.chosen_model else model))
 
 
 def _waits_for_config(draft: Draft, *, needs_tools: bool) -> bool:

@@ -56,19 +56,21 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
         raise Fault(Code.UNAVAILABLE, "MCP_UNAVAILABLE", message)
     agent, tools = policy.agent(state), policy.offered(state, options)
     schema = output_schema(state, options)
+    profile = _profile(draft, options, tools)
+    profile.model, fallbacks = checks.usable_models(policy, state, profile.model)
     prompt = Prompt(
-        _profile(draft, options, tools),
+        profile,
         _instructions(draft, options, tools, schema),
         (),
         tools,
         schema,
-        fallback_models=agent.fallback_models,
+        fallback_models=fallbacks,
         agent=state.agent.name,
         settings=agent,
         hosted_tools=policy.hosted(state, options),
         context=draft.key_context(),
     )
-    selection = Selection.of(state, unseen, state.context.files_from.get(state.model, 0))
+    selection = Selection.of(state, unseen, state.context.files_from.get(profile.model, 0))
     number, newest = (turn.number, turn.newest_message) if turn else (state.turn_count, 0)
     context = draft.user_context(number, options) if agent.context or agent.output_guards else None
     last_reason = state.last_result.failure.reason if state.last_result else ""

@@ -79,6 +79,8 @@ class Turn:
     may_show_call: bool = False
     """Whether the user asked to see a tool call, so that one written as text is an answer."""
     reply_effect: int = 0
+    stand_in: str = ""
+    """The model of its latest call, where that was not the chosen one."""
     held: pb.AssistantMessage | None = None
     calls: dict[str, OpenCall] = field(default_factory=dict)
     answered: bool = False

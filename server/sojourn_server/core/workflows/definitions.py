@@ -6,7 +6,7 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.config.workflows import Step, source_of
-from sojourn_server.core import schemas
+from sojourn_server.core import checks, schemas
 from sojourn_server.core.session import spec
 from sojourn_server.core.workflows.state import Workflow
 from sojourn_server.errors import Code, Fault
@@ -17,8 +17,8 @@ ABSENT = object()
 
 def configured(config: Config, name: str) -> pb.WorkflowDefinition:
     if (workflow := config.workflows.get(name)) is None:
-        known = ", ".join(sorted(config.workflows)) or "none"
-        message = f"there is no workflow {quoted(name)} in the server's config, only: {known}"
+        known = checks.choices(config, config.workflows)
+        message = f"there is no workflow {quoted(name)} in the server's config{known}"
         raise Fault(Code.NOT_FOUND, "WORKFLOW_NOT_FOUND", message)
     agents = {
         s.participant: workflow.participant(s.participant).agent for s in workflow.steps.values()

@@ -12,6 +12,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import waits, whole
 from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.session import spec
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.core.workflows import definitions
@@ -182,7 +183,9 @@ def open_attempt(
         )
     )
     options = pb.TurnOptions(output_schema_json=definition.output_schema_json or None)
-    agent = flow.definition.participants[definition.participant]
+    restrictions = spec.for_child(draft.policy, draft.session_id, draft.state, options)
+    participant = flow.definition.participants[definition.participant]
+    agent = spec.within(draft.policy, participant, restrictions)
     task, allowance = "\n\n".join(filter(None, parts)), allowances.for_step(draft.state)
     assignment = orders.assignment(draft, task, agent, options, allowance)
     orders.give(draft, pb.Order(child_session_id=child_id, step=step.name, assignment=assignment))
