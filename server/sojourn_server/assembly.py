@@ -27,6 +27,7 @@ from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.scheduler import Alarm, Scheduler
+from sojourn_server.engine.turnstile import Turnstile
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.engine.waker import Waker
 from sojourn_server.engine.workers.roster import Roster
@@ -71,12 +72,15 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     facts = FactFinder(store, code.policy, bindings, quotas.refusals, budget.requests)
     # The roster watches the host's sessions and also writes to them, so it names the host late.
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
-    observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
+    turnstile = Turnstile(store.budgets, quotas.admit)
+    observers = Observers(
+        [quotas, turnstile, alarm, bell, *([roster] if config.workers else []), *telemetry]
+    )
     effects = runners(store, models, code, bindings)
     inquest = Inquest(config, store)
     await inquest.open(stack)
     host: Host = Host(
-        config, store, facts, effects, observers, quotas.admit, peers.send, inquest, budget.work
+        config, store, facts, effects, observers, turnstile.admit, peers.send, inquest, budget.work
     )
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)

@@ -115,7 +115,7 @@ async def desk(start):
             else "Done."
         ),
         TOKENS | {"narrow": {"scopes": ALL, "agents": ["support"]}},
-        agents={"support": {"handoffs": ["billing"]}, "billing": {}},
+        agents={"default": {}, "support": {"handoffs": ["billing"]}, "billing": {}},
         workflows={name: workflow(name) for name in ("support", "billing")},
     )
 

@@ -32,7 +32,8 @@ def heal(world, *, twice=False):
 
 def _converse(world):
     for session in world.stored():
-        world.network.submit(session, pb.Command(update_agent={"agent": {"name": "default"}}))
+        afresh = {"agent": {"name": "default"}, "lift_restrictions": True}
+        world.network.submit(session, pb.Command(update_agent=afresh))
         world.network.submit(session, pb.Command(send={"input": {"text": world.word()}}))
     turns = {session: session.disk.load().turn_count + 1 for session in world.stored()}
     _settle(world)

@@ -155,7 +155,7 @@ class Session:
 
     def _charge(self, charges):
         sums = self.world.sums
-        for budget_id, cost, opening in charges:
+        for budget_id, _, cost, opening in charges:
             if (total := add_usage(sums.get(budget_id) or opening or pb.Usage(), cost)).ByteSize():
                 sums[budget_id] = total
 

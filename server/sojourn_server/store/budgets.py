@@ -35,7 +35,7 @@ class Budgets:
 
     def writes(self, tenant: str, charges: Iterable[Charge]) -> list[Write]:
         opened, added = list[Row](), list[Row]()
-        for budget_id, cost, opening in charges:
+        for budget_id, _, cost, opening in charges:
             key = hash64(tenant, budget_id)
             opened += _rows(key, _OPENING, opening or pb.Usage())
             added += _rows(key, self._leases.node, cost)

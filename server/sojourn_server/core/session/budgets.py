@@ -20,6 +20,7 @@ class Charge(NamedTuple):
     """What a round adds to the sum of one budget."""
 
     budget_id: str
+    ceilings: pb.AgentSpec
     cost: pb.Usage
     opening: pb.Usage | None
     """For a budget with no sum yet, what was spent before it applied. Only the first counts."""
@@ -56,37 +57,31 @@ def spent(state: State, stored: pb.Usage | None) -> pb.Usage:
 
 def exhausted(draft: Draft) -> pb.Failure | None:
     """Why the session may ask no model any more."""
-    if not (sums := draft.facts.budgets):
-        return None
-    state, fresh = draft.state, _round_cost(draft)
-    own = own_id(draft.session_id, state)
-    ceilings = {**state.restrictions.budgets, own: own_ceilings(state, draft.policy)}
-    for budget_id, ceiling in ceilings.items():
-        usage = add_usage(sums.get(budget_id) or pb.Usage(), fresh)
-        usage = spent(state, usage) if budget_id == own else usage
-        for name, most in limits_of(ceiling).items():
-            if name in BUDGETS and BUDGETS[name](usage) >= most:
-                whose = "the session" if budget_id == own else "a session above this one"
-                message = f"{whose} reached {name}, {most}, with its children and forks"
-                return pb.Failure(
-                    code=Code.RESOURCE_EXHAUSTED, reason="SESSION_BUDGET", message=message
-                )
+    for budget_id, ceilings, cost, _ in charges(draft):
+        usage = add_usage(draft.facts.budgets[budget_id] or pb.Usage(), cost)
+        is_own = budget_id not in draft.state.restrictions.budgets
+        if failure := reached(ceilings, spent(draft.state, usage) if is_own else usage):
+            return failure
+    return None
+
+
+def reached(ceilings: pb.AgentSpec, usage: pb.Usage) -> pb.Failure | None:
+    for name, most in limits_of(ceilings).items():
+        if name in BUDGETS and BUDGETS[name](usage) >= most:
+            message = f"the session and those that share its budget reached {name}, {most}"
+            code = Code.RESOURCE_EXHAUSTED
+            return pb.Failure(code=code, reason="SESSION_BUDGET", message=message)
     return None
 
 
 def charges(draft: Draft) -> list[Charge]:
-    if not draft.facts.budgets:
+    """One for each budget that the round was told of, and that the session still draws on."""
+    if not (sums := draft.facts.budgets):
         return []
-    cost, own = _round_cost(draft), own_id(draft.session_id, draft.state)
-    before = subtract_usage(spent(draft.state, None), cost)
-    # A fork's first round was told of the budgets of the journal that it copied.
-    ids = {own, *draft.state.restrictions.budgets}
-    return [
-        Charge(budget_id, cost, before if stored is None and budget_id == own else None)
-        for budget_id, stored in draft.facts.budgets.items()
-        if budget_id in ids
-    ]
-
-
-def _round_cost(draft: Draft) -> pb.Usage:
-    return total_usage(cost for _, cost in draft.costs)
+    state, cost = draft.state, total_usage(cost for _, cost in draft.costs)
+    above = state.restrictions.budgets
+    found = [Charge(each, above[each], cost, None) for each in sums if each in above]
+    if (own := own_id(draft.session_id, state)) in sums:
+        opening = None if sums[own] else subtract_usage(spent(state, None), cost)
+        found.append(Charge(own, own_ceilings(state, draft.policy), cost, opening))
+    return found

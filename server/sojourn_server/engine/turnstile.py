@@ -1,0 +1,81 @@
+"""Lets the forks that share a budget ask a model one at a time.
+
+What a call costs is known only when it ends. If a thousand forks all asked at once, each would
+find the budget unspent.
+"""
+
+import asyncio
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sojourn import v1 as pb
+from sojourn_server.core.context.compaction import Summarise
+from sojourn_server.core.effects import Effect
+from sojourn_server.core.loops.planners import AskModelPlanner
+from sojourn_server.core.machine import Round
+from sojourn_server.core.session import budgets
+from sojourn_server.core.turn.replies import ModelCall
+from sojourn_server.engine.observers import Observer
+from sojourn_server.engine.tasks import STORE_RETRY, Admit
+from sojourn_server.errors import Fault
+from sojourn_server.store import SessionRef, StoreError
+from sojourn_server.store.budgets import Budgets
+
+
+@dataclass(slots=True)
+class _Place:
+    """An effect's place in line. It keeps the lock until its cost is on disk."""
+
+    effect: Effect
+    charges: Sequence[budgets.Charge]
+    lock: asyncio.Lock
+    held: bool = False
+
+
+class Turnstile(Observer):
+    def __init__(self, sums: Budgets, then: Admit) -> None:
+        self._sums = sums
+        self._then = then
+        self._locks = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
+        self._places: dict[tuple[str, str], dict[int, _Place]] = {}
+
+    async def admit(self, ref: SessionRef, effect: Effect) -> None:
+        for place in list(places.values()) if (places := self._places.get(ref.name)) else ():
+            if place.effect is effect:
+                place.held = await place.lock.acquire()
+                for charge in place.charges:
+                    spent = await self._spent(ref.tenant, charge.budget_id)
+                    if failure := budgets.reached(charge.ceilings, spent):
+                        raise Fault.of(failure)
+        await self._then(ref, effect)
+
+    async def _spent(self, tenant: str, budget_id: str) -> pb.Usage:
+        while True:
+            try:
+                return await self._sums.spent(tenant, budget_id) or pb.Usage()
+            except StoreError:
+                await asyncio.sleep(STORE_RETRY)
+
+    def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
+        state = decided.state
+        if not state.budget_id:
+            return
+        for began in list(self._places.get(ref.name, ())):
+            if began not in state.effects or began in decided.start:
+                self._leave(ref, began)
+        for began, effect in decided.start.items() if decided.charges else ():
+            if isinstance(effect, ModelCall | Summarise | AskModelPlanner):
+                lock = self._locks.setdefault((ref.tenant, state.budget_id), asyncio.Lock())
+                self._places.setdefault(ref.name, {})[began] = _Place(effect, decided.charges, lock)
+
+    def released(self, ref: SessionRef) -> None:
+        for began in list(self._places.get(ref.name, ())):
+            self._leave(ref, began)
+
+    def _leave(self, ref: SessionRef, began: int) -> None:
+        places = self._places[ref.name]
+        if (place := places.pop(began)).held:
+            place.lock.release()
+        if not places:
+            del self._places[ref.name]
