@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, M
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self, TypedDict, Unpack
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from sojourn import _io
 from sojourn import v1 as pb
 from sojourn._connection import Backoff, Connection
@@ -75,7 +77,8 @@ class AsyncClient:
 
         With no `id` it is new. With an `id` alone it must exist. With an `id` and any setting,
         such as `agent="default"`, it is created if it is missing; one that exists keeps its own
-        settings (see `update`), and only its client `tools` are replaced.
+        settings (see `update`), and only its client `tools` are replaced. It is refused with
+        SESSION_MISMATCH if it has another `owner` or other `metadata`, or never had this `agent`.
         """
         if id == "":
             raise invalid("a session id cannot be empty: leave it out for a new session")
@@ -267,12 +270,15 @@ class AsyncClient:
 
 def _moment(
     name: str, given: datetime.date | None, into_day: datetime.timedelta
-) -> datetime.datetime | None:
-    if given is None or isinstance(given, datetime.datetime):
-        return given
+) -> Timestamp | None:
+    if given is None:
+        return None
     if not isinstance(given, datetime.date):
         raise invalid(f"{name} must be a date or a datetime")
-    return datetime.datetime.combine(given, datetime.time(), datetime.UTC) + into_day
+    if not isinstance(given, datetime.datetime):
+        given = datetime.datetime.combine(given, datetime.time()) + into_day
+    (moment := Timestamp()).FromDatetime(given)
+    return moment
 
 
 def _pieces(first: pb.ImportSessionRequest, file: IO[bytes]) -> Iterator[pb.ImportSessionRequest]:

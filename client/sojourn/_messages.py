@@ -61,10 +61,14 @@ class AgentOptions(ProfileOptions, total=False):
     instructions: str | None
     server_tools: Sequence[str] | None
     """The part of the agent's configured tools to keep."""
+    providers: Sequence[str] | None
+    """The only providers that the session, its children and its forks may use."""
     output: type[Any] | JsonSchema | None
     """A Pydantic model or a JSON Schema that every answer must satisfy."""
     limits: pb.TurnLimits | None
     max_session_tokens: int | None
+    max_session_cost: float | None
+    """In US dollars."""
 
 
 def build(message: Callable[P, M], *args: P.args, **fields: P.kwargs) -> M:
@@ -138,18 +142,21 @@ def turn_options(
         output_schema_json=_schema_json(output),
         context_json=optional_json("context", options.get("context")),
         skills=listed("skills", options.get("skills")),
+        max_session_cost=options.get("max_session_cost") or 0,
         checkpoints=options.get("checkpoints"),
     )
 
 
 def agent_spec(options: AgentOptions) -> pb.AgentSpec:
     check_names(options, AgentOptions.__optional_keys__)
+    providers = listed("providers", options.get("providers"))
     return build(
         pb.AgentSpec,
         name=options.get("agent") or "",
         instructions=options.get("instructions"),
         profile=_profile(options),
         tools=_tool_names("server_tools", options.get("server_tools")),
+        providers=None if providers is None else build(pb.ProviderNames, names=providers),
         output_schema_json=_schema_json(options.get("output")),
         limits=options.get("limits"),
         max_session_tokens=options.get("max_session_tokens") or 0,

@@ -74,7 +74,7 @@ class Spending:
 
     async def _full_time(self, tenant: str, period_ms: float, token_ms: float) -> float:
         bucket, now_ms = self._buckets.get(tenant), clock.now_ms()
-        # What is new in the ledger counts as spent all at once, which is fair only over a short time.
+        # What is new counts as spent all at once, which is fair only over a short time.
         recent = bucket and now_ms - bucket.read_ms <= max(period_ms / _STEPS, 1000)
         if not (bucket and recent and now_ms - bucket.counted_from_ms < 3 * DAY_MS):
             bucket = await self._replayed(tenant, period_ms, token_ms)

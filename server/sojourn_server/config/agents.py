@@ -6,18 +6,19 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from sojourn_server.config.fields import (
+    Bindable,
     Count,
     CountOrZero,
     Function,
     Seconds,
     SecondsOrZero,
-    Section,
 )
+from sojourn_server.config.prices import Dollars
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class Agent(Section, frozen=True):
+class Agent(Bindable, frozen=True):
     # These keys are copied into a session's spec when it is created, so a later change to them does
     # not reach existing sessions.
     model: str = ""
@@ -35,6 +36,7 @@ class Agent(Section, frozen=True):
     max_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)] = 20_000_000
     max_active_time: Seconds = 7200
     max_session_tokens: Tokens = 0
+    max_session_cost: Dollars = 0
 
     # These keys are read on each use, so a change to them reaches existing sessions too.
     providers: tuple[str, ...] = ()

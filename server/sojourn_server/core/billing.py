@@ -99,9 +99,9 @@ def asked_by(state: State, policy: Policy, began: pb.Event) -> Asked | None:
             if not state.context.last_reply:
                 # Later on, the provider's own count includes the instructions.
                 size += len(state.agent.instructions) // 4
-            return Asked("reply", state.model, size)
+            return Asked("reply", policy.model(state), size)
         case "compaction_started":
-            return Asked("summary", state.model, state.context.tokens)
+            return Asked("summary", policy.model(state), state.context.tokens)
         case "loop_plan_started":
             spec = state.loops[began.loop_plan_started.loop].spec
             if spec.HasField("model_planner"):

@@ -58,6 +58,8 @@ class Parcel(Protocol):
 class Lookup:
     """The questions that a round's inputs raise. `Facts` has the answers."""
 
+    state: State
+    """As the round finds it, for the questions that depend on the config too."""
     command_ids: set[str] = field(default_factory=set)
     relayed_ids: set[tuple[str, str]] = field(default_factory=set)
     """For each answer to a descendant's wait: the wait's id and the command's."""
@@ -66,8 +68,7 @@ class Lookup:
     starts_work: bool = False
     owner: str = ""
     """Whose session it is, or is about to be."""
-    recovering: State | None = None
-    """The state of a session that wakes with effects, whose model calls need prices."""
+    waking: bool = False
 
 
 @dataclass(slots=True)
@@ -83,6 +84,8 @@ class Facts:
     """The bytes of those blobs, unless together they pass `MAX_LOADED_BYTES`."""
     provider_problems: dict[tuple[str, str], str] = field(default_factory=dict)
     """By participant and provider, why a workflow's pin cannot be used now."""
+    budgets: dict[str, pb.Usage | None] = field(default_factory=dict)
+    """By id, the stored sum of each budget that the session draws on, or None if it has none."""
     culprits: frozenset[str] = frozenset()
     """For a session that wakes, the subjects of its work that have crashed the server."""
     draining: bool = False

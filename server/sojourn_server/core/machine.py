@@ -39,7 +39,7 @@ from sojourn_server.core.facts import Facts, Lookup, Parcel, Record
 from sojourn_server.core.input import Input, Later
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
-from sojourn_server.core.session import lifecycle
+from sojourn_server.core.session import budgets, lifecycle
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import DECIDING
 from sojourn_server.core.turn import limits, progress
@@ -95,6 +95,9 @@ class Round:
     relayed_secrets: dict[int, tuple[int, Parcel]] = field(default_factory=dict)
     records: Sequence[Record] = ()
     """The model calls that make up `costs`, for the ledger."""
+    needs_prices: bool = False
+    """Whether the effects that start may ask only models with a known price."""
+    charges: Sequence[budgets.Charge] = ()
 
 
 class Machine:
@@ -131,9 +134,7 @@ class Machine:
     def lookup(self, inputs: Sequence[Input[Any]]) -> Lookup:
         """Says what the driver must find out before these inputs can be decided."""
         assert self.state is not None
-        lookup = Lookup(owner=self.state.owner)
-        if not self.awake and self.state.effects:
-            lookup.recovering = self.state
+        lookup = Lookup(self.state, owner=self.state.owner, waking=not self.awake)
         for item in inputs:
             item.look_up(lookup)
         if self._all_ids is not None:
@@ -205,7 +206,9 @@ class Machine:
             limits.time_left_ms(state, draft.policy, draft.now_ms),
             secrets=draft.secrets,
             relayed_secrets=draft.relayed_secrets,
+            charges=budgets.charges(draft),
         )
+        decided.needs_prices = bool(decided.start) and budgets.limit_money(state, draft.policy)
         if draft.taken:
             decided.records = [record for taken in draft.taken for record in taken.records]
         if draft.events and (state.worker_calls or self._worker_calls):

@@ -4,8 +4,12 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from sojourn_server.clock import now_ms
+from sojourn_server.config.prices import Price
+from sojourn_server.core import billing
 from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.session import budgets
+from sojourn_server.core.state import State
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Pool
 from sojourn_server.models.prices import Prices
@@ -52,19 +56,27 @@ class FactFinder:
         receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
+        sums = {}
+        for budget_id in budgets.drawn_on(ref.id, lookup.state, self._policy()):
+            sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         no_storage = await self._store.meter.refusal(ref.tenant)
         spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
-        prices = await self._prices_of_cut_calls(lookup.recovering) if lookup.recovering else {}
-        facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs)
-        facts.no_storage, facts.prices = no_storage, prices
+        prices = await self._prices_of_cut_calls(ref, lookup.state) if lookup.waking else {}
+        policy = self._policy().for_tenant(ref.tenant)
+        facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs)
+        facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
         for pin in lookup.pins:
-            if problem := self._bindings.problem(pin):
+            barred = policy.barred_judge(lookup.state, pin.provider)
+            if problem := barred or self._bindings.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem
         if lookup.starts_work:
-            facts.no_quota, facts.no_place = self._quota_refusals(ref.tenant)
-            facts.no_quota = no_storage or facts.no_quota
+            facts.no_quota, facts.no_place = no_storage or spent, self._quotas.no_place(ref.tenant)
             facts.storage_room = self._store.meter.room(ref.tenant)
         return facts
+
+    async def _prices_of_cut_calls(self, ref: SessionRef, state: State) -> dict[str, Price | None]:
+        cut = billing.cut_by_crash(state, self._policy().for_tenant(ref.tenant))
+        return {asked.model: await self.prices.of(asked.model) for _, asked in cut}
 
     async def _blobs(self, ref: SessionRef, sizes: dict[str, int]) -> dict[str, bytes]:
         """Gives none where there is no room, and the machine then refuses what names them."""

@@ -36,6 +36,7 @@ class Tabs:
         state = decided.state
         save = functools.partial(self._ledger.save, ref, state.owner)
         tab = self.open[began] = Tab(state.owner, state.agent.name, purpose, self._prices, save)
+        tab.needs_price = decided.needs_prices
         return tab
 
     def end(self, began: int, committed: Sequence[Record]) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sojourn_server.config import Config, provider_of
 from sojourn_server.config.prices import Price, Tier
 from sojourn_server.config.providers import Provider
+from sojourn_server.errors import StartupError
 from sojourn_server.models import catalogue
 
 if TYPE_CHECKING:
@@ -43,7 +44,11 @@ class Prices:
             await self.of(check.judge)
         for name, agent in config.agents.items():
             for model in (agent.model, *agent.fallback_models):
-                await self.of(model)
+                if await self.of(model) is None and agent.max_session_cost:
+                    raise StartupError(
+                        f"agents.{name}: max_session_cost needs a price for {model!r}: "
+                        f'add a [prices."{model}"] section'
+                    )
 
     async def of(self, model: str) -> Price | None:
         name = provider_of(model)

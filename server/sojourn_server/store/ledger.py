@@ -21,14 +21,15 @@ MOVE_EVERY = 512
 # A provider's absurd figures must not overflow the sums.
 MOST_TOKENS = 2**32
 MOST_NANOS = 2**44
+_NAME_BYTES = 256
 _SLICE_ROWS = 2000
 _RETRY_SECONDS = 0.5
 _MOST_UNSAVED = 100_000
 log = logging.getLogger(__name__)
 
 _KEY = "tenant, time_ms, id"
-_COLUMNS = f"""{_KEY}, owner, session, agent, model, purpose, estimated,
-    input_tokens, output_tokens, cached_input_tokens, cache_write_tokens, reasoning_tokens, cost_nanos"""
+_COLUMNS = f"""{_KEY}, owner, session, agent, model, purpose, estimated, input_tokens,
+    output_tokens, cached_input_tokens, cache_write_tokens, reasoning_tokens, cost_nanos"""
 _TYPES = ["TEXT", "BIGINT", "BIGINT", *["TEXT"] * 5, *["BIGINT"] * 7]
 # A record may be written again, since a failed commit may have landed.
 _INSERT = f"""INSERT INTO ledger_recent ({_COLUMNS})
@@ -39,7 +40,8 @@ _INSERT = f"""INSERT INTO ledger_recent ({_COLUMNS})
 
 def _adding(table: str, key: str) -> str:
     sums = ", ".join(f"{name} = {table}.{name} + excluded.{name}" for name in MEASURES)
-    latest = f"CASE WHEN excluded.last_ms > {table}.last_ms THEN excluded.last_ms ELSE {table}.last_ms END"
+    new, old = "excluded.last_ms", f"{table}.last_ms"
+    latest = f"CASE WHEN {new} > {old} THEN {new} ELSE {old} END"
     return f"ON CONFLICT ({key}) DO UPDATE SET {sums}, last_ms = {latest}"
 
 
@@ -66,6 +68,11 @@ _DISOWN = f"""UPDATE ledger SET owner = '', session = ''
 _DISOWN_DAYS = f"""INSERT INTO ledger_owner_days
     SELECT {_OWNER_DAY.replace("owner", "''")}, {", ".join(MEASURES)}, last_ms
     FROM ledger_owner_days WHERE {_OF_OWNER} {_adding("ledger_owner_days", _OWNER_DAY)}"""
+
+
+def _short(name: str) -> str:
+    """PostgreSQL limits the size of a key, and these share one with the tenant and the owner."""
+    return name if name.isascii() else name.encode()[:_NAME_BYTES].decode(errors="ignore")
 
 
 class Ledger:
@@ -107,8 +114,8 @@ class Ledger:
             record.id or self._new_key(),
             owner,
             ref.id,
-            record.agent,
-            record.model,
+            _short(record.agent),
+            _short(record.model),
             record.purpose,
             1 if usage.estimated_tokens else 0,
             *(counts if max(counts) <= MOST_TOKENS else (min(n, MOST_TOKENS) for n in counts)),

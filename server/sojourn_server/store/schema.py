@@ -2,7 +2,10 @@
 
 from sojourn_server.errors import StartupError
 
-DATA = ("events", "blobs", "blob_pieces", "memories", "tombstones", "worker_tools")
+DATA = (
+    *("events", "blobs", "blob_pieces", "memories", "tombstones", "worker_tools", "budgets"),
+    *("ledger", "ledger_recent", "ledger_days", "ledger_owner_days"),
+)
 """Every other table is derived from these, or is about running servers and workers."""
 
 _CALL = """tenant TEXT NOT NULL, time_ms {int64} NOT NULL, id {int64} NOT NULL,
@@ -187,6 +190,13 @@ MIGRATIONS: list[list[str]] = [
             tenant TEXT NOT NULL, owner TEXT NOT NULL, {_DAY},
             PRIMARY KEY (tenant, owner, day, agent, model, purpose)
         ) {{clustered}}""",
+        """CREATE TABLE budgets (
+            budget {int64} NOT NULL,
+            node {int64} NOT NULL,
+            measure TEXT NOT NULL,
+            amount {int64} NOT NULL,
+            PRIMARY KEY (budget, node, measure)
+        ) {clustered}""",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
         "INSERT INTO conversion SELECT 0, 0 WHERE EXISTS (SELECT 1 FROM events)",
