@@ -20,6 +20,7 @@ ON_EITHER_STORE = {
     "faults",
     "fuzz",
     "history",
+    "ledger",
     "loops",
     "workers",
     "workflows",

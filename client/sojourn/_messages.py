@@ -142,7 +142,6 @@ def turn_options(
         output_schema_json=_schema_json(output),
         context_json=optional_json("context", options.get("context")),
         skills=listed("skills", options.get("skills")),
-        max_session_cost=options.get("max_session_cost") or 0,
         checkpoints=options.get("checkpoints"),
     )
 
@@ -160,6 +159,7 @@ def agent_spec(options: AgentOptions) -> pb.AgentSpec:
         output_schema_json=_schema_json(options.get("output")),
         limits=options.get("limits"),
         max_session_tokens=options.get("max_session_tokens") or 0,
+        max_session_cost=options.get("max_session_cost") or 0,
         checkpoints=options.get("checkpoints"),
     )
 

@@ -42,6 +42,7 @@ RPCS = {
     "ImportSession": ("admin", {}),
     "ListMemories": ("admin", {}),
     "DeleteMemories": ("admin", {"scope": "agent/default"}),
+    "ListUsage": ("admin operate", {}),
     "ListLoops": (READERS, S),
     "DeliverDue": ("operate", {}),
     "StartWorkflow": ("configure", {"name": "flow"}),
@@ -80,6 +81,7 @@ COMMANDS = {
 }
 OF_A_SESSION = [name for name, (_, fields) in RPCS.items() if "'s'" in str(fields)]
 OF_THE_TENANT = ["ListSessions", "WatchSessions", "ImportSession", "ListMemories", "DeleteMemories"]
+OF_THE_TENANT += ["ListUsage"]
 OF_THE_SERVER = {"DeliverDue": "operate", "Work": "work"}
 NOTE = Call("remember", {"text": "Acme's plan"})
 EACH_SCOPE = {

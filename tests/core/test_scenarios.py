@@ -30,7 +30,7 @@ from sojourn_server.core.calls.questions import Ask
 from sojourn_server.core.context.compaction import Summary
 from sojourn_server.core.context.messages import message_of, role_of, text_of
 from sojourn_server.core.effects import Failed
-from sojourn_server.core.facts import Facts
+from sojourn_server.core.facts import Facts, Record
 from sojourn_server.core.machine import Machine
 from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
 from sojourn_server.core.session.lifecycle import Original
@@ -74,7 +74,7 @@ class Stage:
     def __init__(self):
         self.now_ms, self.agents, self.tools = 1_000_000, {}, {}
         self.sessions, self.names, self.output = {}, transcript.Names(), []
-        self.culprits = frozenset()
+        self.culprits, self.tabs = frozenset(), {}
         self.bugs = contextlib.ExitStack()
         self.on_agent("default")
 
@@ -101,6 +101,7 @@ class Stage:
         config = Config(providers={"main": Provider(api="demo")}, agents=self.agents, tools=tools)
         facts = Facts(self.now_ms, Policy(config, self.tools), partial_replies=session.streamed)
         facts.culprits, self.culprits = self.culprits, frozenset()
+        facts.tabs, self.tabs = self.tabs, {}
         lookup = session.machine.lookup(items)
         session.disk.answer(lookup, facts, lambda path: self.sessions[path[-1]].disk)
         decided = session.machine.decide(items, facts)
@@ -209,9 +210,10 @@ class Stage:
 
         def outcome(rest):
             extent, *seqs = rest.split()
-            failure, probes = pb.Failure(message="400"), pb.Usage(input_tokens=40)
+            probe = Record(1, self.now_ms, "", "", "probe", pb.Usage(input_tokens=40))
+            self.tabs = {int(text.split()[0]): SimpleNamespace(records=lambda: [probe])}
             extent = pb.Withdrawal.Value(f"WITHDRAWAL_{extent}")
-            return Refused(failure, list(map(int, seqs)), extent, probes)
+            return Refused(pb.Failure(message="400"), list(map(int, seqs)), extent)
 
         return self._settle(text, outcome)
 
@@ -232,7 +234,7 @@ class Stage:
         """summary N TEXT"""
         effect = self.session.running[int(text.split()[0])]
         cut = effect.cut(self._shown(effect))
-        return self._settle(text, lambda notes: Summary(notes, cut, pb.Usage()))
+        return self._settle(text, lambda notes: Summary(notes, cut))
 
     def on_deliver(self, text):
         """deliver N: the other session takes the message, and the sender hears of that."""

@@ -1,5 +1,6 @@
 """An agent's request options, and the tools that a provider runs itself."""
 
+import asyncio
 import json
 
 import pytest
@@ -11,6 +12,7 @@ from sojourn_server.config.agents import Agent
 from sojourn_server.errors import StartupError
 from sojourn_server.models import ModelError
 from sojourn_server.models.anthropic import MAX_CONTINUATIONS
+from sojourn_server.models.tabs import TAB, Tab
 from sojourn_server.testing import Call, Reply, ScriptedServer
 from tests.models.support import WEATHER, Recorder, answered, prompt
 
@@ -70,12 +72,13 @@ async def test_a_paused_turn_goes_on_as_one_reply(model, connect):
     model.add(Reply("Found one.", cites=URL, finish="paused", usage=(6, 1)))
     model.add(Reply("It rains.", reasoning="Hm", cites=URL, usage=(7, 2)))
     models = connect("anthropic", extra_body={"tools": [SEARCH]})
-    reply = await models.complete(turn(), sink := Recorder(), bill := [])
+    TAB.set(tab := Tab("", "", "reply", models.prices, lambda _: asyncio.sleep(0)))
+    reply = await models.complete(turn(), sink := Recorder())
     assert reply.text == sink.text == "Found one.\n\nIt rains."
     assert [reply.text[s.start : s.end] for s in reply.sources] == ["Found one.", "It rains."]
     # The reply's count is read as the size of the context, so it must be no sum.
     assert reply.usage == pb.Usage(input_tokens=7, output_tokens=2)
-    assert [(each.input_tokens, each.output_tokens) for each in bill] == [(5, 1), (6, 1)]
+    assert [record.usage.input_tokens for record in tab.records()] == [5, 6, 7]
     await models.complete(turn("Hello", reply, "Thanks"), Recorder())
     assert [request.raw.count(b'"server_tool_use"') for request in model.requests] == [0, 1, 2, 3]
 

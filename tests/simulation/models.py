@@ -6,11 +6,10 @@ from sojourn import v1 as pb
 from sojourn_server.core.context.messages import message_of, text_of
 from sojourn_server.core.context.prompt import Entry
 from sojourn_server.core.effects import Failed
-from sojourn_server.core.units import total_usage
 from sojourn_server.effects import summary
 from sojourn_server.effects.blame import Inquiry
 from sojourn_server.errors import Code, Outage
-from sojourn_server.models import Bill, ModelError, Overflow, PolicyStop, Rejected
+from sojourn_server.models import ModelError, Overflow, PolicyStop, Rejected
 
 POISON = "POISON"  # the provider refuses every request that holds it
 UNFINISHED = "UNFINISHED"  # marks the model's words that were cut or refused
@@ -57,8 +56,9 @@ class Models:
         return self._chance.random() < rate
 
     def waste(self):
-        """What tries that broke off have cost, if any did."""
-        return [self._world.charge(output_tokens=2)] if self._maybe(self._outage_rate) else []
+        """Some tries break off, and are paid for."""
+        if self._maybe(self._outage_rate):
+            self._world.charge(output_tokens=2)
 
     def outage(self):
         if not self._maybe(self._outage_rate):
@@ -105,12 +105,12 @@ class Models:
         return self._inquire(work, Inquiry.after_refusing, reply)
 
     def _inquire(self, work, method, cause):
-        entries, bill = _entries(work), Bill(self.waste())
-        inquiry = Inquiry(self, work.effect, work.effect.prompt, entries, bill)
+        self.waste()
+        inquiry = Inquiry(self, work.effect, work.effect.prompt, _entries(work))
         try:
             return at_once(method(inquiry, cause))
         except ModelError as error:
-            return Failed.of(error, total_usage(bill))
+            return Failed.of(error)
 
     def summary(self, work, notes):
         async def entries(selection):
@@ -125,21 +125,21 @@ class Models:
 
     # The server's code calls these, in the place of its own `Models`.
 
-    async def accepts(self, prompt, model, bill, refusal=None, *, brief=True):
+    async def accepts(self, prompt, model, refusal=None, *, brief=True):
         if self._maybe(0.2) and (error := self.outage()):
             raise error
         if is_poisoned(entry.message for entry in prompt.entries):
             return False
-        bill.append(self._world.charge(input_tokens=1))
+        self._world.charge(input_tokens=1)
         return True
 
-    async def complete(self, prompt, sink, bill):
+    async def complete(self, prompt, sink):
         """Only a summary's writer asks."""
-        bill += self.waste()
+        self.waste()
         if error := self.outage():
             raise error
         reply = pb.AssistantMessage(text=self._notes, finish_reason=pb.FINISH_REASON_STOP)
-        reply.usage.CopyFrom(self._world.charge(output_tokens=5))
+        reply.usage.CopyFrom(self._world.charge("summary", output_tokens=5))
         return self.spoil(reply)
 
 

@@ -7,10 +7,11 @@ from sojourn import v1 as pb
 from sojourn_server.config.workflows import Step, Workflow
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.workflows import definitions
-from sojourn_server.core.workflows.providers import CheckAnswer, Checked, EnterAttempt
+from sojourn_server.core.workflows.providers import CheckAnswer, EnterAttempt
 from sojourn_server.effects import providers
 from sojourn_server.errors import Code, Fault
 from sojourn_server.providers import ProviderRefused, ProviderUnavailable
+from sojourn_server.providers.readings import Judged
 from tests.simulation.configs import NUMBER_SCHEMA
 from tests.simulation.models import at_once
 
@@ -95,10 +96,10 @@ class Providers:
         except Fault as fault:
             return Failed(fault.failure)
 
-    def _reach(self, *pins, usage=None):
+    def _reach(self, *pins):
         for pin in pins:
             if self.problem(pin) or self._chance.random() < self._trouble_rate:
-                raise ProviderUnavailable(pin.provider, "not now", usage)
+                raise ProviderUnavailable(pin.provider, "not now")
 
     async def acquire(self, pin, assignment):
         self._reach(pin)
@@ -118,9 +119,9 @@ class Providers:
     async def check(self, pin, answer, required):
         if self._chance.random() < self._trouble_rate / 3:
             raise Fault(Code.INTERNAL, "INTERNAL", "it broke")
-        usage = self._world.charge(output_tokens=3)
-        self._reach(pin, *required, usage=usage)
+        self._world.charge("judge", output_tokens=3)
+        self._reach(pin, *required)
         if self._chance.random() < self._trouble_rate:
             self._world.change_provider()  # with the verdict on its way
         verdict = self._chance.choice(_VERDICTS)
-        return Checked(verdict, subject(answer.assignment.attempt, answer.value), usage)
+        return Judged(verdict, subject(answer.assignment.attempt, answer.value), pb.Usage())

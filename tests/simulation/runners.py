@@ -8,7 +8,7 @@ from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.loops.planners import AskModelPlanner
 from sojourn_server.core.turn.replies import Reply
-from sojourn_server.core.units import timestamp, total_usage
+from sojourn_server.core.units import timestamp
 from tests.simulation.configs import AGENTS, CLIENT_TOOLS, MCP_TOOL, TOOLS, WORKER_TOOLS
 from tests.simulation.models import POISON, UNFINISHED, is_poisoned, shown
 from tests.simulation.providers import RUNNERS
@@ -58,6 +58,8 @@ class Runners:
         visible = work.kind == "reply_started" and not (_guarded(work) or work.hidden)
         if visible and not is_poisoned(shown(work).values()):
             work.text += self._world.word()
+        if work.kind in ("reply_started", "compaction_started") and not work.under_way:
+            work.under_way = self._world.record("reply", output_tokens=1, estimated_tokens=1)
 
     def outcome(self, work):
         if type(work.effect) in RUNNERS:
@@ -66,11 +68,13 @@ class Runners:
         asks_a_model = work.kind == "reply_started" or isinstance(work.effect, AskModelPlanner)
         if asks_a_model and (error := models.outage()):
             work.text = ""  # Clients are told to forget it.
-            return Failed.of(error, total_usage(models.waste()))
+            models.waste()
+            return Failed.of(error)
         fallible = work.kind not in ("tool_started", "guard_started")
         if self._chance.random() < self.failure_rate * (1 if fallible else 0.1):
-            usage = total_usage(models.waste() if fallible else [])
-            return Failed(pb.Failure(reason="BROKEN", message="it failed"), usage=usage)
+            if fallible:
+                models.waste()
+            return Failed(pb.Failure(reason="BROKEN", message="it failed"))
         return getattr(self, f"_{work.kind}")(work)
 
     def _reply_started(self, work):
@@ -85,7 +89,8 @@ class Runners:
         reply.text, reply.model = work.text + reply.text, work.effect.prompt.profile.model
         if chance.random() < 0.7:
             size = sum(map(estimate, shown(work).values()))
-            reply.usage.CopyFrom(self._world.charge(input_tokens=size, output_tokens=10))
+            work.under_way = None
+            reply.usage.CopyFrom(self._world.charge("reply", input_tokens=size, output_tokens=10))
         if reply.finish_reason == pb.FINISH_REASON_REFUSED:
             reply.text = "" if _guarded(work) else reply.text
             return models.refusing(work, reply)
@@ -100,8 +105,8 @@ class Runners:
                 reply.finish_reason = pb.FINISH_REASON_TOOL_CALLS
             else:
                 reply.tool_calls[-1].incomplete = True
-        wasted = models.waste()
-        return Reply(reply, judgement, total_usage(wasted) if wasted else None)
+        models.waste()
+        return Reply(reply, judgement)
 
     def _call(self, work):
         chance = self._chance
@@ -140,16 +145,17 @@ class Runners:
         return self._world.models.summary(work, UNGUARDED if guarded else "notes")
 
     def _loop_plan_started(self, work):
-        chance, usage = self._chance, self._world.charge(output_tokens=5)
+        chance = self._chance
+        self._world.charge("planner", output_tokens=5)
         if isinstance(work.effect, AskModelPlanner):
             stop, delay = chance.random() < 0.15, chance.choice([60, 60, 60, 1])
             said = {"stop": stop, "delay_seconds": None if stop else delay, "reason": "planned"}
-            reply = pb.AssistantMessage(text="{}", finish_reason=pb.FINISH_REASON_STOP, usage=usage)
+            reply = pb.AssistantMessage(text="{}", finish_reason=pb.FINISH_REASON_STOP)
             if self._world.models.spoil(reply).finish_reason != pb.FINISH_REASON_STOP:
                 said["reason"] = UNFINISHED
             reply.text = reply.text.replace("{}", json.dumps(said))
             return work.effect.read(reply, self._world.now_ms)
-        plan = pb.Plan(reason="planned", stop=chance.random() < 0.15, usage=usage)
+        plan = pb.Plan(reason="planned", stop=chance.random() < 0.15)
         if chance.random() < 0.6:
             plan.due_time.CopyFrom(timestamp(self._world.now_ms + chance.choice([1, 60_000])))
         if chance.random() < 0.5:

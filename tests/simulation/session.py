@@ -2,11 +2,11 @@
 
 import copy
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
 from sojourn_server.core.effects import Effect
-from sojourn_server.core.facts import Facts
+from sojourn_server.core.facts import Facts, Record
 from sojourn_server.core.inputs import Fork, Settle, Wake
 from sojourn_server.core.machine import Machine
 from sojourn_server.core.session import budgets
@@ -19,6 +19,7 @@ from tests.simulation.disk import Disk
 from tests.simulation.injection import Injected
 
 TENANT = "tenant"
+_BILLED = ("reply_started", "compaction_started", "loop_plan_started", "check_started")
 
 
 class Fate(enum.Enum):
@@ -40,12 +41,16 @@ class Work:
     reasoning: str = ""
     hidden: bool = False  # from the moment that it is cut, whatever becomes of the commit
     done: bool = False
-    billed: int = 0  # in tokens
+    calls: list = field(default_factory=list)  # those of models that have ended
+    under_way: Record | None = None  # what a call would count as, if it were cut now
     question: object = None  # the last that its tool asked
 
     @property
     def kind(self):
         return self.began.WhichOneof("kind")
+
+    def records(self):
+        return [*self.calls, *filter(None, [self.under_way])]
 
 
 class Session:
@@ -107,6 +112,7 @@ class Session:
         facts = Facts(world.now_ms, world.policy, draining=world.draining)
         facts.culprits = self.culprits
         facts.partial_replies = self.running
+        facts.tabs = {began: work for began, work in self.running.items() if work.kind in _BILLED}
         facts.secrets, facts.relayed_secrets = self.secrets, self.relayed_secrets
         drawn_on = budgets.drawn_on(self.id, lookup.state, world.policy)
         facts.budgets = {budget_id: world.sums.get(budget_id) for budget_id in drawn_on}

@@ -184,7 +184,7 @@ def _answering_with_a_refusal(draft, refused, reply_refused=failures.reply_refus
     if refused.reply is None or not refused.reply.text.strip():
         reply_refused(draft, refused)
     else:
-        failures.note_usage(draft, refused.usage)
+        turns.count_reply(draft, refused.reply)
         draft.emit(refused.reply)
         turns.complete_turn(draft)
 
@@ -254,11 +254,6 @@ def _retrying_refusals(state, event, body, fold_it=fold.TRANSITIONS["turn_finish
         state.retryable = turn
 
 
-def _noting_twice(draft, usage, note_usage=failures.note_usage):
-    note_usage(draft, usage)
-    note_usage(draft, usage)
-
-
 UNFINISHED = {
     "plain": [
         (turns, "complete_turn", _calling_all_whole, "a cut answer is not marked"),
@@ -292,8 +287,6 @@ OUTAGES = {
         (fold.TRANSITIONS, "turn_queued", _BEGINS_AGAIN, "sent a message twice"),
         (fold.TRANSITIONS, "turn_queued", _retry_that(_forgetting_its_calls), "left the context"),
         (fold.TRANSITIONS, "turn_finished", _retrying_refusals, "a safety stop is retried"),
-        (failures, "note_usage", lambda *_: None, "billed usage is lost"),
-        (failures, "note_usage", _noting_twice, "counted twice"),
     ],
     "cut calls": [(fold.TRANSITIONS, "turn_queued", _FORGETS_DOUBTS, "in doubt is repeated")],
     "failing loops": [(EFFECTS, "loop_plan_started", _IMPATIENT_PLANNER, "spends a plan")],

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from sojourn import v1 as pb
 from sojourn_server.core import inputs, views
 from sojourn_server.core.delegation.exchange import Deliver
-from sojourn_server.core.units import tokens
+from sojourn_server.core.facts import Record
 from sojourn_server.errors import Fault
 from tests.simulation import calm, checkers, configs
 from tests.simulation.actions import Actions
@@ -53,7 +53,8 @@ class World(Actions):
         self.released = set()  # the marks of the held replies that a reviewer approved
         self.relayed = {}  # what became of each answer to a descendant's wait
         self.phase_changes = set()
-        self._billed = 0
+        self._calls = itertools.count(1)
+        self._finishing = None  # the work whose outcome is being made
         self.sessions = {}
         self.sums = {}  # by budget, as the store keeps them
         self.deleted = {}  # checkers still read their journals
@@ -130,10 +131,14 @@ class World(Actions):
         """Text that appears nowhere else."""
         return f"<{next(self._words)}>"
 
-    def charge(self, **counts):
-        """Whoever bills for an effect does so here, so that the journal can be held to it."""
-        self._billed += tokens(usage := pb.Usage(**counts))
-        return usage
+    def record(self, purpose, **counts):
+        usage = pb.Usage(**counts)
+        return Record(next(self._calls), self.now_ms, "agent", "main:model", purpose, usage)
+
+    def charge(self, purpose="probe", **counts):
+        """Puts a call on the tab of the effect that is being finished."""
+        self._finishing.calls.append(record := self.record(purpose, **counts))
+        return record.usage
 
     def vary(self, weights):
         """Each run leaves some things out and overdoes others, which reaches rarer states."""
@@ -226,9 +231,8 @@ class World(Actions):
         if isinstance(work.effect, Deliver):
             self.network.carry(session, work)
         elif not self.askers.keeps_going(session, work):
-            self._billed = 0
+            self._finishing = work
             session.post_outcome(work, self.runners.outcome(work))
-            work.billed = self._billed
 
     def tick(self):
         for session in self.stored():

@@ -19,6 +19,7 @@ from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.engine.observers import Observer
 from sojourn_server.engine.tasks import STORE_RETRY, Admit
 from sojourn_server.errors import Fault
+from sojourn_server.models.tabs import Tab
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.budgets import Budgets
 
@@ -40,7 +41,7 @@ class Turnstile(Observer):
         self._locks = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
         self._places: dict[tuple[str, str], dict[int, _Place]] = {}
 
-    async def admit(self, ref: SessionRef, effect: Effect) -> None:
+    async def admit(self, ref: SessionRef, effect: Effect, tab: Tab) -> None:
         for place in list(places.values()) if (places := self._places.get(ref.name)) else ():
             if place.effect is effect:
                 place.held = await place.lock.acquire()
@@ -48,7 +49,7 @@ class Turnstile(Observer):
                     spent = await self._spent(ref.tenant, charge.budget_id)
                     if failure := budgets.reached(charge.ceilings, spent):
                         raise Fault.of(failure)
-        await self._then(ref, effect)
+        await self._then(ref, effect, tab)
 
     async def _spent(self, tenant: str, budget_id: str) -> pb.Usage:
         while True:

@@ -36,10 +36,11 @@ from tests.simulation.checkers.calls import Calls
 from tests.simulation.checkers.delegation import Child, Parent, Usage
 from tests.simulation.checkers.history import Commands, Readers, Replay
 from tests.simulation.checkers.indexes import Indexes
+from tests.simulation.checkers.ledger import Ledger
 from tests.simulation.checkers.loops import Loops
 from tests.simulation.checkers.mcp import Unlisted
 from tests.simulation.checkers.options import Options
-from tests.simulation.checkers.outages import Bills, Outages, Retries, Withdrawals
+from tests.simulation.checkers.outages import Outages, Retries, Withdrawals
 from tests.simulation.checkers.phases import Phases
 from tests.simulation.checkers.questions import Questions
 from tests.simulation.checkers.relays import Relays
@@ -58,7 +59,7 @@ ALL = (
         *DESPITE_BUGS,
         Wholeness,
         Withdrawals,
-        Bills,
+        Ledger,
         Messages,
         Idleness,
         Options,

@@ -261,6 +261,7 @@ class Usage:
 
     guard_decided = check_decided = wait_started = loop_plan_failed = _own
     context_compacted = compaction_failed = context_reset = usage_noted = _own
+    turn_recovered = work_suspended = _own
 
     def loop_planned(self, event, body):
         self._own(event, body.plan)

@@ -1,4 +1,4 @@
-"""An outage is a wait, a refusal costs only what it names, and what was billed is counted once."""
+"""An outage is a wait, and a refusal costs only what it names."""
 
 from collections import Counter
 
@@ -7,7 +7,7 @@ from sojourn_server.core.context.messages import message_of, text_of
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.subjects import is_model_call
 from sojourn_server.core.turn.failures import Refused
-from sojourn_server.core.units import millis, tokens
+from sojourn_server.core.units import millis
 from sojourn_server.errors import Outage
 from tests.simulation.checkers.delegation import Child
 from tests.simulation.models import OUTAGE, shown
@@ -241,27 +241,3 @@ class Withdrawals:
                 assert seen is not None and seen.startswith(said), "more is withdrawn than named"
             elif self._extents[seq] == pb.WITHDRAWAL_WHOLE:
                 assert seen != said or "left out" in said, "the model sees what was withdrawn"
-
-
-class Bills:
-    """A round costs what was billed for the effects that it settles.
-
-    An earlier input of the round may stop an effect, so only the first outcome is sure to count.
-    """
-
-    def __init__(self, session):
-        self._session = session
-        self._open = set()  # the effects on disk, where a failed commit may yet have ended some
-
-    def committed(self, decided):
-        self._open = set(decided.state.effects)
-
-    def decided(self, before, inputs, facts, decided):
-        running, sums = self._session.running, {0}
-        for item in inputs:
-            if isinstance(item, Settle) and item.began in self._open & running.keys():
-                work, sure = running[item.began], item is inputs[0]
-                sums = {total + work.billed for total in sums} | (set() if sure else sums)
-        counted = sum(map(tokens, decided.costs))
-        assert counted >= min(sums), "billed usage is lost"
-        assert counted in sums, "usage is counted twice, or was never billed"

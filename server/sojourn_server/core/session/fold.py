@@ -31,7 +31,7 @@ def _take_restrictions(
 def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> None:
     state.created_ms, state.origin = state.updated_ms, event.command_digest
     state.forked_from, state.metadata = body.parent, dict(body.metadata)
-    state.inherited_usage, state.counted = state.usage, list(state.effects)
+    state.inherited_usage = state.usage
     state.budget_id, state.spent_elsewhere = body.budget_id, subtract_usage(body.spent, state.usage)
     _take_restrictions(state, body)
     # Going back must not bring back the context or the model that an earlier turn was given.
