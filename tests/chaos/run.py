@@ -3,13 +3,15 @@
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import itertools
 import signal
 from random import Random
 
 from sojourn import v1 as pb
 from sojourn_server.testing import Call, Reply, ScriptedModel
-from tests.chaos import checker
+from sojourn_server.testing.script import as_reply
+from tests.chaos import checker, usage
 from tests.chaos.crowd import LAST_WORD, Crowd
 from tests.chaos.server import ForkedServer
 from tests.chaos.wire import Wire
@@ -50,6 +52,7 @@ class Chaos:
         self._folder, self._postgres, self._seats, self._without = folder, postgres, seats, without
         self._random, self._moods = Random(seed), Random(seed)
         self._tokens = itertools.count()
+        self._provider = usage.Provider()
 
     def schedule(self, kills):
         faults = ["kill"] * kills
@@ -61,7 +64,8 @@ class Chaos:
         """Gives the checker's problems."""
         (ledger := self._folder / "ledger").touch()
         async with contextlib.AsyncExitStack() as stack:
-            self._model = stack.enter_context(ScriptedModel(self._reply))
+            self._model = stack.enter_context(ScriptedModel(self._billed_reply))
+            self._model.probe_script = self._billed_probe
             await self._start(stack, {"LEDGER": str(ledger)})
             clients = [await stack.enter_async_context(Client(w.address)) for w in self._wires]
             crowd = Crowd(clients, Random(self._random.random()), self._seats)
@@ -74,12 +78,13 @@ class Chaos:
                     await crowd.progress(self._random.randint(1, 5 * self._seats))
                     self._model.requests.clear()
             await crowd.last_words()
+            miscounts = await self._miscounts(clients[0], crowd)
         runs = ledger.read_text().split()
         self._count(crowd, runs)
         logs = [process.log for process in (*self._nodes, *self._workers)]
         crashed = [log for log in logs if "Traceback" in log.read_text()]
         logged = [f"surprised: there is a traceback in {log}" for log in crashed]
-        return checker.problems(crowd.records, runs) + logged
+        return checker.problems(crowd.records, runs) + miscounts + logged
 
     async def _start(self, stack, env):
         if self._postgres:
@@ -102,6 +107,30 @@ class Chaos:
             self._workers.append(worker := ForkedWorker(wire, log, env, self._without))
             worker.start()
             stack.callback(worker.kill)
+
+    async def _miscounts(self, client, crowd):
+        for session_id in crowd.records:
+            # A background call's outcome may yet begin a turn.
+            await client.until(
+                lambda s: not (s.active_turn or s.queued_turns or s.background_calls), session_id
+            )
+        store = self._database.url if self._postgres else self._folder / "a" / "sojourn.db"
+        records = await usage.records_in(store)
+        (total,) = (await client.ListUsage()).totals
+        self.figures["model calls"] = self._provider.taken
+        self.figures.update({"ledger records": total.calls, "estimates": total.estimated_calls})
+        return list(usage.problems(self._provider, records, total))
+
+    async def _billed_reply(self, request):
+        self._provider.taken += 1
+        if (reply := as_reply(await self._reply(request))).status != 200:
+            self._provider.taken -= 1
+            return reply
+        return dataclasses.replace(reply, usage=self._provider.report(request))
+
+    def _billed_probe(self, request):
+        self._provider.taken += 1
+        return Reply("Yes.", usage=self._provider.report(request))
 
     async def _reply(self, request):
         if request.text.endswith(LAST_WORD):

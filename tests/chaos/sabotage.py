@@ -1,7 +1,9 @@
 """Each function takes a safeguard out of a server or a worker, for the checker to catch."""
 
 from sojourn import Worker
+from sojourn_server.core import billing
 from sojourn_server.engine.host import Host
+from sojourn_server.models.tabs import Tab
 from sojourn_server.store import journal
 from sojourn_server.store.cluster import Cluster
 from sojourn_server.store.journal import Journal
@@ -13,6 +15,13 @@ def deduplication():
         return {}
 
     Journal.first_events = none_found
+
+
+def estimates():
+    """A call that is cut, or that a kill ends, leaves no record."""
+    billing.assume_cut_calls = lambda _: None
+    Tab.records = lambda tab: tab._ended
+    Tab.close = lambda *_: None
 
 
 def fencing():

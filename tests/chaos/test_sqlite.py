@@ -15,3 +15,8 @@ async def test_the_checker_catches_a_server_without_deduplication(tmp_path):
 async def test_the_checker_catches_a_worker_that_forgets_what_it_has_begun(tmp_path):
     problems = await Chaos(tmp_path, without="tickets").run(["cut_worker"] * 25)
     assert any(problem.startswith("repeated") for problem in problems)
+
+
+async def test_the_checker_catches_a_server_that_counts_only_finished_calls(tmp_path):
+    problems = await Chaos(tmp_path, without="estimates").run(["kill"] * 3)
+    assert any(problem.startswith("miscounted") for problem in problems)

@@ -16,7 +16,8 @@ async def totals(client, *by, **fields):
         page = await client.ListUsage(by=by, page_token=token, **fields)
         for row in page.totals:
             keys = tuple(getattr(row, key) for key in by)
-            assert (keys := keys[0] if len(by) == 1 else keys) not in found
+            keys = keys[0] if len(by) == 1 else keys
+            assert keys not in found
             found[keys] = row
         if not (token := page.next_page_token):
             return found

@@ -146,8 +146,8 @@ class _Request:
         reader = self._reader
         if failure is None or reader.usage is not None or reader.output.size > self._size_before:
             return True
-        # A model that has taken the request may think for long without a word.
-        return failure == "PROVIDER_STALLED" and bool(reader.headers)
+        # A model may work for long without a word.
+        return failure == "PROVIDER_STALLED"
 
     def record(self) -> Record:
         usage, prompt, output = pb.Usage(), self._prompt, self._reader.output

@@ -53,7 +53,7 @@ def _add_to(table: str, key: str) -> str:
 
 _OWNER_DAY = "tenant, owner, day, agent, model, purpose"
 # The mark keeps the later statements from the rows that other nodes commit meanwhile.
-_MOVE = (
+MOVE = (
     f"""UPDATE ledger_recent SET moving = 1 WHERE NOT EXISTS (SELECT 1 FROM ledger WHERE ({_KEY})
         = (ledger_recent.tenant, ledger_recent.time_ms, ledger_recent.id))""",
     f"INSERT INTO ledger SELECT {_COLUMNS} FROM ledger_recent WHERE moving = 1",
@@ -156,7 +156,7 @@ class Ledger:
             del self._unsaved[: len(rows)]
 
     def _move(self) -> list[Write]:
-        return [*self._database.one_at_a_time, *((sql, [()]) for sql in _MOVE)]
+        return [*self._database.one_at_a_time, *((sql, [()]) for sql in MOVE)]
 
     async def forget_owner(self, tenant: str, owner: str) -> None:
         """Takes the owner's name, and their sessions' ids, out of the ledger.

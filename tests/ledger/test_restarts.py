@@ -1,0 +1,107 @@
+"""The ledger and its quotas, through a server process that is killed or shut down."""
+
+import signal
+
+import pytest
+
+from sojourn_server.testing import Gate, Reply, ScriptedModel
+from tests.access.support import fault
+from tests.harness import Client, ServerProcess, command, model_config, send, until
+from tests.ledger.support import agreed, costing, total, totals
+
+LONG = "word " * 400
+EITHER_WAY = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "stop"])
+
+
+def config(model, settings="", price=1000):
+    prices = f"prices.scripted = {{ input = {price}, output = 0 }}"
+    return f"shutdown_grace = 0\n{prices}\n{settings}\n{model_config(model)}"
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture
+def server(model, tmp_path):
+    with ServerProcess(tmp_path, config(model)) as process:
+        yield process
+
+
+@pytest.fixture
+async def client(server):
+    async with Client(server.address) as client:
+        yield client
+
+
+@EITHER_WAY
+async def test_a_reply_under_way_is_one_priced_estimate(model, server, client, how):
+    model.add(Reply(["Half", gate := Gate()]), Reply("Whole.", usage=(7, 3)))
+    await client.CreateSession(session_id="s")
+    await client.submit(send(LONG))
+    await gate.reached
+    server.stop(how)
+    server.start()
+    done = await client.until(lambda session: session.last_result.text == "Whole.")
+    row = await agreed(client)
+    assert (row.calls, row.estimated_calls) == (2, 1) and 0.4 < row.cost < 0.8
+    assert done.last_result.usage == row.usage
+
+
+async def test_a_summary_that_is_cut_again_and_again_counts_each_time(model, server, client):
+    await client.run("one")
+    await client.run("two")
+    model.add(*[Reply("Notes", hold=Gate())] * 2, "Notes.")
+    await client.submit(command(compact={}))
+    for index, how in enumerate([signal.SIGTERM, signal.SIGKILL], 2):
+        await model.request(index)
+        server.stop(how)
+        server.start()
+    await until(client.events, lambda events: events[-1].HasField("context_compacted"))
+    row = (await totals(client, "purpose"))["summary"]
+    assert (row.calls, row.estimated_calls) == (3, 2)
+    await agreed(client)
+
+
+async def test_a_kill_during_a_retry_loses_neither_try(model, server, client):
+    model.add(Reply(LONG, garbage=True), Reply("Half", hold=(gate := Gate())), "Whole.")
+    await client.CreateSession(session_id="s")
+    await client.submit(send("hi"))
+    await gate.reached
+    server.kill()
+    server.start()
+    await client.until(lambda session: session.last_result.text == "Whole.")
+    row = await total(client)
+    assert (row.calls, row.estimated_calls) == (3, 2) and row.usage.output_tokens > 400
+
+
+async def test_a_new_price_leaves_past_calls_alone(model, server, client):
+    model.add(costing(1), costing(1))
+    await client.run("one")
+    server.stop()
+    server.configure(config(model, price=5000))
+    server.start()
+    await client.run("two")
+    assert (await agreed(client)).cost == 6
+
+
+@pytest.mark.parametrize(
+    ("quota", "reason"),
+    [("tokens_per_period = 1000", "TOKEN_QUOTA"), ("cost_per_period = 1", "COST_QUOTA")],
+)
+async def test_a_quota_holds_across_a_kill_and_a_deletion(model, server, client, quota, reason):
+    server.stop()
+    server.configure(config(model, f"tenant_defaults.{quota}"))
+    server.start()
+    model.add(Reply("One.", usage=(600, 0)), Reply("Two.", usage=(600, 0)))
+    for text in ("one", "two"):
+        await client.run(text)
+        before = (await fault(client.run("more"))) if text == "two" else None
+        server.kill()
+        server.start()
+    await client.DeleteSession(session_id="s")
+    after = await fault(client.run("more", "new"))
+    assert before.reason == after.reason == reason
+    assert 0 <= before.retry_delay - after.retry_delay < 300
