@@ -28,7 +28,7 @@ class State:
     restrictions: pb.Restrictions = field(default_factory=pb.Restrictions)
     restrictions_stored: bool = False
     """False for a session of release 0.1.0, which recorded only some of them."""
-    earlier_agents: list[str] = field(default_factory=list)
+    earlier_agents: dict[str, None] = field(default_factory=dict)
     budget_id: str = ""
     """Set in a fork that spends from its parent's budget."""
     spent_elsewhere: pb.Usage = field(default_factory=pb.Usage)

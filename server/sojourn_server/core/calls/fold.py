@@ -199,8 +199,7 @@ def take_outcome(state: State, call_id: str) -> Outcome:
 
 def keep_agent(state: State) -> None:
     """Before the agent changes, each background call notes the one whose rules it goes on under."""
-    if state.agent.name not in state.earlier_agents:
-        state.earlier_agents.append(state.agent.name)
+    state.earlier_agents[state.agent.name] = None
     for call in state.background.values():
         if call.origin and call.origin.agent is None:
             call.origin.agent = state.agent

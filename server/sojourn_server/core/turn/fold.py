@@ -39,7 +39,7 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
         turn.outcome = failed.outcome
     if state.link is not None and state.link.turn == event.turn:
         state.link.options = options
-        if not state.restrictions_stored:
+        if event.turn == 1 and not state.restrictions_stored:
             # Release 0.1.0 told a child of its parent's restrictions only in this list.
             denied = pb.Restrictions(removed_tools=options.deny_tools)
             state.restrictions = narrow(state.restrictions, denied)
