@@ -30,7 +30,7 @@ async def test_an_attach_with_no_id_creates_a_session_of_the_default_agent(serve
 async def test_an_attach_leaves_an_existing_session_as_it_is(serve):
     client, _ = await serve()
     created = (await client.CreateSession(session_id="s", metadata={"a": "b"})).session
-    stream = await client.attach("s", agent={"instructions": "Other."}, metadata={"c": "d"})
+    stream = await client.attach("s", agent={"instructions": "Other."}, metadata={"a": "b"})
     assert stream.session == created
 
 

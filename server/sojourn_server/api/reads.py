@@ -58,6 +58,9 @@ class Reads:
     ) -> pb.GetSessionResponse:
         stored = await self._store.directory.get(actor.tenant, request.session_id)
         if request.HasField("expected"):
+            if request.expected.metadata:
+                # One who may not read labels must not be able to guess them.
+                actor.require("comparing labels", "chat", "review", "configure", "admin")
             state = await self._store.journal.state(stored)
             identity.check(request.session_id, state, request.expected)
         return pb.GetSessionResponse(session=await self.view(stored))
