@@ -39,3 +39,11 @@ def sqlite_bytes(path: Path) -> int:
     query = "select page_count * page_size from pragma_page_count, pragma_page_size"
     with contextlib.closing(sqlite3.connect(path)) as database:
         return int(database.execute(query).fetchone()[0])
+
+
+def main_thread_seconds(pid: int) -> float:
+    """The CPU time of a process's first thread, or 0 once the process has gone."""
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+    except OSError:
+        return 0.0

@@ -43,7 +43,7 @@ class Rig:
         self.env = {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": str(self.folder),
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join(str(ROOT / each) for each in ("", "server", "client")),
         }
         self._model = self.http(self.model_port)
 

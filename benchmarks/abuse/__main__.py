@@ -3,6 +3,7 @@
 import asyncio
 import resource
 import sys
+import time
 
 import click
 
@@ -15,22 +16,23 @@ from benchmarks.table import machine, number, table
 
 INPUTS = [*CASES, *MISHAPS]
 STUDIES = ["hibernation", "growth", "soak"]
-HEADING = ["Input", "The abuser got", "Bystander's worst turn, ms", "Peak memory, MiB"]
+HEADING = ["Input", "The abuser got", "Worst turn, ms", "Loop's CPU, ms", "Peak memory, MiB"]
 
 
 def row(found: Finding) -> list[str]:
-    worst = "not timed" if found.worst_ms is None else number(found.worst_ms)
-    return [found.what, "; ".join([found.got, *found.problems]), worst, number(found.peak_mib)]
+    times = ["not timed" if ms is None else number(ms) for ms in (found.worst_ms, found.busy_ms)]
+    return [found.what, "; ".join([found.got, *found.problems]), *times, number(found.peak_mib)]
 
 
 async def run(names: list[str], minutes: float) -> list[str]:
     """Gives the names of those that failed."""
     rows, failed = [HEADING], []
     for name in (name for name in names if name in INPUTS):
+        began = time.monotonic()
         found = await (endure(name) if name in CASES else survive(name))
         rows.append(row(found))
         print(
-            f"{'ok' if found.passed else 'FAILED':6} {name}:",
+            f"{'ok' if found.passed else 'FAILED':6} {name} ({time.monotonic() - began:.0f} s):",
             *rows[-1][1:],
             sep="  ",
             file=sys.stderr,

@@ -6,6 +6,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 
+from benchmarks import meter
 from benchmarks.abuse.caller import Caller, outcome, tally
 from benchmarks.abuse.case import BEGUN, CASES, Case
 from benchmarks.abuse.site import Site
@@ -25,6 +26,8 @@ class Finding:
     worst_ms: float | None = None
     """None where the server or its disk is down for everyone."""
     problems: list[str] = field(default_factory=list)
+    busy_ms: float | None = None
+    """The most CPU time that the server's loop spent during one of the bystander's turns."""
 
     @property
     def passed(self) -> bool:
@@ -32,20 +35,24 @@ class Finding:
 
 
 class Bystander:
-    def __init__(self, caller: Caller, case: Case) -> None:
-        self.worst_ms = 0.0
+    def __init__(self, caller: Caller, case: Case, server: int) -> None:
+        self.worst_ms = self.busy_ms = 0.0
         self.failures: list[str] = []
         self.leaving = False
-        self._caller, self._case = caller, case
+        self._caller, self._case, self._server = caller, case, server
+
+    def forget(self) -> None:
+        self.worst_ms = self.busy_ms = 0.0
 
     async def turn(self) -> None:
-        began = time.perf_counter()
+        began, spent = time.perf_counter(), meter.main_thread_seconds(self._server)
         call = self._caller.turn(self._case.script or "hi", agent=self._case.agent)
         try:
             got = await asyncio.wait_for(outcome(call), _GIVE_UP)
         except TimeoutError:
             got, self.leaving = "unanswered", True
         self.worst_ms = max(self.worst_ms, (time.perf_counter() - began) * 1e3)
+        self.busy_ms = max(self.busy_ms, (meter.main_thread_seconds(self._server) - spent) * 1e3)
         if got != "done":
             self.failures.append(got)
 
@@ -58,7 +65,7 @@ class Bystander:
 async def _listen(abuser: asyncio.subprocess.Process, bystander: Bystander) -> str:
     assert abuser.stdout
     while (line := (await abuser.stdout.readline()).decode().strip()) == BEGUN:
-        bystander.worst_ms = 0
+        bystander.forget()
     await asyncio.sleep(_AFTERMATH)
     bystander.leaving = True
     return line
@@ -67,10 +74,10 @@ async def _listen(abuser: asyncio.subprocess.Process, bystander: Bystander) -> s
 async def endure(name: str) -> Finding:
     case = CASES[name]
     async with Site.open(case.sections) as site:
-        bystander = Bystander(site.caller("bystander"), case)
+        bystander = Bystander(site.caller("bystander"), case, site.server.pid)
         # The first turn opens connections and loads code.
         await bystander.turn()
-        bystander.worst_ms = 0
+        bystander.forget()
         command = [sys.executable, "-m", "benchmarks.abuse.abuser", site.server.address, name]
         abuser = await site.rig.spawn(["nice", *command], stdout=subprocess.PIPE)
         listening = asyncio.create_task(_listen(abuser, bystander))
@@ -82,4 +89,5 @@ async def endure(name: str) -> Finding:
         problems = [f"the bystander got {tally(bystander.failures)}"] if bystander.failures else []
         if not site.alive:
             problems = ["the server passed the cap" if site.capped else "the server died"]
-        return Finding(str(case.abuse.__doc__), got, site.peak_mib, bystander.worst_ms, problems)
+        what = str(case.abuse.__doc__)
+        return Finding(what, got, site.peak_mib, bystander.worst_ms, problems, bystander.busy_ms)
