@@ -22,7 +22,8 @@ CHAT: Script = [{"tokens": 50}]
 
 
 def message(script: Script, text: str = "hi") -> str:
-    return f"{text} {MARK}{json.dumps(script)}"
+    # A script may hold a subagent's message, whose mark must not pass for this one's.
+    return f"{text} {MARK}" + json.dumps(script).replace("#", "\\u0023")
 
 
 def calling(tool: str, count: int = 1) -> Script:

@@ -40,6 +40,7 @@ from sojourn_server.transports.grpc.health import Health
 from sojourn_server.transports.grpc.intake import Intake
 from sojourn_server.transports.grpc.listener import Listener
 from sojourn_server.transports.grpc.peers import Peers
+from sojourn_server.turnstile import Turnstile
 
 
 class Started(NamedTuple):
@@ -63,7 +64,8 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
 
     telemetry, metrics_address = await stack.enter_async_context(observing(config, store))
     quotas, alarm, bell = Quotas(config, store.meter), Alarm(), Bell()
-    gate, secure = Gate(config, store, quotas), tls.credentials(config)
+    turnstile = Turnstile(shared=config.has_many_tenants)
+    gate, secure = Gate(config, store, quotas, turnstile), tls.credentials(config)
     peers = Peers(store.leases, secure[1] if secure else None)
     stack.push_async_callback(peers.close)
 
@@ -76,7 +78,16 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     inquest = Inquest(config, store)
     await inquest.open(stack)
     host: Host = Host(
-        config, store, facts, effects, observers, quotas.admit, peers.send, inquest, budget.work
+        config,
+        store,
+        facts,
+        effects,
+        observers,
+        quotas.admit,
+        peers.send,
+        inquest,
+        budget.work,
+        turnstile,
     )
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)

@@ -8,6 +8,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Coroutine
 from typing import Any, Self
@@ -115,6 +116,8 @@ def serve(config: Config) -> None:
             # What is loaded by now stays, so the collector need not walk it again and again.
             gc.freeze()
             gc.set_threshold(20_000, 10, 10)
+            # Beside a busy thread, the loop waits this long for the GIL in each of its passes.
+            sys.setswitchinterval(0.0005)
             _warn_of_missing_keys(config)
             print(f"Sojourn is listening on {server.address}", flush=True)
             await signalled.wait()

@@ -20,13 +20,16 @@ from sojourn_server.config import Config
 from sojourn_server.core import commands
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
 from sojourn_server.core.session.spec import overrides
+from sojourn_server.errors import Fault
 from sojourn_server.store import Store
+from sojourn_server.turnstile import STRANGERS, Turnstile
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Gate:
-    def __init__(self, config: Config, store: Store, quotas: Quotas) -> None:
+    def __init__(self, config: Config, store: Store, quotas: Quotas, turnstile: Turnstile) -> None:
+        self._turnstile = turnstile
         self._config = config
         self._store = store
         self._quotas = quotas
@@ -48,7 +51,12 @@ class Gate:
         """Lasts as long as the call. `forwarded` says that another node has admitted it too."""
         actor, expiry = self._anyone, math.inf
         if actor is None:
-            actor, expiry = await self._identify(str(headers.get("authorization", "")))
+            try:
+                actor, expiry = await self._identify(str(headers.get("authorization", "")))
+            except Fault:
+                await self._turnstile.enter(STRANGERS, call=True)
+                raise
+        await self._turnstile.enter(actor.tenant, call=True)
         if _TRACEPARENT.fullmatch(traceparent := str(headers.get("traceparent", ""))):
             actor = dataclasses.replace(actor, traceparent=traceparent)
         if not forwarded:

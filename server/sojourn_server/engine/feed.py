@@ -145,6 +145,7 @@ class Feed:
             if self._half_closed and self._finished():
                 return []
             await self._ready.wait()
+            await self.session.pass_turnstile()
 
     async def _page(self) -> list[views.Published] | None:
         """The next events from the journal, or None if there is no room for them yet."""

@@ -21,6 +21,7 @@ from sojourn_server.errors import Fault, moved, shutting_down
 from sojourn_server.memory import Pool
 from sojourn_server.store import Commit, SessionRef, Store
 from sojourn_server.store.leases import Elsewhere
+from sojourn_server.turnstile import Turnstile
 
 _FAREWELL_TIMEOUT = 5
 _SHED_FOR_NEW_WORK = 16
@@ -38,6 +39,7 @@ class Host:
         send_to_peer: Callable[[Elsewhere, pb.DeliverRequest], Awaitable[pb.DeliverResponse]],
         inquest: Inquest,
         pool: Pool,
+        turnstile: Turnstile,
     ) -> None:
         self.draining = False
         self.pool = pool
@@ -55,6 +57,7 @@ class Host:
             admit,
             config.has_many_tenants,
             pool,
+            turnstile,
         )
         self._observers = observers
         self._send_to_peer = send_to_peer

@@ -75,6 +75,7 @@ class LiveSession:
         previewed = functools.partial(self._tell_watchers, "previewed")
         self.vault = Vault(launcher.deliver)
         self.effects = EffectTasks(launcher, self.vault, self, previewed)
+        self.pass_turnstile = functools.partial(launcher.turnstile.enter, ref.tenant)
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False
@@ -169,6 +170,7 @@ class LiveSession:
 
     async def _drain(self) -> None:
         while self._inputs:
+            await self.pass_turnstile()
             async with self._lock:
                 inputs = self._take_inputs([])
                 try:

@@ -30,6 +30,7 @@ from sojourn_server.recorder import Stint
 from sojourn_server.shares import TENANT
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.leases import Leases
+from sojourn_server.turnstile import Turnstile
 
 STORE_RETRY = 0.5
 _CLEANUP_TIMEOUT = 6
@@ -52,6 +53,7 @@ class Launcher:
     admit: Admit
     many_tenants: bool
     pool: Pool
+    turnstile: Turnstile
     pacer: Pacer = field(default_factory=Pacer)
 
     async def outcome(
@@ -59,6 +61,7 @@ class Launcher:
     ) -> object:
         if self.many_tenants:
             TENANT.set(ref.tenant)
+            await self.turnstile.enter(ref.tenant)
         try:
             await self.admit(ref, effect)
         except Fault as refusal:
