@@ -11,7 +11,11 @@ _TOLERANCE_MS = 50
 _STRETCH_SECONDS = 0.002
 _LONGEST_REST = 0.02
 _LONGEST_SETBACK = 0.5
+_COPIED_PER_SECOND = 500_000_000
+# Long computations stand back for so long after a call has come, but never for longer in all.
+_WAY_FOR_A_CALL, _LONGEST_WAY = 0.001, 0.012
 _offset_ms = 0
+_called = 0.0
 
 
 def now_ms() -> int:
@@ -47,10 +51,20 @@ class Pace:
         if self.is_due():
             held = thread_time() - self._began
             self._served += held
-            if (line := _lines.get(loop := asyncio.get_running_loop())) is None:
-                line = _lines[loop] = _Line()
-            await line.join(self._served, held)
+            await _line().join(self._served, held)
             self._began = thread_time()
+
+
+async def after_copying(size: int) -> None:
+    """Gives others their gap after a step that has copied so many bytes, and could not be cut."""
+    if (held := size / _COPIED_PER_SECOND) > _STRETCH_SECONDS:
+        await _line().join(held, held)
+
+
+def make_way() -> None:
+    """A call has come. gRPC needs several passes to hand over the next, so they should be short."""
+    global _called
+    _called = monotonic()
 
 
 class _Line:
@@ -59,7 +73,7 @@ class _Line:
     def __init__(self) -> None:
         self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
         self._numbers = itertools.count()
-        self._rest = 0.0
+        self._rest = self._moved = 0.0
 
     def join(self, served: float, held: float) -> asyncio.Future[None]:
         """One that has had little time goes before one that has had much."""
@@ -79,6 +93,10 @@ class _Line:
             loop.call_later(self._rest, self._call_next)
             self._rest = 0
             return
+        if (now := monotonic()) < min(_called + _WAY_FOR_A_CALL, self._moved + _LONGEST_WAY):
+            loop.call_later(_WAY_FOR_A_CALL, self._call_next)
+            return
+        self._moved = now
         if not (turn := heapq.heappop(self._waiting)[2]).cancelled():
             turn.set_result(None)
         if self._waiting:
@@ -86,3 +104,9 @@ class _Line:
 
 
 _lines = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Line]()
+
+
+def _line() -> _Line:
+    if (line := _lines.get(loop := asyncio.get_running_loop())) is None:
+        line = _lines[loop] = _Line()
+    return line

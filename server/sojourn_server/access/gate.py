@@ -12,6 +12,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from sojourn import v1 as pb
+from sojourn_server import clock
 from sojourn_server.access import reach, tokens
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.access.scopes import SCOPES
@@ -49,6 +50,7 @@ class Gate:
         self, method: MethodDescriptor, headers: Mapping[str, object], *, forwarded: bool
     ) -> AsyncIterator[Actor]:
         """Lasts as long as the call. `forwarded` says that another node has admitted it too."""
+        clock.make_way()
         actor, expiry = self._anyone, math.inf
         if actor is None:
             try:
@@ -63,7 +65,11 @@ class Gate:
             self._quotas.take_request(actor.tenant)
         actor.require(method.name, *SCOPES.get(method.name, ()))
         if not (method.client_streaming or method.server_streaming):
-            yield actor
+            self._turnstile.asked(actor.tenant)
+            try:
+                yield actor
+            finally:
+                self._turnstile.answered(actor.tenant)
             return
         lifetime = asyncio.timeout(None if expiry == math.inf else expiry - time.time())
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import weakref
 
 from sojourn import v1 as pb
 from sojourn_server.core import views
@@ -25,6 +26,7 @@ _FEW_EVENTS = 32
 _COPIES = 3
 # An ack waits for at most this many seconds behind a page that has no room.
 _PAGE_PATIENCE = 1.0
+_lookers = weakref.WeakValueDictionary[int, asyncio.Lock]()
 
 
 class _Responses(list[pb.ConverseResponse]):
@@ -156,10 +158,12 @@ class Feed:
             if not await claim.take(PAGE_BYTES * _COPIES, patience):
                 if must_wait:
                     return None
-                claim.set(SMALL)
-                return self._small(
-                    await self._journal.page(key, self._cursor, through, _FEW_EVENTS)
-                )
+                # These events may prove large, so a session's readers look at them one by one.
+                async with _lookers.setdefault(key, asyncio.Lock()):
+                    claim.set(SMALL)
+                    return self._small(
+                        await self._journal.page(key, self._cursor, through, _FEW_EVENTS)
+                    )
             page = await self._journal.page(key, self._cursor, through)
             return await sliced(views.publish_all, page)
 
@@ -237,11 +241,10 @@ class Feed:
         preview = self.session.effects.preview
         if preview and preview.hidden:
             return
-        behind = len(preview.pieces) - self._shown if preview else 0
-        if behind > _FEW_PIECES and not self._pool.fits(self._claim.tenant):
+        pieces = preview.pieces if preview else []
+        if pieces and not self._pool.fits(self._claim.tenant) and self._is_far_behind(pieces):
             # The rest is sent when there is room, or else with the whole reply.
             return
-        pieces = preview.pieces if preview else []
         restart = False
         if pieces is not self._pieces:
             restart, self._pieces, self._shown = self._shown > 0, pieces, 0
@@ -250,6 +253,12 @@ class Feed:
         if restart or self._shown < len(pieces):
             self._deltas(out, *joined(pieces[self._shown :]), restart=restart)
             self._shown = len(pieces)
+
+    def _is_far_behind(self, pieces: list[tuple[str, str]]) -> bool:
+        shown = self._shown if pieces is self._pieces else 0
+        if len(pieces) - shown > _FEW_PIECES:
+            return True
+        return sum(len(text) + len(thought) for text, thought in pieces[shown:]) * _COPIES > SMALL
 
     def _deltas(self, out: _Responses, text: str, reasoning: str, *, restart: bool = False) -> None:
         restart, self._may_be_stale = restart or self._may_be_stale, False

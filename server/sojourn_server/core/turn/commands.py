@@ -6,6 +6,7 @@ from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.turn import turns
 from sojourn_server.errors import Code, Fault
+from sojourn_server.slices import pause
 
 
 @command("chat", starts=Starts.AGENT)
@@ -16,7 +17,10 @@ def send(draft: Draft, body: pb.SendCommand) -> None:
         checks.check_idle(draft.state, "send with only_if_idle")
     _check_room(draft, len(draft.state.queue), "turns")
     options = body.options if body.HasField("options") else None
-    turns.queue_turn(draft, pb.TurnQueued(input=draft.stored_input(body.input), options=options))
+    pause()
+    # A constructor would encode the message and parse it again.
+    (queued := pb.TurnQueued(options=options)).input.CopyFrom(draft.stored_input(body.input))
+    turns.queue_turn(draft, queued)
 
 
 @command("chat", starts=Starts.AGENT)

@@ -14,6 +14,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
+from sojourn_server.clock import after_copying
 from sojourn_server.errors import Code, Fault
 from sojourn_server.memory import MIB, PATIENCE, SMALL, Budget, Claim, no_room
 from sojourn_server.transports.grpc import sockets
@@ -84,11 +85,16 @@ class Intake:
             return None
         if (size := len(data)) <= SMALL:
             claim.set(size * COPIES)
-        elif not await claim.take(size * COPIES, 0):
+            return parsed(kind, data)
+        if not await claim.take(size * COPIES, 0):
             with self._budget.arrivals.claim(claim.tenant) as held:
                 if not (await held.take(size, 0) and await claim.take(size * COPIES, PATIENCE)):
                     raise no_room("so large a request", code)
-        return parsed(kind, data)
+        await after_copying(size)
+        request = parsed(kind, data)
+        del data
+        await after_copying(size)
+        return request
 
     async def in_turn(self, rpc: Rpc, kind: type[Message], claim: Claim) -> Any:
         """As `request`, after the large ones that came before it on its connection."""
