@@ -9,9 +9,9 @@ from time import monotonic, thread_time
 
 _TOLERANCE_MS = 50
 _STRETCH_SECONDS = 0.002
-_LONGEST_REST = 0.02
+_LONGEST_REST = 0.05
 _LONGEST_SETBACK = 0.5
-_COPIED_PER_SECOND = 500_000_000
+_COPIED_PER_SECOND = 1_000_000_000
 # Long computations stand back for so long after a call has come, but never for longer in all.
 _WAY_FOR_A_CALL, _LONGEST_WAY = 0.001, 0.012
 _offset_ms = 0

@@ -553,6 +553,9 @@ class SessionCreated(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    owner: builtins.str
+    """The end user whose session it is, if any."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The pinned spec."""
@@ -571,9 +574,10 @@ class SessionCreated(google.protobuf.message.Message):
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         parent: sojourn.v1.delegation_pb2.Parent | None = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "parent", b"parent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "parent", b"parent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "owner", b"owner", "parent", b"parent"]) -> None: ...
 
 global___SessionCreated = SessionCreated
 
@@ -975,6 +979,7 @@ class WaitEnded(google.protobuf.message.Message):
     REVIEWER_FIELD_NUMBER: builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
+    LEFT_OUT_JSON_FIELD_NUMBER: builtins.int
     wait_id: builtins.str
     """Which."""
     outcome: sojourn.v1.wait_pb2.WaitOutcome.ValueType
@@ -987,6 +992,8 @@ class WaitEnded(google.protobuf.message.Message):
     """The arguments, where a reviewer replaced them."""
     answer: builtins.str
     """The user's answer to a question."""
+    left_out_json: builtins.str
+    """The fields of `arguments_json` that only hold their defaults, as in a `ToolCall`."""
     def __init__(
         self,
         *,
@@ -996,8 +1003,9 @@ class WaitEnded(google.protobuf.message.Message):
         reviewer: builtins.str = ...,
         arguments_json: builtins.str = ...,
         answer: builtins.str = ...,
+        left_out_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer", "arguments_json", b"arguments_json", "comment", b"comment", "outcome", b"outcome", "reviewer", b"reviewer", "wait_id", b"wait_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "arguments_json", b"arguments_json", "comment", b"comment", "left_out_json", b"left_out_json", "outcome", b"outcome", "reviewer", b"reviewer", "wait_id", b"wait_id"]) -> None: ...
 
 global___WaitEnded = WaitEnded
 

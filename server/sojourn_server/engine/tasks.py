@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
+from sojourn_server.clock import after_copying
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
 from sojourn_server.core.inputs import Settle
@@ -61,7 +62,6 @@ class Launcher:
     ) -> object:
         if self.many_tenants:
             TENANT.set(ref.tenant)
-            await self.turnstile.enter(ref.tenant)
         try:
             await self.admit(ref, effect)
         except Fault as refusal:
@@ -102,6 +102,7 @@ class EffectTasks:
         # A task stays here until its effect's end is on disk, also after it has returned.
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._results: dict[int, Claim] = {}
+        self._result_stored: asyncio.Event | None = None
         self._aborted: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
@@ -166,6 +167,13 @@ class EffectTasks:
         launcher = self._launcher
         with launcher.pool.claim(ref.tenant) as claim:
             try:
+                if launcher.many_tenants:
+                    await launcher.turnstile.enter(ref.tenant)
+                while self._results and launcher.pool.is_overrun(ref.tenant):
+                    # A result's size is not known ahead, so those at hand are stored first.
+                    self._result_stored = self._result_stored or asyncio.Event()
+                    await self._result_stored.wait()
+                    await launcher.turnstile.enter(ref.tenant)
                 if self.probation and self.probation.watches(subject):
                     async with self.probation.trial(subject):
                         outcome = await run(watched=True)
@@ -179,7 +187,8 @@ class EffectTasks:
             hide_in_result(outcome, hidden)
         if isinstance(outcome, pb.ToolResult) and began in self._tasks:
             self._results[began] = claim
-            claim.set(_RESULT_COPIES * outcome.ByteSize())
+            claim.set(_RESULT_COPIES * (size := outcome.ByteSize()))
+            await after_copying(size)
         if self._session is not None:
             self._session.post(Settle(began, outcome))
 
@@ -189,6 +198,9 @@ class EffectTasks:
             self.preview = None
         if claim := self._results.pop(began, None):
             claim.set(0)
+            if stored := self._result_stored:
+                self._result_stored = None
+                stored.set()
         if line := self._lines.pop(began, None):
             line.close()
         if (task := self._tasks.pop(began, None)) and task.cancel():

@@ -22,9 +22,9 @@ from sojourn_server.api.service import SERVICE, Handlers
 from sojourn_server.core.authority import Actor
 from sojourn_server.engine.workers.pool import Exchange
 from sojourn_server.errors import Code, Fault, forget_frames
-from sojourn_server.memory import REQUEST, SMALL, Budget, Claim, HeldRequest
+from sojourn_server.memory import COPIES, REQUEST, SMALL, Budget, Claim, HeldRequest
 from sojourn_server.store.leases import Elsewhere
-from sojourn_server.transports.grpc.intake import COPIES, Intake, parsed
+from sojourn_server.transports.grpc.intake import Intake, parsed
 from sojourn_server.transports.grpc.peers import NODE_SERVICE, Peers
 from sojourn_server.transports.grpc.status import Rpc, abort, headers_of, refusal_of
 

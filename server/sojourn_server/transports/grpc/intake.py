@@ -14,15 +14,13 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from sojourn_server.clock import after_copying
+from sojourn_server.clock import Pace, after_copying
 from sojourn_server.errors import Code, Fault
-from sojourn_server.memory import MIB, PATIENCE, SMALL, Budget, Claim, no_room
+from sojourn_server.memory import COPIES, MIB, PATIENCE, SMALL, Budget, Claim, no_room
 from sojourn_server.transports.grpc import sockets
 from sojourn_server.transports.grpc.status import Rpc, decoder
 
 MAX_REQUEST_BYTES = 32 * MIB
-COPIES = 5
-"""A request is copied so often on its way through parsing, its event and the store."""
 _BRIEF_BYTES = 4096
 _READ_AT_ONCE = 2
 _LONGEST_LINE = 1000
@@ -91,9 +89,9 @@ class Intake:
                 if not (await held.take(size, 0) and await claim.take(size * COPIES, PATIENCE)):
                     raise no_room("so large a request", code)
         await after_copying(size)
-        request = parsed(kind, data)
+        pace, request = Pace(), parsed(kind, data)
         del data
-        await after_copying(size)
+        await pace.breathe()
         return request
 
     async def in_turn(self, rpc: Rpc, kind: type[Message], claim: Claim) -> Any:
