@@ -5,6 +5,7 @@ import random
 
 from benchmarks.abuse.caller import Caller, outcome, outcomes
 from benchmarks.abuse.case import begin, case
+from sojourn import v1 as pb
 
 SIZE = 30_000_000
 
@@ -42,6 +43,15 @@ async def twelve_images(abuser: Caller) -> str:
     """12 images of 30 MB at once"""
     images = [image(seed) for seed in range(12)]
     return await outcomes(abuser.turn(files=[each]) for each in images)
+
+
+@case()
+async def large_submits(abuser: Caller) -> str:
+    """50 `Submit` calls of 30 MB at once"""
+    await abuser.CreateSession(session_id="s")
+    send = {"input": {"attachments": [archive()]}}
+    body = pb.SubmitRequest(session_id="s", command={"send": send}).SerializeToString()
+    return await outcomes(abuser.raw("Submit", body) for _ in range(50))
 
 
 @case()

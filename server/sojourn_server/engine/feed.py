@@ -160,10 +160,12 @@ class Feed:
                     return None
                 # These events may prove large, so a session's readers look at them one by one.
                 async with _lookers.setdefault(key, asyncio.Lock()):
+                    await self.session.pass_turnstile()
                     claim.set(SMALL)
                     return self._small(
                         await self._journal.page(key, self._cursor, through, _FEW_EVENTS)
                     )
+            await self.session.pass_turnstile()
             page = await self._journal.page(key, self._cursor, through)
             return await sliced(views.publish_all, page)
 

@@ -31,6 +31,7 @@ from sojourn_server.recorder import Stint
 from sojourn_server.shares import TENANT
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.leases import Leases
+from sojourn_server.tools.results import MAX_RESULT_BYTES
 from sojourn_server.turnstile import Turnstile
 
 STORE_RETRY = 0.5
@@ -183,6 +184,9 @@ class EffectTasks:
                 # A task keeps its cancellation, whose frames hold the task and its whole request.
                 forget_frames(error)
                 return
+        if self._results and launcher.pool.is_overrun(ref.tenant):
+            # Measuring a result copies it, and those before this one were large.
+            await after_copying(MAX_RESULT_BYTES)
         if hidden and isinstance(outcome, pb.ToolResult):
             hide_in_result(outcome, hidden)
         if isinstance(outcome, pb.ToolResult) and began in self._tasks:
