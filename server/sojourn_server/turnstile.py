@@ -66,6 +66,7 @@ class Turnstile:
             return
         loop = asyncio.get_running_loop()
         if not self._lines:
+            self._looked, self._rest_ends = now, max(now, self._rest_ends)
             loop.call_soon(self._look)
         if (line := self._lines.get(tenant)) is None:
             line = self._lines[tenant] = _Line(now)

@@ -100,7 +100,7 @@ class _Gated:
 
     async def _first(self, rpc: Rpc, claim: Claim) -> Message:
         intake, streamed = self._intake, self._method.client_streaming
-        if self._kind is pb.RunTurnRequest:
+        if self._kind in (pb.RunTurnRequest, pb.SubmitRequest):
             request = await intake.in_turn(rpc, self._kind, claim)
         else:
             request = await intake.request(rpc, self._kind, claim, streamed=streamed)

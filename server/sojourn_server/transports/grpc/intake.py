@@ -9,11 +9,13 @@ import asyncio
 import sys
 import time
 from collections import Counter, deque
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
+from sojourn import v1 as pb
 from sojourn_server.clock import Pace, after_copying
 from sojourn_server.errors import Code, Fault
 from sojourn_server.memory import COPIES, MIB, PATIENCE, SMALL, Budget, Claim, no_room
@@ -65,7 +67,7 @@ class _Line:
 class Intake:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._lines: dict[str, _Line] = {}
+        self._lines: dict[tuple[str, type[Message]], _Line] = {}
         # By peer, the tasks that wait for a request, and the most that each may be sent.
         self._readers: dict[str, dict[asyncio.Task[Any], int]] = {}
         self._refused: set[asyncio.Task[Any]] = set()
@@ -74,7 +76,13 @@ class Intake:
         self._unread: dict[str, int] = {}
 
     async def request(
-        self, rpc: Rpc, kind: type[Message], claim: Claim, *, streamed: bool = False
+        self,
+        rpc: Rpc,
+        kind: type[Message],
+        claim: Claim,
+        *,
+        streamed: bool = False,
+        on_large: Callable[[int], Awaitable[None]] | None = None,
     ) -> Any:
         """The call's next request, or None at its end. `claim` then holds the room for it."""
         # A stream is ended in the way that makes its client connect again.
@@ -84,6 +92,8 @@ class Intake:
         if (size := len(data)) <= SMALL:
             claim.set(size * COPIES)
             return parsed(kind, data)
+        if on_large:
+            await on_large(size)
         if not await claim.take(size * COPIES, 0):
             with self._budget.arrivals.claim(claim.tenant) as held:
                 if not (await held.take(size, 0) and await claim.take(size * COPIES, PATIENCE)):
@@ -95,22 +105,32 @@ class Intake:
         return request
 
     async def in_turn(self, rpc: Rpc, kind: type[Message], claim: Claim) -> Any:
-        """As `request`, after the large ones that came before it on its connection."""
-        if (line := self._lines.get(peer := rpc.peer())) is None:
-            line = self._lines[peer] = _Line()
+        """As `request`, after the large ones of its kind that came before it on its connection."""
+        if (line := self._lines.get(key := (rpc.peer(), kind))) is None:
+            line = self._lines[key] = _Line()
         line.calls += 1
+        has_place = True
+
+        async def step_aside(size: int) -> None:
+            """A command may be a cancel, which must not wait for as long as another has no room."""
+            nonlocal has_place
+            await after_copying(size)
+            has_place = False
+            line.advance(1)
+
         try:
             if line.free:
                 line.free -= 1
             else:
                 await line.wait()
-            return await self.request(rpc, kind, claim)
+            on_large = step_aside if kind is pb.SubmitRequest else None
+            return await self.request(rpc, kind, claim, on_large=on_large)
         finally:
             line.calls -= 1
-            if line.calls:
+            if not line.calls:
+                del self._lines[key]
+            elif has_place:
                 line.advance(2 if 0 < claim.size <= SMALL * COPIES else 1)
-            else:
-                del self._lines[peer]
 
     async def brief(self, rpc: Rpc, kind: type[Message]) -> Any:
         """As `request`, for one that holds no more than a name, and so needs no claim."""
