@@ -5,6 +5,7 @@ A server that loads this module also has the same faults planted in its own code
 
 import asyncio
 import ctypes
+import math
 import os
 import resource
 import signal
@@ -13,8 +14,10 @@ import time
 from pathlib import Path
 
 from sojourn_server.core import faults, machine
+from sojourn_server.core.context.messages import text_of
 from sojourn_server.core.effects import EFFECTS, EffectKind
 from sojourn_server.core.turn import replies
+from sojourn_server.effects import model
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 SHARED = Path(os.environ["POISON_FOLDER"])
@@ -33,6 +36,11 @@ def die(how):
             ends = time.thread_time() + 0.1
             while time.thread_time() < ends:
                 pass
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "bloated":
+            kept, ends = [], time.thread_time() + 1.2
+            while time.thread_time() < ends:
+                kept.append(b"x" * 2**20 if len(kept) < 250 else sum(range(100_000)))
             os.kill(os.getpid(), signal.SIGKILL)
         case "stray":
             thread = threading.Thread(target=die, args=["segfault"])
@@ -69,6 +77,18 @@ def slow(name: str) -> str:
     return "done"
 
 
+def busy(name: str) -> str:
+    """An innocent tool, which computes until the test lets it end."""
+    noted = time.thread_time() + 1.2
+    while not (SHARED / "released").exists():
+        sum(range(100_000))
+        if time.thread_time() > noted:
+            noted = math.inf
+            with (SHARED / "ledger").open("a") as ledger:
+                ledger.write(f"{name}\n")
+    return "done"
+
+
 def guard(text):
     die_of(text, "guard")
 
@@ -90,6 +110,13 @@ def _settle(draft, began, reply):
     _reply.settle(draft, began, reply)
 
 
+async def _whole_prompt(code, call, history):
+    prompt, entries = await _real_whole_prompt(code, call, history)
+    for entry in entries.values():
+        die_of(text_of(entry.message), "prompt")
+    return prompt, entries
+
+
 def _advance(draft):
     if (SHARED / "armed").exists() and draft.state.active:
         die_of(draft.state.metadata.get("poison"), "deciding")
@@ -105,3 +132,4 @@ def _salvage(state, event):
 _reply, _real_advance, _real_salvage = EFFECTS["reply_started"], machine._advance, faults.salvage
 EFFECTS["reply_started"] = EffectKind(replies._plan, _settle, _reply.fail)
 machine._advance, faults.salvage = _advance, _salvage
+_real_whole_prompt, model.whole_prompt = model.whole_prompt, _whole_prompt
