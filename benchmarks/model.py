@@ -46,7 +46,10 @@ def next_step(messages: list[Json]) -> Step:
     for message in reversed(messages):
         replies += message["role"] == "assistant"
         if message["role"] == "user" and MARK in (text := text_of(message)):
-            script, _ = json.JSONDecoder().raw_decode(text.rsplit(MARK, 1)[1])
+            try:
+                script, _ = json.JSONDecoder().raw_decode(text.rsplit(MARK, 1)[1])
+            except ValueError:  # The server's probes hold only a part of a long message.
+                return UNSCRIPTED
             return script[replies] if replies < len(script) else UNSCRIPTED
     return UNSCRIPTED
 

@@ -87,6 +87,8 @@ async def endure(name: str) -> Finding:
         if not got:
             raise RuntimeError(f"the case {name} is broken")
         problems = [f"the bystander got {tally(bystander.failures)}"] if bystander.failures else []
+        if "DEADLINE_EXCEEDED" in got:
+            problems.append("the case did not end")
         if not site.alive:
             problems = ["the server passed the cap" if site.capped else "the server died"]
         what = str(case.abuse.__doc__)

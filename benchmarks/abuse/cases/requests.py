@@ -79,7 +79,7 @@ async def repeated_skill(abuser: Caller) -> str:
 
 def _typed(abuser: Caller, schema: object, answer: object) -> Any:
     options = {"output_schema_json": json.dumps(schema)}
-    return abuser.turn([{"text": json.dumps(answer)}] * 3, options=options)
+    return abuser.turn([{"text": json.dumps(answer)}] * 3, agent="roomy", options=options)
 
 
 @case()
