@@ -23,6 +23,8 @@ from sojourn_server.engine.feed import Feed
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.memory import MIB
 from sojourn_server.testing import Call, Gate, Reply, ScriptedServer
+from sojourn_server.transports.grpc import sockets
+from sojourn_server.transports.grpc.intake import Intake
 from tests.harness import PATIENCE, Client, command, reason, refusal, send, until
 
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -309,3 +311,17 @@ async def test_a_hibernated_session_is_freed_without_a_collection(node):
         assert alive() == before
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the sockets' counters")
+async def test_long_headers_do_not_add_up_to_an_unread_request(node, monkeypatch):
+    intakes, init = [], Intake.__init__
+    monkeypatch.setattr(Intake, "__init__", lambda *args: intakes.append(args[0]) or init(*args))
+    await node.start()
+    stream = await node.a.attach("s", agent={})
+    for _ in range(300):
+        headers = [("authorization", "Bearer " + "a" * 32), ("padding", os.urandom(3000).hex())]
+        await node.a.stub.GetSession(pb.GetSessionRequest(session_id="s"), metadata=headers)
+    intakes[0]._count(sockets.bytes_received(int(node.address.rpartition(":")[2])))
+    assert not intakes[0]._unread
+    assert not (await stream.submit(send("hi"))).HasField("failure")

@@ -82,6 +82,7 @@ class _Gated:
 
     async def handle(self, rpc: Rpc) -> bytes | None:
         method, headers = self._method, headers_of(rpc)
+        self._intake.note_headers(rpc, headers)
         async with self._gate.admit(
             method, headers, forwarded=self._peers.is_node(headers)
         ) as actor:

@@ -9,7 +9,7 @@ import asyncio
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import grpc
@@ -31,6 +31,7 @@ _BEAT = 0.05
 _SCAN_AFTER_GROWTH = 32 * MIB
 _SCAN_EVERY = 60
 _HEADER_BYTES = 1024
+_COUNTS = sys.platform == "linux"
 # Less than this may be a connection's pings and flow control.
 _NOTABLE = MIB
 
@@ -162,10 +163,15 @@ class Intake:
             del task
         if data is grpc.aio.EOF:
             return None
-        if sys.platform == "linux":
+        if _COUNTS:
             self._delivered[peer] += len(data) + _HEADER_BYTES
         assert isinstance(data, bytes)
         return data
+
+    def note_headers(self, rpc: Rpc, headers: Mapping[str, Any]) -> None:
+        """A long token comes with every call, and must not add up to a request that is unread."""
+        if (size := sum(map(len, headers.values()))) > _HEADER_BYTES // 2 and _COUNTS:
+            self._delivered[rpc.peer()] += size
 
     async def keep_watch(self, port: int) -> None:
         """Looks at the sockets whenever the process has grown. It needs Linux."""
