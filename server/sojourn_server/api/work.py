@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 
 from sojourn import v1 as pb
 from sojourn.progress import PacedLine
+from sojourn_server.clock import after_copying
 from sojourn_server.config import Config
 from sojourn_server.core import checks
 from sojourn_server.core.authority import Actor, beyond_token
@@ -143,7 +144,8 @@ class _Reader:
     def _settle(self, result: pb.WorkerResult) -> None:
         async def settle() -> None:
             with self._claim() as claim:
-                claim.set(_RESULT_COPIES * result.ByteSize())
+                claim.set(_RESULT_COPIES * (size := result.ByteSize()))
+                await after_copying(size)
                 await self._pool.settle(self._desk, result)
             self._settling.discard(ticket)
             self._lines.pop(ticket, None)
