@@ -28,7 +28,7 @@ from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.scheduler import Alarm, Scheduler
-from sojourn_server.engine.turnstile import Turnstile
+from sojourn_server.engine.spending import Spending
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.engine.waker import Waker
 from sojourn_server.engine.workers.roster import Roster
@@ -42,6 +42,7 @@ from sojourn_server.transports.grpc.health import Health
 from sojourn_server.transports.grpc.intake import Intake
 from sojourn_server.transports.grpc.listener import Listener
 from sojourn_server.transports.grpc.peers import Peers
+from sojourn_server.turnstile import Turnstile
 
 
 class Started(NamedTuple):
@@ -65,7 +66,8 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
 
     telemetry, metrics_address = await stack.enter_async_context(observing(config, store))
     quotas, alarm, bell = Quotas(config, store.meter, store.ledger.totals), Alarm(), Bell()
-    gate, secure = Gate(config, store, quotas), tls.credentials(config)
+    turnstile = Turnstile(shared=config.has_many_tenants)
+    gate, secure = Gate(config, store, quotas, turnstile), tls.credentials(config)
     peers = Peers(store.leases, secure[1] if secure else None)
     stack.push_async_callback(peers.close)
 
@@ -73,15 +75,24 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     facts = FactFinder(store, code.policy, bindings, quotas, models.prices, budget.requests)
     # The roster watches the host's sessions and also writes to them, so it names the host late.
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
-    turnstile = Turnstile(store.budgets, quotas.admit)
+    spending = Spending(store.budgets, quotas.admit)
     observers = Observers(
-        [quotas, turnstile, alarm, bell, *([roster] if config.workers else []), *telemetry]
+        [quotas, spending, alarm, bell, *([roster] if config.workers else []), *telemetry]
     )
     effects = runners(store, models, code, bindings)
     inquest = Inquest(config, store)
     await inquest.open(stack)
     host: Host = Host(
-        config, store, facts, effects, observers, turnstile.admit, peers.send, inquest, budget.work
+        config,
+        store,
+        facts,
+        effects,
+        observers,
+        spending.admit,
+        peers.send,
+        inquest,
+        budget.work,
+        turnstile,
     )
     waker = Waker(host.session, config.max_waking_sessions)
     scheduler = Scheduler(store.directory, waker, alarm, host.deliver)

@@ -96,6 +96,22 @@ def test_a_loop_started_with_no_server_runs_once_and_says_so(cli):
     assert "sojourn serve" in err
 
 
+def test_usage_is_totalled_and_an_unknown_price_is_not_zero(cli, model):
+    cli.configure('[prices."scripted:model"]\ninput = 1000\noutput = 10000')
+    assert cli.json("usage") == []
+    model.add(*[Reply("Hi.", usage=(7, 3))] * 2)
+    cli("run", "one")
+    cli("run", "two", "--model", "scripted:other")
+    rows = cli.json("usage", "--by", "Model,day", "--since", "2026-01-01")
+    assert [(r["model"], r["input_tokens"], r["output_tokens"], r["cost"]) for r in rows] == [
+        ("scripted:model", 7, 3, 0.037),
+        ("scripted:other", 7, 3, None),
+    ]
+    (whole,) = cli.json("usage", "--until", rows[-1]["day"])
+    assert (whole["calls"], whole["cost"], whole["known_cost"]) == (2, None, 0.037)
+    assert "at least $0.0370" in cli("usage").out
+
+
 def test_memories_are_listed_and_erased(cli, model):
     cli.configure('memory = "agent"')
     model.add(Call("remember", {"text": "Likes tea."}), "Noted.")

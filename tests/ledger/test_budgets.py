@@ -52,7 +52,7 @@ async def test_a_budget_in_money_covers_children_and_forks(serve):
     agents = {"default": {"subagents": ["clerk"]}, "clerk": {}}
     client, model = await serve(script, prices=PRICES, agents=agents)
     assert failure(await client.run("top", agent={"max_session_cost": 1})) == "SESSION_BUDGET"
-    await client.ForkSession(session_id="s", new_session_id="f", at_seq=1)
+    await client.ForkSession(session_id="s", new_session_id="f", seq=1)
     assert failure(await client.run("top", "f")) == "SESSION_BUDGET"
     assert len(model.requests) == 4 and (await total(client)).cost == 1
 

@@ -76,10 +76,12 @@ async def site(tmp_path, monkeypatch):
 
     @contextlib.asynccontextmanager
     async def serving(name):
-        async with ScriptedServer(store=str(path), tokens=tokens) as server:
-            async with Client(server.address, f"secret-of-the-{name}") as client:
-                client.address = server.address
-                yield client
+        async with (
+            ScriptedServer(store=str(path), tokens=tokens) as server,
+            Client(server.address, f"secret-of-the-{name}") as client,
+        ):
+            client.address = server.address
+            yield client
 
     return serving
 
@@ -150,10 +152,12 @@ async def test_bad_requests_name_their_fault(site):
 async def test_the_sdk_takes_dates_and_times_and_turns_the_pages(site):
     second = datetime.date(2024, 10, 5)
     noon = datetime.datetime(2024, 10, 5, 14, tzinfo=datetime.timezone(datetime.timedelta(hours=2)))
-    async with site("operator") as served:
-        async with sojourn.AsyncClient(served.address, token="secret-of-the-operator") as client:
-            (day,) = [row async for row in client.usage("day", since=second, until=second)]
-            (morning,) = [row async for row in client.usage(since=second, until=noon)]
+    async with (
+        site("operator") as served,
+        sojourn.AsyncClient(served.address, token="secret-of-the-operator") as client,
+    ):
+        (day,) = [row async for row in client.usage("day", since=second, until=second)]
+        (morning,) = [row async for row in client.usage(since=second, until=noon)]
     that_day = [call.record.time_ms % DAY_MS for call in CALLS if call.day == "2024-10-05"]
     assert (day.day, day.calls) == ("2024-10-05", len(that_day))
     assert morning.calls == sum(time_ms < DAY_MS / 2 for time_ms in that_day)

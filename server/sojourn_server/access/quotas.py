@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Iterator
 
 from sojourn import v1 as pb
 from sojourn_server.access.meters import Buckets
-from sojourn_server.access.spending import Spending, exhausted
+from sojourn_server.access.model_quotas import ModelQuotas, exhausted
 from sojourn_server.config import Config
 from sojourn_server.config.access import Limits
 from sojourn_server.core.authority import Actor
@@ -38,7 +38,7 @@ class Quotas(Observer):
         self._defaults = defaults = config.tenant_defaults
         self._tenants = {name: limits.over(defaults) for name, limits in config.tenants.items()}
         self._judges = {name for name, check in config.checks.items() if check.judge}
-        self._requests, self._spending = Buckets(), Spending(totals, self._limits)
+        self._requests, self._model_quotas = Buckets(), ModelQuotas(totals, self._limits)
         self._streams = Places(config.max_streams, shared=shared)
         # Every running session counts against new commands. Only one with work of its own holds
         # a place, so a parent never keeps one from the children that it waits for.
@@ -68,7 +68,7 @@ class Quotas(Observer):
             self._streams.leave(tenant, holder)
 
     def spent(self, tenant: str, owner: str) -> Awaitable[Fault | None]:
-        return self._spending.refusal(tenant, owner)
+        return self._model_quotas.refusal(tenant, owner)
 
     def no_place(self, tenant: str) -> Fault | None:
         running = self._running.held(tenant)
@@ -80,7 +80,7 @@ class Quotas(Observer):
         """Holds back an effect that asks a model. What it raises is waited out like an outage."""
         if not self._asks_model(effect):
             return
-        tab.needs_price |= self._spending.limits_money(ref.tenant, tab.owner)
+        tab.needs_price |= self._model_quotas.limits_money(ref.tenant, tab.owner)
         spent = await self.spent(ref.tenant, tab.owner)
         if not (spent or self._places.try_to_take(*ref.name)):
             try:

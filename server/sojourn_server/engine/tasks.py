@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
+from sojourn_server.clock import after_copying
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
 from sojourn_server.core.inputs import Settle
@@ -34,6 +35,8 @@ from sojourn_server.shares import TENANT
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.ledger import Ledger
+from sojourn_server.tools.results import MAX_RESULT_BYTES
+from sojourn_server.turnstile import Turnstile
 
 STORE_RETRY = 0.5
 _CLEANUP_TIMEOUT = 6
@@ -58,6 +61,7 @@ class Launcher:
     prices: Prices
     many_tenants: bool
     pool: Pool
+    turnstile: Turnstile
     pacer: Pacer = field(default_factory=Pacer)
 
     async def outcome(
@@ -107,6 +111,7 @@ class EffectTasks:
         # A task stays here until its effect's end is on disk, also after it has returned.
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._results: dict[int, Claim] = {}
+        self._result_stored: asyncio.Event | None = None
         self._aborted: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
@@ -175,6 +180,13 @@ class EffectTasks:
         TAB.set(tab)
         with launcher.pool.claim(ref.tenant) as claim:
             try:
+                if launcher.many_tenants:
+                    await launcher.turnstile.enter(ref.tenant)
+                while self._results and launcher.pool.is_overrun(ref.tenant):
+                    # A result's size is not known ahead, so those at hand are stored first.
+                    self._result_stored = self._result_stored or asyncio.Event()
+                    await self._result_stored.wait()
+                    await launcher.turnstile.enter(ref.tenant)
                 if self.probation and self.probation.watches(subject):
                     async with self.probation.trial(subject):
                         outcome = await run(watched=True)
@@ -184,11 +196,15 @@ class EffectTasks:
                 # A task keeps its cancellation, whose frames hold the task and its whole request.
                 forget_frames(error)
                 return
+        if self._results and launcher.pool.is_overrun(ref.tenant):
+            # Measuring a result copies it, and those before this one were large.
+            await after_copying(MAX_RESULT_BYTES)
         if hidden and isinstance(outcome, pb.ToolResult):
             hide_in_result(outcome, hidden)
         if isinstance(outcome, pb.ToolResult) and began in self._tasks:
             self._results[began] = claim
-            claim.set(_RESULT_COPIES * outcome.ByteSize())
+            claim.set(_RESULT_COPIES * (size := outcome.ByteSize()))
+            await after_copying(size)
         if self._session is not None:
             self._session.post(Settle(began, outcome))
 
@@ -198,6 +214,9 @@ class EffectTasks:
             self.preview = None
         if claim := self._results.pop(began, None):
             claim.set(0)
+            if stored := self._result_stored:
+                self._result_stored = None
+                stored.set()
         if line := self._lines.pop(began, None):
             line.close()
         if (task := self._tasks.pop(began, None)) and task.cancel():

@@ -34,7 +34,7 @@ class _Place:
     held: bool = False
 
 
-class Turnstile(Observer):
+class Spending(Observer):
     def __init__(self, sums: Budgets, then: Admit) -> None:
         self._sums = sums
         self._then = then

@@ -32,7 +32,7 @@ class _Bucket(NamedTuple):
     read_ms: int
 
 
-class Spending:
+class ModelQuotas:
     def __init__(self, totals: Totals, limits: Callable[[str], Limits]) -> None:
         self._totals = totals
         self._limits = limits
