@@ -1,7 +1,7 @@
 import json
 import signal
 
-from sojourn_server.testing import Call
+from sojourn_server.testing import Call, Reply
 from tests.cli.support import REFUND, Reader, finish
 
 
@@ -109,7 +109,7 @@ def test_usage_is_totalled_and_an_unknown_price_is_not_zero(cli, model):
     ]
     (whole,) = cli.json("usage", "--until", rows[-1]["day"])
     assert (whole["calls"], whole["cost"], whole["known_cost"]) == (2, None, 0.037)
-    assert "at least $0.0370" in cli("usage").out
+    assert "at least $0.0370" in cli("usage")[0]
 
 
 def test_memories_are_listed_and_erased(cli, model):

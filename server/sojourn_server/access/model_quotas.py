@@ -3,6 +3,8 @@
 So a quota is the same on every node, and a restart does not reset it.
 """
 
+import asyncio
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -37,6 +39,7 @@ class ModelQuotas:
         self._totals = totals
         self._limits = limits
         self._buckets: OrderedDict[str, _Bucket] = OrderedDict()
+        self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     def limits_money(self, tenant: str, owner: str) -> bool:
         limits = self._limits(tenant)
@@ -65,7 +68,9 @@ class ModelQuotas:
 
     async def _out_of_tokens(self, tenant: str, most: int, period: float) -> Fault | None:
         period_ms = period * 1000
-        full_ms = await self._full_time(tenant, period_ms, period_ms / most)
+        # Otherwise all of a tenant's sessions would replay its history at once after a restart.
+        async with self._locks.setdefault(tenant, asyncio.Lock()):
+            full_ms = await self._full_time(tenant, period_ms, period_ms / most)
         # It must hold one token.
         if (delay_ms := full_ms - clock.now_ms() - period_ms * (most - 1) / most) <= 0:
             return None
@@ -98,8 +103,8 @@ class ModelQuotas:
             for periods in (_PERIODS, 1)
         )
         counted_from_ms = (now_ms // DAY_MS - 1) * DAY_MS
-        # A call that lands between these reads is then counted once, and as new next time too. That
-        # errs on the side of the quota, until the next replay.
+        # A call that lands between these reads counts as new once more, until the next replay.
+        # The other order would leave it out.
         counted = (await self._totals.spent(Calls(who, counted_from_ms))).tokens
         steps = await self._totals.history(Calls(who, oldest_ms, recent_ms), coarse_ms)
         steps += await self._totals.history(Calls(who, recent_ms), fine_ms)

@@ -17,10 +17,11 @@ from sojourn_server.core.machine import Round
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.core.workflows.providers import CheckAnswer
 from sojourn_server.engine.observers import Observer
+from sojourn_server.engine.tasks import STORE_RETRY
 from sojourn_server.errors import Fault, Outage
 from sojourn_server.models.tabs import Tab
 from sojourn_server.shares import Places, Slots
-from sojourn_server.store import SessionRef
+from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.totals import Totals
 
@@ -81,7 +82,7 @@ class Quotas(Observer):
         if not self._asks_model(effect):
             return
         tab.needs_price |= self._model_quotas.limits_money(ref.tenant, tab.owner)
-        spent = await self.spent(ref.tenant, tab.owner)
+        spent = await self._spent_once_known(ref.tenant, tab.owner)
         if not (spent or self._places.try_to_take(*ref.name)):
             try:
                 async with asyncio.timeout(LONGEST_HOLD):
@@ -91,7 +92,7 @@ class Quotas(Observer):
                 no_place.outage = Outage.BUSY
                 raise no_place from None
             # Those that went before may have spent the last tokens meanwhile.
-            spent = await self.spent(ref.tenant, tab.owner)
+            spent = await self._spent_once_known(ref.tenant, tab.owner)
         # A message that was accepted gets its reply, even if it has itself filled the store.
         if ref.name in self._owed_a_reply:
             self._owed_a_reply.discard(ref.name)
@@ -100,6 +101,13 @@ class Quotas(Observer):
         if spent:
             spent.outage = Outage.DOWN
             raise spent
+
+    async def _spent_once_known(self, tenant: str, owner: str) -> Fault | None:
+        while True:
+            try:
+                return await self.spent(tenant, owner)
+            except StoreError:
+                await asyncio.sleep(STORE_RETRY)
 
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
         if ack.turn:
