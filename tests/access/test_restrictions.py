@@ -198,8 +198,11 @@ async def test_a_provider_that_is_taken_from_an_agent_gets_nothing_more(tmp_path
 
 
 async def test_a_session_with_none_of_its_agents_providers_asks_no_model(serve):
-    client, model = await serve(obedient)
-    await client.CreateSession(session_id="s", agent={"providers": {"names": ["demo"]}})
+    client, model = await serve(obedient, agents={"default": {}, "echo": {"model": "demo:other"}})
+    only_demo = {"providers": {"names": ["demo"]}}
+    assert await why(client.CreateSession(agent=only_demo)) == "NOT_ALLOWED"
+    await client.CreateSession(session_id="s", agent={"name": "echo", **only_demo})
+    await client.submit(command(update_agent={"agent": {"name": "default"}}))
     assert await outcome(client, "s") == "NOT_ALLOWED"
     other = {"profile": {"model": "scripted:other"}}
     assert await why(client.run("hi", options=other)) == "NOT_ALLOWED"

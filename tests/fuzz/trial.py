@@ -96,7 +96,7 @@ class Trial:
             await insist(stop_loop={"loop": loop.number})
         await insist(cancel={"clear_queue": True})
         await insist(resume={})
-        await insist(update_agent={"agent": {"name": "default"}})
+        await insist(update_agent={"agent": {"name": "default"}, "lift_restrictions": True})
         result = (await client.run("Still there?", session_id)).turn.result
         if result.status != pb.TURN_STATUS_COMPLETED:
             self.verdicts[f"needed a reset after {result.failure.reason}"] += 1

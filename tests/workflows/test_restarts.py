@@ -77,7 +77,7 @@ async def test_a_check_that_a_shutdown_cut_short_is_asked_again(lab, tmp_path):
 async def test_an_instance_waits_for_a_participants_agent_to_be_put_back(lab, tmp_path):
     steps = {"a": step(checks=["c"]), "b": step(participant="editor", after=["a"])}
     config = {"c": {"approval": "Good?"}, "store": str(tmp_path / "sojourn.db")}
-    whole = config | {"agents": {"editor": {}}, "workflows": {"w": {"steps": steps}}}
+    whole = config | {"agents": {"default": {}, "editor": {}}, "workflows": {"w": {"steps": steps}}}
     first = await lab(["A"], **whole)
     await (await first.open()).waits()
     await first.stop()

@@ -4,7 +4,7 @@ import copy
 from typing import NamedTuple
 
 from sojourn import v1 as pb
-from sojourn_server.config import Agent
+from sojourn_server.config import Agent, provider_of
 from sojourn_server.core import checks, schemas
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.restrictions import (
@@ -113,6 +113,10 @@ def _overridden(policy: Policy, base: Pinned, wanted: pb.AgentSpec) -> Pinned:
         raise invalid("agent", "is larger than 512 KiB")
     pinned = within(policy, spec, narrow(held, asked))
     checks.check_provider_kept(pinned.restrictions, wanted.profile.model)
+    if wanted.HasField("providers"):
+        models = spec.profile.model, agent.model, *agent.fallback_models
+        if {*wanted.providers.names}.isdisjoint(map(provider_of, models)):
+            raise checks.not_allowed(f"the agent {spec.name!r} has no model among these providers")
     return pinned
 
 
