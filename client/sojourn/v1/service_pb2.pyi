@@ -552,6 +552,7 @@ class ListSessionsRequest(google.protobuf.message.Message):
     WITH_LOOPS_FIELD_NUMBER: builtins.int
     WORKFLOWS_FIELD_NUMBER: builtins.int
     PARENT_SESSION_ID_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """The most sessions to return. 0 means the server's default."""
     page_token: builtins.str
@@ -564,6 +565,8 @@ class ListSessionsRequest(google.protobuf.message.Message):
     """Only workflow instances."""
     parent_session_id: builtins.str
     """Only the children of this session, where set."""
+    owner: builtins.str
+    """Only this end user's sessions, where set. Children are left out unless their parent is named."""
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Only sessions that have all of these labels."""
@@ -578,8 +581,9 @@ class ListSessionsRequest(google.protobuf.message.Message):
         with_loops: builtins.bool = ...,
         workflows: builtins.bool = ...,
         parent_session_id: builtins.str = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id", "status", b"status", "with_loops", b"with_loops", "workflows", b"workflows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id", "status", b"status", "with_loops", b"with_loops", "workflows", b"workflows"]) -> None: ...
 
 global___ListSessionsRequest = ListSessionsRequest
 

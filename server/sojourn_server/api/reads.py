@@ -63,6 +63,7 @@ class Reads:
     ) -> pb.ListSessionsResponse:
         checks.check_metadata(request.metadata)
         checks.check_name("parent_session_id", request.parent_session_id, required=False)
+        checks.check_name("owner", request.owner, required=False)
         before, size = position(request.page_token, LAST), page_size(request.page_size)
         found = await self._store.directory.newest(actor.tenant, request, before, size + 1)
         response, filled = pb.ListSessionsResponse(), 0

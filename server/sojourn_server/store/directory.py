@@ -131,6 +131,10 @@ class Directory:
             terms.append(("s.is_workflow = 1", ()))
         if wanted.parent_session_id:
             terms.append(("s.parent_id = ?", (wanted.parent_session_id,)))
+        elif wanted.owner:
+            terms.append(("s.parent_id IS NULL", ()))
+        if wanted.owner:
+            terms.append(("s.owner = ?", (wanted.owner,)))
         source, key = "sessions s", "s.key"
         if (label := await self._rarest_label(tenant, wanted.metadata, terms)) is not None:
             source, key = "labels l CROSS JOIN sessions s", "l.session"
