@@ -1,9 +1,15 @@
 """Work that crashes the server is found and fails, and the work beside it finishes."""
 
+import asyncio
+import functools
+
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.core.subjects import DECIDING, LOADING
+from sojourn_server.engine.crashes.probation import Probation
 from sojourn_server.engine.crashes.verdict import Sighting, judge
+from sojourn_server.store import SessionRef
 from tests.abuse.supervision import Farm
 from tests.harness import command, reason, refusal
 
@@ -26,10 +32,11 @@ def assert_took(farm, crashes):
     ("tool", "how", "crashes"),
     [
         ("sync", "segfault", 1),
-        ("sync", "exit", 2),
-        ("sync", "killed", 2),
+        ("sync", "exit", 3),
+        ("sync", "killed", 3),
+        ("sync", "bloated", 3),
         ("async", "abort", 1),
-        ("async", "exit", 2),
+        ("async", "exit", 3),
         ("threaded", "segfault", 1),
         ("once", "segfault", 1),
     ],
@@ -46,7 +53,7 @@ async def test_a_crash_in_a_thread_of_the_tools_own_is_found_by_taking_turns(tmp
     async with Farm(tmp_path) as farm:
         await farm.begin("bad", "sync stray")
         assert "the tool crashed the server" in (await farm.result("bad")).text
-        assert farm.crashes == 2
+        assert farm.crashes == 3
 
 
 @pytest.mark.parametrize(
@@ -59,6 +66,14 @@ async def test_other_work_that_crashes_the_server_fails_its_turn(farm, poison, c
     assert "session 'bad' of the tenant 'default' crashed the server" in farm.log
     await farm.assert_bystanders_finish()
     assert_took(farm, crashes)
+
+
+async def test_a_message_that_crashes_its_prompt_is_withdrawn(tmp_path):
+    async with Farm(tmp_path) as farm:
+        await farm.begin("bad", "prompt: segfault")
+        assert (await farm.result("bad")).failure.reason == "CRASH_LOOP"
+        assert (await farm.client.run("Hello", "bad")).turn.result.text == "Hello"
+        assert farm.crashes == 1
 
 
 async def test_several_poisons_are_each_found(farm):
@@ -109,6 +124,37 @@ async def test_unrelated_kills_are_held_against_nobody(farm):
         await farm.ran("look", kills + 1)
         await farm.happened("reply", "reply_started", kills + 1)
     await farm.assert_bystanders_finish()
+
+
+async def test_a_tool_that_only_computes_outlasts_unrelated_kills(tmp_path):
+    async with Farm(tmp_path) as farm:
+        await farm.begin("busy", "busy busy")
+        for kills in range(1, 5):
+            await farm.ran("busy", kills)
+            farm.kill()
+        (farm.folder / "released").touch()
+        assert (await farm.result("busy")).text == "done"
+
+
+def test_a_tool_that_is_computing_at_every_crash_is_blamed_in_the_end():
+    records, convictions = [], []
+    for run in range(1, 7):
+        records = judge([Sighting(1, "tool call_5_0", running=True, steady=True)], records, run)
+        convictions.append(records[0].convictions)
+    assert convictions == [0, 0, 0, 0, 0, 1]
+
+
+async def test_a_session_wakes_while_suspects_that_may_need_it_take_turns():
+    """A parent's message holds its place until the child has loaded and decided."""
+    cut = [(1, "message 7"), (2, LOADING), (2, DECIDING)]
+    records = judge([Sighting(*each, presumed=True) for each in cut], [], run=1)
+    stand = functools.cache(lambda width, *_: asyncio.Semaphore(width))
+    parent = Probation(SessionRef(1, "t", "parent"), None, records[:1], 0, stand)
+    child = Probation(SessionRef(2, "t", "child"), None, records[1:], 0, stand)
+    async with asyncio.timeout(5), parent.trial("message 7"):
+        for subject in (LOADING, DECIDING):
+            async with child.trial(subject):
+                assert child.watches(subject)
 
 
 def test_work_that_ran_among_others_takes_turns_until_one_runs_alone():
