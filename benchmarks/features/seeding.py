@@ -35,13 +35,17 @@ class Journal:
     """A session's events, decided by the core with no model behind it."""
 
     def __init__(
-        self, server: Server, labels: Mapping[str, str] | None = None, time_ms: int | None = None
+        self,
+        server: Server,
+        labels: Mapping[str, str] | None = None,
+        time_ms: int | None = None,
+        **creation: Any,
     ) -> None:
         self.events: list[pb.Event] = []
         self.facts = Facts(time_ms or now_ms(), Policy(load(server.config)))
         self._machine = Machine("default", "")
         self._machine.load(State())
-        self._decide(inputs.Create(pb.CreateSessionRequest(metadata=labels)))
+        self._decide(inputs.Create(pb.CreateSessionRequest(metadata=labels, **creation)))
 
     def _decide(self, item: Input[Any]) -> Round:
         self._machine.confirm(decided := self._machine.decide([item], self.facts))
@@ -84,6 +88,7 @@ async def seed(server: Server, journals: Iterable[Journal]) -> None:
             listing=views.listing_of(state),
             time_ms=journal.facts.now_ms,
             labels=state.metadata,
+            card=views.card_of(state),
             snapshot=snapshots[journal],
         )
         return store.journal.append(commit)

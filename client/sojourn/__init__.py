@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         UnavailableError,
         WorkflowFailedError,
     )
+    from sojourn._listing import ListOptions, SessionPage
     from sojourn._messages import AgentOptions, TurnOptions
     from sojourn._reply import Chunk, Reply, enum_word
     from sojourn._session import AsyncSession
@@ -44,7 +45,7 @@ else:
     _MODULES = (
         *("context", "adapter", "_errors", "_endpoint", "_messages", "_reply", "_tools"),
         *("_transcript", "_turn", "_session.chat", "_session.loops", "_workflow", "_client"),
-        *("_blocking", "_worker"),
+        *("_listing", "_blocking", "_worker"),
     )
 
     def __getattr__(name):
@@ -76,12 +77,14 @@ __all__ = [
     "FollowOptions",
     "Image",
     "InvalidArgumentError",
+    "ListOptions",
     "ModelPlanner",
     "NotFoundError",
     "PermissionDeniedError",
     "Reply",
     "ResourceExhaustedError",
     "Session",
+    "SessionPage",
     "SojournError",
     "Stream",
     "Tls",

@@ -177,6 +177,9 @@ class Session(_Waits):
     chat = _blocks(AsyncSession.chat)
     slash = _blocks(AsyncSession.slash)
     update = _blocks(AsyncSession.update)
+    annotate = _blocks(AsyncSession.annotate)
+    give_feedback = _blocks(AsyncSession.give_feedback)
+    withdraw_feedback = _blocks(AsyncSession.withdraw_feedback)
     set_tools = _blocks(AsyncSession.set_tools)
     tools = _blocks(AsyncSession.tools)
     preview_request = _blocks(AsyncSession.preview_request)
@@ -210,6 +213,7 @@ class Client:
 
     session = _gives(Session, AsyncClient.session)
     list_sessions = _iterates(AsyncClient.list_sessions)
+    session_page = _blocks(AsyncClient.session_page)
     watch_sessions = _iterates(AsyncClient.watch_sessions)
     get_session = _blocks(AsyncClient.get_session)
     delete_session = _blocks(AsyncClient.delete_session)

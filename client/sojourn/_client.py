@@ -11,6 +11,7 @@ from sojourn import v1 as pb
 from sojourn._connection import Backoff, Connection
 from sojourn._endpoint import Endpoint, Tls
 from sojourn._errors import SojournError, UnavailableError, invalid
+from sojourn._listing import ListOptions, SessionPage, list_request
 from sojourn._messages import (
     AgentOptions,
     Secrets,
@@ -68,6 +69,7 @@ class AsyncClient:
         tools: Tools | None = None,
         metadata: Mapping[str, str] | None = None,
         owner: str | None = None,
+        annotations: Mapping[str, str] | None = None,
         **options: Unpack[AgentOptions],
     ) -> AsyncSession:
         """Returns a handle on a session. Nothing is sent until it is used.
@@ -86,40 +88,41 @@ class AsyncClient:
             agent=agent,
             metadata=metadata,
             owner=owner or "",
+            annotations=annotations,
         )
         request.agent.client_tools.extend(definitions(named))
         described = any(
-            setting is not None for setting in (tools, metadata, owner, *options.values())
+            setting is not None
+            for setting in (tools, metadata, owner, annotations, *options.values())
         )
         creation = request if id is None or described else None
         remote = Remote(self._connection, request.session_id, named, agent, creation)
         return AsyncSession(remote, options.get("output"))
 
-    def list_sessions(
-        self,
-        *,
-        status: pb.SessionStatus.ValueType = pb.SESSION_STATUS_UNSPECIFIED,
-        metadata: Mapping[str, str] | None = None,
-        with_loops: bool = False,
-        workflows: bool = False,
-        parent: str | None = None,
-    ) -> AsyncIterator[pb.Session]:
+    def list_sessions(self, **options: Unpack[ListOptions]) -> AsyncIterator[pb.Session]:
         """Yields the sessions that pass every filter given, newest first.
 
-        The filters are a status, labels, having a live loop, being a workflow's instance, and
-        being a child of the session whose id is `parent`.
+        The filters are a `status`, the labels in `metadata`, an `owner`, the present `agent`,
+        `with_loops`, `workflows`, and being a child of the session whose id is `parent`.
+
+        An owner's sessions come by activity unless `order` is "creation", and are `brief` unless
+        `full` is set.
         """
-        if parent == "":
-            raise invalid("a parent's id cannot be empty: leave it out for all sessions")
-        request = build(
-            pb.ListSessionsRequest,
-            status=status,
-            metadata=metadata,
-            with_loops=with_loops,
-            workflows=workflows,
-            parent_session_id=parent or "",
+        return self._connection.pages("ListSessions", list_request(options), "sessions")
+
+    async def session_page(
+        self, *, page_size: int = 20, page_token: str | None = None, **options: Unpack[ListOptions]
+    ) -> SessionPage:
+        """Returns one page of `list_sessions`. Give its token, with the same options, for the next.
+
+        Only an empty token marks the end: a page before that may be short.
+        """
+        request = list_request(options)
+        request.MergeFrom(
+            build(pb.ListSessionsRequest, page_size=page_size, page_token=page_token or "")
         )
-        return self._connection.pages("ListSessions", request, "sessions")
+        page = await self._connection.ask("ListSessions", request)
+        return SessionPage(list(page.sessions), page.next_page_token)
 
     async def watch_sessions(
         self, cursor: str = ""

@@ -114,6 +114,7 @@ class Link:
             attach.MergeFrom(
                 pb.Attach(agent=creation.agent, metadata=creation.metadata, owner=creation.owner)
             )
+            attach.annotations.update(creation.annotations)
         remote.connection.check_open()
         self._attached = self._written = False
         self._call = call = remote.connection.io.open("Converse")

@@ -12,6 +12,7 @@ from sojourn_server.access.quotas import Quotas
 from sojourn_server.api import service
 from sojourn_server.api.conversations import Conversations
 from sojourn_server.api.inspection import Inspection
+from sojourn_server.api.listings import SessionLists
 from sojourn_server.api.notices import Bell, TenantFeed
 from sojourn_server.api.operations import Operations
 from sojourn_server.api.reads import Reads
@@ -88,7 +89,8 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         Inspection(config, store, facts, code, models, budget.work),
         Operations(scheduler, store.memories),
         Search(store),
-        TenantFeed(host, store.notices, reads, bell, budget.responses),
+        SessionLists(host, store.listings, reads),
+        TenantFeed(host, store, reads, bell, budget.responses),
         Transfers(config, host, store, reads, budget),
         Work(config, roster, budget.requests),
         Workflows(config, host, store, bindings),

@@ -68,6 +68,8 @@ COMMANDS = {
     "resume": "chat review configure",
     "compact": "chat",
     "anchor": "chat",
+    "annotate": "chat configure",
+    "feedback": "chat",
     "update_agent": "configure",
     "signal": "chat configure",
     "pause_loop": "configure",
@@ -180,7 +182,8 @@ async def test_a_token_for_some_agents_makes_no_call_on_the_whole_tenant(site):
     }
     client = site["narrow"]
     for rpc in (*OF_THE_TENANT, "CreateSession", "StartWorkflow"):
-        assert await outcome(client, rpc) == "TOKEN_RESTRICTED", rpc
+        narrows = rpc in ("ListSessions", "WatchSessions")
+        assert await outcome(client, rpc) == ("OK" if narrows else "TOKEN_RESTRICTED"), rpc
 
 
 async def test_tenants_share_no_listing_memory_blob_or_workflow(site):

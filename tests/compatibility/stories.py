@@ -72,6 +72,8 @@ async def conversation(story):
     await story.say("Count.", "three", "3", options={"output_schema_json": '{"type": "integer"}'})
     await story.do(update_agent={"agent": {"instructions": "Be kind."}})
     await story.do(anchor={"label": "kind"})
+    await story.do(annotate={"values": {"title": "A gradient ☂"}, "remove": ["draft"]})
+    await story.do(feedback={"turn": 1, "rating": pb.RATING_BAD, "comment": "Too short."})
 
 
 async def context(story):

@@ -26,6 +26,7 @@ class Clients:
                 self.retry: 1,
                 self.repeat: 4,
                 self.tend_context: 2,
+                self.remark: 1,
                 self.configure: 2,
                 self.pause: 1,
                 self.start_loop: 2,
@@ -142,6 +143,15 @@ class Clients:
         reset, anchor = {"summarize": self._maybe(0.5)}, {"label": "here"}
         kinds = [{"reset": reset}, {"compact": {}}, {"anchor": anchor}]
         return pb.Command(**self._chance.choice(kinds))
+
+    def remark(self):
+        chance, keys = self._chance, ["title", "pinned", "folder"]
+        if self._maybe(0.5):
+            values = {key: self._world.word() for key in keys if self._maybe(0.4)}
+            return pb.Command(annotate={"values": values, "remove": chance.sample(keys, 1)})
+        rating, comment = chance.choice(pb.Rating.values()), self._maybe(0.3, "why")
+        given = {"turn": chance.randint(0, 3), "rating": rating, "comment": comment}
+        return pb.Command(feedback=given)
 
     def configure(self):
         if self._maybe(0.5):

@@ -2,20 +2,24 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Self, Unpack
+from typing import Literal, Self, Unpack
 
 from sojourn import v1 as pb
+from sojourn._errors import invalid
 from sojourn._messages import (
     AgentOptions,
     Attachments,
     TurnOptions,
     agent_spec,
+    build,
     new_id,
     turn_options,
     user_input,
 )
 from sojourn._session.base import SessionBase
 from sojourn._tools import Tools, by_name, definitions
+
+_RATINGS = {None: pb.RATING_UNSPECIFIED, "good": pb.RATING_GOOD, "bad": pb.RATING_BAD}
 
 
 class Management(SessionBase):
@@ -28,6 +32,28 @@ class Management(SessionBase):
         await self._remote.submit(update_agent=pb.UpdateAgentCommand(agent=agent))
         if agent.name or agent.HasField("output_schema_json"):
             self._output = options.get("output")
+
+    async def annotate(
+        self, changes: Mapping[str, str | None] | None = None, /, **more: str | None
+    ) -> None:
+        """Sets annotations, as in `annotate(title="Refund")`. None removes one. Others stay."""
+        changes = {**(changes or {}), **more}
+        values = {key: value for key, value in changes.items() if value is not None}
+        remove = [key for key in changes if key not in values]
+        await self._remote.submit(annotate=build(pb.AnnotateCommand, values=values, remove=remove))
+
+    async def give_feedback(
+        self, turn: int, rating: Literal["good", "bad"] | None = None, *, comment: str = ""
+    ) -> None:
+        """Rates a turn or comments on it, in place of any earlier feedback. `turns` shows it."""
+        if rating not in _RATINGS or not (rating or comment):
+            raise invalid('feedback needs the rating "good" or "bad", or else only a comment')
+        given = build(pb.FeedbackCommand, turn=turn, rating=_RATINGS[rating], comment=comment)
+        await self._remote.submit(feedback=given)
+
+    async def withdraw_feedback(self, turn: int) -> None:
+        """Takes back the feedback on a turn."""
+        await self._remote.submit(feedback=build(pb.FeedbackCommand, turn=turn))
 
     async def set_tools(self, tools: Tools) -> None:
         """Replaces the session's client tools with these functions."""

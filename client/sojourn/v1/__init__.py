@@ -157,6 +157,15 @@ from sojourn.v1.node_pb2 import DeliverRequest as DeliverRequest
 from sojourn.v1.node_pb2 import WorkerMessage as WorkerMessage
 from sojourn.v1.node_pb2 import TakeCalls as TakeCalls
 from sojourn.v1.node_pb2 import DeliverResponse as DeliverResponse
+from sojourn.v1.remark_pb2 import AnnotateCommand as AnnotateCommand
+from sojourn.v1.remark_pb2 import Annotated as Annotated
+from sojourn.v1.remark_pb2 import FeedbackCommand as FeedbackCommand
+from sojourn.v1.remark_pb2 import FeedbackGiven as FeedbackGiven
+from sojourn.v1.remark_pb2 import Feedback as Feedback
+from sojourn.v1.remark_pb2 import Rating as Rating
+from sojourn.v1.remark_pb2 import RATING_UNSPECIFIED as RATING_UNSPECIFIED
+from sojourn.v1.remark_pb2 import RATING_GOOD as RATING_GOOD
+from sojourn.v1.remark_pb2 import RATING_BAD as RATING_BAD
 from sojourn.v1.service_pb2 import ConverseRequest as ConverseRequest
 from sojourn.v1.service_pb2 import Attach as Attach
 from sojourn.v1.service_pb2 import ConverseResponse as ConverseResponse
@@ -217,6 +226,7 @@ from sojourn.v1.service_pb2 import WatchSessionsRequest as WatchSessionsRequest
 from sojourn.v1.service_pb2 import WatchSessionsResponse as WatchSessionsResponse
 from sojourn.v1.session_pb2 import Session as Session
 from sojourn.v1.session_pb2 import SessionStatus as SessionStatus
+from sojourn.v1.session_pb2 import SessionOrder as SessionOrder
 from sojourn.v1.session_pb2 import Lineage as Lineage
 from sojourn.v1.session_pb2 import SESSION_STATUS_UNSPECIFIED as SESSION_STATUS_UNSPECIFIED
 from sojourn.v1.session_pb2 import SESSION_STATUS_NEW as SESSION_STATUS_NEW
@@ -225,6 +235,9 @@ from sojourn.v1.session_pb2 import SESSION_STATUS_WAITING as SESSION_STATUS_WAIT
 from sojourn.v1.session_pb2 import SESSION_STATUS_PAUSED as SESSION_STATUS_PAUSED
 from sojourn.v1.session_pb2 import SESSION_STATUS_FINISHED as SESSION_STATUS_FINISHED
 from sojourn.v1.session_pb2 import SESSION_STATUS_ERROR as SESSION_STATUS_ERROR
+from sojourn.v1.session_pb2 import SESSION_ORDER_UNSPECIFIED as SESSION_ORDER_UNSPECIFIED
+from sojourn.v1.session_pb2 import SESSION_ORDER_CREATION as SESSION_ORDER_CREATION
+from sojourn.v1.session_pb2 import SESSION_ORDER_ACTIVITY as SESSION_ORDER_ACTIVITY
 from sojourn.v1.tool_pb2 import ToolCall as ToolCall
 from sojourn.v1.tool_pb2 import ToolResult as ToolResult
 from sojourn.v1.tool_pb2 import ResourceLink as ResourceLink

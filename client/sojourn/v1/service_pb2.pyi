@@ -72,11 +72,28 @@ class Attach(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class AnnotationsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SESSION_ID_FIELD_NUMBER: builtins.int
     AGENT_FIELD_NUMBER: builtins.int
     AFTER_SEQ_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    ANNOTATIONS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Empty creates a session under a new id."""
     after_seq: builtins.int
@@ -95,6 +112,10 @@ class Attach(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Labels for the session, if this creates it."""
 
+    @property
+    def annotations(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """As in CreateSessionRequest."""
+
     def __init__(
         self,
         *,
@@ -103,9 +124,10 @@ class Attach(google.protobuf.message.Message):
         after_seq: builtins.int | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         owner: builtins.str = ...,
+        annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_after_seq", b"_after_seq", "after_seq", b"after_seq", "agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_after_seq", b"_after_seq", "after_seq", b"after_seq", "agent", b"agent", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_after_seq", b"_after_seq", "after_seq", b"after_seq", "agent", b"agent", "annotations", b"annotations", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_after_seq", b"_after_seq"]) -> typing.Literal["after_seq"] | None: ...
 
 global___Attach = Attach
@@ -317,6 +339,22 @@ class RunTurnRequest(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     @typing.final
+    class AnnotationsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
     class SecretsEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -339,6 +377,7 @@ class RunTurnRequest(google.protobuf.message.Message):
     COMMAND_ID_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    ANNOTATIONS_FIELD_NUMBER: builtins.int
     SECRETS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """As in Attach."""
@@ -363,6 +402,10 @@ class RunTurnRequest(google.protobuf.message.Message):
         """As in Attach."""
 
     @property
+    def annotations(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """As in Attach."""
+
+    @property
     def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Command."""
 
@@ -376,10 +419,11 @@ class RunTurnRequest(google.protobuf.message.Message):
         command_id: builtins.str = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         owner: builtins.str = ...,
+        annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "input", b"input", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "command_id", b"command_id", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "secrets", b"secrets", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "command_id", b"command_id", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "secrets", b"secrets", "session_id", b"session_id"]) -> None: ...
 
 global___RunTurnRequest = RunTurnRequest
 
@@ -432,10 +476,27 @@ class CreateSessionRequest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class AnnotationsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SESSION_ID_FIELD_NUMBER: builtins.int
     AGENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    ANNOTATIONS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Empty takes a new id."""
     owner: builtins.str
@@ -450,6 +511,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The caller's own labels."""
 
+    @property
+    def annotations(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Its first annotations, such as a "title". A session that exists keeps its own."""
+
     def __init__(
         self,
         *,
@@ -457,9 +522,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         owner: builtins.str = ...,
+        annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
 
 global___CreateSessionRequest = CreateSessionRequest
 
@@ -553,6 +619,9 @@ class ListSessionsRequest(google.protobuf.message.Message):
     WORKFLOWS_FIELD_NUMBER: builtins.int
     PARENT_SESSION_ID_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
+    FULL_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """The most sessions to return. 0 means the server's default."""
     page_token: builtins.str
@@ -567,6 +636,12 @@ class ListSessionsRequest(google.protobuf.message.Message):
     """Only the children of this session, where set."""
     owner: builtins.str
     """Only this end user's sessions, where set. Children are left out unless their parent is named."""
+    agent: builtins.str
+    """Only the sessions that this agent has now, where set. A workflow instance has none."""
+    order: sojourn.v1.session_pb2.SessionOrder.ValueType
+    """Their order."""
+    full: builtins.bool
+    """With an owner: gives each session whole and not `brief`, at the cost of reading its state."""
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Only sessions that have all of these labels."""
@@ -582,8 +657,11 @@ class ListSessionsRequest(google.protobuf.message.Message):
         workflows: builtins.bool = ...,
         parent_session_id: builtins.str = ...,
         owner: builtins.str = ...,
+        agent: builtins.str = ...,
+        order: sojourn.v1.session_pb2.SessionOrder.ValueType = ...,
+        full: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id", "status", b"status", "with_loops", b"with_loops", "workflows", b"workflows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "full", b"full", "metadata", b"metadata", "order", b"order", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id", "status", b"status", "with_loops", b"with_loops", "workflows", b"workflows"]) -> None: ...
 
 global___ListSessionsRequest = ListSessionsRequest
 
@@ -596,7 +674,7 @@ class ListSessionsResponse(google.protobuf.message.Message):
     SESSIONS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
-    """Empty on the last page."""
+    """Empty on the last page. A page before that may be short, or hold nothing."""
     @property
     def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.session_pb2.Session]:
         """One page."""

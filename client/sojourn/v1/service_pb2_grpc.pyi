@@ -71,7 +71,7 @@ class SessionServiceStub:
         sojourn.v1.service_pb2.ListSessionsRequest,
         sojourn.v1.service_pb2.ListSessionsResponse,
     ]
-    """Lists sessions, newest first."""
+    """Lists the sessions that the token reaches: newest first, or an owner's by activity."""
 
     DeleteSession: grpc.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.DeleteSessionRequest,
@@ -251,7 +251,7 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.ListSessionsRequest,
         sojourn.v1.service_pb2.ListSessionsResponse,
     ]
-    """Lists sessions, newest first."""
+    """Lists the sessions that the token reaches: newest first, or an owner's by activity."""
 
     DeleteSession: grpc.aio.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.DeleteSessionRequest,
@@ -445,7 +445,7 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: sojourn.v1.service_pb2.ListSessionsRequest,
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.ListSessionsResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.ListSessionsResponse]]:
-        """Lists sessions, newest first."""
+        """Lists the sessions that the token reaches: newest first, or an owner's by activity."""
 
     @abc.abstractmethod
     def DeleteSession(

@@ -71,6 +71,34 @@ SESSION_STATUS_ERROR: SessionStatus.ValueType  # 6
 """The last turn failed."""
 global___SessionStatus = SessionStatus
 
+class _SessionOrder:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SessionOrderEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_SessionOrder.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SESSION_ORDER_UNSPECIFIED: _SessionOrder.ValueType  # 0
+    """By activity where that is possible, and otherwise by creation."""
+    SESSION_ORDER_CREATION: _SessionOrder.ValueType  # 1
+    """The newest first. No session ever moves."""
+    SESSION_ORDER_ACTIVITY: _SessionOrder.ValueType  # 2
+    """The latest `activity_time` first. It needs an owner and no parent. A session only ever moves
+    to the head of the first page, so no page repeats one.
+    """
+
+class SessionOrder(_SessionOrder, metaclass=_SessionOrderEnumTypeWrapper):
+    """The order of a listing."""
+
+SESSION_ORDER_UNSPECIFIED: SessionOrder.ValueType  # 0
+"""By activity where that is possible, and otherwise by creation."""
+SESSION_ORDER_CREATION: SessionOrder.ValueType  # 1
+"""The newest first. No session ever moves."""
+SESSION_ORDER_ACTIVITY: SessionOrder.ValueType  # 2
+"""The latest `activity_time` first. It needs an owner and no parent. A session only ever moves
+to the head of the first page, so no page repeats one.
+"""
+global___SessionOrder = SessionOrder
+
 @typing.final
 class Session(google.protobuf.message.Message):
     """A conversation with an agent, as its events up to `last_seq` leave it. It is data only."""
@@ -79,6 +107,22 @@ class Session(google.protobuf.message.Message):
 
     @typing.final
     class MetadataEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class AnnotationsEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         KEY_FIELD_NUMBER: builtins.int
@@ -115,6 +159,9 @@ class Session(google.protobuf.message.Message):
     WORKFLOW_FIELD_NUMBER: builtins.int
     BACKGROUND_CALLS_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    ANNOTATIONS_FIELD_NUMBER: builtins.int
+    ACTIVITY_TIME_FIELD_NUMBER: builtins.int
+    BRIEF_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant, and not given out again after a delete."""
     status: global___SessionStatus.ValueType
@@ -135,6 +182,11 @@ class Session(google.protobuf.message.Message):
     """The name of the workflow that it is an instance of, if it is."""
     owner: builtins.str
     """The end user whose session it is, if any. It never changes, and children and forks inherit it."""
+    brief: builtins.bool
+    """Set in an owner's listing, unless that is `full`. It then has only `id`, `status`, `hibernated`,
+    `last_seq`, `metadata`, `owner`, `annotations`, `create_time`, `activity_time`, `forked_from`,
+    and its agent's or workflow's name.
+    """
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The spec pinned when the session was created or last handed to an agent."""
@@ -187,6 +239,16 @@ class Session(google.protobuf.message.Message):
     def background_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.tool_pb2.ToolCall]:
         """The background calls that have not ended, oldest first."""
 
+    @property
+    def annotations(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Its "title" and other notes. Whoever may chat in it can read and change all of them, so tools,
+        guards and the model never get them.
+        """
+
+    @property
+    def activity_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was created, or last took a message or ended a turn."""
+
     def __init__(
         self,
         *,
@@ -212,9 +274,12 @@ class Session(google.protobuf.message.Message):
         workflow: builtins.str = ...,
         background_calls: collections.abc.Iterable[sojourn.v1.tool_pb2.ToolCall] | None = ...,
         owner: builtins.str = ...,
+        annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        activity_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        brief: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "last_result", b"last_result", "parent", b"parent", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "agent", b"agent", "background_calls", b"background_calls", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity_time", b"activity_time", "agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "last_result", b"last_result", "parent", b"parent", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "activity_time", b"activity_time", "agent", b"agent", "annotations", b"annotations", "background_calls", b"background_calls", "brief", b"brief", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
 
 global___Session = Session
 

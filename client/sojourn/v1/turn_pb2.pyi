@@ -9,6 +9,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import sojourn.v1.common_pb2
+import sojourn.v1.remark_pb2
 import sys
 import typing
 
@@ -106,6 +107,7 @@ class Turn(google.protobuf.message.Message):
     CLIPPED_FIELD_NUMBER: builtins.int
     RETRY_OF_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
+    FEEDBACK_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 within the session, in the order of acceptance."""
     status: global___TurnStatus.ValueType
@@ -132,6 +134,10 @@ class Turn(google.protobuf.message.Message):
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it ended."""
 
+    @property
+    def feedback(self) -> sojourn.v1.remark_pb2.Feedback:
+        """What the user thought of it, if they said. Only ListTurns sets it."""
+
     def __init__(
         self,
         *,
@@ -144,9 +150,10 @@ class Turn(google.protobuf.message.Message):
         clipped: builtins.bool = ...,
         retry_of: builtins.int = ...,
         call_id: builtins.str = ...,
+        feedback: sojourn.v1.remark_pb2.Feedback | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "end_time", b"end_time", "input", b"input", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "clipped", b"clipped", "create_time", b"create_time", "end_time", b"end_time", "input", b"input", "number", b"number", "result", b"result", "retry_of", b"retry_of", "status", b"status"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "end_time", b"end_time", "feedback", b"feedback", "input", b"input", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "clipped", b"clipped", "create_time", b"create_time", "end_time", b"end_time", "feedback", b"feedback", "input", b"input", "number", b"number", "result", b"result", "retry_of", b"retry_of", "status", b"status"]) -> None: ...
 
 global___Turn = Turn
 

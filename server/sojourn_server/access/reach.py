@@ -31,6 +31,12 @@ def successors(config: Config, agents: frozenset[str]) -> frozenset[str]:
 
 
 async def check_reach(config: Config, store: Store, actor: Actor, request: Message) -> None:
+    if (
+        isinstance(request, pb.ListSessionsRequest | pb.WatchSessionsRequest)
+        and not actor.session_id
+    ):
+        # These leave out whatever the actor does not reach.
+        return
     session_id: str | None = getattr(request, "session_id", None)
     if session_id is None or isinstance(request, pb.ImportSessionRequest):
         part = "one session" if actor.session_id else "some agents"

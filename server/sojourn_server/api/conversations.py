@@ -201,4 +201,6 @@ def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:
     if not may_create(request):
         return None
     agent, metadata, owner = request.agent, request.metadata, request.owner
-    return inputs.Create(pb.CreateSessionRequest(agent=agent, metadata=metadata, owner=owner))
+    wanted = pb.CreateSessionRequest(agent=agent, metadata=metadata, owner=owner)
+    wanted.annotations.MergeFrom(request.annotations)
+    return inputs.Create(wanted)

@@ -14,9 +14,9 @@ from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observer
 from sojourn_server.errors import Code, Fault, shutting_down
 from sojourn_server.memory import Pool
-from sojourn_server.store import SessionRef, Stored
+from sojourn_server.store import SessionRef, Store
 from sojourn_server.store.journal import PAGE_BYTES
-from sojourn_server.store.notices import Notices
+from sojourn_server.store.notices import Cursor, Notice
 
 _PAGE = 100
 # Other nodes' commits are only seen by looking. This also bounds how long a shutdown goes unseen.
@@ -37,10 +37,11 @@ class Bell(Observer):
 
 
 class TenantFeed:
-    def __init__(self, host: Host, notices: Notices, reads: Reads, bell: Bell, pool: Pool) -> None:
+    def __init__(self, host: Host, store: Store, reads: Reads, bell: Bell, pool: Pool) -> None:
         self._pool = pool
         self._host = host
-        self._notices = notices
+        self._notices = store.notices
+        self._listings = store.listings
         self._reads = reads
         self._bell = bell
 
@@ -59,8 +60,9 @@ class TenantFeed:
             while not self._host.draining:
                 rung.clear()
                 if page := await self._notices.after(actor.tenant, cursor, _PAGE):
-                    response, cursor = await self._response(actor.tenant, page)
-                    yield response
+                    response, cursor = await self._response(actor, page)
+                    if response.sessions:
+                        yield response
                     del response, page
                     continue
                 with contextlib.suppress(TimeoutError):
@@ -73,15 +75,17 @@ class TenantFeed:
         raise shutting_down()
 
     async def _response(
-        self, tenant: str, page: Sequence[tuple[tuple[int, int], Stored]]
-    ) -> tuple[pb.WatchSessionsResponse, tuple[int, int]]:
+        self, actor: Actor, page: Sequence[Notice]
+    ) -> tuple[pb.WatchSessionsResponse, Cursor]:
         response, size = pb.WatchSessionsResponse(), 0
-        with self._pool.claim(tenant) as claim:
+        reached = [notice for notice in page if actor.reaches_listed(notice.agent or "")]
+        with self._pool.claim(actor.tenant) as claim:
             await claim.need(PAGE_BYTES, "more readers")
-            for cursor, stored in page:
-                response.cursor = f"{cursor[0]}.{cursor[1]}"
-                if view := await self._reads.view_unless_deleted(stored):
+            found = await self._listings.stored(actor.tenant, [notice.key for notice in reached])
+            for place, key, _ in reached:
+                if key in found and (view := await self._reads.listed(actor, found[key])):
                     response.sessions.append(view)
+                    response.cursor = f"{place}.{key}"
                     if (size := size + view.ByteSize()) >= PAGE_BYTES:
-                        break
-        return response, cursor
+                        return response, (place, key)
+        return response, page[-1][:2]

@@ -8,12 +8,13 @@ from sojourn_server.api.paging import PIECE_BYTES, fitting, page_size, pieces, p
 from sojourn_server.core import checks, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
+from sojourn_server.core.state import State
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import Budget
 from sojourn_server.slices import sliced
 from sojourn_server.store import Damaged, Store, Stored
-from sojourn_server.store.journal import LAST, PAGE_BYTES, Journal
+from sojourn_server.store.journal import PAGE_BYTES, Journal
 from sojourn_server.text import quoted
 
 # An event is read whole, and its size is not known before.
@@ -27,18 +28,27 @@ class Reads:
         self._store = store
         self._journal = store.journal
 
-    async def view(self, stored: Stored) -> pb.Session:
+    async def _state(self, stored: Stored) -> tuple[State, bool]:
+        """Its present state, and whether it is hibernated."""
         live = self._host.in_memory(stored.ref)
         state = live.machine.state if live else None
         if state is None or state.last_seq < stored.last_seq:
             state = await self._journal.state(stored)
-        hibernated = not (live or stored.leased)
+        return state, not (live or stored.leased)
+
+    async def view(self, stored: Stored) -> pb.Session:
+        state, hibernated = await self._state(stored)
         return await sliced(views.session_view, stored.ref.id, state, hibernated=hibernated)
 
-    async def view_unless_deleted(self, stored: Stored) -> pb.Session | None:
-        """For a listing, which a damaged session must neither break nor be missing from."""
+    async def listed(
+        self, actor: Actor, stored: Stored, *, brief: bool = False
+    ) -> pb.Session | None:
+        """For a listing, which a damaged session must neither break nor be missing from.
+
+        It gives None if the session has been deleted or handed out of reach since it was found.
+        """
         try:
-            return await self.view(stored)
+            state, hibernated = await self._state(stored)
         except Damaged as damage:
             return pb.Session(
                 id=stored.ref.id,
@@ -51,6 +61,10 @@ class Reads:
             if fault.code != Code.NOT_FOUND:
                 raise
             return None
+        if not actor.reaches(state):
+            return None
+        view = views.brief_view if brief else views.session_view
+        return await sliced(view, stored.ref.id, state, hibernated=hibernated)
 
     async def get_session(
         self, actor: Actor, request: pb.GetSessionRequest
@@ -58,30 +72,19 @@ class Reads:
         stored = await self._store.directory.get(actor.tenant, request.session_id)
         return pb.GetSessionResponse(session=await self.view(stored))
 
-    async def list_sessions(
-        self, actor: Actor, request: pb.ListSessionsRequest
-    ) -> pb.ListSessionsResponse:
-        checks.check_metadata(request.metadata)
-        checks.check_name("parent_session_id", request.parent_session_id, required=False)
-        checks.check_name("owner", request.owner, required=False)
-        before, size = position(request.page_token, LAST), page_size(request.page_size)
-        found = await self._store.directory.newest(actor.tenant, request, before, size + 1)
-        response, filled = pb.ListSessionsResponse(), 0
-        for index, stored in enumerate(found):
-            if index == size or filled >= PAGE_BYTES:
-                response.next_page_token = str(found[index - 1].ref.key)
-                break
-            if view := await self.view_unless_deleted(stored):
-                response.sessions.append(view)
-                filled += view.ByteSize()
-        return response
-
     async def list_turns(self, actor: Actor, request: pb.ListTurnsRequest) -> pb.ListTurnsResponse:
         after, size = position(request.page_token), page_size(request.page_size)
         stored, state = await self._store.read(actor.tenant, request.session_id)
         active = state.active.number if state.active else 0
         size = max(0, min(size, state.turn_count - after))
         turns = await turns_between(self._journal, stored.ref.key, after, size, active)
+        if turns and (
+            given := await self._journal.feedback(stored.ref.key, after + 1, turns[-1].number)
+        ):
+            by_number = {turn.number: turn for turn in turns}
+            for event in given:
+                by_number[event.feedback_given.turn].feedback.CopyFrom(views.feedback_view(event))
+            turns = await sliced(fitting, turns)
         return pb.ListTurnsResponse(turns=turns, next_page_token=_token(turns, state.turn_count))
 
     async def list_events(

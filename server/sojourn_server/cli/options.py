@@ -56,15 +56,13 @@ limit_option = click.option(
 
 
 def metadata_option(help: str) -> Callable[[F], F]:
-    return click.option(
-        "--metadata", metavar="KEY=VALUE", multiple=True, callback=_labels, help=help
-    )
+    return click.option("--metadata", metavar="KEY=VALUE", multiple=True, callback=pairs, help=help)
 
 
-def _labels(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    if not all("=" in pair for pair in pairs):
+def pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in pair for pair in given):
         raise click.BadParameter("write it as KEY=VALUE")
-    return dict(pair.split("=", 1) for pair in pairs)
+    return dict(pair.split("=", 1) for pair in given)
 
 
 def _secrets(_: click.Context, __: click.Parameter, names: tuple[str, ...]) -> dict[str, str]:

@@ -13,7 +13,7 @@ import click
 import sojourn
 from sojourn import enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import options, output
+from sojourn_server.cli import options, output, remarks
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.run import print_turn, reply_options
@@ -36,7 +36,7 @@ _STATUSES = words(pb.SessionStatus)
 _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give it.")
 
 
-@click.group(cls=options.ListingGroup)
+@click.group(cls=options.ListingGroup, commands=[remarks.annotate, remarks.feedback])
 def sessions() -> None:
     """List, read, retry, copy and delete sessions."""
 
@@ -45,16 +45,31 @@ def sessions() -> None:
 @click.option("--status", type=click.Choice(list(_STATUSES), case_sensitive=False))
 @options.metadata_option("A label to match.")
 @click.option("--parent", metavar="SESSION", help="Only the children of this session.")
+@click.option("--owner", metavar="USER", help="Only this end user's, by activity.")
+@click.option("--agent", metavar="NAME", help="Only those that this agent has now.")
+@click.option("--order", type=click.Choice(["creation", "activity"], case_sensitive=False))
 @options.limit_option
+@click.option("--page-token", metavar="TOKEN", default="", help="Go on where a listing stopped.")
 @options.json_option
 @targeted
 async def list_(
-    target: Target, status: str | None, limit: int, as_json: bool, **filters: Any
+    target: Target, status: str | None, limit: int, page_token: str, as_json: bool, **filters: Any
 ) -> None:
     """List sessions, newest first."""
+    filters["status"] = _STATUSES[status] if status else pb.SESSION_STATUS_UNSPECIFIED
+    found: list[pb.Session] = []
     async with target.connect("read") as client:
-        wanted = _STATUSES[status] if status else pb.SESSION_STATUS_UNSPECIFIED
-        found = await options.newest(client.list_sessions(status=wanted, **filters), limit)
+        while True:
+            size = min(limit - len(found), 1000) if limit else 0
+            page = await client.session_page(
+                page_size=size, page_token=page_token, full=True, **filters
+            )
+            found += page.sessions
+            if not (page_token := page.next_page_token) or 0 < limit == len(found):
+                break
+    if page_token:
+        note(f"These are the newest {limit}. --limit 0 shows all.")
+        note(f"--page-token {page_token} shows the next.")
     if as_json:
         return say_json(found)
     rows = (
@@ -62,7 +77,7 @@ async def list_(
             each.id,
             enum_word(pb.SessionStatus, each.status),
             each.workflow or each.agent.name,
-            when(each.update_time),
+            when(each.activity_time if filters["owner"] else each.update_time),
             brief(_latest(each), 60),
         )
         for each in found
@@ -73,7 +88,8 @@ async def list_(
 def _latest(state: pb.Session) -> str:
     if wait := outage_among(state.waits):
         return outage_text(wait.outage)
-    return state.last_result.failure.message or state.last_result.text
+    latest = state.last_result.failure.message or state.last_result.text
+    return ": ".join(filter(None, (state.annotations.get("title"), latest)))
 
 
 @sessions.command()
@@ -113,6 +129,8 @@ async def show(target: Target, session_id: str, as_json: bool) -> None:
                 "events": state.last_seq,
                 "tokens": tokens(state.usage),
                 "metadata": ", ".join(map("=".join, sorted(state.metadata.items()))),
+                "owner": state.owner,
+                "title": brief(state.annotations.get("title", ""), 300),
                 "forked from": state.forked_from.session_id,
                 "parent": ", ".join(state.parent.ancestors[-1:]),
                 "children": ", ".join(state.child_session_ids),

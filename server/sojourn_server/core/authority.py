@@ -51,6 +51,13 @@ class Actor:
             return state.agent.name in self.successors
         return all(spec.name in self.agents for spec in state.flow.definition.participants.values())
 
+    def reaches_listed(self, agent: str) -> bool:
+        """As `reaches`, from the `agent` of a session's listing."""
+        if self.agents is None:
+            return True
+        own, *participants = agent.split("\n")
+        return self.agents.issuperset(participants) if participants else own in self.successors
+
     def check_reach(self, state: State) -> None:
         """This is asked again for each command, since a session's agent can change."""
         if not self.reaches(state):

@@ -16,6 +16,11 @@ _T = TypeVar("_T", bound=Transition)
 
 TRANSITIONS: dict[str, Transition] = {}
 _AFTER_DOWNTIME = ("turn_recovered", "session_imported", "session_forked")
+# These are no use of the session, so they do not put off its expiry.
+_REMARKS = ("annotated", "feedback_given")
+_ACTIVITY = frozenset(
+    {"session_created", "session_forked", "turn_queued", "turn_steered", "turn_finished"}
+)
 # Two kinds of event hold their cost in one of their parts.
 _PAYING_PART = {"reply_held": "reply", "loop_planned": "plan"}
 
@@ -44,10 +49,12 @@ def apply(state: State, event: pb.Event) -> pb.Usage | None:
     state.last_seq = event.seq
     state.updated_ms = time_ms = millis(event.time)
     # Time counts from the latest yet seen, since a clock may step back and be put right.
-    if time_ms > state.latest_ms:
+    if time_ms > state.latest_ms and kind not in _REMARKS:
         if kind not in _AFTER_DOWNTIME and state.turn_is_timed:
             state.turn.active_ms += time_ms - state.latest_ms
         state.latest_ms = time_ms
+    if kind in _ACTIVITY:
+        state.activity_ms = state.latest_ms
     body = getattr(event, kind)
     if cost := _cost(state, kind, body) if kind in _WITH_COST else None:
         spend(state, event, cost)

@@ -42,6 +42,8 @@ class Create(Request[pb.Session]):
     def _origin(self) -> bytes:
         request = copy.deepcopy(self.request)
         request.session_id, request.agent.name = "", request.agent.name or "default"
+        # They can change, so a repeat with others is still about the same session.
+        request.ClearField("annotations")
         return digest(request)
 
 

@@ -22,6 +22,8 @@ class State:
     created_ms: int = 0
     updated_ms: int = 0
     latest_ms: int = 0
+    activity_ms: int = 0
+    """When it was created, or last took a message or ended a turn. It never goes back."""
     origin: bytes = b""
     """A digest of the request that created it, by which a repeat of that request is known."""
     agent: pb.AgentSpec = field(default_factory=pb.AgentSpec)
@@ -29,6 +31,7 @@ class State:
     """What the client had taken away before the last handoff."""
     metadata: dict[str, str] = field(default_factory=dict)
     owner: str = ""
+    annotations: dict[str, str] = field(default_factory=dict)
     forked_from: pb.Lineage | None = None
     unsound: int = 0
     """An event that could not be folded, until a fault has been recorded for it."""

@@ -37,6 +37,10 @@ class Listing(NamedTuple):
     is_workflow: bool = False
     parent_id: str | None = None
     owner: str | None = None
+    activity_ms: int | None = None
+    """Only a session with an owner is found by it."""
+    agent: str = ""
+    """The present agent's name, or for a workflow instance what `agents_of` gives."""
 
 
 def listing_of(state: State) -> Listing:
@@ -50,7 +54,39 @@ def listing_of(state: State) -> Listing:
         or (bool(state.background) and _background_needs_server(state))
     )
     kinship = state.workflow is not None, state.parent_id, state.owner or None
-    return Listing(status, needs_server, bool(state.loops), state.due_ms, *kinship)
+    activity_ms = state.activity_ms if state.owner else None
+    agent = state.workflow.agents if state.workflow else state.agent.name
+    return Listing(
+        status, needs_server, bool(state.loops), state.due_ms, *kinship, activity_ms, agent
+    )
+
+
+def _card(state: State) -> pb.Session:
+    return pb.Session(
+        brief=True,
+        owner=state.owner,
+        metadata=state.metadata,
+        annotations=state.annotations,
+        create_time=timestamp(state.created_ms),
+        forked_from=state.forked_from,
+        workflow=state.workflow.definition.name if state.workflow else "",
+    )
+
+
+def card_of(state: State) -> bytes | None:
+    """What an owner's listing shows besides the Listing. Only Annotated changes it."""
+    return _card(state).SerializeToString(deterministic=True) if state.owner else None
+
+
+def brief_view(session_id: str, state: State, *, hibernated: bool) -> pb.Session:
+    """What the session's card and its Listing add up to."""
+    session = _card(state)
+    session.id, session.status, session.hibernated = session_id, state.status, hibernated
+    session.last_seq = state.last_seq
+    session.activity_time.CopyFrom(timestamp(state.activity_ms))
+    if not state.workflow:
+        session.agent.name = state.agent.name
+    return session
 
 
 def _background_needs_server(state: State) -> bool:
@@ -93,6 +129,8 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
         loops=[loop_view(loop) for loop in state.loops.values()],
         metadata=state.metadata,
         owner=state.owner,
+        annotations=state.annotations,
+        activity_time=timestamp(state.activity_ms),
         create_time=timestamp(state.created_ms),
         update_time=timestamp(state.updated_ms),
         forked_from=state.forked_from,
@@ -119,6 +157,13 @@ def turn_view(queued: pb.Event, finished: pb.Event | None, active_turn: int) -> 
         turn.end_time.CopyFrom(finished.time)
     turn.clipped = clip(turn)
     return turn
+
+
+def feedback_view(event: pb.Event) -> pb.Feedback:
+    given = event.feedback_given
+    return pb.Feedback(
+        rating=given.rating, comment=given.comment, actor=event.actor, time=event.time
+    )
 
 
 def loop_view(loop: Loop) -> pb.Loop:

@@ -280,13 +280,7 @@ class LiveSession:
         return decided, views.publish_all(decided.events) if self.watchers else []
 
     def _commit(self, decided: Round, time_ms: int, append: Append) -> Awaitable[None]:
-        listing = decided.listing if decided.listing != self.listing else None
-        labels = None if self.last_seq else decided.state.metadata
-        commit = Commit(
-            self.ref, decided.events, decided.blobs, listing, time_ms, labels, decided.snapshot
-        )
-        if decided.worker_calls:
-            commit.worker_calls = {name: now for name, (_, now) in decided.worker_calls.items()}
+        commit = Commit.of(self.ref, decided, self.listing if self.last_seq else None, time_ms)
         notable = views.is_notable(decided.events, decided.listing)
         more = [self._store.notices.write(self.ref)] if notable else []
         if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):

@@ -8,15 +8,29 @@ import contextlib
 import logging
 from collections.abc import Callable, Sequence
 
+from google.protobuf.message import DecodeError
+
+from sojourn import v1 as pb
 from sojourn_server.core.units import blob_id_of
+from sojourn_server.core.workflows.state import agents_of
 from sojourn_server.store.blobs import INSERT_PIECE, PIECE_BYTES, piece_rows
-from sojourn_server.store.database import Damaged, Database, Row, Write
+from sojourn_server.store.database import Damaged, Database, Row, Write, marks
+from sojourn_server.store.journal import SET_AGENT
 from sojourn_server.store.meter import recount
-from sojourn_server.store.rows import checksum
+from sojourn_server.store.rows import KINDS, checksum
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 4 * 1024 * 1024
 _PLACE = "SELECT session, seq FROM conversion"
+# An event can be large, so fewer sessions than rows are read at once.
+_BATCH_SESSIONS = 50
+_SET_AN_AGENT = "session_created", "session_imported", "agent_updated", "handed_off"
+_LATEST = """(SELECT body FROM events WHERE session = s.key AND kind + 0 IN ({})
+    ORDER BY seq DESC LIMIT 1)"""
+_AGENT_EVENTS = f"""SELECT key, CASE is_workflow
+    WHEN 1 THEN {_LATEST.format(KINDS["workflow_opened"])}
+    ELSE {_LATEST.format(",".join(str(KINDS[kind]) for kind in _SET_AN_AGENT))} END
+    FROM sessions s WHERE key IN"""
 log = logging.getLogger(__name__)
 
 
@@ -31,6 +45,7 @@ async def convert(database: Database, new_key: Callable[[], int]) -> None:
             await _add_checksums(database, "events", "session, seq", place, keep_place)
             await _add_checksums(database, "memories", "tenant, id", ("", ""))
             await _cut_blobs(database, new_key)
+            await _name_agents(database)
             await recount(database)
             await database.transact([("DELETE FROM conversion", [()])])
 
@@ -69,6 +84,42 @@ async def _add_checksums(
             if (filled := filled + (row[2] or 0)) >= _BATCH_BYTES or row is batch[-1]:
                 await add(keys, after)
                 keys, filled, after = [], 0, row[:2]
+
+
+async def _name_agents(database: Database) -> None:
+    """Fills in each session's present agent, from the last event that set it."""
+
+    async def name(keys: Sequence[int]) -> None:
+        try:
+            rows: list[Row] = []
+            for start in range(0, len(keys), _BATCH_SESSIONS):
+                some = keys[start : start + _BATCH_SESSIONS]
+                found = await database.fetch(f"{_AGENT_EVENTS} ({marks(len(some))})", *some)
+                rows += [(_agent_in(body), key) for key, body in found]
+            await database.transact([(SET_AGENT, rows)])
+        except Damaged:
+            if half := len(keys) // 2:
+                await name(keys[:half])
+                await name(keys[half:])
+
+    after, sql = (
+        0,
+        f"SELECT key, agent FROM sessions WHERE key > ? ORDER BY key LIMIT {_BATCH_ROWS}",
+    )
+    while batch := await database.fetch(sql, after):
+        if unnamed := [key for key, agent in batch if agent is None]:
+            await name(unnamed)
+        after = batch[-1][0]
+
+
+def _agent_in(body: object) -> str | None:
+    with contextlib.suppress(DecodeError):
+        event = pb.Event.FromString(body if isinstance(body, bytes) else b"")
+        if (kind := event.WhichOneof("kind")) == "workflow_opened":
+            return agents_of(event.workflow_opened.definition)
+        if kind in _SET_AN_AGENT:
+            return str(getattr(event, kind).agent.name)
+    return None
 
 
 async def _cut_blobs(database: Database, new_key: Callable[[], int]) -> None:

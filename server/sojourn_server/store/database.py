@@ -45,6 +45,8 @@ class Database(Protocol):
     """SQL for a number that orders the commits of the tenant in `column2`."""
     horizon: str
     """SQL for a number that every commit yet to come will be at or above."""
+    equals: str
+    """SQL that pins the column {0} to one value, given for each ?, so that its index is used."""
     one_at_a_time: Sequence[Write]
     """Put first in a transaction, these make it wait for others that begin the same way."""
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core.checks import check_name
@@ -17,12 +17,10 @@ from sojourn_server.store.journal import (
     SessionRef,
     Stored,
     stored_around_damage,
-    stored_by_key,
     stored_of,
 )
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.meter import Meter
-from sojourn_server.store.rows import hash64
 from sojourn_server.store.slices import BLOB_REFS, EVENTS, SLICE_ROWS, slices
 from sojourn_server.store.sweeper import DELETE_SESSION, UNSTAGE, Sweeper
 from sojourn_server.store.writer import Lane, Writer
@@ -41,12 +39,6 @@ _COUNT = """WITH RECURSIVE tenants (name) AS (
 # The filter is a column and not a WHERE, so that no query reads more than a page of rows.
 _RESTING = f"""key, tenant, id, parent_id IS NULL AND has_loops = 0 AND changed_ms < {{before_ms}}
     AND status NOT IN ({pb.SESSION_STATUS_RUNNING}, {pb.SESSION_STATUS_WAITING})"""
-
-_Term = tuple[str, tuple[object, ...]]
-
-
-def _all_of(terms: list[_Term]) -> tuple[str, list[object]]:
-    return " AND ".join(sql for sql, _ in terms), [value for _, given in terms for value in given]
 
 
 class Directory:
@@ -118,57 +110,6 @@ class Directory:
             after = page[-1][0]
             for ref in [SessionRef(*row[:3]) for row in page if row[3]]:
                 yield ref
-
-    async def newest(
-        self, tenant: str, wanted: pb.ListSessionsRequest, before: int, limit: int
-    ) -> list[Stored]:
-        terms: list[_Term] = [("s.tenant = ?", (tenant,))]
-        if wanted.status:
-            terms.append(("s.status = ?", (wanted.status,)))
-        if wanted.with_loops:
-            terms.append(("s.has_loops = 1", ()))
-        if wanted.workflows:
-            terms.append(("s.is_workflow = 1", ()))
-        if wanted.parent_session_id:
-            terms.append(("s.parent_id = ?", (wanted.parent_session_id,)))
-        elif wanted.owner:
-            terms.append(("s.parent_id IS NULL", ()))
-        if wanted.owner:
-            terms.append(("s.owner = ?", (wanted.owner,)))
-        source, key = "sessions s", "s.key"
-        if (label := await self._rarest_label(tenant, wanted.metadata, terms)) is not None:
-            source, key = "labels l CROSS JOIN sessions s", "l.session"
-            terms.append(("s.key = l.session AND l.label = ?", (label,)))
-        has_label = "EXISTS (SELECT 1 FROM labels WHERE session = s.key AND name = ? AND value = ?)"
-        terms += [(has_label, label) for label in wanted.metadata.items()]
-        where, given = _all_of([*terms, (NOT_DELETED, ())])
-        source += f" WHERE {where} AND {key} < ? ORDER BY {key} DESC LIMIT ?"
-        try:
-            sql = f"SELECT {STORED_COLUMNS} FROM {source}"
-            return list(map(stored_of, await self._database.fetch(sql, *given, before, limit)))
-        except Damaged:
-            sql, found = f"SELECT s.key FROM {source}", list[Stored]()
-        while keys := await self._database.fetch(sql, *given, before, limit - len(found)):
-            for (before,) in keys:
-                if stored := await stored_by_key(self._database, tenant, before):
-                    found.append(stored)
-        return found
-
-    async def _rarest_label(
-        self, tenant: str, labels: Mapping[str, str], terms: list[_Term]
-    ) -> int | None:
-        """The label to search by, or None where the other terms leave fewer sessions."""
-        sources: dict[int | None, tuple[str, list[object]]] = {}
-        for label in (hash64(tenant, *label) for label in labels.items()):
-            sources[label] = "labels WHERE label = ?", [label]
-        if len(terms) > 1:
-            where, given = _all_of(terms)
-            sources[None] = f"sessions s WHERE {where}", given
-        counts = dict.fromkeys(sources, 0)
-        for choice, (source, given) in sources.items() if len(sources) > 1 else ():
-            sql = f"SELECT count(*) FROM (SELECT 1 FROM {source} LIMIT 2000) AS some_rows"
-            counts[choice] = (await self._database.fetch(sql, *given))[0][0]
-        return min(counts, key=counts.__getitem__, default=None)
 
     async def needing_server(self, after: int, limit: int) -> list[SessionRef]:
         which = "needs_server = 1 AND key > ? ORDER BY key"

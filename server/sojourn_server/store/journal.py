@@ -10,11 +10,13 @@ from sojourn import v1 as pb
 from sojourn_server.clock import Pace
 from sojourn_server.core import faults, features, snapshot  # noqa: F401
 from sojourn_server.core.calls.state import WorkerCall
+from sojourn_server.core.machine import Round
 from sojourn_server.core.state import State
-from sojourn_server.core.views import Listing
+from sojourn_server.core.views import Listing, card_of
 from sojourn_server.errors import not_found
 from sojourn_server.store.blobs import PIECE_BYTES, Blobs
 from sojourn_server.store.database import Damaged, Database, Quarantined, Row, Write, marks
+from sojourn_server.store.feedback import CHANGE_FEEDBACK, feedback_seqs, feedback_writes
 from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
 from sojourn_server.store.rows import (
     EVENT_BLOB_PREFIX,
@@ -69,23 +71,49 @@ class Commit:
     snapshot: bytes | None = None
     worker_calls: Mapping[str, WorkerCall | None] = field(default_factory=dict)
     """By wait, those that have changed. None stands for one that has gone."""
+    card: bytes | None = None
+    """Set where it is new or has changed."""
+    new_agent: str | None = None
+    """Set where the listing's has changed."""
+
+    @classmethod
+    def of(cls, ref: SessionRef, decided: Round, before: Listing | None, time_ms: int) -> "Commit":
+        """`before` is the listing on disk, and None for a session's first commit."""
+        state, events, listing = decided.state, decided.events, decided.listing
+        commit = cls(ref, events, decided.blobs, time_ms=time_ms, snapshot=decided.snapshot)
+        if listing != before:
+            commit.listing = listing
+        if before is None:
+            commit.labels = state.metadata
+        elif listing.agent != before.agent:
+            commit.new_agent = listing.agent
+        if state.owner and (before is None or any(e.HasField("annotated") for e in events)):
+            commit.card = card_of(state)
+        if decided.worker_calls:
+            commit.worker_calls = {name: now for name, (_, now) in decided.worker_calls.items()}
+        return commit
 
 
 _INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
 _SELECT_EVENTS = "SELECT seq, body, checksum FROM events WHERE session = ?"
 _INSERT_LABEL = "INSERT INTO labels VALUES (?, ?, ?, ?)"
-_UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+_UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (key) DO UPDATE SET status = excluded.status, needs_server = excluded.needs_server,
-    has_loops = excluded.has_loops, due_ms = excluded.due_ms, changed_ms = excluded.changed_ms"""
+    has_loops = excluded.has_loops, due_ms = excluded.due_ms, changed_ms = excluded.changed_ms,
+    activity_ms = excluded.activity_ms"""
+# The upsert leaves this column alone, or every turn would write to its index.
+SET_AGENT = "UPDATE sessions SET agent = ? WHERE key = ?"
+_UPSERT_CARD = """INSERT INTO cards VALUES (?, ?, ?)
+    ON CONFLICT (session) DO UPDATE SET body = excluded.body, checksum = excluded.checksum"""
 _UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?, ?)
     ON CONFLICT (session) DO UPDATE SET state = excluded.state, checksum = excluded.checksum"""
 _UPSERT_WORKER_CALL = """INSERT INTO worker_calls VALUES (?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (session, wait) DO UPDATE SET holder = excluded.holder"""
 _DELETE_WORKER_CALL = "DELETE FROM worker_calls WHERE session = ? AND wait = ?"
 DELETE_WORKER_CALLS = "DELETE FROM worker_calls WHERE session = ?"
-_LAST_SEQ = "(SELECT max(seq) FROM events WHERE session = s.key)"
-_LEASED = "EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"
-STORED_COLUMNS = f"""s.key, s.tenant, s.id, {_LAST_SEQ}, {_LEASED},
+LAST_SEQ = "(SELECT max(seq) FROM events WHERE session = s.key)"
+LEASED = "EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"
+STORED_COLUMNS = f"""s.key, s.tenant, s.id, {LAST_SEQ}, {LEASED},
     (SELECT state FROM snapshots WHERE session = s.key),
     (SELECT checksum FROM snapshots WHERE session = s.key)"""
 # A deleted session keeps its row for as long as a damaged page prevents its removal.
@@ -103,7 +131,7 @@ async def stored_around_damage(database: Database, ref: SessionRef) -> Stored:
     """As much as can be read of a session, after a query for it has met damage."""
     source = """(SELECT CAST(? AS BIGINT) AS key, CAST(? AS TEXT) AS tenant,
         CAST(? AS TEXT) AS id) AS s"""
-    for columns in (STORED_COLUMNS, f"s.key, s.tenant, s.id, {_LAST_SEQ}, {_LEASED}, NULL, NULL"):
+    for columns in (STORED_COLUMNS, f"s.key, s.tenant, s.id, {LAST_SEQ}, {LEASED}, NULL, NULL"):
         with contextlib.suppress(Damaged):
             return stored_of((await database.fetch(f"SELECT {columns} FROM {source}", *ref))[0])
     return Stored(ref, 0, None, damaged=True)
@@ -128,7 +156,11 @@ def derived_writes(commit: Commit) -> list[Write]:
         flags = int(listing.needs_server), int(listing.has_loops)
         kinship = int(listing.is_workflow), listing.parent_id, listing.owner
         row = (*ref, listing.status, *flags, listing.due_ms, commit.time_ms, *kinship)
-        writes.append((_UPSERT_SESSION, [row]))
+        writes.append((_UPSERT_SESSION, [(*row, listing.activity_ms, listing.agent)]))
+    if commit.new_agent is not None:
+        writes.append((SET_AGENT, [(commit.new_agent, key)]))
+    if commit.card is not None:
+        writes.append((_UPSERT_CARD, [(key, commit.card, checksum(commit.card))]))
     if commit.labels:
         labels = [(key, *label, hash64(tenant, *label)) for label in commit.labels.items()]
         writes.append((_INSERT_LABEL, labels))
@@ -174,6 +206,8 @@ class Journal:
         key, tenant, _ = commit.ref
         rows = [event_row(key, *each) for each in zip(commit.events, bodies, strict=True)]
         writes: list[Write] = [(_INSERT_EVENT, rows)]
+        if any(row[2] in CHANGE_FEEDBACK for row in rows):
+            writes += feedback_writes(key, tenant, commit.events)
         added = sum(map(len, bodies)) + ROW_BYTES * len(bodies)
         if commit.snapshot is not None:
             added += len(commit.snapshot)
@@ -299,6 +333,10 @@ class Journal:
         """Events of one kind by turn number, loop number or position, as `event_row` has it."""
         where = "session = ? AND kind = ? AND landmark > ? AND landmark <= ?"
         return await self._page(where, "landmark", limit, key, KINDS[kind], after, through)
+
+    async def feedback(self, key: int, first: int, last: int) -> list[pb.Event]:
+        """The events that hold the present feedback on these turns."""
+        return await self.at(key, await feedback_seqs(self._database, key, first, last))
 
     async def first_events(self, key: int, command_ids: Collection[str]) -> dict[str, pb.Event]:
         """For each of these commands that was accepted, the first event that it wrote."""

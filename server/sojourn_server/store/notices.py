@@ -1,16 +1,19 @@
 """Which sessions have most recently begun to wait or finished a turn, in commit order."""
 
+import contextlib
+from typing import NamedTuple
+
 from sojourn_server.store.database import Damaged, Database, Write
-from sojourn_server.store.journal import (
-    NOT_DELETED,
-    STORED_COLUMNS,
-    SessionRef,
-    Stored,
-    stored_by_key,
-    stored_of,
-)
+from sojourn_server.store.journal import SessionRef
 
 Cursor = tuple[int, int]
+
+
+class Notice(NamedTuple):
+    position: int
+    key: int
+    agent: str | None
+    """As in the session's Listing. It is None where the session's row is gone or damaged."""
 
 
 class Notices:
@@ -29,25 +32,19 @@ class Notices:
         sql = f"SELECT {self._database.next_position} FROM (VALUES (0, CAST(? AS TEXT))) AS noticed"
         return int((await self._database.fetch(sql, tenant))[0][0])
 
-    async def after(self, tenant: str, cursor: Cursor, limit: int) -> list[tuple[Cursor, Stored]]:
-        where = f"""n.tenant = ? AND (n.position, n.session) > (?, ?)
+    async def after(self, tenant: str, cursor: Cursor, limit: int) -> list[Notice]:
+        source = f"""FROM notices n WHERE n.tenant = ? AND (n.position, n.session) > (?, ?)
             AND n.position < {self._database.horizon} ORDER BY n.position, n.session LIMIT ?"""
-        sql = f"""SELECT n.position, {STORED_COLUMNS} FROM notices n CROSS JOIN sessions s
-            WHERE s.key = n.session AND {NOT_DELETED} AND {where}"""
-        try:
-            rows = await self._database.fetch(sql, tenant, *cursor, limit)
-        except Damaged:
-            return await self._around_damage(where, tenant, cursor, limit)
-        return [((row[0], row[1]), stored_of(row[1:])) for row in rows]
-
-    async def _around_damage(
-        self, where: str, tenant: str, cursor: Cursor, limit: int
-    ) -> list[tuple[Cursor, Stored]]:
-        sql = f"SELECT position, session FROM notices n WHERE {where}"
-        found: list[tuple[Cursor, Stored]] = []
-        while not found and (rows := await self._database.fetch(sql, tenant, *cursor, limit)):
-            for position, key in rows:
-                cursor = position, key
-                if stored := await stored_by_key(self._database, tenant, key):
-                    found.append((cursor, stored))
+        given, agent = (tenant, *cursor, limit), "SELECT agent FROM sessions WHERE key ="
+        with contextlib.suppress(Damaged):
+            sql = f"SELECT n.position, n.session, ({agent} n.session) {source}"
+            return list(map(Notice._make, await self._database.fetch(sql, *given)))
+        found = []
+        for position, key in await self._database.fetch(
+            f"SELECT position, session {source}", *given
+        ):
+            name = None
+            with contextlib.suppress(Damaged):
+                ((name,),) = await self._database.fetch(f"SELECT ({agent} ?)", key)
+            found.append(Notice(position, key, name))
         return found

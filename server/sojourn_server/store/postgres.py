@@ -35,6 +35,8 @@ class Postgres:
     # one that is still open.
     next_position = "pg_current_xact_id()::text::bigint"
     horizon = "pg_snapshot_xmin(pg_current_snapshot())::text::bigint"
+    # With "=", the planner may walk the primary key instead, and guess that matches come soon.
+    equals = "{0} BETWEEN ? AND ?"
     one_at_a_time: Sequence[Write] = (("UPDATE sojourn SET version = version", [()]),)
 
     def __init__(self, url: str) -> None:

@@ -160,8 +160,26 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (tenant, node)
         ) {clustered}""",
         "ALTER TABLE sessions ADD COLUMN owner TEXT",
-        """CREATE INDEX sessions_by_owner ON sessions (tenant, owner, changed_ms, key)
-            WHERE owner IS NOT NULL""",
+        "ALTER TABLE sessions ADD COLUMN activity_ms {int64}",
+        "ALTER TABLE sessions ADD COLUMN agent TEXT",
+        "CREATE INDEX sessions_by_owner ON sessions (tenant, owner, key) WHERE owner IS NOT NULL",
+        """CREATE INDEX sessions_by_activity ON sessions (tenant, owner, activity_ms, key)
+            WHERE owner IS NOT NULL AND parent_id IS NULL""",
+        "CREATE INDEX sessions_by_agent ON sessions (tenant, agent, key)",
+        """CREATE TABLE cards (
+            session {int64} PRIMARY KEY,
+            body {bytes} NOT NULL,
+            checksum INTEGER NOT NULL
+        )""",
+        """CREATE TABLE feedback (
+            session {int64} NOT NULL,
+            turn {int64} NOT NULL,
+            seq {int64} NOT NULL,
+            tenant TEXT NOT NULL,
+            rating INTEGER NOT NULL,
+            PRIMARY KEY (session, turn)
+        ) {clustered}""",
+        "CREATE INDEX feedback_by_rating ON feedback (tenant, rating, session)",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
         "INSERT INTO conversion SELECT 0, 0 WHERE EXISTS (SELECT 1 FROM events)",

@@ -129,6 +129,7 @@ class _WriteConnection:
 class Sqlite:
     next_position = "(SELECT coalesce(max(position), 0) + 1 FROM notices WHERE tenant = column2)"
     horizon = str(2**63 - 1)
+    equals = "{0} = ?"
     one_at_a_time: Sequence[Write] = ()
 
     def __init__(

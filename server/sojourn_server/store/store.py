@@ -12,6 +12,7 @@ from sojourn_server.store.directory import Directory
 from sojourn_server.store.journal import Journal, Stored
 from sojourn_server.store.keys import Keys
 from sojourn_server.store.leases import Leases
+from sojourn_server.store.listings import Listings
 from sojourn_server.store.memories import Memories
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.notices import Notices
@@ -42,6 +43,7 @@ class Store:
         blobs = Blobs(database, writer, leases, meter, sweeper, keys.new)
         self.journal = journal = Journal(database, writer, meter, blobs)
         self.directory = Directory(database, writer, leases, meter, sweeper, journal, keys.new)
+        self.listings = Listings(database)
         self.memories = Memories(database, writer, meter, sweeper, keys.new)
         self.notices = Notices(database)
         self.suspects = Suspects(database, writer)

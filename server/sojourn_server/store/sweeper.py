@@ -15,6 +15,7 @@ from sojourn_server.store.slices import (
     BLOB_PIECES,
     BLOB_REFS,
     EVENTS,
+    FEEDBACK,
     MEMORIES,
     Slice,
     Table,
@@ -24,6 +25,7 @@ from sojourn_server.store.writer import Lane, Writer
 
 UNSTAGE = "DELETE FROM staged WHERE session = ?"
 DELETE_SESSION = "DELETE FROM sessions WHERE key = ?"
+_DELETE_DESCRIPTIONS = [f"DELETE FROM {table} WHERE session = ?" for table in ("labels", "cards")]
 _SCRUB_RETRY = 1.0
 _UNSHARED = f"""FROM blobs WHERE (tenant, id) IN (
     SELECT tenant, id FROM blob_refs mine WHERE {BLOB_REFS.in_slice} AND NOT EXISTS (
@@ -83,7 +85,7 @@ class Sweeper:
         if (tenant := await self._tenant_if_staged(key)) is None:
             return True
         whole = True
-        for table in (MEMORIES, EVENTS, BLOB_REFS, BLOB_PIECES, SNAPSHOTS):
+        for table in (MEMORIES, FEEDBACK, EVENTS, BLOB_REFS, BLOB_PIECES, SNAPSHOTS):
             try:
                 async for part in slices(self._database, table, key):
                     whole &= await self._erase_around_damage(tenant, table, part)
@@ -91,7 +93,7 @@ class Sweeper:
                 whole = False
         # Its row in `notices` stays: that keeps the positions of the feed from going back.
         try:
-            await self._write(tenant, [("DELETE FROM labels WHERE session = ?", [(key,)])])
+            await self._write(tenant, [(sql, [(key,)]) for sql in _DELETE_DESCRIPTIONS])
             if await self._database.fetch("SELECT 1 FROM sessions WHERE key = ?", key):
                 await self._write(tenant, [(DELETE_SESSION, [(key,)])])
         except Damaged:
@@ -129,7 +131,7 @@ class Sweeper:
     async def _erase(self, tenant: str, table: Table, part: Slice) -> None:
         writes: list[Write] = []
         pieces: list[int] = []
-        if table is not BLOB_PIECES:
+        if table not in (BLOB_PIECES, FEEDBACK):
             writes.append(self._meter.refund(tenant, table, table.in_slice, *part))
         if table is BLOB_REFS:
             pieces = [row[0] for row in await self._database.fetch(_PIECES, *part)]

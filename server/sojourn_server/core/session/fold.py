@@ -15,6 +15,7 @@ from sojourn_server.core.state import State
 def session_created(state: State, event: pb.Event, body: pb.SessionCreated) -> None:
     state.created_ms, state.origin = state.updated_ms, event.command_digest
     state.agent, state.metadata, state.owner = body.agent, dict(body.metadata), body.owner
+    state.annotations = dict(body.annotations)
     state.link = Link(body.parent) if body.HasField("parent") else None
 
 
@@ -73,3 +74,15 @@ def command_noted(state: State, event: pb.Event, body: pb.CommandNoted) -> None:
 @transition
 def anchor_set(state: State, event: pb.Event, body: pb.AnchorSet) -> None:
     """Anchors are read from the journal."""
+
+
+@transition
+def annotated(state: State, event: pb.Event, body: pb.Annotated) -> None:
+    state.annotations.update(body.values)
+    for key in body.removed:
+        state.annotations.pop(key, None)
+
+
+@transition
+def feedback_given(state: State, event: pb.Event, body: pb.FeedbackGiven) -> None:
+    """Feedback is read from the journal, since it grows with the number of turns."""

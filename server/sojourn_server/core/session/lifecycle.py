@@ -6,7 +6,7 @@ from sojourn_server.core.calls import background, results, workers
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
-from sojourn_server.core.session import room, spec
+from sojourn_server.core.session import remarks, room, spec
 from sojourn_server.core.subjects import is_message, is_model_call, subject_of
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.units import digest
@@ -18,6 +18,9 @@ def create(draft: Draft, wanted: pb.CreateSessionRequest, origin: bytes) -> None
     checks.check_times(wanted.agent, "agent.")
     pinned = spec.pin(draft.policy, wanted.agent)
     created = pb.SessionCreated(agent=pinned, metadata=wanted.metadata, owner=wanted.owner)
+    if wanted.annotations:
+        remarks.check_annotations(wanted.annotations)
+        created.annotations.update(wanted.annotations)
     _originate(draft, created, origin)
 
 

@@ -3,7 +3,7 @@
 from sojourn import v1 as pb
 from sojourn_server.core.fold import begin_effect, end_effect, transition
 from sojourn_server.core.state import State
-from sojourn_server.core.workflows.state import Step, Workflow
+from sojourn_server.core.workflows.state import Step, Workflow, agents_of
 
 
 def _provider_answered(state: State, step: Step) -> None:
@@ -32,6 +32,7 @@ def workflow_opened(state: State, event: pb.Event, body: pb.WorkflowOpened) -> N
         body.input_json,
         {f"{pin.participant}/{pin.provider}": pin for pin in body.pins},
         {step.name: Step(step, list(step.after)) for step in body.definition.steps},
+        agents_of(body.definition),
     )
 
 

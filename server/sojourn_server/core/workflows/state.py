@@ -99,7 +99,17 @@ class Workflow:
     input_json: str
     pins: dict[str, pb.Pin]
     steps: dict[str, Step]
+    agents: str
+    """What `agents_of` gives for the definition."""
     result: pb.TurnResult | None = None
 
     def pin(self, participant: str, provider: str) -> pb.Pin:
         return self.pins[f"{participant}/{provider}"]
+
+
+def agents_of(definition: pb.WorkflowDefinition) -> str:
+    """The participants' agents, each after a line break, so that it is no agent's own name."""
+    names = sorted({spec.name for spec in definition.participants.values()})
+    agents = "".join(f"\n{name}" for name in names)
+    # An index cannot take more. No token is for the empty name, so none is shown too much.
+    return agents if len(agents.encode()) <= 1500 else "\n"

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from sojourn import v1 as pb
 from sojourn_server.core import parts, snapshot
 from sojourn_server.core.proof import Proof
-from sojourn_server.core.views import Listing, listing_of, worker_calls_of
+from sojourn_server.core.views import Listing, card_of, listing_of, worker_calls_of
 from sojourn_server.store import Commit, SessionRef
 from sojourn_server.store.database import Damaged, Row, Write
+from sojourn_server.store.feedback import DELETE_FEEDBACK, FeedbackChanges
 from sojourn_server.store.journal import DELETE_WORKER_CALLS, derived_writes
 from sojourn_server.store.maintenance.view import View
 from sojourn_server.store.rows import event_row, hash64, pointed_to, sound
@@ -74,6 +75,7 @@ class Audit:
         self.flaws: list[Flaw] = []
         self._view = view
         self._ref = ref
+        self._feedback = FeedbackChanges(ref.key, ref.tenant)
         # For each blob, this holds the first event that names it.
         self._blobs: dict[str, int] = {}
         # Where an event's columns are wrong, this holds them as stored and as derived.
@@ -130,6 +132,8 @@ class Audit:
         await self._check_blobs()
         if self._view.version >= 2:
             await self._check_worker_calls()
+            await self._check_card()
+            await self._check_feedback()
 
     def flag(self, problem: str, *mend: Write) -> None:
         self.flaws.append(Flaw(f"session {self._ref.id!r} of {self._ref.tenant!r}", problem, mend))
@@ -159,6 +163,7 @@ class Audit:
         except Exception:
             self._flag_damage(seq)
             return False
+        self._feedback.take(event)
         if event.HasField("session_forked"):
             # The events that a fork copied from its parent need no command ids.
             excused = (
@@ -180,7 +185,10 @@ class Audit:
 
     def _check_listing(self, stored: Row) -> None:
         derived = [int(v) if isinstance(v, bool) else v for v in listing_of(self.state)]
-        columns = zip(Listing._fields, stored, derived, strict=False)
+        columns = list(zip(Listing._fields, stored, derived, strict=False))
+        if not self._checksums.required:
+            # The conversion has yet to fill it in.
+            columns = [column for column in columns if column[:2] != ("agent", None)]
         if wrong := [name for name, found, right in columns if found != right]:
             problem = f"its row has the wrong {', '.join(wrong)}"
             self.flag(problem, (_SET_LISTING, [(*derived, self._ref.key)]))
@@ -193,6 +201,22 @@ class Audit:
             clear: Write = "DELETE FROM labels WHERE session = ?", [(key,)]
             problem = "its labels differ from its journal"
             self.flag(problem, clear, *derived_writes(Commit(self._ref, labels=labels)))
+
+    async def _check_card(self) -> None:
+        key, card = self._ref.key, card_of(self.state)
+        rows = await self._view.fetch("SELECT body, checksum FROM cards WHERE session = $1", key)
+        # Messages are compared, since two versions of protobuf may order a map differently.
+        stored = [pb.Session.FromString(row[0]) if sound(*row) else None for row in rows]
+        if stored != ([pb.Session.FromString(card)] if card else []):
+            clear: Write = "DELETE FROM cards WHERE session = ?", [(key,)]
+            problem = "its card for listings differs from its journal"
+            self.flag(problem, clear, *derived_writes(Commit(self._ref, card=card)))
+
+    async def _check_feedback(self) -> None:
+        key, sql = self._ref.key, "SELECT * FROM feedback WHERE session = $1"
+        if set(await self._view.fetch(sql, key)) != set(self._feedback.rows):
+            problem = "its feedback differs from its journal"
+            self.flag(problem, (DELETE_FEEDBACK, [(key,)]), *self._feedback.writes())
 
     async def _check_worker_calls(self) -> None:
         key, calls = self._ref.key, worker_calls_of(self.state)

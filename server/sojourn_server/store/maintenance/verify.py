@@ -139,7 +139,8 @@ class _Inspection:
             yield Flaw(f"journal {key}", "it has no row in sessions")
 
     async def _leftovers(self) -> AsyncIterator[Flaw]:
-        for table in ("labels", "snapshots", "blob_refs"):
+        newer = ("cards", "feedback") if self._view.version >= 2 else ()
+        for table in ("labels", "snapshots", "blob_refs", *newer):
             async for row in self._view.stream(_STRAYS.format(table=table)):
                 drop = f"DELETE FROM {table} WHERE session = ?", [row]
                 yield Flaw(table, f"it has rows of {row[0]}, which is no session's key", [drop])
