@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from benchmarks.script import CHAT, words
@@ -73,7 +73,9 @@ class Journal:
         return self.submit(start_loop={"spec": spec | {"limits": {"unlimited": True}}})
 
 
-async def seed(server: Server, journals: Iterable[Journal]) -> None:
+async def seed(
+    server: Server, journals: Iterable[Journal], without_snapshot: Collection[Journal] = ()
+) -> None:
     """Stores each as a hibernated session, the Nth under `session_id(N)`. Journals may repeat."""
     store = await Store.open(load(server.config))
     snapshots: dict[Journal, bytes] = {}
@@ -89,7 +91,7 @@ async def seed(server: Server, journals: Iterable[Journal]) -> None:
             time_ms=journal.facts.now_ms,
             labels=state.metadata,
             card=views.card_of(state),
-            snapshot=snapshots[journal],
+            snapshot=None if journal in without_snapshot else snapshots[journal],
         )
         return store.journal.append(commit)
 

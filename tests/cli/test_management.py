@@ -104,3 +104,22 @@ def test_memories_are_listed_and_erased(cli, model):
     assert memory["text"] == "Likes tea."
     assert cli.json("memories", "delete", memory["id"]) == {"deleted": 1}
     assert "no memory" in cli.refused("memories", "delete", memory["id"])
+
+
+def test_a_users_sessions_are_titled_rated_and_paged(cli, client):
+    for name in "abc":
+        client.session(name, owner="ann").call("Hi.")
+    client.session("other", owner="bob").call("Hi.")
+    cli("sessions", "annotate", "c", "title=a=b", "draft=1")
+    assert cli.json("sessions", "annotate", "c", "--remove", "draft") == {"title": "a=b"}
+    out, err = cli("sessions", "--owner", "ann", "--agent", "default", "--limit", "2")
+    assert "a=b: You said: Hi." in out
+    token = err.split("--page-token ")[1].split()[0]
+    rest = cli.json("sessions", "--owner", "ann", "--page-token", token)
+    assert [each["id"] for each in rest] == ["a"]
+
+    cli("sessions", "feedback", "a", "1", "BAD", "--comment", "Too short.")
+    out, _ = cli("sessions", "feedback", "a")
+    assert "bad" in out and "Too short." in out
+    assert cli.json("sessions", "feedback", "a", "1", "--withdraw") == []
+    assert "no turn 2" in cli.refused("sessions", "feedback", "a", "2", "good")

@@ -53,6 +53,7 @@ async def assert_converted(store):
         assert (
             await count(store, f"{table} WHERE checksum IS NULL") == 0 < await count(store, table)
         )
+    assert await count(store, "sessions WHERE agent IS NULL") == 0
     assert await miscounted(store) == {}
     assert await store.meter.used("default") > 0
 
