@@ -42,7 +42,8 @@ async def _measure(server: Server, size: int, store: str) -> dict[str, float]:
         return await server.stub.ListSessions(pb.ListSessionsRequest(page_size=PAGE, **wanted))
 
     async def list_ms(samples: int = SAMPLES, **wanted: Any) -> float:
-        assert len((await page(**wanted)).sessions) == PAGE
+        titles = [each.annotations["title"] for each in (await page(**wanted)).sessions]
+        assert titles == [title["title"]] * PAGE
         return await median_ms(lambda: page(**wanted), samples)
 
     async with server:
