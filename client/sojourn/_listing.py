@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from sojourn import v1 as pb
 from sojourn._errors import invalid
@@ -43,6 +43,8 @@ def list_request(options: ListOptions) -> pb.ListSessionsRequest:
             raise invalid(f"{what} cannot be empty: leave it out for all sessions")
     if (order := options.get("order")) not in _ORDERS:
         raise invalid('order must be "creation" or "activity"')
-    fields = {name: value for name, value in options.items() if name not in ("parent", "order")}
+    fields: dict[str, Any] = {
+        name: value for name, value in options.items() if name not in ("parent", "order")
+    }
     parent = options.get("parent") or ""
     return build(pb.ListSessionsRequest, parent_session_id=parent, order=_ORDERS[order], **fields)

@@ -80,7 +80,7 @@ def test_a_preview_shows_what_the_context_provider_adds(capsys):
 
 def test_a_session_is_searched_forked_moved_and_updated(capsys):
     with (
-        ScriptedServer(["Done."]) as server,
+        ScriptedServer(["Done.", "At nine."]) as server,
         ScriptedServer() as other,
         sojourn.Client(server.address) as client,
         sojourn.Client(other.address) as other_client,
