@@ -8,6 +8,7 @@ from sojourn import v1 as pb
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.access.reach import may_create
 from sojourn_server.api.reads import turns_between
+from sojourn_server.clock import after_copying
 from sojourn_server.core import checks, commands, inputs, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.input import Input
@@ -18,7 +19,7 @@ from sojourn_server.engine.parcels import sealed
 from sojourn_server.engine.vault import Vault
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, already_exists, invalid
-from sojourn_server.memory import REQUEST, SMALL, Budget
+from sojourn_server.memory import COPIES, REQUEST, SMALL, Budget
 from sojourn_server.store import Store
 
 # Beyond this many commands without an ack, the client's next is left unread.
@@ -62,8 +63,10 @@ class Conversations:
             raise invalid("command_id", "needs a session_id, or a repeat would make a new session")
         secrets = sealed(request.secrets)
         submit = inputs.Submit(actor, _send(request), _create(request), secrets=secrets)
+        if (held := REQUEST.get()).claim.size > SMALL:
+            await after_copying(held.claim.size // COPIES)
         session = self._host.session_or_new(actor.tenant, request.session_id)
-        ack, seen, held = pb.Ack(), dict[str | None, pb.Event](), REQUEST.get()
+        ack, seen = pb.Ack(), dict[str | None, pb.Event]()
 
         def answered(answer: pb.Ack | Fault) -> None:
             if isinstance(answer, Fault):

@@ -9,19 +9,20 @@ import asyncio
 import sys
 import time
 from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
+from sojourn import v1 as pb
+from sojourn_server.clock import Pace, after_copying
 from sojourn_server.errors import Code, Fault
-from sojourn_server.memory import MIB, PATIENCE, SMALL, Budget, Claim, no_room
+from sojourn_server.memory import COPIES, MIB, PATIENCE, SMALL, Budget, Claim, no_room
 from sojourn_server.transports.grpc import sockets
 from sojourn_server.transports.grpc.status import Rpc, decoder
 
 MAX_REQUEST_BYTES = 32 * MIB
-COPIES = 5
-"""A request is copied so often on its way through parsing, its event and the store."""
 _BRIEF_BYTES = 4096
 _READ_AT_ONCE = 2
 _LONGEST_LINE = 1000
@@ -30,6 +31,7 @@ _BEAT = 0.05
 _SCAN_AFTER_GROWTH = 32 * MIB
 _SCAN_EVERY = 60
 _HEADER_BYTES = 1024
+_COUNTS = sys.platform == "linux"
 # Less than this may be a connection's pings and flow control.
 _NOTABLE = MIB
 
@@ -66,7 +68,7 @@ class _Line:
 class Intake:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._lines: dict[str, _Line] = {}
+        self._lines: dict[tuple[str, type[Message]], _Line] = {}
         # By peer, the tasks that wait for a request, and the most that each may be sent.
         self._readers: dict[str, dict[asyncio.Task[Any], int]] = {}
         self._refused: set[asyncio.Task[Any]] = set()
@@ -75,7 +77,13 @@ class Intake:
         self._unread: dict[str, int] = {}
 
     async def request(
-        self, rpc: Rpc, kind: type[Message], claim: Claim, *, streamed: bool = False
+        self,
+        rpc: Rpc,
+        kind: type[Message],
+        claim: Claim,
+        *,
+        streamed: bool = False,
+        on_large: Callable[[int], Awaitable[None]] | None = None,
     ) -> Any:
         """The call's next request, or None at its end. `claim` then holds the room for it."""
         # A stream is ended in the way that makes its client connect again.
@@ -84,29 +92,46 @@ class Intake:
             return None
         if (size := len(data)) <= SMALL:
             claim.set(size * COPIES)
-        elif not await claim.take(size * COPIES, 0):
+            return parsed(kind, data)
+        if on_large:
+            await on_large(size)
+        if not await claim.take(size * COPIES, 0):
             with self._budget.arrivals.claim(claim.tenant) as held:
                 if not (await held.take(size, 0) and await claim.take(size * COPIES, PATIENCE)):
                     raise no_room("so large a request", code)
-        return parsed(kind, data)
+        await after_copying(size)
+        pace, request = Pace(), parsed(kind, data)
+        del data
+        await pace.breathe()
+        return request
 
     async def in_turn(self, rpc: Rpc, kind: type[Message], claim: Claim) -> Any:
-        """As `request`, after the large ones that came before it on its connection."""
-        if (line := self._lines.get(peer := rpc.peer())) is None:
-            line = self._lines[peer] = _Line()
+        """As `request`, after the large ones of its kind that came before it on its connection."""
+        if (line := self._lines.get(key := (rpc.peer(), kind))) is None:
+            line = self._lines[key] = _Line()
         line.calls += 1
+        has_place = True
+
+        async def step_aside(size: int) -> None:
+            """A command may be a cancel, which must not wait for as long as another has no room."""
+            nonlocal has_place
+            await after_copying(size)
+            has_place = False
+            line.advance(1)
+
         try:
             if line.free:
                 line.free -= 1
             else:
                 await line.wait()
-            return await self.request(rpc, kind, claim)
+            on_large = step_aside if kind is pb.SubmitRequest else None
+            return await self.request(rpc, kind, claim, on_large=on_large)
         finally:
             line.calls -= 1
-            if line.calls:
+            if not line.calls:
+                del self._lines[key]
+            elif has_place:
                 line.advance(2 if 0 < claim.size <= SMALL * COPIES else 1)
-            else:
-                del self._lines[peer]
 
     async def brief(self, rpc: Rpc, kind: type[Message]) -> Any:
         """As `request`, for one that holds no more than a name, and so needs no claim."""
@@ -138,10 +163,15 @@ class Intake:
             del task
         if data is grpc.aio.EOF:
             return None
-        if sys.platform == "linux":
+        if _COUNTS:
             self._delivered[peer] += len(data) + _HEADER_BYTES
         assert isinstance(data, bytes)
         return data
+
+    def note_headers(self, rpc: Rpc, headers: Mapping[str, Any]) -> None:
+        """A long token comes with every call, and must not add up to a request that is unread."""
+        if (size := sum(map(len, headers.values()))) > _HEADER_BYTES // 2 and _COUNTS:
+            self._delivered[rpc.peer()] += size
 
     async def keep_watch(self, port: int) -> None:
         """Looks at the sockets whenever the process has grown. It needs Linux."""
