@@ -205,6 +205,7 @@ def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:
     if not ((creates := may_create(request)) or metadata or owner):
         return None
     wanted = pb.CreateSessionRequest(agent=agent, metadata=metadata, owner=owner)
+    wanted.annotations.MergeFrom(request.annotations)
     return inputs.Create(wanted, creates)
 
 

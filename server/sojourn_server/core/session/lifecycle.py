@@ -10,7 +10,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.restrictions import narrow
-from sojourn_server.core.session import budgets, room, spec
+from sojourn_server.core.session import budgets, remarks, room, spec
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import is_message, is_model_call, subject_of
 from sojourn_server.core.turn import limits, turns
@@ -37,6 +37,9 @@ def create(draft: Draft, wanted: pb.CreateSessionRequest, origin: bytes) -> None
     created = pb.SessionCreated(
         agent=agent, restrictions=restrictions, metadata=wanted.metadata, owner=wanted.owner
     )
+    if wanted.annotations:
+        remarks.check_annotations(wanted.annotations)
+        created.annotations.update(wanted.annotations)
     _originate(draft, created, origin)
 
 
