@@ -22,6 +22,7 @@ from sojourn._messages import (
 )
 from sojourn._remote import Remote
 from sojourn._session import AsyncSession
+from sojourn._token import Token, TokenSource
 from sojourn._tools import Tools, by_name, definitions
 from sojourn._workflow import AsyncWorkflow
 
@@ -30,7 +31,7 @@ _PIECE_BYTES = 1024 * 1024
 
 
 class ClientOptions(TypedDict, total=False):
-    token: str | None
+    token: TokenSource
     tls: bool | Tls
     allow_cleartext_token: bool
     timeout: float | None
@@ -40,6 +41,7 @@ class ClientOptions(TypedDict, total=False):
 class AsyncClient:
     """A connection to a Sojourn server, for one event loop. It connects on first use.
 
+    `token` is a string, or a function, sync or async, that is asked again when its token expires.
     `tls` is True, or a Tls with the paths of certificates. Without it a `token` goes to loopback
     only, unless `allow_cleartext_token` is set. `timeout` bounds each single request, not a turn.
     Once the server has been reached, an operation outlasts its absence for `reconnect_timeout`
@@ -52,14 +54,15 @@ class AsyncClient:
         self,
         address: str = DEFAULT_ADDRESS,
         *,
-        token: str | None = None,
+        token: TokenSource = None,
         tls: bool | Tls = False,
         allow_cleartext_token: bool = False,
         timeout: float | None = 60,
         reconnect_timeout: float = 60,
     ) -> None:
-        endpoint = Endpoint(address, token, tls, allow_cleartext_token)
-        self._connection = Connection(self._io_class(endpoint), address, timeout, reconnect_timeout)
+        endpoint = Endpoint(address, tls, guards_token=bool(token) and not allow_cleartext_token)
+        io = self._io_class(endpoint)
+        self._connection = Connection(io, address, Token(token), timeout, reconnect_timeout)
 
     def session(
         self,
@@ -131,8 +134,7 @@ class AsyncClient:
         """
         connection, backoff = self._connection, Backoff(self._connection)
         while True:
-            connection.check_open()
-            call = connection.io.open(
+            call = await connection.open(
                 "WatchSessions", build(pb.WatchSessionsRequest, cursor=cursor)
             )
             try:
@@ -168,7 +170,7 @@ class AsyncClient:
             if isinstance(file, str | os.PathLike):
                 file = stack.enter_context(Path(file).open("rb"))
             first.data = await self._connection.io.invoke(lambda: file.read(_PIECE_BYTES))
-            imported = await self._connection.io.upload(_pieces(first, file))
+            imported = await self._connection.upload(_pieces(first, file))
         return self.session(imported.id)
 
     async def start_workflow(

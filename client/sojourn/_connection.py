@@ -1,16 +1,28 @@
 """A client's calls to its server, tried again while the server is away."""
 
+import contextlib
 import random
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import grpc
 
+from sojourn import v1 as pb
 from sojourn._endpoint import MAX_REQUEST_BYTES
-from sojourn._errors import ResourceExhaustedError, SojournError, UnavailableError, error_for
-from sojourn._io import IO, Cancel
+from sojourn._errors import (
+    NotFoundError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    SojournError,
+    UnauthenticatedError,
+    UnavailableError,
+    error_for,
+)
+from sojourn._io import IO, Cancel, StreamingRpc
+from sojourn._messages import new_id
+from sojourn._token import Bearer, JudgedRpc, Refusals, Token, TokenRefusedError
 
 R = TypeVar("R")
 
@@ -25,13 +37,14 @@ _PASSING_REASONS = (
 
 class Connection:
     def __init__(
-        self, io: IO, address: str, timeout: float | None, reconnect_timeout: float
+        self, io: IO, address: str, token: Token, timeout: float | None, reconnect_timeout: float
     ) -> None:
         self.io = io
         self.address = address
         self.reconnect_timeout = reconnect_timeout
         self.spares = Spares(io)
         self.reached = False
+        self._token = token
         self._timeout = timeout
         self._closed = False
 
@@ -48,11 +61,42 @@ class Connection:
                 await backoff.pause(error)
 
     async def ask_once(self, method: str, request: Any) -> Any:
-        self.check_open()
+        async def attempt() -> Any:
+            with (bearer := await self._bearer()).judged():
+                return await self.io.unary(method, request, bearer.metadata, self._timeout)
+
         check_size(request)
-        response = await self.io.unary(method, request, self._timeout)
+        response = await self._admitted(attempt)
         self.reached = True
         return response
+
+    async def open(self, method: str, request: Any = None) -> StreamingRpc:
+        """Starts a streaming call. Without a request, it streams both ways."""
+        bearer = await self._bearer()
+        return JudgedRpc(self.io.open(method, request, bearer.metadata), bearer)
+
+    async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session:
+        if self._token.is_renewable:
+            # A file may be readable only once, so another call tries the token first.
+            with contextlib.suppress(NotFoundError, PermissionDeniedError):
+                await self.ask_once("GetSession", pb.GetSessionRequest(session_id=new_id()))
+        return await self.io.upload(requests, (await self._bearer()).metadata)
+
+    async def _bearer(self) -> Bearer:
+        self.check_open()
+        try:
+            return await self._token.bearer(self.io)
+        finally:
+            self.check_open()
+
+    async def _admitted(self, attempt: Callable[[], Awaitable[R]]) -> R:
+        """For a call whose token is checked only at its start, so a refused one did nothing."""
+        refusals = Refusals(self.io)
+        while True:
+            try:
+                return await attempt()
+            except TokenRefusedError as error:
+                await refusals.pause(error)
 
     async def ask(self, method: str, request: Any) -> Any:
         return await self.retrying(lambda: self.ask_once(method, request))
@@ -69,12 +113,23 @@ class Connection:
     async def download_once(
         self, method: str, request: Any, take: Callable[[bytes], Awaitable[object]]
     ) -> None:
-        self.check_open()
-        call = self.io.open(method, request)
+        async def begin() -> tuple[StreamingRpc, Any]:
+            call = await self.open(method, request)
+            try:
+                return call, await call.read()
+            except BaseException:
+                call.cancel()
+                raise
+
+        call, response = await self._admitted(begin)
         try:
-            while (response := await call.read()) is not None:
+            while response is not None:
                 self.reached = True
                 await take(response.data)
+                response = await call.read()
+        except TokenRefusedError as error:
+            # Part of it has been taken, so only the caller can say whether to begin again.
+            raise UnauthenticatedError(error.message, error.reason) from None
         finally:
             call.cancel()
 
@@ -89,6 +144,7 @@ class Backoff:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._refusals = Refusals(connection.io)
         self.reset()
 
     def reset(self) -> None:
@@ -99,6 +155,10 @@ class Backoff:
         """Returns when it is time for the next attempt, or raises."""
         connection = self._connection
         connection.check_open()
+        if isinstance(error, TokenRefusedError):
+            connection.reached = True
+            await self._refusals.pause(error)
+            return
         if error.code not in _PASSING_CODES or error.reason not in _PASSING_REASONS:
             connection.reached |= bool(error.reason)
             raise error

@@ -39,21 +39,16 @@ class Tls:
 
 
 class Endpoint:
-    def __init__(
-        self, address: str, token: str | None, tls: bool | Tls, allow_cleartext_token: bool
-    ) -> None:
+    def __init__(self, address: str, tls: bool | Tls, *, guards_token: bool) -> None:
         if not re.fullmatch(r"unix:.+|(dns:///)?(\[[^\]]+\]|[^\s:/]+):\d{1,5}", address):
             raise invalid(f"the address must be HOST:PORT, not {address!r}")
         local = _is_local(address)
-        if token is not None and not re.fullmatch(r"[!-~]+", token):
-            raise invalid("the token must be printable ASCII, with no space or line break")
-        if token and not (tls or local or allow_cleartext_token):
+        if guards_token and not (tls or local):
             raise invalid(
                 f"the token would travel to {address} in clear text: "
                 "turn on TLS, or allow that with allow_cleartext_token"
             )
         self.address = address
-        self.metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._credentials = _credentials(Tls() if tls is True else tls) if tls else None
         # A proxy would take loopback traffic, and the token in it, off this machine.
         self._options = [*_CHANNEL_OPTIONS.items(), ("grpc.enable_http_proxy", int(not local))]

@@ -25,6 +25,7 @@ from sojourn.v1.service_pb2_grpc import SessionServiceStub
 
 R = TypeVar("R")
 Cancel = Callable[[], object]
+Metadata = tuple[tuple[str, str], ...] | None
 
 
 class StatusLostError(SojournError):
@@ -45,17 +46,24 @@ class StreamingRpc(Protocol):
 class IO(Protocol):
     def __init__(self, endpoint: Endpoint) -> None: ...
 
-    async def unary(self, method: str, request: Any, timeout: float | None) -> Any: ...
+    async def unary(
+        self, method: str, request: Any, metadata: Metadata, timeout: float | None
+    ) -> Any: ...
 
-    def open(self, method: str, request: Any = None) -> StreamingRpc:
+    def open(self, method: str, request: Any, metadata: Metadata) -> StreamingRpc:
         """Starts a streaming call. Without a request, it streams both ways."""
 
-    async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session: ...
+    async def upload(
+        self, requests: Iterator[pb.ImportSessionRequest], metadata: Metadata
+    ) -> pb.Session: ...
 
     async def reconnect(self, seconds: float) -> None:
         """Sleeps while the channel tries to connect again."""
 
     async def sleep(self, seconds: float) -> None: ...
+
+    async def wait(self, future: concurrent.futures.Future[Any], seconds: float) -> None:
+        """Returns when the future is done, or the time is up."""
 
     def later(self, seconds: float, callback: Callable[[], object]) -> Cancel: ...
 
@@ -79,22 +87,25 @@ def finish(work: Awaitable[R]) -> R:
 
 class BlockingIO:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._metadata = endpoint.metadata
         self._channel = endpoint.channel(grpc)
         self._stub = SessionServiceStub(self._channel)
 
-    async def unary(self, method: str, request: Any, timeout: float | None) -> Any:
+    async def unary(
+        self, method: str, request: Any, metadata: Metadata, timeout: float | None
+    ) -> Any:
         try:
-            return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
+            return getattr(self._stub, method)(request, timeout=timeout, metadata=metadata)
         except grpc.RpcError as error:
             raise from_rpc(error) from None
 
-    def open(self, method: str, request: Any = None) -> StreamingRpc:
+    def open(self, method: str, request: Any, metadata: Metadata) -> StreamingRpc:
         outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         requests = iter(outbox.get, None) if request is None else request
-        return _BlockingRpc(getattr(self._stub, method)(requests, metadata=self._metadata), outbox)
+        return _BlockingRpc(getattr(self._stub, method)(requests, metadata=metadata), outbox)
 
-    async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session:
+    async def upload(
+        self, requests: Iterator[pb.ImportSessionRequest], metadata: Metadata
+    ) -> pb.Session:
         unreadable: list[Exception] = []
 
         def guarded() -> Iterator[pb.ImportSessionRequest]:
@@ -105,7 +116,7 @@ class BlockingIO:
                 unreadable.append(error)
                 raise
 
-        call = self._stub.ImportSession.future(guarded(), metadata=self._metadata)
+        call = self._stub.ImportSession.future(guarded(), metadata=metadata)
         try:
             return call.result().session
         except grpc.RpcError as error:
@@ -124,6 +135,9 @@ class BlockingIO:
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    async def wait(self, future: concurrent.futures.Future[Any], seconds: float) -> None:
+        concurrent.futures.wait([future], seconds)
 
     def later(self, seconds: float, callback: Callable[[], object]) -> Cancel:
         timer = threading.Timer(seconds, callback)
@@ -180,21 +194,25 @@ class AsyncIO:
             raise RuntimeError("an AsyncClient works in one event loop: make another for this one")
         return getattr(self._stub, name)
 
-    async def unary(self, method: str, request: Any, timeout: float | None) -> Any:
-        metadata = self._endpoint.metadata
+    async def unary(
+        self, method: str, request: Any, metadata: Metadata, timeout: float | None
+    ) -> Any:
         return await _outcome(self._method(method)(request, timeout=timeout, metadata=metadata))
 
-    def open(self, method: str, request: Any = None) -> StreamingRpc:
-        call = _AsyncRpc(self._method(method)(request, metadata=self._endpoint.metadata))
+    def open(self, method: str, request: Any, metadata: Metadata) -> StreamingRpc:
+        call = _AsyncRpc(self._method(method)(request, metadata=metadata))
         self._calls.add(call)
         return call
 
-    async def upload(self, requests: Iterator[pb.ImportSessionRequest]) -> pb.Session:
+    async def upload(
+        self, requests: Iterator[pb.ImportSessionRequest], metadata: Metadata
+    ) -> pb.Session:
         # A blocking channel reads the file outside the event loop. Unlike grpc.aio, it also keeps
         # the status of a refusal that comes before the upload ends.
         blocking = BlockingIO(self._endpoint)
         try:
-            return await asyncio.wrap_future(_in_thread(lambda: finish(blocking.upload(requests))))
+            uploading = _in_thread(lambda: finish(blocking.upload(requests, metadata)))
+            return await asyncio.wrap_future(uploading)
         finally:
             await blocking.close()
 
@@ -203,6 +221,9 @@ class AsyncIO:
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+    async def wait(self, future: concurrent.futures.Future[Any], seconds: float) -> None:
+        await asyncio.wait([asyncio.wrap_future(future)], timeout=seconds)
 
     def later(self, seconds: float, callback: Callable[[], object]) -> Cancel:
         return asyncio.get_running_loop().call_later(seconds, callback).cancel

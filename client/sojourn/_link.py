@@ -114,9 +114,8 @@ class Link:
             attach.MergeFrom(
                 pb.Attach(agent=creation.agent, metadata=creation.metadata, owner=creation.owner)
             )
-        remote.connection.check_open()
         self._attached = self._written = False
-        self._call = call = remote.connection.io.open("Converse")
+        self._call = call = await remote.connection.open("Converse")
         await call.write(pb.ConverseRequest(attach=attach))
         return call
 

@@ -21,6 +21,7 @@ from sojourn._endpoint import Endpoint, Tls
 from sojourn._errors import SojournError, UnavailableError, invalid
 from sojourn._io import AsyncIO
 from sojourn._messages import build
+from sojourn._token import JudgedRpc, Refusals, Token, TokenRefusedError, TokenSource
 from sojourn._tools import Tool, Tools, by_name
 from sojourn.adapter.results import LEFT_OUT
 from sojourn.adapter.values import MAX_RESULT_BYTES
@@ -60,7 +61,7 @@ class Worker:
         *,
         slots: int = DEFAULT_SLOTS,
         lifespan: Iterable[Any] = (),
-        token: str | None = None,
+        token: TokenSource = None,
         tls: bool | Tls = False,
         allow_cleartext_token: bool = False,
     ) -> None:
@@ -70,7 +71,9 @@ class Worker:
         definitions = map(_definition, self._tools.values())
         self._offer = build(pb.WorkerOffer, name=name, tools=list(definitions), slots=slots)
         self._lifespan = list(lifespan)
-        self._endpoint = Endpoint(address, token, tls, allow_cleartext_token)
+        guards_token = bool(token) and not allow_cleartext_token
+        self._endpoint = Endpoint(address, tls, guards_token=guards_token)
+        self._token = Token(token)
         self.connected = threading.Event()
         """It is set while a server has this worker's offer."""
         forks.leave_grpc_behind()
@@ -135,11 +138,13 @@ class Worker:
                 )
 
     async def _stay_connected(self, io: AsyncIO) -> None:
-        pause = 0.0
+        pause, refusals = 0.0, Refusals(io)
         while self._calls or not self._draining:
             try:
                 await self._converse(io)
                 return
+            except TokenRefusedError as error:
+                await refusals.pause(error)
             except SojournError as error:
                 if error.code in _NO_USE_RETRYING:
                     raise
@@ -153,10 +158,12 @@ class Worker:
 
     async def _converse(self, io: AsyncIO) -> None:
         """One stream. It returns only where the server has ended it because of a drain."""
+        bearer = await self._token.bearer(io)
         outbox: _Outbox = asyncio.Queue()
         self._offer.tickets[:] = self._calls
         outbox.put_nowait(pb.WorkRequest(offer=self._offer))
-        offered_at, stream = time.monotonic(), io.open("Work", _frames(outbox))
+        offered_at = time.monotonic()
+        stream = JudgedRpc(io.open("Work", _frames(outbox), bearer.metadata), bearer)
         beating = None
         try:
             async with asyncio.timeout(_WELCOME_TIMEOUT) as silence:

@@ -5,12 +5,13 @@ import urllib.parse
 
 import pytest
 
+import sojourn
 from sojourn import v1 as pb
-from sojourn_server.testing import ScriptedModel
+from sojourn_server.testing import ScriptedModel, ScriptedServer
 from tests.acting.keyholders import MARKER, WORDS, mark, spelled
 from tests.acting.support import ended, outcomes
 from tests.harness import Client, ServerProcess, command, model_config, send
-from tests.workers.support import RawWorker, paying, working
+from tests.workers.support import RawWorker, paying, with_workers, working
 
 BOTH = {"token": MARKER, "other": "another-one"}
 
@@ -118,3 +119,15 @@ async def test_a_password_that_a_partial_binds_is_hidden_in_its_escaped_forms_to
     async with working(client.address, functools.partial(pay, 'open"sesame@1')):
         text = (await client.run("5")).turn.result.text
     assert "[secret]" in text and "sesame" not in text
+
+
+async def test_a_worker_asks_its_function_again_when_its_token_is_refused(monkeypatch):
+    monkeypatch.setenv("WORKER_TOKEN", "the-new-token")
+    config = with_workers() | {"tokens": {"w": {"token_env": "WORKER_TOKEN", "scopes": ["work"]}}}
+    tokens, tool = ["the-new-token", "the-old-token"], sojourn.Tool(lambda: "paid", name="pay")
+    async with ScriptedServer(**config) as server:
+        async with working(server.address, tool, token=tokens.pop):
+            assert not tokens
+        worker = sojourn.Worker("shop", [tool], server.address, token=lambda: "the-old-token")
+        with pytest.raises(sojourn.UnauthenticatedError, match="the token function gives"):
+            await worker.serve()

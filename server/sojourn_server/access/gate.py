@@ -23,6 +23,8 @@ from sojourn_server.core.session.spec import overrides
 from sojourn_server.store import Store
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+# These carry one file and cannot be resumed. As with a unary call, their token counts at the start.
+_TRANSFERS = ("ExportSession", "ImportSession", "ReadBlob")
 
 
 class Gate:
@@ -57,6 +59,8 @@ class Gate:
         if not (method.client_streaming or method.server_streaming):
             yield actor
             return
+        if method.name in _TRANSFERS:
+            expiry = math.inf
         lifetime = asyncio.timeout(None if expiry == math.inf else expiry - time.time())
         try:
             with self._quotas.stream(actor.tenant):
