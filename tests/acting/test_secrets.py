@@ -11,6 +11,7 @@ from sojourn import v1 as pb
 from sojourn_server import Context
 from sojourn_server.errors import StartupError
 from sojourn_server.testing import Call, Gate, Reply, ScriptedModel, ScriptedServer
+from tests.access.support import why
 from tests.acting.keyholders import mark, obedient, pay, use
 from tests.acting.support import approve, ended, outcomes, results, waits
 from tests.harness import Client, ServerProcess, command, model_config, refusal, send, steer, until
@@ -297,3 +298,34 @@ async def test_a_clients_result_quotes_no_secret_that_comes_with_it(serve):
     assert model.requests[-1].results[0].text == "Signed in with [secret]."
     assert NEW["token"] not in str(await client.events())
     assert (await client.submit(sent)).duplicate
+
+
+@pytest.mark.parametrize("text", ["mine", "helper mine"])
+@pytest.mark.parametrize("known_first", [True, False])
+@pytest.mark.parametrize("in_file", [True, False])
+async def test_a_repeated_result_is_a_duplicate_whichever_secrets_are_known_by_then(
+    serve, text, known_first, in_file
+):
+    client, _ = await serve(obedient, **config())
+    await client.CreateSession(session_id="s", agent={"client_tools": [{"name": "mine"}]})
+    (wait,) = (await client.run(text, secrets=OLD if known_first else {})).session.waits
+    await client.submit(command(claim_tool={"wait_id": wait.id}))
+    words = f"Signed in with {OLD['token']}."
+    file = {"media_type": "text/plain", "data": words.encode("utf-16")}
+    given = {"attachments": [file]} if in_file else {"content": words}
+    await client.submit(sent := command(tool_result={"wait_id": wait.id, **given}))
+    await ended(client)
+    assert (await client.submit(sent)).duplicate
+    assert (await client.submit(bringing(OLD, sent))).duplicate
+    sent.tool_result.is_error = True
+    assert await why(client.submit(sent)) == "COMMAND_ID_REUSED"
+
+
+async def test_another_result_under_the_same_id_is_refused_where_neither_quotes_one(serve):
+    client, _ = await serve(obedient, **config())
+    await client.CreateSession(session_id="s", agent={"client_tools": [{"name": "mine"}]})
+    (wait,) = (await client.run("mine", secrets=OLD)).session.waits
+    await client.submit(command(claim_tool={"wait_id": wait.id}))
+    await client.submit(sent := command(tool_result={"wait_id": wait.id, "content": "One."}))
+    sent.tool_result.content = "Another."
+    assert await why(client.submit(sent)) == "COMMAND_ID_REUSED"

@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 
 from sojourn import v1 as pb
 from sojourn_server.config.access import Scope
-from sojourn_server.core import bounds, checks, parts, waits
+from sojourn_server.core import bounds, checks, parts, repeats, waits
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.delegation import relay
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Lookup
-from sojourn_server.core.units import digest
 from sojourn_server.errors import Code, Fault, invalid, no_blob
 from sojourn_server.text import quoted
 
@@ -157,7 +156,7 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay
         return pb.Ack()
     first = draft.events[written]
     if sent.id:
-        first.command_digest, draft.receipts[sent.id] = digest(sent), first
+        first.command_digest, draft.receipts[sent.id] = repeats.digest_of(sent), first
     draft.accepted.append((actor, ack := _ack(first)))
     return ack
 
@@ -174,7 +173,7 @@ def _admit(draft: Draft, actor: Actor, kind: CommandKind, body: Any) -> None:
 
 
 def _repeat(sent: pb.Command, first: pb.Event) -> pb.Ack:
-    if digest(sent) != first.command_digest:
+    if not repeats.is_repeat(sent, first.command_digest):
         message = f"the id {quoted(sent.id)} was used for a different command"
         raise Fault(Code.ALREADY_EXISTS, "COMMAND_ID_REUSED", message)
     ack = _ack(first)

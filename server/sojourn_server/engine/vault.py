@@ -139,7 +139,7 @@ class Vault:
     def _for_wait(self, wait_id: str) -> Sealed | None:
         if (state := self._state) is None:
             return None
-        # A repeat finds its wait gone, and must read the same as the first.
+        # The wait may have begun in a round that this has not yet followed.
         turn = secrets.turn_of_wait(state, wait_id) or secrets.turn_of_call(state, "")
         return self.by_turn.get(turn)
 

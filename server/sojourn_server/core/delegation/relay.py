@@ -9,6 +9,7 @@ import copy
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
+from sojourn_server.core import repeats
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
@@ -55,9 +56,10 @@ def passed_down(sent: pb.Command, wait_id: str) -> pb.Command:
 def rejoin(draft: Draft, sent: pb.Command, wait_id: str) -> Relay | None:
     """A retry shares the verdict of a try that is on its way, even if the wait has gone since."""
     child_id, _, rest = wait_id.partition("/")
-    answer = passed_down(sent, rest).SerializeToString()
+    passed = passed_down(sent, rest)
     for given in draft.state.outboxes.get(child_id, ()):
-        if given.order_given.order.answer == answer:
+        earlier = pb.Command.FromString(given.order_given.order.answer)
+        if earlier.id == passed.id and repeats.is_repeat(passed, repeats.digest_of(earlier)):
             return Relay(sent.id, child_id, given.seq, None, repeat=True)
     return None
 
