@@ -1,9 +1,12 @@
 """Keys that come from a function."""
 
 import asyncio
+import copy
 import itertools
 import logging
+import re
 import time
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
@@ -78,14 +81,60 @@ async def test_a_key_serves_only_callers_whom_the_function_cannot_tell_apart(mod
     seen = []
 
     def key(context: Context):
-        seen.append(context.session_id)
+        seen.append(context.tenant)
         return f"{context.tenant}/{context.agent}/{context.metadata.get('user')}"
 
     models = connect(api_key=key)
     callers = [{}, {"session": "t"}, {"tenant": "b"}, {"agent": "b"}, {"user": "b"}]
     await asyncio.gather(*(ask(models, **caller) for caller in callers))
     expected = ["acme/b/None", *["acme/default/None"] * 2, "acme/default/b", "b/default/None"]
-    assert sorted(keys_sent(model)) == expected and seen == [""] * 4
+    assert sorted(keys_sent(model)) == expected and len(seen) == 4
+
+
+def ask_as(models, owner, **more):
+    context = Context(f"s-{owner}", "acme", "default", 1, {"user": owner}, owner=owner, **more)
+    return models.complete(prompt(context=context), Recorder())
+
+
+@pytest.mark.parametrize(
+    "owner_in",
+    [
+        lambda context: context.owner,
+        lambda context: replace(context, turn=0).owner,
+        lambda context: copy.copy(context).owner,
+        lambda context: re.search(r"owner='(\w+)'", repr(context))[1],
+        lambda context: context.session_id[2:],
+        lambda context: context.metadata["user"],
+        lambda context: context.data.pop("user"),
+    ],
+)
+async def test_one_owners_key_never_serves_another(model, connect, owner_in):
+    models = connect(api_key=lambda context: f"key-of-{owner_in(context)}")
+    owners = ["ann", "bob", "cy"] * 2
+    await asyncio.gather(*(ask_as(models, each, data={"user": each}) for each in owners))
+    assert sorted(keys_sent(model)) == [f"key-of-{each}" for each in sorted(owners)]
+    for each in owners:
+        await ask_as(models, each, data={"user": each})
+    assert keys_sent(model)[6:] == [f"key-of-{each}" for each in owners]
+
+
+async def test_a_key_that_depends_only_on_the_tenant_is_asked_for_once(model, connect, clock):
+    asked = []
+    models = connect(api_key=lambda context: asked.append(context.tenant) or f"key-{len(asked)}")
+    await asyncio.gather(*(ask_as(models, f"user{n}") for n in range(20)))
+    model.add(LIMITED)
+    for owner in ("late", "later"):
+        with pytest.raises(ModelError, match="limiting requests"):
+            await ask_as(models, owner)
+        clock.now += 300
+    assert asked == ["acme"] * 2 and keys_sent(model) == ["key-1"] * 21
+
+
+async def test_one_owners_lack_of_a_key_fails_no_other_and_no_secret_is_told(model, connect):
+    models = connect(api_key=lambda context: {"bob": f"key{[*context.secrets]}"}.get(context.owner))
+    asks = (ask_as(models, owner, secrets={"token": "abc"}) for owner in ("ann", "bob"))
+    ann, _ = await asyncio.gather(*asks, return_exceptions=True)
+    assert ann.reason == "MISSING_API_KEY" and keys_sent(model) == ["key[]"]
 
 
 async def test_the_least_used_key_makes_room(connect, monkeypatch):

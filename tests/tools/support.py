@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import psutil
 
 from sojourn import v1 as pb
@@ -25,6 +26,7 @@ UNKNOWN = pb.TOOL_OUTCOME_UNKNOWN
 SDK_SERVER = [sys.executable, str(Path(__file__).with_name("sdk_server.py"))]
 DESK_SERVER = [sys.executable, str(Path(__file__).with_name("desk_server.py"))]
 OAUTH_SERVER = [sys.executable, str(Path(__file__).with_name("oauth_server.py"))]
+RECORDING_SERVER = [sys.executable, str(Path(__file__).with_name("recording_server.py"))]
 RAW_SERVER = [sys.executable, str(Path(__file__).with_name("raw_server.py"))]
 
 
@@ -89,6 +91,11 @@ class HttpServer:
     async def start(self):
         self._process = subprocess.Popen(self._command(self.port))
         await until(self._is_listening)
+
+    def control(self, **changes):
+        """Changes and returns the state of a server that has /control."""
+        url = self.url.replace("/mcp", "/control")
+        return httpx.post(url, json=changes, trust_env=False).json()
 
     def kill(self):
         self._process.kill()

@@ -76,11 +76,14 @@ class McpServer(ToolSection, frozen=True):
     # These keys are for a server that is reached over Streamable HTTP.
     url: str = ""
     token_env: str = ""
-    headers: dict[str, str] = field(default_factory=dict)
+    # The value is a table, or a function of the Context that gives one.
+    headers: Function = field(default_factory=dict)
     # This maps each header to the environment variable that holds its value.
     headers_from: dict[str, str] = field(default_factory=dict)
     oauth: OAuth | None = None
 
+    # The server is told these with each call.
+    identity: tuple[Literal["tenant", "owner", "session"], ...] = ()
     protocol: Literal["auto", "legacy", "modern"] = "auto"
     connect_timeout: Seconds = 60
     # This goes before each tool's name. The default is the section's name and "_".
@@ -95,8 +98,12 @@ class McpServer(ToolSection, frozen=True):
 
     def __post_init__(self) -> None:
         _check_review(self.review, REVIEW_WORDS)
-        if self.secrets:
-            raise ValueError("an MCP server is given no secrets of a turn: remove `secrets`")
+        if not (self.has_header_function or _is_table_of_text(self.headers)):
+            raise ValueError('headers must be a table of strings, or "module:function"')
+        if self.secrets and not self.has_header_function:
+            raise ValueError(
+                "an MCP server is given no secrets of a turn, except through a `headers` function"
+            )
         if bool(self.command) == bool(self.url):
             raise ValueError("give either command or url")
         for key in _HTTP_KEYS if self.command else _STDIO_KEYS:
@@ -107,13 +114,27 @@ class McpServer(ToolSection, frozen=True):
             raise ValueError("url must be http://HOST[:PORT]/PATH, or the same with https")
         if "@" in urlsplit(self.url).netloc:
             raise ValueError("url must hold no password: use token_env or headers_from")
-        headers = {name.lower() for name in (*self.headers, *self.headers_from)}
+        fixed = () if self.has_header_function else self.headers
+        headers = {name.lower() for name in (*fixed, *self.headers_from)}
         if self.oauth and (self.token_env or "authorization" in headers):
             raise ValueError("oauth takes the place of token_env and of an Authorization header")
         if self.oauth and not (_is_private(self.url) and _is_private(self.oauth.issuer)):
             raise ValueError("with oauth, url and issuer must use https, except on loopback")
         if self.prefix and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,31}", self.prefix):
             raise ValueError("prefix is up to 32 of A-Z, a-z, 0-9, _ and -, from a letter or _")
+
+    @property
+    def has_header_function(self) -> bool:
+        return _is_function(self.headers)
+
+
+def _is_function(value: Function) -> bool:
+    # A header line such as "Authorization: Bearer ..." must not be quoted as a missing module.
+    return callable(value) or (isinstance(value, str) and bool(re.fullmatch(r"\S+:[\w.]+", value)))
+
+
+def _is_table_of_text(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(s, str) for s in (*value, *value.values()))
 
 
 def _is_private(url: str) -> bool:

@@ -52,6 +52,10 @@ class Keys:
         """Whether one caller's key may differ from another's."""
         return self._renewed is not None and self._renewed.takes_context
 
+    def caller(self, context: Context) -> object:
+        """It is the same for callers who have had the same keys."""
+        return self._renewed and self._renewed.caller(context)
+
     async def close(self) -> None:
         if self._renewed:
             await self._renewed.close()

@@ -62,9 +62,10 @@ class Remote:
     async def _account(self, context: Context | None) -> Account:
         if context is None or not self._endpoint.keys.vary:
             return self._common
-        caller, key = self._caller(context), await self._endpoint.keys.current(context)
+        key = await self._endpoint.keys.current(context)
         # With no key to be had, the attempt reports why, on an account that is the caller's alone.
-        name = self._digest(key) if key else caller
+        alone = context.tenant, context.agent, context.owner, sorted(context.metadata.items())
+        name = self._digest(key or alone)
         if (account := self._accounts.get(name)) is None:
             account = Account(self._provider, self._endpoint, self._dialect, context.tenant)
             # A new key may be a renewed token. It gets a copy of what is known, since it may also
@@ -72,7 +73,7 @@ class Remote:
             account.inherit(self._last_account(context))
         _keep(self._accounts, name, account)
         if key:
-            _keep(self._last_keys, caller, name)
+            _keep(self._last_keys, self._caller(context), name)
         return account
 
     def _last_account(self, context: Context | None) -> Account:
@@ -81,7 +82,7 @@ class Remote:
         return self._accounts.get(self._last_keys.get(self._caller(context), b""), self._common)
 
     def _caller(self, context: Context) -> bytes:
-        return self._digest((context.tenant, context.agent, sorted(context.metadata.items())))
+        return self._digest(self._endpoint.keys.caller(context))
 
     def _digest(self, value: object) -> bytes:
         return hashlib.blake2b(ascii(value).encode(), key=self._salt, digest_size=16).digest()

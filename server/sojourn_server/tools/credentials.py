@@ -5,8 +5,8 @@ import logging
 import math
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from time import time
 from types import MappingProxyType
@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 from sojourn_server.config.fields import Function
 from sojourn_server.hooks import Context
 from sojourn_server.tools.functions import FunctionFailed, FunctionTimedOut, UserFunction
+from sojourn_server.tools.scopes import Fields, Scope, scope_of, watched
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ TIMEOUT_SECONDS = 30
 RENEW_EARLY_SECONDS = 60
 # Credentials with no expiry are asked for again after this long, so that a rotated key arrives.
 LIFETIME_SECONDS = 300
+MAX_LIFETIME_SECONDS = 86_400
 
 T = TypeVar("T")
 
@@ -38,7 +40,7 @@ class CredentialsUnavailable(Exception):
 @dataclass(frozen=True, slots=True, eq=False)
 class Lease(Generic[T]):
     value: T = field(repr=False)
-    scope: Hashable
+    scope: Scope
     renew_at: float
     expires_at: float
 
@@ -46,72 +48,121 @@ class Lease(Generic[T]):
 class Credentials(Generic[T]):
     """The function returns a value, a value and its expiry, or None. `read` checks the value.
 
-    A function that takes a Context is told the tenant, the agent and the metadata, and its answer
-    serves only callers who match in all three. It is told no more, so it cannot depend on more.
+    Its answer serves the callers in one tenant who match in each field that it read of its Context.
+    `secrets` names those of a turn's that it is given, and None means all.
     """
 
     def __init__(
-        self, function: Function, folder: str, place: str, read: Callable[[Any], T]
+        self,
+        function: Function,
+        folder: str,
+        place: str,
+        read: Callable[[Any], T],
+        secrets: Collection[str] | None = (),
     ) -> None:
         self._function = UserFunction(function, folder, place).taking()
         self._function.logs_failures = False
         self.takes_context = self._function.takes_context
         self._read = read
-        self._kept: OrderedDict[Hashable, Lease[T]] = OrderedDict()
-        self._renewals: dict[Hashable, asyncio.Task[Lease[T] | Exception]] = {}
+        self._secrets = secrets
+        # These are the sets of fields that its answers have depended on.
+        self._readings: set[Fields] = set()
+        self._kept: OrderedDict[Scope, tuple[Lease[T], asyncio.TimerHandle]] = OrderedDict()
+        self._renewals: dict[Scope, asyncio.Task[tuple[Scope, Lease[T] | Exception]]] = {}
 
-    async def get(self, context: Context | None) -> Lease[T]:
+    async def get(self, context: Context | None, *, logs_failure: bool = True) -> Lease[T]:
         """Raises CredentialsMissing or CredentialsUnavailable."""
-        scope = self._scope(context)
-        if (lease := self._kept.get(scope)) and time() < lease.renew_at:
-            self._kept.move_to_end(scope)
-            return lease
-        if scope not in self._renewals:
-            self._renewals[scope] = asyncio.create_task(self._renew(scope, context))
-        # One caller's cancellation must not end the renewal that the others wait for.
-        outcome = await asyncio.shield(self._renewals[scope])
-        if isinstance(outcome, Exception):
-            raise type(outcome)(*outcome.args)
-        return outcome
+        if self.takes_context and context is None:
+            raise CredentialsMissing(f"{self._function.name} needs a session's Context")
+        context = self._told(context)
+        for lease in self._leases(context):
+            if time() < lease.renew_at:
+                self._kept.move_to_end(lease.scope)
+                return lease
+        outcome = await self._renewed(context, logs_failure)
+        if isinstance(outcome, Lease):
+            return outcome
+        for old in self._leases(context):
+            if isinstance(outcome, CredentialsMissing):
+                self.drop(old)
+            elif time() < old.expires_at:
+                return old
+        raise type(outcome)(*outcome.args)
+
+    def caller(self, context: Context) -> Scope:
+        """It is the same for callers whom the function has so far not told apart."""
+        return scope_of(self._told(context), Fields().union(*self._readings))
 
     def drop(self, lease: Lease[T]) -> None:
         """Forgets refused credentials, unless another caller has replaced them already."""
-        if self._kept.get(lease.scope) is lease:
-            del self._kept[lease.scope]
+        if (kept := self._kept.get(lease.scope)) and kept[0] is lease:
+            self._forget(lease.scope)
 
     async def close(self) -> None:
         for renewal in (renewals := list(self._renewals.values())):
             renewal.cancel()
         await asyncio.gather(*renewals, return_exceptions=True)
+        for scope in list(self._kept):
+            self._forget(scope)
 
-    def _scope(self, context: Context | None) -> Hashable:
-        if not self.takes_context:
+    def _told(self, context: Context | None) -> Context | None:
+        if context is None or not self.takes_context:
             return None
-        if context is None:
-            raise CredentialsMissing(f"{self._function.name} needs a session's Context")
-        return context.tenant, context.agent, frozenset(context.metadata.items())
+        if self._secrets is None or not context.secrets:
+            return context
+        listed = {name: value for name, value in context.secrets.items() if name in self._secrets}
+        return replace(context, secrets=MappingProxyType(listed))
 
-    async def _renew(self, scope: Hashable, context: Context | None) -> Lease[T] | Exception:
+    def _leases(self, context: Context | None) -> list[Lease[T]]:
+        found = (self._kept.get(scope_of(context, fields)) for fields in self._readings)
+        return [kept[0] for kept in found if kept]
+
+    async def _renewed(self, context: Context | None, logs_failure: bool) -> Lease[T] | Exception:
+        """Callers who look alike share a call, and ask again if it turns out to tell them apart."""
+        fields = Fields().union(*self._readings)
+        while True:
+            if (alike := scope_of(context, fields)) not in self._renewals:
+                renewal = self._renew(alike, context, logs_failure)
+                self._renewals[alike] = asyncio.create_task(renewal)
+            # One caller's cancellation must not end the renewal that the others wait for.
+            scope, outcome = await asyncio.shield(self._renewals[alike])
+            if scope_of(context, scope[0]) == scope:
+                return outcome
+            fields |= scope[0]
+
+    async def _renew(
+        self, alike: Scope, context: Context | None, logs_failure: bool
+    ) -> tuple[Scope, Lease[T] | Exception]:
+        read: set[str] = set()
+        # A session's metadata can change during the call.
+        context = context and replace(context, metadata=MappingProxyType(dict(context.metadata)))
         try:
-            lease = self._lease(scope, await self._call(context))
-        except CredentialsMissing as missing:
-            self._kept.pop(scope, None)
-            return missing
-        except CredentialsUnavailable as failure:
-            old = self._kept.get(scope)
-            return old if old and time() < old.expires_at else failure
+            answer = await self._call(context and watched(context, read), logs_failure)
+            # A lazy answer reads the Context only as it is checked.
+            value, renew_at, expires_at = self._checked(answer)
+        except (CredentialsMissing, CredentialsUnavailable) as failure:
+            return scope_of(context, Fields(read)), failure
         finally:
-            del self._renewals[scope]
-        self._kept[scope] = lease
-        self._kept.move_to_end(scope)
-        if len(self._kept) > MAX_KEPT:
-            self._kept.popitem(last=False)
-        return lease
+            del self._renewals[alike]
+        lease = Lease(value, scope_of(context, Fields(read)), renew_at, expires_at)
+        self._keep(lease)
+        return lease.scope, lease
 
-    async def _call(self, context: Context | None) -> Any:
-        if context is not None:
-            metadata = MappingProxyType(dict(context.metadata))
-            context = Context("", context.tenant, context.agent, 0, metadata)
+    def _keep(self, lease: Lease[T]) -> None:
+        self._readings.add(lease.scope[0])
+        self._forget(lease.scope)
+        # It may hold a turn's secret, so it does not stay in memory until its place is needed.
+        lifetime = min(lease.expires_at - time(), MAX_LIFETIME_SECONDS)
+        timer = asyncio.get_running_loop().call_later(lifetime, self._forget, lease.scope)
+        self._kept[lease.scope] = lease, timer
+        if len(self._kept) > MAX_KEPT:
+            self._forget(next(iter(self._kept)))
+
+    def _forget(self, scope: Scope) -> None:
+        if kept := self._kept.pop(scope, None):
+            kept[1].cancel()
+
+    async def _call(self, context: Context | None, logs_failure: bool) -> Any:
         name = self._function.name
         try:
             return await self._function(context=context, timeout=TIMEOUT_SECONDS)
@@ -123,11 +174,12 @@ class Credentials(Generic[T]):
                 raise CredentialsUnavailable(f"{name} gave no answer in time") from None
             # The exception's own words are left out, because they may quote a secret.
             problem = f"{name} raised {type(cause).__name__}"
-            frame = traceback.extract_tb(cause.__traceback__)[-1]
-            log.warning("%s at %s:%s", problem, frame.filename, frame.lineno)
+            if logs_failure:
+                frame = traceback.extract_tb(cause.__traceback__)[-1]
+                log.warning("%s at %s:%s", problem, frame.filename, frame.lineno)
             raise CredentialsUnavailable(problem) from None
 
-    def _lease(self, scope: Hashable, answer: Any) -> Lease[T]:
+    def _checked(self, answer: Any) -> tuple[T, float, float]:
         name, now = self._function.name, time()
         value, expiry = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, None)
         if value is None:
@@ -135,7 +187,7 @@ class Credentials(Generic[T]):
         try:
             expires_at = _moment(expiry, now)
             early = min(RENEW_EARLY_SECONDS, max(expires_at - now, 0) / 2)
-            return Lease(self._read(value), scope, expires_at - early, expires_at)
+            return self._read(value), expires_at - early, expires_at
         except (ValueError, OverflowError) as error:
             raise CredentialsMissing(f"{name} returned {error}") from None
 

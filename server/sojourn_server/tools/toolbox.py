@@ -47,7 +47,7 @@ class Toolbox:
         await asyncio.gather(*(server.connection.start() for server in self._servers.values()))
 
     async def close(self) -> None:
-        await asyncio.gather(*(server.connection.close() for server in self._servers.values()))
+        await asyncio.gather(*(server.close() for server in self._servers.values()))
 
     def unlisted(self) -> dict[str, str]:
         """The MCP servers that have never listed their tools, each with the cause."""

@@ -36,11 +36,12 @@ class Call:
     def __init__(self, context: Context, hide: Callable[[str], str]) -> None:
         self.session = context.tenant, context.session_id
         self.can_ask = context.line.can_ask
-        self.has_asked = False
+        self.has_arrived = False
+        """Whether the server has begun on it, as a question or the answer to a round shows."""
         self.notes: dict[str, None] = {}
         """What the model must be told beside the result, in order and each once."""
         self.context = context
-        self._hide = hide
+        self.hide = hide
         self._clock: asyncio.Timeout | None = None
         self._one_question = asyncio.Lock()
         self._asking: asyncio.Task[pb.WaitEnded] | None = None
@@ -58,18 +59,18 @@ class Call:
 
     async def report(self, progress: float, total: float | None, message: str | None) -> None:
         if self._clock:
-            self.context.progress(self._hide(message or ""), done=progress, total=total)
+            self.context.progress(self.hide(message or ""), done=progress, total=total)
 
     def decline(self, why: str) -> types.ElicitResult:
         self.notes[f"[The user was not shown a question from the server: {why}]"] = None
         return _DECLINED
 
     async def ask(self, request: types.ElicitRequestFormParams) -> types.ElicitResult:
-        text = start_and_end(self._hide(request.message), MAX_QUESTION_CHARS)
+        self.has_arrived = True
+        text = start_and_end(self.hide(request.message), MAX_QUESTION_CHARS)
         if not self.can_ask:
             return self.decline(f"this agent cannot ask. It was: {text}")
-        self.has_asked = True
-        schema_json = self._hide(schemas.as_json(request.requested_schema))
+        schema_json = self.hide(schemas.as_json(request.requested_schema))
         try:
             await sliced(schemas.check_schema, "its form", schema_json)
         except Fault as fault:
@@ -150,6 +151,8 @@ class Calls:
                 fewer = _without_elicitation(message.params["capabilities"])
                 message = replace(message, params={**message.params, "capabilities": fewer})
         result: dict[str, Any] = await call_next(message)
+        if call and message.method == "tools/call":
+            call.has_arrived = True
         return result
 
     async def elicit(self, context: Any, params: types.ElicitRequestParams) -> types.ElicitResult:

@@ -1,12 +1,13 @@
-"""Keeps one MCP server connected, for all sessions."""
+"""Keeps one connection to an MCP server, for all sessions that have its credentials."""
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import math
 import time
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import anyio
 from mcp import Client, types
@@ -15,10 +16,16 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from sojourn_server.config.tools import McpServer
 from sojourn_server.core.calls.questions import MAX_QUESTIONS_PER_CALL
 from sojourn_server.text import describe, ungroup
+from sojourn_server.tools.credentials import CredentialsUnavailable
 from sojourn_server.tools.mcp import content
 from sojourn_server.tools.mcp.calls import Call, Calls
 from sojourn_server.tools.mcp.listing import Listing, read_listing, sift
-from sojourn_server.tools.mcp.transport import HttpStatusError, NoTokenError, Transport
+from sojourn_server.tools.mcp.transport import (
+    HttpStatusError,
+    NoTokenError,
+    Transport,
+    is_unauthorized,
+)
 
 WAIT_SECONDS = 15  # Start-up and each call wait this long for a connection.
 MIN_PAUSE_SECONDS = 0.1
@@ -27,6 +34,11 @@ RELIST_SECONDS = 60
 _RELISTEN_SECONDS = 5
 _MAX_FAILED_LISTS = 3
 _FORMS_ONLY = types.ElicitationCapability(form=types.FormElicitationCapability())
+_HOW_TO_LIST = (
+    "; its tools are listed for no session, so set token_env, or let the headers function answer "
+    "a Context whose tenant is empty"
+)
+_PLAIN_ERRORS = (MCPError, HttpStatusError, NoTokenError, CredentialsUnavailable)
 _BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 log = logging.getLogger(__name__)
@@ -41,6 +53,9 @@ class Connection:
 
     The list of tools is also the health check. It is read again on a notice of change, after a
     call goes wrong, and now and then; a server that cannot give it is connected afresh.
+
+    With no `on_list` it is one caller's, and does nothing until a call needs it. `sign_in` gives
+    the transport to use from now on, and is told whether the server refused the last.
     """
 
     def __init__(
@@ -49,14 +64,19 @@ class Connection:
         section: McpServer,
         transport: Transport,
         calls: Calls,
-        on_list: Callable[[Listing], None],
+        on_list: Callable[[Listing], None] | None = None,
+        sign_in: Callable[[bool], Awaitable[Transport]] | None = None,
     ) -> None:
         self.cause = "it has not answered yet"
         """Why there is no connection, while there is none."""
+        self.is_refused = False
+        """Whether that cause is the server's refusal of the credentials."""
         self._name = name
         self._section = section
         self._transport = transport
-        self._on_list = on_list
+        self._on_list = on_list or (lambda _: None)
+        self._on_demand = on_list is None
+        self._sign_in = sign_in
         self._client: Client | None = None
         self._calls = calls
         # This is set when the server turns a call away, since it may have forgotten our session.
@@ -68,11 +88,18 @@ class Connection:
         self._attempted = asyncio.Event()
         self._stale = asyncio.Event()
 
-    async def start(self) -> None:
+    def open(self) -> None:
+        if self._owner:
+            return
         # The owner is stopped through a cancel scope, because the MCP SDK shields a child's
         # shutdown from that but not from Task.cancel().
         scope = anyio.CancelScope()
-        self._owner = asyncio.create_task(self._own(scope), name=f"mcp.{self._name}"), scope
+        # It outlives the call that opens it, and must keep nothing of that call's.
+        name, context = f"mcp.{self._name}", contextvars.Context()
+        self._owner = asyncio.create_task(self._own(scope), name=name, context=context), scope
+
+    async def start(self) -> None:
+        self.open()
         if not await _wait(self._attempted, WAIT_SECONDS):
             log.warning("mcp.%s is slow to answer: starting without it", self._name)
 
@@ -96,17 +123,22 @@ class Connection:
             async with self._calls.running(call):
                 yield
         except Exception as error:
+            if self._on_demand and is_unauthorized(error):
+                raise  # The check would be refused too, and would then cut short the other calls.
             if isinstance(error.__cause__ or error, SessionNotFoundError | HttpStatusError):
                 self._doubted = True
             self._stale.set()
             raise
 
+    def hide(self, text: str) -> str:
+        return self._transport.secrets.hide(text)
+
     def explain(self, error: BaseException) -> str:
         error = ungroup(error)
         if isinstance(error, MCPError):
             error = error.__cause__ or error
-        plain = isinstance(error, MCPError | HttpStatusError | NoTokenError)
-        return self._transport.secrets.hide(str(error) if plain else describe(error))
+        plain = isinstance(error, _PLAIN_ERRORS)
+        return self.hide(str(error) if plain else describe(error))
 
     async def _own(self, scope: anyio.CancelScope) -> None:
         pause = MIN_PAUSE_SECONDS
@@ -123,18 +155,21 @@ class Connection:
                     pause = MIN_PAUSE_SECONDS
                 # Waiting calls cannot skip this part of the pause, so the loop never spins.
                 await asyncio.sleep(MIN_PAUSE_SECONDS)
-                await _wait(self._wanted, pause)
+                await _wait(self._wanted, math.inf if self._on_demand else pause)
                 pause = min(2 * pause, MAX_PAUSE_SECONDS)
         self.cause = "Sojourn is shutting down"
         self._end_attempt()
 
     async def _serve(self) -> None:
-        """Connects, and serves until an exception says why it no longer can."""
+        """Connects, and serves until it has new credentials or an exception says why it cannot."""
+        if self._sign_in:
+            self._transport = await self._sign_in(self.is_refused)
         protocol = self._section.protocol
         # Servers ask mostly in the middle of a call, which only the older revisions allow.
         if protocol == "auto" and self._calls.any_can_ask:
             try:
                 await self._serve_in("legacy", only_to_ask=True)
+                return
             except Exception as error:
                 if not isinstance(ungroup(error), _NoUseError):
                     raise
@@ -160,12 +195,15 @@ class Connection:
                 self._stale.clear()
                 self._on_list(await read_listing(client))
                 deadline.deadline = math.inf
-                log.info("mcp.%s is connected", self._name)
                 self._client, self.cause = client, "the connection was lost"
+                self.is_refused = False
                 self._end_attempt()
-                helpers.start_soon(self._listen, client)
+                if not self._on_demand:
+                    log.info("mcp.%s is connected", self._name)
+                    helpers.start_soon(self._listen, client)
                 try:
                     await self._follow_list(client)
+                    helpers.cancel_scope.cancel()
                 finally:
                     self._client = None
 
@@ -185,12 +223,14 @@ class Connection:
             yield
 
     async def _follow_list(self, client: Client) -> None:
-        failures = 0
+        failures, period = 0, math.inf if self._on_demand else RELIST_SECONDS
         while True:
-            if not await _wait(self._stale, RELIST_SECONDS) and self._calls:
+            if not await _wait(self._stale, period) and self._calls:
                 continue  # Some servers answer nothing else during a call.
             if self._client is None:
                 raise ConnectionError("the server ended the connection")
+            if self._sign_in and await self._sign_in(False) is not self._transport:
+                return
             self._stale.clear()
             try:
                 with anyio.fail_after(self._section.connect_timeout):
@@ -242,7 +282,11 @@ class Connection:
             cause = f"no answer in {self._section.connect_timeout:g} s"
         if self._transport.last_words:
             cause += f"; it last wrote {self._transport.last_words!r}"
-        if cause != self.cause:
+        self.is_refused = is_unauthorized(error)
+        if self.is_refused and self._sign_in:
+            cause += _HOW_TO_LIST
+        # One caller's trouble is no outage, and its call's result names the cause.
+        if cause != self.cause and (not self._on_demand or isinstance(ungroup(error), _BUGS)):
             log.warning("mcp.%s is unavailable, and will be tried again: %r", self._name, cause)
             if isinstance(ungroup(error), _BUGS):
                 # The traceback goes as text, since its messages may quote a secret.

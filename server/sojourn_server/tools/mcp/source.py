@@ -1,5 +1,6 @@
 """One [mcp.NAME] section: its server's tools, and what is known of each call's effect."""
 
+import asyncio
 import functools
 import logging
 from collections.abc import Awaitable, Callable
@@ -18,17 +19,25 @@ from sojourn_server.hooks import Context
 from sojourn_server.slices import paced, sliced
 from sojourn_server.text import quoted, start_and_end
 from sojourn_server.tools import results
+from sojourn_server.tools.credentials import CredentialsMissing, CredentialsUnavailable
 from sojourn_server.tools.mcp import content
+from sojourn_server.tools.mcp.callers import Callers, NoRoomError
 from sojourn_server.tools.mcp.calls import Call, Calls
 from sojourn_server.tools.mcp.connection import Connection
 from sojourn_server.tools.mcp.filters import Filters
 from sojourn_server.tools.mcp.listing import Listing, fault_of
-from sojourn_server.tools.mcp.transport import HttpStatusError, Transport
+from sojourn_server.tools.mcp.transport import HttpStatusError, Transport, is_unauthorized
 from sojourn_server.tools.names import McpNames
 from sojourn_server.tools.review import Review
 from sojourn_server.tools.tool import Tool
 
 IDEMPOTENCY_KEY = "sojourn/idempotencyKey"
+# For each word of a section's `identity`, these are its key in `_meta` and its field of Context.
+_IDENTITY = {
+    "tenant": ("sojourn/tenant", "tenant"),
+    "owner": ("sojourn/owner", "owner"),
+    "session": ("sojourn/sessionId", "session_id"),
+}
 MAX_INSTRUCTIONS_CHARS = 16_000
 _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 # The SDK gives these codes to an answer that was lost or unreadable.
@@ -46,6 +55,8 @@ _HOW_TO_ASK = (
 )
 
 _Request = Callable[[Client, Call, dict[str, Any]], Awaitable[pb.ToolResult]]
+_Sent = tuple[pb.ToolResult, bool]
+"""A call's result, and whether it never began because its credentials were refused."""
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +71,6 @@ class McpSource:
         self._on_change = on_change
         self._review = Review(section.review, config.folder, f"mcp.{name}.review")
         transport = Transport(name, config)
-        self._hide = transport.secrets.hide
         self._listing: Listing | None = None
         self.tools: list[Tool] | None = None
         """The tools of the latest list, even if the server has since died, or None before any."""
@@ -69,8 +79,19 @@ class McpSource:
         self.problems: list[str] = []
         """Where the latest list and the section do not fit, in words for the operator."""
         can_ask = any({name, ASK_USER_NAME} <= {*agent.tools} for agent in config.agents.values())
-        calls = Calls(name, section.timeout, any_can_ask=can_ask)
-        self.connection = Connection(name, section, transport, calls, self._on_list)
+        calls = functools.partial(Calls, name, section.timeout, any_can_ask=can_ask)
+        self._callers = None
+        if section.has_header_function:
+            self._callers = Callers(
+                name, config, transport, lambda own: Connection(name, section, own, calls())
+            )
+        sign_in = self._callers.for_listing if self._callers else None
+        self.connection = Connection(name, section, transport, calls(), self._on_list, sign_in)
+        """It lists the tools. It also serves the calls, unless a function gives their headers."""
+        self._hide = self.connection.hide
+
+    async def close(self) -> None:
+        await asyncio.gather(*(part.close() for part in (self.connection, self._callers) if part))
 
     def _on_list(self, listing: Listing) -> None:
         if listing == self._listing:
@@ -140,6 +161,7 @@ class McpSource:
             review_timeout=section.review_timeout,
             on_crash="retry" if reads_links else section.on_crash,
             alone=writes if section.alone == "writes" else section.alone,
+            secrets=section.secrets,
             reads_links=reads_links,
         )
 
@@ -149,51 +171,81 @@ class McpSource:
             arguments = pydantic_core.from_json(arguments_json)
         except ValueError as error:
             return results.failed(f"Invalid arguments: {error}")
-        if (client := await self.connection.client()) is None:
-            return self._not_run(self.connection.cause)
-        call = Call(context, self._hide)
+        send = functools.partial(self._send, request, arguments, context)
+        if self._callers is None:
+            return (await send(self.connection))[0]
         try:
-            async with self.connection.calling(call):
+            return await self._send_as_caller(self._callers, send, context)
+        except CredentialsMissing as missing:
+            return results.failed(
+                f"The call was not run: this session has no credentials for the MCP server "
+                f"{self._name!r} ({missing})."
+            )
+        except (CredentialsUnavailable, NoRoomError) as error:
+            return self._not_run(str(error))
+
+    async def _send_as_caller(
+        self, callers: Callers, send: Callable[[Connection], Awaitable[_Sent]], context: Context
+    ) -> pb.ToolResult:
+        """A call whose headers are refused has done nothing, so it goes once more with new ones."""
+        refused = None
+        for _ in range(2):
+            if (lease := await callers.credentials.get(context)).value == refused:
+                break
+            async with callers.borrow(lease, context) as connection:
+                result, is_refused = await send(connection)
+            if not is_refused:
+                return result
+            callers.credentials.drop(lease)
+            refused = lease.value
+        return results.failed(
+            f"The call was not run: the MCP server {self._name!r} refuses this session's "
+            "credentials (HTTP 401)."
+        )
+
+    async def _send(
+        self, request: _Request, arguments: dict[str, Any], context: Context, connection: Connection
+    ) -> _Sent:
+        if (client := await connection.client()) is None:
+            return self._not_run(connection.cause), connection.is_refused
+        call, is_refused = Call(context, connection.hide), False
+        try:
+            async with connection.calling(call):
                 result = await request(client, call, arguments)
         except TimeoutError:
             result = results.unknown(f"timed out after {self._section.timeout:g} s")
         except Exception as error:
-            result = self._after(error, call)
+            result = self._after(error, connection.explain(error), call)
+            is_refused = is_unauthorized(error) and not call.has_arrived
         if call.notes:
             result.content = "\n".join([*call.notes, result.content])
-        return result
+        return result, is_refused
+
+    def _meta(self, context: Context, **more: str) -> types.RequestParamsMeta:
+        told = (_IDENTITY[word] for word in self._section.identity)
+        identity = {key: value for key, field in told if (value := getattr(context, field))}
+        return cast(types.RequestParamsMeta, identity | more)
 
     async def _call_tool(
         self, tool: str, client: Client, call: Call, arguments: dict[str, Any]
     ) -> pb.ToolResult:
-        meta = cast(types.RequestParamsMeta, {IDEMPOTENCY_KEY: call.context.idempotency_key})
+        meta = self._meta(call.context, **{IDEMPOTENCY_KEY: call.context.idempotency_key})
         answer = await client.call_tool(tool, arguments, progress_callback=call.report, meta=meta)
-        result = await sliced(self._result, await sliced(content.parts, answer))
+        result = await sliced(_result, await sliced(content.parts, answer), call)
         if answer.is_error:
             result.outcome = pb.TOOL_OUTCOME_FAILED
         for uri in content.links(answer):
-            result.links.add(server=self._name, uri=self._hide(uri))
+            result.links.add(server=self._name, uri=call.hide(uri))
         return result
 
-    async def _read_link(self, client: Client, _: Call, arguments: dict[str, Any]) -> pb.ToolResult:
-        answer = await client.read_resource(arguments["uri"])
-        return await sliced(self._result, await sliced(content.resource_parts, answer.contents))
+    async def _read_link(
+        self, client: Client, call: Call, arguments: dict[str, Any]
+    ) -> pb.ToolResult:
+        answer = await client.read_resource(arguments["uri"], meta=self._meta(call.context) or None)
+        return await sliced(_result, await sliced(content.resource_parts, answer.contents), call)
 
-    def _result(self, parts: list[results.Part]) -> pb.ToolResult:
-        return results.result(map(self._without_secrets, paced(parts)))
-
-    def _without_secrets(self, part: results.Part) -> results.Part:
-        if isinstance(part, str):
-            return self._hide(part)
-        # Each byte stands for itself in Latin-1, so a file with no secret in it stays as it is.
-        part.data = self._hide(part.data.decode("latin-1")).encode("latin-1")
-        part.name = self._hide(part.name)
-        return part
-
-    def _after(self, error: Exception, call: Call) -> pb.ToolResult:
-        cause = self.connection.explain(error)
-        # A call that has asked a question did arrive, whatever became of the answer.
-        if _never_arrived(error) and not call.has_asked:
+    def _after(self, error: Exception, cause: str, call: Call) -> pb.ToolResult:
+        if _never_arrived(error) and not call.has_arrived:
             return self._not_run(cause)
         if isinstance(error, MCPError) and _CANNOT_ASK in cause:
             log.warning("mcp.%s: a tool could not ask its question. %s", self._name, _HOW_TO_ASK)
@@ -202,7 +254,7 @@ class McpSource:
             )
         if isinstance(error, MCPError) and error.code not in _NO_ANSWER:
             data = "" if error.error.data is None else f"\n{results.as_json(error.error.data)}"
-            return results.failed(f"MCP error {error.code}: {cause}{self._hide(data)}")
+            return results.failed(f"MCP error {error.code}: {cause}{call.hide(data)}")
         return results.unknown(f"got no usable answer from the MCP server {self._name!r} ({cause})")
 
     def _not_run(self, cause: str) -> pb.ToolResult:
@@ -210,6 +262,19 @@ class McpSource:
             f"The call was not run: the MCP server {self._name!r} is unavailable ({cause}). "
             "It is safe to try again."
         )
+
+
+def _result(parts: list[results.Part], call: Call) -> pb.ToolResult:
+    return results.result(_without_secrets(part, call.hide) for part in paced(parts))
+
+
+def _without_secrets(part: results.Part, hide: Callable[[str], str]) -> results.Part:
+    if isinstance(part, str):
+        return hide(part)
+    # Each byte stands for itself in Latin-1, so a file with no secret in it stays as it is.
+    part.data = hide(part.data.decode("latin-1")).encode("latin-1")
+    part.name = hide(part.name)
+    return part
 
 
 def _never_arrived(error: Exception) -> bool:

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import copy
+import functools
 import logging
 import os
 import shutil
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self, TextIO
 
@@ -17,7 +19,7 @@ from mcp.client.streamable_http import streamable_http_client
 from sojourn_server.config import Config
 from sojourn_server.config.tools import OAuth
 from sojourn_server.errors import StartupError
-from sojourn_server.text import shorten
+from sojourn_server.text import shorten, ungroup
 from sojourn_server.tools.results import MAX_RESULT_BYTES
 from sojourn_server.tools.secrets import Secrets
 
@@ -33,8 +35,10 @@ def _without_traceback(record: logging.LogRecord) -> bool:
     return True
 
 
-# These loggers could reveal a secret, in a request's URL or in output that is not JSON.
+# These loggers could reveal a secret, in a URL, a header, a message or output that is not JSON.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
+logging.getLogger("httpcore2").setLevel(logging.WARNING)
+logging.getLogger("mcp.client.streamable_http").setLevel(logging.WARNING)
 logging.getLogger("mcp.client.oauth").setLevel(logging.WARNING)
 logging.getLogger("mcp.client.stdio").addFilter(_without_traceback)
 logging.getLogger("mcp.client.streamable_http").addFilter(_without_traceback)
@@ -47,6 +51,13 @@ class HttpStatusError(httpx2.RequestError):
         status = response.status_code
         super().__init__(f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}")
         self.status = status
+
+
+def is_unauthorized(error: BaseException) -> bool:
+    """Whether the server refused a request's credentials."""
+    error = ungroup(error)
+    cause = error.__cause__ or error
+    return isinstance(cause, HttpStatusError) and cause.status == 401
 
 
 class NoTokenError(httpx2.ConnectError):
@@ -74,17 +85,25 @@ class Transport:
         self._cwd = config.path(section.cwd)
         self.secrets = Secrets()
         try:
-            self._env, self._headers = self.secrets.env(section), self.secrets.headers(section)
+            self._env, self.headers = self.secrets.env(section), self.secrets.headers(section)
             # It outlives each connection, so that connecting afresh needs no new token.
             self._auth = self._oauth(section.oauth) if section.oauth else None
         except ValueError as error:
             raise StartupError(f"{self._place}: {error}") from None
         if section.command and not self._cwd.is_dir():
             raise StartupError(f"{self._place}.cwd: there is no folder {self._cwd}")
+        # Loading the authorities is slow, so all of a server's connections share them.
+        self._tls = functools.cache(httpx2.create_ssl_context)
         self.last_words = ""
         """The last line that the latest child wrote to stderr."""
         self.is_two_way = not section.url
         """Whether the server can send requests of its own, on a connection with a handshake."""
+
+    def with_headers(self, headers: Iterable[tuple[str, str]], hidden: Iterable[str]) -> Self:
+        """A transport for another connection, whose headers win over the section's own."""
+        other = copy.copy(self)
+        other.headers, other.secrets = self.headers | dict(headers), self.secrets.and_also(hidden)
+        return other
 
     def _oauth(self, settings: OAuth) -> ClientCredentialsAuth:
         return ClientCredentialsAuth(
@@ -121,8 +140,9 @@ class Transport:
     async def _http(self) -> AsyncIterator[tuple[Any, Any]]:
         self.is_two_way = False
         http = _HttpClient(
-            headers=self._headers,
+            headers=self.headers,
             auth=self._auth,
+            verify=self._tls(),
             timeout=httpx2.Timeout(10, read=None, write=None),  # Each call has its own deadline.
             limits=httpx2.Limits(max_connections=MAX_HTTP_CONNECTIONS),
             event_hooks={"request": [self._hide_token], "response": [self._note_stream]},
