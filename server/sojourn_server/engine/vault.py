@@ -27,6 +27,7 @@ from sojourn_server.engine.parcels import Sealed, hide_in_result, sealed, withou
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store import SessionRef
 
+_MAX_SEARCHED_BYTES = 32 * 1024 * 1024
 _REFRESH_PAUSES = (0.1, 0.5, 2, 5, 10, 0)
 _refreshing: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
 
@@ -61,10 +62,12 @@ class Vault:
             return inputs.Refuse(fault)
         command = without_secrets(command)
         if command.HasField("tool_result"):
-            known = filter(None, (parcel, self._for_wait(command.tool_result.wait_id)))
-            # A client chooses both the text and the secrets, so the search is kept cheap.
-            if values := {value for each in known for value in each.values.values()}:
-                hide_in_result(command.tool_result, values)
+            known = [*filter(None, (parcel, self._for_wait(command.tool_result.wait_id)))]
+            if hidden := {spelling for each in known for spelling in each.spellings}:
+                # A client chooses both the text and the secrets, so the search has a limit.
+                if len(hidden) * command.ByteSize() > _MAX_SEARCHED_BYTES:
+                    hidden = {value for each in known for value in each.values.values()}
+                hide_in_result(command.tool_result, hidden)
         return inputs.Submit(actor, command, secrets=parcel)
 
     def delivery(self, request: pb.DeliverRequest) -> Input[Any]:
