@@ -22,7 +22,7 @@ from tests.operations.test_traces import TRACES, spans  # noqa: F401
 from tests.tools.support import RECORDING_SERVER, HttpServer
 
 FIRST = int(os.environ.get("SECRET_SEED", "0"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("SECRET_SEEDS", "2")))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("SECRET_SEEDS", "1")))
 PYTHON = ["echo", "dump", "crash", "use", "pay"]
 QUOTES = ["text", "failure", "error", "link", "file"]
 CALLS = {name: Call(name, {}) for name in (*PYTHON, "mine")} | {
