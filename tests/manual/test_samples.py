@@ -122,7 +122,7 @@ server.run()
 
 
 def test_the_review_function_holds_only_urgent_mcp_calls():
-    (sample,) = blocks("docs/mcp.md", "python")
+    sample, _ = blocks("docs/mcp.md", "python")
     tickets = {"command": [sys.executable, "-c", TICKETS], "review": run(sample)["needs_review"]}
     config = {"agents": {"default": {"tools": ["tickets"]}}, "mcp": {"tickets": tickets}}
     script = [Call("tickets_close_ticket", {"priority": each}) for each in ("low", "high")]
