@@ -18,6 +18,8 @@ from sojourn_server.errors import Code, Fault
 MIB = 2**20
 SMALL = 64 * 1024
 """A claim of at most this size is counted, but never waits."""
+COPIES = 5
+"""A request is copied so often on its way through parsing, its event and the store."""
 PATIENCE = 30.0
 """How many seconds a call waits for room before it is refused."""
 _RETRY_DELAY = 1

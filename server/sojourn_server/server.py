@@ -7,6 +7,7 @@ import faulthandler
 import gc
 import logging
 import os
+import sys
 import threading
 from collections.abc import Coroutine
 from typing import Any, Self
@@ -116,7 +117,10 @@ def serve(config: Config) -> None:
         async with Server(config) as server:
             # What is loaded by now stays, so the collector need not walk it again and again.
             gc.freeze()
-            gc.set_threshold(20_000, 10, 10)
+            # The young generations stay small, since a collection of one holds the loop.
+            gc.set_threshold(10_000, 1, 100)
+            # Beside a busy thread, the loop waits this long for the GIL in each of its passes.
+            sys.setswitchinterval(0.0005)
             _warn_of_missing_keys(config)
             print(f"Sojourn is listening on {server.address}", flush=True)
             await signalled.wait()

@@ -26,11 +26,14 @@ class EventSplitter:
             unfinished += chunk
             if len(unfinished) > MAX_EVENT_BYTES:
                 raise too_large()
-            if unfinished.find(b"\n\n", seam) < 0:
+            if (end := unfinished.find(b"\n\n", seam)) < 0:
                 return []
-            chunk = bytes(unfinished)
+            # The first event may be very large, and is not searched again.
+            with memoryview(unfinished) as view:
+                events = [bytes(view[:end]), *bytes(view[end + 2 :]).split(b"\n\n")]
             unfinished.clear()
-        events = chunk.split(b"\n\n")
+        else:
+            events = chunk.split(b"\n\n")
         unfinished += events.pop()
         found = []
         for event in events:

@@ -22,9 +22,9 @@ from sojourn_server.api.service import SERVICE, Handlers
 from sojourn_server.core.authority import Actor
 from sojourn_server.engine.workers.pool import Exchange
 from sojourn_server.errors import Code, Fault, forget_frames
-from sojourn_server.memory import REQUEST, SMALL, Budget, Claim, HeldRequest
+from sojourn_server.memory import COPIES, REQUEST, SMALL, Budget, Claim, HeldRequest
 from sojourn_server.store.leases import Elsewhere
-from sojourn_server.transports.grpc.intake import COPIES, Intake, parsed
+from sojourn_server.transports.grpc.intake import Intake, parsed
 from sojourn_server.transports.grpc.peers import NODE_SERVICE, Peers
 from sojourn_server.transports.grpc.status import Rpc, abort, headers_of, refusal_of
 
@@ -82,6 +82,7 @@ class _Gated:
 
     async def handle(self, rpc: Rpc) -> bytes | None:
         method, headers = self._method, headers_of(rpc)
+        self._intake.note_headers(rpc, headers)
         async with self._gate.admit(
             method, headers, forwarded=self._peers.is_node(headers)
         ) as actor:
@@ -100,7 +101,7 @@ class _Gated:
 
     async def _first(self, rpc: Rpc, claim: Claim) -> Message:
         intake, streamed = self._intake, self._method.client_streaming
-        if self._kind is pb.RunTurnRequest:
+        if self._kind in (pb.RunTurnRequest, pb.SubmitRequest):
             request = await intake.in_turn(rpc, self._kind, claim)
         else:
             request = await intake.request(rpc, self._kind, claim, streamed=streamed)
