@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from benchmarks.script import CHAT, words
@@ -35,13 +35,17 @@ class Journal:
     """A session's events, decided by the core with no model behind it."""
 
     def __init__(
-        self, server: Server, labels: Mapping[str, str] | None = None, time_ms: int | None = None
+        self,
+        server: Server,
+        labels: Mapping[str, str] | None = None,
+        time_ms: int | None = None,
+        **creation: Any,
     ) -> None:
         self.events: list[pb.Event] = []
         self.facts = Facts(time_ms or now_ms(), Policy(load(server.config)))
         self._machine = Machine("default", "")
         self._machine.load(State())
-        self._decide(inputs.Create(pb.CreateSessionRequest(metadata=labels)))
+        self._decide(inputs.Create(pb.CreateSessionRequest(metadata=labels, **creation)))
 
     def _decide(self, item: Input[Any]) -> Round:
         self._machine.confirm(decided := self._machine.decide([item], self.facts))
@@ -69,7 +73,9 @@ class Journal:
         return self.submit(start_loop={"spec": spec | {"limits": {"unlimited": True}}})
 
 
-async def seed(server: Server, journals: Iterable[Journal]) -> None:
+async def seed(
+    server: Server, journals: Iterable[Journal], without_snapshot: Collection[Journal] = ()
+) -> None:
     """Stores each as a hibernated session, the Nth under `session_id(N)`. Journals may repeat."""
     store = await Store.open(load(server.config))
     snapshots: dict[Journal, bytes] = {}
@@ -84,7 +90,8 @@ async def seed(server: Server, journals: Iterable[Journal]) -> None:
             listing=views.listing_of(state),
             time_ms=journal.facts.now_ms,
             labels=state.metadata,
-            snapshot=snapshots[journal],
+            card=views.card_of(state),
+            snapshot=None if journal in without_snapshot else snapshots[journal],
         )
         return store.journal.append(commit)
 

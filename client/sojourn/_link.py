@@ -114,6 +114,7 @@ class Link:
             attach.MergeFrom(
                 pb.Attach(agent=creation.agent, metadata=creation.metadata, owner=creation.owner)
             )
+            attach.annotations.update(creation.annotations)
         self._attached = self._written = False
         self._call = call = await remote.connection.open("Converse")
         await call.write(pb.ConverseRequest(attach=attach))
