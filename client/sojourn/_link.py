@@ -115,9 +115,8 @@ class Link:
                 pb.Attach(agent=creation.agent, metadata=creation.metadata, owner=creation.owner)
             )
             attach.annotations.update(creation.annotations)
-        remote.connection.check_open()
         self._attached = self._written = False
-        self._call = call = remote.connection.io.open("Converse")
+        self._call = call = await remote.connection.open("Converse")
         await call.write(pb.ConverseRequest(attach=attach))
         return call
 
