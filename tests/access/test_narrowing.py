@@ -13,6 +13,7 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.core import policy
+from sojourn_server.core.delegation import subagents
 from sojourn_server.core.session import budgets, lifecycle, spec
 from sojourn_server.core.turn import commands
 from sojourn_server.testing import Call, Reply
@@ -237,6 +238,7 @@ BROKEN = {
     "a child is unbound": (spec, "for_child", forgetful, GAINED),
     "a child has its own limits": (spec, "for_child", without_limits, "a limit"),
     "a child forgets its turn": (spec, "for_child", without_the_turn, "denial was lost"),
+    "a handoff starts afresh": (subagents, "hand_off", forgetful, GAINED),
     "an update starts afresh": (spec, "updated", forgetful, GAINED),
     "a fork goes back": (lifecycle, "_pinned_for_fork", going_back, GAINED),
     "a late steer is a send": (commands, "_steer_late", as_a_send, "denial was lost"),

@@ -80,7 +80,7 @@ def test_a_preview_shows_what_the_context_provider_adds(capsys):
 
 def test_a_session_is_searched_forked_moved_and_updated(capsys):
     with (
-        ScriptedServer(["Done."]) as server,
+        ScriptedServer(["Done.", "At nine."]) as server,
         ScriptedServer() as other,
         sojourn.Client(server.address) as client,
         sojourn.Client(other.address) as other_client,
@@ -88,7 +88,9 @@ def test_a_session_is_searched_forked_moved_and_updated(capsys):
         session = client.session()
         session.call("Refund order 7.")
         samples = "".join(blocks("docs/sessions.md", "python"))
-        names = run(samples, session=session, other_client=other_client)
+        names = run(samples, session=session, client=client, other_client=other_client)
+        assert [title for _, title in names["sidebar"]] == ["Opening hours"]
+        assert (names["title"], len(names["rated"])) == ("Refund for order 7", 1)
         assert names["fork"].info().forked_from.session_id == session.id
         assert names["copy"].info().last_result.text == "Done."
         assert session.info().agent.instructions == ""
@@ -122,7 +124,7 @@ server.run()
 
 
 def test_the_review_function_holds_only_urgent_mcp_calls():
-    (sample,) = blocks("docs/mcp.md", "python")
+    sample, _ = blocks("docs/mcp.md", "python")
     tickets = {"command": [sys.executable, "-c", TICKETS], "review": run(sample)["needs_review"]}
     config = {"agents": {"default": {"tools": ["tickets"]}}, "mcp": {"tickets": tickets}}
     script = [Call("tickets_close_ticket", {"priority": each}) for each in ("low", "high")]

@@ -175,8 +175,6 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (tenant, node)
         ) {clustered}""",
         "ALTER TABLE sessions ADD COLUMN owner TEXT",
-        """CREATE INDEX sessions_by_owner ON sessions (tenant, owner, changed_ms, key)
-            WHERE owner IS NOT NULL""",
         f"CREATE TABLE ledger ({_CALL}, PRIMARY KEY (tenant, time_ms, id)) {{clustered}}",
         "CREATE INDEX ledger_by_owner ON ledger (tenant, owner) WHERE owner != ''",
         f"""CREATE TABLE ledger_recent (
@@ -190,6 +188,26 @@ MIGRATIONS: list[list[str]] = [
             tenant TEXT NOT NULL, owner TEXT NOT NULL, {_DAY},
             PRIMARY KEY (tenant, owner, day, agent, model, purpose)
         ) {{clustered}}""",
+        "ALTER TABLE sessions ADD COLUMN activity_ms {int64}",
+        "ALTER TABLE sessions ADD COLUMN agent TEXT",
+        "CREATE INDEX sessions_by_owner ON sessions (tenant, owner, key) WHERE owner IS NOT NULL",
+        """CREATE INDEX sessions_by_activity ON sessions (tenant, owner, activity_ms, key)
+            WHERE owner IS NOT NULL AND parent_id IS NULL""",
+        "CREATE INDEX sessions_by_agent ON sessions (tenant, agent, key)",
+        """CREATE TABLE cards (
+            session {int64} PRIMARY KEY,
+            body {bytes} NOT NULL,
+            checksum INTEGER NOT NULL
+        )""",
+        """CREATE TABLE feedback (
+            session {int64} NOT NULL,
+            turn {int64} NOT NULL,
+            seq {int64} NOT NULL,
+            tenant TEXT NOT NULL,
+            rating INTEGER NOT NULL,
+            PRIMARY KEY (session, turn)
+        ) {clustered}""",
+        "CREATE INDEX feedback_by_rating ON feedback (tenant, rating, session)",
         """CREATE TABLE budgets (
             budget {int64} NOT NULL,
             node {int64} NOT NULL,

@@ -152,6 +152,9 @@ class Totals:
             found = _of_days(f"DISTINCT {keys}", calls, by, bounds)
             last = _Sql(f"ORDER BY {keys} LIMIT 1 OFFSET {limit}")
             for row in await self._fetch(_joined(" ", [found, last])):
+                if len(leading) == 2 and first[:1] == [row[0]]:
+                    # PostgreSQL would read on to the tenant's end for a bound of two columns.
+                    return [_Sql("tenant = ? AND owner >= ? AND owner <= ?", [*first, row[1]])]
                 bounds.append(_compared(leading, "<=", row))
         return bounds
 

@@ -16,6 +16,7 @@ from sojourn_server.core.units import subtract_usage
 def session_created(state: State, event: pb.Event, body: pb.SessionCreated) -> None:
     state.created_ms, state.origin = state.updated_ms, event.command_digest
     state.agent, state.metadata, state.owner = body.agent, dict(body.metadata), body.owner
+    state.annotations = dict(body.annotations)
     state.link = Link(body.parent) if body.HasField("parent") else None
     _take_restrictions(state, body)
 
@@ -31,7 +32,7 @@ def _take_restrictions(
 def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> None:
     state.created_ms, state.origin = state.updated_ms, event.command_digest
     state.forked_from, state.metadata = body.parent, dict(body.metadata)
-    state.inherited_usage = state.usage
+    state.inherited_usage = body.inherited_usage if body.HasField("inherited_usage") else None
     state.budget_id, state.spent_elsewhere = body.budget_id, subtract_usage(body.spent, state.usage)
     _take_restrictions(state, body)
     # Going back must not bring back the context or the model that an earlier turn was given.
@@ -91,3 +92,15 @@ def command_noted(state: State, event: pb.Event, body: pb.CommandNoted) -> None:
 @transition
 def anchor_set(state: State, event: pb.Event, body: pb.AnchorSet) -> None:
     """Anchors are read from the journal."""
+
+
+@transition
+def annotated(state: State, event: pb.Event, body: pb.Annotated) -> None:
+    state.annotations.update(body.values)
+    for key in body.removed:
+        state.annotations.pop(key, None)
+
+
+@transition
+def feedback_given(state: State, event: pb.Event, body: pb.FeedbackGiven) -> None:
+    """Feedback is read from the journal, since it grows with the number of turns."""
