@@ -250,7 +250,8 @@ class Machine:
 
 
 def _wake(draft: Draft) -> None:
-    if draft.state.effects:
+    if draft.state.unsound or DECIDING in draft.facts.culprits:
+        # The recovery will no longer find the effects that are dropped here.
         faults.attempt(draft, billing.assume_cut_calls)
     if draft.state.unsound:
         draft.bugs.append(RuntimeError(f"event {draft.state.unsound} could not be folded"))

@@ -286,10 +286,7 @@ class LiveSession:
         commit = Commit.of(self.ref, decided, self.listing if self.last_seq else None, time_ms)
         notable = views.is_notable(decided.events, decided.listing)
         more = [self._store.notices.write(self.ref)] if notable else []
-        if decided.records:
-            more.append(self._store.ledger.write(self.ref, decided.state.owner, decided.records))
-        if decided.charges:
-            more += self._store.budgets.writes(self.ref.tenant, decided.charges)
+        more += self._store.spending(self.ref, decided)
         if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):
             more.append(note_stragglers(self.ref, unwanted))
         if decided.bugs and any(event.session_faulted.dropped for event in decided.events):

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 from sojourn_server.config import Config
+from sojourn_server.core.machine import Round
 from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
 from sojourn_server.store.blobs import Blobs
 from sojourn_server.store.budgets import Budgets
 from sojourn_server.store.conversion import convert
-from sojourn_server.store.database import Damaged, Database, StoreError, unopenable
+from sojourn_server.store.database import Damaged, Database, StoreError, Write, unopenable
 from sojourn_server.store.directory import Directory
-from sojourn_server.store.journal import Journal, Stored
+from sojourn_server.store.journal import Journal, SessionRef, Stored
 from sojourn_server.store.keys import Keys
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.ledger import Ledger
@@ -80,6 +81,13 @@ class Store:
         """Reads a session's present state without waking it."""
         stored = await self.directory.get(tenant, session_id)
         return stored, await self.journal.state(stored)
+
+    def spending(self, ref: SessionRef, decided: Round) -> list[Write]:
+        """What a round's commit adds to budgets and to the ledger."""
+        writes = self.budgets.writes(ref.tenant, decided.charges) if decided.charges else []
+        if decided.records:
+            writes.append(self.ledger.write(ref, decided.state.owner, decided.records))
+        return writes
 
     async def flush(self) -> None:
         await self._writer.flush()

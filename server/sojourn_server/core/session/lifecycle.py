@@ -123,6 +123,7 @@ def adopt(draft: Draft) -> None:
 def recover(draft: Draft) -> None:
     """Deals with the effects in a state that has just been loaded, since none of them runs."""
     state, turn = draft.state, draft.state.active
+    billing.assume_cut_calls(draft)
     # A message must arrive, and whatever harm it does is the work of the session that takes it.
     culprits = {subject for subject in draft.facts.culprits if not is_message(subject)}
     guilty = [
