@@ -85,7 +85,7 @@ class AsyncClient:
             session_id=id or new_id(),
             agent=agent,
             metadata=metadata,
-            owner=owner or "",
+            owner=_owner(owner),
         )
         request.agent.client_tools.extend(definitions(named))
         described = any(
@@ -192,7 +192,7 @@ class AsyncClient:
             input_json=optional_json("input", input),
             session_id=workflow.id,
             metadata=metadata,
-            owner=owner or "",
+            owner=_owner(owner),
             secrets=secret_values(secrets),
         )
         await self._connection.ask("StartWorkflow", request)
@@ -207,7 +207,8 @@ class AsyncClient:
     def memories(self, scope: str = "") -> AsyncIterator[pb.Memory]:
         """Yields what agents remember, oldest first.
 
-        A scope is "session/ID", "agent/NAME" or "metadata/KEY/VALUE". The default is all.
+        A scope is "session/ID", "owner/OWNER", "agent/NAME" or "metadata/KEY/VALUE". The default
+        is all.
         """
         request = build(pb.ListMemoriesRequest, scope=scope)
         return self._connection.pages("ListMemories", request, "memories")
@@ -234,6 +235,12 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _owner(owner: str | None) -> str:
+    if owner == "":
+        raise invalid("an owner cannot be empty: leave it out for a session that is nobody's")
+    return owner or ""
 
 
 def _pieces(first: pb.ImportSessionRequest, file: IO[bytes]) -> Iterator[pb.ImportSessionRequest]:

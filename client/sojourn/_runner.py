@@ -16,6 +16,7 @@ from sojourn import adapter
 from sojourn import v1 as pb
 from sojourn._errors import (
     InvalidArgumentError,
+    NotFoundError,
     PermissionDeniedError,
     ResourceExhaustedError,
     SojournError,
@@ -111,8 +112,8 @@ class ToolRunner:
         """Tells a tool what a client can know. Only one that takes it is worth a request."""
         session = pb.Session(id=wait.child_session_id or self._remote.id)
         if tool.takes_context:
-            # A token that is bound to one session may be unable to read its children.
-            with contextlib.suppress(PermissionDeniedError):
+            # An end user cannot read a session's children.
+            with contextlib.suppress(NotFoundError, PermissionDeniedError):
                 request = pb.GetSessionRequest(session_id=session.id)
                 session = (await self._remote.connection.ask("GetSession", request)).session
         identity = (

@@ -14,7 +14,8 @@ class Tool(Function):
 
     The name, description and schema come from the function, its docstring and its signature.
     With `review`, each call needs approval first. A call that runs longer than `timeout`, ten
-    minutes by default, is reported to the model as of unknown outcome.
+    minutes by default, is reported to the model as of unknown outcome. Only with `for_user` can an
+    end user's token see a call's arguments and run it.
     """
 
     def __init__(
@@ -25,6 +26,7 @@ class Tool(Function):
         description: str | None = None,
         review: bool = False,
         timeout: Duration | None = None,
+        for_user: bool = False,
     ) -> None:
         if not callable(function):
             raise invalid(f"a tool must be a function, not {function!r}: see server_tools")
@@ -42,6 +44,7 @@ class Tool(Function):
             parameters_json=self.parameters_json,
             needs_review=review,
             timeout=duration("timeout", timeout),
+            for_user=for_user,
         )
 
 

@@ -11,6 +11,7 @@ from sojourn_server.access.gate import Gate
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.api import service
 from sojourn_server.api.conversations import Conversations
+from sojourn_server.api.end_users import EndUsers
 from sojourn_server.api.inspection import Inspection
 from sojourn_server.api.notices import Bell, TenantFeed
 from sojourn_server.api.operations import Operations
@@ -95,7 +96,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     )
     health = Health(store, intake := Intake(budget), config.max_streams)
     services = (
-        dispatch.session_service(api, gate, peers, intake, budget),
+        dispatch.session_service(EndUsers(store).around(api), gate, peers, intake, budget),
         dispatch.node_service(host.receive, peers, intake, budget),
         health.service(),
     )

@@ -12,6 +12,7 @@ from sojourn_server.transports.grpc.status import DETAILS, fault_of
 from tests.harness import refusal
 
 ALL = ["chat", "review", "configure", "admin"]
+BARE_SCOPES = {"scopes": {scope: [scope] for scope in ALL}, "default_scopes": ["chat"]}
 TWO_TENANTS = {name: {"tenant": name, "scopes": ALL} for name in ("acme", "rival")}
 
 
@@ -71,7 +72,11 @@ class Issuer:
 
     def config(self, **settings):
         url = f"http://127.0.0.1:{self._server.server_port}/keys"
-        return {"issuer": "the-issuer", "audience": "sojourn", "jwks": url, **settings}
+        return {"issuer": "the-issuer", "audience": "sojourn", "jwks": url} | BARE_SCOPES | settings
+
+    def plain_config(self, **settings):
+        """With no mapping of scopes but the one given."""
+        return self.config(**{"scopes": {}, "default_scopes": []} | settings)
 
     def token(self, key="first", *, without=(), kid=None, **claims):
         usual = {"iss": "the-issuer", "aud": "sojourn", "exp": time.time() + 600, "tenant": "acme"}

@@ -90,6 +90,7 @@ class ClientTool(google.protobuf.message.Message):
     PARAMETERS_JSON_FIELD_NUMBER: builtins.int
     NEEDS_REVIEW_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
+    FOR_USER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique among the session's tools."""
     description: builtins.str
@@ -98,6 +99,8 @@ class ClientTool(google.protobuf.message.Message):
     """A JSON Schema for the arguments."""
     needs_review: builtins.bool
     """Whether each call needs approval first."""
+    for_user: builtins.bool
+    """Whether an end user's client may see its calls and run them. Otherwise it is the backend's."""
     @property
     def timeout(self) -> google.protobuf.duration_pb2.Duration:
         """How long a claimed call may run before its outcome is unknown. Unset means ten minutes."""
@@ -110,9 +113,10 @@ class ClientTool(google.protobuf.message.Message):
         parameters_json: builtins.str = ...,
         needs_review: builtins.bool = ...,
         timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        for_user: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "needs_review", b"needs_review", "parameters_json", b"parameters_json", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "for_user", b"for_user", "name", b"name", "needs_review", b"needs_review", "parameters_json", b"parameters_json", "timeout", b"timeout"]) -> None: ...
 
 global___ClientTool = ClientTool
 

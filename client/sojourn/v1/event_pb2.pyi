@@ -118,6 +118,7 @@ global___CompactionCause = CompactionCause
 class Event(google.protobuf.message.Message):
     """One entry of a session's journal. It is on disk before any client sees it, and never changes.
     As sent it is at most 1 MiB: see `whole_blob_id`. Clients skip kinds that they do not know.
+    An end user is sent every position, but an event that is not for them has no kind.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -657,6 +658,7 @@ class AssistantMessage(google.protobuf.message.Message):
     SOURCES_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
     PROVIDER_REQUEST_ID_FIELD_NUMBER: builtins.int
+    REASONING_SHOWN_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The answer's text, with no reasoning or commentary in it."""
     reasoning: builtins.str
@@ -677,6 +679,8 @@ class AssistantMessage(google.protobuf.message.Message):
     """Where the finish reason is REFUSED: why, in the provider's words, if it said."""
     provider_request_id: builtins.str
     """Where the finish reason is REFUSED: the provider's id for the request, if it gave one."""
+    reasoning_shown: builtins.bool
+    """Whether end users see the reasoning, because the agent has `show_reasoning`."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.tool_pb2.ToolCall]:
         """The calls that it asks for."""
@@ -705,9 +709,10 @@ class AssistantMessage(google.protobuf.message.Message):
         sources: collections.abc.Iterable[global___Source] | None = ...,
         refusal: builtins.str = ...,
         provider_request_id: builtins.str = ...,
+        reasoning_shown: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["files_left_out", b"files_left_out", "finish_reason", b"finish_reason", "model", b"model", "model_version", b"model_version", "prefix_digest", b"prefix_digest", "provider_request_id", b"provider_request_id", "provider_state", b"provider_state", "reasoning", b"reasoning", "refusal", b"refusal", "sources", b"sources", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files_left_out", b"files_left_out", "finish_reason", b"finish_reason", "model", b"model", "model_version", b"model_version", "prefix_digest", b"prefix_digest", "provider_request_id", b"provider_request_id", "provider_state", b"provider_state", "reasoning", b"reasoning", "reasoning_shown", b"reasoning_shown", "refusal", b"refusal", "sources", b"sources", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___AssistantMessage = AssistantMessage
 
@@ -1331,17 +1336,21 @@ class SessionPaused(google.protobuf.message.Message):
 
     CHECKPOINT_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
+    BY_USER_FIELD_NUMBER: builtins.int
     checkpoint: builtins.bool
     """Whether a checkpoint paused it, rather than a command. That pause ends with its turn."""
     call_id: builtins.str
     """The call that a tool checkpoint stands before."""
+    by_user: builtins.bool
+    """Whether an end user paused it. No other pause can be ended by one."""
     def __init__(
         self,
         *,
         checkpoint: builtins.bool = ...,
         call_id: builtins.str = ...,
+        by_user: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "checkpoint", b"checkpoint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_user", b"by_user", "call_id", b"call_id", "checkpoint", b"checkpoint"]) -> None: ...
 
 global___SessionPaused = SessionPaused
 
@@ -2224,6 +2233,7 @@ class Delta(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
     RESTART_FIELD_NUMBER: builtins.int
+    REASONING_SHOWN_FIELD_NUMBER: builtins.int
     turn: builtins.int
     """The turn that it belongs to."""
     text: builtins.str
@@ -2234,6 +2244,8 @@ class Delta(google.protobuf.message.Message):
     """Discard this reply's preview first: the model call was retried, or the client has just
     attached or caught up and this delta holds everything so far.
     """
+    reasoning_shown: builtins.bool
+    """As in AssistantMessage."""
     def __init__(
         self,
         *,
@@ -2241,7 +2253,8 @@ class Delta(google.protobuf.message.Message):
         text: builtins.str = ...,
         reasoning: builtins.str = ...,
         restart: builtins.bool = ...,
+        reasoning_shown: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reasoning", b"reasoning", "restart", b"restart", "text", b"text", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reasoning", b"reasoning", "reasoning_shown", b"reasoning_shown", "restart", b"restart", "text", b"text", "turn", b"turn"]) -> None: ...
 
 global___Delta = Delta

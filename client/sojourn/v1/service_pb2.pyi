@@ -1309,7 +1309,7 @@ class Memory(google.protobuf.message.Message):
     id: builtins.str
     """Unique within the tenant."""
     scope: builtins.str
-    """Who shares it: "session/ID", "agent/NAME" or "metadata/KEY/VALUE"."""
+    """Who shares it: "session/ID", "agent/NAME", "owner/OWNER" or "metadata/KEY/VALUE"."""
     text: builtins.str
     """What was remembered."""
     session_id: builtins.str

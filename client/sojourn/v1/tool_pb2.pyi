@@ -72,6 +72,7 @@ class ToolCall(google.protobuf.message.Message):
     INCOMPLETE_FIELD_NUMBER: builtins.int
     READ_ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
     LEFT_OUT_JSON_FIELD_NUMBER: builtins.int
+    SHOWN_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Issued by the server and unique in the session, whatever id the provider gave."""
     name: builtins.str
@@ -90,6 +91,8 @@ class ToolCall(google.protobuf.message.Message):
     such as `{"items": {"0": {"count": true}}}`. Whatever runs the call gets its arguments without
     them, so this is empty in a client tool's wait and in a worker's call.
     """
+    shown: builtins.bool
+    """Whether end users see these arguments, because the agent lists the tool in `show_tools`."""
     def __init__(
         self,
         *,
@@ -99,8 +102,9 @@ class ToolCall(google.protobuf.message.Message):
         incomplete: builtins.bool = ...,
         read_arguments_json: builtins.str = ...,
         left_out_json: builtins.str = ...,
+        shown: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "id", b"id", "incomplete", b"incomplete", "left_out_json", b"left_out_json", "name", b"name", "read_arguments_json", b"read_arguments_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "id", b"id", "incomplete", b"incomplete", "left_out_json", b"left_out_json", "name", b"name", "read_arguments_json", b"read_arguments_json", "shown", b"shown"]) -> None: ...
 
 global___ToolCall = ToolCall
 
@@ -115,12 +119,15 @@ class ToolResult(google.protobuf.message.Message):
     CONTENT_FIELD_NUMBER: builtins.int
     ATTACHMENTS_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
+    SHOWN_FIELD_NUMBER: builtins.int
     call_id: builtins.str
     """The call that it answers."""
     outcome: global___ToolOutcome.ValueType
     """What is known of its effect."""
     content: builtins.str
     """What the model is shown."""
+    shown: builtins.bool
+    """Whether end users see the content and the attachments. The server sets it."""
     @property
     def attachments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.common_pb2.Attachment]:
         """Images that the tool returned, and the whole of a result too large for `content`."""
@@ -137,8 +144,9 @@ class ToolResult(google.protobuf.message.Message):
         content: builtins.str = ...,
         attachments: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
         links: collections.abc.Iterable[global___ResourceLink] | None = ...,
+        shown: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "call_id", b"call_id", "content", b"content", "links", b"links", "outcome", b"outcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "call_id", b"call_id", "content", b"content", "links", b"links", "outcome", b"outcome", "shown", b"shown"]) -> None: ...
 
 global___ToolResult = ToolResult
 
@@ -173,20 +181,24 @@ class ToolDefinition(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     DESCRIPTION_FIELD_NUMBER: builtins.int
     PARAMETERS_JSON_FIELD_NUMBER: builtins.int
+    FOR_USER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What the model calls it."""
     description: builtins.str
     """Tells the model when to call it."""
     parameters_json: builtins.str
     """A JSON Schema for the arguments."""
+    for_user: builtins.bool
+    """As in ClientTool. The model is not told."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         description: builtins.str = ...,
         parameters_json: builtins.str = ...,
+        for_user: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "for_user", b"for_user", "name", b"name", "parameters_json", b"parameters_json"]) -> None: ...
 
 global___ToolDefinition = ToolDefinition
 
@@ -200,6 +212,7 @@ class ToolProgress(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
+    SHOWN_FIELD_NUMBER: builtins.int
     call_id: builtins.str
     """The call. The server sets it."""
     message: builtins.str
@@ -208,6 +221,8 @@ class ToolProgress(google.protobuf.message.Message):
     """How much is done, in the tool's own unit."""
     total: builtins.float
     """How much there is to do, where the tool knows."""
+    shown: builtins.bool
+    """Whether end users see the message. The server sets it."""
     def __init__(
         self,
         *,
@@ -215,9 +230,10 @@ class ToolProgress(google.protobuf.message.Message):
         message: builtins.str = ...,
         done: builtins.float | None = ...,
         total: builtins.float | None = ...,
+        shown: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_done", b"_done", "_total", b"_total", "done", b"done", "total", b"total"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_done", b"_done", "_total", b"_total", "call_id", b"call_id", "done", b"done", "message", b"message", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_done", b"_done", "_total", b"_total", "call_id", b"call_id", "done", b"done", "message", b"message", "shown", b"shown", "total", b"total"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_done", b"_done"]) -> typing.Literal["done"] | None: ...
     @typing.overload

@@ -229,8 +229,11 @@ class ClientToolWait(google.protobuf.message.Message):
 
     CALL_FIELD_NUMBER: builtins.int
     CLAIMED_FIELD_NUMBER: builtins.int
+    FOR_USER_FIELD_NUMBER: builtins.int
     claimed: builtins.bool
     """Whether a client has taken it. The wait then expires with the tool's timeout."""
+    for_user: builtins.bool
+    """As in the tool's ClientTool."""
     @property
     def call(self) -> sojourn.v1.tool_pb2.ToolCall:
         """The call to run."""
@@ -240,9 +243,10 @@ class ClientToolWait(google.protobuf.message.Message):
         *,
         call: sojourn.v1.tool_pb2.ToolCall | None = ...,
         claimed: builtins.bool = ...,
+        for_user: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "claimed", b"claimed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "claimed", b"claimed", "for_user", b"for_user"]) -> None: ...
 
 global___ClientToolWait = ClientToolWait
 

@@ -12,14 +12,16 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from sojourn import v1 as pb
-from sojourn_server.access import reach, tokens
+from sojourn_server.access import end_users, reach, tokens
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.access.scopes import SCOPES
 from sojourn_server.access.tokens import Grant
 from sojourn_server.config import Config
 from sojourn_server.core import commands
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
+from sojourn_server.core.conversation import view
 from sojourn_server.core.session.spec import overrides
+from sojourn_server.errors import Fault, forget_frames
 from sojourn_server.store import Store
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
@@ -51,17 +53,28 @@ class Gate:
             actor, expiry = await self._identify(str(headers.get("authorization", "")))
         if _TRACEPARENT.fullmatch(traceparent := str(headers.get("traceparent", ""))):
             actor = dataclasses.replace(actor, traceparent=traceparent)
-        if not forwarded:
-            self._quotas.take_request(actor.tenant)
-        actor.require(method.name, *SCOPES.get(method.name, ()))
-        if not (method.client_streaming or method.server_streaming):
-            yield actor
-            return
+        try:
+            if not forwarded:
+                self._quotas.take_request(actor.tenant)
+            actor.require(method.name, *SCOPES.get(method.name, ()))
+            if method.client_streaming or method.server_streaming:
+                async with self._stream(actor, expiry):
+                    yield actor
+            else:
+                yield actor
+        except Fault as fault:
+            if not actor.is_end_user:
+                raise
+            forget_frames(fault)
+            raise view.refusal(fault) from None
+
+    @contextlib.asynccontextmanager
+    async def _stream(self, actor: Actor, expiry: float) -> AsyncIterator[None]:
         lifetime = asyncio.timeout(None if expiry == math.inf else expiry - time.time())
         try:
             with self._quotas.stream(actor.tenant):
                 async with lifetime:
-                    yield actor
+                    yield
         except TimeoutError:
             if lifetime.expired():
                 raise tokens.expired() from None
@@ -73,10 +86,14 @@ class Gate:
             if not request.HasField("attach"):
                 return
             request = request.attach
+        if actor.is_end_user:
+            end_users.confine(actor, request)
         match request:
             case pb.Attach() | pb.RunTurnRequest() | pb.CreateSessionRequest():
                 if "configure" not in actor.scopes and (
-                    request.metadata or request.owner or overrides(request.agent)
+                    request.metadata
+                    or request.owner not in ("", actor.owner)
+                    or overrides(request.agent)
                 ):
                     actor.require(
                         "overriding an agent, or setting metadata or an owner", "configure"
@@ -86,7 +103,9 @@ class Gate:
                 commands.check_scopes(actor, request.command)
             case pb.ForkSessionRequest() if request.metadata:
                 actor.require("setting metadata", "configure")
-        if actor.agents is not None or actor.session_id:
+        if actor.is_end_user:
+            await end_users.check_reach(self._config, self._store, actor, request)
+        elif actor.agents is not None:
             await reach.check_reach(self._config, self._store, actor, request)
         if (
             isinstance(request, pb.Attach)
@@ -114,4 +133,12 @@ class Gate:
             scopes |= {"operate"}
         agents = None if grant.agents is None else frozenset(grant.agents)
         successors = reach.successors(self._config, agents or frozenset())
-        return Actor(grant.tenant, grant.name, scopes, agents, successors, grant.session_id)
+        return Actor(
+            grant.tenant,
+            grant.name,
+            scopes,
+            agents,
+            successors,
+            grant.session_id,
+            owner=grant.owner,
+        )

@@ -1,27 +1,37 @@
 """Turns a JWT from the identity provider into a grant."""
 
 import time
-from typing import Any
+from typing import Any, get_args
 
 import jwt
 
 from sojourn_server.access.keys import ALGORITHMS, Keys
 from sojourn_server.access.tokens import Grant, expired, unauthenticated
 from sojourn_server.config import Config
-from sojourn_server.config.access import Jwt
+from sojourn_server.config.access import Jwt, JwtScope
 from sojourn_server.core.checks import MAX_NAME_CHARS
-from sojourn_server.errors import Fault
+from sojourn_server.errors import Code, Fault, StartupError
 from sojourn_server.text import valid
 
 # The issuer's clock may be this many seconds ahead.
 _CLOCK_SKEW = 60
 # A timer cannot hold every number that JSON can.
 _LATEST_EXPIRY = 2**40
+# A provider may have an "admin" or a "chat" of its own, so only "user" counts as it stands.
+_MEANINGS = {"user": ("user",)} | {f"sojourn:{scope}": (scope,) for scope in get_args(JwtScope)}
+_ABSENT = object()
 
 
 class Jwts:
     def __init__(self, config: Config, settings: Jwt) -> None:
         self._settings = settings
+        for agent in settings.user_agents or ():
+            if config.agents and agent not in config.agents:
+                raise StartupError(f"jwt.user_agents: there is no [agents.{agent}] section")
+        self._usual_audience = settings.audience_claim == "aud"
+        claims = settings.scopes_claim
+        self._scopes_claims = (claims,) if isinstance(claims, str) else claims
+        self._meanings = _MEANINGS | settings.scopes
         self._keys = Keys(settings, None if settings.jwks_is_url else config.path(settings.jwks))
 
     async def verify(self, token: str) -> Grant:
@@ -41,7 +51,7 @@ class Jwts:
                 issuer=self._settings.issuer,
                 audience=self._settings.audience,
                 leeway=_CLOCK_SKEW,
-                options={"require": ["exp", "iss", "aud"]},
+                options={"require": ["exp", "iss"], "verify_aud": self._usual_audience},
             )
         except jwt.ExpiredSignatureError:
             raise expired() from None
@@ -54,33 +64,80 @@ class Jwts:
     def _grant(self, claims: dict[str, Any]) -> Grant:
         """A claim that is there but malformed refuses the token: it must never widen it."""
         settings = self._settings
+        if not self._usual_audience and settings.audience not in (
+            _names(claims, settings.audience_claim) or ()
+        ):
+            raise _refused(f'its "{settings.audience_claim}" claim does not name this audience')
         if not (tenant := _name(claims, settings.tenant_claim) or settings.default_tenant):
             raise _refused(f'it lacks the "{settings.tenant_claim}" claim')
-        scopes = _names(claims, settings.scopes_claim)
+        session_id = _name(claims, settings.session_claim)
+        scopes = self._scopes(claims, one_session=bool(session_id))
+        owner = self._owner(claims) if "user" in scopes else ""
+        if owner or session_id:
+            # An end user is nothing else, whatever more the token says.
+            scopes = {"user"} if scopes & {"user", "chat"} else set()
         return Grant(
             tenant,
-            _name(claims, "sub"),
-            # Power over other tenants is for the server's own config to give.
-            {"chat"} if scopes is None else scopes - {"operate", "work"},
+            _name(claims, "sub") or owner or "jwt",
+            scopes,
             _names(claims, settings.agents_claim),
-            _name(claims, settings.session_claim),
+            session_id,
             min(int(claims["exp"]), _LATEST_EXPIRY),
+            owner,
         )
+
+    def _scopes(self, claims: dict[str, Any], *, one_session: bool) -> set[str]:
+        given = [names for c in self._scopes_claims if (names := _names(claims, c)) is not None]
+        names = set[str]().union(*given)
+        if scopes := {scope for name in names for scope in self._meanings.get(name, ())}:
+            return set(scopes)
+        if one_session and (not given or "chat" in names):
+            # The claim itself says what the token is for, and it opens no more than that session.
+            return {"chat"}
+        if not self._settings.default_scopes:
+            message = (
+                "none of the token's scopes or roles stands for a scope of this server: "
+                "its config needs them in [jwt.scopes], or needs default_scopes"
+            )
+            raise Fault(Code.PERMISSION_DENIED, "MISSING_SCOPE", message)
+        return set(self._settings.default_scopes)
+
+    def _owner(self, claims: dict[str, Any]) -> str:
+        claim = self._settings.owner_claim
+        if not (owner := _name(claims, claim)):
+            raise _refused(f'it lacks the "{claim}" claim, which says who the user is')
+        # Anyone can sign up with the address or the number of another.
+        if claims.get(f"{claim}_verified", True) not in (True, "true"):
+            raise _refused(f'its "{claim}" is not verified')
+        return owner
+
+
+def _find(claims: dict[str, Any], claim: str) -> object:
+    """Dots lead into objects. A name such as a URL holds dots too, so the longest goes first."""
+    name = claim
+    while name and name not in claims:
+        name = name.rpartition(".")[0]
+    if not name:
+        return _ABSENT
+    if name == claim:
+        return claims[name]
+    if not isinstance(claims[name], dict):
+        raise _refused(f'its "{name}" claim must be an object')
+    return _find(claims[name], claim[len(name) + 1 :])
 
 
 def _name(claims: dict[str, Any], claim: str) -> str:
-    if claim not in claims:
+    if (name := _find(claims, claim)) is _ABSENT:
         return ""
-    name = claims[claim]
     if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARS and name.isprintable()):
         raise _refused(f'its "{claim}" claim must be 1 to {MAX_NAME_CHARS} printable characters')
     return name
 
 
 def _names(claims: dict[str, Any], claim: str) -> set[str] | None:
-    if claim not in claims:
+    if (value := _find(claims, claim)) is _ABSENT:
         return None
-    names = claims[claim].split() if isinstance(claims[claim], str) else claims[claim]
+    names = value.split() if isinstance(value, str) else value
     if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
         raise _refused(f'its "{claim}" claim must be a list of names, or names between spaces')
     return set(names)

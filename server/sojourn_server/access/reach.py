@@ -1,4 +1,4 @@
-"""Tokens that reach only part of their tenant: some agents' sessions, or one session."""
+"""Tokens that reach only part of their tenant: some agents' sessions."""
 
 from google.protobuf.message import Message
 
@@ -8,7 +8,6 @@ from sojourn_server.core.authority import Actor, beyond_token
 from sojourn_server.core.checks import check_name
 from sojourn_server.errors import not_found
 from sojourn_server.store import Store
-from sojourn_server.text import quoted
 
 
 def may_create(request: Message) -> bool:
@@ -33,15 +32,8 @@ def successors(config: Config, agents: frozenset[str]) -> frozenset[str]:
 async def check_reach(config: Config, store: Store, actor: Actor, request: Message) -> None:
     session_id: str | None = getattr(request, "session_id", None)
     if session_id is None or isinstance(request, pb.ImportSessionRequest):
-        part = "one session" if actor.session_id else "some agents"
-        raise beyond_token(f"this call needs a token for the whole tenant, not for {part}")
-    only_one = f"this token is for the session {quoted(actor.session_id)}, and makes none"
-    is_another = session_id != actor.session_id or isinstance(request, pb.ForkSessionRequest)
-    if actor.session_id and is_another:
-        raise beyond_token(only_one)
+        raise beyond_token("this call needs a token for the whole tenant, not for some agents")
     if may_create(request) and not await exists(store, actor.tenant, session_id):
-        if actor.session_id:
-            raise beyond_token(only_one)
         actor.check_agents(_agents_of_new(config, request))
     elif actor.agents is not None:
         _, state = await store.read(actor.tenant, session_id)

@@ -8,18 +8,17 @@ from sojourn_server.core.authority import EVERY_SCOPE
 
 _GRANTS: dict[tuple[Scope, ...], str] = {
     EVERY_SCOPE: "ServerReflectionInfo",
-    ("chat", "review", "configure", "admin"): """
+    ("chat", "review", "configure", "admin", "user"): """
         Converse WatchSession GetSession ListTurns ListEvents ReadBlob ListTools SearchSession
         ListAnchors ListLoops GetWorkflow""",
-    ("chat", "review", "configure"): "Submit",
-    ("chat", "configure"): "CreateSession ForkSession",
-    ("chat",): "RunTurn",
+    ("chat", "review", "configure", "user"): "Submit",
+    ("chat", "configure", "user"): "CreateSession ForkSession",
+    ("chat", "user"): "RunTurn",
     ("review",): "GetHeldReply",
     ("review", "admin"): "WatchSessions",
     ("configure",): "PreviewRequest StartWorkflow",
-    (
-        "admin",
-    ): "ListSessions DeleteSession ExportSession ImportSession ListMemories DeleteMemories",
+    ("admin", "user"): "ListSessions DeleteSession",
+    ("admin",): "ExportSession ImportSession ListMemories DeleteMemories",
     ("operate",): "DeliverDue",
     ("work",): "Work",
 }

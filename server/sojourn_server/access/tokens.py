@@ -20,6 +20,8 @@ class Grant(NamedTuple):
     """Where set, the only session that the token reaches."""
     expiry: float = math.inf
     """In seconds since the epoch."""
+    owner: str = ""
+    """Where set, the end user whose sessions alone it reaches."""
 
 
 def unauthenticated(message: str = 'send a valid token as "authorization: Bearer TOKEN"') -> Fault:

@@ -92,7 +92,7 @@ class Conversations:
         # The turn's end goes unseen if it was in a commit that reported failure and yet landed.
         if "turn_queued" not in seen or ack.duplicate or not (is_open or "turn_finished" in seen):
             journal, key = self._store.journal, session.ref.key
-            (turn,) = await turns_between(journal, key, ack.turn - 1, 1, view.active_turn)
+            (turn,) = await turns_between(actor, journal, key, ack.turn - 1, 1, view.active_turn)
         else:
             ends = seen["turn_queued"], seen.get("turn_finished"), view.active_turn
             turn = views.turn_view(*ends)

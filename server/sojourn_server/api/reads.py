@@ -8,6 +8,7 @@ from sojourn_server.api.paging import PIECE_BYTES, fitting, page_size, pieces, p
 from sojourn_server.core import checks, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
+from sojourn_server.core.conversation.view import seen_by
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import Budget
@@ -80,7 +81,7 @@ class Reads:
         stored, state = await self._store.read(actor.tenant, request.session_id)
         active = state.active.number if state.active else 0
         size = max(0, min(size, state.turn_count - after))
-        turns = await turns_between(self._journal, stored.ref.key, after, size, active)
+        turns = await turns_between(actor, self._journal, stored.ref.key, after, size, active)
         return pb.ListTurnsResponse(turns=turns, next_page_token=_token(turns, state.turn_count))
 
     async def list_events(
@@ -99,11 +100,10 @@ class Reads:
     ) -> AsyncIterator[pb.ReadBlobResponse]:
         checks.check_name("blob_id", request.blob_id)
         stored = await self._store.directory.get(actor.tenant, request.session_id)
-        seq = request.blob_id.removeprefix(views.WHOLE_EVENT_PREFIX)
-        if seq != request.blob_id and seq.isdecimal() and len(seq) < 19:
+        if (seq := views.whole_event_seq(request.blob_id)) is not None:
             with self._pool.claim(actor.tenant) as claim:
                 await claim.need(_EVENT_BYTES, "more readers")
-                claim.set(len(data := await self._whole_event(stored.ref.key, int(seq))))
+                claim.set(len(data := await self._whole_event(actor, stored.ref.key, seq)))
                 for piece in pieces(data):
                     yield pb.ReadBlobResponse(data=piece)
             return
@@ -120,9 +120,9 @@ class Reads:
             if size:
                 yield pb.ReadBlobResponse(data=part[0])
 
-    async def _whole_event(self, key: int, seq: int) -> bytes:
+    async def _whole_event(self, actor: Actor, key: int, seq: int) -> bytes:
         for event in await self._journal.at(key, [seq]):
-            return views.withheld(event).SerializeToString()
+            return (await sliced(seen_by, actor, event)).SerializeToString()
         raise no_blob(f"{views.WHOLE_EVENT_PREFIX}{seq}")
 
     async def get_held_reply(
@@ -176,7 +176,7 @@ def _token(page: list[pb.Turn] | list[pb.Loop], count: int) -> str:
 
 
 async def turns_between(
-    journal: Journal, key: int, after: int, limit: int, active_turn: int
+    actor: Actor, journal: Journal, key: int, after: int, limit: int, active_turn: int
 ) -> list[pb.Turn]:
     if not (queued := await journal.landmarks(key, "turn_queued", after, limit)):
         return []
@@ -185,7 +185,7 @@ async def turns_between(
         # The page of ends was full, so the ends of later turns were not read.
         queued = [event for event in queued if event.turn <= ends[-1].turn]
     finished = {event.turn: event for event in ends}
-    turns = (views.turn_view(e, finished.get(e.turn), active_turn) for e in queued)
+    turns = (views.turn_view(seen_by(actor, e), finished.get(e.turn), active_turn) for e in queued)
     return await sliced(fitting, turns)
 
 

@@ -13,9 +13,10 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.api.paging import page_size, position
 from sojourn_server.clock import Pace
-from sojourn_server.core import matching, schemas, views
+from sojourn_server.core import matching, schemas
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.context.messages import LARGE_RESULT, message_of, role_of, text_of
+from sojourn_server.core.conversation.view import seen_by
 from sojourn_server.effects.history import History
 from sojourn_server.errors import invalid
 from sojourn_server.slices import sliced
@@ -52,23 +53,23 @@ class Search:
         key = (await self._store.directory.get(actor.tenant, request.session_id)).ref.key
         exact = [_literal(phrase or word) for phrase, word in given]
         if not token.startswith(_BY_STEMS):
-            response = await self._page(key, exact, before, size)
+            response = await self._page(actor, key, exact, before, size)
             if response.hits or token:
                 return response
         stems = [term for phrase, word in given for term in _other_forms(phrase, word)]
         if stems == exact:
             return pb.SearchSessionResponse()
-        response = await self._page(key, stems, before, size)
+        response = await self._page(actor, key, stems, before, size)
         if response.next_page_token:
             response.next_page_token = _BY_STEMS + response.next_page_token
         return response
 
     async def _page(
-        self, key: int, terms: Terms, before: int, size: int
+        self, actor: Actor, key: int, terms: Terms, before: int, size: int
     ) -> pb.SearchSessionResponse:
         response, pace = pb.SearchSessionResponse(), Pace()
         while events := await self._store.journal.page_back(key, before, _KINDS):
-            for event in map(views.withheld, events):
+            for event in (seen_by(actor, event) for event in events):
                 await pace.breathe()
                 if (snippet := await _snippet(await self._text(key, event), terms, pace)) is None:
                     continue

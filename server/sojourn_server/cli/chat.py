@@ -31,6 +31,7 @@ async def chat(
     target: Target,
     session_id: str | None,
     agent: str | None,
+    owner: str | None,
     model: str | None,
     secrets: dict[str, str],
 ) -> None:
@@ -41,11 +42,12 @@ async def chat(
     """
     interactive = os.isatty(0) and os.isatty(1)
     async with target.connect("stay" if interactive else "act", model) as client:
-        session = await open_session(client, session_id, agent, model)
+        session = await open_session(client, session_id, agent, model, owner)
         if model and model != (await session.info()).agent.profile.model:
             await session.update(model=model)
         state = await session.info()
-        output.note(f"Session {state.id} with {state.agent.profile.model}. /help lists commands.")
+        partner = state.agent.profile.model or state.agent.name
+        output.note(f"Session {state.id} with {partner}. /help lists commands.")
         await _recall(session, state)
         if not interactive:
             await _PipedChat(client, session, state.last_seq, target, secrets).run()

@@ -57,6 +57,7 @@ async def start(
     text: str,
     session_id: str | None,
     agent: str | None,
+    owner: str | None,
     model: str | None,
     model_planner: tuple[str, str] | None,
     as_json: bool,
@@ -71,7 +72,7 @@ async def start(
     if model_planner:
         spec["planner"] = sojourn.ModelPlanner(*model_planner)
     async with target.connect("act", model) as client:
-        session = await open_session(client, session_id, agent, model)
+        session = await open_session(client, session_id, agent, model, owner)
         async with seeing_through(target, session, PlainScreen(main=write_aside)):
             try:
                 number = await session.start_loop(text, model=model, **spec)

@@ -7,7 +7,9 @@ from sojourn_server.cli.output import say, say_json, say_table
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.words import when
 
-_scope_option = click.option("--scope", help="session/ID, agent/NAME or metadata/KEY/VALUE.")
+_scope_option = click.option(
+    "--scope", help="session/ID, owner/OWNER, agent/NAME or metadata/KEY/VALUE."
+)
 
 
 @click.group(cls=ListingGroup)

@@ -35,6 +35,7 @@ model_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 agent_option = click.option("--agent", metavar="NAME", help="The agent of a new session.")
+owner_option = click.option("--owner", metavar="USER", help="The end user whose session it is.")
 conversation_options = together(
     click.option(
         "--session",
@@ -43,6 +44,7 @@ conversation_options = together(
         help="Go on in this session. With --agent, create it if it is missing.",
     ),
     agent_option,
+    owner_option,
     model_option,
 )
 session_argument = click.argument("session_id", metavar="SESSION")

@@ -70,6 +70,7 @@ async def run(
     text: str,
     session_id: str | None,
     agent: str | None,
+    owner: str | None,
     model: str | None,
     attachments: list[pb.Attachment | str],
     secrets: dict[str, str],
@@ -86,7 +87,7 @@ async def run(
     if not (text.strip() or attachments):
         raise click.UsageError("there is nothing to send: give TEXT, or pipe it in")
     async with target.connect("stay" if wait else "act", model) as client:
-        session = await open_session(client, session_id, agent, model)
+        session = await open_session(client, session_id, agent, model, owner)
         start = functools.partial(
             session.stream, text, attachments=attachments, model=model, secrets=secrets
         )

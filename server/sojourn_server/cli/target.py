@@ -77,17 +77,25 @@ def targeted(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
 
 
 async def open_session(
-    client: sojourn.AsyncClient, session_id: str | None, agent: str | None, model: str | None
+    client: sojourn.AsyncClient,
+    session_id: str | None,
+    agent: str | None,
+    model: str | None,
+    owner: str | None,
 ) -> sojourn.AsyncSession:
     """Returns a new session or the one named, which is created if `agent` is given."""
     if session_id is None:
-        return client.session(agent=agent, model=model)
-    session = client.session(session_id, agent=agent, model=model if agent else None)
+        return client.session(agent=agent, model=model, owner=owner)
+    session = client.session(session_id)
+    if agent:
+        session = client.session(session_id, agent=agent, model=model, owner=owner)
     try:
-        actual = (await session.info()).agent.name
+        state = await session.info()
     except sojourn.NotFoundError as error:
         hint = "" if agent else " (with --agent default, a missing session is created)"
         raise click.ClickException(error.message + hint) from None
-    if agent and agent != actual:
+    if owner is not None and owner != state.owner:
+        raise click.ClickException(f"the session {session_id} does not belong to {owner!r}")
+    if agent and agent != (actual := state.agent.name):
         raise click.ClickException(f"the session {session_id} has the agent {actual}, not {agent}")
     return session

@@ -37,6 +37,7 @@ def workflows() -> None:
     help="The id to give it. Without NAME, go on with that one.",
 )
 @options.metadata_option("A label to give it.")
+@options.owner_option
 @options.model_option
 @click.option("--wait", is_flag=True, help="In a pipe, wait for someone else to answer reviews.")
 @options.json_option
@@ -47,6 +48,7 @@ async def run(
     given: str | None,
     workflow_id: str | None,
     metadata: dict[str, str],
+    owner: str | None,
     model: str | None,
     wait: bool,
     as_json: bool,
@@ -67,7 +69,9 @@ async def run(
         if model and not target.private:
             raise click.UsageError("--model is for a private server: a running one has its config")
         if name:
-            workflow = await client.start_workflow(name, value, id=workflow_id, metadata=metadata)
+            workflow = await client.start_workflow(
+                name, value, id=workflow_id, metadata=metadata, owner=owner
+            )
         else:
             workflow = client.workflow(workflow_id or "")
         note(f"Workflow {exact(workflow.id)} ({exact((await workflow.info()).name)})")

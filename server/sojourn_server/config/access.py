@@ -11,7 +11,9 @@ from sojourn_server.config.fields import Count, CountOrZero, Seconds, Section
 
 DEFAULT_STORED_BYTES = 10_000_000_000
 """What each tenant may store, where a server has several."""
-Scope = Literal["chat", "review", "configure", "admin", "operate", "work"]
+Scope = Literal["chat", "review", "configure", "admin", "operate", "work", "user"]
+JwtScope = Literal["user", "chat", "review", "configure", "admin"]
+"""Power over other tenants is for the server's own config to give."""
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 
@@ -33,6 +35,10 @@ class Token(Section, frozen=True):
     scopes: tuple[Scope, ...] = ("chat",)
     agents: tuple[str, ...] | None = None  # None allows every agent.
 
+    def __post_init__(self) -> None:
+        if "user" in self.scopes:
+            raise ValueError('the scope "user" is for JWTs, which say who the user is')
+
 
 class Jwt(Section, frozen=True):
     issuer: Name
@@ -43,11 +49,19 @@ class Jwt(Section, frozen=True):
     # However many tokens name unknown keys, the keys are read no more often than this.
     keys_min_age: Seconds = 10
     tenant_claim: Name = "tenant"
-    scopes_claim: Name = "scope"
+    audience_claim: Name = "aud"
+    owner_claim: Name = "sub"
+    scopes_claim: Name | tuple[Name, ...] = ("scope", "scp")
     agents_claim: Name = "agents"
     session_claim: Name = "session"
     # Tokens without the tenant claim get this tenant. If it is unset, they are refused.
     default_tenant: Name | None = None
+    # This says what each of the provider's own scopes, roles or groups stands for.
+    scopes: dict[Name, tuple[JwtScope, ...]] = {}  # noqa: RUF012
+    # A token gets these if none of its names stands for a scope.
+    default_scopes: tuple[JwtScope, ...] = ()
+    # End users can create sessions of these agents only. None allows every agent.
+    user_agents: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.jwks_is_url:

@@ -58,6 +58,8 @@ class Agent(Section, frozen=True):
     context: tuple[Function, ...] = ()
     skills: tuple[str, ...] = ()
     memory: str = ""
+    show_tools: tuple[str, ...] = ()
+    show_reasoning: bool = False
     description: str = ""
     # This says how the agent runs where it is another's subagent.
     background: bool = False
@@ -71,8 +73,8 @@ class Agent(Section, frozen=True):
     hosted_tools: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"|session|agent|metadata\..+", self.memory):
-            raise ValueError('memory must be "session", "agent" or "metadata.KEY"')
+        if not re.fullmatch(r"|session|owner|agent|metadata\..+", self.memory):
+            raise ValueError('memory must be "session", "owner", "agent" or "metadata.KEY"')
         for body in (self.extra_body, *self.extra_body_for.values()):
             tools = body.get("tools", [])
             if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):

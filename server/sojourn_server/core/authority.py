@@ -7,7 +7,7 @@ from typing import get_args
 from sojourn import v1 as pb
 from sojourn_server.config.access import Scope
 from sojourn_server.core.state import State
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, not_found
 from sojourn_server.text import quoted
 
 EVERY_SCOPE: tuple[Scope, ...] = get_args(Scope)
@@ -27,10 +27,19 @@ class Actor:
     session_id: str = ""
     """Where set, the only session that it reaches."""
     traceparent: str = ""
+    owner: str = ""
+    """Where set, the end user whose sessions alone it reaches."""
+
+    @property
+    def is_end_user(self) -> bool:
+        """An end user has no scope but `user`, and gets the conversation view."""
+        return bool(self.owner or self.session_id)
 
     def require(self, what: str, *any_of: str) -> None:
         if self.scopes.isdisjoint(any_of):
             message = f"{what} needs a token with the scope {' or '.join(any_of)}"
+            if self.is_end_user:
+                message += ", and an end user's has no scope but user"
             raise Fault(Code.PERMISSION_DENIED, "MISSING_SCOPE", message)
 
     def check_options(self, options: pb.TurnOptions) -> None:
@@ -51,8 +60,17 @@ class Actor:
             return state.agent.name in self.successors
         return all(spec.name in self.agents for spec in state.flow.definition.participants.values())
 
-    def check_reach(self, state: State) -> None:
-        """This is asked again for each command, since a session's agent can change."""
+    def is_shut_out(self, owner: str, *, is_child: bool) -> bool:
+        """Whether it is an end user, and a session with this origin is not their conversation."""
+        return self.is_end_user and (is_child or self.owner not in ("", owner))
+
+    def check_reach(self, session_id: str, state: State) -> None:
+        """This is asked again for each command.
+
+        A session's agent can change, and another may have taken its id since the gate looked.
+        """
+        if self.is_shut_out(state.owner, is_child=state.link is not None):
+            raise not_found(session_id)
         if not self.reaches(state):
             raise beyond_token("the session has passed to an agent that this token is not for")
 

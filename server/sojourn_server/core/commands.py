@@ -127,7 +127,7 @@ def check_storage(draft: Draft) -> None:
 def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay:
     """Carries out a command once, however often it is sent. Raises a Fault to refuse it."""
     check_scopes(actor, sent)
-    actor.check_reach(draft.state)
+    actor.check_reach(draft.session_id, draft.state)
     checks.check_name("command.id", sent.id, required=False)
     assert not sent.secrets, "secrets that were not sealed"
     sent.DiscardUnknownFields()

@@ -60,8 +60,8 @@ class Attach(Request[pb.Session]):
     def decide(self, draft: Draft) -> pb.Session:
         if self.create:
             self.create.if_missing(draft)
+        self.actor.check_reach(draft.session_id, draft.state)
         checks.check_cursor("after_seq", self.after_seq, draft.state.last_seq)
-        self.actor.check_reach(draft.state)
         return views.session_view(draft.session_id, draft.state, hibernated=False)
 
 

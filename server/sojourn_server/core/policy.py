@@ -144,6 +144,16 @@ class Policy:
     def agent(self, state: State) -> Agent:
         return self.config.agents[state.agent.name]
 
+    def shows_tool(self, state: State, name: str) -> bool:
+        """Whether end users see a tool's arguments, progress and results."""
+        agent = self.config.agents.get(state.agent.name)
+        if not (agent and (shown := agent.show_tools)):
+            return False
+        return name in shown or (name in self.tools and self.tools[name].source in shown)
+
+    def shows_reasoning(self, state: State) -> bool:
+        return bool((agent := self.config.agents.get(state.agent.name)) and agent.show_reasoning)
+
     def missing(self, state: State) -> str | None:
         """The config section that the session needs and that is gone."""
         if state.agent.name not in self.config.agents:
@@ -239,6 +249,7 @@ def _client_rule(tool: pb.ClientTool) -> ToolRule:
         name=tool.name,
         description=tool.description,
         parameters_json=tool.parameters_json or NO_PARAMETERS,
+        for_user=tool.for_user,
     )
     return ToolRule(definition, "client", review=tool.needs_review)
 

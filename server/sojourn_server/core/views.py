@@ -230,5 +230,11 @@ def publish(event: pb.Event) -> Published:
     return Published(event, sent, size)
 
 
+def whole_event_seq(blob_id: str) -> int | None:
+    """The position that a `whole_blob_id` names, or None for any other blob."""
+    seq = blob_id.removeprefix(WHOLE_EVENT_PREFIX)
+    return int(seq) if seq != blob_id and seq.isdecimal() and len(seq) < 19 else None
+
+
 def publish_all(events: Sequence[pb.Event]) -> list[Published]:
     return [publish(event) for event in paced(events)]

@@ -72,7 +72,12 @@ def check_answer(draft: Draft, actor: Actor, wait_id: str, kinds: tuple[str, ...
     if (name := wait.WhichOneof("kind")) not in kinds or (scope := WAITS[name].scope) is None:
         message = f"{wait_id} is a {name} wait, which this command does not answer"
         raise Fault(Code.FAILED_PRECONDITION, "WRONG_WAIT_KIND", message)
-    actor.require(f"answering a {name} wait", scope)
+    if not (actor.is_end_user and is_for_user(wait)):
+        actor.require(f"answering this {name} wait", scope)
+
+
+def is_for_user(wait: pb.Wait) -> bool:
+    return wait.HasField("question") or wait.client_tool.for_user
 
 
 def _has_expired(draft: Draft, wait: pb.Wait) -> bool:

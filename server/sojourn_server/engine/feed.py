@@ -65,7 +65,7 @@ class Feed:
         # These say how much of which preview the client has. It may bring one from another stream.
         self._pieces: list[tuple[str, str]] = []
         self._shown = 0
-        self._may_be_stale = False
+        self._may_be_stale = self._reasoning_shown = False
         self._turn = 0
         self._progress_count = 0
 
@@ -227,6 +227,7 @@ class Feed:
         text, reasoning = event.assistant_message.text, event.assistant_message.reasoning
         shown_text, shown_reasoning = joined(self._pieces[: self._shown])
         self._turn, self._pieces, self._shown = event.turn, [], 0
+        self._reasoning_shown = event.assistant_message.reasoning_shown
         if text.startswith(shown_text) and reasoning.startswith(shown_reasoning):
             self._deltas(out, text[len(shown_text) :], reasoning[len(shown_reasoning) :])
         else:
@@ -245,7 +246,7 @@ class Feed:
         if pieces is not self._pieces:
             restart, self._pieces, self._shown = self._shown > 0, pieces, 0
         if preview:
-            self._turn = preview.turn
+            self._turn, self._reasoning_shown = preview.turn, preview.reasoning_shown
         if restart or self._shown < len(pieces):
             self._deltas(out, *joined(pieces[self._shown :]), restart=restart)
             self._shown = len(pieces)
@@ -258,4 +259,6 @@ class Feed:
             delta.text = text[start : start + _DELTA_CHARS]
             delta.reasoning = reasoning[start : start + _DELTA_CHARS]
             delta.restart = restart and not start
+            if self._reasoning_shown:
+                delta.reasoning_shown = True
             out.size += delta.ByteSize()

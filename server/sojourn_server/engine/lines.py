@@ -63,9 +63,11 @@ class ToolLine(PacedLine):
         secrets: Sequence[str],
         *,
         can_ask: bool,
+        shown: bool = False,
     ) -> None:
         super().__init__(self._post)
         self.can_ask = can_ask
+        self._shown = shown
         self._began = began
         self._call_id = call_id
         self._board: ProgressBoard | None = board
@@ -81,6 +83,7 @@ class ToolLine(PacedLine):
     def _post(self, progress: pb.ToolProgress) -> None:
         if self._board:
             progress.message = without_values(progress.message, self._secrets)
+            progress.shown = self._shown
             self._board.post(self._call_id, progress)
 
     async def ask(self, question: pb.QuestionWait) -> pb.WaitEnded:

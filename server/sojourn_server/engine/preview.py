@@ -46,6 +46,7 @@ class Preview:
         self.pieces: list[tuple[str, str]] = []
         """Pairs of text and reasoning. The list only grows, and a restart makes a new one."""
         self.hidden = False
+        self.reasoning_shown = False
         self._pacer = pacer
         self._announce = announce
         self._on_first = on_first

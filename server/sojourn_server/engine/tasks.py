@@ -130,6 +130,7 @@ class EffectTasks:
                 sink = self.preview = Preview(
                     began, effect.turn, pacer, self._previewed, on_first, claim
                 )
+                self.preview.reasoning_shown = effect.reasoning_shown
             elif isinstance(effect, RunTool):
                 line = self._lines[began] = ToolLine(
                     began,
@@ -138,6 +139,7 @@ class EffectTasks:
                     self._session,
                     hidden,
                     can_ask=effect.can_ask,
+                    shown=effect.shown,
                 )
                 effect.context = replace(effect.context, line=line)
             subject = subject_of(decided.state.effects[began])

@@ -46,11 +46,13 @@ RULES = [
 
 
 def scope_of(setting: str, context: Context) -> str | None:
-    """Gives None where the session lacks the label, so that such sessions never share a scope."""
+    """Gives None where the session lacks the owner or label, so that it shares no scope."""
     if setting == "session":
         return f"session/{context.session_id}"
     if setting == "agent":
         return f"agent/{context.agent}"
+    if setting == "owner":
+        return f"owner/{context.owner}" if context.owner else None
     key = setting.removeprefix("metadata.")
     return f"metadata/{key}/{value}" if (value := context.metadata.get(key)) else None
 
@@ -59,7 +61,8 @@ async def run(
     memories: Memories, setting: str, name: str, arguments_json: str, context: Context
 ) -> pb.ToolResult:
     if (scope := scope_of(setting, context)) is None:
-        return results.failed(f"This session has no memory: it lacks {setting}.")
+        lacking = "an owner" if setting == "owner" else setting
+        return results.failed(f"This session has no memory: it lacks {lacking}.")
     arguments, tenant = schemas.parse(arguments_json), context.tenant
     if name == "remember":
         if await memories.count(tenant, scope) >= MAX_PER_SCOPE:

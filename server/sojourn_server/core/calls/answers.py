@@ -86,7 +86,7 @@ def _deny(draft: Draft, wait: pb.Wait, why: str) -> None:
         turns.fail_turn(draft, blocked("the message", why))
 
 
-@command("chat", starts=Starts.NOTHING, answers=("client_tool",))
+@command("chat", "user", starts=Starts.NOTHING, answers=("client_tool",))
 def claim_tool(draft: Draft, body: pb.ClaimToolCommand) -> None:
     if (offer := draft.state.waits[body.wait_id].client_tool).claimed:
         raise Fault(Code.FAILED_PRECONDITION, "ALREADY_CLAIMED", "a client has taken this call")
@@ -96,7 +96,7 @@ def claim_tool(draft: Draft, body: pb.ClaimToolCommand) -> None:
     draft.emit(pb.ToolStarted(call=call, expire_time=waits.expiry(draft, timeout_ms / 1000)))
 
 
-@command("chat", "review", starts=Starts.NOTHING, answers=("client_tool", "reconcile"))
+@command("chat", "review", "user", starts=Starts.NOTHING, answers=("client_tool", "reconcile"))
 def tool_result(draft: Draft, body: pb.ToolResultCommand) -> None:
     wait = draft.state.waits[body.wait_id]
     if wait.HasField("client_tool") and not wait.client_tool.claimed:

@@ -63,7 +63,7 @@ def _pending_twin(state: State, call: OpenCall) -> str | None:
     return marks.get(schemas.fingerprint(call.call))
 
 
-@command("chat", "review", "configure", starts=Starts.NOTHING)
+@command("chat", "review", "configure", "user", starts=Starts.NOTHING)
 def cancel_call(draft: Draft, body: pb.CancelCallCommand) -> None:
     if (call := draft.state.background.get(body.call_id)) is None:
         message = (

@@ -33,6 +33,8 @@ class RunTool(Effect):
     """Whether it may put questions to the user."""
     guarding_agents: Sequence[str] = ()
     """Whose input guards judge the answers."""
+    shown: bool = False
+    """Whether end users see the words of its progress."""
 
 
 class _Rules:
@@ -157,6 +159,7 @@ def _start(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
             draft.emit_for(call, pb.ToolStarted(call=call.call))
         case "client":
             offer = pb.ClientToolWait(call=arguments.as_given(call.call))
+            offer.for_user = rule.definition.for_user
             reason = f"a client must run {call.call.name}"
             waits.start(draft, pb.Wait(reason=reason, client_tool=offer))
         case "worker":
@@ -176,7 +179,8 @@ def _plan(draft: Draft, began: pb.Event) -> RunTool:
     offered = draft.policy.asks_user(state.seen_by(call))
     can_ask = offered and permits(state.options_of(call), ASK_USER)
     guarding = draft.policy.guarding_agents(state.seen_by(call)) if can_ask else ()
-    return RunTool(call.call, draft.call_context(call), can_ask, guarding)
+    shown = results.is_shown(draft, call)
+    return RunTool(call.call, draft.call_context(call), can_ask, guarding, shown)
 
 
 def _settle(draft: Draft, began: pb.Event, result: pb.ToolResult) -> None:

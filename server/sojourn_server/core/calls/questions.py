@@ -36,7 +36,7 @@ def _ask(draft: Draft, call: OpenCall, question: pb.QuestionWait) -> None:
     waits.start(draft, wait)
 
 
-@command("chat", starts=Starts.NOTHING, answers=("question",))
+@command("chat", "user", starts=Starts.NOTHING, answers=("question",))
 def answer(draft: Draft, body: pb.AnswerCommand) -> None:
     question = draft.state.waits[body.wait_id].question
     _check_answer(body, question)

@@ -35,12 +35,19 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
         call_id=call.call.id, outcome=result.outcome, content=content, attachments=attachments
     )
     stored.links.extend(result.links)
+    # Any other result quotes an error, a guard or a reviewer.
+    if result.outcome == pb.TOOL_OUTCOME_SUCCEEDED and not call.note:
+        stored.shown = is_shown(draft, call)
     if call.origin and (parcel := draft.secrets.get(call.origin.turn)):
         # The next turn to be queued is the one that brings the outcome.
         draft.secrets[draft.state.turn_count + 1] = parcel
     draft.emit_for(call, pb.ToolFinished(result=stored))
     if call.origin:
         queue_outcome(draft)
+
+
+def is_shown(draft: Draft, call: OpenCall) -> bool:
+    return draft.policy.shows_tool(draft.state.seen_by(call), call.call.name)
 
 
 def queue_outcome(draft: Draft) -> None:

@@ -57,7 +57,11 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
     wait_id = getattr(getattr(sent, name, None), "wait_id", "")
     turn = turn_of_wait(state, wait_id) if wait_id else 0
     wanted = wait.secret.names if (wait := state.shown_wait(wait_id)) else ()
+    turns_before = state.turn_count
     answer = commands.decide(draft, actor, sent)
+    if actor.is_end_user and not _began_turn(answer, name, turns_before):
+        # They would take the place of those that a backend has given to the turn.
+        actor.require("adding secrets to a turn that is under way", "chat")
     if not wait_id and name not in ("send", "steer", "retry"):
         raise invalid("secrets", "go only with send, steer, retry or the answer to a wait")
     if wanted and not (parcel and parcel.names.intersection(wanted)):
@@ -67,6 +71,12 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
         turn = state.turn.number
     _keep_for(draft, getattr(answer, "turn", 0) or turn, parcel, answer)
     return answer
+
+
+def _began_turn(answer: pb.Ack | Relay, name: str, turns_before: int) -> bool:
+    if isinstance(answer, Relay):
+        return False
+    return name == "send" or (name in ("steer", "retry") and answer.turn > turns_before)
 
 
 def take_from_parent(

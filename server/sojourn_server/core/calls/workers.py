@@ -173,6 +173,7 @@ class WorkerProgress(Request[pb.ToolProgress | None]):
         if not _covers(draft.state, self.told.ticket, self.hidden):
             self.told.progress.message = ""
         self.told.progress.call_id = call.call.id
+        self.told.progress.shown = results.is_shown(draft, call)
         return self.told.progress
 
 

@@ -21,17 +21,21 @@ def anchor_set(state: State, body: pb.AnchorSet) -> None:
     checks.check_name("anchor.label", body.label)
 
 
-@command("chat", "configure", starts=Starts.NOTHING)
+@command("chat", "configure", "user", starts=Starts.NOTHING)
 def pause(draft: Draft, body: pb.PauseCommand) -> None:
-    if draft.state.pause is None or draft.state.pause.checkpoint:
-        draft.emit(pb.SessionPaused())
+    """An end user's pause gives way to anyone else's, and takes the place of none."""
+    paused, by_user = draft.state.pause, draft.actor.is_end_user
+    if paused is None or (not by_user and (paused.checkpoint or paused.by_user)):
+        draft.emit(pb.SessionPaused(by_user=by_user))
 
 
-@command("chat", "review", "configure", starts=Starts.MORE)
+@command("chat", "review", "configure", "user", starts=Starts.MORE)
 def resume(draft: Draft, body: pb.ResumeCommand) -> None:
     if (paused := draft.state.pause) is not None:
         if paused.checkpoint:
             draft.actor.require("passing a checkpoint", "review", "configure")
+        elif not paused.by_user:
+            draft.actor.require("ending an operator's pause", "chat", "review", "configure")
         draft.emit(pb.SessionResumed())
 
 

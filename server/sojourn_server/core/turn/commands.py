@@ -8,7 +8,7 @@ from sojourn_server.core.turn import turns
 from sojourn_server.errors import Code, Fault
 
 
-@command("chat", starts=Starts.AGENT)
+@command("chat", "user", starts=Starts.AGENT)
 def send(draft: Draft, body: pb.SendCommand) -> None:
     checks.check_input("input", body.input)
     checks.check_options("options", body.options, draft.policy, draft.state.agent.name)
@@ -19,7 +19,7 @@ def send(draft: Draft, body: pb.SendCommand) -> None:
     turns.queue_turn(draft, pb.TurnQueued(input=draft.stored_input(body.input), options=options))
 
 
-@command("chat", starts=Starts.AGENT)
+@command("chat", "user", starts=Starts.AGENT)
 def steer(draft: Draft, body: pb.SteerCommand) -> None:
     turn = draft.state.active
     if body.turn and (turn is None or turn.number != body.turn):
@@ -36,7 +36,7 @@ def steer(draft: Draft, body: pb.SteerCommand) -> None:
     turns.steer_turn(draft, body.input, after_step=body.after_step)
 
 
-@command("chat", "configure", starts=Starts.NOTHING)
+@command("chat", "configure", "user", starts=Starts.NOTHING)
 def cancel(draft: Draft, body: pb.CancelCommand) -> None:
     state = draft.state
     if not body.turn and not state.active:

@@ -118,7 +118,7 @@ def is_parked(draft: Draft) -> bool:
     return bool(state.turn.outage_wait)
 
 
-@command("chat", starts=Starts.AGENT)
+@command("chat", "user", starts=Starts.AGENT)
 def retry(draft: Draft, body: pb.RetryCommand) -> None:
     state, failed = draft.state, draft.state.retryable
     if state.active and state.turn.outages and body.turn in (0, state.turn.number):

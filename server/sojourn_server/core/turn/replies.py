@@ -33,6 +33,7 @@ class ModelCall(Effect):
     may_compact: bool
     refused_before: bool
     """Whether a provider's safety rules stopped the last turn, with no reply since."""
+    reasoning_shown: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +82,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
         state.context.seqs[state.context.proven :],
         may_compact=not turn or turn.overflows < failures.MAX_OVERFLOWS,
         refused_before=last_reason == POLICY_REASON and not (turn and turn.replies),
+        reasoning_shown=agent.show_reasoning,
     )
 
 

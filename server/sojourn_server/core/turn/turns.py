@@ -30,10 +30,13 @@ def steer_turn(draft: Draft, message: pb.Input, *, after_step: bool) -> None:
 
 
 def record_reply(draft: Draft, reply: pb.AssistantMessage) -> None:
+    if reply.reasoning and draft.policy.shows_reasoning(draft.state):
+        (reply := copy.deepcopy(reply)).reasoning_shown = True
     if reply.tool_calls:
         reply = copy.deepcopy(reply)
         for index, call in enumerate(reply.tool_calls):
             call.id = f"call_{draft.next_seq}_{index}"
+            call.shown = draft.policy.shows_tool(draft.state, call.name)
         arguments.note_readings(draft, reply)
     draft.emit(reply)
 
@@ -48,7 +51,7 @@ def cut_reply(draft: Draft) -> None:
             finish_reason=pb.FINISH_REASON_INTERRUPTED,
             model=draft.state.model,
         )
-        draft.emit(reply)
+        record_reply(draft, reply)
 
 
 def cancel_compaction(draft: Draft) -> None:

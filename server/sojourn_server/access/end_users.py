@@ -1,0 +1,94 @@
+"""What an end user may ask for, and which sessions are theirs."""
+
+import contextlib
+
+from google.protobuf.message import Message
+
+from sojourn import v1 as pb
+from sojourn_server.access import reach
+from sojourn_server.config import Config
+from sojourn_server.core.authority import Actor, beyond_token
+from sojourn_server.core.checks import check_name
+from sojourn_server.errors import already_exists, not_found
+from sojourn_server.store import Damaged, Store, Stored
+from sojourn_server.text import quoted
+
+_PAGED = "session_id page_size page_token"
+# A field that is added to a request is refused until it is listed here.
+_SETTABLE = {
+    "Attach": "session_id agent owner after_seq",
+    "WatchSessionRequest": "session_id after_seq",
+    "SubmitRequest": "session_id command",
+    "RunTurnRequest": "session_id agent owner input options command_id secrets",
+    "CreateSessionRequest": "session_id agent owner",
+    "ForkSessionRequest": "session_id seq new_session_id",
+    "ListSessionsRequest": "page_size page_token status with_loops workflows",
+    "ListEventsRequest": "session_id after_seq page_size",
+    "ReadBlobRequest": "session_id blob_id",
+    "SearchSessionRequest": f"{_PAGED} query",
+    "ListTurnsRequest": _PAGED,
+    "ListAnchorsRequest": _PAGED,
+    "ListLoopsRequest": _PAGED,
+}
+_WHOLE_SESSIONS = pb.ListSessionsRequest | pb.ForkSessionRequest | pb.DeleteSessionRequest
+
+
+def confine(actor: Actor, request: Message) -> None:
+    """Refuses what is not an end user's to set, and makes them the owner of what they create."""
+    if actor.session_id and (
+        isinstance(request, _WHOLE_SESSIONS)
+        or getattr(request, "session_id", None) != actor.session_id
+    ):
+        raise beyond_token(_only_one(actor))
+    settable = _SETTABLE.get(request.DESCRIPTOR.name, "session_id").split()
+    for field, _ in request.ListFields():
+        if field.name not in settable:
+            actor.require(f"setting {field.name}", "configure")
+    if "owner" in settable and actor.owner:
+        if getattr(request, "owner") not in ("", actor.owner):  # noqa: B009
+            raise beyond_token("an end user cannot name another owner")
+        if reach.may_create(request) or isinstance(request, pb.ListSessionsRequest):
+            setattr(request, "owner", actor.owner)  # noqa: B010
+
+
+async def check_reach(config: Config, store: Store, actor: Actor, request: Message) -> None:
+    """Another's session gets the same answer as one that was deleted, whatever is asked of it."""
+    if isinstance(request, pb.ListSessionsRequest):
+        return
+    session_id: str = getattr(request, "session_id", "")
+    check_name("session_id", session_id, required=not reach.may_create(request))
+    stored, deleted = await store.directory.find(actor.tenant, session_id)
+    if stored is None and not deleted and reach.may_create(request):
+        _check_new(config, actor, request)
+    elif stored is None or not await _is_theirs(store, actor, stored):
+        is_creation = isinstance(request, pb.CreateSessionRequest)
+        raise already_exists(session_id) if is_creation else not_found(session_id)
+    elif isinstance(request, pb.ForkSessionRequest):
+        # A fork is not paused, so it would be a way around the pause.
+        paused = (await store.journal.state(stored)).pause
+        if paused is not None and not paused.by_user:
+            actor.require("forking a session that an operator has paused", "chat", "configure")
+
+
+def _check_new(config: Config, actor: Actor, request: Message) -> None:
+    if actor.session_id:
+        raise beyond_token(_only_one(actor))
+    assert isinstance(request, pb.Attach | pb.RunTurnRequest | pb.CreateSessionRequest)
+    actor.check_agents([name := request.agent.name or "default"])
+    offered = config.jwt.user_agents if config.jwt else None
+    if offered is not None and name not in offered:
+        raise beyond_token(f"this token is not for the agent {quoted(name)}")
+
+
+async def _is_theirs(store: Store, actor: Actor, stored: Stored) -> bool:
+    """The first event says it, also of a child's fork, which holds what its parent told it."""
+    with contextlib.suppress(Damaged):
+        for first in await store.journal.at(stored.ref.key, [1]):
+            created = first.session_created
+            if not actor.is_shut_out(created.owner, is_child=created.HasField("parent")):
+                return actor.agents is None or actor.reaches(await store.journal.state(stored))
+    return False
+
+
+def _only_one(actor: Actor) -> str:
+    return f"this token is only for talking in the session {quoted(actor.session_id)}"

@@ -1,0 +1,1 @@
+"""The conversation view: all that an end user is shown."""
