@@ -66,7 +66,7 @@ async def transcribe(session_id: str, events: AsyncIterable[pb.Event]) -> Transc
             queued[event.turn] = Entry("note", f"Turn {failed} was retried.", event)
         elif call_id := event.turn_queued.call_id:
             queued[event.turn] = Entry("note", f"The model is told how {call_id} ended.", event)
-        elif kind == "turn_queued":
+        elif event.turn_queued.HasField("input"):
             queued[event.turn] = _said(event.turn_queued.input, event)
         elif kind in ("turn_started", "turn_finished") and event.turn in queued:
             transcript.append(queued.pop(event.turn))

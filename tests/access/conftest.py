@@ -38,6 +38,12 @@ async def start(monkeypatch):
 
 
 @pytest.fixture
+def user(issuer):
+    """`user("ann")` is an end user's token."""
+    return lambda name="ann", **claims: issuer.token(sub=name, scope="user", **claims)
+
+
+@pytest.fixture
 def issuer():
     with Issuer() as issuer:
         yield issuer

@@ -78,6 +78,15 @@ COMMANDS = {
     "steer_participant": "chat configure",
     "replace_participant": "configure",
 }
+END_USERS_RPCS = {
+    *("Converse", "WatchSession", "Submit", "RunTurn", "CreateSession", "ForkSession"),
+    *("GetSession", "ListSessions", "DeleteSession", "ListTurns", "ListEvents", "ReadBlob"),
+    *("ListTools", "SearchSession", "ListAnchors", "ListLoops", "GetWorkflow"),
+}
+END_USERS_COMMANDS = {
+    *("send", "steer", "retry", "cancel", "cancel_call", "pause", "resume"),
+    *("answer", "claim_tool", "tool_result"),
+}
 OF_A_SESSION = [name for name, (_, fields) in RPCS.items() if "'s'" in str(fields)]
 OF_THE_TENANT = ["ListSessions", "WatchSessions", "ImportSession", "ListMemories", "DeleteMemories"]
 OF_THE_SERVER = {"DeliverDue": "operate", "Work": "work"}
@@ -170,8 +179,29 @@ async def test_a_token_for_one_session_reaches_nothing_else(site, issuer):
     await site["acme"].CreateSession(session_id="mine")
     client = site.bearing(issuer.token(session="mine", scope=ALL))
     outcomes = {rpc: await outcome(client, rpc) for rpc in RPCS}
-    out_of_scope = dict.fromkeys(OF_THE_SERVER, "MISSING_SCOPE")
-    assert outcomes == dict.fromkeys(RPCS, "TOKEN_RESTRICTED") | out_of_scope
+    restricted = dict.fromkeys(END_USERS_RPCS, "TOKEN_RESTRICTED")
+    assert outcomes == dict.fromkeys(RPCS, "MISSING_SCOPE") | restricted
+
+
+@pytest.mark.parametrize("scope", [["user"], ["user", *ALL]])
+async def test_an_end_user_has_a_chats_calls_and_commands_and_no_others(site, issuer, scope):
+    client = site.bearing(issuer.token(sub="ann", scope=scope))
+    admitted = {rpc for rpc in RPCS if await outcome(client, rpc) != "MISSING_SCOPE"}
+    assert admitted == END_USERS_RPCS
+    stream = await client.attach()
+    acks = {kind: await stream.submit(command(**{kind: {}})) for kind in COMMANDS}
+    admitted = {kind for kind, ack in acks.items() if ack.failure.reason != "MISSING_SCOPE"}
+    assert admitted == END_USERS_COMMANDS
+
+
+async def test_a_session_that_is_not_the_users_is_not_found(site, issuer):
+    client, before = (
+        site.bearing(issuer.token(sub="ann", scope="user")),
+        await site["acme"].events(),
+    )
+    for rpc in END_USERS_RPCS.intersection(OF_A_SESSION):
+        assert await outcome(client, rpc) == "SESSION_NOT_FOUND", rpc
+    assert await site["acme"].events() == before
 
 
 async def test_a_token_for_some_agents_makes_no_call_on_the_whole_tenant(site):

@@ -23,7 +23,6 @@ async def test_claims_give_the_tenant_the_scopes_and_the_name(start, issuer):
     assert await why(user.ListSessions()) == "MISSING_SCOPE"
     for scopes in ("openid admin", ["admin"]):
         assert (await site.bearing(issuer.token(org="a", scp=scopes)).ListSessions()).sessions
-    assert await why(site.bearing(issuer.token(org="a", scp="openid")).session()) == "MISSING_SCOPE"
     assert await why(site.bearing(issuer.token(org="b")).session()) == "SESSION_NOT_FOUND"
     for agents in ([], ["other"]):
         limited = site.bearing(issuer.token(org="a", agents=agents))

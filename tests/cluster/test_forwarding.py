@@ -8,6 +8,7 @@ import trustme
 
 from sojourn import v1 as pb
 from sojourn.v1 import service_pb2
+from tests.access.support import Issuer
 from tests.cluster.support import holders
 from tests.conversation.support import MIB, held_reply, mid_reply, refused, to_end
 from tests.harness import Client, command, insist, kinds, refusal, send, steer, until
@@ -130,6 +131,27 @@ async def test_the_holder_sees_the_caller_and_not_the_node(nodes):
         assert await refused(rival.submit(send("three"))) == ("NOT_FOUND", "SESSION_NOT_FOUND")
     events = await a.client.events()
     assert [events[ack.seq - 1].actor for ack in acks] == ["bob", "bob"]
+
+
+async def test_an_end_user_gets_the_conversation_view_through_any_node(nodes):
+    with Issuer() as issuer:
+        jwt = "".join(f'jwt.{k} = "{issuer.config()[k]}"\n' for k in ("issuer", "audience", "jwks"))
+        a, b = await nodes(TOKENS + jwt, env=SECRETS, token=issuer.token(sub="eve", scope="user"))
+        held = await a.client.attach("s", agent={})
+        far = await b.client.attach("s")
+        response = await b.client.run("count private")
+        await asyncio.gather(held.result(), far.result())
+        assert response.session.owner == "eve" and response.session.agent == pb.AgentSpec(
+            name="default"
+        )
+        assert far.events == held.events == (await b.client.events())[1:]
+        calls = [call for event in far.events for call in event.assistant_message.tool_calls]
+        assert [(call.name, call.arguments_json) for call in calls] == [("count", "")]
+        assert [session.id for session in (await b.client.ListSessions()).sessions] == ["s"]
+        async with Client(b.address, issuer.token(sub="dan", scope="user")) as dan:
+            assert await refused(dan.run("hi")) == ("NOT_FOUND", "SESSION_NOT_FOUND")
+        await b.client.DeleteSession(session_id="s")
+        assert await refused(a.client.session()) == ("NOT_FOUND", "SESSION_NOT_FOUND")
 
 
 def tls(folder, authority, **more):

@@ -101,7 +101,12 @@ class Clients:
 
     def client_tools(self):
         return [
-            pb.ClientTool(name=name, needs_review=self._maybe(0.3), timeout={"seconds": 30})
+            pb.ClientTool(
+                name=name,
+                needs_review=self._maybe(0.3),
+                timeout={"seconds": 30},
+                for_user=self._maybe(0.5),
+            )
             for name in CLIENT_TOOLS
             if self._maybe(0.7)
         ]

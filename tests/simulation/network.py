@@ -33,9 +33,19 @@ class Network:
         """Each request has its own, so the journals show what became of it."""
         return Actor(TENANT, f"client{self._world.word()}", frozenset(EVERY_SCOPE))
 
+    def _sender(self, session, command):
+        """An end user sends some of the commands whose fate depends on who sends them."""
+        actor = self.actor()
+        is_contested = command.WhichOneof("kind") in ("pause", "resume", "claim_tool", "answer")
+        if is_contested and not session.id.startswith("child-") and self._chance.random() < 0.25:
+            name = f"user-{actor.name}"
+            return Actor(TENANT, name, frozenset({"user"}), session_id=session.id)
+        return actor
+
     def submit(self, session, command, create=None):
         self._world.trace += [f"to {session.id}", command]
-        item = inputs.Submit(self.actor(), copy.deepcopy(command), create, _secrets_for(command))
+        sender = self._sender(session, command)
+        item = inputs.Submit(sender, copy.deepcopy(command), create, _secrets_for(command))
         if is_relayed(command):
             self._world.trace.append("an answer to a child's wait")
             session.checkers.tell("relaying", item)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from sojourn import v1 as pb
 from sojourn_server.core import commands, fold, snapshot, views, waits, whole
+from sojourn_server.core.authority import Actor
 from sojourn_server.core.calls import clearance, dispatch, results
 from sojourn_server.core.context import fold as context_fold
 from sojourn_server.core.delegation import exchange, orders, relay, subagents, verdicts
@@ -307,6 +308,8 @@ BROKEN = {
         (turns, "cut_reply", lambda _: None, "text that was seen is lost"),
         (turns, "cancel_turn", lambda *_: None, "a cancelled turn goes on|parent's turn"),
         (turns, "passes_checkpoint", lambda *_: True, "ran through a checkpoint"),
+        (waits, "is_for_user", lambda _: True, "runs the backend's tool"),
+        (Actor, "is_end_user", False, "passes for an operator's"),
         (views, "withheld", lambda event: event, "unguarded text"),
         (snapshot, "decode", _without_pause, "not the journal's fold|during a pause"),
         (Loop, "due_ms", None, "sleeps through its time|gets no plan"),

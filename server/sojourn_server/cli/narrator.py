@@ -133,7 +133,9 @@ class Narrator:
     def event(self, event: pb.Event) -> None:
         match event.WhichOneof("kind"):
             case "turn_queued" if loop := event.turn_queued.loop:
-                self._screen.say("note", f"Loop {loop}: {brief(event.turn_queued.input.text)}")
+                self._screen.say(
+                    "note", f"Loop {loop}: {brief(event.turn_queued.input.text) or 'runs'}"
+                )
             case "turn_queued" if failed := event.turn_queued.retry_of:
                 self._screen.say("note", f"Turn {event.turn} goes on from turn {failed}.")
             case "turn_queued" if event.turn_queued.call_id:
@@ -206,7 +208,9 @@ class Narrator:
         outcome = enum_word(pb.ToolOutcome, result.outcome)
         # A handoff that succeeds is told by its own event, which says more.
         if (name, outcome) != ("handoff", "succeeded"):
-            self._screen.say("note", brief(f"{name or 'A tool'} {outcome}: {result.content}"))
+            self._screen.say(
+                "note", brief(f"{name or 'A tool'} {outcome}: {result.content}".rstrip(": "))
+            )
 
     def _planner_stalled(self, failed: pb.LoopPlanFailed) -> None:
         if failed.loop not in self._stalled_loops:
@@ -224,7 +228,8 @@ class Narrator:
 
     def _said(self, said: pb.Input) -> None:
         files = "".join(f" [{file.name or file.media_type}]" for file in said.attachments)
-        self._screen.say("user", said.text + files)
+        if said.text or files:
+            self._screen.say("user", said.text + files)
 
     def _replied(self, reply: pb.AssistantMessage) -> None:
         self._show(reply.text)

@@ -108,7 +108,8 @@ async def show(target: Target, session_id: str, as_json: bool) -> None:
             {
                 "session": state.id,
                 "status": enum_word(pb.SessionStatus, state.status),
-                "agent": f"{state.agent.name} ({state.agent.profile.model})",
+                "agent": f"{state.agent.name} ({state.agent.profile.model})".removesuffix(" ()"),
+                "owner": state.owner,
                 "created": when(state.create_time),
                 "updated": when(state.update_time),
                 "events": state.last_seq,
@@ -163,7 +164,7 @@ async def _waits_by_call(session: sojourn.AsyncSession, state: pb.Session) -> di
 
 
 def _standing(wait: pb.Wait | None) -> str:
-    return f"waiting ({wait.WhichOneof('kind')})" if wait else "running"
+    return f"waiting ({wait.WhichOneof('kind') or 'for others'})" if wait else "running"
 
 
 @sessions.command("cancel-call")

@@ -20,7 +20,9 @@ _VERBS = {
 
 
 def needs_person(wait: pb.Wait) -> bool:
-    return wait.WhichOneof("kind") in _VERBS
+    """An end user is not told which secrets a call lacks, and cannot give them."""
+    kind = wait.WhichOneof("kind")
+    return bool(wait.secret.names) if kind == "secret" else kind in _VERBS
 
 
 def secret_options(*waits: pb.Wait) -> str:

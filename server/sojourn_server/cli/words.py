@@ -74,6 +74,9 @@ def failure_text(failure: pb.Failure) -> str:
 
 def outage_text(outage: pb.OutageWait) -> str:
     """Says in one line which provider is out, how long the turn will wait for it, and why."""
+    if not outage.model:
+        # An end user is told no more than this.
+        return "The model is not answering. Waiting."
     state = "busy" if outage.failure.reason == "PROVIDER_RATE_LIMITED" else "down"
     what = f"The provider of {exact(outage.model)} is {state}"
     if state == "down" and outage.failure.code == Code.RESOURCE_EXHAUSTED:

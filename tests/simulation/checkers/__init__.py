@@ -34,6 +34,7 @@ from tests.simulation.checkers.background import Background
 from tests.simulation.checkers.boundary import Containment, Refusals
 from tests.simulation.checkers.calls import Calls
 from tests.simulation.checkers.delegation import Child, Parent, Usage
+from tests.simulation.checkers.end_users import EndUsers
 from tests.simulation.checkers.history import Commands, Readers, Replay
 from tests.simulation.checkers.indexes import Indexes
 from tests.simulation.checkers.loops import Loops
@@ -67,6 +68,7 @@ ALL = (
         Unlisted,
     ),
     *(Relays, Parent, Child, Usage, Answers, Inputs, Steers, Outages, Retries, Phases),
+    EndUsers,
 )
 
 

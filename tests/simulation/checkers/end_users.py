@@ -1,0 +1,28 @@
+"""An end user takes only the calls that are for them, and ends no pause but their own."""
+
+
+def _by_user(event):
+    return event.actor.startswith("user-")
+
+
+class EndUsers:
+    def __init__(self, session):
+        self._paused_by_other = False
+        self._backends_calls = set()
+
+    def session_paused(self, event, body):
+        assert body.by_user == _by_user(event), "an end user's pause passes for an operator's"
+        self._paused_by_other = not body.by_user
+
+    def session_resumed(self, event, body):
+        assert not (_by_user(event) and self._paused_by_other), "an end user ends another's pause"
+
+    def wait_started(self, event, body):
+        offer = body.wait.client_tool
+        (self._backends_calls.discard if offer.for_user else self._backends_calls.add)(
+            offer.call.id
+        )
+
+    def tool_started(self, event, body):
+        is_backends = body.call.id in self._backends_calls
+        assert not (_by_user(event) and is_backends), "an end user runs the backend's tool"
