@@ -151,6 +151,7 @@ async def test_children_and_participants_are_out_of_reach(desk, user, issuer):
     await backend.StartWorkflow(name="flow", session_id="w", owner="ann")
     await ann.until(lambda session: session.last_result.output_json, "w")
     assert (await ann.GetWorkflow(session_id="w")).workflow.result.output_json == '"Done."'
+    assert await why(ann.submit(send("hi"), "w")) == "MISSING_SCOPE"
     for parent in "sw":
         (child,) = (await backend.ListSessions(parent_session_id=parent)).sessions
         fork = (await backend.ForkSession(session_id=child.id)).session

@@ -87,7 +87,8 @@ def script(request):
     # A message whose reply was dropped comes again, before the next.
     if (newest := request.text.rpartition("\n")[2]) in CUES and not request.results:
         return CUES[newest]
-    return "PRIVATE-summary" if "summar" in newest.lower() else "Done."
+    asks_for_summary = "summar" in request.text.lower() and not request.results
+    return "PRIVATE-summary" if asks_for_summary else "Done."
 
 
 async def act_out(backend):

@@ -169,6 +169,7 @@ def _admit(draft: Draft, actor: Actor, kind: CommandKind, body: Any) -> None:
     if starts is Starts.AGENT and draft.state.workflow:
         # A token reaches an instance through its participants, and may not be for this agent.
         actor.check_agents([draft.state.agent.name])
+        actor.require("sending a message to a workflow's instance", "chat", "configure")
     if starts is not Starts.NOTHING:
         check_quota(draft)
         _check_fits(body, draft.facts.storage_room)

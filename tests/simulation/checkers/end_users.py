@@ -18,10 +18,10 @@ class EndUsers:
         assert not (_by_user(event) and self._paused_by_other), "an end user ends another's pause"
 
     def wait_started(self, event, body):
-        offer = body.wait.client_tool
-        (self._backends_calls.discard if offer.for_user else self._backends_calls.add)(
-            offer.call.id
-        )
+        if (offer := body.wait.client_tool).for_user:
+            self._backends_calls.discard(offer.call.id)
+        else:
+            self._backends_calls.add(offer.call.id)
 
     def tool_started(self, event, body):
         is_backends = body.call.id in self._backends_calls
