@@ -7,6 +7,7 @@ import dataclasses
 import email.message
 import enum
 import inspect
+import io
 import json
 import math
 import types
@@ -23,6 +24,7 @@ from sojourn.context import Context
 from sojourn.text import describe
 
 MAX_RESULT_BYTES = 32 * 2**20
+_LARGE_BYTES = 2**19
 MAX_DEPTH = 100
 MAX_ITEMS = 1_000_000
 """The most that is read from an iterator, which may never end."""
@@ -62,6 +64,10 @@ class Writer:
         self._room = MAX_RESULT_BYTES
         self._objects = 0
         self._open: set[int] = set()
+
+    @property
+    def is_large(self) -> bool:
+        return MAX_RESULT_BYTES - self._room > _LARGE_BYTES
 
     def plain(self, value: Any) -> Any:
         kind = type(value)
@@ -269,8 +275,13 @@ def exact(value: Any) -> Any:
     return written
 
 
-def as_text(written: Any) -> str:
-    return json.dumps(written, ensure_ascii=False)
+def as_text(written: Any, *, large: bool = False) -> str:
+    if not large:
+        return json.dumps(written, ensure_ascii=False)
+    # The quick encoder holds the GIL until it has finished, and would stop every other thread.
+    text = io.StringIO()
+    json.dump(written, text, ensure_ascii=False)
+    return text.getvalue()
 
 
 def as_json(value: Any) -> str:
