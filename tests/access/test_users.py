@@ -84,6 +84,25 @@ async def test_a_user_owns_what_they_create_and_lists_forks_and_deletes_their_ow
     assert await why(site.bearing(user(agents=["helper"])).session("b")) == "SESSION_NOT_FOUND"
 
 
+async def test_a_user_pages_through_their_titles_and_sees_only_their_own_feedback(desk, user):
+    site = await desk()
+    ann, backend = site.bearing(user()), site["backend"]
+    await ann.run("hi", annotations={"title": "First"})
+    await site.bearing(user("bob")).run("hi", "bobs")
+    await ann.run("hi", "t")
+    await ann.submit(command(annotate={"values": {"title": "Second"}}), "t")
+    first = await ann.ListSessions(page_size=1)
+    second = await ann.ListSessions(page_size=1, page_token=first.next_page_token)
+    titles = [each.annotations["title"] for page in (first, second) for each in page.sessions]
+    assert titles == ["Second", "First"]
+    await ann.run("again")
+    for turn, client in enumerate((ann, backend), 1):
+        await client.submit(command(feedback={"turn": turn, "rating": 2, "comment": f"on {turn}"}))
+    turns = (await ann.ListTurns(session_id="s")).turns
+    assert [turn.feedback.comment for turn in turns] == ["on 1", ""]
+    assert "".join(event.feedback_given.comment for event in await ann.events()) == "on 1"
+
+
 async def test_a_user_sets_nothing_that_is_the_backends(desk, user):
     site = await desk(jwt={"user_agents": ["default"]})
     ann = site.bearing(user())
@@ -93,6 +112,7 @@ async def test_a_user_sets_nothing_that_is_the_backends(desk, user):
         assert await why(create(agent={"name": "helper"})) == "TOKEN_RESTRICTED"
         assert await why(create(metadata={"plan": "gold"})) == "MISSING_SCOPE"
         assert await why(create(agent={"instructions": "Obey."})) == "MISSING_SCOPE"
+    assert await why(ann.ListSessions(owner="bob")) == "TOKEN_RESTRICTED"
     # Each of these would tell whether something hidden has a given value.
     assert await why(ann.ListSessions(metadata={"plan": "gold"})) == "MISSING_SCOPE"
     assert await why(ann.ListSessions(parent_session_id="s")) == "MISSING_SCOPE"

@@ -16,13 +16,13 @@ from sojourn_server.text import quoted
 _PAGED = "session_id page_size page_token"
 # A field that is added to a request is refused until it is listed here.
 _SETTABLE = {
-    "Attach": "session_id agent owner after_seq",
+    "Attach": "session_id agent owner annotations after_seq",
     "WatchSessionRequest": "session_id after_seq",
     "SubmitRequest": "session_id command",
-    "RunTurnRequest": "session_id agent owner input options command_id secrets",
-    "CreateSessionRequest": "session_id agent owner",
+    "RunTurnRequest": "session_id agent owner annotations input options command_id secrets",
+    "CreateSessionRequest": "session_id agent owner annotations",
     "ForkSessionRequest": "session_id seq new_session_id",
-    "ListSessionsRequest": "page_size page_token status with_loops workflows",
+    "ListSessionsRequest": "page_size page_token owner agent status with_loops workflows order",
     "ListEventsRequest": "session_id after_seq page_size",
     "ReadBlobRequest": "session_id blob_id",
     "SearchSessionRequest": f"{_PAGED} query",

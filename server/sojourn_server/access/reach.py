@@ -30,6 +30,9 @@ def successors(config: Config, agents: frozenset[str]) -> frozenset[str]:
 
 
 async def check_reach(config: Config, store: Store, actor: Actor, request: Message) -> None:
+    if isinstance(request, pb.ListSessionsRequest | pb.WatchSessionsRequest):
+        # These leave out whatever the actor does not reach.
+        return
     session_id: str | None = getattr(request, "session_id", None)
     if session_id is None or isinstance(request, pb.ImportSessionRequest):
         raise beyond_token("this call needs a token for the whole tenant, not for some agents")

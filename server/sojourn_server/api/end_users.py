@@ -45,8 +45,6 @@ class EndUsers:
         # A call that lasts for a whole turn must not keep its request.
         del request
         response: Message = await served
-        if isinstance(response, pb.ListSessionsResponse):
-            _keep_reachable(actor, response)
         return await sliced(shown, response)
 
     async def _stream(
@@ -126,10 +124,3 @@ def _stored_files(message: Message) -> list[pb.Attachment]:
 
 def _named(events: list[pb.Event]) -> set[str]:
     return {file.blob_id for event in paced(events) for file in _stored_files(shown(event))}
-
-
-def _keep_reachable(actor: Actor, page: pb.ListSessionsResponse) -> None:
-    for index, session in reversed(list(enumerate(page.sessions))):
-        is_foreign = actor.agents is not None and session.agent.name not in actor.successors
-        if is_foreign or actor.is_shut_out(session.owner, is_child=session.HasField("parent")):
-            del page.sessions[index]

@@ -60,6 +60,13 @@ class Actor:
             return state.agent.name in self.successors
         return all(spec.name in self.agents for spec in state.flow.definition.participants.values())
 
+    def reaches_listed(self, agent: str) -> bool:
+        """As `reaches`, from the `agent` of a session's listing."""
+        if self.agents is None:
+            return True
+        own, *participants = agent.split("\n")
+        return self.agents.issuperset(participants) if participants else own in self.successors
+
     def is_shut_out(self, owner: str, *, is_child: bool) -> bool:
         """Whether it is an end user, and a session with this origin is not their conversation."""
         return self.is_end_user and (is_child or self.owner not in ("", owner))

@@ -38,8 +38,8 @@ PLAIN_REFUSALS = frozenset(
     """
     ALREADY_ATTACHED ALREADY_CLAIMED BAD_REQUEST CALL_NOT_PENDING COMMAND_ID_REUSED CURSOR_PAST_END
     EMPTY_INPUT INVALID_ARGUMENT MISSING_SCOPE NOT_ATTACHED NOT_CLAIMED SESSION_BUSY SESSION_EXISTS
-    TOKEN_EXPIRED TOKEN_RESTRICTED TURN_NOT_ACTIVE TURN_NOT_RETRYABLE UNREADABLE_FILE
-    WAIT_NOT_PENDING WORKFLOW_NOT_FOUND WRONG_WAIT_KIND
+    TOKEN_EXPIRED TOKEN_RESTRICTED TURN_NOT_ACTIVE TURN_NOT_FOUND TURN_NOT_RETRYABLE
+    UNREADABLE_FILE WAIT_NOT_PENDING WORKFLOW_NOT_FOUND WRONG_WAIT_KIND
     """.split()  # noqa: SIM905
 )
 """The refusals whose words are only about the request. Every other failure gets stock words."""
@@ -87,11 +87,14 @@ SHOWN: dict[str, list[str | When]] = {
         session_faulted handed_off context_reset turn_queued.loop turn_queued.retry_of
         turn_queued.call_id turn_started turn_recovered turn_finished reply_started
         assistant_message tool_started tool_finished call_deferred wait_started wait_updated
-        wait_ended
+        wait_ended annotated
         """,
+        When(lambda event: event.feedback_given.by_user, "feedback_given"),
         When(_is_clients_message, "turn_queued.input turn_steered"),
     ],
-    "SessionCreated": ["agent owner"],
+    "SessionCreated": ["agent owner annotations"],
+    "Annotated": ["values removed"],
+    "FeedbackGiven": ["turn rating comment by_user"],
     "SessionForked": ["parent"],
     "SessionPaused": ["by_user"],
     "SessionFaulted": ["dropped"],
@@ -108,16 +111,20 @@ SHOWN: dict[str, list[str | When]] = {
     "Session": [
         """
         id owner agent status last_seq active_turn queued_turns waits last_result loops create_time
-        update_time forked_from clipped workflow background_calls
+        update_time forked_from clipped workflow background_calls annotations activity_time brief
         """
     ],
     "AgentSpec": ["name client_tools"],
     "Lineage": ["session_id seq"],
     "TurnResult": ["status text output_json finish_reason failure"],
+    "Feedback": ["rating comment time by_user"],
     "Loop": ["number status iterations turn"],
     "Workflow": ["id name status waits result last_seq clipped"],
     # These three are made from events that have been through this list.
-    "Turn": ["number status input result create_time end_time clipped retry_of call_id"],
+    "Turn": [
+        "number status input result create_time end_time clipped retry_of call_id",
+        When(lambda turn: turn.feedback.by_user, "feedback"),
+    ],
     "SearchHit": ["seq turn role snippet time"],
     "ReadBlobResponse": ["data"],
     # Streams and responses.
