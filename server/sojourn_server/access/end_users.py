@@ -22,7 +22,7 @@ _SETTABLE = {
     "RunTurnRequest": "session_id agent owner annotations input options command_id secrets",
     "CreateSessionRequest": "session_id agent owner annotations",
     "ForkSessionRequest": "session_id seq new_session_id",
-    "ListSessionsRequest": "page_size page_token owner agent status with_loops workflows order",
+    "ListSessionsRequest": "page_size page_token owner agent status with_loops workflows order full",
     "ListEventsRequest": "session_id after_seq page_size",
     "ReadBlobRequest": "session_id blob_id",
     "SearchSessionRequest": f"{_PAGED} query",
@@ -44,6 +44,9 @@ def confine(actor: Actor, request: Message) -> None:
     for field, _ in request.ListFields():
         if field.name not in settable:
             actor.require(f"setting {field.name}", "configure")
+    if isinstance(request, pb.ListSessionsRequest):
+        # A child's fork is listed under its owner, and its result is not theirs to read.
+        request.full = False
     if "owner" in settable and actor.owner:
         if getattr(request, "owner") not in ("", actor.owner):  # noqa: B009
             raise beyond_token("an end user cannot name another owner")

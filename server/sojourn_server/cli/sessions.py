@@ -125,7 +125,6 @@ async def show(target: Target, session_id: str, as_json: bool) -> None:
                 "session": state.id,
                 "status": enum_word(pb.SessionStatus, state.status),
                 "agent": f"{state.agent.name} ({state.agent.profile.model})".removesuffix(" ()"),
-                "owner": state.owner,
                 "created": when(state.create_time),
                 "updated": when(state.update_time),
                 "events": state.last_seq,
