@@ -27,6 +27,8 @@ from sojourn_server.store import Store
 from sojourn_server.turnstile import STRANGERS, Turnstile
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+# These carry one file and cannot be resumed. As with a unary call, their token counts at the start.
+_TRANSFERS = ("ExportSession", "ImportSession", "ReadBlob")
 
 
 class Gate:
@@ -62,6 +64,8 @@ class Gate:
         await self._turnstile.enter(actor.tenant, call=True)
         if _TRACEPARENT.fullmatch(traceparent := str(headers.get("traceparent", ""))):
             actor = dataclasses.replace(actor, traceparent=traceparent)
+        if method.name in _TRANSFERS:
+            expiry = math.inf
         try:
             if not forwarded:
                 self._quotas.take_request(actor.tenant)
