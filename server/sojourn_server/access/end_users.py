@@ -13,7 +13,8 @@ from sojourn_server.errors import already_exists, not_found
 from sojourn_server.store import Damaged, Store, Stored
 from sojourn_server.text import quoted
 
-_PAGED = "session_id page_size page_token"
+_PAGE = "page_size page_token"
+_PAGED = f"session_id {_PAGE}"
 # A field that is added to a request is refused until it is listed here.
 _SETTABLE = {
     "Attach": "session_id agent owner annotations after_seq",
@@ -22,7 +23,7 @@ _SETTABLE = {
     "RunTurnRequest": "session_id agent owner annotations input options command_id secrets",
     "CreateSessionRequest": "session_id agent owner annotations",
     "ForkSessionRequest": "session_id seq new_session_id",
-    "ListSessionsRequest": "page_size page_token owner agent status with_loops workflows order full",
+    "ListSessionsRequest": f"{_PAGE} owner agent status with_loops workflows order full",
     "ListEventsRequest": "session_id after_seq page_size",
     "ReadBlobRequest": "session_id blob_id",
     "SearchSessionRequest": f"{_PAGED} query",
