@@ -92,7 +92,7 @@ async def test_a_providers_users_and_backends_are_told_apart(start, issuer, prov
 
 
 async def test_no_name_of_the_providers_and_no_absence_gives_power(start, issuer):
-    site = await start(jwt=issuer.plain_config())
+    site = await start(jwt=issuer.plain_config(scopes={"staff": ALL}))
     for claims in (
         {},
         *({"scope": s} for s in ("", "openid", ALL, "sojourn:operate sojourn:work")),
@@ -101,6 +101,12 @@ async def test_no_name_of_the_providers_and_no_absence_gives_power(start, issuer
         for call in (client.CreateSession, client.ListSessions, client.DeliverDue):
             refused = await fault(call())
             assert refused.reason == "MISSING_SCOPE" and "[jwt.scopes]" in refused.message
+
+
+async def test_with_no_mapping_the_servers_own_names_count(start, issuer):
+    site = await start(jwt=issuer.plain_config())
+    assert await standing(site.bearing(issuer.token(sub="ann", scope=ALL))) == "backend"
+    assert await why(site.bearing(issuer.token(sub="ann")).run("hi")) == "MISSING_SCOPE"
 
 
 async def test_no_mix_of_scopes_or_claims_widens_a_token(start, issuer):

@@ -17,7 +17,7 @@ from sojourn_server.text import valid
 _CLOCK_SKEW = 60
 # A timer cannot hold every number that JSON can.
 _LATEST_EXPIRY = 2**40
-# A provider may have an "admin" or a "chat" of its own, so only "user" counts as it stands.
+_BARE = {scope: (scope,) for scope in get_args(JwtScope)}
 _MEANINGS = {"user": ("user",)} | {f"sojourn:{scope}": (scope,) for scope in get_args(JwtScope)}
 _ABSENT = object()
 
@@ -31,7 +31,9 @@ class Jwts:
         self._usual_audience = settings.audience_claim == "aud"
         claims = settings.scopes_claim
         self._scopes_claims = (claims,) if isinstance(claims, str) else claims
-        self._meanings = _MEANINGS | settings.scopes
+        # Settings for a provider's own names show that its "admin" need not be this server's.
+        has_own_names = settings.scopes or settings.default_scopes
+        self._meanings = _MEANINGS | (settings.scopes if has_own_names else _BARE)
         self._keys = Keys(settings, None if settings.jwks_is_url else config.path(settings.jwks))
 
     async def verify(self, token: str) -> Grant:
