@@ -6,7 +6,7 @@ import pytest
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.testing import Call, ScriptedServer
-from tests.access.support import fault, why
+from tests.access.support import ALL, fault, why
 from tests.harness import command, reason, send
 
 AGENTS = {"support": {"handoffs": ["billing"]}, "billing": {}, "sales": {}}
@@ -60,3 +60,17 @@ def test_the_sdk_refuses_on_every_path(tools):
         client.session("s", tools=tools, instructions="Other.", **own).call("hi")
         client.session("s").call("hi")
         assert len(server.model.requests) == 3
+
+
+async def test_an_end_user_comes_back_but_cannot_guess_labels(start, issuer):
+    site = await start(
+        tokens={"backend": {"tenant": "acme", "scopes": ALL}}, agents=AGENTS, jwt=issuer.config()
+    )
+    await site["backend"].CreateSession(session_id="s", **ALICE)
+    token = issuer.token(scope="user", sub="alice")
+    async with sojourn.AsyncClient(site.server.address, token=token) as alice:
+        assert (await alice.session("s", agent="support").info()).id == "s"
+        with pytest.raises(sojourn.SojournError, match="never been 'sales'"):
+            await alice.session("s", agent="sales").info()
+    guess = site.bearing(token).GetSession(session_id="s", expected={"metadata": ALICE["metadata"]})
+    assert await why(guess) == "MISSING_SCOPE"

@@ -165,20 +165,24 @@ class FeedbackGiven(google.protobuf.message.Message):
     TURN_FIELD_NUMBER: builtins.int
     RATING_FIELD_NUMBER: builtins.int
     COMMENT_FIELD_NUMBER: builtins.int
+    BY_USER_FIELD_NUMBER: builtins.int
     turn: builtins.int
     """The turn that it is about. The event itself belongs to no turn."""
     rating: global___Rating.ValueType
     """How good the turn was."""
     comment: builtins.str
     """Why."""
+    by_user: builtins.bool
+    """Whether an end user gave it. They see no other feedback."""
     def __init__(
         self,
         *,
         turn: builtins.int = ...,
         rating: global___Rating.ValueType = ...,
         comment: builtins.str = ...,
+        by_user: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["comment", b"comment", "rating", b"rating", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_user", b"by_user", "comment", b"comment", "rating", b"rating", "turn", b"turn"]) -> None: ...
 
 global___FeedbackGiven = FeedbackGiven
 
@@ -192,12 +196,15 @@ class Feedback(google.protobuf.message.Message):
     COMMENT_FIELD_NUMBER: builtins.int
     ACTOR_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
+    BY_USER_FIELD_NUMBER: builtins.int
     rating: global___Rating.ValueType
     """How good the turn was. It is unspecified where there is only a comment."""
     comment: builtins.str
     """Why."""
     actor: builtins.str
     """The name of the token that sent it."""
+    by_user: builtins.bool
+    """As in FeedbackGiven."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was given."""
@@ -209,8 +216,9 @@ class Feedback(google.protobuf.message.Message):
         comment: builtins.str = ...,
         actor: builtins.str = ...,
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        by_user: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "comment", b"comment", "rating", b"rating", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "by_user", b"by_user", "comment", b"comment", "rating", b"rating", "time", b"time"]) -> None: ...
 
 global___Feedback = Feedback

@@ -51,6 +51,12 @@ class Create(Request[pb.Session]):
         )
         identity.check(draft.session_id, draft.state, expected)
 
+    def ensure_for(self, draft: Draft, actor: Actor) -> None:
+        """A session that is out of the actor's reach is not even said to differ."""
+        if draft.state.last_seq:
+            actor.check_reach(draft.session_id, draft.state)
+        self.ensure(draft)
+
     def _origin(self) -> bytes:
         request = copy.deepcopy(self.request)
         request.session_id, request.agent.name = "", request.agent.name or "default"
@@ -73,9 +79,9 @@ class Attach(Request[pb.Session]):
 
     def decide(self, draft: Draft) -> pb.Session:
         if self.create:
-            self.create.ensure(draft)
+            self.create.ensure_for(draft, self.actor)
+        self.actor.check_reach(draft.session_id, draft.state)
         checks.check_cursor("after_seq", self.after_seq, draft.state.last_seq)
-        self.actor.check_reach(draft.state)
         return views.session_view(draft.session_id, draft.state, hibernated=False)
 
 
@@ -104,7 +110,7 @@ class Submit(Request[pb.Ack]):
         if draft.facts.draining:
             raise shutting_down()
         if self.create:
-            self.create.ensure(draft)
+            self.create.ensure_for(draft, self.actor)
         if self.secrets is None and not self.command.HasField("give_secrets"):
             return commands.decide(draft, self.actor, self.command)
         return secrets.decide(draft, self.actor, self.command, self.secrets)

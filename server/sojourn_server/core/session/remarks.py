@@ -43,7 +43,7 @@ def _check_change(values: Mapping[str, str], removed: list[str]) -> None:
         raise invalid("annotate", f"both sets and removes {quoted(key)}")
 
 
-@command("chat", "configure", starts=Starts.NOTHING)
+@command("chat", "configure", "user", starts=Starts.NOTHING)
 def annotate(draft: Draft, body: pb.AnnotateCommand) -> None:
     check_storage(draft)
     # The bound checks this too, but only after the fold has copied whatever was sent.
@@ -51,10 +51,12 @@ def annotate(draft: Draft, body: pb.AnnotateCommand) -> None:
     draft.emit(pb.Annotated(values=body.values, removed=body.remove), turn=0)
 
 
-@command("chat", starts=Starts.NOTHING)
+@command("chat", "user", starts=Starts.NOTHING)
 def feedback(draft: Draft, body: pb.FeedbackCommand) -> None:
     check_storage(draft)
-    draft.emit(pb.FeedbackGiven(turn=body.turn, rating=body.rating, comment=body.comment), turn=0)
+    given = pb.FeedbackGiven(turn=body.turn, rating=body.rating, comment=body.comment)
+    given.by_user = draft.actor.is_end_user
+    draft.emit(given, turn=0)
 
 
 @bound
