@@ -77,15 +77,23 @@ def targeted(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
 
 
 async def open_session(
-    client: sojourn.AsyncClient, session_id: str | None, agent: str | None, model: str | None
+    client: sojourn.AsyncClient,
+    session_id: str | None,
+    agent: str | None,
+    model: str | None,
+    owner: str | None,
 ) -> sojourn.AsyncSession:
     """Returns a new session or the one named, which is created if `agent` is given."""
     if session_id is None:
-        return client.session(agent=agent, model=model)
-    session = client.session(session_id, agent=agent, model=model if agent else None)
+        return client.session(agent=agent, model=model, owner=owner)
+    session = client.session(session_id)
+    if agent:
+        session = client.session(session_id, agent=agent, model=model, owner=owner)
     try:
-        await session.info()
+        state = await session.info()
     except sojourn.NotFoundError as error:
         hint = "" if agent else " (with --agent default, a missing session is created)"
         raise click.ClickException(error.message + hint) from None
+    if owner is not None and owner != state.owner:
+        raise click.ClickException(f"the session {session_id} does not belong to {owner!r}")
     return session

@@ -9,7 +9,7 @@ from sojourn_server.errors import Code, Fault
 from sojourn_server.slices import pause
 
 
-@command("chat", starts=Starts.AGENT)
+@command("chat", "user", starts=Starts.AGENT)
 def send(draft: Draft, body: pb.SendCommand) -> None:
     checks.check_input("input", body.input)
     checks.check_options("options", body.options, draft.policy, draft.state.agent.name)
@@ -23,7 +23,7 @@ def send(draft: Draft, body: pb.SendCommand) -> None:
     turns.queue_turn(draft, queued)
 
 
-@command("chat", starts=Starts.AGENT)
+@command("chat", "user", starts=Starts.AGENT)
 def steer(draft: Draft, body: pb.SteerCommand) -> None:
     turn = draft.state.active
     if body.turn and (turn is None or turn.number != body.turn):
@@ -59,7 +59,7 @@ def _steer_late(draft: Draft, message: pb.Input) -> None:
         draft.secrets[state.turn_count] = parcel
 
 
-@command("chat", "configure", starts=Starts.NOTHING)
+@command("chat", "configure", "user", starts=Starts.NOTHING)
 def cancel(draft: Draft, body: pb.CancelCommand) -> None:
     state = draft.state
     if not body.turn and not state.active:
