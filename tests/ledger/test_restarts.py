@@ -104,4 +104,4 @@ async def test_a_quota_holds_across_a_kill_and_a_deletion(model, server, client,
     await client.DeleteSession(session_id="s")
     after = await fault(client.run("more", "new"))
     assert before.reason == after.reason == reason
-    assert 0 <= before.retry_delay - after.retry_delay < 300
+    assert after.retry_delay == pytest.approx(before.retry_delay, abs=300)

@@ -38,7 +38,8 @@ class Commands:
                 self._acked[command.id] = command, (ack.seq, ack.turn, ack.loop)
 
     def _check_written(self, command, ack):
-        events = self._disk.events[ack.seq - 1 : ack.seq + 1]
+        # Before a steer may come the reply that it cut, and the cost of earlier tries.
+        events = self._disk.events[ack.seq - 1 : ack.seq + 2]
         assert not command.id or events[0].command_id == command.id, "an acked command is lost"
         if text := command.send.input.text or command.steer.input.text:
             said = [e.turn_queued.input.text or e.turn_steered.input.text for e in events]
