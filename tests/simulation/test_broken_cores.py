@@ -309,7 +309,7 @@ BROKEN = {
         (Draft, "undo", _keeping_what_was_refused, "a refusal or a repeat had an effect"),
         (Submit, "decide", _creating_before_a_refusal, "a refusal or a repeat had an effect"),
         (commands, "decide", _noting_repeats, "a refusal or a repeat had an effect"),
-        (fold, "apply", _billing_nothing, "costs are not the session's own usage"),
+        (fold, "apply", _billing_nothing, "missing from the usage"),
         (conclusion, "conclude", lambda _: 1 / 0, "the fault boundary caught"),
         (Turn, "phase", property(_never_held), "no table lists"),
     ],
