@@ -11,6 +11,7 @@ from sojourn import v1 as pb
 from sojourn._connection import Backoff, Connection
 from sojourn._endpoint import Endpoint, Tls
 from sojourn._errors import SojournError, UnavailableError, invalid
+from sojourn._history import History, history_messages
 from sojourn._messages import (
     AgentOptions,
     Secrets,
@@ -68,6 +69,7 @@ class AsyncClient:
         tools: Tools | None = None,
         metadata: Mapping[str, str] | None = None,
         owner: str | None = None,
+        history: History | None = None,
         **options: Unpack[AgentOptions],
     ) -> AsyncSession:
         """Returns a handle on a session. Nothing is sent until it is used.
@@ -75,6 +77,9 @@ class AsyncClient:
         With no `id` it is new. With an `id` alone it must exist. With an `id` and any setting,
         such as `agent="default"`, it is created if it is missing; one that exists keeps its own
         settings (see `update`), and only its client `tools` are replaced.
+
+        `history` is the conversation so far, as `[{"role": "user", "content": ...}, ...]`. It is
+        sent once. A session that exists must have been created with the same arguments.
         """
         if id == "":
             raise invalid("a session id cannot be empty: leave it out for a new session")
@@ -88,8 +93,9 @@ class AsyncClient:
             owner=owner or "",
         )
         request.agent.client_tools.extend(definitions(named))
+        request.history.extend(history_messages(history))
         described = any(
-            setting is not None for setting in (tools, metadata, owner, *options.values())
+            setting is not None for setting in (tools, metadata, owner, history, *options.values())
         )
         creation = request if id is None or described else None
         remote = Remote(self._connection, request.session_id, named, agent, creation)

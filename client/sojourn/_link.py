@@ -108,7 +108,7 @@ class Link:
     async def _attach(self) -> StreamingRpc:
         remote = self._remote
         attach = build(pb.Attach, session_id=remote.id, after_seq=self.cursor)
-        if remote.tools is not None:
+        if remote.tools is not None or (remote.creation and remote.creation.history):
             await remote.establish()
         elif creation := remote.creation:
             attach.MergeFrom(

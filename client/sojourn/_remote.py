@@ -37,6 +37,9 @@ class Remote:
         try:
             await self.connection.ask("CreateSession", creation)
         except (AlreadyExistsError, PermissionDeniedError) as refusal:
+            if creation.history:
+                # The server knows a repeat, so this session has another past than was asked for.
+                raise
             # A token that may not create such a session may still use one that exists.
             request = pb.GetSessionRequest(session_id=self.id)
             try:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sojourn import v1 as pb
@@ -22,6 +22,10 @@ class Entry:
     attachments: tuple[pb.Attachment, ...] = ()
     tool_calls: tuple[pb.ToolCall, ...] = ()
     sources: tuple[pb.Source, ...] = ()
+    rewound: bool = False
+    """Whether a rewind has taken it out of the conversation."""
+    brought_in: bool = False
+    """Whether it came with the history that the session was created with."""
 
 
 class Transcript(list[Entry]):
@@ -31,20 +35,25 @@ class Transcript(list[Entry]):
         super().__init__(entries)
         self.session_id = session_id
 
+    def present(self) -> "Transcript":
+        """Returns the conversation as it stands, without what was rewound."""
+        return Transcript(self.session_id, (entry for entry in self if not entry.rewound))
+
     def markdown(self) -> str:
         """Returns the conversation as a Markdown document."""
         blocks = [f"# Session {self.session_id}"]
         names: dict[str, str] = {}
         for entry in self:
+            mark = " (rewound)" if entry.rewound else ""
             if entry.role == "note":
                 blocks.append(_quoted(entry.text))
             elif entry.role == "tool":
                 result = entry.event.tool_finished.result
                 outcome = enum_word(pb.ToolOutcome, result.outcome)
-                blocks += [f"### Result of {names.get(result.call_id)} ({outcome})"]
+                blocks += [f"### Result of {names.get(result.call_id)} ({outcome}){mark}"]
                 blocks += [_fenced(entry.text)]
             else:
-                blocks += [f"## {entry.role.title()}", _quoted(entry.text)]
+                blocks += [f"## {entry.role.title()}{mark}", _quoted(entry.text)]
             if entry.sources:
                 cited = (" ".join(f"{each.title} {each.url}".split()) for each in entry.sources)
                 blocks += ["### Sources", _fenced("\n".join(dict.fromkeys(cited)))]
@@ -60,20 +69,43 @@ class Transcript(list[Entry]):
 async def transcribe(session_id: str, events: AsyncIterable[pb.Event]) -> Transcript:
     transcript = Transcript(session_id)
     queued: dict[int, Entry] = {}
+    marks = _Marks()
     async for event in events:
         kind = event.WhichOneof("kind")
+        marks.take(event)
         if failed := event.turn_queued.retry_of:
             queued[event.turn] = Entry("note", f"Turn {failed} was retried.", event)
         elif call_id := event.turn_queued.call_id:
             queued[event.turn] = Entry("note", f"The model is told how {call_id} ended.", event)
-        elif kind == "turn_queued":
+        elif kind == "turn_queued" and event.turn_queued.input.ByteSize():
             queued[event.turn] = _said(event.turn_queued.input, event)
         elif kind in ("turn_started", "turn_finished") and event.turn in queued:
             transcript.append(queued.pop(event.turn))
         if entry := _entry(event):
             transcript.append(entry)
     transcript.extend(queued.values())
-    return transcript
+    return Transcript(session_id, map(marks.marked, transcript))
+
+
+class _Marks:
+    def __init__(self) -> None:
+        self._rewound: set[int] = set()
+        self._brought_in: set[int] = set()
+        self._turns_of_calls: dict[str, int] = {}
+
+    def take(self, event: pb.Event) -> None:
+        if event.HasField("turns_rewound"):
+            self._rewound.update(range(event.turn, event.turns_rewound.last_turn + 1))
+        elif event.HasField("call_deferred"):
+            self._turns_of_calls[event.call_deferred.result.call_id] = event.turn
+        elif event.turn_queued.brought_in:
+            self._brought_in.add(event.turn)
+
+    def marked(self, entry: Entry) -> Entry:
+        """A background call's result has no turn, and goes with the one that made the call."""
+        event = entry.event
+        turn = event.turn or self._turns_of_calls.get(event.tool_finished.result.call_id, 0)
+        return replace(entry, rewound=turn in self._rewound, brought_in=turn in self._brought_in)
 
 
 def _said(said: pb.Input, event: pb.Event) -> Entry:
@@ -113,6 +145,10 @@ def _note(event: pb.Event) -> str:
             return f"{event.handed_off.from_agent} handed off to {event.handed_off.agent.name}."
         case "call_deferred":
             return f"{event.call_deferred.result.call_id} goes on in the background."
+        case "turns_rewound":
+            return f"The conversation was rewound to before turn {event.turn}."
+        case "history_brought_in":
+            return "The conversation up to here was brought in."
         case "anchor_set":
             return f"Anchor: {event.anchor_set.label}"
         case "session_forked":

@@ -130,7 +130,8 @@ class Follower:
     def _take(self, event: pb.Event) -> None:
         kind = event.WhichOneof("kind")
         if kind == "turn_queued" and self._send and event.command_id == self._send.id:
-            self.turn = self.turn or event.turn
+            # A rewind also queues the outcomes of the background calls that it ends.
+            self.turn = self.turn or (0 if event.turn_queued.call_id else event.turn)
         elif event.turn != self.turn:
             return
         elif kind == "assistant_message":

@@ -11,6 +11,7 @@ from sojourn_server.access.gate import Gate
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.api import service
 from sojourn_server.api.conversations import Conversations
+from sojourn_server.api.creation import Creation
 from sojourn_server.api.inspection import Inspection
 from sojourn_server.api.notices import Bell, TenantFeed
 from sojourn_server.api.operations import Operations
@@ -89,7 +90,8 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         Operations(scheduler, store.memories),
         Search(store),
         TenantFeed(host, store.notices, reads, bell, budget.responses),
-        Transfers(config, host, store, reads, budget),
+        transfers := Transfers(config, host, store, reads, budget),
+        Creation(host, store, reads, transfers, code.policy),
         Work(config, roster, budget.requests),
         Workflows(config, host, store, bindings),
     )

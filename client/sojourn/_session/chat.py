@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 
 from sojourn import v1 as pb
 from sojourn._errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, invalid
+from sojourn._messages import Secrets
 from sojourn._reply import Reply, enum_word
 from sojourn._session.journal import Journal
 from sojourn._session.loops import Loops
 from sojourn._session.management import Management
-from sojourn._session.turns import Turns
+from sojourn._session.rewinds import Rewinds
 from sojourn._session.waits import Waits
 from sojourn.choices import choice_lines, chosen
 
-Handler = Callable[["Chat", str], Awaitable[str]]
+Handler = Callable[..., Awaitable[str]]
 
 MAX_HITS = 20
+_SLASH = re.compile(r"(/\w+)(?:\s+(.*))?", re.DOTALL)
+_STARTS_TURN = ("/retry", "/edit", "/regenerate")
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class ChatReply:
     quit: bool = False
     """Whether the user asked to leave."""
     reply: Reply[Any] | None = None
-    """The turn's reply, where the line was a message, an answer, /decline or /retry."""
+    """The turn's reply, where the line was a message, an answer, or a command that starts one."""
 
 
 class _Command(NamedTuple):
@@ -56,7 +59,7 @@ def unescape_slash(text: str) -> str:
     return re.sub(r"^(\s*)/(?=/\w+(\s|$))", r"\1", text)
 
 
-class Chat(Turns, Waits, Journal, Loops, Management):
+class Chat(Rewinds, Waits, Journal, Loops, Management):
     async def chat(self, text: str) -> ChatReply:
         """Runs a slash command, or else sends the text as `call` does. "//" sends one slash.
 
@@ -64,8 +67,15 @@ class Chat(Turns, Waits, Journal, Loops, Management):
         After /new and /fork this object stands for the new session.
         """
         reply: Reply[Any]
+        line = _SLASH.fullmatch(text.strip())
+        name, argument = (line[1].lower(), line[2] or "") if line else ("", "")
         if text.strip().lower() == "/retry":
             reply = await self.retry()
+        elif name == "/edit":
+            turn, said = _edit_of(argument)
+            reply = await self.edit(said, turn=turn)
+        elif name == "/regenerate":
+            reply = await self.regenerate(_turn_of(name, argument))
         elif text.strip().lower() == "/decline":
             reply = await self.wait((await self._decline_question()).turn)
         elif answer := await self.slash(text):
@@ -94,10 +104,13 @@ class Chat(Turns, Waits, Journal, Loops, Management):
         await self.decline(wait)
         return wait
 
-    async def slash(self, text: str) -> ChatReply | None:
-        """Runs a slash command as `chat` does. Other text gives None, and nothing is sent."""
+    async def slash(self, text: str, *, secrets: Secrets = None) -> ChatReply | None:
+        """Runs a slash command as `chat` does. Other text gives None, and nothing is sent.
+
+        `secrets` are for the turn that the command starts, if it starts one.
+        """
         # The pattern leaves out paths such as /usr/bin, which are ordinary text.
-        line = re.fullmatch(r"(/\w+)(?:\s+(.*))?", text.strip(), re.DOTALL)
+        line = _SLASH.fullmatch(text.strip())
         if not line:
             return None
         name, argument = line[1].lower(), line[2] or ""
@@ -108,7 +121,8 @@ class Chat(Turns, Waits, Journal, Loops, Management):
         takes = usage.removeprefix(name)
         if (argument and not takes) or (takes and not argument and "[" not in takes):
             raise invalid(f"usage: {usage}")
-        return ChatReply(await run(self, argument), self.id, quit=name == "/quit")
+        more = [secrets] if name in _STARTS_TURN else []
+        return ChatReply(await run(self, argument, *more), self.id, quit=name == "/quit")
 
     @_command("/help")
     async def _slash_help(self, _: str) -> str:
@@ -116,10 +130,34 @@ class Chat(Turns, Waits, Journal, Loops, Management):
         return "\n".join(f"{usage:<34}{purpose}" for usage, purpose in SLASH_COMMANDS.items())
 
     @_command("/retry")
-    async def _slash_retry(self, _: str) -> str:
+    async def _slash_retry(self, _: str, secrets: Secrets) -> str:
         """Go on from a turn that failed, or ask a provider that was down again now."""
-        await self.cast_retry()
+        await self.cast_retry(secrets=secrets)
         return "Trying again."
+
+    @_command("/edit [#TURN] TEXT")
+    async def _slash_edit(self, argument: str, secrets: Secrets) -> str:
+        """Send this in place of the last message, or of that turn's."""
+        turn, said = _edit_of(argument)
+        await self.cast_edit(said, turn=turn, secrets=secrets)
+        return ""
+
+    @_command("/regenerate [TURN]")
+    async def _slash_regenerate(self, argument: str, secrets: Secrets) -> str:
+        """Have the last message, or that turn's, answered afresh."""
+        await self.cast_regenerate(_turn_of("/regenerate", argument), secrets=secrets)
+        return ""
+
+    @_command("/rewind [TURN]")
+    async def _slash_rewind(self, argument: str) -> str:
+        """Take back the last turn, or all from that one on."""
+        return f"Rewound to before turn {await self.rewind(_turn_of('/rewind', argument))}."
+
+    @_command("/turns")
+    async def _slash_turns(self, _: str) -> str:
+        """List the turns that are not rewound, with their numbers."""
+        turns = [turn async for turn in self.turns() if not turn.rewound]
+        return "\n".join(f"{t.number}  {_one_line(t.input.text)}" for t in turns) or "No turns."
 
     @_command("/decline")
     async def _slash_decline(self, _: str) -> str:
@@ -177,7 +215,8 @@ class Chat(Turns, Waits, Journal, Loops, Management):
             if len(lines) == MAX_HITS:
                 lines.append(f"These are the newest {MAX_HITS} matches.")
                 break
-            lines.append(f"{hit.seq}  {hit.role}: {' '.join(hit.snippet.split())}")
+            role = f"{hit.role} (rewound)" if hit.rewound else hit.role
+            lines.append(f"{hit.seq}  {role}: {' '.join(hit.snippet.split())}")
         return "\n".join(lines) or "No matches."
 
     @_command("/info")
@@ -268,6 +307,19 @@ class Chat(Turns, Waits, Journal, Loops, Management):
     async def _slash_quit(self, _: str) -> str:
         """Leave. The session stays."""
         return ""
+
+
+def _turn_of(name: str, argument: str) -> int | None:
+    if argument and not re.fullmatch("#?[0-9]{1,9}", argument):
+        raise invalid(f"usage: {_COMMANDS[name].usage}")
+    return int(argument.removeprefix("#")) if argument else None
+
+
+def _edit_of(argument: str) -> tuple[int | None, str]:
+    named = re.fullmatch(r"#([0-9]{1,9})(?:\s+(.*))?", argument, re.DOTALL)
+    if not (text := named[2] if named else argument):
+        raise invalid(f"usage: {_COMMANDS['/edit'].usage}")
+    return int(named[1]) if named else None, text
 
 
 def _question_among(waits: Iterable[pb.Wait]) -> pb.Wait | None:

@@ -52,7 +52,7 @@ class Turns(SessionBase):
         from any process, gets the first turn's reply. `secrets` are for the turn's tools, and are
         never stored.
         """
-        settings, following = _split(options)
+        settings, following = split_options(options)
         send = command(
             command_id, secrets, send=_send(text, attachments, output, only_if_idle, settings)
         )
@@ -70,7 +70,7 @@ class Turns(SessionBase):
         **options: Unpack[CallOptions],
     ) -> AsyncStream[T]:
         """Works like `call`, but yields the text as it comes. The stream then has the `reply`."""
-        settings, following = _split(options)
+        settings, following = split_options(options)
         send = command(
             command_id, secrets, send=_send(text, attachments, output, only_if_idle, settings)
         )
@@ -237,7 +237,7 @@ class Turns(SessionBase):
         return self._remote.pages("ListTurns", "turns")
 
 
-def _split(options: CallOptions) -> tuple[TurnOptions, FollowOptions]:
+def split_options(options: CallOptions) -> tuple[TurnOptions, FollowOptions]:
     settings = dict(options)
     following = {name: settings.pop(name) for name in options if name in _FOLLOWING}
     return cast("TurnOptions", settings), cast("FollowOptions", following)

@@ -129,6 +129,14 @@ from sojourn.v1.event_pb2 import COMPACTION_CAUSE_NEARLY_FULL as COMPACTION_CAUS
 from sojourn.v1.event_pb2 import COMPACTION_CAUSE_OVERFLOW as COMPACTION_CAUSE_OVERFLOW
 from sojourn.v1.event_pb2 import COMPACTION_CAUSE_COMMAND as COMPACTION_CAUSE_COMMAND
 from sojourn.v1.event_pb2 import COMPACTION_CAUSE_RESET as COMPACTION_CAUSE_RESET
+from sojourn.v1.history_pb2 import RewindCommand as RewindCommand
+from sojourn.v1.history_pb2 import TurnsRewound as TurnsRewound
+from sojourn.v1.history_pb2 import RestoredContext as RestoredContext
+from sojourn.v1.history_pb2 import UnseenMessage as UnseenMessage
+from sojourn.v1.history_pb2 import PastCalls as PastCalls
+from sojourn.v1.history_pb2 import PastCall as PastCall
+from sojourn.v1.history_pb2 import HistoryMessage as HistoryMessage
+from sojourn.v1.history_pb2 import HistoryBroughtIn as HistoryBroughtIn
 from sojourn.v1.loop_pb2 import LoopSpec as LoopSpec
 from sojourn.v1.loop_pb2 import LoopLimits as LoopLimits
 from sojourn.v1.loop_pb2 import Cron as Cron

@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sojourn.v1.agent_pb2
 import sojourn.v1.common_pb2
+import sojourn.v1.history_pb2
 import sojourn.v1.loop_pb2
 import sys
 import typing
@@ -97,6 +98,7 @@ class Command(google.protobuf.message.Message):
     ANSWER_FIELD_NUMBER: builtins.int
     CANCEL_CALL_FIELD_NUMBER: builtins.int
     GIVE_SECRETS_FIELD_NUMBER: builtins.int
+    REWIND_FIELD_NUMBER: builtins.int
     id: builtins.str
     """An idempotency key, good for the session's life. A repeat gets the first Ack again and
     changes nothing; the same id with other content is refused. Refusals are not remembered,
@@ -104,9 +106,9 @@ class Command(google.protobuf.message.Message):
     """
     @property
     def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Secrets for the turn that a send, a steer, a retry or the answer to a wait is about: at most
-        16, of 64 KiB in all. They are never stored, and are no part of the command's content, so a
-        repeat can bring fresh ones.
+        """Secrets for the turn that a send, a steer, a retry, a rewind or the answer to a wait is about:
+        at most 16, of 64 KiB in all. They are never stored, and are no part of the command's content,
+        so a repeat can bring fresh ones.
         """
 
     @property
@@ -217,6 +219,10 @@ class Command(google.protobuf.message.Message):
     def give_secrets(self) -> global___GiveSecretsCommand:
         """Bring the secrets that a call waits for."""
 
+    @property
+    def rewind(self) -> sojourn.v1.history_pb2.RewindCommand:
+        """Take turns back, and perhaps edit or regenerate the first of them."""
+
     def __init__(
         self,
         *,
@@ -249,10 +255,11 @@ class Command(google.protobuf.message.Message):
         answer: global___AnswerCommand | None = ...,
         cancel_call: global___CancelCallCommand | None = ...,
         give_secrets: global___GiveSecretsCommand | None = ...,
+        rewind: sojourn.v1.history_pb2.RewindCommand | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "give_secrets", b"give_secrets", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "give_secrets", b"give_secrets", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "secrets", b"secrets", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call", "give_secrets"] | None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "give_secrets", b"give_secrets", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "give_secrets", b"give_secrets", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "secrets", b"secrets", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call", "give_secrets", "rewind"] | None: ...
 
 global___Command = Command
 

@@ -13,6 +13,7 @@ import sojourn.v1.agent_pb2
 import sojourn.v1.command_pb2
 import sojourn.v1.common_pb2
 import sojourn.v1.event_pb2
+import sojourn.v1.history_pb2
 import sojourn.v1.loop_pb2
 import sojourn.v1.session_pb2
 import sojourn.v1.tool_pb2
@@ -436,6 +437,7 @@ class CreateSessionRequest(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Empty takes a new id."""
     owner: builtins.str
@@ -450,6 +452,12 @@ class CreateSessionRequest(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The caller's own labels."""
 
+    @property
+    def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.history_pb2.HistoryMessage]:
+        """The conversation so far, oldest first: at most 20,000 messages. No model is asked, no tool runs
+        and no guard judges it. It needs the scope `configure`.
+        """
+
     def __init__(
         self,
         *,
@@ -457,9 +465,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         owner: builtins.str = ...,
+        history: collections.abc.Iterable[sojourn.v1.history_pb2.HistoryMessage] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "history", b"history", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
 
 global___CreateSessionRequest = CreateSessionRequest
 
@@ -986,6 +995,7 @@ class SearchHit(google.protobuf.message.Message):
     ROLE_FIELD_NUMBER: builtins.int
     SNIPPET_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
+    REWOUND_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Its position."""
     turn: builtins.int
@@ -994,6 +1004,8 @@ class SearchHit(google.protobuf.message.Message):
     """Whose words: "user", "assistant", "tool" or "summary"."""
     snippet: builtins.str
     """The text around the first match."""
+    rewound: builtins.bool
+    """A rewind took back its turn."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was written."""
@@ -1006,9 +1018,10 @@ class SearchHit(google.protobuf.message.Message):
         role: builtins.str = ...,
         snippet: builtins.str = ...,
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        rewound: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["role", b"role", "seq", b"seq", "snippet", b"snippet", "time", b"time", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rewound", b"rewound", "role", b"role", "seq", b"seq", "snippet", b"snippet", "time", b"time", "turn", b"turn"]) -> None: ...
 
 global___SearchHit = SearchHit
 

@@ -106,6 +106,8 @@ class Turn(google.protobuf.message.Message):
     CLIPPED_FIELD_NUMBER: builtins.int
     RETRY_OF_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
+    REWOUND_FIELD_NUMBER: builtins.int
+    BROUGHT_IN_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 within the session, in the order of acceptance."""
     status: global___TurnStatus.ValueType
@@ -116,6 +118,10 @@ class Turn(google.protobuf.message.Message):
     """Where a retry command made it: the failed turn that it goes on from. It then has no `input`."""
     call_id: builtins.str
     """Where the server made it to give the model a background call's outcome: that call."""
+    rewound: builtins.bool
+    """A rewind took it back. The turns without this mark are the present conversation."""
+    brought_in: builtins.bool
+    """It came with the history that the session was created with, and may lack a message or a reply."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """What was asked."""
@@ -144,9 +150,11 @@ class Turn(google.protobuf.message.Message):
         clipped: builtins.bool = ...,
         retry_of: builtins.int = ...,
         call_id: builtins.str = ...,
+        rewound: builtins.bool = ...,
+        brought_in: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "end_time", b"end_time", "input", b"input", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "clipped", b"clipped", "create_time", b"create_time", "end_time", b"end_time", "input", b"input", "number", b"number", "result", b"result", "retry_of", b"retry_of", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brought_in", b"brought_in", "call_id", b"call_id", "clipped", b"clipped", "create_time", b"create_time", "end_time", b"end_time", "input", b"input", "number", b"number", "result", b"result", "retry_of", b"retry_of", "rewound", b"rewound", "status", b"status"]) -> None: ...
 
 global___Turn = Turn
 

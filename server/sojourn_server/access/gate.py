@@ -73,6 +73,8 @@ class Gate:
             if not request.HasField("attach"):
                 return
             request = request.attach
+        if isinstance(request, pb.CreateSessionRequest) and request.history:
+            actor.require("bringing in a history", "configure")
         match request:
             case pb.Attach() | pb.RunTurnRequest() | pb.CreateSessionRequest():
                 if "configure" not in actor.scopes and (

@@ -1,4 +1,4 @@
-"""What clients do to live sessions: create them, follow them, and send them commands."""
+"""What clients do to live sessions: follow them, and send them commands."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from sojourn_server.engine.host import Host
 from sojourn_server.engine.parcels import sealed
 from sojourn_server.engine.vault import Vault
 from sojourn_server.engine.watch import Until
-from sojourn_server.errors import Code, Fault, already_exists, invalid
+from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.memory import REQUEST, SMALL, Budget
 from sojourn_server.store import Store
 
@@ -31,17 +31,6 @@ class Conversations:
         self._host = host
         self._store = store
         self._quotas = quotas
-
-    async def create_session(
-        self, actor: Actor, request: pb.CreateSessionRequest
-    ) -> pb.CreateSessionResponse:
-        session = self._host.session_or_new(actor.tenant, request.session_id)
-        try:
-            view = await session.ask(inputs.Create(request))
-        except Fault as fault:
-            deleted = fault.reason == "SESSION_DELETED"
-            raise (already_exists(session.ref.id) if deleted else fault) from None
-        return pb.CreateSessionResponse(session=view)
 
     async def delete_session(
         self, actor: Actor, request: pb.DeleteSessionRequest

@@ -8,6 +8,7 @@ from sojourn_server.api.paging import PIECE_BYTES, fitting, page_size, pieces, p
 from sojourn_server.core import checks, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
+from sojourn_server.core.context.state import is_rewound
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import Budget
@@ -81,6 +82,8 @@ class Reads:
         active = state.active.number if state.active else 0
         size = max(0, min(size, state.turn_count - after))
         turns = await turns_between(self._journal, stored.ref.key, after, size, active)
+        for turn in turns:
+            turn.rewound = is_rewound(state.rewound, turn.number)
         return pb.ListTurnsResponse(turns=turns, next_page_token=_token(turns, state.turn_count))
 
     async def list_events(

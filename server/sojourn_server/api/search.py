@@ -16,6 +16,7 @@ from sojourn_server.clock import Pace
 from sojourn_server.core import matching, schemas, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.context.messages import LARGE_RESULT, message_of, role_of, text_of
+from sojourn_server.core.context.state import is_rewound
 from sojourn_server.effects.history import History
 from sojourn_server.errors import invalid
 from sojourn_server.slices import sliced
@@ -42,6 +43,15 @@ class Search:
         self._store = store
 
     async def search_session(
+        self, actor: Actor, request: pb.SearchSessionRequest
+    ) -> pb.SearchSessionResponse:
+        if (response := await self._search(actor, request)).hits:
+            _, state = await self._store.read(actor.tenant, request.session_id)
+            for hit in response.hits:
+                hit.rewound = is_rewound(state.rewound, hit.turn)
+        return response
+
+    async def _search(
         self, actor: Actor, request: pb.SearchSessionRequest
     ) -> pb.SearchSessionResponse:
         query = matching.loose(request.query) if len(request.query) <= MAX_QUERY_CHARS else ""

@@ -19,6 +19,7 @@ from sojourn_server.api.reads import Reads, anchors
 from sojourn_server.config import Config
 from sojourn_server.core import bounds, checks, inputs, parts, views
 from sojourn_server.core.authority import Actor
+from sojourn_server.core.context.soundness import Soundness
 from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.input import Input
 from sojourn_server.core.proof import Proof
@@ -52,7 +53,7 @@ class Transfers:
         self._reads = reads
 
     @contextlib.asynccontextmanager
-    async def _staged(self, tenant: str, session_id: str) -> AsyncIterator[SessionRef]:
+    async def staged(self, tenant: str, session_id: str) -> AsyncIterator[SessionRef]:
         """A journal under construction. Unless the block ends well, nothing of it remains."""
         if any(await self._directory.find(tenant, session_id)):
             raise already_exists(session_id)
@@ -65,7 +66,7 @@ class Transfers:
             await asyncio.shield(self._store.sweeper.sweep(ref.key))
             raise
 
-    async def _unveil(
+    async def unveil(
         self, ref: SessionRef, state: State, first: Input[None], remembered: list[pb.Memory]
     ) -> pb.Session:
         await self._store.memories.copy(ref, remembered)
@@ -100,11 +101,11 @@ class Transfers:
             if "configure" not in actor.scopes:
                 # Going back must not undo a restriction that this actor could not lift.
                 spec = (await self._journal.state(parent)).agent
-        async with self._staged(actor.tenant, new_id) as ref:
+        async with self.staged(actor.tenant, new_id) as ref:
             await self._directory.copy(parent.ref.key, ref, through)
             # A deletion of the parent meanwhile would have left holes in the copy.
             await self._directory.get(*parent.ref.name)
-            return await self._unveil(ref, state, inputs.Fork(request, spec), remembered)
+            return await self.unveil(ref, state, inputs.Fork(request, spec), remembered)
 
     async def _fork_point(self, parent: Stored, request: pb.ForkSessionRequest) -> int:
         if not request.HasField("anchor"):
@@ -199,10 +200,10 @@ class Transfers:
     ) -> pb.ImportSessionResponse:
         header = await decoder.header()
         checks.check_name("session_id", session_id := first.session_id or header.session_id)
-        async with self._staged(actor.tenant, session_id) as ref:
+        async with self.staged(actor.tenant, session_id) as ref:
             state, remembered = await self._copy_in(ref, decoder, room.unnamed)
             try:
-                session = await self._unveil(ref, state, inputs.Import(), remembered)
+                session = await self.unveil(ref, state, inputs.Import(), remembered)
             except Fault:
                 raise
             except Exception as error:
@@ -215,7 +216,7 @@ class Transfers:
     ) -> tuple[State, list[pb.Memory]]:
         """Writes the file's events and blobs, and proves the journal by folding it."""
         proof, events, remembered = Proof(), list[pb.Event](), list[pb.Memory]()
-        state = proof.state
+        state, soundness = proof.state, Soundness()
         blob_ids, results, forked_at, size = set[str](), set[int](), 0, 0
         async for kind, body in decoder.records():
             if kind == Kind.MEMORY:
@@ -227,6 +228,8 @@ class Transfers:
                     raise bad_export("it holds too many blobs ahead of their events")
                 continue
             events.append(event := _folded(proof, kind, body))
+            if problem := soundness.problem_with(event, state):
+                raise bad_export(f"event {event.seq} {problem}")
             if event.HasField("session_forked"):
                 forked_at = event.seq
             elif event.HasField("tool_finished") or event.HasField("call_deferred"):
@@ -237,20 +240,20 @@ class Transfers:
                 if name not in unnamed:
                     raise bad_export(f"event {event.seq} names a blob that is not in it")
                 blob_ids.add(name)
-                await self._append(Commit(ref, blobs={name: (event.seq, unnamed.pop(name))}))
+                await self.append(Commit(ref, blobs={name: (event.seq, unnamed.pop(name))}))
             if (size := size + len(body)) >= SLICE_BYTES or len(events) >= SLICE_ROWS:
-                await self._append(Commit(ref, events))
+                await self.append(Commit(ref, events))
                 events, size = [], 0
         if not state.last_seq:
             raise bad_export("it holds no events")
         if seq := proof.unexcused:
             raise bad_export(f"event {seq} {_DOES_NOT_FOLLOW}")
-        await self._append(Commit(ref, events))
+        await self.append(Commit(ref, events))
         if forked_at:
             await self._directory.forget_commands(ref, before=forked_at)
         return state, remembered
 
-    async def _append(self, commit: Commit) -> None:
+    async def append(self, commit: Commit) -> None:
         await self._journal.append(commit)
         await self._store.meter.check(commit.ref.tenant)
 

@@ -82,7 +82,7 @@ class Conversation:
     async def _run_command(self, line: str) -> bool | None:
         """Says whether the chat goes on, or gives None where the line is no slash command."""
         before = self.session.id
-        if not (answer := await self.session.slash(line)):
+        if not (answer := await self.session.slash(line, secrets=self._secrets)):
             return None
         if answer.text:
             self._screen.say("answer", answer.text)

@@ -142,7 +142,7 @@ class Narrator:
                 self._screen.say("note", brief(f"The agent is told how {name} ended."))
             case "turn_finished" if self._outcomes.pop(event.turn, ""):
                 pass  # It never began, and another turn's reply may be under way.
-            case "turn_queued":
+            case "turn_queued" if event.turn_queued.input.ByteSize():
                 self._said(event.turn_queued.input)
             # An answer that must pass input guards goes on as a steer.
             case "turn_steered" if self._answer and self._answer == event.turn_steered.input.text:
@@ -259,6 +259,15 @@ def _remark(event: pb.Event) -> str:
             return "Paused."
         case "context_reset":
             return "The context was reset."
+        case "turns_rewound":
+            first, last = event.turn, event.turns_rewound.last_turn
+            return (
+                f"Turn {last} was rewound."
+                if first == last
+                else f"Turns {first} to {last} were rewound."
+            )
+        case "history_brought_in":
+            return "The conversation up to here was brought in."
         case "context_compacted":
             return "The context was compacted."
         case "handed_off":

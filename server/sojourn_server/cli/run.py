@@ -58,8 +58,11 @@ def read_stdin() -> str:
     return decode(data, "stdin").rstrip("\n")
 
 
+text_argument = click.argument("text", nargs=-1, callback=_message)
+
+
 @click.command()
-@click.argument("text", nargs=-1, callback=_message)
+@text_argument
 @conversation_options
 @attach_option
 @secret_option

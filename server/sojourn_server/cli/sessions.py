@@ -14,7 +14,7 @@ import grpc
 import sojourn
 from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import options, output
+from sojourn_server.cli import options, output, rewinds
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.run import print_turn, reply_options
@@ -37,9 +37,9 @@ _STATUSES = words(pb.SessionStatus)
 _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give it.")
 
 
-@click.group(cls=options.ListingGroup)
+@click.group(cls=options.ListingGroup, commands=rewinds.COMMANDS)
 def sessions() -> None:
-    """List, read, retry, copy and delete sessions."""
+    """List, read, retry, rewind, copy and delete sessions."""
 
 
 @sessions.command("list")
@@ -221,7 +221,8 @@ async def transcript(target: Target, session_id: str, as_json: bool) -> None:
     async with target.connect("read") as client:
         entries = await client.session(session_id).transcript()
     if as_json:
-        say_json([{"role": each.role, "text": each.text, "event": each.event} for each in entries])
+        names = ("role", "text", "rewound", "event")
+        say_json([{name: getattr(each, name) for name in names} for each in entries])
     else:
         output.write(entries.markdown())
 
@@ -240,8 +241,12 @@ async def search(
         hits = await options.newest(client.session(session_id).search(" ".join(query)), limit)
     if as_json:
         return say_json(hits)
-    rows = ((hit.seq, when(hit.time), hit.role, brief(hit.snippet, 300)) for hit in hits)
+    rows = ((hit.seq, when(hit.time), _speaker(hit), brief(hit.snippet, 300)) for hit in hits)
     return say_table("POSITION TIME ROLE TEXT", rows, empty="No matches.")
+
+
+def _speaker(hit: pb.SearchHit) -> str:
+    return f"{hit.role} (rewound)" if hit.rewound else hit.role
 
 
 @sessions.command()

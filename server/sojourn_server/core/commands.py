@@ -17,7 +17,7 @@ from sojourn_server.core.units import digest
 from sojourn_server.errors import Code, Fault, invalid, no_blob
 from sojourn_server.text import quoted
 
-Decision = Callable[[Draft, Any], None]
+Decision = Callable[[Draft, Any], pb.Event | None]
 _D = TypeVar("_D", bound=Decision)
 _BLOB_ID = re.compile("[0-9a-f]{64}")
 # A command may name as many stored bytes as a request could have carried.
@@ -52,7 +52,8 @@ def command(
 
     Any one of `scopes` allows it. `answers` lists the kinds of wait that its `wait_id` can name.
     The files that it names are found from its message in the schema. The decision may raise a
-    Fault at any point, and whatever it has emitted by then is undone.
+    Fault at any point, and whatever it has emitted by then is undone. The ack follows from the
+    event that it returns, or else from its first.
     """
 
     def declare(decide: _D) -> _D:
@@ -93,6 +94,8 @@ def look_up(lookup: Lookup, sent: pb.Command) -> None:
     lookup.command_ids.update([sent.id] if sent.id else ())
     lookup.starts_work |= COMMANDS[name].starts is not Starts.NOTHING
     look_up_files(lookup, getattr(sent, name))
+    if name == "rewind":
+        lookup.rewound_turns.add(sent.rewind.turn)
 
 
 def look_up_files(lookup: Lookup, body: Any) -> None:
@@ -147,7 +150,7 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay
     _admit(draft, actor, kind, body)
     written = len(draft.events)
     draft.actor, draft.cause = actor, {"command_id": sent.id, "actor": actor.name}
-    kind.decide(draft, body)
+    receipt = kind.decide(draft, body)
     for event in draft.events[written:]:
         bounds.check(draft.state, event)
     if sent.id and len(draft.events) == written:
@@ -155,7 +158,7 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay
     draft.cause = {}
     if len(draft.events) == written:
         return pb.Ack()
-    first = draft.events[written]
+    first = receipt or draft.events[written]
     if sent.id:
         first.command_digest, draft.receipts[sent.id] = digest(sent), first
     draft.accepted.append((actor, ack := _ack(first)))
@@ -192,7 +195,7 @@ def _repeat(sent: pb.Command, first: pb.Event) -> pb.Ack:
 
 
 def _ack(first: pb.Event) -> pb.Ack:
-    """An ack follows from the command's first event alone, so a repeat gets the same one."""
+    """An ack follows from one event of its command alone, so a repeat gets the same one."""
     # Every event about a loop has this field.
     loop = getattr(getattr(first, first.WhichOneof("kind") or ""), "loop", 0)
     return pb.Ack(command_id=first.command_id, turn=first.turn, seq=first.seq, loop=loop)

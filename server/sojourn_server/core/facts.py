@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from sojourn import v1 as pb
+from sojourn_server.core.context.tail import Tail
 from sojourn_server.core.policy import Policy
 from sojourn_server.errors import Fault
 
@@ -41,6 +42,8 @@ class Lookup:
     blob_ids: set[str] = field(default_factory=set)
     pins: list[pb.Pin] = field(default_factory=list)
     starts_work: bool = False
+    rewound_turns: set[int] = field(default_factory=set)
+    """The turns that rewinds name, where 0 is the last that stands."""
 
 
 @dataclass(slots=True)
@@ -54,6 +57,8 @@ class Facts:
     blob_sizes: dict[str, int] = field(default_factory=dict)
     blobs: dict[str, bytes] = field(default_factory=dict)
     """The bytes of those blobs, unless together they pass `MAX_LOADED_BYTES`."""
+    tails: dict[int, Tail] = field(default_factory=dict)
+    """By each turn that is to be rewound, what has happened since."""
     provider_problems: dict[tuple[str, str], str] = field(default_factory=dict)
     """By participant and provider, why a workflow's pin cannot be used now."""
     culprits: frozenset[str] = frozenset()

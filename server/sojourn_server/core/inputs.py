@@ -26,10 +26,12 @@ class Create(Request[pb.Session]):
     """Creates the session. A repeat of the same request finds it."""
 
     request: pb.CreateSessionRequest
+    history_digest: bytes = b""
+    """It stands for the history, which later inputs bring in."""
     creates = True
 
     def decide(self, draft: Draft) -> pb.Session:
-        if draft.state.last_seq and draft.state.origin != self._origin():
+        if draft.state.last_seq and draft.state.origin != self.origin:
             raise already_exists(draft.session_id)
         self.if_missing(draft)
         return views.session_view(draft.session_id, draft.state, hibernated=False)
@@ -37,12 +39,13 @@ class Create(Request[pb.Session]):
     def if_missing(self, draft: Draft) -> None:
         if not draft.state.last_seq:
             commands.check_storage(draft)
-            lifecycle.create(draft, self.request, self._origin())
+            lifecycle.create(draft, self.request, self.origin)
 
-    def _origin(self) -> bytes:
+    @property
+    def origin(self) -> bytes:
         request = copy.deepcopy(self.request)
         request.session_id, request.agent.name = "", request.agent.name or "default"
-        return digest(request)
+        return digest(request) + self.history_digest
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import CallPhase, OpenCall, Vetted, WorkerCall, call_id_of
-from sojourn_server.core.context.state import ModelContext
+from sojourn_server.core.context.state import Earlier, ModelContext
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link
 from sojourn_server.core.loops.state import Loop
 from sojourn_server.core.turn.state import Incoming, Turn
@@ -67,6 +67,12 @@ class State:
     usage: pb.Usage = field(default_factory=pb.Usage)
 
     context: ModelContext = field(default_factory=ModelContext)
+    rewound: list[tuple[int, int]] = field(default_factory=list)
+    """The first and the last turn of each run of rewound turns, in order."""
+    earlier: Earlier | None = None
+    """It spares a rewind of the last turn from folding the journal again."""
+    is_earlier_kept: bool = False
+    """Whether `earlier` is from after the start of the last turn."""
     compaction_effect: int = 0
     windows: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By model: the window that an overflow showed, and what the config said at the time."""
@@ -99,6 +105,24 @@ class State:
     @property
     def open_turns(self) -> list[Turn]:
         return [self.active, *self.queue] if self.active else list(self.queue)
+
+    @property
+    def last_standing_turn(self) -> int:
+        """The newest turn that is not rewound, or 0."""
+        first, last = self.rewound[-1] if self.rewound else (0, -1)
+        return first - 1 if last == self.turn_count else self.turn_count
+
+    def as_earlier(self, seq: int) -> Earlier:
+        unseen = [
+            pb.UnseenMessage(seq=m.seq, tokens=m.tokens, call_id=m.outcome and m.outcome.call_id)
+            for m in self.inbox
+        ]
+        return Earlier(seq, self.context.copy(), unseen, self.agent, self.restrictions)
+
+    def keep_earlier(self, seq: int) -> None:
+        """The fold calls it before an event that leaving messages out would not undo."""
+        if not self.is_earlier_kept:
+            self.earlier, self.is_earlier_kept = self.as_earlier(seq), True
 
     @property
     def turn_is_working(self) -> bool:

@@ -111,6 +111,7 @@ def turn_view(queued: pb.Event, finished: pb.Event | None, active_turn: int) -> 
     turn.input.SetInParent()
     turn.input.CopyFrom(queued.turn_queued.input)
     turn.retry_of, turn.call_id = queued.turn_queued.retry_of, queued.turn_queued.call_id
+    turn.brought_in = queued.turn_queued.brought_in
     if finished is None:
         turn.status = pb.TURN_STATUS_QUEUED if queued.turn > active_turn else pb.TURN_STATUS_ACTIVE
     else:

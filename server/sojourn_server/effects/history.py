@@ -17,7 +17,7 @@ from sojourn_server.core.context.prompt import FILES_BUDGET, Entry, Selection
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import MIB, Claim
-from sojourn_server.slices import sliced
+from sojourn_server.slices import paced, sliced
 from sojourn_server.store.journal import Journal
 
 # A message is kept as it is stored, and as its provider is sent it.
@@ -81,13 +81,18 @@ class History:
             self._sizes = {seq: self._sizes[seq] for seq in self._entries}
             self._text_bytes = sum(self._sizes.values())
 
-    def _keep(self, events: Sequence[pb.Event]) -> None:
-        for event in events:
-            if (message := message_of(event)) is not None and event.seq not in self._entries:
+    def _keep(self, events: Sequence[pb.Event]) -> dict[int, Entry]:
+        kept = {}
+        for event in paced(events):
+            if (message := message_of(event)) is None:
+                continue
+            if event.seq not in self._entries:
                 self._entries[event.seq] = Entry(message)
                 size = self._sizes[event.seq] = message.ByteSize()
                 self._text_bytes += size
                 self._has_files |= bool(getattr(message, "attachments", None))
+            kept[event.seq] = self._entries[event.seq]
+        return kept
 
     async def _read(self, seqs: Sequence[int]) -> dict[int, Entry]:
         """The messages as the journal has them, where a file is only a reference."""
@@ -96,10 +101,10 @@ class History:
         # The history may be cleared during the read.
         known = {seq: self._entries[seq] for seq in seqs if seq in self._entries}
         events = await self._journal.at(self.key, missing)
-        if len(events) < len(set(missing)) or not all(map(message_of, events)):
+        known |= await sliced(self._keep, events)
+        if len(known) < len(set(seqs)):
             raise Fault(Code.DATA_LOSS, "JOURNAL_DAMAGED", "the context is not in the journal")
-        self._keep(events)
-        found = {seq: known.get(seq) or self._entries[seq] for seq in seqs}
+        found = {seq: known[seq] for seq in seqs}
         if self.on_growth:
             self.on_growth()
         return found

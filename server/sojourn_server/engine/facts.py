@@ -5,6 +5,8 @@ from collections.abc import Callable
 from sojourn_server.clock import now_ms
 from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.state import State
+from sojourn_server.engine.tails import read_tail
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Pool
 from sojourn_server.providers import Bindings
@@ -30,7 +32,7 @@ class FactFinder:
         self._bindings = bindings
         self._quota_refusals = quota_refusals
 
-    async def find(self, ref: SessionRef, lookup: Lookup) -> Facts:
+    async def find(self, ref: SessionRef, lookup: Lookup, state: State | None = None) -> Facts:
         """The machine must be given these before the next await, while they are still true."""
         journal, relayed = self._store.journal, {}
         for wait_id, command_id in lookup.relayed_ids:
@@ -38,10 +40,15 @@ class FactFinder:
                 for first in (await journal.first_events(key, {command_id})).values():
                     relayed[wait_id, command_id] = first
         receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
+        tails = {}
+        if state and lookup.rewound_turns:
+            for turn in {named or state.last_standing_turn for named in lookup.rewound_turns}:
+                if tail := await read_tail(self._store, ref, state, turn):
+                    tails[turn] = tail
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
         no_storage = await self._store.meter.refusal(ref.tenant)
-        facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs)
+        facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs, tails)
         facts.no_storage = no_storage
         for pin in lookup.pins:
             if problem := self._bindings.problem(pin):

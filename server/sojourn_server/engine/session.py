@@ -226,7 +226,8 @@ class LiveSession:
     async def _round(self, inputs: list[Input[Any]], append: Append) -> None:
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
         async with first_round(self.effects.probation if waking else None) as culprits:
-            facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs))
+            lookup = machine.lookup(inputs)
+            facts = await self._fact_finder.find(ref, lookup, machine.state)
             if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
                 facts.no_place = facts.no_place or no_room("more sessions at work")
             facts.draining, facts.culprits = self._owner.draining, culprits

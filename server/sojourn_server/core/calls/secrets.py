@@ -58,8 +58,10 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
     turn = turn_of_wait(state, wait_id) if wait_id else 0
     wanted = wait.secret.names if (wait := state.shown_wait(wait_id)) else ()
     answer = commands.decide(draft, actor, sent)
-    if not wait_id and name not in ("send", "steer", "retry"):
-        raise invalid("secrets", "go only with send, steer, retry or the answer to a wait")
+    replaces = sent.rewind.HasField("input") or sent.rewind.regenerate
+    if not (wait_id or replaces) and name not in ("send", "steer", "retry"):
+        where = "send, steer, retry, an edit, a regeneration or the answer to a wait"
+        raise invalid("secrets", f"go only with {where}")
     if wanted and not (parcel and parcel.names.intersection(wanted)):
         raise invalid("secrets", f"has none of those that are waited for: {_listed(wanted)}")
     if isinstance(answer, pb.Ack) and name == "retry" and not (answer.turn or answer.duplicate):

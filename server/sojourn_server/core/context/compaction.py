@@ -54,7 +54,7 @@ class Summarise(Effect):
     """Whether the session cannot go on without a summary, however poor."""
     context: Context | None = None
     said: Sequence[int] = ()
-    """The positions of the active turn's task and steers."""
+    """The positions of the active turn's task and steers, and of a rewind's notice."""
     carried: frozenset[int] = frozenset()
     """What the last compaction carried over."""
     carry_tokens: int = 0
@@ -133,6 +133,7 @@ def _plan(draft: Draft, began: pb.Event) -> Summarise:
     most = state.agent.profile.max_output_tokens or None
     profile = pb.Profile(model=state.model, max_output_tokens=most)
     fallbacks, selection = policy.agent(state).fallback_models, Selection.of(state)
+    said = state.active.messages if state.active else ()
     return Summarise(
         # A skill must stay a result here, to be told from a message of an earlier turn.
         replace(selection, carried=frozenset()),
@@ -143,7 +144,7 @@ def _plan(draft: Draft, began: pb.Event) -> Summarise:
         keep_tokens,
         bool(overflows),
         context=draft.key_context(),
-        said=tuple(state.active.messages) if state.active else (),
+        said=(*said, state.context.notice) if said else (state.context.notice,),
         carried=selection.carried,
         carry_tokens=int(window * verbatim.SHARE / max(1, overflows)),
     )

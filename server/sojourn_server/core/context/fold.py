@@ -1,8 +1,10 @@
 """Events that change what the model sees."""
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.state import Outcome
+from sojourn_server.core.context import past_calls
 from sojourn_server.core.context.messages import estimate
-from sojourn_server.core.context.state import ModelContext
+from sojourn_server.core.context.state import ModelContext, is_rewound
 from sojourn_server.core.fold import (
     begin_effect,
     begin_lasting_effect,
@@ -11,6 +13,7 @@ from sojourn_server.core.fold import (
     transition,
 )
 from sojourn_server.core.state import State
+from sojourn_server.core.turn.state import Incoming
 from sojourn_server.core.units import tokens
 from sojourn_server.errors import Code
 
@@ -40,6 +43,8 @@ def content_withdrawn(state: State, event: pb.Event, body: pb.ContentWithdrawn) 
     state.turn.reply_effect = end_effect(state, state.turn.reply_effect)
     state.turn.overflows = 0
     context.shortened += body.seqs
+    if context.notice in body.seqs:
+        context.past_calls = past_calls.bare(context.past_calls)
     if body.extent == pb.WITHDRAWAL_WHOLE:
         context.erased += body.seqs
     if body.extent:
@@ -69,6 +74,7 @@ def compaction_started(state: State, event: pb.Event, body: pb.CompactionStarted
 
 @transition
 def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) -> None:
+    state.keep_earlier(event.seq)
     state.compaction_effect = end_effect(state, state.compaction_effect)
     context = state.context
     assert not (state.active and state.active.calls), "a summary before every result is in"
@@ -94,7 +100,64 @@ def compaction_failed(state: State, event: pb.Event, body: pb.CompactionFailed) 
 @transition
 def context_reset(state: State, event: pb.Event, body: pb.ContextReset) -> None:
     assert state.active is None, "a reset during a turn"
+    state.keep_earlier(event.seq)
     state.compaction_effect = end_effect(state, state.compaction_effect)
     state.inbox, state.retryable = [], None
     seqs = [event.seq] if body.summary else []
     state.context = ModelContext(seqs, proven=len(seqs), tokens=len(body.summary) // 3)
+
+
+@transition
+def turns_rewound(state: State, event: pb.Event, body: pb.TurnsRewound) -> None:
+    first, spans = event.turn, state.rewound
+    assert 0 < first <= body.last_turn == state.turn_count, "no such turns"
+    assert not is_rewound(spans, first), "a turn is rewound twice"
+    assert all(turn.number < first for turn in state.open_turns), "a rewound turn goes on"
+    origins = (call.origin for call in state.background.values())
+    assert all(origin and origin.turn < first for origin in origins), "a rewound call goes on"
+    while spans and spans[-1][1] >= first - 1:
+        first = min(first, spans.pop()[0])
+    spans.append((first, body.last_turn))
+    state.retryable = None
+    if body.HasField("context"):
+        assert not (state.open_turns or state.compaction_effect), "the context changes in use"
+        _restore(state, body.context)
+    if body.HasField("past_calls"):
+        assert body.HasField("context"), "a notice in the midst of a turn"
+        state.context.notice, state.context.past_calls = event.seq, body.past_calls
+        append(state, event.seq, estimate(pb.Input(text=past_calls.notice(body.past_calls))))
+    if body.HasField("context"):
+        state.context.in_doubt = list(state.context.past_calls.in_doubt)
+
+
+def _restore(state: State, restored: pb.RestoredContext) -> None:
+    present, through = state.context, restored.kept_through
+    seqs = [*present.seqs[: present.seqs.index(through) + 1 if through else 0], *restored.seqs]
+    named = [*seqs, *(unseen.seq for unseen in restored.unseen)]
+    assert len(set(named)) == len(named), "a message twice"
+    assert all(0 < seq < state.last_seq for seq in named), "a message from elsewhere"
+    assert {*restored.shortened, *restored.carried} <= set(seqs), "marks on what is not there"
+    size = min(restored.tokens, 2**62)
+    state.context = ModelContext(
+        seqs,
+        proven=min(restored.proven, len(seqs)),
+        shortened=list(restored.shortened),
+        erased=list(restored.erased),
+        carried=list(restored.carried),
+        tokens=size,
+        fresh_tokens=size,
+        has_large_result=restored.has_large_result,
+        files_from=present.files_from,
+        last_reply=present.last_reply if present.last_reply in seqs else 0,
+        last_model=present.last_model,
+        notice=restored.notice,
+        past_calls=restored.past_calls,
+    )
+    # A message that returns to the inbox meets the guards again.
+    waiting = {incoming.seq: incoming for incoming in state.inbox}
+    state.inbox = [waiting.get(unseen.seq) or _incoming(unseen) for unseen in restored.unseen]
+
+
+def _incoming(unseen: pb.UnseenMessage) -> Incoming:
+    outcome = Outcome(unseen.call_id, "", "") if unseen.call_id else None
+    return Incoming(unseen.seq, min(unseen.tokens, 2**32), outcome)

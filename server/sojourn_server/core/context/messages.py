@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import files
+from sojourn_server.core.context import past_calls
 from sojourn_server.core.units import utf8_size
 from sojourn_server.slices import paced, pause
 from sojourn_server.text import shorten
@@ -42,6 +43,8 @@ def message_of(event: pb.Event) -> Message | None:
             return _summary(event.context_compacted.summary)
         case "context_reset" if event.context_reset.summary:
             return _summary(event.context_reset.summary)
+        case "turns_rewound" if event.turns_rewound.HasField("past_calls"):
+            return pb.Input(text=past_calls.notice(event.turns_rewound.past_calls))
         case "session_faulted" if event.session_faulted.dropped:
             return pb.Input(text="[The server failed here. Tools may have run unseen.]")
     return None
@@ -57,6 +60,8 @@ def withdrawn(message: Message, *, whole: bool) -> Message | None:
         start = "" if whole else shorten(message.content, _WITHDRAWN_RESULT_CHARS)
         content = f"{start}\n[The provider refused this result, so any more of it is left out.]"
         return pb.ToolResult(call_id=message.call_id, outcome=message.outcome, content=content)
+    if isinstance(message, pb.Input) and message.text.startswith(past_calls.OPENING):
+        return pb.Input(text=f"{past_calls.OPENING}]")
     if isinstance(message, pb.Input) or (whole and not message.tool_calls):
         return None
     calls = [pb.ToolCall(id=c.id, name=c.name, arguments_json="{}") for c in message.tool_calls]

@@ -1,6 +1,10 @@
 """What the model sees, as positions in the journal. It grows only at its end."""
 
-from dataclasses import dataclass, field
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from sojourn import v1 as pb
 
 
 @dataclass(slots=True)
@@ -23,3 +27,30 @@ class ModelContext:
     """By model: the reply before which it is sent no files, since it has refused them."""
     last_reply: int = 0
     last_model: str = ""
+    notice: int = 0
+    """The latest rewind that told the model of past calls. Compactions carry it over."""
+    past_calls: pb.PastCalls = field(default_factory=pb.PastCalls)
+    in_doubt: list[str] = field(default_factory=list)
+    """The fingerprints of those whose outcome is unknown, until a turn has completed."""
+
+    def copy(self) -> "ModelContext":
+        lists = ("seqs", "shortened", "erased", "carried", "files_from", "in_doubt")
+        return replace(self, **{name: getattr(self, name).copy() for name in lists})
+
+
+@dataclass(slots=True)
+class Earlier:
+    """How things stood before a compaction, a reset or a handoff, for a rewind to go back to."""
+
+    seq: int
+    """The position of that event."""
+    context: ModelContext
+    unseen: list[pb.UnseenMessage]
+    agent: pb.AgentSpec
+    restrictions: pb.Restrictions
+
+
+def is_rewound(spans: Sequence[tuple[int, int]], turn: int) -> bool:
+    """`spans` has the first and the last turn of each, in order."""
+    after = bisect.bisect_right(spans, turn, key=lambda span: span[0])
+    return after > 0 and turn <= spans[after - 1][1]

@@ -112,6 +112,7 @@ def report_delivered(state: State, event: pb.Event, body: pb.ReportDelivered) ->
 
 @transition
 def handed_off(state: State, event: pb.Event, body: pb.HandedOff) -> None:
+    state.keep_earlier(event.seq)
     keep_agent(state)
     state.agent, state.restrictions = body.agent, body.restrictions
 

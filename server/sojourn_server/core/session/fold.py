@@ -71,5 +71,10 @@ def command_noted(state: State, event: pb.Event, body: pb.CommandNoted) -> None:
 
 
 @transition
+def history_brought_in(state: State, event: pb.Event, body: pb.HistoryBroughtIn) -> None:
+    """Its turns have been folded already."""
+
+
+@transition
 def anchor_set(state: State, event: pb.Event, body: pb.AnchorSet) -> None:
     """Anchors are read from the journal."""

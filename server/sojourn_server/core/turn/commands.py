@@ -14,7 +14,7 @@ def send(draft: Draft, body: pb.SendCommand) -> None:
     checks.check_options("options", body.options, draft.policy, draft.state.agent.name)
     if body.only_if_idle:
         checks.check_idle(draft.state, "send with only_if_idle")
-    _check_room(draft, len(draft.state.queue), "turns")
+    check_queue(draft)
     options = body.options if body.HasField("options") else None
     turns.queue_turn(draft, pb.TurnQueued(input=draft.stored_input(body.input), options=options))
 
@@ -47,6 +47,10 @@ def cancel(draft: Draft, body: pb.CancelCommand) -> None:
         doomed += [turn for turn in state.queue if turn.number != named]
     for turn in doomed:
         turns.cancel_turn(draft, turn)
+
+
+def check_queue(draft: Draft) -> None:
+    _check_room(draft, len(draft.state.queue), "turns")
 
 
 def _check_room(draft: Draft, waiting: int, what: str) -> None:

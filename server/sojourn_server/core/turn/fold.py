@@ -23,6 +23,9 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
     (options := pb.TurnOptions()).CopyFrom(body.options)
     turn = Turn(event.turn, event.seq, estimate(body.input), options, body.loop)
     turn.may_show_call = asks_to_see_one(body.input.text)
+    if body.brought_in:
+        # A history that begins with the assistant has a first turn with no message.
+        turn.brought_in, turn.newest_message = True, 0 if body.input.ByteSize() else event.seq
     state.queue.append(turn)
     _offer_reader(state, body.input)
     if body.call_id:
@@ -51,9 +54,14 @@ def _offer_reader(state: State, message: pb.Input) -> None:
 def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
     assert state.active is None, "two active turns"
     turn = state.active = state.queue.pop(0)
-    turn.started = True
+    turn.started, state.is_earlier_kept = True, False
+    turn.in_doubt += state.context.in_doubt
     # A retry's message is in the context already, if the turn that failed got as far as the model.
-    if not turn.newest_message:
+    if turn.newest_message:
+        return
+    if turn.brought_in:
+        append(state, turn.seq, turn.input_tokens)
+    else:
         _put_in_inbox(state, turn)
 
 
@@ -188,6 +196,8 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
         # Whatever became of its turn, the model must learn what the call did.
         _put_in_inbox(state, turn)
     state.last_result = body.result
+    if state.context.in_doubt and body.result.status == pb.TURN_STATUS_COMPLETED:
+        state.context.in_doubt = []
     own = not turn.loop and not (state.workflow and state.workflow.turn == event.turn)
     refused = body.result.failure.reason == POLICY_REASON or turn.seq in state.context.shortened
     failed = body.result.status == pb.TURN_STATUS_FAILED

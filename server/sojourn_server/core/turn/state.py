@@ -71,6 +71,8 @@ class Turn:
     loop: int
     outcome: Outcome | None = None
     """Set where its message is the outcome of a background call."""
+    brought_in: bool = False
+    """Whether it is part of a history, whose messages go straight into the context."""
     started: bool = False
     newest_message: int = 0
     """The last of the user's messages that the model was given."""
