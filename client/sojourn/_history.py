@@ -120,7 +120,9 @@ def _fill(message: pb.HistoryMessage, content: Any) -> None:
             continue
         fields = _fields(part, "content that is no text")
         if (kind := str(fields.get("type"))) in _TEXTS:
-            texts.append(build(pb.Input, text=fields.get("text") or fields.get("refusal")).text)
+            texts.append(
+                build(pb.Input, text=fields.get("text") or fields.get("refusal") or "").text
+            )
         elif kind in _FILES:
             message.attachments.append(_file(fields))
         elif kind == "tool_use":

@@ -68,6 +68,7 @@ COMMANDS = {
     "resume": "chat review configure",
     "compact": "chat",
     "anchor": "chat",
+    "rewind": "chat",
     "update_agent": "configure",
     "signal": "chat configure",
     "pause_loop": "configure",

@@ -84,6 +84,15 @@ async def context(story):
     await story.say("Too long to be sent whole. " * 45_000, Reply(finish="refused"))
 
 
+async def rewinds(story):
+    said = [{"role": "user", "text": "Hello."}, {"role": "assistant", "text": "Hello again."}]
+    await story.create(history=said)
+    await story.say("Report.", Call("report"), "All is well.")
+    await story.do("All is still well.", rewind={"regenerate": True})
+    await story.do(reset={})
+    await story.do("Good day.", rewind={"input": {"text": "Greet me."}})
+
+
 async def providers(story):
     """A provider is down, wants a key, stops a message, cannot finish, and then cites a page."""
     await story.create()

@@ -102,6 +102,7 @@ class Stage:
         facts.culprits, self.culprits = self.culprits, frozenset()
         lookup = session.machine.lookup(items)
         session.disk.answer(lookup, facts, lambda path: self.sessions[path[-1]].disk)
+        session.disk.find_tails(lookup, facts, "", session.machine.state, {})
         decided = session.machine.decide(items, facts)
         session.disk.commit(decided)
         session.machine.confirm(decided)

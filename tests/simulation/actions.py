@@ -2,6 +2,10 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import inputs
+from sojourn_server.core.facts import Facts
+from sojourn_server.core.machine import Machine
+from sojourn_server.core.session import history
+from sojourn_server.core.state import State
 from sojourn_server.errors import Fault, not_found
 from tests.simulation import configs
 from tests.simulation.session import TENANT, Session
@@ -205,6 +209,26 @@ class Actions:
         original = self._any_session()
         through = self.chance.randint(1, len(original.disk.events))
         self._copy(original, through, inputs.Fork(pb.ForkSessionRequest(session_id=original.id)))
+
+    def bring_in(self):
+        """Starts a session from a history in any order."""
+        if "default" not in self.policy.config.agents:
+            return
+        messages = []
+        for role in self.chance.choices(["user", "assistant", "call"], k=self.chance.randint(1, 8)):
+            text = self.chance.choice(["", self.word(), self.word() + " word" * 100])
+            messages.append(pb.HistoryMessage(role=role.replace("call", "assistant"), text=text))
+            if role == "call":
+                messages[-1].tool_calls.add(id="a", name=configs.TOOLS[0])
+                if self.chance.random() < 0.7:
+                    messages.append(pb.HistoryMessage(role="tool", results=[{"call_id": "a"}]))
+        (machine := Machine("tenant", "staged")).load(State())
+        events = []
+        for step in (self._create(), history.BringIn(history.tidy(messages), is_last=True)):
+            decided = machine.rehearse(step, Facts(self.now_ms, self.policy))
+            machine.confirm(decided)
+            events += decided.events
+        self._add(history.TakeUpHistory(), events)
 
     def move(self):
         """Imports an export, on a server that may have another config."""

@@ -24,6 +24,7 @@ class Clients:
                 self.steer: 4,
                 self.cancel: 2,
                 self.retry: 1,
+                self.rewind: 3,
                 self.repeat: 4,
                 self.tend_context: 2,
                 self.configure: 2,
@@ -52,7 +53,7 @@ class Clients:
         elif self._world.kind in _TALKATIVE and not view.active_turn and self._maybe(0.9):
             make = self.send
         elif view.child_session_ids and chance.random() < 0.2:
-            make = self.cancel
+            make = self._world.pick({self.cancel: 4, self.rewind: 1})
         elif "handoff" in view.agent.tools.names and not view.active_turn and self._maybe(0.6):
             make = self.send
         elif self._world.kind == "failing loops" and chance.random() < 0.9:
@@ -128,6 +129,16 @@ class Clients:
 
     def retry(self):
         return pb.Command(retry={"turn": self._turn()})
+
+    def rewind(self):
+        rewind = pb.RewindCommand(turn=self._turn() or self._maybe(0.3, self._chance.randint(1, 6)))
+        if self._maybe(0.4):
+            rewind.input.CopyFrom(self._input())
+        elif self._maybe(0.6):
+            rewind.regenerate = True
+        if self._maybe(0.2):
+            rewind.options.CopyFrom(self._options())
+        return pb.Command(rewind=rewind)
 
     def repeat(self):
         """Sends a command again, or something else under its id."""

@@ -1,14 +1,43 @@
 """One session's part of a store. It keeps copies, so nothing in memory can reach into it."""
 
+from types import SimpleNamespace
+
 from sojourn import v1 as pb
 from sojourn_server.core import faults, fold, snapshot, views
 from sojourn_server.core.state import State
+from sojourn_server.engine.tails import read_tail
+from sojourn_server.store import SessionRef
+from tests.simulation.models import at_once
 
 
 def folded(state, events, apply=fold.apply):
     for event in events[state.last_seq :]:
         apply(state, event)
     return state
+
+
+class _Journals:
+    """A session's key is its disk."""
+
+    async def landmarks(self, disk, kind, after, limit):
+        return [event for event in disk.events if event.HasField(kind) and event.turn > after][
+            :limit
+        ]
+
+    async def pages(self, disk, after, through):
+        yield disk.events[after:through]
+
+    async def fold_rest(self, stored, state, through):
+        return folded(state, stored.ref.key.events[:through], faults.salvage)
+
+
+class _Directory:
+    def __init__(self, disks):
+        self._disks = disks
+
+    async def descendant(self, parent, path):
+        disk = self._disks.get(path[0])
+        return disk if disk and disk.listing.parent_id == parent.id else None
 
 
 class Disk:
@@ -27,7 +56,7 @@ class Disk:
         for event in copies:
             if event.HasField("session_forked"):
                 self.first_events.clear()
-            if event.command_id:
+            if event.command_id and event.command_digest:
                 self.first_events.setdefault(event.command_id, event)
         self.events += copies
         return copies
@@ -57,6 +86,13 @@ class Disk:
         for wait_id, command_id in lookup.relayed_ids:
             if (disk := disk_of(wait_id.split("/")[:-1])) and command_id in disk.first_events:
                 facts.relayed_receipts[wait_id, command_id] = disk.first_events[command_id]
+
+    def find_tails(self, lookup, facts, session_id, state, disks):
+        """Runs the server's own reader. `disks` has every session's, by id."""
+        store = SimpleNamespace(journal=_Journals(), directory=_Directory(disks))
+        for turn in {named or state.last_standing_turn for named in lookup.rewound_turns}:
+            if tail := at_once(read_tail(store, SessionRef(self, "", session_id), state, turn)):
+                facts.tails[turn] = tail
 
     def agent_name(self):
         pins = ("session_created", "session_imported", "agent_updated", "handed_off")

@@ -1,8 +1,10 @@
 """A provider that goes down, refuses and cuts replies, under the server's inquiry and writer."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 from sojourn import v1 as pb
+from sojourn_server.clock import Pace
 from sojourn_server.core.context.messages import message_of, text_of
 from sojourn_server.core.context.prompt import Entry
 from sojourn_server.core.effects import Failed
@@ -31,7 +33,9 @@ def is_poisoned(messages):
 
 def at_once(coroutine):
     try:
-        coroutine.send(None)
+        # There is no other task to give way to, however long this takes.
+        with mock.patch.object(Pace, "is_due", lambda _: False):
+            coroutine.send(None)
     except StopIteration as end:
         return end.value
     raise AssertionError("a simulated provider waited")

@@ -99,6 +99,9 @@ class Session:
         facts.partial_replies = self.running
         facts.secrets, facts.relayed_secrets = self.secrets, self.relayed_secrets
         self.disk.answer(lookup, facts, self._disk_below)
+        if lookup.rewound_turns:
+            disks = {name: session.disk for name, session in world.sessions.items()}
+            self.disk.find_tails(lookup, facts, self.id, self.state, disks)
         for pin in lookup.pins:
             if problem := world.providers.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem

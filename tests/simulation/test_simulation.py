@@ -21,7 +21,7 @@ FAILURES = """GUARD_BLOCKED INVALID_OUTPUT MAX_STEPS MAX_TOKENS MAX_TOOL_CALLS M
     OUTAGE REFUSED EMPTY_REPLY OUTPUT_LIMIT ATTEMPTS_SPENT INPUT_ABSENT PROVIDER_REFUSED"""
 REFUSALS = """COMMAND_ID_REUSED QUEUE_FULL SESSION_BUSY TURN_NOT_ACTIVE WAIT_NOT_PENDING
     SIGNAL_NOT_WANTED REVISION_MISMATCH STEP_NOT_ACTIVE TURN_IS_WORKFLOW TURN_NOT_RETRYABLE
-    CALL_NOT_PENDING"""
+    CALL_NOT_PENDING TURN_REWOUND TURN_NOT_REWINDABLE"""
 ENUMS = (
     pb.WaitOutcome,
     pb.ToolOutcome,
@@ -48,6 +48,8 @@ def wanted():
         *("absent evidence", "immutable evidence", "a replaced participant"),
         *("a relayed ack", "a relayed duplicate", "a relayed claim", "a refused first message"),
         "a late copy of a refused answer",
+        *("a rewind of queued turns", "a rewind across a summary or a reset"),
+        "a notice of a subagent's call",
         *("a deletion", "a deletion with the parent", "a cut call of an unlisted server"),
         *("a retry of a parked turn", "a retry of a failed turn", "a cut answer", "no summary"),
         *("an outage with a delay", "an outage with no delay", "an outage with no end"),

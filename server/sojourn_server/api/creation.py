@@ -60,7 +60,8 @@ class Creation:
         checks.check_name("session_id", session_id := request.session_id or str(uuid.uuid4()))
         parts = await sliced(history.tidy, request.history)
         fields = {field.name: value for field, value in request.ListFields()}
-        settings = pb.CreateSessionRequest(**fields | {"history": None})
+        del fields["history"]
+        settings = pb.CreateSessionRequest(**fields)
         create = inputs.Create(settings, await sliced(history.digest_of, request.history))
         try:
             return await self._bring_in(actor.tenant, session_id, [create, *_slices(parts)])

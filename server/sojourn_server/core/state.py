@@ -114,7 +114,9 @@ class State:
 
     def as_earlier(self, seq: int) -> Earlier:
         unseen = [
-            pb.UnseenMessage(seq=m.seq, tokens=m.tokens, call_id=m.outcome and m.outcome.call_id)
+            pb.UnseenMessage(
+                seq=m.seq, tokens=m.tokens, call_id=m.outcome.call_id if m.outcome else ""
+            )
             for m in self.inbox
         ]
         return Earlier(seq, self.context.copy(), unseen, self.agent, self.restrictions)

@@ -44,13 +44,14 @@ from tests.simulation.checkers.phases import Phases
 from tests.simulation.checkers.questions import Questions
 from tests.simulation.checkers.relays import Relays
 from tests.simulation.checkers.requests import Requests
+from tests.simulation.checkers.rewinds import Rewinds
 from tests.simulation.checkers.turns import Crashes, Idleness, Messages, Turns
 from tests.simulation.checkers.workers import Holders
 from tests.simulation.checkers.workflows import Answers, Inputs, Steers
 
 DESPITE_BUGS = (
     *(Containment, Refusals, Commands, Readers, Replay, Turns, Calls, Requests),
-    *(Holders, Background, Questions, Indexes),
+    *(Holders, Background, Questions, Indexes, Rewinds),
 )
 """These promises hold even while a decision raises."""
 ALL = (

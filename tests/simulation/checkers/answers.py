@@ -14,11 +14,15 @@ class Wholeness:
         self._world = session.world
         self._last = None  # the active turn's latest reply
         self._workflow = 0  # its turn, which has no reply
+        self._brought_in = 0  # such a turn may have no reply
         self._children = {}  # by call
         self._report = None
 
     def workflow_opened(self, event, body):
         self._workflow = event.turn
+
+    def turn_queued(self, event, body):
+        self._brought_in = event.turn if body.brought_in else 0
 
     def turn_started(self, event, body):
         self._last = None
@@ -30,7 +34,10 @@ class Wholeness:
 
     def turn_finished(self, event, body):
         result, last = body.result, self._last
-        if result.status != pb.TURN_STATUS_COMPLETED or event.turn == self._workflow:
+        if result.status != pb.TURN_STATUS_COMPLETED or event.turn in (
+            self._workflow,
+            self._brought_in,
+        ):
             return
         assert last and last.text.strip(), "an empty reply passes for an answer"
         assert last.finish_reason != pb.FINISH_REASON_REFUSED, "a refusal passes for an answer"

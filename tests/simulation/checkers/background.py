@@ -11,6 +11,7 @@ class Background:
         self._world = session.world
         self._calls = {}  # the name and the arguments of each, by id
         self._pending = set()
+        self._turns = {}  # by call
         self._children = set()
         self._ended = {}  # by call: the result, until a turn is queued for it
         self._queued = {}  # by turn: the position of an outcome
@@ -41,6 +42,7 @@ class Background:
         twins = map(self._effect, (*self._pending, *untold))
         assert self._effect(call_id) not in twins, "a call is made again while it seems pending"
         self._pending.add(call_id)
+        self._turns[call_id] = event.turn
         self._unprompted += 1
 
     def written(self, event):
@@ -85,6 +87,13 @@ class Background:
 
     def context_reset(self, event, body):
         self._owed, self._due = set(), set()
+
+    def turns_rewound(self, event, body):
+        if body.HasField("context"):
+            stays = {seq for seq, call in self._outcomes.items() if self._turns[call] < event.turn}
+            unseen = {each.seq for each in body.context.unseen if each.call_id}
+            assert self._due & stays <= unseen <= stays, "a rewind loses an outcome, or keeps one"
+            self._due, self._owed, self._shown, self._gone = unseen, set(), set(), set()
 
     def session_faulted(self, event, body):
         if body.dropped:

@@ -37,6 +37,9 @@ class Calls:
         self._unknown = {}  # by background call: the doubt that its outcome leaves
         self._queued_doubts = {}  # by the turn that brings the outcome
         self._next_doubts = []  # for the turn that next asks the model
+        self._all_doubts = []  # each with its turn
+        self._rewound_doubts = []  # for the turn that follows a rewind
+        self._rewound_at = 0
         self._agent = ""
 
     def _pinned(self, event, body):
@@ -53,6 +56,8 @@ class Calls:
     def turn_started(self, event, body):
         assert all(record.agent for record in self._open.values()), "a call outlived its turn"
         self._in_doubt = self._doubts[event.turn]
+        self._in_doubt += self._rewound_doubts
+        self._rewound_doubts = []
         self.turn_finished(event, body)
 
     def turn_finished(self, event, body):
@@ -63,7 +68,14 @@ class Calls:
         self._next_doubts = []
 
     def context_reset(self, event, body):
-        self._next_doubts = []
+        self._next_doubts, self._rewound_doubts = [], []
+
+    def turns_rewound(self, event, body):
+        if body.HasField("context"):
+            self._next_doubts = []
+            doubts = (each for turn, each in self._all_doubts if turn >= event.turn)
+            self._rewound_doubts = [each for each in doubts if each[0] > self._rewound_at]
+            self._rewound_at = event.seq
 
     def call_deferred(self, event, body):
         record = self._open[body.result.call_id]
@@ -134,6 +146,7 @@ class Calls:
                 self._unknown[body.result.call_id] = event.seq, record.effect
             else:
                 self._in_doubt.append((event.seq, record.effect))
+                self._all_doubts += [(event.turn, self._in_doubt[-1])] if record.starts else []
 
     def written(self, event):
         if event.tool_started.worker_id:

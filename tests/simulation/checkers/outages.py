@@ -206,16 +206,16 @@ class Withdrawals:
     def written(self, event):
         if event.HasField("content_withdrawn"):
             body = event.content_withdrawn
-            if self._crashed:
+            named = [
+                ([*each.seqs, *([event.seq - 1] if each.reply else [])], each.extent)
+                for each in self._refusals
+            ]
+            if self._crashed and (list(body.seqs), body.extent) not in named:
                 replies = [e.seq for e in self._disk.events if e.HasField("assistant_message")]
                 answered = max((seq for seq in replies if seq < event.seq), default=0)
                 assert answered not in body.seqs, "a crash withdraws what the model has accepted"
                 return
             assert self._refusals, "content is withdrawn that no provider refused"
-            named = [
-                ([*each.seqs, *([event.seq - 1] if each.reply else [])], each.extent)
-                for each in self._refusals
-            ]
             assert (list(body.seqs), body.extent) in named, "other content is withdrawn than named"
 
     def content_withdrawn(self, event, body):
@@ -225,7 +225,7 @@ class Withdrawals:
     def _replaced(self, event, body):
         self._sent = []
 
-    context_compacted = context_reset = session_faulted = _replaced
+    context_compacted = context_reset = session_faulted = turns_rewound = _replaced
 
     def started(self, work, state):
         if work.kind != "reply_started":

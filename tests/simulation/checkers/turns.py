@@ -135,6 +135,8 @@ class Messages:
         self._owed = {}  # to the model call that has just begun
         self._given = set()  # to the model
         self._outcomes = set()  # of background calls, which are not for the input guards
+        self._texts, self._steers = {}, {}  # by position: the text, and a steer's turn
+        self._stopped, self._brought_in = set(), set()
         self._reviews = {}
         self._judged = set()
         self._in_question = set()
@@ -147,6 +149,10 @@ class Messages:
 
     def turn_queued(self, event, body):
         own = event.seq, body.input.text
+        self._texts[event.seq] = body.input.text
+        if body.brought_in:
+            self._given.add(event.seq)
+            self._brought_in.add(event.turn)
         self._queued[event.turn] = self._queued[body.retry_of] if body.retry_of else own
         if body.call_id:
             self._outcomes.add(event.seq)
@@ -156,17 +162,32 @@ class Messages:
         if seq not in self._given:
             # A retry's message faces the guards afresh, as it would if it were sent again.
             self._unseen[seq] = text
+            self._stopped.discard(seq)
             for books in (self._judged, self._in_question, self._approved):
                 books.discard(seq)
         self._answered = False
 
     def turn_steered(self, event, body):
-        self._unseen[event.seq] = body.input.text
+        self._unseen[event.seq] = self._texts[event.seq] = body.input.text
+        self._steers[event.seq] = event.turn
+
+    def turns_rewound(self, event, body):
+        if not body.HasField("context"):
+            return
+        left = {unseen.seq for unseen in body.context.unseen}
+        earlier = {seq for seq in self._unseen if self._steers.get(seq, event.turn) < event.turn}
+        assert earlier <= left, "a rewind takes an earlier turn's steer along"
+        for seq in left - self._unseen.keys():
+            assert seq not in self._stopped, "a rewind brings back what was blocked"
+            for books in (self._judged, self._in_question, self._approved):
+                books.discard(seq)
+        self._unseen = {seq: self._texts[seq] for seq in left - self._outcomes}
 
     def guard_decided(self, event, body):
         self._judged.add(body.subject_seq)
         self._in_question.discard(body.subject_seq)
         if body.verdict == pb.VERDICT_BLOCK:
+            self._stopped.add(body.subject_seq)
             self._approved.discard(body.subject_seq)
             self._unseen.pop(body.subject_seq, None)
         if body.verdict != pb.VERDICT_ALLOW:
@@ -208,7 +229,8 @@ class Messages:
 
     def turn_finished(self, event, body):
         seq, _ = self._queued[event.turn]
-        if body.result.status == pb.TURN_STATUS_COMPLETED and event.turn != self._workflow:
+        asked = event.turn != self._workflow and event.turn not in self._brought_in
+        if body.result.status == pb.TURN_STATUS_COMPLETED and asked:
             assert not self._unseen, "a turn completed before the model saw its steer"
             assert self._answered, "a turn completed with no answer"
         self._unseen.pop(seq, None)

@@ -4,6 +4,8 @@
 |----------|------------------------------------|----------|
 | QUEUED   | turn_started                       | READY    |
 | READY    | reply_started                      | REPLYING |
+| READY    | assistant_message                  | CALLING  |
+| READY    | assistant_message                  | ANSWERED |
 | REPLYING | assistant_message                  | CALLING  |
 | REPLYING | assistant_message                  | ANSWERED |
 | REPLYING | assistant_message, turn_steered    | READY    |
@@ -24,7 +26,8 @@
 
 `turn_queued` begins a turn, and `turn_finished` ends it. A reply leads back to READY where a steer
 cut it. An ANSWERED turn completes, unless a steer has come or the reply is no good answer.
-A READY or ANSWERED turn is parked where the summary that it needs meets an outage.
+A READY or ANSWERED turn is parked where the summary that it needs meets an outage. Only a turn
+that is brought in has replies that no model call began.
 """
 
 import enum

@@ -14,8 +14,10 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
+from sojourn import v1 as pb
 from sojourn_server.errors import Code, Fault
 from sojourn_server.memory import MIB, PATIENCE, SMALL, Budget, Claim, no_room
+from sojourn_server.slices import sliced
 from sojourn_server.transports.grpc import sockets
 from sojourn_server.transports.grpc.status import Rpc, decoder
 
@@ -88,7 +90,7 @@ class Intake:
             with self._budget.arrivals.claim(claim.tenant) as held:
                 if not (await held.take(size, 0) and await claim.take(size * COPIES, PATIENCE)):
                     raise no_room("so large a request", code)
-        return parsed(kind, data)
+        return await _paced(kind, data)
 
     async def in_turn(self, rpc: Rpc, kind: type[Message], claim: Claim) -> Any:
         """As `request`, after the large ones that came before it on its connection."""
@@ -115,7 +117,7 @@ class Intake:
         if len(data) > _BRIEF_BYTES:
             message = f"a request to this service may have {_BRIEF_BYTES} bytes"
             raise Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", message)
-        return parsed(kind, data)
+        return await _paced(kind, data)
 
     async def read(
         self, rpc: Rpc, most: int = MAX_REQUEST_BYTES, code: Code = Code.RESOURCE_EXHAUSTED
@@ -185,6 +187,13 @@ class Intake:
                         task.cancel()
                 size = self._unread[peer] = min(size, kept)
             room -= size
+
+
+async def _paced(kind: type[Message], data: bytes) -> Any:
+    """Only a history has so many fields that counting them must give way to other work."""
+    return (
+        await sliced(parsed, kind, data) if kind is pb.CreateSessionRequest else parsed(kind, data)
+    )
 
 
 def parsed(kind: type[Message], data: bytes) -> Any:

@@ -13,7 +13,7 @@ from google.rpc.status_pb2 import Status
 from sojourn import v1 as pb
 from sojourn_server.errors import Code, Fault, forget_frames, internal_fault
 from sojourn_server.text import shorten
-from sojourn_server.transports.grpc.wire import MAX_FIELDS, has_too_many_fields
+from sojourn_server.transports.grpc.wire import MAX_FIELDS, MAX_HISTORY_FIELDS, has_too_many_fields
 
 Rpc = grpc.aio.ServicerContext[Any, Any]
 DETAILS = "grpc-status-details-bin"
@@ -66,6 +66,8 @@ def decoder(kind: type[Message]) -> Callable[[bytes], Message | Fault]:
         # What nodes deliver to each other is bounded by the state that it reports.
         if kind is not pb.DeliverRequest and has_too_many_fields(data, kind.DESCRIPTOR):
             message = f"the request has more than {MAX_FIELDS} fields, labels and list entries"
+            if kind is pb.CreateSessionRequest:
+                message += f", or its history more than {MAX_HISTORY_FIELDS}"
             return Fault(Code.INVALID_ARGUMENT, "INVALID_ARGUMENT", message)
         try:
             return kind.FromString(data)

@@ -3,7 +3,13 @@
 import functools
 from typing import Any
 
+from sojourn import v1 as pb
+from sojourn_server.slices import pause
+
 MAX_FIELDS = 20_000
+MAX_HISTORY_FIELDS = 200_000
+"""A history has an allowance of its own. It holds no map, and so is quick to parse."""
+_HISTORY = pb.HistoryMessage.DESCRIPTOR
 _VARINT, _DELIMITED = 0, 2
 _WIDTHS = {1: 8, 5: 4}
 
@@ -14,8 +20,9 @@ def has_too_many_fields(data: bytes, descriptor: Any) -> bool:
         return False
     at, end, inner = 0, len(data), _inner_types(descriptor)
     outer: list[tuple[int, dict[int, Any]]] = []
+    left, history_left, history_end = MAX_FIELDS, MAX_HISTORY_FIELDS, 0
     try:
-        for _ in range(MAX_FIELDS + 1):
+        while left >= 0 and history_left >= 0:
             while at >= end:
                 end, inner = outer.pop()
             tag, at = _number(data, at)
@@ -24,12 +31,17 @@ def has_too_many_fields(data: bytes, descriptor: Any) -> bool:
             elif tag & 7 == _DELIMITED:
                 size, at = _number(data, at)
                 if kind := inner.get(tag >> 3):
+                    history_end = at + size if kind is _HISTORY else history_end
                     outer.append((end, inner))
                     end, inner = at + size, _inner_types(kind)
                 else:
                     at += size
             else:
                 at += _WIDTHS.get(tag & 7, 0)
+            if at > history_end:
+                left -= 1
+            elif not (history_left := history_left - 1) % 256:
+                pause()
     except IndexError:
         return False
     return True
