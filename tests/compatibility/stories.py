@@ -302,7 +302,7 @@ async def cut_again(story):
 SITTINGS = (
     [
         *(conversation, context, tools, guards, own_memory, shared_memory, loops, delegation),
-        *(relayed_answer, faulted, providers, background, question, workers),
+        *(relayed_answer, faulted, providers, background, question, workers, rewinds),
         *(waiting_background, waiting_question, waiting_for_worker, cut_call),
         *(workflow, fork, imported, deleted, waiting_call, waiting_child, waiting_workflow, cut),
     ],

@@ -11,7 +11,8 @@ from sojourn_server import Block
 from sojourn_server.core.context import past_calls
 from sojourn_server.store.journal import Journal
 from sojourn_server.testing import Call, Gate, Reply, ScriptedModel, ScriptedServer
-from tests.harness import ServerProcess, lasting_port, model_config
+from tests.harness import ServerProcess, model_config
+from tests.history.support import file_of
 from tests.sdk.support import until
 
 PAY = Call("pay", {"order": 7})
@@ -108,7 +109,7 @@ def test_an_edit_takes_later_turns_along_and_clients_can_tell(session, model):
     for text in ("One.", "Two.", "Three."):
         session.call(text)
     stream = session.stream_edit("Deux.", turn=2)
-    assert "".join(chunk.text for chunk in stream) == "You said: Deux."
+    assert "".join(stream) == "You said: Deux."
     assert seen(model) == "One.\nYou said: One.\nDeux."
     said = [entry.text for entry in session.transcript().present() if entry.role == "user"]
     assert said == ["One.", "Deux."]
@@ -182,6 +183,7 @@ def test_open_work_ends_and_its_reviews_are_withdrawn(session, model, ran):
     assert session.edit("Nothing.", turn=1).text == "You said: Nothing."
     state = session.info()
     assert not (state.waits or state.background_calls or state.queued_turns or ran)
+    assert [hit.rewound for hit in session.search('"turn was rewound"')] == [True]
     with refused("WAIT_NOT_PENDING"):
         session.approve(reviews[0])
 
@@ -298,12 +300,12 @@ def test_the_new_turn_keeps_its_restrictions_and_context(server, session, model,
         weak.edit(
             "Pay.", allow_tools=["pay", "look", "wire"], deny_tools=["later"], secrets={"k": "v"}
         )
-        assert list(model.requests[-1].tools) == ["pay"]
+        assert list(model.requests[-1].tools) == ["pay", "read_result"]
         assert ran == [(7, {"user": 1}, {"k": "v"})]
         with refused("MISSING_SCOPE"):
             weak.regenerate(context={"user": 2})
     session.regenerate(allow_tools=["wire"])
-    assert list(model.requests[-1].tools) == ["wire"]
+    assert list(model.requests[-1].tools) == ["wire", "read_result"]
 
 
 def test_an_export_keeps_its_rewinds(client, session, model):
@@ -318,6 +320,30 @@ def test_an_export_keeps_its_rewinds(client, session, model):
     assert seen(model).count("Receipt 7-1.") == 1
 
 
+FORGERIES = {
+    "parts a call": lambda context, at: context.seqs.append(at["tool_finished"]),
+    "never given": lambda context, at: context.seqs.append(at["turn_started"]),
+    "was withdrawn": lambda context, at: context.seqs.append(at["withdrawn"]),
+    "no user's": lambda context, at: context.unseen.add(seq=at["tool_finished"]),
+    "does not follow": lambda context, at: context.seqs.append(10**6),
+}
+
+
+def test_an_import_checks_what_a_rewind_restores(client, session, model):
+    model.add(PAY, "Paid.", Reply("Never", finish="refused"))
+    session.call("Pay.")
+    with pytest.raises(sojourn.TurnFailedError):
+        session.call("Unsafe.")
+    session.rewind(1)
+    for complaint, forge in FORGERIES.items():
+        events = list(session.events())
+        at = {event.WhichOneof("kind"): event.seq for event in events}
+        at["withdrawn"] = events[at["content_withdrawn"] - 1].content_withdrawn.seqs[0]
+        forge(events[-1].turns_rewound.context, at)
+        with pytest.raises(sojourn.SojournError, match=complaint):
+            client.import_session(io.BytesIO(file_of(events)))
+
+
 SLOW = """
 import pathlib, threading
 
@@ -330,8 +356,8 @@ def pay(order: int):
 
 def test_a_call_in_doubt_needs_a_review_after_a_rewind_and_a_kill(tmp_path, model):
     (tmp_path / "slow.py").write_text(SLOW)
-    tools = '[tools.pay]\npython = "slow:pay"\n[agents.default]\ntools = ["pay"]\n'
-    config = f'listen = "127.0.0.1:{lasting_port()}"\n{model_config(model)}\n{tools}'
+    tools = 'tools = ["pay"]\n[tools.pay]\npython = "slow:pay"\n'
+    config = model_config(model) + tools
     with ServerProcess(tmp_path, config) as server, sojourn.Client(server.address) as client:
         model.add(PAY, PAY)
         (session := client.session()).cast("Pay.")

@@ -15,6 +15,7 @@ from sojourn_server.api.paging import page_size, position
 from sojourn_server.clock import Pace
 from sojourn_server.core import matching, schemas, views
 from sojourn_server.core.authority import Actor
+from sojourn_server.core.calls.state import reply_of
 from sojourn_server.core.context.messages import LARGE_RESULT, message_of, role_of, text_of
 from sojourn_server.core.context.state import is_rewound
 from sojourn_server.effects.history import History
@@ -46,10 +47,18 @@ class Search:
         self, actor: Actor, request: pb.SearchSessionRequest
     ) -> pb.SearchSessionResponse:
         if (response := await self._search(actor, request)).hits:
-            _, state = await self._store.read(actor.tenant, request.session_id)
-            for hit in response.hits:
-                hit.rewound = is_rewound(state.rewound, hit.turn)
+            stored, state = await self._store.read(actor.tenant, request.session_id)
+            for hit in response.hits if state.rewound else ():
+                hit.rewound = is_rewound(state.rewound, await self._turn_of(stored.ref.key, hit))
         return response
+
+    async def _turn_of(self, key: int, hit: pb.SearchHit) -> int:
+        """A background call's result has no turn, and goes with the one that made the call."""
+        if hit.turn or hit.role != "tool":
+            return hit.turn
+        ends = await self._store.journal.at(key, [hit.seq])
+        asked = [reply_of(end.tool_finished.result.call_id) for end in ends]
+        return next((reply.turn for reply in await self._store.journal.at(key, asked)), 0)
 
     async def _search(
         self, actor: Actor, request: pb.SearchSessionRequest

@@ -132,6 +132,12 @@ class OpenCall(Vetted):
         return CallPhase.CUT if self.started else CallPhase.PENDING
 
 
+def reply_of(call_id: str) -> int:
+    """The position of the reply that made a call, or 0 for an id that the server did not give."""
+    seq = call_id.removeprefix("call_").partition("_")[0]
+    return int(seq) if seq.isdecimal() and len(seq) < 19 else 0
+
+
 def call_id_of(began: pb.Event) -> str:
     """The call that an effect judges or runs. It is empty where there is none."""
     return began.tool_started.call.id or began.guard_started.call_id

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.state import reply_of
 from sojourn_server.core.context.messages import message_of
 from sojourn_server.core.state import State
 
@@ -64,6 +65,5 @@ def _shape(event: pb.Event) -> int:
         case "assistant_message":
             return 2 + len(event.assistant_message.tool_calls)
         case "tool_finished" | "call_deferred" as kind:
-            reply = getattr(event, kind).result.call_id.removeprefix("call_").partition("_")[0]
-            return -int(reply) if reply.isdecimal() and len(reply) < 19 else _NO_MESSAGE
+            return -reply_of(getattr(event, kind).result.call_id)
     return _NO_MESSAGE if message_of(event) is None else _INPUT

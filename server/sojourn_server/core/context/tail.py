@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.state import reply_of
 from sojourn_server.core.context import past_calls
 from sojourn_server.core.context.messages import estimate, message_of
 from sojourn_server.core.context.state import Earlier, is_rewound
@@ -85,14 +86,13 @@ class Runs:
         self._trim()
 
     def _withdraw(self, seqs: set[int]) -> None:
-        replies = {f"call_{seq}" for seq in seqs}
         for call in self.calls:
             if call.result_seq in seqs:
                 call.result = ""
-            if call.result_seq in seqs or call.id.rpartition("_")[0] in replies:
+            if call.result_seq in seqs or reply_of(call.id) in seqs:
                 call.arguments = ""
         for call_id, asked in self.open.items():
-            if call_id.rpartition("_")[0] in replies:
+            if reply_of(call_id) in seqs:
                 self.open[call_id] = pb.ToolCall(id=call_id, name=asked.name)
 
     def _trim(self) -> None:

@@ -90,7 +90,10 @@ class Intake:
             with self._budget.arrivals.claim(claim.tenant) as held:
                 if not (await held.take(size, 0) and await claim.take(size * COPIES, PATIENCE)):
                     raise no_room("so large a request", code)
-        return await _paced(kind, data)
+        if kind is pb.CreateSessionRequest:
+            # A history has so many fields that counting them must give way to other work.
+            return await sliced(parsed, kind, data)
+        return parsed(kind, data)
 
     async def in_turn(self, rpc: Rpc, kind: type[Message], claim: Claim) -> Any:
         """As `request`, after the large ones that came before it on its connection."""
@@ -117,7 +120,7 @@ class Intake:
         if len(data) > _BRIEF_BYTES:
             message = f"a request to this service may have {_BRIEF_BYTES} bytes"
             raise Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", message)
-        return await _paced(kind, data)
+        return parsed(kind, data)
 
     async def read(
         self, rpc: Rpc, most: int = MAX_REQUEST_BYTES, code: Code = Code.RESOURCE_EXHAUSTED
@@ -187,13 +190,6 @@ class Intake:
                         task.cancel()
                 size = self._unread[peer] = min(size, kept)
             room -= size
-
-
-async def _paced(kind: type[Message], data: bytes) -> Any:
-    """Only a history has so many fields that counting them must give way to other work."""
-    return (
-        await sliced(parsed, kind, data) if kind is pb.CreateSessionRequest else parsed(kind, data)
-    )
 
 
 def parsed(kind: type[Message], data: bytes) -> Any:
