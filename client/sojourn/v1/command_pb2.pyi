@@ -280,7 +280,9 @@ class Ack(google.protobuf.message.Message):
     turn: builtins.int
     """The turn that it started, queued or acted on, or 0, as for an answer to a child's wait."""
     seq: builtins.int
-    """The first event that it wrote, or 0. An answer to a child's wait is written in the child."""
+    """The first event that it wrote, or 0. An answer to a child's wait is written in the child.
+    For a rewind it is the new turn's TurnQueued, or else the TurnsRewound.
+    """
     duplicate: builtins.bool
     """Whether this id had been accepted before."""
     loop: builtins.int

@@ -55,7 +55,8 @@ def rewind(draft: Draft, body: pb.RewindCommand) -> pb.Event:
     checks.check_options("the turn's options", options, draft.policy, draft.state.agent.name)
     check_queue(draft)
     message = original.input if body.regenerate else draft.stored_input(body.input)
-    turns.queue_turn(draft, pb.TurnQueued(input=message, options=options))
+    (queued := pb.TurnQueued(options=options)).input.CopyFrom(message)
+    turns.queue_turn(draft, queued)
     return draft.events[-1]
 
 
