@@ -20,6 +20,10 @@ _MOST_SEEDS = 900
 _ACTIONS_AFTERWARDS = {False: 5, True: 25}  # by whether the bug persists
 
 NEVER_REACHED = {
+    **dict.fromkeys(
+        [f"session.history.{name}" for name in ("BringIn.decide", "_begin_turn", "_reply")],
+        "it runs before the session exists, and a failure leaves none",
+    ),
     "input.Input.decide": "It is abstract.",
     "input.Later.answer": "It is abstract.",
     "inputs.PreviewRequest.decide": "Only `rehearse` takes it, on a machine that is thrown away.",

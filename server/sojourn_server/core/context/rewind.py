@@ -12,7 +12,7 @@ from sojourn_server.core.context import past_calls
 from sojourn_server.core.context.state import Earlier, is_rewound
 from sojourn_server.core.context.tail import Tail
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.policy import ASSUMED_WINDOW
+from sojourn_server.core.policy import ASSUMED_WINDOW, Policy
 from sojourn_server.core.session import spec
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
@@ -216,13 +216,15 @@ def _options(draft: Draft, original: pb.TurnOptions, given: pb.TurnOptions) -> p
     options.MergeFrom(given)
     options.deny_tools[:] = list(dict.fromkeys(options.deny_tools))
     if not may_widen and original.HasField("allow_tools"):
-        options.allow_tools.names[:] = _in_both(draft, original.allow_tools, options.allow_tools)
+        options.allow_tools.names[:] = _in_both(
+            draft.policy, original.allow_tools, options.allow_tools
+        )
     return options
 
 
-def _in_both(draft: Draft, first: pb.ToolNames, second: pb.ToolNames) -> list[str]:
+def _in_both(policy: Policy, first: pb.ToolNames, second: pb.ToolNames) -> list[str]:
     """The name of an MCP server stands for each of its tools."""
-    tools, lists = draft.policy.tools, (set(first.names), set(second.names))
+    tools, lists = policy.tools, (set(first.names), set(second.names))
 
     def is_in(names: set[str], name: str) -> bool:
         return name in names or (name in tools and tools[name].source in names)
