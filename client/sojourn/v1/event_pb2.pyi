@@ -642,6 +642,7 @@ class TurnQueued(google.protobuf.message.Message):
     RETRY_OF_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
     BROUGHT_IN_FIELD_NUMBER: builtins.int
+    COPY_OF_FIELD_NUMBER: builtins.int
     loop: builtins.int
     """The loop that it is an iteration of, or 0 where a client sent it."""
     retry_of: builtins.int
@@ -650,6 +651,8 @@ class TurnQueued(google.protobuf.message.Message):
     """Where the server made it to give the model a background call's outcome: that call."""
     brought_in: builtins.bool
     """It is part of the history that the session was created with. No model or tool works for it."""
+    copy_of: builtins.int
+    """Where it is a regeneration: the event that first held its message."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """The message."""
@@ -672,9 +675,10 @@ class TurnQueued(google.protobuf.message.Message):
         retry_of: builtins.int = ...,
         call_id: builtins.str = ...,
         brought_in: builtins.bool = ...,
+        copy_of: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["input", b"input", "options", b"options", "wake", b"wake"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["brought_in", b"brought_in", "call_id", b"call_id", "input", b"input", "loop", b"loop", "options", b"options", "retry_of", b"retry_of", "wake", b"wake"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brought_in", b"brought_in", "call_id", b"call_id", "copy_of", b"copy_of", "input", b"input", "loop", b"loop", "options", b"options", "retry_of", b"retry_of", "wake", b"wake"]) -> None: ...
 
 global___TurnQueued = TurnQueued
 

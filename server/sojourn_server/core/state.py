@@ -122,7 +122,7 @@ class State:
             )
             for m in self.inbox
         ]
-        return Earlier(seq, self.context.copy(), unseen, self.agent, self.restrictions)
+        return Earlier(seq, self.context.copy(), unseen, self.agent)
 
     def keep_earlier(self, seq: int) -> None:
         """The fold calls it before an event that leaving messages out would not undo."""

@@ -56,6 +56,8 @@ def rewind(draft: Draft, body: pb.RewindCommand) -> pb.Event:
     check_queue(draft)
     message = original.input if body.regenerate else draft.stored_input(body.input)
     (queued := pb.TurnQueued(options=options)).input.CopyFrom(message)
+    if body.regenerate:
+        queued.copy_of = original.copy_of or tail.queued.seq
     turns.queue_turn(draft, queued)
     return draft.events[-1]
 
@@ -199,11 +201,15 @@ def _undo_handoffs(draft: Draft, tail: Tail, earlier: Earlier) -> None:
     del agent.client_tools[:]
     agent.client_tools.extend(state.agent.client_tools)
     try:
+        checks.check_configured(draft.policy, state)
         spec.for_import(draft.policy, agent)
     except Fault:
         return
-    back = pb.HandedOff(agent=agent, from_agent=state.agent.name, reason="a rewind")
-    back.restrictions.CopyFrom(earlier.restrictions)
+    # The restrictions are the present ones, so going back lifts none.
+    carried = spec.restrictions(state, draft.policy.agent(state))
+    spec.restrict(agent, carried)
+    back = pb.HandedOff(agent=agent, from_agent=state.agent.name, restrictions=carried)
+    back.reason = "The handoff was rewound."
     draft.emit(back, turn=0)
 
 

@@ -47,7 +47,6 @@ class Earlier:
     context: ModelContext
     unseen: list[pb.UnseenMessage]
     agent: pb.AgentSpec
-    restrictions: pb.Restrictions
 
 
 def is_rewound(spans: Sequence[tuple[int, int]], turn: int) -> bool:
