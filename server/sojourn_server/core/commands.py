@@ -129,7 +129,7 @@ def check_storage(draft: Draft) -> None:
 def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay:
     """Carries out a command once, however often it is sent. Raises a Fault to refuse it."""
     check_scopes(actor, sent)
-    actor.check_reach(draft.state)
+    actor.check_reach(draft.session_id, draft.state)
     checks.check_name("command.id", sent.id, required=False)
     assert not sent.secrets, "secrets that were not sealed"
     sent.DiscardUnknownFields()
@@ -171,6 +171,7 @@ def _admit(draft: Draft, actor: Actor, kind: CommandKind, body: Any) -> None:
     if starts is Starts.AGENT and draft.state.workflow:
         # A token reaches an instance through its participants, and may not be for this agent.
         actor.check_agents([draft.state.agent.name])
+        actor.require("sending a message to a workflow's instance", "chat", "configure")
     if starts is not Starts.NOTHING:
         check_quota(draft)
         _check_fits(body, draft.facts.storage_room)

@@ -163,7 +163,11 @@ def turn_view(queued: pb.Event, finished: pb.Event | None, active_turn: int) -> 
 def feedback_view(event: pb.Event) -> pb.Feedback:
     given = event.feedback_given
     return pb.Feedback(
-        rating=given.rating, comment=given.comment, actor=event.actor, time=event.time
+        rating=given.rating,
+        comment=given.comment,
+        by_user=given.by_user,
+        actor=event.actor,
+        time=event.time,
     )
 
 
@@ -274,6 +278,12 @@ def publish(event: pb.Event) -> Published:
         clip(sent)
         size = sent.ByteSize()
     return Published(event, sent, size)
+
+
+def whole_event_seq(blob_id: str) -> int | None:
+    """The position that a `whole_blob_id` names, or None for any other blob."""
+    seq = blob_id.removeprefix(WHOLE_EVENT_PREFIX)
+    return int(seq) if seq != blob_id and seq.isdecimal() and len(seq) < 19 else None
 
 
 def publish_all(events: Sequence[pb.Event]) -> list[Published]:

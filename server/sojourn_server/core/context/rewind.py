@@ -29,7 +29,7 @@ def _starts(body: pb.RewindCommand) -> Starts:
     return Starts.AGENT if body.HasField("input") or body.regenerate else Starts.NOTHING
 
 
-@command("chat", starts=_starts)
+@command("chat", "user", starts=_starts)
 def rewind(draft: Draft, body: pb.RewindCommand) -> pb.Event:
     """Gives the event that the ack names, since the endings that come first are other turns'."""
     check_storage(draft)
@@ -73,7 +73,7 @@ def _first_turn(state: State, named: int) -> int:
     if is_rewound(state.rewound, number):
         raise _refusal(f"turn {number} is rewound already", "TURN_REWOUND")
     if state.link is not None:
-        raise _refusal(f"this session works for {state.parent_id!r}: rewind that, or fork this")
+        raise _refusal("this session is a child: rewind its parent, or fork it")
     if state.workflow and number <= state.workflow.turn:
         raise _refusal(f"turn {number} is a workflow, which cannot be rewound")
     return number

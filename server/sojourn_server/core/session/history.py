@@ -156,6 +156,7 @@ def _reply(draft: Draft, part: Part) -> None:
     for place, call in enumerate(part.calls):
         call_id, arguments = f"call_{draft.next_seq}_{place}", call.arguments_json.strip() or "{}"
         reply.tool_calls.add(id=call_id, name=call.name, arguments_json=arguments)
+        reply.tool_calls[-1].shown = draft.policy.shows_tool(draft.state, call.name)
         reply.finish_reason = pb.FINISH_REASON_TOOL_CALLS
     draft.emit(reply)
     for place, opened in enumerate(list(draft.state.turn.calls.values())):
