@@ -141,3 +141,22 @@ def test_the_cli_chats_and_reads_with_an_end_users_token(site, user):
     assert "PRIVATE" not in "".join(shown)
     listed = cli.json("sessions", "list")
     assert len(listed) == 3 and {"s", "w"} < {session["id"] for session in listed}
+
+
+def test_an_end_user_rewinds_and_is_not_shown_the_notice(site, user):
+    address, _ = site
+    history = [{"role": "user", "content": "Earlier."}, {"role": "assistant", "content": "Yes."}]
+    with sojourn.Client(address, token="backend") as backend:
+        backend.session("moved", owner="ann", history=history).info()
+    with sojourn.Client(address, token=user("ann")) as client:
+        session = client.session("moved")
+        session.call("crm", secrets={"crm": "key"})
+        assert session.regenerate(secrets={"crm": "key"}).text
+        assert session.edit("Hello.").turn == 4
+        turns = [(turn.input.text, turn.brought_in) for turn in session.turns() if not turn.rewound]
+        assert turns == [("Earlier.", True), ("Hello.", False)]
+        assert [entry.text for entry in session.transcript().present()][:2] == ["Earlier.", "Yes."]
+        assert not list(session.search("PRIVATE"))
+        assert not any(b"PRIVATE" in event.SerializeToString() for event in session.events())
+        with pytest.raises(sojourn.PermissionDeniedError):
+            client.session(history=history).info()

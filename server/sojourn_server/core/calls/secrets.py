@@ -78,7 +78,8 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
 def _began_turn(answer: pb.Ack | Relay, name: str, turns_before: int) -> bool:
     if isinstance(answer, Relay):
         return False
-    return name == "send" or (name in ("steer", "retry") and answer.turn > turns_before)
+    is_new = answer.turn > turns_before
+    return name in ("send", "rewind") or (name in ("steer", "retry") and is_new)
 
 
 def take_from_parent(
