@@ -88,8 +88,7 @@ SHOWN: dict[str, list[str | When]] = {
         session_faulted handed_off context_reset turn_queued.loop turn_queued.retry_of
         turn_queued.call_id turn_started turn_recovered turn_finished reply_started
         assistant_message tool_started tool_finished call_deferred wait_started wait_updated
-        wait_ended annotated turn_queued.brought_in turn_queued.copy_of turns_rewound
-        history_brought_in
+        wait_ended annotated turn_queued.brought_in turns_rewound history_brought_in
         """,
         When(lambda event: event.feedback_given.by_user, "feedback_given"),
         When(_is_clients_message, "turn_queued.input turn_steered"),
