@@ -117,6 +117,7 @@ class Planter:
         if isinstance(body, pb.TurnQueued):
             for name in {"loop", "call_id"} - {author}:
                 body.ClearField(name)
+            body.brought_in &= author == "client"
         elif author != "client":
             author = "server"
         if author == "server":
