@@ -18,6 +18,7 @@ _PAGED = f"session_id {_PAGE}"
 # A field that is added to a request is refused until it is listed here.
 _SETTABLE = {
     "Attach": "session_id agent owner annotations after_seq",
+    "GetSessionRequest": "session_id expected",
     "WatchSessionRequest": "session_id after_seq",
     "SubmitRequest": "session_id command",
     "RunTurnRequest": "session_id agent owner annotations input options command_id secrets",

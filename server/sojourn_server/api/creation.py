@@ -62,7 +62,9 @@ class Creation:
         fields = {field.name: value for field, value in request.ListFields()}
         del fields["history"]
         settings = pb.CreateSessionRequest(**fields)
-        create = inputs.Create(settings, await sliced(history.digest_of, request.history))
+        create = inputs.Create(
+            settings, history_digest=await sliced(history.digest_of, request.history)
+        )
         try:
             return await self._bring_in(actor.tenant, session_id, [create, *_slices(parts)])
         except Fault:
@@ -75,7 +77,10 @@ class Creation:
     async def _bring_in(
         self, tenant: str, session_id: str, steps: list[Input[object]]
     ) -> pb.Session:
-        machine, facts = Machine(tenant, session_id), Facts(now_ms(), self._policy())
+        machine, facts = (
+            Machine(tenant, session_id),
+            Facts(now_ms(), self._policy().for_tenant(tenant)),
+        )
         machine.load(State())
         async with self._transfers.staged(tenant, session_id) as ref:
             for step in steps:

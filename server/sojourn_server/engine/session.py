@@ -228,13 +228,12 @@ class LiveSession:
     async def _round(self, inputs: list[Input[Any]], append: Append) -> None:
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
         async with first_round(self.effects.probation if waking else None) as culprits:
-            lookup = machine.lookup(inputs)
-            facts = await self._fact_finder.find(ref, lookup, machine.state)
+            facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs))
             if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
                 facts.no_place = facts.no_place or no_room("more sessions at work")
             facts.draining, facts.culprits = self._owner.draining, culprits
             facts.partial_replies = self.effects.partial_replies()
-            facts.secrets, facts.relayed_secrets = self.vault.by_turn, self.vault.relayed
+            facts.secrets, facts.relayed_secrets = self.vault.for_decisions, self.vault.relayed
             # Other tasks run during a long decision, which may cut the reply where it stands now.
             self.effects.silence(facts.partial_replies)
             stint = self._inquest.deciding(ref.key, machine, inputs)
@@ -286,6 +285,8 @@ class LiveSession:
         commit = Commit.of(self.ref, decided, self.listing if self.last_seq else None, time_ms)
         notable = views.is_notable(decided.events, decided.listing)
         more = [self._store.notices.write(self.ref)] if notable else []
+        if decided.charges:
+            more += self._store.budgets.writes(self.ref.tenant, decided.charges)
         if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):
             more.append(note_stragglers(self.ref, unwanted))
         if decided.bugs and any(event.session_faulted.dropped for event in decided.events):
