@@ -108,12 +108,13 @@ class Run:
             await self.backend.CreateSession(session_id=self.root, metadata=labels)
             await self.backend.submit(command(update_agent={"agent": asked}), self.root)
         moves = [self.send] * 3 + [self.fork] * 2 + [self.steer, self.retry, self.update, self.loop]
+        moves.append(self.rewind)
         for _ in range(MOVES):
             chosen, denied = self.chance.choice(list(self.sessions)), ""
             try:
                 denied = await self.chance.choice(moves)(chosen)
             except grpc.aio.AioRpcError as error:
-                assert reason(error) == "TURN_NOT_RETRYABLE"
+                assert reason(error) in ("TURN_NOT_RETRYABLE", "TURN_NOT_REWINDABLE")
             found = await self.at_rest()
             for each in found:
                 self.sessions.setdefault(each.id, denied or self.sessions[chosen])
@@ -156,6 +157,13 @@ class Run:
     async def retry(self, session_id):
         denied = await self.deny_for_a_turn(session_id, "fail ")
         await self.weak.submit(command(retry={}), session_id)
+        return denied
+
+    async def rewind(self, session_id):
+        denied = await self.deny_for_a_turn(session_id)
+        edit = {"input": {"text": self.text(session_id, denied)}}
+        edit["options"] = {"allow_tools": {"names": [*TOOLS, "later", "helper", "handoff"]}}
+        await self.weak.submit(command(rewind=edit), session_id)
         return denied
 
     async def update(self, session_id):
