@@ -11,6 +11,7 @@ from sojourn_server.access.gate import Gate
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.api import service
 from sojourn_server.api.conversations import Conversations
+from sojourn_server.api.creation import Creation
 from sojourn_server.api.end_users import EndUsers
 from sojourn_server.api.inspection import Inspection
 from sojourn_server.api.listings import SessionLists
@@ -108,7 +109,8 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         Search(store),
         SessionLists(host, store.listings, reads),
         TenantFeed(host, store, reads, bell, budget.responses),
-        Transfers(config, host, store, reads, budget),
+        transfers := Transfers(config, host, store, reads, budget),
+        Creation(host, store, reads, transfers, code.policy),
         Usage(store.ledger.totals),
         Work(config, roster, budget.requests),
         Workflows(config, host, store, bindings),

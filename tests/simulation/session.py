@@ -117,6 +117,9 @@ class Session:
         drawn_on = budgets.drawn_on(self.id, lookup.state, world.policy)
         facts.budgets = {budget_id: world.sums.get(budget_id) for budget_id in drawn_on}
         self.disk.answer(lookup, facts, self._disk_below)
+        if lookup.rewound_turns:
+            disks = {name: session.disk for name, session in world.sessions.items()}
+            self.disk.find_tails(lookup, facts, self.id, self.state, disks)
         for pin in lookup.pins:
             if problem := world.providers.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem

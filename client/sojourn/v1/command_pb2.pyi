@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sojourn.v1.agent_pb2
 import sojourn.v1.common_pb2
+import sojourn.v1.history_pb2
 import sojourn.v1.loop_pb2
 import sojourn.v1.remark_pb2
 import sys
@@ -100,6 +101,7 @@ class Command(google.protobuf.message.Message):
     GIVE_SECRETS_FIELD_NUMBER: builtins.int
     ANNOTATE_FIELD_NUMBER: builtins.int
     FEEDBACK_FIELD_NUMBER: builtins.int
+    REWIND_FIELD_NUMBER: builtins.int
     id: builtins.str
     """An idempotency key, good for the session's life. A repeat gets the first Ack again and
     changes nothing; the same id with other content is refused. Refusals are not remembered,
@@ -107,9 +109,9 @@ class Command(google.protobuf.message.Message):
     """
     @property
     def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Secrets for the turn that a send, a steer, a retry or the answer to a wait is about: at most
-        16, of 64 KiB in all. They are never stored, and are no part of the command's content, so a
-        repeat can bring fresh ones.
+        """Secrets for the turn that a send, a steer, a retry, a rewind or the answer to a wait is about:
+        at most 16, of 64 KiB in all. They are never stored, and are no part of the command's content,
+        so a repeat can bring fresh ones.
         """
 
     @property
@@ -228,6 +230,10 @@ class Command(google.protobuf.message.Message):
     def feedback(self) -> sojourn.v1.remark_pb2.FeedbackCommand:
         """Rate a turn."""
 
+    @property
+    def rewind(self) -> sojourn.v1.history_pb2.RewindCommand:
+        """Take turns back, and perhaps edit or regenerate the first of them."""
+
     def __init__(
         self,
         *,
@@ -262,10 +268,11 @@ class Command(google.protobuf.message.Message):
         give_secrets: global___GiveSecretsCommand | None = ...,
         annotate: sojourn.v1.remark_pb2.AnnotateCommand | None = ...,
         feedback: sojourn.v1.remark_pb2.FeedbackCommand | None = ...,
+        rewind: sojourn.v1.history_pb2.RewindCommand | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "run_loop", b"run_loop", "secrets", b"secrets", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call", "give_secrets", "annotate", "feedback"] | None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "secrets", b"secrets", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call", "give_secrets", "annotate", "feedback", "rewind"] | None: ...
 
 global___Command = Command
 
@@ -286,7 +293,9 @@ class Ack(google.protobuf.message.Message):
     turn: builtins.int
     """The turn that it started, queued or acted on, or 0, as for an answer to a child's wait."""
     seq: builtins.int
-    """The first event that it wrote, or 0. An answer to a child's wait is written in the child."""
+    """The first event that it wrote, or 0. An answer to a child's wait is written in the child.
+    For a rewind it is the new turn's TurnQueued, or else the TurnsRewound.
+    """
     duplicate: builtins.bool
     """Whether this id had been accepted before."""
     loop: builtins.int

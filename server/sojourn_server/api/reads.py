@@ -8,6 +8,7 @@ from sojourn_server.api.paging import PIECE_BYTES, fitting, page_size, pieces, p
 from sojourn_server.core import checks, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
+from sojourn_server.core.context.state import is_rewound
 from sojourn_server.core.conversation.view import seen_by
 from sojourn_server.core.session import identity
 from sojourn_server.core.state import State
@@ -86,6 +87,8 @@ class Reads:
         active = state.active.number if state.active else 0
         size = max(0, min(size, state.turn_count - after))
         turns = await turns_between(actor, self._journal, stored.ref.key, after, size, active)
+        for turn in turns:
+            turn.rewound = is_rewound(state.rewound, turn.number)
         if turns and (
             given := await self._journal.feedback(stored.ref.key, after + 1, turns[-1].number)
         ):

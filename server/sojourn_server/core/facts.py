@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from sojourn import v1 as pb
 from sojourn_server.config.prices import Price
+from sojourn_server.core.context.tail import Tail
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
 from sojourn_server.errors import Fault
@@ -69,6 +70,8 @@ class Lookup:
     owner: str = ""
     """Whose session it is, or is about to be."""
     waking: bool = False
+    rewound_turns: set[int] = field(default_factory=set)
+    """The turns that rewinds name, where 0 is the last that stands."""
 
 
 @dataclass(slots=True)
@@ -82,6 +85,8 @@ class Facts:
     blob_sizes: dict[str, int] = field(default_factory=dict)
     blobs: dict[str, bytes] = field(default_factory=dict)
     """The bytes of those blobs, unless together they pass `MAX_LOADED_BYTES`."""
+    tails: dict[int, Tail] = field(default_factory=dict)
+    """By each turn that is to be rewound, what has happened since."""
     provider_problems: dict[tuple[str, str], str] = field(default_factory=dict)
     """By participant and provider, why a workflow's pin cannot be used now."""
     budgets: dict[str, pb.Usage | None] = field(default_factory=dict)

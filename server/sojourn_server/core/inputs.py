@@ -28,6 +28,8 @@ class Create(Request[pb.Session]):
     request: pb.CreateSessionRequest
     may_create: bool = True
     """False where the request only describes a session that must exist."""
+    history_digest: bytes = b""
+    """It stands for the history, which later inputs bring in."""
 
     @property
     def creates(self) -> bool:
@@ -37,7 +39,7 @@ class Create(Request[pb.Session]):
         lookup.owner = lookup.owner or self.request.owner
 
     def decide(self, draft: Draft) -> pb.Session:
-        if draft.state.last_seq and draft.state.origin != self._origin():
+        if draft.state.last_seq and draft.state.origin != self.origin:
             raise already_exists(draft.session_id)
         self.ensure(draft)
         return views.session_view(draft.session_id, draft.state, hibernated=False)
@@ -47,7 +49,7 @@ class Create(Request[pb.Session]):
         request = self.request
         if not draft.state.last_seq:
             commands.check_storage(draft)
-            lifecycle.create(draft, request, self._origin())
+            lifecycle.create(draft, request, self.origin)
             return
         expected = pb.SessionIdentity(
             agent=request.agent.name, metadata=request.metadata, owner=request.owner
@@ -60,12 +62,13 @@ class Create(Request[pb.Session]):
             actor.check_reach(draft.session_id, draft.state)
         self.ensure(draft)
 
-    def _origin(self) -> bytes:
+    @property
+    def origin(self) -> bytes:
         request = copy.deepcopy(self.request)
         request.session_id, request.agent.name = "", request.agent.name or "default"
         # They can change, so a repeat with others is still about the same session.
         request.ClearField("annotations")
-        return digest(request)
+        return digest(request) + self.history_digest
 
 
 @dataclass(eq=False)

@@ -10,6 +10,7 @@ from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.session import budgets
 from sojourn_server.core.state import State
+from sojourn_server.engine.tails import read_tail
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Pool
 from sojourn_server.models.prices import Prices
@@ -54,6 +55,12 @@ class FactFinder:
                 for first in (await journal.first_events(key, {command_id})).values():
                     relayed[wait_id, command_id] = first
         receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
+        tails = {}
+        if lookup.rewound_turns:
+            state = lookup.state
+            for turn in {named or state.last_standing_turn for named in lookup.rewound_turns}:
+                if tail := await read_tail(self._store, ref, state, turn):
+                    tails[turn] = tail
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
         sums = {}
@@ -63,7 +70,7 @@ class FactFinder:
         spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
         prices = await self._prices_of_cut_calls(ref, lookup.state) if lookup.waking else {}
         policy = self._policy().for_tenant(ref.tenant)
-        facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs)
+        facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
         for pin in lookup.pins:
             barred = policy.barred_judge(lookup.state, pin.provider)

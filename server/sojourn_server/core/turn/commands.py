@@ -15,7 +15,7 @@ def send(draft: Draft, body: pb.SendCommand) -> None:
     checks.check_options("options", body.options, draft.policy, draft.state.agent.name)
     if body.only_if_idle:
         checks.check_idle(draft.state, "send with only_if_idle")
-    _check_room(draft, len(draft.state.queue), "turns")
+    check_queue(draft)
     options = body.options if body.HasField("options") else None
     pause()
     # A constructor would encode the message and parse it again.
@@ -70,6 +70,10 @@ def cancel(draft: Draft, body: pb.CancelCommand) -> None:
         doomed += [turn for turn in state.queue if turn.number != named]
     for turn in doomed:
         turns.cancel_turn(draft, turn)
+
+
+def check_queue(draft: Draft) -> None:
+    _check_room(draft, len(draft.state.queue), "turns")
 
 
 def _check_room(draft: Draft, waiting: int, what: str) -> None:

@@ -19,6 +19,7 @@ from sojourn import v1 as pb
 from sojourn_server.clock import Pace, after_copying
 from sojourn_server.errors import Code, Fault
 from sojourn_server.memory import COPIES, MIB, PATIENCE, SMALL, Budget, Claim, no_room
+from sojourn_server.slices import sliced
 from sojourn_server.transports.grpc import sockets
 from sojourn_server.transports.grpc.status import Rpc, decoder
 
@@ -100,6 +101,9 @@ class Intake:
                 if not (await held.take(size, 0) and await claim.take(size * COPIES, PATIENCE)):
                     raise no_room("so large a request", code)
         await after_copying(size)
+        if kind is pb.CreateSessionRequest:
+            # A history has so many fields that counting them must give way to other work.
+            return await sliced(parsed, kind, data)
         pace, request = Pace(), parsed(kind, data)
         del data
         await pace.breathe()
