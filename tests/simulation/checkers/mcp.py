@@ -9,7 +9,7 @@ _UPHEAVALS = {"turn_finished", "turn_steered", "agent_updated", "handed_off"}
 
 class Unlisted:
     def __init__(self, session):
-        self._world = session.world
+        self._session, self._world = session, session.world
         self._calls = set()
 
     def assistant_message(self, event, body):
@@ -26,7 +26,8 @@ class Unlisted:
             return
         kinds = [event.WhichOneof("kind") for event in decided.events]
         for event, previous in zip(decided.events, ["", *kinds], strict=False):
-            if event.tool_finished.result.call_id in self._calls:
+            call_id = event.tool_finished.result.call_id
+            if call_id in self._calls and f"guard of {call_id}" not in self._session.culprits:
                 answered = previous == "wait_ended"
                 assert answered or _UPHEAVALS & set(kinds), "a call is lost with its MCP server"
 
