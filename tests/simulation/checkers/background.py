@@ -13,6 +13,7 @@ class Background:
         self._pending = set()
         self._turns = {}  # by call
         self._children = set()
+        self._reviewed = {}  # by wait, the call
         self._ended = {}  # by call: the result, until a turn is queued for it
         self._queued = {}  # by turn: the position of an outcome
         self._outcomes = {}  # by position: the call
@@ -31,6 +32,14 @@ class Background:
     def assistant_message(self, event, body):
         for call in body.tool_calls:
             self._calls[call.id] = call.name, call.read_arguments_json or call.arguments_json
+
+    def event(self, event):
+        """A reviewer may give a call other arguments."""
+        if (wait := event.wait_started.wait).HasField("review"):
+            self._reviewed[wait.id] = wait.review.call.id
+        call_id = self._reviewed.get(event.wait_ended.wait_id)
+        if call_id in self._calls and event.wait_ended.arguments_json:
+            self._calls[call_id] = self._calls[call_id][0], event.wait_ended.arguments_json
 
     def _effect(self, call_id):
         name, arguments = self._calls[call_id]
