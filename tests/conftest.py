@@ -17,6 +17,7 @@ ON_EITHER_STORE = {
     "acting",
     "conversation",
     "delegation",
+    "erasure",
     "faults",
     "fuzz",
     "history",

@@ -155,6 +155,22 @@ class AsyncClient:
         """Stops a session's work and erases all that it stored."""
         await self.session(id).delete()
 
+    async def erase(
+        self,
+        *,
+        owner: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+    ) -> pb.EraseResponse:
+        """Erases the sessions and memories of one owner or one label, and says which."""
+        if (owner is not None) + len(metadata or {}) != 1:
+            raise invalid("give either an owner, or metadata with one label")
+        labels = (build(pb.Label, key=key, value=value) for key, value in (metadata or {}).items())
+        selector: dict[str, Any] = {"owner": owner, "label": next(labels, None)}
+        request = build(pb.EraseRequest, dry_run=dry_run, **selector)
+        erased: pb.EraseResponse = await self._connection.ask_patiently("Erase", request)
+        return erased
+
     async def import_session(
         self, file: str | os.PathLike[str] | IO[bytes], *, id: str | None = None
     ) -> AsyncSession:

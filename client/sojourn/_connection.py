@@ -47,15 +47,19 @@ class Connection:
             except SojournError as error:
                 await backoff.pause(error)
 
-    async def ask_once(self, method: str, request: Any) -> Any:
+    async def ask_once(self, method: str, request: Any, *, timed: bool = True) -> Any:
         self.check_open()
         check_size(request)
-        response = await self.io.unary(method, request, self._timeout)
+        response = await self.io.unary(method, request, self._timeout if timed else None)
         self.reached = True
         return response
 
     async def ask(self, method: str, request: Any) -> Any:
         return await self.retrying(lambda: self.ask_once(method, request))
+
+    async def ask_patiently(self, method: str, request: Any) -> Any:
+        """For a call whose time grows with the data, and so has no deadline."""
+        return await self.retrying(lambda: self.ask_once(method, request, timed=False))
 
     async def pages(self, method: str, request: Any, field: str) -> AsyncGenerator[Any, None]:
         while True:

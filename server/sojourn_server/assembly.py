@@ -11,6 +11,7 @@ from sojourn_server.access.gate import Gate
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.api import service
 from sojourn_server.api.conversations import Conversations
+from sojourn_server.api.erasure import Erasures
 from sojourn_server.api.inspection import Inspection
 from sojourn_server.api.notices import Bell, TenantFeed
 from sojourn_server.api.operations import Operations
@@ -26,6 +27,7 @@ from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observers
+from sojourn_server.engine.purge import Purger
 from sojourn_server.engine.scheduler import Alarm, Scheduler
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.engine.waker import Waker
@@ -85,6 +87,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     api = service.handlers(
         reads := Reads(host, store, budget),
         Conversations(host, store, quotas, budget),
+        Erasures(Purger(store, host.eraser, host.deliver), host.redactor),
         Inspection(config, store, facts, code, models, budget.work),
         Operations(scheduler, store.memories),
         Search(store),

@@ -3,11 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 from sojourn_server.errors import Fault
 
 RESTART_DELAY = 2.0
+_T = TypeVar("_T")
+# The event loop keeps only weak references to tasks.
+_unfinished = set[asyncio.Task[Any]]()
 log = logging.getLogger(__name__)
 
 Job = Callable[[], Awaitable[object]]
@@ -25,6 +29,13 @@ async def supervise(job: Job) -> None:
             level = logging.ERROR if bug else logging.WARNING
             log.log(level, "%s failed, and starts again: %s", name, error, exc_info=bug)
             await asyncio.sleep(RESTART_DELAY)
+
+
+def finished(work: Coroutine[Any, Any, _T]) -> asyncio.Future[_T]:
+    """Runs the work to its end, even if whoever awaits it is cancelled."""
+    _unfinished.add(task := asyncio.create_task(work))
+    task.add_done_callback(_unfinished.discard)
+    return asyncio.shield(task)
 
 
 def contained(call: Callable[..., object], *arguments: object) -> bool:

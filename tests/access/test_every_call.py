@@ -29,6 +29,8 @@ RPCS = {
     "GetSession": (READERS, S),
     "ListSessions": ("admin", {}),
     "DeleteSession": ("admin", S),
+    "Erase": ("admin", {"owner": "ada"}),
+    "RedactMessage": ("admin", S | {"seq": 2}),
     "ListTurns": (READERS, S),
     "ListEvents": (READERS, S),
     "ReadBlob": (READERS, S | {"blob_id": "b"}),
@@ -80,6 +82,7 @@ COMMANDS = {
 }
 OF_A_SESSION = [name for name, (_, fields) in RPCS.items() if "'s'" in str(fields)]
 OF_THE_TENANT = ["ListSessions", "WatchSessions", "ImportSession", "ListMemories", "DeleteMemories"]
+OF_THE_TENANT += ["Erase"]
 OF_THE_SERVER = {"DeliverDue": "operate", "Work": "work"}
 NOTE = Call("remember", {"text": "Acme's plan"})
 EACH_SCOPE = {

@@ -60,6 +60,14 @@ class Journal(SessionBase):
         """Yields events that hold all these words, newest first. Double quotes make a phrase."""
         return self._remote.pages("SearchSession", "hits", query=query)
 
+    async def redact(self, seq: int) -> pb.RedactMessageResponse:
+        """Removes the message at a position, also from forks, and says what may still quote it."""
+        request = await self._remote.request("RedactMessage", seq=seq)
+        done: pb.RedactMessageResponse = await self._remote.connection.ask_patiently(
+            "RedactMessage", request
+        )
+        return done
+
     async def anchor(self, label: str) -> int:
         """Names this point in the journal, and returns its position."""
         return (await self._remote.submit(anchor=build(pb.AnchorCommand, label=label))).seq

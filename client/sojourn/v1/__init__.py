@@ -50,6 +50,13 @@ from sojourn.v1.delegation_pb2 import Assignment as Assignment
 from sojourn.v1.delegation_pb2 import Allowance as Allowance
 from sojourn.v1.delegation_pb2 import Report as Report
 from sojourn.v1.delegation_pb2 import Restrictions as Restrictions
+from sojourn.v1.erasure_pb2 import EraseRequest as EraseRequest
+from sojourn.v1.erasure_pb2 import Label as Label
+from sojourn.v1.erasure_pb2 import EraseResponse as EraseResponse
+from sojourn.v1.erasure_pb2 import RedactMessageRequest as RedactMessageRequest
+from sojourn.v1.erasure_pb2 import RedactMessageResponse as RedactMessageResponse
+from sojourn.v1.erasure_pb2 import Redaction as Redaction
+from sojourn.v1.erasure_pb2 import MessageRedacted as MessageRedacted
 from sojourn.v1.event_pb2 import Event as Event
 from sojourn.v1.event_pb2 import SessionCreated as SessionCreated
 from sojourn.v1.event_pb2 import TurnQueued as TurnQueued

@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import sojourn.v1.command_pb2
 import sojourn.v1.delegation_pb2
+import sojourn.v1.erasure_pb2
 import sojourn.v1.worker_pb2
 import typing
 
@@ -43,6 +44,7 @@ class DeliverRequest(google.protobuf.message.Message):
     ACTOR_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     SECRETS_FIELD_NUMBER: builtins.int
+    EXPIRED_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
@@ -50,6 +52,7 @@ class DeliverRequest(google.protobuf.message.Message):
     TICK_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
     REFRESH_FIELD_NUMBER: builtins.int
+    REDACT_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant of both sessions."""
     session_id: builtins.str
@@ -60,12 +63,16 @@ class DeliverRequest(google.protobuf.message.Message):
     """With an answer: as in Event."""
     number: builtins.int
     """With an answer: the number of the sender's order."""
+    expired: builtins.bool
+    """With `delete`: retention is the cause, so the memories that it shares are kept."""
     delete: builtins.bool
     """Its parent is being deleted."""
     tick: builtins.bool
     """Something of it is due."""
     refresh: builtins.bool
     """From a parent, which sends nothing but `secrets`."""
+    redact: builtins.int
+    """The position of a message that it shares with a session in which that was redacted."""
     @property
     def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """From a parent: the secrets of the turn that the session works for."""
@@ -95,6 +102,7 @@ class DeliverRequest(google.protobuf.message.Message):
         actor: builtins.str = ...,
         number: builtins.int = ...,
         secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        expired: builtins.bool = ...,
         order: sojourn.v1.delegation_pb2.Order | None = ...,
         report: sojourn.v1.delegation_pb2.Report | None = ...,
         answer: sojourn.v1.command_pb2.Command | None = ...,
@@ -102,10 +110,11 @@ class DeliverRequest(google.protobuf.message.Message):
         tick: builtins.bool = ...,
         worker: global___WorkerMessage | None = ...,
         refresh: builtins.bool = ...,
+        redact: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "refresh", b"refresh", "report", b"report", "tick", b"tick", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "kind", b"kind", "number", b"number", "order", b"order", "refresh", b"refresh", "report", b"report", "secrets", b"secrets", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick", "worker", "refresh"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "redact", b"redact", "refresh", b"refresh", "report", b"report", "tick", b"tick", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "expired", b"expired", "kind", b"kind", "number", b"number", "order", b"order", "redact", b"redact", "refresh", b"refresh", "report", b"report", "secrets", b"secrets", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick", "worker", "refresh", "redact"] | None: ...
 
 global___DeliverRequest = DeliverRequest
 
@@ -193,6 +202,7 @@ class DeliverResponse(google.protobuf.message.Message):
 
     ACK_FIELD_NUMBER: builtins.int
     CALLS_FIELD_NUMBER: builtins.int
+    REDACTED_FIELD_NUMBER: builtins.int
     @property
     def ack(self) -> sojourn.v1.command_pb2.Ack:
         """The ack of an answer."""
@@ -201,13 +211,18 @@ class DeliverResponse(google.protobuf.message.Message):
     def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.worker_pb2.WorkerCall]:
         """The answer to TakeCalls."""
 
+    @property
+    def redacted(self) -> sojourn.v1.erasure_pb2.MessageRedacted:
+        """The answer to `redact`."""
+
     def __init__(
         self,
         *,
         ack: sojourn.v1.command_pb2.Ack | None = ...,
         calls: collections.abc.Iterable[sojourn.v1.worker_pb2.WorkerCall] | None = ...,
+        redacted: sojourn.v1.erasure_pb2.MessageRedacted | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ack", b"ack"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ack", b"ack", "calls", b"calls"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "redacted", b"redacted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "calls", b"calls", "redacted", b"redacted"]) -> None: ...
 
 global___DeliverResponse = DeliverResponse

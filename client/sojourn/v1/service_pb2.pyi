@@ -1313,7 +1313,7 @@ class Memory(google.protobuf.message.Message):
     text: builtins.str
     """What was remembered."""
     session_id: builtins.str
-    """The session that wrote it. Deleting that session erases it."""
+    """The session that wrote it. Deleting that session erases it, but retention may keep it."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was written."""

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from sojourn.v1 import erasure_pb2 as sojourn_dot_v1_dot_erasure__pb2
 from sojourn.v1 import service_pb2 as sojourn_dot_v1_dot_service__pb2
 from sojourn.v1 import worker_pb2 as sojourn_dot_v1_dot_worker__pb2
 
@@ -77,6 +78,16 @@ class SessionServiceStub(object):
                 '/sojourn.v1.SessionService/DeleteSession',
                 request_serializer=sojourn_dot_v1_dot_service__pb2.DeleteSessionRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_service__pb2.DeleteSessionResponse.FromString,
+                _registered_method=True)
+        self.Erase = channel.unary_unary(
+                '/sojourn.v1.SessionService/Erase',
+                request_serializer=sojourn_dot_v1_dot_erasure__pb2.EraseRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_erasure__pb2.EraseResponse.FromString,
+                _registered_method=True)
+        self.RedactMessage = channel.unary_unary(
+                '/sojourn.v1.SessionService/RedactMessage',
+                request_serializer=sojourn_dot_v1_dot_erasure__pb2.RedactMessageRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_erasure__pb2.RedactMessageResponse.FromString,
                 _registered_method=True)
         self.ListTurns = channel.unary_unary(
                 '/sojourn.v1.SessionService/ListTurns',
@@ -236,6 +247,20 @@ class SessionServiceServicer(object):
 
     def DeleteSession(self, request, context):
         """Stops a session's work and erases all that it stored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Erase(self, request, context):
+        """Erases the sessions and memories of one owner or one label. Hanging up does not stop it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RedactMessage(self, request, context):
+        """Removes one message from a session and from its forks, and says what may still quote it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -419,6 +444,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.DeleteSession,
                     request_deserializer=sojourn_dot_v1_dot_service__pb2.DeleteSessionRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_service__pb2.DeleteSessionResponse.SerializeToString,
+            ),
+            'Erase': grpc.unary_unary_rpc_method_handler(
+                    servicer.Erase,
+                    request_deserializer=sojourn_dot_v1_dot_erasure__pb2.EraseRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_erasure__pb2.EraseResponse.SerializeToString,
+            ),
+            'RedactMessage': grpc.unary_unary_rpc_method_handler(
+                    servicer.RedactMessage,
+                    request_deserializer=sojourn_dot_v1_dot_erasure__pb2.RedactMessageRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_erasure__pb2.RedactMessageResponse.SerializeToString,
             ),
             'ListTurns': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTurns,
@@ -735,6 +770,60 @@ class SessionService(object):
             '/sojourn.v1.SessionService/DeleteSession',
             sojourn_dot_v1_dot_service__pb2.DeleteSessionRequest.SerializeToString,
             sojourn_dot_v1_dot_service__pb2.DeleteSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Erase(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sojourn.v1.SessionService/Erase',
+            sojourn_dot_v1_dot_erasure__pb2.EraseRequest.SerializeToString,
+            sojourn_dot_v1_dot_erasure__pb2.EraseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RedactMessage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sojourn.v1.SessionService/RedactMessage',
+            sojourn_dot_v1_dot_erasure__pb2.RedactMessageRequest.SerializeToString,
+            sojourn_dot_v1_dot_erasure__pb2.RedactMessageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import sojourn.v1.erasure_pb2
 import sojourn.v1.service_pb2
 import sojourn.v1.worker_pb2
 import typing
@@ -78,6 +79,18 @@ class SessionServiceStub:
         sojourn.v1.service_pb2.DeleteSessionResponse,
     ]
     """Stops a session's work and erases all that it stored."""
+
+    Erase: grpc.UnaryUnaryMultiCallable[
+        sojourn.v1.erasure_pb2.EraseRequest,
+        sojourn.v1.erasure_pb2.EraseResponse,
+    ]
+    """Erases the sessions and memories of one owner or one label. Hanging up does not stop it."""
+
+    RedactMessage: grpc.UnaryUnaryMultiCallable[
+        sojourn.v1.erasure_pb2.RedactMessageRequest,
+        sojourn.v1.erasure_pb2.RedactMessageResponse,
+    ]
+    """Removes one message from a session and from its forks, and says what may still quote it."""
 
     ListTurns: grpc.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.ListTurnsRequest,
@@ -258,6 +271,18 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.DeleteSessionResponse,
     ]
     """Stops a session's work and erases all that it stored."""
+
+    Erase: grpc.aio.UnaryUnaryMultiCallable[
+        sojourn.v1.erasure_pb2.EraseRequest,
+        sojourn.v1.erasure_pb2.EraseResponse,
+    ]
+    """Erases the sessions and memories of one owner or one label. Hanging up does not stop it."""
+
+    RedactMessage: grpc.aio.UnaryUnaryMultiCallable[
+        sojourn.v1.erasure_pb2.RedactMessageRequest,
+        sojourn.v1.erasure_pb2.RedactMessageResponse,
+    ]
+    """Removes one message from a session and from its forks, and says what may still quote it."""
 
     ListTurns: grpc.aio.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.ListTurnsRequest,
@@ -454,6 +479,22 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.DeleteSessionResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.DeleteSessionResponse]]:
         """Stops a session's work and erases all that it stored."""
+
+    @abc.abstractmethod
+    def Erase(
+        self,
+        request: sojourn.v1.erasure_pb2.EraseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sojourn.v1.erasure_pb2.EraseResponse, collections.abc.Awaitable[sojourn.v1.erasure_pb2.EraseResponse]]:
+        """Erases the sessions and memories of one owner or one label. Hanging up does not stop it."""
+
+    @abc.abstractmethod
+    def RedactMessage(
+        self,
+        request: sojourn.v1.erasure_pb2.RedactMessageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sojourn.v1.erasure_pb2.RedactMessageResponse, collections.abc.Awaitable[sojourn.v1.erasure_pb2.RedactMessageResponse]]:
+        """Removes one message from a session and from its forks, and says what may still quote it."""
 
     @abc.abstractmethod
     def ListTurns(

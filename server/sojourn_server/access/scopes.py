@@ -17,9 +17,9 @@ _GRANTS: dict[tuple[Scope, ...], str] = {
     ("review",): "GetHeldReply",
     ("review", "admin"): "WatchSessions",
     ("configure",): "PreviewRequest StartWorkflow",
-    (
-        "admin",
-    ): "ListSessions DeleteSession ExportSession ImportSession ListMemories DeleteMemories",
+    ("admin",): """
+        ListSessions DeleteSession ExportSession ImportSession ListMemories DeleteMemories
+        Erase RedactMessage""",
     ("operate",): "DeliverDue",
     ("work",): "Work",
 }

@@ -104,6 +104,7 @@ class Transfers:
             await self._directory.copy(parent.ref.key, ref, through)
             # A deletion of the parent meanwhile would have left holes in the copy.
             await self._directory.get(*parent.ref.name)
+            await self._journal.check_not_redacted(parent)
             return await self._unveil(ref, state, inputs.Fork(request, spec), remembered)
 
     async def _fork_point(self, parent: Stored, request: pb.ForkSessionRequest) -> int:
@@ -162,6 +163,7 @@ class Transfers:
             yield encoder.record(Kind.MEMORY, memory.SerializeToString())
         # A deletion meanwhile would have left holes in the file.
         await self._directory.get(*stored.ref.name)
+        await self._journal.check_not_redacted(stored)
         yield encoder.end()
 
     async def _blob_record(
@@ -171,7 +173,7 @@ class Transfers:
         offset, size = 0, 1
         while offset < size:
             if (found := await self._journal.blob(ref.key, blob_id, offset, PIECE_BYTES)) is None:
-                # Only a deletion or damage takes a blob away.
+                # Only a deletion, a redaction or damage takes a blob away.
                 await self._directory.get(*ref.name)
                 raise no_blob(blob_id)
             piece, size = found

@@ -20,6 +20,7 @@ COMMANDS = {
     "loops": "Start and control recurring work.",
     "workflows": "Run and follow graphs of checked steps.",
     "memories": "List and erase what agents remember.",
+    "erase": "Erase everything of one owner or one label.",
     "check": "Check the config, and try what it names.",
     "store": "Back up, verify and copy the store.",
 }

@@ -268,6 +268,29 @@ async def delete(target: Target, session_ids: tuple[str, ...], as_json: bool) ->
 
 @sessions.command()
 @options.session_argument
+@click.argument("position", type=click.IntRange(1, 2**63 - 1))
+@options.json_option
+@targeted
+async def redact(target: Target, session_id: str, position: int, as_json: bool) -> None:
+    """Remove the message at a position for good, also from forks."""
+    async with target.connect("read") as client:
+        response = await client.session(session_id).redact(position)
+    if as_json:
+        return say_json(response)
+    for each in response.redactions:
+        listed: dict[str, Sequence[object]] = {
+            "Redacted events": each.redacted.seqs,
+            "Events that repeat some of it": each.redacted.quoting_seqs,
+            "Sessions that may have been told of it": each.related_session_ids,
+            "Memories written since": each.memory_ids,
+        }
+        lines = (f"  {name}: {', '.join(map(str, of))}" for name, of in listed.items() if of)
+        say("\n".join([each.session_id, *lines]))
+    return None
+
+
+@sessions.command()
+@options.session_argument
 @click.option("--at", metavar="POSITION|ANCHOR", help="The last event to copy.  [default: all]")
 @_id_option
 @options.json_option

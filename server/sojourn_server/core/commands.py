@@ -13,7 +13,7 @@ from sojourn_server.core.authority import Actor
 from sojourn_server.core.delegation import relay
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Lookup
-from sojourn_server.core.units import digest
+from sojourn_server.core.units import digest, is_repeat
 from sojourn_server.errors import Code, Fault, invalid, no_blob
 from sojourn_server.text import quoted
 
@@ -183,7 +183,7 @@ def _check_fits(body: Any, room: int | None) -> None:
 
 
 def _repeat(sent: pb.Command, first: pb.Event) -> pb.Ack:
-    if digest(sent) != first.command_digest:
+    if not is_repeat(digest(sent), first.command_digest):
         message = f"the id {quoted(sent.id)} was used for a different command"
         raise Fault(Code.ALREADY_EXISTS, "COMMAND_ID_REUSED", message)
     ack = _ack(first)

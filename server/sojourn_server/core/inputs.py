@@ -16,7 +16,7 @@ from sojourn_server.core.input import Input, Request
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.session import lifecycle
 from sojourn_server.core.turn import progress, replies
-from sojourn_server.core.units import digest
+from sojourn_server.core.units import digest, is_repeat
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Fault, already_exists, shutting_down
 
@@ -29,7 +29,7 @@ class Create(Request[pb.Session]):
     creates = True
 
     def decide(self, draft: Draft) -> pb.Session:
-        if draft.state.last_seq and draft.state.origin != self._origin():
+        if draft.state.last_seq and not is_repeat(self._origin(), draft.state.origin):
             raise already_exists(draft.session_id)
         self.if_missing(draft)
         return views.session_view(draft.session_id, draft.state, hibernated=False)
@@ -132,7 +132,7 @@ class OpenWorkflow(Request[pb.Workflow]):
             lifecycle.create(draft, wanted, origin)
             steps.open_workflow(draft, self.definition, request.input_json, self.pins)
             draft.accepted.append((self.actor, pb.Ack(turn=1, seq=1)))
-        elif draft.state.origin != origin:
+        elif not is_repeat(origin, draft.state.origin):
             raise already_exists(draft.session_id)
         secrets.keep(draft, draft.state.flow.turn, self.secrets)
         return views.workflow_view(draft.session_id, draft.state)

@@ -14,6 +14,7 @@ from sojourn_server.slices import PIECE_SIZE, in_pieces
 # The year 10000. Any time beyond it counts as this, so that sums of times fit in 64 bits.
 _FARTHEST_MS = 253_402_300_800_000
 _MOST_TOKENS = 2**64 - 1
+REDACTED_DIGEST = b"redacted"
 
 
 def millis(value: Timestamp | Duration) -> int:
@@ -75,6 +76,11 @@ def utf8(text: str) -> bytes:
 
 def utf8_size(text: str) -> int:
     return len(text) if text.isascii() else sum(len(piece.encode()) for piece in in_pieces(text))
+
+
+def is_repeat(sent: bytes, stored: bytes) -> bool:
+    """Compares the digests of two requests. That of a redacted one is gone, so its id decides."""
+    return stored in (sent, REDACTED_DIGEST)
 
 
 def digest(message: Message) -> bytes:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core.delegation import exchange
@@ -11,6 +12,14 @@ from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, moved, not_found
 from sojourn_server.store import Damaged, Store, StoreError
+
+
+@dataclass(frozen=True, slots=True)
+class Expiry:
+    """Marks a deletion as retention's, which keeps the memories that a session shares."""
+
+    at_seq: int | None = None
+    """Where set, the session is deleted only if that is still its newest event."""
 
 
 class Eraser:
@@ -23,13 +32,20 @@ class Eraser:
         self._deliver = deliver
         self._sweeper = store.sweeper
         self._leases = store.leases
+        self._authors = store.authors
 
     async def delete(
-        self, tenant: str, session_id: str, *, by_parent: bool = False, at_seq: int = 0
+        self, tenant: str, session_id: str, *, by_parent: bool = False, expiry: Expiry | None = None
     ) -> None:
-        """Erases a session after all that is under it, so that a crash leaves no orphan.
+        key = await self.remove(tenant, session_id, by_parent=by_parent, expiry=expiry)
+        await self._sweeper.sweep(key, scrub=not by_parent)
 
-        With `at_seq`, it does so only if that is still the session's newest event.
+    async def remove(
+        self, tenant: str, session_id: str, *, by_parent: bool, expiry: Expiry | None = None
+    ) -> int:
+        """Removes a session after all that is under it, so that a crash leaves no orphan.
+
+        It gives the key, which the caller must have swept.
         """
         session = self._session(tenant, session_id)
         with Until(session, lambda *_: None):
@@ -40,7 +56,7 @@ class Eraser:
                     session.forget()
                     await self._directory.bury(session.ref)
                 stored = await self._directory.get(tenant, session_id)
-                if at_seq and stored.last_seq != at_seq:
+                if expiry and expiry.at_seq not in (None, stored.last_seq):
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", "the session has changed")
                 at_work: Collection[str] = ()
                 with contextlib.suppress(Damaged):
@@ -53,22 +69,24 @@ class Eraser:
                 await session.effects.cleaned_up()
                 try:
                     for child_id in {*at_work, *await self._directory.children(stored.ref)}:
-                        await self._delete_child(tenant, child_id)
+                        await self._delete_child(tenant, child_id, expired=expiry is not None)
+                    kept = await self._authors.outlive(stored.ref) if expiry else []
                     if session.retired:
                         # The lease was lost meanwhile, and another node may be writing to it.
                         raise moved()
-                    await self._directory.erase(stored.ref)
+                    await self._directory.erase(stored.ref, kept)
                 except Exception:
                     # The session lives on, so its work must too.
                     session.reload()
                     raise
                 session.machine.deleted = True
                 session.dismiss(not_found(session_id, deleted=True))
-        await self._sweeper.sweep(stored.ref.key, scrub=not by_parent)
+        return stored.ref.key
 
-    async def _delete_child(self, tenant: str, child_id: str) -> None:
+    async def _delete_child(self, tenant: str, child_id: str, *, expired: bool) -> None:
+        order = pb.DeliverRequest(tenant=tenant, session_id=child_id, delete=True, expired=expired)
         try:
-            await self._deliver(pb.DeliverRequest(tenant=tenant, session_id=child_id, delete=True))
+            await self._deliver(order)
         except Fault as fault:
             if fault.code != Code.NOT_FOUND:
                 raise

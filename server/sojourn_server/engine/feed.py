@@ -104,6 +104,9 @@ class Feed:
         await self._taken.wait()
 
     def published(self, events: list[views.Published], state: State) -> None:
+        if events and events[0].whole.HasField("message_redacted"):
+            # What has not been sent yet may hold the message, so it is read again.
+            self._take_backlog()
         if events and len(self._backlog) < _BACKLOG_EVENTS and self._backlog_bytes < _BACKLOG_BYTES:
             sizes = [e.whole.ByteSize() if e.sent is not e.whole else e.size for e in events]
             if self._claim.grow((size := self._backlog_bytes + sum(sizes)) * _COPIES):

@@ -8,13 +8,15 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 from sojourn import v1 as pb
+from sojourn_server.background import finished
 from sojourn_server.config import Config
 from sojourn_server.core import checks, inputs
 from sojourn_server.effects.runners import Runners
 from sojourn_server.engine.crashes.inquest import Inquest
-from sojourn_server.engine.deletion import Eraser
+from sojourn_server.engine.deletion import Eraser, Expiry
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.observers import Observers
+from sojourn_server.engine.redaction import Redactor
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.tasks import Admit, Launcher
 from sojourn_server.errors import Fault, moved, shutting_down
@@ -43,6 +45,7 @@ class Host:
         self.pool = pool
         pool.shed = self._shed
         self.eraser = Eraser(store, self.session, self.deliver)
+        self.redactor = Redactor(store, self.session, self.exchange)
         self._config = config
         self._store = store
         self._fact_finder = fact_finder
@@ -109,10 +112,16 @@ class Host:
 
     async def receive(self, request: pb.DeliverRequest) -> pb.DeliverResponse:
         """Hands a message to a session that this node holds, or can take."""
+        name = request.tenant, request.session_id
+        # A node that hangs up must not leave a session half erased.
         if request.delete:
-            await self.eraser.delete(request.tenant, request.session_id, by_parent=True)
+            expiry = Expiry() if request.expired else None
+            await finished(self.eraser.delete(*name, by_parent=True, expiry=expiry))
             return pb.DeliverResponse()
-        session = self.session(request.tenant, request.session_id, internal=True)
+        if request.redact:
+            redacted = await finished(self.redactor.redact_one(*name, request.redact))
+            return pb.DeliverResponse(redacted=redacted)
+        session = self.session(*name, internal=True)
         match await session.ask(session.vault.delivery(request)):
             case pb.Ack() as ack:
                 return pb.DeliverResponse(ack=ack)

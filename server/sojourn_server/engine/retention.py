@@ -1,10 +1,13 @@
-"""Deletes sessions that have been at rest for longer than `retention`."""
+"""Deletes sessions that have been at rest for longer than `retention`, and unused memories."""
 
 import asyncio
 import logging
 
+from sojourn import v1 as pb
+from sojourn_server.background import finished
 from sojourn_server.clock import now_ms
-from sojourn_server.engine.deletion import Eraser
+from sojourn_server.core.state import State
+from sojourn_server.engine.deletion import Eraser, Expiry
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store import Store
 from sojourn_server.store.leases import Elsewhere
@@ -35,13 +38,14 @@ class Retention:
             if await self._delete_if_expired(*ref.name, before_ms):
                 count += 1
                 await asyncio.sleep(1 / _DELETIONS_PER_SECOND)
+        await self._store.authors.expire_unused()
         return count
 
     async def _delete_if_expired(self, tenant: str, session_id: str, before_ms: int) -> bool:
         try:
             if last_seq := await self._resting_at(tenant, session_id, before_ms):
                 # A shutdown must not let a command in while the session is half erased.
-                await asyncio.shield(self._eraser.delete(tenant, session_id, at_seq=last_seq))
+                await finished(self._eraser.delete(tenant, session_id, expiry=Expiry(last_seq)))
                 return True
         except Fault as fault:
             # A session that another node holds is left to that node.
@@ -58,10 +62,18 @@ class Retention:
     async def _resting_at(self, tenant: str, session_id: str, before_ms: int) -> int:
         """Its newest event, if it and all that would be deleted with it have expired, or else 0."""
         stored, state = await self._store.read(tenant, session_id)
-        has_work = state.open_turns or state.background or state.loops or state.effects
-        if has_work or state.latest_ms >= before_ms:
+        if _goes_on(state) or state.latest_ms >= before_ms:
             return 0
         for child_id in await self._store.directory.children(stored.ref):
             if not await self._resting_at(tenant, child_id, before_ms):
                 return 0
         return state.last_seq
+
+
+def _goes_on(state: State) -> bool:
+    """Whether it has work that needs no person. A wait that nobody answers is abandoned."""
+    if state.status == pb.SESSION_STATUS_RUNNING or state.due_ms is not None:
+        return True
+    # A loop may sleep for any time until its signal, but one that is held up has been left.
+    held_up = state.active is not None and state.status == pb.SESSION_STATUS_WAITING
+    return state.has_own_work or (bool(state.loops) and not held_up)

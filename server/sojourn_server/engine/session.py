@@ -167,6 +167,19 @@ class LiveSession:
                 await self._store.flush()
                 raise
 
+    async def state(self) -> State:
+        """The state on disk, for work under `exclusive`."""
+        await self._prepare([])
+        assert self.machine.state is not None
+        return self.machine.state
+
+    async def go_on_from(self, state: State, item: Input[None], append: Append) -> None:
+        """Runs a round under `exclusive`, on the state of a journal that `append` rewrites."""
+        assert self._history is not None
+        self._history.clear()
+        self.machine.load(state)
+        await self._round([item], append)
+
     async def _drain(self) -> None:
         while self._inputs:
             async with self._lock:

@@ -12,7 +12,7 @@ from sojourn_server.core.units import blob_id_of
 from sojourn_server.store.blobs import INSERT_PIECE, PIECE_BYTES, piece_rows
 from sojourn_server.store.database import Damaged, Database, Row, Write
 from sojourn_server.store.meter import recount
-from sojourn_server.store.rows import checksum
+from sojourn_server.store.rows import TOMBSTONE_MARK, checksum, tombstone
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 4 * 1024 * 1024
@@ -31,6 +31,7 @@ async def convert(database: Database, new_key: Callable[[], int]) -> None:
             await _add_checksums(database, "events", "session, seq", place, keep_place)
             await _add_checksums(database, "memories", "tenant, id", ("", ""))
             await _cut_blobs(database, new_key)
+            await _digest_tombstones(database)
             await recount(database)
             await database.transact([("DELETE FROM conversion", [()])])
 
@@ -93,3 +94,12 @@ async def _cut_blob(database: Database, tenant: str, blob_id: str, key: int) -> 
                 *((INSERT_PIECE, rows) for rows in piece_rows(key, data)),
             ]
         )
+
+
+async def _digest_tombstones(database: Database) -> None:
+    after: Row = ("", "")
+    while batch := await _batch(database, "tombstones", "tenant, id", "0", after):
+        plain = [row[:2] for row in batch if not row[1].startswith(TOMBSTONE_MARK)]
+        digest = "UPDATE tombstones SET id = ? WHERE tenant = ? AND id = ?"
+        await database.transact([(digest, [(tombstone(*row)[1], *row) for row in plain])])
+        after = batch[-1][:2]

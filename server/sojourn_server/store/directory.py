@@ -22,7 +22,7 @@ from sojourn_server.store.journal import (
 )
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.meter import Meter
-from sojourn_server.store.rows import hash64
+from sojourn_server.store.rows import hash64, tombstone
 from sojourn_server.store.slices import BLOB_REFS, EVENTS, SLICE_ROWS, slices
 from sojourn_server.store.sweeper import DELETE_SESSION, UNSTAGE, Sweeper
 from sojourn_server.store.writer import Lane, Writer
@@ -39,8 +39,8 @@ _COUNT = """WITH RECURSIVE tenants (name) AS (
         WHERE name IS NOT NULL
     ) SELECT sum((SELECT count(*) FROM sessions WHERE tenant = name AND status = ?)) FROM tenants"""
 # The filter is a column and not a WHERE, so that no query reads more than a page of rows.
-_RESTING = f"""key, tenant, id, parent_id IS NULL AND has_loops = 0 AND changed_ms < {{before_ms}}
-    AND status NOT IN ({pb.SESSION_STATUS_RUNNING}, {pb.SESSION_STATUS_WAITING})"""
+_RESTING = f"""key, tenant, id, parent_id IS NULL AND changed_ms < {{before_ms}}
+    AND due_ms IS NULL AND status != {pb.SESSION_STATUS_RUNNING}"""
 
 _Term = tuple[str, tuple[object, ...]]
 
@@ -70,7 +70,8 @@ class Directory:
 
     async def find(self, tenant: str, session_id: str) -> tuple[Stored | None, bool]:
         """The session, and whether one of that id was deleted."""
-        named, given = "WHERE tenant = ? AND id = ?", (tenant, session_id) * 2
+        named, given = "WHERE tenant = ? AND id = ?", [tenant, session_id]
+        given += tombstone(tenant, session_id)
         rest = f"""FROM sessions s {named}
             UNION ALL SELECT NULL, tenant, id, NULL, NULL, NULL, NULL FROM tombstones {named}"""
         try:
@@ -232,12 +233,13 @@ class Directory:
             raise StoreError("this node lost its lease half-way")
         await self._journal.append(commit, [*more, (UNSTAGE, [(commit.ref.key,)])])
 
-    async def erase(self, ref: SessionRef) -> None:
+    async def erase(self, ref: SessionRef, more: Sequence[Write] = ()) -> None:
         """The session is gone with this one commit. Its rows are left to the sweeper."""
         writes: list[Write] = [
             (DELETE_WORKER_CALLS, [(ref.key,)]),
-            (_BURY, [ref.name]),
+            (_BURY, [tombstone(*ref.name)]),
             self._sweeper.stage(ref.key, ref.tenant),
+            *more,
         ]
         try:
             remove = DELETE_SESSION, [(ref.key,)]
@@ -247,4 +249,4 @@ class Directory:
 
     async def bury(self, ref: SessionRef) -> None:
         """Records as deleted a session that was never created, so that it never can be."""
-        await self._writer.write([(_BURY, [ref.name])], Lane.ERASING, ref.tenant)
+        await self._writer.write([(_BURY, [tombstone(*ref.name)])], Lane.ERASING, ref.tenant)

@@ -12,7 +12,7 @@ from sojourn_server.core import faults, features, snapshot  # noqa: F401
 from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.state import State
 from sojourn_server.core.views import Listing
-from sojourn_server.errors import not_found
+from sojourn_server.errors import Code, Fault, not_found
 from sojourn_server.store.blobs import PIECE_BYTES, Blobs
 from sojourn_server.store.database import Damaged, Database, Quarantined, Row, Write, marks
 from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
@@ -69,6 +69,8 @@ class Commit:
     snapshot: bytes | None = None
     worker_calls: Mapping[str, WorkerCall | None] = field(default_factory=dict)
     """By wait, those that have changed. None stands for one that has gone."""
+    erases: bool = False
+    """Whether it removes what was stored, and so must work on a full disk."""
 
 
 _INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
@@ -162,7 +164,8 @@ class Journal:
 
     def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
-        bodies = [event.SerializeToString() for event in commit.events]
+        # An import must get the bytes that its original has, also where an event holds a map.
+        bodies = [event.SerializeToString(deterministic=True) for event in commit.events]
         if commit.blobs or sum(map(len, bodies)) > _LARGEST_COMMIT:
             return asyncio.create_task(self._append_in_pieces(commit, bodies, more))
         return self._write(commit, bodies, more, 0)
@@ -180,7 +183,7 @@ class Journal:
             writes.append(self._meter.refund(tenant, SNAPSHOTS, "session = ?", key))
         writes += *derived_writes(commit), *more, self._meter.add(tenant, added)
         lane = Lane.LARGE if size + added >= _LARGE_COMMIT else Lane.GROUPED
-        return self._writer.write(writes, lane, tenant)
+        return self._writer.write(writes, Lane.ERASING if commit.erases else lane, tenant)
 
     async def _append_in_pieces(
         self, commit: Commit, bodies: list[bytes], more: Sequence[Write]
@@ -299,6 +302,12 @@ class Journal:
         """Events of one kind by turn number, loop number or position, as `event_row` has it."""
         where = "session = ? AND kind = ? AND landmark > ? AND landmark <= ?"
         return await self._page(where, "landmark", limit, key, KINDS[kind], after, through)
+
+    async def check_not_redacted(self, stored: Stored) -> None:
+        """A copy that was being made during a redaction may hold the message, or half of it."""
+        if await self.landmarks(stored.ref.key, "message_redacted", stored.last_seq, 1):
+            message = "a message of the session was redacted meanwhile: try again"
+            raise Fault(Code.ABORTED, "SESSION_CHANGED", message)
 
     async def first_events(self, key: int, command_ids: Collection[str]) -> dict[str, pb.Event]:
         """For each of these commands that was accepted, the first event that it wrote."""

@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import Callable, Sequence
 
 from sojourn import v1 as pb
+from sojourn_server.core.units import millis
 from sojourn_server.errors import invalid
-from sojourn_server.store.database import Database, Write, marks
+from sojourn_server.store.database import Database, marks
 from sojourn_server.store.journal import SessionRef
 from sojourn_server.store.meter import ROW_BYTES, Meter
 from sojourn_server.store.rows import checksum, sound
-from sojourn_server.store.slices import MEMORIES, SLICE_BYTES
+from sojourn_server.store.slices import MEMORIES, SLICE_BYTES, slices
 from sojourn_server.store.sweeper import Sweeper
 from sojourn_server.store.writer import Lane, Writer
 
@@ -93,34 +94,40 @@ class Memories:
             after = rows[-1][0]
         return found
 
+    async def written_since(self, author: SessionRef, since_ms: int, limit: int) -> list[str]:
+        """The ids of a session's memories from this time on."""
+        sql = f"SELECT id, body, checksum FROM memories WHERE {MEMORIES.in_slice} ORDER BY key"
+        found: list[str] = []
+        async for part in slices(self._database, MEMORIES, author.key):
+            for memory_id, *row in await self._database.fetch(sql, *part):
+                if not sound(*row) or millis(pb.Memory.FromString(row[0]).create_time) >= since_ms:
+                    found.append(memory_id)
+            if len(found) >= limit:
+                break
+        return found[:limit]
+
     async def count(self, tenant: str, scope: str = "", memory_id: str = "") -> int:
         where, given = _matching(tenant, scope, memory_id)
         sql = f"SELECT count(*) FROM memories WHERE {where} AND {_VISIBLE}"
         return int((await self._database.fetch(sql, *given))[0][0])
 
     async def erase(self, tenant: str, scope: str = "", memory_id: str = "") -> int:
-        where, given = _matching(tenant, scope, memory_id)
+        return await self.erase_where(tenant, *_matching(tenant, scope, memory_id))
+
+    async def erase_where(self, tenant: str, where: str, given: Sequence[object]) -> int:
         sql = f"SELECT key FROM memories WHERE {where} AND {_VISIBLE}"
         if not (keys := [row[0] for row in await self._database.fetch(sql, *given)]):
             return 0
-        # A staged key that owns nothing stands for the scrub that is owed, also after a crash.
-        first: Sequence[Write] = [self._sweeper.stage(owed := self._new_key(), tenant)]
-        try:
+        async with self._sweeper.scrubbing(self._new_key(), tenant):
             for start in range(0, len(keys), _PER_SLICE):
                 some = keys[start : start + _PER_SLICE]
                 among = f"key IN ({marks(len(some))})"
                 writes = [
                     *self._database.one_at_a_time,
-                    *first,
                     self._meter.refund(tenant, MEMORIES, among, *some),
                     (f"DELETE FROM memories WHERE {among}", [some]),
                 ]
                 await self._writer.write(writes, Lane.ERASING, tenant)
-                first = []
-        except BaseException:
-            self._sweeper.later([owed])
-            raise
-        await self._sweeper.sweep(owed)
         return len(keys)
 
 

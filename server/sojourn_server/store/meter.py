@@ -129,7 +129,8 @@ async def count_afresh(database: Database) -> dict[str, int]:
     """What each tenant has stored, by the rows themselves. Nothing may be writing meanwhile."""
     totals = Counter[str]()
     live = "SELECT key, tenant FROM sessions WHERE key NOT IN (SELECT session FROM staged)"
-    for source in (live, "SELECT session AS key, tenant FROM staged"):
+    staged = "SELECT session AS key, tenant FROM staged"
+    for source in (live, staged, "SELECT DISTINCT key, tenant FROM authors"):
         owners, after = f"FROM ({source}) AS owners WHERE key > ?", 0
         while keys := await _keys(database, owners, after):
             spans = [(after, keys[-1][0])]

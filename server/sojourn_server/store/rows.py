@@ -11,12 +11,20 @@ KINDS = {field.name: field.number for field in pb.Event.DESCRIPTOR.oneofs_by_nam
 # A large event lies in a blob, and its row holds only that blob's id. No message begins so.
 _POINTER = b"\0"
 EVENT_BLOB_PREFIX = "event/"
+TOMBSTONE_MARK = "\t"
+"""No id has this character, so it tells a digest from the plain id that format 1 kept."""
 
 
 def hash64(*parts: str) -> int:
     """Keeps an index small. Whoever looks a hash up also compares the text."""
     digest = hashlib.blake2b("\0".join(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
+
+
+def tombstone(tenant: str, session_id: str) -> tuple[str, str]:
+    """A deleted session's row. It holds a digest, since an id may hold a user's name."""
+    digest = hashlib.blake2b(f"{tenant}\0{session_id}".encode(), digest_size=16).hexdigest()
+    return tenant, TOMBSTONE_MARK + digest
 
 
 def checksum(data: bytes) -> int:
@@ -47,6 +55,8 @@ def event_row(session: int, event: pb.Event, body: bytes) -> Row:
             landmark = event.turn
         case "loop_finished":
             landmark = event.loop_finished.loop
+        case "message_redacted":
+            landmark = event.seq
         case "anchor_set" | "context_reset" if getattr(event, kind).label:
             landmark = event.seq
     command = hash64(event.command_id) if event.command_digest and event.command_id else None

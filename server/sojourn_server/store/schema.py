@@ -2,7 +2,7 @@
 
 from sojourn_server.errors import StartupError
 
-DATA = ("events", "blobs", "blob_pieces", "memories", "tombstones", "worker_tools")
+DATA = ("events", "blobs", "blob_pieces", "memories", "authors", "tombstones", "worker_tools")
 """Every other table is derived from these, or is about running servers and workers."""
 
 # Entry N takes a database from version N to N + 1, in one transaction. Released entries never
@@ -161,9 +161,19 @@ MIGRATIONS: list[list[str]] = [
         "ALTER TABLE sessions ADD COLUMN owner TEXT",
         """CREATE INDEX sessions_by_owner ON sessions (tenant, owner, changed_ms, key)
             WHERE owner IS NOT NULL""",
+        # A fork or an import begins with its original's first event, and is found by that.
+        "CREATE INDEX first_events ON events (checksum) WHERE seq = 1",
+        """CREATE TABLE authors (
+            key {int64} NOT NULL,
+            label {int64} NOT NULL,
+            tenant TEXT NOT NULL,
+            PRIMARY KEY (key, label)
+        ) {clustered}""",
+        "CREATE INDEX authors_by_label ON authors (label, key)",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
-        "INSERT INTO conversion SELECT 0, 0 WHERE EXISTS (SELECT 1 FROM events)",
+        """INSERT INTO conversion SELECT 0, 0
+            WHERE EXISTS (SELECT 1 FROM events) OR EXISTS (SELECT 1 FROM tombstones)""",
     ],
 ]
 

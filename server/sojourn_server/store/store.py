@@ -5,7 +5,9 @@ from collections.abc import Callable
 from sojourn_server.config import Config
 from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
+from sojourn_server.store.authors import Authors
 from sojourn_server.store.blobs import Blobs
+from sojourn_server.store.census import Census
 from sojourn_server.store.conversion import convert
 from sojourn_server.store.database import Damaged, Database, StoreError, unopenable
 from sojourn_server.store.directory import Directory
@@ -15,6 +17,7 @@ from sojourn_server.store.leases import Leases
 from sojourn_server.store.memories import Memories
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.notices import Notices
+from sojourn_server.store.revisions import Revisions
 from sojourn_server.store.sqlite import Sqlite
 from sojourn_server.store.suspects import Suspects
 from sojourn_server.store.sweeper import UNSTAGE, Sweeper
@@ -43,6 +46,9 @@ class Store:
         self.journal = journal = Journal(database, writer, meter, blobs)
         self.directory = Directory(database, writer, leases, meter, sweeper, journal, keys.new)
         self.memories = Memories(database, writer, meter, sweeper, keys.new)
+        self.authors = Authors(database, writer, sweeper, self.memories, keys.new)
+        self.census = Census(database, journal)
+        self.revisions = Revisions(database, writer, meter, sweeper, journal, keys.new)
         self.notices = Notices(database)
         self.suspects = Suspects(database, writer)
         self.workers = WorkerRecords(database, writer)

@@ -6,9 +6,9 @@ That row goes last, once nothing is left on disk, so whatever a crash cuts short
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
-from sojourn_server.store.database import Damaged, Database, Write
+from sojourn_server.store.database import Damaged, Database, Write, marks
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.meter import SNAPSHOTS, Meter
 from sojourn_server.store.slices import (
@@ -16,6 +16,8 @@ from sojourn_server.store.slices import (
     BLOB_REFS,
     EVENTS,
     MEMORIES,
+    SLICE_BYTES,
+    SLICE_ROWS,
     Slice,
     Table,
     slices,
@@ -33,6 +35,14 @@ _STAGE_PIECES = f"""INSERT INTO staged SELECT pieces, CAST(? AS BIGINT), tenant 
     AND pieces IS NOT NULL"""
 _PIECES = f"""SELECT pieces FROM blobs WHERE pieces IS NOT NULL
     AND (tenant, id) IN (SELECT tenant, id FROM blob_refs WHERE {BLOB_REFS.in_slice})"""
+_PLAIN = EVENTS, MEMORIES, SNAPSHOTS
+_LOAD = """SELECT session, (SELECT coalesce(max(seq), 0) FROM events WHERE session = s.session),
+    {weight} FROM staged s WHERE NOT EXISTS (SELECT 1 FROM blob_refs WHERE session = s.session)
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE key = s.session)"""
+_WEIGHT = " + ".join(
+    f"(SELECT coalesce(sum({table.weight}), 0) FROM {table.name} WHERE session = s.session)"
+    for table in _PLAIN
+)
 log = logging.getLogger(__name__)
 
 
@@ -43,6 +53,7 @@ class Sweeper:
         self._leases = leases
         self._meter = meter
         self._unswept: asyncio.Queue[int] = asyncio.Queue()
+        self._sweeping = asyncio.Lock()
 
     def stage(self, key: int, tenant: str) -> Write:
         return "INSERT INTO staged VALUES (?, ?, ?)", [(key, self._leases.node, tenant)]
@@ -50,6 +61,17 @@ class Sweeper:
     async def check_room(self) -> None:
         """Raises StoreError unless an erasure could be written."""
         await self._write("", [self.stage(0, ""), (UNSTAGE, [(0,)])])
+
+    @contextlib.asynccontextmanager
+    async def scrubbing(self, key: int, tenant: str) -> AsyncIterator[None]:
+        """Scrubs after the block, or after a crash. The staged key stands for that debt."""
+        try:
+            await self._write(tenant, [self.stage(key, tenant)])
+            yield
+        except BaseException:
+            self.later([key])
+            raise
+        await self.sweep(key)
 
     def later(self, keys: Iterable[int]) -> None:
         for key in keys:
@@ -62,8 +84,47 @@ class Sweeper:
 
     async def keep_sweeping(self) -> None:
         while True:
-            if not await self.sweep(await self._unswept.get()):
+            key = await self._unswept.get()
+            async with self._sweeping:
+                done = await self.sweep(key)
+            if not done:
                 await asyncio.sleep(_SCRUB_RETRY)
+
+    async def catch_up(self) -> None:
+        """Sweeps what was left for later, such as the rest of a deletion that a crash cut short."""
+        async with self._sweeping:
+            for _ in range(self._unswept.qsize()):
+                if not self._unswept.empty() and not await self.sweep(self._unswept.get_nowait()):
+                    return
+
+    async def sweep_all(self, tenant: str, keys: Sequence[int]) -> None:
+        """Sweeps deleted sessions, many small ones to a commit. The caller owes the scrub."""
+        left = set(keys)
+        try:
+            with contextlib.suppress(Damaged):
+                for group in await self._small_groups(keys) if keys else ():
+                    among, writes = f"session IN ({marks(len(group))})", list[Write]()
+                    writes += (self._meter.refund(tenant, t, among, *group) for t in _PLAIN)
+                    names = *(table.name for table in _PLAIN), "labels", "staged"
+                    writes += ((f"DELETE FROM {name} WHERE {among}", [group]) for name in names)
+                    await self._write(tenant, writes)
+                    left.difference_update(group)
+            while left:
+                await self.sweep(left.pop(), scrub=False)
+        finally:
+            self.later(left)
+
+    async def _small_groups(self, keys: Sequence[int]) -> list[list[int]]:
+        """Those that have no blobs and fit a slice, in groups that do."""
+        sql = f"{_LOAD.format(weight=_WEIGHT)} AND session IN ({marks(len(keys))})"
+        groups, filled = list[list[int]](), 1.0
+        for key, rows, size in await self._database.fetch(sql, *keys):
+            if (share := max(rows / SLICE_ROWS, size / SLICE_BYTES)) < 1:
+                if (filled := filled + share) >= 1:
+                    groups.append([])
+                    filled = share
+                groups[-1].append(key)
+        return groups
 
     async def sweep(self, key: int, *, scrub: bool = True) -> bool:
         """Says whether it is done. If not, or if it raises, the rest is swept later.

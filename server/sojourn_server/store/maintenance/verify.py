@@ -18,7 +18,7 @@ from sojourn_server.store.maintenance.progress import Progress
 from sojourn_server.store.maintenance.rewrite import rewrite_if_malformed
 from sojourn_server.store.maintenance.view import View, held, open_view
 from sojourn_server.store.meter import recount
-from sojourn_server.store.rows import EVENT_BLOB_PREFIX
+from sojourn_server.store.rows import EVENT_BLOB_PREFIX, tombstone
 from sojourn_server.store.store import is_postgres
 
 # An index has all of these, so a session is named even where its row cannot be read.
@@ -32,7 +32,7 @@ _STRAYS = """SELECT session FROM (SELECT DISTINCT session FROM {table}) AS found
     WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE key = found.session)
     AND NOT EXISTS (SELECT 1 FROM staged WHERE session = found.session)"""
 _UNUSED = "NOT EXISTS (SELECT 1 FROM blob_refs r WHERE r.tenant = blobs.tenant AND r.id = blobs.id)"
-_BURIED = "SELECT s.tenant, s.id FROM tombstones t JOIN sessions s USING (tenant, id)"
+_BURIED = "SELECT 1 FROM tombstones WHERE tenant = $1 AND id IN ($2, $3)"
 _PARDON = "DELETE FROM suspects WHERE subject = ? AND convictions > 0"
 _AHEAD = "position > pg_snapshot_xmax(pg_current_snapshot())::text::bigint"
 
@@ -134,8 +134,10 @@ class _Inspection:
                 advance(1)
 
     async def _tombstones(self) -> AsyncIterator[Flaw]:
-        for tenant, name in await self._view.fetch(f"{_BURIED} WHERE {NOT_DELETED}"):
-            yield Flaw(f"session {name!r} of {tenant!r}", "it is also recorded as deleted")
+        async for _, tenant, name in self._view.stream(_SESSIONS):
+            # Format 1 kept the id itself.
+            if await self._view.fetch(_BURIED, *tombstone(tenant, name), name):
+                yield Flaw(f"session {name!r} of {tenant!r}", "it is also recorded as deleted")
 
     async def _memories(self) -> AsyncIterator[Flaw]:
         sql = f"SELECT tenant, id, scope, body, {self._checksums.column} FROM memories"

@@ -1,0 +1,1 @@
+"""Taking one message out of a journal."""

@@ -1,0 +1,188 @@
+"""Follows a message through the journal, to every event into which the server copied it."""
+
+from typing import Any
+
+from sojourn import v1 as pb
+from sojourn_server.core.calls.state import call_of
+from sojourn_server.core.redaction import content
+from sojourn_server.core.state import State
+from sojourn_server.errors import Code, Fault, invalid
+
+
+def wait_began(target: pb.Event) -> int:
+    """For the end of one of the session's own waits, the position of its start. Otherwise 0."""
+    number = target.wait_ended.wait_id.removeprefix("wait_")
+    return int(number) if number.isascii() and number.isdigit() and len(number) < 19 else 0
+
+
+class Copies:
+    """It is shown every event in order, and blanks those that hold the message.
+
+    The fold compares a call or a signal with its earlier copies. So these are blanked by what they
+    are, everywhere or nowhere, and never because of the event that they lie in.
+    """
+
+    def __init__(self, target: pb.Event, wait: pb.Wait, present: State) -> None:
+        """`wait` is the one that the target ends, if any. `present` is the newest state."""
+        self.texts: set[str] = set()
+        self.files: list[pb.Attachment] = []
+        self.blanked: set[int] = set()
+        self._target = target
+        self._present = present
+        self._loop = _loop_of(target)
+        self._calls: set[str] = set()
+        self._results: set[str] = set()
+        self._signals: list[pb.Signal] = []
+        self._waits: dict[str, str] = {}
+        """By each wait whose end is a copy, the call that it is about."""
+        self._children: set[str] = set()
+        if not (parts := list(content.parts_of(target))):
+            raise invalid("seq", f"names a {target.WhichOneof('kind')}, which holds no message")
+        for part, shown in parts:
+            self._seed(part, shown=shown)
+        if call_id := call_of(wait).id if wait.id else "":
+            self._results.add(call_id)
+            self._calls.update([call_id] if target.wait_ended.arguments_json else ())
+        self._blob_ids = {file.blob_id for file in self.files}
+        opens = target.HasField("turn_queued") or target.HasField("workflow_opened")
+        flow = present.workflow
+        self.is_in_origin = bool(opens and flow and flow.turn == target.turn)
+        """Whether the request that created the session held the message."""
+
+    def _seed(self, part: Any, *, shown: bool) -> None:
+        self.texts.update(content.texts_of(part))
+        self.files += getattr(part, "attachments", ())
+        if isinstance(part, pb.ToolCall):
+            self.texts.update(content.strings_in(part.arguments_json))
+            if not shown and not self._target.HasField("reply_held"):
+                self._calls.add(part.id)
+        elif isinstance(part, pb.ToolResult | pb.Input) and part.call_id:
+            self._results.add(part.call_id)
+        elif isinstance(part, pb.Signal):
+            self._signals.append(part)
+            # An iteration's message is its loop's, with the signal after it.
+            said = self._target.turn_queued.input.text.partition(f"\n\n[Signal {part.key}]")[0]
+            self.texts.update({said} - {"", content.REDACTED})
+
+    def check_not_needed(self) -> None:
+        """Work that lost its message half-way would go on with other words than were meant."""
+        state, target = self._present, self._target
+        open_turns = (turn for turn in state.open_turns if target.turn == turn.number)
+        retries = (turn for turn in state.open_turns if target.seq == turn.seq)
+        if turn := next(open_turns, None) or next(retries, None):
+            need = f"turn {turn.number} still needs the message: let it end, or cancel it"
+        elif self._loop in state.loops:
+            need = f"loop {self._loop} still needs the message: stop it"
+        elif any(map(state.has_call, self._calls | self._results)) or self._is_open(target):
+            need = "a background call still needs the message: let it end, or cancel it"
+        elif state.effects:
+            # A model that has been sent the message would bring it back with its reply.
+            need = "the session is running: let it come to rest, or cancel its work"
+        else:
+            return
+        raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", need)
+
+    def _is_open(self, event: pb.Event) -> bool:
+        state = self._present
+        return _loop_of(event) in state.loops or state.shown_wait(_wait_of(event).id) is not None
+
+    def blank(self, event: pb.Event, before: State) -> bool:
+        """Says whether the event has changed. `before` is the fold of the rewritten events."""
+        target, parts = self._target, list(content.parts_of(event))
+        is_near = event.turn in (0, target.turn)
+        self._follow(event, is_near=is_near)
+        whole = event.seq == target.seq or self._follows_from(event, before)
+        if not whole and is_near and not self._is_open(event):
+            whole = any(self._repeats(part, event) for part, _ in parts)
+        if whole and (wait := _wait_of(event)).id:
+            self._waits[wait.id] = "" if wait.child_session_id else call_of(wait).id
+        changed = False
+        if self._waits.get(event.wait_ended.wait_id) in self._calls:
+            changed = content.blank_edit(event.wait_ended)
+        for part, shown in parts:
+            if isinstance(part, pb.ToolCall) and not shown:
+                is_held = event.HasField("reply_held") and is_near
+                goes = part.arguments_json in self.texts if is_held else part.id in self._calls
+            elif isinstance(part, pb.Signal):
+                goes = _loop_of(event) == self._loop and part in self._signals
+            elif isinstance(part, pb.Failure):
+                # A guard or a provider may quote what it refuses.
+                goes = whole or (0 < event.turn == target.turn and event.seq > target.seq)
+            else:
+                goes = whole
+            if goes:
+                self._blob_ids.update(file.blob_id for file in getattr(part, "attachments", ()))
+                changed |= content.blank(part)
+        self.blanked.update([event.seq] if changed else ())
+        return changed
+
+    def _repeats(self, part: Any, event: pb.Event) -> bool:
+        if isinstance(part, pb.ToolCall):
+            return False
+        files = getattr(part, "attachments", ()) if not event.turn else ()
+        has_file = any(file.blob_id in self._blob_ids for file in files)
+        return has_file or not self.texts.isdisjoint(content.texts_of(part))
+
+    def _follow(self, event: pb.Event, *, is_near: bool) -> None:
+        """Notes the calls, waits and children through which the message goes on."""
+        for call in event.assistant_message.tool_calls:
+            if is_near and call.arguments_json in self.texts:
+                self._calls.add(call.id)
+            if call.name == "read_result" and not self._blob_ids.isdisjoint(
+                content.strings_in(call.arguments_json)
+            ):
+                self._calls.add(call.id)
+                self._results.add(call.id)
+        started, wait = event.tool_started, event.wait_started.wait
+        if started.child_session_id and self._concerns(started.call.id):
+            self._children.add(started.child_session_id)
+        if wait.id and not wait.child_session_id and self._concerns(call_of(wait).id):
+            self._waits[wait.id] = call_of(wait).id
+        if event.wait_ended.arguments_json:
+            # The call's result begins with a note of the reviewer's edit.
+            self._results.update({self._waits.get(event.wait_ended.wait_id, "")} & self._calls)
+
+    def _concerns(self, call_id: str) -> bool:
+        return call_id in self._calls or call_id in self._results
+
+    def _follows_from(self, event: pb.Event, before: State) -> bool:
+        """Whether the event was made from the message, or is a verdict on it."""
+        body = getattr(event, kind := event.WhichOneof("kind") or "")
+        match kind:
+            case "tool_finished" | "call_deferred":
+                return body.result.call_id in self._results
+            case "turn_queued" if loop := before.loops.get(body.loop):
+                is_signalled = body.loop == self._loop and body.wake.signal in self._signals
+                return is_signalled or loop.input.text == content.REDACTED
+            case "turn_queued":
+                return self._concerns(body.call_id)
+            case "guard_decided" if body.stage == pb.GUARD_STAGE_OUTPUT:
+                return event.turn == self._target.turn and _is_reply(self._target)
+            case "guard_decided":
+                return body.call_id in self._calls or body.subject_seq in self.blanked
+            case "wait_started" | "wait_updated" if body.wait.child_session_id:
+                return body.wait.id.partition("/")[0] in self._children
+            case "wait_started":
+                is_judged = body.wait.review.subject_seq in self.blanked
+                return is_judged or call_of(body.wait).id in self._calls
+            case "wait_ended":
+                return body.wait_id in self._waits
+            case "answer_rejected":
+                return before.context.last_reply in self.blanked
+            case "order_given":
+                return self.is_in_origin or body.order.child_session_id in self._children
+            case "attempt_opened":
+                return self.is_in_origin
+        return False
+
+
+def _loop_of(event: pb.Event) -> int:
+    return getattr(getattr(event, event.WhichOneof("kind") or ""), "loop", 0)
+
+
+def _wait_of(event: pb.Event) -> pb.Wait:
+    return event.wait_updated.wait if event.HasField("wait_updated") else event.wait_started.wait
+
+
+def _is_reply(event: pb.Event) -> bool:
+    return event.HasField("assistant_message") or event.HasField("reply_held")

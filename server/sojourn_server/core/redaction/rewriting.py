@@ -1,0 +1,114 @@
+"""One pass over a journal, which takes a message out of it and folds what is left."""
+
+import copy
+from collections.abc import Iterable
+
+from sojourn import v1 as pb
+from sojourn_server.core import faults, parts
+from sojourn_server.core.redaction import content
+from sojourn_server.core.redaction.copies import Copies
+from sojourn_server.core.redaction.quotes import Quotes
+from sojourn_server.core.state import State
+from sojourn_server.core.units import REDACTED_DIGEST
+from sojourn_server.slices import paced
+
+
+class Rewriting:
+    def __init__(self, target: pb.Event, wait: pb.Wait, present: State) -> None:
+        """Raises a Fault where the target cannot be redacted. The arguments are `Copies`'s."""
+        self.state = State()
+        self.bound: dict[int, pb.Event] = {}
+        """The rewritten events that must be stored together."""
+        self.loose: dict[int, pb.Event] = {}
+        """Those that can be stored ahead: the journal folds, and a second pass does the rest."""
+        self._seq = target.seq
+        self._copies = copies = Copies(target, wait, present)
+        self._quotes = Quotes([*copies.texts, *(file.name for file in copies.files)])
+        self._summaries: set[int] = set()
+        self._rewritten: list[int] = []
+        self._is_exposed = False
+        """Whether the model can see the message, or a summary of it."""
+        self._reasoning_through = 0
+        self._first_of_command = pb.Event()
+        self._lost_blobs: set[str] = set()
+        self._first_naming: dict[str, int] = {}
+        probe = content.parts_of(copy.deepcopy(target))
+        self.is_needless = not copies.texts and not any(content.blank(part) for part, _ in probe)
+        """Whether the event has no content, as after an earlier redaction."""
+        if not self.is_needless:
+            copies.check_not_needed()
+
+    def take(self, events: Iterable[pb.Event]) -> None:
+        """Takes the next events of the journal, and changes them in place."""
+        for event in paced(events):
+            named = _blobs_of(event)
+            self._rewrite(event)
+            self._lost_blobs |= named - (kept := _blobs_of(event) if named else named)
+            for blob_id in kept:
+                self._first_naming.setdefault(blob_id, event.seq)
+            said = (text for part, _ in content.parts_of(event) for text in content.texts_of(part))
+            self._quotes.look_in(event.seq, said)
+            self._fold(event)
+
+    def _rewrite(self, event: pb.Event) -> None:
+        if event.command_id and event.command_digest:
+            self._first_of_command = event
+        if event.seq == 1 and self._copies.is_in_origin:
+            self._forget_digest(event)
+        reply = event.reply_held.reply if event.HasField("reply_held") else event.assistant_message
+        if self._copies.blank(event, self.state):
+            self.bound[event.seq], self._is_exposed = event, True
+            self._rewritten.append(event.seq)
+            content.clear(reply, "reasoning", "provider_state")
+            if event.command_id and event.command_id == self._first_of_command.command_id:
+                self._forget_digest(self._first_of_command)
+        elif not self._is_exposed:
+            return
+        elif (summary := self._summary_of_it(event)) is not None:
+            self._summaries.add(event.seq)
+            self._rewritten.append(event.seq)
+            self.loose |= {event.seq: event} if content.blank(summary) else {}
+        elif content.clear(reply, "reasoning", "provider_state"):
+            # Reasoning may be sealed, so nobody can tell whether it quotes the message.
+            self.loose[event.seq], self._reasoning_through = event, event.seq
+
+    def _forget_digest(self, first: pb.Event) -> None:
+        """A command's digest could confirm a guess at what it said."""
+        if first.command_digest != REDACTED_DIGEST:
+            first.command_digest, self.bound[first.seq] = REDACTED_DIGEST, first
+
+    def _summary_of_it(self, event: pb.Event) -> pb.ContextCompacted | pb.ContextReset | None:
+        seqs = self.state.context.seqs
+        if event.HasField("context_compacted"):
+            summary = event.context_compacted
+            return summary if self._holds_it(seqs[: summary.replaced]) else None
+        return event.context_reset if event.context_reset.summary and self._holds_it(seqs) else None
+
+    def _holds_it(self, seqs: Iterable[int]) -> bool:
+        return any(seq in self._copies.blanked or seq in self._summaries for seq in seqs)
+
+    def _fold(self, event: pb.Event) -> None:
+        state = self.state
+        seqs, length = state.context.seqs, len(state.context.seqs)
+        faults.salvage(state, event)
+        if state.context.seqs is not seqs or len(seqs) < length:
+            coming = [each.seq for each in state.inbox] + [turn.seq for turn in state.open_turns]
+            self._is_exposed = self._holds_it([*state.context.seqs, *coming])
+
+    @property
+    def blobs(self) -> dict[str, int | None]:
+        """For each blob that has lost an event, the first that still names it, if any does."""
+        return {blob_id: self._first_naming.get(blob_id) for blob_id in self._lost_blobs}
+
+    def outcome(self) -> pb.MessageRedacted:
+        """What to record, once the whole journal has been taken."""
+        return pb.MessageRedacted(
+            seq=self._seq,
+            seqs=self._rewritten,
+            reasoning_through=self._reasoning_through,
+            quoting_seqs=self._quotes.rarest_first(sorted(filter(None, self.blobs.values()))),
+        )
+
+
+def _blobs_of(event: pb.Event) -> set[str]:
+    return {file.blob_id for _, file in parts.find(event, pb.Attachment) if file.blob_id}

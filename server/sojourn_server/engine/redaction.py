@@ -1,0 +1,173 @@
+"""Takes a message out of its session, and out of the forks and imports that share it."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Awaitable, Callable
+
+from sojourn import v1 as pb
+from sojourn_server.core import checks, snapshot
+from sojourn_server.core.inputs import Wake
+from sojourn_server.core.redaction.copies import wait_began
+from sojourn_server.core.redaction.record import Redact
+from sojourn_server.core.redaction.rewriting import Rewriting
+from sojourn_server.core.units import millis
+from sojourn_server.engine.session import LiveSession
+from sojourn_server.engine.watch import Until
+from sojourn_server.errors import Code, Fault, moved, not_found
+from sojourn_server.slices import sliced
+from sojourn_server.store import Commit, SessionRef, Store
+from sojourn_server.store.database import Write
+from sojourn_server.store.slices import SLICE_BYTES, SLICE_ROWS
+from sojourn_server.text import quoted
+
+MAX_NAMED = 1000
+_MAX_RESPONSE_BYTES = 3 * 2**20
+_FORK_PATIENCE = 10.0
+_FORK_POLL = 0.05
+
+
+class Redactor:
+    def __init__(
+        self,
+        store: Store,
+        session: Callable[[str, str], LiveSession],
+        exchange: Callable[[pb.DeliverRequest], Awaitable[pb.DeliverResponse]],
+    ) -> None:
+        self._store = store
+        self._session = session
+        self._exchange = exchange
+
+    async def redact(self, tenant: str, session_id: str, seq: int) -> pb.RedactMessageResponse:
+        """It fails unless every copy is redacted. A repeat then does those that are left."""
+        stored, census = await self._store.directory.get(tenant, session_id), self._store.census
+        checks.check_cursor("seq", seq, stored.last_seq)
+        ref, target = stored.ref, await self._event(stored.ref, seq)
+        starts = await census.starts([ref])
+        done = [(ref, await self.redact_one(tenant, session_id, seq))]
+        refusals, known, until = list[Fault](), set[int](), time.monotonic() + _FORK_PATIENCE
+        for start in starts:
+            # A copy may be forked before its turn comes, and a fork that is being made is unseen.
+            while any(found := await census.sharing(ref, start, target, known)):
+                for copy in found[0]:
+                    await self._redact_copy(copy, seq, done, refusals)
+                    until = time.monotonic() + _FORK_PATIENCE
+                if time.monotonic() > until:
+                    raise Fault(Code.ABORTED, "SESSION_CHANGED", "it is being forked: try again")
+                await asyncio.sleep(0 if found[0] else _FORK_POLL)
+        for refusal in refusals:
+            raise refusal
+        return await self._response(done, millis(target.time))
+
+    async def _redact_copy(
+        self,
+        copy: SessionRef,
+        seq: int,
+        done: list[tuple[SessionRef, pb.MessageRedacted]],
+        refusals: list[Fault],
+    ) -> None:
+        order = pb.DeliverRequest(tenant=copy.tenant, session_id=copy.id, redact=seq)
+        try:
+            done.append((copy, (await self._exchange(order)).redacted))
+        except Fault as fault:
+            if fault.code != Code.NOT_FOUND:
+                why = f"the message is still in the copy {quoted(copy.id)}: {fault.failure.message}"
+                refusals.append(Fault(fault.code, fault.reason, why))
+
+    async def _response(
+        self, done: list[tuple[SessionRef, pb.MessageRedacted]], since_ms: int
+    ) -> pb.RedactMessageResponse:
+        response, store, size = pb.RedactMessageResponse(), self._store, 0
+        for ref, redacted in done:
+            redaction = pb.Redaction(
+                session_id=ref.id,
+                redacted=redacted,
+                related_session_ids=await store.census.told(ref, since_ms, MAX_NAMED),
+                memory_ids=await store.memories.written_since(ref, since_ms, MAX_NAMED),
+            )
+            if (size := size + redaction.ByteSize()) > _MAX_RESPONSE_BYTES:
+                response.clipped = True
+                break
+            response.redactions.append(redaction)
+        return response
+
+    async def redact_one(self, tenant: str, session_id: str, seq: int) -> pb.MessageRedacted:
+        session, staged = self._session(tenant, session_id), list[int]()
+        try:
+            with Until(session, lambda *_: None):
+                await session.ask(Wake())
+                async with session.exclusive():
+                    redacted = await self._redact_held(session, seq, staged)
+            while staged:
+                await self._store.sweeper.sweep(staged.pop(0), scrub=not staged)
+        finally:
+            self._store.sweeper.later(staged)
+        await self._store.sweeper.catch_up()
+        return redacted
+
+    async def _redact_held(
+        self, session: LiveSession, seq: int, staged: list[int]
+    ) -> pb.MessageRedacted:
+        present, ref = await session.state(), session.ref
+        target, wait = await self._event(ref, seq), pb.Wait()
+        if 0 < (began := wait_began(target)) < seq:
+            wait = (await self._event(ref, began)).wait_started.wait
+        rewriting = await sliced(Rewriting, target, wait, present)
+        if rewriting.is_needless:
+            return await self._recorded(ref, seq)
+        # No snapshot of the old state may be stored from here on.
+        session.machine.unload()
+        try:
+            await self._rewrite(session, rewriting, present.last_seq, staged)
+            redacted = await sliced(rewriting.outcome)
+            await self._record(session, rewriting, redacted, staged)
+        except BaseException:
+            session.reload()
+            raise
+        return redacted
+
+    async def _rewrite(
+        self, session: LiveSession, rewriting: Rewriting, through: int, staged: list[int]
+    ) -> None:
+        """Only what would make the last commit large is stored ahead of it."""
+        ref, loose = session.ref, rewriting.loose
+        async for events in self._store.journal.pages(ref.key, 0, through):
+            await sliced(rewriting.take, events)
+            if session.retired:
+                raise moved()
+            if len(loose) >= SLICE_ROWS or sum(e.ByteSize() for e in loose.values()) > SLICE_BYTES:
+                await self._store.revisions.write_ahead(ref, loose, staged)
+                loose.clear()
+
+    async def _record(
+        self,
+        session: LiveSession,
+        rewriting: Rewriting,
+        redacted: pb.MessageRedacted,
+        staged: list[int],
+    ) -> None:
+        events, blobs = rewriting.loose | rewriting.bound, rewriting.blobs
+        saved = snapshot.encode(rewriting.state)
+
+        async def append(commit: Commit, more: list[Write]) -> None:
+            commit = dataclasses.replace(commit, snapshot=commit.snapshot or saved)
+            await self._store.revisions.commit(commit, more, events, blobs, staged)
+
+        if session.retired:
+            raise moved()
+        await session.go_on_from(rewriting.state, Redact(redacted), append)
+
+    async def _recorded(self, ref: SessionRef, seq: int) -> pb.MessageRedacted:
+        """What an earlier redaction of the message recorded."""
+        journal, after = self._store.journal, seq
+        while events := await journal.landmarks(ref.key, "message_redacted", after, SLICE_ROWS):
+            for event in events:
+                if seq in event.message_redacted.seqs:
+                    return event.message_redacted
+            after = events[-1].seq
+        return pb.MessageRedacted(seq=seq)
+
+    async def _event(self, ref: SessionRef, seq: int) -> pb.Event:
+        for event in await self._store.journal.at(ref.key, [seq]):
+            return event
+        raise not_found(ref.id, deleted=True)
