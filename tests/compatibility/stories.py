@@ -266,6 +266,12 @@ async def waiting_workflow(story):
     await story.settled()
 
 
+async def redacted(story):
+    await story.create()
+    await story.say("My password is swordfish.", Reply("Noted.", reasoning="It is swordfish."))
+    await story.client.RedactMessage(session_id=story.id, seq=2)
+
+
 async def cut_call(story):
     await story.create("busy")
     await story.submit(Call("crawl"), "It has begun.", send={"input": {"text": "Crawl."}})
@@ -294,7 +300,7 @@ SITTINGS = (
     [
         *(conversation, context, tools, guards, own_memory, shared_memory, loops, delegation),
         *(relayed_answer, faulted, providers, background, question, workers),
-        *(waiting_background, waiting_question, waiting_for_worker, cut_call),
+        *(waiting_background, waiting_question, waiting_for_worker, redacted, cut_call),
         *(workflow, fork, imported, deleted, waiting_call, waiting_child, waiting_workflow, cut),
     ],
     [after_the_cut_call, cut_again],

@@ -68,14 +68,11 @@ async def test_an_erasure_finds_the_memories_that_outlived_their_sessions(
 
 
 async def test_a_wait_that_nobody_answers_keeps_no_session(tmp_path, expire):
-    tools = CONFIG["tools"] | {"timed": CONFIG["tools"]["pay"] | {"review_timeout": 3600}}
-    agents = CONFIG["agents"] | {"patient": {"tools": ["timed"]}}
     stuck = {"input": {"text": call("pay", text="a")}, "every": {"seconds": 1}}
-    async with running(tmp_path, retention="1d", tools=tools, agents=agents) as client:
+    async with running(tmp_path, retention="1d") as client:
         await client.run(call("ask_user", question="Which?"), "question")
         await client.run(call("pay", text="a"), "review")
         await client.run(call("helper", task=call("pay", text="a")), "parent")
-        await client.run(call("timed", text="a"), "timed", agent={"name": "patient"})
         await client.CreateSession(session_id="loop")
         await client.submit(
             command(start_loop={"spec": stuck | {"limits": {"unlimited": True}}}), "loop"
@@ -85,4 +82,4 @@ async def test_a_wait_that_nobody_answers_keeps_no_session(tmp_path, expire):
         await client.run(call("pay", text="a"), "recent")
 
         await expire(cut_off)
-        assert await ids(client) == {"timed", "recent"}
+        assert await ids(client) == {"recent"}

@@ -33,7 +33,8 @@ APPROVE = {"decision": pb.DECISION_APPROVE}
 async def check_gone(client, folder):
     """It is in no file, export, search or request, and the session and its copies still work."""
     assert MARK.encode() not in stored(folder)
-    assert MARK.encode() not in (data := await exported(client))
+    data = await exported(client)
+    assert MARK.encode() not in data
     assert not (await client.SearchSession(session_id="s", query=MARK)).hits
     await imported(client, data, "imported")
     await client.ForkSession(session_id="s", new_session_id="forked")
@@ -187,7 +188,7 @@ async def test_a_loops_message_goes_from_every_iteration_once_the_loop_has_ended
         await client.CreateSession(session_id="s")
         await client.submit(command(start_loop={"spec": spec | {"limits": {"unlimited": True}}}))
         await client.until(lambda session: session.loops[0].iterations == 1)
-        await client.submit(command(signal={"signal": {"key": "go", "payload_json": f'"{MARK}"'}}))
+        await client.submit(command(signal={"key": "go", "payload_json": f'"{MARK}"'}))
         await client.until(lambda session: session.loops[0].iterations == 2)
         assert reason(await refusal(redact(client, "turn_queued", which=1))) == "SESSION_BUSY"
         await client.submit(command(stop_loop={"loop": 1}))

@@ -3,7 +3,7 @@
 from sojourn import v1 as pb
 from sojourn_server.core import inputs
 from sojourn_server.errors import Fault, not_found
-from tests.simulation import configs
+from tests.simulation import configs, redaction
 from tests.simulation.session import TENANT, Session
 
 
@@ -211,6 +211,21 @@ class Actions:
         self.crash()
         original = self._any_session()
         self._copy(original, self.chance.choice(original.disk.commit_ends[-5:]), inputs.Import())
+
+    def redact(self):
+        """It is tried on a copy, since checkers remember what they have read."""
+        original = self._any_session()
+        events = original.disk.events[: self.chance.choice(original.disk.commit_ends[-10:])]
+        if any(event.HasField("session_faulted") for event in events):
+            return
+        for _ in range(5):
+            try:
+                events = redaction.redacted(original, events, self.chance.randint(1, len(events)))
+            except Fault as refusal:
+                self.trace.append(refusal.failure)
+        if events[-1].HasField("message_redacted"):
+            self.trace += [f"a redacted copy of {original.id}", events[-1]]
+            redaction.check_goes_on(self, events)
 
     def _copy(self, original, through, item):
         self.trace.append(f"a copy of {original.id} through {through}")

@@ -46,13 +46,13 @@ class Work:
 
 
 class Session:
-    def __init__(self, world, session_id, history=()):
+    def __init__(self, world, session_id, history=(), checkers=None):
         self.world, self.id = world, session_id
         self.view = pb.Session()  # as a client last read it
         self.disk = Disk()
         self.copied = len(history)
         self.culprits = frozenset()  # the work that the last crash is blamed on
-        self.checkers = Checkers(self, world.checkers)
+        self.checkers = Checkers(self, checkers or world.checkers)
         self.forget()
         self.checkers.read(self.disk.append(history))
 

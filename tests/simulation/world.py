@@ -84,6 +84,7 @@ class World(Actions):
             self.shut_down: 1,
             self.fork: 0.3,
             self.move: 0.5,
+            self.redact: 1.5,
             self.send_to_a_new_session: 0.5,
             self.attach: 0.5,
             self.give_up: 0.3,

@@ -72,8 +72,8 @@ class Retention:
 
 def _goes_on(state: State) -> bool:
     """Whether it has work that needs no person. A wait that nobody answers is abandoned."""
-    if state.status == pb.SESSION_STATUS_RUNNING or state.due_ms is not None:
+    if state.status == pb.SESSION_STATUS_RUNNING or state.has_own_work:
         return True
-    # A loop may sleep for any time until its signal, but one that is held up has been left.
+    # A loop may sleep for any time, but one that waits for a person has been left.
     held_up = state.active is not None and state.status == pb.SESSION_STATUS_WAITING
-    return state.has_own_work or (bool(state.loops) and not held_up)
+    return bool(state.loops) and not held_up

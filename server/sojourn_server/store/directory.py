@@ -40,7 +40,8 @@ _COUNT = """WITH RECURSIVE tenants (name) AS (
     ) SELECT sum((SELECT count(*) FROM sessions WHERE tenant = name AND status = ?)) FROM tenants"""
 # The filter is a column and not a WHERE, so that no query reads more than a page of rows.
 _RESTING = f"""key, tenant, id, parent_id IS NULL AND changed_ms < {{before_ms}}
-    AND due_ms IS NULL AND status != {pb.SESSION_STATUS_RUNNING}"""
+    AND status != {pb.SESSION_STATUS_RUNNING}
+    AND (has_loops = 0 OR status = {pb.SESSION_STATUS_WAITING})"""
 
 _Term = tuple[str, tuple[object, ...]]
 
@@ -112,7 +113,7 @@ class Directory:
         return int((await self._database.fetch(_COUNT, status))[0][0])
 
     async def resting_since(self, before_ms: int) -> AsyncIterator[SessionRef]:
-        """The topmost sessions whose rows show no work, and no change since this time."""
+        """The topmost sessions whose rows show no work that goes on, and no change since this time."""
         after = 0
         columns = _RESTING.format(before_ms=before_ms)
         while page := await self._scan(columns, "key > ? ORDER BY key", [after], SLICE_ROWS):
