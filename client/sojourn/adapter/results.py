@@ -47,7 +47,11 @@ def result(
     lines: list[str] = []
     room = MAX_RESULT_BYTES - _NOTES_BYTES
     for part in parts:
-        if isinstance(part, str):
+        if isinstance(part, str) and part.isascii():
+            # This spares a large text two copies, each of which holds the GIL.
+            lines.append(part[: max(room, 0)])
+            room -= len(part) + 1
+        elif isinstance(part, str):
             encoded = valid(part[:MAX_RESULT_BYTES]).encode()
             lines.append(encoded[: max(room, 0)].decode(errors="ignore"))
             room -= len(encoded) + 1
@@ -83,7 +87,8 @@ def _parts(value: Any, reading: Reading) -> list[Part]:
     writer = Writer(reading)
     written = writer.plain(value)
     try:
-        text = written if isinstance(value, str) and type(written) is str else as_text(written)
+        is_text = isinstance(value, str) and type(written) is str
+        text = written if is_text else as_text(written, large=writer.is_large)
     except ValueError as error:  # Python refuses to print an integer of thousands of digits.
         return [f"[The tool ran, but its result cannot be shown: {describe(error)}]"]
     if not writer.gaps:

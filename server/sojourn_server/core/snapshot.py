@@ -7,13 +7,17 @@ import msgspec
 from google.protobuf.message import DecodeError, Message
 
 from sojourn_server.core.state import State
+from sojourn_server.slices import pause
 
 VERSION = 4
 """Raise it whenever the state's fields or the fold's meaning change. Others are ignored."""
+_LARGE_BYTES = 16 * 1024
 
 
 def _encode_message(message: Message) -> bytes:
-    return message.SerializeToString(deterministic=True)
+    if len(data := message.SerializeToString(deterministic=True)) > _LARGE_BYTES:
+        pause()
+    return data
 
 
 def _decode_message(kind: type[Message], data: Any) -> Message:
