@@ -101,11 +101,11 @@ async def test_it_goes_on_after_a_hang_up_and_takes_what_was_forked_meanwhile(
 ):
     gate = Gate()
 
-    async def remove_late(*args, remove=Eraser.remove, **options):
+    async def remove_late(*args, remove=Eraser.remove_asleep):
         await gate.hold(None)
-        return await remove(*args, **options)
+        return await remove(*args)
 
-    monkeypatch.setattr(Eraser, "remove", remove_late)
+    monkeypatch.setattr(Eraser, "remove_asleep", remove_late)
     async with running(tmp_path) as client:
         await client.run("Hello", **HERS)
         erasing = client.Erase(owner=MARK)
@@ -118,11 +118,11 @@ async def test_it_goes_on_after_a_hang_up_and_takes_what_was_forked_meanwhile(
 
 async def test_a_repeat_finishes_what_a_kill_cut_short(tmp_path):
     async def some_are_gone():
-        return (await client.Erase(owner=MARK, dry_run=True)).sessions < 600
+        return (await client.Erase(owner=MARK, dry_run=True)).sessions < 2000
 
     with ScriptedModel(obedient) as model, ServerProcess(tmp_path, model_config(model)) as server:
         async with Client(server.address) as client:
-            for _ in range(12):
+            for _ in range(40):
                 await asyncio.gather(*(client.CreateSession(**HERS) for _ in range(50)))
             erasing = client.Erase(owner=MARK)
             await until(some_are_gone)

@@ -2,6 +2,9 @@
 
 import asyncio
 import hashlib
+import os
+import signal
+import sys
 
 import pytest
 
@@ -10,7 +13,7 @@ from sojourn_server.core.units import digest
 from sojourn_server.store import StoreError
 from sojourn_server.store.directory import Directory
 from sojourn_server.store.revisions import Revisions
-from sojourn_server.testing import Call, Gate, Reply
+from sojourn_server.testing import Call, Gate, Reply, ScriptedModel
 from tests.erasure.support import (
     MARK,
     answer,
@@ -24,9 +27,25 @@ from tests.erasure.support import (
     running,
     stored,
 )
-from tests.harness import command, kinds, reason, refusal, send, steer, until
+from tests.harness import (
+    Client,
+    ServerProcess,
+    command,
+    kinds,
+    model_config,
+    reason,
+    refusal,
+    send,
+    steer,
+    until,
+)
 from tests.history.support import APIS
 
+_DIE_ON_SWEEPING = """
+import os, signal
+from sojourn_server.store.sweeper import Sweeper
+Sweeper.sweep = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+"""
 APPROVE = {"decision": pb.DECISION_APPROVE}
 
 
@@ -310,6 +329,25 @@ async def test_a_long_redaction_that_fails_half_way_is_finished_by_a_repeat(tmp_
     async with running(tmp_path) as client:
         await redact(client, "turn_queued")
         await check_gone(client, tmp_path)
+
+
+async def test_a_crash_after_the_commit_leaves_the_files_to_the_next_start(tmp_path):
+    """The process kills itself where it would first sweep."""
+    (tmp_path / "sitecustomize.py").write_text(_DIE_ON_SWEEPING)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    message = {"text": MARK, "attachments": [{"name": "a.txt", "data": MARK.encode()}]}
+    with (
+        ScriptedModel(["Noted."]) as model,
+        ServerProcess(tmp_path, model_config(model), {"PYTHONPATH": path}) as server,
+    ):
+        async with Client(server.address) as client:
+            await client.RunTurn(session_id="s", input=message, agent={})
+            await refusal(redact(client, "turn_queued"))
+        assert server.process.wait() == -signal.SIGKILL
+    assert MARK.encode() in stored(tmp_path)
+    async with running(tmp_path) as client:
+        await until(lambda: MARK.encode() not in stored(tmp_path))
+        assert kinds(await client.events())[-1] == "message_redacted"
 
 
 async def test_a_failed_turn_cannot_be_retried_without_its_message(tmp_path):

@@ -16,7 +16,7 @@ from tests.simulation.checkers import Replay, Requests, Turns
 from tests.simulation.disk import folded
 from tests.simulation.session import Session
 
-_WORD = re.compile(r"<\d+>")
+_WORD = re.compile(r"<\d\d+>")
 
 
 def _rewriting(events, seq):

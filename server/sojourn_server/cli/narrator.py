@@ -255,6 +255,8 @@ def _remark(event: pb.Event) -> str:
             return f"The model is asked again: {event.answer_rejected.reason}"
         case "session_faulted":
             return "The server hit a fault of its own. Its log has the cause."
+        case "message_redacted":
+            return f"The message at position {event.message_redacted.seq} was redacted."
         case "session_paused":
             return "Paused."
         case "context_reset":

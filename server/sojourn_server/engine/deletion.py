@@ -1,7 +1,8 @@
 """Erases a session, and all the sessions under it."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
@@ -11,7 +12,7 @@ from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, moved, not_found
-from sojourn_server.store import Damaged, Store, StoreError
+from sojourn_server.store import Damaged, SessionRef, Store, StoreError
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,33 @@ class Eraser:
                 session.machine.deleted = True
                 session.dismiss(not_found(session_id, deleted=True))
         return stored.ref.key
+
+    async def remove_asleep(self, refs: Sequence[SessionRef]) -> list[SessionRef]:
+        """Removes in one commit, and without waking them, those that have no work and no child.
+
+        It gives them, and the caller must have them swept. They are topmost, and oldest first.
+        """
+        async with contextlib.AsyncExitStack() as stack:
+            held = {}
+            for ref in refs:
+                session = self._session(*ref.name)
+                await stack.enter_async_context(session.exclusive())
+                if not (session.busy or session.watchers):
+                    held[ref] = session
+            # One that another node holds is left for `remove`.
+            claims = (session.lease() for session in held.values() if not session.leased)
+            await asyncio.gather(*claims, return_exceptions=True)
+            if not (asleep := await self._directory.asleep([r for r in held if held[r].leased])):
+                return []
+            if any(held[ref].retired for ref in asleep):
+                raise moved()
+            for ref in asleep:
+                held[ref].forget()
+            await self._directory.erase_all(asleep)
+            for ref in asleep:
+                held[ref].machine.deleted = True
+                held[ref].dismiss(not_found(ref.id, deleted=True))
+        return asleep
 
     async def _delete_child(self, tenant: str, child_id: str, *, expired: bool) -> None:
         order = pb.DeliverRequest(tenant=tenant, session_id=child_id, delete=True, expired=expired)

@@ -8,12 +8,13 @@ from sojourn_server.background import finished
 from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.deletion import Eraser
 from sojourn_server.errors import Code, Fault
-from sojourn_server.store import SessionRef, Store
+from sojourn_server.store import SessionRef, Store, StoreError
 from sojourn_server.store.census import scope_of
 from sojourn_server.store.journal import LAST
 from sojourn_server.store.leases import Elsewhere
 
 MAX_NAMED = 1000
+_BATCH = 100
 _AT_ONCE = 16
 _PASSES = 5
 
@@ -73,12 +74,19 @@ class Purger:
         # A child goes with its parent, which a crash must not leave waiting for it.
         for topmost in (True, False):
             async for refs in self._census.sessions(tenant, wanted, before, topmost=topmost):
-                await self._remove_all(tenant, refs)
+                for start in range(0, len(refs), _BATCH):
+                    await self._remove_all(tenant, refs[start : start + _BATCH], topmost=topmost)
         await store.authors.erase(tenant, wanted)
         await store.memories.erase(tenant, scope_of(wanted))
 
-    async def _remove_all(self, tenant: str, refs: list[SessionRef]) -> None:
-        waiting, keys = iter(refs), list[int]()
+    async def _remove_all(self, tenant: str, refs: list[SessionRef], *, topmost: bool) -> None:
+        try:
+            asleep = await self._eraser.remove_asleep(refs) if topmost else []
+        except StoreError:
+            # The commit may have landed. The sweeper leaves alone what is not staged.
+            self._store.sweeper.later(ref.key for ref in refs)
+            raise
+        waiting, keys = (ref for ref in refs if ref not in asleep), [ref.key for ref in asleep]
 
         async def work() -> None:
             for ref in waiting:

@@ -207,12 +207,15 @@ class LiveSession:
         del self._inputs[:room]
         return inputs
 
+    async def lease(self) -> None:
+        await self._store.leases.claim(*self.ref.name)
+        self.leased = True
+
     async def _prepare(self, inputs: list[Input[Any]]) -> None:
         """Makes sure of the lease, and that the machine has its state."""
         store = self._store
         if not self.leased:
-            await store.leases.claim(*self.ref.name)
-            self.leased = True
+            await self.lease()
         # Without the lease it might answer from a state that another node has moved on from.
         store.leases.check()
         if self.machine.state is not None:

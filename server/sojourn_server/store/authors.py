@@ -61,12 +61,9 @@ class Authors:
     async def erase(self, tenant: str, wanted: pb.EraseRequest) -> None:
         """Erases what the deleted sessions of an owner or a label wrote. It does not scrub."""
         sql = f"SELECT key FROM authors WHERE label = ? AND tenant = ? LIMIT {SLICE_ROWS}"
-        # Two nodes may erase the same author.
-        stage = "{} ON CONFLICT DO NOTHING"
         while rows := await self._database.fetch(sql, mark_of(tenant, wanted), tenant):
             keys = [key for (key,) in rows]
-            stages = (self._sweeper.stage(key, tenant) for key in keys)
-            writes = [(_REMOVE, rows), *((stage.format(text), row) for text, row in stages)]
+            writes = [(_REMOVE, rows), self._sweeper.stage_all(keys, tenant)]
             try:
                 await self._writer.write(writes, Lane.ERASING, tenant)
             except BaseException:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from sojourn import v1 as pb
 from sojourn_server.core.checks import check_name
 from sojourn_server.errors import not_found
-from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write
+from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write, marks
 from sojourn_server.store.journal import (
     DELETE_WORKER_CALLS,
     NOT_DELETED,
@@ -42,6 +42,7 @@ _COUNT = """WITH RECURSIVE tenants (name) AS (
 _RESTING = f"""key, tenant, id, parent_id IS NULL AND changed_ms < {{before_ms}}
     AND status != {pb.SESSION_STATUS_RUNNING}
     AND (has_loops = 0 OR status = {pb.SESSION_STATUS_WAITING})"""
+_ASLEEP = f"{pb.SESSION_STATUS_NEW}, {pb.SESSION_STATUS_FINISHED}, {pb.SESSION_STATUS_ERROR}"
 
 _Term = tuple[str, tuple[object, ...]]
 
@@ -113,7 +114,7 @@ class Directory:
         return int((await self._database.fetch(_COUNT, status))[0][0])
 
     async def resting_since(self, before_ms: int) -> AsyncIterator[SessionRef]:
-        """The topmost sessions whose rows show no work that goes on, and no change since this time."""
+        """The topmost sessions whose rows show no running work, and no change since this time."""
         after = 0
         columns = _RESTING.format(before_ms=before_ms)
         while page := await self._scan(columns, "key > ? ORDER BY key", [after], SLICE_ROWS):
@@ -236,17 +237,31 @@ class Directory:
 
     async def erase(self, ref: SessionRef, more: Sequence[Write] = ()) -> None:
         """The session is gone with this one commit. Its rows are left to the sweeper."""
+        await self.erase_all([ref], more)
+
+    async def erase_all(self, refs: Sequence[SessionRef], more: Sequence[Write] = ()) -> None:
+        """The same for several sessions of one tenant."""
+        keys, tenant = [(ref.key,) for ref in refs], refs[0].tenant
         writes: list[Write] = [
-            (DELETE_WORKER_CALLS, [(ref.key,)]),
-            (_BURY, [tombstone(*ref.name)]),
-            self._sweeper.stage(ref.key, ref.tenant),
+            (DELETE_WORKER_CALLS, keys),
+            (_BURY, [tombstone(*ref.name) for ref in refs]),
+            self._sweeper.stage_all([ref.key for ref in refs], tenant),
             *more,
         ]
         try:
-            remove = DELETE_SESSION, [(ref.key,)]
-            await self._writer.write([remove, *writes], Lane.ERASING, ref.tenant)
+            await self._writer.write([(DELETE_SESSION, keys), *writes], Lane.ERASING, tenant)
         except Damaged:
-            await self._writer.write(writes, Lane.ERASING, ref.tenant)
+            await self._writer.write(writes, Lane.ERASING, tenant)
+
+    async def asleep(self, refs: Sequence[SessionRef]) -> list[SessionRef]:
+        """Those of these sessions whose rows show no work, no wait and no child."""
+        sql = f"""SELECT key, tenant, id FROM sessions s WHERE key IN ({marks(len(refs))})
+            AND needs_server = 0 AND status IN ({_ASLEEP}) AND {NOT_DELETED}
+            AND NOT EXISTS (SELECT 1 FROM sessions WHERE tenant = s.tenant AND parent_id = s.id)"""
+        with contextlib.suppress(Damaged):
+            rows = await self._database.fetch(sql, *(ref.key for ref in refs)) if refs else ()
+            return [SessionRef(*row) for row in rows]
+        return []
 
     async def bury(self, ref: SessionRef) -> None:
         """Records as deleted a session that was never created, so that it never can be."""

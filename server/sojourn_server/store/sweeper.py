@@ -58,6 +58,11 @@ class Sweeper:
     def stage(self, key: int, tenant: str) -> Write:
         return "INSERT INTO staged VALUES (?, ?, ?)", [(key, self._leases.node, tenant)]
 
+    def stage_all(self, keys: Iterable[int], tenant: str) -> Write:
+        """Another node may have staged some of them."""
+        rows = [(key, self._leases.node, tenant) for key in keys]
+        return "INSERT INTO staged VALUES (?, ?, ?) ON CONFLICT DO NOTHING", rows
+
     async def check_room(self) -> None:
         """Raises StoreError unless an erasure could be written."""
         await self._write("", [self.stage(0, ""), (UNSTAGE, [(0,)])])

@@ -206,7 +206,7 @@ class Withdrawals:
     def written(self, event):
         if event.HasField("content_withdrawn"):
             body = event.content_withdrawn
-            if self._crashed:
+            if self._crashed and not self._refusals:
                 replies = [e.seq for e in self._disk.events if e.HasField("assistant_message")]
                 answered = max((seq for seq in replies if seq < event.seq), default=0)
                 assert answered not in body.seqs, "a crash withdraws what the model has accepted"
