@@ -34,8 +34,16 @@ async def supervise(job: Job) -> None:
 def finished(work: Coroutine[Any, Any, _T]) -> asyncio.Future[_T]:
     """Runs the work to its end, even if whoever awaits it is cancelled."""
     _unfinished.add(task := asyncio.create_task(work))
-    task.add_done_callback(_unfinished.discard)
-    return asyncio.shield(task)
+    awaited = asyncio.shield(task)
+
+    def ended(_: object) -> None:
+        _unfinished.discard(task)
+        if awaited.cancelled() and not task.cancelled() and (error := task.exception()):
+            bug = None if isinstance(error, Fault) else error
+            log.warning("%s failed after its caller left: %s", work.__name__, error, exc_info=bug)
+
+    task.add_done_callback(ended)
+    return awaited
 
 
 def contained(call: Callable[..., object], *arguments: object) -> bool:

@@ -40,8 +40,8 @@ async def test_sessions_at_rest_go_with_their_children_and_the_rest_stay(model, 
         await client.run("hello", "paused", options=checkpoint)
         await client.CreateSession(session_id="new")
     async with running(model, store, retention="0.001s") as client:
-        await until(lambda: ids(client), lambda found: len(found) <= 3)
-        assert await ids(client) == {"waiting", "looping", "paused"}
+        await until(lambda: ids(client), lambda found: len(found) <= 2)
+        assert await ids(client) == {"looping", "paused"}
         assert reason(await refusal(client.session("s"))) == "SESSION_DELETED"
     assert await flaws(store) == []
 

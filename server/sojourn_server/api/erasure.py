@@ -22,7 +22,7 @@ class Erasures:
             checks.check_metadata({label.key: label.value})
         else:
             raise invalid("owner or label", "is required, and a label needs a key and a value")
-        return await self._purger.purge(actor.tenant, request)
+        return await finished(self._purger.purge(actor.tenant, request))
 
     async def redact_message(
         self, actor: Actor, request: pb.RedactMessageRequest

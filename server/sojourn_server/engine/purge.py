@@ -4,7 +4,6 @@ import asyncio
 import itertools
 
 from sojourn import v1 as pb
-from sojourn_server.background import finished
 from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.deletion import Eraser
 from sojourn_server.errors import Code, Fault
@@ -27,17 +26,17 @@ class Purger:
         self._census = store.census
         self._eraser = eraser
         self._deliver = deliver
-        self._running: dict[tuple[str, bytes], asyncio.Future[pb.EraseResponse]] = {}
+        self._running: dict[tuple[str, bytes], asyncio.Task[pb.EraseResponse]] = {}
 
     async def purge(self, tenant: str, wanted: pb.EraseRequest) -> pb.EraseResponse:
-        """A caller who hung up and asks again joins the erasure, and so gets its whole count."""
+        """A second call joins the erasure under way, so neither may be cancelled."""
         if wanted.dry_run:
             return await self._count(tenant, wanted, pb.EraseResponse())
         name = tenant, wanted.SerializeToString(deterministic=True)
         if (running := self._running.get(name)) is None:
-            running = self._running[name] = finished(self._purge(tenant, wanted))
+            running = self._running[name] = asyncio.create_task(self._purge(tenant, wanted))
             running.add_done_callback(lambda _: self._running.pop(name))
-        return await asyncio.shield(running)
+        return await running
 
     async def _count(
         self, tenant: str, wanted: pb.EraseRequest, found: pb.EraseResponse

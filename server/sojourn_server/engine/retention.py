@@ -71,7 +71,9 @@ class Retention:
 
 
 def _goes_on(state: State) -> bool:
-    """Whether it has work that needs no person. A wait that nobody answers is abandoned."""
+    """Whether its work is running or paused. A wait that nobody answers has been abandoned."""
+    if state.pause is not None and (state.open_turns or state.background):
+        return True
     if state.status == pb.SESSION_STATUS_RUNNING or state.has_own_work:
         return True
     # A loop may sleep for any time, but one that waits for a person has been left.
