@@ -20,7 +20,7 @@ from tests.erasure.support import (
 from tests.harness import Client, ServerProcess, model_config, reason, refusal, send, until
 from tests.operations.support import flaws, ids
 
-HERS = {"owner": MARK, "metadata": {"user": MARK}}
+HERS = {"owner": MARK, "metadata": {"user": MARK}, "annotations": {"title": MARK}}
 SELECTORS = [{"owner": MARK}, {"label": {"key": "user", "value": MARK}}]
 
 

@@ -264,6 +264,20 @@ async def test_what_the_model_made_of_it_is_named_and_can_be_redacted_in_turn(tm
         await check_gone(client, tmp_path)
 
 
+async def test_a_title_that_repeats_the_message_goes_with_it(tmp_path):
+    async with running(tmp_path) as client:
+        await client.run(MARK, owner="ada", annotations={"title": MARK, "folder": "Home"})
+        await client.submit(command(annotate={"values": {"last": MARK}}))
+        await client.submit(command(feedback={"turn": 1, "rating": 2, "comment": f"{MARK}?"}))
+        await client.ForkSession(session_id="s", new_session_id="fork")
+        done, _ = await redact(client, "turn_queued")
+        assert done.redacted.quoting_seqs == [await position(client, "feedback_given")]
+        await redact(client, "feedback_given")
+        for listed in (await client.ListSessions(owner="ada")).sessions:
+            assert sorted(listed.annotations.values()) == ["Home", "[redacted]", "[redacted]"]
+        await check_gone(client, tmp_path)
+
+
 async def test_open_work_keeps_its_own_message_and_no_other(tmp_path):
     async with running(tmp_path) as client:
         await client.run(f"It is {MARK}")

@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable
 from sojourn import v1 as pb
 from sojourn_server.core import checks, snapshot
 from sojourn_server.core.inputs import Wake
-from sojourn_server.core.redaction.copies import wait_began
+from sojourn_server.core.redaction.copies import check_holds_message, wait_began
 from sojourn_server.core.redaction.record import Redact
 from sojourn_server.core.redaction.rewriting import Rewriting
 from sojourn_server.core.units import millis
+from sojourn_server.core.views import card_of
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, moved, not_found
@@ -43,36 +44,41 @@ class Redactor:
         stored, census = await self._store.directory.get(tenant, session_id), self._store.census
         checks.check_cursor("seq", seq, stored.last_seq)
         ref, target = stored.ref, await self._event(stored.ref, seq)
-        starts = await census.starts([ref])
-        done = [(ref, await self.redact_one(tenant, session_id, seq))]
-        refusals, known, until = list[Fault](), set[int](), time.monotonic() + _FORK_PATIENCE
+        check_holds_message(target)
+        starts, known = await census.starts([ref]), set[int]()
+        # The copies go first, since a redaction can change the event by which they are found.
+        copies = await self._redact_copies(ref, starts, target, known)
+        own = ref, await self.redact_one(tenant, session_id, seq)
+        copies += await self._redact_copies(ref, starts, target, known)
+        return await self._response([own, *copies], millis(target.time))
+
+    async def _redact_copies(
+        self, ref: SessionRef, starts: set[int], target: pb.Event, known: set[int]
+    ) -> list[tuple[SessionRef, pb.MessageRedacted]]:
+        done: list[tuple[SessionRef, pb.MessageRedacted]] = []
+        until = time.monotonic() + _FORK_PATIENCE
         for start in starts:
             # A copy may be forked before its turn comes, and a fork that is being made is unseen.
-            while any(found := await census.sharing(ref, start, target, known)):
+            while any(found := await self._store.census.sharing(ref, start, target, known)):
                 for copy in found[0]:
-                    await self._redact_copy(copy, seq, done, refusals)
+                    done += await self._redact_copy(copy, target.seq)
                     until = time.monotonic() + _FORK_PATIENCE
                 if time.monotonic() > until:
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", "it is being forked: try again")
                 await asyncio.sleep(0 if found[0] else _FORK_POLL)
-        for refusal in refusals:
-            raise refusal
-        return await self._response(done, millis(target.time))
+        return done
 
     async def _redact_copy(
-        self,
-        copy: SessionRef,
-        seq: int,
-        done: list[tuple[SessionRef, pb.MessageRedacted]],
-        refusals: list[Fault],
-    ) -> None:
+        self, copy: SessionRef, seq: int
+    ) -> list[tuple[SessionRef, pb.MessageRedacted]]:
         order = pb.DeliverRequest(tenant=copy.tenant, session_id=copy.id, redact=seq)
         try:
-            done.append((copy, (await self._exchange(order)).redacted))
+            return [(copy, (await self._exchange(order)).redacted)]
         except Fault as fault:
-            if fault.code != Code.NOT_FOUND:
-                why = f"the message is still in the copy {quoted(copy.id)}: {fault.failure.message}"
-                refusals.append(Fault(fault.code, fault.reason, why))
+            if fault.code == Code.NOT_FOUND:
+                return []
+            why = f"the session {quoted(copy.id)} shares the message: {fault.failure.message}"
+            raise Fault(fault.code, fault.reason, why) from None
 
     async def _response(
         self, done: list[tuple[SessionRef, pb.MessageRedacted]], since_ms: int
@@ -151,6 +157,7 @@ class Redactor:
 
         async def append(commit: Commit, more: list[Write]) -> None:
             commit = dataclasses.replace(commit, snapshot=commit.snapshot or saved)
+            commit.card = card_of(rewriting.state) if rewriting.state.owner else None
             await self._store.revisions.commit(commit, more, events, blobs, staged)
 
         if session.retired:

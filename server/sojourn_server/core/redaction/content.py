@@ -1,7 +1,7 @@
 """Which fields of events hold what people, models and tools said, and what takes their place."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, MutableMapping
 from typing import Any
 
 from google.protobuf.message import Message
@@ -41,6 +41,9 @@ REPLACED: dict[type[Message], tuple[str, ...]] = {
     pb.AnswerGiven: ("answer_json",),
     pb.CheckVerdict: ("feedback",),
     pb.Citation: ("detail",),
+    pb.FeedbackGiven: ("comment",),
+    pb.Annotated: (),
+    pb.SessionCreated: (),
 }
 """These keep a stand-in, since the fold and providers tell an empty field from a filled one."""
 CLEARED: dict[type[Message], tuple[str, ...]] = {
@@ -63,9 +66,17 @@ def parts_of(message: Message, *, shown: bool = False) -> Iterator[tuple[Any, bo
                 yield from parts_of(part, shown=shown)
 
 
+def annotations_of(part: Any) -> MutableMapping[str, str]:
+    """A title is often made from a message."""
+    if isinstance(part, pb.Annotated):
+        return part.values
+    return part.annotations if isinstance(part, pb.SessionCreated) else {}
+
+
 def texts_of(part: Any) -> list[str]:
     """What one part says, without the stand-ins of an earlier redaction."""
     values = [getattr(part, name) for name in REPLACED[type(part)]]
+    values += annotations_of(part).values()
     if isinstance(part, pb.WaitEnded):
         values.append(part.arguments_json)
     texts = (v.decode(errors="replace") if isinstance(v, bytes) else v for v in values)
@@ -89,6 +100,14 @@ def blank(part: Any) -> bool:
             setattr(part, name, b"" if isinstance(value, bytes) else stand_in)
             changed = True
     return changed
+
+
+def blank_annotations(part: Any, texts: Container[str]) -> bool:
+    """The same for the annotations that have one of these values."""
+    annotations = annotations_of(part)
+    for name in (names := [name for name, value in annotations.items() if value in texts]):
+        annotations[name] = REDACTED
+    return bool(names)
 
 
 def blank_edit(review: pb.WaitEnded) -> bool:

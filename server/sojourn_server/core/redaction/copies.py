@@ -15,6 +15,12 @@ def wait_began(target: pb.Event) -> int:
     return int(number) if number.isascii() and number.isdigit() and len(number) < 19 else 0
 
 
+def check_holds_message(target: pb.Event) -> None:
+    is_bare = target.HasField("session_created") and not target.session_created.annotations
+    if is_bare or not any(content.parts_of(target)):
+        raise invalid("seq", f"names a {target.WhichOneof('kind')}, which holds no message")
+
+
 class Copies:
     """It is shown every event in order, and blanks those that hold the message.
 
@@ -36,9 +42,7 @@ class Copies:
         self._waits: dict[str, str] = {}
         """By each wait whose end is a copy, the call that it is about."""
         self._children: set[str] = set()
-        if not (parts := list(content.parts_of(target))):
-            raise invalid("seq", f"names a {target.WhichOneof('kind')}, which holds no message")
-        for part, shown in parts:
+        for part, shown in content.parts_of(target):
             self._seed(part, shown=shown)
         if call_id := call_of(wait).id if wait.id else "":
             self._results.add(call_id)
@@ -92,7 +96,13 @@ class Copies:
         is_near = event.turn in (0, target.turn)
         self._follow(event, is_near=is_near)
         whole = event.seq == target.seq or self._follows_from(event, before)
-        if not whole and is_near and not self._is_open(event):
+        # Forks are found by their first event, so it changes only where they all share the message.
+        if (
+            not whole
+            and is_near
+            and (event.seq > 1 or target.seq == 2)
+            and not self._is_open(event)
+        ):
             whole = any(self._repeats(part, event) for part, _ in parts)
         if whole and (wait := _wait_of(event)).id:
             self._waits[wait.id] = "" if wait.child_session_id else call_of(wait).id
@@ -113,6 +123,7 @@ class Copies:
             if goes:
                 self._blob_ids.update(file.blob_id for file in getattr(part, "attachments", ()))
                 changed |= content.blank(part)
+                changed |= content.blank_annotations(part, self.texts)
         self.blanked.update([event.seq] if changed else ())
         return changed
 

@@ -60,7 +60,9 @@ class Rewriting:
             self.bound[event.seq], self._is_exposed = event, True
             self._rewritten.append(event.seq)
             content.clear(reply, "reasoning", "provider_state")
-            if event.command_id and event.command_id == self._first_of_command.command_id:
+            if event.seq == 1:
+                self._forget_digest(event)
+            elif event.command_id and event.command_id == self._first_of_command.command_id:
                 self._forget_digest(self._first_of_command)
         elif not self._is_exposed:
             return
