@@ -17,10 +17,10 @@ from tests.erasure.support import (
     running,
     stored,
 )
-from tests.harness import Client, ServerProcess, model_config, reason, refusal, send, until
+from tests.harness import Client, ServerProcess, command, model_config, reason, refusal, send, until
 from tests.operations.support import flaws, ids
 
-HERS = {"owner": MARK, "metadata": {"user": MARK}, "annotations": {"title": MARK}}
+HERS = {"owner": MARK, "metadata": {"user": MARK}}
 SELECTORS = [{"owner": MARK}, {"label": {"key": "user", "value": MARK}}]
 
 
@@ -41,6 +41,8 @@ async def test_all_that_is_theirs_goes_and_a_dry_run_only_counts_it(tmp_path, se
             call("remember", text="kept"), "his", owner="bob", metadata={"user": "bob"}
         )
         await client.run(call("remember", text=MARK), f"chat-{MARK}", **HERS)
+        await client.submit(command(annotate={"values": {"title": MARK}}), f"chat-{MARK}")
+        await client.submit(command(feedback={"turn": 1, "rating": 1}), f"chat-{MARK}")
         await client.ForkSession(session_id=f"chat-{MARK}", new_session_id="fork")
         await client.run(call("helper", task=call("remember", text=MARK)), "parent", **HERS)
         await client.run(call("helper", task=call("pay", text=MARK)), "waiting", **HERS)

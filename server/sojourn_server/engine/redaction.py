@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import time
 from collections.abc import Awaitable, Callable
 
 from sojourn import v1 as pb
@@ -27,6 +26,8 @@ _MAX_RESPONSE_BYTES = 3 * 2**20
 _FORK_PATIENCE = 10.0
 _FORK_POLL = 0.05
 
+_Done = tuple[SessionRef, pb.MessageRedacted]
+
 
 class Redactor:
     def __init__(
@@ -47,30 +48,33 @@ class Redactor:
         check_holds_message(target)
         starts, known = await census.starts([ref]), set[int]()
         # The copies go first, since a redaction can change the event by which they are found.
-        copies = await self._redact_copies(ref, starts, target, known)
+        copies = await self._redact_copies(ref, starts, target, known, patience=0)
         own = ref, await self.redact_one(tenant, session_id, seq)
-        copies += await self._redact_copies(ref, starts, target, known)
+        copies += await self._redact_copies(ref, starts, target, known, patience=_FORK_PATIENCE)
         return await self._response([own, *copies], millis(target.time))
 
     async def _redact_copies(
-        self, ref: SessionRef, starts: set[int], target: pb.Event, known: set[int]
-    ) -> list[tuple[SessionRef, pb.MessageRedacted]]:
-        done: list[tuple[SessionRef, pb.MessageRedacted]] = []
-        until = time.monotonic() + _FORK_PATIENCE
+        self, ref: SessionRef, starts: set[int], target: pb.Event, known: set[int], patience: float
+    ) -> list[_Done]:
+        """A fork that is being made cannot be reached, so with `patience` this waits for it."""
+        done: list[_Done] = []
+        waited = 0.0
         for start in starts:
-            # A copy may be forked before its turn comes, and a fork that is being made is unseen.
-            while any(found := await self._store.census.sharing(ref, start, target, known)):
-                for copy in found[0]:
+            # A copy may be forked before its turn comes, so the search is repeated.
+            while True:
+                copies, is_forking = await self._store.census.sharing(ref, start, target, known)
+                for copy in copies:
                     done += await self._redact_copy(copy, target.seq)
-                    until = time.monotonic() + _FORK_PATIENCE
-                if time.monotonic() > until:
+                if copies:
+                    continue
+                if not (is_forking and patience):
+                    break
+                if (waited := waited + _FORK_POLL) > patience:
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", "it is being forked: try again")
-                await asyncio.sleep(0 if found[0] else _FORK_POLL)
+                await asyncio.sleep(_FORK_POLL)
         return done
 
-    async def _redact_copy(
-        self, copy: SessionRef, seq: int
-    ) -> list[tuple[SessionRef, pb.MessageRedacted]]:
+    async def _redact_copy(self, copy: SessionRef, seq: int) -> list[_Done]:
         order = pb.DeliverRequest(tenant=copy.tenant, session_id=copy.id, redact=seq)
         try:
             return [(copy, (await self._exchange(order)).redacted)]
@@ -80,9 +84,7 @@ class Redactor:
             why = f"the session {quoted(copy.id)} shares the message: {fault.failure.message}"
             raise Fault(fault.code, fault.reason, why) from None
 
-    async def _response(
-        self, done: list[tuple[SessionRef, pb.MessageRedacted]], since_ms: int
-    ) -> pb.RedactMessageResponse:
+    async def _response(self, done: list[_Done], since_ms: int) -> pb.RedactMessageResponse:
         response, store, size = pb.RedactMessageResponse(), self._store, 0
         for ref, redacted in done:
             redaction = pb.Redaction(
