@@ -8,8 +8,8 @@ from sojourn_server.core import faults, parts
 from sojourn_server.core.redaction import content
 from sojourn_server.core.redaction.copies import Copies
 from sojourn_server.core.redaction.quotes import Quotes
+from sojourn_server.core.repeats import REDACTED_DIGEST
 from sojourn_server.core.state import State
-from sojourn_server.core.units import REDACTED_DIGEST
 from sojourn_server.slices import paced
 
 
