@@ -40,7 +40,7 @@ def finished(work: Coroutine[Any, Any, _T]) -> asyncio.Future[_T]:
         _unfinished.discard(task)
         if awaited.cancelled() and not task.cancelled() and (error := task.exception()):
             bug = None if isinstance(error, Fault) else error
-            log.warning("%s failed after its caller left: %s", work.__name__, error, exc_info=bug)
+            log.warning("work failed after its caller had left: %s", error, exc_info=bug)
 
     task.add_done_callback(ended)
     return awaited

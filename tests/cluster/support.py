@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -45,7 +46,8 @@ class Node(ServerProcess):
         folder.mkdir()
         self._ledger = folder.parent / "ledger"
         self._ledger.touch()
-        env = {"LEDGER": str(self._ledger), "PYTHONPATH": str(Path(__file__).parents[2]), **env}
+        path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
+        env = {"LEDGER": str(self._ledger), "PYTHONPATH": os.pathsep.join(path), **env}
         super().__init__(folder, config + model_config(model) + _AGENTS, env)
         self.client = None
 
