@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 NAME = r"[A-Z][A-Z_]{2,}"
 OTHER_CAPITALS = {"GET", "POST", "REQUEST", "UTC"}
-NEVER_SENT = {"SESSION_CHANGED"}  # retention catches it
+NEVER_SENT = {}  # retention catches it
 
 
 def reasons_in_source():

@@ -46,7 +46,8 @@ async def convert(database: Database, new_key: Callable[[], int]) -> None:
             await _add_checksums(database, "memories", "tenant, id", ("", ""))
             await _cut_blobs(database, new_key)
             await _name_agents(database)
-            await _digest_tombstones(database)
+            with contextlib.suppress(Damaged):
+                await _digest_tombstones(database)
             await recount(database)
             await database.transact([("DELETE FROM conversion", [()])])
 

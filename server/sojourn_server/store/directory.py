@@ -65,10 +65,11 @@ class Directory:
 
     async def find(self, tenant: str, session_id: str) -> tuple[Stored | None, bool]:
         """The session, and whether one of that id was deleted."""
-        named, given = "WHERE tenant = ? AND id = ?", [tenant, session_id]
-        given += tombstone(tenant, session_id)
-        rest = f"""FROM sessions s {named}
-            UNION ALL SELECT NULL, tenant, id, NULL, NULL, NULL, NULL FROM tombstones {named}"""
+        # Damage can keep the conversion from a tombstone of format 1, which has the plain id.
+        given = tenant, session_id, *tombstone(tenant, session_id), session_id
+        rest = """FROM sessions s WHERE tenant = ? AND id = ?
+            UNION ALL SELECT NULL, tenant, id, NULL, NULL, NULL, NULL FROM tombstones
+            WHERE tenant = ? AND id IN (?, ?)"""
         try:
             rows = await self._database.fetch(f"SELECT {STORED_COLUMNS} {rest}", *given)
         except Damaged:

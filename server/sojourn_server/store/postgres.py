@@ -202,3 +202,5 @@ async def _prepare(connection: "Connection", name: str) -> None:
     dialect = {"int64": "BIGINT", "bytes": "BYTEA", "clustered": ""}
     for reached, statements in schema.migrations_after(version, **dialect):
         await connection.execute(";".join([*statements, f"UPDATE sojourn SET version = {reached}"]))
+    if version < len(schema.MIGRATIONS):
+        await connection.execute(schema.FIRST_EVENTS)

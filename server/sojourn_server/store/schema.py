@@ -179,8 +179,6 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (session, turn)
         ) {clustered}""",
         "CREATE INDEX feedback_by_rating ON feedback (tenant, rating, session)",
-        # A fork or an import begins with its original's first event, and is found by that.
-        "CREATE INDEX first_events ON events (checksum) WHERE seq = 1",
         """CREATE TABLE authors (
             key {int64} NOT NULL,
             label {int64} NOT NULL,
@@ -194,6 +192,9 @@ MIGRATIONS: list[list[str]] = [
             WHERE EXISTS (SELECT 1 FROM events) OR EXISTS (SELECT 1 FROM tombstones)""",
     ],
 ]
+
+FIRST_EVENTS = "CREATE INDEX IF NOT EXISTS first_events ON events (checksum) WHERE seq = 1"
+"""It finds forks and imports. It follows the migrations, which a damaged page must not stop."""
 
 
 def migrations_after(version: int, **dialect: str) -> list[tuple[int, list[str]]]:

@@ -239,6 +239,12 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
     for reached, statements in schema.migrations_after(version, **dialect):
         stamps = [f"PRAGMA application_id={APPLICATION_ID}", f"PRAGMA user_version={reached}"]
         _transact(db, [(statement, ()) for statement in statements + stamps])
+    try:
+        db.execute(schema.FIRST_EVENTS)
+    except sqlite3.DatabaseError as error:
+        # The first start after a rebuild makes it.
+        if not is_damage(error):
+            raise
 
 
 def _merged(sql: str, rows: Sequence[Row]) -> list[tuple[str, Row]]:
