@@ -7,7 +7,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 NAME = r"[A-Z][A-Z_]{2,}"
 OTHER_CAPITALS = {"GET", "POST", "REQUEST", "UTC"}
-NEVER_SENT = {}  # retention catches it
 
 
 def reasons_in_source():
@@ -23,4 +22,4 @@ def test_the_page_lists_every_reason_and_no_other():
     tables = (ROOT / "docs/clients.md").read_text().partition("\n## Reasons\n")[2]
     first_cells = re.findall(r"^\|([^|]*)\|", tables, re.MULTILINE)
     listed = set(re.findall(f"`({NAME})`", "".join(first_cells)))
-    assert listed == set(reasons_in_source()) - OTHER_CAPITALS - NEVER_SENT
+    assert listed == set(reasons_in_source()) - OTHER_CAPITALS
