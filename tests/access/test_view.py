@@ -24,6 +24,7 @@ PUBLIC = {
     "Ack": "command_id turn seq",
     "AgentSpec": "name",
     "Annotated": "values removed",
+    "MessageRedacted": "seq seqs reasoning_through",
     "AssistantMessage": "text",
     "Attachment": "media_type blob_id size name",
     "Delta": "turn text",

@@ -87,7 +87,7 @@ SHOWN: dict[str, list[str | When]] = {
         session_faulted handed_off context_reset turn_queued.loop turn_queued.retry_of
         turn_queued.call_id turn_started turn_recovered turn_finished reply_started
         assistant_message tool_started tool_finished call_deferred wait_started wait_updated
-        wait_ended annotated
+        wait_ended annotated message_redacted
         """,
         When(lambda event: event.feedback_given.by_user, "feedback_given"),
         When(_is_clients_message, "turn_queued.input turn_steered"),
@@ -95,6 +95,7 @@ SHOWN: dict[str, list[str | When]] = {
     "SessionCreated": ["agent owner annotations"],
     "Annotated": ["values removed"],
     "FeedbackGiven": ["turn rating comment by_user"],
+    "MessageRedacted": ["seq seqs reasoning_through"],
     "SessionForked": ["parent"],
     "SessionPaused": ["by_user"],
     "SessionFaulted": ["dropped"],
