@@ -6,6 +6,7 @@ That row goes last, once nothing is left on disk, so whatever a crash cuts short
 import asyncio
 import contextlib
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Iterable, Sequence
 
 from sojourn_server.store.database import Damaged, Database, Write, marks
@@ -55,7 +56,8 @@ class Sweeper:
         self._writer = writer
         self._leases = leases
         self._meter = meter
-        self._unswept: asyncio.Queue[int] = asyncio.Queue()
+        self._unswept = deque[int]()
+        self._queued = asyncio.Event()
         self._sweeping = asyncio.Lock()
 
     def stage(self, key: int, tenant: str) -> Write:
@@ -83,7 +85,8 @@ class Sweeper:
 
     def later(self, keys: Iterable[int]) -> None:
         for key in keys:
-            self._unswept.put_nowait(key)
+            self._unswept.append(key)
+            self._queued.set()
 
     async def take_up_abandoned(self) -> None:
         """Queues what servers that are gone had staged. A lone server asks at start-up only."""
@@ -91,19 +94,19 @@ class Sweeper:
         self.later(row[0] for row in await self._database.fetch(sql))
 
     async def keep_sweeping(self) -> None:
-        while True:
-            key = await self._unswept.get()
-            async with self._sweeping:
-                done = await self.sweep(key)
-            if not done:
+        while await self._queued.wait():
+            if not await self.catch_up():
                 await asyncio.sleep(_SCRUB_RETRY)
+            if not self._unswept:
+                self._queued.clear()
 
-    async def catch_up(self) -> None:
-        """Sweeps what was left for later, such as the rest of a deletion that a crash cut short."""
+    async def catch_up(self) -> bool:
+        """Sweeps what was left for later, as by a crash, and says whether all of that is done."""
         async with self._sweeping:
-            for _ in range(self._unswept.qsize()):
-                if not self._unswept.empty() and not await self.sweep(self._unswept.get_nowait()):
-                    return
+            for _ in range(len(self._unswept)):
+                if not await self.sweep(self._unswept.popleft()):
+                    return False
+        return True
 
     async def sweep_all(self, tenant: str, keys: Sequence[int]) -> None:
         """Sweeps deleted sessions, many small ones to a commit. The caller owes the scrub."""
