@@ -72,6 +72,7 @@ COMMANDS = {
     "anchor": "chat",
     "annotate": "chat configure",
     "feedback": "chat",
+    "rewind": "chat",
     "update_agent": "configure",
     "signal": "chat configure",
     "pause_loop": "configure",
@@ -88,7 +89,7 @@ END_USERS_RPCS = {
     *("ListTools", "SearchSession", "ListAnchors", "ListLoops", "GetWorkflow"),
 }
 END_USERS_COMMANDS = {
-    *("send", "steer", "retry", "cancel", "cancel_call", "pause", "resume"),
+    *("send", "steer", "retry", "rewind", "cancel", "cancel_call", "pause", "resume"),
     *("answer", "claim_tool", "tool_result", "annotate", "feedback"),
 }
 OF_A_SESSION = [name for name, (_, fields) in RPCS.items() if "'s'" in str(fields)]

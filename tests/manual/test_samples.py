@@ -97,6 +97,14 @@ def test_a_session_is_searched_forked_moved_and_updated(capsys):
     assert capsys.readouterr().out == "2 user Refund order 7.\n"
 
 
+def test_turns_are_rewound_and_brought_in():
+    with ScriptedServer() as server, sojourn.Client(server.address) as client:
+        samples = "".join(blocks("docs/rewinding.md", "python"))
+        names = run(samples, session=(first := client.session()), client=client)
+        assert [turn.rewound for turn in first.turns()] == [True] * 3
+        assert [turn.brought_in for turn in names["session"].turns()] == [True, False]
+
+
 def test_the_scripted_model_tests_an_agent():
     Path("shop.py").write_text("def refund(amount: int): return 'Refunded.'")
     config = 'agents.default.tools = ["refund"]\ntools.refund.python = "shop:refund"'

@@ -105,6 +105,8 @@ class Gate:
             request = request.attach
         if actor.is_end_user:
             end_users.confine(actor, request)
+        if isinstance(request, pb.CreateSessionRequest) and request.history:
+            actor.require("bringing in a history", "configure")
         match request:
             case pb.Attach() | pb.RunTurnRequest() | pb.CreateSessionRequest():
                 if "configure" not in actor.scopes and (

@@ -26,10 +26,12 @@ class Create(Request[pb.Session]):
     """Creates the session. A repeat of the same request finds it."""
 
     request: pb.CreateSessionRequest
+    history_digest: bytes = b""
+    """It stands for the history, which later inputs bring in."""
     creates = True
 
     def decide(self, draft: Draft) -> pb.Session:
-        if draft.state.last_seq and not repeats.matches(self._origin(), draft.state.origin):
+        if draft.state.last_seq and not repeats.matches(self.origin, draft.state.origin):
             raise already_exists(draft.session_id)
         self.if_missing(draft)
         return views.session_view(draft.session_id, draft.state, hibernated=False)
@@ -37,14 +39,15 @@ class Create(Request[pb.Session]):
     def if_missing(self, draft: Draft) -> None:
         if not draft.state.last_seq:
             commands.check_storage(draft)
-            lifecycle.create(draft, self.request, self._origin())
+            lifecycle.create(draft, self.request, self.origin)
 
-    def _origin(self) -> bytes:
+    @property
+    def origin(self) -> bytes:
         request = copy.deepcopy(self.request)
         request.session_id, request.agent.name = "", request.agent.name or "default"
         # They can change, so a repeat with others is still about the same session.
         request.ClearField("annotations")
-        return digest(request)
+        return digest(request) + self.history_digest
 
 
 @dataclass(eq=False)

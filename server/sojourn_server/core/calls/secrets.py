@@ -62,8 +62,10 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
     if actor.is_end_user and not _began_turn(answer, name, turns_before):
         # They would take the place of those that a backend has given to the turn.
         actor.require("adding secrets to a turn that is under way", "chat")
-    if not wait_id and name not in ("send", "steer", "retry"):
-        raise invalid("secrets", "go only with send, steer, retry or the answer to a wait")
+    replaces = sent.rewind.HasField("input") or sent.rewind.regenerate
+    if not (wait_id or replaces) and name not in ("send", "steer", "retry"):
+        where = "send, steer, retry, an edit, a regeneration or the answer to a wait"
+        raise invalid("secrets", f"go only with {where}")
     if wanted and not (parcel and parcel.names.intersection(wanted)):
         raise invalid("secrets", f"has none of those that are waited for: {_listed(wanted)}")
     if isinstance(answer, pb.Ack) and name == "retry" and not (answer.turn or answer.duplicate):
@@ -76,7 +78,8 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
 def _began_turn(answer: pb.Ack | Relay, name: str, turns_before: int) -> bool:
     if isinstance(answer, Relay):
         return False
-    return name == "send" or (name in ("steer", "retry") and answer.turn > turns_before)
+    is_new = answer.turn > turns_before
+    return name in ("send", "rewind") or (name in ("steer", "retry") and is_new)
 
 
 def take_from_parent(

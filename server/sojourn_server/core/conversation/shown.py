@@ -26,7 +26,7 @@ def _is_clients_message(event: pb.Event) -> bool:
             return False
     elif not event.HasField("turn_steered"):
         return False
-    return bool(event.actor or event.command_id)
+    return bool(event.actor or event.command_id or event.turn_queued.brought_in)
 
 
 def _has_news(update: pb.Update) -> bool:
@@ -39,7 +39,8 @@ PLAIN_REFUSALS = frozenset(
     ALREADY_ATTACHED ALREADY_CLAIMED BAD_REQUEST CALL_NOT_PENDING COMMAND_ID_REUSED CURSOR_PAST_END
     EMPTY_INPUT INVALID_ARGUMENT MISSING_SCOPE NOT_ATTACHED NOT_CLAIMED SESSION_BUSY SESSION_EXISTS
     TOKEN_EXPIRED TOKEN_RESTRICTED TURN_NOT_ACTIVE TURN_NOT_FOUND TURN_NOT_RETRYABLE
-    UNREADABLE_FILE WAIT_NOT_PENDING WORKFLOW_NOT_FOUND WRONG_WAIT_KIND
+    TURN_NOT_REWINDABLE TURN_REWOUND REWIND_OVERTAKEN UNREADABLE_FILE
+    WAIT_NOT_PENDING WORKFLOW_NOT_FOUND WRONG_WAIT_KIND
     """.split()  # noqa: SIM905
 )
 """The refusals whose words are only about the request. Every other failure gets stock words."""
@@ -87,7 +88,8 @@ SHOWN: dict[str, list[str | When]] = {
         session_faulted handed_off context_reset turn_queued.loop turn_queued.retry_of
         turn_queued.call_id turn_started turn_recovered turn_finished reply_started
         assistant_message tool_started tool_finished call_deferred wait_started wait_updated
-        wait_ended annotated message_redacted
+        wait_ended annotated turn_queued.brought_in turn_queued.copy_of turns_rewound
+        history_brought_in message_redacted
         """,
         When(lambda event: event.feedback_given.by_user, "feedback_given"),
         When(_is_clients_message, "turn_queued.input turn_steered"),
@@ -95,6 +97,8 @@ SHOWN: dict[str, list[str | When]] = {
     "SessionCreated": ["agent owner annotations"],
     "Annotated": ["values removed"],
     "FeedbackGiven": ["turn rating comment by_user"],
+    "TurnsRewound": ["last_turn"],
+    "HistoryBroughtIn": ["turns"],
     "MessageRedacted": ["seq seqs reasoning_through"],
     "SessionForked": ["parent"],
     "SessionPaused": ["by_user"],
@@ -124,9 +128,10 @@ SHOWN: dict[str, list[str | When]] = {
     # These three are made from events that have been through this list.
     "Turn": [
         "number status input result create_time end_time clipped retry_of call_id",
+        "rewound brought_in",
         When(lambda turn: turn.feedback.by_user, "feedback"),
     ],
-    "SearchHit": ["seq turn role snippet time"],
+    "SearchHit": ["seq turn role snippet time rewound"],
     "ReadBlobResponse": ["data"],
     # Streams and responses.
     "Update": ["attached ack event rested progress", When(_has_news, "delta")],
