@@ -278,6 +278,41 @@ async def test_a_title_that_repeats_the_message_goes_with_it(tmp_path):
         await check_gone(client, tmp_path)
 
 
+@pytest.mark.parametrize("which", [0, 1])
+async def test_a_message_goes_from_the_turns_that_regenerated_it(tmp_path, which):
+    async with running(tmp_path) as client:
+        await client.run(f"It is {MARK}")
+        for _ in range(2):
+            await client.submit(command(rewind={"regenerate": True}))
+            await at_rest(client)
+        await redact(client, "turn_queued", which=which)
+        await check_gone(client, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"), [(call("keep", text=MARK), "tool_started"), (call("fetch"), "tool_finished")]
+)
+async def test_a_call_goes_from_what_a_rewind_told_the_model(tmp_path, text, kind):
+    async with running(tmp_path) as client:
+        await client.run(text)
+        await client.submit(command(rewind={}))
+        await client.run("think")
+        assert MARK.encode() in client.model.requests[-1].raw
+        await redact(client, kind)
+        await check_gone(client, tmp_path)
+
+
+async def test_a_message_of_a_history_goes_with_the_digest_of_that_history(tmp_path):
+    history = [{"role": "user", "text": MARK}, {"role": "assistant", "text": "Noted."}]
+    async with running(tmp_path) as client:
+        await client.CreateSession(session_id="s", history=history)
+        origin = (await client.events())[0].command_digest
+        await redact(client, "turn_queued")
+        assert origin not in stored(tmp_path)
+        await client.CreateSession(session_id="s", history=history)
+        await check_gone(client, tmp_path)
+
+
 async def test_open_work_keeps_its_own_message_and_no_other(tmp_path):
     async with running(tmp_path) as client:
         await client.run(f"It is {MARK}")

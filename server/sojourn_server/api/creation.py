@@ -10,7 +10,7 @@ from sojourn import v1 as pb
 from sojourn_server.api.reads import Reads
 from sojourn_server.api.transfer import Transfers
 from sojourn_server.clock import now_ms
-from sojourn_server.core import checks, inputs
+from sojourn_server.core import checks, inputs, repeats
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.input import Input
@@ -68,7 +68,8 @@ class Creation:
         except Fault:
             # A repeat finds its session, also if the first call was still under way when it began.
             existing, _ = await self._store.directory.find(actor.tenant, session_id)
-            if not existing or (await self._store.journal.state(existing)).origin != create.origin:
+            state = await self._store.journal.state(existing) if existing else None
+            if not (existing and state and repeats.matches(create.origin, state.origin)):
                 raise
             return await self._reads.view(existing)
 

@@ -42,6 +42,8 @@ REPLACED: dict[type[Message], tuple[str, ...]] = {
     pb.CheckVerdict: ("feedback",),
     pb.Citation: ("detail",),
     pb.FeedbackGiven: ("comment",),
+    pb.PastCall: ("arguments", "result"),
+    pb.PastCalls: (),
     pb.Annotated: (),
     pb.SessionCreated: (),
 }

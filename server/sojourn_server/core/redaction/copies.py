@@ -5,6 +5,7 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.redaction import content
+from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
 
@@ -36,7 +37,11 @@ class Copies:
         self._target = target
         self._present = present
         self._loop = _loop_of(target)
+        self._turns = {target.turn}
+        """The message's turn, and those in which it was sent again."""
+        self._original = target.turn_queued.copy_of or target.seq
         self._calls: set[str] = set()
+        self._fingerprints: set[str] = set()
         self._results: set[str] = set()
         self._signals: list[pb.Signal] = []
         self._waits: dict[str, str] = {}
@@ -71,11 +76,8 @@ class Copies:
     def check_not_needed(self) -> None:
         """Work that lost its message half-way would go on with other words than were meant."""
         state, target = self._present, self._target
-        open_turns = (turn for turn in state.open_turns if target.turn == turn.number)
-        retries = (turn for turn in state.open_turns if target.seq == turn.seq)
-        if turn := next(open_turns, None) or next(retries, None):
-            need = f"turn {turn.number} still needs the message: let it end, or cancel it"
-        elif self._loop in state.loops:
+        self._check_ended(target)
+        if self._loop in state.loops:
             need = f"loop {self._loop} still needs the message: stop it"
         elif any(map(state.has_call, self._calls | self._results)) or self._is_open(target):
             need = "a background call still needs the message: let it end, or cancel it"
@@ -86,6 +88,12 @@ class Copies:
             return
         raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", need)
 
+    def _check_ended(self, event: pb.Event) -> None:
+        for turn in self._present.open_turns:
+            if event.turn == turn.number or event.seq == turn.seq:
+                need = f"turn {turn.number} still needs the message: let it end, or cancel it"
+                raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", need)
+
     def _is_open(self, event: pb.Event) -> bool:
         state = self._present
         return _loop_of(event) in state.loops or state.shown_wait(_wait_of(event).id) is not None
@@ -93,9 +101,12 @@ class Copies:
     def blank(self, event: pb.Event, before: State) -> bool:
         """Says whether the event has changed. `before` is the fold of the rewritten events."""
         target, parts = self._target, list(content.parts_of(event))
-        is_near = event.turn in (0, target.turn)
+        if is_sent_again := self._original in (event.seq, event.turn_queued.copy_of):
+            self._turns.add(event.turn)
+            self._check_ended(event)
+        is_near = not event.turn or event.turn in self._turns
         self._follow(event, is_near=is_near)
-        whole = event.seq == target.seq or self._follows_from(event, before)
+        whole = is_sent_again or self._follows_from(event, before)
         # Forks are found by their first event, so it changes only where they all share the message.
         if (
             not whole
@@ -113,11 +124,20 @@ class Copies:
             if isinstance(part, pb.ToolCall) and not shown:
                 is_held = event.HasField("reply_held") and is_near
                 goes = part.arguments_json in self.texts if is_held else part.id in self._calls
+                self._fingerprints.update([fingerprint(part)] if goes else ())
+            elif isinstance(part, pb.PastCall):
+                child_id = part.id.partition("/")[0]
+                goes = whole or self._concerns(part.id) or child_id in self._children
+            elif isinstance(part, pb.PastCalls):
+                # A fingerprint could confirm a guess at a call's arguments.
+                kept = [each for each in part.in_doubt if each not in self._fingerprints]
+                changed, goes = changed or len(kept) < len(part.in_doubt), False
+                part.in_doubt[:] = kept
             elif isinstance(part, pb.Signal):
                 goes = _loop_of(event) == self._loop and part in self._signals
             elif isinstance(part, pb.Failure):
                 # A guard or a provider may quote what it refuses.
-                goes = whole or (0 < event.turn == target.turn and event.seq > target.seq)
+                goes = whole or (is_near and event.turn > 0 and event.seq > self._original)
             else:
                 goes = whole
             if goes:
@@ -128,7 +148,7 @@ class Copies:
         return changed
 
     def _repeats(self, part: Any, event: pb.Event) -> bool:
-        if isinstance(part, pb.ToolCall):
+        if isinstance(part, pb.ToolCall | pb.PastCall):
             return False
         files = getattr(part, "attachments", ()) if not event.turn else ()
         has_file = any(file.blob_id in self._blob_ids for file in files)

@@ -30,6 +30,9 @@ class Rewriting:
         """Whether the model can see the message, or a summary of it."""
         self._reasoning_through = 0
         self._first_of_command = pb.Event()
+        self._created = pb.Event()
+        self._brought_in = 0
+        """The latest turn that came with the request which created the session."""
         self._lost_blobs: set[str] = set()
         self._first_naming: dict[str, int] = {}
         probe = content.parts_of(copy.deepcopy(target))
@@ -53,6 +56,10 @@ class Rewriting:
     def _rewrite(self, event: pb.Event) -> None:
         if event.command_id and event.command_digest:
             self._first_of_command = event
+        if event.seq == 1:
+            self._created = event
+        if event.turn_queued.brought_in:
+            self._brought_in = event.turn
         if event.seq == 1 and self._copies.is_in_origin:
             self._forget_digest(event)
         reply = event.reply_held.reply if event.HasField("reply_held") else event.assistant_message
@@ -60,8 +67,9 @@ class Rewriting:
             self.bound[event.seq], self._is_exposed = event, True
             self._rewritten.append(event.seq)
             content.clear(reply, "reasoning", "provider_state")
-            if event.seq == 1:
-                self._forget_digest(event)
+            if event.seq == 1 or 0 < event.turn == self._brought_in:
+                self._forget_digest(self._created)
+                self.state.origin = REDACTED_DIGEST
             elif event.command_id and event.command_id == self._first_of_command.command_id:
                 self._forget_digest(self._first_of_command)
         elif not self._is_exposed:
