@@ -141,3 +141,17 @@ async def imported(client, data, session_id):
 
 async def memories(client):
     return sorted(memory.text for memory in (await client.ListMemories()).memories)
+
+
+async def check_gone(client, folder):
+    """It is in no file, export, search or request, and the session and its copies still work."""
+    assert MARK.encode() not in stored(folder)
+    data = await exported(client)
+    assert MARK.encode() not in data
+    assert not (await client.SearchSession(session_id="s", query=MARK)).hits
+    await imported(client, data, "imported")
+    await client.ForkSession(session_id="s", new_session_id="forked")
+    for name in ("s", "imported", "forked"):
+        assert (await client.run("say Fine.", name)).turn.result.text == "Fine."
+        assert MARK.encode() not in client.model.requests[-1].raw
+    assert not any(request.refusal for request in client.model.requests)

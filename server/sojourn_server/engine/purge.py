@@ -65,6 +65,7 @@ class Purger:
                     message = "sessions or memories are still being added: stop that, and try again"
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", message)
                 await self._erase(tenant, wanted)
+            # Whatever else holds an owner's name lets go of it here, before the scrub.
             await store.sweeper.catch_up()
         return erased
 

@@ -11,7 +11,7 @@ import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from sojourn_server.background import contained
 from sojourn_server.core import views
@@ -157,8 +157,7 @@ class LiveSession:
     async def state(self) -> State:
         """The state on disk, for work under `exclusive`."""
         await self._prepare([])
-        assert self.machine.state is not None
-        return self.machine.state
+        return cast(State, self.machine.state)
 
     async def go_on_from(self, state: State, item: Input[None], append: Append) -> None:
         """Runs a round under `exclusive`, on the state of a journal that `append` rewrites."""
