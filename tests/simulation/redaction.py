@@ -16,7 +16,7 @@ from tests.simulation.checkers import Replay, Requests, Turns
 from tests.simulation.disk import folded
 from tests.simulation.session import Session
 
-_WORD = re.compile(r"<\d\d+>")
+_WORD = re.compile(r"<\d+>")
 
 
 def _rewriting(events, seq):
@@ -37,10 +37,7 @@ def redacted(session, events, seq):
     assert _rewriting(after, seq).is_needless, "the message is still there"
     _check_folds([rewriting.loose.get(event.seq, event) for event in events])
     assert _check_folds(after) == rewriting.state, "the state is not the journal's fold"
-    said = events[seq - 1].turn_queued.input.text + events[seq - 1].turn_steered.input.text
-    for word in _WORD.findall(said):
-        left = {event.seq for event in after if word.encode() in event.SerializeToString()}
-        assert left <= set(rewriting.outcome().quoting_seqs), "a copy is neither gone nor named"
+    _check_no_copy(events[seq - 1], after)
     machine = Machine("tenant", session.id)
     machine.load(rewriting.state)
     facts = Facts(session.world.now_ms, session.world.policy)
@@ -58,6 +55,19 @@ def check_goes_on(world, events):
         if isinstance(answers[0], Fault):
             assert world.injection.count or answers[0].code != Code.INTERNAL, "it cannot go on"
             return
+
+
+def _said(event):
+    """What a client wrote in the event."""
+    text = event.turn_queued.input.text + event.turn_steered.input.text
+    return text if event.actor and not event.turn_queued.call_id else ""
+
+
+def _check_no_copy(target, after):
+    """Only a client that sent the same words again can have left them in the journal."""
+    for word in _WORD.findall(_said(target)):
+        if not any(word in _said(event) for event in after):
+            assert all(word.encode() not in e.SerializeToString() for e in after), "a copy is left"
 
 
 def _check_folds(events):
