@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from sojourn_server.core.redaction.record import Redact
 from sojourn_server.store import StoreError
 from sojourn_server.store.directory import Directory
 from sojourn_server.store.revisions import Revisions
@@ -111,6 +112,18 @@ async def test_a_crash_after_the_commit_leaves_the_files_to_the_next_start(tmp_p
     async with running(tmp_path) as client:
         await until(lambda: MARK.encode() not in stored(tmp_path))
         assert kinds(await client.events())[-1] == "message_redacted"
+
+
+async def test_a_bug_in_its_decision_fails_the_call_and_changes_nothing(tmp_path, monkeypatch):
+    async with running(tmp_path) as client:
+        await client.run(f"It is {MARK}")
+        before = await client.events()
+        with monkeypatch.context() as patch:
+            patch.setattr(Redact, "decide", lambda *_: 1 / 0)
+            assert reason(await refusal(redact(client, "turn_queued"))) == "INTERNAL"
+        assert await client.events() == before
+        await redact(client, "turn_queued")
+        await check_gone(client, tmp_path)
 
 
 async def test_a_failed_turn_cannot_be_retried_without_its_message(tmp_path):

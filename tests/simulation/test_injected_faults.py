@@ -24,6 +24,10 @@ NEVER_REACHED = {
         [f"session.history.{name}" for name in ("BringIn.decide", "_begin_turn", "_reply")],
         "it runs before the session exists, and a failure leaves none",
     ),
+    **dict.fromkeys(
+        [f"redaction.record.{name}" for name in ("Redact.decide", "message_redacted")],
+        "It is tried on a copy. In a server, a failure stores nothing and fails the call.",
+    ),
     "input.Input.decide": "It is abstract.",
     "input.Later.answer": "It is abstract.",
     "inputs.PreviewRequest.decide": "Only `rehearse` takes it, on a machine that is thrown away.",
@@ -34,7 +38,7 @@ NEVER_REACHED = {
 # Nothing stands behind these, so `Machine.decide` raises, and the driver fails the whole round.
 # The journal must stay sound all the same, and the session must work once the bug is gone.
 THE_BOUNDARY = {
-    *("faults.attempt", "faults.repeat"),
+    *("faults.attempt", "faults.repeat", "session.budgets.charges"),
     *("machine._wake", "machine.Machine._answer", "machine.Machine._close_draft"),
 }
 # `drop_work` is the last resort and must emit these events, so it cannot outlast a bug in them.

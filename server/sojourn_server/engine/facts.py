@@ -5,7 +5,7 @@ from collections.abc import Callable
 from sojourn_server.clock import now_ms
 from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.policy import Policy
-from sojourn_server.core.state import State
+from sojourn_server.core.session import budgets
 from sojourn_server.engine.tails import read_tail
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Pool
@@ -32,7 +32,7 @@ class FactFinder:
         self._bindings = bindings
         self._quota_refusals = quota_refusals
 
-    async def find(self, ref: SessionRef, lookup: Lookup, state: State | None = None) -> Facts:
+    async def find(self, ref: SessionRef, lookup: Lookup) -> Facts:
         """The machine must be given these before the next await, while they are still true."""
         journal, relayed = self._store.journal, {}
         for wait_id, command_id in lookup.relayed_ids:
@@ -41,17 +41,23 @@ class FactFinder:
                     relayed[wait_id, command_id] = first
         receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
         tails = {}
-        if state and lookup.rewound_turns:
+        if lookup.rewound_turns:
+            state = lookup.state
             for turn in {named or state.last_standing_turn for named in lookup.rewound_turns}:
                 if tail := await read_tail(self._store, ref, state, turn):
                     tails[turn] = tail
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
+        sums = {}
+        for budget_id in budgets.drawn_on(ref.id, lookup.state, self._policy()):
+            sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         no_storage = await self._store.meter.refusal(ref.tenant)
-        facts = Facts(now_ms(), self._policy(), receipts, relayed, sizes, blobs, tails)
-        facts.no_storage = no_storage
+        policy = self._policy().for_tenant(ref.tenant)
+        facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
+        facts.no_storage, facts.budgets = no_storage, sums
         for pin in lookup.pins:
-            if problem := self._bindings.problem(pin):
+            barred = policy.barred_judge(lookup.state, pin.provider)
+            if problem := barred or self._bindings.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem
         if lookup.starts_work:
             facts.no_quota, facts.no_place = self._quota_refusals(ref.tenant)

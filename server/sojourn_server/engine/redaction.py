@@ -14,7 +14,7 @@ from sojourn_server.core.units import millis
 from sojourn_server.core.views import card_of
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
-from sojourn_server.errors import Code, Fault, moved, not_found
+from sojourn_server.errors import Code, Fault, internal_fault, moved, not_found
 from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, SessionRef, Store
 from sojourn_server.store.database import Write
@@ -164,7 +164,11 @@ class Redactor:
 
         if session.retired:
             raise moved()
+        before = session.last_seq
         await session.go_on_from(rewriting.state, Redact(redacted), append)
+        if session.last_seq == before:
+            # The machine contained a bug, or the lease was lost, so nothing may be reported.
+            raise moved() if session.retired else internal_fault()
 
     async def _recorded(self, ref: SessionRef, seq: int) -> pb.MessageRedacted:
         """What an earlier redaction of the message recorded."""

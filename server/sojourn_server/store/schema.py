@@ -179,6 +179,13 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (session, turn)
         ) {clustered}""",
         "CREATE INDEX feedback_by_rating ON feedback (tenant, rating, session)",
+        """CREATE TABLE budgets (
+            budget {int64} NOT NULL,
+            node {int64} NOT NULL,
+            measure TEXT NOT NULL,
+            amount {int64} NOT NULL,
+            PRIMARY KEY (budget, node, measure)
+        ) {clustered}""",
         """CREATE TABLE authors (
             key {int64} NOT NULL,
             label {int64} NOT NULL,

@@ -7,6 +7,7 @@ from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
 from sojourn_server.store.authors import Authors
 from sojourn_server.store.blobs import Blobs
+from sojourn_server.store.budgets import Budgets
 from sojourn_server.store.census import Census
 from sojourn_server.store.conversion import convert
 from sojourn_server.store.database import Damaged, Database, StoreError, unopenable
@@ -48,6 +49,7 @@ class Store:
         self.directory = Directory(database, writer, leases, meter, sweeper, journal, keys.new)
         self.listings = Listings(database)
         self.memories = Memories(database, writer, meter, sweeper, keys.new)
+        self.budgets = Budgets(database, leases)
         self.authors = Authors(database, writer, sweeper, self.memories, keys.new)
         self.census = Census(database, journal)
         self.revisions = Revisions(database, writer, meter, sweeper, journal, keys.new)

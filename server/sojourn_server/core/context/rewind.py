@@ -201,13 +201,11 @@ def _undo_handoffs(draft: Draft, tail: Tail, earlier: Earlier) -> None:
     del agent.client_tools[:]
     agent.client_tools.extend(state.agent.client_tools)
     try:
-        checks.check_configured(draft.policy, state)
         spec.for_import(draft.policy, agent)
     except Fault:
         return
     # The restrictions are the present ones, so going back lifts none.
-    carried = spec.restrictions(state, draft.policy.agent(state))
-    spec.restrict(agent, carried)
+    agent, carried = spec.within(draft.policy, agent, spec.restrictions_of(state, draft.policy))
     back = pb.HandedOff(agent=agent, from_agent=state.agent.name, restrictions=carried)
     back.reason = "The handoff was rewound."
     draft.emit(back, turn=0)

@@ -40,7 +40,7 @@ PLAIN_REFUSALS = frozenset(
     EMPTY_INPUT INVALID_ARGUMENT MISSING_SCOPE NOT_ATTACHED NOT_CLAIMED SESSION_BUSY SESSION_EXISTS
     TOKEN_EXPIRED TOKEN_RESTRICTED TURN_NOT_ACTIVE TURN_NOT_FOUND TURN_NOT_RETRYABLE
     TURN_NOT_REWINDABLE TURN_REWOUND REWIND_OVERTAKEN UNREADABLE_FILE
-    WAIT_NOT_PENDING WORKFLOW_NOT_FOUND WRONG_WAIT_KIND
+    SESSION_MISMATCH WAIT_NOT_PENDING WORKFLOW_NOT_FOUND WRONG_WAIT_KIND
     """.split()  # noqa: SIM905
 )
 """The refusals whose words are only about the request. Every other failure gets stock words."""
@@ -88,8 +88,8 @@ SHOWN: dict[str, list[str | When]] = {
         session_faulted handed_off context_reset turn_queued.loop turn_queued.retry_of
         turn_queued.call_id turn_started turn_recovered turn_finished reply_started
         assistant_message tool_started tool_finished call_deferred wait_started wait_updated
-        wait_ended annotated turn_queued.brought_in turn_queued.copy_of turns_rewound
-        history_brought_in message_redacted
+        wait_ended annotated turn_queued.brought_in turns_rewound history_brought_in
+        message_redacted
         """,
         When(lambda event: event.feedback_given.by_user, "feedback_given"),
         When(_is_clients_message, "turn_queued.input turn_steered"),
