@@ -161,8 +161,7 @@ class LiveSession:
 
     async def go_on_from(self, state: State, item: Input[None], append: Append) -> None:
         """Runs a round under `exclusive`, on the state of a journal that `append` rewrites."""
-        assert self._history is not None
-        self._history.clear()
+        cast(History, self._history).clear()
         self.machine.load(state)
         await self._round([item], append)
 
