@@ -4,6 +4,8 @@ from sojourn import v1 as pb
 from sojourn.text import HIDDEN
 from sojourn_server.core.units import digest
 
+REDACTED_DIGEST = b"redacted"
+"""What stands for the digest of a redacted request. Its id alone then tells a repeat."""
 # Without its last byte, the UTF-16 mark is found in either byte order.
 _MARKS = (HIDDEN.encode(), HIDDEN.encode("utf-16-le")[:-1])
 
@@ -28,4 +30,8 @@ def is_repeat(sent: pb.Command, first_digest: bytes) -> bool:
     if first_digest and (own.startswith(first_digest) or first_digest.startswith(own)):
         return True
     # The first release kept only the digest of the whole.
-    return digest(sent) == first_digest
+    return matches(digest(sent), first_digest)
+
+
+def matches(sent_digest: bytes, first_digest: bytes) -> bool:
+    return first_digest in (sent_digest, REDACTED_DIGEST)

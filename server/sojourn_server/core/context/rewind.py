@@ -124,7 +124,7 @@ def _check_replaceable(tail: Tail, body: pb.RewindCommand) -> None:
         checks.check_input("input", body.input)
     elif tail.queued.seq in tail.stopped | tail.shortened:
         raise _refusal(f"the message of turn {number} was blocked or withdrawn: edit it instead")
-    elif not original.input.ByteSize():
+    elif tail.redacted or not original.input.ByteSize():
         raise _refusal(f"turn {number} has no message to send again")
 
 
