@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sojourn/v1/remark.proto\x12\nsojourn.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x89\x01\n\x0f\x41nnotateCommand\x12\x37\n\x06values\x18\x01 \x03(\x0b\x32\'.sojourn.v1.AnnotateCommand.ValuesEntry\x12\x0e\n\x06remove\x18\x02 \x03(\t\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"~\n\tAnnotated\x12\x31\n\x06values\x18\x01 \x03(\x0b\x32!.sojourn.v1.Annotated.ValuesEntry\x12\x0f\n\x07removed\x18\x02 \x03(\t\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"T\n\x0f\x46\x65\x65\x64\x62\x61\x63kCommand\x12\x0c\n\x04turn\x18\x01 \x01(\r\x12\"\n\x06rating\x18\x02 \x01(\x0e\x32\x12.sojourn.v1.Rating\x12\x0f\n\x07\x63omment\x18\x03 \x01(\t\"R\n\rFeedbackGiven\x12\x0c\n\x04turn\x18\x01 \x01(\r\x12\"\n\x06rating\x18\x02 \x01(\x0e\x32\x12.sojourn.v1.Rating\x12\x0f\n\x07\x63omment\x18\x03 \x01(\t\"x\n\x08\x46\x65\x65\x64\x62\x61\x63k\x12\"\n\x06rating\x18\x01 \x01(\x0e\x32\x12.sojourn.v1.Rating\x12\x0f\n\x07\x63omment\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp*A\n\x06Rating\x12\x16\n\x12RATING_UNSPECIFIED\x10\x00\x12\x0f\n\x0bRATING_GOOD\x10\x01\x12\x0e\n\nRATING_BAD\x10\x02\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sojourn/v1/remark.proto\x12\nsojourn.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x89\x01\n\x0f\x41nnotateCommand\x12\x37\n\x06values\x18\x01 \x03(\x0b\x32\'.sojourn.v1.AnnotateCommand.ValuesEntry\x12\x0e\n\x06remove\x18\x02 \x03(\t\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"~\n\tAnnotated\x12\x31\n\x06values\x18\x01 \x03(\x0b\x32!.sojourn.v1.Annotated.ValuesEntry\x12\x0f\n\x07removed\x18\x02 \x03(\t\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"T\n\x0f\x46\x65\x65\x64\x62\x61\x63kCommand\x12\x0c\n\x04turn\x18\x01 \x01(\r\x12\"\n\x06rating\x18\x02 \x01(\x0e\x32\x12.sojourn.v1.Rating\x12\x0f\n\x07\x63omment\x18\x03 \x01(\t\"c\n\rFeedbackGiven\x12\x0c\n\x04turn\x18\x01 \x01(\r\x12\"\n\x06rating\x18\x02 \x01(\x0e\x32\x12.sojourn.v1.Rating\x12\x0f\n\x07\x63omment\x18\x03 \x01(\t\x12\x0f\n\x07\x62y_user\x18U \x01(\x08\"\x89\x01\n\x08\x46\x65\x65\x64\x62\x61\x63k\x12\"\n\x06rating\x18\x01 \x01(\x0e\x32\x12.sojourn.v1.Rating\x12\x0f\n\x07\x63omment\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x62y_user\x18U \x01(\x08*A\n\x06Rating\x12\x16\n\x12RATING_UNSPECIFIED\x10\x00\x12\x0f\n\x0bRATING_GOOD\x10\x01\x12\x0e\n\nRATING_BAD\x10\x02\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,8 +37,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ANNOTATECOMMAND_VALUESENTRY']._serialized_options = b'8\001'
   _globals['_ANNOTATED_VALUESENTRY']._loaded_options = None
   _globals['_ANNOTATED_VALUESENTRY']._serialized_options = b'8\001'
-  _globals['_RATING']._serialized_start=632
-  _globals['_RATING']._serialized_end=697
+  _globals['_RATING']._serialized_start=667
+  _globals['_RATING']._serialized_end=732
   _globals['_ANNOTATECOMMAND']._serialized_start=73
   _globals['_ANNOTATECOMMAND']._serialized_end=210
   _globals['_ANNOTATECOMMAND_VALUESENTRY']._serialized_start=165
@@ -50,7 +50,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FEEDBACKCOMMAND']._serialized_start=340
   _globals['_FEEDBACKCOMMAND']._serialized_end=424
   _globals['_FEEDBACKGIVEN']._serialized_start=426
-  _globals['_FEEDBACKGIVEN']._serialized_end=508
-  _globals['_FEEDBACK']._serialized_start=510
-  _globals['_FEEDBACK']._serialized_end=630
+  _globals['_FEEDBACKGIVEN']._serialized_end=525
+  _globals['_FEEDBACK']._serialized_start=528
+  _globals['_FEEDBACK']._serialized_end=665
 # @@protoc_insertion_point(module_scope)

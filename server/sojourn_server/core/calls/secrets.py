@@ -57,7 +57,11 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
     wait_id = getattr(getattr(sent, name, None), "wait_id", "")
     turn = turn_of_wait(state, wait_id) if wait_id else 0
     wanted = wait.secret.names if (wait := state.shown_wait(wait_id)) else ()
+    turns_before = state.turn_count
     answer = commands.decide(draft, actor, sent)
+    if actor.is_end_user and not _began_turn(answer, name, turns_before):
+        # They would take the place of those that a backend has given to the turn.
+        actor.require("adding secrets to a turn that is under way", "chat")
     replaces = sent.rewind.HasField("input") or sent.rewind.regenerate
     if not (wait_id or replaces) and name not in ("send", "steer", "retry"):
         where = "send, steer, retry, an edit, a regeneration or the answer to a wait"
@@ -69,6 +73,13 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
         turn = state.turn.number
     _keep_for(draft, getattr(answer, "turn", 0) or turn, parcel, answer)
     return answer
+
+
+def _began_turn(answer: pb.Ack | Relay, name: str, turns_before: int) -> bool:
+    if isinstance(answer, Relay):
+        return False
+    is_new = answer.turn > turns_before
+    return name in ("send", "rewind") or (name in ("steer", "retry") and is_new)
 
 
 def take_from_parent(
