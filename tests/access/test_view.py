@@ -31,6 +31,7 @@ PUBLIC = {
     "Event": "seq turn whole_blob_id",
     "Failure": "code reason",
     "HandedOff": "from_agent",
+    "HistoryBroughtIn": "turns",
     "Input": "text",
     "Lineage": "session_id seq",
     "ListEventsResponse": "last_seq",
@@ -52,6 +53,7 @@ PUBLIC = {
     "Turn": "number retry_of call_id",
     "TurnQueued": "loop retry_of call_id",
     "TurnResult": "text output_json",
+    "TurnsRewound": "last_turn",
     "Wait": "id turn child_session_id",
     "WaitEnded": "wait_id answer",
     "Workflow": "id name last_seq",
@@ -116,6 +118,7 @@ class Planter:
         if isinstance(body, pb.TurnQueued):
             for name in {"loop", "call_id"} - {author}:
                 body.ClearField(name)
+            body.brought_in &= author == "client"
         elif author != "client":
             author = "server"
         if author == "server":
