@@ -41,7 +41,10 @@ class Remote:
                 # The server knows a repeat, so this session has another past than was asked for.
                 raise
             # A token that may not create such a session may still use one that exists.
-            request = pb.GetSessionRequest(session_id=self.id)
+            expected = pb.SessionIdentity(
+                agent=creation.agent.name, metadata=creation.metadata, owner=creation.owner
+            )
+            request = pb.GetSessionRequest(session_id=self.id, expected=expected)
             try:
                 state = (await self.connection.ask("GetSession", request)).session
             except NotFoundError:

@@ -32,6 +32,7 @@ from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.purge import Purger
 from sojourn_server.engine.scheduler import Alarm, Scheduler
+from sojourn_server.engine.spending import Spending
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.engine.waker import Waker
 from sojourn_server.engine.workers.roster import Roster
@@ -78,7 +79,10 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     facts = FactFinder(store, code.policy, bindings, quotas.refusals, budget.requests)
     # The roster watches the host's sessions and also writes to them, so it names the host late.
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
-    observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
+    spending = Spending(store.budgets, quotas.admit)
+    observers = Observers(
+        [quotas, spending, alarm, bell, *([roster] if config.workers else []), *telemetry]
+    )
     effects = runners(store, models, code, bindings)
     inquest = Inquest(config, store)
     await inquest.open(stack)
@@ -88,7 +92,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         facts,
         effects,
         observers,
-        quotas.admit,
+        spending.admit,
         peers.send,
         inquest,
         budget.work,

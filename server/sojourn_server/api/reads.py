@@ -10,6 +10,7 @@ from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
 from sojourn_server.core.context.state import is_rewound
 from sojourn_server.core.conversation.view import seen_by
+from sojourn_server.core.session import identity
 from sojourn_server.core.state import State
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
@@ -72,6 +73,12 @@ class Reads:
         self, actor: Actor, request: pb.GetSessionRequest
     ) -> pb.GetSessionResponse:
         stored = await self._store.directory.get(actor.tenant, request.session_id)
+        if request.HasField("expected"):
+            if request.expected.metadata:
+                # One who may not read labels must not be able to guess them.
+                actor.require("comparing labels", "chat", "review", "configure", "admin")
+            state = await self._store.journal.state(stored)
+            identity.check(request.session_id, state, request.expected)
         return pb.GetSessionResponse(session=await self.view(stored))
 
     async def list_turns(self, actor: Actor, request: pb.ListTurnsRequest) -> pb.ListTurnsResponse:

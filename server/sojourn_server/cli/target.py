@@ -96,6 +96,4 @@ async def open_session(
         raise click.ClickException(error.message + hint) from None
     if owner is not None and owner != state.owner:
         raise click.ClickException(f"the session {session_id} does not belong to {owner!r}")
-    if agent and agent != (actual := state.agent.name):
-        raise click.ClickException(f"the session {session_id} has the agent {actual}, not {agent}")
     return session
