@@ -21,6 +21,7 @@ COMMANDS = {
     "workflows": "Run and follow graphs of checked steps.",
     "memories": "List and erase what agents remember.",
     "usage": "Total the model calls, their tokens and their cost.",
+    "erase": "Erase everything of one owner or one label.",
     "check": "Check the config, and try what it names.",
     "store": "Back up, verify and copy the store.",
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks, commands, effects, faults, views, waits
+from sojourn_server.core import checks, commands, effects, faults, repeats, views, waits
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
 from sojourn_server.core.calls import secrets, workers
 from sojourn_server.core.delegation import exchange, verdicts
@@ -39,7 +39,7 @@ class Create(Request[pb.Session]):
         lookup.owner = lookup.owner or self.request.owner
 
     def decide(self, draft: Draft) -> pb.Session:
-        if draft.state.last_seq and draft.state.origin != self.origin:
+        if draft.state.last_seq and not repeats.matches(self.origin, draft.state.origin):
             raise already_exists(draft.session_id)
         self.ensure(draft)
         return views.session_view(draft.session_id, draft.state, hibernated=False)
@@ -163,7 +163,7 @@ class OpenWorkflow(Request[pb.Workflow]):
             lifecycle.create(draft, wanted, origin)
             steps.open_workflow(draft, self.definition, request.input_json, self.pins)
             draft.accepted.append((self.actor, pb.Ack(turn=1, seq=1)))
-        elif draft.state.origin != origin:
+        elif not repeats.matches(origin, draft.state.origin):
             raise already_exists(draft.session_id)
         secrets.keep(draft, draft.state.flow.turn, self.secrets)
         return views.workflow_view(draft.session_id, draft.state)

@@ -11,7 +11,7 @@ import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar, cast
 
 from sojourn_server.background import contained
 from sojourn_server.core import views
@@ -24,12 +24,13 @@ from sojourn_server.effects.history import History
 from sojourn_server.engine.crashes.probation import first_round
 from sojourn_server.engine.deadline import Deadline
 from sojourn_server.engine.facts import FactFinder
+from sojourn_server.engine.keeper import Keeper
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
 from sojourn_server.engine.vault import Vault
 from sojourn_server.engine.watcher import Watcher
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
-from sojourn_server.memory import Pool, no_room
+from sojourn_server.memory import no_room
 from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
@@ -44,21 +45,6 @@ log = logging.getLogger(__name__)
 Append = Callable[[Commit, list[Write]], Awaitable[None]]
 
 
-class Owner(Protocol):
-    draining: bool
-    pool: Pool
-
-    def grew(self, session: "LiveSession") -> None: ...
-
-    def is_out_of_room(self, tenant: str) -> bool: ...
-
-    def rested(self, session: "LiveSession") -> None:
-        """The session has no input left."""
-
-    def rouse(self, tenant: str, child_ids: list[str]) -> None:
-        """The session has woken, and has these children at work."""
-
-
 class LiveSession:
     def __init__(
         self,
@@ -67,7 +53,7 @@ class LiveSession:
         fact_finder: FactFinder,
         launcher: Launcher,
         observers: Observers,
-        owner: Owner,
+        owner: "Keeper[LiveSession]",
     ) -> None:
         self.ref = ref
         self.machine = Machine(ref.tenant, ref.id)
@@ -168,6 +154,17 @@ class LiveSession:
                 await self._store.flush()
                 raise
 
+    async def state(self) -> State:
+        """The state on disk, for work under `exclusive`."""
+        await self._prepare([])
+        return cast(State, self.machine.state)
+
+    async def go_on_from(self, state: State, item: Input[None], append: Append) -> None:
+        """Runs a round under `exclusive`, on the state of a journal that `append` rewrites."""
+        cast(History, self._history).clear()
+        self.machine.load(state)
+        await self._round([item], append)
+
     async def _drain(self) -> None:
         while self._inputs:
             await self.pass_turnstile()
@@ -194,12 +191,15 @@ class LiveSession:
         del self._inputs[:room]
         return inputs
 
+    async def lease(self) -> None:
+        await self._store.leases.claim(*self.ref.name)
+        self.leased = True
+
     async def _prepare(self, inputs: list[Input[Any]]) -> None:
         """Makes sure of the lease, and that the machine has its state."""
         store = self._store
         if not self.leased:
-            await store.leases.claim(*self.ref.name)
-            self.leased = True
+            await self.lease()
         # Without the lease it might answer from a state that another node has moved on from.
         store.leases.check()
         if self.machine.state is not None:

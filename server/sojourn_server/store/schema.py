@@ -3,8 +3,8 @@
 from sojourn_server.errors import StartupError
 
 DATA = (
-    *("events", "blobs", "blob_pieces", "memories", "tombstones", "worker_tools", "budgets"),
-    *("ledger", "ledger_recent", "ledger_days", "ledger_owner_days"),
+    *("events", "blobs", "blob_pieces", "memories", "authors", "tombstones", "worker_tools"),
+    *("budgets", "ledger", "ledger_recent", "ledger_days", "ledger_owner_days"),
 )
 """Every other table is derived from these, or is about running servers and workers."""
 
@@ -215,11 +215,22 @@ MIGRATIONS: list[list[str]] = [
             amount {int64} NOT NULL,
             PRIMARY KEY (budget, node, measure)
         ) {clustered}""",
+        """CREATE TABLE authors (
+            key {int64} NOT NULL,
+            label {int64} NOT NULL,
+            tenant TEXT NOT NULL,
+            PRIMARY KEY (key, label)
+        ) {clustered}""",
+        "CREATE INDEX authors_by_label ON authors (label, key)",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
-        "INSERT INTO conversion SELECT 0, 0 WHERE EXISTS (SELECT 1 FROM events)",
+        """INSERT INTO conversion SELECT 0, 0
+            WHERE EXISTS (SELECT 1 FROM events) OR EXISTS (SELECT 1 FROM tombstones)""",
     ],
 ]
+
+FIRST_EVENTS = "CREATE INDEX IF NOT EXISTS first_events ON events (checksum) WHERE seq = 1"
+"""It finds forks and imports. It follows the migrations, which a damaged page must not stop."""
 
 
 def migrations_after(version: int, **dialect: str) -> list[tuple[int, list[str]]]:

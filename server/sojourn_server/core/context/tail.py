@@ -115,6 +115,8 @@ class Tail:
     earlier: Earlier | None = None
     """How things stood before that event. Whoever reads the journal finds it."""
     agent_was_set: bool = False
+    redacted: bool = False
+    """Whether the first turn's message is."""
     messages: set[int] = field(default_factory=set)
     """The positions of the turns' own messages."""
     outcomes: dict[int, pb.UnseenMessage] = field(default_factory=dict)
@@ -147,6 +149,8 @@ class Tail:
                 self.shortened.update(seqs := event.content_withdrawn.seqs)
                 if event.content_withdrawn.extent == pb.WITHDRAWAL_WHOLE:
                     self.erased.update(seqs)
+            case "message_redacted":
+                self.redacted |= self.queued.seq in event.message_redacted.seqs
             case "guard_started":
                 # A retry puts its message before the guards again.
                 self.stopped.discard(event.guard_started.subject_seq)

@@ -89,6 +89,7 @@ SHOWN: dict[str, list[str | When]] = {
         turn_queued.call_id turn_started turn_recovered turn_finished reply_started
         assistant_message tool_started tool_finished call_deferred wait_started wait_updated
         wait_ended annotated turn_queued.brought_in turns_rewound history_brought_in
+        message_redacted
         """,
         When(lambda event: event.feedback_given.by_user, "feedback_given"),
         When(_is_clients_message, "turn_queued.input turn_steered"),
@@ -98,6 +99,7 @@ SHOWN: dict[str, list[str | When]] = {
     "FeedbackGiven": ["turn rating comment by_user"],
     "TurnsRewound": ["last_turn"],
     "HistoryBroughtIn": ["turns"],
+    "MessageRedacted": ["seq seqs reasoning_through"],
     "SessionForked": ["parent"],
     "SessionPaused": ["by_user"],
     "SessionFaulted": ["dropped"],
