@@ -231,3 +231,12 @@ async def test_the_ledger_adds_no_commit_to_a_turn(serve, monkeypatch):
     await client.run("third")
     with_records = [sql for sql in commits if "INTO ledger" in sql]
     assert len(with_records) == 3 and all("INTO events" in sql for sql in with_records)
+
+
+async def test_an_erased_owners_calls_stay_with_no_name(serve):
+    client, _ = await serve(lambda _: Reply("Hi.", usage=(7, 3)))
+    for owner in ("ann", "bob"):
+        await client.run("hi", owner, owner=owner)
+    await client.Erase(owner="ann")
+    rows = await totals(client, "owner")
+    assert {owner: row.calls for owner, row in rows.items()} == {"": 1, "bob": 1}

@@ -66,6 +66,7 @@ class Purger:
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", message)
                 await self._erase(tenant, wanted)
             # Whatever else holds an owner's name lets go of it here, before the scrub.
+            await store.ledger.forget_owner(tenant, wanted.owner)
             await store.sweeper.catch_up()
         return erased
 
