@@ -15,7 +15,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import load
 from sojourn_server.core.facts import Record
 from sojourn_server.core.units import timestamp
-from sojourn_server.store import SessionRef, Store
+from sojourn_server.store import SessionRef, Store, ledger
 from sojourn_server.store.ledger import MOVE_EVERY
 from sojourn_server.store.totals import DAY_MS, KEYS
 from sojourn_server.testing import ScriptedServer
@@ -163,10 +163,19 @@ async def test_the_sdk_takes_dates_and_times_and_turns_the_pages(site):
     assert morning.calls == sum(time_ms < DAY_MS / 2 for time_ms in that_day)
 
 
-async def test_a_forgotten_owner_leaves_no_name_and_the_same_totals(site, tmp_path):
+@pytest.mark.parametrize("by_session", [False, True])
+async def test_a_forgotten_owner_leaves_no_name_and_the_same_totals(
+    site, tmp_path, monkeypatch, by_session
+):
+    monkeypatch.setattr(ledger, "_SLICE_ROWS", 5)
     async with opened(tmp_path / "store.db") as store:
         for _ in range(2):
-            await store.ledger.forget_owner("acme", "Zoë")
+            if by_session:
+                await store.ledger.forget_sessions("acme", ["of-Zoë", "unknown"])
+            else:
+                await store.ledger.forget_owner("acme", "Zoë")
+        sql = "SELECT DISTINCT tenant FROM ledger_owner_days WHERE owner = ?"
+        assert await store.database.fetch(sql, "Zoë") == [("rival",)]
         for table in ("ledger", "ledger_recent"):
             sql = f"SELECT DISTINCT tenant FROM {table} WHERE owner = ? OR session = ?"
             assert await store.database.fetch(sql, "Zoë", "of-Zoë") == [("rival",)]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from sojourn_server.core.facts import Record
 from sojourn_server.errors import Fault
-from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write
+from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write, marks
 from sojourn_server.store.journal import SessionRef
 from sojourn_server.store.totals import DAY_OF_CALL, MEASURES, Totals
 from sojourn_server.store.writer import Lane, Writer
@@ -23,6 +23,7 @@ MOST_TOKENS = 2**32
 MOST_NANOS = 2**44
 _NAME_BYTES = 256
 _SLICE_ROWS = 2000
+_SESSIONS_AT_ONCE = 100
 _RETRY_SECONDS = 0.5
 _MOST_UNSAVED = 100_000
 log = logging.getLogger(__name__)
@@ -62,12 +63,27 @@ MOVE = (
     f"""DELETE FROM ledger_recent WHERE moving = 1 OR EXISTS (SELECT 1 FROM ledger WHERE ({_KEY})
         = (ledger_recent.tenant, ledger_recent.time_ms, ledger_recent.id))""",
 )
-_OF_OWNER = "tenant = ? AND owner = ? AND owner != ''"
-_DISOWN = f"""UPDATE ledger SET owner = '', session = ''
-    WHERE ({_KEY}) IN (SELECT {_KEY} FROM ledger WHERE {_OF_OWNER} LIMIT {_SLICE_ROWS})"""
-_DISOWN_DAYS = f"""INSERT INTO ledger_owner_days
-    SELECT {_OWNER_DAY.replace("owner", "''")}, {", ".join(MEASURES)}, last_ms
-    FROM ledger_owner_days WHERE {_OF_OWNER} {_adding("ledger_owner_days", _OWNER_DAY)}"""
+
+
+def _forgetting(column: str, chosen: str) -> list[str]:
+    """Makes one slice of the chosen calls nobody's. Each statement has `chosen` once."""
+    part = f"""({_KEY}) IN (SELECT {_KEY} FROM ledger WHERE {chosen}
+        ORDER BY {column}, time_ms, id LIMIT {_SLICE_ROWS})"""
+    rest = f"{DAY_OF_CALL}, agent, model, purpose"
+
+    def adding(sign: str, owner: str, grouped: str) -> str:
+        sums = ", ".join(f"{sign}sum({measure})" for measure in MEASURES.values())
+        return f"""INSERT INTO ledger_owner_days
+            SELECT tenant, {owner}, {rest}, {sums}, max(time_ms) FROM ledger WHERE {part}
+            GROUP BY {grouped}, {rest} {_adding("ledger_owner_days", _OWNER_DAY)}"""
+
+    return [
+        adding("-", "owner", "tenant, owner"),
+        adding("", "''", "tenant"),
+        f"""DELETE FROM ledger_owner_days WHERE calls = 0
+            AND (tenant, owner) IN (SELECT tenant, owner FROM ledger WHERE {part})""",
+        f"UPDATE ledger SET owner = '', session = '' WHERE {part}",
+    ]
 
 
 def _short(name: str) -> str:
@@ -165,22 +181,28 @@ class Ledger:
         their sessions are deleted, and scrub the database afterwards. It works in small
         transactions, and can be repeated after a failure.
         """
-        if not owner:
-            return
+        if owner:
+            await self._forget(tenant, "owner", [owner])
+
+    async def forget_sessions(self, tenant: str, session_ids: Sequence[str]) -> None:
+        """The same for the calls of these sessions alone."""
+        for start in range(0, len(session_ids), _SESSIONS_AT_ONCE):
+            await self._forget(tenant, "session", session_ids[start : start + _SESSIONS_AT_ONCE])
+
+    async def _forget(self, tenant: str, column: str, names: Sequence[str]) -> None:
+        place = 3 if column == "owner" else 4
         self._unsaved[:] = [
-            (*row[:3], "", "", *row[5:]) if (row[0], row[3]) == (tenant, owner) else row
+            (*row[:3], "", "", *row[5:]) if row[0] == tenant and row[place] in names else row
             for row in self._unsaved
         ]
-        names, first = [(tenant, owner)], self._database.one_at_a_time
-        days: list[Write] = [
-            (f"UPDATE ledger_recent SET owner = '', session = '' WHERE {_OF_OWNER}", names),
-            (_DISOWN_DAYS, names),
-            (f"DELETE FROM ledger_owner_days WHERE {_OF_OWNER}", names),
-        ]
-        await self._writer.write([*first, *days], Lane.ERASING, tenant)
-        left = f"SELECT 1 FROM ledger WHERE {_OF_OWNER} LIMIT 1"
-        while await self._database.fetch(left, tenant, owner):
-            await self._writer.write([(_DISOWN, names)], Lane.ERASING, tenant)
+        # The last condition lets the partial index be used.
+        chosen = f"tenant = ? AND {column} IN ({marks(len(names))}) AND {column} != ''"
+        given, first = [(tenant, *names)], self._database.one_at_a_time
+        recent = f"UPDATE ledger_recent SET owner = '', session = '' WHERE {chosen}"
+        await self._writer.write([*first, (recent, given)], Lane.ERASING, tenant)
+        while await self._database.fetch(f"SELECT 1 FROM ledger WHERE {chosen} LIMIT 1", *given[0]):
+            writes = [(sql, given) for sql in _forgetting(column, chosen)]
+            await self._writer.write([*first, *writes], Lane.ERASING, tenant)
 
     async def close(self) -> None:
         if self._retrying is not None:

@@ -176,7 +176,9 @@ MIGRATIONS: list[list[str]] = [
         ) {clustered}""",
         "ALTER TABLE sessions ADD COLUMN owner TEXT",
         f"CREATE TABLE ledger ({_CALL}, PRIMARY KEY (tenant, time_ms, id)) {{clustered}}",
-        "CREATE INDEX ledger_by_owner ON ledger (tenant, owner) WHERE owner != ''",
+        "CREATE INDEX ledger_by_owner ON ledger (tenant, owner, time_ms, id) WHERE owner != ''",
+        """CREATE INDEX ledger_by_session ON ledger (tenant, session, time_ms, id)
+            WHERE session != ''""",
         f"""CREATE TABLE ledger_recent (
             {_CALL}, moving INTEGER, PRIMARY KEY (tenant, time_ms, id)
         ) {{clustered}}""",
