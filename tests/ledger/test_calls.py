@@ -7,6 +7,7 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server import Block, Review
+from sojourn_server.store import ledger
 from sojourn_server.store.writer import Writer
 from sojourn_server.testing import Call, Gate, Reply
 from tests.harness import command, send, steer, until
@@ -231,6 +232,17 @@ async def test_the_ledger_adds_no_commit_to_a_turn(serve, monkeypatch):
     await client.run("third")
     with_records = [sql for sql in commits if "INTO ledger" in sql]
     assert len(with_records) == 3 and all("INTO events" in sql for sql in with_records)
+
+
+async def test_erasing_a_label_reaches_the_calls_of_sessions_deleted_before(serve, monkeypatch):
+    monkeypatch.setattr(ledger, "MOVE_EVERY", 2)
+    client, _ = await serve(lambda _: Reply("Hi.", usage=(7, 3)))
+    for session_id, ticket in [("a", "7"), ("b", "7"), ("c", "8")]:
+        await client.run("hi", session_id, owner="ann", metadata={"ticket": ticket})
+    await client.DeleteSession(session_id="a")
+    await client.Erase(label={"key": "ticket", "value": "7"})
+    rows = await totals(client, "owner")
+    assert {owner: row.calls for owner, row in rows.items()} == {"": 2, "ann": 1}
 
 
 async def test_an_erased_owners_calls_stay_with_no_name(serve):

@@ -163,17 +163,11 @@ async def test_the_sdk_takes_dates_and_times_and_turns_the_pages(site):
     assert morning.calls == sum(time_ms < DAY_MS / 2 for time_ms in that_day)
 
 
-@pytest.mark.parametrize("by_session", [False, True])
-async def test_a_forgotten_owner_leaves_no_name_and_the_same_totals(
-    site, tmp_path, monkeypatch, by_session
-):
+async def test_a_forgotten_owner_leaves_no_name_and_the_same_totals(site, tmp_path, monkeypatch):
     monkeypatch.setattr(ledger, "_SLICE_ROWS", 5)
     async with opened(tmp_path / "store.db") as store:
         for _ in range(2):
-            if by_session:
-                await store.ledger.forget_sessions("acme", ["of-Zoë", "unknown"])
-            else:
-                await store.ledger.forget_owner("acme", "Zoë")
+            await store.ledger.forget_owner("acme", "Zoë")
         sql = "SELECT DISTINCT tenant FROM ledger_owner_days WHERE owner = ?"
         assert await store.database.fetch(sql, "Zoë") == [("rival",)]
         for table in ("ledger", "ledger_recent"):

@@ -66,30 +66,22 @@ class Purger:
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", message)
                 await self._erase(tenant, wanted)
             # Whatever else holds an owner's name lets go of it here, before the scrub.
-            await store.ledger.forget_owner(tenant, wanted.owner)
+            if wanted.owner:
+                await store.ledger.forget_owner(tenant, wanted.owner)
+            else:
+                await store.ledger.forget_label(tenant, wanted.label.key, wanted.label.value)
             await store.sweeper.catch_up()
         return erased
 
     async def _erase(self, tenant: str, wanted: pb.EraseRequest) -> None:
         store, before = self._store, await self._census.next_key()
-        at_work = [] if wanted.owner else await self._forget_calls(tenant, wanted, before)
         # A child goes with its parent, which a crash must not leave waiting for it.
         for topmost in (True, False):
             async for refs in self._census.sessions(tenant, wanted, before, topmost=topmost):
                 for start in range(0, len(refs), _BATCH):
                     await self._remove_all(tenant, refs[start : start + _BATCH], topmost=topmost)
-        await store.ledger.forget_sessions(tenant, at_work)
         await store.authors.erase(tenant, wanted)
         await store.memories.erase(tenant, scope_of(wanted))
-
-    async def _forget_calls(self, tenant: str, wanted: pb.EraseRequest, before: int) -> list[str]:
-        """The ledger has no labels, so this comes first. It gives those that may yet add a call."""
-        at_work = []
-        async for refs in self._census.sessions(tenant, wanted, before):
-            asleep = set(await self._store.directory.asleep(refs))
-            at_work += [ref.id for ref in refs if ref not in asleep]
-            await self._store.ledger.forget_sessions(tenant, [ref.id for ref in refs])
-        return at_work
 
     async def _remove_all(self, tenant: str, refs: list[SessionRef], *, topmost: bool) -> None:
         try:

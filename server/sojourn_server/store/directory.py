@@ -20,6 +20,7 @@ from sojourn_server.store.journal import (
     stored_of,
 )
 from sojourn_server.store.leases import Leases
+from sojourn_server.store.ledger import KEEP_LABELS
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.rows import tombstone
 from sojourn_server.store.slices import BLOB_REFS, EVENTS, SLICE_ROWS, slices
@@ -196,7 +197,8 @@ class Directory:
             *more,
         ]
         try:
-            await self._writer.write([(DELETE_SESSION, keys), *writes], Lane.ERASING, tenant)
+            rows = [(KEEP_LABELS, keys), (DELETE_SESSION, keys)]
+            await self._writer.write([*rows, *writes], Lane.ERASING, tenant)
         except Damaged:
             await self._writer.write(writes, Lane.ERASING, tenant)
 

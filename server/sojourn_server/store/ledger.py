@@ -14,6 +14,7 @@ from sojourn_server.core.facts import Record
 from sojourn_server.errors import Fault
 from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write, marks
 from sojourn_server.store.journal import SessionRef
+from sojourn_server.store.rows import hash64
 from sojourn_server.store.totals import DAY_OF_CALL, MEASURES, Totals
 from sojourn_server.store.writer import Lane, Writer
 
@@ -63,6 +64,12 @@ MOVE = (
     f"""DELETE FROM ledger_recent WHERE moving = 1 OR EXISTS (SELECT 1 FROM ledger WHERE ({_KEY})
         = (ledger_recent.tenant, ledger_recent.time_ms, ledger_recent.id))""",
 )
+KEEP_LABELS = """INSERT INTO ledger_labels SELECT s.tenant, s.id, l.label, coalesce(s.owner, '')
+    FROM sessions s, labels l WHERE s.key = ? AND l.session = s.key AND (
+        EXISTS (SELECT 1 FROM ledger WHERE tenant = s.tenant AND session = s.id AND session != '')
+        OR EXISTS (SELECT 1 FROM ledger_recent WHERE tenant = s.tenant AND session = s.id))
+    ON CONFLICT DO NOTHING"""
+"""As a session is deleted, the hashes of its labels stay, so that an erasure can find its calls."""
 
 
 def _forgetting(column: str, chosen: str) -> list[str]:
@@ -181,13 +188,14 @@ class Ledger:
         their sessions are deleted, and scrub the database afterwards. It works in small
         transactions, and can be repeated after a failure.
         """
-        if owner:
-            await self._forget(tenant, "owner", [owner])
+        await self._forget(tenant, "owner", [owner])
 
-    async def forget_sessions(self, tenant: str, session_ids: Sequence[str]) -> None:
-        """The same for the calls of these sessions alone."""
-        for start in range(0, len(session_ids), _SESSIONS_AT_ONCE):
-            await self._forget(tenant, "session", session_ids[start : start + _SESSIONS_AT_ONCE])
+    async def forget_label(self, tenant: str, key: str, value: str) -> None:
+        """The same for the calls of the deleted sessions that had this label."""
+        sql = "SELECT session FROM ledger_labels WHERE tenant = ? AND label = ? LIMIT ?"
+        label = hash64(tenant, key, value)
+        while rows := await self._database.fetch(sql, tenant, label, _SESSIONS_AT_ONCE):
+            await self._forget(tenant, "session", [row[0] for row in rows])
 
     async def _forget(self, tenant: str, column: str, names: Sequence[str]) -> None:
         place = 3 if column == "owner" else 4
@@ -203,6 +211,8 @@ class Ledger:
         while await self._database.fetch(f"SELECT 1 FROM ledger WHERE {chosen} LIMIT 1", *given[0]):
             writes = [(sql, given) for sql in _forgetting(column, chosen)]
             await self._writer.write([*first, *writes], Lane.ERASING, tenant)
+        labels = f"DELETE FROM ledger_labels WHERE {chosen}"
+        await self._writer.write([(labels, given)], Lane.ERASING, tenant)
 
     async def close(self) -> None:
         if self._retrying is not None:

@@ -4,7 +4,7 @@ from sojourn_server.errors import StartupError
 
 DATA = (
     *("events", "blobs", "blob_pieces", "memories", "authors", "tombstones", "worker_tools"),
-    *("budgets", "ledger", "ledger_recent", "ledger_days", "ledger_owner_days"),
+    *("budgets", "ledger", "ledger_recent", "ledger_labels", "ledger_days", "ledger_owner_days"),
 )
 """Every other table is derived from these, or is about running servers and workers."""
 
@@ -179,6 +179,15 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX ledger_by_owner ON ledger (tenant, owner, time_ms, id) WHERE owner != ''",
         """CREATE INDEX ledger_by_session ON ledger (tenant, session, time_ms, id)
             WHERE session != ''""",
+        """CREATE TABLE ledger_labels (
+            tenant TEXT NOT NULL,
+            session TEXT NOT NULL,
+            label {int64} NOT NULL,
+            owner TEXT NOT NULL,
+            PRIMARY KEY (tenant, session, label)
+        ) {clustered}""",
+        "CREATE INDEX ledger_labels_by_value ON ledger_labels (tenant, label)",
+        "CREATE INDEX ledger_labels_by_owner ON ledger_labels (tenant, owner)",
         f"""CREATE TABLE ledger_recent (
             {_CALL}, moving INTEGER, PRIMARY KEY (tenant, time_ms, id)
         ) {{clustered}}""",
