@@ -9,7 +9,7 @@ from tests.erasure.support import MARK
 CONFIG = {"tools": {"fetch": {"python": lambda: MARK}}, "agents": {"default": {"tools": ["fetch"]}}}
 
 
-def positions(session, kind):
+def positions(session, "tool_finished"):
     return [event.seq for event in session.events() if event.HasField(kind)]
 
 
@@ -35,7 +35,7 @@ def test_a_result_goes_from_every_notice_and_its_call_is_still_told():
         (session := client.session()).call("Go.")
         session.regenerate()
         session.regenerate()
-        session.redact(positions(session, kind)[0])
+        session.redact(positions(session, "tool_finished")[0])
         session.regenerate()
         assert is_gone(session)
         told = server.model.requests[-1].messages[0].text
