@@ -48,6 +48,7 @@ from sojourn.v1.delegation_pb2 import Parent as Parent
 from sojourn.v1.delegation_pb2 import Order as Order
 from sojourn.v1.delegation_pb2 import Assignment as Assignment
 from sojourn.v1.delegation_pb2 import Allowance as Allowance
+from sojourn.v1.delegation_pb2 import Grant as Grant
 from sojourn.v1.delegation_pb2 import Report as Report
 from sojourn.v1.delegation_pb2 import Restrictions as Restrictions
 from sojourn.v1.event_pb2 import Event as Event

@@ -65,6 +65,7 @@ class Order(google.protobuf.message.Message):
     STEER_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
+    GRANT_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child, which its first order creates."""
     number: builtins.int
@@ -91,6 +92,10 @@ class Order(google.protobuf.message.Message):
     def steer(self) -> sojourn.v1.common_pb2.Input:
         """Take this into account, too."""
 
+    @property
+    def grant(self) -> global___Grant:
+        """The answer to a report that wants more of the budget."""
+
     def __init__(
         self,
         *,
@@ -103,10 +108,11 @@ class Order(google.protobuf.message.Message):
         steer: sojourn.v1.common_pb2.Input | None = ...,
         cancel: builtins.bool = ...,
         answer: builtins.bytes = ...,
+        grant: global___Grant | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "kind", b"kind", "overtaken", b"overtaken", "steer", b"steer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "kind", b"kind", "number", b"number", "overtaken", b"overtaken", "steer", b"steer", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "grant", b"grant", "kind", b"kind", "overtaken", b"overtaken", "steer", b"steer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "grant", b"grant", "kind", b"kind", "number", b"number", "overtaken", b"overtaken", "steer", b"steer", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer", "grant"] | None: ...
 
 global___Order = Order
 
@@ -196,14 +202,44 @@ class Allowance(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        tokens: builtins.int = ...,
+        tokens: builtins.int | None = ...,
         subagents: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_subagents", b"_subagents", "subagents", b"subagents"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_subagents", b"_subagents", "subagents", b"subagents", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_subagents", b"_subagents", "_tokens", b"_tokens", "subagents", b"subagents", "tokens", b"tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_subagents", b"_subagents", "_tokens", b"_tokens", "subagents", b"subagents", "tokens", b"tokens"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_subagents", b"_subagents"]) -> typing.Literal["subagents"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens", b"_tokens"]) -> typing.Literal["tokens"] | None: ...
 
 global___Allowance = Allowance
+
+@typing.final
+class Grant(google.protobuf.message.Message):
+    """A parent gives a child more of the budget, or says that there is none."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: builtins.int
+    SPENT_FIELD_NUMBER: builtins.int
+    @property
+    def total(self) -> global___Allowance:
+        """All that the assignment has been given so far, with what it has returned."""
+
+    @property
+    def spent(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The fields of Allowance of which the tree has nothing left."""
+
+    def __init__(
+        self,
+        *,
+        total: global___Allowance | None = ...,
+        spent: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["total", b"total"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["spent", b"spent", "total", b"total"]) -> None: ...
+
+global___Grant = Grant
 
 @typing.final
 class Report(google.protobuf.message.Message):
@@ -236,6 +272,8 @@ class Report(google.protobuf.message.Message):
     RESULT_FIELD_NUMBER: builtins.int
     ENDED_WAITS_FIELD_NUMBER: builtins.int
     SUBAGENTS_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
+    RETURNED_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child."""
     number: builtins.int
@@ -243,9 +281,9 @@ class Report(google.protobuf.message.Message):
     order: builtins.int
     """The latest order that the child has taken."""
     waiting: builtins.bool
-    """Whether it can do nothing until one of its waits ends."""
+    """Whether it can do nothing until one of its waits ends, or it gets what it wants."""
     subagents: builtins.int
-    """With the result: how many subagents it had under it, at any depth."""
+    """How many subagents the assignment has had under it so far, at any depth."""
     @property
     def waits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.wait_pb2.Wait]:
         """Its waits, and its own children's."""
@@ -262,6 +300,14 @@ class Report(google.protobuf.message.Message):
     def ended_waits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, sojourn.v1.wait_pb2.WaitOutcome.ValueType]:
         """How the waits of the report before this one ended, by id."""
 
+    @property
+    def wanted(self) -> global___Allowance:
+        """Set where it has run out: what it needs to go on."""
+
+    @property
+    def returned(self) -> global___Allowance:
+        """All that it has given back of its allowance so far."""
+
     def __init__(
         self,
         *,
@@ -274,9 +320,11 @@ class Report(google.protobuf.message.Message):
         result: sojourn.v1.turn_pb2.TurnResult | None = ...,
         ended_waits: collections.abc.Mapping[builtins.str, sojourn.v1.wait_pb2.WaitOutcome.ValueType] | None = ...,
         subagents: builtins.int = ...,
+        wanted: global___Allowance | None = ...,
+        returned: global___Allowance | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["result", b"result", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "ended_waits", b"ended_waits", "number", b"number", "order", b"order", "result", b"result", "subagents", b"subagents", "usage", b"usage", "waiting", b"waiting", "waits", b"waits"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result", "returned", b"returned", "usage", b"usage", "wanted", b"wanted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "ended_waits", b"ended_waits", "number", b"number", "order", b"order", "result", b"result", "returned", b"returned", "subagents", b"subagents", "usage", b"usage", "waiting", b"waiting", "waits", b"waits", "wanted", b"wanted"]) -> None: ...
 
 global___Report = Report
 

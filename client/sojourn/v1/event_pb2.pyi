@@ -871,23 +871,17 @@ class CallDeferred(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RESULT_FIELD_NUMBER: builtins.int
-    ALLOWANCE_FIELD_NUMBER: builtins.int
     @property
     def result(self) -> sojourn.v1.tool_pb2.ToolResult:
         """What the model is told in place of the result."""
-
-    @property
-    def allowance(self) -> sojourn.v1.delegation_pb2.Allowance:
-        """What the turn sets aside for it, where it is a subagent."""
 
     def __init__(
         self,
         *,
         result: sojourn.v1.tool_pb2.ToolResult | None = ...,
-        allowance: sojourn.v1.delegation_pb2.Allowance | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["allowance", b"allowance", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowance", b"allowance", "result", b"result"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result", b"result"]) -> None: ...
 
 global___CallDeferred = CallDeferred
 
@@ -1840,6 +1834,7 @@ class OrderTaken(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     ASSIGNMENT_FIELD_NUMBER: builtins.int
     ALLOWANCE_FIELD_NUMBER: builtins.int
+    GRANT_FIELD_NUMBER: builtins.int
     number: builtins.int
     """The order's number."""
     assignment: builtins.bool
@@ -1848,15 +1843,20 @@ class OrderTaken(google.protobuf.message.Message):
     def allowance(self) -> sojourn.v1.delegation_pb2.Allowance:
         """What a new assignment may use."""
 
+    @property
+    def grant(self) -> sojourn.v1.delegation_pb2.Grant:
+        """Set where the order is a grant."""
+
     def __init__(
         self,
         *,
         number: builtins.int = ...,
         assignment: builtins.bool = ...,
         allowance: sojourn.v1.delegation_pb2.Allowance | None = ...,
+        grant: sojourn.v1.delegation_pb2.Grant | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["allowance", b"allowance"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowance", b"allowance", "assignment", b"assignment", "number", b"number"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["allowance", b"allowance", "grant", b"grant"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["allowance", b"allowance", "assignment", b"assignment", "grant", b"grant", "number", b"number"]) -> None: ...
 
 global___OrderTaken = OrderTaken
 

@@ -25,7 +25,7 @@ from sojourn_server.core import commands, effects, faults, features, snapshot, v
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.calls import dispatch
 from sojourn_server.core.calls.state import WorkerCall
-from sojourn_server.core.delegation import exchange
+from sojourn_server.core.delegation import exchange, grants
 from sojourn_server.core.draft import Baseline, Draft
 from sojourn_server.core.facts import Facts, Lookup, Parcel
 from sojourn_server.core.input import Input, Later
@@ -249,6 +249,8 @@ def _advance(draft: Draft) -> None:
     It is repeated until it emits nothing. Running, waking and recovering all go through it.
     """
     state, before = draft.state, draft.next_seq
+    if state.children:
+        grants.answer_requests(draft)
     if state.loops:
         iterations.advance_loops(draft)
     if state.background:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import CallPhase, OpenCall, Vetted, WorkerCall, call_id_of
 from sojourn_server.core.context.state import ModelContext
+from sojourn_server.core.delegation.amounts import Amounts, cost_of, plus
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link
 from sojourn_server.core.loops.state import Loop
 from sojourn_server.core.turn.state import Incoming, Turn
@@ -78,6 +79,8 @@ class State:
     children: dict[str, Child] = field(default_factory=dict)
     outboxes: dict[str, list[pb.Event]] = field(default_factory=dict)
     """By child, the orders that it has yet to take. Only the first of each is on its way."""
+    accounts: dict[int, Amounts] = field(default_factory=dict)
+    """By turn, what is gone of its budget and is not in the active turn's usage."""
     workflow: Workflow | None = None
 
     @property
@@ -167,10 +170,19 @@ class State:
         return self.link.parent.ancestors[-1] if self.link else None
 
     @property
-    def allowance(self) -> pb.Allowance | None:
-        """What its parent has set aside for the active turn."""
-        link = self.link
-        return link.allowance if link and link.turn == self.turn.number else None
+    def binding_link(self) -> Link | None:
+        """Its link, where the active turn is the one that works for its parent."""
+        link, turn = self.link, self.active
+        return link if link and turn and link.turn == turn.number else None
+
+    def spent_by(self, turn: Turn) -> Amounts:
+        """What a turn and all the sessions under it are known to have spent."""
+        return plus(cost_of(turn.usage), self.accounts.get(turn.number, {}))
+
+    def payer_of(self, call_id: str) -> int:
+        """The turn whose budget pays for a call's child, or for a step's."""
+        call = self.background.get(call_id)
+        return call.origin.turn if call and call.origin else self.turn.number
 
     @property
     def all_waits(self) -> list[pb.Wait]:
@@ -189,12 +201,12 @@ class State:
 
     @property
     def status(self) -> pb.SessionStatus.ValueType:
-        if self._is_at_work():
+        if self.is_at_work:
             return pb.SESSION_STATUS_RUNNING
         if self.pause is not None:
             return pb.SESSION_STATUS_PAUSED
         # Nobody need answer a turn that waits out an outage, so to clients it is still running.
-        held_up = self.waits or self.children or self.background
+        held_up = self.waits or self.background or (self.children and self.all_waits)
         if held_up and not (self.active and self.active.outage_wait):
             return pb.SESSION_STATUS_WAITING
         if self.active or self.queue:
@@ -204,9 +216,12 @@ class State:
         failed = self.last_result.status == pb.TURN_STATUS_FAILED
         return pb.SESSION_STATUS_ERROR if failed else pb.SESSION_STATUS_FINISHED
 
-    def _is_at_work(self) -> bool:
+    @property
+    def is_at_work(self) -> bool:
         """A turn that needs a person must not seem busy because of a call in the background."""
         aside = self.background if self.active else {}
+        if aside and self.pause is None and not any(wait.turn for wait in self.all_waits):
+            aside = {}
         for seq, began in self.effects.items():
             if seq not in self.asking and not (aside and call_id_of(began) in aside):
                 return True

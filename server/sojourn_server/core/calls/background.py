@@ -36,7 +36,7 @@ def defer(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
     elif max(len(state.background), state.unprompted_calls) >= most:
         content = f"Not run: the session reached max_background_calls, {most}. Tell the user."
         results.close(draft, call, pb.TOOL_OUTCOME_SKIPPED, content)
-    elif is_subagent and (limit := allowances.limit_reached(state, draft.policy)):
+    elif is_subagent and (limit := allowances.limit_reached(state, draft.policy, call)):
         subagents.skip(draft, call, limit)
     else:
         content = (
@@ -45,11 +45,7 @@ def defer(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
             "as a user's message. Until then, do not say that it is done, and do not repeat it."
         )
         note = pb.ToolResult(call_id=call.call.id, outcome=pb.TOOL_OUTCOME_PENDING, content=content)
-        deferred = pb.CallDeferred(result=note)
-        if is_subagent:
-            share = allowances.for_subagent(state, draft.policy, name, background=True)
-            deferred.allowance.CopyFrom(share)
-        draft.emit(deferred)
+        draft.emit(pb.CallDeferred(result=note))
 
 
 def _pending_twin(state: State, call: OpenCall) -> str | None:

@@ -81,13 +81,13 @@ def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
         if not clearance.is_valid(draft, call, rule):
             continue
         assert rule is not None
-        if rule.runner == "subagent" and not call.origin and allowances.must_wait(state, policy):
-            held_back.add(call.call.name)
-            continue
         if background.applies(state, call, rule):
             if not (turns.may_start(draft) and turns.passes_checkpoint(draft, call_id)):
                 return
             background.defer(draft, call, rule)
+            continue
+        if rule.runner == "subagent" and allowances.must_wait(state, policy, call):
+            held_back.add(call.call.name)
             continue
         cleared = not clearance.lacks_consent(draft, call, rule)
         if rule.secrets and secrets.are_awaited(draft, call, rule, cleared=cleared):

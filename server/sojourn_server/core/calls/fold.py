@@ -145,10 +145,6 @@ def call_deferred(state: State, event: pb.Event, body: pb.CallDeferred) -> None:
     mark = fingerprint(call.call)
     in_doubt = [mark] if mark in turn.in_doubt else []
     call.origin = Origin(turn.number, event.seq, turn.options, mark, in_doubt)
-    if body.HasField("allowance"):
-        call.origin.allowance = body.allowance
-        turn.tokens_given += body.allowance.tokens
-        turn.subagents += 1 + body.allowance.subagents
     state.background[call.call.id] = call
     state.unprompted_calls += 1
     state.track(call)

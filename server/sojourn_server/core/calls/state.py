@@ -64,8 +64,6 @@ class Origin:
     """The agent that made it, once the session has passed to another."""
     waits: list[str] = field(default_factory=list)
     """Its waits that have ended, since a repeat of an answer can still bring it secrets."""
-    allowance: pb.Allowance | None = None
-    """What that turn set aside for it, where it is a subagent."""
 
 
 class Outcome(NamedTuple):

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.calls import secrets
-from sojourn_server.core.delegation import orders, subagents
+from sojourn_server.core.delegation import grants, orders, subagents
+from sojourn_server.core.delegation.amounts import allowance_of, amounts_of
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
@@ -57,6 +58,9 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
         draft.emit(taken, turn=link.turn)
         for turn in state.open_turns:
             turns.cancel_turn(draft, turn)
+    elif order.HasField("grant"):
+        taken.grant.CopyFrom(order.grant)
+        draft.emit(taken, turn=link.turn)
     elif taken.assignment:
         if task.HasField("allowance"):
             taken.allowance.CopyFrom(task.allowance)
@@ -78,10 +82,20 @@ def report_if_changed(draft: Draft, link: Link) -> None:
     stopping = any(child.phase is ChildPhase.STOPPING for child in state.children.values())
     result = None if stopping else link.result
     shown = [] if link.result else state.all_waits
-    waiting = bool(shown) and state.status != pb.SESSION_STATUS_RUNNING
+    wanted, returned = grants.request(state, draft.policy, link)
+    waiting = state.status != pb.SESSION_STATUS_RUNNING if shown else False
+    if wanted and not shown:
+        waiting = not state.is_at_work
     # An order makes the parent take this child for working, until it hears otherwise.
-    known_waiting = link.reported.waiting and link.reported.order == link.order
-    if result is None and waiting == known_waiting and shown == list(link.reported.waits):
+    last, current = link.reported, link.reported.order == link.order
+    known = last.waiting and current, amounts_of(last.wanted) if current else {}
+    is_news = result is not None or (waiting, wanted) != known or shown != list(last.waits)
+    if not (is_news or wanted):
+        return
+    usage = subtract_usage(state.usage, link.usage_before)
+    # The parent of a child that asks must know how much that child still holds.
+    holding = usage, link.subagents, returned
+    if not is_news and holding == (last.usage, last.subagents, link.share.returned):
         return
     report = pb.Report(
         child_session_id=draft.session_id,
@@ -89,10 +103,12 @@ def report_if_changed(draft: Draft, link: Link) -> None:
         order=link.order,
         waiting=waiting,
         waits=shown,
-        usage=subtract_usage(state.usage, link.usage_before),
+        usage=usage,
         result=result,
-        subagents=link.subagents if result else 0,
+        subagents=link.subagents,
         ended_waits=link.ended_waits,
+        wanted=allowance_of(wanted),
+        returned=allowance_of(returned),
     )
     draft.emit(pb.ReportMade(report=report), turn=0)
 
@@ -121,6 +137,8 @@ def take_report(draft: Draft, report: pb.Report) -> None:
         waiting=current and report.waiting,
         usage=report.usage,
         subagents=report.subagents,
+        wanted=allowance_of(amounts_of(report.wanted)) if current else None,
+        returned=allowance_of(amounts_of(report.returned)),
     )
     turn = 0 if child.cancelled else draft.state.turn_of(child.call_id)
     draft.emit(pb.ChildReported(report=brief, done=done), turn=turn)

@@ -1,10 +1,9 @@
 """Events between a parent and its children: orders go down, and reports come up."""
 
-import copy
-
 from sojourn import v1 as pb
 from sojourn_server.core.calls.fold import keep_agent
-from sojourn_server.core.delegation.state import Child, Link
+from sojourn_server.core.delegation.amounts import SUBAGENTS, Amounts, amounts_of, cost_of, plus
+from sojourn_server.core.delegation.state import Child, Link, Share
 from sojourn_server.core.fold import begin_lasting_effect, end_effect, spend, transition
 from sojourn_server.core.state import State
 from sojourn_server.core.units import subtract_usage
@@ -31,21 +30,28 @@ def _forget_child(state: State, child_id: str) -> None:
     _set_outbox(state, child_id, [e for e in given if e.order_given.order.HasField("answer")])
 
 
+def _charge(state: State, payer: int, cost: Amounts) -> None:
+    if state.link is not None:
+        state.link.subagents += cost[SUBAGENTS]
+    if payer in state.accounts or (state.active and state.active.number == payer):
+        state.accounts[payer] = plus(cost, state.accounts.get(payer, {}))
+
+
 @transition
 def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
     order, child_id = body.order, body.order.child_session_id
     if order.HasField("assignment"):
         assert child_id not in state.children, "two assignments at once"
-        # It is copied, since a reference would keep the whole task in memory.
-        allowance = copy.deepcopy(order.assignment.allowance)
-        state.children[child_id] = Child(order.call_id, order.step, event.seq, allowance=allowance)
-        if state.active and order.call_id in state.active.calls:
-            state.active.subagents += 1 + allowance.subagents
+        payer, share = state.payer_of(order.call_id), Share(amounts_of(order.assignment.allowance))
+        state.children[child_id] = Child(order.call_id, order.step, event.seq, payer, share)
+        _charge(state, payer, cost_of(pb.Usage(), subagents=1))
     # A session that has dropped its work cancels children that it no longer knows.
     child = state.children.get(child_id) if order.cancel else state.children[child_id]
     if child and not order.HasField("answer"):
-        child.last_order, child.waiting = event.seq, False
+        child.last_order, child.waiting, child.wanted = event.seq, False, {}
         child.cancelled |= order.cancel
+    if child and order.HasField("grant"):
+        child.share.granted = amounts_of(order.grant.total)
     if child and order.HasField("steer"):
         state.flow.steps[child.step].steers.append(order.steer.text)
     _set_outbox(state, child_id, [*state.outboxes.get(child_id, ()), event])
@@ -65,12 +71,16 @@ def order_delivered(state: State, event: pb.Event, body: pb.OrderDelivered) -> N
 def child_reported(state: State, event: pb.Event, body: pb.ChildReported) -> None:
     report = body.report
     child = state.children[report.child_session_id]
-    spend(state, event, subtract_usage(report.usage, child.usage))
+    usage = subtract_usage(report.usage, child.usage)
+    spend(state, event, usage)
+    # An event with a turn has put the tokens into that turn's usage.
+    unseen = pb.Usage() if event.turn else usage
+    _charge(state, child.payer, cost_of(unseen, max(0, report.subagents - child.subagents)))
+    child.subagents, child.wanted = report.subagents, amounts_of(report.wanted)
+    child.share.returned = amounts_of(report.returned)
     child.usage, child.last_report, child.waiting = report.usage, report.number, report.waiting
     if body.done:
         assert not child.waits, "a child ended with its waits open"
-        if event.turn:
-            state.turn.subagents -= max(0, child.allowance.subagents - report.subagents)
         _forget_child(state, report.child_session_id)
 
 
@@ -87,8 +97,11 @@ def order_taken(state: State, event: pb.Event, body: pb.OrderTaken) -> None:
     link = _link(state)
     link.order = body.number
     if body.assignment:
-        link.usage_before = state.usage
-        link.allowance = body.allowance if body.HasField("allowance") else None
+        link.usage_before, link.subagents = state.usage, 0
+        link.share, link.refused = Share(amounts_of(body.allowance)), []
+    if body.HasField("grant"):
+        link.share.granted = amounts_of(body.grant.total)
+        link.refused = sorted({*link.refused, *body.grant.spent})
     if event.turn != link.turn:
         link.turn, link.result = event.turn, None
 
@@ -103,6 +116,7 @@ def report_made(state: State, event: pb.Event, body: pb.ReportMade) -> None:
     link = _link(state)
     link.report_effect = begin_lasting_effect(state, event)
     link.reported, link.ended_waits = body.report, {}
+    link.share.returned = amounts_of(body.report.returned)
 
 
 @transition

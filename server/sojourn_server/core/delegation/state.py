@@ -26,13 +26,13 @@ import enum
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
-from sojourn_server.core.units import tokens
+from sojourn_server.core.delegation.amounts import Amounts, cost_of, minus, plus
 
 
 class ChildPhase(enum.Enum):
     WORKING = enum.auto()
     WAITING = enum.auto()
-    """It can do nothing until one of its waits ends."""
+    """It can do nothing until one of its waits ends, or it is granted more."""
     STOPPING = enum.auto()
     """It has been told to stop, and only its cost is still wanted."""
 
@@ -45,23 +45,43 @@ class LinkPhase(enum.Enum):
 
 
 @dataclass(slots=True)
+class Share:
+    """An assignment's part of the budget.
+
+    Both sums only grow, and each has one writer, so a grant and a report may cross on their way.
+    """
+
+    granted: Amounts = field(default_factory=dict)
+    returned: Amounts = field(default_factory=dict)
+
+    def left_after(self, spent: Amounts) -> Amounts:
+        """It is negative where a model call cost more than there was."""
+        return minus(self.granted, plus(self.returned, spent))
+
+
+@dataclass(slots=True)
 class Child:
     """A child with an assignment whose end it has not reported."""
 
     call_id: str
     step: str
     first_order: int
+    payer: int
+    """The turn whose budget it spends."""
+    share: Share
     last_order: int = 0
     last_report: int = 0
     cancelled: bool = False
     waiting: bool = False
     waits: dict[str, pb.Wait] = field(default_factory=dict)
     usage: pb.Usage = field(default_factory=pb.Usage)
-    allowance: pb.Allowance = field(default_factory=pb.Allowance)
+    subagents: int = 0
+    wanted: Amounts = field(default_factory=dict)
+    """What it has asked for, until it is given any order."""
 
     @property
-    def tokens_left(self) -> int:
-        return max(0, self.allowance.tokens - tokens(self.usage))
+    def left(self) -> Amounts:
+        return self.share.left_after(cost_of(self.usage, self.subagents))
 
     @property
     def phase(self) -> ChildPhase:
@@ -81,9 +101,11 @@ class Link:
     options: pb.TurnOptions = field(default_factory=pb.TurnOptions)
     result: pb.TurnResult | None = None
     usage_before: pb.Usage = field(default_factory=pb.Usage)
-    allowance: pb.Allowance | None = None
+    share: Share = field(default_factory=Share)
+    refused: list[str] = field(default_factory=list)
+    """The parts of the budget of which its parent has said that the tree has none left."""
     subagents: int = 0
-    """How many subagents the turn with that result had under it."""
+    """How many subagents the assignment has had under it."""
     reported: pb.Report = field(default_factory=pb.Report)
     report_effect: int = 0
     ended_waits: dict[str, pb.WaitOutcome.ValueType] = field(default_factory=dict)

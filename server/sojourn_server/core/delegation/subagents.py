@@ -8,30 +8,17 @@ from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import permits
 from sojourn_server.core.session import spec
-from sojourn_server.core.turn import limits
 
 
 def delegate(draft: Draft, call: OpenCall) -> None:
     state, policy = draft.state.seen_by(call), draft.policy
     given, agent = state.options_of(call), policy.agent(state)
     above = state.link.parent if state.link else pb.Parent()
-    max_depth = min(agent.max_depth, above.max_depth or agent.max_depth)
-    if len(above.ancestors) >= max_depth:
-        skip(draft, call, "max_depth")
-        return
-    if call.origin:
-        # A background call has left its turn, and took its allowance along.
-        allowance = call.origin.allowance
-        left = allowance.tokens if allowance else agent.max_tokens
-    elif state.turn.children >= agent.max_children:
-        skip(draft, call, "max_children")
-        return
-    elif limit := allowances.limit_reached(state, policy):
+    if limit := allowances.limit_reached(draft.state, policy, call):
         skip(draft, call, limit)
         return
-    else:
-        allowance = allowances.for_subagent(state, policy, call.call.name, background=False)
-        left = limits.tokens_left(state, policy)
+    allowance = allowances.for_subagent(draft.state, policy, call)
+    left = allowances.most_tokens(draft.state, policy, call)
     pinned = spec.configured_spec(call.call.name, policy.config.agents[call.call.name])
     pinned.limits.max_tokens = min(pinned.limits.max_tokens, left)
     rules = policy.tools_of(state)
@@ -45,7 +32,7 @@ def delegate(draft: Draft, call: OpenCall) -> None:
     child_id = orders.new_child_id(draft)
     draft.emit_for(call, pb.ToolStarted(call=call.call, child_session_id=child_id))
     assignment = orders.assignment(draft, task, pinned, options, allowance)
-    assignment.parent.max_depth = max_depth
+    assignment.parent.max_depth = allowances.max_depth(state, policy)
     assignment.parent.agents.extend([*above.agents, state.agent.name])
     assignment.parent.unattended |= call.origin is not None
     orders.give(

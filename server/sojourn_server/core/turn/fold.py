@@ -195,10 +195,20 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
     for waiter in (state.link, state.workflow):
         if waiter is not None and waiter.turn == event.turn:
             waiter.result = body.result
-    if state.link is not None and state.link.turn == event.turn:
-        state.link.subagents = turn.subagents
+    if state.accounts or state.background:
+        _close_account(state, turn)
     if turn.loop in state.loops:
         end_iteration(state, turn, body.result)
+
+
+def _close_account(state: State, turn: Turn) -> None:
+    """The budget of a turn that has ended lasts for as long as a call of that turn is open."""
+    needed = {call.origin.turn for call in state.background.values() if call.origin}
+    if turn.number in needed:
+        state.accounts[turn.number] = state.spent_by(turn)
+    if state.active:
+        needed.add(state.active.number)
+    state.accounts = {number: spent for number, spent in state.accounts.items() if number in needed}
 
 
 def _drop_effects(state: State, turn: Turn) -> None:

@@ -1,6 +1,8 @@
 """What a turn may spend. The pinned limit and the live one both bind."""
 
 from sojourn import v1 as pb
+from sojourn_server.config import Agent
+from sojourn_server.core.delegation.amounts import TOKENS
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.state import State
 from sojourn_server.core.units import millis, tokens
@@ -19,51 +21,29 @@ def max_tool_calls(state: State, policy: Policy) -> int:
     return _lower(state.agent.limits.max_tool_calls, policy.agent(state).max_tool_calls)
 
 
-def _budget(state: State, policy: Policy) -> int:
-    return _lower(state.agent.max_session_tokens, policy.agent(state).max_session_tokens)
-
-
-def _session_tokens(state: State) -> int:
-    """What the session has spent, and what its subagents in the background may yet spend."""
-    count = tokens(state.usage)
-    for call in state.background.values():
-        if child := state.children.get(call.child):
-            count += child.tokens_left
-        elif call.origin and call.origin.allowance:
-            count += call.origin.allowance.tokens
-    return count
+def token_limits(pinned: pb.AgentSpec, live: Agent) -> tuple[int, int]:
+    """The most tokens for one turn, and for the session. The second is 0 where there is none."""
+    return (
+        _lower(pinned.limits.max_tokens, live.max_tokens),
+        _lower(pinned.max_session_tokens, live.max_session_tokens),
+    )
 
 
 def over_budget(state: State, policy: Policy) -> pb.Failure | None:
-    if (budget := _budget(state, policy)) and _session_tokens(state) >= budget:
-        message = f"the session reached max_session_tokens, {budget}"
-        if tokens(state.usage) < budget:
-            message += ", with what is set aside for its subagents in the background"
-        return _failure("SESSION_BUDGET", message)
+    budget = _lower(state.agent.max_session_tokens, policy.agent(state).max_session_tokens)
+    if budget and tokens(state.usage) >= budget:
+        return _failure("SESSION_BUDGET", f"the session reached max_session_tokens, {budget}")
     return None
 
 
-def _max_tokens(state: State, policy: Policy) -> int:
-    return _lower(state.agent.limits.max_tokens, policy.agent(state).max_tokens)
-
-
-def tokens_left(state: State, policy: Policy) -> int:
-    """The most that the active turn and the children that it waits for may still spend."""
-    turn, given = state.turn, state.allowance
-    most = _lower(_max_tokens(state, policy), given.tokens if given else 0)
-    left = most - tokens(turn.usage) - turn.tokens_given
-    if budget := _budget(state, policy):
-        left = min(left, budget - _session_tokens(state))
-    return left
-
-
 def _out_of_tokens(state: State, policy: Policy) -> pb.Failure | None:
-    spent = tokens(state.turn.usage) + state.turn.tokens_given
-    if spent >= (most := _max_tokens(state, policy)):
+    turn = state.turn
+    spent = state.spent_by(turn)[TOKENS] if state.accounts else tokens(turn.usage)
+    most = _lower(state.agent.limits.max_tokens, policy.agent(state).max_tokens)
+    if turn.replies and spent >= most:
         return _failure("MAX_TOKENS", f"the turn reached max_tokens, {most}")
-    if (given := state.allowance) and spent >= given.tokens:
-        message = f"the turn reached its share of its parent's max_tokens, {given.tokens}"
-        return _failure("MAX_TOKENS", message)
+    if (link := state.binding_link) and TOKENS in link.refused:
+        return _failure("MAX_TOKENS", "the work that it is part of has spent all of its tokens")
     return None
 
 
@@ -72,7 +52,7 @@ def exhausted(state: State, policy: Policy) -> pb.Failure | None:
     turn, pinned, live = state.turn, state.agent.limits, policy.agent(state)
     if turn.model_calls >= (most := _lower(pinned.max_steps, live.max_steps)):
         return _failure("MAX_STEPS", f"the turn reached max_steps, {most} model calls")
-    if turn.replies and (failure := _out_of_tokens(state, policy)):
+    if failure := _out_of_tokens(state, policy):
         return failure
     if failure := over_budget(state, policy):
         return failure

@@ -4,6 +4,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.calls import dispatch, guards
 from sojourn_server.core.context import compaction
+from sojourn_server.core.delegation import allowances
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.turn import conclusion, failures, limits, turns
 from sojourn_server.core.turn.state import TurnPhase
@@ -23,6 +24,8 @@ def advance_turn(draft: Draft) -> None:
         conclusion.conclude(draft)
     elif not state.turn_is_working and (failure := limits.exhausted(state, draft.policy)):
         turns.fail_turn(draft, failure)
+    elif allowances.lacks_tokens(state, draft.policy):
+        return
     elif phase is TurnPhase.CALLING:
         dispatch.advance_calls(draft, state.turn.calls)
     elif not guards.inbox_cleared(draft) or not turns.may_start(draft):

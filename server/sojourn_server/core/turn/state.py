@@ -101,10 +101,6 @@ class Turn:
     replies: int = 0
     tool_calls: int = 0
     children: int = 0
-    subagents: int = 0
-    """Those that it has had under it at any depth, and those that its children may yet have."""
-    tokens_given: int = 0
-    """The allowances of the subagents that it has sent to the background."""
     repairs: int = 0
     asked_again: bool = False
     overflows: int = 0

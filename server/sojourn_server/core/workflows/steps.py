@@ -183,7 +183,10 @@ def open_attempt(
     )
     options = pb.TurnOptions(output_schema_json=definition.output_schema_json or None)
     agent = flow.definition.participants[definition.participant]
-    task, allowance = "\n\n".join(filter(None, parts)), allowances.for_step(draft.state)
+    task, allowance = (
+        "\n\n".join(filter(None, parts)),
+        allowances.for_step(draft.state, draft.policy),
+    )
     assignment = orders.assignment(draft, task, agent, options, allowance)
     orders.give(draft, pb.Order(child_session_id=child_id, step=step.name, assignment=assignment))
 
