@@ -18,6 +18,8 @@ CLIENT_TOOLS = ("locate", "sign")
 NUMBER_SCHEMA = '{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"]}'
 PROVIDERS = {name: Provider(api="demo") for name in ("main", "spare")}
 AGENTS = ("default", "other")
+TIGHT = ("tight delegation", "tight delegation and workflows")
+"""The kinds of run whose trees have small budgets."""
 _CODE = "never:imported"  # the core only asks whether there is any
 
 _REVIEW_RATES = {"cut calls": 0.05, "relayed delegation": 0.7, "workers": 0.1, "questions": 0.1}
@@ -83,7 +85,11 @@ def any_policy(chance, *, kind, complete=False):
     window = {"context_window": 400} if kind == "summaries" else {}
     agents = {name: _settings(chance) | colleagues | window for name in names}
     for settings in agents.values():
-        settings["background"] = chance.random() < in_background
+        settings["background"] = chance.random() < (0.3 if kind in TIGHT else in_background)
+        if kind in TIGHT:
+            settings["max_tokens"] = chance.choice([150, 400, 1500])
+            settings["max_subagents"] = chance.choice([2, 5, 12])
+            settings["max_session_tokens"] = chance.choice([0, 0, 2000])
     return _policy(rules, providers, agents)
 
 

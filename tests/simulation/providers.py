@@ -11,7 +11,7 @@ from sojourn_server.core.workflows.providers import CheckAnswer, Checked, EnterA
 from sojourn_server.effects import providers
 from sojourn_server.errors import Code, Fault
 from sojourn_server.providers import ProviderRefused, ProviderUnavailable
-from tests.simulation.configs import NUMBER_SCHEMA
+from tests.simulation.configs import NUMBER_SCHEMA, TIGHT
 from tests.simulation.models import at_once
 
 STEPS = ("a", "b", "c", "d")
@@ -54,8 +54,9 @@ class Providers:
         chance, names = self._chance, STEPS[: self._chance.randint(1, len(STEPS))]
         steps = {name: self._step(names[:index], agents) for index, name in enumerate(names)}
         output, most = chance.choice(["", *names]), chance.choice([1, 2, 100])
+        budget = {"max_tokens": chance.choice([100, 600])} if self._world.kind in TIGHT else {}
         config = SimpleNamespace(
-            workflows={"any": Workflow(steps=steps, output=output, max_parallel=most)},
+            workflows={"any": Workflow(steps=steps, output=output, max_parallel=most, **budget)},
             agents=agents,
         )
         pins = [pb.Pin(provider=name) for name in _EVIDENCE]

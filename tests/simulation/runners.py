@@ -9,7 +9,7 @@ from sojourn_server.core.effects import Failed
 from sojourn_server.core.loops.planners import AskModelPlanner
 from sojourn_server.core.turn.replies import Reply
 from sojourn_server.core.units import timestamp, total_usage
-from tests.simulation.configs import AGENTS, CLIENT_TOOLS, MCP_TOOL, TOOLS, WORKER_TOOLS
+from tests.simulation.configs import AGENTS, CLIENT_TOOLS, MCP_TOOL, TIGHT, TOOLS, WORKER_TOOLS
 from tests.simulation.models import POISON, UNFINISHED, is_poisoned, shown
 from tests.simulation.providers import RUNNERS
 
@@ -25,6 +25,7 @@ _RATES = {
     "failing loops": ([0.9], [0]),
     "cut calls": ([0], [0.9]),
     "relayed delegation": ([0], [0.9]),
+    **dict.fromkeys(TIGHT, ([0, 0.03], [0.6, 0.8])),
     "workflows": ([0, 0.1], [0, 0, 0.3]),
     "delegation and workflows": ([0.03, 0.1, 0.5], [0.3, 0.6]),
     "workers": ([0, 0.03], [0.8]),
@@ -34,6 +35,7 @@ _RATES = {
 }
 _FAVOURITES = {
     "relayed delegation": (*AGENTS, *CLIENT_TOOLS * 2),
+    **dict.fromkeys(TIGHT, AGENTS * 3),
     "cut calls": (MCP_TOOL,) * 2,
     "workers": WORKER_TOOLS * 3,
     "questions": ("ask_user", *TOOLS[:3] * 2),

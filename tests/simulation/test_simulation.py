@@ -66,6 +66,7 @@ def wanted():
         ),
         *(f"a tool hears WAIT_OUTCOME_{end}" for end in ("SATISFIED", "DENIED", "EXPIRED")),
         *("a tool repeats its question", "a tool gives up on its question, and asks another"),
+        *("an order to grant", "no more tokens", "no more subagents"),
         *phases.LISTED,
     }
 
@@ -127,6 +128,7 @@ def details(kind, body):
                 yield "a cut answer"
         case "order_given":
             yield f"an order to {body.order.WhichOneof('kind')}"
+            yield from (f"no more {part}" for part in body.order.grant.spent)
         case "order_delivered" if body.HasField("failure"):
             yield "an order to a deleted child"
         case "session_created" if len(body.parent.ancestors) > 1:

@@ -27,7 +27,7 @@ from tests.simulation.session import Fate, Session
 
 ACTIONS = 120
 # These crowd a longer run with what is otherwise rare.
-_CROWDED = ("failing loops", "cut calls", "relayed delegation")
+_CROWDED = ("failing loops", "cut calls", "relayed delegation", *configs.TIGHT)
 _ABOUT_CALLS = ("workers", "questions", "background", "background delegation")
 # By seed, in turn. Delegation gives agents subagents and handoffs.
 _KINDS = (
@@ -62,7 +62,7 @@ class World(Actions):
         self._delegating, self._has_workflows = "delegation" in kind, "workflows" in kind
         self.is_about_calls = kind in _ABOUT_CALLS
         smooth = self.is_about_calls and self.chance.random() < 0.7
-        smooth |= kind in ("cut calls", "relayed delegation")
+        smooth |= kind in ("cut calls", "relayed delegation", *configs.TIGHT)
         self.models = Models(self, troubled=not smooth)
         self.clients, self.runners = Clients(self), Runners(self, kind)
         self.network, self.providers = Network(self), Providers(self)
@@ -106,6 +106,12 @@ class World(Actions):
         if self.kind == "cut calls":
             cuts = {self.crash_during_a_tool: 40, self.copy_during_a_tool: 25, self.list_tools: 15}
             return actions | cuts | {self.command: 25, self.finish_effect: 90}
+        if self.kind in configs.TIGHT:
+            mail = {self.network.repeat: 10, self.meddle: 4, self.answer_from_above: 8}
+            quiet = {self.crash_during_a_tool: 0.5, self.pass_time: 2, self.delete: 0.3}
+            more = {self.start_workflow: 2} if self._has_workflows else {}
+            work = {self.command: 10, self.finish_effect: 60, self.work: 100}
+            return actions | mail | quiet | more | work
         if self.kind == "relayed delegation":
             mail = {self.answer_from_above: 40, self.network.repeat: 8, self.delete: 1}
             quiet = {self.crash_during_a_tool: 0.5, self.pass_time: 2, self.meddle: 2}

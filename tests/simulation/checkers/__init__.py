@@ -32,6 +32,7 @@ event that reaches the disk, and `event` with every one. Events about a child's 
 from tests.simulation.checkers.answers import Wholeness
 from tests.simulation.checkers.background import Background
 from tests.simulation.checkers.boundary import Containment, Refusals
+from tests.simulation.checkers.budgets import Budget
 from tests.simulation.checkers.calls import Calls
 from tests.simulation.checkers.delegation import Child, Parent, Usage
 from tests.simulation.checkers.history import Commands, Readers, Replay
@@ -67,6 +68,7 @@ ALL = (
         Unlisted,
     ),
     *(Relays, Parent, Child, Usage, Answers, Inputs, Steers, Outages, Retries, Phases),
+    Budget,
 )
 
 

@@ -148,10 +148,14 @@ class Parent:
             theirs = session.disk.load().all_waits
             shown = [_as_own(wait) for wait in child.waits.values()]
             assert sorted(shown) == sorted(map(_as_own, theirs)), "a child's waits are not shown"
+            if session.disk.load().link.reported.HasField("wanted") and not theirs:
+                waiting &= not session.disk.load().is_at_work
+                continue
             assert theirs or session.checkers[Parent].is_held_by_a_pause(), "a child is stuck"
             waiting &= bool(theirs) and session.disk.listing.status != pb.SESSION_STATUS_RUNNING
         # A call that a worker has, or one in the background, has its own say in the status.
         state = self._session.disk.load() if self._at_work else None
+        waiting = waiting and bool(self.waits)
         if state and not (state.worker_calls or (state.active and state.background)):
             running = self._session.disk.listing.status == pb.SESSION_STATUS_RUNNING
             assert running != waiting, "a parent's status is not its children's"
@@ -241,6 +245,9 @@ class Usage:
         self._stopping = set()  # children
         self._held = False
         self._unbilled = 0
+
+    def spent(self, turn=None):
+        return self._spent if turn is None else self._by_turn.get(turn, 0)
 
     def _spend(self, event, amount):
         self._spent += amount

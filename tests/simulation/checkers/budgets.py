@@ -1,0 +1,176 @@
+"""A tree's budget is never overspent, and refuses nothing while some of it is left.
+
+Each session is held to its own journal. What holds between every parent and child holds for a tree.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from sojourn_server.config import Agent
+from sojourn_server.core.units import tokens
+from tests.simulation.checkers.delegation import Usage
+
+_SKIPS = {"reached max_subagents": "subagents", "reached its budget of tokens": "tokens"}
+
+
+def _amounts(allowance):
+    return {part.name: amount for part, amount in allowance.ListFields()}
+
+
+@dataclass
+class Books:
+    """Of one assignment."""
+
+    granted: dict
+    payer: int = 0
+    call_id: str = ""
+    returned: Counter = field(default_factory=Counter)
+    spent: Counter = field(default_factory=Counter)
+    refused: set = field(default_factory=set)
+
+    def left(self, part):
+        return self.granted.get(part, 0) - self.returned[part] - self.spent[part]
+
+
+class Budget:
+    def __init__(self, session):
+        self._session, self._world = session, session.world
+        self._children = {}
+        self._share, self._share_turn, self._before = None, 0, 0
+        self._aside = defaultdict(Counter)  # by turn: what its own usage does not show
+        self._origins = {}  # by background call: its turn and its agent
+        self._agent, self._turn = None, 0
+        self._workflow = None, 0  # its turn and its max_tokens
+        self._given = set()  # the parts of which the latest order gave more
+
+    def _pinned(self, event, body):
+        self._agent = body.agent
+
+    agent_updated = handed_off = session_created = _pinned
+
+    def session_forked(self, event, body):
+        self._children, self._share = {}, None
+
+    def session_imported(self, event, body):
+        self._children, self._share, self._agent = {}, None, body.agent
+
+    def turn_started(self, event, body):
+        self._turn = event.turn
+
+    def workflow_opened(self, event, body):
+        self._workflow = event.turn, body.definition.max_tokens
+
+    def call_deferred(self, event, body):
+        self._origins[body.result.call_id] = event.turn, self._agent
+
+    def order_taken(self, event, body):
+        if body.assignment:
+            self._share, self._before = Books(_amounts(body.allowance)), self._usage.spent()
+        if body.HasField("grant"):
+            self._share.granted = _amounts(body.grant.total)
+            self._share.refused |= set(body.grant.spent)
+        self._share_turn = event.turn
+
+    def report_made(self, event, body):
+        if self._share:
+            self._share.returned = Counter(_amounts(body.report.returned))
+
+    def order_given(self, event, body):
+        order, self._given = body.order, set()
+        if order.HasField("assignment"):
+            payer, granted = self._payer(order.call_id)[0], _amounts(order.assignment.allowance)
+            self._children[order.child_session_id] = Books(granted, payer, order.call_id)
+            self._count_subagents(payer, 1)
+            self._given = {"subagents"} | {part for part, amount in granted.items() if amount}
+        elif order.HasField("grant"):
+            child, total = self._children[order.child_session_id], _amounts(order.grant.total)
+            self._given = {part for part in total if total[part] > child.granted[part]}
+            assert self._given or order.grant.spent, "a grant says nothing"
+            child.granted = total
+
+    def order_delivered(self, event, body):
+        if body.HasField("failure"):
+            del self._children[body.child_session_id]
+
+    def child_reported(self, event, body):
+        report = body.report
+        child = self._children[report.child_session_id]
+        if not event.turn:
+            self._aside[child.payer]["tokens"] += tokens(report.usage) - child.spent["tokens"]
+        self._count_subagents(child.payer, report.subagents - child.spent["subagents"])
+        child.spent = Counter(tokens=tokens(report.usage), subagents=report.subagents)
+        child.returned = Counter(_amounts(report.returned))
+        assert "subagents" not in child.granted or child.left("subagents") >= 0, "too many subagents"
+        if body.done:
+            del self._children[report.child_session_id]
+
+    def _count_subagents(self, payer, count):
+        self._aside[payer]["subagents"] += count
+        if self._share:
+            self._share.spent["subagents"] += count
+
+    @property
+    def _usage(self):
+        return self._session.checkers[Usage]
+
+    def _payer(self, call_id):
+        return self._origins.get(call_id, (self._turn, self._agent))
+
+    @property
+    def _binding_share(self):
+        return self._share if self._share_turn == self._turn else None
+
+    def _limits(self, part, call_id):
+        """For each limit on a call's turn: what is unspent, and the children that draw on it."""
+        (turn, pinned), everyone = self._payer(call_id), list(self._children.values())
+        live = self._world.policy.config.agents.get(pinned.name) or Agent()
+        most = {"tokens": min(pinned.limits.max_tokens, live.max_tokens)}
+        most["subagents"] = live.max_subagents
+        budgets = [each for each in (pinned.max_session_tokens, live.max_session_tokens) if each]
+        if turn == self._workflow[0]:
+            most, budgets = {"tokens": self._workflow[1]}, []
+        spent = self._aside[turn] + Counter(tokens=self._usage.spent(turn))
+        if most.get(part):
+            yield most[part] - spent[part], [child for child in everyone if child.payer == turn]
+        if budgets and part == "tokens":
+            yield min(budgets) - self._usage.spent(), everyone
+
+    def _free(self, part, call_id):
+        limits = list(self._limits(part, call_id))
+        if (share := self._binding_share) and part in share.granted:
+            share.spent["tokens"] = self._usage.spent() - self._before
+            limits.append((share.left(part), self._children.values()))
+        free = (left - sum(max(0, c.left(part)) for c in children) for left, children in limits)
+        return min(free, default=1)
+
+    def _check_refusal(self, part, call_id=""):
+        refused = (share := self._binding_share) and part in share.refused
+        spent = any(left < 1 for left, _ in self._limits(part, call_id))
+        assert refused or spent, f"work is refused while there are {part} left"
+
+    def written(self, event):
+        order = event.order_given.order
+        if order.HasField("assignment") or order.HasField("grant"):
+            call_id = self._children[order.child_session_id].call_id
+            for part in self._given:
+                assert self._free(part, call_id) >= 0, f"more {part} are given than there are"
+            for part in order.grant.spent:
+                self._check_refusal(part, call_id)
+        # A turn's first call is free of its own max_tokens, which only guards could have spent.
+        if event.HasField("reply_started") and (self._children or self._binding_share):
+            free = self._free("tokens", "")
+            own = min(left for left, _ in self._limits("tokens", ""))
+            assert free > 0 or own < 1, "a model call begins on tokens that are another's"
+        if event.turn_finished.result.failure.reason in ("MAX_TOKENS", "SESSION_BUDGET"):
+            self._check_refusal("tokens")
+        result = event.tool_finished.result
+        for words, part in _SKIPS.items():
+            if result.content.startswith(f"Not run: this turn {words}"):
+                self._check_refusal(part, result.call_id)
+
+    def quiet(self):
+        """With no message on its way, a child that asks can only be waiting for a person."""
+        state = self._session.disk.load()
+        if state.link is None and any(child.wanted for child in state.children.values()):
+            anyone = (session.disk.load() for session in self._world.stored())
+            assert any(each.waits or each.pause for each in anyone), "askers wait for each other"
