@@ -100,7 +100,9 @@ class Budget:
         self._count_subagents(child.payer, report.subagents - child.spent["subagents"])
         child.spent = Counter(tokens=tokens(report.usage), subagents=report.subagents)
         child.returned = Counter(_amounts(report.returned))
-        assert "subagents" not in child.granted or child.left("subagents") >= 0, "too many subagents"
+        assert "subagents" not in child.granted or child.left("subagents") >= 0, (
+            "too many subagents"
+        )
         if body.done:
             del self._children[report.child_session_id]
 
