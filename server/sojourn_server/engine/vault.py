@@ -27,6 +27,7 @@ from sojourn_server.engine.parcels import Sealed, hide_in_result, sealed, withou
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store import SessionRef
 
+_MAX_SEARCHED_BYTES = 32 * 1024 * 1024
 _REFRESH_PAUSES = (0.1, 0.5, 2, 5, 10, 0)
 _refreshing: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
 
@@ -61,10 +62,12 @@ class Vault:
             return inputs.Refuse(fault)
         command = without_secrets(command)
         if command.HasField("tool_result"):
-            known = filter(None, (parcel, self._for_wait(command.tool_result.wait_id)))
-            # A client chooses both the text and the secrets, so the search is kept cheap.
-            if values := {value for each in known for value in each.values.values()}:
-                hide_in_result(command.tool_result, values)
+            known = [*filter(None, (parcel, self._for_wait(command.tool_result.wait_id)))]
+            if hidden := {spelling for each in known for spelling in each.spellings}:
+                # A client chooses both the text and the secrets, so the search has a limit.
+                if len(hidden) * command.ByteSize() > _MAX_SEARCHED_BYTES:
+                    hidden = {value for each in known for value in each.values.values()}
+                hide_in_result(command.tool_result, hidden)
         return inputs.Submit(actor, command, secrets=parcel)
 
     def delivery(self, request: pb.DeliverRequest) -> Input[Any]:
@@ -139,7 +142,7 @@ class Vault:
     def _for_wait(self, wait_id: str) -> Sealed | None:
         if (state := self._state) is None:
             return None
-        # A repeat finds its wait gone, and must read the same as the first.
+        # The wait may have begun in a round that this has not yet followed.
         turn = secrets.turn_of_wait(state, wait_id) or secrets.turn_of_call(state, "")
         return self.by_turn.get(turn)
 
