@@ -10,6 +10,8 @@ from sojourn_server.config import Agent
 from sojourn_server.core.units import tokens
 from tests.simulation.checkers.delegation import Usage
 
+# A cost shows a little after its grant, and the few children of one reply may each ask meanwhile.
+_MOST_IDLE_GRANTS = 8
 _SKIPS = {"reached max_subagents": "subagents", "reached its budget of tokens": "tokens"}
 
 
@@ -27,6 +29,7 @@ class Books:
     returned: Counter = field(default_factory=Counter)
     spent: Counter = field(default_factory=Counter)
     refused: set = field(default_factory=set)
+    idle_grants: int = 0  # since it last reported a cost
 
     def left(self, part):
         return self.granted.get(part, 0) - self.returned[part] - self.spent[part]
@@ -86,7 +89,8 @@ class Budget:
             child, total = self._children[order.child_session_id], _amounts(order.grant.total)
             self._given = {part for part in total if total[part] > child.granted[part]}
             assert self._given or order.grant.spent, "a grant says nothing"
-            child.granted = total
+            child.granted, child.idle_grants = total, child.idle_grants + 1
+            assert child.idle_grants <= _MOST_IDLE_GRANTS, "the asking never ends"
 
     def order_delivered(self, event, body):
         if body.HasField("failure"):
@@ -98,7 +102,8 @@ class Budget:
         if not event.turn:
             self._aside[child.payer]["tokens"] += tokens(report.usage) - child.spent["tokens"]
         self._count_subagents(child.payer, report.subagents - child.spent["subagents"])
-        child.spent = Counter(tokens=tokens(report.usage), subagents=report.subagents)
+        spent = Counter(tokens=tokens(report.usage), subagents=report.subagents)
+        child.idle_grants, child.spent = child.idle_grants if spent == child.spent else 0, spent
         child.returned = Counter(_amounts(report.returned))
         assert "subagents" not in child.granted or child.left("subagents") >= 0, (
             "too many subagents"
