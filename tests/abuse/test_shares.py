@@ -163,10 +163,14 @@ async def test_a_tree_has_one_budget(site, limit, background):
     agent = SELF | {limit: 5000, "background": background, "max_background_calls": 20}
     up = await site(fan_out(20), agents={"default": agent})
     await begin(client := up.bearing(None), "top")
-    await client.until(lambda s: s.last_result.status and s.status != pb.SESSION_STATUS_RUNNING)
-    # Each turn that brings an outcome has a `max_tokens` of its own, and makes two calls.
-    outcomes = 40 if background and limit == "max_tokens" else 0
-    assert 20 < len(up.model.requests) <= 100 + outcomes
+    top = await client.until(
+        lambda s: s.last_result.status and s.status != pb.SESSION_STATUS_RUNNING
+    )
+    assert top.usage.input_tokens + top.usage.output_tokens >= 5000
+    # Each turn that brings an outcome has a `max_tokens` of its own, and makes one call.
+    outcomes = top.turn_count - 1 if limit == "max_tokens" else 0
+    # The budget pays for 50 calls, and each session can pass it by one.
+    assert len(up.model.requests) <= 50 + len(await everyone(client)) + outcomes
 
 
 async def test_a_tree_has_a_bounded_size(site):

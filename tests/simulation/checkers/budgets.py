@@ -113,7 +113,7 @@ class Budget:
 
     def _count_subagents(self, payer, count):
         self._aside[payer]["subagents"] += count
-        if self._share:
+        if self._share and payer == self._share_turn:
             self._share.spent["subagents"] += count
 
     @property

@@ -31,7 +31,7 @@ def _forget_child(state: State, child_id: str) -> None:
 
 
 def _charge(state: State, payer: int, cost: Amounts) -> None:
-    if state.link is not None:
+    if state.link is not None and state.link.turn == payer:
         state.link.subagents += cost[SUBAGENTS]
     if payer in state.accounts or (state.active and state.active.number == payer):
         state.accounts[payer] = plus(cost, state.accounts.get(payer, {}))
