@@ -11,6 +11,7 @@ from sojourn_server.access.gate import Gate
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.api import service
 from sojourn_server.api.conversations import Conversations
+from sojourn_server.api.creation import Creation
 from sojourn_server.api.end_users import EndUsers
 from sojourn_server.api.inspection import Inspection
 from sojourn_server.api.listings import SessionLists
@@ -29,6 +30,7 @@ from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.scheduler import Alarm, Scheduler
+from sojourn_server.engine.spending import Spending
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.engine.waker import Waker
 from sojourn_server.engine.workers.roster import Roster
@@ -75,7 +77,10 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     facts = FactFinder(store, code.policy, bindings, quotas.refusals, budget.requests)
     # The roster watches the host's sessions and also writes to them, so it names the host late.
     roster = Roster(config, store, code, lambda m: host.exchange(m), changed_providers.put_nowait)
-    observers = Observers([quotas, alarm, bell, *([roster] if config.workers else []), *telemetry])
+    spending = Spending(store.budgets, quotas.admit)
+    observers = Observers(
+        [quotas, spending, alarm, bell, *([roster] if config.workers else []), *telemetry]
+    )
     effects = runners(store, models, code, bindings)
     inquest = Inquest(config, store)
     await inquest.open(stack)
@@ -85,7 +90,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         facts,
         effects,
         observers,
-        quotas.admit,
+        spending.admit,
         peers.send,
         inquest,
         budget.work,
@@ -103,7 +108,8 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         Search(store),
         SessionLists(host, store.listings, reads),
         TenantFeed(host, store, reads, bell, budget.responses),
-        Transfers(config, host, store, reads, budget),
+        transfers := Transfers(config, host, store, reads, budget),
+        Creation(host, store, reads, transfers, code.policy),
         Work(config, roster, budget.requests),
         Workflows(config, host, store, bindings),
     )

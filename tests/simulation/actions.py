@@ -2,6 +2,10 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import inputs
+from sojourn_server.core.facts import Facts
+from sojourn_server.core.machine import Machine
+from sojourn_server.core.session import history
+from sojourn_server.core.state import State
 from sojourn_server.errors import Fault, not_found
 from tests.simulation import configs
 from tests.simulation.session import TENANT, Session
@@ -165,7 +169,7 @@ class Actions:
     def copy_during_a_tool(self):
         for session, work in self.unfinished()[:1]:
             if work.kind == "tool_started":
-                fork = inputs.Fork(pb.ForkSessionRequest(session_id=session.id))
+                fork = self._fork_of(session)
                 self._copy(session, work.began.seq, self.chance.choice([fork, inputs.Import()]))
                 self._newest = session
 
@@ -174,7 +178,7 @@ class Actions:
         session = self._newest
         if session.view.background_calls or session.view.waits or session.view.queued_turns:
             through = max(1, len(session.disk.events) - self.chance.randint(0, 5))
-            fork = inputs.Fork(pb.ForkSessionRequest(session_id=session.id))
+            fork = self._fork_of(session)
             if self.chance.random() < 0.5:
                 self._copy(session, through, fork)
                 self._newest = session
@@ -204,7 +208,30 @@ class Actions:
         """Forks from any event, also one in the middle of a commit. The original goes on."""
         original = self._any_session()
         through = self.chance.randint(1, len(original.disk.events))
-        self._copy(original, through, inputs.Fork(pb.ForkSessionRequest(session_id=original.id)))
+        self._copy(original, through, self._fork_of(original))
+
+    def _fork_of(self, session):
+        return session.fork(may_configure=len(session.disk.events) % 3 > 0)
+
+    def bring_in(self):
+        """Starts a session from a history in any order."""
+        if "default" not in self.policy.config.agents:
+            return
+        messages = []
+        for role in self.chance.choices(["user", "assistant", "call"], k=self.chance.randint(1, 8)):
+            text = self.chance.choice(["", self.word(), self.word() + " word" * 100])
+            messages.append(pb.HistoryMessage(role=role.replace("call", "assistant"), text=text))
+            if role == "call":
+                messages[-1].tool_calls.add(id="a", name=configs.TOOLS[0])
+                if self.chance.random() < 0.7:
+                    messages.append(pb.HistoryMessage(role="tool", results=[{"call_id": "a"}]))
+        (machine := Machine("tenant", "staged")).load(State())
+        events = []
+        for step in (self._create(), history.BringIn(history.tidy(messages), is_last=True)):
+            decided = machine.rehearse(step, Facts(self.now_ms, self.policy))
+            machine.confirm(decided)
+            events += decided.events
+        self._add(history.TakeUpHistory(), events)
 
     def move(self):
         """Imports an export, on a server that may have another config."""

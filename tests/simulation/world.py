@@ -55,6 +55,7 @@ class World(Actions):
         self.phase_changes = set()
         self._billed = 0
         self.sessions = {}
+        self.sums = {}  # by budget, as the store keeps them
         self.deleted = {}  # checkers still read their journals
         self._last_answer = None
         self._newest = None  # the session that clients mostly talk to
@@ -84,6 +85,7 @@ class World(Actions):
             self.shut_down: 1,
             self.fork: 0.3,
             self.move: 0.5,
+            self.bring_in: 0.2,
             self.send_to_a_new_session: 0.5,
             self.attach: 0.5,
             self.give_up: 0.3,

@@ -14,6 +14,7 @@ import sojourn.v1.agent_pb2
 import sojourn.v1.command_pb2
 import sojourn.v1.common_pb2
 import sojourn.v1.delegation_pb2
+import sojourn.v1.history_pb2
 import sojourn.v1.loop_pb2
 import sojourn.v1.remark_pb2
 import sojourn.v1.session_pb2
@@ -194,6 +195,8 @@ class Event(google.protobuf.message.Message):
     ANSWER_DECIDED_FIELD_NUMBER: builtins.int
     ANNOTATED_FIELD_NUMBER: builtins.int
     FEEDBACK_GIVEN_FIELD_NUMBER: builtins.int
+    TURNS_REWOUND_FIELD_NUMBER: builtins.int
+    HISTORY_BROUGHT_IN_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -462,6 +465,14 @@ class Event(google.protobuf.message.Message):
     def feedback_given(self) -> sojourn.v1.remark_pb2.FeedbackGiven:
         """The feedback on a turn changed."""
 
+    @property
+    def turns_rewound(self) -> sojourn.v1.history_pb2.TurnsRewound:
+        """Turns left the conversation, and the model's context went back to before them."""
+
+    @property
+    def history_brought_in(self) -> sojourn.v1.history_pb2.HistoryBroughtIn:
+        """The turns before this one came with the request that created the session."""
+
     def __init__(
         self,
         *,
@@ -535,10 +546,12 @@ class Event(google.protobuf.message.Message):
         answer_decided: global___AnswerDecided | None = ...,
         annotated: sojourn.v1.remark_pb2.Annotated | None = ...,
         feedback_given: sojourn.v1.remark_pb2.FeedbackGiven | None = ...,
+        turns_rewound: sojourn.v1.history_pb2.TurnsRewound | None = ...,
+        history_brought_in: sojourn.v1.history_pb2.HistoryBroughtIn | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "call_deferred", "call_cut", "answer_decided", "annotated", "feedback_given"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "call_deferred", "call_cut", "answer_decided", "annotated", "feedback_given", "turns_rewound", "history_brought_in"] | None: ...
 
 global___Event = Event
 
@@ -584,6 +597,7 @@ class SessionCreated(google.protobuf.message.Message):
     METADATA_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
     ANNOTATIONS_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """The end user whose session it is, if any."""
@@ -600,6 +614,10 @@ class SessionCreated(google.protobuf.message.Message):
         """Set where it is a child."""
 
     @property
+    def restrictions(self) -> sojourn.v1.delegation_pb2.Restrictions:
+        """What its creator or its parent took away. Release 0.1.0 left it unset."""
+
+    @property
     def annotations(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Its first annotations."""
 
@@ -610,10 +628,11 @@ class SessionCreated(google.protobuf.message.Message):
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         parent: sojourn.v1.delegation_pb2.Parent | None = ...,
         owner: builtins.str = ...,
+        restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
         annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent", "parent", b"parent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "metadata", b"metadata", "owner", b"owner", "parent", b"parent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "parent", b"parent", "restrictions", b"restrictions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
 
 global___SessionCreated = SessionCreated
 
@@ -629,12 +648,18 @@ class TurnQueued(google.protobuf.message.Message):
     WAKE_FIELD_NUMBER: builtins.int
     RETRY_OF_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
+    BROUGHT_IN_FIELD_NUMBER: builtins.int
+    COPY_OF_FIELD_NUMBER: builtins.int
     loop: builtins.int
     """The loop that it is an iteration of, or 0 where a client sent it."""
     retry_of: builtins.int
     """Where a retry command made it: the failed turn that it goes on from. It then has no `input`."""
     call_id: builtins.str
     """Where the server made it to give the model a background call's outcome: that call."""
+    brought_in: builtins.bool
+    """It is part of the history that the session was created with. No model or tool works for it."""
+    copy_of: builtins.int
+    """Where it is a regeneration: the event that first held its message."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """The message."""
@@ -656,9 +681,11 @@ class TurnQueued(google.protobuf.message.Message):
         wake: sojourn.v1.loop_pb2.Wake | None = ...,
         retry_of: builtins.int = ...,
         call_id: builtins.str = ...,
+        brought_in: builtins.bool = ...,
+        copy_of: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["input", b"input", "options", b"options", "wake", b"wake"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "input", b"input", "loop", b"loop", "options", b"options", "retry_of", b"retry_of", "wake", b"wake"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brought_in", b"brought_in", "call_id", b"call_id", "copy_of", b"copy_of", "input", b"input", "loop", b"loop", "options", b"options", "retry_of", b"retry_of", "wake", b"wake"]) -> None: ...
 
 global___TurnQueued = TurnQueued
 
@@ -1161,9 +1188,15 @@ class ReplyStarted(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    STAND_IN_FIELD_NUMBER: builtins.int
+    stand_in: builtins.str
+    """Where the session may not use the provider of the model that it chose: the model asked instead."""
     def __init__(
         self,
+        *,
+        stand_in: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["stand_in", b"stand_in"]) -> None: ...
 
 global___ReplyStarted = ReplyStarted
 
@@ -1402,17 +1435,23 @@ class AgentUpdated(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The spec from now on."""
+
+    @property
+    def restrictions(self) -> sojourn.v1.delegation_pb2.Restrictions:
+        """The restrictions from now on. Release 0.1.0 left it unset."""
 
     def __init__(
         self,
         *,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
+        restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "restrictions", b"restrictions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "restrictions", b"restrictions"]) -> None: ...
 
 global___AgentUpdated = AgentUpdated
 
@@ -1566,6 +1605,11 @@ class SessionForked(google.protobuf.message.Message):
 
     PARENT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
+    SPENT_FIELD_NUMBER: builtins.int
+    BUDGET_ID_FIELD_NUMBER: builtins.int
+    budget_id: builtins.str
+    """The budget that it shares with its parent. Empty where it goes on with one of its own."""
     @property
     def parent(self) -> sojourn.v1.session_pb2.Lineage:
         """The parent."""
@@ -1574,14 +1618,25 @@ class SessionForked(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The fork's labels."""
 
+    @property
+    def restrictions(self) -> sojourn.v1.delegation_pb2.Restrictions:
+        """The fork's restrictions, which include those that the parent had when it was forked."""
+
+    @property
+    def spent(self) -> sojourn.v1.common_pb2.Usage:
+        """What had been spent of the parent's budget by then, also after the last event that they share."""
+
     def __init__(
         self,
         *,
         parent: sojourn.v1.session_pb2.Lineage | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
+        spent: sojourn.v1.common_pb2.Usage | None = ...,
+        budget_id: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["parent", b"parent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "parent", b"parent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["parent", b"parent", "restrictions", b"restrictions", "spent", b"spent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["budget_id", b"budget_id", "metadata", b"metadata", "parent", b"parent", "restrictions", b"restrictions", "spent", b"spent"]) -> None: ...
 
 global___SessionForked = SessionForked
 

@@ -4,6 +4,7 @@ from google.protobuf.message import Message
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
+from sojourn_server.config.tenancy import for_tenant
 from sojourn_server.core.authority import Actor, beyond_token
 from sojourn_server.core.checks import check_name
 from sojourn_server.errors import not_found
@@ -37,7 +38,7 @@ async def check_reach(config: Config, store: Store, actor: Actor, request: Messa
     if session_id is None or isinstance(request, pb.ImportSessionRequest):
         raise beyond_token("this call needs a token for the whole tenant, not for some agents")
     if may_create(request) and not await exists(store, actor.tenant, session_id):
-        actor.check_agents(_agents_of_new(config, request))
+        actor.check_agents(_agents_of_new(for_tenant(config, actor.tenant), request))
     elif actor.agents is not None:
         _, state = await store.read(actor.tenant, session_id)
         if not actor.reaches(state):

@@ -1,4 +1,4 @@
-"""What clients do to live sessions: create them, follow them, and send them commands."""
+"""What clients do to live sessions: follow them, and send them commands."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from sojourn_server.engine.host import Host
 from sojourn_server.engine.parcels import sealed
 from sojourn_server.engine.vault import Vault
 from sojourn_server.engine.watch import Until
-from sojourn_server.errors import Code, Fault, already_exists, invalid
+from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.memory import COPIES, REQUEST, SMALL, Budget
 from sojourn_server.store import Store
 
@@ -32,17 +32,6 @@ class Conversations:
         self._host = host
         self._store = store
         self._quotas = quotas
-
-    async def create_session(
-        self, actor: Actor, request: pb.CreateSessionRequest
-    ) -> pb.CreateSessionResponse:
-        session = self._host.session_or_new(actor.tenant, request.session_id)
-        try:
-            view = await session.ask(inputs.Create(request))
-        except Fault as fault:
-            deleted = fault.reason == "SESSION_DELETED"
-            raise (already_exists(session.ref.id) if deleted else fault) from None
-        return pb.CreateSessionResponse(session=view)
 
     async def delete_session(
         self, actor: Actor, request: pb.DeleteSessionRequest
@@ -109,7 +98,7 @@ class Conversations:
             raise Fault(Code.FAILED_PRECONDITION, "NOT_ATTACHED", message)
         with self._attach(actor, first.attach) as feed, contextlib.ExitStack() as stack:
             # Commands may share the attach's commit, unless it could be refused while they are not.
-            if first.attach.after_seq or self._store.leases.shared:
+            if _may_be_refused(first.attach) or self._store.leases.shared:
                 await feed.attached()
             stack.callback(asyncio.create_task(self._read_commands(actor, feed, rest)).cancel)
             del first
@@ -201,9 +190,14 @@ def _send(request: pb.RunTurnRequest) -> pb.Command:
 
 
 def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:
-    if not may_create(request):
-        return None
     agent, metadata, owner = request.agent, request.metadata, request.owner
+    if not ((creates := may_create(request)) or metadata or owner):
+        return None
     wanted = pb.CreateSessionRequest(agent=agent, metadata=metadata, owner=owner)
     wanted.annotations.MergeFrom(request.annotations)
-    return inputs.Create(wanted)
+    return inputs.Create(wanted, creates)
+
+
+def _may_be_refused(attach: pb.Attach) -> bool:
+    described = attach.agent.name or attach.metadata or attach.owner
+    return bool(attach.after_seq or (attach.session_id and described))

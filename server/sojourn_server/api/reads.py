@@ -8,7 +8,9 @@ from sojourn_server.api.paging import PIECE_BYTES, fitting, page_size, pieces, p
 from sojourn_server.core import checks, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import clip
+from sojourn_server.core.context.state import is_rewound
 from sojourn_server.core.conversation.view import seen_by
+from sojourn_server.core.session import identity
 from sojourn_server.core.state import State
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
@@ -71,6 +73,12 @@ class Reads:
         self, actor: Actor, request: pb.GetSessionRequest
     ) -> pb.GetSessionResponse:
         stored = await self._store.directory.get(actor.tenant, request.session_id)
+        if request.HasField("expected"):
+            if request.expected.metadata:
+                # One who may not read labels must not be able to guess them.
+                actor.require("comparing labels", "chat", "review", "configure", "admin")
+            state = await self._store.journal.state(stored)
+            identity.check(request.session_id, state, request.expected)
         return pb.GetSessionResponse(session=await self.view(stored))
 
     async def list_turns(self, actor: Actor, request: pb.ListTurnsRequest) -> pb.ListTurnsResponse:
@@ -79,6 +87,8 @@ class Reads:
         active = state.active.number if state.active else 0
         size = max(0, min(size, state.turn_count - after))
         turns = await turns_between(actor, self._journal, stored.ref.key, after, size, active)
+        for turn in turns:
+            turn.rewound = is_rewound(state.rewound, turn.number)
         if turns and (
             given := await self._journal.feedback(stored.ref.key, after + 1, turns[-1].number)
         ):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import CallPhase, OpenCall, Vetted, WorkerCall, call_id_of
-from sojourn_server.core.context.state import ModelContext
+from sojourn_server.core.context.state import Earlier, ModelContext
 from sojourn_server.core.delegation.amounts import Amounts, cost_of, plus
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link
 from sojourn_server.core.loops.state import Loop
@@ -29,7 +29,13 @@ class State:
     """A digest of the request that created it, by which a repeat of that request is known."""
     agent: pb.AgentSpec = field(default_factory=pb.AgentSpec)
     restrictions: pb.Restrictions = field(default_factory=pb.Restrictions)
-    """What the client had taken away before the last handoff."""
+    restrictions_stored: bool = False
+    """False for a session of release 0.1.0, which recorded only some of them."""
+    earlier_agents: dict[str, None] = field(default_factory=dict)
+    budget_id: str = ""
+    """Set in a fork that spends from its parent's budget."""
+    spent_elsewhere: pb.Usage = field(default_factory=pb.Usage)
+    """In a fork, what had gone of the budget besides the usage that it copied."""
     metadata: dict[str, str] = field(default_factory=dict)
     owner: str = ""
     annotations: dict[str, str] = field(default_factory=dict)
@@ -68,9 +74,17 @@ class State:
     last_result: pb.TurnResult | None = None
     retryable: Turn | None = None
     """The last turn to end, if it failed and a retry command may go on from it."""
+    last_started: tuple[int, pb.TurnOptions] | None = None
+    """The number and the options of the newest turn to start, at which a late steer was aimed."""
     usage: pb.Usage = field(default_factory=pb.Usage)
 
     context: ModelContext = field(default_factory=ModelContext)
+    rewound: list[tuple[int, int]] = field(default_factory=list)
+    """The first and the last turn of each run of rewound turns, in order."""
+    earlier: Earlier | None = None
+    """It spares a rewind of the last turn from folding the journal again."""
+    is_earlier_kept: bool = False
+    """Whether `earlier` is from after the start of the last turn."""
     compaction_effect: int = 0
     windows: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By model: the window that an overflow showed, and what the config said at the time."""
@@ -105,6 +119,26 @@ class State:
     @property
     def open_turns(self) -> list[Turn]:
         return [self.active, *self.queue] if self.active else list(self.queue)
+
+    @property
+    def last_standing_turn(self) -> int:
+        """The newest turn that is not rewound, or 0."""
+        first, last = self.rewound[-1] if self.rewound else (0, -1)
+        return first - 1 if last == self.turn_count else self.turn_count
+
+    def as_earlier(self, seq: int) -> Earlier:
+        unseen = [
+            pb.UnseenMessage(
+                seq=m.seq, tokens=m.tokens, call_id=m.outcome.call_id if m.outcome else ""
+            )
+            for m in self.inbox
+        ]
+        return Earlier(seq, self.context.copy(), unseen, self.agent)
+
+    def keep_earlier(self, seq: int) -> None:
+        """The fold calls it before an event that leaving messages out would not undo."""
+        if not self.is_earlier_kept:
+            self.earlier, self.is_earlier_kept = self.as_earlier(seq), True
 
     @property
     def turn_is_working(self) -> bool:
@@ -246,4 +280,9 @@ class State:
 
     @property
     def model(self) -> str:
+        """The model that the latest call went to. `Policy.model` says where the next one goes."""
+        return (self.active and self.active.stand_in) or self.chosen_model
+
+    @property
+    def chosen_model(self) -> str:
         return (self.active and self.active.options.profile.model) or self.agent.profile.model

@@ -179,6 +179,13 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (session, turn)
         ) {clustered}""",
         "CREATE INDEX feedback_by_rating ON feedback (tenant, rating, session)",
+        """CREATE TABLE budgets (
+            budget {int64} NOT NULL,
+            node {int64} NOT NULL,
+            measure TEXT NOT NULL,
+            amount {int64} NOT NULL,
+            PRIMARY KEY (budget, node, measure)
+        ) {clustered}""",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
         "INSERT INTO conversion SELECT 0, 0 WHERE EXISTS (SELECT 1 FROM events)",

@@ -168,7 +168,9 @@ class Budget:
             free = self._free("tokens", "")
             own = min(left for left, _ in self._limits("tokens", ""))
             assert free > 0 or own < 1, "a model call begins on tokens that are another's"
-        if event.turn_finished.result.failure.reason in ("MAX_TOKENS", "SESSION_BUDGET"):
+        # A budget that forks share is summed in the store, and has no allowances.
+        failure = event.turn_finished.result.failure
+        if failure.reason == "MAX_TOKENS" or failure.message.startswith("the session reached"):
             self._check_refusal("tokens")
         result = event.tool_finished.result
         for words, part in _SKIPS.items():

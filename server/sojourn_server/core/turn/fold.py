@@ -10,6 +10,7 @@ from sojourn_server.core.context.fold import append, append_reply
 from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.fold import begin_effect, end_effect, transition
 from sojourn_server.core.loops.fold import begin_iteration, end_iteration
+from sojourn_server.core.restrictions import narrow
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
 from sojourn_server.core.turn.state import POLICY_REASON, Incoming, Turn
@@ -23,6 +24,9 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
     (options := pb.TurnOptions()).CopyFrom(body.options)
     turn = Turn(event.turn, event.seq, estimate(body.input), options, body.loop)
     turn.may_show_call = asks_to_see_one(body.input.text)
+    if body.brought_in:
+        # A history that begins with the assistant has a first turn with no message.
+        turn.brought_in, turn.newest_message = True, 0 if body.input.ByteSize() else event.seq
     state.queue.append(turn)
     _offer_reader(state, body.input)
     if body.call_id:
@@ -38,6 +42,10 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
         turn.outcome = failed.outcome
     if state.link is not None and state.link.turn == event.turn:
         state.link.options = options
+        if event.turn == 1 and not state.restrictions_stored:
+            # Release 0.1.0 told a child of its parent's restrictions only in this list.
+            denied = pb.Restrictions(removed_tools=options.deny_tools)
+            state.restrictions = narrow(state.restrictions, denied)
     if body.loop:
         begin_iteration(state, event, body)
 
@@ -51,9 +59,15 @@ def _offer_reader(state: State, message: pb.Input) -> None:
 def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
     assert state.active is None, "two active turns"
     turn = state.active = state.queue.pop(0)
-    turn.started = True
+    turn.started, state.last_started = True, (turn.number, turn.options)
+    state.is_earlier_kept = False
+    turn.in_doubt += state.context.in_doubt
     # A retry's message is in the context already, if the turn that failed got as far as the model.
-    if not turn.newest_message:
+    if turn.newest_message:
+        return
+    if turn.brought_in:
+        append(state, turn.seq, turn.input_tokens)
+    else:
         _put_in_inbox(state, turn)
 
 
@@ -83,7 +97,7 @@ def reply_started(state: State, event: pb.Event, body: pb.ReplyStarted) -> None:
         if incoming.outcome and incoming.outcome.in_doubt:
             turn.in_doubt.append(incoming.outcome.in_doubt)
     state.inbox.clear()
-    turn.reply_effect = begin_effect(state, event)
+    turn.reply_effect, turn.stand_in = begin_effect(state, event), body.stand_in
     turn.model_calls += 1
     turn.answered, turn.passed_checkpoint = False, None
 
@@ -188,6 +202,8 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
         # Whatever became of its turn, the model must learn what the call did.
         _put_in_inbox(state, turn)
     state.last_result = body.result
+    if state.context.in_doubt and body.result.status == pb.TURN_STATUS_COMPLETED:
+        state.context.in_doubt = []
     own = not turn.loop and not (state.workflow and state.workflow.turn == event.turn)
     refused = body.result.failure.reason == POLICY_REASON or turn.seq in state.context.shortened
     failed = body.result.status == pb.TURN_STATUS_FAILED

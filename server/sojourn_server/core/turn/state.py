@@ -4,6 +4,8 @@
 |----------|------------------------------------|----------|
 | QUEUED   | turn_started                       | READY    |
 | READY    | reply_started                      | REPLYING |
+| READY    | assistant_message                  | CALLING  |
+| READY    | assistant_message                  | ANSWERED |
 | REPLYING | assistant_message                  | CALLING  |
 | REPLYING | assistant_message                  | ANSWERED |
 | REPLYING | assistant_message, turn_steered    | READY    |
@@ -24,7 +26,8 @@
 
 `turn_queued` begins a turn, and `turn_finished` ends it. A reply leads back to READY where a steer
 cut it. An ANSWERED turn completes, unless a steer has come or the reply is no good answer.
-A READY or ANSWERED turn is parked where the summary that it needs meets an outage.
+A READY or ANSWERED turn is parked where the summary that it needs meets an outage. Only a turn
+that is brought in has replies that no model call began.
 """
 
 import enum
@@ -71,6 +74,8 @@ class Turn:
     loop: int
     outcome: Outcome | None = None
     """Set where its message is the outcome of a background call."""
+    brought_in: bool = False
+    """Whether it is part of a history, whose messages go straight into the context."""
     started: bool = False
     newest_message: int = 0
     """The last of the user's messages that the model was given."""
@@ -79,6 +84,8 @@ class Turn:
     may_show_call: bool = False
     """Whether the user asked to see a tool call, so that one written as text is an answer."""
     reply_effect: int = 0
+    stand_in: str = ""
+    """The model of its latest call, where that was not the chosen one."""
     held: pb.AssistantMessage | None = None
     calls: dict[str, OpenCall] = field(default_factory=dict)
     answered: bool = False
