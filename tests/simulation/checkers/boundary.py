@@ -107,7 +107,11 @@ class Refusals:
 
 def _did_nothing(item, answers):
     answer = answers.get(item)
-    return isinstance(answer, Fault) or (isinstance(answer, pb.Ack) and answer.duplicate)
+    # A repeat still brings its secrets, which a call may be waiting for after a restart.
+    repeated = (
+        isinstance(answer, pb.Ack) and answer.duplicate and not getattr(item, "secrets", None)
+    )
+    return isinstance(answer, Fault) or repeated
 
 
 def _blank(item):
