@@ -41,15 +41,22 @@ class Budget:
         self._children = {}
         self._share, self._share_turn, self._before = None, 0, 0
         self._aside = defaultdict(Counter)  # by turn: what its own usage does not show
-        self._origins = {}  # by background call: its turn and its agent
+        self._origins = {}  # by background call: its turn, and its agent once that has gone
         self._agent, self._turn = None, 0
         self._workflow = None, 0  # its turn and its max_tokens
         self._given = set()  # the parts of which the latest order gave more
 
-    def _pinned(self, event, body):
+    def session_created(self, event, body):
         self._agent = body.agent
 
-    agent_updated = handed_off = session_created = _pinned
+    def handed_off(self, event, body):
+        self._origins = {call_id: self._payer(call_id) for call_id in self._origins}
+        self._agent = body.agent
+
+    def agent_updated(self, event, body):
+        """New limits for the same agent bind its background calls too."""
+        same = body.agent.name == self._agent.name
+        (self.session_created if same else self.handed_off)(event, body)
 
     def session_forked(self, event, body):
         self._children, self._share = {}, None
@@ -64,7 +71,7 @@ class Budget:
         self._workflow = event.turn, body.definition.max_tokens
 
     def call_deferred(self, event, body):
-        self._origins[body.result.call_id] = event.turn, self._agent
+        self._origins[body.result.call_id] = event.turn, None
 
     def order_taken(self, event, body):
         if body.assignment:
@@ -121,7 +128,8 @@ class Budget:
         return self._session.checkers[Usage]
 
     def _payer(self, call_id):
-        return self._origins.get(call_id, (self._turn, self._agent))
+        turn, agent = self._origins.get(call_id, (self._turn, None))
+        return turn, self._agent if agent is None else agent
 
     @property
     def _binding_share(self):
