@@ -60,10 +60,11 @@ class Connection:
             except SojournError as error:
                 await backoff.pause(error)
 
-    async def ask_once(self, method: str, request: Any) -> Any:
+    async def ask_once(self, method: str, request: Any, *, timed: bool = True) -> Any:
         async def attempt() -> Any:
+            timeout = self._timeout if timed else None
             with (bearer := await self._bearer()).judged():
-                return await self.io.unary(method, request, bearer.metadata, self._timeout)
+                return await self.io.unary(method, request, bearer.metadata, timeout)
 
         check_size(request)
         response = await self._admitted(attempt)
@@ -100,6 +101,10 @@ class Connection:
 
     async def ask(self, method: str, request: Any) -> Any:
         return await self.retrying(lambda: self.ask_once(method, request))
+
+    async def ask_patiently(self, method: str, request: Any) -> Any:
+        """For a call whose time grows with the data, and so has no deadline."""
+        return await self.retrying(lambda: self.ask_once(method, request, timed=False))
 
     async def pages(self, method: str, request: Any, field: str) -> AsyncGenerator[Any, None]:
         while True:

@@ -13,6 +13,7 @@ from sojourn_server.api import service
 from sojourn_server.api.conversations import Conversations
 from sojourn_server.api.creation import Creation
 from sojourn_server.api.end_users import EndUsers
+from sojourn_server.api.erasure import Erasures
 from sojourn_server.api.inspection import Inspection
 from sojourn_server.api.listings import SessionLists
 from sojourn_server.api.notices import Bell, TenantFeed
@@ -29,6 +30,7 @@ from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observers
+from sojourn_server.engine.purge import Purger
 from sojourn_server.engine.scheduler import Alarm, Scheduler
 from sojourn_server.engine.spending import Spending
 from sojourn_server.engine.upkeep import Upkeep
@@ -103,6 +105,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     api = service.handlers(
         reads := Reads(host, store, budget),
         Conversations(host, store, quotas, budget),
+        Erasures(Purger(store, host.eraser, host.deliver), host.redactor),
         Inspection(config, store, facts, code, models, budget.work),
         Operations(scheduler, store.memories),
         Search(store),

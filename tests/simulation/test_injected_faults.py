@@ -24,6 +24,10 @@ NEVER_REACHED = {
         [f"session.history.{name}" for name in ("BringIn.decide", "_begin_turn", "_reply")],
         "it runs before the session exists, and a failure leaves none",
     ),
+    **dict.fromkeys(
+        [f"redaction.record.{name}" for name in ("Redact.decide", "message_redacted")],
+        "It is tried on a copy. In a server, a failure stores nothing and fails the call.",
+    ),
     "input.Input.decide": "It is abstract.",
     "input.Later.answer": "It is abstract.",
     "inputs.PreviewRequest.decide": "Only `rehearse` takes it, on a machine that is thrown away.",

@@ -18,7 +18,7 @@ _GRANTS: dict[tuple[Scope, ...], str] = {
     ("review", "admin"): "WatchSessions",
     ("configure",): "PreviewRequest StartWorkflow",
     ("admin", "user"): "ListSessions DeleteSession",
-    ("admin",): "ExportSession ImportSession ListMemories DeleteMemories",
+    ("admin",): "ExportSession ImportSession ListMemories DeleteMemories Erase RedactMessage",
     ("operate",): "DeliverDue",
     ("work",): "Work",
 }
