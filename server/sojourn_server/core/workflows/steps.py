@@ -186,7 +186,8 @@ def open_attempt(
     restrictions = spec.for_child(draft.policy, draft.session_id, draft.state, options)
     participant = flow.definition.participants[definition.participant]
     agent = spec.within(draft.policy, participant, restrictions)
-    task, allowance = "\n\n".join(filter(None, parts)), allowances.for_step(draft.state)
+    task = "\n\n".join(filter(None, parts))
+    allowance = allowances.for_step(draft.state, draft.policy)
     assignment = orders.assignment(draft, task, agent, options, allowance)
     orders.give(draft, pb.Order(child_session_id=child_id, step=step.name, assignment=assignment))
 
