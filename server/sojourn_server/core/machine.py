@@ -33,7 +33,7 @@ from sojourn_server.core import (
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.calls import dispatch
 from sojourn_server.core.calls.state import WorkerCall
-from sojourn_server.core.delegation import exchange
+from sojourn_server.core.delegation import exchange, grants
 from sojourn_server.core.draft import Baseline, Draft
 from sojourn_server.core.facts import Facts, Lookup, Parcel, Record
 from sojourn_server.core.input import Input, Later
@@ -271,6 +271,8 @@ def _advance(draft: Draft) -> None:
     state, before = draft.state, draft.next_seq
     if draft.tabs:
         billing.note_ended(draft)
+    if state.children:
+        grants.answer_requests(draft)
     if state.loops:
         iterations.advance_loops(draft)
     if state.background:

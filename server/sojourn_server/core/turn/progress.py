@@ -4,6 +4,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.calls import dispatch, guards
 from sojourn_server.core.context import compaction
+from sojourn_server.core.delegation import allowances
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import budgets
 from sojourn_server.core.turn import conclusion, failures, limits, turns
@@ -26,6 +27,8 @@ def advance_turn(draft: Draft) -> None:
         failure := limits.exhausted(state, draft.policy) or budgets.exhausted(draft)
     ):
         turns.fail_turn(draft, failure)
+    elif allowances.lacks_tokens(state, draft.policy):
+        return
     elif phase is TurnPhase.CALLING:
         dispatch.advance_calls(draft, state.turn.calls)
     elif not guards.inbox_cleared(draft) or not turns.may_start(draft):
