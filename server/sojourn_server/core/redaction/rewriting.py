@@ -68,8 +68,10 @@ class Rewriting:
             self._rewritten.append(event.seq)
             content.clear(reply, "reasoning", "provider_state")
             if event.seq == 1 or 0 < event.turn == self._brought_in:
+                # A fork's or an import's origin is its own, and stays.
+                if self.state.origin == self._created.command_digest:
+                    self.state.origin = REDACTED_DIGEST
                 self._forget_digest(self._created)
-                self.state.origin = REDACTED_DIGEST
             elif event.command_id and event.command_id == self._first_of_command.command_id:
                 self._forget_digest(self._first_of_command)
         elif not self._is_exposed:
