@@ -1,6 +1,7 @@
 """Two end users and their backend share one agent. It runs offline, on a scripted model."""
 
 import tempfile
+import tomllib
 from pathlib import Path
 
 from login import publish_key, token_for
@@ -49,9 +50,10 @@ def forget(backend: sojourn.Client, owner: str) -> None:
 
 
 def main() -> None:
+    jwt = tomllib.loads(CONFIG.read_text())["jwt"]
     with (
         tempfile.TemporaryDirectory() as folder,
-        ScriptedServer(script, CONFIG, jwt={"jwks": publish_key(folder)}) as server,
+        ScriptedServer(script, CONFIG, jwt=jwt | {"jwks": publish_key(folder)}) as server,
         sign_in(server.address, "user-1") as first,
         sign_in(server.address, "user-2") as second,
         sign_in(server.address, "backend", "admin") as backend,

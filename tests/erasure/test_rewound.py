@@ -9,7 +9,7 @@ from tests.erasure.support import MARK
 CONFIG = {"tools": {"fetch": {"python": lambda: MARK}}, "agents": {"default": {"tools": ["fetch"]}}}
 
 
-def positions(session, "tool_finished"):
+def positions(session, kind):
     return [event.seq for event in session.events() if event.HasField(kind)]
 
 
