@@ -59,6 +59,7 @@ from sojourn.v1.erasure_pb2 import RedactMessageRequest as RedactMessageRequest
 from sojourn.v1.erasure_pb2 import RedactMessageResponse as RedactMessageResponse
 from sojourn.v1.erasure_pb2 import Redaction as Redaction
 from sojourn.v1.erasure_pb2 import MessageRedacted as MessageRedacted
+from sojourn.v1.erasure_pb2 import SummariesUndone as SummariesUndone
 from sojourn.v1.event_pb2 import Event as Event
 from sojourn.v1.event_pb2 import SessionCreated as SessionCreated
 from sojourn.v1.event_pb2 import TurnQueued as TurnQueued

@@ -222,3 +222,23 @@ class MessageRedacted(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["quoting_seqs", b"quoting_seqs", "reasoning_through", b"reasoning_through", "seq", b"seq", "seqs", b"seqs"]) -> None: ...
 
 global___MessageRedacted = MessageRedacted
+
+@typing.final
+class SummariesUndone(google.protobuf.message.Message):
+    """The messages that redacted summaries had replaced are back in the model's context."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEQS_FIELD_NUMBER: builtins.int
+    @property
+    def seqs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The positions of those summaries."""
+
+    def __init__(
+        self,
+        *,
+        seqs: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["seqs", b"seqs"]) -> None: ...
+
+global___SummariesUndone = SummariesUndone

@@ -200,6 +200,7 @@ class Event(google.protobuf.message.Message):
     TURNS_REWOUND_FIELD_NUMBER: builtins.int
     HISTORY_BROUGHT_IN_FIELD_NUMBER: builtins.int
     MESSAGE_REDACTED_FIELD_NUMBER: builtins.int
+    SUMMARIES_UNDONE_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -480,6 +481,10 @@ class Event(google.protobuf.message.Message):
     def message_redacted(self) -> sojourn.v1.erasure_pb2.MessageRedacted:
         """A message was removed from the events before this one."""
 
+    @property
+    def summaries_undone(self) -> sojourn.v1.erasure_pb2.SummariesUndone:
+        """The model's context has the messages again that redacted summaries had replaced."""
+
     def __init__(
         self,
         *,
@@ -556,10 +561,11 @@ class Event(google.protobuf.message.Message):
         turns_rewound: sojourn.v1.history_pb2.TurnsRewound | None = ...,
         history_brought_in: sojourn.v1.history_pb2.HistoryBroughtIn | None = ...,
         message_redacted: sojourn.v1.erasure_pb2.MessageRedacted | None = ...,
+        summaries_undone: sojourn.v1.erasure_pb2.SummariesUndone | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "call_deferred", "call_cut", "answer_decided", "annotated", "feedback_given", "turns_rewound", "history_brought_in", "message_redacted"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "summaries_undone", b"summaries_undone", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "summaries_undone", b"summaries_undone", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "call_deferred", "call_cut", "answer_decided", "annotated", "feedback_given", "turns_rewound", "history_brought_in", "message_redacted", "summaries_undone"] | None: ...
 
 global___Event = Event
 
@@ -1095,11 +1101,14 @@ class ContextReset(google.protobuf.message.Message):
     SUMMARY_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     SEALED_FIELD_NUMBER: builtins.int
+    REDACTED_FIELD_NUMBER: builtins.int
     label: builtins.str
     """Names this point in the journal."""
     summary: builtins.str
     """What was carried forward, where the reset asked for a summary. Withheld as in ContextCompacted."""
     sealed: builtins.bool
+    """As in ContextCompacted."""
+    redacted: builtins.bool
     """As in ContextCompacted."""
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
@@ -1112,9 +1121,10 @@ class ContextReset(google.protobuf.message.Message):
         summary: builtins.str = ...,
         usage: sojourn.v1.common_pb2.Usage | None = ...,
         sealed: builtins.bool = ...,
+        redacted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["label", b"label", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["label", b"label", "redacted", b"redacted", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
 
 global___ContextReset = ContextReset
 
@@ -1531,6 +1541,7 @@ class ContextCompacted(google.protobuf.message.Message):
     SEALED_FIELD_NUMBER: builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
     CARRIED_FIELD_NUMBER: builtins.int
+    REDACTED_FIELD_NUMBER: builtins.int
     summary: builtins.str
     """The summary."""
     replaced: builtins.int
@@ -1539,6 +1550,8 @@ class ContextCompacted(google.protobuf.message.Message):
     """The agent has an output guard, so clients are not sent the summary."""
     context_tokens: builtins.int
     """About how many tokens the context holds afterwards."""
+    redacted: builtins.bool
+    """A redaction has removed the summary, so the model gets back what it replaced."""
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
         """What it cost."""
@@ -1558,9 +1571,10 @@ class ContextCompacted(google.protobuf.message.Message):
         sealed: builtins.bool = ...,
         context_tokens: builtins.int = ...,
         carried: collections.abc.Iterable[builtins.int] | None = ...,
+        redacted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["carried", b"carried", "context_tokens", b"context_tokens", "replaced", b"replaced", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["carried", b"carried", "context_tokens", b"context_tokens", "redacted", b"redacted", "replaced", b"replaced", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
 
 global___ContextCompacted = ContextCompacted
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from sojourn import v1 as pb
 from sojourn_server.core import billing, checks
 from sojourn_server.core.commands import Starts, check_storage, command
-from sojourn_server.core.context import verbatim
+from sojourn_server.core.context import summaries, verbatim
 from sojourn_server.core.context.messages import Message, cut_point, estimate
 from sojourn_server.core.context.prompt import Selection
 from sojourn_server.core.draft import Draft
@@ -105,7 +105,15 @@ def _begin(draft: Draft, started: pb.CompactionStarted) -> None:
     checks.check_configured(draft.policy, draft.state)
     if failure := limits.over_budget(draft.state, draft.policy):
         raise Fault.of(failure)
+    undo_redacted(draft)
     draft.emit(started)
+
+
+def undo_redacted(draft: Draft) -> bool:
+    """It comes before any request that holds the context, and says whether that has changed."""
+    if seqs := summaries.to_undo(draft.state.context):
+        draft.emit(pb.SummariesUndone(seqs=seqs))
+    return bool(seqs)
 
 
 def nearly_full(draft: Draft) -> bool:

@@ -2,7 +2,7 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import Outcome
-from sojourn_server.core.context import past_calls
+from sojourn_server.core.context import past_calls, summaries
 from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.context.state import ModelContext, is_rewound
 from sojourn_server.core.fold import (
@@ -79,6 +79,8 @@ def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) 
     context = state.context
     assert not (state.active and state.active.calls), "a summary before every result is in"
     assert set(body.carried) <= set(context.seqs[: body.replaced]), "carried from elsewhere"
+    if body.redacted:
+        summaries.keep_replaced(context, event.seq, body.replaced, body.context_tokens)
     left = set(context.seqs[body.replaced :])
     context.carried = [*body.carried, *(seq for seq in context.carried if seq in left)]
     # A task that followed the summary would read as a new request, and be done twice.
@@ -103,8 +105,19 @@ def context_reset(state: State, event: pb.Event, body: pb.ContextReset) -> None:
     state.keep_earlier(event.seq)
     state.compaction_effect = end_effect(state, state.compaction_effect)
     state.inbox, state.retryable = [], None
-    seqs = [event.seq] if body.summary else []
-    state.context = ModelContext(seqs, proven=len(seqs), tokens=len(body.summary) // 3)
+    before, seqs, size = state.context, [event.seq] if body.summary else [], len(body.summary) // 3
+    if body.redacted:
+        summaries.keep_replaced(before, event.seq, len(before.seqs), size)
+    state.context = ModelContext(
+        seqs, proven=len(seqs), tokens=size, redacted_summaries=before.redacted_summaries
+    )
+
+
+@transition
+def summaries_undone(state: State, event: pb.Event, body: pb.SummariesUndone) -> None:
+    is_asked = state.compaction_effect or (state.active and state.turn.reply_effect)
+    assert not is_asked, "the context changes in use"
+    summaries.undo(state.context, body.seqs)
 
 
 @transition
@@ -152,6 +165,7 @@ def _restore(state: State, restored: pb.RestoredContext) -> None:
         last_model=present.last_model,
         notice=restored.notice,
         past_calls=restored.past_calls,
+        redacted_summaries=present.redacted_summaries,
     )
     # A message that returns to the inbox meets the guards again.
     waiting = {incoming.seq: incoming for incoming in state.inbox}

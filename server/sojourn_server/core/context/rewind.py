@@ -8,7 +8,7 @@ from sojourn_server.core import checks
 from sojourn_server.core.bounds import bound
 from sojourn_server.core.calls import background
 from sojourn_server.core.commands import Starts, check_storage, command
-from sojourn_server.core.context import past_calls
+from sojourn_server.core.context import past_calls, summaries
 from sojourn_server.core.context.state import Earlier, is_rewound
 from sojourn_server.core.context.tail import Tail
 from sojourn_server.core.draft import Draft
@@ -140,7 +140,10 @@ def _end_work(draft: Draft, tail: Tail) -> None:
 
 
 def _restore(draft: Draft, tail: Tail, earlier: Earlier, rewound: pb.TurnsRewound) -> None:
-    state, before, restored = draft.state, earlier.context, rewound.context
+    state, before, restored = draft.state, earlier.context.copy(), rewound.context
+    # The state forgets what a summary replaced once it is undone, so none may come back.
+    if redacted := summaries.to_undo(before):
+        summaries.undo(before, redacted)
     seqs = [seq for seq in paced(before.seqs) if not tail.takes_back(seq)]
     tail.runs.close()
     stays_told = before.notice in seqs and before.notice not in tail.shortened

@@ -7,6 +7,18 @@ from dataclasses import dataclass, field, replace
 from sojourn import v1 as pb
 
 
+@dataclass(frozen=True, slots=True)
+class Replaced:
+    """The part of a context whose place a summary took. The fields are as in `ModelContext`."""
+
+    seqs: list[int]
+    shortened: list[int]
+    erased: list[int]
+    carried: list[int]
+    has_large_result: bool
+    saved_tokens: int
+
+
 @dataclass(slots=True)
 class ModelContext:
     seqs: list[int] = field(default_factory=list)
@@ -32,10 +44,13 @@ class ModelContext:
     past_calls: pb.PastCalls = field(default_factory=pb.PastCalls)
     in_doubt: list[str] = field(default_factory=list)
     """The fingerprints of those whose outcome is unknown, until a turn has completed."""
+    redacted_summaries: dict[int, Replaced] = field(default_factory=dict)
+    """By position, those that have yet to be undone."""
 
     def copy(self) -> "ModelContext":
-        lists = ("seqs", "shortened", "erased", "carried", "files_from", "in_doubt")
-        return replace(self, **{name: getattr(self, name).copy() for name in lists})
+        lists = ("seqs", "shortened", "erased", "carried", "in_doubt")
+        tables = ("files_from", "redacted_summaries")
+        return replace(self, **{name: getattr(self, name).copy() for name in (*lists, *tables)})
 
 
 @dataclass(slots=True)

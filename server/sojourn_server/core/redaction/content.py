@@ -101,6 +101,8 @@ def blank(part: Any) -> bool:
         if (value or had_files) and value != stand_in:
             setattr(part, name, b"" if isinstance(value, bytes) else stand_in)
             changed = True
+    if changed and isinstance(part, pb.ContextCompacted | pb.ContextReset):
+        part.redacted = True
     return changed
 
 

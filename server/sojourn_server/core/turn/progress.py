@@ -33,6 +33,8 @@ def advance_turn(draft: Draft) -> None:
         dispatch.advance_calls(draft, state.turn.calls)
     elif not guards.inbox_cleared(draft) or not turns.may_start(draft):
         return
+    elif compaction.undo_redacted(draft):
+        return
     elif compaction.nearly_full(draft):
         draft.emit(pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_NEARLY_FULL))
     elif turns.passes_checkpoint(draft):
