@@ -280,7 +280,9 @@ async def waiting_workflow(story):
 async def redacted(story):
     await story.create()
     await story.say("My password is swordfish.", Reply("Noted.", reasoning="It is swordfish."))
+    await story.do("A password was given.", reset={"summarize": True})
     await story.client.RedactMessage(session_id=story.id, seq=2)
+    await story.say("Are you there?", "I am.")
 
 
 async def cut_call(story):

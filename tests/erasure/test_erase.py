@@ -5,7 +5,9 @@ import asyncio
 import grpc
 import pytest
 
+from sojourn_server.api.transfer import Transfers
 from sojourn_server.engine.deletion import Eraser
+from sojourn_server.store.census import Census
 from sojourn_server.testing import Gate, Reply, ScriptedModel
 from tests.erasure.support import (
     MARK,
@@ -135,3 +137,28 @@ async def test_a_repeat_finishes_what_a_kill_cut_short(tmp_path):
             assert ServerProcess.stand_ins or MARK.encode() not in stored(tmp_path)
             await gone(tmp_path)
     assert await flaws(location(tmp_path)) == []
+
+
+async def test_it_waits_for_a_fork_that_has_copied_a_session_and_has_yet_to_appear(
+    tmp_path, monkeypatch
+):
+    gate = Gate()
+
+    async def unveil_late(*args, unveil=Transfers.unveil):
+        await gate.hold(None)
+        return await unveil(*args)
+
+    async def open_once_asked(*args, staged=Census._staged):
+        found = await staged(*args)
+        gate.open()
+        return found
+
+    monkeypatch.setattr(Transfers, "unveil", unveil_late)
+    monkeypatch.setattr(Census, "_staged", open_once_asked)
+    async with running(tmp_path) as client:
+        await client.run("Hello", **HERS)
+        forking = client.ForkSession(session_id="s", new_session_id="fork")
+        await gate.reached
+        assert (await client.Erase(owner=MARK)).session_ids == ["s", "fork"]
+        await asyncio.gather(forking, return_exceptions=True)
+        await gone(tmp_path)

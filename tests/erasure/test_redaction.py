@@ -6,6 +6,7 @@ import hashlib
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.core.session.remarks import MAX_ANNOTATION_BYTES
 from sojourn_server.core.units import digest
 from sojourn_server.testing import Gate, Reply
 from tests.erasure.support import (
@@ -295,4 +296,12 @@ async def test_open_work_keeps_its_own_message_and_no_other(tmp_path):
         await redact(client, "turn_queued")
         await answer(client, "review", **APPROVE)
         assert client.model.requests[-1].results[0].text == "Kept."
+        await check_gone(client, tmp_path)
+
+
+async def test_a_stand_in_does_not_take_annotations_past_their_limit(tmp_path):
+    full = {"a": MARK, "b": "x" * (MAX_ANNOTATION_BYTES - len(MARK) - 2)}
+    async with running(tmp_path) as client:
+        await client.run(MARK, annotations=full)
+        await redact(client, "turn_queued")
         await check_gone(client, tmp_path)

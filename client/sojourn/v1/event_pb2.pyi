@@ -613,8 +613,11 @@ class SessionCreated(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     RESTRICTIONS_FIELD_NUMBER: builtins.int
     ANNOTATIONS_FIELD_NUMBER: builtins.int
+    JOURNAL_MARK_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """The end user whose session it is, if any."""
+    journal_mark: builtins.bytes
+    """Opaque: it tells this journal and its copies from one that began alike in the same moment."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The pinned spec."""
@@ -644,9 +647,10 @@ class SessionCreated(google.protobuf.message.Message):
         owner: builtins.str = ...,
         restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
         annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        journal_mark: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "parent", b"parent", "restrictions", b"restrictions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "journal_mark", b"journal_mark", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
 
 global___SessionCreated = SessionCreated
 

@@ -77,6 +77,11 @@ def utf8_size(text: str) -> int:
     return len(text) if text.isascii() else sum(len(piece.encode()) for piece in in_pieces(text))
 
 
+def journal_mark(session_id: str) -> bytes:
+    """It is a hash, since an id may hold a user's name, and copies outlive their original."""
+    return _sha256(session_id.encode())[:8]
+
+
 def digest(message: Message) -> bytes:
     """Tells a repeat of a request from another use of its id."""
     return _sha256(message.SerializeToString(deterministic=True))[:12]

@@ -31,7 +31,8 @@ class Purger:
     async def purge(self, tenant: str, wanted: pb.EraseRequest) -> pb.EraseResponse:
         """A second call joins the erasure under way, so neither may be cancelled."""
         if wanted.dry_run:
-            return await self._count(tenant, wanted, pb.EraseResponse())
+            await self._count(tenant, wanted, found := pb.EraseResponse())
+            return found
         name = tenant, wanted.SerializeToString(deterministic=True)
         if (running := self._running.get(name)) is None:
             running = self._running[name] = asyncio.create_task(self._purge(tenant, wanted))
@@ -40,17 +41,18 @@ class Purger:
 
     async def _count(
         self, tenant: str, wanted: pb.EraseRequest, found: pb.EraseResponse
-    ) -> pb.EraseResponse:
+    ) -> set[int]:
+        """Adds to `found`, and gives the starts of the sessions."""
         found.memories += await self._census.memories(tenant, wanted)
         seen = set[int]()
         async for refs in self._census.sessions(tenant, wanted, LAST):
             found.sessions += len(refs)
             found.session_ids.extend(ref.id for ref in refs[: MAX_NAMED - len(found.session_ids)])
-            if not wanted.owner and (starts := await self._census.starts(refs) - seen):
-                seen |= starts
+            seen |= (starts := await self._census.starts(refs) - seen)
+            if starts and not wanted.owner:
                 forks = await self._census.relabelled(tenant, wanted.label, list(starts))
                 found.kept_session_ids.extend(forks[: MAX_NAMED - len(found.kept_session_ids)])
-        return found
+        return seen
 
     async def _purge(self, tenant: str, wanted: pb.EraseRequest) -> pb.EraseResponse:
         store, erased = self._store, pb.EraseResponse()
@@ -58,13 +60,14 @@ class Purger:
             # A session may be forked or created while the others go.
             for passes in itertools.count():
                 counted = erased.sessions + erased.memories
-                await self._count(tenant, wanted, erased)
+                starts = await self._count(tenant, wanted, erased)
                 if passes and erased.sessions + erased.memories == counted:
                     break
                 if passes == _PASSES:
                     message = "sessions or memories are still being added: stop that, and try again"
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", message)
                 await self._erase(tenant, wanted)
+                await self._census.wait_for_copies(tenant, starts)
             # Whatever else holds an owner's name lets go of it here, before the scrub.
             if wanted.owner:
                 await store.ledger.forget_owner(tenant, wanted.owner)

@@ -1,6 +1,5 @@
 """Takes a message out of its session, and out of the forks and imports that share it."""
 
-import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
 
@@ -23,8 +22,6 @@ from sojourn_server.text import quoted
 
 MAX_NAMED = 1000
 _MAX_RESPONSE_BYTES = 3 * 2**20
-_FORK_PATIENCE = 10.0
-_FORK_POLL = 0.05
 
 _Done = tuple[SessionRef, pb.MessageRedacted]
 
@@ -42,37 +39,45 @@ class Redactor:
 
     async def redact(self, tenant: str, session_id: str, seq: int) -> pb.RedactMessageResponse:
         """It fails unless every copy is redacted. A repeat then does those that are left."""
-        stored, census = await self._store.directory.get(tenant, session_id), self._store.census
+        stored = await self._store.directory.get(tenant, session_id)
         checks.check_cursor("seq", seq, stored.last_seq)
         ref, target = stored.ref, await self._event(stored.ref, seq)
         check_holds_message(target)
-        starts, known = await census.starts([ref]), set[int]()
-        # The copies go first, since a redaction can change the event by which they are found.
-        copies = await self._redact_copies(ref, starts, target, known, patience=0)
-        own = ref, await self.redact_one(tenant, session_id, seq)
-        copies += await self._redact_copies(ref, starts, target, known, patience=_FORK_PATIENCE)
-        return await self._response([own, *copies], millis(target.time))
+        known = set[int]()
+        # The copies go first, so that one which is busy leaves the named session as it was.
+        copies = await self._redact_copies(ref, target, known, waits=False)
+        own = await self.redact_one(tenant, session_id, seq)
+        copies += await self._redact_copies(ref, target, known, waits=True)
+        if source := await self._source_of(ref, target, own):
+            done = {copy.key for copy, _ in copies}
+            copies += await self._redact_copies(ref, source, done, waits=True)
+        return await self._response([(ref, own), *copies], millis(target.time))
+
+    async def _source_of(
+        self, ref: SessionRef, target: pb.Event, redacted: pb.MessageRedacted
+    ) -> pb.Event | None:
+        """The earlier event that a turn has its message from. A fork may end between the two."""
+        queued = target.turn_queued
+        if queued.copy_of:
+            return await self._event(ref, queued.copy_of)
+        for seq in redacted.seqs if queued.loop else ():
+            if (event := await self._event(ref, seq)).loop_started.loop == queued.loop:
+                return event
+        return None
 
     async def _redact_copies(
-        self, ref: SessionRef, starts: set[int], target: pb.Event, known: set[int], patience: float
+        self, ref: SessionRef, target: pb.Event, known: set[int], *, waits: bool
     ) -> list[_Done]:
-        """A fork that is being made cannot be reached, so with `patience` this waits for it."""
-        done: list[_Done] = []
-        waited = 0.0
-        for start in starts:
-            # A copy may be forked before its turn comes, so the search is repeated.
-            while True:
-                copies, is_forking = await self._store.census.sharing(ref, start, target, known)
-                for copy in copies:
-                    done += await self._redact_copy(copy, target.seq)
-                if copies:
-                    continue
-                if not (is_forking and patience):
-                    break
-                if (waited := waited + _FORK_POLL) > patience:
-                    raise Fault(Code.ABORTED, "SESSION_CHANGED", "it is being forked: try again")
-                await asyncio.sleep(_FORK_POLL)
-        return done
+        """With `waits`, it also reaches the forks that are being made."""
+        census, done = self._store.census, list[_Done]()
+        starts = await census.starts([ref] if waits else [])
+        # A copy may be forked before its turn comes, so the search is repeated.
+        while True:
+            await census.wait_for_copies(ref.tenant, starts)
+            if not (copies := await census.sharing(ref, target, known)):
+                return done
+            for copy in copies:
+                done += await self._redact_copy(copy, target.seq)
 
     async def _redact_copy(self, copy: SessionRef, seq: int) -> list[_Done]:
         order = pb.DeliverRequest(tenant=copy.tenant, session_id=copy.id, redact=seq)

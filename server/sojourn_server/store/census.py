@@ -1,20 +1,28 @@
 """Finds what an erasure or a redaction concerns."""
 
+import asyncio
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 from sojourn import v1 as pb
+from sojourn_server.core.redaction.content import may_be_same
+from sojourn_server.core.repeats import REDACTED_DIGEST
+from sojourn_server.errors import Code, Fault
 from sojourn_server.store.authors import mark_of
 from sojourn_server.store.database import Database, marks
 from sojourn_server.store.journal import NOT_DELETED, Journal, SessionRef
 from sojourn_server.store.rows import KINDS
 from sojourn_server.store.slices import SLICE_ROWS
 
-_FORKED = f"kind + 0 IN ({KINDS['session_forked']}, {KINDS['session_imported']})"
-_SHARED_START = f"""SELECT e.session, s.id FROM events e
-    LEFT JOIN sessions s ON s.key = e.session AND s.tenant = ? AND {NOT_DELETED}
-    WHERE e.seq = 1 AND e.checksum = ? AND e.session > ?
-    AND (s.id IS NOT NULL OR e.session IN (SELECT session FROM staged WHERE tenant = ?))
+_COPY_POLL = 0.05
+_COPY_POLLS = 200
+_BEGINNINGS = f"(seq = 1 OR kind + 0 IN ({KINDS['session_forked']}, {KINDS['session_imported']}))"
+_SHARED_START = f"""SELECT s.key, s.id FROM events e CROSS JOIN sessions s
+    WHERE e.seq = 1 AND e.landmark = (SELECT landmark FROM events WHERE session = ? AND seq = 1)
+    AND s.key = e.session AND s.tenant = ? AND {NOT_DELETED} AND e.session > ?
     ORDER BY e.session LIMIT {SLICE_ROWS}"""
+_STAGED = """SELECT session, (SELECT landmark FROM events WHERE session = s.session AND seq = 1)
+    FROM staged s WHERE tenant = ?"""
 _HAS_LABEL = "EXISTS (SELECT 1 FROM labels WHERE session = s.key AND name = ? AND value = ?)"
 
 
@@ -32,6 +40,27 @@ def _selected(tenant: str, wanted: pb.EraseRequest) -> tuple[str, str, list[obje
         AND s.key = l.session AND s.tenant = ? AND {NOT_DELETED}"""
     given: list[object] = [mark_of(tenant, wanted), wanted.label.key, wanted.label.value, tenant]
     return f"FROM labels l CROSS JOIN sessions s WHERE {where}", "l.session", given
+
+
+class _Descent(NamedTuple):
+    """How a journal came by the event at some position."""
+
+    beginnings: list[pb.Event]
+    """Its first event, and its forks and imports up to there."""
+    was_copied: bool
+    """Whether a fork or an import follows."""
+
+    def shares_with(self, other: "_Descent") -> bool:
+        """Journals that were alike by chance, or parted before the event, do not."""
+        if len(self.beginnings) != len(other.beginnings):
+            return False
+        is_alike = all(map(_is_same_beginning, self.beginnings, other.beginnings))
+        return is_alike and (self.was_copied or other.was_copied)
+
+
+def _is_same_beginning(first: pb.Event, second: pb.Event) -> bool:
+    digests = {first.command_digest, second.command_digest} - {REDACTED_DIGEST}
+    return (first.seq, first.time) == (second.seq, second.time) and len(digests) <= 1
 
 
 class Census:
@@ -68,15 +97,16 @@ class Census:
         return int((await self._database.fetch(sql, *given, *more))[0][0])
 
     async def starts(self, refs: list[SessionRef]) -> set[int]:
-        """The checksums of their first events. A fork and an import have their original's."""
-        sql = f"SELECT checksum FROM events WHERE seq = 1 AND session IN ({marks(len(refs))})"
+        """The `start_of` each, which a fork and an import have from their original."""
+        sql = f"""SELECT landmark FROM events
+            WHERE seq = 1 AND landmark IS NOT NULL AND session IN ({marks(len(refs))})"""
         rows = await self._database.fetch(sql, *(ref.key for ref in refs)) if refs else ()
         return {row[0] for row in rows}
 
     async def relabelled(self, tenant: str, label: pb.Label, starts: list[int]) -> list[str]:
         """The sessions with one of these starts that began with the label, and now lack it."""
         sql = f"""SELECT s.key, s.id FROM events e CROSS JOIN sessions s
-            WHERE e.seq = 1 AND e.checksum IN ({marks(len(starts))})
+            WHERE e.seq = 1 AND e.landmark IN ({marks(len(starts))})
             AND s.key = e.session AND s.tenant = ? AND NOT {_HAS_LABEL}
             LIMIT {2 * SLICE_ROWS}"""
         rows = await self._database.fetch(sql, *starts, tenant, label.key, label.value)
@@ -87,35 +117,43 @@ class Census:
                     found.append(session_id)
         return found
 
-    async def sharing(
-        self, ref: SessionRef, start: int, target: pb.Event, known: set[int]
-    ) -> tuple[list[SessionRef], bool]:
-        """The other sessions that hold this very event, and whether one may be on its way.
+    async def wait_for_copies(self, tenant: str, starts: set[int]) -> None:
+        """A fork or an import that is being made cannot be reached until it appears or fails."""
+        awaited = await self._staged(tenant, starts)
+        for _ in range(_COPY_POLLS):
+            if not awaited:
+                return
+            await asyncio.sleep(_COPY_POLL)
+            awaited &= await self._staged(tenant, starts)
+        raise Fault(Code.ABORTED, "SESSION_CHANGED", "a session is being forked: try again")
+
+    async def _staged(self, tenant: str, starts: set[int]) -> set[int]:
+        rows = await self._database.fetch(_STAGED, tenant) if starts else ()
+        return {key for key, start in rows if start in starts}
+
+    async def sharing(self, ref: SessionRef, target: pb.Event, known: set[int]) -> list[SessionRef]:
+        """The other sessions that hold this very event.
 
         `known` has the keys that were judged before, and gains those that are judged now.
         """
-        found, pending, after, tenant = list[SessionRef](), False, 0, ref.tenant
-        own = None
-        while rows := await self._database.fetch(_SHARED_START, tenant, start, after, tenant):
+        found, after, own = list[SessionRef](), 0, None
+        while rows := await self._database.fetch(_SHARED_START, ref.key, ref.tenant, after):
             for after, session_id in rows:
-                if session_id is None:
-                    pending = True
-                elif after != ref.key and after not in known:
-                    known.add(after)
+                if after == ref.key or after in known:
+                    continue
+                known.add(after)
+                events = await self._journal.at(after, [target.seq])
+                if events and may_be_same(events[0], target):
                     own = own or await self._descent(ref.key, target.seq)
-                    earlier, is_copy = await self._descent(after, target.seq)
-                    # Journals that were alike by chance, or parted before the event, do not count.
-                    if earlier == own[0] and (is_copy or own[1]):
-                        events = await self._journal.at(after, [target.seq])
-                        if [event.time for event in events] == [target.time]:
-                            found.append(SessionRef(after, tenant, session_id))
-        return found, pending
+                    if own.shares_with(await self._descent(after, target.seq)):
+                        found.append(SessionRef(after, ref.tenant, session_id))
+        return found
 
-    async def _descent(self, key: int, seq: int) -> tuple[list[tuple[int, int]], bool]:
-        """The forks and imports that a journal records up to a position, and if any follows."""
-        sql = f"SELECT seq, checksum FROM events WHERE session = ? AND {_FORKED} ORDER BY seq"
-        rows = await self._database.fetch(sql, key)
-        return [(at, total) for at, total in rows if at <= seq], any(at > seq for at, _ in rows)
+    async def _descent(self, key: int, seq: int) -> _Descent:
+        sql = f"SELECT seq FROM events WHERE session = ? AND {_BEGINNINGS}"
+        seqs = [at for (at,) in await self._database.fetch(sql, key)]
+        earlier = await self._journal.at(key, [at for at in seqs if at <= seq])
+        return _Descent(sorted(earlier, key=lambda event: event.seq), len(earlier) < len(seqs))
 
     async def told(self, ref: SessionRef, since_ms: int, limit: int) -> list[str]:
         """The session's parent, and its children that have worked since a time."""

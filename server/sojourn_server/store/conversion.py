@@ -17,7 +17,7 @@ from sojourn_server.store.blobs import INSERT_PIECE, PIECE_BYTES, piece_rows
 from sojourn_server.store.database import Damaged, Database, Row, Write, marks
 from sojourn_server.store.journal import SET_AGENT
 from sojourn_server.store.meter import recount
-from sojourn_server.store.rows import KINDS, TOMBSTONE_MARK, checksum, tombstone
+from sojourn_server.store.rows import KINDS, TOMBSTONE_MARK, checksum, start_of, tombstone
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 4 * 1024 * 1024
@@ -27,10 +27,12 @@ _BATCH_SESSIONS = 50
 _SET_AN_AGENT = "session_created", "session_imported", "agent_updated", "handed_off"
 _LATEST = """(SELECT body FROM events WHERE session = s.key AND kind + 0 IN ({})
     ORDER BY seq DESC LIMIT 1)"""
-_AGENT_EVENTS = f"""SELECT key, CASE is_workflow
+_TELLING_EVENTS = f"""SELECT key, CASE is_workflow
     WHEN 1 THEN {_LATEST.format(KINDS["workflow_opened"])}
-    ELSE {_LATEST.format(",".join(str(KINDS[kind]) for kind in _SET_AN_AGENT))} END
+    ELSE {_LATEST.format(",".join(str(KINDS[kind]) for kind in _SET_AN_AGENT))} END,
+    (SELECT body FROM events WHERE session = s.key AND seq = 1)
     FROM sessions s WHERE key IN"""
+_SET_START = "UPDATE events SET landmark = ? WHERE session = ? AND seq = 1"
 log = logging.getLogger(__name__)
 
 
@@ -45,7 +47,7 @@ async def convert(database: Database, new_key: Callable[[], int]) -> None:
             await _add_checksums(database, "events", "session, seq", place, keep_place)
             await _add_checksums(database, "memories", "tenant, id", ("", ""))
             await _cut_blobs(database, new_key)
-            await _name_agents(database)
+            await _describe_sessions(database)
             with contextlib.suppress(Damaged):
                 await _digest_tombstones(database)
             await recount(database)
@@ -88,21 +90,22 @@ async def _add_checksums(
                 keys, filled, after = [], 0, row[:2]
 
 
-async def _name_agents(database: Database) -> None:
-    """Fills in each session's present agent, from the last event that set it."""
+async def _describe_sessions(database: Database) -> None:
+    """Fills in each session's present agent, from the last event that set it, and its start."""
 
-    async def name(keys: Sequence[int]) -> None:
+    async def describe(keys: Sequence[int]) -> None:
         try:
-            rows: list[Row] = []
+            agents, starts = list[Row](), list[Row]()
             for start in range(0, len(keys), _BATCH_SESSIONS):
                 some = keys[start : start + _BATCH_SESSIONS]
-                found = await database.fetch(f"{_AGENT_EVENTS} ({marks(len(some))})", *some)
-                rows += [(_agent_in(body), key) for key, body in found]
-            await database.transact([(SET_AGENT, rows)])
+                found = await database.fetch(f"{_TELLING_EVENTS} ({marks(len(some))})", *some)
+                agents += [(_agent_in(_event_in(latest)), key) for key, latest, _ in found]
+                starts += [(start_of(_event_in(first)), key) for key, _, first in found]
+            await database.transact([(SET_AGENT, agents), (_SET_START, starts)])
         except Damaged:
             if half := len(keys) // 2:
-                await name(keys[:half])
-                await name(keys[half:])
+                await describe(keys[:half])
+                await describe(keys[half:])
 
     after, sql = (
         0,
@@ -110,18 +113,21 @@ async def _name_agents(database: Database) -> None:
     )
     while batch := await database.fetch(sql, after):
         if unnamed := [key for key, agent in batch if agent is None]:
-            await name(unnamed)
+            await describe(unnamed)
         after = batch[-1][0]
 
 
-def _agent_in(body: object) -> str | None:
+def _event_in(body: object) -> pb.Event:
+    """It is empty where the row is damaged."""
     with contextlib.suppress(DecodeError):
-        event = pb.Event.FromString(body if isinstance(body, bytes) else b"")
-        if (kind := event.WhichOneof("kind")) == "workflow_opened":
-            return agents_of(event.workflow_opened.definition)
-        if kind in _SET_AN_AGENT:
-            return str(getattr(event, kind).agent.name)
-    return None
+        return pb.Event.FromString(body if isinstance(body, bytes) else b"")
+    return pb.Event()
+
+
+def _agent_in(event: pb.Event) -> str | None:
+    if (kind := event.WhichOneof("kind")) == "workflow_opened":
+        return agents_of(event.workflow_opened.definition)
+    return str(getattr(event, kind).agent.name) if kind in _SET_AN_AGENT else None
 
 
 async def _cut_blobs(database: Database, new_key: Callable[[], int]) -> None:

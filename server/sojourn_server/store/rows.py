@@ -1,6 +1,7 @@
 """The columns that are derived from an event, so that it can be found without being read."""
 
 import hashlib
+import itertools
 import secrets
 import zlib
 
@@ -47,10 +48,20 @@ def pointed_to(body: bytes) -> str | None:
     return body[1:].decode() if body.startswith(_POINTER) else None
 
 
+def start_of(first: pb.Event) -> int:
+    """What a journal shares with its forks and imports. No redaction or encoding changes it."""
+    created = first.session_created
+    labels = itertools.chain.from_iterable(sorted(created.metadata.items()))
+    # Release 0.1.0 wrote no mark, so its journals are told apart by their time and labels.
+    return hash64(created.journal_mark.hex(), f"{first.time.seconds}.{first.time.nanos}", *labels)
+
+
 def event_row(session: int, event: pb.Event, body: bytes) -> Row:
-    """A landmark is the number that a listing of that kind of event is ordered by."""
+    """A landmark is the number by which an event of that kind is ordered or found."""
     landmark = None
     match kind := event.WhichOneof("kind") or "":
+        case "session_created":
+            landmark = start_of(event)
         case "turn_queued" | "turn_finished":
             landmark = event.turn
         case "loop_finished":

@@ -240,7 +240,7 @@ MIGRATIONS: list[list[str]] = [
     ],
 ]
 
-FIRST_EVENTS = "CREATE INDEX IF NOT EXISTS first_events ON events (checksum) WHERE seq = 1"
+FIRST_EVENTS = "CREATE INDEX IF NOT EXISTS first_events ON events (landmark) WHERE seq = 1"
 """It finds forks and imports. It follows the migrations, which a damaged page must not stop."""
 
 

@@ -105,15 +105,9 @@ def _begin(draft: Draft, started: pb.CompactionStarted) -> None:
     checks.check_configured(draft.policy, draft.state)
     if failure := limits.over_budget(draft.state, draft.policy):
         raise Fault.of(failure)
-    undo_redacted(draft)
+    if redacted := summaries.to_undo(draft.state.context):
+        draft.emit(pb.SummariesUndone(seqs=redacted))
     draft.emit(started)
-
-
-def undo_redacted(draft: Draft) -> bool:
-    """It comes before any request that holds the context, and says whether that has changed."""
-    if seqs := summaries.to_undo(draft.state.context):
-        draft.emit(pb.SummariesUndone(seqs=seqs))
-    return bool(seqs)
 
 
 def nearly_full(draft: Draft) -> bool:

@@ -17,7 +17,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
-from sojourn_server.core.units import subtract_usage
+from sojourn_server.core.units import journal_mark, subtract_usage
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Code, Fault
 
@@ -48,6 +48,7 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
         created = pb.SessionCreated(
             agent=task.agent, metadata=task.metadata, parent=task.parent, owner=task.owner
         )
+        created.journal_mark = journal_mark(draft.session_id)
         if task.HasField("restrictions"):
             created.restrictions.CopyFrom(task.restrictions)
         draft.emit(created)

@@ -85,6 +85,19 @@ def texts_of(part: Any) -> list[str]:
     return [text for text in texts if text not in ("", REDACTED, _EMPTY_JSON)]
 
 
+def said_in(event: pb.Event) -> Iterator[str]:
+    return (text for part, _ in parts_of(event) for text in texts_of(part))
+
+
+def may_be_same(first: pb.Event, second: pb.Event) -> bool:
+    """Whether they can be one event in two journals, of which either may have been redacted."""
+    frames = [(e.WhichOneof("kind"), e.time, e.command_id, e.actor) for e in (first, second)]
+    if frames[0] != frames[1]:
+        return False
+    said, also_said = set(said_in(first)), set(said_in(second))
+    return not (said and also_said and said.isdisjoint(also_said))
+
+
 def strings_in(arguments_json: str) -> Iterator[str]:
     """The arguments that are text, which other events repeat without their quotes."""
     with contextlib.suppress(ValueError, RecursionError, AttributeError):

@@ -38,7 +38,7 @@ class Copies:
         self._present = present
         self._loop = _loop_of(target)
         self._turns = {target.turn}
-        """The message's turn, and those in which it was sent again."""
+        """The message's turn, and those that sent it again or retried it."""
         self._original = target.turn_queued.copy_of or target.seq
         self._calls: set[str] = set()
         self._fingerprints: set[str] = set()
@@ -100,20 +100,15 @@ class Copies:
 
     def blank(self, event: pb.Event, before: State) -> bool:
         """Says whether the event has changed. `before` is the fold of the rewritten events."""
-        target, parts = self._target, list(content.parts_of(event))
-        if is_sent_again := self._original in (event.seq, event.turn_queued.copy_of):
+        parts, retry_of = list(content.parts_of(event)), event.turn_queued.retry_of
+        is_sent_again = self._original in (event.seq, event.turn_queued.copy_of)
+        if is_sent_again or (retry_of and retry_of in self._turns):
             self._turns.add(event.turn)
             self._check_ended(event)
         is_near = not event.turn or event.turn in self._turns
         self._follow(event, is_near=is_near)
         whole = is_sent_again or self._follows_from(event, before)
-        # Forks are found by their first event, so it changes only where they all share the message.
-        if (
-            not whole
-            and is_near
-            and (event.seq > 1 or target.seq == 2)
-            and not self._is_open(event)
-        ):
+        if not whole and is_near and not self._is_open(event):
             whole = any(self._repeats(part, event) for part, _ in parts)
         if whole and (wait := _wait_of(event)).id:
             self._waits[wait.id] = "" if wait.child_session_id else call_of(wait).id

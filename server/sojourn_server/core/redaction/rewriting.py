@@ -49,8 +49,7 @@ class Rewriting:
             self._lost_blobs |= named - (kept := _blobs_of(event) if named else named)
             for blob_id in kept:
                 self._first_naming.setdefault(blob_id, event.seq)
-            said = (text for part, _ in content.parts_of(event) for text in content.texts_of(part))
-            self._quotes.look_in(event.seq, said)
+            self._quotes.look_in(event.seq, content.said_in(event))
             self._fold(event)
 
     def _rewrite(self, event: pb.Event) -> None:

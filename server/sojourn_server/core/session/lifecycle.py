@@ -14,7 +14,7 @@ from sojourn_server.core.session import budgets, remarks, room, spec
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import is_message, is_model_call, subject_of
 from sojourn_server.core.turn import limits, turns
-from sojourn_server.core.units import digest
+from sojourn_server.core.units import digest, journal_mark
 from sojourn_server.errors import invalid
 
 
@@ -37,6 +37,7 @@ def create(draft: Draft, wanted: pb.CreateSessionRequest, origin: bytes) -> None
     created = pb.SessionCreated(
         agent=agent, restrictions=restrictions, metadata=wanted.metadata, owner=wanted.owner
     )
+    created.journal_mark = journal_mark(draft.session_id)
     if wanted.annotations:
         remarks.check_annotations(wanted.annotations)
         created.annotations.update(wanted.annotations)

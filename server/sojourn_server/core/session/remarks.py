@@ -10,6 +10,7 @@ from sojourn_server.core import checks
 from sojourn_server.core.bounds import bound
 from sojourn_server.core.commands import Starts, check_storage, command
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.redaction.content import REDACTED
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.text import quoted
@@ -22,10 +23,9 @@ def check_annotations(annotations: Mapping[str, str]) -> None:
     if len(annotations) > MAX_ANNOTATIONS:
         raise invalid("annotations", f"would have more than {MAX_ANNOTATIONS} keys")
     _check_keys(annotations)
-    if (
-        sum(len((key + value).encode()) for key, value in annotations.items())
-        > MAX_ANNOTATION_BYTES
-    ):
+    # A stand-in may be longer than the value that it took the place of.
+    values = (value for value in annotations.values() if value != REDACTED)
+    if sum(len(text.encode()) for text in (*annotations, *values)) > MAX_ANNOTATION_BYTES:
         raise invalid("annotations", "would be larger than 16 KiB in all")
 
 

@@ -3,7 +3,7 @@
 from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.calls import dispatch, guards
-from sojourn_server.core.context import compaction
+from sojourn_server.core.context import compaction, summaries
 from sojourn_server.core.delegation import allowances
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import budgets
@@ -33,8 +33,8 @@ def advance_turn(draft: Draft) -> None:
         dispatch.advance_calls(draft, state.turn.calls)
     elif not guards.inbox_cleared(draft) or not turns.may_start(draft):
         return
-    elif compaction.undo_redacted(draft):
-        return
+    elif redacted := summaries.to_undo(state.context):
+        draft.emit(pb.SummariesUndone(seqs=redacted))
     elif compaction.nearly_full(draft):
         draft.emit(pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_NEARLY_FULL))
     elif turns.passes_checkpoint(draft):

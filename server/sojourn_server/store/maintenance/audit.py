@@ -166,7 +166,11 @@ class Audit:
                 for row, derived in self._columns
             )
             self._columns = [(row, derived) for row, derived in excused if row != derived]
-        if (row := tuple(stored)) != (derived := event_row(self._ref.key, event, b"")[1:5]):
+        row, derived = tuple(stored), event_row(self._ref.key, event, b"")[1:5]
+        if seq == 1 and row[2] is None and not self._checksums.required:
+            # The conversion has yet to fill in its start.
+            derived = (*derived[:2], None, derived[3])
+        if row != derived:
             self._columns.append((row, derived))
         if _BLOB_ID.search(body):
             for blob_id in filter(None, (f.blob_id for _, f in parts.find(event, pb.Attachment))):
