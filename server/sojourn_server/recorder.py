@@ -13,7 +13,6 @@ import contextlib
 import faulthandler
 import mmap
 import os
-import resource
 import struct
 import sys
 import threading
@@ -23,6 +22,8 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, TypeVar
+
+from sojourn_server.heap import resident_bytes
 
 HEADER = struct.Struct("=QQQ")
 SLOT = struct.Struct("=QQ??B45s")
@@ -148,7 +149,7 @@ class _Watch:
         self._clock = clock_of(threading.get_ident()) if clock_of else None
         self._used = time.thread_time()
         self._busy = False
-        self._stir, self._stirring_looks, self._first_peak = STIRRING, 0, _peak_memory()
+        self._stir, self._stirring_looks, self._first_size = STIRRING, 0, resident_bytes()
         self._loop.call_soon_threadsafe(self._sample)
         self._profiler = sys.getprofile()
         sys.setprofile(self._stirred)
@@ -176,13 +177,9 @@ class _Watch:
             self._busy, self._used = used - self._used > _BUSY_SECONDS, used
             self._stirring_looks += (stirring := self._busy or self._asked)
             if self._stirring_looks > _LOOKS_UNTIL_STEADY:
-                self._stir = STEADY if _peak_memory() < 2 * self._first_peak else STIRRING
+                self._stir = STEADY if resident_bytes() < 2 * self._first_size else STIRRING
             self._stint.note_stir(self._stir if stirring else WAITING)
             self._loop.call_later(_LOOK_EVERY, self._sample)
-
-
-def _peak_memory() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def recorded(call: Callable[[], _T]) -> Callable[[], _T]:

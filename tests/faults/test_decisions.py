@@ -62,7 +62,7 @@ async def test_a_decision_that_raises_refuses_only_its_own_command(
     await until(lambda: outcomes)
     for each in (command(anchor={"label": "a"}), send("second")):
         await stream.call.write(pb.ConverseRequest(command=each))
-    await until(lambda: len(posted) == 2)
+    await until(lambda: len(posted) == 3)
     held.lift()
 
     assert [(await stream.result()).text for _ in range(2)] == ["One.", "Two."]

@@ -16,6 +16,8 @@ from tests.simulation.world import World
 
 ROUNDS = int(os.environ.get("INJECTION_ROUNDS", 1)) * 2
 _MOST_SEEDS = 900
+# The simulation redacts only copies of journals, so no session of its own stores this event.
+KINDS = sorted(fold.TRANSITIONS.keys() - {"message_redacted"})
 
 
 def stormed(seed):
@@ -25,7 +27,7 @@ def stormed(seed):
 
 @functools.cache
 def seeds_by_kind():
-    found = {kind: [] for kind in fold.TRANSITIONS}
+    found = {kind: [] for kind in KINDS}
     for seed in range(_MOST_SEEDS):
         events = (event for session in stormed(seed).stored() for event in session.disk.events)
         for kind in {event.WhichOneof("kind") for event in events}:
@@ -36,7 +38,7 @@ def seeds_by_kind():
 
 
 @pytest.mark.parametrize("attempt", range(ROUNDS))
-@pytest.mark.parametrize("kind", sorted(fold.TRANSITIONS))
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_session_outlives_a_stored_event_that_cannot_be_folded(kind, attempt):
     seeds = seeds_by_kind()[kind]
     assert seeds, f"no seed emits {kind}: add an action in tests/simulation/clients.py"

@@ -107,7 +107,7 @@ def _with_access(config: Config, token: str | None) -> tuple[Config, str | None]
         return replace(config, tokens=usable), token
     tenants = {each.tenant for each in config.tokens.values()}
     tenant = tenants.pop() if len(tenants) == 1 else "default"
-    owner = Token(_OWNER_VARIABLE, tenant, get_args(Scope))
+    owner = Token(_OWNER_VARIABLE, tenant, tuple(s for s in get_args(Scope) if s != "user"))
     secret = os.environ[_OWNER_VARIABLE] = secrets.token_urlsafe()
     return replace(config, tokens=usable | {"(command line)": owner}), secret
 

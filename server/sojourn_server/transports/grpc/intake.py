@@ -16,6 +16,7 @@ import grpc
 from google.protobuf.message import Message
 
 from sojourn import v1 as pb
+from sojourn_server import heap
 from sojourn_server.clock import Pace, after_copying
 from sojourn_server.errors import Code, Fault
 from sojourn_server.memory import COPIES, MIB, PATIENCE, SMALL, Budget, Claim, no_room
@@ -179,10 +180,10 @@ class Intake:
 
     async def keep_watch(self, port: int) -> None:
         """Looks at the sockets whenever the process has grown. It needs Linux."""
-        least, due = sockets.resident_bytes(), time.monotonic() + _SCAN_EVERY
+        least, due = heap.resident_bytes(), time.monotonic() + _SCAN_EVERY
         while True:
             await asyncio.sleep(_BEAT)
-            least = min(least, now := sockets.resident_bytes())
+            least = min(least, now := heap.resident_bytes())
             overdue = self._delivered and time.monotonic() >= due
             if now >= least + _SCAN_AFTER_GROWTH or overdue:
                 self._count(await asyncio.to_thread(sockets.bytes_received, port))

@@ -1,7 +1,6 @@
 """What Linux knows of this process: its memory, and the bytes that each connection has brought."""
 
 import contextlib
-import os
 import socket
 import struct
 from pathlib import Path
@@ -10,10 +9,6 @@ from urllib.parse import unquote
 _BYTES_RECEIVED = struct.Struct("=128xQ")  # This is `tcpi_bytes_received` in `struct tcp_info`.
 # Without this flag, a default timeout that a tool has set would be applied to the descriptor.
 _UNCHANGED = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def bytes_received(port: int) -> dict[str, int]:
