@@ -33,7 +33,10 @@ async def test_no_secret_reaches_the_log_an_error_or_the_store(tmp_path, issuer)
         tokens.backend.token_env = "BACKEND_TOKEN"
         jwt = {{ issuer = "the-issuer", audience = "sojourn", jwks = "{url}", keys_min_age = 1e-6 }}
     """
-    good, bad = ["static-secret", issuer.token()], ["wrong-secret", issuer.token(kid="unknown")]
+    good, bad = (
+        ["static-secret", issuer.token(scope="chat")],
+        ["wrong-secret", issuer.token(kid="unknown")],
+    )
     env, said = {"BACKEND_TOKEN": good[0]}, ""
     with ServerProcess(tmp_path, config, env) as server:
         for token in good:
