@@ -92,7 +92,7 @@ READS = {
 NO_READS = {
     "Work",
     *("DeleteSession", "DeleteMemories", "DeliverDue", "ImportSession", "ListUsage"),
-    *("StartWorkflow", "GetWorkflow"),
+    *("StartWorkflow", "GetWorkflow", "Erase", "RedactMessage"),
 }
 
 
