@@ -325,3 +325,18 @@ async def test_long_headers_do_not_add_up_to_an_unread_request(node, monkeypatch
     intakes[0]._count(sockets.bytes_received(int(node.address.rpartition(":")[2])))
     assert not intakes[0]._unread
     assert not (await stream.submit(send("hi"))).HasField("failure")
+
+
+async def test_a_reader_that_hangs_up_in_mid_write_leaves_nothing_in_the_log(node, caplog):
+    await node.start()
+    await node.a.run(os.urandom(400_000).hex())
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
+    async with grpc.aio.insecure_channel(node.address, options) as channel:
+        watch = pb.WatchSessionRequest(session_id="s", after_seq=0)
+        headers = [("authorization", "Bearer " + "a" * 32)]
+        calls = [
+            SessionServiceStub(channel).WatchSession(watch, metadata=headers) for _ in range(9)
+        ]
+        await until(lambda: node.held().get("responses", 0) > len(calls) * MIB)
+    await until(lambda: "responses" not in node.held())
+    assert [record for record in caplog.records if record.exc_info] == []

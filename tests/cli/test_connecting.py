@@ -70,6 +70,14 @@ def test_a_config_with_tokens_works_without_one_and_honours_one_that_is_given(cl
     assert "valid token" in cli.refused("sessions", "list", "--token", "wrong")
 
 
+def test_an_erasure_does_not_guess_between_tenants(cli):
+    cli.configure("\n".join(f'tokens.{n} = {{token_env = "T{n}", tenant = "{n}"}}' for n in "AB"))
+    cli("run", "Hi.", "--owner", "ada", "--tenant", "B")
+    assert "--tenant" in cli.refused("erase", "--owner", "ada", "--yes", status=2)
+    erased = [cli.json("erase", "--owner", "ada", "--yes", "--tenant", name) for name in "AB"]
+    assert [len(each["session_ids"]) for each in erased] == [0, 1]
+
+
 def test_an_unreachable_server_gives_one_line(cli):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

@@ -42,6 +42,7 @@ def test_the_sdk_erases_and_redacts(server):
 def test_the_command_erases_only_when_it_is_told_to(cli):
     assert "--yes" in cli.refused("erase", "--owner", "ada", status=2)
     assert "--owner" in cli.refused("erase", "--yes", status=2)
+    assert "one --owner" in cli.refused("erase", "--owner", "a", "--owner", "b", "--yes", status=2)
     would = cli("erase", "--owner", "ada", "--dry-run")[0]
     assert would == "Would erase 1 session and 0 memories.\n  hers\n"
     assert cli.json("erase", "--metadata", "team=red", "--yes")["session_ids"] == ["hers"]

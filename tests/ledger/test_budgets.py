@@ -124,3 +124,11 @@ async def test_tokens_refill_evenly_however_long_nobody_asks(serve, monkeypatch)
         assert (await fault(client.run("more"))).retry_delay / DAY == pytest.approx(left, abs=0.01)
     monkeypatch.setattr(clock, "_offset_ms", round(2.01 * DAY * 1000))
     assert not failure(await client.run("more"))
+
+
+async def test_a_handoff_is_no_way_out_of_an_agents_budget(serve):
+    script = [costing(0.25, "", calls=[Call("handoff", {"agent": "free"})]), costing(0.25, "Hi.")]
+    agents = {"default": {"handoffs": ["free"], "max_session_cost": 0.4}, "free": {}}
+    client, _ = await serve(script, prices=PRICES, agents=agents)
+    assert (await client.run("hi")).session.agent.name == "free"
+    assert failure(await client.run("more")) == "SESSION_BUDGET"

@@ -38,9 +38,9 @@ class AgentSpec(google.protobuf.message.Message):
     output_schema_json: builtins.str
     """A JSON Schema that every final answer must satisfy. Empty means free text."""
     max_session_tokens: builtins.int
-    """The most input and output tokens over the session's life. 0 means no budget."""
+    """The most input and output tokens over the session's life. 0 sets none, and changes none."""
     max_session_cost: builtins.float
-    """The most US dollars over the session's life, with its children and forks. 0 means no budget.
+    """The most US dollars over the session's life, with its children and forks. 0 is as above.
     A model with no known price is then not asked.
     """
     @property

@@ -11,7 +11,7 @@ from sojourn_server.cli.target import Target, targeted
 
 
 @click.command()
-@click.option("--owner", metavar="NAME", help="An end user.")
+@click.option("--owner", "owners", metavar="NAME", multiple=True, help="An end user.")
 @options.metadata_option("One label of sessions.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be erased.")
 @click.option("--yes", is_flag=True, help="Do not ask first.")
@@ -19,18 +19,21 @@ from sojourn_server.cli.target import Target, targeted
 @targeted
 async def erase(
     target: Target,
-    owner: str | None,
+    owners: tuple[str, ...],
     metadata: dict[str, str],
     dry_run: bool,
     yes: bool,
     as_json: bool,
 ) -> None:
     """Erase the sessions and memories of one owner or one label."""
-    if (owner is not None) + len(metadata) != 1:
-        raise click.UsageError("give either --owner or one --metadata")
+    if len(owners) + len(metadata) != 1:
+        raise click.UsageError("give either one --owner or one --metadata")
+    owner = owners[0] if owners else None
     if not (dry_run or yes or sys.stdin.isatty()):
         raise click.UsageError("there is no terminal to ask at: give --yes or --dry-run")
     async with target.connect("read") as client:
+        if target.guessed:
+            raise click.UsageError("this config can have several tenants: name one with --tenant")
         if not (dry_run or yes):
             found = await client.erase(owner=owner, metadata=metadata, dry_run=True)
             click.confirm(f"Erase {_amount(found)} for good?", abort=True, err=True)

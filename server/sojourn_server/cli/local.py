@@ -36,11 +36,18 @@ class Local(NamedTuple):
     private: bool
     timed: bool = True
     """Whether the server delivers due times by itself."""
+    guessed: bool = False
+    """Whether the command acts in one of several tenants, though nothing has said which."""
 
 
 @contextlib.asynccontextmanager
 async def local_server(
-    file: str | None, store: str | None, model: str | None, token: str | None, purpose: Purpose
+    file: str | None,
+    store: str | None,
+    model: str | None,
+    token: str | None,
+    tenant: str | None,
+    purpose: Purpose,
 ) -> AsyncIterator[Local]:
     log_to_stderr(logging.WARNING)
     async with contextlib.AsyncExitStack() as stack:
@@ -48,10 +55,14 @@ async def local_server(
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         try:
             config = _narrowed(load(file, store=store, model=model), purpose, stack)
-            config, own_token = _with_access(config, token)
+            has_many_tenants = config.has_many_tenants
+            config, own_token = _with_access(config, token, tenant)
+            guessed = has_many_tenants and own_token != token and not tenant
             server = await _start_when_free(config)
             stack.push_async_callback(server.stop)
-            local = Local(server.address, own_token, private=True, timed=config.scheduler)
+            local = Local(
+                server.address, own_token, private=True, timed=config.scheduler, guessed=guessed
+            )
         except StoreInUse as holder:
             host, _, port = holder.address.rpartition(":")
             local = Local(f"{_LOOPBACK.get(host, host)}:{port}", token, private=False)
@@ -94,19 +105,23 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
     )
 
 
-def _with_access(config: Config, token: str | None) -> tuple[Config, str | None]:
+def _with_access(
+    config: Config, token: str | None, tenant: str | None
+) -> tuple[Config, str | None]:
     """Returns the config and the token with which the command reaches its private server.
 
     Whoever can open the store may do anything, so a command without a token is given a temporary
     one. Other users of the machine still need a token.
     """
-    if not (config.tokens or config.jwt):
+    if not (config.tokens or config.jwt or tenant):
         return config, None
     usable = {name: each for name, each in config.tokens.items() if os.environ.get(each.token_env)}
     if token and (usable or config.jwt):
         return replace(config, tokens=usable), token
     tenants = {each.tenant for each in config.tokens.values()}
-    tenant = tenants.pop() if len(tenants) == 1 else "default"
+    if config.jwt and config.jwt.default_tenant and not tenants:
+        tenants = {config.jwt.default_tenant}
+    tenant = tenant or (tenants.pop() if len(tenants) == 1 else "default")
     owner = Token(_OWNER_VARIABLE, tenant, tuple(s for s in get_args(Scope) if s != "user"))
     secret = os.environ[_OWNER_VARIABLE] = secrets.token_urlsafe()
     return replace(config, tokens=usable | {"(command line)": owner}), secret

@@ -20,6 +20,9 @@ _RECONNECT_SECONDS = 60
 _options = together(
     server_option("The server. Without it, the command works on the config's store."),
     config_options,
+    click.option(
+        "--tenant", metavar="NAME", help="The tenant to act in, on a store with no server."
+    ),
     security_options,
 )
 
@@ -29,6 +32,9 @@ class Target(Security):
     server: str | None
     config: str | None
     store: str | None
+    tenant: str | None
+    guessed: bool = dataclasses.field(default=False, init=False)
+    """Whether it acts in one of several tenants, and nothing has said which."""
     private: bool = dataclasses.field(default=False, init=False)
     """Whether the server is this command's own and ends with it. It is set on connecting."""
     timers: OutageTimers = dataclasses.field(init=False)
@@ -44,8 +50,12 @@ class Target(Security):
                 # This is imported late because it loads the whole server.
                 from sojourn_server.cli.local import local_server
 
-                local = local_server(self.config, self.store, model, token, purpose)
-                address, token, self.private, timed = await stack.enter_async_context(local)
+                local = local_server(self.config, self.store, model, token, self.tenant, purpose)
+                address, token, self.private, timed, self.guessed = await stack.enter_async_context(
+                    local
+                )
+            if self.tenant and not (self.private and token != self.token):
+                raise click.UsageError("--tenant goes with neither a server nor a token")
             security: dict[str, Any] = {"token": token} if self.private else self.keywords()
             patience = math.inf if purpose == "stay" else _RECONNECT_SECONDS
             client = sojourn.AsyncClient(address, reconnect_timeout=patience, **security)

@@ -45,14 +45,17 @@ def _time(_: click.Context, option: click.Parameter, text: str | None) -> dateti
 )
 @click.option("--since", metavar="TIME", callback=_time, help="The first day, or a time. In UTC.")
 @click.option("--until", metavar="TIME", callback=_time, help="The last day, or a time. In UTC.")
-@click.option("--tenant", metavar="NAME", help="Only this tenant's calls.")
 @click.option("--owner", metavar="NAME", help="Only this owner's calls.")
 @click.option("--agent", metavar="NAME", help="Only this agent's calls.")
 @click.option("--model", metavar="PROVIDER:MODEL", help="Only the calls to this model.")
 @json_option
 @targeted
 async def usage(target: Target, by: list[str], as_json: bool, **only: Any) -> None:
-    """Total the model calls, their tokens and their cost in US dollars."""
+    """Total the model calls, their tokens and their cost in US dollars.
+
+    Here --tenant keeps only that tenant's calls, and also goes with a server.
+    """
+    only["tenant"], target.tenant = target.tenant, None
     async with target.connect("read") as client:
         totals = [total async for total in client.usage(by, **only) if total.calls]
     keys = [key for key in _KEYS if totals and totals[0].HasField(key)]  # type: ignore[arg-type]

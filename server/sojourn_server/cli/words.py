@@ -4,12 +4,12 @@ import datetime
 from collections.abc import Iterable
 from typing import Any
 
+import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from sojourn import enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli.output import brief, exact
-from sojourn_server.errors import Code
 
 
 def words(enum: Any) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def outage_text(outage: pb.OutageWait) -> str:
         return "The model is not answering. Waiting."
     state = "busy" if outage.failure.reason == "PROVIDER_RATE_LIMITED" else "down"
     what = f"The provider of {exact(outage.model)} is {state}"
-    if state == "down" and outage.failure.code == Code.RESOURCE_EXHAUSTED:
+    if state == "down" and outage.failure.code == grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]:
         what = "A limit of the server holds the turn back"
     limit = when(outage.give_up_time)
     patience = f"until {limit}" if limit else "for as long as it takes"

@@ -4,6 +4,7 @@ Only the catalogue that the package ships with is read. Nothing is ever fetched.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -29,6 +30,8 @@ _RATES = {
     "reasoning": "output_reasoning_mtok",
 }
 
+log = logging.getLogger(__name__)
+
 
 class Prices:
     def __init__(self, providers: Mapping[str, Provider], configured: Mapping[str, Price]) -> None:
@@ -42,9 +45,19 @@ class Prices:
         """Loads the catalogue if a configured model needs it, so that no turn waits for that."""
         for check in config.checks.values():
             await self.of(check.judge)
+        limits = config.tenant_defaults, *config.tenants.values()
+        has_quota = any(each.cost_per_period or each.owner_cost_per_period for each in limits)
         for name, agent in config.agents.items():
             for model in (agent.model, *agent.fallback_models):
-                if await self.of(model) is None and agent.max_session_cost:
+                if await self.of(model) is not None:
+                    continue
+                if has_quota and not agent.max_session_cost:
+                    log.warning(
+                        "agents.%s: %r has no price, so no tenant with a quota in money can use it",
+                        name,
+                        model,
+                    )
+                if agent.max_session_cost:
                     raise StartupError(
                         f"agents.{name}: max_session_cost needs a price for {model!r}: "
                         f'add a [prices."{model}"] section'

@@ -7,7 +7,8 @@ from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import permits
-from sojourn_server.core.session import spec
+from sojourn_server.core.restrictions import narrow
+from sojourn_server.core.session import budgets, spec
 
 
 def delegate(draft: Draft, call: OpenCall) -> None:
@@ -68,7 +69,9 @@ def hand_off(draft: Draft, call: OpenCall) -> None:
     pinned.client_tools.extend(before.client_tools)
     if before.HasField("checkpoints"):
         pinned.checkpoints.CopyFrom(before.checkpoints)
-    held = spec.restrictions_of(draft.state, draft.policy)
+    # A user can talk the model into a handoff, so it must be no way out of the first budget.
+    budget = pb.Restrictions(overrides=budgets.own_ceilings(draft.state, draft.policy))
+    held = narrow(spec.restrictions_of(draft.state, draft.policy), budget)
     pinned, carried = spec.within(draft.policy, pinned, held)
     content = f"Handed off. You are now {name}: go on with the user's request."
     results.close(draft, call, pb.TOOL_OUTCOME_SUCCEEDED, content)

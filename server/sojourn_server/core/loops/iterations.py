@@ -23,11 +23,11 @@ _FIRST_BACKOFF_MS = 1000
 
 def advance_loops(draft: Draft) -> None:
     for loop in list(draft.state.loops.values()):
-        if loop.phase is LoopPhase.ITERATING:
+        if (phase := loop.phase) is LoopPhase.ITERATING:
             _hold_to_end_time(draft, loop)
-        elif loop.phase is LoopPhase.UNPLANNED:
+        elif phase is LoopPhase.UNPLANNED:
             _plan(draft, loop)
-        elif loop.can_wake:
+        elif loop.signals and loop.can_wake:
             keys = wanted_keys(loop)
             if signal := next((kept for kept in loop.signals if kept.key in keys), None):
                 iterate(draft, loop, pb.Wake(cause=pb.WAKE_CAUSE_SIGNAL, signal=signal))
@@ -62,6 +62,8 @@ def iterate(draft: Draft, loop: Loop, wake: pb.Wake) -> None:
 
 def _hold_to_end_time(draft: Draft, loop: Loop) -> None:
     """An iteration that stood in the queue until after the end time does not start."""
+    if not 0 < millis(loop.spec.limits.end_time) <= draft.now_ms:
+        return
     queued = any(turn.number == loop.turn for turn in draft.state.queue)
     if queued and (reason := limit_reached(loop, draft.now_ms)):
         finish_loop(draft, loop, pb.LOOP_STATUS_LIMITED, reason)

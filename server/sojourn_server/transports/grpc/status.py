@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 def refusal_of(rpc: Rpc, error: Exception) -> Fault:
     """What to tell the client. It frees the error's frames, which hold a request and a session."""
     if not isinstance(error, Fault):
+        if isinstance(error, grpc.aio.InternalError):
+            # The client has hung up during a write. gRPC would log a traceback for anything else.
+            raise asyncio.CancelledError from None
         if isinstance(error, grpc.aio.BaseError) or rpc.done():
             # The call is over already, so there is nobody to tell.
             raise error
