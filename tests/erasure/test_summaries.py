@@ -2,6 +2,7 @@
 
 import pytest
 
+from sojourn_server.core.context import summaries
 from tests.erasure.support import MARK, at_rest, call, check_gone, position, redact, running
 from tests.harness import command, kinds
 
@@ -66,6 +67,16 @@ async def test_what_does_not_fit_is_summarised_again(tmp_path):
         assert b"the weather" in client.model.requests[-1].raw
         await client.run("Go on.")
         assert kinds(await client.events()).count("summaries_undone") == 1
+        await check_gone(client, tmp_path)
+
+
+async def test_the_oldest_messages_stay_out_where_too_much_would_come_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(summaries, "MAX_TOKENS", 10_000)
+    async with running(tmp_path) as client:
+        await summarised(client, FACTS[0], MARK, FILLER * 20)
+        await summarised(client, FACTS[1])
+        await redact(client, "turn_queued", which=1)
+        assert await facts_seen(client) == FACTS[1:2]
         await check_gone(client, tmp_path)
 
 

@@ -5,8 +5,10 @@ import re
 
 from sojourn import v1 as pb
 from sojourn_server.core import bounds, fold, inputs
+from sojourn_server.core.context.messages import text_of
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.machine import Machine
+from sojourn_server.core.redaction.content import REDACTED
 from sojourn_server.core.redaction.copies import wait_began
 from sojourn_server.core.redaction.record import Redact
 from sojourn_server.core.redaction.rewriting import Rewriting
@@ -14,6 +16,7 @@ from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault
 from tests.simulation.checkers import Replay, Requests, Turns
 from tests.simulation.disk import folded
+from tests.simulation.models import shown
 from tests.simulation.session import Session
 
 _WORD = re.compile(r"<\d+>")
@@ -46,7 +49,9 @@ def redacted(session, events, seq):
 
 def check_goes_on(world, events):
     """The journal can be imported, and its next request to a model is a proper one."""
-    session = Session(world, f"session{world.word()}", events, (Replay, Turns, Requests))
+    session = Session(
+        world, f"session{world.word()}", events, (Replay, Turns, Requests, _Summaries)
+    )
     send = pb.Command(send={"input": {"text": world.word()}})
     for item in (inputs.Import(), inputs.Submit(world.network.actor(), send)):
         answers = []
@@ -55,6 +60,15 @@ def check_goes_on(world, events):
         if isinstance(answers[0], Fault):
             assert world.injection.count or answers[0].code != Code.INTERNAL, "it cannot go on"
             return
+
+
+class _Summaries:
+    def __init__(self, session):
+        pass
+
+    def started(self, work, state):
+        for message in shown(work).values() if work.kind == "reply_started" else ():
+            assert not text_of(message).endswith(f"so far]\n{REDACTED}"), "a summary is lost"
 
 
 def _said(event):

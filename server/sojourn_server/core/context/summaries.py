@@ -8,6 +8,9 @@ from collections.abc import Sequence
 
 from sojourn_server.core.context.state import ModelContext, Replaced
 
+MAX_TOKENS = 12_000_000
+"""What comes back is summarised in memory, so it is bounded as a history that is brought in is."""
+
 
 def keep_replaced(context: ModelContext, summary_seq: int, count: int, tokens_after: int) -> None:
     """The fold calls it before a redacted summary takes the place of the first `count` messages."""
@@ -24,14 +27,16 @@ def keep_replaced(context: ModelContext, summary_seq: int, count: int, tokens_af
 
 
 def to_undo(context: ModelContext) -> list[int]:
-    """The redacted summaries in a context, and those that they were made from."""
+    """The redacted summaries in a context, and those that they were made from, while they fit."""
     if not (redacted := context.redacted_summaries):
         return []
-    found, waiting = set[int](), [context.seqs]
+    found, waiting, room = set[int](), list(context.seqs), MAX_TOKENS - context.tokens
     while waiting:
-        more = {seq for seq in waiting.pop() if seq in redacted} - found
-        waiting += (redacted[seq].seqs for seq in more)
-        found |= more
+        replaced = redacted.get(seq := waiting.pop())
+        if replaced and seq not in found and replaced.saved_tokens <= room:
+            found.add(seq)
+            waiting += replaced.seqs
+            room -= replaced.saved_tokens
     return sorted(found)
 
 
