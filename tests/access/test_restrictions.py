@@ -90,9 +90,7 @@ async def test_forks_of_a_weak_caller_spend_one_budget_even_all_at_once(start):
         await site["backend"].DeleteSession(session_id=each.id)
     assert await outcome(weak, "s") == "SESSION_BUDGET"
     assert await outcome(weak, (await fork(weak, seq=1)).id) == "SESSION_BUDGET"
-    await weak.submit(command(compact={}))
-    failed = await until(weak.events, lambda events: events[-1].HasField("compaction_failed"))
-    assert failed[-1].compaction_failed.failure.reason == "SESSION_BUDGET"
+    assert await why(weak.submit(command(compact={}))) == "SESSION_BUDGET"
     assert len(site.model.requests) == 5
 
 

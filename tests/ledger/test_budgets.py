@@ -1,11 +1,17 @@
 """Limits in money and in tokens, which stopping a reply or lacking a price does not escape."""
 
+import asyncio
 import math
 
 import pytest
 
 from sojourn_server import clock
+from sojourn_server.access import quotas
 from sojourn_server.errors import StartupError
+from sojourn_server.models.tabs import TAB
+from sojourn_server.store import StoreError
+from sojourn_server.store.meter import Meter
+from sojourn_server.store.totals import Totals
 from sojourn_server.testing import Call, Gate, Reply
 from tests.access.support import fault, why
 from tests.harness import command, send
@@ -124,3 +130,36 @@ async def test_tokens_refill_evenly_however_long_nobody_asks(serve, monkeypatch)
         assert (await fault(client.run("more"))).retry_delay / DAY == pytest.approx(left, abs=0.01)
     monkeypatch.setattr(clock, "_offset_ms", round(2.01 * DAY * 1000))
     assert not failure(await client.run("more"))
+
+
+async def test_a_budget_that_is_spent_refuses_a_compaction_in_money_as_in_tokens(serve):
+    client, _ = await serve(lambda _: costing(1), prices=PRICES)
+    for name, budget in ("max_session_cost", 1), ("max_session_tokens", 1000):
+        await client.run("hi", name, agent={name: budget})
+        assert await why(client.submit(command(compact={}), name)) == "SESSION_BUDGET"
+
+
+async def test_a_turn_outlasts_a_failure_to_read_the_tenants_stored_bytes(serve, monkeypatch):
+    refusal, failures = Meter.refusal, [StoreError("it is away")]
+
+    async def flaky(meter, tenant):
+        if failures and TAB.get() and model.requests and not asked_by_a_round():
+            raise failures.pop()
+        return await refusal(meter, tenant)
+
+    def asked_by_a_round():
+        return asyncio.current_task().get_coro().__name__ == "_drain"
+
+    monkeypatch.setattr(Meter, "refusal", flaky)
+    client, model = await serve([Call("missing"), "Done."])
+    assert (await client.run("hi")).turn.result.text == "Done." and not failures
+
+
+async def test_a_plain_turn_reads_a_quota_once(serve, monkeypatch):
+    spent, reads = Totals.spent, []
+    monkeypatch.setattr(quotas, "FRESH_MS", 60_000)
+    monkeypatch.setattr(Totals, "spent", lambda *given: reads.append(1) or spent(*given))
+    client, _ = await serve(prices=PRICES, tenant_defaults={"cost_per_period": 1000})
+    for _ in range(3):
+        await client.run("hi")
+    assert len(reads) == 3

@@ -7,11 +7,13 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server import Block, Review
+from sojourn_server.providers import Pass
 from sojourn_server.store import ledger
 from sojourn_server.store.writer import Writer
 from sojourn_server.testing import Call, Gate, Reply
 from tests.harness import command, send, steer, until
 from tests.ledger.support import MODEL, PRICES, agreed, tokens, total, totals
+from tests.workflows.support import one_step
 
 APIS = ("openai-chat", "openai-responses", "anthropic")
 LONG = "word " * 400
@@ -252,3 +254,14 @@ async def test_an_erased_owners_calls_stay_with_no_name(serve):
     await client.Erase(owner="ann")
     rows = await totals(client, "owner")
     assert {owner: row.calls for owner, row in rows.items()} == {"": 1, "bob": 1}
+
+
+async def test_a_check_that_reports_a_cost_and_no_tokens_is_not_free(serve):
+    def paid(answer):
+        return Pass(usage=pb.Usage(cost_nanos=10**9))
+
+    checks, workflows = {"c": {"python": paid}}, one_step(checks=["c"])
+    client, _ = await serve(checks=checks, workflows=workflows)
+    await client.StartWorkflow(name="w", session_id="s")
+    await client.until(lambda session: session.HasField("last_result"))
+    assert (await totals(client, "purpose"))["judge"].cost == 1

@@ -114,7 +114,7 @@ class Session:
         facts.partial_replies = self.running
         facts.tabs = {began: work for began, work in self.running.items() if work.kind in _BILLED}
         facts.secrets, facts.relayed_secrets = self.secrets, self.relayed_secrets
-        drawn_on = budgets.drawn_on(self.id, lookup.state, world.policy)
+        drawn_on = budgets.to_look_up(self.id, lookup, world.policy)
         facts.budgets = {budget_id: world.sums.get(budget_id) for budget_id in drawn_on}
         self.disk.answer(lookup, facts, self._disk_below)
         if lookup.rewound_turns:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Iterator
 from sojourn import v1 as pb
 from sojourn_server.access.meters import Buckets
 from sojourn_server.access.model_quotas import ModelQuotas, exhausted
+from sojourn_server.clock import now_ms
 from sojourn_server.config import Config
 from sojourn_server.config.access import Limits
 from sojourn_server.core.authority import Actor
@@ -17,16 +18,17 @@ from sojourn_server.core.machine import Round
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.core.workflows.providers import CheckAnswer
 from sojourn_server.engine.observers import Observer
-from sojourn_server.engine.tasks import STORE_RETRY
 from sojourn_server.errors import Fault, Outage
 from sojourn_server.models.tabs import Tab
 from sojourn_server.shares import Places, Slots
-from sojourn_server.store import SessionRef, StoreError
+from sojourn_server.store import SessionRef
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.totals import Totals
 
 LONGEST_HOLD = 30.0
 """Work waits in memory for a place for so many seconds. Then it is parked, and can hibernate."""
+FRESH_MS = 50
+"""For so long, what a round has read of the quotas also admits the effects that it starts."""
 # This is a guess, since nobody knows when a turn or a stream will end.
 _PLACE_DELAY = 1
 
@@ -82,7 +84,8 @@ class Quotas(Observer):
         if not self._asks_model(effect):
             return
         tab.needs_price |= self._model_quotas.limits_money(ref.tenant, tab.owner)
-        spent = await self._spent_once_known(ref.tenant, tab.owner)
+        is_known = abs(now_ms() - tab.within_quota_ms) < FRESH_MS
+        spent = None if is_known else await self.spent(ref.tenant, tab.owner)
         if not (spent or self._places.try_to_take(*ref.name)):
             try:
                 async with asyncio.timeout(LONGEST_HOLD):
@@ -92,7 +95,7 @@ class Quotas(Observer):
                 no_place.outage = Outage.BUSY
                 raise no_place from None
             # Those that went before may have spent the last tokens meanwhile.
-            spent = await self._spent_once_known(ref.tenant, tab.owner)
+            spent = await self.spent(ref.tenant, tab.owner)
         # A message that was accepted gets its reply, even if it has itself filled the store.
         if ref.name in self._owed_a_reply:
             self._owed_a_reply.discard(ref.name)
@@ -101,13 +104,6 @@ class Quotas(Observer):
         if spent:
             spent.outage = Outage.DOWN
             raise spent
-
-    async def _spent_once_known(self, tenant: str, owner: str) -> Fault | None:
-        while True:
-            try:
-                return await self.spent(tenant, owner)
-            except StoreError:
-                await asyncio.sleep(STORE_RETRY)
 
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
         if ack.turn:

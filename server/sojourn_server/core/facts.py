@@ -66,6 +66,8 @@ class Lookup:
     """For each answer to a descendant's wait: the wait's id and the command's."""
     blob_ids: set[str] = field(default_factory=set)
     pins: list[pb.Pin] = field(default_factory=list)
+    budget_ids: set[str] = field(default_factory=set)
+    """The budgets that a child which is about to be made will draw on."""
     starts_work: bool = False
     owner: str = ""
     """Whose session it is, or is about to be."""
@@ -102,6 +104,8 @@ class Facts:
     """By model, for the calls that a crash has cut."""
     no_quota: Fault | None = None
     """Why the tenant may start no work."""
+    within_quota: bool = False
+    """Whether the quotas were read for this round, and had room."""
     no_storage: Fault | None = None
     """Why the tenant may store nothing new, even where that starts no work."""
     storage_room: int | None = None

@@ -227,6 +227,9 @@ class TakeOrder(Request[None]):
     def vital(self) -> bool:
         return self.order.cancel
 
+    def look_up(self, lookup: Lookup) -> None:
+        lookup.budget_ids.update(self.order.assignment.restrictions.budgets)
+
     def decide(self, draft: Draft) -> None:
         exchange.take_order(draft, self.parent_id, self.order)
         secrets.take_from_parent(draft, self.parent_id, self.secrets)

@@ -98,6 +98,8 @@ class Round:
     needs_prices: bool = False
     """Whether the effects that start may ask only models with a known price."""
     charges: Sequence[budgets.Charge] = ()
+    within_quota_ms: int = 0
+    """When the quotas were found to have room, if they were read and the round spends nothing."""
 
 
 class Machine:
@@ -211,6 +213,8 @@ class Machine:
         decided.needs_prices = bool(decided.start) and budgets.limit_money(state, draft.policy)
         if draft.taken:
             decided.records = [record for taken in draft.taken for record in taken.records]
+        elif draft.facts.within_quota:
+            decided.within_quota_ms = draft.now_ms
         if draft.events and (state.worker_calls or self._worker_calls):
             before, after = self._worker_calls, views.worker_calls_of(state)
             changed = sorted({wait_id for wait_id, _ in before.items() ^ after.items()})

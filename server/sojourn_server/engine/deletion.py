@@ -34,6 +34,7 @@ class Eraser:
         self._sweeper = store.sweeper
         self._leases = store.leases
         self._authors = store.authors
+        self._spending = store.spending
 
     async def delete(
         self, tenant: str, session_id: str, *, by_parent: bool = False, expiry: Expiry | None = None
@@ -66,7 +67,7 @@ class Eraser:
                         at_work = state.children
                         if not by_parent:
                             exchange.check_released(state)
-                await session.effects.tabs.end_all()
+                cut = session.effects.tabs.end_all()
                 session.forget()
                 await session.effects.cleaned_up()
                 try:
@@ -76,7 +77,7 @@ class Eraser:
                     if session.retired:
                         # The lease was lost meanwhile, and another node may be writing to it.
                         raise moved()
-                    await self._directory.erase(stored.ref, kept)
+                    await self._directory.erase(stored.ref, kept, self._spending(stored.ref, cut))
                 except Exception:
                     # The session lives on, so its work must too.
                     session.reload()

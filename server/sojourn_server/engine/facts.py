@@ -64,7 +64,7 @@ class FactFinder:
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
         sums = {}
-        for budget_id in budgets.drawn_on(ref.id, lookup.state, self._policy()):
+        for budget_id in budgets.to_look_up(ref.id, lookup, self._policy()):
             sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         no_storage = await self._store.meter.refusal(ref.tenant)
         spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
@@ -78,6 +78,7 @@ class FactFinder:
                 facts.provider_problems[pin.participant, pin.provider] = problem
         if lookup.starts_work:
             facts.no_quota, facts.no_place = no_storage or spent, self._quotas.no_place(ref.tenant)
+            facts.within_quota = spent is None
             facts.storage_room = self._store.meter.room(ref.tenant)
         return facts
 

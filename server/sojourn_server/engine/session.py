@@ -35,6 +35,7 @@ from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
 from sojourn_server.store.journal import DELETE_WORKER_CALLS
+from sojourn_server.store.store import Bill
 from sojourn_server.store.workers import note_stragglers
 
 _INPUTS_PER_ROUND = 256
@@ -286,7 +287,9 @@ class LiveSession:
         commit = Commit.of(self.ref, decided, self.listing if self.last_seq else None, time_ms)
         notable = views.is_notable(decided.events, decided.listing)
         more = [self._store.notices.write(self.ref)] if notable else []
-        more += self._store.spending(self.ref, decided)
+        if decided.records or decided.charges:
+            bill = Bill(decided.state.owner, decided.records, decided.charges)
+            more += self._store.spending(self.ref, bill)
         if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):
             more.append(note_stragglers(self.ref, unwanted))
         if decided.bugs and any(event.session_faulted.dropped for event in decided.events):

@@ -17,10 +17,10 @@ from sojourn_server.core.machine import Round
 from sojourn_server.core.session import budgets
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.engine.observers import Observer
-from sojourn_server.engine.tasks import STORE_RETRY, Admit
+from sojourn_server.engine.tasks import Admit
 from sojourn_server.errors import Fault
 from sojourn_server.models.tabs import Tab
-from sojourn_server.store import SessionRef, StoreError
+from sojourn_server.store import SessionRef
 from sojourn_server.store.budgets import Budgets
 
 
@@ -35,28 +35,22 @@ class _Place:
 
 
 class Spending(Observer):
-    def __init__(self, sums: Budgets, then: Admit) -> None:
+    def __init__(self, sums: Budgets, first: Admit) -> None:
         self._sums = sums
-        self._then = then
+        self._first = first
         self._locks = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
         self._places: dict[tuple[str, str], dict[int, _Place]] = {}
 
     async def admit(self, ref: SessionRef, effect: Effect, tab: Tab) -> None:
+        # The quotas come first, or a fork could hold the lock and want another's running place.
+        await self._first(ref, effect, tab)
         for place in list(places.values()) if (places := self._places.get(ref.name)) else ():
             if place.effect is effect:
-                place.held = await place.lock.acquire()
+                place.held = place.held or await place.lock.acquire()
                 for charge in place.charges:
-                    spent = await self._spent(ref.tenant, charge.budget_id)
-                    if failure := budgets.reached(charge.ceilings, spent):
+                    spent = await self._sums.spent(ref.tenant, charge.budget_id)
+                    if failure := budgets.reached(charge.ceilings, spent or pb.Usage()):
                         raise Fault.of(failure)
-        await self._then(ref, effect, tab)
-
-    async def _spent(self, tenant: str, budget_id: str) -> pb.Usage:
-        while True:
-            try:
-                return await self._sums.spent(tenant, budget_id) or pb.Usage()
-            except StoreError:
-                await asyncio.sleep(STORE_RETRY)
 
     def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
         state = decided.state

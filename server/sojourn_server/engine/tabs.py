@@ -8,12 +8,15 @@ from sojourn_server.core.effects import Effect
 from sojourn_server.core.facts import Purpose, Record
 from sojourn_server.core.loops.planners import AskModelPlanner
 from sojourn_server.core.machine import Round
+from sojourn_server.core.session.budgets import Charge
 from sojourn_server.core.turn.replies import ModelCall
+from sojourn_server.core.units import total_usage
 from sojourn_server.core.workflows.providers import CheckAnswer, EnterAttempt
 from sojourn_server.models.prices import Prices
 from sojourn_server.models.tabs import Tab
 from sojourn_server.store import SessionRef
 from sojourn_server.store.ledger import Ledger
+from sojourn_server.store.store import Bill
 
 _PURPOSES: dict[type[Effect], Purpose] = {
     ModelCall: "reply",
@@ -29,14 +32,15 @@ class Tabs:
         self.open: dict[int, Tab] = {}
         self._ledger = ledger
         self._prices = prices
+        self._charges: Sequence[Charge] = ()
 
     def begin(self, ref: SessionRef, decided: Round, began: int) -> Tab | None:
         if (purpose := _PURPOSES.get(type(decided.start[began]))) is None:
             return None
-        state = decided.state
+        state, self._charges = decided.state, decided.charges
         save = functools.partial(self._ledger.save, ref, state.owner)
         tab = self.open[began] = Tab(state.owner, state.agent.name, purpose, self._prices, save)
-        tab.needs_price = decided.needs_prices
+        tab.needs_price, tab.within_quota_ms = decided.needs_prices, decided.within_quota_ms
         return tab
 
     def end(self, began: int, committed: Sequence[Record]) -> None:
@@ -49,9 +53,14 @@ class Tabs:
         while self.open:
             self.open.popitem()[1].abandon()
 
-    async def end_all(self) -> None:
-        """For a session that is about to be deleted, and that nobody will therefore recover."""
-        tabs, self.open = self.open, {}
-        for saved in [tab.close(()) for tab in tabs.values()]:
-            if saved is not None:
-                await saved
+    def end_all(self) -> Bill:
+        """For the commit that deletes a session. Without it, recovery counts these calls."""
+        owner, records = "", list[Record]()
+        while self.open:
+            tab = self.open.popitem()[1]
+            owner = tab.owner
+            records += tab.records()
+            tab.close(records)
+        cost = total_usage(record.usage for record in records)
+        charges = [charge._replace(cost=cost, opening=None) for charge in self._charges]
+        return Bill(owner, records, charges)

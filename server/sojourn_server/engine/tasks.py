@@ -44,7 +44,10 @@ _RESULT_COPIES = 4
 log = logging.getLogger(__name__)
 
 Admit = Callable[[SessionRef, Effect, Tab], Awaitable[None]]
-"""Returns once the tenant's limits let an effect with a tab run, or raises a Fault to end it."""
+"""Returns once the limits let an effect with a tab run, or raises a Fault to end it.
+
+After a StoreError it is called again.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,11 +72,8 @@ class Launcher:
     ) -> object:
         if self.many_tenants:
             TENANT.set(ref.tenant)
-        try:
-            if tab := TAB.get():
-                await self.admit(ref, effect, tab)
-        except Fault as refusal:
-            return Failed.of(refusal)
+        if (tab := TAB.get()) and (refusal := await self._refusal(ref, effect, tab)):
+            return refusal
         await self.leases.confirm()
         while True:
             try:
@@ -88,6 +88,17 @@ class Launcher:
             except Exception:
                 log.exception("session %r: the effect %s failed", ref.id, type(effect).__name__)
                 return Failed(internal_fault().failure)
+
+    async def _refusal(self, ref: SessionRef, effect: Effect, tab: Tab) -> Failed | None:
+        while True:
+            try:
+                await self.admit(ref, effect, tab)
+            except StoreError:
+                await asyncio.sleep(STORE_RETRY)
+            except Fault as refusal:
+                return Failed.of(refusal)
+            else:
+                return None
 
 
 class EffectTasks:

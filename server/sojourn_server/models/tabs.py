@@ -36,6 +36,8 @@ class Tab:
         self.owner = owner
         self.needs_price = False
         """Set where a limit in money applies, which a call with no price would escape."""
+        self.within_quota_ms = 0
+        """When the effect's own round found that no quota was spent, if it did."""
         self._agent = agent
         self._purpose = purpose
         self._prices = prices

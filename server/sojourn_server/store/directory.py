@@ -183,11 +183,18 @@ class Directory:
             raise StoreError("this node lost its lease half-way")
         await self._journal.append(commit, [*more, (UNSTAGE, [(commit.ref.key,)])])
 
-    async def erase(self, ref: SessionRef, more: Sequence[Write] = ()) -> None:
-        """The session is gone with this one commit. Its rows are left to the sweeper."""
-        await self.erase_all([ref], more)
+    async def erase(
+        self, ref: SessionRef, more: Sequence[Write] = (), spending: Sequence[Write] = ()
+    ) -> None:
+        """The session is gone with this one commit. Its rows are left to the sweeper.
 
-    async def erase_all(self, refs: Sequence[SessionRef], more: Sequence[Write] = ()) -> None:
+        `spending` counts the calls that the deletion cuts, unless damage is in the way.
+        """
+        await self.erase_all([ref], more, spending)
+
+    async def erase_all(
+        self, refs: Sequence[SessionRef], more: Sequence[Write] = (), spending: Sequence[Write] = ()
+    ) -> None:
         """The same for several sessions of one tenant."""
         keys, tenant = [(ref.key,) for ref in refs], refs[0].tenant
         writes: list[Write] = [
@@ -197,7 +204,7 @@ class Directory:
             *more,
         ]
         try:
-            rows = [(KEEP_LABELS, keys), (DELETE_SESSION, keys)]
+            rows = [*spending, (KEEP_LABELS, keys), (DELETE_SESSION, keys)]
             await self._writer.write([*rows, *writes], Lane.ERASING, tenant)
         except Damaged:
             await self._writer.write(writes, Lane.ERASING, tenant)

@@ -40,27 +40,34 @@ _INSERT = f"""INSERT INTO ledger_recent ({_COLUMNS})
     ON CONFLICT DO NOTHING"""
 
 
-def _adding(table: str, key: str) -> str:
+TOTALS = {
+    "ledger_days": "tenant, day, agent, model, purpose",
+    "ledger_owner_days": "tenant, owner, day, agent, model, purpose",
+}
+"""The tables of totals by day, each with its key."""
+
+
+def _adding(table: str) -> str:
     sums = ", ".join(f"{name} = {table}.{name} + excluded.{name}" for name in MEASURES)
     new, old = "excluded.last_ms", f"{table}.last_ms"
     latest = f"CASE WHEN {new} > {old} THEN {new} ELSE {old} END"
-    return f"ON CONFLICT ({key}) DO UPDATE SET {sums}, last_ms = {latest}"
+    return f"ON CONFLICT ({TOTALS[table]}) DO UPDATE SET {sums}, last_ms = {latest}"
 
 
-def _add_to(table: str, key: str) -> str:
+def add_to(table: str, records: str) -> str:
+    """Adds records to one table of totals. `records` is a table with a WHERE clause."""
+    key = TOTALS[table]
     of_call, sums = key.replace("day", DAY_OF_CALL), [f"sum({m})" for m in MEASURES.values()]
     return f"""INSERT INTO {table} SELECT {of_call}, {", ".join(sums)}, max(time_ms)
-        FROM ledger_recent WHERE moving = 1 GROUP BY {of_call} {_adding(table, key)}"""
+        FROM {records} GROUP BY {of_call} {_adding(table)}"""
 
 
-_OWNER_DAY = "tenant, owner, day, agent, model, purpose"
 # The mark keeps the later statements from the rows that other nodes commit meanwhile.
 MOVE = (
     f"""UPDATE ledger_recent SET moving = 1 WHERE NOT EXISTS (SELECT 1 FROM ledger WHERE ({_KEY})
         = (ledger_recent.tenant, ledger_recent.time_ms, ledger_recent.id))""",
     f"INSERT INTO ledger SELECT {_COLUMNS} FROM ledger_recent WHERE moving = 1",
-    _add_to("ledger_days", "tenant, day, agent, model, purpose"),
-    _add_to("ledger_owner_days", _OWNER_DAY),
+    *(add_to(table, "ledger_recent WHERE moving = 1") for table in TOTALS),
     f"""DELETE FROM ledger_recent WHERE moving = 1 OR EXISTS (SELECT 1 FROM ledger WHERE ({_KEY})
         = (ledger_recent.tenant, ledger_recent.time_ms, ledger_recent.id))""",
 )
@@ -82,7 +89,7 @@ def _forgetting(column: str, chosen: str) -> list[str]:
         sums = ", ".join(f"{sign}sum({measure})" for measure in MEASURES.values())
         return f"""INSERT INTO ledger_owner_days
             SELECT tenant, {owner}, {rest}, {sums}, max(time_ms) FROM ledger WHERE {part}
-            GROUP BY {grouped}, {rest} {_adding("ledger_owner_days", _OWNER_DAY)}"""
+            GROUP BY {grouped}, {rest} {_adding("ledger_owner_days")}"""
 
     return [
         adding("-", "owner", "tenant, owner"),
@@ -142,7 +149,7 @@ class Ledger:
             record.purpose,
             1 if usage.estimated_tokens else 0,
             *(counts if max(counts) <= MOST_TOKENS else (min(n, MOST_TOKENS) for n in counts)),
-            min(usage.cost_nanos, MOST_NANOS) if usage.priced_tokens else None,
+            min(usage.cost_nanos, MOST_NANOS) if usage.priced_tokens or usage.cost_nanos else None,
         )
 
     def save(self, ref: SessionRef, owner: str, records: Sequence[Record]) -> asyncio.Future[None]:

@@ -4,7 +4,7 @@ from sojourn_server.errors import StartupError
 
 DATA = (
     *("events", "blobs", "blob_pieces", "memories", "authors", "tombstones", "worker_tools"),
-    *("budgets", "ledger", "ledger_recent", "ledger_labels", "ledger_days", "ledger_owner_days"),
+    *("budgets", "ledger", "ledger_recent", "ledger_labels"),
 )
 """Every other table is derived from these, or is about running servers and workers."""
 

@@ -1,9 +1,11 @@
 """Opens the store that the config names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from sojourn_server.config import Config
-from sojourn_server.core.machine import Round
+from sojourn_server.core.facts import Record
+from sojourn_server.core.session.budgets import Charge
 from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
 from sojourn_server.store.authors import Authors
@@ -27,6 +29,14 @@ from sojourn_server.store.suspects import Suspects
 from sojourn_server.store.sweeper import UNSTAGE, Sweeper
 from sojourn_server.store.workers import WorkerRecords
 from sojourn_server.store.writer import Lane, Writer
+
+
+class Bill(NamedTuple):
+    """The model calls that one commit ends."""
+
+    owner: str
+    records: Sequence[Record]
+    charges: Sequence[Charge]
 
 
 def is_postgres(store: str) -> bool:
@@ -88,11 +98,11 @@ class Store:
         stored = await self.directory.get(tenant, session_id)
         return stored, await self.journal.state(stored)
 
-    def spending(self, ref: SessionRef, decided: Round) -> list[Write]:
-        """What a round's commit adds to budgets and to the ledger."""
-        writes = self.budgets.writes(ref.tenant, decided.charges) if decided.charges else []
-        if decided.records:
-            writes.append(self.ledger.write(ref, decided.state.owner, decided.records))
+    def spending(self, ref: SessionRef, bill: Bill) -> list[Write]:
+        """What a commit adds to budgets and to the ledger."""
+        writes = self.budgets.writes(ref.tenant, bill.charges) if bill.charges else []
+        if bill.records:
+            writes.append(self.ledger.write(ref, bill.owner, bill.records))
         return writes
 
     async def flush(self) -> None:

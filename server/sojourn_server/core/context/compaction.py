@@ -12,7 +12,7 @@ from sojourn_server.core.context.prompt import Selection
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.session import budgets
-from sojourn_server.core.turn import failures, limits
+from sojourn_server.core.turn import failures
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
 
@@ -103,7 +103,7 @@ def compact(draft: Draft, body: pb.CompactCommand) -> None:
 
 def _begin(draft: Draft, started: pb.CompactionStarted) -> None:
     checks.check_configured(draft.policy, draft.state)
-    if failure := limits.over_budget(draft.state, draft.policy):
+    if failure := budgets.exhausted(draft):
         raise Fault.of(failure)
     draft.emit(started)
 

@@ -131,7 +131,7 @@ def _plan(draft: Draft, began: pb.Event) -> Effect:
 
 def _ask_model(draft: Draft, loop: Loop, result: pb.TurnResult) -> AskModelPlanner:
     state, agent = draft.state, draft.policy.agent(draft.state)
-    if failure := limits.over_budget(state, draft.policy) or budgets.exhausted(draft):
+    if failure := budgets.exhausted(draft):
         raise Fault.of(failure)
     chosen = loop.spec.options.profile.model or state.agent.profile.model
     model, fallbacks = checks.usable_models(draft.policy, state, chosen)

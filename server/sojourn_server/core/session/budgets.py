@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sojourn import v1 as pb
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.facts import Lookup
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.restrictions import BUDGETS, limits_of, set_limits
 from sojourn_server.core.state import State
@@ -31,10 +32,17 @@ def own_id(session_id: str, state: State) -> str:
     return state.budget_id or hashlib.sha256(identity.encode()).hexdigest()[:24]
 
 
-def own_ceilings(state: State, policy: Policy) -> pb.AgentSpec:
+def _setters(state: State, policy: Policy) -> tuple[object, ...]:
     """The pinned budgets and the live ones both bind."""
-    sources = state.agent, policy.config.agents.get(state.agent.name)
-    found = {name: [n for each in sources if (n := getattr(each, name, 0)) > 0] for name in BUDGETS}
+    if state.runs_workflow:
+        # A workflow does not work as its session's agent, so only a client can give it a budget.
+        return (state.restrictions.overrides,)
+    return state.agent, policy.config.agents.get(state.agent.name)
+
+
+def own_ceilings(state: State, policy: Policy) -> pb.AgentSpec:
+    setters = _setters(state, policy)
+    found = {name: [n for each in setters if (n := getattr(each, name, 0)) > 0] for name in BUDGETS}
     ceilings = pb.AgentSpec()
     set_limits(ceilings, {name: min(each, default=0) for name, each in found.items()})
     return ceilings
@@ -42,11 +50,8 @@ def own_ceilings(state: State, policy: Policy) -> pb.AgentSpec:
 
 def limit_money(state: State, policy: Policy) -> bool:
     """Whether a budget in money binds the session, so that each of its calls needs a price."""
-    live = policy.config.agents.get(state.agent.name)
-    if state.agent.max_session_cost or (live and live.max_session_cost):
-        return True
-    above = state.restrictions.budgets
-    return bool(above) and any(ceilings.max_session_cost for ceilings in above.values())
+    setters = *_setters(state, policy), *state.restrictions.budgets.values()
+    return any(getattr(each, "max_session_cost", 0) for each in setters)
 
 
 def drawn_on(session_id: str, state: State, policy: Policy) -> list[str]:
@@ -58,6 +63,10 @@ def drawn_on(session_id: str, state: State, policy: Policy) -> list[str]:
     return ids
 
 
+def to_look_up(session_id: str, lookup: Lookup, policy: Policy) -> set[str]:
+    return {*drawn_on(session_id, lookup.state, policy), *lookup.budget_ids}
+
+
 def spent(state: State, stored: pb.Usage | None) -> pb.Usage:
     """What is gone of the session's own budget. The sum lacks what was spent with no budget."""
     known = add_usage(state.usage, state.spent_elsewhere)
@@ -66,10 +75,14 @@ def spent(state: State, stored: pb.Usage | None) -> pb.Usage:
 
 def exhausted(draft: Draft) -> pb.Failure | None:
     """Why the session may ask no model any more."""
-    for budget_id, ceilings, cost, _ in charges(draft):
-        usage = add_usage(draft.facts.budgets[budget_id] or pb.Usage(), cost)
-        is_own = budget_id not in draft.state.restrictions.budgets
-        if failure := reached(ceilings, spent(draft.state, usage) if is_own else usage):
+    state, policy = draft.state, draft.policy
+    for budget_id in drawn_on(draft.session_id, state, policy):
+        usage = add_usage(draft.facts.budgets.get(budget_id) or pb.Usage(), _cost(draft))
+        if budget_id in state.restrictions.budgets:
+            failure = reached(state.restrictions.budgets[budget_id], usage)
+        else:
+            failure = reached(own_ceilings(state, policy), spent(state, usage))
+        if failure:
             return failure
     return None
 
@@ -83,13 +96,17 @@ def reached(ceilings: pb.AgentSpec, usage: pb.Usage) -> pb.Failure | None:
     return None
 
 
+def _cost(draft: Draft) -> pb.Usage:
+    return total_usage(cost for _, cost in draft.costs)
+
+
 def charges(draft: Draft) -> list[Charge]:
     """One for each budget that the round was told of, and that the session still draws on."""
     if not (sums := draft.facts.budgets):
         return []
-    state, cost = draft.state, total_usage(cost for _, cost in draft.costs)
+    state, cost = draft.state, _cost(draft)
     above = state.restrictions.budgets
-    found = [Charge(each, above[each], cost, None) for each in sums if each in above]
+    found = [Charge(each, above[each], cost, None) for each in sorted(sums) if each in above]
     if (own := own_id(draft.session_id, state)) in sums:
         opening = None if sums[own] else subtract_usage(spent(state, None), cost)
         found.append(Charge(own, own_ceilings(state, draft.policy), cost, opening))

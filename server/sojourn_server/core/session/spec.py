@@ -186,8 +186,7 @@ def for_child(
     passed.overrides.ClearField("output_schema_json")
     # A budget is not copied. The child spends from the same one.
     clear_limits(passed.overrides, BUDGETS)
-    # A workflow does not work as its session's agent, whose budget therefore does not bind it.
-    ceilings = held.overrides if state.runs_workflow else budgets.own_ceilings(state, policy)
+    ceilings = budgets.own_ceilings(state, policy)
     if shared := {name: most for name, most in limits_of(ceilings).items() if name in BUDGETS}:
         set_limits(passed.budgets[budgets.own_id(session_id, state)], shared)
     return passed

@@ -29,13 +29,6 @@ def token_limits(pinned: pb.AgentSpec, live: Agent) -> tuple[int, int]:
     )
 
 
-def over_budget(state: State, policy: Policy) -> pb.Failure | None:
-    budget = _lower(state.agent.max_session_tokens, policy.agent(state).max_session_tokens)
-    if budget and tokens(state.usage) >= budget:
-        return _failure("SESSION_BUDGET", f"the session reached max_session_tokens, {budget}")
-    return None
-
-
 def _out_of_tokens(state: State, policy: Policy) -> pb.Failure | None:
     turn = state.turn
     spent = state.spent_by(turn)[TOKENS] if state.accounts else tokens(turn.usage)
@@ -53,8 +46,6 @@ def exhausted(state: State, policy: Policy) -> pb.Failure | None:
     if turn.model_calls >= (most := _lower(pinned.max_steps, live.max_steps)):
         return _failure("MAX_STEPS", f"the turn reached max_steps, {most} model calls")
     if failure := _out_of_tokens(state, policy):
-        return failure
-    if failure := over_budget(state, policy):
         return failure
     if turn.repeats > live.max_repeated_calls:
         message = f"the model made the same call more than {live.max_repeated_calls} times in a row"

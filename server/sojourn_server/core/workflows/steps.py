@@ -12,7 +12,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import waits, whole
 from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.session import spec
+from sojourn_server.core.session import budgets, spec
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.core.workflows import definitions
@@ -49,13 +49,18 @@ def advance_workflow(draft: Draft) -> None:
             case StepPhase.READY if step.failures >= step.definition.attempts:
                 problem = f"all {step.failures} of its attempts failed. The last: {step.feedback}"
                 fail_step(draft, step, Fault(Code.ABORTED, "ATTEMPTS_SPENT", problem).failure)
-            case StepPhase.READY if allowances.workflow_is_spent(state):
-                problem = f"the workflow reached max_tokens, {flow.definition.max_tokens}"
-                spent = Fault(Code.RESOURCE_EXHAUSTED, "MAX_TOKENS", problem)
-                fail_step(draft, step, spent.failure)
+            case StepPhase.READY if spent := _out_of_tokens(draft) or budgets.exhausted(draft):
+                fail_step(draft, step, spent)
             case StepPhase.READY if step.begun or places > 0:
                 places -= not step.begun
                 _enter(draft, step)
+
+
+def _out_of_tokens(draft: Draft) -> pb.Failure | None:
+    if not allowances.workflow_is_spent(draft.state):
+        return None
+    problem = f"the workflow reached max_tokens, {draft.state.flow.definition.max_tokens}"
+    return Fault(Code.RESOURCE_EXHAUSTED, "MAX_TOKENS", problem).failure
 
 
 def _conclude(draft: Draft, flow: Workflow) -> None:
@@ -214,8 +219,19 @@ def _judge(draft: Draft, step: Step) -> None:
         return
     if (check := next((c for c in step.definition.checks if c not in step.passed), None)) is None:
         draft.emit(pb.StepFinished(step=step.name))
+    elif spent := _nothing_left_for(draft, step, check):
+        fail_step(draft, step, spent)
     elif turns.may_start(draft):
         draft.emit(pb.CheckStarted(step=step.name, check=check))
+
+
+def _nothing_left_for(draft: Draft, step: Step, check: str) -> pb.Failure | None:
+    """An answer that took the last of max_tokens is still judged, but not again and again."""
+    pin = draft.state.flow.pin(step.definition.participant, check)
+    sections = map(draft.policy.config.checks.get, (check, *pin.requires))
+    if not any(section and section.judge for section in sections):
+        return None
+    return budgets.exhausted(draft) or (_out_of_tokens(draft) if step.delays else None)
 
 
 def record_verdict(

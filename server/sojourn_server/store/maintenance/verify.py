@@ -16,6 +16,7 @@ from sojourn_server.store.journal import NOT_DELETED
 from sojourn_server.store.maintenance.audit import Audit, Checksums, Flaw, read_blob
 from sojourn_server.store.maintenance.progress import Progress
 from sojourn_server.store.maintenance.rewrite import rewrite_if_malformed
+from sojourn_server.store.maintenance.totals import wrong_totals
 from sojourn_server.store.maintenance.view import View, held, open_view
 from sojourn_server.store.meter import recount
 from sojourn_server.store.rows import EVENT_BLOB_PREFIX, tombstone
@@ -96,7 +97,7 @@ class _Inspection:
             async for flaw in self._around_damage(check):
                 damaged |= not flaw.mend
                 yield flaw
-        for check in (self._leftovers, self._blobs):
+        for check in (self._leftovers, self._blobs, self._ledger):
             async for flaw in self._around_damage(check):
                 # While data is damaged, what seems left over may be what is needed to save it.
                 yield Flaw(flaw.place, flaw.problem) if damaged else flaw
@@ -167,6 +168,11 @@ class _Inspection:
         for row in await self._view.fetch(_STRAY_PIECES) if self._view.version >= 2 else ():
             drop = "DELETE FROM blob_pieces WHERE blob = ?", [row]
             yield Flaw("blob_pieces", f"it has rows of {row[0]}, which is no blob's key", [drop])
+
+    async def _ledger(self) -> AsyncIterator[Flaw]:
+        if self._view.version >= 2:
+            async for flaw in wrong_totals(self._view):
+                yield flaw
 
     async def _blobs(self) -> AsyncIterator[Flaw]:
         with self._progress("Blobs", await self._count("blobs")) as advance:
