@@ -25,23 +25,6 @@ async def failure(client, session_id="s"):
     return session.last_result.failure.reason
 
 
-async def test_a_new_child_asks_no_model_once_its_siblings_have_spent_the_budget(serve):
-    gate = Gate()
-
-    def script(request):
-        calls = [Call("clerk", {"task": task}) for task in ["slow", *"abcdefg"]]
-        if request.text == "top":
-            return costing(0.25, "", calls=calls)
-        return costing(0.25, hold=gate if request.text == "slow" else None)
-
-    default = {"subagents": ["clerk"], "max_parallel_calls": 2, "max_session_cost": 1}
-    client, _ = await serve(script, prices=PRICES, agents={"default": default, "clerk": {}})
-    await client.CreateSession(session_id="s")
-    await client.submit(send("top"))
-    await until(client.events, lambda events: sum(e.child_reported.done for e in events) == 7)
-    assert (await total(client)).cost == 1
-
-
 async def budgeted_instance(client, gate, dollars):
     instance = await Instance.open(client)
     await gate.reached

@@ -32,6 +32,7 @@ class Tabs:
         self.open: dict[int, Tab] = {}
         self._ledger = ledger
         self._prices = prices
+        # These name the budgets that the open tabs draw on.
         self._charges: Sequence[Charge] = ()
 
     def begin(self, ref: SessionRef, decided: Round, began: int) -> Tab | None:

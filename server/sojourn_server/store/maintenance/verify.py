@@ -93,11 +93,11 @@ class _Inspection:
     async def flaws(self) -> AsyncGenerator[Flaw, None]:
         damaged = False
         data = self._sessions, self._tombstones, self._memories, self._lost_journals
-        for check in (self._file, *data):
+        for check in (self._file, *data, self._ledger):
             async for flaw in self._around_damage(check):
                 damaged |= not flaw.mend
                 yield flaw
-        for check in (self._leftovers, self._blobs, self._ledger):
+        for check in (self._leftovers, self._blobs):
             async for flaw in self._around_damage(check):
                 # While data is damaged, what seems left over may be what is needed to save it.
                 yield Flaw(flaw.place, flaw.problem) if damaged else flaw
