@@ -163,3 +163,11 @@ async def test_a_plain_turn_reads_a_quota_once(serve, monkeypatch):
     for _ in range(3):
         await client.run("hi")
     assert len(reads) == 3
+
+
+async def test_a_handoff_is_no_way_out_of_an_agents_budget(serve):
+    script = [costing(0.25, "", calls=[Call("handoff", {"agent": "free"})]), costing(0.25, "Hi.")]
+    agents = {"default": {"handoffs": ["free"], "max_session_cost": 0.4}, "free": {}}
+    client, _ = await serve(script, prices=PRICES, agents=agents)
+    assert (await client.run("hi")).session.agent.name == "free"
+    assert failure(await client.run("more")) == "SESSION_BUDGET"
