@@ -71,7 +71,7 @@ def test_a_config_with_tokens_works_without_one_and_honours_one_that_is_given(cl
 
 
 def test_an_erasure_does_not_guess_between_tenants(cli):
-    cli.configure("\n".join(f'tokens.{n} = {{token_env = "T{n}", tenant = "{n}"}}' for n in "AB"))
+    cli.configure("".join(f'[tokens.{n}]\ntoken_env = "T{n}"\ntenant = "{n}"\n' for n in "AB"))
     cli("run", "Hi.", "--owner", "ada", "--tenant", "B")
     assert "--tenant" in cli.refused("erase", "--owner", "ada", "--yes", status=2)
     erased = [cli.json("erase", "--owner", "ada", "--yes", "--tenant", name) for name in "AB"]
