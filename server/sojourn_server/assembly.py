@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import sys
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from sojourn_server.api.usage import Usage
 from sojourn_server.api.work import Work
 from sojourn_server.api.workflows import Workflows
 from sojourn_server.config import Config
+from sojourn_server.core.policy import Policy
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.runners import runners
 from sojourn_server.engine.crashes.inquest import Inquest
@@ -48,6 +50,8 @@ from sojourn_server.transports.grpc.intake import Intake
 from sojourn_server.transports.grpc.listener import Listener
 from sojourn_server.transports.grpc.peers import Peers
 from sojourn_server.turnstile import Turnstile
+
+log = logging.getLogger(__name__)
 
 
 class Started(NamedTuple):
@@ -132,6 +136,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     await models.prices.start(config)
     await bindings.start()
     await code.toolbox.start()
+    _warn_of_unknown_shown_tools(code.policy())
     await roster.start()
     await store.leases.join(listener.advertised, host.drop_all, upkeep.sessions_freed)
     stack.push_async_callback(host.drain)
@@ -148,3 +153,15 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         await store.announce(listener.address)
     stack.push_async_callback(health.report_accepting, False)
     return Started(listener.address, metrics_address, bindings)
+
+
+def _warn_of_unknown_shown_tools(policy: Policy) -> None:
+    """It is no error, since a client may yet declare a tool of that name."""
+    for agent in policy.config.agents:
+        for name in policy.unknown_shown_tools(agent):
+            log.warning(
+                "agents.%s: show_tools names %r, which is none of its tools: "
+                "unless a client declares it, nothing is shown for it",
+                agent,
+                name,
+            )

@@ -66,6 +66,7 @@ class Order(google.protobuf.message.Message):
     CANCEL_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
     GRANT_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child, which its first order creates."""
     number: builtins.int
@@ -96,6 +97,10 @@ class Order(google.protobuf.message.Message):
     def grant(self) -> global___Grant:
         """The answer to a report that wants more of the budget."""
 
+    @property
+    def restrictions(self) -> global___Restrictions:
+        """What binds the parent after an update, and so binds the child too."""
+
     def __init__(
         self,
         *,
@@ -109,10 +114,11 @@ class Order(google.protobuf.message.Message):
         cancel: builtins.bool = ...,
         answer: builtins.bytes = ...,
         grant: global___Grant | None = ...,
+        restrictions: global___Restrictions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "grant", b"grant", "kind", b"kind", "overtaken", b"overtaken", "steer", b"steer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "grant", b"grant", "kind", b"kind", "number", b"number", "overtaken", b"overtaken", "steer", b"steer", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer", "grant"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "grant", b"grant", "kind", b"kind", "overtaken", b"overtaken", "restrictions", b"restrictions", "steer", b"steer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "grant", b"grant", "kind", b"kind", "number", b"number", "overtaken", b"overtaken", "restrictions", b"restrictions", "steer", b"steer", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer", "grant", "restrictions"] | None: ...
 
 global___Order = Order
 
@@ -174,7 +180,7 @@ class Assignment(google.protobuf.message.Message):
 
     @property
     def restrictions(self) -> global___Restrictions:
-        """What binds its parent, and so binds it, if this creates it."""
+        """What binds its parent, and so binds it."""
 
     def __init__(
         self,

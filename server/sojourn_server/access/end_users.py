@@ -9,6 +9,7 @@ from sojourn_server.access import reach
 from sojourn_server.config import Config
 from sojourn_server.core.authority import Actor, beyond_token
 from sojourn_server.core.checks import check_name
+from sojourn_server.core.state import State
 from sojourn_server.errors import already_exists, not_found
 from sojourn_server.store import Damaged, Store, Stored
 from sojourn_server.text import quoted
@@ -46,9 +47,6 @@ def confine(actor: Actor, request: Message) -> None:
     for field, _ in request.ListFields():
         if field.name not in settable:
             actor.require(f"setting {field.name}", "configure")
-    if isinstance(request, pb.ListSessionsRequest):
-        # A child's fork is listed under its owner, and its result is not theirs to read.
-        request.full = False
     if "owner" in settable and actor.owner:
         if getattr(request, "owner") not in ("", actor.owner):  # noqa: B009
             raise beyond_token("an end user cannot name another owner")
@@ -69,10 +67,16 @@ async def check_reach(config: Config, store: Store, actor: Actor, request: Messa
         is_creation = isinstance(request, pb.CreateSessionRequest)
         raise already_exists(session_id) if is_creation else not_found(session_id)
     elif isinstance(request, pb.ForkSessionRequest):
-        # A fork is not paused, so it would be a way around the pause.
-        paused = (await store.journal.state(stored)).pause
-        if paused is not None and not paused.by_user:
-            actor.require("forking a session that an operator has paused", "chat", "configure")
+        _check_fork(actor, await store.journal.state(stored))
+
+
+def _check_fork(actor: Actor, original: State) -> None:
+    # A fork is not paused, so it would be a way around the pause.
+    if original.pause is not None and not original.pause.by_user:
+        actor.require("forking a session that an operator has paused", "chat", "configure")
+    # From before the workflow opened, it would be a chat with an agent that nobody gave them.
+    if original.workflow:
+        actor.require("forking a workflow's instance", "chat", "configure")
 
 
 def _check_new(config: Config, actor: Actor, request: Message) -> None:

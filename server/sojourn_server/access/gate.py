@@ -68,7 +68,7 @@ class Gate:
             expiry = math.inf
         try:
             if not forwarded:
-                self._quotas.take_request(actor.tenant)
+                self._quotas.take_request(actor)
             actor.require(method.name, *SCOPES.get(method.name, ()))
             if method.client_streaming or method.server_streaming:
                 async with self._stream(actor, expiry):
@@ -89,7 +89,7 @@ class Gate:
     async def _stream(self, actor: Actor, expiry: float) -> AsyncIterator[None]:
         lifetime = asyncio.timeout(None if expiry == math.inf else expiry - time.time())
         try:
-            with self._quotas.stream(actor.tenant):
+            with self._quotas.stream(actor):
                 async with lifetime:
                     yield
         except TimeoutError:

@@ -1,11 +1,17 @@
-"""Counts what tenants use at a rate."""
+"""Counts what tenants and end users use at a rate, and words the refusals at a limit."""
 
 import time
 from collections import OrderedDict
 
+from sojourn_server.config.access import Limits
+from sojourn_server.errors import Code, Fault
+
 # An identity provider can name any number of tenants. Beyond this many, the one that has
 # spent nothing for longest is forgotten.
 REMEMBERED_TENANTS = 100_000
+# This is a guess, since nobody knows when a turn or a stream will end.
+PLACE_DELAY = 1
+_LONGEST_DELAY = 365 * 86_400
 
 
 class Buckets:
@@ -27,3 +33,19 @@ class Buckets:
 
     def _refill_time(self, tenant: str) -> float:
         return max(0.0, self._full_at.get(tenant, 0.0) - time.monotonic())
+
+
+def take_request(buckets: Buckets, name: str, limits: Limits, who: str) -> None:
+    if rate := limits.requests_per_second:
+        if (delay := buckets.wait(name, rate, limits.burst)) > 0:
+            raise exhausted("RATE_LIMIT", f"the {who} may make {rate:g} requests a second", delay)
+        buckets.spend(name, rate, 1)
+
+
+def at_limit(reason: str, who: str, most: int, what: str) -> Fault:
+    return exhausted(reason, f"the {who} is at its limit of {most} {what}", PLACE_DELAY)
+
+
+def exhausted(reason: str, problem: str, delay: float) -> Fault:
+    message = f"{problem}: try again later"
+    return Fault(Code.RESOURCE_EXHAUSTED, reason, message, min(delay, _LONGEST_DELAY))

@@ -11,13 +11,12 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from sojourn_server import clock
-from sojourn_server.access.meters import REMEMBERED_TENANTS
+from sojourn_server.access.meters import REMEMBERED_TENANTS, exhausted
 from sojourn_server.config.access import Limits
 from sojourn_server.core.costs import NANOS
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Fault
 from sojourn_server.store.totals import DAY_MS, Calls, Totals
 
-_LONGEST_DELAY = 365 * 86_400
 # A bucket's level is worked out from this many periods, and the last in this many steps.
 _PERIODS = 30
 _STEPS = 100
@@ -123,8 +122,3 @@ def _calendar_period(period: str, now_ms: int) -> tuple[int, int]:
     first = datetime.fromtimestamp(today_ms // 1000, UTC).replace(day=1)
     following = (first + timedelta(31)).replace(day=1)
     return round(first.timestamp()) * 1000, round(following.timestamp()) * 1000
-
-
-def exhausted(reason: str, problem: str, delay: float) -> Fault:
-    message = f"{problem}: try again later"
-    return Fault(Code.RESOURCE_EXHAUSTED, reason, message, min(delay, _LONGEST_DELAY))

@@ -1,12 +1,13 @@
-"""Each tenant's limits, and the node's own. They refuse new work, and hold back what goes on."""
+"""The limits of end users, tenants and the node. They refuse new work, and hold back the rest."""
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterator
 
 from sojourn import v1 as pb
-from sojourn_server.access.meters import Buckets
-from sojourn_server.access.model_quotas import ModelQuotas, exhausted
+from sojourn_server.access.meters import PLACE_DELAY, Buckets, at_limit, exhausted, take_request
+from sojourn_server.access.model_quotas import ModelQuotas
+from sojourn_server.access.user_quotas import UserQuotas
 from sojourn_server.config import Config
 from sojourn_server.config.access import Limits
 from sojourn_server.core.authority import Actor
@@ -27,8 +28,6 @@ from sojourn_server.store.totals import Totals
 
 LONGEST_HOLD = 30.0
 """Work waits in memory for a place for so many seconds. Then it is parked, and can hibernate."""
-# This is a guess, since nobody knows when a turn or a stream will end.
-_PLACE_DELAY = 1
 
 
 class Quotas(Observer):
@@ -40,31 +39,31 @@ class Quotas(Observer):
         self._tenants = {name: limits.over(defaults) for name, limits in config.tenants.items()}
         self._judges = {name for name, check in config.checks.items() if check.judge}
         self._requests, self._model_quotas = Buckets(), ModelQuotas(totals, self._limits)
+        self._users = UserQuotas(defaults, self._tenants)
         self._streams = Places(config.max_streams, shared=shared)
         # Every running session counts against new commands. Only one with work of its own holds
         # a place, so a parent never keeps one from the children that it waits for.
         self._running = Places(config.max_running_turns)
         self._places = Slots(config.max_running_turns, shared=shared, most=self._most_turns)
 
-    def take_request(self, tenant: str) -> None:
-        limits = self._limits(tenant)
-        if rate := limits.requests_per_second:
-            burst = limits.request_burst or max(rate, 1)
-            if (delay := self._requests.wait(tenant, rate, burst)) > 0:
-                problem = f"the tenant may make {rate:g} requests a second"
-                raise exhausted("RATE_LIMIT", problem, delay)
-            self._requests.spend(tenant, rate, 1)
+    def take_request(self, actor: Actor) -> None:
+        # What an end user is refused costs the tenant nothing.
+        if actor.is_end_user:
+            self._users.take_request(actor)
+        take_request(self._requests, actor.tenant, self._limits(actor.tenant), "tenant")
 
     @contextlib.contextmanager
-    def stream(self, tenant: str) -> Iterator[None]:
+    def stream(self, actor: Actor) -> Iterator[None]:
+        tenant = actor.tenant
         most, held = self._limits(tenant).max_streams, self._streams.held(tenant)
         if most and held >= most:
-            raise _at_limit("STREAM_LIMIT", most, "open streams")
+            raise at_limit("STREAM_LIMIT", "tenant", most, "open streams")
         if not self._streams.has_room(tenant):
             raise _overloaded("open streams")
         self._streams.take(tenant, holder := object())
         try:
-            yield
+            with self._users.stream(actor) if actor.is_end_user else contextlib.nullcontext():
+                yield
         finally:
             self._streams.leave(tenant, holder)
 
@@ -76,6 +75,9 @@ class Quotas(Observer):
         most = self._most_turns(tenant)
         fits = not (most and running >= most) and self._places.would_fit(tenant, running)
         return None if fits else self._no_place(tenant, running)
+
+    def no_place_for_user(self, tenant: str, owner: str) -> Fault | None:
+        return self._users.no_place(tenant, owner)
 
     async def admit(self, ref: SessionRef, effect: Effect, tab: Tab) -> None:
         """Holds back an effect that asks a model. What it raises is waited out like an outage."""
@@ -116,18 +118,21 @@ class Quotas(Observer):
         if (ack.turn or ack.loop) and not self._running.holds(*ref.name):
             self._running.take(*ref.name)
             self._places.try_to_take(*ref.name)
+            self._users.note_running(ref, actor.owner)
 
     def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
         if decided.listing.status != pb.SESSION_STATUS_RUNNING:
             self.released(ref)
             return
         self._running.take(*ref.name)
+        self._users.note_running(ref, decided.state.owner)
         if not decided.state.has_own_work or self._owes_place(ref, decided):
             self._places.leave(*ref.name)
 
     def released(self, ref: SessionRef) -> None:
         self._owed_a_reply.discard(ref.name)
         self._running.leave(*ref.name)
+        self._users.note_stopped(ref)
         self._places.leave(*ref.name)
 
     def _owes_place(self, ref: SessionRef, decided: Round) -> bool:
@@ -143,7 +148,7 @@ class Quotas(Observer):
 
     def _no_place(self, tenant: str, held: int) -> Fault:
         if (most := self._most_turns(tenant)) and held >= most:
-            return _at_limit("TURN_LIMIT", most, "running turns")
+            return at_limit("TURN_LIMIT", "tenant", most, "running turns")
         return _overloaded("running turns")
 
     def _most_turns(self, tenant: str) -> int | None:
@@ -153,9 +158,5 @@ class Quotas(Observer):
         return self._tenants.get(tenant, self._defaults)
 
 
-def _at_limit(reason: str, most: int, what: str) -> Fault:
-    return exhausted(reason, f"the tenant is at its limit of {most} {what}", _PLACE_DELAY)
-
-
 def _overloaded(what: str) -> Fault:
-    return exhausted("OVERLOADED", f"the server has no room for more {what}", _PLACE_DELAY)
+    return exhausted("OVERLOADED", f"the server has no room for more {what}", PLACE_DELAY)

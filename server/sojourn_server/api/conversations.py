@@ -173,7 +173,7 @@ class Conversations:
             message = "a stream attaches once: open another for another session"
             return inputs.Refuse(Fault(Code.FAILED_PRECONDITION, "ALREADY_ATTACHED", message))
         try:
-            self._quotas.take_request(actor.tenant)
+            self._quotas.take_request(actor)
         except Fault as fault:
             return inputs.Refuse(fault)
         return vault.submission(actor, request.command)

@@ -1,5 +1,6 @@
 """The [tls], [tokens.NAME], [jwt], [tenant_defaults] and [tenants.NAME] sections."""
 
+import math
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -12,6 +13,9 @@ from sojourn_server.config.prices import Dollars
 
 DEFAULT_STORED_BYTES = 10_000_000_000
 """What each tenant may store, where a server has several."""
+_USER_PART = 0.25
+# An end user has these where the tenant has no limit to take a part of.
+_USER_RATE, _USER_BURST, _USER_PLACES = 100, 1000, 100
 Scope = Literal["chat", "review", "configure", "admin", "operate", "work", "user"]
 JwtScope = Literal["user", "chat", "review", "configure", "admin"]
 """Power over other tenants is for the server's own config to give."""
@@ -86,6 +90,10 @@ class Limits(Section, frozen=True):
     request_burst: Count | None = None
     max_streams: CountOrZero | None = None
     max_running_turns: CountOrZero | None = None
+    user_requests_per_second: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    user_request_burst: Count | None = None
+    user_max_streams: CountOrZero | None = None
+    user_max_running_turns: CountOrZero | None = None
     max_memory_mib: CountOrZero | None = None
     tokens_per_period: Tokens | None = None
     token_period: Seconds | None = None
@@ -97,3 +105,28 @@ class Limits(Section, frozen=True):
     def over(self, defaults: "Limits") -> "Limits":
         given = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
         return msgspec.structs.replace(defaults, **given)
+
+    @property
+    def burst(self) -> float:
+        return self.request_burst or max(self.requests_per_second or 0, 1)
+
+    def of_one_user(self) -> "Limits":
+        """What each of the tenant's end users may use: by default, a part of the tenant's own."""
+        rate, burst = self.user_requests_per_second, self.user_request_burst
+        if rate is None and self.requests_per_second:
+            rate = self.requests_per_second * _USER_PART
+            burst = burst or math.ceil(self.burst * _USER_PART)
+        elif rate is None:
+            rate, burst = _USER_RATE, burst or _USER_BURST
+        return Limits(
+            requests_per_second=rate,
+            request_burst=burst,
+            max_streams=_part(self.user_max_streams, self.max_streams),
+            max_running_turns=_part(self.user_max_running_turns, self.max_running_turns),
+        )
+
+
+def _part(given: int | None, of_tenant: int | None) -> int:
+    if given is not None:
+        return given
+    return math.ceil(of_tenant * _USER_PART) if of_tenant else _USER_PLACES

@@ -54,6 +54,8 @@ class Actor:
                 raise beyond_token(f"this token is not for the agent {quoted(name)}")
 
     def reaches(self, state: State) -> bool:
+        if self.is_shut_out(state.owner, is_child=state.born_under is not None):
+            return False
         if self.agents is None:
             return True
         if state.workflow is None:
@@ -76,7 +78,7 @@ class Actor:
 
         A session's agent can change, and another may have taken its id since the gate looked.
         """
-        if self.is_shut_out(state.owner, is_child=state.link is not None):
+        if self.is_shut_out(state.owner, is_child=state.born_under is not None):
             raise not_found(session_id)
         if not self.reaches(state):
             raise beyond_token("the session has passed to an agent that this token is not for")

@@ -114,9 +114,10 @@ def check_files(draft: Draft, body: Any) -> None:
                 raise invalid("attachments", "name more than 32 MiB")
 
 
-def check_quota(draft: Draft) -> None:
-    running = draft.state.status == pb.SESSION_STATUS_RUNNING
-    if fault := draft.facts.no_quota or (None if running else draft.facts.no_place):
+def check_quota(draft: Draft, actor: Actor) -> None:
+    facts, running = draft.facts, draft.state.status == pb.SESSION_STATUS_RUNNING
+    no_place = facts.no_place or (facts.no_place_for_user if actor.is_end_user else None)
+    if fault := facts.no_quota or (None if running else no_place):
         raise fault
 
 
@@ -176,7 +177,7 @@ def _admit(draft: Draft, actor: Actor, kind: CommandKind, body: Any) -> None:
         actor.check_agents([draft.state.agent.name])
         actor.require("sending a message to a workflow's instance", "chat", "configure")
     if starts is not Starts.NOTHING:
-        check_quota(draft)
+        check_quota(draft, actor)
         _check_fits(body, draft.facts.storage_room)
 
 

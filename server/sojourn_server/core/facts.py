@@ -108,6 +108,8 @@ class Facts:
     """How many more bytes the tenant may store, where it has a quota."""
     no_place: Fault | None = None
     """Why the tenant may not set one more session running."""
+    no_place_for_user: Fault | None = None
+    """Why an end user may not set one more of its owner's sessions running."""
     secrets: Mapping[int, Parcel] = field(default_factory=dict)
     """By turn, the secrets that are in memory."""
     relayed_secrets: Mapping[int, tuple[int, Parcel]] = field(default_factory=dict)

@@ -1,8 +1,8 @@
 """Everything that can happen to a session, as values that the machine takes."""
 
 import copy
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from sojourn import v1 as pb
@@ -99,6 +99,8 @@ class Submit(Request[pb.Ack]):
     command: pb.Command
     create: Create | None = None
     secrets: Parcel | None = None
+    hide_secrets: Callable[[], None] | None = field(default=None, repr=False)
+    """Takes quoted secrets out of the command. In a round it runs in slices, and keeps its turn."""
 
     @property
     def creates(self) -> bool:
@@ -117,6 +119,9 @@ class Submit(Request[pb.Ack]):
     def decide(self, draft: Draft) -> Any:
         if draft.facts.draining:
             raise shutting_down()
+        if hide := self.hide_secrets:
+            hide()
+            self.hide_secrets = None
         if self.create:
             self.create.ensure_for(draft, self.actor)
         if self.secrets is None and not self.command.HasField("give_secrets"):
@@ -155,7 +160,7 @@ class OpenWorkflow(Request[pb.Workflow]):
     def decide(self, draft: Draft) -> pb.Workflow:
         request, origin = self.request, digest(self.request)
         if self.definition is not None and not draft.state.last_seq:
-            commands.check_quota(draft)
+            commands.check_quota(draft, self.actor)
             wanted = pb.CreateSessionRequest(metadata=request.metadata, owner=request.owner)
             if "default" not in draft.policy.config.agents:
                 first = self.definition.steps[0].participant

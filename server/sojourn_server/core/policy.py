@@ -154,7 +154,7 @@ class Policy:
 
     def guarding_agents(self, state: State) -> list[str]:
         """The agents whose input guards judge a user's words here: this one, and those above it."""
-        above = state.link.parent.agents if state.link else ()
+        above = state.born_under.agents if state.born_under else ()
         named = dict.fromkeys((*above, state.agent.name))
         return [name for name in named if (a := self.config.agents.get(name)) and a.input_guards]
 
@@ -172,6 +172,16 @@ class Policy:
         if not (agent and (shown := agent.show_tools)):
             return False
         return name in shown or (name in self.tools and self.tools[name].source in shown)
+
+    def unknown_shown_tools(self, agent_name: str) -> list[str]:
+        """The names in its `show_tools` that are known to be none of its tools."""
+        agent = self.config.agents[agent_name]
+        if not {*agent.tools}.isdisjoint((*self.unlisted, *self.config.workers)):
+            return []
+        rules = [rule for rule in self.tools.values() if rule.source in agent.tools]
+        rules += (*self.extras_of(agent_name).tools, READ_RESULT, STOP_LOOP)
+        known = {*agent.tool_names, *(rule.definition.name for rule in rules)}
+        return [name for name in agent.show_tools if name not in known]
 
     def shows_reasoning(self, state: State) -> bool:
         return bool((agent := self.config.agents.get(state.agent.name)) and agent.show_reasoning)

@@ -96,6 +96,8 @@ class State:
     loop_count: int = 0
     loops: dict[int, Loop] = field(default_factory=dict)
 
+    born_under: pb.Parent | None = None
+    """Set in a child. A fork or an import of one keeps it, though it loses the link."""
     link: Link | None = None
     children: dict[str, Child] = field(default_factory=dict)
     outboxes: dict[str, list[pb.Event]] = field(default_factory=dict)
@@ -123,6 +125,13 @@ class State:
     @property
     def open_turns(self) -> list[Turn]:
         return [self.active, *self.queue] if self.active else list(self.queue)
+
+    @property
+    def newest_options(self) -> tuple[int, pb.TurnOptions]:
+        """The newest turn and its options. A fork has none until it has a turn of its own."""
+        if self.queue:
+            return self.queue[-1].number, self.queue[-1].options
+        return self.last_started or (0, pb.TurnOptions())
 
     @property
     def last_standing_turn(self) -> int:

@@ -74,8 +74,12 @@ def _card(state: State) -> pb.Session:
 
 
 def card_of(state: State) -> bytes | None:
-    """What an owner's listing shows besides the Listing. Only Annotated changes it."""
-    return _card(state).SerializeToString(deterministic=True) if state.owner else None
+    """What an owner's listing shows besides the Listing. Only Annotated changes it.
+
+    A child and its copies have none, so a listing reads their state and hides them from the owner.
+    """
+    is_theirs = state.owner and state.born_under is None
+    return _card(state).SerializeToString(deterministic=True) if is_theirs else None
 
 
 def brief_view(session_id: str, state: State, *, hibernated: bool) -> pb.Session:

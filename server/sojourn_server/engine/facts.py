@@ -29,6 +29,9 @@ class Quotas(Protocol):
     def no_place(self, tenant: str) -> Fault | None:
         """Why the tenant may not set one more session running."""
 
+    def no_place_for_user(self, tenant: str, owner: str) -> Fault | None:
+        """Why an end user may not set one more of this owner's sessions running."""
+
 
 class FactFinder:
     def __init__(
@@ -78,6 +81,8 @@ class FactFinder:
                 facts.provider_problems[pin.participant, pin.provider] = problem
         if lookup.starts_work:
             facts.no_quota, facts.no_place = no_storage or spent, self._quotas.no_place(ref.tenant)
+            if lookup.owner:
+                facts.no_place_for_user = self._quotas.no_place_for_user(ref.tenant, lookup.owner)
             facts.storage_room = self._store.meter.room(ref.tenant)
         return facts
 

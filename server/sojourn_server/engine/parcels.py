@@ -10,6 +10,7 @@ from sojourn.text import HIDDEN, MIN_SECRET_LENGTH, spellings, without_values
 from sojourn_server.config.fields import MAX_SECRETS, SECRET_NAME
 from sojourn_server.core.facts import Parcel
 from sojourn_server.errors import invalid
+from sojourn_server.slices import paced
 
 MAX_SECRETS_BYTES = 64 * 1024
 
@@ -57,7 +58,7 @@ def hide_in_result(
     result: pb.ToolResult | pb.WorkerResult | pb.ToolResultCommand, secrets: Iterable[str]
 ) -> None:
     secrets = sorted(secrets, key=len, reverse=True)
-    result.content = without_values(result.content, secrets)
+    result.content = _hidden_in_text(result.content, secrets)
     for link in result.links if isinstance(result, pb.ToolResult) else ():
         link.uri = without_values(link.uri, secrets)
     for file in result.attachments:
@@ -66,12 +67,18 @@ def hide_in_result(
             file.data = _hidden_in_file(file.data, secrets)
 
 
+def _hidden_in_text(text: str, secrets: Sequence[str]) -> str:
+    for secret in paced(secrets):
+        text = without_values(text, [secret])
+    return text
+
+
 def _hidden_in_file(data: bytes, secrets: Sequence[str]) -> bytes:
     if b"\0" not in data:
-        text = without_values(data.decode(errors="surrogateescape"), secrets)
+        text = _hidden_in_text(data.decode(errors="surrogateescape"), secrets)
         return text.encode(errors="surrogateescape")
     # A short value turns up in any large binary file by chance.
     for secret in (secret for secret in secrets if len(secret) >= MIN_SECRET_LENGTH):
-        for encoding in ("utf-8", "utf-16-le", "utf-16-be"):
+        for encoding in paced(("utf-8", "utf-16-le", "utf-16-be")):
             data = data.replace(secret.encode(encoding), HIDDEN.encode(encoding))
     return data

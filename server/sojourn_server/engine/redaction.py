@@ -159,7 +159,7 @@ class Redactor:
 
         async def append(commit: Commit, more: list[Write]) -> None:
             commit = dataclasses.replace(commit, snapshot=commit.snapshot or saved)
-            commit.card = card_of(rewriting.state) if rewriting.state.owner else None
+            commit.card = card_of(rewriting.state)
             await self._store.revisions.commit(commit, more, events, blobs, staged)
 
         if session.retired:

@@ -5,6 +5,7 @@ import contextlib
 import copy
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -24,12 +25,12 @@ from sojourn_server.core.state import State
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.parcels import Sealed, hide_in_result, sealed, without_secrets
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.store import SessionRef
 
 LATE_STEER_SECONDS = 10.0
 """For so long after a turn, its secrets are kept for a steer that has just missed it."""
-_MAX_SEARCHED_BYTES = 32 * 1024 * 1024
+_MAX_SEARCHED_BYTES = 2 * 1024**3
 _REFRESH_PAUSES = (0.1, 0.5, 2, 5, 10, 0)
 _refreshing: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
 
@@ -95,8 +96,10 @@ class Vault:
             if hidden := {spelling for each in known for spelling in each.spellings}:
                 # A client chooses both the text and the secrets, so the search has a limit.
                 if len(hidden) * command.ByteSize() > _MAX_SEARCHED_BYTES:
-                    hidden = {value for each in known for value in each.values.values()}
-                hide_in_result(command.tool_result, hidden)
+                    problem = "is too large to be searched for so many secrets: send less of it"
+                    return inputs.Refuse(invalid("tool_result", problem))
+                hide = partial(hide_in_result, command.tool_result, hidden)
+                return inputs.Submit(actor, command, secrets=parcel, hide_secrets=hide)
         return inputs.Submit(actor, command, secrets=parcel)
 
     def delivery(self, request: pb.DeliverRequest) -> Input[Any]:

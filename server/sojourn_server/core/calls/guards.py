@@ -55,9 +55,9 @@ def inbox_cleared(draft: Draft) -> bool:
 
 def _judges(draft: Draft, seq: int) -> list[str]:
     """A child's task is its parent's own words, so the guards above it have no say in that."""
-    state, guarded = draft.state, bool(draft.policy.agent(draft.state).input_guards)
-    if state.link is None or (state.link.turn, seq) == (state.turn.number, state.turn.seq):
-        return [state.agent.name] if guarded else []
+    state = draft.state
+    if state.born_under is None or (state.binding_link and seq == state.turn.seq):
+        return [state.agent.name] if draft.policy.agent(state).input_guards else []
     return draft.policy.guarding_agents(state)
 
 

@@ -38,6 +38,7 @@ def rewind(draft: Draft, body: pb.RewindCommand) -> pb.Event:
         _check_replaceable(tail, body)
     elif body.HasField("options"):
         raise invalid("rewind.options", "are for a new turn: give an input, or regenerate")
+    _, newest = draft.state.newest_options
     _end_work(draft, tail)
     _catch_up(draft, tail)
     rewound = pb.TurnsRewound(last_turn=draft.state.turn_count)
@@ -50,7 +51,7 @@ def rewind(draft: Draft, body: pb.RewindCommand) -> pb.Event:
     if not replaces:
         return receipt
     original = tail.queued.turn_queued
-    options = _options(draft, original.options, body.options)
+    options = _options(draft, original.options, newest, body.options)
     # An import, or another agent, may have left options that this agent does not allow.
     checks.check_options("the turn's options", options, draft.policy, draft.state.agent.name)
     check_queue(draft)
@@ -211,9 +212,16 @@ def _undo_handoffs(draft: Draft, tail: Tail, earlier: Earlier) -> None:
     draft.emit(back, turn=0)
 
 
-def _options(draft: Draft, original: pb.TurnOptions, given: pb.TurnOptions) -> pb.TurnOptions:
+def _options(
+    draft: Draft, original: pb.TurnOptions, newest: pb.TurnOptions, given: pb.TurnOptions
+) -> pb.TurnOptions:
     options = copy.deepcopy(original)
     may_widen = "configure" in draft.actor.scopes
+    if not may_widen:
+        # Going back must not bring back a context or a model that a backend has since replaced.
+        options.context_json = newest.context_json
+        if original.profile.model not in ("", newest.profile.model):
+            options.ClearField("profile")
     for field, _ in given.ListFields():
         if field.name != "profile" and (may_widen or field.name != "deny_tools"):
             options.ClearField(field.name)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.calls import secrets
-from sojourn_server.core.delegation import grants, orders, subagents
+from sojourn_server.core.delegation import grants, narrowing, orders, subagents
 from sojourn_server.core.delegation.amounts import allowance_of, amounts_of
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
 from sojourn_server.core.draft import Draft
@@ -63,7 +63,13 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
     elif order.HasField("grant"):
         taken.grant.CopyFrom(order.grant)
         draft.emit(taken, turn=link.turn)
+    elif order.HasField("restrictions"):
+        draft.emit(taken, turn=link.turn)
+        narrowing.take(draft, order.restrictions)
     elif taken.assignment:
+        if link.order:
+            # A participant may have been between two attempts when its parent was updated.
+            narrowing.take(draft, task.restrictions)
         if task.HasField("allowance"):
             taken.allowance.CopyFrom(task.allowance)
         draft.emit(taken, turn=state.turn_count + 1)

@@ -13,7 +13,7 @@ from sojourn_server.core.session import spec
 def delegate(draft: Draft, call: OpenCall) -> None:
     state, policy = draft.state.seen_by(call), draft.policy
     given = state.options_of(call)
-    above = state.link.parent if state.link else pb.Parent()
+    above = state.born_under or pb.Parent()
     restrictions = spec.for_child(policy, draft.session_id, state, given)
     limit = allowances.limit_reached(draft.state, policy, call)
     if not limit and spec.is_too_large(restrictions):

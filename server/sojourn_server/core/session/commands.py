@@ -5,6 +5,7 @@ from sojourn_server.core import checks, waits
 from sojourn_server.core.bounds import bound
 from sojourn_server.core.calls import workers
 from sojourn_server.core.commands import Starts, check_storage, command
+from sojourn_server.core.delegation import narrowing
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import spec
 from sojourn_server.core.state import State
@@ -54,7 +55,9 @@ def update_agent(draft: Draft, body: pb.UpdateAgentCommand) -> None:
     if pinned.agent.name != state.agent.name and state.effects:
         # A running effect is judged by the guards of the agent that began it.
         checks.check_idle(state, "change to another agent")
+    before = narrowing.for_children(draft)
     _change_tools(draft, pb.AgentUpdated(agent=pinned.agent, restrictions=pinned.restrictions))
+    narrowing.tell_children(draft, before)
 
 
 def _change_tools(draft: Draft, change: pb.ClientToolsSet | pb.AgentUpdated) -> None:

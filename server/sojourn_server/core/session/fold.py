@@ -17,7 +17,8 @@ def session_created(state: State, event: pb.Event, body: pb.SessionCreated) -> N
     state.created_ms, state.origin = state.updated_ms, event.command_digest
     state.agent, state.metadata, state.owner = body.agent, dict(body.metadata), body.owner
     state.annotations = dict(body.annotations)
-    state.link = Link(body.parent) if body.HasField("parent") else None
+    if body.HasField("parent"):
+        state.born_under, state.link = body.parent, Link(body.parent)
     _take_restrictions(state, body)
 
 

@@ -43,8 +43,7 @@ def steer(draft: Draft, body: pb.SteerCommand) -> None:
 def _steer_late(draft: Draft, message: pb.Input) -> None:
     """Begins a turn that is bound as the one was which the steer has missed."""
     state = draft.state
-    aimed = (state.queue[-1].number, state.queue[-1].options) if state.queue else state.last_started
-    number, options = aimed or (0, pb.TurnOptions())
+    number, options = state.newest_options
     kept = pb.TurnOptions(
         allow_tools=options.allow_tools if options.HasField("allow_tools") else None,
         deny_tools=options.deny_tools,
