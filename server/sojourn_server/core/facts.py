@@ -67,7 +67,7 @@ class Lookup:
     blob_ids: set[str] = field(default_factory=set)
     pins: list[pb.Pin] = field(default_factory=list)
     budget_ids: set[str] = field(default_factory=set)
-    """The budgets that a child which is about to be made will draw on."""
+    """The budgets that an order is about to make the session draw on."""
     starts_work: bool = False
     owner: str = ""
     """Whose session it is, or is about to be."""
@@ -112,6 +112,8 @@ class Facts:
     """How many more bytes the tenant may store, where it has a quota."""
     no_place: Fault | None = None
     """Why the tenant may not set one more session running."""
+    no_place_for_user: Fault | None = None
+    """Why an end user may not set one more of its owner's sessions running."""
     secrets: Mapping[int, Parcel] = field(default_factory=dict)
     """By turn, the secrets that are in memory."""
     relayed_secrets: Mapping[int, tuple[int, Parcel]] = field(default_factory=dict)

@@ -101,6 +101,10 @@ class Round:
     within_quota_ms: int = 0
     """When the quotas were found to have room, if they were read and the round spends nothing."""
 
+    @property
+    def bill(self) -> billing.Bill:
+        return billing.Bill(self.state.owner, self.records, self.charges)
+
 
 class Machine:
     def __init__(self, tenant: str, session_id: str) -> None:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from sojourn_server.core.billing import Bill
 from sojourn_server.core.context.compaction import Summarise
 from sojourn_server.core.effects import Effect
 from sojourn_server.core.facts import Purpose, Record
@@ -16,7 +17,6 @@ from sojourn_server.models.prices import Prices
 from sojourn_server.models.tabs import Tab
 from sojourn_server.store import SessionRef
 from sojourn_server.store.ledger import Ledger
-from sojourn_server.store.store import Bill
 
 _PURPOSES: dict[type[Effect], Purpose] = {
     ModelCall: "reply",

@@ -1,11 +1,9 @@
 """Opens the store that the config names."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 from sojourn_server.config import Config
-from sojourn_server.core.facts import Record
-from sojourn_server.core.session.budgets import Charge
+from sojourn_server.core.billing import Bill
 from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
 from sojourn_server.store.authors import Authors
@@ -29,14 +27,6 @@ from sojourn_server.store.suspects import Suspects
 from sojourn_server.store.sweeper import UNSTAGE, Sweeper
 from sojourn_server.store.workers import WorkerRecords
 from sojourn_server.store.writer import Lane, Writer
-
-
-class Bill(NamedTuple):
-    """The model calls that one commit ends."""
-
-    owner: str
-    records: Sequence[Record]
-    charges: Sequence[Charge]
 
 
 def is_postgres(store: str) -> bool:
