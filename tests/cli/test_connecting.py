@@ -75,7 +75,7 @@ def test_an_erasure_does_not_guess_between_tenants(cli):
     cli("run", "Hi.", "--owner", "ada", "--tenant", "B")
     assert "--tenant" in cli.refused("erase", "--owner", "ada", "--yes", status=2)
     erased = [cli.json("erase", "--owner", "ada", "--yes", "--tenant", name) for name in "AB"]
-    assert [len(each["session_ids"]) for each in erased] == [0, 1]
+    assert [len(each.get("session_ids", [])) for each in erased] == [0, 1]
 
 
 def test_an_unreachable_server_gives_one_line(cli):

@@ -8,7 +8,7 @@ import pytest
 from sojourn import v1 as pb
 from sojourn_server.errors import StartupError
 from tests import postgres
-from tests.harness import reason, refusal, until
+from tests.harness import command, reason, refusal, until
 from tests.operations.support import (
     READY,
     STORE_DOWN,
@@ -93,10 +93,11 @@ async def test_two_nodes_expire_each_session_once_wherever_it_is_held(model, url
         running(model, url, retention="0.5s") as one,
         running(model, url, retention="0.5s") as other,
     ):
-        await one.run("pay", "waiting")
+        await one.run("pay", "paused")
+        await one.submit(command(pause={}), "paused")
         for number in range(6):
             await (one, other)[number % 2].run("delegate", f"s{number}")
-        await until(lambda: ids(one), {"waiting"}.__eq__)
+        await until(lambda: ids(one), {"paused"}.__eq__)
     assert postgres.sql(url, "SELECT count(*) FROM tombstones") == [(12,)]
     assert "retention could not" not in caplog.text
 

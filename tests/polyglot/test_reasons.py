@@ -10,10 +10,10 @@ OTHER_CAPITALS = {"GET", "POST", "REQUEST", "UTC"}
 
 
 def reasons_in_source():
-    """Reasons pass through helpers, so this takes every such word of a module that uses `Code`."""
+    """Reasons pass through helpers, so this takes every such word of a module that deals in faults."""
     for path in (ROOT / "server").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
-        if any(isinstance(node, ast.Name) and node.id == "Code" for node in nodes):
+        if any(isinstance(node, ast.Name) and node.id in ("Code", "Fault") for node in nodes):
             texts = (str(node.value) for node in nodes if isinstance(node, ast.Constant))
             yield from (text for text in texts if re.fullmatch(NAME, text))
 
