@@ -6,14 +6,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 NAME = r"[A-Z][A-Z_]{2,}"
+MAKERS = ("Code", "at_limit")
 OTHER_CAPITALS = {"GET", "POST", "REQUEST", "UTC"}
 
 
 def reasons_in_source():
-    """Reasons pass through helpers, so this takes every such word of a module that deals in faults."""
+    """Reasons pass through helpers, so this takes every such word of a module that makes faults."""
     for path in (ROOT / "server").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
-        if any(isinstance(node, ast.Name) and node.id in ("Code", "Fault") for node in nodes):
+        if any(isinstance(node, ast.Name) and node.id in MAKERS for node in nodes):
             texts = (str(node.value) for node in nodes if isinstance(node, ast.Constant))
             yield from (text for text in texts if re.fullmatch(NAME, text))
 
