@@ -286,7 +286,7 @@ class LiveSession:
         commit = Commit.of(self.ref, decided, self.listing if self.last_seq else None, time_ms)
         notable = views.is_notable(decided.events, decided.listing)
         more = [self._store.notices.write(self.ref)] if notable else []
-        more += self._store.spending(self.ref, decided)
+        more += self._store.spending(self.ref, decided.bill)
         if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):
             more.append(note_stragglers(self.ref, unwanted))
         if decided.bugs and any(event.session_faulted.dropped for event in decided.events):
