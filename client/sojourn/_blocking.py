@@ -186,6 +186,7 @@ class Session(_Waits):
     slash = _blocks(AsyncSession.slash)
     update = _blocks(AsyncSession.update)
     annotate = _blocks(AsyncSession.annotate)
+    set_owner = _blocks(AsyncSession.set_owner)
     give_feedback = _blocks(AsyncSession.give_feedback)
     withdraw_feedback = _blocks(AsyncSession.withdraw_feedback)
     set_tools = _blocks(AsyncSession.set_tools)

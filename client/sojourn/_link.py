@@ -108,6 +108,8 @@ class Link:
     async def _attach(self) -> StreamingRpc:
         remote = self._remote
         attach = build(pb.Attach, session_id=remote.id, after_seq=self.cursor)
+        if remote.creation:
+            remote.creation.for_message = not self.settled
         if remote.tools is not None or (remote.creation and remote.creation.history):
             await remote.establish()
         elif creation := remote.creation:
@@ -115,6 +117,7 @@ class Link:
                 pb.Attach(agent=creation.agent, metadata=creation.metadata, owner=creation.owner)
             )
             attach.annotations.update(creation.annotations)
+            attach.for_message = creation.for_message
         self._attached = self._written = False
         self._call = call = await remote.connection.open("Converse")
         await call.write(pb.ConverseRequest(attach=attach))

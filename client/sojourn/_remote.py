@@ -94,6 +94,8 @@ class Remote:
 
     async def submit(self, command_id: str | None = None, **kind: Any) -> pb.Ack:
         order = command(command_id, **kind)
+        if self.creation:
+            self.creation.for_message = order.HasField("send") or order.HasField("steer")
         await self.establish()
         return await self._submit(order)
 

@@ -54,6 +54,8 @@ class Follower:
         self.reply: Reply[Any] | None = None
         self._remote = remote
         self._send = send
+        self.secrets: Mapping[str, str] = send.secrets if send else {}
+        """Those to give to a call that waits for them."""
         self._output = output
         self._timeout = options.get("timeout")
         self._until_done = options.get("until_done")
@@ -62,7 +64,6 @@ class Follower:
         self._on_update = options.get("on_update")
         self._preview = Preview()
         self._outages: set[str] = set()
-        self._secret_waits: set[str] = set()
         self._message: pb.AssistantMessage | None = None
         self._ending: pb.Event | None = None
         self._acked_seq = 0
@@ -168,23 +169,11 @@ class Follower:
 
     async def _give_secrets_again(self, waits: list[pb.Wait]) -> bool:
         """A server that has restarted has lost the secrets that this client still holds."""
-        held = self._send.secrets if self._send else {}
         for wait in waits:
-            if wait.turn == self.turn and any(name in held for name in wait.secret.names):
-                await self._remote.give_secrets(wait.id, dict(held), was_seen=True)
-                return True
-            if held and wait.turn == self.turn and await self._send_again_for(wait):
+            if wait.turn == self.turn and any(name in self.secrets for name in wait.secret.names):
+                await self._remote.give_secrets(wait.id, dict(self.secrets), was_seen=True)
                 return True
         return False
-
-    async def _send_again_for(self, wait: pb.Wait) -> bool:
-        """An end user is not told which secrets are wanted, and can only repeat the message."""
-        is_new = wait.HasField("secret") and wait.id not in self._secret_waits
-        if wait.secret.names or not (is_new and self._send and self._send.HasField("send")):
-            return False
-        self._secret_waits.add(wait.id)
-        await self._remote.ask("Submit", command=self._send)
-        return all(each.id != wait.id for each in (await self._remote.state()).waits)
 
     def _answered(self) -> None:
         if self._outages and self._on_outage:

@@ -97,7 +97,12 @@ def _escaped(secret: str) -> Iterator[str]:
     yield from (in_json, in_json.replace("/", "\\/"), json.dumps(in_json)[1:-1])
     yield (unicode := json.dumps(secret, ensure_ascii=False)[1:-1])
     yield re.sub("[<>&]", lambda sign: f"\\u{ord(sign[0]):04x}", unicode)
-    yield from (repr(secret)[1:-1], html.escape(secret))
+    yield html.escape(secret)
+    # Python escapes an apostrophe only in a text that has both kinds of quote.
+    for text in (secret, f'"{secret}'):
+        for written in (repr(text), ascii(text), repr(text.encode())[1:]):
+            yield (inner := written[1 + len(text) - len(secret) : -1])
+            yield json.dumps(inner, ensure_ascii=False)[1:-1]
 
 
 def _in_base64(data: bytes) -> Iterator[str]:

@@ -30,6 +30,11 @@ def chat(client: sojourn.Client, shop_token: str) -> str:
     return session.id
 
 
+def reopen(client: sojourn.Client, session_id: str, shop_token: str) -> None:
+    reply = client.session(session_id).wait(secrets={"shop_token": shop_token})
+    print(f"The latest turn is {reply.status}.")
+
+
 def look_around(client: sojourn.Client, anothers_id: str) -> None:
     for each in client.session_page(page_size=20).sessions:
         print(f"{each.owner} sees {each.annotations['title']!r}.")
@@ -60,6 +65,7 @@ def main() -> None:
     ):
         firsts_id = chat(first, "token-of-user-1")
         chat(second, "token-of-user-2")
+        reopen(first, firsts_id, "token-of-user-1")
         look_around(second, firsts_id)
         bill(backend)
         forget(backend, "user-1")

@@ -73,6 +73,7 @@ COMMANDS = {
     "anchor": "chat",
     "annotate": "chat configure",
     "feedback": "chat",
+    "set_owner": "configure",
     "rewind": "chat",
     "update_agent": "configure",
     "signal": "chat configure",
@@ -91,7 +92,7 @@ END_USERS_RPCS = {
 }
 END_USERS_COMMANDS = {
     *("send", "steer", "retry", "rewind", "cancel", "cancel_call", "pause", "resume"),
-    *("answer", "claim_tool", "tool_result", "annotate", "feedback"),
+    *("answer", "claim_tool", "tool_result", "annotate", "feedback", "give_secrets"),
 }
 OF_A_SESSION = [name for name, (_, fields) in RPCS.items() if "'s'" in str(fields)]
 OF_THE_TENANT = ["ListSessions", "WatchSessions", "ImportSession", "ListMemories", "DeleteMemories"]

@@ -102,6 +102,15 @@ async def test_a_user_pages_through_their_titles_and_sees_only_their_own_feedbac
     assert [turn.feedback.comment for turn in turns] == ["on 1", ""]
     assert "".join(event.feedback_given.comment for event in await ann.events()) == "on 1"
 
+    async def comments(client):
+        first = (await client.ListTurns(session_id="s")).turns[0]
+        return first.feedback.comment, first.other_feedback.comment
+
+    await backend.submit(command(feedback={"turn": 1, "comment": "staff's"}))
+    assert (await comments(ann), await comments(backend)) == (("on 1", ""), ("on 1", "staff's"))
+    await backend.submit(command(feedback={"turn": 1}))
+    assert await comments(ann) == await comments(backend) == ("on 1", "")
+
 
 async def test_a_user_sets_nothing_that_is_the_backends(desk, user):
     site = await desk(jwt={"user_agents": ["default"]})

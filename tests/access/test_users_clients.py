@@ -1,6 +1,7 @@
 """The SDK and the CLI with an end user's token, against a server process."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -160,3 +161,62 @@ def test_an_end_user_rewinds_and_is_not_shown_the_notice(site, user):
         assert not any(b"PRIVATE" in event.SerializeToString() for event in session.events())
         with pytest.raises(sojourn.PermissionDeniedError):
             client.session(history=history).info()
+
+
+def test_the_cli_tells_an_end_user_what_is_not_theirs(site, user):
+    address, cli = site
+    cli.env["SOJOURN_TOKEN"] = user()
+    cli("run", "--session", "s", "--agent", "default", "hi")
+    assert re.search(r"\d\d:\d\d +Hello there", cli("sessions", "list")[0])
+    assert "Waiting for someone else" in cli("run", "--session", "s", "refund", status=3)[1]
+    out, err = cli("chat", "--session", "s", stdin=b"/usage\ny\n", status=1)
+    assert "Usage is hidden" in out + err and "nothing was sent" in err
+    assert "Waiting for someone else" in err
+    with sojourn.Client(address, token="backend") as backend:
+        assert len(backend.session("s").reviews()) == 1
+    cli("chat", "--session", "s", stdin=b"steer: never mind\n")
+
+
+def test_a_user_brings_a_secret_that_was_forgotten_during_a_review(serve, user):
+    with ScriptedModel([Call("refund", {}), Call("crm", {}), "Done."]) as model:
+        server, _ = serve(model)
+        with (
+            server,
+            sojourn.Client(server.address, token="backend") as backend,
+            sojourn.Client(server.address, token=user()) as ann,
+        ):
+            session, secrets = ann.session(), {"crm": "ann's own"}
+            (review,) = session.call("hi", secrets=secrets).waits
+            server.kill()
+            server.start()
+            backend.session(session.id).approve(review.id)
+            assert session.wait().waits[0].secret.names == ["crm"]
+            assert session.wait(secrets=secrets).text == "Done."
+
+
+@pytest.mark.parametrize("way", ["call", "cast", "steer"])
+def test_a_refused_first_message_leaves_nothing_in_the_list(site, user, way):
+    with sojourn.Client(site[0], token=user()) as ann:
+        session = ann.session()
+        with pytest.raises(sojourn.InvalidArgumentError):
+            getattr(session, way)("")
+        assert not [*ann.list_sessions(), *ann.list_sessions(order="creation")]
+        session.call("hi")
+        assert [each.id for each in ann.list_sessions()] == [session.id]
+
+
+def test_the_cli_gives_sessions_to_the_users_in_their_labels(site, user):
+    address, cli = site
+    cli.env["SOJOURN_TOKEN"] = "backend"
+    with sojourn.Client(address, token="backend") as backend:
+        backend.session("a", metadata={"user": "ann"}, tools=[]).call("delegate")
+        backend.session("b", metadata={"user": "ann"}, owner="bob").info()
+        for name in "cd":
+            backend.session(name, agent="default").info()
+    for given in (1, 0):
+        out, err = cli("sessions", "set-owner", "--from-label", "user", status=1)
+        assert out.endswith(f": {given}\n") and err.count("cannot be given") == 1
+    cli("sessions", "set-owner", "c", "ann")
+    cli("sessions", "fork", "d", "--id", "e", "--owner", "ann")
+    with sojourn.Client(address, token=user()) as ann:
+        assert {each.id for each in ann.list_sessions()} == {"a", "c", "e"}

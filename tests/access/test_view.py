@@ -39,6 +39,7 @@ PUBLIC = {
     "ListSessionsResponse": "next_page_token",
     "ListTurnsResponse": "next_page_token",
     "Loop": "number iterations turn",
+    "OwnerSet": "owner",
     "QuestionWait": "text choices schema_json",
     "ReadBlobResponse": "data",
     "Rested": "last_seq",
@@ -65,6 +66,7 @@ OPTED = {
     "Delta": ("reasoning_shown", "reasoning"),
     "Feedback": ("by_user", "comment"),
     "FeedbackGiven": ("by_user", "turn comment"),
+    "SecretWait": ("for_user", "names"),
     "ToolCall": ("shown", "arguments_json"),
     "ToolDefinition": ("for_user", "name description parameters_json"),
     "ToolProgress": ("shown", "message"),
@@ -73,7 +75,7 @@ OPTED = {
 # Nothing under these is public, although the same kinds of message are elsewhere.
 CLOSED = {
     *("ReplyHeld", "LoopSpec", "Plan", "Order", "Report", "OrderDelivered", "AnswerDecided"),
-    *("ReviewWait", "ReconcileWait", "WorkerWait", "SecretWait", "OutageWait", "Restrictions"),
+    *("ReviewWait", "ReconcileWait", "WorkerWait", "OutageWait", "Restrictions"),
     *("WorkflowDefinition", "Step", "AgentUpdated", "ClientToolsSet", "SessionImported"),
 }
 
@@ -108,6 +110,9 @@ class Planter:
             message.for_user = self.chance.random() < 0.5
             self.fill(message.call, closed or not message.for_user, ["arguments_json"])
             message.call.id = "call"
+        elif isinstance(message, pb.SecretWait):
+            message.call.Clear()
+            self.fill(message.call, closed or not message.for_user)
         elif isinstance(message, pb.Event):
             self.kinds.add(kind := message.WhichOneof("kind"))
             if kind in ("turn_queued", "turn_steered"):

@@ -26,5 +26,9 @@ def test_a_history_is_read_as_people_save_it(cli, client):
         (turn,) = client.session(out.strip()).turns()
         assert (turn.input.text, turn.result.text) == ("Café?", "Oui.")
     assert "history[0]" in cli.refused("sessions", "bring-in", "-", stdin=whole.encode())
+    for name in ("system", "instructions", "systemPrompt"):
+        beside = json.dumps({name: "Be kind.", "messages": [{"role": "user", "content": "Hi."}]})
+        assert name in cli.refused("sessions", "bring-in", "-", stdin=beside.encode())
+    cli("sessions", "bring-in", "-", "--skip-system", stdin=beside.encode())
     assert "line 3" in cli.refused("sessions", "bring-in", "-", stdin=lines[:-1].encode())
     assert "several" in cli.refused("sessions", "bring-in", "-", stdin=(whole * 2).encode())

@@ -74,6 +74,7 @@ async def conversation(story):
     await story.do(anchor={"label": "kind"})
     await story.do(annotate={"values": {"title": "A gradient ☂"}, "remove": ["draft"]})
     await story.do(feedback={"turn": 1, "rating": pb.RATING_BAD, "comment": "Too short."})
+    await story.do(set_owner={"owner": "ann"})
 
 
 async def context(story):

@@ -12,6 +12,7 @@ def test_users_are_kept_apart_billed_and_erased(tmp_path):
     assert re.sub(r"\$0\.0*[1-9]\d*", "COST", output).splitlines() == [
         "user-1 has ordered a kettle.",
         "user-2 has ordered a tent and a lamp.",
+        "The latest turn is completed.",
         "user-2 sees 'My orders'.",
         "Another user's conversation is not found.",
         "user-1: 4 calls, COST",

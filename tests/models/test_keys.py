@@ -170,6 +170,15 @@ async def test_a_failing_function_is_an_outage_once_its_key_has_expired(connect,
     assert "test_keys.py" in caplog.text and name not in caplog.text + raised.value.message
 
 
+async def test_a_failure_is_logged_at_the_users_line_with_its_tenant(connect, caplog, tmp_path):
+    def key(context):
+        return (tmp_path / context.tenant).read_text()
+
+    with pytest.raises(ModelError):
+        await ask(connect(api_key=key, retries=0))
+    assert f"{__file__}:{key.__code__.co_firstlineno + 1} for the tenant 'acme'" in caplog.text
+
+
 @pytest.mark.parametrize(
     "answer", [None, "", 5, "secret\nx: y", ("secret", 3600), ("secret", datetime(2100, 1, 1))]
 )

@@ -83,6 +83,10 @@ async def test_an_mcp_server_is_given_none_and_what_it_quotes_is_hidden(serve):
     [
         str,
         repr,
+        ascii,
+        lambda value: repr(value.encode()),
+        lambda value: repr(f'"Bearer {value}"'.encode()),
+        lambda value: repr(KeyError(repr(value.encode()))),
         json.dumps,
         lambda value: json.dumps(value, ensure_ascii=False),
         lambda value: json.dumps(json.dumps(value)),

@@ -162,6 +162,8 @@ class Clients:
 
     def remark(self):
         chance, keys = self._chance, ["title", "pinned", "folder"]
+        if self._maybe(0.1):
+            return pb.Command(set_owner={"owner": chance.choice(["ann", "bob"])})
         if self._maybe(0.5):
             values = {key: self._world.word() for key in keys if self._maybe(0.4)}
             return pb.Command(annotate={"values": values, "remove": chance.sample(keys, 1)})

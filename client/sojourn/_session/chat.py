@@ -196,6 +196,8 @@ class Chat(Rewinds, Waits, Journal, Loops, Management):
     async def _slash_usage(self, _: str) -> str:
         """Show the tokens used."""
         state = await self.info()
+        if not state.HasField("usage"):
+            return "Usage is hidden from end users."
         usage = state.usage
         written = (
             f", {usage.cache_write_tokens:,} written to cache" if usage.cache_write_tokens else ""

@@ -49,10 +49,14 @@ class Management(SessionBase):
         remove = [key for key in changes if key not in values]
         await self._remote.submit(annotate=build(pb.AnnotateCommand, values=values, remove=remove))
 
+    async def set_owner(self, owner: str) -> None:
+        """Gives a session that is nobody's to an end user, for good, with all that it holds."""
+        await self._remote.submit(set_owner=build(pb.SetOwnerCommand, owner=owner))
+
     async def give_feedback(
         self, turn: int, rating: Literal["good", "bad"] | None = None, *, comment: str = ""
     ) -> None:
-        """Rates a turn or comments on it, in place of any earlier feedback. `turns` shows it."""
+        """Rates a turn or comments on it, in place of the earlier feedback. `turns` shows it."""
         if rating not in _RATINGS or not (rating or comment):
             raise invalid('feedback needs the rating "good" or "bad", or else only a comment')
         given = build(pb.FeedbackCommand, turn=turn, rating=_RATINGS[rating], comment=comment)
@@ -93,11 +97,17 @@ class Management(SessionBase):
         *,
         id: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        owner: str | None = None,
     ) -> Self:
-        """Copies the session up to a position or an anchor, or whole, with its client tools."""
+        """Copies the session up to a position or an anchor, or whole, with its client tools.
+
+        The copy has the same owner. Only that of a session with none can be given an `owner`.
+        """
+        if owner == "":
+            raise invalid("an owner cannot be empty: leave it out to keep the session's")
         point = {"anchor" if isinstance(at, str) else "seq": at}
         forked = await self._remote.ask(
-            "ForkSession", new_session_id=id or new_id(), metadata=metadata, **point
+            "ForkSession", new_session_id=id or new_id(), metadata=metadata, owner=owner, **point
         )
         return type(self)(dataclasses.replace(self._remote, id=forked.session.id), self._output)
 

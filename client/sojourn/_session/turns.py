@@ -10,6 +10,7 @@ from sojourn._messages import (
     Secrets,
     TurnOptions,
     build,
+    secret_values,
     turn_options,
     user_input,
 )
@@ -99,23 +100,25 @@ class Turns(SessionBase):
         turn: int | None = None,
         *,
         output: type[T] | None = None,
+        secrets: Secrets = None,
         **options: Unpack[FollowOptions],
     ) -> Reply[T]:
         """Works like `call`, for a turn that was sent earlier and may have ended.
 
-        The default is the latest turn.
+        The default is the latest turn. `secrets` are given to a call of it that waits for them.
         """
-        return await self._stream(None, turn or 0, output, options).finish()
+        return await self._stream(None, turn or 0, output, options, secrets).finish()
 
     def follow(
         self,
         turn: int | None = None,
         *,
         output: type[T] | None = None,
+        secrets: Secrets = None,
         **options: Unpack[FollowOptions],
     ) -> AsyncStream[T]:
         """Works like `wait`, but yields the text, from the start of the model's present reply."""
-        return self._stream(None, turn or 0, output, options)
+        return self._stream(None, turn or 0, output, options, secrets)
 
     async def retry(
         self,
@@ -173,11 +176,18 @@ class Turns(SessionBase):
         return await AsyncStream[T](follower).finish()
 
     def _stream(
-        self, send: pb.Command | None, turn: int, output: Any, options: FollowOptions
+        self,
+        send: pb.Command | None,
+        turn: int,
+        output: Any,
+        options: FollowOptions,
+        secrets: Secrets = None,
     ) -> AsyncStream[Any]:
         build(pb.Event, turn=turn)  # Building a message checks that `turn` is a valid turn number.
         output = self._output if output is None else output
-        return AsyncStream(Follower(self._remote, send, turn, output, options))
+        follower = Follower(self._remote, send, turn, output, options)
+        follower.secrets = secret_values(secrets) or follower.secrets
+        return AsyncStream(follower)
 
     async def steer(
         self,

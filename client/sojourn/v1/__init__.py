@@ -174,6 +174,9 @@ from sojourn.v1.node_pb2 import DeliverRequest as DeliverRequest
 from sojourn.v1.node_pb2 import WorkerMessage as WorkerMessage
 from sojourn.v1.node_pb2 import TakeCalls as TakeCalls
 from sojourn.v1.node_pb2 import DeliverResponse as DeliverResponse
+from sojourn.v1.owner_pb2 import SetOwnerCommand as SetOwnerCommand
+from sojourn.v1.owner_pb2 import OwnerSet as OwnerSet
+from sojourn.v1.owner_pb2 import SecretsReserved as SecretsReserved
 from sojourn.v1.remark_pb2 import AnnotateCommand as AnnotateCommand
 from sojourn.v1.remark_pb2 import Annotated as Annotated
 from sojourn.v1.remark_pb2 import FeedbackCommand as FeedbackCommand

@@ -13,6 +13,7 @@ import sojourn.v1.agent_pb2
 import sojourn.v1.common_pb2
 import sojourn.v1.history_pb2
 import sojourn.v1.loop_pb2
+import sojourn.v1.owner_pb2
 import sojourn.v1.remark_pb2
 import sys
 import typing
@@ -102,6 +103,7 @@ class Command(google.protobuf.message.Message):
     ANNOTATE_FIELD_NUMBER: builtins.int
     FEEDBACK_FIELD_NUMBER: builtins.int
     REWIND_FIELD_NUMBER: builtins.int
+    SET_OWNER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """An idempotency key, good for the session's life. A repeat gets the first Ack again and
     changes nothing; the same id with other content is refused. Refusals are not remembered,
@@ -234,6 +236,10 @@ class Command(google.protobuf.message.Message):
     def rewind(self) -> sojourn.v1.history_pb2.RewindCommand:
         """Take turns back, and perhaps edit or regenerate the first of them."""
 
+    @property
+    def set_owner(self) -> sojourn.v1.owner_pb2.SetOwnerCommand:
+        """Give the session to an end user."""
+
     def __init__(
         self,
         *,
@@ -269,10 +275,11 @@ class Command(google.protobuf.message.Message):
         annotate: sojourn.v1.remark_pb2.AnnotateCommand | None = ...,
         feedback: sojourn.v1.remark_pb2.FeedbackCommand | None = ...,
         rewind: sojourn.v1.history_pb2.RewindCommand | None = ...,
+        set_owner: sojourn.v1.owner_pb2.SetOwnerCommand | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "secrets", b"secrets", "send", b"send", "set_client_tools", b"set_client_tools", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call", "give_secrets", "annotate", "feedback", "rewind"] | None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "set_owner", b"set_owner", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "secrets", b"secrets", "send", b"send", "set_client_tools", b"set_client_tools", "set_owner", b"set_owner", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call", "give_secrets", "annotate", "feedback", "rewind", "set_owner"] | None: ...
 
 global___Command = Command
 

@@ -17,6 +17,7 @@ import sojourn.v1.delegation_pb2
 import sojourn.v1.erasure_pb2
 import sojourn.v1.history_pb2
 import sojourn.v1.loop_pb2
+import sojourn.v1.owner_pb2
 import sojourn.v1.remark_pb2
 import sojourn.v1.session_pb2
 import sojourn.v1.tool_pb2
@@ -200,6 +201,8 @@ class Event(google.protobuf.message.Message):
     TURNS_REWOUND_FIELD_NUMBER: builtins.int
     HISTORY_BROUGHT_IN_FIELD_NUMBER: builtins.int
     MESSAGE_REDACTED_FIELD_NUMBER: builtins.int
+    OWNER_SET_FIELD_NUMBER: builtins.int
+    SECRETS_RESERVED_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -480,6 +483,14 @@ class Event(google.protobuf.message.Message):
     def message_redacted(self) -> sojourn.v1.erasure_pb2.MessageRedacted:
         """A message was removed from the events before this one."""
 
+    @property
+    def owner_set(self) -> sojourn.v1.owner_pb2.OwnerSet:
+        """The session was given to an end user."""
+
+    @property
+    def secrets_reserved(self) -> sojourn.v1.owner_pb2.SecretsReserved:
+        """Some secrets of an end user's turn are no longer theirs to give."""
+
     def __init__(
         self,
         *,
@@ -556,10 +567,12 @@ class Event(google.protobuf.message.Message):
         turns_rewound: sojourn.v1.history_pb2.TurnsRewound | None = ...,
         history_brought_in: sojourn.v1.history_pb2.HistoryBroughtIn | None = ...,
         message_redacted: sojourn.v1.erasure_pb2.MessageRedacted | None = ...,
+        owner_set: sojourn.v1.owner_pb2.OwnerSet | None = ...,
+        secrets_reserved: sojourn.v1.owner_pb2.SecretsReserved | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "call_deferred", "call_cut", "answer_decided", "annotated", "feedback_given", "turns_rewound", "history_brought_in", "message_redacted"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "owner_set", b"owner_set", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "secrets_reserved", b"secrets_reserved", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "owner_set", b"owner_set", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "secrets_reserved", b"secrets_reserved", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "call_deferred", "call_cut", "answer_decided", "annotated", "feedback_given", "turns_rewound", "history_brought_in", "message_redacted", "owner_set", "secrets_reserved"] | None: ...
 
 global___Event = Event
 
@@ -607,8 +620,11 @@ class SessionCreated(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     RESTRICTIONS_FIELD_NUMBER: builtins.int
     ANNOTATIONS_FIELD_NUMBER: builtins.int
+    FOR_MESSAGE_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """The end user whose session it is, if any."""
+    for_message: builtins.bool
+    """It stays out of its owner's listing until its first turn."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The pinned spec."""
@@ -638,9 +654,10 @@ class SessionCreated(google.protobuf.message.Message):
         owner: builtins.str = ...,
         restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
         annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        for_message: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "parent", b"parent", "restrictions", b"restrictions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "for_message", b"for_message", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
 
 global___SessionCreated = SessionCreated
 
@@ -658,6 +675,7 @@ class TurnQueued(google.protobuf.message.Message):
     CALL_ID_FIELD_NUMBER: builtins.int
     BROUGHT_IN_FIELD_NUMBER: builtins.int
     COPY_OF_FIELD_NUMBER: builtins.int
+    BY_USER_FIELD_NUMBER: builtins.int
     loop: builtins.int
     """The loop that it is an iteration of, or 0 where a client sent it."""
     retry_of: builtins.int
@@ -668,6 +686,8 @@ class TurnQueued(google.protobuf.message.Message):
     """It is part of the history that the session was created with. No model or tool works for it."""
     copy_of: builtins.int
     """Where it is a regeneration: the event that first held its message."""
+    by_user: builtins.bool
+    """Whether an end user began it, and so may give it secrets."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """The message."""
@@ -691,9 +711,10 @@ class TurnQueued(google.protobuf.message.Message):
         call_id: builtins.str = ...,
         brought_in: builtins.bool = ...,
         copy_of: builtins.int = ...,
+        by_user: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["input", b"input", "options", b"options", "wake", b"wake"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["brought_in", b"brought_in", "call_id", b"call_id", "copy_of", b"copy_of", "input", b"input", "loop", b"loop", "options", b"options", "retry_of", b"retry_of", "wake", b"wake"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brought_in", b"brought_in", "by_user", b"by_user", "call_id", b"call_id", "copy_of", b"copy_of", "input", b"input", "loop", b"loop", "options", b"options", "retry_of", b"retry_of", "wake", b"wake"]) -> None: ...
 
 global___TurnQueued = TurnQueued
 

@@ -132,7 +132,9 @@ global___Annotated = Annotated
 
 @typing.final
 class FeedbackCommand(google.protobuf.message.Message):
-    """Replaces the feedback on a turn. With neither a rating nor a comment, it takes it back."""
+    """Replaces the feedback on a turn. With neither a rating nor a comment, it takes it back.
+    An end user's and anyone else's are kept apart, and neither replaces the other.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -95,6 +95,7 @@ class Attach(google.protobuf.message.Message):
     METADATA_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     ANNOTATIONS_FIELD_NUMBER: builtins.int
+    FOR_MESSAGE_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Empty creates a session under a new id."""
     after_seq: builtins.int
@@ -103,6 +104,8 @@ class Attach(google.protobuf.message.Message):
     """
     owner: builtins.str
     """As in CreateSessionRequest, if this creates it."""
+    for_message: builtins.bool
+    """A session that this creates stays out of its owner's listing until it has accepted a message."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """Creates the session from this agent if it does not exist. Without it, an unknown id is
@@ -127,9 +130,10 @@ class Attach(google.protobuf.message.Message):
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         owner: builtins.str = ...,
         annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        for_message: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_after_seq", b"_after_seq", "after_seq", b"after_seq", "agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_after_seq", b"_after_seq", "after_seq", b"after_seq", "agent", b"agent", "annotations", b"annotations", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_after_seq", b"_after_seq", "after_seq", b"after_seq", "agent", b"agent", "annotations", b"annotations", "for_message", b"for_message", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_after_seq", b"_after_seq"]) -> typing.Literal["after_seq"] | None: ...
 
 global___Attach = Attach
@@ -500,10 +504,13 @@ class CreateSessionRequest(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     ANNOTATIONS_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
+    FOR_MESSAGE_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Empty takes a new id."""
     owner: builtins.str
     """The end user whose session it is, as the `sub` of their token names them."""
+    for_message: builtins.bool
+    """A session that this creates stays out of its owner's listing until it has accepted a message."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """`name` chooses a configured agent. Other fields that are set override it, within what the
@@ -533,9 +540,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
         owner: builtins.str = ...,
         annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         history: collections.abc.Iterable[sojourn.v1.history_pb2.HistoryMessage] | None = ...,
+        for_message: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "history", b"history", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "annotations", b"annotations", "for_message", b"for_message", "history", b"history", "metadata", b"metadata", "owner", b"owner", "session_id", b"session_id"]) -> None: ...
 
 global___CreateSessionRequest = CreateSessionRequest
 
@@ -1221,6 +1229,7 @@ class ForkSessionRequest(google.protobuf.message.Message):
     ANCHOR_FIELD_NUMBER: builtins.int
     NEW_SESSION_ID_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """The parent."""
     seq: builtins.int
@@ -1229,6 +1238,8 @@ class ForkSessionRequest(google.protobuf.message.Message):
     """The latest anchor with this name."""
     new_session_id: builtins.str
     """Empty takes a new id. Repeating the request with the same id returns the same fork."""
+    owner: builtins.str
+    """The fork's owner, where the parent has none. Another than the parent's is SESSION_MISMATCH."""
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Added to the parent's labels."""
@@ -1241,9 +1252,10 @@ class ForkSessionRequest(google.protobuf.message.Message):
         anchor: builtins.str = ...,
         new_session_id: builtins.str = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["anchor", b"anchor", "at", b"at", "seq", b"seq"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "at", b"at", "metadata", b"metadata", "new_session_id", b"new_session_id", "seq", b"seq", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "at", b"at", "metadata", b"metadata", "new_session_id", b"new_session_id", "owner", b"owner", "seq", b"seq", "session_id", b"session_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["at", b"at"]) -> typing.Literal["seq", "anchor"] | None: ...
 
 global___ForkSessionRequest = ForkSessionRequest

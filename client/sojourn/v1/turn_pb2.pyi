@@ -110,6 +110,7 @@ class Turn(google.protobuf.message.Message):
     FEEDBACK_FIELD_NUMBER: builtins.int
     REWOUND_FIELD_NUMBER: builtins.int
     BROUGHT_IN_FIELD_NUMBER: builtins.int
+    OTHER_FEEDBACK_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 within the session, in the order of acceptance."""
     status: global___TurnStatus.ValueType
@@ -144,6 +145,10 @@ class Turn(google.protobuf.message.Message):
     def feedback(self) -> sojourn.v1.remark_pb2.Feedback:
         """What the user thought of it, if they said. Only ListTurns sets it."""
 
+    @property
+    def other_feedback(self) -> sojourn.v1.remark_pb2.Feedback:
+        """What a backend or staff thought of it, where `feedback` is an end user's own."""
+
     def __init__(
         self,
         *,
@@ -159,9 +164,10 @@ class Turn(google.protobuf.message.Message):
         feedback: sojourn.v1.remark_pb2.Feedback | None = ...,
         rewound: builtins.bool = ...,
         brought_in: builtins.bool = ...,
+        other_feedback: sojourn.v1.remark_pb2.Feedback | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "end_time", b"end_time", "feedback", b"feedback", "input", b"input", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["brought_in", b"brought_in", "call_id", b"call_id", "clipped", b"clipped", "create_time", b"create_time", "end_time", b"end_time", "feedback", b"feedback", "input", b"input", "number", b"number", "result", b"result", "retry_of", b"retry_of", "rewound", b"rewound", "status", b"status"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "end_time", b"end_time", "feedback", b"feedback", "input", b"input", "other_feedback", b"other_feedback", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["brought_in", b"brought_in", "call_id", b"call_id", "clipped", b"clipped", "create_time", b"create_time", "end_time", b"end_time", "feedback", b"feedback", "input", b"input", "number", b"number", "other_feedback", b"other_feedback", "result", b"result", "retry_of", b"retry_of", "rewound", b"rewound", "status", b"status"]) -> None: ...
 
 global___Turn = Turn
 

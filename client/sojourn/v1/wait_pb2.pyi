@@ -293,6 +293,9 @@ class SecretWait(google.protobuf.message.Message):
 
     CALL_FIELD_NUMBER: builtins.int
     NAMES_FIELD_NUMBER: builtins.int
+    FOR_USER_FIELD_NUMBER: builtins.int
+    for_user: builtins.bool
+    """Whether an end user may give them: they began the turn, and nobody else gave it any of these."""
     @property
     def call(self) -> sojourn.v1.tool_pb2.ToolCall:
         """The call that needs them."""
@@ -306,9 +309,10 @@ class SecretWait(google.protobuf.message.Message):
         *,
         call: sojourn.v1.tool_pb2.ToolCall | None = ...,
         names: collections.abc.Iterable[builtins.str] | None = ...,
+        for_user: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "names", b"names"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "for_user", b"for_user", "names", b"names"]) -> None: ...
 
 global___SecretWait = SecretWait
 

@@ -17,12 +17,12 @@ _PAGE = "page_size page_token"
 _PAGED = f"session_id {_PAGE}"
 # A field that is added to a request is refused until it is listed here.
 _SETTABLE = {
-    "Attach": "session_id agent owner annotations after_seq",
+    "Attach": "session_id agent owner annotations for_message after_seq",
     "GetSessionRequest": "session_id expected",
     "WatchSessionRequest": "session_id after_seq",
     "SubmitRequest": "session_id command",
     "RunTurnRequest": "session_id agent owner annotations input options command_id secrets",
-    "CreateSessionRequest": "session_id agent owner annotations",
+    "CreateSessionRequest": "session_id agent owner annotations for_message",
     "ForkSessionRequest": "session_id seq new_session_id",
     "ListSessionsRequest": f"{_PAGE} owner agent status with_loops workflows order full",
     "ListEventsRequest": "session_id after_seq page_size",
@@ -86,11 +86,12 @@ def _check_new(config: Config, actor: Actor, request: Message) -> None:
 
 
 async def _is_theirs(store: Store, actor: Actor, stored: Stored) -> bool:
-    """The first event says it, also of a child's fork, which holds what its parent told it."""
+    """The first event also tells a child's fork, which holds what its parent told it."""
     with contextlib.suppress(Damaged):
         for first in await store.journal.at(stored.ref.key, [1]):
             created = first.session_created
-            if not actor.is_shut_out(created.owner, is_child=created.HasField("parent")):
+            owner = created.owner or await store.directory.owner(stored.ref)
+            if not actor.is_shut_out(owner, is_child=created.HasField("parent")):
                 return actor.agents is None or actor.reaches(await store.journal.state(stored))
     return False
 

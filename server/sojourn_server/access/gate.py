@@ -120,8 +120,8 @@ class Gate:
             case pb.SubmitRequest():
                 # The machine checks this too, but a refusal here wakes no session.
                 commands.check_scopes(actor, request.command)
-            case pb.ForkSessionRequest() if request.metadata:
-                actor.require("setting metadata", "configure")
+            case pb.ForkSessionRequest() if request.metadata or request.owner:
+                actor.require("setting metadata or an owner", "configure")
         if actor.is_end_user:
             await end_users.check_reach(self._config, self._store, actor, request)
         elif actor.agents is not None:

@@ -195,6 +195,7 @@ def _create(request: pb.Attach | pb.RunTurnRequest) -> inputs.Create | None:
         return None
     wanted = pb.CreateSessionRequest(agent=agent, metadata=metadata, owner=owner)
     wanted.annotations.MergeFrom(request.annotations)
+    wanted.for_message = isinstance(request, pb.Attach) and request.for_message
     return inputs.Create(wanted, creates)
 
 

@@ -93,8 +93,10 @@ class Reads:
             given := await self._journal.feedback(stored.ref.key, after + 1, turns[-1].number)
         ):
             by_number = {turn.number: turn for turn in turns}
-            for event in given:
-                by_number[event.feedback_given.turn].feedback.CopyFrom(views.feedback_view(event))
+            for event in sorted(given, key=lambda event: not event.feedback_given.by_user):
+                turn = by_number[event.feedback_given.turn]
+                place = turn.other_feedback if turn.HasField("feedback") else turn.feedback
+                place.CopyFrom(views.feedback_view(event))
             turns = await sliced(fitting, turns)
         return pb.ListTurnsResponse(turns=turns, next_page_token=_token(turns, state.turn_count))
 

@@ -23,7 +23,7 @@ from sojourn_server.core.context.soundness import Soundness
 from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.input import Input
 from sojourn_server.core.proof import Proof
-from sojourn_server.core.session import budgets
+from sojourn_server.core.session import budgets, owner
 from sojourn_server.core.session.lifecycle import Original
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of, digest, millis
@@ -99,6 +99,8 @@ class Transfers:
         state = await self._journal.state(parent, through)
         remembered = await self._store.memories.own(parent.ref)
         present = await self._journal.state(parent) if through < parent.last_seq else state
+        if request.owner:
+            owner.check_may_have(present, request.owner)
         budget_id = budgets.own_id(parent.ref.id, present)
         stored_sum = await self._store.budgets.spent(actor.tenant, budget_id)
         original = Original(present, stored_sum, "configure" in actor.scopes)

@@ -6,9 +6,11 @@ import re
 import click
 
 import sojourn
+from sojourn import v1 as pb
 from sojourn_server.cli.narrator import Screen
 from sojourn_server.cli.questions import Asked, OnShow, Questions
 from sojourn_server.cli.timers import OutageTimers
+from sojourn_server.cli.waits import FOR_ANOTHER, is_anothers
 from sojourn_server.cli.watcher import Watcher, first_of
 
 ANSWER_COMMAND = "/answer"
@@ -18,6 +20,10 @@ _STEER = re.compile(r"\s*steer:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
 _NO_ANSWER = (
     "that is not one of the answers above, so nothing was sent. "
     "To send a message in place of an answer, write steer: TEXT"
+)
+_NOT_YOURS = (
+    "the turn waits for someone else, such as a reviewer, so nothing was sent. "
+    "To withdraw the request and send a message, write steer: TEXT"
 )
 
 
@@ -39,6 +45,7 @@ class Conversation:
         self._secrets = secrets
         self._screen = screen
         self._moved = asyncio.Event()
+        self._told: set[str] = set()
 
     async def follow(self) -> None:
         """Shows what happens, also after /new or /fork, until it is cancelled."""
@@ -61,11 +68,13 @@ class Conversation:
                 await asked.answer(line)
         elif (goes_on := await self._run_command(line)) is not None:
             return goes_on
-        elif not asked:
+        elif not (asked or await self._waits_for_another()):
             # With no active turn a steer is a send, so a turn that is just ending loses nothing.
             await self.session.steer(sojourn.unescape_slash(line), secrets=self._secrets)
         elif steer := _STEER.fullmatch(line):
             await self.session.steer(steer[1], secrets=self._secrets)
+        elif not asked:
+            raise click.ClickException(_NOT_YOURS)
         elif not await asked.answer(line):
             raise click.ClickException(_NO_ANSWER)
         return True
@@ -97,6 +106,15 @@ class Conversation:
 
     async def _ask(self) -> None:
         await self.questions.ask(self.watcher.waits)
+        if (waits := {*self.watcher.waits}) - self._told and await self._waits_for_another():
+            self._told = waits
+            self._screen.say("note", FOR_ANOTHER)
+
+    async def _waits_for_another(self) -> bool:
+        if not any(wait.turn and is_anothers(wait) for wait in self.watcher.waits.values()):
+            return False
+        # To an end user, a call that a worker is running looks like a review.
+        return (await self.session.info()).status == pb.SESSION_STATUS_WAITING
 
 
 def _is_question(asked: Asked | None) -> bool:

@@ -71,7 +71,12 @@ async def feedback(
         ]
     if as_json:
         return say_json(turns)
-    rows = ((each.number, *_cells(each.feedback)) for each in turns)
+    rows = (
+        (each.number, *_cells(given))
+        for each in turns
+        for given in (each.feedback, each.other_feedback)
+        if given.ByteSize()
+    )
     return say_table("TURN RATING BY TIME COMMENT", rows, empty="No feedback.")
 
 

@@ -16,6 +16,10 @@ from sojourn_server.cli.run import print_turn, reply_options, text_argument
 from sojourn_server.cli.target import Target, targeted
 
 _BLANKS = re.compile(r"\s*")
+_PROMPT = re.compile(
+    r"(system|developer)([ _-]?(prompt|message|instruction)s?)?|instructions?|preamble",
+    re.IGNORECASE,
+)
 _WRAPPERS = ("messages", "history", "input")
 _turn_option = click.option(
     "--turn", type=click.IntRange(1), metavar="N", help="The turn.  [default: the last that stands]"
@@ -97,7 +101,7 @@ async def regenerate(
         await print_turn(target, client, session, start, wait, no_stream, as_json)
 
 
-def _read_history(_: click.Context, __: click.Parameter, file: IO[bytes]) -> list[Any]:
+def _read_history(context: click.Context, _: click.Parameter, file: IO[bytes]) -> list[Any]:
     if len(data := file.read(2 * MAX_INPUT_BYTES + 1)) > 2 * MAX_INPUT_BYTES:
         raise click.ClickException("the history is larger than a request can be")
     values = _json_values(options.decode(data, "the history"))
@@ -106,6 +110,12 @@ def _read_history(_: click.Context, __: click.Parameter, file: IO[bytes]) -> lis
     whole = [messages for value in values if (messages := _conversation(value)) is not None]
     if whole and len(values) > 1:
         raise click.ClickException("the file holds several conversations: give one at a time")
+    if whole and isinstance(wrapper := values[0], dict) and not context.params["skip_system"]:
+        for name in (name for name in wrapper if wrapper[name] and _PROMPT.fullmatch(name)):
+            raise click.ClickException(
+                f"the history has a system prompt in {name!r}: put it in the agent's "
+                "instructions, and leave it out here with --skip-system"
+            )
     return whole[0] if whole else values
 
 
@@ -138,7 +148,7 @@ def _emptied_if_system(message: Any) -> Any:
 @click.option("--agent", metavar="NAME", help="An agent of the config.")
 @click.option("--owner", metavar="USER", help="The end user whose session it is.")
 @options.metadata_option("A label to give it.")
-@click.option("--skip-system", is_flag=True, help="Leave out system messages.")
+@click.option("--skip-system", is_flag=True, is_eager=True, help="Leave out the system prompt.")
 @options.json_option
 @targeted
 async def bring_in(

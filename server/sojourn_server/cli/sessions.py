@@ -14,7 +14,7 @@ import grpc
 import sojourn
 from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import options, output, remarks, rewinds
+from sojourn_server.cli import options, output, owners, remarks, rewinds
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.run import print_turn, reply_options
@@ -38,7 +38,8 @@ _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give i
 
 
 @click.group(
-    cls=options.ListingGroup, commands=[remarks.annotate, remarks.feedback, *rewinds.COMMANDS]
+    cls=options.ListingGroup,
+    commands=[owners.set_owner, remarks.annotate, remarks.feedback, *rewinds.COMMANDS],
 )
 def sessions() -> None:
     """List, read, retry, rewind, copy and delete sessions."""
@@ -70,6 +71,8 @@ async def list_(
             found += page.sessions
             if not (page_token := page.next_page_token) or 0 < limit == len(found):
                 break
+        if not as_json:
+            found = [await _whole(client, each) for each in found]
     if page_token:
         note(f"These are the newest {limit}. --limit 0 shows all.")
         note(f"--page-token {page_token} shows the next.")
@@ -80,12 +83,19 @@ async def list_(
             each.id,
             enum_word(pb.SessionStatus, each.status),
             each.workflow or each.agent.name,
-            when(each.activity_time if filters["owner"] else each.update_time),
+            when(each.activity_time if filters["owner"] or each.brief else each.update_time),
             brief(_latest(each), 60),
         )
         for each in found
     )
     return say_table("SESSION STATUS AGENT UPDATED LATEST", rows, empty="No sessions.")
+
+
+async def _whole(client: sojourn.AsyncClient, listed: pb.Session) -> pb.Session:
+    """An end user's listing is always brief, and so lacks the latest reply."""
+    with contextlib.suppress(sojourn.NotFoundError):
+        return await client.get_session(listed.id) if listed.brief else listed
+    return listed
 
 
 def _latest(state: pb.Session) -> str:
@@ -318,15 +328,22 @@ async def redact(target: Target, session_id: str, position: int, as_json: bool) 
 @options.session_argument
 @click.option("--at", metavar="POSITION|ANCHOR", help="The last event to copy.  [default: all]")
 @_id_option
+@options.owner_option
 @options.json_option
 @targeted
 async def fork(
-    target: Target, session_id: str, at: str | None, new_id: str | None, as_json: bool
+    target: Target,
+    session_id: str,
+    at: str | None,
+    new_id: str | None,
+    owner: str | None,
+    as_json: bool,
 ) -> None:
     """Copy a session, and print the copy's id."""
     point = int(at) if at and at.isdecimal() else at
     async with target.connect("act") as client:
-        await _say_new(await client.session(session_id).fork(point, id=new_id), as_json)
+        copy = await client.session(session_id).fork(point, id=new_id, owner=owner)
+        await _say_new(copy, as_json)
 
 
 async def _say_new(session: sojourn.AsyncSession, as_json: bool) -> None:

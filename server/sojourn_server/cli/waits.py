@@ -11,6 +11,7 @@ from sojourn.choices import choice_lines
 from sojourn_server.cli.output import exact, exact_lines, note
 from sojourn_server.cli.words import call_of, call_text, outage_text
 
+FOR_ANOTHER = "Waiting for someone else, such as a reviewer."
 _VERBS = {
     "review": "approve|deny",
     "reconcile": "result|retry",
@@ -20,7 +21,7 @@ _VERBS = {
 
 
 def needs_person(wait: pb.Wait) -> bool:
-    """An end user is not told which secrets a call lacks, and cannot give them."""
+    """An end user is told the names of only those secrets that they can give."""
     kind = wait.WhichOneof("kind")
     return bool(wait.secret.names) if kind == "secret" else kind in _VERBS
 
@@ -64,11 +65,24 @@ async def subject(client: sojourn.AsyncClient, session_id: str, wait: pb.Wait) -
     return f"the message: {event.turn_queued.input.text or event.turn_steered.input.text}"
 
 
+def is_anothers(wait: pb.Wait) -> bool:
+    """Whether this is what an end user is shown of a wait that they cannot answer."""
+    is_theirs = needs_person(wait) or wait.client_tool.for_user
+    return not (wait.reason or is_theirs or wait.HasField("outage"))
+
+
+def _waiting(wait: pb.Wait) -> str:
+    """An end user is given no reason."""
+    if is_anothers(wait):
+        return FOR_ANOTHER
+    return f"Waiting: {exact(wait.reason)}" if wait.reason else "Waiting for you:"
+
+
 async def explain(client: sojourn.AsyncClient, session_id: str, waits: Iterable[pb.Wait]) -> None:
     """Says on stderr what is waited for, and which command answers it."""
     for wait in waits:
         is_outage = wait.HasField("outage")
-        note(outage_text(wait.outage) if is_outage else f"Waiting: {exact(wait.reason)}")
+        note(outage_text(wait.outage) if is_outage else _waiting(wait))
         if needs_person(wait):
             note(f"  {exact_lines(await subject(client, session_id, wait))}")
             for line in choices_shown(wait):

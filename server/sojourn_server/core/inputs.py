@@ -68,6 +68,7 @@ class Create(Request[pb.Session]):
         request.session_id, request.agent.name = "", request.agent.name or "default"
         # They can change, so a repeat with others is still about the same session.
         request.ClearField("annotations")
+        request.for_message = False
         return digest(request) + self.history_digest
 
 

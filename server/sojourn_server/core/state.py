@@ -38,6 +38,8 @@ class State:
     """In a fork, what had gone of the budget besides the usage that it copied."""
     metadata: dict[str, str] = field(default_factory=dict)
     owner: str = ""
+    for_message: bool = False
+    """Whether it was created for a first message, which may have been refused."""
     annotations: dict[str, str] = field(default_factory=dict)
     forked_from: pb.Lineage | None = None
     unsound: int = 0
@@ -76,6 +78,8 @@ class State:
     """The last turn to end, if it failed and a retry command may go on from it."""
     last_started: tuple[int, pb.TurnOptions] | None = None
     """The number and the options of the newest turn to start, at which a late steer was aimed."""
+    user_turns: dict[int, list[str]] = field(default_factory=dict)
+    """By each recent turn that an end user began, the secrets that others have given to it."""
     usage: pb.Usage = field(default_factory=pb.Usage)
     inherited_usage: pb.Usage | None = None
     """In a fork, the part of `usage` that came with the journal."""
@@ -230,6 +234,18 @@ class State:
         """Its own waits, and those that it shows for its children."""
         shown = (wait for child in self.children.values() for wait in child.waits.values())
         return [*self.waits.values(), *shown]
+
+    @property
+    def turns_at_work(self) -> set[int]:
+        """The turns that can still use their secrets."""
+        origins = (call.origin.turn for call in self.background.values() if call.origin)
+        return {*(turn.number for turn in self.open_turns), *origins}
+
+    def origin_of(self, call_id: str) -> int:
+        """The turn whose secrets a call uses. A background call keeps to the turn that made it."""
+        if (call := self.background.get(call_id)) and call.origin:
+            return call.origin.turn
+        return self.active.number if self.active else 0
 
     def shown_wait(self, wait_id: str) -> pb.Wait | None:
         child = self.children.get(wait_id.partition("/")[0])

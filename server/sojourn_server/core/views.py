@@ -38,7 +38,7 @@ class Listing(NamedTuple):
     parent_id: str | None = None
     owner: str | None = None
     activity_ms: int | None = None
-    """Only a session with an owner is found by it."""
+    """Set only where the session is in an owner's listing."""
     agent: str = ""
     """The present agent's name, or for a workflow instance what `agents_of` gives."""
 
@@ -54,7 +54,8 @@ def listing_of(state: State) -> Listing:
         or (bool(state.background) and _background_needs_server(state))
     )
     kinship = state.workflow is not None, state.parent_id, state.owner or None
-    activity_ms = state.activity_ms if state.owner else None
+    is_listed = state.owner and (state.turn_count or not state.for_message)
+    activity_ms = state.activity_ms if is_listed else None
     agent = state.workflow.agents if state.workflow else state.agent.name
     return Listing(
         status, needs_server, bool(state.loops), state.due_ms, *kinship, activity_ms, agent

@@ -77,7 +77,7 @@ def check_answer(draft: Draft, actor: Actor, wait_id: str, kinds: tuple[str, ...
 
 
 def is_for_user(wait: pb.Wait) -> bool:
-    return wait.HasField("question") or wait.client_tool.for_user
+    return wait.HasField("question") or wait.client_tool.for_user or wait.secret.for_user
 
 
 def _has_expired(draft: Draft, wait: pb.Wait) -> bool:

@@ -123,7 +123,7 @@ class Vault:
         if not (decided.secrets or decided.relayed_secrets or self._state):
             return
         self._keep_for_late_steer(decided)
-        state, at_work = decided.state, secrets.turns_at_work(decided.state)
+        state, at_work = decided.state, decided.state.turns_at_work
         kept = {turn: parcel for turn, parcel in decided.secrets.items() if turn in at_work}
         relayed = {n: each for n, each in decided.relayed_secrets.items() if each[0] in at_work}
         if not (kept or relayed):
@@ -173,7 +173,7 @@ class Vault:
         if (state := self._state) is None:
             return None
         # The wait may have begun in a round that this has not yet followed.
-        turn = secrets.turn_of_wait(state, wait_id) or secrets.turn_of_call(state, "")
+        turn = secrets.turn_of_wait(state, wait_id) or state.origin_of("")
         return self.by_turn.get(turn)
 
     def _for_child(self, child_id: str) -> Sealed | None:

@@ -19,6 +19,12 @@ _SHARED = "session = ? AND scope != ?"
 _OUTLIVED = "EXISTS (SELECT 1 FROM authors WHERE authors.key = memories.session)"
 _REMOVE = "DELETE FROM authors WHERE key = ?"
 _HAS_NONE = "NOT EXISTS (SELECT 1 FROM memories WHERE session = authors.key)"
+# A child from before its parent was given an owner has none of its own.
+_OWNERS = """WITH RECURSIVE line (tenant, owner, parent_id) AS (
+        SELECT tenant, owner, parent_id FROM sessions WHERE key = ?
+        UNION SELECT s.tenant, s.owner, s.parent_id FROM sessions s, line
+            WHERE line.owner IS NULL AND s.tenant = line.tenant AND s.id = line.parent_id)
+    SELECT max(owner) FROM line"""
 _SCOPES = """SELECT DISTINCT tenant, scope FROM memories WHERE session >= ? AND session <= ?
     AND session IN (SELECT key FROM authors WHERE key >= ? AND key <= ?)"""
 
@@ -49,7 +55,7 @@ class Authors:
         fetch, shared = self._database.fetch, (ref.key, f"session/{ref.id}")
         if not await fetch(f"SELECT 1 FROM memories WHERE {_SHARED} LIMIT 1", *shared):
             return []
-        owners = await fetch("SELECT owner FROM sessions WHERE key = ?", ref.key)
+        owners = await fetch(_OWNERS, ref.key)
         labels = await fetch("SELECT label FROM labels WHERE session = ?", ref.key)
         marks = {hash64(ref.tenant, owner or "") for (owner,) in owners} | {m for (m,) in labels}
         key = self._new_key()

@@ -90,6 +90,10 @@ class Directory:
             raise not_found(session_id, deleted=deleted)
         return stored
 
+    async def owner(self, ref: SessionRef) -> str:
+        rows = await self._database.fetch("SELECT owner FROM sessions WHERE key = ?", ref.key)
+        return (rows and rows[0][0]) or ""
+
     async def children(self, parent: SessionRef) -> list[str]:
         sql = f"SELECT id FROM sessions s WHERE tenant = ? AND parent_id = ? AND {NOT_DELETED}"
         return [row[0] for row in await self._database.fetch(sql, *parent.name)]

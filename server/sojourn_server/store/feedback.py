@@ -8,8 +8,9 @@ from sojourn_server.store.rows import KINDS
 
 CHANGE_FEEDBACK = KINDS["feedback_given"], KINDS["session_forked"]
 DELETE_FEEDBACK = "DELETE FROM feedback WHERE session = ?"
-_UPSERT = """INSERT INTO feedback VALUES (?, ?, ?, ?, ?)
-    ON CONFLICT (session, turn) DO UPDATE SET seq = excluded.seq, rating = excluded.rating"""
+_UPSERT = """INSERT INTO feedback VALUES (?, ?, ?, ?, ?, ?)
+    ON CONFLICT (session, turn, by_user)
+    DO UPDATE SET seq = excluded.seq, rating = excluded.rating"""
 
 
 class FeedbackChanges:
@@ -18,14 +19,15 @@ class FeedbackChanges:
     def __init__(self, key: int, tenant: str) -> None:
         self._key = key
         self._tenant = tenant
-        self._by_turn: dict[int, Row | None] = {}
+        self._by_turn: dict[tuple[int, int], Row | None] = {}
+        """An end user's feedback and anyone else's each have a row."""
         self._forked_at = 0
 
     def take(self, event: pb.Event) -> None:
         if event.HasField("feedback_given"):
-            given = event.feedback_given
-            row = self._key, given.turn, event.seq, self._tenant, given.rating
-            self._by_turn[given.turn] = row if given.rating or given.comment else None
+            given, by_user = event.feedback_given, int(event.feedback_given.by_user)
+            row = self._key, given.turn, event.seq, self._tenant, given.rating, by_user
+            self._by_turn[given.turn, by_user] = row if given.rating or given.comment else None
         elif event.HasField("session_forked"):
             # Feedback stays with the original, so that one verdict is counted once.
             self._by_turn, self._forked_at = {}, event.seq
@@ -36,11 +38,11 @@ class FeedbackChanges:
 
     def writes(self) -> list[Write]:
         """They have the same outcome in any order, as a group commit needs."""
-        withdrawn = [(self._key, turn) for turn, row in self._by_turn.items() if not row]
+        withdrawn = [(self._key, *whose) for whose, row in self._by_turn.items() if not row]
         inherited = [(self._key, self._forked_at)] if self._forked_at else []
         writes: list[Write] = [
             (_UPSERT, self.rows),
-            (f"{DELETE_FEEDBACK} AND turn = ?", withdrawn),
+            (f"{DELETE_FEEDBACK} AND turn = ? AND by_user = ?", withdrawn),
             (f"{DELETE_FEEDBACK} AND seq < ?", inherited),
         ]
         return [write for write in writes if write[1]]

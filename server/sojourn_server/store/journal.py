@@ -77,12 +77,18 @@ class Commit:
     """Set where it is new or has changed."""
     new_agent: str | None = None
     """Set where the listing's has changed."""
+    newly_owned: Listing | None = None
+    """Set where the session has just been given its owner."""
 
     @classmethod
     def of(cls, ref: SessionRef, decided: Round, before: Listing | None, time_ms: int) -> "Commit":
         """`before` is the listing on disk, and None for a session's first commit."""
         state, events, listing = decided.state, decided.events, decided.listing
         commit = cls(ref, events, decided.blobs, time_ms=time_ms, snapshot=decided.snapshot)
+        if before is not None and listing.owner != before.owner:
+            commit.newly_owned, commit.card = listing, card_of(state)
+            # This alone must not count as a change, which would put off the session's expiry.
+            before = before._replace(owner=listing.owner, activity_ms=listing.activity_ms)
         if listing != before:
             commit.listing = listing
         if before is None:
@@ -105,6 +111,7 @@ _UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 
     activity_ms = excluded.activity_ms"""
 # The upsert leaves this column alone, or every turn would write to its index.
 SET_AGENT = "UPDATE sessions SET agent = ? WHERE key = ?"
+_SET_OWNER = "UPDATE sessions SET owner = ?, activity_ms = ? WHERE key = ?"
 _UPSERT_CARD = """INSERT INTO cards VALUES (?, ?, ?)
     ON CONFLICT (session) DO UPDATE SET body = excluded.body, checksum = excluded.checksum"""
 _UPSERT_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?, ?)
@@ -161,6 +168,8 @@ def derived_writes(commit: Commit) -> list[Write]:
         writes.append((_UPSERT_SESSION, [(*row, listing.activity_ms, listing.agent)]))
     if commit.new_agent is not None:
         writes.append((SET_AGENT, [(commit.new_agent, key)]))
+    if owned := commit.newly_owned:
+        writes.append((_SET_OWNER, [(owned.owner, owned.activity_ms, key)]))
     if commit.card is not None:
         writes.append((_UPSERT_CARD, [(key, commit.card, checksum(commit.card))]))
     if commit.labels:

@@ -64,12 +64,14 @@ MOVE = (
     f"""DELETE FROM ledger_recent WHERE moving = 1 OR EXISTS (SELECT 1 FROM ledger WHERE ({_KEY})
         = (ledger_recent.tenant, ledger_recent.time_ms, ledger_recent.id))""",
 )
-KEEP_LABELS = """INSERT INTO ledger_labels SELECT s.tenant, s.id, l.label, coalesce(s.owner, '')
-    FROM sessions s, labels l WHERE s.key = ? AND l.session = s.key AND (
+KEEP_LABELS = """INSERT INTO ledger_labels
+    SELECT s.tenant, s.id, coalesce(l.label, 0), coalesce(s.owner, '')
+    FROM sessions s LEFT JOIN labels l ON l.session = s.key
+    WHERE s.key = ? AND (l.label IS NOT NULL OR s.owner IS NOT NULL) AND (
         EXISTS (SELECT 1 FROM ledger WHERE tenant = s.tenant AND session = s.id AND session != '')
         OR EXISTS (SELECT 1 FROM ledger_recent WHERE tenant = s.tenant AND session = s.id))
     ON CONFLICT DO NOTHING"""
-"""As a session is deleted, the hashes of its labels stay, so that an erasure can find its calls."""
+"""As a session is deleted, its owner and its labels' hashes stay, so an erasure finds its calls."""
 
 
 def _forgetting(column: str, chosen: str) -> list[str]:
@@ -188,6 +190,10 @@ class Ledger:
         their sessions are deleted, and scrub the database afterwards. It works in small
         transactions, and can be repeated after a failure.
         """
+        # The calls from before a session was given its owner are found only by its id.
+        sql = "SELECT session FROM ledger_labels WHERE tenant = ? AND owner = ? LIMIT ?"
+        while rows := await self._database.fetch(sql, tenant, owner, _SESSIONS_AT_ONCE):
+            await self._forget(tenant, "session", [row[0] for row in rows])
         await self._forget(tenant, "owner", [owner])
 
     async def forget_label(self, tenant: str, key: str, value: str) -> None:

@@ -208,7 +208,7 @@ def _plan(
     if wanted.owner:
         owned = one_of("s.owner", [wanted.owner])
         if not wanted.parent_session_id:
-            filters.append(topmost := _Term("s.parent_id IS NULL"))
+            filters.append(topmost := _Term("s.parent_id IS NULL AND s.activity_ms IS NOT NULL"))
     for flag, column in ((wanted.with_loops, "has_loops"), (wanted.workflows, "is_workflow")):
         if flag:
             filters.append(term := _Term(f"s.{column} = 1"))

@@ -216,7 +216,8 @@ MIGRATIONS: list[list[str]] = [
             seq {int64} NOT NULL,
             tenant TEXT NOT NULL,
             rating INTEGER NOT NULL,
-            PRIMARY KEY (session, turn)
+            by_user INTEGER NOT NULL,
+            PRIMARY KEY (session, turn, by_user)
         ) {clustered}""",
         "CREATE INDEX feedback_by_rating ON feedback (tenant, rating, session)",
         """CREATE TABLE budgets (

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import math
+import sys
+import sysconfig
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Collection
@@ -137,7 +139,7 @@ class Credentials(Generic[T]):
         # A session's metadata can change during the call.
         context = context and replace(context, metadata=MappingProxyType(dict(context.metadata)))
         try:
-            answer = await self._call(context and watched(context, read), logs_failure)
+            answer = await self._call(context, read, logs_failure)
             # A lazy answer reads the Context only as it is checked.
             value, renew_at, expires_at = self._checked(answer)
         except (CredentialsMissing, CredentialsUnavailable) as failure:
@@ -162,10 +164,10 @@ class Credentials(Generic[T]):
         if kept := self._kept.pop(scope, None):
             kept[1].cancel()
 
-    async def _call(self, context: Context | None, logs_failure: bool) -> Any:
-        name = self._function.name
+    async def _call(self, context: Context | None, read: set[str], logs_failure: bool) -> Any:
+        name, given = self._function.name, context and watched(context, read)
         try:
-            return await self._function(context=context, timeout=TIMEOUT_SECONDS)
+            return await self._function(context=given, timeout=TIMEOUT_SECONDS)
         except FunctionFailed as failure:
             cause = failure.__cause__
             if isinstance(cause, CredentialsMissing | CredentialsUnavailable):
@@ -175,8 +177,8 @@ class Credentials(Generic[T]):
             # The exception's own words are left out, because they may quote a secret.
             problem = f"{name} raised {type(cause).__name__}"
             if logs_failure:
-                frame = traceback.extract_tb(cause.__traceback__)[-1]
-                log.warning("%s at %s:%s", problem, frame.filename, frame.lineno)
+                whose = f" for the tenant {context.tenant!r}" if context else ""
+                log.warning("%s at %s%s", problem, _place_of(cause), whose)
             raise CredentialsUnavailable(problem) from None
 
     def _checked(self, answer: Any) -> tuple[T, float, float]:
@@ -190,6 +192,21 @@ class Credentials(Generic[T]):
             return self._read(value), expires_at - early, expires_at
         except (ValueError, OverflowError) as error:
             raise CredentialsMissing(f"{name} returned {error}") from None
+
+
+def _place_of(error: BaseException) -> str:
+    """The innermost line of the user's code, or else the line that raised the error."""
+    places = [
+        (frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    ours = {"sojourn", "sojourn_server", *sys.stdlib_module_names}
+    others = [place for place in places if place[0] not in ours]
+    installed = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+    own = [place for place in others if not place[1].startswith(installed)]
+    # Where the user's code is an installed package too, it is the first that was called.
+    _, file, line = (own or others[:1] or places)[-1]
+    return f"{file}:{line}"
 
 
 def _moment(expiry: object, now: float) -> float:

@@ -9,9 +9,10 @@ class Remarks:
     def __init__(self, session):
         self._annotations, self._turns = {}, 0
         self._used_ms = self._activity_ms = 0
+        self._owner = ""
 
     def event(self, event):
-        if (kind := event.WhichOneof("kind")) not in ("annotated", "feedback_given"):
+        if (kind := event.WhichOneof("kind")) not in ("annotated", "feedback_given", "owner_set"):
             self._used_ms = max(self._used_ms, millis(event.time))
         if kind in _ACTIVITY:
             self._activity_ms = self._used_ms
@@ -19,6 +20,11 @@ class Remarks:
 
     def session_created(self, event, body):
         self._annotations = dict(body.annotations)
+        self._owner = body.owner
+
+    def owner_set(self, event, body):
+        assert body.owner and not self._owner, "a session changed hands"
+        self._owner = body.owner
 
     def annotated(self, event, body):
         merged = self._annotations | dict(body.values)

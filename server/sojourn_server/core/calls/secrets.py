@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from sojourn import v1 as pb
 from sojourn_server.core import commands, waits
 from sojourn_server.core.authority import Actor
-from sojourn_server.core.calls import fold, results
+from sojourn_server.core.calls import fold, results, user_secrets
 from sojourn_server.core.calls.state import OpenCall, call_of
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.delegation.relay import Relay
@@ -22,17 +22,10 @@ from sojourn_server.core.waits import WAITS, WaitKind
 from sojourn_server.errors import Fault, invalid
 
 
-def turn_of_call(state: State, call_id: str) -> int:
-    """The turn whose secrets a call uses. A background call keeps to the turn that made it."""
-    if (call := state.background.get(call_id)) and call.origin:
-        return call.origin.turn
-    return state.active.number if state.active else 0
-
-
 def turn_of_child(state: State, child_id: str) -> int:
-    """The same for a child. It is 0 once the child has ended or has been told to."""
+    """The turn whose secrets a child uses. It is 0 once the child has ended or has been told to."""
     child = state.children.get(child_id)
-    return turn_of_call(state, child.call_id) if child and not child.cancelled else 0
+    return state.origin_of(child.call_id) if child and not child.cancelled else 0
 
 
 def turn_of_wait(state: State, wait_id: str) -> int:
@@ -40,15 +33,9 @@ def turn_of_wait(state: State, wait_id: str) -> int:
     if "/" in wait_id:
         return turn_of_child(state, wait_id.partition("/")[0])
     if wait := state.waits.get(wait_id):
-        return turn_of_call(state, call_of(wait).id)
+        return state.origin_of(call_of(wait).id)
     origins = (call.origin for call in state.background.values())
     return next((origin.turn for origin in origins if origin and wait_id in origin.waits), 0)
-
-
-def turns_at_work(state: State) -> set[int]:
-    """The turns that can still use their secrets."""
-    origins = (call.origin.turn for call in state.background.values() if call.origin)
-    return {*(turn.number for turn in state.open_turns), *origins}
 
 
 def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) -> pb.Ack | Relay:
@@ -57,29 +44,25 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
     wait_id = getattr(getattr(sent, name, None), "wait_id", "")
     turn = turn_of_wait(state, wait_id) if wait_id else 0
     wanted = wait.secret.names if (wait := state.shown_wait(wait_id)) else ()
-    turns_before = state.turn_count
     answer = commands.decide(draft, actor, sent)
-    if actor.is_end_user and not _began_turn(answer, name, turns_before):
-        # They would take the place of those that a backend has given to the turn.
-        actor.require("adding secrets to a turn that is under way", "chat")
+    if isinstance(answer, pb.Ack) and name == "retry" and not (answer.turn or answer.duplicate):
+        # A retry during an outage's try writes nothing to its turn, so its ack names none.
+        turn = state.turn.number
+    turn, names = getattr(answer, "turn", 0) or turn, parcel.names if parcel else ()
+    if not actor.is_end_user:
+        user_secrets.reserve(draft, turn, names)
+    elif turn not in state.turns_at_work:
+        turn = 0
+    elif not user_secrets.may_give(state, turn, names):
+        actor.require("giving secrets to another's turn, or in place of another's", "chat")
     replaces = sent.rewind.HasField("input") or sent.rewind.regenerate
     if not (wait_id or replaces) and name not in ("send", "steer", "retry"):
         where = "send, steer, retry, an edit, a regeneration or the answer to a wait"
         raise invalid("secrets", f"go only with {where}")
     if wanted and not (parcel and parcel.names.intersection(wanted)):
         raise invalid("secrets", f"has none of those that are waited for: {_listed(wanted)}")
-    if isinstance(answer, pb.Ack) and name == "retry" and not (answer.turn or answer.duplicate):
-        # A retry during an outage's try writes nothing to its turn, so its ack names none.
-        turn = state.turn.number
-    _keep_for(draft, getattr(answer, "turn", 0) or turn, parcel, answer)
+    _keep_for(draft, turn, parcel, answer)
     return answer
-
-
-def _began_turn(answer: pb.Ack | Relay, name: str, turns_before: int) -> bool:
-    if isinstance(answer, Relay):
-        return False
-    is_new = answer.turn > turns_before
-    return name in ("send", "rewind") or (name in ("steer", "retry") and is_new)
 
 
 def take_from_parent(
@@ -120,7 +103,7 @@ def keep(draft: Draft, turn: int, parcel: Parcel | None) -> None:
 
 
 def _at_hand(draft: Draft, call: OpenCall) -> frozenset[str]:
-    parcel = draft.secrets.get(turn_of_call(draft.state, call.call.id))
+    parcel = draft.secrets.get(draft.state.origin_of(call.call.id))
     return parcel.names if parcel else frozenset()
 
 
@@ -147,6 +130,7 @@ def are_awaited(draft: Draft, call: OpenCall, rule: ToolRule, *, cleared: bool) 
     )
     seconds = draft.policy.agent(draft.state.seen_by(call)).question_timeout
     wanted = pb.SecretWait(call=call.call, names=names)
+    wanted.for_user = user_secrets.may_give(draft.state, draft.state.origin_of(call.call.id), names)
     waits.start(
         draft, pb.Wait(reason=reason, secret=wanted, expire_time=waits.expiry(draft, seconds))
     )
@@ -157,7 +141,7 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, sorted(names)))
 
 
-@command("chat", starts=Starts.NOTHING, answers=("secret",))
+@command("chat", "user", starts=Starts.NOTHING, answers=("secret",))
 def give_secrets(draft: Draft, body: pb.GiveSecretsCommand) -> None:
     """The call is checked again, and opens another wait for whatever it still lacks."""
     waits.end(draft, body.wait_id, pb.WAIT_OUTCOME_SATISFIED)

@@ -58,6 +58,7 @@ def rewind(draft: Draft, body: pb.RewindCommand) -> pb.Event:
     (queued := pb.TurnQueued(options=options)).input.CopyFrom(message)
     if body.regenerate:
         queued.copy_of = original.copy_of or tail.queued.seq
+    queued.by_user = draft.actor.is_end_user
     turns.queue_turn(draft, queued)
     return draft.events[-1]
 

@@ -77,6 +77,7 @@ SHOWN: dict[str, list[str | When]] = {
         When(is_for_user, "expire_time"),
     ],
     "QuestionWait": ["call.id text choices schema_json"],
+    "SecretWait": [When(lambda wanted: wanted.for_user, "call.id call.name names for_user")],
     "ClientToolWait": [
         "call.id claimed",
         When(lambda offer: offer.for_user, "call.name call.arguments_json for_user"),
@@ -89,12 +90,13 @@ SHOWN: dict[str, list[str | When]] = {
         turn_queued.call_id turn_started turn_recovered turn_finished reply_started
         assistant_message tool_started tool_finished call_deferred wait_started wait_updated
         wait_ended annotated turn_queued.brought_in turns_rewound history_brought_in
-        message_redacted
+        message_redacted owner_set
         """,
         When(lambda event: event.feedback_given.by_user, "feedback_given"),
         When(_is_clients_message, "turn_queued.input turn_steered"),
     ],
     "SessionCreated": ["agent owner annotations"],
+    "OwnerSet": ["owner"],
     "Annotated": ["values removed"],
     "FeedbackGiven": ["turn rating comment by_user"],
     "TurnsRewound": ["last_turn"],

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
-from sojourn_server.core.calls import secrets
+from sojourn_server.core.calls import secrets, user_secrets
 from sojourn_server.core.delegation import grants, orders, subagents
 from sojourn_server.core.delegation.amounts import allowance_of, amounts_of
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
@@ -66,6 +66,8 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
     elif taken.assignment:
         if task.HasField("allowance"):
             taken.allowance.CopyFrom(task.allowance)
+        if task.owner and not state.owner:
+            draft.emit(pb.OwnerSet(owner=task.owner), turn=0)
         draft.emit(taken, turn=state.turn_count + 1)
         turns.queue_turn(draft, pb.TurnQueued(input=task.input, options=task.options))
     elif state.active and state.active.number == link.turn:
@@ -162,6 +164,9 @@ def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) ->
     for wait in map(copy.deepcopy, report.waits):
         wait.id, wait.turn, wait.step = f"{child_id}/{wait.id}", turn, child.step
         wait.child_session_id = wait.child_session_id or child_id
+        if wait.HasField("secret"):
+            origin = draft.state.origin_of(child.call_id)
+            wait.secret.for_user = user_secrets.may_give(draft.state, origin, wait.secret.names)
         shown[wait.id] = wait
     for wait_id in [wait_id for wait_id in child.waits if wait_id not in shown]:
         outcome = report.ended_waits.get(wait_id.partition("/")[2], pb.WAIT_OUTCOME_SATISFIED)

@@ -16,7 +16,7 @@ from sojourn_server.core.units import subtract_usage
 def session_created(state: State, event: pb.Event, body: pb.SessionCreated) -> None:
     state.created_ms, state.origin = state.updated_ms, event.command_digest
     state.agent, state.metadata, state.owner = body.agent, dict(body.metadata), body.owner
-    state.annotations = dict(body.annotations)
+    state.annotations, state.for_message = dict(body.annotations), body.for_message
     state.link = Link(body.parent) if body.HasField("parent") else None
     _take_restrictions(state, body)
 
@@ -37,6 +37,7 @@ def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> Non
     _take_restrictions(state, body)
     # Going back must not bring back the context or the model that an earlier turn was given.
     state.last_started = None
+    state.for_message = False
     if body.budget_id:
         state.retryable = None
     sever(state)

@@ -10,7 +10,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.restrictions import narrow
-from sojourn_server.core.session import budgets, remarks, room, spec
+from sojourn_server.core.session import budgets, owner, remarks, room, spec
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import is_message, is_model_call, subject_of
 from sojourn_server.core.turn import limits, turns
@@ -37,6 +37,7 @@ def create(draft: Draft, wanted: pb.CreateSessionRequest, origin: bytes) -> None
     created = pb.SessionCreated(
         agent=agent, restrictions=restrictions, metadata=wanted.metadata, owner=wanted.owner
     )
+    created.for_message = wanted.for_message and bool(wanted.owner)
     if wanted.annotations:
         remarks.check_annotations(wanted.annotations)
         created.annotations.update(wanted.annotations)
@@ -63,6 +64,8 @@ def fork(draft: Draft, request: pb.ForkSessionRequest, original: Original) -> No
         budget_id="" if original.may_configure else budgets.own_id(request.session_id, present),
     )
     _originate(draft, forked, digest(request))
+    # A fork from before its parent had an owner is that owner's too.
+    owner.give(draft, present.owner or request.owner)
     results.queue_outcome(draft)
     for loop in list(state.loops.values()):
         iterations.finish_loop(draft, loop, pb.LOOP_STATUS_STOPPED, "the session was forked")

@@ -2,6 +2,7 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks
+from sojourn_server.core.calls import user_secrets
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.turn import turns
@@ -20,6 +21,7 @@ def send(draft: Draft, body: pb.SendCommand) -> None:
     pause()
     # A constructor would encode the message and parse it again.
     (queued := pb.TurnQueued(options=options)).input.CopyFrom(draft.stored_input(body.input))
+    queued.by_user = draft.actor.is_end_user
     turns.queue_turn(draft, queued)
 
 
@@ -54,9 +56,13 @@ def _steer_late(draft: Draft, message: pb.Input) -> None:
     if options.checkpoints.ByteSize():
         kept.checkpoints.MergeFrom(state.agent.checkpoints)
         kept.checkpoints.MergeFrom(options.checkpoints)
+    reserved = state.user_turns.get(number)
     send(draft, pb.SendCommand(input=message, options=kept if kept.ByteSize() else None))
     if parcel := draft.secrets.get(number):
         draft.secrets[state.turn_count] = parcel
+        user_secrets.reserve(
+            draft, state.turn_count, parcel.names if reserved is None else reserved
+        )
 
 
 @command("chat", "configure", "user", starts=Starts.NOTHING)

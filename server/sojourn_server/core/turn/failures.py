@@ -131,7 +131,9 @@ def retry(draft: Draft, body: pb.RetryCommand) -> None:
         raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_RETRYABLE", message)
     # An import, or another agent, may have left options that this agent does not allow.
     checks.check_options("the turn's options", failed.options, draft.policy, state.agent.name)
-    turns.queue_turn(draft, pb.TurnQueued(options=failed.options, retry_of=failed.number))
+    queued = pb.TurnQueued(options=failed.options, retry_of=failed.number)
+    queued.by_user = draft.actor.is_end_user
+    turns.queue_turn(draft, queued)
 
 
 def _parked(state: State, wait: pb.Wait) -> None:

@@ -5,6 +5,7 @@ import zlib
 from sojourn import v1 as pb
 from sojourn_server.core.calls.fold import take_outcome
 from sojourn_server.core.calls.state import OpenCall
+from sojourn_server.core.calls.user_secrets import note_turn
 from sojourn_server.core.calls.written import asks_to_see_one
 from sojourn_server.core.context.fold import append, append_reply
 from sojourn_server.core.context.messages import estimate
@@ -28,6 +29,8 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
         # A history that begins with the assistant has a first turn with no message.
         turn.brought_in, turn.newest_message = True, 0 if body.input.ByteSize() else event.seq
     state.queue.append(turn)
+    if body.by_user or state.user_turns:
+        note_turn(state, event.turn, body)
     _offer_reader(state, body.input)
     if body.call_id:
         turn.outcome, turn.may_show_call = take_outcome(state, body.call_id), False
