@@ -83,3 +83,8 @@ class Issuer:
         claims = {name: value for name, value in (usual | claims).items() if name not in without}
         headers = {} if "kid" in without else {"kid": kid or key}
         return jwt.encode(claims, *self.keys[key], headers=headers)
+
+
+async def export_and_import(client, session_id, new_id):
+    data = b"".join([part.data async for part in client.ExportSession(session_id=session_id)])
+    await client.stub.ImportSession(iter([pb.ImportSessionRequest(session_id=new_id, data=data)]), metadata=client.metadata)

@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from sojourn_server.testing import Call
-from tests.access.support import ALL, why
+from tests.access.support import ALL, export_and_import, why
 from tests.harness import command
 
 TOKENS = {
@@ -53,7 +53,7 @@ async def test_it_is_then_listed_reached_copied_and_erased_as_theirs(site, user,
     assert (await ann.events())[-1].owner_set.owner == "ann"
     assert await why(site.bearing(user("bob")).session()) == "SESSION_NOT_FOUND"
     await ann.ForkSession(session_id="s", seq=1, new_session_id="early")
-    await backend.import_(await backend.export("s"), "copy")
+    await export_and_import(backend, "s", "copy")
     for name in ("early", "copy"):
         assert (await ann.run("hi", name)).session.owner == "ann"
     await backend.Erase(owner="ann")

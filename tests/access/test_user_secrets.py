@@ -4,7 +4,7 @@ import pytest
 
 from sojourn_server import Context
 from sojourn_server.testing import Call
-from tests.access.support import ALL, why
+from tests.access.support import ALL, export_and_import, why
 from tests.harness import command, send
 
 
@@ -43,12 +43,8 @@ def give(wait, **secrets):
 
 
 async def next_wait(client, earlier=None):
-    stream = await client.attach("s", after_seq=0)
-    while True:
-        await stream.until("wait_started")
-        for wait in (await client.session()).waits:
-            if earlier is None or wait.id != earlier.id:
-                return wait
+    session = await client.until(lambda s: s.waits and s.waits[0].id != (earlier and earlier.id))
+    return session.waits[0]
 
 
 @pytest.mark.parametrize("tool", ["crm", "later", "helper"])
@@ -90,7 +86,7 @@ async def test_nor_once_the_server_has_forgotten_it(desk):
     ann, backend, _ = desk
     await ann.submit(send("crm"))
     await backend.submit(give(await next_wait(ann), key="the backend's"))
-    await backend.import_(await backend.export("s"), "copy")
+    await export_and_import(backend, "s", "copy")
     (wait,) = (await ann.session("copy")).waits
     assert await why(ann.submit(give(wait, crm="a", key="forged"), "copy")) == "MISSING_SCOPE"
 
