@@ -8,6 +8,7 @@ import time
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from sojourn import v1 as pb
 from sojourn_server.transports.grpc.status import DETAILS, fault_of
 from tests.harness import refusal
 
@@ -87,4 +88,6 @@ class Issuer:
 
 async def export_and_import(client, session_id, new_id):
     data = b"".join([part.data async for part in client.ExportSession(session_id=session_id)])
-    await client.stub.ImportSession(iter([pb.ImportSessionRequest(session_id=new_id, data=data)]), metadata=client.metadata)
+    await client.stub.ImportSession(
+        iter([pb.ImportSessionRequest(session_id=new_id, data=data)]), metadata=client.metadata
+    )

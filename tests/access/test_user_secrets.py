@@ -96,3 +96,15 @@ async def test_nor_through_a_steer_that_comes_just_after_the_backends_turn(desk)
     await backend.run("hi", secrets={"key": "the backend's"})
     late = command(steer={"input": {"text": "crm"}}, secrets={"key": "forged"})
     assert await why(ann.submit(late)) == "MISSING_SCOPE"
+
+
+async def test_nor_what_the_backend_gave_straight_to_a_child(desk):
+    ann, backend, used = desk
+    await ann.submit(send("helper"))
+    first = await next_wait(ann)
+    child = first.child_session_id
+    await backend.submit(give((await backend.session(child)).waits[0], key="the backend's"), child)
+    wait, stream = await next_wait(ann, first), await ann.attach("s")
+    await ann.submit(give(wait, crm="ann's own", key="forged"))
+    await stream.result()
+    assert used == [{"crm": "ann's own", "key": "the backend's"}]

@@ -66,6 +66,7 @@ class Order(google.protobuf.message.Message):
     CANCEL_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
     GRANT_FIELD_NUMBER: builtins.int
+    RESTRICTIONS_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child, which its first order creates."""
     number: builtins.int
@@ -96,6 +97,10 @@ class Order(google.protobuf.message.Message):
     def grant(self) -> global___Grant:
         """The answer to a report that wants more of the budget."""
 
+    @property
+    def restrictions(self) -> global___Restrictions:
+        """What binds the parent after an update, and so binds the child too."""
+
     def __init__(
         self,
         *,
@@ -109,10 +114,11 @@ class Order(google.protobuf.message.Message):
         cancel: builtins.bool = ...,
         answer: builtins.bytes = ...,
         grant: global___Grant | None = ...,
+        restrictions: global___Restrictions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "grant", b"grant", "kind", b"kind", "overtaken", b"overtaken", "steer", b"steer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "grant", b"grant", "kind", b"kind", "number", b"number", "overtaken", b"overtaken", "steer", b"steer", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer", "grant"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "grant", b"grant", "kind", b"kind", "overtaken", b"overtaken", "restrictions", b"restrictions", "steer", b"steer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "grant", b"grant", "kind", b"kind", "number", b"number", "overtaken", b"overtaken", "restrictions", b"restrictions", "steer", b"steer", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer", "grant", "restrictions"] | None: ...
 
 global___Order = Order
 
@@ -146,8 +152,11 @@ class Assignment(google.protobuf.message.Message):
     ALLOWANCE_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     RESTRICTIONS_FIELD_NUMBER: builtins.int
+    BY_USER_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """Its owner, which is its parent's, if this creates it."""
+    by_user: builtins.bool
+    """Whether it is for a turn that an end user began."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """The task. The child sees nothing else of its parent's conversation."""
@@ -174,7 +183,7 @@ class Assignment(google.protobuf.message.Message):
 
     @property
     def restrictions(self) -> global___Restrictions:
-        """What binds its parent, and so binds it, if this creates it."""
+        """What binds its parent, and so binds it."""
 
     def __init__(
         self,
@@ -187,9 +196,10 @@ class Assignment(google.protobuf.message.Message):
         allowance: global___Allowance | None = ...,
         owner: builtins.str = ...,
         restrictions: global___Restrictions | None = ...,
+        by_user: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "options", b"options", "parent", b"parent", "restrictions", b"restrictions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "by_user", b"by_user", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
 
 global___Assignment = Assignment
 

@@ -14,11 +14,20 @@ from sojourn_server.core.costs import add_cost
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Purpose, Record
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.session.budgets import Charge
 from sojourn_server.core.state import State
 from sojourn_server.core.units import millis, total_usage
 
 # A planner and a judge are shown a few excerpts, whose size the state does not keep.
 _BRIEF_REQUEST_TOKENS = 1000
+
+
+class Bill(NamedTuple):
+    """The model calls that one commit ends."""
+
+    owner: str
+    records: Sequence[Record]
+    charges: Sequence[Charge]
 
 
 def take(draft: Draft, began: int) -> pb.Usage:

@@ -1,6 +1,6 @@
 """What the machine must be told of the world, since it can ask nobody."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -54,6 +54,8 @@ class Parcel(Protocol):
     def updated(self, newer: "Parcel") -> "Parcel":
         """Both together. It raises a Fault where they are too many or too large."""
 
+    def without(self, names: Collection[str]) -> "Parcel": ...
+
 
 @dataclass(slots=True)
 class Lookup:
@@ -66,6 +68,8 @@ class Lookup:
     """For each answer to a descendant's wait: the wait's id and the command's."""
     blob_ids: set[str] = field(default_factory=set)
     pins: list[pb.Pin] = field(default_factory=list)
+    budget_ids: set[str] = field(default_factory=set)
+    """The budgets that an order is about to make the session draw on."""
     starts_work: bool = False
     owner: str = ""
     """Whose session it is, or is about to be."""
@@ -102,12 +106,16 @@ class Facts:
     """By model, for the calls that a crash has cut."""
     no_quota: Fault | None = None
     """Why the tenant may start no work."""
+    within_quota: bool = False
+    """Whether the quotas were read for this round, and had room."""
     no_storage: Fault | None = None
     """Why the tenant may store nothing new, even where that starts no work."""
     storage_room: int | None = None
     """How many more bytes the tenant may store, where it has a quota."""
     no_place: Fault | None = None
     """Why the tenant may not set one more session running."""
+    no_place_for_user: Fault | None = None
+    """Why an end user may not set one more of its owner's sessions running."""
     secrets: Mapping[int, Parcel] = field(default_factory=dict)
     """By turn, the secrets that are in memory."""
     relayed_secrets: Mapping[int, tuple[int, Parcel]] = field(default_factory=dict)

@@ -29,6 +29,9 @@ class Quotas(Protocol):
     def no_place(self, tenant: str) -> Fault | None:
         """Why the tenant may not set one more session running."""
 
+    def no_place_for_user(self, tenant: str, owner: str) -> Fault | None:
+        """Why an end user may not set one more of this owner's sessions running."""
+
 
 class FactFinder:
     def __init__(
@@ -64,7 +67,7 @@ class FactFinder:
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
         sums = {}
-        for budget_id in budgets.drawn_on(ref.id, lookup.state, self._policy()):
+        for budget_id in budgets.to_look_up(ref.id, lookup, self._policy()):
             sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         no_storage = await self._store.meter.refusal(ref.tenant)
         spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
@@ -78,6 +81,9 @@ class FactFinder:
                 facts.provider_problems[pin.participant, pin.provider] = problem
         if lookup.starts_work:
             facts.no_quota, facts.no_place = no_storage or spent, self._quotas.no_place(ref.tenant)
+            facts.within_quota = spent is None
+            if lookup.owner:
+                facts.no_place_for_user = self._quotas.no_place_for_user(ref.tenant, lookup.owner)
             facts.storage_room = self._store.meter.room(ref.tenant)
         return facts
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from sojourn_server.config import Config
-from sojourn_server.core.machine import Round
+from sojourn_server.core.billing import Bill
 from sojourn_server.core.state import State
 from sojourn_server.errors import StartupError
 from sojourn_server.store.authors import Authors
@@ -88,11 +88,11 @@ class Store:
         stored = await self.directory.get(tenant, session_id)
         return stored, await self.journal.state(stored)
 
-    def spending(self, ref: SessionRef, decided: Round) -> list[Write]:
-        """What a round's commit adds to budgets and to the ledger."""
-        writes = self.budgets.writes(ref.tenant, decided.charges) if decided.charges else []
-        if decided.records:
-            writes.append(self.ledger.write(ref, decided.state.owner, decided.records))
+    def spending(self, ref: SessionRef, bill: Bill) -> list[Write]:
+        """What a commit adds to budgets and to the ledger."""
+        writes = self.budgets.writes(ref.tenant, bill.charges) if bill.charges else []
+        if bill.records:
+            writes.append(self.ledger.write(ref, bill.owner, bill.records))
         return writes
 
     async def flush(self) -> None:

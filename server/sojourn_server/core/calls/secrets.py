@@ -70,6 +70,9 @@ def take_from_parent(
 ) -> None:
     """A parent's secrets are only for the turn that works for it."""
     if parcel and draft.state.link and draft.state.parent_id == parent_id:
+        if reserved := draft.state.user_turns.get(draft.state.link.turn):
+            # These were given to the child itself, and the parent's may be an end user's.
+            parcel = parcel.without(reserved)
         _keep_for(draft, draft.state.link.turn, parcel, answer)
 
 

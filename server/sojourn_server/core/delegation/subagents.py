@@ -14,7 +14,7 @@ from sojourn_server.core.session import budgets, spec
 def delegate(draft: Draft, call: OpenCall) -> None:
     state, policy = draft.state.seen_by(call), draft.policy
     given = state.options_of(call)
-    above = state.link.parent if state.link else pb.Parent()
+    above = state.born_under or pb.Parent()
     restrictions = spec.for_child(policy, draft.session_id, state, given)
     limit = allowances.limit_reached(draft.state, policy, call)
     if not limit and spec.is_too_large(restrictions):
@@ -35,6 +35,7 @@ def delegate(draft: Draft, call: OpenCall) -> None:
     draft.emit_for(call, pb.ToolStarted(call=call.call, child_session_id=child_id))
     bound = spec.within(policy, pinned, restrictions)
     assignment = orders.assignment(draft, task, bound, options, allowance)
+    assignment.by_user = state.origin_of(call.call.id) in state.user_turns
     assignment.parent.max_depth = allowances.max_depth(state, policy)
     assignment.parent.agents.extend([*above.agents, state.agent.name])
     assignment.parent.unattended |= call.origin is not None
