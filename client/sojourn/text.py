@@ -98,11 +98,19 @@ def _escaped(secret: str) -> Iterator[str]:
     yield (unicode := json.dumps(secret, ensure_ascii=False)[1:-1])
     yield re.sub("[<>&]", lambda sign: f"\\u{ord(sign[0]):04x}", unicode)
     yield html.escape(secret)
-    # Python escapes an apostrophe only in a text that has both kinds of quote.
-    for text in (secret, f'"{secret}'):
-        for written in (repr(text), ascii(text), repr(text.encode())[1:]):
-            yield (inner := written[1 + len(text) - len(secret) : -1])
-            yield json.dumps(inner, ensure_ascii=False)[1:-1]
+    # An error may quote another's words, and so escape them again.
+    for written in _in_python(secret):
+        yield from (written, *_in_python(written), json.dumps(written)[1:-1])
+
+
+def _in_python(secret: str) -> set[str]:
+    """As in a `str` or in `bytes`. An apostrophe is escaped only beside the other kind of quote."""
+    return {
+        written[1 + len(before) : -1]
+        for before in ("", '"')
+        for text in [before + secret]
+        for written in (repr(text), ascii(text), repr(text.encode())[1:])
+    }
 
 
 def _in_base64(data: bytes) -> Iterator[str]:

@@ -26,7 +26,7 @@ class FeedbackChanges:
     def take(self, event: pb.Event) -> None:
         if event.HasField("feedback_given"):
             given, by_user = event.feedback_given, int(event.feedback_given.by_user)
-            row = self._key, given.turn, event.seq, self._tenant, given.rating, by_user
+            row = self._key, given.turn, by_user, event.seq, self._tenant, given.rating
             self._by_turn[given.turn, by_user] = row if given.rating or given.comment else None
         elif event.HasField("session_forked"):
             # Feedback stays with the original, so that one verdict is counted once.

@@ -213,10 +213,10 @@ MIGRATIONS: list[list[str]] = [
         """CREATE TABLE feedback (
             session {int64} NOT NULL,
             turn {int64} NOT NULL,
+            by_user INTEGER NOT NULL,
             seq {int64} NOT NULL,
             tenant TEXT NOT NULL,
             rating INTEGER NOT NULL,
-            by_user INTEGER NOT NULL,
             PRIMARY KEY (session, turn, by_user)
         ) {clustered}""",
         "CREATE INDEX feedback_by_rating ON feedback (tenant, rating, session)",
