@@ -83,3 +83,14 @@ async def test_a_wait_that_nobody_answers_keeps_no_session(tmp_path, expire):
 
         await expire(cut_off)
         assert await ids(client) == {"recent"}
+
+
+async def test_an_erasure_finds_the_memory_of_a_child_that_is_older_than_its_owner(tmp_path, expire):
+    async with running(tmp_path, **remembering("agent")) as client:
+        await client.run(call("helper", task=call("remember", text=MARK)))
+        cut_off = await next_ms()
+        await client.submit(command(set_owner={"owner": "ann"}))
+        await client.run("Hello", "helper", agent={"name": "helper"})
+        assert await expire(cut_off) == 1
+        assert (await client.Erase(owner="ann")).memories == 1
+        assert await memories(client) == []

@@ -33,6 +33,8 @@ async def test_verify_finds_and_mends_a_wrong_row(model, tmp_path, harm, problem
         await client.run("hello", owner="ann")
         await remark(client)
         await client.ForkSession(session_id="s", new_session_id="fork")
+        await client.run("hello", "given")
+        await client.submit(command(set_owner={"owner": "ann"}), "given")
     assert await flaws(store) == []
     before = rows(store, "sessions", *TABLES)
     sql(store, harm)
