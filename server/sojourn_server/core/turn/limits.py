@@ -33,7 +33,8 @@ def _out_of_tokens(state: State, policy: Policy) -> pb.Failure | None:
     turn = state.turn
     spent = state.spent_by(turn)[TOKENS] if state.accounts else tokens(turn.usage)
     most = _lower(state.agent.limits.max_tokens, policy.agent(state).max_tokens)
-    if turn.replies and spent >= most:
+    # A child with no reply yet would wait for ever, since no grant helps past its own limit.
+    if (turn.replies or state.binding_link) and spent >= most:
         return _failure("MAX_TOKENS", f"the turn reached max_tokens, {most}")
     if (link := state.binding_link) and TOKENS in link.refused:
         return _failure("MAX_TOKENS", "the work that it is part of has spent all of its tokens")
