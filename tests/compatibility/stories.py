@@ -75,6 +75,18 @@ async def conversation(story):
     await story.do(annotate={"values": {"title": "A gradient ☂"}, "remove": ["draft"]})
     await story.do(feedback={"turn": 1, "rating": pb.RATING_BAD, "comment": "Too short."})
     await story.do(set_owner={"owner": "ann"})
+    # This server has no tokens, and so no end users.
+    with mock.patch.object(turns, "queue_turn", _as_an_end_users):
+        await story.hold("Tell me another.")
+    await story.submit(
+        steer={"input": {"text": "Go on."}, "after_step": True}, secrets={"key": "a stand-in"}
+    )
+    await story.do(cancel={})
+
+
+def _as_an_end_users(draft, queued, queue=turns.queue_turn):
+    queued.by_user = True
+    queue(draft, queued)
 
 
 async def context(story):

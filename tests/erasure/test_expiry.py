@@ -85,7 +85,9 @@ async def test_a_wait_that_nobody_answers_keeps_no_session(tmp_path, expire):
         assert await ids(client) == {"recent"}
 
 
-async def test_an_erasure_finds_the_memory_of_a_child_that_is_older_than_its_owner(tmp_path, expire):
+async def test_an_erasure_finds_the_memory_of_a_child_that_is_older_than_its_owner(
+    tmp_path, expire
+):
     async with running(tmp_path, **remembering("agent")) as client:
         await client.run(call("helper", task=call("remember", text=MARK)))
         cut_off = await next_ms()
