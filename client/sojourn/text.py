@@ -97,7 +97,20 @@ def _escaped(secret: str) -> Iterator[str]:
     yield from (in_json, in_json.replace("/", "\\/"), json.dumps(in_json)[1:-1])
     yield (unicode := json.dumps(secret, ensure_ascii=False)[1:-1])
     yield re.sub("[<>&]", lambda sign: f"\\u{ord(sign[0]):04x}", unicode)
-    yield from (repr(secret)[1:-1], html.escape(secret))
+    yield html.escape(secret)
+    # An error may quote another's words, and so escape them again.
+    for written in _in_python(secret):
+        yield from (written, *_in_python(written), json.dumps(written)[1:-1])
+
+
+def _in_python(secret: str) -> set[str]:
+    """As in a `str` or in `bytes`. An apostrophe is escaped only beside the other kind of quote."""
+    return {
+        written[1 + len(before) : -1]
+        for before in ("", '"')
+        for text in [before + secret]
+        for written in (repr(text), ascii(text), repr(text.encode())[1:])
+    }
 
 
 def _in_base64(data: bytes) -> Iterator[str]:

@@ -8,6 +8,7 @@ import time
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from sojourn import v1 as pb
 from sojourn_server.transports.grpc.status import DETAILS, fault_of
 from tests.harness import refusal
 
@@ -83,3 +84,10 @@ class Issuer:
         claims = {name: value for name, value in (usual | claims).items() if name not in without}
         headers = {} if "kid" in without else {"kid": kid or key}
         return jwt.encode(claims, *self.keys[key], headers=headers)
+
+
+async def export_and_import(client, session_id, new_id):
+    data = b"".join([part.data async for part in client.ExportSession(session_id=session_id)])
+    await client.stub.ImportSession(
+        iter([pb.ImportSessionRequest(session_id=new_id, data=data)]), metadata=client.metadata
+    )

@@ -152,8 +152,11 @@ class Assignment(google.protobuf.message.Message):
     ALLOWANCE_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     RESTRICTIONS_FIELD_NUMBER: builtins.int
+    BY_USER_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """Its owner, which is its parent's, if this creates it."""
+    by_user: builtins.bool
+    """Whether it is for a turn that an end user began."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
         """The task. The child sees nothing else of its parent's conversation."""
@@ -193,9 +196,10 @@ class Assignment(google.protobuf.message.Message):
         allowance: global___Allowance | None = ...,
         owner: builtins.str = ...,
         restrictions: global___Restrictions | None = ...,
+        by_user: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "options", b"options", "parent", b"parent", "restrictions", b"restrictions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "by_user", b"by_user", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
 
 global___Assignment = Assignment
 

@@ -1,6 +1,6 @@
 """What the machine must be told of the world, since it can ask nobody."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -53,6 +53,8 @@ class Parcel(Protocol):
 
     def updated(self, newer: "Parcel") -> "Parcel":
         """Both together. It raises a Fault where they are too many or too large."""
+
+    def without(self, names: Collection[str]) -> "Parcel": ...
 
 
 @dataclass(slots=True)

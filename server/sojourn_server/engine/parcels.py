@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from sojourn import v1 as pb
@@ -35,6 +35,9 @@ class Sealed:
     def updated(self, newer: Parcel) -> "Sealed":
         assert isinstance(newer, Sealed)
         return Sealed(self.values | newer.values)
+
+    def without(self, names: Collection[str]) -> "Sealed":
+        return Sealed({name: value for name, value in self.values.items() if name not in names})
 
     @functools.cached_property
     def spellings(self) -> list[str]:

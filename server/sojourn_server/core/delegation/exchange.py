@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
-from sojourn_server.core.calls import secrets
+from sojourn_server.core.calls import secrets, user_secrets
 from sojourn_server.core.delegation import grants, narrowing, orders, subagents
 from sojourn_server.core.delegation.amounts import allowance_of, amounts_of
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
@@ -73,14 +73,19 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
             narrowing.take(draft, task.restrictions)
         if task.HasField("allowance"):
             taken.allowance.CopyFrom(task.allowance)
+        if task.owner and not state.owner:
+            draft.emit(pb.OwnerSet(owner=task.owner), turn=0)
         draft.emit(taken, turn=state.turn_count + 1)
-        turns.queue_turn(draft, pb.TurnQueued(input=task.input, options=task.options))
+        queued = pb.TurnQueued(input=task.input, options=task.options, by_user=task.by_user)
+        turns.queue_turn(draft, queued)
     elif state.active and state.active.number == link.turn:
         draft.emit(taken)
         turns.steer_turn(draft, order.steer, after_step=False)
     else:
+        queued = pb.TurnQueued(input=order.steer, options=link.options)
+        queued.by_user = link.turn in state.user_turns
         draft.emit(taken, turn=state.turn_count + 1)
-        turns.queue_turn(draft, pb.TurnQueued(input=order.steer, options=link.options))
+        turns.queue_turn(draft, queued)
 
 
 def report_if_changed(draft: Draft, link: Link) -> None:
@@ -169,6 +174,9 @@ def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) ->
     for wait in map(copy.deepcopy, report.waits):
         wait.id, wait.turn, wait.step = f"{child_id}/{wait.id}", turn, child.step
         wait.child_session_id = wait.child_session_id or child_id
+        if wait.secret.for_user:
+            origin = draft.state.origin_of(child.call_id)
+            wait.secret.for_user = user_secrets.may_give(draft.state, origin, wait.secret.names)
         shown[wait.id] = wait
     for wait_id in [wait_id for wait_id in child.waits if wait_id not in shown]:
         outcome = report.ended_waits.get(wait_id.partition("/")[2], pb.WAIT_OUTCOME_SATISFIED)

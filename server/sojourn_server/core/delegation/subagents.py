@@ -35,6 +35,7 @@ def delegate(draft: Draft, call: OpenCall) -> None:
     draft.emit_for(call, pb.ToolStarted(call=call.call, child_session_id=child_id))
     bound = spec.within(policy, pinned, restrictions)
     assignment = orders.assignment(draft, task, bound, options, allowance)
+    assignment.by_user = state.origin_of(call.call.id) in state.user_turns
     assignment.parent.max_depth = allowances.max_depth(state, policy)
     assignment.parent.agents.extend([*above.agents, state.agent.name])
     assignment.parent.unattended |= call.origin is not None
