@@ -79,7 +79,7 @@ check-oldest: $(DEV_ENV) ## Run part of the tests on the oldest dependencies tha
 	$(BIN)/uv pip install --quiet --python .cache/oldest --resolution lowest-direct \
 		-e '.[azure,bedrock,postgres,traces,vertex]'
 	$(BIN)/uv pip install --quiet --python .cache/oldest \
-		psutil pytest pytest-asyncio pytest-timeout pytest-xdist trustme
+		numpy pandas psutil pytest pytest-asyncio pytest-timeout pytest-xdist trustme
 	.cache/oldest/bin/pytest -n auto tests/sdk tests/conversation/test_bad_input.py \
 		tests/models tests/tools tests/operations/test_traces.py
 

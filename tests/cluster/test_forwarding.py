@@ -51,15 +51,22 @@ async def test_every_rpc_gives_the_same_answer_on_the_other_node(nodes, store):
         assert await getattr(b.client, rpc)(**fields).read(), rpc
     assert await read_blob(b.client, blob_id) == PNG
     assert (await import_(b.client, await export(b.client), "copy")).id == "copy"
+    events = (await b.client.ListEvents(session_id="copy")).events
+    first_message = next(event.seq for event in events if event.HasField("turn_queued"))
     held = [await refused(n.client.GetHeldReply(**s, wait_id="none")) for n in (a, b)]
     assert held[0] == held[1]
     stream = await b.client.attach("s")
     assert holders(store)["s"] == a.address
 
+    redacted = await b.client.RedactMessage(session_id="copy", seq=first_message)
+    assert redacted.redactions[0].session_id == "copy"
+    assert (await b.client.Erase(owner="nobody")).sessions == 0
     await b.client.DeleteSession(**s)
     assert await refused(to_end(stream)) == ("NOT_FOUND", "SESSION_DELETED")
     others = {"ReadBlob", "ExportSession", "ImportSession", "GetHeldReply", "DeleteSession"}
-    assert {*repeatable, *streamed, *others, "Converse", "Work"} == set(METHODS)
+    assert {*repeatable, *streamed, *others, "Converse", "Work", "Erase", "RedactMessage"} == set(
+        METHODS
+    )
 
 
 async def test_a_forwarded_stream_carries_deltas_commands_and_a_half_close(nodes, model):

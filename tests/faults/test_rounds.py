@@ -118,12 +118,15 @@ async def test_a_client_that_insists_does_not_keep_the_session_from_giving_up(
     assert (await ended(client)).text.endswith("next")
 
 
-async def test_a_session_that_cannot_even_give_up_tells_its_clients_and_comes_back(serve, disk):
+async def test_a_session_that_cannot_even_give_up_tells_its_clients_and_comes_back(
+    serve, disk, caplog
+):
     client, model = await serve()
     model.add("poison", "Done.")
     traps = disk.poison("poison"), disk.poison("session_faulted")
     assert await refused(client.run("first")) == INTERNAL
-    assert [len(trap.caught) for trap in traps] == [1, 1]
+    assert all(trap.caught for trap in traps)
+    assert caplog.text.count("a round failed") == 2
     await assert_takes_a_message(client)
     assert (await client.ListTurns(session_id="s")).turns[0].result.text == "Done."
 

@@ -48,6 +48,10 @@ class Actions:
                 steer = {"input": {"text": self.word() + "word " * 150}, "after_step": True}
                 self.network.submit(session, pb.Command(steer=steer))
 
+    def join_an_end_users_turn(self):
+        if not (session := self._any_session()).id.startswith("child-"):
+            self.network.join_an_end_users_turn(session)
+
     def cancel_a_check(self):
         for session, work in self.unfinished():
             if work.kind == "check_started":

@@ -21,6 +21,10 @@ def _secrets_for(command):
     return _TOKEN if command.HasField("give_secrets") else None
 
 
+def _end_user(actor, session):
+    return Actor(TENANT, f"user-{actor.name}", frozenset({"user"}), session_id=session.id)
+
+
 class Network:
     def __init__(self, world):
         self._world, self._chance = world, world.chance
@@ -38,14 +42,22 @@ class Network:
         actor = self.actor()
         is_contested = command.WhichOneof("kind") in ("pause", "resume", "claim_tool", "answer")
         if is_contested and not session.id.startswith("child-") and self._chance.random() < 0.25:
-            name = f"user-{actor.name}"
-            return Actor(TENANT, name, frozenset({"user"}), session_id=session.id)
+            return _end_user(actor, session)
         return actor
 
+    def join_an_end_users_turn(self, session):
+        """A backend gives its own secrets to a turn that an end user began."""
+        backend, message = self.actor(), {"input": {"text": self._world.word()}}
+        self._post(session, _end_user(self.actor(), session), pb.Command(send=message))
+        steer = {"input": {"text": self._world.word()}, "after_step": True}
+        self._post(session, backend, pb.Command(steer=steer), secrets=_TOKEN)
+
     def submit(self, session, command, create=None):
+        self._post(session, self._sender(session, command), command, create, _secrets_for(command))
+
+    def _post(self, session, sender, command, create=None, secrets=None):
         self._world.trace += [f"to {session.id}", command]
-        sender = self._sender(session, command)
-        item = inputs.Submit(sender, copy.deepcopy(command), create, _secrets_for(command))
+        item = inputs.Submit(sender, copy.deepcopy(command), create, secrets)
         if is_relayed(command):
             self._world.trace.append("an answer to a child's wait")
             session.checkers.tell("relaying", item)

@@ -38,7 +38,7 @@ NEVER_REACHED = {
 # Nothing stands behind these, so `Machine.decide` raises, and the driver fails the whole round.
 # The journal must stay sound all the same, and the session must work once the bug is gone.
 THE_BOUNDARY = {
-    *("faults.attempt", "faults.repeat", "session.budgets.charges"),
+    *("faults.attempt", "faults.repeat", "session.budgets.charges", "session.budgets._cost"),
     *("machine._wake", "machine.Machine._answer", "machine.Machine._close_draft"),
 }
 # `drop_work` is the last resort and must emit these events, so it cannot outlast a bug in them.

@@ -16,8 +16,8 @@ from tests.simulation.world import World
 
 ROUNDS = int(os.environ.get("INJECTION_ROUNDS", 1)) * 2
 _MOST_SEEDS = 900
-# The simulation redacts only copies of journals, so no session of its own stores this event.
-KINDS = sorted(fold.TRANSITIONS.keys() - {"message_redacted"})
+# The simulation redacts only copies of journals, so no session of its own stores these events.
+KINDS = sorted(fold.TRANSITIONS.keys() - {"message_redacted", "summaries_undone"})
 
 
 def stormed(seed):

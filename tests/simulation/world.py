@@ -133,6 +133,7 @@ class World(Actions):
                 self.finish_effect: 50,
                 self.steer_at_length: 20,
             }
+        actions |= {self.join_an_end_users_turn: 2}
         return self.vary(actions) | {self.command: 25, self.finish_effect: 40}
 
     def word(self):

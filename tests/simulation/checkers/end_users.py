@@ -17,6 +17,13 @@ class EndUsers:
     def session_resumed(self, event, body):
         assert not (_by_user(event) and self._paused_by_other), "an end user ends another's pause"
 
+    def turn_queued(self, event, body):
+        if event.actor.startswith("client"):
+            assert not body.by_user, "a backend's turn passes for an end user's"
+
+    def secrets_reserved(self, event, body):
+        assert not _by_user(event), "an end user keeps a secret from themselves"
+
     def wait_started(self, event, body):
         if (offer := body.wait.client_tool).for_user:
             self._backends_calls.discard(offer.call.id)
