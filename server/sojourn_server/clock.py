@@ -1,10 +1,12 @@
 """The wall clock, which stamps events and decides what is due, and the pace of long jobs."""
 
 import asyncio
+import contextlib
 import heapq
 import itertools
 import time
 import weakref
+from collections.abc import AsyncIterator
 from time import monotonic, thread_time
 
 _TOLERANCE_MS = 50
@@ -14,6 +16,7 @@ _LONGEST_SETBACK = 0.5
 _COPIED_PER_SECOND = 1_000_000_000
 # Long computations stand back for so long after a call has come, but never for longer in all.
 _WAY_FOR_A_CALL, _LONGEST_WAY = 0.001, 0.012
+_PASSES_TO_BEGIN, _LONGEST_STAGGER = 4, 0.25
 _offset_ms = 0
 _called = 0.0
 
@@ -59,6 +62,35 @@ async def after_copying(size: int) -> None:
     """Gives others their gap after a step that has copied so many bytes, and could not be cut."""
     if (held := size / _COPIED_PER_SECOND) > _STRETCH_SECONDS:
         await _line().join(held, held)
+
+
+class Stagger:
+    """Begins calls one at a time, and none while a thread keeps the GIL from the loop for long.
+
+    The loop gets the GIL in turn with every such thread, so their holds would add up.
+    """
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """The next call waits until this block has ended."""
+        async with self._turn:
+            latest = monotonic() + _LONGEST_STAGGER
+            # The call before this one needs a few passes to reach its thread.
+            was_held = await _is_held_up([0] * _PASSES_TO_BEGIN)
+            while was_held and monotonic() < latest:
+                was_held = await _is_held_up([_STRETCH_SECONDS] * _PASSES_TO_BEGIN)
+            yield
+
+
+async def _is_held_up(naps: list[float]) -> bool:
+    """Whether the naps take much longer than they and the loop's own work explain."""
+    began = monotonic() - thread_time()
+    for nap in naps:
+        await asyncio.sleep(nap)
+    return monotonic() - thread_time() - began > sum(naps) + 2 * _STRETCH_SECONDS
 
 
 def make_way() -> None:

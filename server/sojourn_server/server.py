@@ -119,8 +119,9 @@ def serve(config: Config) -> None:
             gc.freeze()
             # The young generations stay small, since a collection of one holds the loop.
             gc.set_threshold(10_000, 1, 100)
-            # Beside a busy thread, the loop waits this long for the GIL in each of its passes.
-            sys.setswitchinterval(0.0005)
+            # Beside a busy thread, the loop waits this long for the GIL in each of its passes,
+            # and so does SQLite's thread after each statement beside a busy loop.
+            sys.setswitchinterval(0.0001)
             _warn_of_missing_keys(config)
             print(f"Sojourn is listening on {server.address}", flush=True)
             await signalled.wait()

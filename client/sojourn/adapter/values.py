@@ -7,7 +7,7 @@ import dataclasses
 import email.message
 import enum
 import inspect
-import io
+import itertools
 import json
 import math
 import types
@@ -25,6 +25,7 @@ from sojourn.text import describe
 
 MAX_RESULT_BYTES = 32 * 2**20
 _LARGE_BYTES = 2**19
+_PIECES_AT_ONCE = 10_000
 MAX_DEPTH = 100
 MAX_ITEMS = 1_000_000
 """The most that is read from an iterator, which may never end."""
@@ -279,9 +280,9 @@ def as_text(written: Any, *, large: bool = False) -> str:
     if not large:
         return json.dumps(written, ensure_ascii=False)
     # The quick encoder holds the GIL until it has finished, and would stop every other thread.
-    text = io.StringIO()
-    json.dump(written, text, ensure_ascii=False)
-    return text.getvalue()
+    # So would one join of millions of pieces.
+    pieces = json.JSONEncoder(ensure_ascii=False).iterencode(written)
+    return "".join(iter(lambda: "".join(itertools.islice(pieces, _PIECES_AT_ONCE)), ""))
 
 
 def as_json(value: Any) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
-from sojourn_server.clock import after_copying
+from sojourn_server.clock import Stagger, after_copying
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
 from sojourn_server.core.inputs import Settle
@@ -145,6 +145,7 @@ class EffectTasks:
         if self.probation is not None:
             self.probation.committed(decided)
             self.probation = self.probation or None
+        stagger = Stagger() if self._launcher.many_tenants and len(decided.start) > 1 else None
         for began, effect in decided.start.items():
             sink: Sink = Unseen()
             hidden = self._vault.equip(effect)
@@ -169,7 +170,7 @@ class EffectTasks:
                 effect.context = replace(effect.context, line=line)
             subject = subject_of(decided.state.effects[began])
             tab = self.tabs.begin(ref, decided, began)
-            run = self._run(ref, began, subject, effect, history, sink, hidden, tab)
+            run = self._run(ref, began, subject, effect, history, sink, hidden, tab, stagger)
             self._tasks[began] = asyncio.create_task(run)
 
     async def _run(
@@ -182,6 +183,7 @@ class EffectTasks:
         sink: Sink,
         hidden: Sequence[str],
         tab: Tab | None,
+        stagger: Stagger | None,
     ) -> None:
         def run(*, watched: bool) -> Awaitable[object]:
             stint = Stint(
@@ -195,11 +197,11 @@ class EffectTasks:
             try:
                 if launcher.many_tenants:
                     await launcher.turnstile.enter(ref.tenant)
-                while self._results and launcher.pool.is_overrun(ref.tenant):
-                    # A result's size is not known ahead, so those at hand are stored first.
-                    self._result_stored = self._result_stored or asyncio.Event()
-                    await self._result_stored.wait()
-                    await launcher.turnstile.enter(ref.tenant)
+                if stagger and isinstance(effect, RunTool):
+                    async with stagger.turn():
+                        await self._store_results_first(ref.tenant)
+                elif self._results:
+                    await self._store_results_first(ref.tenant)
                 if self.probation and self.probation.watches(subject):
                     async with self.probation.trial(subject):
                         outcome = await run(watched=True)
@@ -220,6 +222,13 @@ class EffectTasks:
             await after_copying(size)
         if self._session is not None:
             self._session.post(Settle(began, outcome))
+
+    async def _store_results_first(self, tenant: str) -> None:
+        """A result's size is not known ahead, so no work begins while those at hand overrun."""
+        while self._results and self._launcher.pool.is_overrun(tenant):
+            self._result_stored = self._result_stored or asyncio.Event()
+            await self._result_stored.wait()
+            await self._launcher.turnstile.enter(tenant)
 
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:
