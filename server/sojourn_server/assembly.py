@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sojourn_server import background, heap
@@ -28,7 +29,7 @@ from sojourn_server.api.workflows import Workflows
 from sojourn_server.config import Config
 from sojourn_server.core.policy import Policy
 from sojourn_server.effects.code import UserCode
-from sojourn_server.effects.runners import runners
+from sojourn_server.effects.runners import Runners, runners
 from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.engine.host import Host
@@ -60,14 +61,22 @@ class Started(NamedTuple):
     providers: Bindings
 
 
-async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
-    """Closing the stack stops the parts again, from the last to the first."""
+async def start(
+    config: Config,
+    stack: contextlib.AsyncExitStack,
+    load_code: Callable[..., UserCode] = UserCode,
+    make_runners: Callable[..., Runners] = runners,
+) -> Started:
+    """Closing the stack stops the parts again, from the last to the first.
+
+    A replay brings its own `load_code` and `make_runners`, with which no tool can run.
+    """
     store = await Store.open(config)
     stack.push_async_callback(store.close)
     changed_providers: asyncio.Queue[str] = asyncio.Queue()
     models = Models(config.providers, config.prices)
     stack.push_async_callback(models.close)
-    code = UserCode(config, changed_providers.put_nowait, models.windows.known)
+    code = load_code(config, changed_providers.put_nowait, models.windows.known)
     await stack.enter_async_context(code.lifespan())
     stack.push_async_callback(code.toolbox.close)
     bindings = Bindings(config, models, changed_providers.put_nowait)
@@ -88,7 +97,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
     observers = Observers(
         [quotas, spending, alarm, bell, *([roster] if config.workers else []), *telemetry]
     )
-    effects = runners(store, models, code, bindings)
+    effects = make_runners(store, models, code, bindings)
     inquest = Inquest(config, store)
     await inquest.open(stack)
     host: Host = Host(

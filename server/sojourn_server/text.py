@@ -25,6 +25,11 @@ def quoted(text: str) -> str:
     return repr(shorten(text, 100))
 
 
+def exact(text: str) -> str:
+    """Returns one line that hides nothing, by spelling out invisible and bidi characters."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def without_secrets(text: str, secrets: Iterable[str]) -> str:
     """A short one, such as a local server's dummy key, is hidden only where it is a whole word."""
     for secret in sorted(filter(None, secrets), key=len, reverse=True):

@@ -19,6 +19,7 @@ COMMANDS = {
     "reviews": "List and answer what waits for a person.",
     "loops": "Start and control recurring work.",
     "workflows": "Run and follow graphs of checked steps.",
+    "replay": "Run recorded sessions against the present config, as a test.",
     "memories": "List and erase what agents remember.",
     "usage": "Total the model calls, their tokens and their cost.",
     "erase": "Erase everything of one owner or one label.",

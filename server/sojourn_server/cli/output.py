@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from sojourn_server.text import exact as exact
 from sojourn_server.text import shorten
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -32,11 +33,6 @@ def open_streams() -> None:
 def printable(text: str) -> str:
     """Spells out control characters other than line feeds and tabs, and drops carriage returns."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
-
-
-def exact(text: str) -> str:
-    """Returns one line that hides nothing, by also spelling out invisible and bidi characters."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def exact_lines(text: str) -> str:

@@ -110,7 +110,7 @@ def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list
     variant = encoder.variant
     taken: set[str] = set()
     ids: dict[str, str] = {}
-    for entry in _with_outcomes_as_results(entries):
+    for entry in with_outcomes_as_results(entries):
         message = entry.message
         if type(message) is not pb.AssistantMessage:
             run.append(entry)
@@ -133,7 +133,7 @@ def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list
     return items
 
 
-def _with_outcomes_as_results(entries: Sequence[Entry]) -> Iterator[Entry]:
+def with_outcomes_as_results(entries: Sequence[Entry]) -> Iterator[Entry]:
     """Gives a background call's outcome the role of a result, which no user's words can take."""
     for entry in entries:
         if type(message := entry.message) is not pb.Input or not message.call_id:

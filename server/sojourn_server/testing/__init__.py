@@ -12,10 +12,14 @@ reply half-way, so that a test can steer, cancel or crash at an exact point:
     ...
     await gate.reached  # in a plain test: gate.reached.wait()
     gate.open()
+
+`replay("complaint.sojourn")` runs a recorded session against the present config, as a test.
 """
 
+from sojourn_server.replay.errors import ReplayError
 from sojourn_server.testing.model import ScriptedModel
 from sojourn_server.testing.pending import Pending
+from sojourn_server.testing.replays import replay, replay_async
 from sojourn_server.testing.request import Call, Message, Request
 from sojourn_server.testing.script import Gate, Reply, Script
 from sojourn_server.testing.server import ScriptedServer
@@ -25,9 +29,12 @@ __all__ = [
     "Gate",
     "Message",
     "Pending",
+    "ReplayError",
     "Reply",
     "Request",
     "Script",
     "ScriptedModel",
     "ScriptedServer",
+    "replay",
+    "replay_async",
 ]
