@@ -15,6 +15,7 @@ import sojourn
 from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import options, output, owners, remarks, rewinds
+from sojourn_server.cli.filters import session_filters
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.run import print_turn, reply_options
@@ -29,11 +30,9 @@ from sojourn_server.cli.words import (
     outage_text,
     tokens,
     when,
-    words,
     worker_text,
 )
 
-_STATUSES = words(pb.SessionStatus)
 _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give it.")
 
 
@@ -46,21 +45,14 @@ def sessions() -> None:
 
 
 @sessions.command("list")
-@click.option("--status", type=click.Choice(list(_STATUSES), case_sensitive=False))
-@options.metadata_option("A label to match.")
-@click.option("--parent", metavar="SESSION", help="Only the children of this session.")
-@click.option("--owner", metavar="USER", help="Only this end user's, by activity.")
-@click.option("--agent", metavar="NAME", help="Only those that this agent has now.")
+@session_filters
 @click.option("--order", type=click.Choice(["creation", "activity"], case_sensitive=False))
 @options.limit_option
 @click.option("--page-token", metavar="TOKEN", default="", help="Go on where a listing stopped.")
 @options.json_option
 @targeted
-async def list_(
-    target: Target, status: str | None, limit: int, page_token: str, as_json: bool, **filters: Any
-) -> None:
-    """List sessions, newest first."""
-    filters["status"] = _STATUSES[status] if status else pb.SESSION_STATUS_UNSPECIFIED
+async def list_(target: Target, limit: int, page_token: str, as_json: bool, **filters: Any) -> None:
+    """List sessions, newest first, or an owner's by activity."""
     found: list[pb.Session] = []
     async with target.connect("read") as client:
         while True:
