@@ -69,6 +69,8 @@ class AgentOptions(ProfileOptions, total=False):
     max_session_tokens: int | None
     max_session_cost: float | None
     """In US dollars."""
+    pin: bool | None
+    """Whether the session keeps its spec when its agent changes in the config."""
 
 
 def build(message: Callable[P, M], *args: P.args, **fields: P.kwargs) -> M:
@@ -161,6 +163,7 @@ def agent_spec(options: AgentOptions) -> pb.AgentSpec:
         max_session_tokens=options.get("max_session_tokens") or 0,
         max_session_cost=options.get("max_session_cost") or 0,
         checkpoints=options.get("checkpoints"),
+        pin=options.get("pin"),
     )
 
 

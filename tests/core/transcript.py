@@ -11,7 +11,7 @@ from sojourn_server.errors import Fault
 
 # These would bury what a scenario is about. An agent is shown by its name alone, and a
 # finish reason only where it is not STOP.
-_LEFT_OUT = {"definition", "pins", "final", "restrictions", "journal_mark"}
+_LEFT_OUT = {"definition", "pins", "final", "restrictions", "journal_mark", "agent_revision"}
 
 
 class Names:

@@ -1,5 +1,7 @@
 """What may happen in a storm."""
 
+from dataclasses import replace
+
 from sojourn import v1 as pb
 from sojourn_server.core import inputs
 from sojourn_server.core.facts import Facts
@@ -71,6 +73,13 @@ class Actions:
             self.trace.append("the MCP server or a worker lists its tools")
             self.policy = self._listed_policy
             self._announce(configs.MCP_SERVER)
+
+    def edit_config(self):
+        """The next round of each session has another config, and nothing else tells it so."""
+        self.trace.append("a new config")
+        is_listed = self.policy is self._listed_policy
+        self._listed_policy = listed = configs.edited(self._listed_policy, self.chance)
+        self.policy = listed if is_listed else replace(self.policy, config=listed.config)
 
     def _announce(self, name):
         for session in self.stored():

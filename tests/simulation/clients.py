@@ -179,8 +179,12 @@ class Clients:
             profile=self._maybe(0.3, {"model": "spare:model"}),
             limits=self._maybe(0.2, {"max_steps": 2}),
             client_tools=self.client_tools(),
+            instructions=self._maybe(0.3, "Speak French."),
+            tools=self._maybe(0.1, {"names": TOOLS[:2]}),
+            pin=self._maybe(0.4, self._chance.random() < 0.5),
         )
-        return pb.Command(update_agent={"agent": agent})
+        reset, keep = self._maybe(0.2, ["model", "instructions"]), self._maybe(0.3)
+        return pb.Command(update_agent={"agent": agent, "reset": reset, "keep_overrides": keep})
 
     def pause(self):
         return pb.Command(pause={})

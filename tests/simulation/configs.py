@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config
 from sojourn_server.config.providers import Provider
@@ -13,6 +15,7 @@ MCP_SERVER, MCP_TOOL = "depot", "ship"
 SECTION, WORKER_TOOLS = "floor", ("pack", "weigh")
 _PYTHON_TOOLS = ("look", "pay", "post")
 TOOLS = (*_PYTHON_TOOLS, MCP_TOOL, *WORKER_TOOLS)
+_ALL_TOOLS = (*_PYTHON_TOOLS, MCP_SERVER, SECTION, ASK_USER.source)
 _SOURCES = {MCP_TOOL: MCP_SERVER} | dict.fromkeys(WORKER_TOOLS, SECTION)
 CLIENT_TOOLS = ("locate", "sign")
 NUMBER_SCHEMA = '{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"]}'
@@ -93,6 +96,23 @@ def any_policy(chance, *, kind, complete=False):
     return _policy(rules, providers, agents)
 
 
+def edited(policy, chance):
+    """The same policy after an operator has edited its agents."""
+    edits = {
+        "instructions": ["", "Be brief.", "Be kind."],
+        "model": [f"{name}:{model}" for name in policy.config.providers for model in ("a", "b")],
+        "temperature": [None, 0.5],
+        "max_steps": [3, 200],
+        "tools": [_ALL_TOOLS, _ALL_TOOLS, TOOLS[:1]],
+        "pin": [False, False, True],
+    }
+    agents = {}
+    for name, agent in policy.config.agents.items():
+        chosen = {key: chance.choice(each) for key, each in edits.items() if chance.random() < 0.4}
+        agents[name] = structs.replace(agent, **chosen)
+    return replace(policy, config=structs.replace(policy.config, agents=agents))
+
+
 def before_listing(policy):
     """The policy of a server that has started before its MCP server has answered."""
     tools = {name: rule for name, rule in policy.tools.items() if name != MCP_TOOL}
@@ -113,7 +133,7 @@ def _settings(chance):
 
 def _policy(rules, providers, agents):
     usual = {"model": f"{next(iter(providers))}:model", "providers": (*providers,)}
-    usual["tools"] = (*_PYTHON_TOOLS, MCP_SERVER, SECTION, ASK_USER.source)
+    usual["tools"] = _ALL_TOOLS
     on_crash = rules[MCP_TOOL].get("on_crash", "report")
     config = Config(
         max_queued_turns=4,

@@ -69,6 +69,8 @@ def wanted():
         *(f"a tool hears WAIT_OUTCOME_{end}" for end in ("SATISFIED", "DENIED", "EXPIRED")),
         *("a tool repeats its question", "a tool gives up on its question, and asks another"),
         *("an order to grant", "no more tokens", "no more subagents"),
+        *("a new config", "a new revision", "a new revision for a turn that was held"),
+        "a review whose tool has gone",
         *phases.LISTED,
     }
 

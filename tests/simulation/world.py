@@ -92,6 +92,7 @@ class World(Actions):
             self.attach: 0.5,
             self.give_up: 0.3,
             self.list_tools: 4,
+            self.edit_config: 3,
             self.fleet.act: 3,
         }
         if self.is_about_calls:

@@ -1,7 +1,7 @@
 """Changing, inspecting, copying and deleting a session."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, Self, Unpack
 
 from sojourn import v1 as pb
@@ -12,6 +12,7 @@ from sojourn._messages import (
     TurnOptions,
     agent_spec,
     build,
+    listed,
     new_id,
     turn_options,
     user_input,
@@ -24,20 +25,34 @@ _RATINGS = {None: pb.RATING_UNSPECIFIED, "good": pb.RATING_GOOD, "bad": pb.RATIN
 
 class Management(SessionBase):
     async def update(
-        self, *, lift_restrictions: bool = False, **options: Unpack[AgentOptions]
+        self,
+        *,
+        lift_restrictions: bool = False,
+        reset: Sequence[str] = (),
+        keep_overrides: bool = False,
+        **options: Unpack[AgentOptions],
     ) -> None:
         """Changes the model or other settings from the next model call on. The history stays.
 
         Tools, providers, limits and a budget that were taken away stay so, even with a new `agent`.
         Set one to replace it, or give them all back with `lift_restrictions`.
+
+        A setting stays when the config changes, until `reset` names it, as in `reset=["model"]`.
+        Naming an `agent` drops them all, unless `keep_overrides` is set.
         """
         agent = agent_spec(options)
         # Naming an agent resets the spec to the config's, which has no client tools.
-        if agent.name:
+        if afresh := bool(agent.name and not keep_overrides):
             agent.client_tools.extend(definitions(self._remote.tools))
-        update = pb.UpdateAgentCommand(agent=agent, lift_restrictions=lift_restrictions)
+        update = build(
+            pb.UpdateAgentCommand,
+            agent=agent,
+            lift_restrictions=lift_restrictions,
+            reset=listed("reset", reset),
+            keep_overrides=keep_overrides,
+        )
         await self._remote.submit(update_agent=update)
-        if agent.name or agent.HasField("output_schema_json"):
+        if afresh or agent.HasField("output_schema_json") or "output_schema" in update.reset:
             self._output = options.get("output")
 
     async def annotate(

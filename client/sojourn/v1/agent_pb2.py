@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from sojourn.v1 import common_pb2 as sojourn_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sojourn/v1/agent.proto\x12\nsojourn.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17sojourn/v1/common.proto\"\xb1\x03\n\tAgentSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x0cinstructions\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x07profile\x18\x03 \x01(\x0b\x32\x13.sojourn.v1.Profile\x12$\n\x05tools\x18\x04 \x01(\x0b\x32\x15.sojourn.v1.ToolNames\x12,\n\x0c\x63lient_tools\x18\x05 \x03(\x0b\x32\x16.sojourn.v1.ClientTool\x12\x1f\n\x12output_schema_json\x18\x06 \x01(\tH\x01\x88\x01\x01\x12&\n\x06limits\x18\x07 \x01(\x0b\x32\x16.sojourn.v1.TurnLimits\x12\x1a\n\x12max_session_tokens\x18\x08 \x01(\x04\x12,\n\x0b\x63heckpoints\x18\t \x01(\x0b\x32\x17.sojourn.v1.Checkpoints\x12,\n\tproviders\x18\n \x01(\x0b\x32\x19.sojourn.v1.ProviderNames\x12\x18\n\x10max_session_cost\x18\x0b \x01(\x01\x42\x0f\n\r_instructionsB\x15\n\x13_output_schema_json\"\x1e\n\rProviderNames\x12\r\n\x05names\x18\x01 \x03(\t\"\x9c\x01\n\nClientTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x14\n\x0cneeds_review\x18\x04 \x01(\x08\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08\x66or_user\x18\x06 \x01(\x08\"\x7f\n\nTurnLimits\x12\x11\n\tmax_steps\x18\x01 \x01(\r\x12\x16\n\x0emax_tool_calls\x18\x02 \x01(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\x04\x12\x32\n\x0fmax_active_time\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sojourn/v1/agent.proto\x12\nsojourn.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17sojourn/v1/common.proto\"\xa4\x04\n\tAgentSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x0cinstructions\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x07profile\x18\x03 \x01(\x0b\x32\x13.sojourn.v1.Profile\x12$\n\x05tools\x18\x04 \x01(\x0b\x32\x15.sojourn.v1.ToolNames\x12,\n\x0c\x63lient_tools\x18\x05 \x03(\x0b\x32\x16.sojourn.v1.ClientTool\x12\x1f\n\x12output_schema_json\x18\x06 \x01(\tH\x01\x88\x01\x01\x12&\n\x06limits\x18\x07 \x01(\x0b\x32\x16.sojourn.v1.TurnLimits\x12\x1a\n\x12max_session_tokens\x18\x08 \x01(\x04\x12,\n\x0b\x63heckpoints\x18\t \x01(\x0b\x32\x17.sojourn.v1.Checkpoints\x12,\n\tproviders\x18\n \x01(\x0b\x32\x19.sojourn.v1.ProviderNames\x12\x18\n\x10max_session_cost\x18\x0b \x01(\x01\x12\x10\n\x03pin\x18\x0c \x01(\x08H\x02\x88\x01\x01\x12\x10\n\x08revision\x18\r \x01(\t\x12\x31\n\rrevision_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\noverridden\x18\x0f \x03(\tB\x0f\n\r_instructionsB\x15\n\x13_output_schema_jsonB\x06\n\x04_pin\"\x1e\n\rProviderNames\x12\r\n\x05names\x18\x01 \x03(\t\"\x9c\x01\n\nClientTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x14\n\x0cneeds_review\x18\x04 \x01(\x08\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08\x66or_user\x18\x06 \x01(\x08\"\x7f\n\nTurnLimits\x12\x11\n\tmax_steps\x18\x01 \x01(\r\x12\x16\n\x0emax_tool_calls\x18\x02 \x01(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\x04\x12\x32\n\x0fmax_active_time\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,12 +35,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sojourn.v1.agent_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
-  _globals['_AGENTSPEC']._serialized_start=96
-  _globals['_AGENTSPEC']._serialized_end=529
-  _globals['_PROVIDERNAMES']._serialized_start=531
-  _globals['_PROVIDERNAMES']._serialized_end=561
-  _globals['_CLIENTTOOL']._serialized_start=564
-  _globals['_CLIENTTOOL']._serialized_end=720
-  _globals['_TURNLIMITS']._serialized_start=722
-  _globals['_TURNLIMITS']._serialized_end=849
+  _globals['_AGENTSPEC']._serialized_start=129
+  _globals['_AGENTSPEC']._serialized_end=677
+  _globals['_PROVIDERNAMES']._serialized_start=679
+  _globals['_PROVIDERNAMES']._serialized_end=709
+  _globals['_CLIENTTOOL']._serialized_start=712
+  _globals['_CLIENTTOOL']._serialized_end=868
+  _globals['_TURNLIMITS']._serialized_start=870
+  _globals['_TURNLIMITS']._serialized_end=997
 # @@protoc_insertion_point(module_scope)

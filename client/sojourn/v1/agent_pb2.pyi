@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import sojourn.v1.common_pb2
 import typing
 
@@ -31,6 +32,10 @@ class AgentSpec(google.protobuf.message.Message):
     CHECKPOINTS_FIELD_NUMBER: builtins.int
     PROVIDERS_FIELD_NUMBER: builtins.int
     MAX_SESSION_COST_FIELD_NUMBER: builtins.int
+    PIN_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    REVISION_TIME_FIELD_NUMBER: builtins.int
+    OVERRIDDEN_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The agent's name in the server's config."""
     instructions: builtins.str
@@ -43,6 +48,13 @@ class AgentSpec(google.protobuf.message.Message):
     """The most US dollars over the session's life, with its children and forks. 0 is as above.
     A model with no known price is then not asked.
     """
+    pin: builtins.bool
+    """Whether the session keeps this spec when its agent changes in the config. An agent with
+    `pin = true` pins its sessions whatever this says. A spec of release 0.1.0, which has no
+    `revision`, is pinned until this is set to false.
+    """
+    revision: builtins.str
+    """The revision of the configured agent that this was made from. The server sets it."""
     @property
     def profile(self) -> sojourn.v1.common_pb2.Profile:
         """Which model answers, and how it samples."""
@@ -67,6 +79,16 @@ class AgentSpec(google.protobuf.message.Message):
     def providers(self) -> global___ProviderNames:
         """Where set, the only providers that the session, and all that it begets, may send anything to."""
 
+    @property
+    def revision_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the server had loaded the config with that revision. The server sets it."""
+
+    @property
+    def overridden(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The settings that a client chose, which later revisions leave as they are: "instructions", and
+        the fields of `profile`. The server sets it.
+        """
+
     def __init__(
         self,
         *,
@@ -81,13 +103,19 @@ class AgentSpec(google.protobuf.message.Message):
         checkpoints: sojourn.v1.common_pb2.Checkpoints | None = ...,
         providers: global___ProviderNames | None = ...,
         max_session_cost: builtins.float = ...,
+        pin: builtins.bool | None = ...,
+        revision: builtins.str = ...,
+        revision_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        overridden: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_instructions", b"_instructions", "_output_schema_json", b"_output_schema_json", "checkpoints", b"checkpoints", "instructions", b"instructions", "limits", b"limits", "output_schema_json", b"output_schema_json", "profile", b"profile", "providers", b"providers", "tools", b"tools"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_instructions", b"_instructions", "_output_schema_json", b"_output_schema_json", "checkpoints", b"checkpoints", "client_tools", b"client_tools", "instructions", b"instructions", "limits", b"limits", "max_session_cost", b"max_session_cost", "max_session_tokens", b"max_session_tokens", "name", b"name", "output_schema_json", b"output_schema_json", "profile", b"profile", "providers", b"providers", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_instructions", b"_instructions", "_output_schema_json", b"_output_schema_json", "_pin", b"_pin", "checkpoints", b"checkpoints", "instructions", b"instructions", "limits", b"limits", "output_schema_json", b"output_schema_json", "pin", b"pin", "profile", b"profile", "providers", b"providers", "revision_time", b"revision_time", "tools", b"tools"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_instructions", b"_instructions", "_output_schema_json", b"_output_schema_json", "_pin", b"_pin", "checkpoints", b"checkpoints", "client_tools", b"client_tools", "instructions", b"instructions", "limits", b"limits", "max_session_cost", b"max_session_cost", "max_session_tokens", b"max_session_tokens", "name", b"name", "output_schema_json", b"output_schema_json", "overridden", b"overridden", "pin", b"pin", "profile", b"profile", "providers", b"providers", "revision", b"revision", "revision_time", b"revision_time", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_instructions", b"_instructions"]) -> typing.Literal["instructions"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_output_schema_json", b"_output_schema_json"]) -> typing.Literal["output_schema_json"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pin", b"_pin"]) -> typing.Literal["pin"] | None: ...
 
 global___AgentSpec = AgentSpec
 

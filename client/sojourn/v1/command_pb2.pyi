@@ -174,7 +174,7 @@ class Command(google.protobuf.message.Message):
 
     @property
     def update_agent(self) -> global___UpdateAgentCommand:
-        """Change the pinned spec."""
+        """Change the session's spec."""
 
     @property
     def signal(self) -> global___SignalCommand:
@@ -726,20 +726,30 @@ global___AnchorCommand = AnchorCommand
 
 @typing.final
 class UpdateAgentCommand(google.protobuf.message.Message):
-    """Changes the pinned spec from the next model call on. The history stays."""
+    """Changes the session's spec from the next model call on. The history stays."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: builtins.int
     LIFT_RESTRICTIONS_FIELD_NUMBER: builtins.int
+    RESET_FIELD_NUMBER: builtins.int
+    KEEP_OVERRIDES_FIELD_NUMBER: builtins.int
     lift_restrictions: builtins.bool
     """Gives back every tool, provider, limit and budget that was taken from the session. Without it,
     only those that `agent` sets are replaced.
     """
+    keep_overrides: builtins.bool
+    """Where `agent` has a `name`: keeps the earlier overrides, client tools and checkpoints."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """Overrides as in CreateSession. With a `name`, they apply to that agent as the config has it
         now; without one, to the session's present spec.
+        """
+
+    @property
+    def reset(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Overrides to drop, so that the config's values hold again: "instructions", "output_schema", or
+        fields of a Profile such as "model".
         """
 
     def __init__(
@@ -747,9 +757,11 @@ class UpdateAgentCommand(google.protobuf.message.Message):
         *,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         lift_restrictions: builtins.bool = ...,
+        reset: collections.abc.Iterable[builtins.str] | None = ...,
+        keep_overrides: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "lift_restrictions", b"lift_restrictions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "keep_overrides", b"keep_overrides", "lift_restrictions", b"lift_restrictions", "reset", b"reset"]) -> None: ...
 
 global___UpdateAgentCommand = UpdateAgentCommand
 

@@ -167,7 +167,7 @@ class Assignment(google.protobuf.message.Message):
 
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
-        """The spec to pin, if this creates the child."""
+        """Its spec, if this creates the child."""
 
     @property
     def parent(self) -> global___Parent:

@@ -322,7 +322,7 @@ class Event(google.protobuf.message.Message):
 
     @property
     def agent_updated(self) -> global___AgentUpdated:
-        """The pinned spec changed."""
+        """The session's spec changed."""
 
     @property
     def compaction_started(self) -> global___CompactionStarted:
@@ -636,7 +636,7 @@ class SessionCreated(google.protobuf.message.Message):
     """It stays out of its owner's listing until its first turn."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
-        """The pinned spec."""
+        """Its first spec."""
 
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
@@ -1092,7 +1092,7 @@ class WaitEnded(google.protobuf.message.Message):
     outcome: sojourn.v1.wait_pb2.WaitOutcome.ValueType
     """How."""
     comment: builtins.str
-    """A reviewer's comment."""
+    """A reviewer's comment, or why the server withdrew a review whose tool has gone."""
     reviewer: builtins.str
     """Who decided, as the command gave it."""
     arguments_json: builtins.str
@@ -1499,12 +1499,15 @@ global___SessionResumed = SessionResumed
 
 @typing.final
 class AgentUpdated(google.protobuf.message.Message):
-    """The pinned spec changed."""
+    """The session's spec changed."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: builtins.int
     RESTRICTIONS_FIELD_NUMBER: builtins.int
+    BY_CONFIG_FIELD_NUMBER: builtins.int
+    by_config: builtins.bool
+    """Whether the session followed a change of its agent in the config. Otherwise it was told to."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The spec from now on."""
@@ -1518,9 +1521,10 @@ class AgentUpdated(google.protobuf.message.Message):
         *,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         restrictions: sojourn.v1.delegation_pb2.Restrictions | None = ...,
+        by_config: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "restrictions", b"restrictions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "restrictions", b"restrictions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "by_config", b"by_config", "restrictions", b"restrictions"]) -> None: ...
 
 global___AgentUpdated = AgentUpdated
 
@@ -1730,7 +1734,7 @@ class SessionImported(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
-        """The pinned spec, within what this server's config allows."""
+        """The spec from now on, within what this server's config allows."""
 
     def __init__(
         self,

@@ -190,7 +190,7 @@ class Session(google.protobuf.message.Message):
     """
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
-        """The spec pinned when the session was created or last handed to an agent."""
+        """Its spec. Unless it is pinned, it takes up its agent's latest revision as a turn starts."""
 
     @property
     def queued_turns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:

@@ -27,7 +27,7 @@ from sojourn.v1 import common_pb2 as sojourn_dot_v1_dot_common__pb2
 from sojourn.v1 import remark_pb2 as sojourn_dot_v1_dot_remark__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/turn.proto\x12\nsojourn.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17sojourn/v1/common.proto\x1a\x17sojourn/v1/remark.proto\"\x96\x03\n\x04Turn\x12\x0e\n\x06number\x18\x01 \x01(\r\x12&\n\x06status\x18\x02 \x01(\x0e\x32\x16.sojourn.v1.TurnStatus\x12 \n\x05input\x18\x03 \x01(\x0b\x32\x11.sojourn.v1.Input\x12&\n\x06result\x18\x04 \x01(\x0b\x32\x16.sojourn.v1.TurnResult\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x63lipped\x18\x07 \x01(\x08\x12\x10\n\x08retry_of\x18\x08 \x01(\r\x12\x0f\n\x07\x63\x61ll_id\x18\t \x01(\t\x12&\n\x08\x66\x65\x65\x64\x62\x61\x63k\x18\n \x01(\x0b\x32\x14.sojourn.v1.Feedback\x12\x0f\n\x07rewound\x18\x0b \x01(\x08\x12\x12\n\nbrought_in\x18\x0c \x01(\x08\x12,\n\x0eother_feedback\x18\r \x01(\x0b\x32\x14.sojourn.v1.Feedback\"\xd0\x01\n\nTurnResult\x12&\n\x06status\x18\x01 \x01(\x0e\x32\x16.sojourn.v1.TurnStatus\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x13\n\x0boutput_json\x18\x03 \x01(\t\x12/\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.sojourn.v1.FinishReason\x12 \n\x05usage\x18\x05 \x01(\x0b\x32\x11.sojourn.v1.Usage\x12$\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x13.sojourn.v1.Failure*\xa7\x01\n\nTurnStatus\x12\x1b\n\x17TURN_STATUS_UNSPECIFIED\x10\x00\x12\x16\n\x12TURN_STATUS_QUEUED\x10\x01\x12\x16\n\x12TURN_STATUS_ACTIVE\x10\x02\x12\x19\n\x15TURN_STATUS_COMPLETED\x10\x03\x12\x19\n\x15TURN_STATUS_CANCELLED\x10\x04\x12\x16\n\x12TURN_STATUS_FAILED\x10\x05*\xb7\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x12\x19\n\x15\x46INISH_REASON_REFUSED\x10\x04\x12\x1d\n\x19\x46INISH_REASON_INTERRUPTED\x10\x05\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/turn.proto\x12\nsojourn.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17sojourn/v1/common.proto\x1a\x17sojourn/v1/remark.proto\"\x96\x03\n\x04Turn\x12\x0e\n\x06number\x18\x01 \x01(\r\x12&\n\x06status\x18\x02 \x01(\x0e\x32\x16.sojourn.v1.TurnStatus\x12 \n\x05input\x18\x03 \x01(\x0b\x32\x11.sojourn.v1.Input\x12&\n\x06result\x18\x04 \x01(\x0b\x32\x16.sojourn.v1.TurnResult\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x63lipped\x18\x07 \x01(\x08\x12\x10\n\x08retry_of\x18\x08 \x01(\r\x12\x0f\n\x07\x63\x61ll_id\x18\t \x01(\t\x12&\n\x08\x66\x65\x65\x64\x62\x61\x63k\x18\n \x01(\x0b\x32\x14.sojourn.v1.Feedback\x12\x0f\n\x07rewound\x18\x0b \x01(\x08\x12\x12\n\nbrought_in\x18\x0c \x01(\x08\x12,\n\x0eother_feedback\x18\r \x01(\x0b\x32\x14.sojourn.v1.Feedback\"\xe8\x01\n\nTurnResult\x12&\n\x06status\x18\x01 \x01(\x0e\x32\x16.sojourn.v1.TurnStatus\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x13\n\x0boutput_json\x18\x03 \x01(\t\x12/\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.sojourn.v1.FinishReason\x12 \n\x05usage\x18\x05 \x01(\x0b\x32\x11.sojourn.v1.Usage\x12$\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x13.sojourn.v1.Failure\x12\x16\n\x0e\x61gent_revision\x18\x07 \x01(\t*\xa7\x01\n\nTurnStatus\x12\x1b\n\x17TURN_STATUS_UNSPECIFIED\x10\x00\x12\x16\n\x12TURN_STATUS_QUEUED\x10\x01\x12\x16\n\x12TURN_STATUS_ACTIVE\x10\x02\x12\x19\n\x15TURN_STATUS_COMPLETED\x10\x03\x12\x19\n\x15TURN_STATUS_CANCELLED\x10\x04\x12\x16\n\x12TURN_STATUS_FAILED\x10\x05*\xb7\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x12\x19\n\x15\x46INISH_REASON_REFUSED\x10\x04\x12\x1d\n\x19\x46INISH_REASON_INTERRUPTED\x10\x05\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sojourn.v1.turn_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
-  _globals['_TURNSTATUS']._serialized_start=741
-  _globals['_TURNSTATUS']._serialized_end=908
-  _globals['_FINISHREASON']._serialized_start=911
-  _globals['_FINISHREASON']._serialized_end=1094
+  _globals['_TURNSTATUS']._serialized_start=765
+  _globals['_TURNSTATUS']._serialized_end=932
+  _globals['_FINISHREASON']._serialized_start=935
+  _globals['_FINISHREASON']._serialized_end=1118
   _globals['_TURN']._serialized_start=121
   _globals['_TURN']._serialized_end=527
   _globals['_TURNRESULT']._serialized_start=530
-  _globals['_TURNRESULT']._serialized_end=738
+  _globals['_TURNRESULT']._serialized_end=762
 # @@protoc_insertion_point(module_scope)

@@ -183,6 +183,7 @@ class TurnResult(google.protobuf.message.Message):
     FINISH_REASON_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    AGENT_REVISION_FIELD_NUMBER: builtins.int
     status: global___TurnStatus.ValueType
     """Completed, cancelled or failed."""
     text: builtins.str
@@ -191,6 +192,10 @@ class TurnResult(google.protobuf.message.Message):
     """The validated answer, where an output schema applies."""
     finish_reason: global___FinishReason.ValueType
     """Why the last model reply ended. It is unspecified if the turn failed before any began."""
+    agent_revision: builtins.str
+    """The revision of the agent that it ended with. It is empty for a turn that never started or was
+    brought in, for a workflow, and with a spec of release 0.1.0.
+    """
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
         """Summed over the turn."""
@@ -208,8 +213,9 @@ class TurnResult(google.protobuf.message.Message):
         finish_reason: global___FinishReason.ValueType = ...,
         usage: sojourn.v1.common_pb2.Usage | None = ...,
         failure: sojourn.v1.common_pb2.Failure | None = ...,
+        agent_revision: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "finish_reason", b"finish_reason", "output_json", b"output_json", "status", b"status", "text", b"text", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_revision", b"agent_revision", "failure", b"failure", "finish_reason", b"finish_reason", "output_json", b"output_json", "status", b"status", "text", b"text", "usage", b"usage"]) -> None: ...
 
 global___TurnResult = TurnResult

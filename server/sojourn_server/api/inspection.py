@@ -2,11 +2,13 @@
 
 from sojourn import v1 as pb
 from sojourn_server.api.paging import fitting
+from sojourn_server.clock import now_ms
 from sojourn_server.config import Config
 from sojourn_server.core import checks, inputs, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
 from sojourn_server.core.machine import Machine
+from sojourn_server.core.session import following
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.history import History
 from sojourn_server.effects.model import whole_prompt
@@ -39,6 +41,7 @@ class Inspection:
         _, state = await self._store.read(actor.tenant, request.session_id)
         policy = self._code.policy().for_tenant(actor.tenant)
         checks.configured_agent(policy, state.agent.name)
+        state = following.as_of_next_call(policy, state, now_ms())
         options = state.active.options if state.active else pb.TurnOptions()
         return pb.ListToolsResponse(tools=fitting(policy.offered(state, options)))
 

@@ -277,6 +277,9 @@ def _remark(event: pb.Event) -> str:
             return "The conversation up to here was brought in."
         case "context_compacted":
             return "The context was compacted."
+        case "agent_updated" if event.agent_updated.by_config:
+            agent = event.agent_updated.agent
+            return f"The agent {agent.name} is now at revision {agent.revision}."
         case "handed_off":
             handed = event.handed_off
             return f"{handed.from_agent} handed off to {handed.agent.name}. {handed.reason}"

@@ -14,7 +14,7 @@ import grpc
 import sojourn
 from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import options, output, owners, remarks, rewinds
+from sojourn_server.cli import options, output, owners, remarks, rewinds, updates
 from sojourn_server.cli.filters import session_filters
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
@@ -42,6 +42,9 @@ _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give i
 )
 def sessions() -> None:
     """List, read, retry, rewind, copy and delete sessions."""
+
+
+sessions.add_command(updates.update)
 
 
 @sessions.command("list")
@@ -129,6 +132,8 @@ async def show(target: Target, session_id: str, as_json: bool) -> None:
                 "session": state.id,
                 "status": enum_word(pb.SessionStatus, state.status),
                 "agent": f"{state.agent.name} ({state.agent.profile.model})".removesuffix(" ()"),
+                "revision": updates.revision_text(state.agent),
+                "overrides": ", ".join(state.agent.overridden),
                 "created": when(state.create_time),
                 "updated": when(state.update_time),
                 "events": state.last_seq,

@@ -1,5 +1,7 @@
 """The [agents.NAME] sections."""
 
+import functools
+import hashlib
 import re
 from typing import Annotated, Any, Literal
 
@@ -18,9 +20,8 @@ from sojourn_server.config.prices import Dollars
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class Agent(Bindable, frozen=True):
-    # These keys are copied into a session's spec when it is created, so a later change to them does
-    # not reach existing sessions.
+class Agent(Bindable, frozen=True, dict=True):
+    # These keys make up a revision. A session copies them into its spec as a turn starts.
     model: str = ""
     instructions: str = ""
     temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] | None = None
@@ -38,7 +39,11 @@ class Agent(Bindable, frozen=True):
     max_session_tokens: Tokens = 0
     max_session_cost: Dollars = 0
 
-    # These keys are read on each use, so a change to them reaches existing sessions too.
+    # Loading puts this file's text into `instructions`.
+    instructions_file: str = ""
+
+    # These keys are read on each use, so a change to them reaches pinned sessions too.
+    pin: bool = False
     providers: tuple[str, ...] = ()
     fallback_models: tuple[str, ...] = ()
     patience: SecondsOrZero = 300
@@ -87,6 +92,18 @@ class Agent(Bindable, frozen=True):
         provider = provider_of(model)
         own = self.extra_body if provider == provider_of(self.model) else {}
         return [own, self.extra_body_for.get(provider, {})]
+
+    @functools.cached_property
+    def revision(self) -> str:
+        """Names all that a session's spec takes from this section, alike on every server."""
+        settings = (
+            (self.model, self.instructions, self.output_schema, self.tool_names),
+            (self.temperature, self.top_p, self.top_k, self.max_output_tokens),
+            (self.tool_choice, self.reasoning_effort),
+            (self.max_steps, self.max_tool_calls, self.max_tokens, float(self.max_active_time)),
+            (self.max_session_tokens, float(self.max_session_cost)),
+        )
+        return hashlib.sha256(msgspec.json.encode(settings)).hexdigest()[:12]
 
     @property
     def tool_names(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from sojourn_server.config import tenancy
+from sojourn_server.config import instructions, tenancy
 from sojourn_server.config.agents import provider_of
 from sojourn_server.config.fields import Function, Section
 from sojourn_server.config.mistakes import explain
@@ -124,6 +124,7 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
         if "hosted_tools" in agent:
             raise ValueError(f"agents.{name}: unknown key `hosted_tools`: they go in `extra_body`")
         agent.setdefault("model", default["model"])
+        instructions.take_from_file(f"agents.{name}", agent, table["folder"])
     config: Config = _convert([], table | given | sections, Config)
     tenancy.check(config)
     return config

@@ -17,7 +17,7 @@ _T = TypeVar("_T", bound=Transition)
 TRANSITIONS: dict[str, Transition] = {}
 _AFTER_DOWNTIME = ("turn_recovered", "session_imported", "session_forked")
 # These are no use of the session, so they do not put off its expiry.
-_REMARKS = ("annotated", "feedback_given", "message_redacted", "owner_set")
+_REMARKS = ("annotated", "feedback_given", "message_redacted", "owner_set", "agent_updated")
 _ACTIVITY = frozenset(
     {"session_created", "session_forked", "turn_queued", "turn_steered", "turn_finished"}
 )

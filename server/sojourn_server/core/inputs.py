@@ -163,6 +163,7 @@ class OpenWorkflow(Request[pb.Workflow]):
         if self.definition is not None and not draft.state.last_seq:
             commands.check_quota(draft, self.actor)
             wanted = pb.CreateSessionRequest(metadata=request.metadata, owner=request.owner)
+            wanted.agent.pin = True
             if "default" not in draft.policy.config.agents:
                 first = self.definition.steps[0].participant
                 wanted.agent.name = self.definition.participants[first].name

@@ -31,7 +31,7 @@ from sojourn_server.core import (
     views,
 )
 from sojourn_server.core.authority import Actor
-from sojourn_server.core.calls import dispatch
+from sojourn_server.core.calls import dispatch, lost_tools
 from sojourn_server.core.calls.state import WorkerCall
 from sojourn_server.core.delegation import exchange, grants
 from sojourn_server.core.draft import Baseline, Draft
@@ -39,10 +39,11 @@ from sojourn_server.core.facts import Facts, Lookup, Parcel, Record
 from sojourn_server.core.input import Input, Later
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
+from sojourn_server.core.policy import Policy
 from sojourn_server.core.session import budgets, lifecycle
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import DECIDING
-from sojourn_server.core.turn import limits, progress
+from sojourn_server.core.turn import limits, progress, turns
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Fault, internal_fault, not_found
 from sojourn_server.slices import paced
@@ -124,12 +125,13 @@ class Machine:
         # While all of the session's command ids are known and few, a new one needs no lookup.
         self._all_ids: set[str] | None = None
         self._worker_calls: dict[str, WorkerCall] = {}
+        self._policy: Policy | None = None
 
     def load(self, state: State, snapshot_seq: int = 0) -> None:
         """Takes the state on disk. `snapshot_seq` is where the stored snapshot stands."""
         self.state, self._snapshot_seq, self._baseline = state, snapshot_seq, Baseline(state)
         self._all_ids = None if state.last_seq else set()
-        self._worker_calls = views.worker_calls_of(state)
+        self._worker_calls, self._policy = views.worker_calls_of(state), None
         self.size = self._baseline.size
 
     def unload(self) -> None:
@@ -155,6 +157,8 @@ class Machine:
         # A copied journal must become this session's own before any of its work is taken up.
         if not self.awake and not (inputs and inputs[0].adopts):
             _wake(draft)
+        if draft.state.waits and not (inputs and inputs[0].adopts):
+            self._meet_config(draft)
         for item in inputs:
             answer = self._answer(draft, item)
             if isinstance(answer, Later):
@@ -237,6 +241,15 @@ class Machine:
                 self._all_ids = None
         return decided
 
+    def _meet_config(self, draft: Draft) -> None:
+        """Looks at what waits once for each config, before anyone can answer it."""
+        if draft.policy is not self._policy:
+            before, self._policy = draft.next_seq, draft.policy
+            if faults.attempt(draft, lost_tools.end_their_reviews) is faults.FAILED:
+                faults.contain(draft, lost_tools.end_their_reviews)
+            if draft.next_seq != before:
+                faults.repeat(draft, _advance)
+
     def _answer(self, draft: Draft, item: Input[Any]) -> Any:
         if self.deleted or not (draft.state.last_seq or item.creates):
             return not_found(self._session_id, deleted=self.deleted)
@@ -290,6 +303,6 @@ def _advance(draft: Draft) -> None:
     elif state.active:
         progress.advance_turn(draft)
     elif state.queue and state.pause is None and not state.compaction_effect:
-        draft.emit(pb.TurnStarted(), turn=state.queue[0].number)
+        turns.start_turn(draft)
     if state.link is not None and draft.next_seq == before:
         exchange.report_if_changed(draft, state.link)

@@ -9,7 +9,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.tenancy import for_tenant
-from sojourn_server.core import restrictions, schemas
+from sojourn_server.core import overrides, restrictions, schemas
 from sojourn_server.core.state import State
 
 ASSUMED_WINDOW = 128_000
@@ -105,6 +105,8 @@ class Policy:
     """The windows found where the config states none, by model or else by provider."""
     instructions: Mapping[str, str] = field(default_factory=dict)
     """What each MCP server tells a model about its tools."""
+    loaded_ms: int = 0
+    """When this node loaded the config, by which an older one is told from a newer."""
 
     @functools.cached_property
     def _by_tenant(self) -> dict[str, "Policy"]:
@@ -166,6 +168,11 @@ class Policy:
     def agent(self, state: State) -> Agent:
         return self.config.agents[state.agent.name]
 
+    def follows(self, spec: pb.AgentSpec) -> bool:
+        """Whether a session with this spec takes up its agent's revisions."""
+        agent = self.config.agents.get(spec.name)
+        return agent is not None and not agent.pin and not overrides.is_pinned(spec)
+
     def shows_tool(self, state: State, name: str) -> bool:
         """Whether end users see a tool's arguments, progress and results."""
         agent = self.config.agents.get(state.agent.name)
@@ -191,7 +198,14 @@ class Policy:
         if state.agent.name not in self.config.agents:
             return f"agents.{state.agent.name}"
         provider = provider_of(state.chosen_model)
-        return None if provider in self.config.providers else provider
+        return None if provider in self.config.providers or self._left_behind(state) else provider
+
+    def _left_behind(self, state: State) -> bool:
+        """Whether only an earlier revision chose the model, so that the agent's may stand in."""
+        turn, spec = state.active, state.agent
+        if "model" in spec.overridden or (turn and turn.options.profile.model):
+            return False
+        return self.follows(spec) and bool(self.models(state, spec.profile.model))
 
     def models(self, state: State, chosen: str) -> list[str]:
         """The model to ask and its fallbacks. The agent's stands in for one that is not allowed."""

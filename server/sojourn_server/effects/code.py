@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from sojourn import v1 as pb
 from sojourn.adapter import LifespanError, lifespans
+from sojourn_server.clock import now_ms
 from sojourn_server.config import Agent, Config
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.load import imported
@@ -59,7 +60,7 @@ class UserCode:
         self._tools: Mapping[str, Tool] | None = None
         self._worker_rules = self.workers.rules
         extras = {name: code.extras for name, code in self.agents.items()}
-        self._policy = Policy(config, extras=extras, windows=windows)
+        self._policy = Policy(config, extras=extras, windows=windows, loaded_ms=now_ms())
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:

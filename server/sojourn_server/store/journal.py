@@ -89,12 +89,13 @@ class Commit:
             commit.newly_owned, commit.card = listing, card_of(state)
             # This alone must not count as a change, which would put off the session's expiry.
             before = before._replace(owner=listing.owner, activity_ms=listing.activity_ms)
+        if before is not None and listing.agent != before.agent:
+            # Nor must this.
+            commit.new_agent, before = listing.agent, before._replace(agent=listing.agent)
         if listing != before:
             commit.listing = listing
         if before is None:
             commit.labels = state.metadata
-        elif listing.agent != before.agent:
-            commit.new_agent = listing.agent
         if state.owner and (before is None or any(e.HasField("annotated") for e in events)):
             commit.card = card_of(state)
         if decided.worker_calls:

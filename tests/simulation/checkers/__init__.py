@@ -48,6 +48,7 @@ from tests.simulation.checkers.questions import Questions
 from tests.simulation.checkers.relays import Relays
 from tests.simulation.checkers.remarks import Remarks
 from tests.simulation.checkers.requests import Requests
+from tests.simulation.checkers.revisions import Revisions
 from tests.simulation.checkers.rewinds import Rewinds
 from tests.simulation.checkers.turns import Crashes, Idleness, Messages, Turns
 from tests.simulation.checkers.workers import Holders
@@ -74,6 +75,7 @@ ALL = (
     *(Relays, Parent, Child, Usage, Answers, Inputs, Steers, Outages, Retries, Phases),
     Budget,
     EndUsers,
+    Revisions,
 )
 
 

@@ -3,6 +3,7 @@
 from sojourn_server.core.units import millis
 
 _ACTIVITY = ("session_created", "session_forked", "turn_queued", "turn_steered", "turn_finished")
+_NO_USE = ("annotated", "feedback_given", "owner_set", "agent_updated")
 
 
 class Remarks:
@@ -12,7 +13,7 @@ class Remarks:
         self._owner = ""
 
     def event(self, event):
-        if (kind := event.WhichOneof("kind")) not in ("annotated", "feedback_given", "owner_set"):
+        if (kind := event.WhichOneof("kind")) not in _NO_USE:
             self._used_ms = max(self._used_ms, millis(event.time))
         if kind in _ACTIVITY:
             self._activity_ms = self._used_ms

@@ -37,7 +37,7 @@ class RunTool(Effect):
     """Whether end users see the words of its progress."""
 
 
-class _Rules:
+class Rules:
     """Finds calls' rules, and works out the tools of each agent among them only once."""
 
     def __init__(self, draft: Draft) -> None:
@@ -67,7 +67,7 @@ def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
 
     It visits only the calls that are ready, so a thousand that wait for reviews cost it nothing.
     """
-    state, policy, rules = draft.state, draft.policy, _Rules(draft)
+    state, policy, rules = draft.state, draft.policy, Rules(draft)
     if not state.ready_calls:
         return
     working = [call_id for call_id in state.working_calls if call_id in calls]
@@ -121,7 +121,7 @@ def _needs_attention(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:
 
 
 def _would_overtake(
-    call: OpenCall, rule: ToolRule, calls: Mapping[str, OpenCall], rules: _Rules
+    call: OpenCall, rule: ToolRule, calls: Mapping[str, OpenCall], rules: Rules
 ) -> bool:
     """Calls that run alone keep the model's order, and a read stays behind its section's writes."""
     for earlier in calls.values():

@@ -11,7 +11,7 @@ from sojourn_server.core.context.messages import Message, cut_point, estimate
 from sojourn_server.core.context.prompt import Selection
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
-from sojourn_server.core.session import budgets
+from sojourn_server.core.session import budgets, following
 from sojourn_server.core.turn import failures
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
@@ -102,6 +102,7 @@ def compact(draft: Draft, body: pb.CompactCommand) -> None:
 
 
 def _begin(draft: Draft, started: pb.CompactionStarted) -> None:
+    following.catch_up_between_turns(draft)
     checks.check_configured(draft.policy, draft.state)
     if failure := budgets.exhausted(draft):
         raise Fault.of(failure)

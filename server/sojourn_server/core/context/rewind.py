@@ -13,7 +13,7 @@ from sojourn_server.core.context.state import Earlier, is_rewound
 from sojourn_server.core.context.tail import Tail
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import ASSUMED_WINDOW, Policy
-from sojourn_server.core.session import spec
+from sojourn_server.core.session import following, spec
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.commands import check_queue
@@ -205,12 +205,15 @@ def _undo_handoffs(draft: Draft, tail: Tail, earlier: Earlier) -> None:
         return
     del agent.client_tools[:]
     agent.client_tools.extend(state.agent.client_tools)
+    held = spec.restrictions_of(state, draft.policy)
+    if following.is_behind(draft.policy, agent):
+        agent = following.revised(draft.policy, agent, held)
     try:
         spec.for_import(draft.policy, agent)
     except Fault:
         return
     # The restrictions are the present ones, so going back lifts none.
-    agent, carried = spec.within(draft.policy, agent, spec.restrictions_of(state, draft.policy))
+    agent, carried = spec.within(draft.policy, agent, held)
     back = pb.HandedOff(agent=agent, from_agent=state.agent.name, restrictions=carried)
     back.reason = "The handoff was rewound."
     draft.emit(back, turn=0)

@@ -188,7 +188,7 @@ class Tail:
         if kind in _TURNING_POINTS:
             self.turning_point = self.turning_point or event.seq
         elif kind == "agent_updated":
-            self.agent_was_set = True
+            self.agent_was_set |= not event.agent_updated.by_config
         elif kind == "call_deferred":
             self.deferred[event.call_deferred.result.call_id] = is_counted
         elif event.turns_rewound.HasField("past_calls"):

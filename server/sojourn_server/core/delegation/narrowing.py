@@ -1,7 +1,7 @@
 """Passes a new restriction down to the children that exist already."""
 
 from sojourn import v1 as pb
-from sojourn_server.core.calls import workers
+from sojourn_server.core.calls import lost_tools, workers
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.restrictions import narrow
@@ -28,6 +28,7 @@ def take(draft: Draft, more: pb.Restrictions) -> None:
     agent, restrictions = spec.within(draft.policy, draft.state.agent, narrow(held, more))
     draft.emit(pb.AgentUpdated(agent=agent, restrictions=restrictions))
     workers.withdraw_stale(draft)
+    lost_tools.end_their_reviews(draft)
     tell_children(draft, before)
 
 

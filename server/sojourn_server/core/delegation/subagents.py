@@ -1,7 +1,7 @@
 """The two tools that involve other agents: a subagent's, and `handoff`."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import schemas, whole
+from sojourn_server.core import overrides, schemas, whole
 from sojourn_server.core.calls import results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.delegation import allowances, orders
@@ -24,8 +24,10 @@ def delegate(draft: Draft, call: OpenCall) -> None:
         return
     allowance = allowances.for_subagent(draft.state, policy, call)
     left = allowances.most_tokens(draft.state, policy, call)
-    pinned = spec.configured_spec(call.call.name, policy.config.agents[call.call.name])
-    pinned.limits.max_tokens = min(pinned.limits.max_tokens, left)
+    # As a restriction, the limit outlasts the child's present revision.
+    ceiling = pb.AgentSpec(limits=pb.TurnLimits(max_tokens=left))
+    restrictions = narrow(restrictions, pb.Restrictions(overrides=ceiling))
+    overrides.carry_pin(state.agent, pinned := spec.present(policy, call.call.name))
     rules = policy.tools_of(state)
     tools = state.agent.client_tools
     pinned.client_tools.extend(tool for tool in tools if permits(given, rules[tool.name]))
@@ -66,10 +68,7 @@ def hand_off(draft: Draft, call: OpenCall) -> None:
     """What the client added to the session, or took from it, holds for the next agent too."""
     arguments, before = schemas.parse(call.call.arguments_json), draft.state.agent
     name = arguments["agent"]
-    pinned = spec.configured_spec(name, draft.policy.config.agents[name])
-    pinned.client_tools.extend(before.client_tools)
-    if before.HasField("checkpoints"):
-        pinned.checkpoints.CopyFrom(before.checkpoints)
+    overrides.carry_additions(before, pinned := spec.present(draft.policy, name))
     # A user can talk the model into a handoff, so it must be no way out of the first budget.
     budget = pb.Restrictions(overrides=budgets.own_ceilings(draft.state, draft.policy))
     held = narrow(spec.restrictions_of(draft.state, draft.policy), budget)

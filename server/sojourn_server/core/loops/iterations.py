@@ -13,6 +13,7 @@ from sojourn_server.core.calls import results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops.state import Loop, LoopPhase
+from sojourn_server.core.session import following
 from sojourn_server.core.turn import turns
 from sojourn_server.core.units import duration, millis, timestamp, tokens
 from sojourn_server.errors import Fault, invalid
@@ -39,7 +40,7 @@ def deliver_due(draft: Draft) -> None:
         if (due_ms := loop.due_ms) is None or due_ms > draft.now_ms:
             continue
         if loop.phase is LoopPhase.BACKING_OFF:
-            draft.emit(pb.LoopPlanStarted(loop=loop.number), turn=0)
+            _ask_planner(draft, loop)
         else:
             iterate(draft, loop, pb.Wake(cause=pb.WAKE_CAUSE_TIME))
 
@@ -93,7 +94,12 @@ def _plan(draft: Draft, loop: Loop) -> None:
     elif _out_of_tokens(loop):
         finish_loop(draft, loop, pb.LOOP_STATUS_LIMITED, "it reached max_tokens")
     else:
-        draft.emit(pb.LoopPlanStarted(loop=loop.number), turn=0)
+        _ask_planner(draft, loop)
+
+
+def _ask_planner(draft: Draft, loop: Loop) -> None:
+    following.catch_up_between_turns(draft)
+    draft.emit(pb.LoopPlanStarted(loop=loop.number), turn=0)
 
 
 def scheduled(spec: pb.LoopSpec, now_ms: int) -> pb.Plan:

@@ -3,11 +3,11 @@
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
 from sojourn_server.core.bounds import bound
-from sojourn_server.core.calls import workers
+from sojourn_server.core.calls import lost_tools, workers
 from sojourn_server.core.commands import Starts, check_storage, command
 from sojourn_server.core.delegation import narrowing
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.session import spec
+from sojourn_server.core.session import following, spec
 from sojourn_server.core.state import State
 
 
@@ -55,8 +55,11 @@ def update_agent(draft: Draft, body: pb.UpdateAgentCommand) -> None:
     if pinned.agent.name != state.agent.name and state.effects:
         # A running effect is judged by the guards of the agent that began it.
         checks.check_idle(state, "change to another agent")
-    before = narrowing.for_children(draft)
-    _change_tools(draft, pb.AgentUpdated(agent=pinned.agent, restrictions=pinned.restrictions))
+    before, (agent, restrictions) = narrowing.for_children(draft), pinned
+    # To lift restrictions is to ask for what the config has now, even in the midst of a turn.
+    if (body.lift_restrictions or not state.active) and following.is_behind(draft.policy, agent):
+        agent = following.revised(draft.policy, agent, restrictions)
+    _change_tools(draft, pb.AgentUpdated(agent=agent, restrictions=restrictions))
     narrowing.tell_children(draft, before)
 
 
@@ -70,3 +73,4 @@ def _change_tools(draft: Draft, change: pb.ClientToolsSet | pb.AgentUpdated) -> 
         if wait.client_tool.call.name in changed and not wait.client_tool.claimed:
             waits.withdraw(draft, wait.id)
     workers.withdraw_stale(draft)
+    lost_tools.end_their_reviews(draft)

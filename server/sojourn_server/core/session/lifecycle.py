@@ -4,13 +4,13 @@ import copy
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
-from sojourn_server.core import billing, checks, effects, waits
+from sojourn_server.core import billing, checks, effects, overrides, waits
 from sojourn_server.core.calls import background, results, workers
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.restrictions import narrow
-from sojourn_server.core.session import budgets, owner, remarks, room, spec
+from sojourn_server.core.session import budgets, following, owner, remarks, room, spec
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import is_message, is_model_call, subject_of
 from sojourn_server.core.turn import limits, turns
@@ -89,7 +89,12 @@ def _pinned_for_fork(draft: Draft, original: Original) -> spec.Pinned:
     # The output schema is no restriction, and is that of the fork's position.
     (later := copy.deepcopy(present)).overrides.ClearField("output_schema_json")
     earlier = spec.restrictions_of(draft.state, draft.policy)
-    return spec.within(draft.policy, draft.state.agent, narrow(earlier, later))
+    then = spec.within(draft.policy, draft.state.agent, narrow(earlier, later))
+    is_pinned, name = overrides.is_pinned(original.state.agent), then.agent.name
+    if is_pinned != overrides.is_pinned(then.agent) and name in draft.policy.config.agents:
+        overrides.infer(then.agent, spec.present(draft.policy, name))
+        then.agent.pin = is_pinned
+    return then
 
 
 def adopt(draft: Draft) -> None:
@@ -97,14 +102,18 @@ def adopt(draft: Draft) -> None:
     state, policy = draft.state, draft.policy
     checks.check_metadata(state.metadata)
     checks.check_name("owner", state.owner, required=False)
-    pinned = spec.for_import(policy, state.agent)
     if spec.is_too_large(state.restrictions):
         raise invalid("the session's restrictions", "are larger than any that a server writes")
+    agent = state.agent
+    if not state.active and following.is_behind(policy, agent):
+        # What an earlier revision gave it is no reason to refuse it, since it never runs with that.
+        agent = following.revised(policy, agent, state.restrictions)
+    pinned = spec.for_import(policy, agent)
     for turn in state.open_turns:
         checks.check_options(f"turn {turn.number}'s options", turn.options, policy, pinned.name)
     calls = [*state.background.values(), *(state.ended_call or ())[:1]]
     for origin in (call.origin for call in calls if call.origin):
-        name = spec.for_import(policy, origin.agent or state.agent).name
+        name = spec.for_import(policy, origin.agent or pinned).name
         checks.check_options("a background call's options", origin.options, policy, name)
     background.check_imported(draft)
     for loop in state.loops.values():

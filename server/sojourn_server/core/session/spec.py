@@ -1,4 +1,4 @@
-"""Pins a session's spec: the configured agent, with what a client may override or take away."""
+"""Makes a session's spec: the configured agent, with what a client may override or take away."""
 
 import copy
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, provider_of
 from sojourn_server.core import checks, schemas
+from sojourn_server.core import overrides as chosen
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.restrictions import (
     BUDGETS,
@@ -19,12 +20,13 @@ from sojourn_server.core.restrictions import (
 )
 from sojourn_server.core.session import budgets
 from sojourn_server.core.state import State
-from sojourn_server.core.units import duration, millis
+from sojourn_server.core.units import duration, millis, timestamp
 from sojourn_server.errors import invalid
 from sojourn_server.text import quoted
 
 MAX_RESTRICTIONS_BYTES = 1024 * 1024
 MAX_BUDGETS = 32
+_RESETTABLE = (*chosen.SETTINGS, "output_schema")
 
 
 class Pinned(NamedTuple):
@@ -37,6 +39,7 @@ class Pinned(NamedTuple):
 def configured_spec(name: str, agent: Agent) -> pb.AgentSpec:
     return pb.AgentSpec(
         name=name,
+        revision=agent.revision,
         instructions=agent.instructions or None,
         profile=pb.Profile(
             model=agent.model,
@@ -60,27 +63,46 @@ def configured_spec(name: str, agent: Agent) -> pb.AgentSpec:
     )
 
 
-def created(policy: Policy, wanted: pb.AgentSpec) -> Pinned:
-    name = wanted.name or "default"
+def present(policy: Policy, name: str) -> pb.AgentSpec:
+    """The agent as the config has it now."""
     spec = configured_spec(name, checks.configured_agent(policy, name))
-    plain = Pinned(spec, pb.Restrictions())
+    if policy.loaded_ms:
+        spec.revision_time.CopyFrom(timestamp(policy.loaded_ms))
+    return spec
+
+
+def created(policy: Policy, wanted: pb.AgentSpec) -> Pinned:
+    plain = Pinned(present(policy, wanted.name or "default"), pb.Restrictions())
     return _overridden(policy, plain, wanted) if overrides(wanted) else plain
 
 
 def updated(policy: Policy, state: State, update: pb.UpdateAgentCommand) -> Pinned:
     """A restriction stays unless the update sets that very thing, or lifts them all."""
-    name = update.agent.name or state.agent.name
-    spec = configured_spec(name, checks.configured_agent(policy, name))
-    held = copy.deepcopy(restrictions_of(state, policy))
-    if update.agent.name:
-        held.overrides.ClearField("output_schema_json")
-    else:
-        usual, spec = spec, copy.deepcopy(state.agent)
+    for name in set(update.reset) - {*_RESETTABLE}:
+        raise invalid("reset", f"names {quoted(name)}, which is none of {', '.join(_RESETTABLE)}")
+    usual = present(policy, update.agent.name or state.agent.name)
+    held, before = copy.deepcopy(restrictions_of(state, policy)), copy.deepcopy(state.agent)
+    if update.agent.HasField("pin") or (update.agent.name and update.keep_overrides):
+        is_configured = before.name in policy.config.agents
+        chosen.infer(before, present(policy, before.name) if is_configured else usual)
+    spec = copy.deepcopy(usual) if update.agent.name else before
+    if not update.agent.name:
         if update.lift_restrictions:
             spec.tools.CopyFrom(usual.tools)
             spec.ClearField("providers")
             clear_limits(spec, LIMITS)
             set_limits(spec, limits_of(usual))
+    elif update.keep_overrides:
+        chosen.carry(before, spec)
+    else:
+        chosen.carry_pin(before, spec)
+        held.overrides.ClearField("output_schema_json")
+    chosen.reset(spec, {*update.reset} & {*chosen.SETTINGS}, usual)
+    if "output_schema" in update.reset:
+        held.overrides.ClearField("output_schema_json")
+        spec.ClearField("output_schema_json")
+        if usual.output_schema_json:
+            spec.output_schema_json = usual.output_schema_json
     if update.lift_restrictions:
         asked, held = held.overrides, pb.Restrictions()
         if asked.HasField("output_schema_json"):
@@ -91,6 +113,10 @@ def updated(policy: Policy, state: State, update: pb.UpdateAgentCommand) -> Pinn
 def _overridden(policy: Policy, base: Pinned, wanted: pb.AgentSpec) -> Pinned:
     """Lays `wanted` over `base`, which it uses up."""
     spec, held = base
+    # A client may send back a spec that it has read.
+    wanted = copy.deepcopy(wanted)
+    for name in chosen.SET_BY_SERVER:
+        wanted.ClearField(name)  # type: ignore[arg-type]
     agent = policy.config.agents[spec.name]
     _check_overrides(policy, wanted, agent, configured_spec(spec.name, agent))
     asked = _asked(policy, spec.name, wanted)
@@ -109,6 +135,7 @@ def _overridden(policy: Policy, base: Pinned, wanted: pb.AgentSpec) -> Pinned:
         clear_limits(replaced, limits_of(wanted))
     spec.MergeFrom(wanted)
     spec.DiscardUnknownFields()
+    chosen.mark(spec, chosen.settings_of(wanted))
     checks.check_client_tools("agent.client_tools", spec.client_tools, server_names(policy, agent))
     if spec.ByteSize() > checks.MAX_SETTINGS_BYTES:
         raise invalid("agent", "is larger than 512 KiB")
@@ -242,4 +269,7 @@ def for_import(policy: Policy, exported: pb.AgentSpec) -> pb.AgentSpec:
     created(policy, wanted)
     if not exported.profile.model:
         raise invalid("agent.profile.model", "is required")
+    checks.check_name("agent.revision", exported.revision, required=False)
+    if sorted({*exported.overridden} & {*chosen.SETTINGS}) != list(exported.overridden):
+        raise invalid("agent.overridden", "is no list of settings that a server writes")
     return exported

@@ -6,7 +6,7 @@ from sojourn_server.core.calls import dispatch, guards
 from sojourn_server.core.context import compaction, summaries
 from sojourn_server.core.delegation import allowances
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.session import budgets
+from sojourn_server.core.session import budgets, following
 from sojourn_server.core.turn import conclusion, failures, limits, turns
 from sojourn_server.core.turn.state import TurnPhase
 
@@ -61,6 +61,10 @@ def _waits_for_config(draft: Draft, *, needs_tools: bool) -> bool:
             continue
         if not (waiting := wait.provider.name == missing):
             waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
+            if not turn.model_calls:
+                # The turn was held at its start, and may have found no agent to follow there.
+                following.catch_up(draft)
+                return True
     if missing and not waiting:
         provider = pb.ProviderWait(name=missing)
         waits.start(draft, pb.Wait(reason=f"{missing} {reason}", provider=provider))

@@ -11,6 +11,7 @@ from sojourn_server.core.context.prompt import Prompt, Selection
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
 from sojourn_server.core.policy import output_schema
+from sojourn_server.core.session import following
 from sojourn_server.core.turn import failures, turns
 from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.errors import Code, Fault
@@ -93,8 +94,8 @@ def _profile(
     profile.MergeFrom(options.profile)
     if (choice := profile.tool_choice) in ("", "auto", "none"):
         return profile
-    if draft.state.active and draft.state.active.replies:
-        # A forced call holds for the turn's first reply only, or the turn could never end.
+    if (turn := draft.state.active) and (turn.replies or turn.outcome):
+        # A forced call holds only for the first reply to a message, or the work could never end.
         profile.tool_choice = ""
     elif not any(choice in ("required", tool.name) for tool in tools):
         message = f"tool_choice is {choice!r}, but this turn has no such tool"
@@ -146,6 +147,8 @@ EFFECTS["reply_started"] = EffectKind(_plan, _settle, failures.reply_failed)
 def preview(draft: Draft, request: pb.PreviewRequestRequest) -> ModelCall:
     """Goes on to the next model call, with the request's message as a new turn if it has one."""
     state = draft.state
+    if request.HasField("input") or not state.active:
+        following.catch_up(draft)
     checks.check_configured(draft.policy, state)
     checks.check_options("options", request.options, draft.policy, state.agent.name)
     results.abandon_all(draft, "this is a preview")

@@ -8,12 +8,18 @@ from sojourn_server.core.calls import arguments, results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.session import following
 from sojourn_server.core.turn.state import Turn, TurnPhase
 from sojourn_server.errors import Code
 
 
 def queue_turn(draft: Draft, queued: pb.TurnQueued) -> None:
     draft.emit(queued, turn=draft.state.turn_count + 1)
+
+
+def start_turn(draft: Draft) -> None:
+    following.catch_up(draft)
+    draft.emit(pb.TurnStarted(), turn=draft.state.queue[0].number)
 
 
 def steer_turn(draft: Draft, message: pb.Input, *, after_step: bool) -> None:
@@ -101,6 +107,7 @@ def end_turn(
         finish_reason=pb.FINISH_REASON_INTERRUPTED if cut else turn.finish_reason,
         usage=turn.usage,
         failure=failure,
+        agent_revision="" if state.runs_workflow else state.agent.revision,
     )
     draft.emit(pb.TurnFinished(result=result))
 

@@ -191,6 +191,7 @@ def open_attempt(
     restrictions = spec.for_child(draft.policy, draft.session_id, draft.state, options)
     participant = flow.definition.participants[definition.participant]
     agent = spec.within(draft.policy, participant, restrictions)
+    agent.agent.pin = True
     task = "\n\n".join(filter(None, parts))
     allowance = allowances.for_step(draft.state, draft.policy)
     assignment = orders.assignment(draft, task, agent, options, allowance)

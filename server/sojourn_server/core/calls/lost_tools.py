@@ -1,0 +1,27 @@
+"""Ends the calls that wait for a review of a tool which the session no longer has."""
+
+from sojourn import v1 as pb
+from sojourn_server.core.calls import dispatch, results
+from sojourn_server.core.calls.state import OpenCall
+from sojourn_server.core.draft import Draft
+from sojourn_server.slices import paced
+
+
+def end_their_reviews(draft: Draft) -> None:
+    """Nobody should be asked to approve what cannot run, or be told that they have."""
+    state, rules = draft.state, dispatch.Rules(draft)
+    for wait in paced([wait for wait in state.waits.values() if wait.review.call.id]):
+        call = state.call(wait.review.call.id)
+        if rules.of(call) or _may_come_back(draft, call):
+            continue
+        why = f"the tool {call.call.name} was removed or renamed while the call waited for review"
+        ended = pb.WaitEnded(wait_id=wait.id, outcome=pb.WAIT_OUTCOME_WITHDRAWN, comment=why)
+        draft.emit(ended, turn=wait.turn)
+        results.abandon(draft, call, why)
+
+
+def _may_come_back(draft: Draft, call: OpenCall) -> bool:
+    """A session waits for an agent that has gone, and for a section to list its tools."""
+    policy = draft.policy
+    agent = policy.config.agents.get(draft.state.seen_by(call).agent.name)
+    return agent is None or not {*agent.tools}.isdisjoint((*policy.unlisted, *policy.unoffered))
