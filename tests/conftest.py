@@ -15,6 +15,7 @@ ON_EITHER_STORE = {
     "abuse",
     "access",
     "acting",
+    "change",
     "conversation",
     "delegation",
     "erasure",

@@ -42,7 +42,8 @@ async def answers(client):
         lambda: client.StartWorkflow(name="audit"),
     ]
     refusals = [(await fault(each())).failure for each in tries]
-    return refusals, (await client.session()).agent, await client.ListTools(session_id="s")
+    (agent := (await client.session()).agent).ClearField("revision_time")
+    return refusals, agent, await client.ListTools(session_id="s")
 
 
 async def test_another_tenants_names_are_answered_as_missing_ones_are(start):

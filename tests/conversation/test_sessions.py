@@ -98,7 +98,7 @@ async def test_creating_again_gives_the_same_session_and_other_content_is_refuse
             assert await refused(client.CreateSession(**request | change)) == TAKEN
         await assert_goes_on(client)
     assert model.requests[0].instructions == "Hi."
-    assert "temperature" not in model.requests[0].body
+    assert model.requests[0].body["temperature"] == 1
 
 
 async def test_sessions_are_listed_newest_first_by_page_status_and_labels(serve):

@@ -128,10 +128,9 @@ async def test_a_history_of_calls_outlives_the_removal_of_their_tool(serve, api)
     client, model = await serve(plain, api=api, **with_tools(lookup, review="always"))
     await client.run("use lookup")
     await update(client, tools={})
-    if (await settled(client)).waits:
-        await approve(client)
+    assert not (await settled(client)).waits
     (finished,) = await bodies(client, "tool_finished")
-    assert finished.result.outcome == pb.TOOL_OUTCOME_FAILED
+    assert finished.result.outcome == pb.TOOL_OUTCOME_SKIPPED
     await say(client, "hello")
     assert model.requests[-1].tools == {}
 

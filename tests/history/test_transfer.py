@@ -137,7 +137,7 @@ async def test_a_waiting_turn_its_queue_and_its_loop_go_on_on_another_server(ser
 
 async def test_an_import_keeps_the_pinned_spec_whatever_the_targets_defaults(serve):
     source, _ = await serve(plain)
-    await say(source, "hello")
+    await source.run("hello", agent={"pin": True})
     other = agent(instructions="Speak French.", output_schema={"type": "object"}, temperature=2)
     target, _ = await serve(plain, **other)
     imported = await import_(target, await export(source))

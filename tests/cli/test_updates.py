@@ -1,0 +1,70 @@
+"""`sojourn sessions update`."""
+
+import gzip
+from pathlib import Path
+
+import sojourn
+from sojourn_server.testing import ScriptedServer
+from tests.compatibility.agents import CONFIG
+
+FIRST_RELEASE = Path(__file__).parents[1] / "compatibility/fixtures/format-1/store.sqlite.gz"
+
+
+def test_sessions_are_pinned_and_changed_by_filter(cli, client):
+    for number in range(20):
+        client.session(f"red-{number}", metadata={"team": "red"}).info()
+    client.session("blue", agent="default").info()
+    client.session("red-0").update(pin=True)
+    red = ("sessions", "update", "--metadata", "team=red")
+    out, _ = cli(*red, "--pin", "--dry-run")
+    assert "red-1  default  " in out
+    assert out.endswith("Sessions: 19 would be updated, 1 needed no change.\n")
+    assert not client.get_session("red-1").agent.pin
+    assert cli.json(*red, "--pin") == {"updated": 19, "unchanged": 1, "refused": 0}
+    assert [each.id for each in client.list_sessions() if not each.agent.pin] == ["blue"]
+    assert "(pinned)" in cli("sessions", "show", "red-1")[0]
+
+    (cli.folder / "mine.md").write_bytes(b"\xef\xbb\xbfMine.\r\n")
+    cli("sessions", "update", "blue", "--set-instructions", "mine.md", "--set-model", "scripted:b")
+    agent = client.get_session("blue").agent
+    assert (agent.instructions, agent.profile.model) == ("Mine.", "scripted:b")
+
+
+def test_mistakes_change_nothing_and_are_named(cli, client):
+    client.session("s", agent="default").info()
+    update = ("sessions", "update")
+    assert "in one way" in cli.refused(*update, "--pin", status=2)
+    assert "what to change" in cli.refused(*update, "--all", status=2)
+    assert "typo" in cli.refused(*update, "s", "typo", "--pin")
+    out, err = cli(*update, "--all", "--set-agent", "nobody", status=1)
+    assert "s: there is no agent 'nobody'" in err
+    assert "1 refused" in out
+    assert client.get_session("s").last_seq == 1
+
+
+def test_sessions_of_the_first_release_follow_once_they_are_unpinned(cli, tmp_path):
+    (store := tmp_path / "old.db").write_bytes(gzip.decompress(FIRST_RELEASE.read_bytes()))
+
+    def instructions(client, model, session_id):
+        client.session(session_id).call("Hello.")
+        return model.requests[-1].instructions
+
+    with ScriptedServer(None, CONFIG, store=str(store)) as server:
+        cli.env["SOJOURN_SERVER"] = server.address
+        cli("sessions", "update", "imported", "--unpin")
+    fixed = {"default": {"instructions": "Fixed."}}
+    with (
+        ScriptedServer(None, CONFIG, store=str(store), agents=fixed) as server,
+        sojourn.Client(server.address) as client,
+    ):
+        cli.env["SOJOURN_SERVER"] = server.address
+        assert instructions(client, server.model, "imported") == "Fixed."
+        assert instructions(client, server.model, "tools") == "Be brief."
+        workflow = client.get_session("workflow")
+        _, err = cli("sessions", "update", "--all", "--unpin")
+        assert "keep their own instructions" in err
+        assert client.get_session("workflow").last_seq == workflow.last_seq
+        assert instructions(client, server.model, "conversation") == "Be kind."
+        cli("sessions", "update", "tools", "--reset", "instructions")
+        assert instructions(client, server.model, "tools") == "Fixed."
+        assert cli.json("sessions", "update", "--all", "--unpin")["updated"] == 0
