@@ -3,6 +3,7 @@
 from unittest import mock
 
 from sojourn import v1 as pb
+from sojourn_server.core.session import spec
 from sojourn_server.core.turn import progress, turns
 from sojourn_server.testing import Call, Gate, Reply
 from tests.compatibility.agents import PICTURE
@@ -309,6 +310,20 @@ async def after_the_cut_call(story):
     await story.say("How did it go?", "It was stopped.", "Nobody knows.")
 
 
+async def revised(story):
+    """It begins under an earlier config, and keeps its own temperature."""
+    with mock.patch.object(spec, "present", _earlier_revision):
+        agent = {"profile": {"temperature": 0.5}}
+        await story.client.CreateSession(session_id=story.id, agent=agent)
+    await story.say("Hello.", "Hi.")
+    await story.do(update_agent={"agent": {"pin": True}})
+
+
+def _earlier_revision(policy, name, present=spec.present):
+    (earlier := present(policy, name)).MergeFrom(pb.AgentSpec(instructions="Be.", revision="1"))
+    return earlier
+
+
 async def cut(story):
     await story.create()
     await story.hold("Tell a story.")
@@ -327,6 +342,7 @@ SITTINGS = (
         *(conversation, context, tools, guards, own_memory, shared_memory, loops, delegation),
         *(relayed_answer, faulted, providers, background, question, workers, rewinds),
         *(waiting_background, waiting_question, waiting_for_worker, redacted, cut_call),
+        revised,
         *(workflow, fork, imported, deleted, waiting_call, waiting_child, waiting_workflow, cut),
     ],
     [after_the_cut_call, cut_again],
