@@ -38,6 +38,7 @@ async def test_a_send_is_acked_before_its_events_and_runs_one_turn(serve):
         text="Hello there.",
         finish_reason=pb.FINISH_REASON_STOP,
         usage={"input_tokens": 7, "output_tokens": 3},
+        agent_revision=stream.session.agent.revision,
     )
 
 

@@ -60,6 +60,25 @@ def test_what_a_first_release_session_lacks_counts_as_taken_away():
     assert (tools(updated), updated.agent.max_session_tokens) == ({"look", "pack"}, 500)
 
 
+def moved(state):
+    update = pb.UpdateAgentCommand(agent={"name": "other"}, keep_overrides=True)
+    agent, restrictions = spec.updated(POLICY, state, update)
+    return State(agent=agent, restrictions=restrictions)
+
+
+def test_a_session_whose_agent_was_renamed_gains_no_tool():
+    kept = pb.Restrictions(agent_tools={"gone": {"names": ["look"]}})
+    agent = pb.AgentSpec(name="gone", revision="1", tools={"names": ["look"]})
+    recorded = folded({"session_created": {"agent": agent, "restrictions": kept}})
+    assert tools(moved(recorded)) == {"look"}
+
+    agent.MergeFrom(pb.AgentSpec(instructions="Mine.", max_session_tokens=500))
+    agent.ClearField("revision")
+    state = moved(folded({"session_created": {"agent": agent}}))
+    assert (tools(state), state.agent.max_session_tokens) == ({"look"}, 500)
+    assert (state.agent.instructions, state.agent.pin) == ("Mine.", True)
+
+
 def test_a_first_release_child_keeps_the_denials_of_its_task():
     child = folded(
         {"session_created": {"agent": USUAL, "parent": {"ancestors": ["parent"]}}},

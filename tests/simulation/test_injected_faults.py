@@ -40,6 +40,7 @@ NEVER_REACHED = {
 THE_BOUNDARY = {
     *("faults.attempt", "faults.repeat", "session.budgets.charges", "session.budgets._cost"),
     *("machine._wake", "machine.Machine._answer", "machine.Machine._close_draft"),
+    "machine.Machine._meet_config",
 }
 # `drop_work` is the last resort and must emit these events, so it cannot outlast a bug in them.
 THE_LAST_RESORT = {"faults.session_faulted", "loops.fold.loop_finished", "turn.fold.turn_finished"}

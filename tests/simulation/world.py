@@ -204,9 +204,9 @@ class World(Actions):
             self._newest = self.sessions[session.id] = session
 
     def _create(self):
-        return inputs.Create(
-            pb.CreateSessionRequest(agent=pb.AgentSpec(client_tools=self.clients.client_tools()))
-        )
+        pin = self.chance.random() < 0.15 or None
+        agent = pb.AgentSpec(client_tools=self.clients.client_tools(), pin=pin)
+        return inputs.Create(pb.CreateSessionRequest(agent=agent))
 
     def _open_workflow(self):
         definition, pins = self.providers.any_workflow(self.policy.config.agents)

@@ -739,7 +739,9 @@ class UpdateAgentCommand(google.protobuf.message.Message):
     only those that `agent` sets are replaced.
     """
     keep_overrides: builtins.bool
-    """Where `agent` has a `name`: keeps the earlier overrides, client tools and checkpoints."""
+    """Where `agent` has a `name`: keeps the earlier overrides, client tools and checkpoints, and the
+    list of `tools` that a client kept of the earlier agent.
+    """
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """Overrides as in CreateSession. With a `name`, they apply to that agent as the config has it

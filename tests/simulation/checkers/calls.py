@@ -40,6 +40,7 @@ class Calls:
         self._all_doubts = []  # each with its turn
         self._rewound_doubts = []  # for the turn that follows a rewind
         self._rewound_at = 0
+        self._policies = {}  # by the event that started a call
         self._agent = ""
 
     def _pinned(self, event, body):
@@ -149,6 +150,9 @@ class Calls:
                 self._all_doubts += [(event.turn, self._in_doubt[-1])] if record.starts else []
 
     def written(self, event):
+        if event.HasField("tool_started"):
+            # After a commit that only seemed to fail, the run may begin under a later config.
+            self._policies[event.seq] = self._session.world.policy
         if event.tool_started.worker_id:
             self._check_cleared(event)
 
@@ -162,7 +166,7 @@ class Calls:
         self._check_cleared(work.began)
 
     def _check_cleared(self, began):
-        seq, policy = began.seq, self._session.world.policy
+        seq, policy = began.seq, self._policies[began.seq]
         record = self._open[began.tool_started.call.id]
         if (rule := policy.tools.get(record.name)) is None:
             return  # one of Sojourn's own

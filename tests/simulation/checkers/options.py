@@ -12,6 +12,7 @@ class Options:
         self._checkpoint = None
         self._passed = set()  # calls' ids, and "" for the model's
         self._replies = 0
+        self._policy = None  # that under which the latest model call was decided
 
     def turn_queued(self, event, body):
         self._options[event.turn] = body.options
@@ -44,11 +45,15 @@ class Options:
     def assistant_message(self, event, body):
         self._replies += 1
 
+    def written(self, event):
+        if event.HasField("reply_started"):
+            self._policy = self._world.policy
+
     def started(self, work, state):
         # After a commit that only seemed to fail, the limit may have been lowered since.
         since = work.disk.events[work.began.seq :]
         if work.kind == "reply_started" and not any(e.HasField("agent_updated") for e in since):
-            most = min(state.agent.limits.max_steps, self._world.policy.agent(state).max_steps)
+            most = min(state.agent.limits.max_steps, self._policy.agent(state).max_steps)
             assert self._replies < most, "a turn went past max_steps"
 
     def turn_finished(self, event, body):

@@ -1,6 +1,7 @@
 """Makes a session's spec: the configured agent, with what a client may override or take away."""
 
 import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 from sojourn import v1 as pb
@@ -78,36 +79,54 @@ def created(policy: Policy, wanted: pb.AgentSpec) -> Pinned:
 
 def updated(policy: Policy, state: State, update: pb.UpdateAgentCommand) -> Pinned:
     """A restriction stays unless the update sets that very thing, or lifts them all."""
-    for name in set(update.reset) - {*_RESETTABLE}:
-        raise invalid("reset", f"names {quoted(name)}, which is none of {', '.join(_RESETTABLE)}")
     usual = present(policy, update.agent.name or state.agent.name)
-    held, before = copy.deepcopy(restrictions_of(state, policy)), copy.deepcopy(state.agent)
-    if update.agent.HasField("pin") or (update.agent.name and update.keep_overrides):
-        is_configured = before.name in policy.config.agents
-        chosen.infer(before, present(policy, before.name) if is_configured else usual)
-    spec = copy.deepcopy(usual) if update.agent.name else before
-    if not update.agent.name:
+    if update.agent.name and update.keep_overrides:
+        spec, held = _moved(policy, state, copy.deepcopy(usual))
+    elif update.agent.name:
+        spec, held = copy.deepcopy(usual), copy.deepcopy(restrictions_of(state, policy))
+        chosen.carry_pin(state.agent, spec)
+        held.overrides.ClearField("output_schema_json")
+    else:
+        spec, held = copy.deepcopy(state.agent), copy.deepcopy(restrictions_of(state, policy))
+        if update.agent.HasField("pin"):
+            chosen.infer(spec, usual)
         if update.lift_restrictions:
             spec.tools.CopyFrom(usual.tools)
             spec.ClearField("providers")
             clear_limits(spec, LIMITS)
             set_limits(spec, limits_of(usual))
-    elif update.keep_overrides:
-        chosen.carry(before, spec)
-    else:
-        chosen.carry_pin(before, spec)
-        held.overrides.ClearField("output_schema_json")
-    chosen.reset(spec, {*update.reset} & {*chosen.SETTINGS}, usual)
-    if "output_schema" in update.reset:
-        held.overrides.ClearField("output_schema_json")
-        spec.ClearField("output_schema_json")
-        if usual.output_schema_json:
-            spec.output_schema_json = usual.output_schema_json
+    _reset(Pinned(spec, held), {*update.reset}, usual)
     if update.lift_restrictions:
         asked, held = held.overrides, pb.Restrictions()
         if asked.HasField("output_schema_json"):
             held.overrides.output_schema_json = asked.output_schema_json
     return _overridden(policy, Pinned(spec, held), update.agent)
+
+
+def _moved(policy: Policy, state: State, spec: pb.AgentSpec) -> Pinned:
+    """Treats the agent of `spec`, which it uses up, as the session's own under another name."""
+    before = copy.deepcopy(state.agent)
+    if before.name not in policy.config.agents:
+        # A spec of release 0.1.0 must be compared with some agent, to learn what a client did.
+        before.name = spec.name
+    held = restrictions_of(replace(state, agent=before), policy)
+    kept = held.agent_tools.get(state.agent.name)
+    same_tools = pb.Restrictions(agent_tools={} if kept is None else {spec.name: kept})
+    chosen.infer(before, present(policy, before.name))
+    chosen.carry(before, spec)
+    return Pinned(spec, narrow(held, same_tools))
+
+
+def _reset(base: Pinned, names: set[str], usual: pb.AgentSpec) -> None:
+    spec, held = base
+    for name in names - {*_RESETTABLE}:
+        raise invalid("reset", f"names {quoted(name)}, which is none of {', '.join(_RESETTABLE)}")
+    chosen.reset(spec, names & {*chosen.SETTINGS}, usual)
+    if "output_schema" in names:
+        held.overrides.ClearField("output_schema_json")
+        spec.ClearField("output_schema_json")
+        if usual.output_schema_json:
+            spec.output_schema_json = usual.output_schema_json
 
 
 def _overridden(policy: Policy, base: Pinned, wanted: pb.AgentSpec) -> Pinned:
