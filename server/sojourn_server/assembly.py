@@ -59,24 +59,25 @@ class Started(NamedTuple):
     address: str
     metrics_address: str | None
     providers: Bindings
+    code: UserCode
 
 
 async def start(
     config: Config,
     stack: contextlib.AsyncExitStack,
-    load_code: Callable[..., UserCode] = UserCode,
+    *,
     make_runners: Callable[..., Runners] = runners,
 ) -> Started:
     """Closing the stack stops the parts again, from the last to the first.
 
-    A replay brings its own `load_code` and `make_runners`, with which no tool can run.
+    A replay brings its own `make_runners`, with which no tool can run.
     """
     store = await Store.open(config)
     stack.push_async_callback(store.close)
     changed_providers: asyncio.Queue[str] = asyncio.Queue()
     models = Models(config.providers, config.prices)
     stack.push_async_callback(models.close)
-    code = load_code(config, changed_providers.put_nowait, models.windows.known)
+    code = UserCode(config, changed_providers.put_nowait, models.windows.known)
     await stack.enter_async_context(code.lifespan())
     stack.push_async_callback(code.toolbox.close)
     bindings = Bindings(config, models, changed_providers.put_nowait)
@@ -161,7 +162,7 @@ async def start(
     if config.announce:
         await store.announce(listener.address)
     stack.push_async_callback(health.report_accepting, False)
-    return Started(listener.address, metrics_address, bindings)
+    return Started(listener.address, metrics_address, bindings, code)
 
 
 def _warn_of_unknown_shown_tools(policy: Policy) -> None:

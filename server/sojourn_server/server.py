@@ -53,7 +53,7 @@ class Server:
         try:
             async with contextlib.AsyncExitStack() as stack:
                 started = await assembly.start(self.config, stack)
-                self.address, self.metrics_address, self.providers = started
+                self.address, self.metrics_address, self.providers, *_ = started
                 for address in filter(None, (self.address, self.metrics_address)):
                     stack.enter_context(forks.unshared_port(int(address.rpartition(":")[2])))
                 self._running = stack.pop_all()

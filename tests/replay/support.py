@@ -78,5 +78,5 @@ def details(report):
 
 def bodies(requests):
     """What the model was sent, but for the ids of calls, which count positions in a journal."""
-    ids = r"""(id': )'\w+'|call_\d+_"""
+    ids = r"""(id': )'\w+'|(?<=the tool call )\w+|call_\d+_"""
     return [re.sub(ids, r"\1", str(each.body["messages"])) for each in requests]

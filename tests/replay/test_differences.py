@@ -5,6 +5,8 @@ import pytest
 from sojourn_server import Block, Review
 from sojourn_server.providers import Fail
 from sojourn_server.testing import Call, ReplayError, Reply, ScriptedModel, replay, replay_async
+from tests.harness import model_config
+from tests.manual.pages import blocks
 from tests.replay.support import Shop, details, record, replayed, scripted, statuses
 
 LOOK, REFUND = Call("look", {"order": "A"}), Call("refund", {"order": "A"})
@@ -236,3 +238,20 @@ def test_a_damaged_recording_is_refused(refunded):
             replay(data, config={})
     with pytest.raises(ReplayError, match="no recording"):
         replay(config={})
+
+
+def test_the_manuals_judge_and_test_run_as_printed(tmp_path, monkeypatch):
+    judging, testing = blocks("docs/replay.md", "python")
+    exec(judging, names := {})
+    recording = record(["It ships on Monday."], {})
+    report, _ = replayed(recording, ["I guarantee it."], judge=names["promises_nothing"])
+    assert details(report) == ["it makes a promise"]
+
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "chat.sojourn").write_bytes(recording)
+    exec(testing, names)
+    with ScriptedModel(["On Monday.", LOOK, "Soon."]) as model:
+        (tmp_path / "sojourn.toml").write_text(model_config(model))
+        names["test_past_conversations"](path)
+        with pytest.raises(AssertionError, match="not recorded: look"):
+            names["test_past_conversations"](path)

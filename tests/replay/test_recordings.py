@@ -210,6 +210,35 @@ def test_what_the_client_chose_stays():
     assert seen == [({"plan": "pro"}, "ann", {"page": 7}, {"other": "given-again"})] * 2
 
 
+def test_a_clients_overrides_stay_and_all_else_is_the_present_configs():
+    then = {"agents": {"default": {"instructions": "Old.", "temperature": 0.1, "top_p": 0.1}}}
+    with serving(None, then) as (client, _):
+        session = client.session(temperature=0.5, model="scripted:chosen", pin=True)
+        session.call("One.")
+        session.update(instructions="Mine.")
+        session.call("Two.")
+        recording = exported(session)
+    now = {"agents": {"default": {"instructions": "New.", "temperature": 0.9, "top_p": 0.9}}}
+    report, requests = replayed(recording, None, now)
+    assert report.passed
+    assert [
+        (r.instructions, r.model, r.body["temperature"], r.body["top_p"]) for r in requests
+    ] == [
+        ("New.", "chosen", 0.5, 0.9),
+        ("Mine.", "chosen", 0.5, 0.9),
+    ]
+
+
+def test_a_subagents_turn_that_used_a_background_tool_is_skipped():
+    config = Shop().config({"background": True}, subagents=["clerk"])
+    config["agents"]["clerk"] = {"tools": ["refund"]}
+    with serving([Call("clerk", {"task": "Refund."}), REFUND, "1", "2"], config) as (client, _):
+        (session := client.session()).call("Refund A.")
+        (child,) = client.list_sessions(parent=session.id)
+        report, _ = replayed(client.session(child.id), [REFUND, "1"], config)
+    assert "background" in report.turns[0].skipped
+
+
 def test_a_retry_counts_as_part_of_the_turn_that_failed():
     config = Shop().config(max_steps=2)
     with serving([Reply(status=401), LOOK, REFUND, "Done."], config) as (client, _):
@@ -270,5 +299,6 @@ async def test_every_turn_of_every_stored_export_is_accounted_for(folder):
             ):
                 assert (recording.session_id, event.turn) in found
     assert found["conversation", 1].status == "same"
+    assert ("Release 0.1.0" in str(found["conversation", 1])) == (folder == "format-1")
     assert "not made: report {}" in str(found["tools", 1])
     assert "loop" in found["loops", 1].skipped and "workflow" in found["workflow", 1].skipped

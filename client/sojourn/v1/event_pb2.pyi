@@ -2397,7 +2397,7 @@ global___SessionFaulted = SessionFaulted
 class Delta(google.protobuf.message.Message):
     """A live preview of the reply being streamed. It is not stored.
     The deltas since the last restart or AssistantMessage add up to the AssistantMessage that
-    follows, unless that is replay.
+    follows, unless that is from before the client attached.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

@@ -99,7 +99,7 @@ class Attach(google.protobuf.message.Message):
     session_id: builtins.str
     """Empty creates a session under a new id."""
     after_seq: builtins.int
-    """Replays the events after this position first; 0 replays all. Unset starts from now.
+    """Sends the events after this position first; 0 sends all. Unset starts from now.
     A position past the journal's end is OUT_OF_RANGE.
     """
     owner: builtins.str
@@ -172,7 +172,7 @@ class Update(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     @property
     def attached(self) -> sojourn.v1.session_pb2.Session:
-        """Always first. Events up to its `last_seq` are replay, later ones are live."""
+        """Always first. Events up to its `last_seq` are past ones, and later ones are live."""
 
     @property
     def ack(self) -> sojourn.v1.command_pb2.Ack:

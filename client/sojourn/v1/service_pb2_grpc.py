@@ -201,7 +201,7 @@ class SessionServiceServicer(object):
     def Converse(self, request_iterator, context):
         """Commands in, events out. The first request attaches to a session; any number of clients
         may attach to one. Dropping the stream never stops a turn. After the client half-closes,
-        the stream ends with OK once every command is answered, the replay is out, and the
+        the stream ends with OK once every command is answered, past events are out, and the
         session's status is not RUNNING. A sleeping loop does not keep it open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

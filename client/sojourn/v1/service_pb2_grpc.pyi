@@ -33,7 +33,7 @@ class SessionServiceStub:
     ]
     """Commands in, events out. The first request attaches to a session; any number of clients
     may attach to one. Dropping the stream never stops a turn. After the client half-closes,
-    the stream ends with OK once every command is answered, the replay is out, and the
+    the stream ends with OK once every command is answered, past events are out, and the
     session's status is not RUNNING. A sleeping loop does not keep it open.
     """
 
@@ -231,7 +231,7 @@ class SessionServiceAsyncStub:
     ]
     """Commands in, events out. The first request attaches to a session; any number of clients
     may attach to one. Dropping the stream never stops a turn. After the client half-closes,
-    the stream ends with OK once every command is answered, the replay is out, and the
+    the stream ends with OK once every command is answered, past events are out, and the
     session's status is not RUNNING. A sleeping loop does not keep it open.
     """
 
@@ -431,7 +431,7 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[sojourn.v1.service_pb2.ConverseResponse], collections.abc.AsyncIterator[sojourn.v1.service_pb2.ConverseResponse]]:
         """Commands in, events out. The first request attaches to a session; any number of clients
         may attach to one. Dropping the stream never stops a turn. After the client half-closes,
-        the stream ends with OK once every command is answered, the replay is out, and the
+        the stream ends with OK once every command is answered, past events are out, and the
         session's status is not RUNNING. A sleeping loop does not keep it open.
         """
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from sojourn import v1 as pb
 from sojourn.adapter import LifespanError, lifespans
@@ -105,6 +105,11 @@ class UserCode:
         """Refuses the offer of a section's worker if it is ill-formed or takes another's name."""
         others = [tool for tool, rule in self.policy().tools.items() if rule.source != name]
         self.workers.check(name, tools, others)
+
+    def recast_policy(self, kind: type[Policy]) -> None:
+        """Makes the policy one of this subclass from now on, as a replay needs."""
+        values = {each.name: getattr(self._policy, each.name) for each in fields(Policy)}
+        self._policy = kind(**values)
 
     def predicate(self, name: str) -> Predicate | None:
         """Says whether a call of this tool needs a review, where its section names a function."""

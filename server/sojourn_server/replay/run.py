@@ -157,6 +157,9 @@ class _Run:
                 detail = "the background call whose outcome began this turn was not made"
                 report.differences.append(Difference("outcome", detail))
                 continue
+            if _differs_as_a_child(first, take.replayed):
+                report.skipped = "a subagent waits for a background tool, and its replay cannot"
+                continue
             comparison.compare(report, take.recorded, take.replayed, take.matcher, self._ignored)
             if not (report.error or take.recorded.was_cut_short):
                 await self._ask_judges(report, take.recorded, creation)
@@ -198,6 +201,11 @@ class _Run:
         report.differences += (Difference("judge", each) for each in objections if each)
 
 
+def _differs_as_a_child(recorded: Turn, replayed: Turn) -> bool:
+    is_child = recorded.settings is not None and recorded.settings.is_child
+    return is_child and any(call.background for call in replayed.calls)
+
+
 def _groups(recorded: list[Turn], chosen: Collection[int]) -> Iterator[list[Turn]]:
     """Each client's turn, with the turns that its background calls led to."""
     groups: dict[Turn, list[Turn]] = {}
@@ -222,6 +230,8 @@ def _begun(source: Recording, turn: Turn) -> TurnReport:
         )
     if turn.origin and turn.origin.number != turn.number - 1:
         report.notes.append(f"It is replayed straight after turn {turn.origin.number}.")
+    if turn.settings and turn.settings.unattributed:
+        report.notes.append("Release 0.1.0 did not record a client's overrides, so none are kept.")
     if turn.blocked_steers:
         report.notes.append("A steer that was blocked is left out.")
     return report

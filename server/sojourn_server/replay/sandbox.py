@@ -60,13 +60,6 @@ class _Policy(Policy):
         }
 
 
-class _Code(UserCode):
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
-        fields = dataclasses.fields(self._policy)
-        self._policy = _Policy(**{each.name: getattr(self._policy, each.name) for each in fields})
-
-
 class Sandbox:
     _code: UserCode
     _stub: Any
@@ -99,19 +92,17 @@ class Sandbox:
             private = _private(without_hosted_tools(config), Path(folder, "replay.db"), token)
             os.environ[variable] = self._token
             try:
-                started = await assembly.start(private, stack, self._load_code, self._runners)
+                started = await assembly.start(private, stack, make_runners=self._runners)
             finally:
                 del os.environ[variable]
+            self._code = started.code
+            self._code.recast_policy(_Policy)
             for name, tools in workers.items():
                 self._offer(private, name, tools)
             options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
             channel = grpc.aio.insecure_channel(started.address, options)
             self._stub = SessionServiceStub(await stack.enter_async_context(channel))
             yield
-
-    def _load_code(self, *given: Any) -> UserCode:
-        self._code = _Code(*given)
-        return self._code
 
     def _runners(self, *parts: Any) -> Runners:
         live = runners(*parts)

@@ -7,6 +7,7 @@ from typing import Self
 
 from sojourn import v1 as pb
 from sojourn_server.config.fields import TOOL_NAME
+from sojourn_server.core import overrides
 from sojourn_server.core.context.messages import Message, message_of
 from sojourn_server.core.context.prompt import Entry, Selection
 from sojourn_server.core.policy import Policy
@@ -26,14 +27,22 @@ class ClientSettings:
     restrictions: pb.Restrictions
     metadata: dict[str, str]
     owner: str
+    is_child: bool
     unattributed: pb.AgentSpec | None
     """The whole spec, where the recording does not say which parts of it a client had set."""
 
     @classmethod
     def of(cls, state: State) -> Self:
-        chosen = pb.AgentSpec(name=state.agent.name, client_tools=state.agent.client_tools)
-        restrictions = copy.deepcopy(state.restrictions)
-        return cls(chosen, restrictions, dict(state.metadata), state.owner, state.agent)
+        chosen = pb.AgentSpec(name=state.agent.name)
+        overrides.carry(state.agent, chosen)
+        return cls(
+            chosen,
+            copy.deepcopy(state.restrictions),
+            dict(state.metadata),
+            state.owner,
+            is_child=state.born_under is not None,
+            unattributed=state.agent if overrides.is_unrecorded(state.agent) else None,
+        )
 
     def agent(self, policy: Policy) -> pb.AgentSpec:
         """What a client would ask for today. The server refuses it if the config forbids that."""

@@ -124,7 +124,8 @@ class _Reader:
             if turn := self._turns.get(event.turn):
                 turn.obstacle = "a fault of the server has left its record incomplete"
         self.proof.take(event)
-        if kind in ("agent_updated", "client_tools_set") and state.active:
+        by_client = kind in ("agent_updated", "client_tools_set")
+        if by_client and state.active and not event.agent_updated.by_config:
             self._settings_changed(self._turns[state.active.number])
 
     def finish(self, recording: Recording) -> list[Turn]:
