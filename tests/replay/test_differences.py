@@ -187,8 +187,15 @@ def test_a_conversation_goes_to_no_provider_that_it_was_kept_from():
 def test_another_model_is_tried_on_every_agent_and_turn():
     config = {"agents": {"support": {}}}
     recording = record(["Hi."], config, agent="support", model="scripted:chosen")
-    _, (request,) = replayed(recording, None, config, model="scripted:newer")
+    report, (request,) = replayed(recording, None, config, model="scripted:newer")
     assert request.model == "newer"
+    assert "The model was scripted:chosen, and is now scripted:newer." in str(report)
+
+
+def test_a_missing_config_does_not_pass_on_the_demo_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(AssertionError, match="is this the right config"):
+        replay(record(["Hi."], {}))
 
 
 def test_no_text_can_pose_as_a_line_of_the_report():

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from sojourn import enum_word
 from sojourn import v1 as pb
+from sojourn_server.config.load import DEFAULT_MODEL
 from sojourn_server.core import schemas
 from sojourn_server.core.calls.arguments import as_given
 from sojourn_server.replay.matching import TYPED_ANSWER, Ignored, Matcher
@@ -58,6 +59,13 @@ def compare(
     if failure.reason and failure.reason not in _OWN_FAILURES:
         report.error = f"the replay failed with {failure.reason}: {failure.message}"
         return
+    if DEFAULT_MODEL in replayed.models - recorded.models:
+        # It makes no calls, so it would pass most turns where the config was not even found.
+        report.error = f"{DEFAULT_MODEL} answered, which tests nothing: is this the right config?"
+        return
+    if recorded.models and replayed.models and recorded.models != replayed.models:
+        was, is_now = (", ".join(sorted(turn.models)) for turn in (recorded, replayed))
+        report.notes.append(f"The model was {was}, and is now {is_now}.")
     matches = [(matcher.take(call.call), call) for call in replayed.calls]
     pairs = [(then, now) for then, now in matches if then]
     calls = [

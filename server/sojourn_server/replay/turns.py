@@ -57,6 +57,7 @@ class Turn:
     earlier: Selection | None = None
     """What the model was sent before the turn's message."""
     replies: int = 0
+    models: set[str] = field(default_factory=set)
     calls: list[Call] = field(default_factory=list)
     steers: list[Steer] = field(default_factory=list)
     blocked_steers: int = 0
@@ -209,6 +210,7 @@ class _Reader:
             return
         turn = self._turns[event.turn]
         turn.replies += 1
+        turn.models.add(body.model)
         for asked in body.tool_calls:
             turn.calls.append(call := Call(call_in_reply(asked), turn.replies))
             self._calls[asked.id] = turn, call
