@@ -6,6 +6,7 @@ import pytest
 
 from sojourn_server import clock
 from sojourn_server.store import Store
+from sojourn_server.store.store import is_postgres
 from sojourn_server.testing import ScriptedServer
 from tests import postgres
 from tests.harness import Client, ServerProcess
@@ -69,6 +70,8 @@ def _on_postgres(request):
     with postgres.StandIns() as stand_ins, pytest.MonkeyPatch.context() as patch:
 
         async def open_stand_in(config):
+            if is_postgres(config.store):
+                return await open_store(config)
             settings = stand_ins.settings(config.path(config.store))
             msgspec.structs.force_setattr(config, "advertise", settings["advertise"])
             return await open_store(msgspec.structs.replace(config, **settings))

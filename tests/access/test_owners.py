@@ -1,13 +1,11 @@
 """Giving a session that is nobody's to an end user."""
 
-import contextlib
-import sqlite3
-
 import pytest
 
 from sojourn_server.testing import Call
 from tests.access.support import ALL, export_and_import, why
 from tests.harness import command
+from tests.operations.support import query
 
 TOKENS = {
     "backend": {"tenant": "acme", "scopes": ALL},
@@ -36,17 +34,12 @@ async def site(start, issuer, tmp_path):
     return site
 
 
-def query(folder, sql):
-    with contextlib.closing(sqlite3.connect(folder / "owners.db")) as database:
-        return database.execute(sql).fetchall()
-
-
 async def test_it_is_then_listed_reached_copied_and_erased_as_theirs(site, user, tmp_path):
-    backend, ann = site["backend"], site.bearing(user())
+    backend, ann, store = site["backend"], site.bearing(user()), tmp_path / "owners.db"
     assert await why(ann.session()) == "SESSION_NOT_FOUND"
-    changed = query(tmp_path, "SELECT changed_ms FROM sessions WHERE id = 's'")
+    changed = query(store, "SELECT changed_ms FROM sessions WHERE id = 's'")
     await backend.submit(give("ann"))
-    assert query(tmp_path, "SELECT changed_ms FROM sessions WHERE id = 's'") == changed
+    assert query(store, "SELECT changed_ms FROM sessions WHERE id = 's'") == changed
     (listed,) = (await ann.ListSessions()).sessions
     assert (listed.owner, listed.annotations["title"]) == ("ann", "Old")
     assert listed.activity_time == (await ann.session()).activity_time
@@ -59,7 +52,7 @@ async def test_it_is_then_listed_reached_copied_and_erased_as_theirs(site, user,
     await backend.Erase(owner="ann")
     assert not (await backend.ListSessions()).sessions
     calls = "SELECT session FROM ledger UNION SELECT session FROM ledger_recent"
-    assert not {"s", "early", "copy"} & {name for (name,) in query(tmp_path, calls)}
+    assert not {"s", "early", "copy"} & {name for (name,) in query(store, calls)}
 
 
 async def test_an_owner_never_changes(site):

@@ -8,7 +8,7 @@ from sojourn_server import Review
 from sojourn_server.testing import Call, Reply, ScriptedServer
 from tests import postgres
 from tests.harness import Client, ServerProcess, command, kinds
-from tests.operations.support import flaws
+from tests.operations.support import flaws, store_at
 
 MARK = "hunter2xq"
 
@@ -87,10 +87,7 @@ async def running(folder, script=obedient, **config):
 
 
 def location(folder):
-    stand_ins = ServerProcess.stand_ins
-    return (
-        stand_ins.settings(folder / "sojourn.db")["store"] if stand_ins else folder / "sojourn.db"
-    )
+    return store_at(folder / "sojourn.db")
 
 
 def stored(folder):

@@ -13,7 +13,7 @@ from tests.delegation.support import chain, everyone, play, start, team
 from tests.faults.support import Bug, assert_takes_a_message, count
 from tests.harness import Client, command
 from tests.history.support import export, file_of, first, import_, say
-from tests.operations.support import flaws, no_bar, sql
+from tests.operations.support import flaws, no_bar, query, store_at
 
 REFUND = Call("refund", {"amount": 5})
 DROPPED = {"session_faulted": {"dropped": True}}
@@ -43,7 +43,7 @@ async def unsound(tmp_path, monkeypatch):
             for each in await everyone(client):
                 await client.until(lambda s: s.status == pb.SESSION_STATUS_WAITING, each.id)
             events = await client.events()
-    sql(config["store"], "DELETE FROM snapshots")
+    query(config["store"], "DELETE FROM snapshots")
     break_fold(monkeypatch, "order_given", first(events, "order_given").seq)
     return config
 
@@ -78,7 +78,7 @@ async def test_its_export_can_be_imported(serve, unsound, monkeypatch, woken, me
 
 
 async def test_verify_takes_it_for_damaged_only_until_it_has_recorded_the_fault(unsound):
-    store = unsound["store"]
+    store = store_at(unsound["store"])
     (flaw,) = await flaws(store)
     assert "does not follow" in flaw.problem and not flaw.mend
     async with ScriptedServer(play(), **unsound) as server, Client(server.address) as client:
@@ -86,7 +86,7 @@ async def test_verify_takes_it_for_damaged_only_until_it_has_recorded_the_fault(
     tally = await verify(load({}, store=store), no_bar, print, rebuild=False)
     assert (tally.sessions, tally.salvaged, tally.flaws) == (3, 1, 0)
 
-    sql(store, "UPDATE sessions SET status = 1 WHERE id = 's'")
+    query(unsound["store"], "UPDATE sessions SET status = 1 WHERE id = 's'")
     (flaw,) = await flaws(store, rebuild=True)
     assert "wrong status" in flaw.problem
     assert not await flaws(store)

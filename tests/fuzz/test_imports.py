@@ -2,6 +2,8 @@
 
 import copy
 
+import pytest
+
 from sojourn import v1 as pb
 from sojourn_server.core.proof import Proof
 from tests.fuzz.corpus import corpus
@@ -82,6 +84,7 @@ async def try_import(trial, session_id, events, case, memories=()):
 
 
 @seeds
+@pytest.mark.timeout(600)
 async def test_imports(seed, tmp_path, caplog):
     ways = {}
     for path in paths(pb.Event.DESCRIPTOR):

@@ -14,8 +14,8 @@ from sojourn_server.testing import ScriptedModel, ScriptedServer
 from tests.compatibility.agents import CONFIG
 from tests.fuzz.messages import Fuzzer
 from tests.fuzz.states import script
-from tests.harness import Client, ServerProcess, command, reason
-from tests.operations.support import flaws
+from tests.harness import Client, command, reason
+from tests.operations.support import flaws, store_at
 
 _FIRST = int(os.environ.get("FUZZ_SEED", 0))
 seeds = pytest.mark.parametrize(
@@ -113,8 +113,7 @@ class Trial:
         assert listed >= set(self._for_the_restart)
 
     async def _verify(self):
-        stand_ins = ServerProcess.stand_ins
-        found = await flaws(stand_ins.settings(self._store)["store"] if stand_ins else self._store)
+        found = await flaws(store_at(self._store))
         assert not found, [(flaw.place, flaw.problem) for flaw in found]
 
 

@@ -11,7 +11,8 @@ from sojourn import v1 as pb
 from sojourn_server.config import load
 from sojourn_server.store.maintenance.verify import verify
 from sojourn_server.testing import Call, Reply, ScriptedServer
-from tests.harness import PATIENCE, Client, command
+from tests import postgres
+from tests.harness import PATIENCE, Client, ServerProcess, command
 
 SECRET = "swordfish"
 USAGE = (10, 3)
@@ -144,6 +145,20 @@ async def flaws(store, *, rebuild=False):
     config = load({}, store=str(store))
     await verify(config, no_bar, lambda flaw, _: found.append(flaw), rebuild=rebuild)
     return found
+
+
+def store_at(path):
+    """The SQLite file, or the PostgreSQL store that stands in for it."""
+    stand_ins = ServerProcess.stand_ins
+    return stand_ins.settings(path)["store"] if stand_ins else str(path)
+
+
+def query(path, statement):
+    """Runs one statement on whichever store the test has, and gives its rows."""
+    if ServerProcess.stand_ins:
+        return postgres.sql(store_at(path), statement)
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        return db.execute(statement).fetchall()
 
 
 def sql(path, script):
