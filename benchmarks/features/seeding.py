@@ -54,18 +54,21 @@ class Journal:
         self.events += decided.events
         return decided
 
-    def submit(self, **kind: Any) -> "Journal":
+    def submit(
+        self, finish: pb.FinishReason.ValueType = pb.FINISH_REASON_STOP, **kind: Any
+    ) -> "Journal":
         """Applies a command, and answers the model call that it leads to."""
         command = pb.Command(id=str(uuid.uuid4()), **kind)
         for began in self._decide(inputs.Submit(_ACTOR, command)).start:
-            reply = pb.AssistantMessage(
-                text=_REPLY, finish_reason=pb.FINISH_REASON_STOP, model="bench:fake"
-            )
+            reply = pb.AssistantMessage(text=_REPLY, finish_reason=finish, model="bench:fake")
             self._decide(inputs.Settle(began, Reply(reply)))
         return self
 
     def turn(self, text: str = "hi") -> "Journal":
         return self.submit(send={"input": {"text": text}})
+
+    def refused_turn(self) -> "Journal":
+        return self.submit(pb.FINISH_REASON_REFUSED, send={"input": {"text": "hi"}})
 
     def loop(self, seconds: int) -> "Journal":
         """Starts a loop and runs its first iteration, after which it sleeps."""

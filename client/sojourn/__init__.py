@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         UnavailableError,
         WorkflowFailedError,
     )
-    from sojourn._listing import ListOptions, SessionPage
+    from sojourn._listing import ListOptions, SearchOptions, SearchPage, SessionPage
     from sojourn._messages import AgentOptions, TurnOptions
     from sojourn._reply import Chunk, Reply, enum_word
     from sojourn._session import AsyncSession
@@ -83,6 +83,8 @@ __all__ = [
     "PermissionDeniedError",
     "Reply",
     "ResourceExhaustedError",
+    "SearchOptions",
+    "SearchPage",
     "Session",
     "SessionPage",
     "SojournError",

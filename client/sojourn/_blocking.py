@@ -223,6 +223,8 @@ class Client:
     session = _gives(Session, AsyncClient.session)
     list_sessions = _iterates(AsyncClient.list_sessions)
     session_page = _blocks(AsyncClient.session_page)
+    search_sessions = _iterates(AsyncClient.search_sessions)
+    search_page = _blocks(AsyncClient.search_page)
     watch_sessions = _iterates(AsyncClient.watch_sessions)
     get_session = _blocks(AsyncClient.get_session)
     delete_session = _blocks(AsyncClient.delete_session)

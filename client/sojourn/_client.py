@@ -7,15 +7,22 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, M
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self, TypedDict, Unpack
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
 from sojourn import _io
 from sojourn import v1 as pb
 from sojourn._connection import Backoff, Connection
 from sojourn._endpoint import Endpoint, Tls
 from sojourn._errors import SojournError, UnavailableError, invalid
 from sojourn._history import History, history_messages
-from sojourn._listing import ListOptions, SessionPage, list_request
+from sojourn._listing import (
+    ListOptions,
+    SearchOptions,
+    SearchPage,
+    SessionPage,
+    list_request,
+    matches,
+    search_request,
+    time_range,
+)
 from sojourn._messages import (
     AgentOptions,
     Secrets,
@@ -117,6 +124,9 @@ class AsyncClient:
 
         The filters are a `status`, the labels in `metadata`, an `owner`, the present `agent`,
         `with_loops`, `workflows`, and being a child of the session whose id is `parent`.
+        `since` is the earliest last activity and `until` bounds the creation, each as in `usage`.
+        `failure` is the reason of a turn that failed between them, or "any". `feedback` is
+        "good", "bad" or "any".
 
         An owner's sessions come by activity unless `order` is "creation", and are `brief` unless
         `full` is set.
@@ -136,6 +146,36 @@ class AsyncClient:
         )
         page = await self._connection.ask("ListSessions", request)
         return SessionPage(list(page.sessions), page.next_page_token)
+
+    def search_sessions(
+        self, query: str, **options: Unpack[SearchOptions]
+    ) -> AsyncIterator[pb.SessionMatch]:
+        """Yields the sessions in which one message holds all of these words, newest first.
+
+        Each match has the brief `session` and its newest `hit`. Only text that was written between
+        `since` and `until` counts, and with a `role` only that role's. The other filters are those
+        of `list_sessions`. A damaged session is left out, with a warning in the log.
+        """
+        return matches(self._connection, search_request(query, options))
+
+    async def search_page(
+        self,
+        query: str,
+        *,
+        page_size: int = 20,
+        page_token: str | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> SearchPage:
+        """Returns one page of `search_sessions`. Give its token, with the same query, for the next.
+
+        Only an empty token marks the end: a page before that may hold nothing.
+        """
+        request = search_request(query, options)
+        request.MergeFrom(
+            build(pb.SearchSessionsRequest, page_size=page_size, page_token=page_token or "")
+        )
+        page = await self._connection.ask("SearchSessions", request)
+        return SearchPage(list(page.matches), page.next_page_token, list(page.damaged_session_ids))
 
     async def watch_sessions(
         self, cursor: str = ""
@@ -270,8 +310,7 @@ class AsyncClient:
         request = build(
             pb.ListUsageRequest,
             by=[by] if isinstance(by, str) else list(by),
-            start_time=_moment("since", since, datetime.timedelta()),
-            end_time=_moment("until", until, datetime.timedelta(1)),
+            **time_range(since, until),
             tenant=tenant,
             owner=owner,
             agent=agent,
@@ -294,19 +333,6 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _moment(
-    name: str, given: datetime.date | None, into_day: datetime.timedelta
-) -> Timestamp | None:
-    if given is None:
-        return None
-    if not isinstance(given, datetime.date):
-        raise invalid(f"{name} must be a date or a datetime")
-    if not isinstance(given, datetime.datetime):
-        given = datetime.datetime.combine(given, datetime.time()) + into_day
-    (moment := Timestamp()).FromDatetime(given)
-    return moment
 
 
 def _owner(owner: str | None) -> str:

@@ -21,6 +21,7 @@ from sojourn_server.api.notices import Bell, TenantFeed
 from sojourn_server.api.operations import Operations
 from sojourn_server.api.reads import Reads
 from sojourn_server.api.search import Search
+from sojourn_server.api.tenant_search import TenantSearch
 from sojourn_server.api.transfer import Transfers
 from sojourn_server.api.usage import Usage
 from sojourn_server.api.work import Work
@@ -114,6 +115,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         Inspection(config, store, facts, code, models, budget.work),
         Operations(scheduler, store.memories),
         Search(store),
+        TenantSearch(store, reads),
         SessionLists(host, store.listings, reads),
         TenantFeed(host, store, reads, bell, budget.responses),
         transfers := Transfers(config, host, store, reads, budget),

@@ -28,6 +28,7 @@ RPCS = {
     "CreateSession": ("chat configure", {}),
     "GetSession": (READERS, S),
     "ListSessions": ("admin", {}),
+    "SearchSessions": ("admin", {"query": "hi"}),
     "DeleteSession": ("admin", S),
     "Erase": ("admin", {"owner": "ada"}),
     "RedactMessage": ("admin", S | {"seq": 2}),
@@ -88,7 +89,7 @@ COMMANDS = {
 END_USERS_RPCS = {
     *("Converse", "WatchSession", "Submit", "RunTurn", "CreateSession", "ForkSession"),
     *("GetSession", "ListSessions", "DeleteSession", "ListTurns", "ListEvents", "ReadBlob"),
-    *("ListTools", "SearchSession", "ListAnchors", "ListLoops", "GetWorkflow"),
+    *("ListTools", "SearchSession", "ListAnchors", "ListLoops", "GetWorkflow", "SearchSessions"),
 }
 END_USERS_COMMANDS = {
     *("send", "steer", "retry", "rewind", "cancel", "cancel_call", "pause", "resume"),
@@ -96,7 +97,7 @@ END_USERS_COMMANDS = {
 }
 OF_A_SESSION = [name for name, (_, fields) in RPCS.items() if "'s'" in str(fields)]
 OF_THE_TENANT = ["ListSessions", "WatchSessions", "ImportSession", "ListMemories", "DeleteMemories"]
-OF_THE_TENANT += ["Erase", "ListUsage"]
+OF_THE_TENANT += ["Erase", "ListUsage", "SearchSessions"]
 OF_THE_SERVER = {"DeliverDue": "operate", "Work": "work"}
 NOTE = Call("remember", {"text": "Acme's plan"})
 EACH_SCOPE = {
@@ -218,7 +219,7 @@ async def test_a_token_for_some_agents_makes_no_call_on_the_whole_tenant(site):
     }
     client = site["narrow"]
     for rpc in (*OF_THE_TENANT, "CreateSession", "StartWorkflow"):
-        narrows = rpc in ("ListSessions", "WatchSessions")
+        narrows = rpc in ("ListSessions", "SearchSessions", "WatchSessions")
         assert await outcome(client, rpc) == ("OK" if narrows else "TOKEN_RESTRICTED"), rpc
 
 

@@ -45,6 +45,7 @@ PUBLIC = {
     "Rested": "last_seq",
     "SearchHit": "seq turn role snippet",
     "SearchSessionResponse": "next_page_token",
+    "SearchSessionsResponse": "next_page_token damaged_session_ids",
     "Session": "id owner last_seq active_turn queued_turns workflow annotations",
     "SessionCreated": "owner annotations",
     "Source": "url title start end",

@@ -154,6 +154,7 @@ async def all_of(client, blob_ids):
         for blob_id in (*blob_ids, *(f"event-{event.seq}" for event in events)):
             await take(read(client.ReadBlob(session_id=name, blob_id=blob_id)))
     await take(client.ListSessions())
+    await take(client.SearchSessions(query="RIVAT"))
     await take(client.CreateSession(agent={"name": "mistyped"}))
     return got
 

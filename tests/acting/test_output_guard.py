@@ -57,6 +57,11 @@ async def search(client):
     return [await client.SearchSession(query="e", **S)]
 
 
+async def search_all(client):
+    assert not (await client.SearchSessions(query=SECRET)).matches
+    return [await client.SearchSessions(query="e")]
+
+
 async def for_reviewers(call):
     error = await refusal(call)
     assert reason(error) == "MISSING_SCOPE"
@@ -78,6 +83,7 @@ READS = {
     "ListEvents": lambda c: c.events(),
     "ReadBlob": whole_events,
     "SearchSession": search,
+    "SearchSessions": search_all,
     "ForkSession": fork,
     "ListMemories": lambda c: one(c.ListMemories()),
     "GetHeldReply": lambda c: for_reviewers(c.GetHeldReply(wait_id="any", **S)),

@@ -38,6 +38,7 @@ async def test_every_rpc_gives_the_same_answer_on_the_other_node(nodes, store):
         "StartWorkflow": {"name": "flow", "session_id": "w"},
         "GetWorkflow": {"session_id": "w"},
         "SearchSession": s | {"query": "look"},
+        "SearchSessions": {"query": "look", "workflows": True},
         "DeleteMemories": {"scope": "agent/default"},
         **dict.fromkeys(("ListSessions", "ListMemories", "ListUsage", "DeliverDue"), {}),  # noqa: RUF024
         **dict.fromkeys(("GetSession", "ListTurns", "ListEvents", "ListTools"), s),

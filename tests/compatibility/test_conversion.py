@@ -54,6 +54,8 @@ async def assert_converted(store):
             await count(store, f"{table} WHERE checksum IS NULL") == 0 < await count(store, table)
         )
     assert await count(store, "sessions WHERE agent IS NULL") == 0
+    assert await count(store, "sessions WHERE created_ms IS NULL OR activity_ms IS NULL") == 0
+    assert await count(store, "failures") > 0
     assert await miscounted(store) == {}
     assert await store.meter.used("default") > 0
 

@@ -149,6 +149,7 @@ async def check_gone(client, folder):
     data = await exported(client)
     assert MARK.encode() not in data
     assert not (await client.SearchSession(session_id="s", query=MARK)).hits
+    assert "s" not in [m.session.id for m in (await client.SearchSessions(query=MARK)).matches]
     await imported(client, data, "imported")
     await client.ForkSession(session_id="s", new_session_id="forked")
     for name in ("s", "imported", "forked"):

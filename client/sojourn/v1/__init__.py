@@ -203,7 +203,11 @@ from sojourn.v1.service_pb2 import CreateSessionResponse as CreateSessionRespons
 from sojourn.v1.service_pb2 import GetSessionRequest as GetSessionRequest
 from sojourn.v1.service_pb2 import GetSessionResponse as GetSessionResponse
 from sojourn.v1.service_pb2 import ListSessionsRequest as ListSessionsRequest
+from sojourn.v1.service_pb2 import FeedbackFilter as FeedbackFilter
 from sojourn.v1.service_pb2 import ListSessionsResponse as ListSessionsResponse
+from sojourn.v1.service_pb2 import SearchSessionsRequest as SearchSessionsRequest
+from sojourn.v1.service_pb2 import SearchSessionsResponse as SearchSessionsResponse
+from sojourn.v1.service_pb2 import SessionMatch as SessionMatch
 from sojourn.v1.service_pb2 import DeleteSessionRequest as DeleteSessionRequest
 from sojourn.v1.service_pb2 import DeleteSessionResponse as DeleteSessionResponse
 from sojourn.v1.service_pb2 import ListTurnsRequest as ListTurnsRequest
@@ -245,6 +249,10 @@ from sojourn.v1.service_pb2 import GetWorkflowRequest as GetWorkflowRequest
 from sojourn.v1.service_pb2 import GetWorkflowResponse as GetWorkflowResponse
 from sojourn.v1.service_pb2 import WatchSessionsRequest as WatchSessionsRequest
 from sojourn.v1.service_pb2 import WatchSessionsResponse as WatchSessionsResponse
+from sojourn.v1.service_pb2 import FEEDBACK_FILTER_UNSPECIFIED as FEEDBACK_FILTER_UNSPECIFIED
+from sojourn.v1.service_pb2 import FEEDBACK_FILTER_ANY as FEEDBACK_FILTER_ANY
+from sojourn.v1.service_pb2 import FEEDBACK_FILTER_GOOD as FEEDBACK_FILTER_GOOD
+from sojourn.v1.service_pb2 import FEEDBACK_FILTER_BAD as FEEDBACK_FILTER_BAD
 from sojourn.v1.session_pb2 import Session as Session
 from sojourn.v1.session_pb2 import SessionStatus as SessionStatus
 from sojourn.v1.session_pb2 import SessionIdentity as SessionIdentity

@@ -7,6 +7,7 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import sojourn.v1.agent_pb2
@@ -19,9 +20,43 @@ import sojourn.v1.session_pb2
 import sojourn.v1.tool_pb2
 import sojourn.v1.turn_pb2
 import sojourn.v1.workflow_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _FeedbackFilter:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _FeedbackFilterEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_FeedbackFilter.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    FEEDBACK_FILTER_UNSPECIFIED: _FeedbackFilter.ValueType  # 0
+    """No filter."""
+    FEEDBACK_FILTER_ANY: _FeedbackFilter.ValueType  # 1
+    """A rating or a comment."""
+    FEEDBACK_FILTER_GOOD: _FeedbackFilter.ValueType  # 2
+    """The rating good."""
+    FEEDBACK_FILTER_BAD: _FeedbackFilter.ValueType  # 3
+    """The rating bad."""
+
+class FeedbackFilter(_FeedbackFilter, metaclass=_FeedbackFilterEnumTypeWrapper):
+    """The feedback to look for."""
+
+FEEDBACK_FILTER_UNSPECIFIED: FeedbackFilter.ValueType  # 0
+"""No filter."""
+FEEDBACK_FILTER_ANY: FeedbackFilter.ValueType  # 1
+"""A rating or a comment."""
+FEEDBACK_FILTER_GOOD: FeedbackFilter.ValueType  # 2
+"""The rating good."""
+FEEDBACK_FILTER_BAD: FeedbackFilter.ValueType  # 3
+"""The rating bad."""
+global___FeedbackFilter = FeedbackFilter
 
 @typing.final
 class ConverseRequest(google.protobuf.message.Message):
@@ -647,6 +682,10 @@ class ListSessionsRequest(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     FULL_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    END_TIME_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    FEEDBACK_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """The most sessions to return. 0 means the server's default."""
     page_token: builtins.str
@@ -667,9 +706,23 @@ class ListSessionsRequest(google.protobuf.message.Message):
     """Their order."""
     full: builtins.bool
     """With an owner: gives each session whole and not `brief`, at the cost of reading its state."""
+    failure: builtins.str
+    """Only sessions in which a turn failed between those times with this reason, such as "REFUSED",
+    or with "any". A fork has only its own failures.
+    """
+    feedback: global___FeedbackFilter.ValueType
+    """Only sessions with such feedback on a turn. For an end user, only end users' feedback counts."""
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Only sessions that have all of these labels."""
+
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only sessions whose `activity_time` is at or after this, where set."""
+
+    @property
+    def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only sessions whose `create_time` is before this, where set."""
 
     def __init__(
         self,
@@ -685,8 +738,13 @@ class ListSessionsRequest(google.protobuf.message.Message):
         agent: builtins.str = ...,
         order: sojourn.v1.session_pb2.SessionOrder.ValueType = ...,
         full: builtins.bool = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        failure: builtins.str = ...,
+        feedback: global___FeedbackFilter.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "full", b"full", "metadata", b"metadata", "order", b"order", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id", "status", b"status", "with_loops", b"with_loops", "workflows", b"workflows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "end_time", b"end_time", "failure", b"failure", "feedback", b"feedback", "full", b"full", "metadata", b"metadata", "order", b"order", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id", "start_time", b"start_time", "status", b"status", "with_loops", b"with_loops", "workflows", b"workflows"]) -> None: ...
 
 global___ListSessionsRequest = ListSessionsRequest
 
@@ -713,6 +771,164 @@ class ListSessionsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "sessions", b"sessions"]) -> None: ...
 
 global___ListSessionsResponse = ListSessionsResponse
+
+@typing.final
+class SearchSessionsRequest(google.protobuf.message.Message):
+    """Request of SearchSessions."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class MetadataEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    QUERY_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    END_TIME_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
+    WITH_LOOPS_FIELD_NUMBER: builtins.int
+    WORKFLOWS_FIELD_NUMBER: builtins.int
+    PARENT_SESSION_ID_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    FEEDBACK_FIELD_NUMBER: builtins.int
+    query: builtins.str
+    """As in SearchSessionRequest. One event must hold all of the words."""
+    page_size: builtins.int
+    """The most sessions to return. 0 means the server's default."""
+    page_token: builtins.str
+    """From the previous page."""
+    role: builtins.str
+    """Only the words of this role, as in SearchHit, where set."""
+    status: sojourn.v1.session_pb2.SessionStatus.ValueType
+    """As in ListSessionsRequest."""
+    with_loops: builtins.bool
+    """As in ListSessionsRequest."""
+    workflows: builtins.bool
+    """As in ListSessionsRequest."""
+    parent_session_id: builtins.str
+    """As in ListSessionsRequest."""
+    owner: builtins.str
+    """As in ListSessionsRequest."""
+    agent: builtins.str
+    """As in ListSessionsRequest."""
+    failure: builtins.str
+    """As in ListSessionsRequest."""
+    feedback: global___FeedbackFilter.ValueType
+    """As in ListSessionsRequest."""
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only text that was written at or after this, where set."""
+
+    @property
+    def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only text that was written before this, in sessions that were created before it, where set."""
+
+    @property
+    def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """As in ListSessionsRequest."""
+
+    def __init__(
+        self,
+        *,
+        query: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        role: builtins.str = ...,
+        status: sojourn.v1.session_pb2.SessionStatus.ValueType = ...,
+        metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        with_loops: builtins.bool = ...,
+        workflows: builtins.bool = ...,
+        parent_session_id: builtins.str = ...,
+        owner: builtins.str = ...,
+        agent: builtins.str = ...,
+        failure: builtins.str = ...,
+        feedback: global___FeedbackFilter.ValueType = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "end_time", b"end_time", "failure", b"failure", "feedback", b"feedback", "metadata", b"metadata", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id", "query", b"query", "role", b"role", "start_time", b"start_time", "status", b"status", "with_loops", b"with_loops", "workflows", b"workflows"]) -> None: ...
+
+global___SearchSessionsRequest = SearchSessionsRequest
+
+@typing.final
+class SearchSessionsResponse(google.protobuf.message.Message):
+    """Response of SearchSessions."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MATCHES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    DAMAGED_SESSION_IDS_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page. A page before that may be short, or hold nothing."""
+    @property
+    def matches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SessionMatch]:
+        """One page. A session comes once."""
+
+    @property
+    def damaged_session_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The sessions that this page could not search, because they are damaged."""
+
+    def __init__(
+        self,
+        *,
+        matches: collections.abc.Iterable[global___SessionMatch] | None = ...,
+        next_page_token: builtins.str = ...,
+        damaged_session_ids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["damaged_session_ids", b"damaged_session_ids", "matches", b"matches", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___SearchSessionsResponse = SearchSessionsResponse
+
+@typing.final
+class SessionMatch(google.protobuf.message.Message):
+    """A session that holds the text of a search."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    HIT_FIELD_NUMBER: builtins.int
+    BY_STEMS_FIELD_NUMBER: builtins.int
+    by_stems: builtins.bool
+    """Only their stems were found."""
+    @property
+    def session(self) -> sojourn.v1.session_pb2.Session:
+        """The session, `brief`."""
+
+    @property
+    def hit(self) -> global___SearchHit:
+        """Its newest event that holds the words as written, or else the newest with their stems."""
+
+    def __init__(
+        self,
+        *,
+        session: sojourn.v1.session_pb2.Session | None = ...,
+        hit: global___SearchHit | None = ...,
+        by_stems: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["hit", b"hit", "session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by_stems", b"by_stems", "hit", b"hit", "session", b"session"]) -> None: ...
+
+global___SessionMatch = SessionMatch
 
 @typing.final
 class DeleteSessionRequest(google.protobuf.message.Message):

@@ -75,6 +75,11 @@ class SessionServiceStub(object):
                 request_serializer=sojourn_dot_v1_dot_service__pb2.ListSessionsRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_service__pb2.ListSessionsResponse.FromString,
                 _registered_method=True)
+        self.SearchSessions = channel.unary_unary(
+                '/sojourn.v1.SessionService/SearchSessions',
+                request_serializer=sojourn_dot_v1_dot_service__pb2.SearchSessionsRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_service__pb2.SearchSessionsResponse.FromString,
+                _registered_method=True)
         self.DeleteSession = channel.unary_unary(
                 '/sojourn.v1.SessionService/DeleteSession',
                 request_serializer=sojourn_dot_v1_dot_service__pb2.DeleteSessionRequest.SerializeToString,
@@ -246,6 +251,14 @@ class SessionServiceServicer(object):
 
     def ListSessions(self, request, context):
         """Lists the sessions that the token reaches: newest first, or an owner's by activity.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SearchSessions(self, request, context):
+        """Finds the sessions that hold some text, newest first, among those that the token reaches.
+        Each page reads a bounded part of their journals, and wakes none of them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -452,6 +465,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.ListSessions,
                     request_deserializer=sojourn_dot_v1_dot_service__pb2.ListSessionsRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_service__pb2.ListSessionsResponse.SerializeToString,
+            ),
+            'SearchSessions': grpc.unary_unary_rpc_method_handler(
+                    servicer.SearchSessions,
+                    request_deserializer=sojourn_dot_v1_dot_service__pb2.SearchSessionsRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_service__pb2.SearchSessionsResponse.SerializeToString,
             ),
             'DeleteSession': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSession,
@@ -761,6 +779,33 @@ class SessionService(object):
             '/sojourn.v1.SessionService/ListSessions',
             sojourn_dot_v1_dot_service__pb2.ListSessionsRequest.SerializeToString,
             sojourn_dot_v1_dot_service__pb2.ListSessionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SearchSessions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sojourn.v1.SessionService/SearchSessions',
+            sojourn_dot_v1_dot_service__pb2.SearchSessionsRequest.SerializeToString,
+            sojourn_dot_v1_dot_service__pb2.SearchSessionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -75,6 +75,14 @@ class SessionServiceStub:
     ]
     """Lists the sessions that the token reaches: newest first, or an owner's by activity."""
 
+    SearchSessions: grpc.UnaryUnaryMultiCallable[
+        sojourn.v1.service_pb2.SearchSessionsRequest,
+        sojourn.v1.service_pb2.SearchSessionsResponse,
+    ]
+    """Finds the sessions that hold some text, newest first, among those that the token reaches.
+    Each page reads a bounded part of their journals, and wakes none of them.
+    """
+
     DeleteSession: grpc.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.DeleteSessionRequest,
         sojourn.v1.service_pb2.DeleteSessionResponse,
@@ -272,6 +280,14 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.ListSessionsResponse,
     ]
     """Lists the sessions that the token reaches: newest first, or an owner's by activity."""
+
+    SearchSessions: grpc.aio.UnaryUnaryMultiCallable[
+        sojourn.v1.service_pb2.SearchSessionsRequest,
+        sojourn.v1.service_pb2.SearchSessionsResponse,
+    ]
+    """Finds the sessions that hold some text, newest first, among those that the token reaches.
+    Each page reads a bounded part of their journals, and wakes none of them.
+    """
 
     DeleteSession: grpc.aio.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.DeleteSessionRequest,
@@ -484,6 +500,16 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.ListSessionsResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.ListSessionsResponse]]:
         """Lists the sessions that the token reaches: newest first, or an owner's by activity."""
+
+    @abc.abstractmethod
+    def SearchSessions(
+        self,
+        request: sojourn.v1.service_pb2.SearchSessionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sojourn.v1.service_pb2.SearchSessionsResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.SearchSessionsResponse]]:
+        """Finds the sessions that hold some text, newest first, among those that the token reaches.
+        Each page reads a bounded part of their journals, and wakes none of them.
+        """
 
     @abc.abstractmethod
     def DeleteSession(

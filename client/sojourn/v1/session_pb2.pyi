@@ -184,9 +184,9 @@ class Session(google.protobuf.message.Message):
     owner: builtins.str
     """The end user whose session it is, if any. It never changes, and children and forks inherit it."""
     brief: builtins.bool
-    """Set in an owner's listing, unless that is `full`. It then has only `id`, `status`, `hibernated`,
-    `last_seq`, `metadata`, `owner`, `annotations`, `create_time`, `activity_time`, `forked_from`,
-    and its agent's or workflow's name.
+    """Set in a search's matches, and in an owner's listing that is not `full`. It then has only `id`,
+    `status`, `hibernated`, `last_seq`, `metadata`, `owner`, `annotations`, `create_time`,
+    `activity_time`, `forked_from`, and its agent's or workflow's name.
     """
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:

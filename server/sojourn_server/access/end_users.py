@@ -16,6 +16,7 @@ from sojourn_server.text import quoted
 
 _PAGE = "page_size page_token"
 _PAGED = f"session_id {_PAGE}"
+_FILTERS = "owner agent status with_loops workflows start_time end_time failure feedback"
 # A field that is added to a request is refused until it is listed here.
 _SETTABLE = {
     "Attach": "session_id agent owner annotations for_message after_seq",
@@ -25,7 +26,8 @@ _SETTABLE = {
     "RunTurnRequest": "session_id agent owner annotations input options command_id secrets",
     "CreateSessionRequest": "session_id agent owner annotations for_message",
     "ForkSessionRequest": "session_id seq new_session_id",
-    "ListSessionsRequest": f"{_PAGE} owner agent status with_loops workflows order full",
+    "ListSessionsRequest": f"{_PAGE} {_FILTERS} order full",
+    "SearchSessionsRequest": f"{_PAGE} {_FILTERS} query role",
     "ListEventsRequest": "session_id after_seq page_size",
     "ReadBlobRequest": "session_id blob_id",
     "SearchSessionRequest": f"{_PAGED} query",
@@ -33,7 +35,8 @@ _SETTABLE = {
     "ListAnchorsRequest": _PAGED,
     "ListLoopsRequest": _PAGED,
 }
-_WHOLE_SESSIONS = pb.ListSessionsRequest | pb.ForkSessionRequest | pb.DeleteSessionRequest
+_OF_MANY = pb.ListSessionsRequest | pb.SearchSessionsRequest
+_WHOLE_SESSIONS = _OF_MANY | pb.ForkSessionRequest | pb.DeleteSessionRequest
 
 
 def confine(actor: Actor, request: Message) -> None:
@@ -50,13 +53,13 @@ def confine(actor: Actor, request: Message) -> None:
     if "owner" in settable and actor.owner:
         if getattr(request, "owner") not in ("", actor.owner):  # noqa: B009
             raise beyond_token("an end user cannot name another owner")
-        if reach.may_create(request) or isinstance(request, pb.ListSessionsRequest):
+        if reach.may_create(request) or isinstance(request, _OF_MANY):
             setattr(request, "owner", actor.owner)  # noqa: B010
 
 
 async def check_reach(config: Config, store: Store, actor: Actor, request: Message) -> None:
     """Another's session gets the same answer as one that was deleted, whatever is asked of it."""
-    if isinstance(request, pb.ListSessionsRequest):
+    if isinstance(request, _OF_MANY):
         return
     session_id: str = getattr(request, "session_id", "")
     check_name("session_id", session_id, required=not reach.may_create(request))

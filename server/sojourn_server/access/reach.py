@@ -31,7 +31,9 @@ def successors(config: Config, agents: frozenset[str]) -> frozenset[str]:
 
 
 async def check_reach(config: Config, store: Store, actor: Actor, request: Message) -> None:
-    if isinstance(request, pb.ListSessionsRequest | pb.WatchSessionsRequest):
+    if isinstance(
+        request, pb.ListSessionsRequest | pb.SearchSessionsRequest | pb.WatchSessionsRequest
+    ):
         # These leave out whatever the actor does not reach.
         return
     session_id: str | None = getattr(request, "session_id", None)

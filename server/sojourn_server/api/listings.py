@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
+from sojourn_server.api.filters import filters_of
 from sojourn_server.api.paging import page_size, position
 from sojourn_server.api.reads import Reads
-from sojourn_server.core import checks
 from sojourn_server.core.authority import Actor
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import invalid
@@ -25,25 +25,15 @@ class SessionLists:
     async def list_sessions(
         self, actor: Actor, request: pb.ListSessionsRequest
     ) -> pb.ListSessionsResponse:
-        checks.check_metadata(request.metadata)
-        for field in ("parent_session_id", "owner", "agent"):
-            checks.check_name(field, getattr(request, field), required=False)
+        filters = await filters_of(self._listings, actor, request)
         before, size = _start(request), page_size(request.page_size)
-        agents = await self._agents(actor, request.agent)
-        places, resume = await self._listings.find(actor.tenant, request, agents, before, size)
+        places, resume = await self._listings.find(filters, before, size)
         response = pb.ListSessionsResponse()
         is_brief = bool(request.owner) and not request.full
         if (done := await self._fill(response, actor, places, brief=is_brief)) < len(places):
             resume = places[done - 1]
         response.next_page_token = ".".join(map(str, resume or ()))
         return response
-
-    async def _agents(self, actor: Actor, named: str) -> list[str] | None:
-        """The values of `Listing.agent` to look for. None stands for all."""
-        if not named and actor.agents is None:
-            return None
-        known = [named] if named else await self._listings.agents(actor.tenant)
-        return [agent for agent in known if actor.reaches_listed(agent)]
 
     async def _fill(
         self,

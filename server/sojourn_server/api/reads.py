@@ -31,7 +31,7 @@ class Reads:
         self._store = store
         self._journal = store.journal
 
-    async def _state(self, stored: Stored) -> tuple[State, bool]:
+    async def state(self, stored: Stored) -> tuple[State, bool]:
         """Its present state, and whether it is hibernated."""
         live = self._host.in_memory(stored.ref)
         state = live.machine.state if live else None
@@ -40,7 +40,7 @@ class Reads:
         return state, not (live or stored.leased)
 
     async def view(self, stored: Stored) -> pb.Session:
-        state, hibernated = await self._state(stored)
+        state, hibernated = await self.state(stored)
         return await sliced(views.session_view, stored.ref.id, state, hibernated=hibernated)
 
     async def listed(
@@ -51,7 +51,7 @@ class Reads:
         It gives None if the session has been deleted or handed out of reach since it was found.
         """
         try:
-            state, hibernated = await self._state(stored)
+            state, hibernated = await self.state(stored)
         except Damaged as damage:
             return pb.Session(
                 id=stored.ref.id,

@@ -14,7 +14,7 @@ import grpc
 import sojourn
 from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import options, output, owners, remarks, rewinds
+from sojourn_server.cli import finding, options, output, owners, remarks, rewinds
 from sojourn_server.cli.filters import session_filters
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
@@ -38,10 +38,16 @@ _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give i
 
 @click.group(
     cls=options.ListingGroup,
-    commands=[owners.set_owner, remarks.annotate, remarks.feedback, *rewinds.COMMANDS],
+    commands=[
+        finding.find,
+        owners.set_owner,
+        remarks.annotate,
+        remarks.feedback,
+        *rewinds.COMMANDS,
+    ],
 )
 def sessions() -> None:
-    """List, read, retry, rewind, copy and delete sessions."""
+    """List, find, read, retry, rewind, copy and delete sessions."""
 
 
 @sessions.command("list")

@@ -18,7 +18,7 @@ TRANSITIONS: dict[str, Transition] = {}
 _AFTER_DOWNTIME = ("turn_recovered", "session_imported", "session_forked")
 # These are no use of the session, so they do not put off its expiry.
 _REMARKS = ("annotated", "feedback_given", "message_redacted", "owner_set")
-_ACTIVITY = frozenset(
+ACTIVITY = frozenset(
     {"session_created", "session_forked", "turn_queued", "turn_steered", "turn_finished"}
 )
 # Two kinds of event hold their cost in one of their parts.
@@ -53,7 +53,7 @@ def apply(state: State, event: pb.Event) -> pb.Usage | None:
         if kind not in _AFTER_DOWNTIME and state.turn_is_timed:
             state.turn.active_ms += time_ms - state.latest_ms
         state.latest_ms = time_ms
-    if kind in _ACTIVITY:
+    if kind in ACTIVITY:
         state.activity_ms = state.latest_ms
     body = getattr(event, kind)
     if cost := _cost(state, kind, body) if kind in _WITH_COST else None:

@@ -38,9 +38,10 @@ class Listing(NamedTuple):
     parent_id: str | None = None
     owner: str | None = None
     activity_ms: int | None = None
-    """Set only where the session is in an owner's listing."""
+    """Unset while the session is kept out of its owner's listing."""
     agent: str = ""
     """The present agent's name, or for a workflow instance what `agents_of` gives."""
+    created_ms: int = 0
 
 
 def listing_of(state: State) -> Listing:
@@ -54,12 +55,11 @@ def listing_of(state: State) -> Listing:
         or (bool(state.background) and _background_needs_server(state))
     )
     kinship = state.workflow is not None, state.parent_id, state.owner or None
-    is_listed = state.owner and (state.turn_count or not state.for_message)
+    is_listed = not state.owner or state.turn_count or not state.for_message
     activity_ms = state.activity_ms if is_listed else None
     agent = state.workflow.agents if state.workflow else state.agent.name
-    return Listing(
-        status, needs_server, bool(state.loops), state.due_ms, *kinship, activity_ms, agent
-    )
+    work = status, needs_server, bool(state.loops), state.due_ms
+    return Listing(*work, *kinship, activity_ms, agent, state.created_ms)
 
 
 def _card(state: State) -> pb.Session:

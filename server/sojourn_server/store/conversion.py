@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 from google.protobuf.message import DecodeError
 
 from sojourn import v1 as pb
-from sojourn_server.core.units import blob_id_of
+from sojourn_server.core.fold import ACTIVITY
+from sojourn_server.core.units import blob_id_of, millis
 from sojourn_server.core.workflows.state import agents_of
 from sojourn_server.store.blobs import INSERT_PIECE, PIECE_BYTES, piece_rows
 from sojourn_server.store.database import Damaged, Database, Row, Write, marks
+from sojourn_server.store.failures import FailureChanges
 from sojourn_server.store.journal import SET_AGENT
 from sojourn_server.store.meter import recount
 from sojourn_server.store.rows import KINDS, TOMBSTONE_MARK, checksum, start_of, tombstone
@@ -30,9 +32,15 @@ _LATEST = """(SELECT body FROM events WHERE session = s.key AND kind + 0 IN ({})
 _TELLING_EVENTS = f"""SELECT key, CASE is_workflow
     WHEN 1 THEN {_LATEST.format(KINDS["workflow_opened"])}
     ELSE {_LATEST.format(",".join(str(KINDS[kind]) for kind in _SET_AN_AGENT))} END,
-    (SELECT body FROM events WHERE session = s.key AND seq = 1)
+    (SELECT body FROM events WHERE session = s.key AND seq = 1),
+    {_LATEST.format(f"{KINDS['session_created']},{KINDS['session_forked']}")},
+    {_LATEST.format(",".join(str(KINDS[kind]) for kind in ACTIVITY))}
     FROM sessions s WHERE key IN"""
 _SET_START = "UPDATE events SET landmark = ? WHERE session = ? AND seq = 1"
+_SET_TIMES = "UPDATE sessions SET created_ms = ?, activity_ms = ? WHERE key = ?"
+_ENDS = f"""SELECT session, (SELECT tenant FROM sessions WHERE key = session), body FROM events
+    WHERE (session, seq) > (?, ?) AND (session, seq) <= (?, ?)
+    AND kind + 0 IN ({KINDS["turn_finished"]}, {KINDS["session_forked"]}) ORDER BY session, seq"""
 log = logging.getLogger(__name__)
 
 
@@ -74,7 +82,8 @@ async def _add_checksums(
             found = await database.fetch(read, *after, *keys[-1])
             rows = [(checksum(body), *at) for body, *at in found if isinstance(body, bytes)]
             place: list[Write] = [(keep_place, [keys[-1]])] if keep_place else []
-            await database.transact([(update, rows), *place])
+            failures = await _failures(database, after, keys[-1]) if table == "events" else []
+            await database.transact([(update, rows), *failures, *place])
         except Damaged:
             # Halving finds the rows at fault. With no checksum, they read as damaged.
             if half := len(keys) // 2:
@@ -90,18 +99,30 @@ async def _add_checksums(
                 keys, filled, after = [], 0, row[:2]
 
 
+async def _failures(database: Database, after: Row, through: Row) -> list[Write]:
+    """The rows of the turns that failed among these events."""
+    changes: dict[int, FailureChanges] = {}
+    for key, tenant, body in await database.fetch(_ENDS, *after, *through):
+        if tenant is not None:
+            changes.setdefault(key, FailureChanges(key, tenant)).take(_event_in(body))
+    return [write for each in changes.values() for write in each.writes()]
+
+
 async def _describe_sessions(database: Database) -> None:
-    """Fills in each session's present agent, from the last event that set it, and its start."""
+    """Fills in each session's start, and its agent and times from the last events that set them."""
 
     async def describe(keys: Sequence[int]) -> None:
         try:
-            agents, starts = list[Row](), list[Row]()
+            agents, starts, times = list[Row](), list[Row](), list[Row]()
             for start in range(0, len(keys), _BATCH_SESSIONS):
                 some = keys[start : start + _BATCH_SESSIONS]
                 found = await database.fetch(f"{_TELLING_EVENTS} ({marks(len(some))})", *some)
-                agents += [(_agent_in(_event_in(latest)), key) for key, latest, _ in found]
-                starts += [(start_of(_event_in(first)), key) for key, _, first in found]
-            await database.transact([(SET_AGENT, agents), (_SET_START, starts)])
+                agents += [(_agent_in(_event_in(latest)), key) for key, latest, *_ in found]
+                starts += [(start_of(_event_in(first)), key) for key, _, first, *_ in found]
+                times += [(*map(_time_in, row[3:]), row[0]) for row in found]
+            await database.transact(
+                [(SET_AGENT, agents), (_SET_START, starts), (_SET_TIMES, times)]
+            )
         except Damaged:
             if half := len(keys) // 2:
                 await describe(keys[:half])
@@ -122,6 +143,10 @@ def _event_in(body: object) -> pb.Event:
     with contextlib.suppress(DecodeError):
         return pb.Event.FromString(body if isinstance(body, bytes) else b"")
     return pb.Event()
+
+
+def _time_in(body: object) -> int | None:
+    return millis(_event_in(body).time) or None
 
 
 def _agent_in(event: pb.Event) -> str | None:

@@ -16,6 +16,7 @@ from sojourn_server.core.views import Listing, card_of
 from sojourn_server.errors import Code, Fault, not_found
 from sojourn_server.store.blobs import PIECE_BYTES, Blobs
 from sojourn_server.store.database import Damaged, Database, Quarantined, Row, Write, marks
+from sojourn_server.store.failures import change_failures, failure_writes
 from sojourn_server.store.feedback import CHANGE_FEEDBACK, feedback_seqs, feedback_writes
 from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
 from sojourn_server.store.rows import (
@@ -105,7 +106,7 @@ class Commit:
 _INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
 _SELECT_EVENTS = "SELECT seq, body, checksum FROM events WHERE session = ?"
 _INSERT_LABEL = "INSERT INTO labels VALUES (?, ?, ?, ?)"
-_UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+_UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (key) DO UPDATE SET status = excluded.status, needs_server = excluded.needs_server,
     has_loops = excluded.has_loops, due_ms = excluded.due_ms, changed_ms = excluded.changed_ms,
     activity_ms = excluded.activity_ms"""
@@ -165,7 +166,8 @@ def derived_writes(commit: Commit) -> list[Write]:
         flags = int(listing.needs_server), int(listing.has_loops)
         kinship = int(listing.is_workflow), listing.parent_id, listing.owner
         row = (*ref, listing.status, *flags, listing.due_ms, commit.time_ms, *kinship)
-        writes.append((_UPSERT_SESSION, [(*row, listing.activity_ms, listing.agent)]))
+        found_by = listing.activity_ms, listing.agent, listing.created_ms
+        writes.append((_UPSERT_SESSION, [(*row, *found_by)]))
     if commit.new_agent is not None:
         writes.append((SET_AGENT, [(commit.new_agent, key)]))
     if owned := commit.newly_owned:
@@ -220,6 +222,8 @@ class Journal:
         writes: list[Write] = [(_INSERT_EVENT, rows)]
         if any(row[2] in CHANGE_FEEDBACK for row in rows):
             writes += feedback_writes(key, tenant, commit.events)
+        if change_failures(rows, commit.events):
+            writes += failure_writes(key, tenant, commit.events)
         added = sum(map(len, bodies)) + ROW_BYTES * len(bodies)
         if commit.snapshot is not None:
             added += len(commit.snapshot)
@@ -327,9 +331,11 @@ class Journal:
             raise not_found(stored.ref.id, deleted=True)
         return state
 
-    async def page_back(self, key: int, before: int, kinds: Collection[str]) -> list[pb.Event]:
-        where = f"session = ? AND seq < ? AND kind + 0 IN ({_kinds(kinds)})"
-        return await self._page(where, "seq DESC", PAGE_EVENTS, key, before)
+    async def page_back(
+        self, key: int, before: int, kinds: Collection[str], after: int = 0
+    ) -> list[pb.Event]:
+        where = f"session = ? AND seq < ? AND seq > ? AND kind + 0 IN ({_kinds(kinds)})"
+        return await self._page(where, "seq DESC", PAGE_EVENTS, key, before, after)
 
     async def at(self, key: int, seqs: Sequence[int]) -> list[pb.Event]:
         events: list[pb.Event] = []

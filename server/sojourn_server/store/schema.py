@@ -220,6 +220,16 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (session, turn, by_user)
         ) {clustered}""",
         "CREATE INDEX feedback_by_rating ON feedback (tenant, rating, session)",
+        "ALTER TABLE sessions ADD COLUMN created_ms {int64}",
+        """CREATE TABLE failures (
+            session {int64} NOT NULL,
+            seq {int64} NOT NULL,
+            tenant TEXT NOT NULL,
+            reason {int64} NOT NULL,
+            time_ms {int64} NOT NULL,
+            PRIMARY KEY (session, seq)
+        ) {clustered}""",
+        "CREATE INDEX failures_by_reason ON failures (tenant, reason, session, time_ms)",
         """CREATE TABLE budgets (
             budget {int64} NOT NULL,
             node {int64} NOT NULL,

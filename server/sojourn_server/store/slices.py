@@ -43,6 +43,7 @@ EVENTS = Table("events", "session", "seq", 0, "length(body)")
 MEMORIES = Table("memories", "session", "key", 0, "length(body)")
 BLOB_REFS = Table("blob_refs", "session", "id", "", of_blob("length(data)"))
 FEEDBACK = Table("feedback", "session", "turn", 0, "0")
+FAILURES = Table("failures", "session", "seq", 0, "0")
 BLOB_PIECES = Table("blob_pieces", "blob", "number", -1, "length(data)")
 
 

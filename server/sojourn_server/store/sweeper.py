@@ -16,6 +16,7 @@ from sojourn_server.store.slices import (
     BLOB_PIECES,
     BLOB_REFS,
     EVENTS,
+    FAILURES,
     FEEDBACK,
     MEMORIES,
     SLICE_BYTES,
@@ -119,6 +120,7 @@ class Sweeper:
                     names = (
                         *(table.name for table in _PLAIN),
                         FEEDBACK.name,
+                        FAILURES.name,
                         *_DESCRIPTIONS,
                         "staged",
                     )
@@ -160,7 +162,7 @@ class Sweeper:
         if (tenant := await self._tenant_if_staged(key)) is None:
             return True
         whole = True
-        for table in (MEMORIES, FEEDBACK, EVENTS, BLOB_REFS, BLOB_PIECES, SNAPSHOTS):
+        for table in (MEMORIES, FEEDBACK, FAILURES, EVENTS, BLOB_REFS, BLOB_PIECES, SNAPSHOTS):
             try:
                 async for part in slices(self._database, table, key):
                     whole &= await self._erase_around_damage(tenant, table, part)
@@ -206,7 +208,7 @@ class Sweeper:
     async def _erase(self, tenant: str, table: Table, part: Slice) -> None:
         writes: list[Write] = []
         pieces: list[int] = []
-        if table not in (BLOB_PIECES, FEEDBACK):
+        if table not in (BLOB_PIECES, FEEDBACK, FAILURES):
             writes.append(self._meter.refund(tenant, table, table.in_slice, *part))
         if table is BLOB_REFS:
             pieces = [row[0] for row in await self._database.fetch(_PIECES, *part)]

@@ -134,6 +134,7 @@ SHOWN: dict[str, list[str | When]] = {
         When(lambda turn: turn.feedback.by_user, "feedback"),
     ],
     "SearchHit": ["seq turn role snippet time rewound"],
+    "SessionMatch": ["session hit by_stems"],
     "ReadBlobResponse": ["data"],
     # Streams and responses.
     "Update": ["attached ack event rested progress", When(_has_news, "delta")],
@@ -155,5 +156,6 @@ SHOWN: dict[str, list[str | When]] = {
     "ListToolsResponse": ["tools"],
     "ListLoopsResponse": ["loops next_page_token"],
     "SearchSessionResponse": ["hits next_page_token"],
+    "SearchSessionsResponse": ["matches damaged_session_ids next_page_token"],
     "GetWorkflowResponse": ["workflow"],
 }

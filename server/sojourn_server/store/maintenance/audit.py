@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import parts, snapshot
+from sojourn_server.core.fold import ACTIVITY
 from sojourn_server.core.proof import Proof
 from sojourn_server.core.views import Listing, card_of, listing_of, worker_calls_of
 from sojourn_server.store import Commit, SessionRef
 from sojourn_server.store.database import Damaged, Row, Write
+from sojourn_server.store.failures import DELETE_FAILURES, FailureChanges
 from sojourn_server.store.feedback import DELETE_FEEDBACK, FeedbackChanges
 from sojourn_server.store.journal import DELETE_WORKER_CALLS, derived_writes
 from sojourn_server.store.maintenance.view import View
@@ -74,6 +76,8 @@ class Audit:
         self._view = view
         self._ref = ref
         self._feedback = FeedbackChanges(ref.key, ref.tenant)
+        self._failures = FailureChanges(ref.key, ref.tenant)
+        self._last_activity_ms = 0
         # For each blob, this holds the first event that names it.
         self._blobs: dict[str, int] = {}
         # Where an event's columns are wrong, this holds them as stored and as derived.
@@ -129,6 +133,7 @@ class Audit:
             await self._check_worker_calls()
             await self._check_card()
             await self._check_feedback()
+            await self._check_failures()
 
     def flag(self, problem: str, *mend: Write) -> None:
         self.flaws.append(Flaw(f"session {self._ref.id!r} of {self._ref.tenant!r}", problem, mend))
@@ -159,6 +164,9 @@ class Audit:
             self._flag_damage(seq)
             return False
         self._feedback.take(event)
+        self._failures.take(event)
+        if event.WhichOneof("kind") in ACTIVITY:
+            self._last_activity_ms = self.state.updated_ms
         if event.HasField("session_forked"):
             # The events that a fork copied from its parent need no command ids.
             excused = (
@@ -186,8 +194,11 @@ class Audit:
         derived = [int(v) if isinstance(v, bool) else v for v in listing_of(self.state)]
         columns = list(zip(Listing._fields, stored, derived, strict=False))
         if not self._checksums.required:
-            # The conversion has yet to fill it in.
-            columns = [column for column in columns if column[:2] != ("agent", None)]
+            # The conversion has yet to fill these in.
+            columns = [c for c in columns if c[0] in _FORMAT_1_LISTING or c[1] is not None]
+        if not self.state.owner:
+            # The conversion takes the time of one event, before which a clock may have gone back.
+            columns = [c for c in columns if c[:2] != ("activity_ms", self._last_activity_ms)]
         if wrong := [name for name, found, right in columns if found != right]:
             problem = f"its row has the wrong {', '.join(wrong)}"
             self.flag(problem, (_SET_LISTING, [(*derived, self._ref.key)]))
@@ -216,6 +227,14 @@ class Audit:
         if set(await self._view.fetch(sql, key)) != set(self._feedback.rows):
             problem = "its feedback differs from its journal"
             self.flag(problem, (DELETE_FEEDBACK, [(key,)]), *self._feedback.writes())
+
+    async def _check_failures(self) -> None:
+        key, sql = self._ref.key, "SELECT * FROM failures WHERE session = $1"
+        stored = set(await self._view.fetch(sql, key))
+        # The conversion may have yet to fill them in.
+        if self._checksums.required and stored != set(self._failures.rows):
+            problem = "its failures differ from its journal"
+            self.flag(problem, (DELETE_FAILURES, [(key,)]), *self._failures.writes())
 
     async def _check_worker_calls(self) -> None:
         key, calls = self._ref.key, worker_calls_of(self.state)
