@@ -11,7 +11,7 @@ from benchmarks.server import Server
 from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
 from sojourn_server.config import load
-from sojourn_server.core import inputs, snapshot, views
+from sojourn_server.core import effects, inputs, snapshot, views
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.input import Input
@@ -54,21 +54,24 @@ class Journal:
         self.events += decided.events
         return decided
 
-    def submit(
-        self, finish: pb.FinishReason.ValueType = pb.FINISH_REASON_STOP, **kind: Any
-    ) -> "Journal":
+    def submit(self, **kind: Any) -> "Journal":
         """Applies a command, and answers the model call that it leads to."""
         command = pb.Command(id=str(uuid.uuid4()), **kind)
         for began in self._decide(inputs.Submit(_ACTOR, command)).start:
-            reply = pb.AssistantMessage(text=_REPLY, finish_reason=finish, model="bench:fake")
+            reply = pb.AssistantMessage(
+                text=_REPLY, finish_reason=pb.FINISH_REASON_STOP, model="bench:fake"
+            )
             self._decide(inputs.Settle(began, Reply(reply)))
         return self
 
     def turn(self, text: str = "hi") -> "Journal":
         return self.submit(send={"input": {"text": text}})
 
-    def refused_turn(self) -> "Journal":
-        return self.submit(pb.FINISH_REASON_REFUSED, send={"input": {"text": "hi"}})
+    def failed_turn(self, reason: str) -> "Journal":
+        command = pb.Command(id=str(uuid.uuid4()), send={"input": {"text": "hi"}})
+        for began in self._decide(inputs.Submit(_ACTOR, command)).start:
+            self._decide(inputs.Settle(began, effects.Failed(pb.Failure(reason=reason))))
+        return self
 
     def loop(self, seconds: int) -> "Journal":
         """Starts a loop and runs its first iteration, after which it sleeps."""

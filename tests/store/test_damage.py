@@ -124,6 +124,9 @@ async def test_a_zeroed_page_costs_only_the_sessions_on_it(model, store, tree):
     async with running(model, store) as client:
         assert {s.id for s in (await client.ListSessions(page_size=1000)).sessions} == NAMES
         assert {session.id for session in await Feed(client).take(len(NAMES))} == NAMES
+        search = await client.SearchSessions(query="<session", page_size=1000)
+        found = {match.session.id for match in search.matches}
+        assert NAMES - hit <= found and found | {*search.damaged_session_ids} == NAMES
         assert await works(client, max(NAMES - hit))
         await client.DeleteSession(session_id="session-000")
         assert reason(await refusal(client.session("session-000"))) == "SESSION_DELETED"

@@ -30,7 +30,7 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
 async def _measure(server: Server, size: int, store: str) -> dict[str, float]:
     starts = [now_ms() - (DAYS - day) * DAY_MS for day in range(DAYS)]
     usual = [Journal(server, time_ms=start).turn().turn() for start in starts]
-    failed = Journal(server, time_ms=starts[0]).turn().refused_turn()
+    failed = Journal(server, time_ms=starts[0]).turn().failed_turn("REFUSED")
     wanted = Journal(server, time_ms=starts[-2], owner="ann").turn(COMPLAINT).turn()
     wanted.submit(feedback={"turn": 1, "rating": pb.RATING_BAD})
     journals = [usual[n * DAYS // size] if n % RARE else failed for n in range(size)]
