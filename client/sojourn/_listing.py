@@ -91,6 +91,9 @@ def _fields(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any
     fields = {**options, "feedback": _FEEDBACK[feedback]}
     fields["parent_session_id"] = fields.pop("parent", None)
     times = time_range(fields.pop("since", None), fields.pop("until", None))
+    start, end = times.values()
+    if start and end and end.ToNanoseconds() <= start.ToNanoseconds():
+        raise invalid("until must be after since")
     return fields | times
 
 

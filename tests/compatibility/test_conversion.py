@@ -1,13 +1,17 @@
 """The rows of format 1 get their checksums, pieces and counts, also if that is cut short."""
 
+import contextlib
 import random
+import sqlite3
 
 import pytest
 
+from sojourn import v1 as pb
 from sojourn_server.config import load
-from sojourn_server.core.units import blob_id_of
+from sojourn_server.core.units import blob_id_of, millis
 from sojourn_server.errors import StartupError
 from sojourn_server.store import Damaged, Store, StoreError, conversion
+from sojourn_server.store.rows import KINDS
 from sojourn_server.store.sqlite import Sqlite
 from tests.compatibility.test_fixtures import unzipped
 from tests.compatibility.write_fixture import FIXTURES
@@ -83,6 +87,18 @@ async def test_a_large_blob_is_cut_into_pieces_unless_it_is_damaged(tmp_path):
         assert await store.journal.blob(1, BLOB) == (DATA, len(DATA))
         with pytest.raises(Damaged):
             await store.journal.blob(1, wrong)
+
+
+async def test_a_clock_that_went_back_is_no_flaw_of_a_converted_row(tmp_path):
+    path = format_1(tmp_path)
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        last = "SELECT rowid, body FROM events WHERE kind = ? ORDER BY session, seq DESC"
+        rowid, body = db.execute(last, [KINDS["turn_finished"]]).fetchone()
+        (event := pb.Event.FromString(body)).time.seconds -= 60
+        db.execute("UPDATE events SET body = ? WHERE rowid = ?", [event.SerializeToString(), rowid])
+    async with opened(tmp_path) as store:
+        assert await count(store, f"sessions WHERE activity_ms = {millis(event.time)}") == 1
+    assert await flaws(path) == []
 
 
 async def test_a_zeroed_page_does_not_stop_the_conversion(tmp_path):

@@ -41,7 +41,15 @@ def test_a_listing_filters_by_time_failure_and_feedback(client, model):
     assert ids(feedback="good") == ids(until=now - HOUR) == []
 
 
-@pytest.mark.parametrize("bad", [{"failure": ""}, {"feedback": "great"}, {"since": "yesterday"}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"failure": ""},
+        {"feedback": "great"},
+        {"since": "yesterday"},
+        {"until": datetime.date(2026, 3, 1), "since": datetime.date(2026, 3, 2)},
+    ],
+)
 def test_a_bad_filter_is_refused(client, bad):
     with pytest.raises(sojourn.InvalidArgumentError, match=next(iter(bad))):
         client.search_page("refund", **bad)

@@ -102,9 +102,11 @@ async def _add_checksums(
 async def _failures(database: Database, after: Row, through: Row) -> list[Write]:
     """The rows of the turns that failed among these events."""
     changes: dict[int, FailureChanges] = {}
-    for key, tenant, body in await database.fetch(_ENDS, *after, *through):
-        if tenant is not None:
-            changes.setdefault(key, FailureChanges(key, tenant)).take(_event_in(body))
+    # A damaged row of a session must not cost its sound events their checksums.
+    with contextlib.suppress(Damaged):
+        for key, tenant, body in await database.fetch(_ENDS, *after, *through):
+            if tenant is not None:
+                changes.setdefault(key, FailureChanges(key, tenant)).take(_event_in(body))
     return [write for each in changes.values() for write in each.writes()]
 
 
@@ -120,9 +122,8 @@ async def _describe_sessions(database: Database) -> None:
                 agents += [(_agent_in(_event_in(latest)), key) for key, latest, *_ in found]
                 starts += [(start_of(_event_in(first)), key) for key, _, first, *_ in found]
                 times += [(*map(_time_in, row[3:]), row[0]) for row in found]
-            await database.transact(
-                [(SET_AGENT, agents), (_SET_START, starts), (_SET_TIMES, times)]
-            )
+            writes = (SET_AGENT, agents), (_SET_START, starts), (_SET_TIMES, times)
+            await database.transact(writes)
         except Damaged:
             if half := len(keys) // 2:
                 await describe(keys[:half])
