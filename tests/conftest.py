@@ -16,6 +16,7 @@ ON_EITHER_STORE = {
     "abuse",
     "access",
     "acting",
+    "change",
     "conversation",
     "delegation",
     "erasure",
