@@ -23,13 +23,16 @@ from sojourn._messages import (
     build,
     new_id,
     optional_json,
+    seconds_of,
     secret_values,
+    time_limit,
 )
 from sojourn._remote import Remote
 from sojourn._session import AsyncSession
 from sojourn._token import Token, TokenSource
 from sojourn._tools import Tools, by_name, definitions
 from sojourn._workflow import AsyncWorkflow
+from sojourn.durations import Duration
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _PIECE_BYTES = 1024 * 1024
@@ -39,8 +42,8 @@ class ClientOptions(TypedDict, total=False):
     token: TokenSource
     tls: bool | Tls
     allow_cleartext_token: bool
-    timeout: float | None
-    reconnect_timeout: float
+    timeout: Duration | None
+    reconnect_timeout: Duration
 
 
 class AsyncClient:
@@ -49,8 +52,7 @@ class AsyncClient:
     `token` is a string, or a function, sync or async, that is asked again when its token expires.
     `tls` is True, or a Tls with the paths of certificates. Without it a `token` goes to loopback
     only, unless `allow_cleartext_token` is set. `timeout` bounds each single request, not a turn.
-    Once the server has been reached, an operation outlasts its absence for `reconnect_timeout`
-    seconds.
+    Once the server has been reached, an operation outlasts its absence for `reconnect_timeout`.
     """
 
     _io_class: ClassVar[type[_io.IO]] = _io.AsyncIO
@@ -62,12 +64,13 @@ class AsyncClient:
         token: TokenSource = None,
         tls: bool | Tls = False,
         allow_cleartext_token: bool = False,
-        timeout: float | None = 60,
-        reconnect_timeout: float = 60,
+        timeout: Duration | None = 60,
+        reconnect_timeout: Duration = 60,
     ) -> None:
         endpoint = Endpoint(address, tls, guards_token=bool(token) and not allow_cleartext_token)
+        patience = time_limit(timeout), seconds_of("reconnect_timeout", reconnect_timeout)
         io = self._io_class(endpoint)
-        self._connection = Connection(io, address, Token(token), timeout, reconnect_timeout)
+        self._connection = Connection(io, address, Token(token), *patience)
 
     def session(
         self,

@@ -13,20 +13,18 @@ from google.protobuf import duration_pb2
 from sojourn import v1 as pb
 from sojourn._errors import invalid
 from sojourn.adapter.values import Image, as_text, exact, file_of
+from sojourn.durations import Duration, seconds_in
 
 P = ParamSpec("P")
 M = TypeVar("M")
 
 Attachments = Sequence[pb.Attachment | Image | str | os.PathLike[str]]
-Duration = float | datetime.timedelta | str
 
 _MAX_FILE_BYTES = 32 * 2**20
 JsonSchema = Mapping[str, Any]
 Secrets = Mapping[str, str] | None
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_SPAN = r"(\d+(?:\.\d+)?)\s*(ms|[smhdw])\s*"
 
 
 class ProfileOptions(TypedDict, total=False):
@@ -208,19 +206,24 @@ def optional_json(name: str, value: Any) -> str:
     return "" if value is None else to_json(name, value)
 
 
+def seconds_of(name: str, span: Duration) -> float:
+    try:
+        return seconds_in(name, span)
+    except ValueError as error:
+        raise invalid(str(error)) from None
+
+
+def time_limit(span: Duration | None) -> float | None:
+    """Reads a `timeout`, where None is no limit."""
+    return None if span is None else seconds_of("timeout", span)
+
+
 def duration(name: str, span: Duration | None) -> duration_pb2.Duration | None:
-    """Reads seconds, a timedelta, or text such as "90s" and "1h30m"."""
     if span is None:
         return None
-    if isinstance(span, str):
-        if not re.fullmatch(f"(?:{_SPAN})+", text := span.strip().lower()):
-            raise invalid(f"{name} must be a duration such as 30s, 5m or 1h30m, not {span!r}")
-        span = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_SPAN, text))
-    message = duration_pb2.Duration()
+    message, seconds = duration_pb2.Duration(), seconds_of(name, span)
     try:
-        message.FromTimedelta(
-            span if isinstance(span, datetime.timedelta) else datetime.timedelta(seconds=span)
-        )
+        message.FromTimedelta(datetime.timedelta(seconds=seconds))
     except (OverflowError, ValueError):
         raise invalid(f"{name} is out of range") from None
     return message

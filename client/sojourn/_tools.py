@@ -5,8 +5,9 @@ from typing import Any
 
 from sojourn import v1 as pb
 from sojourn._errors import invalid
-from sojourn._messages import Duration, build, duration
+from sojourn._messages import build, duration
 from sojourn.adapter import Function
+from sojourn.durations import Duration
 
 
 class Tool(Function):

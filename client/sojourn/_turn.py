@@ -10,17 +10,18 @@ import grpc
 from sojourn import v1 as pb
 from sojourn._errors import NotFoundError, TurnFailedError, code_of, error_for, seconds
 from sojourn._link import Link
-from sojourn._messages import check_names
+from sojourn._messages import check_names, time_limit
 from sojourn._remote import Remote
 from sojourn._reply import Chunk, Preview, Reply, Status, T, enum_word
 from sojourn._runner import ToolRunner
+from sojourn.durations import Duration
 
 
 class FollowOptions(TypedDict, total=False):
     """How to wait for a turn. The callbacks run where the turn is read, and must not block."""
 
-    timeout: float | None
-    """After so many seconds DeadlineExceededError is raised, and the turn goes on."""
+    timeout: Duration | None
+    """After this long DeadlineExceededError is raised, and the turn goes on."""
     until_done: bool
     """Waits through reviews, questions and pauses, for someone else to end them."""
     on_outage: Callable[[pb.Wait | None], object] | None
@@ -57,7 +58,7 @@ class Follower:
         self.secrets: Mapping[str, str] = send.secrets if send else {}
         """Those to give to a call that waits for them."""
         self._output = output
-        self._timeout = options.get("timeout")
+        self._timeout = time_limit(options.get("timeout"))
         self._until_done = options.get("until_done")
         self._on_outage = options.get("on_outage")
         self._on_progress = options.get("on_progress")

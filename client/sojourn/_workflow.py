@@ -13,6 +13,7 @@ from sojourn._link import Link
 from sojourn._messages import build
 from sojourn._session.waits import Waits
 from sojourn._turn import AsyncStream, Follower, FollowOptions
+from sojourn.durations import Duration
 
 _TURN = 1  # An instance is the first turn of its session.
 _LEAST_GAP = 0.05
@@ -34,11 +35,13 @@ class AsyncWorkflow(Waits):
             workflow.result.CopyFrom(ending.turn_finished.result)
         return workflow
 
-    async def wait(self, *, output: type[Any] | None = None, timeout: float | None = None) -> Any:
+    async def wait(
+        self, *, output: type[Any] | None = None, timeout: Duration | None = None
+    ) -> Any:
         """Waits for the end, through reviews and pauses, and returns the output.
 
         That is JSON, or an instance of the Pydantic model `output`. An instance that fails or is
-        cancelled raises WorkflowFailedError. After `timeout` seconds DeadlineExceededError is
+        cancelled raises WorkflowFailedError. After `timeout`, DeadlineExceededError is
         raised, and the work goes on.
         """
         await self._remote.ask("GetWorkflow")  # This call fails if the session is not a workflow.

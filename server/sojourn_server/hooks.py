@@ -6,6 +6,7 @@ from typing import Any
 
 from sojourn import v1 as pb
 from sojourn.context import Context as Context
+from sojourn.durations import Duration
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ class Plan:
     stop: bool = False
     failed: bool = False
     output: Any = None
-    delay: float | timedelta | None = None
+    delay: Duration | None = None
     signal: str = ""
     next_input: str | None = None
     state: Any = None

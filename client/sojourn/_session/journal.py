@@ -13,10 +13,11 @@ import grpc
 from sojourn import v1 as pb
 from sojourn._errors import error_for, from_failure
 from sojourn._link import Link
-from sojourn._messages import build
+from sojourn._messages import build, time_limit
 from sojourn._runner import ToolRunner
 from sojourn._session.base import SessionBase
 from sojourn._transcript import Transcript, transcribe
+from sojourn.durations import Duration
 
 
 class Journal(SessionBase):
@@ -77,19 +78,21 @@ class Journal(SessionBase):
         return self._remote.pages("ListAnchors", "anchors")
 
     async def reset(
-        self, label: str = "", *, summarize: bool = False, timeout: float | None = None
+        self, label: str = "", *, summarize: bool = False, timeout: Duration | None = None
     ) -> str:
         """Clears the model's context. With `summarize`, carries a summary forward and returns it.
 
         The journal keeps everything. It is refused during a turn.
         """
+        seconds = time_limit(timeout)
         reset = build(pb.ResetCommand, label=label, summarize=summarize)
         ack = await self._remote.submit(reset=reset)
-        return await self._summary(ack, timeout) if summarize else ""
+        return await self._summary(ack, seconds) if summarize else ""
 
-    async def compact(self, *, timeout: float | None = None) -> str:
+    async def compact(self, *, timeout: Duration | None = None) -> str:
         """Replaces the older part of the model's context with a summary, and returns that."""
-        return await self._summary(await self._remote.submit(compact=pb.CompactCommand()), timeout)
+        seconds = time_limit(timeout)
+        return await self._summary(await self._remote.submit(compact=pb.CompactCommand()), seconds)
 
     async def _summary(self, ack: pb.Ack, timeout: float | None) -> str:
         with contextlib.closing(Link(self._remote, ack.seq - 1)) as link, link.deadline(timeout):

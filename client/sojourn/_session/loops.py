@@ -11,7 +11,6 @@ from sojourn import v1 as pb
 from sojourn._errors import invalid
 from sojourn._messages import (
     Attachments,
-    Duration,
     JsonSchema,
     TurnOptions,
     build,
@@ -21,6 +20,7 @@ from sojourn._messages import (
     user_input,
 )
 from sojourn._session.base import SessionBase
+from sojourn.durations import Duration
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Turns(SessionBase):
         the wait after each failed try, and `on_progress` the progress of tools: see FollowOptions.
 
         `attachments` are paths or `pb.Attachment`s. `output` is a Pydantic model or a JSON Schema
-        for `Reply.output`. After `timeout` seconds DeadlineExceededError is raised, and the turn
+        for `Reply.output`. After `timeout`, DeadlineExceededError is raised, and the turn
         goes on. `only_if_idle` refuses instead of queueing. A repeat with the same `command_id`,
         from any process, gets the first turn's reply. `secrets` are for the turn's tools, and are
         never stored.

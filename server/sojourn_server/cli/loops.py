@@ -35,7 +35,7 @@ def _time(text: str) -> datetime.datetime:
 @loops.command()
 @click.argument("text")
 @click.option("--every", metavar="DURATION", help="The pause after each run, such as 5m or 1h30m.")
-@click.option("--cron", metavar="EXPRESSION", help='Times of the clock, such as "0 2 * * *".')
+@click.option("--cron", metavar="EXPRESSION", help='A schedule, such as "0 2 * * *" or @daily.')
 @click.option("--time-zone", metavar="ZONE", default="", help="For --cron.  [default: UTC]")
 @click.option("--planner", metavar="NAME", help="A Python planner of the config.")
 @click.option(

@@ -21,10 +21,14 @@ _SECRET_ANSWERS = "y gives it the secrets of this chat."
 _ASIDE = "The chat goes on meanwhile, so put /answer before the answer."
 
 # Only a bare yes approves, so that "yes, but..." approves nothing.
-_YES = re.compile(r"(y|yes|approve)[.!]*", re.IGNORECASE)
+_YES = re.compile(
+    r"(y|yes|yep|yeah|ok|okay|approved?)([,\s]+(please|thanks|thank you))?[.!]*", re.IGNORECASE
+)
+_DENIAL = "n|nope|deny|denied|reject|rejected"
 # A comment after "no" needs a mark before it, since "no problem" denies nothing.
 _NO = re.compile(
-    r"(?:(?:n|no|nope|deny)(?:$|\s*[,:;.!–—，：；。！]+|\s+-+|-+\s)|(?:n|nope|deny)\s)(?P<why>.*)",  # noqa: RUF001
+    rf"(?:(?:no|no thanks|no thank you|{_DENIAL})(?:$|\s*[,:;.!–—，：；。！]+|\s+-+|-+\s)"  # noqa: RUF001
+    rf"|(?:{_DENIAL})\s|no\s(?=(?:because|too)\s))(?P<why>.*)",
     re.IGNORECASE | re.DOTALL,
 )
 

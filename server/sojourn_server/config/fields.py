@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-Seconds = Annotated[float, msgspec.Meta(gt=0, le=10 * 365 * 86400)]
-SecondsOrZero = Annotated[float, msgspec.Meta(ge=0, le=10 * 365 * 86400)]
+DURATION = "duration"
+"""Marks a number of seconds that may also be written with units."""
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=10 * 365 * 86400), DURATION]
+SecondsOrZero = Annotated[float, msgspec.Meta(ge=0, le=10 * 365 * 86400), DURATION]
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 

@@ -12,8 +12,10 @@ from typing import Any
 
 import msgspec
 
+from sojourn.durations import seconds_in
 from sojourn_server.config import tenancy
 from sojourn_server.config.agents import provider_of
+from sojourn_server.config.durations import is_duration, with_seconds
 from sojourn_server.config.fields import Function, Section
 from sojourn_server.config.mistakes import explain
 from sojourn_server.config.settings import Config
@@ -93,8 +95,9 @@ def _environment() -> dict[str, Any]:
         variable = f"SOJOURN_{name.upper()}"
         if name not in (*_TABLES, "folder") and (value := os.environ.get(variable)):
             try:
-                settings[name] = msgspec.convert(value, kind, strict=False)
-            except msgspec.ValidationError as error:
+                read = seconds_in("it", value) if is_duration(kind) else value
+                settings[name] = msgspec.convert(read, kind, strict=False)
+            except ValueError as error:
                 raise StartupError(f"{variable}: {error}") from None
     return settings
 
@@ -149,8 +152,10 @@ def _convert(place: list[str], table: Any, kind: type) -> Any:
         if isinstance(table, Mapping) and isinstance(named := table.get(key), Mapping):
             converted = {name: _convert([*place, key, name], named[name], member) for name in named}
             table = {**table, key: converted}
+    prefix = f"{'.'.join(place)}: " if place else ""
     try:
-        return msgspec.convert(table, kind)
+        return msgspec.convert(with_seconds(table, kind), kind)
     except msgspec.ValidationError as error:
-        prefix = f"{'.'.join(place)}: " if place else ""
         raise ValueError(prefix + explain(error, kind)) from None
+    except ValueError as error:
+        raise ValueError(f"{prefix}{error}") from None

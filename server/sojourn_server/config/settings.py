@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from msgspec import field
 from msgspec.structs import replace
@@ -50,7 +51,7 @@ class Config(Section, frozen=True):
     max_queued_turns: Count = 100
     max_running_turns: Count = 5000
     max_streams: Count = 20_000
-    retention: str | float | None = None
+    retention: Any = None  # This is a duration with its unit.
     telemetry: Telemetry = field(default_factory=Telemetry)
     providers: dict[str, Provider] = field(default_factory=dict)
     prices: dict[str, Price] = field(default_factory=dict)

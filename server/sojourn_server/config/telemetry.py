@@ -1,11 +1,13 @@
 """The [telemetry] section, and the `retention` key."""
 
 import re
-from typing import Literal
+from datetime import timedelta
+from typing import Literal, cast
 
+from sojourn.durations import Duration, parts_of, seconds_in
 from sojourn_server.config.fields import Section
 
-_UNIT_SECONDS = {"s": 1, "d": 86_400}
+_LONGEST_RETENTION = 10**9 * 86_400
 
 
 class Telemetry(Section, frozen=True):
@@ -28,14 +30,21 @@ def host_and_port(metrics: int | str) -> tuple[str, int]:
     return found[1] or "127.0.0.1", int(found[2])
 
 
-def retention_seconds(retention: str | float) -> float:
-    """Parses a retention, which must have a unit.
+def retention_seconds(retention: object) -> float:
+    """Reads a retention, whose unit must leave no doubt.
 
-    Taking a bare 30 as seconds where days were meant would empty the store.
+    Taking 30 as seconds or 6m as minutes, where days or months were meant, would empty the store.
     """
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([sd])", str(retention).strip().lower())
-    if not found or not float(found[1]):
+    parts = parts_of(retention) if isinstance(retention, str) else []
+    if [unit for _, unit in parts] == ["m"]:
         raise ValueError(
-            f'retention must be days or seconds above 0, as in "30d" or "3600s", not {retention!r}'
+            f"retention {retention!r} could be minutes or months: "
+            'write minutes as in "30min", and months in days as in "180d"'
         )
-    return float(found[1]) * _UNIT_SECONDS[found[2]]
+    has_unit = parts or isinstance(retention, timedelta)
+    seconds = seconds_in("retention", cast(Duration, retention)) if has_unit else 0
+    if not 0 < seconds <= _LONGEST_RETENTION:
+        raise ValueError(
+            f'retention must be above 0 and have a unit, as in "30d" or "3600s", not {retention!r}'
+        )
+    return seconds

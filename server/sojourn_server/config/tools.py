@@ -7,7 +7,14 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 
-from sojourn_server.config.fields import MAX_SECRETS, SECRET_NAME, Function, Seconds, Section
+from sojourn_server.config.fields import (
+    DURATION,
+    MAX_SECRETS,
+    SECRET_NAME,
+    Function,
+    Seconds,
+    Section,
+)
 from sojourn_server.config.providers import is_http_url
 
 OnCrash = Literal["report", "retry", "reconcile"]
@@ -40,7 +47,7 @@ class PythonTool(ToolSection, frozen=True):
 
 
 class Worker(ToolSection, frozen=True):
-    lease: Annotated[float, Meta(ge=0.5, le=3600)] = 30
+    lease: Annotated[float, Meta(ge=0.5, le=3600), DURATION] = 30
     # These are names of [tokens.NAME] sections. With none, any token with the scope will do.
     tokens: tuple[str, ...] = ()
 

@@ -94,8 +94,6 @@ def _check_cron(spec: pb.LoopSpec, now_ms: int) -> None:
     except (KeyError, ValueError, OSError):
         zone = quoted(spec.cron.time_zone)
         raise invalid("spec.cron.time_zone", f"{zone} is not an IANA name") from None
-    if len(spec.cron.expression.split()) != 5:
-        raise invalid("spec.cron.expression", 'needs five fields, as in "0 2 * * *"')
     try:
         if iterations.scheduled(spec, now_ms).stop:
             raise CronSimError("it never comes")

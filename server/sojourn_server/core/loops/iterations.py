@@ -12,6 +12,7 @@ from sojourn_server.core import checks, schemas, views
 from sojourn_server.core.calls import results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.loops import cron
 from sojourn_server.core.loops.state import Loop, LoopPhase
 from sojourn_server.core.turn import turns
 from sojourn_server.core.units import duration, millis, timestamp, tokens
@@ -102,8 +103,9 @@ def scheduled(spec: pb.LoopSpec, now_ms: int) -> pb.Plan:
         reason = f"every {duration(pause_ms).ToJsonString()}"
         return pb.Plan(due_time=timestamp(now_ms + pause_ms), reason=reason)
     now = datetime.fromtimestamp(now_ms // 1000, ZoneInfo(spec.cron.time_zone or "UTC"))
+    schedule = CronSim(cron.standard(spec.cron.expression), now)
     # In the hour that daylight saving repeats, the first answer can lie in the past.
-    times = (int(due.timestamp()) * 1000 for due in CronSim(spec.cron.expression, now))
+    times = (int(due.timestamp()) * 1000 for due in schedule)
     if (due_ms := next((time_ms for time_ms in times if time_ms > now_ms), None)) is None:
         return pb.Plan(stop=True, reason="its cron expression has no further time")
     return pb.Plan(due_time=timestamp(due_ms), reason=spec.cron.expression)

@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn.durations import seconds_in
 from sojourn_server import hooks
 from sojourn_server.core import billing, checks, schemas, whole
 from sojourn_server.core.context.prompt import Entry, Prompt
@@ -95,7 +96,7 @@ def stored_plan(plan: hooks.Plan, earlier_state: object, now_ms: int) -> pb.Plan
         output_json=as_json(plan.output),
     )
     if plan.delay is not None:
-        seconds = plan.delay.total_seconds() if isinstance(plan.delay, timedelta) else plan.delay
+        seconds = seconds_in("plan.delay", plan.delay)
         if not 0 < seconds <= checks.MAX_SECONDS:
             raise ValueError("plan.delay must be positive, and at most 100 years")
         stored.due_time.CopyFrom(timestamp(now_ms + round(seconds * 1000)))

@@ -6,6 +6,9 @@ import weakref
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2
 
 from sojourn_server.api.service import SERVICE
@@ -44,25 +47,27 @@ class Health:
         self._parts = {ACCEPTING: True, STORE: True}
 
     def service(self) -> grpc.GenericRpcHandler:
-        served = {"Check": self._check, "Watch": self._watch}
-        return service(_SERVICE, lambda method: self._counted(served.get(method.name)))
+        served = {"Check": self._check, "List": self._list, "Watch": self._watch}
+        return service(_SERVICE, lambda method: self._counted(method, served.get(method.name)))
 
-    def _counted(self, serve: Any) -> Handle:
+    def _counted(self, method: MethodDescriptor, serve: Any) -> Handle:
+        kind = GetMessageClass(method.input_type)
+
         async def handle(rpc: Rpc) -> Any:
             if serve is None:
-                raise Fault(Code.UNIMPLEMENTED, "UNIMPLEMENTED", "use Check or Watch")
+                raise Fault(Code.UNIMPLEMENTED, "UNIMPLEMENTED", "use Check, List or Watch")
             caller = self._callers.setdefault(rpc.peer(), _Caller())
             if caller.calls >= _CALLS_PER_CONNECTION:
                 raise _too_many(f"a connection may have {_CALLS_PER_CONNECTION} health calls open")
             caller.calls += 1
             try:
-                return await serve(await self._request(rpc, caller), rpc)
+                return await serve(await self._request(rpc, kind, caller), rpc)
             finally:
                 caller.calls -= 1
 
         return handle
 
-    async def _request(self, rpc: Rpc, caller: _Caller) -> Any:
+    async def _request(self, rpc: Rpc, kind: type[Message], caller: _Caller) -> Any:
         """A connection's requests are read one by one, and none that waits behind a bad one."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_REQUEST_TIMEOUT):
@@ -71,7 +76,7 @@ class Health:
                     if caller.failures != failures:
                         raise _too_many("another health call on this connection was refused")
                     try:
-                        request = await self._intake.brief(rpc, health_pb2.HealthCheckRequest)
+                        request = await self._intake.brief(rpc, kind)
                     except Fault:
                         caller.failures += 1
                         raise
@@ -81,6 +86,12 @@ class Health:
 
     async def _check(self, request: Any, rpc: Rpc) -> Any:
         return (await self._servicer.Check(request, rpc)).SerializeToString()
+
+    async def _list(self, request: Any, rpc: Rpc) -> Any:
+        response: Any = GetMessageClass(_SERVICE.methods_by_name["List"].output_type)()
+        for name, status in self._statuses().items():
+            response.statuses[name].status = status
+        return response.SerializeToString()
 
     async def _watch(self, request: Any, rpc: Rpc) -> None:
         if not self._free_watches:
@@ -107,10 +118,16 @@ class Health:
 
     async def _report(self, part: str, well: bool) -> None:
         self._parts[part] = well
+        for name, status in self._statuses().items():
+            await self._servicer.set(name, status)
+
+    def _statuses(self) -> dict[str, int]:
         ready = dict.fromkeys(("", SERVICE.full_name), all(self._parts.values()))
         statuses = health_pb2.HealthCheckResponse
-        for name, serving in (self._parts | ready).items():
-            await self._servicer.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+        return {
+            name: statuses.SERVING if serving else statuses.NOT_SERVING
+            for name, serving in (self._parts | ready).items()
+        }
 
 
 class _Encoding:

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 
 import grpc
 from grpc_health.v1 import health as health_service
-from grpc_reflection.v1alpha import reflection
 
 from sojourn_server.access.gate import Gate
 from sojourn_server.api.service import SERVICE
 from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
 from sojourn_server.transports.grpc.intake import MAX_REQUEST_BYTES, Intake
-from sojourn_server.transports.grpc.reflection import reflection_service
+from sojourn_server.transports.grpc.reflection import reflection_services
 
 _OPTIONS = {
     # Otherwise a second server would silently share the port.
@@ -52,8 +51,8 @@ class Listener:
     ) -> None:
         check_address(config)
         self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
-        names = SERVICE.full_name, health_service.SERVICE_NAME, reflection.SERVICE_NAME
-        server.add_generic_rpc_handlers([*services, reflection_service(gate, intake, names)])
+        names = SERVICE.full_name, health_service.SERVICE_NAME
+        server.add_generic_rpc_handlers([*services, *reflection_services(gate, intake, names)])
         try:
             if credentials:
                 port = server.add_secure_port(config.listen, credentials)
