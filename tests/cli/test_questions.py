@@ -166,6 +166,15 @@ def test_a_no_denies_however_its_comment_is_set_off(cli, server, model):
     assert told(model) == [f"{denial} too much"] * 5 + [denial]
 
 
+def test_a_yes_and_a_no_can_be_said_as_people_say_them(cli, server, model):
+    lines = ["Yes, please.", "OK", "approved", "no thanks", "no too much", "Reject: too much"]
+    model.add(*[PAY, "Well."] * len(lines))
+    cli("chat", stdin="".join(f"Refund me.\n{line}\n" for line in lines).encode())
+    denial = "Not run: a reviewer denied it."
+    assert len(cli.refunds) == 3
+    assert told(model)[3:] == [denial, f"{denial} too much", f"{denial} too much"]
+
+
 def test_a_line_that_is_no_answer_leaves_the_review_pending(cli, client, model):
     model.add(PAY, "Very well.")
     session = ("--session", "s", "--agent", "default")

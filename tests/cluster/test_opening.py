@@ -48,8 +48,9 @@ async def test_a_missing_schema_or_database_is_named(store):
         ("postgresql://ann:hunter2@[{address}/db", "not a valid"),
         ("postgresql://ann:hunter2@hunter2@{address}/db", "percent-encode"),
         ("postgresql://{address}/hunter2@{address}/db", "percent-encode"),
-        ("postgresql://ann:hunter2#@{address}/db", "percent-encode"),
-        ("postgresql://ann:hunter2?@{address}/db", "percent-encode"),
+        ("postgresql://ann:hunter2#@{address}/db", "{address}/db"),
+        ("postgresql://ann:hunter2?@{address}/db", "{address}/db"),
+        ("postgresql://ann:hunter2?a=b@{address}/db", "percent-encode"),
         ("postgresql+asyncpg://ann:hunter2@{address}/db", "postgresql:// URL"),
     ],
 )

@@ -30,3 +30,28 @@ def due_after(expression, now, zone="America/New_York"):
 )
 def test_daylight_saving(expression, now, due):
     assert due_after(expression, f"2027-{now}") == datetime.fromisoformat(f"2027-{due}").timestamp()
+
+
+@pytest.mark.parametrize(
+    ("expression", "times"),
+    [
+        ("@hourly", "01-06T13:00 01-06T14:00"),
+        (" @Daily ", "01-07T00:00 01-08T00:00"),
+        ("@weekly", "01-10T00:00 01-17T00:00"),
+        ("@monthly", "02-01T00:00 03-01T00:00"),
+        ("0 9 * * SAT-SUN", "01-09T09:00 01-10T09:00 01-16T09:00"),
+        ("0 9 * * 6-0", "01-09T09:00 01-10T09:00 01-16T09:00"),
+        ("0 9 * * 7-1", "01-10T09:00 01-11T09:00 01-17T09:00"),
+        ("0 9 * * fri-mon/2", "01-08T09:00 01-10T09:00 01-15T09:00"),
+        ("0 9 ? * Thurs, Monday", "01-07T09:00 01-11T09:00 01-14T09:00"),
+        ("0 9 * * FRI#2", "01-08T09:00 02-12T09:00"),
+        ("0 23-1 * * *", "01-06T23:00 01-07T00:00 01-07T01:00 01-07T23:00"),
+        ("0 0 L December-Feb ?", "01-31T00:00 02-28T00:00 12-31T00:00"),
+    ],
+)
+def test_the_forms_that_people_write(expression, times):
+    now = "2027-01-06T12:00+00"  # This is a Wednesday.
+    for time in times.split():
+        due = f"2027-{time}+00"
+        assert due_after(expression, now, "UTC") == datetime.fromisoformat(due).timestamp()
+        now = due

@@ -210,6 +210,9 @@ async def test_a_bad_spec_is_refused_naming_the_field(serve):
             ({"cron": {"expression": expression}}, "spec.cron.expression")
             for expression in ("", "* * *", "61 * * * *", "0 0 30 2 *", "*/0 * * * *", "² * * * *")
         ),
+        ({"cron": {"expression": "@every 5m"}}, "For an interval, use `every`"),
+        ({"cron": {"expression": "CRON_TZ=Europe/Oslo 0 9 * * *"}}, "as its time_zone"),
+        ({"cron": {"expression": "0 25-2 * * *"}}, "Bad hour"),
         *(
             ({"cron": {"expression": "* * * * *", "time_zone": zone}}, "spec.cron.time_zone")
             for zone in ("Mars/Olympus", "Europe", "+02:00", "x" * 5000)

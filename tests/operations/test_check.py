@@ -33,7 +33,7 @@ def verdicts(out):
 
 
 def test_a_sound_config_passes_line_by_line_and_no_store_is_made(cli):
-    cli.configure(REFUND + MCP + ACCESS)
+    cli.configure(REFUND.replace('["refund"]', '["refund", "files"]') + MCP + ACCESS)
     cli.env["CHECK_TOKEN"] = SECRET
     pem = trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem
     pem.write_to_path(cli.folder / "server.pem")
@@ -62,6 +62,7 @@ def test_a_pattern_that_matches_nothing_and_a_bad_skill_fail(cli):
 
 def test_every_failure_is_named_in_one_run(cli):
     broken = """
+        tools = ["files"]
         [mcp.files]
         command = ["./absent"]
         [jwt]

@@ -36,6 +36,18 @@ async def copy(cli, url, **options):
     return "".join(await asyncio.to_thread(cli, "store", "copy", url, **options))
 
 
+async def test_a_backup_is_restored_only_into_an_empty_store(cli, model, url):
+    async with running(model, saved := cli.folder / "saved.db") as client:
+        await populate(client)
+        before = await contents(client)
+
+    restore = "store", "restore", saved, "--store", url
+    await asyncio.to_thread(cli, *restore)
+    assert "is not empty" in await asyncio.to_thread(cli.refused, *restore)
+    async with running(model, url) as client:
+        assert await contents(client) == before
+
+
 async def test_a_copy_serves_all_that_the_file_did(cli, model, url):
     async with running(model, cli.folder / "sojourn.db") as client:
         await populate(client)

@@ -102,7 +102,7 @@ def test_a_command_that_only_reads_deletes_nothing_and_opens_no_port(cli):
         assert "hello" in cli("sessions", "tail", "s", "--no-follow")[0]
 
 
-@pytest.mark.parametrize("value", [30, "30", "0d", "-1d", "1w", ""])
+@pytest.mark.parametrize("value", [30, "30", "0d", "-1d", "1y", ""])
 def test_retention_needs_a_unit_and_a_length(value):
     with pytest.raises(StartupError, match='as in "30d" or "3600s"'):
         load({}, retention=value)

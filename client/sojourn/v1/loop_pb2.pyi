@@ -220,7 +220,7 @@ class Cron(google.protobuf.message.Message):
     EXPRESSION_FIELD_NUMBER: builtins.int
     TIME_ZONE_FIELD_NUMBER: builtins.int
     expression: builtins.str
-    """Five fields, such as "0 2 * * *"."""
+    """Five fields, such as "0 2 * * *", or a nickname such as "@daily"."""
     time_zone: builtins.str
     """An IANA name. Empty means UTC."""
     def __init__(

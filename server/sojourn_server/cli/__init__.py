@@ -23,7 +23,7 @@ COMMANDS = {
     "usage": "Total the model calls, their tokens and their cost.",
     "erase": "Erase everything of one owner or one label.",
     "check": "Check the config, and try what it names.",
-    "store": "Back up, verify and copy the store.",
+    "store": "Back up, restore, verify and copy the store.",
 }
 EXIT_INTERRUPTED = 130
 

@@ -18,7 +18,7 @@ from sojourn_server.errors import StartupError
 @config_options
 @model_option
 def check(config: str | None, **overrides: str | None) -> None:
-    """Check the config, and try its store, models and MCP servers.
+    """Check the config, and try all that it names.
 
     Each model is asked for a few tokens. It is safe beside a running server. The exit status is
     1 if anything fails.

@@ -11,15 +11,16 @@ from sojourn import v1 as pb
 from sojourn.choices import chosen
 from sojourn_server.cli import options
 from sojourn_server.cli.narrator import PlainScreen
-from sojourn_server.cli.output import exact, exact_lines, note, say, say_json
+from sojourn_server.cli.output import note, say, say_json
+from sojourn_server.cli.review_list import listed_waits
 from sojourn_server.cli.run import EXIT_WAITING
 from sojourn_server.cli.target import Target, targeted
-from sojourn_server.cli.waits import choices_shown, command_for, explain, needs_person, subject
+from sojourn_server.cli.waits import command_for, explain, needs_person
 from sojourn_server.cli.watcher import seeing_through
-from sojourn_server.cli.words import when
 
 # A session with a pending review is not always waiting: it may be running other calls, or paused.
 _LIVE = (pb.SESSION_STATUS_RUNNING, pb.SESSION_STATUS_PAUSED, pb.SESSION_STATUS_WAITING)
+_RECENT_EVENTS = 1000
 
 _wait_argument = click.argument("wait_id", metavar="WAIT")
 _optional_wait_argument = click.argument("wait_id", metavar="[WAIT]", required=False)
@@ -45,24 +46,19 @@ def reviews() -> None:
 @options.json_option
 @targeted
 async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
-    """List the pending reviews, questions, calls in doubt and calls that lack a secret."""
+    """List the pending reviews, questions, calls in doubt and calls that lack a secret.
+
+    The oldest comes first, and each says whose it is.
+    """
     async with target.connect("read") as client:
         ids = [session_id] if session_id else await _with_waits(client)
-        pending = [
-            (id, wait, await subject(client, id, wait))
-            for id in ids
-            for wait in filter(needs_person, (await client.get_session(id)).waits)
-        ]
+        pending = [each for id in ids for each in await listed_waits(client, id)]
+    pending.sort(key=lambda each: each.start_time.ToNanoseconds() if each.start_time else 0)
     if as_json:
-        say_json([{"session_id": id, "wait": wait, "subject": text} for id, wait, text in pending])
-        return
-    for id, wait, text in pending:
-        expiry = wait.HasField("expire_time") and f" (until {when(wait.expire_time)})"
-        say(f"{id}  {wait.id}  {wait.WhichOneof('kind')}: {exact(wait.reason)}{expiry or ''}")
-        say("\n".join(f"  {line}" for line in (exact_lines(text), *choices_shown(wait))))
-        if wait.HasField("secret"):
-            say(f"  {command_for(id, wait)}")
-    if not pending:
+        say_json([each.as_json() for each in pending])
+    elif pending:
+        say("\n".join(each.as_text() for each in pending))
+    else:
         note("No reviews.")
 
 
@@ -103,13 +99,26 @@ async def _secret_waits(session: sojourn.AsyncSession) -> dict[str, pb.Wait]:
 async def _chosen(session: sojourn.AsyncSession, wait_id: str | None, kind: str) -> str:
     if wait_id:
         return wait_id
-    waits = list(filter(needs_person, (await session.info()).waits))
+    waits = list(filter(needs_person, (state := await session.info()).waits))
+    if not waits and (ended := await _last_ended(session, state, kind)):
+        # The server refuses this answer, and says what became of the wait.
+        return ended
     if not (ids := [wait.id for wait in waits if wait.WhichOneof("kind") == kind]):
         other = f". It waits for: {command_for(session.id, waits[0])}" if waits else ""
         raise click.ClickException(f"the session {session.id} has no {kind} wait{other}")
     if len(ids) > 1:
         raise click.ClickException(f"name one of the waits: {', '.join(ids)}")
     return ids[0]
+
+
+async def _last_ended(session: sojourn.AsyncSession, state: pb.Session, kind: str) -> str | None:
+    begun, last = set(), None
+    async for event in session.events(max(state.last_seq - _RECENT_EVENTS, 0)):
+        if event.wait_started.wait.WhichOneof("kind") == kind:
+            begun.add(event.wait_started.wait.id)
+        elif event.wait_ended.wait_id in begun:
+            last = event.wait_ended.wait_id
+    return last
 
 
 @reviews.command()

@@ -15,6 +15,7 @@ import sojourn
 from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import options, output, owners, remarks, rewinds
+from sojourn_server.cli.cancel import cancel
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.run import print_turn, reply_options
@@ -39,10 +40,10 @@ _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give i
 
 @click.group(
     cls=options.ListingGroup,
-    commands=[owners.set_owner, remarks.annotate, remarks.feedback, *rewinds.COMMANDS],
+    commands=[cancel, owners.set_owner, remarks.annotate, remarks.feedback, *rewinds.COMMANDS],
 )
 def sessions() -> None:
-    """List, read, retry, rewind, copy and delete sessions."""
+    """List, read, cancel, retry, rewind, copy and delete sessions."""
 
 
 @sessions.command("list")

@@ -15,6 +15,7 @@ from sojourn_server.errors import StartupError
 from sojourn_server.store import Damaged, StoreError
 from sojourn_server.store.database import Row
 from sojourn_server.store.maintenance import backup as backups
+from sojourn_server.store.maintenance import restore as restoring
 from sojourn_server.store.maintenance import verify as verification
 from sojourn_server.store.maintenance.audit import Flaw
 from sojourn_server.store.maintenance.progress import Advance
@@ -27,7 +28,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 @click.group()
 def store() -> None:
-    """Back up, verify, size and copy the store."""
+    """Back up, restore, verify, size and copy the store."""
 
 
 @store.command()
@@ -38,6 +39,25 @@ def backup(file: Path, config: str | None, store: str | None) -> None:
     with _loaded(config, store) as loaded:
         backups.backup(loaded, file, _bar)
     output.say(f"Wrote {file}: {file.stat().st_size:,} bytes.")
+
+
+@store.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--replace", "over_data", is_flag=True, help="Set aside the data that is there.")
+@click.option("--despite-damage", is_flag=True, help="Take a backup that has damaged data.")
+@config_options
+def restore(file: Path, config: str | None, store: str | None, **consent: bool) -> None:
+    """Verify the backup FILE, and make it the store. No server may be running.
+
+    All that has happened since the backup is forgotten, deletions too.
+    """
+    with _loaded(config, store) as loaded:
+        tally, kept = asyncio.run(restoring.restore(loaded, file, _bar, _report, **consent))
+    output.say(f"Restored. Sessions: {tally.sessions:,}. Events: {tally.events:,}.")
+    if kept:
+        output.say(f"The earlier store is now {kept}. Deletions do not reach it.")
+    if tally.flaws:
+        output.say("Run `sojourn store verify --rebuild` before you start a server.")
 
 
 @store.command()

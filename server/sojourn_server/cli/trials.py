@@ -10,8 +10,12 @@ from msgspec.structs import replace
 
 from sojourn import v1 as pb
 from sojourn_server.access.tokens import configured_grants
-from sojourn_server.config import Config, provider_of
+from sojourn_server.cli.address_trials import check_own, reach
+from sojourn_server.cli.workflow_trials import try_bindings
+from sojourn_server.config import Config, provider_of, vendors
 from sojourn_server.config.access import Jwt
+from sojourn_server.config.loose_ends import loose_ends
+from sojourn_server.config.telemetry import host_and_port
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.effects.code import UserCode
 from sojourn_server.errors import Fault, StartupError
@@ -37,6 +41,8 @@ class Result(NamedTuple):
 
 
 async def check(config: Config) -> AsyncGenerator[Result, None]:
+    for place, problem in loose_ends(config):
+        yield Result(place, False, problem)
     yield await _attempt("store", _store(config))
     yield await _attempt("listen", _listen(config))
     if config.tokens:
@@ -45,13 +51,19 @@ async def check(config: Config) -> AsyncGenerator[Result, None]:
         yield await _attempt("jwt", _jwt(config, config.jwt))
     if config.tls:
         yield await _attempt("tls", _tls(config))
+    if config.telemetry.metrics is not None:
+        yield await _attempt("metrics", _metrics(*host_and_port(config.telemetry.metrics)))
     if config.telemetry.traces:
         yield await _attempt("traces", _traces(config))
     async for result in _code_and_tools(config):
         yield result
     agents = config.agents.values()
     models = {model for agent in agents for model in (agent.model, *agent.fallback_models)}
-    untried = {name for agent in agents for name in agent.providers} - {*map(provider_of, models)}
+    judges = {check.judge for check in config.checks.values()}
+    models |= {judge for judge in judges if provider_of(judge) in config.providers}
+    named = {name for name, provider in config.providers.items() if provider.base_url}
+    named |= {name for agent in agents for name in agent.providers}
+    untried = named - {*map(provider_of, models)}
     attempts = (_attempt(f"model {model}", _model(config, model)) for model in sorted(models))
     for result in await asyncio.gather(*attempts):
         yield result
@@ -82,7 +94,13 @@ async def _store(config: Config) -> str:
 
 async def _listen(config: Config) -> str:
     check_address(config, bind=False)
+    check_own(config.listen.rpartition(":")[0])
     return config.listen
+
+
+async def _metrics(host: str, port: int) -> str:
+    check_own(host)
+    return f"{host}:{port}"
 
 
 async def _tokens(config: Config) -> str:
@@ -102,10 +120,11 @@ async def _tls(config: Config) -> str:
 
 
 async def _traces(config: Config) -> str:
-    from sojourn_server.telemetry.exporter import exporting
+    from sojourn_server.telemetry.exporter import exporting, try_collector
 
     async with exporting(config.telemetry):
-        return "the exporter loads; nothing was sent"
+        await try_collector()
+    return "the collector took an empty batch"
 
 
 async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
@@ -126,6 +145,10 @@ async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
         for name, agent in code.agents.items():
             if problems := agent.skills.problems:
                 yield Result(f"skills of {name}", False, "; ".join(problems))
+        if config.lifespan:
+            yield await _attempt("lifespan", _lifespan(code, stack))
+        async for found in try_bindings(config, bindings):
+            yield Result(*found)
         await toolbox.start()
         for name in config.mcp:
             cause = toolbox.unlisted().get(name)
@@ -136,6 +159,12 @@ async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
             yield Result(f"mcp {name}", passed, "; ".join([detail, *problems]))
         for name in config.workers:
             yield await _attempt(f"workers {name}", _workers(config, code, name))
+
+
+async def _lifespan(code: UserCode, stack: contextlib.AsyncExitStack) -> str:
+    """The hooks stay open, since what is tried next may need them."""
+    await stack.enter_async_context(code.lifespan())
+    return "its hooks open"
 
 
 async def _workers(config: Config, code: UserCode, name: str) -> str:
@@ -153,7 +182,7 @@ async def _model(config: Config, model: str) -> str:
     models = Models({name: replace(provider, retries=0, timeout=timeout)})
     profile = pb.Profile(model=model, max_output_tokens=_MODEL_TOKENS)
     users = (n for n, agent in config.agents.items() if name in agent.allowed_providers)
-    context = Context("", "default", next(users), 0, {})
+    context = Context("", (provider.tenants or ["default"])[0], next(users, ""), 0, {})
     prompt = Prompt(profile, "", [Entry(pb.Input(text="Say OK."))], context=context)
     try:
         await models.complete(prompt, Unseen())
@@ -168,4 +197,9 @@ async def _provider(config: Config, name: str) -> str:
     models = Models(config.providers)
     models.warm([name])
     await models.close()
-    return "its settings load; no agent names a model to try it with"
+    provider = config.providers[name]
+    variable = "" if provider.api_key or provider.in_cloud else provider.api_key_env
+    if variable and not os.environ.get(variable):
+        raise StartupError(f"the variable {variable} is not set")
+    found = "it loads" if provider.api == "demo" else await reach(vendors.base_url(provider))
+    return f"{found}; no agent names a model to try it with"

@@ -73,6 +73,9 @@ class Config(Section, frozen=True):
     def __post_init__(self) -> None:
         if "\0" in self.store:
             raise ValueError("store must not hold a NUL character")
+        if re.search(r"\b(host|dbname|user|service|password)=\S* +\w+=", self.store):
+            # It would otherwise name a new SQLite file, password and all.
+            raise ValueError("store must give PostgreSQL as a URL: postgresql://USER@HOST/DATABASE")
         port = re.fullmatch(r".+:(\d{1,5})", self.listen)
         if not port or int(port[1]) > 65535:
             raise ValueError(f"listen must be HOST:PORT, not {self.listen!r}")

@@ -87,6 +87,8 @@ def is_relayed(sent: pb.Command) -> bool:
 def look_up(lookup: Lookup, sent: pb.Command) -> None:
     if (name := sent.WhichOneof("kind")) is None or name not in COMMANDS:
         return
+    if COMMANDS[name].answers and not lookup.state.shown_wait(getattr(sent, name).wait_id):
+        lookup.ended_wait_ids.add(getattr(sent, name).wait_id)
     if is_relayed(sent):
         lookup.relayed_ids.update([(getattr(sent, name).wait_id, sent.id)] if sent.id else ())
         return

@@ -66,6 +66,8 @@ class Lookup:
     command_ids: set[str] = field(default_factory=set)
     relayed_ids: set[tuple[str, str]] = field(default_factory=set)
     """For each answer to a descendant's wait: the wait's id and the command's."""
+    ended_wait_ids: set[str] = field(default_factory=set)
+    """The waits that commands answer, and that are not pending."""
     blob_ids: set[str] = field(default_factory=set)
     pins: list[pb.Pin] = field(default_factory=list)
     budget_ids: set[str] = field(default_factory=set)
@@ -91,6 +93,8 @@ class Facts:
     """The bytes of those blobs, unless together they pass `MAX_LOADED_BYTES`."""
     tails: dict[int, Tail] = field(default_factory=dict)
     """By each turn that is to be rewound, what has happened since."""
+    wait_endings: dict[str, pb.Event] = field(default_factory=dict)
+    """For `Lookup.ended_wait_ids`, the event that ended each, where it was found."""
     provider_problems: dict[tuple[str, str], str] = field(default_factory=dict)
     """By participant and provider, why a workflow's pin cannot be used now."""
     budgets: dict[str, pb.Usage | None] = field(default_factory=dict)

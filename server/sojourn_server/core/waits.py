@@ -11,7 +11,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from sojourn import v1 as pb
 from sojourn_server.config.access import Scope
-from sojourn_server.core import fold
+from sojourn_server.core import fold, late_answers
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.draft import Draft
@@ -60,15 +60,15 @@ def expiry(draft: Draft, seconds: float | None) -> Timestamp | None:
     return None if seconds is None else timestamp(draft.now_ms + round(seconds * 1000))
 
 
-def not_pending(wait_id: str) -> Fault:
-    message = f"no wait {quoted(wait_id)} is pending: it has ended, or never was"
+def not_pending(wait_id: str, fate: str = late_answers.UNKNOWN_FATE) -> Fault:
+    message = f"no wait {quoted(wait_id)} is pending: {fate}"
     return Fault(Code.FAILED_PRECONDITION, "WAIT_NOT_PENDING", message)
 
 
 def check_answer(draft: Draft, actor: Actor, wait_id: str, kinds: tuple[str, ...]) -> None:
     """Refuses an answer unless the wait is open, is of one of these kinds, and is the actor's."""
     if (wait := draft.state.shown_wait(wait_id)) is None or _has_expired(draft, wait):
-        raise not_pending(wait_id)
+        raise not_pending(wait_id, late_answers.fate(draft, wait_id, to_reviewer="review" in kinds))
     if (name := wait.WhichOneof("kind")) not in kinds or (scope := WAITS[name].scope) is None:
         message = f"{wait_id} is a {name} wait, which this command does not answer"
         raise Fault(Code.FAILED_PRECONDITION, "WRONG_WAIT_KIND", message)

@@ -11,6 +11,7 @@ from sojourn_server.core.policy import Policy
 from sojourn_server.core.session import budgets
 from sojourn_server.core.state import State
 from sojourn_server.engine.tails import read_tail
+from sojourn_server.engine.wait_endings import ending_of
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Pool
 from sojourn_server.models.prices import Prices
@@ -58,6 +59,10 @@ class FactFinder:
                 for first in (await journal.first_events(key, {command_id})).values():
                     relayed[wait_id, command_id] = first
         receipts = await journal.first_events(ref.key, ids) if (ids := lookup.command_ids) else {}
+        endings = {}
+        for wait_id in lookup.ended_wait_ids:
+            if ending := await ending_of(self._store, ref, wait_id):
+                endings[wait_id] = ending
         tails = {}
         if lookup.rewound_turns:
             state = lookup.state
@@ -75,6 +80,7 @@ class FactFinder:
         policy = self._policy().for_tenant(ref.tenant)
         facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
+        facts.wait_endings = endings
         for pin in lookup.pins:
             barred = policy.barred_judge(lookup.state, pin.provider)
             if problem := barred or self._bindings.problem(pin):

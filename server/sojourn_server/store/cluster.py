@@ -117,7 +117,7 @@ class Cluster(Leases):
         while True:
             try:
                 connection = await asyncpg.connect(
-                    self._database.url,
+                    self._database.url.dsn,
                     server_settings=self._database.settings,
                     timeout=self._lease / 2,
                     command_timeout=self._lease / 2,

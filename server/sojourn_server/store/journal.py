@@ -331,6 +331,12 @@ class Journal:
         where = f"session = ? AND seq < ? AND kind + 0 IN ({_kinds(kinds)})"
         return await self._page(where, "seq DESC", PAGE_EVENTS, key, before)
 
+    async def of_kind(
+        self, key: int, kind: str, after: int, through: int, limit: int
+    ) -> list[pb.Event]:
+        where = f"session = ? AND seq > ? AND seq <= ? AND kind + 0 = {KINDS[kind]}"
+        return await self._page(where, "seq", limit, key, after, through)
+
     async def at(self, key: int, seqs: Sequence[int]) -> list[pb.Event]:
         events: list[pb.Event] = []
         for start in range(0, len(seqs), PAGE_EVENTS):

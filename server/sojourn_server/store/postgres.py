@@ -9,13 +9,13 @@ import secrets
 import weakref
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 import asyncpg
 
 from sojourn_server.errors import StartupError
 from sojourn_server.store import schema
 from sojourn_server.store.database import Conflict, Damaged, Row, StoreError, Unwritable, Write
+from sojourn_server.store.postgres_url import PostgresUrl, read_url
 
 if TYPE_CHECKING:
     from asyncpg.pool import PoolConnectionProxy
@@ -40,7 +40,7 @@ class Postgres:
     one_at_a_time: Sequence[Write] = (("UPDATE sojourn SET version = version", [()]),)
 
     def __init__(self, url: str) -> None:
-        self.url = url
+        self.url = read_url(url)
         self.name = f"sojourn-{secrets.token_hex(8)}"
         self.node = 0
         """Once set, a transaction commits only while this node is in the `nodes` table."""
@@ -55,14 +55,13 @@ class Postgres:
     async def open(cls, url: str) -> "Postgres":
         self = cls(url)
         try:
-            check_escaping(url)
             async with contextlib.AsyncExitStack() as stack:
                 self._pool = await asyncpg.create_pool(
-                    url,
+                    self.url.dsn,
                     # With a minimum, the pool logs a traceback for each failure to reconnect.
                     min_size=0,
                     max_size=_CONNECTIONS,
-                    timeout=_CONNECT_TIMEOUT,
+                    timeout=self.url.connect_timeout,
                     command_timeout=_TIMEOUT,
                     server_settings=self.settings,
                     init=self._note,
@@ -70,16 +69,10 @@ class Postgres:
                 )
                 stack.callback(self._pool.terminate)
                 async with self._pool.acquire() as connection, connection.transaction():
-                    await _prepare(connection, shown(url))
+                    await _prepare(connection, self.url.shown)
                 stack.pop_all()
-        except ValueError:
-            # The error's own text may quote the password.
-            raise StartupError(
-                "store is not a valid PostgreSQL URL: check its options, "
-                "and percent-encode any @ / ? # in its password"
-            ) from None
-        except FAILURES as error:
-            raise StartupError(f"cannot open the database {shown(url)}: {cause(error)}") from None
+        except (*FAILURES, ValueError) as error:
+            raise unusable(self.url, error) from None
         return self
 
     async def _note(self, connection: "asyncpg.Connection[asyncpg.Record]") -> None:
@@ -153,17 +146,9 @@ class Postgres:
         self._pool.terminate()
 
 
-def shown(url: str) -> str:
-    """The URL without its credentials and options."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
-def check_escaping(url: str) -> None:
-    """Or part of a password would be taken for a host or a database, and named in an error."""
-    parts = urlsplit(url)
-    if parts.netloc.count("@") > 1 or "@" in parts.path + parts.fragment:
-        raise ValueError
+def unusable(url: PostgresUrl, error: Exception) -> StartupError:
+    why = "it did not answer in time" if isinstance(error, TimeoutError) else cause(error)
+    return StartupError(f"cannot use the database {url.shown}: {why}{url.explain(error)}")
 
 
 def cause(error: Exception) -> str:

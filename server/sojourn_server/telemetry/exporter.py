@@ -12,13 +12,14 @@ try:
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import SERVICE_NAME, Resource
     from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
     from sojourn_server.telemetry.traces import Traces
 except ModuleNotFoundError:
     raise StartupError('traces need an extra: pip install ".[traces]"') from None
 
 _PROTOCOL = "http/protobuf"
+_TRIAL_TIMEOUT = 5
 
 
 @contextlib.asynccontextmanager
@@ -38,6 +39,16 @@ async def exporting(settings: Telemetry) -> AsyncIterator[Traces]:
         yield Traces(provider.get_tracer("sojourn"), content=settings.trace_content)
     finally:
         await asyncio.to_thread(provider.shutdown)
+
+
+async def try_collector() -> None:
+    """Sends a batch with no spans. Raises StartupError unless the collector takes it."""
+    exporter: SpanExporter = OTLPSpanExporter(timeout=_TRIAL_TIMEOUT)
+    try:
+        if await asyncio.to_thread(exporter.export, ()) is not SpanExportResult.SUCCESS:
+            raise StartupError("the collector takes no spans: see OTEL_EXPORTER_OTLP_ENDPOINT")
+    finally:
+        exporter.shutdown()
 
 
 def _resource() -> Resource:

@@ -22,7 +22,7 @@ class Configured(Provider):
 
     def __init__(self, config: Config, name: str) -> None:
         self._pins: list[Any] = [{}]
-        for place, settings in _settings(config, name):
+        for place, settings in uses_of(config, name):
             try:
                 self.check_settings(settings)
                 pin_json = readings.as_json("pin", settings, readings.MAX_PIN_BYTES)
@@ -41,7 +41,7 @@ class Configured(Provider):
         return pin in self._pins
 
 
-def _settings(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def uses_of(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Yields the place and the settings of each use of this provider in the config."""
     for title, workflow in config.workflows.items():
         place, steps = f"workflows.{title}", workflow.steps.values()

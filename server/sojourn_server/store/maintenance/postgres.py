@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator
 
 from sojourn_server.errors import StartupError
 from sojourn_server.store.database import Damaged, Row
+from sojourn_server.store.postgres_url import read_url
 from sojourn_server.store.schema import NoStore, check_not_newer
 
 try:
     import asyncpg
 
-    from sojourn_server.store.postgres import FAILURES, Postgres, cause, check_escaping, shown
+    from sojourn_server.store.postgres import FAILURES, Postgres, cause, unusable
 except ModuleNotFoundError:
     raise StartupError('PostgreSQL needs an extra: pip install ".[postgres]"') from None
 
-_CONNECT_TIMEOUT = 5
 _VERSION = "SELECT version FROM sojourn"
 _LIVE_NODES = "SELECT count(*) FROM nodes WHERE expire_ms > extract(epoch FROM now()) * 1000"
 
@@ -22,21 +22,19 @@ _LIVE_NODES = "SELECT count(*) FROM nodes WHERE expire_ms > extract(epoch FROM n
 @contextlib.asynccontextmanager
 async def connected(url: str) -> AsyncIterator["asyncpg.Connection[asyncpg.Record]"]:
     """Unlike a server's, it lets a statement take as long as it needs."""
+    read = read_url(url)
     try:
-        try:
-            check_escaping(url)
-            connection = await asyncpg.connect(
-                url, timeout=_CONNECT_TIMEOUT, server_settings={"synchronous_commit": "on"}
-            )
-        except ValueError:
-            # The error's own text may quote the password.
-            raise StartupError("that is no valid URL: percent-encode its password") from None
-        try:
-            yield connection
-        finally:
-            connection.terminate()
+        connection = await asyncpg.connect(
+            read.dsn, timeout=read.connect_timeout, server_settings={"synchronous_commit": "on"}
+        )
+    except (*FAILURES, ValueError) as error:
+        raise unusable(read, error) from None
+    try:
+        yield connection
     except FAILURES as error:
-        raise StartupError(f"cannot use the database {shown(url)}: {cause(error)}") from None
+        raise unusable(read, error) from None
+    finally:
+        connection.terminate()
 
 
 @contextlib.asynccontextmanager
@@ -50,25 +48,26 @@ async def without_servers(url: str) -> AsyncIterator["asyncpg.Connection[asyncpg
         except asyncpg.LockNotAvailableError:
             in_use = True
         if in_use:
-            raise StartupError(f"the database {shown(url)} is in use by a Sojourn server")
+            raise StartupError(f"the database {read_url(url).shown} is in use by a Sojourn server")
         yield connection
 
 
 @contextlib.asynccontextmanager
 async def postgres_view(url: str) -> AsyncIterator["_PostgresView"]:
+    shown = read_url(url).shown
     async with (
         connected(url) as connection,
         connection.transaction(isolation="repeatable_read", readonly=True),
     ):
         if not await connection.fetchval("SELECT to_regclass('sojourn') IS NOT NULL"):
             if not await connection.fetchval("SELECT current_schema"):
-                raise StartupError(f"{shown(url)} has no schema that search_path names")
+                raise StartupError(f"{shown} has no schema that search_path names")
             tables = "SELECT count(*) FROM pg_tables WHERE schemaname = current_schema"
             if await connection.fetchval(tables):
-                raise StartupError(f"{shown(url)} is not a Sojourn database")
-            raise NoStore(f"there is no store at {shown(url)}")
-        check_not_newer(shown(url), version := await connection.fetchval(_VERSION))
-        yield _PostgresView(connection, shown(url), version)
+                raise StartupError(f"{shown} is not a Sojourn database")
+            raise NoStore(f"there is no store at {shown}")
+        check_not_newer(shown, version := await connection.fetchval(_VERSION))
+        yield _PostgresView(connection, shown, version)
 
 
 class _PostgresView:

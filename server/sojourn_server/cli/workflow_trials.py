@@ -1,0 +1,94 @@
+"""Tries workflows' checks and evidence. It runs no check, since that may have side effects."""
+
+import os
+import shutil
+from collections.abc import AsyncIterator
+
+from sojourn import v1 as pb
+from sojourn_server.cli.address_trials import reach
+from sojourn_server.config import Config
+from sojourn_server.config.bindings import PLACEHOLDER, Check, Evidence
+from sojourn_server.config.workflows import source_of
+from sojourn_server.errors import StartupError
+from sojourn_server.hooks import Assignment, Context
+from sojourn_server.providers import Bindings, ProviderRefused, ProviderUnavailable
+from sojourn_server.providers.builtin.configured import uses_of
+
+_NO_ASSIGNMENT = Assignment("", "", "", 0, "", None, {}, Context("", "default", "", 0, {}))
+_FAILURES = (StartupError, ProviderRefused, ProviderUnavailable)
+
+
+async def try_bindings(config: Config, bindings: Bindings) -> AsyncIterator[tuple[str, bool, str]]:
+    """Yields each section's subject, whether it passed, and what was found."""
+    sections: dict[str, Check | Evidence] = {**config.checks, **config.evidence}
+    results, required = {}, set[str]()
+    for name, section in sections.items():
+        try:
+            results[name] = True, await _try(config, bindings, name, section, required)
+        except _FAILURES as error:
+            results[name] = False, str(error)
+    # Only a check that is bound, and works, can say which providers it requires.
+    all_known = all(results[name][0] and not c.bind_later for name, c in config.checks.items())
+    for name, (passed, detail) in results.items():
+        if passed and all_known and name not in required and not any(uses_of(config, name)):
+            passed, detail = False, "no workflow uses it"
+        yield f"{'check' if name in config.checks else 'evidence'} {name}", passed, detail
+
+
+async def _try(
+    config: Config, bindings: Bindings, name: str, section: Check | Evidence, required: set[str]
+) -> str:
+    if section.bind_later:
+        return "not tried, since the program that embeds the server binds it"
+    pins = [await bindings.pin(name, settings) for _, settings in uses_of(config, name)]
+    for other in (other for pin in pins for other in pin.requires):
+        if other not in config.checks and other not in config.evidence:
+            raise StartupError(f"it requires {other!r}, which has no section")
+        required.add(other)
+    if section.python is not None:
+        return "it loads, and is available"
+    if isinstance(section, Check):
+        return _check(config, section)
+    return await _evidence(config, bindings, name, section)
+
+
+def _check(config: Config, section: Check) -> str:
+    if section.judge:
+        return f"its judge is {section.judge}"
+    if not section.command:
+        return "it asks a person"
+    program, cwd = section.command[0], config.path(section.cwd)
+    path = section.env.get("PATH", os.environ.get("PATH", os.defpath))
+    path = os.environ[section.env_from["PATH"]] if "PATH" in section.env_from else path
+    folders = os.pathsep.join(str(cwd / folder) for folder in path.split(os.pathsep))
+    if found := shutil.which(cwd / program if "/" in program else program, path=folders):
+        return f"it would run {found}"
+    place = f"in {cwd}" if "/" in program else "on its PATH"
+    raise StartupError(f"there is no program {program!r} {place} that can be run")
+
+
+async def _evidence(config: Config, bindings: Bindings, name: str, section: Evidence) -> str:
+    if section.git:
+        await bindings.pin(name, {})
+        return "the repository has its baseline"
+    if PLACEHOLDER.search(section.url):
+        return await reach(section.url.partition("{")[0])
+    if PLACEHOLDER.search(section.file):
+        return "its root is there"
+    value, _ = await bindings.acquire(pb.Pin(provider=name, pin_json="{}"), _NO_ASSIGNMENT)
+    if value is not None:
+        return "it was read"
+    absent = f"there is no file {section.file}" if section.file else "its URL is not found"
+    if step := _first_step_needing(config, name):
+        raise StartupError(f"{absent}, and {step} begins with it")
+    return f"{absent} yet"
+
+
+def _first_step_needing(config: Config, name: str) -> str | None:
+    """A later step's evidence may be made by the steps before it."""
+    for title, workflow in config.workflows.items():
+        for step_name, step in workflow.steps.items():
+            sources = map(source_of, () if step.needs else step.inputs.values())
+            if any(s[:2] == ("evidence", name) and not s.optional for s in sources):
+                return f"workflows.{title}.steps.{step_name}"
+    return None

@@ -1,0 +1,28 @@
+"""Finds the names of a config that lead nowhere. A server starts with them, but each is a slip."""
+
+import difflib
+from collections.abc import Collection, Iterator
+
+from sojourn_server.config.settings import Config
+
+
+def loose_ends(config: Config) -> Iterator[tuple[str, str]]:
+    """Yields the place and the problem of each."""
+    # A JWT can name any tenant.
+    tenants = {token.tenant for token in config.tokens.values()} or {"default"}
+    for name in () if config.jwt else config.tenants:
+        if name not in tenants:
+            yield f"tenants.{name}", f"no token has this tenant{_nearest(name, tenants)}"
+    for name in (config.jwt and config.jwt.user_agents) or ():
+        if name not in config.agents:
+            yield "jwt.user_agents", f"there is no agent {name!r}{_nearest(name, config.agents)}"
+    listed = {tool for agent in config.agents.values() for tool in agent.tools}
+    for kind in ("tools", "mcp", "workers"):
+        for name in getattr(config, kind):
+            if name not in listed:
+                yield f"{kind}.{name}", "no agent has it in its `tools`, so no model is offered it"
+
+
+def _nearest(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1)
+    return f" (the nearest is {close[0]!r})" if close else ""

@@ -1,0 +1,57 @@
+"""Cancelling a turn, and telling reviewers what waits and what became of it."""
+
+import re
+
+from sojourn_server.testing import Call, Gate, Reply
+from tests.cli.support import REFUND
+
+PAY = Call("refund", {"amount": 5})
+
+
+def test_a_cancel_ends_the_turn_that_is_meant_and_says_what_is_left(cli, client, model):
+    model.add(Reply("One.", hold=Gate()), Reply("Two.", hold=Gate()))
+    session = client.session("s", agent="default")
+    for text in ("One?", "Two?", "Three?", "Four?"):
+        session.cast(text)
+    model.request(0).wait()
+    assert cli.json("sessions", "cancel", "s", "--turn", "3") == {"cancelled_turns": [3]}
+    out, err = cli("sessions", "cancel", "s")
+    assert out == "Cancelled turn 1.\n" and "Turns still open: 2, 4." in err
+    assert cli("sessions", "cancel", "s", "--clear-queue") == (
+        "Cancelled turn 2.\nCancelled turn 4.\n",
+        "",
+    )
+    assert cli("sessions", "cancel", "s") == ("", "No turn was active.\n")
+    assert "there is no session" in cli.refused("sessions", "cancel", "absent")
+
+
+def test_a_cancel_with_no_server_withdraws_a_review_and_a_late_approver_is_told(cli, model):
+    model.add(PAY)
+    cli("run", "--session", "s", "--agent", "default", "Refund me.", status=3)
+    assert cli("sessions", "cancel", "s")[0] == "Cancelled turn 1.\n"
+    assert "it was withdrawn at 20" in cli.refused("reviews", "approve", "s")
+    assert (cli.refunds, len(model.requests)) == ([], 1)
+
+
+def test_reviews_are_listed_oldest_first_with_whose_they_are_and_their_age(cli, client, model):
+    model.add(PAY, PAY)
+    older = client.session("older", owner="ada", metadata={"plan": "pro"})
+    older.call("Refund me.")
+    client.session("newer", agent="default").call("Refund me.")
+    first, second = cli.json("reviews", "list")
+    begun = next(event for event in older.events() if event.HasField("wait_started"))
+    assert (first["session_id"], first["start_time"]) == ("older", begun.time.ToJsonString())
+    assert (first["metadata"], second["owner"], second["agent"]) == ({"plan": "pro"}, "", "default")
+    assert first["age_seconds"] >= second["age_seconds"] >= 0
+    origin = r"  waiting \w+, owner ada, agent default, metadata plan=pro"
+    assert re.fullmatch(origin, cli("reviews")[0].splitlines()[1])
+
+
+def test_a_subagents_review_has_its_age_and_its_reviewer(cli, model):
+    cli.configure(f'subagents = ["clerk"]\n[agents.clerk]{REFUND}')
+    model.add(Call("clerk", {"task": "Refund."}), PAY, "Refused.", "Sorry.")
+    cli("run", "--session", "s", "--agent", "default", "Refund me.", status=3)
+    (listed,) = cli.json("reviews")
+    assert listed["wait"]["child_session_id"] and listed["age_seconds"] >= 0
+    cli("reviews", "deny", "s", "--reviewer", "desk-4")
+    assert "it was denied by 'desk-4' at 20" in cli.refused("reviews", "approve", "s")

@@ -1,0 +1,85 @@
+"""`sojourn store restore`."""
+
+import asyncio
+import contextlib
+import shutil
+import sqlite3
+import stat
+
+import pytest
+
+from tests.harness import Client, ServerProcess
+from tests.operations.support import contents, flaws, ids, rows, running, sql
+from tests.operations.test_store_commands import DAMAGE, populated  # noqa: F401
+
+
+@pytest.fixture
+def saved(populated, cli):  # noqa: F811
+    return shutil.copy(populated, cli.folder / "saved.db")
+
+
+async def restore(cli, *arguments, **options):
+    return "".join(await asyncio.to_thread(cli, "store", "restore", *arguments, **options))
+
+
+async def test_a_backup_becomes_the_store_where_a_server_has_only_started(cli, model, saved):
+    async with running(model, saved) as client:
+        before = await contents(client)
+    unchanged = saved.read_bytes()
+    async with running(model, store := cli.folder / "sojourn.db"):
+        pass
+
+    assert (await restore(cli, "saved.db")).startswith("Restored. Sessions: ")
+    assert saved.read_bytes() == unchanged
+    assert stat.S_IMODE(store.stat().st_mode) == 0o600
+    assert not [*cli.folder.glob("*replaced*"), *cli.folder.glob(".sojourn-*")]
+    async with running(model, store) as client:
+        assert await contents(client) == before
+        assert (await client.run("hello")).turn.result.text
+
+
+async def test_neither_a_server_nor_data_is_overrun_and_a_crashs_log_is_kept(cli, model, saved):
+    store = cli.folder / "sojourn.db"
+    with ServerProcess(cli.folder, cli.config) as server:
+        async with Client(server.address) as client:
+            await client.run("hello", "newer")
+        assert "stop it first" in await restore(cli, "saved.db", "--replace", status=1)
+        server.kill()
+    assert (cli.folder / "sojourn.db-wal").stat().st_size
+    assert "holds data: give --replace" in await restore(cli, "saved.db", status=1)
+    with contextlib.closing(sqlite3.connect(f"file:{store}?mode=ro", uri=True)) as reader:
+        reader.execute("SELECT count(*) FROM sessions").fetchall()
+        assert "another program" in await restore(cli, "saved.db", "--replace", status=1)
+
+    assert "sojourn.db.replaced-1" in await restore(cli, "saved.db", "--replace")
+    assert await flaws(store) == [] and rows(store, "events") == rows(saved, "events")
+    assert "sojourn.db.replaced-2" in await restore(cli, "sojourn.db.replaced-1", "--replace")
+    async with running(model, store) as client:
+        assert await ids(client) == {"newer"}
+
+
+async def test_a_store_that_cannot_be_read_is_set_aside_only_when_asked(cli, saved):
+    (store := cli.folder / "sojourn.db").write_bytes(b"garbage" * 1000)
+    assert "holds data" in await restore(cli, "saved.db", status=1)
+    await restore(cli, "saved.db", "--replace")
+    assert (cli.folder / "sojourn.db.replaced-1").read_bytes() == b"garbage" * 1000
+    assert await flaws(store) == []
+
+
+async def test_a_bad_backup_changes_nothing(cli, saved):
+    whole = shutil.copy(saved, cli.folder / "sojourn.db").read_bytes()
+    (cli.folder / "cut.db").write_bytes(whole[: len(whole) // 2])
+    sql(cli.folder / "other.db", "CREATE TABLE orders (id)")
+    sql(shutil.copy(saved, cli.folder / "newer.db"), "PRAGMA user_version = 999")
+    sql(saved, DAMAGE["event 3 is missing"])
+    for file, cause in {
+        "cut.db": "malformed",
+        "other.db": "not a Sojourn database",
+        "newer.db": "newer Sojourn",
+        "sojourn.db": "the store itself",
+        "saved.db": "accept that with --despite-damage",
+    }.items():
+        assert cause in await restore(cli, file, "--replace", status=1)
+        assert (cli.folder / "sojourn.db").read_bytes() == whole
+    assert "event 3 is missing" in await restore(cli, "saved.db", "--replace", "--despite-damage")
+    assert rows(cli.folder / "sojourn.db", "events") == rows(saved, "events")
