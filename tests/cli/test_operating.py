@@ -2,8 +2,10 @@
 
 import re
 
+import sojourn
 from sojourn_server.testing import Call, Gate, Reply
 from tests.cli.support import REFUND
+from tests.harness import ServerProcess
 
 PAY = Call("refund", {"amount": 5})
 
@@ -31,6 +33,16 @@ def test_a_cancel_with_no_server_withdraws_a_review_and_a_late_approver_is_told(
     assert cli("sessions", "cancel", "s")[0] == "Cancelled turn 1.\n"
     assert "it was withdrawn at 20" in cli.refused("reviews", "approve", "s")
     assert (cli.refunds, len(model.requests)) == ([], 1)
+
+
+def test_a_turn_that_a_crash_cut_is_cancelled_without_going_on_first(cli, model):
+    model.add(Reply("One.", hold=Gate()))
+    with ServerProcess(cli.folder, cli.config) as server, sojourn.Client(server.address) as client:
+        client.session("s", agent="default").cast("One?")
+        model.request(0).wait()
+        server.kill()
+    assert cli("sessions", "cancel", "s")[0] == "Cancelled turn 1.\n"
+    assert len(model.requests) == 1
 
 
 def test_reviews_are_listed_oldest_first_with_whose_they_are_and_their_age(cli, client, model):

@@ -125,6 +125,13 @@ async def test_names_that_lead_nowhere_fail(tmp_path, monkeypatch):
     }
 
 
+async def test_with_jwts_any_tenant_may_exist_but_not_any_agent(tmp_path):
+    jwt = {"issuer": "a", "audience": "b", "jwks": "absent.json", "user_agents": ["defualt"]}
+    found = await failures(tmp_path, jwt=jwt, tenants={"acme": {}})
+    assert found.keys() == {"jwt", "jwt.user_agents"}
+    assert found["jwt.user_agents"] == "there is no agent 'defualt' (the nearest is 'default')"
+
+
 async def test_hooks_are_opened_and_closed_and_one_that_fails_is_named(tmp_path):
     steps = []
 

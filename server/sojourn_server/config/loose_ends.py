@@ -1,4 +1,4 @@
-"""Finds the names of a config that lead nowhere. A server starts with them, but each is a slip."""
+"""Finds the names of a config that lead nowhere, which are slips even where a server starts."""
 
 import difflib
 from collections.abc import Collection, Iterator
