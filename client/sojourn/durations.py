@@ -9,6 +9,7 @@ from sojourn.text import shorten
 
 Duration = float | datetime.timedelta | str
 """A number of seconds, a timedelta, or text such as "90", "90s", "1h30m" and "2 days"."""
+FORMS = "30 (seconds), 500ms, 90s, 5m, 1h30m, 2d or 1w"
 
 _UNITS = {
     0.001: "ms millisecond milliseconds",
@@ -35,8 +36,7 @@ def seconds_in(name: str, span: Duration) -> float:
             seconds = float(span)
     if math.isnan(seconds):
         given = shorten(repr(span), _MAX_CHARACTERS)
-        forms = "30 (seconds), 500ms, 90s, 5m, 1h30m, 2d or 1w"
-        raise ValueError(f"{name} must be a duration such as {forms}, not {given}")
+        raise ValueError(f"{name} must be a duration such as {FORMS}, not {given}")
     return seconds
 
 

@@ -53,6 +53,8 @@ def test_no_key_that_holds_a_time_lacks_the_form():
 def test_what_is_no_duration_is_named_with_its_key(span):
     with pytest.raises(StartupError, match=r"agents\.a: `patience` must be a duration such as"):
         load({"agents": {"a": {"patience": span}}})
+    with pytest.raises(StartupError, match=r"`tenant_defaults\.token_period` must be a duration"):
+        load({"tenant_defaults": {"token_period": span}})
 
 
 @pytest.mark.parametrize("span", ["0s", "-1", "2h", "inf"])

@@ -1,5 +1,6 @@
 """Reads the durations of a config's table, so that its sections hold only seconds."""
 
+import contextlib
 import functools
 import typing
 from collections.abc import Mapping
@@ -9,8 +10,8 @@ from sojourn.durations import seconds_in
 from sojourn_server.config.fields import DURATION, Section
 
 
-def with_seconds(table: Any, kind: type, prefix: str = "") -> Any:
-    """Covers the tables within it too, except named ones. Raises ValueError."""
+def with_seconds(table: Any, kind: type) -> Any:
+    """Covers the tables within it too, except named ones. It leaves a bad value for msgspec."""
     if not isinstance(table, Mapping):
         return table
     read = dict(table)
@@ -18,11 +19,23 @@ def with_seconds(table: Any, kind: type, prefix: str = "") -> Any:
         if (value := table.get(key)) is None:
             continue
         if is_duration(hint):
-            read[key] = seconds_in(f"`{prefix}{key}`", value)
-        for option in _options(hint):
-            if isinstance(option, type) and issubclass(option, Section):
-                read[key] = with_seconds(value, option, f"{prefix}{key}.")
+            with contextlib.suppress(ValueError):
+                read[key] = seconds_in(key, value)
+        elif section := _section_in(hint):
+            read[key] = with_seconds(value, section)
     return read
+
+
+def names_duration(kind: type, path: str) -> bool:
+    """Says whether a key of this section, such as "jwt.keys_max_age", holds a duration."""
+    key, _, rest = path.partition(".")
+    section = _section_in(hint := _hints(kind).get(key))
+    return names_duration(section, rest) if section else is_duration(hint)
+
+
+def _section_in(hint: object) -> type | None:
+    kinds = (option for option in _options(hint) if isinstance(option, type))
+    return next((kind for kind in kinds if issubclass(kind, Section)), None)
 
 
 def is_duration(hint: object) -> bool:

@@ -148,14 +148,13 @@ def _tables(kind: str, *layers: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _convert(place: list[str], table: Any, kind: type) -> Any:
     """Converts named sections one by one, since msgspec's errors leave their names out."""
+    table = with_seconds(table, kind)
     for key, member in _named_sections(kind).items():
         if isinstance(table, Mapping) and isinstance(named := table.get(key), Mapping):
             converted = {name: _convert([*place, key, name], named[name], member) for name in named}
             table = {**table, key: converted}
-    prefix = f"{'.'.join(place)}: " if place else ""
     try:
-        return msgspec.convert(with_seconds(table, kind), kind)
+        return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
+        prefix = f"{'.'.join(place)}: " if place else ""
         raise ValueError(prefix + explain(error, kind)) from None
-    except ValueError as error:
-        raise ValueError(f"{prefix}{error}") from None

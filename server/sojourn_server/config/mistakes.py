@@ -6,6 +6,8 @@ import typing
 
 import msgspec
 
+from sojourn.durations import FORMS
+from sojourn_server.config.durations import names_duration
 from sojourn_server.config.settings import Config
 
 
@@ -19,6 +21,9 @@ def explain(error: msgspec.ValidationError, section: type[msgspec.Struct]) -> st
             f'"{word}"' for word in _words(typing.get_type_hints(section)[wrong[2]])
         )
         return f"`{wrong[2]}` takes {choices}, not {wrong[1]}"
+    mistyped = re.fullmatch(r"Expected `.*`, got `.*` - at `(.*)`", problem)
+    if mistyped and names_duration(section, mistyped[1]):
+        return f"`{mistyped[1]}` must be a duration such as {FORMS}"
     return problem
 
 
