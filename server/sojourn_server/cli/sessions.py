@@ -15,6 +15,7 @@ import sojourn
 from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import finding, options, output, owners, remarks, rewinds, updates
+from sojourn_server.cli.cancel import cancel
 from sojourn_server.cli.filters import session_filters
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
@@ -39,6 +40,7 @@ _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give i
 @click.group(
     cls=options.ListingGroup,
     commands=[
+        cancel,
         finding.find,
         owners.set_owner,
         remarks.annotate,
@@ -48,7 +50,7 @@ _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give i
     ],
 )
 def sessions() -> None:
-    """List, find, read, retry, rewind, copy and delete sessions."""
+    """List, find, read, cancel, retry, rewind, copy and delete sessions."""
 
 
 @sessions.command("list")
