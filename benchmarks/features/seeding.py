@@ -11,7 +11,7 @@ from benchmarks.server import Server
 from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
 from sojourn_server.config import load
-from sojourn_server.core import inputs, snapshot, views
+from sojourn_server.core import effects, inputs, snapshot, views
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
 from sojourn_server.core.facts import Facts
 from sojourn_server.core.input import Input
@@ -66,6 +66,12 @@ class Journal:
 
     def turn(self, text: str = "hi") -> "Journal":
         return self.submit(send={"input": {"text": text}})
+
+    def failed_turn(self, reason: str) -> "Journal":
+        command = pb.Command(id=str(uuid.uuid4()), send={"input": {"text": "hi"}})
+        for began in self._decide(inputs.Submit(_ACTOR, command)).start:
+            self._decide(inputs.Settle(began, effects.Failed(pb.Failure(reason=reason))))
+        return self
 
     def loop(self, seconds: int) -> "Journal":
         """Starts a loop and runs its first iteration, after which it sleeps."""

@@ -7,15 +7,22 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, M
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self, TypedDict, Unpack
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
 from sojourn import _io
 from sojourn import v1 as pb
 from sojourn._connection import Backoff, Connection
 from sojourn._endpoint import Endpoint, Tls
 from sojourn._errors import SojournError, UnavailableError, invalid
 from sojourn._history import History, history_messages
-from sojourn._listing import ListOptions, SessionPage, list_request
+from sojourn._listing import (
+    ListOptions,
+    SearchOptions,
+    SearchPage,
+    SessionPage,
+    list_request,
+    matches,
+    search_request,
+    time_range,
+)
 from sojourn._messages import (
     AgentOptions,
     Secrets,
@@ -23,13 +30,16 @@ from sojourn._messages import (
     build,
     new_id,
     optional_json,
+    seconds_of,
     secret_values,
+    time_limit,
 )
 from sojourn._remote import Remote
 from sojourn._session import AsyncSession
 from sojourn._token import Token, TokenSource
 from sojourn._tools import Tools, by_name, definitions
 from sojourn._workflow import AsyncWorkflow
+from sojourn.durations import Duration
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _PIECE_BYTES = 1024 * 1024
@@ -39,8 +49,8 @@ class ClientOptions(TypedDict, total=False):
     token: TokenSource
     tls: bool | Tls
     allow_cleartext_token: bool
-    timeout: float | None
-    reconnect_timeout: float
+    timeout: Duration | None
+    reconnect_timeout: Duration
 
 
 class AsyncClient:
@@ -49,8 +59,7 @@ class AsyncClient:
     `token` is a string, or a function, sync or async, that is asked again when its token expires.
     `tls` is True, or a Tls with the paths of certificates. Without it a `token` goes to loopback
     only, unless `allow_cleartext_token` is set. `timeout` bounds each single request, not a turn.
-    Once the server has been reached, an operation outlasts its absence for `reconnect_timeout`
-    seconds.
+    Once the server has been reached, an operation outlasts its absence for `reconnect_timeout`.
     """
 
     _io_class: ClassVar[type[_io.IO]] = _io.AsyncIO
@@ -62,12 +71,13 @@ class AsyncClient:
         token: TokenSource = None,
         tls: bool | Tls = False,
         allow_cleartext_token: bool = False,
-        timeout: float | None = 60,
-        reconnect_timeout: float = 60,
+        timeout: Duration | None = 60,
+        reconnect_timeout: Duration = 60,
     ) -> None:
         endpoint = Endpoint(address, tls, guards_token=bool(token) and not allow_cleartext_token)
+        patience = time_limit(timeout), seconds_of("reconnect_timeout", reconnect_timeout)
         io = self._io_class(endpoint)
-        self._connection = Connection(io, address, Token(token), timeout, reconnect_timeout)
+        self._connection = Connection(io, address, Token(token), *patience)
 
     def session(
         self,
@@ -117,6 +127,9 @@ class AsyncClient:
 
         The filters are a `status`, the labels in `metadata`, an `owner`, the present `agent`,
         `with_loops`, `workflows`, and being a child of the session whose id is `parent`.
+        `since` is the earliest last activity and `until` bounds the creation, each as in `usage`.
+        `failure` is the reason of a turn that failed between them, or "any". `feedback` is
+        "good", "bad" or "any".
 
         An owner's sessions come by activity unless `order` is "creation", and are `brief` unless
         `full` is set.
@@ -136,6 +149,36 @@ class AsyncClient:
         )
         page = await self._connection.ask("ListSessions", request)
         return SessionPage(list(page.sessions), page.next_page_token)
+
+    def search_sessions(
+        self, query: str, **options: Unpack[SearchOptions]
+    ) -> AsyncIterator[pb.SessionMatch]:
+        """Yields the sessions in which one message holds all of these words, newest first.
+
+        Each match has the brief `session` and its newest `hit`. Only text that was written between
+        `since` and `until` counts, and with a `role` only that role's. The other filters are those
+        of `list_sessions`. A damaged session is left out, with a warning in the log.
+        """
+        return matches(self._connection, search_request(query, options))
+
+    async def search_page(
+        self,
+        query: str,
+        *,
+        page_size: int = 20,
+        page_token: str | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> SearchPage:
+        """Returns one page of `search_sessions`. Give its token, with the same query, for the next.
+
+        Only an empty token marks the end: a page before that may hold nothing.
+        """
+        request = search_request(query, options)
+        request.MergeFrom(
+            build(pb.SearchSessionsRequest, page_size=page_size, page_token=page_token or "")
+        )
+        page = await self._connection.ask("SearchSessions", request)
+        return SearchPage(list(page.matches), page.next_page_token, list(page.damaged_session_ids))
 
     async def watch_sessions(
         self, cursor: str = ""
@@ -270,8 +313,7 @@ class AsyncClient:
         request = build(
             pb.ListUsageRequest,
             by=[by] if isinstance(by, str) else list(by),
-            start_time=_moment("since", since, datetime.timedelta()),
-            end_time=_moment("until", until, datetime.timedelta(1)),
+            **time_range(since, until),
             tenant=tenant,
             owner=owner,
             agent=agent,
@@ -294,19 +336,6 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _moment(
-    name: str, given: datetime.date | None, into_day: datetime.timedelta
-) -> Timestamp | None:
-    if given is None:
-        return None
-    if not isinstance(given, datetime.date):
-        raise invalid(f"{name} must be a date or a datetime")
-    if not isinstance(given, datetime.datetime):
-        given = datetime.datetime.combine(given, datetime.time()) + into_day
-    (moment := Timestamp()).FromDatetime(given)
-    return moment
 
 
 def _owner(owner: str | None) -> str:

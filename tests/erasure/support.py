@@ -8,7 +8,7 @@ from sojourn_server import Review
 from sojourn_server.testing import Call, Reply, ScriptedServer
 from tests import postgres
 from tests.harness import Client, ServerProcess, command, kinds
-from tests.operations.support import flaws
+from tests.operations.support import flaws, store_at
 
 MARK = "hunter2xq"
 
@@ -87,10 +87,7 @@ async def running(folder, script=obedient, **config):
 
 
 def location(folder):
-    stand_ins = ServerProcess.stand_ins
-    return (
-        stand_ins.settings(folder / "sojourn.db")["store"] if stand_ins else folder / "sojourn.db"
-    )
+    return store_at(folder / "sojourn.db")
 
 
 def stored(folder):
@@ -149,6 +146,7 @@ async def check_gone(client, folder):
     data = await exported(client)
     assert MARK.encode() not in data
     assert not (await client.SearchSession(session_id="s", query=MARK)).hits
+    assert "s" not in [m.session.id for m in (await client.SearchSessions(query=MARK)).matches]
     await imported(client, data, "imported")
     await client.ForkSession(session_id="s", new_session_id="forked")
     for name in ("s", "imported", "forked"):

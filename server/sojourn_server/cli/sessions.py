@@ -14,7 +14,8 @@ import grpc
 import sojourn
 from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import options, output, owners, remarks, rewinds, updates
+from sojourn_server.cli import finding, options, output, owners, remarks, rewinds, updates
+from sojourn_server.cli.cancel import cancel
 from sojourn_server.cli.filters import session_filters
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
@@ -38,13 +39,18 @@ _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give i
 
 @click.group(
     cls=options.ListingGroup,
-    commands=[owners.set_owner, remarks.annotate, remarks.feedback, *rewinds.COMMANDS],
+    commands=[
+        cancel,
+        finding.find,
+        owners.set_owner,
+        remarks.annotate,
+        remarks.feedback,
+        *rewinds.COMMANDS,
+        updates.update,
+    ],
 )
 def sessions() -> None:
-    """List, read, retry, rewind, copy and delete sessions."""
-
-
-sessions.add_command(updates.update)
+    """List, find, read, cancel, retry, rewind, copy and delete sessions."""
 
 
 @sessions.command("list")

@@ -12,8 +12,10 @@ from typing import Any
 
 import msgspec
 
+from sojourn.durations import seconds_in
 from sojourn_server.config import instructions, tenancy
 from sojourn_server.config.agents import provider_of
+from sojourn_server.config.durations import is_duration, with_seconds
 from sojourn_server.config.fields import Function, Section
 from sojourn_server.config.mistakes import explain
 from sojourn_server.config.settings import Config
@@ -93,8 +95,9 @@ def _environment() -> dict[str, Any]:
         variable = f"SOJOURN_{name.upper()}"
         if name not in (*_TABLES, "folder") and (value := os.environ.get(variable)):
             try:
-                settings[name] = msgspec.convert(value, kind, strict=False)
-            except msgspec.ValidationError as error:
+                read = seconds_in("it", value) if is_duration(kind) else value
+                settings[name] = msgspec.convert(read, kind, strict=False)
+            except ValueError as error:
                 raise StartupError(f"{variable}: {error}") from None
     return settings
 
@@ -146,6 +149,7 @@ def _tables(kind: str, *layers: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _convert(place: list[str], table: Any, kind: type) -> Any:
     """Converts named sections one by one, since msgspec's errors leave their names out."""
+    table = with_seconds(table, kind)
     for key, member in _named_sections(kind).items():
         if isinstance(table, Mapping) and isinstance(named := table.get(key), Mapping):
             converted = {name: _convert([*place, key, name], named[name], member) for name in named}

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from msgspec import field
 from msgspec.structs import replace
@@ -50,7 +51,7 @@ class Config(Section, frozen=True):
     max_queued_turns: Count = 100
     max_running_turns: Count = 5000
     max_streams: Count = 20_000
-    retention: str | float | None = None
+    retention: Any = None  # This is a duration with its unit.
     telemetry: Telemetry = field(default_factory=Telemetry)
     providers: dict[str, Provider] = field(default_factory=dict)
     prices: dict[str, Price] = field(default_factory=dict)
@@ -72,6 +73,9 @@ class Config(Section, frozen=True):
     def __post_init__(self) -> None:
         if "\0" in self.store:
             raise ValueError("store must not hold a NUL character")
+        if re.search(r"\b(host|dbname|user|service|password)=\S* +\w+=", self.store):
+            # It would otherwise name a new SQLite file, password and all.
+            raise ValueError("store must give PostgreSQL as a URL: postgresql://USER@HOST/DATABASE")
         port = re.fullmatch(r".+:(\d{1,5})", self.listen)
         if not port or int(port[1]) > 65535:
             raise ValueError(f"listen must be HOST:PORT, not {self.listen!r}")
