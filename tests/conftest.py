@@ -23,6 +23,7 @@ ON_EITHER_STORE = {
     "history",
     "ledger",
     "loops",
+    "reload",
     "workers",
     "workflows",
 }

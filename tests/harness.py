@@ -50,6 +50,7 @@ class ServerProcess:
     """`sojourn serve` in `folder`. A restart keeps the port and the store."""
 
     stand_ins = None  # set while a test runs on PostgreSQL
+    options = ()
 
     def __init__(self, folder, config="", env=None):
         self.folder, self.env = folder, env or {}
@@ -63,9 +64,10 @@ class ServerProcess:
     def start(self, **popen):
         settings = self.stand_ins.settings(self.folder / "sojourn.db") if self.stand_ins else {}
         store_env = {f"SOJOURN_{key.upper()}": str(value) for key, value in settings.items()}
+        serve = sys.executable, "-m", "sojourn_server", "serve", *self.options
         with (self.folder / "server.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "sojourn_server", "serve", "--listen", self.address],
+                [*serve, "--listen", self.address],
                 cwd=self.folder,
                 env=os.environ | store_env | self.env,
                 stdout=subprocess.PIPE,

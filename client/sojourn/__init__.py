@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sojourn._endpoint import Tls
     from sojourn._errors import (
         AlreadyExistsError,
+        ConfigRefusedError,
         DeadlineExceededError,
         FailedPreconditionError,
         InvalidArgumentError,
@@ -70,6 +71,7 @@ __all__ = [
     "ChatReply",
     "Chunk",
     "Client",
+    "ConfigRefusedError",
     "Context",
     "DeadlineExceededError",
     "Entry",

@@ -234,6 +234,7 @@ class Client:
     erase = _blocks(AsyncClient.erase)
     delete_memories = _blocks(AsyncClient.delete_memories)
     deliver_due = _blocks(AsyncClient.deliver_due)
+    reload_config = _blocks(AsyncClient.reload_config)
     close = _blocks(AsyncClient.close)
 
     def __enter__(self) -> Self:

@@ -13,7 +13,7 @@ from sojourn import _io
 from sojourn import v1 as pb
 from sojourn._connection import Backoff, Connection
 from sojourn._endpoint import Endpoint, Tls
-from sojourn._errors import SojournError, UnavailableError, invalid
+from sojourn._errors import SojournError, UnavailableError, config_refused, invalid
 from sojourn._history import History, history_messages
 from sojourn._listing import ListOptions, SessionPage, list_request
 from sojourn._messages import (
@@ -284,6 +284,16 @@ class AsyncClient:
         request = build(pb.DeliverDueRequest, max_sessions=max_sessions)
         delivered: pb.DeliverDueResponse = await self._connection.ask("DeliverDue", request)
         return delivered
+
+    async def reload_config(self, *, this_node_only: bool = False) -> pb.ReloadConfigResponse:
+        """Has every node read its config again. Raises ConfigRefusedError if one finds faults."""
+        request = build(pb.ReloadConfigRequest, this_node_only=this_node_only)
+        answer: pb.ReloadConfigResponse = await self._connection.ask_patiently(
+            "ReloadConfig", request
+        )
+        if any(node.faults for node in answer.nodes):
+            raise config_refused(answer)
+        return answer
 
     async def close(self) -> None:
         """Hangs up. Turns go on at the server."""

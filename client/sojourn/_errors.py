@@ -4,6 +4,7 @@ SojournError
   InvalidArgumentError   NotFoundError        AlreadyExistsError   FailedPreconditionError
   UnauthenticatedError   PermissionDeniedError   ResourceExhaustedError
   UnavailableError       DeadlineExceededError   TurnFailedError   WorkflowFailedError
+  ConfigRefusedError
 """
 
 from typing import Any, cast
@@ -99,6 +100,20 @@ class WorkflowFailedError(SojournError):
 
     workflow: pb.Workflow
     """The instance as it ended, with each step's attempts and verdicts."""
+
+
+class ConfigRefusedError(SojournError):
+    """A node has refused its config and kept the one that it had, or has not answered."""
+
+    response: pb.ReloadConfigResponse
+    """What came of the reload on each node."""
+
+
+def config_refused(response: pb.ReloadConfigResponse) -> ConfigRefusedError:
+    lines = (f"{node.address}: {fault}" for node in response.nodes for fault in node.faults)
+    error = ConfigRefusedError("\n".join(lines), "CONFIG_REFUSED")
+    error.code, error.response = grpc.StatusCode.FAILED_PRECONDITION, response
+    return error
 
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}

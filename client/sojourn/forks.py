@@ -19,6 +19,8 @@ STOP_SIGNALS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
 }
 """Each with the handler that a Python program starts with."""
+_HANG_UP: dict[int, Any] = {signal.SIGHUP: signal.SIG_DFL} if hasattr(signal, "SIGHUP") else {}
+_HANDLED = STOP_SIGNALS | _HANG_UP
 
 # Without this flag, a default timeout would make the parent's descriptor non-blocking too.
 _UNCHANGED = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
@@ -41,6 +43,13 @@ def on_stop_signals(handler: Callable[[int, Any], object]) -> None:
     """Handles SIGTERM and SIGINT in this process alone."""
     _watch_forks()
     for number in STOP_SIGNALS:
+        signal.signal(number, _Handler(handler))
+
+
+def on_hang_up(handler: Callable[[int, Any], object]) -> None:
+    """Handles SIGHUP in this process alone."""
+    _watch_forks()
+    for number in _HANG_UP:
         signal.signal(number, _Handler(handler))
 
 
@@ -72,7 +81,7 @@ def _watch_forks() -> None:
 def _hold() -> None:
     """A signal that came before the child had its own handlers would be lost."""
     vars(_forking).setdefault("masks", []).append(
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
     )
 
 
@@ -83,7 +92,7 @@ def _release() -> None:
 def _part() -> None:
     try:
         signal.set_wakeup_fd(-1)
-        for number, usual in STOP_SIGNALS.items():
+        for number, usual in _HANDLED.items():
             if isinstance(signal.getsignal(number), _Handler):
                 signal.signal(number, usual)
         # The numbers stay taken, since the objects that own them may yet close them.

@@ -4,14 +4,24 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sojourn_server.errors import StartupError
+    from sojourn_server.errors import ConfigRefused, StartupError
     from sojourn_server.hooks import Block, Context, Iteration, Plan, Review
     from sojourn_server.server import Server
     from sojourn_server.tools import Image
 
-__all__ = ["Block", "Context", "Image", "Iteration", "Plan", "Review", "Server", "StartupError"]
+__all__ = [
+    "Block",
+    "ConfigRefused",
+    "Context",
+    "Image",
+    "Iteration",
+    "Plan",
+    "Review",
+    "Server",
+    "StartupError",
+]
 
-_HOMES = {"Server": "server", "StartupError": "errors", "Image": "tools"}
+_HOMES = {"Server": "server", "StartupError": "errors", "ConfigRefused": "errors", "Image": "tools"}
 
 
 def __getattr__(name: str) -> object:

@@ -70,6 +70,14 @@ class StartupError(Exception):
     """The server cannot start. The message names the cause and needs no traceback."""
 
 
+class ConfigRefused(StartupError):
+    """A reload found faults, and has changed nothing. `faults` has a line for each."""
+
+    def __init__(self, faults: list[str]) -> None:
+        super().__init__("\n".join(faults))
+        self.faults = faults
+
+
 class StoreInUse(StartupError):
     """Another server holds the store. `address` is where it listens, if it has said."""
 

@@ -121,21 +121,25 @@ class _Waiter(NamedTuple):
 class Pool:
     def __init__(self, size: int, limit_of: Callable[[str], int], *, shared: bool) -> None:
         """`limit_of` gives a tenant's own limit, or 0. `shared` says that there are several."""
-        self.size = size
         self.used = 0
         """What a tenant holds beyond its share is left out, so it takes no room from others."""
         self.freed = 0
         """All the bytes that were ever released."""
         self.shed: Callable[[str, bool], bool] = lambda *_: False
         """Frees something that can be read again: this tenant's, or if it may, another's."""
-        self._limit_of = limit_of
-        self._shared = shared
-        self._share = size * _HELD_PER_FREE // (_HELD_PER_FREE + 1) if shared else size
         self._held: dict[str, int] = {}
         self._admitted: dict[str, int] = {}
         self._lines: dict[str, deque[_Waiter]] = {}
         self._crowded: set[str] = set()
         self._due = False
+        self.resize(size, limit_of, shared=shared)
+
+    def resize(self, size: int, limit_of: Callable[[str], int], *, shared: bool) -> None:
+        self.size, self._limit_of, self._shared = size, limit_of, shared
+        self._share = size * _HELD_PER_FREE // (_HELD_PER_FREE + 1) if shared else size
+        self.used = sum(min(held, self._share) for held in self._held.values())
+        if self._lines:
+            self._settle_soon()
 
     def claim(self, tenant: str) -> Claim:
         return Claim(self, tenant)
@@ -249,25 +253,35 @@ class Budget:
     """`max_memory_mib`, cut into pools. A tenant's own limit is cut in the same way."""
 
     def __init__(self, config: Config) -> None:
+        def pool() -> Pool:
+            return Pool(0, lambda _: 0, shared=False)
+
+        self.arrivals = pool()
+        """Requests that are being received, or wait to be parsed."""
+        self.requests = pool()
+        """Requests and stream frames, from their parsing to their commit."""
+        self.work = pool()
+        """Sessions in memory, with their model requests and their tools' results."""
+        self.responses = pool()
+        """What is being read for clients, and what they have not taken yet."""
+        self.follow(config)
+
+    def follow(self, config: Config) -> None:
         defaults = config.tenant_defaults
         own = {name: each.over(defaults).max_memory_mib for name, each in config.tenants.items()}
 
-        def pool(part: float) -> Pool:
+        def resize(pool: Pool, part: float) -> None:
             unit = int(MIB * part)
-            return Pool(
+            pool.resize(
                 config.max_memory_mib * unit,
                 lambda tenant: (own.get(tenant, defaults.max_memory_mib) or 0) * unit,
                 shared=config.has_many_tenants,
             )
 
-        self.arrivals = pool(0.25)
-        """Requests that are being received, or wait to be parsed."""
-        self.requests = pool(0.25)
-        """Requests and stream frames, from their parsing to their commit."""
-        self.work = pool(0.375)
-        """Sessions in memory, with their model requests and their tools' results."""
-        self.responses = pool(0.125)
-        """What is being read for clients, and what they have not taken yet."""
+        resize(self.arrivals, 0.25)
+        resize(self.requests, 0.25)
+        resize(self.work, 0.375)
+        resize(self.responses, 0.125)
 
     @property
     def freed(self) -> int:

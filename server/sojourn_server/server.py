@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import gc
 import logging
-import os
 import sys
 import threading
 from collections.abc import Coroutine
@@ -15,11 +14,14 @@ from typing import Any, Self
 import uvloop
 
 from sojourn import forks
-from sojourn_server import assembly, exits
-from sojourn_server.config import Config, Source, load, provider_of
-from sojourn_server.errors import StartupError
+from sojourn import v1 as pb
+from sojourn_server import assembly, background, cautions, exits
+from sojourn_server.config import Config, Source, files
+from sojourn_server.config.origin import Origin
+from sojourn_server.errors import ConfigRefused, StartupError
 from sojourn_server.providers import Bindings
 from sojourn_server.recorder import RecordedExecutor
+from sojourn_server.reloader import Reloader
 from sojourn_server.store import Damaged, StoreError
 
 CLOSING_SECONDS = 15
@@ -43,17 +45,31 @@ class Server:
     """The workflows' checks and evidence, once it has started."""
 
     def __init__(self, config: Config | Source | None = None, **overrides: Any) -> None:
-        self.config = config if isinstance(config, Config) else load(config, **overrides)
+        self._origin, self._stamps = Origin(config, overrides), files.Stamps()
+        with files.noting(self._stamps):
+            self._first_config = self._origin.read()
+        self._origin = self._origin.changed_to(None, {})
+        self._started: assembly.Started | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         forks.leave_grpc_behind()
         self._running = contextlib.AsyncExitStack()
         self._threaded = contextlib.ExitStack()
+
+    @property
+    def config(self) -> Config:
+        """The config that it runs, which a reload replaces."""
+        return self._started.generations.config() if self._started else self._first_config
 
     async def start(self) -> None:
         """Raises StartupError, naming the cause."""
         try:
             async with contextlib.AsyncExitStack() as stack:
-                started = await assembly.start(self.config, stack)
-                self.address, self.metrics_address, self.providers = started
+                origin = self._started.reloader.origin if self._started else self._origin
+                with files.noting(self._stamps):
+                    started = await assembly.start(self.config, origin, self._stamps, stack)
+                self.address, self.metrics_address, self.providers, *_ = self._started = started
+                self._loop = asyncio.get_running_loop()
+                stack.callback(setattr, self, "_loop", None)
                 for address in filter(None, (self.address, self.metrics_address)):
                     stack.enter_context(forks.unshared_port(int(address.rpartition(":")[2])))
                 self._running = stack.pop_all()
@@ -63,6 +79,41 @@ class Server:
     async def stop(self) -> None:
         """Gives running work `shutdown_grace` seconds. The next start goes on from there."""
         await self._running.aclose()
+
+    async def reload(
+        self, config: Config | Source | None = None, **overrides: Any
+    ) -> pb.NodeReload:
+        """Reads the config again, or takes this one. It can be awaited on any event loop.
+
+        Earlier keywords still hold, unless they are given again. ConfigRefused names every fault,
+        and means that nothing has changed. It reaches no other node.
+        """
+        return _accepted(await asyncio.wrap_future(self._reload_soon(config, overrides)))
+
+    def reload_blocking(
+        self, config: Config | Source | None = None, **overrides: Any
+    ) -> pb.NodeReload:
+        """As `reload`, for a server that runs on another thread than the caller's."""
+        with contextlib.suppress(RuntimeError):
+            if asyncio.get_running_loop() is self._loop:
+                raise TypeError("on the server's own event loop, use `await server.reload()`")
+        return _accepted(self._reload_soon(config, overrides).result())
+
+    async def keep_watching(self) -> None:
+        """Reloads whenever the config, or a file that it reads, is saved. Cancel it to end it."""
+        reloader, loop = self._running_on()
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(reloader.keep_watching(), loop))
+
+    def _running_on(self) -> tuple[Reloader, asyncio.AbstractEventLoop]:
+        if not (self._started and (loop := self._loop)):
+            raise RuntimeError("the server is not running")
+        return self._started.reloader, loop
+
+    def _reload_soon(
+        self, config: Config | Source | None, overrides: dict[str, Any]
+    ) -> concurrent.futures.Future[pb.NodeReload]:
+        reloader, loop = self._running_on()
+        return asyncio.run_coroutine_threadsafe(reloader.reload(config, overrides), loop)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -98,23 +149,41 @@ class Server:
         self._threaded.close()
 
 
-def serve(config: Config) -> None:
-    """Runs a server in this process until SIGTERM or SIGINT."""
+def _accepted(answer: pb.NodeReload) -> pb.NodeReload:
+    if answer.faults:
+        raise ConfigRefused(list(answer.faults))
+    return answer
+
+
+def serve(server: Server, *, watch: bool = False) -> None:
+    """Runs a server in this process until SIGTERM or SIGINT. SIGHUP reloads its config."""
 
     async def run() -> None:
-        signalled = asyncio.Event()
+        signalled, hung_up = asyncio.Event(), asyncio.Event()
         loop = asyncio.get_running_loop()
 
         def stop(*_: object) -> None:
-            exits.within(config.shutdown_grace + CLOSING_SECONDS, 1, "the server has not stopped")
+            seconds = server.config.shutdown_grace + CLOSING_SECONDS
+            exits.within(seconds, 1, "the server has not stopped")
             with contextlib.suppress(RuntimeError):  # The loop has closed already.
                 loop.call_soon_threadsafe(signalled.set)
 
+        def hang_up(*_: object) -> None:
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(hung_up.set)
+
+        async def reload_on_hang_up() -> None:
+            while await hung_up.wait():
+                hung_up.clear()
+                with contextlib.suppress(ConfigRefused):  # Its faults are in the log.
+                    await server.reload()
+
         # Unlike the loop's own handlers, these also run while users' code blocks the loop.
         forks.on_stop_signals(stop)
+        forks.on_hang_up(hang_up)
         # The server keeps the dump of a fatal signal for itself, and logs it at its next start.
         faulthandler.disable()
-        async with Server(config) as server:
+        async with server:
             # What is loaded by now stays, so the collector need not walk it again and again.
             gc.freeze()
             # The young generations stay small, since a collection of one holds the loop.
@@ -122,22 +191,14 @@ def serve(config: Config) -> None:
             # Beside a busy thread, the loop waits this long for the GIL in each of its passes,
             # and so does SQLite's thread after each statement beside a busy loop.
             sys.setswitchinterval(0.0001)
-            _warn_of_missing_keys(config)
-            print(f"Sojourn is listening on {server.address}", flush=True)
-            await signalled.wait()
+            for caution in cautions.missing_keys(server.config):
+                log.warning("%s", caution)
+            jobs = reload_on_hang_up, *([server.keep_watching] if watch else [])
+            async with background.running(*jobs):
+                print(f"Sojourn is listening on {server.address}", flush=True)
+                await signalled.wait()
 
     _run(run())
-
-
-def _warn_of_missing_keys(config: Config) -> None:
-    for name in sorted({provider_of(agent.model) for agent in config.agents.values()}):
-        provider = config.providers[name]
-        if provider.api_key or provider.in_cloud:
-            continue
-        if (variable := provider.api_key_env) and not os.environ.get(variable):
-            log.warning(
-                "%s is not set, so turns that use the provider %s will fail", variable, name
-            )
 
 
 def _run(main: Coroutine[None, None, None]) -> None:

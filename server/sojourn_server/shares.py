@@ -71,9 +71,14 @@ class Places:
     """Room for something, and who holds it. A tenant with none takes no memory."""
 
     def __init__(self, capacity: int, *, shared: bool = True) -> None:
-        self.free = capacity
+        self.free = self._capacity = capacity
         self._shared = shared
         self._holders: dict[str, set[Hashable]] = {}
+
+    def resize(self, capacity: int, *, shared: bool = True) -> None:
+        """Those who hold a place keep it, even if there are now too few."""
+        self.free += capacity - self._capacity
+        self._capacity, self._shared = capacity, shared
 
     def held(self, tenant: str) -> int:
         return len(self._holders.get(tenant, ()))
@@ -147,8 +152,15 @@ class Slots(Places):
             self._line.remove(tenant, holder)
         elif self.holds(tenant, holder):
             super().leave(tenant, holder)
-            while self._line and self.free and self._grant_next():
-                pass
+            self._grant_all()
+
+    def resize(self, capacity: int, *, shared: bool = True) -> None:
+        super().resize(capacity, shared=shared)
+        self._grant_all()
+
+    def _grant_all(self) -> None:
+        while self._line and self.free > 0 and self._grant_next():
+            pass
 
     def _grant_next(self) -> bool:
         if (tenant := neediest(self._line.tenants, self.held, self.has_room)) is None:

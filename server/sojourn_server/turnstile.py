@@ -45,7 +45,7 @@ class _Line:
 class Turnstile:
     def __init__(self, *, shared: bool) -> None:
         """`shared` says that there are several tenants. If not, only strangers ever wait."""
-        self._shared = shared
+        self.shared = shared
         self._passages: dict[str, int] = {}
         self._requests: dict[str, int] = {}
         self._lines: OrderedDict[str, _Line] = OrderedDict()
@@ -55,7 +55,7 @@ class Turnstile:
 
     async def enter(self, tenant: str, *, call: bool = False) -> None:
         """Returns when the tenant may begin a piece of work. Its pieces keep their order."""
-        if not self._shared and tenant != STRANGERS:
+        if not self.shared and tenant != STRANGERS:
             return
         if (now := monotonic()) >= self._window_ends:
             self._window_ends = now + _WINDOW

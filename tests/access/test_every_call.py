@@ -47,6 +47,7 @@ RPCS = {
     "ListUsage": ("admin operate", {}),
     "ListLoops": (READERS, S),
     "DeliverDue": ("operate", {}),
+    "ReloadConfig": ("operate", {}),
     "StartWorkflow": ("configure", {"name": "flow"}),
     "GetWorkflow": (READERS, S),
     "WatchSessions": ("review admin", {}),
@@ -97,7 +98,7 @@ END_USERS_COMMANDS = {
 OF_A_SESSION = [name for name, (_, fields) in RPCS.items() if "'s'" in str(fields)]
 OF_THE_TENANT = ["ListSessions", "WatchSessions", "ImportSession", "ListMemories", "DeleteMemories"]
 OF_THE_TENANT += ["Erase", "ListUsage"]
-OF_THE_SERVER = {"DeliverDue": "operate", "Work": "work"}
+OF_THE_SERVER = {"DeliverDue": "operate", "ReloadConfig": "operate", "Work": "work"}
 NOTE = Call("remember", {"text": "Acme's plan"})
 EACH_SCOPE = {
     scope: {"tenant": "acme", "scopes": [scope]} for scope in (*ALL, *OF_THE_SERVER.values())

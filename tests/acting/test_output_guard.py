@@ -91,6 +91,7 @@ READS = {
 # Their answers are counts, or views of a session that the request itself made or named.
 NO_READS = {
     "Work",
+    "ReloadConfig",
     *("DeleteSession", "DeleteMemories", "DeliverDue", "ImportSession", "ListUsage"),
     *("StartWorkflow", "GetWorkflow", "Erase", "RedactMessage"),
 }

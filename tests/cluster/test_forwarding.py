@@ -64,6 +64,8 @@ async def test_every_rpc_gives_the_same_answer_on_the_other_node(nodes, store):
     await b.client.DeleteSession(**s)
     assert await refused(to_end(stream)) == ("NOT_FOUND", "SESSION_DELETED")
     others = {"ReadBlob", "ExportSession", "ImportSession", "GetHeldReply", "DeleteSession"}
+    assert len((await b.client.ReloadConfig()).nodes) == 2
+    others.add("ReloadConfig")
     assert {*repeatable, *streamed, *others, "Converse", "Work", "Erase", "RedactMessage"} == set(
         METHODS
     )

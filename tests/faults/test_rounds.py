@@ -92,7 +92,7 @@ async def test_an_outcome_is_kept_when_a_command_spoils_its_commit(serve, disk, 
 
 async def test_an_outcome_is_kept_when_a_command_spoils_its_lookup(serve, disk, monkeypatch):
     client, model, gate = await replying(serve)
-    plant(monkeypatch, FactFinder, "find", lambda _, __, lookup: lookup.blob_ids)
+    plant(monkeypatch, FactFinder, "find", lambda _, __, lookup, ___: lookup.blob_ids)
     named = {"attachments": [{"media_type": "image/png", "blob_id": "0" * 64}]}
     sent = command(send={"input": named})
     assert await share_a_round(client, disk, monkeypatch, gate, sent) == INTERNAL

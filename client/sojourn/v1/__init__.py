@@ -171,6 +171,8 @@ from sojourn.v1.loop_pb2 import WAKE_CAUSE_START as WAKE_CAUSE_START
 from sojourn.v1.loop_pb2 import WAKE_CAUSE_TIME as WAKE_CAUSE_TIME
 from sojourn.v1.loop_pb2 import WAKE_CAUSE_SIGNAL as WAKE_CAUSE_SIGNAL
 from sojourn.v1.loop_pb2 import WAKE_CAUSE_COMMAND as WAKE_CAUSE_COMMAND
+from sojourn.v1.node_pb2 import ReloadRequest as ReloadRequest
+from sojourn.v1.node_pb2 import ReloadResponse as ReloadResponse
 from sojourn.v1.node_pb2 import DeliverRequest as DeliverRequest
 from sojourn.v1.node_pb2 import WorkerMessage as WorkerMessage
 from sojourn.v1.node_pb2 import TakeCalls as TakeCalls
@@ -178,6 +180,9 @@ from sojourn.v1.node_pb2 import DeliverResponse as DeliverResponse
 from sojourn.v1.owner_pb2 import SetOwnerCommand as SetOwnerCommand
 from sojourn.v1.owner_pb2 import OwnerSet as OwnerSet
 from sojourn.v1.owner_pb2 import SecretsReserved as SecretsReserved
+from sojourn.v1.reload_pb2 import ReloadConfigRequest as ReloadConfigRequest
+from sojourn.v1.reload_pb2 import ReloadConfigResponse as ReloadConfigResponse
+from sojourn.v1.reload_pb2 import NodeReload as NodeReload
 from sojourn.v1.remark_pb2 import AnnotateCommand as AnnotateCommand
 from sojourn.v1.remark_pb2 import Annotated as Annotated
 from sojourn.v1.remark_pb2 import FeedbackCommand as FeedbackCommand

@@ -11,10 +11,44 @@ import google.protobuf.message
 import sojourn.v1.command_pb2
 import sojourn.v1.delegation_pb2
 import sojourn.v1.erasure_pb2
+import sojourn.v1.reload_pb2
 import sojourn.v1.worker_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing.final
+class ReloadRequest(google.protobuf.message.Message):
+    """Request of Reload."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReloadRequest = ReloadRequest
+
+@typing.final
+class ReloadResponse(google.protobuf.message.Message):
+    """Response of Reload."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    @property
+    def node(self) -> sojourn.v1.reload_pb2.NodeReload:
+        """What came of it."""
+
+    def __init__(
+        self,
+        *,
+        node: sojourn.v1.reload_pb2.NodeReload | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["node", b"node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+
+global___ReloadResponse = ReloadResponse
 
 @typing.final
 class DeliverRequest(google.protobuf.message.Message):

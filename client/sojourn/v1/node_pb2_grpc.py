@@ -40,6 +40,11 @@ class NodeServiceStub(object):
                 request_serializer=sojourn_dot_v1_dot_node__pb2.DeliverRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_node__pb2.DeliverResponse.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/sojourn.v1.NodeService/Reload',
+                request_serializer=sojourn_dot_v1_dot_node__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_node__pb2.ReloadResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer(object):
@@ -53,6 +58,13 @@ class NodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reload(self, request, context):
+        """Has this server read its config again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.Deliver,
                     request_deserializer=sojourn_dot_v1_dot_node__pb2.DeliverRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_node__pb2.DeliverResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=sojourn_dot_v1_dot_node__pb2.ReloadRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_node__pb2.ReloadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class NodeService(object):
             '/sojourn.v1.NodeService/Deliver',
             sojourn_dot_v1_dot_node__pb2.DeliverRequest.SerializeToString,
             sojourn_dot_v1_dot_node__pb2.DeliverResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sojourn.v1.NodeService/Reload',
+            sojourn_dot_v1_dot_node__pb2.ReloadRequest.SerializeToString,
+            sojourn_dot_v1_dot_node__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,6 +27,12 @@ class NodeServiceStub:
     ]
     """Hands a message from one session to another that this server holds."""
 
+    Reload: grpc.UnaryUnaryMultiCallable[
+        sojourn.v1.node_pb2.ReloadRequest,
+        sojourn.v1.node_pb2.ReloadResponse,
+    ]
+    """Has this server read its config again."""
+
 class NodeServiceAsyncStub:
     """What the servers of one cluster say to each other. It is not for clients."""
 
@@ -35,6 +41,12 @@ class NodeServiceAsyncStub:
         sojourn.v1.node_pb2.DeliverResponse,
     ]
     """Hands a message from one session to another that this server holds."""
+
+    Reload: grpc.aio.UnaryUnaryMultiCallable[
+        sojourn.v1.node_pb2.ReloadRequest,
+        sojourn.v1.node_pb2.ReloadResponse,
+    ]
+    """Has this server read its config again."""
 
 class NodeServiceServicer(metaclass=abc.ABCMeta):
     """What the servers of one cluster say to each other. It is not for clients."""
@@ -46,5 +58,13 @@ class NodeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.node_pb2.DeliverResponse, collections.abc.Awaitable[sojourn.v1.node_pb2.DeliverResponse]]:
         """Hands a message from one session to another that this server holds."""
+
+    @abc.abstractmethod
+    def Reload(
+        self,
+        request: sojourn.v1.node_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sojourn.v1.node_pb2.ReloadResponse, collections.abc.Awaitable[sojourn.v1.node_pb2.ReloadResponse]]:
+        """Has this server read its config again."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

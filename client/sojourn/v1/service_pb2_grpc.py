@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from sojourn.v1 import erasure_pb2 as sojourn_dot_v1_dot_erasure__pb2
+from sojourn.v1 import reload_pb2 as sojourn_dot_v1_dot_reload__pb2
 from sojourn.v1 import service_pb2 as sojourn_dot_v1_dot_service__pb2
 from sojourn.v1 import usage_pb2 as sojourn_dot_v1_dot_usage__pb2
 from sojourn.v1 import worker_pb2 as sojourn_dot_v1_dot_worker__pb2
@@ -169,6 +170,11 @@ class SessionServiceStub(object):
                 '/sojourn.v1.SessionService/DeliverDue',
                 request_serializer=sojourn_dot_v1_dot_service__pb2.DeliverDueRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_service__pb2.DeliverDueResponse.FromString,
+                _registered_method=True)
+        self.ReloadConfig = channel.unary_unary(
+                '/sojourn.v1.SessionService/ReloadConfig',
+                request_serializer=sojourn_dot_v1_dot_reload__pb2.ReloadConfigRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_reload__pb2.ReloadConfigResponse.FromString,
                 _registered_method=True)
         self.StartWorkflow = channel.unary_unary(
                 '/sojourn.v1.SessionService/StartWorkflow',
@@ -385,6 +391,13 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReloadConfig(self, request, context):
+        """Has every node read its config again. A node takes its config whole, or keeps the one it has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def StartWorkflow(self, request, context):
         """Pins a configured workflow and its providers, and opens an instance. Repeating the same
         request with the same id returns the same instance.
@@ -547,6 +560,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.DeliverDue,
                     request_deserializer=sojourn_dot_v1_dot_service__pb2.DeliverDueRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_service__pb2.DeliverDueResponse.SerializeToString,
+            ),
+            'ReloadConfig': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReloadConfig,
+                    request_deserializer=sojourn_dot_v1_dot_reload__pb2.ReloadConfigRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_reload__pb2.ReloadConfigResponse.SerializeToString,
             ),
             'StartWorkflow': grpc.unary_unary_rpc_method_handler(
                     servicer.StartWorkflow,
@@ -1274,6 +1292,33 @@ class SessionService(object):
             '/sojourn.v1.SessionService/DeliverDue',
             sojourn_dot_v1_dot_service__pb2.DeliverDueRequest.SerializeToString,
             sojourn_dot_v1_dot_service__pb2.DeliverDueResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReloadConfig(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sojourn.v1.SessionService/ReloadConfig',
+            sojourn_dot_v1_dot_reload__pb2.ReloadConfigRequest.SerializeToString,
+            sojourn_dot_v1_dot_reload__pb2.ReloadConfigResponse.FromString,
             options,
             channel_credentials,
             insecure,

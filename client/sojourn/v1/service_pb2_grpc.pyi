@@ -8,6 +8,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import sojourn.v1.erasure_pb2
+import sojourn.v1.reload_pb2
 import sojourn.v1.service_pb2
 import sojourn.v1.usage_pb2
 import sojourn.v1.worker_pb2
@@ -190,6 +191,12 @@ class SessionServiceStub:
         sojourn.v1.service_pb2.DeliverDueResponse,
     ]
     """Delivers the due times that have come, for servers whose own scheduler is off."""
+
+    ReloadConfig: grpc.UnaryUnaryMultiCallable[
+        sojourn.v1.reload_pb2.ReloadConfigRequest,
+        sojourn.v1.reload_pb2.ReloadConfigResponse,
+    ]
+    """Has every node read its config again. A node takes its config whole, or keeps the one it has."""
 
     StartWorkflow: grpc.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.StartWorkflowRequest,
@@ -388,6 +395,12 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.DeliverDueResponse,
     ]
     """Delivers the due times that have come, for servers whose own scheduler is off."""
+
+    ReloadConfig: grpc.aio.UnaryUnaryMultiCallable[
+        sojourn.v1.reload_pb2.ReloadConfigRequest,
+        sojourn.v1.reload_pb2.ReloadConfigResponse,
+    ]
+    """Has every node read its config again. A node takes its config whole, or keeps the one it has."""
 
     StartWorkflow: grpc.aio.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.StartWorkflowRequest,
@@ -638,6 +651,14 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.DeliverDueResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.DeliverDueResponse]]:
         """Delivers the due times that have come, for servers whose own scheduler is off."""
+
+    @abc.abstractmethod
+    def ReloadConfig(
+        self,
+        request: sojourn.v1.reload_pb2.ReloadConfigRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sojourn.v1.reload_pb2.ReloadConfigResponse, collections.abc.Awaitable[sojourn.v1.reload_pb2.ReloadConfigResponse]]:
+        """Has every node read its config again. A node takes its config whole, or keeps the one it has."""
 
     @abc.abstractmethod
     def StartWorkflow(

@@ -14,12 +14,12 @@ from google.protobuf.message import Message
 from sojourn import v1 as pb
 from sojourn_server import clock
 from sojourn_server.access import end_users, reach, tokens
+from sojourn_server.access.callers import Caller, Callers
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.access.scopes import SCOPES
 from sojourn_server.access.tokens import Grant
-from sojourn_server.config import Config
 from sojourn_server.core import commands
-from sojourn_server.core.authority import EVERY_SCOPE, Actor
+from sojourn_server.core.authority import Actor
 from sojourn_server.core.conversation import view
 from sojourn_server.core.session.spec import overrides
 from sojourn_server.errors import Fault, forget_frames
@@ -27,26 +27,30 @@ from sojourn_server.store import Store
 from sojourn_server.turnstile import STRANGERS, Turnstile
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
-# These carry one file and cannot be resumed. As with a unary call, their token counts at the start.
+# These carry one file and cannot be resumed, so they outlast their token's expiry.
 _TRANSFERS = ("ExportSession", "ImportSession", "ReadBlob")
+# To check a stream again may take the verifying of a signature.
+_STREAMS_PER_PASS = 16
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Stream:
+    authorization: str = dataclasses.field(repr=False)
+    caller: Caller
+    lifetime: asyncio.Timeout
+    refusal: Fault | None = None
 
 
 class Gate:
-    def __init__(self, config: Config, store: Store, quotas: Quotas, turnstile: Turnstile) -> None:
+    def __init__(
+        self, callers: Callers, store: Store, quotas: Quotas, turnstile: Turnstile
+    ) -> None:
+        self.callers = callers
+        """A reload replaces it, and then calls `end_revoked_streams`."""
         self._turnstile = turnstile
-        self._config = config
         self._store = store
         self._quotas = quotas
-        grants = tokens.configured_grants(config)
-        self._actors = {digest: self._actor(grant) for digest, grant in grants.items()}
-        is_open = not (config.tokens or config.jwt)
-        self._anyone = self._actor(Grant("default", "", EVERY_SCOPE)) if is_open else None
-        self._jwts = None
-        if config.jwt:
-            # The cryptography library is slow to import, so only those who use it wait.
-            from sojourn_server.access.jwts import Jwts
-
-            self._jwts = Jwts(config, config.jwt)
+        self._streams: set[_Stream] = set()
 
     @contextlib.asynccontextmanager
     async def admit(
@@ -54,14 +58,16 @@ class Gate:
     ) -> AsyncIterator[Actor]:
         """Lasts as long as the call. `forwarded` says that another node has admitted it too."""
         clock.make_way()
-        actor, expiry = self._anyone, math.inf
-        if actor is None:
-            try:
-                actor, expiry = await self._identify(str(headers.get("authorization", "")))
-            except Fault:
-                await self._turnstile.enter(STRANGERS, call=True)
-                raise
+        callers, authorization = self.callers, _authorization(headers)
+        try:
+            caller = await callers.identify(authorization)
+        except Fault:
+            await self._turnstile.enter(STRANGERS, call=True)
+            raise
+        actor, expiry = caller.actor, caller.grant.expiry
         await self._turnstile.enter(actor.tenant, call=True)
+        while callers is not self.callers:
+            caller = await (callers := self.callers).confirm(authorization, caller)
         if _TRACEPARENT.fullmatch(traceparent := str(headers.get("traceparent", ""))):
             actor = dataclasses.replace(actor, traceparent=traceparent)
         if method.name in _TRANSFERS:
@@ -71,7 +77,7 @@ class Gate:
                 self._quotas.take_request(actor)
             actor.require(method.name, *SCOPES.get(method.name, ()))
             if method.client_streaming or method.server_streaming:
-                async with self._stream(actor, expiry):
+                async with self._stream(authorization, caller, expiry):
                     yield actor
                 return
             self._turnstile.asked(actor.tenant)
@@ -86,16 +92,38 @@ class Gate:
             raise view.refusal(fault) from None
 
     @contextlib.asynccontextmanager
-    async def _stream(self, actor: Actor, expiry: float) -> AsyncIterator[None]:
+    async def _stream(
+        self, authorization: str, caller: Caller, expiry: float
+    ) -> AsyncIterator[None]:
         lifetime = asyncio.timeout(None if expiry == math.inf else expiry - time.time())
+        self._streams.add(stream := _Stream(authorization, caller, lifetime))
         try:
-            with self._quotas.stream(actor):
+            with self._quotas.stream(caller.actor):
                 async with lifetime:
                     yield
         except TimeoutError:
             if lifetime.expired():
-                raise tokens.expired() from None
+                raise stream.refusal or tokens.expired() from None
             raise
+        finally:
+            self._streams.discard(stream)
+
+    async def end_revoked_streams(self) -> None:
+        """Ends each stream whose token no longer allows all that it did."""
+        for count, stream in enumerate(list(self._streams), 1):
+            try:
+                stream.caller = await self.callers.confirm(stream.authorization, stream.caller)
+            except Fault as refusal:
+                forget_frames(refusal)
+                if stream in self._streams and not stream.lifetime.expired():
+                    stream.refusal = refusal
+                    stream.lifetime.reschedule(0)
+            if not count % _STREAMS_PER_PASS:
+                await asyncio.sleep(0)
+
+    async def confirm(self, headers: Mapping[str, object], actor: Actor) -> None:
+        """For a request that has come only after a reload. A client can hold one back."""
+        await self.callers.confirm(_authorization(headers), Caller(actor, Grant("", "", ())))
 
     async def check(self, actor: Actor, request: Message) -> None:
         """Checks the parts of a request, or of a stream's first, that need more than its RPC."""
@@ -123,9 +151,9 @@ class Gate:
             case pb.ForkSessionRequest() if request.metadata or request.owner:
                 actor.require("setting metadata or an owner", "configure")
         if actor.is_end_user:
-            await end_users.check_reach(self._config, self._store, actor, request)
+            await end_users.check_reach(self.callers.config, self._store, actor, request)
         elif actor.agents is not None:
-            await reach.check_reach(self._config, self._store, actor, request)
+            await reach.check_reach(self.callers.config, self._store, actor, request)
         if (
             isinstance(request, pb.Attach)
             and actor.scopes.isdisjoint(creators := SCOPES["CreateSession"])
@@ -134,30 +162,6 @@ class Gate:
         ):
             actor.require("creating a session", *creators)
 
-    async def _identify(self, authorization: str) -> tuple[Actor, float]:
-        """The actor, and when its token expires."""
-        scheme, _, secret = authorization.partition(" ")
-        if scheme.lower() == "bearer":
-            if actor := self._actors.get(tokens.digest(secret := secret.strip())):
-                return actor, math.inf
-            if self._jwts:
-                grant = await self._jwts.verify(secret)
-                return self._actor(grant), grant.expiry
-        raise tokens.unauthenticated()
 
-    def _actor(self, grant: Grant) -> Actor:
-        scopes = frozenset(grant.scopes)
-        if "admin" in scopes and not self._config.has_many_tenants:
-            # The only tenant's admin is the admin of the whole server.
-            scopes |= {"operate"}
-        agents = None if grant.agents is None else frozenset(grant.agents)
-        successors = reach.successors(self._config, agents or frozenset())
-        return Actor(
-            grant.tenant,
-            grant.name,
-            scopes,
-            agents,
-            successors,
-            grant.session_id,
-            owner=grant.owner,
-        )
+def _authorization(headers: Mapping[str, object]) -> str:
+    return str(headers.get("authorization", ""))

@@ -7,10 +7,10 @@ import jwt
 
 from sojourn_server.access.keys import ALGORITHMS, Keys
 from sojourn_server.access.tokens import Grant, expired, unauthenticated
-from sojourn_server.config import Config
+from sojourn_server.config import Config, files
 from sojourn_server.config.access import Jwt, JwtScope
 from sojourn_server.core.checks import MAX_NAME_CHARS
-from sojourn_server.errors import Code, Fault, StartupError
+from sojourn_server.errors import Code, Fault
 from sojourn_server.text import valid
 
 # The issuer's clock may be this many seconds ahead.
@@ -23,18 +23,18 @@ _ABSENT = object()
 
 
 class Jwts:
-    def __init__(self, config: Config, settings: Jwt) -> None:
+    def __init__(self, config: Config, settings: Jwt, earlier: "Jwts | None" = None) -> None:
         self._settings = settings
-        for agent in settings.user_agents or ():
-            if config.agents and agent not in config.agents:
-                raise StartupError(f"jwt.user_agents: there is no [agents.{agent}] section")
+        file = None if settings.jwks_is_url else files.noted(config.path(settings.jwks))
+        self.basis = settings, file and files.stamp(file)
+        """Two with the same basis make the same of every token."""
         self._usual_audience = settings.audience_claim == "aud"
         claims = settings.scopes_claim
         self._scopes_claims = (claims,) if isinstance(claims, str) else claims
         # Settings for a provider's own names show that its "admin" need not be this server's.
         has_own_names = settings.scopes or settings.default_scopes
         self._meanings = _MEANINGS | (settings.scopes if has_own_names else _BARE)
-        self._keys = Keys(settings, None if settings.jwks_is_url else config.path(settings.jwks))
+        self.keys: Keys = Keys(settings, file, earlier.keys if earlier else None)
 
     async def verify(self, token: str) -> Grant:
         try:
@@ -43,7 +43,7 @@ class Jwts:
             raise unauthenticated() from None
         if header.get("alg") not in ALGORITHMS:
             raise _refused(f"its algorithm is not one of {', '.join(ALGORITHMS)}")
-        if (key := await self._keys.find(header.get("kid"))) is None:
+        if (key := await self.keys.find(header.get("kid"))) is None:
             raise _refused("the identity provider does not list its key")
         try:
             claims = jwt.decode(

@@ -30,7 +30,7 @@ class Unreadable(Exception):
 
 
 class Keys:
-    def __init__(self, settings: Jwt, file: Path | None) -> None:
+    def __init__(self, settings: Jwt, file: Path | None, earlier: "Keys | None" = None) -> None:
         """A file is read at once. A URL waits for the first token, so its outage stops no start."""
         self._settings = settings
         self._file = file
@@ -43,6 +43,13 @@ class Keys:
                 self._keys, self._read_at = self._read(), time.monotonic()
             except Unreadable as problem:
                 raise StartupError(f"jwt.jwks: {file} cannot be used: {problem}") from None
+        elif earlier:
+            # The provider may be down just now.
+            self._keys, self._read_at = earlier.last_read(settings.jwks)
+
+    def last_read(self, url: str) -> tuple[KeysById, float]:
+        """The keys and their time, if they have come from this URL."""
+        return (self._keys, self._read_at) if url == self._settings.jwks else ({}, -math.inf)
 
     async def find(self, key_id: str | None) -> jwt.PyJWK | None:
         settings, now, known = self._settings, time.monotonic(), key_id in self._keys

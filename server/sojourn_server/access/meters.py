@@ -15,24 +15,30 @@ _LONGEST_DELAY = 365 * 86_400
 
 
 class Buckets:
-    """A token bucket for each tenant, kept as the time at which it is full again."""
+    """A token bucket for each tenant, kept as the time at which it is full again, and its rate."""
 
     def __init__(self) -> None:
-        self._full_at: OrderedDict[str, float] = OrderedDict()
+        self._full_at: OrderedDict[str, tuple[float, float]] = OrderedDict()
 
     def wait(self, tenant: str, rate: float, size: float) -> float:
         """The seconds until the bucket holds one unit. It holds one now unless that is positive."""
-        return self._refill_time(tenant) - (size - 1) / rate
+        return self._refill_time(tenant, rate) - (size - 1) / rate
 
     def spend(self, tenant: str, rate: float, units: int) -> None:
         """What exceeds the bucket is a debt."""
-        self._full_at[tenant] = time.monotonic() + self._refill_time(tenant) + units / rate
+        full_at = time.monotonic() + self._refill_time(tenant, rate) + units / rate
+        self._full_at[tenant] = full_at, rate
         self._full_at.move_to_end(tenant)
         if len(self._full_at) > REMEMBERED_TENANTS:
             self._full_at.popitem(last=False)
 
-    def _refill_time(self, tenant: str) -> float:
-        return max(0.0, self._full_at.get(tenant, 0.0) - time.monotonic())
+    def _refill_time(self, tenant: str, rate: float) -> float:
+        full_at, earlier_rate = self._full_at.get(tenant, (0.0, rate))
+        left = max(0.0, full_at - (now := time.monotonic())) * (earlier_rate / rate)
+        if left and earlier_rate != rate:
+            # A reload has changed the rate, and what is missing now refills at the new one.
+            self._full_at[tenant] = now + left, rate
+        return left
 
 
 def take_request(buckets: Buckets, name: str, limits: Limits, who: str) -> None:

@@ -31,6 +31,8 @@ class _Bucket(NamedTuple):
     counted: int
     """The tokens in the ledger since then that `full_ms` takes into account."""
     read_ms: int
+    token_ms: float
+    """How long a token takes to refill, which a reload can change."""
 
 
 class ModelQuotas:
@@ -80,6 +82,7 @@ class ModelQuotas:
         bucket, now_ms = self._buckets.get(tenant), clock.now_ms()
         # What is new counts as spent all at once, which is fair only over a short time.
         recent = bucket and now_ms - bucket.read_ms <= max(period_ms / _STEPS, 1000)
+        recent = recent and bucket and bucket.token_ms == token_ms
         if not (bucket and recent and now_ms - bucket.counted_from_ms < 3 * DAY_MS):
             bucket = await self._replayed(tenant, period_ms, token_ms)
         else:
@@ -111,7 +114,7 @@ class ModelQuotas:
         for last_ms, tokens, _ in steps:
             # No call begins while the bucket is in debt, unless the quota was higher at the time.
             full_ms = min(max(full_ms, last_ms), last_ms + period_ms) + tokens * token_ms
-        return _Bucket(full_ms, counted_from_ms, counted, now_ms)
+        return _Bucket(full_ms, counted_from_ms, counted, now_ms, token_ms)
 
 
 def _calendar_period(period: str, now_ms: int) -> tuple[int, int]:

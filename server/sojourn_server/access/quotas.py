@@ -36,17 +36,25 @@ class Quotas(Observer):
     def __init__(self, config: Config, meter: Meter, totals: Totals) -> None:
         self._meter = meter
         self._owed_a_reply: set[tuple[str, str]] = set()
+        self._requests, self._model_quotas = Buckets(), ModelQuotas(totals, self._limits)
+        self._users = UserQuotas()
+        self._streams = Places(0)
+        # Every running session counts against new commands. Only one with work of its own holds
+        # a place, so a parent never keeps one from the children that it waits for.
+        self._running = Places(0)
+        self._places = Slots(0, most=self._most_turns)
+        self.follow(config)
+
+    def follow(self, config: Config) -> None:
+        """Takes the config's limits. What has been used, and what is held, still counts."""
         shared = config.has_many_tenants
         self._defaults = defaults = config.tenant_defaults
         self._tenants = {name: limits.over(defaults) for name, limits in config.tenants.items()}
         self._judges = {name for name, check in config.checks.items() if check.judge}
-        self._requests, self._model_quotas = Buckets(), ModelQuotas(totals, self._limits)
-        self._users = UserQuotas(defaults, self._tenants)
-        self._streams = Places(config.max_streams, shared=shared)
-        # Every running session counts against new commands. Only one with work of its own holds
-        # a place, so a parent never keeps one from the children that it waits for.
-        self._running = Places(config.max_running_turns)
-        self._places = Slots(config.max_running_turns, shared=shared, most=self._most_turns)
+        self._users.follow(defaults, self._tenants)
+        self._streams.resize(config.max_streams, shared=shared)
+        self._running.resize(config.max_running_turns)
+        self._places.resize(config.max_running_turns, shared=shared)
 
     def take_request(self, actor: Actor) -> None:
         # What an end user is refused costs the tenant nothing.

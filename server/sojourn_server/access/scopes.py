@@ -20,7 +20,7 @@ _GRANTS: dict[tuple[Scope, ...], str] = {
     ("admin", "user"): "ListSessions DeleteSession",
     ("admin",): "ExportSession ImportSession ListMemories DeleteMemories Erase RedactMessage",
     ("admin", "operate"): "ListUsage",
-    ("operate",): "DeliverDue",
+    ("operate",): "DeliverDue ReloadConfig",
     ("work",): "Work",
 }
 SCOPES = {name: scopes for scopes, names in _GRANTS.items() for name in names.split()}

@@ -12,13 +12,16 @@ from sojourn_server.store import SessionRef
 
 
 class UserQuotas:
-    def __init__(self, defaults: Limits, tenants: Mapping[str, Limits]) -> None:
-        self._defaults = defaults.of_one_user()
-        self._tenants = {name: limits.of_one_user() for name, limits in tenants.items()}
+    def __init__(self) -> None:
         self._requests = Buckets()
         # These only count. The node's capacity is shared out between tenants.
         self._streams, self._running = Places(0), Places(0)
         self._user_of: dict[tuple[str, str], str] = {}
+        self.follow(Limits(), {})
+
+    def follow(self, defaults: Limits, tenants: Mapping[str, Limits]) -> None:
+        self._defaults = defaults.of_one_user()
+        self._tenants = {name: limits.of_one_user() for name, limits in tenants.items()}
 
     def take_request(self, actor: Actor) -> None:
         take_request(self._requests, _user_behind(actor), self._limits(actor.tenant), "user")

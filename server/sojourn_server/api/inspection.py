@@ -2,17 +2,15 @@
 
 from sojourn import v1 as pb
 from sojourn_server.api.paging import fitting
-from sojourn_server.config import Config
 from sojourn_server.core import checks, inputs, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
 from sojourn_server.core.machine import Machine
-from sojourn_server.effects.code import UserCode
+from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.effects.history import History
 from sojourn_server.effects.model import whole_prompt
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.memory import Claim, Pool
-from sojourn_server.models import Models
 from sojourn_server.shares import TENANT
 from sojourn_server.slices import sliced
 from sojourn_server.store import Store
@@ -20,24 +18,16 @@ from sojourn_server.store import Store
 
 class Inspection:
     def __init__(
-        self,
-        config: Config,
-        store: Store,
-        facts: FactFinder,
-        code: UserCode,
-        models: Models,
-        pool: Pool,
+        self, generations: Generations, store: Store, facts: FactFinder, pool: Pool
     ) -> None:
         self._pool = pool
-        self._many_tenants = config.has_many_tenants
+        self._generations = generations
         self._store = store
         self._facts = facts
-        self._code = code
-        self._models = models
 
     async def list_tools(self, actor: Actor, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
         _, state = await self._store.read(actor.tenant, request.session_id)
-        policy = self._code.policy().for_tenant(actor.tenant)
+        policy = self._generations.policy().for_tenant(actor.tenant)
         checks.configured_agent(policy, state.agent.name)
         options = state.active.options if state.active else pb.TurnOptions()
         return pb.ListToolsResponse(tools=fitting(policy.offered(state, options)))
@@ -45,30 +35,29 @@ class Inspection:
     async def preview_request(
         self, actor: Actor, request: pb.PreviewRequestRequest
     ) -> pb.PreviewRequestResponse:
-        with self._pool.claim(actor.tenant) as claim:
-            return await self._preview(actor, request, claim)
+        with self._pool.claim(actor.tenant) as claim, self._generations.current as generation:
+            return await self._preview(actor, request, claim, generation)
 
     async def _preview(
-        self, actor: Actor, request: pb.PreviewRequestRequest, claim: Claim
+        self, actor: Actor, request: pb.PreviewRequestRequest, claim: Claim, generation: Generation
     ) -> pb.PreviewRequestResponse:
         stored, state = await self._store.read(actor.tenant, request.session_id)
         ref, journal, preview = stored.ref, self._store.journal, inputs.PreviewRequest(request)
         (machine := Machine(*ref.name)).load(state)
-        rehearsed = await sliced(
-            machine.rehearse, preview, await self._facts.find(ref, machine.lookup([preview]))
-        )
+        facts = await self._facts.find(ref, machine.lookup([preview]), generation)
+        rehearsed = await sliced(machine.rehearse, preview, facts)
         ((_, call),) = rehearsed.answers
         events = [*await journal.at(ref.key, call.selection.seqs), *rehearsed.events]
         history = History(journal, ref.key, rehearsed.blobs)
         history.note([views.previewed(e) for e in events if e.seq in call.selection.seqs], state)
-        if self._many_tenants:
+        if generation.many_tenants:
             TENANT.set(actor.tenant)
         await history.make_room(claim, call.selection.seqs)
-        prompt, *_ = await whole_prompt(self._code, call, history)
-        body_json = (await sliced(self._models.render, prompt)).decode()
+        prompt, *_ = await whole_prompt(generation.code, call, history)
+        body_json = (await sliced(generation.models.render, prompt)).decode()
         response = pb.PreviewRequestResponse(
             model=prompt.profile.model, body_json=body_json[: 4 * MAX_MESSAGE_BYTES]
         )
-        response.refused_tools[:] = self._models.refused_tools(prompt)
+        response.refused_tools[:] = generation.models.refused_tools(prompt)
         response.clipped = await sliced(clip, response, 3 * MAX_MESSAGE_BYTES)
         return response

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from google.protobuf.message import DecodeError
 
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 class Transfers:
     def __init__(
-        self, config: Config, host: Host, store: Store, reads: Reads, budget: Budget
+        self, config: Callable[[], Config], host: Host, store: Store, reads: Reads, budget: Budget
     ) -> None:
         self._budget = budget
         self._config = config
@@ -142,7 +142,7 @@ class Transfers:
         key, encoder = stored.ref.key, Encoder()
         blobs = (await self._journal.blob_ids(key, stored.last_seq))[::-1]
         unguarded = "exporting text that no output guard has passed"
-        if (agent := self._config.agents.get(state.agent.name)) and agent.output_guards:
+        if (agent := self._config().agents.get(state.agent.name)) and agent.output_guards:
             actor.require(unguarded, "review")
         yield encoder.begin(session_id)
         after = 0

@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Callable
 from sojourn import v1 as pb
 from sojourn.progress import PacedLine
 from sojourn_server.clock import after_copying
-from sojourn_server.config import Config
 from sojourn_server.core import checks
 from sojourn_server.core.authority import Actor, beyond_token
 from sojourn_server.core.units import duration
 from sojourn_server.engine.workers.desk import Desk
+from sojourn_server.engine.workers.pool import Pool as WorkerPool
 from sojourn_server.engine.workers.roster import BEATS_PER_LEASE, Roster
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.memory import Claim, Pool
@@ -27,17 +27,17 @@ log = logging.getLogger(__name__)
 
 
 class Work:
-    def __init__(self, config: Config, roster: Roster, requests: Pool) -> None:
+    def __init__(self, roster: Roster, requests: Pool) -> None:
         self._requests = requests
-        self._config = config
         self._roster = roster
 
     async def work(
         self, actor: Actor, first: pb.WorkRequest, rest: AsyncIterator[pb.WorkRequest]
     ) -> AsyncIterator[pb.WorkResponse]:
         self._check(actor, first)
-        name, lease = first.offer.name, self._config.workers[first.offer.name].lease
-        desk, pool = await self._roster.admit(first.offer), self._roster.pools[name]
+        pool = self._roster.pools[name := first.offer.name]
+        desk = await self._roster.admit(first.offer, actor.name)
+        lease = desk.lease
         welcome = pb.WorkerWelcome(
             resume_key=desk.key,
             worker_id=desk.id,
@@ -48,12 +48,10 @@ class Work:
         with contextlib.ExitStack() as stack:
             stack.callback(pool.leave, desk)
             await pool.compare(desk)
-            self._roster.join(name, desk)
+            self._roster.join(name, pool, desk)
             log.info("workers.%s: the worker %s has connected", name, desk.id)
             stack.callback(log.info, "workers.%s: the worker %s has left", name, desk.id)
-            reader = _Reader(
-                self._roster, name, lease, desk, lambda: self._requests.claim(actor.tenant)
-            )
+            reader = _Reader(self._roster, pool, desk, lambda: self._requests.claim(actor.tenant))
             stack.callback(asyncio.create_task(reader.read(rest)).cancel)
             was_behind = False
             while response := await desk.next():
@@ -68,7 +66,7 @@ class Work:
         if not first.HasField("offer"):
             raise invalid("the first request of a worker", "must be an offer")
         offer = first.offer
-        if (section := self._config.workers.get(offer.name)) is None:
+        if (section := self._roster.sections.get(offer.name)) is None:
             message = f"the server's config has no section of workers named {quoted(offer.name)}"
             raise Fault(Code.NOT_FOUND, "WORKER_NOT_FOUND", message)
         if section.tokens and actor.name not in section.tokens:
@@ -85,14 +83,13 @@ class _Reader:
     """Takes a worker's frames. It waits for no session, so that heartbeats always get through."""
 
     def __init__(
-        self, roster: Roster, name: str, lease: float, desk: Desk, claim: Callable[[], Claim]
+        self, roster: Roster, pool: WorkerPool, desk: Desk, claim: Callable[[], Claim]
     ) -> None:
         self._claim = claim
         self._roster = roster
-        self._name = name
-        self._lease = lease
+        self._lease = desk.lease
         self._desk = desk
-        self._pool = roster.pools[name]
+        self._pool = pool
         self._lines: dict[str, PacedLine] = {}
         self._settling: set[str] = set()
         self._loop = asyncio.get_running_loop()
@@ -135,7 +132,7 @@ class _Reader:
             return
         self._renewed = now
         with contextlib.suppress(StoreError):
-            await self._roster.renew(self._name, self._desk)
+            await self._roster.renew(self._desk)
             silence.reschedule(now + self._lease)
             self._desk.send(pb.WorkResponse(heartbeat=pb.Heartbeat(time=heartbeat.time)))
             await self._pool.compare(self._desk)

@@ -1,5 +1,7 @@
 """Opens and reads workflow instances."""
 
+from collections.abc import Callable
+
 from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.config.tenancy import for_tenant
@@ -16,7 +18,9 @@ from sojourn_server.text import quoted
 
 
 class Workflows:
-    def __init__(self, config: Config, host: Host, store: Store, bindings: Bindings) -> None:
+    def __init__(
+        self, config: Callable[[], Config], host: Host, store: Store, bindings: Bindings
+    ) -> None:
         self._config = config
         self._host = host
         self._store = store
@@ -32,25 +36,25 @@ class Workflows:
             raise already_exists(request.session_id)
         opening = inputs.OpenWorkflow(actor, request)
         if stored is None:
-            definition = definitions.configured(
-                for_tenant(self._config, actor.tenant), request.name
-            )
-            await sliced(self._check_input, request)
-            opening = inputs.OpenWorkflow(actor, request, definition, await self._pins(definition))
+            config = for_tenant(self._config(), actor.tenant)
+            definition = definitions.configured(config, request.name)
+            await sliced(self._check_input, config, request)
+            pins = await self._pins(config, definition)
+            opening = inputs.OpenWorkflow(actor, request, definition, pins)
         opening.secrets = secrets
         session = self._host.session_or_new(actor.tenant, request.session_id)
         return pb.StartWorkflowResponse(workflow=await session.ask(opening))
 
-    def _check_input(self, request: pb.StartWorkflowRequest) -> None:
+    def _check_input(self, config: Config, request: pb.StartWorkflowRequest) -> None:
         checks.check_metadata(request.metadata)
         schemas.check_json("input_json", request.input_json)
-        schema_json = schemas.as_json(self._config.workflows[request.name].input_schema)
+        schema_json = schemas.as_json(config.workflows[request.name].input_schema)
         if problem := schemas.problem_with(request.input_json or "null", schema_json):
             raise invalid("input_json", f"does not fit the workflow's input_schema: {problem}")
 
-    async def _pins(self, definition: pb.WorkflowDefinition) -> list[pb.Pin]:
+    async def _pins(self, config: Config, definition: pb.WorkflowDefinition) -> list[pb.Pin]:
         """Asks the providers before anything is written, so hanging up leaves nothing."""
-        workflow, steps = self._config.workflows[definition.name], definition.steps
+        workflow, steps = config.workflows[definition.name], definition.steps
         wanted = [(step.participant, check) for step in steps for check in step.checks]
         wanted += [("", each.evidence) for step in steps for each in step.inputs if each.evidence]
         pins: dict[tuple[str, str], pb.Pin] = {}

@@ -12,6 +12,7 @@ from sojourn_server.cli import output
 # Each command lives in the module of the same name, which is imported only when it is run.
 COMMANDS = {
     "serve": "Run the server.",
+    "reload": "Have a running server read its config again.",
     "worker": "Run Python functions as tools, in a process of their own.",
     "chat": "Talk to an agent.",
     "run": "Send one message and print the reply.",

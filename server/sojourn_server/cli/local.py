@@ -14,6 +14,7 @@ from typing import NamedTuple, get_args
 import click
 from msgspec.structs import replace
 
+from sojourn_server.access.tokens import has_secret
 from sojourn_server.cli.logs import log_to_stderr
 from sojourn_server.cli.options import Purpose
 from sojourn_server.cli.output import note
@@ -115,7 +116,7 @@ def _with_access(
     """
     if not (config.tokens or config.jwt or tenant):
         return config, None
-    usable = {name: each for name, each in config.tokens.items() if os.environ.get(each.token_env)}
+    usable = {name: each for name, each in config.tokens.items() if has_secret(config, each)}
     if token and (usable or config.jwt):
         return replace(config, tokens=usable), token
     tenants = {each.tenant for each in config.tokens.values()}

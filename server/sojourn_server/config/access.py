@@ -35,12 +35,16 @@ class Tls(Section, frozen=True):
 
 
 class Token(Section, frozen=True):
-    token_env: str
+    token_env: str = ""
     tenant: Name = "default"
     scopes: tuple[Scope, ...] = ("chat",)
     agents: tuple[str, ...] | None = None  # None allows every agent.
+    # Unlike a variable, a file can be changed while the server runs.
+    token_file: str = ""
 
     def __post_init__(self) -> None:
+        if bool(self.token_env) == bool(self.token_file):
+            raise ValueError("give either token_env or token_file")
         if "user" in self.scopes:
             raise ValueError('the scope "user" is for JWTs, which say who the user is')
 

@@ -1,5 +1,6 @@
 """Builds the config: arguments beat SOJOURN_* variables, which beat the file."""
 
+import contextlib
 import functools
 import os
 import pkgutil
@@ -12,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from sojourn_server.config import tenancy
+from sojourn_server.config import faults, files, tenancy
 from sojourn_server.config.agents import provider_of
 from sojourn_server.config.fields import Function, Section
 from sojourn_server.config.mistakes import explain
@@ -50,12 +51,12 @@ def load(source: Source | None = None, **overrides: Any) -> Config:
     """
     given = _environment() | {key: value for key, value in overrides.items() if value is not None}
     if source is None:
-        source = os.environ.get("SOJOURN_CONFIG") or (DEFAULT_FILE if DEFAULT_FILE.exists() else {})
+        source = default_source()
     origin = "config" if isinstance(source, Mapping) else str(source)
     try:
         if isinstance(source, Mapping):
             return _build({"folder": str(Path.cwd()), **source}, given)
-        path = Path(source).absolute()
+        path = files.noted(Path(source).absolute())
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         if "folder" in table:
             raise ValueError("unknown key `folder`")
@@ -68,6 +69,10 @@ def load(source: Source | None = None, **overrides: Any) -> Config:
         raise StartupError(f"{origin}: {error}") from None
 
 
+def default_source() -> Source:
+    return os.environ.get("SOJOURN_CONFIG") or (DEFAULT_FILE if DEFAULT_FILE.exists() else {})
+
+
 def imported(named: Function, folder: str, place: str) -> Any:
     """Imports a "module:name" from the config's folder. `place` names the key, for errors."""
     if not isinstance(named, str):
@@ -78,6 +83,8 @@ def imported(named: Function, folder: str, place: str) -> Any:
         return pkgutil.resolve_name(named)
     except (Exception, SystemExit) as error:
         raise StartupError(f"{place}: cannot import {named!r}: {describe(error)}") from error
+    finally:
+        files.note_module(named.partition(":")[0], folder)
 
 
 def resolve(function: Function, folder: str, place: str) -> Callable[..., Any]:
@@ -125,7 +132,8 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
             raise ValueError(f"agents.{name}: unknown key `hosted_tools`: they go in `extra_body`")
         agent.setdefault("model", default["model"])
     config: Config = _convert([], table | given | sections, Config)
-    tenancy.check(config)
+    with faults.apart():
+        tenancy.check(config)
     return config
 
 
@@ -145,12 +153,29 @@ def _tables(kind: str, *layers: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _convert(place: list[str], table: Any, kind: type) -> Any:
     """Converts named sections one by one, since msgspec's errors leave their names out."""
+    is_usable = True
     for key, member in _named_sections(kind).items():
         if isinstance(table, Mapping) and isinstance(named := table.get(key), Mapping):
-            converted = {name: _convert([*place, key, name], named[name], member) for name in named}
+            converted = {}
+            for name in named:
+                with contextlib.suppress(faults.Unusable):
+                    converted[name] = _convert([*place, key, name], named[name], member)
+            is_usable &= len(converted) == len(named)
             table = {**table, key: converted}
-    try:
-        return msgspec.convert(table, kind)
-    except msgspec.ValidationError as error:
-        prefix = f"{'.'.join(place)}: " if place else ""
-        raise ValueError(prefix + explain(error, kind)) from None
+    if not is_usable:
+        # Whatever names the missing section would seem to be at fault too.
+        raise faults.Unusable
+    return _convert_keys(f"{'.'.join(place)}: " if place else "", table, kind)
+
+
+def _convert_keys(prefix: str, table: Any, kind: type) -> Any:
+    """Where faults are being collected, it leaves out each faulty key and tries again."""
+    left_out: list[str] = []
+    while True:
+        try:
+            return msgspec.convert(table, kind)
+        except msgspec.ValidationError as error:
+            if not any(f"missing required field `{key}`" in str(error) for key in left_out):
+                faults.report(prefix + explain(error, kind))
+            key, table = faults.without_culprit(error, table, kind)
+            left_out.append(key)

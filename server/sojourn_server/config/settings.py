@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import field
 from msgspec.structs import replace
 
-from sojourn_server.config import hosted
+from sojourn_server.config import faults, hosted
 from sojourn_server.config.access import DEFAULT_STORED_BYTES, Jwt, Limits, Tls, Token
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.bindings import Check, Evidence
@@ -71,28 +71,31 @@ class Config(Section, frozen=True):
 
     def __post_init__(self) -> None:
         if "\0" in self.store:
-            raise ValueError("store must not hold a NUL character")
+            faults.report("store must not hold a NUL character")
         port = re.fullmatch(r".+:(\d{1,5})", self.listen)
         if not port or int(port[1]) > 65535:
-            raise ValueError(f"listen must be HOST:PORT, not {self.listen!r}")
+            faults.report(f"listen must be HOST:PORT, not {self.listen!r}")
         if self.retention is not None:
             retention_seconds(self.retention)
         for name in self.tools.keys() & self.mcp.keys():
-            raise ValueError(f"{name!r} names both a tool and an MCP server")
+            faults.report(f"{name!r} names both a tool and an MCP server")
         for model in self.prices:
             if provider_of(model) not in self.providers or model.endswith(":"):
-                raise ValueError(
+                faults.report(
                     f"prices.{model!r}: name a provider, or one of its models as PROVIDER:MODEL"
                 )
         for name, worker in self.workers.items():
-            self._check_worker(name, worker)
+            with faults.apart():
+                self._check_worker(name, worker)
         for name, agent in self.agents.items():
             self._check_agent(f"agents.{name}", agent)
-            self.agents[name] = self._with_hosted_tools(f"agents.{name}", agent)
+            with faults.apart():
+                self.agents[name] = self._with_hosted_tools(f"agents.{name}", agent)
         for name in self.checks.keys() & self.evidence.keys():
-            raise ValueError(f"{name!r} names both a check and an evidence provider")
+            faults.report(f"{name!r} names both a check and an evidence provider")
         for name, workflow in self.workflows.items():
-            workflow.check_names(f"workflows.{name}", self.agents, self.checks, self.evidence)
+            with faults.apart():
+                workflow.check_names(f"workflows.{name}", self.agents, self.checks, self.evidence)
 
     @property
     def tool_sections(self) -> dict[str, ToolSection]:
@@ -132,27 +135,27 @@ class Config(Section, frozen=True):
     def _check_agent(self, place: str, agent: Agent) -> None:
         for model in (agent.model, *agent.fallback_models):
             if not all(model.partition(":")):
-                raise ValueError(f"{place}: the model {model!r} is not written as PROVIDER:MODEL")
+                faults.report(f"{place}: the model {model!r} is not written as PROVIDER:MODEL")
         named = sorted({*agent.allowed_providers, *agent.extra_body_for})
         for provider in (provider_of(agent.model), *named):
             if provider not in self.providers:
                 known = ", ".join(sorted(self.providers))
-                raise ValueError(f"{place}: there is no provider {provider!r}, only {known}")
+                faults.report(f"{place}: there is no provider {provider!r}, only {known}")
         sections = self.tool_sections
         for tool in agent.tools:
             if tool not in sections and tool != ASK_USER_NAME:
                 kinds = f"[tools.{tool}], [mcp.{tool}] or [workers.{tool}]"
-                raise ValueError(f"{place}: there is no {kinds} section")
+                faults.report(f"{place}: there is no {kinds} section")
         for other in (*agent.subagents, *agent.handoffs):
             if other not in self.agents:
-                raise ValueError(f"{place}: there is no [agents.{other}] section")
+                faults.report(f"{place}: there is no [agents.{other}] section")
         for other in agent.subagents:
             if not TOOL_NAME.fullmatch(other) or other in {
                 *sections,
                 *agent.tools,
                 *RESERVED_NAMES,
             }:
-                raise ValueError(f"{place}: the subagent {other!r} needs a name fit for a new tool")
+                faults.report(f"{place}: the subagent {other!r} needs a name fit for a new tool")
 
     def hosted_tools_of(self, agent: Agent) -> tuple[str, ...]:
         bodies = [

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import force_setattr, replace
 
+from sojourn_server.config import faults
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.fields import Bindable
 from sojourn_server.config.settings import Config
@@ -41,7 +42,7 @@ def _pruned(view: Config, agent: Agent) -> Agent:
 
 
 def check(config: Config) -> None:
-    """Raises ValueError for a binding that leaves a tenant without something that it needs."""
+    """Reports each binding that leaves a tenant without something that it needs."""
     providers = {f"providers.{name}": each for name, each in config.providers.items()}
     agents = {f"agents.{name}": each for name, each in config.agents.items()}
     workflows = {f"workflows.{name}": each for name, each in config.workflows.items()}
@@ -53,7 +54,7 @@ def check(config: Config) -> None:
         others = [f"agents.{name}" for name in (*agent.subagents, *agent.handoffs)]
         for other in others + [f"providers.{name}" for name in sorted(agent.allowed_providers)]:
             if agent.tenants and not any(map(sections[other].serves, agent.tenants)):
-                raise ValueError(f"{place}: it names [{other}], which is for none of its tenants")
+                faults.report(f"{place}: it names [{other}], which is for none of its tenants")
     for place, workflow in workflows.items():
         for step in workflow.steps.values():
             _check_needed(sections, place, f"agents.{workflow.participant(step.participant).agent}")
@@ -64,7 +65,7 @@ def check(config: Config) -> None:
     for name, token in config.tokens.items():
         for other in (f"agents.{agent}" for agent in token.agents or ()):
             if other in sections and not sections[other].serves(token.tenant):
-                raise ValueError(f"tokens.{name}: [{other}] is not for its tenant {token.tenant!r}")
+                faults.report(f"tokens.{name}: [{other}] is not for its tenant {token.tenant!r}")
 
 
 def _check_names(config: Config, place: str, tenants: Iterable[str]) -> None:
@@ -72,7 +73,7 @@ def _check_names(config: Config, place: str, tenants: Iterable[str]) -> None:
     known = {token.tenant for token in config.tokens.values()} or {"default"}
     for tenant in () if config.jwt else tenants:
         if tenant not in known and tenant not in config.tenants:
-            raise ValueError(
+            faults.report(
                 f"{place}: no token and no [tenants.NAME] section has the tenant {tenant!r}"
             )
 
@@ -81,7 +82,7 @@ def _check_needed(sections: Mapping[str, Bindable], place: str, needed: str) -> 
     own, served = sections[place].tenants, sections[needed].tenants
     if served and not (own and {*own} <= {*served}):
         listed = ", ".join(f'"{tenant}"' for tenant in served)
-        raise ValueError(
+        faults.report(
             f"{place}: it needs [{needed}], which is only for some tenants. "
             f"Give it tenants = [{listed}], or fewer"
         )

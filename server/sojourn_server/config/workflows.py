@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from sojourn_server.config import faults
 from sojourn_server.config.agents import Tokens
 from sojourn_server.config.fields import Bindable, Count, Section
 
@@ -78,7 +79,7 @@ class Workflow(Bindable, frozen=True):
     ) -> None:
         def need(where: str, name: str, known: Collection[str], what: str) -> None:
             if name not in known:
-                raise ValueError(f"{place}.{where}: there is no {what} {name!r}")
+                faults.report(f"{place}.{where}: there is no {what} {name!r}")
 
         for name, participant in self.participants.items():
             need(f"participants.{name}.agent", participant.agent, agents, "agent")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sojourn import v1 as pb
 from sojourn.adapter import LifespanError, lifespans
-from sojourn_server.config import Agent, Config
+from sojourn_server.config import Agent, Config, faults
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.load import imported
 from sojourn_server.core import schemas
@@ -24,7 +24,11 @@ class AgentCode:
     def __init__(self, name: str, agent: Agent, config: Config) -> None:
         def functions(key: str, *takes: str) -> list[UserFunction]:
             place, named = f"agents.{name}.{key}", getattr(agent, key)
-            return [UserFunction(each, config.folder, place).taking(*takes) for each in named]
+            found = []
+            for each in named:
+                with faults.apart():
+                    found.append(UserFunction(each, config.folder, place).taking(*takes))
+            return found
 
         self.input_guards = functions("input_guards", "the text")
         self.tool_guards = functions("tool_guards", "the name", "the arguments")
@@ -42,20 +46,26 @@ class AgentCode:
 
 class UserCode:
     def __init__(
-        self, config: Config, changed: Callable[[str], None], windows: Mapping[str, int]
+        self,
+        config: Config,
+        changed: Callable[[str], None],
+        windows: Mapping[str, int],
+        earlier: "UserCode | None" = None,
     ) -> None:
         """`changed` is told the name of an MCP server whenever that has listed its tools."""
-        self.toolbox = Toolbox(config, changed)
+        self.toolbox: Toolbox = Toolbox(config, changed, earlier.toolbox if earlier else None)
         self.workers = WorkerTools(config)
         self._hooks = [imported(each, config.folder, "lifespan") for each in config.lifespan]
         _check_schemas(config)
-        self.agents = {name: AgentCode(name, each, config) for name, each in config.agents.items()}
-        self.planners = {
-            name: UserFunction(planner.python, config.folder, f"planners.{name}.python").taking(
-                "an Iteration"
-            )
-            for name, planner in config.planners.items()
-        }
+        self.agents: dict[str, AgentCode] = {}
+        for name, agent in config.agents.items():
+            with faults.apart():
+                self.agents[name] = AgentCode(name, agent, config)
+        self.planners: dict[str, UserFunction] = {}
+        for name, planner in config.planners.items():
+            with faults.apart():
+                function = UserFunction(planner.python, config.folder, f"planners.{name}.python")
+                self.planners[name] = function.taking("an Iteration")
         self._tools: Mapping[str, Tool] | None = None
         self._worker_rules = self.workers.rules
         extras = {name: code.extras for name, code in self.agents.items()}
@@ -117,11 +127,12 @@ def _check_schemas(config: Config) -> None:
         found[f"workflows.{name}.input_schema"] = workflow.input_schema
         for step_name, step in workflow.steps.items():
             found[f"workflows.{name}.steps.{step_name}.output_schema"] = step.output_schema
-    try:
-        for place, schema in found.items():
-            schemas.check_schema(place, schemas.as_json(schema))
-    except Fault as fault:
-        raise StartupError(fault.message) from None
+    for place, schema in found.items():
+        with faults.apart():
+            try:
+                schemas.check_schema(place, schemas.as_json(schema))
+            except Fault as fault:
+                raise StartupError(fault.message) from None
 
 
 def _rule_of(tool: Tool, *, background: bool = False) -> ToolRule:

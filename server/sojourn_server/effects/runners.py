@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from sojourn_server.core.calls.dispatch import RunTool
@@ -13,26 +14,31 @@ from sojourn_server.core.loops.planners import AskModelPlanner, AskPlanner
 from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.core.workflows.providers import CheckAnswer, EnterAttempt
 from sojourn_server.effects import guards, messages, model, planners, providers, summary, tool
-from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.scene import Scene
-from sojourn_server.models import Models
 from sojourn_server.providers import Bindings
 from sojourn_server.store import Store
 
-Runners = Mapping[type[Effect], Callable[[Any, Scene], Awaitable[object]]]
+_models, _code = attrgetter("generation.models"), attrgetter("generation.code")
+_Runner = Callable[[Any, Scene], Awaitable[object]]
+Runners = Mapping[type[Effect], _Runner]
 """A runner returns the effect's outcome, or raises a Fault to fail it."""
 
 
-def runners(store: Store, models: Models, code: UserCode, bindings: Bindings) -> Runners:
+def runners(store: Store, bindings: Bindings) -> Runners:
     return {
-        ModelCall: partial(model.reply, models, code),
-        RunTool: partial(tool.run, store, code),
-        JudgeMessage: partial(guards.judge_message, code),
-        JudgeCall: partial(guards.judge_call, code),
-        Summarise: partial(summary.summarise, models),
-        AskPlanner: partial(planners.ask_function, code),
-        AskModelPlanner: partial(planners.ask_model, models),
+        ModelCall: _given(model.reply, _models, _code),
+        RunTool: _given(partial(tool.run, store), _code),
+        JudgeMessage: _given(guards.judge_message, _code),
+        JudgeCall: _given(guards.judge_call, _code),
+        Summarise: _given(summary.summarise, _models),
+        AskPlanner: _given(planners.ask_function, _code),
+        AskModelPlanner: _given(planners.ask_model, _models),
         Deliver: messages.deliver,
         EnterAttempt: partial(providers.enter, bindings),
         CheckAnswer: partial(providers.check, bindings),
     }
+
+
+def _given(run: Callable[..., Awaitable[object]], *parts: Callable[[Scene], object]) -> _Runner:
+    """Passes a runner these parts of its effect's generation first."""
+    return lambda effect, scene: run(*[part(scene) for part in parts], effect, scene)

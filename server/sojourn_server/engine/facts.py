@@ -1,19 +1,18 @@
 """Answers the machine's lookups, from the store, the clock, quotas and users' providers."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Protocol
 
 from sojourn_server.clock import now_ms
 from sojourn_server.config.prices import Price
 from sojourn_server.core import billing
 from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
-from sojourn_server.core.policy import Policy
 from sojourn_server.core.session import budgets
 from sojourn_server.core.state import State
+from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.engine.tails import read_tail
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Pool
-from sojourn_server.models.prices import Prices
 from sojourn_server.providers import Bindings
 from sojourn_server.store import SessionRef, Store
 
@@ -37,20 +36,18 @@ class FactFinder:
     def __init__(
         self,
         store: Store,
-        policy: Callable[[], Policy],
+        generations: Generations,
         bindings: Bindings,
         quotas: Quotas,
-        prices: Prices,
         requests: Pool,
     ) -> None:
         self._store = store
         self._requests = requests
-        self._policy = policy
+        self.generations = generations
         self._bindings = bindings
         self._quotas = quotas
-        self.prices = prices
 
-    async def find(self, ref: SessionRef, lookup: Lookup) -> Facts:
+    async def find(self, ref: SessionRef, lookup: Lookup, generation: Generation) -> Facts:
         """The machine must be given these before the next await, while they are still true."""
         journal, relayed = self._store.journal, {}
         for wait_id, command_id in lookup.relayed_ids:
@@ -67,12 +64,12 @@ class FactFinder:
         sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
         sums = {}
-        for budget_id in budgets.to_look_up(ref.id, lookup, self._policy()):
+        for budget_id in budgets.to_look_up(ref.id, lookup, generation.code.policy()):
             sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         no_storage = await self._store.meter.refusal(ref.tenant)
         spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
-        prices = await self._prices_of_cut_calls(ref, lookup.state) if lookup.waking else {}
-        policy = self._policy().for_tenant(ref.tenant)
+        prices = await _prices_of_cut_calls(ref, lookup.state, generation) if lookup.waking else {}
+        policy = generation.code.policy().for_tenant(ref.tenant)
         facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
         for pin in lookup.pins:
@@ -87,10 +84,6 @@ class FactFinder:
             facts.storage_room = self._store.meter.room(ref.tenant)
         return facts
 
-    async def _prices_of_cut_calls(self, ref: SessionRef, state: State) -> dict[str, Price | None]:
-        cut = billing.cut_by_crash(state, self._policy().for_tenant(ref.tenant))
-        return {asked.model: await self.prices.of(asked.model) for _, asked in cut}
-
     async def _blobs(self, ref: SessionRef, sizes: dict[str, int]) -> dict[str, bytes]:
         """Gives none where there is no room, and the machine then refuses what names them."""
         blobs, size = {}, sum(sizes.values())
@@ -100,3 +93,10 @@ class FactFinder:
                     if blob := await self._store.journal.blob(ref.key, blob_id):
                         blobs[blob_id] = blob[0]
         return blobs
+
+
+async def _prices_of_cut_calls(
+    ref: SessionRef, state: State, generation: Generation
+) -> dict[str, Price | None]:
+    cut = billing.cut_by_crash(state, generation.code.policy().for_tenant(ref.tenant))
+    return {asked.model: await generation.models.prices.of(asked.model) for _, asked in cut}

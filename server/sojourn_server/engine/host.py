@@ -32,7 +32,7 @@ _SHED_FOR_NEW_WORK = 16
 class Host:
     def __init__(
         self,
-        config: Config,
+        config: Callable[[], Config],
         store: Store,
         fact_finder: FactFinder,
         runners: Runners,
@@ -59,8 +59,6 @@ class Host:
             inquest,
             admit,
             store.ledger,
-            fact_finder.prices,
-            config.has_many_tenants,
             pool,
             turnstile,
         )
@@ -138,7 +136,7 @@ class Host:
 
     def rouse(self, tenant: str, child_ids: list[str]) -> None:
         # With `recover`, no session that has work was left asleep.
-        for child_id in () if self._config.recover else child_ids:
+        for child_id in () if self._config().recover else child_ids:
             with contextlib.suppress(Fault):
                 self.session(tenant, child_id).post(inputs.Wake(), lambda _: None)
 
@@ -153,7 +151,7 @@ class Host:
             self._hibernate(session)
         elif session.idle:
             self._idle.pop(session, None)
-            self._idle[session] = time.monotonic() + self._config.hibernate_after
+            self._idle[session] = time.monotonic() + self._config().hibernate_after
             self._evict()
 
     def grew(self, session: LiveSession) -> None:
@@ -205,7 +203,7 @@ class Host:
 
     def _evict(self) -> None:
         """Hibernates what has been idle for long enough, and more while above the cap."""
-        now, most = time.monotonic(), self._config.max_resident_sessions
+        now, most = time.monotonic(), self._config().max_resident_sessions
         while self._idle:
             session, due = next(iter(self._idle.items()))
             if due > now and len(self._sessions) <= most:
@@ -248,7 +246,7 @@ class Host:
             # This hands over each session that has nothing running.
             self.rested(session)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._config.shutdown_grace):
+            async with asyncio.timeout(self._config().shutdown_grace):
                 while any(session.busy for session in self._sessions.values()):
                     self._rested.clear()
                     await self._rested.wait()

@@ -1,6 +1,6 @@
 """How quotas, metrics, traces and the scheduler learn what sessions do, without a hand in it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.background import contained
@@ -27,12 +27,19 @@ class Observer:
 
 class Observers:
     def __init__(self, observers: Sequence[Observer]) -> None:
-        # Most observers want one hook, so the empty ones that they inherit are never called.
-        self._hooks = {
-            name: [getattr(o, name) for o in observers if getattr(type(o), name) is not empty]
-            for name, empty in vars(Observer).items()
-            if not name.startswith("_")
+        self._hooks: dict[str, list[Callable[..., None]]] = {
+            name: [] for name in vars(Observer) if not name.startswith("_")
         }
+        for observer in observers:
+            self.add(observer)
+
+    def add(self, observer: Observer) -> None:
+        """Adding one again changes nothing."""
+        for name, methods in self._hooks.items():
+            # Most observers want one hook, so the empty ones that they inherit are never called.
+            is_empty = getattr(type(observer), name) is getattr(Observer, name)
+            if not is_empty and (method := getattr(observer, name)) not in methods:
+                methods.append(method)
 
     def tell(self, hook: str, ref: SessionRef, *details: object) -> None:
         """Calls one method of every observer. One that raises harms no other, and no session."""

@@ -20,7 +20,9 @@ from sojourn_server.core.input import Input
 from sojourn_server.core.inputs import CheckDeadline, GiveUp, Wake
 from sojourn_server.core.machine import Machine, Round
 from sojourn_server.core.state import State
+from sojourn_server.effects.generation import Generation
 from sojourn_server.effects.history import History
+from sojourn_server.engine.commits import writes_beside
 from sojourn_server.engine.crashes.probation import first_round
 from sojourn_server.engine.deadline import Deadline
 from sojourn_server.engine.facts import FactFinder
@@ -34,8 +36,6 @@ from sojourn_server.memory import no_room
 from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
-from sojourn_server.store.journal import DELETE_WORKER_CALLS
-from sojourn_server.store.workers import note_stragglers
 
 _INPUTS_PER_ROUND = 256
 _EMPTY_SESSION_BYTES = 8 * 1024
@@ -226,9 +226,16 @@ class LiveSession:
         self.machine.load(state, snapshot_seq)
 
     async def _round(self, inputs: list[Input[Any]], append: Append) -> None:
+        with self._fact_finder.generations.current as generation:
+            await self._round_in(generation, inputs, append)
+
+    async def _round_in(
+        self, generation: Generation, inputs: list[Input[Any]], append: Append
+    ) -> None:
+        """A reload reaches neither a round that has begun nor the effects that it starts."""
         machine, ref, waking = self.machine, self.ref, not self.machine.awake
         async with first_round(self.effects.probation if waking else None) as culprits:
-            facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs))
+            facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs), generation)
             if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
                 facts.no_place = facts.no_place or no_room("more sessions at work")
             facts.draining, facts.culprits = self._owner.draining, culprits
@@ -255,7 +262,7 @@ class LiveSession:
         machine.confirm(decided)
         inputs.clear()
         self._observers.tell("committed", ref, decided, time.monotonic() - began)
-        self._carry_out(decided, published)
+        self._carry_out(decided, published, generation)
         if waking and decided.state.children:
             self._owner.rouse(ref.tenant, list(decided.state.children))
 
@@ -284,17 +291,9 @@ class LiveSession:
 
     def _commit(self, decided: Round, time_ms: int, append: Append) -> Awaitable[None]:
         commit = Commit.of(self.ref, decided, self.listing if self.last_seq else None, time_ms)
-        notable = views.is_notable(decided.events, decided.listing)
-        more = [self._store.notices.write(self.ref)] if notable else []
-        more += self._store.spending(self.ref, decided.bill)
-        if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):
-            more.append(note_stragglers(self.ref, unwanted))
-        if decided.bugs and any(event.session_faulted.dropped for event in decided.events):
-            # A state that was salvaged no longer knows which calls it had given to workers.
-            more.append((DELETE_WORKER_CALLS, [(self.ref.key,)]))
-        return append(commit, more)
+        return append(commit, writes_beside(self._store, self.ref, decided))
 
-    def _carry_out(self, decided: Round, published: list[views.Published]) -> None:
+    def _carry_out(self, decided: Round, shown: list[views.Published], within: Generation) -> None:
         state = decided.state
         self.last_seq, self.listing = state.last_seq, decided.listing
         self.vault.follow(self.ref, decided)
@@ -304,9 +303,9 @@ class LiveSession:
         assert self._history is not None
         self._history.note(decided.events, state)
         self._weigh()
-        self.effects.follow(self.ref, decided, self._history)
+        self.effects.follow(self.ref, decided, self._history, within)
         self._deadline.set(decided.time_left_ms, self._check_deadline)
-        self._tell_watchers("published", published, state)
+        self._tell_watchers("published", shown, state)
 
     def _tell_watchers(self, hook: str, *details: object) -> None:
         for watcher in list(self.watchers):

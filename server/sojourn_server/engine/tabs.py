@@ -28,19 +28,18 @@ _PURPOSES: dict[type[Effect], Purpose] = {
 
 
 class Tabs:
-    def __init__(self, ledger: Ledger, prices: Prices) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         self.open: dict[int, Tab] = {}
         self._ledger = ledger
-        self._prices = prices
         # These name the budgets that the open tabs draw on.
         self._charges: Sequence[Charge] = ()
 
-    def begin(self, ref: SessionRef, decided: Round, began: int) -> Tab | None:
+    def begin(self, ref: SessionRef, decided: Round, began: int, prices: Prices) -> Tab | None:
         if (purpose := _PURPOSES.get(type(decided.start[began]))) is None:
             return None
         state, self._charges = decided.state, decided.charges
         save = functools.partial(self._ledger.save, ref, state.owner)
-        tab = self.open[began] = Tab(state.owner, state.agent.name, purpose, self._prices, save)
+        tab = self.open[began] = Tab(state.owner, state.agent.name, purpose, prices, save)
         tab.needs_price, tab.within_quota_ms = decided.needs_prices, decided.within_quota_ms
         return tab
 

@@ -14,6 +14,7 @@ from sojourn_server.core.inputs import Settle
 from sojourn_server.core.machine import Round
 from sojourn_server.core.subjects import is_users_code, subject_of
 from sojourn_server.core.turn.replies import ModelCall
+from sojourn_server.effects.generation import Generation
 from sojourn_server.effects.history import History
 from sojourn_server.effects.runners import Runners
 from sojourn_server.effects.scene import Deliverer, Scene
@@ -28,7 +29,6 @@ from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, forget_frames, internal_fault
 from sojourn_server.memory import Claim, Pool
 from sojourn_server.models import Sink, Unseen
-from sojourn_server.models.prices import Prices
 from sojourn_server.models.tabs import TAB, Tab
 from sojourn_server.recorder import Stint
 from sojourn_server.shares import TENANT
@@ -61,23 +61,18 @@ class Launcher:
     inquest: Inquest
     admit: Admit
     ledger: Ledger
-    prices: Prices
-    many_tenants: bool
     pool: Pool
     turnstile: Turnstile
     pacer: Pacer = field(default_factory=Pacer)
 
-    async def outcome(
-        self, ref: SessionRef, effect: Effect, history: History, sink: Sink, claim: Claim
-    ) -> object:
-        if self.many_tenants:
+    async def outcome(self, ref: SessionRef, effect: Effect, scene: Scene) -> object:
+        if scene.generation.many_tenants:
             TENANT.set(ref.tenant)
         if (tab := TAB.get()) and (refusal := await self._refusal(ref, effect, tab)):
             return refusal
         await self.leases.confirm()
         while True:
             try:
-                scene = Scene(history, sink, self.deliver, claim)
                 return await self.runners[type(effect)](effect, scene)
             except StoreError:
                 # Only work that is safe to repeat uses the store, so it can wait for the store.
@@ -111,7 +106,7 @@ class EffectTasks:
     ) -> None:
         self.preview: Preview | None = None
         self.progress = ProgressBoard(previewed)
-        self.tabs = Tabs(launcher.ledger, launcher.prices)
+        self.tabs = Tabs(launcher.ledger)
         self.probation: Probation | None = None
         """Set while work that a crash has cut is being watched."""
         self._lines: dict[int, ToolLine] = {}
@@ -136,7 +131,9 @@ class EffectTasks:
         if self.preview:
             self.preview.hidden = self.preview.began in stopping
 
-    def follow(self, ref: SessionRef, decided: Round, history: History) -> None:
+    def follow(
+        self, ref: SessionRef, decided: Round, history: History, generation: Generation
+    ) -> None:
         assert self._session is not None
         for began in decided.stop:
             self.tabs.end(began, decided.records)
@@ -145,7 +142,7 @@ class EffectTasks:
         if self.probation is not None:
             self.probation.committed(decided)
             self.probation = self.probation or None
-        stagger = Stagger() if self._launcher.many_tenants and len(decided.start) > 1 else None
+        stagger = Stagger() if generation.many_tenants and len(decided.start) > 1 else None
         for began, effect in decided.start.items():
             sink: Sink = Unseen()
             hidden = self._vault.equip(effect)
@@ -169,9 +166,12 @@ class EffectTasks:
                 )
                 effect.context = replace(effect.context, line=line)
             subject = subject_of(decided.state.effects[began])
-            tab = self.tabs.begin(ref, decided, began)
-            run = self._run(ref, began, subject, effect, history, sink, hidden, tab, stagger)
-            self._tasks[began] = asyncio.create_task(run)
+            tab = self.tabs.begin(ref, decided, began, generation.models.prices)
+            run = self._run(
+                ref, began, subject, effect, history, sink, hidden, tab, stagger, generation
+            )
+            self._tasks[began] = task = asyncio.create_task(run)
+            generation.keep_for(task)
 
     async def _run(
         self,
@@ -184,18 +184,20 @@ class EffectTasks:
         hidden: Sequence[str],
         tab: Tab | None,
         stagger: Stagger | None,
+        generation: Generation,
     ) -> None:
         def run(*, watched: bool) -> Awaitable[object]:
             stint = Stint(
                 launcher.inquest.recorder, ref.key, subject, is_users_code(subject), watched
             )
-            return stint.run(launcher.outcome(ref, effect, history, sink, claim))
+            scene = Scene(history, sink, launcher.deliver, claim, generation)
+            return stint.run(launcher.outcome(ref, effect, scene))
 
         launcher = self._launcher
         TAB.set(tab)
         with launcher.pool.claim(ref.tenant) as claim:
             try:
-                if launcher.many_tenants:
+                if generation.many_tenants:
                     await launcher.turnstile.enter(ref.tenant)
                 if stagger and isinstance(effect, RunTool):
                     async with stagger.turn():

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from sojourn_server.config import Config, provider_of
+from sojourn_server.config import Config, faults, provider_of
 from sojourn_server.config.prices import Price, Tier
 from sojourn_server.config.providers import Provider
 from sojourn_server.errors import StartupError
@@ -57,11 +57,12 @@ class Prices:
                         name,
                         model,
                     )
-                if agent.max_session_cost:
-                    raise StartupError(
-                        f"agents.{name}: max_session_cost needs a price for {model!r}: "
-                        f'add a [prices."{model}"] section'
-                    )
+                with faults.apart():
+                    if agent.max_session_cost:
+                        raise StartupError(
+                            f"agents.{name}: max_session_cost needs a price for {model!r}: "
+                            f'add a [prices."{model}"] section'
+                        )
 
     async def of(self, model: str) -> Price | None:
         name = provider_of(model)

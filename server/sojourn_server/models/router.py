@@ -1,20 +1,23 @@
 """Sends a prompt to the provider that its model names, or failing that to a fallback."""
 
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from sojourn import v1 as pb
-from sojourn_server.config import provider_of
+from sojourn_server.config import Agent, provider_of
 from sojourn_server.config.prices import Price
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code, Outage, StartupError, forget_frames
+from sojourn_server.heirlooms import Heirlooms
 from sojourn_server.models.demo import Demo
 from sojourn_server.models.output import Output
 from sojourn_server.models.prices import Prices
 from sojourn_server.models.prompt import ModelError, PolicyStop, Rejected, Sink, Unseen
 from sojourn_server.models.truncation import TruncationCheck
 from sojourn_server.models.windows import Windows
+
+_T = TypeVar("_T")
 
 
 class Backend(Protocol):
@@ -37,13 +40,33 @@ class Backend(Protocol):
 
 class Models:
     def __init__(
-        self, providers: Mapping[str, Provider], prices: Mapping[str, Price] | None = None
+        self,
+        providers: Mapping[str, Provider],
+        prices: Mapping[str, Price] | None = None,
+        earlier: "Models | None" = None,
     ) -> None:
+        """A provider that is as in `earlier` keeps its connections and all that is known of it."""
         self._providers = providers
         self.prices = Prices(providers, prices or {})
-        self._backends: dict[str, Backend] = {}
+        self.backends: Heirlooms[Backend] = Heirlooms(
+            providers, earlier.backends if earlier else None
+        )
         self.windows = Windows(providers)
-        self._truncation = TruncationCheck(providers, self.windows.known, self._probe)
+        self.truncation = TruncationCheck(providers, self.windows.known, self._probe)
+        if earlier:
+            self.windows.known |= self._inherited(earlier.windows.known)
+            self.truncation.known |= self._inherited(earlier.truncation.known)
+
+    def _inherited(self, by_model: dict[str, _T]) -> dict[str, _T]:
+        # This runs on a thread, while the loop may add to the original.
+        kept = self.backends.inherited
+        return {
+            model: each for model, each in by_model.copy().items() if provider_of(model) in kept
+        }
+
+    async def start(self, agents: Mapping[str, Agent]) -> None:
+        self.backends.own()
+        await self.windows.start(agents)
 
     def warm(self, provider_names: Iterable[str]) -> None:
         """Loads what these providers need, so that no turn waits for it. Raises StartupError."""
@@ -79,7 +102,7 @@ class Models:
         message.model = model
         await self.windows.after_reply(model, prompt)
         try:
-            await self._truncation.check(prompt, message)
+            await self.truncation.check(prompt, message)
         except ModelError:
             output.restart()
             raise
@@ -113,25 +136,24 @@ class Models:
 
     async def close(self) -> None:
         await self.windows.close()
-        while self._backends:
-            await self._backends.popitem()[1].close()
+        for backend in self.backends.disown():
+            await backend.close()
 
     def _backend(self, name: str) -> Backend:
-        if name not in self._backends:
-            self._backends[name] = self._open(name)
-        return self._backends[name]
-
-    def _open(self, name: str) -> Backend:
         provider = self._providers.get(name)
         if provider is None:
             problem = f"There is no provider {name!r}: add it to the server's config."
             raise ModelError(Code.FAILED_PRECONDITION, "PROVIDER_NOT_FOUND", problem)
-        if provider.api == "demo":
-            return Demo()
-        # The HTTP libraries are slow to import, and the demo does without them.
-        from sojourn_server.models.remote import Remote
+        return self.backends.get(name, lambda: _open(provider))
 
-        return Remote(provider)
+
+def _open(provider: Provider) -> Backend:
+    if provider.api == "demo":
+        return Demo()
+    # The HTTP libraries are slow to import, and the demo does without them.
+    from sojourn_server.models.remote import Remote
+
+    return Remote(provider)
 
 
 def _combined(failures: list[ModelError]) -> ModelError:

@@ -67,7 +67,7 @@ class TruncationCheck:
         self._suspects = {name: each for name, each in providers.items() if _may_truncate(each)}
         self._windows = windows
         self._ask = ask
-        self._known: dict[str, _Known] = {}
+        self.known: dict[str, _Known] = {}
 
     async def check(self, prompt: Prompt, reply: pb.AssistantMessage) -> None:
         """Raises Truncated if the request may have been cut, or the outage that a probe met."""
@@ -97,11 +97,11 @@ class TruncationCheck:
         return max(found, agents) or ASSUMED_WINDOW
 
     def _known_of(self, model: str) -> _Known:
-        known, now_ms = self._known.get(model), clock.now_ms()
+        known, now_ms = self.known.get(model), clock.now_ms()
         if known is None or known.expires_ms <= now_ms:
-            if len(self._known) >= _MAX_MODELS:
-                self._known.clear()
-            known = self._known[model] = _Known(now_ms + _BELIEVED_MS)
+            if len(self.known) >= _MAX_MODELS:
+                self.known.clear()
+            known = self.known[model] = _Known(now_ms + _BELIEVED_MS)
         return known
 
 

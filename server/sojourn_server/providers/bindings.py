@@ -7,11 +7,12 @@ import functools
 import logging
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar, cast
 
 from sojourn import v1 as pb
 from sojourn.text import traceback_of
-from sojourn_server.config import Config
+from sojourn_server.config import Config, faults
 from sojourn_server.config.bindings import Binding
 from sojourn_server.core import schemas
 from sojourn_server.hooks import Answer, Assignment
@@ -24,6 +25,7 @@ from sojourn_server.shares import Slots
 from sojourn_server.text import describe
 
 T = TypeVar("T")
+_Given = Provider | Callable[..., Any]
 log = logging.getLogger(__name__)
 
 
@@ -32,6 +34,19 @@ class _Bound(NamedTuple):
     unsubscribe: Callable[[], object]
     timeout: float
     places: Slots
+    generation: AbstractContextManager[object]
+    """A call stays within it, since a judge asks that generation's models."""
+    tenure: object
+    """A reload passes it on, so calls under way end as they began. `bind` does not."""
+
+
+class Prepared(NamedTuple):
+    """The providers for a new config."""
+
+    config: Config
+    configured: Mapping[str, Provider]
+    readapted: Mapping[str, tuple[_Given, Provider]]
+    """What the program has bound, as it was given and as it fits the new config."""
 
 
 class _Use(NamedTuple):
@@ -44,33 +59,71 @@ class _Use(NamedTuple):
 class Bindings:
     """`bind` and `unbind` are for the program that embeds the server, from any thread."""
 
-    def __init__(self, config: Config, models: Models, on_change: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        models: Models,
+        on_change: Callable[[str], None],
+        generation: AbstractContextManager[object] | None = None,
+    ) -> None:
         """`on_change` is called on the server's loop when a provider comes, goes or changes."""
         self._on_change = on_change
         self._config = config
+        self._generation = generation or contextlib.nullcontext()
         self._configured = sections.build(config, models)
+        # What the program has bound or unbound outweighs the config, also after a reload.
+        self._by_program: dict[str, _Given | None] = {}
         self._bound: dict[str, _Bound] = {}
-        self._binding = threading.Lock()
+        self._binding = threading.RLock()
         self._calls: dict[calls.ProviderCall, Sequence[_Use]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def start(self) -> None:
         """Called on the server's loop, before any request."""
         for name, provider in self._configured.items():
-            self.bind(name, provider)
+            self._replace(name, self._bind(name, provider))
         self._loop = asyncio.get_running_loop()
+
+    def prepare(self, config: Config, models: Models) -> Prepared:
+        """Raises StartupError, and changes nothing."""
+        configured, readapted = sections.build(config, models), {}
+        for name, given in self._by_program.copy().items():
+            with faults.apart(), sections.named_in_errors(f"the bound provider {name!r}"):
+                if given is not None:
+                    readapted[name] = given, sections.adapt(config, name, given)
+        return Prepared(config, configured, readapted)
+
+    def follow(self, prepared: Prepared, generation: AbstractContextManager[object]) -> None:
+        with self._binding:
+            self._config, self._generation = prepared.config, generation
+            for name in {*self._configured, *prepared.configured} - self._by_program.keys():
+                provider, earlier = prepared.configured.get(name), self._bound.get(name)
+                self._replace(
+                    name, None if provider is None else self._bind(name, provider, earlier)
+                )
+            for name, (given, provider) in prepared.readapted.items():
+                if self._by_program[name] is given:
+                    self._replace(name, self._bind(name, provider, self._bound[name]))
+            self._configured = dict(prepared.configured)
 
     def bind(self, name: str, provider: Provider | Callable[..., Any]) -> None:
         """Binds a provider or a plain function, in place of whatever had the name."""
-        adapted = sections.adapt(self._config, name, provider)
+        with self._binding:
+            self._replace(name, self._bind(name, sections.adapt(self._config, name, provider)))
+            self._by_program[name] = provider
+
+    def _bind(self, name: str, provider: Provider, earlier: _Bound | None = None) -> _Bound:
         section = self._config.checks.get(name) or self._config.evidence.get(name) or Binding()
-        unsubscribe = adapted.subscribe(functools.partial(self._announce, name))
-        places = Slots(section.max_parallel)
-        self._replace(name, _Bound(adapted, unsubscribe, section.timeout, places))
+        unsubscribe = provider.subscribe(functools.partial(self._announce, name))
+        places, tenure = (earlier.places, earlier.tenure) if earlier else (Slots(0), object())
+        places.resize(section.max_parallel)
+        return _Bound(provider, unsubscribe, section.timeout, places, self._generation, tenure)
 
     def unbind(self, name: str) -> None:
         """Aborts its calls. Instances that need the name wait until it is bound again."""
-        self._replace(name, None)
+        with self._binding:
+            self._replace(name, None)
+            self._by_program[name] = None
 
     def __getitem__(self, name: str) -> Provider:
         return self._bound[name].provider
@@ -170,22 +223,23 @@ class Bindings:
             now = self._bound.get(pin.provider)
             if problem := self._problem(pin, now):
                 return ProviderUnavailable(pin.provider, problem)
-            if now is not bound:
+            if now is None or now.tenure is not bound.tenure:
                 problem = f"the provider {pin.provider!r} was replaced while it was at work"
                 return ProviderUnavailable(pin.provider, problem)
         return None
 
     async def _call(self, uses: Sequence[_Use], work: Callable[[], Awaitable[T]]) -> T:
         name, bound = uses[0].pin.provider, uses[0].bound
-        async with bound.places:
-            if lost := self._lost(uses):
-                raise lost
-            call = calls.ProviderCall(work)
-            self._calls[call] = uses
-            call.settled.add_done_callback(lambda _: self._calls.pop(call))
-            for use in uses:
-                use.bound.provider._track(call)
-            value, error = await call.outcome(bound.timeout)
+        with bound.generation:
+            async with bound.places:
+                if lost := self._lost(uses):
+                    raise lost
+                call = calls.ProviderCall(work)
+                self._calls[call] = uses
+                call.settled.add_done_callback(lambda _: self._calls.pop(call))
+                for use in uses:
+                    use.bound.provider._track(call)
+                value, error = await call.outcome(bound.timeout)
         if lost := self._lost(uses):
             raise lost
         if error is None:

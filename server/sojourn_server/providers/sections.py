@@ -1,10 +1,11 @@
 """Makes the providers that the config describes."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from sojourn_server.config import Config, imported, provider_of
+from sojourn_server.config import Config, faults, imported, provider_of
 from sojourn_server.errors import StartupError
 from sojourn_server.models import Models
 from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider
@@ -20,16 +21,21 @@ def build(config: Config, models: Models) -> dict[str, Provider]:
     providers = {}
     for kind, found in (("checks", config.checks), ("evidence", config.evidence)):
         for name, section in found.items():
-            place = f"{kind}.{name}"
-            try:
+            with faults.apart(), named_in_errors(place := f"{kind}.{name}"):
                 if section.python is not None:
                     named = imported(section.python, config.folder, f"{place}.python")
                     providers[name] = adapt(config, name, named)
                 elif not section.bind_later:
                     providers[name] = _built_in(config, name, models)
-            except (TypeError, ValueError) as error:
-                raise StartupError(f"{place}: {error}") from None
     return providers
+
+
+@contextlib.contextmanager
+def named_in_errors(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"{place}: {error}") from None
 
 
 def _built_in(config: Config, name: str, models: Models) -> Provider:

@@ -195,6 +195,10 @@ class Cluster(Leases):
         sql = f"SELECT address FROM nodes WHERE expire_ms > {_NOW_MS} ORDER BY expire_ms DESC"
         return next((row[0] for row in await self._database.fetch(sql)), None)
 
+    async def other_addresses(self) -> list[str]:
+        sql = f"SELECT address FROM nodes WHERE expire_ms > {_NOW_MS} AND id != ? ORDER BY address"
+        return [row[0] for row in await self._database.fetch(sql, self.node)]
+
     @property
     def _certain(self) -> bool:
         return time.monotonic() < self._safe_until and self._database.fenced_node != self.node

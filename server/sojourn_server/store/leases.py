@@ -43,6 +43,10 @@ class Leases:
         """Where a live node listens, if there is one."""
         return None
 
+    async def other_addresses(self) -> list[str]:
+        """Where the other live nodes listen."""
+        return []
+
     async def claim(self, tenant: str, session_id: str) -> None:
         """Raises Elsewhere."""
 

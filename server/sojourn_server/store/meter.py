@@ -46,7 +46,7 @@ class Meter:
     def __init__(self, database: Database, leases: Leases, quota: Callable[[str], int]) -> None:
         self._database = database
         self._leases = leases
-        self._quota = quota
+        self.quota = quota
         self._known: dict[str, int] = {}
         self._known_until = 0.0
         self._full: set[str] = set()
@@ -83,7 +83,7 @@ class Meter:
 
     async def refusal(self, tenant: str) -> Fault | None:
         """Why the tenant may store no more. A refusal always rests on a fresh count."""
-        if not (most := self._quota(tenant)):
+        if not (most := self.quota(tenant)):
             return None
         if (now := time.monotonic()) > self._known_until:
             self._known, self._known_until = {}, now + _FRESH_FOR
@@ -104,7 +104,7 @@ class Meter:
 
     def room(self, tenant: str) -> int | None:
         """How much more the tenant may store, by the count that `refusal` last used."""
-        return most - self._known.get(tenant, 0) if (most := self._quota(tenant)) else None
+        return most - self._known.get(tenant, 0) if (most := self.quota(tenant)) else None
 
     async def check(self, tenant: str) -> None:
         """Raises the refusal, by a fresh count. A long job calls it after each slice."""

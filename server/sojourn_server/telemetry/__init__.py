@@ -1,10 +1,8 @@
 """Logs, metrics and traces. Each is an Observer, and most are loaded only where configured."""
 
 import contextlib
-import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
-from sojourn_server import background
 from sojourn_server.config import Config
 from sojourn_server.config.telemetry import host_and_port
 from sojourn_server.engine.observers import Observer
@@ -14,16 +12,11 @@ from sojourn_server.telemetry.stops import StopLog
 
 @contextlib.asynccontextmanager
 async def observing(
-    config: Config, store: Store
+    config: Callable[[], Config], store: Store
 ) -> AsyncIterator[tuple[list[Observer], str | None]]:
     """Gives the observers, and the HOST:PORT that serves metrics if one does."""
-    settings, observers, metrics_address = config.telemetry, list[Observer]([StopLog()]), None
+    settings, observers, metrics_address = config().telemetry, list[Observer]([StopLog()]), None
     async with contextlib.AsyncExitStack() as stack:
-        for name, section in config.workers.items():
-            from sojourn_server.telemetry.workers import watch_workers
-
-            watch = functools.partial(watch_workers, store, name, section.lease)
-            await stack.enter_async_context(background.running(watch))
         if settings.log:
             from sojourn_server.telemetry.logs import TurnLog
 

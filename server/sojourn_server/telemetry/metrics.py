@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 from prometheus_client import (
     CollectorRegistry,
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class Metrics(Observer):
-    def __init__(self, config: Config, store: Store) -> None:
+    def __init__(self, config: Callable[[], Config], store: Store) -> None:
         self._config = config
         self._resident: set[tuple[str, str]] = set()
         self._registry = registry = CollectorRegistry()
@@ -57,7 +57,7 @@ class Metrics(Observer):
         self._lag = timer("event_loop_lag", "How late a timer fires.", _QUICK)
         resident = Gauge("sojourn_resident_sessions", "Sessions in memory.", registry=registry)
         resident.set_function(lambda: len(self._resident))
-        registry.register(_Standing(store, list(config.workers)))
+        registry.register(_Standing(store, config))
         ProcessCollector(registry=registry)
         # By session, each model call under way: its provider and start, until its first token.
         self._replies: dict[int, tuple[str, float] | None] = {}
@@ -89,7 +89,7 @@ class Metrics(Observer):
         if not events:
             return
         self._commit.observe(seconds)
-        agent = state.agent.name if state.agent.name in self._config.agents else _UNKNOWN
+        agent = state.agent.name if state.agent.name in self._config().agents else _UNKNOWN
         for event in events:
             match event.WhichOneof("kind"):
                 case "reply_started":
@@ -109,7 +109,7 @@ class Metrics(Observer):
         if reply := self._replies.get(ref.key):
             provider, began = reply
             self._replies[ref.key] = None
-            label = provider if provider in self._config.providers else _UNKNOWN
+            label = provider if provider in self._config().providers else _UNKNOWN
             self._first.labels(label).observe(time.monotonic() - began)
 
     def released(self, ref: SessionRef) -> None:
@@ -131,9 +131,9 @@ class Metrics(Observer):
 class _Standing(Collector):
     """Asks the store at each scrape, since most sessions that wait are in no server's memory."""
 
-    def __init__(self, store: Store, workers: Sequence[str]) -> None:
+    def __init__(self, store: Store, config: Callable[[], Config]) -> None:
         self._store = store
-        self._workers = workers
+        self._config = config
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -150,14 +150,14 @@ class _Standing(Collector):
         for word in ("running", "waiting", "paused"):
             status = pb.SessionStatus.Value(f"SESSION_STATUS_{word.upper()}")
             gauge.add_metric([word], await self._store.directory.count(status))
-        return [gauge, *await self._count_worker_calls()] if self._workers else [gauge]
+        return [gauge, *await self._count_worker_calls()] if self._config().workers else [gauge]
 
     async def _count_worker_calls(self) -> list[GaugeMetricFamily]:
         meaning = "Calls in the whole store that wait for a worker, or run in one."
         calls = GaugeMetricFamily("sojourn_worker_calls", meaning, labels=["workers", "status"])
         meaning = "How long the oldest call that no worker has taken has waited."
         wait = GaugeMetricFamily("sojourn_worker_wait_seconds", meaning, labels=["workers"])
-        for name in self._workers:
+        for name in self._config().workers:
             backlog = await backlog_of(self._store.database, name)
             calls.add_metric([name, "waiting"], backlog.waiting)
             calls.add_metric([name, "running"], backlog.running)

@@ -18,14 +18,15 @@ from sojourn_server.tools.threads import Threads
 from sojourn_server.tools.tool import Tool
 
 
-def python_tool(name: str, section: PythonTool, folder: str, stragglers: Stragglers) -> Tool:
+def python_tool(
+    name: str, section: PythonTool, folder: str, stragglers: Stragglers, threads: Threads
+) -> Tool:
     check_name(name)
     place = f"tools.{name}.python"
     try:
         function = adapter.Function(resolve(section.python, folder, place), name)
     except TypeError as error:
         raise StartupError(f"{place}: {error}") from None
-    threads = Threads(name)
 
     async def run(arguments_json: str, context: Context) -> pb.ToolResult:
         if section.secrets is not None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sojourn import v1 as pb
+from sojourn_server.config.files import noted
 from sojourn_server.core import files
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Context
@@ -91,7 +92,7 @@ class Skills(dict[str, Skill]):
 
     def _find(self, root: Path) -> list[Path]:
         """Looks at the nearest folders first, and never inside a skill."""
-        if _is_skill_file(root):
+        if _is_skill_file(noted(root)):
             return [root]
         found: list[Path] = []
         waiting, seen = deque([(root, 0)]), 0
@@ -101,7 +102,7 @@ class Skills(dict[str, Skill]):
                 self._leave_out(folder, f"the search of {root} ends after {MAX_FOLDERS} folders")
                 break
             try:
-                children = sorted(folder.iterdir())
+                children = sorted(noted(folder).iterdir())
                 if files := list(filter(_is_skill_file, children)):
                     found += files
                 elif depth < MAX_DEPTH:
@@ -116,7 +117,7 @@ class Skills(dict[str, Skill]):
 
     def _add(self, file: Path) -> None:
         try:
-            skill = read_skill(file)
+            skill = read_skill(noted(file))
         except (OSError, ValueError) as error:
             self._leave_out(file, error.strerror if isinstance(error, OSError) else str(error))
             return

@@ -6,13 +6,16 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from sojourn_server.config import Config
+from sojourn_server.config import Config, faults
+from sojourn_server.heirlooms import Heirlooms
 from sojourn_server.tools.names import McpNames
 from sojourn_server.tools.python import python_tool
 from sojourn_server.tools.stragglers import Stragglers
+from sojourn_server.tools.threads import Threads
 from sojourn_server.tools.tool import Tool
 
 if TYPE_CHECKING:
+    from sojourn_server.tools.mcp.link import Link
     from sojourn_server.tools.mcp.source import McpSource
 
 
@@ -23,31 +26,59 @@ class Toolbox:
     Python tools come in the config's order, then each MCP server's, by name.
     """
 
-    def __init__(self, config: Config, listed: Callable[[str], None] = lambda _: None) -> None:
-        """`listed` is told the name of each MCP server that has listed its tools."""
+    def __init__(
+        self,
+        config: Config,
+        listed: Callable[[str], None] = lambda _: None,
+        earlier: "Toolbox | None" = None,
+    ) -> None:
+        """`listed` is told the name of each MCP server that has listed its tools.
+
+        What is as in `earlier` keeps its threads or its connections.
+        """
         self._listed = listed
         self._python: dict[str, Tool] = {}
         self._servers: dict[str, McpSource] = {}
-        self.stragglers = Stragglers()
+        self.stragglers: Stragglers = earlier.stragglers if earlier else Stragglers()
+        self.threads: Heirlooms[Threads] = Heirlooms(
+            {name: section.python for name, section in config.tools.items()},
+            earlier.threads if earlier else None,
+        )
         for name, section in config.tools.items():
-            self._python[name] = python_tool(name, section, config.folder, self.stragglers)
-        # The MCP SDK is slow to import, so only those who use it wait.
-        if config.mcp:
-            from sojourn_server.tools.mcp import source
-
-            names = McpNames(config)
-            for name in config.mcp:
-                self._servers[name] = source.McpSource(
-                    name, config, names, partial(self._relist, name)
+            threads = self.threads.get(name, partial(Threads, name))
+            with faults.apart():
+                self._python[name] = python_tool(
+                    name, section, config.folder, self.stragglers, threads
                 )
+        self.links: Heirlooms[Link] = Heirlooms({}, None)
+        if config.mcp:
+            with faults.apart():
+                self._add_servers(config, earlier)
         self._publish()
+
+    def _add_servers(self, config: Config, earlier: "Toolbox | None") -> None:
+        # The MCP SDK is slow to import, so only those who use it wait.
+        from sojourn_server.tools.mcp.link import Link, settings_of
+        from sojourn_server.tools.mcp.source import McpSource
+
+        settings = {name: settings_of(name, config) for name in config.mcp}
+        self.links = Heirlooms(settings, earlier.links if earlier else None)
+        names = McpNames(config)
+        for name in config.mcp:
+            with faults.apart():
+                link = self.links.get(name, partial(Link, name, config))
+                relist = partial(self._relist, name)
+                self._servers[name] = McpSource(name, config, names, link, relist)
 
     async def start(self) -> None:
         """Connects the MCP servers. One that is down or slow is left to the background."""
-        await asyncio.gather(*(server.connection.start() for server in self._servers.values()))
+        self.links.own()
+        await asyncio.gather(*(server.start() for server in self._servers.values()))
 
     async def close(self) -> None:
-        await asyncio.gather(*(server.close() for server in self._servers.values()))
+        for server in self._servers.values():
+            server.stop()
+        await asyncio.gather(*(link.close() for link in self.links.disown()))
 
     def unlisted(self) -> dict[str, str]:
         """The MCP servers that have never listed their tools, each with the cause."""

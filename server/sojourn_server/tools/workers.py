@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 
 from sojourn import v1 as pb
-from sojourn_server.config import Config
+from sojourn_server.config import Config, faults
 from sojourn_server.core import checks
 from sojourn_server.core.policy import NO_PARAMETERS, ToolRule
 from sojourn_server.errors import invalid
@@ -21,10 +21,11 @@ class WorkerTools:
         self.rules = {}
         self._config = config
         self._offers: dict[str, Sequence[pb.ToolDefinition]] = {}
-        self._reviews = {
-            name: Review(section.review, config.folder, f"workers.{name}.review")
-            for name, section in config.workers.items()
-        }
+        self._reviews: dict[str, Review] = {}
+        for name, section in config.workers.items():
+            with faults.apart():
+                place = f"workers.{name}.review"
+                self._reviews[name] = Review(section.review, config.folder, place)
 
     @property
     def unoffered(self) -> list[str]:

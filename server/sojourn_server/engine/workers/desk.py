@@ -17,7 +17,11 @@ _UNSENT_BYTES = 16 * 2**20
 
 
 class Desk:
-    def __init__(self, offer: pb.WorkerOffer) -> None:
+    def __init__(self, offer: pb.WorkerOffer, token: str, lease: float) -> None:
+        self.token = token
+        """The name of the token that it connected with."""
+        self.lease = lease
+        """As it was told in its welcome. It relies on that, whatever a reload changes."""
         # The key tells when its process first connected, so that connecting again makes none newer.
         self.key = offer.resume_key or f"{now_ms()}.{secrets.token_urlsafe(24)}"
         self.started_ms = int(found[0]) if (found := re.match("[0-9]{1,15}", self.key)) else 0

@@ -25,6 +25,11 @@ log = logging.getLogger(__name__)
 Exchange = Callable[[pb.DeliverRequest], Awaitable[pb.DeliverResponse]]
 
 
+def section_changed() -> Fault:
+    message = "the worker's section of the config has changed: connect again"
+    return Fault(Code.UNAVAILABLE, "SECTION_CHANGED", message)
+
+
 class Pool:
     def __init__(
         self,
@@ -32,9 +37,6 @@ class Pool:
         records: WorkerRecords,
         exchange: Exchange,
         pass_on: Callable[[], None],
-        *,
-        shared: bool,
-        alone: bool,
     ) -> None:
         """`pass_on` tells the other nodes that there are calls which this one cannot place."""
         self.desks: dict[str, Desk] = {}
@@ -42,14 +44,29 @@ class Pool:
         self._records = records
         self._exchange = exchange
         self._pass_on = pass_on
-        self._shared = shared
-        self._rota = Rota(name, records, shared=shared, alone=alone)
+        self._shared = False
+        self._rota = Rota(name, records)
         self._bell = asyncio.Event()
         self._backlog = False
         # A session is asked for calls once at a time, or two answers could both hold one call.
         self._asked: dict[SessionRef, int] = {}
         self._unhelpful: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def follow(self, tokens: Sequence[str], *, shared: bool, alone: bool) -> None:
+        """Takes the section's settings, and sends away the workers that it no longer allows."""
+        self._shared = self._rota.shared = shared
+        self._rota.alone = alone
+        for desk in self.desks.values():
+            if tokens and desk.token not in tokens:
+                desk.close(section_changed())
+        self.ring()
+
+    def drain(self) -> None:
+        """Its workers finish the calls that they hold, and are given no more."""
+        for desk in self.desks.values():
+            desk.draining = True
+            desk.close_if_drained()
 
     def join(self, desk: Desk) -> None:
         if earlier := self.desks.get(desk.id):

@@ -2,19 +2,21 @@
 
 import asyncio
 import functools
+import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from sojourn import v1 as pb
 from sojourn_server import background
 from sojourn_server.clock import now_ms
-from sojourn_server.config import Config
+from sojourn_server.config.tools import Worker
 from sojourn_server.core.machine import Round
 from sojourn_server.effects.code import UserCode
+from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.engine.observers import Observer
 from sojourn_server.engine.workers.desk import Desk
-from sojourn_server.engine.workers.pool import Exchange, Pool
+from sojourn_server.engine.workers.pool import Exchange, Pool, section_changed
 from sojourn_server.errors import shutting_down
 from sojourn_server.slices import sliced
 from sojourn_server.store import SessionRef, Store
@@ -27,56 +29,80 @@ log = logging.getLogger(__name__)
 class Roster(Observer):
     def __init__(
         self,
-        config: Config,
+        generations: Generations,
         store: Store,
-        code: UserCode,
         exchange: Exchange,
         changed: Callable[[str], None],
+        watch: Callable[[str, float], Awaitable[None]],
     ) -> None:
-        """`changed` is told the name of a section whose tools have changed."""
-        self.pools = {
-            name: Pool(
-                name,
-                store.workers,
-                exchange,
-                functools.partial(self._tell, "calls", name),
-                shared=config.has_many_tenants,
-                alone=bool(section.alone),
-            )
-            for name, section in config.workers.items()
-        }
-        self._sections = config.workers
+        """`changed` is told the name of a section whose tools have changed.
+
+        `watch` runs beside each section, and is given its name and its lease.
+        """
+        self.pools: dict[str, Pool] = {}
+        self._generations = generations
+        self._exchange = exchange
+        self._watch = watch
+        self._jobs: dict[str, list[asyncio.Task[None]]] = {}
         self._records = store.workers
         self._leases = store.leases
-        self._code = code
         self._changed = changed
         self._closed = False
         self._admitting, self._reading = asyncio.Lock(), asyncio.Lock()
-
-    async def start(self) -> None:
         self._leases.listen(self._heard)
-        for name in self.pools:
+
+    @property
+    def sections(self) -> Mapping[str, Worker]:
+        return self._generations.current.config.workers
+
+    @property
+    def _code(self) -> UserCode:
+        return self._generations.current.code
+
+    async def read_offers(self, generation: Generation) -> None:
+        """Gives a generation that is not current yet the tools of the sections that it adds."""
+        for name in generation.config.workers.keys() - self.pools:
             # These tools are no news. To announce them would wake sessions past `recover`.
             if (tools := await self._records.offered(name)) is not None:
-                self._code.workers.take(name, tools)
+                generation.code.workers.take(name, tools)
 
-    def jobs(self) -> list[background.Job]:
-        sweeps = [functools.partial(self._keep_sweeping, name) for name in self.pools]
-        return [*(pool.keep_placing for pool in self.pools.values()), *sweeps]
+    def follow(self, generation: Generation) -> None:
+        """Call it just before the generation becomes the current one, with no await between."""
+        sections = generation.config.workers
+        for name in self.pools.keys() - sections:
+            self.pools.pop(name).drain()
+            for job in self._jobs.pop(name):
+                job.cancel()
+        for name, section in sections.items():
+            if name not in self.pools:
+                self._open(name, section)
+            elif tools := self._code.workers.tools_of(name):
+                generation.code.workers.take(name, tools)
+            shared, alone = generation.many_tenants, bool(section.alone)
+            self.pools[name].follow(section.tokens, shared=shared, alone=alone)
+
+    def _open(self, name: str, section: Worker) -> None:
+        pass_on = functools.partial(self._tell, "calls", name)
+        pool = self.pools[name] = Pool(name, self._records, self._exchange, pass_on)
+        sweep = functools.partial(self._keep_sweeping, name)
+        jobs = pool.keep_placing, sweep, functools.partial(self._watch, name, section.lease)
+        self._jobs[name] = [asyncio.create_task(background.supervise(job)) for job in jobs]
 
     def close(self) -> None:
         """Sends the workers, with the calls that they run, to another node or the next start."""
         self._closed = True
+        for job in itertools.chain(*self._jobs.values()):
+            job.cancel()
         for pool in self.pools.values():
             pool.close(shutting_down())
 
-    async def admit(self, offer: pb.WorkerOffer) -> Desk:
+    async def admit(self, offer: pb.WorkerOffer, token: str) -> Desk:
         """Gives the worker its lease. It is given new calls once it has joined."""
-        name, desk = offer.name, Desk(offer)
+        name, desk = offer.name, Desk(offer, token, self.sections[offer.name].lease)
         # Offers take turns, or two sections could each find the same name free.
         async with self._admitting:
             await sliced(self._code.check_offer, name, offer.tools)
-            await self._records.enrol(offer, desk.id, desk.started_ms, self._expiry(name))
+            await self._records.enrol(offer, desk.id, desk.started_ms, _expiry(desk))
             await self._read_tools(name)
             self._tell("tools", name)
         return desk
@@ -87,23 +113,25 @@ class Roster(Observer):
         await self._read_tools(name)
         self._tell("tools", name)
 
-    def join(self, name: str, desk: Desk) -> None:
+    def join(self, name: str, pool: Pool, desk: Desk) -> None:
         if self._closed:
             raise shutting_down()
+        # The config may have been reloaded since the worker was let in.
+        if self.pools.get(name) is not pool:
+            raise section_changed()
+        if (tokens := self.sections[name].tokens) and desk.token not in tokens:
+            raise section_changed()
         desk.follow(self._code.workers.tools_of(name))
-        self.pools[name].join(desk)
+        pool.join(desk)
 
-    async def renew(self, name: str, desk: Desk) -> None:
-        await self._records.renew(desk.id, self._expiry(name))
-
-    def _expiry(self, name: str) -> int:
-        return now_ms() + round(self._sections[name].lease * 1000)
+    async def renew(self, desk: Desk) -> None:
+        await self._records.renew(desk.id, _expiry(desk))
 
     async def _read_tools(self, name: str) -> None:
         # Reads take turns, or an older one could end last and undo a newer.
         async with self._reading:
             tools = await self._records.offered(name)
-            if tools is not None and self._code.workers.take(name, tools):
+            if tools is not None and name in self.pools and self._code.workers.take(name, tools):
                 for desk in self.pools[name].desks.values():
                     desk.follow(tools)
                 self.pools[name].ring()
@@ -144,9 +172,10 @@ class Roster(Observer):
 
     async def _keep_sweeping(self, name: str) -> None:
         """Gives up on the workers whose leases have run out, and catches up on lost news."""
-        lease, pool = self._sections[name].lease, self.pools[name]
+        pool = self.pools[name]
         in_touch_since = last = time.monotonic()
         while True:
+            lease = self.sections[name].lease
             await asyncio.sleep(lease / BEATS_PER_LEASE)
             # This write comes first, since a store that takes no writes renews no lease either.
             await self._records.forget_expired(now_ms())
@@ -162,3 +191,7 @@ class Roster(Observer):
                 await self._records.forget_lost(name)
             await self._read_tools(name)
             last = time.monotonic()
+
+
+def _expiry(desk: Desk) -> int:
+    return now_ms() + round(desk.lease * 1000)

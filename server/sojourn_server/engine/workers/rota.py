@@ -8,11 +8,10 @@ from sojourn_server.store.workers import IndexedCall, WorkerRecords
 
 
 class Rota:
-    def __init__(self, name: str, records: WorkerRecords, *, shared: bool, alone: bool) -> None:
+    def __init__(self, name: str, records: WorkerRecords) -> None:
         self._name = name
         self._records = records
-        self._shared = shared
-        self._alone = alone
+        self.shared = self.alone = False
         # The tenants with calls that wait. The one that was served last stands last.
         self._order: dict[str, None] = {}
 
@@ -31,13 +30,13 @@ class Rota:
         read: dict[str, collections.deque[IndexedCall]] = {}
 
         def has_room(tenant: str) -> bool:
-            return not self._shared or within_share(held[tenant], free - len(chosen))
+            return not self.shared or within_share(held[tenant], free - len(chosen))
 
         while len(chosen) < limit and (tenant := neediest(line, held.__getitem__, has_room)):
             if tenant not in read:
                 most = limit - len(chosen) + 1
                 calls = await self._records.waiting(
-                    self._name, tenant, tools, skipped, most, alone=self._alone
+                    self._name, tenant, tools, skipped, most, alone=self.alone
                 )
                 read[tenant] = collections.deque(calls)
             del line[tenant]

@@ -1,6 +1,5 @@
 """One [mcp.NAME] section: its server's tools, and what is known of each call's effect."""
 
-import asyncio
 import functools
 import logging
 from collections.abc import Awaitable, Callable
@@ -14,7 +13,6 @@ from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
-from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.hooks import Context
 from sojourn_server.slices import paced, sliced
 from sojourn_server.text import quoted, start_and_end
@@ -22,11 +20,12 @@ from sojourn_server.tools import results
 from sojourn_server.tools.credentials import CredentialsMissing, CredentialsUnavailable
 from sojourn_server.tools.mcp import content
 from sojourn_server.tools.mcp.callers import Callers, NoRoomError
-from sojourn_server.tools.mcp.calls import Call, Calls
+from sojourn_server.tools.mcp.calls import Call
 from sojourn_server.tools.mcp.connection import Connection
 from sojourn_server.tools.mcp.filters import Filters
+from sojourn_server.tools.mcp.link import Link
 from sojourn_server.tools.mcp.listing import Listing, fault_of
-from sojourn_server.tools.mcp.transport import HttpStatusError, Transport, is_unauthorized
+from sojourn_server.tools.mcp.transport import HttpStatusError, is_unauthorized
 from sojourn_server.tools.names import McpNames
 from sojourn_server.tools.review import Review
 from sojourn_server.tools.tool import Tool
@@ -63,14 +62,13 @@ log = logging.getLogger(__name__)
 
 class McpSource:
     def __init__(
-        self, name: str, config: Config, names: McpNames, on_change: Callable[[], None]
+        self, name: str, config: Config, names: McpNames, link: Link, on_change: Callable[[], None]
     ) -> None:
         self._name = name
         self._section = section = config.mcp[name]
         self._names = names
         self._on_change = on_change
         self._review = Review(section.review, config.folder, f"mcp.{name}.review")
-        transport = Transport(name, config)
         self._listing: Listing | None = None
         self.tools: list[Tool] | None = None
         """The tools of the latest list, even if the server has since died, or None before any."""
@@ -78,20 +76,15 @@ class McpSource:
         """What the server tells a model about its tools, under a heading."""
         self.problems: list[str] = []
         """Where the latest list and the section do not fit, in words for the operator."""
-        can_ask = any({name, ASK_USER_NAME} <= {*agent.tools} for agent in config.agents.values())
-        calls = functools.partial(Calls, name, section.timeout, any_can_ask=can_ask)
-        self._callers = None
-        if section.has_header_function:
-            self._callers = Callers(
-                name, config, transport, lambda own: Connection(name, section, own, calls())
-            )
-        sign_in = self._callers.for_listing if self._callers else None
-        self.connection = Connection(name, section, transport, calls(), self._on_list, sign_in)
-        """It lists the tools. It also serves the calls, unless a function gives their headers."""
+        self._link = link
+        self._callers, self.connection = link.callers, link.connection
         self._hide = self.connection.hide
 
-    async def close(self) -> None:
-        await asyncio.gather(*(part.close() for part in (self.connection, self._callers) if part))
+    async def start(self) -> None:
+        await self._link.join(self._on_list)
+
+    def stop(self) -> None:
+        self._link.leave(self._on_list)
 
     def _on_list(self, listing: Listing) -> None:
         if listing == self._listing:

@@ -46,18 +46,25 @@ def session_service(
 
 
 def node_service(
-    receive: Exchange, peers: Peers, intake: Intake, budget: Budget
+    receive: Exchange,
+    reload: Callable[[], Awaitable[pb.NodeReload]],
+    peers: Peers,
+    intake: Intake,
+    budget: Budget,
 ) -> grpc.GenericRpcHandler:
-    async def handle(rpc: Rpc) -> bytes:
+    async def handle(method: MethodDescriptor, rpc: Rpc) -> bytes:
         if not peers.is_node(headers_of(rpc)):
             raise Fault(Code.UNAUTHENTICATED, "UNAUTHENTICATED", "this service is for nodes only")
+        if method.name == "Reload":
+            await intake.brief(rpc, pb.ReloadRequest)
+            return pb.ReloadResponse(node=await reload()).SerializeToString()
         request = parsed(pb.DeliverRequest, await intake.read(rpc) or b"")
         # It never waits, since it carries the work that frees room.
         with budget.requests.claim(request.tenant) as claim:
             claim.set(request.ByteSize())
             return (await receive(request)).SerializeToString()
 
-    return service(NODE_SERVICE, lambda _: handle)
+    return service(NODE_SERVICE, lambda method: functools.partial(handle, method))
 
 
 class _Gated:
@@ -83,6 +90,7 @@ class _Gated:
     async def handle(self, rpc: Rpc) -> bytes | None:
         method, headers = self._method, headers_of(rpc)
         self._intake.note_headers(rpc, headers)
+        callers = self._gate.callers
         async with self._gate.admit(
             method, headers, forwarded=self._peers.is_node(headers)
         ) as actor:
@@ -90,6 +98,8 @@ class _Gated:
             with requests.claim(tenant) as claim:
                 REQUEST.set(held := HeldRequest(claim, await self._first(rpc, claim)))
                 try:
+                    if callers is not self._gate.callers:
+                        await self._gate.confirm(headers, actor)
                     await self._gate.check(actor, held.message)
                     if not (method.client_streaming or method.server_streaming):
                         return await self._answer(rpc, actor, held)

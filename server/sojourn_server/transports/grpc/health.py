@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -35,10 +36,10 @@ class _Caller:
 class Health:
     """The empty name and the service's are SERVING when both of the names above are."""
 
-    def __init__(self, store: Store, intake: Intake, max_watches: int) -> None:
+    def __init__(self, store: Store, intake: Intake, max_watches: Callable[[], int]) -> None:
         self._servicer: Any = health.aio.HealthServicer()
         self._intake = intake
-        self._free_watches = max_watches
+        self._watches, self._max_watches = 0, max_watches
         self._callers = weakref.WeakValueDictionary[str, _Caller]()
         self._store = store
         self._parts = {ACCEPTING: True, STORE: True}
@@ -83,13 +84,13 @@ class Health:
         return (await self._servicer.Check(request, rpc)).SerializeToString()
 
     async def _watch(self, request: Any, rpc: Rpc) -> None:
-        if not self._free_watches:
+        if self._watches >= self._max_watches():
             raise _too_many("the server has as many watchers of its health as max_streams")
-        self._free_watches -= 1
+        self._watches += 1
         try:
             await self._servicer.Watch(request, _Encoding(rpc))
         finally:
-            self._free_watches += 1
+            self._watches -= 1
 
     async def report_accepting(self, accepting: bool) -> None:
         await self._report(ACCEPTING, accepting)

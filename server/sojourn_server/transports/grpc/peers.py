@@ -22,6 +22,7 @@ NODE_SERVICE = DESCRIPTOR.services_by_name["NodeService"]
 _NODE_HEADER = "sojourn-node"
 _PASSED_ON = ("authorization", "traceparent", "tracestate")
 _DELIVERY_TIMEOUT = 10
+_RELOAD_TIMEOUT = 120
 _CHANNELS = 256
 _COMPLAIN_EVERY = 10
 # A write to a call that has ended raises one of these. A read gives the true status.
@@ -47,9 +48,9 @@ log = logging.getLogger(__name__)
 
 
 class Peers:
-    def __init__(self, leases: Leases, credentials: grpc.ChannelCredentials | None) -> None:
+    def __init__(self, leases: Leases) -> None:
         self._leases = leases
-        self._credentials = credentials
+        self._credentials: grpc.ChannelCredentials | None = None
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._quiet_until = 0.0
 
@@ -125,6 +126,20 @@ class Peers:
         except grpc.aio.AioRpcError as error:
             raise self._fault(error) from None
         return pb.DeliverResponse.FromString(reply)
+
+    async def reload(self, address: str) -> pb.NodeReload:
+        """Has another node read its config again."""
+        method = NODE_SERVICE.methods_by_name["Reload"]
+        ask = self._channel(Elsewhere(address)).unary_unary(_path(method))
+        try:
+            reply = await ask(b"", metadata=[self._node_header()], timeout=_RELOAD_TIMEOUT)
+        except grpc.aio.AioRpcError as error:
+            raise self._fault(error) from None
+        return pb.ReloadResponse.FromString(reply).node
+
+    def use(self, credentials: grpc.ChannelCredentials) -> None:
+        """New calls get new channels. A call under way keeps its own open."""
+        self._credentials, self._channels = credentials, {}
 
     def _node_header(self) -> tuple[str, str]:
         return _NODE_HEADER, self._leases.secret

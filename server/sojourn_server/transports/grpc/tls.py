@@ -2,17 +2,59 @@
 
 import codecs
 import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
-from sojourn_server.config import Config
+from sojourn_server.config import Config, files
 from sojourn_server.errors import StartupError
 
 
-def credentials(config: Config) -> tuple[grpc.ServerCredentials, grpc.ChannelCredentials] | None:
+@dataclass(frozen=True, repr=False)
+class Credentials:
+    """What the PEM files hold."""
+
+    chain: bytes
+    private_key: bytes
+    clients: bytes | None
+    nodes: bytes
+
+
+class Certificates:
+    """New connections get the latest credentials. Those that are open go on as they are."""
+
+    def __init__(
+        self, first: Credentials, for_peers: Callable[[grpc.ChannelCredentials], None]
+    ) -> None:
+        self._for_peers = for_peers
+        self._latest: Credentials | None = None
+        self.follow(first)
+        self._given = self._wanted
+        self.for_port = grpc.dynamic_ssl_server_credentials(
+            self._given, self._fetch, bool(first.clients)
+        )
+
+    def follow(self, new: Credentials) -> None:
+        if new != self._latest:
+            self._latest = new
+            pair = new.private_key, new.chain
+            self._wanted = grpc.ssl_server_certificate_configuration([pair], new.clients)
+            self._for_peers(grpc.ssl_channel_credentials(new.nodes, *pair))
+
+    def _fetch(self) -> Any:
+        """gRPC calls this before each handshake, on a thread of its own. None means no change."""
+        given, self._given = self._given, (wanted := self._wanted)
+        return None if wanted is given else wanted
+
+
+def credentials(config: Config) -> Credentials | None:
     if (tls := config.tls) is None:
         return None
     node_ca = tls.node_ca or tls.client_ca or tls.certificate
+    for path in filter(None, (tls.certificate, tls.key, tls.client_ca, node_ca)):
+        files.noted(config.path(path))
     # gRPC would only say that it cannot bind the port.
     checker, place = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "tls.certificate or tls.key"
     try:
@@ -31,7 +73,5 @@ def credentials(config: Config) -> tuple[grpc.ServerCredentials, grpc.ChannelCre
     def read(path: str) -> bytes:
         return config.path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
 
-    chain, private_key, nodes = read(tls.certificate), read(tls.key), read(node_ca)
     clients = read(tls.client_ca) if tls.client_ca else None
-    server = grpc.ssl_server_credentials([(private_key, chain)], clients, bool(clients))
-    return server, grpc.ssl_channel_credentials(nodes, private_key, chain)
+    return Credentials(read(tls.certificate), read(tls.key), clients, read(node_ca))
