@@ -29,6 +29,8 @@ class Crowd:
     def __init__(self, clients, random, seats):
         self.records = {}
         self.retries = 0
+        self.dropped = []
+        """How each stream ended that its client did not end."""
         self._clients, self._random = clients, random
         self._seats = [self._new_session() for _ in range(seats)]
         self._acked = asyncio.Semaphore(0)
@@ -77,8 +79,10 @@ class Crowd:
     async def _read(self, seat):
         async def follow(client, name):
             async with self._attached(client, name) as stream:
-                while name == self._seats[seat] and await stream.read():
-                    pass
+                while name == self._seats[seat]:
+                    if not await stream.read():
+                        self.dropped.append(f"a stream of {name} was closed")
+                        break
 
         while True:
             await self._insist(follow, self._seats[seat], patience=None)
@@ -103,6 +107,9 @@ class Crowd:
         readings.append((cursor, stream.events))
         try:
             yield stream
+        except grpc.aio.AioRpcError as error:
+            self.dropped.append(f"a stream of {name} ended with {error.details()!r}")
+            raise
         finally:
             stream.call.cancel()
 

@@ -20,6 +20,8 @@ from tests.harness import Client, until
 from tests.postgres import Postgres
 
 LEASE = 2
+# Where nothing is killed, a busy machine must not cost a node or a worker its lease.
+LONG_LEASE = 30
 # How many of each other fault go with a kill.
 ON_WORKERS = {"kill_worker": 0.3, "freeze_worker": 0.1, "cut_worker": 0.3, "mute_worker": 0.1}
 ON_SQLITE = {"cut_clients": 0.2, "freeze": 0.05}
@@ -42,22 +44,34 @@ _CONFIG = """
     workers.once = {{ lease = {lease} }}
     workers.again = {{ lease = {lease}, on_crash = "retry" }}
 """
+# A reload makes some of these changes to that config.
+_EDITS = [
+    ("retry_delay = 0.01", "retry_delay = 0.02"),
+    ('model = "moody:model"', 'model = "moody:model", instructions = "Count."'),
+    ("background = true", "background = true, timeout = 60"),
+    ('on_crash = "retry"', 'on_crash = "retry", timeout = 60'),
+    ("hibernate_after = 0.2", "hibernate_after = 0.1\nmax_running_turns = 100"),
+    ("tools.count", "workers.spare = {}\nagents.spare = {}\ntools.count"),
+    ("tools.later", "prices.moody = { input = 1, output = 2 }\ntools.later"),
+]
 
 
 class Chaos:
     """It has two workers, and one server on SQLite or two on a PostgreSQL of its own."""
 
-    def __init__(self, folder, *, postgres=False, seed=0, seats=6, without=None):
+    def __init__(self, folder, *, postgres=False, seed=0, seats=6, without=None, calm=False):
+        """`calm` is for a run whose only faults are reloads. No stream may then end."""
+        self._calm = calm
         self.figures = collections.Counter()
         self._folder, self._postgres, self._seats, self._without = folder, postgres, seats, without
         self._random, self._moods = Random(seed), Random(seed)
         self._tokens = itertools.count()
         self._provider = usage.Provider()
 
-    def schedule(self, kills):
-        faults = ["kill"] * kills
+    def schedule(self, kills, reloads=0):
+        faults = ["kill"] * kills + ["reload"] * reloads
         for fault, share in ((ON_POSTGRES if self._postgres else ON_SQLITE) | ON_WORKERS).items():
-            faults += [fault] * max(1, round(kills * share))
+            faults += [fault] * max(min(kills, 1), round(kills * share))
         return self._random.sample(faults, len(faults))
 
     async def run(self, faults):
@@ -79,12 +93,13 @@ class Chaos:
                     self._model.requests.clear()
             await crowd.last_words()
             miscounts = await self._miscounts(clients[0], crowd)
+            dropped = self._dropped(crowd) if self._calm else []
         runs = ledger.read_text().split()
         self._count(crowd, runs)
         logs = [process.log for process in (*self._nodes, *self._workers)]
         crashed = [log for log in logs if "Traceback" in log.read_text()]
         logged = [f"surprised: there is a traceback in {log}" for log in crashed]
-        return checker.problems(crowd.records, runs) + miscounts + logged
+        return checker.problems(crowd.records, runs) + miscounts + logged + dropped
 
     async def _start(self, stack, env):
         if self._postgres:
@@ -92,11 +107,13 @@ class Chaos:
             direct = f"127.0.0.1:{self._database.port}"
             self._database_wire = wire = await stack.enter_async_context(Wire(direct))
             env["SOJOURN_STORE"] = self._database.url.replace(direct, wire.address)
+        self._config = _CONFIG.format(
+            lease=LONG_LEASE if self._calm else LEASE, url=self._model.url
+        )
         self._nodes, self._wires = [], []
         for name in "ab" if self._postgres else "a":
             (folder := self._folder / name).mkdir()
-            config = _CONFIG.format(lease=LEASE, url=self._model.url)
-            self._nodes.append(node := ForkedServer(folder, config, env, self._without))
+            self._nodes.append(node := ForkedServer(folder, self._config, env, self._without))
             await asyncio.to_thread(node.start)
             stack.callback(node.kill)
             self._wires.append(await stack.enter_async_context(Wire(node.address)))
@@ -144,6 +161,27 @@ class Chaos:
             tool = self._moods.choice(["count", "later", *2 * [*TOOLS.values()]])
             return Reply(calls=[Call(tool, {"token": f"{tool}-{token}"}) for token in tokens])
         return f"Reply {next(self._tokens)} of many."
+
+    def _dropped(self, crowd):
+        lines = [line for node in self._nodes for line in node.log.read_text().splitlines()]
+        left = [line for line in lines if "the worker" in line and "has left" in line]
+        return [f"dropped: {how}" for how in crowd.dropped + left]
+
+    async def _reload(self, node):
+        """Each node is reloaded by itself, so two mostly run different configs."""
+        config = self._config
+        for old, new in self._random.sample(_EDITS, self._random.randint(1, len(_EDITS))):
+            assert old in config
+            config = config.replace(old, new)
+        async with Client(node.address) as client:
+            if self._random.random() < 0.2:
+                node.config.write_text(config.replace("ledger:count", "ledger:none"))
+                assert (await client.ReloadConfig(this_node_only=True)).nodes[0].faults
+                self.figures["refused configs"] += 1
+            node.config.write_text(config)
+            (answer,) = (await client.ReloadConfig(this_node_only=True)).nodes
+        # A new section of workers is looked up in the store, which may be just coming back.
+        assert all(not self._calm and "try again" in fault for fault in answer.faults), answer
 
     async def _kill(self, node):
         node.kill()

@@ -1,6 +1,7 @@
 """Each function takes a safeguard out of a server or a worker, for the checker to catch."""
 
 from sojourn import Worker
+from sojourn_server.access import callers
 from sojourn_server.core import billing
 from sojourn_server.engine.host import Host
 from sojourn_server.models.tabs import Tab
@@ -15,6 +16,11 @@ def deduplication():
         return {}
 
     Journal.first_events = none_found
+
+
+def continuity():
+    """A reload takes every token for a narrowed one."""
+    callers._covers = lambda *_: False
 
 
 def estimates():

@@ -23,7 +23,8 @@ FORKS.set_forkserver_preload(
 
 class ForkedServer:
     def __init__(self, folder, config, env, without):
-        (folder / "sojourn.toml").write_text(config)
+        self.config = folder / "sojourn.toml"
+        self.config.write_text(config)
         self.address, self.log = f"127.0.0.1:{lasting_port()}", folder / "server.log"
         self._arguments = self.address, self.log, env, without
 

@@ -27,13 +27,14 @@ class Site:
     def config(self, agent=None, tokens=None, **keys):
         """`agent` has the default agent's keys. Each token's secret is its name."""
         tokens = {name: self._token(name) | each for name, each in (tokens or {}).items()}
+        agents = keys.get("agents", {})
+        default = {"model": "scripted:model", **agents.get("default", {}), **(agent or {})}
         return keys | {
             "listen": keys.get("listen", "127.0.0.1:0"),
             "store": str(self.folder / "sojourn.db"),
             "shutdown_grace": 0,
             "providers": {"scripted": self.model.provider(), **keys.get("providers", {})},
-            "agents": {"default": {"model": "scripted:model", **(agent or {})}}
-            | keys.get("agents", {}),
+            "agents": agents | {"default": default},
             "tokens": tokens,
         }
 

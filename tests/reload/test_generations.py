@@ -49,7 +49,7 @@ async def test_a_reply_ends_at_the_provider_and_price_that_it_began_with(start, 
         gate.open()
         old = await stream.result()
         assert old.text == "Begun and ended."
-        assert new.usage.cost_micros == 5 * old.usage.cost_micros > 0
+        assert new.usage.cost_nanos == 5 * old.usage.cost_nanos > 0
         await until(lambda: len(closed) == 1)
 
 
@@ -117,7 +117,7 @@ async def test_a_turn_that_waits_for_its_agent_goes_on_when_a_reload_brings_it_b
     await site.client.submit(command(review=approval))
     await site.client.until(lambda session: any(w.HasField("provider") for w in session.waits))
     await site.reload(agents={"clerk": {"tools": ["pay"]}}, **config)
-    await site.client.until(lambda session: session.status == pb.SESSION_STATUS_IDLE)
+    await site.client.until(lambda session: session.status == pb.SESSION_STATUS_FINISHED)
 
 
 def with_mcp(**section):
@@ -166,7 +166,7 @@ def flow(check, task="Do it."):
 async def finished(site, session_id):
     await site.client.until(lambda s: s.status == pb.SESSION_STATUS_FINISHED, session_id)
     workflow = (await site.client.GetWorkflow(session_id=session_id)).workflow
-    return workflow.status == pb.WORKFLOW_STATUS_COMPLETED
+    return workflow.status == pb.TURN_STATUS_COMPLETED
 
 
 async def test_a_check_under_way_is_not_cut_and_new_instances_get_the_new_workflow(start):

@@ -4,7 +4,7 @@ import pytest
 
 from sojourn_server.config import Config
 from sojourn_server.config.changes import FIXED_AT_START
-from tests.manual.pages import ROOT
+from tests.manual.pages import text_of
 from tests.reload.support import said
 
 
@@ -89,7 +89,7 @@ async def test_what_needs_a_restart_is_said_until_then_and_the_rest_is_taken(sta
 
 
 def test_the_manual_names_every_key_that_needs_a_restart():
-    section = (ROOT / "docs/reloading.md").read_text().partition("## What needs a restart")[2]
-    section = section.partition("\n## ")[0]
+    section = text_of("docs/configuration.md").partition("## What needs a restart")[2]
+    section = section.partition("\n#")[0]
     listed = {k for k in Config.__struct_fields__ if f"`{k}`" in section or f"`[{k}]`" in section}
     assert listed == {*FIXED_AT_START, "tls"}

@@ -1,0 +1,36 @@
+"""One call reloads every node, and a session stays where it is while their configs differ."""
+
+from tests.cluster.support import holders
+from tests.harness import send
+
+
+def edit(node, old, new):
+    node.configure((node.folder / "sojourn.toml").read_text().replace(old, new))
+
+
+async def generations(node, **request):
+    nodes = (await node.client.ReloadConfig(**request)).nodes
+    return [(each.address, each.generation, len(each.faults)) for each in nodes]
+
+
+async def test_each_node_answers_for_itself(nodes):
+    a, b = await nodes()
+    assert await generations(b) == [(b.address, 2, 0), (a.address, 2, 0)]
+    assert await generations(a, this_node_only=True) == [(a.address, 3, 0)]
+    edit(a, "description", "descripshun")
+    assert await generations(b) == [(b.address, 3, 0), (a.address, 3, 1)]
+    assert await generations(a) == [(a.address, 3, 1)]
+    a.kill()
+    assert await generations(b) == [(b.address, 4, 0), (a.address, 0, 1)]
+
+
+async def test_a_forwarded_stream_outlasts_reloads_and_its_session_does_not_move(nodes, store):
+    a, b = await nodes()
+    await a.client.run("hi")
+    stream = await b.client.attach("s")
+    for number, node in enumerate((b, a, b, a)):
+        edit(node, "Helps", "Helps more")
+        await node.client.ReloadConfig(this_node_only=True)
+        await stream.submit(send(f"number {number}"))
+        assert (await stream.result()).text == f"You said: number {number}"
+        assert holders(store)["s"] == a.address
