@@ -21,7 +21,7 @@ from sojourn_server.config import Config, Source, changes, faults, files
 from sojourn_server.config.origin import Origin
 from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.engine.workers.roster import Roster
-from sojourn_server.errors import ConfigRefused, shutting_down
+from sojourn_server.errors import ConfigRefused, StartupError, shutting_down
 from sojourn_server.providers.bindings import Bindings, Prepared
 from sojourn_server.store import StoreError
 from sojourn_server.text import shorten, valid
@@ -29,6 +29,8 @@ from sojourn_server.transports.grpc import tls
 from sojourn_server.transports.grpc.listener import check_address
 
 LOOK_EVERY = 0.25
+LOAD_TIMEOUT = 60
+"""An import that hangs for so many seconds is a fault, or no later reload would get its turn."""
 _MAX_LINES = 1000
 _MAX_LINE_CHARS = 500
 log = logging.getLogger(__name__)
@@ -117,7 +119,11 @@ class Reloader:
     async def _attempt(self, origin: Origin, stamps: files.Stamps) -> pb.NodeReload:
         followers, running = self._followers, self._followers.generations.current
         with faults.all_named(), files.noting(stamps):
-            candidate = await asyncio.to_thread(self._load, origin, running)
+            try:
+                async with asyncio.timeout(LOAD_TIMEOUT):
+                    candidate = await asyncio.to_thread(self._load, origin, running)
+            except TimeoutError:
+                raise StartupError(f"its files and imports took over {LOAD_TIMEOUT} s") from None
             config, models = candidate.generation.config, candidate.generation.models
             await models.prices.start(config)
         generation = candidate.generation

@@ -60,6 +60,7 @@ async def test_the_command_tells_what_changed_what_is_wrong_and_what_must_wait(t
         done = await cli(tmp_path, *to, "--json")
         (node,) = json.loads(done.stdout)["nodes"]
         assert (done.returncode, node["generation"], len(node["faults"])) == (1, 2, 2)
+        assert "edited since it was imported, which needs a restart" in node["faults"][1]
 
 
 async def test_the_command_says_when_there_is_no_server(tmp_path):

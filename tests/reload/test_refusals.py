@@ -1,9 +1,15 @@
 """A config with a fault changes nothing, and what needs a restart is said."""
 
+import sys
+import threading
+import types
+
 import pytest
 
+from sojourn_server import reloader
 from sojourn_server.config import Config
 from sojourn_server.config.changes import FIXED_AT_START
+from tests.harness import until
 from tests.manual.pages import text_of
 from tests.reload.support import said
 
@@ -74,6 +80,23 @@ async def test_no_fault_is_made_up_from_another(start, config, faults):
 async def test_a_flood_of_faults_is_cut(start):
     faults = await (await start()).faults(agent={"tools": [f"t{n}" for n in range(150)]})
     assert len(faults) == 101 and faults[-1] == "and 50 more"
+
+
+async def test_an_import_that_hangs_holds_up_no_turn_and_no_later_reload(start, monkeypatch):
+    reached, let_go = threading.Event(), threading.Event()
+    hanging = types.ModuleType("hanging")
+    hanging.__getattr__ = lambda name: name == "tool" and (reached.set() or let_go.wait())
+    monkeypatch.setitem(sys.modules, "hanging", hanging)
+    site = await start()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(reloader, "LOAD_TIMEOUT", 0.2)
+            faults = await site.faults(tools={"t": {"python": "hanging:tool"}})
+        assert named(faults, "took over 0.2 s")
+        await until(reached.is_set)
+        assert await said(site.client) and (await site.reload()).generation == 2
+    finally:
+        let_go.set()
 
 
 async def test_what_needs_a_restart_is_said_until_then_and_the_rest_is_taken(start):

@@ -44,10 +44,18 @@ def noted(path: Path) -> Path:
 
 def note_module(name: str, folder: str) -> None:
     """Call it after trying to import a module."""
-    if file := getattr(sys.modules.get(name), "__file__", None):
-        _imported.setdefault(noted(Path(file)), stamp(Path(file)))
+    if file := _file_of(name):
+        _imported.setdefault(noted(file), stamp(file))
     else:
         noted(Path(folder, name.replace(".", "/") + ".py"))
+
+
+def is_outdated(module: str) -> bool:
+    return (file := _file_of(module)) is not None and bool(outdated_modules({file: stamp(file)}))
+
+
+def _file_of(module: str) -> Path | None:
+    return Path(file) if (file := getattr(sys.modules.get(module), "__file__", None)) else None
 
 
 def restamped(stamps: Stamps) -> Stamps:

@@ -79,12 +79,16 @@ def imported(named: Function, folder: str, place: str) -> Any:
         return named
     if folder not in sys.path:
         sys.path.insert(0, folder)
+    module = named.partition(":")[0]
     try:
         return pkgutil.resolve_name(named)
     except (Exception, SystemExit) as error:
-        raise StartupError(f"{place}: cannot import {named!r}: {describe(error)}") from error
+        cause = describe(error)
+        if files.is_outdated(module):
+            cause = "its module has been edited since it was imported, which needs a restart"
+        raise StartupError(f"{place}: cannot import {named!r}: {cause}") from error
     finally:
-        files.note_module(named.partition(":")[0], folder)
+        files.note_module(module, folder)
 
 
 def resolve(function: Function, folder: str, place: str) -> Callable[..., Any]:
