@@ -6,6 +6,7 @@ Nothing that serves a request is touched before the swap, and the swap cannot fa
 """
 
 import asyncio
+import contextvars
 import importlib
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -75,7 +76,9 @@ class Reloader:
         """A refusal is in the answer. The reload goes on if its caller is cancelled."""
         if self._closed:
             raise shutting_down()
-        self._tasks.add(task := asyncio.create_task(self._in_turn(source, overrides or {})))
+        # The jobs that it starts outlive its caller, and must keep nothing of that caller's.
+        work, context = self._in_turn(source, overrides or {}), contextvars.Context()
+        self._tasks.add(task := asyncio.create_task(work, context=context))
         task.add_done_callback(self._tasks.discard)
         await asyncio.wait([task])
         if task.cancelled():
