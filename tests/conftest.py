@@ -25,6 +25,7 @@ ON_EITHER_STORE = {
     "history",
     "ledger",
     "loops",
+    "reload",
     "workers",
     "workflows",
 }

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from sojourn_server.config import files
+
 MAX_BYTES = 256 * 1024
 
 
@@ -13,7 +15,7 @@ def take_from_file(place: str, agent: dict[str, Any], folder: str) -> None:
     if agent.get("instructions"):
         raise ValueError(f"{place}: give either instructions or instructions_file")
     try:
-        agent["instructions"] = _text_of(Path(folder, Path(name).expanduser()))
+        agent["instructions"] = _text_of(files.noted(Path(folder, Path(name).expanduser())))
     except OSError as error:
         raise ValueError(f"{place}.instructions_file: {name!r}: {error.strerror}") from None
     except (ValueError, RuntimeError) as error:

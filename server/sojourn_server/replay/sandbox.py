@@ -26,6 +26,8 @@ from sojourn.v1.service_pb2_grpc import SessionServiceStub
 from sojourn_server import assembly
 from sojourn_server.config import Agent, Config, hosted
 from sojourn_server.config.access import Token
+from sojourn_server.config.files import Stamps
+from sojourn_server.config.origin import Origin
 from sojourn_server.config.tools import ToolSection
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.calls.guards import JudgeCall, JudgeMessage
@@ -92,10 +94,12 @@ class Sandbox:
             private = _private(without_hosted_tools(config), Path(folder, "replay.db"), token)
             os.environ[variable] = self._token
             try:
-                started = await assembly.start(private, stack, make_runners=self._runners)
+                started = await assembly.start(
+                    private, Origin(private, {}), Stamps(), stack, make_runners=self._runners
+                )
             finally:
                 del os.environ[variable]
-            self._code = started.code
+            self._code = started.generations.current.code
             self._code.recast_policy(_Policy)
             for name, tools in workers.items():
                 self._offer(private, name, tools)
