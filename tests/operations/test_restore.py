@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import errno
+import os
 import shutil
 import sqlite3
 import stat
 
 import pytest
 
+from sojourn_server.config import load
+from sojourn_server.errors import StartupError
+from sojourn_server.store.maintenance import restore as restoring
 from tests.harness import Client, ServerProcess
 from tests.operations.support import contents, flaws, ids, rows, running, sql
 from tests.operations.test_store_commands import DAMAGE, populated  # noqa: F401
@@ -83,3 +88,49 @@ async def test_a_bad_backup_changes_nothing(cli, saved):
         assert (cli.folder / "sojourn.db").read_bytes() == whole
     assert "event 3 is missing" in await restore(cli, "saved.db", "--replace", "--despite-damage")
     assert rows(cli.folder / "sojourn.db", "events") == rows(saved, "events")
+
+
+async def replace_in_process(store, saved):
+    def progress(*_):
+        return contextlib.nullcontext(lambda _: None)
+
+    config = load({}, store=str(store))
+    await restoring.restore(config, saved, progress, print, over_data=True, despite_damage=False)
+
+
+@pytest.mark.parametrize("step", ["link", "replace"])
+async def test_a_swap_that_fails_leaves_the_store_with_its_log(cli, saved, step, monkeypatch):
+    (store := cli.folder / "sojourn.db").write_bytes(b"garbage" * 1000)
+    (log := cli.folder / "sojourn.db-wal").write_bytes(b"commits" * 1000)
+    usual = getattr(os, step)
+
+    def failing(source, target):
+        if str(store) in (str(source), str(target)):
+            raise OSError(errno.EBUSY, "It is mounted")
+        usual(source, target)
+
+    monkeypatch.setattr(os, step, failing)
+    with pytest.raises(StartupError, match="It is mounted"):
+        await replace_in_process(store, saved)
+    assert store.read_bytes() == b"garbage" * 1000 and log.read_bytes() == b"commits" * 1000
+    assert not [*cli.folder.glob("*replaced*"), *cli.folder.glob(".sojourn-*")]
+
+
+async def test_a_store_that_cannot_be_read_keeps_its_log(cli, saved):
+    (cli.folder / "sojourn.db").write_bytes(b"garbage" * 1000)
+    (cli.folder / "sojourn.db-wal").write_bytes(b"commits" * 1000)
+    assert f"The store is {cli.folder.resolve()}" in await restore(cli, "saved.db", "--replace")
+    assert (cli.folder / "sojourn.db.replaced-1-wal").read_bytes() == b"commits" * 1000
+
+
+async def test_the_commits_behind_a_damaged_part_of_the_log_are_kept(cli, saved):
+    with ServerProcess(cli.folder, cli.config) as server:
+        async with Client(server.address) as client:
+            await client.run("Only the log has this.")
+        server.kill()
+    damaged = bytearray((log := cli.folder / "sojourn.db-wal").read_bytes())
+    damaged[damaged.index(b"Only the log has this.") - 1] ^= 1
+    log.write_bytes(damaged)
+    assert "holds data" in await restore(cli, "saved.db", status=1)
+    await restore(cli, "saved.db", "--replace")
+    assert (cli.folder / "sojourn.db.replaced-1-wal").read_bytes() == damaged

@@ -52,8 +52,9 @@ def restore(file: Path, config: str | None, store: str | None, **consent: bool) 
     All that has happened since the backup is forgotten, deletions too.
     """
     with _loaded(config, store) as loaded:
-        tally, kept = asyncio.run(restoring.restore(loaded, file, _bar, _report, **consent))
+        tally, place, kept = asyncio.run(restoring.restore(loaded, file, _bar, _report, **consent))
     output.say(f"Restored. Sessions: {tally.sessions:,}. Events: {tally.events:,}.")
+    output.say(f"The store is {place}.")
     if kept:
         output.say(f"The earlier store is now {kept}. Deletions do not reach it.")
     if tally.flaws:

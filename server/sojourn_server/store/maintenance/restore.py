@@ -19,6 +19,7 @@ from sojourn_server.store.maintenance.backup import backup
 from sojourn_server.store.maintenance.progress import Progress
 from sojourn_server.store.maintenance.verify import Tally, verify
 from sojourn_server.store.maintenance.view import open_view, sqlite_moment
+from sojourn_server.store.postgres_url import read_url
 from sojourn_server.store.sqlite import claim
 from sojourn_server.store.store import is_postgres
 
@@ -29,6 +30,7 @@ _BUSY_TIMEOUT = 2.0
 
 class Restored(NamedTuple):
     tally: Tally
+    place: str
     replaced: Path | None
     """Where the data that was in the store is kept."""
 
@@ -75,18 +77,21 @@ async def restore(
         with tempfile.TemporaryDirectory(prefix="sojourn-restore-") as folder:
             copy, tally = await verified_copy(folder)
             await copying.copy(copy, config.store, progress)
-        return Restored(tally, None)
+        return Restored(tally, read_url(config.store).shown, None)
 
     path = config.path(config.store).resolve()
     if path.exists() and path.samefile(file):
         raise StartupError(f"{file} is the store itself")
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, _claim(path))
-        if (has_data := _has_data(path)) and not over_data:
-            raise StartupError(f"{path} holds data: give --replace to set that aside")
-        staging = tempfile.TemporaryDirectory(prefix=".sojourn-restore-", dir=path.parent)
-        copy, tally = await verified_copy(stack.enter_context(staging))
-        return Restored(tally, _swap(Path(copy.store), path, keep=has_data))
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, _claim(path))
+            if (has_data := _has_data(path)) and not over_data:
+                raise StartupError(f"{path} holds data: give --replace to set that aside")
+            staging = tempfile.TemporaryDirectory(prefix=".sojourn-restore-", dir=path.parent)
+            copy, tally = await verified_copy(stack.enter_context(staging))
+            return Restored(tally, str(path), _swap(Path(copy.store), path, keep=has_data))
+    except OSError as error:
+        raise StartupError(f"cannot restore to {path}: {error.strerror}") from None
 
 
 def _claim(path: Path) -> int:
@@ -101,13 +106,15 @@ def _claim(path: Path) -> int:
 
 
 def _has_data(path: Path) -> bool:
-    """A file that cannot be read may hold anything."""
+    """A file that cannot be read may hold anything, and so may a log, behind a damaged part."""
+    if _written_logs(path):
+        return True
     try:
         with sqlite_moment(path) as db:
             tables = [name for (name,) in db.execute(_TABLES).fetchall()]
             return any(db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall() for table in tables)
     except schema.NoStore:
-        return any(log.stat().st_size for log in _logs_of(path).values())
+        return False
     except StartupError:
         return True
 
@@ -116,24 +123,42 @@ def _logs_of(path: Path) -> dict[str, Path]:
     return {end: log for end in _LOGS if (log := Path(f"{path}{end}")).exists()}
 
 
+def _written_logs(path: Path) -> dict[str, Path]:
+    return {end: log for end, log in _logs_of(path).items() if end != "-shm" and log.stat().st_size}
+
+
 def _swap(new: Path, path: Path, *, keep: bool) -> Path | None:
     """At each step the path has a whole store, so a crash leaves the old one or the new."""
-    if path.stat().st_size:
-        _end_log(path)
     if not os.geteuid():
         # Otherwise a restore under sudo would leave a file that the server cannot open.
         os.chown(new, path.stat().st_uid, path.stat().st_gid)
     kept = _free_name(path) if keep else None
-    if kept:
-        os.link(path, kept)
-    # SQLite would take what is left of the old log for the new file's own.
-    for end, log in _logs_of(path).items():
+    with contextlib.ExitStack() as stack:
+
+        def set_aside(file: Path, name: Path) -> None:
+            os.link(file, name)
+            stack.callback(put_back, file, name)
+
+        def put_back(file: Path, name: Path) -> None:
+            """It does nothing once the new file has taken its place."""
+            if new.exists():
+                if not file.exists():
+                    os.link(name, file)
+                name.unlink()
+
+        # SQLite removes a log even where damage has kept some of its commits out of the file.
+        for end, log in _written_logs(path).items() if kept else ():
+            set_aside(log, Path(f"{kept}{end}"))
+        if path.stat().st_size:
+            _end_log(path)
         if kept:
-            log.replace(f"{kept}{end}")
-        else:
+            set_aside(path, kept)
+        _sync(path.parent)
+        # SQLite would take what is left of the old log for the new file's own.
+        for log in _logs_of(path).values():
             log.unlink()
-    _sync(path.parent)
-    new.replace(path)
+        _sync(path.parent)
+        new.replace(path)
     _sync(path.parent)
     return kept
 
