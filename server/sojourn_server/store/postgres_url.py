@@ -4,6 +4,7 @@ asyncpg lets the authority beat the query, and sends each option that it does no
 as a setting. No error here repeats a value, because a password may have strayed into any of them.
 """
 
+import configparser
 import os
 import re
 import ssl
@@ -41,6 +42,14 @@ _UNSUPPORTED = {
     "requirepeer": (),
     "sslcrldir": (),
 }
+# asyncpg reads the variables of the other options itself.
+_VARIABLES = {
+    key: f"PG{key.upper().replace('_', '')}"
+    for key in ("sslmode", "requiressl", "channel_binding", *_FILES, *_UNSUPPORTED)
+    if key != "replication"
+} | {"connect_timeout": "PGCONNECT_TIMEOUT"}
+_SWITCHES = {"true": "require", "1": "require", "false": "", "0": ""}
+_FREE_TEXT = ("user", "password", "sslpassword", "passfile", "options", *_FILES, *_IGNORED)
 
 
 class PostgresUrl(NamedTuple):
@@ -67,13 +76,17 @@ def read_url(url: str) -> PostgresUrl:
     """Raises StartupError."""
     if not (parts := _URL.fullmatch(url.strip())):
         raise _invalid(_ESCAPE)
-    options = _options(parts)
+    options = _with_one_tls_mode(_options(parts))
+    variables = {key: value for key, name in _VARIABLES.items() if (value := os.environ.get(name))}
+    service = options.pop("service", "") or os.environ.get("PGSERVICE", "")
+    options = _with_one_tls_mode(variables) | _with_one_tls_mode(_service(service)) | options
     for key in _IGNORED:
         options.pop(key, None)
     for key, harmless in _UNSUPPORTED.items():
         if key in options and options.pop(key) not in harmless:
-            raise StartupError(f"store: Sojourn cannot do what the URL's {key} asks: remove it")
-    timeout = _connect_timeout(_take(options, "connect_timeout", "PGCONNECT_TIMEOUT"))
+            place = _VARIABLES[key] if key in variables else key
+            raise StartupError(f"store: Sojourn cannot do what {place} asks: remove it")
+    timeout = _connect_timeout(options.pop("connect_timeout", ""))
     verifies_for_binding = _choose_tls(options)
     place = _place(options)
     shown = f"{parts['scheme']}://{place}/{options.get('dbname', '')}".removesuffix("/")
@@ -95,14 +108,42 @@ def _options(parts: re.Match[str]) -> dict[str, str]:
         key, equals, value = pair.partition("=")
         if not (equals and re.fullmatch(r"[\w.]+", key)):
             raise _invalid(f"write its options as KEY=VALUE&KEY=VALUE, and {_ESCAPE}")
+        if "@" in value and parts["user"] is None and key not in _FREE_TEXT:
+            # What was taken for the port or the database is then the start of a password.
+            raise _invalid(_ESCAPE)
+        if not value and key in ("sslmode", "channel_binding"):
+            raise _invalid(f"{key} is empty")
         # A plus is a plus to libpq, but encoders write the spaces of `options` with it.
         options[key] = unquote_plus(value) if key == "options" else unquote(value)
     options["dbname"] = options.pop("database", options["dbname"])
     return {key: value for key, value in options.items() if value}
 
 
-def _take(options: dict[str, str], key: str, variable: str) -> str:
-    return options.pop(key, "") or os.environ.get(variable, "")
+def _service(name: str) -> dict[str, str]:
+    """asyncpg would pass over an unknown service, and over most protections in a known one."""
+    if not name:
+        return {}
+    file = os.environ.get("PGSERVICEFILE") or _at_home(".pg_service.conf")
+    services = configparser.ConfigParser(interpolation=None, strict=False)
+    try:
+        services.read(file, "utf-8-sig")
+    except (configparser.Error, UnicodeError):
+        raise StartupError(f"store: {file} cannot be read as a file of services") from None
+    if not services.has_section(name):
+        raise StartupError(f"store: {file} does not have the service that is named")
+    return {key: value for key, value in services.items(name) if value}
+
+
+def _with_one_tls_mode(options: dict[str, str]) -> dict[str, str]:
+    """Leaves only sslmode, with the strictest mode that any of the keys asks for."""
+    read, modes = dict(options), []
+    for key in ("sslmode", "ssl", "requiressl"):
+        mode = read.pop(key, "").lower().replace("_", "-")
+        if mode := mode if key == "sslmode" else _SWITCHES.get(mode, mode):
+            if mode not in _SSL_MODES:
+                raise _invalid(f"{key} takes {', '.join(_SSL_MODES)}")
+            modes.append(mode)
+    return read | {"sslmode": max(modes, key=_SSL_MODES.index)} if modes else read
 
 
 def _connect_timeout(given: str) -> float:
@@ -140,42 +181,35 @@ def _listed(options: dict[str, str], key: str) -> list[str]:
 
 def _choose_tls(options: dict[str, str]) -> bool:
     """Returns whether channel binding alone made it verify the server."""
-    for older in ("ssl", "requiressl"):
-        if options.pop(older, "") in ("true", "1", "require"):
-            options.setdefault("sslmode", "require")
-    roots = options.get("sslrootcert") or os.environ.get("PGSSLROOTCERT", "")
-    mode = options.get("sslmode") or os.environ.get("PGSSLMODE", "")
-    mode = mode.replace("_", "-") or ("verify-full" if roots == "system" else "")
-    if mode and mode not in _SSL_MODES:
-        raise _invalid(f"sslmode takes {', '.join(_SSL_MODES)}")
-    binding = _take(options, "channel_binding", "PGCHANNELBINDING")
+    roots = options.get("sslrootcert", "")
+    mode = options.get("sslmode", "verify-full" if roots == "system" else "")
+    binding = options.pop("channel_binding", "")
     if binding not in ("", "disable", "prefer", "require"):
         raise _invalid("channel_binding takes disable, prefer, require")
     if binding == "require" and mode == "disable":
         raise _invalid("channel_binding=require needs TLS, which sslmode=disable turns off")
     # asyncpg cannot bind a channel. A verified certificate keeps out the same man in the middle.
-    if for_binding := binding == "require" and not mode.startswith("verify"):
+    if for_binding := binding == "require" and mode != "verify-full":
         mode = "verify-full"
     if roots == "system" and mode != "verify-full":
         raise _invalid("sslrootcert=system needs sslmode=verify-full")
     if mode:
         options["sslmode"] = mode
-    has_roots = roots or "service" in options or _usual_roots().exists()
+    has_roots = roots or _at_home(".postgresql/root.crt").exists()
     if roots == "system" or (mode == "verify-full" and not has_roots):
         options["sslrootcert"] = _system_roots()
     elif mode == "verify-ca" and not has_roots:
         # Anyone can get a certificate from a public authority, so only the name could tell.
         raise StartupError("store: sslmode=verify-ca needs the authority, as sslrootcert=FILE")
     for key in _FILES if mode == "require" or mode.startswith("verify") else ():
-        path = options.get(key) or os.environ.get(f"PG{key.upper()}")
-        if path and not os.access(path, os.R_OK):
+        if key in options and not os.access(options[key], os.R_OK):
             raise StartupError(f"store: the file that {key} names is missing, or cannot be read")
     return for_binding
 
 
-def _usual_roots() -> Path:
+def _at_home(name: str) -> Path:
     # Unlike Path's, this expansion does not raise for a user with no home.
-    return Path(os.path.expanduser("~/.postgresql/root.crt"))  # noqa: PTH111
+    return Path(os.path.expanduser(f"~/{name}"))  # noqa: PTH111
 
 
 def _system_roots() -> str:
