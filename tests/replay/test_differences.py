@@ -192,6 +192,27 @@ def test_another_model_is_tried_on_every_agent_and_turn():
     assert "The model was scripted:chosen, and is now scripted:newer." in str(report)
 
 
+def test_no_fallback_passes_in_the_place_of_a_model_that_fails():
+    def script(request):
+        return "Hi." if request.model == "model" else Reply(status=404, error="No such model.")
+
+    agent = {"model": "scripted:misspelt", "fallback_models": ["scripted:model"]}
+    report, _ = replayed(record(["Hi."], {}), script, {"agents": {"default": agent}})
+    assert statuses(report) == ["error"] and "misspelt" in report.turns[0].error
+
+
+def test_the_report_says_what_of_the_config_a_clients_choice_hides():
+    recording = record(["Hi."], {}, instructions="Be rude.", model="scripted:chosen")
+    assert "config's: instructions, model." in str(replayed(recording, None)[0])
+    assert "config's: instructions." in str(replayed(recording, None, model="scripted:new")[0])
+
+
+@pytest.mark.parametrize("option", ["model", "judge", "judge_model", "criteria", "tenant"])
+def test_an_empty_option_is_not_taken_for_none(refunded, option):
+    with pytest.raises(ReplayError, match=f"{option} is empty"):
+        replayed(refunded, None, **{option: ""})
+
+
 def test_a_missing_config_does_not_pass_on_the_demo_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(AssertionError, match="is this the right config"):

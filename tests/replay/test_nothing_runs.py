@@ -5,6 +5,8 @@ import sys
 import threading
 
 import sojourn
+from sojourn import v1 as pb
+from sojourn_server.replay.player import Player
 from sojourn_server.testing import Call, ScriptedModel, ScriptedServer, replay
 from tests.replay.support import (
     Shop,
@@ -129,3 +131,21 @@ def test_a_skill_and_a_large_result_are_read_for_real(tmp_path):
     found, requests = replayed(recording, script, config)
     assert found.passed and len(found.turns[0].replayed.calls) == 3
     assert "Never refund." in requests[1].results[0].text
+
+
+def test_no_variable_and_no_reload_leads_the_private_server_to_the_real_config(
+    tmp_path, monkeypatch
+):
+    shop, script = Shop(), [Call("refund", {"order": "A"}), "Refunded."]
+    recording = record(script, shop.config())
+    monkeypatch.setenv("SOJOURN_STORE", str(tmp_path / "sojourn.db"))
+    play = Player.play
+
+    async def after_trying_a_reload(player, creation):
+        (node,) = (await player.sandbox.call("ReloadConfig", pb.ReloadConfigRequest())).nodes
+        assert node.faults and node.generation == 1
+        await play(player, creation)
+
+    monkeypatch.setattr(Player, "play", after_trying_a_reload)
+    assert replayed(recording, script, shop.config())[0].passed
+    assert len(shop.runs) == 1 and list(tmp_path.iterdir()) == []

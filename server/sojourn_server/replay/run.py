@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.fields import Function
+from sojourn_server.core import overrides
 from sojourn_server.errors import Fault, StartupError
 from sojourn_server.replay import comparison, judges, recording, setting, turns, workers
 from sojourn_server.replay.errors import ReplayError
@@ -50,6 +51,10 @@ class Options:
     allow_skips: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("model", "judge", "judge_model", "criteria", "tenant"):
+            # An unset variable in a script would otherwise turn a check off.
+            if getattr(self, name) == "":
+                raise ReplayError(f"{name} is empty: give it a value, or leave it out")
         if self.criteria and not self.judge_model:
             raise ReplayError("criteria are for a model that judges: name one")
         if not 1 <= self.jobs <= MAX_JOBS:
@@ -178,6 +183,9 @@ class _Run:
         if self._options.model:
             creation.agent.profile.ClearField("model")
             options.profile.ClearField("model")
+        own = {field.name for field, _ in options.profile.ListFields()}
+        if own := own.union(overrides.settings_of(creation.agent)):
+            notes.append(f"Its client's settings hide the config's: {', '.join(sorted(own))}.")
         if hosted := self._hosted_tools.get(creation.agent.name):
             notes.append(f"It ran without the provider's own tools: {', '.join(hosted)}.")
         return creation, options

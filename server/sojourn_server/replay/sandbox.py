@@ -61,6 +61,10 @@ class _Policy(Policy):
             for name, rule in super().tools_of(state).items()
         }
 
+    def models(self, state: State, chosen: str) -> list[str]:
+        """A fallback would pass the test in the place of a model that does not work."""
+        return super().models(state, chosen)[:1]
+
 
 class Sandbox:
     _code: UserCode
