@@ -77,8 +77,10 @@ def test_a_variable_takes_the_form(monkeypatch):
 
 def test_a_retention_that_could_be_months_is_refused():
     assert retention_seconds("30min") == retention_seconds(timedelta(minutes=30)) == 1800
-    with pytest.raises(StartupError, match="could be minutes or months"):
-        load({}, retention="6M")
+    assert retention_seconds("1h30m") == 5400
+    for doubtful in ("6M", "1m15d", "1m 2w"):
+        with pytest.raises(StartupError, match="could be minutes or months"):
+            load({}, retention=doubtful)
 
 
 def test_an_age_is_written_in_the_form_that_is_read():

@@ -36,7 +36,8 @@ def retention_seconds(retention: object) -> float:
     Taking 30 as seconds or 6m as minutes, where days or months were meant, would empty the store.
     """
     parts = parts_of(retention) if isinstance(retention, str) else []
-    if [unit for _, unit in parts] == ["m"]:
+    units = [unit for _, unit in parts]
+    if "m" in units and not any(unit.startswith("h") for unit in units[: units.index("m")]):
         raise ValueError(
             f"retention {retention!r} could be minutes or months: "
             'write minutes as in "30min", and months in days as in "180d"'
