@@ -11,6 +11,7 @@ from aiohttp.test_utils import TestServer as HttpServer
 from sojourn_server.cli import trials
 from sojourn_server.config import load
 from sojourn_server.providers import CheckProvider, Pass
+from sojourn_server.testing import Reply, ScriptedModel
 from tests.operations.support import pay
 
 
@@ -146,3 +147,41 @@ async def test_hooks_are_opened_and_closed_and_one_that_fails_is_named(tmp_path)
     assert await failures(tmp_path, lifespan=[pool]) == {}
     assert steps == ["opened", "closed"]
     assert "the database is away" in (await failures(tmp_path, lifespan=[broken]))["lifespan"]
+
+
+async def test_a_model_is_asked_with_each_agents_options_but_no_hosted_tool(tmp_path):
+    def script(request):
+        refused = "sead" in request.body or request.body.get("temperature") == 2
+        return Reply(status=400, error="Unknown option.") if refused else "OK."
+
+    thinking = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
+    search = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    agents = {
+        "default": {"model": "own:m"},
+        "twin": {},
+        "thinker": {"extra_body": thinking | search},
+        "slip": {"extra_body": {"sead": 7}},
+        "hot": {"temperature": 2},
+        "spare": {"model": "demo:echo", "fallback_models": ["pondering:m"]},
+    }
+    with ScriptedModel(script) as model:
+        own = model.provider("anthropic")
+        providers = {"own": own, "pondering": own | {"extra_body": thinking}}
+        found = await failures(tmp_path, agents=agents, providers=providers)
+    assert found.keys() == {"model own:m of slip", "model own:m of hot"}
+    assert not any(request.hosted_tools for request in model.requests)
+
+
+async def test_hooks_open_before_providers_start_as_in_a_server(tmp_path):
+    opened = []
+
+    class Listening(CheckProvider):
+        def subscribe(self, changed):
+            assert opened
+            return lambda: None
+
+        async def check(self, pin, answer, required):
+            return Pass()
+
+    sections = workflow({"listening": {"python": Listening()}}, {})
+    assert await failures(tmp_path, **sections, lifespan=[lambda: opened.append(True)]) == {}

@@ -6,21 +6,17 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from sojourn import v1 as pb
 from sojourn_server.access.tokens import configured_grants
 from sojourn_server.cli.address_trials import check_own, reach
+from sojourn_server.cli.model_trials import ask, model_trials
 from sojourn_server.cli.workflow_trials import try_bindings
 from sojourn_server.config import Config, provider_of, vendors
 from sojourn_server.config.access import Jwt
 from sojourn_server.config.loose_ends import loose_ends
 from sojourn_server.config.telemetry import host_and_port
-from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.effects.code import UserCode
 from sojourn_server.errors import Fault, StartupError
-from sojourn_server.hooks import Context
-from sojourn_server.models import Models, Unseen
+from sojourn_server.models import Models
 from sojourn_server.providers import Bindings
 from sojourn_server.store.maintenance.offers import last_offered
 from sojourn_server.store.maintenance.view import open_view
@@ -28,10 +24,6 @@ from sojourn_server.store.schema import NoStore
 from sojourn_server.store.store import is_postgres
 from sojourn_server.transports.grpc import tls
 from sojourn_server.transports.grpc.listener import check_address
-
-_MODEL_TIMEOUT = 60
-# Some providers refuse a lower output limit.
-_MODEL_TOKENS = 16
 
 
 class Result(NamedTuple):
@@ -57,14 +49,11 @@ async def check(config: Config) -> AsyncGenerator[Result, None]:
         yield await _attempt("traces", _traces(config))
     async for result in _code_and_tools(config):
         yield result
-    agents = config.agents.values()
-    models = {model for agent in agents for model in (agent.model, *agent.fallback_models)}
-    judges = {check.judge for check in config.checks.values()}
-    models |= {judge for judge in judges if provider_of(judge) in config.providers}
+    models = model_trials(config)
     named = {name for name, provider in config.providers.items() if provider.base_url}
-    named |= {name for agent in agents for name in agent.providers}
-    untried = named - {*map(provider_of, models)}
-    attempts = (_attempt(f"model {model}", _model(config, model)) for model in sorted(models))
+    named |= {name for agent in config.agents.values() for name in agent.providers}
+    untried = named - {provider_of(each.profile.model) for each in models.values()}
+    attempts = (_attempt(subject, ask(config, models[subject])) for subject in sorted(models))
     for result in await asyncio.gather(*attempts):
         yield result
     for name in sorted(untried):
@@ -76,7 +65,7 @@ async def _attempt(subject: str, trial: Awaitable[str]) -> Result:
         return Result(subject, True, await trial)
     except (StartupError, Fault, OSError) as error:
         # A model's failure begins with the model's name, which the subject has already.
-        return Result(subject, False, str(error).removeprefix(f"{subject.split(' ', 1)[-1]}: "))
+        return Result(subject, False, str(error).removeprefix(f"{subject.split()[:2][-1]}: "))
 
 
 async def _store(config: Config) -> str:
@@ -133,9 +122,10 @@ async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
         try:
             stack.push_async_callback((models := Models(config.providers)).close)
             toolbox = (code := UserCode(config, lambda _: None, {})).toolbox
+            # The hooks close last, as in a server.
+            hooks = await stack.enter_async_context(contextlib.AsyncExitStack())
             stack.push_async_callback(toolbox.close)
             stack.push_async_callback((bindings := Bindings(config, models, lambda _: None)).close)
-            await bindings.start()
         except StartupError as error:
             yield Result("code", False, str(error))
             for name in config.mcp:
@@ -146,7 +136,8 @@ async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
             if problems := agent.skills.problems:
                 yield Result(f"skills of {name}", False, "; ".join(problems))
         if config.lifespan:
-            yield await _attempt("lifespan", _lifespan(code, stack))
+            yield await _attempt("lifespan", _lifespan(code, hooks))
+        await bindings.start()
         async for found in try_bindings(config, bindings):
             yield Result(*found)
         await toolbox.start()
@@ -174,23 +165,6 @@ async def _workers(config: Config, code: UserCode, name: str) -> str:
     code.check_offer(name, tools)
     code.workers.take(name, tools)
     return f"tools: {len(tools)}, as last offered"
-
-
-async def _model(config: Config, model: str) -> str:
-    provider = config.providers[name := provider_of(model)]
-    timeout = min(provider.timeout, _MODEL_TIMEOUT)
-    models = Models({name: replace(provider, retries=0, timeout=timeout)})
-    profile = pb.Profile(model=model, max_output_tokens=_MODEL_TOKENS)
-    users = (n for n, agent in config.agents.items() if name in agent.allowed_providers)
-    context = Context("", (provider.tenants or ["default"])[0], next(users, ""), 0, {})
-    prompt = Prompt(profile, "", [Entry(pb.Input(text="Say OK."))], context=context)
-    try:
-        await models.complete(prompt, Unseen())
-        await models.windows.learn(model, context)
-    finally:
-        await models.close()
-    window = models.windows.known.get(model) or models.windows.known.get(name)
-    return f"it answers, and its window is {window} tokens" if window else "it answers"
 
 
 async def _provider(config: Config, name: str) -> str:
