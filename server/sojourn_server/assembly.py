@@ -32,6 +32,7 @@ from sojourn_server.api.workflows import Workflows
 from sojourn_server.config import Config
 from sojourn_server.config.files import Stamps
 from sojourn_server.config.origin import Origin
+from sojourn_server.effects.code import revisions
 from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.effects.runners import Runners, runners
 from sojourn_server.engine.crashes.inquest import Inquest
@@ -137,7 +138,9 @@ async def start(
         if config.workers:
             observers.add(roster)
 
-    followers = Followers(generations, gate, bindings, roster, certificates, follow_limits, changed)
+    followers = Followers(
+        generations, gate, bindings, roster, certificates, follow_limits, changed, store.leases
+    )
     reloader = Reloader(origin, stamps, followers)
 
     api = service.handlers(
@@ -175,6 +178,7 @@ async def start(
     for caution in cautions.unknown_shown_tools(generations.policy()):
         log.warning("%s", caution)
     await roster.read_offers(first)
+    await store.leases.run(revisions(config))
     await store.leases.join(listener.advertised, host.drop_all, upkeep.sessions_freed)
     stack.push_async_callback(host.drain)
     stack.callback(roster.close)

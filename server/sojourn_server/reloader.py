@@ -20,11 +20,13 @@ from sojourn_server.access.callers import Callers
 from sojourn_server.access.gate import Gate
 from sojourn_server.config import Config, Source, changes, faults, files
 from sojourn_server.config.origin import Origin
+from sojourn_server.effects.code import revisions
 from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.engine.workers.roster import Roster
 from sojourn_server.errors import ConfigRefused, StartupError, shutting_down
 from sojourn_server.providers.bindings import Bindings, Prepared
 from sojourn_server.store import StoreError
+from sojourn_server.store.leases import Leases
 from sojourn_server.text import shorten, valid
 from sojourn_server.transports.grpc import tls
 from sojourn_server.transports.grpc.listener import check_address
@@ -49,6 +51,7 @@ class Followers:
     limits: Callable[[Config], None]
     changed: Callable[[str], None]
     """It wakes the sessions that wait for something which a config can give."""
+    leases: Leases
 
 
 class _Candidate(NamedTuple):
@@ -139,6 +142,7 @@ class Reloader:
         self._swap(candidate)
         accepted, self._accepted, self.origin = self._accepted, stamps, origin
         await followers.gate.end_revoked_streams()
+        await followers.leases.run(revisions(config))
 
         def names(paths: Iterable[Path]) -> list[str]:
             folder = Path(config.folder)

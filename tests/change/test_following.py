@@ -7,7 +7,6 @@ import pytest
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server import clock
-from sojourn_server.core.session import following
 from sojourn_server.testing import Call, ScriptedServer
 
 
@@ -190,6 +189,9 @@ def test_a_review_of_a_renamed_tool_is_withdrawn_and_nobody_approves_it(site, to
     with pytest.raises(sojourn.FailedPreconditionError) as refusal:
         site["s"].approve(wait.id)
     assert refusal.value.reason == "WAIT_NOT_PENDING"
+    assert refusal.value.message.endswith(", because its tool was removed or renamed")
+    with pytest.raises(sojourn.FailedPreconditionError, match=r"withdrawn at \S+Z($| \()"):
+        site["s"].answer(wait.id, "This needs no reviewer's scope.")
     why = f"the tool {tool} was removed or renamed while the call waited for review"
     assert why in site.model.request(0).wait().raw.decode()
     events = list(site["s"].events())
@@ -269,15 +271,14 @@ def test_a_loops_next_iteration_follows(site):
     assert site.model.request(0).wait().instructions == "New."
 
 
-def test_a_node_with_an_older_config_does_not_take_a_session_back_at_once(site, monkeypatch):
-    site.restart(instructions="New.")
-    site.client.session("s", agent="default").call("Hi.")
-    with monkeypatch.context() as patch:
-        patch.setattr("sojourn_server.effects.code.now_ms", lambda: clock.now_ms() - 3_600_000)
-        site.restart(instructions="Old.")
-    assert site.sent("s").instructions == "New."
-    monkeypatch.setattr(following, "ROLLOUT_MS", 0)
-    assert site.sent("s").instructions == "Old."
+def test_a_rollback_takes_effect_at_once_even_if_the_clock_has_gone_back(site, monkeypatch):
+    for instructions in ("Good.", "Bad.", "Good.", "Bad."):
+        site.restart(instructions=instructions)
+        site.client.session("s", agent="default").info()
+        assert site.sent("s").instructions == instructions
+    monkeypatch.setattr("sojourn_server.effects.code.now_ms", lambda: clock.now_ms() - 60_000)
+    site.restart(instructions="Good.")
+    assert site.sent("s").instructions == "Good."
 
 
 async def test_a_client_cannot_set_what_the_server_records(serve):

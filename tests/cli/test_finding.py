@@ -8,6 +8,7 @@ import pytest
 
 import sojourn
 from sojourn_server.cli.filters import session_filters
+from sojourn_server.cli.usage import usage
 from sojourn_server.testing import Reply
 
 
@@ -51,11 +52,19 @@ def parsed(monkeypatch):
         ("until", "2026-03-31", "2026-03-31T22:00"),
         ("until", "2026-03-31 14:05:09", "2026-03-31T12:05:09"),
         ("since", "2026-03-31 9:00", "2026-03-31T07:00"),
+        ("until", "2026-03-31 utc", "2026-04-01T00:00"),
+        ("since", "2026-03-31 9:00 UTC", "2026-03-31T09:00"),
         ("until", "2026-03-31t09:00z", "2026-03-31T09:00"),
     ],
 )
 def test_a_time_is_local_unless_it_has_a_zone(parsed, option, text, utc):
     assert parsed(f"--{option}", text)[option] == datetime.datetime.fromisoformat(f"{utc}Z")
+
+
+def test_usage_reads_a_time_as_the_filters_do(parsed):
+    given = ["--since", "2026-03-31", "--until", "yesterday 14:00"]
+    read, filters = usage.make_context("usage", [*given]).params, parsed(*given)
+    assert (read["since"], read["until"]) == (filters["since"], filters["until"])
 
 
 def test_yesterday_is_a_local_day(parsed):

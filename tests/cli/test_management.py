@@ -107,7 +107,7 @@ def test_usage_is_totalled_and_an_unknown_price_is_not_zero(cli, model):
         ("scripted:model", 7, 3, 0.037),
         ("scripted:other", 7, 3, None),
     ]
-    (whole,) = cli.json("usage", "--until", rows[-1]["day"])
+    (whole,) = cli.json("usage", "--until", f"{rows[-1]['day']} UTC")
     assert (whole["calls"], whole["cost"], whole["known_cost"]) == (2, None, 0.037)
     assert "at least $0.0370" in cli("usage")[0]
 

@@ -27,6 +27,27 @@ def test_a_cancel_ends_the_turn_that_is_meant_and_says_what_is_left(cli, client,
     assert "there is no session" in cli.refused("sessions", "cancel", "absent")
 
 
+def test_sessions_are_cancelled_by_filter(cli, client, model):
+    model.add(*(Reply("Held.", hold=Gate()) for _ in range(3)))
+    for number, owner in enumerate(("ann", "ann", "bob")):
+        client.session(f"s{number}", owner=owner).cast("Go.")
+        model.request(number).wait()
+    client.session("s0").cast("And then?")
+    client.session("idle", owner="ann").info()
+    anns = ("sessions", "cancel", "--owner", "ann")
+    out, err = cli(*anns, "--dry-run")
+    assert out.endswith(
+        "s0  default  turns 1\nSessions: 2 would be cancelled, 1 needed no change.\n"
+    )
+    assert "with queued turns: 1" in err
+    assert "one session" in cli.refused(*anns, "--turn", "1", status=2)
+    assert "in one way" in cli.refused("sessions", "cancel", status=2)
+    assert cli.json(*anns, "--clear-queue") == {"cancelled": 2, "unchanged": 1, "refused": 0}
+    assert [each.id for each in client.list_sessions() if each.active_turn] == ["s2"]
+    assert cli.json("sessions", "cancel", "s0", "s2")["cancelled"] == 1
+    assert not client.get_session("s2").active_turn
+
+
 def test_a_cancel_with_no_server_withdraws_a_review_and_a_late_approver_is_told(cli, model):
     model.add(PAY)
     cli("run", "--session", "s", "--agent", "default", "Refund me.", status=3)

@@ -1,7 +1,8 @@
 """One call reloads every node, and a session stays where it is while their configs differ."""
 
+from tests import postgres
 from tests.cluster.support import holders
-from tests.harness import kinds, send, until
+from tests.harness import command, kinds, send, until
 
 
 def edit(node, old, new):
@@ -46,3 +47,37 @@ async def test_a_session_does_not_go_back_on_a_node_whose_file_is_older(nodes, s
         await node.client.run("hi")
         assert "New." in model.requests[-1].instructions
     assert kinds(await a.client.events()).count("agent_updated") == 1
+
+
+async def on_each(store, model, *nodes):
+    """Whether a turn on each of the nodes has the bad instructions."""
+    sent = []
+    for node in nodes:
+        await until(lambda: not holders(store))
+        await node.client.run("hi")
+        sent.append("Bad." in model.requests[-1].instructions)
+    return sent
+
+
+async def test_a_revision_that_no_node_runs_any_more_is_left_at_once(nodes, store, model):
+    a, b = await nodes("hibernate_after = 0\n")
+    good, bad = 'memory = "agent"', 'memory = "agent"\ninstructions = "Bad."'
+    for reached in ((a, b), (a,)):
+        for node in reached:
+            edit(node, good, bad)
+        await a.client.ReloadConfig()
+        assert await on_each(store, model, a, b) == [True, True]
+        for node in reached:
+            edit(node, bad, good)
+        await a.client.ReloadConfig()
+        assert await on_each(store, model, b, a) == [False, False]
+
+    edit(a, good, bad)
+    await a.client.ReloadConfig()
+    assert await on_each(store, model, a) == [True]
+    await until(lambda: not holders(store))
+    await b.client.submit(command(update_agent={"agent": {"profile": {"temperature": 1}}}))
+    assert await on_each(store, model, b) == [True]
+    await a.close()
+    postgres.sql(store, f"DELETE FROM nodes WHERE address = '{a.address}'")
+    assert await on_each(store, model, b) == [False]

@@ -2,7 +2,6 @@
 
 from sojourn import v1 as pb
 from sojourn_server.api.paging import fitting
-from sojourn_server.clock import now_ms
 from sojourn_server.core import checks, inputs, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
@@ -31,7 +30,8 @@ class Inspection:
         _, state = await self._store.read(actor.tenant, request.session_id)
         policy = self._generations.policy().for_tenant(actor.tenant)
         checks.configured_agent(policy, state.agent.name)
-        state = following.as_of_next_call(policy, state, now_ms())
+        if not await self._facts.is_ahead(state, self._generations.current):
+            state = following.as_of_next_call(policy, state)
         options = state.active.options if state.active else pb.TurnOptions()
         return pb.ListToolsResponse(tools=fitting(policy.offered(state, options)))
 

@@ -1,7 +1,6 @@
 """`sojourn loops`."""
 
 import contextlib
-import datetime
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from google.protobuf.json_format import MessageToDict
 import sojourn
 from sojourn import enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import options
+from sojourn_server.cli import options, times
 from sojourn_server.cli.narrator import PlainScreen
 from sojourn_server.cli.output import brief, say, say_facts, say_json, say_table, write_aside
 from sojourn_server.cli.target import Target, open_session, targeted
@@ -28,10 +27,6 @@ def loops() -> None:
     """Start and control recurring work. LOOP is a loop's number in its session."""
 
 
-def _time(text: str) -> datetime.datetime:
-    return datetime.datetime.fromisoformat(text).astimezone()
-
-
 @loops.command()
 @click.argument("text")
 @click.option("--every", metavar="DURATION", help="The pause after each run, such as 5m or 1h30m.")
@@ -44,7 +39,9 @@ def _time(text: str) -> datetime.datetime:
 @click.option("--max-iterations", metavar="N", default=0, help="A limit on runs.")
 @click.option("--max-tokens", metavar="N", default=0, help="A limit on tokens.")
 @click.option("--max-active-time", metavar="DURATION", help="A limit on time spent working.")
-@click.option("--end-time", type=_time, metavar="TIME", help="ISO 8601. Local, without an offset.")
+@click.option(
+    "--end-time", type=times.moment, metavar="TIME", help="ISO 8601. Local, without an offset."
+)
 @click.option("--unlimited", is_flag=True, help="Run until it is stopped.")
 @click.option("--signal-key", metavar="KEY", default="", help="A signal that also starts a run.")
 @click.option("--agent-can-stop", is_flag=True, help="Give the agent a tool that ends the loop.")

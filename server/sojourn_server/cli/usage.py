@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from sojourn import v1 as pb
+from sojourn_server.cli import times
 from sojourn_server.cli.options import json_option
 from sojourn_server.cli.output import note, say_json, say_table
 from sojourn_server.cli.target import Target, targeted
@@ -13,6 +14,7 @@ from sojourn_server.cli.words import money
 
 _KEYS = ("tenant", "owner", "day", "agent", "model", "purpose")
 _CALLS = ("calls", "estimated_calls", "unpriced_calls")
+_ENDS, _MIDNIGHT = ("since", "until"), datetime.time()
 _TOKENS = ("input", "output", "cached_input", "cache_write", "reasoning")
 
 
@@ -23,18 +25,6 @@ def _keys(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list
     return list(dict.fromkeys(keys))
 
 
-def _time(_: click.Context, option: click.Parameter, text: str | None) -> datetime.datetime | None:
-    if text is None:
-        return None
-    try:
-        time = datetime.datetime.fromisoformat(text.strip().upper())
-        if option.name == "until" and len(text.strip()) <= len("2026-03-31"):
-            time += datetime.timedelta(1)
-        return time.astimezone(datetime.UTC) if time.tzinfo else time.replace(tzinfo=datetime.UTC)
-    except (ValueError, OverflowError):
-        raise click.BadParameter("write it as 2026-03-31, or 2026-03-31T09:00+01:00") from None
-
-
 @click.command()
 @click.option(
     "--by",
@@ -43,8 +33,10 @@ def _time(_: click.Context, option: click.Parameter, text: str | None) -> dateti
     callback=_keys,
     help="Give a row for each tenant, owner, day, agent, model or purpose. Can be repeated.",
 )
-@click.option("--since", metavar="TIME", callback=_time, help="The first day, or a time. In UTC.")
-@click.option("--until", metavar="TIME", callback=_time, help="The last day, or a time. In UTC.")
+@click.option(
+    "--since", metavar="TIME", callback=times.bound, help="The first local day or time, or 2h."
+)
+@click.option("--until", metavar="TIME", callback=times.bound, help="The last local day or time.")
 @click.option("--owner", metavar="NAME", help="Only this owner's calls.")
 @click.option("--agent", metavar="NAME", help="Only this agent's calls.")
 @click.option("--model", metavar="PROVIDER:MODEL", help="Only the calls to this model.")
@@ -59,6 +51,8 @@ async def usage(target: Target, by: list[str], as_json: bool, **only: Any) -> No
     async with target.connect("read") as client:
         totals = [total async for total in client.usage(by, **only) if total.calls]
     keys = [key for key in _KEYS if totals and totals[0].HasField(key)]  # type: ignore[arg-type]
+    if "day" in by and any(only[end] and only[end].time() != _MIDNIGHT for end in _ENDS):
+        note("Rows are days in UTC, and this range cuts one. For whole days: '2026-03-31 UTC'.")
     if as_json:
         return say_json([_as_json(total, keys) for total in totals])
     header = " ".join([*keys, "calls estimated input output cost"]).upper()

@@ -99,6 +99,8 @@ class Facts:
     """By participant and provider, why a workflow's pin cannot be used now."""
     budgets: dict[str, pb.Usage | None] = field(default_factory=dict)
     """By id, the stored sum of each budget that the session draws on, or None if it has none."""
+    is_ahead: bool = False
+    """Whether the session has its revision from a newer config, which another node runs."""
     culprits: frozenset[str] = frozenset()
     """For a session that wakes, the subjects of its work that have crashed the server."""
     draining: bool = False

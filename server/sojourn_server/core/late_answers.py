@@ -38,5 +38,12 @@ def fate(draft: Draft, wait_id: str, *, to_reviewer: bool) -> str:
         what = "it was denied" if ended.outcome == pb.WAIT_OUTCOME_DENIED else what
         what += " with other arguments" if ended.arguments_json else ""
         what += f" by {quoted(who)}" if (who := ended.reviewer or event.actor) else ""
-    why = ", as by a cancel or a steer" if ended.outcome == pb.WAIT_OUTCOME_WITHDRAWN else ""
+    why = _why_withdrawn(ended, to_reviewer) if ended.outcome == pb.WAIT_OUTCOME_WITHDRAWN else ""
     return f"{what} at {timestamp(event.time.seconds * 1000).ToJsonString()}{why}"
+
+
+def _why_withdrawn(ended: pb.WaitEnded, to_reviewer: bool) -> str:
+    """A withdrawal has a comment only where the tool has gone, which is no end user's concern."""
+    if not ended.comment:
+        return ", as by a cancel or a steer"
+    return ", because its tool was removed or renamed" if to_reviewer else ""

@@ -71,7 +71,7 @@ class UserCode:
         self._worker_rules = self.workers.rules
         extras = {name: code.extras for name, code in self.agents.items()}
         self._policy = Policy(config, extras=extras, windows=windows, loaded_ms=now_ms())
-        if earlier and _revisions(earlier.config) == _revisions(config):
+        if earlier and revisions(earlier.config) == revisions(config):
             # A node whose file has not been updated yet must not pass for the newest.
             self._policy = replace(self._policy, loaded_ms=earlier.loaded_ms)
         self.config: Config = config
@@ -132,7 +132,7 @@ class UserCode:
         return tool.review_if if tool else self.workers.predicate(name)
 
 
-def _revisions(config: Config) -> dict[str, str]:
+def revisions(config: Config) -> dict[str, str]:
     return {name: agent.revision for name, agent in config.agents.items()}
 
 

@@ -7,7 +7,7 @@ from sojourn_server.clock import now_ms
 from sojourn_server.config.prices import Price
 from sojourn_server.core import billing
 from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
-from sojourn_server.core.session import budgets
+from sojourn_server.core.session import budgets, following
 from sojourn_server.core.state import State
 from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.engine.tails import read_tail
@@ -71,13 +71,14 @@ class FactFinder:
         sums = {}
         for budget_id in budgets.to_look_up(ref.id, lookup, generation.code.policy()):
             sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
+        is_ahead = self._store.leases.shared and await self.is_ahead(lookup.state, generation)
         no_storage = await self._store.meter.refusal(ref.tenant)
         spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
         prices = await _prices_of_cut_calls(ref, lookup.state, generation) if lookup.waking else {}
         policy = generation.code.policy().for_tenant(ref.tenant)
         facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
-        facts.wait_endings = endings
+        facts.wait_endings, facts.is_ahead = endings, is_ahead
         for pin in lookup.pins:
             barred = policy.barred_judge(lookup.state, pin.provider)
             if problem := barred or self._bindings.problem(pin):
@@ -89,6 +90,12 @@ class FactFinder:
                 facts.no_place_for_user = self._quotas.no_place_for_user(ref.tenant, lookup.owner)
             facts.storage_room = self._store.meter.room(ref.tenant)
         return facts
+
+    async def is_ahead(self, state: State, generation: Generation) -> bool:
+        """A revision that was rolled back is on no node, so no session keeps it."""
+        if not following.may_be_ahead(generation.code.policy(), agent := state.agent, now_ms()):
+            return False
+        return await self._store.leases.another_runs(agent.name, agent.revision)
 
     async def _blobs(self, ref: SessionRef, sizes: dict[str, int]) -> dict[str, bytes]:
         """Gives none where there is no room, and the machine then refuses what names them."""

@@ -10,7 +10,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
 import asyncpg
@@ -33,11 +33,16 @@ _CLAIM = """WITH held AS (
     ) SELECT node, coalesce((SELECT address FROM nodes WHERE id = node), '') FROM held"""
 _RELEASE = """DELETE FROM leases WHERE node = ?
     AND (tenant, id) IN (SELECT * FROM unnest(CAST(? AS TEXT[]), CAST(? AS TEXT[])))"""
+_SET_REVISIONS = "UPDATE nodes SET revisions = {} WHERE id = {}"
 # The database may not have seen this node's connections break, and would keep their locks.
 _END_ORPHANS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE application_name = current_setting('application_name')
     AND xact_start < now() - make_interval(secs => $1)"""
 log = logging.getLogger(__name__)
+
+
+def _entry(agent: str, revision: str) -> str:
+    return f"[{agent} {revision}]"
 
 
 class Cluster(Leases):
@@ -48,6 +53,7 @@ class Cluster(Leases):
         self._database = database
         self._lease = lease_seconds
         self._address = ""
+        self._revisions = self._stored_revisions = ""
         self._task: asyncio.Task[None] | None = None
         # This is a time on the monotonic clock, which goes on while a process is frozen.
         self._safe_until = 0.0
@@ -84,11 +90,11 @@ class Cluster(Leases):
 
     async def _register(self, connection: "Connection") -> None:
         node, began = secrets.randbits(62) + 1, time.monotonic()
-        sql = f"INSERT INTO nodes VALUES ($1, $2, $3, {_NOW_MS} + $4)"
-        await connection.execute(
-            sql, node, self._address, self._database.name, round(self._lease * 1000)
-        )
+        sql = f"INSERT INTO nodes VALUES ($1, $2, $3, {_NOW_MS} + $4, $5)"
+        row = node, self._address, self._database.name, round(self._lease * 1000)
+        await connection.execute(sql, *row, revisions := self._revisions)
         self.node = self._database.node = node
+        self._stored_revisions = revisions
         self._extend(began)
 
     def _extend(self, began: float) -> None:
@@ -159,6 +165,9 @@ class Cluster(Leases):
                 continue
             self._extend(began)
             clock.follow(database_ms, round((time.monotonic() - began) * 1000))
+            if (revisions := self._revisions) != self._stored_revisions:
+                await connection.execute(_SET_REVISIONS.format("$1", "$2"), revisions, self.node)
+                self._stored_revisions = revisions
             # What kept this node from the database may have kept the others too, so they get
             # a lease's time to come back.
             if began > self._in_touch_since + self._lease:
@@ -198,6 +207,19 @@ class Cluster(Leases):
     async def other_addresses(self) -> list[str]:
         sql = f"SELECT address FROM nodes WHERE expire_ms > {_NOW_MS} AND id != ? ORDER BY address"
         return [row[0] for row in await self._database.fetch(sql, self.node)]
+
+    async def run(self, revisions: Mapping[str, str]) -> None:
+        """Its next beat stores them too, so a failure here only delays that."""
+        self._revisions = "".join(_entry(*each) for each in revisions.items())
+        if self.node:
+            with contextlib.suppress(StoreError):
+                sql = _SET_REVISIONS.format("?", "?")
+                await self._database.fetch(sql, self._revisions, self.node)
+
+    async def another_runs(self, agent: str, revision: str) -> bool:
+        sql = f"""SELECT 1 FROM nodes
+            WHERE expire_ms > {_NOW_MS} AND id != ? AND strpos(revisions, ?) > 0 LIMIT 1"""
+        return bool(await self._database.fetch(sql, self.node, _entry(agent, revision)))
 
     @property
     def _certain(self) -> bool:

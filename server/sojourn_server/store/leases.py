@@ -1,6 +1,6 @@
 """Which server may write a session. With a store of its own, a server holds them all."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from sojourn_server.errors import Code, Fault
 
@@ -46,6 +46,12 @@ class Leases:
     async def other_addresses(self) -> list[str]:
         """Where the other live nodes listen."""
         return []
+
+    async def run(self, revisions: Mapping[str, str]) -> None:
+        """Lets the other nodes know which revision of each agent this one has now."""
+
+    async def another_runs(self, agent: str, revision: str) -> bool:
+        return False
 
     async def claim(self, tenant: str, session_id: str) -> None:
         """Raises Elsewhere."""

@@ -220,6 +220,7 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (session, turn, by_user)
         ) {clustered}""",
         "CREATE INDEX feedback_by_rating ON feedback (tenant, rating, session)",
+        "ALTER TABLE nodes ADD COLUMN revisions TEXT",
         "ALTER TABLE sessions ADD COLUMN created_ms {int64}",
         """CREATE TABLE failures (
             session {int64} NOT NULL,

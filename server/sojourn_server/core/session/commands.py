@@ -57,7 +57,7 @@ def update_agent(draft: Draft, body: pb.UpdateAgentCommand) -> None:
         checks.check_idle(state, "change to another agent")
     before, (agent, restrictions) = narrowing.for_children(draft), pinned
     # To lift restrictions is to ask for what the config has now, even in the midst of a turn.
-    if (body.lift_restrictions or not state.active) and following.is_behind(draft.policy, agent):
+    if (body.lift_restrictions or not state.active) and following.is_due(draft, agent):
         agent = following.revised(draft.policy, agent, restrictions)
     _change_tools(draft, pb.AgentUpdated(agent=agent, restrictions=restrictions))
     narrowing.tell_children(draft, before)

@@ -23,11 +23,16 @@ def is_behind(policy: Policy, agent: pb.AgentSpec) -> bool:
     return present is not None and present.revision != agent.revision and policy.follows(agent)
 
 
-def _is_due(policy: Policy, agent: pb.AgentSpec, now_ms: int) -> bool:
+def may_be_ahead(policy: Policy, agent: pb.AgentSpec, now_ms: int) -> bool:
+    """Whether its revision came lately from a newer config, which a node may still run."""
     if not is_behind(policy, agent):
         return False
     loaded_ms = millis(agent.revision_time)
-    return loaded_ms <= policy.loaded_ms or abs(now_ms - loaded_ms) > ROLLOUT_MS
+    return loaded_ms > policy.loaded_ms and abs(now_ms - loaded_ms) <= ROLLOUT_MS
+
+
+def is_due(draft: Draft, agent: pb.AgentSpec) -> bool:
+    return is_behind(draft.policy, agent) and not draft.facts.is_ahead
 
 
 def revised(policy: Policy, agent: pb.AgentSpec, restrictions: pb.Restrictions) -> pb.AgentSpec:
@@ -42,7 +47,7 @@ def revised(policy: Policy, agent: pb.AgentSpec, restrictions: pb.Restrictions) 
 def catch_up(draft: Draft) -> None:
     """The caller knows that no turn has asked a model under the present spec and goes on."""
     state, policy = draft.state, draft.policy
-    if _is_due(policy, state.agent, draft.now_ms):
+    if is_due(draft, state.agent):
         agent = revised(policy, state.agent, state.restrictions)
         draft.emit(pb.AgentUpdated(agent=agent, restrictions=state.restrictions, by_config=True))
 
@@ -53,8 +58,8 @@ def catch_up_between_turns(draft: Draft) -> None:
         catch_up(draft)
 
 
-def as_of_next_call(policy: Policy, state: State, now_ms: int) -> State:
+def as_of_next_call(policy: Policy, state: State) -> State:
     """The state with the spec of its next model call. It is for reading only."""
-    if state.active or not _is_due(policy, state.agent, now_ms):
+    if state.active or not is_behind(policy, state.agent):
         return state
     return replace(state, agent=revised(policy, state.agent, state.restrictions))
