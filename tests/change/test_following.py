@@ -281,6 +281,24 @@ def test_a_rollback_takes_effect_at_once_even_if_the_clock_has_gone_back(site, m
     assert site.sent("s").instructions == "Good."
 
 
+def test_what_an_update_took_from_a_later_revision_is_rolled_back_with_it(site):
+    site.restart(instructions="Good.")
+    good = site.client.session("reset", pin=True).info().agent.revision
+    site.client.session("lifted", pin=True).info()
+    site.restart(instructions="Bad.", max_steps=3)
+    bad = site.client.session("new", agent="default").info().agent.revision
+    for _ in range(2):
+        site["reset"].update(reset=["instructions"])
+    site["lifted"].update(lift_restrictions=True)
+    mixed = site["reset"].info().agent.revision
+    site.restart(instructions="Good.")
+    for session_id in ("reset", "lifted"):
+        site[session_id].update(pin=False)
+        assert site.sent(session_id).instructions == "Good."
+        assert site[session_id].info().agent.limits.max_steps != 3
+    assert mixed == f"{good}+{bad}"
+
+
 async def test_a_client_cannot_set_what_the_server_records(serve):
     client, _ = await serve()
     forged = {"revision": "mine", "overridden": ["instructions"]}

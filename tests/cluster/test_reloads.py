@@ -1,8 +1,9 @@
 """One call reloads every node, and a session stays where it is while their configs differ."""
 
 from tests import postgres
+from tests.acting.support import approve
 from tests.cluster.support import holders
-from tests.harness import command, kinds, send, until
+from tests.harness import command, kinds, reason, refusal, send, until
 
 
 def edit(node, old, new):
@@ -81,3 +82,17 @@ async def test_a_revision_that_no_node_runs_any_more_is_left_at_once(nodes, stor
     await a.close()
     postgres.sql(store, f"DELETE FROM nodes WHERE address = '{a.address}'")
     assert await on_each(store, model, b) == [False]
+
+
+async def test_a_review_of_a_new_tool_outlasts_a_node_that_lacks_it_yet(nodes, store):
+    a, b = await nodes("hibernate_after = 0\n")
+    edit(a, "hurry", "rush")
+    edit(a, ", review_timeout = 1", "")
+    await a.client.ReloadConfig(this_node_only=True)
+    (wait,) = (await a.client.run("rush once")).session.waits
+    await until(lambda: not holders(store))
+    assert reason(await refusal(b.client.submit(approve(wait)))) == "CONFIG_BEHIND"
+    b.configure((a.folder / "sojourn.toml").read_text())
+    await b.client.ReloadConfig(this_node_only=True)
+    await b.client.submit(approve(wait))
+    await until(lambda: b.counted == ["once"])

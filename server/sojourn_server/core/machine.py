@@ -244,7 +244,8 @@ class Machine:
     def _meet_config(self, draft: Draft) -> None:
         """Looks at what waits once for each config, before anyone can answer it."""
         if draft.policy is not self._policy:
-            before, self._policy = draft.next_seq, draft.policy
+            # A newer config on another node may yet be rolled back.
+            before, self._policy = draft.next_seq, None if draft.facts.is_ahead else draft.policy
             if faults.attempt(draft, lost_tools.end_their_reviews) is faults.FAILED:
                 faults.contain(draft, lost_tools.end_their_reviews)
             if draft.next_seq != before:

@@ -2,7 +2,7 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
-from sojourn_server.core.calls import arguments, clearance, fold, results
+from sojourn_server.core.calls import arguments, clearance, fold, lost_tools, results
 from sojourn_server.core.calls.guards import blocked
 from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.commands import Starts, command
@@ -37,6 +37,8 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
     checks.check_reason("review.comment", body.comment)
     checks.check_name("review.reviewer", body.reviewer, required=False)
     wait, approved = draft.state.waits[body.wait_id], body.decision == pb.DECISION_APPROVE
+    if approved:
+        lost_tools.check_approvable(draft, wait)
     edit = arguments.Reading("")
     if body.arguments_json:
         edit = _read_edit(draft, wait, body.arguments_json, approved)

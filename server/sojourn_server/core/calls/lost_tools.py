@@ -4,6 +4,7 @@ from sojourn import v1 as pb
 from sojourn_server.core.calls import dispatch, results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.draft import Draft
+from sojourn_server.errors import Code, Fault
 from sojourn_server.slices import paced
 
 
@@ -20,8 +21,18 @@ def end_their_reviews(draft: Draft) -> None:
         results.abandon(draft, call, why)
 
 
+def check_approvable(draft: Draft, wait: pb.Wait) -> None:
+    """A node that has yet to get a new tool would take the approval and then fail the call."""
+    call_id = wait.review.call.id
+    if draft.facts.is_ahead and call_id and not dispatch.Rules(draft).of(draft.state.call(call_id)):
+        message = "this node has yet to load the config with that tool: try again"
+        raise Fault(Code.UNAVAILABLE, "CONFIG_BEHIND", message)
+
+
 def _may_come_back(draft: Draft, call: OpenCall) -> bool:
-    """A session waits for an agent that has gone, and for a section to list its tools."""
+    """A session waits for a newer config, an agent that has gone, and a section's list of tools."""
+    if draft.facts.is_ahead:
+        return True
     policy = draft.policy
     agent = policy.config.agents.get(draft.state.seen_by(call).agent.name)
     return agent is None or not {*agent.tools}.isdisjoint((*policy.unlisted, *policy.unoffered))

@@ -25,7 +25,8 @@ def is_behind(policy: Policy, agent: pb.AgentSpec) -> bool:
 
 def may_be_ahead(policy: Policy, agent: pb.AgentSpec, now_ms: int) -> bool:
     """Whether its revision came lately from a newer config, which a node may still run."""
-    if not is_behind(policy, agent):
+    present = policy.config.agents.get(agent.name)
+    if present is None or present.revision == agent.revision:
         return False
     loaded_ms = millis(agent.revision_time)
     return loaded_ms > policy.loaded_ms and abs(now_ms - loaded_ms) <= ROLLOUT_MS

@@ -96,6 +96,9 @@ def updated(policy: Policy, state: State, update: pb.UpdateAgentCommand) -> Pinn
             clear_limits(spec, LIMITS)
             set_limits(spec, limits_of(usual))
     _reset(Pinned(spec, held), {*update.reset}, usual)
+    if spec.revision not in ("", usual.revision) and spec != state.agent:
+        # It has parts of two revisions, and must not pass for the first should that come back.
+        spec.revision = f"{spec.revision.partition('+')[0]}+{usual.revision}"
     if update.lift_restrictions:
         asked, held = held.overrides, pb.Restrictions()
         if asked.HasField("output_schema_json"):
