@@ -8,8 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sojourn_server import background, cautions, heap
-from sojourn_server.access.callers import Callers
+from sojourn_server import background, cautions, heap, loading
 from sojourn_server.access.gate import Gate
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.api import service
@@ -29,7 +28,7 @@ from sojourn_server.api.transfer import Transfers
 from sojourn_server.api.usage import Usage
 from sojourn_server.api.work import Work
 from sojourn_server.api.workflows import Workflows
-from sojourn_server.config import Config
+from sojourn_server.config import Config, faults
 from sojourn_server.config.files import Stamps
 from sojourn_server.config.origin import Origin
 from sojourn_server.effects.generation import Generation, Generations
@@ -53,7 +52,7 @@ from sojourn_server.telemetry.workers import watch_workers
 from sojourn_server.transports.grpc import dispatch, tls
 from sojourn_server.transports.grpc.health import Health
 from sojourn_server.transports.grpc.intake import Intake
-from sojourn_server.transports.grpc.listener import Listener
+from sojourn_server.transports.grpc.listener import Listener, check_address
 from sojourn_server.transports.grpc.peers import Peers
 from sojourn_server.turnstile import Turnstile
 
@@ -85,18 +84,26 @@ async def start(
     stack.push_async_callback(store.close)
     changed_providers: asyncio.Queue[str] = asyncio.Queue()
     changed = changed_providers.put_nowait
-    generations = Generations(first := Generation(config, changed))
-    await stack.enter_async_context(first.code.lifespan())
-    stack.push_async_callback(generations.close)
-    bindings = Bindings(config, first.models, changed, first)
-    stack.push_async_callback(bindings.close)
+    with faults.all_named():
+        generations = Generations(first := Generation(config, changed))
+        if not faults.are_found():
+            # A hook may set the variables, or write the files, that are read below.
+            with faults.apart():
+                await stack.enter_async_context(first.code.lifespan())
+        stack.push_async_callback(generations.close)
+        bindings = Bindings(config, first.models, changed, first)
+        stack.push_async_callback(bindings.close)
+        with faults.apart():
+            check_address(config)
+        callers, credentials = loading.access(config)
+        first.load_models()
 
     telemetry, metrics_address = await stack.enter_async_context(
         observing(generations.config, store)
     )
     quotas, alarm, bell = Quotas(config, store.meter, store.ledger.totals), Alarm(), Bell()
     turnstile = Turnstile(shared=config.has_many_tenants)
-    gate, credentials = Gate(Callers(config), store, quotas, turnstile), tls.credentials(config)
+    gate = Gate(callers, store, quotas, turnstile)
     peers = Peers(store.leases)
     certificates = tls.Certificates(credentials, peers.use) if credentials else None
     stack.push_async_callback(peers.close)
@@ -134,6 +141,7 @@ async def start(
         budget.follow(config)
         store.meter.quota, turnstile.shared = config.storage_quota, config.has_many_tenants
         waker.at_once = config.max_waking_sessions
+        host.follow_limits()
         if config.workers:
             observers.add(roster)
 
@@ -168,8 +176,6 @@ async def start(
     reloader.address = listener.advertised
     stack.push_async_callback(listener.stop)
 
-    first.load_providers()
-    await first.models.prices.start(config)
     await bindings.start()
     await first.open()
     for caution in cautions.unknown_shown_tools(generations.policy()):

@@ -71,7 +71,7 @@ class StartupError(Exception):
 
 
 class ConfigRefused(StartupError):
-    """A reload found faults, and has changed nothing. `faults` has a line for each."""
+    """The config has faults, and nothing of it was taken. `faults` has a line for each."""
 
     def __init__(self, faults: list[str]) -> None:
         super().__init__("\n".join(faults))

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sojourn import v1 as pb
-from sojourn_server import cautions
-from sojourn_server.access.callers import Callers
+from sojourn_server import cautions, loading
 from sojourn_server.access.gate import Gate
 from sojourn_server.config import Config, Source, changes, faults, files
 from sojourn_server.config.origin import Origin
@@ -53,9 +52,8 @@ class Followers:
 
 class _Candidate(NamedTuple):
     generation: Generation
-    callers: Callers
+    access: loading.Access
     providers: Prepared
-    credentials: tls.Credentials | None
     needs_restart: list[str]
 
 
@@ -127,9 +125,7 @@ class Reloader:
                     candidate = await asyncio.to_thread(self._load, origin, running)
             except TimeoutError:
                 raise StartupError(f"its files and imports took over {LOAD_TIMEOUT} s") from None
-            config, models = candidate.generation.config, candidate.generation.models
-            await models.prices.start(config)
-        generation = candidate.generation
+        generation, config = candidate.generation, candidate.generation.config
         try:
             await generation.open()
             await followers.roster.read_offers(generation)
@@ -157,7 +153,7 @@ class Reloader:
 
     def _load(self, origin: Origin, running: Generation) -> _Candidate:
         """What it returns is whole only if it has reported no fault."""
-        followers, callers, credentials = self._followers, self._followers.gate.callers, None
+        followers = self._followers
         importlib.invalidate_caches()
         # A part that is inherited imports nothing, though its code may have been edited.
         for path in filter(files.is_module, self._accepted):
@@ -165,23 +161,20 @@ class Reloader:
         config, needs_restart = changes.for_running_server(origin.read(), running.config)
         with faults.apart():
             check_address(config, bind=False)
-        with faults.apart():
-            callers = Callers(config, callers)
-        with faults.apart():
-            credentials = tls.credentials(config)
+        access = loading.access(config, followers.gate.callers)
         generation = Generation(config, followers.changed, running)
-        generation.load_providers()
+        generation.load_models()
         providers = followers.bindings.prepare(config, generation.models)
-        return _Candidate(generation, callers, providers, credentials, needs_restart)
+        return _Candidate(generation, access, providers, needs_restart)
 
     def _swap(self, candidate: _Candidate) -> None:
         followers, generation = self._followers, candidate.generation
         followers.roster.follow(generation)
         followers.generations.advance(generation)
         followers.bindings.follow(candidate.providers, generation)
-        followers.gate.callers = candidate.callers
-        if followers.certificates and candidate.credentials:
-            followers.certificates.follow(candidate.credentials)
+        followers.gate.callers, credentials = candidate.access
+        if followers.certificates and credentials:
+            followers.certificates.follow(credentials)
         followers.limits(generation.config)
         followers.changed("the config")
 

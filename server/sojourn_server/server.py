@@ -15,7 +15,7 @@ import uvloop
 
 from sojourn import forks
 from sojourn import v1 as pb
-from sojourn_server import assembly, background, cautions, exits
+from sojourn_server import assembly, background, cautions, exits, loading
 from sojourn_server.config import Config, Source, files
 from sojourn_server.config.origin import Origin
 from sojourn_server.errors import ConfigRefused, StartupError
@@ -47,7 +47,7 @@ class Server:
     def __init__(self, config: Config | Source | None = None, **overrides: Any) -> None:
         self._origin, self._stamps = Origin(config, overrides), files.Stamps()
         with files.noting(self._stamps):
-            self._first_config = self._origin.read()
+            self._first_config = loading.first_config(self._origin)
         self._origin = self._origin.changed_to(None, {})
         self._started: assembly.Started | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -61,7 +61,7 @@ class Server:
         return self._started.generations.config() if self._started else self._first_config
 
     async def start(self) -> None:
-        """Raises StartupError, naming the cause."""
+        """Raises StartupError, naming the cause, or every fault in what the config names."""
         try:
             async with contextlib.AsyncExitStack() as stack:
                 origin = self._started.reloader.origin if self._started else self._origin

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import weakref
+from pathlib import Path
 
 import pytest
 
@@ -230,3 +231,23 @@ async def test_a_reload_needs_a_running_server_and_does_not_block_its_loop(start
         await Server({}).reload()
     with pytest.raises(TypeError, match="await"):
         (await start()).server.reload_blocking()
+
+
+async def test_reloads_leave_no_task_descriptor_or_process_behind(start):
+    def held():
+        gc.collect()
+        return len(asyncio.all_tasks()), len([*Path("/dev/fd").iterdir()])
+
+    site, pids = await start(), []
+    await site.reload()
+    await said(site.client)
+    before = held()
+    for number in range(3):
+        providers = {"scripted": site.model.provider(max_concurrent=number + 1)}
+        config = with_mcp(review="never", env={"N": str(number)}) | {"workers": {f"w{number}": {}}}
+        await site.reload(providers=providers, **config)
+        assert await site.faults(colour="red", **with_mcp(env={"N": "refused"}))
+        pids.append(await mcp_pid(site))
+    await site.reload()
+    await until(lambda: all(map(is_gone, pids)))
+    await until(held, lambda now: now[0] <= before[0] and now[1] <= before[1])

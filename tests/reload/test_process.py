@@ -17,8 +17,8 @@ def reloads(server):
     return server.log.count("the config is reloaded")
 
 
-async def cli(folder, *arguments):
-    command = [sys.executable, "-m", "sojourn_server", "reload", *arguments]
+async def cli(folder, *arguments, verb="reload"):
+    command = [sys.executable, "-m", "sojourn_server", verb, *arguments]
     return await asyncio.to_thread(
         subprocess.run, command, cwd=folder, capture_output=True, text=True, check=False
     )

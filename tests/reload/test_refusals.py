@@ -116,3 +116,14 @@ def test_the_manual_names_every_key_that_needs_a_restart():
     section = section.partition("\n#")[0]
     listed = {k for k in Config.__struct_fields__ if f"`{k}`" in section or f"`[{k}]`" in section}
     assert listed == {*FIXED_AT_START, "tls"}
+
+
+async def test_a_restart_is_asked_for_by_what_a_key_means(start, tmp_path):
+    async def needs_restart(**keys):
+        answer = await site.server.reload(site.config() | {"store": "sojourn.db"} | keys)
+        assert not {"store", "retention"} & {*answer.changed}
+        return set(answer.needs_restart) - {"advertise"}
+
+    site = await start(retention="1d", folder=str(tmp_path))
+    assert not await needs_restart(retention="24h", folder=str(tmp_path))
+    assert await needs_restart(retention="1d", folder=str(tmp_path / "other")) == {"store"}

@@ -36,9 +36,9 @@ class Callers:
                     if config.agents and agent not in config.agents:
                         raise StartupError(f"jwt.user_agents: there is no [agents.{agent}] section")
             before = earlier.jwts if earlier else None
-            self.jwts = jwts.Jwts(config, config.jwt, before)
-            if before and before.basis == self.jwts.basis:
-                self.jwts = before
+            with faults.apart():
+                now = jwts.Jwts(config, config.jwt, before)
+                self.jwts = before if before and before.basis == now.basis else now
 
     async def identify(self, authorization: str) -> Caller:
         if self._anyone:

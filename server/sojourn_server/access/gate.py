@@ -77,12 +77,18 @@ class Gate:
                 self._quotas.take_request(actor)
             actor.require(method.name, *SCOPES.get(method.name, ()))
             if method.client_streaming or method.server_streaming:
-                async with self._stream(authorization, caller, expiry):
-                    yield actor
+                with self._quotas.stream(actor):
+                    async with self._revocable(authorization, caller, expiry):
+                        yield actor
                 return
             self._turnstile.asked(actor.tenant)
             try:
-                yield actor
+                if method.name == "RunTurn":
+                    # Like a stream, it lasts as long as a turn, and gives what was said meanwhile.
+                    async with self._revocable(authorization, caller, math.inf):
+                        yield actor
+                else:
+                    yield actor
             finally:
                 self._turnstile.answered(actor.tenant)
         except Fault as fault:
@@ -92,15 +98,14 @@ class Gate:
             raise view.refusal(fault) from None
 
     @contextlib.asynccontextmanager
-    async def _stream(
+    async def _revocable(
         self, authorization: str, caller: Caller, expiry: float
     ) -> AsyncIterator[None]:
         lifetime = asyncio.timeout(None if expiry == math.inf else expiry - time.time())
         self._streams.add(stream := _Stream(authorization, caller, lifetime))
         try:
-            with self._quotas.stream(caller.actor):
-                async with lifetime:
-                    yield
+            async with lifetime:
+                yield
         except TimeoutError:
             if lifetime.expired():
                 raise stream.refusal or tokens.expired() from None
@@ -109,7 +114,7 @@ class Gate:
             self._streams.discard(stream)
 
     async def end_revoked_streams(self) -> None:
-        """Ends each stream whose token no longer allows all that it did."""
+        """Ends each stream and each RunTurn whose token no longer allows all that it did."""
         for count, stream in enumerate(list(self._streams), 1):
             try:
                 stream.caller = await self.callers.confirm(stream.authorization, stream.caller)

@@ -7,11 +7,13 @@ import sys
 
 import click
 
+from sojourn_server import loading
 from sojourn_server.cli import output, trials
 from sojourn_server.cli.logs import log_to_stderr
 from sojourn_server.cli.options import config_options, model_option
-from sojourn_server.config import Config, load
-from sojourn_server.errors import StartupError
+from sojourn_server.config import Config
+from sojourn_server.config.origin import Origin
+from sojourn_server.errors import ConfigRefused
 
 
 @click.command()
@@ -25,9 +27,11 @@ def check(config: str | None, **overrides: str | None) -> None:
     """
     log_to_stderr(logging.WARNING)
     try:
-        loaded = load(config, **overrides)
-    except StartupError as error:
-        _say(trials.Result("config", False, str(error)))
+        with contextlib.redirect_stdout(sys.stderr):
+            loaded = loading.first_config(Origin(config, overrides))
+    except ConfigRefused as refusal:
+        for fault in refusal.faults:
+            _say(trials.Result("config", False, fault))
         sys.exit(1)
     _say(trials.Result("config", True, f"agents: {', '.join(loaded.agents)}"))
     with contextlib.redirect_stdout(sys.stderr):  # what users' modules print is not a result

@@ -12,13 +12,13 @@ from sojourn import v1 as pb
 from sojourn_server.access.tokens import configured_grants
 from sojourn_server.cli.address_trials import check_own, reach
 from sojourn_server.cli.workflow_trials import try_bindings
-from sojourn_server.config import Config, provider_of, vendors
+from sojourn_server.config import Config, faults, provider_of, vendors
 from sojourn_server.config.access import Jwt
 from sojourn_server.config.loose_ends import loose_ends
 from sojourn_server.config.telemetry import host_and_port
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.effects.code import UserCode
-from sojourn_server.errors import Fault, StartupError
+from sojourn_server.errors import ConfigRefused, Fault, StartupError
 from sojourn_server.hooks import Context
 from sojourn_server.models import Models, Unseen
 from sojourn_server.providers import Bindings
@@ -104,7 +104,11 @@ async def _metrics(host: str, port: int) -> str:
 
 
 async def _tokens(config: Config) -> str:
-    return ", ".join(grant.name for grant in configured_grants(config).values())
+    with faults.collecting() as found:
+        grants = configured_grants(config)
+    if found:
+        raise StartupError("; ".join(found))
+    return ", ".join(grant.name for grant in grants.values())
 
 
 async def _jwt(config: Config, settings: Jwt) -> str:
@@ -131,13 +135,17 @@ async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
     """Loads what a server would."""
     async with contextlib.AsyncExitStack() as stack:
         try:
-            stack.push_async_callback((models := Models(config.providers)).close)
-            toolbox = (code := UserCode(config, lambda _: None, {})).toolbox
-            stack.push_async_callback(toolbox.close)
-            stack.push_async_callback((bindings := Bindings(config, models, lambda _: None)).close)
-            await bindings.start()
-        except StartupError as error:
-            yield Result("code", False, str(error))
+            with faults.all_named():
+                stack.push_async_callback((models := Models(config.providers, config.prices)).close)
+                toolbox = (code := UserCode(config, lambda _: None, {})).toolbox
+                stack.push_async_callback(toolbox.close)
+                bindings = Bindings(config, models, lambda _: None)
+                stack.push_async_callback(bindings.close)
+                await bindings.start()
+                models.prices.load(config)
+        except ConfigRefused as refusal:
+            for fault in refusal.faults:
+                yield Result("code", False, fault)
             for name in config.mcp:
                 yield Result(f"mcp {name}", False, "not tried, since the code does not load")
             return

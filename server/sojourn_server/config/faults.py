@@ -11,17 +11,23 @@ import msgspec
 from sojourn_server.errors import ConfigRefused, StartupError
 
 MAX_FAULTS = 100
-_FOUND: ContextVar[list[str] | None] = ContextVar("faults", default=None)
+_COLLECTOR: ContextVar[list[list[str]]] = ContextVar("faults")
+
+
+def _found() -> list[str] | None:
+    return next(iter(_COLLECTOR.get(())), None)
 
 
 @contextlib.contextmanager
 def collecting() -> Iterator[list[str]]:
     """Within it, `report` and `apart` add to the list where they would otherwise raise."""
-    token = _FOUND.set(found := list[str]())
+    token = _COLLECTOR.set(collector := [list[str]()])
     try:
-        yield found
+        yield collector[0]
     finally:
-        _FOUND.reset(token)
+        # Tasks that began within it have a copy of the variable.
+        collector.clear()
+        _COLLECTOR.reset(token)
 
 
 @contextlib.contextmanager
@@ -34,9 +40,21 @@ def all_named() -> Iterator[None]:
         raise ConfigRefused(named[:MAX_FAULTS] + more)
 
 
+@contextlib.contextmanager
+def placed_in(origin: str) -> Iterator[None]:
+    """Begins each fault that is reported within it with the name of its file."""
+    found = _found()
+    before = len(found or ())
+    try:
+        yield
+    finally:
+        if found:
+            found[before:] = [f"{origin}: {fault}" for fault in found[before:]]
+
+
 def report(fault: str) -> None:
     """For a fault after which the checks can go on."""
-    if (found := _FOUND.get()) is None:
+    if (found := _found()) is None:
         raise ValueError(fault)
     found.append(fault)
 
@@ -47,7 +65,7 @@ def apart() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (found := _FOUND.get()) is None:
+        if (found := _found()) is None:
             raise
         if isinstance(error, StartupError | ValueError):
             found.append(str(error))
@@ -60,8 +78,12 @@ class Unusable(Exception):
     """A table cannot be read at all. Its faults have been reported."""
 
 
+def are_collected() -> bool:
+    return _found() is not None
+
+
 def are_found() -> bool:
-    return bool(_FOUND.get())
+    return bool(_found())
 
 
 def without_culprit(error: Exception, table: object, kind: type) -> tuple[str, dict[str, Any]]:

@@ -50,19 +50,26 @@ def load(source: Source | None = None, **overrides: Any) -> Config:
 
     With no source, the file is $SOJOURN_CONFIG, or sojourn.toml if there is one. Besides the
     config's own keys, `model` sets the model of the default agent and of agents that name none.
+    ConfigRefused names every fault. A caller that collects them gets the config without those keys.
     """
+    with contextlib.nullcontext() if faults.are_collected() else faults.all_named():
+        return _read(source, overrides)
+
+
+def _read(source: Source | None, overrides: Mapping[str, Any]) -> Config:
     given = _environment() | {key: value for key, value in overrides.items() if value is not None}
     if source is None:
         source = default_source()
     origin = "config" if isinstance(source, Mapping) else str(source)
     try:
-        if isinstance(source, Mapping):
-            return _build({"folder": str(Path.cwd()), **source}, given)
-        path = files.noted(Path(source).absolute())
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        if "folder" in table:
-            raise ValueError("unknown key `folder`")
-        return _build(table | {"folder": str(path.parent)}, given)
+        with faults.placed_in(origin):
+            if isinstance(source, Mapping):
+                return _build({"folder": str(Path.cwd()), **source}, given)
+            path = files.noted(Path(source).absolute())
+            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            if "folder" in table:
+                faults.report("unknown key `folder`")
+            return _build(table | {"folder": str(path.parent)}, given)
     except OSError as error:
         raise StartupError(f"cannot read {origin}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -106,10 +113,10 @@ def _environment() -> dict[str, Any]:
         variable = f"SOJOURN_{name.upper()}"
         if name not in (*_TABLES, "folder") and (value := os.environ.get(variable)):
             try:
-                read = seconds_in("it", value) if is_duration(kind) else value
-                settings[name] = msgspec.convert(read, kind, strict=False)
+                plain = seconds_in("it", value) if is_duration(kind) else value
+                settings[name] = msgspec.convert(plain, kind, strict=False)
             except ValueError as error:
-                raise StartupError(f"{variable}: {error}") from None
+                faults.report(f"{variable}: {error}")
     return settings
 
 
@@ -122,7 +129,7 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
     sections["providers"] = with_built_in(sections["providers"])
     for name, provider in sections["providers"].items():
         if "folder" in provider:
-            raise ValueError(f"providers.{name}: unknown key `folder`")
+            faults.report(f"providers.{name}: unknown key `folder`")
         provider["folder"] = table["folder"]
     if model and provider_of(model) not in sections["providers"]:
         known = ", ".join(sorted(sections["providers"]))
@@ -135,8 +142,8 @@ def _build(table: dict[str, Any], given: dict[str, Any]) -> Config:
     default = sections["agents"].get("default", {})
     default["model"] = model or default.get("model", DEFAULT_MODEL)
     for name, agent in sections["agents"].items():
-        if "hosted_tools" in agent:
-            raise ValueError(f"agents.{name}: unknown key `hosted_tools`: they go in `extra_body`")
+        if agent.pop("hosted_tools", None) is not None:
+            faults.report(f"agents.{name}: unknown key `hosted_tools`: they go in `extra_body`")
         agent.setdefault("model", default["model"])
         with faults.apart():
             instructions.take_from_file(f"agents.{name}", agent, table["folder"])
@@ -179,7 +186,7 @@ def _convert(place: list[str], table: Any, kind: type) -> Any:
 
 
 def _convert_keys(prefix: str, table: Any, kind: type) -> Any:
-    """Where faults are being collected, it leaves out each faulty key and tries again."""
+    """It reports each faulty key, leaves that out and tries again."""
     left_out: list[str] = []
     while True:
         try:

@@ -15,6 +15,8 @@ from sojourn_server.core.state import State
 ASSUMED_WINDOW = 128_000
 """The window of a model for which nobody has stated one. A smaller one shows by overflowing."""
 NO_PARAMETERS = '{"type":"object","properties":{}}'
+# Each reload can bring new descriptions.
+_REMEMBERED_RULES = 4096
 
 Runner = Literal["server", "client", "worker", "user", "subagent", "handoff", "stop_loop"]
 
@@ -302,14 +304,14 @@ def _needs_reader(state: State, rules: Sequence[ToolRule]) -> bool:
     )
 
 
-@functools.cache
+@functools.lru_cache(_REMEMBERED_RULES)
 def _subagent_rule(name: str, description: str, background: bool) -> ToolRule:
     task = {"type": "string", "minLength": 1, "description": "All that it needs: it sees no more."}
     about = f"Gives a task to the agent {name}, and returns its answer. {description}".strip()
     return ToolRule(define_tool(name, about, task=task), "subagent", background=background)
 
 
-@functools.cache
+@functools.lru_cache(_REMEMBERED_RULES)
 def _handoff_rule(choices: tuple[tuple[str, str], ...]) -> ToolRule:
     listed = "".join(f"\n- {name}: {description}".rstrip(": ") for name, description in choices)
     definition = define_tool(

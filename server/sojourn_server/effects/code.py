@@ -56,7 +56,10 @@ class UserCode:
         """`changed` is told the name of an MCP server whenever that has listed its tools."""
         self.toolbox: Toolbox = Toolbox(config, changed, earlier.toolbox if earlier else None)
         self.workers = WorkerTools(config)
-        self._hooks = [imported(each, config.folder, "lifespan") for each in config.lifespan]
+        self._hooks = []
+        for each in config.lifespan:
+            with faults.apart():
+                self._hooks.append(imported(each, config.folder, "lifespan"))
         _check_schemas(config)
         self.agents: dict[str, AgentCode] = {}
         for name, agent in config.agents.items():

@@ -27,12 +27,13 @@ class Generation:
         self._users = 0
         self._unused: asyncio.Event | None = None
 
-    def load_providers(self) -> None:
-        """Loads what its agents' providers need, so that no turn waits for that."""
+    def load_models(self) -> None:
+        """Loads its agents' providers and prices, so that no turn waits for that."""
         wanted = {name for agent in self.config.agents.values() for name in agent.allowed_providers}
         for name in sorted(wanted & self.config.providers.keys()):
             with faults.apart():
                 self.models.warm([name])
+        self.models.prices.load(self.config)
 
     async def open(self) -> None:
         await self.models.start(self.config.agents)

@@ -65,7 +65,7 @@ class Host:
         self._observers = observers
         self._send_to_peer = send_to_peer
         self._sessions: dict[tuple[str, str], LiveSession] = {}
-        # The idle sessions are kept with their times to hibernate, soonest first.
+        # The idle sessions are kept with the times since which they are idle, earliest first.
         self._idle: OrderedDict[LiveSession, float] = OrderedDict()
         # By tenant, the sessions that may have something to shed, longest unused first.
         self._warm: OrderedDict[str, OrderedDict[LiveSession, None]] = OrderedDict()
@@ -151,7 +151,7 @@ class Host:
             self._hibernate(session)
         elif session.idle:
             self._idle.pop(session, None)
-            self._idle[session] = time.monotonic() + self._config().hibernate_after
+            self._idle[session] = time.monotonic()
             self._evict()
 
     def grew(self, session: LiveSession) -> None:
@@ -203,17 +203,24 @@ class Host:
 
     def _evict(self) -> None:
         """Hibernates what has been idle for long enough, and more while above the cap."""
-        now, most = time.monotonic(), self._config().max_resident_sessions
+        config = self._config()
+        too_old, most = time.monotonic() - config.hibernate_after, config.max_resident_sessions
         while self._idle:
-            session, due = next(iter(self._idle.items()))
-            if due > now and len(self._sessions) <= most:
+            session, since = next(iter(self._idle.items()))
+            if since > too_old and len(self._sessions) <= most:
                 break
             del self._idle[session]
             if session.idle:
                 self._hibernate(session)
         if self._idle and self._timer is None:
-            delay = next(iter(self._idle.values())) - now
+            delay = next(iter(self._idle.values())) - too_old
             self._timer = asyncio.get_running_loop().call_later(max(delay, 0.01), self._on_timer)
+
+    def follow_limits(self) -> None:
+        """The timer was set by the last config."""
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(0, self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer = None

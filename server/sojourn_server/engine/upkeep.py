@@ -1,12 +1,13 @@
 """Takes up whatever a crash, another node or a provider has left undone."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from sojourn_server import background
 from sojourn_server.config import Config
 from sojourn_server.config.telemetry import retention_seconds
 from sojourn_server.core.inputs import ProvidersChanged, Wake
+from sojourn_server.core.state import State
 from sojourn_server.engine.deletion import Eraser
 from sojourn_server.engine.retention import Retention
 from sojourn_server.engine.scheduler import Scheduler
@@ -77,12 +78,24 @@ class Upkeep:
             # A wait that is still being decided or committed must be found.
             deciding = self._at_work()
             await self._store.flush()
-            await self._wake_needy(self._waker.briefly(ProvidersChanged(names)), deciding)
+            visit = self._waker.briefly(ProvidersChanged(names))
+            if not self._config.recover:
+                visit = self._unless_cut(visit, {ref.name for ref in deciding})
+            await self._wake_needy(visit, deciding)
 
         changes = self._changed_providers
         while names := {await changes.get()}:
             names.update(changes.get_nowait() for _ in range(changes.qsize()))
             await background.supervise(announce)
+
+    def _unless_cut(self, visit: Visit, awake: Container[tuple[str, str]]) -> Visit:
+        """To wake a session resumes its cut work, so one that is asleep is read first."""
+
+        async def careful(ref: SessionRef) -> None:
+            if ref.name in awake or _waits_for_config((await self._store.read(*ref.name))[1]):
+                await visit(ref)
+
+        return careful
 
     async def _wake_needy(self, visit: Visit, also: Iterable[SessionRef] = ()) -> None:
         """Wakes every session that has work or waits for a provider. Raises if one must wait."""
@@ -95,3 +108,11 @@ class Upkeep:
             # Only these faults pass. A damaged session must not hold up what comes next.
             if fault.code == Code.UNAVAILABLE:
                 raise fault
+
+
+def _waits_for_config(state: State) -> bool:
+    if any(state.waits[wait_id].HasField("provider") for wait_id in state.server_waits):
+        return True
+    is_cut = state.effects or (state.active and state.active.suspended)
+    held_calls = state.worker_calls or state.background.keys() & state.ready_calls
+    return bool(held_calls and not is_cut)

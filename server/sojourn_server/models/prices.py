@@ -41,15 +41,15 @@ class Prices:
         # A listed price can change with the date or the time of day, so it holds for one minute.
         self._current: dict[str, tuple[int, Price | None]] = {}
 
-    async def start(self, config: Config) -> None:
+    def load(self, config: Config) -> None:
         """Loads the catalogue if a configured model needs it, so that no turn waits for that."""
         for check in config.checks.values():
-            await self.of(check.judge)
+            self._has_price(check.judge)
         limits = config.tenant_defaults, *config.tenants.values()
         has_quota = any(each.cost_per_period or each.owner_cost_per_period for each in limits)
         for name, agent in config.agents.items():
             for model in (agent.model, *agent.fallback_models):
-                if await self.of(model) is not None:
+                if self._has_price(model):
                     continue
                 if has_quota and not agent.max_session_cost:
                     log.warning(
@@ -63,6 +63,15 @@ class Prices:
                             f"agents.{name}: max_session_cost needs a price for {model!r}: "
                             f'add a [prices."{model}"] section'
                         )
+
+    def _has_price(self, model: str) -> bool:
+        """It blocks while it reads the catalogue."""
+        name, _, bare = model.partition(":")
+        if model in self._configured or name in self._configured:
+            return True
+        if name in self._providers and model not in self._entries:
+            self._entries[model] = catalogue.entry(self._providers[name], bare)
+        return bool((entry := self._entries.get(model)) and listed_price(entry))
 
     async def of(self, model: str) -> Price | None:
         name = provider_of(model)

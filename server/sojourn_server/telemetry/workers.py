@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from sojourn_server.store import Store
 from sojourn_server.store.backlog import backlog_of
@@ -9,12 +10,12 @@ from sojourn_server.store.backlog import backlog_of
 log = logging.getLogger(__name__)
 
 
-async def watch_workers(store: Store, name: str, lease: float) -> None:
+async def watch_workers(store: Store, name: str, lease: Callable[[], float]) -> None:
     """Asks the store, since a worker may be on another node. A lease is the time for a restart."""
     is_stalled = False
     while True:
-        await asyncio.sleep(lease)
-        trouble = await _trouble(store, name, lease)
+        await asyncio.sleep(lease())
+        trouble = await _trouble(store, name, lease())
         if trouble and not is_stalled:
             log.warning("workers.%s: %s. Start a worker, as with `sojourn worker`", name, trouble)
         elif is_stalled and not trouble:

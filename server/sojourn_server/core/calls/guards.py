@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
-from sojourn_server.core import waits
+from sojourn_server.core import checks, waits
 from sojourn_server.core.calls import background
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
@@ -63,8 +63,10 @@ def _judges(draft: Draft, seq: int) -> list[str]:
 
 def _plan(draft: Draft, began: pb.Event) -> Effect:
     subject, state = began.guard_started, draft.state
-    if subject.call_id:
-        call = state.call(subject.call_id)
+    call = state.call(subject.call_id) if subject.call_id else None
+    # A guard that was cut runs again under another config, where no agent must not mean no guard.
+    checks.configured_agent(draft.policy, (state.seen_by(call) if call else state).agent.name)
+    if call:
         return JudgeCall(call.call, draft.call_context(call))
     context = draft.user_context(began.turn, state.turn.options)
     return JudgeMessage(subject.subject_seq, context, _judges(draft, subject.subject_seq))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sojourn import v1 as pb
+from sojourn_server.config import Agent
 from sojourn_server.core import schemas, waits
 from sojourn_server.core.calls import fold, results
 from sojourn_server.core.calls.state import OpenCall
@@ -28,7 +29,9 @@ def ask_for_model(draft: Draft, call: OpenCall) -> None:
 
 
 def _ask(draft: Draft, call: OpenCall, question: pb.QuestionWait) -> None:
-    seconds = draft.policy.agent(draft.state.seen_by(call)).question_timeout
+    # A reload can remove the agent of a tool that is running.
+    agent = draft.policy.config.agents.get(draft.state.seen_by(call).agent.name) or Agent()
+    seconds = agent.question_timeout
     reason = "the user must answer a question"
     wait = pb.Wait(reason=reason, question=question, expire_time=waits.expiry(draft, seconds))
     wait.question.call.CopyFrom(call.call)

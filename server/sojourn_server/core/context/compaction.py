@@ -157,7 +157,9 @@ def _plan(draft: Draft, began: pb.Event) -> Summarise:
 
 def _settle(draft: Draft, began: pb.Event, summary: Summary) -> None:
     started, text, usage = began.compaction_started, summary.text, billing.take(draft, began.seq)
-    sealed = bool(draft.policy.agent(draft.state).output_guards)
+    # A reload can remove the agent meanwhile, which may have had guards.
+    agent = draft.policy.config.agents.get(draft.state.agent.name)
+    sealed = agent is None or bool(agent.output_guards)
     if started.cause == pb.COMPACTION_CAUSE_RESET:
         draft.emit(pb.ContextReset(label=started.label, summary=text, usage=usage, sealed=sealed))
         return

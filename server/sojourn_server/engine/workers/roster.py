@@ -33,11 +33,11 @@ class Roster(Observer):
         store: Store,
         exchange: Exchange,
         changed: Callable[[str], None],
-        watch: Callable[[str, float], Awaitable[None]],
+        watch: Callable[[str, Callable[[], float]], Awaitable[None]],
     ) -> None:
         """`changed` is told the name of a section whose tools have changed.
 
-        `watch` runs beside each section, and is given its name and its lease.
+        `watch` runs beside each section, and is given its name and a way to its lease.
         """
         self.pools: dict[str, Pool] = {}
         self._generations = generations
@@ -75,17 +75,18 @@ class Roster(Observer):
                 job.cancel()
         for name, section in sections.items():
             if name not in self.pools:
-                self._open(name, section)
+                self._open(name)
             elif tools := self._code.workers.tools_of(name):
                 generation.code.workers.take(name, tools)
             shared, alone = generation.many_tenants, bool(section.alone)
             self.pools[name].follow(section.tokens, shared=shared, alone=alone)
 
-    def _open(self, name: str, section: Worker) -> None:
+    def _open(self, name: str) -> None:
         pass_on = functools.partial(self._tell, "calls", name)
         pool = self.pools[name] = Pool(name, self._records, self._exchange, pass_on)
         sweep = functools.partial(self._keep_sweeping, name)
-        jobs = pool.keep_placing, sweep, functools.partial(self._watch, name, section.lease)
+        watch = functools.partial(self._watch, name, lambda: self.sections[name].lease)
+        jobs = pool.keep_placing, sweep, watch
         self._jobs[name] = [asyncio.create_task(background.supervise(job)) for job in jobs]
 
     def close(self) -> None:

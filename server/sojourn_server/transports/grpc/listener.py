@@ -49,7 +49,7 @@ class Listener:
         intake: Intake,
         credentials: grpc.ServerCredentials | None,
     ) -> None:
-        check_address(config)
+        """`check_address` comes first, since it alone can say why an address will not do."""
         self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
         names = SERVICE.full_name, health_service.SERVICE_NAME
         server.add_generic_rpc_handlers([*services, *reflection_services(gate, intake, names)])
