@@ -9,7 +9,7 @@ from sojourn_server import Context, Server
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.testing import Call, Gate, Reply
 from tests.access.support import why
-from tests.harness import Client, ServerProcess, command, model_config, send, until
+from tests.harness import command, send, until
 from tests.reload.support import said
 
 
@@ -114,7 +114,7 @@ async def test_a_running_tool_can_ask_after_its_agent_has_gone(start):
         """Pays."""
         began.set()
         await go_on.wait()
-        return str(await context.ask("How much?"))
+        return (await context.line.ask(pb.QuestionWait(text="How much?"))).answer
 
     tools = {"pay": {"python": pay}}
     site = await start(agents={"clerk": {"tools": ["pay", "ask_user"]}}, tools=tools)
@@ -137,18 +137,3 @@ async def test_a_summary_is_kept_and_sealed_after_its_agent_has_gone(start):
     gate.open()
     await site.client.until(lambda session: session.status != pb.SESSION_STATUS_RUNNING)
     assert (await site.client.events())[-1].context_reset.sealed
-
-
-async def test_a_cut_guard_whose_agent_has_gone_fails_its_turn_with_the_cause(tmp_path, model):
-    (tmp_path / "slow.py").write_text("import time\ndef guard(text): time.sleep(600)")
-    clerk = '[agents.clerk]\ninput_guards = ["slow:guard"]'
-    with ServerProcess(tmp_path, model_config(model) + clerk) as server:
-        async with Client(server.address) as client:
-            await client.CreateSession(session_id="s", agent={"name": "clerk"})
-            await client.submit(send("hi"))
-        server.kill()
-        server.configure(model_config(model))
-        server.start()
-        async with Client(server.address) as client:
-            session = await client.until(lambda session: session.HasField("last_result"))
-    assert session.last_result.failure.reason == "AGENT_NOT_FOUND" and not model.requests

@@ -64,7 +64,7 @@ def _judges(draft: Draft, seq: int) -> list[str]:
 def _plan(draft: Draft, began: pb.Event) -> Effect:
     subject, state = began.guard_started, draft.state
     call = state.call(subject.call_id) if subject.call_id else None
-    # A guard that was cut runs again under another config, where no agent must not mean no guard.
+    # After a doubtful commit this is planned again, and a lost agent must not mean no guards.
     checks.configured_agent(draft.policy, (state.seen_by(call) if call else state).agent.name)
     if call:
         return JudgeCall(call.call, draft.call_context(call))
