@@ -192,6 +192,7 @@ class Session(_Waits):
     set_tools = _blocks(AsyncSession.set_tools)
     tools = _blocks(AsyncSession.tools)
     preview_request = _blocks(AsyncSession.preview_request)
+    model_request = _blocks(AsyncSession.model_request)
     fork = _gives(_session, AsyncSession.fork)
     delete = _blocks(AsyncSession.delete)
 

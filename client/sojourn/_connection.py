@@ -116,7 +116,11 @@ class Connection:
             request.page_token = page.next_page_token
 
     async def download_once(
-        self, method: str, request: Any, take: Callable[[bytes], Awaitable[object]]
+        self,
+        method: str,
+        request: Any,
+        take: Callable[[Any], Awaitable[object]],
+        field: str = "data",
     ) -> None:
         async def begin() -> tuple[StreamingRpc, Any]:
             call = await self.open(method, request)
@@ -130,7 +134,7 @@ class Connection:
         try:
             while response is not None:
                 self.reached = True
-                await take(response.data)
+                await take(getattr(response, field))
                 response = await call.read()
         except TokenRefusedError as error:
             # Part of it has been taken, so only the caller can say whether to begin again.

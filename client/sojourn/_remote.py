@@ -154,6 +154,21 @@ class Remote:
 
         return await self.connection.retrying(attempt)
 
+    async def model_request(self, seq: int, number: int | None) -> pb.ModelRequest:
+        request = await self.request("ReadModelRequest", seq=seq, number=number)
+
+        async def attempt() -> pb.ModelRequest:
+            parts: list[pb.ModelRequest] = []
+
+            async def take(part: pb.ModelRequest) -> None:
+                parts.append(part)
+
+            await self.connection.download_once("ReadModelRequest", request, take, "request")
+            parts[0].body = b"".join([part.body for part in parts])
+            return parts[0]
+
+        return await self.connection.retrying(attempt)
+
     async def whole(self, event: pb.Event) -> pb.Event:
         if event.whole_blob_id:
             event.ParseFromString(await self.read_blob(event.whole_blob_id))

@@ -19,6 +19,7 @@ from sojourn_server.api.inspection import Inspection
 from sojourn_server.api.listings import SessionLists
 from sojourn_server.api.notices import Bell, TenantFeed
 from sojourn_server.api.operations import Operations
+from sojourn_server.api.past_requests import PastRequests
 from sojourn_server.api.reads import Reads
 from sojourn_server.api.search import Search
 from sojourn_server.api.tenant_search import TenantSearch
@@ -113,6 +114,7 @@ async def start(config: Config, stack: contextlib.AsyncExitStack) -> Started:
         Conversations(host, store, quotas, budget),
         Erasures(Purger(store, host.eraser, host.deliver), host.redactor),
         Inspection(config, store, facts, code, models, budget.work),
+        PastRequests(store, facts, code, models, budget.work),
         Operations(scheduler, store.memories),
         Search(store),
         TenantSearch(store, reads),

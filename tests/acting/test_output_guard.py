@@ -68,6 +68,13 @@ async def for_reviewers(call):
     return [pb.Failure(message=error.details())]
 
 
+async def past_requests(client):
+    begins = ("reply_started", "compaction_started", "loop_plan_started")
+    seqs = [event.seq for event in await client.events() if event.WhichOneof("kind") in begins]
+    calls = [client.ReadModelRequest(seq=seq, **S) for seq in seqs]
+    return [failure for call in calls for failure in await for_reviewers(each(call))]
+
+
 async def one(call):
     return [await call]
 
@@ -82,6 +89,7 @@ READS = {
     "ListSessions": lambda c: one(c.ListSessions()),
     "ListEvents": lambda c: c.events(),
     "ReadBlob": whole_events,
+    "ReadModelRequest": past_requests,
     "SearchSession": search,
     "SearchSessions": search_all,
     "ForkSession": fork,

@@ -50,6 +50,9 @@ async def test_every_rpc_gives_the_same_answer_on_the_other_node(nodes, store):
     streamed = {"WatchSession": s | {"after_seq": 0}, "WatchSessions": {}}
     for rpc, fields in streamed.items():
         assert await getattr(b.client, rpc)(**fields).read(), rpc
+    journal = (await b.client.ListEvents(**s)).events
+    reply = next(event.seq for event in journal if event.HasField("assistant_message"))
+    assert (await b.client.ReadModelRequest(**s, seq=reply).read()).request.exact
     assert await read_blob(b.client, blob_id) == PNG
     assert (await import_(b.client, await export(b.client), "copy")).id == "copy"
     events = (await b.client.ListEvents(session_id="copy")).events
@@ -65,6 +68,7 @@ async def test_every_rpc_gives_the_same_answer_on_the_other_node(nodes, store):
     await b.client.DeleteSession(**s)
     assert await refused(to_end(stream)) == ("NOT_FOUND", "SESSION_DELETED")
     others = {"ReadBlob", "ExportSession", "ImportSession", "GetHeldReply", "DeleteSession"}
+    others.add("ReadModelRequest")
     assert {*repeatable, *streamed, *others, "Converse", "Work", "Erase", "RedactMessage"} == set(
         METHODS
     )

@@ -52,6 +52,9 @@ class Work:
     def records(self):
         return [*self.calls, *filter(None, [self.under_way])]
 
+    def requests(self):
+        return ()
+
 
 class Session:
     def __init__(self, world, session_id, history=(), checkers=None):

@@ -106,6 +106,14 @@ class Management(SessionBase):
         )
         return preview
 
+    async def model_request(self, seq: int, *, number: int | None = None) -> pb.ModelRequest:
+        """Returns what the model was sent for the reply, summary, plan or verdict at a position.
+
+        `exact` says whether `body` has the very bytes, and `gaps` why not. A call that took
+        several requests gives its last, unless `number` names another, counted from 1.
+        """
+        return await self._remote.model_request(seq, number)
+
     async def fork(
         self,
         at: int | str | None = None,

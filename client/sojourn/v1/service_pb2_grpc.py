@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from sojourn.v1 import erasure_pb2 as sojourn_dot_v1_dot_erasure__pb2
+from sojourn.v1 import model_request_pb2 as sojourn_dot_v1_dot_model__request__pb2
 from sojourn.v1 import service_pb2 as sojourn_dot_v1_dot_service__pb2
 from sojourn.v1 import usage_pb2 as sojourn_dot_v1_dot_usage__pb2
 from sojourn.v1 import worker_pb2 as sojourn_dot_v1_dot_worker__pb2
@@ -124,6 +125,11 @@ class SessionServiceStub(object):
                 '/sojourn.v1.SessionService/PreviewRequest',
                 request_serializer=sojourn_dot_v1_dot_service__pb2.PreviewRequestRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_service__pb2.PreviewRequestResponse.FromString,
+                _registered_method=True)
+        self.ReadModelRequest = channel.unary_stream(
+                '/sojourn.v1.SessionService/ReadModelRequest',
+                request_serializer=sojourn_dot_v1_dot_model__request__pb2.ReadModelRequestRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_model__request__pb2.ReadModelRequestResponse.FromString,
                 _registered_method=True)
         self.SearchSession = channel.unary_unary(
                 '/sojourn.v1.SessionService/SearchSession',
@@ -327,6 +333,14 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadModelRequest(self, request, context):
+        """Rebuilds what a model was sent in a past call, without waking the session. Where that may hold
+        text that no output guard has passed, the caller must be a reviewer, too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SearchSession(self, request, context):
         """Finds text in a session's whole journal, newest first, without waking the session.
         """
@@ -515,6 +529,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.PreviewRequest,
                     request_deserializer=sojourn_dot_v1_dot_service__pb2.PreviewRequestRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_service__pb2.PreviewRequestResponse.SerializeToString,
+            ),
+            'ReadModelRequest': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadModelRequest,
+                    request_deserializer=sojourn_dot_v1_dot_model__request__pb2.ReadModelRequestRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_model__request__pb2.ReadModelRequestResponse.SerializeToString,
             ),
             'SearchSession': grpc.unary_unary_rpc_method_handler(
                     servicer.SearchSession,
@@ -1049,6 +1068,33 @@ class SessionService(object):
             '/sojourn.v1.SessionService/PreviewRequest',
             sojourn_dot_v1_dot_service__pb2.PreviewRequestRequest.SerializeToString,
             sojourn_dot_v1_dot_service__pb2.PreviewRequestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadModelRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/sojourn.v1.SessionService/ReadModelRequest',
+            sojourn_dot_v1_dot_model__request__pb2.ReadModelRequestRequest.SerializeToString,
+            sojourn_dot_v1_dot_model__request__pb2.ReadModelRequestResponse.FromString,
             options,
             channel_credentials,
             insecure,

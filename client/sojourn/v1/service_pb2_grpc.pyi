@@ -8,6 +8,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import sojourn.v1.erasure_pb2
+import sojourn.v1.model_request_pb2
 import sojourn.v1.service_pb2
 import sojourn.v1.usage_pb2
 import sojourn.v1.worker_pb2
@@ -136,6 +137,14 @@ class SessionServiceStub:
         sojourn.v1.service_pb2.PreviewRequestResponse,
     ]
     """For debugging: the request that the model would be sent next. It runs context providers."""
+
+    ReadModelRequest: grpc.UnaryStreamMultiCallable[
+        sojourn.v1.model_request_pb2.ReadModelRequestRequest,
+        sojourn.v1.model_request_pb2.ReadModelRequestResponse,
+    ]
+    """Rebuilds what a model was sent in a past call, without waking the session. Where that may hold
+    text that no output guard has passed, the caller must be a reviewer, too.
+    """
 
     SearchSession: grpc.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.SearchSessionRequest,
@@ -342,6 +351,14 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.PreviewRequestResponse,
     ]
     """For debugging: the request that the model would be sent next. It runs context providers."""
+
+    ReadModelRequest: grpc.aio.UnaryStreamMultiCallable[
+        sojourn.v1.model_request_pb2.ReadModelRequestRequest,
+        sojourn.v1.model_request_pb2.ReadModelRequestResponse,
+    ]
+    """Rebuilds what a model was sent in a past call, without waking the session. Where that may hold
+    text that no output guard has passed, the caller must be a reviewer, too.
+    """
 
     SearchSession: grpc.aio.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.SearchSessionRequest,
@@ -582,6 +599,16 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.PreviewRequestResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.PreviewRequestResponse]]:
         """For debugging: the request that the model would be sent next. It runs context providers."""
+
+    @abc.abstractmethod
+    def ReadModelRequest(
+        self,
+        request: sojourn.v1.model_request_pb2.ReadModelRequestRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[sojourn.v1.model_request_pb2.ReadModelRequestResponse], collections.abc.AsyncIterator[sojourn.v1.model_request_pb2.ReadModelRequestResponse]]:
+        """Rebuilds what a model was sent in a past call, without waking the session. Where that may hold
+        text that no output guard has passed, the caller must be a reviewer, too.
+        """
 
     @abc.abstractmethod
     def SearchSession(

@@ -17,6 +17,7 @@ _GRANTS: dict[tuple[Scope, ...], str] = {
     ("review",): "GetHeldReply",
     ("review", "admin"): "WatchSessions",
     ("configure",): "PreviewRequest StartWorkflow",
+    ("configure", "admin"): "ReadModelRequest",
     ("admin", "user"): "ListSessions SearchSessions DeleteSession",
     ("admin",): "ExportSession ImportSession ListMemories DeleteMemories Erase RedactMessage",
     ("admin", "operate"): "ListUsage",

@@ -57,6 +57,15 @@ def say(text: str) -> None:
     write(f"{text}\n")
 
 
+def write_body(data: bytes) -> None:
+    """A file or a pipe gets these very bytes, and only a terminal is protected from them."""
+    if stdout.isatty() or not isinstance(stdout, io.TextIOWrapper):
+        say(data.decode(errors="replace"))
+    else:
+        stdout.buffer.write(data)
+        stdout.buffer.flush()
+
+
 def write_aside(text: str) -> None:
     """Writes to stderr, so that the user sees the text and a pipe does not."""
     print(printable(text), end="", file=sys.stderr, flush=True)

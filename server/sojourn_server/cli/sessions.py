@@ -14,7 +14,7 @@ import grpc
 import sojourn
 from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
-from sojourn_server.cli import finding, options, output, owners, remarks, rewinds, updates
+from sojourn_server.cli import finding, options, output, owners, remarks, requests, rewinds, updates
 from sojourn_server.cli.filters import session_filters
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
@@ -43,6 +43,7 @@ _id_option = click.option("--id", "new_id", metavar="ID", help="The id to give i
         owners.set_owner,
         remarks.annotate,
         remarks.feedback,
+        requests.request,
         *rewinds.COMMANDS,
         updates.update,
     ],

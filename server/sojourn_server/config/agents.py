@@ -63,6 +63,7 @@ class Agent(Bindable, frozen=True, dict=True):
     unguarded_tools: tuple[str, ...] = ()
     output_guards: tuple[Function, ...] = ()
     context: tuple[Function, ...] = ()
+    record_context: bool = False
     skills: tuple[str, ...] = ()
     memory: str = ""
     show_tools: tuple[str, ...] = ()

@@ -14,6 +14,7 @@ from sojourn_server.core.costs import add_cost
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Purpose, Record
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.sent import Sent
 from sojourn_server.core.session.budgets import Charge
 from sojourn_server.core.state import State
 from sojourn_server.core.units import millis, total_usage
@@ -60,6 +61,9 @@ def _note(draft: Draft, usage: pb.Usage, turn: int | None = None) -> None:
 def note_ended(draft: Draft) -> None:
     for began in [began for began in draft.tabs if began not in draft.state.effects]:
         note(draft, began)
+    if draft.owes_requests:
+        # They were refused and cost nothing, and no other event may follow to hold them.
+        draft.emit(pb.UsageNoted(), turn=0)
 
 
 def note_turn(draft: Draft) -> None:
@@ -92,6 +96,9 @@ class _Assumed(NamedTuple):
 
     def records(self) -> Sequence[Record]:
         return (self.record,)
+
+    def requests(self) -> Sequence[Sent]:
+        return ()
 
 
 class Asked(NamedTuple):

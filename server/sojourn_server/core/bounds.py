@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sojourn import v1 as pb
+from sojourn_server.core import sent
 from sojourn_server.core.state import State
 
 Bound = Callable[[State, Any], None]
@@ -27,5 +28,6 @@ def bound(limits: _B) -> _B:
 
 
 def check(state: State, event: pb.Event) -> None:
+    sent.check(event)
     if limits := BOUNDS.get(kind := event.WhichOneof("kind")):
         limits(state, getattr(event, kind or ""))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import Message
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks, files, fold, schemas, snapshot
+from sojourn_server.core import checks, files, fold, schemas, sent, snapshot
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.facts import Facts, Record, Tab
@@ -77,6 +77,7 @@ class _Taken(NamedTuple):
     began: int
     tab: tuple[int, Tab]
     records: Sequence[Record]
+    requests: Sequence[sent.Sent]
 
 
 class Draft:
@@ -130,10 +131,24 @@ class Draft:
         # A constructor would encode the body and parse it again, which takes twice as long.
         (part := getattr(event, _KINDS[type(body).__name__])).SetInParent()
         part.CopyFrom(body)
+        if self.taken and self.taken[-1].seq == event.seq:
+            self._add_requests(event)
         pause()
         if cost := fold.apply(state, event):
             self.costs.append((event.seq, cost))
         self.events.append(event)
+
+    def _add_requests(self, event: pb.Event) -> None:
+        for taken in self.taken:
+            if taken.seq == event.seq:
+                blobs = sent.write(event, taken.began, taken.requests, self.state.request_setup)
+                for blob_id, data in blobs.items():
+                    self.blobs.setdefault(blob_id, (event.seq, data))
+
+    @property
+    def owes_requests(self) -> bool:
+        """Whether a tab has been taken whose requests wait for the next event."""
+        return any(taken.requests for taken in self.taken if taken.seq == self.next_seq)
 
     def emit_for(self, call: OpenCall, body: Message) -> None:
         self.emit(body, turn=0 if call.origin else None)
@@ -142,8 +157,9 @@ class Draft:
         """Gives an effect's model calls to the ledger. The next event must count their usage."""
         if began not in self.tabs:
             return ()
-        records = tuple(self.tabs[began][1].records())
-        self.taken.append(_Taken(self.state.last_seq + 1, began, self.tabs.pop(began), records))
+        tab = self.tabs[began][1]
+        records, requests = tuple(tab.records()), tab.requests()
+        self.taken.append(_Taken(self.next_seq, began, self.tabs.pop(began), records, requests))
         return records
 
     def undo(self, kept: int, *, suspect: bool) -> None:

@@ -8,6 +8,7 @@ from sojourn import v1 as pb
 from sojourn_server.config.prices import Price
 from sojourn_server.core.context.tail import Tail
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.sent import Sent
 from sojourn_server.core.state import State
 from sojourn_server.errors import Fault
 
@@ -43,6 +44,8 @@ class Tab(Protocol):
     """The model calls that an effect has made."""
 
     def records(self) -> Sequence[Record]: ...
+
+    def requests(self) -> Sequence[Sent]: ...
 
 
 class Parcel(Protocol):

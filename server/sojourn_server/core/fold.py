@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sojourn import v1 as pb
+from sojourn_server.core import sent
 from sojourn_server.core.state import State
 from sojourn_server.core.units import add_usage, millis
 
@@ -55,6 +56,8 @@ def apply(state: State, event: pb.Event) -> pb.Usage | None:
         state.latest_ms = time_ms
     if kind in ACTIVITY:
         state.activity_ms = state.latest_ms
+    if event.requests:
+        state.request_setup = sent.latest_setup(event.requests) or state.request_setup
     body = getattr(event, kind)
     if cost := _cost(state, kind, body) if kind in _WITH_COST else None:
         spend(state, event, cost)

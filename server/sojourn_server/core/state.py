@@ -96,6 +96,8 @@ class State:
     compaction_effect: int = 0
     windows: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By model: the window that an overflow showed, and what the config said at the time."""
+    request_setup: pb.RequestSetup | None = None
+    """That of the latest request to a model, which the next records only if its own differs."""
 
     loop_count: int = 0
     loops: dict[int, Loop] = field(default_factory=dict)

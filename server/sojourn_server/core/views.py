@@ -235,10 +235,12 @@ def _step_view(step: Step, *, ended: bool) -> pb.Step:
 
 
 def withheld(event: pb.Event) -> pb.Event:
-    """The event without what is private: pins, providers' state, and words that no guard passed."""
+    """The event without pins, providers' state, records of requests, and unguarded words."""
+    if event.requests or event.assistant_message.provider_state:
+        (event := copy.deepcopy(event)).ClearField("requests")
     match event.WhichOneof("kind"):
         case "assistant_message" if event.assistant_message.provider_state:
-            (event := copy.deepcopy(event)).assistant_message.ClearField("provider_state")
+            event.assistant_message.ClearField("provider_state")
         case "workflow_opened":
             for pin in (event := copy.deepcopy(event)).workflow_opened.pins:
                 pin.ClearField("pin_json")

@@ -91,7 +91,8 @@ async def whole_prompt(
         context = replace(call.context, input=newest)
         provided = [await _provided(provider, context) for provider in providers]
         parts = filter(None, [prompt.instructions, *provided])
-        prompt = replace(prompt, instructions="\n\n".join(parts))
+        start = len(prompt.instructions) if any(provided) else None
+        prompt = replace(prompt, instructions="\n\n".join(parts), provided_from=start)
     return prompt, entries
 
 

@@ -40,7 +40,7 @@ from sojourn_server.models.prompt import (
     Unseen,
 )
 from sojourn_server.models.reader import Reader
-from sojourn_server.models.tabs import TAB
+from sojourn_server.models.tabs import TAB, Tab
 from sojourn_server.models.throttle import LONGEST_TRIAL_PAUSE, Throttle
 from sojourn_server.models.writing import Body
 from sojourn_server.slices import sliced
@@ -322,12 +322,17 @@ class Account:
         accepted = functools.partial(self._throttle.accepted, request.model)
         sent_at = time.monotonic()
 
+        async def record(tab: Tab, body: Body) -> None:
+            tab.note(await self._endpoint.scribe.take_down(request, body))
+
         def exchange(body: Body) -> Awaitable[None]:
             send = functools.partial(
                 self._endpoint.exchange, body, reader, accepted, context=context
             )
             if (tab := TAB.get()) is None:
                 return send()
+            if not probing:
+                send = functools.partial(send, sending=functools.partial(record, tab))
             return tab.count(request.prompt, request.model, reader, send, probing=probing)
 
         try:

@@ -53,6 +53,8 @@ class Dialect(Encoder):
         self.model = self.variant = model
         self.remedies = remedies
         self.own_ids = {}
+        self.unfinished: Sequence[Json] = ()
+        """The start of a paused reply, as the latest body has it."""
         self.extra, self.hosted_tools = extra_fields(provider, prompt, model)
         if prompt.is_probe and can_run_tools(self.extra, self.hosted_tools):
             # A probe repeats the conversation, so a hosted tool could repeat what it has done. The
@@ -80,7 +82,7 @@ class Dialect(Encoder):
         return list(secrets_in([self.extra, self.hosted_tools]))
 
     def body(self, unfinished: Sequence[Json] = ()) -> Body:
-        reasoning = Remedy.DROP_REASONING not in self.remedies
+        self.unfinished, reasoning = unfinished, Remedy.DROP_REASONING not in self.remedies
         history = lay_out(self.prompt.entries, self, reasoning)
         history += (msgspec.Raw(msgspec.json.encode(message)) for message in unfinished)
         head = {"model": self.model.partition(":")[2], "stream": True}

@@ -5,7 +5,7 @@ import base64
 import contextlib
 import math
 import urllib.request
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import cast
 
 import aiohttp
@@ -22,6 +22,7 @@ from sojourn_server.models.failures import ProviderError, garbled, misconfigured
 from sojourn_server.models.keys import Keys, Proof
 from sojourn_server.models.prompt import ModelError, Transient
 from sojourn_server.models.reader import Reader
+from sojourn_server.models.records import Scribe
 from sojourn_server.models.sse import MAX_EVENT_BYTES
 from sojourn_server.models.writing import Body, views_of
 from sojourn_server.shares import Slots
@@ -56,6 +57,7 @@ class Endpoint:
         except ValueError as error:
             raise misconfigured(str(error)) from None
         self.keys = Keys(provider, dialect.key_header)
+        self.scribe = Scribe(provider, self.scrub)
         self.slots = Slots(provider.max_concurrent)
         self.reached = False
         """Whether the provider has ever answered. If not, its address is probably mistyped."""
@@ -104,6 +106,7 @@ class Endpoint:
         accepted: Callable[[], None],
         *,
         context: Context | None = None,
+        sending: Callable[[Body], Awaitable[None]] | None = None,
     ) -> None:
         """Feeds one response to the reader, until it has a whole reply."""
         url = self._url
@@ -113,6 +116,8 @@ class Endpoint:
         for may_renew in (True, False):
             proof = await self.keys.prove(context, url, body)
             reader.secrets += proof.secrets
+            if sending:
+                await sending(body)
             try:
                 await self._send(self._request("POST", url, proof, body), reader, accepted)
                 return

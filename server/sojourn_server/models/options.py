@@ -1,9 +1,10 @@
 """The request fields that the config adds: the provider's `extra_body`, and then the agent's."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from sojourn.text import without_credentials
 from sojourn_server.config import hosted
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
@@ -15,6 +16,7 @@ _BESIDE_TOOLS = frozenset({"tool_choice", "parallel_tool_calls", "max_tool_calls
 _SECRET_FIELD = re.compile(
     r"(authorization(_token)?|(access|auth)_token|api.?key|headers|password|secret)$", re.IGNORECASE
 )
+_URL = re.compile(r"\w+://\S+")
 
 
 def extra_fields(provider: Provider, prompt: Prompt, model: str) -> tuple[Json, list[Any]]:
@@ -58,6 +60,22 @@ def secrets_in(value: Any, secret: bool = False) -> Iterator[str]:
     elif secret and isinstance(value, str):
         # A header's value may begin with a scheme, which an error can leave out.
         yield from (part for part in (value, *value.split()[1:]) if len(part) >= MIN_SECRET_LENGTH)
+
+
+def masked(value: Any, scrub: Callable[[str], str], secret: bool = False) -> Any:
+    """The options without their credentials, however short, and without those in URLs."""
+    if isinstance(value, dict):
+        return {
+            key: masked(each, scrub, secret or bool(_SECRET_FIELD.search(key)))
+            for key, each in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return type(value)(masked(each, scrub, secret) for each in value)
+    if not (value and isinstance(value, str)):
+        return value
+    if secret:
+        return "[secret]"
+    return scrub(without_credentials(value) if _URL.fullmatch(value) else value)
 
 
 def merged(under: Json, over: Json) -> Json:

@@ -15,6 +15,7 @@ from sojourn_server.config.prices import Price
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.core.costs import add_cost
 from sojourn_server.core.facts import Purpose, Record
+from sojourn_server.core.sent import MAX_REQUESTS, Sent, fit_together
 from sojourn_server.core.units import tokens
 from sojourn_server.errors import Code
 from sojourn_server.models import token_counts
@@ -46,10 +47,22 @@ class Tab:
         self._ended: list[Record] = []
         self._saved: set[int] = set()
         self._closed = False
+        self._sent: list[Sent] = []
+        self._sent_count = 0
 
     def records(self) -> Sequence[Record]:
         """A request that is under way counts as cut at this moment."""
         return [*self._ended, *[request.record() for request in tuple(self._open)]]
+
+    def requests(self) -> Sequence[Sent]:
+        return tuple(self._sent)
+
+    def note(self, sent: Sent) -> None:
+        """Keeps a request for the journal. The oldest give way where they pass a limit."""
+        sent.record.number = self._sent_count = self._sent_count + 1
+        self._sent.append(sent)
+        while len(self._sent) > MAX_REQUESTS or not fit_together(self._sent):
+            del self._sent[0]
 
     def add(self, reported: pb.Usage) -> None:
         """Takes what users' code says that it has spent, on a model that is not known here."""

@@ -23,6 +23,7 @@ from sojourn_server.store.slices import (
     SLICE_ROWS,
     Slice,
     Table,
+    of_blob,
     slices,
 )
 from sojourn_server.store.writer import Lane, Writer
@@ -40,9 +41,15 @@ _STAGE_PIECES = f"""INSERT INTO staged SELECT pieces, CAST(? AS BIGINT), tenant 
     AND pieces IS NOT NULL"""
 _PIECES = f"""SELECT pieces FROM blobs WHERE pieces IS NOT NULL
     AND (tenant, id) IN (SELECT tenant, id FROM blob_refs WHERE {BLOB_REFS.in_slice})"""
-_PLAIN = EVENTS, MEMORIES, SNAPSHOTS
-_LOAD = """SELECT session, (SELECT coalesce(max(seq), 0) FROM events WHERE session = s.session),
-    {weight} FROM staged s WHERE NOT EXISTS (SELECT 1 FROM blob_refs WHERE session = s.session)
+_ONLY_THEIRS = """DELETE FROM blobs WHERE (tenant, id) IN (
+    SELECT tenant, id FROM blob_refs mine WHERE {among} AND NOT EXISTS (
+        SELECT 1 FROM blob_refs other WHERE other.tenant = mine.tenant
+        AND other.id = mine.id AND NOT other.{among}))"""
+_PLAIN = EVENTS, MEMORIES, SNAPSHOTS, BLOB_REFS
+_LOAD = f"""SELECT session, (SELECT coalesce(max(seq), 0) FROM events WHERE session = s.session)
+    + (SELECT count(*) FROM blob_refs WHERE session = s.session), {{weight}} FROM staged s
+    WHERE NOT EXISTS (
+        SELECT 1 FROM blob_refs WHERE session = s.session AND {of_blob("pieces")} != 0)
     AND NOT EXISTS (SELECT 1 FROM sessions WHERE key = s.session)"""
 _WEIGHT = " + ".join(
     f"(SELECT coalesce(sum({table.weight}), 0) FROM {table.name} WHERE session = s.session)"
@@ -117,6 +124,7 @@ class Sweeper:
                 for group in await self._small_groups(keys) if keys else ():
                     among, writes = f"session IN ({marks(len(group))})", list[Write]()
                     writes += (self._meter.refund(tenant, t, among, *group) for t in _PLAIN)
+                    writes.append((_ONLY_THEIRS.format(among=among), [(*group, *group)]))
                     names = (
                         *(table.name for table in _PLAIN),
                         FEEDBACK.name,
@@ -133,7 +141,7 @@ class Sweeper:
             self.later(left)
 
     async def _small_groups(self, keys: Sequence[int]) -> list[list[int]]:
-        """Those that have no blobs and fit a slice, in groups that do."""
+        """Those that have no blob in pieces and fit a slice, in groups that do."""
         sql = f"{_LOAD.format(weight=_WEIGHT)} AND session IN ({marks(len(keys))})"
         groups, filled = list[list[int]](), 1.0
         for key, rows, size in await self._database.fetch(sql, *keys):

@@ -58,6 +58,10 @@ class Prompt:
     """It stays the same while each of a conversation's requests is the start of the next."""
     is_probe: bool = False
     """Such a probe runs no hosted tool, and its failure is not looked into with more probes."""
+    provided_from: int | None = None
+    """Where in the instructions the part of context providers begins, if they gave any."""
+    files_left_out: bool = False
+    """Whether `without_earlier_files` made it."""
 
 
 @dataclass(slots=True)
@@ -112,4 +116,4 @@ def without_earlier_files(prompt: Prompt) -> Prompt | None:
     if not any(map(shown_files, messages[:answered])):
         return None
     earlier = [Entry(without_files(message)) for message in messages[:answered]]
-    return replace(prompt, entries=[*earlier, *prompt.entries[answered:]])
+    return replace(prompt, entries=[*earlier, *prompt.entries[answered:]], files_left_out=True)

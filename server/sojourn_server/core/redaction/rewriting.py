@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable
 
 from sojourn import v1 as pb
-from sojourn_server.core import faults, parts
+from sojourn_server.core import faults, parts, sent
 from sojourn_server.core.redaction import content
 from sojourn_server.core.redaction.copies import Copies
 from sojourn_server.core.redaction.quotes import Quotes
@@ -21,7 +21,7 @@ class Rewriting:
         """The rewritten events that must be stored together."""
         self.loose: dict[int, pb.Event] = {}
         """Those that can be stored ahead: the journal folds, and a second pass does the rest."""
-        self._seq = target.seq
+        self._seq, self._turn = target.seq, target.turn
         self._copies = copies = Copies(target, wait, present)
         self._quotes = Quotes([*copies.texts, *(file.name for file in copies.files)])
         self._summaries: set[int] = set()
@@ -45,7 +45,10 @@ class Rewriting:
         """Takes the next events of the journal, and changes them in place."""
         for event in paced(events):
             named = _blobs_of(event)
+            was_exposed = self._is_exposed
             self._rewrite(event)
+            if event.requests:
+                self._rewrite_requests(event, was_exposed=was_exposed)
             self._lost_blobs |= named - (kept := _blobs_of(event) if named else named)
             for blob_id in kept:
                 self._first_naming.setdefault(blob_id, event.seq)
@@ -82,6 +85,18 @@ class Rewriting:
         elif content.clear(reply, "reasoning", "provider_state"):
             # Reasoning may be sealed, so nobody can tell whether it quotes the message.
             self.loose[event.seq], self._reasoning_through = event, event.seq
+
+    def _rewrite_requests(self, event: pb.Event, *, was_exposed: bool) -> None:
+        """The start of a paused reply is stored ahead of that reply, in its turn."""
+        may_quote = bool(self._rewritten) or 0 < event.turn == self._turn
+        for record in event.requests:
+            if may_quote and sent.texts_of(record) and sent.redact(record):
+                # A second pass would not know of the blobs that the event has lost.
+                self.bound[event.seq] = event
+            elif was_exposed and sent.redact(record):
+                self.loose[event.seq] = event
+        if event.seq in self.bound:
+            self.loose.pop(event.seq, None)
 
     def _forget_digest(self, first: pb.Event) -> None:
         """A command's digest could confirm a guess at what it said."""

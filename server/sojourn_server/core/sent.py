@@ -1,0 +1,94 @@
+"""Puts what models were sent into the journal, on the event that takes their effect's tab.
+
+So a request adds no event and no commit. Its setup is written only where it differs from the last.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from sojourn import v1 as pb
+from sojourn_server.errors import invalid
+
+PIECE_BYTES = 64 * 1024
+"""A text is cut into blobs of this size, which the store writes in the commit that names them."""
+MAX_PIECES = 256
+"""The most blobs that the requests of one call may name."""
+MAX_REQUESTS = 64
+"""How many of a call's requests are kept. They are its last ones."""
+_MAX_RECORD_BYTES = 64 * 1024
+
+
+class Sent(NamedTuple):
+    """One request, as a tab keeps it."""
+
+    record: pb.SentRequest
+    """It still lacks its setup, and the position of its call."""
+    setup: pb.RequestSetup
+    setup_blobs: Mapping[str, bytes]
+    own_blobs: Mapping[str, bytes]
+
+
+def fit_together(requests: Sequence[Sent]) -> bool:
+    """Whether one event may hold them, as far as the newest can have changed that."""
+    if not requests:
+        return True
+    blobs = {name for each in requests for name in (*each.setup_blobs, *each.own_blobs)}
+    return max(len(blobs), _count(requests[-1].record, requests[-1].setup)) <= MAX_PIECES
+
+
+def _count(record: pb.SentRequest, setup: pb.RequestSetup) -> int:
+    """A text may repeat one blob, and so have more pieces than blobs."""
+    shared = setup.instructions, setup.tools, setup.settings
+    return sum(map(len, (*shared, record.provided, record.message, record.unfinished)))
+
+
+def write(
+    event: pb.Event, began: int, requests: Iterable[Sent], setup: pb.RequestSetup | None
+) -> dict[str, bytes]:
+    """Adds them to an event that follows this setup, and gives the blobs to store with it."""
+    blobs: dict[str, bytes] = {}
+    setup = latest_setup(event.requests) or setup
+    for sent in requests:
+        event.requests.append(sent.record)
+        (record := event.requests[-1]).began_seq = began
+        if setup is None or sent.setup != setup:
+            record.setup.CopyFrom(sent.setup)
+            stored = {piece.blob_id for piece in pieces_of(setup)} if setup else ()
+            blobs |= {name: data for name, data in sent.setup_blobs.items() if name not in stored}
+            setup = sent.setup
+        blobs |= sent.own_blobs
+    return blobs
+
+
+def latest_setup(records: Iterable[pb.SentRequest]) -> pb.RequestSetup | None:
+    """It is a copy, since a reference would keep the whole event in memory."""
+    setup = None
+    for record in records:
+        if record.HasField("setup"):
+            (setup := pb.RequestSetup()).CopyFrom(record.setup)
+    return setup
+
+
+def pieces_of(setup: pb.RequestSetup) -> list[pb.Attachment]:
+    return [*setup.instructions, *setup.tools, *setup.settings]
+
+
+def texts_of(record: pb.SentRequest) -> list[pb.Attachment]:
+    """The pieces of what this request alone said, which may quote any earlier message."""
+    return [*record.provided, *record.message, *record.unfinished]
+
+
+def check(event: pb.Event) -> None:
+    for record in event.requests:
+        if _count(record, record.setup) > MAX_PIECES or record.ByteSize() > _MAX_RECORD_BYTES:
+            raise invalid("the record of a request", "is larger than any that a server writes")
+
+
+def redact(record: pb.SentRequest) -> bool:
+    """Says whether it has changed. Its checksum goes too, since that could confirm a guess."""
+    if pb.REQUEST_GAP_REDACTED in record.gaps:
+        return False
+    for name in ("provided", "message", "unfinished", "size", "checksum"):
+        record.ClearField(name)
+    record.gaps.append(pb.REQUEST_GAP_REDACTED)
+    return True

@@ -1,0 +1,280 @@
+"""What a model was sent: what is recorded, what is not, and what says so."""
+
+import contextlib
+import copy
+import io
+import json
+import sqlite3
+
+import pytest
+
+import sojourn
+from sojourn import v1 as pb
+from sojourn_server.api.archive import Decoder, Encoder, Kind
+from sojourn_server.core import sent
+from sojourn_server.models import openai_chat, records
+from sojourn_server.testing import Gate, Reply, ScriptedServer
+from tests import postgres
+from tests.change.support import PNG, positions, rebuilt
+
+PRIVATE = "the-private-4711"
+on_sqlite = pytest.mark.skipif(bool(postgres.URL), reason="It reads SQLite's files.")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """`client, model = start(script, **agent)` replaces the server, and keeps the store."""
+    with contextlib.ExitStack() as stack:
+
+        def restart(script=None, *, api="openai-chat", config=(), **agent):
+            stack.close()
+            store = str(tmp_path / "sojourn.db")
+            server = ScriptedServer(
+                script, {"agents": {"default": agent}}, api=api, store=store, **dict(config)
+            )
+            stack.enter_context(server)
+            return stack.enter_context(sojourn.Client(server.address)), server.model
+
+        yield restart
+
+
+def last_reply(session, **options):
+    return session.model_request(positions(session, "assistant_message")[-1], **options)
+
+
+def exported(session):
+    session.export(file := io.BytesIO())
+    return file.getvalue()
+
+
+def refusal(call, *args, **options):
+    with pytest.raises(sojourn.SojournError) as raised:
+        call(*args, **options)
+    return raised.value.reason
+
+
+def count(folder, table):
+    with contextlib.closing(sqlite3.connect(folder / "sojourn.db")) as database:
+        return database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+
+
+def test_a_reply_names_its_request_and_reading_it_wakes_nothing(start):
+    client, model = start(instructions="Old.", extra_body={"seed": 1})
+    client.session("s", agent="default").call("Hi " * 200_000)
+    client, _ = start(instructions="New.", api="anthropic")
+    request = last_reply(session := client.session("s"))
+    assert request.body == model.requests[-1].raw
+    assert (request.exact, request.purpose, request.model) == (True, "reply", "scripted:model")
+    assert (request.number, request.count, list(request.gaps)) == (1, 1, [])
+    assert request == session.model_request(request.began_seq)
+    assert session.info().hibernated
+    assert not any(event.requests for event in session.events())
+    assert refusal(session.model_request, 1) == "INVALID_ARGUMENT"
+    assert refusal(session.model_request, 0) == "INVALID_ARGUMENT"
+    assert refusal(session.model_request, 99) == "CURSOR_PAST_END"
+    assert refusal(last_reply, session, number=2) == "INVALID_ARGUMENT"
+
+
+def test_a_call_that_failed_keeps_its_last_requests(start):
+    tries = sent.MAX_REQUESTS + 2
+    flaky = [Reply("Half", garbage=True)] * tries
+    client, model = start(
+        flaky, config={"providers": {"scripted": {"retries": tries - 1}}}, patience=0
+    )
+    with pytest.raises(sojourn.TurnFailedError):
+        (session := client.session("s", agent="default")).call("Hi.")
+    (began,) = positions(session, "reply_started")
+    request = session.model_request(began)
+    assert (request.exact, request.count, request.body) == (True, tries, model.requests[0].raw)
+    assert session.model_request(began, number=3).exact
+    assert refusal(session.model_request, began, number=2) == "REQUEST_NOT_RECORDED"
+
+
+def test_a_request_without_earlier_files_is_rebuilt_so(start):
+    def blind(request):
+        has_files = any(message.media for message in request.messages)
+        refuses = has_files and len(request.messages) > 1
+        return Reply(status=400, error="Too many images") if refuses else "Seen."
+
+    client, model = start(blind)
+    session = client.session("s", agent="default")
+    session.call("Look.", attachments=[pb.Attachment(media_type="image/png", data=PNG)])
+    for _ in range(2):
+        session.call("Again.")
+        assert not any(message.media for message in model.requests[-1].messages)
+        assert last_reply(session).body == model.requests[-1].raw
+    assert all(request.exact for request in rebuilt(session))
+
+
+def test_vertex_s_request_is_given_as_it_was_reshaped(start, monkeypatch):
+    monkeypatch.setenv("VERTEX_KEY", "a-key-for-vertex")
+    vertex = {"vendor": "vertex", "region": "r", "project": "p", "api_key_env": "VERTEX_KEY"}
+    client, _ = start(api="anthropic", config={"providers": {"scripted": vertex}}, patience=0)
+    with pytest.raises(sojourn.TurnFailedError):
+        (session := client.session("s", agent="default")).call("Hi.")
+    request = rebuilt(session)[0]
+    assert request.exact
+    assert {"anthropic_version", "model"} & json.loads(request.body).keys() == {"anthropic_version"}
+
+
+def test_planners_and_judges_are_recorded(start):
+    plan = '{"stop": true, "delay_seconds": null, "reason": "Done."}'
+    step = {"participant": "default", "task": "Write.", "checks": ["rhyme"]}
+    config = {
+        "checks": {"rhyme": {"judge": "scripted:judge", "criteria": "It rhymes."}},
+        "workflows": {"w": {"steps": {"a": step}, "output": "a"}},
+    }
+    client, model = start(
+        ["Ran.", plan, "A poem.", '{"feedback": "", "passed": true}'], config=config
+    )
+    session = client.session("s", agent="default")
+    session.start_loop("Check.", planner=sojourn.ModelPlanner(), max_iterations=5)
+    next(u for u in session.updates(after=0) if u.event.HasField("loop_finished"))
+    client.start_workflow("w", id="w").wait()
+    client, _ = start()
+    for name, kind, purpose, index in [
+        ("s", "loop_plan_started", "planner", 1),
+        ("w", "check_decided", "judge", 3),
+    ]:
+        request = client.session(name).model_request(*positions(client.session(name), kind))
+        assert (request.purpose, request.exact) == (purpose, True)
+        assert request.body == model.requests[index].raw
+
+
+@pytest.mark.parametrize("opts_in", [False, True])
+def test_provided_context_is_stored_only_where_the_agent_opts_in(start, opts_in):
+    client, model = start(instructions="Help.", context=[lambda: PRIVATE], record_context=opts_in)
+    (session := client.session("s", agent="default")).call("Hi.")
+    request = last_reply(session)
+    assert (PRIVATE.encode() in exported(session)) == request.exact == opts_in
+    assert (request.body == model.requests[-1].raw) == opts_in
+    if not opts_in:
+        assert list(request.gaps) == [pb.REQUEST_GAP_CONTEXT]
+        assert b"Help.\\n\\n[What context providers added here was not recorded.]" in request.body
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"authorization_token": PRIVATE},
+        {"headers": {"x-pin": "zq7"}},
+        {"server_url": f"https://ann:{PRIVATE}@example.com/mcp"},
+        {"server_url": f"https://example.com/mcp?token={PRIVATE}"},
+        {"note": f"The key is {PRIVATE}-key"},
+    ],
+)
+def test_credentials_are_neither_stored_nor_returned(start, option, monkeypatch):
+    monkeypatch.setenv("SOME_KEY", f"{PRIVATE}-key")
+    provider = {"api_key_env": "SOME_KEY", "headers": {"x-gateway": f"{PRIVATE}-header"}}
+    client, _ = start(config={"providers": {"scripted": provider}}, extra_body={"more": option})
+    (session := client.session("s", agent="default")).call("Hi.")
+    request = last_reply(session)
+    assert (request.exact, list(request.gaps)) == (False, [pb.REQUEST_GAP_CREDENTIALS])
+    assert b"[secret]" in request.body
+    for data in (request.body, exported(session)):
+        assert PRIVATE.encode() not in data and b'"zq7"' not in data
+
+
+def test_a_changed_encoder_is_noticed(start, monkeypatch):
+    client, _ = start(instructions="Help.")
+    (session := client.session("s", agent="default")).call("Hi.")
+    fields = openai_chat.OpenAIChat.fields
+    monkeypatch.setattr(
+        openai_chat.OpenAIChat, "fields", lambda *given: dict(reversed(fields(*given).items()))
+    )
+    request = last_reply(session)
+    assert (request.exact, list(request.gaps)) == (False, [pb.REQUEST_GAP_ENCODER])
+
+
+def test_a_call_under_way_has_no_record_yet_and_runs_no_provider(start):
+    asked = []
+    client, _ = start([Reply(["Once ", gate := Gate()])], context=[lambda: asked.append(1)])
+    (session := client.session("s", agent="default")).cast("Hi.")
+    gate.reached.wait()
+    (request,) = rebuilt(session)
+    assert not request.exact and b"Hi." in request.body and len(asked) == 1
+    assert list(request.gaps) == [pb.REQUEST_GAP_NO_RECORD, pb.REQUEST_GAP_CONTEXT]
+    session.cancel()
+    assert [each.exact for each in rebuilt(session)] == [True]
+
+
+def test_a_redaction_reaches_the_records_of_a_session_and_its_fork(start):
+    def script(request):
+        return "Notes." if request.instructions.startswith("You keep") else "Fine."
+
+    client, _ = start(script, context=[lambda context: context.input], record_context=True)
+    session = client.session("s", agent="default")
+    for text in ("Hi.", f"It is {PRIVATE}.", "More. " * 50, "Bye."):
+        session.call(text)
+    session.compact()
+    fork = session.fork()
+    assert PRIVATE.encode() in rebuilt(session)[-1].body
+    session.redact(positions(session, "turn_queued")[1])
+    session.call("Again.")
+    for each in (session, fork):
+        first, *later = rebuilt(each)[:5]
+        assert first.exact
+        assert all(list(request.gaps) == [pb.REQUEST_GAP_REDACTED] for request in later)
+        assert all(PRIVATE.encode() not in request.body for request in later)
+        assert PRIVATE.encode() not in exported(each)
+    assert last_reply(session).exact
+
+
+@on_sqlite
+def test_a_setup_is_encoded_and_stored_once_and_goes_with_its_last_session(
+    start, tmp_path, monkeypatch
+):
+    encoded, setup = [], records.Scribe._setup
+    monkeypatch.setattr(records.Scribe, "_setup", lambda *a: encoded.append(1) or setup(*a))
+    client, _ = start(instructions="".join(map(str, range(20_000))))
+    for name in "abc":
+        for _ in range(2):
+            client.session(name, agent="default", owner="ann" if name < "c" else "bo").call("Hi.")
+    # The instructions take two blobs, and the settings one.
+    assert (len(encoded), count(tmp_path, "blobs"), count(tmp_path, "blob_refs")) == (1, 3, 9)
+    client.erase(owner="ann")
+    assert count(tmp_path, "blob_refs") == 3 and last_reply(client.session("c")).exact
+    client.erase(owner="bo")
+    assert count(tmp_path, "blobs") == count(tmp_path, "stored_bytes WHERE bytes != 0") == 0
+
+
+async def changed(data, change):
+    """The export, with `change` applied to each record of a request."""
+
+    async def nothing(*_):
+        pass
+
+    async def no_more():
+        return
+        yield
+
+    decoder, encoder = Decoder(data, no_more(), nothing), Encoder()
+    parts = [encoder.begin((await decoder.header()).session_id)]
+    async for kind, body in decoder.records():
+        if kind == Kind.EVENT:
+            for record in (event := pb.Event.FromString(body)).requests:
+                change(record)
+            body = event.SerializeToString()
+        parts.append(encoder.record(kind, body))
+    return io.BytesIO(b"".join([*parts, encoder.end()]))
+
+
+async def test_a_forged_record_is_refused_plainly():
+    def swap(record):
+        record.setup.settings[0].CopyFrom(record.setup.instructions[0])
+
+    def inflate(record):
+        record.provided.extend([copy.deepcopy(record.setup.settings[0])] * sent.MAX_PIECES)
+
+    config = {"agents": {"default": {"instructions": "Help."}}}
+    async with (
+        ScriptedServer(None, config) as server,
+        sojourn.AsyncClient(server.address) as client,
+    ):
+        await (session := client.session("s", agent="default")).call("Hi.")
+        await session.export(file := io.BytesIO())
+        forged = await client.import_session(await changed(file.getvalue(), swap), id="swapped")
+        with pytest.raises(sojourn.NotFoundError, match="cannot read the record"):
+            await forged.model_request(4)
+        with pytest.raises(sojourn.SojournError, match="larger than any"):
+            await client.import_session(await changed(file.getvalue(), inflate), id="inflated")
