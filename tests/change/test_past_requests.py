@@ -117,6 +117,20 @@ def test_vertex_s_request_is_given_as_it_was_reshaped(start, monkeypatch):
     assert {"anthropic_version", "model"} & json.loads(request.body).keys() == {"anthropic_version"}
 
 
+@pytest.mark.parametrize("guards", [[], [lambda text: None]])
+def test_a_paused_reply_is_recorded_unless_a_guard_has_yet_to_see_it(start, guards):
+    search = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    script = [Reply(PRIVATE, cites="https://example.com", finish="paused"), "Found."]
+    client, model = start(script, api="anthropic", extra_body=search, output_guards=guards)
+    (session := client.session("s", agent="default")).call("Hi.")
+    first, second = rebuilt(session)
+    assert first.body == model.requests[0].raw
+    assert (second.body == model.requests[1].raw) == second.exact == (not guards)
+    assert list(second.gaps) == [pb.REQUEST_GAP_UNGUARDED] * len(guards)
+    session.redact(*positions(session, "assistant_message"))
+    assert PRIVATE.encode() not in exported(session) and last_reply(session, number=1).exact
+
+
 def test_planners_and_judges_are_recorded(start):
     plan = '{"stop": true, "delay_seconds": null, "reason": "Done."}'
     step = {"participant": "default", "task": "Write.", "checks": ["rhyme"]}

@@ -16,6 +16,7 @@ from tests.change.support import APIS, PNG, rebuilt
 
 SEEDS = range(int(os.environ.get("REQUEST_SEEDS", "2")))
 WORDS = ["parcel", "Grüße", "注文", 'a "quote"', "back\\slash", "line\nbreak", "🙂", "\u2028"]
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
 
 
@@ -63,11 +64,12 @@ class Story:
             name, times = self.random.choice(offered), self.random.choice([1, 3, 30_000])
             call = Call(name, {"times": times} if name == "look" else {"amount": 1.5})
             return Reply(reasoning=reasoning, calls=[call])
-        if request.api == "anthropic" and chance > 0.85:
+        may_pause = request.api == "anthropic" and request.hosted_tools
+        if may_pause and chance > 0.7 and "schema" not in request.instructions:
             return Reply("Searching.", cites="https://example.com", finish="paused")
         return Reply('{"a": "b"}', reasoning=reasoning)
 
-    def restart(self, api=None):
+    def restart(self):
         pick = self.random.choice
         agent = {
             "model": pick(["scripted:model", "scripted:plain", "scripted:retired", "other:claude"]),
@@ -94,6 +96,8 @@ class Story:
                 "pay": {"python": pay},
             },
         }
+        if self.api == "anthropic":
+            provider["extra_body"] |= pick([{}, {"tools": [SEARCH]}])
         providers = {"scripted": provider, "other": self.model.provider(pick(APIS))}
         self.stack.close()
         store = str(self.folder / "sojourn.db")

@@ -74,6 +74,19 @@ async def test_everything_reads_as_recorded(client, expected):
     assert within(read, expected["store"]) == expected["store"]
 
 
+async def test_past_requests_are_given_and_only_a_record_makes_one_exact(client, folder):
+    events = await client.events("tools")
+    seqs = [event.seq for event in events if event.HasField("assistant_message")]
+    assert seqs
+    for seq in seqs:
+        request = (await client.ReadModelRequest(session_id="tools", seq=seq).read()).request
+        assert json.loads(request.body)["messages"]
+        if folder == FOLDERS[0]:
+            assert not request.exact and list(request.gaps) == [pb.REQUEST_GAP_NO_RECORD]
+        else:
+            assert request.exact or list(request.gaps) == [pb.REQUEST_GAP_ENCODER]
+
+
 async def test_the_store_verifies(client, store):
     program = [sys.executable, "-m", "sojourn_server", "store", "verify", "--store", store]
     done = subprocess.run(program, cwd=store.parent, capture_output=True, text=True)

@@ -212,7 +212,9 @@ class Stage:
         def outcome(rest):
             extent, *seqs = rest.split()
             probe = Record(1, self.now_ms, "", "", "probe", pb.Usage(input_tokens=40))
-            self.tabs = {int(text.split()[0]): SimpleNamespace(records=lambda: [probe])}
+            self.tabs = {
+                int(text.split()[0]): SimpleNamespace(records=lambda: [probe], requests=tuple)
+            }
             extent = pb.Withdrawal.Value(f"WITHDRAWAL_{extent}")
             return Refused(pb.Failure(message="400"), list(map(int, seqs)), extent)
 

@@ -145,7 +145,8 @@ async def test_an_import_keeps_the_pinned_spec_whatever_the_targets_defaults(ser
 
 
 async def test_an_export_is_the_documented_format_and_never_replaces_a_session(serve):
-    client, _ = await serve(plain)
+    # The demo is sent no request, whose record only the export would have.
+    client, _ = await serve(plain, model="demo:echo")
     await say(client, "hello")
     data = await export(client)
     assert data == file_of(await client.events())

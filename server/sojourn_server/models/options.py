@@ -66,7 +66,7 @@ def masked(value: Any, scrub: Callable[[str], str], secret: bool = False) -> Any
     """The options without their credentials, however short, and without those in URLs."""
     if isinstance(value, dict):
         return {
-            key: masked(each, scrub, secret or bool(_SECRET_FIELD.search(key)))
+            key: masked(each, scrub, secret or bool(_SECRET_FIELD.search(str(key))))
             for key, each in value.items()
         }
     if isinstance(value, list | tuple):

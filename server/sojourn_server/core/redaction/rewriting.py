@@ -34,6 +34,8 @@ class Rewriting:
         self._brought_in = 0
         """The latest turn that came with the request which created the session."""
         self._lost_blobs: set[str] = set()
+        self._lost_files: set[str] = set()
+        """Those of them that were a message's, and not a part of a request's record."""
         self._first_naming: dict[str, int] = {}
         probe = content.parts_of(copy.deepcopy(target))
         self.is_needless = not copies.texts and not any(content.blank(part) for part, _ in probe)
@@ -47,6 +49,7 @@ class Rewriting:
             named = _blobs_of(event)
             was_exposed = self._is_exposed
             self._rewrite(event)
+            self._lost_files |= named - _blobs_of(event) if named else named
             if event.requests:
                 self._rewrite_requests(event, was_exposed=was_exposed)
             self._lost_blobs |= named - (kept := _blobs_of(event) if named else named)
@@ -128,11 +131,12 @@ class Rewriting:
 
     def outcome(self) -> pb.MessageRedacted:
         """What to record, once the whole journal has been taken."""
+        sharing = filter(None, map(self._first_naming.get, self._lost_files))
         return pb.MessageRedacted(
             seq=self._seq,
             seqs=self._rewritten,
             reasoning_through=self._reasoning_through,
-            quoting_seqs=self._quotes.rarest_first(sorted(filter(None, self.blobs.values()))),
+            quoting_seqs=self._quotes.rarest_first(sorted(sharing)),
         )
 
 
