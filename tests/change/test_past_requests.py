@@ -14,11 +14,9 @@ from sojourn_server.api.archive import Decoder, Encoder, Kind
 from sojourn_server.core import sent
 from sojourn_server.models import openai_chat, records
 from sojourn_server.testing import Gate, Reply, ScriptedServer
-from tests import postgres
 from tests.change.support import PNG, positions, rebuilt
 
 PRIVATE = "the-private-4711"
-on_sqlite = pytest.mark.skipif(bool(postgres.URL), reason="It reads SQLite's files.")
 
 
 @pytest.fixture
@@ -234,7 +232,6 @@ def test_a_redaction_reaches_the_records_of_a_session_and_its_fork(start):
     assert last_reply(session).exact
 
 
-@on_sqlite
 def test_a_setup_is_encoded_and_stored_once_and_goes_with_its_last_session(
     start, tmp_path, monkeypatch
 ):

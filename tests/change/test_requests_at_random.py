@@ -15,7 +15,7 @@ from sojourn_server.testing import Call, Gate, Reply, ScriptedModel, ScriptedSer
 from tests.change.support import APIS, PNG, rebuilt
 
 SEEDS = range(int(os.environ.get("REQUEST_SEEDS", "2")))
-WORDS = ["parcel", "Grüße", "注文", 'a "quote"', "back\\slash", "line\nbreak", "🙂", "\u2028"]
+WORDS = ["parcel", "Grüße", "注文", 'a "quote"', "back\\slash", "line\nbreak", "🙂", "a\u2028b"]
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
 
