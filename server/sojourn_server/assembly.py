@@ -20,6 +20,7 @@ from sojourn_server.api.inspection import Inspection
 from sojourn_server.api.listings import SessionLists
 from sojourn_server.api.notices import Bell, TenantFeed
 from sojourn_server.api.operations import Operations
+from sojourn_server.api.past_requests import PastRequests
 from sojourn_server.api.reads import Reads
 from sojourn_server.api.reloads import Reloads
 from sojourn_server.api.search import Search
@@ -156,6 +157,7 @@ async def start(
         Conversations(host, store, quotas, budget),
         Erasures(Purger(store, host.eraser, host.deliver), host.redactor),
         Inspection(generations, store, facts, budget.work),
+        PastRequests(generations, store, facts, budget.work),
         Operations(scheduler, store.memories),
         Reloads(reloader.reload, peers.reload, store.leases),
         Search(store),
