@@ -19,8 +19,11 @@ def with_blocks(language):
 
 
 @with_blocks("toml")
-def test_each_config_loads(page):
+def test_each_config_loads(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for block in blocks(page, "toml"):
+        for name in re.findall(r'^instructions_file = "(.+)"', block, re.MULTILINE):
+            (tmp_path / name).write_text("Be brief.")
         load(tomllib.loads(block))
 
 
