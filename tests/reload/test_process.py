@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -61,6 +62,32 @@ async def test_the_command_tells_what_changed_what_is_wrong_and_what_must_wait(t
         (node,) = json.loads(done.stdout)["nodes"]
         assert (done.returncode, node["generation"], len(node["faults"])) == (1, 2, 2)
         assert "edited since it was imported, which needs a restart" in node["faults"][1]
+
+
+async def test_a_file_that_is_written_anew_with_the_same_text_is_no_change(tmp_path, model):
+    def deploy(prompt, answer):
+        skill = "---\ndescription: Helps.\n---\nDo it."
+        texts = {"prompt.md": prompt, "pinging.py": TOOL.format(answer), "skills/a/SKILL.md": skill}
+        shutil.rmtree(tmp_path / "skills", ignore_errors=True)
+        (tmp_path / "skills/a").mkdir(parents=True)
+        for name, text in texts.items():
+            (tmp_path / "next").write_text(text)
+            (tmp_path / "next").replace(tmp_path / name)
+
+    async def reported():
+        done = await cli(tmp_path, "--server", server.address, "--json")
+        (node,) = json.loads(done.stdout)["nodes"]
+        return node.get("changed", []), node.get("needs_restart", [])
+
+    deploy("Old.", "old")
+    keys = 'instructions_file = "prompt.md"\nskills = ["skills"]\n'
+    with ServerProcess(tmp_path, model_config(model) + keys + WITH_TOOL) as server:
+        deploy("Old.", "old")
+        assert await reported() == ([], [])
+        deploy("New.", "new")
+        assert await reported() == (["agents.default", "prompt.md"], ["pinging.py"])
+        deploy("New.", "old")
+        assert await reported() == ([], [])
 
 
 async def test_the_command_says_when_there_is_no_server(tmp_path):
