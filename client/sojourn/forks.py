@@ -47,10 +47,11 @@ def on_stop_signals(handler: Callable[[int, Any], object]) -> None:
 
 
 def on_hang_up(handler: Callable[[int, Any], object]) -> None:
-    """Handles SIGHUP in this process alone."""
+    """Handles SIGHUP in this process alone, also one that has been held back until now."""
     _watch_forks()
     for number in _HANG_UP:
         signal.signal(number, _Handler(handler))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
 
 def unshared_descriptor(descriptor: int) -> contextlib.AbstractContextManager[None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -40,6 +41,28 @@ async def test_sighup_reloads_and_a_bad_or_missing_file_changes_nothing(tmp_path
             await until(lambda: "cannot read" in server.log)
             assert await said(client) == "Told: New." and await still_works(stream)
         assert "Traceback" not in server.log
+
+
+async def test_sighup_during_the_start_reloads_once_the_server_runs(tmp_path, model):
+    server = ServerProcess(tmp_path)
+    (file := tmp_path / "sojourn.toml").unlink()
+    # A pipe holds the server at the moment when it reads its config.
+    os.mkfifo(file)
+
+    def edit_meanwhile():
+        with file.open("w") as pipe:
+            file.unlink()
+            server.configure(model_config(model) + 'instructions = "New."')
+            server.process.send_signal(signal.SIGHUP)
+            pipe.write(model_config(model))
+
+    try:
+        await asyncio.gather(asyncio.to_thread(server.start), asyncio.to_thread(edit_meanwhile))
+        await until(lambda: reloads(server))
+        async with Client(server.address) as client:
+            assert await said(client) == "Told: New."
+    finally:
+        server.kill()
 
 
 async def test_the_command_tells_what_changed_what_is_wrong_and_what_must_wait(tmp_path, model):
