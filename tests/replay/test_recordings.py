@@ -116,6 +116,7 @@ def test_reviews_end_as_they_did_and_one_that_has_gone_is_a_difference():
         recording = exported(session)
     report = same_again(recording, script, config, model.requests)
     assert report.turns[2].recorded.outcome == "unfinished"
+    assert report.turns[2].recorded.usage.input_tokens == model.requests[-1].tokens
     found = details(replayed(recording, script, Shop().config())[0])
     assert len(found) == 3 and all("held for a review, and is now allowed" in d for d in found)
 

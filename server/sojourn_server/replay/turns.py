@@ -130,6 +130,10 @@ class _Reader:
             self._settings_changed(self._turns[state.active.number])
 
     def finish(self, recording: Recording) -> list[Turn]:
+        if active := self.proof.state.active:
+            # An open turn has no result yet to say what it has spent.
+            unfinished = self._turns[active.number]
+            unfinished.usage = add_usage(unfinished.usage, active.usage)
         for seq in self._redacted:
             event = recording.events[seq - 1]
             call_id = event.tool_finished.result.call_id
