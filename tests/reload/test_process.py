@@ -113,6 +113,15 @@ async def test_a_file_that_is_written_anew_with_the_same_text_is_no_change(tmp_p
         assert await reported() == ([], [])
 
 
+async def test_a_command_says_how_to_get_past_a_file_that_the_server_refuses(tmp_path, model):
+    with ServerProcess(tmp_path, model_config(model)) as server:
+        for verb, text in (("reviews", "colour = 1"), ("reload", "[agents")):
+            server.configure(text)
+            done = await cli(tmp_path, verb=verb)
+            assert done.returncode == 1
+            assert "sojourn.toml: " in done.stderr and "give --server" in done.stderr
+
+
 async def test_the_command_says_when_there_is_no_server(tmp_path):
     done = await cli(tmp_path)
     assert done.returncode == 1 and "no server is running" in done.stderr

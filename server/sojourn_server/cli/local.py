@@ -55,7 +55,7 @@ async def local_server(
         # What tools print must not pass for the command's own output.
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         try:
-            config = _narrowed(load(file, store=store, model=model), purpose, stack)
+            config = _narrowed(_loaded(file, store, model), purpose, stack)
             has_many_tenants = config.has_many_tenants
             config, own_token = _with_access(config, token, tenant)
             guessed = has_many_tenants and own_token != token and not tenant
@@ -72,6 +72,15 @@ async def local_server(
         finally:
             os.environ.pop(_OWNER_VARIABLE, None)
         yield local
+
+
+def _loaded(file: str | None, store: str | None, model: str | None) -> Config:
+    try:
+        return load(file, store=store, model=model)
+    except StartupError as error:
+        # A server that has refused this file goes on, but the file cannot be trusted to find it.
+        advice = "To reach a running server without the config, give --server."
+        raise StartupError(f"{error}\n{advice}") from None
 
 
 def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack) -> Config:
