@@ -43,3 +43,13 @@ async def test_a_command_gives_each_fault_a_line(tmp_path, verb):
     lines = (done.stdout + done.stderr).splitlines()
     assert done.returncode == 1
     assert named(lines, "toml: unknown key `colour`", "`folder`", "`timeout`", "cannot import")
+
+
+@pytest.mark.parametrize(
+    "config", [{"mcp": {"m": {"command": "python m.py"}}}, {"mcp": {"m": {"url": ["a"]}}}]
+)
+def test_a_key_of_the_wrong_type_is_not_also_said_to_be_missing(config):
+    with pytest.raises(ConfigRefused) as refusal:
+        load(config)
+    (fault,) = refusal.value.faults
+    assert "Expected" in fault

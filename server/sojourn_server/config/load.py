@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pkgutil
+import re
 import sys
 import tomllib
 import typing
@@ -192,7 +193,15 @@ def _convert_keys(prefix: str, table: Any, kind: type) -> Any:
         try:
             return msgspec.convert(table, kind)
         except msgspec.ValidationError as error:
-            if not any(f"missing required field `{key}`" in str(error) for key in left_out):
+            if not any(_follows_from(error, key, kind) for key in left_out):
                 faults.report(prefix + explain(error, kind))
             key, table = faults.without_culprit(error, table, kind)
             left_out.append(key)
+
+
+def _follows_from(error: msgspec.ValidationError, left_out: str, kind: type) -> bool:
+    """Whether a section complains only because this faulty key has been taken out of it."""
+    if f"missing required field `{left_out}`" in str(error):
+        return True
+    is_known = left_out in getattr(kind, "__struct_fields__", ())
+    return is_known and re.search(rf"\beither\b.*\b{left_out}\b", str(error)) is not None
