@@ -37,6 +37,8 @@ def test_mistakes_change_nothing_and_are_named(cli, client):
     assert "what to change" in cli.refused(*update, "--all", status=2)
     unset = ("--agent", "default", "--owner", "")
     assert "--owner cannot be empty" in cli.refused(*update, *unset, "--pin", status=2)
+    both = ("--set-model", "scripted:b", "--reset", "model")
+    assert "does not go with --reset model" in cli.refused(*update, "s", *both, status=2)
     assert "typo" in cli.refused(*update, "s", "typo", "--pin")
     out, err = cli(*update, "--all", "--set-agent", "nobody", status=1)
     assert "s: there is no agent 'nobody'" in err

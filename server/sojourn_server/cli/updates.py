@@ -76,6 +76,8 @@ async def update(
         raise click.UsageError("--set-agent and --set-model cannot be empty")
     given = {"pin": pin, "agent": set_agent, "model": set_model, "instructions": set_instructions}
     change: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if both := sorted(change.keys() & set(reset)):
+        raise click.UsageError(f"--set-{both[0]} does not go with --reset {both[0]}")
     change |= {"reset": reset} if reset else {}
     change |= {"lift_restrictions": True} if lift_restrictions else {}
     if not change:
