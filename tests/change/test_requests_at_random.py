@@ -69,7 +69,7 @@ class Story:
             return Reply("Searching.", cites="https://example.com", finish="paused")
         return Reply('{"a": "b"}', reasoning=reasoning)
 
-    def restart(self):
+    def settings(self):
         pick = self.random.choice
         agent = {
             "model": pick(["scripted:model", "scripted:plain", "scripted:retired", "other:claude"]),
@@ -81,6 +81,7 @@ class Story:
             "cache_ttl": pick(["", "1h"]),
             "context": pick([[], [account]]),
             "record_context": True,
+            "context_window": pick([8000, 200_000, 200_000]),
             **pick([{}, {"temperature": 0.3}, {"reasoning_effort": "low"}]),
         }
         provider = {
@@ -89,6 +90,8 @@ class Story:
             "schema_with_tools": pick([True, False]),
             "extra_body": pick([{}, {"user": self.words()}]),
         }
+        if len(agent["instructions"]) > 1000:
+            del agent["context_window"]
         config = {
             "agents": {"default": agent},
             "tools": {
@@ -98,13 +101,30 @@ class Story:
         }
         if self.api == "anthropic":
             provider["extra_body"] |= pick([{}, {"tools": [SEARCH]}])
-        providers = {"scripted": provider, "other": self.model.provider(pick(APIS))}
+        scripted = self.model.provider(self.api) | provider
+        return config, {"scripted": scripted, "other": self.model.provider(pick(APIS))}
+
+    def restart(self, _=None):
+        config, providers = self.settings()
         self.stack.close()
         store = str(self.folder / "sojourn.db")
         server = ScriptedServer(self.model, config, api=self.api, store=store, providers=providers)
-        self.client = self.stack.enter_context(
-            sojourn.Client(self.stack.enter_context(server).address)
-        )
+        self.server = self.stack.enter_context(server).server
+        self.client = self.stack.enter_context(sojourn.Client(server.address))
+
+    def reload(self, _=None):
+        config, providers = self.settings()
+        self.server.reload_blocking(config, providers=providers)
+
+    def reload_in_a_turn(self, session):
+        """A retry follows under the old config, or the turn's next call under the new."""
+        ending = self.random.choice([{"garbage": True}, {"calls": [Call("look")]}])
+        self.model.add(Reply(["Once ", gate := Gate()], **ending))
+        turn = session.cast(self.words(), model="scripted:model")
+        gate.reached.wait()
+        self.reload()
+        gate.open()
+        session.wait(turn)
 
     def say(self, session):
         files = [
@@ -114,7 +134,7 @@ class Story:
         options = self.random.choice(
             [{}, {"attachments": files}, {"output": SCHEMA}, {"extra_instructions": "Be."}]
         )
-        session.call(self.words(), **options)
+        session.call(self.words() * self.random.choice([1, 1, 200]), **options)
 
     def cancel(self, session):
         self.model.add(Reply(["Once ", gate := Gate()]))
@@ -127,7 +147,7 @@ class Story:
 
     def compact(self, session):
         self.say(session)
-        session.compact()
+        self.random.choice([session.compact, lambda: session.reset(summarize=True)])()
 
     def rewind(self, session):
         self.say(session)
@@ -137,7 +157,7 @@ class Story:
         self.restart()
         self.client.session("s", agent="default").call("Hello.")
         moves = [self.say] * 5 + [self.cancel, self.fork, self.compact, self.rewind]
-        moves = moves * 2 + [lambda _: self.restart()] * 5
+        moves = (moves + [self.restart] + [self.reload, self.reload_in_a_turn] * 2) * 2
         for move in self.random.sample(moves, len(moves)):
             move(self.client.session(self.random.choice(self.sessions)))
         self.restart()
@@ -150,13 +170,14 @@ def test_every_request_is_rebuilt_byte_for_byte(seed, api, tmp_path):
     with story.model, story.stack:
         story.tell()
         received = Counter(r.raw for r in story.model.requests if not r.text.endswith(PROBE))
-        found = Counter()
+        found, every = Counter(), []
         for session in map(story.client.session, story.sessions):
-            requests = rebuilt(session)
+            every += (requests := rebuilt(session))
             assert all(each.exact and each.body in received for each in requests)
             copied = session.info().forked_from.seq
             found.update(each.body for each in requests if each.began_seq > copied)
         assert found == received
+        assert {each.purpose for each in every} == {"reply", "summary"}
 
         session.export(file := io.BytesIO())
         with ScriptedServer() as elsewhere, sojourn.Client(elsewhere.address) as client:
