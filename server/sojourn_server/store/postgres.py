@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     Connection = asyncpg.Connection[asyncpg.Record] | PoolConnectionProxy[asyncpg.Record]
 
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+# Nodes insert and sweep the blobs that sessions share. Whichever loses has written nothing.
+_LOST_RACE = asyncpg.ForeignKeyViolationError, asyncpg.DeadlockDetectedError
+_RACE_RETRIES = 2
 _CONNECTIONS = 6
 _CONNECT_TIMEOUT = 5
 _TIMEOUT = 30
@@ -103,22 +106,28 @@ class Postgres:
 
     async def transact(self, writes: Sequence[Write], *, erasing: bool = False) -> None:
         async with self.connection() as connection:
-            # The fence. The row's lock lasts to the commit, so a node cannot be struck off
-            # while it writes, and cannot write once it has been.
             node = self.node
-            fence = f"; SELECT FROM nodes WHERE id = {node} FOR KEY SHARE" if node else ""
-            try:
-                if await connection.execute("BEGIN" + fence) == "SELECT 0":
-                    self.fenced_node = node
-                    raise StoreError("this node was taken for dead, and is joining again")
-                for sql, rows in writes:
-                    if rows:
-                        await connection.executemany(_numbered(sql), rows)
-                await connection.execute("COMMIT")
-            except BaseException:
-                with contextlib.suppress(*FAILURES):
-                    await connection.execute("ROLLBACK", timeout=_CONNECT_TIMEOUT)
-                raise
+            for _ in range(_RACE_RETRIES):
+                with contextlib.suppress(*_LOST_RACE):
+                    return await self._transact(connection, node, writes)
+            return await self._transact(connection, node, writes)
+
+    async def _transact(self, connection: "Connection", node: int, writes: Sequence[Write]) -> None:
+        # The fence. The row's lock lasts to the commit, so a node cannot be struck off
+        # while it writes, and cannot write once it has been.
+        fence = f"; SELECT FROM nodes WHERE id = {node} FOR KEY SHARE" if node else ""
+        try:
+            if await connection.execute("BEGIN" + fence) == "SELECT 0":
+                self.fenced_node = node
+                raise StoreError("this node was taken for dead, and is joining again")
+            for sql, rows in writes:
+                if rows:
+                    await connection.executemany(_numbered(sql), rows)
+            await connection.execute("COMMIT")
+        except BaseException:
+            with contextlib.suppress(*FAILURES):
+                await connection.execute("ROLLBACK", timeout=_CONNECT_TIMEOUT)
+            raise
 
     async def scrub(self) -> bool:
         """PostgreSQL's own vacuum does this, in its own time."""
