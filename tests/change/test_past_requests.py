@@ -173,18 +173,35 @@ def test_provided_context_is_stored_only_where_the_agent_opts_in(start, opts_in)
         {"server_url": f"https://ann:{PRIVATE}@example.com/mcp"},
         {"server_url": f"https://example.com/mcp?token={PRIVATE}"},
         {"note": f"The key is {PRIVATE}-key"},
+        {"aws_secret_access_key": PRIVATE},
+        {"aws_session_token": PRIVATE},
+        {"vertex_credentials": {"private_key": PRIVATE}},
+        {"authentication": {"type": "api_key", "key": PRIVATE}},
+        {"authentication": {"connection_string": PRIVATE}},
     ],
 )
 def test_credentials_are_neither_stored_nor_returned(start, option, monkeypatch):
     monkeypatch.setenv("SOME_KEY", f"{PRIVATE}-key")
     provider = {"api_key_env": "SOME_KEY", "headers": {"x-gateway": f"{PRIVATE}-header"}}
-    client, _ = start(config={"providers": {"scripted": provider}}, extra_body={"more": option})
-    (session := client.session("s", agent="default")).call("Hi.")
+    script, config = [Reply(["Once ", gate := Gate()])], {"providers": {"scripted": provider}}
+    client, _ = start(script, config=config, extra_body={"more": option})
+    turn = (session := client.session("s", agent="default")).cast("Hi.")
+    gate.reached.wait()
+    (under_way,) = rebuilt(session)
+    gate.open()
+    session.wait(turn)
     request = last_reply(session)
     assert (request.exact, list(request.gaps)) == (False, [pb.REQUEST_GAP_CREDENTIALS])
     assert b"[secret]" in request.body
-    for data in (request.body, exported(session)):
+    for data in (request.body, under_way.body, exported(session)):
         assert PRIVATE.encode() not in data and b'"zq7"' not in data
+
+
+def test_options_that_only_look_like_credentials_are_kept(start):
+    options = {"prompt_cache_key": "tenant-0123456789abcdef", "filter": {"key": "region"}}
+    client, _ = start(extra_body=options | {"tokenizer": {"eos_token": "<|end|>"}})
+    (session := client.session("s", agent="default")).call("Hi.")
+    assert last_reply(session).exact
 
 
 def test_a_changed_encoder_is_noticed(start, monkeypatch):
@@ -250,7 +267,7 @@ def test_a_setup_is_encoded_and_stored_once_and_goes_with_its_last_session(
 
 
 async def changed(data, change):
-    """The export, with `change` applied to each record of a request."""
+    """The export, with `change` applied to each event's records."""
 
     async def nothing(*_):
         pass
@@ -263,18 +280,20 @@ async def changed(data, change):
     parts = [encoder.begin((await decoder.header()).session_id)]
     async for kind, body in decoder.records():
         if kind == Kind.EVENT:
-            for record in (event := pb.Event.FromString(body)).requests:
-                change(record)
+            if (event := pb.Event.FromString(body)).requests:
+                change(event.requests)
             body = event.SerializeToString()
         parts.append(encoder.record(kind, body))
     return io.BytesIO(b"".join([*parts, encoder.end()]))
 
 
 async def test_a_forged_record_is_refused_plainly():
-    def swap(record):
+    def swap(records):
+        (record,) = records
         record.setup.settings[0].CopyFrom(record.setup.instructions[0])
 
-    def inflate(record):
+    def inflate(records):
+        (record,) = records
         record.provided.extend([copy.deepcopy(record.setup.settings[0])] * sent.MAX_PIECES)
 
     config = {"agents": {"default": {"instructions": "Help."}}}

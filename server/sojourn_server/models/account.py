@@ -93,7 +93,8 @@ class Account:
 
     def render(self, prompt: Prompt, model: str) -> bytes:
         request = self._request(prompt, model)
-        written = (msgspec.json.encode(secret).decode()[1:-1] for secret in request.secrets)
+        written = [msgspec.json.encode(secret).decode()[1:-1] for secret in request.secrets]
+        request.extra, request.hosted_tools = request.masked_options(self._endpoint.scrub)
         return without_secrets(request.body().decode(), written).encode()
 
     async def complete(

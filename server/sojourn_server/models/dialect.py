@@ -2,7 +2,7 @@
 
 import enum
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -13,7 +13,14 @@ from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.arguments import renamed
 from sojourn_server.models.content import Json, arguments_of, wire_name
 from sojourn_server.models.history import Encoder, lay_out
-from sojourn_server.models.options import can_run_tools, extra_fields, merged, secrets_in, tool_key
+from sojourn_server.models.options import (
+    can_run_tools,
+    extra_fields,
+    masked,
+    merged,
+    secrets_in,
+    tool_key,
+)
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.tool_schemas import mended
 from sojourn_server.models.writing import Body, with_long_items, written
@@ -80,6 +87,12 @@ class Dialect(Encoder):
     def secrets(self) -> list[str]:
         """The credentials that the config's options put in the body."""
         return list(secrets_in([self.extra, self.hosted_tools]))
+
+    def masked_options(self, scrub: Callable[[str, Iterable[str]], str]) -> tuple[Json, list[Any]]:
+        """`extra` and `hosted_tools` as they may be stored or shown."""
+        secrets = self.secrets
+        extra, tools = masked([self.extra, self.hosted_tools], lambda text: scrub(text, secrets))
+        return extra, tools
 
     def body(self, unfinished: Sequence[Json] = ()) -> Body:
         self.unfinished, reasoning = unfinished, Remedy.DROP_REASONING not in self.remedies

@@ -14,7 +14,10 @@ from sojourn_server.text import MIN_SECRET_LENGTH
 # A provider refuses these fields in a request that has no tools.
 _BESIDE_TOOLS = frozenset({"tool_choice", "parallel_tool_calls", "max_tool_calls", "container"})
 _SECRET_FIELD = re.compile(
-    r"(authorization(_token)?|(access|auth)_token|api.?key|headers|password|secret)$", re.IGNORECASE
+    r"(authorization|authentication|headers|password|secret|credentials?|connection.?string"
+    r"|(api|access|account|private|secret|subscription).?key"
+    r"|(^|(authorization|access|auth|api|bearer|refresh|security|session).?)token)$",
+    re.IGNORECASE,
 )
 _URL = re.compile(r"\w+://\S+")
 
@@ -53,7 +56,7 @@ def secrets_in(value: Any, secret: bool = False) -> Iterator[str]:
     """Finds the credentials among request options, such as a hosted MCP server's token."""
     if isinstance(value, dict):
         for key, each in value.items():
-            yield from secrets_in(each, secret or bool(_SECRET_FIELD.search(key)))
+            yield from secrets_in(each, secret or bool(_SECRET_FIELD.search(str(key))))
     elif isinstance(value, list):
         for each in value:
             yield from secrets_in(each, secret)

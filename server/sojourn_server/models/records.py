@@ -15,7 +15,6 @@ from sojourn_server.core.sent import PIECE_BYTES, Sent
 from sojourn_server.core.units import blob_id_of, utf8
 from sojourn_server.models.content import Json
 from sojourn_server.models.dialect import Dialect
-from sojourn_server.models.options import masked
 from sojourn_server.models.writing import Body, views_of, with_long_texts, written
 from sojourn_server.slices import PIECE_SIZE, paced, sliced
 from sojourn_server.text import valid
@@ -93,9 +92,8 @@ class Scribe:
             self._size -= self._setups.popitem(last=False)[1].size
 
     def _setup(self, request: Dialect, instructions: str, given: tuple[object, ...]) -> _Setup:
-        prompt, blobs, secrets = request.prompt, dict[str, bytes](), request.secrets
-        options = [request.extra, request.hosted_tools]
-        extra, hosted_tools = kept = masked(options, lambda text: self._scrub(text, secrets))
+        prompt, blobs = request.prompt, dict[str, bytes]()
+        extra, hosted_tools = request.masked_options(self._scrub)
         settings = Settings(
             request.model,
             {name: getattr(self._provider, name) for name in DIALECT_KEYS},
@@ -113,7 +111,8 @@ class Scribe:
             settings=_pieces(msgspec.json.encode(settings), blobs),
         )
         size = _ENTRY_BYTES + _COPIES * sum(map(len, blobs.values()))
-        return _Setup(given, setup, blobs, kept != options, size)
+        has_credentials = (extra, hosted_tools) != (request.extra, request.hosted_tools)
+        return _Setup(given, setup, blobs, has_credentials, size)
 
 
 def _sent(request: Dialect, body: Body, known: _Setup) -> Sent:
