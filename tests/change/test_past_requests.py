@@ -266,6 +266,16 @@ def test_a_setup_is_encoded_and_stored_once_and_goes_with_its_last_session(
     assert count(tmp_path, "blobs") == count(tmp_path, "stored_bytes WHERE bytes != 0") == 0
 
 
+def test_a_turn_s_own_instructions_do_not_store_the_agent_s_again(start):
+    client, model = start(instructions="".join(map(str, range(10_000))))
+    (session := client.session("s", agent="default")).call("Hi.")
+    before = len(exported(session))
+    for minute in range(5):
+        session.call("Hi.", extra_instructions=f"It is 12:0{minute}.")
+    assert len(exported(session)) - before < 10_000
+    assert last_reply(session).body == model.requests[-1].raw
+
+
 async def changed(data, change):
     """The export, with `change` applied to each event's records."""
 

@@ -105,8 +105,11 @@ class Scribe:
             sorted(remedy.name for remedy in request.remedies),
         )
         tools = [[t.name, t.description, t.parameters_json] for t in paced(prompt.tools)]
+        # A turn's own text begins a blob, or each new one would store all before it again.
+        cut = instructions.rfind(f"\n\n{own}") if (own := prompt.extra_instructions) else -1
+        texts = (instructions[:cut], instructions[cut:]) if cut > 0 else (instructions,)
         setup = pb.RequestSetup(
-            instructions=_pieces(utf8(valid(instructions)), blobs),
+            instructions=[piece for text in texts for piece in _pieces(utf8(valid(text)), blobs)],
             tools=_pieces(written(with_long_texts(tools)), blobs) if tools else (),
             settings=_pieces(msgspec.json.encode(settings), blobs),
         )

@@ -58,6 +58,8 @@ class Prompt:
     """It stays the same while each of a conversation's requests is the start of the next."""
     is_probe: bool = False
     """Such a probe runs no hosted tool, and its failure is not looked into with more probes."""
+    extra_instructions: str = ""
+    """The part of the instructions that is the turn's own."""
     provided_from: int | None = None
     """Where in the instructions the part of context providers begins, if they gave any."""
     files_left_out: bool = False

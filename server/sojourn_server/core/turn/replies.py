@@ -69,6 +69,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
         settings=agent,
         hosted_tools=policy.hosted(state, options),
         context=draft.key_context(),
+        extra_instructions=options.extra_instructions,
     )
     selection = Selection.of(state, unseen, state.context.files_from.get(profile.model, 0))
     number, newest = (turn.number, turn.newest_message) if turn else (state.turn_count, 0)
