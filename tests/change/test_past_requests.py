@@ -318,3 +318,17 @@ async def test_a_forged_record_is_refused_plainly():
             await forged.model_request(4)
         with pytest.raises(sojourn.SojournError, match="larger than any"):
             await client.import_session(await changed(file.getvalue(), inflate), id="inflated")
+
+
+async def test_many_forged_records_do_not_each_get_a_copy_of_their_setup(monkeypatch):
+    def multiply(records):
+        records.extend(pb.SentRequest(began_seq=4, number=n) for n in range(2, 1001))
+
+    async with ScriptedServer() as server, sojourn.AsyncClient(server.address) as client:
+        await (session := client.session("s", agent="default")).call("Hi.")
+        await session.export(file := io.BytesIO())
+        forged = await client.import_session(await changed(file.getvalue(), multiply), id="many")
+        copies, deepcopy = [], copy.deepcopy
+        monkeypatch.setattr(copy, "deepcopy", lambda each: copies.append(1) or deepcopy(each))
+        assert (await forged.model_request(4)).count == 1000
+        assert len(copies) < 10

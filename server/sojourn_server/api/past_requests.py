@@ -85,14 +85,15 @@ class PastRequests:
         call = _Call(stored, state, History(self._journal, stored.ref.key), claim)
         await self._check_guards(actor, call)
         about = pb.ModelRequest(began_seq=began.seq, purpose=_PURPOSES[began.WhichOneof("kind")])
-        if records := await self._records(stored, state):
-            about.count = min(max(records), 2**32 - 1)
+        search = await self._search(call, request.number)
+        if search.count:
+            about.count = min(search.count, 2**32 - 1)
             about.number = request.number or about.count
             if about.number > about.count:
                 raise invalid("number", f"is too high: the call's last request is {about.count}")
-            if about.number not in records:
+            if (record := search.record()) is None:
                 raise _no_record(f"request {about.number} is beyond what is kept of one call")
-            body = await self._from_record(call, records[about.number], about)
+            body = await self._from_record(call, record, about)
         elif about.purpose == "reply" and not request.number:
             with self._generations.current as generation:
                 body = await self._from_config(call, about, generation)
@@ -137,13 +138,13 @@ class PastRequests:
         if any(map(views.is_unguarded, await self._journal.at(call.stored.ref.key, opening))):
             actor.require(unguarded, "review")
 
-    async def _records(self, stored: Stored, state: State) -> dict[int, pb.SentRequest]:
-        """By number, the records of the call that has just begun, each with its setup."""
-        search = _Search(snapshot.decode(await sliced(snapshot.encode, state)))
+    async def _search(self, call: _Call, number: int) -> "_Search":
+        stored, state = call.stored, call.state
+        search = _Search(snapshot.decode(await sliced(snapshot.encode, state)), number)
         async for events in self._journal.pages(stored.ref.key, state.last_seq, stored.last_seq):
             if await sliced(search.take, events):
                 break
-        return search.records
+        return search
 
     async def _from_record(
         self, call: _Call, record: pb.SentRequest, about: pb.ModelRequest
@@ -195,12 +196,21 @@ class PastRequests:
 
 
 class _Search:
-    """Folds on from the start of a call, and collects its records."""
+    """Folds on from the start of a call, for its request of this number, or with 0 its last."""
 
-    def __init__(self, state: State) -> None:
-        self.records: dict[int, pb.SentRequest] = {}
+    def __init__(self, state: State, number: int) -> None:
+        self.count = 0
         self._state = state
         self._began = state.last_seq
+        self._number = number
+        self._found: tuple[pb.SentRequest, pb.RequestSetup] | None = None
+
+    def record(self) -> pb.SentRequest | None:
+        """It has its setup, also where the journal leaves that to an earlier record."""
+        if self._found is None:
+            return None
+        (record := copy.deepcopy(self._found[0])).setup.CopyFrom(self._found[1])
+        return record
 
     def take(self, events: Sequence[pb.Event]) -> bool:
         """Says whether no more can follow."""
@@ -210,12 +220,13 @@ class _Search:
             if self._began not in state.effects and millis(event.time) != state.updated_ms:
                 return True
             # A summary that a shutdown has cut begins again, and counts from 1 again.
-            setup, before = state.request_setup, max(self.records, default=0)
-            for record in event.requests:
-                setup = sent.latest_setup([record]) or setup
+            setup, before = state.request_setup, self.count
+            for record in paced(event.requests):
+                setup = record.setup if record.HasField("setup") else setup
                 if record.began_seq == self._began and setup is not None:
-                    whole = self.records[before + record.number] = copy.deepcopy(record)
-                    whole.setup.CopyFrom(setup)
+                    self.count = max(self.count, number := before + record.number)
+                    if number == (self._number or self.count):
+                        self._found = record, setup
             faults.salvage(state, event)
         return False
 

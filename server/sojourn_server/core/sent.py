@@ -60,13 +60,13 @@ def write(
     return blobs
 
 
-def latest_setup(records: Iterable[pb.SentRequest]) -> pb.RequestSetup | None:
+def latest_setup(records: Sequence[pb.SentRequest]) -> pb.RequestSetup | None:
     """It is a copy, since a reference would keep the whole event in memory."""
-    setup = None
-    for record in records:
+    for record in reversed(records):
         if record.HasField("setup"):
             (setup := pb.RequestSetup()).CopyFrom(record.setup)
-    return setup
+            return setup
+    return None
 
 
 def pieces_of(setup: pb.RequestSetup) -> list[pb.Attachment]:
