@@ -14,8 +14,8 @@ from sojourn_server.core import parts, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.conversation.view import shown
 from sojourn_server.errors import no_blob
-from sojourn_server.slices import paced, sliced
-from sojourn_server.store import Store
+from sojourn_server.slices import sliced
+from sojourn_server.store import Store, naming
 
 _SHARED_BYTES = 16 * 1024
 _SHARED_RESPONSES = 128
@@ -102,16 +102,10 @@ class EndUsers:
         stored, _ = await self._store.directory.find(actor.tenant, session_id)
         if stored is None:
             return blob_ids
-        journal, key = self._store.journal, stored.ref.key
-        firsts = {name: seq for name, seq in await journal.blob_ids(key) if name in blob_ids}
-        hidden = set(blob_ids)
-        for seq in set(firsts.values()):
-            hidden -= await sliced(_named, await journal.at(key, [seq]))
-        # The same bytes may have come first in a hidden result, and then from the user.
-        if later := [seq for name, seq in firsts.items() if name in hidden]:
-            async for events in journal.pages(key, min(later), stored.last_seq):
-                hidden -= await sliced(_named, events)
-        return hidden
+        # Not every database can be asked for any string, and only a hash can be a blob's id.
+        hashes = {name for name in blob_ids if name.isascii() and name.isalnum()}
+        unseen = await naming.hidden(self._store.journal, stored.ref.key, hashes, shown)
+        return unseen | (blob_ids - hashes)
 
 
 def _shown_updates(response: bytes) -> pb.ConverseResponse:
@@ -120,7 +114,3 @@ def _shown_updates(response: bytes) -> pb.ConverseResponse:
 
 def _stored_files(message: Message) -> list[pb.Attachment]:
     return [file for _, file in parts.find(message, pb.Attachment) if file.blob_id]
-
-
-def _named(events: list[pb.Event]) -> set[str]:
-    return {file.blob_id for event in paced(events) for file in _stored_files(shown(event))}

@@ -16,7 +16,7 @@ from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import Budget
 from sojourn_server.slices import sliced
-from sojourn_server.store import Damaged, Store, Stored
+from sojourn_server.store import Damaged, Store, Stored, naming
 from sojourn_server.store.journal import PAGE_BYTES, Journal
 from sojourn_server.text import quoted
 
@@ -123,6 +123,8 @@ class Reads:
                 for piece in pieces(data):
                     yield pb.ReadBlobResponse(data=piece)
             return
+        if not await naming.file_sizes(self._journal, stored.ref.key, [request.blob_id]):
+            raise no_blob(request.blob_id)
         offset, size = 0, 1
         while offset < size:
             with self._pool.claim(actor.tenant) as claim:

@@ -11,7 +11,7 @@ from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.guards import GuardedLine
 from sojourn_server.effects.scene import Scene
 from sojourn_server.slices import sliced
-from sojourn_server.store import Store
+from sojourn_server.store import Store, naming
 from sojourn_server.store.journal import LAST
 from sojourn_server.tools import memory, results
 
@@ -51,7 +51,8 @@ async def _was_given(store: Store, key: int, link: pb.ResourceLink) -> bool:
 async def _read_result(store: Store, key: int, arguments_json: str) -> pb.ToolResult:
     arguments = schemas.parse(arguments_json)
     blob_id, offset = arguments["id"], int(arguments["offset"])
-    if (blob := await store.journal.blob(key, blob_id, offset, EXCERPT_BYTES)) is None:
+    is_file = await naming.file_sizes(store.journal, key, [blob_id])
+    if not (blob := is_file and await store.journal.blob(key, blob_id, offset, EXCERPT_BYTES)):
         return results.failed("There is no such result.")
     content = excerpt(blob_id, blob[0], offset, blob[1]) or "That is past the result's end."
     return pb.ToolResult(outcome=pb.TOOL_OUTCOME_SUCCEEDED, content=content)

@@ -15,7 +15,7 @@ from sojourn_server.engine.wait_endings import ending_of
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Pool
 from sojourn_server.providers import Bindings
-from sojourn_server.store import SessionRef, Store
+from sojourn_server.store import SessionRef, Store, naming
 
 # A cancel may wait behind this, so it is brief.
 _BLOB_PATIENCE = 2.0
@@ -66,7 +66,7 @@ class FactFinder:
             for turn in {named or state.last_standing_turn for named in lookup.rewound_turns}:
                 if tail := await read_tail(self._store, ref, state, turn):
                     tails[turn] = tail
-        sizes = await journal.blob_sizes(ref.key, lookup.blob_ids) if lookup.blob_ids else {}
+        sizes = await naming.file_sizes(journal, ref.key, ids) if (ids := lookup.blob_ids) else {}
         blobs = await self._blobs(ref, sizes) if sizes else {}
         sums = {}
         for budget_id in budgets.to_look_up(ref.id, lookup, generation.code.policy()):

@@ -12,7 +12,7 @@ from sojourn_server.store.database import Damaged, Database, Row, Write, marks
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.rows import checksum, sound
-from sojourn_server.store.slices import SLICE_BYTES
+from sojourn_server.store.slices import SLICE_BYTES, SLICE_ROWS
 from sojourn_server.store.sweeper import UNSTAGE, Sweeper
 from sojourn_server.store.writer import Lane, Writer
 
@@ -119,6 +119,14 @@ class Blobs:
                     return None
                 part.write(memoryview(piece)[max(start - at, 0) : end - at])
         return part.getvalue()
+
+    async def first_namings(self, session: int, blob_ids: Collection[str]) -> dict[str, int]:
+        firsts, names = dict[str, int](), list(blob_ids)
+        for start in range(0, len(names), SLICE_ROWS):
+            some = names[start : start + SLICE_ROWS]
+            sql = f"SELECT id, seq FROM blob_refs WHERE session = ? AND id IN ({marks(len(some))})"
+            firsts |= {row[0]: row[1] for row in await self._database.fetch(sql, session, *some)}
+        return firsts
 
     async def sizes(self, session: int, blob_ids: Collection[str]) -> dict[str, int]:
         sql = f"""SELECT r.id, coalesce(size, length(data)) FROM {_OF_SESSION}

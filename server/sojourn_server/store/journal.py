@@ -385,6 +385,10 @@ class Journal:
         """The sizes of those that the session has stored."""
         return await self._blobs.sizes(key, blob_ids)
 
+    async def first_namings(self, key: int, blob_ids: Collection[str]) -> dict[str, int]:
+        """For each of those that the session has stored, the first event that names it."""
+        return await self._blobs.first_namings(key, blob_ids)
+
     async def blob_ids(self, key: int, through: int = LAST) -> list[tuple[str, int]]:
         """Each file's blob, with the first event that names it."""
         sql = "SELECT id, seq FROM blob_refs WHERE session = ? AND seq <= ? ORDER BY seq, id"
