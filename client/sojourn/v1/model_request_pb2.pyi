@@ -183,8 +183,11 @@ class RequestSetup(google.protobuf.message.Message):
     TOOLS_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
     CACHE_KEY_FIELD_NUMBER: builtins.int
+    GUARDED_FIELD_NUMBER: builtins.int
     cache_key: builtins.str
     """Opaque: what the key for the provider's prompt cache was made from."""
+    guarded: builtins.bool
+    """Whether this request, or an earlier one of the journal, was made under an output guard."""
     @property
     def instructions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.common_pb2.Attachment]:
         """The instructions, with those of skills, MCP servers and the turn."""
@@ -204,8 +207,9 @@ class RequestSetup(google.protobuf.message.Message):
         tools: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
         settings: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
         cache_key: builtins.str = ...,
+        guarded: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_key", b"cache_key", "instructions", b"instructions", "settings", b"settings", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_key", b"cache_key", "guarded", b"guarded", "instructions", b"instructions", "settings", b"settings", "tools", b"tools"]) -> None: ...
 
 global___RequestSetup = RequestSetup
 

@@ -37,6 +37,7 @@ _BEGUN_BY: dict[str | None, str] = {
     "reply_held": "reply_started",
     "context_compacted": "compaction_started",
 }
+_UNGUARDED = "reading text that no output guard has passed"
 _UNREADABLE = ValueError, LookupError, TypeError, AttributeError, RecursionError, DecodeError
 
 
@@ -83,7 +84,8 @@ class PastRequests:
         began = await self._beginning(stored, request.seq)
         state = await self._journal.state(stored, began.seq)
         call = _Call(stored, state, History(self._journal, stored.ref.key), claim)
-        await self._check_guards(actor, call)
+        if await self._is_guarded(call):
+            actor.require(_UNGUARDED, "review")
         about = pb.ModelRequest(began_seq=began.seq, purpose=_PURPOSES[began.WhichOneof("kind")])
         search = await self._search(call, request.number)
         if search.count:
@@ -93,6 +95,8 @@ class PastRequests:
                 raise invalid("number", f"is too high: the call's last request is {about.count}")
             if (record := search.record()) is None:
                 raise _no_record(f"request {about.number} is beyond what is kept of one call")
+            if record.setup.guarded:
+                actor.require(_UNGUARDED, "review")
             body = await self._from_record(call, record, about)
         elif about.purpose == "reply" and not request.number:
             with self._generations.current as generation:
@@ -126,17 +130,16 @@ class PastRequests:
             return event
         raise not_found(stored.ref.id, deleted=True)
 
-    async def _check_guards(self, actor: Actor, call: _Call) -> None:
+    async def _is_guarded(self, call: _Call) -> bool:
         """A request holds summaries and reasoning, which no output guard judges."""
         state, agents = call.state, self._generations.config().agents
-        unguarded = "reading text that no output guard has passed"
         names = (*state.earlier_agents, state.agent.name)
-        if any(name in agents and agents[name].output_guards for name in names):
-            actor.require(unguarded, "review")
+        has_guards = any(name in agents and agents[name].output_guards for name in names)
+        if has_guards or sent.was_guarded(state.request_setup):
+            return True
         # A context's summary comes first, but for what it has carried over.
         opening = state.context.seqs[: 1 + len(state.context.carried)]
-        if any(map(views.is_unguarded, await self._journal.at(call.stored.ref.key, opening))):
-            actor.require(unguarded, "review")
+        return any(map(views.is_unguarded, await self._journal.at(call.stored.ref.key, opening)))
 
     async def _search(self, call: _Call, number: int) -> "_Search":
         stored, state = call.stored, call.state

@@ -17,7 +17,7 @@ from sojourn_server.api.archive import MAX_RECORD_BYTES, Decoder, Encoder, Kind,
 from sojourn_server.api.paging import PIECE_BYTES, pieces
 from sojourn_server.api.reads import Reads, anchors
 from sojourn_server.config import Config
-from sojourn_server.core import bounds, checks, inputs, parts, views
+from sojourn_server.core import bounds, checks, inputs, parts, sent, views
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.context.soundness import Soundness
 from sojourn_server.core.context.state import ModelContext
@@ -142,7 +142,8 @@ class Transfers:
         key, encoder = stored.ref.key, Encoder()
         blobs = (await self._journal.blob_ids(key, stored.last_seq))[::-1]
         unguarded = "exporting text that no output guard has passed"
-        if (agent := self._config().agents.get(state.agent.name)) and agent.output_guards:
+        agent = self._config().agents.get(state.agent.name)
+        if (agent and agent.output_guards) or sent.was_guarded(state.request_setup):
             actor.require(unguarded, "review")
         yield encoder.begin(session_id)
         after = 0

@@ -3,6 +3,7 @@
 So a request adds no event and no commit. Its setup is written only where it differs from the last.
 """
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -51,13 +52,21 @@ def write(
     for sent in requests:
         event.requests.append(sent.record)
         (record := event.requests[-1]).began_seq = began
-        if setup is None or sent.setup != setup:
-            record.setup.CopyFrom(sent.setup)
+        own = sent.setup
+        if was_guarded(setup) and not own.guarded:
+            (own := copy.deepcopy(own)).guarded = True
+        if setup is None or own != setup:
+            record.setup.CopyFrom(own)
             stored = {piece.blob_id for piece in pieces_of(setup)} if setup else ()
             blobs |= {name: data for name, data in sent.setup_blobs.items() if name not in stored}
-            setup = sent.setup
+            setup = own
         blobs |= sent.own_blobs
     return blobs
+
+
+def was_guarded(setup: pb.RequestSetup | None) -> bool:
+    """Whether the journal so far may hold unguarded reasoning, whatever the config says today."""
+    return setup is not None and setup.guarded
 
 
 def latest_setup(records: Sequence[pb.SentRequest]) -> pb.RequestSetup | None:

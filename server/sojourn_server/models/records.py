@@ -121,6 +121,7 @@ class Scribe:
 def _sent(request: Dialect, body: Body, known: _Setup) -> Sent:
     prompt, agent, blobs = request.prompt, request.prompt.settings, dict[str, bytes]()
     record = pb.SentRequest(files_left_out=prompt.files_left_out)
+    guarded = bool(agent and agent.output_guards)
     if prompt.provided_from is not None:
         if agent and agent.record_context:
             provided = utf8(prompt.instructions[prompt.provided_from :])
@@ -134,14 +135,14 @@ def _sent(request: Dialect, body: Body, known: _Setup) -> Sent:
         assert isinstance(entry.message, pb.Input), "only a conversation has other messages"
         record.message.extend(_pieces(utf8(entry.message.text), blobs))
     if request.unfinished:
-        if agent and agent.output_guards:
+        if guarded:
             record.gaps.append(pb.REQUEST_GAP_UNGUARDED)
         else:
             record.unfinished.extend(_pieces(msgspec.json.encode(request.unfinished), blobs))
     if not record.gaps:
         record.size, record.checksum = len(body), checksum(body)
     (setup := pb.RequestSetup()).CopyFrom(known.setup)
-    setup.cache_key = prompt.cache_key
+    setup.cache_key, setup.guarded = prompt.cache_key, guarded
     return Sent(record, setup, known.blobs, blobs)
 
 
