@@ -137,3 +137,18 @@ async def test_a_summary_is_kept_and_sealed_after_its_agent_has_gone(start):
     gate.open()
     await site.client.until(lambda session: session.status != pb.SESSION_STATUS_RUNNING)
     assert (await site.client.events())[-1].context_reset.sealed
+
+
+@pytest.mark.parametrize("api", ["anthropic", "openai-responses"])
+async def test_a_live_session_s_messages_follow_its_provider_to_another_dialect(start, model, api):
+    site = await start(tools={"now": {"python": now}}, agent={"tools": ["now"]})
+    await site.client.CreateSession(session_id="s")
+    await said(site.client, "now", "s")
+    await site.reload(providers={"scripted": model.provider(api)})
+    await said(site.client, "hi", "s")
+    assert model.requests[-1].api == api and not model.faults
+
+
+def now() -> str:
+    """Tells the time."""
+    return "Noon."

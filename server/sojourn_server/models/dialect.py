@@ -57,7 +57,9 @@ class Dialect(Encoder):
     ) -> None:
         self.provider = provider
         self.prompt = prompt
-        self.model = self.variant = model
+        self.model = model
+        # A reload can give a provider another dialect, while sessions keep their encoded messages.
+        self.variant = f"{self.api} {model}"
         self.remedies = remedies
         self.own_ids = {}
         self.unfinished: Sequence[Json] = ()

@@ -68,7 +68,10 @@ class OpenAIChat(Dialect):
         self, provider: Provider, prompt: Prompt, model: str, remedies: frozenset[Remedy]
     ) -> None:
         super().__init__(provider, prompt, model, remedies)
-        self.variant = " ".join([*sorted(r.name for r in remedies & _REWRITES), self.variant])
+        rewrites = remedies & _REWRITES
+        if self._takes_pdf_as_image():
+            rewrites |= {Remedy.PDF_AS_IMAGE}
+        self.variant = " ".join([*sorted(r.name for r in rewrites), self.variant])
 
     def enforceable(self, schema_json: str) -> Json | None:
         # Most servers enforce a schema with a grammar, which leaves no way to call a tool.
