@@ -173,18 +173,35 @@ def test_provided_context_is_stored_only_where_the_agent_opts_in(start, opts_in)
         {"server_url": f"https://ann:{PRIVATE}@example.com/mcp"},
         {"server_url": f"https://example.com/mcp?token={PRIVATE}"},
         {"note": f"The key is {PRIVATE}-key"},
+        {"aws_secret_access_key": PRIVATE},
+        {"aws_session_token": PRIVATE},
+        {"vertex_credentials": {"private_key": PRIVATE}},
+        {"authentication": {"type": "api_key", "key": PRIVATE}},
+        {"authentication": {"connection_string": PRIVATE}},
     ],
 )
 def test_credentials_are_neither_stored_nor_returned(start, option, monkeypatch):
     monkeypatch.setenv("SOME_KEY", f"{PRIVATE}-key")
     provider = {"api_key_env": "SOME_KEY", "headers": {"x-gateway": f"{PRIVATE}-header"}}
-    client, _ = start(config={"providers": {"scripted": provider}}, extra_body={"more": option})
-    (session := client.session("s", agent="default")).call("Hi.")
+    script, config = [Reply(["Once ", gate := Gate()])], {"providers": {"scripted": provider}}
+    client, _ = start(script, config=config, extra_body={"more": option})
+    turn = (session := client.session("s", agent="default")).cast("Hi.")
+    gate.reached.wait()
+    (under_way,) = rebuilt(session)
+    gate.open()
+    session.wait(turn)
     request = last_reply(session)
     assert (request.exact, list(request.gaps)) == (False, [pb.REQUEST_GAP_CREDENTIALS])
     assert b"[secret]" in request.body
-    for data in (request.body, exported(session)):
+    for data in (request.body, under_way.body, exported(session)):
         assert PRIVATE.encode() not in data and b'"zq7"' not in data
+
+
+def test_options_that_only_look_like_credentials_are_kept(start):
+    options = {"prompt_cache_key": "tenant-0123456789abcdef", "filter": {"key": "region"}}
+    client, _ = start(extra_body=options | {"tokenizer": {"eos_token": "<|end|>"}})
+    (session := client.session("s", agent="default")).call("Hi.")
+    assert last_reply(session).exact
 
 
 def test_a_changed_encoder_is_noticed(start, monkeypatch):
@@ -249,8 +266,18 @@ def test_a_setup_is_encoded_and_stored_once_and_goes_with_its_last_session(
     assert count(tmp_path, "blobs") == count(tmp_path, "stored_bytes WHERE bytes != 0") == 0
 
 
+def test_a_turn_s_own_instructions_do_not_store_the_agent_s_again(start):
+    client, model = start(instructions="".join(map(str, range(10_000))))
+    (session := client.session("s", agent="default")).call("Hi.")
+    before = len(exported(session))
+    for minute in range(5):
+        session.call("Hi.", extra_instructions=f"It is 12:0{minute}.")
+    assert len(exported(session)) - before < 10_000
+    assert last_reply(session).body == model.requests[-1].raw
+
+
 async def changed(data, change):
-    """The export, with `change` applied to each record of a request."""
+    """The export, with `change` applied to each event's records."""
 
     async def nothing(*_):
         pass
@@ -263,18 +290,20 @@ async def changed(data, change):
     parts = [encoder.begin((await decoder.header()).session_id)]
     async for kind, body in decoder.records():
         if kind == Kind.EVENT:
-            for record in (event := pb.Event.FromString(body)).requests:
-                change(record)
+            if (event := pb.Event.FromString(body)).requests:
+                change(event.requests)
             body = event.SerializeToString()
         parts.append(encoder.record(kind, body))
     return io.BytesIO(b"".join([*parts, encoder.end()]))
 
 
 async def test_a_forged_record_is_refused_plainly():
-    def swap(record):
+    def swap(records):
+        (record,) = records
         record.setup.settings[0].CopyFrom(record.setup.instructions[0])
 
-    def inflate(record):
+    def inflate(records):
+        (record,) = records
         record.provided.extend([copy.deepcopy(record.setup.settings[0])] * sent.MAX_PIECES)
 
     config = {"agents": {"default": {"instructions": "Help."}}}
@@ -289,3 +318,17 @@ async def test_a_forged_record_is_refused_plainly():
             await forged.model_request(4)
         with pytest.raises(sojourn.SojournError, match="larger than any"):
             await client.import_session(await changed(file.getvalue(), inflate), id="inflated")
+
+
+async def test_many_forged_records_do_not_each_get_a_copy_of_their_setup(monkeypatch):
+    def multiply(records):
+        records.extend(pb.SentRequest(began_seq=4, number=n) for n in range(2, 1001))
+
+    async with ScriptedServer() as server, sojourn.AsyncClient(server.address) as client:
+        await (session := client.session("s", agent="default")).call("Hi.")
+        await session.export(file := io.BytesIO())
+        forged = await client.import_session(await changed(file.getvalue(), multiply), id="many")
+        copies, deepcopy = [], copy.deepcopy
+        monkeypatch.setattr(copy, "deepcopy", lambda each: copies.append(1) or deepcopy(each))
+        assert (await forged.model_request(4)).count == 1000
+        assert len(copies) < 10

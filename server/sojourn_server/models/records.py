@@ -15,7 +15,6 @@ from sojourn_server.core.sent import PIECE_BYTES, Sent
 from sojourn_server.core.units import blob_id_of, utf8
 from sojourn_server.models.content import Json
 from sojourn_server.models.dialect import Dialect
-from sojourn_server.models.options import masked
 from sojourn_server.models.writing import Body, views_of, with_long_texts, written
 from sojourn_server.slices import PIECE_SIZE, paced, sliced
 from sojourn_server.text import valid
@@ -93,9 +92,8 @@ class Scribe:
             self._size -= self._setups.popitem(last=False)[1].size
 
     def _setup(self, request: Dialect, instructions: str, given: tuple[object, ...]) -> _Setup:
-        prompt, blobs, secrets = request.prompt, dict[str, bytes](), request.secrets
-        options = [request.extra, request.hosted_tools]
-        extra, hosted_tools = kept = masked(options, lambda text: self._scrub(text, secrets))
+        prompt, blobs = request.prompt, dict[str, bytes]()
+        extra, hosted_tools = request.masked_options(self._scrub)
         settings = Settings(
             request.model,
             {name: getattr(self._provider, name) for name in DIALECT_KEYS},
@@ -107,18 +105,23 @@ class Scribe:
             sorted(remedy.name for remedy in request.remedies),
         )
         tools = [[t.name, t.description, t.parameters_json] for t in paced(prompt.tools)]
+        # A turn's own text begins a blob, or each new one would store all before it again.
+        cut = instructions.rfind(f"\n\n{own}") if (own := prompt.extra_instructions) else -1
+        texts = (instructions[:cut], instructions[cut:]) if cut > 0 else (instructions,)
         setup = pb.RequestSetup(
-            instructions=_pieces(utf8(valid(instructions)), blobs),
+            instructions=[piece for text in texts for piece in _pieces(utf8(valid(text)), blobs)],
             tools=_pieces(written(with_long_texts(tools)), blobs) if tools else (),
             settings=_pieces(msgspec.json.encode(settings), blobs),
         )
         size = _ENTRY_BYTES + _COPIES * sum(map(len, blobs.values()))
-        return _Setup(given, setup, blobs, kept != options, size)
+        has_credentials = (extra, hosted_tools) != (request.extra, request.hosted_tools)
+        return _Setup(given, setup, blobs, has_credentials, size)
 
 
 def _sent(request: Dialect, body: Body, known: _Setup) -> Sent:
     prompt, agent, blobs = request.prompt, request.prompt.settings, dict[str, bytes]()
     record = pb.SentRequest(files_left_out=prompt.files_left_out)
+    guarded = bool(agent and agent.output_guards)
     if prompt.provided_from is not None:
         if agent and agent.record_context:
             provided = utf8(prompt.instructions[prompt.provided_from :])
@@ -132,14 +135,14 @@ def _sent(request: Dialect, body: Body, known: _Setup) -> Sent:
         assert isinstance(entry.message, pb.Input), "only a conversation has other messages"
         record.message.extend(_pieces(utf8(entry.message.text), blobs))
     if request.unfinished:
-        if agent and agent.output_guards:
+        if guarded:
             record.gaps.append(pb.REQUEST_GAP_UNGUARDED)
         else:
             record.unfinished.extend(_pieces(msgspec.json.encode(request.unfinished), blobs))
     if not record.gaps:
         record.size, record.checksum = len(body), checksum(body)
     (setup := pb.RequestSetup()).CopyFrom(known.setup)
-    setup.cache_key = prompt.cache_key
+    setup.cache_key, setup.guarded = prompt.cache_key, guarded
     return Sent(record, setup, known.blobs, blobs)
 
 
