@@ -74,6 +74,7 @@ class Session:
     def forget(self):
         self.machine = Machine(TENANT, self.id)
         self.secrets, self.relayed_secrets = {}, {}
+        self.outset = None
         self.running = {}
         self.stopped = []  # their outcomes may yet come
         self.backlog = []
@@ -113,7 +114,7 @@ class Session:
     def facts(self, lookup):
         world = self.world
         facts = Facts(world.now_ms, world.policy, draining=world.draining)
-        facts.culprits = self.culprits
+        facts.culprits, facts.outset = self.culprits, self.outset
         facts.partial_replies = self.running
         facts.tabs = {began: work for began, work in self.running.items() if work.kind in _BILLED}
         facts.secrets, facts.relayed_secrets = self.secrets, self.relayed_secrets
@@ -180,6 +181,7 @@ class Session:
 
     def _carry_out(self, decided):
         self.secrets, self.relayed_secrets = decided.secrets, decided.relayed_secrets
+        self.outset = decided.outset
         for item, answer in decided.answers:
             if caller := self.callers.pop(item, None):
                 caller(answer)

@@ -42,7 +42,8 @@ class Agent(Bindable, frozen=True, dict=True):
     # Loading puts this file's text into `instructions`.
     instructions_file: str = ""
 
-    # These keys are read on each use, so a change to them reaches pinned sessions too.
+    # These keys are in no spec, so a change to them reaches pinned sessions too. A turn under way
+    # keeps those that shape its requests.
     pin: bool = False
     providers: tuple[str, ...] = ()
     fallback_models: tuple[str, ...] = ()

@@ -7,6 +7,9 @@ from typing import Any
 WEB_SEARCH = "web_search"
 _SEARCH_FIELDS = ("web_search_options", "search_parameters", "enable_search")
 _LISTS = ("tools", "mcp_servers", "plugins")
+FIELDS = frozenset({*_SEARCH_FIELDS, *_LISTS})
+BESIDE_TOOLS = frozenset({"tool_choice", "parallel_tool_calls", "max_tool_calls", "container"})
+"""A provider refuses these fields in a request that has no tools."""
 _LABELS = ("name", "server_label", "mcp_server_name")
 _DECORATION = re.compile(r"^\w+:|_preview|(_\d{4}_?\d\d_?\d\d)$")
 

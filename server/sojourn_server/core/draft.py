@@ -93,7 +93,7 @@ class Draft:
         self.session_id = session_id
         self.state = state
         self.facts = facts
-        self.policy = facts.policy
+        self.policy = facts.policy.after(facts.outset)
         self.now_ms = facts.now_ms
         self.cause: dict[str, Any] = {}
         """The fields that tie each new event to the request being decided."""

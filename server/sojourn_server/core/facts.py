@@ -9,6 +9,7 @@ from sojourn_server.config.prices import Price
 from sojourn_server.core.context.tail import Tail
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.sent import Sent
+from sojourn_server.core.shapes import Outset
 from sojourn_server.core.state import State
 from sojourn_server.errors import Fault
 
@@ -104,6 +105,8 @@ class Facts:
     """By id, the stored sum of each budget that the session draws on, or None if it has none."""
     is_ahead: bool = False
     """Whether the session has its revision from a newer config, which another node runs."""
+    outset: Outset | None = None
+    """That of the session's last round on this node, if the driver still has it."""
     culprits: frozenset[str] = frozenset()
     """For a session that wakes, the subjects of its work that have crashed the server."""
     draining: bool = False

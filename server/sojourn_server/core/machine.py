@@ -41,6 +41,7 @@ from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.session import budgets, lifecycle
+from sojourn_server.core.shapes import Outset
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import DECIDING
 from sojourn_server.core.turn import limits, progress, turns
@@ -94,6 +95,8 @@ class Round:
     secrets: dict[int, Parcel] = field(default_factory=dict)
     """By turn, the secrets for the next round's facts. Those of work that has ended can go."""
     relayed_secrets: dict[int, tuple[int, Parcel]] = field(default_factory=dict)
+    outset: Outset | None = None
+    """What the open turn began with, for the next round's facts."""
     records: Sequence[Record] = ()
     """The model calls that make up `costs`, for the ledger."""
     needs_prices: bool = False
@@ -218,6 +221,9 @@ class Machine:
             relayed_secrets=draft.relayed_secrets,
             charges=budgets.charges(draft),
         )
+        # A node whose config is older than the turn's does not know what the turn began with.
+        if draft.facts.outset or not draft.facts.is_ahead:
+            decided.outset = draft.policy.outset_of(state, draft.facts.outset)
         decided.needs_prices = bool(decided.start) and budgets.limit_money(state, draft.policy)
         if draft.taken:
             decided.records = [record for taken in draft.taken for record in taken.records]
@@ -243,9 +249,9 @@ class Machine:
 
     def _meet_config(self, draft: Draft) -> None:
         """Looks at what waits once for each config, before anyone can answer it."""
-        if draft.policy is not self._policy:
+        if (policy := draft.facts.policy) is not self._policy:
             # A newer config on another node may yet be rolled back.
-            before, self._policy = draft.next_seq, None if draft.facts.is_ahead else draft.policy
+            before, self._policy = draft.next_seq, None if draft.facts.is_ahead else policy
             if faults.attempt(draft, lost_tools.end_their_reviews) is faults.FAILED:
                 faults.contain(draft, lost_tools.end_their_reviews)
             if draft.next_seq != before:

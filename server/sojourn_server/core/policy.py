@@ -1,5 +1,6 @@
 """The live config as the core sees it, and what it means for one session."""
 
+import copy
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,8 @@ from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.tenancy import for_tenant
-from sojourn_server.core import overrides, restrictions, schemas
+from sojourn_server.core import overrides, restrictions, schemas, shapes
+from sojourn_server.core.shapes import Extras, Outset, Shape, Shapes
 from sojourn_server.core.state import State
 
 ASSUMED_WINDOW = 128_000
@@ -82,15 +84,6 @@ STOP_LOOP = ToolRule(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Extras:
-    """What an agent's settings bring along: tools such as memory's, and its skills."""
-
-    tools: Sequence[ToolRule] = ()
-    skill_catalogue: str = ""
-    skills: Mapping[str, str] = field(default_factory=dict)
-
-
 _NO_EXTRAS = Extras()
 
 
@@ -109,6 +102,8 @@ class Policy:
     """What each MCP server tells a model about its tools."""
     loaded_ms: int = 0
     """When this node loaded the config, by which an older one is told from a newer."""
+    outset: Outset | None = None
+    """Set only in a round's own copy, for a turn that began under another config."""
 
     @functools.cached_property
     def _by_tenant(self) -> dict[str, "Policy"]:
@@ -137,6 +132,37 @@ class Policy:
 
     def extras_of(self, agent_name: str) -> Extras:
         return self.extras.get(agent_name, _NO_EXTRAS)
+
+    @functools.cached_property
+    def _shapes(self) -> Shapes:
+        return Shapes(self.config, self.extras)
+
+    def after(self, outset: Outset | None) -> "Policy":
+        """The policy for a session whose turn began so."""
+        if outset is None or self._shapes.is_present(outset):
+            return self
+        # A copy shares what has been cached.
+        object.__setattr__(view := copy.copy(self), "outset", outset)
+        return view
+
+    def outset_of(self, state: State, kept: Outset | None) -> Outset | None:
+        """What the session's next round must be told, given what this one was."""
+        if state.active is None:
+            return None
+        turn, name = shapes.turn_of(state), state.agent.name
+        if kept and kept.turn == turn:
+            return kept
+        return Outset(turn, self._shapes.present(name)) if name in self.config.agents else None
+
+    def shape(self, state: State) -> Shape:
+        """What shapes the session's next request. Only `agent` says what it has access to."""
+        if self.outset is None or self.outset.turn != shapes.turn_of(state):
+            return self._shapes.present(state.agent.name).for_spec(state)
+        began, stand_in = (
+            self.outset.shape.for_spec(state),
+            not self._grants(state, state.chosen_model),
+        )
+        return self._shapes.carried(state.agent.name, began, stand_in=stand_in)
 
     def instructions_for(self, tools: Sequence[pb.ToolDefinition]) -> list[str]:
         """The instructions of the MCP servers that these tools come from."""
@@ -213,7 +239,8 @@ class Policy:
         """The model to ask and its fallbacks. The agent's stands in for one that is not allowed."""
         agent = self.agent(state)
         first = chosen if chosen == agent.model or self._grants(state, chosen) else agent.model
-        return [model for model in (first, *agent.fallback_models) if _keeps(state, model)]
+        fallbacks = self.shape(state).settings.fallback_models
+        return [model for model in (first, *fallbacks) if _keeps(state, model)]
 
     def _grants(self, state: State, model: str) -> bool:
         return provider_of(model) in self.agent(state).allowed_providers and _keeps(state, model)
@@ -235,7 +262,9 @@ class Policy:
 
     def configured_window(self, state: State) -> int:
         name = provider_of(model := self.model(state))
-        stated = self.agent(state).context_window or self.config.providers[name].context_window
+        stated = (
+            self.shape(state).settings.context_window or self.config.providers[name].context_window
+        )
         return stated or self.windows.get(model) or self.windows.get(name, 0)
 
     def window(self, state: State) -> int:
@@ -254,9 +283,9 @@ class Policy:
             if rule.source in live
             and (rule.source in pinned or (name in pinned and name not in hosted))
         ]
-        if (agent := self.agent(state)).subagents or agent.handoffs:
-            rules += [rule for rule in self._colleagues(agent) if rule.definition.name in pinned]
-        rules += self.extras_of(state.agent.name).tools
+        if (shape := self.shape(state)).subagents or shape.handoffs:
+            rules += [rule for rule in self._colleagues(shape) if rule.definition.name in pinned]
+        rules += shape.extras.tools
         if state.restrictions.removed_tools or state.restrictions.section_tools:
             allows = restrictions.tool_test(state.restrictions)
             rules = [rule for rule in rules if allows(rule.definition.name, rule.source)]
@@ -271,13 +300,11 @@ class Policy:
             found.setdefault(rule.definition.name, rule)
         return found
 
-    def _colleagues(self, agent: Agent) -> list[ToolRule]:
-        others = {name: self.config.agents[name] for name in agent.subagents}
-        rules = [_subagent_rule(name, a.description, a.background) for name, a in others.items()]
-        if agent.handoffs:
-            rules.append(
-                _handoff_rule(tuple((n, self.config.agents[n].description) for n in agent.handoffs))
-            )
+    def _colleagues(self, shape: Shape) -> list[ToolRule]:
+        agents, others = self.config.agents, shape.subagents.items()
+        rules = [_subagent_rule(name, about, agents[name].background) for name, about in others]
+        if shape.handoffs:
+            rules.append(_handoff_rule(tuple(shape.handoffs.items())))
         return rules
 
     def hosted(self, state: State, options: pb.TurnOptions) -> frozenset[str]:

@@ -11,7 +11,8 @@ from sojourn_server.config import Agent, Config, faults
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.load import imported
 from sojourn_server.core import schemas
-from sojourn_server.core.policy import ASK_USER, Extras, Policy, ToolRule
+from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
+from sojourn_server.core.shapes import Extras
 from sojourn_server.errors import Fault, StartupError
 from sojourn_server.tools import Skills, Tool, Toolbox, UserFunction, memory
 from sojourn_server.tools.review import Predicate
@@ -42,7 +43,7 @@ class AgentCode:
             *(memory.RULES if self.memory else []),
         ]
         bodies = {name: skills.instructions(name) for name in skills}
-        self.extras = Extras(tools, skills.catalogue(), bodies)
+        self.extras = Extras(tools, skills.catalogue(), bodies, skills.lines())
 
 
 class UserCode:

@@ -86,7 +86,10 @@ async def whole_prompt(
     prompt = call.prompt
     prompt.entries, prompt.cache_key = list(entries.values()), str(history.key)
     prompt.opening = call.selection.seqs[: 1 + len(call.selection.carried)], left_out
-    if call.context and (providers := code.agents[call.context.agent].context):
+    if call.context and prompt.settings and (named := prompt.settings.context):
+        # The turn may have begun with fewer providers than the agent has now.
+        loaded, agent = code.agents[prompt.agent].context, code.config.agents[prompt.agent]
+        providers = [loaded[agent.context.index(each)] for each in named]
         newest = text_of(await history.message(call.newest_message)) if call.newest_message else ""
         context = replace(call.context, input=newest)
         provided = [await _provided(provider, context) for provider in providers]

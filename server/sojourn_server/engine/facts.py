@@ -10,6 +10,7 @@ from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.session import budgets, following
 from sojourn_server.core.state import State
 from sojourn_server.effects.generation import Generation, Generations
+from sojourn_server.engine.outsets import Outsets
 from sojourn_server.engine.tails import read_tail
 from sojourn_server.engine.wait_endings import ending_of
 from sojourn_server.errors import Fault
@@ -45,6 +46,7 @@ class FactFinder:
         self._store = store
         self._requests = requests
         self.generations = generations
+        self.outsets = Outsets()
         self._bindings = bindings
         self._quotas = quotas
 
@@ -79,6 +81,7 @@ class FactFinder:
         facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
         facts.wait_endings, facts.is_ahead = endings, is_ahead
+        facts.outset = self.outsets.of(ref.key)
         for pin in lookup.pins:
             barred = policy.barred_judge(lookup.state, pin.provider)
             if problem := barred or self._bindings.problem(pin):

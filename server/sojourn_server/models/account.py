@@ -148,7 +148,7 @@ class Account:
         brief = replace(whole, profile=pb.Profile(model=model, max_output_tokens=PROBE_TOKENS))
         # An option such as a budget for thinking may rule out so low a limit.
         agent, trivial = prompt.settings, trivial_of(brief)
-        if self._provider.extra_body or (agent and (agent.extra_body or agent.extra_body_for)):
+        if self._provider.extra_body or (agent and any(agent.extra_bodies(model))):
             takes_limit = functools.partial(self.accepts, trivial, model)
             if not await self._evidence.share(setup_of(brief, model), takes_limit):
                 return await self.accepts(whole, model, refusal)

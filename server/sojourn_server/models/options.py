@@ -1,22 +1,15 @@
 """The request fields that the config adds: the provider's `extra_body`, and then the agent's."""
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from sojourn.text import without_credentials
 from sojourn_server.config import hosted
+from sojourn_server.config.carried import SECRET_FIELD, is_url
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.content import Json
 from sojourn_server.text import MIN_SECRET_LENGTH
-
-# A provider refuses these fields in a request that has no tools.
-_BESIDE_TOOLS = frozenset({"tool_choice", "parallel_tool_calls", "max_tool_calls", "container"})
-_SECRET_FIELD = re.compile(
-    r"(authorization(_token)?|(access|auth)_token|api.?key|headers|password|secret)$", re.IGNORECASE
-)
-_URL = re.compile(r"\w+://\S+")
 
 
 def extra_fields(provider: Provider, prompt: Prompt, model: str) -> tuple[Json, list[Any]]:
@@ -40,7 +33,7 @@ def extra_fields(provider: Provider, prompt: Prompt, model: str) -> tuple[Json, 
     if narrowed and "code_execution" not in prompt.hosted_tools:
         fields.pop("container", None)
     if not prompt.agent or (narrowed and not (prompt.tools or can_run_tools(fields, kept))):
-        fields = {key: value for key, value in fields.items() if key not in _BESIDE_TOOLS}
+        fields = {key: value for key, value in fields.items() if key not in hosted.BESIDE_TOOLS}
     return fields, kept
 
 
@@ -53,7 +46,7 @@ def secrets_in(value: Any, secret: bool = False) -> Iterator[str]:
     """Finds the credentials among request options, such as a hosted MCP server's token."""
     if isinstance(value, dict):
         for key, each in value.items():
-            yield from secrets_in(each, secret or bool(_SECRET_FIELD.search(key)))
+            yield from secrets_in(each, secret or bool(SECRET_FIELD.search(key)))
     elif isinstance(value, list):
         for each in value:
             yield from secrets_in(each, secret)
@@ -66,7 +59,7 @@ def masked(value: Any, scrub: Callable[[str], str], secret: bool = False) -> Any
     """The options without their credentials, however short, and without those in URLs."""
     if isinstance(value, dict):
         return {
-            key: masked(each, scrub, secret or bool(_SECRET_FIELD.search(str(key))))
+            key: masked(each, scrub, secret or bool(SECRET_FIELD.search(str(key))))
             for key, each in value.items()
         }
     if isinstance(value, list | tuple):
@@ -75,7 +68,7 @@ def masked(value: Any, scrub: Callable[[str], str], secret: bool = False) -> Any
         return value
     if secret:
         return "[secret]"
-    return scrub(without_credentials(value) if _URL.fullmatch(value) else value)
+    return scrub(without_credentials(value) if is_url(value) else value)
 
 
 def merged(under: Json, over: Json) -> Json:

@@ -66,9 +66,12 @@ class Skills(dict[str, Skill]):
 
     def catalogue(self) -> str:
         """Lists the skills that the model may choose, for its instructions. It may be empty."""
-        lines = [f"- {name}: {self[name].description}" for name in self._choices()]
+        lines = self.lines().values()
         opening = "When one of these skills fits the task, first call load_skill with its name."
         return "\n".join([opening, *lines]) if lines else ""
+
+    def lines(self) -> dict[str, str]:
+        return {name: f"- {name}: {self[name].description}" for name in self._choices()}
 
     def instructions(self, name: str) -> str:
         """A skill's body, and where its other files are, so that a tool can run its scripts."""

@@ -66,7 +66,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
         schema,
         fallback_models=fallbacks,
         agent=state.agent.name,
-        settings=agent,
+        settings=policy.shape(state).settings,
         hosted_tools=policy.hosted(state, options),
         context=draft.key_context(),
     )
@@ -107,7 +107,7 @@ def _instructions(
     draft: Draft, options: pb.TurnOptions, tools: Sequence[pb.ToolDefinition], schema: str
 ) -> str:
     """Goes from the most stable part to the least, so that a provider's cache holds longest."""
-    extras = draft.policy.extras_of(draft.state.agent.name)
+    extras = draft.policy.shape(draft.state).extras
     parts = [draft.state.agent.instructions, extras.skill_catalogue]
     parts += draft.policy.instructions_for(tools)
     parts += [extras.skills.get(name, "") for name in dict.fromkeys(options.skills)]
