@@ -4,7 +4,6 @@ import copy
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config, provider_of
@@ -13,33 +12,13 @@ from sojourn_server.config.tenancy import for_tenant
 from sojourn_server.core import overrides, restrictions, schemas, shapes
 from sojourn_server.core.shapes import Extras, Outset, Shape, Shapes
 from sojourn_server.core.state import State
+from sojourn_server.core.tool_rule import ToolRule as ToolRule
 
 ASSUMED_WINDOW = 128_000
 """The window of a model for which nobody has stated one. A smaller one shows by overflowing."""
 NO_PARAMETERS = '{"type":"object","properties":{}}'
 # Each reload can bring new descriptions.
 _REMEMBERED_RULES = 4096
-
-Runner = Literal["server", "client", "worker", "user", "subagent", "handoff", "stop_loop"]
-
-
-@dataclass(frozen=True, slots=True)
-class ToolRule:
-    """How calls of one tool are handled."""
-
-    definition: pb.ToolDefinition
-    runner: Runner = "server"
-    source: str = ""
-    review: bool = False
-    has_predicate: bool = False
-    review_timeout: float | None = None
-    on_crash: Literal["report", "retry", "reconcile"] = "report"
-    alone: bool = False
-    background: bool = False
-    timeout: float | None = None
-    """For a worker's tool. The others keep their own time."""
-    secrets: tuple[str, ...] | None = None
-    """The only secrets that it is given, and needs. With None it is given all, and needs none."""
 
 
 def define_tool(name: str, description: str, **parameters: dict[str, object]) -> pb.ToolDefinition:

@@ -7,14 +7,12 @@ import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from sojourn_server.config import Agent, Config
 from sojourn_server.config.carried import Carried
 from sojourn_server.core.state import State
-
-if TYPE_CHECKING:
-    from sojourn_server.core.policy import ToolRule
+from sojourn_server.core.tool_rule import ToolRule
 
 _EMPTY_BYTES = 4096
 
@@ -23,7 +21,7 @@ _EMPTY_BYTES = 4096
 class Extras:
     """What an agent's settings bring along: tools such as memory's, and its skills."""
 
-    tools: Sequence["ToolRule"] = ()
+    tools: Sequence[ToolRule] = ()
     skill_catalogue: str = ""
     skills: Mapping[str, str] = field(default_factory=dict)
     skill_lines: Mapping[str, str] = field(default_factory=dict)
