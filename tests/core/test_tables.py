@@ -51,7 +51,7 @@ def test_exactly_the_events_that_begin_an_effect_have_an_entry():
 def test_every_effect_has_a_runner():
     # A dataclass with slots leaves its first version behind, which its module no longer names.
     effects = {getattr(sys.modules[c.__module__], c.__name__) for c in Effect.__subclasses__()}
-    assert runners(*[mock.sentinel.collaborator] * 4).keys() == effects
+    assert runners(*[mock.sentinel.collaborator] * 2).keys() == effects
 
 
 def test_a_command_has_a_wait_id_exactly_when_it_answers_a_wait():

@@ -6,7 +6,7 @@ from tests.simulation.breaking import each_case, expect, swap
 BROKEN = {
     "questions": [
         (fold, "_REMARKS", (), "put off the session's expiry"),
-        (fold, "_ACTIVITY", fold._ACTIVITY | {"anchor_set"}, "the activity is not"),
+        (fold, "ACTIVITY", fold.ACTIVITY | {"anchor_set"}, "the activity is not"),
         (fold.TRANSITIONS, "annotated", lambda *_: None, "the annotations are not"),
         (bounds.BOUNDS, "feedback_given", lambda *_: None, "a turn that there never was"),
     ]

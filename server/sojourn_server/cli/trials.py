@@ -132,7 +132,6 @@ async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
                 stack.push_async_callback(toolbox.close)
                 bindings = Bindings(config, models, lambda _: None)
                 stack.push_async_callback(bindings.close)
-                await bindings.start()
                 models.prices.load(config)
         except ConfigRefused as refusal:
             for fault in refusal.faults:
@@ -146,6 +145,7 @@ async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
                 yield Result(f"skills of {name}", False, "; ".join(problems))
         if config.lifespan:
             yield await _attempt("lifespan", _lifespan(code, hooks))
+        await bindings.start()
         async for found in try_bindings(config, bindings):
             yield Result(*found)
         await toolbox.start()
