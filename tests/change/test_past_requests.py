@@ -172,6 +172,7 @@ def test_provided_context_is_stored_only_where_the_agent_opts_in(start, opts_in)
         {"headers": {"x-pin": "zq7"}},
         {"server_url": f"https://ann:{PRIVATE}@example.com/mcp"},
         {"server_url": f"https://example.com/mcp?token={PRIVATE}"},
+        {"server_url": f"https://example.com/s/{PRIVATE}0aZ9/mcp"},
         {"note": f"The key is {PRIVATE}-key"},
         {"aws_secret_access_key": PRIVATE},
         {"aws_session_token": PRIVATE},
@@ -199,6 +200,7 @@ def test_credentials_are_neither_stored_nor_returned(start, option, monkeypatch)
 
 def test_options_that_only_look_like_credentials_are_kept(start):
     options = {"prompt_cache_key": "tenant-0123456789abcdef", "filter": {"key": "region"}}
+    options["server_url"] = "https://example.com/documentation-search/v1/mcp"
     client, _ = start(extra_body=options | {"tokenizer": {"eos_token": "<|end|>"}})
     (session := client.session("s", agent="default")).call("Hi.")
     assert last_reply(session).exact

@@ -16,6 +16,8 @@ SECRET_FIELD = re.compile(
     r"|(^|(authorization|access|auth|api|bearer|refresh|security|session).?)token)$",
     re.IGNORECASE,
 )
+_MIN_KEY_LENGTH = 16
+_WORDS = re.compile(r"[a-z]{1,15}([-_.][a-z]{1,15})*")
 # These say who may see or keep a conversation, so a request must not go without them.
 _DATA_FIELDS = ("store", "provider", "inference_geo")
 
@@ -77,8 +79,16 @@ def _has_credentials(value: Any) -> bool:
         return any(SECRET_FIELD.search(str(k)) or _has_credentials(v) for k, v in value.items())
     if isinstance(value, list | tuple):
         return any(map(_has_credentials, value))
-    return isinstance(value, str) and is_url(value) and without_credentials(value) != value
+    if not (isinstance(value, str) and is_url(value)):
+        return False
+    return without_credentials(value, keys_in_path(value)) != value
 
 
 def is_url(text: str) -> bool:
     return bool(re.fullmatch(r"\w+://\S+", text))
+
+
+def keys_in_path(url: str) -> list[str]:
+    """The parts that could not be guessed. Some hosted MCP servers have no other credential."""
+    path = re.split(r"[?#]", url)[0].split("/")[3:]
+    return [p for p in path if len(p) >= _MIN_KEY_LENGTH and not _WORDS.fullmatch(p)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from sojourn.text import without_credentials
 from sojourn_server.config import hosted
-from sojourn_server.config.carried import SECRET_FIELD, is_url
+from sojourn_server.config.carried import SECRET_FIELD, is_url, keys_in_path
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.content import Json
@@ -53,6 +53,8 @@ def secrets_in(value: Any, secret: bool = False) -> Iterator[str]:
     elif secret and isinstance(value, str):
         # A header's value may begin with a scheme, which an error can leave out.
         yield from (part for part in (value, *value.split()[1:]) if len(part) >= MIN_SECRET_LENGTH)
+    elif isinstance(value, str) and is_url(value):
+        yield from keys_in_path(value)
 
 
 def masked(value: Any, scrub: Callable[[str], str], secret: bool = False) -> Any:
