@@ -81,7 +81,7 @@ check-oldest: $(DEV_ENV) ## Run part of the tests on the oldest dependencies tha
 	$(BIN)/uv pip install --quiet --python .cache/oldest \
 		numpy pandas psutil pytest pytest-asyncio pytest-timeout pytest-xdist trustme
 	.cache/oldest/bin/pytest -n auto tests/sdk tests/conversation/test_bad_input.py \
-		tests/models tests/tools tests/operations/test_traces.py
+		tests/abuse/test_admission.py tests/models tests/tools tests/operations/test_traces.py
 
 proto-tools: $(PROTO_TOOLS) ## Install buf and grpcurl under .cache/. Needs micromamba
 

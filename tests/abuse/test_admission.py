@@ -340,3 +340,12 @@ async def test_a_reader_that_hangs_up_in_mid_write_leaves_nothing_in_the_log(nod
         await until(lambda: node.held().get("responses", 0) > len(calls) * MIB)
     await until(lambda: "responses" not in node.held())
     assert [record for record in caplog.records if record.exc_info] == []
+
+
+async def test_a_request_just_over_the_window_gets_through_on_a_new_connection(node):
+    await node.start()
+    # The request races with the server's settings, so one try would prove little.
+    for size in range(17_000, 32_000, 1000):
+        client = await node.client("a")
+        response = await client.run("x" * size, str(size))
+        assert response.turn.result.text == "Done."
