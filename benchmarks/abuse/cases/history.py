@@ -119,8 +119,8 @@ async def large_delete(abuser: Caller) -> str:
 
 
 @case()
-async def many_replays(abuser: Caller) -> str:
-    """200 replays of 20,000 events, which stall"""
+async def many_catch_ups(abuser: Caller) -> str:
+    """200 readers of 20,000 past events, which stall"""
     await abuser.import_(await long_export(abuser, 20_000), "s")
     begin()
     slow = Caller(abuser.address, "abuser", ("grpc.http2.bdp_probe", 0))

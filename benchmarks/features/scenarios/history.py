@@ -48,7 +48,7 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
         requests = [pb.ImportSessionRequest(data=data, session_id="copy") for data in pieces]
         assert (await server.stub.ImportSession(iter(requests))).session.last_seq >= last_seq
 
-    async def replay() -> None:
+    async def catch_up() -> None:
         stream = await server.attach(SESSION, after_seq=0)
         while (await stream.read())[-1].event.seq < last_seq:
             pass
@@ -64,6 +64,6 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
             "fork half-way: ms": await median_ms(lambda: fork(seq=last_seq // 2), 3),
             "export: ms": await elapsed_ms(export()),
             "import: ms": await elapsed_ms(import_()),
-            "replay: ms": await median_ms(replay, 3),
+            "read every event: ms": await median_ms(catch_up, 3),
             "peak RSS: MiB": meter.peak_rss_mib(server.pid),
         }
