@@ -35,6 +35,8 @@ _OPTIONS = {
     # gRPC cancels calls at random once 1,000 await a handler, which a reconnecting crowd reaches.
     "grpc.server.max_pending_requests": 20_000,
     "grpc.server.max_pending_requests_hard_limit": 30_000,
+    # It also cancels one that has waited for 30 s, which a crowd reaches on a saturated core.
+    "grpc.server_max_unrequested_time_in_server": 600,
 }
 # Streams get this many seconds to send their last updates and their status.
 _LAST_WRITES = 1.0
