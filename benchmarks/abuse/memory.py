@@ -1,6 +1,7 @@
 """Whether a server gives its memory back, and whether it keeps to the same amount over time."""
 
 import asyncio
+import functools
 import itertools
 import statistics
 import time
@@ -45,11 +46,12 @@ async def _mixed_life(caller: Caller, index: int) -> list[str]:
     name, fork, copy = f"s{index}", f"fork{index}", f"copy{index}"
     await caller.CreateSession(session_id=name, agent={"name": "tools"})
     watch = caller.WatchSession(session_id=name)
+    turn = functools.partial(caller.turn, session_id=name, agent="tools")
     steps: list[Callable[[], Awaitable[object]]] = [
-        lambda: caller.turn("hi", name),
-        lambda: caller.turn(calls("read", 3, words=20_000), name),
-        lambda: caller.turn("Look.", name, files=[image(index, 100_000), archive(index, 10_000)]),
-        lambda: caller.turn([{"tokens": 20, "gap_ms": 5}], name),
+        lambda: turn("hi"),
+        lambda: turn(calls("read", 3, words=20_000)),
+        lambda: turn("Look.", files=[image(index, 100_000), archive(index, 10_000)]),
+        lambda: turn([{"tokens": 20, "gap_ms": 5}]),
         lambda: caller.turn(calls("boss", 2, task="hi"), agent="boss"),
         lambda: caller.turn(calls("recall", query="fact"), agent="mindful"),
         lambda: caller.SearchSession(session_id=name, query="word"),
