@@ -1,6 +1,7 @@
 import contextlib
 import os
 
+import anyio
 import msgspec
 import pytest
 
@@ -60,6 +61,10 @@ os.environ |= {
     "CLOUDSDK_CONFIG": os.devnull,
     "NO_GCE_CHECK": "true",
 }
+
+# pytest parses anyio's backend at its first use. In the middle of a run, a finalizer that formats a
+# traceback can interrupt that parse, which Python 3.11 answers with a SystemError.
+anyio.run(anyio.sleep, 0)
 
 collect_ignore_glob = [] if postgres.URL else ["cluster", "*/test_postgres.py"]
 

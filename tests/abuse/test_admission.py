@@ -338,6 +338,8 @@ async def test_a_reader_that_hangs_up_in_mid_write_leaves_nothing_in_the_log(nod
             SessionServiceStub(channel).WatchSession(watch, metadata=headers) for _ in range(9)
         ]
         await until(lambda: node.held().get("responses", 0) > len(calls) * MIB)
+    for call in calls:
+        call.cancel()  # Closing a channel of grpcio 1.74 can miss one.
     await until(lambda: "responses" not in node.held())
     assert [record for record in caplog.records if record.exc_info] == []
 
