@@ -74,14 +74,15 @@ check-mcp: $(DEV_ENV) ## Test against two public MCP servers. Needs Node.js and 
 check-install: check-python ## Install a wheel and a git URL outside the checkout, and run each
 	PYTHON=$(PYTHON) scripts/check_install.sh
 
+# The admission tests go first: they check the log, and gRPC writes there once a second loop runs.
 check-oldest: $(DEV_ENV) ## Run part of the tests on the oldest dependencies that are allowed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/oldest
 	$(BIN)/uv pip install --quiet --python .cache/oldest --resolution lowest-direct \
 		-e '.[azure,bedrock,postgres,traces,vertex]'
 	$(BIN)/uv pip install --quiet --python .cache/oldest \
 		numpy pandas psutil pytest pytest-asyncio pytest-timeout pytest-xdist trustme
-	.cache/oldest/bin/pytest -n auto tests/sdk tests/conversation/test_bad_input.py \
-		tests/abuse/test_admission.py tests/models tests/tools tests/operations/test_traces.py
+	.cache/oldest/bin/pytest -n auto tests/abuse/test_admission.py tests/sdk \
+		tests/conversation/test_bad_input.py tests/models tests/tools tests/operations/test_traces.py
 
 proto-tools: $(PROTO_TOOLS) ## Install buf and grpcurl under .cache/. Needs micromamba
 

@@ -341,8 +341,7 @@ async def test_a_reader_that_hangs_up_in_mid_write_leaves_nothing_in_the_log(nod
     for call in calls:
         call.cancel()  # Closing a channel of grpcio 1.74 can miss one.
     await until(lambda: "responses" not in node.held())
-    # gRPC logs BlockingIOError while another test's server has a loop in this process.
-    assert {record.exc_info[0] for record in caplog.records if record.exc_info} <= {BlockingIOError}
+    assert [record for record in caplog.records if record.exc_info] == []
 
 
 async def test_a_request_just_over_the_window_gets_through_on_a_new_connection(node):
