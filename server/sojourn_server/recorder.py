@@ -5,6 +5,7 @@ piece of work is a stint, and has a slot there. `wreck.py` reads what a dead pro
 
     header   the loop's thread, the slot whose code the loop is running, and the run's number
     slot     the session's key, the thread that works for it, three flags, and the subject
+    tally    how far a model call has come: its session's key, its effect, and counts of tokens
     tail     faulthandler's dump, where a fatal signal has ended the process
 """
 
@@ -30,7 +31,10 @@ SLOT = struct.Struct("=QQ??B45s")
 """The key, the thread, whether it is users' code and watched, how it stirs, and the subject."""
 WAITING, STIRRING, STEADY = range(3)
 """A steady thread has run for long, and the process has not swollen meanwhile."""
-SIZE = SLOT.size * 8192
+TALLY = struct.Struct("=QQIIII")
+TALLIED = "input_tokens", "cached_input_tokens", "cache_write_tokens", "output_tokens"
+SLOTS_END = SLOT.size * 8192
+SIZE = SLOTS_END + TALLY.size * 8192
 _WORDS = SLOT.size // 8
 _ON_LOOP, _STIR = 1, 18
 # Work that finds every slot taken shares this one, which is never read.
@@ -49,7 +53,8 @@ class Recorder:
         self.loop = asyncio.get_running_loop()
         self.bytes = mmap.mmap(file, SIZE)
         self.words = memoryview(self.bytes).cast("Q")
-        self.free = list(range(SIZE // SLOT.size - 1, OVERFLOW, -1))
+        self.free = list(range(SLOTS_END // SLOT.size - 1, OVERFLOW, -1))
+        self.free_tallies = list(range(SLOTS_END, SIZE, TALLY.size))
         self._file = file
         HEADER.pack_into(self.bytes, 0, threading.get_ident(), 0, run)
 
@@ -66,6 +71,27 @@ class Recorder:
                 # The crash of a process that a tool has forked must not pass for the server's.
                 os.register_at_fork(after_in_child=faulthandler.disable)
             yield
+
+
+class Tally:
+    """What one effect's latest model call has spent. It takes a place only once it has counts."""
+
+    __slots__ = ("_effect", "_place", "_recorder")
+
+    def __init__(self, recorder: Recorder, key: int, began: int) -> None:
+        self._recorder, self._effect, self._place = recorder, (key, began), 0
+
+    def note(self, usage: object) -> None:
+        if not self._place and self._recorder.free_tallies:
+            self._place = self._recorder.free_tallies.pop()
+        if self._place:
+            counts = (min(getattr(usage, name), 2**32 - 1) for name in TALLIED)
+            TALLY.pack_into(self._recorder.bytes, self._place, *self._effect, *counts)
+
+    def clear(self) -> None:
+        if place := self._place:
+            self._place = self._recorder.words[place // 8] = 0
+            self._recorder.free_tallies.append(place)
 
 
 class Stint:

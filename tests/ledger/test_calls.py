@@ -7,6 +7,7 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server import Block, Review
+from sojourn_server.models.tabs import Tab
 from sojourn_server.providers import Pass
 from sojourn_server.store import ledger
 from sojourn_server.store.writer import Writer
@@ -182,6 +183,21 @@ async def test_a_probe_that_sessions_share_counts_once(serve, cancelled):
     assert (await totals(client, "purpose"))["probe"].calls == len(answered)
     spent = sum(session.usage.input_tokens for session in sessions)
     assert spent == (await total(client)).usage.input_tokens
+
+
+async def test_a_call_that_follows_its_effects_end_reaches_the_sessions_usage(serve, monkeypatch):
+    count, first = Tab.count, []
+
+    async def noting(*given, **options):
+        first.append(given)
+        await count(*given, **options)
+
+    monkeypatch.setattr(Tab, "count", noting)
+    client, _ = await serve([Reply("One.", usage=(7, 3))])
+    await client.run("hi")
+    await count(*first[0][:-1], lambda: asyncio.sleep(0), probing=True)
+    await client.until(lambda session: session.usage.input_tokens == 14)
+    assert (await agreed(client)).calls == 2
 
 
 async def test_a_call_outlives_the_deletion_that_cuts_it(serve):

@@ -4,10 +4,12 @@ import signal
 
 import pytest
 
+from sojourn_server.engine.crashes import wreck
 from sojourn_server.testing import Gate, Reply, ScriptedModel
 from tests.access.support import fault
 from tests.harness import Client, ServerProcess, command, model_config, send, until
-from tests.ledger.support import agreed, costing, total, totals
+from tests.ledger.support import agreed, costing, totals
+from tests.operations.support import rows
 
 LONG = "word " * 400
 EITHER_WAY = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "stop"])
@@ -65,7 +67,7 @@ async def test_a_summary_that_is_cut_again_and_again_counts_each_time(model, ser
     await agreed(client)
 
 
-async def test_a_kill_during_a_retry_loses_neither_try(model, server, client):
+async def test_a_kill_during_a_retry_loses_neither_try(model, server, client, tmp_path):
     model.add(Reply(LONG, garbage=True), Reply("Half", hold=(gate := Gate())), "Whole.")
     await client.CreateSession(session_id="s")
     await client.submit(send("hi"))
@@ -73,8 +75,36 @@ async def test_a_kill_during_a_retry_loses_neither_try(model, server, client):
     server.kill()
     server.start()
     await client.until(lambda session: session.last_result.text == "Whole.")
-    row = await total(client)
+    row = await agreed(client)
     assert (row.calls, row.estimated_calls) == (3, 2) and row.usage.output_tokens > 400
+    assert rows(tmp_path / "sojourn.db", "tabs") == {"tabs": set()}
+
+
+async def test_a_try_before_a_kill_is_spent_from_the_budget(model, server, client):
+    model.add(Reply(LONG, garbage=True), Reply("Half", hold=(gate := Gate())))
+    await client.CreateSession(session_id="s", agent={"max_session_tokens": 400})
+    await client.submit(send("hi"))
+    await gate.reached
+    server.kill()
+    server.start()
+    done = await client.until(lambda session: session.HasField("last_result"))
+    assert done.last_result.failure.reason == "SESSION_BUDGET"
+
+
+async def test_what_had_streamed_by_a_kill_is_in_the_estimate(model, server, client, tmp_path):
+    def noted():
+        (path,) = tmp_path.glob("*.running-*")
+        return [tally.usage.output_tokens for tally in wreck._read(path.read_bytes()).tallies]
+
+    model.add(Reply([LONG, Gate()]), Reply("Whole.", usage=(7, 3)))
+    await client.CreateSession(session_id="s")
+    await client.submit(send("hi"))
+    (written,) = await until(noted, lambda counts: sum(counts) > 400)
+    server.kill()
+    server.start()
+    await client.until(lambda session: session.last_result.text == "Whole.")
+    row = await agreed(client)
+    assert row.usage.output_tokens == written + 3 and row.usage.estimated_tokens > written
 
 
 async def test_a_new_price_leaves_past_calls_alone(model, server, client):

@@ -28,6 +28,7 @@ NEVER_REACHED = {
         [f"redaction.record.{name}" for name in ("Redact.decide", "message_redacted")],
         "It is tried on a copy. In a server, a failure stores nothing and fails the call.",
     ),
+    "billing.note_late": "Only a probe that sessions share outlives its effect.",
     "input.Input.decide": "It is abstract.",
     "input.Later.answer": "It is abstract.",
     "inputs.PreviewRequest.decide": "Only `rehearse` takes it, on a machine that is thrown away.",

@@ -3,7 +3,8 @@
 The driver keeps a tab for each effect that may ask a model, with a record for each request. The
 decision that ends the effect takes the tab: its records go to the ledger in that commit, and their
 usage into one of its events. Where no decision has, `note_ended` does, so no way of ending an
-effect can make it free. After a crash the tabs are gone, and estimates stand in for them.
+effect can make it free. After a crash the tabs are gone. The store then has each call that another
+followed, and an estimate stands in for the last.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,10 +18,11 @@ from sojourn_server.core.policy import Policy
 from sojourn_server.core.sent import Sent
 from sojourn_server.core.session.budgets import Charge
 from sojourn_server.core.state import State
-from sojourn_server.core.units import millis, total_usage
+from sojourn_server.core.units import millis, tokens, total_usage
 
 # A planner and a judge are shown a few excerpts, whose size the state does not keep.
 _BRIEF_REQUEST_TOKENS = 1000
+_LONGEST_GUESS_TOKENS = 1000
 
 
 class Bill(NamedTuple):
@@ -92,10 +94,10 @@ def suspended(draft: Draft, *, of_turn: bool) -> pb.WorkSuspended:
 
 
 class _Assumed(NamedTuple):
-    record: Record
+    calls: Sequence[Record]
 
     def records(self) -> Sequence[Record]:
-        return (self.record,)
+        return self.calls
 
     def requests(self) -> Sequence[Sent]:
         return ()
@@ -136,13 +138,29 @@ def cut_by_crash(state: State, policy: Policy) -> list[tuple[pb.Event, Asked]]:
 
 
 def assume_cut_calls(draft: Draft) -> None:
-    """Nobody knows what the model had written by the crash, so only the input is estimated."""
+    """Gives each effect that a crash has cut a tab again, with an estimate for its last call."""
     state = draft.state
     for began, (purpose, model, size) in cut_by_crash(state, draft.policy):
-        usage = pb.Usage(input_tokens=max(size, 1), estimated_tokens=max(size, 1))
+        kept = draft.facts.kept_calls.get(began.seq, ())
+        tally = next((each.usage for each in kept if not each.id), None)
+        (usage := pb.Usage()).CopyFrom(_guess(state) if tally is None else tally)
+        usage.input_tokens = usage.input_tokens or max(size, 1)
+        usage.estimated_tokens = tokens(usage)
         add_cost(usage, draft.facts.prices.get(model))
-        record = Record(0, millis(began.time), state.agent.name, model, purpose, usage)
-        draft.tabs[began.seq] = began.turn, _Assumed(record)
+        cut = Record(0, millis(began.time), state.agent.name, model, purpose, usage)
+        draft.tabs[began.seq] = began.turn, _Assumed([*(each for each in kept if each.id), cut])
+
+
+def _guess(state: State) -> pb.Usage:
+    """With no note of how far the call had come, it is taken to be half-way through a usual one."""
+    usual = state.usage.output_tokens // max(state.turn_count - 1, 1)
+    return pb.Usage(output_tokens=min(usual // 2, _LONGEST_GUESS_TOKENS))
+
+
+def note_late(draft: Draft) -> None:
+    # No effect begins at the position 0.
+    draft.tabs[0] = 0, _Assumed(draft.facts.late_calls)
+    note(draft, 0)
 
 
 def note_recovered(draft: Draft) -> None:

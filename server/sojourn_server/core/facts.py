@@ -116,6 +116,10 @@ class Facts:
     """By effect, for those that run and may ask a model."""
     prices: dict[str, Price | None] = field(default_factory=dict)
     """By model, for the calls that a crash has cut."""
+    kept_calls: dict[int, list[Record]] = field(default_factory=dict)
+    """By effect, the calls that the store holds in case of a crash."""
+    late_calls: Sequence[Record] = ()
+    """Those that went out after their effect had ended, as a shared probe can."""
     no_quota: Fault | None = None
     """Why the tenant may start no work."""
     within_quota: bool = False

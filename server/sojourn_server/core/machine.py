@@ -99,6 +99,8 @@ class Round:
     """What the open turn began with, for the next round's facts."""
     records: Sequence[Record] = ()
     """The model calls that make up `costs`, for the ledger."""
+    kept_tabs: Sequence[int] = ()
+    """The effects among them of which the store may hold calls in case of a crash."""
     needs_prices: bool = False
     """Whether the effects that start may ask only models with a known price."""
     charges: Sequence[budgets.Charge] = ()
@@ -162,6 +164,8 @@ class Machine:
             _wake(draft)
         if draft.state.waits and not (inputs and inputs[0].adopts):
             self._meet_config(draft)
+        if facts.late_calls and draft.state.last_seq:
+            faults.attempt(draft, billing.note_late)
         for item in inputs:
             answer = self._answer(draft, item)
             if isinstance(answer, Later):
@@ -227,6 +231,7 @@ class Machine:
         decided.needs_prices = bool(decided.start) and budgets.limit_money(state, draft.policy)
         if draft.taken:
             decided.records = [record for taken in draft.taken for record in taken.records]
+            decided.kept_tabs = [t.began for t in draft.taken if t.began in draft.facts.kept_calls]
         elif draft.facts.within_quota:
             decided.within_quota_ms = draft.now_ms
         if draft.events and (state.worker_calls or self._worker_calls):

@@ -5,6 +5,7 @@ from sojourn_server.core.machine import Round
 from sojourn_server.store import SessionRef, Store
 from sojourn_server.store.database import Write
 from sojourn_server.store.journal import DELETE_WORKER_CALLS
+from sojourn_server.store.tabs import dropping
 from sojourn_server.store.workers import note_stragglers
 
 
@@ -12,6 +13,8 @@ def writes_beside(store: Store, ref: SessionRef, decided: Round) -> list[Write]:
     notable = views.is_notable(decided.events, decided.listing)
     more = [store.notices.write(ref)] if notable else []
     more += store.spending(ref, decided.bill)
+    if decided.kept_tabs:
+        more.append(dropping(ref.key, decided.kept_tabs))
     if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):
         more.append(note_stragglers(ref, unwanted))
     if decided.bugs and any(event.session_faulted.dropped for event in decided.events):

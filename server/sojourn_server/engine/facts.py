@@ -77,11 +77,12 @@ class FactFinder:
         no_storage = await self._store.meter.refusal(ref.tenant)
         spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
         prices = await _prices_of_cut_calls(ref, lookup.state, generation) if lookup.waking else {}
+        kept = await self._store.tabs.of(ref.key) if prices else {}
         policy = generation.code.policy().for_tenant(ref.tenant)
         facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
         facts.wait_endings, facts.is_ahead = endings, is_ahead
-        facts.outset = self.outsets.of(ref.key)
+        facts.outset, facts.kept_calls = self.outsets.of(ref.key), kept
         for pin in lookup.pins:
             barred = policy.barred_judge(lookup.state, pin.provider)
             if problem := barred or self._bindings.problem(pin):

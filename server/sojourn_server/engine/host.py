@@ -58,7 +58,7 @@ class Host:
             observers,
             inquest,
             admit,
-            store.ledger,
+            store,
             pool,
             turnstile,
         )

@@ -240,7 +240,7 @@ class LiveSession:
                 facts.no_place = facts.no_place or no_room("more sessions at work")
             facts.draining, facts.culprits = self._owner.draining, culprits
             facts.partial_replies = self.effects.partial_replies()
-            facts.tabs = self.effects.tabs.open
+            self.effects.tabs.show(facts)
             facts.secrets, facts.relayed_secrets = self.vault.for_decisions, self.vault.relayed
             # Other tasks run during a long decision, which may cut the reply where it stands now.
             self.effects.silence(facts.partial_replies)

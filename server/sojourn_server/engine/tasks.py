@@ -10,7 +10,7 @@ from sojourn import v1 as pb
 from sojourn_server.clock import Stagger, after_copying
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.effects import Effect, Failed
-from sojourn_server.core.inputs import Settle
+from sojourn_server.core.inputs import Settle, Wake
 from sojourn_server.core.machine import Round
 from sojourn_server.core.subjects import is_users_code, subject_of
 from sojourn_server.core.turn.replies import ModelCall
@@ -32,9 +32,8 @@ from sojourn_server.models import Sink, Unseen
 from sojourn_server.models.tabs import TAB, Tab
 from sojourn_server.recorder import Stint
 from sojourn_server.shares import TENANT
-from sojourn_server.store import SessionRef, StoreError
+from sojourn_server.store import SessionRef, Store, StoreError
 from sojourn_server.store.leases import Leases
-from sojourn_server.store.ledger import Ledger
 from sojourn_server.tools.results import MAX_RESULT_BYTES
 from sojourn_server.turnstile import Turnstile
 
@@ -60,7 +59,7 @@ class Launcher:
     observers: Observers
     inquest: Inquest
     admit: Admit
-    ledger: Ledger
+    store: Store
     pool: Pool
     turnstile: Turnstile
     pacer: Pacer = field(default_factory=Pacer)
@@ -106,7 +105,7 @@ class EffectTasks:
     ) -> None:
         self.preview: Preview | None = None
         self.progress = ProgressBoard(previewed)
-        self.tabs = Tabs(launcher.ledger)
+        self.tabs = Tabs(launcher.store, launcher.inquest.recorder, lambda: session.post(Wake()))
         self.probation: Probation | None = None
         """Set while work that a crash has cut is being watched."""
         self._lines: dict[int, ToolLine] = {}
@@ -130,6 +129,7 @@ class EffectTasks:
         """Hides a reply as soon as it is cut, so that nobody sees text that was not kept."""
         if self.preview:
             self.preview.hidden = self.preview.began in stopping
+        self.tabs.hold(stopping)
 
     def follow(
         self, ref: SessionRef, decided: Round, history: History, generation: Generation
@@ -258,6 +258,7 @@ class EffectTasks:
     def detach(self) -> None:
         """Lets go of the session, for good."""
         self._session, self._previewed = None, _nothing
+        self.tabs.wake = None
         self.progress = ProgressBoard(_nothing)
 
     async def cleaned_up(self) -> None:

@@ -4,6 +4,7 @@ An effect's task carries its tab in a context variable, and so do the tasks that
 that several effects share is therefore on the tab of the one that sent it.
 """
 
+import asyncio
 import itertools
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
@@ -22,10 +23,12 @@ from sojourn_server.models import token_counts
 from sojourn_server.models.prices import Prices
 from sojourn_server.models.prompt import ModelError
 from sojourn_server.models.reader import Reader
+from sojourn_server.recorder import Tally
 
 TAB: ContextVar["Tab | None"] = ContextVar("tab", default=None)
-Save = Callable[[Sequence[Record]], Awaitable[None]]
-"""Writes records to the ledger outside of any round, whether or not it is waited for."""
+Save = Callable[[Sequence[Record]], Awaitable[object]]
+"""Writes records outside of any round, whether or not it is waited for."""
+TALLY_SECONDS = 0.2
 
 _IDS = itertools.count(secrets.randbits(62) + 1)
 
@@ -39,6 +42,11 @@ class Tab:
         """Set where a limit in money applies, which a call with no price would escape."""
         self.within_quota_ms = 0
         """When the effect's own round found that no quota was spent, if it did."""
+        self.keep = save
+        """Takes the calls that must outlast a crash. `save` takes those that no round has."""
+        self.kept: list[Record] = []
+        self.tally: Tally | None = None
+        self._held: asyncio.Event | None = None
         self._agent = agent
         self._purpose = purpose
         self._prices = prices
@@ -70,18 +78,34 @@ class Tab:
         usage.priced_tokens = usage.priced_tokens or (tokens(usage) if usage.cost_nanos else 0)
         self._ended.append(Record(next(_IDS), now_ms(), self._agent, "", self._purpose, usage))
 
-    def close(self, committed: Sequence[Record]) -> Awaitable[None] | None:
+    def hold(self, is_ending: bool) -> None:
+        """No request goes out while a round that may have taken the tab is being committed."""
+        if is_ending:
+            self._held = self._held or asyncio.Event()
+        elif held := self._held:
+            self._held = None
+            held.set()
+
+    def close(self, committed: Sequence[Record]) -> Awaitable[object] | None:
         """Saves every call but those. A shared probe that goes out later saves itself."""
-        self._closed = True
+        self._shut()
         self._saved.update([record.id for record in committed])
         cut = [request.record() for request in self._open if request.id not in self._saved]
         return self._save_new([*self._ended, *cut])
 
     def abandon(self) -> None:
         """Closes it, and leaves its last request to the estimate that follows a crash."""
+        self._shut()
+        if len(ended := self._ended if self._open else self._ended[:-1]) > len(self.kept):
+            self._keep(ended)
+        self._saved.update([each.id for each in self._open], [each.id for each in self._ended])
+
+    def _shut(self) -> None:
         self._closed = True
-        self._saved.update(each.id for each in self._open or self._ended[-1:])
-        self._save_new(self._ended)
+        self.hold(False)
+        if tally := self.tally:
+            self.tally = None
+            tally.clear()
 
     async def count(
         self,
@@ -96,13 +120,14 @@ class Tab:
         if (price := await self._prices.of(model)) is None and self.needs_price:
             raise unpriced()
         # A crash leaves one estimate for the effect, which can stand only for its last request.
-        if self._ended and (saved := self._save_new(self._ended)):
-            await saved
+        while self._held or (len(self._ended) > len(self.kept) and not self._closed):
+            await (self._held.wait() if self._held else self._keep(self._ended))
         request = _Request(
             self._agent, model, "probe" if probing else self._purpose, prompt, reader, price
         )
         self._open.append(request)
         failure = None
+        self._tally_later(request)
         try:
             await send()
             if not request.is_reported:
@@ -113,12 +138,27 @@ class Tab:
             raise
         finally:
             self._open.remove(request)
+            request.stop_timer()
             if request.id not in self._saved and request.is_billed(failure):
                 self._ended.append(request.record())
                 if self._closed:
                     self._save_new(self._ended)
 
-    def _save_new(self, records: Sequence[Record]) -> Awaitable[None] | None:
+    def _tally_later(self, request: "_Request") -> None:
+        def tally() -> None:
+            if self.tally:
+                self.tally.note(request.so_far())
+                self._tally_later(request)
+
+        request.stop_timer = asyncio.get_running_loop().call_later(TALLY_SECONDS, tally).cancel
+
+    def _keep(self, ended: Sequence[Record]) -> Awaitable[object]:
+        self.kept += (new := ended[len(self.kept) :])
+        if self.tally:
+            self.tally.note(pb.Usage())
+        return self.keep(new)
+
+    def _save_new(self, records: Sequence[Record]) -> Awaitable[object] | None:
         if not (new := [record for record in records if record.id not in self._saved]):
             return None
         self._saved.update(record.id for record in new)
@@ -134,6 +174,8 @@ def unpriced() -> ModelError:
 
 
 class _Request:
+    stop_timer: Callable[[], None]
+
     def __init__(
         self,
         agent: str,
@@ -164,14 +206,20 @@ class _Request:
         # A model may work for long without a word.
         return failure == "PROVIDER_STALLED"
 
-    def record(self) -> Record:
-        usage, prompt, output = pb.Usage(), self._prompt, self._reader.output
+    def so_far(self) -> pb.Usage:
+        """The provider's counts, and an estimate of the output that they do not cover yet."""
+        usage, output = pb.Usage(), self._reader.output
         if self._reader.usage is not None:
             usage.CopyFrom(self._reader.usage)
         if not self.is_reported:
             written = token_counts.tokens_like(output.sample(), output.size - self._size_before)
-            usage.input_tokens = usage.input_tokens or max(token_counts.most_tokens(prompt), 1)
             usage.output_tokens = max(usage.output_tokens, written)
+        return usage
+
+    def record(self) -> Record:
+        usage, prompt = self.so_far(), self._prompt
+        if not self.is_reported:
+            usage.input_tokens = usage.input_tokens or max(token_counts.most_tokens(prompt), 1)
             usage.estimated_tokens = usage.input_tokens + usage.output_tokens
         if self._price is not None:
             long_cache = prompt.settings is not None and prompt.settings.cache_ttl == "1h"

@@ -4,7 +4,7 @@ from sojourn_server.errors import StartupError
 
 DATA = (
     *("events", "blobs", "blob_pieces", "memories", "authors", "tombstones", "worker_tools"),
-    *("budgets", "ledger", "ledger_recent", "ledger_labels"),
+    *("budgets", "ledger", "ledger_recent", "ledger_labels", "tabs"),
 )
 """Every other table is derived from these, or is about running servers and workers."""
 
@@ -237,6 +237,17 @@ MIGRATIONS: list[list[str]] = [
             measure TEXT NOT NULL,
             amount {int64} NOT NULL,
             PRIMARY KEY (budget, node, measure)
+        ) {clustered}""",
+        """CREATE TABLE tabs (
+            session {int64} NOT NULL,
+            began {int64} NOT NULL,
+            id {int64} NOT NULL,
+            time_ms {int64} NOT NULL,
+            agent TEXT NOT NULL,
+            model TEXT NOT NULL,
+            purpose TEXT NOT NULL,
+            usage {bytes} NOT NULL,
+            PRIMARY KEY (session, began, id)
         ) {clustered}""",
         """CREATE TABLE authors (
             key {int64} NOT NULL,

@@ -25,6 +25,7 @@ from sojourn_server.store.revisions import Revisions
 from sojourn_server.store.sqlite import Sqlite
 from sojourn_server.store.suspects import Suspects
 from sojourn_server.store.sweeper import UNSTAGE, Sweeper
+from sojourn_server.store.tabs import KeptTabs
 from sojourn_server.store.workers import WorkerRecords
 from sojourn_server.store.writer import Lane, Writer
 
@@ -52,6 +53,7 @@ class Store:
         self.listings = Listings(database)
         self.memories = Memories(database, writer, meter, sweeper, keys.new)
         self.ledger = Ledger(database, writer, keys.new)
+        self.tabs = KeptTabs(database, writer)
         self.budgets = Budgets(database, leases)
         self.authors = Authors(database, writer, sweeper, self.memories, keys.new)
         self.census = Census(database, journal)

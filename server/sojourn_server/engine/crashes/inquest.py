@@ -111,6 +111,7 @@ class Inquest:
                 for wreck in wrecks:
                     if wreck.dump:
                         log.error("a server on this store crashed: %s", wreck.dump)
+                    await self._store.tabs.keep_tallies(wreck.tallies)
                     await self._name_users_code(wreck.sightings)
                     known = await self._suspects.all()
                     await self._file(verdict.judge(wreck.sightings, known, wreck.run), wreck.run)

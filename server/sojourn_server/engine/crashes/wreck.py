@@ -11,20 +11,39 @@ import tempfile
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from sojourn import forks
+from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.engine.crashes.verdict import Sighting
-from sojourn_server.recorder import HEADER, OVERFLOW, SIZE, SLOT, STEADY, WAITING
+from sojourn_server.recorder import (
+    HEADER,
+    OVERFLOW,
+    SIZE,
+    SLOT,
+    SLOTS_END,
+    STEADY,
+    TALLIED,
+    TALLY,
+    WAITING,
+)
 
 _FATAL_THREAD = re.compile(r"^Current thread 0x(\w+).*\n(?:  .*\n)*", re.MULTILINE)
 log = logging.getLogger(__name__)
+
+
+class Tallied(NamedTuple):
+    session: int
+    began: int
+    usage: pb.Usage
 
 
 @dataclass(slots=True)
 class Wreck:
     run: int
     sightings: list[Sighting] = field(default_factory=list)
+    tallies: list[Tallied] = field(default_factory=list)
     dump: str = ""
     """The fatal signal and the stack of the thread that got it, if that is how it ended."""
 
@@ -92,7 +111,7 @@ def _read(data: bytes) -> Wreck:
     fatal = _FATAL_THREAD.search(dump)
     fatal_thread = int(fatal[1], 16) if fatal else None
     wreck = Wreck(run, dump=dump.partition("\n")[0] + (f"\n{fatal[0].rstrip()}" if fatal else ""))
-    for slot, fields in enumerate(SLOT.iter_unpack(data[:SIZE])):
+    for slot, fields in enumerate(SLOT.iter_unpack(data[:SLOTS_END])):
         key, thread, users, watched, stir, subject = fields
         if key and slot > OVERFLOW:
             threads = {thread, loop_thread if slot == on_loop else 0}
@@ -106,6 +125,10 @@ def _read(data: bytes) -> Wreck:
                 signalled=fatal_thread in threads,
             )
             wreck.sightings.append(sighting)
+    for key, began, *counts in TALLY.iter_unpack(data[SLOTS_END:SIZE]):
+        if key:
+            usage = pb.Usage(**dict(zip(TALLIED, counts, strict=True)))
+            wreck.tallies.append(Tallied(key, began, usage))
     if dump and not any(each.signalled for each in wreck.sightings):
         # The signal came in a thread or a callback that some work had started for itself.
         for sighting in [each for each in wreck.sightings if each.users] or wreck.sightings:
