@@ -9,6 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 _LOOK_EVERY = 0.25
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LARGEST_REUSED = 256 * 2**20
+_QUIET_LOOKS = 4
 _WORTH_A_TRIM = 32 * 2**20
 _WORTH_A_TRIM_AT_REST = 2**20
 
@@ -20,14 +23,27 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def reuse_large_blocks() -> None:
+    """A large copy takes five times as long into new pages, and nothing can interrupt it."""
+    tune = getattr(ctypes.CDLL(None), "mallopt", None)
+    if tune and tune(_M_MMAP_THRESHOLD, _LARGEST_REUSED):
+        tune(_M_TRIM_THRESHOLD, _LARGEST_REUSED)
+        # Otherwise each thread would keep large blocks of its own.
+        tune(_M_ARENA_MAX, 1)
+
+
 async def keep_trimming(freed: Callable[[], int]) -> None:
     """`freed` counts the bytes that were ever released. Only the GNU C library needs asking."""
     if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is None:
         return
     trimmed_at = seen = freed()
+    quiet = 0
     while True:
         await asyncio.sleep(_LOOK_EVERY)
         before, seen = seen, freed()
-        if seen - trimmed_at >= (_WORTH_A_TRIM_AT_REST if seen == before else _WORTH_A_TRIM):
+        # Large work will soon want the same pages again.
+        quiet = quiet + 1 if seen - before < _WORTH_A_TRIM // 2 else 0
+        worth = _WORTH_A_TRIM_AT_REST if seen == before else _WORTH_A_TRIM
+        if quiet >= _QUIET_LOOKS and seen - trimmed_at >= worth:
             trimmed_at = seen
             await asyncio.to_thread(trim, ctypes.c_size_t(0))

@@ -15,7 +15,7 @@ import uvloop
 
 from sojourn import forks
 from sojourn import v1 as pb
-from sojourn_server import assembly, background, cautions, exits, loading
+from sojourn_server import assembly, background, cautions, exits, heap, loading
 from sojourn_server.config import Config, Source, files
 from sojourn_server.config.origin import Origin
 from sojourn_server.errors import ConfigRefused, StartupError
@@ -198,6 +198,7 @@ def serve(server: Server, *, watch: bool = False) -> None:
                 print(f"Sojourn is listening on {server.address}", flush=True)
                 await signalled.wait()
 
+    heap.reuse_large_blocks()
     _run(run())
 
 

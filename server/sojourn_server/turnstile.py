@@ -1,113 +1,228 @@
 """Shares the event loop between tenants.
 
 Each pass of the loop runs all that is ready, and a turn takes dozens of passes. So a burst that
-became ready at once would be served whole between two steps of another tenant's turn. Calls,
-rounds, effects and feeds therefore pass a turnstile. A tenant that begins little walks through, and
-one that begins much stands in line, and goes on whenever the loop has nothing else to do.
+became ready at once would be served whole between two steps of another tenant's turn. Each step of
+a call, a round or an effect therefore passes a turnstile. A tenant that takes little of the loop's
+time walks through. One that takes much stands in line, and goes on for a quantum at a time.
 """
 
 import asyncio
+import types
 from collections import OrderedDict, deque
-from time import monotonic
+from collections.abc import Callable, Coroutine, Generator
+from time import monotonic, thread_time
+from typing import Any, TypeVar
 
 STRANGERS = ""
 """Stands for a tenant where a call has no valid token."""
-FREE_PASSAGES = 16
-"""A tenant walks through so often in each window."""
 LONGEST_LINE = 8192
-_WINDOW = 0.1
-# A pass that is shorter than this has found nothing much to do.
-_IDLE_PASS = 0.0002
-# A loop that is never idle lets so many through in each such span, so that no line starves.
-_BUSY_SPAN, _PER_BUSY_SPAN = 0.002, 4
-# While others walk through, the lines rest for as long as their last step took, up to this.
-_LONGEST_REST = 0.02
-# gRPC hands over calls one by one, in the order of their arrival. So each call makes its own line
-# stand back for a moment, in which the calls behind it are reached. A long pass counts as a short
-# one, since it hands over no more.
-_WAY_PER_CALL, _LONGEST_WAY, _WAY_PER_PASS = 0.0003, 0.003, 0.00005
-_SLOWEST_STEP = 0.02
+"""No more calls of a tenant wait, since each holds memory that no budget counts."""
+LEAST_STEP = 2**-13
+"""A step counts as this many seconds at least, for what the loop and the libraries do around it."""
+QUANTUM = 8 * LEAST_STEP
+CREDIT = 64 * LEAST_STEP
+"""A tenant walks through until it has taken this much more than half of the loop's time."""
+# What comes from outside needs a few passes to reach its task, so these follow each quantum.
+_FREE_PASSES = 4
+# A step is often followed by another, and a call by the next that gRPC holds. So the lines stand
+# back for a moment after each, though never for longer in all than these.
+_WAY, _MOST_WAY_AHEAD = 0.0003, 0.003
+_LONGEST_WAY_FOR_STEPS, _LONGEST_WAY_FOR_CALLS = 0.004, 0.02
+# After a step that could not be cut, its tenant rests for as long, if others have come lately.
+_LONG_STEP, _LONGEST_REST, _LATELY = 0.005, 0.05, 1.0
+# Work that is under way goes first, but a new call gets in at least this often.
+_CALL_EVERY = 0.004
+_TIMER_RESOLUTION = 0.001
+_FEW_SHARES = 64
+_T = TypeVar("_T")
+_Line = deque[asyncio.Future[None]]
 
 
-class _Line:
-    def __init__(self, now: float) -> None:
-        self.waiting: deque[asyncio.Future[None]] = deque()
-        self.way = 0.0
-        self.moved = now
+class _Share:
+    """What one tenant has had of the loop, and what it has waiting."""
 
-    def let_through(self, count: int) -> None:
-        while count and self.waiting:
-            if not (turn := self.waiting.popleft()).cancelled():
-                turn.set_result(None)
-                count -= 1
+    def __init__(self) -> None:
+        self.steps, self.calls = _Line(), _Line()
+        self.passed_over: list[tuple[_Line, asyncio.Future[None]]] = []
+        self.paid_at = self.rests_until = self.call_is_due = self.left = 0.0
+
+    def charge(self, seconds: float, now: float) -> None:
+        self.paid_at = min(max(self.paid_at, now - seconds) + 2 * seconds, now + 3 * CREDIT)
+
+    def restore(self) -> None:
+        """Those for whom the last quantum had no time left keep their places."""
+        while self.passed_over:
+            line, turn = self.passed_over.pop()
+            line.appendleft(turn)
+
+    def begin_quantum(self, now: float) -> None:
+        self.left, places = QUANTUM, round(QUANTUM / LEAST_STEP)
+        if self.calls and now >= self.call_is_due:
+            self.call_is_due = now + _CALL_EVERY
+            places -= _let_through(self.calls, 1)
+        _let_through(self.calls, places - _let_through(self.steps, places))
+
+
+def _let_through(line: _Line, most: int) -> int:
+    count = 0
+    while line and count < most:
+        if not (turn := line.popleft()).cancelled():
+            turn.set_result(None)
+            count += 1
+    return count
 
 
 class Turnstile:
     def __init__(self, *, shared: bool) -> None:
         """`shared` says that there are several tenants. If not, only strangers ever wait."""
         self.shared = shared
-        self._passages: dict[str, int] = {}
-        self._requests: dict[str, int] = {}
-        self._lines: OrderedDict[str, _Line] = OrderedDict()
-        self._window_ends = self._looked = self._rest_ends = 0.0
-        self._walker, self._walked = STRANGERS, 0.0
-        self._has_moved = False
+        self._shares: dict[str, _Share] = {}
+        self._most_shares = _FEW_SHARES
+        self._in_line: OrderedDict[_Share, None] = OrderedDict()
+        self._serving: _Share | None = None
+        self._look_again: asyncio.Handle | None = None
+        self._is_asleep = False
+        self._passes = 0
+        self._served = self._way_for_steps = self._way_for_calls = 0.0
+        self._last_tenant, self._last_came, self._other_came = STRANGERS, 0.0, 0.0
+        self._cpu_read = self._cpu = 0.0
 
-    async def enter(self, tenant: str, *, call: bool = False) -> None:
-        """Returns when the tenant may begin a piece of work. Its pieces keep their order."""
+    async def enter(self, tenant: str) -> None:
+        """Returns when a call of the tenant may begin. Its calls keep their order."""
         if not self.shared and tenant != STRANGERS:
             return
-        if (now := monotonic()) >= self._window_ends:
-            self._window_ends = now + _WINDOW
-            self._passages.clear()
-        self._passages[tenant] = passages = self._passages.get(tenant, 0) + 1
-        if passages <= FREE_PASSAGES and tenant not in self._lines:
-            self._walker, self._walked = tenant, now
-            return
+        if not self._walks(share := self._share(tenant), now := monotonic()):
+            self._way_for_calls = _more_way(self._way_for_calls, now)
+            if len(share.calls) >= LONGEST_LINE:
+                _let_through(share.calls, 1)
+            await self._wait(share, share.calls)
+        share.left -= LEAST_STEP
+        share.charge(LEAST_STEP, monotonic())
+
+    def run(
+        self,
+        tenant: str,
+        work: Callable[..., Coroutine[Any, Any, _T]],
+        *args: object,
+        entered: bool = False,
+    ) -> Coroutine[Any, Any, _T]:
+        """Runs the work on the tenant's share. If it has just `entered`, it begins at once."""
+        return self._run(tenant, work, args, entered) if self.shared else work(*args)
+
+    async def _run(
+        self, tenant: str, work: Callable[..., Any], args: tuple[object, ...], entered: bool
+    ) -> Any:
+        steps = self._steps(tenant, work(*args), entered)
+        del work, args
+        return await steps
+
+    @types.coroutine
+    def _steps(
+        self, tenant: str, work: Coroutine[Any, Any, Any], entered: bool
+    ) -> Generator[Any, None, Any]:
+        """To the work, a wait in line is as if the loop had been slow to resume it."""
+        thrown: BaseException | None = None
+        while True:
+            share, began = self._share(tenant), monotonic()
+            while not (entered or isinstance(thrown, GeneratorExit) or self._walks(share, began)):
+                try:
+                    yield from self._wait(share, share.steps).__await__()
+                    entered = True
+                except BaseException as error:
+                    thrown = error
+                share, began = self._share(tenant), monotonic()
+            if began - self._cpu_read > QUANTUM:
+                self._cpu_read, self._cpu = began, thread_time()
+            try:
+                awaited = work.send(None) if thrown is None else work.throw(thrown)
+            except StopIteration as end:
+                return end.value
+            finally:
+                thrown, entered = None, False
+                self._count(tenant, share, began)
+            try:
+                yield awaited
+            except BaseException as error:
+                thrown = error
+            del awaited
+
+    def _share(self, tenant: str) -> _Share:
+        if (share := self._shares.get(tenant)) is None:
+            if len(self._shares) >= self._most_shares:
+                now, known = monotonic(), self._shares.items()
+                self._shares = {t: s for t, s in known if s in self._in_line or s.paid_at > now}
+                self._most_shares = 2 * len(self._shares) + _FEW_SHARES
+            share = self._shares[tenant] = _Share()
+        return share
+
+    def _walks(self, share: _Share, now: float) -> bool:
+        if share in self._in_line or share.paid_at - now >= 2 * CREDIT or now < share.rests_until:
+            return False
+        if self._in_line:
+            self._way_for_steps = _more_way(self._way_for_steps, now)
+        return True
+
+    def _count(self, tenant: str, share: _Share, began: float) -> None:
+        took = (now := monotonic()) - began
+        if tenant != self._last_tenant:
+            self._last_tenant, self._other_came = tenant, self._last_came
+        self._last_came = now
+        share.left -= max(took, LEAST_STEP)
+        if took > QUANTUM:
+            # The step may only have waited for the GIL or for a processor.
+            took = min(took, thread_time() - self._cpu)
+            if took > _LONG_STEP and began - self._other_came < _LATELY:
+                share.rests_until = now + min(took, _LONGEST_REST)
+        share.charge(max(took, LEAST_STEP), now)
+
+    async def _wait(self, share: _Share, line: _Line) -> None:
         loop = asyncio.get_running_loop()
-        if not self._lines:
-            self._looked, self._rest_ends = now, max(now, self._rest_ends)
-            loop.call_soon(self._look)
-        if (line := self._lines.get(tenant)) is None:
-            line = self._lines[tenant] = _Line(now)
-        if call:
-            line.way = min(line.way + _WAY_PER_CALL, _LONGEST_WAY)
-        if len(line.waiting) >= LONGEST_LINE:
-            line.let_through(1)
-        line.waiting.append(turn := loop.create_future())
+        line.append(turn := loop.create_future())
+        if share not in self._in_line:
+            if not self._in_line:
+                self._served = monotonic()
+            self._in_line[share] = None
+            # The look that is planned may be for the end of another tenant's rest.
+            if self._look_again is None or self._is_asleep:
+                self._plan_look(0)
         await turn
+        while share.left <= 0 and share is self._serving:
+            share.passed_over.append((line, turn := loop.create_future()))
+            await turn
 
-    def asked(self, tenant: str) -> None:
-        """The tenant has begun a call that is not a stream."""
-        self._requests[tenant] = self._requests.get(tenant, 0) + 1
-
-    def answered(self, tenant: str) -> None:
-        """One that waits for each answer makes no burst, however fast it asks."""
-        if left := self._requests.pop(tenant) - 1:
-            self._requests[tenant] = left
-        else:
-            self._passages.pop(tenant, None)
+    def _plan_look(self, delay: float) -> None:
+        loop = asyncio.get_running_loop()
+        if self._look_again:
+            self._look_again.cancel()
+        self._is_asleep = delay >= _TIMER_RESOLUTION
+        later = loop.call_later(delay, self._look) if self._is_asleep else None
+        self._look_again = later or loop.call_soon(self._look)
 
     def _look(self) -> None:
-        """Runs once in each pass for as long as anyone waits. The lines take turns."""
-        now = monotonic()
-        took, self._looked = now - self._looked, now
-        if self._has_moved:
-            in_company = now - self._walked < _WINDOW and self._walker not in self._lines
-            self._rest_ends = now + (min(took, _LONGEST_REST) if in_company else 0)
-            self._has_moved = False
-        if now >= self._rest_ends + (0 if took < _IDLE_PASS else _BUSY_SPAN):
-            self._serve_next(now, took)
-        if self._lines:
-            asyncio.get_running_loop().call_soon(self._look)
+        """Runs again and again for as long as anyone waits. The tenants in line take turns."""
+        now, self._look_again = monotonic(), None
+        if share := self._serving:
+            self._serving, self._served, self._passes = None, now, 0
+            share.restore()
+            if share.steps or share.calls:
+                self._in_line.move_to_end(share)
+            else:
+                del self._in_line[share]
+        if not self._in_line:
+            return
+        self._passes += 1
+        share = min(self._in_line, key=lambda each: max(each.rests_until, now))
+        due = max(
+            share.rests_until,
+            self._served + QUANTUM if self._passes <= _FREE_PASSES else 0,
+            min(self._way_for_steps, self._served + _LONGEST_WAY_FOR_STEPS),
+            min(self._way_for_calls, self._served + _LONGEST_WAY_FOR_CALLS),
+        )
+        if now >= due:
+            self._serving = share
+            share.begin_quantum(now)
+        self._plan_look(due - now)
 
-    def _serve_next(self, now: float, took: float) -> None:
-        tenant, line = next(iter(self._lines.items()))
-        self._lines.move_to_end(tenant)
-        line.way = max(0, line.way - min(took, _WAY_PER_PASS))
-        if not line.waiting:
-            # It goes a pass late, so that nobody overtakes the last who was let through.
-            del self._lines[tenant]
-        elif not line.way or now - line.moved >= _SLOWEST_STEP:
-            line.let_through(1 if took < _IDLE_PASS or line.way else _PER_BUSY_SPAN)
-            line.moved, self._has_moved = now, True
+
+def _more_way(until: float, now: float) -> float:
+    return min(max(until, now) + _WAY, now + _MOST_WAY_AHEAD)

@@ -31,6 +31,9 @@ class Recorder:
         self.text = self.reasoning = ""
         self.restarts += 1
 
+    def rest(self):
+        pass
+
 
 def prompt(*history, model="p:m", instructions="Be brief.", profile=None, **fields):
     messages = [pb.Input(text=m) if isinstance(m, str) else m for m in history or ["Hello"]]

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from benchmarks.abuse.caller import Caller, calls, outcome, outcomes
+from benchmarks.abuse.caller import Caller, calls, outcome, outcomes, tally
 from benchmarks.abuse.case import case
 from benchmarks.script import Script, message
 
@@ -11,6 +11,22 @@ from benchmarks.script import Script, message
 async def slow_turns(abuser: Caller) -> str:
     """2,100 slow turns, at the bystander's provider"""
     return await outcomes(abuser.turn([{"tokens": 1, "gap_ms": 5000}]) for _ in range(2100))
+
+
+@case()
+async def streaming_replies(abuser: Caller) -> str:
+    """600 replies that stream 50 tokens a second each, to clients that read them"""
+
+    async def follow(name: str) -> str:
+        await abuser.CreateSession(session_id=name)
+        watch = abuser.WatchSession(session_id=name)
+        turn = asyncio.create_task(outcome(abuser.turn([{"tokens": 250, "gap_ms": 20}], name)))
+        async for response in watch:
+            if any(update.event.HasField("turn_finished") for update in response.updates):
+                break
+        return await turn
+
+    return tally(await asyncio.gather(*(follow(f"s{n}") for n in range(600))))
 
 
 @case()

@@ -47,7 +47,7 @@ class Gate:
     ) -> None:
         self.callers = callers
         """A reload replaces it, and then calls `end_revoked_streams`."""
-        self._turnstile = turnstile
+        self.turnstile = turnstile
         self._store = store
         self._quotas = quotas
         self._streams: set[_Stream] = set()
@@ -62,10 +62,10 @@ class Gate:
         try:
             caller = await callers.identify(authorization)
         except Fault:
-            await self._turnstile.enter(STRANGERS, call=True)
+            await self.turnstile.enter(STRANGERS)
             raise
         actor, expiry = caller.actor, caller.grant.expiry
-        await self._turnstile.enter(actor.tenant, call=True)
+        await self.turnstile.enter(actor.tenant)
         while callers is not self.callers:
             caller = await (callers := self.callers).confirm(authorization, caller)
         if _TRACEPARENT.fullmatch(traceparent := str(headers.get("traceparent", ""))):
@@ -80,17 +80,12 @@ class Gate:
                 with self._quotas.stream(actor):
                     async with self._revocable(authorization, caller, expiry):
                         yield actor
-                return
-            self._turnstile.asked(actor.tenant)
-            try:
-                if method.name == "RunTurn":
-                    # Like a stream, it lasts as long as a turn, and gives what was said meanwhile.
-                    async with self._revocable(authorization, caller, math.inf):
-                        yield actor
-                else:
+            elif method.name == "RunTurn":
+                # Like a stream, it lasts as long as a turn, and gives what was said meanwhile.
+                async with self._revocable(authorization, caller, math.inf):
                     yield actor
-            finally:
-                self._turnstile.answered(actor.tenant)
+            else:
+                yield actor
         except Fault as fault:
             if not actor.is_end_user:
                 raise

@@ -100,7 +100,8 @@ class Conversations:
             # Commands may share the attach's commit, unless it could be refused while they are not.
             if _may_be_refused(first.attach) or self._store.leases.shared:
                 await feed.attached()
-            stack.callback(asyncio.create_task(self._read_commands(actor, feed, rest)).cancel)
+            reading = feed.session.on_share(self._read_commands, actor, feed, rest)
+            stack.callback(asyncio.create_task(reading).cancel)
             del first
             await feed.attached()
             REQUEST.get().release()

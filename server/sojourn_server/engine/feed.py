@@ -8,7 +8,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import views
 from sojourn_server.core.checks import MAX_NAME_CHARS
 from sojourn_server.core.state import State
-from sojourn_server.engine.preview import joined
+from sojourn_server.engine.preview import Written
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.errors import Fault
 from sojourn_server.memory import SMALL, Pool
@@ -20,12 +20,12 @@ _BACKLOG_EVENTS = 512
 _BACKLOG_BYTES = 1024 * 1024
 _RESPONSE_BYTES = 2 * 1024 * 1024
 _DELTA_CHARS = 100_000
-_FEW_PIECES = 1000
 _FEW_EVENTS = 32
 # An event is held as it is, in its response and as the bytes of that.
 _COPIES = 3
 # An ack waits for at most this many seconds behind a page that has no room.
 _PAGE_PATIENCE = 1.0
+_NOTHING, _START = Written(), (0, 0)
 _lookers = weakref.WeakValueDictionary[int, asyncio.Lock]()
 
 
@@ -65,8 +65,7 @@ class Feed:
         self._backlog_bytes = 0
         self._ready = asyncio.Event()
         # These say how much of which preview the client has. It may bring one from another stream.
-        self._pieces: list[tuple[str, str]] = []
-        self._shown = 0
+        self._written, self._shown = _NOTHING, _START
         self._may_be_stale = self._reasoning_shown = False
         self._turn = 0
         self._progress_count = 0
@@ -150,7 +149,6 @@ class Feed:
             if self._half_closed and self._finished():
                 return []
             await self._ready.wait()
-            await self.session.pass_turnstile()
 
     async def _page(self) -> list[views.Published] | None:
         """The next events from the journal, or None if there is no room for them yet."""
@@ -163,12 +161,10 @@ class Feed:
                     return None
                 # These events may prove large, so a session's readers look at them one by one.
                 async with _lookers.setdefault(key, asyncio.Lock()):
-                    await self.session.pass_turnstile()
                     claim.set(SMALL)
                     return self._small(
                         await self._journal.page(key, self._cursor, through, _FEW_EVENTS)
                     )
-            await self.session.pass_turnstile()
             page = await self._journal.page(key, self._cursor, through)
             return await sliced(views.publish_all, page)
 
@@ -235,8 +231,8 @@ class Feed:
     def _complete_preview(self, out: _Responses, event: pb.Event) -> None:
         """Sends the deltas that make the preview equal to the reply."""
         text, reasoning = event.assistant_message.text, event.assistant_message.reasoning
-        shown_text, shown_reasoning = joined(self._pieces[: self._shown])
-        self._turn, self._pieces, self._shown = event.turn, [], 0
+        shown_text, shown_reasoning = self._written.between(_START, self._shown)
+        self._turn, self._written, self._shown = event.turn, _NOTHING, _START
         self._reasoning_shown = event.assistant_message.reasoning_shown
         if text.startswith(shown_text) and reasoning.startswith(shown_reasoning):
             self._deltas(out, text[len(shown_text) :], reasoning[len(shown_reasoning) :])
@@ -247,24 +243,17 @@ class Feed:
         preview = self.session.effects.preview
         if preview and preview.hidden:
             return
-        pieces = preview.pieces if preview else []
-        if pieces and not self._pool.fits(self._claim.tenant) and self._is_far_behind(pieces):
+        written = preview.written if preview else _NOTHING
+        start, end = self._shown if written is self._written else _START, written.end
+        if (sum(end) - sum(start)) * _COPIES > SMALL and not self._pool.fits(self._claim.tenant):
             # The rest is sent when there is room, or else with the whole reply.
             return
-        restart = False
-        if pieces is not self._pieces:
-            restart, self._pieces, self._shown = self._shown > 0, pieces, 0
+        restart = start != self._shown
+        self._written, self._shown = written, end
         if preview:
             self._turn, self._reasoning_shown = preview.turn, preview.reasoning_shown
-        if restart or self._shown < len(pieces):
-            self._deltas(out, *joined(pieces[self._shown :]), restart=restart)
-            self._shown = len(pieces)
-
-    def _is_far_behind(self, pieces: list[tuple[str, str]]) -> bool:
-        shown = self._shown if pieces is self._pieces else 0
-        if len(pieces) - shown > _FEW_PIECES:
-            return True
-        return sum(len(text) + len(thought) for text, thought in pieces[shown:]) * _COPIES > SMALL
+        if restart or start != end:
+            self._deltas(out, *written.between(start, end), restart=restart)
 
     def _deltas(self, out: _Responses, text: str, reasoning: str, *, restart: bool = False) -> None:
         restart, self._may_be_stale = restart or self._may_be_stale, False

@@ -1,32 +1,66 @@
-"""The reply being streamed, and the pace at which clients hear of it."""
+"""The reply being streamed, and the pace at which it is read and clients hear of it."""
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic
 
 from sojourn_server.background import contained
 from sojourn_server.memory import Claim
 
 DELTA_INTERVAL = 0.05
-_PIECE_BYTES = 200
-# The text is held here and by the reader of the reply.
-_COPIES = 2
+CROWD = 8
+"""From so many slow replies on, each is read on the beat and no longer token by token."""
+SLOW_AFTER = 0.25
+_PER_PASS = 8
+# The text is held here with room to grow, and by the reader of the reply.
+_COPIES = 3
 
 
 class Pacer:
-    """Runs callbacks on one shared beat. A write costs far more than the token in it."""
+    """Runs callbacks on one shared beat. A read or a write costs far more than the token in it."""
 
     def __init__(self) -> None:
+        self.slow_replies = 0
         self._waiting: list[Callable[[], None]] = []
+        self._beat_is_coming = False
 
     def soon(self, callback: Callable[[], None]) -> None:
-        if not self._waiting:
+        if not self._beat_is_coming:
+            self._beat_is_coming = True
             asyncio.get_running_loop().call_later(DELTA_INTERVAL, self._beat)
         self._waiting.append(callback)
 
     def _beat(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for callback in waiting:
+        self._call(waiting, 0, monotonic() + DELTA_INTERVAL)
+
+    def _call(self, waiting: list[Callable[[], None]], start: int, next_beat: float) -> None:
+        """A few go in each pass, since gRPC accepts a new call only every few passes."""
+        for callback in waiting[start : (end := start + _PER_PASS)]:
             contained(callback)
+        loop = asyncio.get_running_loop()
+        if end < len(waiting):
+            loop.call_soon(self._call, waiting, end, next_beat)
+        elif self._waiting:
+            loop.call_later(next_beat - monotonic(), self._beat)
+        else:
+            self._beat_is_coming = False
+
+
+class Written:
+    """What a model has written, in UTF-8. It only grows."""
+
+    __slots__ = ("reasoning", "text")
+
+    def __init__(self) -> None:
+        self.text, self.reasoning = bytearray(), bytearray()
+
+    @property
+    def end(self) -> tuple[int, int]:
+        return len(self.text), len(self.reasoning)
+
+    def between(self, start: tuple[int, int], end: tuple[int, int]) -> tuple[str, str]:
+        return self.text[start[0] : end[0]].decode(), self.reasoning[start[1] : end[1]].decode()
 
 
 class Preview:
@@ -43,53 +77,79 @@ class Preview:
     ) -> None:
         self.began = began
         self.turn = turn
-        self.pieces: list[tuple[str, str]] = []
-        """Pairs of text and reasoning. The list only grows, and a restart makes a new one."""
+        self.written = Written()
+        """A restart makes a new one."""
         self.hidden = False
         self.reasoning_shown = False
         self._pacer = pacer
         self._announce = announce
         self._on_first = on_first
-        self._due = False
         self._claim: Claim | None = claim
-        self._weighed = self._chars = 0
+        self._is_empty = True
+        self._due = self._has_news = self._is_on_the_beat = self._is_slow = False
+        self._slow_at = 0.0
+        self._resting: asyncio.Future[None] | None = None
 
     def add(self, text: str, reasoning: str) -> None:
-        self.pieces.append((text, reasoning))
-        if len(self.pieces) == 1:
+        self.written.text += text.encode()
+        if reasoning:
+            self.written.reasoning += reasoning.encode()
+        if self._is_empty:
+            self._is_empty = False
             self._on_first()
             self._announce()
-        elif not self._due:
+        elif self._is_on_the_beat:
+            self._is_on_the_beat = False
+            self._announce()
+        else:
+            self._has_news = True
+            self._await_beat()
+
+    def restart(self) -> None:
+        self.written, self._is_empty = Written(), True
+        self._announce()
+
+    def rest(self) -> asyncio.Future[None] | None:
+        """Waiting delays no text, but may delay the reply's end, so only a crowd does it."""
+        if not self._is_slow:
+            self._slow_at = self._slow_at or monotonic() + SLOW_AFTER
+            if monotonic() < self._slow_at or not self._claim:
+                return None
+            self._is_slow = True
+            self._pacer.slow_replies += 1
+        if self._pacer.slow_replies < CROWD:
+            return None
+        self._await_beat()
+        self._resting = asyncio.get_running_loop().create_future()
+        return self._resting
+
+    def _await_beat(self) -> None:
+        if not self._due:
             self._due = True
             self._pacer.soon(self._on_beat)
 
-    def restart(self) -> None:
-        self.pieces = []
-        self._weighed = self._chars = 0
-        self._announce()
-
     def _on_beat(self) -> None:
         self._due = False
-        self._announce()
-        if self._claim and len(self.pieces) > self._weighed:
-            self._chars += sum([len(a) + len(b) for a, b in self.pieces[self._weighed :]])
-            self._weighed = len(self.pieces)
-            self._claim.set(_PIECE_BYTES * self._weighed + _COPIES * self._chars)
+        if self._resting and not self._resting.done():
+            self._is_on_the_beat = True
+            self._resting.set_result(None)
+        if self._claim:
+            self._claim.set(_COPIES * sum(self.written.end))
+        if self._has_news:
+            self._has_news = False
+            self._announce()
 
     def close(self) -> None:
         """A beat may still come, and must claim nothing."""
         if self._claim:
             self._claim.set(0)
-        self._claim = None
+        self._pacer.slow_replies -= self._is_slow
+        self._claim, self._is_slow = None, False
 
     @property
     def text(self) -> str:
-        return joined(self.pieces)[0]
+        return self.written.text.decode()
 
     @property
     def reasoning(self) -> str:
-        return joined(self.pieces)[1]
-
-
-def joined(pieces: list[tuple[str, str]]) -> tuple[str, str]:
-    return "".join([text for text, _ in pieces]), "".join([thought for _, thought in pieces])
+        return self.written.reasoning.decode()

@@ -61,7 +61,7 @@ class LiveSession:
         previewed = functools.partial(self._tell_watchers, "previewed")
         self.vault = Vault(launcher.deliver)
         self.effects = EffectTasks(launcher, self.vault, self, previewed)
-        self.pass_turnstile = functools.partial(launcher.turnstile.enter, ref.tenant)
+        self.on_share = functools.partial(launcher.turnstile.run, ref.tenant)
         self.last_seq = 0
         self.listing: views.Listing | None = None
         self.leased = False
@@ -110,7 +110,7 @@ class LiveSession:
         if caller:
             self._callers[item] = caller
         if self._task is None:
-            self._task = asyncio.create_task(self._drain())
+            self._task = asyncio.create_task(self.on_share(self._drain))
 
     def ask(self, item: Input[_T]) -> asyncio.Future[_T]:
         """Posts an input for its answer. Cancelling the wait does not take the input back."""
@@ -167,7 +167,6 @@ class LiveSession:
 
     async def _drain(self) -> None:
         while self._inputs:
-            await self.pass_turnstile()
             async with self._lock:
                 inputs = self._take_inputs([])
                 try:

@@ -167,9 +167,8 @@ class EffectTasks:
                 effect.context = replace(effect.context, line=line)
             subject = subject_of(decided.state.effects[began])
             tab = self.tabs.begin(ref, decided, began, generation.models.prices)
-            run = self._run(
-                ref, began, subject, effect, history, sink, hidden, tab, stagger, generation
-            )
+            job = ref, began, subject, effect, history, sink, hidden, tab, stagger, generation
+            run = self._launcher.turnstile.run(ref.tenant, self._run, *job)
             self._tasks[began] = task = asyncio.create_task(run)
             generation.keep_for(task)
 
@@ -197,8 +196,6 @@ class EffectTasks:
         TAB.set(tab)
         with launcher.pool.claim(ref.tenant) as claim:
             try:
-                if generation.many_tenants:
-                    await launcher.turnstile.enter(ref.tenant)
                 if stagger and isinstance(effect, RunTool):
                     async with stagger.turn():
                         await self._store_results_first(ref.tenant)
@@ -230,7 +227,6 @@ class EffectTasks:
         while self._results and self._launcher.pool.is_overrun(tenant):
             self._result_stored = self._result_stored or asyncio.Event()
             await self._result_stored.wait()
-            await self._launcher.turnstile.enter(tenant)
 
     def _stop(self, began: int) -> None:
         if self.preview and self.preview.began == began:

@@ -275,6 +275,8 @@ async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) ->
             watchdog.limit(USAGE_SECONDS)
         elif not reader.began and len(opening) < MAX_EVENT_BYTES:
             opening += chunk
+        elif len(chunk) < _BACKLOG_BYTES and (rest := reader.output.sink.rest()):
+            await rest
     if not reader.began:
         reader.whole(bytes(opening))  # Some servers ignore the request to stream.
     if not reader.ended:

@@ -8,6 +8,7 @@ from sojourn_server.text import valid
 
 MAX_REPLY_CHARACTERS = 16 * 2**20
 GAP = "\n\n"
+_LOOSE_PIECES = 256
 _SAMPLED_PIECES = 256
 _SAMPLED_CHARACTERS = 1024
 
@@ -16,7 +17,7 @@ class Output:
     """Collects the deltas that readers append, until `flush` hands them to the sink at once."""
 
     def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+        self.sink = sink
         self.text: list[str] = []
         self.reasoning: list[str] = []
         self._clear()
@@ -25,7 +26,7 @@ class Output:
         # These two lists grow in step, and the sink has had the first `_sent` items of each.
         self._texts: list[str] = []
         self._thoughts: list[str] = []
-        self._sent = self._length = self._size = 0
+        self._sent = self._merged = self._length = self._size = 0
         self._text_gap = self._reasoning_gap = ""
         self._last_character = ""
         self._reasoned = False
@@ -91,7 +92,7 @@ class Output:
     def restart(self) -> None:
         """Withdraws what an earlier attempt streamed."""
         if self._sent:
-            self._sink.restart()
+            self.sink.restart()
         self.text.clear()
         self.reasoning.clear()
         self._clear()
@@ -107,9 +108,14 @@ class Output:
         sent, texts = self._sent, self._texts
         self._sent = len(texts)
         if self._sent == sent + 1:
-            self._sink.add(texts[sent], self._thoughts[sent])
+            self.sink.add(texts[sent], self._thoughts[sent])
         elif self._sent > sent:
-            self._sink.add("".join(texts[sent:]), "".join(self._thoughts[sent:]))
+            self.sink.add("".join(texts[sent:]), "".join(self._thoughts[sent:]))
+        if self._sent - self._merged > _LOOSE_PIECES:
+            # A string of one token takes more than ten times the memory of its text.
+            for pieces in (texts, self._thoughts):
+                pieces[self._merged :] = ["".join(pieces[self._merged :])]
+            self._sent = self._merged = len(texts)
 
     def finish(self, reason: pb.FinishReason.ValueType) -> pb.AssistantMessage:
         self._keep()
@@ -164,9 +170,9 @@ class Output:
 
     def _rewrite(self, text: str, reasoning: str) -> None:
         if self._sent:
-            self._sink.restart()
+            self.sink.restart()
         self._texts, self._thoughts = [], []
-        self._sent = self._length = 0
+        self._sent = self._merged = self._length = 0
         self._text_gap = self._reasoning_gap = ""
         self._append(text, reasoning)
 

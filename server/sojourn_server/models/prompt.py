@@ -1,5 +1,6 @@
 """What a model call streams into, and how it fails."""
 
+from collections.abc import Awaitable
 from typing import Protocol
 
 from sojourn import v1 as pb
@@ -13,6 +14,9 @@ class Sink(Protocol):
 
     def restart(self) -> None: ...
 
+    def rest(self) -> Awaitable[None] | None:
+        """What to wait for before reading on, so that more comes in one read."""
+
 
 class Unseen:
     """A sink for replies that no client may watch."""
@@ -21,6 +25,9 @@ class Unseen:
         pass
 
     def restart(self) -> None:
+        pass
+
+    def rest(self) -> None:
         pass
 
 

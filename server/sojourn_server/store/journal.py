@@ -14,6 +14,7 @@ from sojourn_server.core.machine import Round
 from sojourn_server.core.state import State
 from sojourn_server.core.views import Listing, card_of
 from sojourn_server.errors import Code, Fault, not_found
+from sojourn_server.slices import sliced
 from sojourn_server.store.blobs import PIECE_BYTES, Blobs
 from sojourn_server.store.database import Damaged, Database, Quarantined, Row, Write, marks
 from sojourn_server.store.failures import change_failures, failure_writes
@@ -22,6 +23,7 @@ from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
 from sojourn_server.store.rows import (
     EVENT_BLOB_PREFIX,
     KINDS,
+    bodies_of,
     checksum,
     event_row,
     hash64,
@@ -208,8 +210,7 @@ class Journal:
 
     def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
-        # An import must get the bytes that its original has, also where an event holds a map.
-        bodies = [event.SerializeToString(deterministic=True) for event in commit.events]
+        bodies = bodies_of(commit.events, _LARGEST_COMMIT)
         if commit.blobs or sum(map(len, bodies)) > _LARGEST_COMMIT:
             return asyncio.create_task(self._append_in_pieces(commit, bodies, more))
         return self._write(commit, bodies, more, 0)
@@ -238,6 +239,7 @@ class Journal:
     ) -> None:
         """Stages what is large, so that the commit itself is small."""
         (key, tenant, _), blobs = commit.ref, dict(commit.blobs)
+        bodies += await sliced(bodies_of, commit.events[len(bodies) :])
         for index, body in enumerate(bodies) if sum(map(len, bodies)) > _LARGEST_COMMIT else ():
             if len(body) > PIECE_BYTES:
                 blob_id, bodies[index] = new_pointer()

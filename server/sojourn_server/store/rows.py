@@ -2,10 +2,13 @@
 
 import hashlib
 import itertools
+import math
 import secrets
 import zlib
+from collections.abc import Iterable
 
 from sojourn import v1 as pb
+from sojourn_server.slices import pause
 from sojourn_server.store.database import Row
 
 KINDS = {field.name: field.number for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
@@ -36,6 +39,18 @@ def checksum(data: bytes) -> int:
 def sound(data: object, stored: object) -> bool:
     """Damage can also change the type that SQLite gives a value."""
     return isinstance(data, bytes) and checksum(data) == stored
+
+
+def bodies_of(events: Iterable[pb.Event], most_bytes: float = math.inf) -> list[bytes]:
+    """Stops at the event that passes `most_bytes`."""
+    bodies = []
+    for event in events:
+        # An import must get the bytes that its original has, also where an event holds a map.
+        bodies.append(body := event.SerializeToString(deterministic=True))
+        if (most_bytes := most_bytes - len(body)) < 0:
+            break
+        pause()
+    return bodies
 
 
 def new_pointer() -> tuple[str, bytes]:

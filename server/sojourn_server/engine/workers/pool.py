@@ -198,7 +198,9 @@ class Pool:
         if ref := desk.tickets.get(ticket):
             desk.ending.add(ticket)
             result.ticket = wait_id_of(ticket)
-            await self._insist(desk, ref, pb.WorkerMessage(worker_id=desk.id, result=result))
+            # A constructor would copy a large result three times.
+            (message := pb.WorkerMessage(worker_id=desk.id)).result.CopyFrom(result)
+            await self._insist(desk, ref, message)
         desk.settle(ticket)
         if was_cancelled:
             # If the store fails, the next heartbeat does this.
@@ -238,9 +240,9 @@ class Pool:
             log.debug("session %r did not hear from a worker: %s", ref.id, fault)
 
     def _tell(self, ref: SessionRef, message: pb.WorkerMessage) -> Awaitable[pb.DeliverResponse]:
-        return self._exchange(
-            pb.DeliverRequest(tenant=ref.tenant, session_id=ref.id, worker=message)
-        )
+        request = pb.DeliverRequest(tenant=ref.tenant, session_id=ref.id)
+        request.worker.CopyFrom(message)
+        return self._exchange(request)
 
     def spawn(self, work: Coroutine[None, None, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))

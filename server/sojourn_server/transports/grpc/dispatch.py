@@ -17,6 +17,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from sojourn import v1 as pb
+from sojourn_server.access.callers import Callers
 from sojourn_server.access.gate import Gate
 from sojourn_server.api.service import SERVICE, Handlers
 from sojourn_server.core.authority import Actor
@@ -88,26 +89,29 @@ class _Gated:
         self._readers = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
 
     async def handle(self, rpc: Rpc) -> bytes | None:
-        method, headers = self._method, headers_of(rpc)
+        gate, headers = self._gate, headers_of(rpc)
         self._intake.note_headers(rpc, headers)
-        callers = self._gate.callers
-        async with self._gate.admit(
-            method, headers, forwarded=self._peers.is_node(headers)
-        ) as actor:
-            tenant, requests = actor.tenant, self._budget.requests
-            with requests.claim(tenant) as claim:
-                REQUEST.set(held := HeldRequest(claim, await self._first(rpc, claim)))
-                try:
-                    if callers is not self._gate.callers:
-                        await self._gate.confirm(headers, actor)
-                    await self._gate.check(actor, held.message)
-                    if not (method.client_streaming or method.server_streaming):
-                        return await self._answer(rpc, actor, held)
-                    with requests.claim(tenant) as frame:
-                        return await self._stream(rpc, actor, held, frame)
-                finally:
-                    # The tasks that the call has started have a copy of its context.
-                    held.release()
+        callers, forwarded = gate.callers, self._peers.is_node(headers)
+        async with gate.admit(self._method, headers, forwarded=forwarded) as actor:
+            return await gate.turnstile.run(
+                actor.tenant, self._admitted, rpc, actor, callers, entered=True
+            )
+
+    async def _admitted(self, rpc: Rpc, actor: Actor, callers: Callers) -> bytes | None:
+        method, requests = self._method, self._budget.requests
+        with requests.claim(actor.tenant) as claim:
+            REQUEST.set(held := HeldRequest(claim, await self._first(rpc, claim)))
+            try:
+                if callers is not self._gate.callers:
+                    await self._gate.confirm(headers_of(rpc), actor)
+                await self._gate.check(actor, held.message)
+                if not (method.client_streaming or method.server_streaming):
+                    return await self._answer(rpc, actor, held)
+                with requests.claim(actor.tenant) as frame:
+                    return await self._stream(rpc, actor, held, frame)
+            finally:
+                # The tasks that the call has started have a copy of its context.
+                held.release()
 
     async def _first(self, rpc: Rpc, claim: Claim) -> Message:
         intake, streamed = self._intake, self._method.client_streaming

@@ -1,0 +1,70 @@
+"""Many replies at once are read on the beat, and a long one takes little more than its text."""
+
+import asyncio
+import tracemalloc
+
+import pytest
+
+from sojourn import v1 as pb
+from sojourn_server.engine import preview
+from sojourn_server.engine.preview import CROWD, Pacer, Preview
+from sojourn_server.memory import MIB, Pool
+from sojourn_server.models.output import Output
+from sojourn_server.testing import Gate, Reply
+from tests.abuse import test_admission
+from tests.harness import send, until
+
+node = test_admission.node
+
+
+@pytest.mark.parametrize("count", [CROWD - 1, 3 * CROWD])
+async def test_each_word_of_a_crowds_replies_is_shown_while_the_model_is_silent(
+    node, monkeypatch, count
+):
+    rests, rest = [], Preview.rest
+
+    def noted(self):
+        rests.append(resting := rest(self))
+        return resting
+
+    async def follow(name):
+        watch = node.a.stub.WatchSession(
+            pb.WatchSessionRequest(session_id=name), metadata=node.a.metadata
+        )
+        async for response in watch:
+            shown[name] += "".join(update.delta.text for update in response.updates)
+            if any(update.event.HasField("turn_finished") for update in response.updates):
+                return
+
+    monkeypatch.setattr(preview, "SLOW_AFTER", 0)
+    monkeypatch.setattr(Preview, "rest", noted)
+    words = [("é ", Gate()), ("水 ", Gate()), ("three ", Gate()), ("🙂", Gate())]
+    await node.start(lambda _: Reply([part for pair in words for part in pair]))
+    shown = dict.fromkeys((f"s{number}" for number in range(count)), "")
+    for name in shown:
+        await node.a.CreateSession(session_id=name)
+        await node.a.submit(send("hi"), name)
+    followers, text = asyncio.gather(*map(follow, shown)), ""
+    for word, gate in words:
+        text += word
+        await until(lambda text=text: set(shown.values()) == {text})
+        gate.open()
+    assert any(rests) == (count >= CROWD)
+    await followers
+    assert set(shown.values()) == {text}
+
+
+async def test_a_long_reply_takes_a_few_bytes_for_each_character():
+    claim = Pool(100 * MIB, lambda _: 0, shared=False).claim("a")
+    output = Output(sink := Preview(1, 1, Pacer(), lambda: None, lambda: None, claim))
+    tracemalloc.start()
+    try:
+        for number in range(20_000):
+            output.text.append(f"{number % 1000:03} ")
+            output.flush()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 3 * 80_000
+    whole = "".join(f"{number:03} " for number in range(1000)) * 20
+    assert sink.text == output.finish(pb.FINISH_REASON_STOP).text == whole
