@@ -13,7 +13,7 @@ MIB = 1024 * 1024
 def published(**kind):
     event = pb.Event(seq=7, command_id="mine", **kind)
     before = event.SerializeToString()
-    _, sent, size = views.publish(event)
+    _, sent, size, _ = views.publish(event)
     assert size == sent.ByteSize() <= MIB
     assert event.SerializeToString() == before
     assert sent.command_id == "mine"

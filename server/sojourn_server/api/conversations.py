@@ -68,7 +68,7 @@ class Conversations:
             # A large event is read again at the end, and not kept for the length of its turn.
             seen.update(
                 (e.WhichOneof("kind"), e)
-                for e, sent, size in events
+                for e, sent, size, _ in events
                 if e.turn == ack.turn and size <= SMALL and not sent.whole_blob_id
             )
             is_open = any(turn.number == ack.turn for turn in state.open_turns)

@@ -275,18 +275,22 @@ class Published(NamedTuple):
     whole: pb.Event
     sent: pb.Event
     size: int
+    """That of `sent`."""
+    whole_size: int
 
 
 def publish(event: pb.Event) -> Published:
     """The event as clients get it. It is worked out once, however many of them there are."""
-    if (size := (sent := withheld(event)).ByteSize()) > MAX_MESSAGE_BYTES:
+    size = (sent := withheld(event)).ByteSize()
+    whole_size = size if sent is event else event.ByteSize()
+    if size > MAX_MESSAGE_BYTES:
         pause()
         sent = copy.deepcopy(sent)
         pause()
         sent.whole_blob_id = f"{WHOLE_EVENT_PREFIX}{event.seq}"
         clip(sent)
         size = sent.ByteSize()
-    return Published(event, sent, size)
+    return Published(event, sent, size, whole_size)
 
 
 def whole_event_seq(blob_id: str) -> int | None:

@@ -109,8 +109,8 @@ class Feed:
             # What has not been sent yet may hold the message, so it is read again.
             self._take_backlog()
         if events and len(self._backlog) < _BACKLOG_EVENTS and self._backlog_bytes < _BACKLOG_BYTES:
-            sizes = [e.whole.ByteSize() if e.sent is not e.whole else e.size for e in events]
-            if self._claim.grow((size := self._backlog_bytes + sum(sizes)) * _COPIES):
+            size = self._backlog_bytes + sum([event.whole_size for event in events])
+            if self._claim.grow(size * _COPIES):
                 self._backlog += events
                 self._backlog_bytes = size
         self._ready.set()
@@ -200,7 +200,7 @@ class Feed:
         self._answers.clear()
         if self._taken is not None:
             self._taken.set()
-        for event, sent, size in events:
+        for event, sent, size, _ in events:
             if event.seq > self._live_after and event.HasField("assistant_message"):
                 self._complete_preview(out, event)
             out.add().event.CopyFrom(sent)

@@ -217,7 +217,9 @@ class EffectTasks:
             hide_in_result(outcome, hidden)
         if isinstance(outcome, pb.ToolResult) and began in self._tasks:
             self._results[began] = claim
-            claim.set(_RESULT_COPIES * (size := outcome.ByteSize()))
+            # `ByteSize` would copy it all twice.
+            size = len(outcome.content) + sum(len(file.data) for file in outcome.attachments)
+            claim.set(_RESULT_COPIES * size)
             await after_copying(size)
         if self._session is not None:
             self._session.post(Settle(began, outcome))
