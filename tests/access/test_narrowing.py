@@ -144,7 +144,9 @@ class Run:
     async def deny_for_a_turn(self, session_id, deeds=""):
         denied = self.chance.choice(TOOLS)
         text = deeds + self.text(session_id, denied)
-        await self.backend.submit(send(text, options={"deny_tools": [denied]}), session_id)
+        others = {"names": sorted({*DEEDS} - {denied})}
+        options = self.chance.choice([{"deny_tools": [denied]}, {"allow_tools": others}])
+        await self.backend.submit(send(text, options=options), session_id)
         for each in await self.at_rest():
             self.sessions.setdefault(each.id, denied)
         return denied
@@ -233,6 +235,13 @@ def without_the_turn(real):
     return lambda policy, session_id, state, _: real(policy, session_id, state, pb.TurnOptions())
 
 
+def without_the_list(real):
+    def for_child(policy, session_id, state, options):
+        return real(policy, session_id, state, pb.TurnOptions(deny_tools=options.deny_tools))
+
+    return for_child
+
+
 def going_back(_):
     return lambda draft, original: spec.Pinned(draft.state.agent, draft.state.restrictions)
 
@@ -246,6 +255,7 @@ BROKEN = {
     "a child is unbound": (spec, "for_child", forgetful, GAINED),
     "a child has its own limits": (spec, "for_child", without_limits, "a limit"),
     "a child forgets its turn": (spec, "for_child", without_the_turn, "denial was lost"),
+    "a child forgets what was allowed": (spec, "for_child", without_the_list, "denial was lost"),
     "a handoff starts afresh": (subagents, "hand_off", forgetful, GAINED),
     "an update starts afresh": (spec, "updated", forgetful, GAINED),
     "a fork goes back": (lifecycle, "_pinned_for_fork", going_back, GAINED),

@@ -240,6 +240,20 @@ async def test_a_user_ends_their_own_pause_and_no_other(desk, token):
     assert await why(ann.submit(command(resume={}))) == "MISSING_SCOPE"
 
 
+@pytest.mark.parametrize("held", ["the session", "its child"])
+async def test_a_user_deletes_nothing_that_an_operator_has_paused(desk, user, held):
+    site = await desk()
+    ann, backend = site.bearing(user()), site["backend"]
+    await ann.run("use helper nothing")
+    (child,) = (await backend.ListSessions(parent_session_id="s")).sessions
+    await backend.submit(command(pause={}), paused := "s" if held == "the session" else child.id)
+    assert await why(ann.DeleteSession(session_id="s")) == "MISSING_SCOPE"
+    assert (await backend.session(paused)).status == pb.SESSION_STATUS_PAUSED
+    await backend.submit(command(resume={}), paused)
+    await ann.submit(command(pause={}))
+    await ann.DeleteSession(session_id="s")
+
+
 async def test_a_user_brings_secrets_to_their_own_message_alone(desk, token):
     def crm(key: str, context: Context) -> str:
         return str(len(context.secrets["crm"]))

@@ -115,7 +115,7 @@ class TurnOptions(google.protobuf.message.Message):
 
     @property
     def allow_tools(self) -> global___ToolNames:
-        """Where set, only these tools can run."""
+        """Where set, only these of the session's tools can run, also in the turn's subagents."""
 
     @property
     def deny_tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:

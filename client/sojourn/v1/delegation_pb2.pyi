@@ -26,10 +26,15 @@ class Parent(google.protobuf.message.Message):
     MAX_DEPTH_FIELD_NUMBER: builtins.int
     UNATTENDED_FIELD_NUMBER: builtins.int
     AGENTS_FIELD_NUMBER: builtins.int
+    INHERITED_DEPTH_FIELD_NUMBER: builtins.int
     max_depth: builtins.int
     """The lowest max_depth of the agents above it, or 0."""
     unattended: builtins.bool
     """It works for a loop or a workflow, so it waits out a provider's outage without limit."""
+    inherited_depth: builtins.int
+    """Where the topmost of `ancestors` is a fork or an import of a child, how deep that child lay.
+    These levels count towards `max_depth`.
+    """
     @property
     def ancestors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The sessions above it, from the topmost to its own parent."""
@@ -45,8 +50,9 @@ class Parent(google.protobuf.message.Message):
         max_depth: builtins.int = ...,
         unattended: builtins.bool = ...,
         agents: collections.abc.Iterable[builtins.str] | None = ...,
+        inherited_depth: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agents", b"agents", "ancestors", b"ancestors", "max_depth", b"max_depth", "unattended", b"unattended"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agents", b"agents", "ancestors", b"ancestors", "inherited_depth", b"inherited_depth", "max_depth", b"max_depth", "unattended", b"unattended"]) -> None: ...
 
 global___Parent = Parent
 

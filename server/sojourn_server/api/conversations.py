@@ -37,7 +37,7 @@ class Conversations:
         self, actor: Actor, request: pb.DeleteSessionRequest
     ) -> pb.DeleteSessionResponse:
         # A client that hangs up must not leave a session half erased.
-        await asyncio.shield(self._host.eraser.delete(actor.tenant, request.session_id))
+        await asyncio.shield(self._host.eraser.delete(actor.tenant, request.session_id, by=actor))
         return pb.DeleteSessionResponse()
 
     async def submit(self, actor: Actor, request: pb.SubmitRequest) -> pb.SubmitResponse:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
+from sojourn_server.core.authority import Actor
 from sojourn_server.core.delegation import exchange
 from sojourn_server.core.inputs import Delete
 from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, moved, not_found
-from sojourn_server.store import Damaged, SessionRef, Store, StoreError
+from sojourn_server.store import Damaged, SessionRef, Store, Stored, StoreError
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +38,25 @@ class Eraser:
         self._spending = store.spending
 
     async def delete(
-        self, tenant: str, session_id: str, *, by_parent: bool = False, expiry: Expiry | None = None
+        self,
+        tenant: str,
+        session_id: str,
+        *,
+        by_parent: bool = False,
+        expiry: Expiry | None = None,
+        by: Actor | None = None,
     ) -> None:
-        key = await self.remove(tenant, session_id, by_parent=by_parent, expiry=expiry)
+        key = await self.remove(tenant, session_id, by_parent=by_parent, expiry=expiry, by=by)
         await self._sweeper.sweep(key, scrub=not by_parent)
 
     async def remove(
-        self, tenant: str, session_id: str, *, by_parent: bool, expiry: Expiry | None = None
+        self,
+        tenant: str,
+        session_id: str,
+        *,
+        by_parent: bool,
+        expiry: Expiry | None = None,
+        by: Actor | None = None,
     ) -> int:
         """Removes a session after all that is under it, so that a crash leaves no orphan.
 
@@ -60,6 +73,8 @@ class Eraser:
                 stored = await self._directory.get(tenant, session_id)
                 if expiry and expiry.at_seq not in (None, stored.last_seq):
                     raise Fault(Code.ABORTED, "SESSION_CHANGED", "the session has changed")
+                if by and by.is_end_user and await self._is_held(stored):
+                    by.require("deleting a session that an operator has paused", "admin")
                 at_work: Collection[str] = ()
                 with contextlib.suppress(Damaged):
                     if readable:
@@ -85,6 +100,19 @@ class Eraser:
                 session.machine.deleted = True
                 session.dismiss(not_found(session_id, deleted=True))
         return stored.ref.key
+
+    async def _is_held(self, stored: Stored) -> bool:
+        """Whether an operator has paused it, or any session that would go with it."""
+        with contextlib.suppress(Damaged):
+            pause = (await self._journal.state(stored)).pause
+            # A checkpoint holds one turn, which its user could as well cancel.
+            if pause is not None and not (pause.by_user or pause.checkpoint):
+                return True
+        for child_id in await self._directory.children(stored.ref):
+            child, _ = await self._directory.find(stored.ref.tenant, child_id)
+            if child and await self._is_held(child):
+                return True
+        return False
 
     async def remove_asleep(self, refs: Sequence[SessionRef]) -> list[SessionRef]:
         """Removes in one commit, and without waking them, those that have no work and no child.

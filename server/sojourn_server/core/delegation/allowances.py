@@ -128,15 +128,20 @@ def lacks_tokens(state: State, policy: Policy) -> bool:
     return not state.turn.calls and not funds_of(state, policy).covers({TOKENS: 1})
 
 
+def depth_of(state: State) -> int:
+    """A fork or an import of a child lies as deep as that child did."""
+    above = state.born_under
+    return above.inherited_depth + len(above.ancestors) if above else 0
+
+
 def max_depth(state: State, policy: Policy) -> int:
     most = policy.agent(state).max_depth
-    return min(most, state.link.parent.max_depth or most) if state.link else most
+    return min(most, state.born_under.max_depth or most) if state.born_under else most
 
 
 def limit_reached(state: State, policy: Policy, call: OpenCall) -> str | None:
     """Why a subagent's call can never run."""
-    depth = len(state.link.parent.ancestors) if state.link else 0
-    if depth >= max_depth(state.seen_by(call), policy):
+    if depth_of(state) >= max_depth(state.seen_by(call), policy):
         return "max_depth"
     if not call.origin and state.turn.children >= policy.agent(state).max_children:
         return "max_children"

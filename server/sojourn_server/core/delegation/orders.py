@@ -4,6 +4,7 @@ import hashlib
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
+from sojourn_server.core.delegation.allowances import depth_of
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session.spec import Pinned
 from sojourn_server.core.state import State
@@ -30,12 +31,14 @@ def assignment(
 ) -> pb.Assignment:
     state = draft.state
     above = state.link.parent.ancestors if state.link else ()
+    parent = pb.Parent(ancestors=[*above, draft.session_id], unattended=state.is_unattended)
+    parent.inherited_depth = min(depth_of(state) - len(above), 2**32 - 1)
     return pb.Assignment(
         input=pb.Input(text=text),
         options=options,
         agent=pinned.agent,
         restrictions=pinned.restrictions,
-        parent=pb.Parent(ancestors=[*above, draft.session_id], unattended=state.is_unattended),
+        parent=parent,
         metadata=state.metadata,
         owner=state.owner,
         allowance=allowance,

@@ -232,6 +232,8 @@ def for_child(
     """What binds a child for all its life: the session's restrictions, and those of its turn."""
     held = restrictions_of(state, policy)
     passed = narrow(held, pb.Restrictions(removed_tools=options.deny_tools))
+    if options.HasField("allow_tools"):
+        passed = narrow(passed, _withheld(policy, state, options.allow_tools))
     passed.overrides.ClearField("output_schema_json")
     # A budget is not copied. The child spends from the same one.
     clear_limits(passed.overrides, BUDGETS)
@@ -239,6 +241,18 @@ def for_child(
     if shared := {name: most for name, most in limits_of(ceilings).items() if name in BUDGETS}:
         set_limits(passed.budgets[budgets.own_id(session_id, state)], shared)
     return passed
+
+
+def _withheld(policy: Policy, state: State, allowed: pb.ToolNames) -> pb.Restrictions:
+    """What a turn's list keeps from the session. A child keeps the tools that this never had."""
+    withheld, wanted = pb.Restrictions(), pb.AgentSpec(tools=allowed)
+    # The turn may have begun under an agent that has since handed off.
+    for name in {*state.earlier_agents, state.agent.name} & policy.config.agents.keys():
+        asked = _asked(policy, name, wanted)
+        extras = {rule.definition.name for rule in policy.extras_of(name).tools}
+        asked.removed_tools.extend(extras.difference(allowed.names))
+        withheld = narrow(withheld, asked)
+    return withheld
 
 
 def is_too_large(restrictions: pb.Restrictions) -> bool:
