@@ -3,7 +3,10 @@
 import contextlib
 import sqlite3
 
+import pytest
+
 from sojourn import v1 as pb
+from sojourn_server.core.session import lifecycle
 from sojourn_server.engine import facts
 from sojourn_server.testing import Reply, ScriptedServer
 from tests.compatibility.agents import CONFIG
@@ -123,3 +126,23 @@ async def test_an_import_is_found_where_format_1_wrote_the_labels_in_any_order(t
         await imported(client, await exported(client, "guards"), "restored")
         done = await redact(client, "turn_queued", "guards")
         assert [each.session_id for each in done] == ["guards", "restored"]
+
+
+@pytest.mark.parametrize("named", ["s", "twin", "early", "restored", "twins_fork"])
+async def test_identical_sessions_of_format_1_are_no_copies_of_each_other(
+    tmp_path, monkeypatch, named
+):
+    monkeypatch.setattr(facts, "now_ms", lambda: 1_700_000_000_000)
+    async with running(tmp_path) as client:
+        names = {}
+        with monkeypatch.context() as unmarked:
+            unmarked.setattr(lifecycle, "journal_mark", lambda _: b"")
+            for name in ("s", "twin"):
+                names[name] = (await client.RunTurn(agent={}, input={"text": MARK})).session.id
+        await client.ForkSession(session_id=names["s"], new_session_id="middle")
+        await client.ForkSession(session_id="middle", new_session_id="early", seq=3)
+        await client.ForkSession(session_id=names["twin"], new_session_id="twins_fork")
+        await imported(client, await exported(client, names["s"]), "restored")
+        done = await redact(client, "turn_queued", names.get(named, named))
+        families = {names["s"], "middle", "early", "restored"}, {names["twin"], "twins_fork"}
+        assert {each.session_id for each in done} == families["twin" in named]

@@ -166,7 +166,9 @@ class Redaction(google.protobuf.message.Message):
 
     @property
     def related_session_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Its parent, and up to 1,000 children, that may have been told of the message. They are unchanged."""
+        """Its parent, and up to 1,000 children, that may have been told of the message. Their own
+        messages are unchanged.
+        """
 
     @property
     def memory_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:

@@ -1739,6 +1739,9 @@ class SessionImported(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: builtins.int
+    SOURCE_MARK_FIELD_NUMBER: builtins.int
+    source_mark: builtins.bytes
+    """Opaque to clients: a hash of the id of the session that was exported."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The spec from now on, within what this server's config allows."""
@@ -1747,9 +1750,10 @@ class SessionImported(google.protobuf.message.Message):
         self,
         *,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
+        source_mark: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "source_mark", b"source_mark"]) -> None: ...
 
 global___SessionImported = SessionImported
 

@@ -79,6 +79,7 @@ class DeliverRequest(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     SECRETS_FIELD_NUMBER: builtins.int
     EXPIRED_FIELD_NUMBER: builtins.int
+    RELAYED_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
@@ -112,6 +113,12 @@ class DeliverRequest(google.protobuf.message.Message):
         """From a parent: the secrets of the turn that the session works for."""
 
     @property
+    def relayed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With `redact`: the calls and waits of a descendant. Their copies after that position go, and
+        the event there stays.
+        """
+
+    @property
     def order(self) -> sojourn.v1.delegation_pb2.Order:
         """From a parent."""
 
@@ -137,6 +144,7 @@ class DeliverRequest(google.protobuf.message.Message):
         number: builtins.int = ...,
         secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         expired: builtins.bool = ...,
+        relayed: collections.abc.Iterable[builtins.str] | None = ...,
         order: sojourn.v1.delegation_pb2.Order | None = ...,
         report: sojourn.v1.delegation_pb2.Report | None = ...,
         answer: sojourn.v1.command_pb2.Command | None = ...,
@@ -147,7 +155,7 @@ class DeliverRequest(google.protobuf.message.Message):
         redact: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "redact", b"redact", "refresh", b"refresh", "report", b"report", "tick", b"tick", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "expired", b"expired", "kind", b"kind", "number", b"number", "order", b"order", "redact", b"redact", "refresh", b"refresh", "report", b"report", "secrets", b"secrets", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "expired", b"expired", "kind", b"kind", "number", b"number", "order", b"order", "redact", b"redact", "refresh", b"refresh", "relayed", b"relayed", "report", b"report", "secrets", b"secrets", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick", "worker", b"worker"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick", "worker", "refresh", "redact"] | None: ...
 
 global___DeliverRequest = DeliverRequest

@@ -211,7 +211,8 @@ class Transfers:
         async with self.staged(actor.tenant, session_id) as ref:
             state, remembered = await self._copy_in(ref, decoder, room.unnamed)
             try:
-                session = await self.unveil(ref, state, inputs.Import(), remembered)
+                taken = inputs.Import(header.session_id)
+                session = await self.unveil(ref, state, taken, remembered)
             except Fault:
                 raise
             except Exception as error:

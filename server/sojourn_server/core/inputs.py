@@ -188,13 +188,16 @@ class Fork(Request[None]):
         lifecycle.fork(draft, self.request, self.original)
 
 
+@dataclass(eq=False)
 class Import(Request[None]):
     """Makes an exported journal this server's, or refuses it."""
 
+    source_id: str = ""
+    """The session that was exported."""
     adopts = True
 
     def decide(self, draft: Draft) -> None:
-        lifecycle.adopt(draft)
+        lifecycle.adopt(draft, self.source_id)
 
 
 @dataclass(eq=False)

@@ -79,7 +79,8 @@ class Eraser:
                 with contextlib.suppress(Damaged):
                     if readable:
                         state = await self._journal.state(stored)
-                        at_work = state.children
+                        # An order that is on its way can still create a child that is forgotten.
+                        at_work = {*state.children, *state.outboxes, *state.strays}
                         if not by_parent:
                             exchange.check_released(state)
                 cut = session.effects.tabs.end_all()

@@ -122,8 +122,8 @@ class Host:
             await finished(self.eraser.delete(*name, by_parent=True, expiry=expiry))
             return pb.DeliverResponse()
         if request.redact:
-            redacted = await finished(self.redactor.redact_one(*name, request.redact))
-            return pb.DeliverResponse(redacted=redacted)
+            redacting = self.redactor.redact_one(*name, request.redact, request.relayed)
+            return pb.DeliverResponse(redacted=await finished(redacting))
         session = self.session(*name, internal=True)
         match await session.ask(session.vault.delivery(request)):
             case pb.Ack() as ack:

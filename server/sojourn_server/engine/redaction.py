@@ -1,20 +1,21 @@
 """Takes a message out of its session, and out of the forks and imports that share it."""
 
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, snapshot
 from sojourn_server.core.inputs import Wake
 from sojourn_server.core.redaction.copies import check_holds_message, wait_began
 from sojourn_server.core.redaction.record import Redact
+from sojourn_server.core.redaction.relayed import Relayed, names_in
 from sojourn_server.core.redaction.rewriting import Rewriting
 from sojourn_server.core.units import millis
 from sojourn_server.core.views import card_of
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, internal_fault, moved, not_found
-from sojourn_server.slices import sliced
+from sojourn_server.slices import paced, sliced
 from sojourn_server.store import Commit, SessionRef, Store
 from sojourn_server.store.database import Write
 from sojourn_server.store.slices import SLICE_BYTES, SLICE_ROWS
@@ -51,7 +52,23 @@ class Redactor:
         if source := await self._source_of(ref, target, own):
             done = {copy.key for copy, _ in copies}
             copies += await self._redact_copies(ref, source, done, waits=True)
-        return await self._response([(ref, own), *copies], millis(target.time))
+        redacted = [(ref, own), *copies]
+        above = [each for holder in redacted for each in await self._redact_above(*holder)]
+        return await self._response([*redacted, *above], millis(target.time))
+
+    async def _redact_above(self, ref: SessionRef, redacted: pb.MessageRedacted) -> list[_Done]:
+        """Takes a child's message out of its ancestors, and of their forks and imports."""
+        if not (above := await self._store.census.parent(ref)):
+            return []
+        names, done = set[str](), list[_Done]()
+        for seq in redacted.seqs:
+            names.update(names_in(ref.id, await self._event(ref, seq)))
+        while above and (relayed := sorted(names)):
+            parent, began = above
+            done += await self._redact_copy(parent, began.seq, relayed)
+            done += await self._redact_copies(parent, began, set(), waits=True, relayed=relayed)
+            above = await self._store.census.parent(parent)
+        return [each for each in done if each[1].seqs]
 
     async def _source_of(
         self, ref: SessionRef, target: pb.Event, redacted: pb.MessageRedacted
@@ -66,7 +83,13 @@ class Redactor:
         return None
 
     async def _redact_copies(
-        self, ref: SessionRef, target: pb.Event, known: set[int], *, waits: bool
+        self,
+        ref: SessionRef,
+        target: pb.Event,
+        known: set[int],
+        *,
+        waits: bool,
+        relayed: Sequence[str] = (),
     ) -> list[_Done]:
         """With `waits`, it also reaches the forks that are being made."""
         census, done = self._store.census, list[_Done]()
@@ -77,10 +100,11 @@ class Redactor:
             if not (copies := await census.sharing(ref, target, known)):
                 return done
             for copy in copies:
-                done += await self._redact_copy(copy, target.seq)
+                done += await self._redact_copy(copy, target.seq, relayed)
 
-    async def _redact_copy(self, copy: SessionRef, seq: int) -> list[_Done]:
+    async def _redact_copy(self, copy: SessionRef, seq: int, relayed: Sequence[str]) -> list[_Done]:
         order = pb.DeliverRequest(tenant=copy.tenant, session_id=copy.id, redact=seq)
+        order.relayed.extend(relayed)
         try:
             return [(copy, (await self._exchange(order)).redacted)]
         except Fault as fault:
@@ -104,13 +128,15 @@ class Redactor:
             response.redactions.append(redaction)
         return response
 
-    async def redact_one(self, tenant: str, session_id: str, seq: int) -> pb.MessageRedacted:
+    async def redact_one(
+        self, tenant: str, session_id: str, seq: int, relayed: Sequence[str] = ()
+    ) -> pb.MessageRedacted:
         session, staged = self._session(tenant, session_id), list[int]()
         try:
             with Until(session, lambda *_: None):
                 await session.ask(Wake())
                 async with session.exclusive():
-                    redacted = await self._redact_held(session, seq, staged)
+                    redacted = await self._redact_held(session, seq, relayed, staged)
             while staged:
                 await self._store.sweeper.sweep(staged.pop(0), scrub=not staged)
         finally:
@@ -119,15 +145,23 @@ class Redactor:
         return redacted
 
     async def _redact_held(
-        self, session: LiveSession, seq: int, staged: list[int]
+        self, session: LiveSession, seq: int, relayed: Sequence[str], staged: list[int]
     ) -> pb.MessageRedacted:
         present, ref = await session.state(), session.ref
+        if relayed:
+            # The rounds are held off, so no rewind that has read the child can be on its way.
+            found = Relayed(relayed)
+            async for events in self._store.journal.pages(ref.key, seq, present.last_seq):
+                await sliced(_try_on, found, events)
+            if not found.blanked:
+                return await self._recorded(ref, seq, found.named)
+            seq = min(found.blanked)
         target, wait = await self._event(ref, seq), pb.Wait()
         if 0 < (began := wait_began(target)) < seq:
             wait = (await self._event(ref, began)).wait_started.wait
-        rewriting = await sliced(Rewriting, target, wait, present)
+        rewriting = await sliced(Rewriting, target, wait, present, relayed)
         if rewriting.is_needless:
-            return await self._recorded(ref, seq)
+            return await self._recorded(ref, seq, [seq])
         # No snapshot of the old state may be stored from here on.
         session.machine.unload()
         try:
@@ -175,12 +209,12 @@ class Redactor:
             # The machine contained a bug, or the lease was lost, so nothing may be reported.
             raise moved() if session.retired else internal_fault()
 
-    async def _recorded(self, ref: SessionRef, seq: int) -> pb.MessageRedacted:
-        """What an earlier redaction of the message recorded."""
+    async def _recorded(self, ref: SessionRef, seq: int, among: list[int]) -> pb.MessageRedacted:
+        """What an earlier redaction recorded that changed one of these events, from `seq` on."""
         journal, after = self._store.journal, seq
         while events := await journal.landmarks(ref.key, "message_redacted", after, SLICE_ROWS):
             for event in events:
-                if seq in event.message_redacted.seqs:
+                if not {*among}.isdisjoint(event.message_redacted.seqs):
                     return event.message_redacted
             after = events[-1].seq
         return pb.MessageRedacted(seq=seq)
@@ -189,3 +223,8 @@ class Redactor:
         for event in await self._store.journal.at(ref.key, [seq]):
             return event
         raise not_found(ref.id, deleted=True)
+
+
+def _try_on(relayed: Relayed, events: list[pb.Event]) -> None:
+    for event in paced(events):
+        relayed.blank(event)

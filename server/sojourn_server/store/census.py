@@ -1,12 +1,14 @@
 """Finds what an erasure or a redaction concerns."""
 
 import asyncio
+import bisect
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from sojourn import v1 as pb
 from sojourn_server.core.redaction.content import may_be_same
 from sojourn_server.core.repeats import REDACTED_DIGEST
+from sojourn_server.core.units import journal_mark
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store.authors import mark_of
 from sojourn_server.store.database import Database, marks
@@ -21,6 +23,9 @@ _SHARED_START = f"""SELECT s.key, s.id FROM events e CROSS JOIN sessions s
     WHERE e.seq = 1 AND e.landmark = (SELECT landmark FROM events WHERE session = ? AND seq = 1)
     AND s.key = e.session AND s.tenant = ? AND {NOT_DELETED} AND e.session > ?
     ORDER BY e.session LIMIT {SLICE_ROWS}"""
+_START = "(SELECT landmark FROM events WHERE session = {} AND seq = 1)"
+_ORIGINAL = f"""SELECT key FROM sessions s WHERE tenant = ? AND id = ? AND {NOT_DELETED}
+    AND {_START.format("s.key")} = {_START.format("?")}"""
 _STAGED = """SELECT session, (SELECT landmark FROM events WHERE session = s.session AND seq = 1)
     FROM staged s WHERE tenant = ?"""
 _HAS_LABEL = "EXISTS (SELECT 1 FROM labels WHERE session = s.key AND name = ? AND value = ?)"
@@ -47,15 +52,19 @@ class _Descent(NamedTuple):
 
     beginnings: list[pb.Event]
     """Its first event, and its forks and imports up to there."""
-    was_copied: bool
-    """Whether a fork or an import follows."""
+    copying: pb.Event | None
+    """The first fork or import that follows."""
+    writer: bytes = b""
+    """The mark of the session that wrote the event, where it is needed and known."""
 
     def shares_with(self, other: "_Descent") -> bool:
         """Journals that were alike by chance, or parted before the event, do not."""
         if len(self.beginnings) != len(other.beginnings):
             return False
+        if self.writer and other.writer and self.writer != other.writer:
+            return False
         is_alike = all(map(_is_same_beginning, self.beginnings, other.beginnings))
-        return is_alike and (self.was_copied or other.was_copied)
+        return is_alike and bool(self.copying or other.copying)
 
 
 def _is_same_beginning(first: pb.Event, second: pb.Event) -> bool:
@@ -144,16 +153,45 @@ class Census:
                 known.add(after)
                 events = await self._journal.at(after, [target.seq])
                 if events and may_be_same(events[0], target):
-                    own = own or await self._descent(ref.key, target.seq)
-                    if own.shares_with(await self._descent(after, target.seq)):
-                        found.append(SessionRef(after, ref.tenant, session_id))
+                    own = own or await self._traced(ref, target.seq)
+                    other = SessionRef(after, ref.tenant, session_id)
+                    if own.shares_with(await self._traced(other, target.seq)):
+                        found.append(other)
         return found
 
     async def _descent(self, key: int, seq: int) -> _Descent:
-        sql = f"SELECT seq FROM events WHERE session = ? AND {_BEGINNINGS}"
+        sql = f"SELECT seq FROM events WHERE session = ? AND {_BEGINNINGS} ORDER BY seq"
         seqs = [at for (at,) in await self._database.fetch(sql, key)]
-        earlier = await self._journal.at(key, [at for at in seqs if at <= seq])
-        return _Descent(sorted(earlier, key=lambda event: event.seq), len(earlier) < len(seqs))
+        count = bisect.bisect(seqs, seq)
+        found = sorted(await self._journal.at(key, seqs[: count + 1]), key=lambda event: event.seq)
+        return _Descent(found[:count], next(iter(found[count:]), None))
+
+    async def _traced(self, ref: SessionRef, seq: int) -> _Descent:
+        """Release 0.1.0 marked no journal, so its forks are followed back to the event's writer."""
+        own = descent = await self._descent(ref.key, seq)
+        if any(event.session_created.journal_mark for event in own.beginnings):
+            return own
+        seen = {ref.key}
+        while descent.copying and descent.copying.HasField("session_forked"):
+            parent_id = descent.copying.session_forked.parent.session_id
+            rows = await self._database.fetch(_ORIGINAL, ref.tenant, parent_id, ref.key)
+            if not rows or rows[0][0] in seen:
+                return own
+            seen.add((ref := SessionRef(rows[0][0], ref.tenant, parent_id)).key)
+            descent = await self._descent(ref.key, seq)
+        if descent.copying:
+            return own._replace(writer=descent.copying.session_imported.source_mark)
+        return own._replace(writer=journal_mark(ref.id))
+
+    async def parent(self, child: SessionRef) -> tuple[SessionRef, pb.Event] | None:
+        """A child's parent, with the event there that comes just before the child's first order."""
+        sql = f"""SELECT s.key, s.id FROM sessions s WHERE tenant = ? AND {NOT_DELETED}
+            AND id = (SELECT parent_id FROM sessions WHERE key = ?)"""
+        for key, parent_id in await self._database.fetch(sql, child.tenant, child.key):
+            for taken in await self._journal.at(child.key, [2]):
+                for began in await self._journal.at(key, [max(1, taken.order_taken.number - 1)]):
+                    return SessionRef(key, child.tenant, parent_id), began
+        return None
 
     async def told(self, ref: SessionRef, since_ms: int, limit: int) -> list[str]:
         """The session's parent, and its children that have worked since a time."""

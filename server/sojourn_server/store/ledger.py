@@ -14,7 +14,7 @@ from sojourn_server.core.facts import Record
 from sojourn_server.errors import Fault
 from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write, marks
 from sojourn_server.store.journal import SessionRef
-from sojourn_server.store.rows import hash64
+from sojourn_server.store.rows import hash64, tombstone
 from sojourn_server.store.totals import DAY_OF_CALL, MEASURES, Totals
 from sojourn_server.store.writer import Lane, Writer
 
@@ -34,10 +34,23 @@ _COLUMNS = f"""{_KEY}, owner, session, agent, model, purpose, estimated, input_t
     output_tokens, cached_input_tokens, cache_write_tokens, reasoning_tokens, cost_nanos"""
 _TYPES = ["TEXT", "BIGINT", "BIGINT", *["TEXT"] * 5, *["BIGINT"] * 7]
 # A record may be written again, since a failed commit may have landed.
-_INSERT = f"""INSERT INTO ledger_recent ({_COLUMNS})
-    SELECT * FROM (VALUES ({", ".join(f"CAST(? AS {kind})" for kind in _TYPES)})) AS given
+_INSERTING = f"""INSERT INTO ledger_recent ({_COLUMNS}) SELECT {{}} FROM (VALUES ({{}})) AS given
     WHERE NOT EXISTS (SELECT 1 FROM ledger WHERE ({_KEY}) = (column1, column2, column3))
     ON CONFLICT DO NOTHING"""
+_VALUES = ", ".join(f"CAST(? AS {kind})" for kind in _TYPES)
+_INSERT = _INSERTING.format("*", _VALUES)
+# No erasure would find the calls of a deleted session that has no row in `ledger_labels`.
+_IS_FORGOTTEN = f"""
+    EXISTS (SELECT 1 FROM tombstones WHERE tenant = column1 AND id = column{len(_TYPES) + 1})
+    AND NOT EXISTS (SELECT 1 FROM ledger_labels WHERE tenant = column1 AND session = column5)"""
+_INSERT_LATE = _INSERTING.format(
+    ", ".join(
+        f"CASE WHEN {_IS_FORGOTTEN} THEN '' ELSE column{n} END" if n in (4, 5) else f"column{n}"
+        for n in range(1, len(_TYPES) + 1)
+    ),
+    f"{_VALUES}, CAST(? AS TEXT)",
+)
+"""For a record that may come after its session's erasure. Its row ends with the tombstone's id."""
 
 
 TOTALS = {
@@ -156,16 +169,23 @@ class Ledger:
 
     def save(self, ref: SessionRef, owner: str, records: Sequence[Record]) -> asyncio.Future[None]:
         """For calls that no commit ends. It never fails: while the store does, it tries again."""
-        write, tried = self.write(ref, owner, records), asyncio.Future[None]()
+        buried, tried = tombstone(*ref.name)[1], asyncio.Future[None]()
+        rows = [(*row, buried) for row in self.write(ref, owner, records)[1]]
 
         def after(written: asyncio.Future[None]) -> None:
             if error := written.exception():
-                self._keep(write[1], error)
+                self._keep(rows, error)
             if not tried.done():
                 tried.set_result(None)
 
-        self._writer.write([write]).add_done_callback(after)
+        self._write_late(rows).add_done_callback(after)
         return tried
+
+    def _write_late(self, rows: Sequence[Row]) -> asyncio.Future[None]:
+        """Another node's erasure either comes first, or sees these rows."""
+        first = self._database.one_at_a_time
+        lane = Lane.ALONE if first else Lane.GROUPED
+        return self._writer.write([*first, (_INSERT_LATE, rows)], lane)
 
     def _keep(self, rows: Sequence[Row], error: BaseException) -> None:
         if not isinstance(error, StoreError) or len(self._unsaved) >= _MOST_UNSAVED:
@@ -184,7 +204,7 @@ class Ledger:
 
     async def _save_unsaved(self) -> None:
         while rows := self._unsaved[:_SLICE_ROWS]:
-            await self._writer.write([(_INSERT, rows)])
+            await self._write_late(rows)
             del self._unsaved[: len(rows)]
 
     def _move(self) -> list[Write]:
@@ -211,11 +231,6 @@ class Ledger:
             await self._forget(tenant, "session", [row[0] for row in rows])
 
     async def _forget(self, tenant: str, column: str, names: Sequence[str]) -> None:
-        place = 3 if column == "owner" else 4
-        self._unsaved[:] = [
-            (*row[:3], "", "", *row[5:]) if row[0] == tenant and row[place] in names else row
-            for row in self._unsaved
-        ]
         # The last condition lets the partial index be used.
         chosen = f"tenant = ? AND {column} IN ({marks(len(names))}) AND {column} != ''"
         given, first = [(tenant, *names)], self._database.one_at_a_time
@@ -224,8 +239,11 @@ class Ledger:
         while await self._database.fetch(f"SELECT 1 FROM ledger WHERE {chosen} LIMIT 1", *given[0]):
             writes = [(sql, given) for sql in _forgetting(column, chosen)]
             await self._writer.write([*first, *writes], Lane.ERASING, tenant)
-        labels = f"DELETE FROM ledger_labels WHERE {chosen}"
-        await self._writer.write([(labels, given)], Lane.ERASING, tenant)
+        # Late records name a session until its labels go. One that has moved brings another pass.
+        labels = f"""DELETE FROM ledger_labels WHERE {chosen} AND NOT EXISTS (SELECT 1 FROM ledger
+            WHERE tenant = ledger_labels.tenant AND session = ledger_labels.session
+            AND session != '')"""
+        await self._writer.write([*first, (recent, given), (labels, given)], Lane.ERASING, tenant)
 
     async def close(self) -> None:
         if self._retrying is not None:

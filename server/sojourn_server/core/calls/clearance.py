@@ -2,7 +2,7 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import schemas, waits
-from sojourn_server.core.calls import arguments, results
+from sojourn_server.core.calls import arguments, doubt, results
 from sojourn_server.core.calls.state import CallPhase, OpenCall
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import ToolRule, permits
@@ -67,8 +67,8 @@ def _review_reason(draft: Draft, call: OpenCall, rule: ToolRule) -> str | None:
     if call.approved:
         return None
     in_doubt = call.origin.in_doubt if call.origin else draft.state.turn.in_doubt
-    if in_doubt and rule.on_crash != "retry" and schemas.fingerprint(call.call) in in_doubt:
-        return f"an identical call of {call.call.name} may already have taken effect"
+    if in_doubt and rule.on_crash != "retry" and (why := doubt.reason(call.call, in_doubt)):
+        return why
     if call.verdict == pb.VERDICT_REVIEW:
         return call.reason
     return f"{call.call.name} needs approval" if rule.review else None

@@ -3,9 +3,11 @@
 import copy
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls import doubt
 from sojourn_server.core.calls.state import CallPhase, OpenCall, Origin, Outcome, Vetted, call_of
 from sojourn_server.core.context.fold import append
 from sojourn_server.core.context.messages import LARGE_RESULT, estimate
+from sojourn_server.core.context.past_calls import MAX_IN_DOUBT
 from sojourn_server.core.fold import begin_effect, begin_lasting_effect, end_effect, transition
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
@@ -142,9 +144,8 @@ def call_deferred(state: State, event: pb.Event, body: pb.CallDeferred) -> None:
     turn = state.turn
     call = turn.calls.pop(body.result.call_id)
     assert call.phase is CallPhase.PENDING, "a call that was deferred half-way"
-    mark = fingerprint(call.call)
-    in_doubt = [mark] if mark in turn.in_doubt else []
-    call.origin = Origin(turn.number, event.seq, turn.options, mark, in_doubt)
+    in_doubt = doubt.about(call.call, turn.in_doubt)
+    call.origin = Origin(turn.number, event.seq, turn.options, fingerprint(call.call), in_doubt)
     state.background[call.call.id] = call
     state.unprompted_calls += 1
     state.track(call)
@@ -189,8 +190,11 @@ def take_outcome(state: State, call_id: str) -> Outcome:
     assert state.ended_call is not None, "the outcome of a call that has not ended"
     (call, result), state.ended_call = state.ended_call, None
     assert call.call.id == call_id and call.origin, "the outcome of another call"
-    unknown = result.outcome == pb.TOOL_OUTCOME_UNKNOWN
-    return Outcome(call_id, call.origin.fingerprint, fingerprint(call.call) if unknown else "")
+    if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
+        state.unknown_outcomes[call_id] = fingerprint(call.call)
+        if len(state.unknown_outcomes) > MAX_IN_DOUBT:
+            del state.unknown_outcomes[next(iter(state.unknown_outcomes))]
+    return Outcome(call_id, call.origin.fingerprint, state.unknown_outcomes.get(call_id, ""))
 
 
 def keep_agent(state: State) -> None:

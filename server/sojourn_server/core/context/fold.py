@@ -169,9 +169,10 @@ def _restore(state: State, restored: pb.RestoredContext) -> None:
     )
     # A message that returns to the inbox meets the guards again.
     waiting = {incoming.seq: incoming for incoming in state.inbox}
-    state.inbox = [waiting.get(unseen.seq) or _incoming(unseen) for unseen in restored.unseen]
+    state.inbox = [waiting.get(each.seq) or _incoming(state, each) for each in restored.unseen]
 
 
-def _incoming(unseen: pb.UnseenMessage) -> Incoming:
-    outcome = Outcome(unseen.call_id, "", "") if unseen.call_id else None
+def _incoming(state: State, unseen: pb.UnseenMessage) -> Incoming:
+    in_doubt = state.unknown_outcomes.get(unseen.call_id, "")
+    outcome = Outcome(unseen.call_id, "", in_doubt) if unseen.call_id else None
     return Incoming(unseen.seq, min(unseen.tokens, 2**32), outcome)

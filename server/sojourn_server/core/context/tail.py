@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.doubt import any_call_of
 from sojourn_server.core.calls.state import reply_of
 from sojourn_server.core.context import past_calls
 from sojourn_server.core.context.messages import estimate, message_of
@@ -32,6 +33,7 @@ class Runs:
     calls: list[pb.PastCall] = field(default_factory=list)
     totals: Counter[str] = field(default_factory=Counter)
     in_doubt: list[str] = field(default_factory=list)
+    tools_in_doubt: set[str] = field(default_factory=set)
     children: dict[str, str] = field(default_factory=dict)
     """By child, its parent's id where that is another session, as before a fork."""
     open: dict[str, pb.ToolCall] = field(default_factory=dict)
@@ -69,7 +71,8 @@ class Runs:
             call.id, call.result, call.result_seq = f"{child_id}/{call.id}", "", 0
         self.calls += runs.calls
         self.totals += runs.totals
-        self.in_doubt += runs.in_doubt
+        # A fingerprint would outlast a redaction in the child, and could confirm a guess.
+        self.in_doubt += map(any_call_of, sorted(runs.tools_in_doubt))
         self._trim()
 
     def _end(self, result: pb.ToolResult, seq: int) -> None:
@@ -78,7 +81,9 @@ class Runs:
         past = pb.PastCall(id=call.id, name=call.name[:_NAME_CHARS], outcome=result.outcome)
         past.arguments = shorten(call.arguments_json, _ARGUMENTS_CHARS)
         if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
-            self.in_doubt.append(fingerprint(call))
+            mark = fingerprint(call) if call.arguments_json else any_call_of(call.name)
+            self.in_doubt.append(mark)
+            self.tools_in_doubt.add(call.name)
         else:
             past.result, past.result_seq = shorten(result.content, _RESULT_CHARS), seq
         self.calls.append(past)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.doubt import any_call_of
 from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.redaction import content
 from sojourn_server.core.schemas import fingerprint
@@ -20,6 +21,13 @@ def check_holds_message(target: pb.Event) -> None:
     is_bare = target.HasField("session_created") and not target.session_created.annotations
     if is_bare or not any(content.parts_of(target)):
         raise invalid("seq", f"names a {target.WhichOneof('kind')}, which holds no message")
+
+
+def check_at_rest(state: State) -> None:
+    """A model that has been sent the message would bring it back with its reply."""
+    if state.effects:
+        need = "the session is running: let it come to rest, or cancel its work"
+        raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", need)
 
 
 class Copies:
@@ -41,7 +49,8 @@ class Copies:
         """The message's turn, and those that sent it again or retried it."""
         self._original = target.turn_queued.copy_of or target.seq
         self._calls: set[str] = set()
-        self._fingerprints: set[str] = set()
+        self._fingerprints: dict[str, str] = {}
+        """Those of the calls that go, each with what stands for it."""
         self._results: set[str] = set()
         self._signals: list[pb.Signal] = []
         self._waits: dict[str, str] = {}
@@ -73,18 +82,19 @@ class Copies:
             said = self._target.turn_queued.input.text.partition(f"\n\n[Signal {part.key}]")[0]
             self.texts.update({said} - {"", content.REDACTED})
 
-    def check_not_needed(self) -> None:
+    def check_not_needed(self, state: State) -> None:
         """Work that lost its message half-way would go on with other words than were meant."""
-        state, target = self._present, self._target
-        self._check_ended(target)
+        self._check_ended(target := self._target)
+        untold = (turn.outcome.call_id for turn in state.queue if turn.outcome)
         if self._loop in state.loops:
             need = f"loop {self._loop} still needs the message: stop it"
         elif any(map(state.has_call, self._calls | self._results)) or self._is_open(target):
             need = "a background call still needs the message: let it end, or cancel it"
-        elif state.effects:
-            # A model that has been sent the message would bring it back with its reply.
-            need = "the session is running: let it come to rest, or cancel its work"
+        elif not self._calls.isdisjoint(untold):
+            # Until then, only its arguments tell a repeat of the call from another.
+            need = "the model has yet to be told how the call ended: let that turn run"
         else:
+            check_at_rest(state)
             return
         raise Fault(Code.FAILED_PRECONDITION, "SESSION_BUSY", need)
 
@@ -119,14 +129,15 @@ class Copies:
             if isinstance(part, pb.ToolCall) and not shown:
                 is_held = event.HasField("reply_held") and is_near
                 goes = part.arguments_json in self.texts if is_held else part.id in self._calls
-                self._fingerprints.update([fingerprint(part)] if goes else ())
+                if goes:
+                    self._fingerprints[fingerprint(part)] = any_call_of(part.name)
             elif isinstance(part, pb.PastCall):
                 child_id = part.id.partition("/")[0]
                 goes = whole or self._concerns(part.id) or child_id in self._children
             elif isinstance(part, pb.PastCalls):
                 # A fingerprint could confirm a guess at a call's arguments.
-                kept = [each for each in part.in_doubt if each not in self._fingerprints]
-                changed, goes = changed or len(kept) < len(part.in_doubt), False
+                kept = [self._fingerprints.get(each, each) for each in part.in_doubt]
+                changed, goes = changed or kept != part.in_doubt, False
                 part.in_doubt[:] = kept
             elif isinstance(part, pb.Signal):
                 goes = _loop_of(event) == self._loop and part in self._signals
@@ -164,8 +175,8 @@ class Copies:
             self._children.add(started.child_session_id)
         if wait.id and not wait.child_session_id and self._concerns(call_of(wait).id):
             self._waits[wait.id] = call_of(wait).id
-        if event.wait_ended.arguments_json:
-            # The call's result begins with a note of the reviewer's edit.
+        if event.wait_ended.arguments_json or event.wait_ended.comment:
+            # The call's result begins with a note of the reviewer's edit or comment.
             self._results.update({self._waits.get(event.wait_ended.wait_id, "")} & self._calls)
 
     def _concerns(self, call_id: str) -> bool:

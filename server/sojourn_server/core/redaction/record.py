@@ -21,6 +21,6 @@ class Redact(Request[None]):
 
 @transition
 def message_redacted(state: State, event: pb.Event, body: pb.MessageRedacted) -> None:
-    # A retry would work on other words, and could no longer tell which of its calls are in doubt.
+    # A retry would work on other words than were meant.
     if state.retryable and state.retryable.seq <= max(body.seqs, default=0):
         state.retryable = None

@@ -1,28 +1,34 @@
 """One pass over a journal, which takes a message out of it and folds what is left."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import faults, parts, sent
 from sojourn_server.core.redaction import content
 from sojourn_server.core.redaction.copies import Copies
 from sojourn_server.core.redaction.quotes import Quotes
+from sojourn_server.core.redaction.relayed import Relayed
 from sojourn_server.core.repeats import REDACTED_DIGEST
 from sojourn_server.core.state import State
 from sojourn_server.slices import paced
 
 
 class Rewriting:
-    def __init__(self, target: pb.Event, wait: pb.Wait, present: State) -> None:
-        """Raises a Fault where the target cannot be redacted. The arguments are `Copies`'s."""
+    def __init__(
+        self, target: pb.Event, wait: pb.Wait, present: State, relayed: Sequence[str] = ()
+    ) -> None:
+        """Raises a Fault where the target cannot be redacted. The arguments are `Copies`'s.
+
+        With the names for a `Relayed`, only those copies go. The target is the first of them.
+        """
         self.state = State()
         self.bound: dict[int, pb.Event] = {}
         """The rewritten events that must be stored together."""
         self.loose: dict[int, pb.Event] = {}
         """Those that can be stored ahead: the journal folds, and a second pass does the rest."""
         self._seq, self._turn = target.seq, target.turn
-        self._copies = copies = Copies(target, wait, present)
+        self._copies = copies = Relayed(relayed) if relayed else Copies(target, wait, present)
         self._quotes = Quotes([*copies.texts, *(file.name for file in copies.files)])
         self._summaries: set[int] = set()
         self._rewritten: list[int] = []
@@ -38,10 +44,10 @@ class Rewriting:
         """Those of them that were a message's, and not a part of a request's record."""
         self._first_naming: dict[str, int] = {}
         probe = content.parts_of(copy.deepcopy(target))
-        self.is_needless = not copies.texts and not any(content.blank(part) for part, _ in probe)
+        self.is_needless = not (relayed or copies.texts or any(content.blank(p) for p, _ in probe))
         """Whether the event has no content, as after an earlier redaction."""
         if not self.is_needless:
-            copies.check_not_needed()
+            copies.check_not_needed(present)
 
     def take(self, events: Iterable[pb.Event]) -> None:
         """Takes the next events of the journal, and changes them in place."""
@@ -69,7 +75,9 @@ class Rewriting:
             self._forget_digest(event)
         reply = event.reply_held.reply if event.HasField("reply_held") else event.assistant_message
         if self._copies.blank(event, self.state):
-            self.bound[event.seq], self._is_exposed = event, True
+            self.bound[event.seq] = event
+            # Of what a child's parent has from it, the model is sent only a rewind's notice.
+            self._is_exposed |= isinstance(self._copies, Copies) or event.HasField("turns_rewound")
             self._rewritten.append(event.seq)
             content.clear(reply, "reasoning", "provider_state")
             if event.seq == 1 or 0 < event.turn == self._brought_in:

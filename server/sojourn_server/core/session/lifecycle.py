@@ -97,7 +97,7 @@ def _pinned_for_fork(draft: Draft, original: Original) -> spec.Pinned:
     return then
 
 
-def adopt(draft: Draft) -> None:
+def adopt(draft: Draft, source_id: str) -> None:
     """Makes an exported state this server's, or refuses it for holding more than it grants."""
     state, policy = draft.state, draft.policy
     checks.check_metadata(state.metadata)
@@ -121,7 +121,8 @@ def adopt(draft: Draft) -> None:
     unfinished = state.workflow is not None and state.workflow.result is None
     for participant in state.flow.definition.participants.values() if unfinished else ():
         spec.for_import(policy, participant)
-    draft.emit(pb.SessionImported(agent=pinned), turn=0)
+    source_mark = journal_mark(source_id) if source_id else b""
+    draft.emit(pb.SessionImported(agent=pinned, source_mark=source_mark), turn=0)
     room.check_open_work(state, policy)
     results.queue_outcome(draft)
     # A call is offered to clients again once this server's guards and reviews have passed it.

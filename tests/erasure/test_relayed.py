@@ -1,0 +1,97 @@
+"""A redaction in a child reaches what the server has copied into the sessions above it."""
+
+import pytest
+
+from sojourn import v1 as pb
+from sojourn_server.testing import Gate, Reply
+from tests.erasure.support import (
+    CONFIG,
+    MARK,
+    answer,
+    at_rest,
+    call,
+    check_gone,
+    exported,
+    imported,
+    obedient,
+    redact,
+    running,
+)
+from tests.harness import command, reason, refusal, send
+
+HELPER = {"tools": ["keep", "pay", "ask_user"], "subagents": ["helper"]}
+AGENTS = CONFIG["agents"] | {"helper": HELPER}
+
+
+async def delegated(client, task, depth=1):
+    """Gives the id of the session that does the task."""
+    for _ in range(depth):
+        task = call("helper", task=task)
+    await client.run(task)
+    lowest = "s"
+    for _ in range(depth):
+        lowest = (await client.ListSessions(parent_session_id=lowest)).sessions[-1].id
+    return lowest
+
+
+async def rewind(client, session_id="s", **fields):
+    await client.submit(command(rewind=fields), session_id)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_calls_arguments_go_from_every_notice_above_it(tmp_path, depth):
+    async with running(tmp_path, agents=AGENTS) as client:
+        await client.run(call("keep", text="the parent's own"))
+        child = await delegated(client, call("keep", text=MARK), depth)
+        await client.ForkSession(session_id="s", new_session_id="early")
+        await client.ForkSession(session_id="s", new_session_id="untouched")
+        for name in ("s", "early"):
+            await rewind(client, name, turn=1)
+            await client.run("think", name)
+            assert MARK.encode() in client.model.requests[-1].raw
+        await client.submit(command(compact={}))
+        await at_rest(client)
+        await imported(client, await exported(client), "restored")
+        untouched = await client.events("untouched")
+
+        done = await redact(client, "tool_started", child)
+        assert {each.session_id for each in done} == {child, "s", "early", "restored"}
+        assert await client.events("untouched") == untouched
+        assert await redact(client, "tool_started", child) == done
+        # The summary is made of the notice, and so is undone.
+        await check_gone(client, tmp_path)
+        told = client.model.requests[-1].raw
+        assert b"keep of a subagent" in told and b"the parent's own" in told
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("what", ["a review", "an answer"])
+async def test_a_wait_and_its_answer_go_from_each_session_that_showed_it(tmp_path, depth, what):
+    async with running(tmp_path, agents=AGENTS) as client:
+        if what == "a review":
+            child = await delegated(client, call("pay", text=MARK), depth)
+            await answer(client, "review", decision=pb.DECISION_APPROVE, comment=f"{MARK} is fine")
+        else:
+            child = await delegated(client, call("ask_user", question="Which?"), depth)
+            await answer(client, "answer", text=MARK)
+        await client.until(lambda session: session.status == pb.SESSION_STATUS_FINISHED)
+        await redact(client, "tool_started" if what == "a review" else "wait_ended", child)
+        await check_gone(client, tmp_path)
+
+
+async def test_a_parent_that_is_running_is_named_and_a_repeat_reaches_it(tmp_path):
+    gate = Gate()
+
+    def script(request):
+        return Reply("Late.", hold=gate) if request.text.endswith("wait") else obedient(request)
+
+    async with running(tmp_path, script, agents=AGENTS) as client:
+        child = await delegated(client, call("keep", text=MARK))
+        await rewind(client)
+        await client.submit(send("wait"))
+        error = await refusal(redact(client, "tool_started", child))
+        assert reason(error) == "SESSION_BUSY" and "'s'" in error.details()
+        gate.open()
+        await at_rest(client)
+        await redact(client, "tool_started", child)
+        await check_gone(client, tmp_path)
