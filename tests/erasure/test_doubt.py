@@ -7,7 +7,8 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.core.schemas import fingerprint
-from tests.erasure.support import MARK, at_rest, call, redact, running, stored
+from sojourn_server.testing import Call
+from tests.erasure.support import CONFIG, MARK, at_rest, call, keep, redact, running, stored
 from tests.harness import command, reason, refusal, send, until
 
 WIRE = call("wire", text=MARK)
@@ -61,31 +62,29 @@ async def test_its_repeat_after_a_rewind_needs_a_review(tmp_path, config, ran, w
         await check_reviewed(client, ran)
 
 
-async def in_the_background(client, ran):
-    await client.run(WIRE)
-    await until(lambda: ran)
-    (pending,) = (await client.session()).background_calls
-    return command(cancel_call={"call_id": pending.id})
-
-
 @pytest.mark.parametrize("redacted", [False, True])
-async def test_an_outcome_that_a_rewind_tells_again_is_in_doubt_again(
+async def test_a_background_outcome_that_outlasts_a_rewind_stays_in_doubt(
     tmp_path, config, ran, redacted
 ):
-    async with running(tmp_path, **config(background=True)) as client:
-        await client.submit(await in_the_background(client, ran))
-        await client.until(lambda session: session.status == pb.SESSION_STATUS_FINISHED)
+    script = [Call("wire", {"text": MARK}), "Begun.", "Noted.", Call("wire", {"text": MARK}), "Ok."]
+    async with running(tmp_path, script, **config(background=True)) as client:
+        (pending,) = (await client.run("Wire it.")).session.background_calls
+        await until(lambda: ran)
+        await client.submit(command(cancel_call={"call_id": pending.id}))
+        await client.run("How did it go?")
         if redacted:
             await redact(client, "tool_started")
         await client.submit(command(rewind={}))
         await check_reviewed(client, ran)
 
 
-async def test_a_call_whose_outcome_is_still_queued_cannot_be_redacted(tmp_path, config, ran):
+async def test_a_call_whose_outcome_is_still_queued_cannot_be_redacted(tmp_path):
     """Until the model has the outcome, only the arguments tell a second call from a repeat."""
-    async with running(tmp_path, **config(background=True)) as client:
-        cancel = await in_the_background(client, ran)
-        await client.submit(command(pause={}))
-        await client.submit(cancel)
-        await at_rest(client)
-        assert reason(await refusal(redact(client, "tool_started"))) == "SESSION_BUSY"
+    tools = CONFIG["tools"] | {"later": {"python": keep, "review": "always", "background": True}}
+    async with running(tmp_path, tools=tools) as client:
+        (review,) = (await client.run(call("later", text=MARK))).session.waits
+        await client.run(call("ask_user", question="Which?"))
+        await client.submit(command(review={"wait_id": review.id, "decision": "DECISION_APPROVE"}))
+        await client.until(lambda session: session.queued_turns)
+        error = await refusal(redact(client, "tool_started"))
+        assert reason(error) == "SESSION_BUSY" and "yet to be told" in error.details()

@@ -55,8 +55,8 @@ class State:
     """How many calls have gone to the background since a client last began a turn."""
     ended_call: tuple[OpenCall, pb.ToolResult] | None = None
     """A background call and its result, until the turn that brings its outcome is queued."""
-    unknown_outcomes: dict[str, str] = field(default_factory=dict)
-    """By id, the fingerprints of background calls in doubt, whose outcome a rewind tells again."""
+    unknown_outcomes: dict[int, str] = field(default_factory=dict)
+    """By the message that tells its outcome, the fingerprint of each background call in doubt."""
     asking: dict[int, str] = field(default_factory=dict)
     """By the effect of each running tool that waits for the user, its question."""
 

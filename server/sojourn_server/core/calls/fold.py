@@ -185,16 +185,17 @@ def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
         turn.failing_replies = 0
 
 
-def take_outcome(state: State, call_id: str) -> Outcome:
+def take_outcome(state: State, seq: int, call_id: str) -> Outcome:
     """Such a turn passes no input guard, so it must follow the end of its call."""
     assert state.ended_call is not None, "the outcome of a call that has not ended"
     (call, result), state.ended_call = state.ended_call, None
     assert call.call.id == call_id and call.origin, "the outcome of another call"
-    if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
-        state.unknown_outcomes[call_id] = fingerprint(call.call)
+    in_doubt = fingerprint(call.call) if result.outcome == pb.TOOL_OUTCOME_UNKNOWN else ""
+    if in_doubt:
+        state.unknown_outcomes[seq] = in_doubt
         if len(state.unknown_outcomes) > MAX_IN_DOUBT:
             del state.unknown_outcomes[next(iter(state.unknown_outcomes))]
-    return Outcome(call_id, call.origin.fingerprint, state.unknown_outcomes.get(call_id, ""))
+    return Outcome(call_id, call.origin.fingerprint, in_doubt)
 
 
 def keep_agent(state: State) -> None:

@@ -140,7 +140,15 @@ def turns_rewound(state: State, event: pb.Event, body: pb.TurnsRewound) -> None:
         state.context.notice, state.context.past_calls = event.seq, body.past_calls
         append(state, event.seq, estimate(pb.Input(text=past_calls.notice(body.past_calls))))
     if body.HasField("context"):
-        state.context.in_doubt = list(state.context.past_calls.in_doubt)
+        state.context.in_doubt = [*state.context.past_calls.in_doubt, *_unknown_outcomes(state)]
+
+
+def _unknown_outcomes(state: State) -> list[str]:
+    """The turn that dealt with such an outcome may be among those that are rewound."""
+    if not state.unknown_outcomes:
+        return []
+    told = {*state.context.seqs, *(incoming.seq for incoming in state.inbox)}
+    return [mark for seq, mark in state.unknown_outcomes.items() if seq in told]
 
 
 def _restore(state: State, restored: pb.RestoredContext) -> None:
@@ -169,10 +177,9 @@ def _restore(state: State, restored: pb.RestoredContext) -> None:
     )
     # A message that returns to the inbox meets the guards again.
     waiting = {incoming.seq: incoming for incoming in state.inbox}
-    state.inbox = [waiting.get(each.seq) or _incoming(state, each) for each in restored.unseen]
+    state.inbox = [waiting.get(unseen.seq) or _incoming(unseen) for unseen in restored.unseen]
 
 
-def _incoming(state: State, unseen: pb.UnseenMessage) -> Incoming:
-    in_doubt = state.unknown_outcomes.get(unseen.call_id, "")
-    outcome = Outcome(unseen.call_id, "", in_doubt) if unseen.call_id else None
+def _incoming(unseen: pb.UnseenMessage) -> Incoming:
+    outcome = Outcome(unseen.call_id, "", "") if unseen.call_id else None
     return Incoming(unseen.seq, min(unseen.tokens, 2**32), outcome)

@@ -33,7 +33,7 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
         note_turn(state, event.turn, body)
     _offer_reader(state, body.input)
     if body.call_id:
-        turn.outcome, turn.may_show_call = take_outcome(state, body.call_id), False
+        turn.outcome, turn.may_show_call = take_outcome(state, event.seq, body.call_id), False
     elif not body.loop:
         state.unprompted_calls = 0
     if body.retry_of:
