@@ -88,3 +88,17 @@ async def test_a_call_whose_outcome_is_still_queued_cannot_be_redacted(tmp_path)
         await client.until(lambda session: session.queued_turns)
         error = await refusal(redact(client, "tool_started"))
         assert reason(error) == "SESSION_BUSY" and "yet to be told" in error.details()
+
+
+@pytest.mark.parametrize("whose", ["own", "a subagent's"])
+async def test_a_new_subagents_repeat_after_a_rewind_needs_a_review(tmp_path, config, ran, whose):
+    async with running(tmp_path, **config()) as client:
+        await client.CreateSession(session_id="s")
+        await client.submit(send(WIRE if whose == "own" else call("helper", task=WIRE)))
+        await until(lambda: ran)
+        await client.submit(command(rewind={}))
+        await at_rest(client)
+        await client.run(call("helper", task=f"In other words:\n{WIRE}"))
+        waits = (await at_rest(client)).waits
+        assert len(ran) == 1
+        assert waits[0].child_session_id and "may already have taken effect" in waits[0].reason

@@ -159,6 +159,7 @@ class Assignment(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     RESTRICTIONS_FIELD_NUMBER: builtins.int
     BY_USER_FIELD_NUMBER: builtins.int
+    IN_DOUBT_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """Its owner, which is its parent's, if this creates it."""
     by_user: builtins.bool
@@ -191,6 +192,10 @@ class Assignment(google.protobuf.message.Message):
     def restrictions(self) -> global___Restrictions:
         """What binds its parent, and so binds it."""
 
+    @property
+    def in_doubt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Opaque to clients: digests of the tools of which a rewound call may have taken effect."""
+
     def __init__(
         self,
         *,
@@ -203,9 +208,10 @@ class Assignment(google.protobuf.message.Message):
         owner: builtins.str = ...,
         restrictions: global___Restrictions | None = ...,
         by_user: builtins.bool = ...,
+        in_doubt: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "options", b"options", "parent", b"parent", "restrictions", b"restrictions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "by_user", b"by_user", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "by_user", b"by_user", "in_doubt", b"in_doubt", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
 
 global___Assignment = Assignment
 

@@ -2028,6 +2028,7 @@ class OrderTaken(google.protobuf.message.Message):
     ASSIGNMENT_FIELD_NUMBER: builtins.int
     ALLOWANCE_FIELD_NUMBER: builtins.int
     GRANT_FIELD_NUMBER: builtins.int
+    IN_DOUBT_FIELD_NUMBER: builtins.int
     number: builtins.int
     """The order's number."""
     assignment: builtins.bool
@@ -2040,6 +2041,10 @@ class OrderTaken(google.protobuf.message.Message):
     def grant(self) -> sojourn.v1.delegation_pb2.Grant:
         """Set where the order is a grant."""
 
+    @property
+    def in_doubt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in a new assignment."""
+
     def __init__(
         self,
         *,
@@ -2047,9 +2052,10 @@ class OrderTaken(google.protobuf.message.Message):
         assignment: builtins.bool = ...,
         allowance: sojourn.v1.delegation_pb2.Allowance | None = ...,
         grant: sojourn.v1.delegation_pb2.Grant | None = ...,
+        in_doubt: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["allowance", b"allowance", "grant", b"grant"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowance", b"allowance", "assignment", b"assignment", "grant", b"grant", "number", b"number"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowance", b"allowance", "assignment", b"assignment", "grant", b"grant", "in_doubt", b"in_doubt", "number", b"number"]) -> None: ...
 
 global___OrderTaken = OrderTaken
 

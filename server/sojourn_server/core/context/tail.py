@@ -34,6 +34,8 @@ class Runs:
     totals: Counter[str] = field(default_factory=Counter)
     in_doubt: list[str] = field(default_factory=list)
     tools_in_doubt: set[str] = field(default_factory=set)
+    subagents: set[str] = field(default_factory=set)
+    """The tools that started children, whose own calls say what is in doubt."""
     children: dict[str, str] = field(default_factory=dict)
     """By child, its parent's id where that is another session, as before a fork."""
     open: dict[str, pb.ToolCall] = field(default_factory=dict)
@@ -44,6 +46,7 @@ class Runs:
                 self.begin(event.tool_started.call)
                 if child_id := event.tool_started.child_session_id:
                     self.children[child_id] = ""
+                    self.subagents.add(event.tool_started.call.name)
             case "tool_finished":
                 self._end(event.tool_finished.result, event.seq)
             case "turn_queued" if call_id := event.turn_queued.call_id:
@@ -83,7 +86,7 @@ class Runs:
         if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
             mark = fingerprint(call) if call.arguments_json else any_call_of(call.name)
             self.in_doubt.append(mark)
-            self.tools_in_doubt.add(call.name)
+            self.tools_in_doubt.update({call.name} - self.subagents)
         else:
             past.result, past.result_seq = shorten(result.content, _RESULT_CHARS), seq
         self.calls.append(past)

@@ -73,6 +73,7 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
             narrowing.take(draft, task.restrictions)
         if task.HasField("allowance"):
             taken.allowance.CopyFrom(task.allowance)
+        taken.in_doubt.extend(task.in_doubt)
         if task.owner and not state.owner:
             draft.emit(pb.OwnerSet(owner=task.owner), turn=0)
         draft.emit(taken, turn=state.turn_count + 1)

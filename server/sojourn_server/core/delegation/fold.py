@@ -98,6 +98,7 @@ def order_taken(state: State, event: pb.Event, body: pb.OrderTaken) -> None:
     link.order = body.number
     if body.assignment:
         link.usage_before, link.subagents = state.usage, 0
+        state.context.in_doubt = list(body.in_doubt)
         link.share, link.refused = Share(amounts_of(body.allowance)), []
     if body.HasField("grant"):
         link.share.granted = amounts_of(body.grant.total)

@@ -2,7 +2,7 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import overrides, schemas, whole
-from sojourn_server.core.calls import results
+from sojourn_server.core.calls import doubt, results
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
@@ -38,12 +38,25 @@ def delegate(draft: Draft, call: OpenCall) -> None:
     bound = spec.within(policy, pinned, restrictions)
     assignment = orders.assignment(draft, task, bound, options, allowance)
     assignment.by_user = state.origin_of(call.call.id) in state.user_turns
+    assignment.in_doubt.extend(_tools_in_doubt(draft))
     assignment.parent.max_depth = allowances.max_depth(state, policy)
     assignment.parent.agents.extend([*above.agents, state.agent.name])
     assignment.parent.unattended |= call.origin is not None
     orders.give(
         draft, pb.Order(child_session_id=child_id, call_id=call.call.id, assignment=assignment)
     )
+
+
+def _tools_in_doubt(draft: Draft) -> list[str]:
+    """A child gets no fingerprint of a call's arguments, since no redaction would find it there."""
+    context = draft.state.context
+    # A child cannot be rewound, so all that it has is from its parent.
+    if draft.state.link or not context.in_doubt:
+        return context.in_doubt
+    cut = (call for call in context.past_calls.calls if call.outcome == pb.TOOL_OUTCOME_UNKNOWN)
+    # A subagent's own calls are listed too.
+    names = {call.name for call in cut} - draft.policy.config.agents.keys()
+    return [doubt.any_call_of(name) for name in sorted(names)]
 
 
 def skip(draft: Draft, call: OpenCall, limit: str) -> None:
