@@ -46,7 +46,8 @@ def look_around(client: sojourn.Client, anothers_id: str) -> None:
 
 def bill(backend: sojourn.Client) -> None:
     for total in backend.usage("owner"):
-        print(f"{total.owner or 'Erased users'}: {total.calls} calls, ${total.cost:.6f}")
+        cost = f"${total.cost:.6f}" if total.HasField("cost") else "cost unknown"
+        print(f"{total.owner or 'Erased users'}: {total.calls} calls, {cost}")
 
 
 def forget(backend: sojourn.Client, owner: str) -> None:

@@ -105,12 +105,12 @@ async def start(
     )
     quotas, alarm, bell = Quotas(config, store.meter, store.ledger.totals), Alarm(), Bell()
     turnstile = Turnstile(shared=config.has_many_tenants)
-    gate = Gate(callers, store, quotas, turnstile)
+    budget = Budget(config)
+    gate = Gate(callers, store, quotas, turnstile, budget.responses)
     peers = Peers(store.leases)
     certificates = tls.Certificates(credentials, peers.use) if credentials else None
     stack.push_async_callback(peers.close)
 
-    budget = Budget(config)
     facts = FactFinder(store, generations, bindings, quotas, budget.requests)
     # The roster watches the host's sessions and also writes to them, so it names the host late.
     watch = functools.partial(watch_workers, store)
@@ -142,6 +142,7 @@ async def start(
         quotas.follow(config)
         budget.follow(config)
         store.meter.quota, turnstile.shared = config.storage_quota, config.has_many_tenants
+        store.user_bytes.quota = config.user_storage_quota
         waker.at_once = config.max_waking_sessions
         host.follow_limits()
         if config.workers:

@@ -3,16 +3,21 @@
 A pool that is full first sheds what can be read again, then has new claims wait, and at last
 refuses those that cannot wait. Each stage of a request's life has a pool of its own, and nothing
 waits for a pool in which it holds a claim, so claims cannot wait for each other in a circle.
+
+An end user's claim first takes room in that user's share of the pool, and waits in a line of
+their own for that, so the tenant's other users never stand behind their backlog.
 """
 
 import asyncio
 import contextvars
+import math
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from sojourn_server.config import Config
+from sojourn_server.config.access import USER_PART, Limits
 from sojourn_server.errors import Code, Fault
 
 MIB = 2**20
@@ -30,9 +35,26 @@ _MODEST = 16
 _SHED_AT_ONCE = 32
 # A claim that fits may pass one that does not, until that has waited this many seconds.
 _PASSED_FOR = 10.0
+# What a user's calls hold beyond this many times their share takes no room from the tenant.
+_OVERDRAFT = 1.5
+
+USER: contextvars.ContextVar[str] = contextvars.ContextVar("USER", default="")
+"""The end user whose call is being served, if it is one's."""
+_SHORT_OF_SHARE = contextvars.ContextVar("short of share", default=False)
+"""Whether the task's last claim failed for its user's share, and not for its tenant's."""
+
+
+def no_room_for_user(what: str, code: Code = Code.RESOURCE_EXHAUSTED) -> Fault:
+    message = f"there is no room for {what} within user_max_memory_mib: try again later"
+    return Fault(code, "USER_MEMORY_LIMIT", message, _RETRY_DELAY)
 
 
 def no_room(what: str, code: Code = Code.RESOURCE_EXHAUSTED) -> Fault:
+    """The refusal for a claim that the running task has just been denied."""
+    return (no_room_for_user if _SHORT_OF_SHARE.get() else overloaded)(what, code)
+
+
+def overloaded(what: str, code: Code = Code.RESOURCE_EXHAUSTED) -> Fault:
     message = f"there is no room for {what} within max_memory_mib: try again later"
     return Fault(code, "OVERLOADED", message, _RETRY_DELAY)
 
@@ -92,6 +114,39 @@ class Claim:
         self._pool.count_admitted(self.tenant, size)
 
 
+class _UsersClaim(Claim):
+    __slots__ = ("_of_tenant", "_of_user")
+
+    def __init__(self, pool: "Pool", tenant: str, user: str) -> None:
+        super().__init__(pool, tenant)
+        self._of_user, self._of_tenant = Claim(pool.users, user), Claim(pool, tenant)
+
+    def set(self, size: int) -> None:
+        self._of_user.set(size)
+        is_left_out = self._pool.follows_calls and self._pool.is_overdrawn(self._of_user.tenant)
+        self._of_tenant.set(min(size, self._of_tenant.size) if is_left_out else size)
+        self.size = size
+
+    def grow(self, size: int) -> bool:
+        grown = self._of_user.grow(size) and self._of_tenant.grow(size)
+        self.set(size if grown else self.size)
+        return grown
+
+    async def take(self, size: int, patience: float | None = None) -> bool:
+        if size <= SMALL:
+            self.set(size)
+            return True
+        self.set(0)
+        has_share = await self._of_user.take(size, patience)
+        if self._pool.follows_calls:
+            _SHORT_OF_SHARE.set(not has_share)
+        if has_share and await self._of_tenant.take(size, patience):
+            self.size = self._of_tenant.size
+            return True
+        self.set(0)
+        return False
+
+
 class HeldRequest:
     """A call's request, which the transport keeps in case another node must serve it."""
 
@@ -119,6 +174,11 @@ class _Waiter(NamedTuple):
 
 
 class Pool:
+    users: "Pool"
+    """The same bytes as far as they are end users', with each user in the place of a tenant."""
+    follows_calls = False
+    """Whether a claim is that of the end user whose call makes it."""
+
     def __init__(self, size: int, limit_of: Callable[[str], int], *, shared: bool) -> None:
         """`limit_of` gives a tenant's own limit, or 0. `shared` says that there are several."""
         self.used = 0
@@ -141,8 +201,14 @@ class Pool:
         if self._lines:
             self._settle_soon()
 
-    def claim(self, tenant: str) -> Claim:
-        return Claim(self, tenant)
+    def claim(self, tenant: str, user: str | None = None) -> Claim:
+        if user is None and self.follows_calls:
+            user = USER.get()
+        return _UsersClaim(self, tenant, user) if user else Claim(self, tenant)
+
+    def is_overdrawn(self, user: str) -> bool:
+        beyond = self.users.held(user) * (1 - 1 / _OVERDRAFT)
+        return not self.users.is_within_limit(user, -int(beyond))
 
     def held(self, tenant: str) -> int:
         return self._held.get(tenant, 0)
@@ -253,14 +319,16 @@ class Budget:
     """`max_memory_mib`, cut into pools. A tenant's own limit is cut in the same way."""
 
     def __init__(self, config: Config) -> None:
-        def pool() -> Pool:
-            return Pool(0, lambda _: 0, shared=False)
+        def pool(*, follows_calls: bool = True) -> Pool:
+            made = Pool(0, lambda _: 0, shared=False)
+            made.users, made.follows_calls = Pool(0, lambda _: 0, shared=False), follows_calls
+            return made
 
         self.arrivals = pool()
         """Requests that are being received, or wait to be parsed."""
         self.requests = pool()
         """Requests and stream frames, from their parsing to their commit."""
-        self.work = pool()
+        self.work = pool(follows_calls=False)
         """Sessions in memory, with their model requests and their tools' results."""
         self.responses = pool()
         """What is being read for clients, and what they have not taken yet."""
@@ -270,12 +338,25 @@ class Budget:
         defaults = config.tenant_defaults
         own = {name: each.over(defaults).max_memory_mib for name, each in config.tenants.items()}
 
+        def of_user(limits: Limits) -> float:
+            if limits.user_max_memory_mib is not None:
+                return limits.user_max_memory_mib
+            return min(limits.max_memory_mib or math.inf, config.max_memory_mib) * USER_PART
+
+        shares = {name: of_user(each.over(defaults)) for name, each in config.tenants.items()}
+        share = of_user(defaults)
+
         def resize(pool: Pool, part: float) -> None:
             unit = int(MIB * part)
             pool.resize(
                 config.max_memory_mib * unit,
                 lambda tenant: (own.get(tenant, defaults.max_memory_mib) or 0) * unit,
                 shared=config.has_many_tenants,
+            )
+            pool.users.resize(
+                2**60,
+                lambda user: int(shares.get(user.partition("\0")[0], share) * unit),
+                shared=False,
             )
 
         resize(self.arrivals, 0.25)

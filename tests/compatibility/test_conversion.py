@@ -15,6 +15,7 @@ from sojourn_server.store.rows import KINDS
 from sojourn_server.store.sqlite import Sqlite
 from tests.compatibility.test_fixtures import unzipped
 from tests.compatibility.write_fixture import FIXTURES
+from tests.ledger.support import PRICES, total, totals
 from tests.operations.support import flaws, sql
 from tests.store.support import count, miscounted, opened
 from tests.store.test_damage import first_leaf, zero_page
@@ -107,3 +108,15 @@ async def test_a_zeroed_page_does_not_stop_the_conversion(tmp_path):
     async with opened(tmp_path) as store:
         assert await count(store, "conversion") == 0
     assert {flaw.place for flaw in await flaws(path) if flaw.place.startswith("session ")} == hit
+
+
+async def test_a_total_that_reaches_back_before_the_ledger_is_not_given_as_whole(serve, tmp_path):
+    client, _ = await serve(store=str(format_1(tmp_path)), prices=PRICES, recover=False)
+    await client.run("hi", "new", owner="ann")
+    whole = await total(client)
+    assert whole.HasField("unrecorded_until") and not whole.HasField("cost")
+    for by in ("tenant", "day", "model"):
+        assert all(row.HasField("unrecorded_until") for row in (await totals(client, by)).values())
+    assert (await totals(client, "owner"))["ann"].cost
+    assert (await total(client, start_time=whole.unrecorded_until)).cost
+    assert (await total(client, tenant="newcomer")).HasField("cost")

@@ -113,6 +113,26 @@ async def test_an_owners_budget_binds_that_owner_until_the_period_ends(serve, mo
     assert not failure(await client.run("more", "ann"))
 
 
+@pytest.mark.parametrize("limit", ["owner_cost_per_period", "cost_per_period"])
+async def test_calls_in_parallel_pass_a_quota_by_one_call_at_most(serve, limit):
+    gate, names = Gate(), [f"s{number}" for number in range(12)]
+    client, model = await serve(
+        lambda _: Reply("Done.", usage=(1, 100), hold=gate),
+        prices=PRICES,
+        tenant_defaults={limit: 2.5},
+        agents={"default": {"patience": 0, "max_output_tokens": 100}},
+    )
+    for name in names:
+        await client.CreateSession(session_id=name, owner="ann")
+        await client.submit(send("hi"), name)
+    # Those that the quota has room for do run at once.
+    await model.request(2)
+    gate.open()
+    ended = [await client.until(lambda s: s.HasField("last_result"), name) for name in names]
+    assert [each.last_result.failure.reason for each in ended].count("COST_QUOTA") == 9
+    assert (await total(client)).calls == 3
+
+
 async def test_a_turn_under_way_stops_at_the_tenants_budget(serve):
     limits, agents = {"cost_per_period": 1}, {"default": {"patience": 0}}
     script = lambda _: costing(0.5, "", calls=[Call("missing")])  # noqa: E731

@@ -7,13 +7,14 @@ import pytest
 from genai_prices.data_snapshot import get_snapshot
 
 from sojourn import v1 as pb
+from sojourn_server.cli.words import money
 from sojourn_server.config import load
 from sojourn_server.config.prices import Price, Tier
 from sojourn_server.core.costs import add_cost, dollars
 from sojourn_server.errors import StartupError
 from sojourn_server.models.prices import listed_price
 from sojourn_server.testing import Reply
-from tests.ledger.support import PRICES, total, totals
+from tests.ledger.support import PRICES, agreed, total, totals
 
 OPENAI = {"scripted": {"vendor": "openai"}}
 GPT = {"default": {"model": "scripted:gpt-4o"}}
@@ -110,3 +111,29 @@ def test_the_catalogue_is_not_loaded_unless_it_is_needed(settings):
 def test_a_bad_price_is_named(prices, complaint):
     with pytest.raises(StartupError, match=complaint):
         load({}, prices=prices)
+
+
+SEARCHED = Reply("Found.", cites="https://example.com/", usage=(100, 100))
+
+
+@pytest.mark.parametrize("api", ["anthropic", "openai-responses", "openai-chat"])
+@pytest.mark.parametrize("fees", [{}, {"web_search": 0.25}], ids=["unknown", "stated"])
+async def test_a_hosted_tools_fee_is_in_the_cost_or_the_cost_is_unknown(serve, api, fees):
+    options = {"web_search_options": {}} if api == "openai-chat" else {}
+    client, _ = await serve(
+        [SEARCHED],
+        api=api,
+        prices={"scripted": PRICES["scripted"] | {"hosted_tools": fees}},
+        agents={"default": {"extra_body": options}},
+    )
+    await client.run("hi")
+    row = await agreed(client)
+    assert (row.HasField("cost"), row.unpriced_calls) == (bool(fees), not fees)
+    assert dollars(row.usage) == (1.35 if fees else 1.1)
+    assert money(row.usage) == ("$1.3500" if fees else "at least $1.1000")
+
+
+async def test_the_catalogue_prices_a_web_search(serve):
+    client, _ = await serve([SEARCHED], api="openai-responses", providers=OPENAI, agents=GPT)
+    await client.run("hi")
+    assert (await total(client)).cost == 0.01125

@@ -4,11 +4,13 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.access import quotas
+from sojourn_server.store import Store
 from sojourn_server.testing import Call, Gate, Reply
 from tests.access.conftest import start  # noqa: F401
 from tests.access.support import ALL
 from tests.harness import PATIENCE, command, send, until
 from tests.ledger.support import PRICES, costing, total
+from tests.store.support import count
 from tests.workflows.support import Instance, one_step, step
 
 TOKENS = {"backend": {"scopes": ALL}, "weak": {}}
@@ -132,3 +134,20 @@ async def test_forks_do_not_wait_for_each_other_over_the_last_place(start, monke
     await until(lambda: weak.events(first), lambda events: events[-1].HasField("reply_started"))
     gate.open()
     assert [await failure(weak, each) for each in (first, second)] == ["", ""]
+
+
+async def test_a_budgets_sum_goes_with_the_last_session_that_draws_on_it(start, monkeypatch):  # noqa: F811
+    stores, begin = [], Store._start
+    monkeypatch.setattr(Store, "_start", lambda store: stores.append(store) or begin(store))
+    agents = {"default": {"max_session_tokens": 1000}}
+    site = await start(lambda _: costing(1), TOKENS, agents=agents)
+    backend = site["backend"]
+    await backend.CreateSession(session_id="s")
+    asleep, spender = await fork(site["weak"]), await fork(site["weak"])
+    await backend.run("hi", spender)
+    for name in (spender, "s"):
+        await backend.DeleteSession(session_id=name)
+    await backend.run("hi", asleep)
+    assert await failure(backend, asleep) == "SESSION_BUDGET"
+    await backend.DeleteSession(session_id=asleep)
+    assert await count(stores[0], "budgets") == await count(stores[0], "budget_users") == 0

@@ -1,12 +1,19 @@
 """What only nodes that write at the same time can meet."""
 
+import asyncio
+from types import SimpleNamespace
+
 import asyncpg
 
 from sojourn import v1 as pb
 from sojourn_server.config import load
+from sojourn_server.core.session.budgets import Charge
 from sojourn_server.core.units import blob_id_of
 from sojourn_server.store import Commit, SessionRef, Store
+from sojourn_server.store.budgets import Budgets
+from sojourn_server.store.postgres import _numbered
 from tests import postgres
+from tests.harness import PATIENCE
 
 SHARED = b"An agent's instructions."
 
@@ -30,6 +37,25 @@ async def test_a_commit_keeps_a_shared_blob_that_another_node_sweeps_meanwhile()
                 await other.execute("DELETE FROM blobs; DELETE FROM blob_refs")
             await committed
             assert await store.journal.blob(2, blob_id_of(SHARED)) == (SHARED, len(SHARED))
+        finally:
+            await other.close()
+            await store.close()
+
+
+async def test_nodes_that_open_the_same_budgets_in_either_order_do_not_wait_for_each_other():
+    def writes(node, *names):
+        spent = pb.Usage(input_tokens=5)
+        charges = [Charge(name, pb.AgentSpec(), pb.Usage(input_tokens=1), spent) for name in names]
+        return Budgets(None, SimpleNamespace(node=node)).writes("default", node, charges)
+
+    with postgres.schema() as url:
+        store, other = await Store.open(load({}, store=url)), await asyncpg.connect(url)
+        try:
+            async with other.transaction():
+                for sql, rows in writes(1, "a", "b"):
+                    await other.executemany(_numbered(sql), rows)
+                await asyncio.wait_for(store.database.transact(writes(2, "b", "a")), PATIENCE)
+            assert (await store.budgets.spent("default", "a")).input_tokens == 7
         finally:
             await other.close()
             await store.close()

@@ -24,7 +24,7 @@ _CALLS = """WITH RECURSIVE calls(n) AS (
         SELECT CAST({first} AS BIGINT) UNION ALL SELECT n + 1 FROM calls WHERE n < {last})
     INSERT INTO ledger_recent SELECT 'default', {start_ms} + n * {step_ms}, n,
         'user-' || (n * 7919 % {owners}), 'session-' || (n / 5), 'agent-' || (n % 3),
-        'bench:model-' || (n % 4), 'reply', 0, 2000, 300, 1000, 0, 0, 5000000, NULL FROM calls"""
+        'bench:model-' || (n % 4), 'reply', 0, 2000, 300, 1000, 0, 0, 5000000, 1, NULL FROM calls"""
 
 
 async def _seed(server: Server, size: int) -> None:

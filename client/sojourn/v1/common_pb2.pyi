@@ -225,11 +225,11 @@ class Usage(google.protobuf.message.Message):
     estimated_tokens: builtins.int
     """The part of the input and output tokens that is an estimate, since no provider reported it."""
     priced_tokens: builtins.int
-    """The part of the input and output tokens whose price is known. Where that is not all of them,
-    `cost_nanos` is not the whole cost.
+    """The part of the input and output tokens that is from calls whose whole price is known. Where
+    that is not all of them, `cost_nanos` is not the whole cost.
     """
     cost_nanos: builtins.int
-    """What the priced tokens cost, in billionths of a US dollar."""
+    """The cost as far as it is known, in billionths of a US dollar."""
     def __init__(
         self,
         *,

@@ -124,6 +124,7 @@ class UsageTotal(google.protobuf.message.Message):
     UNPRICED_CALLS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     COST_FIELD_NUMBER: builtins.int
+    UNRECORDED_UNTIL_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. An owner is one tenant's, so rows by owner have it too."""
     owner: builtins.str
@@ -141,12 +142,20 @@ class UsageTotal(google.protobuf.message.Message):
     estimated_calls: builtins.int
     """How many of them have estimated tokens."""
     unpriced_calls: builtins.int
-    """How many of them have no known price."""
+    """How many of them have no known price, for their model or for a hosted tool."""
     cost: builtins.float
-    """What they cost in US dollars. It is unset if any of them has no known price."""
+    """What they cost in US dollars. It is unset if any of them has no known price, or if
+    `unrecorded_until` is set.
+    """
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
-        """Their tokens, and the cost of those that have a price."""
+        """Their tokens, and their cost as far as it is known."""
+
+    @property
+    def unrecorded_until(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Set where the row may lack calls from before this time, when the store was upgraded from a
+        format that had no ledger.
+        """
 
     def __init__(
         self,
@@ -162,9 +171,10 @@ class UsageTotal(google.protobuf.message.Message):
         unpriced_calls: builtins.int = ...,
         usage: sojourn.v1.common_pb2.Usage | None = ...,
         cost: builtins.float | None = ...,
+        unrecorded_until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_agent", b"_agent", "_cost", b"_cost", "_day", b"_day", "_model", b"_model", "_owner", b"_owner", "_purpose", b"_purpose", "_tenant", b"_tenant", "agent", b"agent", "cost", b"cost", "day", b"day", "model", b"model", "owner", b"owner", "purpose", b"purpose", "tenant", b"tenant", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_agent", b"_agent", "_cost", b"_cost", "_day", b"_day", "_model", b"_model", "_owner", b"_owner", "_purpose", b"_purpose", "_tenant", b"_tenant", "agent", b"agent", "calls", b"calls", "cost", b"cost", "day", b"day", "estimated_calls", b"estimated_calls", "model", b"model", "owner", b"owner", "purpose", b"purpose", "tenant", b"tenant", "unpriced_calls", b"unpriced_calls", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_agent", b"_agent", "_cost", b"_cost", "_day", b"_day", "_model", b"_model", "_owner", b"_owner", "_purpose", b"_purpose", "_tenant", b"_tenant", "agent", b"agent", "cost", b"cost", "day", b"day", "model", b"model", "owner", b"owner", "purpose", b"purpose", "tenant", b"tenant", "unrecorded_until", b"unrecorded_until", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_agent", b"_agent", "_cost", b"_cost", "_day", b"_day", "_model", b"_model", "_owner", b"_owner", "_purpose", b"_purpose", "_tenant", b"_tenant", "agent", b"agent", "calls", b"calls", "cost", b"cost", "day", b"day", "estimated_calls", b"estimated_calls", "model", b"model", "owner", b"owner", "purpose", b"purpose", "tenant", b"tenant", "unpriced_calls", b"unpriced_calls", "unrecorded_until", b"unrecorded_until", "usage", b"usage"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_agent", b"_agent"]) -> typing.Literal["agent"] | None: ...
     @typing.overload

@@ -23,12 +23,15 @@ from sojourn_server.core.authority import Actor
 from sojourn_server.core.conversation import view
 from sojourn_server.core.session.spec import overrides
 from sojourn_server.errors import Fault, forget_frames
+from sojourn_server.memory import USER, Pool, no_room_for_user
 from sojourn_server.store import Store
 from sojourn_server.turnstile import STRANGERS, Turnstile
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 # These carry one file and cannot be resumed, so they outlast their token's expiry.
 _TRANSFERS = ("ExportSession", "ImportSession", "ReadBlob")
+# A user can cancel and delete, however much they have left unread.
+_ENDINGS = ("Submit", "DeleteSession")
 # To check a stream again may take the verifying of a signature.
 _STREAMS_PER_PASS = 16
 
@@ -43,11 +46,12 @@ class _Stream:
 
 class Gate:
     def __init__(
-        self, callers: Callers, store: Store, quotas: Quotas, turnstile: Turnstile
+        self, callers: Callers, store: Store, quotas: Quotas, turnstile: Turnstile, responses: Pool
     ) -> None:
         self.callers = callers
         """A reload replaces it, and then calls `end_revoked_streams`."""
         self.turnstile = turnstile
+        self._responses = responses
         self._store = store
         self._quotas = quotas
         self._streams: set[_Stream] = set()
@@ -76,6 +80,10 @@ class Gate:
             if not forwarded:
                 self._quotas.take_request(actor)
             actor.require(method.name, *SCOPES.get(method.name, ()))
+            if user := actor.user:
+                USER.set(user)
+                if self._responses.is_overdrawn(user) and method.name not in _ENDINGS:
+                    raise no_room_for_user("more responses that have not been read")
             if method.client_streaming or method.server_streaming:
                 with self._quotas.stream(actor):
                     async with self._revocable(authorization, caller, expiry):

@@ -4,9 +4,11 @@ So a quota is the same on every node, and a restart does not reset it.
 """
 
 import asyncio
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from sojourn_server.access.meters import REMEMBERED_TENANTS, exhausted
 from sojourn_server.config.access import Limits
 from sojourn_server.core.costs import NANOS
 from sojourn_server.errors import Fault
+from sojourn_server.models.tabs import Tab
 from sojourn_server.store.totals import DAY_MS, Calls, Totals
 
 # A bucket's level is worked out from this many periods, and the last in this many steps.
@@ -35,11 +38,31 @@ class _Bucket(NamedTuple):
     """How long a token takes to refill, which a reload can change."""
 
 
+@dataclass(eq=False, slots=True)
+class _Purse:
+    """What this node knows of one quota in money, in billionths of a dollar."""
+
+    left: int = 0
+    reserved: int = 0
+    """The most that the calls under way can cost."""
+    settled: int = 0
+    """What all the calls that had a reserve have cost."""
+    line: asyncio.Lock = field(default_factory=asyncio.Lock)
+    freed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def settle(self, reserve: int, cost: int) -> None:
+        self.reserved -= reserve
+        self.left -= cost
+        self.settled += cost
+        self.freed.set()
+
+
 class ModelQuotas:
     def __init__(self, totals: Totals, limits: Callable[[str], Limits]) -> None:
         self._totals = totals
         self._limits = limits
         self._buckets: OrderedDict[str, _Bucket] = OrderedDict()
+        self._purses: OrderedDict[tuple[str, ...], _Purse] = OrderedDict()
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     def limits_money(self, tenant: str, owner: str) -> bool:
@@ -58,10 +81,43 @@ class ModelQuotas:
             fault = await self._out_of_tokens(tenant, limits.tokens_per_period, period)
         return fault
 
+    async def reserve(self, tenant: str, tab: Tab, nanos: int) -> Fault | None:
+        """Waits until the calls under way cannot spend all that is left, and joins them."""
+        limits = self._limits(tenant)
+        # The owner's comes first, so that one owner's backlog does not stand in the tenant's line.
+        names: list[tuple[str, ...]] = []
+        names += [(tenant, tab.owner)] if tab.owner and limits.owner_cost_per_period else []
+        names += [(tenant,)] if limits.cost_per_period else []
+        for name in [name for name in names if name not in tab.reserves]:
+            async with (purse := self._purse(*name)).line:
+                while purse.reserved >= purse.left:
+                    purse.freed.clear()
+                    if purse.reserved:
+                        await purse.freed.wait()
+                    elif fault := await self.refusal(tenant, tab.owner):
+                        return fault
+                    else:
+                        break
+                purse.reserved += nanos
+                tab.reserves[name] = functools.partial(purse.settle, nanos)
+        return None
+
+    def _purse(self, *name: str) -> _Purse:
+        if (purse := self._purses.get(name)) is None:
+            purse = self._purses[name] = _Purse()
+            if len(self._purses) > REMEMBERED_TENANTS:
+                self._purses.popitem(last=False)
+        self._purses.move_to_end(name)
+        return purse
+
     async def _out_of_money(self, who: dict[str, str], most: float, limits: Limits) -> Fault | None:
         period, now_ms = limits.cost_period or "month", clock.now_ms()
         start_ms, end_ms = _calendar_period(period, now_ms)
-        if (await self._totals.spent(Calls(who, start_ms))).cost_nanos < round(most * NANOS):
+        settled = (purse := self._purse(*who.values())).settled
+        left = round(most * NANOS) - (await self._totals.spent(Calls(who, start_ms))).cost_nanos
+        # The read may have missed the calls that ended meanwhile.
+        purse.left = left - (purse.settled - settled)
+        if left > 0:
             return None
         spender = "session's owner" if "owner" in who else "tenant"
         problem = f"the {spender} has spent the budget for this {period}"

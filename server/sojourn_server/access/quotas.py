@@ -28,6 +28,7 @@ from sojourn_server.store.totals import Totals
 
 LONGEST_HOLD = 30.0
 """Work waits in memory for a place for so many seconds. Then it is parked, and can hibernate."""
+ASSUMED_OUTPUT_TOKENS = 32_000
 FRESH_MS = 50
 """For so long, what a round has read of the quotas also admits the effects that it starts."""
 
@@ -50,7 +51,7 @@ class Quotas(Observer):
         shared = config.has_many_tenants
         self._defaults = defaults = config.tenant_defaults
         self._tenants = {name: limits.over(defaults) for name, limits in config.tenants.items()}
-        self._judges = {name for name, check in config.checks.items() if check.judge}
+        self._judges = {name: check.judge for name, check in config.checks.items() if check.judge}
         self._users.follow(defaults, self._tenants)
         self._streams.resize(config.max_streams, shared=shared)
         self._running.resize(config.max_running_turns)
@@ -93,7 +94,7 @@ class Quotas(Observer):
         """Holds back an effect that asks a model. What it raises is waited out like an outage."""
         if not self._asks_model(effect):
             return
-        tab.needs_price |= self._model_quotas.limits_money(ref.tenant, tab.owner)
+        tab.needs_price |= (in_money := self._model_quotas.limits_money(ref.tenant, tab.owner))
         is_known = abs(now_ms() - tab.within_quota_ms) < FRESH_MS
         spent = None if is_known else await self.spent(ref.tenant, tab.owner)
         if not (spent or self._places.try_to_take(*ref.name)):
@@ -111,9 +112,38 @@ class Quotas(Observer):
             self._owed_a_reply.discard(ref.name)
         else:
             spent = spent or await self._meter.refusal(ref.tenant)
+        if in_money and not spent:
+            spent = await self._reserve(ref.tenant, effect, tab)
         if spent:
             spent.outage = Outage.DOWN
             raise spent
+
+    async def _reserve(self, tenant: str, effect: Effect, tab: Tab) -> Fault | None:
+        """A call's cost is known only at its end, so calls at once would all find room."""
+        if not (nanos := await tab.most_nanos(*self._largest_call(effect, tab.context_tokens))):
+            return None
+        try:
+            async with asyncio.timeout(LONGEST_HOLD):
+                return await self._model_quotas.reserve(tenant, tab, nanos)
+        except TimeoutError:
+            problem = "the calls that are under way may spend the rest of the budget"
+            (fault := exhausted("COST_QUOTA", problem, PLACE_DELAY)).outage = Outage.BUSY
+            raise fault from None
+
+    def _largest_call(self, effect: Effect, context: int) -> tuple[list[str], pb.Usage]:
+        """The models that the effect may ask, and about the most that it can use."""
+        usage = pb.Usage(input_tokens=context, output_tokens=ASSUMED_OUTPUT_TOKENS)
+        if isinstance(effect, CheckAnswer):
+            names = (pin.provider for pin in (effect.pin, *effect.required))
+            return [self._judges[name] for name in names if name in self._judges], usage
+        if isinstance(effect, Summarise):
+            return [effect.profile.model, *effect.fallback_models], usage
+        assert isinstance(effect, ModelCall | AskModelPlanner)
+        prompt = effect.prompt
+        fixed = len(prompt.instructions) + sum(tool.ByteSize() for tool in prompt.tools)
+        usage.input_tokens += fixed // 3
+        usage.output_tokens = prompt.profile.max_output_tokens or ASSUMED_OUTPUT_TOKENS
+        return [prompt.profile.model, *prompt.fallback_models], usage
 
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
         if ack.turn:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from sojourn_server.access.meters import Buckets, at_limit, take_request
 from sojourn_server.config.access import Limits
-from sojourn_server.core.authority import Actor
+from sojourn_server.core.authority import Actor, user_name
 from sojourn_server.errors import Fault
 from sojourn_server.shares import Places
 from sojourn_server.store import SessionRef
@@ -24,11 +24,11 @@ class UserQuotas:
         self._tenants = {name: limits.of_one_user() for name, limits in tenants.items()}
 
     def take_request(self, actor: Actor) -> None:
-        take_request(self._requests, _user_behind(actor), self._limits(actor.tenant), "user")
+        take_request(self._requests, actor.user, self._limits(actor.tenant), "user")
 
     @contextlib.contextmanager
     def stream(self, actor: Actor) -> Iterator[None]:
-        user, most = _user_behind(actor), self._limits(actor.tenant).max_streams
+        user, most = actor.user, self._limits(actor.tenant).max_streams
         if most and self._streams.held(user) >= most:
             raise at_limit("STREAM_LIMIT", "user", most, "open streams")
         self._streams.take(user, holder := object())
@@ -39,13 +39,13 @@ class UserQuotas:
 
     def no_place(self, tenant: str, owner: str) -> Fault | None:
         most = self._limits(tenant).max_running_turns
-        if most and self._running.held(_user(tenant, owner)) >= most:
+        if most and self._running.held(user_name(tenant, owner)) >= most:
             return at_limit("TURN_LIMIT", "user", most, "running turns")
         return None
 
     def note_running(self, ref: SessionRef, owner: str) -> None:
         if owner and ref.name not in self._user_of:
-            self._user_of[ref.name] = user = _user(ref.tenant, owner)
+            self._user_of[ref.name] = user = user_name(ref.tenant, owner)
             self._running.take(user, ref.id)
 
     def note_stopped(self, ref: SessionRef) -> None:
@@ -54,12 +54,3 @@ class UserQuotas:
 
     def _limits(self, tenant: str) -> Limits:
         return self._tenants.get(tenant, self._defaults)
-
-
-def _user(tenant: str, owner: str) -> str:
-    return f"{tenant}\0{owner}"
-
-
-def _user_behind(actor: Actor) -> str:
-    """A token that names only a session counts as a user of its own."""
-    return _user(actor.tenant, actor.owner or f"\0{actor.session_id}")

@@ -50,7 +50,7 @@ class Creation:
             return pb.CreateSessionResponse(session=await self._with_history(actor, request))
         session = self._host.session_or_new(actor.tenant, request.session_id)
         try:
-            view = await session.ask(inputs.Create(request))
+            view = await session.ask(inputs.Create(request, actor=actor))
         except Fault as fault:
             deleted = fault.reason == "SESSION_DELETED"
             raise (already_exists(session.ref.id) if deleted else fault) from None

@@ -31,6 +31,8 @@ from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, already_exists, moved, no_blob
 from sojourn_server.memory import PATIENCE, Budget, Claim, no_room
 from sojourn_server.store import Commit, SessionRef, Store, Stored, memories
+from sojourn_server.store.budgets import sharing
+from sojourn_server.store.database import Write
 from sojourn_server.store.journal import LAST, PAGE_BYTES, PAGE_EVENTS
 from sojourn_server.store.leases import Elsewhere
 from sojourn_server.store.slices import SLICE_BYTES, SLICE_ROWS
@@ -55,14 +57,19 @@ class Transfers:
         self._reads = reads
 
     @contextlib.asynccontextmanager
-    async def staged(self, tenant: str, session_id: str) -> AsyncIterator[SessionRef]:
-        """A journal under construction. Unless the block ends well, nothing of it remains."""
+    async def staged(
+        self, tenant: str, session_id: str, first: Callable[[int], list[Write]] = lambda _: []
+    ) -> AsyncIterator[SessionRef]:
+        """A journal under construction. Unless the block ends well, nothing of it remains.
+
+        `first` gives more writes to begin with, for its key.
+        """
         if any(await self._directory.find(tenant, session_id)):
             raise already_exists(session_id)
         await self._store.meter.check(tenant)
         ref = SessionRef(self._directory.new_key(), tenant, session_id)
         try:
-            await self._directory.stage(ref)
+            await self._directory.stage(ref, first(ref.key))
             yield ref
         except BaseException:
             await asyncio.shield(self._store.sweeper.sweep(ref.key))
@@ -96,6 +103,7 @@ class Transfers:
     async def _fork(self, actor: Actor, request: pb.ForkSessionRequest, new_id: str) -> pb.Session:
         parent = await self._directory.get(actor.tenant, request.session_id)
         through = await self._fork_point(parent, request)
+        size = await self._store.user_bytes.reserve_copy(actor, parent.ref.key, through)
         state = await self._journal.state(parent, through)
         remembered = await self._store.memories.own(parent.ref)
         present = await self._journal.state(parent) if through < parent.last_seq else state
@@ -106,7 +114,13 @@ class Transfers:
         original = Original(present, stored_sum, "configure" in actor.scopes)
         if through < parent.last_seq:
             remembered = [m for m in remembered if millis(m.create_time) <= state.updated_ms]
-        async with self.staged(actor.tenant, new_id) as ref:
+        shared = [*present.restrictions.budgets, *(() if original.may_configure else [budget_id])]
+
+        def first(key: int) -> list[Write]:
+            writes = sharing(actor.tenant, shared, parent.ref.key, key) if shared else []
+            return writes + self._store.user_bytes.adding(actor.user, key, size)
+
+        async with self.staged(actor.tenant, new_id, first) as ref:
             await self._directory.copy(parent.ref.key, ref, through)
             # A deletion of the parent meanwhile would have left holes in the copy.
             await self._directory.get(*parent.ref.name)

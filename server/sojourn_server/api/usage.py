@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+from collections.abc import Sequence
 
 import msgspec
 
@@ -32,10 +33,27 @@ class Usage:
         rows = await self._totals.page(calls, by, _after(request.page_token, by), size + 1)
         response = pb.ListUsageResponse()
         await sliced(lambda: response.totals.extend(_total(by, row) for row in paced(rows[:size])))
+        # Nobody owned a session before there was a ledger.
+        if response.totals and not calls.having.get("owner"):
+            await self._mark_gaps(calls, by, response.totals)
         if len(rows) > size:
             last = msgspec.json.encode(rows[size - 1][: len(by)])
             response.next_page_token = base64.urlsafe_b64encode(last).decode()
         return response
+
+    async def _mark_gaps(self, calls: Calls, by: list[str], rows: Sequence[pb.UsageTotal]) -> None:
+        only = calls.having.get("tenant")
+        tenants = {row.tenant for row in rows} if "tenant" in by else None
+        gaps = await self._totals.gaps(calls, tenants if only is None else {only})
+        for row in rows if gaps else ():
+            until_ms = gaps.get(only or row.tenant, 0)
+            if until_ms and not row.owner and row.day <= _day(until_ms // DAY_MS):
+                row.unrecorded_until.FromMilliseconds(until_ms)
+                row.ClearField("cost")
+
+
+def _day(number: int) -> str:
+    return (_EPOCH + datetime.timedelta(number)).isoformat()
 
 
 def _keys(request: pb.ListUsageRequest) -> list[str]:
@@ -84,7 +102,7 @@ def _fits(key: str, value: str | int) -> bool:
 def _total(by: list[str], row: Row) -> pb.UsageTotal:
     keys = dict(zip(by, row, strict=False))
     if "day" in keys:
-        keys["day"] = (_EPOCH + datetime.timedelta(keys["day"])).isoformat()
+        keys["day"] = _day(keys["day"])
     sums = dict(zip(MEASURES, row[len(by) :], strict=True))
     counts = {name: sums.pop(name) for name in ("calls", "estimated_calls", "unpriced_calls")}
     total = pb.UsageTotal(**keys, **counts, usage=pb.Usage(**sums))

@@ -49,7 +49,12 @@ async def usage(target: Target, by: list[str], as_json: bool, **only: Any) -> No
     """
     only["tenant"], target.tenant = target.tenant, None
     async with target.connect("read") as client:
-        totals = [total async for total in client.usage(by, **only) if total.calls]
+        rows = [total async for total in client.usage(by, **only)]
+        # Rows by keys cannot show the calls that have no record at all.
+        (whole,) = [total async for total in client.usage(**only)] if by else rows
+    totals = [total for total in rows if total.calls or _gap(total)]
+    if gap := _gap(whole):
+        note(f"Calls before the store's upgrade at {gap} are not recorded: see --since.")
     keys = [key for key in _KEYS if totals and totals[0].HasField(key)]  # type: ignore[arg-type]
     if "day" in by and any(only[end] and only[end].time() != _MIDNIGHT for end in _ENDS):
         note("Rows are days in UTC, and this range cuts one. For whole days: '2026-03-31 UTC'.")
@@ -62,15 +67,24 @@ async def usage(target: Target, by: list[str], as_json: bool, **only: Any) -> No
     return None
 
 
+def _gap(total: pb.UsageTotal) -> str | None:
+    return total.unrecorded_until.ToJsonString() if total.HasField("unrecorded_until") else None
+
+
 def _as_json(total: pb.UsageTotal, keys: list[str]) -> dict[str, Any]:
     row = {name: getattr(total, name) for name in (*keys, *_CALLS)}
     row |= {f"{kind}_tokens": getattr(total.usage, f"{kind}_tokens") for kind in _TOKENS}
     known = total.usage.cost_nanos / 1e9
-    return row | {"cost": total.cost if total.HasField("cost") else None, "known_cost": known}
+    return row | {
+        "cost": total.cost if total.HasField("cost") else None,
+        "known_cost": known,
+        "unrecorded_until": _gap(total),
+    }
 
 
 def _cells(total: pb.UsageTotal, keys: list[str]) -> list[str]:
     used = total.usage
     counts = total.calls, total.estimated_calls, used.input_tokens, used.output_tokens
     names = (getattr(total, key) or "-" for key in keys)
-    return [*names, *(f"{count:,}" for count in counts), money(used)]
+    cost = f"at least ${used.cost_nanos / 1e9:,.4f}" if _gap(total) else money(used)
+    return [*names, *(f"{count:,}" for count in counts), cost]

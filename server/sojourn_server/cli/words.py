@@ -30,13 +30,14 @@ def tokens(usage: pb.Usage) -> str:
     wrote = _parts({"reasoning": usage.reasoning_tokens})
     counts = f"{usage.input_tokens:,} in{read}, {usage.output_tokens:,} out{wrote}"
     counts += f", {usage.estimated_tokens:,} of them estimated" if usage.estimated_tokens else ""
-    return f"{counts}, {money(usage)}" if usage.priced_tokens else counts
+    return f"{counts}, {money(usage)}" if usage.priced_tokens or usage.cost_nanos else counts
 
 
 def money(usage: pb.Usage) -> str:
     if usage.priced_tokens >= usage.input_tokens + usage.output_tokens:
         return f"${usage.cost_nanos / 1e9:,.4f}"
-    return f"at least ${usage.cost_nanos / 1e9:,.4f}" if usage.priced_tokens else "unknown"
+    has_part = usage.priced_tokens or usage.cost_nanos
+    return f"at least ${usage.cost_nanos / 1e9:,.4f}" if has_part else "unknown"
 
 
 def _parts(counts: dict[str, int]) -> str:

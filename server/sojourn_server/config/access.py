@@ -13,9 +13,10 @@ from sojourn_server.config.prices import Dollars
 
 DEFAULT_STORED_BYTES = 10_000_000_000
 """What each tenant may store, where a server has several."""
-_USER_PART = 0.25
+USER_PART = 0.25
 # An end user has these where the tenant has no limit to take a part of.
 _USER_RATE, _USER_BURST, _USER_PLACES = 100, 1000, 100
+USER_STORED_BYTES = 1_000_000_000
 Scope = Literal["chat", "review", "configure", "admin", "operate", "work", "user"]
 JwtScope = Literal["user", "chat", "review", "configure", "admin"]
 """Power over other tenants is for the server's own config to give."""
@@ -98,6 +99,8 @@ class Limits(Section, frozen=True):
     user_request_burst: Count | None = None
     user_max_streams: CountOrZero | None = None
     user_max_running_turns: CountOrZero | None = None
+    user_max_memory_mib: CountOrZero | None = None
+    user_max_stored_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**62)] | None = None
     max_memory_mib: CountOrZero | None = None
     tokens_per_period: Tokens | None = None
     token_period: Seconds | None = None
@@ -118,8 +121,8 @@ class Limits(Section, frozen=True):
         """What each of the tenant's end users may use: by default, a part of the tenant's own."""
         rate, burst = self.user_requests_per_second, self.user_request_burst
         if rate is None and self.requests_per_second:
-            rate = self.requests_per_second * _USER_PART
-            burst = burst or math.ceil(self.burst * _USER_PART)
+            rate = self.requests_per_second * USER_PART
+            burst = burst or math.ceil(self.burst * USER_PART)
         elif rate is None:
             rate, burst = _USER_RATE, burst or _USER_BURST
         return Limits(
@@ -133,4 +136,4 @@ class Limits(Section, frozen=True):
 def _part(given: int | None, of_tenant: int | None) -> int:
     if given is not None:
         return given
-    return math.ceil(of_tenant * _USER_PART) if of_tenant else _USER_PLACES
+    return math.ceil(of_tenant * USER_PART) if of_tenant else _USER_PLACES

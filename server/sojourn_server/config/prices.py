@@ -32,6 +32,8 @@ class Price(Rates, frozen=True):
     tiers: tuple[Tier, ...] = ()
     # This many dollars are added to each call.
     call: Dollars = 0
+    # These are dollars for each use of one of the provider's own tools.
+    hosted_tools: dict[str, Dollars] = {}  # noqa: RUF012
 
     def __post_init__(self) -> None:
         bounds = [tier.above for tier in self.tiers]

@@ -1,5 +1,6 @@
 """The config as a whole, and the checks between its sections."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,15 @@ from msgspec import field
 from msgspec.structs import replace
 
 from sojourn_server.config import faults, hosted
-from sojourn_server.config.access import DEFAULT_STORED_BYTES, Jwt, Limits, Tls, Token
+from sojourn_server.config.access import (
+    DEFAULT_STORED_BYTES,
+    USER_PART,
+    USER_STORED_BYTES,
+    Jwt,
+    Limits,
+    Tls,
+    Token,
+)
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.bindings import Check, Evidence
 from sojourn_server.config.fields import (
@@ -122,6 +131,16 @@ class Config(Section, frozen=True):
             if limits and limits.max_stored_bytes is not None:
                 return limits.max_stored_bytes
         return DEFAULT_STORED_BYTES if self.has_many_tenants else 0
+
+    def user_storage_quota(self, tenant: str) -> int:
+        """The same for each of the tenant's end users. Without JWTs there are none."""
+        if not self.jwt:
+            return 0
+        for limits in (self.tenants.get(tenant), self.tenant_defaults):
+            if limits and limits.user_max_stored_bytes is not None:
+                return limits.user_max_stored_bytes
+        part = math.ceil(self.storage_quota(tenant) * USER_PART)
+        return min(part or USER_STORED_BYTES, USER_STORED_BYTES)
 
     def _check_worker(self, name: str, worker: Worker) -> None:
         place = f"workers.{name}"

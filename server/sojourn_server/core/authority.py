@@ -35,6 +35,13 @@ class Actor:
         """An end user has no scope but `user`, and gets the conversation view."""
         return bool(self.owner or self.session_id)
 
+    @property
+    def user(self) -> str:
+        """Whose share it uses, or "". A token that names only a session is a user of its own."""
+        if not self.is_end_user:
+            return ""
+        return user_name(self.tenant, self.owner or f"\0{self.session_id}")
+
     def require(self, what: str, *any_of: str) -> None:
         if self.scopes.isdisjoint(any_of):
             message = f"{what} needs a token with the scope {' or '.join(any_of)}"
@@ -82,6 +89,10 @@ class Actor:
             raise not_found(session_id)
         if not self.reaches(state):
             raise beyond_token("the session has passed to an agent that this token is not for")
+
+
+def user_name(tenant: str, owner: str) -> str:
+    return f"{tenant}\0{owner}"
 
 
 def beyond_token(message: str) -> Fault:

@@ -123,10 +123,24 @@ def check_quota(draft: Draft, actor: Actor) -> None:
         raise fault
 
 
-def check_storage(draft: Draft) -> None:
+def check_storage(draft: Draft, actor: Actor | None) -> None:
     """For what starts no work and ends none, and could yet fill the store."""
     if fault := draft.facts.no_storage:
         raise fault
+    if actor:
+        _check_share(draft, actor)
+
+
+def _check_share(draft: Draft, actor: Actor, body: Any = None) -> None:
+    if not actor.is_end_user or (room := draft.facts.user_room) is None:
+        return
+    if room <= (body.ByteSize() if body is not None and room < _MAX_NAMED_BYTES else 0):
+        raise share_is_full()
+
+
+def share_is_full() -> Fault:
+    message = "this does not fit in user_max_stored_bytes: delete conversations to make room"
+    return Fault(Code.RESOURCE_EXHAUSTED, "USER_STORAGE_QUOTA", message)
 
 
 def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay:
@@ -156,6 +170,7 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command) -> pb.Ack | relay.Relay
     for event in draft.events[written:]:
         bounds.check(draft.state, event)
     if sent.id and len(draft.events) == written:
+        _check_share(draft, actor)
         draft.emit(pb.CommandNoted(), turn=0)
     draft.cause = {}
     if len(draft.events) == written:
@@ -181,6 +196,7 @@ def _admit(draft: Draft, actor: Actor, kind: CommandKind, body: Any) -> None:
     if starts is not Starts.NOTHING:
         check_quota(draft, actor)
         _check_fits(body, draft.facts.storage_room)
+        _check_share(draft, actor, body)
 
 
 def _check_fits(body: Any, room: int | None) -> None:

@@ -1,5 +1,7 @@
 """What tokens cost. Money is counted in billionths of a US dollar, so that sums are exact."""
 
+from collections.abc import Sequence
+
 from sojourn import v1 as pb
 from sojourn_server.config.prices import Price, Rates
 
@@ -12,8 +14,13 @@ def dollars(usage: pb.Usage) -> float:
     return usage.cost_nanos / NANOS
 
 
-def add_cost(usage: pb.Usage, price: Price | None, *, long_cache: bool = False) -> None:
-    """Prices one call's usage in place. With no price it stays unpriced, which is not free."""
+def add_cost(
+    usage: pb.Usage, price: Price | None, *, long_cache: bool = False, uses: Sequence[str] = ()
+) -> None:
+    """Prices one call's usage in place. With no price it stays unpriced, which is not free.
+
+    `uses` names a hosted tool for each use. Where a fee is unknown, the cost is the known part.
+    """
     if price is None:
         return
     read, wrote = usage.input_tokens, usage.output_tokens
@@ -34,5 +41,6 @@ def add_cost(usage: pb.Usage, price: Price | None, *, long_cache: bool = False) 
         + (wrote - thought) * rates.output
         + thought * (rates.output if rates.reasoning is None else rates.reasoning)
     )
-    usage.cost_nanos = min(round(cost * _NANOS_PER_RATE + price.call * NANOS), 2**62)
-    usage.priced_tokens = read + wrote
+    fees = price.call + sum(price.hosted_tools.get(name, 0) for name in uses)
+    usage.cost_nanos = min(round(cost * _NANOS_PER_RATE + fees * NANOS), 2**62)
+    usage.priced_tokens = read + wrote if all(name in price.hosted_tools for name in uses) else 0

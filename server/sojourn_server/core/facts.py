@@ -79,6 +79,8 @@ class Lookup:
     starts_work: bool = False
     owner: str = ""
     """Whose session it is, or is about to be."""
+    user: str = ""
+    """The end user who is among the callers, if one is."""
     waking: bool = False
     rewound_turns: set[int] = field(default_factory=set)
     """The turns that rewinds name, where 0 is the last that stands."""
@@ -128,6 +130,8 @@ class Facts:
     """Why the tenant may store nothing new, even where that starts no work."""
     storage_room: int | None = None
     """How many more bytes the tenant may store, where it has a quota."""
+    user_room: int | None = None
+    """How many more bytes that end user may store, where there is a limit."""
     no_place: Fault | None = None
     """Why the tenant may not set one more session running."""
     no_place_for_user: Fault | None = None

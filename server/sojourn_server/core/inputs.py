@@ -30,6 +30,8 @@ class Create(Request[pb.Session]):
     """False where the request only describes a session that must exist."""
     history_digest: bytes = b""
     """It stands for the history, which later inputs bring in."""
+    actor: Actor | None = None
+    """Who asks, where that is a client."""
 
     @property
     def creates(self) -> bool:
@@ -37,6 +39,8 @@ class Create(Request[pb.Session]):
 
     def look_up(self, lookup: Lookup) -> None:
         lookup.owner = lookup.owner or self.request.owner
+        if self.actor and not lookup.state.last_seq:
+            lookup.user = self.actor.user or lookup.user
 
     def decide(self, draft: Draft) -> pb.Session:
         if draft.state.last_seq and not repeats.matches(self.origin, draft.state.origin):
@@ -48,7 +52,7 @@ class Create(Request[pb.Session]):
         """Creates the session, or refuses one that exists and is somebody else's."""
         request = self.request
         if not draft.state.last_seq:
-            commands.check_storage(draft)
+            commands.check_storage(draft, self.actor)
             lifecycle.create(draft, request, self.origin)
             return
         expected = pb.SessionIdentity(
@@ -60,6 +64,7 @@ class Create(Request[pb.Session]):
         """A session that is out of the actor's reach is not even said to differ."""
         if draft.state.last_seq:
             actor.check_reach(draft.session_id, draft.state)
+        self.actor = actor
         self.ensure(draft)
 
     @property
@@ -83,6 +88,10 @@ class Attach(Request[pb.Session]):
     @property
     def creates(self) -> bool:
         return self.create is not None and self.create.creates
+
+    def look_up(self, lookup: Lookup) -> None:
+        if self.create and not lookup.state.last_seq:
+            lookup.user = self.actor.user or lookup.user
 
     def decide(self, draft: Draft) -> pb.Session:
         if self.create:
@@ -115,6 +124,7 @@ class Submit(Request[pb.Ack]):
     def look_up(self, lookup: Lookup) -> None:
         if self.create:
             self.create.look_up(lookup)
+        lookup.user = self.actor.user or lookup.user
         commands.look_up(lookup, self.command)
 
     def decide(self, draft: Draft) -> Any:

@@ -75,13 +75,16 @@ class FactFinder:
             sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         is_ahead = self._store.leases.shared and await self.is_ahead(lookup.state, generation)
         no_storage = await self._store.meter.refusal(ref.tenant)
+        user_room = (
+            await self._store.user_bytes.room(ref.tenant, lookup.user) if lookup.user else None
+        )
         spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
         prices = await _prices_of_cut_calls(ref, lookup.state, generation) if lookup.waking else {}
         kept = await self._store.tabs.of(ref.key) if prices else {}
         policy = generation.code.policy().for_tenant(ref.tenant)
         facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
-        facts.wait_endings, facts.is_ahead = endings, is_ahead
+        facts.wait_endings, facts.is_ahead, facts.user_room = endings, is_ahead, user_room
         facts.outset, facts.kept_calls = self.outsets.of(ref.key), kept
         for pin in lookup.pins:
             barred = policy.barred_judge(lookup.state, pin.provider)
@@ -104,7 +107,8 @@ class FactFinder:
     async def _blobs(self, ref: SessionRef, sizes: dict[str, int]) -> dict[str, bytes]:
         """Gives none where there is no room, and the machine then refuses what names them."""
         blobs, size = {}, sum(sizes.values())
-        with self._requests.claim(ref.tenant) as claim:
+        # The session's task may have been started by any caller.
+        with self._requests.claim(ref.tenant, user="") as claim:
             if size <= MAX_LOADED_BYTES and await claim.take(size * _BLOB_COPIES, _BLOB_PATIENCE):
                 for blob_id in sizes:
                     if blob := await self._store.journal.blob(ref.key, blob_id):

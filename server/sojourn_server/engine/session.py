@@ -32,7 +32,7 @@ from sojourn_server.engine.tasks import STORE_RETRY, EffectTasks, Launcher
 from sojourn_server.engine.vault import Vault
 from sojourn_server.engine.watcher import Watcher
 from sojourn_server.errors import Fault, already_exists, internal_fault, moved
-from sojourn_server.memory import no_room
+from sojourn_server.memory import overloaded
 from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, Conflict, SessionRef, Store, StoreError
 from sojourn_server.store.database import Write
@@ -64,8 +64,7 @@ class LiveSession:
         self.on_share = functools.partial(launcher.turnstile.run, ref.tenant)
         self.last_seq = 0
         self.listing: views.Listing | None = None
-        self.leased = False
-        self.retired = False
+        self.leased = self.retired = False
         self.holders = 0
         """How many callers keep it in memory through `exclusive`."""
         self._store = store
@@ -236,7 +235,8 @@ class LiveSession:
         async with first_round(self.effects.probation if waking else None) as culprits:
             facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs), generation)
             if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
-                facts.no_place = facts.no_place or no_room("more sessions at work")
+                facts.no_place = facts.no_place or overloaded("more sessions at work")
+            self.effects.user = lookup.user or self.effects.user
             facts.draining, facts.culprits = self._owner.draining, culprits
             facts.partial_replies = self.effects.partial_replies()
             self.effects.tabs.show(facts)
@@ -290,7 +290,7 @@ class LiveSession:
 
     def _commit(self, decided: Round, time_ms: int, append: Append) -> Awaitable[None]:
         commit = Commit.of(self.ref, decided, self.listing if self.last_seq else None, time_ms)
-        return append(commit, writes_beside(self._store, self.ref, decided))
+        return append(commit, writes_beside(self._store, self.ref, decided, self.effects.user))
 
     def _carry_out(self, decided: Round, shown: list[views.Published], within: Generation) -> None:
         state = decided.state

@@ -46,6 +46,7 @@ class Tabs:
         tab = self.open[began] = Tab(state.owner, state.agent.name, purpose, prices, save)
         tab.needs_price, tab.within_quota_ms = decided.needs_prices, decided.within_quota_ms
         tab.keep = functools.partial(self._store.tabs.keep, ref.key, began)
+        tab.context_tokens = state.context.tokens
         tab.tally = Tally(self._recorder, ref.key, began)
         return tab
 

@@ -106,6 +106,8 @@ class EffectTasks:
         self.preview: Preview | None = None
         self.progress = ProgressBoard(previewed)
         self.tabs = Tabs(launcher.store, launcher.inquest.recorder, lambda: session.post(Wake()))
+        self.user = ""
+        """The end user whose share the work uses: the last to send a command since it woke."""
         self.probation: Probation | None = None
         """Set while work that a crash has cut is being watched."""
         self._lines: dict[int, ToolLine] = {}
@@ -194,7 +196,7 @@ class EffectTasks:
 
         launcher = self._launcher
         TAB.set(tab)
-        with launcher.pool.claim(ref.tenant) as claim:
+        with launcher.pool.claim(ref.tenant, self.user) as claim:
             try:
                 if stagger and isinstance(effect, RunTool):
                     async with stagger.turn():

@@ -334,7 +334,10 @@ class Account:
                 return send()
             if not probing:
                 send = functools.partial(send, sending=functools.partial(record, tab))
-            return tab.count(request.prompt, request.model, reader, send, probing=probing)
+            uses = request.unreported_uses()
+            return tab.count(
+                request.prompt, request.model, reader, send, probing=probing, uses=uses
+            )
 
         try:
             async with self._endpoint.slots, asyncio.timeout(seconds):

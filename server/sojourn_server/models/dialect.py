@@ -139,6 +139,10 @@ class Dialect(Encoder):
             for tool in self.prompt.tools
         ]
 
+    def unreported_uses(self) -> Sequence[str]:
+        """The uses of hosted tools to pay for, where a reply does not say what was used."""
+        return ()
+
     def with_hosted(self, own: list[Json]) -> list[Any]:
         """Adds the config's tools to the agent's own, which win where a name is shared."""
         taken = set(map(tool_key, own)) if self.hosted_tools else ()

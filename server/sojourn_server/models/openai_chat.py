@@ -9,7 +9,7 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
-from sojourn_server.models import content, schemas
+from sojourn_server.models import content, fees, schemas
 from sojourn_server.models.content import Json, Media
 from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.history import Part
@@ -63,6 +63,11 @@ class OpenAIChat(Dialect):
         Remedy.DROP_PLAIN_REASONING: rf"{_PLAIN}.{{0,60}}{_UNWANTED}|{_UNWANTED}.{{0,60}}{_PLAIN}",
         Remedy.DROP_REASONING: r"signature|reasoning_(content|details)|encrypted|thinking.*block",
     }
+
+    def unreported_uses(self) -> Sequence[str]:
+        if not (self.extra or self.hosted_tools):
+            return ()
+        return fees.possible_uses(self.extra, self.hosted_tools)
 
     def __init__(
         self, provider: Provider, prompt: Prompt, model: str, remedies: frozenset[Remedy]

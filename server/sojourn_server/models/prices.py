@@ -29,6 +29,7 @@ _RATES = {
     "cache_write_1h": "cache_write_1h_mtok",
     "reasoning": "output_reasoning_mtok",
 }
+_FEES = {"web_search": "web_searches_kcount", "file_search": "storage_searches_kcount"}
 
 log = logging.getLogger(__name__)
 
@@ -100,10 +101,12 @@ def listed_price(entry: "ModelInfo") -> Price | None:
         # The catalogue writes a free model and one whose price it lacks in the same way.
         return Price(0, 0) if entry.id.endswith(":free") else None
     bounds = sorted({tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())})
+    fees = {ours: getattr(listed, theirs) for ours, theirs in _FEES.items()}
     return Price(
         **_rates_above(rates, -1),
         tiers=tuple(Tier(**_rates_above(rates, bound), above=bound) for bound in bounds),
         call=float(getattr(listed, "requests_kcount") or 0) / 1000,  # noqa: B009
+        hosted_tools={name: fee / 1000 for name, fee in _rates_above(fees, -1).items()},
     )
 
 

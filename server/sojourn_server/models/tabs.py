@@ -7,7 +7,7 @@ that several effects share is therefore on the tab of the one that sent it.
 import asyncio
 import itertools
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
 
 from sojourn import v1 as pb
@@ -19,7 +19,7 @@ from sojourn_server.core.facts import Purpose, Record
 from sojourn_server.core.sent import MAX_REQUESTS, Sent, fit_together
 from sojourn_server.core.units import tokens
 from sojourn_server.errors import Code
-from sojourn_server.models import token_counts
+from sojourn_server.models import fees, token_counts
 from sojourn_server.models.prices import Prices
 from sojourn_server.models.prompt import ModelError
 from sojourn_server.models.reader import Reader
@@ -46,6 +46,9 @@ class Tab:
         """Takes the calls that must outlast a crash. `save` takes those that no round has."""
         self.kept: list[Record] = []
         self.tally: Tally | None = None
+        self.context_tokens = 0
+        self.reserves: dict[object, Callable[[int], None]] = {}
+        """By quota, what to call with the effect's cost once that is on disk."""
         self._held: asyncio.Event | None = None
         self._agent = agent
         self._purpose = purpose
@@ -103,9 +106,19 @@ class Tab:
     def _shut(self) -> None:
         self._closed = True
         self.hold(False)
+        while self.reserves:
+            self.reserves.popitem()[1](sum(record.usage.cost_nanos for record in self.records()))
         if tally := self.tally:
             self.tally = None
             tally.clear()
+
+    async def most_nanos(self, models: Iterable[str], usage: pb.Usage) -> int:
+        """What such a call costs on the dearest of these models."""
+        most = 0
+        for model in models:
+            add_cost(usage, await self._prices.of(model))
+            most = max(most, usage.cost_nanos)
+        return most
 
     async def count(
         self,
@@ -115,16 +128,19 @@ class Tab:
         send: Callable[[], Awaitable[None]],
         *,
         probing: bool,
+        uses: Sequence[str] = (),
     ) -> None:
-        """Sends one request, whose response goes to the reader."""
+        """Sends one request, whose response goes to the reader.
+
+        `uses` has the uses of hosted tools that the response will not report.
+        """
         if (price := await self._prices.of(model)) is None and self.needs_price:
             raise unpriced()
         # A crash leaves one estimate for the effect, which can stand only for its last request.
         while self._held or (len(self._ended) > len(self.kept) and not self._closed):
             await (self._held.wait() if self._held else self._keep(self._ended))
-        request = _Request(
-            self._agent, model, "probe" if probing else self._purpose, prompt, reader, price
-        )
+        purpose = "probe" if probing else self._purpose
+        request = _Request(self._agent, model, purpose, prompt, reader, price, uses)
         self._open.append(request)
         failure = None
         self._tally_later(request)
@@ -184,14 +200,16 @@ class _Request:
         prompt: Prompt,
         reader: Reader,
         price: Price | None,
+        uses: Sequence[str],
     ) -> None:
         self.id = next(_IDS)
         self._facts = now_ms(), agent, model, purpose
         self._prompt = prompt
         self._reader = reader
         self._price = price
+        self._uses = uses
         # A reply that a provider pauses takes several requests, which share one output.
-        self._size_before = reader.output.size
+        self._size_before, self._slots_before = reader.output.size, len(reader.slots)
 
     @property
     def is_reported(self) -> bool:
@@ -223,5 +241,6 @@ class _Request:
             usage.estimated_tokens = usage.input_tokens + usage.output_tokens
         if self._price is not None:
             long_cache = prompt.settings is not None and prompt.settings.cache_ttl == "1h"
-            add_cost(usage, self._price, long_cache=long_cache)
+            uses = [*self._uses, *fees.uses_in(self._reader.slots[self._slots_before :])]
+            add_cost(usage, self._price, long_cache=long_cache, uses=uses)
         return Record(self.id, *self._facts, usage)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from google.protobuf.message import DecodeError
 
 from sojourn import v1 as pb
+from sojourn_server.clock import now_ms
 from sojourn_server.core.fold import ACTIVITY
 from sojourn_server.core.units import blob_id_of, millis
 from sojourn_server.core.workflows.state import agents_of
@@ -59,7 +60,17 @@ async def convert(database: Database, new_key: Callable[[], int]) -> None:
             with contextlib.suppress(Damaged):
                 await _digest_tombstones(database)
             await recount(database)
+            await _note_gaps(database)
             await database.transact([("DELETE FROM conversion", [()])])
+
+
+async def _note_gaps(database: Database) -> None:
+    """The journals cannot fill the ledger, since they lack deleted sessions and cut replies."""
+    for table in ("sessions", "tombstones"):
+        sql = f"""INSERT INTO ledger_gaps SELECT DISTINCT tenant, CAST(? AS BIGINT) FROM {table}
+            WHERE true ON CONFLICT DO NOTHING"""
+        with contextlib.suppress(Damaged):
+            await database.transact([(sql, [(now_ms(),)])])
 
 
 async def _batch(database: Database, table: str, key: str, weight: str, after: Row) -> list[Row]:

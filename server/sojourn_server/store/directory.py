@@ -152,9 +152,11 @@ class Directory:
             [("UPDATE sessions SET due_ms = NULL WHERE key = ?", [(ref.key,)])]
         )
 
-    async def stage(self, ref: SessionRef) -> None:
+    async def stage(self, ref: SessionRef, more: Sequence[Write] = ()) -> None:
         """Begins a session that takes many commits to write. It is unseen until `unveil`."""
-        await self._writer.write([self._sweeper.stage(ref.key, ref.tenant)])
+        # `more` can touch another node's session, and in a group it could deadlock with that node.
+        lane = Lane.ALONE if more else Lane.GROUPED
+        await self._writer.write([self._sweeper.stage(ref.key, ref.tenant), *more], lane)
 
     async def copy(self, source: int, target: SessionRef, through: int) -> None:
         """Copies a journal without its command ids, and shares its blobs."""

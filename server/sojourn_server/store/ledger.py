@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 
 _KEY = "tenant, time_ms, id"
 _COLUMNS = f"""{_KEY}, owner, session, agent, model, purpose, estimated, input_tokens,
-    output_tokens, cached_input_tokens, cache_write_tokens, reasoning_tokens, cost_nanos"""
-_TYPES = ["TEXT", "BIGINT", "BIGINT", *["TEXT"] * 5, *["BIGINT"] * 7]
+    output_tokens, cached_input_tokens, cache_write_tokens, reasoning_tokens, cost_nanos, priced"""
+_TYPES = ["TEXT", "BIGINT", "BIGINT", *["TEXT"] * 5, *["BIGINT"] * 8]
 # A record may be written again, since a failed commit may have landed.
 _INSERTING = f"""INSERT INTO ledger_recent ({_COLUMNS}) SELECT {{}} FROM (VALUES ({{}})) AS given
     WHERE NOT EXISTS (SELECT 1 FROM ledger WHERE ({_KEY}) = (column1, column2, column3))
@@ -164,7 +164,8 @@ class Ledger:
             record.purpose,
             1 if usage.estimated_tokens else 0,
             *(counts if max(counts) <= MOST_TOKENS else (min(n, MOST_TOKENS) for n in counts)),
-            min(usage.cost_nanos, MOST_NANOS) if usage.priced_tokens or usage.cost_nanos else None,
+            min(usage.cost_nanos, MOST_NANOS),
+            1 if usage.priced_tokens or (usage.cost_nanos and not any(counts)) else 0,
         )
 
     def save(self, ref: SessionRef, owner: str, records: Sequence[Record]) -> asyncio.Future[None]:

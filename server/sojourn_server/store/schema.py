@@ -4,7 +4,8 @@ from sojourn_server.errors import StartupError
 
 DATA = (
     *("events", "blobs", "blob_pieces", "memories", "authors", "tombstones", "worker_tools"),
-    *("budgets", "ledger", "ledger_recent", "ledger_labels", "tabs"),
+    *("budgets", "budget_users", "user_bytes"),
+    *("ledger", "ledger_recent", "ledger_labels", "ledger_gaps", "tabs"),
 )
 """Every other table is derived from these, or is about running servers and workers."""
 
@@ -13,7 +14,7 @@ _CALL = """tenant TEXT NOT NULL, time_ms {int64} NOT NULL, id {int64} NOT NULL,
     purpose TEXT NOT NULL, estimated INTEGER NOT NULL,
     input_tokens {int64} NOT NULL, output_tokens {int64} NOT NULL,
     cached_input_tokens {int64} NOT NULL, cache_write_tokens {int64} NOT NULL,
-    reasoning_tokens {int64} NOT NULL, cost_nanos {int64}"""
+    reasoning_tokens {int64} NOT NULL, cost_nanos {int64} NOT NULL, priced INTEGER NOT NULL"""
 _DAY = """day {int64} NOT NULL, agent TEXT NOT NULL, model TEXT NOT NULL, purpose TEXT NOT NULL,
     calls {int64} NOT NULL, estimated_calls {int64} NOT NULL, unpriced_calls {int64} NOT NULL,
     input_tokens {int64} NOT NULL, output_tokens {int64} NOT NULL,
@@ -238,6 +239,20 @@ MIGRATIONS: list[list[str]] = [
             amount {int64} NOT NULL,
             PRIMARY KEY (budget, node, measure)
         ) {clustered}""",
+        """CREATE TABLE budget_users (
+            session {int64} NOT NULL,
+            budget {int64} NOT NULL,
+            PRIMARY KEY (session, budget)
+        ) {clustered}""",
+        "CREATE INDEX budget_users_by_budget ON budget_users (budget)",
+        """CREATE TABLE user_bytes (
+            who {int64} NOT NULL,
+            session {int64} NOT NULL,
+            bytes {int64} NOT NULL,
+            PRIMARY KEY (who, session)
+        ) {clustered}""",
+        "CREATE INDEX user_bytes_by_session ON user_bytes (session)",
+        "CREATE TABLE ledger_gaps (tenant TEXT PRIMARY KEY, until_ms {int64} NOT NULL)",
         """CREATE TABLE tabs (
             session {int64} NOT NULL,
             began {int64} NOT NULL,

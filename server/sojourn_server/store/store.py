@@ -1,7 +1,5 @@
 """Opens the store that the config names."""
 
-from collections.abc import Callable
-
 from sojourn_server.config import Config
 from sojourn_server.core.billing import Bill
 from sojourn_server.core.state import State
@@ -26,6 +24,7 @@ from sojourn_server.store.sqlite import Sqlite
 from sojourn_server.store.suspects import Suspects
 from sojourn_server.store.sweeper import UNSTAGE, Sweeper
 from sojourn_server.store.tabs import KeptTabs
+from sojourn_server.store.user_bytes import UserBytes
 from sojourn_server.store.workers import WorkerRecords
 from sojourn_server.store.writer import Lane, Writer
 
@@ -39,14 +38,13 @@ def is_postgres(store: str) -> bool:
 
 
 class Store:
-    def __init__(
-        self, database: Database, writer: Writer, leases: Leases, quota: Callable[[str], int]
-    ) -> None:
+    def __init__(self, database: Database, writer: Writer, leases: Leases, config: Config) -> None:
         self.database = database
         self.leases = leases
         self._keys = keys = Keys()
-        self.meter = meter = Meter(database, leases, quota)
-        self.sweeper = sweeper = Sweeper(database, writer, leases, meter)
+        self.meter = meter = Meter(database, leases, config.storage_quota)
+        self.user_bytes = UserBytes(database, config.user_storage_quota)
+        self.sweeper = sweeper = Sweeper(database, writer, leases, meter, self.user_bytes)
         blobs = Blobs(database, writer, leases, meter, sweeper, keys.new)
         self.journal = journal = Journal(database, writer, meter, blobs)
         self.directory = Directory(database, writer, leases, meter, sweeper, journal, keys.new)
@@ -69,7 +67,7 @@ class Store:
             store = await _open_postgres(config)
         else:
             database = await Sqlite.open(config.path(config.store))
-            store = cls(database, Writer(database), Leases(), config.storage_quota)
+            store = cls(database, Writer(database), Leases(), config)
         try:
             await store._start()
         except (StoreError, Damaged) as error:
@@ -92,7 +90,7 @@ class Store:
 
     def spending(self, ref: SessionRef, bill: Bill) -> list[Write]:
         """What a commit adds to budgets and to the ledger."""
-        writes = self.budgets.writes(ref.tenant, bill.charges) if bill.charges else []
+        writes = self.budgets.writes(ref.tenant, ref.key, bill.charges) if bill.charges else []
         if bill.records:
             writes.append(self.ledger.write(ref, bill.owner, bill.records))
         return writes
@@ -125,4 +123,4 @@ async def _open_postgres(config: Config) -> Store:
         raise StartupError('PostgreSQL needs an extra: pip install ".[postgres]"') from None
     database = await Postgres.open(config.store)
     writer = Writer(database)
-    return Store(database, writer, Cluster(database, writer, config.lease), config.storage_quota)
+    return Store(database, writer, Cluster(database, writer, config.lease), config)

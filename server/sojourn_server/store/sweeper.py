@@ -9,6 +9,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Sequence
 
+from sojourn_server.store import budgets
 from sojourn_server.store.database import Damaged, Database, Write, marks
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.meter import SNAPSHOTS, Meter
@@ -26,11 +27,12 @@ from sojourn_server.store.slices import (
     of_blob,
     slices,
 )
+from sojourn_server.store.user_bytes import UserBytes
 from sojourn_server.store.writer import Lane, Writer
 
 UNSTAGE = "DELETE FROM staged WHERE session = ?"
 DELETE_SESSION = "DELETE FROM sessions WHERE key = ?"
-_DESCRIPTIONS = "labels", "cards", "tabs"
+_DESCRIPTIONS = "labels", "cards", "tabs", "user_bytes"
 _DELETE_DESCRIPTIONS = [f"DELETE FROM {table} WHERE session = ?" for table in _DESCRIPTIONS]
 _SCRUB_RETRY = 1.0
 _UNSHARED = f"""FROM blobs WHERE (tenant, id) IN (
@@ -59,11 +61,19 @@ log = logging.getLogger(__name__)
 
 
 class Sweeper:
-    def __init__(self, database: Database, writer: Writer, leases: Leases, meter: Meter) -> None:
+    def __init__(
+        self,
+        database: Database,
+        writer: Writer,
+        leases: Leases,
+        meter: Meter,
+        user_bytes: UserBytes,
+    ) -> None:
         self._database = database
         self._writer = writer
         self._leases = leases
         self._meter = meter
+        self._user_bytes = user_bytes
         self._unswept = deque[int]()
         self._queued = asyncio.Event()
         self._sweeping = asyncio.Lock()
@@ -125,6 +135,7 @@ class Sweeper:
                     among, writes = f"session IN ({marks(len(group))})", list[Write]()
                     writes += (self._meter.refund(tenant, t, among, *group) for t in _PLAIN)
                     writes.append((_ONLY_THEIRS.format(among=among), [(*group, *group)]))
+                    writes += budgets.dropping(group)
                     names = (
                         *(table.name for table in _PLAIN),
                         FEEDBACK.name,
@@ -178,7 +189,8 @@ class Sweeper:
                 whole = False
         # Its row in `notices` stays: that keeps the positions of the feed from going back.
         try:
-            await self._write(tenant, [(sql, [(key,)]) for sql in _DELETE_DESCRIPTIONS])
+            writes: list[Write] = [(sql, [(key,)]) for sql in _DELETE_DESCRIPTIONS]
+            await self._write(tenant, [*writes, *budgets.dropping([key])])
             if await self._database.fetch("SELECT 1 FROM sessions WHERE key = ?", key):
                 await self._write(tenant, [(DELETE_SESSION, [(key,)])])
         except Damaged:
@@ -236,3 +248,4 @@ class Sweeper:
     async def _write(self, tenant: str, writes: Sequence[Write]) -> None:
         # Sweeps take turns, or two sessions that share a blob could each leave it to the other.
         await self._writer.write([*self._database.one_at_a_time, *writes], Lane.ERASING, tenant)
+        self._user_bytes.recount(tenant)

@@ -1,6 +1,6 @@
 """Adds up the ledger. Whole days come from the totals by day, and the rest from the records."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,15 +16,15 @@ _TOKENS = "input_tokens + output_tokens"
 MEASURES = {
     "calls": "1",
     "estimated_calls": "estimated",
-    "unpriced_calls": "CASE WHEN cost_nanos IS NULL THEN 1 ELSE 0 END",
+    "unpriced_calls": "1 - priced",
     "input_tokens": "input_tokens",
     "output_tokens": "output_tokens",
     "cached_input_tokens": "cached_input_tokens",
     "cache_write_tokens": "cache_write_tokens",
     "reasoning_tokens": "reasoning_tokens",
     "estimated_tokens": f"estimated * ({_TOKENS})",
-    "priced_tokens": f"CASE WHEN cost_nanos IS NULL THEN 0 ELSE {_TOKENS} END",
-    "cost_nanos": "coalesce(cost_nanos, 0)",
+    "priced_tokens": f"priced * ({_TOKENS})",
+    "cost_nanos": "cost_nanos",
 }
 """The columns of the totals, each with what one record adds to it."""
 
@@ -157,6 +157,16 @@ class Totals:
                     return [_Sql("tenant = ? AND owner >= ? AND owner <= ?", [*first, row[1]])]
                 bounds.append(_compared(leading, "<=", row))
         return bounds
+
+    async def gaps(self, calls: Calls, tenants: Collection[str] | None) -> dict[str, int]:
+        """Until when calls went unrecorded, for each of these tenants, or under "" for any."""
+        found = [_Sql("until_ms > ?", [calls.start_ms])]
+        if tenants is None:
+            sql = _select("'', max(until_ms)", "ledger_gaps", found)
+        else:
+            found.append(_Sql(f"tenant IN ({marks(len(tenants))})", list(tenants)))
+            sql = _select("tenant, until_ms", "ledger_gaps", found)
+        return {tenant: until_ms for tenant, until_ms in await self._fetch(sql) if until_ms}
 
     async def spent(self, calls: Calls) -> Spent:
         parts = _Sql(f"SELECT {_SPENT} FROM"), _rows(calls, (), _SPENT_MEASURES)

@@ -88,7 +88,7 @@ class Summarise(Effect):
 def reset(draft: Draft, body: pb.ResetCommand) -> None:
     checks.check_name("reset.label", body.label, required=False)
     checks.check_idle(draft.state, "reset")
-    check_storage(draft)
+    check_storage(draft, draft.actor)
     if body.summarize and draft.state.context.seqs:
         _begin(draft, pb.CompactionStarted(cause=pb.COMPACTION_CAUSE_RESET, label=body.label))
     else:

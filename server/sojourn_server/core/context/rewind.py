@@ -32,7 +32,7 @@ def _starts(body: pb.RewindCommand) -> Starts:
 @command("chat", "user", starts=_starts)
 def rewind(draft: Draft, body: pb.RewindCommand) -> pb.Event:
     """Gives the event that the ack names, since the endings that come first are other turns'."""
-    check_storage(draft)
+    check_storage(draft, draft.actor)
     tail = _tail(draft, _first_turn(draft.state, body.turn))
     if replaces := _starts(body) is Starts.AGENT:
         _check_replaceable(tail, body)

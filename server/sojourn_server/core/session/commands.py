@@ -13,7 +13,7 @@ from sojourn_server.core.state import State
 
 @command("chat", starts=Starts.NOTHING)
 def anchor(draft: Draft, body: pb.AnchorCommand) -> None:
-    check_storage(draft)
+    check_storage(draft, draft.actor)
     draft.emit(pb.AnchorSet(label=body.label), turn=0)
 
 
@@ -65,7 +65,7 @@ def update_agent(draft: Draft, body: pb.UpdateAgentCommand) -> None:
 
 def _change_tools(draft: Draft, change: pb.ClientToolsSet | pb.AgentUpdated) -> None:
     """Also withdraws the unclaimed calls of tools that changed, so that they are checked again."""
-    check_storage(draft)
+    check_storage(draft, draft.actor)
     before = list(draft.state.agent.client_tools)
     draft.emit(change)
     changed = {tool.name for tool in before if tool not in draft.state.agent.client_tools}

@@ -45,7 +45,7 @@ def _check_change(values: Mapping[str, str], removed: list[str]) -> None:
 
 @command("chat", "configure", "user", starts=Starts.NOTHING)
 def annotate(draft: Draft, body: pb.AnnotateCommand) -> None:
-    check_storage(draft)
+    check_storage(draft, draft.actor)
     # The bound checks this too, but only after the fold has copied whatever was sent.
     _check_change(body.values, body.remove[: MAX_ANNOTATIONS + 1])
     draft.emit(pb.Annotated(values=body.values, removed=body.remove), turn=0)
@@ -53,7 +53,7 @@ def annotate(draft: Draft, body: pb.AnnotateCommand) -> None:
 
 @command("chat", "user", starts=Starts.NOTHING)
 def feedback(draft: Draft, body: pb.FeedbackCommand) -> None:
-    check_storage(draft)
+    check_storage(draft, draft.actor)
     given = pb.FeedbackGiven(turn=body.turn, rating=body.rating, comment=body.comment)
     given.by_user = draft.actor.is_end_user
     draft.emit(given, turn=0)

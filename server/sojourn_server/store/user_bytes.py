@@ -1,0 +1,84 @@
+"""Counts the events and files that each end user has added to the store, by session.
+
+Only the session's node writes its row, in the commit that stores the bytes, and the row goes with
+the session. A caller who is no end user causes no read and no write here.
+"""
+
+import time
+from collections.abc import Callable
+
+from sojourn_server.core.authority import Actor, user_name
+from sojourn_server.core.commands import share_is_full
+from sojourn_server.core.machine import Round
+from sojourn_server.store.database import Database, Write
+from sojourn_server.store.meter import ROW_BYTES
+from sojourn_server.store.rows import hash64
+from sojourn_server.store.slices import of_blob
+
+SESSION_BYTES = 16_000
+"""Each new session counts for this much more, which also bounds the rows of one user."""
+_FRESH_FOR = 1.0
+_ADD = """INSERT INTO user_bytes VALUES (?, ?, ?)
+    ON CONFLICT (who, session) DO UPDATE SET bytes = user_bytes.bytes + excluded.bytes"""
+_USED = "SELECT coalesce(sum(bytes), 0) FROM user_bytes WHERE who = ?"
+_SIZE = f"""SELECT
+    (SELECT coalesce(sum(length(body) + {ROW_BYTES}), 0) FROM events WHERE session = ? AND seq <= ?)
+    + (SELECT coalesce(sum({of_blob("coalesce(size, length(data))")}), 0) FROM blob_refs
+        WHERE session = ? AND seq <= ?)"""
+
+
+class UserBytes:
+    def __init__(self, database: Database, quota: Callable[[str], int]) -> None:
+        self._database = database
+        self.quota = quota
+        # By tenant, the counts that were read lately, with what this node has added since.
+        self._known: dict[str, dict[str, int]] = {}
+        self._known_until = 0.0
+
+    async def room(self, tenant: str, user: str) -> int | None:
+        """How much more the user may store, where there is a limit."""
+        if not (most := self.quota(tenant)):
+            return None
+        if (now := time.monotonic()) > self._known_until:
+            self._known, self._known_until = {}, now + _FRESH_FOR
+        if user not in (known := self._known.setdefault(tenant, {})):
+            ((used,),) = await self._database.fetch(_USED, hash64(user))
+            known.setdefault(user, int(used))
+        return most - known[user]
+
+    def recount(self, tenant: str) -> None:
+        """Some of its sessions have been erased."""
+        self._known.pop(tenant, None)
+
+    def charge(self, tenant: str, key: int, user: str, decided: Round) -> list[Write]:
+        """`user` is the end user who has sent the session a command since it woke, if any has."""
+        state = decided.state
+        if not user and state.owner and state.born_under is not None:
+            user = user_name(tenant, state.owner)
+        if not (user and self.quota(tenant)):
+            return []
+        size = sum(event.ByteSize() + ROW_BYTES for event in decided.events)
+        size += sum(len(data) for _, data in decided.blobs.values())
+        size += SESSION_BYTES if decided.events[0].seq == 1 else 0
+        self._expect(tenant, user, size)
+        return self.adding(user, key, size)
+
+    async def reserve_copy(self, actor: Actor, key: int, through: int) -> int:
+        """Refuses a fork that does not fit. The size that it gives is for `adding`."""
+        if not (user := actor.user) or (room := await self.room(actor.tenant, user)) is None:
+            return 0
+        size = SESSION_BYTES
+        if room >= size:
+            size += int((await self._database.fetch(_SIZE, key, through, key, through))[0][0])
+        # Other forks may have taken the room meanwhile.
+        if size > (await self.room(actor.tenant, user) or 0):
+            raise share_is_full()
+        self._expect(actor.tenant, user, size)
+        return size
+
+    def adding(self, user: str, key: int, size: int) -> list[Write]:
+        return [(_ADD, [(hash64(user), key, size)])] if size else []
+
+    def _expect(self, tenant: str, user: str, size: int) -> None:
+        if user in (known := self._known.get(tenant, {})):
+            known[user] += size
