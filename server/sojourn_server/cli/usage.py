@@ -61,7 +61,8 @@ async def usage(target: Target, by: list[str], as_json: bool, **only: Any) -> No
     if as_json:
         return say_json([_as_json(total, keys) for total in totals])
     header = " ".join([*keys, "calls estimated input output cost"]).upper()
-    say_table(header, (_cells(total, keys) for total in totals), empty="No model calls.")
+    empty = "No model calls are recorded." if gap else "No model calls."
+    say_table(header, (_cells(total, keys) for total in totals), empty=empty)
     if unpriced := sum(total.unpriced_calls for total in totals):
         note(f"Calls with no known price: {unpriced:,}. The config's [prices] can give models one.")
     return None
