@@ -5,6 +5,7 @@ import copy
 import io
 import json
 import sqlite3
+import zlib
 
 import pytest
 
@@ -13,8 +14,9 @@ from sojourn import v1 as pb
 from sojourn_server.api.archive import Decoder, Encoder, Kind
 from sojourn_server.core import sent
 from sojourn_server.models import openai_chat, records
-from sojourn_server.testing import Gate, Reply, ScriptedServer
+from sojourn_server.testing import Gate, Reply, ScriptedModel, ScriptedServer
 from tests.change.support import PNG, positions, rebuilt
+from tests.harness import ServerProcess, model_config
 
 PRIVATE = "the-private-4711"
 
@@ -198,6 +200,44 @@ def test_credentials_are_neither_stored_nor_returned(start, option, monkeypatch)
         assert PRIVATE.encode() not in data and b'"zq7"' not in data
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"wibble": PRIVATE},
+        {"metadata": {"langfuse": PRIVATE}},
+        {"gates": [{"open": True, "with": PRIVATE}]},
+        {"tokens": {PRIVATE: True}},
+        {"reasoning": {"effort": "low", "licence": PRIVATE}},
+        {"hook": f"https://{PRIVATE}.example.com/mcp"},
+        {"tools": [{"type": "mcp", "server_label": "a", "server_url": f"https://{PRIVATE}.b"}]},
+    ],
+)
+def test_other_text_is_not_stored_and_comes_from_the_config_while_that_has_it(start, option):
+    api = "openai-responses"
+    client, model = start(api=api, extra_body=option | {"seed": 1})
+    (session := client.session("s", agent="default")).call("Hi.")
+    assert PRIVATE.encode() not in exported(session)
+    client, _ = start(api=api, extra_body=option | {"seed": 2}, instructions="New.")
+    request = last_reply(client.session("s"))
+    assert request.exact and request.body == model.requests[0].raw
+    client, _ = start(api=api, extra_body=json.loads(json.dumps(option).replace("4711", "4712")))
+    request = last_reply(client.session("s"))
+    assert list(request.gaps) == [pb.REQUEST_GAP_CREDENTIALS] and b"471" not in request.body
+    assert b"[secret]" in request.body and json.loads(request.body)["seed"] == 1
+
+
+def test_neither_a_refusal_nor_a_checksum_nor_a_host_tells_of_such_text(start):
+    client, model = start(
+        lambda request: Reply(status=400, error=f"Bad wibble: {request.body['wibble']}"),
+        extra_body={"wibble": f"Key {PRIVATE}"},
+    )
+    with pytest.raises(sojourn.TurnFailedError, match="Bad wibble"):
+        (session := client.session("s", agent="default")).call("Hi.")
+    data, checksum = exported(session), zlib.crc32(model.requests[0].raw).to_bytes(4, "little")
+    assert PRIVATE.encode() not in data and checksum not in data and b"127.0.0.1" not in data
+    assert rebuilt(session)[0].exact
+
+
 def test_options_that_only_look_like_credentials_are_kept(start):
     options = {"prompt_cache_key": "tenant-0123456789abcdef", "filter": {"key": "region"}}
     options["server_url"] = "https://example.com/documentation-search/v1/mcp"
@@ -217,16 +257,43 @@ def test_a_changed_encoder_is_noticed(start, monkeypatch):
     assert (request.exact, list(request.gaps)) == (False, [pb.REQUEST_GAP_ENCODER])
 
 
-def test_a_call_under_way_has_no_record_yet_and_runs_no_provider(start):
+def test_a_call_under_way_is_given_as_planned_and_runs_no_provider(start):
     asked = []
     client, _ = start([Reply(["Once ", gate := Gate()])], context=[lambda: asked.append(1)])
     (session := client.session("s", agent="default")).cast("Hi.")
     gate.reached.wait()
     (request,) = rebuilt(session)
     assert not request.exact and b"Hi." in request.body and len(asked) == 1
-    assert list(request.gaps) == [pb.REQUEST_GAP_NO_RECORD, pb.REQUEST_GAP_CONTEXT]
+    assert list(request.gaps) == [pb.REQUEST_GAP_CONTEXT, pb.REQUEST_GAP_UNCONFIRMED]
     session.cancel()
     assert [each.exact for each in rebuilt(session)] == [True]
+
+
+@pytest.mark.parametrize("purpose", ["reply", "planner", "summary"])
+def test_a_call_that_a_crash_cut_has_its_request(tmp_path, purpose):
+    held = Reply(["Once ", gate := Gate()])
+    with ScriptedModel([held] if purpose == "reply" else ["Ran.", held]) as model:
+        old = 'instructions = "Old."\ncache_ttl = "1h"\nextra_body.seed = 1\n'
+        old += "context_window = 4000\n"
+        with ServerProcess(tmp_path, model_config(model, "anthropic") + old) as server:
+            with sojourn.Client(server.address) as client:
+                session = client.session("s", agent="default")
+                if purpose == "planner":
+                    session.start_loop("Check.", planner=sojourn.ModelPlanner(), max_iterations=2)
+                elif purpose == "summary":
+                    session.call("Some words. " * 700)
+                    session.cast("More words. " * 300)
+                else:
+                    session.cast("Hi.")
+                gate.reached.wait()
+            server.kill()
+            cut = model.requests[-1].raw
+            server.configure(model_config(model) + 'instructions = "New."\n')
+            server.start()
+            with sojourn.Client(server.address) as client:
+                request = next(r for r in rebuilt(client.session("s")) if r.purpose == purpose)
+    assert request.body == cut
+    assert (request.number, list(request.gaps)) == (0, [pb.REQUEST_GAP_UNCONFIRMED])
 
 
 def test_a_redaction_reaches_the_records_of_a_session_and_its_fork(start):
@@ -301,12 +368,12 @@ async def changed(data, change):
 
 async def test_a_forged_record_is_refused_plainly():
     def swap(records):
-        (record,) = records
-        record.setup.settings[0].CopyFrom(record.setup.instructions[0])
+        for record in (record for record in records if record.HasField("setup")):
+            record.setup.settings[0].CopyFrom(record.setup.instructions[0])
 
     def inflate(records):
         (record,) = records
-        record.provided.extend([copy.deepcopy(record.setup.settings[0])] * sent.MAX_PIECES)
+        record.provided.extend([*record.setup.settings] * sent.MAX_PIECES)
 
     config = {"agents": {"default": {"instructions": "Help."}}}
     async with (
@@ -324,7 +391,8 @@ async def test_a_forged_record_is_refused_plainly():
 
 async def test_many_forged_records_do_not_each_get_a_copy_of_their_setup(monkeypatch):
     def multiply(records):
-        records.extend(pb.SentRequest(began_seq=4, number=n) for n in range(2, 1001))
+        if records[0].number:
+            records.extend(pb.SentRequest(began_seq=4, number=n) for n in range(2, 1001))
 
     async with ScriptedServer() as server, sojourn.AsyncClient(server.address) as client:
         await (session := client.session("s", agent="default")).call("Hi.")

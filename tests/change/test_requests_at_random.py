@@ -77,7 +77,7 @@ class Story:
             "providers": ["scripted", "other"],
             "instructions": pick(["", self.words(), "Long. " * 12_000]),
             "tools": self.random.sample(["look", "pay"], self.random.randint(0, 2)),
-            "extra_body": pick([{}, {"seed": 1, "metadata": {"b": 0.1, "a": self.words()}}]),
+            "extra_body": pick([{}, {"seed": 1, "metadata": {"b": 0.1, "user_id": self.words()}}]),
             "cache_ttl": pick(["", "1h"]),
             "context": pick([[], [account]]),
             "record_context": True,

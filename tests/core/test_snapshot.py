@@ -9,7 +9,13 @@ from sojourn_server.core import features, fold, snapshot  # noqa: F401
 from sojourn_server.core.state import State
 
 # A digest of the state's layout at each version. Add a line; never change a released one.
-LAYOUTS = {1: "c55e3f8bf86e", 5: "cc032d805e77", 6: "6bee79de7b60", 7: "5df79e0b9362"}
+LAYOUTS = {
+    1: "c55e3f8bf86e",
+    5: "cc032d805e77",
+    6: "6bee79de7b60",
+    7: "5df79e0b9362",
+    8: "81080e91e1f1",
+}
 
 
 def layout(kind):

@@ -8,7 +8,6 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server import Server
-from sojourn_server.engine import outsets
 from sojourn_server.testing import Call, Gate, Reply
 from tests.harness import command, send
 from tests.reload.support import said
@@ -66,9 +65,9 @@ def across(start):
     return across
 
 
-async def reviewed(site):
+async def reviewed(site, **fields):
     await site.client.CreateSession(session_id="s")
-    await site.client.submit(send("hi"))
+    await site.client.submit(command(send={"input": {"text": "hi"}, **fields}))
     return (await site.client.until(lambda s: s.waits and s.hibernated)).waits[0].id
 
 
@@ -172,23 +171,68 @@ async def test_a_turn_whose_model_a_client_resets_has_the_new_options(start):
     assert site.model.requests[-1].model == "new" and site.model.requests[-1].body["for_new"]
 
 
-@pytest.mark.parametrize("lost_by", ["restart", "lack of room"])
-async def test_a_turn_whose_outset_is_lost_is_not_sent_another_models_options(
-    start, monkeypatch, lost_by
-):
-    if lost_by == "lack of room":
-        monkeypatch.setattr(outsets, "MAX_BYTES", 0)
-    site = await start(strict, **config(OLD, "always", hibernate_after=0))
+async def after_restart(site, wait_id, keys):
+    await site.server.stop()
+    async with Server(site.config(**keys)) as site.server:
+        await approve(site.bearing(None), wait_id)
+    return site.model.requests
+
+
+async def test_a_turn_keeps_its_shape_across_a_restart(start, tmp_path):
+    def saying(text, **more):
+        agent = {"skills": [skill(tmp_path, "knit", text)], "subagents": ["a"], **more}
+        others = {"a": {"model": "scripted:model", "description": text}}
+        return config(agent, "always", hibernate_after=0, agents=others)
+
+    def weather(text):
+        return lambda: text
+
+    site = await start(strict, **saying("Old.", context=[weather("Rain.")], **OLD))
+    wait_id = await reviewed(site, options={"skills": ["knit"]})
+    more = {"context": [weather("Rain."), weather("Sun.")], "memory": "session"}
+    first, second = await after_restart(site, wait_id, saying("New.", **more, **NEW))
+    assert shape(second) == shape(first) and second.body["for_old"]
+
+
+async def test_what_may_be_a_key_follows_the_config_and_is_never_stored(start, monkeypatch):
+    monkeypatch.setenv("SOME_KEY", "first-of-the-provider")
+    old = {"service_tier": "flex", "pass": "first", "gone": {"a": ["first"]}, "pin_secret": 4711}
+    old["user"] = "first-of-the-provider"
+    new = {"service_tier": "auto", "pass": "second", "new": "second"}
+    site = await start(strict)
+    providers = {"scripted": site.model.provider() | {"api_key_env": "SOME_KEY"}}
+    await site.reload(
+        **config({"extra_body": old}, "always", hibernate_after=0, providers=providers)
+    )
     wait_id = await reviewed(site)
-    if lost_by == "restart":
-        await site.server.stop()
-        async with Server(site.config(**config(NEW, "always"))) as site.server:
-            await approve(site.bearing(None), wait_id)
-    else:
-        await site.reload(**config(NEW, "always"))
-        await approve(site.client, wait_id)
-    last = site.model.requests[-1]
-    assert last.model == "old" and "for_old" not in last.body
+    _, second = await after_restart(site, wait_id, config({"extra_body": new}, "always"))
+    kept = {"service_tier": "flex", "pass": "second"}
+    assert {k: v for k, v in second.body.items() if k in old | new} == kept
+    stored = b"".join(file.read_bytes() for file in site.folder.glob("sojourn.db*"))
+    assert b"flex" in stored and b'"first' not in stored and b'"second' not in stored
+
+
+async def test_one_providers_key_does_not_follow_to_another(start):
+    before = {"extra_body": {"pass": "mine"}}
+    site = await start(strict, **config(before, "always", hibernate_after=0))
+    wait_id = await reviewed(site)
+    after = {"model": "other:model", "providers": ["scripted"], "extra_body": {"pass": "theirs"}}
+    keys = config(after, "always", providers={"other": site.model.provider()})
+    assert "pass" not in (await after_restart(site, wait_id, keys))[-1].body
+
+
+async def test_a_turn_that_waited_for_its_agent_has_the_settings_that_it_finds(start):
+    def with_agent(**keys):
+        return config({}, agents={"a": {"model": "scripted:model", **keys}})
+
+    site = await start(lambda _: "Done.", **with_agent(extra_body={"seed": 1}))
+    await said(site.client, session_id="s", agent={"name": "a"})
+    await site.reload(**config({}))
+    await site.client.submit(send("hi"))
+    await site.client.until(lambda session: session.waits)
+    await site.reload(**with_agent(extra_body={"seed": 2}))
+    await site.client.until(lambda session: not session.active_turn)
+    assert site.model.requests[-1].body["seed"] == 2
 
 
 @pytest.mark.parametrize("key", ["extra_body", "extra_body_for"])

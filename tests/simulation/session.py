@@ -11,6 +11,7 @@ from sojourn_server.core.inputs import Fork, Settle, Wake
 from sojourn_server.core.machine import Machine
 from sojourn_server.core.session import budgets
 from sojourn_server.core.session.lifecycle import Original
+from sojourn_server.core.shapes import Outset
 from sojourn_server.core.subjects import subject_of
 from sojourn_server.core.units import add_usage
 from sojourn_server.errors import Code, Fault, internal_fault
@@ -74,7 +75,6 @@ class Session:
     def forget(self):
         self.machine = Machine(TENANT, self.id)
         self.secrets, self.relayed_secrets = {}, {}
-        self.outset = None
         self.running = {}
         self.stopped = []  # their outcomes may yet come
         self.backlog = []
@@ -114,7 +114,10 @@ class Session:
     def facts(self, lookup):
         world = self.world
         facts = Facts(world.now_ms, world.policy, draining=world.draining)
-        facts.culprits, facts.outset = self.culprits, self.outset
+        facts.culprits = self.culprits
+        if (state := lookup.state).active and state.outset and state.outset.agent:
+            pieces = (self.disk.blobs.get(piece.blob_id, b"") for piece in state.outset.settings)
+            facts.outset = Outset.read(b"".join(pieces))
         facts.partial_replies = self.running
         facts.tabs = {began: work for began, work in self.running.items() if work.kind in _BILLED}
         facts.secrets, facts.relayed_secrets = self.secrets, self.relayed_secrets
@@ -181,7 +184,6 @@ class Session:
 
     def _carry_out(self, decided):
         self.secrets, self.relayed_secrets = decided.secrets, decided.relayed_secrets
-        self.outset = decided.outset
         for item, answer in decided.answers:
             if caller := self.callers.pop(item, None):
                 caller(answer)

@@ -175,6 +175,7 @@ from sojourn.v1.model_request_pb2 import ModelRequest as ModelRequest
 from sojourn.v1.model_request_pb2 import RequestGap as RequestGap
 from sojourn.v1.model_request_pb2 import SentRequest as SentRequest
 from sojourn.v1.model_request_pb2 import RequestSetup as RequestSetup
+from sojourn.v1.model_request_pb2 import Outset as Outset
 from sojourn.v1.model_request_pb2 import ReadModelRequestRequest as ReadModelRequestRequest
 from sojourn.v1.model_request_pb2 import ReadModelRequestResponse as ReadModelRequestResponse
 from sojourn.v1.model_request_pb2 import REQUEST_GAP_UNSPECIFIED as REQUEST_GAP_UNSPECIFIED
@@ -184,6 +185,7 @@ from sojourn.v1.model_request_pb2 import REQUEST_GAP_REDACTED as REQUEST_GAP_RED
 from sojourn.v1.model_request_pb2 import REQUEST_GAP_NO_RECORD as REQUEST_GAP_NO_RECORD
 from sojourn.v1.model_request_pb2 import REQUEST_GAP_ENCODER as REQUEST_GAP_ENCODER
 from sojourn.v1.model_request_pb2 import REQUEST_GAP_UNGUARDED as REQUEST_GAP_UNGUARDED
+from sojourn.v1.model_request_pb2 import REQUEST_GAP_UNCONFIRMED as REQUEST_GAP_UNCONFIRMED
 from sojourn.v1.node_pb2 import ReloadRequest as ReloadRequest
 from sojourn.v1.node_pb2 import ReloadResponse as ReloadResponse
 from sojourn.v1.node_pb2 import DeliverRequest as DeliverRequest

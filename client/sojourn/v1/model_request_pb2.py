@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from sojourn.v1 import common_pb2 as sojourn_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1esojourn/v1/model_request.proto\x12\nsojourn.v1\x1a\x17sojourn/v1/common.proto\"\xa3\x01\n\x0cModelRequest\x12\x11\n\tbegan_seq\x18\x01 \x01(\x04\x12\x0f\n\x07purpose\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\r\x12\r\n\x05model\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12$\n\x04gaps\x18\x07 \x03(\x0e\x32\x16.sojourn.v1.RequestGap\x12\x0c\n\x04\x62ody\x18\x08 \x01(\x0c\"\xb6\x02\n\x0bSentRequest\x12\x11\n\tbegan_seq\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\'\n\x05setup\x18\x03 \x01(\x0b\x32\x18.sojourn.v1.RequestSetup\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x07\x12$\n\x04gaps\x18\x06 \x03(\x0e\x32\x16.sojourn.v1.RequestGap\x12\x16\n\x0e\x66iles_left_out\x18\x07 \x01(\x08\x12(\n\x08provided\x18\x08 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\'\n\x07message\x18\t \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12*\n\nunfinished\x18\n \x03(\x0b\x32\x16.sojourn.v1.Attachment\"\xb1\x01\n\x0cRequestSetup\x12,\n\x0cinstructions\x18\x01 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12%\n\x05tools\x18\x02 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12(\n\x08settings\x18\x03 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\x11\n\tcache_key\x18\x04 \x01(\t\x12\x0f\n\x07guarded\x18\x05 \x01(\x08\"J\n\x17ReadModelRequestRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\x04\x12\x0e\n\x06number\x18\x03 \x01(\r\"E\n\x18ReadModelRequestResponse\x12)\n\x07request\x18\x01 \x01(\x0b\x32\x18.sojourn.v1.ModelRequest*\xc8\x01\n\nRequestGap\x12\x1b\n\x17REQUEST_GAP_UNSPECIFIED\x10\x00\x12\x17\n\x13REQUEST_GAP_CONTEXT\x10\x01\x12\x1b\n\x17REQUEST_GAP_CREDENTIALS\x10\x02\x12\x18\n\x14REQUEST_GAP_REDACTED\x10\x03\x12\x19\n\x15REQUEST_GAP_NO_RECORD\x10\x04\x12\x17\n\x13REQUEST_GAP_ENCODER\x10\x05\x12\x19\n\x15REQUEST_GAP_UNGUARDED\x10\x06\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1esojourn/v1/model_request.proto\x12\nsojourn.v1\x1a\x17sojourn/v1/common.proto\"\xa3\x01\n\x0cModelRequest\x12\x11\n\tbegan_seq\x18\x01 \x01(\x04\x12\x0f\n\x07purpose\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\r\x12\r\n\x05model\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12$\n\x04gaps\x18\x07 \x03(\x0e\x32\x16.sojourn.v1.RequestGap\x12\x0c\n\x04\x62ody\x18\x08 \x01(\x0c\"\xce\x02\n\x0bSentRequest\x12\x11\n\tbegan_seq\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\'\n\x05setup\x18\x03 \x01(\x0b\x32\x18.sojourn.v1.RequestSetup\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x07\x12$\n\x04gaps\x18\x06 \x03(\x0e\x32\x16.sojourn.v1.RequestGap\x12\x16\n\x0e\x66iles_left_out\x18\x07 \x01(\x08\x12(\n\x08provided\x18\x08 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\'\n\x07message\x18\t \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12*\n\nunfinished\x18\n \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\x16\n\x0e\x63ontext_window\x18\x0b \x01(\x04\"\xb1\x01\n\x0cRequestSetup\x12,\n\x0cinstructions\x18\x01 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12%\n\x05tools\x18\x02 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12(\n\x08settings\x18\x03 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\x11\n\tcache_key\x18\x04 \x01(\t\x12\x0f\n\x07guarded\x18\x05 \x01(\x08\"A\n\x06Outset\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12(\n\x08settings\x18\x02 \x03(\x0b\x32\x16.sojourn.v1.Attachment\"J\n\x17ReadModelRequestRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\x04\x12\x0e\n\x06number\x18\x03 \x01(\r\"E\n\x18ReadModelRequestResponse\x12)\n\x07request\x18\x01 \x01(\x0b\x32\x18.sojourn.v1.ModelRequest*\xe5\x01\n\nRequestGap\x12\x1b\n\x17REQUEST_GAP_UNSPECIFIED\x10\x00\x12\x17\n\x13REQUEST_GAP_CONTEXT\x10\x01\x12\x1b\n\x17REQUEST_GAP_CREDENTIALS\x10\x02\x12\x18\n\x14REQUEST_GAP_REDACTED\x10\x03\x12\x19\n\x15REQUEST_GAP_NO_RECORD\x10\x04\x12\x17\n\x13REQUEST_GAP_ENCODER\x10\x05\x12\x19\n\x15REQUEST_GAP_UNGUARDED\x10\x06\x12\x1b\n\x17REQUEST_GAP_UNCONFIRMED\x10\x07\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,16 +33,18 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sojourn.v1.model_request_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
-  _globals['_REQUESTGAP']._serialized_start=878
-  _globals['_REQUESTGAP']._serialized_end=1078
+  _globals['_REQUESTGAP']._serialized_start=969
+  _globals['_REQUESTGAP']._serialized_end=1198
   _globals['_MODELREQUEST']._serialized_start=72
   _globals['_MODELREQUEST']._serialized_end=235
   _globals['_SENTREQUEST']._serialized_start=238
-  _globals['_SENTREQUEST']._serialized_end=548
-  _globals['_REQUESTSETUP']._serialized_start=551
-  _globals['_REQUESTSETUP']._serialized_end=728
-  _globals['_READMODELREQUESTREQUEST']._serialized_start=730
-  _globals['_READMODELREQUESTREQUEST']._serialized_end=804
-  _globals['_READMODELREQUESTRESPONSE']._serialized_start=806
-  _globals['_READMODELREQUESTRESPONSE']._serialized_end=875
+  _globals['_SENTREQUEST']._serialized_end=572
+  _globals['_REQUESTSETUP']._serialized_start=575
+  _globals['_REQUESTSETUP']._serialized_end=752
+  _globals['_OUTSET']._serialized_start=754
+  _globals['_OUTSET']._serialized_end=819
+  _globals['_READMODELREQUESTREQUEST']._serialized_start=821
+  _globals['_READMODELREQUESTREQUEST']._serialized_end=895
+  _globals['_READMODELREQUESTRESPONSE']._serialized_start=897
+  _globals['_READMODELREQUESTRESPONSE']._serialized_end=966
 # @@protoc_insertion_point(module_scope)

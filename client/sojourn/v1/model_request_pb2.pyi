@@ -31,7 +31,7 @@ class _RequestGapEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     REQUEST_GAP_CONTEXT: _RequestGap.ValueType  # 1
     """A note stands for what context providers added, since the agent had no `record_context`."""
     REQUEST_GAP_CREDENTIALS: _RequestGap.ValueType  # 2
-    """"[secret]" stands for the credentials that the config put in the body."""
+    """"[secret]" stands for a credential, or for text that may be one and has left the config."""
     REQUEST_GAP_REDACTED: _RequestGap.ValueType  # 3
     """A redaction has removed a message that it may have held."""
     REQUEST_GAP_NO_RECORD: _RequestGap.ValueType  # 4
@@ -40,6 +40,8 @@ class _RequestGapEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """This server writes the request otherwise than the one that sent it did."""
     REQUEST_GAP_UNGUARDED: _RequestGap.ValueType  # 6
     """It went on with a paused reply, whose start no output guard had passed and is left out."""
+    REQUEST_GAP_UNCONFIRMED: _RequestGap.ValueType  # 7
+    """It is the call's first request as planned. The call is under way, crashed or sent nothing."""
 
 class RequestGap(_RequestGap, metaclass=_RequestGapEnumTypeWrapper):
     """Why a rebuilt request is not the one that was sent."""
@@ -49,7 +51,7 @@ REQUEST_GAP_UNSPECIFIED: RequestGap.ValueType  # 0
 REQUEST_GAP_CONTEXT: RequestGap.ValueType  # 1
 """A note stands for what context providers added, since the agent had no `record_context`."""
 REQUEST_GAP_CREDENTIALS: RequestGap.ValueType  # 2
-""""[secret]" stands for the credentials that the config put in the body."""
+""""[secret]" stands for a credential, or for text that may be one and has left the config."""
 REQUEST_GAP_REDACTED: RequestGap.ValueType  # 3
 """A redaction has removed a message that it may have held."""
 REQUEST_GAP_NO_RECORD: RequestGap.ValueType  # 4
@@ -58,6 +60,8 @@ REQUEST_GAP_ENCODER: RequestGap.ValueType  # 5
 """This server writes the request otherwise than the one that sent it did."""
 REQUEST_GAP_UNGUARDED: RequestGap.ValueType  # 6
 """It went on with a paused reply, whose start no output guard had passed and is left out."""
+REQUEST_GAP_UNCONFIRMED: RequestGap.ValueType  # 7
+"""It is the call's first request as planned. The call is under way, crashed or sent nothing."""
 global___RequestGap = RequestGap
 
 @typing.final
@@ -79,7 +83,7 @@ class ModelRequest(google.protobuf.message.Message):
     purpose: builtins.str
     """"reply", "summary", "planner" or "judge"."""
     number: builtins.int
-    """Which of the call's requests it is, counted from 1. It is 0 where there is no record."""
+    """Which of the call's requests it is, counted from 1. It is 0 with UNCONFIRMED or NO_RECORD."""
     count: builtins.int
     """How many requests the call took. A retry, a fallback and each part of a summary is one more."""
     model: builtins.str
@@ -124,16 +128,19 @@ class SentRequest(google.protobuf.message.Message):
     PROVIDED_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     UNFINISHED_FIELD_NUMBER: builtins.int
+    CONTEXT_WINDOW_FIELD_NUMBER: builtins.int
     began_seq: builtins.int
     """The event that began the call. The fold up to there gives a conversation's messages."""
     number: builtins.int
-    """Which of the call's requests it is, counted from 1."""
+    """Which of the call's requests it is, counted from 1. The one that was planned has 0."""
     size: builtins.int
-    """The length of the body. It is 0 where there is a gap, about which it would tell."""
+    """The length of the body. It is 0 where text was left out, about which it would tell."""
     checksum: builtins.int
-    """With `size`: the CRC-32 of the body."""
+    """The CRC-32 of the body, or a keyed hash of it where the body holds text that may be a key."""
     files_left_out: builtins.bool
     """It was sent without the files from before the model's last reply."""
+    context_window: builtins.int
+    """For a summary as it was planned: the model's window, from which its first message follows."""
     @property
     def setup(self) -> global___RequestSetup:
         """Unset where it is that of the journal's previous request."""
@@ -167,9 +174,10 @@ class SentRequest(google.protobuf.message.Message):
         provided: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
         message: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
         unfinished: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
+        context_window: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["setup", b"setup"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["began_seq", b"began_seq", "checksum", b"checksum", "files_left_out", b"files_left_out", "gaps", b"gaps", "message", b"message", "number", b"number", "provided", b"provided", "setup", b"setup", "size", b"size", "unfinished", b"unfinished"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["began_seq", b"began_seq", "checksum", b"checksum", "context_window", b"context_window", "files_left_out", b"files_left_out", "gaps", b"gaps", "message", b"message", "number", b"number", "provided", b"provided", "setup", b"setup", "size", b"size", "unfinished", b"unfinished"]) -> None: ...
 
 global___SentRequest = SentRequest
 
@@ -212,6 +220,30 @@ class RequestSetup(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cache_key", b"cache_key", "guarded", b"guarded", "instructions", b"instructions", "settings", b"settings", "tools", b"tools"]) -> None: ...
 
 global___RequestSetup = RequestSetup
+
+@typing.final
+class Outset(google.protobuf.message.Message):
+    """The settings outside the spec that a turn keeps, however the config changes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    agent: builtins.str
+    """Whose they are. It is empty where the config lacked the agent."""
+    @property
+    def settings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.common_pb2.Attachment]:
+        """Opaque, and empty for an agent with no such settings. A tenant's sessions share these blobs."""
+
+    def __init__(
+        self,
+        *,
+        agent: builtins.str = ...,
+        settings: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "settings", b"settings"]) -> None: ...
+
+global___Outset = Outset
 
 @typing.final
 class ReadModelRequestRequest(google.protobuf.message.Message):

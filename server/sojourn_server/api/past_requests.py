@@ -10,10 +10,12 @@ from sojourn import v1 as pb
 from sojourn_server.api.paging import PIECE_BYTES
 from sojourn_server.core import checks, faults, inputs, sent, snapshot, views
 from sojourn_server.core.authority import Actor
+from sojourn_server.core.context import compaction
 from sojourn_server.core.context.prompt import Entry, Selection
 from sojourn_server.core.machine import Machine
 from sojourn_server.core.state import State
 from sojourn_server.core.units import millis
+from sojourn_server.effects import summary
 from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.effects.history import History
 from sojourn_server.effects.model import whole_prompt
@@ -43,6 +45,7 @@ _UNREADABLE = ValueError, LookupError, TypeError, AttributeError, RecursionError
 
 class _Call(NamedTuple):
     stored: Stored
+    began: pb.Event
     state: State
     """As the call began."""
     history: History
@@ -82,18 +85,22 @@ class PastRequests:
         self, actor: Actor, stored: Stored, request: pb.ReadModelRequestRequest, claim: Claim
     ) -> tuple[pb.ModelRequest, Body]:
         began = await self._beginning(stored, request.seq)
-        state = await self._journal.state(stored, began.seq)
-        call = _Call(stored, state, History(self._journal, stored.ref.key), claim)
+        state = await self._journal.state(stored, began.seq - 1)
+        search = _Search(snapshot.decode(await sliced(snapshot.encode, state)), request.number)
+        faults.salvage(state, began)
+        call = _Call(stored, began, state, History(self._journal, stored.ref.key), claim)
         if await self._is_guarded(call):
             actor.require(_UNGUARDED, "review")
         about = pb.ModelRequest(began_seq=began.seq, purpose=_PURPOSES[began.WhichOneof("kind")])
-        search = await self._search(call, request.number)
-        if search.count:
+        async for events in self._journal.pages(stored.ref.key, began.seq - 1, stored.last_seq):
+            if await sliced(search.take, events):
+                break
+        if (record := search.record()) or search.count:
             about.count = min(search.count, 2**32 - 1)
             about.number = request.number or about.count
             if about.number > about.count:
                 raise invalid("number", f"is too high: the call's last request is {about.count}")
-            if (record := search.record()) is None:
+            if record is None:
                 raise _no_record(f"request {about.number} is beyond what is kept of one call")
             if record.setup.guarded:
                 actor.require(_UNGUARDED, "review")
@@ -113,8 +120,9 @@ class PastRequests:
         event = await self._event(stored, seq)
         if (kind := event.WhichOneof("kind")) in _PURPOSES:
             return event
-        if event.requests and 0 < event.requests[-1].began_seq < seq:
-            began = await self._event(stored, event.requests[-1].began_seq)
+        ended = [record.began_seq for record in event.requests if record.number]
+        if ended and 0 < ended[-1] < seq:
+            began = await self._event(stored, ended[-1])
             if began.WhichOneof("kind") in _PURPOSES:
                 return began
         elif kind in _BEGUN_BY:
@@ -141,14 +149,6 @@ class PastRequests:
         opening = state.context.seqs[: 1 + len(state.context.carried)]
         return any(map(views.is_unguarded, await self._journal.at(call.stored.ref.key, opening)))
 
-    async def _search(self, call: _Call, number: int) -> "_Search":
-        stored, state = call.stored, call.state
-        search = _Search(snapshot.decode(await sliced(snapshot.encode, state)), number)
-        async for events in self._journal.pages(stored.ref.key, state.last_seq, stored.last_seq):
-            if await sliced(search.take, events):
-                break
-        return search
-
     async def _from_record(
         self, call: _Call, record: pb.SentRequest, about: pb.ModelRequest
     ) -> Body:
@@ -157,7 +157,8 @@ class PastRequests:
 
         pieces = [*sent.pieces_of(record.setup), *sent.texts_of(record)]
         is_reply = about.purpose == "reply"
-        selection = Selection.of(call.state) if is_reply else Selection([])
+        is_planned_summary = about.purpose == "summary" and not record.number
+        selection = Selection.of(call.state) if is_reply or is_planned_summary else Selection([])
         await call.history.make_room(call.claim, selection.seqs, len(pieces) * sent.PIECE_BYTES)
         blobs = {}
         for blob_id in {piece.blob_id for piece in pieces}:
@@ -165,10 +166,17 @@ class PastRequests:
                 blobs[blob_id] = blob[0]
         try:
             rebuilding = Rebuilding(record, blobs)
+            config = self._generations.policy().for_tenant(call.stored.ref.tenant).config
+            rebuilding.fill_in(config, call.state.agent.name if is_reply else "")
             conversation: Sequence[Entry] | None = None
             if is_reply:
                 selection.files_from = call.state.context.files_from.get(rebuilding.first_model, 0)
                 conversation = list((await call.history.entries(selection))[0].values())
+            elif is_planned_summary:
+                asked = compaction.as_planned(call.state, call.began, record.context_window)
+                if (message := await summary.first_message(asked, call.history)) is None:
+                    raise _no_record("there was nothing to summarise, so no request was sent")
+                conversation = [Entry(message)]
             body = await sliced(rebuilding.body, conversation)
             about.model = rebuilding.model
         except _UNREADABLE:
@@ -199,12 +207,15 @@ class PastRequests:
 
 
 class _Search:
-    """Folds on from the start of a call, for its request of this number, or with 0 its last."""
+    """Folds on from before a call, for its request of this number, or with 0 its last.
+
+    The request that was planned has the number 0, so it is the last only where there is no other.
+    """
 
     def __init__(self, state: State, number: int) -> None:
         self.count = 0
         self._state = state
-        self._began = state.last_seq
+        self._began = state.last_seq + 1
         self._number = number
         self._found: tuple[pb.SentRequest, pb.RequestSetup] | None = None
 
@@ -220,13 +231,15 @@ class _Search:
         state = self._state
         for event in paced(events):
             # The events of one round have one time.
-            if self._began not in state.effects and millis(event.time) != state.updated_ms:
+            has_ended = event.seq > self._began and self._began not in state.effects
+            if has_ended and millis(event.time) != state.updated_ms:
                 return True
             # A summary that a shutdown has cut begins again, and counts from 1 again.
             setup, before = state.request_setup, self.count
             for record in paced(event.requests):
                 setup = record.setup if record.HasField("setup") else setup
-                if record.began_seq == self._began and setup is not None:
+                is_wanted = record.began_seq == self._began and (record.number or not self.count)
+                if is_wanted and setup is not None:
                     self.count = max(self.count, number := before + record.number)
                     if number == (self._number or self.count):
                         self._found = record, setup

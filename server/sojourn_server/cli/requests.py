@@ -10,6 +10,7 @@ from sojourn_server.cli.target import Target, targeted
 _GAPS = {
     pb.REQUEST_GAP_CONTEXT: "what context providers added was not recorded (see record_context)",
     pb.REQUEST_GAP_CREDENTIALS: "credentials from the config are hidden",
+    pb.REQUEST_GAP_UNCONFIRMED: "it is as planned, and nothing records that it was sent",
     pb.REQUEST_GAP_REDACTED: "a message has been redacted since",
     pb.REQUEST_GAP_NO_RECORD: "the call has no record, so today's config stands in",
     pb.REQUEST_GAP_ENCODER: "this server writes it otherwise than the one that sent it",

@@ -1,65 +1,74 @@
 """An agent's request settings, for work that goes on with a model or a config that it has left."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
+import msgspec
 from msgspec.structs import asdict
 
 from sojourn.text import without_credentials
 from sojourn_server.config import hosted
 from sojourn_server.config.agents import Agent, provider_of
+from sojourn_server.config.storable import SECRET_FIELD, private_in
 
-SECRET_FIELD = re.compile(
-    r"(authorization|authentication|headers|password|secret|credentials?|connection.?string"
-    r"|(api|access|account|private|secret|subscription).?key"
-    r"|(^|(authorization|access|auth|api|bearer|refresh|security|session).?)token)$",
-    re.IGNORECASE,
-)
 _MIN_KEY_LENGTH = 16
 _WORDS = re.compile(r"[a-z]{1,15}([-_.][a-z]{1,15})*")
 # These say who may see or keep a conversation, so a request must not go without them.
 _DATA_FIELDS = ("store", "provider", "inference_geo")
 
 
+class Options(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An agent's request fields for one provider, as they may be stored."""
+
+    bodies: tuple[dict[str, Any], ...] = ()
+    private: tuple[str, ...] = ()
+    """The fields that may hold a key. They are not in `bodies`, and have the config's value."""
+    hosted: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, bodies: list[dict[str, Any]], keys: Collection[str]) -> Self:
+        private = {str(place[0]) for body in bodies for place, _ in private_in(body, keys)}
+        public = [
+            {k: v for k, v in body.items() if k not in private and not _grants(k, v, hosted.FIELDS)}
+            for body in bodies
+        ]
+        return cls(tuple(public), tuple(sorted(private)), tuple(sorted(_hosted_in(bodies))))
+
+    def about_access(self) -> "Options":
+        bodies = ({k: v for k, v in body.items() if k in _DATA_FIELDS} for body in self.bodies)
+        return Options(tuple(bodies), hosted=self.hosted)
+
+
 class Carried(Agent, frozen=True, dict=True):
     """It is the present section in all that concerns access."""
 
-    earlier: Agent | None = None
-    """Whose request options it has. With None, a model that it does not name gets none."""
+    earlier: Mapping[str, Options] | None = None
+    """By provider, the request options that it has, where those are not the present ones."""
+    only_for: tuple[str, ...] | None = None
+    """Where it is set, any other model gets only the options about access."""
 
     @classmethod
-    def for_former_model(cls, agent: Agent) -> Self:
-        return cls(**asdict(agent))
-
-    @classmethod
-    def of(cls, earlier: Agent, present: Agent, context: tuple[Any, ...]) -> Self:
-        allowed = present.allowed_providers
-        kept: dict[str, Any] = {
-            "earlier": earlier,
-            "fallback_models": tuple(
-                m for m in earlier.fallback_models if provider_of(m) in allowed
-            ),
-            "cache_ttl": earlier.cache_ttl,
-            "context_window": earlier.context_window,
-            "context": context,
-        }
+    def of(cls, present: Agent, **kept: Any) -> Self:
         return cls(**asdict(present) | kept)
 
     def extra_bodies(self, model: str) -> list[dict[str, Any]]:
         present = super().extra_bodies(model)
-        if self.earlier is None and model in (self.model, *self.fallback_models):
+        is_named = self.only_for is None or model in self.only_for
+        if self.earlier is None and is_named:
             return present
-        earlier = self.earlier.extra_bodies(model) if self.earlier else []
+        earlier = (self.earlier or {}).get(provider_of(model), Options())
+        if not is_named:
+            earlier = earlier.about_access()
         following = hosted.FIELDS
-        if not _hosted_in(earlier) <= _hosted_in(present):
+        if not {*earlier.hosted} <= _hosted_in(present):
             # These may count on the tool that is gone.
             following |= hosted.BESIDE_TOOLS
         kept = [
-            {key: value for key, value in body.items() if not _grants(key, value, following)}
-            for body in earlier
+            {key: value for key, value in body.items() if key not in following}
+            for body in earlier.bodies
         ]
-        following |= {*_DATA_FIELDS}
+        following |= {*_DATA_FIELDS, *earlier.private}
         return kept + [
             {key: value for key, value in body.items() if _grants(key, value, following)}
             for body in present

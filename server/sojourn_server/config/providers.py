@@ -1,5 +1,6 @@
 """The [providers.NAME] sections."""
 
+import os
 import re
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from sojourn_server.config.fields import (
 )
 
 HEADER_VALUE = re.compile(r"[ -~]*")
+_LONGEST_SWITCH = 10
 
 Vendor = Literal[
     "",
@@ -87,6 +89,15 @@ class Provider(Bindable, frozen=True):
     def in_cloud(self) -> bool:
         """Whether the server's own cloud identity stands in where there is no key."""
         return self.vendor in ("azure", "vertex", "bedrock")
+
+    @property
+    def is_at_google(self) -> bool:
+        return (urlsplit(self.base_url).hostname or "").endswith(".googleapis.com")
+
+    def known_keys(self) -> list[str]:
+        """Short values are left out, because they are versions and switches."""
+        given = os.environ.get(self.api_key_env, "").strip(), *self.headers.values()
+        return [value for value in given if len(value) > _LONGEST_SWITCH]
 
 
 def _is_name(value: object) -> bool:

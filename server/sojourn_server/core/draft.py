@@ -1,7 +1,7 @@
 """The events of one round, while they are being decided. Only the core can emit an event."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -72,6 +72,12 @@ class Baseline:
         return self._shared_data[2]
 
 
+def _basis(state: State) -> tuple[int, str, str]:
+    """A client's choice of model or a late revision makes a turn begin anew, as a handoff does."""
+    number = state.active.number if state.active else 0
+    return number, state.agent.revision.partition("+")[0], state.chosen_model
+
+
 class _Taken(NamedTuple):
     seq: int
     began: int
@@ -93,7 +99,7 @@ class Draft:
         self.session_id = session_id
         self.state = state
         self.facts = facts
-        self.policy = facts.policy.after(facts.outset)
+        self.policy = facts.policy.after(state.outset, facts.outset)
         self.now_ms = facts.now_ms
         self.cause: dict[str, Any] = {}
         """The fields that tie each new event to the request being decided."""
@@ -134,16 +140,42 @@ class Draft:
         if self.taken and self.taken[-1].seq == event.seq:
             self._add_requests(event)
         pause()
+        basis = _basis(state) if isinstance(body, pb.AgentUpdated | pb.TurnStarted) else None
         if cost := fold.apply(state, event):
             self.costs.append((event.seq, cost))
+        if state.active and not state.active.brought_in:
+            is_lacking = state.outset is None or state.outset.agent != state.agent.name
+            # A node whose config is older than the spec leaves the outset that goes with it.
+            if is_lacking or (basis and basis != _basis(state) and not self._is_ahead(body)):
+                self._add_outset(event)
         self.events.append(event)
+
+    def _is_ahead(self, body: Message) -> bool:
+        return self.facts.is_ahead and isinstance(body, pb.TurnStarted)
+
+    def _add_outset(self, event: pb.Event) -> None:
+        named, blobs = self.policy.present_outset(self.state)
+        if named != self.state.outset:
+            event.outset.SetInParent()
+            event.outset.CopyFrom(named)
+            self.state.outset = named
+            self._store_with(event, blobs)
+
+    def _store_with(self, event: pb.Event, blobs: Mapping[str, bytes]) -> None:
+        for blob_id, data in blobs.items():
+            self.blobs.setdefault(blob_id, (event.seq, data))
+
+    def note_planned(self, began: int, request: sent.Sent) -> None:
+        """It goes on the round's last event, so that no later record counts on an earlier setup."""
+        event, state = self.events[-1], self.state
+        self._store_with(event, sent.write(event, began, [request], state.request_setup))
+        state.request_setup = sent.latest_setup(event.requests) or state.request_setup
 
     def _add_requests(self, event: pb.Event) -> None:
         for taken in self.taken:
             if taken.seq == event.seq:
                 blobs = sent.write(event, taken.began, taken.requests, self.state.request_setup)
-                for blob_id, data in blobs.items():
-                    self.blobs.setdefault(blob_id, (event.seq, data))
+                self._store_with(event, blobs)
 
     @property
     def owes_requests(self) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sojourn import v1 as pb
+from sojourn_server.core import sent
 from sojourn_server.core.draft import Draft
 from sojourn_server.errors import Fault, Outage
 
@@ -68,6 +69,14 @@ def plan_new(draft: Draft, running: Container[int]) -> None:
             except Fault as fault:
                 settle(draft, seq, Failed(fault.failure))
                 return
+
+
+def note_planned_requests(draft: Draft) -> None:
+    if (first_request := draft.facts.first_request) is None:
+        return
+    for began, effect in draft.planned.items():
+        if (request := first_request(effect)) and sent.fit_together([request]):
+            draft.note_planned(began, request)
 
 
 def settle(draft: Draft, seq: int, outcome: object) -> None:

@@ -1,6 +1,6 @@
 """What the machine must be told of the world, since it can ask nobody."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -108,7 +108,9 @@ class Facts:
     is_ahead: bool = False
     """Whether the session has its revision from a newer config, which another node runs."""
     outset: Outset | None = None
-    """That of the session's last round on this node, if the driver still has it."""
+    """The one that the state names, where the config has left it or the session is ahead."""
+    first_request: Callable[[object], Sent | None] | None = None
+    """Gives the record of the request that an effect would send first, where that is known."""
     culprits: frozenset[str] = frozenset()
     """For a session that wakes, the subjects of its work that have crashed the server."""
     draining: bool = False

@@ -4,6 +4,7 @@ Each kind of event has one transition: a function named after it, most often in 
 A transition never decides and never looks at the config, so a journal always gives one state.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -62,6 +63,8 @@ def apply(state: State, event: pb.Event) -> pb.Usage | None:
     if cost := _cost(state, kind, body) if kind in _WITH_COST else None:
         spend(state, event, cost)
     TRANSITIONS[kind](state, event, body)
+    if event.HasField("outset"):
+        state.outset = copy.deepcopy(event.outset)
     return cost
 
 

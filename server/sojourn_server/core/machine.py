@@ -41,7 +41,6 @@ from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.session import budgets, lifecycle
-from sojourn_server.core.shapes import Outset
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import DECIDING
 from sojourn_server.core.turn import limits, progress, turns
@@ -95,8 +94,6 @@ class Round:
     secrets: dict[int, Parcel] = field(default_factory=dict)
     """By turn, the secrets for the next round's facts. Those of work that has ended can go."""
     relayed_secrets: dict[int, tuple[int, Parcel]] = field(default_factory=dict)
-    outset: Outset | None = None
-    """What the open turn began with, for the next round's facts."""
     records: Sequence[Record] = ()
     """The model calls that make up `costs`, for the ledger."""
     kept_tabs: Sequence[int] = ()
@@ -180,6 +177,8 @@ class Machine:
                 # The next command must find the state that this one leads to.
                 faults.repeat(draft, _advance)
         faults.repeat(draft, self._advance_and_plan)
+        if draft.planned and draft.events:
+            faults.attempt(draft, effects.note_planned_requests)
         for item, later in list(self._owed.items()):
             if (answer := faults.attempt(draft, later.answer)) is not None:
                 answers.append((item, internal_fault() if answer is faults.FAILED else answer))
@@ -225,9 +224,6 @@ class Machine:
             relayed_secrets=draft.relayed_secrets,
             charges=budgets.charges(draft),
         )
-        # A node whose config is older than the turn's does not know what the turn began with.
-        if draft.facts.outset or not draft.facts.is_ahead:
-            decided.outset = draft.policy.outset_of(state, draft.facts.outset)
         decided.needs_prices = bool(decided.start) and budgets.limit_money(state, draft.policy)
         if draft.taken:
             decided.records = [record for taken in draft.taken for record in taken.records]

@@ -10,7 +10,7 @@ from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.tenancy import for_tenant
 from sojourn_server.core import overrides, restrictions, schemas, shapes
-from sojourn_server.core.shapes import Extras, Outset, Shape, Shapes
+from sojourn_server.core.shapes import Extras, Outset, Shape, Shapes, Written
 from sojourn_server.core.state import State
 from sojourn_server.core.tool_rule import ToolRule as ToolRule
 
@@ -81,7 +81,9 @@ class Policy:
     """What each MCP server tells a model about its tools."""
     loaded_ms: int = 0
     """When this node loaded the config, by which an older one is told from a newer."""
-    outset: Outset | None = None
+    keys: Collection[str] = field(default=(), repr=False)
+    """The providers' credentials, which an outset must not repeat."""
+    outset: tuple[pb.Outset, Outset] | None = None
     """Set only in a round's own copy, for a turn that began under another config."""
 
     @functools.cached_property
@@ -114,34 +116,29 @@ class Policy:
 
     @functools.cached_property
     def _shapes(self) -> Shapes:
-        return Shapes(self.config, self.extras)
+        return Shapes(self.config, self.extras, self.keys)
 
-    def after(self, outset: Outset | None) -> "Policy":
+    def present_outset(self, state: State) -> Written:
+        return self._shapes.written(state)
+
+    def after(self, named: pb.Outset | None, outset: Outset | None) -> "Policy":
         """The policy for a session whose turn began so."""
-        if outset is None or self._shapes.is_present(outset):
+        if named is None or outset is None:
             return self
         # A copy shares what has been cached.
-        object.__setattr__(view := copy.copy(self), "outset", outset)
+        object.__setattr__(view := copy.copy(self), "outset", (named, outset))
         return view
-
-    def outset_of(self, state: State, kept: Outset | None) -> Outset | None:
-        """What the session's next round must be told, given what this one was."""
-        if state.active is None:
-            return None
-        turn, name = shapes.turn_of(state), state.agent.name
-        if kept and kept.turn == turn:
-            return kept
-        return Outset(turn, self._shapes.present(name)) if name in self.config.agents else None
 
     def shape(self, state: State) -> Shape:
         """What shapes the session's next request. Only `agent` says what it has access to."""
-        if self.outset is None or self.outset.turn != shapes.turn_of(state):
-            return self._shapes.present(state.agent.name).for_spec(state)
-        began, stand_in = (
-            self.outset.shape.for_spec(state),
-            not self._grants(state, state.chosen_model),
-        )
-        return self._shapes.carried(state.agent.name, began, stand_in=stand_in)
+        if self.outset and state.active and self.outset[0] == state.outset:
+            began, stand_in = self.outset[1], not self._grants(state, state.chosen_model)
+            is_former = shapes.has_former_model(state, began.model)
+            name = state.agent.name
+            return self._shapes.carried(name, began, stand_in=stand_in, is_former=is_former)
+        shape = self._shapes.present(state.agent.name)
+        is_former = shapes.has_former_model(state, shape.settings.model)
+        return shape.for_former_model if is_former else shape
 
     def instructions_for(self, tools: Sequence[pb.ToolDefinition]) -> list[str]:
         """The instructions of the MCP servers that these tools come from."""

@@ -1,6 +1,7 @@
 """Puts what models were sent into the journal, on the event that takes their effect's tab.
 
 So a request adds no event and no commit. Its setup is written only where it differs from the last.
+A crash loses the tab, so the round that begins a call records its first request as planned.
 """
 
 import copy
@@ -8,7 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from sojourn import v1 as pb
+from sojourn_server.core.units import blob_id_of
 from sojourn_server.errors import invalid
+from sojourn_server.slices import paced
 
 PIECE_BYTES = 64 * 1024
 """A text is cut into blobs of this size, which the store writes in the commit that names them."""
@@ -27,6 +30,16 @@ class Sent(NamedTuple):
     setup: pb.RequestSetup
     setup_blobs: Mapping[str, bytes]
     own_blobs: Mapping[str, bytes]
+
+
+def in_pieces(data: bytes | bytearray, blobs: dict[str, bytes]) -> Sequence[pb.Attachment]:
+    """Cuts a text into pieces, and adds their blobs to `blobs`."""
+    pieces = []
+    for start in paced(range(0, len(data), PIECE_BYTES)):
+        piece = bytes(data[start : start + PIECE_BYTES])
+        blobs[blob_id := blob_id_of(piece)] = piece
+        pieces.append(pb.Attachment(blob_id=blob_id))
+    return pieces
 
 
 def fit_together(requests: Sequence[Sent]) -> bool:
@@ -88,6 +101,8 @@ def texts_of(record: pb.SentRequest) -> list[pb.Attachment]:
 
 
 def check(event: pb.Event) -> None:
+    if len(event.outset.settings) > MAX_PIECES or event.outset.ByteSize() > _MAX_RECORD_BYTES:
+        raise invalid("the settings of a turn", "are larger than any that a server writes")
     for record in event.requests:
         if _count(record, record.setup) > MAX_PIECES or record.ByteSize() > _MAX_RECORD_BYTES:
             raise invalid("the record of a request", "is larger than any that a server writes")
@@ -95,7 +110,7 @@ def check(event: pb.Event) -> None:
 
 def redact(record: pb.SentRequest) -> bool:
     """Says whether it has changed. Its checksum goes too, since that could confirm a guess."""
-    if pb.REQUEST_GAP_REDACTED in record.gaps:
+    if pb.REQUEST_GAP_REDACTED in record.gaps or not (record.number or texts_of(record)):
         return False
     for name in ("provided", "message", "unfinished", "size", "checksum"):
         record.ClearField(name)

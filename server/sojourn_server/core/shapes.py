@@ -1,20 +1,25 @@
-"""What shapes an agent's requests besides its spec, and how a turn keeps that across a reload.
+"""What shapes an agent's requests besides its spec, and how a turn keeps that when it changes.
 
-It can hold credentials, so it is in no event. The driver keeps it in memory, and may lose it.
+The event that starts a turn names its outset, where that is not the last turn's. The outset itself
+is in blobs, which the driver reads only once the config has left it.
 """
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sojourn_server.config import Agent, Config
-from sojourn_server.config.carried import Carried
+import msgspec
+
+from sojourn import v1 as pb
+from sojourn_server.config import Agent, Config, provider_of
+from sojourn_server.config.carried import Carried, Options
+from sojourn_server.core import sent
 from sojourn_server.core.state import State
 from sojourn_server.core.tool_rule import ToolRule
 
-_EMPTY_BYTES = 4096
+_REMEMBERED_CHOICES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,20 +31,6 @@ class Extras:
     skills: Mapping[str, str] = field(default_factory=dict)
     skill_lines: Mapping[str, str] = field(default_factory=dict)
     """By skill, the lines that follow the catalogue's first."""
-
-    def within(self, present: "Extras") -> "Extras":
-        """Itself, without what has been taken away."""
-        names = {rule.definition.name for rule in self.tools}
-        lines = {
-            name: line for name, line in self.skill_lines.items() if name in present.skill_lines
-        }
-        opening = self.skill_catalogue.partition("\n")[0]
-        return Extras(
-            [rule for rule in present.tools if rule.definition.name in names],
-            "\n".join([opening, *lines.values()]) if lines else "",
-            {name: body for name, body in self.skills.items() if name in present.skills},
-            lines,
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,67 +44,135 @@ class Shape:
     handoffs: Mapping[str, str]
 
     @functools.cached_property
-    def size(self) -> int:
-        """About how many bytes it keeps in memory."""
-        texts = self.extras.skills, self.extras.skill_lines, self.subagents, self.handoffs
-        chars = sum(len(text) for each in texts for text in each.values())
-        return _EMPTY_BYTES + chars + len(self.extras.skill_catalogue) + len(repr(self.settings))
+    def for_former_model(self) -> "Shape":
+        named = self.settings.model, *self.settings.fallback_models
+        return replace(self, settings=Carried.of(self.settings, only_for=named))
 
-    @functools.cached_property
-    def _for_former_model(self) -> "Shape":
-        return replace(self, settings=Carried.for_former_model(self.settings))
 
-    def for_spec(self, state: State) -> "Shape":
-        """A model that the config chose in another revision may refuse this one's options."""
-        spec, turn = state.agent, state.active
-        if spec.profile.model == self.settings.model or (turn and turn.options.profile.model):
-            return self
-        # Release 0.1.0 wrote no revision, and did not record whether a client chose the model.
-        is_former = spec.revision and "model" not in spec.overridden
-        return self._for_former_model if is_former else self
+def has_former_model(state: State, model: str) -> bool:
+    """A model that the config chose in another revision may refuse the options of this one."""
+    spec, turn = state.agent, state.active
+    if spec.profile.model == model or (turn and turn.options.profile.model):
+        return False
+    # Release 0.1.0 wrote no revision, and did not record whether a client chose the model.
+    return bool(spec.revision) and "model" not in spec.overridden
 
-    def within(self, present: "Shape", *, stand_in: bool) -> "Shape":
+
+class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=True):
+    """The shape that a turn began with, as it is stored. Its code and keys are the config's."""
+
+    model: str = ""
+    """The one that the options were written for, if there are any."""
+    options: dict[str, Options] = {}
+    fallback_models: tuple[str, ...] = ()
+    cache_ttl: str = ""
+    context_window: int | None = None
+    context: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    skill_lines: dict[str, str] = {}
+    skills: dict[str, str] = {}
+    """The bodies of those that the turn selected."""
+    subagents: dict[str, str] = {}
+    handoffs: dict[str, str] = {}
+
+    @staticmethod
+    def of(shape: Shape, keys: Collection[str]) -> "Outset":
+        agent, extras = shape.settings, shape.extras
+        options = {
+            name: Options.of(bodies, keys)
+            for name in (provider_of(agent.model), *agent.extra_body_for)
+            if any(bodies := agent.extra_bodies(f"{name}:"))
+        }
+        return Outset(
+            agent.model if options else "",
+            options,
+            tuple(agent.fallback_models),
+            agent.cache_ttl,
+            agent.context_window,
+            tuple(map(_name_of, agent.context)),
+            tuple(rule.definition.name for rule in extras.tools),
+            dict(extras.skill_lines),
+            subagents=dict(shape.subagents),
+            handoffs=dict(shape.handoffs),
+        )
+
+    @staticmethod
+    def read(data: bytes) -> "Outset | None":
+        """An import can hold anything here."""
+        try:
+            common, _, skills = data.partition(b"\n")
+            outset = msgspec.json.decode(common or b"{}", type=Outset)
+            bodies = msgspec.json.decode(skills or b"{}", type=dict[str, str])
+        except (ValueError, RecursionError):
+            return None
+        return msgspec.structs.replace(outset, skills=bodies)
+
+    def within(self, present: Shape, *, stand_in: bool, is_former: bool) -> Shape:
         """Itself, without what has been taken away. A model that stands in has its own settings."""
-        now = present.settings
-        context = tuple(each for each in self.settings.context if each in now.context)
+        now, handoffs = present.settings, present.handoffs
+        kept: dict[str, Any] = {"context": self._context(now)}
+        if not stand_in:
+            allowed = now.allowed_providers
+            kept |= {
+                "earlier": self.options,
+                "only_for": (self.model, *self.fallback_models) if is_former else None,
+                "fallback_models": tuple(
+                    model for model in self.fallback_models if provider_of(model) in allowed
+                ),
+                "cache_ttl": self.cache_ttl,
+                "context_window": self.context_window,
+            }
         return Shape(
-            Carried.of(now if stand_in else self.settings, now, context),
-            self.extras.within(present.extras),
+            Carried.of(now, **kept),
+            self._extras(present.extras),
             # The spec's names already keep out a subagent, or a first handoff, that is new.
             {name: self.subagents.get(name, text) for name, text in present.subagents.items()},
-            {name: text for name, text in self.handoffs.items() if name in present.handoffs}
-            if self.handoffs
-            else present.handoffs,
+            {name: text for name, text in (self.handoffs or handoffs).items() if name in handoffs},
+        )
+
+    def _context(self, present: Agent) -> tuple[Any, ...]:
+        left, kept = list(present.context), []
+        for name in self.context:
+            if found := [each for each in left if _name_of(each) == name]:
+                kept.append(left.pop(left.index(found[0])))
+        return tuple(kept)
+
+    def _extras(self, present: Extras) -> Extras:
+        lines = {n: line for n, line in self.skill_lines.items() if n in present.skill_lines}
+        opening = present.skill_catalogue.partition("\n")[0]
+        return Extras(
+            [rule for rule in present.tools if rule.definition.name in self.tools],
+            "\n".join([opening, *lines.values()]) if lines else "",
+            {name: self.skills.get(name, body) for name, body in present.skills.items()},
+            lines,
         )
 
 
-class TurnKey(NamedTuple):
-    number: int
-    agent: str
-    revision: str
-    model: str
+def _name_of(function: Any) -> str:
+    if isinstance(function, str):
+        return function
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}:{named.__qualname__}"
 
 
-class Outset(NamedTuple):
-    """The shape that a turn began with."""
+class Written(NamedTuple):
+    """An outset as an event names it, and the blobs to store with that."""
 
-    turn: TurnKey
-    shape: Shape
+    named: pb.Outset
+    blobs: Mapping[str, bytes]
 
 
-def turn_of(state: State) -> TurnKey:
-    """A handoff, a client's choice of model or a late revision makes a turn begin anew."""
-    number, spec = state.active.number if state.active else 0, state.agent
-    return TurnKey(number, spec.name, spec.revision.partition("+")[0], state.chosen_model)
+NO_OUTSET = Written(pb.Outset(), {})
 
 
 class Shapes:
     """One config's shapes, each made once and when it is first needed."""
 
-    def __init__(self, config: Config, extras: Mapping[str, Extras]) -> None:
-        self._agents, self._extras = config.agents, extras
+    def __init__(self, config: Config, extras: Mapping[str, Extras], keys: Collection[str]) -> None:
+        self._agents, self._extras, self._keys = config.agents, extras, keys
         self._present: dict[str, Shape] = {}
-        self._carried = weakref.WeakKeyDictionary[Shape, dict[bool, Shape]]()
+        self._written: dict[str, dict[tuple[str, ...], Written]] = {}
+        self._carried = weakref.WeakKeyDictionary[Outset, dict[tuple[str, bool, bool], Shape]]()
 
     def present(self, name: str) -> Shape:
         if (shape := self._present.get(name)) is None:
@@ -125,11 +184,30 @@ class Shapes:
     def _described(self, names: Sequence[str]) -> dict[str, str]:
         return {name: self._agents[name].description for name in names}
 
-    def is_present(self, outset: Outset) -> bool:
-        return self._present.get(outset.turn.agent) is outset.shape
+    def written(self, state: State) -> Written:
+        """The outset that the active turn would have if it began now."""
+        if (name := state.agent.name) not in self._agents:
+            return NO_OUTSET
+        made, skills = self._written.setdefault(name, {}), tuple(state.turn.options.skills)
+        if skills not in made:
+            if len(made) >= _REMEMBERED_CHOICES:
+                made.clear()
+            made[skills] = self._write(name, skills)
+        return made[skills]
 
-    def carried(self, name: str, began: Shape, *, stand_in: bool) -> Shape:
-        made = self._carried.setdefault(began, {})
-        if stand_in not in made:
-            made[stand_in] = began.within(self.present(name), stand_in=stand_in)
-        return made[stand_in]
+    def _write(self, name: str, skills: Sequence[str]) -> Written:
+        shape, blobs = self.present(name), dict[str, bytes]()
+        texts = [msgspec.json.encode(Outset.of(shape, self._keys)).removeprefix(b"{}")]
+        # These begin a blob, or each choice of skills would store all before them again.
+        if bodies := {each: body for each, body in shape.extras.skills.items() if each in skills}:
+            texts.append(b"\n" + msgspec.json.encode(bodies))
+        pieces = [piece for text in texts for piece in sent.in_pieces(text, blobs)]
+        if len(pieces) > sent.MAX_PIECES:
+            return NO_OUTSET
+        return Written(pb.Outset(agent=name, settings=pieces), blobs)
+
+    def carried(self, name: str, began: Outset, *, stand_in: bool, is_former: bool) -> Shape:
+        made, key = self._carried.setdefault(began, {}), (name, stand_in, is_former)
+        if key not in made:
+            made[key] = began.within(self.present(name), stand_in=stand_in, is_former=is_former)
+        return made[key]

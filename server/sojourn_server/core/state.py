@@ -100,6 +100,8 @@ class State:
     """By model: the window that an overflow showed, and what the config said at the time."""
     request_setup: pb.RequestSetup | None = None
     """That of the latest request to a model, which the next records only if its own differs."""
+    outset: pb.Outset | None = None
+    """That of the latest turn, which the next records only if its own differs."""
 
     loop_count: int = 0
     loops: dict[int, Loop] = field(default_factory=dict)

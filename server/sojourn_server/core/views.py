@@ -236,8 +236,9 @@ def _step_view(step: Step, *, ended: bool) -> pb.Step:
 
 def withheld(event: pb.Event) -> pb.Event:
     """The event without pins, providers' state, records of requests, and unguarded words."""
-    if event.requests or event.assistant_message.provider_state:
+    if event.requests or event.HasField("outset") or event.assistant_message.provider_state:
         (event := copy.deepcopy(event)).ClearField("requests")
+        event.ClearField("outset")
     match event.WhichOneof("kind"):
         case "assistant_message" if event.assistant_message.provider_state:
             event.assistant_message.ClearField("provider_state")

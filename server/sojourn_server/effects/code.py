@@ -74,7 +74,8 @@ class UserCode:
         self._tools: Mapping[str, Tool] | None = None
         self._worker_rules = self.workers.rules
         extras = {name: code.extras for name, code in self.agents.items()}
-        self._policy = Policy(config, extras=extras, windows=windows, loaded_ms=now_ms())
+        keys = {key for provider in config.providers.values() for key in provider.known_keys()}
+        self._policy = Policy(config, extras=extras, windows=windows, loaded_ms=now_ms(), keys=keys)
         if earlier and revisions(earlier.config) == revisions(config):
             # A node whose file has not been updated yet must not pass for the newest.
             self._policy = replace(self._policy, loaded_ms=earlier.loaded_ms)

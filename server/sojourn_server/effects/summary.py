@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import whole
-from sojourn_server.core.context.compaction import Summarise, Summary
+from sojourn_server.core.context.compaction import Cut, Summarise, Summary
 from sojourn_server.core.context.messages import Message, parts_of, role_of
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.units import utf8
+from sojourn_server.effects.history import History
 from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault, forget_frames
 from sojourn_server.models import ModelError, Models, Overflow, Rejected, Unseen
@@ -29,9 +30,7 @@ _COMMON_OUTPUT_LIMITS = (8192, 4096, 2048, 1024)
 
 async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary | Failed:
     await scene.history.make_room(scene.claim, asked.selection.seqs)
-    entries, _ = await scene.history.entries(asked.selection)
-    cut = await sliced(asked.cut, {seq: entry.message for seq, entry in entries.items()})
-    if isinstance(cut, Failed):
+    if isinstance(cut := await _cut(asked, scene.history), Failed):
         return cut
     writer = _Writer(models, asked)
     try:
@@ -41,11 +40,35 @@ async def summarise(models: Models, asked: Summarise, scene: Scene) -> Summary |
         return Failed.of(fault)
 
 
-class _Writer:
-    """Reads a transcript of any length in slices that fit the window, carrying notes along."""
+def blank(asked: Summarise) -> Prompt:
+    """The first request, but for the text of its message."""
+    form = _Form(asked)
+    return form.prompt(form.instructions(0), pb.Input(), form.limits(form.first_limit)[0])
 
-    def __init__(self, models: Models, asked: Summarise) -> None:
-        self._models = models
+
+async def first_message(asked: Summarise, history: History) -> pb.Input | None:
+    if isinstance(cut := await _cut(asked, history), Failed):
+        return None
+    return _request("", _Form(asked).piece(await _transcript(cut.messages), 0))
+
+
+async def _cut(asked: Summarise, history: History) -> Cut | Failed:
+    entries, _ = await history.entries(asked.selection)
+    return await sliced(asked.cut, {seq: entry.message for seq, entry in entries.items()})
+
+
+async def _transcript(messages: Sequence[Message]) -> bytes:
+    return await sliced(lambda: utf8("\n\n".join(map(_line, paced(messages)))))
+
+
+def _request(notes: str, transcript: str) -> pb.Input:
+    return pb.Input(text=f"Notes so far:\n{notes}\n\nTranscript:\n{transcript}")
+
+
+class _Form:
+    """The sizes and the words of a summary's next request."""
+
+    def __init__(self, asked: Summarise) -> None:
         self._asked = asked
         self._slice_bytes = max(_SMALLEST_SLICE_BYTES, asked.window * 3 // 2)
         # This is the highest output limit that the model has not refused. None leaves it unsaid.
@@ -55,11 +78,46 @@ class _Writer:
     def _notes_bytes(self) -> int:
         return min(24_000, self._slice_bytes // 3)
 
+    @property
+    def first_limit(self) -> int:
+        return min(max(self._slice_bytes // 5, _LEAST_OUTPUT_TOKENS), _MOST_OUTPUT_TOKENS)
+
+    def limits(self, wanted: int) -> list[int | None]:
+        """The output limits to try in turn. The agent's own is last, as the model takes that."""
+        if self._ceiling is None:
+            return [None]
+        wanted = min(wanted, self._ceiling)
+        if not (agents := self._asked.profile.max_output_tokens):
+            return [wanted, None]
+        lower = [most for most in _COMMON_OUTPUT_LIMITS if agents < most < wanted]
+        return [wanted, *lower, agents] if agents < wanted else [wanted]
+
+    def piece(self, transcript: bytes, start: int) -> str:
+        return transcript[start : start + self._slice_bytes].decode(errors="ignore")
+
+    def instructions(self, tries: int) -> str:
+        return _INSTRUCTIONS.format(words=self._notes_bytes // 10 >> tries)
+
+    def prompt(self, instructions: str, request: pb.Input, limit: int | None) -> Prompt:
+        asked = self._asked
+        profile = pb.Profile(model=asked.profile.model, max_output_tokens=limit)
+        prompt = Prompt(profile, instructions, [Entry(request)], context=asked.context)
+        prompt.fallback_models = asked.fallback_models
+        return prompt
+
+
+class _Writer(_Form):
+    """Reads a transcript of any length in slices that fit the window, carrying notes along."""
+
+    def __init__(self, models: Models, asked: Summarise) -> None:
+        super().__init__(asked)
+        self._models = models
+
     async def summarise(self, messages: Sequence[Message]) -> str:
-        transcript = await sliced(lambda: utf8("\n\n".join(map(_line, paced(messages)))))
+        transcript = await _transcript(messages)
         notes, read = "", 0
         while read < len(transcript):
-            piece = transcript[read : read + self._slice_bytes].decode(errors="ignore")
+            piece = self.piece(transcript, read)
             end = read + len(piece.encode())
             try:
                 notes = await self._revise(notes, piece)
@@ -92,11 +150,9 @@ class _Writer:
 
     async def _revise(self, notes: str, transcript: str) -> str:
         """Notes that are cut or too long are asked for again, in fewer words and with more room."""
-        request = pb.Input(text=f"Notes so far:\n{notes}\n\nTranscript:\n{transcript}")
-        limit = min(max(self._slice_bytes // 5, _LEAST_OUTPUT_TOKENS), _MOST_OUTPUT_TOKENS)
+        request, limit = _request(notes, transcript), self.first_limit
         for tries in range(_TRIES):
-            instructions = _INSTRUCTIONS.format(words=self._notes_bytes // 10 >> tries)
-            answer = whole.answer(await self._ask(instructions, request, limit))
+            answer = whole.answer(await self._ask(self.instructions(tries), request, limit))
             if isinstance(answer, str):
                 # Whole notes that are a little too long are better than none.
                 if len(answer.encode()) <= self._notes_bytes * (2 if tries else 1):
@@ -109,11 +165,8 @@ class _Writer:
         raise Rejected(Code.ABORTED, "NO_SUMMARY", f"the model's summary {problem}")
 
     async def _ask(self, instructions: str, request: pb.Input, limit: int) -> pb.AssistantMessage:
-        asked = self._asked
-        for most in (limits := self._limits(limit)):
-            profile = pb.Profile(model=asked.profile.model, max_output_tokens=most)
-            prompt = Prompt(profile, instructions, [Entry(request)], context=asked.context)
-            prompt.fallback_models = asked.fallback_models
+        for most in (limits := self.limits(limit)):
+            prompt = self.prompt(instructions, request, most)
             try:
                 reply = await self._models.complete(prompt, Unseen())
                 break
@@ -124,16 +177,6 @@ class _Writer:
         if most != limits[0]:
             self._ceiling = most
         return reply
-
-    def _limits(self, wanted: int) -> list[int | None]:
-        """The output limits to try in turn. The agent's own is last, as the model takes that."""
-        if self._ceiling is None:
-            return [None]
-        wanted = min(wanted, self._ceiling)
-        if not (agents := self._asked.profile.max_output_tokens):
-            return [wanted, None]
-        lower = [most for most in _COMMON_OUTPUT_LIMITS if agents < most < wanted]
-        return [wanted, *lower, agents] if agents < wanted else [wanted]
 
 
 def _line(message: Message) -> str:

@@ -1,5 +1,6 @@
 """Answers the machine's lookups, from the store, the clock, quotas and users' providers."""
 
+import functools
 from collections.abc import Awaitable
 from typing import Protocol
 
@@ -8,7 +9,9 @@ from sojourn_server.config.prices import Price
 from sojourn_server.core import billing
 from sojourn_server.core.facts import MAX_LOADED_BYTES, Facts, Lookup
 from sojourn_server.core.session import budgets, following
+from sojourn_server.core.shapes import Outset
 from sojourn_server.core.state import State
+from sojourn_server.effects.first_requests import first_request
 from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.engine.outsets import Outsets
 from sojourn_server.engine.tails import read_tail
@@ -46,7 +49,7 @@ class FactFinder:
         self._store = store
         self._requests = requests
         self.generations = generations
-        self.outsets = Outsets()
+        self._outsets = Outsets(store.journal)
         self._bindings = bindings
         self._quotas = quotas
 
@@ -74,6 +77,7 @@ class FactFinder:
         for budget_id in budgets.to_look_up(ref.id, lookup, generation.code.policy()):
             sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         is_ahead = self._store.leases.shared and await self.is_ahead(lookup.state, generation)
+        outset = await self._outset(ref, lookup.state, generation, is_ahead=is_ahead)
         no_storage = await self._store.meter.refusal(ref.tenant)
         user_room = (
             await self._store.user_bytes.room(ref.tenant, lookup.user) if lookup.user else None
@@ -85,7 +89,8 @@ class FactFinder:
         facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
         facts.wait_endings, facts.is_ahead, facts.user_room = endings, is_ahead, user_room
-        facts.outset, facts.kept_calls = self.outsets.of(ref.key), kept
+        facts.outset, facts.kept_calls = outset, kept
+        facts.first_request = functools.partial(first_request, generation.models, ref.key)
         for pin in lookup.pins:
             barred = policy.barred_judge(lookup.state, pin.provider)
             if problem := barred or self._bindings.problem(pin):
@@ -103,6 +108,16 @@ class FactFinder:
         if not following.may_be_ahead(generation.code.policy(), agent := state.agent, now_ms()):
             return False
         return await self._store.leases.another_runs(agent.name, agent.revision)
+
+    async def _outset(
+        self, ref: SessionRef, state: State, generation: Generation, *, is_ahead: bool
+    ) -> Outset | None:
+        if not (state.outset and state.outset.agent and (state.active or is_ahead)):
+            return None
+        policy = generation.code.policy().for_tenant(ref.tenant)
+        if not is_ahead and state.outset == policy.present_outset(state).named:
+            return None
+        return await self._outsets.read(ref.key, state.outset)
 
     async def _blobs(self, ref: SessionRef, sizes: dict[str, int]) -> dict[str, bytes]:
         """Gives none where there is no room, and the machine then refuses what names them."""

@@ -1,41 +1,35 @@
-"""Keeps the outset of each open turn for the machine, also while its session hibernates."""
+"""Reads the outsets of turns that began under another config."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 
-from sojourn_server.core.shapes import Outset, Shape
+from sojourn import v1 as pb
+from sojourn_server.caches import CACHE_BYTES
+from sojourn_server.core.sent import PIECE_BYTES
+from sojourn_server.core.shapes import Outset
+from sojourn_server.store.journal import Journal
 
-MAX_BYTES = 32 * 2**20
-_ENTRY_BYTES = 512
+_ENTRY_BYTES = 4096
 
 
 class Outsets:
-    """The oldest make room, since a turn may be abandoned, deleted or ended on another node."""
+    """Many turns share one, so it keeps those that were read last."""
 
-    def __init__(self) -> None:
-        self._by_session: OrderedDict[int, Outset] = OrderedDict()
-        self._users: Counter[Shape] = Counter()
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._by_blobs: OrderedDict[tuple[str, ...], tuple[Outset | None, int]] = OrderedDict()
         self._size = 0
 
-    def of(self, key: int) -> Outset | None:
-        return self._by_session.get(key)
-
-    def keep(self, key: int, outset: Outset | None) -> None:
-        if outset is self._by_session.get(key):
-            return
-        if key in self._by_session:
-            self._drop(key)
-        if outset is None:
-            return
-        self._by_session[key] = outset
-        self._size += _ENTRY_BYTES + (0 if outset.shape in self._users else outset.shape.size)
-        self._users[outset.shape] += 1
-        while self._size > MAX_BYTES:
-            self._drop(next(iter(self._by_session)))
-
-    def _drop(self, key: int) -> None:
-        shape = self._by_session.pop(key).shape
-        self._users[shape] -= 1
-        self._size -= _ENTRY_BYTES
-        if not self._users[shape]:
-            del self._users[shape]
-            self._size -= shape.size
+    async def read(self, key: int, named: pb.Outset) -> Outset | None:
+        ids, data = tuple(piece.blob_id for piece in named.settings), bytearray()
+        if ids not in self._by_blobs:
+            for blob_id in ids:
+                if (blob := await self._journal.blob(key, blob_id, 0, PIECE_BYTES)) is None:
+                    return None
+                data += blob[0]
+            entry = Outset.read(bytes(data)), _ENTRY_BYTES + len(data)
+            if self._by_blobs.setdefault(ids, entry) is entry:
+                self._size += entry[1]
+        self._by_blobs.move_to_end(ids)
+        while self._size > CACHE_BYTES and len(self._by_blobs) > 1:
+            self._size -= self._by_blobs.popitem(last=False)[1][1]
+        return self._by_blobs[ids][0]

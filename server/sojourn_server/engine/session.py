@@ -296,7 +296,6 @@ class LiveSession:
         state = decided.state
         self.last_seq, self.listing = state.last_seq, decided.listing
         self.vault.follow(self.ref, decided)
-        self._fact_finder.outsets.keep(self.ref.key, decided.outset)
         for item, answer in decided.answers:
             if caller := self._callers.pop(item, None):
                 caller(answer)

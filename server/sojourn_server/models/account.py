@@ -15,6 +15,7 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.core.sent import Sent
 from sojourn_server.errors import Code, forget_frames
 from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.endpoint import Endpoint
@@ -96,6 +97,12 @@ class Account:
         written = [msgspec.json.encode(secret).decode()[1:-1] for secret in request.secrets]
         request.extra, request.hosted_tools = request.masked_options(self._endpoint.scrub)
         return without_secrets(request.body().decode(), written).encode()
+
+    def first_request(self, prompt: Prompt) -> Sent:
+        model = prompt.profile.model
+        remedies = self._lessons.get(_lesson_key(prompt, model), frozenset())
+        prompt = self._evidence.without_refused_tools(prompt, model)
+        return self._endpoint.scribe.foresee(self._dialect, prompt, remedies)
 
     async def complete(
         self, prompt: Prompt, model: str, output: Output, *, has_fallback: bool
@@ -311,7 +318,7 @@ class Account:
         failure.__cause__ = failure.__context__ = failure.__traceback__ = None
 
     def _quotable(self, words: str, request: Dialect, reader: Reader, most: int = 200) -> str:
-        scrubbed = self._endpoint.scrub(words, [*request.secrets, *reader.secrets])
+        scrubbed = self._endpoint.scrub(words, [*request.private_words, *reader.secrets])
         return valid("".join(c for c in shorten(scrubbed, most) if c.isprintable()))
 
     async def _attempt(
@@ -348,7 +355,7 @@ class Account:
         self._throttle.served(request.model, sent_at)
         if message.finish_reason == pb.FINISH_REASON_REFUSED:
             message.refusal = self._endpoint.scrub(
-                message.refusal, [*request.secrets, *reader.secrets]
+                message.refusal, [*request.private_words, *reader.secrets]
             )
             message.provider_request_id = self._quotable(reader.request_id, request, reader)
         slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.config.agents import Agent
 from sojourn_server.models import content, schemas
 from sojourn_server.models.content import Json, Media
 from sojourn_server.models.dialect import Dialect, Remedy
@@ -326,10 +327,11 @@ class Anthropic(Dialect):
     def _cache_marker(self) -> Json:
         """Returns the one marker for the request, since the API refuses most mixed lifetimes."""
         given = self.extra.get("cache_control")
-        marker = CACHE | given if isinstance(given, dict) else CACHE
-        if self.prompt.settings and (ttl := self.prompt.settings.cache_ttl):
-            marker = self.extra["cache_control"] = marker | {"ttl": ttl}
-        return marker
+        return CACHE | given if isinstance(given, dict) else CACHE
+
+    def add_settings(self, agent: Agent) -> None:
+        if agent.cache_ttl:
+            self.extra["cache_control"] = self._cache_marker() | {"ttl": agent.cache_ttl}
 
     def _reasoning(self) -> Json:
         effort = self.prompt.profile.reasoning_effort

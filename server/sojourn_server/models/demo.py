@@ -43,6 +43,9 @@ class Demo:
     def render(self, prompt: Prompt, model: str) -> bytes:
         return msgspec.json.encode({"model": model, "input": _last_words(prompt)})
 
+    def first_request(self, prompt: Prompt) -> None:
+        return None
+
     def refused_tools(self, prompt: Prompt, model: str) -> list[str]:
         return []
 

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.config.agents import Agent
 from sojourn_server.config.providers import Provider
+from sojourn_server.config.storable import private_in
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.arguments import renamed
 from sojourn_server.models.content import Json, arguments_of, wire_name
@@ -20,6 +22,7 @@ from sojourn_server.models.options import (
     merged,
     secrets_in,
     tool_key,
+    words_in,
 )
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.tool_schemas import mended
@@ -65,6 +68,8 @@ class Dialect(Encoder):
         self.unfinished: Sequence[Json] = ()
         """The start of a paused reply, as the latest body has it."""
         self.extra, self.hosted_tools = extra_fields(provider, prompt, model)
+        if prompt.settings is not None:
+            self.add_settings(prompt.settings)
         if prompt.is_probe and can_run_tools(self.extra, self.hosted_tools):
             # A probe repeats the conversation, so a hosted tool could repeat what it has done. The
             # tools stay declared, because they may be what the provider refuses.
@@ -78,6 +83,9 @@ class Dialect(Encoder):
         wanted = prompt.output_schema_json and Remedy.DROP_SCHEMA not in remedies
         self.schema = self.enforceable(prompt.output_schema_json) if wanted else None
 
+    def add_settings(self, agent: Agent) -> None:
+        """Puts what the dialect reads of an agent into `extra`, which the record keeps."""
+
     @abstractmethod
     def enforceable(self, schema_json: str) -> Json | None:
         """Returns the output schema in the provider's form, or None if it cannot enforce it."""
@@ -89,6 +97,12 @@ class Dialect(Encoder):
     def secrets(self) -> list[str]:
         """The credentials that the config's options put in the body."""
         return list(secrets_in([self.extra, self.hosted_tools]))
+
+    @property
+    def private_words(self) -> list[str]:
+        """Its credentials and whatever else may be one, which no stored error may quote."""
+        private = private_in(self.extra | {"tools": self.hosted_tools})
+        return [*self.secrets, *words_in([value for _, value in private])]
 
     def masked_options(self, scrub: Callable[[str, Iterable[str]], str]) -> tuple[Json, list[Any]]:
         """`extra` and `hosted_tools` as they may be stored or shown."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from typing import ClassVar
-from urllib.parse import urlsplit
 
 import msgspec
 
@@ -154,8 +153,7 @@ class OpenAIChat(Dialect):
         return {"type": "image_url", "image_url": {"url": part.url}}
 
     def _takes_pdf_as_image(self) -> bool:
-        host = urlsplit(self.provider.base_url).hostname or ""
-        return host.endswith(".googleapis.com") or Remedy.PDF_AS_IMAGE in self.remedies
+        return self.provider.is_at_google or Remedy.PDF_AS_IMAGE in self.remedies
 
 
 def _restore(wire: Json, message: Json, calls: list[Json]) -> None:

@@ -1,12 +1,14 @@
 """The request fields that the config adds: the provider's `extra_body`, and then the agent's."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from sojourn.text import without_credentials
 from sojourn_server.config import hosted
-from sojourn_server.config.carried import SECRET_FIELD, is_url, keys_in_path
+from sojourn_server.config.carried import is_url, keys_in_path
 from sojourn_server.config.providers import Provider
+from sojourn_server.config.storable import SECRET_FIELD
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.content import Json
 from sojourn_server.text import MIN_SECRET_LENGTH
@@ -55,6 +57,18 @@ def secrets_in(value: Any, secret: bool = False) -> Iterator[str]:
         yield from (part for part in (value, *value.split()[1:]) if len(part) >= MIN_SECRET_LENGTH)
     elif isinstance(value, str) and is_url(value):
         yield from keys_in_path(value)
+
+
+def words_in(value: Any) -> Iterator[str]:
+    """The texts in a value, and those of their parts that an error could quote alone."""
+    if isinstance(value, dict):
+        yield from words_in([*value.values(), *(key for key in value if not str(key).isalpha())])
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from words_in(each)
+    elif isinstance(value, str):
+        parts = (part for part in re.split(r"[\s/?&=@:#]", value) if not part.isalpha())
+        yield from (text for text in (value, *parts) if len(text) >= MIN_SECRET_LENGTH)
 
 
 def masked(value: Any, scrub: Callable[[str], str], secret: bool = False) -> Any:

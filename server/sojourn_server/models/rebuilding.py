@@ -1,17 +1,23 @@
-"""Has a dialect write a past request again, from its record and with nothing from the config."""
+"""Has a dialect write a past request again, from its record.
+
+The config gives only the text that the record conceals, and only while it has the same.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.config import Config, hosted, provider_of
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Entry, Prompt, without_earlier_files
 from sojourn_server.core.redaction.content import REDACTED
 from sojourn_server.models import vertex
+from sojourn_server.models.concealment import reveal
 from sojourn_server.models.content import Json
 from sojourn_server.models.dialect import Remedy
-from sojourn_server.models.records import DIALECT_KEYS, Settings, checksum
+from sojourn_server.models.options import extra_fields, masked
+from sojourn_server.models.records import DIALECT_KEYS, Settings, measure
 from sojourn_server.models.remote import DIALECTS
 from sojourn_server.models.writing import Body
 from sojourn_server.slices import paced
@@ -32,28 +38,46 @@ class Rebuilding:
         self.model = self._settings.model
         self.first_model = self._profile.model
         """It differs from `model` where a fallback was asked."""
+        self._options, self._key = self._settings.options, b""
+
+    def fill_in(self, config: Config, agent: str) -> None:
+        """Takes concealed text from this agent's options, and from its provider's."""
+        settings, provider = self._settings, config.providers.get(provider_of(self.model))
+        if not settings.concealed or provider is None:
+            return
+        asking = Prompt(self._profile, "", (), agent=agent, settings=config.agents.get(agent))
+        asking.hosted_tools = frozenset(hosted.names_in(settings.options))
+        fields, tools = extra_fields(provider, asking, self.model)
+        present = masked(fields | {"tools": tools}, str)
+        if revealed := reveal(settings.options, settings.concealed, settings.digest, present):
+            self._options, self._key = revealed
 
     def _joined(self, pieces: Iterable[pb.Attachment]) -> bytes:
         return b"".join([self._blobs[piece.blob_id] for piece in pieces])
 
     def body(self, conversation: Sequence[Entry] | None) -> Body:
-        """A summary, a planner and a judge have no conversation."""
+        """Without a conversation, the request has the one message of its record."""
         settings, provider = self._settings, self._provider()
         remedies = frozenset(each for each in Remedy if each.name in settings.remedies)
         request = DIALECTS[provider.api](provider, self._prompt(conversation), self.model, remedies)
-        request.extra, request.hosted_tools = settings.extra, settings.hosted_tools
+        request.extra = dict(self._options)
+        request.hosted_tools = request.extra.pop("tools", [])
         body = request.body(_UNFINISHED.decode(self._joined(self._record.unfinished) or b"[]"))
         return vertex.reshape(body)[1] if provider.vendor == "vertex" else body
 
     def gaps(self, body: Body) -> list[pb.RequestGap.ValueType]:
-        record = self._record
-        if record.gaps or (len(body) == record.size and checksum(body) == record.checksum):
-            return list(record.gaps)
+        record, gaps = self._record, {*self._record.gaps}
+        if self._settings.concealed and not self._key:
+            gaps.add(pb.REQUEST_GAP_CREDENTIALS)
+        if not record.number:
+            gaps.add(pb.REQUEST_GAP_UNCONFIRMED)
+        if gaps or measure(body, self._key) == (record.size, record.checksum):
+            return sorted(gaps)
         return [pb.REQUEST_GAP_ENCODER]
 
     def _provider(self) -> Provider:
-        keys, host = self._settings.provider, self._settings.host
-        url = f"https://[{host}]" if ":" in host else f"https://{host}" if host else ""
+        keys = self._settings.provider
+        url = "https://a.googleapis.com" if self._settings.is_at_google else "https://a.invalid"
         section = {name: keys[name] for name in DIALECT_KEYS if name in keys}
         return msgspec.convert(section | {"base_url": url}, Provider)
 

@@ -1,26 +1,29 @@
 """Takes down what shapes each request, so that its dialect can write it again at any later time."""
 
+import hashlib
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
 import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.caches import CACHE_BYTES
 from sojourn_server.config.providers import Provider
-from sojourn_server.core.sent import PIECE_BYTES, Sent
-from sojourn_server.core.units import blob_id_of, utf8
+from sojourn_server.config.storable import Place
+from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.core.sent import Sent, in_pieces
+from sojourn_server.core.units import utf8
+from sojourn_server.models.concealment import conceal
 from sojourn_server.models.content import Json
-from sojourn_server.models.dialect import Dialect
+from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.writing import Body, views_of, with_long_texts, written
 from sojourn_server.slices import PIECE_SIZE, paced, sliced
 from sojourn_server.text import valid
 
 DIALECT_KEYS = ("api", "vendor", "max_tokens_field", "stream_options", "schema_with_tools")
-"""The keys of a provider that its dialect reads, besides the host and `extra_body`."""
+"""The keys of a provider that its dialect reads, besides `is_at_google` and `extra_body`."""
 _ENTRY_BYTES = 2048
 # A setup is kept as it was given, and as its blobs.
 _COPIES = 2
@@ -32,11 +35,13 @@ class Settings(msgspec.Struct, omit_defaults=True):
 
     model: str
     provider: Json
-    host: str
     profile: bytes
+    is_at_google: bool = False
     output_schema_json: str = ""
-    extra: Json = {}
-    hosted_tools: list[Any] = []
+    options: Json = {}
+    """The request fields that the config adds, with hosted tools under `tools`."""
+    concealed: list[Place] = []
+    digest: bytes = b""
     remedies: list[str] = []
 
 
@@ -45,14 +50,19 @@ class _Setup(NamedTuple):
     setup: pb.RequestSetup
     blobs: dict[str, bytes]
     has_credentials: bool
+    key: bytes
     size: int
 
 
-def checksum(body: Body) -> int:
+def measure(body: Body, key: bytes) -> tuple[int, int]:
+    """The size and the checksum that a record keeps. With a key, neither tells of the body."""
     crc = 0
     for piece in views_of(body) if len(body) > PIECE_SIZE else (body,):
         crc = zlib.crc32(piece, crc)
-    return crc
+    if not key:
+        return len(body), crc
+    keyed = hashlib.blake2b(b"%d %d" % (len(body), crc), key=key, digest_size=4)
+    return 0, int.from_bytes(keyed.digest())
 
 
 class Scribe:
@@ -65,23 +75,30 @@ class Scribe:
         self._size = 0
 
     async def take_down(self, request: Dialect, body: Body) -> Sent:
-        prompt = request.prompt
-        instructions = prompt.instructions[: prompt.provided_from]
-        # The key only finds a candidate, and reads no more than the ends of a text.
-        key = (
-            (request.model, request.remedies, prompt.profile.SerializeToString()),
-            (id(prompt.settings), prompt.hosted_tools, len(prompt.output_schema_json)),
-            (len(instructions), instructions[:_ENDS], instructions[-_ENDS:]),
-            tuple([tool.name for tool in prompt.tools]),
-        )
-        given = prompt.settings, instructions, prompt.tools, prompt.output_schema_json
-        if (known := self._setups.get(key)) and known.given == given:
-            self._setups.move_to_end(key)
-        else:
-            self._keep(key, known := await sliced(self._setup, request, instructions, given))
+        key, given = _identity(request.prompt, request.model, request.remedies)
+        if (known := self._known(key, given)) is None:
+            self._keep(key, known := await sliced(self._setup, request, given))
         if len(body) > PIECE_SIZE:
             return await sliced(_sent, request, body, known)
         return _sent(request, body, known)
+
+    def foresee(self, kind: type[Dialect], prompt: Prompt, remedies: frozenset[Remedy]) -> Sent:
+        """The record of a first request whose messages and provided context are yet to come."""
+        model = prompt.profile.model
+        key, given = _identity(prompt, model, remedies)
+        if (known := self._known(key, given)) is None:
+            request = kind(self._provider, prompt, model, remedies)
+            self._keep(key, known := self._setup(request, given))
+        planned = _begun(prompt, known, {})
+        if prompt.settings and prompt.settings.context:
+            planned.record.gaps.append(pb.REQUEST_GAP_CONTEXT)
+        return planned
+
+    def _known(self, key: Hashable, given: tuple[object, ...]) -> _Setup | None:
+        if (known := self._setups.get(key)) is None or known.given != given:
+            return None
+        self._setups.move_to_end(key)
+        return known
 
     def _keep(self, key: Hashable, setup: _Setup) -> None:
         if replaced := self._setups.pop(key, None):
@@ -91,17 +108,20 @@ class Scribe:
         while self._size > CACHE_BYTES and len(self._setups) > 1:
             self._size -= self._setups.popitem(last=False)[1].size
 
-    def _setup(self, request: Dialect, instructions: str, given: tuple[object, ...]) -> _Setup:
+    def _setup(self, request: Dialect, given: tuple[object, ...]) -> _Setup:
         prompt, blobs = request.prompt, dict[str, bytes]()
+        instructions = prompt.instructions[: prompt.provided_from]
         extra, hosted_tools = request.masked_options(self._scrub)
+        concealed = conceal(extra | {"tools": hosted_tools} if hosted_tools else extra)
         settings = Settings(
             request.model,
             {name: getattr(self._provider, name) for name in DIALECT_KEYS},
-            urlsplit(self._provider.base_url).hostname or "",
             prompt.profile.SerializeToString(deterministic=True),
+            self._provider.is_at_google,
             prompt.output_schema_json,
-            extra,
-            hosted_tools,
+            concealed.options,
+            concealed.places,
+            concealed.digest,
             sorted(remedy.name for remedy in request.remedies),
         )
         tools = [[t.name, t.description, t.parameters_json] for t in paced(prompt.tools)]
@@ -109,47 +129,57 @@ class Scribe:
         cut = instructions.rfind(f"\n\n{own}") if (own := prompt.extra_instructions) else -1
         texts = (instructions[:cut], instructions[cut:]) if cut > 0 else (instructions,)
         setup = pb.RequestSetup(
-            instructions=[piece for text in texts for piece in _pieces(utf8(valid(text)), blobs)],
-            tools=_pieces(written(with_long_texts(tools)), blobs) if tools else (),
-            settings=_pieces(msgspec.json.encode(settings), blobs),
+            instructions=[piece for text in texts for piece in in_pieces(utf8(valid(text)), blobs)],
+            tools=in_pieces(written(with_long_texts(tools)), blobs) if tools else (),
+            settings=in_pieces(msgspec.json.encode(settings), blobs),
         )
         size = _ENTRY_BYTES + _COPIES * sum(map(len, blobs.values()))
         has_credentials = (extra, hosted_tools) != (request.extra, request.hosted_tools)
-        return _Setup(given, setup, blobs, has_credentials, size)
+        return _Setup(given, setup, blobs, has_credentials, concealed.key, size)
 
 
-def _sent(request: Dialect, body: Body, known: _Setup) -> Sent:
-    prompt, agent, blobs = request.prompt, request.prompt.settings, dict[str, bytes]()
+def _identity(
+    prompt: Prompt, model: str, remedies: frozenset[Remedy]
+) -> tuple[Hashable, tuple[object, ...]]:
+    """The key only finds a candidate, and reads no more than the ends of a text."""
+    instructions = prompt.instructions[: prompt.provided_from]
+    key = (
+        (model, remedies, prompt.profile.SerializeToString()),
+        (id(prompt.settings), prompt.hosted_tools, len(prompt.output_schema_json)),
+        (len(instructions), instructions[:_ENDS], instructions[-_ENDS:]),
+        tuple([tool.name for tool in prompt.tools]),
+    )
+    return key, (prompt.settings, instructions, prompt.tools, prompt.output_schema_json)
+
+
+def _begun(prompt: Prompt, known: _Setup, blobs: dict[str, bytes]) -> Sent:
     record = pb.SentRequest(files_left_out=prompt.files_left_out)
-    guarded = bool(agent and agent.output_guards)
-    if prompt.provided_from is not None:
-        if agent and agent.record_context:
-            provided = utf8(prompt.instructions[prompt.provided_from :])
-            record.provided.extend(_pieces(provided, blobs))
-        else:
-            record.gaps.append(pb.REQUEST_GAP_CONTEXT)
     if known.has_credentials:
         record.gaps.append(pb.REQUEST_GAP_CREDENTIALS)
     if not prompt.agent:
         (entry,) = prompt.entries
         assert isinstance(entry.message, pb.Input), "only a conversation has other messages"
-        record.message.extend(_pieces(utf8(entry.message.text), blobs))
-    if request.unfinished:
-        if guarded:
-            record.gaps.append(pb.REQUEST_GAP_UNGUARDED)
-        else:
-            record.unfinished.extend(_pieces(msgspec.json.encode(request.unfinished), blobs))
-    if not record.gaps:
-        record.size, record.checksum = len(body), checksum(body)
+        record.message.extend(in_pieces(utf8(entry.message.text), blobs))
     (setup := pb.RequestSetup()).CopyFrom(known.setup)
-    setup.cache_key, setup.guarded = prompt.cache_key, guarded
+    setup.cache_key = prompt.cache_key
+    setup.guarded = bool(prompt.settings and prompt.settings.output_guards)
     return Sent(record, setup, known.blobs, blobs)
 
 
-def _pieces(data: Body, blobs: dict[str, bytes]) -> Sequence[pb.Attachment]:
-    pieces = []
-    for start in paced(range(0, len(data), PIECE_BYTES)):
-        piece = bytes(data[start : start + PIECE_BYTES])
-        blobs[blob_id := blob_id_of(piece)] = piece
-        pieces.append(pb.Attachment(blob_id=blob_id))
-    return pieces
+def _sent(request: Dialect, body: Body, known: _Setup) -> Sent:
+    prompt, agent, blobs = request.prompt, request.prompt.settings, dict[str, bytes]()
+    record = (sent := _begun(prompt, known, blobs)).record
+    if prompt.provided_from is not None:
+        if agent and agent.record_context:
+            provided = utf8(prompt.instructions[prompt.provided_from :])
+            record.provided.extend(in_pieces(provided, blobs))
+        else:
+            record.gaps.append(pb.REQUEST_GAP_CONTEXT)
+    if request.unfinished:
+        if sent.setup.guarded:
+            record.gaps.append(pb.REQUEST_GAP_UNGUARDED)
+        else:
+            record.unfinished.extend(in_pieces(msgspec.json.encode(request.unfinished), blobs))
+    if not record.gaps:
+        record.size, record.checksum = measure(body, known.key)
+    return sent

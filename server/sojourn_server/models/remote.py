@@ -8,6 +8,7 @@ from typing import TypeVar
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.core.sent import Sent
 from sojourn_server.hooks import Context
 from sojourn_server.models.account import Account
 from sojourn_server.models.anthropic import Anthropic
@@ -50,6 +51,9 @@ class Remote:
 
     def render(self, prompt: Prompt, model: str) -> bytes:
         return self._last_account(prompt.context).render(prompt, model)
+
+    def first_request(self, prompt: Prompt) -> Sent:
+        return self._last_account(prompt.context).first_request(prompt)
 
     def refused_tools(self, prompt: Prompt, model: str) -> list[str]:
         return self._last_account(prompt.context).refused_tools(prompt, model)

@@ -8,6 +8,7 @@ from sojourn_server.config import Agent, provider_of
 from sojourn_server.config.prices import Price
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.core.sent import Sent
 from sojourn_server.errors import Code, Outage, StartupError, forget_frames
 from sojourn_server.heirlooms import Heirlooms
 from sojourn_server.models.demo import Demo
@@ -32,6 +33,8 @@ class Backend(Protocol):
     ) -> bool: ...
 
     def render(self, prompt: Prompt, model: str) -> bytes: ...
+
+    def first_request(self, prompt: Prompt) -> Sent | None: ...
 
     def refused_tools(self, prompt: Prompt, model: str) -> list[str]: ...
 
@@ -133,6 +136,14 @@ class Models:
         """Returns the body of the HTTP request that `complete` would send first."""
         model = prompt.profile.model
         return self._backend(provider_of(model)).render(prompt, model)
+
+    def first_request(self, prompt: Prompt) -> Sent | None:
+        """The record of the request that `complete` would send first, if it would send any."""
+        try:
+            backend = self._backend(provider_of(prompt.profile.model))
+        except ModelError:
+            return None
+        return backend.first_request(prompt)
 
     async def close(self) -> None:
         await self.windows.close()

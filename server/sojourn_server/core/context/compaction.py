@@ -12,6 +12,7 @@ from sojourn_server.core.context.prompt import Selection
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.session import budgets, following
+from sojourn_server.core.state import State
 from sojourn_server.core.turn import failures
 from sojourn_server.errors import Code, Fault
 from sojourn_server.hooks import Context
@@ -126,7 +127,16 @@ def _plan(draft: Draft, began: pb.Event) -> Summarise:
     checks.check_configured(policy, state)
     if not state.active and (failure := budgets.exhausted(draft)):
         raise Fault.of(failure)
-    window = stated = policy.window(state)
+    summarise = as_planned(state, began, policy.window(state))
+    models = checks.usable_models(policy, state, state.chosen_model)
+    summarise.profile.model, summarise.fallback_models = models
+    summarise.context = draft.key_context()
+    return summarise
+
+
+def as_planned(state: State, began: pb.Event, stated: int) -> Summarise:
+    """All of it that follows from the journal and the model's window."""
+    window = stated
     if overflows := state.active.overflows if state.active else 0:
         # The provider's window is smaller than the context, whatever was assumed.
         window = min(window, max(1000, state.context.tokens))
@@ -136,19 +146,17 @@ def _plan(draft: Draft, began: pb.Event) -> Summarise:
         pb.COMPACTION_CAUSE_COMMAND: min(window, state.context.tokens) // 5,
     }.get(began.compaction_started.cause)
     most = state.agent.profile.max_output_tokens or None
-    model, fallbacks = checks.usable_models(policy, state, state.chosen_model)
-    profile, selection = pb.Profile(model=model, max_output_tokens=most), Selection.of(state)
+    profile, selection = pb.Profile(max_output_tokens=most), Selection.of(state)
     said = state.active.messages if state.active else ()
     return Summarise(
         # A skill must stay a result here, to be told from a message of an earlier turn.
         replace(selection, carried=frozenset()),
         profile,
-        fallbacks,
+        (),
         window,
         stated,
         keep_tokens,
         bool(overflows),
-        context=draft.key_context(),
         said=(*said, state.context.notice) if said else (state.context.notice,),
         carried=selection.carried,
         carry_tokens=int(window * verbatim.SHARE / max(1, overflows)),

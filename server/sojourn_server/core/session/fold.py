@@ -37,7 +37,7 @@ def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> Non
     state.budget_id, state.spent_elsewhere = body.budget_id, subtract_usage(body.spent, state.usage)
     _take_restrictions(state, body)
     # Going back must not bring back the context or the model that an earlier turn was given.
-    state.last_started = None
+    state.last_started = state.outset = None
     state.for_message = False
     if body.budget_id:
         state.retryable = None
@@ -48,6 +48,8 @@ def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> Non
 def session_imported(state: State, event: pb.Event, body: pb.SessionImported) -> None:
     state.agent, state.origin = body.agent, b""
     state.counted = list(state.effects)
+    # A file could hold any request options, so its turn takes those of this server's config.
+    state.outset = None
     sever(state)
     # Anyone can write a file that says "approved", so every approval is void.
     calls = state.open_calls
