@@ -113,7 +113,9 @@ def _moment(
     if not isinstance(given, datetime.date):
         raise invalid(f"{name} must be a date or a datetime")
     if not isinstance(given, datetime.datetime):
-        given = datetime.datetime.combine(given, datetime.time()) + into_day
+        start = datetime.datetime.combine(given, datetime.time())
+        # The last day of the calendar has no next one.
+        given = start + min(into_day, datetime.datetime.max - start)
     (moment := Timestamp()).FromDatetime(given)
     return moment
 

@@ -154,7 +154,7 @@ async def start(
     reloader = Reloader(origin, stamps, followers)
 
     api = service.handlers(
-        reads := Reads(host, store, budget),
+        reads := Reads(host, store, budget, generations),
         Conversations(host, store, quotas, budget),
         Erasures(Purger(store, host.eraser, host.deliver), host.redactor),
         Inspection(generations, store, facts, budget.work),

@@ -38,6 +38,7 @@ RPCS = {
     "ListTools": (READERS, S),
     "GetHeldReply": ("review", S | {"wait_id": "w"}),
     "PreviewRequest": ("configure", S),
+    "PreviewUpdate": ("configure", S),
     "ReadModelRequest": ("configure admin", S | {"seq": 1}),
     "SearchSession": (READERS, S | {"query": "hi"}),
     "ListAnchors": (READERS, S),

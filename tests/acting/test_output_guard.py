@@ -3,9 +3,9 @@
 import asyncio
 
 import pytest
+from sojourn.v1.service_pb2 import DESCRIPTOR
 
 from sojourn import v1 as pb
-from sojourn.v1.service_pb2 import DESCRIPTOR
 from sojourn_server import Block, Review
 from sojourn_server.testing import Gate, Reply
 from tests.acting.support import approve, deny, ended
@@ -104,6 +104,7 @@ READS = {
 }
 # Their answers are counts, or views of a session that the request itself made or named.
 NO_READS = {
+    "PreviewUpdate",
     "Work",
     "ReloadConfig",
     *("DeleteSession", "DeleteMemories", "DeliverDue", "ImportSession", "ListUsage"),

@@ -31,6 +31,11 @@ def test_a_conversation_is_found_by_its_words_its_failure_and_its_feedback(cli, 
     assert rest["session"]["id"] == "hers"
     assert cli("sessions", "find", "refund", "--until", "2d") == ("", "No matches.\n")
     assert [each["id"] for each in cli.json("sessions", "--failure", "refused")] == ["refused"]
+    assert "has failed with 'REFUSD'" in cli("sessions", "--failure", "refusd")[1]
+    typo = "--agent", "defualt", "--failure", "refused", "--until", "9999-12-31"
+    _, err = cli("sessions", "find", "refund", *typo)
+    assert "has the agent 'defualt'" in err and "REFUSED" not in err
+    assert len(list(client.list_sessions(until=datetime.date.max))) == 3
     assert [each["id"] for each in cli.json("sessions", "--feedback", "BAD")] == ["similar"]
 
 

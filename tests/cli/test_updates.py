@@ -40,10 +40,20 @@ def test_mistakes_change_nothing_and_are_named(cli, client):
     both = ("--set-model", "scripted:b", "--reset", "model")
     assert "does not go with --reset model" in cli.refused(*update, "s", *both, status=2)
     assert "typo" in cli.refused(*update, "s", "typo", "--pin")
-    out, err = cli(*update, "--all", "--set-agent", "nobody", status=1)
-    assert "s: there is no agent 'nobody'" in err
-    assert "1 refused" in out
+    for how in ((), ("--dry-run",)):
+        out, err = cli(*update, "--all", "--set-agent", "nobody", *how, status=1)
+        assert "s: there is no agent 'nobody'" in err
+        assert out.startswith("Sessions: 0 ") and "1 refused" in out
+    assert "has the agent 'defualt'" in cli(*update, "--agent", "defualt", "--pin")[1]
     assert client.get_session("s").last_seq == 1
+
+
+def test_a_pin_of_the_agent_is_shown(cli):
+    with ScriptedServer(None, {"agents": {"default": {"pin": True}}}) as server:
+        with sojourn.Client(server.address) as client:
+            client.session("s", agent="default").info()
+        cli.env["SOJOURN_SERVER"] = server.address
+        assert "(pinned by its agent)" in cli("sessions", "show", "s")[0]
 
 
 def test_sessions_of_the_first_release_follow_once_they_are_unpinned(cli, tmp_path):

@@ -42,7 +42,7 @@ async def test_every_rpc_gives_the_same_answer_on_the_other_node(nodes, store):
         "DeleteMemories": {"scope": "agent/default"},
         **dict.fromkeys(("ListSessions", "ListMemories", "ListUsage", "DeliverDue"), {}),  # noqa: RUF024
         **dict.fromkeys(("GetSession", "ListTurns", "ListEvents", "ListTools"), s),
-        **dict.fromkeys(("PreviewRequest", "ListAnchors", "ListLoops"), s),
+        **dict.fromkeys(("PreviewRequest", "PreviewUpdate", "ListAnchors", "ListLoops"), s),
     }
     for rpc, fields in repeatable.items():
         _, there, here = [await getattr(node.client, rpc)(**fields) for node in (b, a, b)]

@@ -43,6 +43,14 @@ async def test_sighup_reloads_and_a_bad_or_missing_file_changes_nothing(tmp_path
         assert "Traceback" not in server.log
 
 
+def test_sighup_while_the_command_is_imported_does_not_end_it(tmp_path, model):
+    hook = "lambda _, about: about[:1] == ('click',) and os.kill(os.getpid(), 1)"
+    (tmp_path / "sitecustomize.py").write_text(f"import os, sys\nsys.addaudithook({hook})\n")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with ServerProcess(tmp_path, model_config(model), {"PYTHONPATH": path}) as server:
+        assert server.process.poll() is None
+
+
 async def test_sighup_during_the_start_reloads_once_the_server_runs(tmp_path, model):
     server = ServerProcess(tmp_path)
     (file := tmp_path / "sojourn.toml").unlink()

@@ -101,6 +101,12 @@ def test_an_ignored_argument_may_differ_and_is_still_shown(refunded):
     assert 'Taken as the same: look {"order": "A"} and look {"order": "a"}' in str(report)
 
 
+@pytest.mark.parametrize(("place", "meant"), [("lok.order", "look"), ("look.ordr", "order")])
+def test_a_typo_in_what_to_ignore_is_refused(refunded, place, meant):
+    with pytest.raises(ReplayError, match=f"cannot ignore '{place}'.*did you mean '{meant}'"):
+        replayed(refunded, [], Shop().config(), ignore=[place])
+
+
 def test_a_typed_answer_is_an_outcome():
     config = {"agents": {"default": {"output_schema": VERDICT}}}
     recording = record(['{"ok": true, "why": "fine"}'], config)
@@ -279,7 +285,9 @@ def test_the_manuals_judge_and_test_run_as_printed(tmp_path, monkeypatch):
     (path := tmp_path / "chat.sojourn").write_bytes(recording)
     exec(testing, names)
     with ScriptedModel(["On Monday.", LOOK, "Soon."]) as model:
-        (tmp_path / "sojourn.toml").write_text(model_config(model))
+        (tmp_path / "searching.py").write_text('def search(query: str) -> str:\n    """Finds."""')
+        tool = 'tools = ["search"]\n[tools.search]\npython = "searching:search"'
+        (tmp_path / "sojourn.toml").write_text(model_config(model) + tool)
         names["test_past_conversations"](path)
         with pytest.raises(AssertionError, match="not recorded: look"):
             names["test_past_conversations"](path)

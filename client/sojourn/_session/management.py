@@ -30,6 +30,7 @@ class Management(SessionBase):
         lift_restrictions: bool = False,
         reset: Sequence[str] = (),
         keep_overrides: bool = False,
+        dry_run: bool = False,
         **options: Unpack[AgentOptions],
     ) -> None:
         """Changes the model or other settings from the next model call on. The history stays.
@@ -39,6 +40,8 @@ class Management(SessionBase):
 
         A setting stays when the config changes, until `reset` names it, as in `reset=["model"]`.
         Naming an `agent` drops them all, unless `keep_overrides` is set.
+
+        With `dry_run` it only raises what the update would.
         """
         agent = agent_spec(options)
         # Naming an agent resets the spec to the config's, which has no client tools.
@@ -51,6 +54,9 @@ class Management(SessionBase):
             reset=listed("reset", reset),
             keep_overrides=keep_overrides,
         )
+        if dry_run:
+            await self._remote.ask("PreviewUpdate", update=update)
+            return
         await self._remote.submit(update_agent=update)
         if afresh or agent.HasField("output_schema_json") or "output_schema" in update.reset:
             self._output = options.get("output")

@@ -240,6 +240,8 @@ from sojourn.v1.service_pb2 import ListToolsRequest as ListToolsRequest
 from sojourn.v1.service_pb2 import ListToolsResponse as ListToolsResponse
 from sojourn.v1.service_pb2 import GetHeldReplyRequest as GetHeldReplyRequest
 from sojourn.v1.service_pb2 import GetHeldReplyResponse as GetHeldReplyResponse
+from sojourn.v1.service_pb2 import PreviewUpdateRequest as PreviewUpdateRequest
+from sojourn.v1.service_pb2 import PreviewUpdateResponse as PreviewUpdateResponse
 from sojourn.v1.service_pb2 import PreviewRequestRequest as PreviewRequestRequest
 from sojourn.v1.service_pb2 import PreviewRequestResponse as PreviewRequestResponse
 from sojourn.v1.service_pb2 import SearchSessionRequest as SearchSessionRequest

@@ -1182,6 +1182,43 @@ class GetHeldReplyResponse(google.protobuf.message.Message):
 global___GetHeldReplyResponse = GetHeldReplyResponse
 
 @typing.final
+class PreviewUpdateRequest(google.protobuf.message.Message):
+    """Request of PreviewUpdate."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    UPDATE_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """The session to read."""
+    @property
+    def update(self) -> sojourn.v1.command_pb2.UpdateAgentCommand:
+        """The command to try."""
+
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        update: sojourn.v1.command_pb2.UpdateAgentCommand | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["session_id", b"session_id", "update", b"update"]) -> None: ...
+
+global___PreviewUpdateRequest = PreviewUpdateRequest
+
+@typing.final
+class PreviewUpdateResponse(google.protobuf.message.Message):
+    """Response of PreviewUpdate."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PreviewUpdateResponse = PreviewUpdateResponse
+
+@typing.final
 class PreviewRequestRequest(google.protobuf.message.Message):
     """Request of PreviewRequest."""
 

@@ -127,6 +127,11 @@ class SessionServiceStub(object):
                 request_serializer=sojourn_dot_v1_dot_service__pb2.PreviewRequestRequest.SerializeToString,
                 response_deserializer=sojourn_dot_v1_dot_service__pb2.PreviewRequestResponse.FromString,
                 _registered_method=True)
+        self.PreviewUpdate = channel.unary_unary(
+                '/sojourn.v1.SessionService/PreviewUpdate',
+                request_serializer=sojourn_dot_v1_dot_service__pb2.PreviewUpdateRequest.SerializeToString,
+                response_deserializer=sojourn_dot_v1_dot_service__pb2.PreviewUpdateResponse.FromString,
+                _registered_method=True)
         self.ReadModelRequest = channel.unary_stream(
                 '/sojourn.v1.SessionService/ReadModelRequest',
                 request_serializer=sojourn_dot_v1_dot_model__request__pb2.ReadModelRequestRequest.SerializeToString,
@@ -339,6 +344,13 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PreviewUpdate(self, request, context):
+        """Refuses an `update_agent` command as Submit would, but changes nothing and wakes no session.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadModelRequest(self, request, context):
         """Rebuilds what a model was sent in a past call, without waking the session. Where that may hold
         text that no output guard has passed, the caller must be a reviewer, too.
@@ -542,6 +554,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.PreviewRequest,
                     request_deserializer=sojourn_dot_v1_dot_service__pb2.PreviewRequestRequest.FromString,
                     response_serializer=sojourn_dot_v1_dot_service__pb2.PreviewRequestResponse.SerializeToString,
+            ),
+            'PreviewUpdate': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewUpdate,
+                    request_deserializer=sojourn_dot_v1_dot_service__pb2.PreviewUpdateRequest.FromString,
+                    response_serializer=sojourn_dot_v1_dot_service__pb2.PreviewUpdateResponse.SerializeToString,
             ),
             'ReadModelRequest': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadModelRequest,
@@ -1086,6 +1103,33 @@ class SessionService(object):
             '/sojourn.v1.SessionService/PreviewRequest',
             sojourn_dot_v1_dot_service__pb2.PreviewRequestRequest.SerializeToString,
             sojourn_dot_v1_dot_service__pb2.PreviewRequestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewUpdate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sojourn.v1.SessionService/PreviewUpdate',
+            sojourn_dot_v1_dot_service__pb2.PreviewUpdateRequest.SerializeToString,
+            sojourn_dot_v1_dot_service__pb2.PreviewUpdateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -139,6 +139,12 @@ class SessionServiceStub:
     ]
     """For debugging: the request that the model would be sent next. It runs context providers."""
 
+    PreviewUpdate: grpc.UnaryUnaryMultiCallable[
+        sojourn.v1.service_pb2.PreviewUpdateRequest,
+        sojourn.v1.service_pb2.PreviewUpdateResponse,
+    ]
+    """Refuses an `update_agent` command as Submit would, but changes nothing and wakes no session."""
+
     ReadModelRequest: grpc.UnaryStreamMultiCallable[
         sojourn.v1.model_request_pb2.ReadModelRequestRequest,
         sojourn.v1.model_request_pb2.ReadModelRequestResponse,
@@ -358,6 +364,12 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.PreviewRequestResponse,
     ]
     """For debugging: the request that the model would be sent next. It runs context providers."""
+
+    PreviewUpdate: grpc.aio.UnaryUnaryMultiCallable[
+        sojourn.v1.service_pb2.PreviewUpdateRequest,
+        sojourn.v1.service_pb2.PreviewUpdateResponse,
+    ]
+    """Refuses an `update_agent` command as Submit would, but changes nothing and wakes no session."""
 
     ReadModelRequest: grpc.aio.UnaryStreamMultiCallable[
         sojourn.v1.model_request_pb2.ReadModelRequestRequest,
@@ -612,6 +624,14 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.PreviewRequestResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.PreviewRequestResponse]]:
         """For debugging: the request that the model would be sent next. It runs context providers."""
+
+    @abc.abstractmethod
+    def PreviewUpdate(
+        self,
+        request: sojourn.v1.service_pb2.PreviewUpdateRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sojourn.v1.service_pb2.PreviewUpdateResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.PreviewUpdateResponse]]:
+        """Refuses an `update_agent` command as Submit would, but changes nothing and wakes no session."""
 
     @abc.abstractmethod
     def ReadModelRequest(

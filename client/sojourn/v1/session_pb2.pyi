@@ -163,6 +163,7 @@ class Session(google.protobuf.message.Message):
     ANNOTATIONS_FIELD_NUMBER: builtins.int
     ACTIVITY_TIME_FIELD_NUMBER: builtins.int
     BRIEF_FIELD_NUMBER: builtins.int
+    PINNED_BY_AGENT_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant, and not given out again after a delete."""
     status: global___SessionStatus.ValueType
@@ -188,6 +189,8 @@ class Session(google.protobuf.message.Message):
     `status`, `hibernated`, `last_seq`, `metadata`, `owner`, `annotations`, `create_time`,
     `activity_time`, `forked_from`, and its agent's or workflow's name.
     """
+    pinned_by_agent: builtins.bool
+    """Whether its agent has `pin = true` in the config. Only GetSession and ListSessions say so."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """Its spec. Unless it is pinned, it takes up its agent's latest revision as a turn starts."""
@@ -283,9 +286,10 @@ class Session(google.protobuf.message.Message):
         annotations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         activity_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         brief: builtins.bool = ...,
+        pinned_by_agent: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["activity_time", b"activity_time", "agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "inherited_usage", b"inherited_usage", "last_result", b"last_result", "parent", b"parent", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "activity_time", b"activity_time", "agent", b"agent", "annotations", b"annotations", "background_calls", b"background_calls", "brief", b"brief", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "inherited_usage", b"inherited_usage", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "activity_time", b"activity_time", "agent", b"agent", "annotations", b"annotations", "background_calls", b"background_calls", "brief", b"brief", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "inherited_usage", b"inherited_usage", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "pinned_by_agent", b"pinned_by_agent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
 
 global___Session = Session
 

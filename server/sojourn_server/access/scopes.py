@@ -16,7 +16,7 @@ _GRANTS: dict[tuple[Scope, ...], str] = {
     ("chat", "user"): "RunTurn",
     ("review",): "GetHeldReply",
     ("review", "admin"): "WatchSessions",
-    ("configure",): "PreviewRequest StartWorkflow",
+    ("configure",): "PreviewRequest PreviewUpdate StartWorkflow",
     ("configure", "admin"): "ReadModelRequest",
     ("admin", "user"): "ListSessions SearchSessions DeleteSession",
     ("admin",): "ExportSession ImportSession ListMemories DeleteMemories Erase RedactMessage",

@@ -35,6 +35,17 @@ class Inspection:
         options = state.active.options if state.active else pb.TurnOptions()
         return pb.ListToolsResponse(tools=fitting(policy.offered(state, options)))
 
+    async def preview_update(
+        self, actor: Actor, request: pb.PreviewUpdateRequest
+    ) -> pb.PreviewUpdateResponse:
+        stored, state = await self._store.read(actor.tenant, request.session_id)
+        update = inputs.Submit(actor, pb.Command(update_agent=request.update))
+        (machine := Machine(*stored.ref.name)).load(state)
+        with self._generations.current as generation:
+            facts = await self._facts.find(stored.ref, machine.lookup([update]), generation)
+            await sliced(machine.rehearse, update, facts)
+        return pb.PreviewUpdateResponse()
+
     async def preview_request(
         self, actor: Actor, request: pb.PreviewRequestRequest
     ) -> pb.PreviewRequestResponse:

@@ -12,6 +12,7 @@ from sojourn_server.core.context.state import is_rewound
 from sojourn_server.core.conversation.view import seen_by
 from sojourn_server.core.session import identity
 from sojourn_server.core.state import State
+from sojourn_server.effects.generation import Generations
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import Budget
@@ -25,7 +26,8 @@ _EVENT_BYTES = 32 * 1024 * 1024
 
 
 class Reads:
-    def __init__(self, host: Host, store: Store, budget: Budget) -> None:
+    def __init__(self, host: Host, store: Store, budget: Budget, generations: Generations) -> None:
+        self._generations = generations
         self._pool = budget.responses
         self._host = host
         self._store = store
@@ -67,7 +69,13 @@ class Reads:
         if not actor.reaches(state):
             return None
         view = views.brief_view if brief else views.session_view
-        return await sliced(view, stored.ref.id, state, hibernated=hibernated)
+        session = await sliced(view, stored.ref.id, state, hibernated=hibernated)
+        return session if brief else self._with_pin(actor, session)
+
+    def _with_pin(self, actor: Actor, session: pb.Session) -> pb.Session:
+        agents = self._generations.policy().for_tenant(actor.tenant).config.agents
+        session.pinned_by_agent = bool((agent := agents.get(session.agent.name)) and agent.pin)
+        return session
 
     async def get_session(
         self, actor: Actor, request: pb.GetSessionRequest
@@ -79,7 +87,7 @@ class Reads:
                 actor.require("comparing labels", "chat", "review", "configure", "admin")
             state = await self._store.journal.state(stored)
             identity.check(request.session_id, state, request.expected)
-        return pb.GetSessionResponse(session=await self.view(stored))
+        return pb.GetSessionResponse(session=self._with_pin(actor, await self.view(stored)))
 
     async def list_turns(self, actor: Actor, request: pb.ListTurnsRequest) -> pb.ListTurnsResponse:
         after, size = position(request.page_token), page_size(request.page_size)

@@ -2,8 +2,6 @@
 
 import importlib
 import os
-import signal
-import sys
 from typing import Any
 
 import click
@@ -68,9 +66,6 @@ def _sojourn() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["serve"]:
-        # SIGHUP would end a server that is still loading, so it waits until it has a handler.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     # These must be set before gRPC is imported. Its fork handlers are turned off because they can
     # deadlock when a subprocess starts.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

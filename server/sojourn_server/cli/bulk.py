@@ -12,7 +12,7 @@ import click
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli import options
-from sojourn_server.cli.filters import session_filters
+from sojourn_server.cli.filters import note_unknown, session_filters
 from sojourn_server.cli.output import exact, note, say, say_json
 
 _AT_ONCE = 16
@@ -75,6 +75,9 @@ class Run(abc.ABC):
     @abc.abstractmethod
     async def change(self, session: pb.Session) -> None: ...
 
+    async def rehearse(self, session: pb.Session) -> None:  # noqa: B027
+        """Raises what `change` would, and changes nothing."""
+
     def remarks(self) -> list[str]:
         return []
 
@@ -87,6 +90,8 @@ class Run(abc.ABC):
                     await asyncio.gather(*ended)
                 working.add(asyncio.create_task(self._visit(session)))
             await asyncio.gather(*working)
+            if not (self._done or self._unchanged or self._refused):
+                await note_unknown(self.client, choice.filters)
         except BaseException:
             for task in working:
                 task.cancel()
@@ -98,10 +103,7 @@ class Run(abc.ABC):
     async def _visit(self, session: pb.Session) -> None:
         if not self.would_change(session):
             self._unchanged += 1
-        elif not self._dry_run:
-            await self._try(session)
-        else:
-            self._done += 1
+        elif await self._try(session) and self._dry_run:
             if self._as_json:
                 self._named.append(session.id)
             else:
@@ -110,16 +112,18 @@ class Run(abc.ABC):
             self._noted = now
             note(f"So far: {self._counts()}")
 
-    async def _try(self, session: pb.Session) -> None:
+    async def _try(self, session: pb.Session) -> bool:
         try:
-            await self.change(session)
-            self._done += 1
+            await (self.rehearse if self._dry_run else self.change)(session)
         except sojourn.SojournError as error:
             is_general = isinstance(error, sojourn.UnavailableError | sojourn.UnauthenticatedError)
             if is_general or error.reason == "MISSING_SCOPE":
                 raise
             note(exact(f"{session.id}: {error.message}"))
             self._refused += 1
+            return False
+        self._done += 1
+        return True
 
     def _counts(self) -> str:
         verb = f"would be {self.verb}" if self._dry_run else self.verb

@@ -1,12 +1,36 @@
 """The options that choose sessions, for every command that works on many."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import click
 
+import sojourn
 from sojourn import v1 as pb
 from sojourn_server.cli import options, times
+from sojourn_server.cli.output import note
 from sojourn_server.cli.words import words
+from sojourn_server.text import quoted
 
 _STATUSES = words(pb.SessionStatus)
+
+_UNKNOWN = {
+    "agent": "No session at all has the agent {}. Check its spelling.",
+    "failure": "No turn at all has failed with {}. Check its spelling, or try --failure any.",
+}
+
+
+async def note_unknown(client: sojourn.AsyncClient, filters: Mapping[str, Any]) -> None:
+    """After an empty result, it names a filter that matches nothing even alone.
+
+    That is no error: an agent may be new, and most reasons never occur.
+    """
+    for name, words_for_it in _UNKNOWN.items():
+        if (value := filters.get(name)) and (name, value) != ("failure", "any"):
+            async for _ in client.list_sessions(**{name: value}):
+                break
+            else:
+                note(words_for_it.format(quoted(value)))
 
 
 def _status(_: click.Context, __: click.Parameter, word: str | None) -> int:

@@ -6,7 +6,7 @@ import click
 
 from sojourn import v1 as pb
 from sojourn_server.cli import options
-from sojourn_server.cli.filters import session_filters
+from sojourn_server.cli.filters import note_unknown, session_filters
 from sojourn_server.cli.output import brief, exact, note, say, say_json
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.words import when
@@ -46,6 +46,8 @@ async def find(
                 note(exact(f"{session_id} is damaged, and was not searched."))
             if not (page_token := page.next_page_token) or 0 < limit == len(found):
                 break
+        if not found:
+            await note_unknown(client, only)
     if page_token:
         note(f"These are the newest {limit}. --page-token {page_token} searches on.")
     if as_json:

@@ -16,7 +16,7 @@ from sojourn import SojournError, enum_word
 from sojourn import v1 as pb
 from sojourn_server.cli import finding, options, output, owners, remarks, requests, rewinds, updates
 from sojourn_server.cli.cancel import cancel
-from sojourn_server.cli.filters import session_filters
+from sojourn_server.cli.filters import note_unknown, session_filters
 from sojourn_server.cli.narrator import Narrator, PlainScreen
 from sojourn_server.cli.output import brief, note, say, say_facts, say_json, say_table
 from sojourn_server.cli.run import print_turn, reply_options
@@ -73,6 +73,8 @@ async def list_(target: Target, limit: int, page_token: str, as_json: bool, **fi
             found += page.sessions
             if not (page_token := page.next_page_token) or 0 < limit == len(found):
                 break
+        if not found:
+            await note_unknown(client, filters)
         if not as_json:
             found = [await _whole(client, each) for each in found]
     if page_token:
@@ -139,7 +141,7 @@ async def show(target: Target, session_id: str, as_json: bool) -> None:
                 "session": state.id,
                 "status": enum_word(pb.SessionStatus, state.status),
                 "agent": f"{state.agent.name} ({state.agent.profile.model})".removesuffix(" ()"),
-                "revision": updates.revision_text(state.agent),
+                "revision": updates.revision_text(state),
                 "overrides": ", ".join(state.agent.overridden),
                 "created": when(state.create_time),
                 "updated": when(state.update_time),

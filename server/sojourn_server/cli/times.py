@@ -22,7 +22,10 @@ def moment(text: str, *, end_of_day: bool = False, hint: str = _FORMS) -> dateti
     try:
         time = datetime.datetime.fromisoformat(f"{day} {clock}".strip())
         if end_of_day and not clock and len(day) <= _DAY_CHARS:
-            time += datetime.timedelta(1)
+            time += datetime.timedelta(time.date() != datetime.date.max)
+        if time.date() == datetime.date.max:
+            # It stands for "never", and in some zones it lies beyond the calendar.
+            return datetime.datetime.max.replace(tzinfo=datetime.UTC)
         return time.replace(tzinfo=time.tzinfo or zone).astimezone(datetime.UTC)
     except (ValueError, OverflowError):
         raise click.BadParameter(hint) from None

@@ -14,11 +14,13 @@ from sojourn_server.cli.target import Target, targeted
 _RESETTABLE = ("instructions", *pb.Profile.DESCRIPTOR.fields_by_name, "output_schema")
 
 
-def revision_text(agent: pb.AgentSpec) -> str:
+def revision_text(session: pb.Session) -> str:
     """What `sessions show` says of a spec. An end user is shown no model, and nothing of this."""
-    if not agent.profile.model:
+    if not (agent := session.agent).profile.model:
         return ""
-    return f"{agent.revision or 'unknown'}{' (pinned)' if _is_pinned(agent) else ''}"
+    pins = {"pinned": _is_pinned(agent), "pinned by its agent": session.pinned_by_agent}
+    marks = ", ".join(mark for mark, holds in pins.items() if holds)
+    return f"{agent.revision or 'unknown'} ({marks})".removesuffix(" ()")
 
 
 def _is_pinned(agent: pb.AgentSpec) -> bool:
@@ -104,7 +106,11 @@ class _Updates(bulk.Run):
         return any(own.get(name) != value for name, value in self._change.items())
 
     def about(self, session: pb.Session) -> str:
-        return revision_text(session.agent)
+        return revision_text(session)
+
+    async def rehearse(self, session: pb.Session) -> None:
+        handle = self.client.session(session.id)
+        await handle.update(keep_overrides=True, dry_run=True, **self._change)
 
     async def change(self, session: pb.Session) -> None:
         await self.client.session(session.id).update(keep_overrides=True, **self._change)

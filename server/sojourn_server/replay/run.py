@@ -17,7 +17,7 @@ from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.fields import Function
 from sojourn_server.core import overrides
 from sojourn_server.errors import Fault, StartupError
-from sojourn_server.replay import comparison, judges, recording, setting, turns, workers
+from sojourn_server.replay import comparison, judges, places, recording, setting, turns, workers
 from sojourn_server.replay.errors import ReplayError
 from sojourn_server.replay.matching import Ignored
 from sojourn_server.replay.player import Player, Stuck, Take
@@ -100,7 +100,8 @@ class _Run:
         self._options = options
         self._config = _adapted(config, options)
         self._hosted_tools = {name: agent.hosted_tools for name, agent in config.agents.items()}
-        self._ignored = Ignored([i] if isinstance(i := options.ignore, str) else i)
+        self._places = [given] if isinstance(given := options.ignore, str) else list(given)
+        self._ignored = Ignored(self._places)
         self._judge = options.judge and judges.FunctionJudge(options.judge, config.folder)
         self._sandbox = Sandbox(options.tenant or _only_tenant(config))
         self._report = Report(allow_skips=options.allow_skips)
@@ -119,6 +120,8 @@ class _Run:
             running.popleft()
 
         async with self._sandbox.running(self._config, offers):
+            recorded = (turn for session in sessions for turn in session.turns)
+            places.check(self._places, self._sandbox.policy, recorded)
             try:
                 for session in sessions:
                     for group in _groups(session.turns, self._options.turns):
