@@ -3,9 +3,9 @@
 import asyncio
 
 import pytest
-from sojourn.v1.service_pb2 import DESCRIPTOR
 
 from sojourn import v1 as pb
+from sojourn.v1.service_pb2 import DESCRIPTOR
 from sojourn_server import Block, Review
 from sojourn_server.testing import Gate, Reply
 from tests.acting.support import approve, deny, ended

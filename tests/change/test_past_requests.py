@@ -208,6 +208,7 @@ def test_credentials_are_neither_stored_nor_returned(start, option, monkeypatch)
         {"gates": [{"open": True, "with": PRIVATE}]},
         {"tokens": {PRIVATE: True}},
         {"reasoning": {"effort": "low", "licence": PRIVATE}},
+        {"mcp_servers": [f"https://{PRIVATE}.example.com"]},
         {"hook": f"https://{PRIVATE}.example.com/mcp"},
         {"tools": [{"type": "mcp", "server_label": "a", "server_url": f"https://{PRIVATE}.b"}]},
     ],

@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import io
 import weakref
 
 import pytest
 
+import sojourn
 from sojourn import v1 as pb
 from sojourn_server import Server
 from sojourn_server.testing import Call, Gate, Reply
@@ -157,6 +159,7 @@ async def test_a_turn_keeps_its_shape_through_hibernation_and_holds_no_generatio
     generation = weakref.ref(site.server._started.generations.current)
     await site.reload(**config(NEW | {"memory": "session"}, "always", hibernate_after=0))
     assert "for_old" in (await site.client.PreviewRequest(session_id="s")).body_json
+    assert "recall" not in str(await site.client.ListTools(session_id="s"))
     await site.client.until(lambda _: gc.collect() >= 0 and generation() is None)
     await approve(site.client, wait_id)
     assert shape(site.model.requests[1]) == shape(site.model.requests[0])
@@ -219,6 +222,18 @@ async def test_one_providers_key_does_not_follow_to_another(start):
     after = {"model": "other:model", "providers": ["scripted"], "extra_body": {"pass": "theirs"}}
     keys = config(after, "always", providers={"other": site.model.provider()})
     assert "pass" not in (await after_restart(site, wait_id, keys))[-1].body
+
+
+async def test_an_imported_turn_has_the_settings_of_this_config(start):
+    site = await start(strict, **config({"extra_body": {"seed": 1}}, "always", hibernate_after=0))
+    wait_id = await reviewed(site)
+    await site.reload(**config({"extra_body": {"seed": 2}}, "always"))
+    async with sojourn.AsyncClient(site.server.address) as client:
+        await client.session("s").export(file := io.BytesIO())
+        copy = await client.import_session(io.BytesIO(file.getvalue()), id="copy")
+        assert '"seed":2' in (await copy.preview_request()).body_json
+    await approve(site.client, wait_id)
+    assert site.model.requests[-1].body["seed"] == 1
 
 
 async def test_a_turn_that_waited_for_its_agent_has_the_settings_that_it_finds(start):

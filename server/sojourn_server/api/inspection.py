@@ -27,11 +27,13 @@ class Inspection:
         self._facts = facts
 
     async def list_tools(self, actor: Actor, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
-        _, state = await self._store.read(actor.tenant, request.session_id)
-        policy = self._generations.policy().for_tenant(actor.tenant)
+        stored, state = await self._store.read(actor.tenant, request.session_id)
+        policy = (generation := self._generations.current).code.policy().for_tenant(actor.tenant)
         checks.configured_agent(policy, state.agent.name)
-        if not await self._facts.is_ahead(state, self._generations.current):
+        if not (is_ahead := await self._facts.is_ahead(state, generation)):
             state = following.as_of_next_call(policy, state)
+        outset = await self._facts.outset(stored.ref, state, generation, is_ahead=is_ahead)
+        policy = policy.after(state.outset, outset)
         options = state.active.options if state.active else pb.TurnOptions()
         return pb.ListToolsResponse(tools=fitting(policy.offered(state, options)))
 

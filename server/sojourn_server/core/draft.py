@@ -118,6 +118,7 @@ class Draft:
         self.secrets = dict(facts.secrets)
         self.relayed_secrets = dict(facts.relayed_secrets)
         self.planned: dict[int, Any] = {}
+        self.planned_requests: dict[int, sent.Sent] = {}
         self.bugs: list[Exception] = []
         self._baseline = baseline
         self._time = timestamp(facts.now_ms)
@@ -165,11 +166,14 @@ class Draft:
         for blob_id, data in blobs.items():
             self.blobs.setdefault(blob_id, (event.seq, data))
 
-    def note_planned(self, began: int, request: sent.Sent) -> None:
-        """It goes on the round's last event, so that no later record counts on an earlier setup."""
-        event, state = self.events[-1], self.state
-        self._store_with(event, sent.write(event, began, [request], state.request_setup))
-        state.request_setup = sent.latest_setup(event.requests) or state.request_setup
+    def add_planned_requests(self) -> None:
+        """They go on the round's last event, so that no later record counts on an earlier setup."""
+        state = self.state
+        for began, request in self.planned_requests.items():
+            if self.events and began in state.effects and sent.fit_together([request]):
+                event = self.events[-1]
+                self._store_with(event, sent.write(event, began, [request], state.request_setup))
+                state.request_setup = sent.latest_setup(event.requests) or state.request_setup
 
     def _add_requests(self, event: pb.Event) -> None:
         for taken in self.taken:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn_server.core import sent
 from sojourn_server.core.draft import Draft
 from sojourn_server.errors import Fault, Outage
 
@@ -61,7 +60,7 @@ def kind_of(began: pb.Event) -> EffectKind:
 
 def plan_new(draft: Draft, running: Container[int]) -> None:
     """Plans the effects that are not running yet. It stops at the first that cannot be planned."""
-    draft.planned = {}
+    draft.planned, draft.planned_requests = {}, {}
     for seq, began in draft.state.effects.items():
         if seq not in running:
             try:
@@ -69,14 +68,8 @@ def plan_new(draft: Draft, running: Container[int]) -> None:
             except Fault as fault:
                 settle(draft, seq, Failed(fault.failure))
                 return
-
-
-def note_planned_requests(draft: Draft) -> None:
-    if (first_request := draft.facts.first_request) is None:
-        return
-    for began, effect in draft.planned.items():
-        if (request := first_request(effect)) and sent.fit_together([request]):
-            draft.note_planned(began, request)
+            if (foresee := draft.facts.first_request) and (first := foresee(draft.planned[seq])):
+                draft.planned_requests[seq] = first
 
 
 def settle(draft: Draft, seq: int, outcome: object) -> None:

@@ -177,12 +177,11 @@ class Machine:
                 # The next command must find the state that this one leads to.
                 faults.repeat(draft, _advance)
         faults.repeat(draft, self._advance_and_plan)
-        if draft.planned and draft.events:
-            faults.attempt(draft, effects.note_planned_requests)
         for item, later in list(self._owed.items()):
             if (answer := faults.attempt(draft, later.answer)) is not None:
                 answers.append((item, internal_fault() if answer is faults.FAILED else answer))
                 del self._owed[item]
+        draft.add_planned_requests()
         return self._close_draft(draft, answers)
 
     def confirm(self, decided: Round) -> None:

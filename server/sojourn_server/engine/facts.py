@@ -77,7 +77,7 @@ class FactFinder:
         for budget_id in budgets.to_look_up(ref.id, lookup, generation.code.policy()):
             sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         is_ahead = self._store.leases.shared and await self.is_ahead(lookup.state, generation)
-        outset = await self._outset(ref, lookup.state, generation, is_ahead=is_ahead)
+        outset = await self.outset(ref, lookup.state, generation, is_ahead=is_ahead)
         no_storage = await self._store.meter.refusal(ref.tenant)
         user_room = (
             await self._store.user_bytes.room(ref.tenant, lookup.user) if lookup.user else None
@@ -109,7 +109,7 @@ class FactFinder:
             return False
         return await self._store.leases.another_runs(agent.name, agent.revision)
 
-    async def _outset(
+    async def outset(
         self, ref: SessionRef, state: State, generation: Generation, *, is_ahead: bool
     ) -> Outset | None:
         if not (state.outset and state.outset.agent and (state.active or is_ahead)):
