@@ -11,7 +11,7 @@ from pathlib import Path
 _LOOK_EVERY = 0.25
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_REUSED = 256 * 2**20
-_QUIET_LOOKS = 4
+_QUIET_LOOKS, _MOST_LOOKS = 4, 40
 _WORTH_A_TRIM = 32 * 2**20
 _WORTH_A_TRIM_AT_REST = 2**20
 
@@ -37,13 +37,14 @@ async def keep_trimming(freed: Callable[[], int]) -> None:
     if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is None:
         return
     trimmed_at = seen = freed()
-    quiet = 0
+    quiet = looks = 0
     while True:
         await asyncio.sleep(_LOOK_EVERY)
         before, seen = seen, freed()
         # Large work will soon want the same pages again.
         quiet = quiet + 1 if seen - before < _WORTH_A_TRIM // 2 else 0
         worth = _WORTH_A_TRIM_AT_REST if seen == before else _WORTH_A_TRIM
-        if quiet >= _QUIET_LOOKS and seen - trimmed_at >= worth:
-            trimmed_at = seen
+        looks = looks + 1 if seen - trimmed_at >= worth else 0
+        if looks >= (1 if quiet >= _QUIET_LOOKS else _MOST_LOOKS):
+            trimmed_at, looks = seen, 0
             await asyncio.to_thread(trim, ctypes.c_size_t(0))

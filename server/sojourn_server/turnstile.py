@@ -9,7 +9,7 @@ time walks through. One that takes much stands in line, and goes on for a quantu
 import asyncio
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from time import monotonic, thread_time
 from typing import Any, TypeVar
 
@@ -26,7 +26,7 @@ CREDIT = 64 * LEAST_STEP
 _FREE_PASSES = 4
 # A step is often followed by another, and a call by the next that gRPC holds. So the lines stand
 # back for a moment after each, though never for longer in all than these.
-_WAY, _MOST_WAY_AHEAD = 0.0003, 0.003
+_WAY, _MOST_WAY_AHEAD = 0.0002, 0.003
 _LONGEST_WAY_FOR_STEPS, _LONGEST_WAY_FOR_CALLS = 0.004, 0.02
 # After a step that could not be cut, its tenant rests for as long, if others have come lately.
 _LONG_STEP, _LONGEST_REST, _LATELY = 0.005, 0.05, 1.0
@@ -34,6 +34,8 @@ _LONG_STEP, _LONGEST_REST, _LATELY = 0.005, 0.05, 1.0
 _CALL_EVERY = 0.004
 _TIMER_RESOLUTION = 0.001
 _FEW_SHARES = 64
+# Work that is told to stop hears of it at once, so that it can stop what it has started.
+_STOPS = asyncio.CancelledError, GeneratorExit
 _T = TypeVar("_T")
 _Line = deque[asyncio.Future[None]]
 
@@ -124,10 +126,9 @@ class Turnstile:
         thrown: BaseException | None = None
         while True:
             share, began = self._share(tenant), monotonic()
-            while not (entered or isinstance(thrown, GeneratorExit) or self._walks(share, began)):
+            if not (entered or isinstance(thrown, _STOPS) or self._walks(share, began)):
                 try:
                     yield from self._wait(share, share.steps).__await__()
-                    entered = True
                 except BaseException as error:
                     thrown = error
                 share, began = self._share(tenant), monotonic()
@@ -222,6 +223,11 @@ class Turnstile:
             self._serving = share
             share.begin_quantum(now)
         self._plan_look(due - now)
+
+
+def aside(work: Coroutine[Any, Any, _T]) -> Awaitable[_T]:
+    """Keeps work out of the line, where it would hold up others or run into its own timeout."""
+    return asyncio.create_task(work)
 
 
 def _more_way(until: float, now: float) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import tracemalloc
 
+import aiohttp
 import pytest
 
 from sojourn import v1 as pb
@@ -13,6 +14,7 @@ from sojourn_server.models.output import Output
 from sojourn_server.testing import Gate, Reply
 from tests.abuse import test_admission
 from tests.harness import send, until
+from tests.models.support import chunk, sse
 
 node = test_admission.node
 
@@ -52,6 +54,24 @@ async def test_each_word_of_a_crowds_replies_is_shown_while_the_model_is_silent(
     assert any(rests) == (count >= CROWD)
     await followers
     assert set(shown.values()) == {text}
+
+
+async def test_a_reply_survives_a_bad_end_that_comes_while_its_reader_rests(node, monkeypatch):
+    def rest(self):
+        gate.open()
+        return until(lambda: any(lost))
+
+    def losing(self, *error):
+        lost.append(True)
+        lose(self, *error)
+
+    lost, lose, gate = [], aiohttp.StreamReader.set_exception, Gate()
+    monkeypatch.setattr(Preview, "rest", rest)
+    monkeypatch.setattr(aiohttp.StreamReader, "set_exception", losing)
+    body = [*sse(chunk(content="Hi")), gate, *sse(chunk("stop", content="!"), "[DONE]")]
+    await node.start([Reply(raw=body, drop=True)])
+    assert (await node.a.run("hi")).turn.result.text == "Hi!"
+    assert lost and len(node.model.requests) == 1
 
 
 async def test_a_long_reply_takes_a_few_bytes_for_each_character():

@@ -9,6 +9,7 @@ import random
 import pytest
 
 from sojourn_server import turnstile
+from sojourn_server.testing import Call
 from sojourn_server.turnstile import CREDIT, LEAST_STEP, QUANTUM, STRANGERS, Turnstile
 from tests.abuse import test_admission
 from tests.harness import refusal
@@ -178,6 +179,52 @@ async def test_work_that_is_cancelled_in_line_cleans_up_and_does_nothing_more(cl
     assert {number for number, task in enumerate(tasks) if task.cancelled()} == cancelled
     assert all(task.cancelled() or not task.exception() for task in tasks)
     assert begun == cleaned and not lock.locked()
+
+
+async def test_a_cancel_does_not_wait_in_line(clock):
+    stile = Turnstile(shared=True)
+    load = jobs(stile, clock, "a", 1000, 3, LEAST_STEP)
+    await asyncio.sleep(0)
+    load[-1].cancel()
+    before = clock.passes
+    await asyncio.wait(load[-1:])
+    assert load.pop().cancelled() and clock.passes - before <= 3
+    await asyncio.gather(*load)
+
+
+@pytest.fixture
+def stuck(monkeypatch):
+    """While the list holds a tenant's name, that tenant is in a line that does not move."""
+    names, walks, begin = [], Turnstile._walks, turnstile._Share.begin_quantum
+    shares = set()
+
+    def walking(self, share, now):
+        shares.update(self._share(name) for name in names)
+        return not (names and share in shares) and walks(self, share, now)
+
+    def beginning(share, now):
+        if not (names and share in shares):
+            begin(share, now)
+
+    monkeypatch.setattr(Turnstile, "_walks", walking)
+    monkeypatch.setattr(turnstile._Share, "begin_quantum", beginning)
+    return names
+
+
+async def test_a_result_that_waits_in_line_does_not_time_out(node, stuck):
+    async def pay() -> str:
+        """Pays."""
+        stuck.append("a")
+        # The call's own timer is due before this one.
+        asyncio.get_running_loop().call_later(0.6, stuck.clear)
+        return "Paid."
+
+    def script(request):
+        return request.results[0].text if request.results else Call("pay", {})
+
+    tools = {"pay": {"python": pay, "timeout": 0.5}}
+    await node.start(script, agents={"default": {"tools": ["pay"]}}, tools=tools)
+    assert (await node.a.run("hi")).turn.result.text == "Paid."
 
 
 async def test_calls_rounds_effects_and_strangers_pass_the_turnstile(node, monkeypatch):

@@ -12,6 +12,7 @@ from sojourn_server.core.units import blob_id_of
 from sojourn_server.store import Commit, SessionRef, Store
 from sojourn_server.store.budgets import Budgets
 from sojourn_server.store.postgres import _numbered
+from sojourn_server.turnstile import Turnstile
 from tests import postgres
 from tests.harness import PATIENCE
 
@@ -58,4 +59,25 @@ async def test_nodes_that_open_the_same_budgets_in_either_order_do_not_wait_for_
             assert (await store.budgets.spent("default", "a")).input_tokens == 7
         finally:
             await other.close()
+            await store.close()
+
+
+async def test_readers_that_stand_in_line_hold_no_connection(monkeypatch):
+    monkeypatch.setattr(Turnstile, "_walks", lambda *_: False)
+    monkeypatch.setattr(Turnstile, "_look", lambda _: None)
+    with postgres.schema() as url:
+        store, stile = await Store.open(load({}, store=url)), Turnstile(shared=True)
+        readers = [
+            asyncio.create_task(stile.run("a", store.directory.find, "a", "s", entered=True))
+            for _ in range(50)
+        ]
+        try:
+            await asyncio.sleep(0)
+            async with asyncio.timeout(PATIENCE):
+                assert await store.directory.find("b", "s") == (None, False)
+            assert not any(reader.done() for reader in readers)
+        finally:
+            for reader in readers:
+                reader.cancel()
+            await asyncio.wait(readers)
             await store.close()

@@ -10,10 +10,12 @@ from sojourn_server.core.files import EXCERPT_BYTES, excerpt
 from sojourn_server.effects.code import UserCode
 from sojourn_server.effects.guards import GuardedLine
 from sojourn_server.effects.scene import Scene
+from sojourn_server.shares import TENANT
 from sojourn_server.slices import sliced
 from sojourn_server.store import Store, naming
 from sojourn_server.store.journal import LAST
 from sojourn_server.tools import memory, results
+from sojourn_server.turnstile import aside
 
 
 async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb.ToolResult:
@@ -35,7 +37,8 @@ async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb
     if effect.guarding_agents:
         context = replace(context, line=GuardedLine(code, effect.guarding_agents, context))
     given = await sliced(as_given, effect.call)
-    return await code.toolbox.stragglers.run_apart(tool, given.arguments_json, context)
+    running = code.toolbox.stragglers.run_apart(tool, given.arguments_json, context)
+    return await (aside(running) if TENANT.get() else running)
 
 
 async def _was_given(store: Store, key: int, link: pb.ResourceLink) -> bool:

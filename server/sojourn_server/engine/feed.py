@@ -244,7 +244,7 @@ class Feed:
         if preview and preview.hidden:
             return
         written = preview.written if preview else _NOTHING
-        start, end = self._shown if written is self._written else _START, written.end
+        start, end = (self._shown if written is self._written else _START), written.end
         if (sum(end) - sum(start)) * _COPIES > SMALL and not self._pool.fits(self._claim.tenant):
             # The rest is sent when there is room, or else with the whole reply.
             return

@@ -86,8 +86,11 @@ class Preview:
         self._on_first = on_first
         self._claim: Claim | None = claim
         self._is_empty = True
-        self._due = self._has_news = self._is_on_the_beat = self._is_slow = False
-        self._slow_at = 0.0
+        self._awaits_beat = self._has_unannounced = False
+        # A reader that the beat has woken announces its text at once.
+        self._was_woken = False
+        # A reply that lasts until this time is slow, and the pacer counts it.
+        self._slow_at, self._is_slow = 0.0, False
         self._resting: asyncio.Future[None] | None = None
 
     def add(self, text: str, reasoning: str) -> None:
@@ -98,11 +101,11 @@ class Preview:
             self._is_empty = False
             self._on_first()
             self._announce()
-        elif self._is_on_the_beat:
-            self._is_on_the_beat = False
+        elif self._was_woken:
+            self._was_woken = False
             self._announce()
         else:
-            self._has_news = True
+            self._has_unannounced = True
             self._await_beat()
 
     def restart(self) -> None:
@@ -124,19 +127,19 @@ class Preview:
         return self._resting
 
     def _await_beat(self) -> None:
-        if not self._due:
-            self._due = True
+        if not self._awaits_beat:
+            self._awaits_beat = True
             self._pacer.soon(self._on_beat)
 
     def _on_beat(self) -> None:
-        self._due = False
+        self._awaits_beat = False
         if self._resting and not self._resting.done():
-            self._is_on_the_beat = True
+            self._was_woken = True
             self._resting.set_result(None)
         if self._claim:
             self._claim.set(_COPIES * sum(self.written.end))
-        if self._has_news:
-            self._has_news = False
+        if self._has_unannounced:
+            self._has_unannounced = False
             self._announce()
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from sojourn_server.core.inputs import Settle, Wake
 from sojourn_server.core.machine import Round
 from sojourn_server.core.subjects import is_users_code, subject_of
 from sojourn_server.core.turn.replies import ModelCall
+from sojourn_server.core.units import utf8_size
 from sojourn_server.effects.generation import Generation
 from sojourn_server.effects.history import History
 from sojourn_server.effects.runners import Runners
@@ -220,7 +221,7 @@ class EffectTasks:
         if isinstance(outcome, pb.ToolResult) and began in self._tasks:
             self._results[began] = claim
             # `ByteSize` would copy it all twice.
-            size = len(outcome.content) + sum(len(file.data) for file in outcome.attachments)
+            size = utf8_size(outcome.content) + sum(len(file.data) for file in outcome.attachments)
             claim.set(_RESULT_COPIES * size)
             await after_copying(size)
         if self._session is not None:

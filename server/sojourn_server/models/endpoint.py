@@ -6,7 +6,7 @@ import contextlib
 import math
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import cast
+from typing import Any, cast
 
 import aiohttp
 import httpx
@@ -174,7 +174,11 @@ class Endpoint:
                 if response.status_code != 200:
                     raise await _error(response, watchdog)
                 accepted()
-                await _read(response, reader, watchdog)
+                try:
+                    await _read(response, reader, watchdog)
+                except httpx.HTTPError:
+                    reader.feed(_left_unread(response))
+                    raise
         except _NETWORK_ERRORS as error:
             # The response keeps this error, whose frames would keep the request.
             forget_frames(error)
@@ -312,6 +316,15 @@ async def _start_of(response: httpx.Response) -> bytes:
 
 def _stream(response: httpx.Response) -> httpx.AsyncByteStream:
     return cast(httpx.AsyncByteStream, response.stream)
+
+
+def _left_unread(response: httpx.Response) -> bytes:
+    """What came before a bad end. aiohttp would report the end first, and lose a whole reply."""
+    if "content-encoding" in response.headers:
+        return b""
+    content = cast(Any, response.stream)._aiohttp_response.content  # noqa: SLF001
+    content.set_exception(None)
+    return bytes(content.read_nowait())
 
 
 def _dropped() -> Transient:

@@ -16,6 +16,7 @@ from sojourn_server.errors import StartupError
 from sojourn_server.store import schema
 from sojourn_server.store.database import Conflict, Damaged, Row, StoreError, Unwritable, Write
 from sojourn_server.store.postgres_url import PostgresUrl, read_url
+from sojourn_server.turnstile import aside
 
 if TYPE_CHECKING:
     from asyncpg.pool import PoolConnectionProxy
@@ -101,8 +102,12 @@ class Postgres:
             raise StoreError(cause(error)) from None
 
     async def fetch(self, sql: str, *parameters: object) -> Sequence[Row]:
-        async with self.connection() as connection:
-            return [tuple(row) for row in await connection.fetch(_numbered(sql), *parameters)]
+        async def read() -> Sequence[Row]:
+            async with self.connection() as connection:
+                return [tuple(row) for row in await connection.fetch(_numbered(sql), *parameters)]
+
+        # All tenants share the connections.
+        return await aside(read())
 
     async def transact(self, writes: Sequence[Write], *, erasing: bool = False) -> None:
         async with self.connection() as connection:
