@@ -233,7 +233,7 @@ async def test_what_the_model_made_of_it_is_named_and_can_be_redacted_in_turn(tm
             await client.RedactMessage(session_id="s", seq=seq)
         ((memory_id,), (child,)) = done.memory_ids, done.related_session_ids
         await client.DeleteMemories(id=memory_id)
-        (in_child,) = await redact(client, "turn_queued", child)
+        in_child, _ = await redact(client, "turn_queued", child)
         assert in_child.related_session_ids == ["s"]
         await check_gone(client, tmp_path)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sojourn import v1 as pb
-from sojourn_server.testing import Gate, Reply
+from sojourn_server.testing import Call, Gate, Reply
 from tests.erasure.support import (
     CONFIG,
     MARK,
@@ -94,4 +94,39 @@ async def test_a_parent_that_is_running_is_named_and_a_repeat_reaches_it(tmp_pat
         gate.open()
         await at_rest(client)
         await redact(client, "tool_started", child)
+        await check_gone(client, tmp_path)
+
+
+@pytest.mark.parametrize("side", ["parent", "child"])
+@pytest.mark.parametrize("what", ["task", "answer"])
+async def test_a_task_or_an_answer_goes_from_both_sides_and_the_other_stays(tmp_path, what, side):
+    task, reply = (MARK, "the other") if what == "task" else ("the other", MARK)
+    script = [Call("helper", {"task": task}), reply, "Done.", *["Fine."] * 3]
+    async with running(tmp_path, script, agents=AGENTS) as client:
+        await client.run("Go.")
+        (child,) = (await client.ListSessions(parent_session_id="s")).sessions
+        for original, name in (("s", "parents"), (child.id, "childs")):
+            await client.ForkSession(session_id=original, new_session_id=name)
+        kinds = {
+            "task": ("tool_started", "turn_queued"),
+            "answer": ("tool_finished", "assistant_message"),
+        }
+        named = (kinds[what][1], child.id) if side == "child" else (kinds[what][0], "s")
+
+        done = await redact(client, *named)
+        assert {each.session_id for each in done} == {"s", child.id, "parents", "childs"}
+        assert await redact(client, *named) == done
+        for session_id in ("s", child.id):
+            assert b"the other" in await exported(client, session_id)
+        await check_gone(client, tmp_path)
+
+
+async def test_a_task_goes_from_the_failure_that_the_child_reported(tmp_path):
+    def script(request):
+        is_task = request.text == MARK
+        return Reply(status=404, error=f"Nothing for {MARK}") if is_task else obedient(request)
+
+    async with running(tmp_path, script, agents=AGENTS) as client:
+        await delegated(client, MARK)
+        await redact(client, "tool_started")
         await check_gone(client, tmp_path)

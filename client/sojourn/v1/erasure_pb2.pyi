@@ -136,7 +136,7 @@ class RedactMessageResponse(google.protobuf.message.Message):
     """More sessions were redacted than fit in the response. Their journals record it."""
     @property
     def redactions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Redaction]:
-        """The session that was named, then each fork, original or import that shared the message."""
+        """The session that was named, then each fork, original, import, parent or child that shared it."""
 
     def __init__(
         self,
@@ -166,8 +166,8 @@ class Redaction(google.protobuf.message.Message):
 
     @property
     def related_session_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Its parent, and up to 1,000 children, that may have been told of the message. Their own
-        messages are unchanged.
+        """Its parent, and up to 1,000 children, that may have been told of the message. Only the
+        server's copies of it are gone there.
         """
 
     @property

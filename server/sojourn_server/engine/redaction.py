@@ -1,7 +1,8 @@
-"""Takes a message out of its session, and out of the forks and imports that share it."""
+"""Takes a message out of its session, and out of the copies and relatives that share it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, snapshot
@@ -12,6 +13,7 @@ from sojourn_server.core.redaction.relayed import Relayed, names_in
 from sojourn_server.core.redaction.rewriting import Rewriting
 from sojourn_server.core.units import millis
 from sojourn_server.core.views import card_of
+from sojourn_server.engine.counterparts import Counterparts
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, internal_fault, moved, not_found
@@ -44,17 +46,37 @@ class Redactor:
         checks.check_cursor("seq", seq, stored.last_seq)
         ref, target = stored.ref, await self._event(stored.ref, seq)
         check_holds_message(target)
+        done = await self._redact_everywhere(ref, target, set())
+        return await self._response(done, millis(target.time))
+
+    async def _redact_everywhere(
+        self, ref: SessionRef, target: pb.Event, followed: set[tuple[str, str]]
+    ) -> list[_Done]:
+        """`followed` has the tasks and answers that have been redacted on one side."""
+        done = await self._redact_shared(ref, target)
+        for holder, redacted in list(done):
+            done += await self._redact_above(holder, redacted)
+            async for other in Counterparts(self._store).of(holder, set(redacted.seqs)):
+                if other.message in followed:
+                    continue
+                followed.add(other.message)
+                with _naming(other.session_id):
+                    theirs = (await self._store.directory.get(ref.tenant, other.session_id)).ref
+                    event = await self._event(theirs, other.seq)
+                    more = await self._redact_everywhere(theirs, event, followed)
+                    done += [each for each in more if each[1].seqs and each not in done]
+        return done
+
+    async def _redact_shared(self, ref: SessionRef, target: pb.Event) -> list[_Done]:
         known = set[int]()
         # The copies go first, so that one which is busy leaves the named session as it was.
         copies = await self._redact_copies(ref, target, known, waits=False)
-        own = await self.redact_one(tenant, session_id, seq)
+        own = await self._redact_at(ref, target.seq)
         copies += await self._redact_copies(ref, target, known, waits=True)
         if source := await self._source_of(ref, target, own):
             done = {copy.key for copy, _ in copies}
             copies += await self._redact_copies(ref, source, done, waits=True)
-        redacted = [(ref, own), *copies]
-        above = [each for holder in redacted for each in await self._redact_above(*holder)]
-        return await self._response([*redacted, *above], millis(target.time))
+        return [(ref, own), *copies]
 
     async def _redact_above(self, ref: SessionRef, redacted: pb.MessageRedacted) -> list[_Done]:
         """Takes a child's message out of its ancestors, and of their forks and imports."""
@@ -103,15 +125,16 @@ class Redactor:
                 done += await self._redact_copy(copy, target.seq, relayed)
 
     async def _redact_copy(self, copy: SessionRef, seq: int, relayed: Sequence[str]) -> list[_Done]:
-        order = pb.DeliverRequest(tenant=copy.tenant, session_id=copy.id, redact=seq)
-        order.relayed.extend(relayed)
-        try:
-            return [(copy, (await self._exchange(order)).redacted)]
-        except Fault as fault:
-            if fault.code == Code.NOT_FOUND:
-                return []
-            why = f"the session {quoted(copy.id)} shares the message: {fault.failure.message}"
-            raise Fault(fault.code, fault.reason, why) from None
+        with _naming(copy.id):
+            return [(copy, await self._redact_at(copy, seq, relayed))]
+        return []
+
+    async def _redact_at(
+        self, ref: SessionRef, seq: int, relayed: Sequence[str] = ()
+    ) -> pb.MessageRedacted:
+        """It goes to the node that holds the session."""
+        order = pb.DeliverRequest(tenant=ref.tenant, session_id=ref.id, redact=seq, relayed=relayed)
+        return (await self._exchange(order)).redacted
 
     async def _response(self, done: list[_Done], since_ms: int) -> pb.RedactMessageResponse:
         response, store, size = pb.RedactMessageResponse(), self._store, 0
@@ -228,3 +251,14 @@ class Redactor:
 def _try_on(relayed: Relayed, events: list[pb.Event]) -> None:
     for event in paced(events):
         relayed.blank(event)
+
+
+@contextlib.contextmanager
+def _naming(session_id: str) -> Iterator[None]:
+    """A refusal says which other session it is about. One that is deleted needs nothing."""
+    try:
+        yield
+    except Fault as fault:
+        if fault.code != Code.NOT_FOUND:
+            why = f"the session {quoted(session_id)} shares the message: {fault.failure.message}"
+            raise Fault(fault.code, fault.reason, why) from None

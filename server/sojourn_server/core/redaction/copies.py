@@ -143,7 +143,9 @@ class Copies:
                 goes = _loop_of(event) == self._loop and part in self._signals
             elif isinstance(part, pb.Failure):
                 # A guard or a provider may quote what it refuses.
-                goes = whole or (is_near and event.turn > 0 and event.seq > self._original)
+                link = before.link if event.HasField("report_made") else None
+                turn = link.turn if link else event.turn
+                goes = whole or (turn > 0 and turn in self._turns and event.seq > self._original)
             else:
                 goes = whole
             if goes:

@@ -1,0 +1,78 @@
+"""Finds a subagent's task or answer on the other side, where it is a message of that session."""
+
+import itertools
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from sojourn import v1 as pb
+from sojourn_server.core.redaction.content import REDACTED
+from sojourn_server.store import SessionRef, Store
+from sojourn_server.store.journal import LAST
+from sojourn_server.store.slices import SLICE_ROWS
+
+
+class Counterpart(NamedTuple):
+    message: tuple[str, str]
+    """The child, and "task" or "answer". It is the same from either side."""
+    session_id: str
+    seq: int
+
+
+class Counterparts:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._journal = store.journal
+
+    async def of(self, ref: SessionRef, seqs: set[int]) -> AsyncIterator[Counterpart]:
+        """Those of the events that a redaction has changed."""
+        above = await self._store.census.parent(ref)
+        if not (above or await self._store.directory.children(ref)):
+            return
+        for seq in sorted(seqs - {1}):
+            pair = sorted(await self._journal.at(ref.key, [seq - 1, seq]), key=lambda e: e.seq)
+            for before, event in itertools.pairwise(pair):
+                if found := await self._below(ref, before, event):
+                    yield found
+                if above and (found := await self._above(ref, before, event, *above)):
+                    yield found
+
+    async def _below(
+        self, ref: SessionRef, before: pb.Event, event: pb.Event
+    ) -> Counterpart | None:
+        descendant, reported = self._store.directory.descendant, before.child_reported
+        if child_id := event.tool_started.child_session_id:
+            if key := await descendant(ref, [child_id]):
+                async for task in self._each(key, "turn_queued", 0):
+                    return Counterpart((child_id, "task"), child_id, task.seq)
+        elif reported.done and event.HasField("tool_finished"):
+            child_id = reported.report.child_session_id
+            if key := await descendant(ref, [child_id]):
+                async for end in self._each(key, "turn_finished", 0):
+                    if end.turn == 1:
+                        return Counterpart((child_id, "answer"), child_id, end.seq)
+        return None
+
+    async def _above(
+        self,
+        ref: SessionRef,
+        before: pb.Event,
+        event: pb.Event,
+        parent: SessionRef,
+        began: pb.Event,
+    ) -> Counterpart | None:
+        if began.tool_started.child_session_id != ref.id:
+            return None
+        if before.order_taken.assignment and event.HasField("turn_queued"):
+            return Counterpart((ref.id, "task"), parent.id, began.seq)
+        result = event.report_made.report.result
+        if REDACTED in (result.text, result.failure.message):
+            async for end in self._each(parent.key, "tool_finished", began.seq):
+                if end.tool_finished.result.call_id == began.tool_started.call.id:
+                    return Counterpart((ref.id, "answer"), parent.id, end.seq)
+        return None
+
+    async def _each(self, key: int, kind: str, after: int) -> AsyncIterator[pb.Event]:
+        while events := await self._journal.of_kind(key, kind, after, LAST, SLICE_ROWS):
+            for event in events:
+                yield event
+            after = events[-1].seq
