@@ -110,6 +110,7 @@ def test_usage_is_totalled_and_an_unknown_price_is_not_zero(cli, model):
     (whole,) = cli.json("usage", "--until", f"{rows[-1]['day']} UTC")
     assert (whole["calls"], whole["cost"], whole["known_cost"]) == (2, None, 0.037)
     assert "at least $0.0370" in cli("usage")[0]
+    assert "for the agent 'defualt'" in cli("usage", "--agent", "defualt")[1]
 
 
 def test_memories_are_listed_and_erased(cli, model):

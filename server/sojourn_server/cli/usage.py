@@ -11,6 +11,7 @@ from sojourn_server.cli.options import json_option
 from sojourn_server.cli.output import note, say_json, say_table
 from sojourn_server.cli.target import Target, targeted
 from sojourn_server.cli.words import money
+from sojourn_server.text import quoted
 
 _KEYS = ("tenant", "owner", "day", "agent", "model", "purpose")
 _CALLS = ("calls", "estimated_calls", "unpriced_calls")
@@ -52,6 +53,10 @@ async def usage(target: Target, by: list[str], as_json: bool, **only: Any) -> No
         rows = [total async for total in client.usage(by, **only)]
         # Rows by keys cannot show the calls that have no record at all.
         (whole,) = [total async for total in client.usage(**only)] if by else rows
+        if (agent := only["agent"]) and not whole.calls:
+            (ever,) = [total async for total in client.usage(agent=agent, tenant=only["tenant"])]
+            if not ever.calls:
+                note(f"No call is recorded for the agent {quoted(agent)}. Check its spelling.")
     totals = [total for total in rows if total.calls or _gap(total)]
     if gap := _gap(whole):
         note(f"Calls before the store's upgrade at {gap} are not recorded: see --since.")

@@ -141,18 +141,20 @@ class Draft:
         if self.taken and self.taken[-1].seq == event.seq:
             self._add_requests(event)
         pause()
-        basis = _basis(state) if isinstance(body, pb.AgentUpdated | pb.TurnStarted) else None
+        basis = _basis(state) if self._may_begin_anew(body) else None
         if cost := fold.apply(state, event):
             self.costs.append((event.seq, cost))
         if state.active and not state.active.brought_in:
             is_lacking = state.outset is None or state.outset.agent != state.agent.name
-            # A node whose config is older than the spec leaves the outset that goes with it.
-            if is_lacking or (basis and basis != _basis(state) and not self._is_ahead(body)):
+            if is_lacking or (basis and basis != _basis(state)):
                 self._add_outset(event)
         self.events.append(event)
 
-    def _is_ahead(self, body: Message) -> bool:
-        return self.facts.is_ahead and isinstance(body, pb.TurnStarted)
+    def _may_begin_anew(self, body: Message) -> bool:
+        if isinstance(body, pb.TurnStarted):
+            # A node whose config is older than the spec leaves the outset that goes with it.
+            return not (self.facts.is_ahead and self.state.outset is not None)
+        return isinstance(body, pb.AgentUpdated)
 
     def _add_outset(self, event: pb.Event) -> None:
         named, blobs = self.policy.present_outset(self.state)

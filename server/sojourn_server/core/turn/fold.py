@@ -64,6 +64,9 @@ def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
     turn = state.active = state.queue.pop(0)
     turn.started, state.last_started = True, (turn.number, turn.options)
     state.is_earlier_kept = False
+    if state.outset is None and state.agent.revision and not turn.brought_in:
+        # Most agents have no such settings, so the event names an outset only where it has some.
+        state.outset = pb.Outset(agent=state.agent.name)
     turn.in_doubt += state.context.in_doubt
     # A retry's message is in the context already, if the turn that failed got as far as the model.
     if turn.newest_message:
