@@ -1,5 +1,9 @@
-"""A workflow's check that costs nothing of its own."""
+"""A workflow's check and a step that cost nothing of their own."""
 
 
 async def passes(answer: object) -> bool:
     return True
+
+
+async def length(item: dict[str, str]) -> int:
+    return len(item)

@@ -206,6 +206,7 @@ class Workflow(_Waits):
     steer = _blocks(AsyncWorkflow.steer)
     replace = _blocks(AsyncWorkflow.replace)
     cancel = _blocks(AsyncWorkflow.cancel)
+    retry = _blocks(AsyncWorkflow.retry)
 
 
 class _ClientOverBlockingIO(AsyncClient):

@@ -10,12 +10,11 @@ import grpc
 from sojourn import v1 as pb
 from sojourn._errors import SojournError, TurnFailedError, WorkflowFailedError
 from sojourn._link import Link
-from sojourn._messages import build
+from sojourn._messages import Secrets, build
 from sojourn._session.waits import Waits
 from sojourn._turn import AsyncStream, Follower, FollowOptions
 from sojourn.durations import Duration
 
-_TURN = 1  # An instance is the first turn of its session.
 _LEAST_GAP = 0.05
 
 
@@ -31,7 +30,7 @@ class AsyncWorkflow(Waits):
         workflow: pb.Workflow = (await remote.ask("GetWorkflow")).workflow
         await remote.restore_waits(workflow)
         if workflow.clipped and workflow.HasField("result"):
-            ending = await remote.ending(_TURN, workflow.last_seq)
+            ending = await remote.ending(_turn_of(workflow), workflow.last_seq)
             workflow.result.CopyFrom(ending.turn_finished.result)
         return workflow
 
@@ -44,9 +43,9 @@ class AsyncWorkflow(Waits):
         cancelled raises WorkflowFailedError. After `timeout`, DeadlineExceededError is
         raised, and the work goes on.
         """
-        await self._remote.ask("GetWorkflow")  # This call fails if the session is not a workflow.
+        turn = _turn_of((await self._remote.ask("GetWorkflow")).workflow)
         options = FollowOptions(timeout=timeout, until_done=True)
-        follower = Follower(self._remote, None, _TURN, output, options)
+        follower = Follower(self._remote, None, turn, output, options)
         try:
             reply = await AsyncStream[Any](follower).finish()
         except TurnFailedError as error:
@@ -94,5 +93,18 @@ class AsyncWorkflow(Waits):
 
     async def cancel(self) -> None:
         """Ends the instance, and stops its participants and providers."""
-        await self._remote.ask("GetWorkflow")
-        await self._remote.submit(cancel=pb.CancelCommand(turn=_TURN))
+        turn = _turn_of((await self._remote.ask("GetWorkflow")).workflow)
+        await self._remote.submit(cancel=pb.CancelCommand(turn=turn))
+
+    async def retry(self, *, command_id: str | None = None, secrets: Secrets = None) -> None:
+        """Goes on from the steps and items that failed, and keeps all that has completed.
+
+        It returns at once. `wait` then gives the output.
+        """
+        retry = pb.RetryWorkflowCommand()
+        await self._remote.submit(command_id, secrets=secrets, retry_workflow=retry)
+
+
+def _turn_of(workflow: pb.Workflow) -> int:
+    """A server of release 0.1.0 does not say, and always runs an instance in the first turn."""
+    return workflow.turn or 1

@@ -69,6 +69,8 @@ class Assignment:
     inputs: dict[str, Any]
     """The step's bound inputs. While evidence is being acquired, all but the evidence."""
     context: Context
+    index: int | None = None
+    """Where the step has `for_each`, the place of this item in the list."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -88,6 +88,7 @@ COMMANDS = {
     "retry_loop": "configure",
     "steer_participant": "chat configure",
     "replace_participant": "configure",
+    "retry_workflow": "configure",
 }
 END_USERS_RPCS = {
     *("Converse", "WatchSession", "Submit", "RunTurn", "CreateSession", "ForkSession"),

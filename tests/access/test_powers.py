@@ -116,7 +116,8 @@ async def desk(start):
         ),
         TOKENS | {"narrow": {"scopes": ALL, "agents": ["support"]}},
         agents={"default": {}, "support": {"handoffs": ["billing"]}, "billing": {}},
-        workflows={name: workflow(name) for name in ("support", "billing")},
+        workflows={name: workflow(name) for name in ("support", "billing")}
+        | {"calls": {"steps": {"a": {"command": ["true"]}}}},
     )
 
 
@@ -151,6 +152,14 @@ async def test_a_workflow_is_in_reach_when_all_its_agents_are(desk):
     assert await why(narrow.StartWorkflow(name="billing")) == "TOKEN_RESTRICTED"
     await desk["all"].StartWorkflow(name="billing", session_id="theirs")
     assert await why(narrow.GetWorkflow(session_id="theirs")) == "SESSION_NOT_FOUND"
+
+
+async def test_a_workflow_with_no_participants_is_for_no_token_that_names_agents(desk):
+    narrow = desk["narrow"]
+    assert await why(narrow.StartWorkflow(name="calls")) == "TOKEN_RESTRICTED"
+    await desk["all"].StartWorkflow(name="calls", session_id="theirs")
+    assert await why(narrow.GetWorkflow(session_id="theirs")) == "SESSION_NOT_FOUND"
+    assert not (await narrow.ListSessions(workflows=True)).sessions
 
 
 async def test_a_token_for_an_unknown_agent_stops_the_start(start):

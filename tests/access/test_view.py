@@ -46,7 +46,7 @@ PUBLIC = {
     "SearchHit": "seq turn role snippet",
     "SearchSessionResponse": "next_page_token",
     "SearchSessionsResponse": "next_page_token damaged_session_ids",
-    "Session": "id owner last_seq active_turn queued_turns workflow annotations",
+    "Session": "id owner last_seq active_turn queued_turns workflow workflow_status annotations",
     "SessionCreated": "owner annotations",
     "Source": "url title start end",
     "ToolCall": "id name",
@@ -58,7 +58,7 @@ PUBLIC = {
     "TurnsRewound": "last_turn",
     "Wait": "id turn child_session_id",
     "WaitEnded": "wait_id answer",
-    "Workflow": "id name last_seq",
+    "Workflow": "id name last_seq turn",
 }
 # With this flag set, these fields are public. Without it, nothing under them is.
 OPTED = {

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 
 import pytest
@@ -21,6 +22,9 @@ WORKFLOWS = """
     [workflows.plain]
     output = "a"
     steps.a = {participant = "default", task = "Write.", inputs = {topic = "input.topic?"}}
+    [workflows.files.steps]
+    read = {command = ["cat", "{inputs.item}"], for_each = "input"}
+    extra = {participant = "default", task = "Write.", when = "input.extra"}
     [workflows.wide.steps]
 """ + "".join(f's{n} = {{participant = "default", task = "Write."}}\n' for n in range(100))
 
@@ -123,3 +127,18 @@ def test_a_chat_shows_handoffs_and_subagents_and_asks_their_reviews(cli, model):
     assert out == "Ok.\n" and not cli.refunds
     lines = ["default handed off to lead. Money.", "clerk works in child-", "Approve refund"]
     assert [line for line in (*lines, "Denied.", "clerk succeeded: No.") if line not in err] == []
+
+
+def test_a_failed_instance_stays_failed_after_a_message_and_is_retried(cli, server, model):
+    (cli.folder / "a").write_text("first")
+    err = cli("workflows", "run", "files", '["a", "b"]', "--id", "w", status=1)[1]
+    assert "read.0: completed" in err and "sojourn workflows retry w" in err
+    cli("run", "--session", "w", "Why did it fail?")
+    assert cli("workflows")[0].splitlines()[1].split()[:3] == ["w", "files", "failed"]
+    shown = cli("workflows", "show", "w")[0]
+    assert "✗ read failed, 1 of 2 items completed" in shown and "✗ read.1 failed" in shown
+    assert "- extra (default) skipped: input.extra is absent" in shown
+    assert re.search(r"status:? +failed", shown)
+    (cli.folder / "a").rename(cli.folder / "b")
+    assert json.loads(cli("workflows", "retry", "w")[0])["read"] == ["first", "first"]
+    assert "it has completed" in cli("workflows", "retry", "w", status=1)[1]

@@ -13,6 +13,10 @@ def refund(amount: int) -> str:
     return f"Refunded {amount}."
 
 
+def refund_one(item: int) -> str:
+    return refund(item)
+
+
 def report() -> str:
     """Gives more text than the model is shown."""
     return "All is well.\n" * 4000
@@ -90,6 +94,12 @@ CONFIG = {
                     "checks": ["brief", "editor"],
                 }
             }
-        }
+        },
+        "repay": {
+            "steps": {
+                "each": {"python": refund_one, "for_each": "input.amounts"},
+                "tell": {"participant": "clerk", "task": "Tell them.", "when": "input.tell"},
+            }
+        },
     },
 }

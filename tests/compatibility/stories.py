@@ -240,6 +240,14 @@ async def workflow(story):
     await story.approve()
 
 
+async def retried_map(story):
+    await story.client.StartWorkflow(
+        name="repay", session_id=story.id, input_json='{"amounts": [1, "all"]}'
+    )
+    await story.settled()
+    await story.do(retry_workflow={})
+
+
 async def fork(story):
     await story.client.ForkSession(
         session_id="conversation", anchor="kind", new_session_id=story.id
@@ -342,7 +350,7 @@ SITTINGS = (
         *(conversation, context, tools, guards, own_memory, shared_memory, loops, delegation),
         *(relayed_answer, faulted, providers, background, question, workers, rewinds),
         *(waiting_background, waiting_question, waiting_for_worker, redacted, cut_call),
-        revised,
+        *(revised, retried_map),
         *(workflow, fork, imported, deleted, waiting_call, waiting_child, waiting_workflow, cut),
     ],
     [after_the_cut_call, cut_again],

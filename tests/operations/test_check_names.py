@@ -185,3 +185,19 @@ async def test_hooks_open_before_providers_start_as_in_a_server(tmp_path):
 
     sections = workflow({"listening": {"python": Listening()}}, {})
     assert await failures(tmp_path, **sections, lifespan=[lambda: opened.append(True)]) == {}
+
+
+async def test_steps_programs_tools_and_placeholders_are_tried_and_no_step_is_run(tmp_path):
+    steps = {
+        "sound": {"command": ["touch", "ran"]},
+        "worker": {"tool": "gpu.resize"},
+        "program": {"command": ["no-such-program"]},
+        "tool": {"tool": "pay", "inputs": {"amuont": "input"}},
+        "typo": {"participant": "default", "task": "Do {inputs.itme}.", "for_each": "input"},
+    }
+    sections = {"tools": {"pay": {"python": pay}}, "workers": {"gpu": {}}}
+    found = await failures(tmp_path, workflows={"w": {"steps": steps}}, **sections)
+    assert "no program 'no-such-program'" in found.pop("step w.program")
+    assert "it has the input 'amuont'" in found.pop("step w.tool")
+    assert "(the nearest is 'item')" in found.pop("workflows.w.steps.typo")
+    assert not found and not (tmp_path / "ran").exists()

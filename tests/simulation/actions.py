@@ -60,7 +60,7 @@ class Actions:
                 self.network.submit(session, pb.Command(cancel={}))
 
     def start_workflow(self):
-        if not (self._newest.view.workflow and self._newest.view.active_turn == 1):
+        if self._newest.view.workflow_status != pb.TURN_STATUS_ACTIVE:
             self._add(self._open_workflow())
 
     def change_provider(self):

@@ -41,6 +41,8 @@ class Clients:
         chance, self.view = self._chance, view
         if view.status == pb.SESSION_STATUS_PAUSED and chance.random() < 0.6:
             make = self.resume
+        elif view.workflow_status == pb.TURN_STATUS_FAILED and chance.random() < 0.7:
+            make = self.retry_workflow
         elif view.status == pb.SESSION_STATUS_ERROR and chance.random() < 0.3:
             make = self.retry
         elif any(wait.HasField("outage") for wait in view.waits) and chance.random() < 0.8:
@@ -49,7 +51,7 @@ class Clients:
             make = self._world.pick(self._weights | {self.cancel_call: 4, self.cancel: 4})
         elif any(not wait.HasField("worker") for wait in view.waits) and chance.random() < 0.65:
             make = self.answer
-        elif view.workflow and view.active_turn == 1 and chance.random() < 0.8:
+        elif view.workflow_status == pb.TURN_STATUS_ACTIVE and chance.random() < 0.8:
             make = self.direct_participant
         elif self._world.kind in _TALKATIVE and not view.active_turn and self._maybe(0.9):
             make = self.send
@@ -217,10 +219,15 @@ class Clients:
         return pb.Command(**{kind: fields})
 
     def direct_participant(self):
-        step = self._chance.choice(STEPS[:2] + STEPS)
+        step = self._chance.choice((*STEPS[:2], *STEPS, "a.0", "b.1"))
+        if self._maybe(0.05):
+            return self.retry_workflow()
         if self._maybe(0.25):
             return pb.Command(replace_participant={"step": step})
         return pb.Command(steer_participant={"step": step, "text": self._world.word()})
+
+    def retry_workflow(self):
+        return pb.Command(retry_workflow={})
 
     def start_loop(self):
         chance = self._chance

@@ -9,6 +9,7 @@ from sojourn_server.config import Agent, Config
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.settings import Planner
 from sojourn_server.config.tools import McpServer, PythonTool, Worker
+from sojourn_server.config.workflows import Step, Workflow
 from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
 
 MCP_SERVER, MCP_TOOL = "depot", "ship"
@@ -17,6 +18,8 @@ _PYTHON_TOOLS = ("look", "pay", "post")
 TOOLS = (*_PYTHON_TOOLS, MCP_TOOL, *WORKER_TOOLS)
 _ALL_TOOLS = (*_PYTHON_TOOLS, MCP_SERVER, SECTION, ASK_USER.source)
 _SOURCES = {MCP_TOOL: MCP_SERVER} | dict.fromkeys(WORKER_TOOLS, SECTION)
+STEP_TOOLS = {"a": "pay", "b": "post", "c": f"{SECTION}.pack", "d": f"{MCP_SERVER}.{MCP_TOOL}"}
+"""What each step of a workflow calls, where it has no participant."""
 CLIENT_TOOLS = ("locate", "sign")
 NUMBER_SCHEMA = '{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"]}'
 PROVIDERS = {name: Provider(api="demo") for name in ("main", "spare")}
@@ -142,6 +145,7 @@ def _policy(rules, providers, agents):
         tools={name: PythonTool(python=_CODE) for name in _PYTHON_TOOLS},
         workers={SECTION: Worker()},
         mcp={MCP_SERVER: McpServer(command=("never",), on_crash=on_crash)},
+        workflows={"any": Workflow(steps={name: Step(tool=t) for name, t in STEP_TOOLS.items()})},
         planners={"planner": Planner(python=_CODE)},
     )
     tools = {

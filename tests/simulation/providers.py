@@ -3,6 +3,8 @@
 import json
 from types import SimpleNamespace
 
+from msgspec import structs
+
 from sojourn import v1 as pb
 from sojourn_server.config.workflows import Step, Workflow
 from sojourn_server.core.effects import Failed
@@ -12,11 +14,11 @@ from sojourn_server.effects import providers
 from sojourn_server.errors import Code, Fault
 from sojourn_server.providers import ProviderRefused, ProviderUnavailable
 from sojourn_server.providers.readings import Judged
-from tests.simulation.configs import NUMBER_SCHEMA, TIGHT
+from tests.simulation.configs import NUMBER_SCHEMA, STEP_TOOLS, TIGHT
 from tests.simulation.models import at_once
 
 STEPS = ("a", "b", "c", "d")
-INPUT = {"key": "value"}
+INPUT = {"key": "value", "n": 1, "yes": True, "no": False, "list": ["x", "y", "z"], "empty": []}
 _CHECKS = ("lint", "judge")
 _EVIDENCE = ("notes", "prices")
 _REQUIRED = "library"
@@ -54,6 +56,11 @@ class Providers:
         """A definition and its pins."""
         chance, names = self._chance, STEPS[: self._chance.randint(1, len(STEPS))]
         steps = {name: self._step(names[:index], agents) for index, name in enumerate(names)}
+        if chance.random() < 0.5:
+            steps = {
+                name: self._varied(name, step, names[: names.index(name)])
+                for name, step in steps.items()
+            }
         output, most = chance.choice(["", *names]), chance.choice([1, 2, 100])
         budget = {"max_tokens": chance.choice([100, 600])} if self._world.kind in TIGHT else {}
         config = SimpleNamespace(
@@ -61,7 +68,7 @@ class Providers:
             agents=agents,
         )
         pins = [pb.Pin(provider=name) for name in _EVIDENCE]
-        for agent in agents:
+        for agent in ("", *agents):
             pins.append(pb.Pin(provider=_REQUIRED, participant=agent))
             pins += [
                 pb.Pin(provider=name, participant=agent, requires=self._some([_REQUIRED], 0.4))
@@ -89,6 +96,21 @@ class Providers:
             checks=self._some(_CHECKS, 0.65),
             attempts=chance.choice([1, 3, 5]),
         )
+
+    def _varied(self, name, step, earlier):
+        """Makes it a call, a map, a branch or one that may fail, or several of these."""
+        chance = self._chance
+        keys = {"allow_failure": chance.random() < 0.2, "attempts": chance.choice([1, 1, 2])}
+        if chance.random() < 0.6:
+            keys |= {"participant": "", "task": "", "tool": STEP_TOOLS[name], "output_schema": ""}
+            keys |= {"inputs": step.inputs | {"n": "input.n"}, "checks": self._some(_CHECKS, 0.2)}
+        if chance.random() < 0.4:
+            lists = ["input.list"] * 9 + ["input.empty", "input.key", "input.none?"]
+            keys |= {"for_each": chance.choice(lists), "max_parallel": chance.choice([None, 1, 2])}
+        if chance.random() < 0.3:
+            ends = [f"status.{each}.{end}" for each in earlier for end in ("completed", "failed")]
+            keys["when"] = chance.choice(["input.yes", "input.no", *ends])
+        return structs.replace(step, **keys)
 
     def outcome(self, effect):
         """Runs the server's own runner, which never has to wait here."""

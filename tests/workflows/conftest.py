@@ -27,6 +27,7 @@ async def lab():
             client = await stack.enter_async_context(Client(scripted.address))
             return SimpleNamespace(
                 client=client,
+                address=scripted.address,
                 model=scripted.model,
                 providers=scripted.server.providers,
                 stop=scripted.server.stop,

@@ -20,6 +20,11 @@ def one_step(**keys):
     return {"w": {"steps": {"a": step(**keys)}, "output": "a"}}
 
 
+def flow(**steps):
+    """The workflow "w", whose output has every step's."""
+    return {"w": {"steps": steps}}
+
+
 def inputs_of(request):
     return json.JSONDecoder().raw_decode(request.text.partition("Inputs:\n")[2])[0]
 
@@ -51,7 +56,9 @@ class Instance:
             raise AssertionError(f"it is stuck: {latest}") from None
 
     async def ended(self):
-        stream = await self.client.attach(self.id, after_seq=0)
+        if (workflow := await self.read()).HasField("result"):
+            return workflow
+        stream = await self.client.attach(self.id, after_seq=workflow.last_seq)
         await stream.result()
         stream.call.cancel()
         return await self.read()

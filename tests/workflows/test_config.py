@@ -3,7 +3,7 @@
 import pytest
 
 from sojourn_server import StartupError
-from tests.workflows.support import Check, Evidence, one_step, step
+from tests.workflows.support import Check, Evidence, flow, one_step, step
 
 
 class Blocking(Check):
@@ -28,6 +28,29 @@ DEFINITIONS = {
     "w.steps.a.output_schema is not a usable": one_step(output_schema={"type": "thing"}),
     "w.output: there is no step 'z'": {"w": {"steps": {"a": step()}, "output": "z"}},
     "w.steps.a: unknown key `chekcs`": one_step(chekcs=["c"]),
+    "w.steps.a: give exactly one of participant, python": one_step(command=["true"]),
+    "w.steps.a: on_crash goes with python or command": one_step(on_crash="retry"),
+    "w.steps.a: task goes with participant": flow(a={"command": ["true"], "task": "Run."}),
+    "w.steps.a: review goes with python or command, and a tool": flow(
+        a={"tool": "t", "review": "always"}
+    ),
+    "w.steps.a.tool: 't' is neither a [tools.NAME]": flow(a={"tool": "t"}),
+    "w.steps.a.python: cannot import": flow(a={"python": "no_such_module:f"}),
+    "w.steps.a: nothing gives the parameter 'x'": flow(a={"python": lambda x: x}),
+    "w.steps.a: it has the input 'item', but its parameters are: x": flow(
+        a={"python": lambda x=1: x, "for_each": "input"}
+    ),
+    "w.steps.a: command's program cannot be a placeholder": flow(a={"command": ["{input}"]}),
+    "w.steps.a: cwd: there is no folder": flow(a={"command": ["true"], "cwd": "nowhere"}),
+    "w.steps.a: max_parallel goes with for_each": one_step(max_parallel=2),
+    "w.steps.a: for_each gives the input 'item'": one_step(
+        for_each="input", inputs={"item": "input"}
+    ),
+    "w.steps.a.for_each: there is no step 'z'": one_step(for_each="steps.z"),
+    "w.steps.a.for_each: it cannot name evidence": one_step(for_each="evidence.z"),
+    "w.steps.a.when: 'input.n > 1' must name a value": one_step(when="input.n > 1"),
+    "w.steps.a.when: '' is not": one_step(when=""),
+    "w.steps.a.when: status.b must be followed by": flow(a=step(when="status.b.ok"), b=step()),
     "w.steps.a: missing key `task`": {"w": {"steps": {"a": {"participant": "default"}}}},
 }
 CHECKS = [

@@ -46,8 +46,10 @@ def definition(name: str, size: int) -> str:
     return "\n".join(lines) + "\n"
 
 
-async def run_workflow(server: Server, name: str, session_id: str) -> None:
-    await server.stub.StartWorkflow(pb.StartWorkflowRequest(name=name, session_id=session_id))
+async def run_workflow(server: Server, name: str, session_id: str, given: str = "") -> None:
+    await server.stub.StartWorkflow(
+        pb.StartWorkflowRequest(name=name, session_id=session_id, input_json=given)
+    )
     stream = Stream(server.stub.Converse())
     await stream.call.write(pb.ConverseRequest(attach={"session_id": session_id, "after_seq": 0}))
     async for _ in stream.until_turn_ends():

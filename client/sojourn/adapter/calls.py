@@ -24,6 +24,7 @@ _QUICK_CHARS = 8192
 _QUICK_LEVELS = 8
 
 InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+Write = Callable[[Any, Reading], pb.ToolResult]
 
 log = logging.getLogger("sojourn.tools")
 _running: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
@@ -52,11 +53,16 @@ class Call:
     """A call under way. It has a task of its own, since a function may ignore a cancellation."""
 
     def __init__(
-        self, tool: Function, arguments_json: str, context: Context, in_thread: InThread
+        self,
+        tool: Function,
+        arguments_json: str,
+        context: Context,
+        in_thread: InThread,
+        write: Write = result_of,
     ) -> None:
         """Begins it. `in_thread` runs work that may block, and that work never raises."""
         self._tool, self._arguments_json, self._context = tool, arguments_json, context
-        self._in_thread = in_thread
+        self._in_thread, self._write = in_thread, write
         self._secrets = spellings([*tool.secrets, *context.secrets.values()])
         self._beginning = threading.Lock()
         self._stopped = False
@@ -147,7 +153,7 @@ class Call:
             # A generator's body is the tool's work, so an exception in it is a failure.
             if inspect.isgenerator(value):
                 value = self._drained(reading(_with_last_word(value)))
-            written = result_of(value, reading)
+            written = self._write(value, reading)
         except BaseException as error:
             return self._failed(error)
         if self._secrets:

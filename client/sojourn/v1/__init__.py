@@ -33,6 +33,7 @@ from sojourn.v1.command_pb2 import StopLoopCommand as StopLoopCommand
 from sojourn.v1.command_pb2 import RunLoopCommand as RunLoopCommand
 from sojourn.v1.command_pb2 import RetryLoopCommand as RetryLoopCommand
 from sojourn.v1.command_pb2 import SteerParticipantCommand as SteerParticipantCommand
+from sojourn.v1.command_pb2 import RetryWorkflowCommand as RetryWorkflowCommand
 from sojourn.v1.command_pb2 import ReplaceParticipantCommand as ReplaceParticipantCommand
 from sojourn.v1.command_pb2 import DECISION_UNSPECIFIED as DECISION_UNSPECIFIED
 from sojourn.v1.command_pb2 import DECISION_APPROVE as DECISION_APPROVE
@@ -119,6 +120,7 @@ from sojourn.v1.event_pb2 import ChildReported as ChildReported
 from sojourn.v1.event_pb2 import WaitUpdated as WaitUpdated
 from sojourn.v1.event_pb2 import WorkflowOpened as WorkflowOpened
 from sojourn.v1.event_pb2 import AttemptEntered as AttemptEntered
+from sojourn.v1.event_pb2 import MapOpened as MapOpened
 from sojourn.v1.event_pb2 import AttemptOpened as AttemptOpened
 from sojourn.v1.event_pb2 import AnswerGiven as AnswerGiven
 from sojourn.v1.event_pb2 import CheckStarted as CheckStarted
@@ -374,3 +376,4 @@ from sojourn.v1.workflow_pb2 import STEP_STATUS_HELD as STEP_STATUS_HELD
 from sojourn.v1.workflow_pb2 import STEP_STATUS_COMPLETED as STEP_STATUS_COMPLETED
 from sojourn.v1.workflow_pb2 import STEP_STATUS_FAILED as STEP_STATUS_FAILED
 from sojourn.v1.workflow_pb2 import STEP_STATUS_CANCELLED as STEP_STATUS_CANCELLED
+from sojourn.v1.workflow_pb2 import STEP_STATUS_SKIPPED as STEP_STATUS_SKIPPED

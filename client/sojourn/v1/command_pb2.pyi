@@ -104,6 +104,7 @@ class Command(google.protobuf.message.Message):
     FEEDBACK_FIELD_NUMBER: builtins.int
     REWIND_FIELD_NUMBER: builtins.int
     SET_OWNER_FIELD_NUMBER: builtins.int
+    RETRY_WORKFLOW_FIELD_NUMBER: builtins.int
     id: builtins.str
     """An idempotency key, good for the session's life. A repeat gets the first Ack again and
     changes nothing; the same id with other content is refused. Refusals are not remembered,
@@ -240,6 +241,10 @@ class Command(google.protobuf.message.Message):
     def set_owner(self) -> sojourn.v1.owner_pb2.SetOwnerCommand:
         """Give the session to an end user."""
 
+    @property
+    def retry_workflow(self) -> global___RetryWorkflowCommand:
+        """Go on with a workflow that failed."""
+
     def __init__(
         self,
         *,
@@ -276,10 +281,11 @@ class Command(google.protobuf.message.Message):
         feedback: sojourn.v1.remark_pb2.FeedbackCommand | None = ...,
         rewind: sojourn.v1.history_pb2.RewindCommand | None = ...,
         set_owner: sojourn.v1.owner_pb2.SetOwnerCommand | None = ...,
+        retry_workflow: global___RetryWorkflowCommand | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "set_owner", b"set_owner", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "secrets", b"secrets", "send", b"send", "set_client_tools", b"set_client_tools", "set_owner", b"set_owner", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call", "give_secrets", "annotate", "feedback", "rewind", "set_owner"] | None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "retry_workflow", b"retry_workflow", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "send", b"send", "set_client_tools", b"set_client_tools", "set_owner", b"set_owner", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "annotate", b"annotate", "answer", b"answer", "cancel", b"cancel", "cancel_call", b"cancel_call", "claim_tool", b"claim_tool", "compact", b"compact", "feedback", b"feedback", "give_secrets", b"give_secrets", "id", b"id", "kind", b"kind", "pause", b"pause", "pause_loop", b"pause_loop", "replace_participant", b"replace_participant", "reset", b"reset", "resume", b"resume", "resume_loop", b"resume_loop", "retry", b"retry", "retry_loop", b"retry_loop", "retry_tool", b"retry_tool", "retry_workflow", b"retry_workflow", "review", b"review", "rewind", b"rewind", "run_loop", b"run_loop", "secrets", b"secrets", "send", b"send", "set_client_tools", b"set_client_tools", "set_owner", b"set_owner", "signal", b"signal", "start_loop", b"start_loop", "steer", b"steer", "steer_participant", b"steer_participant", "stop_loop", b"stop_loop", "tool_result", b"tool_result", "update_agent", b"update_agent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["send", "steer", "cancel", "review", "claim_tool", "tool_result", "reset", "start_loop", "set_client_tools", "retry_tool", "pause", "resume", "compact", "anchor", "update_agent", "signal", "pause_loop", "resume_loop", "stop_loop", "run_loop", "retry_loop", "steer_participant", "replace_participant", "retry", "answer", "cancel_call", "give_secrets", "annotate", "feedback", "rewind", "set_owner", "retry_workflow"] | None: ...
 
 global___Command = Command
 
@@ -932,6 +938,20 @@ class SteerParticipantCommand(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["step", b"step", "text", b"text"]) -> None: ...
 
 global___SteerParticipantCommand = SteerParticipantCommand
+
+@typing.final
+class RetryWorkflowCommand(google.protobuf.message.Message):
+    """Takes up a failed workflow in a new turn. The steps and items that failed get their attempts anew,
+    and those that were cancelled go on. Completed work and its approvals are kept.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RetryWorkflowCommand = RetryWorkflowCommand
 
 @typing.final
 class ReplaceParticipantCommand(google.protobuf.message.Message):

@@ -207,6 +207,7 @@ class Event(google.protobuf.message.Message):
     SUMMARIES_UNDONE_FIELD_NUMBER: builtins.int
     OWNER_SET_FIELD_NUMBER: builtins.int
     SECRETS_RESERVED_FIELD_NUMBER: builtins.int
+    MAP_OPENED_FIELD_NUMBER: builtins.int
     seq: builtins.int
     """Counts from 1 within the session, with no gaps. It is the cursor for resuming."""
     turn: builtins.int
@@ -507,6 +508,10 @@ class Event(google.protobuf.message.Message):
     def secrets_reserved(self) -> sojourn.v1.owner_pb2.SecretsReserved:
         """Some secrets of an end user's turn are no longer theirs to give."""
 
+    @property
+    def map_opened(self) -> global___MapOpened:
+        """A step has found its list."""
+
     def __init__(
         self,
         *,
@@ -588,10 +593,11 @@ class Event(google.protobuf.message.Message):
         summaries_undone: sojourn.v1.erasure_pb2.SummariesUndone | None = ...,
         owner_set: sojourn.v1.owner_pb2.OwnerSet | None = ...,
         secrets_reserved: sojourn.v1.owner_pb2.SecretsReserved | None = ...,
+        map_opened: global___MapOpened | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "outset", b"outset", "owner_set", b"owner_set", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "secrets_reserved", b"secrets_reserved", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "summaries_undone", b"summaries_undone", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "outset", b"outset", "owner_set", b"owner_set", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "requests", b"requests", "secrets_reserved", b"secrets_reserved", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "summaries_undone", b"summaries_undone", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "call_deferred", "call_cut", "answer_decided", "annotated", "feedback_given", "turns_rewound", "history_brought_in", "message_redacted", "summaries_undone", "owner_set", "secrets_reserved"] | None: ...
+    def HasField(self, field_name: typing.Literal["agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "map_opened", b"map_opened", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "outset", b"outset", "owner_set", b"owner_set", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "secrets_reserved", b"secrets_reserved", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "summaries_undone", b"summaries_undone", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "agent_updated", b"agent_updated", "anchor_set", b"anchor_set", "annotated", b"annotated", "answer_decided", b"answer_decided", "answer_given", b"answer_given", "answer_rejected", b"answer_rejected", "assistant_message", b"assistant_message", "attempt_closed", b"attempt_closed", "attempt_entered", b"attempt_entered", "attempt_opened", b"attempt_opened", "call_cut", b"call_cut", "call_deferred", b"call_deferred", "check_decided", b"check_decided", "check_started", b"check_started", "child_reported", b"child_reported", "client_tools_set", b"client_tools_set", "command_digest", b"command_digest", "command_id", b"command_id", "command_noted", b"command_noted", "compaction_failed", b"compaction_failed", "compaction_started", b"compaction_started", "content_withdrawn", b"content_withdrawn", "context_compacted", b"context_compacted", "context_reset", b"context_reset", "feedback_given", b"feedback_given", "guard_decided", b"guard_decided", "guard_started", b"guard_started", "handed_off", b"handed_off", "history_brought_in", b"history_brought_in", "kind", b"kind", "loop_finished", b"loop_finished", "loop_interrupted", b"loop_interrupted", "loop_paused", b"loop_paused", "loop_plan_failed", b"loop_plan_failed", "loop_plan_started", b"loop_plan_started", "loop_planned", b"loop_planned", "loop_resumed", b"loop_resumed", "loop_signalled", b"loop_signalled", "loop_started", b"loop_started", "loop_stop_requested", b"loop_stop_requested", "map_opened", b"map_opened", "message_redacted", b"message_redacted", "order_delivered", b"order_delivered", "order_given", b"order_given", "order_taken", b"order_taken", "outset", b"outset", "owner_set", b"owner_set", "reply_held", b"reply_held", "reply_started", b"reply_started", "report_delivered", b"report_delivered", "report_made", b"report_made", "requests", b"requests", "secrets_reserved", b"secrets_reserved", "seq", b"seq", "session_created", b"session_created", "session_faulted", b"session_faulted", "session_forked", b"session_forked", "session_imported", b"session_imported", "session_paused", b"session_paused", "session_resumed", b"session_resumed", "step_finished", b"step_finished", "summaries_undone", b"summaries_undone", "time", b"time", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "turn", b"turn", "turn_finished", b"turn_finished", "turn_queued", b"turn_queued", "turn_recovered", b"turn_recovered", "turn_started", b"turn_started", "turn_steered", b"turn_steered", "turns_rewound", b"turns_rewound", "usage_noted", b"usage_noted", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "wait_updated", b"wait_updated", "whole_blob_id", b"whole_blob_id", "work_suspended", b"work_suspended", "workflow_opened", b"workflow_opened"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["session_created", "command_noted", "turn_queued", "turn_started", "turn_steered", "turn_recovered", "turn_finished", "assistant_message", "tool_started", "tool_finished", "wait_started", "wait_ended", "context_reset", "loop_started", "loop_planned", "loop_finished", "reply_started", "work_suspended", "content_withdrawn", "guard_decided", "reply_held", "answer_rejected", "client_tools_set", "session_paused", "session_resumed", "agent_updated", "compaction_started", "context_compacted", "compaction_failed", "anchor_set", "session_forked", "session_imported", "loop_signalled", "loop_paused", "loop_resumed", "loop_plan_failed", "loop_interrupted", "loop_stop_requested", "loop_plan_started", "guard_started", "handed_off", "order_given", "order_delivered", "order_taken", "report_made", "report_delivered", "child_reported", "wait_updated", "workflow_opened", "attempt_entered", "attempt_opened", "answer_given", "check_started", "check_decided", "attempt_closed", "step_finished", "session_faulted", "usage_noted", "call_deferred", "call_cut", "answer_decided", "annotated", "feedback_given", "turns_rewound", "history_brought_in", "message_redacted", "summaries_undone", "owner_set", "secrets_reserved", "map_opened"] | None: ...
 
 global___Event = Event
 
@@ -2225,8 +2231,30 @@ class AttemptEntered(google.protobuf.message.Message):
 global___AttemptEntered = AttemptEntered
 
 @typing.final
+class MapOpened(google.protobuf.message.Message):
+    """A step with `for_each` has found its list. Other events name its items as `STEP.INDEX`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    ITEM_COUNT_FIELD_NUMBER: builtins.int
+    step: builtins.str
+    """The step."""
+    item_count: builtins.int
+    """How many items the list has."""
+    def __init__(
+        self,
+        *,
+        step: builtins.str = ...,
+        item_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["item_count", b"item_count", "step", b"step"]) -> None: ...
+
+global___MapOpened = MapOpened
+
+@typing.final
 class AttemptOpened(google.protobuf.message.Message):
-    """A participant is assigned a step."""
+    """A participant is assigned a step, or the step's call is made."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -2234,6 +2262,7 @@ class AttemptOpened(google.protobuf.message.Message):
     ATTEMPT_FIELD_NUMBER: builtins.int
     INPUTS_JSON_FIELD_NUMBER: builtins.int
     REQUIREMENTS_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
     step: builtins.str
     """The step."""
     inputs_json: builtins.str
@@ -2246,6 +2275,10 @@ class AttemptOpened(google.protobuf.message.Message):
     def requirements(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Every provider that must be there for an answer to be accepted."""
 
+    @property
+    def call(self) -> sojourn.v1.tool_pb2.ToolCall:
+        """Where the step is a call: that call, which then has the events of any other."""
+
     def __init__(
         self,
         *,
@@ -2253,15 +2286,16 @@ class AttemptOpened(google.protobuf.message.Message):
         attempt: sojourn.v1.workflow_pb2.Attempt | None = ...,
         inputs_json: builtins.str = ...,
         requirements: collections.abc.Iterable[builtins.str] | None = ...,
+        call: sojourn.v1.tool_pb2.ToolCall | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["attempt", b"attempt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "inputs_json", b"inputs_json", "requirements", b"requirements", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt", "call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "call", b"call", "inputs_json", b"inputs_json", "requirements", b"requirements", "step", b"step"]) -> None: ...
 
 global___AttemptOpened = AttemptOpened
 
 @typing.final
 class AnswerGiven(google.protobuf.message.Message):
-    """A participant answered."""
+    """A participant answered, or a step's call succeeded."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -2370,26 +2404,30 @@ global___AttemptClosed = AttemptClosed
 
 @typing.final
 class StepFinished(google.protobuf.message.Message):
-    """A step completed or failed."""
+    """A step or an item completed, failed or was skipped."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     STEP_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    SKIP_REASON_FIELD_NUMBER: builtins.int
     step: builtins.str
     """The step."""
+    skip_reason: builtins.str
+    """Why it was skipped. With neither field, its answer was accepted, or its items have ended."""
     @property
     def failure(self) -> sojourn.v1.common_pb2.Failure:
-        """Why it failed. Unset means that its answer was accepted."""
+        """Why it failed."""
 
     def __init__(
         self,
         *,
         step: builtins.str = ...,
         failure: sojourn.v1.common_pb2.Failure | None = ...,
+        skip_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "skip_reason", b"skip_reason", "step", b"step"]) -> None: ...
 
 global___StepFinished = StepFinished
 

@@ -32,7 +32,7 @@ from sojourn.v1 import turn_pb2 as sojourn_dot_v1_dot_turn__pb2
 from sojourn.v1 import wait_pb2 as sojourn_dot_v1_dot_wait__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sojourn/v1/session.proto\x12\nsojourn.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16sojourn/v1/agent.proto\x1a\x17sojourn/v1/common.proto\x1a\x1bsojourn/v1/delegation.proto\x1a\x15sojourn/v1/loop.proto\x1a\x15sojourn/v1/tool.proto\x1a\x15sojourn/v1/turn.proto\x1a\x15sojourn/v1/wait.proto\"\xe9\x07\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x61gent\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\x12)\n\x06status\x18\x03 \x01(\x0e\x32\x19.sojourn.v1.SessionStatus\x12\x12\n\nhibernated\x18\x04 \x01(\x08\x12\x10\n\x08last_seq\x18\x05 \x01(\x04\x12\x13\n\x0b\x61\x63tive_turn\x18\x06 \x01(\r\x12\x14\n\x0cqueued_turns\x18\x07 \x03(\r\x12\x1f\n\x05waits\x18\x08 \x03(\x0b\x32\x10.sojourn.v1.Wait\x12+\n\x0blast_result\x18\t \x01(\x0b\x32\x16.sojourn.v1.TurnResult\x12 \n\x05usage\x18\n \x01(\x0b\x32\x11.sojourn.v1.Usage\x12\x1f\n\x05loops\x18\x0b \x03(\x0b\x32\x10.sojourn.v1.Loop\x12\x33\n\x08metadata\x18\x0c \x03(\x0b\x32!.sojourn.v1.Session.MetadataEntry\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x0b\x66orked_from\x18\x0f \x01(\x0b\x32\x13.sojourn.v1.Lineage\x12\x0f\n\x07\x63lipped\x18\x10 \x01(\x08\x12\x16\n\x0e\x63ontext_tokens\x18\x11 \x01(\x04\x12\"\n\x06parent\x18\x12 \x01(\x0b\x32\x12.sojourn.v1.Parent\x12\x19\n\x11\x63hild_session_ids\x18\x13 \x03(\t\x12\x10\n\x08workflow\x18\x14 \x01(\t\x12.\n\x10\x62\x61\x63kground_calls\x18\x15 \x03(\x0b\x32\x14.sojourn.v1.ToolCall\x12\r\n\x05owner\x18\x16 \x01(\t\x12*\n\x0finherited_usage\x18\x1a \x01(\x0b\x32\x11.sojourn.v1.Usage\x12\x39\n\x0b\x61nnotations\x18\x17 \x03(\x0b\x32$.sojourn.v1.Session.AnnotationsEntry\x12\x31\n\ractivity_time\x18\x18 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x62rief\x18\x19 \x01(\x08\x12\x17\n\x0fpinned_by_agent\x18\x1b \x01(\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9d\x01\n\x0fSessionIdentity\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12;\n\x08metadata\x18\x02 \x03(\x0b\x32).sojourn.v1.SessionIdentity.MetadataEntry\x12\r\n\x05owner\x18\x03 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"*\n\x07Lineage\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\x04*\xd1\x01\n\rSessionStatus\x12\x1e\n\x1aSESSION_STATUS_UNSPECIFIED\x10\x00\x12\x16\n\x12SESSION_STATUS_NEW\x10\x01\x12\x1a\n\x16SESSION_STATUS_RUNNING\x10\x02\x12\x1a\n\x16SESSION_STATUS_WAITING\x10\x03\x12\x19\n\x15SESSION_STATUS_PAUSED\x10\x04\x12\x1b\n\x17SESSION_STATUS_FINISHED\x10\x05\x12\x18\n\x14SESSION_STATUS_ERROR\x10\x06*e\n\x0cSessionOrder\x12\x1d\n\x19SESSION_ORDER_UNSPECIFIED\x10\x00\x12\x1a\n\x16SESSION_ORDER_CREATION\x10\x01\x12\x1a\n\x16SESSION_ORDER_ACTIVITY\x10\x02\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sojourn/v1/session.proto\x12\nsojourn.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16sojourn/v1/agent.proto\x1a\x17sojourn/v1/common.proto\x1a\x1bsojourn/v1/delegation.proto\x1a\x15sojourn/v1/loop.proto\x1a\x15sojourn/v1/tool.proto\x1a\x15sojourn/v1/turn.proto\x1a\x15sojourn/v1/wait.proto\"\x9a\x08\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x61gent\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\x12)\n\x06status\x18\x03 \x01(\x0e\x32\x19.sojourn.v1.SessionStatus\x12\x12\n\nhibernated\x18\x04 \x01(\x08\x12\x10\n\x08last_seq\x18\x05 \x01(\x04\x12\x13\n\x0b\x61\x63tive_turn\x18\x06 \x01(\r\x12\x14\n\x0cqueued_turns\x18\x07 \x03(\r\x12\x1f\n\x05waits\x18\x08 \x03(\x0b\x32\x10.sojourn.v1.Wait\x12+\n\x0blast_result\x18\t \x01(\x0b\x32\x16.sojourn.v1.TurnResult\x12 \n\x05usage\x18\n \x01(\x0b\x32\x11.sojourn.v1.Usage\x12\x1f\n\x05loops\x18\x0b \x03(\x0b\x32\x10.sojourn.v1.Loop\x12\x33\n\x08metadata\x18\x0c \x03(\x0b\x32!.sojourn.v1.Session.MetadataEntry\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x0b\x66orked_from\x18\x0f \x01(\x0b\x32\x13.sojourn.v1.Lineage\x12\x0f\n\x07\x63lipped\x18\x10 \x01(\x08\x12\x16\n\x0e\x63ontext_tokens\x18\x11 \x01(\x04\x12\"\n\x06parent\x18\x12 \x01(\x0b\x32\x12.sojourn.v1.Parent\x12\x19\n\x11\x63hild_session_ids\x18\x13 \x03(\t\x12\x10\n\x08workflow\x18\x14 \x01(\t\x12/\n\x0fworkflow_status\x18\x1e \x01(\x0e\x32\x16.sojourn.v1.TurnStatus\x12.\n\x10\x62\x61\x63kground_calls\x18\x15 \x03(\x0b\x32\x14.sojourn.v1.ToolCall\x12\r\n\x05owner\x18\x16 \x01(\t\x12*\n\x0finherited_usage\x18\x1a \x01(\x0b\x32\x11.sojourn.v1.Usage\x12\x39\n\x0b\x61nnotations\x18\x17 \x03(\x0b\x32$.sojourn.v1.Session.AnnotationsEntry\x12\x31\n\ractivity_time\x18\x18 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x62rief\x18\x19 \x01(\x08\x12\x17\n\x0fpinned_by_agent\x18\x1b \x01(\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9d\x01\n\x0fSessionIdentity\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12;\n\x08metadata\x18\x02 \x03(\x0b\x32).sojourn.v1.SessionIdentity.MetadataEntry\x12\r\n\x05owner\x18\x03 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"*\n\x07Lineage\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\x04*\xd1\x01\n\rSessionStatus\x12\x1e\n\x1aSESSION_STATUS_UNSPECIFIED\x10\x00\x12\x16\n\x12SESSION_STATUS_NEW\x10\x01\x12\x1a\n\x16SESSION_STATUS_RUNNING\x10\x02\x12\x1a\n\x16SESSION_STATUS_WAITING\x10\x03\x12\x19\n\x15SESSION_STATUS_PAUSED\x10\x04\x12\x1b\n\x17SESSION_STATUS_FINISHED\x10\x05\x12\x18\n\x14SESSION_STATUS_ERROR\x10\x06*e\n\x0cSessionOrder\x12\x1d\n\x19SESSION_ORDER_UNSPECIFIED\x10\x00\x12\x1a\n\x16SESSION_ORDER_CREATION\x10\x01\x12\x1a\n\x16SESSION_ORDER_ACTIVITY\x10\x02\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,20 +46,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SESSION_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_SESSIONIDENTITY_METADATAENTRY']._loaded_options = None
   _globals['_SESSIONIDENTITY_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_SESSIONSTATUS']._serialized_start=1452
-  _globals['_SESSIONSTATUS']._serialized_end=1661
-  _globals['_SESSIONORDER']._serialized_start=1663
-  _globals['_SESSIONORDER']._serialized_end=1764
+  _globals['_SESSIONSTATUS']._serialized_start=1501
+  _globals['_SESSIONSTATUS']._serialized_end=1710
+  _globals['_SESSIONORDER']._serialized_start=1712
+  _globals['_SESSIONORDER']._serialized_end=1813
   _globals['_SESSION']._serialized_start=244
-  _globals['_SESSION']._serialized_end=1245
-  _globals['_SESSION_METADATAENTRY']._serialized_start=1146
-  _globals['_SESSION_METADATAENTRY']._serialized_end=1193
-  _globals['_SESSION_ANNOTATIONSENTRY']._serialized_start=1195
-  _globals['_SESSION_ANNOTATIONSENTRY']._serialized_end=1245
-  _globals['_SESSIONIDENTITY']._serialized_start=1248
-  _globals['_SESSIONIDENTITY']._serialized_end=1405
-  _globals['_SESSIONIDENTITY_METADATAENTRY']._serialized_start=1146
-  _globals['_SESSIONIDENTITY_METADATAENTRY']._serialized_end=1193
-  _globals['_LINEAGE']._serialized_start=1407
-  _globals['_LINEAGE']._serialized_end=1449
+  _globals['_SESSION']._serialized_end=1294
+  _globals['_SESSION_METADATAENTRY']._serialized_start=1195
+  _globals['_SESSION_METADATAENTRY']._serialized_end=1242
+  _globals['_SESSION_ANNOTATIONSENTRY']._serialized_start=1244
+  _globals['_SESSION_ANNOTATIONSENTRY']._serialized_end=1294
+  _globals['_SESSIONIDENTITY']._serialized_start=1297
+  _globals['_SESSIONIDENTITY']._serialized_end=1454
+  _globals['_SESSIONIDENTITY_METADATAENTRY']._serialized_start=1195
+  _globals['_SESSIONIDENTITY_METADATAENTRY']._serialized_end=1242
+  _globals['_LINEAGE']._serialized_start=1456
+  _globals['_LINEAGE']._serialized_end=1498
 # @@protoc_insertion_point(module_scope)

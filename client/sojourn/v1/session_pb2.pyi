@@ -157,6 +157,7 @@ class Session(google.protobuf.message.Message):
     PARENT_FIELD_NUMBER: builtins.int
     CHILD_SESSION_IDS_FIELD_NUMBER: builtins.int
     WORKFLOW_FIELD_NUMBER: builtins.int
+    WORKFLOW_STATUS_FIELD_NUMBER: builtins.int
     BACKGROUND_CALLS_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     INHERITED_USAGE_FIELD_NUMBER: builtins.int
@@ -182,6 +183,8 @@ class Session(google.protobuf.message.Message):
     """About how many tokens the model's context holds."""
     workflow: builtins.str
     """The name of the workflow that it is an instance of, if it is."""
+    workflow_status: sojourn.v1.turn_pb2.TurnStatus.ValueType
+    """Where that workflow stands, whatever other turns the session has had. A brief view lacks it."""
     owner: builtins.str
     """The end user whose session it is, if any. It never changes, and children and forks inherit it."""
     brief: builtins.bool
@@ -280,6 +283,7 @@ class Session(google.protobuf.message.Message):
         parent: sojourn.v1.delegation_pb2.Parent | None = ...,
         child_session_ids: collections.abc.Iterable[builtins.str] | None = ...,
         workflow: builtins.str = ...,
+        workflow_status: sojourn.v1.turn_pb2.TurnStatus.ValueType = ...,
         background_calls: collections.abc.Iterable[sojourn.v1.tool_pb2.ToolCall] | None = ...,
         owner: builtins.str = ...,
         inherited_usage: sojourn.v1.common_pb2.Usage | None = ...,
@@ -289,7 +293,7 @@ class Session(google.protobuf.message.Message):
         pinned_by_agent: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["activity_time", b"activity_time", "agent", b"agent", "create_time", b"create_time", "forked_from", b"forked_from", "inherited_usage", b"inherited_usage", "last_result", b"last_result", "parent", b"parent", "update_time", b"update_time", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "activity_time", b"activity_time", "agent", b"agent", "annotations", b"annotations", "background_calls", b"background_calls", "brief", b"brief", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "inherited_usage", b"inherited_usage", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "pinned_by_agent", b"pinned_by_agent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_turn", b"active_turn", "activity_time", b"activity_time", "agent", b"agent", "annotations", b"annotations", "background_calls", b"background_calls", "brief", b"brief", "child_session_ids", b"child_session_ids", "clipped", b"clipped", "context_tokens", b"context_tokens", "create_time", b"create_time", "forked_from", b"forked_from", "hibernated", b"hibernated", "id", b"id", "inherited_usage", b"inherited_usage", "last_result", b"last_result", "last_seq", b"last_seq", "loops", b"loops", "metadata", b"metadata", "owner", b"owner", "parent", b"parent", "pinned_by_agent", b"pinned_by_agent", "queued_turns", b"queued_turns", "status", b"status", "update_time", b"update_time", "usage", b"usage", "waits", b"waits", "workflow", b"workflow", "workflow_status", b"workflow_status"]) -> None: ...
 
 global___Session = Session
 

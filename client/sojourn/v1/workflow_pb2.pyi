@@ -34,7 +34,7 @@ class _StepStatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     STEP_STATUS_PENDING: _StepStatus.ValueType  # 1
     """It needs other steps, or a free place."""
     STEP_STATUS_RUNNING: _StepStatus.ValueType  # 2
-    """Evidence is being gathered, or the participant is at work."""
+    """Evidence is being gathered, or the participant, the call or the items are at work."""
     STEP_STATUS_WAITING: _StepStatus.ValueType  # 3
     """An attempt cannot be entered for now. A wait says why."""
     STEP_STATUS_CHECKING: _StepStatus.ValueType  # 4
@@ -47,16 +47,20 @@ class _StepStatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """It has no attempt left, or lacks an input."""
     STEP_STATUS_CANCELLED: _StepStatus.ValueType  # 8
     """The workflow ended first."""
+    STEP_STATUS_SKIPPED: _StepStatus.ValueType  # 9
+    """Its `when` was not true, or it had no list to run for."""
 
 class StepStatus(_StepStatus, metaclass=_StepStatusEnumTypeWrapper):
-    """Where a step stands. The last three are final."""
+    """Where a step stands. The last four are final, though a retry takes up those that failed or
+    were cancelled.
+    """
 
 STEP_STATUS_UNSPECIFIED: StepStatus.ValueType  # 0
 """Never sent."""
 STEP_STATUS_PENDING: StepStatus.ValueType  # 1
 """It needs other steps, or a free place."""
 STEP_STATUS_RUNNING: StepStatus.ValueType  # 2
-"""Evidence is being gathered, or the participant is at work."""
+"""Evidence is being gathered, or the participant, the call or the items are at work."""
 STEP_STATUS_WAITING: StepStatus.ValueType  # 3
 """An attempt cannot be entered for now. A wait says why."""
 STEP_STATUS_CHECKING: StepStatus.ValueType  # 4
@@ -69,6 +73,8 @@ STEP_STATUS_FAILED: StepStatus.ValueType  # 7
 """It has no attempt left, or lacks an input."""
 STEP_STATUS_CANCELLED: StepStatus.ValueType  # 8
 """The workflow ended first."""
+STEP_STATUS_SKIPPED: StepStatus.ValueType  # 9
+"""Its `when` was not true, or it had no list to run for."""
 global___StepStatus = StepStatus
 
 @typing.final
@@ -133,7 +139,7 @@ global___WorkflowDefinition = WorkflowDefinition
 
 @typing.final
 class StepDefinition(google.protobuf.message.Message):
-    """An assignment to a participant."""
+    """An assignment to a participant, or a call of a tool."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -145,16 +151,26 @@ class StepDefinition(google.protobuf.message.Message):
     OUTPUT_SCHEMA_JSON_FIELD_NUMBER: builtins.int
     CHECKS_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
+    WHEN_FIELD_NUMBER: builtins.int
+    FOR_EACH_FIELD_NUMBER: builtins.int
+    MAX_PARALLEL_FIELD_NUMBER: builtins.int
+    ALLOW_FAILURE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the workflow."""
     participant: builtins.str
-    """Who does it. Each step has a child session of its own."""
+    """Who does it, in a child session of the step's own. Empty where the step is a call, whose
+    function, command or tool always comes from the server's config.
+    """
     task: builtins.str
     """What to do. The inputs follow it as JSON."""
     output_schema_json: builtins.str
     """A JSON Schema for the answer. Empty means text."""
     attempts: builtins.int
     """The most attempts that may fail."""
+    max_parallel: builtins.int
+    """The most items under way at once. 0 means the workflow's `max_parallel`."""
+    allow_failure: builtins.bool
+    """Whether the workflow goes on, with null for the output, where the step or an item fails."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Binding]:
         """What it is given."""
@@ -167,6 +183,14 @@ class StepDefinition(google.protobuf.message.Message):
     def checks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The check providers that must all pass an answer, in the order that they are asked."""
 
+    @property
+    def when(self) -> global___Binding:
+        """Where set, the step is skipped unless this value is true."""
+
+    @property
+    def for_each(self) -> global___Binding:
+        """Where set, the step runs once for each item of this list, which it gets as the input `item`."""
+
     def __init__(
         self,
         *,
@@ -178,8 +202,13 @@ class StepDefinition(google.protobuf.message.Message):
         output_schema_json: builtins.str = ...,
         checks: collections.abc.Iterable[builtins.str] | None = ...,
         attempts: builtins.int = ...,
+        when: global___Binding | None = ...,
+        for_each: global___Binding | None = ...,
+        max_parallel: builtins.int = ...,
+        allow_failure: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "attempts", b"attempts", "checks", b"checks", "inputs", b"inputs", "name", b"name", "output_schema_json", b"output_schema_json", "participant", b"participant", "task", b"task"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["for_each", b"for_each", "when", b"when"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "allow_failure", b"allow_failure", "attempts", b"attempts", "checks", b"checks", "for_each", b"for_each", "inputs", b"inputs", "max_parallel", b"max_parallel", "name", b"name", "output_schema_json", b"output_schema_json", "participant", b"participant", "task", b"task", "when", b"when"]) -> None: ...
 
 global___StepDefinition = StepDefinition
 
@@ -193,6 +222,7 @@ class Binding(google.protobuf.message.Message):
     INPUT_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     EVIDENCE_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
     OPTIONAL_FIELD_NUMBER: builtins.int
     name: builtins.str
@@ -203,6 +233,8 @@ class Binding(google.protobuf.message.Message):
     """An earlier step's output."""
     evidence: builtins.str
     """An evidence provider."""
+    status: builtins.str
+    """How an earlier step ended: an object with `completed`, `skipped`, `failed` and `error`."""
     optional: builtins.bool
     """Whether an absent value binds null. Otherwise it fails the step."""
     @property
@@ -216,12 +248,13 @@ class Binding(google.protobuf.message.Message):
         input: builtins.bool = ...,
         step: builtins.str = ...,
         evidence: builtins.str = ...,
+        status: builtins.str = ...,
         path: collections.abc.Iterable[builtins.str] | None = ...,
         optional: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["evidence", b"evidence", "input", b"input", "source", b"source", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["evidence", b"evidence", "input", b"input", "name", b"name", "optional", b"optional", "path", b"path", "source", b"source", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["input", "step", "evidence"] | None: ...
+    def HasField(self, field_name: typing.Literal["evidence", b"evidence", "input", b"input", "source", b"source", "status", b"status", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["evidence", b"evidence", "input", b"input", "name", b"name", "optional", b"optional", "path", b"path", "source", b"source", "status", b"status", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["input", "step", "evidence", "status"] | None: ...
 
 global___Binding = Binding
 
@@ -259,7 +292,9 @@ global___Pin = Pin
 
 @typing.final
 class Workflow(google.protobuf.message.Message):
-    """An instance of a workflow. It is the first turn of a session of its own, and has its id."""
+    """An instance of a workflow. It is the first turn of a session of its own, and has its id. Each
+    retry is one more turn.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -272,6 +307,8 @@ class Workflow(google.protobuf.message.Message):
     RESULT_FIELD_NUMBER: builtins.int
     LAST_SEQ_FIELD_NUMBER: builtins.int
     CLIPPED_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    MAP_ITEMS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Its session: watch, pause, cancel and delete it as any other."""
     name: builtins.str
@@ -284,6 +321,8 @@ class Workflow(google.protobuf.message.Message):
     """The session's newest event."""
     clipped: builtins.bool
     """As in Turn."""
+    turn: builtins.int
+    """The turn that runs it, or that last did."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """In the definition's order."""
@@ -295,6 +334,10 @@ class Workflow(google.protobuf.message.Message):
     @property
     def result(self) -> sojourn.v1.turn_pb2.TurnResult:
         """Set once it has ended. `output_json` is its output."""
+
+    @property
+    def map_items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
+        """The items of its maps whose turn has come, by step and then by index."""
 
     def __init__(
         self,
@@ -308,9 +351,11 @@ class Workflow(google.protobuf.message.Message):
         result: sojourn.v1.turn_pb2.TurnResult | None = ...,
         last_seq: builtins.int = ...,
         clipped: builtins.bool = ...,
+        turn: builtins.int = ...,
+        map_items: collections.abc.Iterable[global___Step] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clipped", b"clipped", "id", b"id", "input_json", b"input_json", "last_seq", b"last_seq", "name", b"name", "result", b"result", "status", b"status", "steps", b"steps", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clipped", b"clipped", "id", b"id", "input_json", b"input_json", "last_seq", b"last_seq", "map_items", b"map_items", "name", b"name", "result", b"result", "status", b"status", "steps", b"steps", "turn", b"turn", "waits", b"waits"]) -> None: ...
 
 global___Workflow = Workflow
 
@@ -327,14 +372,23 @@ class Step(google.protobuf.message.Message):
     ATTEMPTS_FIELD_NUMBER: builtins.int
     OUTPUT_JSON_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    SKIP_REASON_FIELD_NUMBER: builtins.int
+    ITEM_COUNT_FIELD_NUMBER: builtins.int
+    COMPLETED_ITEMS_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Its name."""
+    """Its name. An item has its step's name, a dot and its index from 0, as in `make.3`."""
     participant: builtins.str
-    """Who does it."""
+    """Who does it. Empty where it is a call."""
     status: global___StepStatus.ValueType
     """Where it stands."""
     output_json: builtins.str
     """The accepted answer."""
+    skip_reason: builtins.str
+    """Why it was skipped."""
+    item_count: builtins.int
+    """How long the list is that it runs for, once that is known."""
+    completed_items: builtins.int
+    """How many of those items have completed."""
     @property
     def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The steps that it needs."""
@@ -357,9 +411,12 @@ class Step(google.protobuf.message.Message):
         attempts: collections.abc.Iterable[global___Attempt] | None = ...,
         output_json: builtins.str = ...,
         failure: sojourn.v1.common_pb2.Failure | None = ...,
+        skip_reason: builtins.str = ...,
+        item_count: builtins.int = ...,
+        completed_items: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "attempts", b"attempts", "failure", b"failure", "name", b"name", "output_json", b"output_json", "participant", b"participant", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "attempts", b"attempts", "completed_items", b"completed_items", "failure", b"failure", "item_count", b"item_count", "name", b"name", "output_json", b"output_json", "participant", b"participant", "skip_reason", b"skip_reason", "status", b"status"]) -> None: ...
 
 global___Step = Step
 
@@ -378,7 +435,7 @@ class Attempt(google.protobuf.message.Message):
     number: builtins.int
     """Counts from 1 within the step."""
     child_session_id: builtins.str
-    """The participant's session."""
+    """The participant's session. Empty where the step is a call."""
     feedback: builtins.str
     """Why it was not accepted, where it was not."""
     answer_json: builtins.str

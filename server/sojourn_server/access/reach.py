@@ -54,4 +54,6 @@ def _agents_of_new(config: Config, request: Message) -> list[str]:
     assert isinstance(request, pb.StartWorkflowRequest)
     if (workflow := config.workflows.get(request.name)) is None:
         return []
-    return [workflow.participant(step.participant).agent for step in workflow.steps.values()]
+    if not workflow.agents:
+        raise beyond_token("a workflow with no participants needs a token for the whole tenant")
+    return list(workflow.agents.values())

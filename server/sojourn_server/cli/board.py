@@ -29,6 +29,7 @@ _STEP_STYLES = {
     pb.STEP_STATUS_COMPLETED: "ansigreen",
     pb.STEP_STATUS_FAILED: STYLES["error"],
     pb.STEP_STATUS_CANCELLED: STYLES["note"],
+    pb.STEP_STATUS_SKIPPED: STYLES["note"],
 }
 _LEAST_ROWS = 3
 
@@ -71,7 +72,7 @@ class Board:
     async def _follow(self) -> None:
         async with contextlib.aclosing(self._workflow.follow()) as states:
             async for self._state in states:
-                ended = [step for step in self._state.steps if step.status in steps.FINAL]
+                ended = [s for s in steps.with_items(self._state) if s.status in steps.FINAL]
                 if new := [step for step in ended if step.name not in self._printed]:
                     self._printed.update(step.name for step in new)
                     self._panel.print_above(*(line for step in new for line in self._draw(step)))
@@ -111,7 +112,7 @@ class Board:
         """
         share = 4 if self._questions.on_show.of_turn else 2
         room = max(self._panel.output.get_size().rows // share, _LEAST_ROWS)
-        left = [step for step in self._state.steps if step.status not in steps.FINAL]
+        left = [step for step in steps.notable(self._state) if step.status not in steps.FINAL]
         left.sort(key=lambda step: step.status == pb.STEP_STATUS_PENDING)
         lines: list[tuple[str, str]] = []
         for index, step in enumerate(left):

@@ -9,7 +9,12 @@ from sojourn_server.cli.activity import WorkerNotes
 from sojourn_server.cli.output import brief, exact
 from sojourn_server.cli.words import outage_text, with_request_id, worker_text
 
-FINAL = (pb.STEP_STATUS_COMPLETED, pb.STEP_STATUS_FAILED, pb.STEP_STATUS_CANCELLED)
+FINAL = (
+    pb.STEP_STATUS_COMPLETED,
+    pb.STEP_STATUS_FAILED,
+    pb.STEP_STATUS_CANCELLED,
+    pb.STEP_STATUS_SKIPPED,
+)
 _MARKS = {
     pb.STEP_STATUS_PENDING: "·",
     pb.STEP_STATUS_WAITING: "!",
@@ -17,15 +22,44 @@ _MARKS = {
     pb.STEP_STATUS_COMPLETED: "✓",
     pb.STEP_STATUS_FAILED: "✗",
     pb.STEP_STATUS_CANCELLED: "-",
+    pb.STEP_STATUS_SKIPPED: "-",
 }
 _LONGEST_REMARK = 300
+_SHORT_LIST = 20
+
+
+def _by_step(workflow: pb.Workflow) -> Iterator[tuple[pb.Step, list[pb.Step]]]:
+    items = collections.defaultdict(list)
+    for item in workflow.map_items:
+        items[item.name.partition(".")[0]].append(item)
+    return ((step, items[step.name]) for step in workflow.steps)
+
+
+def with_items(workflow: pb.Workflow) -> list[pb.Step]:
+    """Every step after its items, which is the order in which they end."""
+    return [each for step, items in _by_step(workflow) for each in (*items, step)]
+
+
+def notable(workflow: pb.Workflow) -> Iterator[pb.Step]:
+    """Every step before its items. A long list leaves out those that have completed."""
+    for step, items in _by_step(workflow):
+        yield step
+        is_short = step.item_count <= _SHORT_LIST
+        yield from (item for item in items if is_short or item.status != pb.STEP_STATUS_COMPLETED)
+
+
+def _standing(step: pb.Step) -> str:
+    status = enum_word(pb.StepStatus, step.status)
+    if step.item_count:
+        status += f", {step.completed_items} of {step.item_count} items completed"
+    return f"{status}: {step.skip_reason}" if step.skip_reason else status
 
 
 def heading(step: pb.Step) -> str:
-    status = enum_word(pb.StepStatus, step.status)
+    status, who = _standing(step), f" ({step.participant})" if step.participant else ""
     if step.status == pb.STEP_STATUS_PENDING and step.after:
         status += f", after {brief(', '.join(step.after), 60)}"
-    return exact(f"{_MARKS.get(step.status, '»')} {step.name} ({step.participant}) {status}")
+    return exact(f"{_MARKS.get(step.status, '»')} {step.name}{who} {status}")
 
 
 def drawing(step: pb.Step, waits: Sequence[pb.Wait]) -> list[str]:
@@ -83,16 +117,17 @@ class Log:
         self._outages: set[tuple[str, str]] = set()
 
     def show(self, workflow: pb.Workflow) -> None:
-        for step in workflow.steps:
+        for step in with_items(workflow):
             if step.name in self._finished:
                 continue
+            by = f" by {step.participant}" if step.participant else ""
             for attempt in step.attempts:
-                self._once(f"{step.name}: attempt {attempt.number} by {step.participant}")
+                self._once(f"{step.name}: attempt {attempt.number}{by}")
                 for fact in _facts(attempt):
                     self._once(f"{step.name}: attempt {attempt.number} {fact}")
             if step.status in FINAL:
                 self._finished.add(step.name)
-                self._once(f"{step.name}: {enum_word(pb.StepStatus, step.status)}")
+                self._once(f"{step.name}: {_standing(step)}")
         self._workers.replace(workflow.waits)
         for wait in (each for each in workflow.waits if not each.HasField("worker")):
             if not wait.HasField("outage"):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sojourn_server.access.tokens import configured_grants
 from sojourn_server.cli.address_trials import check_own, reach
 from sojourn_server.cli.model_trials import ask, model_trials
-from sojourn_server.cli.workflow_trials import try_bindings
+from sojourn_server.cli.workflow_trials import try_bindings, try_steps
 from sojourn_server.config import Config, faults, provider_of, vendors
 from sojourn_server.config.access import Jwt
 from sojourn_server.config.loose_ends import loose_ends
@@ -158,6 +158,8 @@ async def _code_and_tools(config: Config) -> AsyncIterator[Result]:
             yield Result(f"mcp {name}", passed, "; ".join([detail, *problems]))
         for name in config.workers:
             yield await _attempt(f"workers {name}", _workers(config, code, name))
+        for found in try_steps(config, code.policy()):
+            yield Result(*found)
 
 
 async def _lifespan(code: UserCode, stack: contextlib.AsyncExitStack) -> str:

@@ -1,18 +1,20 @@
-"""Tries workflows' checks and evidence. It runs no check, since that may have side effects."""
+"""Tries workflows' checks, evidence and calls. It runs none that may have side effects."""
 
 import os
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from sojourn import v1 as pb
 from sojourn_server.cli.address_trials import reach
 from sojourn_server.config import Config
 from sojourn_server.config.bindings import PLACEHOLDER, Check, Evidence
-from sojourn_server.config.workflows import source_of
+from sojourn_server.config.workflows import Step, source_of
+from sojourn_server.core.policy import Policy
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Assignment, Context
 from sojourn_server.providers import Bindings, ProviderRefused, ProviderUnavailable
 from sojourn_server.providers.builtin.configured import uses_of
+from sojourn_server.providers.steps import check_inputs
 
 _NO_ASSIGNMENT = Assignment("", "", "", 0, "", None, {}, Context("", "default", "", 0, {}))
 _FAILURES = (StartupError, ProviderRefused, ProviderUnavailable)
@@ -57,7 +59,37 @@ def _check(config: Config, section: Check) -> str:
         return f"its judge is {section.judge}"
     if not section.command:
         return "it asks a person"
+    return _program(config, section)
+
+
+def try_steps(config: Config, policy: Policy) -> Iterator[tuple[str, bool, str]]:
+    """Yields the same for each step that is a command or a tool. A function has loaded by now."""
+    for title, workflow in config.workflows.items():
+        for name, step in workflow.steps.items():
+            if step.command or step.tool:
+                try:
+                    passed, detail = True, _step(config, policy, step)
+                except StartupError as error:
+                    passed, detail = False, str(error)
+                yield f"step {title}.{name}", passed, detail
+
+
+def _step(config: Config, policy: Policy, step: Step) -> str:
+    if step.command:
+        return _program(config, step)
+    if rule := policy.named_tool(step.tool):
+        check_inputs(step.tool, step, rule.definition)
+        return f"it would call {rule.definition.name}"
+    if (source := step.tool.partition(".")[0]) in (*policy.unoffered, *policy.unlisted):
+        return f"not tried, since {source} has not offered its tools"
+    known = ", ".join(name for name, rule in policy.tools.items() if rule.source == source)
+    raise StartupError(f"there is no tool {step.tool}: {source} has {known or 'none'}")
+
+
+def _program(config: Config, section: Check | Step) -> str:
     program, cwd = section.command[0], config.path(section.cwd)
+    if PLACEHOLDER.search(section.cwd) and "/" in program and not program.startswith("/"):
+        return f"not tried, since {program} lies in a folder that has a placeholder"
     path = section.env.get("PATH", os.environ.get("PATH", os.defpath))
     path = os.environ[section.env_from["PATH"]] if "PATH" in section.env_from else path
     folders = os.pathsep.join(str(cwd / folder) for folder in path.split(os.pathsep))

@@ -74,15 +74,42 @@ async def run(
             )
         else:
             workflow = client.workflow(workflow_id or "")
-        note(f"Workflow {exact(workflow.id)} ({exact((await workflow.info()).name)})")
-        try:
-            await _attend(client, workflow, until_done=wait)
-        # Both of these mean that the user pressed Ctrl-C.
-        except (asyncio.CancelledError, click.exceptions.Exit):
-            await abandon(workflow.cancel())
-            raise
-        await note_wind_down(target, client.session(workflow.id))
-        await _conclude(client, await workflow.info(), as_json)
+        await _see_through(target, client, workflow, until_done=wait, as_json=as_json)
+
+
+@workflows.command()
+@_id_argument
+@click.option("--wait", is_flag=True, help="In a pipe, wait for someone else to answer reviews.")
+@options.json_option
+@targeted
+async def retry(target: Target, workflow_id: str, wait: bool, as_json: bool) -> None:
+    """Go on with a failed instance, from the steps and items that failed.
+
+    Completed work and its approvals are kept. In all else it is like `run`.
+    """
+    async with target.connect("stay") as client:
+        workflow = client.workflow(workflow_id)
+        await workflow.retry()
+        await _see_through(target, client, workflow, until_done=wait, as_json=as_json)
+
+
+async def _see_through(
+    target: Target,
+    client: sojourn.AsyncClient,
+    workflow: sojourn.AsyncWorkflow,
+    *,
+    until_done: bool,
+    as_json: bool,
+) -> None:
+    note(f"Workflow {exact(workflow.id)} ({exact((await workflow.info()).name)})")
+    try:
+        await _attend(client, workflow, until_done=until_done)
+    # Both of these mean that the user pressed Ctrl-C.
+    except (asyncio.CancelledError, click.exceptions.Exit):
+        await abandon(workflow.cancel())
+        raise
+    await note_wind_down(target, client.session(workflow.id))
+    await _conclude(client, await workflow.info(), as_json)
 
 
 def _text(argument: str) -> str:
@@ -126,6 +153,8 @@ async def _conclude(client: sojourn.AsyncClient, state: pb.Workflow, as_json: bo
         note(f"It has not ended. Go on with: sojourn workflows run --id {state.id}")
         await explain(client, state.id, state.waits)
         raise click.exceptions.Exit(EXIT_WAITING)
+    if state.status == pb.TURN_STATUS_FAILED:
+        note(f"To go on from what failed: sojourn workflows retry {exact(state.id)}")
     if state.status != pb.TURN_STATUS_COMPLETED:
         raise click.ClickException(
             failure_text(state.result.failure) or "the workflow was cancelled"
@@ -158,10 +187,11 @@ async def list_(target: Target, metadata: dict[str, str], limit: int, as_json: b
 
 
 def _standing(session: pb.Session) -> str:
-    if session.active_turn:
+    # The session's last turn may be a message that someone sent it afterwards.
+    if session.workflow_status == pb.TURN_STATUS_ACTIVE:
         status = enum_word(pb.SessionStatus, session.status)
         return f"{status} (outage)" if outage_among(session.waits) else status
-    return enum_word(pb.TurnStatus, session.last_result.status)
+    return enum_word(pb.TurnStatus, session.workflow_status)
 
 
 @workflows.command()
@@ -213,7 +243,8 @@ def _draw(state: pb.Workflow, session: pb.Session) -> None:
             "tokens": tokens(session.usage),
         }
     )
-    say("\n".join(["", *(line for s in state.steps for line in steps.drawing(s, state.waits))]))
+    lines = (line for step in steps.notable(state) for line in steps.drawing(step, state.waits))
+    say("\n".join(["", *lines]))
     if state.status == pb.TURN_STATUS_COMPLETED:
         say("")
         _say_output(state)

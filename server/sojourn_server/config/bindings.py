@@ -54,8 +54,7 @@ class Check(Binding, frozen=True):
             raise ValueError(f"judge must be written as PROVIDER:MODEL, not {self.judge!r}")
         if self.judge and not self.criteria.strip():
             raise ValueError("a judge needs criteria")
-        if self.command and not self.command[0]:
-            raise ValueError("command must begin with a program")
+        check_program(self.command)
 
 
 class Evidence(Binding, frozen=True):
@@ -92,6 +91,15 @@ class Evidence(Binding, frozen=True):
             raise ValueError(
                 "a file with a {placeholder} needs a root: the folder that it stays in"
             )
+
+
+def check_program(command: tuple[str, ...]) -> None:
+    if command and not command[0]:
+        raise ValueError("command must begin with a program")
+    if command and PLACEHOLDER.search(command[0]):
+        raise ValueError("command's program cannot be a placeholder: only its arguments can")
+    if "\0" in "".join(command):
+        raise ValueError("command must not hold a NUL character")
 
 
 def stays_inside(path: str) -> bool:

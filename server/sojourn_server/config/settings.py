@@ -108,7 +108,8 @@ class Config(Section, frozen=True):
             faults.report(f"{name!r} names both a check and an evidence provider")
         for name, workflow in self.workflows.items():
             with faults.apart():
-                workflow.check_names(f"workflows.{name}", self.agents, self.checks, self.evidence)
+                known = self.agents, self.checks, self.evidence, self.tools
+                workflow.check_names(f"workflows.{name}", *known, {*self.mcp, *self.workers})
 
     @property
     def tool_sections(self) -> dict[str, ToolSection]:

@@ -56,8 +56,9 @@ def check(config: Config) -> None:
             if agent.tenants and not any(map(sections[other].serves, agent.tenants)):
                 faults.report(f"{place}: it names [{other}], which is for none of its tenants")
     for place, workflow in workflows.items():
+        for agent_name in workflow.agents.values():
+            _check_needed(sections, place, f"agents.{agent_name}")
         for step in workflow.steps.values():
-            _check_needed(sections, place, f"agents.{workflow.participant(step.participant).agent}")
             for name in step.checks:
                 judge = f"providers.{provider_of(config.checks[name].judge)}"
                 if judge in sections:

@@ -43,7 +43,7 @@ class PythonTool(ToolSection, frozen=True):
     python: Function
 
     def __post_init__(self) -> None:
-        _check_review(self.review, ("always", "never"))
+        check_review(self.review, ("always", "never"))
 
 
 class Worker(ToolSection, frozen=True):
@@ -52,7 +52,7 @@ class Worker(ToolSection, frozen=True):
     tokens: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        _check_review(self.review, ("always", "never"))
+        check_review(self.review, ("always", "never"))
 
 
 class OAuth(Section, frozen=True):
@@ -104,7 +104,7 @@ class McpServer(ToolSection, frozen=True):
     alone: bool | Literal["writes"] = "writes"  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        _check_review(self.review, REVIEW_WORDS)
+        check_review(self.review, REVIEW_WORDS)
         if not (self.has_header_function or _is_table_of_text(self.headers)):
             raise ValueError('headers must be a table of strings, or "module:function"')
         if self.secrets and not self.has_header_function:
@@ -155,7 +155,7 @@ def _is_private(url: str) -> bool:
         return False
 
 
-def _check_review(review: Function, words: tuple[str, ...]) -> None:
+def check_review(review: Function, words: tuple[str, ...]) -> None:
     if not (review in words or callable(review) or (isinstance(review, str) and ":" in review)):
         choices = ", ".join(f'"{word}"' for word in words)
         raise ValueError(f'review must be {choices} or "module:function", not {review!r}')

@@ -67,7 +67,8 @@ class Actor:
             return True
         if state.workflow is None:
             return state.agent.name in self.successors
-        return all(spec.name in self.agents for spec in state.flow.definition.participants.values())
+        names = [spec.name for spec in state.flow.definition.participants.values()]
+        return bool(names) and self.agents.issuperset(names)
 
     def reaches_listed(self, agent: str) -> bool:
         """As `reaches`, from the `agent` of a session's listing."""

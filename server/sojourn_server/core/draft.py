@@ -1,7 +1,7 @@
 """The events of one round, while they are being decided. Only the core can emit an event."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -32,6 +32,8 @@ _LARGE_BYTES = 64 * 1024
 _STATE_COPIES = 3
 _PARSED_PER_BYTE = 25
 _SHARED_DATA_CHARS = 16 * 1024
+_SHARED_VALUE_CHARS = 1024
+_MOST_SHARED = 16
 
 
 class Baseline:
@@ -45,7 +47,7 @@ class Baseline:
         self.events: list[bytes] = []
         """They are kept encoded, in which form they take a tenth of the memory."""
         self._event_bytes = 0
-        self._shared_data: tuple[int, str, Any] = 0, "", None
+        self._shared: dict[str | int, tuple[str, Any]] = {}
 
     def extend(self, events: Iterable[pb.Event]) -> None:
         self.events += (encoded := [event.SerializeToString() for event in events])
@@ -61,15 +63,24 @@ class Baseline:
     def size(self) -> int:
         """About how many bytes it and its state take."""
         stored = len(self.snapshot or b"") + self._event_bytes
-        return _STATE_COPIES * stored + _PARSED_PER_BYTE * len(self._shared_data[1])
+        parsed = sum([len(text) for text, _ in self._shared.values()])
+        return _STATE_COPIES * stored + _PARSED_PER_BYTE * parsed
 
     def data(self, turn: int, context_json: str) -> Any:
         """A turn's context data. If it is large, all of the turn's calls get the same object."""
         if len(context_json) <= _SHARED_DATA_CHARS:
             return schemas.parse(context_json) if context_json else None
-        if self._shared_data[:2] != (turn, context_json):
-            self._shared_data = turn, context_json, schemas.parse(context_json)
-        return self._shared_data[2]
+        if turn not in self._shared:
+            self._shared = {key: each for key, each in self._shared.items() if isinstance(key, str)}
+        return self.parsed(turn, context_json, schemas.parse)
+
+    def parsed(self, key: str | int, text: str, parse: Callable[[str], Any]) -> Any:
+        """Whoever asks with the same key and text gets the same object."""
+        if key not in self._shared or self._shared[key][0] != text:
+            if len(self._shared) >= _MOST_SHARED:
+                del self._shared[next(iter(self._shared))]
+            self._shared[key] = text, parse(text)
+        return self._shared[key][1]
 
 
 def _basis(state: State) -> tuple[int, str, str]:
@@ -279,6 +290,11 @@ class Draft:
                 references[index].shown_in_part = True
         return pb.Input(text=message.text, attachments=[references[i] for i in sorted(references)])
 
+    def parsed(self, key: str, text: str, parse: Callable[[str], Any] = schemas.parse) -> Any:
+        """Reads JSON that many rounds need. A large value is shared, and must not be changed."""
+        is_small = len(text) <= _SHARED_VALUE_CHARS
+        return parse(text) if is_small else self._baseline.parsed(key, text, parse)
+
     def key_context(self) -> Context | None:
         """Whose model request it is, where some provider's key comes from a function."""
         if not self.policy.keys_need_context:
@@ -294,6 +310,9 @@ class Draft:
     ) -> Context:
         """What users' code is told of where it runs."""
         state, call_id = (self.state.seen_by(call), call.call.id) if call else (self.state, "")
+        if call and call.step:
+            # Every attempt and retry of a step stands for the same effect.
+            call_id = f"step {call.step}"
         # The time of creation tells apart sessions that had one id in different stores.
         identity = f"{self.tenant}\0{self.session_id}\0{state.created_ms}\0{call_id}"
         return Context(

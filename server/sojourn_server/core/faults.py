@@ -216,6 +216,8 @@ def _strip(state: State) -> None:
     state.background, state.asking, state.ready_calls, state.working_calls = {}, {}, {}, {}
     state.worker_calls, state.expiries, state.server_waits = {}, {}, []
     state.compaction_effect, state.ended_call = 0, None
+    if state.workflow and state.workflow.result is None:
+        state.workflow.no_retry = "a fault made it forget the work that was under way"
     for incoming in state.inbox:
         incoming.guard_effect, incoming.wait_id = 0, ""
     if link := state.link:

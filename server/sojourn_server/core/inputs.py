@@ -175,8 +175,9 @@ class OpenWorkflow(Request[pb.Workflow]):
             wanted = pb.CreateSessionRequest(metadata=request.metadata, owner=request.owner)
             wanted.agent.pin = True
             if "default" not in draft.policy.config.agents:
-                first = self.definition.steps[0].participant
-                wanted.agent.name = self.definition.participants[first].name
+                named = filter(None, (step.participant for step in self.definition.steps))
+                agents = [self.definition.participants[each].name for each in named]
+                wanted.agent.name = next(iter(agents or draft.policy.config.agents), "")
             lifecycle.create(draft, wanted, origin)
             steps.open_workflow(draft, self.definition, request.input_json, self.pins)
             draft.accepted.append((self.actor, pb.Ack(turn=1, seq=1)))

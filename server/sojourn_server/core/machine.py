@@ -149,7 +149,8 @@ class Machine:
             item.look_up(lookup)
         if self._all_ids is not None:
             lookup.command_ids &= self._all_ids
-        if (workflow := self.state.workflow) and workflow.result is None:
+        # A retry takes up a workflow that has failed, and does so within its round.
+        if (workflow := self.state.workflow) and workflow.may_go_on:
             lookup.pins += workflow.pins.values()
         return lookup
 
@@ -234,7 +235,9 @@ class Machine:
             changed = sorted({wait_id for wait_id, _ in before.items() ^ after.items()})
             decided.worker_calls = {each: (before.get(each), after.get(each)) for each in changed}
             self._worker_calls = after
-        snapshot_due = bool(draft.events) and state.last_seq >= self._snapshot_seq + SNAPSHOT_EVERY
+        # The state of a long map is large, and each item must not pay more for it than the last.
+        gap = max(SNAPSHOT_EVERY, 2 * len(state.flow.steps)) if state.workflow else SNAPSHOT_EVERY
+        snapshot_due = bool(draft.events) and state.last_seq >= self._snapshot_seq + gap
         self._baseline.extend(paced(draft.events))
         if snapshot_due or self._baseline.is_stale:
             self._baseline = Baseline(state)

@@ -9,6 +9,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.tenancy import for_tenant
+from sojourn_server.config.workflows import Step, tool_of_step
 from sojourn_server.core import overrides, restrictions, schemas, shapes
 from sojourn_server.core.shapes import Extras, Outset, Shape, Shapes, Written
 from sojourn_server.core.state import State
@@ -64,6 +65,8 @@ STOP_LOOP = ToolRule(
 
 
 _NO_EXTRAS = Extras()
+# A workflow bounds its calls itself.
+_NO_AGENT = Agent(max_parallel_calls=2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Policy:
     """What each MCP server tells a model about its tools."""
     loaded_ms: int = 0
     """When this node loaded the config, by which an older one is told from a newer."""
+    step_tools: Mapping[str, ToolRule] = field(default_factory=dict)
+    """The workflows' functions and commands, which no agent can have."""
     keys: Collection[str] = field(default=(), repr=False)
     """The providers' credentials, which an outset must not repeat."""
     outset: tuple[pb.Outset, Outset] | None = None
@@ -170,7 +175,27 @@ class Policy:
         return bool(listed) and self.tools.get(ASK_USER_NAME) is ASK_USER
 
     def agent(self, state: State) -> Agent:
-        return self.config.agents[state.agent.name]
+        return self.config.agents[state.agent.name] if state.agent.name else _NO_AGENT
+
+    def step_section(self, state: State, name: str) -> Step | None:
+        """What the config says now of a step, or of an item's step."""
+        workflow = self.config.workflows.get(state.flow.definition.name)
+        return workflow.steps.get(name.partition(".")[0]) if workflow else None
+
+    def step_rule(self, state: State, name: str) -> ToolRule | None:
+        """Only the config says what a step calls, so that no journal can choose it."""
+        if (section := self.step_section(state, name)) and section.tool:
+            return self.named_tool(section.tool)
+        own_name = tool_of_step(state.flow.definition.name, name.partition(".")[0])
+        return self.step_tools.get(own_name) if section else None
+
+    def named_tool(self, tool: str) -> ToolRule | None:
+        """Finds a step's `tool`. An MCP server's may be named with its prefix or without."""
+        source, _, name = tool.partition(".")
+        prefix = server.prefix if (server := self.config.mcp.get(source)) else ""
+        names = (f"{source}_" if prefix is None else prefix) + name, name or source
+        rules = filter(None, map(self.tools.get, names))
+        return next((rule for rule in rules if rule.source == source), None)
 
     def follows(self, spec: pb.AgentSpec) -> bool:
         """Whether a session with this spec takes up its agent's revisions."""

@@ -16,6 +16,9 @@ from sojourn_server.core.loops.state import Loop
 from sojourn_server.core.turn.state import Incoming, Turn
 from sojourn_server.core.workflows.state import Workflow
 
+_NO_AGENT = pb.AgentSpec()
+"""A step's call is no agent's, whichever its session has."""
+
 
 @dataclass(slots=True)
 class State:
@@ -208,7 +211,7 @@ class State:
 
     def seen_by(self, call: OpenCall) -> "State":
         """The state with the agent that made the call. It is for reading only."""
-        agent = call.origin.agent if call.origin else None
+        agent = call.origin.agent if call.origin else _NO_AGENT if call.step else None
         return self if agent is None else replace(self, agent=agent)
 
     def track(self, call: Vetted) -> None:

@@ -11,7 +11,7 @@ from sojourn_server.core.delegation.state import ChildPhase, LinkPhase
 from sojourn_server.core.loops.state import Loop, LoopPhase
 from sojourn_server.core.state import State
 from sojourn_server.core.units import duration, subtract_usage, timestamp
-from sojourn_server.core.workflows.state import Step, StepPhase
+from sojourn_server.core.workflows.state import Step, StepPhase, Workflow, item_name
 from sojourn_server.slices import paced, pause
 
 WHOLE_EVENT_PREFIX = "event-"
@@ -23,6 +23,8 @@ _STEP_STATUS = {
     StepPhase.HELD: pb.STEP_STATUS_HELD,
     StepPhase.COMPLETED: pb.STEP_STATUS_COMPLETED,
     StepPhase.FAILED: pb.STEP_STATUS_FAILED,
+    StepPhase.SKIPPED: pb.STEP_STATUS_SKIPPED,
+    StepPhase.MAPPING: pb.STEP_STATUS_RUNNING,
 }
 
 
@@ -144,6 +146,7 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
         parent=state.link.parent if state.link else None,
         child_session_ids=state.children,
         workflow=state.workflow.definition.name if state.workflow else "",
+        workflow_status=_status_of(state.workflow),
         context_tokens=state.context.tokens,
         background_calls=[call.call for call in state.background.values()],
     )
@@ -200,33 +203,49 @@ def loop_view(loop: Loop) -> pb.Loop:
     )
 
 
+def _status_of(flow: Workflow | None) -> pb.TurnStatus.ValueType:
+    if flow is None:
+        return pb.TURN_STATUS_UNSPECIFIED
+    return flow.result.status if flow.result else pb.TURN_STATUS_ACTIVE
+
+
 def workflow_view(session_id: str, state: State) -> pb.Workflow:
     flow = state.flow
     workflow = pb.Workflow(
         id=session_id,
         name=flow.definition.name,
-        status=flow.result.status if flow.result else pb.TURN_STATUS_ACTIVE,
+        status=_status_of(flow),
         input_json=flow.input_json,
-        steps=[_step_view(step, ended=flow.result is not None) for step in flow.steps.values()],
+        steps=[_step_view(flow, flow.steps[each.name], each) for each in flow.definition.steps],
+        turn=flow.turn,
         waits=() if flow.result else state.all_waits,
         result=flow.result,
         last_seq=state.last_seq,
     )
+    for each in flow.definition.steps if flow.item_count else ():
+        step = flow.steps[each.name]
+        count = step.items.count if step.items else 0
+        items = (flow.steps.get(item_name(step, index)) for index in paced(range(count)))
+        workflow.map_items.extend(_step_view(flow, item, each) for item in items if item)
     workflow.clipped = clip(workflow, 3 * MAX_MESSAGE_BYTES)
     return workflow
 
 
-def _step_view(step: Step, *, ended: bool) -> pb.Step:
+def _step_view(flow: Workflow, step: Step, definition: pb.StepDefinition) -> pb.Step:
     status = pb.STEP_STATUS_RUNNING if step.begun else pb.STEP_STATUS_PENDING
     status = _STEP_STATUS.get(step.phase, status)
     view = pb.Step(
         name=step.name,
-        participant=step.definition.participant,
-        after=step.definition.after,
-        status=pb.STEP_STATUS_CANCELLED if ended and not step.finished else status,
+        participant=definition.participant,
+        after=definition.after if step.index is None else (),
+        status=pb.STEP_STATUS_CANCELLED if flow.result and not step.finished else status,
         attempts=step.attempts,
         failure=step.failure,
+        skip_reason=step.skip_reason,
     )
+    if items := step.items:
+        view.item_count = items.count
+        view.completed_items = items.count - len(items.backlog) - items.open - len(items.failed)
     if step.phase is StepPhase.COMPLETED:
         view.output_json = step.answer_json
     elif step.answer_json and step.attempts:

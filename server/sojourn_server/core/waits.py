@@ -42,7 +42,10 @@ def kind_of(wait: pb.Wait) -> WaitKind:
 
 
 def start(draft: Draft, wait: pb.Wait, usage: pb.Usage | None = None) -> None:
-    wait.id, wait.turn = f"wait_{draft.next_seq}", draft.state.turn_of(call_of(wait).id)
+    call_id = call_of(wait).id
+    wait.id, wait.turn = f"wait_{draft.next_seq}", draft.state.turn_of(call_id)
+    if call_id and draft.state.workflow:
+        wait.step = draft.state.call(call_id).step
     draft.emit(pb.WaitStarted(wait=wait, usage=usage), turn=wait.turn)
 
 

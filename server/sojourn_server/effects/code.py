@@ -14,6 +14,7 @@ from sojourn_server.core import schemas
 from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
 from sojourn_server.core.shapes import Extras
 from sojourn_server.errors import Fault, StartupError
+from sojourn_server.providers.steps import step_tools
 from sojourn_server.tools import Skills, Tool, Toolbox, UserFunction, memory
 from sojourn_server.tools.review import Predicate
 from sojourn_server.tools.workers import WorkerTools
@@ -57,6 +58,7 @@ class UserCode:
         """`changed` is told the name of an MCP server whenever that has listed its tools."""
         self.toolbox: Toolbox = Toolbox(config, changed, earlier.toolbox if earlier else None)
         self.workers = WorkerTools(config)
+        self._steps = step_tools(config, self.toolbox.stragglers)
         self._hooks = []
         for each in config.lifespan:
             with faults.apart():
@@ -74,8 +76,11 @@ class UserCode:
         self._tools: Mapping[str, Tool] | None = None
         self._worker_rules = self.workers.rules
         extras = {name: code.extras for name, code in self.agents.items()}
+        steps = {name: _rule_of(tool) for name, tool in self._steps.items()}
         keys = {key for provider in config.providers.values() for key in provider.known_keys()}
-        self._policy = Policy(config, extras=extras, windows=windows, loaded_ms=now_ms(), keys=keys)
+        self._policy = Policy(
+            config, extras=extras, windows=windows, loaded_ms=now_ms(), keys=keys, step_tools=steps
+        )
         if earlier and revisions(earlier.config) == revisions(config):
             # A node whose file has not been updated yet must not pass for the newest.
             self._policy = replace(self._policy, loaded_ms=earlier.loaded_ms)
@@ -131,9 +136,12 @@ class UserCode:
         values = {each.name: getattr(self._policy, each.name) for each in fields(Policy)}
         self._policy = kind(**values)
 
+    def tool(self, name: str) -> Tool | None:
+        return self.toolbox.tools.get(name) or self._steps.get(name)
+
     def predicate(self, name: str) -> Predicate | None:
         """Says whether a call of this tool needs a review, where its section names a function."""
-        tool = self.toolbox.tools.get(name)
+        tool = self.tool(name)
         return tool.review_if if tool else self.workers.predicate(name)
 
 

@@ -58,7 +58,8 @@ class GuardedLine(Line):
 
 async def judge_call(code: UserCode, asked: JudgeCall, scene: Scene) -> Judgement:
     call, context = asked.call, asked.context
-    guards, needs_review = code.agents[context.agent].tool_guards, code.predicate(call.name)
+    guards = code.agents[context.agent].tool_guards if context.agent else ()
+    needs_review = code.predicate(call.name)
     judgement = await judge(guards, context, call.name, schemas.parse(call.arguments_json))
     if judgement.verdict != pb.VERDICT_ALLOW or not needs_review:
         return judgement

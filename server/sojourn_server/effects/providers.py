@@ -2,7 +2,7 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core import schemas
-from sojourn_server.core.workflows import definitions
+from sojourn_server.core.workflows import placeholders, values
 from sojourn_server.core.workflows.providers import (
     CheckAnswer,
     Checked,
@@ -37,8 +37,8 @@ async def _acquire_evidence(bindings: Bindings, entry: EnterAttempt) -> None:
         if pin.provider not in acquired:
             acquired[pin.provider] = await bindings.acquire(pin, entry.assignment)
         value_json, citation = acquired[pin.provider]
-        value = definitions.ABSENT if value_json is None else schemas.parse(value_json)
-        entry.inputs[binding.name] = definitions.bind(binding, value)
+        value = placeholders.ABSENT if value_json is None else schemas.parse(value_json)
+        entry.inputs[binding.name] = values.bind(binding, value)
         entry.citations.append(pb.Citation(input=binding.name))
         entry.citations[-1].MergeFrom(citation)
 

@@ -20,15 +20,15 @@ from sojourn_server.turnstile import aside
 
 async def run(store: Store, code: UserCode, effect: RunTool, scene: Scene) -> pb.ToolResult:
     name, arguments_json, context = effect.call.name, effect.call.arguments_json, effect.context
-    agent = code.agents[context.agent]
     match name:
         case "read_result":
             return await _read_result(store, scene.history.key, arguments_json)
         case "remember" | "recall" | "forget":
-            return await memory.run(store.memories, agent.memory, name, arguments_json, context)
+            scope = code.agents[context.agent].memory
+            return await memory.run(store.memories, scope, name, arguments_json, context)
         case "load_skill":
-            return await agent.skills.tool.run(arguments_json, context)
-    if (tool := code.toolbox.tools.get(name)) is None:
+            return await code.agents[context.agent].skills.tool.run(arguments_json, context)
+    if (tool := code.tool(name)) is None:
         return results.failed("Not run: its server no longer offers this tool.")
     if tool.reads_links:
         link = pb.ResourceLink(server=tool.source, uri=schemas.parse(arguments_json)["uri"])

@@ -6,27 +6,33 @@ from types import MappingProxyType
 
 from sojourn import adapter
 from sojourn import v1 as pb
+from sojourn.adapter.calls import Write
 from sojourn_server.config import resolve
-from sojourn_server.config.tools import PythonTool
+from sojourn_server.config.tools import PythonTool, ToolSection
+from sojourn_server.config.workflows import Step
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Context
 from sojourn_server.tools import results
-from sojourn_server.tools.names import check_name
 from sojourn_server.tools.review import Review
 from sojourn_server.tools.stragglers import Straggler, Stragglers
 from sojourn_server.tools.threads import Threads
-from sojourn_server.tools.tool import Tool
+from sojourn_server.tools.tool import Run, Tool
 
 
 def python_tool(
-    name: str, section: PythonTool, folder: str, stragglers: Stragglers, threads: Threads
+    name: str,
+    place: str,
+    section: PythonTool | Step,
+    folder: str,
+    stragglers: Stragglers,
+    threads: Threads,
+    write: Write = adapter.result_of,
 ) -> Tool:
-    check_name(name)
-    place = f"tools.{name}.python"
+    """`place` names the section, for errors. `write` makes a result of what is returned."""
     try:
-        function = adapter.Function(resolve(section.python, folder, place), name)
+        function = adapter.Function(resolve(section.python, folder, f"{place}.python"), name)
     except TypeError as error:
-        raise StartupError(f"{place}: {error}") from None
+        raise StartupError(f"{place}.python: {error}") from None
 
     async def run(arguments_json: str, context: Context) -> pb.ToolResult:
         if section.secrets is not None:
@@ -34,7 +40,7 @@ def python_tool(
                 key: value for key, value in context.secrets.items() if key in section.secrets
             }
             context = replace(context, secrets=MappingProxyType(listed))
-        call = adapter.Call(function, arguments_json, context, threads.run)
+        call = adapter.Call(function, arguments_json, context, threads.run, write)
 
         def give_up() -> None:
             call.cancel()
@@ -57,12 +63,19 @@ def python_tool(
     definition = pb.ToolDefinition(
         name=name, description=function.description, parameters_json=function.parameters_json
     )
+    return under_rules(definition, run, place, section, folder)
+
+
+def under_rules(
+    definition: pb.ToolDefinition, run: Run, place: str, section: ToolSection, folder: str
+) -> Tool:
+    name = definition.name
     return Tool(
         definition,
         run,
         source=name,
         review=section.review == "always",
-        review_if=Review(section.review, folder, f"tools.{name}.review").predicate(name),
+        review_if=Review(section.review, folder, f"{place}.review").predicate(name),
         review_timeout=section.review_timeout,
         on_crash=section.on_crash,
         alone=section.alone,

@@ -10,6 +10,7 @@ from typing import Self
 from sojourn_server.config.bindings import Check, Evidence
 from sojourn_server.config.providers import HEADER_VALUE
 from sojourn_server.config.tools import McpServer
+from sojourn_server.config.workflows import Step
 from sojourn_server.text import MIN_SECRET_LENGTH, without_secrets
 
 _TOKENS_KEPT = 8
@@ -23,7 +24,7 @@ class Secrets:
         self._hidden: set[str] = set()
         self._tokens: deque[str] = deque(maxlen=_TOKENS_KEPT)
 
-    def env(self, section: Check | McpServer) -> dict[str, str]:
+    def env(self, section: Check | McpServer | Step) -> dict[str, str]:
         return section.env | {name: self.read(ours) for name, ours in section.env_from.items()}
 
     def headers(self, section: Evidence | McpServer) -> dict[str, str]:

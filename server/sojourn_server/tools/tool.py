@@ -8,11 +8,13 @@ from sojourn import v1 as pb
 from sojourn_server.config.tools import OnCrash
 from sojourn_server.hooks import Context
 
+Run = Callable[[str, Context], Awaitable[pb.ToolResult]]
+
 
 @dataclass(frozen=True, slots=True)
 class Tool:
     definition: pb.ToolDefinition
-    run: Callable[[str, Context], Awaitable[pb.ToolResult]]
+    run: Run
     """Takes a JSON object that fits the definition's schema. Raises nothing but cancellation.
 
     It keeps its own timeout, and leaves `call_id` unset. `content` is the whole result and

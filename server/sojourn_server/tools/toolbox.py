@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sojourn_server.config import Config, faults
 from sojourn_server.heirlooms import Heirlooms
-from sojourn_server.tools.names import McpNames
+from sojourn_server.tools.names import McpNames, check_name
 from sojourn_server.tools.python import python_tool
 from sojourn_server.tools.stragglers import Stragglers
 from sojourn_server.tools.threads import Threads
@@ -47,8 +47,9 @@ class Toolbox:
         for name, section in config.tools.items():
             threads = self.threads.get(name, partial(Threads, name))
             with faults.apart():
+                check_name(name)
                 self._python[name] = python_tool(
-                    name, section, config.folder, self.stragglers, threads
+                    name, f"tools.{name}", section, config.folder, self.stragglers, threads
                 )
         self.links: Heirlooms[Link] = Heirlooms({}, None)
         if config.mcp:

@@ -4,6 +4,8 @@ A checker keeps its own books. A method named after a kind of event is called wi
 event that reaches the disk, and `event` with every one. Events about a child's wait go to
 `shown_KIND` instead. The other hooks are:
 
+    workflow_turn(event)   the event's turn runs the workflow, from the start or as a retry
+    call_made(event, call) a workflow's step has made this call
     written(event)         the session itself wrote it, just now: it is not copied history
     stale(input)           an input was posted that is a late outcome or a repeated message
     raised(inputs, error)  the machine raised
@@ -52,7 +54,7 @@ from tests.simulation.checkers.revisions import Revisions
 from tests.simulation.checkers.rewinds import Rewinds
 from tests.simulation.checkers.turns import Crashes, Idleness, Messages, Turns
 from tests.simulation.checkers.workers import Holders
-from tests.simulation.checkers.workflows import Answers, Inputs, Steers
+from tests.simulation.checkers.workflows import Answers, Effects, Inputs, Steers
 
 DESPITE_BUGS = (
     *(Containment, Refusals, Commands, Readers, Replay, Turns, Calls, Requests),
@@ -74,6 +76,7 @@ ALL = (
     ),
     *(Relays, Parent, Child, Usage, Answers, Inputs, Steers, Outages, Retries, Phases),
     Budget,
+    Effects,
     EndUsers,
     Revisions,
 )
@@ -83,6 +86,7 @@ class Checkers:
     def __init__(self, session, kinds):
         self._checkers = {checker: checker(session) for checker in kinds}
         self._hooks = {}
+        self._workflow_turn = None
 
     def __getitem__(self, checker):
         return self._checkers[checker]
@@ -104,6 +108,11 @@ class Checkers:
             if kind.startswith("wait_") and "/" in (event.wait_ended.wait_id or body.wait.id):
                 kind = f"shown_{kind}"
             self.tell("event", event)
+            if kind == "workflow_opened" or event.turn_queued.retry_of == self._workflow_turn:
+                self._workflow_turn = event.turn
+                self.tell("workflow_turn", event)
             self.tell(kind, event, body)
+            if event.attempt_opened.call.id:
+                self.tell("call_made", event, body.call)
             if fresh:
                 self.tell("written", event)

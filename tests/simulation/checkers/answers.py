@@ -17,8 +17,9 @@ class Wholeness:
         self._brought_in = 0  # such a turn may have no reply
         self._children = {}  # by call
         self._report = None
+        self._calling = set()  # steps
 
-    def workflow_opened(self, event, body):
+    def workflow_turn(self, event):
         self._workflow = event.turn
 
     def turn_queued(self, event, body):
@@ -60,7 +61,11 @@ class Wholeness:
             assert failed or _warns(result.content), "a subagent's cut answer is not marked"
 
     def answer_given(self, event, body):
-        assert _is_whole(self._report.result), "a cut reply passes for a step's answer"
+        is_whole = body.step in self._calling or _is_whole(self._report.result)
+        assert is_whole, "a cut reply passes for a step's answer"
+
+    def call_made(self, event, call):
+        self._calling.add(event.attempt_opened.step)
 
     def context_compacted(self, event, body):
         assert UNFINISHED not in body.summary, "a cut summary replaces the history"

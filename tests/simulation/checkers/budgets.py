@@ -70,6 +70,9 @@ class Budget:
     def workflow_opened(self, event, body):
         self._workflow = event.turn, body.definition.max_tokens
 
+    def workflow_turn(self, event):
+        self._workflow = event.turn, self._workflow[1]
+
     def call_deferred(self, event, body):
         self._origins[body.result.call_id] = event.turn, None
 

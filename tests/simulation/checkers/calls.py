@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
+from sojourn_server.config import Agent
 
 
 @dataclass
@@ -13,6 +14,7 @@ class Record:
     options: pb.TurnOptions
     doubts: list  # those of its turn
     agent: str = ""  # Set where it is in the background.
+    step: str = ""
     starts: int = 0
     retries_ordered: int = 0
     verdict: int = 0
@@ -90,6 +92,12 @@ class Calls:
             arguments, options = "" if call.incomplete else arguments, self._options[event.turn]
             self._open[call.id] = Record(call.name, arguments, options, self._in_doubt)
 
+    def call_made(self, event, call):
+        assert call.id not in self._ids, "two calls have one id"
+        self._ids.add(call.id)
+        step, options = event.attempt_opened.step, self._options[event.turn]
+        self._open[call.id] = Record(call.name, call.arguments_json, options, [], step=step)
+
     def guard_decided(self, event, body):
         if body.call_id:
             self._open[body.call_id].verdict = body.verdict
@@ -142,7 +150,7 @@ class Calls:
         assert record is not None, "a call has two results"
         if body.result.outcome in (pb.TOOL_OUTCOME_SKIPPED, pb.TOOL_OUTCOME_DENIED):
             assert not record.starts, "a call that started is said not to have run"
-        if body.result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
+        if body.result.outcome == pb.TOOL_OUTCOME_UNKNOWN and not record.step:
             if record.agent:
                 self._unknown[body.result.call_id] = event.seq, record.effect
             else:
@@ -170,7 +178,8 @@ class Calls:
         record = self._open[began.tool_started.call.id]
         if (rule := policy.tools.get(record.name)) is None:
             return  # one of Sojourn's own
-        agent = policy.config.agents[record.agent or self._agent]
+        of_step = Agent(tools=(rule.source,))
+        agent = of_step if record.step else policy.config.agents[record.agent or self._agent]
         assert rule.source in agent.tools, "a tool runs that the config has taken away"
         assert record.approved or not rule.review, "a call runs unapproved"
         assert record.verdict or not (agent.tool_guards or rule.has_predicate), "no guard judged it"
@@ -186,8 +195,8 @@ class Calls:
         records, policy = [self._open[each] for each in ids if each], self._session.world.policy
         for group in ([r for r in records if r.agent], [r for r in records if not r.agent]):
             if len(group) > 1:
-                agents = [policy.config.agents[record.agent or self._agent] for record in group]
-                most = max(agent.max_parallel_calls for agent in agents)
+                agents = [policy.config.agents[r.agent or self._agent] for r in group if not r.step]
+                most = max((agent.max_parallel_calls for agent in agents), default=len(group))
                 assert len(group) <= most, "too many calls at once"
                 alone = {name for name, rule in policy.tools.items() if rule.alone}
                 assert all(r.name not in alone for r in group), "a tool that runs alone has company"

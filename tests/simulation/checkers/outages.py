@@ -144,11 +144,16 @@ class Retries:
         self._outages = set()  # their waits' ids
         self._in_outage = False
         self._noted_in_outage = set()  # by position
+        self._workflow, self._workflow_end = 0, None
+
+    def workflow_turn(self, event):
+        self._workflow = event.turn
 
     def turn_queued(self, event, body):
         if body.retry_of:
-            result, failed = self._last.turn_finished.result, self._queued[body.retry_of]
-            assert not self._open and self._last.turn == body.retry_of, "an old turn is retried"
+            last = self._workflow_end if event.turn == self._workflow else self._last
+            result, failed = last.turn_finished.result, self._queued[body.retry_of]
+            assert not self._open and last.turn == body.retry_of, "an old turn is retried"
             assert result.status == pb.TURN_STATUS_FAILED, "a turn that did not fail is retried"
             assert result.failure.reason != "REFUSED", "a safety stop is retried"
             assert not failed.loop, "a loop's turn is retried"
@@ -159,6 +164,8 @@ class Retries:
     def turn_finished(self, event, body):
         self._open.remove(event.turn)
         self._last = event
+        if event.turn == self._workflow:
+            self._workflow_end = event
         self._in_outage &= event.turn != self._active
 
     def turn_started(self, event, body):

@@ -38,7 +38,7 @@ class Revisions:
         del self._spec.client_tools[:]
         self._spec.client_tools.extend(body.tools)
 
-    def workflow_opened(self, event, body):
+    def workflow_turn(self, event):
         self._workflow_turn = event.turn
 
     def turn_started(self, event, body):

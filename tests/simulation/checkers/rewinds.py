@@ -46,6 +46,9 @@ class Rewinds:
             if event.turn in self._brought_in:
                 self._ran[call.id] = call.name
 
+    def call_made(self, event, call):
+        self._turns_of_calls[call.id] = event.turn
+
     def tool_started(self, event, body):
         assert self._turns_of_calls[body.call.id] not in self._rewound, "a rewound call runs"
         if body.call.name != "read_result":

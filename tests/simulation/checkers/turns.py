@@ -144,7 +144,7 @@ class Messages:
         self._answered = False
         self._workflow = 0  # its turn, which no model sees
 
-    def workflow_opened(self, event, body):
+    def workflow_turn(self, event):
         self._workflow = event.turn
 
     def turn_queued(self, event, body):

@@ -12,13 +12,17 @@ class Holders:
         self._holders = {}  # by ticket
         self._answered = {}  # by call: the ticket whose result comes next
         self._given = set()
-        self._keys = {}  # by call
+        self._keys = {}  # by call, or by the workflow's step that it is an attempt at
+        self._steps = {}  # by call
         self._lost = set()  # each worker and ticket, in the latest round
 
     def wait_started(self, event, body):
         if body.wait.HasField("worker"):
             call = self._offers[body.wait.id] = body.wait.worker.call
             self._tickets[call.id] = body.wait.id
+
+    def call_made(self, event, call):
+        self._steps[call.id] = event.attempt_opened.step
 
     def tool_started(self, event, body):
         if body.worker_id:
@@ -59,8 +63,8 @@ class Holders:
         assert self._holders.get(call.ticket) == worker_id, "a worker is given another's call"
         assert call.ticket not in self._given, "a worker is given one call twice"
         self._given.add(call.ticket)
-        key = call.context.idempotency_key
-        assert self._keys.setdefault(call.call.id, key) == key, "a retry has another key"
+        key, effect = call.context.idempotency_key, self._steps.get(call.call.id, call.call.id)
+        assert self._keys.setdefault(effect, key) == key, "a retry has another key"
         assert list(self._keys.values()).count(key) == 1, "two calls have one key"
 
     def settled(self, worker_id, ticket):

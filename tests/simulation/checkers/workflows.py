@@ -1,7 +1,7 @@
 """No answer is accepted unchecked or lost, inputs are what was bound, and steers arrive."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
@@ -21,6 +21,26 @@ class Record:
     rejected: bool = False
     failures: int = 0
     accepted: bool = False
+    at_work: bool = False
+    failed: bool = False
+    skipped: bool = False
+    items: list | None = None
+    result: pb.ToolResult | None = None
+
+    @property
+    def settled(self):
+        return self.accepted or self.skipped or (self.failed and self.definition.allow_failure)
+
+    @property
+    def output(self):
+        if self.accepted and self.items is not None:
+            return [item.output for item in self.items]
+        return json.loads(self.answer_json) if self.accepted else None
+
+    @property
+    def status(self):
+        failed = self.failed or any(item.failed for item in self.items or ())
+        return {"failed": failed, "completed": not (failed or self.skipped)}
 
 
 class Answers:
@@ -33,6 +53,7 @@ class Answers:
         self._questions = {}  # by wait
         self._approved = None  # the question that the last event settled
         self._failed = False
+        self._calls = {}  # each one's step
 
     def workflow_opened(self, event, body):
         self._definition, self._turn = body.definition, event.turn
@@ -40,6 +61,38 @@ class Answers:
         for step in body.definition.steps:
             required = (name for c in step.checks for name in pins[step.participant, c].requires)
             self.steps[step.name] = Record(step, {*step.checks, *required})
+
+    def workflow_turn(self, event):
+        self._turn, self._failed = event.turn, False
+        for step in self.steps.values():
+            if step.failed and not step.definition.allow_failure:
+                step.failed, step.failures = False, 0
+                self._world.trace.append(
+                    f"a retry of {'a step' if step.items is None else 'a map'}"
+                )
+
+    def _value(self, binding):
+        return (self.steps[binding.status].status if binding.status else INPUT).get(*binding.path)
+
+    def _is_wanted(self, step):
+        definition = step.definition
+        assert all(self.steps[name].settled for name in definition.after), "a step is early"
+        no_list = definition.for_each.optional and self._value(definition.for_each) is None
+        return not no_list and (not definition.HasField("when") or self._value(definition.when))
+
+    def map_opened(self, event, body):
+        step = self.steps[body.step]
+        assert self._is_wanted(step), "a step runs that should be skipped"
+        assert body.item_count == len(self._value(step.definition.for_each)), "an item is lost"
+        step.items = [Record(step.definition, step.required) for _ in range(body.item_count)]
+        self.steps |= {f"{body.step}.{index}": item for index, item in enumerate(step.items)}
+
+    def call_made(self, event, call):
+        self._calls[call.id] = self.steps[event.attempt_opened.step]
+
+    def tool_finished(self, event, body):
+        if step := self._calls.get(body.result.call_id):
+            step.result = body.result
 
     def session_faulted(self, event, body):
         self._failed = True
@@ -51,19 +104,29 @@ class Answers:
     def attempt_opened(self, event, body):
         step = self.steps[body.step]
         assert not step.answer_json, "a held answer is lost"
-        assert all(self.steps[name].accepted for name in step.definition.after), "a step is early"
+        assert self._is_wanted(step), "a step runs that should be skipped"
         assert step.failures < step.definition.attempts, "too many attempts"
         assert set(body.requirements) == step.required, "a requirement is not written"
         step.attempt, step.child = step.attempt + 1, body.attempt.child_session_id
         assert body.attempt.number == step.attempt, "attempts are numbered out of order"
-        under_way = [each for each in self.steps.values() if each.attempt and not each.accepted]
+        step.at_work = True
+        under_way = [each for each in self.steps.values() if each.at_work]
+        siblings = sum(each.definition is step.definition for each in under_way)
+        assert siblings <= (step.definition.max_parallel or siblings), "too many items at once"
         assert len(under_way) <= self._definition.max_parallel, "too many steps at once"
 
     def child_reported(self, event, body):
         self._report = report_as_made(self._world, body.report)
 
     def answer_given(self, event, body):
-        step, result = self.steps[body.step], self._report.result
+        if not (step := self.steps[body.step]).definition.participant:
+            assert step.result.outcome == pb.TOOL_OUTCOME_SUCCEEDED, "a failed call answers"
+            assert json.loads(body.answer_json) == step.result.content, (
+                "an answer is not the call's"
+            )
+            step.answer_json, step.passed = body.answer_json, set()
+            return
+        result = self._report.result
         assert self._report.child_session_id == step.child, "a replaced participant answers"
         assert result.status == pb.TURN_STATUS_COMPLETED, "an unfinished turn answers"
         said = json.loads(result.output_json) if result.output_json else result.text
@@ -98,7 +161,8 @@ class Answers:
         step = self.steps[body.step]
         set_aside = bool(event.actor) and not step.rejected
         assert not step.answer_json or step.rejected or set_aside, "a held answer is lost"
-        assert body.failed != set_aside, "an attempt is miscounted"
+        lost_tool = not step.definition.participant and not body.feedback
+        assert body.failed != (set_aside or lost_tool), "an attempt is miscounted"
         assert step.failures < step.definition.attempts, "a command's attempt never begins"
         step.answer_json, step.rejected = "", False
         step.failures += body.failed
@@ -107,11 +171,21 @@ class Answers:
 
     def step_finished(self, event, body):
         step = self.steps[body.step]
-        if body.HasField("failure"):
+        step.at_work, step.failed = False, body.HasField("failure")
+        self._failed |= step.failed and not step.definition.allow_failure and "." not in body.step
+        if body.skip_reason:
+            assert not self._is_wanted(step), "a step is skipped that should run"
+            step.skipped = True
+            return
+        if step.items is not None:
+            assert all(item.accepted or item.failed for item in step.items), "an item is lost"
+            step.accepted = not step.failed
+            assert step.accepted == all(item.settled for item in step.items), "an item is lost"
+            return
+        if step.failed:
             assert not step.answer_json, "a held answer is lost"
             spent = step.failures == step.definition.attempts
             assert spent == (body.failure.reason == "ATTEMPTS_SPENT"), "a step gives up early"
-            self._failed = True
             return
         checked = step.passed == set(step.definition.checks) and not step.rejected
         assert step.answer_json and checked, "a step completes unchecked"
@@ -121,26 +195,88 @@ class Answers:
         if name := event.step_finished.step:
             step = self.steps[name]
             whole = step.required.isdisjoint(self._world.providers.missing)
-            assert whole or not step.accepted, "a step completes while a requirement is missing"
+            is_map = step.items is not None
+            assert whole or is_map or not step.accepted, (
+                "a step completes while a requirement is missing"
+            )
 
     def turn_finished(self, event, body):
         if event.turn != self._turn:
             return
         if body.result.status == pb.TURN_STATUS_COMPLETED:
-            assert all(step.accepted for step in self.steps.values()), "a step was left out"
-            outputs = {name: json.loads(step.answer_json) for name, step in self.steps.items()}
+            assert all(step.settled for step in self.steps.values()), "a step was left out"
+            outputs = {step.name: self.steps[step.name].output for step in self._definition.steps}
             wanted = outputs.get(self._definition.output, outputs)
             assert json.loads(body.result.output_json) == wanted, "another output"
         elif body.result.status == pb.TURN_STATUS_FAILED:
-            excused = self._failed or body.result.failure.reason == "CRASH_LOOP"
+            excused = self._failed or body.result.failure.reason in ("CRASH_LOOP", "BROKEN")
             assert excused, "a workflow fails though no step has"
 
     def rested(self, state):
         if state.runs_workflow:
-            for shown in views.workflow_view("id", state).steps:
+            view = views.workflow_view("id", state)
+            for shown in (*view.steps, *view.map_items):
+                if self.steps[shown.name].items is not None:
+                    continue
                 held = shown.attempts[-1].answer_json if shown.attempts else ""
                 kept = self.steps[shown.name].answer_json
                 assert (shown.output_json or held) == kept, "a held answer is lost"
+
+
+class Effects:
+    """A step or an item has its effect at most once, through crashes, retries and moves.
+
+    A run counts unless it is known to have failed, a check has refused what it gave, or a person
+    has reconciled it.
+    """
+
+    def __init__(self, session):
+        self._world = session.world
+        self._steps = {}  # by call
+        self._counts = Counter()  # by step
+        self._reconciling = {}  # by wait: the step
+        self._keys = {}  # by step
+        self._done = set()
+
+    def attempt_opened(self, event, body):
+        assert body.step not in self._done, "a step that has ended runs again"
+        self._steps[body.call.id] = body.step
+
+    def step_finished(self, event, body):
+        self._done.update([] if body.HasField("failure") else [body.step])
+
+    def wait_started(self, event, body):
+        if body.wait.HasField("reconcile"):
+            self._reconciling[body.wait.id] = self._steps.get(body.wait.reconcile.call.id)
+
+    def wait_ended(self, event, body):
+        if body.outcome == pb.WAIT_OUTCOME_SATISFIED and event.actor:
+            self._counts.pop(self._reconciling.get(body.wait_id), None)
+
+    def tool_started(self, event, body):
+        if step := self._steps.get(body.call.id):
+            self._counts[step] += 1
+
+    def written(self, event):
+        call = event.tool_started.call
+        if call.id and self._counts[self._steps.get(call.id)] > 1:
+            is_safe = self._world.policy.tools[call.name].on_crash == "retry"
+            assert is_safe, "a step's effect happens twice"
+            self._world.trace.append("a step's call runs again")
+
+    def tool_finished(self, event, body):
+        if body.result.outcome == pb.TOOL_OUTCOME_FAILED:
+            self._counts.pop(self._steps.get(body.result.call_id), None)
+
+    def check_decided(self, event, body):
+        if not body.verdict.passed:
+            self._counts.pop(body.step, None)
+
+    def started(self, work, state):
+        if work.kind == "tool_started" and (step := self._steps.get(work.effect.call.id)):
+            key = work.effect.context.idempotency_key
+            assert self._keys.setdefault(step, key) == key, "a step's key changes"
+            assert len({*self._keys.values()}) == len(self._keys), "two steps have one key"
 
 
 class Inputs:
@@ -151,12 +287,16 @@ class Inputs:
     def attempt_opened(self, event, body):
         steps = self._session.checkers[Answers].steps
         citations = {citation.input: citation for citation in body.attempt.citations}
-        wanted = {}
+        name, _, index = body.step.partition(".")
+        wanted = (
+            {"item": INPUT[steps[name].definition.for_each.path[0]][int(index)]} if index else {}
+        )
         for binding in steps[body.step].definition.inputs:
             if binding.evidence:
                 wanted[binding.name] = self._evidence(body.step, binding, citations[binding.name])
             elif binding.step:
-                wanted[binding.name] = json.loads(steps[binding.step].answer_json)
+                wanted[binding.name] = steps[binding.step].output
+                continue
             else:
                 wanted[binding.name] = INPUT.get(binding.path[0]) if binding.path else INPUT
             assert binding.optional or wanted[binding.name] is not None, "an input is absent"
@@ -208,7 +348,8 @@ class Steers:
         self._report = body.report
 
     def answer_given(self, event, body):
-        child_id = self._report.child_session_id
+        if not (child_id := self._children[body.step]):
+            return
         journal = self._world.find(child_id).disk.events[: self._report.number]
         told = "".join(e.turn_queued.input.text + e.turn_steered.input.text for e in journal)
         assert all(text in told for text in self._steers[body.step]), "a steer is lost"

@@ -51,7 +51,7 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
         left_out_json=edit.left_out_json,
     )
     draft.emit(ended, turn=wait.turn)
-    if wait.step:
+    if wait.step and not wait.review.call.id:
         feedback = body.comment or ("" if approved else "a reviewer denied it")
         verdict = pb.CheckVerdict(check=wait.review.check, passed=approved, feedback=feedback)
         steps.record_verdict(draft, draft.state.flow.steps[wait.step], verdict)
@@ -64,7 +64,8 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
 def _read_edit(
     draft: Draft, wait: pb.Wait, arguments_json: str, approved: bool
 ) -> arguments.Reading:
-    checks.configured_agent(draft.policy, draft.state.agent.name)
+    if not wait.step:
+        checks.configured_agent(draft.policy, draft.state.agent.name)
     call_id = wait.review.call.id
     rule = clearance.rule_for(draft, draft.state.call(call_id)) if call_id else None
     if not approved or rule is None:

@@ -22,7 +22,7 @@ from sojourn_server.text import quoted
 
 def applies(state: State, call: OpenCall, rule: ToolRule) -> bool:
     """A parent or a planner would take "pending" for the result, so their turns wait as usual."""
-    if not rule.background or call.origin or call.started:
+    if not rule.background or call.origin or call.started or call.step:
         return False
     return state.link is None and not state.turn.loop
 

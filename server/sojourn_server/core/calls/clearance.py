@@ -1,7 +1,7 @@
 """Takes a call through its checks: its name, its arguments, the guards and a review."""
 
 from sojourn import v1 as pb
-from sojourn_server.core import schemas, waits
+from sojourn_server.core import restrictions, schemas, waits
 from sojourn_server.core.calls import arguments, doubt, results
 from sojourn_server.core.calls.state import CallPhase, OpenCall
 from sojourn_server.core.draft import Draft
@@ -15,6 +15,8 @@ _MAX_LOST_WORKERS = 3
 
 
 def rule_for(draft: Draft, call: OpenCall) -> ToolRule | None:
+    if call.step:
+        return draft.policy.step_rule(draft.state, call.step)
     state = draft.state.seen_by(call)
     configured = state.agent.name in draft.policy.config.agents
     return draft.policy.tools_of(state).get(call.call.name) if configured else None
@@ -24,7 +26,9 @@ def is_valid(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
     """Whether the call is one that could run. If not, this ends it or applies its `on_crash`."""
     if call.phase is CallPhase.CUT and not _may_run_again(draft, call, rule):
         return False
-    if rule is None:
+    if rule is None and call.step:
+        results.abandon(draft, call, "its tool is not on offer")
+    elif rule is None:
         offered = draft.policy.offered(draft.state.seen_by(call), draft.state.options_of(call))
         known = ", ".join(tool.name for tool in offered) or "none"
         content = f"There is no tool {quoted(call.call.name)}. The tools are: {known}."
@@ -78,7 +82,7 @@ def _may_run_again(draft: Draft, call: OpenCall, rule: ToolRule | None) -> bool:
     """Applies the crash policy to a call that was running when its process stopped."""
     if rule and _may_repeat(call, rule):
         return True
-    if rule and rule.on_crash == "reconcile":
+    if rule and (rule.on_crash == "reconcile" or call.inherits_doubt):
         ask_to_reconcile(draft, call)
     else:
         results.abandon(draft, call, call.cut_by)
@@ -104,7 +108,9 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
         outcome, why = pb.TOOL_OUTCOME_DENIED, "this tool is not allowed in this turn"
     elif call.origin and rule.runner not in ("server", "worker", "subagent"):
         outcome, why = pb.TOOL_OUTCOME_DENIED, "this tool cannot run in the background"
-    elif not call.origin and call.ordinal > limits.max_tool_calls(draft.state, draft.policy):
+    elif call.step and not _session_keeps(draft, rule):
+        outcome, why = pb.TOOL_OUTCOME_DENIED, "this tool has been taken from the session"
+    elif not (call.origin or call.step) and _is_one_too_many(draft, call):
         outcome, why = pb.TOOL_OUTCOME_SKIPPED, "the turn reached max_tool_calls"
     elif rule.on_crash == "retry" and _has_been_fatal(draft, call):
         outcome, why = pb.TOOL_OUTCOME_FAILED, "an identical call has crashed the server"
@@ -120,6 +126,14 @@ def _refusal(draft: Draft, call: OpenCall, rule: ToolRule) -> pb.ToolResult | No
         content = f"Outcome unknown: {call.cut_by} while it ran. Not retried: {why}."
         return pb.ToolResult(outcome=pb.TOOL_OUTCOME_UNKNOWN, content=content)
     return pb.ToolResult(outcome=outcome, content=f"Not run: {why}.")
+
+
+def _session_keeps(draft: Draft, rule: ToolRule) -> bool:
+    return restrictions.tool_test(draft.state.restrictions)(rule.definition.name, rule.source)
+
+
+def _is_one_too_many(draft: Draft, call: OpenCall) -> bool:
+    return call.ordinal > limits.max_tool_calls(draft.state, draft.policy)
 
 
 def _has_been_fatal(draft: Draft, call: OpenCall) -> bool:

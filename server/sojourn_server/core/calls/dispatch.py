@@ -46,6 +46,8 @@ class Rules:
         self._ordered: set[str] | None = None
 
     def of(self, call: OpenCall) -> ToolRule | None:
+        if call.step:
+            return clearance.rule_for(self._draft, call)
         state, policy = self._draft.state.seen_by(call), self._draft.policy
         if (rules := self._by_spec.get(id(state.agent))) is None:
             configured = state.agent.name in policy.config.agents

@@ -12,7 +12,7 @@ from sojourn_server.core.fold import begin_effect, begin_lasting_effect, end_eff
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
 from sojourn_server.core.units import millis
-from sojourn_server.core.workflows.fold import free_step, hold_step
+from sojourn_server.core.workflows.fold import call_returned, free_step, hold_step
 
 
 def _subject(state: State, call_id: str, seq: int) -> Vetted | None:
@@ -85,7 +85,7 @@ def _note_approval(call: OpenCall, review: pb.WaitEnded) -> None:
 
 
 def review_started(state: State, wait: pb.Wait) -> None:
-    if wait.step:
+    if wait.step and not wait.review.call.id:
         hold_step(state, wait)
     elif wait.review.call.id:
         hold_call(state, wait)
@@ -95,7 +95,7 @@ def review_started(state: State, wait: pb.Wait) -> None:
 
 def review_ended(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
     approved, review = ended.outcome == pb.WAIT_OUTCOME_APPROVED, wait.review
-    if wait.step:
+    if wait.step and not review.call.id:
         free_step(state, wait, ended)
     elif review.call.id:
         free_call(state, wait, ended)
@@ -113,7 +113,7 @@ def tool_started(state: State, event: pb.Event, body: pb.ToolStarted) -> None:
     call = state.call(body.call.id)
     assert body.call == call.call, "another call"
     call.started, call.retry_ordered, call.questions = True, False, 0
-    call.lost_worker = False
+    call.lost_worker = call.inherits_doubt = False
     if body.child_session_id:
         call.child = body.child_session_id
         if not call.origin:
@@ -170,6 +170,9 @@ def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
     state.ready_calls.pop(result.call_id, None)
     state.working_calls.pop(result.call_id, None)
     end_effect(state, call.guard_effect or call.tool_effect)
+    if call.step:
+        call_returned(state, call, result)
+        return
     if any(attachment.media_type == LARGE_RESULT for attachment in result.attachments):
         state.context.has_large_result = True
     if call.origin:

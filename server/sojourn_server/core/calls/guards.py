@@ -65,7 +65,8 @@ def _plan(draft: Draft, began: pb.Event) -> Effect:
     subject, state = began.guard_started, draft.state
     call = state.call(subject.call_id) if subject.call_id else None
     # After a doubtful commit this is planned again, and a lost agent must not mean no guards.
-    checks.configured_agent(draft.policy, (state.seen_by(call) if call else state).agent.name)
+    if not (call and call.step):
+        checks.configured_agent(draft.policy, (state.seen_by(call) if call else state).agent.name)
     if call:
         return JudgeCall(call.call, draft.call_context(call))
     context = draft.user_context(began.turn, state.turn.options)

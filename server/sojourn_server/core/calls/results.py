@@ -19,7 +19,8 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
     """
     if call.question_id:
         waits.withdraw(draft, call.question_id)
-    texts, attachments = [call.note + result.content], []
+    # A step's result is a value, which no model is shown.
+    texts, attachments = [result.content if call.step else call.note + result.content], []
     pause()
     for file, reading in zip(result.attachments, draft.read(result.attachments), strict=True):
         if not reading.media:
@@ -27,7 +28,7 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
         if reading.size:
             attachments.append(draft.stored(file, reading))
     content = "\n\n".join(filter(None, texts))
-    if (size := len(whole := utf8(content))) > files.EXCERPT_BYTES:
+    if not call.step and (size := len(whole := utf8(content))) > files.EXCERPT_BYTES:
         blob_id = draft.store(whole)
         attachments.append(pb.Attachment(media_type=LARGE_RESULT, blob_id=blob_id, size=size))
         content = files.excerpt(blob_id, whole, 0, size)

@@ -56,7 +56,7 @@ def decide(draft: Draft, actor: Actor, sent: pb.Command, parcel: Parcel | None) 
     elif not user_secrets.may_give(state, turn, names):
         actor.require("giving secrets to another's turn, or in place of another's", "chat")
     replaces = sent.rewind.HasField("input") or sent.rewind.regenerate
-    if not (wait_id or replaces) and name not in ("send", "steer", "retry"):
+    if not (wait_id or replaces) and name not in ("send", "steer", "retry", "retry_workflow"):
         where = "send, steer, retry, an edit, a regeneration or the answer to a wait"
         raise invalid("secrets", f"go only with {where}")
     if wanted and not (parcel and parcel.names.intersection(wanted)):

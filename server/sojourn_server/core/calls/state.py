@@ -17,6 +17,7 @@
 
 `assistant_message` begins a call, and `tool_finished` ends it with its one result. Once a call has
 started it is never PENDING again, so only its tool's `on_crash` can make it run a second time.
+A workflow's step begins one with `attempt_opened`.
 `call_deferred` moves a PENDING call from its turn to the background, where it has the same life.
 """
 
@@ -101,6 +102,10 @@ class OpenCall(Vetted):
     """The subagent's session that runs it."""
     origin: Origin | None = None
     """Set where it is in the background."""
+    step: str = ""
+    """The workflow's step that it is."""
+    inherits_doubt: bool = False
+    """Whether it counts as started only because the step's last call may have taken effect."""
     fatal: bool = False
     """Whether its last run crashed the server."""
     lost_workers: int = 0
@@ -115,6 +120,8 @@ class OpenCall(Vetted):
 
     @property
     def cut_by(self) -> str:
+        if self.inherits_doubt:
+            return "an earlier attempt was cut short"
         if self.fatal:
             return "the tool crashed the server"
         return "its worker was lost" if self.lost_worker else "the server stopped"

@@ -120,6 +120,7 @@ SHOWN: dict[str, list[str | When]] = {
         """
         id owner agent status last_seq active_turn queued_turns waits last_result loops create_time
         update_time forked_from clipped workflow background_calls annotations activity_time brief
+        workflow_status
         """
     ],
     "AgentSpec": ["name client_tools"],
@@ -127,7 +128,7 @@ SHOWN: dict[str, list[str | When]] = {
     "TurnResult": ["status text output_json finish_reason failure"],
     "Feedback": ["rating comment time by_user"],
     "Loop": ["number status iterations turn"],
-    "Workflow": ["id name status waits result last_seq clipped"],
+    "Workflow": ["id name status waits result last_seq clipped turn"],
     # These three are made from events that have been through this list.
     "Turn": [
         "number status input result create_time end_time clipped retry_of call_id",

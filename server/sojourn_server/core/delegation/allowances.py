@@ -189,7 +189,7 @@ def workflow_is_spent(state: State) -> bool:
 def for_step(state: State, policy: Policy) -> pb.Allowance | None:
     """Splits what is free between the steps that may come to be at work beside this one."""
     flow = state.flow
-    open_steps = sum(not step.finished for step in flow.steps.values())
+    open_steps = len(flow.open)
     at_work = sum(bool(child.step) for child in state.children.values())
     among = max(1, min(open_steps, flow.definition.max_parallel) - at_work)
     funds = funds_of(state, policy)

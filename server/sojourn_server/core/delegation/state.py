@@ -106,6 +106,8 @@ class Link:
     """The parts of the budget of which its parent has said that the tree has none left."""
     subagents: int = 0
     """How many subagents the assignment has had under it."""
+    in_doubt: list[str] = field(default_factory=list)
+    """The calls in doubt of an assignment that did not complete, which the next may not repeat."""
     reported: pb.Report = field(default_factory=pb.Report)
     report_effect: int = 0
     ended_waits: dict[str, pb.WaitOutcome.ValueType] = field(default_factory=dict)

@@ -64,7 +64,7 @@ class Copies:
         self._blob_ids = {file.blob_id for file in self.files}
         opens = target.HasField("turn_queued") or target.HasField("workflow_opened")
         flow = present.workflow
-        self.is_in_origin = bool(opens and flow and flow.turn == target.turn)
+        self.is_in_origin = bool(opens and flow and flow.first_turn == target.turn)
         """Whether the request that created the session held the message."""
 
     def _seed(self, part: Any, *, shown: bool) -> None:
@@ -172,6 +172,10 @@ class Copies:
             ):
                 self._calls.add(call.id)
                 self._results.add(call.id)
+        if (made := event.attempt_opened).call.id:
+            given = made.inputs_json, made.call.arguments_json
+            if self.is_in_origin or (is_near and not self.texts.isdisjoint(given)):
+                self._calls.add(made.call.id)
         started, wait = event.tool_started, event.wait_started.wait
         if started.child_session_id and self._concerns(started.call.id):
             self._children.add(started.child_session_id)

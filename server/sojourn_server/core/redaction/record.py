@@ -24,3 +24,5 @@ def message_redacted(state: State, event: pb.Event, body: pb.MessageRedacted) ->
     # A retry would work on other words than were meant.
     if state.retryable and state.retryable.seq <= max(body.seqs, default=0):
         state.retryable = None
+    if state.workflow:
+        state.workflow.no_retry = "some of what it worked on may have been redacted"

@@ -15,6 +15,7 @@ from sojourn_server.core.restrictions import narrow
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
 from sojourn_server.core.turn.state import POLICY_REASON, Incoming, Turn
+from sojourn_server.core.workflows.fold import reopen
 
 
 @transition
@@ -36,7 +37,9 @@ def turn_queued(state: State, event: pb.Event, body: pb.TurnQueued) -> None:
         turn.outcome, turn.may_show_call = take_outcome(state, event.seq, body.call_id), False
     elif not body.loop:
         state.unprompted_calls = 0
-    if body.retry_of:
+    if state.workflow and body.retry_of == state.workflow.turn:
+        reopen(state.workflow, event.turn)
+    elif body.retry_of:
         failed = state.retryable
         assert failed and failed.number == body.retry_of, "no turn to retry"
         turn.seq, turn.input_tokens = failed.seq, failed.input_tokens
@@ -68,6 +71,8 @@ def turn_started(state: State, event: pb.Event, body: pb.TurnStarted) -> None:
         # Most agents have no such settings, so the event names an outset only where it has some.
         state.outset = pb.Outset(agent=state.agent.name)
     turn.in_doubt += state.context.in_doubt
+    if state.link and state.link.turn == turn.number:
+        turn.in_doubt += state.link.in_doubt
     # A retry's message is in the context already, if the turn that failed got as far as the model.
     if turn.newest_message:
         return
@@ -218,6 +223,9 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
     refused = body.result.failure.reason == POLICY_REASON or turn.seq in state.context.shortened
     failed = body.result.status == pb.TURN_STATUS_FAILED
     state.retryable = turn if own and failed and not refused else None
+    if state.link and state.link.turn == event.turn and turn.started:
+        completed = body.result.status == pb.TURN_STATUS_COMPLETED
+        state.link.in_doubt = [] if completed else list(dict.fromkeys(turn.in_doubt))
     for waiter in (state.link, state.workflow):
         if waiter is not None and waiter.turn == event.turn:
             waiter.result = body.result

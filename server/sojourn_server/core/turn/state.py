@@ -4,7 +4,7 @@
 |----------|------------------------------------|----------|
 | QUEUED   | turn_started                       | READY    |
 | READY    | reply_started                      | REPLYING |
-| READY    | assistant_message                  | CALLING  |
+| READY    | assistant_message, attempt_opened  | CALLING  |
 | READY    | assistant_message                  | ANSWERED |
 | REPLYING | assistant_message                  | CALLING  |
 | REPLYING | assistant_message                  | ANSWERED |

@@ -1,15 +1,24 @@
-"""The commands that reach the participants of a workflow."""
+"""The commands that reach the participants of a workflow, and the one that retries it."""
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.workflows.state import Step
+from sojourn_server.core.session import spec
+from sojourn_server.core.state import State
+from sojourn_server.core.turn import turns
+from sojourn_server.core.turn.state import POLICY_REASON
+from sojourn_server.core.workflows.state import Step, Workflow
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.text import quoted
 
 MAX_UNDELIVERED = 100
+_NOT_FAILED = {
+    pb.TURN_STATUS_ACTIVE: "it has not ended",
+    pb.TURN_STATUS_COMPLETED: "it has completed",
+    pb.TURN_STATUS_CANCELLED: "it was cancelled",
+}
 
 
 def _under_way(draft: Draft, name: str) -> Step:
@@ -17,7 +26,8 @@ def _under_way(draft: Draft, name: str) -> Step:
         raise Fault(Code.FAILED_PRECONDITION, "NO_WORKFLOW", "the session is running no workflow")
     if (step := draft.state.flow.steps.get(name)) is None:
         raise Fault(Code.NOT_FOUND, "STEP_NOT_FOUND", f"there is no step {quoted(name)}")
-    if step.finished or not step.attempts or step.failures >= step.definition.attempts:
+    is_open = step.name in draft.state.flow.open and step.attempts and step.definition.participant
+    if not is_open or step.failures >= step.definition.attempts:
         message = f"the step {name!r} has no participant at work"
         raise Fault(Code.FAILED_PRECONDITION, "STEP_NOT_ACTIVE", message)
     return step
@@ -49,3 +59,31 @@ def replace_participant(draft: Draft, body: pb.ReplaceParticipantCommand) -> Non
     child_id = step.child
     _set_aside(draft, step, pb.AttemptClosed(step=body.step, replaced=True))
     orders.cancel(draft, child_id)
+
+
+@command("configure", starts=Starts.MORE)
+def retry_workflow(draft: Draft, body: pb.RetryWorkflowCommand) -> None:
+    state = draft.state
+    if (flow := state.workflow) is None:
+        raise Fault(Code.FAILED_PRECONDITION, "NO_WORKFLOW", "the session is not a workflow")
+    if problem := _bar_to_retry(state, flow):
+        message = f"the workflow cannot be retried: {problem}"
+        raise Fault(Code.FAILED_PRECONDITION, "WORKFLOW_NOT_RETRYABLE", message)
+    checks.check_idle(state, "retry the workflow")
+    # An import checks the participants only of a workflow that has not ended.
+    for participant in () if state.origin else flow.definition.participants.values():
+        spec.for_import(draft.policy, participant)
+    turns.queue_turn(draft, pb.TurnQueued(retry_of=flow.turn))
+
+
+def _bar_to_retry(state: State, flow: Workflow) -> str:
+    status = flow.result.status if flow.result else pb.TURN_STATUS_ACTIVE
+    if status in _NOT_FAILED:
+        return _NOT_FAILED[status]
+    if state.forked_from:
+        return "it is a fork, and would repeat the original's work"
+    for step in flow.steps.values():
+        is_refused = step.failure and step.failure.reason == POLICY_REASON
+        if is_refused and not flow.step_of(step).definition.allow_failure:
+            return f"a safety rule stopped the step {step.name!r}, which would be sent again"
+    return flow.no_retry

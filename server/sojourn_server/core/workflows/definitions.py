@@ -1,18 +1,12 @@
-"""A workflow's definition as an instance pins it, and the binding of a step's inputs."""
-
-from collections.abc import Mapping
-from typing import Any
+"""A workflow's definition as an instance pins it."""
 
 from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.config.workflows import Step, source_of
 from sojourn_server.core import checks, schemas
 from sojourn_server.core.session import spec
-from sojourn_server.core.workflows.state import Workflow
 from sojourn_server.errors import Code, Fault
 from sojourn_server.text import quoted
-
-ABSENT = object()
 
 
 def configured(config: Config, name: str) -> pb.WorkflowDefinition:
@@ -20,9 +14,6 @@ def configured(config: Config, name: str) -> pb.WorkflowDefinition:
         known = checks.choices(config, config.workflows)
         message = f"there is no workflow {quoted(name)} in the server's config{known}"
         raise Fault(Code.NOT_FOUND, "WORKFLOW_NOT_FOUND", message)
-    agents = {
-        s.participant: workflow.participant(s.participant).agent for s in workflow.steps.values()
-    }
     return pb.WorkflowDefinition(
         name=name,
         steps=[_step(step, workflow.steps[step]) for step in workflow.order()],
@@ -31,7 +22,7 @@ def configured(config: Config, name: str) -> pb.WorkflowDefinition:
         max_tokens=workflow.max_tokens,
         participants={
             participant: spec.configured_spec(agent, config.agents[agent])
-            for participant, agent in agents.items()
+            for participant, agent in workflow.agents.items()
         },
     )
 
@@ -45,7 +36,12 @@ def _step(name: str, step: Step) -> pb.StepDefinition:
         after=step.needs,
         output_schema_json=schemas.as_json(step.output_schema),
         checks=dict.fromkeys(step.checks),
-        attempts=step.attempts,
+        # A call that has failed may have done half of its work, so only the config repeats one.
+        attempts=step.attempts or (3 if step.participant else 1),
+        when=_binding("when", step.when) if step.when else None,
+        for_each=_binding("for_each", step.for_each) if step.for_each else None,
+        max_parallel=step.max_parallel or 0,
+        allow_failure=step.allow_failure,
     )
 
 
@@ -55,29 +51,5 @@ def _binding(name: str, text: str) -> pb.Binding:
     if source.kind == "input":
         binding.input = True
     else:
-        setattr(binding, "step" if source.kind == "steps" else "evidence", source.name)
+        setattr(binding, "step" if source.kind == "steps" else source.kind, source.name)
     return binding
-
-
-def bind(binding: pb.Binding, value: Any) -> Any:
-    """The part of a source's value that the binding names."""
-    for key in binding.path:
-        if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
-            value = value[int(key)]
-        else:
-            value = value.get(key, ABSENT) if isinstance(value, Mapping) else ABSENT
-    if value is not ABSENT:
-        return value
-    if binding.optional:
-        return None
-    raise Fault(Code.FAILED_PRECONDITION, "INPUT_ABSENT", f"its input {binding.name!r} is absent")
-
-
-def own_inputs(flow: Workflow, step: pb.StepDefinition) -> dict[str, Any]:
-    """The inputs that come from the instance itself, which is all but evidence."""
-    inputs = {}
-    for binding in step.inputs:
-        if not binding.evidence:
-            text = flow.steps[binding.step].answer_json if binding.step else flow.input_json
-            inputs[binding.name] = bind(binding, schemas.parse(text) if text else ABSENT)
-    return inputs

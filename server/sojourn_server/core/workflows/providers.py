@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from sojourn import v1 as pb
+from sojourn_server.config.workflows import ITEM
 from sojourn_server.core import billing, schemas, waits
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.waits import WAITS, WaitKind
-from sojourn_server.core.workflows import definitions, fold, steps
+from sojourn_server.core.workflows import fold, steps, values
 from sojourn_server.core.workflows.state import Step
 from sojourn_server.hooks import Answer, Assignment
 
@@ -59,26 +60,29 @@ def _assignment(draft: Draft, step: Step, attempt: int, inputs: dict[str, Any]) 
     flow = draft.state.flow
     return Assignment(
         workflow=flow.definition.name,
-        step=step.name,
+        step=step.definition.name,
         participant=step.definition.participant,
         attempt=attempt,
-        task=step.definition.task,
-        input=schemas.parse(flow.input_json or "null"),
+        task=values.task_of(draft, step, inputs),
+        input=values.workflow_input(draft, step, reader="providers"),
         inputs=inputs,
         context=draft.user_context(flow.turn, pb.TurnOptions()),
+        index=step.index,
     )
 
 
 def _plan_entry(draft: Draft, began: pb.Event) -> EnterAttempt:
     flow, step = draft.state.flow, _step(draft, began)
-    own = definitions.own_inputs(flow, step.definition)
+    own = values.own_inputs(draft, step)
     citations = [c for c in step.attempts[-1].citations if c.immutable] if step.attempts else []
     earlier = schemas.parse(step.inputs_json) if citations else {}
     known = own | {citation.input: earlier[citation.input] for citation in citations}
+    names = [binding.name for binding in step.definition.inputs]
+    names = names if step.index is None else [ITEM, *names]
     return EnterAttempt(
         # Providers are given a copy of the inputs, since they may change them.
         _assignment(draft, step, len(step.attempts) + 1, copy.deepcopy(own)),
-        {binding.name: known.get(binding.name) for binding in step.definition.inputs},
+        {name: known.get(name) for name in names},
         citations,
         [(binding, flow.pin("", binding.evidence)) for binding in steps.fresh_evidence(step)],
         [flow.pin(step.definition.participant, check) for check in step.definition.checks],

@@ -1,7 +1,7 @@
 """Takes each step of a workflow from one phase to the next.
 
 An instance is one turn of its own session, so cancelling, pausing, waiting, recovery and usage
-are a turn's. Only `_judge` completes a step.
+are a turn's. Only `_judge` accepts an answer.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,14 +9,21 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.core import waits, whole
+from sojourn_server.core import schemas, waits, whole
+from sojourn_server.core.calls import dispatch
 from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import budgets, spec
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.state import POLICY_REASON
-from sojourn_server.core.workflows import definitions
-from sojourn_server.core.workflows.state import Step, StepPhase, Workflow
+from sojourn_server.core.workflows import calls, values
+from sojourn_server.core.workflows.state import (
+    MAX_ITEMS,
+    MAX_ITEMS_OF_INSTANCE,
+    Step,
+    StepPhase,
+    Workflow,
+)
 from sojourn_server.errors import Code, Fault
 
 MAX_INPUTS_BYTES = 16 * 1024 * 1024
@@ -33,27 +40,81 @@ def open_workflow(
 
 def advance_workflow(draft: Draft) -> None:
     state, flow = draft.state, draft.state.flow
-    open_steps = [step for step in flow.steps.values() if not step.finished]
-    places = flow.definition.max_parallel - sum(step.begun for step in open_steps)
-    if not open_steps:
+    known = -1
+    # An item that ends at once makes room for the next, and a long list must not pass for a bug.
+    while known < (known := len(flow.steps) - len(flow.open)):
+        _advance_steps(draft, flow)
+    if flow.failure is None and flow.open:
+        dispatch.advance_calls(draft, state.turn.calls)
+    elif flow.failure is None:
         _conclude(draft, flow)
+    # To cut a running call short would leave its effect in doubt.
+    elif not any(call.step and call.started for call in map(state.call, state.working_calls)):
+        turns.fail_turn(draft, flow.failure)
+
+
+def _advance_steps(draft: Draft, flow: Workflow) -> None:
+    open_steps = [flow.steps[name] for name in flow.open]
+    places = flow.definition.max_parallel - sum([step.begun for step in open_steps])
     for step in open_steps:
-        if state.active is None:
-            # A step has failed, and the workflow with it.
-            return
+        if step.assigned or step.call_id or step.unmet:
+            continue
         match step.phase:
+            case StepPhase.RETURNED:
+                if failure := calls.conclude(draft, step):
+                    fail_step(draft, step, failure)
+                elif step.answer_json:
+                    _judge(draft, step)
             case StepPhase.WAITING | StepPhase.HELD:
                 _end_wait_if_met(draft, step)
             case StepPhase.ANSWERED:
                 _judge(draft, step)
+            case StepPhase.MAPPING if step.items and not step.items.open:
+                failure = (
+                    None if step.definition.allow_failure else values.items_failure(flow, step)
+                )
+                draft.emit(pb.StepFinished(step=step.name, failure=failure))
             case StepPhase.READY if step.failures >= step.definition.attempts:
-                problem = f"all {step.failures} of its attempts failed. The last: {step.feedback}"
-                fail_step(draft, step, Fault(Code.ABORTED, "ATTEMPTS_SPENT", problem).failure)
-            case StepPhase.READY if spent := _out_of_tokens(draft) or budgets.exhausted(draft):
-                fail_step(draft, step, spent)
-            case StepPhase.READY if step.begun or places > 0:
-                places -= not step.begun
-                _enter(draft, step)
+                fail_step(draft, step, _attempts_spent(step))
+            case StepPhase.READY if flow.failure is None and (step.begun or places > 0):
+                places += step.begun
+                try:
+                    _begin(draft, step)
+                except Fault as fault:
+                    fail_step(draft, step, fault.failure)
+                places -= step.begun and not step.finished
+
+
+def _attempts_spent(step: Step) -> pb.Failure:
+    problem = f"all {step.failures} of its attempts failed. The last: {step.feedback}"
+    is_one_call = step.failures == 1 and not step.definition.participant
+    return Fault(Code.ABORTED, "ATTEMPTS_SPENT", step.feedback if is_one_call else problem).failure
+
+
+def _begin(draft: Draft, step: Step) -> None:
+    flow, definition = draft.state.flow, step.definition
+    is_new = step.index is None and not step.attempts
+    if is_new and (reason := values.skip_reason(draft, step)):
+        draft.emit(pb.StepFinished(step=step.name, skip_reason=reason))
+    elif is_new and definition.HasField("for_each"):
+        _open_map(draft, step)
+    elif (items := flow.step_of(step).items) and items.output_size > MAX_INPUTS_BYTES:
+        problem = "it was not run, since the outputs of the other items are larger than 16 MiB"
+        raise Fault(Code.OUT_OF_RANGE, "OUTPUTS_TOO_LARGE", problem)
+    elif definition.participant and (spent := _out_of_tokens(draft) or budgets.exhausted(draft)):
+        fail_step(draft, step, spent)
+    # After a retry, the participant may still be stopping.
+    elif step.child not in draft.state.children:
+        _enter(draft, step)
+
+
+def _open_map(draft: Draft, step: Step) -> None:
+    count = len(values.list_of(draft, step))
+    if count > MAX_ITEMS or draft.state.flow.item_count + count > MAX_ITEMS_OF_INSTANCE:
+        limits = f"{MAX_ITEMS:,} for a step and {MAX_ITEMS_OF_INSTANCE:,} for an instance"
+        problem = f"its list has {count:,} items, and the limits are {limits}"
+        raise Fault(Code.OUT_OF_RANGE, "TOO_MANY_ITEMS", problem)
+    draft.emit(pb.MapOpened(step=step.name, item_count=count))
 
 
 def _out_of_tokens(draft: Draft) -> pb.Failure | None:
@@ -65,17 +126,16 @@ def _out_of_tokens(draft: Draft) -> pb.Failure | None:
 
 def _conclude(draft: Draft, flow: Workflow) -> None:
     if flow.definition.output:
-        output_json = flow.steps[flow.definition.output].answer_json
+        output_json = flow.steps[flow.definition.output].output_json
     else:
-        outputs = {name: msgspec.Raw(step.answer_json) for name, step in flow.steps.items()}
+        names = (step.name for step in flow.definition.steps)
+        outputs = {name: msgspec.Raw(flow.steps[name].output_json) for name in names}
         output_json = msgspec.json.encode(outputs).decode()
     turns.complete_turn(draft, output_json)
 
 
 def fail_step(draft: Draft, step: Step, failure: pb.Failure) -> None:
     draft.emit(pb.StepFinished(step=step.name, failure=failure))
-    message = f"the step {step.name!r} failed: {failure.message}"
-    turns.fail_turn(draft, pb.Failure(code=failure.code, reason=failure.reason, message=message))
 
 
 def requirements(flow: Workflow, step: Step) -> list[str]:
@@ -105,15 +165,15 @@ def _needed(flow: Workflow, step: Step) -> list[pb.Pin]:
     return evidence + [flow.pin(participant, name) for name in requirements(flow, step)]
 
 
-def _obstacle(draft: Draft, pins: Iterable[pb.Pin]) -> pb.Wait | None:
-    for pin in pins:
+def _obstacle(draft: Draft, step: Step) -> pb.Wait | None:
+    for pin in _needed(draft.state.flow, step) if draft.facts.provider_problems else ():
         if problem := draft.facts.provider_problems.get((pin.participant, pin.provider)):
             return pb.Wait(reason=problem, provider=pb.ProviderWait(name=pin.provider))
-    return None
+    return None if step.answer_json else calls.missing_tool(draft, step)
 
 
 def _waits_for_provider(draft: Draft, step: Step) -> bool:
-    if wait := _obstacle(draft, _needed(draft.state.flow, step)):
+    if wait := _obstacle(draft, step):
         wait.step = step.name
         waits.start(draft, wait)
     return wait is not None
@@ -122,7 +182,7 @@ def _waits_for_provider(draft: Draft, step: Step) -> bool:
 def _end_wait_if_met(draft: Draft, step: Step) -> None:
     wait = draft.state.waits[step.wait_id]
     if wait.HasField("provider") and not wait.HasField("expire_time"):
-        obstacle = _obstacle(draft, _needed(draft.state.flow, step))
+        obstacle = _obstacle(draft, step)
         if obstacle is None or obstacle.reason != wait.reason:
             waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
 
@@ -131,7 +191,7 @@ def delay(
     draft: Draft, step: Step, provider: str, reason: str, usage: pb.Usage | None = None
 ) -> None:
     """A provider could not answer. If it does not say when it is back, it is asked again later."""
-    wait = _obstacle(draft, _needed(draft.state.flow, step)) or pb.Wait(
+    wait = _obstacle(draft, step) or pb.Wait(
         reason=reason,
         provider=pb.ProviderWait(name=provider),
         expire_time=waits.expiry(draft, min(_LONGEST_DELAY_SECONDS, 2 ** min(step.delays, 10))),
@@ -147,18 +207,12 @@ def providers_changed(draft: Draft, names: Iterable[str]) -> None:
 
 
 def _enter(draft: Draft, step: Step) -> None:
-    flow = draft.state.flow
     if _waits_for_provider(draft, step) or not turns.may_start(draft):
         return
     if step.definition.checks or any(binding.evidence for binding in step.definition.inputs):
         draft.emit(pb.AttemptEntered(step=step.name))
-        return
-    try:
-        inputs = definitions.own_inputs(flow, step.definition)
-    except Fault as fault:
-        fail_step(draft, step, fault.failure)
     else:
-        open_attempt(draft, step, msgspec.json.encode(inputs).decode(), ())
+        open_attempt(draft, step, msgspec.json.encode(values.own_inputs(draft, step)).decode(), ())
 
 
 def open_attempt(
@@ -170,23 +224,35 @@ def open_attempt(
         problem = "its inputs are larger than 16 MiB"
         fail_step(draft, step, Fault(Code.OUT_OF_RANGE, "INPUTS_TOO_LARGE", problem).failure)
         return
+    attempt = pb.Attempt(number=len(step.attempts) + 1, citations=citations)
+    opened = pb.AttemptOpened(
+        step=step.name,
+        attempt=attempt,
+        inputs_json=inputs_json,
+        requirements=requirements(flow, step),
+    )
+    if definition.participant:
+        _assign(draft, step, opened)
+    # A reload may have taken the tool while the attempt was being entered.
+    elif wait := calls.missing_tool(draft, step):
+        wait.step = step.name
+        waits.start(draft, wait)
+    else:
+        opened.call.CopyFrom(calls.make(draft, step, inputs_json))
+        draft.emit(opened)
+
+
+def _assign(draft: Draft, step: Step, opened: pb.AttemptOpened) -> None:
+    flow, definition, inputs_json = draft.state.flow, step.definition, opened.inputs_json
     retold = [steer for steer in step.steers if steer not in step.feedback]
     parts = [
-        definition.task,
-        f"Inputs:\n{inputs_json}" if definition.inputs else "",
+        values.task_of(draft, step, schemas.parse(inputs_json)),
+        f"Inputs:\n{inputs_json}" if inputs_json != "{}" else "",
         *retold,
         step.feedback,
     ]
-    child_id = step.child or orders.new_child_id(draft)
-    attempt = pb.Attempt(
-        number=len(step.attempts) + 1, child_session_id=child_id, citations=citations
-    )
-    required = requirements(flow, step)
-    draft.emit(
-        pb.AttemptOpened(
-            step=step.name, attempt=attempt, inputs_json=inputs_json, requirements=required
-        )
-    )
+    child_id = opened.attempt.child_session_id = step.child or orders.new_child_id(draft)
+    draft.emit(opened)
     options = pb.TurnOptions(output_schema_json=definition.output_schema_json or None)
     restrictions = spec.for_child(draft.policy, draft.session_id, draft.state, options)
     participant = flow.definition.participants[definition.participant]
@@ -222,7 +288,7 @@ def _judge(draft: Draft, step: Step) -> None:
         draft.emit(pb.StepFinished(step=step.name))
     elif spent := _nothing_left_for(draft, step, check):
         fail_step(draft, step, spent)
-    elif turns.may_start(draft):
+    elif draft.state.flow.failure is None and turns.may_start(draft):
         draft.emit(pb.CheckStarted(step=step.name, check=check))
 
 

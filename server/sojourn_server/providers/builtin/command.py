@@ -1,16 +1,18 @@
 """A check by a command's exit status."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from sojourn_server.config import Config
-from sojourn_server.hooks import Answer
+from sojourn_server.core.workflows import placeholders
+from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.providers.base import CheckProvider, Required
-from sojourn_server.providers.builtin.configured import Configured, folder
+from sojourn_server.providers.builtin.configured import Configured, fixed_folder
 from sojourn_server.providers.builtin.processes import Runner
-from sojourn_server.providers.results import Fail, Pass, Unavailable, Verdict
+from sojourn_server.providers.results import Fail, Pass, ProviderRefused, Unavailable, Verdict
 from sojourn_server.tools.secrets import Secrets
 
 _FEEDBACK_CHARACTERS = 12_000
@@ -23,14 +25,27 @@ class Command(Configured, CheckProvider):
     def __init__(self, config: Config, name: str) -> None:
         super().__init__(config, name)
         section, self._secrets = config.checks[name], Secrets()
-        self._command = section.command
+        self._config, self._command, self._cwd = config, section.command, section.cwd
         self._env = self._secrets.env(section)
-        self._runner = Runner(folder(config, "cwd", section.cwd), _KEPT_BYTES, merge=True)
+        self._runner = Runner(fixed_folder(config, section.cwd), _KEPT_BYTES, merge=True)
+
+    def _filled(self, assignment: Assignment) -> tuple[list[str], Path]:
+        look_up = placeholders.among(assignment.input, assignment.inputs)
+        try:
+            cwd = self._config.path(placeholders.fill_folder(self._cwd, look_up))
+            return placeholders.fill_command(self._command, look_up), cwd
+        except placeholders.Unfit as error:
+            raise ProviderRefused(str(error)) from None
+
+    async def admit(self, pin: Any, assignment: Assignment) -> None:
+        """No answer could mend a value that the command cannot be given."""
+        self._filled(assignment)
 
     async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
         value = answer.value
         given = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-        status, written, _ = await self._runner.run(self._command, self._env, given)
+        command, cwd = self._filled(answer.assignment)
+        status, written, _ = await self._runner.run(command, self._env, given, cwd)
         if status == 0:
             return Pass()
         if status < 0:

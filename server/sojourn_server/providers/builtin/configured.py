@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sojourn_server.config import Config
+from sojourn_server.config.bindings import PLACEHOLDER
 from sojourn_server.config.workflows import source_of
 from sojourn_server.core import schemas
 from sojourn_server.providers import readings
@@ -51,7 +52,13 @@ def uses_of(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]
         roles = {step.participant for step in steps if name in step.checks}
         roles |= {role for role, given in workflow.participants.items() if name in given.settings}
         for role in sorted(roles):
-            yield f"{place}.participants.{role}", workflow.participant(role).settings.get(name, {})
+            where = f"{place}.participants.{role}" if role else place
+            yield where, workflow.participant(role).settings.get(name, {})
+
+
+def fixed_folder(config: Config, cwd: str) -> Path:
+    """A command's folder that has a placeholder may be made by an earlier step."""
+    return folder(config, "cwd", "" if PLACEHOLDER.search(cwd) else cwd)
 
 
 def folder(config: Config, key: str, relative: str) -> Path:

@@ -3,10 +3,9 @@
 import hashlib
 from collections.abc import Callable
 
-from sojourn import v1 as pb
 from sojourn_server.config.bindings import PLACEHOLDER, Evidence, stays_inside
 from sojourn_server.core import files, schemas
-from sojourn_server.core.workflows import definitions
+from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Assignment
 from sojourn_server.providers.results import ProviderRefused, Trouble, Value
 from sojourn_server.text import quoted
@@ -15,10 +14,10 @@ _MAX_FILLING_CHARACTERS = 2000
 
 
 def fill(template: str, assignment: Assignment, escape: Callable[[str], str] = str) -> str:
-    sources = {"input": assignment.input, "inputs": assignment.inputs}
+    look_up = placeholders.among(assignment.input, assignment.inputs)
 
     def filling(field: str) -> str:
-        value = definitions.bind(pb.Binding(path=field.split("."), optional=True), sources)
+        value = look_up(field)
         if type(value) not in (str, int) or not 0 < len(str(value)) <= _MAX_FILLING_CHARACTERS:
             wanted = f"a whole number, or text of 1 to {_MAX_FILLING_CHARACTERS} characters"
             raise ProviderRefused(f"{{{field}}} must be {wanted}")

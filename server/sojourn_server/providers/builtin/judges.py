@@ -9,6 +9,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.core import schemas, whole
 from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Answer
 from sojourn_server.models import ModelError, Models, Unseen
 from sojourn_server.providers.base import CheckProvider, Required
@@ -74,4 +75,5 @@ class Approval(Configured, CheckProvider):
         self._question = config.checks[name].approval
 
     async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
-        return Ask(pin.get("question", self._question))
+        look_up = placeholders.among(answer.assignment.input, answer.assignment.inputs)
+        return Ask(placeholders.fill_text(pin.get("question", self._question), look_up))

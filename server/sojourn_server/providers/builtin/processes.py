@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -24,6 +24,33 @@ class Ended(NamedTuple):
     errors: bytes
 
 
+@contextlib.contextmanager
+def _watchdog() -> Iterator[Callable[[int], object]]:
+    """A process that kills the group it is told of, if its pipe closes because the server died."""
+    try:
+        dog = subprocess.Popen(
+            ["/bin/sh", "-c", 'read group && { read _ || kill -s KILL -- "-$group"; }'],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={},
+            start_new_session=True,
+        )
+    except FileNotFoundError:  # Some containers have no shell, and end with their server anyway.
+        yield lambda _: None
+        return
+    except OSError as error:
+        raise Trouble(f"cannot start a process: {error.strerror}") from None
+    with dog:
+        pipe = dog.stdin
+        assert pipe is not None
+        try:
+            yield lambda group: pipe.write(b"%d\n" % group)
+        finally:
+            dog.kill()
+
+
 class Runner:
     """Runs programs, and keeps the last `kept` bytes of each stream. `merge` joins the two."""
 
@@ -33,9 +60,16 @@ class Runner:
         self._stderr = subprocess.STDOUT if merge else subprocess.PIPE
         self._threads = Threads("process")
 
-    async def run(self, command: Sequence[str], env: Mapping[str, str], given: str = "") -> Ended:
-        with self._start(command, env, given) as process:
+    async def run(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        given: str = "",
+        cwd: Path | None = None,
+    ) -> Ended:
+        with _watchdog() as watch, self._start(command, env, given, cwd or self._cwd) as process:
             try:
+                watch(process.pid)
                 with (
                     self._reading(process.stdout) as output,
                     self._reading(process.stderr) as errors,
@@ -49,7 +83,7 @@ class Runner:
         return Ended(process.returncode, bytes(output), bytes(errors))
 
     def _start(
-        self, command: Sequence[str], env: Mapping[str, str], given: str
+        self, command: Sequence[str], env: Mapping[str, str], given: str, cwd: Path
     ) -> subprocess.Popen[bytes]:
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         # The input is a file, because writing to a pipe would block if the program never read it.
@@ -64,12 +98,14 @@ class Runner:
                     stdin=stdin,
                     stdout=subprocess.PIPE,
                     stderr=self._stderr,
-                    cwd=self._cwd,
+                    cwd=cwd,
                     env={**inherited, **env},
                     start_new_session=True,
                 )
-            except OSError as error:
-                raise Trouble(f"cannot start {command[0]!r}: {error.strerror}") from None
+            except (OSError, ValueError) as error:
+                why = getattr(error, "strerror", None) or "its environment holds a NUL character"
+                why = why if cwd.is_dir() else f"there is no folder {cwd}"
+                raise Trouble(f"cannot start {command[0]!r}: {why}") from None
 
     @contextlib.contextmanager
     def _reading(self, pipe: IO[bytes] | None) -> Iterator[bytearray]:

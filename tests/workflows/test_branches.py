@@ -1,0 +1,71 @@
+"""Steps that are skipped, and steps that may fail."""
+
+import pytest
+
+from sojourn import v1 as pb
+from tests.workflows.support import flow, step
+
+
+def echo(value):
+    return value
+
+
+def broken():
+    raise ValueError("no disk")
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        ({"extra": True}, ""),
+        ({"extra": "true\n"}, ""),
+        ({"extra": False}, "input.extra is false"),
+        ({"extra": "false"}, "input.extra is false"),
+        ({"extra": None}, "input.extra is null"),
+        ({"extra": "yes"}, "input.extra is text, not true"),
+        ({"extra": 1}, "input.extra is a number, not true"),
+        ({}, "input.extra is absent"),
+    ],
+)
+async def test_a_step_runs_only_if_its_value_is_true(lab, given, reason):
+    it = await lab(["More."], workflows=flow(a=step(when="input.extra")))
+    instance = await it.open(given)
+    assert await instance.output() == {"a": None if reason else "More."}
+    (shown,) = (await instance.read()).steps
+    assert shown.skip_reason == reason and (shown.status == pb.STEP_STATUS_SKIPPED) == bool(reason)
+    assert len(it.model.requests) == (not reason)
+
+
+async def test_later_steps_see_null_of_a_skipped_step_and_can_take_the_other_branch(lab):
+    steps = flow(
+        a=step(when="input", checks=["c"], inputs={"absent": "input.x"}),
+        whole={"python": echo, "inputs": {"value": "steps.a"}},
+        part={"python": echo, "inputs": {"value": "steps.a.title"}},
+        same=step(when="status.a.completed"),
+        each=step(for_each="steps.a.files"),
+        other={"python": echo, "when": "status.a.skipped", "inputs": {"value": "status.a"}},
+    )
+    instance = await (await lab([], c={"approval": "Good?"}, workflows=steps)).open(False)
+    status = {"completed": False, "skipped": True, "failed": False, "error": None}
+    assert await instance.output() == dict.fromkeys(steps["w"]["steps"]) | {"other": status}
+    skipped = {each.name for each in (await instance.read()).steps if each.skip_reason}
+    assert skipped == {"a", "same", "each"}
+
+
+async def test_a_step_that_may_fail_lets_another_deal_with_its_error(lab):
+    steps = flow(
+        a={"python": broken, "allow_failure": True},
+        b=step("Mend {inputs.why}", when="status.a.failed", inputs={"why": "status.a.error"}),
+    )
+    it = await lab(["Mended."], workflows=steps)
+    instance = await it.open()
+    assert await instance.output() == {"a": None, "b": "Mended."}
+    assert it.model.requests[0].text.startswith("Mend ValueError: no disk")
+    assert (await instance.read()).steps[0].status == pb.STEP_STATUS_FAILED
+
+
+async def test_an_answer_that_failed_its_checks_is_never_an_output(lab):
+    steps = flow(a=step(checks=["c"], attempts=1, allow_failure=True))
+    steps["w"]["output"] = "a"
+    it = await lab(["Bad."], c=lambda answer: False, workflows=steps)
+    assert await (await it.open()).output() is None
