@@ -71,6 +71,8 @@ class Assignment:
     context: Context
     index: int | None = None
     """Where the step has `for_each`, the place of this item in the list."""
+    acquiring: tuple[str, ...] = ()
+    """For an evidence provider, the names of the inputs that its value is for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,11 @@ WORKFLOWS = """
     [workflows.plain]
     output = "a"
     steps.a = {participant = "default", task = "Write.", inputs = {topic = "input.topic?"}}
+    [checks.reader]
+    approval = "Is it true?"
+    evidence = ["notes"]
+    [workflows.proof.steps]
+    a = {participant = "default", task = "Write.", checks = ["reader"]}
     [workflows.files.steps]
     read = {command = ["cat", "{inputs.item}"], for_each = "input"}
     extra = {participant = "default", task = "Write.", when = "input.extra"}
@@ -142,3 +147,13 @@ def test_a_failed_instance_stays_failed_after_a_message_and_is_retried(cli, serv
     (cli.folder / "a").rename(cli.folder / "b")
     assert json.loads(cli("workflows", "retry", "w")[0])["read"] == ["first", "first"]
     assert "it has completed" in cli("workflows", "retry", "w", status=1)[1]
+
+
+def test_an_approver_is_shown_the_checks_evidence_and_edits_the_answer(cli, server, model):
+    model.add("Teh end.")
+    assert (
+        "Teh end.\n  │ notes:\n  │ A fact."
+        in cli("workflows", "run", "proof", "--id", "w", status=3)[1]
+    )
+    cli("reviews", "approve", "w", "--answer", '"The end."')
+    assert cli.json("workflows", "run", "--id", "w")["output"] == {"a": "The end."}

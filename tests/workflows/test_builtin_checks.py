@@ -5,6 +5,7 @@ import json
 import psutil
 import pytest
 
+import sojourn
 from sojourn_server.testing import Reply
 from tests.harness import until
 from tests.workflows.support import one_step, step
@@ -56,17 +57,57 @@ async def test_of_long_output_the_end_is_kept(lab, tmp_path):
     assert feedback.endswith("199999\n200000") and len(feedback) == 12_001
 
 
+async def test_a_command_that_cannot_start_holds_the_answer(lab, tmp_path):
+    it = await lab(c={"command": ["./missing"], "cwd": str(tmp_path)})
+    held = await (await it.open()).waits("cannot start './missing'")
+    assert not held.steps[0].attempts[0].verdicts
+
+
 @pytest.mark.parametrize(
-    ("command", "words"),
+    ("code", "words"),
     [
-        (["./missing"], "cannot start './missing'"),
-        (["sh", "-c", "./missing"], "status 127"),
-        (["sh", "-c", "kill -9 $$"], "signal 9"),
+        ("echo begun; sleep 600", "begun\nthe command timed out after 1 s"),
+        ("kill -SEGV $$", "signal 11 (Segmentation fault)"),
+        ("./missing", "not found"),
     ],
 )
-async def test_a_command_that_cannot_judge_holds_the_answer(lab, tmp_path, command, words):
-    it = await lab(c={"command": command, "cwd": str(tmp_path)})
-    assert not (await (await it.open()).waits(words)).steps[0].attempts[0].verdicts
+async def test_an_answer_that_hangs_or_crashes_its_check_is_told_so(lab, tmp_path, code, words):
+    it = await lab([code, "true"], c={"command": ["sh"], "cwd": str(tmp_path), "timeout": 1})
+    assert await (await it.open()).output() == "true" and words in it.model.requests[1].text
+
+
+async def test_a_command_knows_its_instance_step_item_and_attempt(lab, tmp_path):
+    script = "echo $SOJOURN_INSTANCE $SOJOURN_STEP $SOJOURN_ITEM_INDEX $SOJOURN_ATTEMPT {inputs}"
+    workflows = one_step(checks=["c"], for_each="input")
+    it = await lab(c=shell(tmp_path, f"{script}; exit 1"), workflows=workflows)
+    (item,) = (await (await it.open(["x"])).ended()).map_items
+    assert item.attempts[1].verdicts[0].feedback == 'i a 0 2 {"item":"x"}'
+
+
+async def test_an_approver_sees_evidence_that_is_taken_after_the_answer(lab, tmp_path):
+    write = {"command": ["sh", "-c", "echo after > notes"], "cwd": str(tmp_path), "checks": ["c"]}
+    (tmp_path / "notes").write_text("before")
+    it = await lab(
+        c={"approval": "Keep {inputs.e}?", "evidence": ["e"]},
+        e={"file": "notes", "root": str(tmp_path)},
+        workflows={"w": {"steps": {"a": write}}},
+    )
+    wait = await (await it.open()).review()
+    assert wait.reason == "Keep after\n?" and json.loads(wait.review.evidence_json) == {
+        "e": "after\n"
+    }
+
+
+async def test_an_approvers_edit_is_the_answer_once_the_other_checks_pass_it(lab):
+    seen = []
+    checks = {"first": {"python": lambda a: not seen.append(a.value)}, "ask": {"approval": "Good?"}}
+    it = await lab(["Teh end."], checks=checks, workflows=one_step(checks=list(checks)))
+    (wait,) = (await (instance := await it.open()).waits()).waits
+    async with sojourn.AsyncClient(it.address) as client:
+        with pytest.raises(sojourn.SojournError, match="is no answer to this step"):
+            await client.workflow("i").approve(wait, answer={"not": "text"})
+        await client.workflow("i").approve(wait, answer="The end.")
+    assert await instance.output() == "The end." and seen == ["Teh end.", "The end."]
 
 
 @pytest.mark.parametrize("end", ["exit", "cancel", "timeout", "stop"])
@@ -79,7 +120,7 @@ async def test_a_command_leaves_no_process_behind(lab, tmp_path, end):
     ends = {
         "exit": instance.output,
         "cancel": lambda: instance.submit(cancel={}),
-        "timeout": lambda: instance.waits("timed out"),
+        "timeout": lambda: instance.until(lambda w: "timed out" in w.steps[0].attempts[0].feedback),
         "stop": it.stop,
     }
     await ends[end]()

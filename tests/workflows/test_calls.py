@@ -260,3 +260,18 @@ async def test_a_command_dies_with_the_server_and_waits_for_a_config_that_has_it
             server.configure(model_config(model) + section.format('["echo", "mended"]'))
             server.start()
             assert await instance.output() == {"a": "mended"}
+
+
+async def test_a_reload_that_brings_a_step_back_wakes_its_instance(tmp_path):
+    first = '[workflows.w.steps.a]\ncommand = ["true"]\nreview = "always"\n'
+    both = first + '[workflows.w.steps.b]\ncommand = ["echo", "back"]\nafter = ["a"]\n'
+    with ScriptedModel() as model, ServerProcess(tmp_path, model_config(model) + both) as server:
+        async with Client(server.address) as client:
+            await (instance := await Instance.open(client)).waits()
+            server.configure(model_config(model) + first)
+            await client.ReloadConfig()
+            await instance.review()
+            await instance.waits("steps.b is not in the server's config")
+            server.configure(model_config(model) + both)
+            await client.ReloadConfig()
+            assert await instance.output() == {"a": "", "b": "back"}

@@ -232,3 +232,12 @@ async def test_a_provider_cannot_change_what_the_participant_is_given(lab):
     it = await lab(e=meddle, workflows=one_step(inputs={"order": "input", "fact": "evidence.e"}))
     await (await it.open({"id": 7})).output()
     assert inputs_of(it.model.requests[0]) == {"order": {"id": 7}, "fact": 7}
+
+
+async def test_a_provider_says_why_it_is_unavailable_and_is_told_what_it_acquires(lab):
+    it = await lab(["Mine."], e=(evidence := Evidence()), c=(check := Check(hold="check")))
+    instance = await it.open()
+    await check.entered.wait()
+    check.set(up=Unavailable("its licence has run out"))
+    await instance.waits("'c' is not available: its licence has run out")
+    assert evidence.asked[0][1].acquiring == ("fact",)

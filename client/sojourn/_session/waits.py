@@ -20,12 +20,16 @@ class Waits(SessionBase):
         wait: pb.Wait | str,
         *,
         arguments: Mapping[str, Any] | None = None,
+        answer: Any = None,
         comment: str = "",
         reviewer: str = "",
         secrets: Secrets = None,
     ) -> None:
-        """Approves a call, a message, a reply or an answer. `arguments` replace those of a call."""
-        await self._review(wait, pb.DECISION_APPROVE, comment, reviewer, arguments, secrets)
+        """Approves a call, a message, a reply or an answer.
+
+        `arguments` replace those of a call, and `answer` replaces that of a workflow's step.
+        """
+        await self._review(wait, pb.DECISION_APPROVE, comment, reviewer, arguments, secrets, answer)
 
     async def deny(self, wait: pb.Wait | str, *, comment: str = "", reviewer: str = "") -> None:
         """Denies a call, a message, a reply or an answer. The model is shown the comment."""
@@ -39,6 +43,7 @@ class Waits(SessionBase):
         reviewer: str,
         arguments: Any,
         secrets: Secrets = None,
+        answer: Any = None,
     ) -> None:
         review = build(
             pb.ReviewCommand,
@@ -47,6 +52,7 @@ class Waits(SessionBase):
             comment=comment,
             reviewer=reviewer,
             arguments_json=optional_json("arguments", arguments),
+            answer_json=optional_json("answer", answer),
         )
         await self._remote.submit(secrets=secrets, review=review)
 

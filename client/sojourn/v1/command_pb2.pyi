@@ -516,6 +516,7 @@ class ReviewCommand(google.protobuf.message.Message):
     COMMENT_FIELD_NUMBER: builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
     REVIEWER_FIELD_NUMBER: builtins.int
+    ANSWER_JSON_FIELD_NUMBER: builtins.int
     wait_id: builtins.str
     """The review to answer."""
     decision: global___Decision.ValueType
@@ -526,6 +527,8 @@ class ReviewCommand(google.protobuf.message.Message):
     """Replaces the arguments of an approved call. They are validated, and the model is told."""
     reviewer: builtins.str
     """Who decided, where the caller acts for someone."""
+    answer_json: builtins.str
+    """Replaces a step's approved answer. Text is a JSON string. The step's other checks judge it anew."""
     def __init__(
         self,
         *,
@@ -534,8 +537,9 @@ class ReviewCommand(google.protobuf.message.Message):
         comment: builtins.str = ...,
         arguments_json: builtins.str = ...,
         reviewer: builtins.str = ...,
+        answer_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "comment", b"comment", "decision", b"decision", "reviewer", b"reviewer", "wait_id", b"wait_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_json", b"answer_json", "arguments_json", b"arguments_json", "comment", b"comment", "decision", b"decision", "reviewer", b"reviewer", "wait_id", b"wait_id"]) -> None: ...
 
 global___ReviewCommand = ReviewCommand
 

@@ -195,6 +195,7 @@ class ReviewWait(google.protobuf.message.Message):
     SUBJECT_SEQ_FIELD_NUMBER: builtins.int
     CHECK_FIELD_NUMBER: builtins.int
     ANSWER_JSON_FIELD_NUMBER: builtins.int
+    EVIDENCE_JSON_FIELD_NUMBER: builtins.int
     stage: global___GuardStage.ValueType
     """What is under review."""
     subject_seq: builtins.int
@@ -203,6 +204,8 @@ class ReviewWait(google.protobuf.message.Message):
     """At the check stage: the check that asks."""
     answer_json: builtins.str
     """At the check stage: the answer in question."""
+    evidence_json: builtins.str
+    """At the check stage: an object with the evidence that was taken for the check, if it has any."""
     @property
     def call(self) -> sojourn.v1.tool_pb2.ToolCall:
         """The call in question, at the tool stage."""
@@ -215,9 +218,10 @@ class ReviewWait(google.protobuf.message.Message):
         subject_seq: builtins.int = ...,
         check: builtins.str = ...,
         answer_json: builtins.str = ...,
+        evidence_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer_json", b"answer_json", "call", b"call", "check", b"check", "stage", b"stage", "subject_seq", b"subject_seq"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_json", b"answer_json", "call", b"call", "check", b"check", "evidence_json", b"evidence_json", "stage", b"stage", "subject_seq", b"subject_seq"]) -> None: ...
 
 global___ReviewWait = ReviewWait
 

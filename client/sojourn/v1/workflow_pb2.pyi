@@ -268,6 +268,7 @@ class Pin(google.protobuf.message.Message):
     PARTICIPANT_FIELD_NUMBER: builtins.int
     PIN_JSON_FIELD_NUMBER: builtins.int
     REQUIRES_FIELD_NUMBER: builtins.int
+    EVIDENCE_FIELD_NUMBER: builtins.int
     provider: builtins.str
     """The provider's name."""
     participant: builtins.str
@@ -278,6 +279,10 @@ class Pin(google.protobuf.message.Message):
     def requires(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Other providers that a check's judgement requires."""
 
+    @property
+    def evidence(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The evidence that is acquired each time a check is asked. Its pins are the workflow's own."""
+
     def __init__(
         self,
         *,
@@ -285,8 +290,9 @@ class Pin(google.protobuf.message.Message):
         participant: builtins.str = ...,
         pin_json: builtins.str = ...,
         requires: collections.abc.Iterable[builtins.str] | None = ...,
+        evidence: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["participant", b"participant", "pin_json", b"pin_json", "provider", b"provider", "requires", b"requires"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["evidence", b"evidence", "participant", b"participant", "pin_json", b"pin_json", "provider", b"provider", "requires", b"requires"]) -> None: ...
 
 global___Pin = Pin
 

@@ -71,6 +71,9 @@ class Workflows:
                 raise Fault(Code.FAILED_PRECONDITION, "PROVIDER_MISSING", str(error)) from None
             pin.participant, pins[participant, name] = participant, pin
             wanted += [(participant, required) for required in pin.requires]
+            if check := config.checks.get(name):
+                pin.evidence.extend(dict.fromkeys(check.evidence))
+                wanted += [("", evidence) for evidence in pin.evidence]
         return list(pins.values())
 
     async def get_workflow(

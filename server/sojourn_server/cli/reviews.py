@@ -126,9 +126,12 @@ async def _last_ended(session: sojourn.AsyncSession, state: pb.Session, kind: st
 @_optional_wait_argument
 @_remark_options
 @options.secret_option
+@click.option("--answer", metavar="JSON", help="What a step's answer is to be instead.")
 @_answering
 async def approve(session: sojourn.AsyncSession, wait_id: str | None, **remarks: Any) -> None:
     """Approve a call, a message, a held reply or a step's answer."""
+    if remarks["answer"] is not None:
+        remarks["answer"] = options.parse_json(remarks["answer"])
     await session.approve(await _chosen(session, wait_id, "review"), **remarks)
 
 

@@ -53,7 +53,7 @@ async def subject(client: sojourn.AsyncClient, session_id: str, wait: pb.Wait) -
     if wait.review.stage == pb.GUARD_STAGE_CHECK:
         answer = wait.review.answer_json
         text = json.loads(answer) if answer.startswith('"') else answer
-        return f"the answer of {wait.step}: {text}"
+        return "\n".join([f"the answer of {wait.step}: {text}", *_evidence(wait.review)])
     if wait.review.stage == pb.GUARD_STAGE_OUTPUT:
         try:
             return f"the reply: {(await client.session(session_id).held_reply(wait)).text}"
@@ -63,6 +63,17 @@ async def subject(client: sojourn.AsyncClient, session_id: str, wait: pb.Wait) -
     async with contextlib.aclosing(owner.events(wait.review.subject_seq - 1)) as events:
         event = await anext(events)
     return f"the message: {event.turn_queued.input.text or event.turn_steered.input.text}"
+
+
+def _evidence(review: pb.ReviewWait) -> list[str]:
+    try:
+        taken = json.loads(review.evidence_json or "{}")
+    except ValueError:  # A listing has clipped it.
+        return [f"evidence: {review.evidence_json}"]
+    return [
+        f"{name}:\n{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for name, value in taken.items()
+    ]
 
 
 def is_anothers(wait: pb.Wait) -> bool:

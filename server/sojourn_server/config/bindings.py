@@ -48,6 +48,9 @@ class Check(Binding, frozen=True):
 
     approval: str = ""  # This is the question that a person is asked.
 
+    # These are acquired each time that the check is asked, and so show what the answer has done.
+    evidence: tuple[str, ...] = ()
+
     def __post_init__(self) -> None:
         _check_keys(self, _CHECKS)
         if self.judge and not all(self.judge.partition(":")):

@@ -37,7 +37,7 @@ def _placeholders(config: Config) -> Iterator[tuple[str, str]]:
             texts = [step.task, step.cwd, *step.command]
             texts += (text for each in checks for text in (each.approval, each.cwd, *each.command))
             for field in dict.fromkeys(_INPUT_NAME.findall("\n".join(texts))):
-                if field not in step.input_names:
+                if field not in step.input_names and not any(field in c.evidence for c in checks):
                     problem = f"{{inputs.{field}}} names none of its inputs, and stays as it is"
                     yield (
                         f"workflows.{title}.steps.{name}",

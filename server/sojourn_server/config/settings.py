@@ -106,6 +106,9 @@ class Config(Section, frozen=True):
                 self.agents[name] = self._with_hosted_tools(f"agents.{name}", agent)
         for name in self.checks.keys() & self.evidence.keys():
             faults.report(f"{name!r} names both a check and an evidence provider")
+        for name, check in self.checks.items():
+            for other in (other for other in check.evidence if other not in self.evidence):
+                faults.report(f"checks.{name}.evidence: there is no [evidence.{other}] section")
         for name, workflow in self.workflows.items():
             with faults.apart():
                 known = self.agents, self.checks, self.evidence, self.tools

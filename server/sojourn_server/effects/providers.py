@@ -1,5 +1,8 @@
 """Asks a workflow's providers for evidence and for verdicts."""
 
+from dataclasses import replace
+from typing import Any
+
 from sojourn import v1 as pb
 from sojourn_server.core import schemas
 from sojourn_server.core.workflows import placeholders, values
@@ -12,6 +15,7 @@ from sojourn_server.core.workflows.providers import (
 )
 from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault
+from sojourn_server.hooks import Assignment
 from sojourn_server.models.tabs import TAB
 from sojourn_server.providers import Bindings, ProviderRefused, ProviderUnavailable
 
@@ -35,7 +39,9 @@ async def _acquire_evidence(bindings: Bindings, entry: EnterAttempt) -> None:
     acquired: dict[str, tuple[str | None, pb.Citation]] = {}
     for binding, pin in entry.evidence:
         if pin.provider not in acquired:
-            acquired[pin.provider] = await bindings.acquire(pin, entry.assignment)
+            names = tuple(each.name for each, _ in entry.evidence if each.evidence == pin.provider)
+            assignment = replace(entry.assignment, acquiring=names)
+            acquired[pin.provider] = await bindings.acquire(pin, assignment)
         value_json, citation = acquired[pin.provider]
         value = placeholders.ABSENT if value_json is None else schemas.parse(value_json)
         entry.inputs[binding.name] = values.bind(binding, value)
@@ -44,12 +50,26 @@ async def _acquire_evidence(bindings: Bindings, entry: EnterAttempt) -> None:
 
 
 async def check(bindings: Bindings, asked: CheckAnswer, scene: Scene) -> Checked | Delayed:
+    taken, assignment = {}, asked.answer.assignment
     try:
+        for pin in asked.evidence:
+            taken[pin.provider] = await _take(bindings, pin, assignment)
+        evidence_json = schemas.as_json(taken) if taken else ""
+        assignment.inputs.update(taken)
         judged = await bindings.check(asked.pin, asked.answer, asked.required)
     except ProviderUnavailable as error:
         return _delayed(error)
     _count(judged.usage)
-    return Checked(judged.verdict, judged.reason)
+    return Checked(judged.verdict, judged.reason, evidence_json)
+
+
+async def _take(bindings: Bindings, pin: pb.Pin, assignment: Assignment) -> Any:
+    """Acquires a check's evidence. Whatever goes wrong, the answer is kept."""
+    try:
+        value_json, _ = await bindings.acquire(pin, replace(assignment, acquiring=(pin.provider,)))
+    except ProviderRefused as refusal:
+        raise ProviderUnavailable(pin.provider, str(refusal)) from None
+    return schemas.parse(value_json or "null")
 
 
 def _delayed(error: ProviderUnavailable) -> Delayed:

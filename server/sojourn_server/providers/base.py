@@ -8,7 +8,7 @@ from typing import Any
 
 from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.providers.calls import ProviderCall, abort
-from sojourn_server.providers.results import Finding, Verdict
+from sojourn_server.providers.results import Finding, Unavailable, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ class Provider:
     Its methods run on the server's loop, so none may block.
     """
 
-    def available(self) -> bool:
-        """Says at once whether it can be used. Call `notify` when that changes."""
+    def available(self) -> bool | Unavailable:
+        """Says at once whether it can be used, or why not. Call `notify` when that changes."""
         return True
 
     async def pin(self, settings: Mapping[str, Any]) -> Any:

@@ -19,8 +19,14 @@ from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.models import Models
 from sojourn_server.providers import calls, readings, sections
 from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider, Required
+from sojourn_server.providers.builtin.command import Command
 from sojourn_server.providers.readings import Judged
-from sojourn_server.providers.results import ProviderRefused, ProviderUnavailable, Trouble
+from sojourn_server.providers.results import (
+    ProviderRefused,
+    ProviderUnavailable,
+    Trouble,
+    Unavailable,
+)
 from sojourn_server.shares import Slots
 from sojourn_server.text import describe
 
@@ -117,7 +123,9 @@ class Bindings:
         unsubscribe = provider.subscribe(functools.partial(self._announce, name))
         places, tenure = (earlier.places, earlier.tenure) if earlier else (Slots(0), object())
         places.resize(section.max_parallel)
-        return _Bound(provider, unsubscribe, section.timeout, places, self._generation, tenure)
+        # To run out of time is a command's verdict, which it must be left to give.
+        timeout = section.timeout + (calls.SETTLE_SECONDS if isinstance(provider, Command) else 0)
+        return _Bound(provider, unsubscribe, timeout, places, self._generation, tenure)
 
     def unbind(self, name: str) -> None:
         """Aborts its calls. Instances that need the name wait until it is bound again."""
@@ -160,7 +168,9 @@ class Bindings:
         try:
             if bound.provider.disposed:
                 return f"{subject} has been disposed"
-            if not bound.provider.available():
+            if isinstance(available := bound.provider.available(), Unavailable):
+                return f"{subject} is not available: {readings.bounded(available.reason)}"
+            if not available:
                 return f"{subject} is not available"
             if pin.pin_json and not bound.provider.accepts(schemas.parse(pin.pin_json)):
                 return f"{subject} does not accept the pin that this instance was opened with"

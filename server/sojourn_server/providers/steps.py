@@ -1,6 +1,5 @@
 """Makes a tool of each workflow step that is a function or a command."""
 
-import asyncio
 import re
 from typing import Any
 
@@ -15,7 +14,7 @@ from sojourn_server.core.workflows.calls import MAX_OUTPUT_BYTES
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Context
 from sojourn_server.providers.builtin.configured import fixed_folder
-from sojourn_server.providers.builtin.processes import Ended, Runner
+from sojourn_server.providers.builtin.processes import Ended, Runner, ending
 from sojourn_server.providers.results import Trouble
 from sojourn_server.providers.sections import named_in_errors
 from sojourn_server.tools import results
@@ -92,13 +91,10 @@ class _Command:
         try:
             command = placeholders.fill_command(step.command, look_up)
             cwd = self._config.path(placeholders.fill_folder(step.cwd, look_up))
-            async with asyncio.timeout(step.timeout):
-                env = self._env | secrets | own
-                ended = await self._runner.run(command, env, schemas.as_json(inputs), cwd)
+            env, stdin = self._env | secrets | own, schemas.as_json(inputs)
+            ended = await self._runner.run(command, env, stdin, cwd, step.timeout)
         except (placeholders.Unfit, Trouble) as error:
             return results.failed(f"Not run: {error}.")
-        except TimeoutError:
-            return results.unknown(f"timed out after {step.timeout:g} s")
         return self._result(ended, spellings(secrets.values()))
 
     def _result(self, ended: Ended, secrets: list[str]) -> pb.ToolResult:
@@ -109,7 +105,8 @@ class _Command:
             return results.failed("It ran, but its output is larger than 4 MiB.")
         if ended.status == 0:
             return results.result([re.sub(r"\r?\n\Z", "", text(ended.output))])
-        how = f"exited with status {ended.status}"
-        how = how if ended.status > 0 else f"was ended by signal {-ended.status}"
+        how = ending(ended.status, self._step.timeout)
+        if ended.status is None:
+            return results.unknown(how)
         tails = (text(data).strip()[-_SHOWN_CHARACTERS:] for data in (ended.output, ended.errors))
         return results.failed("\n".join([f"{self._step.command[0]} {how}.", *filter(None, tails)]))

@@ -39,6 +39,8 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
     wait, approved = draft.state.waits[body.wait_id], body.decision == pb.DECISION_APPROVE
     if approved:
         lost_tools.check_approvable(draft, wait)
+    if body.answer_json and not (approved and wait.review.check):
+        raise invalid("review.answer_json", "only goes with the approval of a step's answer")
     edit = arguments.Reading("")
     if body.arguments_json:
         edit = _read_edit(draft, wait, body.arguments_json, approved)
@@ -52,6 +54,8 @@ def review(draft: Draft, body: pb.ReviewCommand) -> None:
     )
     draft.emit(ended, turn=wait.turn)
     if wait.step and not wait.review.call.id:
+        if body.answer_json:
+            steps.edit_answer(draft, draft.state.flow.steps[wait.step], body.answer_json)
         feedback = body.comment or ("" if approved else "a reviewer denied it")
         verdict = pb.CheckVerdict(check=wait.review.check, passed=approved, feedback=feedback)
         steps.record_verdict(draft, draft.state.flow.steps[wait.step], verdict)

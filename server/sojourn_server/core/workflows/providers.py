@@ -30,6 +30,7 @@ class CheckAnswer(Effect):
     pin: pb.Pin
     answer: Answer
     required: list[pb.Pin]
+    evidence: list[pb.Pin]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ class Entered:
 class Checked:
     verdict: pb.Verdict.ValueType
     reason: str = ""
+    evidence_json: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +96,8 @@ def _plan_check(draft: Draft, began: pb.Event) -> CheckAnswer:
     pin = flow.pin(step.definition.participant, began.check_started.check)
     required = [flow.pin(step.definition.participant, name) for name in pin.requires]
     assignment = _assignment(draft, step, len(step.attempts), schemas.parse(step.inputs_json))
-    return CheckAnswer(pin, Answer(schemas.parse(step.answer_json), assignment), required)
+    answer = Answer(schemas.parse(step.answer_json), assignment)
+    return CheckAnswer(pin, answer, required, [flow.pin("", name) for name in pin.evidence])
 
 
 def _settle(draft: Draft, began: pb.Event, outcome: Entered | Checked | Delayed) -> None:
@@ -105,6 +108,7 @@ def _settle(draft: Draft, began: pb.Event, outcome: Entered | Checked | Delayed)
         case Checked(verdict=pb.VERDICT_REVIEW):
             stage, answer_json = pb.GUARD_STAGE_CHECK, step.answer_json
             review = pb.ReviewWait(stage=stage, check=check, answer_json=answer_json)
+            review.evidence_json = outcome.evidence_json
             wait = pb.Wait(reason=outcome.reason, step=step.name, review=review)
             waits.start(draft, wait, billing.take(draft, began.seq))
         case Checked():

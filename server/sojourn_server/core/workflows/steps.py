@@ -24,10 +24,11 @@ from sojourn_server.core.workflows.state import (
     StepPhase,
     Workflow,
 )
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, invalid
 
 MAX_INPUTS_BYTES = 16 * 1024 * 1024
 _LONGEST_DELAY_SECONDS = 300
+_TEXT = '{"type":"string","minLength":1}'
 
 
 def open_workflow(
@@ -160,7 +161,8 @@ def _needed(flow: Workflow, step: Step) -> list[pb.Pin]:
     """The pins of every provider that the step's next move depends on."""
     participant = step.definition.participant
     if step.answer_json:
-        return [flow.pin(participant, name) for name in step.requirements]
+        pins = [flow.pin(participant, name) for name in step.requirements]
+        return pins + [flow.pin("", name) for pin in pins for name in pin.evidence]
     evidence = [flow.pin("", binding.evidence) for binding in fresh_evidence(step)]
     return evidence + [flow.pin(participant, name) for name in requirements(flow, step)]
 
@@ -299,6 +301,18 @@ def _nothing_left_for(draft: Draft, step: Step, check: str) -> pb.Failure | None
     if not any(section and section.judge for section in sections):
         return None
     return budgets.exhausted(draft) or (_out_of_tokens(draft) if step.delays else None)
+
+
+def edit_answer(draft: Draft, step: Step, answer_json: str) -> None:
+    """A reviewer's answer takes the place of the one in question, and has passed no check yet."""
+    if len(answer_json.encode()) > calls.MAX_OUTPUT_BYTES:
+        raise invalid("review.answer_json", "is larger than 4 MiB")
+    schema = step.definition.output_schema_json
+    if step.definition.participant and not schema:
+        schema = _TEXT
+    if problem := schemas.problem_with(answer_json, schema or "{}", formats=True):
+        raise invalid("review.answer_json", f"is no answer to this step: {problem}")
+    draft.emit(pb.AnswerGiven(step=step.name, answer_json=answer_json.strip()))
 
 
 def record_verdict(

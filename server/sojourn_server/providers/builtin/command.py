@@ -11,14 +11,13 @@ from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.providers.base import CheckProvider, Required
 from sojourn_server.providers.builtin.configured import Configured, fixed_folder
-from sojourn_server.providers.builtin.processes import Runner
-from sojourn_server.providers.results import Fail, Pass, ProviderRefused, Unavailable, Verdict
+from sojourn_server.providers.builtin.processes import Runner, ending
+from sojourn_server.providers.results import Fail, Pass, ProviderRefused, Verdict
 from sojourn_server.tools.secrets import Secrets
 
 _FEEDBACK_CHARACTERS = 12_000
 # Far more is kept than is shown, so that secrets are hidden before a cut can halve one.
 _KEPT_BYTES = 256 * 1024
-_NOT_RUN = (126, 127)  # Shells and `env` exit with these statuses when they cannot start a program.
 
 
 class Command(Configured, CheckProvider):
@@ -26,6 +25,7 @@ class Command(Configured, CheckProvider):
         super().__init__(config, name)
         section, self._secrets = config.checks[name], Secrets()
         self._config, self._command, self._cwd = config, section.command, section.cwd
+        self._timeout = section.timeout
         self._env = self._secrets.env(section)
         self._runner = Runner(fixed_folder(config, section.cwd), _KEPT_BYTES, merge=True)
 
@@ -44,15 +44,23 @@ class Command(Configured, CheckProvider):
     async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
         value = answer.value
         given = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-        command, cwd = self._filled(answer.assignment)
-        status, written, _ = await self._runner.run(command, self._env, given, cwd)
+        assignment = answer.assignment
+        command, cwd = self._filled(assignment)
+        own = {
+            "SOJOURN_INSTANCE": assignment.context.session_id,
+            "SOJOURN_STEP": assignment.step,
+            "SOJOURN_ITEM_INDEX": "" if assignment.index is None else str(assignment.index),
+            "SOJOURN_ATTEMPT": str(assignment.attempt),
+        }
+        # A command that runs the answer may hang or crash because of it, which the model can mend.
+        status, written, _ = await self._runner.run(
+            command, self._env | own, given, cwd, self._timeout
+        )
         if status == 0:
             return Pass()
-        if status < 0:
-            return Unavailable(f"{self._command[0]!r} was ended by signal {-status}")
         output = self._secrets.hide(written.decode(errors="replace")).strip()
-        if status in _NOT_RUN:
-            return Unavailable(f"{self._command[0]!r} exited with status {status}: {output}")
         if len(output) > _FEEDBACK_CHARACTERS:
             output = "…" + output[-_FEEDBACK_CHARACTERS:]
-        return Fail(output or f"the command exited with status {status}")
+        if status is None or status < 0 or not output:
+            output = f"{output}\nthe command {ending(status, self._timeout)}".strip()
+        return Fail(output)

@@ -47,7 +47,13 @@ def uses_of(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]
     for title, workflow in config.workflows.items():
         place, steps = f"workflows.{title}", workflow.steps.values()
         sources = (source_of(text) for step in steps for text in step.inputs.values())
-        if name in workflow.settings or any(s[:2] == ("evidence", name) for s in sources):
+        checks = (config.checks.get(check) for step in steps for check in step.checks)
+        is_checked = any(check and name in check.evidence for check in checks)
+        if (
+            is_checked
+            or name in workflow.settings
+            or any(s[:2] == ("evidence", name) for s in sources)
+        ):
             yield place, workflow.settings.get(name, {})
         roles = {step.participant for step in steps if name in step.checks}
         roles |= {role for role, given in workflow.participants.items() if name in given.settings}

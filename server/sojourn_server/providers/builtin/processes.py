@@ -18,10 +18,18 @@ _LARGEST_PIPE = 2**20
 
 
 class Ended(NamedTuple):
-    status: int
-    """The exit status, which is negative if a signal ended the program."""
+    status: int | None
+    """The exit status. It is negative if a signal ended the program, and None if its time did."""
     output: bytes
     errors: bytes
+
+
+def ending(status: int | None, timeout: float) -> str:
+    if status is None:
+        return f"timed out after {timeout:g} s"
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
 
 
 @contextlib.contextmanager
@@ -66,6 +74,7 @@ class Runner:
         env: Mapping[str, str],
         given: str = "",
         cwd: Path | None = None,
+        timeout: float | None = None,
     ) -> Ended:
         with _watchdog() as watch, self._start(command, env, given, cwd or self._cwd) as process:
             try:
@@ -75,12 +84,12 @@ class Runner:
                     self._reading(process.stderr) as errors,
                 ):
                     ended = await self._threads.start(process.wait)
-                    await asyncio.shield(ended)
+                    done, _ = await asyncio.wait([ended], timeout=timeout)
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 await self._threads.run(process.wait)
-        return Ended(process.returncode, bytes(output), bytes(errors))
+        return Ended(process.returncode if done else None, bytes(output), bytes(errors))
 
     def _start(
         self, command: Sequence[str], env: Mapping[str, str], given: str, cwd: Path
