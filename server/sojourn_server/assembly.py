@@ -103,7 +103,7 @@ async def start(
     telemetry, metrics_address = await stack.enter_async_context(
         observing(generations.config, store)
     )
-    quotas, alarm, bell = Quotas(config, store.meter, store.ledger.totals), Alarm(), Bell()
+    quotas, alarm, bell = Quotas(config, store), Alarm(), Bell()
     turnstile = Turnstile(shared=config.has_many_tenants)
     budget = Budget(config)
     gate = Gate(callers, store, quotas, turnstile, budget.responses)

@@ -58,6 +58,20 @@ async def test_a_user_whose_share_is_full_can_only_end_things(shop, user):
     await ann.attach("s", agent={})
 
 
+async def test_a_queue_stops_at_the_share_and_leaves_the_tenant_its_room(shop, user):
+    gate, agents = Gate(), {"default": {"patience": 0, "context_window": 10_000_000}}
+    site = await shop(lambda _: Reply([LARGE], hold=gate), agents, max_stored_bytes=2_000_000)
+    ann = site.bearing(user())
+    await ann.CreateSession(session_id="s")
+    for _ in range(30):
+        await ann.submit(send("hi"))
+    gate.open()
+    ended = await ann.until(lambda session: not (session.active_turn or session.queued_turns))
+    assert ended.last_result.failure.reason == FULL
+    await upload(site.bearing(user("bob")), "d")
+    assert (await site["backend"].run("hi", "s")).turn.result.text == LARGE
+
+
 async def test_forks_at_once_do_not_pass_the_share(shop, user):
     ann = (await shop(user_max_stored_bytes=700_000)).bearing(user())
     await upload(ann, "s")

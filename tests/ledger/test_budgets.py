@@ -133,6 +133,25 @@ async def test_calls_in_parallel_pass_a_quota_by_one_call_at_most(serve, limit):
     assert (await total(client)).calls == 3
 
 
+async def test_calls_in_parallel_reserve_their_hosted_tools_fees(serve):
+    names = [f"s{number}" for number in range(12)]
+    searching = {"patience": 0, "extra_body": {"tools": [{"type": "web_search"}]}}
+    client, _ = await serve(
+        lambda _: Reply("Done.", hold=gate),
+        prices={"scripted": {"input": 0, "output": 0, "hosted_tools": {"web_search": 1}}},
+        tenant_defaults={"cost_per_period": 2.5},
+        agents={"default": searching},
+    )
+    gate = Gate()
+    for name in names:
+        await client.CreateSession(session_id=name)
+        await client.submit(send("hi"), name)
+    gate.open()
+    for name in names:
+        await client.until(lambda session: session.HasField("last_result"), name)
+    assert (await total(client)).cost == 3
+
+
 async def test_a_turn_under_way_stops_at_the_tenants_budget(serve):
     limits, agents = {"cost_per_period": 1}, {"default": {"patience": 0}}
     script = lambda _: costing(0.5, "", calls=[Call("missing")])  # noqa: E731

@@ -20,24 +20,26 @@ from sojourn_server.core.turn.replies import ModelCall
 from sojourn_server.core.workflows.providers import CheckAnswer
 from sojourn_server.engine.observers import Observer
 from sojourn_server.errors import Fault, Outage
+from sojourn_server.memory import USER
 from sojourn_server.models.tabs import Tab
 from sojourn_server.shares import Places, Slots
-from sojourn_server.store import SessionRef
-from sojourn_server.store.meter import Meter
-from sojourn_server.store.totals import Totals
+from sojourn_server.store import SessionRef, Store
 
 LONGEST_HOLD = 30.0
 """Work waits in memory for a place for so many seconds. Then it is parked, and can hibernate."""
-ASSUMED_OUTPUT_TOKENS = 32_000
+ASSUMED_OUTPUT_TOKENS, ASSUMED_USES = 32_000, 10
 FRESH_MS = 50
 """For so long, what a round has read of the quotas also admits the effects that it starts."""
 
 
 class Quotas(Observer):
-    def __init__(self, config: Config, meter: Meter, totals: Totals) -> None:
-        self._meter = meter
+    def __init__(self, config: Config, store: Store) -> None:
+        self._meter, self._user_bytes = store.meter, store.user_bytes
         self._owed_a_reply: set[tuple[str, str]] = set()
-        self._requests, self._model_quotas = Buckets(), ModelQuotas(totals, self._limits)
+        self._requests, self._model_quotas = (
+            Buckets(),
+            ModelQuotas(store.ledger.totals, self._limits),
+        )
         self._users = UserQuotas()
         self._streams = Places(0)
         # Every running session counts against new commands. Only one with work of its own holds
@@ -112,6 +114,8 @@ class Quotas(Observer):
             self._owed_a_reply.discard(ref.name)
         else:
             spent = spent or await self._meter.refusal(ref.tenant)
+            if tab.user and not spent:
+                spent = await self._user_bytes.refusal(ref.tenant, USER.get() or tab.user)
         if in_money and not spent:
             spent = await self._reserve(ref.tenant, effect, tab)
         if spent:
@@ -130,20 +134,24 @@ class Quotas(Observer):
             (fault := exhausted("COST_QUOTA", problem, PLACE_DELAY)).outage = Outage.BUSY
             raise fault from None
 
-    def _largest_call(self, effect: Effect, context: int) -> tuple[list[str], pb.Usage]:
+    def _largest_call(self, effect: Effect, context: int) -> tuple[list[str], pb.Usage, list[str]]:
         """The models that the effect may ask, and about the most that it can use."""
         usage = pb.Usage(input_tokens=context, output_tokens=ASSUMED_OUTPUT_TOKENS)
         if isinstance(effect, CheckAnswer):
             names = (pin.provider for pin in (effect.pin, *effect.required))
-            return [self._judges[name] for name in names if name in self._judges], usage
+            return [self._judges[name] for name in names if name in self._judges], usage, []
         if isinstance(effect, Summarise):
-            return [effect.profile.model, *effect.fallback_models], usage
+            return [effect.profile.model, *effect.fallback_models], usage, []
         assert isinstance(effect, ModelCall | AskModelPlanner)
         prompt = effect.prompt
         fixed = len(prompt.instructions) + sum(tool.ByteSize() for tool in prompt.tools)
         usage.input_tokens += fixed // 3
         usage.output_tokens = prompt.profile.max_output_tokens or ASSUMED_OUTPUT_TOKENS
-        return [prompt.profile.model, *prompt.fallback_models], usage
+        return (
+            [prompt.profile.model, *prompt.fallback_models],
+            usage,
+            [*prompt.hosted_tools] * ASSUMED_USES,
+        )
 
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
         if ack.turn:

@@ -5,6 +5,8 @@ from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 WEB_SEARCH = "web_search"
+FREE = frozenset({"web_fetch", "mcp", "tool_search"})
+"""Their providers charge only for the tokens that these add."""
 _SEARCH_FIELDS = ("web_search_options", "search_parameters", "enable_search")
 _LISTS = ("tools", "mcp_servers", "plugins")
 FIELDS = frozenset({*_SEARCH_FIELDS, *_LISTS})

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sojourn import v1 as pb
+from sojourn_server.config import hosted
 from sojourn_server.core.costs import add_cost
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Purpose, Record
@@ -107,6 +108,7 @@ class Asked(NamedTuple):
     purpose: Purpose
     model: str
     input_tokens: int
+    hosted_tools: frozenset[str] = frozenset()
 
 
 def asked_by(state: State, policy: Policy, began: pb.Event) -> Asked | None:
@@ -117,7 +119,9 @@ def asked_by(state: State, policy: Policy, began: pb.Event) -> Asked | None:
             if not state.context.last_reply:
                 # Later on, the provider's own count includes the instructions.
                 size += len(state.agent.instructions) // 4
-            return Asked("reply", policy.model(state), size)
+            return Asked(
+                "reply", policy.model(state), size, policy.hosted(state, state.turn.options)
+            )
         case "compaction_started":
             return Asked("summary", policy.model(state), state.context.tokens)
         case "loop_plan_started":
@@ -140,13 +144,14 @@ def cut_by_crash(state: State, policy: Policy) -> list[tuple[pb.Event, Asked]]:
 def assume_cut_calls(draft: Draft) -> None:
     """Gives each effect that a crash has cut a tab again, with an estimate for its last call."""
     state = draft.state
-    for began, (purpose, model, size) in cut_by_crash(state, draft.policy):
+    for began, (purpose, model, size, offered) in cut_by_crash(state, draft.policy):
         kept = draft.facts.kept_calls.get(began.seq, ())
         tally = next((each.usage for each in kept if not each.id), None)
         (usage := pb.Usage()).CopyFrom(_guess(state) if tally is None else tally)
         usage.input_tokens = usage.input_tokens or max(size, 1)
         usage.estimated_tokens = tokens(usage)
-        add_cost(usage, draft.facts.prices.get(model))
+        # Nothing says which hosted tools it had used, so each counts once.
+        add_cost(usage, draft.facts.prices.get(model), uses=sorted(offered - hosted.FREE))
         cut = Record(0, millis(began.time), state.agent.name, model, purpose, usage)
         draft.tabs[began.seq] = began.turn, _Assumed([*(each for each in kept if each.id), cut])
 

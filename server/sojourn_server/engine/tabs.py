@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Awaitable, Callable, Container, Sequence
 
+from sojourn_server.core.authority import user_name
 from sojourn_server.core.billing import Bill
 from sojourn_server.core.context.compaction import Summarise
 from sojourn_server.core.effects import Effect
@@ -46,6 +47,8 @@ class Tabs:
         tab = self.open[began] = Tab(state.owner, state.agent.name, purpose, prices, save)
         tab.needs_price, tab.within_quota_ms = decided.needs_prices, decided.within_quota_ms
         tab.keep = functools.partial(self._store.tabs.keep, ref.key, began)
+        if state.user_turns and state.active and state.active.number in state.user_turns:
+            tab.user = user_name(ref.tenant, state.owner or f"\0{ref.id}")
         tab.context_tokens = state.context.tokens
         tab.tally = Tally(self._recorder, ref.key, began)
         return tab

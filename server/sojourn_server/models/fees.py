@@ -6,9 +6,6 @@ from typing import Any
 from sojourn_server.config import hosted
 from sojourn_server.models.history import Slot
 
-# Their providers charge only for the tokens that these add.
-_FREE = frozenset({"web_fetch", "mcp", "tool_search"})
-
 
 def uses_in(slots: Iterable[Slot]) -> Iterator[str]:
     """Gives a tool's name for each use that a reply reports."""
@@ -19,14 +16,14 @@ def uses_in(slots: Iterable[Slot]) -> Iterator[str]:
         elif kind.endswith("_call") and not _kind(wire.get("action")).endswith("_page"):
             # To open a page or look in one is part of the search that found it.
             name = kind.removesuffix("_call")
-        if name and name not in _FREE:
+        if name and name not in hosted.FREE:
             yield "code_execution" if name.endswith("_code_execution") else name
 
 
 def possible_uses(fields: Mapping[str, Any], tools: Iterable[Any]) -> list[str]:
     """For a dialect whose replies report none, each tool that is offered counts as used once."""
     own = [tool for tool in tools if _kind(tool) not in ("function", "custom", "mcp")]
-    return sorted(set(hosted.names_in({**fields, "tools": own})) - _FREE)
+    return sorted(set(hosted.names_in({**fields, "tools": own})) - hosted.FREE)
 
 
 def _kind(part: object) -> str:

@@ -38,6 +38,8 @@ class Tab:
         self, owner: str, agent: str, purpose: Purpose, prices: Prices, save: Save
     ) -> None:
         self.owner = owner
+        self.user = ""
+        """The end user whose message it answers, if that is an end user's."""
         self.needs_price = False
         """Set where a limit in money applies, which a call with no price would escape."""
         self.within_quota_ms = 0
@@ -112,11 +114,11 @@ class Tab:
             self.tally = None
             tally.clear()
 
-    async def most_nanos(self, models: Iterable[str], usage: pb.Usage) -> int:
+    async def most_nanos(self, models: Iterable[str], usage: pb.Usage, uses: Sequence[str]) -> int:
         """What such a call costs on the dearest of these models."""
         most = 0
         for model in models:
-            add_cost(usage, await self._prices.of(model))
+            add_cost(usage, await self._prices.of(model), uses=uses)
             most = max(most, usage.cost_nanos)
         return most
 

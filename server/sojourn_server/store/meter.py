@@ -29,7 +29,7 @@ _ADD = f"INSERT INTO stored_bytes VALUES (?, ?, ?) {_ADDING}"
 # Other nodes' writes are seen after this many seconds at most.
 _FRESH_FOR = 1.0
 # This is a guess, since nobody knows when the tenant will delete something.
-_RETRY_DELAY = 10
+RETRY_DELAY = 10
 
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class Meter:
             f"the tenant has reached its max_stored_bytes of {most:,}: "
             "delete sessions or memories to make room"
         )
-        return Fault(Code.RESOURCE_EXHAUSTED, "STORAGE_QUOTA", message, _RETRY_DELAY)
+        return Fault(Code.RESOURCE_EXHAUSTED, "STORAGE_QUOTA", message, RETRY_DELAY)
 
     def room(self, tenant: str) -> int | None:
         """How much more the tenant may store, by the count that `refusal` last used."""

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from sojourn_server.core.authority import Actor, user_name
 from sojourn_server.core.commands import share_is_full
 from sojourn_server.core.machine import Round
+from sojourn_server.errors import Fault
 from sojourn_server.store.database import Database, Write
-from sojourn_server.store.meter import ROW_BYTES
+from sojourn_server.store.meter import RETRY_DELAY, ROW_BYTES
 from sojourn_server.store.rows import hash64
 from sojourn_server.store.slices import of_blob
 
@@ -45,6 +46,13 @@ class UserBytes:
             ((used,),) = await self._database.fetch(_USED, hash64(user))
             known.setdefault(user, int(used))
         return most - known[user]
+
+    async def refusal(self, tenant: str, user: str) -> Fault | None:
+        """Why work that the user has started must wait."""
+        if (room := await self.room(tenant, user)) is None or room > 0:
+            return None
+        (fault := share_is_full()).retry_delay = RETRY_DELAY
+        return fault
 
     def recount(self, tenant: str) -> None:
         """Some of its sessions have been erased."""
