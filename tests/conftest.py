@@ -42,6 +42,7 @@ SQLITE_ONLY = {
     "test_a_setup_is_encoded_and_stored_once_and_goes_with_its_last_session",
     "test_a_store_that_can_be_read_but_not_written_costs_no_worker_its_call",
     "test_an_import_is_found_where_format_1_wrote_the_labels_in_any_order",
+    "test_an_import_that_is_killed_after_a_child_leaves_nothing_and_can_be_repeated",
     "test_deletion_stops_the_turn_and_leaves_no_trace_in_the_database_files",
     "test_no_secret_reaches_the_log_an_error_or_the_store",
     "test_serve_reports_a_failed_start_in_one_line",

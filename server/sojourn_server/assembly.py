@@ -16,6 +16,8 @@ from sojourn_server.api.conversations import Conversations
 from sojourn_server.api.creation import Creation
 from sojourn_server.api.end_users import EndUsers
 from sojourn_server.api.erasure import Erasures
+from sojourn_server.api.exports import Exports
+from sojourn_server.api.imports import Imports
 from sojourn_server.api.inspection import Inspection
 from sojourn_server.api.listings import SessionLists
 from sojourn_server.api.notices import Bell, TenantFeed
@@ -165,7 +167,9 @@ async def start(
         TenantSearch(store, reads),
         SessionLists(host, store.listings, reads),
         TenantFeed(host, store, reads, bell, budget.responses),
-        transfers := Transfers(generations.config, host, store, reads, budget),
+        transfers := Transfers(host, store, reads),
+        Exports(generations.config, host, store, budget),
+        Imports(host, store, transfers, budget),
         Creation(host, store, reads, transfers, generations.policy),
         Usage(store.ledger.totals),
         Work(roster, budget.requests),

@@ -54,7 +54,8 @@ async def test_a_copy_of_a_child_stays_as_deep_as_the_child_was(serve, copy, lea
             await client.ForkSession(session_id=original.id, new_session_id=name)
         else:
             await imported(client, await exported(client, original.id), name)
-        before = len(await everyone(client))
+        before, copied = len(await everyone(client)), await children(client, name)
         assert "max_depth" in (await client.run("down", name)).turn.result.text
         assert len(await everyone(client)) - before == levels
-        (original,) = await children(client, name)
+        known = {child.id for child in copied}
+        (original,) = (child for child in await children(client, name) if child.id not in known)

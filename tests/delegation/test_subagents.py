@@ -180,7 +180,8 @@ async def test_a_copy_of_a_parent_has_no_claim_on_its_children(serve, copy):
     if copy == "fork":
         await client.ForkSession(session_id="s", new_session_id="copy")
     else:
-        data = b"".join([piece.data async for piece in client.ExportSession(session_id="s")])
+        pieces = client.ExportSession(session_id="s", without_children=True)
+        data = b"".join([piece.data async for piece in pieces])
         await client.stub.ImportSession([pb.ImportSessionRequest(data=data, session_id="copy")])
     approval = {"wait_id": wait.id, "decision": pb.DECISION_APPROVE}
     assert await objection(client, command(review=approval), "copy") == "WAIT_NOT_PENDING"

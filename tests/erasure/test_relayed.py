@@ -55,7 +55,10 @@ async def test_a_calls_arguments_go_from_every_notice_above_it(tmp_path, depth):
         untouched = await client.events("untouched")
 
         done = await redact(client, "tool_started", child)
-        assert {each.session_id for each in done} == {child, "s", "early", "restored"}
+        twin = "restored"
+        for _ in range(depth):
+            twin = (await client.ListSessions(parent_session_id=twin)).sessions[0].id
+        assert {each.session_id for each in done} == {child, twin, "s", "early", "restored"}
         assert await client.events("untouched") == untouched
         assert await redact(client, "tool_started", child) == done
         # The summary is made of the notice, and so is undone.

@@ -1,5 +1,7 @@
 """A session with an event that cannot be folded still opens whole, and no forger gains by that."""
 
+import re
+
 import pytest
 
 from sojourn import v1 as pb
@@ -58,6 +60,10 @@ async def test_its_descendants_are_cancelled(serve, unsound):
         assert child.last_result.status == pb.TURN_STATUS_CANCELLED and not child.waits
 
 
+def without_child_ids(event):
+    return re.sub(rb"child-[0-9a-f]{24}", b"", event.SerializeToString(deterministic=True))
+
+
 @pytest.mark.parametrize("woken", [False, True], ids=["asleep", "woken"])
 @pytest.mark.parametrize("mended", [False, True], ids=["with-the-bug", "mended"])
 async def test_its_export_can_be_imported(serve, unsound, monkeypatch, woken, mended):
@@ -69,9 +75,10 @@ async def test_its_export_can_be_imported(serve, unsound, monkeypatch, woken, me
         monkeypatch.undo()
     target, model = await serve(play(), **team()[0])
     await import_(target, data)
-    *copied, imported = await target.events()
-    assert copied == (await source.events())[: len(copied)]
-    assert imported.HasField("session_imported")
+    events = await target.events()
+    copied = events[: [e.HasField("session_imported") for e in events].index(True)]
+    originals = (await source.events())[: len(copied)]
+    assert list(map(without_child_ids, copied)) == list(map(without_child_ids, originals))
     await assert_takes_a_message(target)
     assert await count(target, "session_faulted") == 1
     assert not model.faults

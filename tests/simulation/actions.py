@@ -151,9 +151,9 @@ class Actions:
         """A child that is at work refuses, but its parent may want an idle one again."""
         session = self.chance.choice(self.stored())
         if session is not self._newest:
-            self._erase(session, inputs.Delete())
+            self.erase(session, inputs.Delete())
 
-    def _erase(self, session, item):
+    def erase(self, session, item):
         if isinstance(at_work := self.ask(session, item), Fault):
             return
         self.trace += ["a deletion with the parent" if item.by_parent else "a deletion", session.id]
@@ -165,7 +165,7 @@ class Actions:
         known = [each.id for each in self.stored() if each.disk.listing.parent_id == session.id]
         for child_id in sorted({*at_work, *known} & self.sessions.keys()):
             request = pb.DeliverRequest(tenant=TENANT, session_id=child_id, delete=True)
-            self._erase(self.sessions[child_id], inputs.delivered(request))
+            self.erase(self.sessions[child_id], inputs.delivered(request))
 
     def crash(self):
         self.trace.append("a crash")
@@ -200,11 +200,11 @@ class Actions:
 
     def shut_down(self):
         self.trace.append("a shutdown")
-        self._round_all()
+        self.round_all()
         self.draining = True
         for _ in range(self.chance.randint(0, 3)):
             self.finish_effect()
-            self._round_all()
+            self.round_all()
         for session in self.stored():
             if session.state or session.running:
                 session.post(inputs.Suspend())
@@ -212,7 +212,7 @@ class Actions:
                 session.hibernate()
         self.start(self._any_policy())
 
-    def _round_all(self):
+    def round_all(self):
         for session in list(self.sessions.values()):
             if session.backlog:
                 self.round(session)

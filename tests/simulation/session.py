@@ -60,6 +60,7 @@ class Work:
 class Session:
     def __init__(self, world, session_id, history=(), checkers=None):
         self.world, self.id = world, session_id
+        self.origin = session_id  # the session that it was before any move
         self.view = pb.Session()  # as a client last read it
         self.disk = Disk()
         self.copied = len(history)

@@ -72,6 +72,7 @@ def wanted():
         *("an order to grant", "no more tokens", "no more subagents"),
         *("a new config", "a new revision", "a new revision for a turn that was held"),
         "a review whose tool has gone",
+        *("a moved tree", "an imported child", "an import of an unborn child", "an order to pause"),
         *("a retry of a step", "a retry of a map", "a step's call runs again"),
         *phases.LISTED,
     }

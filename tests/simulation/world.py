@@ -20,6 +20,7 @@ from tests.simulation.clients import Clients
 from tests.simulation.fleet import Fleet
 from tests.simulation.injection import Injection
 from tests.simulation.models import Models
+from tests.simulation.moves import Moves
 from tests.simulation.network import Network
 from tests.simulation.providers import INPUT, Providers
 from tests.simulation.runners import Runners
@@ -69,6 +70,7 @@ class World(Actions):
         self.clients, self.runners = Clients(self), Runners(self, kind)
         self.network, self.providers = Network(self), Providers(self)
         self.fleet, self.askers = Fleet(self), Askers(self, 0.7 if kind == "questions" else 0.1)
+        self.moves = Moves(self)
         self.start(self._any_policy(complete=True))
         self._actions = self._weigh_actions()
         faults = self.vary({fate: 1 for fate in Fate if fate is not Fate.COMMITTED})
@@ -95,6 +97,8 @@ class World(Actions):
             self.edit_config: 3,
             self.fleet.act: 3,
         }
+        if self._delegating or self._has_workflows:
+            actions |= {self.moves.act: 1.2, self.moves.act_during_a_tool: 3}
         if self.is_about_calls:
             cuts = {self.crash_during_a_tool: 4, self.shut_down_during_a_tool: 5}
             actions |= cuts | {self.copy_during_a_call: 3, self.next_due_time: 1.5}
@@ -202,6 +206,10 @@ class World(Actions):
             self.trace.append(answer.failure)
         else:
             self._newest = self.sessions[session.id] = session
+
+    def turn_to(self, session):
+        self._newest = session
+        return session
 
     def _create(self):
         pin = self.chance.random() < 0.15 or None

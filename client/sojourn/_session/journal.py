@@ -113,13 +113,16 @@ class Journal(SessionBase):
         """Returns the bytes of an attachment or of a large result."""
         return await self._remote.read_blob(blob_id)
 
-    async def export(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
+    async def export(
+        self, file: str | os.PathLike[str] | IO[bytes], *, children: bool = True
+    ) -> None:
         """Streams the session to a path or a binary file, for `import_session` on any server.
 
+        The file holds its descendants too. If it is paused, they are paused with it first.
         A path gets the whole export or stays as it was, and only its owner can read it.
         """
         connection = self._remote.connection
-        request = await self._remote.request("ExportSession")
+        request = await self._remote.request("ExportSession", without_children=not children)
 
         async def write_to(sink: IO[bytes]) -> None:
             await connection.download_once(

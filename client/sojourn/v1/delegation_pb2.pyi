@@ -73,6 +73,7 @@ class Order(google.protobuf.message.Message):
     ANSWER_FIELD_NUMBER: builtins.int
     GRANT_FIELD_NUMBER: builtins.int
     RESTRICTIONS_FIELD_NUMBER: builtins.int
+    PAUSE_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child, which its first order creates."""
     number: builtins.int
@@ -85,6 +86,8 @@ class Order(google.protobuf.message.Message):
     """Stop."""
     answer: builtins.bytes
     """A client's answer to one of the child's waits: an encoded Command. Clients are sent it empty."""
+    pause: builtins.bool
+    """Pause with the parent, or if false, go on."""
     @property
     def overtaken(self) -> global___Assignment:
         """With a cancel: an assignment that may not have arrived. A child that does not exist yet takes it
@@ -121,10 +124,11 @@ class Order(google.protobuf.message.Message):
         answer: builtins.bytes = ...,
         grant: global___Grant | None = ...,
         restrictions: global___Restrictions | None = ...,
+        pause: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "grant", b"grant", "kind", b"kind", "overtaken", b"overtaken", "restrictions", b"restrictions", "steer", b"steer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "grant", b"grant", "kind", b"kind", "number", b"number", "overtaken", b"overtaken", "restrictions", b"restrictions", "steer", b"steer", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer", "grant", "restrictions"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "cancel", b"cancel", "grant", b"grant", "kind", b"kind", "overtaken", b"overtaken", "pause", b"pause", "restrictions", b"restrictions", "steer", b"steer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "assignment", b"assignment", "call_id", b"call_id", "cancel", b"cancel", "child_session_id", b"child_session_id", "grant", b"grant", "kind", b"kind", "number", b"number", "overtaken", b"overtaken", "pause", b"pause", "restrictions", b"restrictions", "steer", b"steer", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["assignment", "steer", "cancel", "answer", "grant", "restrictions", "pause"] | None: ...
 
 global___Order = Order
 

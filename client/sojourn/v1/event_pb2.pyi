@@ -1487,20 +1487,28 @@ class SessionPaused(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
     BY_USER_FIELD_NUMBER: builtins.int
+    WITH_CHILDREN_FIELD_NUMBER: builtins.int
+    BY_PARENT_FIELD_NUMBER: builtins.int
     checkpoint: builtins.bool
     """Whether a checkpoint paused it, rather than a command. That pause ends with its turn."""
     call_id: builtins.str
     """The call that a tool checkpoint stands before."""
     by_user: builtins.bool
     """Whether an end user paused it. No other pause can be ended by one."""
+    with_children: builtins.bool
+    """Whether its children are paused with it, as they are once it has been exported."""
+    by_parent: builtins.bool
+    """Whether its parent paused it. That pause ends with the parent's, or with the assignment."""
     def __init__(
         self,
         *,
         checkpoint: builtins.bool = ...,
         call_id: builtins.str = ...,
         by_user: builtins.bool = ...,
+        with_children: builtins.bool = ...,
+        by_parent: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["by_user", b"by_user", "call_id", b"call_id", "checkpoint", b"checkpoint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_parent", b"by_parent", "by_user", b"by_user", "call_id", b"call_id", "checkpoint", b"checkpoint", "with_children", b"with_children"]) -> None: ...
 
 global___SessionPaused = SessionPaused
 
@@ -1745,27 +1753,59 @@ global___SessionForked = SessionForked
 @typing.final
 class SessionImported(google.protobuf.message.Message):
     """The events before this one came from an export. Approvals of calls that have not run are void.
-    Waits with a `child_session_id` end here.
+    The waits of children that did not come with it end here.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class IdempotencyKeysEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     AGENT_FIELD_NUMBER: builtins.int
     SOURCE_MARK_FIELD_NUMBER: builtins.int
+    WITH_PARENT_FIELD_NUMBER: builtins.int
+    CHILD_SESSION_IDS_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEYS_FIELD_NUMBER: builtins.int
     source_mark: builtins.bytes
     """Opaque to clients: a hash of the id of the session that was exported."""
+    with_parent: builtins.bool
+    """Whether it came with its parent, and goes on working for it."""
     @property
     def agent(self) -> sojourn.v1.agent_pb2.AgentSpec:
         """The spec from now on, within what this server's config allows."""
+
+    @property
+    def child_session_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The children that came with it, among those for which it has work or may have more."""
+
+    @property
+    def idempotency_keys(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The idempotency keys that begun work keeps from the original, by a call's id or by "step NAME"."""
 
     def __init__(
         self,
         *,
         agent: sojourn.v1.agent_pb2.AgentSpec | None = ...,
         source_mark: builtins.bytes = ...,
+        with_parent: builtins.bool = ...,
+        child_session_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        idempotency_keys: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["agent", b"agent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "source_mark", b"source_mark"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "child_session_ids", b"child_session_ids", "idempotency_keys", b"idempotency_keys", "source_mark", b"source_mark", "with_parent", b"with_parent"]) -> None: ...
 
 global___SessionImported = SessionImported
 

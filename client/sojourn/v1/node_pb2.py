@@ -29,7 +29,7 @@ from sojourn.v1 import reload_pb2 as sojourn_dot_v1_dot_reload__pb2
 from sojourn.v1 import worker_pb2 as sojourn_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/node.proto\x12\nsojourn.v1\x1a\x18sojourn/v1/command.proto\x1a\x1bsojourn/v1/delegation.proto\x1a\x18sojourn/v1/erasure.proto\x1a\x17sojourn/v1/reload.proto\x1a\x17sojourn/v1/worker.proto\"\x0f\n\rReloadRequest\"6\n\x0eReloadResponse\x12$\n\x04node\x18\x01 \x01(\x0b\x32\x16.sojourn.v1.NodeReload\"\xe8\x03\n\x0e\x44\x65liverRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0e\n\x06sender\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\x0e\n\x06number\x18\x07 \x01(\x04\x12\x38\n\x07secrets\x18\x10 \x03(\x0b\x32\'.sojourn.v1.DeliverRequest.SecretsEntry\x12\x0f\n\x07\x65xpired\x18\x13 \x01(\x08\x12\x0f\n\x07relayed\x18\x14 \x03(\t\x12\"\n\x05order\x18\n \x01(\x0b\x32\x11.sojourn.v1.OrderH\x00\x12$\n\x06report\x18\x0b \x01(\x0b\x32\x12.sojourn.v1.ReportH\x00\x12%\n\x06\x61nswer\x18\x0c \x01(\x0b\x32\x13.sojourn.v1.CommandH\x00\x12\x10\n\x06\x64\x65lete\x18\r \x01(\x08H\x00\x12\x0e\n\x04tick\x18\x0e \x01(\x08H\x00\x12+\n\x06worker\x18\x0f \x01(\x0b\x32\x19.sojourn.v1.WorkerMessageH\x00\x12\x11\n\x07refresh\x18\x11 \x01(\x08H\x00\x12\x10\n\x06redact\x18\x12 \x01(\x04H\x00\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kindJ\x04\x08\x05\x10\x06J\x04\x08\x06\x10\x07\"\xbd\x01\n\rWorkerMessage\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12%\n\x04take\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.TakeCallsH\x00\x12*\n\x06result\x18\x03 \x01(\x0b\x32\x18.sojourn.v1.WorkerResultH\x00\x12.\n\x08progress\x18\x04 \x01(\x0b\x32\x1a.sojourn.v1.WorkerProgressH\x00\x12\x0e\n\x04lost\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"E\n\tTakeCalls\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x0c\n\x04most\x18\x03 \x01(\r\x12\r\n\x05known\x18\x04 \x03(\t\"\x85\x01\n\x0f\x44\x65liverResponse\x12\x1c\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x0f.sojourn.v1.Ack\x12%\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x16.sojourn.v1.WorkerCall\x12-\n\x08redacted\x18\x03 \x01(\x0b\x32\x1b.sojourn.v1.MessageRedacted2\x92\x01\n\x0bNodeService\x12\x42\n\x07\x44\x65liver\x12\x1a.sojourn.v1.DeliverRequest\x1a\x1b.sojourn.v1.DeliverResponse\x12?\n\x06Reload\x12\x19.sojourn.v1.ReloadRequest\x1a\x1a.sojourn.v1.ReloadResponseB\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/node.proto\x12\nsojourn.v1\x1a\x18sojourn/v1/command.proto\x1a\x1bsojourn/v1/delegation.proto\x1a\x18sojourn/v1/erasure.proto\x1a\x17sojourn/v1/reload.proto\x1a\x17sojourn/v1/worker.proto\"\x0f\n\rReloadRequest\"6\n\x0eReloadResponse\x12$\n\x04node\x18\x01 \x01(\x0b\x32\x16.sojourn.v1.NodeReload\"\x82\x04\n\x0e\x44\x65liverRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0e\n\x06sender\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\x0e\n\x06number\x18\x07 \x01(\x04\x12\x38\n\x07secrets\x18\x10 \x03(\x0b\x32\'.sojourn.v1.DeliverRequest.SecretsEntry\x12\x0f\n\x07\x65xpired\x18\x13 \x01(\x08\x12\x0f\n\x07relayed\x18\x14 \x03(\t\x12\"\n\x05order\x18\n \x01(\x0b\x32\x11.sojourn.v1.OrderH\x00\x12$\n\x06report\x18\x0b \x01(\x0b\x32\x12.sojourn.v1.ReportH\x00\x12%\n\x06\x61nswer\x18\x0c \x01(\x0b\x32\x13.sojourn.v1.CommandH\x00\x12\x10\n\x06\x64\x65lete\x18\r \x01(\x08H\x00\x12\x0e\n\x04tick\x18\x0e \x01(\x08H\x00\x12+\n\x06worker\x18\x0f \x01(\x0b\x32\x19.sojourn.v1.WorkerMessageH\x00\x12\x11\n\x07refresh\x18\x11 \x01(\x08H\x00\x12\x10\n\x06redact\x18\x12 \x01(\x04H\x00\x12\x18\n\x0epause_children\x18\x1e \x01(\x08H\x00\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kindJ\x04\x08\x05\x10\x06J\x04\x08\x06\x10\x07\"\xbd\x01\n\rWorkerMessage\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12%\n\x04take\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.TakeCallsH\x00\x12*\n\x06result\x18\x03 \x01(\x0b\x32\x18.sojourn.v1.WorkerResultH\x00\x12.\n\x08progress\x18\x04 \x01(\x0b\x32\x1a.sojourn.v1.WorkerProgressH\x00\x12\x0e\n\x04lost\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"E\n\tTakeCalls\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x0c\n\x04most\x18\x03 \x01(\r\x12\r\n\x05known\x18\x04 \x03(\t\"\x85\x01\n\x0f\x44\x65liverResponse\x12\x1c\n\x03\x61\x63k\x18\x01 \x01(\x0b\x32\x0f.sojourn.v1.Ack\x12%\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x16.sojourn.v1.WorkerCall\x12-\n\x08redacted\x18\x03 \x01(\x0b\x32\x1b.sojourn.v1.MessageRedacted2\x92\x01\n\x0bNodeService\x12\x42\n\x07\x44\x65liver\x12\x1a.sojourn.v1.DeliverRequest\x1a\x1b.sojourn.v1.DeliverResponse\x12?\n\x06Reload\x12\x19.sojourn.v1.ReloadRequest\x1a\x1a.sojourn.v1.ReloadResponseB\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,15 +44,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELOADRESPONSE']._serialized_start=185
   _globals['_RELOADRESPONSE']._serialized_end=239
   _globals['_DELIVERREQUEST']._serialized_start=242
-  _globals['_DELIVERREQUEST']._serialized_end=730
-  _globals['_DELIVERREQUEST_SECRETSENTRY']._serialized_start=664
-  _globals['_DELIVERREQUEST_SECRETSENTRY']._serialized_end=710
-  _globals['_WORKERMESSAGE']._serialized_start=733
-  _globals['_WORKERMESSAGE']._serialized_end=922
-  _globals['_TAKECALLS']._serialized_start=924
-  _globals['_TAKECALLS']._serialized_end=993
-  _globals['_DELIVERRESPONSE']._serialized_start=996
-  _globals['_DELIVERRESPONSE']._serialized_end=1129
-  _globals['_NODESERVICE']._serialized_start=1132
-  _globals['_NODESERVICE']._serialized_end=1278
+  _globals['_DELIVERREQUEST']._serialized_end=756
+  _globals['_DELIVERREQUEST_SECRETSENTRY']._serialized_start=690
+  _globals['_DELIVERREQUEST_SECRETSENTRY']._serialized_end=736
+  _globals['_WORKERMESSAGE']._serialized_start=759
+  _globals['_WORKERMESSAGE']._serialized_end=948
+  _globals['_TAKECALLS']._serialized_start=950
+  _globals['_TAKECALLS']._serialized_end=1019
+  _globals['_DELIVERRESPONSE']._serialized_start=1022
+  _globals['_DELIVERRESPONSE']._serialized_end=1155
+  _globals['_NODESERVICE']._serialized_start=1158
+  _globals['_NODESERVICE']._serialized_end=1304
 # @@protoc_insertion_point(module_scope)

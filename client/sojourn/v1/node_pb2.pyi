@@ -88,6 +88,7 @@ class DeliverRequest(google.protobuf.message.Message):
     WORKER_FIELD_NUMBER: builtins.int
     REFRESH_FIELD_NUMBER: builtins.int
     REDACT_FIELD_NUMBER: builtins.int
+    PAUSE_CHILDREN_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant of both sessions."""
     session_id: builtins.str
@@ -108,6 +109,8 @@ class DeliverRequest(google.protobuf.message.Message):
     """From a parent, which sends nothing but `secrets`."""
     redact: builtins.int
     """The position of a message that it shares with a session in which that was redacted."""
+    pause_children: builtins.bool
+    """It is about to be exported, so if it is paused, its children are to pause too."""
     @property
     def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """From a parent: the secrets of the turn that the session works for."""
@@ -153,10 +156,11 @@ class DeliverRequest(google.protobuf.message.Message):
         worker: global___WorkerMessage | None = ...,
         refresh: builtins.bool = ...,
         redact: builtins.int = ...,
+        pause_children: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "redact", b"redact", "refresh", b"refresh", "report", b"report", "tick", b"tick", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "expired", b"expired", "kind", b"kind", "number", b"number", "order", b"order", "redact", b"redact", "refresh", b"refresh", "relayed", b"relayed", "report", b"report", "secrets", b"secrets", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick", "worker", b"worker"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick", "worker", "refresh", "redact"] | None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "delete", b"delete", "kind", b"kind", "order", b"order", "pause_children", b"pause_children", "redact", b"redact", "refresh", b"refresh", "report", b"report", "tick", b"tick", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "answer", b"answer", "delete", b"delete", "expired", b"expired", "kind", b"kind", "number", b"number", "order", b"order", "pause_children", b"pause_children", "redact", b"redact", "refresh", b"refresh", "relayed", b"relayed", "report", b"report", "secrets", b"secrets", "sender", b"sender", "session_id", b"session_id", "tenant", b"tenant", "tick", b"tick", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["order", "report", "answer", "delete", "tick", "worker", "refresh", "redact", "pause_children"] | None: ...
 
 global___DeliverRequest = DeliverRequest
 

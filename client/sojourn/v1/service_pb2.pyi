@@ -1541,14 +1541,18 @@ class ExportSessionRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: builtins.int
+    WITHOUT_CHILDREN_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """The session to read."""
+    without_children: builtins.bool
+    """Leaves out the sessions under it, and does not pause them. In an import their work is in doubt."""
     def __init__(
         self,
         *,
         session_id: builtins.str = ...,
+        without_children: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["session_id", b"session_id", "without_children", b"without_children"]) -> None: ...
 
 global___ExportSessionRequest = ExportSessionRequest
 

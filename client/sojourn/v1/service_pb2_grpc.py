@@ -381,15 +381,16 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ExportSession(self, request, context):
-        """Streams a session as a file, which ImportSession reads on any server. Where the journal
-        holds text that no output guard has passed, the caller must be a reviewer, too.
+        """Streams a session and its descendants as a file, which ImportSession reads on any server. If it
+        is paused, they are paused with it first. Where a journal holds text that no output guard has
+        passed, the caller must be a reviewer, too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ImportSession(self, request_iterator, context):
-        """Creates a session from an export, whole or not at all.
+        """Creates a session and its descendants from an export, whole or not at all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -175,15 +175,16 @@ class SessionServiceStub:
         sojourn.v1.service_pb2.ExportSessionRequest,
         sojourn.v1.service_pb2.ExportSessionResponse,
     ]
-    """Streams a session as a file, which ImportSession reads on any server. Where the journal
-    holds text that no output guard has passed, the caller must be a reviewer, too.
+    """Streams a session and its descendants as a file, which ImportSession reads on any server. If it
+    is paused, they are paused with it first. Where a journal holds text that no output guard has
+    passed, the caller must be a reviewer, too.
     """
 
     ImportSession: grpc.StreamUnaryMultiCallable[
         sojourn.v1.service_pb2.ImportSessionRequest,
         sojourn.v1.service_pb2.ImportSessionResponse,
     ]
-    """Creates a session from an export, whole or not at all."""
+    """Creates a session and its descendants from an export, whole or not at all."""
 
     ListMemories: grpc.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.ListMemoriesRequest,
@@ -401,15 +402,16 @@ class SessionServiceAsyncStub:
         sojourn.v1.service_pb2.ExportSessionRequest,
         sojourn.v1.service_pb2.ExportSessionResponse,
     ]
-    """Streams a session as a file, which ImportSession reads on any server. Where the journal
-    holds text that no output guard has passed, the caller must be a reviewer, too.
+    """Streams a session and its descendants as a file, which ImportSession reads on any server. If it
+    is paused, they are paused with it first. Where a journal holds text that no output guard has
+    passed, the caller must be a reviewer, too.
     """
 
     ImportSession: grpc.aio.StreamUnaryMultiCallable[
         sojourn.v1.service_pb2.ImportSessionRequest,
         sojourn.v1.service_pb2.ImportSessionResponse,
     ]
-    """Creates a session from an export, whole or not at all."""
+    """Creates a session and its descendants from an export, whole or not at all."""
 
     ListMemories: grpc.aio.UnaryUnaryMultiCallable[
         sojourn.v1.service_pb2.ListMemoriesRequest,
@@ -673,8 +675,9 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: sojourn.v1.service_pb2.ExportSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[sojourn.v1.service_pb2.ExportSessionResponse], collections.abc.AsyncIterator[sojourn.v1.service_pb2.ExportSessionResponse]]:
-        """Streams a session as a file, which ImportSession reads on any server. Where the journal
-        holds text that no output guard has passed, the caller must be a reviewer, too.
+        """Streams a session and its descendants as a file, which ImportSession reads on any server. If it
+        is paused, they are paused with it first. Where a journal holds text that no output guard has
+        passed, the caller must be a reviewer, too.
         """
 
     @abc.abstractmethod
@@ -683,7 +686,7 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[sojourn.v1.service_pb2.ImportSessionRequest],
         context: _ServicerContext,
     ) -> typing.Union[sojourn.v1.service_pb2.ImportSessionResponse, collections.abc.Awaitable[sojourn.v1.service_pb2.ImportSessionResponse]]:
-        """Creates a session from an export, whole or not at all."""
+        """Creates a session and its descendants from an export, whole or not at all."""
 
     @abc.abstractmethod
     def ListMemories(

@@ -329,7 +329,7 @@ class ReconcileWait(google.protobuf.message.Message):
     CALL_FIELD_NUMBER: builtins.int
     @property
     def call(self) -> sojourn.v1.tool_pb2.ToolCall:
-        """The call in doubt."""
+        """The call in doubt. Where a workflow's step has lost its participant, it has the step's name and no id."""
 
     def __init__(
         self,

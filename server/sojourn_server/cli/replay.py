@@ -143,7 +143,7 @@ async def _exported(server: str, access: Security, ids: tuple[str, ...]) -> list
         async with sojourn.AsyncClient(server, **access.keywords()) as client:
             for session_id in ids:
                 with tempfile.TemporaryFile() as file:
-                    await client.session(session_id).export(file)
+                    await client.session(session_id).export(file, children=False)
                     file.seek(0)
                     sessions.append(await run.read(file, session_id))
     except sojourn.SojournError as error:

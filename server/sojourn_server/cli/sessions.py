@@ -362,15 +362,17 @@ async def _say_new(session: sojourn.AsyncSession, as_json: bool) -> None:
 @sessions.command()
 @options.session_argument
 @click.argument("file", default="-", type=click.Path(dir_okay=False, allow_dash=True))
+@click.option("--children/--no-children", default=True, help="Include the sessions under it.")
 @targeted
-async def export(target: Target, session_id: str, file: str) -> None:
-    """Write a session to FILE or to stdout, for `import` on any server."""
+async def export(target: Target, session_id: str, file: str, children: bool) -> None:
+    """Write a session and its children to FILE or to stdout, for `import` on any server."""
     if os.isatty(1) and file == "-":
         raise click.UsageError("an export is binary: give a FILE, or redirect stdout")
     if not Path(file).parent.is_dir():
         raise click.ClickException(f"there is no folder {Path(file).parent}")
     async with target.connect("read") as client:
-        await client.session(session_id).export(output.stdout.buffer if file == "-" else file)
+        sink = output.stdout.buffer if file == "-" else file
+        await client.session(session_id).export(sink, children=children)
     output.stdout.flush()
 
 

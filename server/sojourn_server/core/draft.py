@@ -1,6 +1,5 @@
 """The events of one round, while they are being decided. Only the core can emit an event."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from types import MappingProxyType
@@ -11,6 +10,7 @@ from google.protobuf.message import Message
 from sojourn import v1 as pb
 from sojourn_server.core import checks, files, fold, schemas, sent, snapshot
 from sojourn_server.core.authority import Actor
+from sojourn_server.core.calls.idempotency import key_of, name_of
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.facts import Facts, Record, Tab
 from sojourn_server.core.policy import ASSUMED_WINDOW
@@ -309,12 +309,7 @@ class Draft:
         self, turn: int, options: pb.TurnOptions, call: OpenCall | None = None
     ) -> Context:
         """What users' code is told of where it runs."""
-        state, call_id = (self.state.seen_by(call), call.call.id) if call else (self.state, "")
-        if call and call.step:
-            # Every attempt and retry of a step stands for the same effect.
-            call_id = f"step {call.step}"
-        # The time of creation tells apart sessions that had one id in different stores.
-        identity = f"{self.tenant}\0{self.session_id}\0{state.created_ms}\0{call_id}"
+        state = self.state.seen_by(call) if call else self.state
         return Context(
             session_id=self.session_id,
             tenant=self.tenant,
@@ -323,5 +318,7 @@ class Draft:
             metadata=MappingProxyType(state.metadata),
             owner=state.owner,
             data=self._baseline.data(turn, options.context_json),
-            idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32] if call_id else "",
+            idempotency_key=key_of(self.tenant, self.session_id, state, name_of(call))
+            if call
+            else "",
         )

@@ -9,7 +9,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks, commands, effects, faults, repeats, views, waits
 from sojourn_server.core.authority import EVERY_SCOPE, Actor
 from sojourn_server.core.calls import secrets, workers
-from sojourn_server.core.delegation import exchange, verdicts
+from sojourn_server.core.delegation import exchange, pauses, ties, verdicts
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Lookup, Parcel
 from sojourn_server.core.input import Input, Request
@@ -203,12 +203,11 @@ class Fork(Request[None]):
 class Import(Request[None]):
     """Makes an exported journal this server's, or refuses it."""
 
-    source_id: str = ""
-    """The session that was exported."""
+    source: ties.Source = field(default_factory=ties.Source)
     adopts = True
 
     def decide(self, draft: Draft) -> None:
-        lifecycle.adopt(draft, self.source_id)
+        lifecycle.adopt(draft, self.source)
 
 
 @dataclass(eq=False)
@@ -370,6 +369,8 @@ def delivered(request: pb.DeliverRequest, parcel: Parcel | None = None) -> Input
             return TakeAnswer(request.sender, request.number, actor, request.answer, parcel)
         case "worker":
             return workers.input_for(request.worker)
+        case "pause_children":
+            return pauses.PauseChildren()
         case "delete":
             return Delete(by_parent=True)
     return Tick()

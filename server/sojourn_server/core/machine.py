@@ -33,7 +33,7 @@ from sojourn_server.core import (
 from sojourn_server.core.authority import Actor
 from sojourn_server.core.calls import dispatch, lost_tools
 from sojourn_server.core.calls.state import WorkerCall
-from sojourn_server.core.delegation import exchange, grants
+from sojourn_server.core.delegation import exchange, grants, pauses
 from sojourn_server.core.draft import Baseline, Draft
 from sojourn_server.core.facts import Facts, Lookup, Parcel, Record
 from sojourn_server.core.input import Input, Later
@@ -174,6 +174,7 @@ class Machine:
                 raise draft.bugs[0] if draft.bugs else answer
             if item.adopts:
                 _wake(draft)
+                self._meet_config(draft)
             elif item.refusable and item is not inputs[-1]:
                 # The next command must find the state that this one leads to.
                 faults.repeat(draft, _advance)
@@ -302,6 +303,8 @@ def _advance(draft: Draft) -> None:
     state, before = draft.state, draft.next_seq
     if draft.tabs:
         billing.note_ended(draft)
+    if state.children or state.pause is not None:
+        pauses.pass_on(draft)
     if state.children:
         grants.answer_requests(draft)
     if state.loops:

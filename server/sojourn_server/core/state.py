@@ -58,6 +58,8 @@ class State:
     """How many calls have gone to the background since a client last began a turn."""
     ended_call: tuple[OpenCall, pb.ToolResult] | None = None
     """A background call and its result, until the turn that brings its outcome is queued."""
+    imported_keys: dict[str, str] = field(default_factory=dict)
+    """The idempotency keys that work had in the original, if it was begun before an import."""
     unknown_outcomes: dict[int, str] = field(default_factory=dict)
     """By the message that tells its outcome, the fingerprint of each background call in doubt."""
     asking: dict[int, str] = field(default_factory=dict)
@@ -176,13 +178,15 @@ class State:
         return any(began.turn and seq not in self.asking for seq, began in self.effects.items())
 
     @property
+    def own_effects(self) -> list[int]:
+        """Its effects, besides its messages to relatives."""
+        messages = "order_given", "report_made"
+        return [seq for seq, e in self.effects.items() if e.WhichOneof("kind") not in messages]
+
+    @property
     def has_own_work(self) -> bool:
         """Whether anything runs for it, besides its children and its messages to relatives."""
-        for seq, began in self.effects.items():
-            is_message = began.HasField("order_given") or began.HasField("report_made")
-            if not is_message and seq not in self.asking:
-                return True
-        return False
+        return any(seq not in self.asking for seq in self.own_effects)
 
     @property
     def is_unattended(self) -> bool:

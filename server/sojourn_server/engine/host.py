@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 import uuid
 from collections import OrderedDict
@@ -11,6 +12,10 @@ from sojourn import v1 as pb
 from sojourn_server.background import finished
 from sojourn_server.config import Config
 from sojourn_server.core import checks, inputs
+from sojourn_server.core.input import Input
+from sojourn_server.core.machine import Machine
+from sojourn_server.core.state import State
+from sojourn_server.core.views import Listing
 from sojourn_server.effects.runners import Runners
 from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.deletion import Eraser, Expiry
@@ -21,12 +26,14 @@ from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.tasks import Admit, Launcher
 from sojourn_server.errors import Fault, moved, shutting_down
 from sojourn_server.memory import Pool
+from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, SessionRef, Store
 from sojourn_server.store.leases import Elsewhere
 from sojourn_server.turnstile import Turnstile
 
 _FAREWELL_TIMEOUT = 5
 _SHED_FOR_NEW_WORK = 16
+log = logging.getLogger(__name__)
 
 
 class Host:
@@ -136,9 +143,29 @@ class Host:
 
     def rouse(self, tenant: str, child_ids: list[str]) -> None:
         # With `recover`, no session that has work was left asleep.
-        for child_id in () if self._config().recover else child_ids:
+        if not self._config().recover:
+            self.wake(tenant, child_ids)
+
+    def wake(self, tenant: str, session_ids: list[str]) -> None:
+        for session_id in session_ids:
             with contextlib.suppress(Fault):
-                self.session(tenant, child_id).post(inputs.Wake(), lambda _: None)
+                self.session(tenant, session_id).post(inputs.Wake())
+
+    async def adopt_unseen(self, ref: SessionRef, state: State, item: Input[None]) -> Listing:
+        """Commits the first round of a journal that stays staged, and so has no other writer.
+
+        It is decided as during a shutdown, so it starts nothing that a later waking could repeat.
+        """
+        (machine := Machine(*ref.name)).load(state)
+        with self._fact_finder.generations.current as generation:
+            facts = await self._fact_finder.find(ref, machine.lookup([item]), generation)
+            facts.draining = True
+            decided = await sliced(machine.decide, [item], facts)
+        for bug in decided.bugs:
+            log.error("session %r: a fault in Sojourn was contained", ref.id, exc_info=bug)
+        commit = Commit.of(ref, decided, None, facts.now_ms)
+        await self._store.journal.append(commit, self._store.spending(ref, decided.bill))
+        return decided.listing
 
     def rested(self, session: LiveSession) -> None:
         self._rested.set()

@@ -57,8 +57,12 @@ async def read(file: IO[bytes]) -> Recording:
 
     decoder = Decoder(b"", pieces(), count)
     recording = Recording((await decoder.header()).session_id)
+    is_own = True
     async for kind, body in decoder.records():
-        if kind == Kind.BLOB:
+        # A subagent's answer is in its parent's journal, so the children are only checksummed.
+        if not (is_own := is_own and kind != Kind.CHILD):
+            total -= len(body)
+        elif kind == Kind.BLOB:
             recording.blobs[blob_id_of(body)] = body
         elif kind == Kind.EVENT:
             recording.events.append(_event(recording, body))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NamedTuple
 
 from sojourn import v1 as pb
 from sojourn_server.core.checks import check_name
@@ -10,6 +11,7 @@ from sojourn_server.errors import not_found
 from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write, marks
 from sojourn_server.store.journal import (
     DELETE_WORKER_CALLS,
+    LAST_SEQ,
     NOT_DELETED,
     STORED_COLUMNS,
     Commit,
@@ -43,6 +45,19 @@ _RESTING = f"""key, tenant, id, parent_id IS NULL AND changed_ms < {{before_ms}}
     AND status != {pb.SESSION_STATUS_RUNNING}
     AND (has_loops = 0 OR status = {pb.SESSION_STATUS_WAITING})"""
 _ASLEEP = f"{pb.SESSION_STATUS_NEW}, {pb.SESSION_STATUS_FINISHED}, {pb.SESSION_STATUS_ERROR}"
+_TREE = f"""WITH RECURSIVE tree (key, tenant, id, parent_id) AS (
+        SELECT key, tenant, id, parent_id FROM sessions WHERE key = ?
+        UNION SELECT s.key, s.tenant, s.id, s.parent_id FROM tree CROSS JOIN sessions s
+        WHERE s.tenant = tree.tenant AND s.parent_id = tree.id AND {NOT_DELETED}
+    ) SELECT key, id, parent_id, coalesce({LAST_SEQ}, 0) FROM tree s LIMIT ?"""
+
+
+class Member(NamedTuple):
+    """A session of a tree."""
+
+    ref: SessionRef
+    parent_id: str | None
+    last_seq: int
 
 
 class Directory:
@@ -68,13 +83,14 @@ class Directory:
         """The session, and whether one of that id was deleted."""
         # Damage can keep the conversion from a tombstone of format 1, which has the plain id.
         given = tenant, session_id, *tombstone(tenant, session_id), session_id
-        rest = """FROM sessions s WHERE tenant = ? AND id = ?
+        rest = """tenant = ? AND id = ?
             UNION ALL SELECT NULL, tenant, id, NULL, NULL, NULL, NULL FROM tombstones
             WHERE tenant = ? AND id IN (?, ?)"""
         try:
-            rows = await self._database.fetch(f"SELECT {STORED_COLUMNS} {rest}", *given)
+            sql = f"SELECT {STORED_COLUMNS} FROM sessions s WHERE {NOT_DELETED} AND {rest}"
+            rows = await self._database.fetch(sql, *given)
         except Damaged:
-            sql = f"SELECT key, tenant, id, NULL, NULL, NULL, NULL {rest}"
+            sql = f"SELECT key, tenant, id, NULL, NULL, NULL, NULL FROM sessions WHERE {rest}"
             rows = await self._database.fetch(sql, *given)
         if not rows or any(row[0] is None for row in rows):
             return None, bool(rows)
@@ -97,6 +113,15 @@ class Directory:
     async def children(self, parent: SessionRef) -> list[str]:
         sql = f"SELECT id FROM sessions s WHERE tenant = ? AND parent_id = ? AND {NOT_DELETED}"
         return [row[0] for row in await self._database.fetch(sql, *parent.name)]
+
+    async def tree(self, top: SessionRef, most: int) -> list[Member]:
+        """Up to `most` of a session and its descendants, as they all stood at one instant.
+
+        A message is on its sender's disk before it is sent. So what one statement reads holds no
+        message that was taken and not given, whichever nodes the sessions are on.
+        """
+        rows = await self._database.fetch(_TREE, top.key, most)
+        return [Member(SessionRef(key, top.tenant, name), *rest) for key, name, *rest in rows]
 
     async def descendant(self, ancestor: SessionRef, path: Sequence[str]) -> int | None:
         """The key of the last session of a path, if each is the child of the one before it."""
@@ -182,12 +207,15 @@ class Directory:
                 break
             await self._writer.write([(sql, [(*part, before)])], Lane.LARGE, ref.tenant)
 
-    async def unveil(self, commit: Commit, more: Sequence[Write]) -> None:
-        """Makes a staged session visible, with its own first commit."""
+    async def unveil(
+        self, commit: Commit, more: Sequence[Write], below: Sequence[int] = ()
+    ) -> None:
+        """Makes a staged session visible with its own first commit, and those `below` with it."""
         sql = "SELECT 1 FROM staged WHERE session = ? AND node = ?"
         if not await self._database.fetch(sql, commit.ref.key, self._leases.node):
             raise StoreError("this node lost its lease half-way")
-        await self._journal.append(commit, [*more, (UNSTAGE, [(commit.ref.key,)])])
+        keys = [(key,) for key in (commit.ref.key, *below)]
+        await self._journal.append(commit, [*more, (UNSTAGE, keys)])
 
     async def erase(
         self, ref: SessionRef, more: Sequence[Write] = (), spending: Sequence[Write] = ()

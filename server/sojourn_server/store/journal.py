@@ -129,7 +129,8 @@ LEASED = "EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"
 STORED_COLUMNS = f"""s.key, s.tenant, s.id, {LAST_SEQ}, {LEASED},
     (SELECT state FROM snapshots WHERE session = s.key),
     (SELECT checksum FROM snapshots WHERE session = s.key)"""
-# A deleted session keeps its row for as long as a damaged page prevents its removal.
+# A deleted session keeps its row for as long as a damaged page prevents its removal. An imported
+# child has one before the rest of its tree is there.
 NOT_DELETED = "NOT EXISTS (SELECT 1 FROM staged WHERE staged.session = s.key)"
 _EXISTS = f"SELECT 1 FROM sessions s WHERE key = ? AND {NOT_DELETED}"
 

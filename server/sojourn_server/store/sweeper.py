@@ -151,6 +151,15 @@ class Sweeper:
         finally:
             self.later(left)
 
+    async def sweep_each(self, keys: Sequence[int]) -> None:
+        """Sweeps what a failed import has staged. The caller owes the scrub."""
+        left = list(keys)
+        try:
+            while left:
+                await self.sweep(left.pop(), scrub=False)
+        finally:
+            self.later(left)
+
     async def _small_groups(self, keys: Sequence[int]) -> list[list[int]]:
         """Those that have no blob in pieces and fit a slice, in groups that do."""
         sql = f"{_LOAD.format(weight=_WEIGHT)} AND session IN ({marks(len(keys))})"

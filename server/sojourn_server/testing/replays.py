@@ -16,7 +16,7 @@ from sojourn_server.replay.report import Report
 class Exportable(Protocol):
     """A session of the SDK."""
 
-    def export(self, file: IO[bytes]) -> Any: ...
+    def export(self, file: IO[bytes], *, children: bool) -> Any: ...
 
 
 Recorded = str | os.PathLike[str] | bytes | Exportable
@@ -67,9 +67,9 @@ async def _opened(recorded: Recorded) -> tuple[Path | IO[bytes], str]:
         return io.BytesIO(recorded), "the recording"
     file = io.BytesIO()
     if inspect.iscoroutinefunction(recorded.export):
-        await recorded.export(file)
+        await recorded.export(file, children=False)
     else:
-        await asyncio.to_thread(recorded.export, file)
+        await asyncio.to_thread(recorded.export, file, children=False)
     file.seek(0)
     return file, "the session"
 

@@ -43,6 +43,7 @@ from tests.simulation.checkers.indexes import Indexes
 from tests.simulation.checkers.ledger import Ledger
 from tests.simulation.checkers.loops import Loops
 from tests.simulation.checkers.mcp import Unlisted
+from tests.simulation.checkers.moves import Repeats
 from tests.simulation.checkers.options import Options
 from tests.simulation.checkers.outages import Outages, Retries, Withdrawals
 from tests.simulation.checkers.phases import Phases
@@ -76,6 +77,7 @@ ALL = (
     ),
     *(Relays, Parent, Child, Usage, Answers, Inputs, Steers, Outages, Retries, Phases),
     Budget,
+    Repeats,
     Effects,
     EndUsers,
     Revisions,

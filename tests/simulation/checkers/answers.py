@@ -61,7 +61,7 @@ class Wholeness:
             assert failed or _warns(result.content), "a subagent's cut answer is not marked"
 
     def answer_given(self, event, body):
-        is_whole = body.step in self._calling or _is_whole(self._report.result)
+        is_whole = event.actor or body.step in self._calling or _is_whole(self._report.result)
         assert is_whole, "a cut reply passes for a step's answer"
 
     def call_made(self, event, call):

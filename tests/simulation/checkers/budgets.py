@@ -62,7 +62,9 @@ class Budget:
         self._children, self._share = {}, None
 
     def session_imported(self, event, body):
-        self._children, self._share, self._agent = {}, None, body.agent
+        kept = body.child_session_ids
+        self._children = {name: each for name, each in self._children.items() if name in kept}
+        self._share, self._agent = self._share if body.with_parent else None, body.agent
 
     def turn_started(self, event, body):
         self._turn = event.turn

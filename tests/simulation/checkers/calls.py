@@ -109,7 +109,7 @@ class Calls:
 
     def wait_ended(self, event, body):
         wait = self._waits.pop(body.wait_id)
-        if wait.HasField("reconcile") and body.outcome == pb.WAIT_OUTCOME_SATISFIED:
+        if wait.reconcile.call.id and body.outcome == pb.WAIT_OUTCOME_SATISFIED:
             self._open[wait.reconcile.call.id].retries_ordered += 1
         if wait.review.call.id and body.outcome == pb.WAIT_OUTCOME_APPROVED:
             record = self._open[wait.review.call.id]

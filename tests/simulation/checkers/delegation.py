@@ -40,12 +40,13 @@ class Parent:
         shown = (wait for child in self._at_work.values() for wait in child.waits.values())
         return [*self._own_waits.values(), *shown]
 
-    def _sever(self, event, body):
-        self._disowned |= self._known
-        self._at_work.clear()
+    def session_forked(self, event, body, kept=()):
+        self._disowned |= self._known.difference(kept)
+        self._at_work = {name: each for name, each in self._at_work.items() if name in kept}
         self._results.clear()
 
-    session_forked = session_imported = _sever
+    def session_imported(self, event, body):
+        self.session_forked(event, body, body.child_session_ids)
 
     def tool_started(self, event, body):
         if body.child_session_id:
@@ -151,11 +152,15 @@ class Parent:
             if session.disk.load().link.reported.HasField("wanted") and not theirs:
                 waiting &= not session.disk.load().is_at_work
                 continue
+            pause = session.disk.load().pause
+            if pause is not None and pause.with_children:
+                waiting &= session.disk.listing.status != pb.SESSION_STATUS_RUNNING
+                continue
             assert theirs or session.checkers[Parent].is_held_by_a_pause(), "a child is stuck"
             waiting &= bool(theirs) and session.disk.listing.status != pb.SESSION_STATUS_RUNNING
         # A call that a worker has, or one in the background, has its own say in the status.
         state = self._session.disk.load() if self._at_work else None
-        waiting = waiting and bool(self.waits)
+        waiting = waiting and bool(self.waits or (state and state.pause is not None))
         if state and not (state.worker_calls or (state.active and state.background)):
             running = self._session.disk.listing.status == pb.SESSION_STATUS_RUNNING
             assert running != waiting, "a parent's status is not its children's"
@@ -190,10 +195,12 @@ class Child:
         if body.HasField("parent"):
             self.parent = self._world.find(body.parent.ancestors[-1])
 
-    def _sever(self, event, body):
+    def session_forked(self, event, body):
         self.parent, self._owed, self._doomed = None, None, set()
 
-    session_forked = session_imported = _sever
+    def session_imported(self, event, body):
+        if not body.with_parent:
+            self.session_forked(event, body)
 
     def order_taken(self, event, body):
         assert body.number > self._order, "an order was taken twice"

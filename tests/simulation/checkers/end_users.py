@@ -11,7 +11,8 @@ class EndUsers:
         self._backends_calls = set()
 
     def session_paused(self, event, body):
-        assert body.by_user == _by_user(event), "an end user's pause passes for an operator's"
+        if event.actor or body.checkpoint or body.by_parent:
+            assert body.by_user == _by_user(event), "an end user's pause passes for an operator's"
         self._paused_by_other = not body.by_user
 
     def session_resumed(self, event, body):

@@ -126,6 +126,9 @@ class Answers:
             )
             step.answer_json, step.passed = body.answer_json, set()
             return
+        if event.actor:  # A person answers for a participant that was lost.
+            step.answer_json = body.answer_json
+            return
         result = self._report.result
         assert self._report.child_session_id == step.child, "a replaced participant answers"
         assert result.status == pb.TURN_STATUS_COMPLETED, "an unfinished turn answers"
@@ -349,6 +352,9 @@ class Steers:
 
     def answer_given(self, event, body):
         if not (child_id := self._children[body.step]):
+            return
+        if event.actor:
+            self._unanswered.discard(body.step)
             return
         journal = self._world.find(child_id).disk.events[: self._report.number]
         told = "".join(e.turn_queued.input.text + e.turn_steered.input.text for e in journal)

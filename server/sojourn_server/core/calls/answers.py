@@ -10,7 +10,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.turn import turns
 from sojourn_server.core.units import millis
 from sojourn_server.core.waits import WAITS, WaitKind
-from sojourn_server.core.workflows import steps
+from sojourn_server.core.workflows import reconciling, steps
 from sojourn_server.errors import Code, Fault, invalid
 
 CLIENT_TOOL_TIMEOUT_MS = 10 * 60 * 1000
@@ -27,7 +27,7 @@ def _claim_expired(draft: Draft, wait: pb.Wait) -> None:
 
 WAITS["review"] = WaitKind("review", fold.review_started, fold.review_ended, _review_expired)
 WAITS["client_tool"] = WaitKind("chat", fold.hold_call, fold.free_call, _claim_expired)
-WAITS["reconcile"] = WaitKind("review", fold.hold_call, fold.free_call)
+WAITS["reconcile"] = WaitKind("review", fold.reconcile_started, fold.reconcile_ended)
 
 
 @command("review", starts=Starts.NOTHING, answers=("review",))
@@ -110,6 +110,11 @@ def tool_result(draft: Draft, body: pb.ToolResultCommand) -> None:
         raise Fault(Code.FAILED_PRECONDITION, "NOT_CLAIMED", "claim the call before running it")
     checks.check_attachments("tool_result.attachments", body.attachments)
     waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
+    if not call_of(wait).id:
+        step = draft.state.flow.steps[wait.step]
+        if failure := reconciling.take_result(draft, step, body):
+            steps.fail_step(draft, step, failure)
+        return
     outcome = pb.TOOL_OUTCOME_FAILED if body.is_error else pb.TOOL_OUTCOME_SUCCEEDED
     result = pb.ToolResult(outcome=outcome, content=body.content, attachments=body.attachments)
     results.finish(draft, draft.state.call(call_of(wait).id), result)
@@ -117,4 +122,7 @@ def tool_result(draft: Draft, body: pb.ToolResultCommand) -> None:
 
 @command("review", starts=Starts.NOTHING, answers=("reconcile",))
 def retry_tool(draft: Draft, body: pb.RetryToolCommand) -> None:
-    waits.end(draft, body.wait_id, pb.WAIT_OUTCOME_SATISFIED)
+    wait = draft.state.waits[body.wait_id]
+    waits.end(draft, wait.id, pb.WAIT_OUTCOME_SATISFIED)
+    if not call_of(wait).id:
+        draft.emit(pb.AttemptClosed(step=wait.step, replaced=True))

@@ -84,6 +84,14 @@ def _note_approval(call: OpenCall, review: pb.WaitEnded) -> None:
         call.note += f"[The reviewer said: {review.comment}]\n"
 
 
+def reconcile_started(state: State, wait: pb.Wait) -> None:
+    (hold_call if call_of(wait).id else hold_step)(state, wait)
+
+
+def reconcile_ended(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
+    (free_call if call_of(wait).id else free_step)(state, wait, ended)
+
+
 def review_started(state: State, wait: pb.Wait) -> None:
     if wait.step and not wait.review.call.id:
         hold_step(state, wait)

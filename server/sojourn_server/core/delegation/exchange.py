@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sojourn import v1 as pb
 from sojourn_server.core import waits
 from sojourn_server.core.calls import secrets, user_secrets
-from sojourn_server.core.delegation import grants, narrowing, orders, subagents
+from sojourn_server.core.delegation import grants, narrowing, orders, pauses, subagents
 from sojourn_server.core.delegation.amounts import allowance_of, amounts_of
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
 from sojourn_server.core.draft import Draft
@@ -64,6 +64,9 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
     elif order.HasField("grant"):
         taken.grant.CopyFrom(order.grant)
         draft.emit(taken, turn=link.turn)
+    elif order.HasField("pause"):
+        draft.emit(taken, turn=link.turn)
+        (pauses.begin if order.pause else pauses.end)(draft)
     elif order.HasField("restrictions"):
         draft.emit(taken, turn=link.turn)
         narrowing.take(draft, order.restrictions)
@@ -98,7 +101,8 @@ def report_if_changed(draft: Draft, link: Link) -> None:
     result = None if stopping else link.result
     shown = [] if link.result else state.all_waits
     wanted, returned = grants.request(state, draft.policy, link)
-    waiting = state.status != pb.SESSION_STATUS_RUNNING if shown else False
+    is_held_up = shown or (state.pause is not None and state.pause.with_children)
+    waiting = state.status != pb.SESSION_STATUS_RUNNING if is_held_up else False
     if wanted and not shown:
         waiting = not state.is_at_work
     # An order makes the parent take this child for working, until it hears otherwise.

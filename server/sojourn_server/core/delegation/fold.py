@@ -1,5 +1,7 @@
 """Events between a parent and its children: orders go down, and reports come up."""
 
+from collections.abc import Container
+
 from sojourn import v1 as pb
 from sojourn_server.core.calls.fold import keep_agent
 from sojourn_server.core.delegation.amounts import SUBAGENTS, Amounts, amounts_of, cost_of, plus
@@ -50,6 +52,8 @@ def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
     if child and not order.HasField("answer"):
         child.last_order, child.waiting, child.wanted = event.seq, False, {}
         child.cancelled |= order.cancel
+    if child and order.HasField("pause"):
+        child.paused = order.pause
     if child and order.HasField("grant"):
         child.share.granted = amounts_of(order.grant.total)
     if child and order.HasField("steer"):
@@ -132,15 +136,21 @@ def handed_off(state: State, event: pb.Event, body: pb.HandedOff) -> None:
     state.agent, state.restrictions = body.agent, body.restrictions
 
 
-def sever(state: State) -> None:
-    """Ends every tie, since a copy of a journal has no claim on the original's relatives."""
-    for child_id in list(state.outboxes):
-        _set_outbox(state, child_id, [])
-    if state.link is not None:
+def sever(state: State, kept: Container[str] = (), *, with_parent: bool = False) -> None:
+    """Ends the ties of a copy to all relatives but those that were copied with it."""
+    for child_id, given in list(state.outboxes.items()):
+        # A client's answer may be an approval, which no file can vouch for. It had no ack yet.
+        orders = [event for event in given if not event.order_given.order.HasField("answer")]
+        _set_outbox(state, child_id, orders if child_id in kept else [])
+    if state.link is not None and not with_parent:
         end_effect(state, state.link.report_effect)
-    state.children, state.strays, state.link = {}, {}, None
+        state.link = None
+    state.children = {name: child for name, child in state.children.items() if name in kept}
+    state.strays = {}
     for call in state.open_calls:
-        call.child = ""
+        call.child = call.child if call.child in kept else ""
         state.track(call)
     for step in state.workflow.steps.values() if state.workflow else ():
-        step.child, step.assigned, step.passed = "", False, []
+        step.passed = []
+        if step.child and step.child not in kept:
+            step.child, step.assigned, step.lost_participant = "", False, True

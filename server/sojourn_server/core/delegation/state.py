@@ -19,7 +19,8 @@ The child's view is its `Link`. It lasts from `session_created` for as long as t
 | REPORTING | report_delivered | RELEASED  |
 | RELEASED  | order_taken      | OWING     |
 
-A fork or an import ends both views, since a copy has no claim on the original's relatives.
+A copy has no claim on the original's relatives. So a fork ends both views, and an import ends those
+whose other side did not come with it.
 """
 
 import enum
@@ -72,6 +73,8 @@ class Child:
     last_order: int = 0
     last_report: int = 0
     cancelled: bool = False
+    paused: bool = False
+    """Whether it has been told to pause with its parent."""
     waiting: bool = False
     waits: dict[str, pb.Wait] = field(default_factory=dict)
     usage: pb.Usage = field(default_factory=pb.Usage)

@@ -26,8 +26,10 @@ def anchor_set(state: State, body: pb.AnchorSet) -> None:
 def pause(draft: Draft, body: pb.PauseCommand) -> None:
     """An end user's pause gives way to anyone else's, and takes the place of none."""
     paused, by_user = draft.state.pause, draft.actor.is_end_user
-    if paused is None or (not by_user and (paused.checkpoint or paused.by_user)):
-        draft.emit(pb.SessionPaused(by_user=by_user))
+    gives_way = paused is not None and (paused.checkpoint or paused.by_user or paused.by_parent)
+    if paused is None or (gives_way and not by_user):
+        with_children = paused is not None and paused.with_children
+        draft.emit(pb.SessionPaused(by_user=by_user, with_children=with_children))
 
 
 @command("chat", "review", "configure", "user", starts=Starts.MORE)

@@ -38,7 +38,7 @@ def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> Non
     _take_restrictions(state, body)
     # Going back must not bring back the context or the model that an earlier turn was given.
     state.last_started = state.outset = None
-    state.for_message = False
+    state.for_message, state.imported_keys = False, {}
     if body.budget_id:
         state.retryable = None
     sever(state)
@@ -47,10 +47,11 @@ def session_forked(state: State, event: pb.Event, body: pb.SessionForked) -> Non
 @transition
 def session_imported(state: State, event: pb.Event, body: pb.SessionImported) -> None:
     state.agent, state.origin = body.agent, b""
-    state.counted = list(state.effects)
+    state.imported_keys = dict(sorted(body.idempotency_keys.items()))
     # A file could hold any request options, so its turn takes those of this server's config.
     state.outset = None
-    sever(state)
+    sever(state, set(body.child_session_ids), with_parent=body.with_parent)
+    state.counted = state.own_effects
     # Anyone can write a file that says "approved", so every approval is void.
     calls = state.open_calls
     pending: list[Vetted] = [*state.inbox, *calls]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sojourn import v1 as pb
 from sojourn_server.core import billing, checks, effects, overrides, waits
 from sojourn_server.core.calls import background, results, workers
+from sojourn_server.core.delegation import ties
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops import commands as loop_commands
 from sojourn_server.core.loops import iterations
@@ -97,14 +98,19 @@ def _pinned_for_fork(draft: Draft, original: Original) -> spec.Pinned:
     return then
 
 
-def adopt(draft: Draft, source_id: str) -> None:
+def adopt(draft: Draft, source: ties.Source) -> None:
     """Makes an exported state this server's, or refuses it for holding more than it grants."""
     state, policy = draft.state, draft.policy
     checks.check_metadata(state.metadata)
     checks.check_name("owner", state.owner, required=False)
     if spec.is_too_large(state.restrictions):
         raise invalid("the session's restrictions", "are larger than any that a server writes")
-    agent = state.agent
+    agent, imported = state.agent, ties.imported(draft, source)
+    if source.with_parent and agent.name not in policy.config.agents and ties.is_at_rest(state):
+        # The record of an agent that has been retired since must not keep its parent from moving.
+        imported.agent.CopyFrom(agent)
+        draft.emit(imported, turn=0)
+        return
     if not state.active and following.is_behind(policy, agent):
         # What an earlier revision gave it is no reason to refuse it, since it never runs with that.
         agent = following.revised(policy, agent, state.restrictions)
@@ -121,8 +127,9 @@ def adopt(draft: Draft, source_id: str) -> None:
     unfinished = state.workflow is not None and state.workflow.result is None
     for participant in state.flow.definition.participants.values() if unfinished else ():
         spec.for_import(policy, participant)
-    source_mark = journal_mark(source_id) if source_id else b""
-    draft.emit(pb.SessionImported(agent=pinned, source_mark=source_mark), turn=0)
+    imported.agent.CopyFrom(pinned)
+    draft.emit(imported, turn=0)
+    ties.check_orders(draft)
     room.check_open_work(state, policy)
     results.queue_outcome(draft)
     # A call is offered to clients again once this server's guards and reviews have passed it.

@@ -74,4 +74,5 @@ def check_open_work(state: State, policy: Policy) -> None:
     outcomes = sum(turn.outcome is not None for turn in state.queue)
     outcomes += sum(each.outcome is not None for each in state.inbox)
     _hold_to(outcomes, most + 2 * most_calls, "outcomes of background calls to tell")
-    _hold_to(len(state.effects), _subjects(state) + _SINGLES, "effects at work")
+    at_work = len(state.own_effects) + sum(not c.cancelled for c in state.children.values())
+    _hold_to(at_work, _subjects(state) + _SINGLES, "effects at work")

@@ -85,7 +85,7 @@ def attempt_opened(state: State, event: pb.Event, body: pb.AttemptOpened) -> Non
     _provider_answered(state, step)
     step.begun, step.assigned, step.delays, step.feedback = True, not body.call.id, 0, ""
     step.child, step.inputs_json = body.attempt.child_session_id, body.inputs_json
-    step.requirements = list(body.requirements)
+    step.requirements, step.lost_participant = list(body.requirements), False
     step.attempts.append(body.attempt)
     if body.call.id:
         _open_call(state, event, step, body.call)
@@ -141,7 +141,7 @@ def attempt_closed(state: State, event: pb.Event, body: pb.AttemptClosed) -> Non
     step.feedback = f"{step.feedback}\n\n{body.feedback}".strip()
     _amend_attempt(step, pb.Attempt(feedback=step.feedback))
     if body.replaced:
-        step.child = ""
+        step.child, step.lost_participant = "", False
 
 
 def _amend_attempt(step: Step, more: pb.Attempt) -> None:

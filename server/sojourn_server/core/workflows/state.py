@@ -16,6 +16,7 @@
 | ENTERING | attempt_closed, turn_recovered, turn_finished    | READY     |
 | ENTERING | step_finished                                    | FAILED    |
 | WAITING  | wait_ended                                       | READY     |
+| READY    | answer_given                                     | ANSWERED  |
 | ASSIGNED | answer_given                                     | ANSWERED  |
 | ASSIGNED | attempt_closed, session_forked, session_imported | READY     |
 | ASSIGNED | turn_queued                                      | READY     |
@@ -57,7 +58,7 @@ class StepPhase(enum.Enum):
     ENTERING = enum.auto()
     """Its evidence is being acquired, and its checks are asked to take it on."""
     WAITING = enum.auto()
-    """It cannot be entered until a provider is back."""
+    """It cannot be entered until a provider is back, or someone has reconciled it."""
     ASSIGNED = enum.auto()
     CALLED = enum.auto()
     """Its call is one of the turn's, and has a life of its own."""
@@ -114,6 +115,8 @@ class Step:
     delays: int = 0
     """How many times in a row a provider could not answer."""
     child: str = ""
+    lost_participant: bool = False
+    """Whether a copy lacks its participant, whose work another attempt would do again."""
     assigned: bool = False
     inputs_json: str = ""
     requirements: list[str] = field(default_factory=list)

@@ -16,7 +16,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import budgets, spec
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.state import POLICY_REASON
-from sojourn_server.core.workflows import calls, values
+from sojourn_server.core.workflows import calls, reconciling, values
 from sojourn_server.core.workflows.state import (
     MAX_ITEMS,
     MAX_ITEMS_OF_INSTANCE,
@@ -102,6 +102,8 @@ def _begin(draft: Draft, step: Step) -> None:
     elif (items := flow.step_of(step).items) and items.output_size > MAX_INPUTS_BYTES:
         problem = "it was not run, since the outputs of the other items are larger than 16 MiB"
         raise Fault(Code.OUT_OF_RANGE, "OUTPUTS_TOO_LARGE", problem)
+    elif step.lost_participant:
+        reconciling.ask(draft, step)
     elif definition.participant and (spent := _out_of_tokens(draft) or budgets.exhausted(draft)):
         fail_step(draft, step, spent)
     # After a retry, the participant may still be stopping.
