@@ -39,6 +39,7 @@ from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.effects.runners import Runners, runners
 from sojourn_server.engine.crashes.inquest import Inquest
 from sojourn_server.engine.facts import FactFinder
+from sojourn_server.engine.fast_forward import FastForward
 from sojourn_server.engine.host import Host
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.purge import Purger
@@ -69,6 +70,7 @@ class Started(NamedTuple):
     providers: Bindings
     generations: Generations
     reloader: Reloader
+    fast_forward: FastForward
 
 
 async def start(
@@ -208,4 +210,7 @@ async def start(
     if config.announce:
         await store.announce(listener.address)
     stack.push_async_callback(health.report_accepting, False)
-    return Started(listener.address, metrics_address, bindings, generations, reloader)
+    forward = FastForward(
+        store, host, scheduler if config.scheduler else None, upkeep, roster.pools
+    )
+    return Started(listener.address, metrics_address, bindings, generations, reloader, forward)

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import contextvars
 import heapq
 import itertools
 import time
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from time import monotonic, thread_time
+from typing import Protocol
 
 _TOLERANCE_MS = 50
 _STRETCH_SECONDS = 0.002
@@ -21,14 +23,45 @@ _offset_ms = 0
 _called = 0.0
 
 
+class SetClock(Protocol):
+    """A clock that a test sets."""
+
+    ms: int
+
+
+# Every task of a server descends from its start, so no other server in the process sees this.
+_SET = contextvars.ContextVar[SetClock | None]("clock", default=None)
+
+
 def now_ms() -> int:
+    return real_ms() if (clock := _SET.get()) is None else clock.ms
+
+
+def real_ms() -> int:
+    """For what tells whether a process is alive, which no test's clock may move."""
     return time.time_ns() // 1_000_000 + _offset_ms
+
+
+@contextlib.contextmanager
+def using(clock: SetClock | None) -> Iterator[None]:
+    """The tasks that begin in this block tell the time by that clock, or by the real one."""
+    token = _SET.set(clock)
+    try:
+        yield
+    finally:
+        _SET.reset(token)
+
+
+def bare_context() -> contextvars.Context:
+    """For a task that must keep nothing of its caller's but the server's clock."""
+    (context := contextvars.Context()).run(_SET.set, _SET.get())
+    return context
 
 
 def follow(database_ms: int, round_trip_ms: int) -> None:
     """Keeps to a shared database's clock, so that all of its nodes agree on what is due."""
     global _offset_ms
-    error_ms = database_ms + round_trip_ms // 2 - now_ms()
+    error_ms = database_ms + round_trip_ms // 2 - real_ms()
     if abs(error_ms) > round_trip_ms + _TOLERANCE_MS:
         _offset_ms += error_ms
 

@@ -53,6 +53,8 @@ class Plan:
     next_input: str | None = None
     state: Any = None
     """Any JSON value, handed back next time. None keeps the one before."""
+    usage: pb.Usage | None = None
+    """What planning cost. It counts for the loop, the session's budget and the ledger."""
 
 
 @dataclass(frozen=True, slots=True)

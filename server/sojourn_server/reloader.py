@@ -6,7 +6,6 @@ Nothing that serves a request is touched before the swap, and the swap cannot fa
 """
 
 import asyncio
-import contextvars
 import importlib
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 from sojourn import v1 as pb
 from sojourn_server import cautions, loading
 from sojourn_server.access.gate import Gate
+from sojourn_server.clock import bare_context
 from sojourn_server.config import Config, Source, changes, faults, files
 from sojourn_server.config.origin import Origin
 from sojourn_server.effects.code import revisions
@@ -78,7 +78,7 @@ class Reloader:
         if self._closed:
             raise shutting_down()
         # The jobs that it starts outlive its caller, and must keep nothing of that caller's.
-        work, context = self._in_turn(source, overrides or {}), contextvars.Context()
+        work, context = self._in_turn(source, overrides or {}), bare_context()
         self._tasks.add(task := asyncio.create_task(work, context=context))
         task.add_done_callback(self._tasks.discard)
         await asyncio.wait([task])

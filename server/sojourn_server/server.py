@@ -8,25 +8,25 @@ import gc
 import logging
 import sys
 import threading
-from collections.abc import Coroutine
-from typing import Any, Self
+from collections.abc import Callable, Coroutine
+from typing import Any, Self, TypeVar
 
 import uvloop
 
 from sojourn import forks
 from sojourn import v1 as pb
-from sojourn_server import assembly, background, cautions, exits, heap, loading
+from sojourn_server import assembly, background, cautions, clock, exits, heap, loading
 from sojourn_server.config import Config, Source, files
 from sojourn_server.config.origin import Origin
 from sojourn_server.errors import ConfigRefused, StartupError
 from sojourn_server.providers import Bindings
 from sojourn_server.recorder import RecordedExecutor
-from sojourn_server.reloader import Reloader
 from sojourn_server.store import Damaged, StoreError
 
 CLOSING_SECONDS = 15
 """How long a signalled server may take beyond `shutdown_grace`, before its process just ends."""
 
+_T = TypeVar("_T")
 log = logging.getLogger(__name__)
 
 
@@ -43,6 +43,8 @@ class Server:
     """The HOST:PORT of the metrics, where the config asks for them."""
     providers: Bindings
     """The workflows' checks and evidence, once it has started."""
+
+    _clock: clock.SetClock | None = None
 
     def __init__(self, config: Config | Source | None = None, **overrides: Any) -> None:
         self._origin, self._stamps = Origin(config, overrides), files.Stamps()
@@ -65,7 +67,7 @@ class Server:
         try:
             async with contextlib.AsyncExitStack() as stack:
                 origin = self._started.reloader.origin if self._started else self._origin
-                with files.noting(self._stamps):
+                with files.noting(self._stamps), clock.using(self._clock):
                     started = await assembly.start(self.config, origin, self._stamps, stack)
                 self.address, self.metrics_address, self.providers, *_ = self._started = started
                 self._loop = asyncio.get_running_loop()
@@ -78,7 +80,8 @@ class Server:
 
     async def stop(self) -> None:
         """Gives running work `shutdown_grace` seconds. The next start goes on from there."""
-        await self._running.aclose()
+        with clock.using(self._clock):
+            await self._running.aclose()
 
     async def reload(
         self, config: Config | Source | None = None, **overrides: Any
@@ -101,19 +104,20 @@ class Server:
 
     async def keep_watching(self) -> None:
         """Reloads whenever the config, or a file that it reads, is saved. Cancel it to end it."""
-        reloader, loop = self._running_on()
-        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(reloader.keep_watching(), loop))
+        await asyncio.wrap_future(self._soon(lambda started: started.reloader.keep_watching()))
 
-    def _running_on(self) -> tuple[Reloader, asyncio.AbstractEventLoop]:
+    def _soon(
+        self, work: Callable[[assembly.Started], Coroutine[None, None, _T]]
+    ) -> concurrent.futures.Future[_T]:
         if not (self._started and (loop := self._loop)):
             raise RuntimeError("the server is not running")
-        return self._started.reloader, loop
+        with clock.using(self._clock):
+            return asyncio.run_coroutine_threadsafe(work(self._started), loop)
 
     def _reload_soon(
         self, config: Config | Source | None, overrides: dict[str, Any]
     ) -> concurrent.futures.Future[pb.NodeReload]:
-        reloader, loop = self._running_on()
-        return asyncio.run_coroutine_threadsafe(reloader.reload(config, overrides), loop)
+        return self._soon(lambda started: started.reloader.reload(config, overrides))
 
     async def __aenter__(self) -> Self:
         await self.start()

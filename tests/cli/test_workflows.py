@@ -50,6 +50,21 @@ def test_in_a_pipe_steps_are_lines_on_stderr_and_the_output_is_alone_on_stdout(c
     assert cli("workflows")[0].splitlines()[1].split()[:3] == ["w", "plain", "completed"]
 
 
+def test_a_loop_starts_one_on_each_signal(cli, server, client, model):
+    model.add("Once upon a time.")
+    start = ("loops", "start", "--workflow", "plain", "--on-signal", "go", "--unlimited")
+    assert "either TEXT or --workflow" in cli(*start, "Check.", status=2)[1]
+    assert "fresh_context" in cli.refused(*start, "--fresh-context")
+    session_id, number = cli(*start, "--input", '{"topic": "owls"}')[0].split()
+    cli("loops", "signal", session_id, "go")
+    client.session(session_id).wait()
+    shown = cli("loops", "show", session_id, number)[0]
+    assert "plain" in shown and "on the signal go" in shown
+    instance, name, status = cli("workflows")[0].splitlines()[1].split()[:3]
+    assert (name, status) == ("plain", "completed") and "owls" in model.requests[0].text
+    assert "completed" in cli("workflows", "show", instance)[0]
+
+
 def test_an_approval_stops_a_pipe_and_is_answered_with_reviews(cli, server, model):
     model.add("One.\nTwo\x07.", "Three.")
     out, err = cli("workflows", "run", "story", "--id", "w", status=3)

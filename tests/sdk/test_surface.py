@@ -74,7 +74,7 @@ def test_a_server_that_was_never_there_is_not_waited_for(connect, nobody, use):
         (lambda s: s.call("a", context=float("nan")), "context is not JSON"),
         (lambda s: s.wait(-1), "turn cannot be -1"),
         (lambda s: next(s.events(-1)), "after_seq cannot be -1"),
-        (lambda s: s.start_loop("a", unlimited=True), "exactly one of every, cron and planner"),
+        (lambda s: s.start_loop("a", unlimited=True), "one of every, cron, on_signal and planner"),
         (lambda s: s.start_loop("a", every="soon"), "every must be a duration"),
         (lambda s: s.start_loop("a", every=1e30), "every is out of range"),
         (lambda s: s.chat("/nonsense"), "there is no command /nonsense"),

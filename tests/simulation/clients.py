@@ -5,7 +5,7 @@ import json
 
 from sojourn import v1 as pb
 from sojourn_server.core.units import timestamp
-from tests.simulation.configs import CLIENT_TOOLS, NUMBER_SCHEMA, TOOLS
+from tests.simulation.configs import CLIENT_TOOLS, NUMBER_SCHEMA, TOOLS, WORKFLOW, WORKFLOW_INPUT
 from tests.simulation.models import POISON
 from tests.simulation.providers import STEPS
 from tests.simulation.runners import SIGNAL_KEYS
@@ -53,6 +53,8 @@ class Clients:
             make = self.answer
         elif view.workflow_status == pb.TURN_STATUS_ACTIVE and chance.random() < 0.8:
             make = self.direct_participant
+        elif "workflows" in self._world.kind and not view.loops and self._maybe(0.3):
+            make = self.start_loop
         elif self._world.kind in _TALKATIVE and not view.active_turn and self._maybe(0.9):
             make = self.send
         elif view.child_session_ids and chance.random() < 0.2:
@@ -236,6 +238,7 @@ class Clients:
             {"cron": {"expression": "* * * * *", "time_zone": "Europe/Berlin"}},
             {"model_planner": {}},
             {"planner": "planner"},
+            {"on_signal": SIGNAL_KEYS[1]},
         ]
         limits = [
             *[{"unlimited": True}] * 3,
@@ -253,6 +256,11 @@ class Clients:
             agent_can_stop=self._maybe(0.5),
             **chance.choice(policies),
         )
+        if "workflows" in self._world.kind and chance.random() < 0.7:
+            spec.workflow, spec.input.text, spec.agent_can_stop = WORKFLOW, WORKFLOW_INPUT, False
+            spec.ClearField("options")
+        else:
+            spec.fresh_context = chance.random() < 0.25
         return pb.Command(start_loop={"spec": spec})
 
     def control_loop(self):
@@ -263,6 +271,8 @@ class Clients:
         verb = chance.choice(verbs + fitting.get(loop.status, []) * 12)
         if verb == "signal":
             key, payload = chance.choice(SIGNAL_KEYS), f'"{self._world.word()}"'
+            if loop.spec.workflow and chance.random() < 0.8:
+                payload = '{"key": "another"}'
             only = self._maybe(0.3, loop.number)
             return pb.Command(signal={"key": key, "payload_json": payload, "loop": only})
         revision = self._maybe(0.4, loop.revision + chance.choice([0, 0, 1]))

@@ -1,11 +1,13 @@
 """The configs that a simulated server may start with."""
 
+import json
 from dataclasses import replace
 
 from msgspec import structs
 
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config
+from sojourn_server.config.bindings import Check
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.settings import Planner
 from sojourn_server.config.tools import McpServer, PythonTool, Worker
@@ -24,6 +26,9 @@ CLIENT_TOOLS = ("locate", "sign")
 NUMBER_SCHEMA = '{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"]}'
 PROVIDERS = {name: Provider(api="demo") for name in ("main", "spare")}
 AGENTS = ("default", "other")
+INPUT = {"key": "value", "n": 1, "yes": True, "no": False, "list": ["x", "y", "z"], "empty": []}
+WORKFLOW, WORKFLOW_INPUT = "errand", json.dumps(INPUT)
+"""The workflow that loops and agents start."""
 TIGHT = ("tight delegation", "tight delegation and workflows")
 """The kinds of run whose trees have small budgets."""
 _CODE = "never:imported"  # the core only asks whether there is any
@@ -96,7 +101,9 @@ def any_policy(chance, *, kind, complete=False):
             settings["max_tokens"] = chance.choice([150, 400, 1500])
             settings["max_subagents"] = chance.choice([2, 5, 12])
             settings["max_session_tokens"] = chance.choice([0, 0, 2000])
-    return _policy(rules, providers, agents)
+        if "workflows" in kind and settings.get("max_depth") != 1:
+            settings["workflows"] = (WORKFLOW,)
+    return _policy(rules, providers, agents, background=chance.random() < 0.2)
 
 
 def edited(policy, chance):
@@ -134,7 +141,16 @@ def _settings(chance):
     return settings | {"max_repeated_calls": chance.choice([1, 10])}
 
 
-def _policy(rules, providers, agents):
+def _errand(agents, background):
+    first, *others = agents
+    steps = {
+        "a": Step(participant=first, task="Begin.", inputs={"it": "input"}, checks=("lint",)),
+        "b": Step(participant=(*others, first)[0], task="Go on.", attempts=1),
+    }
+    return Workflow(steps=steps, input_schema={"type": "object"}, background=background)
+
+
+def _policy(rules, providers, agents, background=False):
     usual = {"model": f"{next(iter(providers))}:model", "providers": (*providers,)}
     usual["tools"] = _ALL_TOOLS
     on_crash = rules[MCP_TOOL].get("on_crash", "report")
@@ -145,7 +161,11 @@ def _policy(rules, providers, agents):
         tools={name: PythonTool(python=_CODE) for name in _PYTHON_TOOLS},
         workers={SECTION: Worker()},
         mcp={MCP_SERVER: McpServer(command=("never",), on_crash=on_crash)},
-        workflows={"any": Workflow(steps={name: Step(tool=t) for name, t in STEP_TOOLS.items()})},
+        workflows={
+            "any": Workflow(steps={name: Step(tool=t) for name, t in STEP_TOOLS.items()}),
+            WORKFLOW: _errand(agents, background),
+        },
+        checks={"lint": Check(bind_later=True)},
         planners={"planner": Planner(python=_CODE)},
     )
     tools = {

@@ -102,6 +102,13 @@ class Network:
                 if work.effect.request.HasField("answer"):
                     self._refused.append(work.effect.request)
 
+        if (task := work.effect.request.order.assignment).HasField("workflow") and not task.pins:
+            if self._chance.random() < self.loss_rate / 2:
+                answered(Fault(Code.ABORTED, "PROVIDER_MISSING", "it is not bound"))
+                return
+            task.pins.extend(
+                pb.Pin(provider="lint", participant=name) for name in task.workflow.participants
+            )
         self._sent.append(work.effect.request)
         self.deliver(work.effect.request, answered)
 

@@ -18,7 +18,6 @@ from tests.simulation.configs import NUMBER_SCHEMA, STEP_TOOLS, TIGHT
 from tests.simulation.models import at_once
 
 STEPS = ("a", "b", "c", "d")
-INPUT = {"key": "value", "n": 1, "yes": True, "no": False, "list": ["x", "y", "z"], "empty": []}
 _CHECKS = ("lint", "judge")
 _EVIDENCE = ("notes", "prices")
 _REQUIRED = "library"

@@ -9,7 +9,16 @@ from sojourn_server.core.effects import Failed
 from sojourn_server.core.loops.planners import AskModelPlanner
 from sojourn_server.core.turn.replies import Reply
 from sojourn_server.core.units import timestamp
-from tests.simulation.configs import AGENTS, CLIENT_TOOLS, MCP_TOOL, TIGHT, TOOLS, WORKER_TOOLS
+from tests.simulation.configs import (
+    AGENTS,
+    CLIENT_TOOLS,
+    MCP_TOOL,
+    TIGHT,
+    TOOLS,
+    WORKER_TOOLS,
+    WORKFLOW,
+    WORKFLOW_INPUT,
+)
 from tests.simulation.models import POISON, UNFINISHED, is_poisoned, shown
 from tests.simulation.providers import RUNNERS
 
@@ -119,11 +128,13 @@ class Runners:
             else ("stop_loop", MCP_TOOL)
         )
         rare = _FAVOURITES.get(self._world.kind, rare)
-        favourites = [name for name in rare if name in offered]
+        favourites = [name for name in (*rare, WORKFLOW) if name in offered]
         names = [*offered * 4, *favourites * 12, *TOOLS, *CLIENT_TOOLS, "?"]
         name = chance.choice([name for name in names if name not in self._shunned])
         if name in AGENTS:
             arguments = f'{{"task": "{self._world.word()}"}}'
+        elif name == WORKFLOW:
+            arguments = WORKFLOW_INPUT
         elif name == "ask_user":
             arguments = '{"question": "Which?", "choices": ["this", "that"]}'
         elif name == "handoff":

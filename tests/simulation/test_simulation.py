@@ -74,6 +74,7 @@ def wanted():
         "a review whose tool has gone",
         *("a moved tree", "an imported child", "an import of an unborn child", "an order to pause"),
         *("a retry of a step", "a retry of a map", "a step's call runs again"),
+        *("a workflow for a call", "a workflow for an iteration", "a fresh context"),
         *phases.LISTED,
     }
 
@@ -133,6 +134,10 @@ def details(kind, body):
                 and not body.result.failure.code
             ):
                 yield "a cut answer"
+        case "context_reset" if body.for_iteration:
+            yield "a fresh context"
+        case "order_given" if body.order.assignment.HasField("workflow"):
+            yield f"a workflow for {'a call' if body.order.call_id else 'an iteration'}"
         case "order_given":
             yield f"an order to {body.order.WhichOneof('kind')}"
             yield from (f"no more {part}" for part in body.order.grant.spent)

@@ -17,12 +17,13 @@ from tests.simulation import calm, checkers, configs
 from tests.simulation.actions import Actions
 from tests.simulation.askers import Askers
 from tests.simulation.clients import Clients
+from tests.simulation.configs import INPUT
 from tests.simulation.fleet import Fleet
 from tests.simulation.injection import Injection
 from tests.simulation.models import Models
 from tests.simulation.moves import Moves
 from tests.simulation.network import Network
-from tests.simulation.providers import INPUT, Providers
+from tests.simulation.providers import Providers
 from tests.simulation.runners import Runners
 from tests.simulation.session import Fate, Session
 
@@ -184,7 +185,8 @@ class World(Actions):
     def storm(self, actions=None):
         for _ in range(actions or ACTIONS * (3 if self.kind in _CROWDED else 1)):
             if self._newest is None:
-                self._add(self._open_workflow() if self._has_workflows else self._create())
+                is_instance = self._has_workflows and self.chance.random() < 0.6
+                self._add(self._open_workflow() if is_instance else self._create())
             else:
                 self.pick(self._actions)()
             for session in list(self.sessions.values()):

@@ -35,12 +35,15 @@ class ModelPlanner:
 class Loops(SessionBase):
     async def start_loop(
         self,
-        text: str,
+        text: str = "",
         *,
+        workflow: str = "",
+        input: Any = None,
         every: Duration | None = None,
         cron: str | None = None,
         time_zone: str = "",
         planner: ModelPlanner | str | None = None,
+        on_signal: str | None = None,
         unlimited: bool = False,
         max_iterations: int = 0,
         max_tokens: int = 0,
@@ -48,6 +51,7 @@ class Loops(SessionBase):
         end_time: datetime.datetime | None = None,
         signal_key: str = "",
         agent_can_stop: bool = False,
+        fresh_context: bool = False,
         name: str = "",
         attachments: Attachments = (),
         output: type[Any] | JsonSchema | None = None,
@@ -56,10 +60,15 @@ class Loops(SessionBase):
     ) -> int:
         """Starts a loop and returns its number.
 
-        Give one of `every`, `cron` and `planner`, which is a ModelPlanner or the name of a Python
-        planner in the server's config. Give a limit, or `unlimited`. A duration is a number of
-        seconds, a timedelta, or text such as "5m".
+        Each iteration sends `text` to the agent, or runs `workflow` on any JSON value as `input`.
+        Give one of `every`, `cron`, `on_signal` and `planner`, which is a ModelPlanner or the name
+        of a Python planner in the server's config. Give a limit, or `unlimited`. A duration is a
+        number of seconds, a timedelta, or text such as "5m".
         """
+        if workflow and text:
+            raise invalid("a loop takes text or a workflow, whose input goes in `input`")
+        if input is not None and not workflow:
+            raise invalid("input goes with workflow only")
         limits = build(
             pb.LoopLimits,
             unlimited=unlimited,
@@ -71,12 +80,14 @@ class Loops(SessionBase):
         spec = build(
             pb.LoopSpec,
             name=name,
-            input=user_input(text, attachments),
+            input=user_input(text or optional_json("input", input), attachments),
+            workflow=workflow,
+            fresh_context=fresh_context,
             options=turn_options(options, output),
             limits=limits,
             signal_key=signal_key,
             agent_can_stop=agent_can_stop,
-            **_policy(every, cron, time_zone, planner),
+            **_policy(every, cron, time_zone, planner, on_signal),
         )
         ack = await self._remote.submit(command_id, start_loop=pb.StartLoopCommand(spec=spec))
         return ack.loop
@@ -119,16 +130,20 @@ class Loops(SessionBase):
 
 
 def _policy(
-    every: Duration | None, cron: str | None, time_zone: str, planner: ModelPlanner | str | None
+    every: Duration | None,
+    cron: str | None,
+    time_zone: str,
+    planner: ModelPlanner | str | None,
+    on_signal: str | None,
 ) -> dict[str, Any]:
-    if [every, cron, planner].count(None) != 2:
-        raise invalid("a loop needs exactly one of every, cron and planner")
+    if [every, cron, planner, on_signal].count(None) != 3:
+        raise invalid("a loop needs exactly one of every, cron, on_signal and planner")
     if cron is not None:
         return {"cron": build(pb.Cron, expression=cron, time_zone=time_zone)}
     if time_zone:
         raise invalid("time_zone goes with cron only")
     if not isinstance(planner, ModelPlanner):
-        return {"every": duration("every", every), "planner": planner}
+        return {"every": duration("every", every), "planner": planner, "on_signal": on_signal}
     bounds = build(
         pb.ModelPlanner,
         min_delay=duration("min_delay", planner.min_delay),

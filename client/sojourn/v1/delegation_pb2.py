@@ -26,9 +26,10 @@ from sojourn.v1 import agent_pb2 as sojourn_dot_v1_dot_agent__pb2
 from sojourn.v1 import common_pb2 as sojourn_dot_v1_dot_common__pb2
 from sojourn.v1 import turn_pb2 as sojourn_dot_v1_dot_turn__pb2
 from sojourn.v1 import wait_pb2 as sojourn_dot_v1_dot_wait__pb2
+from sojourn.v1 import workflow_pb2 as sojourn_dot_v1_dot_workflow__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsojourn/v1/delegation.proto\x12\nsojourn.v1\x1a\x16sojourn/v1/agent.proto\x1a\x17sojourn/v1/common.proto\x1a\x15sojourn/v1/turn.proto\x1a\x15sojourn/v1/wait.proto\"k\n\x06Parent\x12\x11\n\tancestors\x18\x01 \x03(\t\x12\x11\n\tmax_depth\x18\x02 \x01(\r\x12\x12\n\nunattended\x18\x03 \x01(\x08\x12\x0e\n\x06\x61gents\x18\x04 \x03(\t\x12\x17\n\x0finherited_depth\x18\x05 \x01(\r\"\xe0\x02\n\x05Order\x12\x18\n\x10\x63hild_session_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\x12\x0c\n\x04step\x18\x04 \x01(\t\x12)\n\tovertaken\x18\x05 \x01(\x0b\x32\x16.sojourn.v1.Assignment\x12,\n\nassignment\x18\n \x01(\x0b\x32\x16.sojourn.v1.AssignmentH\x00\x12\"\n\x05steer\x18\x0b \x01(\x0b\x32\x11.sojourn.v1.InputH\x00\x12\x10\n\x06\x63\x61ncel\x18\x0c \x01(\x08H\x00\x12\x10\n\x06\x61nswer\x18\r \x01(\x0cH\x00\x12\"\n\x05grant\x18\x0e \x01(\x0b\x32\x11.sojourn.v1.GrantH\x00\x12\x30\n\x0crestrictions\x18\x0f \x01(\x0b\x32\x18.sojourn.v1.RestrictionsH\x00\x12\x0f\n\x05pause\x18\x10 \x01(\x08H\x00\x42\x06\n\x04kind\"\x97\x03\n\nAssignment\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.TurnOptions\x12$\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\x12\"\n\x06parent\x18\x04 \x01(\x0b\x32\x12.sojourn.v1.Parent\x12\x36\n\x08metadata\x18\x05 \x03(\x0b\x32$.sojourn.v1.Assignment.MetadataEntry\x12(\n\tallowance\x18\x06 \x01(\x0b\x32\x15.sojourn.v1.Allowance\x12\r\n\x05owner\x18\x07 \x01(\t\x12.\n\x0crestrictions\x18\x08 \x01(\x0b\x32\x18.sojourn.v1.Restrictions\x12\x0f\n\x07\x62y_user\x18\t \x01(\x08\x12\x10\n\x08in_doubt\x18\n \x03(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Q\n\tAllowance\x12\x13\n\x06tokens\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\tsubagents\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\t\n\x07_tokensB\x0c\n\n_subagents\"<\n\x05Grant\x12$\n\x05total\x18\x01 \x01(\x0b\x32\x15.sojourn.v1.Allowance\x12\r\n\x05spent\x18\x02 \x03(\t\"\xa5\x03\n\x06Report\x12\x18\n\x10\x63hild_session_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05order\x18\x03 \x01(\x04\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\x12\x1f\n\x05waits\x18\x05 \x03(\x0b\x32\x10.sojourn.v1.Wait\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.sojourn.v1.Usage\x12&\n\x06result\x18\x07 \x01(\x0b\x32\x16.sojourn.v1.TurnResult\x12\x37\n\x0b\x65nded_waits\x18\x08 \x03(\x0b\x32\".sojourn.v1.Report.EndedWaitsEntry\x12\x11\n\tsubagents\x18\t \x01(\r\x12%\n\x06wanted\x18\n \x01(\x0b\x32\x15.sojourn.v1.Allowance\x12\'\n\x08returned\x18\x0b \x01(\x0b\x32\x15.sojourn.v1.Allowance\x1aJ\n\x0f\x45ndedWaitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0e\x32\x17.sojourn.v1.WaitOutcome:\x02\x38\x01\"\xe6\x03\n\x0cRestrictions\x12\x15\n\rremoved_tools\x18\x01 \x03(\t\x12(\n\toverrides\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\x12=\n\x0b\x61gent_tools\x18\x03 \x03(\x0b\x32(.sojourn.v1.Restrictions.AgentToolsEntry\x12\x41\n\rsection_tools\x18\x04 \x03(\x0b\x32*.sojourn.v1.Restrictions.SectionToolsEntry\x12\x36\n\x07\x62udgets\x18\x05 \x03(\x0b\x32%.sojourn.v1.Restrictions.BudgetsEntry\x1aH\n\x0f\x41gentToolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.ToolNames:\x02\x38\x01\x1aJ\n\x11SectionToolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.ToolNames:\x02\x38\x01\x1a\x45\n\x0c\x42udgetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec:\x02\x38\x01\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsojourn/v1/delegation.proto\x12\nsojourn.v1\x1a\x16sojourn/v1/agent.proto\x1a\x17sojourn/v1/common.proto\x1a\x15sojourn/v1/turn.proto\x1a\x15sojourn/v1/wait.proto\x1a\x19sojourn/v1/workflow.proto\"k\n\x06Parent\x12\x11\n\tancestors\x18\x01 \x03(\t\x12\x11\n\tmax_depth\x18\x02 \x01(\r\x12\x12\n\nunattended\x18\x03 \x01(\x08\x12\x0e\n\x06\x61gents\x18\x04 \x03(\t\x12\x17\n\x0finherited_depth\x18\x05 \x01(\r\"\xe0\x02\n\x05Order\x12\x18\n\x10\x63hild_session_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\x12\x0c\n\x04step\x18\x04 \x01(\t\x12)\n\tovertaken\x18\x05 \x01(\x0b\x32\x16.sojourn.v1.Assignment\x12,\n\nassignment\x18\n \x01(\x0b\x32\x16.sojourn.v1.AssignmentH\x00\x12\"\n\x05steer\x18\x0b \x01(\x0b\x32\x11.sojourn.v1.InputH\x00\x12\x10\n\x06\x63\x61ncel\x18\x0c \x01(\x08H\x00\x12\x10\n\x06\x61nswer\x18\r \x01(\x0cH\x00\x12\"\n\x05grant\x18\x0e \x01(\x0b\x32\x11.sojourn.v1.GrantH\x00\x12\x30\n\x0crestrictions\x18\x0f \x01(\x0b\x32\x18.sojourn.v1.RestrictionsH\x00\x12\x0f\n\x05pause\x18\x10 \x01(\x08H\x00\x42\x06\n\x04kind\"\xe8\x03\n\nAssignment\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.TurnOptions\x12$\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\x12\"\n\x06parent\x18\x04 \x01(\x0b\x32\x12.sojourn.v1.Parent\x12\x36\n\x08metadata\x18\x05 \x03(\x0b\x32$.sojourn.v1.Assignment.MetadataEntry\x12(\n\tallowance\x18\x06 \x01(\x0b\x32\x15.sojourn.v1.Allowance\x12\r\n\x05owner\x18\x07 \x01(\t\x12.\n\x0crestrictions\x18\x08 \x01(\x0b\x32\x18.sojourn.v1.Restrictions\x12\x0f\n\x07\x62y_user\x18\t \x01(\x08\x12\x10\n\x08in_doubt\x18\n \x03(\t\x12\x30\n\x08workflow\x18\x14 \x01(\x0b\x32\x1e.sojourn.v1.WorkflowDefinition\x12\x1d\n\x04pins\x18\x15 \x03(\x0b\x32\x0f.sojourn.v1.Pin\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Q\n\tAllowance\x12\x13\n\x06tokens\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\tsubagents\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\t\n\x07_tokensB\x0c\n\n_subagents\"<\n\x05Grant\x12$\n\x05total\x18\x01 \x01(\x0b\x32\x15.sojourn.v1.Allowance\x12\r\n\x05spent\x18\x02 \x03(\t\"\xa5\x03\n\x06Report\x12\x18\n\x10\x63hild_session_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05order\x18\x03 \x01(\x04\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\x12\x1f\n\x05waits\x18\x05 \x03(\x0b\x32\x10.sojourn.v1.Wait\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.sojourn.v1.Usage\x12&\n\x06result\x18\x07 \x01(\x0b\x32\x16.sojourn.v1.TurnResult\x12\x37\n\x0b\x65nded_waits\x18\x08 \x03(\x0b\x32\".sojourn.v1.Report.EndedWaitsEntry\x12\x11\n\tsubagents\x18\t \x01(\r\x12%\n\x06wanted\x18\n \x01(\x0b\x32\x15.sojourn.v1.Allowance\x12\'\n\x08returned\x18\x0b \x01(\x0b\x32\x15.sojourn.v1.Allowance\x1aJ\n\x0f\x45ndedWaitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0e\x32\x17.sojourn.v1.WaitOutcome:\x02\x38\x01\"\xe6\x03\n\x0cRestrictions\x12\x15\n\rremoved_tools\x18\x01 \x03(\t\x12(\n\toverrides\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\x12=\n\x0b\x61gent_tools\x18\x03 \x03(\x0b\x32(.sojourn.v1.Restrictions.AgentToolsEntry\x12\x41\n\rsection_tools\x18\x04 \x03(\x0b\x32*.sojourn.v1.Restrictions.SectionToolsEntry\x12\x36\n\x07\x62udgets\x18\x05 \x03(\x0b\x32%.sojourn.v1.Restrictions.BudgetsEntry\x1aH\n\x0f\x41gentToolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.ToolNames:\x02\x38\x01\x1aJ\n\x11SectionToolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.ToolNames:\x02\x38\x01\x1a\x45\n\x0c\x42udgetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec:\x02\x38\x01\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,28 +47,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESTRICTIONS_SECTIONTOOLSENTRY']._serialized_options = b'8\001'
   _globals['_RESTRICTIONS_BUDGETSENTRY']._loaded_options = None
   _globals['_RESTRICTIONS_BUDGETSENTRY']._serialized_options = b'8\001'
-  _globals['_PARENT']._serialized_start=138
-  _globals['_PARENT']._serialized_end=245
-  _globals['_ORDER']._serialized_start=248
-  _globals['_ORDER']._serialized_end=600
-  _globals['_ASSIGNMENT']._serialized_start=603
-  _globals['_ASSIGNMENT']._serialized_end=1010
-  _globals['_ASSIGNMENT_METADATAENTRY']._serialized_start=963
-  _globals['_ASSIGNMENT_METADATAENTRY']._serialized_end=1010
-  _globals['_ALLOWANCE']._serialized_start=1012
-  _globals['_ALLOWANCE']._serialized_end=1093
-  _globals['_GRANT']._serialized_start=1095
-  _globals['_GRANT']._serialized_end=1155
-  _globals['_REPORT']._serialized_start=1158
-  _globals['_REPORT']._serialized_end=1579
-  _globals['_REPORT_ENDEDWAITSENTRY']._serialized_start=1505
-  _globals['_REPORT_ENDEDWAITSENTRY']._serialized_end=1579
-  _globals['_RESTRICTIONS']._serialized_start=1582
-  _globals['_RESTRICTIONS']._serialized_end=2068
-  _globals['_RESTRICTIONS_AGENTTOOLSENTRY']._serialized_start=1849
-  _globals['_RESTRICTIONS_AGENTTOOLSENTRY']._serialized_end=1921
-  _globals['_RESTRICTIONS_SECTIONTOOLSENTRY']._serialized_start=1923
-  _globals['_RESTRICTIONS_SECTIONTOOLSENTRY']._serialized_end=1997
-  _globals['_RESTRICTIONS_BUDGETSENTRY']._serialized_start=1999
-  _globals['_RESTRICTIONS_BUDGETSENTRY']._serialized_end=2068
+  _globals['_PARENT']._serialized_start=165
+  _globals['_PARENT']._serialized_end=272
+  _globals['_ORDER']._serialized_start=275
+  _globals['_ORDER']._serialized_end=627
+  _globals['_ASSIGNMENT']._serialized_start=630
+  _globals['_ASSIGNMENT']._serialized_end=1118
+  _globals['_ASSIGNMENT_METADATAENTRY']._serialized_start=1071
+  _globals['_ASSIGNMENT_METADATAENTRY']._serialized_end=1118
+  _globals['_ALLOWANCE']._serialized_start=1120
+  _globals['_ALLOWANCE']._serialized_end=1201
+  _globals['_GRANT']._serialized_start=1203
+  _globals['_GRANT']._serialized_end=1263
+  _globals['_REPORT']._serialized_start=1266
+  _globals['_REPORT']._serialized_end=1687
+  _globals['_REPORT_ENDEDWAITSENTRY']._serialized_start=1613
+  _globals['_REPORT_ENDEDWAITSENTRY']._serialized_end=1687
+  _globals['_RESTRICTIONS']._serialized_start=1690
+  _globals['_RESTRICTIONS']._serialized_end=2176
+  _globals['_RESTRICTIONS_AGENTTOOLSENTRY']._serialized_start=1957
+  _globals['_RESTRICTIONS_AGENTTOOLSENTRY']._serialized_end=2029
+  _globals['_RESTRICTIONS_SECTIONTOOLSENTRY']._serialized_start=2031
+  _globals['_RESTRICTIONS_SECTIONTOOLSENTRY']._serialized_end=2105
+  _globals['_RESTRICTIONS_BUDGETSENTRY']._serialized_start=2107
+  _globals['_RESTRICTIONS_BUDGETSENTRY']._serialized_end=2176
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,7 @@ import sojourn.v1.agent_pb2
 import sojourn.v1.common_pb2
 import sojourn.v1.turn_pb2
 import sojourn.v1.wait_pb2
+import sojourn.v1.workflow_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -79,7 +80,7 @@ class Order(google.protobuf.message.Message):
     number: builtins.int
     """The parent's event that gave it."""
     call_id: builtins.str
-    """The subagent call that it serves, where it does."""
+    """The call of a subagent or a workflow that it serves, where it does."""
     step: builtins.str
     """The workflow step that it serves, where it does."""
     cancel: builtins.bool
@@ -164,6 +165,8 @@ class Assignment(google.protobuf.message.Message):
     RESTRICTIONS_FIELD_NUMBER: builtins.int
     BY_USER_FIELD_NUMBER: builtins.int
     IN_DOUBT_FIELD_NUMBER: builtins.int
+    WORKFLOW_FIELD_NUMBER: builtins.int
+    PINS_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """Its owner, which is its parent's, if this creates it."""
     by_user: builtins.bool
@@ -200,6 +203,14 @@ class Assignment(google.protobuf.message.Message):
     def in_doubt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Opaque to clients: digests of the tools of which a rewound call may have taken effect."""
 
+    @property
+    def workflow(self) -> sojourn.v1.workflow_pb2.WorkflowDefinition:
+        """Where set, the child is an instance of this workflow, and the text of `input` is its JSON input."""
+
+    @property
+    def pins(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.workflow_pb2.Pin]:
+        """That instance's pins. They are made as the order is delivered, so only the child stores them."""
+
     def __init__(
         self,
         *,
@@ -213,9 +224,11 @@ class Assignment(google.protobuf.message.Message):
         restrictions: global___Restrictions | None = ...,
         by_user: builtins.bool = ...,
         in_doubt: collections.abc.Iterable[builtins.str] | None = ...,
+        workflow: sojourn.v1.workflow_pb2.WorkflowDefinition | None = ...,
+        pins: collections.abc.Iterable[sojourn.v1.workflow_pb2.Pin] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "options", b"options", "parent", b"parent", "restrictions", b"restrictions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "by_user", b"by_user", "in_doubt", b"in_doubt", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent", "restrictions", b"restrictions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "input", b"input", "options", b"options", "parent", b"parent", "restrictions", b"restrictions", "workflow", b"workflow"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "allowance", b"allowance", "by_user", b"by_user", "in_doubt", b"in_doubt", "input", b"input", "metadata", b"metadata", "options", b"options", "owner", b"owner", "parent", b"parent", "pins", b"pins", "restrictions", b"restrictions", "workflow", b"workflow"]) -> None: ...
 
 global___Assignment = Assignment
 

@@ -1146,6 +1146,7 @@ class ContextReset(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     SEALED_FIELD_NUMBER: builtins.int
     REDACTED_FIELD_NUMBER: builtins.int
+    FOR_ITERATION_FIELD_NUMBER: builtins.int
     label: builtins.str
     """Names this point in the journal."""
     summary: builtins.str
@@ -1154,6 +1155,8 @@ class ContextReset(google.protobuf.message.Message):
     """As in ContextCompacted."""
     redacted: builtins.bool
     """As in ContextCompacted."""
+    for_iteration: builtins.bool
+    """It precedes an iteration with a fresh context. Messages that the model has yet to see stay."""
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
         """What the summary cost."""
@@ -1166,9 +1169,10 @@ class ContextReset(google.protobuf.message.Message):
         usage: sojourn.v1.common_pb2.Usage | None = ...,
         sealed: builtins.bool = ...,
         redacted: builtins.bool = ...,
+        for_iteration: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["label", b"label", "redacted", b"redacted", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["for_iteration", b"for_iteration", "label", b"label", "redacted", b"redacted", "sealed", b"sealed", "summary", b"summary", "usage", b"usage"]) -> None: ...
 
 global___ContextReset = ContextReset
 
@@ -1180,20 +1184,26 @@ class LoopStarted(google.protobuf.message.Message):
 
     LOOP_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
+    TOKEN_AGENTS_FIELD_NUMBER: builtins.int
     loop: builtins.int
     """Its number."""
     @property
     def spec(self) -> sojourn.v1.loop_pb2.LoopSpec:
         """What recurs, and when."""
 
+    @property
+    def token_agents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where a token for only some agents started it with a workflow: those agents."""
+
     def __init__(
         self,
         *,
         loop: builtins.int = ...,
         spec: sojourn.v1.loop_pb2.LoopSpec | None = ...,
+        token_agents: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["loop", b"loop", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["loop", b"loop", "spec", b"spec", "token_agents", b"token_agents"]) -> None: ...
 
 global___LoopStarted = LoopStarted
 

@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from sojourn.v1 import common_pb2 as sojourn_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/loop.proto\x12\nsojourn.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17sojourn/v1/common.proto\"\xd6\x02\n\x08LoopSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05input\x18\x02 \x01(\x0b\x32\x11.sojourn.v1.Input\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.sojourn.v1.TurnOptions\x12&\n\x06limits\x18\x04 \x01(\x0b\x32\x16.sojourn.v1.LoopLimits\x12\x12\n\nsignal_key\x18\x05 \x01(\t\x12\x16\n\x0e\x61gent_can_stop\x18\x06 \x01(\x08\x12*\n\x05\x65very\x18\n \x01(\x0b\x32\x19.google.protobuf.DurationH\x00\x12 \n\x04\x63ron\x18\x0b \x01(\x0b\x32\x10.sojourn.v1.CronH\x00\x12\x31\n\rmodel_planner\x18\x0c \x01(\x0b\x32\x18.sojourn.v1.ModelPlannerH\x00\x12\x11\n\x07planner\x18\r \x01(\tH\x00\x42\x08\n\x06policy\"\xad\x01\n\nLoopLimits\x12\x11\n\tunlimited\x18\x01 \x01(\x08\x12\x16\n\x0emax_iterations\x18\x02 \x01(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\x04\x12,\n\x08\x65nd_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x32\n\x0fmax_active_time\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\"-\n\x04\x43ron\x12\x12\n\nexpression\x18\x01 \x01(\t\x12\x11\n\ttime_zone\x18\x02 \x01(\t\"\x85\x01\n\x0cModelPlanner\x12,\n\tmin_delay\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\tmax_delay\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x19\n\x11max_output_tokens\x18\x03 \x01(\r\"\xf0\x01\n\x04Plan\x12\x0c\n\x04stop\x18\x01 \x01(\x08\x12,\n\x08\x64ue_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsignal_key\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12%\n\nnext_input\x18\x05 \x01(\x0b\x32\x11.sojourn.v1.Input\x12\x1a\n\x12planner_state_json\x18\x06 \x01(\t\x12\x13\n\x0boutput_json\x18\x07 \x01(\t\x12 \n\x05usage\x18\x08 \x01(\x0b\x32\x11.sojourn.v1.Usage\x12\x0e\n\x06\x66\x61iled\x18\t \x01(\x08\"\xe3\x02\n\x04Loop\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.sojourn.v1.LoopSpec\x12\x12\n\niterations\x18\x03 \x01(\r\x12\x1e\n\x04plan\x18\x04 \x01(\x0b\x32\x10.sojourn.v1.Plan\x12&\n\x06status\x18\x05 \x01(\x0e\x32\x16.sojourn.v1.LoopStatus\x12\x10\n\x08revision\x18\x06 \x01(\x04\x12 \n\x05usage\x18\x07 \x01(\x0b\x32\x11.sojourn.v1.Usage\x12.\n\x0b\x61\x63tive_time\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12#\n\x07signals\x18\t \x03(\x0b\x32\x12.sojourn.v1.Signal\x12$\n\x07\x66\x61ilure\x18\n \x01(\x0b\x32\x13.sojourn.v1.Failure\x12\x0c\n\x04turn\x18\x0b \x01(\r\x12\x0e\n\x06reason\x18\x0c \x01(\t\"+\n\x06Signal\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x14\n\x0cpayload_json\x18\x02 \x01(\t\"P\n\x04Wake\x12$\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x15.sojourn.v1.WakeCause\x12\"\n\x06signal\x18\x02 \x01(\x0b\x32\x12.sojourn.v1.Signal*\xf5\x01\n\nLoopStatus\x12\x1b\n\x17LOOP_STATUS_UNSPECIFIED\x10\x00\x12\x17\n\x13LOOP_STATUS_WAITING\x10\x01\x12\x17\n\x13LOOP_STATUS_RUNNING\x10\x02\x12\x16\n\x12LOOP_STATUS_PAUSED\x10\x03\x12\x1b\n\x17LOOP_STATUS_INTERRUPTED\x10\x04\x12\x19\n\x15LOOP_STATUS_COMPLETED\x10\x05\x12\x17\n\x13LOOP_STATUS_STOPPED\x10\x06\x12\x17\n\x13LOOP_STATUS_LIMITED\x10\x07\x12\x16\n\x12LOOP_STATUS_FAILED\x10\x08*\x81\x01\n\tWakeCause\x12\x1a\n\x16WAKE_CAUSE_UNSPECIFIED\x10\x00\x12\x14\n\x10WAKE_CAUSE_START\x10\x01\x12\x13\n\x0fWAKE_CAUSE_TIME\x10\x02\x12\x15\n\x11WAKE_CAUSE_SIGNAL\x10\x03\x12\x16\n\x12WAKE_CAUSE_COMMAND\x10\x04\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/loop.proto\x12\nsojourn.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17sojourn/v1/common.proto\"\x94\x03\n\x08LoopSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05input\x18\x02 \x01(\x0b\x32\x11.sojourn.v1.Input\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.sojourn.v1.TurnOptions\x12&\n\x06limits\x18\x04 \x01(\x0b\x32\x16.sojourn.v1.LoopLimits\x12\x12\n\nsignal_key\x18\x05 \x01(\t\x12\x16\n\x0e\x61gent_can_stop\x18\x06 \x01(\x08\x12\x10\n\x08workflow\x18\x07 \x01(\t\x12\x15\n\rfresh_context\x18\x08 \x01(\x08\x12*\n\x05\x65very\x18\n \x01(\x0b\x32\x19.google.protobuf.DurationH\x00\x12 \n\x04\x63ron\x18\x0b \x01(\x0b\x32\x10.sojourn.v1.CronH\x00\x12\x31\n\rmodel_planner\x18\x0c \x01(\x0b\x32\x18.sojourn.v1.ModelPlannerH\x00\x12\x11\n\x07planner\x18\r \x01(\tH\x00\x12\x13\n\ton_signal\x18\x0e \x01(\tH\x00\x42\x08\n\x06policy\"\xad\x01\n\nLoopLimits\x12\x11\n\tunlimited\x18\x01 \x01(\x08\x12\x16\n\x0emax_iterations\x18\x02 \x01(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\x04\x12,\n\x08\x65nd_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x32\n\x0fmax_active_time\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\"-\n\x04\x43ron\x12\x12\n\nexpression\x18\x01 \x01(\t\x12\x11\n\ttime_zone\x18\x02 \x01(\t\"\x85\x01\n\x0cModelPlanner\x12,\n\tmin_delay\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\tmax_delay\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x19\n\x11max_output_tokens\x18\x03 \x01(\r\"\xf0\x01\n\x04Plan\x12\x0c\n\x04stop\x18\x01 \x01(\x08\x12,\n\x08\x64ue_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsignal_key\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12%\n\nnext_input\x18\x05 \x01(\x0b\x32\x11.sojourn.v1.Input\x12\x1a\n\x12planner_state_json\x18\x06 \x01(\t\x12\x13\n\x0boutput_json\x18\x07 \x01(\t\x12 \n\x05usage\x18\x08 \x01(\x0b\x32\x11.sojourn.v1.Usage\x12\x0e\n\x06\x66\x61iled\x18\t \x01(\x08\"\xe3\x02\n\x04Loop\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.sojourn.v1.LoopSpec\x12\x12\n\niterations\x18\x03 \x01(\r\x12\x1e\n\x04plan\x18\x04 \x01(\x0b\x32\x10.sojourn.v1.Plan\x12&\n\x06status\x18\x05 \x01(\x0e\x32\x16.sojourn.v1.LoopStatus\x12\x10\n\x08revision\x18\x06 \x01(\x04\x12 \n\x05usage\x18\x07 \x01(\x0b\x32\x11.sojourn.v1.Usage\x12.\n\x0b\x61\x63tive_time\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12#\n\x07signals\x18\t \x03(\x0b\x32\x12.sojourn.v1.Signal\x12$\n\x07\x66\x61ilure\x18\n \x01(\x0b\x32\x13.sojourn.v1.Failure\x12\x0c\n\x04turn\x18\x0b \x01(\r\x12\x0e\n\x06reason\x18\x0c \x01(\t\"+\n\x06Signal\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x14\n\x0cpayload_json\x18\x02 \x01(\t\"P\n\x04Wake\x12$\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x15.sojourn.v1.WakeCause\x12\"\n\x06signal\x18\x02 \x01(\x0b\x32\x12.sojourn.v1.Signal*\xf5\x01\n\nLoopStatus\x12\x1b\n\x17LOOP_STATUS_UNSPECIFIED\x10\x00\x12\x17\n\x13LOOP_STATUS_WAITING\x10\x01\x12\x17\n\x13LOOP_STATUS_RUNNING\x10\x02\x12\x16\n\x12LOOP_STATUS_PAUSED\x10\x03\x12\x1b\n\x17LOOP_STATUS_INTERRUPTED\x10\x04\x12\x19\n\x15LOOP_STATUS_COMPLETED\x10\x05\x12\x17\n\x13LOOP_STATUS_STOPPED\x10\x06\x12\x17\n\x13LOOP_STATUS_LIMITED\x10\x07\x12\x16\n\x12LOOP_STATUS_FAILED\x10\x08*\x81\x01\n\tWakeCause\x12\x1a\n\x16WAKE_CAUSE_UNSPECIFIED\x10\x00\x12\x14\n\x10WAKE_CAUSE_START\x10\x01\x12\x13\n\x0fWAKE_CAUSE_TIME\x10\x02\x12\x15\n\x11WAKE_CAUSE_SIGNAL\x10\x03\x12\x16\n\x12WAKE_CAUSE_COMMAND\x10\x04\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,24 +35,24 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sojourn.v1.loop_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
-  _globals['_LOOPSTATUS']._serialized_start=1560
-  _globals['_LOOPSTATUS']._serialized_end=1805
-  _globals['_WAKECAUSE']._serialized_start=1808
-  _globals['_WAKECAUSE']._serialized_end=1937
+  _globals['_LOOPSTATUS']._serialized_start=1622
+  _globals['_LOOPSTATUS']._serialized_end=1867
+  _globals['_WAKECAUSE']._serialized_start=1870
+  _globals['_WAKECAUSE']._serialized_end=1999
   _globals['_LOOPSPEC']._serialized_start=128
-  _globals['_LOOPSPEC']._serialized_end=470
-  _globals['_LOOPLIMITS']._serialized_start=473
-  _globals['_LOOPLIMITS']._serialized_end=646
-  _globals['_CRON']._serialized_start=648
-  _globals['_CRON']._serialized_end=693
-  _globals['_MODELPLANNER']._serialized_start=696
-  _globals['_MODELPLANNER']._serialized_end=829
-  _globals['_PLAN']._serialized_start=832
-  _globals['_PLAN']._serialized_end=1072
-  _globals['_LOOP']._serialized_start=1075
-  _globals['_LOOP']._serialized_end=1430
-  _globals['_SIGNAL']._serialized_start=1432
-  _globals['_SIGNAL']._serialized_end=1475
-  _globals['_WAKE']._serialized_start=1477
-  _globals['_WAKE']._serialized_end=1557
+  _globals['_LOOPSPEC']._serialized_end=532
+  _globals['_LOOPLIMITS']._serialized_start=535
+  _globals['_LOOPLIMITS']._serialized_end=708
+  _globals['_CRON']._serialized_start=710
+  _globals['_CRON']._serialized_end=755
+  _globals['_MODELPLANNER']._serialized_start=758
+  _globals['_MODELPLANNER']._serialized_end=891
+  _globals['_PLAN']._serialized_start=894
+  _globals['_PLAN']._serialized_end=1134
+  _globals['_LOOP']._serialized_start=1137
+  _globals['_LOOP']._serialized_end=1492
+  _globals['_SIGNAL']._serialized_start=1494
+  _globals['_SIGNAL']._serialized_end=1537
+  _globals['_WAKE']._serialized_start=1539
+  _globals['_WAKE']._serialized_end=1619
 # @@protoc_insertion_point(module_scope)

@@ -116,21 +116,30 @@ class LoopSpec(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     SIGNAL_KEY_FIELD_NUMBER: builtins.int
     AGENT_CAN_STOP_FIELD_NUMBER: builtins.int
+    WORKFLOW_FIELD_NUMBER: builtins.int
+    FRESH_CONTEXT_FIELD_NUMBER: builtins.int
     EVERY_FIELD_NUMBER: builtins.int
     CRON_FIELD_NUMBER: builtins.int
     MODEL_PLANNER_FIELD_NUMBER: builtins.int
     PLANNER_FIELD_NUMBER: builtins.int
+    ON_SIGNAL_FIELD_NUMBER: builtins.int
     name: builtins.str
     """For people."""
     signal_key: builtins.str
     """Where set, a signal with this key also starts the next iteration, under any policy."""
     agent_can_stop: builtins.bool
     """Offers the agent a `stop_loop` tool during iterations."""
+    workflow: builtins.str
+    """Where set, each iteration runs this workflow in a child session, and asks no agent of its own."""
+    fresh_context: builtins.bool
+    """Empties the model's context before each iteration, as a reset does."""
     planner: builtins.str
     """A planner named in the server's config."""
+    on_signal: builtins.str
+    """No schedule: each signal with this key starts one iteration."""
     @property
     def input(self) -> sojourn.v1.common_pb2.Input:
-        """The first iteration's input. A plan may replace it."""
+        """The first iteration's input. A plan may replace it. A workflow's is JSON text, or empty."""
 
     @property
     def options(self) -> sojourn.v1.common_pb2.TurnOptions:
@@ -161,14 +170,17 @@ class LoopSpec(google.protobuf.message.Message):
         limits: global___LoopLimits | None = ...,
         signal_key: builtins.str = ...,
         agent_can_stop: builtins.bool = ...,
+        workflow: builtins.str = ...,
+        fresh_context: builtins.bool = ...,
         every: google.protobuf.duration_pb2.Duration | None = ...,
         cron: global___Cron | None = ...,
         model_planner: global___ModelPlanner | None = ...,
         planner: builtins.str = ...,
+        on_signal: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cron", b"cron", "every", b"every", "input", b"input", "limits", b"limits", "model_planner", b"model_planner", "options", b"options", "planner", b"planner", "policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_can_stop", b"agent_can_stop", "cron", b"cron", "every", b"every", "input", b"input", "limits", b"limits", "model_planner", b"model_planner", "name", b"name", "options", b"options", "planner", b"planner", "policy", b"policy", "signal_key", b"signal_key"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["policy", b"policy"]) -> typing.Literal["every", "cron", "model_planner", "planner"] | None: ...
+    def HasField(self, field_name: typing.Literal["cron", b"cron", "every", b"every", "input", b"input", "limits", b"limits", "model_planner", b"model_planner", "on_signal", b"on_signal", "options", b"options", "planner", b"planner", "policy", b"policy"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_can_stop", b"agent_can_stop", "cron", b"cron", "every", b"every", "fresh_context", b"fresh_context", "input", b"input", "limits", b"limits", "model_planner", b"model_planner", "name", b"name", "on_signal", b"on_signal", "options", b"options", "planner", b"planner", "policy", b"policy", "signal_key", b"signal_key", "workflow", b"workflow"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["policy", b"policy"]) -> typing.Literal["every", "cron", "model_planner", "planner", "on_signal"] | None: ...
 
 global___LoopSpec = LoopSpec
 

@@ -28,10 +28,13 @@ def loops() -> None:
 
 
 @loops.command()
-@click.argument("text")
+@click.argument("text", default="")
+@click.option("--workflow", metavar="NAME", default="", help="Run this workflow in place of TEXT.")
+@click.option("--input", type=options.parse_json, metavar="JSON", help="The workflow's input.")
 @click.option("--every", metavar="DURATION", help="The pause after each run, such as 5m or 1h30m.")
 @click.option("--cron", metavar="EXPRESSION", help='A schedule, such as "0 2 * * *" or @daily.')
 @click.option("--time-zone", metavar="ZONE", default="", help="For --cron.  [default: UTC]")
+@click.option("--on-signal", metavar="KEY", help="Run once for each such signal, and at no time.")
 @click.option("--planner", metavar="NAME", help="A Python planner of the config.")
 @click.option(
     "--model-planner", nargs=2, metavar="MIN MAX", help="Let the model choose each delay."
@@ -45,6 +48,7 @@ def loops() -> None:
 @click.option("--unlimited", is_flag=True, help="Run until it is stopped.")
 @click.option("--signal-key", metavar="KEY", default="", help="A signal that also starts a run.")
 @click.option("--agent-can-stop", is_flag=True, help="Give the agent a tool that ends the loop.")
+@click.option("--fresh-context", is_flag=True, help="Reset the context before each run.")
 @click.option("--name", default="", help="A name, for people.")
 @options.conversation_options
 @options.json_option
@@ -60,12 +64,18 @@ async def start(
     as_json: bool,
     **spec: Any,
 ) -> None:
-    """Send TEXT again and again, and print the session's id and the loop's number.
+    """Repeat TEXT or a workflow, and print the session's id and the loop's number.
 
-    Give one of --every, --cron, --planner and --model-planner, and a limit or --unlimited.
+    Give one of --every, --cron, --on-signal, --planner and --model-planner, and a limit or
+    --unlimited.
     """
-    if sum(map(bool, (spec["every"], spec["cron"], spec["planner"], model_planner))) != 1:
-        raise click.UsageError("give one of --every, --cron, --planner and --model-planner")
+    if bool(text) == bool(spec["workflow"]):
+        raise click.UsageError("give either TEXT or --workflow")
+    policies = spec["every"], spec["cron"], spec["on_signal"], spec["planner"], model_planner
+    if sum(map(bool, policies)) != 1:
+        raise click.UsageError(
+            "give one of --every, --cron, --on-signal, --planner and --model-planner"
+        )
     if model_planner:
         spec["planner"] = sojourn.ModelPlanner(*model_planner)
     async with target.connect("act", model) as client:
@@ -73,7 +83,7 @@ async def start(
         async with seeing_through(target, session, PlainScreen(main=write_aside)):
             try:
                 number = await session.start_loop(text, model=model, **spec)
-            except sojourn.InvalidArgumentError:
+            except (sojourn.InvalidArgumentError, sojourn.PermissionDeniedError):
                 # The session was created only for this loop, so it should not stay behind.
                 if session_id is None:
                     with contextlib.suppress(sojourn.PermissionDeniedError):
@@ -108,7 +118,7 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
             enum_word(pb.LoopStatus, loop.status),
             loop.iterations,
             _next(loop) or _next_try(loop, waits[id]) or "-",
-            brief(loop.spec.name or loop.spec.input.text, 60),
+            brief(loop.spec.name or loop.spec.workflow or loop.spec.input.text, 60),
         )
         for id, loop in found
     )
@@ -134,6 +144,8 @@ def _policy(spec: pb.LoopSpec) -> str:
             return f"every {spec.every.ToJsonString()}"
         case "cron":
             return f"cron {spec.cron.expression} ({spec.cron.time_zone or 'UTC'})"
+        case "on_signal":
+            return f"on the signal {spec.on_signal}"
         case "model_planner":
             return "the model"
     return f"planner {spec.planner}"
@@ -158,7 +170,9 @@ async def show(target: Target, session_id: str, number: int, as_json: bool) -> N
             "loop": loop.number,
             "name": loop.spec.name,
             "status": enum_word(pb.LoopStatus, loop.status),
-            "text": loop.spec.input.text,
+            "workflow": loop.spec.workflow,
+            "input" if loop.spec.workflow else "text": loop.spec.input.text,
+            "context": "fresh for each run" if loop.spec.fresh_context else "",
             "schedule": _policy(loop.spec),
             "limits": ", ".join(f"{name}={value}" for name, value in limits.items()),
             "runs": str(loop.iterations),

@@ -73,6 +73,7 @@ class Agent(Bindable, frozen=True, dict=True):
     # This says how the agent runs where it is another's subagent.
     background: bool = False
     subagents: tuple[str, ...] = ()
+    workflows: tuple[str, ...] = ()
     handoffs: tuple[str, ...] = ()
     max_children: Count = 100
     max_subagents: Count = 1000
@@ -108,9 +109,14 @@ class Agent(Bindable, frozen=True, dict=True):
         return hashlib.sha256(msgspec.json.encode(settings)).hexdigest()[:12]
 
     @property
+    def delegates(self) -> tuple[str, ...]:
+        """Its tools that start a child session."""
+        return (*self.subagents, *self.workflows)
+
+    @property
     def tool_names(self) -> tuple[str, ...]:
         """The tools that a session's spec lists, of which a client may keep fewer."""
-        own = (*self.tools, *self.subagents, *(("handoff",) if self.handoffs else ()))
+        own = (*self.tools, *self.delegates, *(("handoff",) if self.handoffs else ()))
         return (*own, *(name for name in self.hosted_tools if name not in own))
 
     @property

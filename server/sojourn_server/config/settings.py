@@ -183,6 +183,14 @@ class Config(Section, frozen=True):
                 *RESERVED_NAMES,
             }:
                 faults.report(f"{place}: the subagent {other!r} needs a name fit for a new tool")
+        taken = {*sections, *agent.tools, *agent.subagents, *RESERVED_NAMES}
+        for name in agent.workflows:
+            if name not in self.workflows:
+                faults.report(f"{place}: there is no [workflows.{name}] section")
+            elif not TOOL_NAME.fullmatch(name) or name in taken:
+                faults.report(f"{place}: the workflow {name!r} needs a name fit for a new tool")
+        if agent.workflows and agent.max_depth < 2:
+            faults.report(f"{place}: a workflow and its participants need a max_depth of 2 or more")
 
     def hosted_tools_of(self, agent: Agent) -> tuple[str, ...]:
         bodies = [

@@ -34,6 +34,7 @@ def _pruned(view: Config, agent: Agent) -> Agent:
     agent = replace(
         agent,
         subagents=tuple(name for name in agent.subagents if name in view.agents),
+        workflows=tuple(name for name in agent.workflows if name in view.workflows),
         handoffs=tuple(name for name in agent.handoffs if name in view.agents),
         providers=tuple(name for name in agent.providers if name in view.providers),
         fallback_models=tuple(m for m in agent.fallback_models if provider_of(m) in view.providers),
@@ -52,6 +53,7 @@ def check(config: Config) -> None:
     for place, agent in agents.items():
         _check_needed(sections, place, f"providers.{provider_of(agent.model)}")
         others = [f"agents.{name}" for name in (*agent.subagents, *agent.handoffs)]
+        others += [f"workflows.{name}" for name in agent.workflows]
         for other in others + [f"providers.{name}" for name in sorted(agent.allowed_providers)]:
             if agent.tenants and not any(map(sections[other].serves, agent.tenants)):
                 faults.report(f"{place}: it names [{other}], which is for none of its tenants")

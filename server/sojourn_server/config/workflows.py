@@ -127,6 +127,9 @@ class Workflow(Bindable, frozen=True):
     steps: Annotated[dict[str, Step], msgspec.Meta(min_length=1, max_length=MAX_STEPS)]
     output: str = ""
     input_schema: dict[str, Any] | str = ""
+    # These two keys are for where it is an agent's tool.
+    description: str = ""
+    background: bool = False
     max_parallel: Count = 100
     max_tokens: Tokens = 500_000_000
     # A participant with no entry here is the agent of that name.

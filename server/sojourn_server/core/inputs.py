@@ -250,6 +250,7 @@ class TakeOrder(Request[None]):
     def look_up(self, lookup: Lookup) -> None:
         order = self.order
         lookup.budget_ids.update(order.assignment.restrictions.budgets, order.restrictions.budgets)
+        lookup.pins += order.assignment.pins
 
     def decide(self, draft: Draft) -> None:
         exchange.take_order(draft, self.parent_id, self.order)

@@ -39,6 +39,7 @@ from sojourn_server.core.facts import Facts, Lookup, Parcel, Record
 from sojourn_server.core.input import Input, Later
 from sojourn_server.core.inputs import Settle
 from sojourn_server.core.loops import iterations
+from sojourn_server.core.loops.workflows import advance_iteration
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.session import budgets, lifecycle
 from sojourn_server.core.state import State
@@ -313,6 +314,8 @@ def _advance(draft: Draft) -> None:
         dispatch.advance_calls(draft, state.background)
     if state.runs_workflow:
         steps.advance_workflow(draft)
+    elif state.loops and (loop := state.workflow_loop):
+        advance_iteration(draft, loop)
     elif state.active:
         progress.advance_turn(draft)
     elif state.queue and state.pause is None and not state.compaction_effect:

@@ -11,6 +11,7 @@ from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.tenancy import for_tenant
 from sojourn_server.config.workflows import Step, tool_of_step
 from sojourn_server.core import overrides, restrictions, schemas, shapes
+from sojourn_server.core.delegation import workflow_tools
 from sojourn_server.core.shapes import Extras, Outset, Shape, Shapes, Written
 from sojourn_server.core.state import State
 from sojourn_server.core.tool_rule import ToolRule as ToolRule
@@ -302,8 +303,12 @@ class Policy:
         return found
 
     def _colleagues(self, shape: Shape) -> list[ToolRule]:
-        agents, others = self.config.agents, shape.subagents.items()
-        rules = [_subagent_rule(name, about, agents[name].background) for name, about in others]
+        rules = [
+            workflow_tools.rule(name, about, self.config.workflows[name])
+            if name in shape.settings.workflows
+            else _subagent_rule(name, about, self.config.agents[name].background)
+            for name, about in shape.subagents.items()
+        ]
         if shape.handoffs:
             rules.append(_handoff_rule(tuple(shape.handoffs.items())))
         return rules

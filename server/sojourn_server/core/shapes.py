@@ -40,7 +40,7 @@ class Shape:
     settings: Agent
     extras: Extras
     subagents: Mapping[str, str]
-    """Each one's description, by name."""
+    """Each one's description, by name. The agent's workflows are among them."""
     handoffs: Mapping[str, str]
 
     @functools.cached_property
@@ -170,6 +170,7 @@ class Shapes:
 
     def __init__(self, config: Config, extras: Mapping[str, Extras], keys: Collection[str]) -> None:
         self._agents, self._extras, self._keys = config.agents, extras, keys
+        self._workflows = config.workflows
         self._present: dict[str, Shape] = {}
         self._written: dict[str, dict[tuple[str, ...], Written]] = {}
         self._carried = weakref.WeakKeyDictionary[Outset, dict[tuple[str, bool, bool], Shape]]()
@@ -178,6 +179,7 @@ class Shapes:
         if (shape := self._present.get(name)) is None:
             agent, extras = self._agents[name], self._extras.get(name) or Extras()
             subagents, handoffs = map(self._described, (agent.subagents, agent.handoffs))
+            subagents |= {each: self._workflows[each].description for each in agent.workflows}
             shape = self._present[name] = Shape(agent, extras, subagents, handoffs)
         return shape
 

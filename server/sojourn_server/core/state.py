@@ -138,6 +138,12 @@ class State:
         return bool(self.workflow and self.active and self.active.number == self.workflow.turn)
 
     @property
+    def workflow_loop(self) -> Loop | None:
+        """The loop of the active turn, where that turn runs a workflow in a child."""
+        loop = self.loops.get(self.active.loop) if self.active else None
+        return loop if loop and loop.spec.workflow else None
+
+    @property
     def open_turns(self) -> list[Turn]:
         return [self.active, *self.queue] if self.active else list(self.queue)
 

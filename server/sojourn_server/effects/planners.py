@@ -8,6 +8,7 @@ from sojourn_server.effects.code import HOOK_TIMEOUT, UserCode
 from sojourn_server.effects.scene import Scene
 from sojourn_server.hooks import Plan
 from sojourn_server.models import ModelError, Models, Unseen
+from sojourn_server.models.tabs import TAB
 from sojourn_server.text import valid
 from sojourn_server.tools import FunctionFailed
 
@@ -18,6 +19,12 @@ async def ask_function(code: UserCode, ask: planners.AskPlanner, scene: Scene) -
         plan = await planner(ask.iteration, context=ask.context, timeout=HOOK_TIMEOUT)
         if not isinstance(plan, Plan):
             raise TypeError(f"it returned {type(plan).__name__}, not a Plan")
+        if plan.usage is not None:
+            if not isinstance(plan.usage, pb.Usage):
+                raise TypeError(f"its usage is {type(plan.usage).__name__}, not a sojourn.v1.Usage")
+            # This comes first, since a plan that cannot be stored has been paid for all the same.
+            if tab := TAB.get():
+                tab.add(plan.usage)
         return planners.stored_plan(plan, ask.iteration.state, now_ms())
     except (FunctionFailed, TypeError, ValueError, OverflowError, RecursionError) as error:
         problem = f"the planner {ask.name!r} failed: {valid(str(error))}"

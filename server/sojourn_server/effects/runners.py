@@ -33,7 +33,7 @@ def runners(store: Store, bindings: Bindings) -> Runners:
         Summarise: _given(summary.summarise, _models),
         AskPlanner: _given(planners.ask_function, _code),
         AskModelPlanner: _given(planners.ask_model, _models),
-        Deliver: messages.deliver,
+        Deliver: partial(messages.deliver, store, bindings),
         EnterAttempt: partial(providers.enter, bindings),
         CheckAnswer: partial(providers.check, bindings),
     }

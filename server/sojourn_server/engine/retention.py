@@ -27,17 +27,20 @@ class Retention:
 
     async def keep_expiring(self) -> None:
         while True:
-            if count := await self.expire(now_ms() - round(self._seconds * 1000)):
+            if count := await self.expire_now():
                 log.info("retention deleted %d sessions", count)
             await asyncio.sleep(min(max(self._seconds / 10, 0.1), _LONGEST_PAUSE))
 
-    async def expire(self, before_ms: int) -> int:
+    async def expire_now(self, *, paced: bool = True) -> int:
+        return await self.expire(now_ms() - round(self._seconds * 1000), paced=paced)
+
+    async def expire(self, before_ms: int, *, paced: bool = True) -> int:
         """Makes one pass over the store, and says how many sessions it deleted."""
         count = 0
         async for ref in self._store.directory.resting_since(before_ms):
             if await self._delete_if_expired(*ref.name, before_ms):
                 count += 1
-                await asyncio.sleep(1 / _DELETIONS_PER_SECOND)
+                await asyncio.sleep(1 / _DELETIONS_PER_SECOND if paced else 0)
         await self._store.authors.expire_unused()
         return count
 

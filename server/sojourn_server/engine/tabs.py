@@ -8,7 +8,7 @@ from sojourn_server.core.billing import Bill
 from sojourn_server.core.context.compaction import Summarise
 from sojourn_server.core.effects import Effect
 from sojourn_server.core.facts import Facts, Purpose, Record
-from sojourn_server.core.loops.planners import AskModelPlanner
+from sojourn_server.core.loops.planners import AskModelPlanner, AskPlanner
 from sojourn_server.core.machine import Round
 from sojourn_server.core.session.budgets import Charge
 from sojourn_server.core.turn.replies import ModelCall
@@ -23,6 +23,7 @@ _PURPOSES: dict[type[Effect], Purpose] = {
     ModelCall: "reply",
     Summarise: "summary",
     AskModelPlanner: "planner",
+    AskPlanner: "planner",
     CheckAnswer: "judge",
     EnterAttempt: "judge",
 }

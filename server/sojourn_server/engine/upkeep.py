@@ -35,6 +35,9 @@ class Upkeep:
         self._changed_providers = changed_providers
         self._at_work = at_work
         self._node_left = asyncio.Event()
+        self._retention = None
+        if config.retention is not None:
+            self._retention = Retention(store, eraser, retention_seconds(config.retention))
 
     async def jobs(self) -> list[background.Job]:
         """Call it before any request is taken, or a fork under way would pass for abandoned."""
@@ -45,10 +48,18 @@ class Upkeep:
             jobs.append(self._take_over)
         if config.scheduler:
             jobs.append(self._scheduler.keep_time)
-        if config.retention is not None:
-            seconds = retention_seconds(config.retention)
-            jobs.append(Retention(self._store, self._eraser, seconds).keep_expiring)
+        if self._retention:
+            jobs.append(self._retention.keep_expiring)
         return [*jobs]
+
+    async def resume_all(self) -> None:
+        """Returns once the work that a start takes up has begun."""
+        if self._config.recover:
+            await self._wake_needy(self._waker.briefly(Wake()))
+
+    async def expire_now(self) -> None:
+        if self._retention:
+            await self._retention.expire_now(paced=False)
 
     async def _clear_backlog(self) -> None:
         if self._config.recover:

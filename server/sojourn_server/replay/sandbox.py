@@ -28,7 +28,9 @@ from sojourn_server.config import Agent, Config, hosted
 from sojourn_server.config.access import Token
 from sojourn_server.config.files import Stamps
 from sojourn_server.config.origin import Origin
+from sojourn_server.config.tenancy import for_tenant
 from sojourn_server.config.tools import ToolSection
+from sojourn_server.config.workflows import Step, Workflow
 from sojourn_server.core.calls.dispatch import RunTool
 from sojourn_server.core.calls.guards import JudgeCall, JudgeMessage
 from sojourn_server.core.context.compaction import Summarise
@@ -133,6 +135,7 @@ class Sandbox:
 
 
 def _private(config: Config, store: Path, token: Token) -> Config:
+    known = for_tenant(config, token.tenant).agents
     return Config(
         listen="127.0.0.1:0",
         store=str(store),
@@ -145,8 +148,17 @@ def _private(config: Config, store: Path, token: Token) -> Config:
         prices=config.prices,
         providers=config.providers,
         agents={
-            name: replace(agent, patience=min(agent.patience, MAX_PATIENCE))
+            name: replace(
+                agent,
+                patience=min(agent.patience, MAX_PATIENCE),
+                workflows=known[name].workflows if name in known else (),
+            )
             for name, agent in config.agents.items()
+        },
+        workflows={
+            workflow: _as_a_tool_only(config.workflows[workflow], name, agent)
+            for name, agent in known.items()
+            for workflow in agent.workflows
         },
         tools=_needing_no_secrets(config.tools),
         mcp=_needing_no_secrets(config.mcp),
@@ -154,6 +166,17 @@ def _private(config: Config, store: Path, token: Token) -> Config:
             name: replace(section, tokens=())
             for name, section in _needing_no_secrets(config.workers).items()
         },
+    )
+
+
+def _as_a_tool_only(workflow: Workflow, name: str, agent: Agent) -> Workflow:
+    """It has what a model is told of it, and none of its steps or providers."""
+    return Workflow(
+        steps={"never": Step(participant=name, task="It never runs.")},
+        input_schema=workflow.input_schema,
+        description=workflow.description,
+        background=workflow.background,
+        tenants=agent.tenants,
     )
 
 

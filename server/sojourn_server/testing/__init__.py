@@ -13,10 +13,13 @@ reply half-way, so that a test can steer, cancel or crash at an exact point:
     await gate.reached  # in a plain test: gate.reached.wait()
     gate.open()
 
+A `Clock` takes a server through a month of schedules at once: `await clock.advance("30d")`.
+
 `replay("complaint.sojourn")` runs a recorded session against the present config, as a test.
 """
 
 from sojourn_server.replay.errors import ReplayError
+from sojourn_server.testing.clock import Clock
 from sojourn_server.testing.model import ScriptedModel
 from sojourn_server.testing.pending import Pending
 from sojourn_server.testing.replays import replay, replay_async
@@ -26,6 +29,7 @@ from sojourn_server.testing.server import ScriptedServer
 
 __all__ = [
     "Call",
+    "Clock",
     "Gate",
     "Message",
     "Pending",

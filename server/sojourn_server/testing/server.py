@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sojourn_server.config import Source, load
 from sojourn_server.config.load import DEFAULT_MODEL
+from sojourn_server.testing.clock import Clock
 from sojourn_server.testing.model import ScriptedModel
 from sojourn_server.testing.script import Script
 
@@ -20,6 +21,7 @@ class ScriptedServer:
     `config` and `overrides` are as for Server, but no sojourn.toml is read unless it is named.
     An agent that names no model uses "scripted:model" in the dialect `api`.
     Every other provider of the config is pointed at the script too, and needs no key.
+    With a `clock`, the server's time stands still until the test moves it.
 
     To see a restart, give two servers in turn the same `store` and the same ScriptedModel.
     """
@@ -34,11 +36,13 @@ class ScriptedServer:
         config: Source | None = None,
         *,
         api: str = "openai-chat",
+        clock: Clock | None = None,
         **overrides: Any,
     ) -> None:
         self._script = script
         self._config = config or {}
         self._api = api
+        self._clock = clock
         self._overrides = overrides
 
     def __enter__(self) -> Self:
@@ -62,6 +66,7 @@ class ScriptedServer:
     def _build(self, stack: contextlib.ExitStack | contextlib.AsyncExitStack) -> "Server":
         # This is imported late, so that a test of the model alone need not load gRPC.
         from sojourn_server.server import Server
+        from sojourn_server.testing.timed_server import TimedServer
 
         script = self._script
         self.model = (
@@ -92,5 +97,9 @@ class ScriptedServer:
                 redirected = self.model.provider(provider.api, api_key_env="", api_key=None)
                 redirected |= {"vendor": "", "region": "", "project": ""}
                 providers[name] = redirected | providers.get(name, {})
-        self.server = Server(self._config, **settings)
+        if self._clock is None:
+            self.server = Server(self._config, **settings)
+        else:
+            self.server = TimedServer(self._clock, self._config, **settings)
+            self._clock.attach(self.server)
         return self.server

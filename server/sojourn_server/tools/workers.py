@@ -42,7 +42,7 @@ class WorkerTools:
         """Refuses an offer that is ill-formed, or that takes one of the `others`' names."""
         if not tools:
             raise invalid("offer.tools", "is empty")
-        subagents = (other for agent in self._config.agents.values() for other in agent.subagents)
+        subagents = (other for agent in self._config.agents.values() for other in agent.delegates)
         taken = {*others, *subagents, *(self._config.tool_sections.keys() - {name})}
         offered = [
             pb.ClientTool(name=t.name, description=t.description, parameters_json=t.parameters_json)

@@ -18,6 +18,7 @@ class Wholeness:
         self._children = {}  # by call
         self._report = None
         self._calling = set()  # steps
+        self._instances = set()  # the children that are workflows
 
     def workflow_turn(self, event):
         self._workflow = event.turn
@@ -35,6 +36,10 @@ class Wholeness:
 
     def turn_finished(self, event, body):
         result, last = body.result, self._last
+        if self._instances and not last and result.output_json and event.turn != self._workflow:
+            # The loops' checker holds an iteration to the result of its workflow.
+            assert self._report.child_session_id in self._instances, "an output from nowhere"
+            return
         if result.status != pb.TURN_STATUS_COMPLETED or event.turn in (
             self._workflow,
             self._brought_in,
@@ -49,12 +54,20 @@ class Wholeness:
     def tool_started(self, event, body):
         self._children[body.call.id] = body.child_session_id
 
+    def order_given(self, event, body):
+        if body.order.assignment.HasField("workflow"):
+            self._instances.add(body.order.child_session_id)
+
     def child_reported(self, event, body):
         self._report = report_as_made(self._world, body.report)
 
     def tool_finished(self, event, body):
         result = body.result
-        if self._children.pop(result.call_id, None):
+        if (child_id := self._children.pop(result.call_id, None)) in self._instances:
+            if result.outcome == pb.TOOL_OUTCOME_SUCCEEDED:
+                completed = self._report.result.status == pb.TURN_STATUS_COMPLETED
+                assert completed, "a workflow passes for finished"
+        elif child_id:
             if result.outcome == pb.TOOL_OUTCOME_SUCCEEDED:
                 assert _is_whole(self._report.result), "a cut reply passes for a subagent's answer"
             failed = result.content.startswith("The subagent failed")

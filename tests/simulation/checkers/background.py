@@ -95,7 +95,8 @@ class Background:
         self._owed = set()
 
     def context_reset(self, event, body):
-        self._owed, self._due = set(), set()
+        if not body.for_iteration:
+            self._owed, self._due = set(), set()
 
     def turns_rewound(self, event, body):
         if body.HasField("context"):

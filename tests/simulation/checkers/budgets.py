@@ -44,6 +44,7 @@ class Budget:
         self._origins = {}  # by background call: its turn, and its agent once that has gone
         self._agent, self._turn = None, 0
         self._workflow = None, 0  # its turn and its max_tokens
+        self._iteration = 0  # the latest turn that a loop has had a workflow for
         self._given = set()  # the parts of which the latest order gave more
 
     def session_created(self, event, body):
@@ -95,8 +96,11 @@ class Budget:
         if order.HasField("assignment"):
             payer, granted = self._payer(order.call_id)[0], _amounts(order.assignment.allowance)
             self._children[order.child_session_id] = Books(granted, payer, order.call_id)
-            self._count_subagents(payer, 1)
-            self._given = {"subagents"} | {part for part, amount in granted.items() if amount}
+            if order.assignment.HasField("workflow") and not order.call_id:
+                self._iteration = payer
+            self._count_subagents(payer, 0 if order.step else 1)
+            self._given = {part for part, amount in granted.items() if amount}
+            self._given |= set() if order.step else {"subagents"}
         elif order.HasField("grant"):
             child, total = self._children[order.child_session_id], _amounts(order.grant.total)
             self._given = {part for part in total if total[part] > child.granted[part]}
@@ -183,7 +187,11 @@ class Budget:
             assert free > 0 or own < 1, "a model call begins on tokens that are another's"
         # A budget that forks share is summed in the store, and has no allowances.
         failure = event.turn_finished.result.failure
-        if failure.reason == "MAX_TOKENS" or failure.message.startswith("the session reached"):
+        is_spent = failure.reason == "MAX_TOKENS" or failure.message.startswith(
+            "the session reached"
+        )
+        # An iteration fails as its workflow did, whose own journal is held to this rule.
+        if is_spent and event.turn != self._iteration:
             self._check_refusal("tokens")
         result = event.tool_finished.result
         for words, part in _SKIPS.items():

@@ -71,7 +71,8 @@ class Calls:
         self._next_doubts = []
 
     def context_reset(self, event, body):
-        self._next_doubts, self._rewound_doubts = [], []
+        if not body.for_iteration:
+            self._next_doubts, self._rewound_doubts = [], []
 
     def turns_rewound(self, event, body):
         if body.HasField("context"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
 from sojourn_server.core.units import tokens
+from tests.simulation.configs import WORKFLOW
 
 
 def report_as_made(world, brief):
@@ -53,7 +54,10 @@ class Parent:
             assert body.call.id not in self._calls, "a call has two children"
             assert body.child_session_id not in self._known, "a child serves two calls"
             self._calls[body.call.id] = body.child_session_id
-            self._tasks[body.call.id] = json.loads(body.call.arguments_json)["task"]
+            task = body.call.arguments_json
+            self._tasks[body.call.id] = (
+                task if body.call.name == WORKFLOW else json.loads(task)["task"]
+            )
 
     def call_deferred(self, event, body):
         self._makers[body.result.call_id] = self._agent
@@ -69,6 +73,9 @@ class Parent:
         if order.call_id:
             assert self._calls[order.call_id] == child_id, "a call has two children"
             assert order.assignment.input.text == self._tasks[order.call_id], "another task"
+        if order.HasField("overtaken") and child_id not in self._at_work:
+            # Its assignment was refused on the way, and this keeps a late copy from starting work.
+            return
         child = self._at_work[child_id]
         child.last_order = order.number
         child.cancelled |= order.cancel
@@ -96,7 +103,9 @@ class Parent:
             cut = result.finish_reason == pb.FINISH_REASON_LENGTH
             answered = result.status == pb.TURN_STATUS_COMPLETED and not cut
             assert succeeded == answered, "another outcome"
-            assert not succeeded or body.result.content.endswith(result.text), "another answer"
+            assert not succeeded or body.result.content.endswith(
+                result.text or result.output_json
+            ), "another answer"
 
     def wait_started(self, event, body):
         self._own_waits[body.wait.id] = body.wait
@@ -123,7 +132,8 @@ class Parent:
         order = event.order_given.order
         if order.call_id:
             agent = self._world.policy.config.agents[self._makers.get(order.call_id, self._agent)]
-            assert len(order.assignment.parent.ancestors) <= agent.max_depth, "too deep"
+            levels = len(order.assignment.parent.ancestors) + order.assignment.HasField("workflow")
+            assert levels <= agent.max_depth, "too deep"
 
     def started(self, work, state):
         to = work.began.order_given.order.child_session_id
@@ -137,7 +147,9 @@ class Parent:
     def rested(self, state):
         for child in self._at_work.values():
             call_id = child.order.call_id
-            wanted = call_id in self._calls if call_id else state.runs_workflow
+            wanted = (
+                call_id in self._calls if call_id else state.runs_workflow or state.workflow_loop
+            )
             assert wanted or child.cancelled, "a child is left at work for nobody"
 
     def quiet(self):
@@ -206,16 +218,23 @@ class Child:
         assert body.number > self._order, "an order was taken twice"
         journal = self.parent.disk.events
         order = journal[body.number - 1].order_given.order
+        if body.assignment and not order.HasField("assignment"):
+            order = pb.Order(assignment=journal[body.number].order_given.order.overtaken)
         between = journal[self._order : body.number - 1]
         # A client's answer is decided as a command, and so is not taken as an order.
         given = (e.order_given.order for e in between if not e.order_given.order.answer)
         skipped = (each.child_session_id == order.child_session_id for each in given)
-        assert not any(skipped), "an order was passed over"
+        assert self._is_dismissed(body) or not any(skipped), "an order was passed over"
         self._order, self._owed = body.number, order.assignment.input.text or order.steer.text
         if order.HasField("assignment"):
             self.assignment = body.number
         if order.cancel:
             self._doomed = set(self._open)
+
+    def _is_dismissed(self, taken):
+        """A cancel that creates its child brings the assignment under the number before its own."""
+        near = self.parent.disk.events[taken.number - 1 : taken.number + 1]
+        return any(event.order_given.order.HasField("overtaken") for event in near)
 
     def turn_queued(self, event, body):
         self._open.add(event.turn)

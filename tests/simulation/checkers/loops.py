@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
 from sojourn_server.core.units import millis
+from tests.simulation.checkers.delegation import report_as_made
 
 
 @dataclass
@@ -29,10 +30,14 @@ class Record:
 class Loops:
     def __init__(self, session):
         self._disk = session.disk
+        self._world = session.world
         self._live = {}
+        self._instances, self._results = {}, {}  # by an iteration's turn
+        self._turn, self._has_replied = 0, False
 
     def loop_started(self, event, body):
-        self._live[body.loop] = Record(body.spec, needs_plan=body.spec.HasField("cron"))
+        waits_first = body.spec.WhichOneof("policy") in ("cron", "on_signal")
+        self._live[body.loop] = Record(body.spec, needs_plan=waits_first)
 
     def turn_queued(self, event, body):
         if not body.loop:
@@ -41,6 +46,7 @@ class Loops:
         assert loop.asleep, "an iteration overlaps another, or ignores a pause"
         assert not 0 < loop.spec.limits.max_iterations <= loop.iterations, "too many iterations"
         if body.wake.cause == pb.WAKE_CAUSE_TIME:
+            assert not loop.spec.on_signal, "a loop with no schedule came due"
             assert 0 < millis(loop.plan.due_time) <= now_ms, "an iteration was not due"
         if body.wake.cause == pb.WAKE_CAUSE_SIGNAL:
             assert [body.wake.signal] == loop.wanted[:1], "a signal was taken twice or out of turn"
@@ -52,12 +58,36 @@ class Loops:
         return [loop for loop in self._live.values() if loop.turn == event.turn]
 
     def turn_started(self, event, body):
+        self._turn = event.turn
         for loop in self._iterating(event):
             end_ms = millis(loop.spec.limits.end_time)
             assert not 0 < end_ms <= millis(event.time), "an iteration began after the end time"
 
+    def order_given(self, event, body):
+        if body.order.assignment.HasField("workflow") and not body.order.call_id:
+            assert self._turn not in self._instances, "an iteration runs its workflow twice"
+            self._instances[self._turn] = body.order.child_session_id
+
+    def child_reported(self, event, body):
+        if body.done and self._instances.get(event.turn) == body.report.child_session_id:
+            self._results[event.turn] = report_as_made(self._world, body.report).result
+
+    def written(self, event):
+        if event.HasField("turn_started"):
+            for loop in self._iterating(event):
+                assert not (loop.spec.fresh_context and self._has_replied), "a stale context"
+        self._has_replied |= event.HasField("assistant_message")
+        self._has_replied &= not (
+            event.HasField("context_reset") or event.HasField("turns_rewound")
+        )
+        self._has_replied &= not event.HasField("session_faulted")
+
     def turn_finished(self, event, body):
         for loop in self._iterating(event):
+            if loop.spec.workflow and body.result.status == pb.TURN_STATUS_COMPLETED:
+                result = self._results.get(event.turn, pb.TurnResult())
+                assert result.status == pb.TURN_STATUS_COMPLETED, "a workflow passes for finished"
+                assert result.output_json == body.result.output_json, "another output"
             loop.turn, loop.needs_plan = 0, True
             loop.iterations += 1
 

@@ -143,6 +143,15 @@ class Messages:
         self._approved = set()
         self._answered = False
         self._workflow = 0  # its turn, which no model sees
+        self._iterations_instance = ""
+
+    def child_reported(self, event, body):
+        if body.done and body.report.child_session_id == self._iterations_instance:
+            self._workflow = event.turn or self._workflow
+
+    def order_given(self, event, body):
+        if body.order.assignment.HasField("workflow") and not body.order.call_id:
+            self._iterations_instance = body.order.child_session_id
 
     def workflow_turn(self, event):
         self._workflow = event.turn
@@ -208,7 +217,8 @@ class Messages:
             books.difference_update(self._unseen)
 
     def context_reset(self, event, body):
-        self._unseen.clear()
+        if not body.for_iteration:
+            self._unseen.clear()
 
     def reply_started(self, event, body):
         self._owed, self._unseen, self._answered = self._unseen, {}, False

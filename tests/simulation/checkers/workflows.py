@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from sojourn import v1 as pb
 from sojourn_server.core import views
 from tests.simulation.checkers.delegation import report_as_made
-from tests.simulation.providers import INPUT, subject
+from tests.simulation.configs import INPUT
+from tests.simulation.providers import subject
 
 
 @dataclass
@@ -57,7 +58,8 @@ class Answers:
 
     def workflow_opened(self, event, body):
         self._definition, self._turn = body.definition, event.turn
-        pins = {(pin.participant, pin.provider): pin for pin in body.pins}
+        # An instance that is created only to be cancelled has no pins.
+        pins = defaultdict(pb.Pin, {(pin.participant, pin.provider): pin for pin in body.pins})
         for step in body.definition.steps:
             required = (name for c in step.checks for name in pins[step.participant, c].requires)
             self.steps[step.name] = Record(step, {*step.checks, *required})

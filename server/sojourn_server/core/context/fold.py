@@ -104,13 +104,17 @@ def context_reset(state: State, event: pb.Event, body: pb.ContextReset) -> None:
     assert state.active is None, "a reset during a turn"
     state.keep_earlier(event.seq)
     state.compaction_effect = end_effect(state, state.compaction_effect)
-    state.inbox, state.retryable = [], None
+    state.inbox, state.retryable = state.inbox if body.for_iteration else [], None
     before, seqs, size = state.context, [event.seq] if body.summary else [], len(body.summary) // 3
     if body.redacted:
         summaries.keep_replaced(before, event.seq, len(before.seqs), size)
     state.context = ModelContext(
         seqs, proven=len(seqs), tokens=size, redacted_summaries=before.redacted_summaries
     )
+    if body.for_iteration:
+        # The iteration's own files were noted when it was queued, and no client has lifted a doubt.
+        state.context.has_large_result = before.has_large_result
+        state.context.in_doubt = before.in_doubt
 
 
 @transition

@@ -47,6 +47,9 @@ class Runs:
                 if child_id := event.tool_started.child_session_id:
                     self.children[child_id] = ""
                     self.subagents.add(event.tool_started.call.name)
+            case "order_given" if event.order_given.order.HasField("assignment"):
+                # A workflow's participants and a loop's workflow are children with no call.
+                self.children[event.order_given.order.child_session_id] = ""
             case "tool_finished":
                 self._end(event.tool_finished.result, event.seq)
             case "turn_queued" if call_id := event.turn_queued.call_id:

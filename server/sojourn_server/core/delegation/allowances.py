@@ -139,9 +139,15 @@ def max_depth(state: State, policy: Policy) -> int:
     return min(most, state.born_under.max_depth or most) if state.born_under else most
 
 
+def is_too_deep(state: State, policy: Policy, *, for_workflow: bool) -> bool:
+    """An instance of a workflow is one level, and its participants are the next."""
+    return depth_of(state) + (2 if for_workflow else 1) > max_depth(state, policy)
+
+
 def limit_reached(state: State, policy: Policy, call: OpenCall) -> str | None:
-    """Why a subagent's call can never run."""
-    if depth_of(state) >= max_depth(state.seen_by(call), policy):
+    """Why the call of a subagent or a workflow can never run."""
+    seen = state.seen_by(call)
+    if is_too_deep(seen, policy, for_workflow=call.call.name in policy.agent(seen).workflows):
         return "max_depth"
     if not call.origin and state.turn.children >= policy.agent(state).max_children:
         return "max_children"
@@ -161,24 +167,33 @@ def for_subagent(state: State, policy: Policy, call: OpenCall) -> pb.Allowance:
     """Splits what is free evenly between the subagents that have yet to start with this one."""
     agent, funds = policy.agent(state.seen_by(call)), funds_of(state, policy, call.call.id)
     calls = state.background if call.origin else state.turn.calls
-    parts = sum(not each.started and each.call.name in agent.subagents for each in calls.values())
+    parts = sum(not each.started and each.call.name in agent.delegates for each in calls.values())
     if call.origin:
         parts = at_once = max(parts + 1, BACKGROUND_PARTS)
     else:
         parts = max(1, min(parts, agent.max_children - state.turn.children))
         at_work = sum(child.call_id in calls for child in state.children.values())
         at_once = max(1, min(parts, agent.max_parallel_calls - at_work))
-    child = policy.config.agents[call.call.name]
-    delegates = child.subagents or child.handoffs
+    # A workflow asks for subagents once a participant wants any.
+    child = Agent() if call.call.name in agent.workflows else policy.config.agents[call.call.name]
+    delegates = child.delegates or child.handoffs
     return pb.Allowance(
         tokens=funds.portion(TOKENS, at_once, need_of_a_reply(state)[TOKENS]),
         subagents=funds.portion(SUBAGENTS, parts, 1) - 1 if delegates else 0,
     )
 
 
-def most_tokens(state: State, policy: Policy, call: OpenCall) -> int:
-    """The most that a subagent could ever be granted. It also binds that child's later turns."""
-    own = funds_of(state, policy, call.call.id).own
+def for_iteration(state: State, policy: Policy) -> pb.Allowance:
+    """The workflow is all that its turn does, so it gets all that is free."""
+    funds = funds_of(state, policy)
+    return pb.Allowance(
+        tokens=funds.portion(TOKENS, 1, 1), subagents=funds.portion(SUBAGENTS, 1, 1) - 1
+    )
+
+
+def most_tokens(state: State, policy: Policy, call_id: str) -> int:
+    """The most that a child could ever be granted. It also binds that child's later turns."""
+    own = funds_of(state, policy, call_id).own
     return min(limit.left[TOKENS] for limit in own)
 
 
@@ -193,4 +208,5 @@ def for_step(state: State, policy: Policy) -> pb.Allowance | None:
     at_work = sum(bool(child.step) for child in state.children.values())
     among = max(1, min(open_steps, flow.definition.max_parallel) - at_work)
     funds = funds_of(state, policy)
-    return allowance_of({part: funds.portion(part, among, 1) for part in funds.own[0].left})
+    parts = funds.own[0].left | funds.share.left
+    return allowance_of({part: funds.portion(part, among, int(part == TOKENS)) for part in parts})

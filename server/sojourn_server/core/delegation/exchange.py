@@ -82,6 +82,12 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
         draft.emit(taken, turn=state.turn_count + 1)
         queued = pb.TurnQueued(input=task.input, options=task.options, by_user=task.by_user)
         turns.queue_turn(draft, queued)
+        if task.HasField("workflow"):
+            input_json = task.input.text
+            opened = pb.WorkflowOpened(
+                definition=task.workflow, input_json=input_json, pins=task.pins
+            )
+            draft.emit(opened, turn=state.turn_count)
     elif state.active and state.active.number == link.turn:
         draft.emit(taken)
         turns.steer_turn(draft, order.steer, after_step=False)
@@ -168,8 +174,13 @@ def take_report(draft: Draft, report: pb.Report) -> None:
 def _use_result(draft: Draft, child: Child, result: pb.TurnResult, *, gone: bool = False) -> None:
     if child.phase is ChildPhase.STOPPING:
         return
-    if child.call_id:
-        subagents.returned(draft, draft.state.call(child.call_id), result)
+    if child.is_iteration:
+        # A failed or cancelled workflow ends the iteration in the same way.
+        failure = result.failure if result.HasField("failure") else None
+        turns.end_turn(draft, draft.state.turn, result.status, failure, result.output_json)
+    elif child.call_id:
+        returned = subagents.workflow_returned if child.is_workflow else subagents.returned
+        returned(draft, draft.state.call(child.call_id), result)
     else:
         steps.answered(draft, draft.state.flow.steps[child.step], result, gone=gone)
 

@@ -45,8 +45,13 @@ def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
     if order.HasField("assignment"):
         assert child_id not in state.children, "two assignments at once"
         payer, share = state.payer_of(order.call_id), Share(amounts_of(order.assignment.allowance))
-        state.children[child_id] = Child(order.call_id, order.step, event.seq, payer, share)
-        _charge(state, payer, cost_of(pb.Usage(), subagents=1))
+        is_workflow = order.assignment.HasField("workflow")
+        new = Child(order.call_id, order.step, event.seq, payer, share, is_workflow)
+        state.children[child_id] = new
+        if new.is_iteration:
+            state.turn.children += 1
+        # A workflow counts as one subagent, however many steps it has.
+        _charge(state, payer, cost_of(pb.Usage(), subagents=0 if order.step else 1))
     # A session that has dropped its work cancels children that it no longer knows.
     child = state.children.get(child_id) if order.cancel else state.children[child_id]
     if child and not order.HasField("answer"):

@@ -62,10 +62,10 @@ def _needs(state: State, policy: Policy) -> list[Amounts]:
     if asked := [child.wanted for child in state.children.values() if child.wanted]:
         return asked
     turn, agent = state.turn, policy.config.agents.get(state.agent.name)
-    if agent is None or turn.phase in (TurnPhase.REPLYING, TurnPhase.HELD):
+    if agent is None or state.runs_workflow or turn.phase in (TurnPhase.REPLYING, TurnPhase.HELD):
         return []
     ready = (turn.calls[call_id] for call_id in state.ready_calls)
-    call = next((call for call in ready if call.call.name in agent.subagents), None)
+    call = next((call for call in ready if call.call.name in agent.delegates), None)
     if call and not allowances.limit_reached(state, policy, call):
         return [allowances.need_of_a_child(state)]
     if (state.ready_calls or not turn.calls) and allowances.lacks_tokens(state, policy):

@@ -33,7 +33,7 @@ def assignment(
     above = state.link.parent.ancestors if state.link else ()
     parent = pb.Parent(ancestors=[*above, draft.session_id], unattended=state.is_unattended)
     parent.inherited_depth = min(depth_of(state) - len(above), 2**32 - 1)
-    return pb.Assignment(
+    given = pb.Assignment(
         input=pb.Input(text=text),
         options=options,
         agent=pinned.agent,
@@ -43,6 +43,18 @@ def assignment(
         owner=state.owner,
         allowance=allowance,
     )
+    if state.runs_workflow and state.born_under:
+        _pass_through(state, state.born_under, given)
+    return given
+
+
+def _pass_through(state: State, above: pb.Parent, given: pb.Assignment) -> None:
+    """An instance has no agent of its own, so what binds it from above binds its participants."""
+    given.parent.max_depth = above.max_depth
+    given.parent.agents.extend(above.agents)
+    given.options.context_json = state.turn.options.context_json
+    given.by_user = state.turn.number in state.user_turns
+    given.in_doubt.extend(state.context.in_doubt)
 
 
 def dismissal(last: pb.Order) -> pb.Order:

@@ -70,6 +70,7 @@ class Child:
     payer: int
     """The turn whose budget it spends."""
     share: Share
+    is_workflow: bool = False
     last_order: int = 0
     last_report: int = 0
     cancelled: bool = False
@@ -81,6 +82,11 @@ class Child:
     subagents: int = 0
     wanted: Amounts = field(default_factory=dict)
     """What it has asked for, until it is given any order."""
+
+    @property
+    def is_iteration(self) -> bool:
+        """Whether it is the workflow that a loop's iteration runs."""
+        return self.is_workflow and not self.call_id
 
     @property
     def left(self) -> Amounts:

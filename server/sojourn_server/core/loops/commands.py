@@ -10,7 +10,7 @@ from sojourn_server.core import checks, schemas
 from sojourn_server.core.bounds import bound
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.loops import iterations
+from sojourn_server.core.loops import iterations, workflows
 from sojourn_server.core.loops.state import Loop
 from sojourn_server.core.state import State
 from sojourn_server.core.units import millis
@@ -36,10 +36,13 @@ def start_loop(draft: Draft, body: pb.StartLoopCommand) -> None:
     if 0 < millis(body.spec.limits.end_time) <= draft.now_ms:
         raise invalid("spec.limits.end_time", "is in the past")
     started = pb.LoopStarted(loop=draft.state.loop_count + 1, spec=body.spec)
+    if body.spec.workflow:
+        started.token_agents.extend(sorted(draft.actor.agents or ()))
+        workflows.check_allowed(draft, body.spec, started.token_agents)
     started.spec.input.CopyFrom(draft.stored_input(body.spec.input))
     draft.emit(started, turn=0)
     loop = draft.state.loops[started.loop]
-    if loop.spec.HasField("cron"):
+    if loop.spec.WhichOneof("policy") in ("cron", "on_signal"):
         iterations.adopt_plan(draft, loop, iterations.scheduled(loop.spec, draft.now_ms))
     else:
         iterations.iterate(draft, loop, pb.Wake(cause=pb.WAKE_CAUSE_START))
@@ -55,7 +58,10 @@ def loop_started(state: State, body: pb.LoopStarted) -> None:
 def check_spec(draft: Draft, spec: pb.LoopSpec) -> None:
     checks.check_name("spec.name", spec.name, required=False)
     checks.check_name("spec.signal_key", spec.signal_key, required=False)
-    iterations.check_loop_input("spec.input", spec.input)
+    if spec.workflow:
+        workflows.check_spec(draft, spec)
+    else:
+        iterations.check_loop_input("spec.input", spec.input)
     checks.check_options("spec.options", spec.options, draft.policy, draft.state.agent.name)
     _check_limits(spec.limits)
     match spec.WhichOneof("policy"):
@@ -68,8 +74,10 @@ def check_spec(draft: Draft, spec: pb.LoopSpec) -> None:
         case "planner":
             if spec.planner not in draft.policy.config.planners:
                 raise invalid("spec.planner", f"{quoted(spec.planner)} is not in the config")
+        case "on_signal":
+            checks.check_name("spec.on_signal", spec.on_signal)
         case _:
-            raise invalid("spec", "needs one of every, cron, model_planner and planner")
+            raise invalid("spec", "needs one of every, cron, on_signal, model_planner and planner")
 
 
 def _check_span(field: str, span: Duration) -> None:
@@ -128,6 +136,8 @@ def signal(draft: Draft, body: pb.SignalCommand) -> None:
         raise Fault(Code.FAILED_PRECONDITION, "SIGNAL_NOT_WANTED", message)
     for loop in takers:
         kept = pb.Signal(key=body.key, payload_json=body.payload_json)
+        if loop.spec.workflow:
+            workflows.check_signal(draft, loop, kept)
         draft.emit(pb.LoopSignalled(loop=loop.number, signal=kept), turn=0)
 
 
@@ -203,5 +213,5 @@ def retry_loop(draft: Draft, body: pb.RetryLoopCommand) -> None:
     if not (loop := _target(draft, body)).interrupted:
         raise _wrong_status(loop, "is not interrupted")
     draft.emit(pb.LoopResumed(loop=loop.number), turn=0)
-    if loop.result is None:
+    if loop.result is None and not loop.spec.on_signal:
         iterations.iterate(draft, loop, pb.Wake(cause=pb.WAKE_CAUSE_COMMAND))

@@ -17,7 +17,7 @@ def _revise(state: State, number: int) -> Loop:
 @transition
 def loop_started(state: State, event: pb.Event, body: pb.LoopStarted) -> None:
     state.loop_count = body.loop
-    state.loops[body.loop] = Loop(body.loop, body.spec, body.spec.input)
+    state.loops[body.loop] = Loop(body.loop, body.spec, body.spec.input, list(body.token_agents))
 
 
 def begin_iteration(state: State, event: pb.Event, queued: pb.TurnQueued) -> None:

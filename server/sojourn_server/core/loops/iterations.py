@@ -90,7 +90,7 @@ def _plan(draft: Draft, loop: Loop) -> None:
     """A schedule cannot fail, so it is followed here. A planner is asked by an effect."""
     if loop.stop_request is not None:
         adopt_plan(draft, loop, loop.stop_request)
-    elif loop.spec.WhichOneof("policy") in ("every", "cron"):
+    elif loop.spec.WhichOneof("policy") in ("every", "cron", "on_signal"):
         adopt_plan(draft, loop, scheduled(loop.spec, draft.now_ms))
     elif _out_of_tokens(loop):
         finish_loop(draft, loop, pb.LOOP_STATUS_LIMITED, "it reached max_tokens")
@@ -104,6 +104,8 @@ def _ask_planner(draft: Draft, loop: Loop) -> None:
 
 
 def scheduled(spec: pb.LoopSpec, now_ms: int) -> pb.Plan:
+    if spec.on_signal:
+        return pb.Plan(signal_key=spec.on_signal, reason="it runs on each signal")
     if spec.HasField("every"):
         pause_ms = millis(spec.every)
         reason = f"every {duration(pause_ms).ToJsonString()}"
@@ -119,7 +121,7 @@ def scheduled(spec: pb.LoopSpec, now_ms: int) -> pb.Plan:
 
 def adopt_plan(draft: Draft, loop: Loop, proposed: pb.Plan) -> None:
     try:
-        _check_plan(proposed)
+        _check_plan(loop, proposed)
     except Fault as fault:
         plan_failed(draft, loop, fault.failure, proposed.usage)
         return
@@ -138,7 +140,7 @@ def adopt_plan(draft: Draft, loop: Loop, proposed: pb.Plan) -> None:
         draft.emit(pb.LoopInterrupted(loop=loop.number, failure=loop.failure), turn=0)
 
 
-def _check_plan(plan: pb.Plan) -> None:
+def _check_plan(loop: Loop, plan: pb.Plan) -> None:
     waits = plan.HasField("due_time") or bool(plan.signal_key)
     if plan.stop == waits:
         raise invalid("plan", "must either stop, or wait for a delay or a signal")
@@ -150,7 +152,9 @@ def _check_plan(plan: pb.Plan) -> None:
     checks.check_name("plan.signal_key", plan.signal_key, required=False)
     schemas.check_json("plan.planner_state_json", plan.planner_state_json)
     schemas.check_json("plan.output_json", plan.output_json)
-    if plan.HasField("next_input"):
+    if loop.spec.workflow:
+        schemas.check_json("plan.next_input", plan.next_input.text)
+    elif plan.HasField("next_input"):
         check_loop_input("plan.next_input", plan.next_input)
 
 

@@ -137,9 +137,11 @@ def _ask_model(draft: Draft, loop: Loop, result: pb.TurnResult) -> AskModelPlann
     chosen = loop.spec.options.profile.model or state.agent.profile.model
     model, fallbacks = checks.usable_models(draft.policy, state, chosen)
     shortest, longest = delay_bounds(loop.spec.model_planner)
-    text = whole.marked(result)
+    has_output = loop.spec.workflow and result.status == pb.TURN_STATUS_COMPLETED
+    text = result.output_json if has_output else whole.marked(result)
+    task = f"Run the workflow {loop.spec.workflow}. " if loop.spec.workflow else ""
     report = (
-        f"Task:\n{start_and_end(loop.input.text, _SHOWN_CHARS)}\n\n"
+        f"Task:\n{task}{start_and_end(loop.input.text, _SHOWN_CHARS)}\n\n"
         f"Result of run {loop.iterations}:\n"
         f"{start_and_end(result.failure.message or text, _SHOWN_CHARS)}"
     )

@@ -42,6 +42,8 @@ class Loop:
     number: int
     spec: pb.LoopSpec
     input: pb.Input
+    token_agents: list[str]
+    """Where any are named, the only agents that its workflow may set to work."""
     revision: int = 1
     iterations: int = 0
     turn: int = 0

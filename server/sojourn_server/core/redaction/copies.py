@@ -212,6 +212,11 @@ class Copies:
                 return body.wait_id in self._waits
             case "answer_rejected":
                 return before.context.last_reply in self.blanked
+            case "order_given" if body.order.assignment.workflow.name and not body.order.call_id:
+                # The input of an iteration's workflow is made from that iteration's message.
+                if is_made_from_it := bool(before.active and before.active.seq in self.blanked):
+                    self._children.add(body.order.child_session_id)
+                return is_made_from_it
             case "order_given":
                 return self.is_in_origin or body.order.child_session_id in self._children
             case "attempt_opened":

@@ -31,11 +31,12 @@ def steer(draft: Draft, body: pb.SteerCommand) -> None:
     if body.turn and (turn is None or turn.number != body.turn):
         message = f"turn {body.turn} is not the active one"
         raise Fault(Code.FAILED_PRECONDITION, "TURN_NOT_ACTIVE", message)
-    if turn is None:
+    # A workflow's iteration has no model to steer, so a user's words become the next turn.
+    if turn is None or (draft.state.workflow_loop and not body.turn):
         _steer_late(draft, body.input)
         return
-    if draft.state.runs_workflow:
-        message = "this turn is a workflow: name a step with steer_participant"
+    if draft.state.runs_workflow or draft.state.workflow_loop:
+        message = "this turn is a workflow: name a step of its instance with steer_participant"
         raise Fault(Code.FAILED_PRECONDITION, "TURN_IS_WORKFLOW", message)
     checks.check_input("input", body.input)
     _check_room(draft, len(draft.state.inbox), "steers")

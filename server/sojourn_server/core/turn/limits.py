@@ -36,6 +36,10 @@ def _out_of_tokens(state: State, policy: Policy) -> pb.Failure | None:
     # A child with no reply yet would wait for ever, since no grant helps past its own limit.
     if (turn.replies or state.binding_link) and spent >= most:
         return _failure("MAX_TOKENS", f"the turn reached max_tokens, {most}")
+    return refused_tokens(state)
+
+
+def refused_tokens(state: State) -> pb.Failure | None:
     if (link := state.binding_link) and TOKENS in link.refused:
         return _failure("MAX_TOKENS", "the work that it is part of has spent all of its tokens")
     return None

@@ -19,7 +19,7 @@ def advance_turn(draft: Draft) -> None:
         return
     # The outcome of a call that was cancelled asks for no reply, and stays for the next message.
     done = phase is TurnPhase.ANSWERED and all(incoming.outcome for incoming in state.inbox)
-    if _waits_for_config(draft, needs_tools=not done):
+    if waits_for_config(draft, needs_tools=not done):
         return
     if done:
         conclusion.conclude(draft)
@@ -42,7 +42,7 @@ def advance_turn(draft: Draft) -> None:
         draft.emit(pb.ReplyStarted(stand_in="" if model == state.chosen_model else model))
 
 
-def _waits_for_config(draft: Draft, *, needs_tools: bool) -> bool:
+def waits_for_config(draft: Draft, *, needs_tools: bool) -> bool:
     """Keeps one provider wait open for as long as the turn lacks its agent, model or tools."""
     state, turn = draft.state, draft.state.turn
     reason = "is not in the server's config: put it back, or update the session"

@@ -19,7 +19,10 @@ def queue_turn(draft: Draft, queued: pb.TurnQueued) -> None:
 
 def start_turn(draft: Draft) -> None:
     following.catch_up(draft)
-    draft.emit(pb.TurnStarted(), turn=draft.state.queue[0].number)
+    state, turn = draft.state, draft.state.queue[0]
+    if (loop := state.loops.get(turn.loop)) and loop.spec.fresh_context and state.context.seqs:
+        draft.emit(pb.ContextReset(for_iteration=True))
+    draft.emit(pb.TurnStarted(), turn=turn.number)
 
 
 def steer_turn(draft: Draft, message: pb.Input, *, after_step: bool) -> None:

@@ -73,7 +73,8 @@ def retry_workflow(draft: Draft, body: pb.RetryWorkflowCommand) -> None:
     # An import checks the participants only of a workflow that has not ended.
     for participant in () if state.origin else flow.definition.participants.values():
         spec.for_import(draft.policy, participant)
-    turns.queue_turn(draft, pb.TurnQueued(retry_of=flow.turn))
+    options = state.link.options if state.link else None
+    turns.queue_turn(draft, pb.TurnQueued(retry_of=flow.turn, options=options))
 
 
 def _bar_to_retry(state: State, flow: Workflow) -> str:

@@ -3,9 +3,10 @@
 from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.config.workflows import Step, source_of
+from sojourn_server.config.workflows import Workflow as Section
 from sojourn_server.core import checks, schemas
 from sojourn_server.core.session import spec
-from sojourn_server.errors import Code, Fault
+from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.text import quoted
 
 
@@ -25,6 +26,14 @@ def configured(config: Config, name: str) -> pb.WorkflowDefinition:
             for participant, agent in workflow.agents.items()
         },
     )
+
+
+def check_input(field: str, workflow: Section, input_json: str) -> None:
+    schemas.check_json(field, input_json)
+    if problem := schemas.problem_with(
+        input_json or "null", schemas.as_json(workflow.input_schema)
+    ):
+        raise invalid(field, f"does not fit the workflow's input_schema: {problem}")
 
 
 def _step(name: str, step: Step) -> pb.StepDefinition:

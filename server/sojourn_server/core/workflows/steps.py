@@ -14,7 +14,7 @@ from sojourn_server.core.calls import dispatch
 from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import budgets, spec
-from sojourn_server.core.turn import turns
+from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.turn.state import POLICY_REASON
 from sojourn_server.core.workflows import calls, reconciling, values
 from sojourn_server.core.workflows.state import (
@@ -121,6 +121,8 @@ def _open_map(draft: Draft, step: Step) -> None:
 
 
 def _out_of_tokens(draft: Draft) -> pb.Failure | None:
+    if refusal := limits.refused_tokens(draft.state):
+        return refusal
     if not allowances.workflow_is_spent(draft.state):
         return None
     problem = f"the workflow reached max_tokens, {draft.state.flow.definition.max_tokens}"

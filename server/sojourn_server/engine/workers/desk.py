@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Sequence
 
 from sojourn import v1 as pb
-from sojourn_server.clock import now_ms
+from sojourn_server.clock import real_ms
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store import SessionRef
 
@@ -23,7 +23,7 @@ class Desk:
         self.lease = lease
         """As it was told in its welcome. It relies on that, whatever a reload changes."""
         # The key tells when its process first connected, so that connecting again makes none newer.
-        self.key = offer.resume_key or f"{now_ms()}.{secrets.token_urlsafe(24)}"
+        self.key = offer.resume_key or f"{real_ms()}.{secrets.token_urlsafe(24)}"
         self.started_ms = int(found[0]) if (found := re.match("[0-9]{1,15}", self.key)) else 0
         # The journal shows the id to clients, so it must not give the key away.
         self.id = hashlib.sha256(f"{offer.name}\0{self.key}".encode()).hexdigest()[:24]

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from sojourn import v1 as pb
 from sojourn_server import background
-from sojourn_server.clock import now_ms
+from sojourn_server.clock import real_ms
 from sojourn_server.config.tools import Worker
 from sojourn_server.core.machine import Round
 from sojourn_server.effects.code import UserCode
@@ -179,8 +179,8 @@ class Roster(Observer):
             lease = self.sections[name].lease
             await asyncio.sleep(lease / BEATS_PER_LEASE)
             # This write comes first, since a store that takes no writes renews no lease either.
-            await self._records.forget_expired(now_ms())
-            orphaned = await self._records.orphaned(name, now_ms())
+            await self._records.forget_expired(real_ms())
+            orphaned = await self._records.orphaned(name, real_ms())
             # While this node was down, frozen or without its store, no worker could renew a
             # lease here. So each gets a whole lease to come back.
             if (now := time.monotonic()) > last + lease / 2:
@@ -195,4 +195,4 @@ class Roster(Observer):
 
 
 def _expiry(desk: Desk) -> int:
-    return now_ms() + round(desk.lease * 1000)
+    return real_ms() + round(desk.lease * 1000)

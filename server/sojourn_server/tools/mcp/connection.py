@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import logging
 import math
 import time
@@ -13,6 +12,7 @@ import anyio
 from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
+from sojourn_server.clock import bare_context
 from sojourn_server.config.tools import McpServer
 from sojourn_server.core.calls.questions import MAX_QUESTIONS_PER_CALL
 from sojourn_server.text import describe, ungroup
@@ -95,7 +95,7 @@ class Connection:
         # shutdown from that but not from Task.cancel().
         scope = anyio.CancelScope()
         # It outlives the call that opens it, and must keep nothing of that call's.
-        name, context = f"mcp.{self._name}", contextvars.Context()
+        name, context = f"mcp.{self._name}", bare_context()
         self._owner = asyncio.create_task(self._own(scope), name=name, context=context), scope
 
     async def start(self) -> None:
