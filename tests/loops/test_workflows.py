@@ -229,3 +229,17 @@ async def test_a_token_for_some_agents_starts_no_other_even_after_a_reload(relea
     await rig.clock.advance(60)
     assert (await rig.loop()).failure.reason == "TOKEN_RESTRICTED"
     assert len(rig.model.requests) == 1
+
+
+async def test_an_imported_loop_goes_on_with_the_instance_that_it_had(releasing, tmp_path):
+    rig = await releasing(["One."], release(["editor"]), checks=APPROVAL)
+    await rig.session.start_loop(workflow="release", every="1h", max_iterations=1)
+    await rig.clock.advance(0)
+    await rig.session.export(tmp_path / "s.sojourn")
+    there = await releasing([], release(["editor"]), checks=APPROVAL)
+    moved = await there.client.import_session(tmp_path / "s.sojourn", id="moved")
+    await there.clock.advance(0)
+    await moved.approve((await moved.reviews())[0])
+    await there.clock.advance(0)
+    assert (await moved.info()).last_result.output_json == '{"draft":"One."}'
+    assert len(await instances(there)) == 1

@@ -315,7 +315,8 @@ class Policy:
 
     def hosted(self, state: State, options: pb.TurnOptions) -> frozenset[str]:
         """The hosted tools that a turn may use. None stands in for a tool that may be reviewed."""
-        if not (names := self.agent(state).hosted_tools):
+        # The call that a crash cut is counted even if the config has lost its agent.
+        if not (names := self.config.agents.get(state.agent.name, _NO_AGENT).hosted_tools):
             return frozenset()
         kept = set(state.agent.tools.names).intersection(names).difference(self.tools_of(state))
         return frozenset(n for n in kept if permits(options, ToolRule(pb.ToolDefinition(name=n))))

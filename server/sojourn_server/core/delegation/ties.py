@@ -76,5 +76,9 @@ def _check_assignment(draft: Draft, task: pb.Assignment, ancestors: list[str]) -
         raise invalid("an assignment's restrictions", "are larger than any that a server writes")
     checks.check_metadata(task.metadata)
     checks.check_name("owner", task.owner, required=False)
+    if task.pins:
+        raise invalid("an assignment", "has pins, which only its delivery makes")
+    for participant in task.workflow.participants.values():
+        spec.for_import(draft.policy, participant)
     name = spec.for_import(draft.policy, task.agent).name
     checks.check_options("an assignment's options", task.options, draft.policy, name)
