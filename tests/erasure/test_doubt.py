@@ -1,4 +1,4 @@
-"""A call whose outcome is unknown stays in doubt when its arguments are redacted."""
+"""A call whose outcome is unknown stays in doubt through redactions, rewinds and subagents."""
 
 import asyncio
 import json
@@ -6,9 +6,21 @@ import json
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls import doubt
+from sojourn_server.core.context.tail import Runs
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.testing import Call
-from tests.erasure.support import CONFIG, MARK, at_rest, call, keep, redact, running, stored
+from tests.erasure.support import (
+    CONFIG,
+    MARK,
+    at_rest,
+    call,
+    keep,
+    obedient,
+    redact,
+    running,
+    stored,
+)
 from tests.harness import command, reason, refusal, send, until
 
 WIRE = call("wire", text=MARK)
@@ -102,3 +114,43 @@ async def test_a_new_subagents_repeat_after_a_rewind_needs_a_review(tmp_path, co
         waits = (await at_rest(client)).waits
         assert len(ran) == 1
         assert waits[0].child_session_id and "may already have taken effect" in waits[0].reason
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("order", ["own, child", "child, own", "child, child"])
+async def test_a_doubt_passes_between_a_turn_and_its_subagents(
+    tmp_path, config, ran, order, background
+):
+    wire, settings = Call("wire", {"text": MARK}), config(timeout=0.05)
+    settings["agents"]["helper"]["background"] = background
+    calls = [
+        wire if whose == "own" else Call("helper", {"task": f"{number}\n{WIRE}"})
+        for number, whose in enumerate(order.split(", "))
+    ]
+
+    def script(request):
+        if "helper" not in request.tools:
+            return obedient(request)
+        is_pending = request.results and request.results[0].text.startswith("Pending")
+        return calls.pop(0) if calls and not is_pending else "Ok."
+
+    async with running(tmp_path, script, **settings) as client:
+        await client.run("Go.")
+        waits = (await client.until(lambda session: session.waits or len(ran) > 1)).waits
+        assert len(ran) == 1 and "may already have taken effect" in waits[0].reason
+
+
+async def test_a_subagent_does_not_widen_the_doubt_that_it_was_given(tmp_path, config, ran):
+    first, other = Call("wire", {"text": "first"}), Call("wire", {"text": "other"})
+    script = [first, Call("helper", {"task": "Look."}), "Nothing.", other, "Done."]
+    async with running(tmp_path, script, **config(timeout=0.05)) as client:
+        assert (await client.run("Go.")).turn.result.text == "Done."
+        assert ran == ["first", "other"]
+
+
+def test_a_running_call_that_is_withdrawn_stays_in_doubt_without_its_arguments():
+    runs, wire = Runs(), pb.ToolCall(id="call_4_0", name="wire", arguments_json='{"text": "a"}')
+    runs.take(pb.Event(seq=5, tool_started={"call": wire}))
+    runs.take(pb.Event(seq=6, content_withdrawn={"seqs": [4]}))
+    runs.close()
+    assert doubt.reason(wire, runs.in_doubt) and fingerprint(wire) not in str(runs)

@@ -103,7 +103,7 @@ def _only_while_it_runs(state, call, pending_twin=background._pending_twin):
 
 def _forgetting_the_doubt(state, event, body):
     if outcome := state.queue[-1].outcome:
-        state.queue[-1].outcome = outcome._replace(in_doubt="")
+        state.queue[-1].outcome = outcome._replace(in_doubt=[])
 
 
 def _counting_no_calls(state, event, body):

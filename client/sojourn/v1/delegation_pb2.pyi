@@ -201,7 +201,7 @@ class Assignment(google.protobuf.message.Message):
 
     @property
     def in_doubt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Opaque to clients: digests of the tools of which a rewound call may have taken effect."""
+        """The tools of which the parent's turn has a call in doubt. The child's calls of them need a review."""
 
     @property
     def workflow(self) -> sojourn.v1.workflow_pb2.WorkflowDefinition:
@@ -319,6 +319,7 @@ class Report(google.protobuf.message.Message):
     SUBAGENTS_FIELD_NUMBER: builtins.int
     WANTED_FIELD_NUMBER: builtins.int
     RETURNED_FIELD_NUMBER: builtins.int
+    IN_DOUBT_FIELD_NUMBER: builtins.int
     child_session_id: builtins.str
     """The child."""
     number: builtins.int
@@ -353,6 +354,10 @@ class Report(google.protobuf.message.Message):
     def returned(self) -> global___Allowance:
         """All that it has given back of its allowance so far."""
 
+    @property
+    def in_doubt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The tools of which the assignment has left a call in doubt."""
+
     def __init__(
         self,
         *,
@@ -367,9 +372,10 @@ class Report(google.protobuf.message.Message):
         subagents: builtins.int = ...,
         wanted: global___Allowance | None = ...,
         returned: global___Allowance | None = ...,
+        in_doubt: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result", "returned", b"returned", "usage", b"usage", "wanted", b"wanted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "ended_waits", b"ended_waits", "number", b"number", "order", b"order", "result", b"result", "returned", b"returned", "subagents", b"subagents", "usage", b"usage", "waiting", b"waiting", "waits", b"waits", "wanted", b"wanted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["child_session_id", b"child_session_id", "ended_waits", b"ended_waits", "in_doubt", b"in_doubt", "number", b"number", "order", b"order", "result", b"result", "returned", b"returned", "subagents", b"subagents", "usage", b"usage", "waiting", b"waiting", "waits", b"waits", "wanted", b"wanted"]) -> None: ...
 
 global___Report = Report
 

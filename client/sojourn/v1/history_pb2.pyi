@@ -220,7 +220,7 @@ class PastCalls(google.protobuf.message.Message):
 
     @property
     def in_doubt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Opaque to clients: digests of the calls whose outcome is unknown."""
+        """Opaque to clients: marks of the calls whose outcome is unknown."""
 
     def __init__(
         self,

@@ -60,8 +60,8 @@ class State:
     """A background call and its result, until the turn that brings its outcome is queued."""
     imported_keys: dict[str, str] = field(default_factory=dict)
     """The idempotency keys that work had in the original, if it was begun before an import."""
-    unknown_outcomes: dict[int, str] = field(default_factory=dict)
-    """By the message that tells its outcome, the fingerprint of each background call in doubt."""
+    unknown_outcomes: dict[int, list[str]] = field(default_factory=dict)
+    """By the message that tells a background call's outcome, what that call left in doubt."""
     asking: dict[int, str] = field(default_factory=dict)
     """By the effect of each running tool that waits for the user, its question."""
 

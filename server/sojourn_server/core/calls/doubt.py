@@ -1,28 +1,31 @@
 """Tells whether a call may repeat one whose outcome is unknown.
 
-A call in doubt is known by its fingerprint. Where its arguments are gone, as after a redaction, it
-has the fingerprint of a call with none, and that stands for every call of its tool.
+A call in doubt is known by its mark: its tool's name, a space, and its fingerprint. The name alone
+stands for every call of that tool. That is all that is kept where the arguments are gone, and all
+that another session is told, since a fingerprint there would outlast a redaction.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from sojourn import v1 as pb
 from sojourn_server.core.schemas import fingerprint
 
 
-def any_call_of(tool: str) -> str:
-    return fingerprint(pb.ToolCall(name=tool, arguments_json="{}"))
+def mark_of(call: pb.ToolCall) -> str:
+    return call.name if call.arguments_json in ("", "{}") else _exact(call)
 
 
-def about(call: pb.ToolCall, in_doubt: Collection[str]) -> list[str]:
-    """Those of the fingerprints that may be this call's."""
-    marks = (fingerprint(call), any_call_of(call.name)) if in_doubt else ()
-    return [mark for mark in dict.fromkeys(marks) if mark in in_doubt]
+def _exact(call: pb.ToolCall) -> str:
+    return f"{call.name} {fingerprint(call)}"
+
+
+def tools_of(marks: Iterable[str], but: Collection[str] = ()) -> list[str]:
+    return sorted({mark.partition(" ")[0] for mark in marks}.difference(but))
 
 
 def reason(call: pb.ToolCall, in_doubt: Collection[str]) -> str | None:
-    if not (marks := about(call, in_doubt)):
-        return None
-    if fingerprint(call) in marks:
+    if mark_of(call) in in_doubt or _exact(call) in in_doubt:
         return f"an identical call of {call.name} may already have taken effect"
-    return f"an earlier call of {call.name}, perhaps the same, may already have taken effect"
+    if call.name in in_doubt:
+        return f"an earlier call of {call.name}, perhaps the same, may already have taken effect"
+    return None

@@ -152,7 +152,7 @@ def call_deferred(state: State, event: pb.Event, body: pb.CallDeferred) -> None:
     turn = state.turn
     call = turn.calls.pop(body.result.call_id)
     assert call.phase is CallPhase.PENDING, "a call that was deferred half-way"
-    in_doubt = doubt.about(call.call, turn.in_doubt)
+    in_doubt = list(dict.fromkeys(turn.in_doubt))
     call.origin = Origin(turn.number, event.seq, turn.options, fingerprint(call.call), in_doubt)
     state.background[call.call.id] = call
     state.unprompted_calls += 1
@@ -190,10 +190,14 @@ def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
     turn = state.turn
     append(state, event.seq, estimate(result))
     turn.note_result(result)
-    if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
-        turn.in_doubt.append(fingerprint(call.call))
+    turn.in_doubt += _left_in_doubt(call, result)
     if result.outcome != pb.TOOL_OUTCOME_FAILED:
         turn.failing_replies = 0
+
+
+def _left_in_doubt(call: OpenCall, result: pb.ToolResult) -> list[str]:
+    own = [doubt.mark_of(call.call)] if result.outcome == pb.TOOL_OUTCOME_UNKNOWN else []
+    return own + call.doubts_below
 
 
 def take_outcome(state: State, seq: int, call_id: str) -> Outcome:
@@ -201,8 +205,7 @@ def take_outcome(state: State, seq: int, call_id: str) -> Outcome:
     assert state.ended_call is not None, "the outcome of a call that has not ended"
     (call, result), state.ended_call = state.ended_call, None
     assert call.call.id == call_id and call.origin, "the outcome of another call"
-    in_doubt = fingerprint(call.call) if result.outcome == pb.TOOL_OUTCOME_UNKNOWN else ""
-    if in_doubt:
+    if in_doubt := _left_in_doubt(call, result):
         state.unknown_outcomes[seq] = in_doubt
         if len(state.unknown_outcomes) > MAX_IN_DOUBT:
             del state.unknown_outcomes[next(iter(state.unknown_outcomes))]

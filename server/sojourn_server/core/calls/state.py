@@ -73,8 +73,8 @@ class Outcome(NamedTuple):
     call_id: str
     fingerprint: str
     """That of the call as the model made it."""
-    in_doubt: str
-    """That of the call as it ran, where nobody knows whether it took effect."""
+    in_doubt: list[str]
+    """The marks of the calls, its own or its subagent's, that may or may not have taken effect."""
 
 
 class WorkerCall(NamedTuple):
@@ -100,6 +100,8 @@ class OpenCall(Vetted):
     tool_effect: int = 0
     child: str = ""
     """The subagent's session that runs it."""
+    doubts_below: list[str] = field(default_factory=list)
+    """The tools of which that subagent has left a call in doubt."""
     origin: Origin | None = None
     """Set where it is in the background."""
     step: str = ""

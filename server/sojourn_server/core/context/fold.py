@@ -152,7 +152,7 @@ def _unknown_outcomes(state: State) -> list[str]:
     if not state.unknown_outcomes:
         return []
     told = {*state.context.seqs, *(incoming.seq for incoming in state.inbox)}
-    return [mark for seq, mark in state.unknown_outcomes.items() if seq in told]
+    return [mark for seq, marks in state.unknown_outcomes.items() if seq in told for mark in marks]
 
 
 def _restore(state: State, restored: pb.RestoredContext) -> None:
@@ -185,5 +185,5 @@ def _restore(state: State, restored: pb.RestoredContext) -> None:
 
 
 def _incoming(unseen: pb.UnseenMessage) -> Incoming:
-    outcome = Outcome(unseen.call_id, "", "") if unseen.call_id else None
+    outcome = Outcome(unseen.call_id, "", []) if unseen.call_id else None
     return Incoming(unseen.seq, min(unseen.tokens, 2**32), outcome)

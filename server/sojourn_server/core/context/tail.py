@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
-from sojourn_server.core.calls.doubt import any_call_of
+from sojourn_server.core.calls import doubt
 from sojourn_server.core.calls.state import reply_of
 from sojourn_server.core.context import past_calls
 from sojourn_server.core.context.messages import estimate, message_of
 from sojourn_server.core.context.state import Earlier, is_rewound
-from sojourn_server.core.schemas import fingerprint
 from sojourn_server.text import shorten
 
 _ARGUMENTS_CHARS = 300
@@ -33,7 +32,6 @@ class Runs:
     calls: list[pb.PastCall] = field(default_factory=list)
     totals: Counter[str] = field(default_factory=Counter)
     in_doubt: list[str] = field(default_factory=list)
-    tools_in_doubt: set[str] = field(default_factory=set)
     subagents: set[str] = field(default_factory=set)
     """The tools that started children, whose own calls say what is in doubt."""
     children: dict[str, str] = field(default_factory=dict)
@@ -77,8 +75,7 @@ class Runs:
             call.id, call.result, call.result_seq = f"{child_id}/{call.id}", "", 0
         self.calls += runs.calls
         self.totals += runs.totals
-        # A fingerprint would outlast a redaction in the child, and could confirm a guess.
-        self.in_doubt += map(any_call_of, sorted(runs.tools_in_doubt))
+        self.in_doubt += doubt.tools_of(runs.in_doubt, but=runs.subagents)
         self._trim()
 
     def _end(self, result: pb.ToolResult, seq: int) -> None:
@@ -87,9 +84,7 @@ class Runs:
         past = pb.PastCall(id=call.id, name=call.name[:_NAME_CHARS], outcome=result.outcome)
         past.arguments = shorten(call.arguments_json, _ARGUMENTS_CHARS)
         if result.outcome == pb.TOOL_OUTCOME_UNKNOWN:
-            mark = fingerprint(call) if call.arguments_json else any_call_of(call.name)
-            self.in_doubt.append(mark)
-            self.tools_in_doubt.update({call.name} - self.subagents)
+            self.in_doubt.append(doubt.mark_of(call))
         else:
             past.result, past.result_seq = shorten(result.content, _RESULT_CHARS), seq
         self.calls.append(past)

@@ -130,6 +130,7 @@ def report_if_changed(draft: Draft, link: Link) -> None:
         waits=shown,
         usage=usage,
         result=result,
+        in_doubt=link.tools_in_doubt,
         subagents=link.subagents,
         ended_waits=link.ended_waits,
         wanted=allowance_of(wanted),
@@ -162,6 +163,7 @@ def take_report(draft: Draft, report: pb.Report) -> None:
         waiting=current and report.waiting,
         usage=report.usage,
         subagents=report.subagents,
+        in_doubt=report.in_doubt,
         wanted=allowance_of(amounts_of(report.wanted)) if current else None,
         returned=allowance_of(amounts_of(report.returned)),
     )

@@ -90,6 +90,8 @@ def child_reported(state: State, event: pb.Event, body: pb.ChildReported) -> Non
     child.usage, child.last_report, child.waiting = report.usage, report.number, report.waiting
     if body.done:
         assert not child.waits, "a child ended with its waits open"
+        if report.in_doubt and state.has_call(child.call_id):
+            state.call(child.call_id).doubts_below = list(report.in_doubt)
         _forget_child(state, report.child_session_id)
 
 
@@ -113,7 +115,7 @@ def order_taken(state: State, event: pb.Event, body: pb.OrderTaken) -> None:
         link.share.granted = amounts_of(body.grant.total)
         link.refused = sorted({*link.refused, *body.grant.spent})
     if event.turn != link.turn:
-        link.turn, link.result = event.turn, None
+        link.turn, link.result, link.tools_in_doubt = event.turn, None, []
 
 
 @transition

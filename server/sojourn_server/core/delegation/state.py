@@ -109,6 +109,8 @@ class Link:
     """The turn whose result the parent awaits."""
     options: pb.TurnOptions = field(default_factory=pb.TurnOptions)
     result: pb.TurnResult | None = None
+    tools_in_doubt: list[str] = field(default_factory=list)
+    """The tools of which that turn has left a call in doubt."""
     usage_before: pb.Usage = field(default_factory=pb.Usage)
     share: Share = field(default_factory=Share)
     refused: list[str] = field(default_factory=list)

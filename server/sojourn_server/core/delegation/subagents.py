@@ -77,24 +77,15 @@ def _assignment(
     bound = spec.within(policy, pinned, restrictions)
     assignment = orders.assignment(draft, text, bound, options, allowance)
     assignment.by_user = state.origin_of(call_id) in state.user_turns
-    assignment.in_doubt.extend(_tools_in_doubt(draft))
+    in_doubt = call.origin.in_doubt if call and call.origin else state.turn.in_doubt
+    # Where a subagent's call is in doubt, it is the calls under it that must not be repeated.
+    helpers = [name for name, rule in rules.items() if rule.runner == "subagent"]
+    assignment.in_doubt.extend(doubt.tools_of(in_doubt, but=helpers))
     above = state.born_under or pb.Parent()
     assignment.parent.max_depth = allowances.max_depth(state, policy)
     assignment.parent.agents.extend([*above.agents, state.agent.name])
     assignment.parent.unattended |= bool(call and call.origin)
     return assignment
-
-
-def _tools_in_doubt(draft: Draft) -> list[str]:
-    """A child gets no fingerprint of a call's arguments, since no redaction would find it there."""
-    context, config = draft.state.context, draft.policy.config
-    # A child cannot be rewound, so all that it has is from its parent.
-    if draft.state.link or not context.in_doubt:
-        return context.in_doubt
-    cut = (call for call in context.past_calls.calls if call.outcome == pb.TOOL_OUTCOME_UNKNOWN)
-    # A subagent's own calls are listed too.
-    names = {call.name for call in cut} - {*config.agents, *config.workflows}
-    return [doubt.any_call_of(name) for name in sorted(names)]
 
 
 def skip(draft: Draft, call: OpenCall, limit: str) -> None:

@@ -3,10 +3,9 @@
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn_server.core.calls.doubt import any_call_of
+from sojourn_server.core.calls import doubt
 from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.redaction import content
-from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
 
@@ -49,8 +48,8 @@ class Copies:
         """The message's turn, and those that sent it again or retried it."""
         self._original = target.turn_queued.copy_of or target.seq
         self._calls: set[str] = set()
-        self._fingerprints: dict[str, str] = {}
-        """Those of the calls that go, each with what stands for it."""
+        self._marks: dict[str, str] = {}
+        """The marks of the calls that go, each with the name of its tool."""
         self._results: set[str] = set()
         self._signals: list[pb.Signal] = []
         self._waits: dict[str, str] = {}
@@ -130,13 +129,13 @@ class Copies:
                 is_held = event.HasField("reply_held") and is_near
                 goes = part.arguments_json in self.texts if is_held else part.id in self._calls
                 if goes:
-                    self._fingerprints[fingerprint(part)] = any_call_of(part.name)
+                    self._marks[doubt.mark_of(part)] = part.name
             elif isinstance(part, pb.PastCall):
                 child_id = part.id.partition("/")[0]
                 goes = whole or self._concerns(part.id) or child_id in self._children
             elif isinstance(part, pb.PastCalls):
                 # A fingerprint could confirm a guess at a call's arguments.
-                kept = [self._fingerprints.get(each, each) for each in part.in_doubt]
+                kept = [self._marks.get(each, each) for each in part.in_doubt]
                 changed, goes = changed or kept != part.in_doubt, False
                 part.in_doubt[:] = kept
             elif isinstance(part, pb.Signal):

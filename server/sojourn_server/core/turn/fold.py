@@ -3,6 +3,7 @@
 import zlib
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls import doubt
 from sojourn_server.core.calls.fold import take_outcome
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.calls.user_secrets import note_turn
@@ -105,8 +106,8 @@ def reply_started(state: State, event: pb.Event, body: pb.ReplyStarted) -> None:
         append(state, incoming.seq, incoming.tokens)
         turn.newest_message = incoming.seq
         turn.messages.insert(0 if incoming.seq == turn.seq else len(turn.messages), incoming.seq)
-        if incoming.outcome and incoming.outcome.in_doubt:
-            turn.in_doubt.append(incoming.outcome.in_doubt)
+        if incoming.outcome:
+            turn.in_doubt += incoming.outcome.in_doubt
     state.inbox.clear()
     turn.reply_effect, turn.stand_in = begin_effect(state, event), body.stand_in
     turn.model_calls += 1
@@ -217,6 +218,9 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
         # Whatever became of its turn, the model must learn what the call did.
         _put_in_inbox(state, turn)
     state.last_result = body.result
+    if turn.in_doubt and state.link is not None and state.link.turn == event.turn:
+        # What came from the parent is not sent back, since the parent may know it more exactly.
+        state.link.tools_in_doubt = doubt.tools_of({*turn.in_doubt} - {*state.context.in_doubt})
     if state.context.in_doubt and body.result.status == pb.TURN_STATUS_COMPLETED:
         state.context.in_doubt = []
     own = not turn.loop and not (state.workflow and state.workflow.turn == event.turn)
