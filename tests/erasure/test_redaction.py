@@ -194,8 +194,8 @@ async def test_a_workflows_input_goes_and_its_start_can_still_be_repeated(tmp_pa
     async with running(tmp_path) as client:
         await client.stub.StartWorkflow(start)
         await at_rest(client)
-        (done,) = await redact(client, "turn_queued")
-        assert len(done.related_session_ids) == 1
+        done, in_participant = await redact(client, "turn_queued")
+        assert done.related_session_ids == [in_participant.session_id]
         assert digest(start) not in stored(tmp_path)
         assert (await client.stub.StartWorkflow(start)).workflow.input_json == "{}"
         await check_gone(client, tmp_path)

@@ -133,3 +133,32 @@ async def test_a_task_goes_from_the_failure_that_the_child_reported(tmp_path):
         await delegated(client, MARK)
         await redact(client, "tool_started")
         await check_gone(client, tmp_path)
+
+
+STEPS = {
+    "first": {"participant": "helper", "task": "Work.", "inputs": {"given": "input"}},
+    "second": {"participant": "helper", "task": "Go on.", "inputs": {"given": "steps.first"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("turn_queued", "s"), ("answer_given", "s"), ("assistant_message", "first")]
+)
+async def test_a_workflows_input_or_answer_goes_from_its_participants_too(tmp_path, kind, name):
+    given, reply = (MARK, "the other") if kind == "turn_queued" else ("the other", MARK)
+    script = [reply, "the last", *["Fine."] * 3]
+    async with running(tmp_path, script, workflows={"job": {"steps": STEPS}}) as client:
+        await client.StartWorkflow(name="job", session_id="s", input_json=f'"{given}"')
+        await at_rest(client)
+        attempts = [event.attempt_opened for event in await client.events()]
+        ids = {"s": "s"} | {a.step: a.attempt.child_session_id for a in attempts if a.step}
+        for session_id in ids.values():
+            await at_rest(client, session_id)
+
+        done = await redact(client, kind, ids[name])
+        assert {each.session_id for each in done} == {*ids.values()}
+        assert await redact(client, kind, ids[name]) == done
+        for session_id in ("s", ids["first"]):
+            assert b"the other" in await exported(client, session_id)
+        assert b"the last" in await exported(client)
+        await check_gone(client, tmp_path)

@@ -8,7 +8,7 @@ import pytest
 from sojourn import v1 as pb
 from sojourn_server.core.turn import turns
 from sojourn_server.engine.host import Host
-from sojourn_server.errors import Fault
+from sojourn_server.errors import Code, Fault
 from sojourn_server.store import StoreError
 from sojourn_server.store.directory import Directory
 from sojourn_server.testing import Call
@@ -221,4 +221,30 @@ async def test_a_late_assignment_creates_no_child_for_a_deleted_parent(serve, mo
     host, assignment = arrived[0]
     with pytest.raises(Fault, match="deleted"):
         await host.receive(assignment)
+    assert not await everyone(client)
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+async def test_an_order_that_outlives_its_deleted_parent_creates_no_child(
+    serve, monkeypatch, forgotten
+):
+    receive, held = Host.receive, []
+
+    async def lost(host, request):
+        if not request.HasField("order"):
+            return await receive(host, request)
+        held.append((host, request))
+        if forgotten and len(held) == 1:
+            raise Fault(Code.INTERNAL, "INTERNAL", "The child may or may not exist.")
+        return await asyncio.Event().wait()
+
+    client, _ = await serve(play(top=ask("work")), **team()[0])
+    monkeypatch.setattr(Host, "receive", lost)
+    await start(client)
+    await until(lambda: len(held) > forgotten)
+    assert bool((await client.session()).child_session_ids) != forgotten
+    await client.DeleteSession(session_id="s")
+    for late in held:
+        with pytest.raises(Fault):
+            await receive(*late)
     assert not await everyone(client)

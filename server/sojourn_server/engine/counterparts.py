@@ -1,4 +1,4 @@
-"""Finds a subagent's task or answer on the other side, where it is a message of that session."""
+"""Finds a child's task or answer on the other side, where it is a message of that session."""
 
 import itertools
 from collections.abc import AsyncIterator
@@ -13,7 +13,7 @@ from sojourn_server.store.slices import SLICE_ROWS
 
 class Counterpart(NamedTuple):
     message: tuple[str, str]
-    """The child, and "task" or "answer". It is the same from either side."""
+    """The child, and which of its tasks or answers it is. It is the same from either side."""
     session_id: str
     seq: int
 
@@ -32,6 +32,8 @@ class Counterparts:
             pair = sorted(await self._journal.at(ref.key, [seq - 1, seq]), key=lambda e: e.seq)
             for before, event in itertools.pairwise(pair):
                 if found := await self._below(ref, before, event):
+                    yield found
+                if found := await self._in_participant(ref, before, event):
                     yield found
                 if above and (found := await self._above(ref, before, event, *above)):
                     yield found
@@ -61,7 +63,7 @@ class Counterparts:
         began: pb.Event,
     ) -> Counterpart | None:
         if began.tool_started.child_session_id != ref.id:
-            return None
+            return await self._in_instance(ref, before, event, parent)
         if before.order_taken.assignment and event.HasField("turn_queued"):
             return Counterpart((ref.id, "task"), parent.id, began.seq)
         result = event.report_made.report.result
@@ -69,6 +71,43 @@ class Counterparts:
             async for end in self._each(parent.key, "tool_finished", began.seq):
                 if end.tool_finished.result.call_id == began.tool_started.call.id:
                     return Counterpart((ref.id, "answer"), parent.id, end.seq)
+        return None
+
+    async def _in_participant(
+        self, ref: SessionRef, before: pb.Event, event: pb.Event
+    ) -> Counterpart | None:
+        """A participant has several tasks and answers, known by their orders and reports."""
+        order, report = event.order_given.order, before.child_reported.report
+        child_id = order.child_session_id or report.child_session_id
+        is_either = order.step or event.HasField("answer_given")
+        if not (is_either and (key := await self._store.directory.descendant(ref, [child_id]))):
+            return None
+        if order.step:
+            async for taken in self._each(key, "order_taken", 0):
+                if taken.order_taken.number == event.seq:
+                    return Counterpart((child_id, f"task {event.seq}"), child_id, taken.seq + 1)
+            return None
+        ends = [end.seq async for end in self._each(key, "turn_finished", 0)]
+        seq = max((seq for seq in ends if seq < report.number), default=0)
+        return Counterpart((child_id, f"answer {report.number}"), child_id, seq) if seq else None
+
+    async def _in_instance(
+        self, ref: SessionRef, before: pb.Event, event: pb.Event, parent: SessionRef
+    ) -> Counterpart | None:
+        if number := before.order_taken.number:
+            for given in await self._journal.at(parent.key, [number]):
+                order = given.order_given.order
+                if order.child_session_id == ref.id and order.step:
+                    return Counterpart((ref.id, f"task {number}"), parent.id, number)
+        report = event.report_made.report
+        if REDACTED in (report.result.text, report.result.failure.message):
+            async for heard in self._each(parent.key, "child_reported", report.order):
+                same = heard.child_reported.report
+                if (same.child_session_id, same.number) == (ref.id, report.number):
+                    for used in await self._journal.at(parent.key, [heard.seq + 1]):
+                        if used.WhichOneof("kind") in ("answer_given", "attempt_closed"):
+                            return Counterpart((ref.id, f"answer {event.seq}"), parent.id, used.seq)
+                    break
         return None
 
     async def _each(self, key: int, kind: str, after: int) -> AsyncIterator[pb.Event]:

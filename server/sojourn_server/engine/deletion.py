@@ -79,7 +79,7 @@ class Eraser:
                 with contextlib.suppress(Damaged):
                     if readable:
                         state = await self._journal.state(stored)
-                        # An order that is on its way can still create a child that is forgotten.
+                        # An order on its way could still create a child that the state has dropped.
                         at_work = {*state.children, *state.outboxes, *state.strays}
                         if not by_parent:
                             exchange.check_released(state)

@@ -34,7 +34,7 @@ def dropping(keys: Sequence[int]) -> list[Write]:
 
 
 def sharing(tenant: str, budget_ids: Sequence[str], original: int, fork: int) -> list[Write]:
-    """Otherwise a fork could spend and be deleted, and take the sum from one that sleeps."""
+    """Notes that a fork and its original both draw on these, so that either keeps the sums."""
     budgets = sorted(hash64(tenant, each) for each in budget_ids)
     return [
         (_JOIN_IF_THERE, [(each, original) for each in budgets]),
@@ -49,7 +49,7 @@ class Budgets:
 
     async def spent(self, tenant: str, budget_id: str) -> pb.Usage | None:
         """None where nothing has been counted yet."""
-        # Several nodes may each have stated what was spent before it applied, and one counts.
+        # A negative node holds what was spent before the budget applied. Only one of those counts.
         sql = """SELECT measure, max(amount) FROM budgets WHERE budget = ?
             GROUP BY measure, CASE WHEN node < 0 THEN -1 ELSE node END"""
         usage, rows = pb.Usage(), await self._database.fetch(sql, hash64(tenant, budget_id))

@@ -240,7 +240,8 @@ class Ledger:
         while await self._database.fetch(f"SELECT 1 FROM ledger WHERE {chosen} LIMIT 1", *given[0]):
             writes = [(sql, given) for sql in _forgetting(column, chosen)]
             await self._writer.write([*first, *writes], Lane.ERASING, tenant)
-        # Late records name a session until its labels go. One that has moved brings another pass.
+        # A late record names its session for as long as the labels are there. If one has moved to
+        # the ledger meanwhile, the labels stay, so that the next pass finds it.
         labels = f"""DELETE FROM ledger_labels WHERE {chosen} AND NOT EXISTS (SELECT 1 FROM ledger
             WHERE tenant = ledger_labels.tenant AND session = ledger_labels.session
             AND session != '')"""

@@ -6,6 +6,7 @@ from sojourn import v1 as pb
 from sojourn_server.core.calls import doubt
 from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.redaction import content
+from sojourn_server.core.redaction.outputs import Outputs
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
 
@@ -55,6 +56,7 @@ class Copies:
         self._waits: dict[str, str] = {}
         """By each wait whose end is a copy, the call that it is about."""
         self._children: set[str] = set()
+        self._outputs = Outputs()
         for part, shown in content.parts_of(target):
             self._seed(part, shown=shown)
         if call_id := call_of(wait).id if wait.id else "":
@@ -152,6 +154,7 @@ class Copies:
                 changed |= content.blank(part)
                 changed |= content.blank_annotations(part, self.texts)
         self.blanked.update([event.seq] if changed else ())
+        self._outputs.note(event, changed=changed)
         return changed
 
     def _repeats(self, part: Any, event: pb.Event) -> bool:
@@ -216,11 +219,14 @@ class Copies:
                 if is_made_from_it := bool(before.active and before.active.seq in self.blanked):
                     self._children.add(body.order.child_session_id)
                 return is_made_from_it
+            case "order_given" if body.order.step and event.seq - 1 in self.blanked:
+                # The task holds the inputs of the attempt that has just been opened.
+                return True
             case "order_given":
                 return self.is_in_origin or body.order.child_session_id in self._children
-            case "attempt_opened":
-                return self.is_in_origin
-        return False
+            case "attempt_opened" if self.is_in_origin:
+                return True
+        return self._outputs.are_in(event, before)
 
 
 def _loop_of(event: pb.Event) -> int:
