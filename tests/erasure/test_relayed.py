@@ -16,6 +16,7 @@ from tests.erasure.support import (
     obedient,
     redact,
     running,
+    stored,
 )
 from tests.harness import command, reason, refusal, send
 
@@ -161,4 +162,26 @@ async def test_a_workflows_input_or_answer_goes_from_its_participants_too(tmp_pa
         for session_id in ("s", ids["first"]):
             assert b"the other" in await exported(client, session_id)
         assert b"the last" in await exported(client)
+        await check_gone(client, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["tool_finished", "answer_given"])
+async def test_a_steps_result_goes_from_the_calls_and_items_that_were_made_of_it(tmp_path, kind):
+    def listed(text: str) -> list[str]:
+        return ["One", "Two"]
+
+    steps = {
+        "first": {"tool": "fetch"},
+        "second": {"python": listed, "inputs": {"text": "steps.first"}},
+        "each": {"participant": "helper", "task": "Work.", "for_each": "steps.second"},
+    }
+    async with running(tmp_path, workflows={"job": {"steps": steps}}) as client:
+        await client.StartWorkflow(name="job", session_id="s")
+        assert (await at_rest(client)).last_result.status == pb.TURN_STATUS_COMPLETED
+        for child in (await client.ListSessions(parent_session_id="s")).sessions:
+            await at_rest(client, child.id)
+        assert len(await redact(client, kind)) == 1
+        assert MARK.encode() not in stored(tmp_path)
+        assert len(await redact(client, kind, which=1)) == 3
+        assert b"Two" not in await exported(client)
         await check_gone(client, tmp_path)

@@ -77,6 +77,9 @@ class Copies:
                 self._calls.add(part.id)
         elif isinstance(part, pb.ToolResult | pb.Input) and part.call_id:
             self._results.add(part.call_id)
+        elif isinstance(part, pb.AnswerGiven):
+            # The result of a step's call has such a text without its quotes.
+            self.texts.update(content.strings_in(f'{{"answer": {part.answer_json}}}'))
         elif isinstance(part, pb.Signal):
             self._signals.append(part)
             # An iteration's message is its loop's, with the signal after it.
@@ -117,7 +120,7 @@ class Copies:
             self._turns.add(event.turn)
             self._check_ended(event)
         is_near = not event.turn or event.turn in self._turns
-        self._follow(event, is_near=is_near)
+        self._follow(event, before, is_near=is_near)
         whole = is_sent_again or self._follows_from(event, before)
         if not whole and is_near and not self._is_open(event):
             whole = any(self._repeats(part, event) for part, _ in parts)
@@ -164,7 +167,7 @@ class Copies:
         has_file = any(file.blob_id in self._blob_ids for file in files)
         return has_file or not self.texts.isdisjoint(content.texts_of(part))
 
-    def _follow(self, event: pb.Event, *, is_near: bool) -> None:
+    def _follow(self, event: pb.Event, before: State, *, is_near: bool) -> None:
         """Notes the calls, waits and children through which the message goes on."""
         for call in event.assistant_message.tool_calls:
             if is_near and call.arguments_json in self.texts:
@@ -176,7 +179,7 @@ class Copies:
                 self._results.add(call.id)
         if (made := event.attempt_opened).call.id:
             given = made.inputs_json, made.call.arguments_json
-            if self.is_in_origin or (is_near and not self.texts.isdisjoint(given)):
+            if self._follows_from(event, before) or (is_near and not self.texts.isdisjoint(given)):
                 self._calls.add(made.call.id)
         started, wait = event.tool_started, event.wait_started.wait
         if started.child_session_id and self._concerns(started.call.id):
@@ -224,6 +227,8 @@ class Copies:
                 return True
             case "order_given":
                 return self.is_in_origin or body.order.child_session_id in self._children
+            case "answer_given" if before.workflow and (step := before.flow.steps.get(body.step)):
+                return step.result is not None and step.result.content == content.REDACTED
             case "attempt_opened" if self.is_in_origin:
                 return True
         return self._outputs.are_in(event, before)

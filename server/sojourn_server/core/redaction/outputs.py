@@ -19,10 +19,11 @@ class Outputs:
         flow, sources = before.flow, {*map(_defined_as, self._steps)}
         if event.HasField("attempt_opened"):
             definition = flow.steps[_defined_as(event.attempt_opened.step)].definition
-            return any(binding.step in sources for binding in definition.inputs)
+            return any(each.step in sources for each in (*definition.inputs, definition.for_each))
         is_output = event.turn == flow.turn and bool(event.turn_finished.result.output_json)
         return is_output and flow.definition.output in ("", *sources)
 
 
 def _defined_as(step: str) -> str:
+    """An item has its step's name, and then its index."""
     return step.partition(".")[0]
