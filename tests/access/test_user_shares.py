@@ -87,9 +87,9 @@ async def test_subagents_and_tokens_for_one_session_have_the_share_too(shop, use
         asks = request.text == "ask" and not request.results
         return Call("clerk", {"task": "Go."}) if asks else "Ok."
 
-    agents = {"default": {"subagents": ["clerk"]}, "clerk": {}}
+    agents = {"default": {"subagents": ["clerk"], "patience": 0}, "clerk": {}}
     site = await shop(script, agents, user_max_stored_bytes=100_000)
-    await (ann := site.bearing(user())).run("ask")
+    assert (await (ann := site.bearing(user())).run("ask")).turn.result.failure.reason == FULL
     assert await why(ann.run("more")) == FULL
     await site["backend"].CreateSession(session_id="t")
     guest = site.bearing(issuer.token(session="t"))

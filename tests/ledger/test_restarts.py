@@ -110,6 +110,21 @@ async def test_what_had_streamed_by_a_kill_is_in_the_estimate(model, server, cli
     assert row.usage.output_tokens == written + 3 and row.usage.estimated_tokens > written
 
 
+async def test_a_call_that_a_kill_cuts_pays_for_its_hosted_tools(model, tmp_path):
+    fee = "prices.scripted = { input = 0, output = 0, hosted_tools = { web_search = 0.25 } }"
+    searching = "[agents.finder]\nmodel = 'scripted:m'\nextra_body.web_search_options = {}"
+    model.add(Reply(["Half", gate := Gate()]), "Whole.")
+    with ServerProcess(tmp_path, f"{fee}\n{model_config(model)}\n{searching}") as server:
+        async with Client(server.address) as client:
+            await client.CreateSession(session_id="s", agent={"name": "finder"})
+            await client.submit(send("hi"))
+            await gate.reached
+            server.stop(signal.SIGKILL)
+            server.start()
+            await client.until(lambda session: session.last_result.text == "Whole.")
+            assert (await agreed(client)).cost == 0.5
+
+
 async def test_a_new_price_leaves_past_calls_alone(model, server, client):
     model.add(costing(1), costing(1))
     await client.run("one")

@@ -36,10 +36,8 @@ class Quotas(Observer):
     def __init__(self, config: Config, store: Store) -> None:
         self._meter, self._user_bytes = store.meter, store.user_bytes
         self._owed_a_reply: set[tuple[str, str]] = set()
-        self._requests, self._model_quotas = (
-            Buckets(),
-            ModelQuotas(store.ledger.totals, self._limits),
-        )
+        self._requests = Buckets()
+        self._model_quotas = ModelQuotas(store.ledger.totals, self._limits)
         self._users = UserQuotas()
         self._streams = Places(0)
         # Every running session counts against new commands. Only one with work of its own holds
