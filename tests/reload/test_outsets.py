@@ -13,6 +13,7 @@ from sojourn_server import Server
 from sojourn_server.testing import Call, Gate, Reply
 from tests.harness import command, send
 from tests.reload.support import said
+from tests.tools.support import RAW_SERVER
 
 OLD = {"model": "scripted:old", "extra_body": {"for_old": 1}}
 NEW = {"model": "scripted:new", "extra_body": {"for_new": 1}}
@@ -262,3 +263,68 @@ async def test_a_pinned_session_is_not_sent_another_models_options(start, key):
     # A client that chooses a model gets the agent's options with it.
     await said(site.client, agent={"profile": {"model": "scripted:third"}})
     assert site.model.requests[-1].body["for_new"]
+
+
+@pytest.mark.parametrize("began", [{}, {"seed": 1}])
+async def test_a_turn_keeps_its_providers_options_but_for_those_about_access(start, began):
+    def with_body(**body):
+        providers = {"scripted": site.model.provider() | {"extra_body": body}}
+        return config({}, "always", hibernate_after=0, providers=providers)
+
+    site = await start(strict)
+    await site.reload(**with_body(**began))
+    wait_id = await reviewed(site)
+    await site.reload(**with_body(seed=2, store=False))
+    await approve(site.client, wait_id)
+    await site.client.submit(send("hi"))
+    await site.client.until(lambda session: session.waits)
+    options = [(each.body.get("seed"), each.body["store"]) for each in site.model.requests[1:]]
+    assert options == [(began.get("seed"), False), (2, False)]
+
+
+async def test_a_provider_with_another_dialect_has_its_new_options_at_once(start):
+    def speaking(api, **body):
+        providers = {"scripted": site.model.provider(api) | {"extra_body": body}}
+        return config({}, "always", hibernate_after=0, providers=providers)
+
+    site = await start(strict)
+    await site.reload(**speaking("openai-chat", seed=1))
+    wait_id = await reviewed(site)
+    await site.reload(**speaking("anthropic", top_k=2))
+    await approve(site.client, wait_id)
+    assert "seed" not in (body := site.model.requests[-1].body) and body["top_k"] == 2
+
+
+async def test_a_turn_keeps_the_instructions_of_an_mcp_server(across):
+    def saying(text):
+        server = {"command": RAW_SERVER, "env": {"INSTRUCTIONS": text}}
+        return config({"tools": ["look", "s"]}, mcp={"s": server})
+
+    site, first, second = await across(saying("Old."), saying("New."))
+    assert "Old." in first.instructions and second.instructions == first.instructions
+    await said(site.client, session_id="s")
+    assert "New." in site.model.requests[-1].instructions
+
+
+async def test_an_mcp_server_that_is_down_does_not_make_each_round_a_new_policy(start):
+    site = await start(mcp={"s": {"command": ["false"]}})
+    generations = site.server._started.generations
+    assert generations.policy().unlisted and generations.policy() is generations.policy()
+
+
+async def test_only_an_operator_sees_text_that_may_be_a_key(start):
+    scopes = {"staff": ["chat", "configure", "admin"], "operator": ["configure", "operate"]}
+    tokens = {name: {"scopes": each, "tenant": "acme"} for name, each in scopes.items()}
+    tokens["other"] = {"scopes": ["chat"], "tenant": "other"}
+    site = await start(lambda _: "Done.", tokens=tokens)
+    provider = site.model.provider() | {"extra_body": {"licence": "key-4711", "seed": 1}}
+    await site.reload(tokens=tokens, providers={"scripted": provider})
+    await said(site.bearing("staff"), session_id="s")
+    for name in scopes:
+        async with sojourn.AsyncClient(site.server.address, token=name) as client:
+            session = client.session("s")
+            (seq,) = [e.seq async for e in session.events() if e.HasField("reply_started")]
+            past, preview = await session.model_request(seq), await session.preview_request("Hi.")
+        for body in (past.body.decode(), preview.body_json):
+            assert ("key-4711" in body) == (name == "operator") and '"seed":1' in body
+        assert list(past.gaps) == ([] if name == "operator" else [pb.REQUEST_GAP_CREDENTIALS])

@@ -96,6 +96,10 @@ class Agent(Bindable, frozen=True, dict=True):
         own = self.extra_body if provider == provider_of(self.model) else {}
         return [own, self.extra_body_for.get(provider, {})]
 
+    def provider_bodies(self, model: str, present: dict[str, Any]) -> list[dict[str, Any]]:
+        """Returns the provider's own request fields, of which a turn may keep earlier ones."""
+        return [present]
+
     @functools.cached_property
     def revision(self) -> str:
         """Names all that a session's spec takes from this section, alike on every server."""

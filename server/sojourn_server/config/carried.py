@@ -19,7 +19,7 @@ _DATA_FIELDS = ("store", "provider", "inference_geo")
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An agent's request fields for one provider, as they may be stored."""
+    """A provider's request fields, or an agent's for one provider, as they may be stored."""
 
     bodies: tuple[dict[str, Any], ...] = ()
     private: tuple[str, ...] = ()
@@ -39,12 +39,30 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
         bodies = ({k: v for k, v in body.items() if k in _DATA_FIELDS} for body in self.bodies)
         return Options(tuple(bodies), hosted=self.hosted)
 
+    def under(self, present: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """These options, and over them those of the `present` ones that follow at once."""
+        following = hosted.FIELDS
+        if not {*self.hosted} <= _hosted_in(present):
+            # These may count on the tool that is gone.
+            following |= hosted.BESIDE_TOOLS
+        kept = [
+            {key: value for key, value in body.items() if key not in following}
+            for body in self.bodies
+        ]
+        following |= {*_DATA_FIELDS, *self.private}
+        return kept + [
+            {key: value for key, value in body.items() if _grants(key, value, following)}
+            for body in present
+        ]
+
 
 class Carried(Agent, frozen=True, dict=True):
-    """It is the present section in all that concerns access."""
+    """The agent's present section, with some earlier settings. Access is always the present one."""
 
     earlier: Mapping[str, Options] | None = None
     """By provider, the request options that it has, where those are not the present ones."""
+    earlier_of_providers: Mapping[str, Options] = {}
+    """The same for the providers' own options."""
     only_for: tuple[str, ...] | None = None
     """Where it is set, any other model gets only the options about access."""
 
@@ -60,19 +78,11 @@ class Carried(Agent, frozen=True, dict=True):
         earlier = (self.earlier or {}).get(provider_of(model), Options())
         if not is_named:
             earlier = earlier.about_access()
-        following = hosted.FIELDS
-        if not {*earlier.hosted} <= _hosted_in(present):
-            # These may count on the tool that is gone.
-            following |= hosted.BESIDE_TOOLS
-        kept = [
-            {key: value for key, value in body.items() if key not in following}
-            for body in earlier.bodies
-        ]
-        following |= {*_DATA_FIELDS, *earlier.private}
-        return kept + [
-            {key: value for key, value in body.items() if _grants(key, value, following)}
-            for body in present
-        ]
+        return earlier.under(present)
+
+    def provider_bodies(self, model: str, present: dict[str, Any]) -> list[dict[str, Any]]:
+        earlier = self.earlier_of_providers.get(provider_of(model))
+        return [present] if earlier is None else earlier.under([present])
 
 
 def _hosted_in(bodies: list[dict[str, Any]]) -> set[str]:

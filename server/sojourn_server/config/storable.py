@@ -8,6 +8,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from sojourn.text import HIDDEN
+
 Place = tuple[str | int, ...]
 """The keys and indexes that lead to a value."""
 
@@ -42,7 +44,7 @@ _NAME = re.compile(r"[A-Za-z][a-z]{0,19}([_A-Z-][a-z]{1,19}){0,7}")
 
 
 def private_in(options: dict[str, Any], keys: Collection[str] = ()) -> Iterator[tuple[Place, Any]]:
-    """The values that must not be stored. Nor may any that holds one of these known `keys`."""
+    """The values that must not be stored, including any that holds one of the known `keys`."""
     for name, value in options.items():
         yield from _private(value, (name,), str(name), keys)
 
@@ -66,6 +68,12 @@ def _private(
             yield from _private(item, (*place, name), f"{path}.{name}", keys)
     elif not isinstance(value, int | float):
         yield place, value
+
+
+def without_private(options: dict[str, Any]) -> dict[str, Any]:
+    for place, _ in list(private_in(options)):
+        options = with_value(options, place, HIDDEN)
+    return options
 
 
 def with_value(options: Any, place: Place, value: Any) -> Any:

@@ -83,10 +83,9 @@ class Baseline:
         return self._shared[key][1]
 
 
-def _basis(state: State) -> tuple[int, str, str]:
-    """A client's choice of model or a late revision makes a turn begin anew, as a handoff does."""
-    number = state.active.number if state.active else 0
-    return number, state.agent.revision.partition("+")[0], state.chosen_model
+def _basis(state: State) -> tuple[str, str]:
+    """When the revision or the chosen model changes, a turn takes up the present settings."""
+    return state.agent.revision.partition("+")[0], state.chosen_model
 
 
 class _Taken(NamedTuple):
@@ -147,25 +146,22 @@ class Draft:
         event = pb.Event(seq=state.last_seq + 1, time=self._time, turn=turn, **self.cause)
         pause()
         # A constructor would encode the body and parse it again, which takes twice as long.
-        (part := getattr(event, _KINDS[type(body).__name__])).SetInParent()
+        (part := getattr(event, kind := _KINDS[type(body).__name__])).SetInParent()
         part.CopyFrom(body)
         if self.taken and self.taken[-1].seq == event.seq:
             self._add_requests(event)
         pause()
-        basis = _basis(state) if self._may_begin_anew(body) else None
+        basis = _basis(state) if kind == "agent_updated" else None
+        had_outset = state.outset is not None
         if cost := fold.apply(state, event):
             self.costs.append((event.seq, cost))
         if state.active and not state.active.brought_in:
             is_lacking = state.outset is None or state.outset.agent != state.agent.name
-            if is_lacking or (basis and basis != _basis(state)):
+            # A node whose config is older than the spec leaves the outset that goes with it.
+            is_new = kind == "turn_started" and not (self.facts.is_ahead and had_outset)
+            if is_lacking or is_new or (basis and basis != _basis(state)):
                 self._add_outset(event)
         self.events.append(event)
-
-    def _may_begin_anew(self, body: Message) -> bool:
-        if isinstance(body, pb.TurnStarted):
-            # A node whose config is older than the spec leaves the outset that goes with it.
-            return not (self.facts.is_ahead and self.state.outset is not None)
-        return isinstance(body, pb.AgentUpdated)
 
     def _add_outset(self, event: pb.Event) -> None:
         named, blobs = self.policy.present_outset(self.state)
@@ -183,8 +179,13 @@ class Draft:
         """They go on the round's last event, so that no later record counts on an earlier setup."""
         state = self.state
         for began, request in self.planned_requests.items():
-            if self.events and began in state.effects and sent.fit_together([request]):
-                event = self.events[-1]
+            if not self.events or began not in state.effects:
+                continue
+            event = self.events[-1]
+            if request.setup == state.request_setup and not request.record.ByteSize():
+                # Nearly every call has the setup of the last, and nothing else to record.
+                event.requests.add(began_seq=began)
+            elif sent.fit_together([request]):
                 self._store_with(event, sent.write(event, began, [request], state.request_setup))
                 state.request_setup = sent.latest_setup(event.requests) or state.request_setup
 

@@ -122,13 +122,15 @@ class Policy:
 
     @functools.cached_property
     def _shapes(self) -> Shapes:
-        return Shapes(self.config, self.extras, self.keys)
+        listed = (name for name in self.config.mcp if name not in self.unlisted)
+        texts = {name: self.instructions.get(name, "") for name in listed}
+        return Shapes(self.config, self.extras, self.keys, texts)
 
     def present_outset(self, state: State) -> Written:
         return self._shapes.written(state)
 
     def after(self, named: pb.Outset | None, outset: Outset | None) -> "Policy":
-        """The policy for a session whose turn began so."""
+        """The policy for a session whose turn began with this outset."""
         if named is None or outset is None:
             return self
         # A copy shares what has been cached.
@@ -146,12 +148,13 @@ class Policy:
         is_former = shapes.has_former_model(state, shape.settings.model)
         return shape.for_former_model if is_former else shape
 
-    def instructions_for(self, tools: Sequence[pb.ToolDefinition]) -> list[str]:
+    def instructions_for(self, state: State, tools: Sequence[pb.ToolDefinition]) -> list[str]:
         """The instructions of the MCP servers that these tools come from."""
-        if not self.instructions:
+        if not self.config.mcp:
             return []
         sources = {rule.source for tool in tools if (rule := self.tools.get(tool.name))}
-        return [text for source, text in self.instructions.items() if source in sources]
+        texts = {**self.instructions, **self.shape(state).mcp_instructions}
+        return [texts.get(name, "") for name in self.config.mcp if name in sources]
 
     def unlisted_for(self, state: State) -> list[str]:
         pinned, live = state.agent.tools.names, self.agent(state).tools

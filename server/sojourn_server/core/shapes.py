@@ -1,7 +1,7 @@
 """What shapes an agent's requests besides its spec, and how a turn keeps that when it changes.
 
-The event that starts a turn names its outset, where that is not the last turn's. The outset itself
-is in blobs, which the driver reads only once the config has left it.
+A turn's outset is the shape that it began with. It is stored as blobs, which the turn's first event
+names if they differ from the last turn's. The driver reads them only after the config has changed.
 """
 
 import functools
@@ -15,6 +15,7 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.carried import Carried, Options
+from sojourn_server.config.providers import Provider
 from sojourn_server.core import sent
 from sojourn_server.core.state import State
 from sojourn_server.core.tool_rule import ToolRule
@@ -42,6 +43,10 @@ class Shape:
     subagents: Mapping[str, str]
     """Each one's description, by name. The agent's workflows are among them."""
     handoffs: Mapping[str, str]
+    providers: Mapping[str, Provider]
+    """The present sections of those that it may use."""
+    mcp_instructions: Mapping[str, str]
+    """By server. One that has not listed its tools yet has no entry."""
 
     @functools.cached_property
     def for_former_model(self) -> "Shape":
@@ -59,7 +64,7 @@ def has_former_model(state: State, model: str) -> bool:
 
 
 class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=True):
-    """The shape that a turn began with, as it is stored. Its code and keys are the config's."""
+    """The shape that a turn began with, as it is stored. It holds no code and no credential."""
 
     model: str = ""
     """The one that the options were written for, if there are any."""
@@ -74,6 +79,9 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
     """The bodies of those that the turn selected."""
     subagents: dict[str, str] = {}
     handoffs: dict[str, str] = {}
+    providers: dict[str, tuple[str, Options]] = {}
+    """For each that has options of its own: the dialect that they were written for, and them."""
+    mcp_instructions: dict[str, str] = {}
 
     @staticmethod
     def of(shape: Shape, keys: Collection[str]) -> "Outset":
@@ -94,6 +102,12 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
             dict(extras.skill_lines),
             subagents=dict(shape.subagents),
             handoffs=dict(shape.handoffs),
+            providers={
+                name: (_dialect(provider), Options.of([provider.extra_body], keys))
+                for name, provider in shape.providers.items()
+                if provider.extra_body
+            },
+            mcp_instructions=dict(shape.mcp_instructions),
         )
 
     @staticmethod
@@ -108,13 +122,14 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
         return msgspec.structs.replace(outset, skills=bodies)
 
     def within(self, present: Shape, *, stand_in: bool, is_former: bool) -> Shape:
-        """Itself, without what has been taken away. A model that stands in has its own settings."""
+        """The shape, less what the config took away. A model that stands in has today's options."""
         now, handoffs = present.settings, present.handoffs
         kept: dict[str, Any] = {"context": self._context(now)}
         if not stand_in:
             allowed = now.allowed_providers
             kept |= {
                 "earlier": self.options,
+                "earlier_of_providers": self._of_providers(present.providers),
                 "only_for": (self.model, *self.fallback_models) if is_former else None,
                 "fallback_models": tuple(
                     model for model in self.fallback_models if provider_of(model) in allowed
@@ -128,7 +143,18 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
             # The spec's names already keep out a subagent, or a first handoff, that is new.
             {name: self.subagents.get(name, text) for name, text in present.subagents.items()},
             {name: text for name, text in (self.handoffs or handoffs).items() if name in handoffs},
+            present.providers,
+            self.mcp_instructions,
         )
+
+    def _of_providers(self, present: Mapping[str, Provider]) -> dict[str, Options]:
+        """A provider that has changed its dialect would refuse its earlier options."""
+        kept = {}
+        for name, provider in present.items():
+            dialect, options = self.providers.get(name) or (_dialect(provider), Options())
+            if dialect == _dialect(provider):
+                kept[name] = options
+        return kept
 
     def _context(self, present: Agent) -> tuple[Any, ...]:
         left, kept = list(present.context), []
@@ -146,6 +172,10 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
             {name: self.skills.get(name, body) for name, body in present.skills.items()},
             lines,
         )
+
+
+def _dialect(provider: Provider) -> str:
+    return f"{provider.api} {provider.vendor}"
 
 
 def _name_of(function: Any) -> str:
@@ -168,7 +198,14 @@ NO_OUTSET = Written(pb.Outset(), {})
 class Shapes:
     """One config's shapes, each made once and when it is first needed."""
 
-    def __init__(self, config: Config, extras: Mapping[str, Extras], keys: Collection[str]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        extras: Mapping[str, Extras],
+        keys: Collection[str],
+        mcp_instructions: Mapping[str, str],
+    ) -> None:
+        self._providers, self._mcp_instructions = config.providers, mcp_instructions
         self._agents, self._extras, self._keys = config.agents, extras, keys
         self._workflows = config.workflows
         self._present: dict[str, Shape] = {}
@@ -180,7 +217,10 @@ class Shapes:
             agent, extras = self._agents[name], self._extras.get(name) or Extras()
             subagents, handoffs = map(self._described, (agent.subagents, agent.handoffs))
             subagents |= {each: self._workflows[each].description for each in agent.workflows}
-            shape = self._present[name] = Shape(agent, extras, subagents, handoffs)
+            providers = {n: p for n, p in self._providers.items() if n in agent.allowed_providers}
+            texts = {n: text for n, text in self._mcp_instructions.items() if n in agent.tools}
+            shape = Shape(agent, extras, subagents, handoffs, providers, texts)
+            self._present[name] = shape
         return shape
 
     def _described(self, names: Sequence[str]) -> dict[str, str]:
@@ -200,7 +240,7 @@ class Shapes:
     def _write(self, name: str, skills: Sequence[str]) -> Written:
         shape, blobs = self.present(name), dict[str, bytes]()
         texts = [msgspec.json.encode(Outset.of(shape, self._keys)).removeprefix(b"{}")]
-        # These begin a blob, or each choice of skills would store all before them again.
+        # The skills get blobs of their own, so that turns with other skills share the rest.
         if bodies := {each: body for each, body in shape.extras.skills.items() if each in skills}:
             texts.append(b"\n" + msgspec.json.encode(bodies))
         pieces = [piece for text in texts for piece in sent.in_pieces(text, blobs)]

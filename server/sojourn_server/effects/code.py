@@ -109,8 +109,8 @@ class UserCode:
                 unoffered=unoffered,
                 instructions=self.toolbox.instructions(),
             )
-        elif last.unlisted:
-            self._policy = replace(last, unlisted=self.toolbox.unlisted())
+        elif last.unlisted and (unlisted := self.toolbox.unlisted()) != last.unlisted:
+            self._policy = replace(last, unlisted=unlisted)
         return self._policy
 
     def _rules(self) -> dict[str, ToolRule]:

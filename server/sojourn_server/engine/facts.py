@@ -77,7 +77,6 @@ class FactFinder:
         for budget_id in budgets.to_look_up(ref.id, lookup, generation.code.policy()):
             sums[budget_id] = await self._store.budgets.spent(ref.tenant, budget_id)
         is_ahead = self._store.leases.shared and await self.is_ahead(lookup.state, generation)
-        outset = await self.outset(ref, lookup.state, generation, is_ahead=is_ahead)
         no_storage = await self._store.meter.refusal(ref.tenant)
         user_room = (
             await self._store.user_bytes.room(ref.tenant, lookup.user) if lookup.user else None
@@ -85,6 +84,8 @@ class FactFinder:
         spent = await self._quotas.spent(ref.tenant, lookup.owner) if lookup.starts_work else None
         prices = await _prices_of_cut_calls(ref, lookup.state, generation) if lookup.waking else {}
         kept = await self._store.tabs.of(ref.key) if prices else {}
+        # This comes last, since an MCP server's instructions can change during any await.
+        outset = await self.outset(ref, lookup.state, generation, is_ahead=is_ahead)
         policy = generation.code.policy().for_tenant(ref.tenant)
         facts = Facts(now_ms(), policy, receipts, relayed, sizes, blobs, tails)
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
@@ -112,7 +113,8 @@ class FactFinder:
     async def outset(
         self, ref: SessionRef, state: State, generation: Generation, *, is_ahead: bool
     ) -> Outset | None:
-        if not (state.outset and state.outset.agent and (state.active or is_ahead)):
+        """The settings that the session's turn began with, unless they are the config's."""
+        if not ((state.active or is_ahead) and state.outset and state.outset.agent):
             return None
         policy = generation.code.policy().for_tenant(ref.tenant)
         if not is_ahead and state.outset == policy.present_outset(state).named:

@@ -14,6 +14,7 @@ import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
+from sojourn_server.config.storable import without_private
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.core.sent import Sent
 from sojourn_server.errors import Code, forget_frames
@@ -30,6 +31,7 @@ from sojourn_server.models.failures import (
     recast,
 )
 from sojourn_server.models.history import ProviderState
+from sojourn_server.models.options import layers_of
 from sojourn_server.models.output import Output
 from sojourn_server.models.prompt import (
     ModelError,
@@ -96,6 +98,9 @@ class Account:
         request = self._request(prompt, model)
         written = [msgspec.json.encode(secret).decode()[1:-1] for secret in request.secrets]
         request.extra, request.hosted_tools = request.masked_options(self._endpoint.scrub)
+        if prompt.is_concealed:
+            request.extra = without_private(request.extra | {"tools": request.hosted_tools})
+            request.hosted_tools = request.extra.pop("tools")
         return without_secrets(request.body().decode(), written).encode()
 
     def first_request(self, prompt: Prompt) -> Sent:
@@ -156,7 +161,7 @@ class Account:
         brief = replace(whole, profile=pb.Profile(model=model, max_output_tokens=PROBE_TOKENS))
         # An option such as a budget for thinking may rule out so low a limit.
         agent, trivial = prompt.settings, trivial_of(brief)
-        if self._provider.extra_body or (agent and any(agent.extra_bodies(model))):
+        if any(layers_of(self._provider, agent, model)):
             takes_limit = functools.partial(self.accepts, trivial, model)
             if not await self._evidence.share(setup_of(brief, model), takes_limit):
                 return await self.accepts(whole, model, refusal)

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from sojourn.text import HIDDEN
-from sojourn_server.config.storable import Place, private_in, with_value
+from sojourn_server.config.storable import Place, private_in, with_value, without_private
 from sojourn_server.models.content import Json
+from sojourn_server.slices import paced
 
 _DIGEST_BYTES = 8
 _REMEMBERED_DIGESTS = 1024
+_ROUNDS = 8
+_SALT = b"sojourn request options"
 
 
 class Concealed(NamedTuple):
@@ -21,16 +23,15 @@ class Concealed(NamedTuple):
     digest: bytes = b""
     """It tells whether a config still has the values of those places."""
     key: bytes = b""
-    """It comes from the same values and is never stored. A plain checksum would tell of them."""
+    """It keys the request's checksum, which could otherwise confirm a guess. It is never stored."""
 
 
 def conceal(options: Json) -> Concealed:
     if not (private := dict(private_in(options))):
         return Concealed(options, [])
-    for place in private:
-        options = with_value(options, place, HIDDEN)
     stretched = _stretched(msgspec.json.encode(list(private.items())))
-    return Concealed(options, list(private), stretched[:_DIGEST_BYTES], stretched[_DIGEST_BYTES:])
+    digest, key = stretched[:_DIGEST_BYTES], stretched[_DIGEST_BYTES:]
+    return Concealed(without_private(options), list(private), digest, key)
 
 
 def reveal(
@@ -52,4 +53,7 @@ def reveal(
 @functools.lru_cache(_REMEMBERED_DIGESTS)
 def _stretched(private: bytes) -> bytes:
     """A value may be a password, so each guess at it is made to cost some milliseconds."""
-    return hashlib.scrypt(private, salt=b"sojourn request options", n=2**12, r=8, p=1, dklen=40)
+    # One round takes about a millisecond, and other work goes on between them.
+    for _ in paced(range(_ROUNDS)):
+        private = hashlib.scrypt(private, salt=_SALT, n=2**9, r=8, p=1, dklen=40)
+    return private

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sojourn.text import without_credentials
-from sojourn_server.config import hosted
+from sojourn_server.config import Agent, hosted
 from sojourn_server.config.carried import is_url, keys_in_path
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.storable import SECRET_FIELD
@@ -14,14 +14,18 @@ from sojourn_server.models.content import Json
 from sojourn_server.text import MIN_SECRET_LENGTH
 
 
+def layers_of(provider: Provider, agent: Agent | None, model: str) -> list[Json]:
+    """Each of these tables is merged over those before it."""
+    if agent is None:
+        return [provider.extra_body]
+    return agent.provider_bodies(model, provider.extra_body) + agent.extra_bodies(model)
+
+
 def extra_fields(provider: Provider, prompt: Prompt, model: str) -> tuple[Json, list[Any]]:
     """Returns the fields, and apart from them the tools that go beside the agent's own."""
-    layers = [provider.extra_body]
-    if prompt.settings is not None:
-        layers += prompt.settings.extra_bodies(model)
     fields: Json = {}
     tools: dict[str, Any] = {}
-    for layer in filter(None, layers):
+    for layer in filter(None, layers_of(provider, prompt.settings, model)):
         fields = merged(fields, layer)
         if isinstance(listed := fields.pop("tools", None), list):
             tools |= {tool_key(tool): tool for tool in listed}

@@ -110,7 +110,7 @@ def _instructions(
     """Goes from the most stable part to the least, so that a provider's cache holds longest."""
     extras = draft.policy.shape(draft.state).extras
     parts = [draft.state.agent.instructions, extras.skill_catalogue]
-    parts += draft.policy.instructions_for(tools)
+    parts += draft.policy.instructions_for(draft.state, tools)
     parts += [extras.skills.get(name, "") for name in dict.fromkeys(options.skills)]
     parts.append(options.extra_instructions)
     if schema:
