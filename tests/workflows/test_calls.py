@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import sys
 from datetime import date
 
 import pytest
@@ -25,6 +26,16 @@ def pay(amount: int, context: Context):
     while os.path.exists(os.path.join(os.path.dirname(__file__), "slow")):
         time.sleep(0.01)
     return {"paid": amount}
+"""
+SUMS = """
+from mcp.server.mcpserver import MCPServer
+
+def double(n: int) -> int:
+    return 2 * n
+
+server = MCPServer("sums")
+server.add_tool(double)
+server.run()
 """
 
 
@@ -275,3 +286,13 @@ async def test_a_reload_that_brings_a_step_back_wakes_its_instance(tmp_path):
             server.configure(model_config(model) + both)
             await client.ReloadConfig()
             assert await instance.output() == {"a": "", "b": "back"}
+
+
+async def test_a_step_names_an_mcp_tool_with_its_prefix_or_without(lab, tmp_path):
+    (tmp_path / "sums.py").write_text(SUMS)
+    mcp = {"sums": {"command": [sys.executable, str(tmp_path / "sums.py")], "review": "never"}}
+    steps = flow(
+        a={"tool": "sums.double", "inputs": {"n": "input"}},
+        b={"tool": "sums.sums_double", "inputs": {"n": "input"}},
+    )
+    assert await (await (await lab(mcp=mcp, workflows=steps)).open(2)).output() == {"a": 4, "b": 4}
