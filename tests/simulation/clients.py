@@ -218,6 +218,8 @@ class Clients:
             fields["decision"] = self._maybe(0.75, pb.DECISION_APPROVE) or pb.DECISION_DENY
             fields["arguments_json"] = self._maybe(0.2, chance.choice(['{"n": 7}', "[]"]))
             fields["comment"] = self._maybe(0.2, "a comment")
+            if wait.review.check:
+                fields["answer_json"] = self._maybe(0.6, chance.choice(['"edited"', '{"n": 1}']))
         return pb.Command(**{kind: fields})
 
     def direct_participant(self):

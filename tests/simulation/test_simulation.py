@@ -73,7 +73,7 @@ def wanted():
         *("a new config", "a new revision", "a new revision for a turn that was held"),
         "a review whose tool has gone",
         *("a moved tree", "an imported child", "an import of an unborn child", "an order to pause"),
-        *("a retry of a step", "a retry of a map", "a step's call runs again"),
+        *("a retry of a step", "a retry of a map", "a step's call runs again", "an edited answer"),
         *("a workflow for a call", "a workflow for an iteration", "a fresh context"),
         *phases.LISTED,
     }

@@ -313,12 +313,14 @@ class Usage:
     def order_given(self, event, body):
         if body.order.HasField("assignment"):
             self._counted[body.order.child_session_id] = 0
-        if body.order.cancel:
+        if body.order.cancel and body.order.child_session_id in self._counted:
             self._stopping.add(body.order.child_session_id)
 
     def order_delivered(self, event, body):
         if body.HasField("failure"):
             self._stopping.discard(body.child_session_id)
+            # It is forgotten, so the cancel that follows leads to no report.
+            self._counted.pop(body.child_session_id, None)
 
     def child_reported(self, event, body):
         child_id = body.report.child_session_id

@@ -121,7 +121,14 @@ class Answers:
         self._report = report_as_made(self._world, body.report)
 
     def answer_given(self, event, body):
-        if not (step := self.steps[body.step]).definition.participant:
+        step = self.steps[body.step]
+        if event.actor and step.answer_json:
+            assert self._approved[::3] == (body.step, step.answer_json), "an edit with no approval"
+            self._approved = *self._approved[:3], body.answer_json
+            step.answer_json, step.passed = body.answer_json, set()
+            self._world.trace.append("an edited answer")
+            return
+        if not step.definition.participant:
             assert step.result.outcome == pb.TOOL_OUTCOME_SUCCEEDED, "a failed call answers"
             assert json.loads(body.answer_json) == step.result.content, (
                 "an answer is not the call's"
