@@ -106,6 +106,14 @@ async def test_a_failed_workflow_is_a_failed_call(start):
     assert "the step 'draft' failed" in result.content
 
 
+async def test_an_instance_that_an_agent_started_cannot_be_retried(start):
+    rig = await start([Call("release"), "Bad.", "Sorry."], config_of(["no"]))
+    await rig.session.call("Release it.")
+    (instance,) = await rig.instances()
+    with pytest.raises(sojourn.SojournError, match="an agent or a loop started it"):
+        await rig.client.workflow(instance.id).retry()
+
+
 async def test_a_background_workflow_is_approved_from_the_conversation(start):
     def script(asked):
         if asked.messages[0].text.startswith("Announce."):

@@ -76,10 +76,10 @@ async def test_an_answer_that_hangs_or_crashes_its_check_is_told_so(lab, tmp_pat
     assert await (await it.open()).output() == "true" and words in it.model.requests[1].text
 
 
-async def test_a_command_knows_its_instance_step_item_and_attempt(lab, tmp_path):
-    script = "echo $SOJOURN_INSTANCE $SOJOURN_STEP $SOJOURN_ITEM_INDEX $SOJOURN_ATTEMPT {inputs}"
+async def test_a_command_knows_its_instance_step_item_and_attempt(lab):
+    script = "echo $SOJOURN_INSTANCE $SOJOURN_STEP $SOJOURN_ITEM_INDEX $SOJOURN_ATTEMPT $0; exit 1"
     workflows = one_step(checks=["c"], for_each="input")
-    it = await lab(c=shell(tmp_path, f"{script}; exit 1"), workflows=workflows)
+    it = await lab(c={"command": ["sh", "-c", script, "{inputs}"]}, workflows=workflows)
     (item,) = (await (await it.open(["x"])).ended()).map_items
     assert item.attempts[1].verdicts[0].feedback == 'i a 0 2 {"item":"x"}'
 

@@ -38,7 +38,7 @@ async def test_results_keep_the_order_of_the_list_and_each_item_has_its_own_key(
             "for_each": "steps.plan.items",
             "inputs": {"unit": "steps.plan.unit"},
         },
-        b={"command": ["echo", "<{inputs.item}>"], "for_each": "steps.a"},
+        b={"command": ["printf", "<%s>", "{inputs.item}"], "for_each": "steps.a"},
     )
     output = await (await (await lab(workflows=steps)).open()).output()
     assert output["b"] == ["<0 kg>", "<1 kg>", "<2 kg>", "<3 kg>"] and len(keys) == 4

@@ -1,13 +1,16 @@
 """Values in tasks, questions and commands."""
 
 import json
-import random
-import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from sojourn_server.config.commands import check_command
 from sojourn_server.core.workflows import placeholders
+from sojourn_server.errors import StartupError
+from sojourn_server.providers import Value
+from sojourn_server.providers.builtin.folders import working_folder
 from tests.workflows.support import flow, one_step
 
 ARGUMENTS = [sys.executable, "-Sc", "import json, sys; print(json.dumps(sys.argv[1:]))"]
@@ -15,6 +18,7 @@ AWKWARD = "a b; $(touch made) `touch made` 'q' \"d\" \\ * {input.v}\né"
 
 
 def filled(command, value):
+    check_command(command, "")
     return placeholders.fill_command(command, placeholders.among(value, {}))
 
 
@@ -46,17 +50,19 @@ async def test_a_value_stays_one_argument(lab):
         (["rm", "{input}"], "-rf", "option"),
         (["head", "{input}"], -5, "option"),
         (["rm", "{input}.txt"], "--help", "option"),
-        (["rm", "{input.0}{input.1}"], ["", "-rf"], "option"),
-        (["rm", "--{input}"], "force", "option"),
-        (["sh", "-c", "rm {input}"], "-rf", "option"),
-        (["sh", "-c", 'rm "{input}"'], "-rf", "option"),
+        (["rm", "{input.0}{input.1}"], ["", "-rf"], "inside its folder"),
+        (["make", "VERSION={input}"], "$(shell touch made)", "only letters"),
+        (["sed", "s/a/{input}/"], "b/;e touch made;s/a/a", "only letters"),
+        (["pytest", "tests/{input}.py"], "../other", "inside its folder"),
+        (["cp", "a", "--to={input}/a"], "/other", "inside its folder"),
+        (["cp", "a", "--to={input}{input}/a"], ".", "inside its folder"),
         (["sh", "-c", 'rm "$1"', "sh", "{input}"], "-rf", "option"),
         (["rm", "a/{input.x}"], {}, "{input.x} is absent"),
         (["rm", "a/{input}"], None, "{input} is null"),
         (["rm", "{input}"], "a\0b", "NUL"),
         (["rm", "{input}"], "x" * 200_000, "128 KiB"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_value_that_a_program_would_misread_is_refused(command, value, words):
     with pytest.raises(placeholders.Unfit, match=words):
@@ -67,16 +73,35 @@ def test_after_two_dashes_a_value_may_begin_with_one():
     assert filled(["rm", "--", "{input}"], "-rf") == ["rm", "--", "-rf"]
 
 
-def test_a_shells_script_gets_a_value_as_data_however_it_is_quoted(tmp_path):
-    script = (
-        """input=own; printf '%s|' {input} "<{input}>" '<{input}>' \\"{input} "it's" ${input}"""
-    )
-    chance = random.Random(1)
-    for value in [AWKWARD, *("".join(chance.choices(AWKWARD, k=12)) for _ in range(20))]:
-        command = filled(["env", "sh", "-ec", script], value)
-        said = subprocess.check_output(command, cwd=tmp_path, text=True)
-        assert said == f"{value}|<{value}>|<{value}>|\"{value}|it's|own|"
-    assert not list(tmp_path.iterdir())
+def test_a_path_and_a_shells_own_variable_are_left_whole():
+    command = ["sh", "-c", "echo ${input} ../a", "../tests/{input}.py", "V={input}"]
+    assert filled(command, "é/1.2+b")[2:] == [command[2], "../tests/é/1.2+b.py", "V=é/1.2+b"]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["python", "-c", "print('{input}')"], "argument of its own"),
+        (["env", "sh", "-c", "echo $(( {input.n} ))"], "argument of its own"),
+        (["awk", "/{input}/{print}"], "argument of its own"),
+        (["unheard-of", "say({input})"], "argument of its own"),
+        (["ssh", "host", "cat {input}"], "argument of its own"),
+        (["env", "/usr/bin/ssh", "host", "cat", "{input}"], "from stdin"),
+        (["node", "-e", "{input}"], "after -e"),
+        (["bash", "-euxc", "./{input}"], "after -euxc"),
+        (["rm", "--{input}"], "name of an option"),
+        (["rm", "-v{input}"], "name of an option"),
+    ],
+)
+async def test_a_placeholder_that_could_be_code_is_refused_with_the_config(lab, command, words):
+    for keys in ({"workflows": flow(a={"command": command})}, {"c": {"command": command}}):
+        with pytest.raises(StartupError, match=words):
+            await lab(**keys)
+
+
+async def test_a_script_gets_a_value_as_its_argument(lab):
+    it = await lab(workflows=flow(a={"command": ["sh", "-c", 'printf %s "$1"', "sh", "{input}"]}))
+    assert await (await it.open(AWKWARD)).output() == {"a": AWKWARD}
 
 
 async def test_an_option_fails_a_step_before_its_program_or_its_model_runs(lab, tmp_path):
@@ -87,13 +112,53 @@ async def test_an_option_fails_a_step_before_its_program_or_its_model_runs(lab, 
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.parametrize("name", ["one", "../one", "/", "", "none"])
+@pytest.mark.parametrize(
+    "name", ["one", "../one", "/", "", "none", "link", "x" * 300], ids=range(7)
+)
 async def test_a_folder_can_be_chosen_but_not_left(lab, tmp_path, name):
     (tmp_path / "one").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path.parent)
     it = await lab(workflows=flow(a={"command": ["pwd"], "cwd": f"{tmp_path}/{{input}}"}))
     instance = await it.open(name)
     if name == "one":
         assert await instance.output() == {"a": str(tmp_path / "one")}
     else:
-        words = "there is no folder" if name == "none" else "stays inside its folder"
+        words = "there is no folder" if name in ("none", "x" * 300) else "its folder"
         assert words in (await instance.failure()).message
+
+
+async def test_each_instance_has_a_folder_whatever_its_id(lab, tmp_path):
+    cwd = f"{tmp_path}/work/{{instance}}"
+    a = {"command": ["mkdir", "mine"], "cwd": cwd, "checks": ["c"]}
+    it = await lab(c={"command": ["ls", "mine"], "cwd": cwd}, workflows=flow(a=a))
+    ids = ["i", "..", "__", "../up", "{input}", "é" * 128]
+    for each in ids:
+        await (await it.open(id=each)).output()
+    assert [path.name for path in tmp_path.iterdir()] == ["work"]
+    assert len(list(tmp_path.glob("work/*/mine"))) == len(ids)
+
+
+def test_tenants_with_the_same_id_share_no_folder(tmp_path):
+    config, look_up = SimpleNamespace(path=tmp_path.joinpath), placeholders.among(None, {})
+    contexts = (SimpleNamespace(tenant=tenant, session_id="i") for tenant in "ab")
+    assert len({working_folder(config, "{instance}", look_up, each) for each in contexts}) == 2
+
+
+async def test_evidence_that_cannot_be_an_argument_is_feedback(lab):
+    found = iter(["-x", "x"])
+    it = await lab(
+        ["One.", "Two."],
+        checks={"c": {"command": ["echo", "{inputs.e}"], "evidence": ["e"]}},
+        evidence={"e": {"python": lambda assignment: Value(next(found))}},
+        workflows=one_step(checks=["c"]),
+    )
+    assert await (await it.open()).output() == "Two."
+
+
+async def test_a_command_does_not_run_with_an_input_that_its_call_lacks(lab):
+    a = {"command": ["echo", "--to={inputs.to}"], "inputs": {"to": "input"}, "review": "always"}
+    it = await lab(workflows=flow(a=a))
+    (wait,) = (await (instance := await it.open("staging")).waits()).waits
+    edit = {"wait_id": wait.id, "decision": "DECISION_APPROVE", "arguments_json": '{"ot": "live"}'}
+    await instance.submit(review=edit)
+    assert "{inputs.to} is absent" in (await instance.failure()).message

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Iterator
 from sojourn import v1 as pb
 from sojourn_server.cli.address_trials import reach
 from sojourn_server.config import Config
-from sojourn_server.config.bindings import PLACEHOLDER, Check, Evidence
+from sojourn_server.config.bindings import Check, Evidence
+from sojourn_server.config.commands import PLACEHOLDER, varies
 from sojourn_server.config.workflows import Step, source_of
 from sojourn_server.core.policy import Policy
 from sojourn_server.errors import StartupError
@@ -88,7 +89,7 @@ def _step(config: Config, policy: Policy, step: Step) -> str:
 
 def _program(config: Config, section: Check | Step) -> str:
     program, cwd = section.command[0], config.path(section.cwd)
-    if PLACEHOLDER.search(section.cwd) and "/" in program and not program.startswith("/"):
+    if varies(section.cwd) and "/" in program and not program.startswith("/"):
         return f"not tried, since {program} lies in a folder that has a placeholder"
     path = section.env.get("PATH", os.environ.get("PATH", os.defpath))
     path = os.environ[section.env_from["PATH"]] if "PATH" in section.env_from else path

@@ -7,9 +7,8 @@ from urllib.parse import urlsplit
 
 from msgspec import field, structs
 
+from sojourn_server.config.commands import PLACEHOLDER, check_command
 from sojourn_server.config.fields import Count, Function, Seconds, Section
-
-PLACEHOLDER = re.compile(r"\{(inputs?(?:\.[^.{}]+)*)\}")
 
 # Each table maps a key that chooses a kind of provider to the keys that may go with it.
 _CHECKS = {
@@ -57,7 +56,7 @@ class Check(Binding, frozen=True):
             raise ValueError(f"judge must be written as PROVIDER:MODEL, not {self.judge!r}")
         if self.judge and not self.criteria.strip():
             raise ValueError("a judge needs criteria")
-        check_program(self.command)
+        check_command(self.command, self.cwd)
 
 
 class Evidence(Binding, frozen=True):
@@ -94,15 +93,6 @@ class Evidence(Binding, frozen=True):
             raise ValueError(
                 "a file with a {placeholder} needs a root: the folder that it stays in"
             )
-
-
-def check_program(command: tuple[str, ...]) -> None:
-    if command and not command[0]:
-        raise ValueError("command must begin with a program")
-    if command and PLACEHOLDER.search(command[0]):
-        raise ValueError("command's program cannot be a placeholder: only its arguments can")
-    if "\0" in "".join(command):
-        raise ValueError("command must not hold a NUL character")
 
 
 def stays_inside(path: str) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 
 from sojourn_server.config import faults
 from sojourn_server.config.agents import Tokens
-from sojourn_server.config.bindings import PLACEHOLDER, check_program, stays_inside
+from sojourn_server.config.commands import check_command
 from sojourn_server.config.fields import Bindable, Count, Function, Section
 from sojourn_server.config.tools import ToolSection, check_review
 
@@ -86,9 +86,7 @@ class Step(ToolSection, frozen=True):
         if self.background:
             raise ValueError("background is for an agent's tools: later steps need the result")
         check_review(self.review, ("always", "never"))
-        check_program(self.command)
-        if PLACEHOLDER.search(self.cwd) and not stays_inside(self.cwd.lstrip("/")):
-            raise ValueError("a cwd with a placeholder must not hold ..")
+        check_command(self.command, self.cwd)
         if self.max_parallel and self.for_each is None:
             raise ValueError("max_parallel goes with for_each")
         if self.for_each is not None and ITEM in self.inputs:

@@ -13,7 +13,7 @@ from sojourn_server.core.workflows import placeholders
 from sojourn_server.core.workflows.calls import MAX_OUTPUT_BYTES
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Context
-from sojourn_server.providers.builtin.configured import fixed_folder
+from sojourn_server.providers.builtin.folders import fixed_folder, working_folder
 from sojourn_server.providers.builtin.processes import Ended, Runner, ending
 from sojourn_server.providers.results import Trouble
 from sojourn_server.providers.sections import named_in_errors
@@ -79,18 +79,23 @@ class _Command:
         step, given = self._step, schemas.parse(arguments_json)
         # The call has the values from the workflow's input under their placeholders.
         inputs = {key: value for key, value in given.items() if not key.startswith("{input")}
+        # A reviewer's edit, or an instance that is older than the config, can lack an input.
+        lacking = set(step.input_names).difference(inputs)
 
         def look_up(field: str) -> Any:
-            if field.startswith("inputs"):
-                return placeholders.among(None, inputs)(field)
-            return given.get(f"{{{field}}}", placeholders.ABSENT)
+            source, *path = field.split(".")
+            if source == "input":
+                return given.get(f"{{{field}}}", placeholders.ABSENT)
+            if path and path[0] in lacking:
+                return placeholders.ABSENT
+            return placeholders.among(None, inputs)(field)
 
         secrets = {name: context.secrets[name] for name in step.secrets or ()}
         own = {"SOJOURN_INSTANCE": context.session_id}
         own["SOJOURN_IDEMPOTENCY_KEY"] = context.idempotency_key
         try:
             command = placeholders.fill_command(step.command, look_up)
-            cwd = self._config.path(placeholders.fill_folder(step.cwd, look_up))
+            cwd = working_folder(self._config, step.cwd, look_up, context)
             env, stdin = self._env | secrets | own, schemas.as_json(inputs)
             ended = await self._runner.run(command, env, stdin, cwd, step.timeout)
         except (placeholders.Unfit, Trouble) as error:

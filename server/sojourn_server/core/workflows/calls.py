@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.config.commands import fields_in
 from sojourn_server.config.workflows import Step as Section
 from sojourn_server.core import schemas
 from sojourn_server.core.calls import arguments
@@ -61,7 +62,7 @@ def _named_input(draft: Draft, step: Step, section: Section) -> dict[str, Any]:
 
     The call holds values only. The program and its options come from the config as it runs.
     """
-    found = (m for text in (*section.command, section.cwd) for m in placeholders.fields_in(text))
+    found = (m for text in (*section.command, section.cwd) for m in fields_in(text))
     if not (own := [match for match in found if match[1].partition(".")[0] == "input"]):
         return {}
     look_up = placeholders.among(values.workflow_input(draft, step), {})

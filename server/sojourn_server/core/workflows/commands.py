@@ -73,8 +73,7 @@ def retry_workflow(draft: Draft, body: pb.RetryWorkflowCommand) -> None:
     # An import checks the participants only of a workflow that has not ended.
     for participant in () if state.origin else flow.definition.participants.values():
         spec.for_import(draft.policy, participant)
-    options = state.link.options if state.link else None
-    turns.queue_turn(draft, pb.TurnQueued(retry_of=flow.turn, options=options))
+    turns.queue_turn(draft, pb.TurnQueued(retry_of=flow.turn))
 
 
 def _bar_to_retry(state: State, flow: Workflow) -> str:
@@ -83,6 +82,12 @@ def _bar_to_retry(state: State, flow: Workflow) -> str:
         return _NOT_FAILED[status]
     if state.forked_from:
         return "it is a fork, and would repeat the original's work"
+    if state.born_under is not None:
+        # A retry would also spend outside the parent's budget, where its cancel cannot reach.
+        return (
+            "an agent or a loop started it, and may since have had the work done again. "
+            "Ask the agent, or start a new instance"
+        )
     for step in flow.steps.values():
         is_refused = step.failure and step.failure.reason == POLICY_REASON
         if is_refused and not flow.step_of(step).definition.allow_failure:

@@ -1,7 +1,6 @@
 """A check by a command's exit status."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,7 +9,8 @@ from sojourn_server.config import Config
 from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.providers.base import CheckProvider, Required
-from sojourn_server.providers.builtin.configured import Configured, fixed_folder
+from sojourn_server.providers.builtin.configured import Configured
+from sojourn_server.providers.builtin.folders import fixed_folder, working_folder
 from sojourn_server.providers.builtin.processes import Runner, ending
 from sojourn_server.providers.results import Fail, Pass, ProviderRefused, Verdict
 from sojourn_server.tools.secrets import Secrets
@@ -29,23 +29,26 @@ class Command(Configured, CheckProvider):
         self._env = self._secrets.env(section)
         self._runner = Runner(fixed_folder(config, section.cwd), _KEPT_BYTES, merge=True)
 
-    def _filled(self, assignment: Assignment) -> tuple[list[str], Path]:
-        look_up = placeholders.among(assignment.input, assignment.inputs)
-        try:
-            cwd = self._config.path(placeholders.fill_folder(self._cwd, look_up))
-            return placeholders.fill_command(self._command, look_up), cwd
-        except placeholders.Unfit as error:
-            raise ProviderRefused(str(error)) from None
-
     async def admit(self, pin: Any, assignment: Assignment) -> None:
         """No answer could mend a value that the command cannot be given."""
-        self._filled(assignment)
+        look_up = placeholders.among(assignment.input, assignment.inputs)
+        try:
+            placeholders.fill_folder(self._cwd, look_up)
+            placeholders.fill_command(self._command, look_up)
+        except placeholders.Unfit as error:
+            raise ProviderRefused(str(error)) from None
 
     async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
         value = answer.value
         given = value if isinstance(value, str) else msgspec.json.encode(value).decode()
         assignment = answer.assignment
-        command, cwd = self._filled(assignment)
+        look_up = placeholders.among(assignment.input, assignment.inputs)
+        try:
+            command = placeholders.fill_command(self._command, look_up)
+            cwd = working_folder(self._config, self._cwd, look_up, assignment.context)
+        except placeholders.Unfit as error:
+            # The inputs were admitted, so this is the check's evidence, which the answer made.
+            return Fail(f"the command could not be run: {error}")
         own = {
             "SOJOURN_INSTANCE": assignment.context.session_id,
             "SOJOURN_STEP": assignment.step,

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from sojourn_server.config import Config
-from sojourn_server.config.bindings import PLACEHOLDER
 from sojourn_server.config.workflows import source_of
 from sojourn_server.core import schemas
 from sojourn_server.providers import readings
@@ -60,11 +59,6 @@ def uses_of(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]
         for role in sorted(roles):
             where = f"{place}.participants.{role}" if role else place
             yield where, workflow.participant(role).settings.get(name, {})
-
-
-def fixed_folder(config: Config, cwd: str) -> Path:
-    """A command's folder that has a placeholder may be made by an earlier step."""
-    return folder(config, "cwd", "" if PLACEHOLDER.search(cwd) else cwd)
 
 
 def folder(config: Config, key: str, relative: str) -> Path:

@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Callable
 
-from sojourn_server.config.bindings import PLACEHOLDER, Evidence, stays_inside
+from sojourn_server.config.bindings import Evidence, stays_inside
+from sojourn_server.config.commands import PLACEHOLDER
 from sojourn_server.core import files, schemas
 from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Assignment

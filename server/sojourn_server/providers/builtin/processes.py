@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from sojourn_server.providers.results import Trouble
+from sojourn_server.text import shorten
 from sojourn_server.tools.threads import Threads
 
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TZ")
@@ -113,7 +114,8 @@ class Runner:
                 )
             except (OSError, ValueError) as error:
                 why = getattr(error, "strerror", None) or "its environment holds a NUL character"
-                why = why if cwd.is_dir() else f"there is no folder {cwd}"
+                if getattr(error, "filename", None) == cwd:
+                    why = f"there is no folder {shorten(str(cwd), 500)} that it can enter"
                 raise Trouble(f"cannot start {command[0]!r}: {why}") from None
 
     @contextlib.contextmanager

@@ -1,0 +1,67 @@
+"""Where a command may have a placeholder.
+
+No quoting suits every language, so a value is never put inside text that could be one.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+
+PLACEHOLDER = re.compile(r"\{(inputs?(?:\.[^.{}]+)*)\}")
+INSTANCE = "{instance}"
+"""In a `cwd`, this stands for a folder of the instance's own."""
+WHOLE = re.compile(rf"(?:--\w[\w-]*=)?{PLACEHOLDER.pattern}")
+"""An argument that is one value, or an option and its one value."""
+
+_WORD = re.compile(r"[\w./+=:,@-]*")
+_CODE_FOLLOWS = re.compile(r"-[A-Za-z]{0,2}[ce]|-[a-z]*c")
+
+
+def fields_in(argument: str) -> Iterator[re.Match[str]]:
+    """A shell's own `${input}` is no placeholder."""
+    for match in PLACEHOLDER.finditer(argument):
+        if "." in match[1] or not argument.endswith("$", 0, match.start()):
+            yield match
+
+
+def varies(cwd: str) -> bool:
+    return INSTANCE in cwd or bool(PLACEHOLDER.search(cwd))
+
+
+def check_command(command: Sequence[str], cwd: str) -> None:
+    if command and not command[0]:
+        raise ValueError("command must begin with a program")
+    if command and PLACEHOLDER.search(command[0]):
+        raise ValueError("command's program cannot be a placeholder: only its arguments can")
+    if "\0" in "".join([*command, cwd]):
+        raise ValueError("command and cwd must not hold a NUL character")
+    if PLACEHOLDER.search(cwd) and ".." in cwd.split("/"):
+        raise ValueError("a cwd with a placeholder must not hold ..")
+    for place, argument in enumerate(command):
+        if field := next(fields_in(argument), None):
+            _check_argument(argument, field, command[:place])
+
+
+def _check_argument(argument: str, field: re.Match[str], before: Sequence[str]) -> None:
+    name = field[0]
+    if not _WORD.fullmatch(PLACEHOLDER.sub("", argument)):
+        raise ValueError(
+            f"command has {name} inside text that a program could read as code. Make it an "
+            f'argument of its own, as in ["sh", "-c", \'cat "$1"\', "sh", "{name}"], or write '
+            f'"--name={name}", or a path such as "tests/{name}.py"'
+        )
+    if argument.startswith("-") and "=" not in argument[: field.start()]:
+        raise ValueError(
+            f'command has {name} in the name of an option. Write "--name={name}", or "-n", "{name}"'
+        )
+    # Only a program knows what it does with a whole argument. These are the two usual slips.
+    if _CODE_FOLLOWS.fullmatch(before[-1]):
+        raise ValueError(
+            f"command has {name} after {before[-1]}, where many programs take code. Pass it after "
+            f'the code, or use the long option, as in "--name={name}"'
+        )
+    if WHOLE.fullmatch(argument) and any(PurePath(each).name == "ssh" for each in before):
+        raise ValueError(
+            f"command gives {name} to ssh, which has a shell read it. Read it from stdin, "
+            f'or make it part of a path, as in "./{name}"'
+        )
