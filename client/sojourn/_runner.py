@@ -26,6 +26,7 @@ from sojourn._link import Link
 from sojourn._remote import Remote
 from sojourn._tools import Tool, result_command
 from sojourn.context import Context, Line
+from sojourn.text import NOT_WHOLE
 
 # These statuses mean that another client came first, or that the wait has ended.
 _TOO_LATE = (
@@ -135,5 +136,5 @@ class ToolRunner:
             await self._remote.submit(tool_result=result)
         except (InvalidArgumentError, ResourceExhaustedError) as error:
             result.ClearField("attachments")
-            result.content = f"[The tool ran, but its result was refused: {error}]"
+            result.content = f"{NOT_WHOLE} its result was refused: {error}]"
             await self._remote.submit(tool_result=result)

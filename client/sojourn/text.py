@@ -10,6 +10,9 @@ import urllib.parse
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+NOT_WHOLE = "[The tool ran, but"
+"""Begins a result that lacks some or all of what the tool returned."""
+
 MIN_SECRET_LENGTH = 6  # Anything shorter also occurs in ordinary text.
 HIDDEN = "[secret]"
 

@@ -210,6 +210,12 @@ async def test_a_step_calls_a_tool_of_the_config_under_that_sections_rules(lab):
     assert await instance.output() == {"a": [2, 2]}
 
 
+@pytest.mark.parametrize("value", [{"a": 1, "b": print}, b"\xff\x00"], ids=["gap", "file"])
+async def test_a_tools_result_that_is_not_whole_fails_its_step(lab, value):
+    it = await lab(tools={"t": {"python": lambda: value}}, workflows=flow(a={"tool": "t"}))
+    assert "It ran, but" in (await (await it.open()).failure()).message
+
+
 async def test_a_step_waits_for_its_first_worker_which_then_runs_it(lab):
     def resize(width: int, context: sojourn.Context):
         return {"width": width // 2, "key": len(context.idempotency_key)}

@@ -7,7 +7,7 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn.adapter.sources import BINARY as BINARY
 from sojourn.adapter.values import MAX_RESULT_BYTES, Reading, Writer, as_text, file_of
-from sojourn.text import describe, valid, without_values
+from sojourn.text import NOT_WHOLE, describe, valid, without_values
 
 MAX_ATTACHMENTS = 100
 LEFT_OUT = (
@@ -90,10 +90,10 @@ def _parts(value: Any, reading: Reading) -> list[Part]:
         is_text = isinstance(value, str) and type(written) is str
         text = written if is_text else as_text(written, large=writer.is_large)
     except ValueError as error:  # Python refuses to print an integer of thousands of digits.
-        return [f"[The tool ran, but its result cannot be shown: {describe(error)}]"]
+        return [f"{NOT_WHOLE} its result cannot be shown: {describe(error)}]"]
     if not writer.gaps:
         return [text, *writer.files]
     # The note goes first, since the model may be shown only the start of a large result.
     gaps = "; ".join(list(dict.fromkeys(writer.gaps))[:_MAX_GAPS])
-    note = f"[The tool ran, but this is left out of its result: {gaps}]"
+    note = f"{NOT_WHOLE} this is left out of its result: {gaps}]"
     return [note] if type(written) is str else [note, text, *writer.files]

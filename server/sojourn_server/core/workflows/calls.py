@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn.text import NOT_WHOLE
 from sojourn_server.config.commands import fields_in
 from sojourn_server.config.workflows import Step as Section
 from sojourn_server.core import schemas
@@ -16,7 +17,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.workflows import placeholders, values
 from sojourn_server.core.workflows.state import Step
 from sojourn_server.errors import Code, Fault
-from sojourn_server.text import start_and_end
+from sojourn_server.text import shorten, start_and_end
 
 MAX_OUTPUT_BYTES = 4 * 1024 * 1024
 _ERROR_CHARACTERS = 8000
@@ -101,6 +102,12 @@ def _answer(draft: Draft, step: Step, result: pb.ToolResult) -> str:
         raise _unfit("It ran, but its output is larger than 4 MiB.")
     as_text = msgspec.json.encode(text).decode()
     section = _section(draft, step)
+    # A model can make do with a note on what a result lacks, but a later step cannot.
+    if section and section.tool and text.startswith(NOT_WHOLE):
+        note = shorten(text.partition("\n")[0], _ERROR_CHARACTERS)
+        raise _unfit(f"It ran, but its output is not whole: {note}")
+    if any(not file.media_type.startswith("text/") for file in result.attachments):
+        raise _unfit("It ran, but its output holds a file that is not text.")
     if not schema and section and section.command:
         return as_text
     try:
