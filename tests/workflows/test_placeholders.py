@@ -129,13 +129,17 @@ async def test_a_folder_can_be_chosen_but_not_left(lab, tmp_path, name):
 
 async def test_each_instance_has_a_folder_whatever_its_id(lab, tmp_path):
     cwd = f"{tmp_path}/work/{{instance}}"
-    a = {"command": ["mkdir", "mine"], "cwd": cwd, "checks": ["c"]}
-    it = await lab(c={"command": ["ls", "mine"], "cwd": cwd}, workflows=flow(a=a))
-    ids = ["i", "..", "__", "../up", "{input}", "é" * 128]
+    make = ["mkdir", "-p", "{instance}/mine"]
+    a = {"command": make, "cwd": f"{tmp_path}/work", "checks": ["c"]}
+    b = {"command": ["touch", "made"], "cwd": cwd + "/below"}
+    (tmp_path / "work").mkdir()
+    it = await lab(c={"command": ["ls", "mine"], "cwd": cwd}, workflows=flow(a=a, b=b))
+    ids = ["i", "..", "__", "../up", "-v", "{input}", "é" * 128]
     for each in ids:
         await (await it.open(id=each)).output()
     assert [path.name for path in tmp_path.iterdir()] == ["work"]
     assert len(list(tmp_path.glob("work/*/mine"))) == len(ids)
+    assert len(list(tmp_path.glob("work/*/below/made"))) == len(ids)
 
 
 def test_tenants_with_the_same_id_share_no_folder(tmp_path):

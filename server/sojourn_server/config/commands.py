@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 PLACEHOLDER = re.compile(r"\{(inputs?(?:\.[^.{}]+)*)\}")
 INSTANCE = "{instance}"
-"""In a `cwd`, this stands for a folder of the instance's own."""
+"""In a `cwd` or a word of a command, this is the name of the instance's own folder."""
 WHOLE = re.compile(rf"(?:--\w[\w-]*=)?{PLACEHOLDER.pattern}")
 """An argument that is one value, or an option and its one value."""
 
@@ -22,6 +22,11 @@ def fields_in(argument: str) -> Iterator[re.Match[str]]:
     for match in PLACEHOLDER.finditer(argument):
         if "." in match[1] or not argument.endswith("$", 0, match.start()):
             yield match
+
+
+def is_word(argument: str) -> bool:
+    """Whether what stands around its placeholders could be no more than a path or an option."""
+    return bool(_WORD.fullmatch(PLACEHOLDER.sub("", argument.replace(INSTANCE, ""))))
 
 
 def varies(cwd: str) -> bool:
@@ -44,7 +49,7 @@ def check_command(command: Sequence[str], cwd: str) -> None:
 
 def _check_argument(argument: str, field: re.Match[str], before: Sequence[str]) -> None:
     name = field[0]
-    if not _WORD.fullmatch(PLACEHOLDER.sub("", argument)):
+    if not is_word(argument):
         raise ValueError(
             f"command has {name} inside text that a program could read as code. Make it an "
             f'argument of its own, as in ["sh", "-c", \'cat "$1"\', "sh", "{name}"], or write '

@@ -13,7 +13,7 @@ from sojourn_server.core.workflows import placeholders
 from sojourn_server.core.workflows.calls import MAX_OUTPUT_BYTES
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Context
-from sojourn_server.providers.builtin.folders import fixed_folder, working_folder
+from sojourn_server.providers.builtin.folders import fixed_folder, with_instance, working_folder
 from sojourn_server.providers.builtin.processes import Ended, Runner, ending
 from sojourn_server.providers.results import Trouble
 from sojourn_server.providers.sections import named_in_errors
@@ -94,7 +94,7 @@ class _Command:
         own = {"SOJOURN_INSTANCE": context.session_id}
         own["SOJOURN_IDEMPOTENCY_KEY"] = context.idempotency_key
         try:
-            command = placeholders.fill_command(step.command, look_up)
+            command = placeholders.fill_command(with_instance(step.command, context), look_up)
             cwd = working_folder(self._config, step.cwd, look_up, context)
             env, stdin = self._env | secrets | own, schemas.as_json(inputs)
             ended = await self._runner.run(command, env, stdin, cwd, step.timeout)

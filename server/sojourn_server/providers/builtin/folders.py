@@ -1,12 +1,13 @@
-"""The folder in which a command step or check runs."""
+"""The folder in which a command step or check runs, and the instance's own."""
 
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from sojourn_server.config import Config
-from sojourn_server.config.commands import INSTANCE, fields_in, varies
+from sojourn_server.config.commands import INSTANCE, fields_in, is_word, varies
 from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Context
 from sojourn_server.providers.builtin.configured import folder
@@ -16,6 +17,12 @@ from sojourn_server.providers.results import Trouble
 def fixed_folder(config: Config, cwd: str) -> Path:
     """A folder that has a placeholder may be made later."""
     return folder(config, "cwd", "" if varies(cwd) else cwd)
+
+
+def with_instance(command: Sequence[str], context: Context) -> list[str]:
+    """A script keeps its braces, which may be its own."""
+    name = _name_of_instance(context)
+    return [command[0], *(a.replace(INSTANCE, name) if is_word(a) else a for a in command[1:])]
 
 
 def working_folder(
@@ -39,4 +46,4 @@ def working_folder(
 def _name_of_instance(context: Context) -> str:
     """A client chooses the id, which can be a path, or the same as another tenant's."""
     digest = hashlib.sha256(f"{context.tenant}\0{context.session_id}".encode()).hexdigest()
-    return f"{re.sub(r'[^A-Za-z0-9-]', '_', context.session_id)[:64]}-{digest[:32]}"
+    return f"{re.sub(r'^-|[^A-Za-z0-9-]', '_', context.session_id)[:64]}-{digest[:32]}"
