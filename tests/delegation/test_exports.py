@@ -250,6 +250,22 @@ async def test_a_redaction_in_a_child_reaches_its_copy_and_that_copys_parent(ser
         assert [call.arguments_json for call in calls] == ["{}"]
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_redaction_reaches_the_parent_of_a_copy_that_was_deleted(serve, depth):
+    config, _ = team(review="always")
+    client, _ = await serve(chain(depth, Call("refund", {"amount": 987654})), **config)
+    await start(client)
+    await client.submit(approve(wait := await held_up(client)))
+    await released(client)
+    await import_(client, await export(client), "copy")
+    await client.DeleteSession(session_id=(await children(client, "copy"))[0].id)
+    events = await client.events(wait.child_session_id)
+    asked = next(event for event in events if event.assistant_message.tool_calls)
+    await client.RedactMessage(session_id=wait.child_session_id, seq=asked.seq)
+    shown = [e.wait_started.wait for e in await client.events("copy") if e.HasField("wait_started")]
+    assert [each.review.call.arguments_json for each in shown] == ["{}"]
+
+
 async def test_a_replay_reads_only_the_topmost_journal(serve):
     client, _, _ = await under_review(serve)
     read = await recording.read(io.BytesIO(await export(client)))

@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, snapshot
 from sojourn_server.core.inputs import Wake
 from sojourn_server.core.redaction.copies import check_holds_message, wait_began
 from sojourn_server.core.redaction.record import Redact
-from sojourn_server.core.redaction.relayed import Relayed, names_in
+from sojourn_server.core.redaction.relayed import Relayed, id_in_copy, names_in
 from sojourn_server.core.redaction.rewriting import Rewriting
 from sojourn_server.core.units import millis
 from sojourn_server.core.views import card_of
@@ -87,10 +87,25 @@ class Redactor:
             names.update(names_in(ref.id, await self._event(ref, seq)))
         while above and (relayed := sorted(names)):
             parent, began = above
-            done += await self._redact_copy(parent, began.seq, relayed)
-            done += await self._redact_copies(parent, began, set(), waits=True, relayed=relayed)
+            done += (own := await self._redact_copy(parent, began.seq, relayed))
+            naming = [began.seq + 1, *(seq for _, each in own for seq in each.seqs)]
+            async for copy in self._copies(parent, began, set(), waits=True):
+                # An import has its own id for the child, even once its copy of that is deleted.
+                new_id = await self._id_in_copy(ref.id, parent, copy, naming)
+                renamed = [name.replace(ref.id, new_id, 1) for name in relayed]
+                done += await self._redact_copy(copy, began.seq, renamed)
             above = await self._store.census.parent(parent)
         return [each for each in done if each[1].seqs]
+
+    async def _id_in_copy(
+        self, child_id: str, original: SessionRef, copy: SessionRef, seqs: list[int]
+    ) -> str:
+        journal = self._store.journal
+        for seq in seqs:
+            pair = [*await journal.at(original.key, [seq]), *await journal.at(copy.key, [seq])]
+            if len(pair) == 2 and (found := id_in_copy(child_id, *pair)):
+                return found
+        return child_id
 
     async def _source_of(
         self, ref: SessionRef, target: pb.Event, redacted: pb.MessageRedacted
@@ -105,24 +120,26 @@ class Redactor:
         return None
 
     async def _redact_copies(
-        self,
-        ref: SessionRef,
-        target: pb.Event,
-        known: set[int],
-        *,
-        waits: bool,
-        relayed: Sequence[str] = (),
+        self, ref: SessionRef, target: pb.Event, known: set[int], *, waits: bool
     ) -> list[_Done]:
+        done = list[_Done]()
+        async for copy in self._copies(ref, target, known, waits=waits):
+            done += await self._redact_copy(copy, target.seq, ())
+        return done
+
+    async def _copies(
+        self, ref: SessionRef, target: pb.Event, known: set[int], *, waits: bool
+    ) -> AsyncIterator[SessionRef]:
         """With `waits`, it also reaches the forks that are being made."""
-        census, done = self._store.census, list[_Done]()
+        census = self._store.census
         starts = await census.starts([ref] if waits else [])
         # A copy may be forked before its turn comes, so the search is repeated.
         while True:
             await census.wait_for_copies(ref.tenant, starts)
             if not (copies := await census.sharing(ref, target, known)):
-                return done
+                return
             for copy in copies:
-                done += await self._redact_copy(copy, target.seq, relayed)
+                yield copy
 
     async def _redact_copy(self, copy: SessionRef, seq: int, relayed: Sequence[str]) -> list[_Done]:
         with _naming(copy.id):

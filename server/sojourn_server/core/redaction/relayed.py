@@ -39,6 +39,19 @@ def names_in(session_id: str, event: pb.Event) -> Iterator[str]:
             yield _end_of(_name(session_id, event.wait_ended.wait_id))
 
 
+def id_in_copy(child_id: str, own: pb.Event, copied: pb.Event) -> str | None:
+    """What an import has renamed a descendant to, if this event of both journals names it."""
+    pairs = zip(_ids_in(own), _ids_in(copied), strict=False)
+    found = next((new for old, new in pairs if old == child_id), None)
+    return found if content.may_be_same(own, copied) else None
+
+
+def _ids_in(event: pb.Event) -> list[str]:
+    shown = event.wait_started.wait, event.wait_updated.wait, *event.turns_rewound.past_calls.calls
+    paths = event.order_given.order.child_session_id, *(each.id for each in shown)
+    return "/".join(paths).split("/")
+
+
 class Relayed:
     """It is shown every event in order, as `Copies` is."""
 
