@@ -154,3 +154,51 @@ def test_a_running_call_that_is_withdrawn_stays_in_doubt_without_its_arguments()
     runs.take(pb.Event(seq=6, content_withdrawn={"seqs": [4]}))
     runs.close()
     assert doubt.reason(wire, runs.in_doubt) and fingerprint(wire) not in str(runs)
+
+
+async def test_a_cancelled_background_subagent_leaves_its_running_call_in_doubt(
+    tmp_path, config, ran
+):
+    wire, settings = Call("wire", {"text": MARK}), config()
+    settings["agents"]["helper"]["background"] = True
+    calls = [Call("helper", {"task": "Wire it."}), "Begun.", wire]
+
+    def script(request):
+        if "helper" not in request.tools:
+            return wire
+        return calls.pop(0) if calls else "Ok."
+
+    async with running(tmp_path, script, **settings) as client:
+        (pending,) = (await client.run("Go.")).session.background_calls
+        await until(lambda: ran)
+        await client.submit(command(cancel_call={"call_id": pending.id}))
+        await client.until(lambda session: not session.child_session_ids)
+        await check_reviewed(client, ran)
+
+
+@pytest.mark.parametrize(
+    ("step", "order"),
+    [
+        ({"participant": "helper", "task": "Wire it."}, "own, flow"),
+        ({"participant": "helper", "task": "Wire it."}, "flow, own"),
+        ({"participant": "helper", "task": "Wire it."}, "flow, flow"),
+        ({"tool": "wire", "inputs": {"text": "input"}}, "own, flow"),
+        ({"tool": "wire", "inputs": {"text": "input"}}, "flow, own"),
+        ({"tool": "wire", "inputs": {"text": "input"}, "allow_failure": True}, "flow, flow"),
+    ],
+)
+async def test_a_doubt_passes_between_a_turn_and_its_workflows(tmp_path, config, ran, step, order):
+    wire, settings = Call("wire", {"text": MARK}), config(timeout=0.05)
+    settings["agents"]["default"]["workflows"] = ["flow"]
+    settings["workflows"] = {"flow": {"steps": {"only": step}}}
+    calls = [wire if each == "own" else Call("flow", {"input": MARK}) for each in order.split(", ")]
+
+    def script(request):
+        if "flow" not in request.tools:
+            return "Ok." if request.results else wire
+        return calls.pop(0) if calls else "Ok."
+
+    async with running(tmp_path, script, **settings) as client:
+        await client.run("Go.")
+        waits = (await client.until(lambda session: session.waits or len(ran) > 1)).waits
+        assert len(ran) == 1 and "may already have taken effect" in waits[0].reason

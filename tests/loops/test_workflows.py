@@ -9,6 +9,7 @@ from sojourn import v1 as pb
 from sojourn_server import Plan
 from sojourn_server.providers import CheckProvider, ProviderRefused
 from sojourn_server.testing import Call, Gate, Reply
+from tests.harness import until
 
 VERSION = {
     "type": "object",
@@ -88,6 +89,36 @@ async def test_a_provider_that_refuses_fails_the_iteration(releasing):
     await rig.clock.advance(0)
     assert (await rig.loop()).failure.reason == "PROVIDER_REFUSED"
     assert [each.status for each in await instances(rig)] == [pb.TURN_STATUS_CANCELLED]
+
+
+@pytest.mark.parametrize("is_announced", [False, True])
+async def test_an_iteration_waits_for_a_missing_provider_and_keeps_its_signal(
+    releasing, is_announced
+):
+    class Flaky(CheckProvider):
+        is_up = False
+
+        def available(self):
+            return self.is_up
+
+        async def check(self, pin, answer, required):
+            return True
+
+    checks = {"ci": {"python": (ci := Flaky())}}
+    rig = await releasing(["One."], release(["ci"]), checks=checks, default={"max_subagents": 1})
+    await rig.session.start_loop(workflow="release", on_signal="tag", unlimited=True)
+    await rig.session.signal("tag", {"version": 7})
+    await rig.clock.advance("1m")
+    (wait,) = (await rig.client.get_session("s")).waits
+    assert wait.HasField("provider") and "'ci' is not available" in wait.reason
+    ci.is_up = True
+    if is_announced:
+        rig.server.providers.bind("ci", ci)
+        await until(lambda: rig.model.requests)
+    await rig.clock.advance(0 if is_announced else "1h")
+    (done,) = [each for each in await instances(rig) if each.status == pb.TURN_STATUS_COMPLETED]
+    assert json.loads(done.input_json) == {"version": 7}
+    assert (await rig.loop()).iterations == 1 and not (await rig.loop()).failure.reason
 
 
 async def test_an_approval_outlasts_a_restart_and_is_given_in_the_loops_session(

@@ -14,6 +14,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.facts import Lookup, Parcel
 from sojourn_server.core.input import Input, Request
 from sojourn_server.core.loops import iterations
+from sojourn_server.core.loops import workflows as loop_workflows
 from sojourn_server.core.session import identity, lifecycle
 from sojourn_server.core.turn import progress, replies
 from sojourn_server.core.units import digest
@@ -316,6 +317,7 @@ class ProvidersChanged(Input[None]):
 
     def decide(self, draft: Draft) -> None:
         steps.providers_changed(draft, self.names)
+        loop_workflows.providers_changed(draft)
         workers.withdraw_stale(draft)
 
 

@@ -30,6 +30,7 @@ class Books:
     spent: Counter = field(default_factory=Counter)
     refused: set = field(default_factory=set)
     idle_grants: int = 0  # since it last reported a cost
+    cancelled: bool = False
 
     def left(self, part):
         return self.granted.get(part, 0) - self.returned[part] - self.spent[part]
@@ -101,6 +102,8 @@ class Budget:
             self._count_subagents(payer, 0 if order.step else 1)
             self._given = {part for part, amount in granted.items() if amount}
             self._given |= set() if order.step else {"subagents"}
+        elif order.cancel and order.child_session_id in self._children:
+            self._children[order.child_session_id].cancelled = True
         elif order.HasField("grant"):
             child, total = self._children[order.child_session_id], _amounts(order.grant.total)
             self._given = {part for part in total if total[part] > child.granted[part]}
@@ -110,7 +113,11 @@ class Budget:
 
     def order_delivered(self, event, body):
         if body.HasField("failure"):
-            del self._children[body.child_session_id]
+            child = self._children.pop(body.child_session_id)
+            # An iteration that could not pin its workflow tries again, and pays for one only.
+            is_wanted = not child.call_id and child.payer == self._iteration and not child.cancelled
+            if is_wanted and body.failure.reason == "PROVIDER_MISSING":
+                self._count_subagents(child.payer, -1)
 
     def child_reported(self, event, body):
         report = body.report

@@ -68,6 +68,11 @@ class Loops:
             assert self._turn not in self._instances, "an iteration runs its workflow twice"
             self._instances[self._turn] = body.order.child_session_id
 
+    def order_delivered(self, event, body):
+        is_own = self._instances.get(self._turn) == body.child_session_id
+        if is_own and body.failure.reason == "PROVIDER_MISSING":
+            del self._instances[self._turn]
+
     def child_reported(self, event, body):
         if body.done and self._instances.get(event.turn) == body.report.child_session_id:
             self._results[event.turn] = report_as_made(self._world, body.report).result

@@ -178,8 +178,12 @@ def tool_finished(state: State, event: pb.Event, body: pb.ToolFinished) -> None:
     state.ready_calls.pop(result.call_id, None)
     state.working_calls.pop(result.call_id, None)
     end_effect(state, call.guard_effect or call.tool_effect)
+    if child := state.children.get(call.child):
+        child.abandoned_as = doubt.mark_of(call.call)
     if call.step:
         call_returned(state, call, result)
+        if state.link is not None:
+            state.link.add_doubts(doubt.tools_of(_left_in_doubt(call, result)))
         return
     if any(attachment.media_type == LARGE_RESULT for attachment in result.attachments):
         state.context.has_large_result = True

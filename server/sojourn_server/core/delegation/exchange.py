@@ -22,6 +22,7 @@ from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Code, Fault
 
 _GONE = (Code.NOT_FOUND, Code.FAILED_PRECONDITION)
+_LONGEST_DELAY_SECONDS = 3600
 
 
 @dataclass(slots=True)
@@ -247,8 +248,14 @@ def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
     if failure.code not in _GONE and not order.cancel:
         # The child may be at work, or a late copy of the order may yet set it to work.
         orders.give(draft, orders.dismissal(order))
-    result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=failure)
-    _use_result(draft, child, result, gone=True)
+    if child.starts_again_after(failure):
+        seconds = min(_LONGEST_DELAY_SECONDS, 4 ** min(draft.state.turn.unpinned, 10))
+        provider = pb.ProviderWait(name=f"workflows.{order.assignment.workflow.name}")
+        due = waits.expiry(draft, seconds)
+        waits.start(draft, pb.Wait(reason=failure.message, provider=provider, expire_time=due))
+    else:
+        result = pb.TurnResult(status=pb.TURN_STATUS_FAILED, failure=failure)
+        _use_result(draft, child, result, gone=True)
 
 
 def _plan_report(draft: Draft, began: pb.Event) -> Deliver:

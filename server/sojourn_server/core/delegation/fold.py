@@ -1,6 +1,6 @@
 """Events between a parent and its children: orders go down, and reports come up."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls.fold import keep_agent
@@ -70,6 +70,9 @@ def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
 def order_delivered(state: State, event: pb.Event, body: pb.OrderDelivered) -> None:
     _set_outbox(state, body.child_session_id, state.outboxes[body.child_session_id][1:])
     if body.HasField("failure"):
+        if (child := state.children[body.child_session_id]).starts_again_after(body.failure):
+            state.turn.unpinned += 1
+            _charge(state, child.payer, cost_of(pb.Usage(), subagents=-1))
         _forget_child(state, body.child_session_id)
     if (link := state.link) and body.number and body.number == link.answer.passed_on:
         refusal = body.ack.failure if body.ack.HasField("failure") else None
@@ -90,9 +93,29 @@ def child_reported(state: State, event: pb.Event, body: pb.ChildReported) -> Non
     child.usage, child.last_report, child.waiting = report.usage, report.number, report.waiting
     if body.done:
         assert not child.waits, "a child ended with its waits open"
-        if report.in_doubt and state.has_call(child.call_id):
-            state.call(child.call_id).doubts_below = list(report.in_doubt)
+        if report.in_doubt:
+            _take_doubts(state, child, list(report.in_doubt))
         _forget_child(state, report.child_session_id)
+
+
+def _take_doubts(state: State, child: Child, tools: list[str]) -> None:
+    if state.has_call(child.call_id):
+        state.call(child.call_id).doubts_below = tools
+        return
+    if state.link is not None:
+        # Each step is an effect of its own, so a participant's doubts bind no other step.
+        state.link.add_doubts(tools)
+    # A cancelled child reports after its call has ended. Its doubts go wherever that call's went.
+    for marks in _lists_of_doubts(state):
+        if child.abandoned_as in marks:
+            marks += [tool for tool in tools if tool not in marks]
+
+
+def _lists_of_doubts(state: State) -> Iterator[list[str]]:
+    turns = [*state.open_turns, *filter(None, [state.retryable])]
+    outcomes = [turn.outcome for turn in turns] + [each.outcome for each in state.inbox]
+    yield from (each.in_doubt for each in (*turns, *filter(None, [*outcomes, state.link])))
+    yield from state.unknown_outcomes.values()
 
 
 @transition

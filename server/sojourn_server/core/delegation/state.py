@@ -24,6 +24,7 @@ whose other side did not come with it.
 """
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
@@ -82,11 +83,17 @@ class Child:
     subagents: int = 0
     wanted: Amounts = field(default_factory=dict)
     """What it has asked for, until it is given any order."""
+    abandoned_as: str = ""
+    """The mark under which its call is in doubt, if that call ended before the child did."""
 
     @property
     def is_iteration(self) -> bool:
         """Whether it is the workflow that a loop's iteration runs."""
         return self.is_workflow and not self.call_id
+
+    def starts_again_after(self, refusal: pb.Failure) -> bool:
+        """An iteration waits for a provider that is missing. A model is told, and can decide."""
+        return self.is_iteration and not self.cancelled and refusal.reason == "PROVIDER_MISSING"
 
     @property
     def left(self) -> Amounts:
@@ -110,7 +117,7 @@ class Link:
     options: pb.TurnOptions = field(default_factory=pb.TurnOptions)
     result: pb.TurnResult | None = None
     tools_in_doubt: list[str] = field(default_factory=list)
-    """The tools of which that turn has left a call in doubt."""
+    """The tools of which that turn, or a session under it, has left a call in doubt."""
     usage_before: pb.Usage = field(default_factory=pb.Usage)
     share: Share = field(default_factory=Share)
     refused: list[str] = field(default_factory=list)
@@ -124,6 +131,9 @@ class Link:
     ended_waits: dict[str, pb.WaitOutcome.ValueType] = field(default_factory=dict)
     answer: pb.AnswerDecided = field(default_factory=pb.AnswerDecided)
     """What became of the latest answer that the parent passed on."""
+
+    def add_doubts(self, tools: Iterable[str]) -> None:
+        self.tools_in_doubt = sorted({*self.tools_in_doubt, *tools})
 
     @property
     def phase(self) -> LinkPhase:

@@ -5,13 +5,14 @@ from collections.abc import Collection
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.core import checks, restrictions, schemas
+from sojourn_server.core import checks, restrictions, schemas, waits
 from sojourn_server.core.authority import beyond_token
 from sojourn_server.core.delegation import allowances, orders, subagents
 from sojourn_server.core.delegation.amounts import TOKENS
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.loops.state import Loop
 from sojourn_server.core.session import budgets
+from sojourn_server.core.state import State
 from sojourn_server.core.turn import progress, turns
 from sojourn_server.core.workflows import definitions
 from sojourn_server.errors import Code, Fault, invalid
@@ -98,15 +99,26 @@ def input_of(loop: Loop, signal: pb.Signal) -> str:
 
 def advance_iteration(draft: Draft, loop: Loop) -> None:
     state = draft.state
-    if state.turn.children:
+    if state.turn.children > state.turn.unpinned:
         if not any(each.is_iteration and not each.cancelled for each in state.children.values()):
             turns.fail_turn(draft, _CUT_OFF)
-    elif progress.waits_for_config(draft, needs_tools=False):
+    elif _waits_to_pin(state) or progress.waits_for_config(draft, needs_tools=False):
         return
     elif spent := budgets.exhausted(draft):
         turns.fail_turn(draft, spent)
     elif allowances.funds_of(state, draft.policy).covers({TOKENS: 1}) and turns.may_start(draft):
         _start(draft, loop)
+
+
+def _waits_to_pin(state: State) -> list[str]:
+    timed = (state.waits[wait_id] for wait_id in state.server_waits if wait_id in state.expiries)
+    return [wait.id for wait in timed if wait.HasField("provider")]
+
+
+def providers_changed(draft: Draft) -> None:
+    """Only the pinning can tell which providers a workflow needs, so any change is worth a try."""
+    for wait_id in _waits_to_pin(draft.state) if draft.state.workflow_loop else ():
+        waits.end(draft, wait_id, pb.WAIT_OUTCOME_SATISFIED)
 
 
 def _start(draft: Draft, loop: Loop) -> None:

@@ -220,7 +220,7 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
     state.last_result = body.result
     if turn.in_doubt and state.link is not None and state.link.turn == event.turn:
         # What came from the parent is not sent back, since the parent may know it more exactly.
-        state.link.tools_in_doubt = doubt.tools_of({*turn.in_doubt} - {*state.context.in_doubt})
+        state.link.add_doubts(doubt.tools_of({*turn.in_doubt} - {*state.context.in_doubt}))
     if state.context.in_doubt and body.result.status == pb.TURN_STATUS_COMPLETED:
         state.context.in_doubt = []
     own = not turn.loop and not (state.workflow and state.workflow.turn == event.turn)

@@ -93,8 +93,10 @@ class Turn:
     finish_reason: pb.FinishReason.ValueType = pb.FINISH_REASON_UNSPECIFIED
     passed_checkpoint: str | None = None
     """The call that a resume command has let through, or "" for the next model call."""
+    unpinned: int = 0
+    """How many of an iteration's children never began, since a provider could not pin them."""
     in_doubt: list[str] = field(default_factory=list)
-    """The fingerprints of its calls whose outcome is unknown."""
+    """The marks of its calls whose outcome is unknown."""
     suspended: bool = False
     outage_wait: str = ""
     outage_since_ms: int = 0
