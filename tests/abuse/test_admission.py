@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import io
 import os
 import sys
 
@@ -12,6 +13,7 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+import sojourn
 from sojourn import v1 as pb
 from sojourn.v1.service_pb2_grpc import SessionServiceStub
 from sojourn_server import assembly, memory
@@ -26,6 +28,7 @@ from sojourn_server.testing import Call, Gate, Reply, ScriptedServer
 from sojourn_server.transports.grpc import sockets
 from sojourn_server.transports.grpc.intake import Intake
 from tests.harness import PATIENCE, Client, command, reason, refusal, send, until
+from tests.history.support import export
 
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 ROOMY = {"default": {"context_window": 100_000_000}}
@@ -351,3 +354,29 @@ async def test_a_request_just_over_the_window_gets_through_on_a_new_connection(n
         client = await node.client("a")
         response = await client.run("x" * size, str(size))
         assert response.turn.result.text == "Done."
+
+
+async def test_the_state_that_an_import_has_folded_counts_as_work(node):
+    flow = {"steps": {"only": {"participant": "default", "task": "Write."}}}
+    await node.start(lambda _: "x" * MIB, workflows={"w": flow}, max_memory_mib=160)
+    await node.a.StartWorkflow(session_id="s", name="w")
+    await node.a.until(lambda session: not session.active_turn)
+    data, may_end = await export(node.a), asyncio.Event()
+    await node.a.DeleteSession(session_id="s")
+
+    async def stalling():
+        yield pb.ImportSessionRequest(session_id="first", data=data[:MIB])
+        for at in range(MIB, len(data) - 1, MIB):
+            yield pb.ImportSessionRequest(data=data[at : min(at + MIB, len(data) - 1)])
+        await may_end.wait()
+        yield pb.ImportSessionRequest(data=data[-1:])
+
+    first = node.a.stub.ImportSession(stalling(), metadata=node.a.metadata, timeout=PATIENCE)
+    # It has reached the child. Without the two states, it would hold 12 MiB.
+    await until(lambda: node.budget.work.held("a") > 26 * MIB)
+    async with sojourn.AsyncClient(node.address, token="a" * 32) as client:
+        with pytest.raises(sojourn.SojournError, match="no room for more imports"):
+            await client.import_session(io.BytesIO(data), id="second")
+        may_end.set()
+        await first
+        await client.import_session(io.BytesIO(data), id="second")

@@ -1,8 +1,10 @@
 """An export holds a session's descendants, and an import gives them to the copy alone."""
 
+import contextlib
 import hashlib
 import io
 import json
+import sqlite3
 import struct
 
 import grpc
@@ -16,7 +18,7 @@ from tests.access.support import ALL, fault, secret_of, why
 from tests.acting.support import approve
 from tests.delegation.support import ask, chain, children, everyone, play, released, start, team
 from tests.harness import Client, command, until
-from tests.history.support import MAGIC, export, import_
+from tests.history.support import MAGIC, bodies, export, import_
 
 REFUND = Call("refund", {"amount": 5})
 
@@ -204,6 +206,85 @@ async def test_an_assignment_on_its_way_creates_its_child_within_the_targets_con
             event.order_given.order.assignment.agent.tools.names.append("shell")
 
     assert await why(import_(client, edited(data, with_another_tool), "forged")) == "NOT_ALLOWED"
+
+
+async def test_an_order_hides_no_second_assignment_behind_a_sound_one(serve):
+    client, _, _ = await under_review(serve, depth=1)
+
+    def with_a_second(event):
+        if (order := event.order_given.order).HasField("assignment"):
+            order.overtaken.CopyFrom(order.assignment)
+            order.overtaken.agent.tools.names.append("shell")
+
+    forged = edited(await as_first_ordered(client), with_a_second)
+    assert await why(import_(client, forged, "forged")) == "NOT_ALLOWED"
+
+
+def releasing(**workflows):
+    steps = {"draft": {"participant": "default", "task": "Announce.", "checks": ["editor"]}}
+    return {
+        "agents": {"default": {"workflows": ["release"]}},
+        "workflows": {
+            name: {"steps": steps, **more} for name, more in {"release": {}, **workflows}.items()
+        },
+        "checks": {"editor": {"approval": "Publish?"}},
+    }
+
+
+async def test_an_order_for_a_workflow_is_held_to_the_tenants_config(monkeypatch):
+    tokens = {name: {"tenant": name, "scopes": ALL, "token_env": name} for name in ("A", "B")}
+    for name in tokens:
+        monkeypatch.setenv(name, secret_of(name))
+
+    def script(request):
+        return Call("release") if request.messages[-1].text == "top" else "Done."
+
+    async with (
+        ScriptedServer(script, tokens=tokens, **releasing(theirs={"tenants": ["B"]})) as server,
+        Client(server.address, secret_of("A")) as client,
+    ):
+        await start(client)
+        await held_up(client)
+        data = await as_first_ordered(client)
+
+        def forged(change):
+            def of_order(event):
+                if (order := event.order_given.order).HasField("assignment"):
+                    change(order.assignment)
+
+            return edited(data, of_order)
+
+        await import_(client, data, "copy")
+        assert (await held_up(client, "copy")).review.check == "editor"
+        pinned = forged(lambda task: task.pins.add(provider="editor"))
+        assert "has pins" in (await fault(import_(client, pinned, "x"))).failure.message
+        armed = forged(lambda task: task.workflow.participants["default"].tools.names.append("sh"))
+        assert await why(import_(client, armed, "x")) == "NOT_ALLOWED"
+        # The other tenant's settings would be in the pins, which an export shows.
+        await import_(client, forged(lambda task: setattr(task.workflow, "name", "theirs")), "x")
+        await client.until(lambda session: session.waits or not session.active_turn, "x")
+        (end,) = await bodies(client, "tool_finished", "x")
+        assert "is not in the server's config" in end.result.content
+
+
+async def test_a_damaged_child_is_named_and_can_be_left_out(serve, tmp_path):
+    config = team()[0] | {"store": str(tmp_path / "sojourn.db")}
+    async with (
+        ScriptedServer(play(top=ask("work")), **config) as server,
+        Client(server.address) as client,
+    ):
+        await start(client)
+        await released(client)
+        (child,) = await children(client)
+    with contextlib.closing(sqlite3.connect(config["store"])) as db, db:
+        key = "(SELECT key FROM sessions WHERE id = ?)"
+        db.execute(f"UPDATE events SET body = x'ff' WHERE seq = 3 AND session = {key}", [child.id])
+    client, _ = await serve(**config)
+    with pytest.raises(grpc.aio.AioRpcError, match=f"{child.id}.*Delete that") as refused:
+        await export(client)
+    assert refused.value.code() == grpc.StatusCode.DATA_LOSS
+    await client.DeleteSession(session_id=child.id)
+    assert (await import_(client, await export(client), "copy")).last_result.text == "Did work."
 
 
 async def test_a_token_exports_no_child_that_it_could_not_read(monkeypatch):

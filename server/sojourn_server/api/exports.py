@@ -5,6 +5,8 @@ import contextlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 
+from msgspec.structs import asdict
+
 from sojourn import v1 as pb
 from sojourn_server.api.archive import MAX_SESSIONS, VERSION, Encoder, Entry, Header, Kind
 from sojourn_server.api.paging import PIECE_BYTES, pieces
@@ -66,13 +68,7 @@ class Exports:
                 entry = await self._entry(actor, member, None if request.without_children else ids)
                 if is_top:
                     below = [each.ref.id for each in members[1:]]
-                    entry = Header(
-                        VERSION,
-                        below,
-                        session_id=entry.session_id,
-                        keys=entry.keys,
-                        unborn=entry.unborn,
-                    )
+                    entry = Header(VERSION, below, **asdict(entry))
                 yield encoder.entry(entry)
                 async for data in self._records(actor, member, encoder):
                     yield data

@@ -6,13 +6,12 @@ first round comes last, and its commit makes them all visible.
 
 import asyncio
 import contextlib
-import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
 from sojourn_server.api.archive import MAX_SESSIONS, Decoder, Entry, Header, bad_export
-from sojourn_server.api.journal_copy import Copied, JournalCopier, Room
+from sojourn_server.api.journal_copy import Copied, JournalCopier, Room, taking_up
 from sojourn_server.api.transfer import Transfers
 from sojourn_server.core import checks, inputs
 from sojourn_server.core.authority import Actor
@@ -28,7 +27,6 @@ from sojourn_server.store import SessionRef, Store
 from sojourn_server.text import quoted
 
 _MAX_DEPTH = 32
-log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -116,7 +114,7 @@ class Imports:
             Charge(name, pb.AgentSpec(), cost, None) for name, cost in tree.unreported.items()
         ]
         more = self._store.budgets.writes(tree.top.tenant, tree.top.key, charges)
-        with _taking_up():
+        with taking_up():
             return await self._transfers.unveil(
                 tree.top, top.state, taken, top.memories, tree.keys, more
             )
@@ -145,7 +143,7 @@ class Imports:
         _join(tree, ref.id, copied.state, above)
         await self._store.memories.copy(ref, copied.memories)
         taken = inputs.Import(Source(entry.session_id, entry.keys, True, tree.renaming.present))
-        with _taking_up():
+        with taking_up():
             listing = await self._host.adopt_unseen(ref, copied.state, taken)
         await self._store.meter.check(ref.tenant)
         if listing.needs_server or listing.due_ms is not None:
@@ -166,14 +164,3 @@ def _join(tree: _Tree, child_id: str, state: State, above: list[_Ancestor]) -> N
         for name in state.restrictions.budgets if unreported.ByteSize() else ():
             if name in tree.renaming.new_budgets:
                 tree.unreported[name] = add_usage(tree.unreported.get(name, pb.Usage()), unreported)
-
-
-@contextlib.contextmanager
-def _taking_up() -> Iterator[None]:
-    try:
-        yield
-    except Fault:
-        raise
-    except Exception as error:
-        log.warning("an import could not be taken up", exc_info=error)
-        raise bad_export("its events lead to a state that no session can be in") from None

@@ -1,6 +1,8 @@
 """Copies the journals of an export into the store, and proves each by folding it."""
 
 import contextlib
+import logging
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -11,11 +13,13 @@ from sojourn_server.core import bounds, parts
 from sojourn_server.core.context.soundness import Soundness
 from sojourn_server.core.context.state import ModelContext
 from sojourn_server.core.delegation.renaming import Renaming
+from sojourn_server.core.machine import Machine
 from sojourn_server.core.proof import Proof
 from sojourn_server.core.state import State
 from sojourn_server.core.units import blob_id_of
 from sojourn_server.errors import Fault
 from sojourn_server.memory import PATIENCE, Claim, no_room
+from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, SessionRef, Store, memories
 from sojourn_server.store.journal import PAGE_BYTES, PAGE_EVENTS
 from sojourn_server.store.slices import SLICE_BYTES, SLICE_ROWS
@@ -23,6 +27,18 @@ from sojourn_server.store.slices import SLICE_BYTES, SLICE_ROWS
 _COPIES = 3
 _SHEDDING = 0.5
 _DOES_NOT_FOLLOW = "does not follow from those before it"
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def taking_up() -> Iterator[None]:
+    try:
+        yield
+    except Fault:
+        raise
+    except Exception as error:
+        log.warning("an import could not be taken up", exc_info=error)
+        raise bad_export("its events lead to a state that no session can be in") from None
 
 
 class Room:
@@ -32,13 +48,28 @@ class Room:
         self.unnamed: dict[str, bytes] = {}
         """A blob is stored with the first event that names it, and never if none does."""
         self._claim = claim
+        self._top: SessionRef | None = None
+        self._top_bytes = self._child_bytes = self._asked = 0
+
+    async def count(self, ref: SessionRef, state: State) -> None:
+        """The topmost session's state is kept to the end, and a child's until the next child."""
+        with taking_up():
+            await sliced((machine := Machine(*ref.name)).load, state)
+        self._top = self._top or ref
+        if ref == self._top:
+            self._top_bytes = machine.size
+        else:
+            self._child_bytes = machine.size
+        await self.make(0)
 
     async def make(self, record_bytes: int) -> None:
-        kept = sum(map(len, self.unnamed.values()))
+        kept = sum(map(len, self.unnamed.values())) + self._top_bytes + self._child_bytes
         size = kept + (max(record_bytes, PAGE_BYTES) + PAGE_BYTES) * _COPIES
-        if size == self._claim.size or self._claim.grow(size):
+        # A claim that is larger than its pool is cut to fit, and must not queue for every record.
+        before, self._asked = self._asked, size
+        if size == before or self._claim.grow(size):
             return
-        # An import that holds blobs waits only for idle sessions to be shed.
+        # An import that holds much already waits only for idle sessions to be shed.
         if not await self._claim.take(size, _SHEDDING if kept > PAGE_BYTES else PATIENCE):
             raise no_room("more imports")
         # Its client may stall, so other work must not count on its end.
@@ -65,6 +96,7 @@ class JournalCopier:
         proof, events, remembered = Proof(), list[pb.Event](), list[pb.Memory]()
         state, soundness = proof.state, Soundness()
         blob_ids, results, forked_at, size = set[str](), set[int](), 0, 0
+        folded_bytes, count_at = 0, PAGE_BYTES
         async for kind, body in self._records:
             if kind == Kind.CHILD:
                 next_entry = entry_of(body, Entry)
@@ -96,6 +128,10 @@ class JournalCopier:
             if (size := size + len(body)) >= SLICE_BYTES or len(events) >= SLICE_ROWS:
                 await self._append(Commit(ref, events))
                 events, size = [], 0
+            # To measure the state costs as much as its size, so that is done less and less often.
+            if (folded_bytes := folded_bytes + len(body)) >= count_at:
+                await self._room.count(ref, state)
+                count_at = 2 * folded_bytes
         if not state.last_seq:
             raise bad_export("it holds no events")
         if seq := proof.unexcused:
@@ -104,6 +140,7 @@ class JournalCopier:
         if forked_at:
             await self._store.directory.forget_commands(ref, before=forked_at)
         unnamed.clear()
+        await self._room.count(ref, state)
         return Copied(state, remembered, next_entry)
 
     async def _append(self, commit: Commit) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from sojourn import v1 as pb
-from sojourn_server.config import Config
+from sojourn_server.config import Config, tenancy
 from sojourn_server.core.delegation.exchange import Deliver
 from sojourn_server.effects.scene import Scene
 from sojourn_server.errors import Code, Fault
@@ -16,7 +16,8 @@ _LONGEST_PAUSE = 2.0
 
 async def deliver(store: Store, bindings: Bindings, effect: Deliver, scene: Scene) -> pb.Ack:
     if effect.request.order.assignment.HasField("workflow"):
-        await _add_pins(store, bindings, scene.generation.config, effect.request)
+        config = tenancy.for_tenant(scene.generation.config, effect.request.tenant)
+        await _add_pins(store, bindings, config, effect.request)
     pause = 0.05
     while True:
         try:
@@ -34,9 +35,9 @@ async def _add_pins(
     task = request.order.assignment
     if task.pins or any(await store.directory.find(request.tenant, request.session_id)):
         return
-    # Unlike these, the codes of a StartWorkflow would tell the parent that its child is gone.
+    # These are ABORTED, since a parent takes NOT_FOUND or FAILED_PRECONDITION for a deleted child.
     if task.workflow.name not in config.workflows:
-        message = f"the workflow {task.workflow.name!r} is no longer in the server's config"
+        message = f"the workflow {task.workflow.name!r} is not in the server's config"
         raise Fault(Code.ABORTED, "WORKFLOW_NOT_FOUND", message)
     try:
         task.pins.extend(await pins_for(bindings, config, task.workflow))

@@ -64,9 +64,9 @@ def check_orders(draft: Draft) -> None:
     above = draft.state.link.parent.ancestors if draft.state.link else ()
     for given in draft.state.outboxes.values():
         for order in (event.order_given.order for event in given):
-            if order.HasField("assignment") or order.HasField("overtaken"):
-                task = order.assignment if order.HasField("assignment") else order.overtaken
-                _check_assignment(draft, task, [*above, draft.session_id])
+            for _, task in order.ListFields():
+                if isinstance(task, pb.Assignment):
+                    _check_assignment(draft, task, [*above, draft.session_id])
 
 
 def _check_assignment(draft: Draft, task: pb.Assignment, ancestors: list[str]) -> None:

@@ -47,9 +47,9 @@ def id_in_copy(child_id: str, own: pb.Event, copied: pb.Event) -> str | None:
 
 
 def _ids_in(event: pb.Event) -> list[str]:
-    shown = event.wait_started.wait, event.wait_updated.wait, *event.turns_rewound.past_calls.calls
-    paths = event.order_given.order.child_session_id, *(each.id for each in shown)
-    return "/".join(paths).split("/")
+    shown = [event.wait_started.wait.id, event.wait_updated.wait.id]
+    shown += [call.id for call in event.turns_rewound.past_calls.calls]
+    return "/".join([event.order_given.order.child_session_id, *shown]).split("/")
 
 
 class Relayed:
