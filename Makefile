@@ -30,7 +30,7 @@ test: $(DEV_ENV) ## Run the tests. ARGS go to pytest
 	$(BIN)/pytest -n auto $(ARGS)
 
 test-postgres: $(DEV_ENV) ## Run them on a throw-away PostgreSQL, with the cluster's. Needs initdb
-	$(BIN)/python -m tests.postgres $(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/python -m tests.postgres $(BIN)/pytest -n auto --ignore tests/simulation $(ARGS)
 
 chaos: $(DEV_ENV) ## Kill servers under load, then check the promises. ARGS=--help
 	$(BIN)/python -m tests.chaos --kills 100 $(ARGS)

@@ -132,6 +132,10 @@ async def test_no_number_of_kills_fails_a_turn_that_did_not_cause_them(
         gate = held_reply(model)
         server.start()
         await gate.reached
+        # A kill that always found the turn's own code running would be evidence against it.
+        async with Client(server.address) as watcher:
+            seen = await watcher.attach("s")
+            await seen.until(lambda seen=seen: seen.preview == "Once ")
     server.kill()
 
     async with running(model, tmp_path) as after:

@@ -41,7 +41,7 @@ def test_many_calls_keep_their_ids():
 @pytest.mark.parametrize("denied", [["x" * 400_000], ["x" * 20] * 20_000], ids=["long", "many"])
 def test_a_session_fits_whatever_its_loops_list(denied):
     spec = pb.LoopSpec(options=pb.TurnOptions(deny_tools=denied))
-    state = State(loops={number: Loop(number, spec, spec.input) for number in (1, 2, 3)})
+    state = State(loops={number: Loop(number, spec, spec.input, []) for number in (1, 2, 3)})
     view = views.session_view("mine", state, hibernated=True)
     assert (view.id, view.clipped, len(view.loops)) == ("mine", True, 3)
     assert view.ByteSize() <= MIB

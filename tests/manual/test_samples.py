@@ -87,13 +87,17 @@ def test_a_session_is_searched_forked_moved_and_updated(capsys):
     ):
         session = client.session()
         session.call("Refund order 7.")
-        samples = "".join(blocks("docs/sessions.md", "python"))
+        move = block("docs/sessions.md", "python", "delete_session")
+        samples = "".join(blocks("docs/sessions.md", "python")).replace(move, "")
         names = run(samples, session=session, client=client, other_client=other_client)
         assert [title for _, title in names["sidebar"]] == ["Opening hours"]
         assert (names["title"], len(names["rated"])) == ("Refund for order 7", 1)
         assert names["fork"].info().forked_from.session_id == session.id
         assert names["copy"].info().last_result.text == "Done."
         assert session.info().agent.instructions == ""
+        names = run(move, session=names["fork"], client=client, other_client=other_client)
+        assert names["copy"].info().last_result.text == "Done."
+        assert names["copy"].id not in [each.id for each in client.list_sessions()]
     assert capsys.readouterr().out == "2 user Refund order 7.\n"
 
 

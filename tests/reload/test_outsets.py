@@ -11,6 +11,7 @@ import sojourn
 from sojourn import v1 as pb
 from sojourn_server import Server
 from sojourn_server.testing import Call, Gate, Reply
+from tests.erasure.support import stored
 from tests.harness import command, send
 from tests.reload.support import said
 from tests.tools.support import RAW_SERVER
@@ -212,8 +213,8 @@ async def test_what_may_be_a_key_follows_the_config_and_is_never_stored(start, m
     _, second = await after_restart(site, wait_id, config({"extra_body": new}, "always"))
     kept = {"service_tier": "flex", "pass": "second"}
     assert {k: v for k, v in second.body.items() if k in old | new} == kept
-    stored = b"".join(file.read_bytes() for file in site.folder.glob("sojourn.db*"))
-    assert b"flex" in stored and b'"first' not in stored and b'"second' not in stored
+    data = stored(site.folder)
+    assert b"flex" in data and b'"first' not in data and b'"second' not in data
 
 
 async def test_one_providers_key_does_not_follow_to_another(start):

@@ -147,7 +147,9 @@ def assume_cut_calls(draft: Draft) -> None:
     for began, (purpose, model, size, offered) in cut_by_crash(state, draft.policy):
         kept = draft.facts.kept_calls.get(began.seq, ())
         tally = next((each.usage for each in kept if not each.id), None)
-        (usage := pb.Usage()).CopyFrom(_guess(state) if tally is None else tally)
+        usage = pb.Usage()
+        if tally is not None or not draft.facts.has_tallies:
+            usage.CopyFrom(_guess(state) if tally is None else tally)
         usage.input_tokens = usage.input_tokens or max(size, 1)
         usage.estimated_tokens = tokens(usage)
         # Nothing says which hosted tools it had used, so each counts once.

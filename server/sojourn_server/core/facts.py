@@ -120,6 +120,8 @@ class Facts:
     """By effect, for those that run and may ask a model."""
     prices: dict[str, Price | None] = field(default_factory=dict)
     """By model, for the calls that a crash has cut."""
+    has_tallies: bool = False
+    """Whether a cut call with no tally had only just begun, or had not begun at all."""
     kept_calls: dict[int, list[Record]] = field(default_factory=dict)
     """By effect, the calls that the store holds in case of a crash."""
     late_calls: Sequence[Record] = ()

@@ -91,6 +91,7 @@ class FactFinder:
         facts.no_storage, facts.budgets, facts.prices = no_storage, sums, prices
         facts.wait_endings, facts.is_ahead, facts.user_room = endings, is_ahead, user_room
         facts.outset, facts.kept_calls = outset, kept
+        facts.has_tallies = self._store.tabs.has_tallies
         facts.first_request = functools.partial(first_request, generation.models, ref.key)
         for pin in lookup.pins:
             barred = policy.barred_judge(lookup.state, pin.provider)

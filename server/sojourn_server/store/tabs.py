@@ -29,6 +29,8 @@ class KeptTabs:
     def __init__(self, database: Database, writer: Writer) -> None:
         self._database = database
         self._writer = writer
+        self.has_tallies = False
+        """Whether this server has read a dead one's notes, even if they were empty."""
 
     def keep(self, key: int, began: int, records: Sequence[Record]) -> asyncio.Future[object]:
         """It never fails, since the effect's tab in memory has these records too."""
@@ -37,6 +39,7 @@ class KeptTabs:
 
     async def keep_tallies(self, tallies: Sequence[tuple[int, int, pb.Usage]]) -> None:
         """Takes what a dead server had noted, each with its session's key and its effect."""
+        self.has_tallies = True
         rows = [(at, 0, 0, "", "", "", used.SerializeToString(), key) for key, at, used in tallies]
         if rows:
             await self._writer.write([(_KEEP, rows)])
