@@ -72,6 +72,13 @@ async def test_a_queue_stops_at_the_share_and_leaves_the_tenant_its_room(shop, u
     assert (await site["backend"].run("hi", "s")).turn.result.text == LARGE
 
 
+async def test_what_a_backend_adds_to_a_users_session_is_not_the_users(shop, user):
+    site = await shop(user_max_stored_bytes=100_000)
+    await (ann := site.bearing(user())).run("hi")
+    await upload(site["backend"], "s")
+    assert (await ann.run("more")).turn.result.text == "Ok."
+
+
 async def test_forks_at_once_do_not_pass_the_share(shop, user):
     ann = (await shop(user_max_stored_bytes=700_000)).bearing(user())
     await upload(ann, "s")

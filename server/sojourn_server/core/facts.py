@@ -81,6 +81,8 @@ class Lookup:
     """Whose session it is, or is about to be."""
     user: str = ""
     """The end user who is among the callers, if one is."""
+    backend_takes_over: bool = False
+    """Whether a backend writes to a session in which no end user's work is open."""
     waking: bool = False
     rewound_turns: set[int] = field(default_factory=set)
     """The turns that rewinds name, where 0 is the last that stands."""

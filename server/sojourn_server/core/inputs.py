@@ -126,6 +126,8 @@ class Submit(Request[pb.Ack]):
         if self.create:
             self.create.look_up(lookup)
         lookup.user = self.actor.user or lookup.user
+        if (user_turns := lookup.state.user_turns) and not self.actor.user:
+            lookup.backend_takes_over = lookup.state.turns_at_work.isdisjoint(user_turns)
         commands.look_up(lookup, self.command)
 
     def decide(self, draft: Draft) -> Any:

@@ -236,7 +236,8 @@ class LiveSession:
             facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs), generation)
             if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
                 facts.no_place = facts.no_place or overloaded("more sessions at work")
-            self.effects.user = lookup.user or self.effects.user
+            if lookup.user or lookup.backend_takes_over:
+                self.effects.user = lookup.user
             facts.draining, facts.culprits = self._owner.draining, culprits
             facts.partial_replies = self.effects.partial_replies()
             self.effects.tabs.show(facts)

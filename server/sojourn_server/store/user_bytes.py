@@ -59,7 +59,7 @@ class UserBytes:
         self._known.pop(tenant, None)
 
     def charge(self, tenant: str, key: int, user: str, decided: Round) -> list[Write]:
-        """`user` is the end user who has sent the session a command since it woke, if any has."""
+        """`user` is the end user who last wrote to the session, unless a backend has taken over."""
         state = decided.state
         if not user and state.owner and state.born_under is not None:
             user = user_name(tenant, state.owner)
