@@ -32,6 +32,7 @@ ON_EITHER_STORE = {
 }
 # All but these tests, which are about SQLite's files or about a server that has no peers.
 SQLITE_ONLY = {
+    "test_a_damaged_child_is_named_and_can_be_left_out",
     "test_a_bad_config_names_its_fault",
     "test_a_blob_lasts_as_long_as_any_fork_that_names_it",
     "test_a_call_that_another_node_forwards_is_not_charged_again",
