@@ -40,7 +40,7 @@ class Actor:
         """Whose share it uses, or "". A token that names only a session is a user of its own."""
         if not self.is_end_user:
             return ""
-        return user_name(self.tenant, self.owner or f"\0{self.session_id}")
+        return user_name(self.tenant, self.owner, self.session_id)
 
     @property
     def sees_options(self) -> bool:
@@ -97,8 +97,8 @@ class Actor:
             raise beyond_token("the session has passed to an agent that this token is not for")
 
 
-def user_name(tenant: str, owner: str) -> str:
-    return f"{tenant}\0{owner}"
+def user_name(tenant: str, owner: str, session_id: str = "") -> str:
+    return f"{tenant}\0{owner}" if owner or not session_id else f"{tenant}\0\0{session_id}"
 
 
 def beyond_token(message: str) -> Fault:

@@ -49,7 +49,7 @@ class Tabs:
         tab.needs_price, tab.within_quota_ms = decided.needs_prices, decided.within_quota_ms
         tab.keep = functools.partial(self._store.tabs.keep, ref.key, began)
         if state.user_turns and state.active and state.active.number in state.user_turns:
-            tab.user = user_name(ref.tenant, state.owner or f"\0{ref.id}")
+            tab.user = user_name(ref.tenant, state.owner, ref.id)
         tab.context_tokens = state.context.tokens
         tab.tally = Tally(self._recorder, ref.key, began)
         return tab
