@@ -175,6 +175,23 @@ def test_work_that_ran_among_others_takes_turns_until_one_runs_alone():
     assert [record.convictions for record in judge(crowd[:1], records, run=4)] == [1]
 
 
+def test_users_code_is_found_although_the_loop_serves_someone_else_at_every_crash():
+    records, guard = {}, Sighting(1, "guard of 2", users=True, running=True)
+    for run in (1, 2, 3):
+        beside = Sighting(100 + run, "model call of turn 1", running=True)
+        records |= {each.session: each for each in judge([guard, beside], records.values(), run)}
+    assert [session for session, each in records.items() if each.convictions] == [1]
+
+
+@pytest.mark.parametrize("users", [True, False], ids=["users-code", "seen-as-often"])
+def test_work_is_not_blamed_while_its_company_is_as_likely_a_cause(users):
+    records, tool = {}, Sighting(1, "tool call_5_0", users=True, running=True)
+    for run in range(1, 9):
+        beside = Sighting(100 + run * users, "guard of 2", users=users, running=True)
+        records |= {each.session: each for each in judge([tool, beside], records.values(), run)}
+    assert not any(each.convictions for each in records.values())
+
+
 def test_strikes_that_chance_has_brought_do_not_add_up():
     records = []
     for run in range(1, 100):

@@ -4,6 +4,8 @@
 |--------------------------------------------|--------------------------------------------------|
 | Got the fatal signal in its own thread     | Is guilty                                        |
 | Was the only code running                  | Gets a strike, and is guilty if it has enough    |
+| Was a user's, and has more strikes than    | Is judged as if it had run alone                 |
+| the server's own work that ran beside it   |                                                  |
 | Was running, among others                  | Gets a strike, and next runs in a smaller group  |
 | Had a thread, which may have been waiting  | Gets its first strike, and is watched next time  |
 | Was waiting, and so was all other work     | Loses its strikes, since the kill came from outside |
@@ -50,8 +52,13 @@ def judge(sightings: Sequence[Sighting], known: Iterable[Suspect], run: int) -> 
     ]
     if any(seen.signalled for seen in sightings):
         pairs = [(seen, record) for seen, record in pairs if seen.signalled]
-    crowd = sum(_stands_out(*pair) for pair in pairs)
-    judged = ((old, _after(seen, old, crowd)) for seen, old in pairs if old.last_crash != run)
+    crowd = [pair for pair in pairs if _stands_out(*pair)]
+    chief = _chief_suspect(crowd, run)
+    judged = (
+        (old, _after(seen, old, len(crowd), chief=seen is chief))
+        for seen, old in pairs
+        if old.last_crash != run
+    )
     return [replace(new, last_crash=run) for old, new in judged if new != old]
 
 
@@ -64,11 +71,23 @@ def _stands_out(seen: Sighting, record: Suspect) -> bool:
     )
 
 
-def _after(seen: Sighting, record: Suspect, crowd: int) -> Suspect:
+def _chief_suspect(crowd: Sequence[tuple[Sighting, Suspect]], run: int) -> Sighting | None:
+    """A busy loop is always in some session's work, so users' code in a thread is never alone."""
+    if len(crowd) == 1:
+        return crowd[0][0]
+    # Another node may have counted this crash against some of them already.
+    strikes = [record.strikes - (record.last_crash == run) for _, record in crowd]
+    users = [place for place, (seen, _) in enumerate(crowd) if seen.users]
+    if len(users) == 1 and sum(each >= strikes[users[0]] for each in strikes) == 1:
+        return crowd[users[0]][0]
+    return None
+
+
+def _after(seen: Sighting, record: Suspect, crowd: int, *, chief: bool) -> Suspect:
     if _stands_out(seen, record):
         strikes = record.strikes + 1
         enough = _STRIKES_IF_STEADY if seen.steady else _STRIKES
-        if seen.signalled or (crowd == 1 and strikes >= enough):
+        if seen.signalled or (chief and strikes >= enough):
             return replace(record, strikes=strikes, convictions=record.convictions + 1)
         if crowd == 1:
             return replace(record, strikes=strikes)
