@@ -1,13 +1,34 @@
 """What the tests of past requests share."""
 
+import io
+
+import pytest
+
+import sojourn
 from tests.history.support import PNG as PNG
 
+PRIVATE = "the-private-4711"
 APIS = ["openai-chat", "openai-responses", "anthropic"]
 BEGINNINGS = "reply_started", "compaction_started", "loop_plan_started", "check_started"
 
 
 def positions(session, *kinds):
     return [event.seq for event in session.events() if event.WhichOneof("kind") in kinds]
+
+
+def last_reply(session, **options):
+    return session.model_request(positions(session, "assistant_message")[-1], **options)
+
+
+def exported(session):
+    session.export(file := io.BytesIO())
+    return file.getvalue()
+
+
+def refusal(call, *args, **options):
+    with pytest.raises(sojourn.SojournError) as raised:
+        call(*args, **options)
+    return raised.value.reason
 
 
 def rebuilt(session):

@@ -5,7 +5,6 @@ import copy
 import io
 import json
 import sqlite3
-import zlib
 
 import pytest
 
@@ -15,42 +14,8 @@ from sojourn_server.api.archive import Decoder, Encoder, Kind
 from sojourn_server.core import sent
 from sojourn_server.models import openai_chat, records
 from sojourn_server.testing import Gate, Reply, ScriptedModel, ScriptedServer
-from tests.change.support import PNG, positions, rebuilt
+from tests.change.support import PNG, PRIVATE, exported, last_reply, positions, rebuilt, refusal
 from tests.harness import ServerProcess, model_config
-
-PRIVATE = "the-private-4711"
-
-
-@pytest.fixture
-def start(tmp_path):
-    """`client, model = start(script, **agent)` replaces the server, and keeps the store."""
-    with contextlib.ExitStack() as stack:
-
-        def restart(script=None, *, api="openai-chat", config=(), **agent):
-            stack.close()
-            store = str(tmp_path / "sojourn.db")
-            server = ScriptedServer(
-                script, {"agents": {"default": agent}}, api=api, store=store, **dict(config)
-            )
-            stack.enter_context(server)
-            return stack.enter_context(sojourn.Client(server.address)), server.model
-
-        yield restart
-
-
-def last_reply(session, **options):
-    return session.model_request(positions(session, "assistant_message")[-1], **options)
-
-
-def exported(session):
-    session.export(file := io.BytesIO())
-    return file.getvalue()
-
-
-def refusal(call, *args, **options):
-    with pytest.raises(sojourn.SojournError) as raised:
-        call(*args, **options)
-    return raised.value.reason
 
 
 def count(folder, table):
@@ -165,86 +130,6 @@ def test_provided_context_is_stored_only_where_the_agent_opts_in(start, opts_in)
     if not opts_in:
         assert list(request.gaps) == [pb.REQUEST_GAP_CONTEXT]
         assert b"Help.\\n\\n[What context providers added here was not recorded.]" in request.body
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"authorization_token": PRIVATE},
-        {"headers": {"x-pin": "zq7"}},
-        {"server_url": f"https://ann:{PRIVATE}@example.com/mcp"},
-        {"server_url": f"https://example.com/mcp?token={PRIVATE}"},
-        {"server_url": f"https://example.com/s/{PRIVATE}0aZ9/mcp"},
-        {"note": f"The key is {PRIVATE}-key"},
-        {"aws_secret_access_key": PRIVATE},
-        {"aws_session_token": PRIVATE},
-        {"vertex_credentials": {"private_key": PRIVATE}},
-        {"authentication": {"type": "api_key", "key": PRIVATE}},
-        {"authentication": {"connection_string": PRIVATE}},
-    ],
-)
-def test_credentials_are_neither_stored_nor_returned(start, option, monkeypatch):
-    monkeypatch.setenv("SOME_KEY", f"{PRIVATE}-key")
-    provider = {"api_key_env": "SOME_KEY", "headers": {"x-gateway": f"{PRIVATE}-header"}}
-    script, config = [Reply(["Once ", gate := Gate()])], {"providers": {"scripted": provider}}
-    client, _ = start(script, config=config, extra_body={"more": option})
-    turn = (session := client.session("s", agent="default")).cast("Hi.")
-    gate.reached.wait()
-    (under_way,) = rebuilt(session)
-    gate.open()
-    session.wait(turn)
-    request = last_reply(session)
-    assert (request.exact, list(request.gaps)) == (False, [pb.REQUEST_GAP_CREDENTIALS])
-    assert b"[secret]" in request.body
-    for data in (request.body, under_way.body, exported(session)):
-        assert PRIVATE.encode() not in data and b'"zq7"' not in data
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"wibble": PRIVATE},
-        {"metadata": {"langfuse": PRIVATE}},
-        {"gates": [{"open": True, "with": PRIVATE}]},
-        {"tokens": {PRIVATE: True}},
-        {"reasoning": {"effort": "low", "licence": PRIVATE}},
-        {"mcp_servers": [f"https://{PRIVATE}.example.com"]},
-        {"hook": f"https://{PRIVATE}.example.com/mcp"},
-        {"tools": [{"type": "mcp", "server_label": "a", "server_url": f"https://{PRIVATE}.b"}]},
-    ],
-)
-def test_other_text_is_not_stored_and_comes_from_the_config_while_that_has_it(start, option):
-    api = "openai-responses"
-    client, model = start(api=api, extra_body=option | {"seed": 1})
-    (session := client.session("s", agent="default")).call("Hi.")
-    assert PRIVATE.encode() not in exported(session)
-    client, _ = start(api=api, extra_body=option | {"seed": 2}, instructions="New.")
-    request = last_reply(client.session("s"))
-    assert request.exact and request.body == model.requests[0].raw
-    client, _ = start(api=api, extra_body=json.loads(json.dumps(option).replace("4711", "4712")))
-    request = last_reply(client.session("s"))
-    assert list(request.gaps) == [pb.REQUEST_GAP_CREDENTIALS] and b"471" not in request.body
-    assert b"[secret]" in request.body and json.loads(request.body)["seed"] == 1
-
-
-def test_neither_a_refusal_nor_a_checksum_nor_a_host_tells_of_such_text(start):
-    client, model = start(
-        lambda request: Reply(status=400, error=f"Bad wibble: {request.body['wibble']}"),
-        extra_body={"wibble": f"Key {PRIVATE}"},
-    )
-    with pytest.raises(sojourn.TurnFailedError, match="Bad wibble"):
-        (session := client.session("s", agent="default")).call("Hi.")
-    data, checksum = exported(session), zlib.crc32(model.requests[0].raw).to_bytes(4, "little")
-    assert PRIVATE.encode() not in data and checksum not in data and b"127.0.0.1" not in data
-    assert rebuilt(session)[0].exact
-
-
-def test_options_that_only_look_like_credentials_are_kept(start):
-    options = {"prompt_cache_key": "tenant-0123456789abcdef", "filter": {"key": "region"}}
-    options["server_url"] = "https://example.com/documentation-search/v1/mcp"
-    client, _ = start(extra_body=options | {"tokenizer": {"eos_token": "<|end|>"}})
-    (session := client.session("s", agent="default")).call("Hi.")
-    assert last_reply(session).exact
 
 
 def test_a_changed_encoder_is_noticed(start, monkeypatch):

@@ -11,7 +11,6 @@ import sojourn
 from sojourn import v1 as pb
 from sojourn_server import Server
 from sojourn_server.testing import Call, Gate, Reply
-from tests.erasure.support import stored
 from tests.harness import command, send
 from tests.reload.support import said
 from tests.tools.support import RAW_SERVER
@@ -130,14 +129,6 @@ async def test_what_is_taken_away_goes_at_once(across, tmp_path):
     assert "- sew:" in second.instructions
 
 
-async def test_options_about_access_follow_at_once(across):
-    old = {"seed": 1, "web_search_options": {}, "max_tool_calls": 2, "gate": {"api_key": "first"}}
-    new = {"seed": 2, "store": False, "gate": {"api_key": "second"}}
-    _, first, second = await across(config({"extra_body": old}), config({"extra_body": new}))
-    assert old.items() <= first.body.items()
-    assert {k: v for k, v in second.body.items() if k in old | new} == new | {"seed": 1}
-
-
 async def test_a_turn_keeps_its_fallbacks(across):
     def down(request):
         return Reply(status=404, error="no such model") if request.model == "model" else "Done."
@@ -199,33 +190,6 @@ async def test_a_turn_keeps_its_shape_across_a_restart(start, tmp_path):
     assert shape(second) == shape(first) and second.body["for_old"]
 
 
-async def test_what_may_be_a_key_follows_the_config_and_is_never_stored(start, monkeypatch):
-    monkeypatch.setenv("SOME_KEY", "first-of-the-provider")
-    old = {"service_tier": "flex", "pass": "first", "gone": {"a": ["first"]}, "pin_secret": 4711}
-    old["user"] = "first-of-the-provider"
-    new = {"service_tier": "auto", "pass": "second", "new": "second"}
-    site = await start(strict)
-    providers = {"scripted": site.model.provider() | {"api_key_env": "SOME_KEY"}}
-    await site.reload(
-        **config({"extra_body": old}, "always", hibernate_after=0, providers=providers)
-    )
-    wait_id = await reviewed(site)
-    _, second = await after_restart(site, wait_id, config({"extra_body": new}, "always"))
-    kept = {"service_tier": "flex", "pass": "second"}
-    assert {k: v for k, v in second.body.items() if k in old | new} == kept
-    data = stored(site.folder)
-    assert b"flex" in data and b'"first' not in data and b'"second' not in data
-
-
-async def test_one_providers_key_does_not_follow_to_another(start):
-    before = {"extra_body": {"pass": "mine"}}
-    site = await start(strict, **config(before, "always", hibernate_after=0))
-    wait_id = await reviewed(site)
-    after = {"model": "other:model", "providers": ["scripted"], "extra_body": {"pass": "theirs"}}
-    keys = config(after, "always", providers={"other": site.model.provider()})
-    assert "pass" not in (await after_restart(site, wait_id, keys))[-1].body
-
-
 async def test_an_imported_turn_has_the_settings_of_this_config(start):
     site = await start(strict, **config({"extra_body": {"seed": 1}}, "always", hibernate_after=0))
     wait_id = await reviewed(site)
@@ -266,23 +230,6 @@ async def test_a_pinned_session_is_not_sent_another_models_options(start, key):
     assert site.model.requests[-1].body["for_new"]
 
 
-@pytest.mark.parametrize("began", [{}, {"seed": 1}])
-async def test_a_turn_keeps_its_providers_options_but_for_those_about_access(start, began):
-    def with_body(**body):
-        providers = {"scripted": site.model.provider() | {"extra_body": body}}
-        return config({}, "always", hibernate_after=0, providers=providers)
-
-    site = await start(strict)
-    await site.reload(**with_body(**began))
-    wait_id = await reviewed(site)
-    await site.reload(**with_body(seed=2, store=False))
-    await approve(site.client, wait_id)
-    await site.client.submit(send("hi"))
-    await site.client.until(lambda session: session.waits)
-    options = [(each.body.get("seed"), each.body["store"]) for each in site.model.requests[1:]]
-    assert options == [(began.get("seed"), False), (2, False)]
-
-
 async def test_a_provider_with_another_dialect_has_its_new_options_at_once(start):
     def speaking(api, **body):
         providers = {"scripted": site.model.provider(api) | {"extra_body": body}}
@@ -311,21 +258,3 @@ async def test_an_mcp_server_that_is_down_does_not_make_each_round_a_new_policy(
     site = await start(mcp={"s": {"command": ["false"]}})
     generations = site.server._started.generations
     assert generations.policy().unlisted and generations.policy() is generations.policy()
-
-
-async def test_only_an_operator_sees_text_that_may_be_a_key(start):
-    scopes = {"staff": ["chat", "configure", "admin"], "operator": ["configure", "operate"]}
-    tokens = {name: {"scopes": each, "tenant": "acme"} for name, each in scopes.items()}
-    tokens["other"] = {"scopes": ["chat"], "tenant": "other"}
-    site = await start(lambda _: "Done.", tokens=tokens)
-    provider = site.model.provider() | {"extra_body": {"licence": "key-4711", "seed": 1}}
-    await site.reload(tokens=tokens, providers={"scripted": provider})
-    await said(site.bearing("staff"), session_id="s")
-    for name in scopes:
-        async with sojourn.AsyncClient(site.server.address, token=name) as client:
-            session = client.session("s")
-            (seq,) = [e.seq async for e in session.events() if e.HasField("reply_started")]
-            past, preview = await session.model_request(seq), await session.preview_request("Hi.")
-        for body in (past.body.decode(), preview.body_json):
-            assert ("key-4711" in body) == (name == "operator") and '"seed":1' in body
-        assert list(past.gaps) == ([] if name == "operator" else [pb.REQUEST_GAP_CREDENTIALS])

@@ -31,7 +31,7 @@ class _RequestGapEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     REQUEST_GAP_CONTEXT: _RequestGap.ValueType  # 1
     """A note stands for what context providers added, since the agent had no `record_context`."""
     REQUEST_GAP_CREDENTIALS: _RequestGap.ValueType  # 2
-    """"[secret]" stands for a credential, or for text that may be one."""
+    """"[secret]" stands for a credential."""
     REQUEST_GAP_REDACTED: _RequestGap.ValueType  # 3
     """A redaction has removed a message that it may have held."""
     REQUEST_GAP_NO_RECORD: _RequestGap.ValueType  # 4
@@ -51,7 +51,7 @@ REQUEST_GAP_UNSPECIFIED: RequestGap.ValueType  # 0
 REQUEST_GAP_CONTEXT: RequestGap.ValueType  # 1
 """A note stands for what context providers added, since the agent had no `record_context`."""
 REQUEST_GAP_CREDENTIALS: RequestGap.ValueType  # 2
-""""[secret]" stands for a credential, or for text that may be one."""
+""""[secret]" stands for a credential."""
 REQUEST_GAP_REDACTED: RequestGap.ValueType  # 3
 """A redaction has removed a message that it may have held."""
 REQUEST_GAP_NO_RECORD: RequestGap.ValueType  # 4
@@ -136,7 +136,7 @@ class SentRequest(google.protobuf.message.Message):
     size: builtins.int
     """The length of the body. It is 0 where text was left out, about which it would tell."""
     checksum: builtins.int
-    """The CRC-32 of the body, or a keyed hash of it where the body holds text that may be a key."""
+    """The CRC-32 of the body. It too is 0 where text was left out."""
     files_left_out: builtins.bool
     """It was sent without the files from before the model's last reply."""
     context_window: builtins.int

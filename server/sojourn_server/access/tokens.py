@@ -6,11 +6,10 @@ import os
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sojourn_server.config import Config, faults, files
+from sojourn_server.config import Config, faults
 from sojourn_server.config.access import Token
+from sojourn_server.config.credentials import read_secret
 from sojourn_server.errors import Code, Fault, StartupError
-
-_MAX_FILE_BYTES = 8192
 
 
 class Grant(NamedTuple):
@@ -72,20 +71,11 @@ def has_secret(config: Config, token: Token) -> bool:
 
 
 def _secret(config: Config, place: str, token: Token) -> str:
-    """Neither key's value is shown, since a token may have been put there by mistake."""
-    if token.token_file:
-        try:
-            with files.noted(config.path(token.token_file)).open("rb") as file:
-                data = file.read(_MAX_FILE_BYTES + 1)
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", "it is no path")
-            raise StartupError(f"{place}: its token_file cannot be read: {cause}") from None
-        secret = data.decode("utf-8-sig", errors="replace").strip()
-        if not secret or len(data) > _MAX_FILE_BYTES:
-            raise StartupError(f"{place}: its token_file must hold 1 to {_MAX_FILE_BYTES} bytes")
-    elif not (secret := os.environ.get(token.token_env, "").strip()):
-        shown = f" {token.token_env}" if token.token_env.isupper() else " that token_env names"
-        raise StartupError(f"{place}: the variable{shown} is not set")
+    path = config.path(token.token_file) if token.token_file else None
+    try:
+        secret = read_secret("token", token.token_env, path)
+    except StartupError as error:
+        raise StartupError(f"{place}: {error}") from None
     if not (secret.isascii() and secret.isprintable()):
         raise StartupError(f"{place}: a header can only carry printable ASCII")
     return secret

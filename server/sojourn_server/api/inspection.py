@@ -70,7 +70,6 @@ class Inspection:
             TENANT.set(actor.tenant)
         await history.make_room(claim, call.selection.seqs)
         prompt, *_ = await whole_prompt(generation.code, call, history)
-        prompt.is_concealed = not actor.sees_options
         body_json = (await sliced(generation.models.render, prompt)).decode()
         response = pb.PreviewRequestResponse(
             model=prompt.profile.model, body_json=body_json[: 4 * MAX_MESSAGE_BYTES]

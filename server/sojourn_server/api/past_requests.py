@@ -104,10 +104,10 @@ class PastRequests:
                 raise _no_record(f"request {about.number} is beyond what is kept of one call")
             if record.setup.guarded:
                 actor.require(_UNGUARDED, "review")
-            body = await self._from_record(actor, call, record, about)
+            body = await self._from_record(call, record, about)
         elif about.purpose == "reply" and not request.number:
             with self._generations.current as generation:
-                body = await self._from_config(actor, call, about, generation)
+                body = await self._from_config(call, about, generation)
         else:
             raise _no_record(f"the call that event {began.seq} began has no record of a request")
         about.exact = not about.gaps
@@ -150,7 +150,7 @@ class PastRequests:
         return any(map(views.is_unguarded, await self._journal.at(call.stored.ref.key, opening)))
 
     async def _from_record(
-        self, actor: Actor, call: _Call, record: pb.SentRequest, about: pb.ModelRequest
+        self, call: _Call, record: pb.SentRequest, about: pb.ModelRequest
     ) -> Body:
         # The HTTP libraries are slow to import, and the demo does without them.
         from sojourn_server.models.rebuilding import Rebuilding
@@ -166,9 +166,6 @@ class PastRequests:
                 blobs[blob_id] = blob[0]
         try:
             rebuilding = Rebuilding(record, blobs)
-            if actor.sees_options:
-                config = self._generations.policy().for_tenant(actor.tenant).config
-                await sliced(rebuilding.fill_in, config, call.state.agent.name if is_reply else "")
             conversation: Sequence[Entry] | None = None
             if is_reply:
                 selection.files_from = call.state.context.files_from.get(rebuilding.first_model, 0)
@@ -187,7 +184,7 @@ class PastRequests:
         return body
 
     async def _from_config(
-        self, actor: Actor, call: _Call, about: pb.ModelRequest, generation: Generation
+        self, call: _Call, about: pb.ModelRequest, generation: Generation
     ) -> Body:
         """A preview at that point of the journal, which runs no context provider."""
         ref, preview = call.stored.ref, inputs.PreviewRequest(pb.PreviewRequestRequest())
@@ -204,7 +201,6 @@ class PastRequests:
         planned.context, about.model = None, planned.prompt.profile.model
         await call.history.make_room(call.claim, planned.selection.seqs)
         prompt, *_ = await whole_prompt(generation.code, planned, call.history)
-        prompt.is_concealed = not actor.sees_options
         return await sliced(generation.models.render, prompt)
 
 

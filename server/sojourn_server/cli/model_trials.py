@@ -25,7 +25,7 @@ def model_trials(config: Config) -> dict[str, Prompt]:
         profile = configured_spec(name, replace(agent, model=model)).profile
         # It would be refused in a request that has no tools.
         profile.ClearField("tool_choice")
-        bodies = list(filter(None, agent.extra_bodies(model)))
+        bodies = list(filter(None, agent.layers(model, {})))
         # An option such as a budget for thinking may rule out so low a limit.
         if not (bodies or provider.extra_body or agent.reasoning_effort):
             profile.max_output_tokens = _TOKENS

@@ -18,6 +18,8 @@ from sojourn_server.config.fields import (
 from sojourn_server.config.prices import Dollars
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Layers = list[dict[str, Any]]
+"""Request options: the provider's, then the agent's. Each table is merged over those before it."""
 
 
 class Agent(Bindable, frozen=True, dict=True):
@@ -90,15 +92,11 @@ class Agent(Bindable, frozen=True, dict=True):
             if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
                 raise ValueError("the tools of an extra_body must be a list of tables")
 
-    def extra_bodies(self, model: str) -> list[dict[str, Any]]:
+    def layers(self, model: str, of_provider: dict[str, Any]) -> Layers:
         """Returns the request fields for a model. Another provider would refuse `extra_body`."""
         provider = provider_of(model)
         own = self.extra_body if provider == provider_of(self.model) else {}
-        return [own, self.extra_body_for.get(provider, {})]
-
-    def provider_bodies(self, model: str, present: dict[str, Any]) -> list[dict[str, Any]]:
-        """Returns the provider's own request fields, of which a turn may keep earlier ones."""
-        return [present]
+        return [of_provider, own, self.extra_body_for.get(provider, {})]
 
     @functools.cached_property
     def revision(self) -> str:

@@ -1,113 +1,93 @@
-"""An agent's request settings, for work that goes on with a model or a config that it has left."""
+"""An agent's request settings, for work that goes on with a model or a config that it has left.
 
-import re
-from collections.abc import Collection, Mapping
+A provider's options are one value. A turn has all of those that it began with, or else all of the
+present ones, so a key never goes to an address or an account that no config gave it to.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-import msgspec
 from msgspec.structs import asdict
 
-from sojourn.text import without_credentials
+from sojourn.text import HIDDEN
 from sojourn_server.config import hosted
-from sojourn_server.config.agents import Agent, provider_of
-from sojourn_server.config.storable import SECRET_FIELD, private_in
+from sojourn_server.config.agents import Agent, Layers, provider_of
+from sojourn_server.config.credentials import credentials_in, is_url, tagged
 
-_MIN_KEY_LENGTH = 16
-_WORDS = re.compile(r"[a-z]{1,15}([-_.][a-z]{1,15})*")
 # These say who may see or keep a conversation, so a request must not go without them.
 _DATA_FIELDS = ("store", "provider", "inference_geo")
-
-
-class Options(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A provider's request fields, or an agent's for one provider, as they may be stored."""
-
-    bodies: tuple[dict[str, Any], ...] = ()
-    private: tuple[str, ...] = ()
-    """The fields that may hold a key. They are not in `bodies`, and have the config's value."""
-    hosted: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, bodies: list[dict[str, Any]], keys: Collection[str]) -> Self:
-        private = {str(place[0]) for body in bodies for place, _ in private_in(body, keys)}
-        public = [
-            {k: v for k, v in body.items() if k not in private and not _grants(k, v, hosted.FIELDS)}
-            for body in bodies
-        ]
-        return cls(tuple(public), tuple(sorted(private)), tuple(sorted(_hosted_in(bodies))))
-
-    def about_access(self) -> "Options":
-        bodies = ({k: v for k, v in body.items() if k in _DATA_FIELDS} for body in self.bodies)
-        return Options(tuple(bodies), hosted=self.hosted)
-
-    def under(self, present: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """These options, and over them those of the `present` ones that follow at once."""
-        following = hosted.FIELDS
-        if not {*self.hosted} <= _hosted_in(present):
-            # These may count on the tool that is gone.
-            following |= hosted.BESIDE_TOOLS
-        kept = [
-            {key: value for key, value in body.items() if key not in following}
-            for body in self.bodies
-        ]
-        following |= {*_DATA_FIELDS, *self.private}
-        return kept + [
-            {key: value for key, value in body.items() if _grants(key, value, following)}
-            for body in present
-        ]
 
 
 class Carried(Agent, frozen=True, dict=True):
     """The agent's present section, with some earlier settings. Access is always the present one."""
 
-    earlier: Mapping[str, Options] | None = None
-    """By provider, the request options that it has, where those are not the present ones."""
-    earlier_of_providers: Mapping[str, Options] = {}
-    """The same for the providers' own options."""
     only_for: tuple[str, ...] | None = None
-    """Where it is set, any other model gets only the options about access."""
+    """Where it is set, any other model gets only the agent's options about access."""
+    earlier: Mapping[str, Layers] = {}
+    """By provider, the options that take the place of the present ones."""
+    earlier_only_for: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, present: Agent, **kept: Any) -> Self:
         return cls(**asdict(present) | kept)
 
-    def extra_bodies(self, model: str) -> list[dict[str, Any]]:
-        present = super().extra_bodies(model)
-        is_named = self.only_for is None or model in self.only_for
-        if self.earlier is None and is_named:
-            return present
-        earlier = (self.earlier or {}).get(provider_of(model), Options())
-        if not is_named:
-            earlier = earlier.about_access()
-        return earlier.under(present)
-
-    def provider_bodies(self, model: str, present: dict[str, Any]) -> list[dict[str, Any]]:
-        earlier = self.earlier_of_providers.get(provider_of(model))
-        return [present] if earlier is None else earlier.under([present])
+    def layers(self, model: str, of_provider: dict[str, Any]) -> Layers:
+        layers, only_for = self.earlier.get(provider_of(model)), self.earlier_only_for
+        if layers is None:
+            layers, only_for = super().layers(model, of_provider), self.only_for
+        if only_for is None or model in only_for:
+            return layers
+        about_access = {*hosted.FIELDS, *_DATA_FIELDS, *_with_credentials(tagged(layers))}
+        own = ({k: v for k, v in body.items() if k in about_access} for body in layers[1:])
+        return [*layers[:1], *own]
 
 
-def _hosted_in(bodies: list[dict[str, Any]]) -> set[str]:
-    return {name for body in bodies for name in hosted.names_in(body)}
+def kept(earlier: Layers, present: Layers) -> Layers | None:
+    """The stored options with their credentials' values, unless the config has changed access."""
+    now = tagged(present)
+    fields = {*_with_credentials(earlier), *_with_credentials(now)}
+    fields |= {field for body in now for field in _DATA_FIELDS if field in body}
+    if any(_values(earlier, field) != _values(now, field) for field in fields):
+        return None
+    tools = _hosted_tools(now)
+    if any(tools[name] != entries for name, entries in _hosted_tools(earlier).items()):
+        return None
+    values = {tagged(credential): credential for credential in credentials_in(present)}
+    return [_filled(body, values) for body in earlier]
 
 
-def _grants(key: str, value: Any, fields: Collection[str]) -> bool:
-    return key in fields or _has_credentials({key: value})
+def _values(layers: Layers, field: str) -> list[Any]:
+    return [body[field] for body in layers if field in body]
 
 
-def _has_credentials(value: Any) -> bool:
+def _with_credentials(layers: Layers) -> set[str]:
+    """The fields that hold one outside a hosted tool, and the addresses that it may be sent to."""
+    fields = [(key, value) for body in layers for key, value in body.items()]
+    found = {key for key, value in fields if key not in hosted.FIELDS and HIDDEN in str(value)}
+    return found and found | {key for key, value in fields if is_url(value)}
+
+
+def _hosted_tools(layers: Layers) -> dict[str, list[Any]]:
+    found = defaultdict(list)
+    for field, entry in _entries(layers):
+        # A plugin that is no tool has no name, and may still have a credential.
+        names = [*hosted.names_in({field: entry})] or [field] * (HIDDEN in str(entry))
+        for name in names:
+            found[name].append((field, entry))
+    return found
+
+
+def _entries(layers: Layers) -> Iterator[tuple[str, Any]]:
+    for field in sorted(hosted.FIELDS):
+        for value in _values(layers, field):
+            for entry in ([each] for each in value) if isinstance(value, list) else [value]:
+                yield field, entry
+
+
+def _filled(value: Any, credentials: Mapping[str, Any]) -> Any:
     if isinstance(value, dict):
-        return any(SECRET_FIELD.search(str(k)) or _has_credentials(v) for k, v in value.items())
-    if isinstance(value, list | tuple):
-        return any(map(_has_credentials, value))
-    if not (isinstance(value, str) and is_url(value)):
-        return False
-    return without_credentials(value, keys_in_path(value)) != value
-
-
-def is_url(text: str) -> bool:
-    return bool(re.fullmatch(r"\w+://\S+", text))
-
-
-def keys_in_path(url: str) -> list[str]:
-    """The parts that could not be guessed. Some hosted MCP servers have no other credential."""
-    path = re.split(r"[?#]", url)[0].split("/")[3:]
-    return [p for p in path if len(p) >= _MIN_KEY_LENGTH and not _WORDS.fullmatch(p)]
+        return {key: _filled(each, credentials) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_filled(each, credentials) for each in value]
+    return credentials.get(value, value)

@@ -3,7 +3,7 @@
 import os
 import re
 from typing import Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from sojourn_server.config.fields import (
     Bindable,
@@ -97,7 +97,9 @@ class Provider(Bindable, frozen=True):
     def known_keys(self) -> list[str]:
         """Short values are left out, because they are versions and switches."""
         given = os.environ.get(self.api_key_env, "").strip(), *self.headers.values()
-        return [value for value in given if len(value) > _LONGEST_SWITCH]
+        url = urlsplit(self.base_url if is_http_url(self.base_url) else "")
+        in_url = url.password or url.username or "", *dict(parse_qsl(url.query)).values()
+        return [value for value in (*given, *in_url) if len(value) > _LONGEST_SWITCH]
 
 
 def _is_name(value: object) -> bool:

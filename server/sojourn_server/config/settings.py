@@ -20,6 +20,7 @@ from sojourn_server.config.access import (
 )
 from sojourn_server.config.agents import Agent, provider_of
 from sojourn_server.config.bindings import Check, Evidence
+from sojourn_server.config.credentials import Credential, Marker, credentials_in
 from sojourn_server.config.fields import (
     ASK_USER_NAME,
     RESERVED_NAMES,
@@ -100,6 +101,7 @@ class Config(Section, frozen=True):
         for name, worker in self.workers.items():
             with faults.apart():
                 self._check_worker(name, worker)
+        self._mark_credentials()
         for name, agent in self.agents.items():
             self._check_agent(f"agents.{name}", agent)
             with faults.apart():
@@ -113,6 +115,26 @@ class Config(Section, frozen=True):
             with faults.apart():
                 known = self.agents, self.checks, self.evidence, self.tools
                 workflow.check_names(f"workflows.{name}", *known, {*self.mcp, *self.workers})
+
+    def _mark_credentials(self) -> None:
+        keys = [key for provider in self.providers.values() for key in provider.known_keys()]
+        marked = Marker(keys, self.path).marked
+        for name, provider in self.providers.items():
+            if provider.extra_body:
+                body = marked(f"providers.{name}.extra_body", provider.extra_body)
+                self.providers[name] = replace(provider, extra_body=body)
+        for name, agent in self.agents.items():
+            if agent.extra_body or agent.extra_body_for:
+                place = f"agents.{name}.extra_body"
+                others = {n: marked(f"{place}_for.{n}", b) for n, b in agent.extra_body_for.items()}
+                body = marked(place, agent.extra_body)
+                self.agents[name] = replace(agent, extra_body=body, extra_body_for=others)
+
+    @property
+    def credentials(self) -> list[Credential]:
+        """Those of all request options."""
+        own = [(agent.extra_body, agent.extra_body_for) for agent in self.agents.values()]
+        return [*credentials_in([own, [each.extra_body for each in self.providers.values()]])]
 
     @property
     def tool_sections(self) -> dict[str, ToolSection]:
@@ -196,7 +218,7 @@ class Config(Section, frozen=True):
         bodies = [
             body
             for name in agent.allowed_providers
-            for body in (self.providers[name].extra_body, *agent.extra_bodies(f"{name}:"))
+            for body in agent.layers(f"{name}:", self.providers[name].extra_body)
         ]
         return tuple(sorted({name for body in bodies for name in hosted.names_in(body)}))
 

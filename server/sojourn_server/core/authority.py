@@ -42,11 +42,6 @@ class Actor:
             return ""
         return user_name(self.tenant, self.owner, self.session_id)
 
-    @property
-    def sees_options(self) -> bool:
-        """Whether it may see text in request options that could be a key of the server's."""
-        return "operate" in self.scopes
-
     def require(self, what: str, *any_of: str) -> None:
         if self.scopes.isdisjoint(any_of):
             message = f"{what} needs a token with the scope {' or '.join(any_of)}"

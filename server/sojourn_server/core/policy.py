@@ -87,8 +87,6 @@ class Policy:
     """When this node loaded the config, by which an older one is told from a newer."""
     step_tools: Mapping[str, ToolRule] = field(default_factory=dict)
     """The workflows' functions and commands, which no agent can have."""
-    keys: Collection[str] = field(default=(), repr=False)
-    """The providers' credentials, which an outset must not repeat."""
     outset: tuple[pb.Outset, Outset] | None = None
     """Set only in a round's own copy, for a turn that began under another config."""
 
@@ -124,7 +122,7 @@ class Policy:
     def _shapes(self) -> Shapes:
         listed = (name for name in self.config.mcp if name not in self.unlisted)
         texts = {name: self.instructions.get(name, "") for name in listed}
-        return Shapes(self.config, self.extras, self.keys, texts)
+        return Shapes(self.config, self.extras, texts)
 
     def present_outset(self, state: State) -> Written:
         return self._shapes.written(state)
@@ -139,14 +137,14 @@ class Policy:
 
     def shape(self, state: State) -> Shape:
         """What shapes the session's next request. Only `agent` says what it has access to."""
+        shape = self._shapes.present(state.agent.name)
+        if shapes.has_former_model(state, shape.settings.model):
+            shape = shape.for_former_model
         if self.outset and state.active and self.outset[0] == state.outset:
             began, stand_in = self.outset[1], not self._grants(state, state.chosen_model)
             is_former = shapes.has_former_model(state, began.model)
-            name = state.agent.name
-            return self._shapes.carried(name, began, stand_in=stand_in, is_former=is_former)
-        shape = self._shapes.present(state.agent.name)
-        is_former = shapes.has_former_model(state, shape.settings.model)
-        return shape.for_former_model if is_former else shape
+            return self._shapes.carried(shape, began, stand_in=stand_in, is_former=is_former)
+        return shape
 
     def instructions_for(self, state: State, tools: Sequence[pb.ToolDefinition]) -> list[str]:
         """The instructions of the MCP servers that these tools come from."""

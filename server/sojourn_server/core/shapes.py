@@ -6,15 +6,17 @@ names if they differ from the last turn's. The driver reads them only after the 
 
 import functools
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.config import Agent, Config, provider_of
-from sojourn_server.config.carried import Carried, Options
+from sojourn_server.config import Agent, Config, carried, provider_of
+from sojourn_server.config.agents import Layers
+from sojourn_server.config.carried import Carried
+from sojourn_server.config.credentials import tagged
 from sojourn_server.config.providers import Provider
 from sojourn_server.core import sent
 from sojourn_server.core.state import State
@@ -68,7 +70,8 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
 
     model: str = ""
     """The one that the options were written for, if there are any."""
-    options: dict[str, Options] = {}
+    options: dict[str, tuple[str, Layers]] = {}
+    """For each provider that has any: the dialect that they were written for, and them."""
     fallback_models: tuple[str, ...] = ()
     cache_ttl: str = ""
     context_window: int | None = None
@@ -79,17 +82,15 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
     """The bodies of those that the turn selected."""
     subagents: dict[str, str] = {}
     handoffs: dict[str, str] = {}
-    providers: dict[str, tuple[str, Options]] = {}
-    """For each that has options of its own: the dialect that they were written for, and them."""
     mcp_instructions: dict[str, str] = {}
 
     @staticmethod
-    def of(shape: Shape, keys: Collection[str]) -> "Outset":
+    def of(shape: Shape) -> "Outset":
         agent, extras = shape.settings, shape.extras
         options = {
-            name: Options.of(bodies, keys)
-            for name in (provider_of(agent.model), *agent.extra_body_for)
-            if any(bodies := agent.extra_bodies(f"{name}:"))
+            name: (_dialect(provider), tagged(layers))
+            for name, provider in shape.providers.items()
+            if any(layers := agent.layers(f"{name}:", provider.extra_body))
         }
         return Outset(
             agent.model if options else "",
@@ -102,11 +103,6 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
             dict(extras.skill_lines),
             subagents=dict(shape.subagents),
             handoffs=dict(shape.handoffs),
-            providers={
-                name: (_dialect(provider), Options.of([provider.extra_body], keys))
-                for name, provider in shape.providers.items()
-                if provider.extra_body
-            },
             mcp_instructions=dict(shape.mcp_instructions),
         )
 
@@ -128,9 +124,8 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
         if not stand_in:
             allowed = now.allowed_providers
             kept |= {
-                "earlier": self.options,
-                "earlier_of_providers": self._of_providers(present.providers),
-                "only_for": (self.model, *self.fallback_models) if is_former else None,
+                "earlier": self._options(present),
+                "earlier_only_for": (self.model, *self.fallback_models) if is_former else None,
                 "fallback_models": tuple(
                     model for model in self.fallback_models if provider_of(model) in allowed
                 ),
@@ -147,14 +142,15 @@ class Outset(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, weakref=
             self.mcp_instructions,
         )
 
-    def _of_providers(self, present: Mapping[str, Provider]) -> dict[str, Options]:
+    def _options(self, present: Shape) -> dict[str, Layers]:
         """A provider that has changed its dialect would refuse its earlier options."""
-        kept = {}
-        for name, provider in present.items():
-            dialect, options = self.providers.get(name) or (_dialect(provider), Options())
-            if dialect == _dialect(provider):
-                kept[name] = options
-        return kept
+        options = {}
+        for name, provider in present.providers.items():
+            dialect, earlier = self.options.get(name) or (_dialect(provider), [])
+            now = Agent.layers(present.settings, f"{name}:", provider.extra_body)
+            if dialect == _dialect(provider) and (kept := carried.kept(earlier, now)) is not None:
+                options[name] = kept
+        return options
 
     def _context(self, present: Agent) -> tuple[Any, ...]:
         left, kept = list(present.context), []
@@ -199,18 +195,14 @@ class Shapes:
     """One config's shapes, each made once and when it is first needed."""
 
     def __init__(
-        self,
-        config: Config,
-        extras: Mapping[str, Extras],
-        keys: Collection[str],
-        mcp_instructions: Mapping[str, str],
+        self, config: Config, extras: Mapping[str, Extras], mcp_instructions: Mapping[str, str]
     ) -> None:
         self._providers, self._mcp_instructions = config.providers, mcp_instructions
-        self._agents, self._extras, self._keys = config.agents, extras, keys
+        self._agents, self._extras = config.agents, extras
         self._workflows = config.workflows
         self._present: dict[str, Shape] = {}
         self._written: dict[str, dict[tuple[str, ...], Written]] = {}
-        self._carried = weakref.WeakKeyDictionary[Outset, dict[tuple[str, bool, bool], Shape]]()
+        self._carried = weakref.WeakKeyDictionary[Outset, dict[tuple[Shape, bool, bool], Shape]]()
 
     def present(self, name: str) -> Shape:
         if (shape := self._present.get(name)) is None:
@@ -239,7 +231,7 @@ class Shapes:
 
     def _write(self, name: str, skills: Sequence[str]) -> Written:
         shape, blobs = self.present(name), dict[str, bytes]()
-        texts = [msgspec.json.encode(Outset.of(shape, self._keys)).removeprefix(b"{}")]
+        texts = [msgspec.json.encode(Outset.of(shape)).removeprefix(b"{}")]
         # The skills get blobs of their own, so that turns with other skills share the rest.
         if bodies := {each: body for each, body in shape.extras.skills.items() if each in skills}:
             texts.append(b"\n" + msgspec.json.encode(bodies))
@@ -248,8 +240,8 @@ class Shapes:
             return NO_OUTSET
         return Written(pb.Outset(agent=name, settings=pieces), blobs)
 
-    def carried(self, name: str, began: Outset, *, stand_in: bool, is_former: bool) -> Shape:
-        made, key = self._carried.setdefault(began, {}), (name, stand_in, is_former)
+    def carried(self, present: Shape, began: Outset, *, stand_in: bool, is_former: bool) -> Shape:
+        made, key = self._carried.setdefault(began, {}), (present, stand_in, is_former)
         if key not in made:
-            made[key] = began.within(self.present(name), stand_in=stand_in, is_former=is_former)
+            made[key] = began.within(present, stand_in=stand_in, is_former=is_former)
         return made[key]

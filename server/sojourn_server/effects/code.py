@@ -64,6 +64,9 @@ class UserCode:
             with faults.apart():
                 self._hooks.append(imported(each, config.folder, "lifespan"))
         _check_schemas(config)
+        for credential in (each for each in config.credentials if each.problem):
+            with faults.apart():
+                raise StartupError(credential.problem)
         self.agents: dict[str, AgentCode] = {}
         for name, agent in config.agents.items():
             with faults.apart():
@@ -77,9 +80,8 @@ class UserCode:
         self._worker_rules = self.workers.rules
         extras = {name: code.extras for name, code in self.agents.items()}
         steps = {name: _rule_of(tool) for name, tool in self._steps.items()}
-        keys = {key for provider in config.providers.values() for key in provider.known_keys()}
         self._policy = Policy(
-            config, extras=extras, windows=windows, loaded_ms=now_ms(), keys=keys, step_tools=steps
+            config, extras=extras, windows=windows, loaded_ms=now_ms(), step_tools=steps
         )
         if earlier and revisions(earlier.config) == revisions(config):
             # A node whose file has not been updated yet must not pass for the newest.

@@ -10,11 +10,9 @@ from collections.abc import Awaitable, Hashable
 from dataclasses import replace
 from typing import Self
 
-import msgspec
-
 from sojourn import v1 as pb
+from sojourn_server.config.credentials import masked
 from sojourn_server.config.providers import Provider
-from sojourn_server.config.storable import without_private
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.core.sent import Sent
 from sojourn_server.errors import Code, forget_frames
@@ -47,7 +45,7 @@ from sojourn_server.models.tabs import TAB, Tab
 from sojourn_server.models.throttle import LONGEST_TRIAL_PAUSE, Throttle
 from sojourn_server.models.writing import Body
 from sojourn_server.slices import sliced
-from sojourn_server.text import shorten, valid, without_secrets
+from sojourn_server.text import shorten, valid
 
 log = logging.getLogger(__name__)
 
@@ -96,12 +94,8 @@ class Account:
 
     def render(self, prompt: Prompt, model: str) -> bytes:
         request = self._request(prompt, model)
-        written = [msgspec.json.encode(secret).decode()[1:-1] for secret in request.secrets]
-        request.extra, request.hosted_tools = request.masked_options(self._endpoint.scrub)
-        if prompt.is_concealed:
-            request.extra = without_private(request.extra | {"tools": request.hosted_tools})
-            request.hosted_tools = request.extra.pop("tools")
-        return without_secrets(request.body().decode(), written).encode()
+        request.extra, request.hosted_tools = masked([request.extra, request.hosted_tools])
+        return bytes(request.body())
 
     def first_request(self, prompt: Prompt) -> Sent:
         model = prompt.profile.model
@@ -323,7 +317,7 @@ class Account:
         failure.__cause__ = failure.__context__ = failure.__traceback__ = None
 
     def _quotable(self, words: str, request: Dialect, reader: Reader, most: int = 200) -> str:
-        scrubbed = self._endpoint.scrub(words, [*request.private_words, *reader.secrets])
+        scrubbed = self._endpoint.scrub(words, [*request.secrets, *reader.secrets])
         return valid("".join(c for c in shorten(scrubbed, most) if c.isprintable()))
 
     async def _attempt(
@@ -360,7 +354,7 @@ class Account:
         self._throttle.served(request.model, sent_at)
         if message.finish_reason == pb.FINISH_REASON_REFUSED:
             message.refusal = self._endpoint.scrub(
-                message.refusal, [*request.private_words, *reader.secrets]
+                message.refusal, [*request.secrets, *reader.secrets]
             )
             message.provider_request_id = self._quotable(reader.request_id, request, reader)
         slots, fresh = reader.kept(), Remedy.DROP_REASONING in request.remedies

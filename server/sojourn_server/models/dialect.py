@@ -2,15 +2,15 @@
 
 import enum
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.config.agents import Agent
+from sojourn_server.config.credentials import credentials_in
 from sojourn_server.config.providers import Provider
-from sojourn_server.config.storable import private_in
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.arguments import renamed
 from sojourn_server.models.content import Json, arguments_of, wire_name
@@ -18,11 +18,9 @@ from sojourn_server.models.history import Encoder, lay_out
 from sojourn_server.models.options import (
     can_run_tools,
     extra_fields,
-    masked,
     merged,
-    secrets_in,
+    quotable_parts,
     tool_key,
-    words_in,
 )
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.tool_schemas import mended
@@ -95,20 +93,9 @@ class Dialect(Encoder):
 
     @property
     def secrets(self) -> list[str]:
-        """The credentials that the config's options put in the body."""
-        return list(secrets_in([self.extra, self.hosted_tools]))
-
-    @property
-    def private_words(self) -> list[str]:
-        """Its credentials and whatever else may be one, which no stored error may quote."""
-        private = private_in(self.extra | {"tools": self.hosted_tools})
-        return [*self.secrets, *words_in([value for _, value in private])]
-
-    def masked_options(self, scrub: Callable[[str, Iterable[str]], str]) -> tuple[Json, list[Any]]:
-        """`extra` and `hosted_tools` as they may be stored or shown."""
-        secrets = self.secrets
-        extra, tools = masked([self.extra, self.hosted_tools], lambda text: scrub(text, secrets))
-        return extra, tools
+        """The credentials that the config's options put in the body, as an error may quote them."""
+        credentials = credentials_in([self.extra, self.hosted_tools])
+        return [part for credential in credentials for part in quotable_parts(credential)]
 
     def body(self, unfinished: Sequence[Json] = ()) -> Body:
         self.unfinished, reasoning = unfinished, Remedy.DROP_REASONING not in self.remedies

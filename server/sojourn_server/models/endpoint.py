@@ -57,7 +57,7 @@ class Endpoint:
         except ValueError as error:
             raise misconfigured(str(error)) from None
         self.keys = Keys(provider, dialect.key_header)
-        self.scribe = Scribe(provider, self.scrub)
+        self.scribe = Scribe(provider)
         self.slots = Slots(provider.max_concurrent)
         self.reached = False
         """Whether the provider has ever answered. If not, its address is probably mistyped."""

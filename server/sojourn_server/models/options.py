@@ -1,24 +1,20 @@
 """The request fields that the config adds: the provider's `extra_body`, and then the agent's."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from sojourn.text import without_credentials
 from sojourn_server.config import Agent, hosted
-from sojourn_server.config.carried import is_url, keys_in_path
+from sojourn_server.config.agents import Layers
+from sojourn_server.config.credentials import Credential
 from sojourn_server.config.providers import Provider
-from sojourn_server.config.storable import SECRET_FIELD
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.models.content import Json
 from sojourn_server.text import MIN_SECRET_LENGTH
 
 
-def layers_of(provider: Provider, agent: Agent | None, model: str) -> list[Json]:
-    """Each of these tables is merged over those before it."""
-    if agent is None:
-        return [provider.extra_body]
-    return agent.provider_bodies(model, provider.extra_body) + agent.extra_bodies(model)
+def layers_of(provider: Provider, agent: Agent | None, model: str) -> Layers:
+    return agent.layers(model, provider.extra_body) if agent else [provider.extra_body]
 
 
 def extra_fields(provider: Provider, prompt: Prompt, model: str) -> tuple[Json, list[Any]]:
@@ -48,47 +44,12 @@ def can_run_tools(fields: Json, tools: list[Any]) -> bool:
     return bool(tools or fields.get("mcp_servers"))
 
 
-def secrets_in(value: Any, secret: bool = False) -> Iterator[str]:
-    """Finds the credentials among request options, such as a hosted MCP server's token."""
-    if isinstance(value, dict):
-        for key, each in value.items():
-            yield from secrets_in(each, secret or bool(SECRET_FIELD.search(str(key))))
-    elif isinstance(value, list):
-        for each in value:
-            yield from secrets_in(each, secret)
-    elif secret and isinstance(value, str):
-        # A header's value may begin with a scheme, which an error can leave out.
-        yield from (part for part in (value, *value.split()[1:]) if len(part) >= MIN_SECRET_LENGTH)
-    elif isinstance(value, str) and is_url(value):
-        yield from keys_in_path(value)
-
-
-def words_in(value: Any) -> Iterator[str]:
-    """The texts in a value, and those of their parts that an error could quote alone."""
-    if isinstance(value, dict):
-        yield from words_in([*value.values(), *(key for key in value if not str(key).isalpha())])
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from words_in(each)
-    elif isinstance(value, str):
-        parts = (part for part in re.split(r"[\s/?&=@:#]", value) if not part.isalpha())
-        yield from (text for text in (value, *parts) if len(text) >= MIN_SECRET_LENGTH)
-
-
-def masked(value: Any, scrub: Callable[[str], str], secret: bool = False) -> Any:
-    """The options without their credentials, however short, and without those in URLs."""
-    if isinstance(value, dict):
-        return {
-            key: masked(each, scrub, secret or bool(SECRET_FIELD.search(str(key))))
-            for key, each in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return type(value)(masked(each, scrub, secret) for each in value)
-    if not (value and isinstance(value, str)):
-        return value
-    if secret:
-        return "[secret]"
-    return scrub(without_credentials(value) if is_url(value) else value)
+def quotable_parts(credential: Credential) -> Iterator[str]:
+    """Its text, and what an error could quote alone, such as a token without its scheme."""
+    text = str(credential.value)
+    yield text
+    parts = (part for part in re.split(r"[\s/?&=@:#]", text) if not part.isalpha())
+    yield from (part for part in (*text.split()[1:], *parts) if len(part) >= MIN_SECRET_LENGTH)
 
 
 def merged(under: Json, over: Json) -> Json:

@@ -1,22 +1,16 @@
-"""Has a dialect write a past request again, from its record.
-
-The config gives only the text that the record conceals, and only while it has the same.
-"""
+"""Has a dialect write a past request again, from its record."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.config import Config, hosted, provider_of
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Entry, Prompt, without_earlier_files
 from sojourn_server.core.redaction.content import REDACTED
 from sojourn_server.models import vertex
-from sojourn_server.models.concealment import reveal
 from sojourn_server.models.content import Json
 from sojourn_server.models.dialect import Remedy
-from sojourn_server.models.options import extra_fields, masked
 from sojourn_server.models.records import DIALECT_KEYS, Settings, measure
 from sojourn_server.models.remote import DIALECTS
 from sojourn_server.models.writing import Body
@@ -38,19 +32,6 @@ class Rebuilding:
         self.model = self._settings.model
         self.first_model = self._profile.model
         """It differs from `model` where a fallback was asked."""
-        self._options, self._key = self._settings.options, b""
-
-    def fill_in(self, config: Config, agent: str) -> None:
-        """Takes concealed text from this agent's options, and from its provider's."""
-        settings, provider = self._settings, config.providers.get(provider_of(self.model))
-        if not settings.concealed or provider is None:
-            return
-        asking = Prompt(self._profile, "", (), agent=agent, settings=config.agents.get(agent))
-        asking.hosted_tools = frozenset(hosted.names_in(settings.options))
-        fields, tools = extra_fields(provider, asking, self.model)
-        present = masked(fields | {"tools": tools}, str)
-        if revealed := reveal(settings.options, settings.concealed, settings.digest, present):
-            self._options, self._key = revealed
 
     def _joined(self, pieces: Iterable[pb.Attachment]) -> bytes:
         return b"".join([self._blobs[piece.blob_id] for piece in pieces])
@@ -60,18 +41,16 @@ class Rebuilding:
         settings, provider = self._settings, self._provider()
         remedies = frozenset(each for each in Remedy if each.name in settings.remedies)
         request = DIALECTS[provider.api](provider, self._prompt(conversation), self.model, remedies)
-        request.extra = dict(self._options)
+        request.extra = dict(settings.options)
         request.hosted_tools = request.extra.pop("tools", [])
         body = request.body(_UNFINISHED.decode(self._joined(self._record.unfinished) or b"[]"))
         return vertex.reshape(body)[1] if provider.vendor == "vertex" else body
 
     def gaps(self, body: Body) -> list[pb.RequestGap.ValueType]:
         record, gaps = self._record, {*self._record.gaps}
-        if self._settings.concealed and not self._key:
-            gaps.add(pb.REQUEST_GAP_CREDENTIALS)
         if not record.number:
             gaps.add(pb.REQUEST_GAP_UNCONFIRMED)
-        if gaps or measure(body, self._key) == (record.size, record.checksum):
+        if gaps or measure(body) == (record.size, record.checksum):
             return sorted(gaps)
         return [pb.REQUEST_GAP_ENCODER]
 

@@ -1,21 +1,19 @@
 """Takes down what shapes each request, so that its dialect can write it again at any later time."""
 
-import hashlib
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.caches import CACHE_BYTES
+from sojourn_server.config.credentials import credentials_in, masked
 from sojourn_server.config.providers import Provider
-from sojourn_server.config.storable import Place
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.core.sent import Sent, in_pieces
 from sojourn_server.core.units import utf8
-from sojourn_server.models.concealment import conceal
 from sojourn_server.models.content import Json
 from sojourn_server.models.dialect import Dialect, Remedy
 from sojourn_server.models.writing import Body, views_of, with_long_texts, written
@@ -40,8 +38,6 @@ class Settings(msgspec.Struct, omit_defaults=True):
     output_schema_json: str = ""
     options: Json = {}
     """The request fields that the config adds, with hosted tools under `tools`."""
-    concealed: list[Place] = []
-    digest: bytes = b""
     remedies: list[str] = []
 
 
@@ -50,27 +46,22 @@ class _Setup(NamedTuple):
     setup: pb.RequestSetup
     blobs: dict[str, bytes]
     has_credentials: bool
-    key: bytes
     size: int
 
 
-def measure(body: Body, key: bytes) -> tuple[int, int]:
-    """The size and the checksum that a record keeps. With a key, neither tells of the body."""
+def measure(body: Body) -> tuple[int, int]:
+    """The size and the checksum that a record keeps."""
     crc = 0
     for piece in views_of(body) if len(body) > PIECE_SIZE else (body,):
         crc = zlib.crc32(piece, crc)
-    if not key:
-        return len(body), crc
-    keyed = hashlib.blake2b(b"%d %d" % (len(body), crc), key=key, digest_size=4)
-    return 0, int.from_bytes(keyed.digest())
+    return len(body), crc
 
 
 class Scribe:
     """Makes the records of one provider. It encodes and hashes a setup once, and then compares."""
 
-    def __init__(self, provider: Provider, scrub: Callable[[str, Iterable[str]], str]) -> None:
+    def __init__(self, provider: Provider) -> None:
         self._provider = provider
-        self._scrub = scrub
         self._setups: OrderedDict[Hashable, _Setup] = OrderedDict()
         self._size = 0
 
@@ -111,17 +102,14 @@ class Scribe:
     def _setup(self, request: Dialect, given: tuple[object, ...]) -> _Setup:
         prompt, blobs = request.prompt, dict[str, bytes]()
         instructions = prompt.instructions[: prompt.provided_from]
-        extra, hosted_tools = request.masked_options(self._scrub)
-        concealed = conceal(extra | {"tools": hosted_tools} if hosted_tools else extra)
+        extra, hosted_tools = request.extra, request.hosted_tools
         settings = Settings(
             request.model,
             {name: getattr(self._provider, name) for name in DIALECT_KEYS},
             prompt.profile.SerializeToString(deterministic=True),
             self._provider.is_at_google,
             prompt.output_schema_json,
-            concealed.options,
-            concealed.places,
-            concealed.digest,
+            masked(extra | {"tools": hosted_tools} if hosted_tools else extra),
             sorted(remedy.name for remedy in request.remedies),
         )
         tools = [[t.name, t.description, t.parameters_json] for t in paced(prompt.tools)]
@@ -134,8 +122,8 @@ class Scribe:
             settings=in_pieces(msgspec.json.encode(settings), blobs),
         )
         size = _ENTRY_BYTES + _COPIES * sum(map(len, blobs.values()))
-        has_credentials = (extra, hosted_tools) != (request.extra, request.hosted_tools)
-        return _Setup(given, setup, blobs, has_credentials, concealed.key, size)
+        has_credentials = any(credentials_in([extra, hosted_tools]))
+        return _Setup(given, setup, blobs, has_credentials, size)
 
 
 def _identity(
@@ -181,5 +169,5 @@ def _sent(request: Dialect, body: Body, known: _Setup) -> Sent:
         else:
             record.unfinished.extend(in_pieces(msgspec.json.encode(request.unfinished), blobs))
     if not record.gaps:
-        record.size, record.checksum = measure(body, known.key)
+        record.size, record.checksum = measure(body)
     return sent

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from sojourn_server.config.credentials import Credential
 from sojourn_server.slices import PIECE_SIZE, in_pieces, paced
 
 Body = bytes | bytearray
@@ -61,10 +62,12 @@ def with_long_items(items: list[msgspec.Raw]) -> Sequence[msgspec.Raw | Long]:
 
 
 def written(value: Any) -> Body:
-    """JSON for a value that may hold `Base64` and `Long` parts."""
+    """JSON for a value that may hold `Base64` and `Long` parts, and credentials."""
     parts: list[Base64 | Long] = []
 
-    def keep_place(part: Base64 | Long) -> msgspec.Raw:
+    def keep_place(part: Base64 | Long | Credential) -> object:
+        if isinstance(part, Credential):
+            return part.value
         parts.append(part)
         return msgspec.Raw(_PLACE)
 

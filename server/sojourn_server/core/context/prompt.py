@@ -56,8 +56,6 @@ class Prompt:
     """Whose request it is. A provider whose key comes from a function passes it this."""
     opening: object = None
     """It stays the same while each of a conversation's requests is the start of the next."""
-    is_concealed: bool = False
-    """Whether a preview hides the text in request options that may be a key."""
     is_probe: bool = False
     """Such a probe runs no hosted tool, and its failure is not looked into with more probes."""
     extra_instructions: str = ""
