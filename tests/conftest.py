@@ -40,6 +40,7 @@ SQLITE_ONLY = {
     "test_a_damaged_session_holds_up_no_other_and_can_be_deleted",
     "test_a_delete_erases_the_bytes_from_the_files",
     "test_a_full_disk_refuses_commands_and_loses_nothing",
+    "test_a_plain_turn_reads_a_quota_once",
     "test_a_setup_is_encoded_and_stored_once_and_goes_with_its_last_session",
     "test_a_store_that_can_be_read_but_not_written_costs_no_worker_its_call",
     "test_an_import_is_found_where_format_1_wrote_the_labels_in_any_order",

@@ -119,7 +119,7 @@ async def start(
     # The roster watches the host's sessions and also writes to them, so it names the host late.
     watch = functools.partial(watch_workers, store)
     roster = Roster(generations, store, lambda m: host.exchange(m), changed, watch)
-    spending = Spending(store.budgets, quotas.admit)
+    spending = Spending(store, quotas.admit)
     observers = Observers(
         [quotas, spending, alarm, bell, *([roster] if config.workers else []), *telemetry]
     )

@@ -1,6 +1,7 @@
 """What tenants and owners may spend on models. Every answer is read from the ledger.
 
-So a quota is the same on every node, and a restart does not reset it.
+So a quota is the same on every node, and a restart does not reset it. A call under a quota in
+money also reserves its highest cost: among this node's calls, and then among those of all nodes.
 """
 
 import asyncio
@@ -16,9 +17,11 @@ from sojourn_server import clock
 from sojourn_server.access.meters import REMEMBERED_TENANTS, exhausted
 from sojourn_server.config.access import Limits
 from sojourn_server.core.costs import NANOS
-from sojourn_server.errors import Fault
+from sojourn_server.errors import Fault, Outage
 from sojourn_server.models.tabs import Tab
-from sojourn_server.store.totals import DAY_MS, Calls, Totals
+from sojourn_server.store import Store
+from sojourn_server.store.reserves import Release
+from sojourn_server.store.totals import DAY_MS, Calls
 
 # A bucket's level is worked out from this many periods, and the last in this many steps.
 _PERIODS = 30
@@ -58,48 +61,51 @@ class _Purse:
 
 
 class ModelQuotas:
-    def __init__(self, totals: Totals, limits: Callable[[str], Limits]) -> None:
-        self._totals = totals
+    def __init__(self, store: Store, limits: Callable[[str], Limits]) -> None:
+        self._totals, self._reserves = store.ledger.totals, store.reserves
         self._limits = limits
         self._buckets: OrderedDict[str, _Bucket] = OrderedDict()
         self._purses: OrderedDict[tuple[str, ...], _Purse] = OrderedDict()
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     def limits_money(self, tenant: str, owner: str) -> bool:
-        limits = self._limits(tenant)
-        return bool(limits.cost_per_period or (owner and limits.owner_cost_per_period))
+        return bool(_in_money(tenant, owner, self._limits(tenant)))
 
     async def refusal(self, tenant: str, owner: str) -> Fault | None:
         """Why no model may be asked for this owner of this tenant."""
-        limits, fault = self._limits(tenant), None
-        if most := limits.cost_per_period:
-            fault = await self._out_of_money({"tenant": tenant}, most, limits)
-        if not fault and owner and (most := limits.owner_cost_per_period):
-            fault = await self._out_of_money({"tenant": tenant, "owner": owner}, most, limits)
-        if not fault and limits.tokens_per_period:
+        limits = self._limits(tenant)
+        for name, most in reversed(_in_money(tenant, owner, limits).items()):
+            if isinstance(left := await self._left(name, most, limits), Fault):
+                return left
+        if limits.tokens_per_period:
             period = limits.token_period or DAY_MS / 1000
-            fault = await self._out_of_tokens(tenant, limits.tokens_per_period, period)
-        return fault
+            return await self._out_of_tokens(tenant, limits.tokens_per_period, period)
+        return None
 
     async def reserve(self, tenant: str, tab: Tab, nanos: int) -> Fault | None:
         """Waits until the calls under way cannot spend all that is left, and joins them."""
         limits = self._limits(tenant)
-        # The owner's comes first, so that one owner's backlog does not stand in the tenant's line.
-        names: list[tuple[str, ...]] = []
-        names += [(tenant, tab.owner)] if tab.owner and limits.owner_cost_per_period else []
-        names += [(tenant,)] if limits.cost_per_period else []
-        for name in [name for name in names if name not in tab.reserves]:
-            async with (purse := self._purse(*name)).line:
-                while purse.reserved >= purse.left:
-                    purse.freed.clear()
-                    if purse.reserved:
-                        await purse.freed.wait()
-                    elif fault := await self.refusal(tenant, tab.owner):
-                        return fault
-                    else:
-                        break
-                purse.reserved += nanos
-                tab.reserves[name] = functools.partial(purse.settle, nanos)
+        for name, most in _in_money(tenant, tab.owner, limits).items():
+            if name not in tab.reserves and (fault := await self._reserve_here(name, tab, nanos)):
+                return fault
+            if self._reserves and (key := (self._reserves, name)) not in tab.reserves:
+                left = functools.partial(self._left_or_refuse, name, most, limits)
+                release = await self._reserves.take(("quota", *name), nanos, left)
+                tab.reserves[key] = functools.partial(_whatever_it_cost, release)
+        return None
+
+    async def _reserve_here(self, name: tuple[str, ...], tab: Tab, nanos: int) -> Fault | None:
+        async with (purse := self._purse(*name)).line:
+            while purse.reserved >= purse.left:
+                purse.freed.clear()
+                if purse.reserved:
+                    await purse.freed.wait()
+                elif fault := await self.refusal(name[0], tab.owner):
+                    return fault
+                else:
+                    break
+            purse.reserved += nanos
+            tab.reserves[name] = functools.partial(purse.settle, nanos)
         return None
 
     def _purse(self, *name: str) -> _Purse:
@@ -110,18 +116,25 @@ class ModelQuotas:
         self._purses.move_to_end(name)
         return purse
 
-    async def _out_of_money(self, who: dict[str, str], most: float, limits: Limits) -> Fault | None:
+    async def _left(self, name: tuple[str, ...], most: float, limits: Limits) -> int | Fault:
         period, now_ms = limits.cost_period or "month", clock.now_ms()
         start_ms, end_ms = _calendar_period(period, now_ms)
-        settled = (purse := self._purse(*who.values())).settled
+        who = dict(zip(("tenant", "owner"), name, strict=False))
+        settled = (purse := self._purse(*name)).settled
         left = round(most * NANOS) - (await self._totals.spent(Calls(who, start_ms))).cost_nanos
         # The read may have missed the calls that ended meanwhile.
         purse.left = left - (purse.settled - settled)
         if left > 0:
-            return None
+            return left
         spender = "session's owner" if "owner" in who else "tenant"
         problem = f"the {spender} has spent the budget for this {period}"
         return exhausted("COST_QUOTA", problem, (end_ms - now_ms) / 1000)
+
+    async def _left_or_refuse(self, name: tuple[str, ...], most: float, limits: Limits) -> int:
+        if isinstance(left := await self._left(name, most, limits), Fault):
+            left.outage = Outage.DOWN
+            raise left
+        return left
 
     async def _out_of_tokens(self, tenant: str, most: int, period: float) -> Fault | None:
         period_ms = period * 1000
@@ -171,6 +184,20 @@ class ModelQuotas:
             # No call begins while the bucket is in debt, unless the quota was higher at the time.
             full_ms = min(max(full_ms, last_ms), last_ms + period_ms) + tokens * token_ms
         return _Bucket(full_ms, counted_from_ms, counted, now_ms, token_ms)
+
+
+def _in_money(tenant: str, owner: str, limits: Limits) -> dict[tuple[str, ...], float]:
+    """The owner's comes first, so that one owner's backlog does not stand in the tenant's line."""
+    quotas: dict[tuple[str, ...], float] = {}
+    if owner and limits.owner_cost_per_period:
+        quotas[(tenant, owner)] = limits.owner_cost_per_period
+    if limits.cost_per_period:
+        quotas[(tenant,)] = limits.cost_per_period
+    return quotas
+
+
+def _whatever_it_cost(release: Release, _cost: int) -> None:
+    release()
 
 
 def _calendar_period(period: str, now_ms: int) -> tuple[int, int]:

@@ -37,7 +37,7 @@ class Quotas(Observer):
         self._meter, self._user_bytes = store.meter, store.user_bytes
         self._owed_a_reply: set[tuple[str, str]] = set()
         self._requests = Buckets()
-        self._model_quotas = ModelQuotas(store.ledger.totals, self._limits)
+        self._model_quotas = ModelQuotas(store, self._limits)
         self._users = UserQuotas()
         self._streams = Places(0)
         # Every running session counts against new commands. Only one with work of its own holds

@@ -1,4 +1,4 @@
-"""Lets the forks that share a budget ask a model one at a time.
+"""Lets the forks that share a budget ask a model one at a time, on whichever nodes they are.
 
 What a call costs is known only when it ends. If a thousand forks all asked at once, each would
 find the budget unspent.
@@ -20,8 +20,8 @@ from sojourn_server.engine.observers import Observer
 from sojourn_server.engine.tasks import Admit
 from sojourn_server.errors import Fault
 from sojourn_server.models.tabs import Tab
-from sojourn_server.store import SessionRef
-from sojourn_server.store.budgets import Budgets
+from sojourn_server.store import SessionRef, Store
+from sojourn_server.store.reserves import Release
 
 
 @dataclass(slots=True)
@@ -30,13 +30,16 @@ class _Place:
 
     effect: Effect
     charges: Sequence[budgets.Charge]
+    budget_id: str
     lock: asyncio.Lock
     held: bool = False
+    release: Release | None = None
+    """Set once the forks on other nodes wait for it too."""
 
 
 class Spending(Observer):
-    def __init__(self, sums: Budgets, first: Admit) -> None:
-        self._sums = sums
+    def __init__(self, store: Store, first: Admit) -> None:
+        self._sums, self._reserves = store.budgets, store.reserves
         self._first = first
         self._locks = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
         self._places: dict[tuple[str, str], dict[int, _Place]] = {}
@@ -47,6 +50,9 @@ class Spending(Observer):
         for place in list(places.values()) if (places := self._places.get(ref.name)) else ():
             if place.effect is effect:
                 place.held = place.held or await place.lock.acquire()
+                if self._reserves and not place.release:
+                    name = "budget", ref.tenant, place.budget_id
+                    place.release = await self._reserves.take(name, 1, _room_for_one)
                 for charge in place.charges:
                     spent = await self._sums.spent(ref.tenant, charge.budget_id)
                     if failure := budgets.reached(charge.ceilings, spent or pb.Usage()):
@@ -62,7 +68,8 @@ class Spending(Observer):
         for began, effect in decided.start.items() if decided.charges else ():
             if isinstance(effect, ModelCall | Summarise | AskModelPlanner):
                 lock = self._locks.setdefault((ref.tenant, state.budget_id), asyncio.Lock())
-                self._places.setdefault(ref.name, {})[began] = _Place(effect, decided.charges, lock)
+                place = _Place(effect, decided.charges, state.budget_id, lock)
+                self._places.setdefault(ref.name, {})[began] = place
 
     def released(self, ref: SessionRef) -> None:
         for began in list(self._places.get(ref.name, ())):
@@ -72,5 +79,11 @@ class Spending(Observer):
         places = self._places[ref.name]
         if (place := places.pop(began)).held:
             place.lock.release()
+        if place.release:
+            place.release()
         if not places:
             del self._places[ref.name]
+
+
+async def _room_for_one() -> int:
+    return 1

@@ -252,6 +252,14 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (who, session)
         ) {clustered}""",
         "CREATE INDEX user_bytes_by_session ON user_bytes (session)",
+        """CREATE TABLE reserves (
+            id {int64} PRIMARY KEY,
+            purse {int64} NOT NULL,
+            position {int64} NOT NULL,
+            amount {int64} NOT NULL,
+            node {int64} NOT NULL REFERENCES nodes ON DELETE CASCADE
+        )""",
+        "CREATE INDEX reserves_in_order ON reserves (purse, position)",
         "CREATE TABLE ledger_gaps (tenant TEXT PRIMARY KEY, until_ms {int64} NOT NULL)",
         """CREATE TABLE tabs (
             session {int64} NOT NULL,

@@ -19,6 +19,7 @@ from sojourn_server.store.listings import Listings
 from sojourn_server.store.memories import Memories
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.notices import Notices
+from sojourn_server.store.reserves import Reserves
 from sojourn_server.store.revisions import Revisions
 from sojourn_server.store.sqlite import Sqlite
 from sojourn_server.store.suspects import Suspects
@@ -53,6 +54,7 @@ class Store:
         self.ledger = Ledger(database, writer, keys.new)
         self.tabs = KeptTabs(database, writer)
         self.budgets = Budgets(database, leases)
+        self.reserves = Reserves(database, writer, leases) if leases.shared else None
         self.authors = Authors(database, writer, sweeper, self.memories, keys.new)
         self.census = Census(database, journal)
         self.revisions = Revisions(database, writer, meter, sweeper, journal, keys.new)
@@ -111,6 +113,8 @@ class Store:
     async def close(self) -> None:
         await self._writer.flush()
         await self.ledger.close()
+        if self.reserves:
+            await self.reserves.close()
         await self.leases.leave()
         await self.database.close()
 

@@ -11,7 +11,8 @@ from sojourn_server.store.maintenance.view import View, held, open_view
 from sojourn_server.store.store import is_postgres
 
 _TABLES = """SELECT name FROM sqlite_master WHERE type = 'table'
-    AND name NOT IN ('nodes', 'leases', 'workers', 'worker_offers', 'worker_stragglers')
+    AND name NOT IN ('nodes', 'leases', 'reserves')
+    AND name NOT IN ('workers', 'worker_offers', 'worker_stragglers')
     AND name NOT LIKE 'sqlite%'"""
 # A position counts commits in SQLite and transactions in PostgreSQL. 0 is before them all.
 _COLUMNS = {"notices": "session, tenant, 0"}
