@@ -1,4 +1,4 @@
-"""Finds a child's task or answer on the other side, where it is a message of that session."""
+"""Finds a child's task, steer or answer on the other side, where it is a message too."""
 
 import itertools
 from collections.abc import AsyncIterator
@@ -9,6 +9,9 @@ from sojourn_server.core.redaction.content import REDACTED
 from sojourn_server.store import SessionRef, Store
 from sojourn_server.store.journal import LAST
 from sojourn_server.store.slices import SLICE_ROWS
+
+# A steer first ends the reply that it cuts, which takes a few events.
+_NEAR = 8
 
 
 class Counterpart(NamedTuple):
@@ -79,13 +82,13 @@ class Counterparts:
         """A participant has several tasks and answers, known by their orders and reports."""
         order, report = event.order_given.order, before.child_reported.report
         child_id = order.child_session_id or report.child_session_id
-        is_either = order.step or event.HasField("answer_given")
+        is_either = _has_message(order) or event.HasField("answer_given")
         if not (is_either and (key := await self._store.directory.descendant(ref, [child_id]))):
             return None
-        if order.step:
+        if _has_message(order):
             async for taken in self._each(key, "order_taken", 0):
-                if taken.order_taken.number == event.seq:
-                    return Counterpart((child_id, f"task {event.seq}"), child_id, taken.seq + 1)
+                if taken.order_taken.number == event.seq and (seq := await self._said(key, taken)):
+                    return Counterpart((child_id, f"task {event.seq}"), child_id, seq)
             return None
         ends = [end.seq async for end in self._each(key, "turn_finished", 0)]
         seq = max((seq for seq in ends if seq < report.number), default=0)
@@ -94,10 +97,14 @@ class Counterparts:
     async def _in_instance(
         self, ref: SessionRef, before: pb.Event, event: pb.Event, parent: SessionRef
     ) -> Counterpart | None:
+        if event.HasField("turn_steered"):
+            async for taken in self._each(ref.key, "order_taken", max(0, event.seq - _NEAR - 1)):
+                if taken.seq < event.seq and await self._said(ref.key, taken) == event.seq:
+                    before = taken
         if number := before.order_taken.number:
             for given in await self._journal.at(parent.key, [number]):
                 order = given.order_given.order
-                if order.child_session_id == ref.id and order.step:
+                if order.child_session_id == ref.id and _has_message(order):
                     return Counterpart((ref.id, f"task {number}"), parent.id, number)
         report = event.report_made.report
         if REDACTED in (report.result.text, report.result.failure.message):
@@ -110,8 +117,22 @@ class Counterparts:
                     break
         return None
 
+    async def _said(self, key: int, taken: pb.Event) -> int:
+        """Where a child has the message of an order that it took, or 0."""
+        for event in await self._journal.page(key, taken.seq, taken.seq + _NEAR):
+            if event.HasField("order_taken") or event.command_id:
+                break
+            if event.HasField("turn_queued") or event.HasField("turn_steered"):
+                return event.seq
+        return 0
+
     async def _each(self, key: int, kind: str, after: int) -> AsyncIterator[pb.Event]:
         while events := await self._journal.of_kind(key, kind, after, LAST, SLICE_ROWS):
             for event in events:
                 yield event
             after = events[-1].seq
+
+
+def _has_message(order: pb.Order) -> bool:
+    """Whether it is a participant's task or steer."""
+    return bool(order.step) or order.HasField("steer")

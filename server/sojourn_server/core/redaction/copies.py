@@ -7,6 +7,7 @@ from sojourn_server.core.calls import doubt
 from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.redaction import content
 from sojourn_server.core.redaction.outputs import Outputs
+from sojourn_server.core.redaction.tasks import Tasks
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, invalid
 
@@ -56,7 +57,7 @@ class Copies:
         self._waits: dict[str, str] = {}
         """By each wait whose end is a copy, the call that it is about."""
         self._children: set[str] = set()
-        self._outputs = Outputs()
+        self._outputs, self._tasks = Outputs(), Tasks()
         for part, shown in content.parts_of(target):
             self._seed(part, shown=shown)
         if call_id := call_of(wait).id if wait.id else "":
@@ -80,6 +81,9 @@ class Copies:
         elif isinstance(part, pb.AnswerGiven):
             # The result of a step's call has such a text without its quotes.
             self.texts.update(content.strings_in(f'{{"answer": {part.answer_json}}}'))
+        elif isinstance(part, pb.AttemptClosed) and part.failed:
+            # It has a verdict's feedback after some words of its own.
+            self.texts.update({part.feedback.partition(": ")[2]} - {"", content.REDACTED})
         elif isinstance(part, pb.Signal):
             self._signals.append(part)
             # An iteration's message is its loop's, with the signal after it.
@@ -92,6 +96,8 @@ class Copies:
         untold = (turn.outcome.call_id for turn in state.queue if turn.outcome)
         if self._loop in state.loops:
             need = f"loop {self._loop} still needs the message: stop it"
+        elif target.order_given.order.HasField("steer") and state.runs_workflow:
+            need = "the workflow still needs the steer: let it end, or cancel it"
         elif any(map(state.has_call, self._calls | self._results)) or self._is_open(target):
             need = "a background call still needs the message: let it end, or cancel it"
         elif not self._calls.isdisjoint(untold):
@@ -121,7 +127,7 @@ class Copies:
             self._check_ended(event)
         is_near = not event.turn or event.turn in self._turns
         self._follow(event, before, is_near=is_near)
-        whole = is_sent_again or self._follows_from(event, before)
+        whole = is_sent_again or self._tasks.are_in(event) or self._follows_from(event, before)
         if not whole and is_near and not self._is_open(event):
             whole = any(self._repeats(part, event) for part, _ in parts)
         if whole and (wait := _wait_of(event)).id:
@@ -158,6 +164,7 @@ class Copies:
                 changed |= content.blank_annotations(part, self.texts)
         self.blanked.update([event.seq] if changed else ())
         self._outputs.note(event, changed=changed)
+        self._tasks.note(event, before, changed=changed)
         return changed
 
     def _repeats(self, part: Any, event: pb.Event) -> bool:
