@@ -5,11 +5,11 @@ import signal
 import pytest
 
 from sojourn_server.engine.crashes import wreck
-from sojourn_server.testing import Gate, Reply, ScriptedModel
+from sojourn_server.testing import Call, Gate, Reply, ScriptedModel
 from tests import postgres
 from tests.access.support import fault
 from tests.harness import Client, ServerProcess, command, model_config, send, until
-from tests.ledger.support import agreed, costing, totals
+from tests.ledger.support import agreed, costing, total, totals
 from tests.operations.support import rows
 
 LONG = "word " * 400
@@ -153,3 +153,41 @@ async def test_a_quota_holds_across_a_kill_and_a_deletion(model, server, client,
     after = await fault(client.run("more", "new"))
     assert before.reason == after.reason == reason
     assert after.retry_delay == pytest.approx(before.retry_delay, abs=300)
+
+
+@pytest.mark.parametrize("text", ["hi", "delegate"])
+async def test_deleting_a_crashed_session_counts_the_cut_call_and_makes_no_other(crashed, text):
+    model, client = await crashed(text)
+    before = len(model.requests)
+    await client.DeleteSession(session_id="s")
+    row = await total(client)
+    assert (row.calls, row.estimated_calls) == (before, 1) and len(model.requests) == before
+
+
+async def test_a_deletion_that_is_refused_lets_the_crashed_work_go_on(crashed):
+    model, client = await crashed("delegate")
+    (child,) = (await client.ListSessions(parent_session_id="s")).sessions
+    model.add("Helped.", "Done.")
+    assert await fault(client.DeleteSession(session_id=child.id))
+    await client.until(lambda session: session.last_result.text == "Done.")
+
+
+@pytest.fixture
+async def crashed(model, tmp_path, monkeypatch):
+    """A server that has left the session "s" asleep, whose reply or whose child's was cut."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    helper = "subagents = ['clerk']\n[agents.clerk]\nmodel = 'scripted:m'\ndescription = 'Helps.'"
+    with ServerProcess(tmp_path, f"{config(model, 'recover = false')}\n{helper}") as server:
+        async with Client(server.address) as client:
+
+            async def crash(text):
+                model.add(*[Call("clerk", {"task": "Go."})] * (text == "delegate"))
+                model.add(Reply(["Half", gate := Gate()]))
+                await client.CreateSession(session_id="s")
+                await client.submit(send(text))
+                await gate.reached
+                server.kill()
+                server.start()
+                return model, client
+
+            yield crash

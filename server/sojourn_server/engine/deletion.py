@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
@@ -26,8 +26,13 @@ class Expiry:
 
 class Eraser:
     def __init__(
-        self, store: Store, session: Callable[[str, str], LiveSession], deliver: Deliverer
+        self,
+        store: Store,
+        session: Callable[[str, str], LiveSession],
+        deliver: Deliverer,
+        rouse: Callable[[str, list[str]], None],
     ) -> None:
+        self._rouse = rouse
         self._journal = store.journal
         self._directory = store.directory
         self._session = session
@@ -63,7 +68,7 @@ class Eraser:
         It gives the key, which the caller must have swept.
         """
         session = self._session(tenant, session_id)
-        with Until(session, lambda *_: None):
+        with Until(session, lambda *_: None), self._stilled(session) as afterwards:
             readable = await self._woken_for_deletion(session, by_parent=by_parent)
             async with session.exclusive():
                 if by_parent and not any(await self._directory.find(tenant, session_id)):
@@ -83,7 +88,7 @@ class Eraser:
                         at_work = {*state.children, *state.outboxes, *state.strays}
                         if not by_parent:
                             exchange.check_released(state)
-                cut = session.effects.tabs.end_all()
+                cut = session.effects.tabs.end_all(afterwards)
                 session.forget()
                 await session.effects.cleaned_up()
                 try:
@@ -101,6 +106,18 @@ class Eraser:
                 session.machine.deleted = True
                 session.dismiss(not_found(session_id, deleted=True))
         return stored.ref.key
+
+    @contextlib.contextmanager
+    def _stilled(self, session: LiveSession) -> Iterator[contextlib.ExitStack]:
+        """Waking begins again what a crash has cut. None of that may run, unless it lives on."""
+        was_awake = session.machine.awake
+        with session.effects.held_back(), contextlib.ExitStack() as stack:
+            try:
+                yield stack
+            except BaseException:
+                if not was_awake and (state := session.machine.state):
+                    self._rouse(session.ref.tenant, list(state.children))
+                raise
 
     async def _is_held(self, stored: Stored) -> bool:
         """Whether an operator has paused it, or any session that would go with it."""

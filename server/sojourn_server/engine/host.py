@@ -53,7 +53,7 @@ class Host:
         self.draining = False
         self.pool = pool
         pool.shed = self._shed
-        self.eraser = Eraser(store, self.session, self.deliver)
+        self.eraser = Eraser(store, self.session, self.deliver, self.rouse)
         self.redactor = Redactor(store, self.session, self.exchange)
         self._config = config
         self._store = store

@@ -263,7 +263,7 @@ class LiveSession:
         inputs.clear()
         self._observers.tell("committed", ref, decided, time.monotonic() - began)
         self._carry_out(decided, published, generation)
-        if waking and decided.state.children:
+        if waking and decided.state.children and not self.effects.holds:
             self._owner.rouse(ref.tenant, list(decided.state.children))
 
     def _weigh(self) -> None:

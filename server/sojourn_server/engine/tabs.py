@@ -1,5 +1,6 @@
 """The tabs of a session's effects, and what becomes of a call that no round takes."""
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Container, Sequence
 
@@ -84,7 +85,7 @@ class Tabs:
         while self.open:
             self.open.popitem()[1].abandon()
 
-    def end_all(self) -> Bill:
+    def end_all(self, after_commit: contextlib.ExitStack) -> Bill:
         """For the commit that deletes a session. Without it, recovery counts these calls."""
         owner, records = "", list[Record]()
         self.wake, self._late = None, []
@@ -92,6 +93,7 @@ class Tabs:
             tab = self.open.popitem()[1]
             owner = tab.owner
             records += tab.records()
+            after_commit.callback(tab.detach_reserves())
             tab.close(records)
         cost = total_usage(record.usage for record in records)
         charges = [charge._replace(cost=cost, opening=None) for charge in self._charges]

@@ -1,9 +1,10 @@
 """Runs a session's effects, each in a task, and posts their outcomes back to it."""
 
 import asyncio
+import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Container, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from sojourn import v1 as pb
@@ -111,6 +112,7 @@ class EffectTasks:
         """The end user whose share the work uses: the last to send a command since it woke."""
         self.probation: Probation | None = None
         """Set while work that a crash has cut is being watched."""
+        self.holds: set[asyncio.Event] = set()
         self._lines: dict[int, ToolLine] = {}
         self._launcher = launcher
         self._vault = vault
@@ -133,6 +135,16 @@ class EffectTasks:
         if self.preview:
             self.preview.hidden = self.preview.began in stopping
         self.tabs.hold(stopping)
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[None]:
+        """The effects that begin meanwhile do nothing until the end of this."""
+        self.holds.add(over := asyncio.Event())
+        try:
+            yield
+        finally:
+            self.holds.remove(over)
+            over.set()
 
     def follow(
         self, ref: SessionRef, decided: Round, history: History, generation: Generation
@@ -199,6 +211,8 @@ class EffectTasks:
         TAB.set(tab)
         with launcher.pool.claim(ref.tenant, self.user) as claim:
             try:
+                for hold in tuple(self.holds):
+                    await hold.wait()
                 if stagger and isinstance(effect, RunTool):
                     async with stagger.turn():
                         await self._store_results_first(ref.tenant)

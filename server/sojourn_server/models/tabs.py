@@ -105,11 +105,22 @@ class Tab:
             self._keep(ended)
         self._saved.update([each.id for each in self._open], [each.id for each in self._ended])
 
+    def detach_reserves(self) -> Callable[[], None]:
+        """Gives what frees them, which must wait until the calls so far are on disk."""
+        reserves, self.reserves = self.reserves, {}
+        cost = sum(record.usage.cost_nanos for record in self.records()) if reserves else 0
+
+        def free() -> None:
+            for settle in reserves.values():
+                settle(cost)
+
+        return free
+
     def _shut(self) -> None:
         self._closed = True
         self.hold(False)
-        while self.reserves:
-            self.reserves.popitem()[1](sum(record.usage.cost_nanos for record in self.records()))
+        if self.reserves:
+            self.detach_reserves()()
         if tally := self.tally:
             self.tally = None
             tally.clear()
