@@ -20,6 +20,7 @@ LAYOUTS = {
     11: "f9986a7f5485",
     12: "ed408cf778df",
     13: "3cdadef0b372",
+    14: "3c99bc3dcff3",
 }
 
 

@@ -8,7 +8,9 @@ import pytest
 from sojourn import v1 as pb
 from sojourn_server.core.calls import doubt
 from sojourn_server.core.context.tail import Runs
+from sojourn_server.core.inputs import GiveUp
 from sojourn_server.core.schemas import fingerprint
+from sojourn_server.engine.host import Host
 from sojourn_server.testing import Call
 from tests.erasure.support import (
     CONFIG,
@@ -200,5 +202,44 @@ async def test_a_doubt_passes_between_a_turn_and_its_workflows(tmp_path, config,
 
     async with running(tmp_path, script, **settings) as client:
         await client.run("Go.")
+        waits = (await client.until(lambda session: session.waits or len(ran) > 1)).waits
+        assert len(ran) == 1 and "may already have taken effect" in waits[0].reason
+
+
+@pytest.mark.parametrize("how", ["cancel_call", "retry"])
+async def test_a_call_waits_for_the_doubts_of_a_child_that_is_stopping(
+    tmp_path, config, ran, monkeypatch, how
+):
+    deliver, reachable, parents = Host.deliver, asyncio.Event(), []
+
+    async def slowly(host, request):
+        parents.append(host.session(request.tenant, "s"))
+        if request.order.cancel:
+            await reachable.wait()
+        return await deliver(host, request)
+
+    monkeypatch.setattr(Host, "deliver", slowly)
+    settings, steps = config(), {"only": {"tool": "wire", "inputs": {"text": "input"}}}
+    settings["workflows"] = {"flow": {"steps": steps, "background": how == "cancel_call"}}
+    settings["agents"]["default"]["workflows"] = ["flow"]
+    begun = ["Begun."] if how == "cancel_call" else []
+    replies = [Call("flow", {"input": MARK}), *begun, Call("wire", {"text": MARK})]
+
+    def has_asked(events):
+        return any(c.name == "wire" for e in events for c in e.assistant_message.tool_calls)
+
+    async with running(tmp_path, replies, **settings) as client:
+        await client.CreateSession(session_id="s")
+        await client.submit(send("Go."))
+        await until(lambda: ran)
+        if how == "cancel_call":
+            session = await client.until(lambda session: not session.active_turn)
+            await client.submit(command(cancel_call={"call_id": session.background_calls[0].id}))
+            await client.submit(send("Do it yourself."))
+        else:
+            await parents[0].ask(GiveUp())
+            await client.submit(command(retry={}))
+        await until(client.events, has_asked)
+        reachable.set()
         waits = (await client.until(lambda session: session.waits or len(ran) > 1)).waits
         assert len(ran) == 1 and "may already have taken effect" in waits[0].reason

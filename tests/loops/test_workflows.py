@@ -7,6 +7,7 @@ import pytest
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server import Plan
+from sojourn_server.engine.host import Host
 from sojourn_server.providers import CheckProvider, ProviderRefused
 from sojourn_server.testing import Call, Gate, Reply
 from tests.harness import until
@@ -119,6 +120,33 @@ async def test_an_iteration_waits_for_a_missing_provider_and_keeps_its_signal(
     (done,) = [each for each in await instances(rig) if each.status == pb.TURN_STATUS_COMPLETED]
     assert json.loads(done.input_json) == {"version": 7}
     assert (await rig.loop()).iterations == 1 and not (await rig.loop()).failure.reason
+
+
+async def test_an_iteration_that_a_late_order_began_is_not_begun_again(releasing, monkeypatch):
+    deliver = Host.deliver
+
+    async def after_a_late_order(host, request):
+        """A node that had pinned the workflow before it died gets its order through first."""
+        if (order := request.order).HasField("overtaken"):
+            late = pb.Order(number=order.number - 1, assignment=order.overtaken)
+            late.assignment.pins.add(provider="ci", participant="writer", pin_json="{}")
+            rig.server.providers.bind("ci", lambda _: True)
+            to = {"tenant": request.tenant, "session_id": request.session_id, "sender": "s"}
+            await deliver(host, pb.DeliverRequest(order=late, **to))
+            await until(lambda: rig.model.requests)
+        return await deliver(host, request)
+
+    monkeypatch.setattr(Host, "deliver", after_a_late_order)
+    workflows = release(["ci"])
+    first = {"participant": "writer", "task": "Tag."}
+    workflows["release"]["steps"] = {"tag": first, **workflows["release"]["steps"]}
+    rig = await releasing(lambda _: "Done.", workflows, checks={"ci": {"bind_later": True}})
+    await rig.session.start_loop(workflow="release", on_signal="tag", unlimited=True)
+    await rig.session.signal("tag", {"version": 7})
+    await rig.clock.advance("2h")
+    assert len(await instances(rig)) == 1
+    loop = await rig.loop()
+    assert (loop.iterations, loop.failure.reason) == (1, "OUTCOME_UNKNOWN")
 
 
 async def test_an_approval_outlasts_a_restart_and_is_given_in_the_loops_session(

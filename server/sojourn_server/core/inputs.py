@@ -240,7 +240,7 @@ class PreviewRequest(Request[replies.ModelCall]):
 
 
 @dataclass(eq=False)
-class TakeOrder(Request[None]):
+class TakeOrder(Request[pb.Ack | None]):
     parent_id: str
     order: pb.Order
     secrets: Parcel | None = None
@@ -255,9 +255,10 @@ class TakeOrder(Request[None]):
         lookup.budget_ids.update(order.assignment.restrictions.budgets, order.restrictions.budgets)
         lookup.pins += order.assignment.pins
 
-    def decide(self, draft: Draft) -> None:
+    def decide(self, draft: Draft) -> pb.Ack | None:
         exchange.take_order(draft, self.parent_id, self.order)
         secrets.take_from_parent(draft, self.parent_id, self.secrets)
+        return exchange.work_begun(draft.state) if self.order.HasField("overtaken") else None
 
 
 @dataclass(eq=False)

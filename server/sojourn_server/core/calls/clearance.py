@@ -51,6 +51,15 @@ def lacks_consent(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:
     return _lacks_verdict(draft, call, rule) or _review_reason(draft, call, rule) is not None
 
 
+def awaits_doubts(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:
+    """Whether a cancelled child has yet to say which of its calls this one might repeat."""
+    state = draft.state
+    in_doubt = call.origin.in_doubt if call.origin else state.turn.in_doubt
+    if not in_doubt or rule.on_crash == "retry":
+        return False
+    return any(child.abandoned_as in in_doubt for child in state.children.values())
+
+
 def seek_consent(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
     if _lacks_verdict(draft, call, rule):
         if turns.may_start(draft, call):

@@ -85,6 +85,8 @@ def advance_calls(draft: Draft, calls: Mapping[str, OpenCall]) -> None:
         if not clearance.is_valid(draft, call, rule):
             continue
         assert rule is not None
+        if clearance.awaits_doubts(draft, call, rule):
+            continue
         if background.applies(state, call, rule):
             if not (turns.may_start(draft) and turns.passes_checkpoint(draft, call_id)):
                 return

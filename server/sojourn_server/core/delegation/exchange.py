@@ -23,6 +23,11 @@ from sojourn_server.errors import Code, Fault
 
 _GONE = (Code.NOT_FOUND, Code.FAILED_PRECONDITION)
 _LONGEST_DELAY_SECONDS = 3600
+_BEGUN = pb.Failure(
+    code=Code.ABORTED,
+    reason="OUTCOME_UNKNOWN",
+    message="its workflow may have begun before it was cancelled, and may have taken effect",
+)
 
 
 @dataclass(slots=True)
@@ -97,6 +102,12 @@ def take_order(draft: Draft, parent_id: str, order: pb.Order) -> None:
         queued.by_user = link.turn in state.user_turns
         draft.emit(taken, turn=state.turn_count + 1)
         turns.queue_turn(draft, queued)
+
+
+def work_begun(state: State) -> pb.Ack | None:
+    """What an instance answers to its dismissal, where a late order had set it to work."""
+    steps = state.workflow.steps.values() if state.workflow else ()
+    return pb.Ack(failure=_BEGUN) if any(step.attempts for step in steps) else None
 
 
 def report_if_changed(draft: Draft, link: Link) -> None:
@@ -230,6 +241,9 @@ def _order_delivered(draft: Draft, began: pb.Event, ack: pb.Ack) -> None:
         delivered.ack.turn = delivered.ack.seq = 0
     draft.emit(delivered, turn=0)
     secrets.relay_ended(draft, began.seq, ack)
+    turn = draft.state.active
+    if turn and turn.last_unpinned == order.child_session_id and ack.HasField("failure"):
+        turns.fail_turn(draft, _BEGUN)
 
 
 def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
@@ -240,7 +254,8 @@ def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
         _order_delivered(draft, began, pb.Ack(failure=failure))
         return
     if (child := draft.state.children.get(order.child_session_id)) is None:
-        _order_delivered(draft, began, pb.Ack())
+        # A dismissal that fails proves nothing about what its child has done.
+        _order_delivered(draft, began, pb.Ack(failure=failure))
         return
     for wait_id in list(child.waits):
         waits.withdraw(draft, wait_id)

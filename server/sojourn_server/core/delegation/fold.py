@@ -72,6 +72,7 @@ def order_delivered(state: State, event: pb.Event, body: pb.OrderDelivered) -> N
     if body.HasField("failure"):
         if (child := state.children[body.child_session_id]).starts_again_after(body.failure):
             state.turn.unpinned += 1
+            state.turn.last_unpinned = body.child_session_id
             _charge(state, child.payer, cost_of(pb.Usage(), subagents=-1))
         _forget_child(state, body.child_session_id)
     if (link := state.link) and body.number and body.number == link.answer.passed_on:
@@ -115,7 +116,8 @@ def _lists_of_doubts(state: State) -> Iterator[list[str]]:
     turns = [*state.open_turns, *filter(None, [state.retryable])]
     outcomes = [turn.outcome for turn in turns] + [each.outcome for each in state.inbox]
     yield from (each.in_doubt for each in (*turns, *filter(None, [*outcomes, state.link])))
-    yield from state.unknown_outcomes.values()
+    yield from (call.origin.in_doubt for call in state.background.values() if call.origin)
+    yield from (state.context.in_doubt, *state.unknown_outcomes.values())
 
 
 @transition

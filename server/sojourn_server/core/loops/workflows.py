@@ -102,7 +102,11 @@ def advance_iteration(draft: Draft, loop: Loop) -> None:
     if state.turn.children > state.turn.unpinned:
         if not any(each.is_iteration and not each.cancelled for each in state.children.values()):
             turns.fail_turn(draft, _CUT_OFF)
-    elif _waits_to_pin(state) or progress.waits_for_config(draft, needs_tools=False):
+    elif (
+        state.turn.last_unpinned in state.outboxes
+        or _waits_to_pin(state)
+        or progress.waits_for_config(draft, needs_tools=False)
+    ):
         return
     elif spent := budgets.exhausted(draft):
         turns.fail_turn(draft, spent)

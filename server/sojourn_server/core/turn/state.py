@@ -95,6 +95,8 @@ class Turn:
     """The call that a resume command has let through, or "" for the next model call."""
     unpinned: int = 0
     """How many of an iteration's children never began, since a provider could not pin them."""
+    last_unpinned: str = ""
+    """The latest of them. No other starts until it has confirmed that it did nothing."""
     in_doubt: list[str] = field(default_factory=list)
     """The marks of its calls whose outcome is unknown."""
     suspended: bool = False
