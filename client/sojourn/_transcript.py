@@ -137,6 +137,8 @@ def _note(event: pb.Event) -> str:
             return f"The turn failed: {result.failure.message}{suffix}"
         case "turn_finished" if result.status == pb.TURN_STATUS_CANCELLED:
             return "The turn was cancelled."
+        case "context_reset" if event.context_reset.for_iteration:
+            return "The next iteration has a fresh context."
         case "context_reset":
             return f"The context was reset. {event.context_reset.summary}".strip()
         case "context_compacted":

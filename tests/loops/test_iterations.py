@@ -46,7 +46,52 @@ async def test_a_fresh_context_has_only_the_iterations_message(timed):
     await rig.clock.advance("1d")
     await rig.session.call("Really?")
     seen = [texts(request) for request in rig.model.requests[1:]]
-    assert seen == [["Check."], ["Check."], ["Check.", "Two.", "Really?"]]
+    assert seen == [["Check."], ["Check."], ["Hello.", "Hi.", "Check.", "Two.", "Really?"]]
+
+
+def said(request):
+    return " ".join(" ".join(texts(request)).split())
+
+
+async def test_the_conversation_keeps_the_iterations_that_a_user_took_part_in(timed):
+    replies = ["One.", "Two.", "Noted.", Reply(["Three.", gate := Gate()]), "Minded."]
+    rig = await timed([*replies, "Four.", "Five.", "Bye."], hibernate_after=0)
+    await rig.session.start_loop("Check.", every="1h", fresh_context=True, unlimited=True)
+    await rig.clock.advance("1h")
+    await rig.session.call("Why?")
+    await rig.session.run_loop(1)
+    await gate.reached
+    await rig.session.steer("Mind it.", after_step=True)
+    gate.open()
+    await rig.clock.advance("2h")
+    await rig.session.call("Enough.")
+    assert [said(request) for request in rig.model.requests[-3:]] == [
+        "Check.",
+        "Check.",
+        "Check. Two. Why? Noted. Check. Three. Mind it. Minded. Check. Five. Enough.",
+    ]
+
+
+async def test_a_message_that_got_no_answer_outlasts_a_fresh_context(timed):
+    rig = await timed([Reply([gate := Gate()]), "One.", "Sure."])
+    await rig.session.cast("Call Ann.")
+    await gate.reached
+    await rig.session.cancel()
+    await rig.session.start_loop("Check.", every="1h", fresh_context=True, max_iterations=1)
+    await rig.clock.advance(0)
+    await rig.session.call("Well?")
+    assert said(rig.model.requests[-1]) == "Call Ann. Check. One. Well?"
+
+
+@pytest.mark.parametrize("how", ["fork", "rewind"])
+async def test_the_conversation_comes_back_where_an_iteration_is_cut(timed, how):
+    rig = await timed(["Hi.", Reply([gate := Gate()]), "Sure."])
+    await rig.session.call("Hello.")
+    await rig.session.start_loop("Check.", every="1h", fresh_context=True, unlimited=True)
+    await gate.reached
+    cut = await getattr(rig.session, how)()
+    await (cut if how == "fork" else rig.session).call("Well?")
+    assert said(rig.model.requests[-1]) == f"Hello. Hi. {'Check. ' * (how == 'fork')}Well?"
 
 
 async def test_a_fresh_context_keeps_a_steer_that_the_model_has_not_seen(timed):

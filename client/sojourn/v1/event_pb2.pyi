@@ -1156,7 +1156,9 @@ class ContextReset(google.protobuf.message.Message):
     redacted: builtins.bool
     """As in ContextCompacted."""
     for_iteration: builtins.bool
-    """It precedes an iteration with a fresh context. Messages that the model has yet to see stay."""
+    """It precedes an iteration with a fresh context. The conversation is only set aside, and is back
+    when that turn ends.
+    """
     @property
     def usage(self) -> sojourn.v1.common_pb2.Usage:
         """What the summary cost."""

@@ -132,7 +132,7 @@ class LoopSpec(google.protobuf.message.Message):
     workflow: builtins.str
     """Where set, each iteration runs this workflow in a child session, and asks no agent of its own."""
     fresh_context: builtins.bool
-    """Empties the model's context before each iteration, as a reset does."""
+    """Runs each iteration without the session's conversation, which is kept for other turns."""
     planner: builtins.str
     """A planner named in the server's config."""
     on_signal: builtins.str

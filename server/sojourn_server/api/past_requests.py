@@ -143,7 +143,7 @@ class PastRequests:
         state, agents = call.state, self._generations.config().agents
         names = (*state.earlier_agents, state.agent.name)
         has_guards = any(name in agents and agents[name].output_guards for name in names)
-        if has_guards or sent.was_guarded(state.request_setup):
+        if has_guards or state.has_sealed_iteration or sent.was_guarded(state.request_setup):
             return True
         # A context's summary comes first, but for what it has carried over.
         opening = state.context.seqs[: 1 + len(state.context.carried)]

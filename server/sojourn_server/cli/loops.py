@@ -48,7 +48,7 @@ def loops() -> None:
 @click.option("--unlimited", is_flag=True, help="Run until it is stopped.")
 @click.option("--signal-key", metavar="KEY", default="", help="A signal that also starts a run.")
 @click.option("--agent-can-stop", is_flag=True, help="Give the agent a tool that ends the loop.")
-@click.option("--fresh-context", is_flag=True, help="Reset the context before each run.")
+@click.option("--fresh-context", is_flag=True, help="Begin each run with an empty context.")
 @click.option("--name", default="", help="A name, for people.")
 @options.conversation_options
 @options.json_option

@@ -264,7 +264,7 @@ def _remark(event: pb.Event) -> str:
             return f"The message at position {event.message_redacted.seq} was redacted."
         case "session_paused":
             return "Paused."
-        case "context_reset":
+        case "context_reset" if not event.context_reset.for_iteration:
             return "The context was reset."
         case "turns_rewound":
             first, last = event.turn, event.turns_rewound.last_turn

@@ -94,6 +94,12 @@ class State:
     """The effects whose model calls were counted at a shutdown, or are another session's."""
 
     context: ModelContext = field(default_factory=ModelContext)
+    set_aside: ModelContext | None = None
+    """The conversation, while an iteration runs in a fresh context."""
+    before_iteration: ModelContext | None = None
+    """The conversation without the iteration that ends it, until anything follows that."""
+    has_sealed_iteration: bool = False
+    """Whether such an iteration has had a summary that no output guard has passed."""
     rewound: list[tuple[int, int]] = field(default_factory=list)
     """The first and the last turn of each run of rewound turns, in order."""
     earlier: Earlier | None = None
@@ -167,7 +173,8 @@ class State:
             )
             for m in self.inbox
         ]
-        return Earlier(seq, self.context.copy(), unseen, self.agent)
+        whole = self.set_aside.followed_by(self.context) if self.set_aside else self.context.copy()
+        return Earlier(seq, whole, unseen, self.agent)
 
     def keep_earlier(self, seq: int) -> None:
         """The fold calls it before an event that leaving messages out would not undo."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _LONGEST_SECONDS = 100 * 366 * 86_400
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
+_LAST = datetime.datetime(9001, 1, 1, tzinfo=datetime.UTC)
 _MILLISECOND = datetime.timedelta(milliseconds=1)
 
 
@@ -24,8 +25,8 @@ class Clock:
     """
 
     def __init__(self, start: datetime.datetime | None = None) -> None:
-        if start is not None and (start.utcoffset() is None or start <= _EPOCH):
-            raise ValueError("start needs a time zone, and must be after 1970 began")
+        if start is not None and (start.utcoffset() is None or not _EPOCH < start < _LAST):
+            raise ValueError("start needs a time zone, and must be after 1970 began and by 9000")
         self.ms = (start - _EPOCH) // _MILLISECOND if start else time.time_ns() // 1_000_000
         self._server: TimedServer | None = None
         self._moving: concurrent.futures.Future[None] | None = None

@@ -8,6 +8,7 @@ from sojourn_server.core.inputs import Submit
 
 class Background:
     def __init__(self, session):
+        self._active, self._is_fresh = 0, False
         self._world = session.world
         self._calls = {}  # the name and the arguments of each, by id
         self._pending = set()
@@ -83,10 +84,16 @@ class Background:
             self._unprompted = 0
 
     def turn_started(self, event, body):
+        self._active = event.turn
+        self._take_outcome(event)
+
+    def _take_outcome(self, event):
         if event.turn in self._queued:
             self._due.add(self._queued.pop(event.turn))
 
-    turn_finished = turn_started
+    def turn_finished(self, event, body):
+        self._is_fresh &= event.turn != self._active
+        self._take_outcome(event)
 
     def reply_started(self, event, body):
         self._owed, self._due = self._owed | self._due, set()
@@ -95,6 +102,8 @@ class Background:
         self._owed = set()
 
     def context_reset(self, event, body):
+        # What a fresh iteration lacks is back in the next turn, and is not told again there.
+        self._is_fresh = body.for_iteration
         if not body.for_iteration:
             self._owed, self._due = set(), set()
 
@@ -127,6 +136,8 @@ class Background:
         shown = set(told)
         assert self._owed <= shown, "the model is never told an outcome"
         assert len(told) == len(shown) and not shown & self._gone, "an outcome is told twice"
+        if self._is_fresh:
+            shown |= self._shown
         self._gone |= self._shown - shown
         self._owed, self._shown = set(), shown
 

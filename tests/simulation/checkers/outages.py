@@ -204,6 +204,8 @@ class Withdrawals:
         self._crashed = False  # whether the latest round ended a model call that crashed the server
         self._extents = {}  # by position
         self._sent = []  # the positions in the last request
+        self._set_aside = None  # those of the conversation's, during a fresh iteration
+        self._turn = 0
 
     def decided(self, before, inputs, facts, decided):
         outcomes = (item.outcome for item in inputs if isinstance(item, Settle))
@@ -232,7 +234,22 @@ class Withdrawals:
     def _replaced(self, event, body):
         self._sent = []
 
-    context_compacted = context_reset = session_faulted = turns_rewound = _replaced
+    context_compacted = _replaced
+
+    def _all_replaced(self, event, body):
+        self._sent, self._set_aside = [], self._set_aside and []
+
+    session_faulted = turns_rewound = _all_replaced
+
+    def context_reset(self, event, body):
+        self._sent, self._set_aside = [], self._sent if body.for_iteration else None
+
+    def turn_started(self, event, body):
+        self._turn = event.turn
+
+    def turn_finished(self, event, body):
+        if self._set_aside is not None and event.turn == self._turn:
+            self._sent, self._set_aside = self._set_aside, None
 
     def started(self, work, state):
         if work.kind != "reply_started":

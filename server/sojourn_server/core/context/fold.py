@@ -19,7 +19,7 @@ from sojourn_server.errors import Code
 
 
 def append(state: State, seq: int, size: int) -> None:
-    context = state.context
+    context, state.before_iteration = state.context, None
     context.seqs.append(seq)
     context.tokens += size
     context.fresh_tokens += size
@@ -76,7 +76,8 @@ def compaction_started(state: State, event: pb.Event, body: pb.CompactionStarted
 def context_compacted(state: State, event: pb.Event, body: pb.ContextCompacted) -> None:
     state.keep_earlier(event.seq)
     state.compaction_effect = end_effect(state, state.compaction_effect)
-    context = state.context
+    context, state.before_iteration = state.context, None
+    state.has_sealed_iteration |= body.sealed and state.set_aside is not None
     assert not (state.active and state.active.calls), "a summary before every result is in"
     assert set(body.carried) <= set(context.seqs[: body.replaced]), "carried from elsewhere"
     if body.redacted:
@@ -104,17 +105,38 @@ def context_reset(state: State, event: pb.Event, body: pb.ContextReset) -> None:
     assert state.active is None, "a reset during a turn"
     state.keep_earlier(event.seq)
     state.compaction_effect = end_effect(state, state.compaction_effect)
-    state.inbox, state.retryable = state.inbox if body.for_iteration else [], None
+    if body.for_iteration:
+        _set_aside(state)
+        return
+    state.inbox, state.retryable = [], None
+    state.set_aside = state.before_iteration = None
     before, seqs, size = state.context, [event.seq] if body.summary else [], len(body.summary) // 3
     if body.redacted:
         summaries.keep_replaced(before, event.seq, len(before.seqs), size)
     state.context = ModelContext(
         seqs, proven=len(seqs), tokens=size, redacted_summaries=before.redacted_summaries
     )
-    if body.for_iteration:
-        # The iteration's own files were noted when it was queued, and no client has lifted a doubt.
-        state.context.has_large_result = before.has_large_result
-        state.context.in_doubt = before.in_doubt
+
+
+def _set_aside(state: State) -> None:
+    """An iteration that nothing has followed leaves the conversation, which so does not grow."""
+    bring_back(state, may_pass=False)
+    present = state.context
+    state.set_aside, state.before_iteration = state.before_iteration or present, None
+    # The iteration's own files were noted when it was queued, and no client has lifted a doubt.
+    state.context = ModelContext(
+        has_large_result=present.has_large_result,
+        in_doubt=present.in_doubt,
+        redacted_summaries=present.redacted_summaries,
+    )
+    state.set_aside.in_doubt, state.set_aside.redacted_summaries = [], {}
+
+
+def bring_back(state: State, *, may_pass: bool) -> None:
+    """Ends a fresh context. With `may_pass`, the next takes its messages out again."""
+    if (conversation := state.set_aside) is not None:
+        state.context, state.set_aside = conversation.followed_by(state.context), None
+        state.before_iteration = conversation if may_pass else None
 
 
 @transition
@@ -122,6 +144,7 @@ def summaries_undone(state: State, event: pb.Event, body: pb.SummariesUndone) ->
     is_asked = state.compaction_effect or (state.active and state.turn.reply_effect)
     assert not is_asked, "the context changes in use"
     summaries.undo(state.context, body.seqs)
+    state.before_iteration = None
 
 
 @transition
@@ -162,7 +185,7 @@ def _restore(state: State, restored: pb.RestoredContext) -> None:
     assert len(set(named)) == len(named), "a message twice"
     assert all(0 < seq < state.last_seq for seq in named), "a message from elsewhere"
     assert {*restored.shortened, *restored.carried} <= set(seqs), "marks on what is not there"
-    size = min(restored.tokens, 2**62)
+    size, state.set_aside, state.before_iteration = min(restored.tokens, 2**62), None, None
     state.context = ModelContext(
         seqs,
         proven=min(restored.proven, len(seqs)),

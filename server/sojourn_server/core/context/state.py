@@ -52,6 +52,27 @@ class ModelContext:
         tables = ("files_from", "redacted_summaries")
         return replace(self, **{name: getattr(self, name).copy() for name in (*lists, *tables)})
 
+    def followed_by(self, later: "ModelContext") -> "ModelContext":
+        """This conversation, and after it what was said in a context that began empty."""
+        is_proven = self.proven >= len(self.seqs)
+        unproven_tokens = later.unproven_tokens if is_proven else later.tokens
+        return replace(
+            later.copy(),
+            seqs=self.seqs + later.seqs,
+            proven=len(self.seqs) + later.proven if is_proven else self.proven,
+            shortened=self.shortened + later.shortened,
+            erased=self.erased + later.erased,
+            carried=self.carried + later.carried,
+            tokens=min(self.tokens + later.tokens, 2**62),
+            unproven_tokens=min(self.unproven_tokens + unproven_tokens, 2**62),
+            fresh_tokens=min(self.fresh_tokens + later.fresh_tokens, 2**62),
+            files_from=self.files_from | later.files_from,
+            last_reply=later.last_reply or self.last_reply,
+            last_model=later.last_model or self.last_model,
+            notice=self.notice,
+            past_calls=self.past_calls,
+        )
+
 
 @dataclass(slots=True)
 class Earlier:

@@ -87,7 +87,7 @@ SHOWN: dict[str, list[str | When]] = {
     "Event": [
         """
         seq time turn whole_blob_id session_created session_forked session_paused session_resumed
-        session_faulted handed_off context_reset turn_queued.loop turn_queued.retry_of
+        session_faulted handed_off context_reset.for_iteration turn_queued.loop turn_queued.retry_of
         turn_queued.call_id turn_started turn_recovered turn_finished reply_started
         assistant_message tool_started tool_finished call_deferred wait_started wait_updated
         wait_ended annotated turn_queued.brought_in turns_rewound history_brought_in

@@ -8,7 +8,7 @@ from sojourn_server.core.calls.fold import take_outcome
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.calls.user_secrets import note_turn
 from sojourn_server.core.calls.written import asks_to_see_one
-from sojourn_server.core.context.fold import append, append_reply
+from sojourn_server.core.context.fold import append, append_reply, bring_back
 from sojourn_server.core.context.messages import estimate
 from sojourn_server.core.fold import begin_effect, end_effect, transition
 from sojourn_server.core.loops.fold import begin_iteration, end_iteration
@@ -214,6 +214,8 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
             state.pause = None
     else:
         turn = state.queue.pop([queued.number for queued in state.queue].index(event.turn))
+    if state.set_aside and not state.active:
+        bring_back(state, may_pass=bool(turn.loop) and set(turn.messages) <= {turn.seq})
     if turn.outcome and turn.seq not in turn.messages:
         # Whatever became of its turn, the model must learn what the call did.
         _put_in_inbox(state, turn)

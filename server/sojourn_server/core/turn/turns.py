@@ -20,7 +20,7 @@ def queue_turn(draft: Draft, queued: pb.TurnQueued) -> None:
 def start_turn(draft: Draft) -> None:
     following.catch_up(draft)
     state, turn = draft.state, draft.state.queue[0]
-    if (loop := state.loops.get(turn.loop)) and loop.spec.fresh_context and state.context.seqs:
+    if (loop := state.loops.get(turn.loop)) and loop.spec.fresh_context:
         draft.emit(pb.ContextReset(for_iteration=True))
     draft.emit(pb.TurnStarted(), turn=turn.number)
 
