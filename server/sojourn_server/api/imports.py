@@ -47,6 +47,7 @@ class _Ancestor:
 
 @dataclass(slots=True)
 class _Tree:
+    importer: Actor
     top: SessionRef
     renaming: Renaming
     awaited: set[str]
@@ -56,6 +57,12 @@ class _Tree:
     to_wake: list[str] = field(default_factory=list)
     unreported: dict[str, pb.Usage] = field(default_factory=dict)
     """By budget, what children have spent that its session has not heard of."""
+
+    def taking(self, entry: Entry, *, with_parent: bool) -> inputs.Import:
+        present = self.renaming.present
+        return inputs.Import(
+            Source(entry.session_id, entry.keys, with_parent, present, self.importer)
+        )
 
 
 class Imports:
@@ -80,15 +87,16 @@ class Imports:
             decoder = Decoder(first.data, (request.data async for request in rest), room.make)
             header = await decoder.header()
             checks.check_name("session_id", session_id := first.session_id or header.session_id)
-            async with self._staged(actor.tenant, session_id, header) as tree:
+            async with self._staged(actor, session_id, header) as tree:
                 copier = JournalCopier(self._store, decoder, room, tree.renaming)
                 session = await self._import(tree, header, copier)
         return pb.ImportSessionResponse(session=session)
 
     @contextlib.asynccontextmanager
-    async def _staged(self, tenant: str, session_id: str, header: Header) -> AsyncIterator[_Tree]:
-        async with self._transfers.staged(tenant, session_id) as top:
-            tree = _Tree(top, Renaming(header.session_id, top.id, top.key), {*header.descendants})
+    async def _staged(self, actor: Actor, session_id: str, header: Header) -> AsyncIterator[_Tree]:
+        async with self._transfers.staged(actor.tenant, session_id) as top:
+            renaming = Renaming(header.session_id, top.id, top.key)
+            tree = _Tree(actor, top, renaming, {*header.descendants})
             try:
                 yield tree
             except BaseException:
@@ -96,7 +104,7 @@ class Imports:
                 raise
             finally:
                 # A commit that reports failure may have landed. If not, nobody is there to wake.
-                self._host.wake(tenant, tree.to_wake)
+                self._host.wake(actor.tenant, tree.to_wake)
 
     async def _import(self, tree: _Tree, header: Header, copier: JournalCopier) -> pb.Session:
         tree.renaming.add(header.descendants)
@@ -109,7 +117,7 @@ class Imports:
                 raise Fault(fault.code, fault.reason, message) from None
         if tree.awaited:
             raise bad_export(f"it lacks the child {quoted(min(tree.awaited))}")
-        taken = inputs.Import(Source(header.session_id, header.keys, False, tree.renaming.present))
+        taken = tree.taking(header, with_parent=False)
         charges = [
             Charge(name, pb.AgentSpec(), cost, None) for name, cost in tree.unreported.items()
         ]
@@ -142,7 +150,7 @@ class Imports:
         copied = await self._copy_in(tree, ref, entry, copier)
         _join(tree, ref.id, copied.state, above)
         await self._store.memories.copy(ref, copied.memories)
-        taken = inputs.Import(Source(entry.session_id, entry.keys, True, tree.renaming.present))
+        taken = tree.taking(entry, with_parent=True)
         with taking_up():
             listing = await self._host.adopt_unseen(ref, copied.state, taken)
         await self._store.meter.check(ref.tenant)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks
+from sojourn_server.core.authority import Actor
 from sojourn_server.core.calls.idempotency import keys_in_use
 from sojourn_server.core.delegation.state import LinkPhase
 from sojourn_server.core.draft import Draft
@@ -26,6 +27,7 @@ class Source:
     with_parent: bool = False
     present: Container[str] = ()
     """The new ids of the sessions that come with it, or that it has yet to create."""
+    importer: Actor | None = None
 
 
 def unconfirmed(state: State) -> list[str]:

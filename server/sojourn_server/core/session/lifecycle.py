@@ -16,6 +16,7 @@ from sojourn_server.core.state import State
 from sojourn_server.core.subjects import is_message, is_model_call, subject_of
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.units import digest, journal_mark
+from sojourn_server.core.workflows import imports
 from sojourn_server.errors import invalid
 
 
@@ -105,6 +106,8 @@ def adopt(draft: Draft, source: ties.Source) -> None:
     checks.check_name("owner", state.owner, required=False)
     if spec.is_too_large(state.restrictions):
         raise invalid("the session's restrictions", "are larger than any that a server writes")
+    if source.importer:
+        imports.check_importer(source.importer, policy.config, state)
     agent, imported = state.agent, ties.imported(draft, source)
     if source.with_parent and agent.name not in policy.config.agents and ties.is_at_rest(state):
         # The record of an agent that has been retired since must not keep its parent from moving.
