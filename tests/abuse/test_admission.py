@@ -357,7 +357,7 @@ async def test_a_request_just_over_the_window_gets_through_on_a_new_connection(n
 
 
 async def test_the_state_that_an_import_has_folded_counts_as_work(node):
-    flow = {"steps": {"only": {"participant": "default", "task": "Write."}}}
+    flow = {"steps": {name: {"participant": "default", "task": "Write."} for name in "abc"}}
     await node.start(lambda _: "x" * MIB, workflows={"w": flow}, max_memory_mib=160)
     await node.a.StartWorkflow(session_id="s", name="w")
     await node.a.until(lambda session: not session.active_turn)

@@ -1,12 +1,16 @@
 """A step that runs once for each item of a list."""
 
 import asyncio
+import json
 from collections import Counter
 
 import pytest
 
 from sojourn import v1 as pb
 from sojourn_server import Context
+from sojourn_server.core import fold, snapshot
+from sojourn_server.core.state import State
+from sojourn_server.core.workflows import sizes
 from sojourn_server.providers import Fail
 from sojourn_server.testing import Gate, Reply, ScriptedModel
 from tests.harness import Client, ServerProcess, model_config
@@ -164,3 +168,37 @@ async def test_a_kill_repeats_no_item_that_has_completed(tmp_path):
             server.start()
             assert await instance.output() == {"a": list("ABCD")}
     assert asked == Counter("abccd")
+
+
+@pytest.mark.parametrize("keys", [{"python": lambda item, all: 1}, step("Read {input.text}")])
+async def test_a_map_that_would_multiply_a_large_input_fails_before_it_stores_a_copy(lab, keys):
+    inputs = {} if "task" in keys else {"all": "input.text"}
+    it = await lab(workflows=flow(a={"for_each": "input.list", "inputs": inputs, **keys}))
+    instance = await it.open({"list": [0] * 2000, "text": "x" * 200_000})
+    await instance.until(lambda workflow: workflow.map_items or workflow.HasField("result"))
+    failure = (await instance.read()).result.failure
+    assert failure.reason == "INPUTS_TOO_LARGE" and "2,000 items" in failure.message
+
+
+async def test_inputs_and_outputs_have_totals_and_a_retry_repeats_no_call(lab, monkeypatch):
+    monkeypatch.setattr(sizes, "MAX_ALL_INPUTS_BYTES", 2500)
+    monkeypatch.setattr(sizes, "MAX_ALL_OUTPUTS_BYTES", 4500)
+    ran = []
+    it = await lab(workflows=mapped(python=lambda item: ran.append(item) or item, max_parallel=1))
+    instance = await it.open([f"{n}" + "é" * 500 for n in range(9)])
+    for reason, count in (("INPUTS", 2), ("INPUTS", 4), ("OUTPUTS", 5), ("OUTPUTS", 5)):
+        assert (await instance.failure()).reason == f"{reason}_TOO_LARGE"
+        assert len(ran) == len(set(ran)) == count
+        await instance.submit(retry_workflow={})
+
+
+async def test_the_state_holds_an_output_once(lab):
+    it = await lab(workflows=mapped(python=lambda item: f"{item}" * 50_000))
+    instance, outputs = await it.open([1, 2, 3]), [f"{n}" * 50_000 for n in (1, 2, 3)]
+    assert await instance.output() == outputs
+    assert [json.loads(item.output_json) for item in (await instance.read()).map_items] == outputs
+    assert json.loads((await it.client.session("i")).last_result.output_json) == outputs
+    state = State()
+    for event in await it.client.events("i"):
+        fold.apply(state, event)
+    assert len(snapshot.encode(state)) < 160_000

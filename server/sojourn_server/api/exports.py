@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 
 from msgspec.structs import asdict
 
 from sojourn import v1 as pb
 from sojourn_server.api.archive import MAX_SESSIONS, VERSION, Encoder, Entry, Header, Kind
+from sojourn_server.api.export_states import Outline, outline
 from sojourn_server.api.paging import PIECE_BYTES, pieces
 from sojourn_server.config import Config
 from sojourn_server.core import sent, views
 from sojourn_server.core.authority import Actor, beyond_token
-from sojourn_server.core.calls.idempotency import keys_in_use
-from sojourn_server.core.delegation import pauses, ties
 from sojourn_server.core.state import State
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault, no_blob
@@ -50,20 +50,17 @@ class Exports:
                 yield pb.ExportSessionResponse(data=piece)
 
     async def _file(self, actor: Actor, request: pb.ExportSessionRequest) -> AsyncIterator[bytes]:
-        stored, state = await self._store.read(actor.tenant, request.session_id)
-        if state.unsound:
-            await self._record_fault(stored.ref)
-            stored, state = await self._store.read(actor.tenant, request.session_id)
-        self._check_may_read(actor, state)
-        members = [Member(stored.ref, None, stored.last_seq)]
+        if (top := await self._outline(actor, request.session_id)).is_unsound:
+            await self._record_fault(top.ref)
+            top = await self._outline(actor, request.session_id)
+        members = [Member(top.ref, None, top.last_seq)]
         if not request.without_children:
-            if state.pause is not None and state.children:
-                await self._pause_children(actor, stored.ref, state)
-            members = await self._tree(stored.ref)
-        del state
+            if top.is_paused and top.children:
+                await self._pause_children(actor, top)
+            members = await self._tree(top.ref)
         encoder, ids = Encoder(), {member.ref.id for member in members}
         for member in members:
-            is_top = member.ref == stored.ref
+            is_top = member.ref == top.ref
             with contextlib.nullcontext() if is_top else _about_child(member.ref.id):
                 entry = await self._entry(actor, member, None if request.without_children else ids)
                 if is_top:
@@ -80,6 +77,10 @@ class Exports:
         """Without the record that waking writes, an import would take the journal for damaged."""
         await self._host.deliver(pb.DeliverRequest(tenant=ref.tenant, session_id=ref.id, tick=True))
 
+    async def _outline(self, actor: Actor, session_id: str, through: int | None = None) -> Outline:
+        name, check = (actor.tenant, session_id), partial(self._check_may_read, actor)
+        return await outline(self._store, self._budget.work, name, check, through)
+
     def _check_may_read(self, actor: Actor, state: State) -> None:
         if not actor.reaches(state):
             raise beyond_token(f"this token is not for its agent: use one that is, {_WAY_OUT}")
@@ -87,40 +88,32 @@ class Exports:
         if (agent and agent.output_guards) or sent.was_guarded(state.request_setup):
             actor.require(_UNGUARDED, "review")
 
-    async def _pause_children(self, actor: Actor, ref: SessionRef, state: State) -> None:
+    async def _pause_children(self, actor: Actor, top: Outline) -> None:
         # An export that will be refused pauses nothing, and no order may go to a damaged child.
-        async for child in self._at_work(ref.tenant, state, once_paused=False):
-            self._check_may_read(actor, child)
+        await self._visit_children(actor, top, once_paused=False)
+        ref = top.ref
         request = pb.DeliverRequest(tenant=ref.tenant, session_id=ref.id, pause_children=True)
         await self._host.deliver(request)
         try:
             async with asyncio.timeout(_PAUSE_PATIENCE):
-                state = await self._once_paused(*ref.name)
-                async for _ in self._at_work(ref.tenant, state, once_paused=True):
-                    pass
+                top = await self._once_paused(actor, ref.id)
+                await self._visit_children(actor, top, once_paused=True)
         except TimeoutError:
             raise _changed("its children have not all paused yet") from None
 
-    async def _at_work(
-        self, tenant: str, state: State, *, once_paused: bool
-    ) -> AsyncIterator[State]:
-        """The descendants that have an assignment, each before those under it."""
-        waiting = list(state.children)
+    async def _visit_children(self, actor: Actor, top: Outline, *, once_paused: bool) -> None:
+        """Reads the descendants that have an assignment, each before those under it."""
+        waiting, read = list(top.children), self._once_paused if once_paused else self._outline
         while waiting:
-            if (await self._directory.find(tenant, child_id := waiting.pop()))[0]:
+            if (await self._directory.find(actor.tenant, child_id := waiting.pop()))[0]:
                 with _about_child(child_id):
-                    if once_paused:
-                        state = await self._once_paused(tenant, child_id)
-                    else:
-                        _, state = await self._store.read(tenant, child_id)
-                waiting += state.children
-                yield state
+                    waiting += (await read(actor, child_id)).children
 
-    async def _once_paused(self, tenant: str, session_id: str) -> State:
+    async def _once_paused(self, actor: Actor, session_id: str) -> Outline:
         """It reads the store, since the session may be on another node."""
-        while pauses.is_on_its_way(state := (await self._store.read(tenant, session_id))[1]):
+        while (found := await self._outline(actor, session_id)).is_pausing_children:
             await asyncio.sleep(_PAUSE_POLL)
-        return state
+        return found
 
     async def _tree(self, top: SessionRef) -> list[Member]:
         """Depth first, and the oldest child first."""
@@ -139,14 +132,12 @@ class Exports:
         return members
 
     async def _entry(self, actor: Actor, member: Member, ids: set[str] | None) -> Entry:
-        ref, stored = member.ref, await self._directory.get(*member.ref.name)
-        self._check_may_read(actor, state := await self._journal.state(stored, member.last_seq))
-        if state.unsound:
+        ref, found = member.ref, await self._outline(actor, member.ref.id, member.last_seq)
+        if found.is_unsound:
             await self._record_fault(ref)
             raise _changed("it had a fault to record first")
-        keys, parent_id = keys_in_use(*ref.name, state), member.parent_id or ""
-        entry = Entry(session_id=ref.id, parent_id=parent_id, keys=keys)
-        for child_id in ties.unconfirmed(state) if ids is not None else ():
+        entry = Entry(session_id=ref.id, parent_id=member.parent_id or "", keys=found.keys)
+        for child_id in found.unconfirmed if ids is not None else ():
             # One that was deleted may have done some of its work.
             if not (
                 child_id in (ids or ()) or (await self._directory.find(ref.tenant, child_id))[1]

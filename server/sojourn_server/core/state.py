@@ -81,6 +81,8 @@ class State:
     queue: list[Turn] = field(default_factory=list)
     inbox: list[Incoming] = field(default_factory=list)
     last_result: pb.TurnResult | None = None
+    last_ended: int = 0
+    """The turn of that result."""
     retryable: Turn | None = None
     """The last turn to end, if it failed and a retry command may go on from it."""
     last_started: tuple[int, pb.TurnOptions] | None = None
@@ -138,6 +140,9 @@ class State:
         """The workflow, for code that only runs when there is one."""
         assert self.workflow is not None, "the session is not a workflow"
         return self.workflow
+
+    def whole(self, result: pb.TurnResult | None, turn: int) -> pb.TurnResult | None:
+        return self.workflow.whole(result, turn) if self.workflow else result
 
     @property
     def runs_workflow(self) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Iterable
+from typing import TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
@@ -14,6 +15,7 @@ from sojourn_server.slices import PIECE_SIZE, in_pieces
 # The year 10000. Any time beyond it counts as this, so that sums of times fit in 64 bits.
 _FARTHEST_MS = 253_402_300_800_000
 _MOST_TOKENS = 2**64 - 1
+_M = TypeVar("_M", bound=Message)
 
 
 def millis(value: Timestamp | Duration) -> int:
@@ -75,6 +77,11 @@ def utf8(text: str) -> bytes:
 
 def utf8_size(text: str) -> int:
     return len(text) if text.isascii() else sum(len(piece.encode()) for piece in in_pieces(text))
+
+
+def rebuilt(message: _M, **changes: object) -> _M:
+    """A copy with other fields. A message would keep the memory of a field that is cleared."""
+    return type(message)(**{field.name: value for field, value in message.ListFields()} | changes)
 
 
 def journal_mark(session_id: str) -> bytes:

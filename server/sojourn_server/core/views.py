@@ -132,7 +132,7 @@ def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Sessi
         active_turn=state.active.number if state.active else 0,
         queued_turns=[turn.number for turn in state.queue],
         waits=state.all_waits,
-        last_result=state.last_result,
+        last_result=state.whole(state.last_result, state.last_ended),
         usage=subtract_usage(state.usage, inherited) if inherited else state.usage,
         inherited_usage=inherited,
         loops=[loop_view(loop) for loop in state.loops.values()],
@@ -219,7 +219,7 @@ def workflow_view(session_id: str, state: State) -> pb.Workflow:
         steps=[_step_view(flow, flow.steps[each.name], each) for each in flow.definition.steps],
         turn=flow.turn,
         waits=() if flow.result else state.all_waits,
-        result=flow.result,
+        result=flow.whole(flow.result, flow.turn),
         last_seq=state.last_seq,
     )
     for each in flow.definition.steps if flow.item_count else ():
@@ -247,7 +247,7 @@ def _step_view(flow: Workflow, step: Step, definition: pb.StepDefinition) -> pb.
         view.item_count = items.count
         view.completed_items = items.count - len(items.backlog) - items.open - len(items.failed)
     if step.phase is StepPhase.COMPLETED:
-        view.output_json = step.answer_json
+        view.output_json = flow.answer_of(step)
     elif step.answer_json and step.attempts:
         view.attempts[-1].answer_json = step.answer_json
     return view

@@ -141,7 +141,7 @@ def report_if_changed(draft: Draft, link: Link) -> None:
         waiting=waiting,
         waits=shown,
         usage=usage,
-        result=result,
+        result=state.whole(result, link.turn),
         in_doubt=link.tools_in_doubt,
         subagents=link.subagents,
         ended_waits=link.ended_waits,

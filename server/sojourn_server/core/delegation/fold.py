@@ -8,7 +8,7 @@ from sojourn_server.core.delegation.amounts import SUBAGENTS, Amounts, amounts_o
 from sojourn_server.core.delegation.state import Child, Link, Share
 from sojourn_server.core.fold import begin_lasting_effect, end_effect, spend, transition
 from sojourn_server.core.state import State
-from sojourn_server.core.units import subtract_usage
+from sojourn_server.core.units import rebuilt, subtract_usage, utf8_size
 
 
 def _link(state: State) -> Link:
@@ -48,6 +48,8 @@ def order_given(state: State, event: pb.Event, body: pb.OrderGiven) -> None:
         is_workflow = order.assignment.HasField("workflow")
         new = Child(order.call_id, order.step, event.seq, payer, share, is_workflow)
         state.children[child_id] = new
+        if order.step and state.workflow:
+            state.workflow.input_size += utf8_size(order.assignment.input.text)
         if new.is_iteration:
             state.turn.children += 1
         # A workflow counts as one subagent, however many steps it has.
@@ -153,6 +155,9 @@ def report_made(state: State, event: pb.Event, body: pb.ReportMade) -> None:
     link = _link(state)
     link.report_effect = begin_lasting_effect(state, event)
     link.reported, link.ended_waits = body.report, {}
+    if body.report.result.output_json:
+        # Only the delivery needs the result, and a workflow's can be large.
+        link.reported = rebuilt(body.report, result=pb.TurnResult())
     link.share.returned = amounts_of(body.report.returned)
 
 

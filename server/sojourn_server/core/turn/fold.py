@@ -16,7 +16,7 @@ from sojourn_server.core.restrictions import narrow
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
 from sojourn_server.core.turn.state import POLICY_REASON, Incoming, Turn
-from sojourn_server.core.workflows.fold import reopen
+from sojourn_server.core.workflows.fold import kept_result, reopen
 
 
 @transition
@@ -219,7 +219,10 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
     if turn.outcome and turn.seq not in turn.messages:
         # Whatever became of its turn, the model must learn what the call did.
         _put_in_inbox(state, turn)
-    state.last_result = body.result
+    result = body.result
+    if state.workflow and state.workflow.turn == event.turn:
+        result = kept_result(state.workflow, result)
+    state.last_result, state.last_ended = result, event.turn
     if turn.in_doubt and state.link is not None and state.link.turn == event.turn:
         # What came from the parent is not sent back, since the parent may know it more exactly.
         state.link.add_doubts(doubt.tools_of({*turn.in_doubt} - {*state.context.in_doubt}))
@@ -234,7 +237,7 @@ def turn_finished(state: State, event: pb.Event, body: pb.TurnFinished) -> None:
         state.link.in_doubt = [] if completed else list(dict.fromkeys(turn.in_doubt))
     for waiter in (state.link, state.workflow):
         if waiter is not None and waiter.turn == event.turn:
-            waiter.result = body.result
+            waiter.result = result
     if state.accounts or state.background:
         _close_account(state, turn)
     if turn.loop in state.loops:

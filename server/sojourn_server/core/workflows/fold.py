@@ -1,9 +1,13 @@
 """Events of a workflow's steps."""
 
+import copy
+from itertools import accumulate
+
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.fold import begin_effect, end_effect, transition
 from sojourn_server.core.state import State
+from sojourn_server.core.units import rebuilt, utf8_size
 from sojourn_server.core.workflows.state import (
     MAX_ITEMS,
     MAX_ITEMS_OF_INSTANCE,
@@ -86,8 +90,10 @@ def attempt_opened(state: State, event: pb.Event, body: pb.AttemptOpened) -> Non
     step.begun, step.assigned, step.delays, step.feedback = True, not body.call.id, 0, ""
     step.child, step.inputs_json = body.attempt.child_session_id, body.inputs_json
     step.requirements, step.lost_participant = list(body.requirements), False
-    step.attempts.append(body.attempt)
+    # A reference would keep the whole event in memory, with its inputs.
+    step.attempts.append(copy.deepcopy(body.attempt))
     if body.call.id:
+        state.flow.input_size += utf8_size(body.call.arguments_json)
         _open_call(state, event, step, body.call)
 
 
@@ -159,16 +165,18 @@ def step_finished(state: State, event: pb.Event, body: pb.StepFinished) -> None:
     step.provider_effect = end_effect(state, step.provider_effect)
     step.finished, step.skip_reason, step.result = True, body.skip_reason, None
     del flow.open[step.name]
+    flow.output_size += utf8_size(step.answer_json)
     if body.HasField("failure"):
         step.failure = body.failure
     elif step.items:
-        outputs = (flow.item(step, index).output_json for index in range(step.items.count))
-        step.answer_json = f"[{','.join(outputs)}]"
+        _gather(flow, step, step.items)
     elif not step.skip_reason:
         assert step.answer_json and set(step.passed) >= set(step.definition.checks), "unchecked"
     if is_settled := step.failure is None or step.definition.allow_failure:
         # Only a retry would need these.
         step.inputs_json, step.steers, step.requirements, step.feedback = "", [], [], ""
+    elif not (step.answer_json or any(c.immutable for a in step.attempts for c in a.citations)):
+        step.inputs_json = ""
     if step.index is not None:
         _item_ended(flow, step, step.index)
     elif is_settled:
@@ -180,6 +188,21 @@ def step_finished(state: State, event: pb.Event, body: pb.StepFinished) -> None:
         flow.failure = pb.Failure(
             code=body.failure.code, reason=body.failure.reason, message=message
         )
+
+
+def _gather(flow: Workflow, step: Step, items: Items) -> None:
+    ended = [flow.item(step, index) for index in range(items.count)]
+    outputs = [item.output_json for item in ended]
+    step.answer_json = f"[{','.join(outputs)}]"
+    items.starts = list(accumulate((len(output) + 1 for output in outputs), initial=1))
+    for item in ended:
+        item.answer_json = item.answer_json if item.failure else ""
+
+
+def kept_result(flow: Workflow, result: pb.TurnResult) -> pb.TurnResult:
+    """What the state keeps of the result of the workflow's turn."""
+    flow.is_output_left_out = bool(result.output_json) and result.output_json == flow.output_json
+    return rebuilt(result, output_json="") if flow.is_output_left_out else result
 
 
 def _item_ended(flow: Workflow, item: Step, index: int) -> None:
@@ -196,7 +219,7 @@ def _item_ended(flow: Workflow, item: Step, index: int) -> None:
 def reopen(flow: Workflow, turn: int) -> None:
     """A retry's turn takes the workflow over. What was allowed to fail stays as it is."""
     assert flow.result is not None, "a retry of a workflow that has not ended"
-    flow.turn, flow.result, flow.failure = turn, None, None
+    flow.turn, flow.result, flow.failure, flow.input_size = turn, None, None, 0
     for step in map(flow.steps.__getitem__, flow.open):
         if step.assigned:
             step.assigned, step.feedback = False, _INTERRUPTED
@@ -207,16 +230,17 @@ def reopen(flow: Workflow, turn: int) -> None:
         if step.definition.allow_failure:
             continue
         if step.failure:
-            _start_afresh(step)
+            _start_afresh(flow, step)
             flow.open[step.name] = None
         if items := step.items:
             for index in items.failed:
-                _start_afresh(flow.item(step, index))
+                _start_afresh(flow, flow.item(step, index))
             items.backlog += sorted(items.failed, reverse=True)
             items.failed = []
             _admit_items(flow, step)
 
 
-def _start_afresh(step: Step) -> None:
+def _start_afresh(flow: Workflow, step: Step) -> None:
+    flow.output_size -= utf8_size(step.answer_json)
     step.finished, step.failure, step.failures, step.delays = False, None, 0, 0
     step.begun = step.assigned = False

@@ -42,8 +42,11 @@
 until the `turn_queued` of a retry. Each item of a MAPPING step is a step too, with this life.
 """
 
+import copy
 import enum
 from dataclasses import dataclass, field
+
+import msgspec
 
 from sojourn import v1 as pb
 
@@ -84,6 +87,8 @@ class Items:
     open: int = 0
     failed: list[int] = field(default_factory=list)
     output_size: int = 0
+    starts: list[int] = field(default_factory=list)
+    """Once the step has completed, only its output holds theirs, which begin at these places."""
 
 
 @dataclass(slots=True)
@@ -167,15 +172,41 @@ class Workflow:
     agents: str
     """What `agents_of` gives for the definition."""
     item_count: int = 0
+    input_size: int = 0
+    """The bytes of the tasks and the arguments that its present turn has made."""
+    output_size: int = 0
+    """The bytes of the answers that its ended steps and items hold."""
     failure: pb.Failure | None = None
     """Set once a step has failed that must not. The turn ends when no call is running."""
     result: pb.TurnResult | None = None
+    is_output_left_out: bool = False
+    """Whether the state keeps that result without its output, which the steps hold already."""
     no_retry: str = ""
     """Why it must not be retried."""
 
     @property
     def may_go_on(self) -> bool:
         return self.result is None or self.result.status == pb.TURN_STATUS_FAILED
+
+    @property
+    def output_json(self) -> str:
+        if self.definition.output:
+            return self.steps[self.definition.output].output_json
+        names = (step.name for step in self.definition.steps)
+        outputs = {name: msgspec.Raw(self.steps[name].output_json) for name in names}
+        return msgspec.json.encode(outputs).decode()
+
+    def whole(self, result: pb.TurnResult | None, turn: int) -> pb.TurnResult | None:
+        """A turn's result as its event has it."""
+        if result is not None and self.is_output_left_out and turn == self.turn:
+            (result := copy.deepcopy(result)).output_json = self.output_json
+        return result
+
+    def answer_of(self, step: Step) -> str:
+        owner = self.step_of(step)
+        if step.index is None or not (starts := owner.items.starts if owner.items else None):
+            return step.answer_json
+        return owner.answer_json[starts[step.index] : starts[step.index + 1] - 1]
 
     def pin(self, participant: str, provider: str) -> pb.Pin:
         return self.pins[f"{participant}/{provider}"]

@@ -16,7 +16,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import budgets, spec
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.turn.state import POLICY_REASON
-from sojourn_server.core.workflows import calls, reconciling, values
+from sojourn_server.core.workflows import calls, reconciling, sizes, values
 from sojourn_server.core.workflows.state import (
     MAX_ITEMS,
     MAX_ITEMS_OF_INSTANCE,
@@ -26,7 +26,6 @@ from sojourn_server.core.workflows.state import (
 )
 from sojourn_server.errors import Code, Fault, invalid
 
-MAX_INPUTS_BYTES = 16 * 1024 * 1024
 _LONGEST_DELAY_SECONDS = 300
 _TEXT = '{"type":"string","minLength":1}'
 
@@ -48,7 +47,7 @@ def advance_workflow(draft: Draft) -> None:
     if flow.failure is None and flow.open:
         dispatch.advance_calls(draft, state.turn.calls)
     elif flow.failure is None:
-        _conclude(draft, flow)
+        turns.complete_turn(draft, flow.output_json)
     # To cut a running call short would leave its effect in doubt.
     elif not any(call.step and call.started for call in map(state.call, state.working_calls)):
         turns.fail_turn(draft, flow.failure)
@@ -99,9 +98,8 @@ def _begin(draft: Draft, step: Step) -> None:
         draft.emit(pb.StepFinished(step=step.name, skip_reason=reason))
     elif is_new and definition.HasField("for_each"):
         _open_map(draft, step)
-    elif (items := flow.step_of(step).items) and items.output_size > MAX_INPUTS_BYTES:
-        problem = "it was not run, since the outputs of the other items are larger than 16 MiB"
-        raise Fault(Code.OUT_OF_RANGE, "OUTPUTS_TOO_LARGE", problem)
+    elif excess := sizes.too_much_output(flow, step):
+        raise excess
     elif step.lost_participant:
         reconciling.ask(draft, step)
     elif definition.participant and (spent := _out_of_tokens(draft) or budgets.exhausted(draft)):
@@ -117,6 +115,7 @@ def _open_map(draft: Draft, step: Step) -> None:
         limits = f"{MAX_ITEMS:,} for a step and {MAX_ITEMS_OF_INSTANCE:,} for an instance"
         problem = f"its list has {count:,} items, and the limits are {limits}"
         raise Fault(Code.OUT_OF_RANGE, "TOO_MANY_ITEMS", problem)
+    sizes.check_shared_inputs(draft, step, count)
     draft.emit(pb.MapOpened(step=step.name, item_count=count))
 
 
@@ -127,16 +126,6 @@ def _out_of_tokens(draft: Draft) -> pb.Failure | None:
         return None
     problem = f"the workflow reached max_tokens, {draft.state.flow.definition.max_tokens}"
     return Fault(Code.RESOURCE_EXHAUSTED, "MAX_TOKENS", problem).failure
-
-
-def _conclude(draft: Draft, flow: Workflow) -> None:
-    if flow.definition.output:
-        output_json = flow.steps[flow.definition.output].output_json
-    else:
-        names = (step.name for step in flow.definition.steps)
-        outputs = {name: msgspec.Raw(flow.steps[name].output_json) for name in names}
-        output_json = msgspec.json.encode(outputs).decode()
-    turns.complete_turn(draft, output_json)
 
 
 def fail_step(draft: Draft, step: Step, failure: pb.Failure) -> None:
@@ -226,9 +215,9 @@ def open_attempt(
 ) -> None:
     """The assignment and what its answer must pass go into one commit."""
     flow, definition = draft.state.flow, step.definition
-    if len(inputs_json) > MAX_INPUTS_BYTES:
-        problem = "its inputs are larger than 16 MiB"
-        fail_step(draft, step, Fault(Code.OUT_OF_RANGE, "INPUTS_TOO_LARGE", problem).failure)
+    task = _task(draft, step, inputs_json) if definition.participant else ""
+    if excess := sizes.too_much_input(flow, inputs_json, task or inputs_json):
+        fail_step(draft, step, excess.failure)
         return
     attempt = pb.Attempt(number=len(step.attempts) + 1, citations=citations)
     opened = pb.AttemptOpened(
@@ -238,7 +227,7 @@ def open_attempt(
         requirements=requirements(flow, step),
     )
     if definition.participant:
-        _assign(draft, step, opened)
+        _assign(draft, step, opened, task)
     # A reload may have taken the tool while the attempt was being entered.
     elif wait := calls.missing_tool(draft, step):
         wait.step = step.name
@@ -248,8 +237,7 @@ def open_attempt(
         draft.emit(opened)
 
 
-def _assign(draft: Draft, step: Step, opened: pb.AttemptOpened) -> None:
-    flow, definition, inputs_json = draft.state.flow, step.definition, opened.inputs_json
+def _task(draft: Draft, step: Step, inputs_json: str) -> str:
     retold = [steer for steer in step.steers if steer not in step.feedback]
     parts = [
         values.task_of(draft, step, schemas.parse(inputs_json)),
@@ -257,6 +245,11 @@ def _assign(draft: Draft, step: Step, opened: pb.AttemptOpened) -> None:
         *retold,
         step.feedback,
     ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _assign(draft: Draft, step: Step, opened: pb.AttemptOpened, task: str) -> None:
+    flow, definition = draft.state.flow, step.definition
     child_id = opened.attempt.child_session_id = step.child or orders.new_child_id(draft)
     draft.emit(opened)
     options = pb.TurnOptions(output_schema_json=definition.output_schema_json or None)
@@ -264,7 +257,6 @@ def _assign(draft: Draft, step: Step, opened: pb.AttemptOpened) -> None:
     participant = flow.definition.participants[definition.participant]
     agent = spec.within(draft.policy, participant, restrictions)
     agent.agent.pin = True
-    task = "\n\n".join(filter(None, parts))
     allowance = allowances.for_step(draft.state, draft.policy)
     assignment = orders.assignment(draft, task, agent, options, allowance)
     orders.give(draft, pb.Order(child_session_id=child_id, step=step.name, assignment=assignment))
@@ -290,7 +282,10 @@ def answered(draft: Draft, step: Step, result: pb.TurnResult, *, gone: bool) -> 
 def _judge(draft: Draft, step: Step) -> None:
     if _waits_for_provider(draft, step):
         return
-    if (check := next((c for c in step.definition.checks if c not in step.passed), None)) is None:
+    check = next((c for c in step.definition.checks if c not in step.passed), None)
+    if excess := sizes.too_much_output(draft.state.flow, step):
+        fail_step(draft, step, excess.failure)
+    elif check is None:
         draft.emit(pb.StepFinished(step=step.name))
     elif spent := _nothing_left_for(draft, step, check):
         fail_step(draft, step, spent)
