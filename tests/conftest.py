@@ -27,6 +27,7 @@ ON_EITHER_STORE = {
     "ledger",
     "loops",
     "reload",
+    "web",
     "workers",
     "workflows",
 }

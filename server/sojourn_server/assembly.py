@@ -54,11 +54,14 @@ from sojourn_server.reloader import Followers, Reloader
 from sojourn_server.store import Store
 from sojourn_server.telemetry import observing
 from sojourn_server.telemetry.workers import watch_workers
-from sojourn_server.transports.grpc import dispatch, tls
+from sojourn_server.transports import tls
+from sojourn_server.transports.addresses import check_addresses
+from sojourn_server.transports.grpc import dispatch
 from sojourn_server.transports.grpc.health import Health
 from sojourn_server.transports.grpc.intake import Intake
-from sojourn_server.transports.grpc.listener import Listener, check_address
-from sojourn_server.transports.grpc.peers import Peers
+from sojourn_server.transports.grpc.listener import Listener
+from sojourn_server.transports.peers import Peers
+from sojourn_server.transports.routes import routes
 from sojourn_server.turnstile import Turnstile
 
 log = logging.getLogger(__name__)
@@ -66,6 +69,7 @@ log = logging.getLogger(__name__)
 
 class Started(NamedTuple):
     address: str
+    http_address: str | None
     metrics_address: str | None
     providers: Bindings
     generations: Generations
@@ -99,8 +103,7 @@ async def start(
         stack.push_async_callback(generations.close)
         bindings = Bindings(config, first.models, changed, first)
         stack.push_async_callback(bindings.close)
-        with faults.apart():
-            check_address(config)
+        check_addresses(config)
         callers, credentials = loading.access(config)
         first.load_models()
 
@@ -178,15 +181,22 @@ async def start(
         Workflows(generations.config, host, store, bindings),
     )
     health = Health(store, intake := Intake(budget), lambda: generations.config().max_streams)
+    gated = routes(EndUsers(store).around(api), gate, peers, budget)
     services = (
-        dispatch.session_service(EndUsers(store).around(api), gate, peers, intake, budget),
+        dispatch.session_service(gated, intake),
         dispatch.node_service(host.receive, reloader.reload, peers, intake, budget),
         health.service(),
     )
-    for_port = certificates.for_port if certificates else None
-    listener = Listener(config, services, gate, intake, for_port)
+    for_grpc = certificates.for_grpc if certificates else None
+    listener = Listener(config, services, gate, intake, for_grpc)
     reloader.address = listener.advertised
     stack.push_async_callback(listener.stop)
+    http = None
+    if config.http:
+        from sojourn_server.transports.http.port import Port
+
+        http = Port(generations.config, gated, budget, health.is_ready)
+        stack.push_async_callback(http.stop)
 
     await bindings.start()
     await first.open()
@@ -206,6 +216,7 @@ async def start(
     await stack.enter_async_context(background.running(*upkeep_of_memory))
     stack.push_async_callback(reloader.close)
     await health.report_accepting(True)
+    http_address = await http.start(certificates) if http else None
     await listener.start()
     if config.announce:
         await store.announce(listener.address)
@@ -213,4 +224,6 @@ async def start(
     forward = FastForward(
         store, host, scheduler if config.scheduler else None, upkeep, roster.pools
     )
-    return Started(listener.address, metrics_address, bindings, generations, reloader, forward)
+    return Started(
+        listener.address, http_address, metrics_address, bindings, generations, reloader, forward
+    )

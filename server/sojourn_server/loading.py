@@ -7,7 +7,7 @@ from sojourn_server.config import Config, faults
 from sojourn_server.config.origin import Origin
 from sojourn_server.effects.generation import Generation
 from sojourn_server.providers import sections
-from sojourn_server.transports.grpc import tls
+from sojourn_server.transports import tls
 
 
 class Access(NamedTuple):

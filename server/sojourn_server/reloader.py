@@ -27,8 +27,8 @@ from sojourn_server.providers.bindings import Bindings, Prepared
 from sojourn_server.store import StoreError
 from sojourn_server.store.leases import Leases
 from sojourn_server.text import shorten, valid
-from sojourn_server.transports.grpc import tls
-from sojourn_server.transports.grpc.listener import check_address
+from sojourn_server.transports import tls
+from sojourn_server.transports.addresses import check_addresses
 
 LOOK_EVERY = 0.25
 LOAD_TIMEOUT = 60
@@ -163,8 +163,7 @@ class Reloader:
         for path in filter(files.is_module, self._accepted):
             files.noted(path)
         config, needs_restart = changes.for_running_server(origin.read(), running.config)
-        with faults.apart():
-            check_address(config, bind=False)
+        check_addresses(config, bind=False)
         access = loading.access(config, followers.gate.callers)
         generation = Generation(config, followers.changed, running)
         generation.load_models()

@@ -39,6 +39,8 @@ class Server:
 
     address: str
     """HOST:PORT, once it has started. Listening on port 0 takes a free one."""
+    http_address: str | None
+    """The same for the HTTP port, where the config asks for it."""
     metrics_address: str | None
     """The HOST:PORT of the metrics, where the config asks for them."""
     providers: Bindings
@@ -69,10 +71,11 @@ class Server:
                 origin = self._started.reloader.origin if self._started else self._origin
                 with files.noting(self._stamps), clock.using(self._clock):
                     started = await assembly.start(self.config, origin, self._stamps, stack)
-                self.address, self.metrics_address, self.providers, *_ = self._started = started
+                self._started, self.providers = started, started.providers
+                self.address, self.http_address, self.metrics_address = addresses = started[:3]
                 self._loop = asyncio.get_running_loop()
                 stack.callback(setattr, self, "_loop", None)
-                for address in filter(None, (self.address, self.metrics_address)):
+                for address in filter(None, addresses):
                     stack.enter_context(forks.unshared_port(int(address.rpartition(":")[2])))
                 self._running = stack.pop_all()
         except (StoreError, Damaged) as error:
@@ -200,6 +203,9 @@ def serve(server: Server, *, watch: bool = False) -> None:
             jobs = reload_on_hang_up, *([server.keep_watching] if watch else [])
             async with background.running(*jobs):
                 print(f"Sojourn is listening on {server.address}", flush=True)
+                if address := server.http_address:
+                    scheme = "https" if server.config.tls else "http"
+                    print(f"Its HTTP port is at {scheme}://{address}", flush=True)
                 await signalled.wait()
 
     heap.reuse_large_blocks()

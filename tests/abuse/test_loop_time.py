@@ -23,7 +23,7 @@ from sojourn_server.models.writing import Base64, Long, with_long_texts, written
 from sojourn_server.slices import PIECE_SIZE, pause, sliced
 from sojourn_server.testing import Call, Gate, Reply
 from sojourn_server.tools.mcp import content, listing
-from sojourn_server.transports.grpc.wire import MAX_FIELDS, has_too_many_fields
+from sojourn_server.transports.wire import MAX_FIELDS, has_too_many_fields
 from tests.harness import command, refusal, send
 
 

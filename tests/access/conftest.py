@@ -15,6 +15,7 @@ class Site:
 
     def bearing(self, token):
         client = Client(self.server.address, token)
+        client.token, client.http_address = token, self.server.http_address
         self._stack.push_async_exit(client)
         return client
 

@@ -9,7 +9,7 @@ import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from sojourn import v1 as pb
-from sojourn_server.transports.grpc.status import DETAILS, fault_of
+from sojourn_server.transports.details import DETAILS, fault_of
 from tests.harness import refusal
 
 ALL = ["chat", "review", "configure", "admin"]

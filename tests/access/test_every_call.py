@@ -1,4 +1,4 @@
-"""Every RPC and command in the schema, against callers that must not get through."""
+"""Every RPC and command in the schema, against callers that must not get through either port."""
 
 import contextlib
 from asyncio import InvalidStateError
@@ -15,6 +15,7 @@ from sojourn_server.core import commands
 from sojourn_server.testing import Call
 from tests.access.support import ALL, TWO_TENANTS, why, workflow
 from tests.harness import command, reason
+from tests.web.support import FREE_PORT, Refused, Web
 
 METHODS = service_pb2.DESCRIPTOR.services_by_name["SessionService"].methods_by_name
 READERS = "chat review configure admin"
@@ -109,7 +110,7 @@ EACH_SCOPE = {
 }
 
 
-async def outcome(client, rpc):
+async def over_grpc(client, rpc):
     """The reason for which the RPC is refused, or "OK" at its first response."""
     method, request = METHODS[rpc], getattr(pb, f"{rpc}Request")(**RPCS[rpc][1])
     stub = getattr(client.stub, rpc)
@@ -128,6 +129,27 @@ async def outcome(client, rpc):
     return "OK"
 
 
+async def over_http(client, rpc):
+    """The same. An RPC whose client streams has only gRPC."""
+    if (method := METHODS[rpc]).client_streaming:
+        return await over_grpc(client, rpc)
+    async with Web(client.http_address, client.token) as web:
+        try:
+            if method.server_streaming:
+                async with web.stream(rpc, **RPCS[rpc][1]) as stream:
+                    await anext(stream)
+            else:
+                await web.call(rpc, **RPCS[rpc][1])
+        except Refused as error:
+            return error.reason
+    return "OK"
+
+
+@pytest.fixture(params=[over_grpc, over_http])
+def outcome(request):
+    return request.param
+
+
 @pytest.fixture
 async def site(start, issuer):
     site = await start(
@@ -136,6 +158,7 @@ async def site(start, issuer):
         | EACH_SCOPE
         | {"narrow": {"tenant": "acme", "scopes": ALL, "agents": ["other"]}},
         jwt=issuer.config(),
+        http=FREE_PORT,
         agents={"default": {"memory": "agent"}, "other": {}},
         workflows={"flow": workflow("default")},
         workers={"shop": {"tokens": ["work"]}},
@@ -153,13 +176,13 @@ def test_the_tables_list_the_whole_schema():
 
 
 @pytest.mark.parametrize("token", [None, "wrong"])
-async def test_no_rpc_is_served_without_a_valid_token(site, token):
+async def test_no_rpc_is_served_without_a_valid_token(site, token, outcome):
     client = site.bearing(token)
     outcomes = {rpc: await outcome(client, rpc) for rpc in RPCS}
     assert outcomes == dict.fromkeys(RPCS, "UNAUTHENTICATED")
 
 
-async def test_each_rpc_needs_one_of_its_scopes(site):
+async def test_each_rpc_needs_one_of_its_scopes(site, outcome):
     clients = {scope: site[scope] for scope in EACH_SCOPE}
     for rpc, (scopes, _) in RPCS.items():
         admitted = {s for s in clients if await outcome(clients[s], rpc) != "MISSING_SCOPE"}
@@ -179,7 +202,7 @@ async def test_each_command_needs_one_of_its_scopes_on_a_stream_and_off_it(site,
 
 
 @pytest.mark.parametrize("token", ["rival", "narrow"])
-async def test_a_session_of_another_tenant_or_agent_is_not_found(site, token):
+async def test_a_session_of_another_tenant_or_agent_is_not_found(site, token, outcome):
     client, before = site[token], await site["acme"].events()
     outcomes = {rpc: await outcome(client, rpc) for rpc in OF_A_SESSION}
     assert outcomes == dict.fromkeys(OF_A_SESSION, "SESSION_NOT_FOUND")
@@ -188,7 +211,7 @@ async def test_a_session_of_another_tenant_or_agent_is_not_found(site, token):
     assert await site["acme"].events() == before
 
 
-async def test_a_token_for_one_session_reaches_nothing_else(site, issuer):
+async def test_a_token_for_one_session_reaches_nothing_else(site, issuer, outcome):
     await site["acme"].CreateSession(session_id="mine")
     client = site.bearing(issuer.token(session="mine", scope=ALL))
     outcomes = {rpc: await outcome(client, rpc) for rpc in RPCS}
@@ -197,7 +220,9 @@ async def test_a_token_for_one_session_reaches_nothing_else(site, issuer):
 
 
 @pytest.mark.parametrize("scope", [["user"], ["user", *ALL]])
-async def test_an_end_user_has_a_chats_calls_and_commands_and_no_others(site, issuer, scope):
+async def test_an_end_user_has_a_chats_calls_and_commands_and_no_others(
+    site, issuer, scope, outcome
+):
     client = site.bearing(issuer.token(sub="ann", scope=scope))
     admitted = {rpc for rpc in RPCS if await outcome(client, rpc) != "MISSING_SCOPE"}
     assert admitted == END_USERS_RPCS
@@ -207,7 +232,7 @@ async def test_an_end_user_has_a_chats_calls_and_commands_and_no_others(site, is
     assert admitted == END_USERS_COMMANDS
 
 
-async def test_a_session_that_is_not_the_users_is_not_found(site, issuer):
+async def test_a_session_that_is_not_the_users_is_not_found(site, issuer, outcome):
     client, before = (
         site.bearing(issuer.token(sub="ann", scope="user")),
         await site["acme"].events(),
@@ -217,7 +242,7 @@ async def test_a_session_that_is_not_the_users_is_not_found(site, issuer):
     assert await site["acme"].events() == before
 
 
-async def test_a_token_for_some_agents_makes_no_call_on_the_whole_tenant(site):
+async def test_a_token_for_some_agents_makes_no_call_on_the_whole_tenant(site, outcome):
     assert {*OF_A_SESSION, *OF_THE_TENANT, "CreateSession", "StartWorkflow", *OF_THE_SERVER} == {
         *RPCS
     }
@@ -251,18 +276,18 @@ async def test_tenants_share_no_listing_memory_blob_or_workflow(site):
     assert (await rival.DeleteMemories(scope=memory.scope)).deleted == 0
 
 
-async def test_the_only_tenants_admin_may_deliver_due_times(start):
-    site = await start(tokens={"admin": EACH_SCOPE["admin"]})
+async def test_the_only_tenants_admin_may_deliver_due_times(start, outcome):
+    site = await start(tokens={"admin": EACH_SCOPE["admin"]}, http=FREE_PORT)
     assert await outcome(site["admin"], "DeliverDue") == "OK"
 
 
 @pytest.mark.parametrize("rpc", OF_THE_SERVER)
-async def test_no_jwt_may_make_a_call_that_reaches_other_tenants(site, issuer, rpc):
+async def test_no_jwt_may_make_a_call_that_reaches_other_tenants(site, issuer, rpc, outcome):
     client = site.bearing(issuer.token(scope="admin operate work", tenant="default"))
     assert await outcome(client, rpc) == "MISSING_SCOPE"
 
 
-async def test_a_workers_token_opens_its_stream_and_sends_no_command(site):
+async def test_a_workers_token_opens_its_stream_and_sends_no_command(site, outcome):
     assert await outcome(site["work"], "Work") == "OK"
     for kind in COMMANDS:
         assert await why(site["work"].submit(command(**{kind: {}}))) == "MISSING_SCOPE", kind

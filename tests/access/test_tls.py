@@ -6,7 +6,7 @@ from sojourn import v1 as pb
 from sojourn.v1.service_pb2_grpc import SessionServiceStub
 from sojourn_server.config import load
 from sojourn_server.errors import StartupError
-from sojourn_server.transports.grpc.listener import check_address
+from sojourn_server.transports.addresses import check_address
 from tests.access.support import secret_of
 from tests.harness import reason
 
@@ -88,7 +88,7 @@ async def test_the_key_of_another_certificate_is_named(start, files):
 
 def test_a_public_address_needs_some_way_to_know_its_callers(files, issuer):
     def check(**settings):
-        check_address(load({"listen": "0.0.0.0:0", **settings}))
+        check_address(load(settings), "0.0.0.0:0")
 
     check(tls=files)
     check(jwt=issuer.config())

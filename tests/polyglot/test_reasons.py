@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 NAME = r"[A-Z][A-Z_]{2,}"
 MAKERS = ("Code", "at_limit")
-OTHER_CAPITALS = {"GET", "POST", "REQUEST", "USER", "UTC"}
+OTHER_CAPITALS = {"GET", "OPTIONS", "POST", "REQUEST", "USER", "UTC"}
 
 
 def reasons_in_source():

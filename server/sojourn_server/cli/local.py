@@ -92,6 +92,7 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
     config = replace(
         config,
         listen="127.0.0.1:0",
+        http="",
         advertise="",
         tls=None,
         recover=False,

@@ -14,6 +14,7 @@ from sojourn_server.telemetry.logs import JsonFormat, TextFormat
 @click.command()
 @config_options
 @click.option("--listen", metavar="HOST:PORT", help="The address. Port 0 takes a free one.")
+@click.option("--http", metavar="HOST:PORT", help="The address for browsers and curl.")
 @click.option(
     "--watch", is_flag=True, help="Reload when the config, or a file that it reads, is saved."
 )

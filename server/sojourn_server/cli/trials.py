@@ -22,8 +22,8 @@ from sojourn_server.store.maintenance.offers import last_offered
 from sojourn_server.store.maintenance.view import open_view
 from sojourn_server.store.schema import NoStore
 from sojourn_server.store.store import is_postgres
-from sojourn_server.transports.grpc import tls
-from sojourn_server.transports.grpc.listener import check_address
+from sojourn_server.transports import tls
+from sojourn_server.transports.addresses import check_address
 
 
 class Result(NamedTuple):
@@ -36,7 +36,9 @@ async def check(config: Config) -> AsyncGenerator[Result, None]:
     for place, problem in loose_ends(config):
         yield Result(place, False, problem)
     yield await _attempt("store", _store(config))
-    yield await _attempt("listen", _listen(config))
+    yield await _attempt("listen", _listen(config, config.listen))
+    if config.http:
+        yield await _attempt("http", _listen(config, config.http))
     if config.tokens:
         yield await _attempt("tokens", _tokens(config))
     if config.jwt:
@@ -81,10 +83,10 @@ async def _store(config: Config) -> str:
         return f"{absence} yet: a server will make it"
 
 
-async def _listen(config: Config) -> str:
-    check_address(config, bind=False)
-    check_own(config.listen.rpartition(":")[0])
-    return config.listen
+async def _listen(config: Config, address: str) -> str:
+    check_address(config, address, bind=False)
+    check_own(address.rpartition(":")[0])
+    return address
 
 
 async def _metrics(host: str, port: int) -> str:

@@ -9,7 +9,7 @@ from sojourn_server.config.settings import Config
 from sojourn_server.config.telemetry import retention_seconds
 
 FIXED_AT_START = (
-    *("listen", "advertise", "announce", "store", "lease", "lifespan"),
+    *("listen", "http", "advertise", "announce", "store", "lease", "lifespan"),
     *("scheduler", "recover", "retention", "telemetry"),
 )
 """A reload takes up every other key."""

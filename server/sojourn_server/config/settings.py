@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import field
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from sojourn_server.config import faults, hosted
 from sojourn_server.config.access import (
@@ -37,6 +37,8 @@ from sojourn_server.config.telemetry import Telemetry, retention_seconds
 from sojourn_server.config.tools import McpServer, PythonTool, ToolSection, Worker
 from sojourn_server.config.workflows import Workflow
 
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
+
 
 class Planner(Section, frozen=True):
     python: Function
@@ -44,6 +46,8 @@ class Planner(Section, frozen=True):
 
 class Config(Section, frozen=True):
     listen: str = "127.0.0.1:50051"
+    http: str = ""
+    http_origins: tuple[str, ...] = ()
     allow_unauthenticated: bool = False
     advertise: str = ""
     tls: Tls | None = None
@@ -86,9 +90,7 @@ class Config(Section, frozen=True):
         if re.search(r"\b(host|dbname|user|service|password)=\S* +\w+=", self.store):
             # It would otherwise name a new SQLite file, password and all.
             faults.report("store must give PostgreSQL as a URL: postgresql://USER@HOST/DATABASE")
-        port = re.fullmatch(r".+:(\d{1,5})", self.listen)
-        if not port or int(port[1]) > 65535:
-            faults.report(f"listen must be HOST:PORT, not {self.listen!r}")
+        self._check_addresses()
         if self.retention is not None:
             retention_seconds(self.retention)
         for name in self.tools.keys() & self.mcp.keys():
@@ -167,6 +169,21 @@ class Config(Section, frozen=True):
                 return limits.user_max_stored_bytes
         part = math.ceil(self.storage_quota(tenant) * USER_PART)
         return min(part or USER_STORED_BYTES, USER_STORED_BYTES)
+
+    def _check_addresses(self) -> None:
+        for key in ("listen", "http") if self.http else ("listen",):
+            port = re.fullmatch(r"[^/]+:(\d{1,5})", address := getattr(self, key))
+            if not port or int(port[1]) > 65535:
+                faults.report(f"{key} must be HOST:PORT, not {address!r}")
+        origins = [each.lower().removesuffix("/") for each in self.http_origins]
+        for origin in (each for each in origins if not _ORIGIN.fullmatch(each)):
+            faults.report(
+                f"http_origins: {origin!r} must be a scheme and a host, with no path or "
+                'wildcard, as in "https://app.example.com"'
+            )
+        # A browser leaves out its scheme's own port.
+        plain = (re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", each) for each in origins)
+        force_setattr(self, "http_origins", tuple(plain))
 
     def _check_worker(self, name: str, worker: Worker) -> None:
         place = f"workers.{name}"

@@ -45,6 +45,11 @@ class ScriptedServer:
         self._clock = clock
         self._overrides = overrides
 
+    @property
+    def http_address(self) -> str | None:
+        """Where the config has `http`, the server takes a free port in its place."""
+        return self.server.http_address
+
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self.address = stack.enter_context(self._build(stack)).address
@@ -85,6 +90,8 @@ class ScriptedServer:
         scripted = self.model.provider(self._api) | given.get("scripted", {})
         providers = settings["providers"] = {**given, "scripted": scripted}
         config = load(self._config, **settings)
+        if config.http:
+            settings.setdefault("http", "127.0.0.1:0")
         if "default" not in config.agents:
             # The key `model` would add a default agent, which the real server does not have.
             agents = settings["agents"] = dict(settings.get("agents", {}))

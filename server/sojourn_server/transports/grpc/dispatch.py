@@ -1,49 +1,37 @@
-"""Puts every RPC in the schema behind the gate, and sends it on to the node that can serve it.
+"""Serves the RPCs in the schema over gRPC.
 
 Each is given to gRPC as if its client streamed, since gRPC would otherwise receive the whole
 request before the gate has seen the headers.
 """
 
-import asyncio
-import contextlib
 import functools
-import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self, cast
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
-from google.protobuf.message_factory import GetMessageClass
 
 from sojourn import v1 as pb
-from sojourn_server.access.callers import Callers
-from sojourn_server.access.gate import Gate
-from sojourn_server.api.service import SERVICE, Handlers
-from sojourn_server.core.authority import Actor
+from sojourn_server.api.service import SERVICE
 from sojourn_server.engine.workers.pool import Exchange
-from sojourn_server.errors import Code, Fault, forget_frames
-from sojourn_server.memory import COPIES, REQUEST, SMALL, Budget, Claim, HeldRequest
-from sojourn_server.store.leases import Elsewhere
-from sojourn_server.transports.grpc.intake import Intake, parsed
-from sojourn_server.transports.grpc.peers import NODE_SERVICE, Peers
+from sojourn_server.errors import Code, Fault
+from sojourn_server.memory import Budget, Claim
+from sojourn_server.transports.grpc.intake import Intake
 from sojourn_server.transports.grpc.status import Rpc, abort, headers_of, refusal_of
+from sojourn_server.transports.peers import NODE_SERVICE, Peers
+from sojourn_server.transports.routes import Route
+from sojourn_server.transports.wire import parsed
 
 Handle = Callable[[Rpc], Awaitable[bytes | None]]
 
-# These change nothing, so they can be refused after their response is made.
-_READS = ("Get", "List", "Search", "Preview")
-_READS_AT_ONCE = 4
-# A response is held as a message, as its bytes and as gRPC's copy of those.
-_RESPONSE_COPIES = 3
 
+def session_service(routes: Mapping[str, Route], intake: Intake) -> grpc.GenericRpcHandler:
+    def handler(method: MethodDescriptor) -> Handle:
+        handle, streams = routes[method.name].handle, method.client_streaming
+        return lambda rpc: handle(_Call(rpc, intake, streams=streams))
 
-def session_service(
-    api: Handlers, gate: Gate, peers: Peers, intake: Intake, budget: Budget
-) -> grpc.GenericRpcHandler:
-    return service(
-        SERVICE, lambda method: _Gated(method, api[method.name], gate, peers, intake, budget).handle
-    )
+    return service(SERVICE, handler)
 
 
 def node_service(
@@ -68,125 +56,34 @@ def node_service(
     return service(NODE_SERVICE, lambda method: functools.partial(handle, method))
 
 
-class _Gated:
-    def __init__(
-        self,
-        method: MethodDescriptor,
-        serve: Callable[..., Any],
-        gate: Gate,
-        peers: Peers,
-        intake: Intake,
-        budget: Budget,
-    ) -> None:
-        self._method = method
-        self._kind = GetMessageClass(method.input_type)
-        self._serve = serve
-        self._gate = gate
-        self._peers = peers
-        self._intake = intake
-        self._budget = budget
-        self._only_reads = method.name.startswith(_READS)
-        self._readers = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
+class _Call:
+    __slots__ = ("_intake", "_rpc", "_streams", "headers")
 
-    async def handle(self, rpc: Rpc) -> bytes | None:
-        gate, headers = self._gate, headers_of(rpc)
-        self._intake.note_headers(rpc, headers)
-        callers, forwarded = gate.callers, self._peers.is_node(headers)
-        async with gate.admit(self._method, headers, forwarded=forwarded) as actor:
-            return await gate.turnstile.run(
-                actor.tenant, self._admitted, rpc, actor, callers, entered=True
-            )
+    def __init__(self, rpc: Rpc, intake: Intake, *, streams: bool) -> None:
+        self._rpc, self._intake, self._streams = rpc, intake, streams
+        self.headers = headers_of(rpc)
+        intake.note_headers(rpc, self.headers)
 
-    async def _admitted(self, rpc: Rpc, actor: Actor, callers: Callers) -> bytes | None:
-        method, requests = self._method, self._budget.requests
-        with requests.claim(actor.tenant) as claim:
-            REQUEST.set(held := HeldRequest(claim, await self._first(rpc, claim)))
-            try:
-                if callers is not self._gate.callers:
-                    await self._gate.confirm(headers_of(rpc), actor)
-                await self._gate.check(actor, held.message)
-                if not (method.client_streaming or method.server_streaming):
-                    return await self._answer(rpc, actor, held)
-                with requests.claim(actor.tenant) as frame:
-                    return await self._stream(rpc, actor, held, frame)
-            finally:
-                # The tasks that the call has started have a copy of its context.
-                held.release()
-
-    async def _first(self, rpc: Rpc, claim: Claim) -> Message:
-        intake, streamed = self._intake, self._method.client_streaming
-        if self._kind in (pb.RunTurnRequest, pb.SubmitRequest):
-            request = await intake.in_turn(rpc, self._kind, claim)
+    async def first(self, kind: type[Message], claim: Claim) -> Message:
+        if kind in (pb.RunTurnRequest, pb.SubmitRequest):
+            request = await self._intake.in_turn(self._rpc, kind, claim)
         else:
-            request = await intake.request(rpc, self._kind, claim, streamed=streamed)
-        if request is None and not streamed:
+            request = await self._intake.request(self._rpc, kind, claim, streamed=self._streams)
+        if request is None and not self._streams:
             raise Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", "the call has no request")
-        return request or self._kind()
+        return request or kind()
 
-    async def _answer(self, rpc: Rpc, actor: Actor, request: HeldRequest) -> bytes:
-        claim = self._budget.responses.claim(actor.tenant)
-        if self._only_reads:
-            # The size of a response is not known ahead, so only a few are made at once.
-            async with self._readers.setdefault(actor.tenant, asyncio.Semaphore(_READS_AT_ONCE)):
-                data = await self._response(rpc, actor, request)
-            if (size := len(data)) > SMALL and not await claim.take(size * 2, 0):
-                del data
-                with claim:
-                    await claim.need(size * 2, "so large a response")
-                    data = await self._response(rpc, actor, request)
-        else:
-            data = await self._response(rpc, actor, request)
-        if len(data) > SMALL // 4:
-            # The call ends only once its client has taken the response.
-            claim.set(len(data) * 2)
-            rpc.add_done_callback(cast(Any, lambda _: claim.set(0)))
-        return data
+    def rest(self, kind: type[Message], claim: Claim) -> "_Requests":
+        return _Requests(self._intake, self._rpc, kind, claim)
 
-    async def _response(self, rpc: Rpc, actor: Actor, request: HeldRequest) -> bytes:
-        try:
-            response: Message = await self._serve(actor, request.message)
-        except Elsewhere as holder:
-            if request.message is None:
-                raise
-            forget_frames(holder)
-            # The copies that storing it takes are made on the other node.
-            request.claim.set(request.claim.size * 2 // COPIES)
-            return await self._peers.forward(holder, self._method, request.message, headers_of(rpc))
-        return response.SerializeToString()
+    async def encode(self, response: Message | bytes, tenant: str) -> bytes:
+        return response if isinstance(response, bytes) else response.SerializeToString()
 
-    async def _stream(
-        self, rpc: Rpc, actor: Actor, first: HeldRequest, frame: Claim
-    ) -> bytes | None:
-        method = self._method
-        rest = [_Requests(self._intake, rpc, self._kind, frame)] if method.client_streaming else []
-        if self._kind is not pb.ConverseRequest:
-            # It is not stored, so only one copy of it lasts for as long as the stream.
-            first.claim.set(first.claim.size // COPIES)
-        try:
-            if not method.server_streaming:
-                response: Message = await self._serve(actor, first.message, *rest)
-                return response.SerializeToString()
-            await self._write(rpc, actor, self._serve(actor, first.message, *rest))
-        except Elsewhere as holder:
-            if first.message is None:
-                raise
-            forget_frames(holder)
-            given = headers_of(rpc)
-            forwarded = self._peers.forward_stream(holder, method, first.message, given, *rest)
-            await self._write(rpc, actor, forwarded)
-        return None
+    async def write(self, data: bytes) -> None:
+        await self._rpc.write(data)
 
-    async def _write(self, rpc: Rpc, actor: Actor, responses: AsyncGenerator[Any, None]) -> None:
-        with self._budget.responses.claim(actor.tenant) as unread:
-            async with contextlib.aclosing(responses):
-                async for response in responses:
-                    if not isinstance(response, bytes):
-                        response = response.SerializeToString()
-                    unread.set(len(response) * _RESPONSE_COPIES)
-                    await rpc.write(response)
-                    # A stream may now be silent for hours.
-                    del response
-                    unread.set(0)
+    def when_done(self, callback: Callable[[], None]) -> None:
+        self._rpc.add_done_callback(cast(Any, lambda _: callback()))
 
 
 class _Requests:

@@ -103,6 +103,9 @@ class Health:
         finally:
             self._watches -= 1
 
+    def is_ready(self) -> bool:
+        return all(self._parts.values())
+
     async def report_accepting(self, accepting: bool) -> None:
         await self._report(ACCEPTING, accepting)
 
@@ -123,7 +126,7 @@ class Health:
             await self._servicer.set(name, status)
 
     def _statuses(self) -> dict[str, int]:
-        ready = dict.fromkeys(("", SERVICE.full_name), all(self._parts.values()))
+        ready = dict.fromkeys(("", SERVICE.full_name), self.is_ready())
         statuses = health_pb2.HealthCheckResponse
         return {
             name: statuses.SERVING if serving else statuses.NOT_SERVING

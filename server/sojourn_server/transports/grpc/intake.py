@@ -17,14 +17,13 @@ from google.protobuf.message import Message
 
 from sojourn import v1 as pb
 from sojourn_server import heap
-from sojourn_server.clock import Pace, after_copying
+from sojourn_server.clock import after_copying
 from sojourn_server.errors import Code, Fault
 from sojourn_server.memory import COPIES, MIB, PATIENCE, SMALL, Budget, Claim, no_room
-from sojourn_server.slices import sliced
 from sojourn_server.transports.grpc import sockets
-from sojourn_server.transports.grpc.status import Rpc, decoder
+from sojourn_server.transports.grpc.status import Rpc
+from sojourn_server.transports.wire import MAX_REQUEST_BYTES, parsed, parsed_large
 
-MAX_REQUEST_BYTES = 32 * MIB
 _BRIEF_BYTES = 4096
 _READ_AT_ONCE = 2
 _LONGEST_LINE = 1000
@@ -101,14 +100,7 @@ class Intake:
             with self._budget.arrivals.claim(claim.tenant) as held:
                 if not (await held.take(size, 0) and await claim.take(size * COPIES, PATIENCE)):
                     raise no_room("so large a request", code)
-        await after_copying(size)
-        if kind is pb.CreateSessionRequest:
-            # A history has so many fields that counting them must give way to other work.
-            return await sliced(parsed, kind, data)
-        pace, request = Pace(), parsed(kind, data)
-        del data
-        await pace.breathe()
-        return request
+        return await parsed_large(kind, data)
 
     async def in_turn(self, rpc: Rpc, kind: type[Message], claim: Claim) -> Any:
         """As `request`, after the large ones of its kind that came before it on its connection."""
@@ -220,9 +212,3 @@ class Intake:
                         task.cancel()
                 size = self._unread[peer] = min(size, kept)
             room -= size
-
-
-def parsed(kind: type[Message], data: bytes) -> Any:
-    if isinstance(request := decoder(kind)(data), Fault):
-        raise Fault(request.code, request.reason, request.message)
-    return request

@@ -1,7 +1,5 @@
 """The gRPC server: its socket, its options and its services."""
 
-import errno
-import ipaddress
 import socket
 from collections.abc import Sequence
 
@@ -12,8 +10,9 @@ from sojourn_server.access.gate import Gate
 from sojourn_server.api.service import SERVICE
 from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
-from sojourn_server.transports.grpc.intake import MAX_REQUEST_BYTES, Intake
+from sojourn_server.transports.grpc.intake import Intake
 from sojourn_server.transports.grpc.reflection import reflection_services
+from sojourn_server.transports.wire import MAX_REQUEST_BYTES
 
 _OPTIONS = {
     # Otherwise a second server would silently share the port.
@@ -51,7 +50,7 @@ class Listener:
         intake: Intake,
         credentials: grpc.ServerCredentials | None,
     ) -> None:
-        """`check_address` comes first, since it alone can say why an address will not do."""
+        """`check_addresses` comes first, since it alone can say why an address will not do."""
         self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
         names = SERVICE.full_name, health_service.SERVICE_NAME
         server.add_generic_rpc_handlers([*services, *reflection_services(gate, intake, names)])
@@ -73,28 +72,3 @@ class Listener:
 
     async def stop(self) -> None:
         await self._server.stop(_LAST_WRITES)
-
-
-def check_address(config: Config, *, bind: bool = True) -> None:
-    """Tries each address, since gRPC neither says why one fails nor minds if another works."""
-    name, _, port = config.listen.rpartition(":")
-    try:
-        found = socket.getaddrinfo(name.strip("[]"), int(port), type=socket.SOCK_STREAM)
-        public = any(not ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
-        authenticates = config.tokens or config.jwt or (config.tls and config.tls.client_ca)
-        if public and not authenticates and not config.allow_unauthenticated:
-            raise StartupError(
-                f"{config.listen} is reachable from other machines, and no tokens are configured: "
-                "add a [tokens.NAME] section, or set allow_unauthenticated = true"
-            )
-        for family, *_, address in found if bind else ():
-            try:
-                socket.create_server(address, family=family).close()
-            except OSError as error:
-                if len(found) == 1 or error.errno == errno.EADDRINUSE:
-                    raise
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or str(error)
-        raise StartupError(
-            f"cannot listen on {config.listen}: {cause.partition(' (')[0]}"
-        ) from None

@@ -1,9 +1,9 @@
-"""Credentials for the public port, and the same again for calls to other nodes."""
+"""Credentials for the public ports, and the same again for calls to other nodes."""
 
 import codecs
 import ssl
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -20,6 +20,7 @@ class Credentials:
     private_key: bytes
     clients: bytes | None
     nodes: bytes
+    http: ssl.SSLContext = field(compare=False)
 
 
 class Certificates:
@@ -29,19 +30,28 @@ class Certificates:
         self, first: Credentials, for_peers: Callable[[grpc.ChannelCredentials], None]
     ) -> None:
         self._for_peers = for_peers
-        self._latest: Credentials | None = None
-        self.follow(first)
+        self._take(first)
         self._given = self._wanted
-        self.for_port = grpc.dynamic_ssl_server_credentials(
+        self.for_grpc = grpc.dynamic_ssl_server_credentials(
             self._given, self._fetch, bool(first.clients)
         )
 
+    def for_http(self) -> ssl.SSLContext:
+        def use_latest(connection: Any, *_: object) -> None:
+            connection.context = self._latest.http
+
+        (context := self._latest.http).sni_callback = use_latest
+        return context
+
     def follow(self, new: Credentials) -> None:
         if new != self._latest:
-            self._latest = new
-            pair = new.private_key, new.chain
-            self._wanted = grpc.ssl_server_certificate_configuration([pair], new.clients)
-            self._for_peers(grpc.ssl_channel_credentials(new.nodes, *pair))
+            self._take(new)
+
+    def _take(self, new: Credentials) -> None:
+        self._latest = new
+        pair = new.private_key, new.chain
+        self._wanted = grpc.ssl_server_certificate_configuration([pair], new.clients)
+        self._for_peers(grpc.ssl_channel_credentials(new.nodes, *pair))
 
     def _fetch(self) -> Any:
         """gRPC calls this before each handshake, on a thread of its own. None means no change."""
@@ -56,13 +66,17 @@ def credentials(config: Config) -> Credentials | None:
     for path in filter(None, (tls.certificate, tls.key, tls.client_ca, node_ca)):
         files.noted(config.path(path))
     # gRPC would only say that it cannot bind the port.
-    checker, place = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "tls.certificate or tls.key"
+    http, place = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "tls.certificate or tls.key"
+    # A resumed connection would skip the check by an authority that a reload has brought.
+    http.options, http.num_tickets = http.options | ssl.OP_NO_TICKET, 0
+    http.verify_mode = ssl.CERT_REQUIRED if tls.client_ca else ssl.CERT_NONE
     try:
-        checker.load_cert_chain(config.path(tls.certificate), config.path(tls.key), lambda: b"")
-        for key, path in (("client_ca", tls.client_ca), ("node_ca", node_ca)):
-            place = f"tls.{key}"
-            if path:
-                checker.load_verify_locations(config.path(path))
+        http.load_cert_chain(config.path(tls.certificate), config.path(tls.key), lambda: b"")
+        place = "tls.client_ca"
+        if tls.client_ca:
+            http.load_verify_locations(config.path(tls.client_ca))
+        place = "tls.node_ca"
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(config.path(node_ca))
     except ssl.SSLError as error:
         mismatch = error.reason == "KEY_VALUES_MISMATCH"
         cause = "they do not match" if mismatch else "it is not in PEM format, or has a passphrase"
@@ -74,4 +88,4 @@ def credentials(config: Config) -> Credentials | None:
         return config.path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
 
     clients = read(tls.client_ca) if tls.client_ca else None
-    return Credentials(read(tls.certificate), read(tls.key), clients, read(node_ca))
+    return Credentials(read(tls.certificate), read(tls.key), clients, read(node_ca), http)

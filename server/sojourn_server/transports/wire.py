@@ -1,17 +1,52 @@
-"""Counts a request's fields in its bytes, because parsing a million of them takes a second."""
+"""Parses a request. Its fields are counted first, because a million of them take a second."""
 
+import contextlib
 import functools
 from typing import Any
 
-from sojourn import v1 as pb
-from sojourn_server.slices import pause
+from google.protobuf.message import DecodeError, Message
 
+from sojourn import v1 as pb
+from sojourn_server.clock import Pace, after_copying
+from sojourn_server.errors import Code, Fault
+from sojourn_server.memory import MIB
+from sojourn_server.slices import pause, sliced
+
+MAX_REQUEST_BYTES = 32 * MIB
 MAX_FIELDS = 20_000
 MAX_HISTORY_FIELDS = 200_000
 """A history has an allowance of its own. It holds no map, and so is quick to parse."""
 _HISTORY = pb.HistoryMessage.DESCRIPTOR
 _VARINT, _DELIMITED = 0, 2
 _WIDTHS = {1: 8, 5: 4}
+
+
+def parsed(kind: type[Message], data: bytes) -> Any:
+    # What nodes deliver to each other is bounded by the state that it reports.
+    if kind is not pb.DeliverRequest and has_too_many_fields(data, kind.DESCRIPTOR):
+        raise too_many_fields(kind)
+    with contextlib.suppress(DecodeError):
+        return kind.FromString(data)
+    message = "the request is not valid protobuf: is all of its text UTF-8?"
+    raise Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", message)
+
+
+async def parsed_large(kind: type[Message], data: bytes) -> Any:
+    """As `parsed`, for a request that has just been copied, and that is too large to be quick."""
+    await after_copying(len(data))
+    if kind is pb.CreateSessionRequest:
+        # A history has so many fields that counting them must give way to other work.
+        return await sliced(parsed, kind, data)
+    pace, request = Pace(), parsed(kind, data)
+    await pace.breathe()
+    return request
+
+
+def too_many_fields(kind: type[Message]) -> Fault:
+    message = f"the request has more than {MAX_FIELDS} fields, labels and list entries"
+    if kind is pb.CreateSessionRequest:
+        message += f", or its history more than {MAX_HISTORY_FIELDS}"
+    return Fault(Code.INVALID_ARGUMENT, "INVALID_ARGUMENT", message)
 
 
 def has_too_many_fields(data: bytes, descriptor: Any) -> bool:

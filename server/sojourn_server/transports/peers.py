@@ -16,11 +16,11 @@ from sojourn import v1 as pb
 from sojourn.v1.node_pb2 import DESCRIPTOR
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store.leases import Elsewhere, Leases
-from sojourn_server.transports.grpc.status import DETAILS, fault_of
+from sojourn_server.transports.details import DETAILS, fault_of
 
 NODE_SERVICE = DESCRIPTOR.services_by_name["NodeService"]
 _NODE_HEADER = "sojourn-node"
-_PASSED_ON = ("authorization", "traceparent", "tracestate")
+PASSED_ON = ("authorization", "traceparent", "tracestate")
 _DELIVERY_TIMEOUT = 10
 _RELOAD_TIMEOUT = 120
 _CHANNELS = 256
@@ -113,7 +113,7 @@ class Peers:
         if self.is_node(given):
             # A call makes one hop at most. The client's retry finds the new holder.
             raise holder
-        return [*((k, v) for k, v in given.items() if k in _PASSED_ON), self._node_header()]
+        return [*((k, v) for k, v in given.items() if k in PASSED_ON), self._node_header()]
 
     async def send(self, holder: Elsewhere, request: pb.DeliverRequest) -> pb.DeliverResponse:
         """Hands a message for a session to the node that holds it."""

@@ -1,0 +1,128 @@
+"""Protobuf's JSON form. Its library is pure Python, so a large message is converted on a thread."""
+
+import asyncio
+import codecs
+import functools
+import string
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
+from google.protobuf.message import Message
+
+from sojourn import v1 as pb
+from sojourn_server.errors import Code, Fault
+from sojourn_server.memory import MIB, SMALL
+from sojourn_server.text import quoted
+from sojourn_server.transports import wire
+
+MAX_JSON_BYTES = 16 * MIB
+"""Native code cannot be interrupted while it decodes a string, so JSON has a lower limit."""
+_BASE64 = f"{string.ascii_letters}{string.digits}+/-_=\r\n".encode()
+_FEW_VALUES = 200
+_QUICK_BYTES = 8 * 1024
+_THREADS = 4
+_T = TypeVar("_T")
+
+
+class JsonCodec:
+    def __init__(self) -> None:
+        # The default threads may all be held by users' tools.
+        self._threads = ThreadPoolExecutor(_THREADS, "json")
+        self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def decode(self, kind: type[Message], data: bytes, tenant: str) -> Message:
+        if len(data) <= SMALL and data.count(b",") <= _FEW_VALUES:
+            return _message(kind, data)
+        return await self.on_thread(tenant, _large_message, kind, data)
+
+    async def encode(self, message: Message, tenant: str) -> bytes:
+        if message.ByteSize() <= _QUICK_BYTES:
+            return _json(message)
+        return await self.on_thread(tenant, _json, message)
+
+    async def on_thread(self, tenant: str, convert: Callable[..., _T], *args: Any) -> _T:
+        """A tenant has one thread at a time."""
+        async with self._turns.setdefault(tenant, asyncio.Lock()):
+            return await asyncio.get_running_loop().run_in_executor(self._threads, convert, *args)
+
+
+def _json(message: Message) -> bytes:
+    return msgspec.json.encode(MessageToDict(message))
+
+
+def _large_message(kind: type[Message], data: bytes) -> Message:
+    has_history = kind is pb.CreateSessionRequest
+    # An entry of a list is counted twice where it is an empty object.
+    if has_more_values(data, 2 * (wire.MAX_FIELDS + has_history * wire.MAX_HISTORY_FIELDS)):
+        raise wire.too_many_fields(kind)
+    message = _message(kind, data)
+    if wire.has_too_many_fields(message.SerializeToString(), kind.DESCRIPTOR):
+        raise wire.too_many_fields(kind)
+    return message
+
+
+def has_more_values(data: bytes, most: int) -> bool:
+    """Counts the commas and brackets outside strings, since parsing millions takes gigabytes."""
+    in_string, escape = False, b""
+    for start in range(0, len(data), SMALL):
+        piece = (escape + data[start : start + SMALL]).replace(b"\\\\", b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.replace(b'\\"', b"").split(b'"')
+        if (most := most - sum(map(b"".join(parts[in_string::2]).count, b",[{"))) < 0:
+            return True
+        in_string ^= len(parts) % 2 == 0
+    return False
+
+
+def _message(kind: type[Message], data: bytes) -> Message:
+    try:
+        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}", type=dict)
+        _check(fields, kind.DESCRIPTOR, "")
+        return ParseDict(fields, kind())
+    except ParseError as error:
+        # The library quotes the value that it refuses.
+        is_secret = "secrets" in str(error)
+        problem = "secrets must be an object whose values are strings" if is_secret else str(error)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        problem = f"it is not a JSON object in UTF-8: {error}"
+    except RecursionError:
+        problem = "it is nested too deeply"
+    raise _bad(problem)
+
+
+def _check(given: object, descriptor: Any, place: str) -> None:
+    """The library would read a string as a message's field names, and any text as base64."""
+    if not isinstance(given, dict):
+        raise _bad(f"{place[:-1]} must be an object")
+    for name, value in given.items():
+        if not (field := _fields(descriptor).get(name)):
+            raise _bad(f"there is no field {quoted(place + name)}")
+        if value is None:
+            continue
+        if field.type == field.TYPE_BYTES:
+            if not isinstance(value, str) or value.encode().translate(None, _BASE64):
+                raise _bad(f"{place}{name} must be base64")
+        elif (inner := field.message_type) and _is_written_as_fields(inner):
+            for each in value if isinstance(value, list) else [value]:
+                _check(each, inner, f"{place}{name}.")
+
+
+@functools.cache
+def _fields(descriptor: Any) -> dict[str, Any]:
+    return {name: each for each in descriptor.fields for name in (each.name, each.json_name)}
+
+
+@functools.cache
+def _is_written_as_fields(descriptor: Any) -> bool:
+    return descriptor.file.package != "google.protobuf" and not descriptor.GetOptions().map_entry
+
+
+def _bad(problem: str) -> Fault:
+    return Fault(Code.INVALID_ARGUMENT, "BAD_REQUEST", f"the request is not valid: {problem}")

@@ -1,0 +1,91 @@
+"""The HTTP server: its socket, and the checks that every request meets before its handler."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+
+from aiohttp import web
+
+from sojourn_server.api.service import SERVICE
+from sojourn_server.config import Config
+from sojourn_server.errors import Code, Fault
+from sojourn_server.memory import Budget
+from sojourn_server.transports import tls
+from sojourn_server.transports.addresses import cannot_listen
+from sojourn_server.transports.http import origins, refusals
+from sojourn_server.transports.http.connect import Connect
+from sojourn_server.transports.http.connections import Connections
+from sojourn_server.transports.http.json_codec import JsonCodec
+from sojourn_server.transports.routes import Route
+
+Handler = Callable[[web.BaseRequest, dict[str, str]], Awaitable[web.StreamResponse]]
+"""It is given the headers that its response must have, and may change them."""
+
+# No response may be run as a page of this origin, or be embedded in one of another.
+_SAFE = {
+    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'; sandbox",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+    "Server": "sojourn",
+}
+# Streams get this many seconds to send their last updates and their status.
+_LAST_WRITES = 1.0
+_BACKLOG = 4096
+
+
+class Port:
+    def __init__(
+        self,
+        config: Callable[[], Config],
+        routes: Mapping[str, Route],
+        budget: Budget,
+        is_ready: Callable[[], bool],
+    ) -> None:
+        self._config, self._is_ready = config, is_ready
+        self._json = JsonCodec()
+        self._connections = Connections(self._handle)
+        self._socket: asyncio.Server | None = None
+        self._handlers: dict[str, Handler] = {
+            SERVICE.full_name: Connect(routes, budget, self._json).handle,
+            "health": self._health,
+        }
+        """By the first part of the path."""
+
+    async def start(self, certificates: tls.Certificates | None) -> str:
+        """Gives the address, with the port that it has taken."""
+        name, _, port = (address := self._config().http).rpartition(":")
+        try:
+            self._socket = await asyncio.get_running_loop().create_server(
+                self._connections,
+                name.strip("[]"),
+                int(port),
+                ssl=certificates.for_http() if certificates else None,
+                backlog=_BACKLOG,
+            )
+        except OSError as error:
+            raise cannot_listen(address, error) from None
+        return f"{name}:{self._socket.sockets[0].getsockname()[1]}"
+
+    async def stop(self) -> None:
+        if self._socket:
+            self._socket.close()
+        await self._connections.close(_LAST_WRITES)
+        self._json.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        headers = _SAFE.copy()
+        try:
+            headers |= origins.admit(request, self._config())
+            if request.method == "OPTIONS":
+                return web.Response(status=204, headers=headers | origins.PREFLIGHT)
+            if not (handler := self._handlers.get(request.path[1:].partition("/")[0])):
+                raise refusals.no_such_path(request)
+            return await handler(request, headers)
+        except Exception as error:
+            return refusals.response(refusals.fault_of(request, error), headers)
+
+    async def _health(self, request: web.BaseRequest, headers: dict[str, str]) -> web.Response:
+        if not self._is_ready():
+            message = "the server is shutting down, or its store does not answer"
+            raise Fault(Code.UNAVAILABLE, "NOT_SERVING", message)
+        return web.Response(text="SERVING\n", headers=headers)

@@ -1,0 +1,123 @@
+"""Slow, large and malformed requests are refused early, and hold little memory."""
+
+import asyncio
+import contextlib
+import json
+import random
+
+import pytest
+
+from sojourn_server.memory import MIB, SMALL
+from sojourn_server.transports.http import bodies, connections
+from sojourn_server.transports.http.json_codec import MAX_JSON_BYTES, has_more_values
+from tests.access.support import TWO_TENANTS
+from tests.harness import PATIENCE
+from tests.web.support import head, raw, status_of
+
+ACME = "Authorization: Bearer secret-of-acme"
+
+
+async def closes(reader):
+    with contextlib.suppress(ConnectionError):
+        assert await asyncio.wait_for(reader.read(), PATIENCE) == b""
+
+
+async def test_a_stranger_and_a_large_body_are_refused_from_the_headers(start):
+    site = await start(tokens=TWO_TENANTS)
+    async with raw(site.address, head("RunTurn", "Content-Length: 100")) as (reader, _):
+        assert await status_of(reader) == 401
+    large = head("RunTurn", ACME, f"Content-Length: {MAX_JSON_BYTES + 1}", "Expect: 100-continue")
+    async with raw(site.address, large) as (reader, _):
+        assert await status_of(reader) == 429
+        assert b"may have 16 MiB" in await reader.readuntil(b"}")
+
+
+async def test_a_client_that_asks_first_is_told_to_go_on(start):
+    asking = head("ListSessions", "Content-Length: 2", "Expect: 100-continue")
+    async with raw((await start()).address, asking) as (reader, writer):
+        assert await status_of(reader) == 100
+        writer.write(b"{}")
+        assert await status_of(reader) == 200
+
+
+@pytest.mark.parametrize(("mib", "reason"), [(1, None), (17, "TOO_LARGE")])
+async def test_a_body_of_no_stated_length_has_the_same_limit(start, mib, reason):
+    async def pieces():
+        for _ in range(mib):
+            yield b" " * MIB
+        yield b"{}"
+
+    response = await (await start()).web().post("ListSessions", pieces())
+    assert response.headers.get("Sojourn-Reason") == reason
+
+
+@pytest.mark.parametrize("count", [25_000, 3_000_000])
+async def test_json_has_the_same_limit_on_fields(start, count):
+    body = b'{"input": {"attachments": [' + b"{}," * count + b"{}]}}"
+    response = await (await start()).web().post("RunTurn", body)
+    assert "more than 20000 fields" in (await response.json())["message"]
+
+
+def test_what_a_string_holds_is_not_counted_wherever_a_piece_ends():
+    rng = random.Random(1)
+    for _ in range(300):
+        texts = ["".join(rng.choices('\\",[{a', k=rng.randrange(12))) for _ in range(5)]
+        data = b" " * (SMALL - rng.randrange(60)) + json.dumps(texts).encode()
+        assert has_more_values(data, 4)
+        assert not has_more_values(data, 5)
+
+
+async def test_a_body_that_stalls_is_refused(start, monkeypatch):
+    monkeypatch.setattr(bodies, "PATIENCE", 0.01)
+    stalled = head("RunTurn", "Content-Length: 100") + b"{"
+    async with raw((await start()).address, stalled) as (reader, _):
+        assert await status_of(reader) == 408
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST / HTTP/1.1\r\nHost: loc"])
+async def test_a_connection_whose_headers_stall_is_closed(start, monkeypatch, sent):
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.01)
+    async with raw((await start()).address, sent) as (reader, _):
+        await closes(reader)
+
+
+async def test_strangers_headers_cannot_fill_the_memory_or_end_a_users_stream(start, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_UNREAD_BYTES", MIB)
+    site = await start(["Hello."], tokens=TWO_TENANTS)
+    web = site.web("acme")
+    endless = head("RunTurn", *(f"X-{n}: {'x' * 15_000}" for n in range(80)))[:-2]
+    async with web.stream("WatchSessions") as stream, raw(site.address, endless) as (reader, _):
+        await closes(reader)
+        await anext(stream)
+        given = {
+            "text": "Hi",
+            "attachments": [{"media_type": "text/plain", "data": b"x" * 2 * MIB}],
+        }
+        await web.call("RunTurn", session_id="s", agent={}, input=given)
+        assert (await anext(stream)).sessions[0].id == "s"
+
+
+async def test_a_tenants_stalled_uploads_take_no_room_from_another(start):
+    site = await start(["Hello."], tokens=TWO_TENANTS, max_memory_mib=128)
+    stalled = head("RunTurn", ACME, f"Content-Length: {8 * MIB}") + b" " * 2 * SMALL
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(20):
+            await stack.enter_async_context(raw(site.address, stalled))
+        assert (await site.web("rival").post("ListSessions", b" " * MIB + b"{}")).status == 200
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (head("RunTurn", f"{ACME}\0"), 400),
+        (head("RunTurn", ACME + "x" * 20_000), 400),
+        (head("RunTurn", f"{ACME}é"), 401),
+        (head("RunTurn", ACME, "Transfer-Encoding: chunked") + b"nonsense\r\n", 400),
+        (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400),
+    ],
+    ids=["control", "long", "accent", "chunks", "grpc"],
+)
+async def test_a_malformed_request_is_refused_and_not_logged(start, caplog, sent, status):
+    async with raw((await start(tokens=TWO_TENANTS)).address, sent) as (reader, _):
+        assert await status_of(reader) == status
+    assert not caplog.records

@@ -1,0 +1,149 @@
+"""The port's life: opening it, TLS, reloads, draining and a crash."""
+
+import json
+import os
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+
+import aiohttp
+import pytest
+import trustme
+
+from sojourn_server.errors import StartupError
+from sojourn_server.testing import Gate, Reply, ScriptedModel, ScriptedServer
+from tests.access.support import TWO_TENANTS
+from tests.harness import ServerProcess, lasting_port, model_config, send, until
+from tests.manual.pages import blocks
+from tests.web.support import FREE_PORT, Web, http_address, refusal, updates_until
+
+AUTHORITY = trustme.CA()
+
+
+def test_a_server_without_the_port_loads_none_of_its_code(tmp_path):
+    program = """if True:
+        import sys
+        from sojourn_server import Server
+        with Server({"listen": "127.0.0.1:0"}) as server:
+            assert server.http_address is None
+            assert not {"aiohttp.web", "sojourn_server.transports.http"} & sys.modules.keys()
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_an_address_that_will_not_do_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        causes = {
+            f"127.0.0.1:{taken.getsockname()[1]}": "cannot listen on .*in use",
+            "0.0.0.0:0": "reachable from other machines",
+            "8080": "http must be HOST:PORT",
+            "http://127.0.0.1:8080": "http must be HOST:PORT",
+        }
+        for address, cause in causes.items():
+            with pytest.raises(StartupError, match=cause), ScriptedServer(http=address):
+                pass
+
+
+def write_pems(folder, authority):
+    issued = authority.issue_cert("127.0.0.1")
+    pems = {
+        "certificate": issued.cert_chain_pems[0],
+        "key": issued.private_key_pem,
+        "client_ca": authority.cert_pem,
+    }
+    for name, pem in pems.items():
+        pem.write_to_path(folder / name)
+    return {name: str(folder / name) for name in pems}
+
+
+async def connects(site, trusting=None, signed_by=None):
+    context = trusting and ssl.create_default_context(cadata=trusting.cert_pem.bytes().decode())
+    if signed_by:
+        signed_by.issue_cert("client.invalid").configure_cert(context)
+    try:
+        await site.web(ssl=context).call("ListSessions")
+    except aiohttp.ClientError:
+        return False
+    return True
+
+
+async def test_the_port_has_the_same_tls_and_follows_a_reload(start, tmp_path):
+    site, renewed = await start(tls=write_pems(tmp_path, AUTHORITY)), trustme.CA()
+    assert await connects(site, AUTHORITY, AUTHORITY)
+    assert not await connects(site)
+    assert not await connects(site, AUTHORITY)
+    assert not await connects(site, AUTHORITY, renewed)
+
+    write_pems(tmp_path, renewed)
+    await site.server.server.reload()
+    assert await connects(site, renewed, renewed)
+    assert not await connects(site, renewed, AUTHORITY)
+    assert not await connects(site, renewed)
+
+
+async def test_a_reload_ends_a_revoked_tokens_stream_and_keeps_the_address(start):
+    site = await start(tokens=TWO_TENANTS)
+    async with site.web("acme").stream("WatchSessions") as stream:
+        await anext(stream)
+        rival = {"rival": {"token_env": "TOKEN_rival", **TWO_TENANTS["rival"]}}
+        answer = await site.server.server.reload(tokens=rival, http="127.0.0.1:1")
+        assert (await refusal(anext(stream))).reason == "TOKEN_REVOKED"
+    assert answer.needs_restart == ["http"]
+    await site.web("rival").call("ListSessions")
+
+
+async def test_a_draining_server_says_so_and_lets_a_watcher_see_the_reply(tmp_path):
+    gate = Gate()
+    with ScriptedModel([Reply([gate, "Done."])]) as model:
+        config = f'http = "{FREE_PORT}"\nshutdown_grace = 60\n{model_config(model)}'
+        with ServerProcess(tmp_path, config) as server:
+            async with Web(http_address(server)) as web:
+                assert (await web.http.get("/health")).status == 200
+                await web.call("CreateSession", session_id="s")
+                await web.call("Submit", session_id="s", command=send("Go."))
+                async with web.stream("WatchSession", session_id="s", after_seq=0) as stream:
+                    await updates_until(stream, "reply_started")
+                    await model.request(0)
+                    server.process.send_signal(signal.SIGTERM)
+                    await until(lambda: web.http.get("/health"), lambda it: it.status == 503)
+                    gate.open()
+                    await updates_until(stream, "assistant_message")
+                    ended = await refusal(updates_until(stream, "session_created"))
+            assert ended.reason == "SHUTTING_DOWN"
+            assert server.process.wait() == 0
+            assert "Traceback" not in server.log
+
+
+async def test_a_watcher_goes_on_from_its_cursor_after_a_kill_in_mid_reply(tmp_path):
+    with ScriptedModel([Reply(["Cut ", Gate()]), "Whole."]) as model:
+        address = f"127.0.0.1:{lasting_port()}"
+        with ServerProcess(tmp_path, f'http = "{address}"\n{model_config(model)}') as server:
+            async with Web(address) as web:
+                await web.call("CreateSession", session_id="s")
+                await web.call("Submit", session_id="s", command=send("Go."))
+                async with web.stream("WatchSession", session_id="s", after_seq=0) as stream:
+                    updates = await updates_until(stream, "reply_started")
+                await model.request(0)
+            server.kill()
+            server.start()
+            cursor = {"session_id": "s", "after_seq": max(each.event.seq for each in updates)}
+            async with Web(address) as web, web.stream("WatchSession", **cursor) as stream:
+                updates += await updates_until(stream, "turn_finished")
+    events = [update.event for update in updates if update.HasField("event")]
+    assert [event.seq for event in events] == list(range(1, len(events) + 1))
+    assert [e.assistant_message.text for e in events if e.HasField("assistant_message")] == [
+        "Whole."
+    ]
+
+
+def test_the_manuals_curl_commands_run_a_turn():
+    (commands,) = blocks("docs/http.md", "sh")
+    with ScriptedServer(["Hi."], http=FREE_PORT) as server:
+        commands = commands.replace("127.0.0.1:8080", server.http_address)
+        direct = os.environ | {"no_proxy": "*"}
+        shown = subprocess.check_output(["sh", "-ec", commands], env=direct, text=True)
+    turn, end = json.JSONDecoder().raw_decode(shown)
+    assert turn["turn"]["result"]["text"] == "Hi."
+    assert json.loads(shown[end:])["events"][-1]["turnFinished"]["result"]["text"] == "Hi."
