@@ -77,7 +77,7 @@ def test_an_approval_stops_a_pipe_and_is_answered_with_reviews(cli, server, mode
     assert "Approve the answer of draft: Three." in cli("chat", "--session", "w", stdin=b"y\n")[1]
     assert finish(follower)[0].endswith("passed editor\ndraft: completed\nEnded as completed.\n")
     shown = cli("workflows", "show", "w")[0]
-    assert "✓ draft (default) completed" in shown and "set aside: Shorter." in shown
+    assert "✓ draft (default) completed" in shown and "ended: Shorter." in shown
 
 
 def test_a_terminal_asks_inline_and_a_spent_step_fails_the_command(cli):

@@ -203,7 +203,8 @@ async def test_a_doubt_passes_between_a_turn_and_its_workflows(tmp_path, config,
     async with running(tmp_path, script, **settings) as client:
         await client.run("Go.")
         waits = (await client.until(lambda session: session.waits or len(ran) > 1)).waits
-        assert len(ran) == 1 and "may already have taken effect" in waits[0].reason
+        words = "give its result" if "allow_failure" in step else "may already have taken effect"
+        assert len(ran) == 1 and words in waits[0].reason
 
 
 @pytest.mark.parametrize("how", ["cancel_call", "retry"])

@@ -3,6 +3,7 @@
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.providers import Fail
 from sojourn_server.testing import Gate, Reply
 from tests.access.support import why
 from tests.erasure.support import MARK, at_rest, check_gone, exported, position, running
@@ -79,3 +80,23 @@ async def test_feedback_goes_from_the_one_task_that_was_given_it(tmp_path, kind)
         participant, _ = await participants(client)
         await check_redaction(client, tmp_path, "s", kind, [participant])
         assert b"Try again." in await exported(client, participant)
+
+
+@pytest.mark.parametrize("kind", ["answer_given", "check_decided"])
+async def test_an_undone_edit_hides_no_copy_of_the_answer_or_the_feedback(tmp_path, kind):
+    said, feedback = (MARK, "No.") if kind == "answer_given" else ("Fine.", MARK)
+    fit = {"python": lambda answer: answer.value != "typo" or Fail(feedback)}
+    steps = {
+        "a": {"python": lambda: [said], "checks": ["fit", "c"]},
+        "b": {"python": lambda item: 1 // 0, "for_each": "steps.a", "allow_failure": True},
+        "c": {"python": lambda status: 1, "inputs": {"status": "status.b"}},
+    }
+    config = {"workflows": {"w": {"steps": steps}}, "checks": CONFIG["checks"] | {"fit": fit}}
+    async with running(tmp_path, lambda _: "Fine.", **config) as client:
+        (wait,) = (await (instance := await Instance.open(client, id="s")).waits()).waits
+        edit = {"wait_id": wait.id, "decision": pb.DECISION_APPROVE, "answer_json": '"typo"'}
+        await instance.submit(review=edit)
+        await instance.review()
+        await instance.output()
+        await client.RedactMessage(session_id="s", seq=await first_with_mark(client, "s", kind))
+        await check_gone(client, tmp_path)

@@ -1,5 +1,7 @@
 """Steps that are skipped, and steps that may fail."""
 
+import asyncio
+
 import pytest
 
 from sojourn import v1 as pb
@@ -19,6 +21,8 @@ def broken():
     [
         ({"extra": True}, ""),
         ({"extra": "true\n"}, ""),
+        ({"extra": "True\n"}, ""),
+        ({"extra": "False"}, "input.extra is false"),
         ({"extra": False}, "input.extra is false"),
         ({"extra": "false"}, "input.extra is false"),
         ({"extra": None}, "input.extra is null"),
@@ -69,3 +73,35 @@ async def test_an_answer_that_failed_its_checks_is_never_an_output(lab):
     steps["w"]["output"] = "a"
     it = await lab(["Bad."], c=lambda answer: False, workflows=steps)
     assert await (await it.open()).output() is None
+
+
+@pytest.mark.parametrize("on_crash", ["report", "reconcile", "retry"])
+@pytest.mark.parametrize("was_paid", [True, False])
+async def test_an_unknown_outcome_is_reconciled_before_it_counts_as_failed(lab, on_crash, was_paid):
+    async def card():
+        await asyncio.Event().wait()
+
+    keys = {"allow_failure": True, "timeout": 0.01, "on_crash": on_crash}
+    invoice = {"python": lambda: "sent", "when": "status.card.failed"}
+    it = await lab(workflows=flow(card={"python": card, **keys}, invoice=invoice))
+    instance = await it.open()
+    (wait,) = (await instance.waits("give its result")).waits
+    await instance.submit(retry_tool={"wait_id": wait.id})
+    again = await instance.until(lambda workflow: any(w.id != wait.id for w in workflow.waits))
+    assert again.steps[1].status == pb.STEP_STATUS_PENDING
+    result = {"wait_id": again.waits[0].id, "content": "paid", "is_error": not was_paid}
+    await instance.submit(tool_result=result)
+    wanted = {"card": "paid", "invoice": None} if was_paid else {"card": None, "invoice": "sent"}
+    assert await instance.output() == wanted
+
+
+async def test_later_steps_are_told_which_items_failed(lab):
+    steps = flow(
+        a={"python": lambda item: 1 // item, "for_each": "input", "allow_failure": True},
+        b={"python": echo, "inputs": {"value": "status.a.failed_items"}},
+        c={"python": echo, "inputs": {"value": "status.a"}},
+    )
+    output = await (await (await lab(workflows=steps)).open([1, 0, 1, "x"])).output()
+    assert [(each["index"], each["item"]) for each in output["b"]] == [(1, 0), (3, "x")]
+    assert "ZeroDivisionError" in output["b"][0]["error"]
+    assert output["c"]["failed_items"] == output["b"]

@@ -229,8 +229,52 @@ async def test_a_step_waits_for_its_first_worker_which_then_runs_it(lab):
     await serving
 
 
-@pytest.mark.parametrize("on_crash", ["report", "retry", "reconcile"])
-async def test_on_crash_decides_what_becomes_of_a_call_that_a_kill_cut(tmp_path, on_crash):
+async def test_a_tool_that_the_worker_does_not_offer_fails_its_step(lab):
+    def resize():
+        return 1
+
+    it = await lab(workers={"gpu": {}}, workflows=flow(a={"tool": "gpu.rezise"}))
+    await (instance := await it.open()).waits("never had a worker")
+    serving = asyncio.create_task((worker := sojourn.Worker("gpu", [resize], it.address)).serve())
+    for each in (instance, await it.open(id="later")):
+        failure = await each.failure()
+        assert failure.reason == "TOOL_NOT_FOUND" and "gpu has resize" in failure.message
+    worker.drain()
+    await serving
+
+
+async def test_an_edit_that_fails_a_check_goes_back_to_its_approver_and_repeats_no_call(lab):
+    paid = []
+    checks = {"first": {"approval": "One?"}, "second": {"approval": "Two?"}}
+    checks["fit"] = {"python": lambda answer: answer.value != "typo"}
+    a = {"python": lambda: paid.append(1) or "paid", "checks": ["fit", "first", "second"]}
+    it = await lab(checks=checks, workflows=flow(a=a | {"attempts": 2}))
+    await (instance := await it.open()).review()
+    (wait,) = (await instance.waits("Two?")).waits
+    edit = {"wait_id": wait.id, "decision": pb.DECISION_APPROVE, "answer_json": '"typo"'}
+    await instance.submit(review=edit)
+    wait = await instance.review()
+    assert "The edit failed the check 'fit'" in wait.reason and wait.reason.endswith("Two?")
+    assert wait.review.answer_json == '"paid"'
+    assert await instance.output() == {"a": "paid"} and paid == [1]
+
+
+@pytest.mark.parametrize(
+    ("a", "words"), [({"python": lambda: 1}, "Its output"), (step(attempts=1), "Its answer")]
+)
+async def test_a_failure_speaks_to_a_person(lab, a, words):
+    it = await lab(["Bad."], c=lambda answer: False, workflows=flow(a=a | {"checks": ["c"]}))
+    failure = await (await it.open()).failure()
+    assert failure.message.startswith(f"the step 'a' failed: {words} failed the check 'c'")
+
+
+@pytest.mark.parametrize(
+    ("on_crash", "may_fail"),
+    [("report", False), ("report", True), ("retry", False), ("reconcile", False)],
+)
+async def test_on_crash_decides_what_becomes_of_a_call_that_a_kill_cut(
+    tmp_path, on_crash, may_fail
+):
     (tmp_path / "shop.py").write_text(PAYING)
     (slow := tmp_path / "slow").touch()
     sections = f"""
@@ -238,6 +282,7 @@ async def test_on_crash_decides_what_becomes_of_a_call_that_a_kill_cut(tmp_path,
         python = "shop:pay"
         inputs.amount = "input"
         on_crash = "{on_crash}"
+        allow_failure = {json.dumps(may_fail)}
     """
     paid = tmp_path / "paid"
     with (
@@ -250,7 +295,7 @@ async def test_on_crash_decides_what_becomes_of_a_call_that_a_kill_cut(tmp_path,
             server.kill()
             slow.unlink()
             server.start()
-            if on_crash == "report":
+            if on_crash == "report" and not may_fail:
                 assert (await instance.failure()).reason == "OUTCOME_UNKNOWN"
                 await instance.submit(retry_workflow={})
             if on_crash != "retry":

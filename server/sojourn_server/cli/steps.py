@@ -92,7 +92,7 @@ def _facts(attempt: pb.Attempt) -> Iterator[str]:
         yield brief(f"{text}: {cited.detail}" if cited.detail else text, _LONGEST_REMARK)
     yield from map(verdict_text, attempt.verdicts)
     if attempt.feedback and all(verdict.passed for verdict in attempt.verdicts):
-        yield brief(f"set aside: {attempt.feedback}", _LONGEST_REMARK)
+        yield brief(f"ended: {attempt.feedback}", _LONGEST_REMARK)
 
 
 def _waiting(wait: pb.Wait) -> str:

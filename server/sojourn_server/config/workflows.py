@@ -16,7 +16,8 @@ from sojourn_server.config.tools import ToolSection, check_review
 MAX_STEPS = 2000
 ITEM = "item"
 """The input that holds one item of a step's `for_each`."""
-STATUS_KEYS = ("completed", "skipped", "failed", "error")
+FAILED_ITEMS = "failed_items"
+STATUS_KEYS = ("completed", "skipped", "failed", "error", FAILED_ITEMS)
 _NAME = re.compile(r"[\w-]{1,64}")
 _SOURCE = re.compile(r"(?:input|(steps|status|evidence)\.([\w-]+))((?:\.[^.?]+)*)(\?)?")
 _RULE_KEYS = ("review", "review_timeout", "on_crash", "timeout", "alone", "secrets")
@@ -219,7 +220,9 @@ def _checked_source(key: str, text: str) -> Source:
     if source.kind == "status":
         keys = STATUS_KEYS[:3] if key == "when" else STATUS_KEYS
         if key == "for_each":
-            raise ValueError("a status is no list")
+            raise ValueError(
+                "it cannot name a status: give that to a function step, and name the step"
+            )
         if (source.path or steers) and ".".join(source.path) not in keys:
             raise ValueError(f"status.{source.name} must be followed by one of {', '.join(keys)}")
     return source

@@ -27,6 +27,7 @@ class Record:
     skipped: bool = False
     items: list | None = None
     result: pb.ToolResult | None = None
+    unedited: tuple | None = None
 
     @property
     def settled(self):
@@ -102,6 +103,7 @@ class Answers:
     def session_imported(self, event, body):
         for step in self.steps.values():
             step.passed.clear()
+            step.unedited = step.unedited and (step.unedited[0], set())
 
     def attempt_opened(self, event, body):
         step = self.steps[body.step]
@@ -125,6 +127,7 @@ class Answers:
         if event.actor and step.answer_json:
             assert self._approved[::3] == (body.step, step.answer_json), "an edit with no approval"
             self._approved = *self._approved[:3], body.answer_json
+            step.unedited = step.unedited or (step.answer_json, step.passed)
             step.answer_json, step.passed = body.answer_json, set()
             self._world.trace.append("an edited answer")
             return
@@ -167,7 +170,10 @@ class Answers:
             assert self._approved == asked, "a verdict is for another answer"
         if verdict.passed:
             step.passed.add(verdict.check)
-        step.rejected |= not verdict.passed
+        elif step.unedited:
+            (step.answer_json, step.passed), step.unedited = step.unedited, None
+        else:
+            step.rejected = True
 
     def attempt_closed(self, event, body):
         step = self.steps[body.step]
@@ -176,7 +182,7 @@ class Answers:
         lost_tool = not step.definition.participant and not body.feedback
         assert body.failed != (set_aside or lost_tool), "an attempt is miscounted"
         assert step.failures < step.definition.attempts, "a command's attempt never begins"
-        step.answer_json, step.rejected = "", False
+        step.answer_json, step.rejected, step.unedited = "", False, None
         step.failures += body.failed
         if body.replaced:
             step.child = ""
@@ -196,6 +202,8 @@ class Answers:
             return
         if step.failed:
             assert not step.answer_json, "a held answer is lost"
+            unknown = step.result and step.result.outcome == pb.TOOL_OUTCOME_UNKNOWN
+            assert not (unknown and step.definition.allow_failure), "unknown passes for failed"
             spent = step.failures == step.definition.attempts
             assert spent == (body.failure.reason == "ATTEMPTS_SPENT"), "a step gives up early"
             return
@@ -249,10 +257,11 @@ class Effects:
         self._reconciling = {}  # by wait: the step
         self._keys = {}  # by step
         self._done = set()
+        self._answers = Counter()  # by step, in its last attempt
 
     def attempt_opened(self, event, body):
         assert body.step not in self._done, "a step that has ended runs again"
-        self._steps[body.call.id] = body.step
+        self._steps[body.call.id], self._answers[body.step] = body.step, 0
 
     def step_finished(self, event, body):
         self._done.update([] if body.HasField("failure") else [body.step])
@@ -280,9 +289,14 @@ class Effects:
         if body.result.outcome == pb.TOOL_OUTCOME_FAILED:
             self._counts.pop(self._steps.get(body.result.call_id), None)
 
+    def answer_given(self, event, body):
+        self._answers[body.step] += 1
+
     def check_decided(self, event, body):
-        if not body.verdict.passed:
+        if not body.verdict.passed and self._answers[body.step] == 1:
             self._counts.pop(body.step, None)
+        elif not body.verdict.passed:  # It was an approver's edit that failed.
+            self._answers[body.step] = 1
 
     def started(self, work, state):
         if work.kind == "tool_started" and (step := self._steps.get(work.effect.call.id)):

@@ -189,5 +189,7 @@ def sever(state: State, kept: Container[str] = (), *, with_parent: bool = False)
         state.track(call)
     for step in state.workflow.steps.values() if state.workflow else ():
         step.passed = []
+        if step.unedited:
+            step.unedited.passed = []
         if step.child and step.child not in kept:
             step.child, step.assigned, step.lost_participant = "", False, True

@@ -163,7 +163,7 @@ class Copies:
                 changed |= content.blank(part)
                 changed |= content.blank_annotations(part, self.texts)
         self.blanked.update([event.seq] if changed else ())
-        self._outputs.note(event, changed=changed)
+        self._outputs.note(event, before, changed=changed)
         self._tasks.note(event, before, changed=changed)
         return changed
 

@@ -8,10 +8,21 @@ class Outputs:
     def __init__(self) -> None:
         self._steps: set[str] = set()
         """Those whose latest answer has been redacted. An earlier answer went nowhere."""
+        self._unedited: dict[str, bool] = {}
+        """By step, whether that holds for the answer which is back if an edit is undone."""
 
-    def note(self, event: pb.Event, *, changed: bool) -> None:
-        if step := event.answer_given.step:
-            (self._steps.add if changed else self._steps.discard)(step)
+    def note(self, event: pb.Event, before: State, *, changed: bool) -> None:
+        name = event.answer_given.step or event.check_decided.step
+        if (step := before.workflow.steps.get(name) if before.workflow else None) is None:
+            return
+        if event.HasField("answer_given"):
+            if step.unedited is None:
+                self._unedited[name] = name in self._steps
+        elif step.unedited and not event.check_decided.verdict.passed:
+            changed = self._unedited.get(name, False)
+        else:
+            return
+        (self._steps.add if changed else self._steps.discard)(name)
 
     def are_in(self, event: pb.Event, before: State) -> bool:
         if not self._steps:
@@ -19,7 +30,10 @@ class Outputs:
         flow, sources = before.flow, {*map(_defined_as, self._steps)}
         if event.HasField("attempt_opened"):
             definition = flow.steps[_defined_as(event.attempt_opened.step)].definition
-            return any(each.step in sources for each in (*definition.inputs, definition.for_each))
+            # A map's status has the items that failed.
+            maps = (flow.steps[each.status].definition for each in definition.inputs if each.status)
+            lists = (each.for_each for each in (definition, *maps))
+            return any(each.step in sources for each in (*definition.inputs, *lists))
         is_output = event.turn == flow.turn and bool(event.turn_finished.result.output_json)
         return is_output and flow.definition.output in ("", *sources)
 

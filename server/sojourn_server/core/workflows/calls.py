@@ -43,19 +43,36 @@ def missing_tool(draft: Draft, step: Step) -> pb.Wait | None:
     return pb.Wait(reason=reason, provider=pb.ProviderWait(name=name))
 
 
-def make(draft: Draft, step: Step, inputs_json: str) -> pb.ToolCall:
-    """The call for the next event to open. Its arguments are the step's inputs."""
+def check_offered(draft: Draft, step: Step) -> None:
+    """Refuses a tool that its section, having named its tools, does not have."""
+    section, policy = _section(draft, step), draft.policy
+    if step.definition.participant or not (section and section.tool):
+        return
+    source = section.tool.partition(".")[0]
+    may_come = source in policy.unoffered or source in policy.unlisted or draft.facts.is_ahead
+    # A step whose last call may have taken effect must not pass for one that never ran.
+    if not (may_come or step.in_doubt or policy.named_tool(section.tool)):
+        known = ", ".join(name for name, rule in policy.tools.items() if rule.source == source)
+        problem = f"there is no tool {section.tool}: {source} has {shorten(known, 1000) or 'none'}"
+        raise Fault(Code.NOT_FOUND, "TOOL_NOT_FOUND", problem)
+
+
+def open_call(draft: Draft, step: Step, opened: pb.AttemptOpened) -> None:
+    """Opens the attempt with a call whose arguments are its inputs."""
+    inputs_json = opened.inputs_json
     rule, section = draft.policy.step_rule(draft.state, step.name), _section(draft, step)
     assert rule and section, "a call with no tool"
     if named := _named_input(draft, step, section):
         inputs_json = schemas.as_json(schemas.parse(inputs_json) | named)
     reading = arguments.read(inputs_json, rule.definition.parameters_json)
-    return pb.ToolCall(
+    call = pb.ToolCall(
         id=f"call_{draft.next_seq}_0",
         name=rule.definition.name,
         arguments_json=reading.arguments_json,
         left_out_json=reading.left_out_json,
     )
+    opened.call.CopyFrom(call)
+    draft.emit(opened)
 
 
 def _named_input(draft: Draft, step: Step, section: Section) -> dict[str, Any]:
@@ -83,12 +100,13 @@ def conclude(draft: Draft, step: Step) -> pb.Failure | None:
         return None
     said = start_and_end(result.content, _ERROR_CHARACTERS) or "It failed, and gave no reason."
     is_unknown = result.outcome == pb.TOOL_OUTCOME_UNKNOWN
+    is_last = step.failures + 1 >= step.definition.attempts
     if result.outcome == pb.TOOL_OUTCOME_DENIED:
         return Fault(Code.PERMISSION_DENIED, "CALL_DENIED", said).failure
     if rule is None and (is_unknown or result.outcome == pb.TOOL_OUTCOME_SKIPPED):
         # Only the tool's section can say what follows, so the step waits for that to come back.
         draft.emit(pb.AttemptClosed(step=step.name))
-    elif rule and is_unknown and rule.on_crash == "report":
+    elif rule and is_unknown and (rule.on_crash == "report" or is_last):
         return Fault(Code.ABORTED, "OUTCOME_UNKNOWN", said).failure
     else:
         draft.emit(pb.AttemptClosed(step=step.name, feedback=said, failed=True))

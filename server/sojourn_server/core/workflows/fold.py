@@ -13,6 +13,7 @@ from sojourn_server.core.workflows.state import (
     MAX_ITEMS_OF_INSTANCE,
     Items,
     Step,
+    Unedited,
     Workflow,
     agents_of,
     item_name,
@@ -116,6 +117,8 @@ def call_returned(state: State, call: OpenCall, result: pb.ToolResult) -> None:
 @transition
 def answer_given(state: State, event: pb.Event, body: pb.AnswerGiven) -> None:
     step = state.flow.steps[body.step]
+    if step.answer_json and step.unedited is None:
+        step.unedited = Unedited(step.answer_json, step.passed)
     step.assigned, step.answer_json, step.passed = False, body.answer_json, []
     step.result = None
 
@@ -134,13 +137,15 @@ def check_decided(state: State, event: pb.Event, body: pb.CheckDecided) -> None:
     _amend_attempt(step, pb.Attempt(verdicts=[body.verdict]))
     if body.verdict.passed:
         step.passed.append(body.verdict.check)
+    elif before := step.unedited:
+        step.answer_json, step.passed, step.unedited = before.answer_json, before.passed, None
 
 
 @transition
 def attempt_closed(state: State, event: pb.Event, body: pb.AttemptClosed) -> None:
     step = state.flow.steps[body.step]
     step.provider_effect = end_effect(state, step.provider_effect)
-    step.assigned, step.answer_json, step.result = False, "", None
+    step.assigned, step.answer_json, step.result, step.unedited = False, "", None, None
     step.failures += body.failed
     if body.feedback and not body.failed:
         step.steers.append(body.feedback)
@@ -175,6 +180,7 @@ def step_finished(state: State, event: pb.Event, body: pb.StepFinished) -> None:
     if is_settled := step.failure is None or step.definition.allow_failure:
         # Only a retry would need these.
         step.inputs_json, step.steers, step.requirements, step.feedback = "", [], [], ""
+        step.unedited = None
     elif not (step.answer_json or any(c.immutable for a in step.attempts for c in a.citations)):
         step.inputs_json = ""
     if step.index is not None:

@@ -109,7 +109,8 @@ def _settle(draft: Draft, began: pb.Event, outcome: Entered | Checked | Delayed)
             stage, answer_json = pb.GUARD_STAGE_CHECK, step.answer_json
             review = pb.ReviewWait(stage=stage, check=check, answer_json=answer_json)
             review.evidence_json = outcome.evidence_json
-            wait = pb.Wait(reason=outcome.reason, step=step.name, review=review)
+            reason = steps.question_for(step, outcome.reason)
+            wait = pb.Wait(reason=reason, step=step.name, review=review)
             waits.start(draft, wait, billing.take(draft, began.seq))
         case Checked():
             passed = outcome.verdict == pb.VERDICT_ALLOW

@@ -92,6 +92,14 @@ class Items:
 
 
 @dataclass(slots=True)
+class Unedited:
+    """An answer as it stood before an approver's edit. It is back if the edit fails a check."""
+
+    answer_json: str
+    passed: list[str]
+
+
+@dataclass(slots=True)
 class Step:
     name: str
     own_definition: pb.StepDefinition | None
@@ -127,6 +135,7 @@ class Step:
     requirements: list[str] = field(default_factory=list)
     answer_json: str = ""
     passed: list[str] = field(default_factory=list)
+    unedited: Unedited | None = None
 
     @property
     def definition(self) -> pb.StepDefinition:

@@ -4,13 +4,14 @@ An instance is one turn of its own session, so cancelling, pausing, waiting, rec
 are a turn's. Only `_judge` accepts an answer.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
 
 import msgspec
 
 from sojourn import v1 as pb
 from sojourn_server.core import schemas, waits, whole
-from sojourn_server.core.calls import dispatch
+from sojourn_server.core.calls import clearance, dispatch
 from sojourn_server.core.delegation import allowances, orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import budgets, spec
@@ -27,6 +28,7 @@ from sojourn_server.core.workflows.state import (
 from sojourn_server.errors import Code, Fault, invalid
 
 _LONGEST_DELAY_SECONDS = 300
+_TO_PARTICIPANT = "Your last answer"
 _TEXT = '{"type":"string","minLength":1}'
 
 
@@ -61,10 +63,7 @@ def _advance_steps(draft: Draft, flow: Workflow) -> None:
             continue
         match step.phase:
             case StepPhase.RETURNED:
-                if failure := calls.conclude(draft, step):
-                    fail_step(draft, step, failure)
-                elif step.answer_json:
-                    _judge(draft, step)
+                _take_result(draft, step)
             case StepPhase.WAITING | StepPhase.HELD:
                 _end_wait_if_met(draft, step)
             case StepPhase.ANSWERED:
@@ -85,10 +84,27 @@ def _advance_steps(draft: Draft, flow: Workflow) -> None:
                 places -= step.begun and not step.finished
 
 
+def _take_result(draft: Draft, step: Step) -> None:
+    failure = calls.conclude(draft, step)
+    if failure and step.in_doubt and step.definition.allow_failure:
+        # Later steps would take it for failed, and make up for what it may well have done.
+        draft.emit(pb.AttemptClosed(step=step.name))
+        (attempt := copy.deepcopy(step.attempts[-1])).number += 1
+        again = pb.AttemptOpened(step=step.name, attempt=attempt, inputs_json=step.inputs_json)
+        again.requirements.extend(step.requirements)
+        calls.open_call(draft, step, again)
+        clearance.ask_to_reconcile(draft, draft.state.call(step.call_id))
+    elif failure:
+        fail_step(draft, step, failure)
+    elif step.answer_json:
+        _judge(draft, step)
+
+
 def _attempts_spent(step: Step) -> pb.Failure:
-    problem = f"all {step.failures} of its attempts failed. The last: {step.feedback}"
-    is_one_call = step.failures == 1 and not step.definition.participant
-    return Fault(Code.ABORTED, "ATTEMPTS_SPENT", step.feedback if is_one_call else problem).failure
+    # The feedback was written for the participant, and this is for a person.
+    last = step.feedback.replace(_TO_PARTICIPANT, "Its answer", 1)
+    problem = f"all {step.failures} of its attempts failed. The last: {last}"
+    return Fault(Code.ABORTED, "ATTEMPTS_SPENT", last if step.failures == 1 else problem).failure
 
 
 def _begin(draft: Draft, step: Step) -> None:
@@ -202,6 +218,7 @@ def providers_changed(draft: Draft, names: Iterable[str]) -> None:
 
 
 def _enter(draft: Draft, step: Step) -> None:
+    calls.check_offered(draft, step)
     if _waits_for_provider(draft, step) or not turns.may_start(draft):
         return
     if step.definition.checks or any(binding.evidence for binding in step.definition.inputs):
@@ -233,8 +250,7 @@ def open_attempt(
         wait.step = step.name
         waits.start(draft, wait)
     else:
-        opened.call.CopyFrom(calls.make(draft, step, inputs_json))
-        draft.emit(opened)
+        calls.open_call(draft, step, opened)
 
 
 def _task(draft: Draft, step: Step, inputs_json: str) -> str:
@@ -311,15 +327,26 @@ def edit_answer(draft: Draft, step: Step, answer_json: str) -> None:
         schema = _TEXT
     if problem := schemas.problem_with(answer_json, schema or "{}", formats=True):
         raise invalid("review.answer_json", f"is no answer to this step: {problem}")
-    draft.emit(pb.AnswerGiven(step=step.name, answer_json=answer_json.strip()))
+    if answer_json.strip() != step.answer_json:
+        draft.emit(pb.AnswerGiven(step=step.name, answer_json=answer_json.strip()))
+
+
+def question_for(step: Step, asked: str) -> str:
+    """Only an edit can fail a check and leave its attempt open, and its author must learn why."""
+    verdicts = step.attempts[-1].verdicts
+    if not verdicts or (last := verdicts[-1]).passed:
+        return asked
+    return f"The edit failed the check {last.check!r}, and is undone: {last.feedback}\n{asked}"
 
 
 def record_verdict(
     draft: Draft, step: Step, verdict: pb.CheckVerdict, usage: pb.Usage | None = None
 ) -> None:
+    is_edit = step.unedited is not None
     draft.emit(
         pb.CheckDecided(step=step.name, attempt=len(step.attempts), verdict=verdict, usage=usage)
     )
-    if not verdict.passed:
-        feedback = f"Your last answer failed the check {verdict.check!r}: {verdict.feedback}"
+    if not (verdict.passed or is_edit):
+        whose = _TO_PARTICIPANT if step.definition.participant else "Its output"
+        feedback = f"{whose} failed the check {verdict.check!r}: {verdict.feedback}"
         draft.emit(pb.AttemptClosed(step=step.name, feedback=feedback, failed=True))

@@ -4,14 +4,17 @@ import contextlib
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn_server.config.workflows import ITEM
+from sojourn_server.config.workflows import FAILED_ITEMS, ITEM
 from sojourn_server.core import schemas
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.workflows import placeholders
 from sojourn_server.core.workflows.placeholders import ABSENT, part_of
 from sojourn_server.core.workflows.state import Step, Workflow
 from sojourn_server.errors import Code, Fault
+from sojourn_server.slices import paced
+from sojourn_server.text import start_and_end
 
+_ITEM_ERROR_CHARACTERS = 1000
 _KINDS = {str: "text", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
 
@@ -37,7 +40,11 @@ def workflow_input(draft: Draft, step: Step, reader: str = "") -> Any:
 def _value(draft: Draft, step: Step, binding: pb.Binding) -> Any:
     flow = draft.state.flow
     if binding.status:
-        return bind(binding, _status(flow, flow.steps[binding.status]))
+        status = _status(flow, source := flow.steps[binding.status])
+        if source.definition.HasField("for_each") and binding.path[:1] in ([], [FAILED_ITEMS]):
+            items = list_of(draft, source) if source.items and source.items.failed else []
+            status[FAILED_ITEMS] = _failed_items(flow, source, items)
+        return bind(binding, status)
     if not binding.step:
         return bind(binding, workflow_input(draft, step) if flow.input_json else ABSENT)
     if (source := flow.steps[binding.step]).failure or source.skip_reason:
@@ -53,6 +60,16 @@ def _status(flow: Workflow, step: Step) -> dict[str, Any]:
         "failed": bool(failure),
         "error": failure.message if failure else None,
     }
+
+
+def _failed_items(flow: Workflow, step: Step, items: list[Any]) -> list[dict[str, Any]]:
+    found = []
+    for index in paced(sorted(step.items.failed) if step.items else ()):
+        failure = flow.item(step, index).failure
+        assert failure is not None
+        error = start_and_end(failure.message, _ITEM_ERROR_CHARACTERS)
+        found.append({"index": index, "item": items[index], "error": error})
+    return found
 
 
 def items_failure(flow: Workflow, step: Step) -> pb.Failure | None:
@@ -74,7 +91,9 @@ def _as_data(draft: Draft, value: Any) -> Any:
 
 
 def _read_json(text: str) -> Any:
-    return schemas.parse(schemas.unfenced(text))
+    """Python and PowerShell print a verdict with a capital."""
+    text = schemas.unfenced(text)
+    return schemas.parse(text.lower() if text.strip().lower() in ("true", "false") else text)
 
 
 def _spelled(binding: pb.Binding) -> str:
