@@ -182,6 +182,33 @@ def test_a_call_that_a_crash_cut_has_its_request(tmp_path, purpose):
     assert (request.number, list(request.gaps)) == (0, [pb.REQUEST_GAP_UNCONFIRMED])
 
 
+@pytest.mark.parametrize("evidence", [[], ["notes"]])
+def test_a_judge_s_call_that_a_crash_cut_has_its_request(tmp_path, evidence):
+    def config(criteria):
+        return f"""
+            evidence.notes.file = "notes.txt"
+            checks.c = {{ judge = "scripted:j", criteria = "{criteria}", evidence = {evidence} }}
+            workflows.w.steps.a = {{ participant = "default", task = "Write.", checks = ["c"] }}
+            {model_config(model)}"""
+
+    (tmp_path / "notes.txt").write_text("Some notes.")
+    script = ["A poem.", Reply(["{", gate := Gate()]), '{"feedback": "", "passed": true}']
+    with ScriptedModel(script) as model, ServerProcess(tmp_path, config("Old.")) as server:
+        with sojourn.Client(server.address) as client:
+            client.start_workflow("w", id="w")
+            gate.reached.wait()
+        server.kill()
+        server.configure(config("New."))
+        server.start()
+        with sojourn.Client(server.address) as client:
+            session = client.session("w")
+            next(u for u in session.updates(after=0) if u.event.HasField("turn_finished"))
+            cut, repeat = rebuilt(session)
+    assert (cut.purpose, list(cut.gaps)) == ("judge", [pb.REQUEST_GAP_UNCONFIRMED])
+    assert cut.body == model.requests[1].raw.replace(b"Some notes.", b"[not yet read]")
+    assert repeat.exact and repeat.body == model.requests[2].raw != cut.body
+
+
 def test_a_redaction_reaches_the_records_of_a_session_and_its_fork(start):
     def script(request):
         return "Notes." if request.instructions.startswith("You keep") else "Fine."

@@ -92,7 +92,9 @@ class FactFinder:
         facts.wait_endings, facts.is_ahead, facts.user_room = endings, is_ahead, user_room
         facts.outset, facts.kept_calls = outset, kept
         facts.has_tallies = self._store.tabs.has_tallies
-        facts.first_request = functools.partial(first_request, generation.models, ref.key)
+        facts.first_request = functools.partial(
+            first_request, generation.models, self._bindings, ref.key
+        )
         for pin in lookup.pins:
             barred = policy.barred_judge(lookup.state, pin.provider)
             if problem := barred or self._bindings.problem(pin):

@@ -15,11 +15,13 @@ from sojourn.text import traceback_of
 from sojourn_server.config import Config, faults
 from sojourn_server.config.bindings import Binding
 from sojourn_server.core import schemas
+from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.models import Models
 from sojourn_server.providers import calls, readings, sections
 from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider, Required
 from sojourn_server.providers.builtin.command import Command
+from sojourn_server.providers.builtin.judges import Judge
 from sojourn_server.providers.readings import Judged
 from sojourn_server.providers.results import (
     ProviderRefused,
@@ -208,6 +210,13 @@ class Bindings:
             return await self._call([use, *others], work)
         except ProviderRefused as refusal:
             raise ProviderUnavailable(pin.provider, str(refusal)) from None
+
+    def judge_prompt(self, pin: pb.Pin, answer: Answer) -> Prompt | None:
+        """What `check` would ask a model, if this pin's provider is a judge that can be used."""
+        bound = self._bound.get(pin.provider)
+        if bound and isinstance(bound.provider, Judge) and pin.pin_json and not self.problem(pin):
+            return bound.provider.prompt(schemas.parse(pin.pin_json), answer)
+        return None
 
     async def acquire(self, pin: pb.Pin, assignment: Assignment) -> tuple[str | None, pb.Citation]:
         """The value as JSON, or None where it is absent, and a citation with no `input`."""

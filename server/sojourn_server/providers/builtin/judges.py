@@ -42,19 +42,21 @@ class Judge(Configured, CheckProvider):
         self._section = config.checks[name]
         self._models = models
 
-    async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
+    def prompt(self, pin: Any, answer: Answer) -> Prompt:
         criteria = f"{self._section.criteria}\n{pin.get('criteria', '')}".strip()
         assignment = answer.assignment
         material = {"task": assignment.task, "inputs": assignment.inputs, "answer": answer.value}
-        prompt = Prompt(
+        return Prompt(
             pb.Profile(model=self._section.judge),
             _INSTRUCTIONS.format(criteria=criteria, schema=_SCHEMA),
             [Entry(pb.Input(text=msgspec.json.encode(material).decode()))],
             output_schema_json=_SCHEMA,
             context=assignment.context,
         )
+
+    async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
         try:
-            reply = await self._models.complete(prompt, Unseen())
+            reply = await self._models.complete(self.prompt(pin, answer), Unseen())
         except ModelError as error:
             return Unavailable(error.message)
         if isinstance(said := whole.answer(reply), whole.Flaw):
