@@ -30,6 +30,33 @@ def test_sessions_are_pinned_and_changed_by_filter(cli, client):
     assert (agent.instructions, agent.profile.model) == ("Mine.", "scripted:b")
 
 
+def test_a_session_with_nothing_to_change_is_not_counted_or_written_to(cli, tmp_path):
+    def serving(instructions):
+        agents = {"default": {"instructions": instructions}}
+        return ScriptedServer(None, {"agents": agents}, store=str(tmp_path / "db"))
+
+    with serving("Old.") as server, sojourn.Client(server.address) as client:
+        client.session("behind", agent="default").info()
+        client.session("pinned", pin=True).info()
+        client.session("own", instructions="Mine.", max_session_tokens=99).info()
+    with serving("New.") as server, sojourn.Client(server.address) as client:
+        cli.env["SOJOURN_SERVER"] = server.address
+        client.session("plain", agent="default").info()
+
+        def updated(*change):
+            update = ("sessions", "update", "--all", *change)
+            named = cli.json(*update, "--dry-run")["dry_run"]
+            counts = {"updated": len(named), "unchanged": 4 - len(named), "refused": 0}
+            assert cli.json(*update) == counts
+            return sorted(named)
+
+        assert updated("--reset", "model", "--reset", "output_schema") == []
+        assert updated("--reset", "instructions", "--unpin") == ["own", "pinned"]
+        assert updated("--reset", "instructions") == updated("--set-agent", "default") == []
+        assert (updated("--lift-restrictions"), updated("--lift-restrictions")) == (["own"], [])
+        assert client.get_session("behind").last_seq == client.get_session("plain").last_seq == 1
+
+
 def test_mistakes_change_nothing_and_are_named(cli, client):
     client.session("s", agent="default").info()
     update = ("sessions", "update")

@@ -32,7 +32,7 @@ class Management(SessionBase):
         keep_overrides: bool = False,
         dry_run: bool = False,
         **options: Unpack[AgentOptions],
-    ) -> None:
+    ) -> bool | None:
         """Changes the model or other settings from the next model call on. The history stays.
 
         Tools, providers, limits and a budget that were taken away stay so, even with a new `agent`.
@@ -41,7 +41,7 @@ class Management(SessionBase):
         A setting stays when the config changes, until `reset` names it, as in `reset=["model"]`.
         Naming an `agent` drops them all, unless `keep_overrides` is set.
 
-        With `dry_run` it only raises what the update would.
+        With `dry_run` it only raises what the update would, or says whether it changes anything.
         """
         agent = agent_spec(options)
         # Naming an agent resets the spec to the config's, which has no client tools.
@@ -55,11 +55,11 @@ class Management(SessionBase):
             keep_overrides=keep_overrides,
         )
         if dry_run:
-            await self._remote.ask("PreviewUpdate", update=update)
-            return
+            return bool((await self._remote.ask("PreviewUpdate", update=update)).changes)
         await self._remote.submit(update_agent=update)
         if afresh or agent.HasField("output_schema_json") or "output_schema" in update.reset:
             self._output = options.get("output")
+        return None
 
     async def annotate(
         self, changes: Mapping[str, str | None] | None = None, /, **more: str | None

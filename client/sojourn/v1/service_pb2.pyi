@@ -1212,9 +1212,15 @@ class PreviewUpdateResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    CHANGES_FIELD_NUMBER: builtins.int
+    changes: builtins.bool
+    """Whether the session would have another spec or other restrictions than it would anyway."""
     def __init__(
         self,
+        *,
+        changes: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes"]) -> None: ...
 
 global___PreviewUpdateResponse = PreviewUpdateResponse
 

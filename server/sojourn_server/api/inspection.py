@@ -45,8 +45,10 @@ class Inspection:
         (machine := Machine(*stored.ref.name)).load(state)
         with self._generations.current as generation:
             facts = await self._facts.find(stored.ref, machine.lookup([update]), generation)
-            await sliced(machine.rehearse, update, facts)
-        return pb.PreviewUpdateResponse()
+            before = following.settled(facts.policy, state)
+            rehearsed = await sliced(machine.rehearse, update, facts)
+        after = following.settled(facts.policy, rehearsed.state)
+        return pb.PreviewUpdateResponse(changes=after != before)
 
     async def preview_request(
         self, actor: Actor, request: pb.PreviewRequestRequest

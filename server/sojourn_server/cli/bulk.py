@@ -65,8 +65,8 @@ class Run(abc.ABC):
         self._noted = time.monotonic()
 
     @abc.abstractmethod
-    def would_change(self, session: pb.Session) -> bool:
-        """A session that is seen to be as it should is not woken."""
+    async def would_change(self, session: pb.Session) -> bool:
+        """It wakes no session, and may raise what `change` would."""
 
     @abc.abstractmethod
     def about(self, session: pb.Session) -> str:
@@ -74,9 +74,6 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     async def change(self, session: pb.Session) -> None: ...
-
-    async def rehearse(self, session: pb.Session) -> None:  # noqa: B027
-        """Raises what `change` would, and changes nothing."""
 
     def remarks(self) -> list[str]:
         return []
@@ -101,9 +98,7 @@ class Run(abc.ABC):
             raise
 
     async def _visit(self, session: pb.Session) -> None:
-        if not self.would_change(session):
-            self._unchanged += 1
-        elif await self._try(session) and self._dry_run:
+        if await self._try(session) and self._dry_run:
             if self._as_json:
                 self._named.append(session.id)
             else:
@@ -114,7 +109,11 @@ class Run(abc.ABC):
 
     async def _try(self, session: pb.Session) -> bool:
         try:
-            await (self.rehearse if self._dry_run else self.change)(session)
+            if not await self.would_change(session):
+                self._unchanged += 1
+                return False
+            if not self._dry_run:
+                await self.change(session)
         except sojourn.SojournError as error:
             is_general = isinstance(error, sojourn.UnavailableError | sojourn.UnauthenticatedError)
             if is_general or error.reason == "MISSING_SCOPE":

@@ -61,7 +61,7 @@ class _Cancels(bulk.Run):
         queued = session.queued_turns if self._clear_queue else ()
         return [turn for turn in (session.active_turn, *queued) if turn]
 
-    def would_change(self, session: pb.Session) -> bool:
+    async def would_change(self, session: pb.Session) -> bool:
         self._with_queues += bool(session.queued_turns and not self._clear_queue)
         return bool(self._doomed(session))
 

@@ -98,19 +98,17 @@ class _Updates(bulk.Run):
         # By setting, this counts the sessions of release 0.1.0 that now have it as an override.
         self._inferred = Counter[str]()
 
-    def would_change(self, session: pb.Session) -> bool:
-        """Some changes cannot be seen, and are always sent."""
+    async def would_change(self, session: pb.Session) -> bool:
         agent = session.agent
         own = {name: getattr(agent.profile, name, agent.instructions) for name in agent.overridden}
         own["pin"] = _is_pinned(agent)
-        return any(own.get(name) != value for name, value in self._change.items())
+        if all(own.get(name) == value for name, value in self._change.items()):
+            return False
+        handle = self.client.session(session.id)
+        return bool(await handle.update(keep_overrides=True, dry_run=True, **self._change))
 
     def about(self, session: pb.Session) -> str:
         return revision_text(session)
-
-    async def rehearse(self, session: pb.Session) -> None:
-        handle = self.client.session(session.id)
-        await handle.update(keep_overrides=True, dry_run=True, **self._change)
 
     async def change(self, session: pb.Session) -> None:
         await self.client.session(session.id).update(keep_overrides=True, **self._change)

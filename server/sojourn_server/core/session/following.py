@@ -4,6 +4,7 @@ This happens only as work begins, so a change of config costs a resting session 
 ends with the spec that it began with. The new spec goes into the journal whole.
 """
 
+import copy
 from dataclasses import replace
 
 from sojourn import v1 as pb
@@ -43,6 +44,17 @@ def revised(policy: Policy, agent: pb.AgentSpec, restrictions: pb.Restrictions) 
     taken = {tool.name for tool in agent.client_tools} - {*agent.tools.names}
     present.tools.names[:] = [name for name in present.tools.names if name not in taken]
     return spec.within(policy, present, restrictions).agent
+
+
+def settled(policy: Policy, state: State) -> tuple[pb.AgentSpec, pb.Restrictions]:
+    """What the session's next turn would have, in a form that shows only real differences."""
+    agent, held = copy.deepcopy(state.agent), copy.deepcopy(spec.restrictions_of(state, policy))
+    if is_behind(policy, agent):
+        agent = revised(policy, agent, held)
+    agent.pin = overrides.is_pinned(agent)
+    agent.ClearField("revision_time")
+    held.overrides.SetInParent()
+    return agent, held
 
 
 def catch_up(draft: Draft) -> None:
