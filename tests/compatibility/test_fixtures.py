@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import re
 import sqlite3
 import subprocess
 import sys
@@ -144,6 +145,16 @@ async def test_each_session_takes_another_message(client, expected):
         await assert_takes_a_message(client, session_id)
 
 
+def with_numbered_children(events):
+    """An import gives each child that comes with it a new id."""
+    numbers = {}
+
+    def numbered(found):
+        return f"child-{numbers.setdefault(found[0], len(numbers))}"
+
+    return json.loads(re.sub(r"child-[0-9a-f]{24}", numbered, json.dumps(events, sort_keys=True)))
+
+
 async def test_each_export_imports_and_goes_on(serve, folder, expected):
     client, _ = await serve(config=CONFIG)
     exports = sorted(folder.glob("*.sojourn.gz"))
@@ -155,8 +166,8 @@ async def test_each_export_imports_and_goes_on(serve, folder, expected):
         session_id = (await client.stub.ImportSession([request])).session.id
         recorded = expected["store"]["sessions"][session_id]
         read = await read_session(client, session_id)
-        events = recorded["events"]
-        assert within(read["events"][: len(events)], events) == events
+        events = with_numbered_children(recorded["events"])
+        assert within(with_numbered_children(read["events"][: len(events)]), events) == events
         assert read["blobs"] == recorded["blobs"]
         await assert_takes_a_message(client, session_id)
     own = [m["text"] for m in expected["store"]["memories"] if m["scope"].startswith("session/")]

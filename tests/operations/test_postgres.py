@@ -52,6 +52,7 @@ async def test_a_copy_serves_all_that_the_file_did(cli, model, url):
     async with running(model, cli.folder / "sojourn.db") as client:
         await populate(client)
         before = await contents(client)
+        await (stale := Feed(client)).take(1)
 
     assert "Memories: 1. Tombstones: 1." in await copy(cli, url)
     assert await flaws(url) == []
@@ -61,6 +62,7 @@ async def test_a_copy_serves_all_that_the_file_did(cli, model, url):
         assert reason(await refusal(client.session("deleted"))) == "SESSION_DELETED"
         assert (await client.run("more", "fork", command_id="second")).turn.number == 7
         assert (await scrape(client))["sessions waiting"] == 1
+        assert reason(await refusal(Feed(client, stale.cursor).take(1))) == "CURSOR_PAST_END"
         feed = Feed(client)
         assert ("waiting", pb.SESSION_STATUS_WAITING) in await feed.statuses(1)
         await approve(client, "waiting")

@@ -13,8 +13,8 @@ import pytest
 from sojourn_server.config import load
 from sojourn_server.errors import StartupError
 from sojourn_server.store.maintenance import restore as restoring
-from tests.harness import Client, ServerProcess
-from tests.operations.support import contents, flaws, ids, rows, running, sql
+from tests.harness import Client, ServerProcess, reason, refusal
+from tests.operations.support import Feed, contents, flaws, ids, rows, running, sql
 from tests.operations.test_store_commands import DAMAGE, populated  # noqa: F401
 
 
@@ -25,6 +25,23 @@ def saved(populated, cli):  # noqa: F811
 
 async def restore(cli, *arguments, **options):
     return "".join(await asyncio.to_thread(cli, "store", "restore", *arguments, **options))
+
+
+async def test_a_cursor_is_refused_after_a_restore_however_far_the_feed_has_come(cli, model):
+    async with running(model, store := cli.folder / "sojourn.db") as client:
+        await asyncio.to_thread(cli, "store", "backup", "monday.db")
+        await client.run("hello", "lost")
+        await (feed := Feed(client)).take(1)
+    await restore(cli, "monday.db", "--replace")
+    async with running(model, store) as client:
+        for name in ("a", "b"):
+            await client.run("hello", name)
+        assert reason(await refusal(Feed(client, feed.cursor).take(1))) == "CURSOR_PAST_END"
+        await (feed := Feed(client)).take(2)
+        await client.run("hello", "c")
+        # A cursor of release 0.1.0 has only the first two parts.
+        for cursor in (feed.cursor, feed.cursor.rpartition(".")[0]):
+            assert [session.id for session in await Feed(client, cursor).take(1)] == ["c"]
 
 
 async def test_a_backup_becomes_the_store_where_a_server_has_only_started(cli, model, saved):

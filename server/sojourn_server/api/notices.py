@@ -48,10 +48,14 @@ class TenantFeed:
     async def watch_sessions(
         self, actor: Actor, request: pb.WatchSessionsRequest
     ) -> AsyncIterator[pb.WatchSessionsResponse]:
-        place, _, key = request.cursor.partition(".")
+        place, _, rest = request.cursor.partition(".")
+        key, _, origin = rest.partition(".")
         cursor = position(place, -1, "cursor"), position(key, 0, "cursor")
-        if cursor[0] >= await self._notices.next_position(actor.tenant):
-            why = "the cursor is ahead of this store, as after a restore: start again without one"
+        lineage = await self._notices.lineage()
+        # A cursor of release 0.1.0 names no lineage.
+        is_foreign = position(origin, lineage, "cursor") != lineage
+        if is_foreign or cursor[0] >= await self._notices.next_position(actor.tenant):
+            why = "the cursor is not of this store, as after a restore: start again without one"
             raise Fault(Code.OUT_OF_RANGE, "CURSOR_PAST_END", why)
         listeners = self._bell.listeners.setdefault(actor.tenant, set())
         listeners.add(rung := asyncio.Event())
@@ -60,7 +64,7 @@ class TenantFeed:
             while not self._host.draining:
                 rung.clear()
                 if page := await self._notices.after(actor.tenant, cursor, _PAGE):
-                    response, cursor = await self._response(actor, page)
+                    response, cursor = await self._response(actor, page, lineage)
                     if response.sessions:
                         yield response
                     del response, page
@@ -75,7 +79,7 @@ class TenantFeed:
         raise shutting_down()
 
     async def _response(
-        self, actor: Actor, page: Sequence[Notice]
+        self, actor: Actor, page: Sequence[Notice], lineage: int
     ) -> tuple[pb.WatchSessionsResponse, Cursor]:
         response, size = pb.WatchSessionsResponse(), 0
         reached = [notice for notice in page if actor.reaches_listed(notice.agent or "")]
@@ -85,7 +89,7 @@ class TenantFeed:
             for place, key, _ in reached:
                 if key in found and (view := await self._reads.listed(actor, found[key])):
                     response.sessions.append(view)
-                    response.cursor = f"{place}.{key}"
+                    response.cursor = f"{place}.{key}.{lineage}"
                     if (size := size + view.ByteSize()) >= PAGE_BYTES:
                         return response, (place, key)
         return response, page[-1][:2]

@@ -1,6 +1,7 @@
 """Which sessions have most recently begun to wait or finished a turn, in commit order."""
 
 import contextlib
+import zlib
 from typing import NamedTuple
 
 from sojourn_server.store.database import Damaged, Database, Write
@@ -27,6 +28,11 @@ class Notices:
 
     def write(self, ref: SessionRef) -> Write:
         return self._upsert, [(ref.key, ref.tenant)]
+
+    async def lineage(self) -> int:
+        """It differs in a store that was restored or copied, where positions mean other changes."""
+        rows = await self._database.fetch("SELECT id FROM lineage")
+        return sum(zlib.crc32(name.encode()) for (name,) in rows)
 
     async def next_position(self, tenant: str) -> int:
         sql = f"SELECT {self._database.next_position} FROM (VALUES (0, CAST(? AS TEXT))) AS noticed"

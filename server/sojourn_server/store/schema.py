@@ -279,12 +279,17 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (key, label)
         ) {clustered}""",
         "CREATE INDEX authors_by_label ON authors (label, key)",
+        # The feed's positions count only within one lineage, and each copy of a store begins one.
+        "CREATE TABLE lineage (id TEXT NOT NULL)",
+        "INSERT INTO lineage SELECT CAST(random() AS TEXT) WHERE EXISTS (SELECT 1 FROM events)",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
         """INSERT INTO conversion SELECT 0, 0
             WHERE EXISTS (SELECT 1 FROM events) OR EXISTS (SELECT 1 FROM tombstones)""",
     ],
 ]
+
+NEW_LINEAGE = "INSERT INTO lineage VALUES (CAST(random() AS TEXT))"
 
 FIRST_EVENTS = "CREATE INDEX IF NOT EXISTS first_events ON events (landmark) WHERE seq = 1"
 """It finds forks and imports. It follows the migrations, which a damaged page must not stop."""

@@ -10,6 +10,7 @@ from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
 from sojourn_server.store.maintenance.progress import Progress
 from sojourn_server.store.maintenance.view import sqlite_moment
+from sojourn_server.store.schema import NEW_LINEAGE
 from sojourn_server.store.store import is_postgres
 
 _PAGES_PER_STEP = 1024
@@ -50,5 +51,8 @@ def _write(source: sqlite3.Connection, path: Path, progress: Progress) -> None:
     with contextlib.closing(sqlite3.connect(path)) as copy, progress("Pages", pages) as advance:
         copy.execute("PRAGMA fullfsync=ON")
         source.backup(copy, pages=_PAGES_PER_STEP, progress=lambda *_: advance(_PAGES_PER_STEP))
+        # Format 1 gets its lineage when it is migrated, and damage must not stop a backup.
+        with contextlib.suppress(sqlite3.DatabaseError), copy:
+            copy.execute(NEW_LINEAGE)
         # In this mode the copy can be read with no other file beside it.
         copy.execute("PRAGMA journal_mode=DELETE")

@@ -8,12 +8,13 @@ from sojourn_server.store.database import Row
 from sojourn_server.store.maintenance.postgres import without_servers
 from sojourn_server.store.maintenance.progress import Advance, Progress
 from sojourn_server.store.maintenance.view import View, held, open_view
+from sojourn_server.store.schema import NEW_LINEAGE
 from sojourn_server.store.store import is_postgres
 
 _TABLES = """SELECT name FROM sqlite_master WHERE type = 'table'
     AND name NOT IN ('nodes', 'leases', 'reserves')
     AND name NOT IN ('workers', 'worker_offers', 'worker_stragglers')
-    AND name NOT LIKE 'sqlite%'"""
+    AND name != 'lineage' AND name NOT LIKE 'sqlite%'"""
 # A position counts commits in SQLite and transactions in PostgreSQL. 0 is before them all.
 _COLUMNS = {"notices": "session, tenant, 0"}
 
@@ -33,6 +34,7 @@ async def copy(config: Config, url: str, progress: Progress) -> dict[str, int]:
             for table in counts:
                 await target.copy_records_to_table(table, records=_rows(source, table, advance))
                 await target.execute(f"ANALYZE {table}")
+        await target.execute(NEW_LINEAGE)
     return counts
 
 

@@ -12,6 +12,7 @@ from sojourn_server.core.subjects import DECIDING, LOADING
 from sojourn_server.core.units import blob_id_of
 from sojourn_server.errors import StartupError
 from sojourn_server.store import Damaged, SessionRef
+from sojourn_server.store.database import Write
 from sojourn_server.store.journal import NOT_DELETED
 from sojourn_server.store.maintenance.audit import Audit, Checksums, Flaw, read_blob
 from sojourn_server.store.maintenance.progress import Progress
@@ -20,6 +21,7 @@ from sojourn_server.store.maintenance.totals import wrong_totals
 from sojourn_server.store.maintenance.view import View, held, open_view
 from sojourn_server.store.meter import recount
 from sojourn_server.store.rows import EVENT_BLOB_PREFIX, tombstone
+from sojourn_server.store.schema import NEW_LINEAGE
 from sojourn_server.store.store import is_postgres
 
 # An index has all of these, so a session is named even where its row cannot be read.
@@ -164,7 +166,9 @@ class _Inspection:
                 yield Flaw(table, f"it has rows of {row[0]}, which is no session's key", [drop])
         if self._view.shared and await self._count(f"notices WHERE {_AHEAD}"):
             problem = "it has positions of another PostgreSQL cluster"
-            yield Flaw("notices", problem, [("UPDATE notices SET position = 0", [()])])
+            mend: list[Write] = [("UPDATE notices SET position = 0", [()])]
+            renewal: list[Write] = [(NEW_LINEAGE, [()])] if self._view.version >= 2 else []
+            yield Flaw("notices", problem, mend + renewal)
         for row in await self._view.fetch(_STRAY_PIECES) if self._view.version >= 2 else ():
             drop = "DELETE FROM blob_pieces WHERE blob = ?", [row]
             yield Flaw("blob_pieces", f"it has rows of {row[0]}, which is no blob's key", [drop])
