@@ -29,5 +29,5 @@ def first_request(
         assignment, unread = effect.answer.assignment, (pin.provider for pin in effect.evidence)
         assignment = replace(assignment, inputs=assignment.inputs | dict.fromkeys(unread, _UNREAD))
         prompt = bindings.judge_prompt(effect.pin, replace(effect.answer, assignment=assignment))
-        return prompt and models.first_request(prompt)
+        return models.first_request(prompt) if prompt else None
     return None
