@@ -201,3 +201,36 @@ async def test_steps_programs_tools_and_placeholders_are_tried_and_no_step_is_ru
     assert "it has the input 'amuont'" in found.pop("step w.tool")
     assert "(the nearest is 'item')" in found.pop("workflows.w.steps.typo")
     assert not found and not (tmp_path / "ran").exists()
+
+
+async def test_what_looks_like_a_placeholder_and_cannot_be_filled_is_named(tmp_path):
+    def task(text, **keys):
+        return {"participant": "default", "task": text, **keys}
+
+    script = ["sh", "-c", "echo ${item} {item}", "${item}", "{instance}", "{}"]
+    steps = {
+        "sound": task('{input.version} {input.any.x} {"a": 1} {name} {steps.z}'),
+        "script": {"command": script, "for_each": "input.any"},
+        "typo": task("Ship {input.versoin}."),
+        "bound": task("Ship.", when="input.froce"),
+        "asked": task("Ship.", checks=["ask"]),
+        "item": {"command": ["echo", "--to={item.name}"], "for_each": "input.any"},
+        "step": task("Read {steps.sound}."),
+        "spaced": task("Ship { input.version }."),
+    }
+    schema = {"properties": {"version": {}, "any": {}}, "additionalProperties": False}
+    workflows = {"w": {"steps": steps, "input_schema": schema}}
+    found = await failures(
+        tmp_path, workflows=workflows, checks={"ask": {"approval": "{input.n}?"}}
+    )
+    wanted = {
+        "typo": "no 'versoin' (the nearest is 'version')",
+        "bound": "input.froce is never there",
+        "asked": "input.n is never there",
+        "item": "write {inputs.item.name}",
+        "step": 'add inputs.NAME = "steps.sound"',
+        "spaced": "write {input.version}",
+    }
+    for name, words in wanted.items():
+        assert words in found.pop(f"workflows.w.steps.{name}")
+    assert not found

@@ -2,7 +2,8 @@
 
 import pytest
 
-from sojourn_server import StartupError
+from sojourn_server import Server, StartupError
+from sojourn_server.errors import ConfigRefused
 from tests.workflows.support import Check, Evidence, flow, one_step, step
 
 
@@ -119,3 +120,30 @@ async def test_a_section_may_name_a_provider_object(lab, tmp_path):
     (tmp_path / "own_check.py").write_text(f"from {Check.__module__} import Check\nit = Check()")
     it = await lab(["Mine."], c={"python": "own_check:it"}, config={"folder": str(tmp_path)})
     assert await (await it.open()).output() == "Mine."
+
+
+def test_a_wrong_type_hides_no_other_fault_and_adds_none():
+    steps = {
+        "a": {"command": "echo hi", "cwd": "."},
+        "b": {"python": "no_such_module:f", "after": ["a"], "checks": ["c"]},
+        "c": {"python": lambda v, w: v, "inputs": {"v": 5, "w": "input"}},
+        "d": {"tool": "t", "when": "a > 1", "after": ["z"]},
+        "e": step(task=5),
+    }
+    workflows = {"w": {"steps": steps}, "lone": {"steps": {"a": {"python": "f:g", "tool": "t"}}}}
+    agents = {"default": {"workflows": ["lone"]}}
+    config = {"workflows": workflows, "agents": agents, "tools": {"t": {}}}
+    with pytest.raises(ConfigRefused) as refusal:
+        Server(config | {"checks": {"c": {"command": "true"}, "ask": {"approval": "Good?"}}})
+    wanted = [
+        "tools.t: missing key `python`",
+        "w.steps.a: Expected `array`, got `str` - at `command`",
+        "w.steps.c: Expected `str`, got `int` - at `inputs.v`",
+        "w.steps.e: Expected `str`, got `int` - at `task`",
+        "lone.steps.a: give exactly one of",
+        "checks.c: Expected `array`",
+        "w.steps.d.after: there is no step 'z'",
+        "w.steps.d.when: 'a > 1' must name a value",
+        "w.steps.b.python: cannot import",
+    ]
+    assert all(words in fault for words, fault in zip(wanted, refusal.value.faults, strict=True))

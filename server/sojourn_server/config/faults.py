@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import typing
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -11,17 +12,34 @@ import msgspec
 from sojourn_server.errors import ConfigRefused, StartupError
 
 MAX_FAULTS = 100
-_COLLECTOR: ContextVar[list[list[str]]] = ContextVar("faults")
 
 
-def _found() -> list[str] | None:
+class _Found(list[str]):
+    def __init__(self) -> None:
+        self.left_out = set[str]()
+
+    def add(self, fault: str) -> None:
+        """Whatever needs a part that was left out would only seem to be at fault too."""
+        needed = _NEEDED.search(fault)
+        if not (needed and self.left_out.intersection(needed.groups())):
+            self.append(fault)
+
+
+_NEEDED = re.compile(
+    r"(?:there is no|nothing gives the)[\w ]* (?:'([^']*)'|\[\w+\.([^\]]*)\])"
+    r"|'([^'.]*)[^']*' is neither"
+)
+_COLLECTOR: ContextVar[list[_Found]] = ContextVar("faults")
+
+
+def _found() -> _Found | None:
     return next(iter(_COLLECTOR.get(())), None)
 
 
 @contextlib.contextmanager
 def collecting() -> Iterator[list[str]]:
     """Within it, `report` and `apart` add to the list where they would otherwise raise."""
-    token = _COLLECTOR.set(collector := [list[str]()])
+    token = _COLLECTOR.set(collector := [_Found()])
     try:
         yield collector[0]
     finally:
@@ -56,7 +74,13 @@ def report(fault: str) -> None:
     """For a fault after which the checks can go on."""
     if (found := _found()) is None:
         raise ValueError(fault)
-    found.append(fault)
+    found.add(fault)
+
+
+def leave_out(name: str) -> None:
+    """Notes that a faulty section or entry is dropped, so that the rest can be checked."""
+    if (found := _found()) is not None:
+        found.left_out.add(name)
 
 
 @contextlib.contextmanager
@@ -68,7 +92,7 @@ def apart() -> Iterator[None]:
         if (found := _found()) is None:
             raise
         if isinstance(error, StartupError | ValueError):
-            found.append(str(error))
+            found.add(str(error))
         elif not found:
             # After a fault, any other error is taken for its consequence, such as a missing key.
             raise
@@ -86,10 +110,26 @@ def are_found() -> bool:
     return bool(_found())
 
 
+def faulty_entry(error: Exception, table: Any, kind: type) -> list[str]:
+    """msgspec writes `[...]` for the name of an entry. This finds the path to that entry."""
+    if not (where := re.search(r"`\$\.(\w+)\[\.\.\.\][^`]*`$", str(error))):
+        return []
+    hint = typing.get_type_hints(kind, include_extras=True)[where[1]]
+    for name, value in table[where[1]].items():
+        try:
+            msgspec.convert({name: value}, hint)
+        except msgspec.ValidationError:
+            return [where[1], name]
+    return []
+
+
 def without_culprit(error: Exception, table: object, kind: type) -> tuple[str, dict[str, Any]]:
     """The key at fault and the table without it, so that the rest can be checked."""
     if not isinstance(table, Mapping):
         raise Unusable
+    if entry := faulty_entry(error, table, kind):
+        leave_out(entry[1])
+        return entry[0], _without(table, entry)
     where = re.search(r"`\$\.([\w.]+)[^`]*`$", str(error))
     unknown = re.match(r"Object contains unknown field `(.*?)`( - at |$)", str(error))
     if path := [*(where[1].split(".") if where else ()), *([unknown[1]] if unknown else ())]:

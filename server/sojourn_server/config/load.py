@@ -42,6 +42,8 @@ def _named_sections(kind: type) -> dict[str, type]:
 
 
 _TABLES = _named_sections(Config)
+# Without one of these sections, even what does not name it would seem to be at fault.
+_FOUNDATIONS = ("providers", "tokens")
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -178,10 +180,11 @@ def _convert(place: list[str], table: Any, kind: type) -> Any:
             for name in named:
                 with contextlib.suppress(faults.Unusable):
                     converted[name] = _convert([*place, key, name], named[name], member)
-            is_usable &= len(converted) == len(named)
+            for name in named.keys() - converted.keys():
+                faults.leave_out(name)
+                is_usable &= bool(converted) if key == "steps" else key not in _FOUNDATIONS
             table = {**table, key: converted}
     if not is_usable:
-        # Whatever names the missing section would seem to be at fault too.
         raise faults.Unusable
     return _convert_keys(f"{'.'.join(place)}: " if place else "", table, kind)
 
@@ -194,7 +197,10 @@ def _convert_keys(prefix: str, table: Any, kind: type) -> Any:
             return msgspec.convert(table, kind)
         except msgspec.ValidationError as error:
             if not any(_follows_from(error, key, kind) for key in left_out):
-                faults.report(prefix + explain(error, kind))
+                problem = explain(error, kind)
+                if entry := faults.faulty_entry(error, table, kind):
+                    problem = problem.replace("[...]", f".{entry[1]}", 1)
+                faults.report(prefix + problem)
             key, table = faults.without_culprit(error, table, kind)
             left_out.append(key)
 
@@ -203,5 +209,7 @@ def _follows_from(error: msgspec.ValidationError, left_out: str, kind: type) -> 
     """Whether a section complains only because this faulty key has been taken out of it."""
     if f"missing required field `{left_out}`" in str(error):
         return True
-    is_known = left_out in getattr(kind, "__struct_fields__", ())
-    return is_known and re.search(rf"\beither\b.*\b{left_out}\b", str(error)) is not None
+    if left_out not in getattr(kind, "__struct_fields__", ()):
+        return False
+    lacks = rf"\b(either|one of|goes with|needs|missing key)\b.*\b{left_out}\b"
+    return re.search(lacks, str(error)) is not None

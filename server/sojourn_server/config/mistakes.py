@@ -3,6 +3,7 @@
 import difflib
 import re
 import typing
+from collections.abc import Collection
 
 import msgspec
 
@@ -34,6 +35,11 @@ def _hint(key: str, section: type[msgspec.Struct]) -> str:
         return ": it goes above the first [section]"
     close = difflib.get_close_matches(key.lower(), section.__struct_fields__, 1)
     return f": did you mean `{close[0]}`?" if close else ""
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1)
+    return f" (the nearest is {close[0]!r})" if close else ""
 
 
 def _words(hint: object) -> list[str]:

@@ -105,9 +105,13 @@ class Step(ToolSection, frozen=True):
                 yield key, text
 
     @property
+    def sound_sources(self) -> list[Source]:
+        """The checks of a config go on after they have reported one that cannot be read."""
+        return [source_of(text) for _, text in self.sources() if _SOURCE.fullmatch(text)]
+
+    @property
     def needs(self) -> list[str]:
-        sources = (source_of(text) for _, text in self.sources())
-        named = (source.name for source in sources if source.kind in ("steps", "status"))
+        named = (source.name for source in self.sound_sources if source.kind in ("steps", "status"))
         return list(dict.fromkeys([*self.after, *named]))
 
 
@@ -172,9 +176,7 @@ class Workflow(Bindable, frozen=True):
             need("settings", provider, evidence, "evidence provider")
         for name, step in self.steps.items():
             if not _NAME.fullmatch(name):
-                raise ValueError(
-                    f"{place}.steps: {name!r} must be up to 64 letters, digits, _ or -"
-                )
+                faults.report(f"{place}.steps: {name!r} must be up to 64 letters, digits, _ or -")
             if step.participant:
                 agent = self.participant(step.participant).agent
                 need(f"steps.{name}.participant", agent, agents, "participant or agent")
@@ -194,7 +196,8 @@ class Workflow(Bindable, frozen=True):
                 try:
                     source = _checked_source(key, text)
                 except ValueError as error:
-                    raise ValueError(f"{place}.{where}: {error}") from None
+                    faults.report(f"{place}.{where}: {error}")
+                    continue
                 if source.kind == "evidence":
                     need(where, source.name, evidence, "evidence provider")
                 elif source.name:

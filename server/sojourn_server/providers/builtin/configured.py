@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from sojourn_server.config import Config
-from sojourn_server.config.workflows import source_of
 from sojourn_server.core import schemas
 from sojourn_server.providers import readings
 from sojourn_server.providers.base import Provider
@@ -45,7 +44,7 @@ def uses_of(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]
     """Yields the place and the settings of each use of this provider in the config."""
     for title, workflow in config.workflows.items():
         place, steps = f"workflows.{title}", workflow.steps.values()
-        sources = (source_of(text) for step in steps for text in step.inputs.values())
+        sources = (source for step in steps for source in step.sound_sources)
         checks = (config.checks.get(check) for step in steps for check in step.checks)
         is_checked = any(check and name in check.evidence for check in checks)
         if (
