@@ -139,8 +139,9 @@ async def test_a_conversation_stays_in_reach_after_a_handoff_and_not_after_an_up
     assert handed.session.agent.name == "billing"
     stream = await narrow.attach("s")
     assert not (await stream.submit(command(anchor={"label": "a"}))).HasField("failure")
-    await desk["all"].submit(command(update_agent={"agent": {"name": "default"}}))
-    assert (await stream.submit(send("hi"))).failure.reason == "TOKEN_RESTRICTED"
+    ack = await desk["all"].submit(command(update_agent={"agent": {"name": "default"}}))
+    await desk["all"].run("hi")
+    assert await why(stream.until(lambda: stream.events[-1].seq >= ack.seq)) == "TOKEN_RESTRICTED"
     assert await why(narrow.session()) == "SESSION_NOT_FOUND"
 
 

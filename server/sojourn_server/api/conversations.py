@@ -71,6 +71,9 @@ class Conversations:
                 for e, sent, size, _ in events
                 if e.turn == ack.turn and size <= SMALL and not sent.whole_blob_id
             )
+            if ack.turn and (fault := actor.has_lost(state)):
+                ended.close(fault)
+                return None
             is_open = any(turn.number == ack.turn for turn in state.open_turns)
             if not ack.turn or (is_open and state.status == pb.SESSION_STATUS_RUNNING):
                 return None
@@ -124,7 +127,7 @@ class Conversations:
     def _attach(self, actor: Actor, request: pb.Attach) -> Feed:
         session = self._host.session_or_new(actor.tenant, request.session_id)
         after_seq = request.after_seq if request.HasField("after_seq") else None
-        feed = Feed(session, self._store.journal, self._budget.responses, after_seq)
+        feed = Feed(session, actor, self._store.journal, self._budget.responses, after_seq)
         session.post(inputs.Attach(actor, request.after_seq, _create(request)), feed.begin)
         return feed
 

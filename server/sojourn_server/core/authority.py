@@ -88,8 +88,14 @@ class Actor:
         """
         if self.is_shut_out(state.owner, is_child=state.born_under is not None):
             raise not_found(session_id)
-        if not self.reaches(state):
-            raise beyond_token("the session has passed to an agent that this token is not for")
+        if fault := self.has_lost(state):
+            raise fault
+
+    def has_lost(self, state: State) -> Fault | None:
+        """Why it may no longer follow a session that it has reached."""
+        if self.agents is None or self.reaches(state):
+            return None
+        return beyond_token("the session has passed to an agent that this token is not for")
 
 
 def user_name(tenant: str, owner: str, session_id: str = "") -> str:

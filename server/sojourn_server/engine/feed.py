@@ -6,6 +6,7 @@ import weakref
 
 from sojourn import v1 as pb
 from sojourn_server.core import views
+from sojourn_server.core.authority import Actor
 from sojourn_server.core.checks import MAX_NAME_CHARS
 from sojourn_server.core.state import State
 from sojourn_server.engine.preview import Written
@@ -46,12 +47,18 @@ class Feed:
     """Follows the session for the length of a `with` block."""
 
     def __init__(
-        self, session: LiveSession, journal: Journal, pool: Pool, after_seq: int | None
+        self,
+        session: LiveSession,
+        actor: Actor,
+        journal: Journal,
+        pool: Pool,
+        after_seq: int | None,
     ) -> None:
         self.session = session
         self.unanswered = 0
         """How many commands have an ack that the client has not been sent."""
         self.fault: Fault | None = None
+        self._actor = actor
         self._journal = journal
         self._pool = pool
         self._claim = pool.claim(session.ref.tenant)
@@ -108,6 +115,10 @@ class Feed:
         if events and events[0].whole.HasField("message_redacted"):
             # What has not been sent yet may hold the message, so it is read again.
             self._take_backlog()
+        if self._actor.agents and self._attached and (fault := self._actor.has_lost(state)):
+            # Without these events, the cursor never comes to a later one or to a preview.
+            self.close(fault)
+            return
         if events and len(self._backlog) < _BACKLOG_EVENTS and self._backlog_bytes < _BACKLOG_BYTES:
             size = self._backlog_bytes + sum([event.whole_size for event in events])
             if self._claim.grow(size * _COPIES):
