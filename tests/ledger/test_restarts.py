@@ -1,6 +1,8 @@
 """The ledger and its quotas, through a server process that is killed or shut down."""
 
+import contextlib
 import signal
+import sqlite3
 
 import pytest
 
@@ -10,7 +12,7 @@ from tests import postgres
 from tests.access.support import fault
 from tests.harness import Client, ServerProcess, command, model_config, send, until
 from tests.ledger.support import agreed, costing, total, totals
-from tests.operations.support import rows
+from tests.operations.support import rows, store_at
 
 LONG = "word " * 400
 EITHER_WAY = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "stop"])
@@ -191,3 +193,44 @@ async def crashed(model, tmp_path, monkeypatch):
                 return model, client
 
             yield crash
+
+
+@pytest.mark.parametrize(
+    ("limit", "is_sent"), [("quota", False), ("quota", True), ("provider", False)]
+)
+async def test_a_call_that_waited_in_line_counts_at_a_kill_only_if_it_was_sent(
+    model, tmp_path, monkeypatch, limit, is_sent
+):
+    def noted(where="length(usage) > 0"):
+        sql = f"SELECT 1 FROM tabs WHERE {where}"
+        if postgres.URL:
+            return postgres.sql(store_at(tmp_path / "sojourn.db"), sql)
+        with contextlib.closing(sqlite3.connect(tmp_path / "sojourn.db")) as connection:
+            return connection.execute(sql).fetchall()
+
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    settings = f"prices.scripted = {{ input = 0, output = 100 }}\n{model_config(model)}"
+    if limit == "provider":
+        settings = settings.replace("base_url", "max_concurrent = 1\nbase_url")
+    else:
+        settings = f"tenant_defaults.cost_per_period = 1\n{settings}"
+    model.add(Reply("One.", hold=(gate := Gate())), *[Reply("Two.", hold=Gate())] * is_sent)
+    model.add("Whole.", "Whole.")
+    with ServerProcess(tmp_path, settings) as server:
+        async with Client(server.address) as client:
+            for name in ("first", "second"):
+                await client.CreateSession(session_id=name)
+                await client.submit(send("hi"), name)
+                await model.request(0)
+            await until(noted)
+            if is_sent:
+                gate.open()
+                await model.request(1)
+                await client.until(lambda session: session.last_result.text, "first")
+            server.kill()
+            server.start()
+            for name in ("first", "second"):
+                await client.until(lambda session: session.last_result.text, name)
+            row = await total(client)
+            assert (row.calls, row.estimated_calls) == (len(model.requests), 1) == (3, 1)
+            assert not noted("true")

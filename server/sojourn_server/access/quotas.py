@@ -98,6 +98,7 @@ class Quotas(Observer):
         is_known = abs(now_ms() - tab.within_quota_ms) < FRESH_MS
         spent = None if is_known else await self.spent(ref.tenant, tab.owner)
         if not (spent or self._places.try_to_take(*ref.name)):
+            tab.wait_in_line()
             try:
                 async with asyncio.timeout(LONGEST_HOLD):
                     await self._places.wait_for(*ref.name)
@@ -124,6 +125,7 @@ class Quotas(Observer):
         """A call's cost is known only at its end, so calls at once would all find room."""
         if not (nanos := await tab.most_nanos(*self._largest_call(effect, tab.context_tokens))):
             return None
+        tab.wait_in_line()
         try:
             async with asyncio.timeout(LONGEST_HOLD):
                 return await self._model_quotas.reserve(tenant, tab, nanos)

@@ -4,7 +4,7 @@ The driver keeps a tab for each effect that may ask a model, with a record for e
 decision that ends the effect takes the tab: its records go to the ledger in that commit, and their
 usage into one of its events. Where no decision has, `note_ended` does, so no way of ending an
 effect can make it free. After a crash the tabs are gone. The store then has each call that another
-followed, and an estimate stands in for the last.
+followed, and an estimate stands in for the last, unless the store says that it was in line.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from sojourn import v1 as pb
 from sojourn_server.config import hosted
 from sojourn_server.core.costs import add_cost
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.facts import Purpose, Record
+from sojourn_server.core.facts import UNSENT, Purpose, Record
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.sent import Sent
 from sojourn_server.core.session.budgets import Charge
@@ -146,6 +146,10 @@ def assume_cut_calls(draft: Draft) -> None:
     state = draft.state
     for began, (purpose, model, size, offered) in cut_by_crash(state, draft.policy):
         kept = draft.facts.kept_calls.get(began.seq, ())
+        earlier = [each for each in kept if each.id > 0]
+        if any(each.id == UNSENT and each.usage.ByteSize() for each in kept):
+            draft.tabs[began.seq] = began.turn, _Assumed(earlier)
+            continue
         tally = next((each.usage for each in kept if not each.id), None)
         usage = pb.Usage()
         if tally is not None or not draft.facts.has_tallies:
@@ -155,7 +159,7 @@ def assume_cut_calls(draft: Draft) -> None:
         # Nothing says which hosted tools it had used, so each counts once.
         add_cost(usage, draft.facts.prices.get(model), uses=sorted(offered - hosted.FREE))
         cut = Record(0, millis(began.time), state.agent.name, model, purpose, usage)
-        draft.tabs[began.seq] = began.turn, _Assumed([*(each for each in kept if each.id), cut])
+        draft.tabs[began.seq] = began.turn, _Assumed([*earlier, cut])
 
 
 def _guess(state: State) -> pb.Usage:

@@ -29,6 +29,10 @@ class PartialReply(Protocol):
 Purpose = Literal["reply", "summary", "planner", "judge", "probe"]
 
 
+UNSENT = -1
+"""The id of a kept record that is no call. While it has usage, its effect has no request out."""
+
+
 class Record(NamedTuple):
     """One model call, as the ledger keeps it beside its tenant, owner and session."""
 

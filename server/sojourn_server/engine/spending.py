@@ -49,6 +49,7 @@ class Spending(Observer):
         await self._first(ref, effect, tab)
         for place in list(places.values()) if (places := self._places.get(ref.name)) else ():
             if place.effect is effect:
+                tab.wait_in_line()
                 place.held = place.held or await place.lock.acquire()
                 if self._reserves and not place.release:
                     name = "budget", ref.tenant, place.budget_id

@@ -49,6 +49,7 @@ class Tabs:
         tab = self.open[began] = Tab(state.owner, state.agent.name, purpose, prices, save)
         tab.needs_price, tab.within_quota_ms = decided.needs_prices, decided.within_quota_ms
         tab.keep = functools.partial(self._store.tabs.keep, ref.key, began)
+        tab.say_unsent = functools.partial(self._store.tabs.say_unsent, ref.key, began)
         if state.user_turns and state.active and state.active.number in state.user_turns:
             tab.user = user_name(ref.tenant, state.owner, ref.id)
         tab.context_tokens = state.context.tokens
@@ -67,7 +68,7 @@ class Tabs:
     def show(self, facts: Facts) -> None:
         facts.tabs = self.open
         for began, tab in self.open.items():
-            if tab.kept:
+            if tab.kept or (tab.unsent and tab.unsent.has_row):
                 facts.kept_calls[began] = tab.kept
         if self._late:
             facts.late_calls, self._late = self._late, []

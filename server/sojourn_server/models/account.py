@@ -44,6 +44,7 @@ from sojourn_server.models.reader import Reader
 from sojourn_server.models.tabs import TAB, Tab
 from sojourn_server.models.throttle import LONGEST_TRIAL_PAUSE, Throttle
 from sojourn_server.models.writing import Body
+from sojourn_server.shares import TENANT
 from sojourn_server.slices import sliced
 from sojourn_server.text import shorten, valid
 
@@ -345,6 +346,8 @@ class Account:
                 request.prompt, request.model, reader, send, probing=probing, uses=uses
             )
 
+        if not self._endpoint.slots.has_room(TENANT.get()) and (tab := TAB.get()):
+            tab.wait_in_line()
         try:
             async with self._endpoint.slots, asyncio.timeout(seconds):
                 message = await request.ask(reader, exchange)

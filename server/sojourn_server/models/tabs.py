@@ -23,6 +23,7 @@ from sojourn_server.models import fees, token_counts
 from sojourn_server.models.prices import Prices
 from sojourn_server.models.prompt import ModelError
 from sojourn_server.models.reader import Reader
+from sojourn_server.models.unsent import Unsent
 from sojourn_server.recorder import Tally
 
 TAB: ContextVar["Tab | None"] = ContextVar("tab", default=None)
@@ -48,6 +49,8 @@ class Tab:
         """Takes the calls that must outlast a crash. `save` takes those that no round has."""
         self.kept: list[Record] = []
         self.tally: Tally | None = None
+        self.say_unsent: Callable[[bool], asyncio.Future[None]] | None = None
+        self.unsent: Unsent | None = None
         self.context_tokens = 0
         self.reserves: dict[object, Callable[[int], None]] = {}
         """By quota, what to call with the effect's cost once that is on disk."""
@@ -83,6 +86,14 @@ class Tab:
         usage.priced_tokens = usage.priced_tokens or (tokens(usage) if usage.cost_nanos else 0)
         self._ended.append(Record(next(_IDS), now_ms(), self._agent, "", self._purpose, usage))
 
+    def wait_in_line(self) -> None:
+        """Its next request may be held back for long."""
+        # Otherwise a crash's estimate has a request to stand for.
+        is_all_kept = not self._open and len(self._ended) == len(self.kept)
+        if self.say_unsent and is_all_kept and not self._closed:
+            self.unsent = self.unsent or Unsent(self.say_unsent)
+            self.unsent.begin()
+
     def hold(self, is_ending: bool) -> None:
         """No request goes out while a round that may have taken the tab is being committed."""
         if is_ending:
@@ -101,6 +112,8 @@ class Tab:
     def abandon(self) -> None:
         """Closes it, and leaves its last request to the estimate that follows a crash."""
         self._shut()
+        if self.unsent:
+            self.unsent.abandon()
         if len(ended := self._ended if self._open else self._ended[:-1]) > len(self.kept):
             self._keep(ended)
         self._saved.update([each.id for each in self._open], [each.id for each in self._ended])
@@ -119,6 +132,8 @@ class Tab:
     def _shut(self) -> None:
         self._closed = True
         self.hold(False)
+        if self.unsent:
+            self.unsent.stop()
         if self.reserves:
             self.detach_reserves()()
         if tally := self.tally:
@@ -149,9 +164,8 @@ class Tab:
         """
         if (price := await self._prices.of(model)) is None and self.needs_price:
             raise unpriced()
-        # A crash leaves one estimate for the effect, which can stand only for its last request.
-        while self._held or (len(self._ended) > len(self.kept) and not self._closed):
-            await (self._held.wait() if self._held else self._keep(self._ended))
+        while (obstacle := self._before_request()) is not None:
+            await obstacle
         purpose = "probe" if probing else self._purpose
         request = _Request(self._agent, model, purpose, prompt, reader, price, uses)
         self._open.append(request)
@@ -172,6 +186,16 @@ class Tab:
                 self._ended.append(request.record())
                 if self._closed:
                     self._save_new(self._ended)
+
+    def _before_request(self) -> Awaitable[object] | None:
+        if self._held:
+            return self._held.wait()
+        if self._closed:
+            return None
+        if self.unsent and self.unsent.stop():
+            return self.unsent.take_back()
+        # A crash leaves one estimate for the effect, which can stand only for its last request.
+        return self._keep(self._ended) if len(self._ended) > len(self.kept) else None
 
     def _tally_later(self, request: "_Request") -> None:
         def tally() -> None:

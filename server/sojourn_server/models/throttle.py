@@ -17,6 +17,7 @@ from typing import Self
 from sojourn_server.errors import Outage
 from sojourn_server.models.failures import is_outage, is_rate_limit, recast
 from sojourn_server.models.prompt import ModelError
+from sojourn_server.models.tabs import TAB
 from sojourn_server.shares import Slots
 
 LONGEST_HOLD = 10.0
@@ -91,6 +92,8 @@ class Throttle:
         """Waits for the request's turn, or raises the failure that it would meet."""
         if (strain := self._strains.get(model)) is None:
             return
+        if tab := TAB.get():
+            tab.wait_in_line()
         async with strain.line:
             while True:
                 now = time.monotonic()

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from google.protobuf.message import DecodeError
 
 from sojourn import v1 as pb
-from sojourn_server.core.facts import Record
+from sojourn_server.core.facts import UNSENT, Record
 from sojourn_server.store.database import Damaged, Database, Write
 from sojourn_server.store.writer import Writer
 
@@ -36,6 +36,11 @@ class KeptTabs:
         """It never fails, since the effect's tab in memory has these records too."""
         rows = [(began, *each[:-1], each.usage.SerializeToString(), key) for each in records]
         return asyncio.gather(self._writer.write([(_KEEP, rows)]), return_exceptions=True)  # type: ignore[return-value]
+
+    def say_unsent(self, key: int, began: int, is_unsent: bool) -> asyncio.Future[None]:
+        """Both answers are one statement, so a group commit keeps them in their order."""
+        usage = pb.Usage(input_tokens=int(is_unsent)).SerializeToString()
+        return self._writer.write([(_KEEP, [(began, UNSENT, 0, "", "", "", usage, key)])])
 
     async def keep_tallies(self, tallies: Sequence[tuple[int, int, pb.Usage]]) -> None:
         """Takes what a dead server had noted, each with its session's key and its effect."""
