@@ -9,11 +9,10 @@ from sojourn_server.store.tabs import dropping
 from sojourn_server.store.workers import note_stragglers
 
 
-def writes_beside(store: Store, ref: SessionRef, decided: Round, user: str) -> list[Write]:
+def writes_beside(store: Store, ref: SessionRef, decided: Round) -> list[Write]:
     notable = views.is_notable(decided.events, decided.listing)
     more = [store.notices.write(ref)] if notable else []
     more += store.spending(ref, decided.bill)
-    more += store.user_bytes.charge(ref.tenant, ref.key, user, decided)
     if decided.kept_tabs:
         more.append(dropping(ref.key, decided.kept_tabs))
     if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):

@@ -290,8 +290,9 @@ class LiveSession:
         return decided, views.publish_all(decided.events) if self.watchers else []
 
     def _commit(self, decided: Round, time_ms: int, append: Append) -> Awaitable[None]:
-        commit = Commit.of(self.ref, decided, self.listing if self.last_seq else None, time_ms)
-        return append(commit, writes_beside(self._store, self.ref, decided, self.effects.user))
+        before = self.listing if self.last_seq else None
+        commit = Commit.of(self.ref, decided, before, time_ms, self.effects.user)
+        return append(commit, writes_beside(self._store, self.ref, decided))
 
     def _carry_out(self, decided: Round, shown: list[views.Published], within: Generation) -> None:
         state = decided.state

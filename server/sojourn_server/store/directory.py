@@ -11,21 +11,18 @@ from sojourn_server.errors import not_found
 from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write, marks
 from sojourn_server.store.journal import (
     DELETE_WORKER_CALLS,
-    LAST_SEQ,
     NOT_DELETED,
-    STORED_COLUMNS,
     Commit,
     Journal,
     SessionRef,
     Stored,
-    stored_around_damage,
-    stored_of,
 )
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.ledger import KEEP_LABELS
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.rows import tombstone
 from sojourn_server.store.slices import BLOB_REFS, EVENTS, SLICE_ROWS, slices
+from sojourn_server.store.stored import LAST_SEQ, STORED_COLUMNS, stored_around_damage, stored_of
 from sojourn_server.store.sweeper import DELETE_SESSION, UNSTAGE, Sweeper
 from sojourn_server.store.writer import Lane, Writer
 

@@ -1,7 +1,6 @@
 """Sessions' journals, and the rows that are written with them."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from sojourn_server.core.views import Listing, card_of
 from sojourn_server.errors import Code, Fault, not_found
 from sojourn_server.slices import sliced
 from sojourn_server.store.blobs import PIECE_BYTES, Blobs
-from sojourn_server.store.database import Damaged, Database, Quarantined, Row, Write, marks
+from sojourn_server.store.database import Damaged, Database, Quarantined, Write, marks
 from sojourn_server.store.failures import change_failures, failure_writes
 from sojourn_server.store.feedback import CHANGE_FEEDBACK, feedback_seqs, feedback_writes
 from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
@@ -32,6 +31,7 @@ from sojourn_server.store.rows import (
     sound,
 )
 from sojourn_server.store.slices import SLICE_BYTES
+from sojourn_server.store.user_bytes import SESSION_BYTES, UserBytes, payer
 from sojourn_server.store.writer import Lane, Writer
 
 LAST = 2**63 - 1
@@ -82,12 +82,17 @@ class Commit:
     """Set where the listing's has changed."""
     newly_owned: Listing | None = None
     """Set where the session has just been given its owner."""
+    user: str = ""
+    """The end user whose share its events and blobs use."""
 
     @classmethod
-    def of(cls, ref: SessionRef, decided: Round, before: Listing | None, time_ms: int) -> "Commit":
+    def of(
+        cls, ref: SessionRef, decided: Round, before: Listing | None, time_ms: int, writer: str = ""
+    ) -> "Commit":
         """`before` is the listing on disk, and None for a session's first commit."""
         state, events, listing = decided.state, decided.events, decided.listing
         commit = cls(ref, events, decided.blobs, time_ms=time_ms, snapshot=decided.snapshot)
+        commit.user = payer(ref.tenant, state, writer)
         if before is not None and listing.owner != before.owner:
             commit.newly_owned, commit.card = listing, card_of(state)
             # This alone must not count as a change, which would put off the session's expiry.
@@ -124,42 +129,10 @@ _UPSERT_WORKER_CALL = """INSERT INTO worker_calls VALUES (?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (session, wait) DO UPDATE SET holder = excluded.holder"""
 _DELETE_WORKER_CALL = "DELETE FROM worker_calls WHERE session = ? AND wait = ?"
 DELETE_WORKER_CALLS = "DELETE FROM worker_calls WHERE session = ?"
-LAST_SEQ = "(SELECT max(seq) FROM events WHERE session = s.key)"
-LEASED = "EXISTS (SELECT 1 FROM leases WHERE tenant = s.tenant AND id = s.id)"
-STORED_COLUMNS = f"""s.key, s.tenant, s.id, {LAST_SEQ}, {LEASED},
-    (SELECT state FROM snapshots WHERE session = s.key),
-    (SELECT checksum FROM snapshots WHERE session = s.key)"""
 # A deleted session keeps its row for as long as a damaged page prevents its removal. An imported
 # child has one before the rest of its tree is there.
 NOT_DELETED = "NOT EXISTS (SELECT 1 FROM staged WHERE staged.session = s.key)"
 _EXISTS = f"SELECT 1 FROM sessions s WHERE key = ? AND {NOT_DELETED}"
-
-
-def stored_of(row: Row) -> Stored:
-    """A snapshot that fails its checksum is left out, so the journal is folded in its place."""
-    saved = row[5] if sound(row[5], row[6]) else None
-    return Stored(SessionRef(*row[:3]), row[3] or 0, saved, bool(row[4]), damaged=not row[3])
-
-
-async def stored_around_damage(database: Database, ref: SessionRef) -> Stored:
-    """As much as can be read of a session, after a query for it has met damage."""
-    source = """(SELECT CAST(? AS BIGINT) AS key, CAST(? AS TEXT) AS tenant,
-        CAST(? AS TEXT) AS id) AS s"""
-    for columns in (STORED_COLUMNS, f"s.key, s.tenant, s.id, {LAST_SEQ}, {LEASED}, NULL, NULL"):
-        with contextlib.suppress(Damaged):
-            return stored_of((await database.fetch(f"SELECT {columns} FROM {source}", *ref))[0])
-    return Stored(ref, 0, None, damaged=True)
-
-
-async def stored_by_key(database: Database, tenant: str, key: int) -> Stored | None:
-    # The second query is slow, but reads only an index.
-    for match in ("key = ?", "key + 0 = ? ORDER BY id"):
-        with contextlib.suppress(Damaged):
-            sql = f"""SELECT key, tenant, id FROM sessions s
-                WHERE tenant = ? AND {NOT_DELETED} AND {match}"""
-            rows = await database.fetch(sql, tenant, key)
-            return await stored_around_damage(database, SessionRef(*rows[0])) if rows else None
-    return None
 
 
 def derived_writes(commit: Commit) -> list[Write]:
@@ -197,12 +170,15 @@ def _kinds(names: Collection[str]) -> str:
 
 
 class Journal:
-    def __init__(self, database: Database, writer: Writer, meter: Meter, blobs: Blobs) -> None:
+    def __init__(
+        self, database: Database, writer: Writer, meter: Meter, user_bytes: UserBytes, blobs: Blobs
+    ) -> None:
         self.quarantined: set[int] = set()
         """The sessions that crash a server which loads them."""
         self._database = database
         self._writer = writer
         self._meter = meter
+        self._user_bytes = user_bytes
         self._blobs = blobs
 
     def check_not_quarantined(self, ref: SessionRef) -> None:
@@ -214,7 +190,15 @@ class Journal:
         bodies = bodies_of(commit.events, _LARGEST_COMMIT)
         if commit.blobs or sum(map(len, bodies)) > _LARGEST_COMMIT:
             return asyncio.create_task(self._append_in_pieces(commit, bodies, more))
-        return self._write(commit, bodies, more, 0)
+        return self._write(commit, bodies, [*more, *self._charge(commit, bodies)], 0)
+
+    def _charge(self, commit: Commit, bodies: list[bytes]) -> list[Write]:
+        if not commit.user:
+            return []
+        size = sum(map(len, bodies)) + ROW_BYTES * len(bodies)
+        size += sum(len(data) for _, data in commit.blobs.values())
+        size += SESSION_BYTES if commit.events[0].seq == 1 else 0
+        return self._user_bytes.charge(commit.ref.tenant, commit.ref.key, commit.user, size)
 
     def _write(
         self, commit: Commit, bodies: list[bytes], more: Sequence[Write], size: int
@@ -241,11 +225,11 @@ class Journal:
         """Stages what is large, so that the commit itself is small."""
         (key, tenant, _), blobs = commit.ref, dict(commit.blobs)
         bodies += await sliced(bodies_of, commit.events[len(bodies) :])
+        writes, staged, size = [*more, *self._charge(commit, bodies)], list[int](), 0
         for index, body in enumerate(bodies) if sum(map(len, bodies)) > _LARGEST_COMMIT else ():
             if len(body) > PIECE_BYTES:
                 blob_id, bodies[index] = new_pointer()
                 blobs[blob_id] = commit.events[index].seq, body
-        writes, staged, size = [*more], list[int](), 0
         try:
             for blob_id, (seq, data) in blobs.items():
                 if len(data) <= PIECE_BYTES and (size < SLICE_BYTES or not data):

@@ -12,16 +12,12 @@ from sojourn import v1 as pb
 from sojourn_server.store.database import Damaged, Database, Row, marks
 from sojourn_server.store.filters import Filters, Index, Term, joined, plan
 from sojourn_server.store.journal import (
-    LAST_SEQ,
-    LEASED,
     NOT_DELETED,
-    STORED_COLUMNS,
     SessionRef,
     Stored,
-    stored_by_key,
-    stored_of,
 )
 from sojourn_server.store.rows import sound
+from sojourn_server.store.stored import LAST_SEQ, LEASED, STORED_COLUMNS, stored_by_key, stored_of
 
 Place = tuple[int, ...]
 """Where a session stands in a listing: its key, after its time of activity if that is the order."""

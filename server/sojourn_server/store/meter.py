@@ -5,11 +5,11 @@ Each node adds to rows of its own, and therefore never waits for another.
 """
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 from sojourn_server.errors import Code, Fault
+from sojourn_server.store.counts import RecentCounts
 from sojourn_server.store.database import Damaged, Database, Row, Write
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.slices import BLOB_REFS, EVENTS, MEMORIES, SLICE_ROWS, Table, of_blob
@@ -26,8 +26,6 @@ _COUNTED = {
 BY_TENANT = "SELECT tenant, sum(bytes) FROM stored_bytes GROUP BY tenant ORDER BY 2 DESC"
 _ADDING = "ON CONFLICT (tenant, node) DO UPDATE SET bytes = stored_bytes.bytes + excluded.bytes"
 _ADD = f"INSERT INTO stored_bytes VALUES (?, ?, ?) {_ADDING}"
-# Other nodes' writes are seen after this many seconds at most.
-_FRESH_FOR = 1.0
 # This is a guess, since nobody knows when the tenant will delete something.
 RETRY_DELAY = 10
 
@@ -47,16 +45,15 @@ class Meter:
         self._database = database
         self._leases = leases
         self.quota = quota
-        self._known: dict[str, int] = {}
-        self._known_until = 0.0
+        self._counts = RecentCounts(self.used)
         self._full: set[str] = set()
 
     def add(self, tenant: str, size: int) -> Write:
-        self._expect(tenant, size)
+        self._counts.add(tenant, tenant, size)
         return _ADD, [(tenant, self._leases.node, size)]
 
     def add_if(self, tenant: str, size: int, condition: str, *given: object) -> Write:
-        self._expect(tenant, size)
+        self._counts.add(tenant, tenant, size)
         return self._change(tenant, "CAST(? AS BIGINT)", condition, size, *given)
 
     def add_rows(self, tenant: str, table: Table, where: str, *given: object) -> Write:
@@ -65,17 +62,13 @@ class Meter:
 
     def refund(self, tenant: str, table: Table, where: str, *given: object) -> Write:
         """Gives back rows that a later write of the transaction erases or replaces."""
-        self._known.pop(tenant, None)
+        self._counts.forget(tenant)
         return self._change(tenant, f"-{_total(table, where)}", "true", *given)
 
     def _change(self, tenant: str, amount: str, condition: str, *given: object) -> Write:
         sql = f"""INSERT INTO stored_bytes SELECT CAST(? AS TEXT), CAST(? AS BIGINT), {amount}
             WHERE {condition} {_ADDING}"""
         return sql, [(tenant, self._leases.node, *given)]
-
-    def _expect(self, tenant: str, size: int) -> None:
-        if tenant in self._known:
-            self._known[tenant] += size
 
     async def used(self, tenant: str) -> int:
         sql = "SELECT coalesce(sum(bytes), 0) FROM stored_bytes WHERE tenant = ?"
@@ -85,12 +78,9 @@ class Meter:
         """Why the tenant may store no more. A refusal always rests on a fresh count."""
         if not (most := self.quota(tenant)):
             return None
-        if (now := time.monotonic()) > self._known_until:
-            self._known, self._known_until = {}, now + _FRESH_FOR
-        if self._known.get(tenant, most) < most:
-            return None
-        self._known[tenant] = used = await self.used(tenant)
-        if used < most:
+        if self._counts.last(tenant, tenant) >= most:
+            self._counts.forget(tenant)
+        if await self._counts.read(tenant, tenant) < most:
             self._full.discard(tenant)
             return None
         if tenant not in self._full:
@@ -104,11 +94,11 @@ class Meter:
 
     def room(self, tenant: str) -> int | None:
         """How much more the tenant may store, by the count that `refusal` last used."""
-        return most - self._known.get(tenant, 0) if (most := self.quota(tenant)) else None
+        return most - self._counts.last(tenant, tenant) if (most := self.quota(tenant)) else None
 
     async def check(self, tenant: str) -> None:
         """Raises the refusal, by a fresh count. A long job calls it after each slice."""
-        self._known.pop(tenant, None)
+        self._counts.forget(tenant)
         if fault := await self.refusal(tenant):
             raise fault
 

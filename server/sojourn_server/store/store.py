@@ -47,7 +47,7 @@ class Store:
         self.user_bytes = UserBytes(database, config.user_storage_quota)
         self.sweeper = sweeper = Sweeper(database, writer, leases, meter, self.user_bytes)
         blobs = Blobs(database, writer, leases, meter, sweeper, keys.new)
-        self.journal = journal = Journal(database, writer, meter, blobs)
+        self.journal = journal = Journal(database, writer, meter, self.user_bytes, blobs)
         self.directory = Directory(database, writer, leases, meter, sweeper, journal, keys.new)
         self.listings = Listings(database)
         self.memories = Memories(database, writer, meter, sweeper, keys.new)

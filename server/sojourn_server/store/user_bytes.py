@@ -4,13 +4,13 @@ Only the session's node writes its row, in the commit that stores the bytes, and
 the session. A caller who is no end user causes no read and no write here.
 """
 
-import time
 from collections.abc import Callable
 
 from sojourn_server.core.authority import Actor, user_name
 from sojourn_server.core.commands import share_is_full
-from sojourn_server.core.machine import Round
+from sojourn_server.core.state import State
 from sojourn_server.errors import Fault
+from sojourn_server.store.counts import RecentCounts
 from sojourn_server.store.database import Database, Write
 from sojourn_server.store.meter import RETRY_DELAY, ROW_BYTES
 from sojourn_server.store.rows import hash64
@@ -18,7 +18,6 @@ from sojourn_server.store.slices import of_blob
 
 SESSION_BYTES = 16_000
 """Each new session counts for this much more, which also bounds the rows of one user."""
-_FRESH_FOR = 1.0
 _ADD = """INSERT INTO user_bytes VALUES (?, ?, ?)
     ON CONFLICT (who, session) DO UPDATE SET bytes = user_bytes.bytes + excluded.bytes"""
 _USED = "SELECT coalesce(sum(bytes), 0) FROM user_bytes WHERE who = ?"
@@ -28,24 +27,25 @@ _SIZE = f"""SELECT
         WHERE session = ? AND seq <= ?)"""
 
 
+def payer(tenant: str, state: State, writer: str) -> str:
+    """`writer` is the end user who last wrote to the session, unless a backend has taken over."""
+    is_for_owner = not writer and state.owner and state.born_under is not None
+    return user_name(tenant, state.owner) if is_for_owner else writer
+
+
 class UserBytes:
     def __init__(self, database: Database, quota: Callable[[str], int]) -> None:
         self._database = database
         self.quota = quota
-        # By tenant, the counts that were read lately, with what this node has added since.
-        self._known: dict[str, dict[str, int]] = {}
-        self._known_until = 0.0
+        self._counts = RecentCounts(self._used)
+
+    async def _used(self, user: str) -> int:
+        return int((await self._database.fetch(_USED, hash64(user)))[0][0])
 
     async def room(self, tenant: str, user: str) -> int | None:
         """How much more the user may store, where there is a limit."""
-        if not (most := self.quota(tenant)):
-            return None
-        if (now := time.monotonic()) > self._known_until:
-            self._known, self._known_until = {}, now + _FRESH_FOR
-        if user not in (known := self._known.setdefault(tenant, {})):
-            ((used,),) = await self._database.fetch(_USED, hash64(user))
-            known.setdefault(user, int(used))
-        return most - known[user]
+        most = self.quota(tenant)
+        return most - await self._counts.read(tenant, user) if most else None
 
     async def refusal(self, tenant: str, user: str) -> Fault | None:
         """Why work that the user has started must wait."""
@@ -56,19 +56,12 @@ class UserBytes:
 
     def recount(self, tenant: str) -> None:
         """Some of its sessions have been erased."""
-        self._known.pop(tenant, None)
+        self._counts.forget(tenant)
 
-    def charge(self, tenant: str, key: int, user: str, decided: Round) -> list[Write]:
-        """`user` is the end user who last wrote to the session, unless a backend has taken over."""
-        state = decided.state
-        if not user and state.owner and state.born_under is not None:
-            user = user_name(tenant, state.owner)
-        if not (user and self.quota(tenant)):
+    def charge(self, tenant: str, key: int, user: str, size: int) -> list[Write]:
+        if not self.quota(tenant):
             return []
-        size = sum(event.ByteSize() + ROW_BYTES for event in decided.events)
-        size += sum(len(data) for _, data in decided.blobs.values())
-        size += SESSION_BYTES if decided.events[0].seq == 1 else 0
-        self._expect(tenant, user, size)
+        self._counts.add(tenant, user, size)
         return self.adding(user, key, size)
 
     async def reserve_copy(self, actor: Actor, key: int, through: int) -> int:
@@ -81,12 +74,8 @@ class UserBytes:
         # Other forks may have taken the room meanwhile.
         if size > (await self.room(actor.tenant, user) or 0):
             raise share_is_full()
-        self._expect(actor.tenant, user, size)
+        self._counts.add(actor.tenant, user, size)
         return size
 
     def adding(self, user: str, key: int, size: int) -> list[Write]:
         return [(_ADD, [(hash64(user), key, size)])] if size else []
-
-    def _expect(self, tenant: str, user: str, size: int) -> None:
-        if user in (known := self._known.get(tenant, {})):
-            known[user] += size
