@@ -203,3 +203,13 @@ async def test_a_header_has_one_value_however_its_name_is_spelt(lab, site, monke
     keys = {"headers": {"Authorization": "Basic stale"}, "token_env": "SITE_TOKEN"}
     await given(await lab(e={"url": site.url + "/{input}", **keys}, workflows=OPTIONAL), "a")
     assert site.seen == [("/a", "Bearer very-secret")]
+
+
+async def test_a_diffs_folder_can_be_chosen_but_not_left(lab, git, tmp_path):
+    git("worktree", "add", "-q", "--detach", "trees/one")
+    (tmp_path / "trees/one/a.txt").write_text("new\n")
+    it = await lab(e={"git": f"{tmp_path}/trees/{{input}}"})
+    assert "-old\n+new" in (await given(it, "one"))[0]
+    assert (await (await it.open("..", id="up")).failure()).reason == "PROVIDER_REFUSED"
+    await (await it.open("none", id="none")).waits("there is no folder")
+    assert not it.providers["e"].accepts("--output=made")

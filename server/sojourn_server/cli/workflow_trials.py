@@ -101,6 +101,8 @@ def _program(config: Config, section: Check | Step) -> str:
 
 
 async def _evidence(config: Config, bindings: Bindings, name: str, section: Evidence) -> str:
+    if varies(section.git):
+        return "not tried, since its folder has a placeholder"
     if section.git:
         await bindings.pin(name, {})
         return "the repository has its baseline"

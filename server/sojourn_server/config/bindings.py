@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import field, structs
 
-from sojourn_server.config.commands import PLACEHOLDER, check_command
+from sojourn_server.config.commands import PLACEHOLDER, check_command, check_folder
 from sojourn_server.config.fields import Count, Function, Seconds, Section
 
 # Each table maps a key that chooses a kind of provider to the keys that may go with it.
@@ -84,6 +84,7 @@ class Evidence(Binding, frozen=True):
             _check_template(key, template)
         for path in self.paths:
             _check_template("paths", path)
+        check_folder("git", self.git)
         if self.url:
             _check_address(self.url)
         if not all(map(stays_inside, filter(None, (self.file, *self.paths)))):

@@ -33,15 +33,28 @@ def varies(cwd: str) -> bool:
     return INSTANCE in cwd or bool(PLACEHOLDER.search(cwd))
 
 
+def fixed_part(folder: str) -> str:
+    """The folders of a path that come before its first placeholder or `{instance}`."""
+    end = next((field.start() for field in fields_in(folder)), len(folder))
+    fixed = folder[:end].partition(INSTANCE)[0]
+    return fixed[: fixed.rfind("/") + 1]
+
+
+def check_folder(key: str, folder: str) -> None:
+    if "\0" in folder:
+        raise ValueError(f"{key} must not hold a NUL character")
+    if PLACEHOLDER.search(folder) and ".." in folder.split("/"):
+        raise ValueError(f"a {key} with a placeholder must not hold ..")
+
+
 def check_command(command: Sequence[str], cwd: str) -> None:
     if command and not command[0]:
         raise ValueError("command must begin with a program")
     if command and PLACEHOLDER.search(command[0]):
         raise ValueError("command's program cannot be a placeholder: only its arguments can")
-    if "\0" in "".join([*command, cwd]):
-        raise ValueError("command and cwd must not hold a NUL character")
-    if PLACEHOLDER.search(cwd) and ".." in cwd.split("/"):
-        raise ValueError("a cwd with a placeholder must not hold ..")
+    if "\0" in "".join(command):
+        raise ValueError("command must not hold a NUL character")
+    check_folder("cwd", cwd)
     for place, argument in enumerate(command):
         if field := next(fields_in(argument), None):
             _check_argument(argument, field, command[:place])

@@ -13,7 +13,10 @@ from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.watch import Until
 from sojourn_server.errors import Code, Fault, moved, not_found
+from sojourn_server.providers.builtin.own_folders import OwnFolders
 from sojourn_server.store import Damaged, SessionRef, Store, Stored, StoreError
+
+_FOLDER_SWEEP_SECONDS = 600
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +34,10 @@ class Eraser:
         session: Callable[[str, str], LiveSession],
         deliver: Deliverer,
         rouse: Callable[[str, list[str]], None],
+        folders: OwnFolders,
     ) -> None:
         self._rouse = rouse
+        self._folders = folders
         self._journal = store.journal
         self._directory = store.directory
         self._session = session
@@ -105,6 +110,7 @@ class Eraser:
                     raise
                 session.machine.deleted = True
                 session.dismiss(not_found(session_id, deleted=True))
+        await self._folders.remove(tenant, [session_id])
         return stored.ref.key
 
     @contextlib.contextmanager
@@ -157,7 +163,18 @@ class Eraser:
             for ref in asleep:
                 held[ref].machine.deleted = True
                 held[ref].dismiss(not_found(ref.id, deleted=True))
+        await self._folders.remove(asleep[0].tenant, [ref.id for ref in asleep])
         return asleep
+
+    async def keep_removing_folders(self) -> None:
+        """Finishes the deletions that a crash cut short, or that another node made."""
+
+        async def is_deleted(tenant: str, session_id: str) -> bool:
+            return (await self._directory.find(tenant, session_id))[1]
+
+        while True:
+            await self._folders.remove_deleted(is_deleted)
+            await asyncio.sleep(_FOLDER_SWEEP_SECONDS)
 
     async def _delete_child(self, tenant: str, child_id: str, *, expired: bool) -> None:
         order = pb.DeliverRequest(tenant=tenant, session_id=child_id, delete=True, expired=expired)

@@ -26,6 +26,7 @@ from sojourn_server.engine.session import LiveSession
 from sojourn_server.engine.tasks import Admit, Launcher
 from sojourn_server.errors import Fault, moved, shutting_down
 from sojourn_server.memory import Pool
+from sojourn_server.providers.builtin.own_folders import OwnFolders
 from sojourn_server.slices import sliced
 from sojourn_server.store import Commit, SessionRef, Store
 from sojourn_server.store.leases import Elsewhere
@@ -53,7 +54,7 @@ class Host:
         self.draining = False
         self.pool = pool
         pool.shed = self._shed
-        self.eraser = Eraser(store, self.session, self.deliver, self.rouse)
+        self.eraser = Eraser(store, self.session, self.deliver, self.rouse, OwnFolders(config))
         self.redactor = Redactor(store, self.session, self.exchange)
         self._config = config
         self._store = store

@@ -44,6 +44,7 @@ class Upkeep:
         config = self._config
         await self._store.sweeper.take_up_abandoned()
         jobs = [self._clear_backlog, self._announce_providers, self._store.sweeper.keep_sweeping]
+        jobs.append(self._eraser.keep_removing_folders)
         if config.recover:
             jobs.append(self._take_over)
         if config.scheduler:

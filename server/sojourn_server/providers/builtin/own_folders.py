@@ -1,0 +1,126 @@
+"""Makes an instance's own folders, and removes them once the instance is deleted.
+
+Each is noted on its own disk before it is made. So a folder that was there already is never
+removed, and every node can finish what a crash or another node has left.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import re
+import shutil
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from sojourn_server.config import Config
+from sojourn_server.config.bindings import stays_inside
+from sojourn_server.config.commands import INSTANCE, fixed_part
+from sojourn_server.tools.threads import Threads
+
+NOTES = ".sojourn-instances"
+"""It lies beside the folders, since a command such as `git clone` needs its own to be empty."""
+
+log = logging.getLogger(__name__)
+
+
+class _Note(NamedTuple):
+    tenant: str
+    session_id: str
+    folder: str
+
+
+def name_of(tenant: str, session_id: str) -> str:
+    """A client chooses the id, which can be a path, or the same as another tenant's."""
+    digest = hashlib.sha256(f"{tenant}\0{session_id}".encode()).hexdigest()
+    return f"{re.sub(r'^-|[^A-Za-z0-9-]', '_', session_id)[:64]}-{digest[:32]}"
+
+
+def make(top: Path, path: Path, tenant: str, session_id: str) -> None:
+    """The first folder on the way from `top` to `path` that has the instance's name is its own."""
+    name, parts = name_of(tenant, session_id), path.relative_to(top).parts
+    own = Path(*parts[: 1 + next(i for i, part in enumerate(parts) if name in part)])
+    if not os.path.lexists(top / own):
+        (top / NOTES).mkdir(parents=True, exist_ok=True)
+        with (top / NOTES / name).open("ab") as notes:
+            notes.write(b"\n" + msgspec.json.encode(_Note(tenant, session_id, str(own))))
+    path.mkdir(parents=True, exist_ok=True)
+
+
+class OwnFolders:
+    def __init__(self, config: Callable[[], Config]) -> None:
+        self._config = config
+        self._read_from: Config | None = None
+        self._places = set[Path]()
+        self._threads = Threads("folders")
+
+    def _places_of_notes(self) -> list[Path]:
+        if (config := self._config()) is not self._read_from:
+            steps = (step for flow in config.workflows.values() for step in flow.steps.values())
+            cwds = {*(step.cwd for step in steps), *(check.cwd for check in config.checks.values())}
+            self._places |= {config.path(fixed_part(c)) / NOTES for c in cwds if INSTANCE in c}
+            self._read_from = config
+        return list(self._places)
+
+    async def remove(self, tenant: str, session_ids: Iterable[str]) -> None:
+        """It never raises. What cannot be removed now keeps its note, and is tried again."""
+        places = self._places_of_notes()
+        files = [place / name_of(tenant, each) for each in session_ids for place in places]
+        if files := [file for file in files if os.path.lexists(file)]:
+            await self._threads.run(lambda: list(map(_remove_noted, files)))
+
+    async def remove_deleted(self, is_deleted: Callable[[str, str], Awaitable[bool]]) -> None:
+        for place in self._places_of_notes():
+            for tenant, session_id in await self._threads.run(functools.partial(_instances, place)):
+                if await is_deleted(tenant, session_id):
+                    await self.remove(tenant, [session_id])
+
+
+def _instances(place: Path) -> set[tuple[str, str]]:
+    found = set[tuple[str, str]]()
+    for file in place.glob("*"):
+        with contextlib.suppress(OSError):
+            found.update((note.tenant, note.session_id) for note in _read(file))
+    return found
+
+
+def _read(file: Path) -> list[_Note]:
+    """Only a line that `make` could have written counts."""
+    notes = []
+    for line in file.read_bytes().splitlines():
+        with contextlib.suppress(ValueError):
+            note = msgspec.json.decode(line, type=_Note)
+            is_own = name_of(note.tenant, note.session_id) == file.name
+            if is_own and stays_inside(note.folder) and file.name in Path(note.folder).name:
+                notes.append(note)
+    return notes
+
+
+def _remove_noted(file: Path) -> None:
+    top = Path(os.path.realpath(file.parents[1]))
+    try:
+        for path in (top / note.folder for note in _read(file)):
+            if path.is_dir() and not path.is_symlink() and path.resolve().is_relative_to(top):
+                _remove_tree(path)
+        file.unlink()
+    except FileNotFoundError:
+        pass  # Another removal is under way, or has ended.
+    except (OSError, RecursionError) as error:
+        log.warning("a deleted instance's folder under %s is not yet removed: %r", top, error)
+
+
+def _remove_tree(path: Path) -> None:
+    try:
+        shutil.rmtree(path)
+    except PermissionError:
+        # Some programs, such as Go, make their folders read-only.
+        path.chmod(0o700)
+        for above, names, _ in os.walk(path):
+            for folder in (Path(above, name) for name in names):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+        shutil.rmtree(path)

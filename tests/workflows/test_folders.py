@@ -1,0 +1,95 @@
+"""An instance's own folder goes when the instance does."""
+
+import json
+
+import pytest
+
+from sojourn_server.providers.builtin import own_folders
+from sojourn_server.testing import Clock
+from tests.harness import until
+from tests.workflows.support import flow
+
+NAME = own_folders.name_of("default", "i")
+
+
+def working(tmp_path, script="echo data > file", cwd="{instance}/below"):
+    return flow(a={"command": ["sh", "-c", script], "cwd": f"{tmp_path}/work/{cwd}"})
+
+
+def left_in(tmp_path):
+    return {path.name for path in (tmp_path / "work").rglob("*")} - {own_folders.NOTES}
+
+
+@pytest.mark.parametrize("cwd", ["{instance}", "of-{instance}/{input}", "{input}/{instance}"])
+async def test_a_deletion_removes_that_instances_folder_alone(lab, tmp_path, cwd):
+    it = await lab(workflows=working(tmp_path, "mkdir d; touch d/file; chmod 500 d .", cwd))
+    for name in ("i", "other"):
+        await (await it.open("a/b", id=name)).output()
+    await it.client.DeleteSession(session_id="i")
+    assert not any(NAME in name for name in left_in(tmp_path))
+    assert len(list(tmp_path.glob("work/**/d/file"))) == 1
+
+
+async def test_a_deletion_stops_the_command_and_then_removes_its_folder(lab, tmp_path):
+    it = await lab(workflows=working(tmp_path, "touch begun; exec sleep 100"))
+    await it.open()
+    await until((tmp_path / "work" / NAME / "below/begun").exists)
+    await it.client.DeleteSession(session_id="i")
+    assert not left_in(tmp_path)
+
+
+async def test_an_erasure_removes_it(lab, tmp_path):
+    it = await lab(workflows=working(tmp_path))
+    await it.client.StartWorkflow(name="w", session_id="j", metadata={"user": "7"})
+    await until(lambda: it.client.GetWorkflow(session_id="j"), lambda r: r.workflow.result.status)
+    assert "file" in left_in(tmp_path)
+    await it.client.Erase(label={"key": "user", "value": "7"})
+    assert not left_in(tmp_path)
+
+
+async def test_retention_removes_it(lab, tmp_path):
+    it = await lab(workflows=working(tmp_path), retention="1d", clock=(clock := Clock()))
+    await (await it.open()).output()
+    assert "file" in left_in(tmp_path)
+    await clock.advance("2d")
+    await until(lambda: not left_in(tmp_path))
+
+
+async def test_a_start_removes_what_a_deletion_elsewhere_has_left(lab, tmp_path):
+    store = str(tmp_path / "sojourn.db")
+    first = await lab(workflows=working(tmp_path), store=store)
+    for name in ("i", "kept"):
+        await (await first.open(id=name)).output()
+    await first.stop()
+    other = await lab(store=store)
+    await other.client.DeleteSession(session_id="i")
+    await other.stop()
+    assert NAME in left_in(tmp_path)
+    await lab(workflows=working(tmp_path), store=store)
+    await until(lambda: not (tmp_path / "work" / own_folders.NOTES / NAME).exists())
+    (kept,) = tmp_path.glob("work/*/below/file")
+    assert kept.parts[-3].startswith("kept-")
+
+
+async def test_a_folder_that_was_there_before_stays(lab, tmp_path):
+    (tmp_path / "work" / NAME).mkdir(parents=True)
+    it = await lab(workflows=working(tmp_path))
+    await (await it.open()).output()
+    await it.client.DeleteSession(session_id="i")
+    assert "file" in left_in(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "script", ["ln -s ../mine link", 'cd ..; rmdir "$OLDPWD"; ln -s mine "$OLDPWD"']
+)
+async def test_neither_a_link_nor_a_wrong_note_leads_to_other_files(lab, tmp_path, script):
+    (mine := tmp_path / "work/mine/file").parent.mkdir(parents=True)
+    mine.touch()
+    it = await lab(workflows=working(tmp_path, script, "{instance}"))
+    await (await it.open()).output()
+    with (tmp_path / "work" / own_folders.NOTES / NAME).open("a") as notes:
+        for folder in ("mine", "", f"{NAME}/..", str(mine.parent)):
+            notes.write("\n" + json.dumps(["default", "i", folder]))
+        notes.write('\n["def')
+    await it.client.DeleteSession(session_id="i")
+    assert mine.exists() and not list(tmp_path.glob(f"work/{own_folders.NOTES}/*"))
