@@ -72,4 +72,5 @@ def result_command(wait_id: str, result: pb.ToolResult) -> pb.ToolResultCommand:
         content=result.content,
         is_error=result.outcome != pb.TOOL_OUTCOME_SUCCEEDED,
         attachments=result.attachments,
+        inexact=result.inexact,
     )

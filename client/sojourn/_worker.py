@@ -295,6 +295,7 @@ def _frame_of(call: pb.WorkerCall, result: pb.ToolResult) -> pb.WorkRequest:
             content=result.content,
             is_error=result.outcome != pb.TOOL_OUTCOME_SUCCEEDED,
             attachments=result.attachments,
+            inexact=result.inexact,
             secrets=call.context.secrets,
         )
     )
@@ -305,6 +306,7 @@ def _frame_of(call: pb.WorkerCall, result: pb.ToolResult) -> pb.WorkRequest:
 
 def _cut_to_fit(result: pb.WorkerResult) -> None:
     """Secrets add to a result. One that is too large would end each stream that it is sent on."""
+    result.inexact = True
     text, result.content = result.content.encode(), f"\n{LEFT_OUT}"
     while (room := MAX_RESULT_BYTES - _FRAMING_BYTES - result.ByteSize()) < 0:
         del result.attachments[-1]

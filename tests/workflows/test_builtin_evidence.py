@@ -213,3 +213,9 @@ async def test_a_diffs_folder_can_be_chosen_but_not_left(lab, git, tmp_path):
     assert (await (await it.open("..", id="up")).failure()).reason == "PROVIDER_REFUSED"
     await (await it.open("none", id="none")).waits("there is no folder")
     assert not it.providers["e"].accepts("--output=made")
+
+
+async def test_a_diff_that_is_not_utf_8_says_so_and_shows_the_bytes(lab, git, tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"caf\xe9\n")
+    diff, _ = await given(await lab(e={"git": str(tmp_path)}), "")
+    assert diff.startswith("[This diff is not exact") and "+caf\\xe9" in diff

@@ -37,6 +37,15 @@ server = MCPServer("sums")
 server.add_tool(double)
 server.run()
 """
+ODD = """
+from mcp.server.mcpserver import MCPServer
+from mcp.types import ImageContent
+
+server = MCPServer("odd")
+server.add_tool(lambda: ["x"] * 10_001, name="many")
+server.add_tool(lambda: ImageContent(type="image", data="?", mime_type="image/png"), name="garbled")
+server.run()
+"""
 
 
 @dataclasses.dataclass
@@ -347,3 +356,62 @@ async def test_a_step_names_an_mcp_tool_with_its_prefix_or_without(lab, tmp_path
         b={"tool": "sums.sums_double", "inputs": {"n": "input"}},
     )
     assert await (await (await lab(mcp=mcp, workflows=steps)).open(2)).output() == {"a": 4, "b": 4}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [pb.Attachment(data=b"x", media_type="text/plain")],
+        bytes(33 * 2**20),
+        ["name\udce9"],
+        {"a": print},
+    ],
+    ids=["text-file", "file-left-out", "not-unicode", "gap"],
+)
+@pytest.mark.parametrize("kind", ["function", "tool", "worker"])
+async def test_no_kind_of_step_takes_part_of_a_value_for_all_of_it(lab, kind, value):
+    def give():
+        return value
+
+    steps = {"function": {"python": give}, "tool": {"tool": "t"}, "worker": {"tool": "far.give"}}
+    it = await lab(
+        tools={"t": {"python": give}}, workers={"far": {}}, workflows=flow(a=steps[kind])
+    )
+    serving = asyncio.create_task((worker := sojourn.Worker("far", [give], it.address)).serve())
+    try:
+        assert "It ran, but" in (await (await it.open()).failure()).message
+    finally:
+        worker.drain()
+        await serving
+
+
+async def test_files_that_the_server_refuses_from_a_worker_fail_the_step(lab):
+    def give():
+        return ["Done.", pb.Attachment(blob_id="0" * 64, media_type="image/png")]
+
+    it = await lab(workers={"far": {}}, workflows=flow(a={"tool": "far.give"}))
+    serving = asyncio.create_task((worker := sojourn.Worker("far", [give], it.address)).serve())
+    try:
+        assert "files were refused" in (await (await it.open()).failure()).message
+    finally:
+        worker.drain()
+        await serving
+
+
+@pytest.mark.parametrize("tool", ["many", "garbled"])
+async def test_an_mcp_result_that_was_cut_fails_its_step(lab, tmp_path, tool):
+    (tmp_path / "odd.py").write_text(ODD)
+    mcp = {"odd": {"command": [sys.executable, str(tmp_path / "odd.py")], "review": "never"}}
+    it = await lab(mcp=mcp, workflows=flow(a={"tool": f"odd.{tool}"}))
+    assert "is left out" in (await (await it.open()).failure()).message
+
+
+async def test_stdout_that_is_not_utf_8_fails_its_step(lab):
+    it = await lab(workflows=flow(a={"command": ["printf", r"caf\351"]}))
+    assert "is not UTF-8" in (await (await it.open()).failure()).message
+
+
+async def test_a_whole_result_may_read_like_a_note(lab):
+    text = "[The tool ran, but nobody came]"
+    it = await lab(tools={"t": {"python": lambda: text}}, workflows=flow(a={"tool": "t"}))
+    assert await (await it.open()).output() == {"a": text}

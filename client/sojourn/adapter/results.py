@@ -17,8 +17,15 @@ LEFT_OUT = (
 
 _NOTES_BYTES = 2**16  # This much is kept free for the notes on what was attached or left out.
 _MAX_GAPS = 3
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 Part = str | pb.Attachment
+
+
+class Omission(str):
+    """A note that stands in a result for something that the tool returned."""
+
+    __slots__ = ()
 
 
 def result_of(value: Any, reading: Reading = iter) -> pb.ToolResult:
@@ -47,12 +54,15 @@ def result(
     lines: list[str] = []
     room = MAX_RESULT_BYTES - _NOTES_BYTES
     for part in parts:
+        built.inexact |= isinstance(part, Omission)
         if isinstance(part, str) and part.isascii():
             # This spares a large text two copies, each of which holds the GIL.
             lines.append(part[: max(room, 0)])
             room -= len(part) + 1
         elif isinstance(part, str):
-            encoded = valid(part[:MAX_RESULT_BYTES]).encode()
+            mended = valid(given := part[:MAX_RESULT_BYTES])
+            built.inexact |= mended.count(_REPLACEMENT) > given.count(_REPLACEMENT)
+            encoded = mended.encode()
             lines.append(encoded[: max(room, 0)].decode(errors="ignore"))
             room -= len(encoded) + 1
         else:
@@ -65,6 +75,7 @@ def result(
                 lines.append(f"[Attached: {part.media_type}, {size} bytes]")
         if room < 0:
             lines.append(LEFT_OUT)
+            built.inexact = True
             break
     built.content = "\n".join(lines)
     return built
@@ -90,10 +101,10 @@ def _parts(value: Any, reading: Reading) -> list[Part]:
         is_text = isinstance(value, str) and type(written) is str
         text = written if is_text else as_text(written, large=writer.is_large)
     except ValueError as error:  # Python refuses to print an integer of thousands of digits.
-        return [f"{NOT_WHOLE} its result cannot be shown: {describe(error)}]"]
+        return [Omission(f"{NOT_WHOLE} its result cannot be shown: {describe(error)}]")]
     if not writer.gaps:
         return [text, *writer.files]
     # The note goes first, since the model may be shown only the start of a large result.
     gaps = "; ".join(list(dict.fromkeys(writer.gaps))[:_MAX_GAPS])
-    note = f"{NOT_WHOLE} this is left out of its result: {gaps}]"
+    note = Omission(f"{NOT_WHOLE} this is left out of its result: {gaps}]")
     return [note] if type(written) is str else [note, text, *writer.files]

@@ -573,12 +573,15 @@ class ToolResultCommand(google.protobuf.message.Message):
     CONTENT_FIELD_NUMBER: builtins.int
     IS_ERROR_FIELD_NUMBER: builtins.int
     ATTACHMENTS_FIELD_NUMBER: builtins.int
+    INEXACT_FIELD_NUMBER: builtins.int
     wait_id: builtins.str
     """The wait that it answers."""
     content: builtins.str
     """Text or JSON text for the model."""
     is_error: builtins.bool
     """Whether the tool failed."""
+    inexact: builtins.bool
+    """Whether some of what the tool returned was left out or altered. A workflow's step then fails."""
     @property
     def attachments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.common_pb2.Attachment]:
         """Images for the model."""
@@ -590,8 +593,9 @@ class ToolResultCommand(google.protobuf.message.Message):
         content: builtins.str = ...,
         is_error: builtins.bool = ...,
         attachments: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
+        inexact: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "content", b"content", "is_error", b"is_error", "wait_id", b"wait_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "content", b"content", "inexact", b"inexact", "is_error", b"is_error", "wait_id", b"wait_id"]) -> None: ...
 
 global___ToolResultCommand = ToolResultCommand
 

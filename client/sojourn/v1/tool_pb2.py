@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from sojourn.v1 import common_pb2 as sojourn_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/tool.proto\x12\nsojourn.v1\x1a\x17sojourn/v1/common.proto\"\x93\x01\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x12\n\nincomplete\x18\x04 \x01(\x08\x12\x1b\n\x13read_arguments_json\x18\x05 \x01(\t\x12\x15\n\rleft_out_json\x18\x06 \x01(\t\x12\r\n\x05shown\x18\x07 \x01(\x08\"\xbd\x01\n\nToolResult\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12(\n\x07outcome\x18\x02 \x01(\x0e\x32\x17.sojourn.v1.ToolOutcome\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12+\n\x0b\x61ttachments\x18\x04 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\'\n\x05links\x18\x05 \x03(\x0b\x32\x18.sojourn.v1.ResourceLink\x12\r\n\x05shown\x18\x06 \x01(\x08\"+\n\x0cResourceLink\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0b\n\x03uri\x18\x02 \x01(\t\"^\n\x0eToolDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x10\n\x08\x66or_user\x18\x04 \x01(\x08\"y\n\x0cToolProgress\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\x04\x64one\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05total\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05shown\x18\x05 \x01(\x08\x42\x07\n\x05_doneB\x08\n\x06_total*\xc7\x01\n\x0bToolOutcome\x12\x1c\n\x18TOOL_OUTCOME_UNSPECIFIED\x10\x00\x12\x1a\n\x16TOOL_OUTCOME_SUCCEEDED\x10\x01\x12\x17\n\x13TOOL_OUTCOME_FAILED\x10\x02\x12\x17\n\x13TOOL_OUTCOME_DENIED\x10\x03\x12\x18\n\x14TOOL_OUTCOME_SKIPPED\x10\x04\x12\x18\n\x14TOOL_OUTCOME_UNKNOWN\x10\x05\x12\x18\n\x14TOOL_OUTCOME_PENDING\x10\x06\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/tool.proto\x12\nsojourn.v1\x1a\x17sojourn/v1/common.proto\"\x93\x01\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x12\n\nincomplete\x18\x04 \x01(\x08\x12\x1b\n\x13read_arguments_json\x18\x05 \x01(\t\x12\x15\n\rleft_out_json\x18\x06 \x01(\t\x12\r\n\x05shown\x18\x07 \x01(\x08\"\xce\x01\n\nToolResult\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12(\n\x07outcome\x18\x02 \x01(\x0e\x32\x17.sojourn.v1.ToolOutcome\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12+\n\x0b\x61ttachments\x18\x04 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\'\n\x05links\x18\x05 \x03(\x0b\x32\x18.sojourn.v1.ResourceLink\x12\r\n\x05shown\x18\x06 \x01(\x08\x12\x0f\n\x07inexact\x18\x07 \x01(\x08\"+\n\x0cResourceLink\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0b\n\x03uri\x18\x02 \x01(\t\"^\n\x0eToolDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x10\n\x08\x66or_user\x18\x04 \x01(\x08\"y\n\x0cToolProgress\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\x04\x64one\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05total\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05shown\x18\x05 \x01(\x08\x42\x07\n\x05_doneB\x08\n\x06_total*\xc7\x01\n\x0bToolOutcome\x12\x1c\n\x18TOOL_OUTCOME_UNSPECIFIED\x10\x00\x12\x1a\n\x16TOOL_OUTCOME_SUCCEEDED\x10\x01\x12\x17\n\x13TOOL_OUTCOME_FAILED\x10\x02\x12\x17\n\x13TOOL_OUTCOME_DENIED\x10\x03\x12\x18\n\x14TOOL_OUTCOME_SKIPPED\x10\x04\x12\x18\n\x14TOOL_OUTCOME_UNKNOWN\x10\x05\x12\x18\n\x14TOOL_OUTCOME_PENDING\x10\x06\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,16 +33,16 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sojourn.v1.tool_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
-  _globals['_TOOLOUTCOME']._serialized_start=669
-  _globals['_TOOLOUTCOME']._serialized_end=868
+  _globals['_TOOLOUTCOME']._serialized_start=686
+  _globals['_TOOLOUTCOME']._serialized_end=885
   _globals['_TOOLCALL']._serialized_start=63
   _globals['_TOOLCALL']._serialized_end=210
   _globals['_TOOLRESULT']._serialized_start=213
-  _globals['_TOOLRESULT']._serialized_end=402
-  _globals['_RESOURCELINK']._serialized_start=404
-  _globals['_RESOURCELINK']._serialized_end=447
-  _globals['_TOOLDEFINITION']._serialized_start=449
-  _globals['_TOOLDEFINITION']._serialized_end=543
-  _globals['_TOOLPROGRESS']._serialized_start=545
-  _globals['_TOOLPROGRESS']._serialized_end=666
+  _globals['_TOOLRESULT']._serialized_end=419
+  _globals['_RESOURCELINK']._serialized_start=421
+  _globals['_RESOURCELINK']._serialized_end=464
+  _globals['_TOOLDEFINITION']._serialized_start=466
+  _globals['_TOOLDEFINITION']._serialized_end=560
+  _globals['_TOOLPROGRESS']._serialized_start=562
+  _globals['_TOOLPROGRESS']._serialized_end=683
 # @@protoc_insertion_point(module_scope)

@@ -120,6 +120,7 @@ class ToolResult(google.protobuf.message.Message):
     ATTACHMENTS_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
     SHOWN_FIELD_NUMBER: builtins.int
+    INEXACT_FIELD_NUMBER: builtins.int
     call_id: builtins.str
     """The call that it answers."""
     outcome: global___ToolOutcome.ValueType
@@ -128,6 +129,10 @@ class ToolResult(google.protobuf.message.Message):
     """What the model is shown."""
     shown: builtins.bool
     """Whether end users see the content and the attachments. The server sets it."""
+    inexact: builtins.bool
+    """Whether `content` is not exactly what the tool returned. It is recorded for a workflow's step,
+    which cannot take such a result as its output.
+    """
     @property
     def attachments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.common_pb2.Attachment]:
         """Images that the tool returned, and the whole of a result too large for `content`."""
@@ -145,8 +150,9 @@ class ToolResult(google.protobuf.message.Message):
         attachments: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
         links: collections.abc.Iterable[global___ResourceLink] | None = ...,
         shown: builtins.bool = ...,
+        inexact: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "call_id", b"call_id", "content", b"content", "links", b"links", "outcome", b"outcome", "shown", b"shown"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "call_id", b"call_id", "content", b"content", "inexact", b"inexact", "links", b"links", "outcome", b"outcome", "shown", b"shown"]) -> None: ...
 
 global___ToolResult = ToolResult
 

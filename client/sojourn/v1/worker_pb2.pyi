@@ -353,6 +353,7 @@ class WorkerResult(google.protobuf.message.Message):
     CONTENT_FIELD_NUMBER: builtins.int
     IS_ERROR_FIELD_NUMBER: builtins.int
     ATTACHMENTS_FIELD_NUMBER: builtins.int
+    INEXACT_FIELD_NUMBER: builtins.int
     SECRETS_FIELD_NUMBER: builtins.int
     ticket: builtins.str
     """The call."""
@@ -360,6 +361,8 @@ class WorkerResult(google.protobuf.message.Message):
     """Text or JSON text for the model."""
     is_error: builtins.bool
     """Whether the tool failed."""
+    inexact: builtins.bool
+    """Whether some of what the tool returned was left out or altered. A workflow's step then fails."""
     @property
     def attachments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.common_pb2.Attachment]:
         """Files for the model, each with its `data`."""
@@ -377,9 +380,10 @@ class WorkerResult(google.protobuf.message.Message):
         content: builtins.str = ...,
         is_error: builtins.bool = ...,
         attachments: collections.abc.Iterable[sojourn.v1.common_pb2.Attachment] | None = ...,
+        inexact: builtins.bool = ...,
         secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "content", b"content", "is_error", b"is_error", "secrets", b"secrets", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "content", b"content", "inexact", b"inexact", "is_error", b"is_error", "secrets", b"secrets", "ticket", b"ticket"]) -> None: ...
 
 global___WorkerResult = WorkerResult
 

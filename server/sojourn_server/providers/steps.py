@@ -109,6 +109,11 @@ class _Command:
         if ended.status == 0 and len(ended.output) > MAX_OUTPUT_BYTES:
             return results.failed("It ran, but its output is larger than 4 MiB.")
         if ended.status == 0:
+            try:
+                ended.output.decode()
+            except UnicodeDecodeError as error:
+                problem = f"its output is not UTF-8 at byte {error.start}"
+                return results.failed(f"It ran, but {problem}: convert it, or write it to a file.")
             return results.result([re.sub(r"\r?\n\Z", "", text(ended.output))])
         how = ending(ended.status, self._step.timeout)
         if ended.status is None:

@@ -3,6 +3,7 @@
 from sojourn import v1 as pb
 from sojourn.adapter.results import BINARY as BINARY
 from sojourn.adapter.results import MAX_ATTACHMENTS as MAX_ATTACHMENTS
+from sojourn.adapter.results import Omission as Omission
 from sojourn.adapter.results import Part as Part
 from sojourn.adapter.results import result as result
 from sojourn.adapter.values import IMAGE_TYPES as IMAGE_TYPES

@@ -117,6 +117,7 @@ def tool_result(draft: Draft, body: pb.ToolResultCommand) -> None:
         return
     outcome = pb.TOOL_OUTCOME_FAILED if body.is_error else pb.TOOL_OUTCOME_SUCCEEDED
     result = pb.ToolResult(outcome=outcome, content=body.content, attachments=body.attachments)
+    result.inexact = body.inexact
     results.finish(draft, draft.state.call(call_of(wait).id), result)
 
 

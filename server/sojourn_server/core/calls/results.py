@@ -36,6 +36,9 @@ def finish(draft: Draft, call: OpenCall, result: pb.ToolResult) -> None:
         call_id=call.call.id, outcome=result.outcome, content=content, attachments=attachments
     )
     stored.links.extend(result.links)
+    if call.step:
+        # A file becomes words about it, and is no value.
+        stored.inexact = result.inexact or bool(result.attachments)
     # Any other result quotes an error, a guard or a reviewer.
     if result.outcome == pb.TOOL_OUTCOME_SUCCEEDED and not call.note:
         stored.shown = is_shown(draft, call)

@@ -132,7 +132,7 @@ class TakeResult(Input[None]):
         if (call := _held(draft.state, self.worker_id, given.ticket)) is None:
             return
         outcome = pb.TOOL_OUTCOME_FAILED if given.is_error else pb.TOOL_OUTCOME_SUCCEEDED
-        result = pb.ToolResult(outcome=outcome, content=given.content)
+        result = pb.ToolResult(outcome=outcome, content=given.content, inexact=given.inexact)
         try:
             checks.check_attachments("attachments", given.attachments)
             if any(file.blob_id for file in given.attachments):
@@ -140,10 +140,12 @@ class TakeResult(Input[None]):
             result.attachments.extend(given.attachments)
         except Fault as fault:
             result.content += f"\n[The tool ran, but its files were refused: {fault.message}]"
+            result.inexact = True
         if not _covers(draft.state, given.ticket, self.hidden):
             result = pb.ToolResult(
                 outcome=outcome,
                 content=_WITHHELD.format("failed" if given.is_error else "succeeded"),
+                inexact=True,
             )
         waits.end(draft, given.ticket, pb.WAIT_OUTCOME_SATISFIED)
         results.finish(draft, call, result)

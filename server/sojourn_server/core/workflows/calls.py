@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn.text import NOT_WHOLE
 from sojourn_server.config.commands import fields_in
 from sojourn_server.config.workflows import Step as Section
 from sojourn_server.core import schemas
@@ -121,11 +120,9 @@ def _answer(draft: Draft, step: Step, result: pb.ToolResult) -> str:
     as_text = msgspec.json.encode(text).decode()
     section = _section(draft, step)
     # A model can make do with a note on what a result lacks, but a later step cannot.
-    if section and section.tool and text.startswith(NOT_WHOLE):
-        note = shorten(text.partition("\n")[0], _ERROR_CHARACTERS)
-        raise _unfit(f"It ran, but its output is not whole: {note}")
-    if any(not file.media_type.startswith("text/") for file in result.attachments):
-        raise _unfit("It ran, but its output holds a file that is not text.")
+    if result.inexact:
+        shown = start_and_end(text, _ERROR_CHARACTERS)
+        raise _unfit(f"It ran, but its result is not whole as text or JSON: {shown}")
     if not schema and section and section.command:
         return as_text
     try:

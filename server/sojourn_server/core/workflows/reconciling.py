@@ -25,6 +25,8 @@ def take_result(draft: Draft, step: Step, given: pb.ToolResultCommand) -> pb.Fai
         raise invalid("tool_result.attachments", "cannot be part of a step's answer")
     if given.is_error:
         return Fault(Code.ABORTED, "PARTICIPANT_LOST", shorten(given.content, 1000)).failure
+    if given.inexact:
+        raise invalid("tool_result.content", "must be the whole of a step's answer")
     schema = step.definition.output_schema_json
     answer_json = given.content if schema else msgspec.json.encode(given.content).decode()
     if schema and (problem := schemas.problem_with(answer_json, schema)):

@@ -26,6 +26,7 @@ from sojourn_server.tools.threads import Threads
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _GIT = ("git", "--literal-pathspecs", "-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null")
 _DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--relative")
+_NOT_UTF_8 = "[This diff is not exact: bytes that are not UTF-8 are written as \\xNN.]\n"
 
 
 class GitDiff(Configured, EvidenceProvider):
@@ -66,7 +67,7 @@ class GitDiff(Configured, EvidenceProvider):
                 await self._threads.run(functools.partial(shutil.copy2, index, copy))
             await self._git(tree, "add", "--intent-to-add", ".", GIT_INDEX_FILE=copy)
             diff = await self._git(tree, *_DIFF, commit, "--", *paths, GIT_INDEX_FILE=copy)
-        return Value(diff.decode(errors="replace"), f"git diff {commit}")
+        return Value(_as_text(diff), f"git diff {commit}")
 
     async def _baseline(self, tree: Path) -> str:
         baseline = self._section.baseline or "HEAD"
@@ -83,3 +84,11 @@ class GitDiff(Configured, EvidenceProvider):
         if len(output) > MAX_VALUE_BYTES:
             raise too_large("diff")
         return output
+
+
+def _as_text(diff: bytes) -> str:
+    """One file in another encoding must neither hold up a review nor pass for what it is not."""
+    try:
+        return diff.decode()
+    except UnicodeDecodeError:
+        return _NOT_UTF_8 + diff.decode(errors="backslashreplace")

@@ -11,7 +11,7 @@ from mcp import types
 
 from sojourn_server.core.schemas import has_too_many_values
 from sojourn_server.slices import in_pieces, paced, pause, sliced
-from sojourn_server.tools.results import Part, as_json, attachment
+from sojourn_server.tools.results import Omission, Part, as_json, attachment
 
 MAX_BLOCKS = 10_000
 MAX_LINKS_CHARS = 2**18
@@ -54,6 +54,8 @@ def _readable(block: Any) -> Any:
 
 def parts(answer: types.CallToolResult) -> list[Part]:
     found = [part for block in paced(answer.content) for part in _parts(block)]
+    if len(answer.content) > MAX_BLOCKS:
+        found[-1] = Omission(found[-1])
     if (value := answer.structured_content) is not None:
         found += _unrepeated(value, answer.content)
     if answer.is_error and not any(found):
@@ -143,5 +145,5 @@ def _file(encoded: str, media_type: str | None, name: str = "") -> Part:
         if data := b"".join(base64.b64decode(each, validate=True) for each in in_pieces(encoded)):
             return attachment(data, media_type, name)
     except ValueError:
-        return "[A file is left out: it is not valid base64]"
-    return "[An empty file]"
+        return Omission("[A file is left out: it is not valid base64]")
+    return Omission("[An empty file]")

@@ -212,6 +212,7 @@ class McpSource:
             is_refused = is_unauthorized(error) and not call.has_arrived
         if call.notes:
             result.content = "\n".join([*call.notes, result.content])
+            result.inexact = True
         return result, is_refused
 
     def _meta(self, context: Context, **more: str) -> types.RequestParamsMeta:
@@ -263,7 +264,7 @@ def _result(parts: list[results.Part], call: Call) -> pb.ToolResult:
 
 def _without_secrets(part: results.Part, hide: Callable[[str], str]) -> results.Part:
     if isinstance(part, str):
-        return hide(part)
+        return type(part)(hide(part))
     # Each byte stands for itself in Latin-1, so a file with no secret in it stays as it is.
     part.data = hide(part.data.decode("latin-1")).encode("latin-1")
     part.name = hide(part.name)
