@@ -1,6 +1,7 @@
 """Values in tasks, questions and commands."""
 
 import json
+import random
 import sys
 from types import SimpleNamespace
 
@@ -69,8 +70,42 @@ def test_a_value_that_a_program_would_misread_is_refused(command, value, words):
         filled(command, value)
 
 
-def test_after_two_dashes_a_value_may_begin_with_one():
-    assert filled(["rm", "--", "{input}"], "-rf") == ["rm", "--", "-rf"]
+@pytest.mark.parametrize(
+    ("command", "value"),
+    [
+        (["env", "--", "rm", "{input}"], "-rf"),
+        (["sh", "-c", 'rm "$1"', "--", "{input}"], "-rf"),
+        (["pytest", "{input}"], "@more-arguments"),
+        (["sh", "{input}"], "+e"),
+    ],
+)
+def test_no_value_begins_an_option_wherever_it_stands(command, value):
+    with pytest.raises(placeholders.Unfit, match="option"):
+        filled(command, value)
+
+
+def test_no_value_at_random_adds_an_argument_or_an_option():
+    chance, passed = random.Random(17), 0
+    written = ["{input.0}", "{input.1}", "{input.0}", "--", "-", "--to=", "a", "/", "=", "@", "+"]
+    given = [*"-+@=,: \n\t'\"\\/.~a1é\0", "--", "{input.1}", "{instance}"]
+
+    def joined(pieces, most):
+        return "".join(chance.choices(pieces, k=chance.randint(0, most)))
+
+    for _ in range(5000):
+        command = ["program", *(joined(written, 2) for _ in range(3))]
+        values = [joined(given, 3), chance.choice([joined(given, 3), -1, -0.5, [], {"-": 1}])]
+        try:
+            arguments = filled(command, values)
+        except ValueError:
+            continue
+        passed += 1
+        for template, argument in zip(command, arguments, strict=True):
+            if argument.startswith(("-", "+", "@")):
+                assert argument[0] == template[0], (command, values)
+            if argument.startswith("-"):
+                assert argument.partition("=")[0] == template.partition("=")[0], (command, values)
+    assert passed > 1000
 
 
 def test_a_path_and_a_shells_own_variable_are_left_whole():

@@ -22,6 +22,8 @@ Lookup = Callable[[str], Any]
 
 # Linux refuses to start a program with a longer one.
 _MAX_ARGUMENT_BYTES = 128 * 1024 - 1
+# Compilers, pytest and many others read more arguments from the file that follows an @.
+_OPTION_MARKS = ("-", "+", "@")
 _UPWARDS = re.compile(r"(?<![^/=:,@])\.\.(?![^/:,])")
 _PLAIN = re.compile(r"[\w./+-]+")
 
@@ -76,17 +78,18 @@ def _fill(argument: str, look_up: Lookup, write: Callable[[re.Match[str], str], 
 
 
 def fill_command(command: Sequence[str], look_up: Lookup) -> list[str]:
-    """Each argument stays one. The config has seen to it that no placeholder stands in code."""
+    """Each argument stays one, and only the template can make it an option."""
     filled = [command[0]]
-    for place, template in enumerate(command[1:], 1):
+    for template in command[1:]:
         if WHOLE.fullmatch(template):
             argument = _fill(template, look_up, lambda _, text: text)
         else:
             argument = _fill_path(template, look_up, _plain)
-        if argument[:1] == "-" != template[:1] and "--" not in command[1:place]:
-            advice = 'put "--" before it in the command, or join it to an option with "="'
+        # An earlier "--" is no help: it may end the options of a program that only runs another.
+        if argument.startswith(_OPTION_MARKS) and argument[0] != template[0]:
             raise Unfit(
-                f"{template} would be taken for an option, since it begins with -: {advice}"
+                f"{template} would be taken for an option, since it begins with {argument[0]}: "
+                'write "./" or "--name=" before it in the command, or read it from stdin'
             )
         if len(argument.encode()) > _MAX_ARGUMENT_BYTES:
             raise Unfit(f"{quoted(template)} would be longer than 128 KiB: read it from the inputs")
