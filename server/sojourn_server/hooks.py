@@ -82,3 +82,5 @@ class Answer:
     value: Any
     """Text, or the parsed JSON where there is an output schema."""
     assignment: Assignment
+    recorded: Any = None
+    """The value of the `Record` that this check's `admit` gave for this attempt."""

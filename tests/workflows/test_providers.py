@@ -12,12 +12,13 @@ from sojourn_server.providers import (
     Fail,
     Pass,
     ProviderRefused,
+    Record,
     Unavailable,
     Value,
     calls,
 )
 from tests.harness import reason, refusal, until
-from tests.workflows.support import LATER, Check, Evidence, inputs_of, one_step, step
+from tests.workflows.support import LATER, Check, Evidence, Instance, inputs_of, one_step, step
 
 UNCLEAR = [None, "yes", 1, Pass, Unavailable("later"), KeyError("x"), SystemExit(0)]
 UNCLEAR += [asyncio.CancelledError()]
@@ -241,3 +242,58 @@ async def test_a_provider_says_why_it_is_unavailable_and_is_told_what_it_acquire
     check.set(up=Unavailable("its licence has run out"))
     await instance.waits("'c' is not available: its licence has run out")
     assert evidence.asked[0][1].acquiring == ("fact",)
+
+
+async def test_a_provider_pins_from_the_participants_whole_spec_and_cannot_change_it(lab):
+    class Knowing(Check):
+        async def pin_for(self, participant, settings):
+            pin = [participant.name, participant.spec.instructions, participant.settings, settings]
+            participant.spec.instructions = "Meddled."
+            return pin
+
+    settings = {"c": {"strict": True}, "e": {"of": "p"}}
+    steps = {"a": step(participant="p", checks=["c"])}
+    steps["b"] = {"python": lambda: 1, "checks": ["c"], "after": ["a"]}
+    workflow = {"steps": steps, "participants": {"p": {"agent": "default", "settings": settings}}}
+    it = await lab(
+        c=(check := Knowing()),
+        e=Evidence(),
+        agents={"default": {"instructions": "Be brief."}},
+        workflows={"w": workflow},
+    )
+    await (await it.open()).output()
+    assert [pin for pin, *_ in check.asked] == [["p", "Be brief.", settings, settings["c"]], {}]
+    assert it.model.requests[0].instructions == "Be brief."
+
+
+class Recording(Check):
+    async def admit(self, pin, assignment):
+        return Record({"attempt": assignment.attempt})
+
+
+async def test_a_check_is_given_what_it_recorded_as_the_attempt_opened(lab, tmp_path):
+    config = {"store": str(tmp_path / "sojourn.db"), "workflows": one_step(checks=["c", "other"])}
+    config["checks"] = {"other": {"python": (other := Check())}}
+    before = await lab(["One."], c=(held := Recording(hold="check")), **config)
+    await before.open()
+    await held.entered.wait()
+    await before.stop()
+    after = await lab(["Two."], c=(check := Recording(Fail("no"), Pass())), **config)
+    attempts = (await Instance(after.client).ended()).steps[0].attempts
+    assert [answer.recorded for _, answer, _ in check.asked] == [{"attempt": 1}, {"attempt": 2}]
+    assert [answer.recorded for _, answer, _ in other.asked] == [None]
+    assert [[record.check for record in each.records] for each in attempts] == [["c"], ["c"]]
+
+
+@pytest.mark.parametrize("given", [object(), Record(object()), Record("x" * 2**14)], ids=range(3))
+async def test_only_a_record_is_recorded_and_no_attempt_opens_without_it(lab, given):
+    class Admitting(Check):
+        async def admit(self, pin, assignment):
+            return given
+
+    it = await lab(["Mine."], c=Admitting())
+    instance = await it.open()
+    if isinstance(given, Record):
+        assert not (await instance.waits("its record is")).steps[0].attempts
+    else:
+        assert await instance.output() == "Mine."

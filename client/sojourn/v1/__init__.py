@@ -365,6 +365,7 @@ from sojourn.v1.workflow_pb2 import Workflow as Workflow
 from sojourn.v1.workflow_pb2 import Step as Step
 from sojourn.v1.workflow_pb2 import StepStatus as StepStatus
 from sojourn.v1.workflow_pb2 import Attempt as Attempt
+from sojourn.v1.workflow_pb2 import CheckRecord as CheckRecord
 from sojourn.v1.workflow_pb2 import Citation as Citation
 from sojourn.v1.workflow_pb2 import CheckVerdict as CheckVerdict
 from sojourn.v1.workflow_pb2 import STEP_STATUS_UNSPECIFIED as STEP_STATUS_UNSPECIFIED

@@ -438,6 +438,7 @@ class Attempt(google.protobuf.message.Message):
     VERDICTS_FIELD_NUMBER: builtins.int
     FEEDBACK_FIELD_NUMBER: builtins.int
     ANSWER_JSON_FIELD_NUMBER: builtins.int
+    RECORDS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 within the step."""
     child_session_id: builtins.str
@@ -454,6 +455,10 @@ class Attempt(google.protobuf.message.Message):
     def verdicts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckVerdict]:
         """What the checks said, in order."""
 
+    @property
+    def records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckRecord]:
+        """What its checks recorded as it opened."""
+
     def __init__(
         self,
         *,
@@ -463,10 +468,33 @@ class Attempt(google.protobuf.message.Message):
         verdicts: collections.abc.Iterable[global___CheckVerdict] | None = ...,
         feedback: builtins.str = ...,
         answer_json: builtins.str = ...,
+        records: collections.abc.Iterable[global___CheckRecord] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answer_json", b"answer_json", "child_session_id", b"child_session_id", "citations", b"citations", "feedback", b"feedback", "number", b"number", "verdicts", b"verdicts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_json", b"answer_json", "child_session_id", b"child_session_id", "citations", b"citations", "feedback", b"feedback", "number", b"number", "records", b"records", "verdicts", b"verdicts"]) -> None: ...
 
 global___Attempt = Attempt
+
+@typing.final
+class CheckRecord(google.protobuf.message.Message):
+    """What a check requires of an attempt's answer, as it said before the work began."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECK_FIELD_NUMBER: builtins.int
+    VALUE_JSON_FIELD_NUMBER: builtins.int
+    check: builtins.str
+    """The provider's name."""
+    value_json: builtins.str
+    """Any JSON value. The check is given it again with the answer."""
+    def __init__(
+        self,
+        *,
+        check: builtins.str = ...,
+        value_json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["check", b"check", "value_json", b"value_json"]) -> None: ...
+
+global___CheckRecord = CheckRecord
 
 @typing.final
 class Citation(google.protobuf.message.Message):

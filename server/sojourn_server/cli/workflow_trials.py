@@ -11,10 +11,11 @@ from sojourn_server.config.bindings import Check, Evidence
 from sojourn_server.config.commands import PLACEHOLDER, varies
 from sojourn_server.config.workflows import Step, source_of
 from sojourn_server.core.policy import Policy
+from sojourn_server.core.session.spec import configured_spec
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Assignment, Context
-from sojourn_server.providers import Bindings, ProviderRefused, ProviderUnavailable
-from sojourn_server.providers.builtin.configured import uses_of
+from sojourn_server.providers import Bindings, Participant, ProviderRefused, ProviderUnavailable
+from sojourn_server.providers.builtin.configured import Use, uses_of
 from sojourn_server.providers.steps import check_inputs
 
 _NO_ASSIGNMENT = Assignment("", "", "", 0, "", None, {}, Context("", "default", "", 0, {}))
@@ -43,7 +44,8 @@ async def _try(
 ) -> str:
     if section.bind_later:
         return "not tried, since the program that embeds the server binds it"
-    pins = [await bindings.pin(name, settings) for _, settings in uses_of(config, name)]
+    uses = uses_of(config, name)
+    pins = [await bindings.pin(name, use.settings, _participant(config, use)) for use in uses]
     for other in (other for pin in pins for other in pin.requires):
         if other not in config.checks and other not in config.evidence:
             raise StartupError(f"it requires {other!r}, which has no section")
@@ -53,6 +55,14 @@ async def _try(
     if isinstance(section, Check):
         return _check(config, section)
     return await _evidence(config, bindings, name, section)
+
+
+def _participant(config: Config, use: Use) -> Participant | None:
+    if not use.participant:
+        return None
+    given = use.workflow.participant(use.participant)
+    spec = configured_spec(given.agent, config.agents[given.agent])
+    return Participant(use.participant, spec, given.settings)
 
 
 def _check(config: Config, section: Check) -> str:

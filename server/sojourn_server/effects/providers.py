@@ -25,13 +25,12 @@ async def enter(bindings: Bindings, entry: EnterAttempt, scene: Scene) -> Entere
         await _acquire_evidence(bindings, entry)
         entry.assignment.inputs.update(entry.inputs)
         inputs_json = schemas.as_json(entry.inputs)
-        for pin in entry.checks:
-            await bindings.admit(pin, entry.assignment)
+        records = [await bindings.admit(pin, entry.assignment) for pin in entry.checks]
     except ProviderUnavailable as error:
         return _delayed(error)
     except ProviderRefused as error:
         raise Fault(Code.FAILED_PRECONDITION, "PROVIDER_REFUSED", str(error)) from None
-    return Entered(inputs_json, entry.citations)
+    return Entered(inputs_json, entry.citations, [record for record in records if record])
 
 
 async def _acquire_evidence(bindings: Bindings, entry: EnterAttempt) -> None:

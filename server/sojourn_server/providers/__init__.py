@@ -1,7 +1,13 @@
 """The providers that workflows bind by name: checks and evidence."""
 
 from sojourn_server.hooks import Answer, Assignment
-from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider, Required
+from sojourn_server.providers.base import (
+    CheckProvider,
+    EvidenceProvider,
+    Participant,
+    Provider,
+    Required,
+)
 from sojourn_server.providers.bindings import Bindings
 from sojourn_server.providers.results import (
     Absent,
@@ -11,6 +17,7 @@ from sojourn_server.providers.results import (
     Pass,
     ProviderRefused,
     ProviderUnavailable,
+    Record,
     Unavailable,
     Value,
     Verdict,
@@ -26,10 +33,12 @@ __all__ = [
     "EvidenceProvider",
     "Fail",
     "Finding",
+    "Participant",
     "Pass",
     "Provider",
     "ProviderRefused",
     "ProviderUnavailable",
+    "Record",
     "Required",
     "Unavailable",
     "Value",

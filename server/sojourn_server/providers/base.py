@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sojourn import v1 as pb
 from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.providers.calls import ProviderCall, abort
-from sojourn_server.providers.results import Finding, Unavailable, Verdict
+from sojourn_server.providers.results import Finding, Record, Unavailable, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,17 @@ class _Life:
     listeners: dict[object, Callable[[], None]] = field(default_factory=dict)
     calls: set[ProviderCall] = field(default_factory=set)
     disposed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Participant:
+    """Whose answers a pin is for."""
+
+    name: str
+    spec: pb.AgentSpec
+    """Its agent's instructions, model, tools and limits, as the instance pins them."""
+    settings: Mapping[str, Mapping[str, Any]]
+    """Its settings for every provider, by name."""
 
 
 class Provider:
@@ -36,6 +48,10 @@ class Provider:
         Pins are written to the journal and to exports, so they must hold no secret.
         """
         return settings
+
+    async def pin_for(self, participant: Participant, settings: Mapping[str, Any]) -> Any:
+        """Is called in place of `pin` where the pin is for a participant's answers."""
+        return await self.pin(settings)
 
     def accepts(self, pin: Any) -> bool:
         """Says at once whether it can work from this pin, which an import may have made up."""
@@ -93,8 +109,9 @@ class CheckProvider(Provider, ABC):
         """Returns the names of the other providers that its judgement needs."""
         return ()
 
-    async def admit(self, pin: Any, assignment: Assignment) -> None:
+    async def admit(self, pin: Any, assignment: Assignment) -> Record | None:
         """Runs before each attempt opens. Raising ProviderRefused fails the step."""
+        return None
 
     @abstractmethod
     async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:

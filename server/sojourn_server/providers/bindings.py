@@ -19,7 +19,13 @@ from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.models import Models
 from sojourn_server.providers import calls, readings, sections
-from sojourn_server.providers.base import CheckProvider, EvidenceProvider, Provider, Required
+from sojourn_server.providers.base import (
+    CheckProvider,
+    EvidenceProvider,
+    Participant,
+    Provider,
+    Required,
+)
 from sojourn_server.providers.builtin.command import Command
 from sojourn_server.providers.builtin.judges import Judge
 from sojourn_server.providers.readings import Judged
@@ -181,21 +187,30 @@ class Bindings:
             return f"{subject} is broken: it raised {type(error).__name__}"
         return None
 
-    async def pin(self, name: str, settings: Mapping[str, Any]) -> pb.Pin:
+    async def pin(
+        self, name: str, settings: Mapping[str, Any], participant: Participant | None = None
+    ) -> pb.Pin:
         """Gives a pin that has `provider`, `pin_json` and `requires` set."""
         use = self._use(pb.Pin(provider=name), Provider)
         provider = use.bound.provider
 
         async def work() -> pb.Pin:
-            return readings.pinned(name, provider, await provider.pin(copy.deepcopy(settings)))
+            whose, own = copy.deepcopy((participant, settings))
+            made = await (provider.pin_for(whose, own) if whose else provider.pin(own))
+            return readings.pinned(name, provider, made)
 
         return await self._call([use], work)
 
-    async def admit(self, pin: pb.Pin, assignment: Assignment) -> None:
-        """Lets a check refuse the opening of an assignment."""
+    async def admit(self, pin: pb.Pin, assignment: Assignment) -> pb.CheckRecord | None:
+        """Lets a check refuse the opening of an assignment, or record what it requires."""
         use = self._use(pin, CheckProvider)
         check = cast(CheckProvider, use.bound.provider)
-        await self._call([use], lambda: check.admit(schemas.parse(pin.pin_json), assignment))
+
+        async def work() -> pb.CheckRecord | None:
+            result = await check.admit(schemas.parse(pin.pin_json), assignment)
+            return readings.recorded(pin.provider, result)
+
+        return await self._call([use], work)
 
     async def check(self, pin: pb.Pin, answer: Answer, required: Sequence[pb.Pin]) -> Judged:
         """Raises only ProviderUnavailable, also if it or a requirement went away meanwhile."""

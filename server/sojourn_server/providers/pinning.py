@@ -3,6 +3,7 @@
 from sojourn import v1 as pb
 from sojourn_server.config import Config
 from sojourn_server.errors import Code, Fault
+from sojourn_server.providers.base import Participant
 from sojourn_server.providers.bindings import Bindings
 from sojourn_server.providers.results import ProviderRefused, ProviderUnavailable
 
@@ -19,9 +20,11 @@ async def pins_for(
     for participant, name in wanted:
         if (participant, name) in pins:
             continue
-        settings = (workflow.participant(participant) if participant else workflow).settings
+        settings, whose = workflow.participant(participant).settings, None
+        if participant:
+            whose = Participant(participant, definition.participants[participant], settings)
         try:
-            pin = await bindings.pin(name, settings.get(name, {}))
+            pin = await bindings.pin(name, settings.get(name, {}), whose)
         except ProviderRefused as error:
             raise Fault(Code.FAILED_PRECONDITION, "PROVIDER_REFUSED", str(error)) from None
         except ProviderUnavailable as error:

@@ -8,10 +8,20 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.core import schemas
 from sojourn_server.providers.base import CheckProvider, Provider
-from sojourn_server.providers.results import Absent, Ask, Fail, Pass, Trouble, Unavailable, Value
+from sojourn_server.providers.results import (
+    Absent,
+    Ask,
+    Fail,
+    Pass,
+    Record,
+    Trouble,
+    Unavailable,
+    Value,
+)
 from sojourn_server.text import shorten, valid
 
 MAX_PIN_BYTES = 64 * 1024
+MAX_RECORD_BYTES = 16 * 1024
 MAX_VALUE_BYTES = 4 * 1024 * 1024
 MAX_FEEDBACK_CHARACTERS = 16_000
 MAX_DETAIL_CHARACTERS = 2000
@@ -34,6 +44,13 @@ def pinned(name: str, provider: Provider, made: object) -> pb.Pin:
     if isinstance(names, str) or len(names) > MAX_REQUIRED:
         raise Trouble(f"`requires` must return a list of up to {MAX_REQUIRED} names")
     return pb.Pin(provider=name, pin_json=pin_json, requires=dict.fromkeys(names))
+
+
+def recorded(name: str, result: object) -> pb.CheckRecord | None:
+    """Any other result is ignored, as it was for the checks of release 0.1.0."""
+    if not isinstance(result, Record):
+        return None
+    return pb.CheckRecord(check=name, value_json=as_json("record", result.value, MAX_RECORD_BYTES))
 
 
 def judged(result: object) -> Judged:

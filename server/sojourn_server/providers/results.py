@@ -27,6 +27,14 @@ class Ask:
 
 
 @dataclass(frozen=True, slots=True)
+class Record:
+    """What a check requires of an attempt. It is written in the commit that opens the attempt."""
+
+    value: Any
+    """Anything that JSON can hold."""
+
+
+@dataclass(frozen=True, slots=True)
 class Value:
     value: Any
     """Anything that JSON can hold."""

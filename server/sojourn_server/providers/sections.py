@@ -59,7 +59,7 @@ def adapt(config: Config, name: str, given: Provider | Callable[..., Any]) -> Pr
     if name in config.checks or name in config.evidence:
         kind = CheckProvider if name in config.checks else EvidenceProvider
     if isinstance(given, kind):
-        for method in ("pin", "admit", "check", "acquire"):
+        for method in ("pin", "pin_for", "admit", "check", "acquire"):
             if not inspect.iscoroutinefunction(getattr(given, method, Provider.pin)):
                 raise TypeError(f"{type(given).__name__}.{method} must be an `async def`")
         return given

@@ -39,6 +39,7 @@ REPLACED: dict[type[Message], tuple[str, ...]] = {
     pb.Attempt: ("feedback", "answer_json"),
     pb.AttemptClosed: ("feedback",),
     pb.AnswerGiven: ("answer_json",),
+    pb.CheckRecord: ("value_json",),
     pb.CheckVerdict: ("feedback",),
     pb.Citation: ("detail",),
     pb.FeedbackGiven: ("comment",),

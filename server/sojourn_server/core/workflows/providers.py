@@ -1,6 +1,7 @@
 """The effects that ask a workflow's providers: entering an attempt, and checking an answer."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,7 @@ class CheckAnswer(Effect):
 class Entered:
     inputs_json: str
     citations: list[pb.Citation]
+    records: Sequence[pb.CheckRecord] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +98,9 @@ def _plan_check(draft: Draft, began: pb.Event) -> CheckAnswer:
     pin = flow.pin(step.definition.participant, began.check_started.check)
     required = [flow.pin(step.definition.participant, name) for name in pin.requires]
     assignment = _assignment(draft, step, len(step.attempts), schemas.parse(step.inputs_json))
-    answer = Answer(schemas.parse(step.answer_json), assignment)
+    records = (each.value_json for each in step.attempts[-1].records if each.check == pin.provider)
+    recorded = schemas.parse(next(records, "null"))
+    answer = Answer(schemas.parse(step.answer_json), assignment, recorded)
     return CheckAnswer(pin, answer, required, [flow.pin("", name) for name in pin.evidence])
 
 
@@ -104,7 +108,7 @@ def _settle(draft: Draft, began: pb.Event, outcome: Entered | Checked | Delayed)
     step, check = _step(draft, began), began.check_started.check
     match outcome:
         case Entered():
-            steps.open_attempt(draft, step, outcome.inputs_json, outcome.citations)
+            steps.open_attempt(draft, step, outcome.inputs_json, outcome.citations, outcome.records)
         case Checked(verdict=pb.VERDICT_REVIEW):
             stage, answer_json = pb.GUARD_STAGE_CHECK, step.answer_json
             review = pb.ReviewWait(stage=stage, check=check, answer_json=answer_json)

@@ -228,7 +228,11 @@ def _enter(draft: Draft, step: Step) -> None:
 
 
 def open_attempt(
-    draft: Draft, step: Step, inputs_json: str, citations: Sequence[pb.Citation]
+    draft: Draft,
+    step: Step,
+    inputs_json: str,
+    citations: Sequence[pb.Citation],
+    records: Sequence[pb.CheckRecord] = (),
 ) -> None:
     """The assignment and what its answer must pass go into one commit."""
     flow, definition = draft.state.flow, step.definition
@@ -236,7 +240,7 @@ def open_attempt(
     if excess := sizes.too_much_input(flow, inputs_json, task or inputs_json):
         fail_step(draft, step, excess.failure)
         return
-    attempt = pb.Attempt(number=len(step.attempts) + 1, citations=citations)
+    attempt = pb.Attempt(number=len(step.attempts) + 1, citations=citations, records=records)
     opened = pb.AttemptOpened(
         step=step.name,
         attempt=attempt,

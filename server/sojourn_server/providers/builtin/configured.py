@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sojourn_server.config import Config
+from sojourn_server.config.workflows import Workflow
 from sojourn_server.core import schemas
 from sojourn_server.providers import readings
 from sojourn_server.providers.base import Provider
@@ -21,7 +22,7 @@ class Configured(Provider):
 
     def __init__(self, config: Config, name: str) -> None:
         self._pins: list[Any] = [{}]
-        for place, settings in uses_of(config, name):
+        for place, settings, *_ in uses_of(config, name):
             try:
                 self.check_settings(settings)
                 pin_json = readings.as_json("pin", settings, readings.MAX_PIN_BYTES)
@@ -40,8 +41,14 @@ class Configured(Provider):
         return pin in self._pins
 
 
-def uses_of(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Yields the place and the settings of each use of this provider in the config."""
+class Use(NamedTuple):
+    place: str
+    settings: Mapping[str, Any]
+    workflow: Workflow
+    participant: str
+
+
+def uses_of(config: Config, name: str) -> Iterator[Use]:
     for title, workflow in config.workflows.items():
         place, steps = f"workflows.{title}", workflow.steps.values()
         sources = (source for step in steps for source in step.sound_sources)
@@ -52,12 +59,12 @@ def uses_of(config: Config, name: str) -> Iterator[tuple[str, Mapping[str, Any]]
             or name in workflow.settings
             or any(s[:2] == ("evidence", name) for s in sources)
         ):
-            yield place, workflow.settings.get(name, {})
+            yield Use(place, workflow.settings.get(name, {}), workflow, "")
         roles = {step.participant for step in steps if name in step.checks}
         roles |= {role for role, given in workflow.participants.items() if name in given.settings}
         for role in sorted(roles):
             where = f"{place}.participants.{role}" if role else place
-            yield where, workflow.participant(role).settings.get(name, {})
+            yield Use(where, workflow.participant(role).settings.get(name, {}), workflow, role)
 
 
 def folder(config: Config, key: str, relative: str) -> Path:
