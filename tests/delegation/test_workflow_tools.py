@@ -264,3 +264,16 @@ async def test_a_step_that_a_kill_cut_is_not_repeated_and_its_call_is_in_doubt(t
                 assert len((await client.ListSessions(workflows=True)).sessions) == 1
     assert model.requests[1].results[0].text.startswith("Outcome unknown")
     assert (tmp_path / "ship.py.runs").read_text() == "x"
+
+
+async def test_a_call_that_cannot_pin_leaves_no_instance(start, tmp_path):
+    config = config_of(checks=["ci"]) | {"checks": {"ci": {"bind_later": True}}}
+    rig = await start([Call("release"), "Not now."], config)
+    await rig.session.call("Release it.")
+    await rig.rest()
+    assert "'ci' is not bound" in (await results(rig))[0].content
+    assert [each.id async for each in rig.client.list_sessions(parent="s")] == []
+    await rig.session.export(path := tmp_path / "s.sojourn")
+    await rig.client.import_session(path, id="copy")
+    await rig.session.delete()
+    assert not await rig.instances()

@@ -8,6 +8,7 @@ import sojourn
 from sojourn import v1 as pb
 from sojourn_server import Plan
 from sojourn_server.engine.host import Host
+from sojourn_server.errors import Fault
 from sojourn_server.providers import CheckProvider, ProviderRefused
 from sojourn_server.testing import Call, Gate, Reply
 from tests.harness import until
@@ -89,7 +90,7 @@ async def test_a_provider_that_refuses_fails_the_iteration(releasing):
     await rig.session.start_loop(workflow="release", every="1h", unlimited=True)
     await rig.clock.advance(0)
     assert (await rig.loop()).failure.reason == "PROVIDER_REFUSED"
-    assert [each.status for each in await instances(rig)] == [pb.TURN_STATUS_CANCELLED]
+    assert not await instances(rig)
 
 
 @pytest.mark.parametrize("is_announced", [False, True])
@@ -117,9 +118,36 @@ async def test_an_iteration_waits_for_a_missing_provider_and_keeps_its_signal(
         rig.server.providers.bind("ci", ci)
         await until(lambda: rig.model.requests)
     await rig.clock.advance(0 if is_announced else "1h")
-    (done,) = [each for each in await instances(rig) if each.status == pb.TURN_STATUS_COMPLETED]
+    (done,) = await instances(rig)
+    assert done.status == pb.TURN_STATUS_COMPLETED
     assert json.loads(done.input_json) == {"version": 7}
     assert (await rig.loop()).iterations == 1 and not (await rig.loop()).failure.reason
+
+
+async def test_a_failed_try_to_pin_can_be_dismissed_twice_and_never_begins(releasing, monkeypatch):
+    deliver, refused = Host.deliver, []
+
+    async def twice_and_before_a_late_order(host, request):
+        if (order := request.order).HasField("overtaken"):
+            await deliver(host, request)
+            late = pb.Order(number=order.number - 1, assignment=order.overtaken)
+            late.assignment.pins.add(provider="ci", participant="writer", pin_json="{}")
+            to = {"tenant": request.tenant, "session_id": request.session_id, "sender": "s"}
+            try:
+                await deliver(host, pb.DeliverRequest(order=late, **to))
+            except Fault as fault:
+                refused.append(fault.failure.reason)
+        return await deliver(host, request)
+
+    monkeypatch.setattr(Host, "deliver", twice_and_before_a_late_order)
+    rig = await releasing(["One."], release(["ci"]), checks={"ci": {"bind_later": True}})
+    await rig.session.start_loop(workflow="release", on_signal="tag", unlimited=True)
+    await rig.session.signal("tag", {"version": 7})
+    await rig.clock.advance("1m")
+    assert set(refused) == {"SESSION_DELETED"} and not await instances(rig)
+    rig.server.providers.bind("ci", lambda _: True)
+    await rig.clock.advance("1h")
+    assert [each.status for each in await instances(rig)] == [pb.TURN_STATUS_COMPLETED]
 
 
 async def test_an_iteration_that_a_late_order_began_is_not_begun_again(releasing, monkeypatch):

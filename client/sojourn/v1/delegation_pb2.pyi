@@ -92,7 +92,8 @@ class Order(google.protobuf.message.Message):
     @property
     def overtaken(self) -> global___Assignment:
         """With a cancel: an assignment that may not have arrived. A child that does not exist yet takes it
-        and is cancelled at once, so that a late copy of it starts no work.
+        and is cancelled at once, so that a late copy of it starts no work. An instance of a workflow is
+        not created, and its id counts as deleted.
         """
 
     @property

@@ -166,6 +166,17 @@ class Eraser:
         await self._folders.remove(asleep[0].tenant, [ref.id for ref in asleep])
         return asleep
 
+    async def forestall(self, session: LiveSession) -> bool:
+        """Keeps a session that does not exist from ever doing so. Says whether it never did."""
+        async with session.exclusive():
+            if (await session.state()).last_seq:
+                return False
+            if session.machine.deleted:
+                return await self._directory.is_forestalled(session.ref)
+            session.forget()
+            await self._directory.forestall(session.ref)
+            return True
+
     async def keep_removing_folders(self) -> None:
         """Finishes the deletions that a crash cut short, or that another node made."""
 

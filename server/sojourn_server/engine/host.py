@@ -132,6 +132,9 @@ class Host:
         if request.redact:
             redacting = self.redactor.redact_one(*name, request.redact, request.relayed)
             return pb.DeliverResponse(redacted=await finished(redacting))
+        # To cancel a workflow that never began would create it, once for each failed try to pin.
+        if request.order.overtaken.HasField("workflow") and await finished(self._forestall(*name)):
+            return pb.DeliverResponse()
         session = self.session(*name, internal=True)
         match await session.ask(session.vault.delivery(request)):
             case pb.Ack() as ack:
@@ -141,6 +144,9 @@ class Host:
             case list() as calls:
                 return pb.DeliverResponse(calls=calls)
         return pb.DeliverResponse()
+
+    async def _forestall(self, tenant: str, session_id: str) -> bool:
+        return await self.eraser.forestall(self.session(tenant, session_id, internal=True))
 
     def rouse(self, tenant: str, child_ids: list[str]) -> None:
         # With `recover`, no session that has work was left asleep.

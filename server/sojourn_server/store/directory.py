@@ -253,3 +253,17 @@ class Directory:
     async def bury(self, ref: SessionRef) -> None:
         """Records as deleted a session that was never created, so that it never can be."""
         await self._writer.write([(_BURY, [tombstone(*ref.name)])], Lane.ERASING, ref.tenant)
+
+    async def forestall(self, ref: SessionRef) -> None:
+        """The same, with a second row that tells it from a session that lived and was deleted."""
+        rows = [tombstone(*ref.name), _never_lived(ref)]
+        await self._writer.write([(_BURY, rows)], Lane.ERASING, ref.tenant)
+
+    async def is_forestalled(self, ref: SessionRef) -> bool:
+        sql = "SELECT 1 FROM tombstones WHERE tenant = ? AND id = ?"
+        return bool(await self._database.fetch(sql, *_never_lived(ref)))
+
+
+def _never_lived(ref: SessionRef) -> tuple[str, str]:
+    """No session's id holds a NUL, so this row buries none."""
+    return tombstone(ref.tenant, f"\0{ref.id}")
