@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.core.workflows import sizes
 from sojourn_server.providers import (
     Absent,
     Fail,
@@ -297,3 +298,13 @@ async def test_only_a_record_is_recorded_and_no_attempt_opens_without_it(lab, gi
         assert not (await instance.waits("its record is")).steps[0].attempts
     else:
         assert await instance.output() == "Mine."
+
+
+async def test_records_count_towards_what_an_instance_may_store(lab, monkeypatch):
+    class Wordy(Check):
+        async def admit(self, pin, assignment):
+            return Record("x" * 2000)
+
+    monkeypatch.setattr(sizes, "MAX_ALL_INPUTS_BYTES", 1000)
+    it = await lab(c=Wordy(Fail("no")))
+    assert (await (await it.open()).failure()).reason == "INPUTS_TOO_LARGE"

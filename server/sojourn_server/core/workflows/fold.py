@@ -93,6 +93,7 @@ def attempt_opened(state: State, event: pb.Event, body: pb.AttemptOpened) -> Non
     step.requirements, step.lost_participant = list(body.requirements), False
     # A reference would keep the whole event in memory, with its inputs.
     step.attempts.append(copy.deepcopy(body.attempt))
+    state.flow.input_size += sum(record.ByteSize() for record in body.attempt.records)
     if body.call.id:
         state.flow.input_size += utf8_size(body.call.arguments_json)
         _open_call(state, event, step, body.call)
