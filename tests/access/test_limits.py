@@ -5,6 +5,7 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.access import meters
+from sojourn_server.clock import Pace
 from sojourn_server.errors import Code
 from sojourn_server.hooks import Block, Review
 from sojourn_server.shares import Places
@@ -122,7 +123,9 @@ async def test_running_turns_are_limited_and_what_runs_can_be_steered_and_cancel
     assert await begin(acme, "last") == "OK"
 
 
-async def test_workflows_that_start_together_do_not_pass_the_limit_together(start):
+async def test_workflows_that_start_together_do_not_pass_the_limit_together(start, monkeypatch):
+    # On a busy machine, any decision can be interrupted.
+    monkeypatch.setattr(Pace, "is_due", lambda _: True)
     site = await start(
         held_at(Gate()),
         tenant_defaults={"max_running_turns": 3},

@@ -153,14 +153,16 @@ class Quotas(Observer):
             [*prompt.hosted_tools] * ASSUMED_USES,
         )
 
+    def deciding(self, ref: SessionRef, owner: str) -> None:
+        # The place is taken at once, or all the sends that found it free would pass together.
+        if not self._running.holds(*ref.name):
+            self._running.take(*ref.name)
+            self._places.try_to_take(*ref.name)
+            self._users.note_running(ref, owner)
+
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
         if ack.turn:
             self._owed_a_reply.add(ref.name)
-        # The place is taken before the commit, or all the sends in one would pass together.
-        if (ack.turn or ack.loop) and not self._running.holds(*ref.name):
-            self._running.take(*ref.name)
-            self._places.try_to_take(*ref.name)
-            self._users.note_running(ref, actor.owner)
 
     def committed(self, ref: SessionRef, decided: Round, seconds: float) -> None:
         if decided.listing.status != pb.SESSION_STATUS_RUNNING:

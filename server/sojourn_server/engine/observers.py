@@ -12,6 +12,9 @@ from sojourn_server.store import SessionRef
 class Observer:
     """Its methods are called in the middle of a round, so they must be quick and keep no state."""
 
+    def deciding(self, ref: SessionRef, owner: str) -> None:
+        """A round that may start work has found a place for it. Other rounds can interrupt it."""
+
     def accepted(self, ref: SessionRef, actor: Actor, ack: pb.Ack) -> None:
         """A new command was decided. If its commit succeeds, `committed` follows."""
 

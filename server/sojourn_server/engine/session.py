@@ -67,10 +67,8 @@ class LiveSession:
         self.leased = self.retired = False
         self.holders = 0
         """How many callers keep it in memory through `exclusive`."""
-        self._store = store
-        self._inquest = launcher.inquest
-        self._fact_finder = fact_finder
-        self._observers = observers
+        self._store, self._inquest = store, launcher.inquest
+        self._fact_finder, self._observers = fact_finder, observers
         self._owner = owner
         self._history: History | None = None
         self._claim = owner.pool.claim(ref.tenant)
@@ -236,6 +234,8 @@ class LiveSession:
             facts = await self._fact_finder.find(ref, lookup := machine.lookup(inputs), generation)
             if lookup.starts_work and self._owner.is_out_of_room(ref.tenant):
                 facts.no_place = facts.no_place or overloaded("more sessions at work")
+            elif lookup.starts_work and not facts.no_place:
+                self._observers.tell("deciding", ref, lookup.owner)
             if lookup.user or lookup.backend_takes_over:
                 self.effects.user = lookup.user
             facts.draining, facts.culprits = self._owner.draining, culprits
