@@ -28,6 +28,7 @@ ON_EITHER_STORE = {
     "loops",
     "reload",
     "web",
+    "webhooks",
     "workers",
     "workflows",
 }
@@ -36,6 +37,7 @@ SQLITE_ONLY = {
     "test_a_damaged_child_is_named_and_can_be_left_out",
     "test_a_bad_config_names_its_fault",
     "test_a_blob_lasts_as_long_as_any_fork_that_names_it",
+    "test_a_brief_command_records_without_the_secret_and_a_replay_does_not",
     "test_a_call_that_another_node_forwards_is_not_charged_again",
     "test_a_cut_or_damaged_file_is_refused_and_leaves_nothing",
     "test_a_damaged_session_holds_up_no_other_and_can_be_deleted",

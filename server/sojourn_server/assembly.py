@@ -47,6 +47,7 @@ from sojourn_server.engine.scheduler import Alarm, Scheduler
 from sojourn_server.engine.spending import Spending
 from sojourn_server.engine.upkeep import Upkeep
 from sojourn_server.engine.waker import Waker
+from sojourn_server.engine.webhooks.notifier import Notifier
 from sojourn_server.engine.workers.roster import Roster
 from sojourn_server.memory import Budget
 from sojourn_server.providers import Bindings
@@ -105,6 +106,7 @@ async def start(
         stack.push_async_callback(bindings.close)
         check_addresses(config)
         callers, credentials = loading.access(config)
+        receivers = loading.receivers(config)
         first.load_models()
 
     telemetry, metrics_address = await stack.enter_async_context(
@@ -126,6 +128,9 @@ async def start(
     observers = Observers(
         [quotas, spending, alarm, bell, *([roster] if config.workers else []), *telemetry]
     )
+    notifier = Notifier(store.notifications)
+    if receivers:
+        observers.add(notifier)
     effects = make_runners(store, bindings)
     inquest = Inquest(config, store)
     await inquest.open(stack)
@@ -154,9 +159,24 @@ async def start(
         host.follow_limits()
         if config.workers:
             observers.add(roster)
+        store.notifications.webhooks = config.webhooks
+        if config.webhooks:
+            observers.add(notifier)
+
+    def node_left() -> None:
+        upkeep.sessions_freed()
+        notifier.look_again()
 
     followers = Followers(
-        generations, gate, bindings, roster, certificates, follow_limits, changed, store.leases
+        generations,
+        gate,
+        bindings,
+        roster,
+        certificates,
+        follow_limits,
+        changed,
+        store.leases,
+        notifier,
     )
     reloader = Reloader(origin, stamps, followers)
 
@@ -204,11 +224,15 @@ async def start(
         log.warning("%s", caution)
     await roster.read_offers(first)
     await store.leases.run(revisions(config))
-    await store.leases.join(listener.advertised, host.drop_all, upkeep.sessions_freed)
+    await store.leases.join(listener.advertised, host.drop_all, node_left)
+    stack.push_async_callback(notifier.close)
+    notifier.follow(receivers)
     stack.push_async_callback(host.drain)
     stack.callback(roster.close)
     roster.follow(first)
-    jobs = health.watch_store, *await upkeep.jobs()
+    jobs = [health.watch_store, *await upkeep.jobs()]
+    if config.send_webhooks:
+        jobs.append(notifier.keep_order)
     await stack.enter_async_context(background.running(*jobs))
     upkeep_of_memory: list[background.Job] = [lambda: heap.keep_trimming(lambda: budget.freed)]
     if sys.platform == "linux":

@@ -11,7 +11,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sojourn import v1 as pb
 from sojourn_server import cautions, loading
@@ -21,6 +21,7 @@ from sojourn_server.config import Config, Source, changes, faults, files
 from sojourn_server.config.origin import Origin
 from sojourn_server.effects.code import revisions
 from sojourn_server.effects.generation import Generation, Generations
+from sojourn_server.engine.webhooks.notifier import Notifier
 from sojourn_server.engine.workers.roster import Roster
 from sojourn_server.errors import ConfigRefused, StartupError, shutting_down
 from sojourn_server.providers.bindings import Bindings, Prepared
@@ -29,6 +30,9 @@ from sojourn_server.store.leases import Leases
 from sojourn_server.text import shorten, valid
 from sojourn_server.transports import tls
 from sojourn_server.transports.addresses import check_addresses
+
+if TYPE_CHECKING:
+    from sojourn_server.effects.receiver import Receiver
 
 LOOK_EVERY = 0.25
 LOAD_TIMEOUT = 60
@@ -51,6 +55,7 @@ class Followers:
     changed: Callable[[str], None]
     """It wakes the sessions that wait for something which a config can give."""
     leases: Leases
+    notifier: Notifier
 
 
 class _Candidate(NamedTuple):
@@ -58,6 +63,7 @@ class _Candidate(NamedTuple):
     access: loading.Access
     providers: Prepared
     needs_restart: list[str]
+    receivers: Mapping[str, "Receiver"]
 
 
 class Reloader:
@@ -168,7 +174,7 @@ class Reloader:
         generation = Generation(config, followers.changed, running)
         generation.load_models()
         providers = followers.bindings.prepare(config, generation.models)
-        return _Candidate(generation, access, providers, needs_restart)
+        return _Candidate(generation, access, providers, needs_restart, loading.receivers(config))
 
     def _swap(self, candidate: _Candidate) -> None:
         followers, generation = self._followers, candidate.generation
@@ -178,6 +184,7 @@ class Reloader:
         followers.gate.callers, credentials = candidate.access
         if followers.certificates and credentials:
             followers.certificates.follow(credentials)
+        followers.notifier.follow(candidate.receivers)
         followers.limits(generation.config)
         followers.changed("the config")
 

@@ -98,6 +98,7 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
         recover=False,
         scheduler=config.scheduler and stays,
         announce=stays,
+        send_webhooks=config.send_webhooks and stays,
         tenants={},
         retention=None,
         telemetry=Telemetry(),
@@ -110,7 +111,7 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sojourn-"))
         config = replace(config, store=f"{folder}/empty.db")
     # Reading needs none of the user's code, and no MCP server.
-    config = replace(config, lifespan=())
+    config = replace(config, lifespan=(), webhooks={})
     return replace(
         config, agents={}, tools={}, mcp={}, planners={}, workflows={}, checks={}, evidence={}
     )

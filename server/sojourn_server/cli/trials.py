@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import NamedTuple
 
+from sojourn_server import loading
 from sojourn_server.access.tokens import configured_grants
 from sojourn_server.cli.address_trials import check_own, reach
 from sojourn_server.cli.model_trials import ask, model_trials
@@ -45,6 +46,8 @@ async def check(config: Config) -> AsyncGenerator[Result, None]:
         yield await _attempt("jwt", _jwt(config, config.jwt))
     if config.tls:
         yield await _attempt("tls", _tls(config))
+    if config.webhooks and config.send_webhooks:
+        yield await _attempt("webhooks", _webhooks(config))
     if config.telemetry.metrics is not None:
         yield await _attempt("metrics", _metrics(*host_and_port(config.telemetry.metrics)))
     if config.telemetry.traces:
@@ -100,6 +103,14 @@ async def _tokens(config: Config) -> str:
     if found:
         raise StartupError("; ".join(found))
     return ", ".join(grant.name for grant in grants.values())
+
+
+async def _webhooks(config: Config) -> str:
+    with faults.collecting() as found:
+        receivers = loading.receivers(config)
+    if found:
+        raise StartupError("; ".join(found))
+    return f"{', '.join(receivers)} (nothing was sent)"
 
 
 async def _jwt(config: Config, settings: Jwt) -> str:

@@ -10,7 +10,7 @@ from sojourn_server.config.telemetry import retention_seconds
 
 FIXED_AT_START = (
     *("listen", "http", "advertise", "announce", "store", "lease", "lifespan"),
-    *("scheduler", "recover", "retention", "telemetry"),
+    *("scheduler", "recover", "send_webhooks", "retention", "telemetry"),
 )
 """A reload takes up every other key."""
 

@@ -35,6 +35,7 @@ from sojourn_server.config.prices import Price
 from sojourn_server.config.providers import Provider
 from sojourn_server.config.telemetry import Telemetry, retention_seconds
 from sojourn_server.config.tools import McpServer, PythonTool, ToolSection, Worker
+from sojourn_server.config.webhooks import Webhook
 from sojourn_server.config.workflows import Workflow
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
@@ -59,6 +60,7 @@ class Config(Section, frozen=True):
     scheduler: bool = True
     recover: bool = True
     announce: bool = True
+    send_webhooks: bool = True
     max_resident_sessions: Count = 10_000
     max_memory_mib: Count = 768
     max_waking_sessions: Count = 64
@@ -77,6 +79,7 @@ class Config(Section, frozen=True):
     workflows: dict[str, Workflow] = field(default_factory=dict)
     checks: dict[str, Check] = field(default_factory=dict)
     evidence: dict[str, Evidence] = field(default_factory=dict)
+    webhooks: dict[str, Webhook] = field(default_factory=dict)
     tokens: dict[str, Token] = field(default_factory=dict)
     jwt: Jwt | None = None
     tenant_defaults: Limits = field(default_factory=Limits)
@@ -117,6 +120,8 @@ class Config(Section, frozen=True):
             with faults.apart():
                 known = self.agents, self.checks, self.evidence, self.tools
                 workflow.check_names(f"workflows.{name}", *known, {*self.mcp, *self.workers})
+        for name, webhook in self.webhooks.items():
+            self._check_webhook(name, webhook)
 
     def _mark_credentials(self) -> None:
         keys = [key for provider in self.providers.values() for key in provider.known_keys()]
@@ -197,6 +202,14 @@ class Config(Section, frozen=True):
                 f"{place}: a worker is given every tenant's calls, so on a server with several "
                 "tenants `tokens` must name the [tokens.NAME] sections that may be one"
             )
+
+    def _check_webhook(self, name: str, webhook: Webhook) -> None:
+        if not TOOL_NAME.fullmatch(name):
+            faults.report(f"webhooks.{name!r}: the name must match {TOOL_NAME.pattern}")
+        for kind in ("agents", "workflows"):
+            for other in getattr(webhook, kind) or ():
+                if other not in getattr(self, kind):
+                    faults.report(f"webhooks.{name}: there is no [{kind}.{other}] section")
 
     def _check_agent(self, place: str, agent: Agent) -> None:
         for model in (agent.model, *agent.fallback_models):

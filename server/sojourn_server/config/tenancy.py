@@ -50,6 +50,8 @@ def check(config: Config) -> None:
     sections: dict[str, Bindable] = {**providers, **agents, **workflows}
     for place, section in sections.items():
         _check_names(config, place, section.tenants or ())
+    for name, webhook in config.webhooks.items():
+        _check_names(config, f"webhooks.{name}", webhook.tenants or ())
     for place, agent in agents.items():
         _check_needed(sections, place, f"providers.{provider_of(agent.model)}")
         others = [f"agents.{name}" for name in (*agent.subagents, *agent.handoffs)]

@@ -13,6 +13,8 @@ def writes_beside(store: Store, ref: SessionRef, decided: Round) -> list[Write]:
     notable = views.is_notable(decided.events, decided.listing)
     more = [store.notices.write(ref)] if notable else []
     more += store.spending(ref, decided.bill)
+    if store.notifications.webhooks:
+        more += store.notifications.writes(ref, decided)
     if decided.kept_tabs:
         more.append(dropping(ref.key, decided.kept_tabs))
     if decided.worker_calls and (unwanted := decided.unwanted_worker_calls):

@@ -1,10 +1,8 @@
 """One provider's HTTP side: its connections, credentials and timeouts."""
 
 import asyncio
-import base64
 import contextlib
 import math
-import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, cast
 
@@ -19,6 +17,7 @@ from sojourn_server.hooks import Context
 from sojourn_server.models import vertex
 from sojourn_server.models.dialect import Dialect
 from sojourn_server.models.failures import ProviderError, garbled, misconfigured
+from sojourn_server.models.http import NETWORK_ERRORS, basic_credentials, proxy_for
 from sojourn_server.models.keys import Keys, Proof
 from sojourn_server.models.prompt import ModelError, Transient
 from sojourn_server.models.reader import Reader
@@ -39,15 +38,6 @@ USAGE_SECONDS = 5
 END_SECONDS = 0.25
 _BACKLOG_BYTES = 8192
 
-_NETWORK_ERRORS = (
-    httpx.HTTPError,
-    aiohttp.ClientError,
-    aiohttp.http.HttpProcessingError,
-    OSError,
-    UnicodeError,  # This comes from a status line that is not text.
-    RuntimeError,  # This comes from reading on after a broken chunk closed the connection.
-)
-
 
 class Endpoint:
     def __init__(self, provider: Provider, dialect: type[Dialect]) -> None:
@@ -64,7 +54,7 @@ class Endpoint:
         try:
             base = self._base = httpx.URL(address)
             self._url = self._below(dialect.path)
-            self._proxy = _proxy(base)
+            self._proxy = proxy_for(base)
             # The transport is used without httpx's client, whose cookies, redirects and hooks are
             # not wanted here.
             self._transport = AiohttpTransport(
@@ -80,7 +70,7 @@ class Endpoint:
         self._headers = httpx.Headers({"content-type": "application/json", "user-agent": "sojourn"})
         self._headers.update({"accept": "text/event-stream", "accept-encoding": "identity"})
         self._headers.update(dialect.headers | provider.headers)
-        if credentials := _basic(base):
+        if credentials := basic_credentials(base):
             self._headers["authorization"] = f"Basic {credentials}"
         self._proven: tuple[Proof | None, httpx.Headers] = None, self._headers
 
@@ -91,8 +81,8 @@ class Endpoint:
     def scrub(self, text: str, more: Iterable[str]) -> str:
         """Hides the provider's own secrets, and `more`, which belong to one request."""
         base, proxy = self._base, self._proxy
-        secrets = [self.keys.from_environment(), base.password or base.username, _basic(base)]
-        secrets += more
+        secrets = [self.keys.from_environment(), base.password or base.username]
+        secrets += basic_credentials(base), *more
         secrets += (proxy and proxy.auth) or ()
         # Short values are not hidden, because they are versions and switches, not secrets.
         settings = (*base.params.values(), *self._provider.headers.values())
@@ -129,7 +119,7 @@ class Endpoint:
         """Reads a page from beside the versioned API. It is empty if the server gives none."""
         root = self._base.path.rstrip("/").removesuffix("/v1")
         url = self._base.copy_with(path=root + path, userinfo=b"")
-        with contextlib.suppress(*_NETWORK_ERRORS):
+        with contextlib.suppress(*NETWORK_ERRORS):
             async with asyncio.timeout(INQUIRY_SECONDS):
                 request = self._request("GET", url, await self.keys.prove(context, url, b""), b"")
                 response = await self._transport.handle_async_request(request)
@@ -179,7 +169,7 @@ class Endpoint:
                 except httpx.HTTPError:
                     reader.feed(_left_unread(response))
                     raise
-        except _NETWORK_ERRORS as error:
+        except NETWORK_ERRORS as error:
             # The response keeps this error, whose frames would keep the request.
             forget_frames(error)
             if reader.finish is None:
@@ -300,7 +290,7 @@ async def _error(response: httpx.Response, watchdog: Watchdog) -> ProviderError:
     watchdog.limit(CONNECT_SECONDS)
     try:
         body = await _start_of(response)
-    except _NETWORK_ERRORS:
+    except NETWORK_ERRORS:
         body = b""  # The status alone is enough to classify the failure.
     return ProviderError(body, response.status_code, response.headers)
 
@@ -330,19 +320,3 @@ def _left_unread(response: httpx.Response) -> bytes:
 def _dropped() -> Transient:
     problem = "The connection closed before the reply was complete: try again."
     return Transient(Code.UNAVAILABLE, "PROVIDER_DROPPED", problem)
-
-
-def _basic(url: httpx.URL) -> str:
-    pair = f"{url.username}:{url.password}"
-    return base64.b64encode(pair.encode()).decode() if url.userinfo else ""
-
-
-def _proxy(url: httpx.URL) -> httpx.Proxy | None:
-    proxies = urllib.request.getproxies()
-    address = proxies.get(url.scheme) or proxies.get("all")
-    if not address or any(map(urllib.request.proxy_bypass, (url.netloc.decode(), url.host))):
-        return None
-    proxy = httpx.Proxy(address if "://" in address else f"http://{address}")
-    if proxy.url.scheme not in ("http", "https"):
-        raise ValueError("not an HTTP proxy")
-    return proxy

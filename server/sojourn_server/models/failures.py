@@ -96,6 +96,18 @@ _SETTINGS = {
 }
 
 
+def asked_delay(headers: Mapping[str, str]) -> float | None:
+    """The seconds for which a response's headers ask to be left alone."""
+    for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with contextlib.suppress(KeyError, ValueError):
+            if 0 <= (seconds := float(headers[header]) * unit) < math.inf:
+                return seconds
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        date = parsedate_to_datetime(headers["retry-after"])
+        return max(date.timestamp() - time.time(), 0)
+    return None
+
+
 class ProviderError(Exception):
     """A failure in the provider's own words: an error body, or an error inside a stream."""
 
@@ -118,13 +130,8 @@ class ProviderError(Exception):
 
     @property
     def retry_after(self) -> float | None:
-        for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-            with contextlib.suppress(KeyError, ValueError):
-                if 0 <= (seconds := float(self.headers[header]) * unit) < math.inf:
-                    return seconds
-        with contextlib.suppress(KeyError, ValueError, OverflowError):
-            date = parsedate_to_datetime(self.headers["retry-after"])
-            return max(date.timestamp() - time.time(), 0)
+        if (seconds := asked_delay(self.headers)) is not None:
+            return seconds
         if said := self.says(_DELAY):
             parts = re.findall(r"([\d.]+) ?(ms|[smh])", said[1].lower())
             return sum(float(number) * _SECONDS[unit] for number, unit in parts)

@@ -4,7 +4,7 @@ from sojourn_server.errors import StartupError
 
 DATA = (
     *("events", "blobs", "blob_pieces", "memories", "authors", "tombstones", "worker_tools"),
-    *("budgets", "budget_users", "user_bytes"),
+    *("budgets", "budget_users", "user_bytes", "notifications"),
     *("ledger", "ledger_recent", "ledger_labels", "ledger_gaps", "tabs"),
 )
 """Every other table is derived from these, or is about running servers and workers."""
@@ -282,6 +282,20 @@ MIGRATIONS: list[list[str]] = [
         # The feed's positions count only within one lineage, and each copy of a store begins one.
         "CREATE TABLE lineage (id TEXT NOT NULL)",
         "INSERT INTO lineage SELECT CAST(random() AS TEXT) WHERE EXISTS (SELECT 1 FROM events)",
+        """CREATE TABLE notifications (
+            session {int64} NOT NULL,
+            seq {int64} NOT NULL,
+            webhook TEXT NOT NULL,
+            tenant TEXT NOT NULL,
+            node {int64} NOT NULL,
+            tries INTEGER NOT NULL,
+            due_ms {int64} NOT NULL,
+            expire_ms {int64} NOT NULL,
+            body TEXT NOT NULL,
+            PRIMARY KEY (session, seq, webhook)
+        ) {clustered}""",
+        "CREATE INDEX notifications_by_due ON notifications (webhook, node, due_ms)",
+        "CREATE INDEX notifications_by_age ON notifications (webhook, tenant, expire_ms)",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",
         """INSERT INTO conversion SELECT 0, 0

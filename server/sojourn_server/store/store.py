@@ -19,6 +19,7 @@ from sojourn_server.store.listings import Listings
 from sojourn_server.store.memories import Memories
 from sojourn_server.store.meter import Meter
 from sojourn_server.store.notices import Notices
+from sojourn_server.store.notifications import Notifications
 from sojourn_server.store.reserves import Reserves
 from sojourn_server.store.revisions import Revisions
 from sojourn_server.store.sqlite import Sqlite
@@ -59,6 +60,7 @@ class Store:
         self.census = Census(database, journal)
         self.revisions = Revisions(database, writer, meter, sweeper, journal, keys.new)
         self.notices = Notices(database)
+        self.notifications = Notifications(database, writer, leases, config)
         self.suspects = Suspects(database, writer)
         self.workers = WorkerRecords(database, writer)
         self._writer = writer

@@ -32,7 +32,7 @@ from sojourn_server.store.writer import Lane, Writer
 
 UNSTAGE = "DELETE FROM staged WHERE session = ?"
 DELETE_SESSION = "DELETE FROM sessions WHERE key = ?"
-_DESCRIPTIONS = "labels", "cards", "tabs", "user_bytes"
+_DESCRIPTIONS = "labels", "cards", "tabs", "user_bytes", "notifications"
 _DELETE_DESCRIPTIONS = [f"DELETE FROM {table} WHERE session = ?" for table in _DESCRIPTIONS]
 _SCRUB_RETRY = 1.0
 _UNSHARED = f"""FROM blobs WHERE (tenant, id) IN (

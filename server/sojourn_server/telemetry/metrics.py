@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -14,7 +15,7 @@ from prometheus_client import (
     ProcessCollector,
     start_http_server,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from sojourn import v1 as pb
@@ -25,6 +26,7 @@ from sojourn_server.engine.observers import Observer
 from sojourn_server.errors import StartupError
 from sojourn_server.store import SessionRef, Store, StoreError
 from sojourn_server.store.backlog import backlog_of
+from sojourn_server.store.notifications import Outcome
 from sojourn_server.telemetry.words import TOOL_OUTCOME, TURN_STATUS
 
 _QUICK = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -136,8 +138,10 @@ class _Standing(Collector):
         self._config = config
         self._loop = asyncio.get_running_loop()
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
         """Runs on a thread. If the store or the loop is stuck, the other metrics still go out."""
+        if self._config().webhooks or self._store.notifications.outcomes:
+            yield self._webhook_outcomes()
         counting = asyncio.run_coroutine_threadsafe(self._count(), self._loop)
         try:
             yield from counting.result(_COUNT_TIMEOUT)
@@ -150,7 +154,26 @@ class _Standing(Collector):
         for word in ("running", "waiting", "paused"):
             status = pb.SessionStatus.Value(f"SESSION_STATUS_{word.upper()}")
             gauge.add_metric([word], await self._store.directory.count(status))
-        return [gauge, *await self._count_worker_calls()] if self._config().workers else [gauge]
+        gauges = [gauge, *await self._count_worker_calls()] if self._config().workers else [gauge]
+        return [*gauges, await self._count_notifications()] if self._config().webhooks else gauges
+
+    def _webhook_outcomes(self) -> CounterMetricFamily:
+        meaning = "Notifications that were delivered, put off for another try, or dropped."
+        labels, counts = ["webhook", "outcome"], dict(self._store.notifications.outcomes)
+        counter = CounterMetricFamily("sojourn_notifications", meaning, labels=labels)
+        # An alert sees no increase in a count that begins at one.
+        zeros = {(name, each): 0 for name in self._config().webhooks for each in get_args(Outcome)}
+        for values, count in (zeros | counts).items():
+            counter.add_metric(values, count)
+        return counter
+
+    async def _count_notifications(self) -> GaugeMetricFamily:
+        meaning = "Notifications in the whole store that are still owed."
+        gauge = GaugeMetricFamily("sojourn_notifications_owed", meaning, labels=["webhook"])
+        owed = await self._store.notifications.owed()
+        for name in self._config().webhooks:
+            gauge.add_metric([name], sum(each.total for each in owed if each.webhook == name))
+        return gauge
 
     async def _count_worker_calls(self) -> list[GaugeMetricFamily]:
         meaning = "Calls in the whole store that wait for a worker, or run in one."

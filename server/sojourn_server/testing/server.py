@@ -84,6 +84,8 @@ class ScriptedServer:
             "listen": "127.0.0.1:0",
             "store": str(Path(folder, "sojourn.db")),
             "shutdown_grace": 0,
+            # A test of the real config must not notify the real receivers.
+            "send_webhooks": "webhooks" in self._overrides,
             **self._overrides,
         }
         given = settings.get("providers", {})

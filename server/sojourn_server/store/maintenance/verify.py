@@ -159,7 +159,9 @@ class _Inspection:
             yield Flaw(f"journal {key}", "it has no row in sessions")
 
     async def _leftovers(self) -> AsyncIterator[Flaw]:
-        newer = ("cards", "feedback", "failures") if self._view.version >= 2 else ()
+        newer = (
+            ("cards", "feedback", "failures", "notifications") if self._view.version >= 2 else ()
+        )
         for table in ("labels", "snapshots", "blob_refs", *newer):
             async for row in self._view.stream(_STRAYS.format(table=table)):
                 drop = f"DELETE FROM {table} WHERE session = ?", [row]
