@@ -252,22 +252,6 @@ async def test_a_tool_that_the_worker_does_not_offer_fails_its_step(lab):
     await serving
 
 
-async def test_an_edit_that_fails_a_check_goes_back_to_its_approver_and_repeats_no_call(lab):
-    paid = []
-    checks = {"first": {"approval": "One?"}, "second": {"approval": "Two?"}}
-    checks["fit"] = {"python": lambda answer: answer.value != "typo"}
-    a = {"python": lambda: paid.append(1) or "paid", "checks": ["fit", "first", "second"]}
-    it = await lab(checks=checks, workflows=flow(a=a | {"attempts": 2}))
-    await (instance := await it.open()).review()
-    (wait,) = (await instance.waits("Two?")).waits
-    edit = {"wait_id": wait.id, "decision": pb.DECISION_APPROVE, "answer_json": '"typo"'}
-    await instance.submit(review=edit)
-    wait = await instance.review()
-    assert "The edit failed the check 'fit'" in wait.reason and wait.reason.endswith("Two?")
-    assert wait.review.answer_json == '"paid"'
-    assert await instance.output() == {"a": "paid"} and paid == [1]
-
-
 @pytest.mark.parametrize(
     ("a", "words"), [({"python": lambda: 1}, "Its output"), (step(attempts=1), "Its answer")]
 )

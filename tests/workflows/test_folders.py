@@ -4,12 +4,13 @@ import json
 
 import pytest
 
+from sojourn_server.config.commands import instance_name
 from sojourn_server.providers.builtin import own_folders
 from sojourn_server.testing import Clock
 from tests.harness import until
 from tests.workflows.support import flow
 
-NAME = own_folders.name_of("default", "i")
+NAME = instance_name("default", "i")
 
 
 def working(tmp_path, script="echo data > file", cwd="{instance}/below"):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from sojourn_server.config.commands import check_command
-from sojourn_server.core.workflows import placeholders
+from sojourn_server.core.workflows import definitions, placeholders
 from sojourn_server.errors import StartupError
 from sojourn_server.providers import Value
 from sojourn_server.providers.builtin.folders import working_folder
@@ -19,12 +19,14 @@ AWKWARD = "a b; $(touch made) `touch made` 'q' \"d\" \\ * {input.v}\né"
 
 
 def filled(command, value):
-    check_command(command, "")
+    check_command(command, "", {})
     return placeholders.fill_command(command, placeholders.among(value, {}))
 
 
 async def test_a_task_a_check_and_a_question_are_filled_once(lab, tmp_path):
-    task = 'Announce {input.v} {inputs.n.0} {inputs.n} as {"v": {input.v}} {x} {inputs.x} {input.x}'
+    task = (
+        'Announce {input.v} {inputs.n.0} {inputs.n} as {"v": {input.v}} {x} {inputs.x} {input.x()}'
+    )
     checks = {
         "touch": {"command": ["touch", "v{inputs.n.0}"], "cwd": str(tmp_path)},
         "ask": {"approval": "Ship {input.v}?"},
@@ -33,7 +35,7 @@ async def test_a_task_a_check_and_a_question_are_filled_once(lab, tmp_path):
     it = await lab(["Done."], checks=checks, workflows=workflows)
     instance = await it.open({"v": "{inputs.n}", "n": [1, None]})
     assert (await instance.review()).reason == "Ship {inputs.n}?"
-    wanted = 'Announce {inputs.n} 1 [1,null] as {"v": {inputs.n}} {x} {inputs.x} {input.x}\n'
+    wanted = 'Announce {inputs.n} 1 [1,null] as {"v": {inputs.n}} {x} {inputs.x} {input.x()}\n'
     assert it.model.requests[0].text.startswith(wanted) and (tmp_path / "v1").exists()
 
 
@@ -51,7 +53,7 @@ async def test_a_value_stays_one_argument(lab):
         (["rm", "{input}"], "-rf", "option"),
         (["head", "{input}"], -5, "option"),
         (["rm", "{input}.txt"], "--help", "option"),
-        (["rm", "{input.0}{input.1}"], ["", "-rf"], "inside its folder"),
+        (["rm", "{input.0}{input.1}"], ["", "-rf"], "is empty"),
         (["make", "VERSION={input}"], "$(shell touch made)", "only letters"),
         (["sed", "s/a/{input}/"], "b/;e touch made;s/a/a", "only letters"),
         (["pytest", "tests/{input}.py"], "../other", "inside its folder"),
@@ -159,6 +161,7 @@ async def test_a_folder_can_be_chosen_but_not_left(lab, tmp_path, name):
         assert await instance.output() == {"a": str(tmp_path / "one")}
     else:
         words = "there is no folder" if name in ("none", "x" * 300) else "its folder"
+        words = words if name else "is empty"
         assert words in (await instance.failure()).message
 
 
@@ -194,10 +197,52 @@ async def test_evidence_that_cannot_be_an_argument_is_feedback(lab):
     assert await (await it.open()).output() == "Two."
 
 
-async def test_a_command_does_not_run_with_an_input_that_its_call_lacks(lab):
-    a = {"command": ["echo", "--to={inputs.to}"], "inputs": {"to": "input"}, "review": "always"}
-    it = await lab(workflows=flow(a=a))
-    (wait,) = (await (instance := await it.open("staging")).waits()).waits
-    edit = {"wait_id": wait.id, "decision": "DECISION_APPROVE", "arguments_json": '{"ot": "live"}'}
-    await instance.submit(review=edit)
-    assert "{inputs.to} is absent" in (await instance.failure()).message
+@pytest.mark.parametrize("name", ["my file.txt", "a@b", "-x", "~$a (1).doc", "d/it's"])
+def test_a_path_that_begins_in_the_commands_folder_takes_any_files_name(name):
+    command = ["cp", "./{input}", "--to=./out/{input}.bak"]
+    assert filled(command, name)[1:] == [f"./{name}", f"--to=./out/{name}.bak"]
+
+
+@pytest.mark.parametrize(
+    ("command", "value", "words"),
+    [
+        (["rm", "./{input}"], "", "is empty"),
+        (["rm", "./{input}"], "a b/../../c", "inside its folder"),
+        (["rm", "./.{input}"], "./a", "inside its folder"),
+        (["ssh", "host", "cat", "./{input}"], "a; b", "only letters"),
+    ],
+)
+def test_such_a_path_neither_leaves_the_folder_nor_reaches_a_shell(command, value, words):
+    with pytest.raises(placeholders.Unfit, match=words):
+        filled(command, value)
+
+
+def test_a_variable_can_be_given_an_empty_value():
+    assert filled(["make", "VERSION={input}"], "") == ["make", "VERSION="]
+
+
+async def test_a_placeholder_in_env_is_refused(lab):
+    section = {"command": ["env"], "env": {"V": "v{input.v}"}}
+    for keys in ({"workflows": flow(a=section)}, {"c": section}):
+        with pytest.raises(StartupError, match=r"env\.V takes no placeholder"):
+            await lab(**keys)
+
+
+@pytest.mark.parametrize("field", ["{input.order}", "{inputs.all.order}"])
+async def test_an_absent_value_fails_a_step_before_a_model_or_a_person_is_asked(lab, field):
+    for task, question in (f"Refund {field}.", "Good?"), ("Refund it.", f"Refund {field}?"):
+        workflows = one_step(task=task, inputs={"all": "input"}, checks=["c"])
+        it = await lab([], c={"approval": question}, workflows=workflows)
+        assert f"{field} is absent" in (await (await it.open({"ordr": 7})).failure()).message
+        assert not it.model.requests
+
+
+async def test_an_instance_from_the_first_release_keeps_its_task(lab, monkeypatch):
+    def as_then(config, name, configured=definitions.configured):
+        (definition := configured(config, name)).ClearField("strict_placeholders")
+        return definition
+
+    monkeypatch.setattr(definitions, "configured", as_then)
+    it = await lab(["Done."], workflows=one_step(task="Explain {input.value}."))
+    await (await it.open({})).output()
+    assert it.model.requests[0].text == "Explain {input.value}."

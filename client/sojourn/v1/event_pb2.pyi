@@ -2315,10 +2315,13 @@ class AttemptOpened(google.protobuf.message.Message):
     INPUTS_JSON_FIELD_NUMBER: builtins.int
     REQUIREMENTS_FIELD_NUMBER: builtins.int
     CALL_FIELD_NUMBER: builtins.int
+    CALLEE_FIELD_NUMBER: builtins.int
     step: builtins.str
     """The step."""
     inputs_json: builtins.str
     """The bound inputs, as an object."""
+    callee: builtins.str
+    """Opaque to clients: a digest of the function, command or tool that the call is for."""
     @property
     def attempt(self) -> sojourn.v1.workflow_pb2.Attempt:
         """The attempt's number, its participant and its citations."""
@@ -2339,9 +2342,10 @@ class AttemptOpened(google.protobuf.message.Message):
         inputs_json: builtins.str = ...,
         requirements: collections.abc.Iterable[builtins.str] | None = ...,
         call: sojourn.v1.tool_pb2.ToolCall | None = ...,
+        callee: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["attempt", b"attempt", "call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "call", b"call", "inputs_json", b"inputs_json", "requirements", b"requirements", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "call", b"call", "callee", b"callee", "inputs_json", b"inputs_json", "requirements", b"requirements", "step", b"step"]) -> None: ...
 
 global___AttemptOpened = AttemptOpened
 

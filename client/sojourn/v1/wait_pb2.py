@@ -27,7 +27,7 @@ from sojourn.v1 import common_pb2 as sojourn_dot_v1_dot_common__pb2
 from sojourn.v1 import tool_pb2 as sojourn_dot_v1_dot_tool__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/wait.proto\x12\nsojourn.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17sojourn/v1/common.proto\x1a\x15sojourn/v1/tool.proto\"\xf8\x03\n\x04Wait\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10\x63hild_session_id\x18\x04 \x01(\t\x12\x0c\n\x04turn\x18\x05 \x01(\r\x12\x0c\n\x04step\x18\x06 \x01(\t\x12(\n\x06review\x18\n \x01(\x0b\x32\x16.sojourn.v1.ReviewWaitH\x00\x12\x31\n\x0b\x63lient_tool\x18\x0b \x01(\x0b\x32\x1a.sojourn.v1.ClientToolWaitH\x00\x12.\n\treconcile\x18\x0c \x01(\x0b\x32\x19.sojourn.v1.ReconcileWaitH\x00\x12,\n\x08provider\x18\r \x01(\x0b\x32\x18.sojourn.v1.ProviderWaitH\x00\x12(\n\x06outage\x18\x0e \x01(\x0b\x32\x16.sojourn.v1.OutageWaitH\x00\x12,\n\x08question\x18\x0f \x01(\x0b\x32\x18.sojourn.v1.QuestionWaitH\x00\x12(\n\x06worker\x18\x10 \x01(\x0b\x32\x16.sojourn.v1.WorkerWaitH\x00\x12(\n\x06secret\x18\x11 \x01(\x0b\x32\x16.sojourn.v1.SecretWaitH\x00\x42\x06\n\x04kind\"\xa7\x01\n\nReviewWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12%\n\x05stage\x18\x02 \x01(\x0e\x32\x16.sojourn.v1.GuardStage\x12\x13\n\x0bsubject_seq\x18\x03 \x01(\x04\x12\r\n\x05\x63heck\x18\x04 \x01(\t\x12\x13\n\x0b\x61nswer_json\x18\x05 \x01(\t\x12\x15\n\revidence_json\x18\x06 \x01(\t\"W\n\x0e\x43lientToolWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12\x0f\n\x07\x63laimed\x18\x02 \x01(\x08\x12\x10\n\x08\x66or_user\x18\x03 \x01(\x08\"g\n\nWorkerWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tworker_id\x18\x03 \x01(\t\x12\x14\n\x0csecret_names\x18\n \x03(\t\"Q\n\nSecretWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12\r\n\x05names\x18\x02 \x03(\t\x12\x10\n\x08\x66or_user\x18\x03 \x01(\x08\"3\n\rReconcileWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\"f\n\x0cQuestionWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x03 \x03(\t\x12\x13\n\x0bschema_json\x18\x04 \x01(\t\"\x1c\n\x0cProviderWait\x12\x0c\n\x04name\x18\x01 \x01(\t\"s\n\nOutageWait\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x13.sojourn.v1.Failure\x12\x30\n\x0cgive_up_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp*\x85\x01\n\nGuardStage\x12\x1b\n\x17GUARD_STAGE_UNSPECIFIED\x10\x00\x12\x15\n\x11GUARD_STAGE_INPUT\x10\x01\x12\x14\n\x10GUARD_STAGE_TOOL\x10\x02\x12\x16\n\x12GUARD_STAGE_OUTPUT\x10\x03\x12\x15\n\x11GUARD_STAGE_CHECK\x10\x04*\xc8\x01\n\x0bWaitOutcome\x12\x1c\n\x18WAIT_OUTCOME_UNSPECIFIED\x10\x00\x12\x19\n\x15WAIT_OUTCOME_APPROVED\x10\x01\x12\x17\n\x13WAIT_OUTCOME_DENIED\x10\x02\x12\x1a\n\x16WAIT_OUTCOME_SATISFIED\x10\x03\x12\x18\n\x14WAIT_OUTCOME_EXPIRED\x10\x04\x12\x1a\n\x16WAIT_OUTCOME_WITHDRAWN\x10\x05\x12\x15\n\x11WAIT_OUTCOME_LOST\x10\x06\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sojourn/v1/wait.proto\x12\nsojourn.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17sojourn/v1/common.proto\x1a\x15sojourn/v1/tool.proto\"\xf8\x03\n\x04Wait\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10\x63hild_session_id\x18\x04 \x01(\t\x12\x0c\n\x04turn\x18\x05 \x01(\r\x12\x0c\n\x04step\x18\x06 \x01(\t\x12(\n\x06review\x18\n \x01(\x0b\x32\x16.sojourn.v1.ReviewWaitH\x00\x12\x31\n\x0b\x63lient_tool\x18\x0b \x01(\x0b\x32\x1a.sojourn.v1.ClientToolWaitH\x00\x12.\n\treconcile\x18\x0c \x01(\x0b\x32\x19.sojourn.v1.ReconcileWaitH\x00\x12,\n\x08provider\x18\r \x01(\x0b\x32\x18.sojourn.v1.ProviderWaitH\x00\x12(\n\x06outage\x18\x0e \x01(\x0b\x32\x16.sojourn.v1.OutageWaitH\x00\x12,\n\x08question\x18\x0f \x01(\x0b\x32\x18.sojourn.v1.QuestionWaitH\x00\x12(\n\x06worker\x18\x10 \x01(\x0b\x32\x16.sojourn.v1.WorkerWaitH\x00\x12(\n\x06secret\x18\x11 \x01(\x0b\x32\x16.sojourn.v1.SecretWaitH\x00\x42\x06\n\x04kind\"\xb8\x01\n\nReviewWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12%\n\x05stage\x18\x02 \x01(\x0e\x32\x16.sojourn.v1.GuardStage\x12\x13\n\x0bsubject_seq\x18\x03 \x01(\x04\x12\r\n\x05\x63heck\x18\x04 \x01(\t\x12\x13\n\x0b\x61nswer_json\x18\x05 \x01(\t\x12\x15\n\revidence_json\x18\x06 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x07 \x01(\t\"W\n\x0e\x43lientToolWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12\x0f\n\x07\x63laimed\x18\x02 \x01(\x08\x12\x10\n\x08\x66or_user\x18\x03 \x01(\x08\"g\n\nWorkerWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tworker_id\x18\x03 \x01(\t\x12\x14\n\x0csecret_names\x18\n \x03(\t\"Q\n\nSecretWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12\r\n\x05names\x18\x02 \x03(\t\x12\x10\n\x08\x66or_user\x18\x03 \x01(\x08\"3\n\rReconcileWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\"f\n\x0cQuestionWait\x12\"\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.ToolCall\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x03 \x03(\t\x12\x13\n\x0bschema_json\x18\x04 \x01(\t\"\x1c\n\x0cProviderWait\x12\x0c\n\x04name\x18\x01 \x01(\t\"s\n\nOutageWait\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x13.sojourn.v1.Failure\x12\x30\n\x0cgive_up_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp*\x85\x01\n\nGuardStage\x12\x1b\n\x17GUARD_STAGE_UNSPECIFIED\x10\x00\x12\x15\n\x11GUARD_STAGE_INPUT\x10\x01\x12\x14\n\x10GUARD_STAGE_TOOL\x10\x02\x12\x16\n\x12GUARD_STAGE_OUTPUT\x10\x03\x12\x15\n\x11GUARD_STAGE_CHECK\x10\x04*\xc8\x01\n\x0bWaitOutcome\x12\x1c\n\x18WAIT_OUTCOME_UNSPECIFIED\x10\x00\x12\x19\n\x15WAIT_OUTCOME_APPROVED\x10\x01\x12\x17\n\x13WAIT_OUTCOME_DENIED\x10\x02\x12\x1a\n\x16WAIT_OUTCOME_SATISFIED\x10\x03\x12\x18\n\x14WAIT_OUTCOME_EXPIRED\x10\x04\x12\x1a\n\x16WAIT_OUTCOME_WITHDRAWN\x10\x05\x12\x15\n\x11WAIT_OUTCOME_LOST\x10\x06\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,26 +35,26 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sojourn.v1.wait_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
-  _globals['_GUARDSTAGE']._serialized_start=1377
-  _globals['_GUARDSTAGE']._serialized_end=1510
-  _globals['_WAITOUTCOME']._serialized_start=1513
-  _globals['_WAITOUTCOME']._serialized_end=1713
+  _globals['_GUARDSTAGE']._serialized_start=1394
+  _globals['_GUARDSTAGE']._serialized_end=1527
+  _globals['_WAITOUTCOME']._serialized_start=1530
+  _globals['_WAITOUTCOME']._serialized_end=1730
   _globals['_WAIT']._serialized_start=119
   _globals['_WAIT']._serialized_end=623
   _globals['_REVIEWWAIT']._serialized_start=626
-  _globals['_REVIEWWAIT']._serialized_end=793
-  _globals['_CLIENTTOOLWAIT']._serialized_start=795
-  _globals['_CLIENTTOOLWAIT']._serialized_end=882
-  _globals['_WORKERWAIT']._serialized_start=884
-  _globals['_WORKERWAIT']._serialized_end=987
-  _globals['_SECRETWAIT']._serialized_start=989
-  _globals['_SECRETWAIT']._serialized_end=1070
-  _globals['_RECONCILEWAIT']._serialized_start=1072
-  _globals['_RECONCILEWAIT']._serialized_end=1123
-  _globals['_QUESTIONWAIT']._serialized_start=1125
-  _globals['_QUESTIONWAIT']._serialized_end=1227
-  _globals['_PROVIDERWAIT']._serialized_start=1229
-  _globals['_PROVIDERWAIT']._serialized_end=1257
-  _globals['_OUTAGEWAIT']._serialized_start=1259
-  _globals['_OUTAGEWAIT']._serialized_end=1374
+  _globals['_REVIEWWAIT']._serialized_end=810
+  _globals['_CLIENTTOOLWAIT']._serialized_start=812
+  _globals['_CLIENTTOOLWAIT']._serialized_end=899
+  _globals['_WORKERWAIT']._serialized_start=901
+  _globals['_WORKERWAIT']._serialized_end=1004
+  _globals['_SECRETWAIT']._serialized_start=1006
+  _globals['_SECRETWAIT']._serialized_end=1087
+  _globals['_RECONCILEWAIT']._serialized_start=1089
+  _globals['_RECONCILEWAIT']._serialized_end=1140
+  _globals['_QUESTIONWAIT']._serialized_start=1142
+  _globals['_QUESTIONWAIT']._serialized_end=1244
+  _globals['_PROVIDERWAIT']._serialized_start=1246
+  _globals['_PROVIDERWAIT']._serialized_end=1274
+  _globals['_OUTAGEWAIT']._serialized_start=1276
+  _globals['_OUTAGEWAIT']._serialized_end=1391
 # @@protoc_insertion_point(module_scope)

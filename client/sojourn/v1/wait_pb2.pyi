@@ -196,6 +196,7 @@ class ReviewWait(google.protobuf.message.Message):
     CHECK_FIELD_NUMBER: builtins.int
     ANSWER_JSON_FIELD_NUMBER: builtins.int
     EVIDENCE_JSON_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
     stage: global___GuardStage.ValueType
     """What is under review."""
     subject_seq: builtins.int
@@ -206,6 +207,8 @@ class ReviewWait(google.protobuf.message.Message):
     """At the check stage: the answer in question."""
     evidence_json: builtins.str
     """At the check stage: an object with the evidence that was taken for the check, if it has any."""
+    command: builtins.str
+    """Where the call is a workflow's command step: its folder and command line, quoted as for a shell."""
     @property
     def call(self) -> sojourn.v1.tool_pb2.ToolCall:
         """The call in question, at the tool stage."""
@@ -219,9 +222,10 @@ class ReviewWait(google.protobuf.message.Message):
         check: builtins.str = ...,
         answer_json: builtins.str = ...,
         evidence_json: builtins.str = ...,
+        command: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer_json", b"answer_json", "call", b"call", "check", b"check", "evidence_json", b"evidence_json", "stage", b"stage", "subject_seq", b"subject_seq"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_json", b"answer_json", "call", b"call", "check", b"check", "command", b"command", "evidence_json", b"evidence_json", "stage", b"stage", "subject_seq", b"subject_seq"]) -> None: ...
 
 global___ReviewWait = ReviewWait
 

@@ -107,6 +107,7 @@ class WorkflowDefinition(google.protobuf.message.Message):
     MAX_PARALLEL_FIELD_NUMBER: builtins.int
     PARTICIPANTS_FIELD_NUMBER: builtins.int
     MAX_TOKENS_FIELD_NUMBER: builtins.int
+    STRICT_PLACEHOLDERS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name in the server's config."""
     output: builtins.str
@@ -115,6 +116,10 @@ class WorkflowDefinition(google.protobuf.message.Message):
     """The most steps under way at once."""
     max_tokens: builtins.int
     """The most tokens for all of its participants and checks together, or 0 for no limit."""
+    strict_placeholders: builtins.bool
+    """Whether a placeholder of a task fails its step if the value is absent. An instance that release
+    0.1.0 opened lacks this, since its tasks were written as plain text.
+    """
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepDefinition]:
         """Each after the steps that it needs."""
@@ -132,8 +137,9 @@ class WorkflowDefinition(google.protobuf.message.Message):
         max_parallel: builtins.int = ...,
         participants: collections.abc.Mapping[builtins.str, sojourn.v1.agent_pb2.AgentSpec] | None = ...,
         max_tokens: builtins.int = ...,
+        strict_placeholders: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_parallel", b"max_parallel", "max_tokens", b"max_tokens", "name", b"name", "output", b"output", "participants", b"participants", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_parallel", b"max_parallel", "max_tokens", b"max_tokens", "name", b"name", "output", b"output", "participants", b"participants", "steps", b"steps", "strict_placeholders", b"strict_placeholders"]) -> None: ...
 
 global___WorkflowDefinition = WorkflowDefinition
 

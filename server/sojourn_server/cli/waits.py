@@ -48,6 +48,8 @@ async def subject(client: sojourn.AsyncClient, session_id: str, wait: pb.Wait) -
     """Returns the whole call or text under review, since nobody should approve it unseen."""
     if wait.HasField("question"):
         return wait.question.text
+    if wait.review.command:
+        return f"{call_text(wait.review.call)}\nruns: {wait.review.command}"
     if not wait.HasField("review") or wait.review.stage == pb.GUARD_STAGE_TOOL:
         return call_text(call_of(wait))
     if wait.review.stage == pb.GUARD_STAGE_CHECK:

@@ -56,7 +56,7 @@ class Check(Binding, frozen=True):
             raise ValueError(f"judge must be written as PROVIDER:MODEL, not {self.judge!r}")
         if self.judge and not self.criteria.strip():
             raise ValueError("a judge needs criteria")
-        check_command(self.command, self.cwd)
+        check_command(self.command, self.cwd, self.env)
 
 
 class Evidence(Binding, frozen=True):

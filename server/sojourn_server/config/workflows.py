@@ -1,6 +1,7 @@
 """The [workflows.NAME] sections."""
 
 import graphlib
+import hashlib
 import re
 from collections.abc import Collection, Iterator
 from typing import Annotated, Any, NamedTuple
@@ -9,7 +10,7 @@ import msgspec
 
 from sojourn_server.config import faults
 from sojourn_server.config.agents import Tokens
-from sojourn_server.config.commands import check_command
+from sojourn_server.config.commands import WHOLE_INPUT, check_command, fields_in
 from sojourn_server.config.fields import Bindable, Count, Function, Section
 from sojourn_server.config.tools import ToolSection, check_review
 
@@ -87,11 +88,45 @@ class Step(ToolSection, frozen=True):
         if self.background:
             raise ValueError("background is for an agent's tools: later steps need the result")
         check_review(self.review, ("always", "never"))
-        check_command(self.command, self.cwd)
+        check_command(self.command, self.cwd, self.env)
         if self.max_parallel and self.for_each is None:
             raise ValueError("max_parallel goes with for_each")
         if self.for_each is not None and ITEM in self.inputs:
             raise ValueError(f"for_each gives the input {ITEM!r}, so no other may have that name")
+        self._check_implied_inputs()
+
+    def _check_implied_inputs(self) -> None:
+        """A reviewer's edit of an argument must reach every placeholder that has its name."""
+        meanings = {name: text.rstrip("?") for name, text in self.inputs.items()}
+        meanings |= {} if self.for_each is None else {ITEM: f"an item of {self.for_each}"}
+        for name, path in self._input_fields():
+            if meanings.setdefault(name, source := ".".join(["input", *path])) != source:
+                raise ValueError(
+                    f"{{{source}}} would be its call's argument {name!r}, which is already "
+                    f"{meanings[name]}: give it another name in inputs"
+                )
+
+    def _input_fields(self) -> Iterator[tuple[str, list[str]]]:
+        for match in (m for text in (*self.command, self.cwd) for m in fields_in(text)):
+            source, *path = match[1].split(".")
+            if source == "input":
+                yield path[0] if path else WHOLE_INPUT, path[:1]
+
+    @property
+    def implied_inputs(self) -> dict[str, list[str]]:
+        """By name, the paths of those parts of the workflow's input that its command has."""
+        return dict(self._input_fields())
+
+    @property
+    def callee(self) -> str:
+        """A digest of what it calls. An approval holds for that alone."""
+        function = self.python
+        if not isinstance(function, str | None):
+            named = function if hasattr(function, "__qualname__") else type(function)
+            function = f"{named.__module__}:{named.__qualname__}"
+        env = sorted(self.env.items()), sorted(self.env_from.items())
+        called = msgspec.json.encode([function, self.tool, self.command, self.cwd, env])
+        return hashlib.sha256(called).hexdigest()[:32]
 
     @property
     def input_names(self) -> list[str]:

@@ -191,6 +191,15 @@ class Policy:
         own_name = tool_of_step(state.flow.definition.name, name.partition(".")[0])
         return self.step_tools.get(own_name) if section else None
 
+    def has_other_callee(self, state: State, name: str) -> bool:
+        """Whether a step calls something else by now than its last call was made for."""
+        section = self.step_section(state, name)
+        return section is not None and section.callee != state.flow.steps[name].callee
+
+    def call_rule(self, state: State, name: str) -> ToolRule | None:
+        """The rule of a step's last call, which a change of its callee leaves with no tool."""
+        return None if self.has_other_callee(state, name) else self.step_rule(state, name)
+
     def named_tool(self, tool: str) -> ToolRule | None:
         """Finds a step's `tool`. An MCP server's may be named with its prefix or without."""
         source, _, name = tool.partition(".")

@@ -7,13 +7,14 @@ from sojourn import v1 as pb
 from sojourn.adapter.values import Reading, Writer, as_text
 from sojourn.text import spellings, without_values
 from sojourn_server.config import Config, faults
+from sojourn_server.config.commands import instance_name, with_instance
 from sojourn_server.config.workflows import Step, tool_of_step
 from sojourn_server.core import schemas
-from sojourn_server.core.workflows import placeholders
+from sojourn_server.core.workflows import placeholders, programs
 from sojourn_server.core.workflows.calls import MAX_OUTPUT_BYTES
 from sojourn_server.errors import StartupError
 from sojourn_server.hooks import Context
-from sojourn_server.providers.builtin.folders import fixed_folder, with_instance, working_folder
+from sojourn_server.providers.builtin.folders import fixed_folder, working_folder
 from sojourn_server.providers.builtin.processes import Ended, Runner, ending
 from sojourn_server.providers.results import Trouble
 from sojourn_server.providers.sections import named_in_errors
@@ -76,27 +77,16 @@ class _Command:
                 raise ValueError(f"secrets: {name!r} is no name for an environment variable")
 
     async def run(self, arguments_json: str, context: Context) -> pb.ToolResult:
-        step, given = self._step, schemas.parse(arguments_json)
-        # The call has the values from the workflow's input under their placeholders.
-        inputs = {key: value for key, value in given.items() if not key.startswith("{input")}
-        # A reviewer's edit, or an instance that is older than the config, can lack an input.
-        lacking = set(step.input_names).difference(inputs)
-
-        def look_up(field: str) -> Any:
-            source, *path = field.split(".")
-            if source == "input":
-                return given.get(f"{{{field}}}", placeholders.ABSENT)
-            if path and path[0] in lacking:
-                return placeholders.ABSENT
-            return placeholders.among(None, inputs)(field)
-
+        step, arguments = self._step, schemas.parse(arguments_json)
+        look_up = programs.among(step, arguments)
+        named = with_instance(step.command, instance_name(context.tenant, context.session_id))
         secrets = {name: context.secrets[name] for name in step.secrets or ()}
         own = {"SOJOURN_INSTANCE": context.session_id}
         own["SOJOURN_IDEMPOTENCY_KEY"] = context.idempotency_key
         try:
-            command = placeholders.fill_command(with_instance(step.command, context), look_up)
+            command = placeholders.fill_command(named, look_up)
             cwd = working_folder(self._config, step.cwd, look_up, context)
-            env, stdin = self._env | secrets | own, schemas.as_json(inputs)
+            env, stdin = self._env | secrets | own, schemas.as_json(arguments)
             ended = await self._runner.run(command, env, stdin, cwd, step.timeout)
         except (placeholders.Unfit, Trouble) as error:
             return results.failed(f"Not run: {error}.")

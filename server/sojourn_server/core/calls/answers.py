@@ -10,7 +10,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.turn import turns
 from sojourn_server.core.units import millis
 from sojourn_server.core.waits import WAITS, WaitKind
-from sojourn_server.core.workflows import reconciling, steps
+from sojourn_server.core.workflows import programs, reconciling, steps
 from sojourn_server.errors import Code, Fault, invalid
 
 CLIENT_TOOL_TIMEOUT_MS = 10 * 60 * 1000
@@ -75,7 +75,11 @@ def _read_edit(
     if not approved or rule is None:
         raise invalid("review.arguments_json", "only goes with the approval of a known tool's call")
     edit = arguments.read_edit(arguments_json, wait.review.call, rule.definition.parameters_json)
-    if problem := clearance.argument_problem(edit.arguments_json, rule):
+    section = draft.policy.step_section(draft.state, wait.step) if wait.step else None
+    problem = clearance.argument_problem(edit.arguments_json, rule)
+    if problem := problem or programs.problem_with_edit(
+        section, wait.review.call, edit.arguments_json
+    ):
         raise invalid("review.arguments_json", f"is invalid: {problem}")
     return edit
 

@@ -7,6 +7,7 @@ from sojourn_server.core.calls.state import CallPhase, OpenCall
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import ToolRule, permits
 from sojourn_server.core.turn import limits, turns
+from sojourn_server.core.workflows import placeholders, programs
 from sojourn_server.text import quoted, shorten
 
 # A worker's call must fit into a response of gRPC's default size, with its context.
@@ -16,7 +17,7 @@ _MAX_LOST_WORKERS = 3
 
 def rule_for(draft: Draft, call: OpenCall) -> ToolRule | None:
     if call.step:
-        return draft.policy.step_rule(draft.state, call.step)
+        return draft.policy.call_rule(draft.state, call.step)
     state = draft.state.seen_by(call)
     configured = state.agent.name in draft.policy.config.agents
     return draft.policy.tools_of(state).get(call.call.name) if configured else None
@@ -66,9 +67,22 @@ def seek_consent(draft: Draft, call: OpenCall, rule: ToolRule) -> None:
             draft.emit_for(call, pb.GuardStarted(call_id=call.call.id))
         return
     review = pb.ReviewWait(call=call.call, stage=pb.GUARD_STAGE_TOOL)
+    try:
+        review.command = command_of(draft, call)
+    except placeholders.Unfit as error:
+        if call.started:
+            results.abandon(draft, call, call.cut_by)
+        else:
+            results.close(draft, call, pb.TOOL_OUTCOME_FAILED, f"Not run: {error}.")
+        return
     reason = _review_reason(draft, call, rule) or ""
     expire_time = waits.expiry(draft, rule.review_timeout)
     waits.start(draft, pb.Wait(reason=reason, review=review, expire_time=expire_time))
+
+
+def command_of(draft: Draft, call: OpenCall) -> str:
+    section = draft.policy.step_section(draft.state, call.step) if call.step else None
+    return programs.line(section, call.call.arguments_json, draft.tenant, draft.session_id)
 
 
 def _lacks_verdict(draft: Draft, call: OpenCall, rule: ToolRule) -> bool:

@@ -11,6 +11,12 @@ from sojourn_server.slices import paced
 def end_their_reviews(draft: Draft) -> None:
     """Nobody should be asked to approve what cannot run, or be told that they have."""
     state, rules = draft.state, dispatch.Rules(draft)
+    steps = [call for call in state.turn.calls.values() if call.step] if state.runs_workflow else []
+    for call in paced([] if draft.facts.is_ahead else steps):
+        wait = state.waits.get(call.wait_id)
+        is_asked = wait is not None and wait.WhichOneof("kind") in ("review", "reconcile")
+        if is_asked and draft.policy.has_other_callee(state, call.step):
+            results.abandon(draft, call, "the config has changed what its step calls")
     for wait in paced([wait for wait in state.waits.values() if wait.review.call.id]):
         call = state.call(wait.review.call.id)
         if rules.of(call) or _may_come_back(draft, call):

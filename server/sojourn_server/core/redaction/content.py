@@ -23,7 +23,7 @@ REPLACED: dict[type[Message], tuple[str, ...]] = {
     pb.AnswerRejected: ("reason",),
     pb.GuardDecided: ("reason",),
     pb.Wait: ("reason",),
-    pb.ReviewWait: ("answer_json", "evidence_json"),
+    pb.ReviewWait: ("answer_json", "evidence_json", "command"),
     pb.QuestionWait: ("text",),
     pb.WaitEnded: ("comment", "answer"),
     pb.ContextReset: ("summary",),

@@ -139,7 +139,11 @@ def adopt(draft: Draft, source: ties.Source) -> None:
     offered = [wait for wait in state.waits.values() if wait.HasField("client_tool")]
     unclaimed = [wait for wait in offered if not wait.client_tool.claimed]
     # A worker that holds one of these calls answers to the original, so here the call is cut.
-    for wait_id in [*(wait.id for wait in unclaimed), *state.worker_calls]:
+    # Only this server can say which command a step's review is about, so it asks anew.
+    of_steps = [wait for wait in state.waits.values() if wait.step and wait.review.call.id]
+    sections = ((wait, policy.step_section(state, wait.step)) for wait in of_steps)
+    commands = [wait for wait, section in sections if section is None or section.command]
+    for wait_id in [*(wait.id for wait in (*unclaimed, *commands)), *state.worker_calls]:
         waits.withdraw(draft, wait_id)
     suspend(draft)
 

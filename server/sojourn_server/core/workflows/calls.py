@@ -3,17 +3,14 @@
 In between it is a call like any other of the turn, so reviews, workers and `on_crash` apply.
 """
 
-from typing import Any
-
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.config.commands import fields_in
 from sojourn_server.config.workflows import Step as Section
 from sojourn_server.core import schemas
 from sojourn_server.core.calls import arguments
 from sojourn_server.core.draft import Draft
-from sojourn_server.core.workflows import placeholders, values
+from sojourn_server.core.workflows import programs, values
 from sojourn_server.core.workflows.state import Step
 from sojourn_server.errors import Code, Fault
 from sojourn_server.text import shorten, start_and_end
@@ -61,8 +58,9 @@ def open_call(draft: Draft, step: Step, opened: pb.AttemptOpened) -> None:
     inputs_json = opened.inputs_json
     rule, section = draft.policy.step_rule(draft.state, step.name), _section(draft, step)
     assert rule and section, "a call with no tool"
-    if named := _named_input(draft, step, section):
-        inputs_json = schemas.as_json(schemas.parse(inputs_json) | named)
+    if section.implied_inputs:
+        given = values.workflow_input(draft, step)
+        inputs_json = programs.arguments_of(section, inputs_json, given)
     reading = arguments.read(inputs_json, rule.definition.parameters_json)
     call = pb.ToolCall(
         id=f"call_{draft.next_seq}_0",
@@ -71,25 +69,13 @@ def open_call(draft: Draft, step: Step, opened: pb.AttemptOpened) -> None:
         left_out_json=reading.left_out_json,
     )
     opened.call.CopyFrom(call)
+    opened.callee = section.callee
     draft.emit(opened)
-
-
-def _named_input(draft: Draft, step: Step, section: Section) -> dict[str, Any]:
-    """What a command names of the workflow's input goes in the call, where a reviewer sees it.
-
-    The call holds values only. The program and its options come from the config as it runs.
-    """
-    found = (m for text in (*section.command, section.cwd) for m in fields_in(text))
-    if not (own := [match for match in found if match[1].partition(".")[0] == "input"]):
-        return {}
-    look_up = placeholders.among(values.workflow_input(draft, step), {})
-    named = {match[0]: look_up(match[1]) for match in own}
-    return {key: value for key, value in named.items() if value is not placeholders.ABSENT}
 
 
 def conclude(draft: Draft, step: Step) -> pb.Failure | None:
     """Makes the call's result an answer or a failed attempt, or else says why the step fails."""
-    result, rule = step.result, draft.policy.step_rule(draft.state, step.name)
+    result, rule = step.result, draft.policy.call_rule(draft.state, step.name)
     assert result is not None
     if result.outcome == pb.TOOL_OUTCOME_SUCCEEDED:
         try:
@@ -103,7 +89,7 @@ def conclude(draft: Draft, step: Step) -> pb.Failure | None:
     if result.outcome == pb.TOOL_OUTCOME_DENIED:
         return Fault(Code.PERMISSION_DENIED, "CALL_DENIED", said).failure
     if rule is None and (is_unknown or result.outcome == pb.TOOL_OUTCOME_SKIPPED):
-        # Only the tool's section can say what follows, so the step waits for that to come back.
+        # Only the tool's section can say what follows, so the step takes the one that is next.
         draft.emit(pb.AttemptClosed(step=step.name))
     elif rule and is_unknown and (rule.on_crash == "report" or is_last):
         return Fault(Code.ABORTED, "OUTCOME_UNKNOWN", said).failure

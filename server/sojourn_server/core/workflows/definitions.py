@@ -21,6 +21,7 @@ def configured(config: Config, name: str) -> pb.WorkflowDefinition:
         output=workflow.output,
         max_parallel=workflow.max_parallel,
         max_tokens=workflow.max_tokens,
+        strict_placeholders=True,
         participants={
             participant: spec.configured_spec(agent, config.agents[agent])
             for participant, agent in workflow.agents.items()

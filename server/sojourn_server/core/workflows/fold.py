@@ -96,6 +96,7 @@ def attempt_opened(state: State, event: pb.Event, body: pb.AttemptOpened) -> Non
     state.flow.input_size += sum(record.ByteSize() for record in body.attempt.records)
     if body.call.id:
         state.flow.input_size += utf8_size(body.call.arguments_json)
+        step.callee = body.callee
         _open_call(state, event, step, body.call)
 
 
@@ -169,7 +170,7 @@ def step_finished(state: State, event: pb.Event, body: pb.StepFinished) -> None:
     step = flow.steps[body.step]
     assert not step.call_id and not (step.items and step.items.open), "a step ended at work"
     step.provider_effect = end_effect(state, step.provider_effect)
-    step.finished, step.skip_reason, step.result = True, body.skip_reason, None
+    step.finished, step.skip_reason, step.result, step.callee = True, body.skip_reason, None, ""
     del flow.open[step.name]
     flow.output_size += utf8_size(step.answer_json)
     if body.HasField("failure"):

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from sojourn_server.config.bindings import stays_inside
-from sojourn_server.config.commands import PLACEHOLDER, WHOLE, fields_in
+from sojourn_server.config.commands import PLACEHOLDER, WHOLE, fields_in, reaches_a_shell
 from sojourn_server.text import quoted
 
 ABSENT = object()
@@ -25,6 +25,9 @@ _MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 # Compilers, pytest and many others read more arguments from the file that follows an @.
 _OPTION_MARKS = ("-", "+", "@")
 _UPWARDS = re.compile(r"(?<![^/=:,@])\.\.(?![^/:,])")
+_PATH = re.compile(r"(?:--\w[\w-]*=)?\./")
+_ASSIGNMENT = re.compile(rf"[\w.-]+={PLACEHOLDER.pattern}")
+_NAMES = re.compile(r"[\w.-]+")
 _PLAIN = re.compile(r"[\w./+-]+")
 
 
@@ -55,6 +58,13 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
+def check_text(template: str, look_up: Lookup) -> None:
+    """Code such as `{input.trim()}` names no value, and so cannot lack one."""
+    for match in PLACEHOLDER.finditer(template):
+        if _NAMES.fullmatch(match[1]) and look_up(match[1]) is ABSENT:
+            raise Unfit(f"{match[0]} is absent")
+
+
 def fill_text(template: str, look_up: Lookup) -> str:
     def filling(match: re.Match[str]) -> str:
         value = look_up(match[1])
@@ -80,9 +90,11 @@ def _fill(argument: str, look_up: Lookup, write: Callable[[re.Match[str], str], 
 def fill_command(command: Sequence[str], look_up: Lookup) -> list[str]:
     """Each argument stays one, and only the template can make it an option."""
     filled = [command[0]]
-    for template in command[1:]:
+    for place, template in enumerate(command[1:], 1):
         if WHOLE.fullmatch(template):
             argument = _fill(template, look_up, lambda _, text: text)
+        elif _PATH.match(template) and not reaches_a_shell(command[:place]):
+            argument = fill_folder(template, look_up)
         else:
             argument = _fill_path(template, look_up, _plain)
         # An earlier "--" is no help: it may end the options of a program that only runs another.
@@ -99,10 +111,10 @@ def fill_command(command: Sequence[str], look_up: Lookup) -> list[str]:
 
 def _plain(match: re.Match[str], text: str) -> str:
     """Even a word can be code, as `NAME=VALUE` is to make, so a part of one has no syntax."""
-    if not _PLAIN.fullmatch(text):
+    if text and not _PLAIN.fullmatch(text):
         raise Unfit(
             f"{match[0]} is joined to other text, so it can hold only letters, digits and _ . / + -"
-            ". As an argument of its own it can be any text"
+            '. As an argument of its own, or in a path that begins with "./", it can be any text'
         )
     return text
 
@@ -115,8 +127,14 @@ def _fill_path(template: str, look_up: Lookup, write: Callable[[re.Match[str], s
     """No value leads out of the folder that is written before it."""
 
     def part(match: re.Match[str], text: str) -> str:
-        if not text or text.startswith("~") or not stays_inside(text):
-            raise Unfit(f"{match[0]} must be a path that stays inside its folder")
+        if not (text or _ASSIGNMENT.fullmatch(template)):
+            raise Unfit(f"{match[0]} is empty, so {template} would name something else")
+        is_home = text.startswith("~") and not template[: match.start()].endswith("/")
+        if is_home or not stays_inside(text):
+            raise Unfit(
+                f"{match[0]} is joined to other text, which may be a path that must stay inside "
+                "its folder. So it cannot begin with / or ~, or lead up by .."
+            )
         return write(match, text)
 
     filled = _fill(template, look_up, part)

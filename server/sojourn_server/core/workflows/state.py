@@ -111,6 +111,8 @@ class Step:
     items: Items | None = None
     skip_reason: str = ""
     call_id: str = ""
+    callee: str = ""
+    """What the config said that it calls, when its last call was made."""
     result: pb.ToolResult | None = None
     in_doubt: bool = False
     """Whether its last call may have taken effect, though it has no result that says so."""

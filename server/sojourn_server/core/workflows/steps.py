@@ -237,8 +237,9 @@ def open_attempt(
     """The assignment and what its answer must pass go into one commit."""
     flow, definition = draft.state.flow, step.definition
     task = _task(draft, step, inputs_json) if definition.participant else ""
-    if excess := sizes.too_much_input(flow, inputs_json, task or inputs_json):
-        fail_step(draft, step, excess.failure)
+    excess = sizes.too_much_input(flow, inputs_json, task or inputs_json)
+    if fault := excess or values.absent_in_task(draft, step, inputs_json):
+        fail_step(draft, step, fault.failure)
         return
     attempt = pb.Attempt(number=len(step.attempts) + 1, citations=citations, records=records)
     opened = pb.AttemptOpened(

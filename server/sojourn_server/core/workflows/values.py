@@ -145,6 +145,16 @@ def own_inputs(draft: Draft, step: Step) -> dict[str, Any]:
     return inputs
 
 
+def absent_in_task(draft: Draft, step: Step, inputs_json: str) -> Fault | None:
+    if draft.state.flow.definition.strict_placeholders and "{input" in step.definition.task:
+        look_up = placeholders.among(workflow_input(draft, step), schemas.parse(inputs_json))
+        try:
+            placeholders.check_text(step.definition.task, look_up)
+        except placeholders.Unfit as error:
+            return Fault(Code.FAILED_PRECONDITION, "INPUT_ABSENT", f"in its task, {error}")
+    return None
+
+
 def task_of(draft: Draft, step: Step, inputs: dict[str, Any]) -> str:
     if "{input" not in (task := step.definition.task):
         return task

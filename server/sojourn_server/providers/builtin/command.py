@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 
 from sojourn_server.config import Config
+from sojourn_server.config.commands import instance_name, with_instance
 from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.providers.base import CheckProvider, Required
 from sojourn_server.providers.builtin.configured import Configured
-from sojourn_server.providers.builtin.folders import fixed_folder, with_instance, working_folder
+from sojourn_server.providers.builtin.folders import fixed_folder, working_folder
 from sojourn_server.providers.builtin.processes import Runner, ending
 from sojourn_server.providers.results import Fail, Pass, ProviderRefused, Verdict
 from sojourn_server.tools.secrets import Secrets
@@ -44,7 +45,8 @@ class Command(Configured, CheckProvider):
         assignment = answer.assignment
         look_up = placeholders.among(assignment.input, assignment.inputs)
         try:
-            named = with_instance(self._command, assignment.context)
+            name = instance_name(assignment.context.tenant, assignment.context.session_id)
+            named = with_instance(self._command, name)
             command = placeholders.fill_command(named, look_up)
             cwd = working_folder(self._config, self._cwd, look_up, assignment.context)
         except placeholders.Unfit as error:

@@ -1,11 +1,10 @@
 """The folder in which a command runs, or whose diff is taken."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from sojourn_server.config import Config
-from sojourn_server.config.commands import INSTANCE, fields_in, fixed_part, is_word, varies
+from sojourn_server.config.commands import INSTANCE, fields_in, fixed_part, instance_name, varies
 from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Context
 from sojourn_server.providers.builtin import own_folders
@@ -18,16 +17,10 @@ def fixed_folder(config: Config, template: str, key: str = "cwd") -> Path:
     return folder(config, key, "" if varies(template) else template)
 
 
-def with_instance(command: Sequence[str], context: Context) -> list[str]:
-    """A script keeps its braces, which may be its own."""
-    name = own_folders.name_of(context.tenant, context.session_id)
-    return [command[0], *(a.replace(INSTANCE, name) if is_word(a) else a for a in command[1:])]
-
-
 def filled_folder(
     config: Config, template: str, look_up: placeholders.Lookup, context: Context
 ) -> Path:
-    named = template.replace(INSTANCE, own_folders.name_of(context.tenant, context.session_id))
+    named = template.replace(INSTANCE, instance_name(context.tenant, context.session_id))
     path = config.path(placeholders.fill_folder(named, look_up))
     if any(fields_in(named)):
         top = config.path(fixed_part(named))

@@ -10,11 +10,11 @@ from sojourn_server.config import Config
 from sojourn_server.core import schemas, whole
 from sojourn_server.core.context.prompt import Entry, Prompt
 from sojourn_server.core.workflows import placeholders
-from sojourn_server.hooks import Answer
+from sojourn_server.hooks import Answer, Assignment
 from sojourn_server.models import ModelError, Models, Unseen
 from sojourn_server.providers.base import CheckProvider, Required
 from sojourn_server.providers.builtin.configured import Configured
-from sojourn_server.providers.results import Ask, Fail, Pass, Unavailable, Verdict
+from sojourn_server.providers.results import Ask, Fail, Pass, ProviderRefused, Unavailable, Verdict
 
 _SCHEMA = msgspec.json.encode(
     {
@@ -76,6 +76,22 @@ class Approval(Configured, CheckProvider):
         super().__init__(config, name)
         self._question = config.checks[name].approval
 
+    def _filled(self, pin: Any, assignment: Assignment) -> str:
+        question = pin.get("question", self._question)
+        look_up = placeholders.among(assignment.input, assignment.inputs)
+        placeholders.check_text(question, look_up)
+        return placeholders.fill_text(question, look_up)
+
+    async def admit(self, pin: Any, assignment: Assignment) -> None:
+        """No work begins whose approver could not be asked."""
+        try:
+            self._filled(pin, assignment)
+        except placeholders.Unfit as error:
+            raise ProviderRefused(f"in its question, {error}") from None
+
     async def check(self, pin: Any, answer: Answer, required: Mapping[str, Required]) -> Verdict:
-        look_up = placeholders.among(answer.assignment.input, answer.assignment.inputs)
-        return Ask(placeholders.fill_text(pin.get("question", self._question), look_up))
+        try:
+            return Ask(self._filled(pin, answer.assignment))
+        except placeholders.Unfit as error:
+            # The answer is kept, since a reload can mend the question.
+            return Unavailable(f"in its question, {error}")

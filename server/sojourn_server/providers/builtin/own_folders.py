@@ -6,10 +6,8 @@ removed, and every node can finish what a crash or another node has left.
 
 import contextlib
 import functools
-import hashlib
 import logging
 import os
-import re
 import shutil
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
@@ -19,7 +17,7 @@ import msgspec
 
 from sojourn_server.config import Config
 from sojourn_server.config.bindings import stays_inside
-from sojourn_server.config.commands import INSTANCE, fixed_part
+from sojourn_server.config.commands import INSTANCE, fixed_part, instance_name
 from sojourn_server.tools.threads import Threads
 
 NOTES = ".sojourn-instances"
@@ -34,15 +32,9 @@ class _Note(NamedTuple):
     folder: str
 
 
-def name_of(tenant: str, session_id: str) -> str:
-    """A client chooses the id, which can be a path, or the same as another tenant's."""
-    digest = hashlib.sha256(f"{tenant}\0{session_id}".encode()).hexdigest()
-    return f"{re.sub(r'^-|[^A-Za-z0-9-]', '_', session_id)[:64]}-{digest[:32]}"
-
-
 def make(top: Path, path: Path, tenant: str, session_id: str) -> None:
     """The first folder on the way from `top` to `path` that has the instance's name is its own."""
-    name, parts = name_of(tenant, session_id), path.relative_to(top).parts
+    name, parts = instance_name(tenant, session_id), path.relative_to(top).parts
     own = Path(*parts[: 1 + next(i for i, part in enumerate(parts) if name in part)])
     if not os.path.lexists(top / own):
         (top / NOTES).mkdir(parents=True, exist_ok=True)
@@ -69,7 +61,7 @@ class OwnFolders:
     async def remove(self, tenant: str, session_ids: Iterable[str]) -> None:
         """It never raises. What cannot be removed now keeps its note, and is tried again."""
         places = self._places_of_notes()
-        files = [place / name_of(tenant, each) for each in session_ids for place in places]
+        files = [place / instance_name(tenant, each) for each in session_ids for place in places]
         if files := [file for file in files if os.path.lexists(file)]:
             await self._threads.run(lambda: list(map(_remove_noted, files)))
 
@@ -94,7 +86,7 @@ def _read(file: Path) -> list[_Note]:
     for line in file.read_bytes().splitlines():
         with contextlib.suppress(ValueError):
             note = msgspec.json.decode(line, type=_Note)
-            is_own = name_of(note.tenant, note.session_id) == file.name
+            is_own = instance_name(note.tenant, note.session_id) == file.name
             if is_own and stays_inside(note.folder) and file.name in Path(note.folder).name:
                 notes.append(note)
     return notes
