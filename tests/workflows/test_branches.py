@@ -105,3 +105,12 @@ async def test_later_steps_are_told_which_items_failed(lab):
     assert [(each["index"], each["item"]) for each in output["b"]] == [(1, 0), (3, "x")]
     assert "ZeroDivisionError" in output["b"][0]["error"]
     assert output["c"]["failed_items"] == output["b"]
+
+
+@pytest.mark.parametrize(
+    ("a", "words"), [({"python": lambda: 1}, "Its output"), (step(attempts=1), "Its answer")]
+)
+async def test_a_failure_speaks_to_a_person(lab, a, words):
+    it = await lab(["Bad."], c=lambda answer: False, workflows=flow(a=a | {"checks": ["c"]}))
+    failure = await (await it.open()).failure()
+    assert failure.message.startswith(f"the step 'a' failed: {words} failed the check 'c'")

@@ -16,6 +16,7 @@ from tests.harness import Client, ServerProcess, model_config, until
 from tests.workflows.support import Instance, flow, inputs_of, step
 from tests.workflows.test_builtin_checks import is_gone
 
+ON_CRASH = ("report", "retry", "reconcile")
 PAYING = """
 import os, time
 from sojourn_server import Context
@@ -253,17 +254,7 @@ async def test_a_tool_that_the_worker_does_not_offer_fails_its_step(lab):
 
 
 @pytest.mark.parametrize(
-    ("a", "words"), [({"python": lambda: 1}, "Its output"), (step(attempts=1), "Its answer")]
-)
-async def test_a_failure_speaks_to_a_person(lab, a, words):
-    it = await lab(["Bad."], c=lambda answer: False, workflows=flow(a=a | {"checks": ["c"]}))
-    failure = await (await it.open()).failure()
-    assert failure.message.startswith(f"the step 'a' failed: {words} failed the check 'c'")
-
-
-@pytest.mark.parametrize(
-    ("on_crash", "may_fail"),
-    [("report", False), ("report", True), ("retry", False), ("reconcile", False)],
+    ("on_crash", "may_fail"), [*((each, False) for each in ON_CRASH), ("report", True)]
 )
 async def test_on_crash_decides_what_becomes_of_a_call_that_a_kill_cut(
     tmp_path, on_crash, may_fail

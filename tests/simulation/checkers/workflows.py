@@ -309,9 +309,19 @@ class Inputs:
     def __init__(self, session):
         self._session = session
         self._cited = {}  # by step and input
+        self._given = {}  # by step, unless it has been entered since
+
+    def attempt_entered(self, event, body):
+        self._given.pop(body.step, None)
 
     def attempt_opened(self, event, body):
         steps = self._session.checkers[Answers].steps
+        if (result := steps[body.step].result) and body.step in self._given:
+            # A call that is to be reconciled keeps the evidence of the one in doubt.
+            assert body.inputs_json == self._given[body.step], "an input is not what was bound"
+            assert not body.attempt.citations or result.outcome == pb.TOOL_OUTCOME_UNKNOWN
+            return
+        self._given[body.step] = body.inputs_json
         citations = {citation.input: citation for citation in body.attempt.citations}
         name, _, index = body.step.partition(".")
         wanted = (
