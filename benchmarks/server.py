@@ -19,6 +19,8 @@ from benchmarks.script import CHAT, message
 from sojourn import v1 as pb
 from sojourn.v1.service_pb2_grpc import SessionServiceStub
 
+HTTP = 'http = "127.0.0.1:0"'
+SERVICE = "/sojourn.v1.SessionService"
 CONFIG = """
 {settings}
 [providers.bench]
@@ -42,6 +44,7 @@ class Server:
         launcher: Sequence[str] = (sys.executable,),
     ) -> None:
         self.rig, self._launcher = rig, launcher
+        self._has_http, self.http_port = HTTP in settings, 0
         self.config = rig.folder / "sojourn.toml"
         self.store = rig.folder / "sojourn.db"
         self.config.write_text(CONFIG.format(settings=settings, model_url=rig.model_url) + sections)
@@ -56,6 +59,8 @@ class Server:
                 raise RuntimeError("the server did not start")
         self.ready_seconds = time.perf_counter() - began
         self.address = line.split()[-1].decode()
+        if self._has_http:
+            self.http_port = int((await self._process.stdout.readline()).rpartition(b":")[2])
         # Under a profiler, the server may be a child of the process that was started.
         root = psutil.Process(self._process.pid)
         tree = [root, *root.children(recursive=True)]

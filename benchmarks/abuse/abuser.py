@@ -1,4 +1,4 @@
-"""Runs one case against a server: `python -m benchmarks.abuse.abuser ADDRESS NAME`."""
+"""Runs one case against a server: `python -m benchmarks.abuse.abuser ADDRESS HTTP_PORT NAME`."""
 
 import asyncio
 import sys
@@ -10,9 +10,11 @@ from benchmarks.abuse.caller import Caller
 from benchmarks.abuse.case import CASES
 
 
-async def main(address: str, name: str) -> None:
+async def main(address: str, http_port: str, name: str) -> None:
+    abuser = Caller(address, "abuser")
+    abuser.http_port = int(http_port)
     try:
-        print(await CASES[name].abuse(Caller(address, "abuser")), flush=True)
+        print(await CASES[name].abuse(abuser), flush=True)
     except grpc.aio.AioRpcError as error:
         print(f"stopped early, by `{error.code().name}`", flush=True)
         print(error.details(), file=sys.stderr)

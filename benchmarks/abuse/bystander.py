@@ -73,12 +73,13 @@ async def _listen(abuser: asyncio.subprocess.Process, bystander: Bystander) -> s
 
 async def endure(name: str) -> Finding:
     case = CASES[name]
-    async with Site.open(case.sections) as site:
+    async with Site.open(case.sections, case.settings) as site:
         bystander = Bystander(site.caller("bystander"), case, site.server.pid)
         # The first turn opens connections and loads code.
         await bystander.turn()
         bystander.forget()
-        command = [sys.executable, "-m", "benchmarks.abuse.abuser", site.server.address, name]
+        ports = site.server.address, site.server.http_port
+        command = [sys.executable, "-m", "benchmarks.abuse.abuser", *ports, name]
         abuser = await site.rig.spawn(["nice", *command], stdout=subprocess.PIPE)
         listening = asyncio.create_task(_listen(abuser, bystander))
         await bystander.keep_talking()

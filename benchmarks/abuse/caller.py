@@ -19,6 +19,8 @@ DEADLINE = 60
 class Caller:
     """`caller.GetSession(session_id="a")` makes the request from its keywords."""
 
+    http_port = 0
+
     def __init__(self, address: str, name: str = "", *options: tuple[str, int]) -> None:
         """With no name it has no token. Each caller has a connection of its own."""
         self.address = address

@@ -20,16 +20,18 @@ class Case:
     agent: str = "small"
     script: Script | None = None
     """The bystander's agent and replies, where it must share a provider or a tool."""
+    settings: str = ""
+    """Top-level keys of the config."""
 
 
 CASES: dict[str, Case] = {}
 
 
 def case(
-    sections: str = "", agent: str = "small", script: Script | None = None
+    sections: str = "", agent: str = "small", script: Script | None = None, settings: str = ""
 ) -> Callable[[Abuse], Abuse]:
     def enter(abuse: Abuse) -> Abuse:
-        CASES[abuse.__name__] = Case(abuse, sections, agent, script)
+        CASES[abuse.__name__] = Case(abuse, sections, agent, script, settings)
         return abuse
 
     return enter

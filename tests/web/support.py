@@ -6,11 +6,13 @@ import json
 import struct
 
 import aiohttp
+import trustme
 from google.protobuf import json_format
 
 from sojourn import v1 as pb
 from tests.harness import PATIENCE
 
+AUTHORITY = trustme.CA()
 SERVICE = "/sojourn.v1.SessionService"
 FREE_PORT = "127.0.0.1:0"
 JSON = {"Content-Type": "application/json"}
@@ -130,6 +132,18 @@ def head(rpc, *lines):
 async def status_of(reader):
     answer = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), PATIENCE)
     return int(answer.split()[1])
+
+
+def write_pems(folder, authority):
+    issued = authority.issue_cert("127.0.0.1")
+    pems = {
+        "certificate": issued.cert_chain_pems[0],
+        "key": issued.private_key_pem,
+        "client_ca": authority.cert_pem,
+    }
+    for name, pem in pems.items():
+        pem.write_to_path(folder / name)
+    return {name: str(folder / name) for name in pems}
 
 
 def http_address(server):

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import json
 import random
+import ssl
 
 import pytest
 
 from sojourn_server.memory import MIB, SMALL
+from sojourn_server.testing import ScriptedServer
 from sojourn_server.transports.http import bodies, connections
 from sojourn_server.transports.http.json_codec import MAX_JSON_BYTES, has_more_values
 from tests.access.support import TWO_TENANTS
 from tests.harness import PATIENCE
-from tests.web.support import head, raw, status_of
+from tests.web.support import AUTHORITY, FREE_PORT, Web, head, raw, status_of, write_pems
 
 ACME = "Authorization: Bearer secret-of-acme"
 
@@ -121,3 +123,22 @@ async def test_a_malformed_request_is_refused_and_not_logged(start, caplog, sent
     async with raw((await start(tokens=TWO_TENANTS)).address, sent) as (reader, _):
         assert await status_of(reader) == status
     assert not caplog.records
+
+
+@pytest.mark.parametrize("encrypted", [False, True], ids=["plain", "tls"])
+def test_bodies_that_wait_in_line_for_the_parser_arrive_whole(tmp_path, monkeypatch, encrypted):
+    """The server has a thread of its own, so it runs on uvloop as `sojourn serve` does."""
+    monkeypatch.setattr(connections, "_LEAST_READ", 0.001)
+    tls, context = None, None
+    if encrypted:
+        tls, context = write_pems(tmp_path, AUTHORITY), ssl.create_default_context()
+        del tls["client_ca"]
+        AUTHORITY.configure_trust(context)
+    texts = [" ".join(f"{n}-{word}" for word in range(5000 * n)) for n in range(1, 5)]
+
+    async def talk(address):
+        async with Web(address, ssl=context) as web:
+            return await asyncio.gather(*(web.run(text, text[0]) for text in texts))
+
+    with ScriptedServer(lambda _: "Read.", http=FREE_PORT, tls=tls) as server:
+        assert [each.turn.input.text for each in asyncio.run(talk(server.http_address))] == texts

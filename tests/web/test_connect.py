@@ -4,6 +4,7 @@ import asyncio
 import base64
 import gzip
 import json
+import random
 
 import grpc
 import pytest
@@ -13,6 +14,7 @@ from sojourn import v1 as pb
 from sojourn_server.errors import Code
 from sojourn_server.testing import Gate, Reply
 from sojourn_server.transports.http import refusals
+from sojourn_server.transports.http.json_codec import JsonCodec
 from tests.harness import insist, send
 from tests.web.support import SERVICE, enveloped, refusal, updates_until
 
@@ -173,3 +175,14 @@ async def test_calls_at_once_each_get_their_own_answer(start):
     responses = await asyncio.gather(*(web.run(text, text.split()[0]) for text in texts))
     assert [each.turn.result.text for each in responses] == texts
     assert {each.turn.status for each in responses} == {pb.TURN_STATUS_COMPLETED}
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 49_151, 49_152, 49_153, 200_000])
+async def test_base64_is_read_in_each_of_its_forms(size):
+    data, codec = random.Random(size).randbytes(size), JsonCodec()
+    forms = base64.b64encode(data), base64.encodebytes(data), base64.urlsafe_b64encode(data)
+    for form in (*forms, forms[0].rstrip(b"=")):
+        body = json.dumps({"input": {"attachments": [{}, {"data": form.decode()}]}}).encode()
+        request = await codec.decode(pb.RunTurnRequest, body, "tenant")
+        assert [each.data for each in request.input.attachments] == [b"", data]
+    codec.close()

@@ -17,9 +17,15 @@ from sojourn_server.testing import Gate, Reply, ScriptedModel, ScriptedServer
 from tests.access.support import TWO_TENANTS
 from tests.harness import ServerProcess, lasting_port, model_config, send, until
 from tests.manual.pages import blocks
-from tests.web.support import FREE_PORT, Web, http_address, refusal, updates_until
-
-AUTHORITY = trustme.CA()
+from tests.web.support import (
+    AUTHORITY,
+    FREE_PORT,
+    Web,
+    http_address,
+    refusal,
+    updates_until,
+    write_pems,
+)
 
 
 def test_a_server_without_the_port_loads_none_of_its_code(tmp_path):
@@ -44,18 +50,6 @@ def test_an_address_that_will_not_do_is_named():
         for address, cause in causes.items():
             with pytest.raises(StartupError, match=cause), ScriptedServer(http=address):
                 pass
-
-
-def write_pems(folder, authority):
-    issued = authority.issue_cert("127.0.0.1")
-    pems = {
-        "certificate": issued.cert_chain_pems[0],
-        "key": issued.private_key_pem,
-        "client_ca": authority.cert_pem,
-    }
-    for name, pem in pems.items():
-        pem.write_to_path(folder / name)
-    return {name: str(folder / name) for name in pems}
 
 
 async def connects(site, trusting=None, signed_by=None):

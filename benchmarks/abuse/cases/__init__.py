@@ -1,5 +1,5 @@
 """The cases, by where the input comes from."""
 
-from benchmarks.abuse.cases import files, floods, history, replies, requests, workers
+from benchmarks.abuse.cases import files, floods, history, replies, requests, web, workers
 
-__all__ = ["files", "floods", "history", "replies", "requests", "workers"]
+__all__ = ["files", "floods", "history", "replies", "requests", "web", "workers"]

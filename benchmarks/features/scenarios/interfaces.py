@@ -16,7 +16,7 @@ import sojourn
 from benchmarks.features.timing import elapsed_ms, median_ms
 from benchmarks.rig import Rig
 from benchmarks.script import check_reply, message
-from benchmarks.server import Server
+from benchmarks.server import HTTP, SERVICE, Server
 from sojourn import v1 as pb
 
 UNIT, SIZES, QUICK = "bytes in the message", (100, 200_000), (100, 200_000)
@@ -28,11 +28,13 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
     script = [{"tokens": max(50, size // 100)}]
     text = message(script, "word " * (size // 5))
 
-    async with Server(rig) as server, sojourn.AsyncClient(server.address) as async_client:
+    async with Server(rig, HTTP) as server, sojourn.AsyncClient(server.address) as async_client:
         stream = await server.attach("raw stream")
         async_session = async_client.session("async SDK", agent="default")
         sync_client = rig.stack.enter_context(sojourn.Client(server.address))
         sync_session = sync_client.session("sync SDK", agent="default")
+
+        web = rig.http(server.http_port)
 
         async def raw() -> None:
             check_reply((await stream.turn(text))[0], script)
@@ -40,6 +42,12 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
         async def unary() -> None:
             reply = await server.run_turn("unary RunTurn", text, command_id=str(uuid.uuid4()))
             check_reply(reply, script)
+
+        async def http() -> None:
+            request = {"sessionId": "HTTP", "agent": {}, "input": {"text": text}}
+            request["commandId"] = str(uuid.uuid4())
+            async with web.post(f"{SERVICE}/RunTurn", json=request) as response:
+                check_reply((await response.json())["turn"]["result"]["text"], script)
 
         async def async_sdk() -> None:
             check_reply((await async_session.call(text)).text, script)
@@ -58,16 +66,21 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
         interfaces: dict[str, Callable[[], Awaitable[float]]] = {
             "raw stream": lambda: elapsed_ms(raw()),
             "unary RunTurn": lambda: elapsed_ms(unary()),
+            "HTTP": lambda: elapsed_ms(http()),
             "async SDK": lambda: elapsed_ms(async_sdk()),
             "sync SDK": lambda: asyncio.to_thread(sync_sdk_ms),
         }
         samples: dict[str, list[float]] = {name: [] for name in interfaces}
-        # A shuffled order spreads the machine's noise over all four.
+        cpu = dict.fromkeys(interfaces, 0.0)
+        # A shuffled order spreads the machine's noise over all of them.
         for name in random.Random(0).sample(list(interfaces) * TURNS, len(interfaces) * TURNS):
+            before = server.cpu_seconds()
             samples[name].append(await interfaces[name]())
+            cpu[name] += server.cpu_seconds() - before
             await server.stub.Submit(pb.SubmitRequest(session_id=name, command=RESET))
         medians = {name: statistics.median(values) for name, values in samples.items()}
         figures = {f"{name}: ms": value for name, value in medians.items()}
         raw_ms = medians.pop("raw stream")
         figures |= {f"{name}: % added": (ms / raw_ms - 1) * 100 for name, ms in medians.items()}
+        figures["HTTP: times the server's CPU of unary"] = cpu["HTTP"] / cpu["unary RunTurn"]
         return figures | {"`sojourn run`, whole process: ms": await median_ms(cli, 3)}

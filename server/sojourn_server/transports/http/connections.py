@@ -1,9 +1,16 @@
-"""Bounds what connections have sent and no handler has read, since it takes no token to send it."""
+"""Stands between the sockets and aiohttp, since it takes no token to send bytes to its parser.
+
+Bytes are read a few at a time. Parsing gets a small share of the loop's time, and the connection
+that has sent the least goes first. What has been parsed and not yet admitted has a limit.
+"""
 
 import asyncio
+import heapq
+import itertools
 import logging
 from collections.abc import Awaitable, Callable
-from typing import cast
+from time import monotonic, thread_time
+from typing import Any, cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -14,6 +21,12 @@ MAX_UNREAD_BYTES = 64 * MIB
 IDLE_SECONDS = 75
 """A connection has this long to send the headers of its next request."""
 _MAX_HEADER_BYTES = 16 * 1024
+# So many bytes of tiny chunks take half a millisecond to parse. A plain body takes almost none.
+_SIP, _GULP = 4 * 1024, 128 * 1024
+# A read counts as so many times its parsing, and as so many seconds at least, for what follows it.
+_READ_WEIGHT, _LEAST_READ = 8, 0.0002
+_CREDIT, _REST = 0.004, 0.002
+_IN_LINE, _FULL = "in line", "full"
 
 log = logging.getLogger(__name__)
 
@@ -26,75 +39,146 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 log.addFilter(_is_worth_logging)
 
 
-class Connections(web.Server):
+class Connections:
     def __init__(self, handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
         async def handle_next(request: web.BaseRequest) -> web.StreamResponse:
             try:
                 return await handle(request)
             finally:
-                note_read(request)
+                _note_read(request, _SIP)
 
-        super().__init__(handle_next, handler_cancellation=True)
-        self._unread: dict[_Connection, int] = {}
-        self._total = 0
-
-    def __call__(self) -> web.RequestHandler:
-        return _Connection(self)
-
-    def add_unread(self, connection: "_Connection", size: int) -> None:
-        self._unread[connection] = self._unread.get(connection, 0) + size
-        self._total += size
-        if self._total > MAX_UNREAD_BYTES:
-            # Many go at once, or each further read would sort them all again.
-            for largest in sorted(self._unread, key=self._unread.__getitem__, reverse=True):
-                if self._total <= MAX_UNREAD_BYTES * 3 // 4:
-                    break
-                self.forget_unread(largest)
-                largest.abort()
-
-    def forget_unread(self, connection: "_Connection") -> None:
-        self._total -= self._unread.pop(connection, 0)
-
-    async def close(self, grace: float) -> None:
-        connections = cast(list[_Connection], self.connections)
-        sockets = [each.transport for each in connections if each.transport]
-        self.pre_shutdown()
-        await self.shutdown(grace)
-        # A socket that is merely closed stays until its client has read all that was sent.
-        for socket in sockets:
-            socket.abort()
-
-
-class _Connection(web.RequestHandler):
-    def __init__(self, server: Connections) -> None:
-        super().__init__(
-            server,
-            loop=asyncio.get_running_loop(),
+        self.buffer = memoryview(bytearray(_GULP))
+        self.open: set[_Connection] = set()
+        self._server = web.Server(
+            handle_next,
+            handler_cancellation=True,
             logger=log,
-            access_log=None,  # type: ignore[arg-type]
+            access_log=None,
             keepalive_timeout=IDLE_SECONDS,
             max_field_size=_MAX_HEADER_BYTES,
-            read_bufsize=64 * 1024,
+            read_bufsize=_GULP,
             # A small body could otherwise grow into a large one, at the cost of the loop's time.
             auto_decompress=False,
         )
-        self.server = server
+        self._unread, self._paid_at = 0, 0.0
+        self._line: list[tuple[int, int, _Connection, bytes]] = []
+        self._tickets = itertools.count()
 
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self.transport:
-            self.server.add_unread(self, len(data))
+    def accept(self) -> asyncio.BaseProtocol:
+        return _Connection(self, self._server())
 
-    def connection_lost(self, exc: BaseException | None) -> None:
-        self.server.forget_unread(self)
-        super().connection_lost(exc)
+    async def close(self, grace: float) -> None:
+        self._server.pre_shutdown()
+        await self._server.shutdown(grace)
+        # A socket that is merely closed stays until its client has read all that was sent.
+        for connection in list(self.open):
+            connection.socket.abort()
 
-    def abort(self) -> None:
-        if self.transport:
-            self.transport.abort()
+    def receive(self, connection: "_Connection", data: bytes) -> None:
+        if not self._line and self._paid_at - monotonic() < _CREDIT:
+            self._parse(connection, data)
+            return
+        if not self._line:
+            asyncio.get_running_loop().call_later(_REST, self._serve_line)
+        connection.hold(_IN_LINE)
+        heapq.heappush(self._line, (connection.unread, next(self._tickets), connection, data))
+
+    def _serve_line(self) -> None:
+        served = []
+        while self._line and self._paid_at - monotonic() < _CREDIT:
+            *_, connection, data = heapq.heappop(self._line)
+            if connection in self.open:
+                self._parse(connection, data)
+                served.append(connection)
+        if self._line:
+            asyncio.get_running_loop().call_later(_REST, self._serve_line)
+        for connection in served:
+            connection.release(_IN_LINE)
+
+    def _parse(self, connection: "_Connection", data: bytes) -> None:
+        began = thread_time()
+        connection.unread += len(data)
+        self._unread += len(data)
+        connection.handler.data_received(data)
+        cost = min(max(_READ_WEIGHT * (thread_time() - began), _LEAST_READ), 2 * _CREDIT)
+        if self._unread > MAX_UNREAD_BYTES:
+            # Many go at once, or each further read would sort them all again.
+            for largest in sorted(self.open, key=lambda each: -each.unread):
+                if self._unread <= MAX_UNREAD_BYTES * 7 // 8:
+                    break
+                self.forget_unread(largest)
+                largest.socket.abort()
+        self._paid_at = max(self._paid_at, monotonic()) + cost
+
+    def forget_unread(self, connection: "_Connection") -> None:
+        self._unread -= connection.unread
+        connection.unread = 0
+
+
+class _Connection(asyncio.BufferedProtocol):
+    socket: asyncio.Transport
+
+    def __init__(self, connections: Connections, handler: web.RequestHandler) -> None:
+        self.connections, self.handler = connections, handler
+        self.unread, self.read_size = 0, _SIP
+        self._holds: set[str] = set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.socket = cast(asyncio.Transport, transport)
+        self.connections.open.add(self)
+        self.handler.connection_made(cast(asyncio.Transport, _Transport(self)))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.connections.open.discard(self)
+        self.connections.forget_unread(self)
+        self.handler.connection_lost(exc)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self.connections.buffer[: self.read_size]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.connections.receive(self, bytes(self.connections.buffer[:nbytes]))
+
+    def pause_writing(self) -> None:
+        self.handler.pause_writing()
+
+    def resume_writing(self) -> None:
+        self.handler.resume_writing()
+
+    def hold(self, reason: str) -> None:
+        self._holds.add(reason)
+        if not self.socket.is_closing():
+            self.socket.pause_reading()
+
+    def release(self, reason: str) -> None:
+        self._holds.discard(reason)
+        if not (self._holds or self.socket.is_closing()):
+            self.socket.resume_reading()
+
+
+class _Transport:
+    """What aiohttp takes for the socket, so that it cannot resume one that stands in line."""
+
+    def __init__(self, connection: _Connection) -> None:
+        self.connection = connection
+
+    def pause_reading(self) -> None:
+        self.connection.hold(_FULL)
+
+    def resume_reading(self) -> None:
+        self.connection.release(_FULL)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.connection.socket, name)
 
 
 def note_read(request: web.BaseRequest) -> None:
-    """Says that what has come so far is done with, or is counted in the memory budget."""
-    connection = cast(_Connection, request.protocol)
-    connection.server.forget_unread(connection)
+    """Says that a call which has been admitted has taken what has come of its body."""
+    is_plain = request.content_length and not request.content.is_eof()
+    _note_read(request, _GULP if is_plain else _SIP)
+
+
+def _note_read(request: web.BaseRequest, read_size: int) -> None:
+    if transport := cast(_Transport | None, request.transport):
+        (connection := transport.connection).read_size = read_size
+        connection.connections.forget_unread(connection)

@@ -1,11 +1,12 @@
 """Protobuf's JSON form. Its library is pure Python, so a large message is converted on a thread."""
 
 import asyncio
+import binascii
 import codecs
+import contextlib
 import functools
-import string
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -21,11 +22,13 @@ from sojourn_server.transports import wire
 
 MAX_JSON_BYTES = 16 * MIB
 """Native code cannot be interrupted while it decodes a string, so JSON has a lower limit."""
-_BASE64 = f"{string.ascii_letters}{string.digits}+/-_=\r\n".encode()
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _FEW_VALUES = 200
 _QUICK_BYTES = 8 * 1024
 _THREADS = 4
 _T = TypeVar("_T")
+_Path = tuple[Any, ...]
+"""Names of fields, and places in lists."""
 
 
 class JsonCodec:
@@ -59,6 +62,8 @@ def _json(message: Message) -> bytes:
 
 def _large_message(kind: type[Message], data: bytes) -> Message:
     has_history = kind is pb.CreateSessionRequest
+    if not has_more_values(data, wire.MAX_FIELDS):
+        return _message(kind, data)
     # An entry of a list is counted twice where it is an empty object.
     if has_more_values(data, 2 * (wire.MAX_FIELDS + has_history * wire.MAX_HISTORY_FIELDS)):
         raise wire.too_many_fields(kind)
@@ -84,8 +89,11 @@ def has_more_values(data: bytes, most: int) -> bool:
 def _message(kind: type[Message], data: bytes) -> Message:
     try:
         fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}", type=dict)
-        _check(fields, kind.DESCRIPTOR, "")
-        return ParseDict(fields, kind())
+        files = list(_take_files(fields, kind.DESCRIPTOR, ()))
+        message = ParseDict(fields, kind())
+        for (*path, name), content in files:
+            setattr(functools.reduce(_step, path, message), name, content)
+        return message
     except ParseError as error:
         # The library quotes the value that it refuses.
         is_secret = "secrets" in str(error)
@@ -97,21 +105,50 @@ def _message(kind: type[Message], data: bytes) -> Message:
     raise _bad(problem)
 
 
-def _check(given: object, descriptor: Any, place: str) -> None:
-    """The library would read a string as a message's field names, and any text as base64."""
+def _take_files(given: object, descriptor: Any, path: _Path) -> Iterator[tuple[_Path, bytes]]:
+    """Checks the shape, since the library would read a string as a message's field names.
+
+    It also takes out the bytes. The library would decode any text as base64, and in one long step.
+    """
     if not isinstance(given, dict):
-        raise _bad(f"{place[:-1]} must be an object")
+        raise _bad(f"{_place(path)} must be an object")
     for name, value in given.items():
         if not (field := _fields(descriptor).get(name)):
-            raise _bad(f"there is no field {quoted(place + name)}")
+            raise _bad(f"there is no field {quoted(_place((*path, name)))}")
+        inner, below = field.message_type, (*path, field.name)
         if value is None:
             continue
         if field.type == field.TYPE_BYTES:
-            if not isinstance(value, str) or value.encode().translate(None, _BASE64):
-                raise _bad(f"{place}{name} must be base64")
-        elif (inner := field.message_type) and _is_written_as_fields(inner):
-            for each in value if isinstance(value, list) else [value]:
-                _check(each, inner, f"{place}{name}.")
+            given[name] = ""
+            yield below, _from_base64(value, below)
+        elif inner and _is_written_as_fields(inner):
+            if not isinstance(value, list):
+                yield from _take_files(value, inner, below)
+                continue
+            for index, each in enumerate(value):
+                yield from _take_files(each, inner, (*below, index))
+
+
+def _from_base64(text: object, path: _Path) -> bytes:
+    if isinstance(text, str):
+        with contextlib.suppress(ValueError):
+            pieces, left = [], b""
+            for start in range(0, len(text), SMALL):
+                left += text[start : start + SMALL].encode().translate(_FROM_URL_SAFE, b"\r\n")
+                whole = max(len(left) // 4 - 1, 0) * 4
+                pieces.append(binascii.a2b_base64(left[:whole], strict_mode=True))
+                left = left[whole:]
+            padded = left + b"=" * (-len(left) % 4)
+            return b"".join([*pieces, binascii.a2b_base64(padded, strict_mode=True)])
+    raise _bad(f"{_place(path)} must be base64")
+
+
+def _step(inside: Any, step: str | int) -> Any:
+    return inside[step] if isinstance(step, int) else getattr(inside, step)
+
+
+def _place(path: _Path) -> str:
+    return ".".join(step for step in path if isinstance(step, str))
 
 
 @functools.cache

@@ -56,7 +56,7 @@ class Port:
         name, _, port = (address := self._config().http).rpartition(":")
         try:
             self._socket = await asyncio.get_running_loop().create_server(
-                self._connections,
+                self._connections.accept,
                 name.strip("[]"),
                 int(port),
                 ssl=certificates.for_http() if certificates else None,
