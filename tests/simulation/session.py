@@ -128,6 +128,7 @@ class Session:
         if lookup.rewound_turns:
             disks = {name: session.disk for name, session in world.sessions.items()}
             self.disk.find_tails(lookup, facts, self.id, self.state, disks)
+        facts.admitting_all = {"judge"} if world.seed % 3 == 0 else set()
         for pin in lookup.pins:
             if problem := world.providers.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem

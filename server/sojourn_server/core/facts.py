@@ -109,6 +109,8 @@ class Facts:
     """For `Lookup.ended_wait_ids`, the event that ended each, where it was found."""
     provider_problems: dict[tuple[str, str], str] = field(default_factory=dict)
     """By participant and provider, why a workflow's pin cannot be used now."""
+    admitting_all: set[str] = field(default_factory=set)
+    """The checks that take on any attempt, and so need not be asked before it opens."""
     budgets: dict[str, pb.Usage | None] = field(default_factory=dict)
     """By id, the stored sum of each budget that the session draws on, or None if it has none."""
     is_ahead: bool = False

@@ -52,6 +52,7 @@ from sojourn_server.slices import paced
 SNAPSHOT_EVERY = 500
 """How many events lie between stored snapshots, and so the most to fold after a crash."""
 _REMEMBERED_IDS = 256
+_SHORT_JOURNAL = 32
 
 
 @dataclass(slots=True)
@@ -200,6 +201,9 @@ class Machine:
     def parting_snapshot(self) -> bytes | None:
         """The snapshot to store as the session hibernates, unless the stored one is as new."""
         if self.state is None or self.state.last_seq <= self._snapshot_seq:
+            return None
+        # Few children are woken again, and a short journal is as quick to fold.
+        if self.state.link and self.state.link.result and self.state.last_seq <= _SHORT_JOURNAL:
             return None
         return snapshot.encode(self.state)
 

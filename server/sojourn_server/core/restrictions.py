@@ -50,6 +50,8 @@ def clear_limits(spec: pb.AgentSpec, names: Iterable[str]) -> None:
 
 def lower(spec: pb.AgentSpec, to: pb.AgentSpec) -> None:
     """Leaves the spec no higher limit than the other has, and no provider that the other lacks."""
+    if not to.ByteSize():
+        return
     present = limits_of(spec)
     set_limits(spec, {k: min(v, present.get(k, v)) for k, v in limits_of(to).items()})
     if to.HasField("providers"):

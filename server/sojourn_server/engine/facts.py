@@ -99,6 +99,8 @@ class FactFinder:
             barred = policy.barred_judge(lookup.state, pin.provider)
             if problem := barred or self._bindings.problem(pin):
                 facts.provider_problems[pin.participant, pin.provider] = problem
+            elif self._bindings.admits_all(pin.provider):
+                facts.admitting_all.add(pin.provider)
         if lookup.starts_work:
             facts.no_quota, facts.no_place = no_storage or spent, self._quotas.no_place(ref.tenant)
             facts.within_quota = spent is None

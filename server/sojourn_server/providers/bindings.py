@@ -165,6 +165,12 @@ class Bindings:
                 call.abort(str(lost))
         self._on_change(name)
 
+    def admits_all(self, name: str) -> bool:
+        """Whether it is a check with no `admit` of its own, so that nobody need ask it."""
+        provider = bound.provider if (bound := self._bound.get(name)) else None
+        admit = provider.admit if isinstance(provider, CheckProvider) else None
+        return getattr(admit, "__func__", None) is CheckProvider.admit
+
     def problem(self, pin: pb.Pin) -> str | None:
         """Says in stable words why this pin's provider cannot be used. It never raises."""
         return self._problem(pin, self._bound.get(pin.provider))

@@ -40,7 +40,8 @@ class Limit:
     def shared_with(cls, children: Iterable[Child], left: Amounts) -> "Limit":
         free = dict(left)
         for child in children:
-            for part, held in child.left.items():
+            # Each start of a child visits all the others, and most have reported nothing yet.
+            for part, held in (child.left if child.last_report else child.share.granted).items():
                 if held > 0 and part in free:
                     free[part] -= held
         return cls(left, free)
@@ -94,7 +95,7 @@ def funds_of(state: State, policy: Policy, call_id: str = "") -> Funds:
         live = policy.config.agents.get(pinned.name) or Agent()
         most, budget = limits.token_limits(pinned, live)
         ceiling = {TOKENS: most, SUBAGENTS: live.max_subagents}
-    own = [Limit.shared_with((c for c in children if c.payer == payer), minus(ceiling, spent))]
+    own = [Limit.shared_with([c for c in children if c.payer == payer], minus(ceiling, spent))]
     if budget:
         own.append(Limit.shared_with(children, minus({TOKENS: budget}, cost_of(state.usage))))
     if link := state.binding_link:
@@ -205,7 +206,7 @@ def for_step(state: State, policy: Policy) -> pb.Allowance | None:
     """Splits what is free between the steps that may come to be at work beside this one."""
     flow = state.flow
     open_steps = len(flow.open)
-    at_work = sum(bool(child.step) for child in state.children.values())
+    at_work = len([child for child in state.children.values() if child.step])
     among = max(1, min(open_steps, flow.definition.max_parallel) - at_work)
     funds = funds_of(state, policy)
     parts = funds.own[0].left | funds.share.left

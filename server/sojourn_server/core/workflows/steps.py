@@ -221,7 +221,8 @@ def _enter(draft: Draft, step: Step) -> None:
     calls.check_offered(draft, step)
     if _waits_for_provider(draft, step) or not turns.may_start(draft):
         return
-    if step.definition.checks or any(binding.evidence for binding in step.definition.inputs):
+    is_admitted = draft.facts.admitting_all.issuperset(step.definition.checks)
+    if not is_admitted or any(binding.evidence for binding in step.definition.inputs):
         draft.emit(pb.AttemptEntered(step=step.name))
     else:
         open_attempt(draft, step, msgspec.json.encode(values.own_inputs(draft, step)).decode(), ())
