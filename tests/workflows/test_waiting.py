@@ -7,6 +7,7 @@ import pytest
 from sojourn import v1 as pb
 from sojourn_server.providers import Fail, Pass
 from sojourn_server.testing import Gate, Reply
+from tests.history.support import export
 from tests.workflows.support import Check, Evidence, one_step, step
 
 AWAY = {
@@ -92,3 +93,16 @@ async def test_a_provider_that_is_back_before_the_wait_is_on_disk_is_not_missed(
     check.up = False
     await instance.review()
     assert await instance.output() == "Mine."
+
+
+async def test_evidence_that_comes_after_an_export_sets_no_participant_to_work(lab):
+    it = await lab(["Done."], e=(evidence := Evidence(hold="acquire")))
+    instance = await it.open()
+    await evidence.entered.wait()
+    await instance.submit(pause={})
+    await export(it.client, "i")
+    evidence.release.set()
+    await it.client.until(lambda session: session.status == pb.SESSION_STATUS_PAUSED, "i")
+    assert not (await instance.read()).steps[0].attempts and not it.model.requests
+    await instance.submit(resume={})
+    assert await instance.output() == "Done."

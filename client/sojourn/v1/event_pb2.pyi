@@ -2430,7 +2430,7 @@ global___CheckDecided = CheckDecided
 
 @typing.final
 class AttemptClosed(google.protobuf.message.Message):
-    """An attempt ended with no answer accepted."""
+    """An attempt ended with no answer accepted, or was given up before it opened."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -24,7 +24,8 @@ class Outline(NamedTuple):
     ref: SessionRef
     last_seq: int
     is_unsound: bool
-    is_paused: bool
+    needs_pause: bool
+    """Whether it is paused, and has children or may yet have some."""
     is_pausing_children: bool
     children: list[str]
     unconfirmed: list[str]
@@ -50,7 +51,7 @@ async def outline(
             stored.ref,
             state.last_seq,
             bool(state.unsound),
-            state.pause is not None,
+            state.pause is not None and (state.runs_workflow or bool(state.children)),
             pauses.is_on_its_way(state),
             list(state.children),
             ties.unconfirmed(state),

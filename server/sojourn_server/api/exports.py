@@ -55,7 +55,7 @@ class Exports:
             top = await self._outline(actor, request.session_id)
         members = [Member(top.ref, None, top.last_seq)]
         if not request.without_children:
-            if top.is_paused and top.children:
+            if top.needs_pause:
                 await self._pause_children(actor, top)
             members = await self._tree(top.ref)
         encoder, ids = Encoder(), {member.ref.id for member in members}

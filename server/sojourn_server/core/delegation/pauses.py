@@ -40,17 +40,22 @@ def _extend(draft: Draft, pause: pb.SessionPaused, *, with_children: bool) -> No
         draft.emit(changed)
 
 
+def holds_children(state: State) -> bool:
+    return state.pause is not None and state.pause.with_children
+
+
 def pass_on(draft: Draft) -> None:
     state = draft.state
     # A parent forgets a child that has answered, and so would never tell it to go on.
     if state.link and state.link.result and state.pause is not None and state.pause.by_parent:
         end(draft)
-    wanted = state.pause is not None and state.pause.with_children
+    wanted = holds_children(state)
     for child_id, child in list(state.children.items()):
         if child.paused != wanted and not child.cancelled:
             orders.give(draft, pb.Order(child_session_id=child_id, pause=wanted))
 
 
 def is_on_its_way(state: State) -> bool:
-    """Whether a child has yet to hear that it is to pause."""
-    return any(e.order_given.order.pause for given in state.outboxes.values() for e in given)
+    """Whether a child has yet to hear that it is to pause, or to stop, and so may begin work."""
+    given = (event.order_given.order for outbox in state.outboxes.values() for event in outbox)
+    return any(order.pause or order.cancel for order in given)

@@ -152,7 +152,8 @@ def attempt_closed(state: State, event: pb.Event, body: pb.AttemptClosed) -> Non
     if body.feedback and not body.failed:
         step.steers.append(body.feedback)
     step.feedback = f"{step.feedback}\n\n{body.feedback}".strip()
-    _amend_attempt(step, pb.Attempt(feedback=step.feedback))
+    if step.attempts:
+        _amend_attempt(step, pb.Attempt(feedback=step.feedback))
     if body.replaced:
         step.child, step.lost_participant = "", False
 
@@ -183,7 +184,8 @@ def step_finished(state: State, event: pb.Event, body: pb.StepFinished) -> None:
         # Only a retry would need these.
         step.inputs_json, step.steers, step.requirements, step.feedback = "", [], [], ""
         step.unedited = None
-    elif not (step.answer_json or any(c.immutable for a in step.attempts for c in a.citations)):
+    elif not (step.answer_json or step.definition.participant or _has_evidence(step)):
+        # A retry makes such a call's inputs anew.
         step.inputs_json = ""
     if step.index is not None:
         _item_ended(flow, step, step.index)
@@ -196,6 +198,10 @@ def step_finished(state: State, event: pb.Event, body: pb.StepFinished) -> None:
         flow.failure = pb.Failure(
             code=body.failure.code, reason=body.failure.reason, message=message
         )
+
+
+def _has_evidence(step: Step) -> bool:
+    return any(binding.evidence for binding in step.definition.inputs)
 
 
 def _gather(flow: Workflow, step: Step, items: Items) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from sojourn import v1 as pb
 from sojourn_server.config.workflows import ITEM
 from sojourn_server.core import billing, schemas, waits
+from sojourn_server.core.delegation import pauses
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.waits import WAITS, WaitKind
@@ -107,6 +108,9 @@ def _plan_check(draft: Draft, began: pb.Event) -> CheckAnswer:
 def _settle(draft: Draft, began: pb.Event, outcome: Entered | Checked | Delayed) -> None:
     step, check = _step(draft, began), began.check_started.check
     match outcome:
+        case Entered() if step.definition.participant and pauses.holds_children(draft.state):
+            # The participant would be at work before it heard of the pause.
+            draft.emit(pb.AttemptClosed(step=step.name))
         case Entered():
             steps.open_attempt(draft, step, outcome.inputs_json, outcome.citations, outcome.records)
         case Checked(verdict=pb.VERDICT_REVIEW):
