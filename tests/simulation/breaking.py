@@ -21,10 +21,10 @@ def swap(monkeypatch, owner, name, broken):
     (monkeypatch.setitem if isinstance(owner, dict) else monkeypatch.setattr)(owner, name, broken)
 
 
-def expect(kind, complaint):
-    for seed in itertools.islice(seeds_of(kind), 500):
+def expect(kind, complaint, world=World, seeds=500):
+    for seed in itertools.islice(seeds_of(kind), seeds):
         try:
-            World(seed).run()
+            world(seed).run()
         except Exception as failure:  # another promise may be the first to break
             assert f"SIMULATION_SEED={seed}" in failure.__notes__[-1]
             if isinstance(failure, AssertionError) and re.match(f".*({complaint})", str(failure)):

@@ -16,6 +16,7 @@ class Moves:
     def __init__(self, world):
         self._world, self._chance = world, world.chance
         self.runs = {}  # by the origin of a session and a call: the key of each time that it ran
+        self.step_runs = {}  # the same, by the origin of an instance and a step or an item
         self._left = 3  # Each copy multiplies the sessions, and so the time that a run takes.
         self.exported = set()  # the sessions of a move, until they are deleted
 
@@ -35,17 +36,23 @@ class Moves:
                 world.network.submit(alone, world.clients.answer_or_cancel(alone.view))
         elif way < 0.5:
             self._import(self._export(top), is_move=False)
-        elif self._pause(top):
-            file = self._export(top)
-            self.exported = {session.id for session, *_ in file}
-            for _ in range(self._chance.randint(0, 4)):
-                world.work()
-                world.round_all()
-            self.exported = set()
-            if moved := self._import(file, is_move=True):
-                world.trace.append("a moved tree")
-                world.erase(top, inputs.Delete())
-                world.network.submit(moved, pb.Command(resume={}))
+        else:
+            self.move(top)
+
+    def move(self, top):
+        world = self._world
+        if not self._pause(top):
+            return
+        file = self._export(top)
+        self.exported = {session.id for session, *_ in file}
+        for _ in range(self._chance.randint(0, 4)):
+            world.work()
+            world.round_all()
+        self.exported = set()
+        if moved := self._import(file, is_move=True):
+            world.trace.append("a moved tree")
+            world.erase(top, inputs.Delete())
+            world.network.submit(moved, pb.Command(resume={}))
 
     def act_during_a_tool(self):
         if any(work.kind == "tool_started" for _, work in self._world.unfinished()):

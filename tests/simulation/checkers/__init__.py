@@ -53,9 +53,10 @@ from tests.simulation.checkers.remarks import Remarks
 from tests.simulation.checkers.requests import Requests
 from tests.simulation.checkers.revisions import Revisions
 from tests.simulation.checkers.rewinds import Rewinds
+from tests.simulation.checkers.step_inputs import Inputs
 from tests.simulation.checkers.turns import Crashes, Idleness, Messages, Turns
 from tests.simulation.checkers.workers import Holders
-from tests.simulation.checkers.workflows import Answers, Effects, Inputs, Steers
+from tests.simulation.checkers.workflows import Answers, Effects, Steers
 
 DESPITE_BUGS = (
     *(Containment, Refusals, Commands, Readers, Replay, Turns, Calls, Requests),

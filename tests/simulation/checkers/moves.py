@@ -8,12 +8,18 @@ from sojourn_server.core.calls.idempotency import key_of, name_of
 class Repeats:
     def __init__(self, session):
         self._session, self._world = session, session.world
-        self._starts = Counter()  # by call, as its journal has them
+        self._starts = Counter()  # by call and by step, as its journal has them
+        self._steps = {}  # by call
         self._participants = {}  # by step
         self._lost = set()  # the steps whose participant stayed behind
 
     def tool_started(self, event, body):
         self._starts[body.call.id] += 1
+        if step := self._steps.get(body.call.id):
+            self._starts[step] += 1
+
+    def call_made(self, event, call):
+        self._steps[call.id] = event.attempt_opened.step
 
     def started(self, work, state):
         if work.kind in ("tool_started", "reply_started"):
@@ -25,6 +31,15 @@ class Repeats:
             keys.append(work.effect.context.idempotency_key)
             assert len(keys) <= self._starts[call_id], "a call ran in the original and in its copy"
             assert keys[0] == keys[-1], "a call runs again under a new key"
+            if step := self._steps.get(call_id):
+                self._step_ran(step, keys[-1])
+
+    def _step_ran(self, step, key):
+        """`Effects` judges the runs in a journal, so no copy may have one that the next lacks."""
+        keys = self._world.moves.step_runs.setdefault((self._session.origin, step), [])
+        keys.append(key)
+        assert len(keys) <= self._starts[step], "a step ran in the original and in its copy"
+        assert keys[0] == key, "a step runs again under a new key"
 
     def attempt_opened(self, event, body):
         assert body.step not in self._lost, "a lost participant's work begins again unasked"

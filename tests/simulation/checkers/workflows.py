@@ -54,8 +54,13 @@ class Answers:
         self._report = None  # the last that was taken
         self._questions = {}  # by wait
         self._approved = None  # the question that the last event settled
-        self._failed = False
+        self._failed = self._is_exported = False
         self._calls = {}  # each one's step
+
+    def session_paused(self, event, body):
+        self._is_exported = event.session_paused.with_children
+
+    session_resumed = session_paused
 
     def workflow_opened(self, event, body):
         self._definition, self._turn = body.definition, event.turn
@@ -179,8 +184,8 @@ class Answers:
         step = self.steps[body.step]
         set_aside = bool(event.actor) and not step.rejected
         assert not step.answer_json or step.rejected or set_aside, "a held answer is lost"
-        lost_tool = not step.definition.participant and not body.feedback
-        assert body.failed != (set_aside or lost_tool), "an attempt is miscounted"
+        is_put_off = not body.feedback and (self._is_exported or not step.definition.participant)
+        assert body.failed != (set_aside or is_put_off), "an attempt is miscounted"
         assert step.failures < step.definition.attempts, "a command's attempt never begins"
         step.answer_json, step.rejected, step.unedited = "", False, None
         step.failures += body.failed
@@ -243,11 +248,15 @@ class Answers:
                 assert (shown.output_json or held) == kept, "a held answer is lost"
 
 
+def _is_unfit(result):
+    return result.outcome == pb.TOOL_OUTCOME_SUCCEEDED and result.inexact
+
+
 class Effects:
     """A step or an item has its effect at most once, through crashes, retries and moves.
 
-    A run counts unless it is known to have failed, a check has refused what it gave, or a person
-    has reconciled it.
+    A run counts unless it is known to have failed, what it gave was refused, or a person has
+    reconciled it.
     """
 
     def __init__(self, session):
@@ -286,7 +295,7 @@ class Effects:
             self._world.trace.append("a step's call runs again")
 
     def tool_finished(self, event, body):
-        if body.result.outcome == pb.TOOL_OUTCOME_FAILED:
+        if body.result.outcome == pb.TOOL_OUTCOME_FAILED or _is_unfit(body.result):
             self._counts.pop(self._steps.get(body.result.call_id), None)
 
     def answer_given(self, event, body):
@@ -303,46 +312,6 @@ class Effects:
             key = work.effect.context.idempotency_key
             assert self._keys.setdefault(step, key) == key, "a step's key changes"
             assert len({*self._keys.values()}) == len(self._keys), "two steps have one key"
-
-
-class Inputs:
-    def __init__(self, session):
-        self._session = session
-        self._cited = {}  # by step and input
-        self._given = {}  # by step, unless it has been entered since
-
-    def attempt_entered(self, event, body):
-        self._given.pop(body.step, None)
-
-    def attempt_opened(self, event, body):
-        steps = self._session.checkers[Answers].steps
-        if (result := steps[body.step].result) and body.step in self._given:
-            # A call that is to be reconciled keeps the evidence of the one in doubt.
-            assert body.inputs_json == self._given[body.step], "an input is not what was bound"
-            assert not body.attempt.citations or result.outcome == pb.TOOL_OUTCOME_UNKNOWN
-            return
-        self._given[body.step] = body.inputs_json
-        citations = {citation.input: citation for citation in body.attempt.citations}
-        name, _, index = body.step.partition(".")
-        wanted = (
-            {"item": INPUT[steps[name].definition.for_each.path[0]][int(index)]} if index else {}
-        )
-        for binding in steps[body.step].definition.inputs:
-            if binding.evidence:
-                wanted[binding.name] = self._evidence(body.step, binding, citations[binding.name])
-            elif binding.step:
-                wanted[binding.name] = steps[binding.step].output
-                continue
-            else:
-                wanted[binding.name] = INPUT.get(binding.path[0]) if binding.path else INPUT
-            assert binding.optional or wanted[binding.name] is not None, "an input is absent"
-        assert json.loads(body.inputs_json) == wanted, "an input is not what was bound"
-
-    def _evidence(self, step, binding, citation):
-        if earlier := self._cited.get((step, binding.name)):
-            assert (citation == earlier) == earlier.immutable, "evidence is stale, or has changed"
-        self._cited[step, binding.name] = citation
-        return None if citation.absent else citation.detail
 
 
 class Steers:
