@@ -1,14 +1,16 @@
 """An instance's own folder goes when the instance does."""
 
+import errno
 import json
 
 import pytest
 
+import sojourn
 from sojourn_server.config.commands import instance_name
 from sojourn_server.providers.builtin import own_folders
 from sojourn_server.testing import Clock
 from tests.harness import until
-from tests.workflows.support import flow
+from tests.workflows.support import Instance, flow
 
 NAME = instance_name("default", "i")
 
@@ -94,3 +96,50 @@ async def test_neither_a_link_nor_a_wrong_note_leads_to_other_files(lab, tmp_pat
         notes.write('\n["def')
     await it.client.DeleteSession(session_id="i")
     assert mine.exists() and not list(tmp_path.glob(f"work/{own_folders.NOTES}/*"))
+
+
+@pytest.mark.parametrize(
+    ("root", "file"), [("/work/{instance}/below", "file"), ("", "work/{instance}/below/file")]
+)
+async def test_evidence_is_read_from_the_instances_folder(lab, tmp_path, root, file):
+    workflows = working(tmp_path, 'echo "$SOJOURN_INSTANCE" > file')
+    workflows["w"]["steps"] |= {
+        "early": {"python": lambda v: v, "inputs": {"v": "evidence.e?"}},
+        "late": {"python": lambda v: v, "inputs": {"v": "evidence.e"}, "after": ["a"]},
+    }
+    workflows["w"]["steps"]["a"]["after"] = ["early"]
+    it = await lab(e={"root": f"{tmp_path}{root}", "file": file}, workflows=workflows)
+    for name in "ij":
+        output = await (await it.open(id=name)).output()
+        assert (output["early"], output["late"]) == (None, f"{name}\n")
+
+
+async def test_an_import_beside_its_original_gets_a_copy_of_the_folder(lab, tmp_path):
+    workflows = working(tmp_path, "echo data > file; ln -s file link; mkfifo pipe")
+    steps = workflows["w"]["steps"]
+    steps["b"] = steps["a"] | {"command": ["cat", "link"], "after": ["a"], "review": "always"}
+    it = await lab(workflows=workflows)
+    await (await it.open()).waits()
+    async with sojourn.AsyncClient(it.address) as client:
+        await client.session("i").export(file := tmp_path / "export")
+        await client.import_session(file, id="j")
+    await it.client.DeleteSession(session_id="i")
+    await (copy := Instance(it.client, "j")).review()
+    assert (await copy.output())["b"] == "data"
+    await it.client.DeleteSession(session_id="j")
+    assert not left_in(tmp_path)
+
+
+async def test_a_refused_import_leaves_no_copy(lab, tmp_path, monkeypatch):
+    def full(*given, **keys):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    it = await lab(workflows=working(tmp_path, "touch file; false"))
+    await (await it.open()).failure()
+    before = left_in(tmp_path)
+    monkeypatch.setattr(own_folders.shutil, "copytree", full)
+    async with sojourn.AsyncClient(it.address) as client:
+        await client.session("i").export(file := tmp_path / "export")
+        with pytest.raises(sojourn.SojournError, match="cannot be copied: No space"):
+            await client.import_session(file, id="j")
+    assert left_in(tmp_path) == before

@@ -55,6 +55,8 @@ class _Tree:
     line: list[_Ancestor] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
     to_wake: list[str] = field(default_factory=list)
+    with_folders: list[str] = field(default_factory=list)
+    """The new ids of the instances whose folders may have been copied."""
     unreported: dict[str, pb.Usage] = field(default_factory=dict)
     """By budget, what children have spent that its session has not heard of."""
 
@@ -100,11 +102,16 @@ class Imports:
             try:
                 yield tree
             except BaseException:
-                await asyncio.shield(self._store.sweeper.sweep_each(tree.keys))
+                await asyncio.shield(self._sweep(tree))
                 raise
             finally:
                 # A commit that reports failure may have landed. If not, nobody is there to wake.
                 self._host.wake(actor.tenant, tree.to_wake)
+
+    async def _sweep(self, tree: _Tree) -> None:
+        await self._store.sweeper.sweep_each(tree.keys)
+        if tree.with_folders and not (await self._store.directory.find(*tree.top.name))[0]:
+            await self._host.folders.remove(tree.top.tenant, tree.with_folders)
 
     async def _import(self, tree: _Tree, header: Header, copier: JournalCopier) -> pb.Session:
         tree.renaming.add(header.descendants)
@@ -135,7 +142,20 @@ class Imports:
             raise bad_export(f"it has more than {MAX_SESSIONS} sessions or {_MAX_DEPTH} levels")
         copied = await copier.copy(ref, entry.session_id)
         tree.line.append(_Ancestor.of(entry.session_id, ref.id, copied.state))
+        # A file can name any original, so only a token that reaches all of them gets its folders.
+        if (flow := copied.state.workflow) and flow.may_go_on and tree.importer.agents is None:
+            await self._copy_folders(tree, entry.session_id, ref.id)
         return copied
+
+    async def _copy_folders(self, tree: _Tree, original_id: str, session_id: str) -> None:
+        tree.with_folders.append(session_id)
+        try:
+            if not await self._host.folders.copy(tree.top.tenant, original_id, session_id):
+                tree.with_folders.pop()
+        except OSError as error:
+            cause = error.strerror or "some of its files cannot be read or written"
+            message = f"the folder of the instance {quoted(original_id)} cannot be copied: {cause}"
+            raise Fault(Code.FAILED_PRECONDITION, "FOLDER_NOT_COPIED", message) from None
 
     async def _import_child(self, tree: _Tree, entry: Entry, copier: JournalCopier) -> Copied:
         while tree.line and tree.line[-1].old_id != entry.parent_id:

@@ -111,14 +111,14 @@ def _program(config: Config, section: Check | Step) -> str:
 
 
 async def _evidence(config: Config, bindings: Bindings, name: str, section: Evidence) -> str:
-    if varies(section.git):
+    if varies(section.git or section.root):
         return "not tried, since its folder has a placeholder"
     if section.git:
         await bindings.pin(name, {})
         return "the repository has its baseline"
     if PLACEHOLDER.search(section.url):
         return await reach(section.url.partition("{")[0])
-    if PLACEHOLDER.search(section.file):
+    if varies(section.file):
         return "its root is there"
     value, _ = await bindings.acquire(pb.Pin(provider=name, pin_json="{}"), _NO_ASSIGNMENT)
     if value is not None:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import field, structs
 
-from sojourn_server.config.commands import PLACEHOLDER, check_command, check_folder
+from sojourn_server.config.commands import INSTANCE, PLACEHOLDER, check_command, check_folder
 from sojourn_server.config.fields import Count, Function, Seconds, Section
 
 # Each table maps a key that chooses a kind of provider to the keys that may go with it.
@@ -80,10 +80,10 @@ class Evidence(Binding, frozen=True):
 
     def __post_init__(self) -> None:
         _check_keys(self, _EVIDENCE)
-        for key, template in [("url", self.url), ("file", self.file)]:
-            _check_template(key, template)
-        for path in self.paths:
-            _check_template("paths", path)
+        _check_template("url", self.url)
+        for path in filter(None, (self.file, *self.paths)):
+            _check_template("file" if self.file else "paths", path.replace(INSTANCE, ""))
+        check_folder("root", self.root)
         check_folder("git", self.git)
         if self.url:
             _check_address(self.url)

@@ -30,7 +30,7 @@ def slips(config: Config, workflow: Workflow, step: Step) -> Iterator[str]:
     sources = step.sound_sources
     for name in (*(source.name for source in sources if source.kind == "evidence"), *taken):
         evidence = config.evidence[name]
-        words += (evidence.file, evidence.url, evidence.git, *evidence.paths)
+        words += (evidence.file, evidence.root, evidence.url, evidence.git, *evidence.paths)
 
     paths = [source.path for source in sources if source.kind == "input"]
     for match in PLACEHOLDER.finditer("\n".join([*prose, *words])):

@@ -54,7 +54,8 @@ class Host:
         self.draining = False
         self.pool = pool
         pool.shed = self._shed
-        self.eraser = Eraser(store, self.session, self.deliver, self.rouse, OwnFolders(config))
+        self.folders = OwnFolders(config)
+        self.eraser = Eraser(store, self.session, self.deliver, self.rouse, self.folders)
         self.redactor = Redactor(store, self.session, self.exchange)
         self._config = config
         self._store = store

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 
 from sojourn_server.config.bindings import Evidence, stays_inside
-from sojourn_server.config.commands import PLACEHOLDER
+from sojourn_server.config.commands import INSTANCE, PLACEHOLDER, instance_name
 from sojourn_server.core import files, schemas
 from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Assignment
@@ -28,7 +28,8 @@ def fill(template: str, assignment: Assignment, escape: Callable[[str], str] = s
 
 
 def fill_path(template: str, assignment: Assignment) -> str:
-    if not stays_inside(path := fill(template, assignment)):
+    name = instance_name(assignment.context.tenant, assignment.context.session_id)
+    if not stays_inside(path := fill(template.replace(INSTANCE, name), assignment)):
         raise outside(path)
     return path
 

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from sojourn_server.config import Config
+from sojourn_server.config.commands import varies
 from sojourn_server.hooks import Assignment
 from sojourn_server.providers.base import EvidenceProvider
 from sojourn_server.providers.builtin import documents
-from sojourn_server.providers.builtin.configured import Configured, folder
+from sojourn_server.providers.builtin.configured import Configured
+from sojourn_server.providers.builtin.folders import evidence_folder, fixed_folder
 from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
 from sojourn_server.providers.results import Absent, Finding, Unavailable
 from sojourn_server.tools.threads import Threads
@@ -20,18 +22,18 @@ from sojourn_server.tools.threads import Threads
 class File(Configured, EvidenceProvider):
     def __init__(self, config: Config, name: str) -> None:
         super().__init__(config, name)
-        self._section = config.evidence[name]
-        self._root = folder(config, "root", self._section.root)
+        self._config, self._section = config, config.evidence[name]
+        fixed_folder(config, self._section.root, "root")
         self._threads = Threads(name)
 
     async def acquire(self, pin: Any, assignment: Assignment) -> Finding:
         path = documents.fill_path(self._section.file, assignment)
-        return await self._threads.run(lambda: self._read(path))
+        root = evidence_folder(self._config, self._section.root, assignment)
+        return await self._threads.run(lambda: self._read(Path(os.path.realpath(root)), path))
 
-    def _read(self, path: str) -> Finding:
-        root = Path(os.path.realpath(self._root))
+    def _read(self, root: Path, path: str) -> Finding:
         # The disk may just not be mounted, so this does not show that the file is absent.
-        if not root.is_dir():
+        if not (varies(self._section.root) or root.is_dir()):
             return Unavailable("its root folder is missing")
         if not (real := Path(os.path.realpath(root / path))).is_relative_to(root):
             raise documents.outside(path)

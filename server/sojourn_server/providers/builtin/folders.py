@@ -1,4 +1,4 @@
-"""The folder in which a command runs, or whose diff is taken."""
+"""The folder in which a command runs, or from which evidence is taken."""
 
 import os
 from pathlib import Path
@@ -6,10 +6,10 @@ from pathlib import Path
 from sojourn_server.config import Config
 from sojourn_server.config.commands import INSTANCE, fields_in, fixed_part, instance_name, varies
 from sojourn_server.core.workflows import placeholders
-from sojourn_server.hooks import Context
+from sojourn_server.hooks import Assignment, Context
 from sojourn_server.providers.builtin import own_folders
 from sojourn_server.providers.builtin.configured import folder
-from sojourn_server.providers.results import Trouble
+from sojourn_server.providers.results import ProviderRefused, Trouble
 
 
 def fixed_folder(config: Config, template: str, key: str = "cwd") -> Path:
@@ -27,6 +27,14 @@ def filled_folder(
         if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top)):
             raise Trouble(f"a symbolic link leads {template} out of its folder")
     return path
+
+
+def evidence_folder(config: Config, template: str, assignment: Assignment) -> Path:
+    look_up = placeholders.among(assignment.input, assignment.inputs)
+    try:
+        return filled_folder(config, template, look_up, assignment.context)
+    except placeholders.Unfit as error:
+        raise ProviderRefused(str(error)) from None
 
 
 def working_folder(

@@ -12,12 +12,11 @@ from typing import Any
 
 from sojourn_server.config import Config
 from sojourn_server.config.commands import varies
-from sojourn_server.core.workflows import placeholders
 from sojourn_server.hooks import Assignment
 from sojourn_server.providers.base import EvidenceProvider
 from sojourn_server.providers.builtin import documents
 from sojourn_server.providers.builtin.configured import Configured
-from sojourn_server.providers.builtin.folders import filled_folder, fixed_folder
+from sojourn_server.providers.builtin.folders import evidence_folder, fixed_folder
 from sojourn_server.providers.builtin.processes import Runner
 from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
 from sojourn_server.providers.results import Finding, ProviderRefused, Trouble, Value
@@ -51,11 +50,7 @@ class GitDiff(Configured, EvidenceProvider):
 
     async def acquire(self, pin: Any, assignment: Assignment) -> Finding:
         paths = [documents.fill_path(path, assignment) for path in self._section.paths]
-        look_up = placeholders.among(assignment.input, assignment.inputs)
-        try:
-            tree = filled_folder(self._config, self._section.git, look_up, assignment.context)
-        except placeholders.Unfit as error:
-            raise ProviderRefused(str(error)) from None
+        tree = evidence_folder(self._config, self._section.git, assignment)
         commit = pin or await self._baseline(tree)
         printed = await self._git(tree, "rev-parse", "--git-path", "index")
         index = tree / os.fsdecode(printed.strip())

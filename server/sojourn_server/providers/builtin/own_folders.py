@@ -1,4 +1,4 @@
-"""Makes an instance's own folders, and removes them once the instance is deleted.
+"""Makes an instance's own folders, copies them for an import, and removes them on deletion.
 
 Each is noted on its own disk before it is made. So a folder that was there already is never
 removed, and every node can finish what a crash or another node has left.
@@ -9,6 +9,7 @@ import functools
 import logging
 import os
 import shutil
+import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -65,6 +66,14 @@ class OwnFolders:
         if files := [file for file in files if os.path.lexists(file)]:
             await self._threads.run(lambda: list(map(_remove_noted, files)))
 
+    async def copy(self, tenant: str, original_id: str, session_id: str) -> bool:
+        """Gives an instance that is yet to begin the folders of its original. Raises OSError."""
+        files = [place / instance_name(tenant, original_id) for place in self._places_of_notes()]
+        files = [file for file in files if original_id != session_id and os.path.lexists(file)]
+        for file in files:
+            await self._threads.run(functools.partial(_copy_noted, file, session_id))
+        return bool(files)
+
     async def remove_deleted(self, is_deleted: Callable[[str, str], Awaitable[bool]]) -> None:
         for place in self._places_of_notes():
             for tenant, session_id in await self._threads.run(functools.partial(_instances, place)):
@@ -92,11 +101,34 @@ def _read(file: Path) -> list[_Note]:
     return notes
 
 
+def _copy_noted(file: Path, session_id: str) -> None:
+    top = Path(os.path.realpath(file.parents[1]))
+    for note in dict.fromkeys(_read(file)):
+        target = top / note.folder.replace(file.name, instance_name(note.tenant, session_id))
+        if _is_inside(source := top / note.folder, top) and not any(target.glob("*")):
+            # Half of a copy, which a crash can leave, must not pass for the folder.
+            part = target.with_name(f"{target.name}.{uuid.uuid4().hex}")
+            for path in (target, part):
+                make(top, path, note.tenant, session_id)
+            shutil.copytree(source, part, symlinks=True, ignore=_special, dirs_exist_ok=True)
+            part.replace(target)
+
+
+def _special(folder: str, names: list[str]) -> list[str]:
+    """Pipes and sockets belong to the processes of the original."""
+    paths = (Path(folder, name) for name in names)
+    return [p.name for p in paths if not (p.is_symlink() or p.is_dir() or p.is_file())]
+
+
+def _is_inside(path: Path, top: Path) -> bool:
+    return path.is_dir() and not path.is_symlink() and path.resolve().is_relative_to(top)
+
+
 def _remove_noted(file: Path) -> None:
     top = Path(os.path.realpath(file.parents[1]))
     try:
         for path in (top / note.folder for note in _read(file)):
-            if path.is_dir() and not path.is_symlink() and path.resolve().is_relative_to(top):
+            if _is_inside(path, top):
                 _remove_tree(path)
         file.unlink()
     except FileNotFoundError:
