@@ -2,6 +2,7 @@
 
 import json
 
+from sojourn import v1 as pb
 from tests.simulation.checkers.workflows import Answers
 from tests.simulation.configs import INPUT
 
