@@ -24,12 +24,12 @@ def row(found: Finding) -> list[str]:
     return [found.what, "; ".join([found.got, *found.problems]), *times, number(found.peak_mib)]
 
 
-async def run(names: list[str], minutes: float) -> list[str]:
+async def run(names: list[str], minutes: float, attached: bool) -> list[str]:
     """Gives the names of those that failed."""
     rows, failed = [HEADING], []
     for name in (name for name in names if name in INPUTS):
         began = time.monotonic()
-        found = await (endure(name) if name in CASES else survive(name))
+        found = await (endure(name, attached=attached) if name in CASES else survive(name))
         rows.append(row(found))
         print(
             f"{'ok' if found.passed else 'FAILED':6} {name} ({time.monotonic() - began:.0f} s):",
@@ -57,7 +57,8 @@ async def run(names: list[str], minutes: float) -> list[str]:
 @click.command(epilog=f"NAMES are any of: {', '.join([*INPUTS, *STUDIES])}.")
 @click.argument("names", nargs=-1, type=click.Choice([*INPUTS, *STUDIES]), metavar="[NAMES]...")
 @click.option("--minutes", type=click.FloatRange(0.1), default=10, help="The length of the soak.")
-def main(names: tuple[str, ...], minutes: float) -> None:
+@click.option("--attached", is_flag=True, help="The bystander keeps one stream open.")
+def main(names: tuple[str, ...], minutes: float, attached: bool) -> None:
     """Times a bystander's turns while another caller brings each abusive input.
 
     It exits with 1 if a turn fails or takes over 100 ms, or if the server passes 1 GB. With no
@@ -65,7 +66,7 @@ def main(names: tuple[str, ...], minutes: float) -> None:
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    failed = asyncio.run(run(list(names or [*INPUTS, "hibernation", "growth"]), minutes))
+    failed = asyncio.run(run(list(names or [*INPUTS, "hibernation", "growth"]), minutes, attached))
     print(machine())
     if failed:
         sys.exit(f"Failed: {' '.join(failed)}")

@@ -10,6 +10,9 @@ from benchmarks import meter
 from benchmarks.abuse.caller import Caller, outcome, tally
 from benchmarks.abuse.case import BEGUN, CASES, Case
 from benchmarks.abuse.site import Site
+from benchmarks.script import message
+from benchmarks.server import Stream
+from sojourn import v1 as pb
 
 MOST_MS = 100
 MOST_MIB = 1e9 / 2**20
@@ -40,15 +43,28 @@ class Bystander:
         self.failures: list[str] = []
         self.leaving = False
         self._caller, self._case, self._server = caller, case, server
+        self._stream: Stream | None = None
+
+    async def attach(self) -> None:
+        """From now on its turns go over one open stream, and are no new calls."""
+        self._stream = Stream(self._caller.stub.Converse(metadata=self._caller.headers))
+        attach = pb.Attach(agent=pb.AgentSpec(name=self._case.agent))
+        await self._stream.call.write(pb.ConverseRequest(attach=attach))
+
+    async def _ask(self) -> object:
+        script = self._case.script
+        if not self._stream:
+            return await self._caller.turn(script or "hi", agent=self._case.agent)
+        await self._stream.submit(reset={})
+        return await self._stream.turn(message(script) if script else "hi")
 
     def forget(self) -> None:
         self.worst_ms = self.busy_ms = 0.0
 
     async def turn(self) -> None:
         began, spent = time.perf_counter(), meter.main_thread_seconds(self._server)
-        call = self._caller.turn(self._case.script or "hi", agent=self._case.agent)
         try:
-            got = await asyncio.wait_for(outcome(call), _GIVE_UP)
+            got = await asyncio.wait_for(outcome(self._ask()), _GIVE_UP)
         except TimeoutError:
             got, self.leaving = "unanswered", True
         self.worst_ms = max(self.worst_ms, (time.perf_counter() - began) * 1e3)
@@ -71,10 +87,12 @@ async def _listen(abuser: asyncio.subprocess.Process, bystander: Bystander) -> s
     return line
 
 
-async def endure(name: str) -> Finding:
+async def endure(name: str, *, attached: bool = False) -> Finding:
     case = CASES[name]
     async with Site.open(case.sections, case.settings) as site:
         bystander = Bystander(site.caller("bystander"), case, site.server.pid)
+        if attached:
+            await bystander.attach()
         # The first turn opens connections and loads code.
         await bystander.turn()
         bystander.forget()

@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import contextlib
 import faulthandler
-import gc
 import logging
 import sys
 import threading
@@ -15,7 +14,7 @@ import uvloop
 
 from sojourn import forks
 from sojourn import v1 as pb
-from sojourn_server import assembly, background, cautions, clock, exits, heap, loading
+from sojourn_server import assembly, background, cautions, clock, collector, exits, heap, loading
 from sojourn_server.config import Config, Source, files
 from sojourn_server.config.origin import Origin
 from sojourn_server.errors import ConfigRefused, StartupError
@@ -191,17 +190,14 @@ def serve(server: Server, *, watch: bool = False) -> None:
         # The server keeps the dump of a fatal signal for itself, and logs it at its next start.
         faulthandler.disable()
         async with server:
-            # What is loaded by now stays, so the collector need not walk it again and again.
-            gc.freeze()
-            # The young generations stay small, since a collection of one holds the loop.
-            gc.set_threshold(10_000, 1, 100)
+            collector.tune()
             # Beside a busy thread, the loop waits this long for the GIL in each of its passes,
             # and so does SQLite's thread after each statement beside a busy loop.
             sys.setswitchinterval(0.0001)
             for caution in cautions.missing_keys(server.config):
                 log.warning("%s", caution)
-            jobs = reload_on_hang_up, *([server.keep_watching] if watch else [])
-            async with background.running(*jobs):
+            watching = [server.keep_watching] if watch else []
+            async with background.running(reload_on_hang_up, collector.keep_young_few, *watching):
                 print(f"Sojourn is listening on {server.address}", flush=True)
                 if address := server.http_address:
                     scheme = "https" if server.config.tls else "http"
