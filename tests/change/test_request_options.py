@@ -1,7 +1,9 @@
 """Request options are recorded, and the credentials among them reach only the provider."""
 
+import json
 import logging
 import re
+import urllib.parse
 import zlib
 
 import pytest
@@ -94,6 +96,18 @@ def test_no_refusal_checksum_or_log_tells_of_a_credential(start, tmp_path, caplo
     data, checksum = exported(session), zlib.crc32(model.requests[0].raw).to_bytes(4, "little")
     assert PRIVATE.encode() not in data and checksum not in data and b"127.0.0.1" not in data
     assert str(file).encode() not in data and PRIVATE not in caplog.text
+
+
+@pytest.mark.parametrize("spell", [json.dumps, urllib.parse.quote, ascii])
+def test_a_credential_that_a_refusal_quotes_in_another_spelling_is_hidden(start, tmp_path, spell):
+    (file := tmp_path / "key").write_text(f'{{"id": "ä\\{PRIVATE}+/="}}')
+    client, _ = start(
+        lambda request: Reply(status=400, error=f"Bad wibble: {spell(request.body['wibble'])}"),
+        extra_body={"wibble": {"secret_file": str(file)}},
+    )
+    with pytest.raises(sojourn.TurnFailedError, match=r"Bad wibble: .?\[secret\]"):
+        (session := client.session("s", agent="default")).call("Hi.")
+    assert PRIVATE.encode() not in exported(session)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import aiohttp
 import httpx
 from httpx_aiohttp import AiohttpTransport
 
+from sojourn.text import spellings
 from sojourn_server.config import vendors
 from sojourn_server.config.providers import Provider
 from sojourn_server.errors import Code, forget_frames
@@ -87,7 +88,7 @@ class Endpoint:
         # Short values are not hidden, because they are versions and switches, not secrets.
         settings = (*base.params.values(), *self._provider.headers.values())
         secrets += (value for value in settings if len(value) > 10)
-        return without_secrets(text, secrets)
+        return without_secrets(text, spellings(secrets))
 
     async def exchange(
         self,
