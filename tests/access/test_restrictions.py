@@ -239,3 +239,15 @@ async def test_an_import_keeps_the_restrictions(tmp_path):
         assert not await copy.tools()
         with pytest.raises(sojourn.TurnFailedError, match="max_session_tokens"):
             await copy.call("hi")
+
+
+async def test_a_session_does_not_follow_its_agent_to_the_demo(start):
+    site = await start(lambda request: "Real.")
+    client = site.bearing(None)
+    await client.run("hi")
+    await site.server.server.reload(model="demo:echo", agents={"default": {"instructions": "New."}})
+    assert (await client.run("again")).turn.result.text == "Real."
+    assert site.model.requests[-1].instructions == "New."
+    assert "demo:echo" in (await client.run("hi", "new")).turn.result.text
+    chosen = {"profile": {"model": "scripted:model"}}
+    assert await why(client.CreateSession(agent=chosen)) == "NOT_ALLOWED"

@@ -17,6 +17,7 @@ from sojourn_server.config.fields import (
 )
 from sojourn_server.config.prices import Dollars
 
+DEFAULT_MODEL = "demo:echo"
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Layers = list[dict[str, Any]]
 """Request options: the provider's, then the agent's. Each table is merged over those before it."""
@@ -120,6 +121,11 @@ class Agent(Bindable, frozen=True, dict=True):
         """The tools that a session's spec lists, of which a client may keep fewer."""
         own = (*self.tools, *self.delegates, *(("handoff",) if self.handoffs else ()))
         return (*own, *(name for name in self.hosted_tools if name not in own))
+
+    @property
+    def has_no_model(self) -> bool:
+        """It has only the demo, which never takes the place of a session's real model."""
+        return self.model == DEFAULT_MODEL
 
     @property
     def allowed_providers(self) -> set[str]:

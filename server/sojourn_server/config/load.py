@@ -16,7 +16,7 @@ import msgspec
 
 from sojourn.durations import seconds_in
 from sojourn_server.config import faults, files, instructions, tenancy
-from sojourn_server.config.agents import provider_of
+from sojourn_server.config.agents import DEFAULT_MODEL, provider_of
 from sojourn_server.config.durations import is_duration, with_seconds
 from sojourn_server.config.fields import Function, Section
 from sojourn_server.config.mistakes import explain
@@ -26,7 +26,6 @@ from sojourn_server.errors import StartupError
 from sojourn_server.text import describe
 
 DEFAULT_FILE = Path("sojourn.toml")
-DEFAULT_MODEL = "demo:echo"
 _TYPES = typing.get_type_hints(Config, include_extras=True)
 
 

@@ -243,7 +243,8 @@ class Policy:
     def _left_behind(self, state: State) -> bool:
         """Whether only an earlier revision chose the model, so that the agent's may stand in."""
         turn, spec = state.active, state.agent
-        if "model" in spec.overridden or (turn and turn.options.profile.model):
+        is_chosen = "model" in spec.overridden or (turn and turn.options.profile.model)
+        if is_chosen or self.agent(state).has_no_model:
             return False
         return self.follows(spec) and bool(self.models(state, spec.profile.model))
 
@@ -255,7 +256,9 @@ class Policy:
         return [model for model in (first, *fallbacks) if _keeps(state, model)]
 
     def _grants(self, state: State, model: str) -> bool:
-        return provider_of(model) in self.agent(state).allowed_providers and _keeps(state, model)
+        agent = self.agent(state)
+        allowed = self.config.providers if agent.has_no_model else agent.allowed_providers
+        return provider_of(model) in allowed and _keeps(state, model)
 
     def model(self, state: State) -> str:
         """The model that the session's next call goes to, if it has any."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from sojourn import enum_word
 from sojourn import v1 as pb
-from sojourn_server.config.load import DEFAULT_MODEL
+from sojourn_server.config.agents import DEFAULT_MODEL
 from sojourn_server.core import schemas
 from sojourn_server.core.calls.arguments import as_given
 from sojourn_server.replay.matching import TYPED_ANSWER, Ignored, Matcher

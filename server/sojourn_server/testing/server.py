@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from sojourn_server.config import Source, load
-from sojourn_server.config.load import DEFAULT_MODEL
+from sojourn_server.config.agents import DEFAULT_MODEL
 from sojourn_server.testing.clock import Clock
 from sojourn_server.testing.model import ScriptedModel
 from sojourn_server.testing.script import Script

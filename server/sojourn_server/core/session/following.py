@@ -40,6 +40,8 @@ def is_due(draft: Draft, agent: pb.AgentSpec) -> bool:
 def revised(policy: Policy, agent: pb.AgentSpec, restrictions: pb.Restrictions) -> pb.AgentSpec:
     """The present revision, with all that a client has chosen and without all that it took away."""
     overrides.carry(agent, present := spec.present(policy, agent.name))
+    if policy.config.agents[agent.name].has_no_model:
+        present.profile.model = agent.profile.model
     # A tool that the config has gained must not take the place of the client's own.
     taken = {tool.name for tool in agent.client_tools} - {*agent.tools.names}
     present.tools.names[:] = [name for name in present.tools.names if name not in taken]
