@@ -20,6 +20,7 @@ from sojourn_server.cli.options import Purpose
 from sojourn_server.cli.output import note
 from sojourn_server.config import Config, load
 from sojourn_server.config.access import Limits, Scope, Token
+from sojourn_server.config.bindings import Check
 from sojourn_server.config.telemetry import Telemetry
 from sojourn_server.errors import StartupError, StoreInUse
 from sojourn_server.server import Server
@@ -112,8 +113,10 @@ def _narrowed(config: Config, purpose: Purpose, stack: contextlib.AsyncExitStack
         config = replace(config, store=f"{folder}/empty.db")
     # Reading needs none of the user's code, and no MCP server.
     config = replace(config, lifespan=(), webhooks={})
+    # A deletion finds instances' folders by the commands that run in them. These never run.
+    checks = {f"in-{n}": Check(command=("true",), cwd=cwd) for n, cwd in enumerate(config.cwds)}
     return replace(
-        config, agents={}, tools={}, mcp={}, planners={}, workflows={}, checks={}, evidence={}
+        config, agents={}, tools={}, mcp={}, planners={}, workflows={}, checks=checks, evidence={}
     )
 
 

@@ -149,6 +149,12 @@ class Config(Section, frozen=True):
         return {**self.tools, **self.mcp, **self.workers}
 
     @property
+    def cwds(self) -> set[str]:
+        """Where the commands of its steps and checks run."""
+        steps = (step for flow in self.workflows.values() for step in flow.steps.values())
+        return {*(step.cwd for step in steps), *(check.cwd for check in self.checks.values())}
+
+    @property
     def has_many_tenants(self) -> bool:
         return bool(self.jwt) or len({token.tenant for token in self.tokens.values()}) > 1
 

@@ -53,9 +53,8 @@ class OwnFolders:
 
     def _places_of_notes(self) -> list[Path]:
         if (config := self._config()) is not self._read_from:
-            steps = (step for flow in config.workflows.values() for step in flow.steps.values())
-            cwds = {*(step.cwd for step in steps), *(check.cwd for check in config.checks.values())}
-            self._places |= {config.path(fixed_part(c)) / NOTES for c in cwds if INSTANCE in c}
+            cwds = (cwd for cwd in config.cwds if INSTANCE in cwd)
+            self._places |= {config.path(fixed_part(cwd)) / NOTES for cwd in cwds}
             self._read_from = config
         return list(self._places)
 
