@@ -4,11 +4,18 @@ import os
 from collections.abc import Iterator
 
 from sojourn_server.config import Config, provider_of
+from sojourn_server.config.loose_ends import idle_limits
 from sojourn_server.core.policy import Policy
 from sojourn_server.effects.code import UserCode
 
 
-def missing_keys(config: Config) -> Iterator[str]:
+def of_config(config: Config) -> Iterator[str]:
+    yield from _missing_keys(config)
+    # These are no faults, or the revoking of a tenant's last token could be refused.
+    yield from (f"{place}: {problem}" for place, problem in idle_limits(config))
+
+
+def _missing_keys(config: Config) -> Iterator[str]:
     for name in sorted({provider_of(agent.model) for agent in config.agents.values()}):
         provider = config.providers[name]
         if provider.api_key or provider.in_cloud:

@@ -150,7 +150,7 @@ class Reloader:
             folder = Path(config.folder)
             return [str(p.relative_to(folder) if p.is_relative_to(folder) else p) for p in paths]
 
-        warnings = [*cautions.missing_keys(config)]
+        warnings = [*cautions.of_config(config)]
         warnings += cautions.unknown_shown_tools(generation.code.policy())
         for warning in warnings:
             log.warning("%s", warning)

@@ -194,7 +194,7 @@ def serve(server: Server, *, watch: bool = False) -> None:
             # Beside a busy thread, the loop waits this long for the GIL in each of its passes,
             # and so does SQLite's thread after each statement beside a busy loop.
             sys.setswitchinterval(0.0001)
-            for caution in cautions.missing_keys(server.config):
+            for caution in cautions.of_config(server.config):
                 log.warning("%s", caution)
             watching = [server.keep_watching] if watch else []
             async with background.running(reload_on_hang_up, collector.keep_young_few, *watching):

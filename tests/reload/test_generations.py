@@ -159,6 +159,12 @@ async def test_an_mcp_server_that_is_down_is_a_warning(start):
     assert [warning.split(",")[0] for warning in answer.warnings] == ["mcp.s is unavailable"]
 
 
+async def test_limits_that_bind_no_tenant_are_a_warning(start):
+    answer = await (await start()).reload(tenants={"defualt": {"max_streams": 1}})
+    (warning,) = answer.warnings
+    assert warning.startswith("tenants.defualt: no token has this tenant") and "default" in warning
+
+
 def flow(check, task="Do it."):
     step = {"participant": "default", "task": task, "checks": ["check"]}
     return {"workflows": {"flow": {"steps": {"only": step}}}, "checks": {"check": check}}

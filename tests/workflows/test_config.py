@@ -3,6 +3,7 @@
 import pytest
 
 from sojourn_server import Server, StartupError
+from sojourn_server.config import load
 from sojourn_server.errors import ConfigRefused
 from tests.workflows.support import Check, Evidence, flow, one_step, step
 
@@ -147,3 +148,11 @@ def test_a_wrong_type_hides_no_other_fault_and_adds_none():
         "w.steps.b.python: cannot import",
     ]
     assert all(words in fault for words, fault in zip(wanted, refusal.value.faults, strict=True))
+
+
+def test_a_participant_with_settings_is_still_the_agent_of_its_name():
+    only_settings = {"default": {"settings": {"c": {"question": "Good?"}}}}
+    steps = {"a": {"participant": "default", "task": "Do it.", "checks": ["c"]}}
+    flows = {"w": {"steps": steps, "participants": only_settings}}
+    config = load({"workflows": flows, "checks": {"c": {"approval": "Fine?"}}})
+    assert config.workflows["w"].agents == {"default": "default"}

@@ -6,6 +6,7 @@ money also reserves its highest cost: among this node's calls, and then among th
 
 import asyncio
 import functools
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -127,7 +128,8 @@ class ModelQuotas:
         if left > 0:
             return left
         spender = "session's owner" if "owner" in who else "tenant"
-        problem = f"the {spender} has spent the budget for this {period}"
+        day = time.strftime("%Y-%m-%d", time.gmtime(end_ms // 1000 - 1))
+        problem = f"the {spender} has spent the budget for this {period}, up to {day} in UTC"
         return exhausted("COST_QUOTA", problem, (end_ms - now_ms) / 1000)
 
     async def _left_or_refuse(self, name: tuple[str, ...], most: float, limits: Limits) -> int:

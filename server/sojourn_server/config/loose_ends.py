@@ -7,13 +7,17 @@ from sojourn_server.config.settings import Config
 from sojourn_server.config.slips import slips
 
 
-def loose_ends(config: Config) -> Iterator[tuple[str, str]]:
-    """Yields the place and the problem of each."""
-    # A JWT can name any tenant.
+def idle_limits(config: Config) -> Iterator[tuple[str, str]]:
+    """The tenants' sections that bind nobody. A JWT can name any tenant."""
     tenants = {token.tenant for token in config.tokens.values()} or {"default"}
     for name in () if config.jwt else config.tenants:
         if name not in tenants:
             yield f"tenants.{name}", f"no token has this tenant{nearest(name, tenants)}"
+
+
+def loose_ends(config: Config) -> Iterator[tuple[str, str]]:
+    """Yields the place and the problem of each."""
+    yield from idle_limits(config)
     for name in (config.jwt and config.jwt.user_agents) or ():
         if name not in config.agents:
             yield "jwt.user_agents", f"there is no agent {name!r}{nearest(name, config.agents)}"

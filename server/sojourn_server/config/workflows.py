@@ -49,7 +49,7 @@ def source_of(text: str) -> Source:
 
 
 class Participant(Section, frozen=True):
-    agent: str
+    agent: str = ""
     settings: Settings = msgspec.field(default_factory=dict)
 
 
@@ -176,7 +176,8 @@ class Workflow(Bindable, frozen=True):
 
     def participant(self, name: str) -> Participant:
         """A step that is a call has no participant, and its checks get the workflow's settings."""
-        return self.participants.get(name) or Participant(name, {} if name else self.settings)
+        given = self.participants.get(name) or Participant(name, {} if name else self.settings)
+        return given if given.agent else Participant(name, given.settings)
 
     @property
     def agents(self) -> dict[str, str]:
@@ -202,7 +203,8 @@ class Workflow(Bindable, frozen=True):
             if name not in known:
                 faults.report(f"{place}.{where}: there is no {what} {name!r}")
 
-        for name, participant in self.participants.items():
+        for name in self.participants:
+            participant = self.participant(name)
             need(f"participants.{name}.agent", participant.agent, agents, "agent")
             for provider in participant.settings:
                 need(f"participants.{name}.settings", provider, {*checks, *evidence}, "provider")
