@@ -23,6 +23,18 @@ async def test_a_node_sends_what_a_killed_one_owed(nodes, store):
     assert (receiver.requests[-1].id, is_signed(receiver.requests[-1])) == (cut.id, True)
 
 
+async def test_what_a_node_had_put_off_is_tried_at_once_by_the_next(store, monkeypatch):
+    monkeypatch.setenv("WEBHOOK_SECRET", SECRET)
+    with Receiver(b"HTTP/1.0 503 Busy\r\nRetry-After: 3600\r\n\r\n") as wrong, Receiver() as right:
+        async with running(respond, store, webhooks={"hook": wrong.section()}) as client:
+            await client.run("hello")
+            await until(lambda: postgres.sql(store, "SELECT FROM notifications WHERE tries = 1"))
+            await client.server.reload(webhooks={"hook": wrong.section(timeout=20)})
+            await until(lambda: postgres.sql(store, "SELECT FROM notifications WHERE tries = 2"))
+        async with running(respond, store, webhooks={"hook": right.section()}):
+            await right.got(1)
+
+
 async def test_what_is_owed_moves_with_the_store(store, tmp_path, monkeypatch):
     monkeypatch.setenv("WEBHOOK_SECRET", SECRET)
     with Receiver() as receiver:

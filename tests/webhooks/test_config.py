@@ -47,6 +47,21 @@ async def test_what_is_owed_follows_the_section_as_far_as_that_covers_it(receive
     assert other.told == [("turn.completed", "kept")]
 
 
+@pytest.mark.parametrize("restart", [False, True], ids=["reload", "restart"])
+async def test_a_corrected_url_is_tried_at_once(receiver, other, store, restart):
+    receiver.answer = b"HTTP/1.0 503 Busy\r\nRetry-After: 3600\r\n\r\n"
+    async with Server(config(store, hook=receiver.section())) as server:
+        async with Client(server.address) as client:
+            await client.run("hello")
+        await until(lambda: owed(store) == [("hook", 1)])
+        if not restart:
+            await server.reload(config(store, hook=other.section()))
+            await other.got(1)
+    async with Server(config(store, hook=other.section())):
+        await all_sent(store)
+    assert {each.id for each in other.requests} == {receiver.requests[0].id}
+
+
 async def test_what_a_removed_section_was_owed_goes_when_its_time_is_up(receiver, store, caplog):
     sections = {"brief": receiver.section(patience=0.001), "long": receiver.section()}
     async with (

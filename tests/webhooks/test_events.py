@@ -97,6 +97,16 @@ async def test_a_workflow_tells_of_its_steps_waits_and_of_its_end(receiver, stor
     assert [review.data[key] for key in ("agent", "workflow", "step")] == [None, "job", "only"]
 
 
+async def test_a_workflow_that_an_agent_starts_tells_of_its_end(receiver, store):
+    agents = {"default": {"workflows": ["job"]}, "helper": {}}
+    script = [Call("job", {"input": {}}), "Worked.", "Done."]
+    async with running(script, store, agents=agents, webhooks={"a": receiver.section()}) as client:
+        await client.run("hello")
+        await all_sent(store)
+    told = sorted((each.type, each.data["workflow"]) for each in receiver.requests)
+    assert told == [("turn.completed", None), ("workflow.completed", "job")]
+
+
 async def test_forks_imports_and_histories_send_only_what_happens_later(receiver, store):
     async with running(respond, store, webhooks={"hook": receiver.section()}) as client:
         await client.run("hello")

@@ -31,16 +31,19 @@ def news_of(tenant: str, decided: Round) -> Iterator[tuple[Topic, pb.Event]]:
 
 
 def _type_of(state: State, event: pb.Event) -> str | None:
-    """A child is silent about its assignment, whose waits and outcome its parent shows."""
+    """A parent shows the waits and the outcome of a child, which tells only of a workflow's end."""
     link, flow = state.link, state.workflow
     if event.HasField("wait_started") and (link is None or link.result is not None):
         wait = event.wait_started.wait
         if waits.kind_of(wait).scope and state.shown_wait(wait.id):
             return f"wait.{wait.WhichOneof('kind')}"
-    elif event.HasField("turn_finished") and (link is None or event.turn > link.turn):
-        group = "workflow" if flow and flow.first_turn <= event.turn <= flow.turn else "turn"
+    elif event.HasField("turn_finished"):
         status = pb.TurnStatus.Name(event.turn_finished.result.status)
-        return f"{group}.{status.removeprefix('TURN_STATUS_').lower()}"
+        ending = status.removeprefix("TURN_STATUS_").lower()
+        if flow and flow.first_turn <= event.turn <= flow.turn:
+            return f"workflow.{ending}"
+        if link is None or event.turn > link.turn:
+            return f"turn.{ending}"
     return None
 
 

@@ -30,9 +30,12 @@ _BY_TENANT = """SELECT webhook, tenant, count(*), count(CASE WHEN expire_ms <= ?
 _ORPHANS = """SELECT node, count(*) FROM notifications
     WHERE webhook = ? AND node != ? AND node NOT IN (SELECT id FROM nodes) GROUP BY node"""
 # The second test of the node decides between two that take over at once.
-_TAKE_OVER = f"""UPDATE notifications SET node = ? WHERE ({_KEY}) IN (
+_TAKE_OVER = f"""UPDATE notifications SET node = ?, due_ms = ? WHERE ({_KEY}) IN (
     SELECT {_KEY} FROM notifications WHERE webhook = ? AND node = ? LIMIT {SLICE_ROWS}
     ) AND node = ?"""
+_LATER = "FROM notifications WHERE webhook = ? AND node = ? AND due_ms > ?"
+_HURRY = f"""UPDATE notifications SET due_ms = ? WHERE ({_KEY}) IN (
+    SELECT {_KEY} {_LATER} LIMIT {SLICE_ROWS})"""
 _OWED = f"SELECT {_KEY} FROM notifications WHERE webhook = ? AND tenant = ?"
 # It counts from the newest, so two nodes that trim at once drop no more than one would.
 _BEYOND = f"{_OWED} ORDER BY expire_ms DESC, session DESC, seq DESC LIMIT {LAST} OFFSET ?"
@@ -98,16 +101,23 @@ class Notifications:
         sql = f"UPDATE notifications SET tries = ?, due_ms = ? WHERE {_ONE}"
         await self._writer.write([(sql, [(notification.tries + 1, due_ms, *notification.key)])])
 
+    async def hurry(self, webhook: str) -> None:
+        """Makes due all that this node has put off."""
+        later = webhook, self._leases.node, (now_ms := real_ms())
+        while await self._database.fetch(f"SELECT 1 {_LATER} LIMIT 1", *later):
+            await self._writer.write([(_HURRY, [(now_ms, *later)])], Lane.LARGE)
+
     async def owed(self) -> list[Owed]:
         """In the whole store."""
         return [Owed(*row) for row in await self._database.fetch(_BY_TENANT, real_ms())]
 
     async def take_over(self, webhook: str) -> None:
-        """Makes this node's whatever was left by nodes that have gone."""
+        """Takes what was left by nodes that have gone, and makes it due: their URL may be old."""
         own = self._leases.node
         for node, count in await self._database.fetch(_ORPHANS, webhook, own):
             for _ in range(0, count, SLICE_ROWS):
-                await self._writer.write([(_TAKE_OVER, [(own, webhook, node, node)])], Lane.LARGE)
+                row = own, real_ms(), webhook, node, node
+                await self._writer.write([(_TAKE_OVER, [row])], Lane.LARGE)
 
     async def trim(self, owed: Owed, keep: int) -> int:
         """Drops all but the newest, and says how many that were."""

@@ -48,6 +48,8 @@ class Sender:
     async def run(self) -> None:
         """Cancel it to end it. What that cuts short is still owed."""
         try:
+            # The reload or the start that made this sender may have mended what failed.
+            await supervise(functools.partial(self._store.hurry, self._name))
             await supervise(self._keep_sending)
         finally:
             for task in self._under_way.values():
