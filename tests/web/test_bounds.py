@@ -9,11 +9,11 @@ import ssl
 import pytest
 
 from sojourn_server.memory import MIB, SMALL
-from sojourn_server.testing import ScriptedServer
+from sojourn_server.testing import Gate, Reply, ScriptedServer
 from sojourn_server.transports.http import bodies, connections
 from sojourn_server.transports.http.json_codec import MAX_JSON_BYTES, has_more_values
 from tests.access.support import TWO_TENANTS
-from tests.harness import PATIENCE
+from tests.harness import PATIENCE, until
 from tests.web.support import AUTHORITY, FREE_PORT, Web, head, raw, status_of, write_pems
 
 ACME = "Authorization: Bearer secret-of-acme"
@@ -32,6 +32,11 @@ async def test_a_stranger_and_a_large_body_are_refused_from_the_headers(start):
     async with raw(site.address, large) as (reader, _):
         assert await status_of(reader) == 429
         assert b"may have 16 MiB" in await reader.readuntil(b"}")
+
+
+async def test_a_refused_upload_ends_its_connection(start):
+    refused = await (await start(tokens=TWO_TENANTS)).web().post("RunTurn", b" " * MIB)
+    assert (refused.status, refused.headers["Connection"]) == (401, "close")
 
 
 async def test_a_client_that_asks_first_is_told_to_go_on(start):
@@ -99,6 +104,38 @@ async def test_strangers_headers_cannot_fill_the_memory_or_end_a_users_stream(st
         assert (await anext(stream)).sessions[0].id == "s"
 
 
+async def test_refused_headers_count_for_as_long_as_their_connection_holds_them(start, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_UNREAD_BYTES", 50_000)
+    site = await start(tokens=TWO_TENANTS)
+    larger, smaller = (head("RunTurn", *[f"X: {'x' * size}"] * 2) for size in (15_000, 12_000))
+    async with raw(site.address, larger) as (first, _):
+        assert await status_of(first) == 401
+        await first.readuntil(b"]}")
+        async with raw(site.address, smaller) as (second, _):
+            assert await status_of(second) == 401
+            await closes(first)
+
+
+async def test_requests_that_wait_behind_an_admitted_one_still_count(start, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_UNREAD_BYTES", 400_000)
+    gates = Gate(), Gate()
+    site = await start([Reply([gate, "Done."]) for gate in gates])
+    body = b'{"sessionId": "s", "agent": {}, "input": {"text": "Go."}}'
+    turn = head("RunTurn", f"Content-Length: {len(body)}") + body
+    waiting = head("ListSessions", *[f"X: {'x' * 15_000}"] * 20)
+    parsed, parse = [], connections.Connections._parse
+    monkeypatch.setattr(
+        connections.Connections, "_parse", lambda *given: (parse(*given), parsed.append(given[2]))
+    )
+    async with raw(site.address, sent := turn * 2 + waiting) as (reader, writer):
+        await until(lambda: b"".join(parsed) == sent)
+        gates[0].open()
+        await site.server.model.request(1)
+        writer.write(waiting)
+        with contextlib.suppress(ConnectionError):
+            await asyncio.wait_for(reader.read(), PATIENCE)
+
+
 async def test_a_tenants_stalled_uploads_take_no_room_from_another(start):
     site = await start(["Hello."], tokens=TWO_TENANTS, max_memory_mib=128)
     stalled = head("RunTurn", ACME, f"Content-Length: {8 * MIB}") + b" " * 2 * SMALL
@@ -116,8 +153,10 @@ async def test_a_tenants_stalled_uploads_take_no_room_from_another(start):
         (head("RunTurn", f"{ACME}é"), 401),
         (head("RunTurn", ACME, "Transfer-Encoding: chunked") + b"nonsense\r\n", 400),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400),
+        (head("ListSessions", ACME, *[f"X: {'x' * 15_000}"] * 3), 431),
+        (b"GET http://xn--/nothing HTTP/1.1\r\nHost: localhost\r\n\r\n", 404),
     ],
-    ids=["control", "long", "accent", "chunks", "grpc"],
+    ids=["control", "long", "accent", "chunks", "grpc", "many", "url"],
 )
 async def test_a_malformed_request_is_refused_and_not_logged(start, caplog, sent, status):
     async with raw((await start(tokens=TWO_TENANTS)).address, sent) as (reader, _):

@@ -132,6 +132,7 @@ async def test_bad_json_is_refused_with_its_cause_and_never_with_a_secret(start,
         b'{"sessionId": "\\ud800"}': "not a JSON object",
         b'{"sessionId": "\xff"}': "not a JSON object",
         b"{'sessionId': 'a'}": "not a JSON object",
+        b'{"agent": {"maxSessionCost": 1%s}}' % (b"0" * 400): "too large",
         b"[]": "not a JSON object",
         b'{"input": ' + b"[" * 30_000 + b"]" * 30_000 + b"}": "nested too deeply",
     }

@@ -15,12 +15,13 @@ import trustme
 from sojourn_server.errors import StartupError
 from sojourn_server.testing import Gate, Reply, ScriptedModel, ScriptedServer
 from tests.access.support import TWO_TENANTS
-from tests.harness import ServerProcess, lasting_port, model_config, send, until
+from tests.harness import PATIENCE, ServerProcess, lasting_port, model_config, send, until
 from tests.manual.pages import blocks
 from tests.web.support import (
     AUTHORITY,
     FREE_PORT,
     Web,
+    head,
     http_address,
     refusal,
     updates_until,
@@ -75,6 +76,29 @@ async def test_the_port_has_the_same_tls_and_follows_a_reload(start, tmp_path):
     assert await connects(site, renewed, renewed)
     assert not await connects(site, renewed, AUTHORITY)
     assert not await connects(site, renewed)
+
+
+def test_a_client_cannot_resume_its_way_past_a_new_authority(tmp_path):
+    """It runs on uvloop, and the test above on asyncio's own loop."""
+    context = ssl.create_default_context(cadata=AUTHORITY.cert_pem.bytes().decode())
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
+    AUTHORITY.issue_cert("client.invalid").configure_cert(context)
+
+    def visit(session=None):
+        plain = socket.create_connection(server.http_address.split(":"), PATIENCE)
+        with context.wrap_socket(plain, server_hostname="127.0.0.1", session=session) as secure:
+            secure.sendall(head("ListSessions"))
+            assert secure.recv(4096).startswith(b"HTTP/1.1 200")
+            session = secure.session
+            secure.unwrap()
+            return session
+
+    with ScriptedServer(http=FREE_PORT, tls=write_pems(tmp_path, AUTHORITY)) as server:
+        session = visit()
+        trustme.CA().cert_pem.write_to_path(tmp_path / "client_ca")
+        server.server.reload_blocking()
+        with pytest.raises((ssl.SSLError, ConnectionError)):
+            visit(session)
 
 
 async def test_a_reload_ends_a_revoked_tokens_stream_and_keeps_the_address(start):

@@ -37,10 +37,13 @@ class Certificates:
         )
 
     def for_http(self) -> ssl.SSLContext:
-        def use_latest(connection: Any, *_: object) -> None:
-            connection.context = self._latest.http
+        """Each handshake is wholly the latest context's, so none resumes an older one's session."""
 
-        (context := self._latest.http).sni_callback = use_latest
+        def wrap_bio(*args: Any, **keywords: Any) -> ssl.SSLObject:
+            return self._latest.http.wrap_bio(*args, **keywords)
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.wrap_bio = wrap_bio  # type: ignore[method-assign]
         return context
 
     def follow(self, new: Credentials) -> None:
@@ -67,8 +70,6 @@ def credentials(config: Config) -> Credentials | None:
         files.noted(config.path(path))
     # gRPC would only say that it cannot bind the port.
     http, place = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "tls.certificate or tls.key"
-    # A resumed connection would skip the check by an authority that a reload has brought.
-    http.options, http.num_tickets = http.options | ssl.OP_NO_TICKET, 0
     http.verify_mode = ssl.CERT_REQUIRED if tls.client_ca else ssl.CERT_NONE
     try:
         http.load_cert_chain(config.path(tls.certificate), config.path(tls.key), lambda: b"")

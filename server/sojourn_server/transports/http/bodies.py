@@ -63,9 +63,9 @@ async def _read_up_to(request: web.BaseRequest, most: int, pieces: list[bytes]) 
     """Adds pieces until the body ends or they exceed `most` bytes, and gives their size."""
     body, size = request.content, 0
     if body.is_eof() and not body.exception():
-        note_read(request)
-        pieces.append(body.read_nowait())
-        return len(pieces[-1])
+        pieces.append(piece := body.read_nowait())
+        note_read(request, len(piece))
+        return len(piece)
     due, pace = asyncio.get_running_loop().time() + PATIENCE, Pace()
     # A client may send a byte at a time, and each piece costs far more than a byte to keep.
     small = bytearray()
@@ -74,7 +74,7 @@ async def _read_up_to(request: web.BaseRequest, most: int, pieces: list[bytes]) 
             async with asyncio.timeout_at(due + size / _BYTES_PER_SECOND):
                 if not (piece := await body.readany()):
                     break
-            note_read(request)
+            note_read(request, len(piece))
             size += len(piece)
             small += piece
             if len(small) >= SMALL:

@@ -63,6 +63,8 @@ class _Call:
             response = web.Response(body=await self._serve(), headers=self._response_headers)
             await response.prepare(self._request)
             await response.write_eof()
+        # aiohttp keeps the response until the connection's next request.
+        response.body = None
         return response
 
     async def stream(self) -> web.StreamResponse:

@@ -5,22 +5,26 @@ that has sent the least goes first. What has been parsed and not yet admitted ha
 """
 
 import asyncio
+import contextlib
 import heapq
 import itertools
 import logging
+import socket
 from collections.abc import Awaitable, Callable
 from time import monotonic, thread_time
 from typing import Any, cast
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from sojourn_server.memory import MIB
 
 MAX_UNREAD_BYTES = 64 * MIB
 IDLE_SECONDS = 75
 """A connection has this long to send the headers of its next request."""
-_MAX_HEADER_BYTES = 16 * 1024
+STALLED_SECONDS = 120
+"""A client that has gone silently, or takes nothing of its response, is dropped after this long."""
+_MAX_HEADER_BYTES, _MAX_HEAD_BYTES = 16 * 1024, 32 * 1024
 # So many bytes of tiny chunks take half a millisecond to parse. A plain body takes almost none.
 _SIP, _GULP = 4 * 1024, 128 * 1024
 # A read counts as so many times its parsing, and as so many seconds at least, for what follows it.
@@ -39,18 +43,41 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 log.addFilter(_is_worth_logging)
 
 
+def _request(
+    message: RawRequestMessage, payload: Any, protocol: Any, writer: Any, task: Any
+) -> web.BaseRequest:
+    """A URL's host is left out. aiohttp would abandon the connection if it could not decode it."""
+    if message.url.absolute:
+        message = message._replace(url=message.url.relative())
+    return web.BaseRequest(message, payload, protocol, writer, task, asyncio.get_running_loop())
+
+
+def _limit_silence(connection: socket.socket) -> None:
+    """By default, the system would let a lost client keep its stream's place for two hours."""
+    options = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_USER_TIMEOUT": STALLED_SECONDS * 1000}
+    for name, value in options.items():
+        with contextlib.suppress(AttributeError, OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), round(value))
+
+
 class Connections:
     def __init__(self, handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
         async def handle_next(request: web.BaseRequest) -> web.StreamResponse:
-            try:
-                return await handle(request)
-            finally:
-                _note_read(request, _SIP)
+            if sum(len(name) + len(value) for name, value in request.raw_headers) > _MAX_HEAD_BYTES:
+                return web.Response(status=431)
+            response = await handle(request)
+            if connection := _connection_of(request):
+                connection.read_size = _SIP
+            if not (request.content.is_eof() or response.prepared):
+                # The rest of the body is thrown away, and would count against the next request.
+                response.force_close()
+            return response
 
         self.buffer = memoryview(bytearray(_GULP))
         self.open: set[_Connection] = set()
         self._server = web.Server(
             handle_next,
+            request_factory=_request,
             handler_cancellation=True,
             logger=log,
             access_log=None,
@@ -106,13 +133,14 @@ class Connections:
             for largest in sorted(self.open, key=lambda each: -each.unread):
                 if self._unread <= MAX_UNREAD_BYTES * 7 // 8:
                     break
-                self.forget_unread(largest)
+                self.forget_unread(largest, largest.unread)
                 largest.socket.abort()
         self._paid_at = max(self._paid_at, monotonic()) + cost
 
-    def forget_unread(self, connection: "_Connection") -> None:
-        self._unread -= connection.unread
-        connection.unread = 0
+    def forget_unread(self, connection: "_Connection", size: int) -> None:
+        size = min(size, connection.unread)
+        self._unread -= size
+        connection.unread -= size
 
 
 class _Connection(asyncio.BufferedProtocol):
@@ -125,12 +153,13 @@ class _Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
+        _limit_silence(transport.get_extra_info("socket"))
         self.connections.open.add(self)
         self.handler.connection_made(cast(asyncio.Transport, _Transport(self)))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.connections.open.discard(self)
-        self.connections.forget_unread(self)
+        self.connections.forget_unread(self, self.unread)
         self.handler.connection_lost(exc)
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -172,13 +201,15 @@ class _Transport:
         return getattr(self.connection.socket, name)
 
 
-def note_read(request: web.BaseRequest) -> None:
-    """Says that a call which has been admitted has taken what has come of its body."""
-    is_plain = request.content_length and not request.content.is_eof()
-    _note_read(request, _GULP if is_plain else _SIP)
+def note_read(request: web.BaseRequest, size: int) -> None:
+    """Says that a call which has been admitted has taken so many bytes of its body."""
+    if connection := _connection_of(request):
+        is_plain = request.content_length and not request.content.is_eof()
+        connection.read_size = _GULP if is_plain else _SIP
+        # Its headers and framing go too. Anything more is of requests that wait behind it.
+        connection.connections.forget_unread(connection, size + 2 * _MAX_HEAD_BYTES)
 
 
-def _note_read(request: web.BaseRequest, read_size: int) -> None:
-    if transport := cast(_Transport | None, request.transport):
-        (connection := transport.connection).read_size = read_size
-        connection.connections.forget_unread(connection)
+def _connection_of(request: web.BaseRequest) -> _Connection | None:
+    transport = cast(_Transport | None, request.transport)
+    return transport.connection if transport else None

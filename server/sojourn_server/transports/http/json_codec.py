@@ -51,9 +51,17 @@ class JsonCodec:
         return await self.on_thread(tenant, _json, message)
 
     async def on_thread(self, tenant: str, convert: Callable[..., _T], *args: Any) -> _T:
-        """A tenant has one thread at a time."""
-        async with self._turns.setdefault(tenant, asyncio.Lock()):
-            return await asyncio.get_running_loop().run_in_executor(self._threads, convert, *args)
+        """A tenant has one thread at a time, even if its caller hangs up while that works."""
+        await (turn := self._turns.setdefault(tenant, asyncio.Lock())).acquire()
+
+        def ended(job: asyncio.Future[_T]) -> None:
+            turn.release()
+            # Nobody else may be left to take it, and asyncio would then log it.
+            _ = job.cancelled() or job.exception()
+
+        job = asyncio.get_running_loop().run_in_executor(self._threads, convert, *args)
+        job.add_done_callback(ended)
+        return await asyncio.shield(job)
 
 
 def _json(message: Message) -> bytes:
@@ -100,6 +108,8 @@ def _message(kind: type[Message], data: bytes) -> Message:
         problem = "secrets must be an object whose values are strings" if is_secret else str(error)
     except (msgspec.MsgspecError, UnicodeError) as error:
         problem = f"it is not a JSON object in UTF-8: {error}"
+    except OverflowError:
+        problem = "a number is too large"
     except RecursionError:
         problem = "it is nested too deeply"
     raise _bad(problem)
