@@ -1,5 +1,7 @@
 """The port's life: opening it, TLS, reloads, draining and a crash."""
 
+import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -23,7 +25,9 @@ from tests.web.support import (
     Web,
     head,
     http_address,
+    raw,
     refusal,
+    status_of,
     updates_until,
     write_pems,
 )
@@ -99,6 +103,21 @@ def test_a_client_cannot_resume_its_way_past_a_new_authority(tmp_path):
         server.server.reload_blocking()
         with pytest.raises((ssl.SSLError, ConnectionError)):
             visit(session)
+
+
+async def test_a_handshake_that_ends_after_the_stop_is_not_served(tmp_path):
+    context, tls = ssl.create_default_context(), write_pems(tmp_path, AUTHORITY)
+    AUTHORITY.configure_trust(context)
+    del tls["client_ca"]
+    async with contextlib.AsyncExitStack() as stack:
+        async with ScriptedServer(http=FREE_PORT, tls=tls) as server:
+            reader, writer = await stack.enter_async_context(raw(server.http_address, b""))
+            async with Web(server.http_address, ssl=context) as later:
+                await later.call("ListSessions")
+        with pytest.raises((ConnectionError, asyncio.IncompleteReadError)):
+            await writer.start_tls(context, server_hostname="127.0.0.1")
+            writer.write(head("ListSessions"))
+            await status_of(reader)
 
 
 async def test_a_reload_ends_a_revoked_tokens_stream_and_keeps_the_address(start):

@@ -75,6 +75,7 @@ class Connections:
 
         self.buffer = memoryview(bytearray(_GULP))
         self.open: set[_Connection] = set()
+        self.is_closed = False
         self._server = web.Server(
             handle_next,
             request_factory=_request,
@@ -95,6 +96,7 @@ class Connections:
         return _Connection(self, self._server())
 
     async def close(self, grace: float) -> None:
+        self.is_closed = True
         self._server.pre_shutdown()
         await self._server.shutdown(grace)
         # A socket that is merely closed stays until its client has read all that was sent.
@@ -156,6 +158,9 @@ class _Connection(asyncio.BufferedProtocol):
         _limit_silence(transport.get_extra_info("socket"))
         self.connections.open.add(self)
         self.handler.connection_made(cast(asyncio.Transport, _Transport(self)))
+        # A TLS handshake can end after the server has stopped.
+        if self.connections.is_closed:
+            self.socket.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.connections.open.discard(self)
