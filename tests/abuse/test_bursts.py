@@ -10,7 +10,7 @@ from sojourn.adapter.results import result_of
 from sojourn_server.memory import MIB
 from sojourn_server.models.sse import EventSplitter
 from sojourn_server.store.journal import Journal
-from sojourn_server.testing import Call, Reply
+from sojourn_server.testing import Call, Gate, Reply
 from sojourn_server.transports.grpc.intake import Intake
 from tests.abuse import test_admission
 from tests.harness import command, send, until
@@ -88,3 +88,17 @@ def test_a_large_value_is_written_as_a_small_one_is():
 def test_events_are_the_same_wherever_a_read_ends(cut):
     stream, splitter = b"data: {1}\n\n\ndata: {2}\n\ndata: 3\n\n", EventSplitter()
     assert splitter.feed(stream[:cut]) + splitter.feed(stream[cut:]) == [b"{1}", b"{2}", b"3"]
+
+
+async def test_a_stalled_reader_keeps_no_place_for_a_deleted_session(node):
+    script = ["word " * 100_000, Reply("Never.", hold=(gate := Gate())), "Done."]
+    await node.start(script, tenant_defaults={"max_running_turns": 1})
+    await node.a.run("hi")
+    await node.a.submit(send("again"))
+    await gate.reached
+    stub, request = await node.stalled(), pb.WatchSessionRequest(session_id="s", after_seq=0)
+    reader = stub.WatchSession(request, metadata=node.a.metadata)
+    await until(lambda: node.budget.responses.held("a"))
+    await node.a.DeleteSession(session_id="s")
+    assert (await node.a.run("hi", "other")).turn.result.text == "Done."
+    reader.cancel()

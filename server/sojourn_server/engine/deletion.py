@@ -110,6 +110,8 @@ class Eraser:
                     raise
                 session.machine.deleted = True
                 session.dismiss(not_found(session_id, deleted=True))
+                # A reader that has stalled must not keep its place and its forks' budget taken.
+                session.watchers.clear()
         await self._folders.remove(tenant, [session_id])
         return stored.ref.key
 
