@@ -100,3 +100,23 @@ async def test_an_undone_edit_hides_no_copy_of_the_answer_or_the_feedback(tmp_pa
         await instance.output()
         await client.RedactMessage(session_id="s", seq=await first_with_mark(client, "s", kind))
         await check_gone(client, tmp_path)
+
+
+@pytest.mark.parametrize("more", [{}, {"for_each": "input"}])
+async def test_feedback_goes_from_a_step_that_was_told_why_another_failed(tmp_path, more):
+    steps = {
+        "a": step(checks=["c"], attempts=1, allow_failure=True, **more),
+        "b": step(inputs={"why": "status.a"}),
+        "c": step("The last task.", after=["b"]),
+    }
+    config = CONFIG | {"workflows": {"w": {"steps": steps}}}
+    async with running(tmp_path, lambda _: "Fine.", **config) as client:
+        instance = await Instance.open(client, ["an item"], id="s")
+        await instance.review(pb.DECISION_DENY, f"It lacks {MARK}.")
+        await instance.ended()
+        for each in await participants(client):
+            await at_rest(client, each)
+        seq = await first_with_mark(client, "s", "wait_ended")
+        await client.RedactMessage(session_id="s", seq=seq)
+        assert b"The last task." in await exported(client, (await participants(client))[-1])
+        await check_gone(client, tmp_path)
