@@ -83,6 +83,18 @@ def test_credentials_are_neither_stored_nor_returned(start, option, monkeypatch)
         assert not secret.search(data)
 
 
+def test_a_variable_that_happens_to_match_takes_no_hosted_tools_name(start, monkeypatch):
+    labels = ["customer-support-docs", "customer-support-crm"]
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "customer-support")
+    monkeypatch.setenv("SEARCH_TOOL", "web_search_preview")
+    tools = [{"type": "mcp", "server_label": x, "server_url": "https://a.test"} for x in labels]
+    tools.append({"type": "web_search_preview"})
+    client, model = start(api="openai-responses", extra_body={"tools": tools})
+    (session := client.session("s", agent="default")).call("Hi.")
+    assert model.requests[0].hosted_tools == tools
+    assert {*labels, "web_search"} <= {*session.info().agent.tools.names}
+
+
 def test_no_refusal_checksum_or_log_tells_of_a_credential(start, tmp_path, caplog):
     caplog.set_level(logging.DEBUG, "sojourn_server")
     (file := tmp_path / "key").write_text(f"Key {PRIVATE}\n")

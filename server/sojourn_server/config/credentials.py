@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from sojourn.text import HIDDEN, MIN_SECRET_LENGTH, without_credentials
-from sojourn_server.config import faults, files
+from sojourn_server.config import faults, files, hosted
 from sojourn_server.errors import StartupError
 
 _MAX_FILE_BYTES = 8192
@@ -85,10 +85,13 @@ class Marker:
         return [*self._known_keys, *(value for value in values if len(value) >= _MIN_KEY_LENGTH)]
 
     def marked(self, place: str, table: dict[str, Any], is_secret: bool = False) -> dict[str, Any]:
-        return {
+        marked = {
             key: self._marked(place, value, is_secret or bool(_SECRET_FIELD.search(str(key))))
             for key, value in table.items()
         }
+        # Sessions store a hosted tool's name, so it must not depend on a node's environment.
+        naming = () if is_secret else hosted.NAMING_FIELDS
+        return marked | {key: table[key] for key in naming if hosted.is_plain(table.get(key))}
 
     def _marked(self, place: str, value: Any, is_secret: bool) -> Any:
         if isinstance(value, list | tuple):

@@ -13,6 +13,7 @@ FIELDS = frozenset({*_SEARCH_FIELDS, *_LISTS})
 BESIDE_TOOLS = frozenset({"tool_choice", "parallel_tool_calls", "max_tool_calls", "container"})
 """A provider refuses these fields in a request that has no tools."""
 _LABELS = ("name", "server_label", "mcp_server_name")
+NAMING_FIELDS = frozenset({*_LABELS, "type"})
 _PLAIN = re.compile(r"[\w.:-]+")
 _DECORATION = re.compile(r"^\w+:|_preview|(_\d{4}_?\d\d_?\d\d)$")
 
@@ -39,11 +40,15 @@ def only(body: Mapping[str, Any], allowed: Container[str]) -> dict[str, Any]:
     return kept
 
 
+def is_plain(value: object) -> bool:
+    return isinstance(value, str) and _PLAIN.fullmatch(value) is not None
+
+
 def _name(field: str, entry: Any) -> str:
     """It is empty for what is no tool. A version is left out, so that a name outlasts it."""
     if not isinstance(entry, dict):
         # A name is stored in each session's spec, and an address may hold a key.
-        return "" if field == "plugins" else str(entry) if _PLAIN.fullmatch(str(entry)) else field
+        return "" if field == "plugins" else str(entry) if is_plain(str(entry)) else field
     if field == "plugins":
         searches = entry.get("id") == "web" and entry.get("enabled") is not False
         return WEB_SEARCH if searches else ""
