@@ -7,7 +7,7 @@ import pytest
 from sojourn import v1 as pb
 from sojourn_server.access.quotas import Quotas
 from sojourn_server.errors import StartupError
-from sojourn_server.testing import Call, ScriptedServer
+from sojourn_server.testing import Call, Reply, ScriptedServer
 from tests.access.support import ALL, why, workflow
 from tests.harness import Client, command, send
 
@@ -143,6 +143,19 @@ async def test_a_conversation_stays_in_reach_after_a_handoff_and_not_after_an_up
     await desk["all"].run("hi")
     assert await why(stream.until(lambda: stream.events[-1].seq >= ack.seq)) == "TOKEN_RESTRICTED"
     assert await why(narrow.session()) == "SESSION_NOT_FOUND"
+
+
+async def test_a_call_for_a_turn_ends_when_an_update_takes_the_session_out_of_reach(start):
+    site = await start(
+        ["Done.", Reply(status=429, headers={"retry-after": "200"})],
+        TOKENS | {"narrow": {"scopes": ALL, "agents": ["support"]}},
+        agents={"default": {}, "support": {}},
+    )
+    await site["narrow"].run("hi", agent={"name": "support"})
+    call = asyncio.create_task(why(site["narrow"].run("again")))
+    await site["all"].until(lambda session: session.waits)
+    await site["all"].submit(command(update_agent={"agent": {"name": "default"}}))
+    assert await call == "TOKEN_RESTRICTED"
 
 
 async def test_a_workflow_is_in_reach_when_all_its_agents_are(desk):

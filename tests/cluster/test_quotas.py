@@ -5,10 +5,11 @@ import itertools
 
 import pytest
 
-from sojourn_server.testing import Gate, Reply
+from sojourn_server.testing import Call, Gate, Reply
 from tests import postgres
 from tests.access.support import why
-from tests.cluster.support import SHORT_LEASE, blocking
+from tests.acting.support import approve
+from tests.cluster.support import SHORT_LEASE, blocking, holders
 from tests.harness import Client, send, until
 from tests.ledger.support import total
 
@@ -95,6 +96,22 @@ async def test_forks_on_two_nodes_ask_one_at_a_time(nodes, model, store):
     await held_back(store, model)
     gate.open()
     assert await outcomes(pair[0].client, forks) == ["", "SESSION_BUDGET"]
+    await until(lambda: not reserves(store))
+
+
+async def test_a_child_on_another_node_spends_its_parents_budget(nodes, model, store):
+    a, b = await nodes("hibernate_after = 0\n")
+    calls = Call("helper", {"task": "Pay."}), Call("pay", {"token": "1"})
+    model.add(*[Reply(calls=[call], usage=(10, 0)) for call in calls], Reply("Ok.", usage=(90, 0)))
+    parent = await a.client.attach("s", agent={"max_session_tokens": 100})
+    await parent.submit(send("Go."))
+    wait = (await parent.next("wait_started")).wait
+    await a.client.until(lambda session: session.hibernated, wait.child_session_id)
+    child = await b.client.attach(wait.child_session_id)
+    assert holders(store) == {"s": a.address, wait.child_session_id: b.address}
+    await a.client.submit(approve(wait))
+    assert (await child.result()).text == "Ok."
+    assert (await parent.result()).failure.reason == "SESSION_BUDGET" and len(model.requests) == 3
     await until(lambda: not reserves(store))
 
 

@@ -102,6 +102,17 @@ async def test_verify_reads_beside_a_node_and_rebuilds_without_one(model, url):
         assert await flaws(url) == []
 
 
+async def test_a_rebuild_for_another_cluster_refuses_the_old_ones_cursors(model, url):
+    async with running(model, url) as client:
+        await client.run("hello")
+        await (stale := Feed(client)).take(1)
+    postgres.sql(url, "UPDATE notices SET position = 2^60")
+    await flaws(url, rebuild=True)
+    async with running(model, url) as client:
+        assert reason(await refusal(Feed(client, stale.cursor).take(1))) == "CURSOR_PAST_END"
+        assert [session.id for session in await Feed(client).take(1)] == ["s"]
+
+
 async def test_two_nodes_expire_each_session_once_wherever_it_is_held(model, url, caplog):
     async with (
         running(model, url, retention="0.5s") as one,
