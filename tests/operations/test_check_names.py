@@ -216,6 +216,7 @@ async def test_what_looks_like_a_placeholder_and_cannot_be_filled_is_named(tmp_p
         "asked": task("Ship.", checks=["ask"]),
         "item": {"command": ["echo", "--to={item.name}"], "for_each": "input.any"},
         "step": task("Read {steps.sound}."),
+        "folder": task("Work in {instance}."),
         "spaced": task("Ship { input.version }."),
     }
     schema = {"properties": {"version": {}, "any": {}}, "additionalProperties": False}
@@ -229,6 +230,7 @@ async def test_what_looks_like_a_placeholder_and_cannot_be_filled_is_named(tmp_p
         "asked": "input.n is never there",
         "item": "write {inputs.item.name}",
         "step": 'add inputs.NAME = "steps.sound"',
+        "folder": "{instance} names a folder",
         "spaced": "write {input.version}",
     }
     for name, words in wanted.items():

@@ -2,20 +2,22 @@
 
 import json
 
+import grpc
 import pytest
 
 import sojourn
 from sojourn import v1 as pb
 from sojourn_server import StartupError
+from sojourn_server.cli.waits import subject
 from sojourn_server.config.commands import instance_name
 from sojourn_server.testing import ScriptedModel
-from tests.harness import Client, ServerProcess, model_config
+from tests.harness import Client, ServerProcess, command, model_config
 from tests.workflows.support import Instance, flow
 
 
 async def test_a_predicate_and_stdin_get_the_input_under_its_own_keys(lab):
-    command = ["sh", "-c", "cat", "sh", "{input.amount}", "{input.order.id}", "{inputs.who}"]
-    a = {"command": command, "inputs": {"who": "input.user"}}
+    argv = ["sh", "-c", "cat", "sh", "{input.amount}", "{input.order.id}", "{inputs.who}"]
+    a = {"command": argv, "inputs": {"who": "input.user"}}
     it = await lab(workflows=flow(a=a | {"review": lambda given: given.get("amount", 0) > 100}))
     given = {"amount": 5000, "order": {"id": 7, "note": ""}}
     instance = await it.open(given | {"user": "a b", "other": 1})
@@ -58,7 +60,7 @@ async def test_a_reload_with_another_command_asks_again(tmp_path, is_approved):
         with ServerProcess(tmp_path, config) as server:
             async with Client(server.address) as client:
                 (wait,) = (await (instance := await Instance.open(client)).waits()).waits
-                assert wait.review.command == "echo harmless"
+                assert (await subject(None, "i", wait)).endswith("runs: echo harmless")
                 await instance.submit(pause={})
                 if is_approved:
                     await instance.review()
@@ -66,6 +68,10 @@ async def test_a_reload_with_another_command_asks_again(tmp_path, is_approved):
                 await client.ReloadConfig()
                 await instance.submit(resume={})
                 await instance.until(lambda w: any(each.id != wait.id for each in w.waits))
+                late = command(review={"wait_id": wait.id, "decision": pb.DECISION_APPROVE})
+                words = "was approved" if is_approved else "changed what its step calls"
+                with pytest.raises(grpc.RpcError, match=words):
+                    await client.submit(late, "i")
                 assert (await instance.review()).review.command == "echo other"
                 assert await instance.output() == {"a": "other"}
 

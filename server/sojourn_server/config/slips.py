@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from sojourn_server.config.commands import PLACEHOLDER, is_word
+from sojourn_server.config.commands import INSTANCE, PLACEHOLDER, is_word
 from sojourn_server.config.mistakes import nearest
 from sojourn_server.config.settings import Config
 from sojourn_server.config.workflows import Step, Workflow
@@ -41,6 +41,8 @@ def slips(config: Config, workflow: Workflow, step: Step) -> Iterator[str]:
             problem = f"{{inputs.{path[0]}}} names none of its inputs, and stays as it is"
             yield problem + nearest(path[0], names)
     yield from filter(None, (_ruled_out(workflow.input_schema, path) for path in paths))
+    if any(INSTANCE in text for text in prose):
+        yield f"{INSTANCE} names a folder, and stays as it is in a task or a question"
     # The braces of a script are its own.
     for text in (*prose, *(word for word in words if is_word(_BRACES.sub("", word)))):
         for match in _BRACES.finditer(text):
@@ -50,7 +52,7 @@ def slips(config: Config, workflow: Workflow, step: Step) -> Iterator[str]:
 
 def _advice(match: re.Match[str], workflow: Workflow, names: Collection[str]) -> str | None:
     dollar, root, keys = match.groups()
-    if PLACEHOLDER.search(match[0]) or (dollar and not keys) or match[0] == "{instance}":
+    if PLACEHOLDER.search(match[0]) or (dollar and not keys) or match[0] == INSTANCE:
         return None
     if root in ("input", "inputs"):
         return f"write {{{root}{keys}}}" if keys else None

@@ -15,6 +15,7 @@ _OUTCOMES = {
     pb.WAIT_OUTCOME_WITHDRAWN: "it was withdrawn",
     pb.WAIT_OUTCOME_LOST: "its worker was lost",
 }
+OTHER_CALLEE = "the config has changed what its step calls"
 UNKNOWN_FATE = "it has ended, or never was"
 
 
@@ -46,4 +47,6 @@ def _why_withdrawn(ended: pb.WaitEnded, to_reviewer: bool) -> str:
     """A withdrawal has a comment only where the tool has gone, which is no end user's concern."""
     if not ended.comment:
         return ", as by a cancel or a steer"
+    if to_reviewer and ended.comment == OTHER_CALLEE:
+        return f", because {OTHER_CALLEE}"
     return ", because its tool was removed or renamed" if to_reviewer else ""

@@ -1,8 +1,9 @@
 """Ends the calls that wait for a review of a tool which the session no longer has."""
 
 from sojourn import v1 as pb
+from sojourn_server.core import late_answers
 from sojourn_server.core.calls import dispatch, results
-from sojourn_server.core.calls.state import OpenCall
+from sojourn_server.core.calls.state import OpenCall, call_of
 from sojourn_server.core.draft import Draft
 from sojourn_server.errors import Code, Fault
 from sojourn_server.slices import paced
@@ -11,20 +12,23 @@ from sojourn_server.slices import paced
 def end_their_reviews(draft: Draft) -> None:
     """Nobody should be asked to approve what cannot run, or be told that they have."""
     state, rules = draft.state, dispatch.Rules(draft)
-    steps = [call for call in state.turn.calls.values() if call.step] if state.runs_workflow else []
-    for call in paced([] if draft.facts.is_ahead else steps):
-        wait = state.waits.get(call.wait_id)
-        is_asked = wait is not None and wait.WhichOneof("kind") in ("review", "reconcile")
-        if is_asked and draft.policy.has_other_callee(state, call.step):
-            results.abandon(draft, call, "the config has changed what its step calls")
-    for wait in paced([wait for wait in state.waits.values() if wait.review.call.id]):
-        call = state.call(wait.review.call.id)
-        if rules.of(call) or _may_come_back(draft, call):
+    for wait in paced([wait for wait in state.waits.values() if _is_for_a_person(wait)]):
+        call = state.call(call_of(wait).id)
+        is_replaced = call.step and draft.policy.has_other_callee(state, call.step)
+        if is_replaced and not draft.facts.is_ahead:
+            why = late_answers.OTHER_CALLEE
+        elif wait.HasField("reconcile") or rules.of(call) or _may_come_back(draft, call):
             continue
-        why = f"the tool {call.call.name} was removed or renamed while the call waited for review"
+        else:
+            name = call.call.name
+            why = f"the tool {name} was removed or renamed while the call waited for review"
         ended = pb.WaitEnded(wait_id=wait.id, outcome=pb.WAIT_OUTCOME_WITHDRAWN, comment=why)
         draft.emit(ended, turn=wait.turn)
         results.abandon(draft, call, why)
+
+
+def _is_for_a_person(wait: pb.Wait) -> bool:
+    return bool(wait.review.call.id or wait.reconcile.call.id)
 
 
 def check_approvable(draft: Draft, wait: pb.Wait) -> None:
