@@ -103,9 +103,9 @@ class Background:
 
     def context_reset(self, event, body):
         # What a fresh iteration lacks is back in the next turn, and is not told again there.
-        self._is_fresh = body.for_iteration
+        self._is_fresh, self._owed = body.for_iteration, set()
         if not body.for_iteration:
-            self._owed, self._due = set(), set()
+            self._due = set()
 
     def turns_rewound(self, event, body):
         if body.HasField("context"):
