@@ -52,12 +52,12 @@ def _request(
     return web.BaseRequest(message, payload, protocol, writer, task, asyncio.get_running_loop())
 
 
-def _limit_silence(connection: socket.socket) -> None:
-    """By default, the system would let a lost client keep its stream's place for two hours."""
+def limit_silence(listener: socket.socket) -> None:
+    """A lost client would keep its stream's place for two hours. Connections inherit these."""
     options = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_USER_TIMEOUT": STALLED_SECONDS * 1000}
     for name, value in options.items():
         with contextlib.suppress(AttributeError, OSError):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), round(value))
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), round(value))
 
 
 class Connections:
@@ -155,7 +155,6 @@ class _Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
-        _limit_silence(transport.get_extra_info("socket"))
         self.connections.open.add(self)
         self.handler.connection_made(cast(asyncio.Transport, _Transport(self)))
         # A TLS handshake can end after the server has stopped.

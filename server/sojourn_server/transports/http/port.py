@@ -13,7 +13,7 @@ from sojourn_server.transports import tls
 from sojourn_server.transports.addresses import cannot_listen
 from sojourn_server.transports.http import origins, refusals
 from sojourn_server.transports.http.connect import Connect
-from sojourn_server.transports.http.connections import Connections
+from sojourn_server.transports.http.connections import Connections, limit_silence
 from sojourn_server.transports.http.json_codec import JsonCodec
 from sojourn_server.transports.routes import Route
 
@@ -64,6 +64,8 @@ class Port:
             )
         except OSError as error:
             raise cannot_listen(address, error) from None
+        for listener in self._socket.sockets:
+            limit_silence(listener)
         return f"{name}:{self._socket.sockets[0].getsockname()[1]}"
 
     async def stop(self) -> None:
