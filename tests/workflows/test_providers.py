@@ -86,11 +86,16 @@ async def test_only_live_evidence_is_acquired_again(lab, immutable, seen):
 
 async def test_odd_and_long_text_is_mended_and_bounded(lab):
     odd = "\ud83d" + "x" * 100_000
-    it = await lab(c=Check(Fail(odd), Pass()), e=Evidence(Value({"k\ud83d": "\udc00"}, odd)))
+    it = await lab(c=Check(Fail(odd), Pass()), e=Evidence(Value("a fact", odd)))
     first, _ = (await (await it.open()).ended()).steps[0].attempts
-    assert inputs_of(it.model.requests[0]) == {"fact": {"k\ufffd": "\ufffd"}}
     assert first.verdicts[0].feedback == "\ufffd" + "x" * 15_998 + "…"
     assert len(first.citations[0].detail) == 2000
+
+
+async def test_no_altered_value_passes_for_evidence(lab):
+    it = await lab(e=Evidence(Value([b"caf\xe9.txt".decode(errors="surrogateescape")])))
+    await (await it.open()).waits("its value is not JSON: it holds a lone surrogate")
+    assert not it.model.requests
 
 
 async def test_checks_are_pinned_from_the_participant_and_evidence_from_the_workflow(lab):

@@ -97,12 +97,15 @@ def bounded(text: object, limit: int = MAX_DETAIL_CHARACTERS) -> str:
 
 def as_json(what: str, value: Any, limit: int) -> str:
     try:
-        # Unlike msgspec's encoder, this one accepts lone surrogates, which `valid` then replaces.
+        # Unlike msgspec's encoder, this one refuses NaN, and does not write it as null.
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=msgspec.to_builtins)
-        schemas.parse(text := valid(text))
+        size = len(text.encode())
+        schemas.parse(text)
+    except UnicodeEncodeError:
+        raise Trouble(f"its {what} is not JSON: it holds a lone surrogate") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise Trouble(f"its {what} is not JSON: {error}") from None
-    if len(text.encode()) > limit:
+    if size > limit:
         raise too_large(what, limit)
     return text
 
