@@ -1,5 +1,6 @@
 """An instance's own folder goes when the instance does."""
 
+import datetime
 import errno
 import json
 
@@ -143,3 +144,39 @@ async def test_a_refused_import_leaves_no_copy(lab, tmp_path, monkeypatch):
         with pytest.raises(sojourn.SojournError, match="cannot be copied: No space"):
             await client.import_session(file, id="j")
     assert left_in(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        {"root": "{instance}/link", "file": "file"},
+        {"root": "{instance}/link/{input}", "file": "file"},
+        {"root": "", "file": "{instance}/link/file"},
+        {"git": "{instance}/link"},
+    ],
+)
+async def test_no_link_in_an_instances_folder_leads_evidence_out(lab, tmp_path, use):
+    (theirs := tmp_path / "work/theirs/file").parent.mkdir(parents=True)
+    theirs.write_text("private")
+    workflows = working(tmp_path, "ln -s ../theirs link", "{instance}")
+    late = {"python": lambda v: v, "inputs": {"v": "evidence.e"}, "after": ["a"]}
+    workflows["w"]["steps"]["late"] = late
+    folders = {key: f"{tmp_path}/work/{use[key]}" for key in use.keys() - {"file"}}
+    instance = await (await lab(e=use | folders, workflows=workflows)).open(".")
+    held = await instance.until(lambda flow: flow.waits or flow.HasField("result"))
+    assert "private" not in str(held) and "out of its folder" in str(held)
+
+
+async def test_an_import_gets_no_folder_of_another_instance_that_has_its_old_id(lab, tmp_path):
+    def server(place, year):
+        clock = Clock(datetime.datetime(year, 1, 1, tzinfo=datetime.UTC))
+        return lab(workflows=working(tmp_path / place, "touch file; false"), clock=clock)
+
+    there, here = await server("there", 2030), await server("here", 2031)
+    for each in (there, here):
+        await (await each.open()).failure()
+    async with sojourn.AsyncClient(there.address) as client:
+        await client.session("i").export(file := tmp_path / "export")
+    async with sojourn.AsyncClient(here.address) as client:
+        await client.import_session(file, id="j")
+    assert len(list(tmp_path.glob("here/work/**/file"))) == 1

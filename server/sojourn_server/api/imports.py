@@ -23,7 +23,7 @@ from sojourn_server.core.units import add_usage, subtract_usage
 from sojourn_server.engine.host import Host
 from sojourn_server.errors import Code, Fault
 from sojourn_server.memory import Budget
-from sojourn_server.store import SessionRef, Store
+from sojourn_server.store import Damaged, SessionRef, Store
 from sojourn_server.text import quoted
 
 _MAX_DEPTH = 32
@@ -143,9 +143,22 @@ class Imports:
         copied = await copier.copy(ref, entry.session_id)
         tree.line.append(_Ancestor.of(entry.session_id, ref.id, copied.state))
         # A file can name any original, so only a token that reaches all of them gets its folders.
-        if (flow := copied.state.workflow) and flow.may_go_on and tree.importer.agents is None:
+        flow = copied.state.workflow
+        may_copy = flow and flow.may_go_on and tree.importer.agents is None
+        if may_copy and await self._has_original(ref, entry.session_id):
             await self._copy_folders(tree, entry.session_id, ref.id)
         return copied
+
+    async def _has_original(self, ref: SessionRef, original_id: str) -> bool:
+        """A file from another server often gets a new id because its own is in use here."""
+        stored, _ = await self._store.directory.find(ref.tenant, original_id)
+        if stored is None:
+            return False
+        try:
+            firsts = [await self._store.journal.at(key, [1]) for key in (ref.key, stored.ref.key)]
+        except Damaged:
+            return False
+        return [event.time for event in firsts[0]] == [event.time for event in firsts[1]]
 
     async def _copy_folders(self, tree: _Tree, original_id: str, session_id: str) -> None:
         tree.with_folders.append(session_id)

@@ -13,7 +13,11 @@ from sojourn_server.hooks import Assignment
 from sojourn_server.providers.base import EvidenceProvider
 from sojourn_server.providers.builtin import documents
 from sojourn_server.providers.builtin.configured import Configured
-from sojourn_server.providers.builtin.folders import evidence_folder, fixed_folder
+from sojourn_server.providers.builtin.folders import (
+    check_in_own_folder,
+    evidence_folder,
+    fixed_folder,
+)
 from sojourn_server.providers.readings import MAX_VALUE_BYTES, too_large
 from sojourn_server.providers.results import Absent, Finding, Unavailable
 from sojourn_server.tools.threads import Threads
@@ -29,6 +33,7 @@ class File(Configured, EvidenceProvider):
     async def acquire(self, pin: Any, assignment: Assignment) -> Finding:
         path = documents.fill_path(self._section.file, assignment)
         root = evidence_folder(self._config, self._section.root, assignment)
+        check_in_own_folder(root / path, self._section.file, assignment.context)
         return await self._threads.run(lambda: self._read(Path(os.path.realpath(root)), path))
 
     def _read(self, root: Path, path: str) -> Finding:

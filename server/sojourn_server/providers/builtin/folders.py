@@ -23,10 +23,21 @@ def filled_folder(
     named = template.replace(INSTANCE, instance_name(context.tenant, context.session_id))
     path = config.path(placeholders.fill_folder(named, look_up))
     if any(fields_in(named)):
-        top = config.path(fixed_part(named))
-        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top)):
-            raise Trouble(f"a symbolic link leads {template} out of its folder")
+        _check_below(config.path(fixed_part(named)), path, template)
+    check_in_own_folder(path, template, context)
     return path
+
+
+def check_in_own_folder(path: Path, template: str, context: Context) -> None:
+    """What an instance has cloned or made can hold a link to the server's files, or another's."""
+    if INSTANCE in template:
+        name = instance_name(context.tenant, context.session_id)
+        _check_below(own_folders.own_part(path, name), path, template)
+
+
+def _check_below(top: Path, path: Path, template: str) -> None:
+    if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top)):
+        raise Trouble(f"a symbolic link leads {template} out of its folder")
 
 
 def evidence_folder(config: Config, template: str, assignment: Assignment) -> Path:

@@ -33,10 +33,13 @@ class _Note(NamedTuple):
     folder: str
 
 
+def own_part(path: Path, name: str) -> Path:
+    """The first folder on the way to `path` that has the instance's name is its own."""
+    return next((each for each in reversed(path.parents) if name in each.name), path)
+
+
 def make(top: Path, path: Path, tenant: str, session_id: str) -> None:
-    """The first folder on the way from `top` to `path` that has the instance's name is its own."""
-    name, parts = instance_name(tenant, session_id), path.relative_to(top).parts
-    own = Path(*parts[: 1 + next(i for i, part in enumerate(parts) if name in part)])
+    own = own_part(path.relative_to(top), name := instance_name(tenant, session_id))
     if not os.path.lexists(top / own):
         (top / NOTES).mkdir(parents=True, exist_ok=True)
         with (top / NOTES / name).open("ab") as notes:
