@@ -11,6 +11,7 @@ import sojourn
 from sojourn import v1 as pb
 from sojourn_server import Context
 from sojourn_server.config import load
+from sojourn_server.engine.host import Host
 from sojourn_server.errors import ConfigRefused
 from sojourn_server.testing import (
     Call,
@@ -21,7 +22,7 @@ from sojourn_server.testing import (
     ScriptedServer,
     replay_async,
 )
-from tests.harness import Client, ServerProcess, model_config
+from tests.harness import Client, ServerProcess, model_config, until
 
 VERSION = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 MODEL = {"model": "scripted:model"}
@@ -277,3 +278,27 @@ async def test_a_call_that_cannot_pin_leaves_no_instance(start, tmp_path):
     await rig.client.import_session(path, id="copy")
     await rig.session.delete()
     assert not await rig.instances()
+
+
+async def test_a_call_that_a_late_order_began_is_in_doubt(start, monkeypatch):
+    deliver, paid = Host.deliver, []
+
+    async def after_a_late_order(host, request):
+        """A node that had pinned the workflow before it died gets its order through first."""
+        if (order := request.order).HasField("overtaken") and not paid:
+            late = pb.Order(number=order.number - 1, assignment=order.overtaken)
+            late.assignment.pins.add(provider="ci", participant="writer", pin_json="{}")
+            to = {"tenant": request.tenant, "session_id": request.session_id, "sender": "s"}
+            await deliver(host, pb.DeliverRequest(order=late, **to))
+            await until(lambda: paid)
+        return await deliver(host, request)
+
+    monkeypatch.setattr(Host, "deliver", after_a_late_order)
+    config = config_of(checks=["ci"]) | {"checks": {"ci": {"bind_later": True}}}
+    config["workflows"]["release"]["steps"]["pay"] = {"python": lambda: paid.append(1)}
+    rig = await start([Call("release"), Call("release"), "Not now."], config)
+    await rig.session.cast("Release it.")
+    await until(lambda: paid)
+    await rig.rest()
+    assert [each.outcome for each in await results(rig)] == [pb.TOOL_OUTCOME_UNKNOWN]
+    assert "may already have taken effect" in (await rig.session.info()).waits[0].reason

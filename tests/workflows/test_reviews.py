@@ -103,3 +103,20 @@ async def test_an_edit_that_fails_a_check_goes_back_to_its_approver_and_repeats_
     assert "The edit failed the check 'fit'" in wait.reason and wait.reason.endswith("Two?")
     assert wait.review.answer_json == '"paid"'
     assert await instance.output() == {"a": "paid"} and paid == [1]
+
+
+async def test_what_the_checks_made_of_an_undone_edit_is_not_what_is_approved(lab, tmp_path):
+    here = {"cwd": str(tmp_path)}
+    checks = {
+        "written": {"command": ["tee", "code"], **here},
+        "tests": {"command": ["grep", "sound", "code"], **here},
+        "c": {"approval": "Merge?"},
+    }
+    merge = {"command": ["cat", "code"], "after": ["a"], **here}
+    a = {"python": lambda: "sound", "checks": list(checks)}
+    it = await lab(checks=checks, workflows=flow(a=a, merge=merge))
+    (wait,) = (await (instance := await it.open()).waits()).waits
+    edit = {"wait_id": wait.id, "decision": pb.DECISION_APPROVE, "answer_json": '"broken"'}
+    await instance.submit(review=edit)
+    assert "The edit failed the check 'tests'" in (await instance.review()).reason
+    assert await instance.output() == {"a": "sound", "merge": "sound"}

@@ -27,6 +27,7 @@ class Record:
     skipped: bool = False
     items: list | None = None
     result: pb.ToolResult | None = None
+    approved: set = field(default_factory=set)
     unedited: tuple | None = None
 
     @property
@@ -108,6 +109,7 @@ class Answers:
     def session_imported(self, event, body):
         for step in self.steps.values():
             step.passed.clear()
+            step.approved.clear()
             step.unedited = step.unedited and (step.unedited[0], set())
 
     def attempt_opened(self, event, body):
@@ -129,10 +131,11 @@ class Answers:
 
     def answer_given(self, event, body):
         step = self.steps[body.step]
+        approved, step.approved = step.approved, set()
         if event.actor and step.answer_json:
             assert self._approved[::3] == (body.step, step.answer_json), "an edit with no approval"
             self._approved = *self._approved[:3], body.answer_json
-            step.unedited = step.unedited or (step.answer_json, step.passed)
+            step.unedited = step.unedited or (step.answer_json, approved)
             step.answer_json, step.passed = body.answer_json, set()
             self._world.trace.append("an edited answer")
             return
@@ -173,10 +176,12 @@ class Answers:
         elif verdict.passed:
             asked = body.step, verdict.check, step.attempt, step.answer_json
             assert self._approved == asked, "a verdict is for another answer"
+            step.approved.add(verdict.check)
         if verdict.passed:
             step.passed.add(verdict.check)
         elif step.unedited:
-            (step.answer_json, step.passed), step.unedited = step.unedited, None
+            (step.answer_json, step.approved), step.unedited = step.unedited, None
+            step.passed = set(step.approved)
         else:
             step.rejected = True
 

@@ -102,6 +102,8 @@ class OpenCall(Vetted):
     """The subagent's session that runs it."""
     doubts_below: list[str] = field(default_factory=list)
     """The tools of which that subagent has left a call in doubt."""
+    refusal: pb.Failure | None = None
+    """Why its workflow could not start. The call ends when the instance's dismissal is answered."""
     origin: Origin | None = None
     """Set where it is in the background."""
     step: str = ""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sojourn import v1 as pb
 from sojourn_server.core import waits
-from sojourn_server.core.calls import secrets, user_secrets
+from sojourn_server.core.calls import results, secrets, user_secrets
 from sojourn_server.core.delegation import grants, narrowing, orders, pauses, subagents
 from sojourn_server.core.delegation.amounts import allowance_of, amounts_of
 from sojourn_server.core.delegation.state import Child, ChildPhase, Link, LinkPhase
@@ -20,6 +20,7 @@ from sojourn_server.core.turn import turns
 from sojourn_server.core.units import journal_mark, subtract_usage
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Code, Fault
+from sojourn_server.slices import paced
 
 _GONE = (Code.NOT_FOUND, Code.FAILED_PRECONDITION)
 _LONGEST_DELAY_SECONDS = 3600
@@ -244,6 +245,19 @@ def _order_delivered(draft: Draft, began: pb.Event, ack: pb.Ack) -> None:
     turn = draft.state.active
     if turn and turn.last_unpinned == order.child_session_id and ack.HasField("failure"):
         turns.fail_turn(draft, _BEGUN)
+    if order.cancel and not draft.state.runs_workflow:
+        _dismissed(draft, order, ack)
+
+
+def _dismissed(draft: Draft, order: pb.Order, ack: pb.Ack) -> None:
+    """A model repeats a call that failed, so it is told of a failure only where nothing ran."""
+    for call in paced(draft.state.open_calls):
+        if call.refusal is None or call.child != order.child_session_id:
+            continue
+        if order.HasField("overtaken") and not ack.HasField("failure"):
+            results.close(draft, call, pb.TOOL_OUTCOME_FAILED, f"Not run: {call.refusal.message}.")
+        else:
+            results.abandon(draft, call, f"the workflow was given up ({call.refusal.message})")
 
 
 def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
@@ -263,6 +277,8 @@ def _order_failed(draft: Draft, began: pb.Event, failed: Failed) -> None:
     if failure.code not in _GONE and not order.cancel:
         # The child may be at work, or a late copy of the order may yet set it to work.
         orders.give(draft, orders.dismissal(order))
+        if child.is_workflow and child.call_id:
+            return
     if child.starts_again_after(failure):
         seconds = min(_LONGEST_DELAY_SECONDS, 4 ** min(draft.state.turn.unpinned, 10))
         provider = pb.ProviderWait(name=f"workflows.{order.assignment.workflow.name}")

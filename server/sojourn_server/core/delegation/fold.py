@@ -76,6 +76,8 @@ def order_delivered(state: State, event: pb.Event, body: pb.OrderDelivered) -> N
             state.turn.unpinned += 1
             state.turn.last_unpinned = body.child_session_id
             _charge(state, child.payer, cost_of(pb.Usage(), subagents=-1))
+        elif child.is_workflow and state.has_call(child.call_id):
+            state.call(child.call_id).refusal = body.failure
         _forget_child(state, body.child_session_id)
     if (link := state.link) and body.number and body.number == link.answer.passed_on:
         refusal = body.ack.failure if body.ack.HasField("failure") else None
@@ -188,8 +190,8 @@ def sever(state: State, kept: Container[str] = (), *, with_parent: bool = False)
         call.child = call.child if call.child in kept else ""
         state.track(call)
     for step in state.workflow.steps.values() if state.workflow else ():
-        step.passed = []
+        step.passed, step.approved = [], []
         if step.unedited:
-            step.unedited.passed = []
+            step.unedited.approved = []
         if step.child and step.child not in kept:
             step.child, step.assigned, step.lost_participant = "", False, True

@@ -12,10 +12,11 @@ class Tasks:
         self._next_copy = 0
         """The position of the task or the closed attempt that repeats it next."""
         self._undone: set[str] = set()
-        """The steps whose next question repeats why an approver's edit was undone."""
+        """The steps whose questions repeat why an approver's edit was undone."""
 
     def note(self, event: pb.Event, before: State, *, changed: bool) -> None:
         order = event.order_given.order
+        self._undone.discard(event.answer_given.step)
         if changed and event.HasField("attempt_closed"):
             self._steps.add(event.attempt_closed.step)
         elif changed and order.HasField("steer"):
@@ -25,8 +26,6 @@ class Tasks:
             self._next_copy = event.seq + 1
             if before.flow.steps[event.check_decided.step].unedited:
                 self._undone.add(event.check_decided.step)
-        elif event.HasField("check_decided"):
-            self._undone.discard(event.check_decided.step)
         elif (name := event.attempt_opened.step) in self._steps:
             # Every later task repeats a steer, but only the next one has a check's feedback.
             step = before.flow.steps[name]

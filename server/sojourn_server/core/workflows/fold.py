@@ -120,9 +120,9 @@ def call_returned(state: State, call: OpenCall, result: pb.ToolResult) -> None:
 def answer_given(state: State, event: pb.Event, body: pb.AnswerGiven) -> None:
     step = state.flow.steps[body.step]
     if step.answer_json and step.unedited is None:
-        step.unedited = Unedited(step.answer_json, step.passed)
+        step.unedited = Unedited(step.answer_json, step.approved)
     step.assigned, step.answer_json, step.passed = False, body.answer_json, []
-    step.result = None
+    step.result, step.approved = None, []
 
 
 @transition
@@ -134,13 +134,16 @@ def check_started(state: State, event: pb.Event, body: pb.CheckStarted) -> None:
 def check_decided(state: State, event: pb.Event, body: pb.CheckDecided) -> None:
     step = state.flow.steps[body.step]
     assert body.attempt == len(step.attempts) and step.answer_json, "a verdict with no answer"
+    if body.verdict.passed and not step.provider_effect:
+        step.approved.append(body.verdict.check)
     _provider_answered(state, step)
     step.delays = 0
     _amend_attempt(step, pb.Attempt(verdicts=[body.verdict]))
     if body.verdict.passed:
         step.passed.append(body.verdict.check)
     elif before := step.unedited:
-        step.answer_json, step.passed, step.unedited = before.answer_json, before.passed, None
+        step.answer_json, step.unedited = before.answer_json, None
+        step.passed, step.approved = list(before.approved), before.approved
 
 
 @transition

@@ -96,7 +96,8 @@ class Unedited:
     """An answer as it stood before an approver's edit. It is back if the edit fails a check."""
 
     answer_json: str
-    passed: list[str]
+    approved: list[str]
+    """Only these passes come back. Any other check may have left the edit's files behind."""
 
 
 @dataclass(slots=True)
@@ -137,6 +138,8 @@ class Step:
     requirements: list[str] = field(default_factory=list)
     answer_json: str = ""
     passed: list[str] = field(default_factory=list)
+    approved: list[str] = field(default_factory=list)
+    """Those of them that a person has passed."""
     unedited: Unedited | None = None
 
     @property

@@ -339,8 +339,8 @@ def edit_answer(draft: Draft, step: Step, answer_json: str) -> None:
 
 def question_for(step: Step, asked: str) -> str:
     """Only an edit can fail a check and leave its attempt open, and its author must learn why."""
-    verdicts = step.attempts[-1].verdicts
-    if not verdicts or (last := verdicts[-1]).passed:
+    last = next((each for each in reversed(step.attempts[-1].verdicts) if not each.passed), None)
+    if last is None or step.unedited:
         return asked
     return f"The edit failed the check {last.check!r}, and is undone: {last.feedback}\n{asked}"
 
