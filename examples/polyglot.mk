@@ -1,6 +1,7 @@
 # Clients and workers in other languages, and the schema as their contract. The Makefile includes this.
 
 NODE_MODULES := examples/typescript/node_modules/.installed
+WEB_MODULES := examples/web/node_modules/.installed tests/polyglot/web/node_modules/.installed
 BASELINE := proto/baseline.binpb
 
 # Debian ships Go libraries as source, for GOPATH mode, so this build needs no module proxy.
@@ -20,7 +21,8 @@ typescript-stubs: $(NODE_MODULES)
 go-stubs: $(PROTO_TOOLS)
 	cd examples/go && buf generate
 
-check-polyglot: $(DEV_ENV) example-stubs ## Run those examples and the grpcurl page. Needs npm, Go, jq
+check-polyglot: $(DEV_ENV) example-stubs $(WEB_MODULES) ## Run those examples, the web clients and the grpcurl page. Needs npm, Go, jq
+	cd examples/web && npm run --silent build
 	cd examples/typescript && npm run --silent build
 	mkdir -p $(dir $(GO_ROOT)/src/$(GO_MODULE))
 	ln -sfn $(abspath examples/go) $(GO_ROOT)/src/$(GO_MODULE)
@@ -43,6 +45,6 @@ check-breaking: $(PROTO_TOOLS) ## Check that the schema breaks no client of the 
 baseline: $(PROTO_TOOLS) ## Make the present schema that baseline
 	buf build proto --exclude-source-info --output $(BASELINE)
 
-$(NODE_MODULES): examples/typescript/package.json
-	cd examples/typescript && npm install --silent --no-audit --no-fund
+$(NODE_MODULES) $(WEB_MODULES): %/node_modules/.installed: %/package.json
+	cd $* && npm install --silent --no-audit --no-fund
 	@touch $@

@@ -5,6 +5,7 @@ import pytest
 from sojourn_server.testing import ScriptedServer
 from tests.access.support import secret_of
 from tests.harness import Client
+from tests.web.chat import SHOP
 from tests.web.support import FREE_PORT, Web
 
 
@@ -35,3 +36,9 @@ async def start(monkeypatch):
             return Site(await stack.enter_async_context(server), stack)
 
         yield start
+
+
+@pytest.fixture
+def chat_shop(tmp_path, monkeypatch):
+    (tmp_path / "chat_shop.py").write_text(SHOP)
+    monkeypatch.syspath_prepend(tmp_path)

@@ -82,6 +82,11 @@ class Route:
                 actor.tenant, self._admitted, call, actor, callers, entered=True
             )
 
+    async def scopes(self, headers: dict[str, Any]) -> frozenset[str]:
+        """Of a caller who has been admitted."""
+        caller = await self._gate.callers.identify(str(headers.get("authorization", "")))
+        return caller.actor.scopes
+
     async def _admitted(self, call: Call, actor: Actor, callers: Callers) -> bytes | None:
         method, requests = self.method, self._budget.requests
         with requests.claim(actor.tenant) as claim:

@@ -34,6 +34,9 @@ def _has_news(update: pb.Update) -> bool:
     return bool(delta.text or delta.restart or delta.reasoning_shown)
 
 
+PAGE_COMMAND = "chat-page:"
+"""Begins the id of a command that holds a chat page's own id for its message."""
+
 PLAIN_REFUSALS = frozenset(
     """
     ALREADY_ATTACHED ALREADY_CLAIMED BAD_REQUEST CALL_NOT_PENDING COMMAND_ID_REUSED CURSOR_PAST_END
@@ -95,6 +98,7 @@ SHOWN: dict[str, list[str | When]] = {
         """,
         When(lambda event: event.feedback_given.by_user, "feedback_given"),
         When(_is_clients_message, "turn_queued.input turn_steered"),
+        When(lambda event: event.command_id.startswith(PAGE_COMMAND), "command_id"),
     ],
     "SessionCreated": ["agent owner annotations"],
     "OwnerSet": ["owner"],

@@ -12,6 +12,9 @@ from sojourn_server.memory import Budget
 from sojourn_server.transports import tls
 from sojourn_server.transports.addresses import cannot_listen
 from sojourn_server.transports.http import origins, refusals
+from sojourn_server.transports.http.chat.ag_ui import AgUi
+from sojourn_server.transports.http.chat.ai_sdk import AiSdk
+from sojourn_server.transports.http.chat.endpoint import Chat
 from sojourn_server.transports.http.connect import Connect
 from sojourn_server.transports.http.connections import Connections, limit_silence
 from sojourn_server.transports.http.json_codec import JsonCodec
@@ -47,6 +50,8 @@ class Port:
         self._socket: asyncio.Server | None = None
         self._handlers: dict[str, Handler] = {
             SERVICE.full_name: Connect(routes, budget, self._json).handle,
+            "ai-sdk": Chat(AiSdk, routes, budget, self._json).handle,
+            "ag-ui": Chat(AgUi, routes, budget, self._json).handle,
             "health": self._health,
         }
         """By the first part of the path."""
