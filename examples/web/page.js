@@ -100,6 +100,8 @@ async function main() {
   draw(chat);
   send.disabled = false;
   await chat.resumeStream();
+  // That gave the active turn, and a message may be queued behind it.
+  if (chat.status === "ready" && chat.lastMessage?.role === "user") await chat.sendMessage();
 }
 
 main().catch(report);

@@ -117,7 +117,7 @@ async def test_use_chat_approves_answers_runs_a_tool_and_edits(start, page, vers
     await page.use_chat(site.address, version, loaded=True)
     await page("await chat.resumeStream()")
     assert await page.parts() == whole
-    assert await page("return chat.ran") == []
+    assert await page("return [chat.ran, chat.finishes]") == [[], ["stop"]]
     await page("await chat.sendMessage({text: 'Keep it.', messageId: chat.messages[0].id})")
     assert await page.parts() == [["Keep it."], ["Edited."]]
     await page("await chat.regenerate()")

@@ -152,14 +152,14 @@ class AgUi(Dialect):
         self._run = {"threadId": post.session_id, "runId": post.run_id}
         self.say("RUN_STARTED", **self._run)
 
-    def restate(self, turns: Iterable[Turn], followed: Turn | None) -> None:
+    def restate(self, turns: Iterable[Turn], followed: Turn | None, *, is_complete: bool) -> None:
         self.end_parts()
         messages = [message for turn in paced(turns) for message in self.messages(turn)]
         if not any(message["role"] == "reasoning" for message in messages):
             # A client keeps its own reasoning if a snapshot has none, so that must be emptied.
             stale = (index for index, step in self.held.steps.items() if step.reasoning)
             messages += (_reasoning(self.held.turn, index, "") for index in stale)
-        self.say("MESSAGES_SNAPSHOT", messages=messages)
+        self.say("MESSAGES_SNAPSHOT", messages=messages, metadata={"complete": is_complete})
         self.held = Held(followed.number if followed else 0)
         for index, step in enumerate(followed.steps if followed else ()):
             self.held.steers.update(step.steers)

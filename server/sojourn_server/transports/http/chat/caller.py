@@ -17,7 +17,7 @@ MAX_HISTORY_EVENTS = 20_000
 MAX_HISTORY_BYTES = 8 * 1024 * 1024
 _FIRST_PAGE, _LARGEST_PAGE = 64, 1000
 _PAGE_BYTES = 1024 * 1024
-_NO_ROOM = "USER_MEMORY_LIMIT", "OVERLOADED"
+NO_ROOM = "USER_MEMORY_LIMIT", "OVERLOADED"
 # An event is held as it is, in the transcript, and as JSON.
 COPIES = 3
 
@@ -113,7 +113,7 @@ class Caller(contextlib.ExitStack[None]):
                     if found or (has_turn and is_full):
                         break
         except Fault as fault:
-            if is_wanted or not has_turn or fault.reason not in _NO_ROOM:
+            if is_wanted or not has_turn or fault.reason not in NO_ROOM:
                 raise
         return events[::-1], found
 

@@ -9,7 +9,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import units
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.slices import sliced
-from sojourn_server.transports.http.chat.caller import Caller
+from sojourn_server.transports.http.chat.caller import NO_ROOM, Caller
 from sojourn_server.transports.http.chat.posts import Answer, Post
 from sojourn_server.transports.http.chat.transcript import OURS, call_id_of, command_id, message_id
 
@@ -92,12 +92,10 @@ class Commands:
         """Gives the message's turn, and whether that is newer than the attach."""
         post, sent = self._post, None
         is_ours = bool(OURS.fullmatch(post.message_id))
-        is_known = post.is_edit or post.regenerates or is_ours
+        is_known = post.is_edit or post.regenerates or is_ours or await self._is_inherited()
         if not is_known and (sent := await self._send()) and sent.seq > self._session.last_seq:
             return sent.turn, True
-        events, queued = await self._caller.events_since(
-            self._session.id, self._session.last_seq, lambda e: message_id(e) == post.message_id
-        )
+        events, queued = await self._find(self._session.last_seq)
         if queued is None:
             # The first try to send it may have been refused, or have never arrived.
             sent = await self._send() if is_known and not is_ours else None
@@ -108,8 +106,8 @@ class Commands:
         is_same = (sent and sent.turn == queued.turn) or await sliced(
             _is_same, post.message, queued
         )
-        has_later = any(event.HasField("turn_queued") for event in events[1:])
-        if is_same and not (post.regenerates or (post.is_edit and has_later)):
+        # The AI SDK posts a message again just as it posts an edit, so only the content can tell.
+        if is_same and not post.regenerates:
             return queued.turn, False
         rewind = pb.RewindCommand(turn=queued.turn)
         if is_same or (post.regenerates and not post.is_edit and _is_redacted(events, queued)):
@@ -118,6 +116,19 @@ class Commands:
             rewind.input.CopyFrom(post.message)
         ack = await self.submit(command_id(post.message_id, queued.turn), rewind=rewind)
         return ack.turn, True
+
+    async def _find(self, through: int) -> tuple[list[pb.Event], pb.Event | None]:
+        return await self._caller.events_since(
+            self._session.id, through, lambda event: message_id(event) == self._post.message_id
+        )
+
+    async def _is_inherited(self) -> bool:
+        """A fork inherits no command's id, so it would take its parent's message for a new one."""
+        queued = None
+        with despite(*NO_ROOM):
+            _, queued = await self._find(self._session.forked_from.seq)
+        self._caller.read.set(0)
+        return queued is not None
 
     async def _send(self) -> pb.Ack | None:
         with despite("COMMAND_ID_REUSED"):

@@ -95,7 +95,7 @@ class Dialect(abc.ABC):
     def take_back(self, index: int, step: Step) -> bool:
         return False
 
-    def restate(self, turns: Iterable[Turn], followed: Turn | None) -> None:
+    def restate(self, turns: Iterable[Turn], followed: Turn | None, *, is_complete: bool) -> None:
         raise NotImplementedError
 
     def begin_step(self) -> None:

@@ -115,7 +115,7 @@ class Exchange:
 
     async def end_without_turn(self) -> None:
         if self._dialect.restates:
-            self._dialect.restate([], None)
+            self._dialect.restate([], None, is_complete=True)
             self._dialect.finish(None)
             await self._write(self._dialect.take_output())
 
@@ -136,7 +136,7 @@ class Exchange:
         """Says whether the stream has ended."""
         dialect, asked = self._dialect, self._asked()
         own = [wait for wait in asked if wait.turn == turn.number]
-        if self._has_sent and not turn.has_started:
+        if self._has_sent and not (turn.has_started or turn.result):
             await self._pass(asked)
         if self._missed_turns and turn.has_started:
             self._missed_turns, self._must_restate = False, dialect.restates
@@ -145,14 +145,13 @@ class Exchange:
                 call.content = call.content or text
         if self._must_restate:
             await self._restate(turn)
-        if all(wait.HasField("client_tool") for wait in own):
+        if not await self._draw(turn):
+            dialect.fail(_RESTARTED.reason, _RESTARTED.message)
+            return True
+        # A call would never run if it were claimed for a stream that cannot go on.
+        if own and all(wait.HasField("client_tool") for wait in own):
             await self._hand_over(turn, own)
-        if not await sliced(dialect.tell, turn):
-            if not dialect.restates:
-                dialect.fail(_RESTARTED.reason, _RESTARTED.message)
-                return True
-            await self._restate(turn)
-            await sliced(dialect.tell, turn)
+            await self._draw(turn)
         if (delay := None if own else self._cause_of_delay(turn)) != self._delay:
             self._delay = delay
             dialect.delay(delay)
@@ -161,6 +160,15 @@ class Exchange:
         elif own:
             dialect.pause(turn, own)
         return bool(turn.result or own)
+
+    async def _draw(self, turn: Turn) -> bool:
+        """It is false if the page must resume, to be rid of what is no longer so."""
+        if await sliced(self._dialect.tell, turn):
+            return True
+        if self._dialect.restates:
+            await self._restate(turn)
+            await sliced(self._dialect.tell, turn)
+        return self._dialect.restates
 
     def _asked(self) -> list[pb.Wait]:
         """The page's waits, once all else has come to rest and its answers have taken effect."""
@@ -178,17 +186,18 @@ class Exchange:
     async def _hand_over(self, turn: Turn, waits: list[pb.Wait]) -> None:
         """A call is claimed first, so that neither a reload nor a second tab runs it again."""
         for wait in waits:
-            call = turn.calls[call_id_of(wait)]
-            if not wait.client_tool.claimed and await self._commands.claim(wait):
-                turn.draw(call, Stage.HANDED)
+            if not wait.client_tool.claimed:
+                stage = Stage.HANDED if await self._commands.claim(wait) else Stage.RUNNING
+                turn.draw(turn.calls[call_id_of(wait)], stage)
 
     async def _restate(self, turn: Turn) -> None:
         self._must_restate = False
-        turns, _ = await history(
+        turns, is_complete = await history(
             self._caller, self._post.session_id, self._cursor, may_review=self._may_review
         )
         turns[turn.number] = turn
-        await sliced(self._dialect.restate, [turns[number] for number in sorted(turns)], turn)
+        in_order = [turns[number] for number in sorted(turns)]
+        await sliced(self._dialect.restate, in_order, turn, is_complete=is_complete)
 
     def _cause_of_delay(self, turn: Turn) -> str | None:
         waits = [wait for wait in self._transcript.waits.values() if wait.turn == turn.number]
