@@ -17,14 +17,17 @@ PROTO_TOOLS := .cache/proto-tools/.installed
 export PATH := $(abspath $(dir $(PROTO_TOOLS)))/bin:$(PATH)
 
 .DEFAULT_GOAL := help
-.PHONY: help run test test-postgres chaos lint stubs bench bench-features bench-holds abuse live \
-	check-schema check-mcp check-install check-oldest check-python proto-tools
+.PHONY: help run ui test test-postgres chaos lint stubs bench bench-features bench-holds abuse live \
+	check-schema check-browser check-mcp check-install check-oldest check-python proto-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 run: $(RUN_ENV) ## Open a chat. MODEL=provider:model picks a real model
 	@$(BIN)/sojourn chat $(if $(MODEL),--model '$(MODEL)')
+
+ui: $(RUN_ENV) ## Open the inspector in a browser. MODEL is as for run
+	@$(BIN)/sojourn ui $(if $(MODEL),--model '$(MODEL)')
 
 test: $(DEV_ENV) ## Run the tests. ARGS go to pytest
 	$(BIN)/pytest -n auto $(ARGS)
@@ -66,6 +69,9 @@ check-schema: $(PROTO_TOOLS) stubs ## Lint the schema, and check that the commit
 	buf lint proto
 	@! git status --porcelain client/sojourn/v1 | grep . || \
 		{ echo 'These stubs do not match the schema. Run `make stubs` and commit them.'; exit 1; }
+
+check-browser: $(DEV_ENV) ## Drive the inspector in a real browser. Needs chromium
+	$(BIN)/pytest tests/web/browser/check_*.py $(ARGS)
 
 check-mcp: $(DEV_ENV) ## Test against two public MCP servers. Needs Node.js and npm
 	PYTHON=$(PYTHON) scripts/install_mcp_servers.sh

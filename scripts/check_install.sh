@@ -14,6 +14,8 @@ install_and_run() {
     reply="$(cd "$1" && bin/sojourn run "hi")"
     echo "From the $1: $reply"
     echo "$reply" | grep -qw hi
+    # An editable install would find the inspector's files even if the package lacked them.
+    diff -r "$checkout/server/sojourn_server/web" "$1"/lib/*/site-packages/sojourn_server/web
 }
 
 "${PYTHON:-python3}" -m venv wheel repository

@@ -15,6 +15,7 @@ COMMANDS = {
     "reload": "Have a running server read its config again.",
     "worker": "Run Python functions as tools, in a process of their own.",
     "chat": "Talk to an agent.",
+    "ui": "Open the inspector in a browser.",
     "run": "Send one message and print the reply.",
     "sessions": "List, read, retry, copy and delete sessions.",
     "reviews": "List and answer what waits for a person.",

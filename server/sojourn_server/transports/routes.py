@@ -51,6 +51,18 @@ class Call(Protocol):
         """The callback runs once the client has taken the only response, or has gone."""
 
 
+class Destination(Protocol):
+    """What a transport hands the calls of one RPC to."""
+
+    method: MethodDescriptor
+
+    async def handle(self, call: Call) -> bytes | None:
+        """Gives the encoded response, unless the RPC streams its responses."""
+
+    async def scopes(self, headers: dict[str, Any]) -> frozenset[str]:
+        """Those that an admitted caller is known to have."""
+
+
 def routes(api: Handlers, gate: Gate, peers: Peers, budget: Budget) -> dict[str, "Route"]:
     return {each.name: Route(each, api[each.name], gate, peers, budget) for each in SERVICE.methods}
 

@@ -19,7 +19,7 @@ from sojourn_server.memory import SMALL, Budget, Claim
 from sojourn_server.transports import wire
 from sojourn_server.transports.http import bodies, refusals
 from sojourn_server.transports.http.json_codec import MAX_JSON_BYTES, JsonCodec
-from sojourn_server.transports.routes import Route
+from sojourn_server.transports.routes import Destination
 
 _UNARY = "application/json", "application/proto"
 _STREAMING = "application/connect+json", "application/connect+proto"
@@ -29,7 +29,7 @@ _TIMEOUT_DIGITS = 10
 
 
 class Connect:
-    def __init__(self, routes: Mapping[str, Route], budget: Budget, json: JsonCodec) -> None:
+    def __init__(self, routes: Mapping[str, Destination], budget: Budget, json: JsonCodec) -> None:
         self.budget, self.json = budget, json
         self._routes = {
             f"/{route.method.containing_service.full_name}/{name}": route
@@ -50,7 +50,11 @@ class Connect:
 
 class _Call:
     def __init__(
-        self, connect: Connect, route: Route, request: web.BaseRequest, headers: dict[str, str]
+        self,
+        connect: Connect,
+        route: Destination,
+        request: web.BaseRequest,
+        headers: dict[str, str],
     ) -> None:
         self.headers = bodies.known_headers(request)
         self._connect, self._route, self._request = connect, route, request

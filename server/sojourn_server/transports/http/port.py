@@ -17,8 +17,9 @@ from sojourn_server.transports.http.chat.ai_sdk import AiSdk
 from sojourn_server.transports.http.chat.endpoint import Chat
 from sojourn_server.transports.http.connect import Connect
 from sojourn_server.transports.http.connections import Connections, limit_silence
+from sojourn_server.transports.http.inspector import Inspector
 from sojourn_server.transports.http.json_codec import JsonCodec
-from sojourn_server.transports.routes import Route
+from sojourn_server.transports.routes import Destination
 
 Handler = Callable[[web.BaseRequest, dict[str, str]], Awaitable[web.StreamResponse]]
 """It is given the headers that its response must have, and may change them."""
@@ -40,7 +41,7 @@ class Port:
     def __init__(
         self,
         config: Callable[[], Config],
-        routes: Mapping[str, Route],
+        routes: Mapping[str, Destination],
         budget: Budget,
         is_ready: Callable[[], bool],
     ) -> None:
@@ -53,6 +54,7 @@ class Port:
             "ai-sdk": Chat(AiSdk, routes, budget, self._json).handle,
             "ag-ui": Chat(AgUi, routes, budget, self._json).handle,
             "health": self._health,
+            **dict.fromkeys(("", "ui"), Inspector().handle),
         }
         """By the first part of the path."""
 

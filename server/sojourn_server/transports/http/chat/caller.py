@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from sojourn import v1 as pb
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Budget, Claim, no_room
-from sojourn_server.transports.routes import Route
+from sojourn_server.transports.routes import Destination
 
 MAX_HISTORY_EVENTS = 20_000
 MAX_HISTORY_BYTES = 8 * 1024 * 1024
@@ -38,7 +38,7 @@ class Caller(contextlib.ExitStack[None]):
     """What has been read for the page."""
 
     def __init__(
-        self, routes: Mapping[str, Route], budget: Budget, headers: dict[str, Any]
+        self, routes: Mapping[str, Destination], budget: Budget, headers: dict[str, Any]
     ) -> None:
         super().__init__()
         self.headers, self.tenant = headers, ""
@@ -148,7 +148,7 @@ class _Call:
     def __init__(
         self,
         caller: Caller,
-        route: Route,
+        route: Destination,
         request: Request,
         take: Callable[[Any], Awaitable[None]] | None,
     ) -> None:

@@ -30,7 +30,7 @@ from sojourn_server.transports.http.chat.exchange import Exchange, history
 from sojourn_server.transports.http.chat.transcript import Turn
 from sojourn_server.transports.http.connections import note_read
 from sojourn_server.transports.http.json_codec import MAX_JSON_BYTES, JsonCodec
-from sojourn_server.transports.routes import Route
+from sojourn_server.transports.routes import Destination
 
 KEEP_ALIVE = 15.0
 """A stream sends a comment after this many seconds, since proxies end a silent response."""
@@ -47,7 +47,11 @@ class _Steer(msgspec.Struct, forbid_unknown_fields=True):
 
 class Chat:
     def __init__(
-        self, dialect: type[Dialect], routes: Mapping[str, Route], budget: Budget, json: JsonCodec
+        self,
+        dialect: type[Dialect],
+        routes: Mapping[str, Destination],
+        budget: Budget,
+        json: JsonCodec,
     ) -> None:
         self.dialect, self.budget, self.json = dialect, budget, json
         self._routes = routes

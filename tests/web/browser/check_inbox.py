@@ -1,0 +1,108 @@
+"""Answering what waits for a person."""
+
+import pytest
+from playwright.sync_api import expect
+
+import sojourn
+from sojourn_server import Review
+from sojourn_server.testing import Call, ScriptedModel
+from tests.cli.support import REFUND
+from tests.cli.support import SHOP as CRASHING_SHOP
+from tests.harness import PATIENCE, ServerProcess, lasting_port, model_config
+from tests.web.browser.support import SHOP, press, replies
+
+LARGE = 2**63 + 1
+
+
+def shopkeeper(request):
+    if request.results:
+        return request.results[0].text
+    if request.text == "ask":
+        return Call("ask_user", {"question": "Which size?", "choices": ["Small", "Large"]})
+    return Call("refund", {"order": LARGE, "amount": 500})
+
+
+def test_approve_edit_deny_and_answer(serve, page):
+    site = serve(shopkeeper, **SHOP)
+    names = "approve", "edit", "deny", "ask"
+    for name in names:
+        site.client.session(name, agent="default").call(name)
+    site.open("inbox")
+    cards = {
+        name: page.locator(".wait", has=page.get_by_role("link", name=name, exact=True))
+        for name in names
+    }
+    expect(cards["approve"]).to_contain_text(str(LARGE))
+    press(cards["approve"], "Approve")
+    expect(cards["approve"]).to_have_count(0)
+    press(cards["edit"], "Edit")
+    field = cards["edit"].get_by_label("Edited version")
+    edited = field.input_value().replace("500", "50")
+    field.fill("{")
+    press(cards["edit"], "Approve")
+    expect(cards["edit"].get_by_role("alert")).to_be_visible()
+    field.fill(edited)
+    press(cards["edit"], "Approve")
+    expect(cards["edit"]).to_have_count(0)
+    cards["deny"].get_by_label("Comment").fill("Too late.")
+    press(cards["deny"], "Deny")
+    expect(cards["deny"]).to_have_count(0)
+    press(cards["ask"], "Large")
+    expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    results = f"Refunded 500 on {LARGE}.", f"Refunded 50 on {LARGE}.", "Too late.", "Large"
+    for name, result in zip(names, results, strict=True):
+        assert result in site.client.session(name).wait(1).text
+
+
+@pytest.mark.parametrize(("stage", "text"), [("input", "My message."), ("output", "Its reply.")])
+def test_a_guards_review_shows_the_text_in_question(serve, page, stage, text):
+    agents = {"default": {f"{stage}_guards": [lambda text: Review("Is it fair?")]}}
+    site = serve(["Its reply."], agents=agents)
+    site.client.session("s", agent="default").call("My message.")
+    site.open("sessions/s")
+    expect(page.locator(".wait pre")).to_have_text(text)
+    press(page, "Approve")
+    expect(replies(page)).to_have_text(["Its reply."])
+
+
+def test_the_review_of_a_command_step_shows_what_will_run(serve, page):
+    steps = {"greet": {"command": ["echo", "{input.name}"], "review": "always"}}
+    site = serve(workflows={"hello": {"steps": steps}})
+    workflow = site.client.start_workflow("hello", {"name": "the world"})
+    site.open(f"sessions/{workflow.id}/transcript")
+    expect(page.locator(".wait")).to_contain_text("echo 'the world'")
+
+
+def test_a_call_that_cannot_be_shown_whole_cannot_be_approved(serve, page):
+    def note(text: str) -> str:
+        """Keeps a note."""
+        return "Kept."
+
+    tools = {"note": {"python": note, "review": "always"}}
+    call = Call("note", {"text": "x" * 1_100_000})
+    site = serve([call], agents={"default": {"tools": ["note"]}}, tools=tools)
+    site.client.session("s", agent="default").call("Go.")
+    site.open("inbox")
+    expect(page.get_by_text("too large for this page")).to_be_visible()
+    expect(page.get_by_role("button", name="Approve")).to_be_disabled()
+
+
+def test_a_call_that_a_crash_cut_is_reconciled(tmp_path, page):
+    (tmp_path / "cli_shop.py").write_text(CRASHING_SHOP)
+    address = f"127.0.0.1:{lasting_port()}"
+    with (
+        ScriptedModel([Call("refund", {"amount": 13}), "Done."]) as model,
+        ServerProcess(tmp_path, f'http = "{address}"' + model_config(model) + REFUND) as server,
+    ):
+        with sojourn.Client(server.address) as client:
+            client.session("s", agent="default").call("Refund it.")
+        page.goto(f"http://{address}/#/sessions/s")
+        press(page, "Approve")
+        server.process.wait(PATIENCE)
+        server.kill()
+        server.start()
+        page.get_by_label("What happened").fill("The bank has it.")
+        press(page, "It succeeded")
+        expect(replies(page)).to_have_text(["Done."])
+        assert "The bank has it." in model.requests[-1].results[0].text
+    assert (tmp_path / "refunds").read_text() == "13\n"
