@@ -254,12 +254,17 @@ class AsyncIO:
 class _AsyncRpc:
     def __init__(self, call: Any) -> None:
         self._call = call
+        self._beginning: asyncio.Task[None] | None = None
 
     async def write(self, request: Any) -> None:
+        writing = self._call.write(request)
+        if self._beginning is None:
+            # grpc.aio never ends a write that waits for a call to begin, if the call is cancelled.
+            writing = self._beginning = asyncio.create_task(writing)
         try:
             # InvalidStateError means that the call has ended. The next read says why.
             with contextlib.suppress(asyncio.InvalidStateError):
-                await _outcome(self._call.write(request))
+                await _outcome(writing)
         except SojournError as error:
             if error.code is grpc.StatusCode.INTERNAL and not error.reason:
                 raise StatusLostError(error.message) from None
@@ -270,6 +275,8 @@ class _AsyncRpc:
         return None if response is grpc.aio.EOF else response
 
     def cancel(self) -> None:
+        if self._beginning:
+            self._beginning.cancel()
         self._call.cancel()
 
 
