@@ -64,7 +64,7 @@ class Conversations:
                 ack.CopyFrom(answer)
                 held.release()
 
-        def answerable(events: list[views.Published], state: State) -> pb.Session | None:
+        def answerable(events: list[views.Published], state: State) -> pb.Session | Fault | None:
             # A large event is read again at the end, and not kept for the length of its turn.
             seen.update(
                 (e.WhichOneof("kind"), e)
@@ -72,14 +72,13 @@ class Conversations:
                 if e.turn == ack.turn and size <= SMALL and not sent.whole_blob_id
             )
             if ack.turn and (fault := actor.has_lost(state)):
-                ended.close(fault)
-                return None
+                return fault
             is_open = any(turn.number == ack.turn for turn in state.open_turns)
             if not ack.turn or (is_open and state.status == pb.SESSION_STATUS_RUNNING):
                 return None
             return views.session_view(session.ref.id, state, hibernated=False)
 
-        with Until(session, answerable) as ended:
+        with Until[pb.Session](session, answerable) as ended:
             session.post(submit, answered)
             del request, secrets, submit
             view = await ended.wait()

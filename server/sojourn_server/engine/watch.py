@@ -16,7 +16,7 @@ class Until(Generic[_T]):
     """Shows each commit to `check` until that returns something, and keeps the session awake."""
 
     def __init__(
-        self, session: LiveSession, check: Callable[[list[Published], State], _T | None]
+        self, session: LiveSession, check: Callable[[list[Published], State], _T | Fault | None]
     ) -> None:
         self._session = session
         self._check = check
