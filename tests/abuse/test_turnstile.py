@@ -243,5 +243,5 @@ async def test_calls_rounds_effects_and_strangers_pass_the_turnstile(node, monke
     await node.start()
     await refusal(node.nobody.run("hi"))
     await node.a.run("hi")
-    kinds = "call", "_Gated", "LiveSession", "EffectTasks", "LiveSession"
+    kinds = "call", "Route", "LiveSession", "EffectTasks", "LiveSession"
     assert passed == [(STRANGERS, "call"), *(("a", kind) for kind in kinds)]

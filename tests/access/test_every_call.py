@@ -125,6 +125,9 @@ async def over_grpc(client, rpc):
         await (call.read() if method.server_streaming else call)
         call.cancel()
     except grpc.aio.AioRpcError as error:
+        if "SendMessageOperation" in error.debug_error_string():
+            # grpc.aio loses the status of a refusal that comes before it has sent the request.
+            return await over_grpc(client, rpc)
         return reason(error)
     return "OK"
 

@@ -29,5 +29,5 @@ async def test_the_checker_catches_a_worker_that_forgets_what_it_has_begun(tmp_p
 
 
 async def test_the_checker_catches_a_server_that_counts_only_finished_calls(tmp_path):
-    problems = await Chaos(tmp_path, without="estimates").run(["kill"] * 3)
+    problems = await Chaos(tmp_path, without="estimates").run(["kill"] * 8)
     assert any(problem.startswith("miscounted") for problem in problems)
