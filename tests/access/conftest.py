@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from sojourn_server.testing import ScriptedServer
-from tests.access.support import Issuer, secret_of
+from tests.access.support import Issuer, secret_of, with_variables
 from tests.harness import Client
 
 
@@ -29,9 +29,7 @@ async def start(monkeypatch):
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(script=None, tokens=None, **config):
-            for name in tokens or ():
-                monkeypatch.setenv(f"TOKEN_{name}", secret_of(name))
-                tokens = tokens | {name: {"token_env": f"TOKEN_{name}", **tokens[name]}}
+            tokens = with_variables(tokens, monkeypatch)
             server = ScriptedServer(script, tokens=tokens, **config)
             return Site(await stack.enter_async_context(server), stack)
 

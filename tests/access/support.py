@@ -21,6 +21,14 @@ def secret_of(token_name):
     return f"secret-of-{token_name}"
 
 
+def with_variables(tokens, monkeypatch):
+    """The sections of these tokens, each with a variable that holds its secret."""
+    for name in tokens or ():
+        monkeypatch.setenv(f"TOKEN_{name}", secret_of(name))
+        tokens = tokens | {name: {"token_env": f"TOKEN_{name}", **tokens[name]}}
+    return tokens
+
+
 def workflow(agent):
     return {"steps": {"only": {"participant": agent, "task": "Do it."}}, "output": "only"}
 

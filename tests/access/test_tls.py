@@ -9,21 +9,12 @@ from sojourn_server.errors import StartupError
 from sojourn_server.transports.addresses import check_address
 from tests.access.support import secret_of
 from tests.harness import reason
-
-AUTHORITY = trustme.CA()
+from tests.web.support import AUTHORITY, write_pems
 
 
 @pytest.fixture
 def files(tmp_path):
-    issued = AUTHORITY.issue_cert("127.0.0.1")
-    pems = {
-        "certificate": issued.cert_chain_pems[0],
-        "key": issued.private_key_pem,
-        "client_ca": AUTHORITY.cert_pem,
-    }
-    for name, pem in pems.items():
-        pem.write_to_path(tmp_path / name)
-    return {name: str(tmp_path / name) for name in pems}
+    return write_pems(tmp_path, AUTHORITY)
 
 
 async def outcome(site, *, signed_by=None, token=None, encrypted=True):
