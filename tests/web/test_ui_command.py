@@ -24,7 +24,7 @@ def cli(tmp_path):
 
 
 @contextlib.contextmanager
-def inspector(cli, *args, last_line="\n", how=signal.SIGTERM, status=0):
+def inspector(cli, *args, last_line="\n", how=signal.SIGTERM):
     """Gives the port's address, and the last word that the command prints."""
     process = cli.start("ui", *args)
     try:
@@ -36,14 +36,14 @@ def inspector(cli, *args, last_line="\n", how=signal.SIGTERM, status=0):
         yield words[4].removeprefix("http://").rstrip("/"), words[-1]
     finally:
         process.send_signal(how)
-        finish(process, status=status)
+        finish(process)
 
 
 async def test_with_no_server_it_runs_one_and_opens_a_browser(cli):
     (browser := cli.folder / "browser").write_text('#!/bin/sh\necho "$@" > opened\n')
     browser.chmod(0o700)
     cli.env["BROWSER"] = str(browser)
-    with inspector(cli, how=signal.SIGINT, status=130) as (address, _):
+    with inspector(cli, how=signal.SIGINT) as (address, _):
         opened = cli.folder / "opened"
         url = await until(lambda: opened.exists() and opened.read_text())
         assert url == f"http://{address}/\n" and address.startswith("127.0.0.1:")

@@ -52,9 +52,8 @@ async def ui(target: Target, port: int, no_open: bool, model: str | None) -> Non
         check_address(config, config.http)
     except StartupError as error:
         raise click.ClickException(str(error)) from None
-    stopped = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
     async with _server(target, model) as (endpoint, token), _page(endpoint, config) as address:
+        stopped = _stop_signal()
         say(f"The inspector is at {address}")
         if token:
             say(f"Sign in with this token, which ends with the command: {token}")
@@ -63,6 +62,20 @@ async def ui(target: Target, port: int, no_open: bool, model: str | None) -> Non
             # Some browsers return only when they are closed.
             threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
         await stopped.wait()
+
+
+def _stop_signal() -> asyncio.Event:
+    """Python by itself would go on ignoring SIGINT in a shell's background job."""
+    loop, stopped = asyncio.get_running_loop(), asyncio.Event()
+
+    def stop(number: int) -> None:
+        # A second signal does not wait for the turns under way.
+        loop.remove_signal_handler(number)
+        stopped.set()
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        loop.add_signal_handler(number, stop, number)
+    return stopped
 
 
 @contextlib.asynccontextmanager
