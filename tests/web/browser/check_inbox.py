@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 import sojourn
 from sojourn_server import Review
-from sojourn_server.testing import Call, ScriptedModel
+from sojourn_server.testing import Call, Reply, ScriptedModel
 from tests.cli.support import REFUND
 from tests.cli.support import SHOP as CRASHING_SHOP
 from tests.harness import PATIENCE, ServerProcess, lasting_port, model_config
@@ -71,6 +71,8 @@ def test_the_review_of_a_command_step_shows_what_will_run(serve, page):
     workflow = site.client.start_workflow("hello", {"name": "the world"})
     site.open(f"sessions/{workflow.id}/transcript")
     expect(page.locator(".wait")).to_contain_text("echo 'the world'")
+    press(page, "Edit")
+    expect(page.locator(".wait figcaption")).to_have_text("Without your edit, it runs")
 
 
 def test_a_call_that_cannot_be_shown_whole_cannot_be_approved(serve, page):
@@ -106,3 +108,38 @@ def test_a_call_that_a_crash_cut_is_reconciled(tmp_path, page):
         expect(replies(page)).to_have_text(["Done."])
         assert "The bank has it." in model.requests[-1].results[0].text
     assert (tmp_path / "refunds").read_text() == "13\n"
+
+
+def test_an_emptied_edit_does_not_approve_the_original(serve, page):
+    site = serve(shopkeeper, **SHOP)
+    (session := site.client.session("s", agent="default")).call("Go.")
+    site.open("inbox")
+    press(page, "Edit")
+    page.get_by_label("Edited version").fill("")
+    press(page, "Approve")
+    expect(page.locator("textarea:invalid")).to_be_focused()
+    press(page, "Deny")
+    expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    assert "denied" in session.wait(1).text
+
+
+def test_an_edit_keeps_the_line_ends_of_an_answer(serve, page):
+    steps = {"draft": {"participant": "default", "task": "Write.", "checks": ["editor"]}}
+    checks = {"editor": {"approval": "Publish?"}}
+    site = serve(["one\r\ntwo"], checks=checks, workflows={"post": {"steps": steps}})
+    workflow = site.client.start_workflow("post", {})
+    site.open(f"sessions/{workflow.id}/transcript")
+    press(page, "Edit")
+    (field := page.get_by_label("Edited version")).fill(field.input_value().replace("two", "2"))
+    press(page, "Approve")
+    expect(page.get_by_text("draft: completed")).to_be_visible()
+    assert workflow.info().steps[0].output_json == r'"one\r\n2"'
+
+
+def test_a_held_reply_that_comes_cut_cannot_be_approved(serve, page):
+    agents = {"default": {"output_guards": [lambda text: Review("Is it fair?")]}}
+    site = serve([Reply(["word " * 220_000])], agents=agents)
+    site.client.session("s", agent="default").call("Go.")
+    site.open("inbox")
+    expect(page.get_by_text("too large for this page")).to_be_visible()
+    expect(page.get_by_role("button", name="Approve")).to_be_disabled()

@@ -30,6 +30,23 @@ NOTE_BLOB_TYPES = """
     const create = URL.createObjectURL;
     URL.createObjectURL = (blob) => (blobTypes.push(blob.type), create(blob));
 """
+# It holds back the first answer that has no wait, and notes what the feed has said.
+SLOW_READ = """
+    window.feed = "";
+    const send = fetch;
+    window.fetch = async (url, options) => {
+        const response = await send(url, options);
+        if (url.endsWith("/WatchSessions") && response.ok) {
+            const texts = response.clone().body.pipeThrough(new TextDecoderStream());
+            texts.pipeTo(new WritableStream({write: (text) => (feed += text)})).catch(() => {});
+        }
+        if (url.endsWith("/GetSession") && !window.release) {
+            const {session} = await response.clone().json();
+            if (!session.waits) await new Promise((resolve) => (window.release = resolve));
+        }
+        return response;
+    };
+"""
 SCOPES = {"all": ["chat", "review", "admin"], "chat": ["chat"], "review": ["review"]}
 
 
@@ -48,6 +65,16 @@ def test_markup_stays_text(serve, page):
     say(page, "Refund it.")
     press(page, "Approve")
     expect(replies(page)).to_have_count(2)
+
+
+def test_markdown_that_is_too_deep_or_too_wide_stays_text(serve, page):
+    texts = ["> " * 1000 + "x", "- " * 500 + "x", "|a" * 200 + "\n" + "|-" * 200 + "\na" * 200]
+    site = serve([*texts, "|a|b|\n|-|-|\n|1|2|"])
+    for _ in range(4):
+        site.client.session("s", agent="default").call("Go.")
+    site.open("sessions/s")
+    expect(replies(page)).to_have_count(4)
+    assert replies(page).all_text_contents() == [*texts, "ab12"]
 
 
 def test_a_reviewer_sees_characters_that_would_hide_or_reorder_text(serve, page):
@@ -116,6 +143,22 @@ def test_a_token_is_asked_for_and_gets_what_its_scopes_allow(serve, page):
     assert not [url for url in (*urls, page.url) for name in SCOPES if secret_of(name) in url]
 
 
+def test_a_reviewers_inbox_keeps_a_wait_that_begins_while_its_session_is_read(serve, page):
+    calls = [Call("refund", {"order": 1, "amount": amount}) for amount in (2, 3)]
+    site = serve([calls[0], "Done.", calls[1]], SCOPES, **SHOP)
+    (session := site.client.session("s", agent="default")).call("Refund it.")
+    page.add_init_script(SLOW_READ)
+    site.open("inbox")
+    sign_in(page, secret_of("review"))
+    press(page, "Approve")
+    page.wait_for_function("() => window.release")
+    session.wait(1)
+    session.call("Again.")
+    page.wait_for_function("() => window.feed.includes('3}')")
+    page.evaluate("() => release()")
+    expect(page.locator(".wait pre")).to_contain_text('"amount": 3')
+
+
 def test_an_end_user_can_chat_and_give_a_secret(serve, page, tmp_path):
     def orders(context: Context) -> str:
         """Lists the user's orders."""
@@ -136,8 +179,15 @@ def test_an_end_user_can_chat_and_give_a_secret(serve, page, tmp_path):
     press(page, "New session")
     press(page, "Create")
     say(page, "My orders?")
+    expect(page.get_by_label("shop_key")).to_be_visible()
+    follow(page, "Sessions")
+    page.reload()
+    page.get_by_role("link", name="Inbox").click()
     page.get_by_label("shop_key").fill("12345")
     press(page, "Give secrets")
+    expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    follow(page, "Sessions")
+    page.locator(".row").click()
     expect(replies(page)).to_have_text(["The key has 5 characters."])
     follow(page, "Turn 1")
     expect(page.get_by_role("list", name="Events")).to_contain_text("turn_finished")

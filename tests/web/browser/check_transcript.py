@@ -35,6 +35,22 @@ def test_send_steer_and_cancel(serve, page):
     expect(replies(page)).to_have_text(["Once upon", "A short"])
 
 
+def test_a_double_click_does_not_cancel_the_next_turn_too(serve, page):
+    site = serve([Reply(["One ", Gate()]), Reply(["Two ", gate := Gate(), "ends."])])
+    for text in "one", "two":
+        site.client.session("s", agent="default").cast(text)
+    site.open("sessions/s")
+    expect(replies(page)).to_have_text(["One"])
+    press(page, "Cancel turn")
+    expect(replies(page)).to_have_text(["One", "Two"])
+    expect(standing(page)).to_have_text("The model is at work.")
+    page.get_by_role("button", name="Cancel turn").dispatch_event("click", {"detail": 2})
+    say(page, "Go on.")
+    expect(standing(page)).to_contain_text("1 turn queued.")
+    gate.open()
+    expect(replies(page).nth(1)).to_have_text("Two ends.")
+
+
 def test_edit_and_fork(serve, page):
     site = serve(echo)
     for text in "one", "two":

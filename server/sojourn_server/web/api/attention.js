@@ -25,7 +25,8 @@ export function useAttention() {
 async function listOpen(signal) {
   const found = { sessions: [], hasMore: false };
   for (const status of OPEN_STATUSES) {
-    const request = { status: `SESSION_STATUS_${status}`, pageSize: MOST_SESSIONS };
+    // An end user's list would otherwise be brief, and have no waits.
+    const request = { status: `SESSION_STATUS_${status}`, pageSize: MOST_SESSIONS, full: true };
     const { items, hasMore } = await listPages("ListSessions", request, "sessions", 1, signal);
     found.sessions.push(...items);
     found.hasMore ||= hasMore;
@@ -35,7 +36,7 @@ async function listOpen(signal) {
 
 /** A reviewer's token cannot list, but it can read the feed from its start. */
 function useFeed(isWanted, version, refresh) {
-  const ids = useMemo(() => new Set(), []);
+  const toldSeqs = useMemo(() => new Map(), []);
   const [feed, setFeed] = useState({});
   useLayoutEffect(() => {
     if (!isWanted) return undefined;
@@ -45,7 +46,7 @@ function useFeed(isWanted, version, refresh) {
       for await (const response of stream("WatchSessions", { cursor }, signal)) {
         cursor = response.cursor ?? cursor;
         const waiting = response.sessions?.filter((each) => each.waits?.some(needsPerson)) ?? [];
-        waiting.forEach((session) => ids.add(session.id));
+        waiting.forEach((session) => toldSeqs.set(session.id, session.lastSeq));
         setFeed({ isOpen: true });
         if (waiting.length) refresh();
       }
@@ -53,21 +54,23 @@ function useFeed(isWanted, version, refresh) {
     keepWatching(watch, (error) => setFeed({ error }), controller.signal);
     return () => controller.abort();
   }, [isWanted]);
-  const read = useLoad((signal) => readWaiting(ids, signal), [], { everyMs: POLL_MS, version });
+  const load = (signal) => readWaiting(toldSeqs, signal);
+  const read = useLoad(load, [], { everyMs: POLL_MS, version });
   return feed.isOpen ? read : feed;
 }
 
 /** The feed does not tell of a wait's end, so each session is read again until it has none. */
-async function readWaiting(ids, signal) {
+async function readWaiting(toldSeqs, signal) {
   const sessions = [];
-  for (const sessionId of ids) {
+  for (const [sessionId, seq] of toldSeqs) {
     if (sessions.length === MOST_SESSIONS) return { sessions, hasMore: true };
     const { session } = await call("GetSession", { sessionId }, signal).catch((error) => {
       if (error.code === "not_found") return {};
       throw error;
     });
     if (session?.waits?.some(needsPerson)) sessions.push(session);
-    else ids.delete(sessionId);
+    // The feed may have told of a newer wait during the read.
+    else if (toldSeqs.get(sessionId) === seq) toldSeqs.delete(sessionId);
   }
   return { sessions, hasMore: false };
 }

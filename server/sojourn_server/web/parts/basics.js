@@ -40,8 +40,10 @@ export function Loaded({ result: { value, error }, children: show }) {
 
 export function ActionButton({ action, children, ...attributes }) {
   const { run, busy, error } = useAction();
+  // By the second click of a double one, the button may stand for the next turn or session.
+  const onClick = (event) => event.detail > 1 || run(action);
   return html`
-    <button type="button" ...${attributes} disabled=${busy} onClick=${() => run(action)}>
+    <button type="button" ...${attributes} disabled=${busy} onClick=${onClick}>
       ${children}
     </button>
     <${Problem} error=${error} />

@@ -5,6 +5,8 @@ import { Lexer } from "../vendor/marked.js";
 
 // The parser's time can grow with the square of the length.
 const MOST_PARSED_CHARS = 30_000;
+const MOST_CELLS = 30_000;
+const DEEPEST = 40;
 const SAFE_SCHEMES = ["https:", "http:", "mailto:"];
 const ENTITIES = { amp: "&", lt: "<", gt: ">", quot: '"', "#39": "'", nbsp: "\u00a0" };
 
@@ -23,14 +25,32 @@ export function ExternalLink({ href, children }) {
 
 function parsed(text) {
   try {
-    if (text.length <= MOST_PARSED_CHARS) return elements(Lexer.lex(text, { gfm: true }));
+    if (isModest(text)) return elements(Lexer.lex(text, { gfm: true }));
   } catch {
-    // Deep nesting overflows the parser's stack.
+    // It is nested too deeply.
   }
   return html`<p>${text}</p>`;
 }
 
-const elements = (tokens) => tokens.map((token) => ELEMENTS[token.type]?.(token) ?? token.raw);
+/** The parser fills each short row of a table, so a small text can make millions of cells. */
+function isModest(text) {
+  if (text.length > MOST_PARSED_CHARS) return false;
+  const widths = text.split(/[\r\n]/).map((line) => line.split("|").length);
+  return widths.length * Math.max(...widths) <= MOST_CELLS;
+}
+
+let depth = 0;
+
+/** Deep nesting would overflow the stack as it is drawn, and take the whole screen with it. */
+function elements(tokens) {
+  try {
+    if (++depth > DEEPEST) throw new RangeError("it is nested too deeply");
+    return tokens.map((token) => ELEMENTS[token.type]?.(token) ?? token.raw);
+  } finally {
+    depth--;
+  }
+}
+
 const within = (tag) => (token) => html`<${tag}>${elements(token.tokens)}<//>`;
 const decoded = (text) => text.replace(/&(amp|lt|gt|quot|#39|nbsp);/g, (_, name) => ENTITIES[name]);
 const row = (tag, cells) => html`<tr>${cells.map(within(tag))}</tr>`;

@@ -12,6 +12,8 @@ import { ActionForm, Loaded, Time } from "./basics.js";
 import { Code, indented, spelledOut, unquoted } from "./code.js";
 import { Attachments } from "./files.js";
 
+// The server cuts a held reply of over 1 MiB to about half of that, and does not say so.
+const LARGEST_REPLY_BYTES = 500_000;
 const KINDS = {
   review: { Form: Review, title: (wait) => `Review ${reviewed(wait)}` },
   question: { Form: Question, title: () => "Answer a question" },
@@ -70,7 +72,8 @@ async function readSubject(session, listed, signal) {
   if (wait.review?.stage === "GUARD_STAGE_OUTPUT") {
     const request = { sessionId: session.id, waitId: wait.id };
     const { reply, refusal } = await call("GetHeldReply", request, signal).catch(unlessRefused);
-    return { ...subject, said: reply, unseen: refusal };
+    const mayBeCut = reply && new Blob([JSON.stringify(reply)]).size > LARGEST_REPLY_BYTES;
+    return { ...subject, said: reply, unseen: mayBeCut ? tooLarge : refusal };
   }
   if (wait.review?.stage === "GUARD_STAGE_INPUT") {
     const position = number(wait.review.subjectSeq);
@@ -86,19 +89,24 @@ function Review({ wait: { review }, sessionId, said, unseen, answer }) {
   const field = review.stage === "GUARD_STAGE_CHECK" ? "answerJson" : "argumentsJson";
   const json = review.answerJson ?? review.call?.argumentsJson;
   const isText = field === "answerJson" && json?.startsWith('"');
-  const editable = json && (isText ? unquoted(json) : spelledOut(indented(json)));
+  const shown = json && (isText ? unquoted(json) : spelledOut(indented(json)));
+  // A text field changes carriage returns, so a text that has any is edited as a JSON string.
+  const editsText = isText && !shown.includes("\r");
+  const editable = isText && !editsText ? spelledOut(json) : shown;
   function decide({ comment, edited }, decision) {
     const isEdited = decision === "APPROVE" && isEditing && edited !== editable;
-    const edit = isEdited && { [field]: isText ? JSON.stringify(edited) : edited };
+    const edit = isEdited && { [field]: editsText ? JSON.stringify(edited) : edited };
     return answer("review", { decision: `DECISION_${decision}`, comment, ...edit });
   }
+  const runs = isEditing ? "Without your edit, it runs" : "It runs";
+  // The field is required, because the server takes an empty edit for none.
   return html`<${ActionForm} action=${decide}>
     ${isEditing
       ? html`<textarea name="edited" class="mono" rows="8" aria-label="Edited version"
-          defaultValue=${editable} />`
-      : html`<${Code} text=${said?.text ?? editable} />`}
+          defaultValue=${editable} required=${!editsText} />`
+      : html`<${Code} text=${said?.text ?? shown} />`}
     <${Attachments} sessionId=${sessionId} attachments=${said?.attachments} />
-    ${review.command && html`<${Code} label="It runs" text=${review.command} />`}
+    ${review.command && html`<${Code} label=${runs} text=${review.command} />`}
     ${review.evidenceJson && html`<${Code} label="Evidence" text=${review.evidenceJson} />`}
     <div class="buttons">
       <input name="comment" aria-label="Comment" placeholder="Comment for the model (optional)"
@@ -107,7 +115,7 @@ function Review({ wait: { review }, sessionId, said, unseen, answer }) {
       html`<button type="button" onClick=${() => setEditing(!isEditing)}>
         ${isEditing ? "Discard edit" : "Edit"}
       </button>`}
-      <button value="DENY">Deny</button>
+      <button value="DENY" formnovalidate>Deny</button>
       <button value="APPROVE" class="primary" disabled=${Boolean(unseen)}>Approve</button>
     </div>
   <//>`;

@@ -18,7 +18,7 @@ export function Inbox({ attention }) {
     <//>`;
   const show = ({ waits, hasMore }) => html`
     ${waits.toSorted((a, b) => since(a) - since(b)).map(card)}
-    ${!waits.length &&
+    ${!waits.length && !hasMore &&
     html`<${Empty} title="Nothing waits for you">
       <p>Reviews, questions and calls in doubt appear here.</p>
     <//>`}
