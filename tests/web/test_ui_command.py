@@ -64,6 +64,14 @@ async def test_a_server_of_its_own_keeps_the_configs_tokens(cli):
             assert len((await owner.call("ListSessions")).sessions) == 1
 
 
+async def test_a_server_of_its_own_keeps_the_configs_quotas(cli):
+    cli.configure(f"{WITH_TOKEN}\n[tenants.default]\ntokens_per_period = 1")
+    with inspector(cli, last_line="Sign in") as (address, _):
+        async with Web(address, TOKEN) as desk:
+            await desk.run("Hi.")
+            assert (await refusal(desk.run("Hi."))).reason == "TOKEN_QUOTA"
+
+
 async def test_it_shows_a_running_server_that_has_no_http_port_and_lends_no_token(cli):
     cli.configure(WITH_TOKEN)
     with ServerProcess(cli.folder, cli.config, {"DESK_TOKEN": TOKEN}) as server:

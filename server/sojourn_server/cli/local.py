@@ -50,13 +50,18 @@ async def local_server(
     token: str | None,
     tenant: str | None,
     purpose: Purpose,
+    *,
+    keeps_limits: bool = False,
 ) -> AsyncIterator[Local]:
     log_to_stderr(logging.WARNING)
     async with contextlib.AsyncExitStack() as stack:
         # What tools print must not pass for the command's own output.
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         try:
-            config = _narrowed(_loaded(file, store, model), purpose, stack)
+            config = _narrowed(whole := _loaded(file, store, model), purpose, stack)
+            if keeps_limits:
+                limits = whole.tenant_defaults
+                config = replace(config, tenants=whole.tenants, tenant_defaults=limits)
             has_many_tenants = config.has_many_tenants
             config, own_token = _with_access(config, token, tenant)
             guessed = has_many_tenants and own_token != token and not tenant

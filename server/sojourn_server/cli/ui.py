@@ -84,7 +84,9 @@ async def _server(target: Target, model: str | None) -> AsyncIterator[tuple[Endp
     async with contextlib.AsyncExitStack() as stack:
         address, token, private = target.server, None, False
         if not address:
-            local = local_server(target.config, target.store, model, None, target.tenant, "stay")
+            local = local_server(
+                target.config, target.store, model, None, target.tenant, "stay", keeps_limits=True
+            )
             address, token, private, *_ = await stack.enter_async_context(local)
         if not private and (target.tenant or model):
             raise click.UsageError("--tenant and --model do not go with a server that is running")
