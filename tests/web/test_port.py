@@ -127,7 +127,8 @@ async def test_a_reload_ends_a_revoked_tokens_stream_and_keeps_the_address(start
         rival = {"rival": {"token_env": "TOKEN_rival", **TWO_TENANTS["rival"]}}
         answer = await site.server.server.reload(tokens=rival, http="127.0.0.1:1")
         assert (await refusal(anext(stream))).reason == "TOKEN_REVOKED"
-    assert answer.needs_restart == ["http"]
+    # On PostgreSQL the tests give the node an `advertise` that its config lacks.
+    assert set(answer.needs_restart) - {"advertise"} == {"http"}
     await site.web("rival").call("ListSessions")
 
 
