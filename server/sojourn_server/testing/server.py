@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from sojourn_server.config import Source, load
-from sojourn_server.config.agents import DEFAULT_MODEL
 from sojourn_server.testing.clock import Clock
 from sojourn_server.testing.model import ScriptedModel
 from sojourn_server.testing.script import Script
@@ -97,9 +96,9 @@ class ScriptedServer:
         if "default" not in config.agents:
             # The key `model` would add a default agent, which the real server does not have.
             agents = settings["agents"] = dict(settings.get("agents", {}))
-            for name in (name for name, a in config.agents.items() if a.model == DEFAULT_MODEL):
+            for name in (name for name, a in config.agents.items() if a.has_no_model):
                 agents[name] = {"model": "scripted:model", **agents.get(name, {})}
-        elif config.agents["default"].model == DEFAULT_MODEL:
+        elif config.agents["default"].has_no_model:
             settings.setdefault("model", "scripted:model")
         for name, provider in config.providers.items():
             if provider.api != "demo":

@@ -23,6 +23,8 @@ from sojourn_server.memory import COPIES, REQUEST, SMALL, Budget, Claim, HeldReq
 from sojourn_server.store.leases import Elsewhere
 from sojourn_server.transports.peers import Peers
 
+LAST_WRITES = 1.0
+"""At a stop, streams get this many seconds to send their last updates and their status."""
 # These change nothing, so they can be refused after their response is made.
 _READS = ("Get", "List", "Search", "Preview")
 _READS_AT_ONCE = 4

@@ -1,10 +1,15 @@
-"""Parses a request. Its fields are counted first, because a million of them take a second."""
+"""Messages to and from protobuf's bytes.
+
+A request's fields are counted before it is parsed, because a million of them take a second.
+"""
 
 import contextlib
 import functools
 from typing import Any
 
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
 
 from sojourn import v1 as pb
 from sojourn_server.clock import Pace, after_copying
@@ -19,6 +24,16 @@ MAX_HISTORY_FIELDS = 200_000
 _HISTORY = pb.HistoryMessage.DESCRIPTOR
 _VARINT, _DELIMITED = 0, 2
 _WIDTHS = {1: 8, 5: 4}
+
+
+def as_bytes(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
+
+
+def as_message(method: MethodDescriptor, response: Message | bytes) -> Message:
+    if isinstance(response, bytes):
+        return GetMessageClass(method.output_type).FromString(response)
+    return response
 
 
 def parsed(kind: type[Message], data: bytes) -> Any:

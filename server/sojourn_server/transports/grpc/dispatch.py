@@ -21,7 +21,7 @@ from sojourn_server.transports.grpc.intake import Intake
 from sojourn_server.transports.grpc.status import Rpc, abort, headers_of, refusal_of
 from sojourn_server.transports.peers import NODE_SERVICE, Peers
 from sojourn_server.transports.routes import Route
-from sojourn_server.transports.wire import parsed
+from sojourn_server.transports.wire import as_bytes, parsed
 
 Handle = Callable[[Rpc], Awaitable[bytes | None]]
 
@@ -77,7 +77,7 @@ class _Call:
         return _Requests(self._intake, self._rpc, kind, claim)
 
     async def encode(self, response: Message | bytes, tenant: str) -> bytes:
-        return response if isinstance(response, bytes) else response.SerializeToString()
+        return as_bytes(response)
 
     async def write(self, data: bytes) -> None:
         await self._rpc.write(data)

@@ -12,6 +12,7 @@ from sojourn_server.config import Config
 from sojourn_server.errors import StartupError
 from sojourn_server.transports.grpc.intake import Intake
 from sojourn_server.transports.grpc.reflection import reflection_services
+from sojourn_server.transports.routes import LAST_WRITES
 from sojourn_server.transports.wire import MAX_REQUEST_BYTES
 
 _OPTIONS = {
@@ -37,8 +38,6 @@ _OPTIONS = {
     # It also cancels one that has waited for 30 s, which a crowd reaches on a saturated core.
     "grpc.server_max_unrequested_time_in_server": 600,
 }
-# Streams get this many seconds to send their last updates and their status.
-_LAST_WRITES = 1.0
 
 
 class Listener:
@@ -71,4 +70,4 @@ class Listener:
         await self._server.start()
 
     async def stop(self) -> None:
-        await self._server.stop(_LAST_WRITES)
+        await self._server.stop(LAST_WRITES)

@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Callable, Mapping
 import msgspec
 from aiohttp import web
 from google.protobuf.message import Message
-from google.protobuf.message_factory import GetMessageClass
 
 from sojourn_server.errors import Code, Fault
 from sojourn_server.memory import SMALL, Budget, Claim
@@ -111,9 +110,8 @@ class _Call:
 
     async def encode(self, response: Message | bytes, tenant: str) -> bytes:
         if not self._is_json:
-            return response if isinstance(response, bytes) else response.SerializeToString()
-        if isinstance(response, bytes):
-            response = GetMessageClass(self._route.method.output_type).FromString(response)
+            return wire.as_bytes(response)
+        response = wire.as_message(self._route.method, response)
         return await self._connect.json.encode(response, tenant)
 
     async def write(self, data: bytes, flags: int = 0) -> None:

@@ -19,7 +19,7 @@ from sojourn_server.transports.http.connect import Connect
 from sojourn_server.transports.http.connections import Connections, limit_silence
 from sojourn_server.transports.http.inspector import Inspector
 from sojourn_server.transports.http.json_codec import JsonCodec
-from sojourn_server.transports.routes import Destination
+from sojourn_server.transports.routes import LAST_WRITES, Destination
 
 Handler = Callable[[web.BaseRequest, dict[str, str]], Awaitable[web.StreamResponse]]
 """It is given the headers that its response must have, and may change them."""
@@ -32,8 +32,6 @@ _SAFE = {
     "Cache-Control": "no-store",
     "Server": "sojourn",
 }
-# Streams get this many seconds to send their last updates and their status.
-_LAST_WRITES = 1.0
 _BACKLOG = 4096
 
 
@@ -78,7 +76,7 @@ class Port:
     async def stop(self) -> None:
         if self._socket:
             self._socket.close()
-        await self._connections.close(_LAST_WRITES)
+        await self._connections.close(LAST_WRITES)
         self._json.close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:

@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import Any
 
 from google.protobuf.message import Message
-from google.protobuf.message_factory import GetMessageClass
 
 from sojourn import v1 as pb
 from sojourn_server.errors import Fault
 from sojourn_server.memory import Budget, Claim, no_room
 from sojourn_server.transports.routes import Destination
+from sojourn_server.transports.wire import as_message
 
 MAX_HISTORY_EVENTS = 20_000
 MAX_HISTORY_BYTES = 8 * 1024 * 1024
@@ -169,9 +169,7 @@ class _Call:
         yield await asyncio.Future[Message]()
 
     async def encode(self, response: Message | bytes, tenant: str) -> bytes:
-        if isinstance(response, bytes):
-            response = GetMessageClass(self._route.method.output_type).FromString(response)
-        self.response = response
+        self.response = as_message(self._route.method, response)
         return b""
 
     async def write(self, data: bytes) -> None:
