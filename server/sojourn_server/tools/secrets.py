@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Self
 
+from sojourn.text import spellings
 from sojourn_server.config.bindings import Check, Evidence
 from sojourn_server.config.providers import HEADER_VALUE
 from sojourn_server.config.tools import McpServer
@@ -56,6 +57,6 @@ class Secrets:
         if not (value := os.environ.get(variable, "").strip()):
             raise ValueError(f"the environment variable {variable} is not set")
         # A program may echo a token without its "Bearer", or log a key line by line.
-        pieces = {value, *value.split()} - {"Bearer"}
+        pieces = {*spellings([value]), *value.split()} - {"Bearer"}
         self._hidden |= {piece for piece in pieces if len(piece) >= MIN_SECRET_LENGTH}
         return value
