@@ -24,8 +24,8 @@ async def farm(tmp_path):
 
 
 def assert_took(farm, crashes):
-    """With no signal to go by, a bystander that runs at the same moment costs one more crash."""
-    assert crashes <= farm.crashes <= crashes + (crashes > 1)
+    """With no signal to go by, each of the three bystanders may once run at the fatal moment."""
+    assert crashes <= farm.crashes <= crashes + 3 * (crashes > 1)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,13 @@ async def test_other_work_that_crashes_the_server_fails_its_turn(farm, poison, c
     assert "session 'bad' of the tenant 'default' crashed the server" in farm.log
     await farm.assert_bystanders_finish()
     assert_took(farm, crashes)
+
+
+async def test_a_guard_that_ends_the_process_with_no_company_takes_three_crashes(tmp_path):
+    async with Farm(tmp_path) as farm:
+        await farm.begin("bad", "guard: exit")
+        assert (await farm.result("bad")).failure.reason == "CRASH_LOOP"
+        assert farm.crashes == 3
 
 
 async def test_a_message_that_crashes_its_prompt_is_withdrawn(tmp_path):
@@ -162,6 +169,20 @@ async def test_a_session_wakes_while_suspects_that_may_need_it_take_turns():
         for subject in (LOADING, DECIDING):
             async with child.trial(subject):
                 assert child.watches(subject)
+
+
+async def test_work_that_the_next_crash_may_convict_resumes_after_the_rest():
+    guard, tool = Sighting(1, "guard of 2", running=True), Sighting(2, "tool a", unwatched=True)
+    records = judge([guard], judge([guard, tool], [], run=1), run=2) + judge([tool], [], run=1)
+    resumed = []
+
+    async def resume(record):
+        probation = Probation(SessionRef(record.session, "t", "s"), None, [record], 0, None)
+        async with probation.trial(record.subject):
+            resumed.append(record.subject)
+
+    await asyncio.gather(*map(resume, records))
+    assert resumed == ["tool a", "guard of 2"]
 
 
 def test_work_that_ran_among_others_takes_turns_until_one_runs_alone():

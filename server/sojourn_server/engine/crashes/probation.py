@@ -9,10 +9,13 @@ from contextlib import AbstractAsyncContextManager
 from sojourn_server.core.machine import Round
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import DECIDING, LOADING, described, is_model_call, subject_of
+from sojourn_server.engine.crashes.verdict import is_near_verdict
 from sojourn_server.store import SessionRef, StoreError
 from sojourn_server.store.suspects import Suspect, Suspects
 
 _STORE_RETRY = 0.5
+# A head start is many short sleeps, so that one long hold of the loop cannot use it up.
+_HEAD_START = (0.05,) * 10
 log = logging.getLogger(__name__)
 
 
@@ -56,8 +59,13 @@ class Probation:
     async def trial(self, subject: str) -> AsyncIterator[None]:
         """Lets the work run once its group has room, and the store knows that it runs."""
         waking = subject in (LOADING, DECIDING)
+        record = self._records.get(subject)
+        if record and is_near_verdict(record) and not waking:
+            # The other work that was cut goes first, and by then only waits for a model or a tool.
+            for seconds in _HEAD_START:
+                await asyncio.sleep(seconds)
         with contextlib.ExitStack() as place:
-            if (record := self._records.get(subject)) and record.width:
+            if record and record.width:
                 await (stand := self._stand(record.width, waking)).acquire()
                 place.callback(stand.release)
                 if record.hold_seconds:

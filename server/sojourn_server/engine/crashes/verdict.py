@@ -103,12 +103,17 @@ def _after(seen: Sighting, record: Suspect, crowd: int, *, chief: bool) -> Suspe
     return replace(record, strikes=0, width=0, quiet_crashes=record.quiet_crashes + seen.users)
 
 
+def is_near_verdict(record: Suspect) -> bool:
+    """Whether the next crash may convict this work, provided that it runs alone then."""
+    return record.strikes >= _STRIKES - 1
+
+
 def presumed(marked: Sequence[Suspect]) -> list[Sighting]:
     """What must be assumed of a run that left no recording, from the work that it had announced.
 
     Model calls are many and long, and seldom the cause, so they are suspected last.
     """
     likely = [each for each in marked if not is_model_call(each.subject)]
-    if not likely or any(each.strikes >= _STRIKES - 1 and each.width == 0 for each in likely):
+    if not likely or any(is_near_verdict(each) and each.width == 0 for each in likely):
         likely = list(marked)
     return [Sighting(each.session, each.subject, presumed=True) for each in likely]
