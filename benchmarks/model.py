@@ -1,13 +1,18 @@
 """A Chat Completions endpoint that costs as little as it can: `python -m benchmarks.model PORT`.
 
+Given a second port and a PEM file with a key and its certificate, it also serves TLS there.
 It follows the script in the newest message (see script.py), and refuses a history whose tool calls
-and results do not pair up. GET /latest gives the messages of the last request.
+and results do not pair up. GET /latest gives the messages of the last request, and GET
+/tools the names of its tools.
 GET /strain?status=503 or /strain?rate=50 makes it fail or limit its rate, until GET /strain.
 """
 
 import asyncio
+import contextlib
+import functools
 import itertools
 import json
+import ssl
 import sys
 import time
 from typing import Any
@@ -93,6 +98,7 @@ class Model:
         self.strain, self.requests = Strain(), 0
         self.ids = itertools.count(1)
         self.latest: list[Json] = []
+        self.tools: list[Json] = []
         self.hangups: dict[str, float] = {}
 
     async def connection(self, source: asyncio.StreamReader, out: asyncio.StreamWriter) -> None:
@@ -109,11 +115,13 @@ class Model:
                         out.write(whole(200, self.requests))
                     case "/latest":
                         out.write(whole(200, self.latest))
+                    case "/tools":
+                        out.write(whole(200, [tool["function"]["name"] for tool in self.tools]))
                     case "/hangups":
                         out.write(whole(200, self.hangups))
                     case _:  # Reading goes on beside the reply, to see a hang-up at once.
                         reply = asyncio.create_task(self.complete(body, out))
-        except (asyncio.IncompleteReadError, ConnectionError):
+        except (asyncio.IncompleteReadError, ConnectionError, ssl.SSLError):
             if reply:
                 reply.cancel()
             out.close()
@@ -124,7 +132,7 @@ class Model:
             out.write(refusal)
             return
         request = json.loads(body)
-        self.latest = request["messages"]
+        self.latest, self.tools = request["messages"], request.get("tools", [])
         if not (request.get("stream") and pairs_up(self.latest)):
             out.write(whole(400, {"error": {"message": "not a stream, or unpaired tool calls"}}))
             return
@@ -170,10 +178,15 @@ class Model:
         out.write(b"".join(pending) + event("[DONE]") + b"0\r\n\r\n")
 
 
-async def main(port: int) -> None:
-    server = await asyncio.start_server(Model().connection, "127.0.0.1", port, backlog=4096)
-    await server.serve_forever()
+async def main(port: str, tls_port: str = "", pem: str = "") -> None:
+    listen = functools.partial(asyncio.start_server, Model().connection, "127.0.0.1", backlog=4096)
+    async with contextlib.AsyncExitStack() as servers:
+        if tls_port:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(pem)
+            await servers.enter_async_context(await listen(int(tls_port), ssl=context))
+        await (await listen(int(port))).serve_forever()
 
 
 if __name__ == "__main__":
-    uvloop.run(main(int(sys.argv[1])))
+    uvloop.run(main(*sys.argv[1:]))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import trustme
 
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 120
@@ -49,16 +50,27 @@ class Rig:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls) -> AsyncIterator["Rig"]:
+    async def open(cls, tls: bool = False) -> AsyncIterator["Rig"]:
         async with contextlib.AsyncExitStack() as stack:
             rig = cls(stack)
             try:
-                await rig.spawn([sys.executable, "-m", "benchmarks.model", rig.model_port])
+                command = [sys.executable, "-m", "benchmarks.model", rig.model_port]
+                await rig.spawn([*command, *(rig._move_model_to_tls() if tls else ())])
                 await until_served(rig._model, "/latest")
                 yield rig
             except Exception:
                 print((rig.folder / "log").read_text()[-4000:], file=sys.stderr)
                 raise
+
+    def _move_model_to_tls(self) -> tuple[int, Path]:
+        """Gives the model's further arguments. Its plain port stays open for the driver."""
+        authority, port = trustme.CA(), free_port()
+        trusted, pem = self.folder / "authority.pem", self.folder / "model.pem"
+        authority.cert_pem.write_to_path(trusted)
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+        self.env |= dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), str(trusted))
+        self.model_url = f"https://127.0.0.1:{port}/v1"
+        return port, pem
 
     async def spawn(
         self, command: Sequence[object], stop: int = signal.SIGKILL, **options: Any

@@ -37,5 +37,7 @@ def words(step: Step) -> Iterator[str]:
 
 
 def check_reply(text: str, script: Script) -> None:
-    if text != "".join(words(script[-1])):
+    """`text` is the last reply, or all the replies of the turn."""
+    replies = ["".join(words(step)) for step in script]
+    if text not in (replies[-1], "".join(replies)):
         raise AssertionError(f"the reply is not the scripted one: {text[:200]!r}")

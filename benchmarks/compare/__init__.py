@@ -1,1 +1,1 @@
-"""The same five workloads on Sojourn and on other agent frameworks."""
+"""The same workloads on Sojourn and on other agent frameworks."""

@@ -17,12 +17,20 @@ from benchmarks.table import machine, number
 
 
 async def measure(name: str, workloads: Sequence[str], launcher: Sequence[str]) -> list[Figures]:
-    async with Rig.open() as rig:
-        contender = OURS[name](rig, launcher) if name in OURS else peer(name, rig)
-        await contender.start()
-        results = [await warm_up(contender)]
-        results += [await WORKLOADS[workload](contender) for workload in workloads]
-        return [*results, {"rss": meter.rss_mib(contender.pids[0])}]
+    plan = [WORKLOADS[each] for each in workloads]
+    results = []
+    for setup in dict.fromkeys(setup for workload in plan for setup in workload.setups):
+        if setup.size and name not in OURS:
+            continue
+        async with Rig.open(setup.tls) as rig:
+            size = setup.size
+            contender = OURS[name](rig, size, launcher) if name in OURS else peer(name, rig, size)
+            await contender.start()
+            results.append(await warm_up(contender))
+            results += [await each.run(contender) for each in plan if setup in each.setups]
+            if not size:
+                results.append({"rss": meter.rss_mib(contender.pids[0])})
+    return results
 
 
 def peer_names(_context: click.Context, _option: click.Parameter, text: str) -> list[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from benchmarks import meter
+from benchmarks import meter, tool
 from benchmarks.compare.peers.host import DATABASE
 from benchmarks.rig import ROOT, Rig, free_port, until_served
 from benchmarks.server import Server, Stream
@@ -22,6 +22,8 @@ from tests.postgres import Postgres, sql
 
 PINS = Path(__file__).with_name("pins")
 PEERS = sorted(path.stem for path in PINS.glob("*.txt"))
+# The model's window, in tokens. It is so large that no contender has to summarise.
+CONTEXT_WINDOW = 1_000_000
 # No telemetry, tracing or version checks. ADK's is off without consent, which it looks for in HOME.
 QUIET = {
     "DO_NOT_TRACK": "1",
@@ -37,8 +39,8 @@ QUIET = {
 class Contender:
     ready_seconds: float
 
-    def __init__(self, rig: Rig) -> None:
-        self.rig = rig
+    def __init__(self, rig: Rig, size: int) -> None:
+        self.rig, self.size = rig, size
         self.pids: list[int] = []
         """The main process, then any services that work for it."""
         self._sqlite = rig.folder / DATABASE
@@ -71,8 +73,8 @@ class Contender:
 class Sojourn(Contender):
     """With default settings: one node, on SQLite."""
 
-    def __init__(self, rig: Rig, launcher: Sequence[str]) -> None:
-        super().__init__(rig)
+    def __init__(self, rig: Rig, size: int, launcher: Sequence[str]) -> None:
+        super().__init__(rig, size)
         self._launcher = launcher
         self._streams: dict[str, Stream] = {}
 
@@ -94,10 +96,25 @@ class Sojourn(Contender):
     async def _start_node(self) -> Server:
         settings = f'store = "{self._postgres.url}"' if self._postgres else ""
         node = Server(self.rig, settings, launcher=self._launcher)
+        if self.size:
+            node.config.write_text(f"{settings}\n{self._working_agent()}")
         await self.rig.stack.enter_async_context(node)
         self.pids.insert(0, node.pid)
         self.ready_seconds = node.ready_seconds
         return node
+
+    def _working_agent(self) -> str:
+        (self.rig.folder / "instructions.md").write_text(tool.instructions(self.size), "utf-8")
+        names = [each.__name__ for each in tool.tools(self.size)]
+        return f"""
+            [providers.bench]
+            base_url = "{self.rig.model_url}"
+            context_window = {CONTEXT_WINDOW}
+            [agents.default]
+            model = "bench:fake"
+            instructions_file = "instructions.md"
+            tools = {json.dumps(names)}
+        """ + "".join(f'[tools.{name}]\npython = "benchmarks.tool:{name}"\n' for name in names)
 
 
 class SojournOnPostgres(Sojourn):
@@ -127,8 +144,8 @@ OURS = {"sojourn": Sojourn, **ON_POSTGRES}
 
 
 class Peer(Contender):
-    def __init__(self, rig: Rig, module: ModuleType, python: Path) -> None:
-        super().__init__(rig)
+    def __init__(self, rig: Rig, size: int, module: ModuleType, python: Path) -> None:
+        super().__init__(rig, size)
         self.module, self.python = module, python
         self.command: list[object] = [python, "-m", module.__name__]
         rig.env |= QUIET | {"OPENAI_API_KEY": "unused", "PEER_MODEL_URL": rig.model_url}
@@ -194,9 +211,9 @@ class HttpServer(Peer):
                     yield name, json.loads(line[5:])
 
 
-def peer(name: str, rig: Rig) -> Peer:
+def peer(name: str, rig: Rig, size: int) -> Peer:
     module = importlib.import_module(f"benchmarks.compare.peers.{name.replace('-', '_')}")
-    return (HttpServer if hasattr(module, "HEALTH") else Library)(rig, module, install(name))
+    return (HttpServer if hasattr(module, "HEALTH") else Library)(rig, size, module, install(name))
 
 
 def install(name: str) -> Path:

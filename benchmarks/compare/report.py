@@ -25,6 +25,10 @@ FIGURES = {
     "first-token": Figure("first-token: ms", (4, 2.6), (1.05, 1.6)),
     "long": Figure("long: ms a turn, last 20", (7, 4), (4, 7)),
     "growth": Figure("long: database MB", (0.4, 0.16)),
+    "agent": Figure("agent: CPU ms a step"),
+    "prompt-1x": Figure("prompt: CPU ms a turn"),
+    "prompt-10x": Figure("prompt: the same at ten times"),
+    "prompt": Figure("prompt: ten times over once", (2, 1.5)),
     "rss": Figure("RSS at the end: MiB", (120, 90)),
     "ready": Figure("start to ready: s", (1,)),
     "first-turn": Figure("start to first reply: s"),
@@ -33,12 +37,17 @@ FIGURES = {
 
 def report(samples: Samples, peers: Sequence[str]) -> str:
     rows = [["", *samples, "lead", "target", "aim", "reached"]]
+    for taken in samples.values():
+        if "prompt-1x" in taken:
+            pairs = zip(taken["prompt-10x"], taken["prompt-1x"], strict=True)
+            taken["prompt"] = [large / small for large, small in pairs]
     for name, figure in FIGURES.items():
         if name in samples["sojourn"]:
-            medians = {who: statistics.median(taken[name]) for who, taken in samples.items()}
+            medians = {who: statistics.median(t[name]) for who, t in samples.items() if name in t}
             ours = medians["sojourn"]
-            lead = min(medians[peer] for peer in peers) / ours if peers else None
-            cells = [*map(number, medians.values()), f"{number(lead)}x" if lead else ""]
+            lead = min((medians[peer] for peer in peers if peer in medians), default=0) / ours
+            cells = [number(medians[who]) if who in medians else "" for who in samples]
+            cells.append(f"{number(lead)}x" if lead else "")
             rows.append([figure.label, *cells, *_goals(figure, ours, lead)])
     return table(rows)
 
