@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import heapq
 import itertools
+import threading
 import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
@@ -13,6 +14,7 @@ from typing import Protocol
 
 _TOLERANCE_MS = 50
 _STRETCH_SECONDS = 0.002
+_READING_KEEPS = 0.0005
 _LONGEST_REST = 0.05
 _LONGEST_SETBACK = 0.5
 _COPIED_PER_SECOND = 1_000_000_000
@@ -66,14 +68,25 @@ def follow(database_ms: int, round_trip_ms: int) -> None:
         _offset_ms += error_ms
 
 
+class _Reading(threading.local):
+    """A thread's CPU time costs a system call, so the many short jobs share a recent reading."""
+
+    cpu = good_until = 0.0
+
+
+_reading = _Reading()
+
+
 class Pace:
     """Lets a long computation share the event loop, at little cost to a short one."""
 
     __slots__ = ("_began", "_served", "_soonest")
 
     def __init__(self) -> None:
-        self._began = thread_time()
-        self._soonest = monotonic() + _STRETCH_SECONDS
+        if (now := monotonic()) > _reading.good_until:
+            _reading.cpu, _reading.good_until = thread_time(), now + _READING_KEEPS
+        self._began = _reading.cpu
+        self._soonest = now + _STRETCH_SECONDS
         self._served = 0.0
 
     def is_due(self) -> bool:

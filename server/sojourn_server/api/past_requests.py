@@ -1,6 +1,5 @@
 """Gives what a model was sent in a past call."""
 
-import copy
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from sojourn_server.core.context import compaction
 from sojourn_server.core.context.prompt import Entry, Selection
 from sojourn_server.core.machine import Machine
 from sojourn_server.core.state import State
-from sojourn_server.core.units import millis
+from sojourn_server.core.units import copied, millis
 from sojourn_server.effects import summary
 from sojourn_server.effects.generation import Generation, Generations
 from sojourn_server.effects.history import History
@@ -221,7 +220,7 @@ class _Search:
         """It has its setup, also where the journal leaves that to an earlier record."""
         if self._found is None:
             return None
-        (record := copy.deepcopy(self._found[0])).setup.CopyFrom(self._found[1])
+        (record := copied(self._found[0])).setup.CopyFrom(self._found[1])
         return record
 
     def take(self, events: Sequence[pb.Event]) -> bool:

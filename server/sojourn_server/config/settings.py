@@ -1,5 +1,6 @@
 """The config as a whole, and the checks between its sections."""
 
+import functools
 import math
 import re
 from pathlib import Path
@@ -45,7 +46,7 @@ class Planner(Section, frozen=True):
     python: Function
 
 
-class Config(Section, frozen=True):
+class Config(Section, frozen=True, dict=True):
     listen: str = "127.0.0.1:50051"
     http: str = ""
     http_origins: tuple[str, ...] = ()
@@ -154,7 +155,7 @@ class Config(Section, frozen=True):
         steps = (step for flow in self.workflows.values() for step in flow.steps.values())
         return {*(step.cwd for step in steps), *(check.cwd for check in self.checks.values())}
 
-    @property
+    @functools.cached_property
     def has_many_tenants(self) -> bool:
         return bool(self.jwt) or len({token.tenant for token in self.tokens.values()}) > 1
 

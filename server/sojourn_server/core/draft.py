@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 from sojourn import v1 as pb
 from sojourn_server.core import checks, files, fold, schemas, sent, snapshot
@@ -21,7 +22,7 @@ from sojourn_server.hooks import Context
 from sojourn_server.slices import paced, pause
 
 _KINDS = {
-    field.message_type.name: field.name
+    GetMessageClass(field.message_type): field.name
     for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields
     if field.message_type
 }
@@ -50,7 +51,7 @@ class Baseline:
         self._shared: dict[str | int, tuple[str, Any]] = {}
 
     def extend(self, events: Iterable[pb.Event]) -> None:
-        self.events += (encoded := [event.SerializeToString() for event in events])
+        self.events += (encoded := list(map(pb.Event.SerializeToString, events)))
         self._event_bytes += sum(map(len, encoded))
 
     @property
@@ -63,7 +64,7 @@ class Baseline:
     def size(self) -> int:
         """About how many bytes it and its state take."""
         stored = len(self.snapshot or b"") + self._event_bytes
-        parsed = sum([len(text) for text, _ in self._shared.values()])
+        parsed = sum([len(text) for text, _ in self._shared.values()]) if self._shared else 0
         return _STATE_COPIES * stored + _PARSED_PER_BYTE * parsed
 
     def data(self, turn: int, context_json: str) -> Any:
@@ -116,12 +117,11 @@ class Draft:
         self.events: list[pb.Event] = []
         self.blobs: dict[str, tuple[int, bytes]] = {}
         self.costs: list[tuple[int, pb.Usage]] = []
-        self.tabs = {
-            began: (state.effects[began].turn, tab)
-            for began, tab in facts.tabs.items()
-            if began in state.effects and began not in state.counted
-        }
+        self.tabs: dict[int, tuple[int, Tab]] = {}
         """By effect, each tab that no event counts yet, with its turn."""
+        for began, tab in facts.tabs.items():
+            if began in state.effects and began not in state.counted:
+                self.tabs[began] = state.effects[began].turn, tab
         self.taken: list[_Taken] = []
         self.receipts: dict[str, pb.Event] = {}
         self.accepted: list[tuple[Actor, pb.Ack]] = []
@@ -143,10 +143,11 @@ class Draft:
         state = self.state
         if turn is None:
             turn = state.active.number if state.active else 0
-        event = pb.Event(seq=state.last_seq + 1, time=self._time, turn=turn, **self.cause)
+        event = pb.Event(seq=state.last_seq + 1, turn=turn, **self.cause)
+        event.time.CopyFrom(self._time)
         pause()
         # A constructor would encode the body and parse it again, which takes twice as long.
-        (part := getattr(event, kind := _KINDS[type(body).__name__])).SetInParent()
+        (part := getattr(event, kind := _KINDS[type(body)])).SetInParent()
         part.CopyFrom(body)
         if self.taken and self.taken[-1].seq == event.seq:
             self._add_requests(event)

@@ -4,14 +4,13 @@ Each kind of event has one transition: a function named after it, most often in 
 A transition never decides and never looks at the config, so a journal always gives one state.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sojourn import v1 as pb
 from sojourn_server.core import sent
 from sojourn_server.core.state import State
-from sojourn_server.core.units import add_usage, millis
+from sojourn_server.core.units import add_usage, copied, millis
 
 Transition = Callable[[State, pb.Event, Any], None]
 _T = TypeVar("_T", bound=Transition)
@@ -64,7 +63,7 @@ def apply(state: State, event: pb.Event) -> pb.Usage | None:
         spend(state, event, cost)
     TRANSITIONS[kind](state, event, body)
     if event.HasField("outset"):
-        state.outset = copy.deepcopy(event.outset)
+        state.outset = copied(event.outset)
     return cost
 
 

@@ -1,6 +1,5 @@
 """Everything that can happen to a session, as values that the machine takes."""
 
-import copy
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +16,7 @@ from sojourn_server.core.loops import iterations
 from sojourn_server.core.loops import workflows as loop_workflows
 from sojourn_server.core.session import identity, lifecycle
 from sojourn_server.core.turn import progress, replies
-from sojourn_server.core.units import digest
+from sojourn_server.core.units import copied, digest
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Fault, already_exists, shutting_down
 
@@ -70,7 +69,7 @@ class Create(Request[pb.Session]):
 
     @property
     def origin(self) -> bytes:
-        request = copy.deepcopy(self.request)
+        request = copied(self.request)
         request.session_id, request.agent.name = "", request.agent.name or "default"
         # They can change, so a repeat with others is still about the same session.
         request.ClearField("annotations")

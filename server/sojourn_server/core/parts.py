@@ -4,33 +4,39 @@ So a new field that holds a file or a duration is checked with no list to add it
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from sojourn_server.slices import pause
+from sojourn_server.slices import paced
 
 _M = TypeVar("_M", bound=Message)
 
 
 def find(message: Message, kind: type[_M], path: str = "") -> Iterator[tuple[str, _M]]:
     """Gives each part with its path of field names."""
-    for name in _fields_towards(message.DESCRIPTOR, kind.DESCRIPTOR):
-        if not isinstance(value := getattr(message, name), Message):
-            found = value.values() if hasattr(value, "values") else value
-        else:
-            found = [value] if message.HasField(name) else []
-        for part in found:
-            pause()
+    for name, is_single in _fields_towards(message.DESCRIPTOR, kind.DESCRIPTOR):
+        if is_single and not message.HasField(name):
+            continue
+        value = getattr(message, name)
+        for part in (value,) if is_single else _entries(value):
             if isinstance(part, kind):
                 yield path + name, part
             else:
                 yield from find(part, kind, f"{path}{name}.")
 
 
+def _entries(many: Any) -> Iterable[Message]:
+    return paced(many.values() if isinstance(many, Mapping) else many) if many else ()
+
+
 @functools.cache
-def _fields_towards(source: Any, target: Any) -> list[str]:
-    """The fields of one type of message that can hold another, at any depth."""
-    inner = ((field.name, field.message_type) for field in source.fields if field.message_type)
-    return [name for name, kind in inner if kind is target or _fields_towards(kind, target)]
+def _fields_towards(source: Any, target: Any) -> list[tuple[str, bool]]:
+    """The fields of one type of message that can hold another, and whether each holds only one."""
+    return [(each.name, each.has_presence) for each in source.fields if _leads_to(each, target)]
+
+
+def _leads_to(field: Any, target: Any) -> bool:
+    kind = field.message_type
+    return bool(kind) and (kind is target or any(_leads_to(each, target) for each in kind.fields))

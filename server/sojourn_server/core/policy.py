@@ -111,7 +111,7 @@ class Policy:
             found |= more
         return frozenset(found)
 
-    @property
+    @functools.cached_property
     def keys_need_context(self) -> bool:
         return any(provider.api_key for provider in self.config.providers.values())
 
@@ -155,15 +155,16 @@ class Policy:
         return [texts.get(name, "") for name in self.config.mcp if name in sources]
 
     def unlisted_for(self, state: State) -> list[str]:
-        pinned, live = state.agent.tools.names, self.agent(state).tools
-        return [name for name in self.unlisted if name in live and name in pinned]
+        return self._wanted(state, self.unlisted)
 
     def unoffered_for(self, state: State) -> list[str]:
-        return [
-            name
-            for name in self.unoffered
-            if name in self.agent(state).tools and name in state.agent.tools.names
-        ]
+        return self._wanted(state, self.unoffered)
+
+    def _wanted(self, state: State, sections: Collection[str]) -> list[str]:
+        if not sections:
+            return []
+        pinned, live = state.agent.tools.names, self.agent(state).tools
+        return [name for name in sections if name in live and name in pinned]
 
     def guarding_agents(self, state: State) -> list[str]:
         """The agents whose input guards judge a user's words here: this one, and those above it."""

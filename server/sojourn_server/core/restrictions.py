@@ -5,7 +5,6 @@ begets starts from that session's value, so it can have less and never more. Onl
 needs the scope `configure`, gives anything back.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from sojourn import v1 as pb
 from sojourn_server.core.costs import dollars
-from sojourn_server.core.units import duration, millis, tokens
+from sojourn_server.core.units import copied, duration, millis, tokens
 
 BUDGETS: dict[str, Callable[[pb.Usage], float]] = {
     "max_session_tokens": tokens,
@@ -61,7 +60,7 @@ def lower(spec: pb.AgentSpec, to: pb.AgentSpec) -> None:
 
 def narrow(first: pb.Restrictions, second: pb.Restrictions) -> pb.Restrictions:
     """The restrictions that allow only what both allow."""
-    both = copy.deepcopy(first)
+    both = copied(first)
     both.removed_tools[:] = sorted({*first.removed_tools, *second.removed_tools})
     lists = (both.agent_tools, second.agent_tools), (both.section_tools, second.section_tools)
     for kept, others in lists:

@@ -4,12 +4,11 @@ So a request adds no event and no commit. Its setup is written only where it dif
 A crash loses the tab, so the round that begins a call records its first request as planned.
 """
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from sojourn import v1 as pb
-from sojourn_server.core.units import blob_id_of
+from sojourn_server.core.units import blob_id_of, copied
 from sojourn_server.errors import invalid
 from sojourn_server.slices import paced
 
@@ -67,7 +66,7 @@ def write(
         (record := event.requests[-1]).began_seq = began
         own = sent.setup
         if was_guarded(setup) and not own.guarded:
-            (own := copy.deepcopy(own)).guarded = True
+            (own := copied(own)).guarded = True
         if setup is None or own != setup:
             record.setup.CopyFrom(own)
             stored = {piece.blob_id for piece in pieces_of(setup)} if setup else ()

@@ -188,12 +188,16 @@ class State:
 
     @property
     def turn_is_working(self) -> bool:
-        return any(began.turn for began in self.effects.values())
+        return bool(self.effects) and any(began.turn for began in self.effects.values())
 
     @property
     def turn_is_timed(self) -> bool:
         """Whether time counts as the active turn's work. Waiting for the user does not."""
-        return any(began.turn and seq not in self.asking for seq, began in self.effects.items())
+        # Every event asks this, and a generator would take three times as long.
+        for seq, began in self.effects.items():  # noqa: SIM110
+            if began.turn and seq not in self.asking:
+                return True
+        return False
 
     @property
     def own_effects(self) -> list[int]:
@@ -204,7 +208,7 @@ class State:
     @property
     def has_own_work(self) -> bool:
         """Whether anything runs for it, besides its children and its messages to relatives."""
-        return any(seq not in self.asking for seq in self.own_effects)
+        return not self.asking.keys() >= set(self.own_effects)
 
     @property
     def is_unattended(self) -> bool:
@@ -325,7 +329,7 @@ class State:
         for child in self.children.values():
             if child.phase is not ChildPhase.WAITING and child.call_id not in aside:
                 return True
-        return any(
+        return bool(self.worker_calls) and any(
             (call.worker_id or self.pause is None) and (self.waits[wait_id].turn or not aside)
             for wait_id, call in self.worker_calls.items()
         )

@@ -34,7 +34,7 @@ def duration(span_ms: int) -> Duration:
 
 
 def add_usage(first: pb.Usage, second: pb.Usage) -> pb.Usage:
-    return _combined(first, second, 1)
+    return _combined(first, second, 1) if first.ByteSize() else copied(second)
 
 
 def total_usage(parts: Iterable[pb.Usage]) -> pb.Usage:
@@ -46,7 +46,7 @@ def subtract_usage(whole: pb.Usage, part: pb.Usage) -> pb.Usage:
 
 
 def _combined(first: pb.Usage, second: pb.Usage, sign: int) -> pb.Usage:
-    (total := pb.Usage()).CopyFrom(first)
+    total = copied(first)
     for field, count in second.ListFields():
         # A provider's absurd figure must not overflow the field and make the journal unfoldable.
         count = getattr(total, name := field.name) + sign * count
@@ -77,6 +77,12 @@ def utf8(text: str) -> bytes:
 
 def utf8_size(text: str) -> int:
     return len(text) if text.isascii() else sum(len(piece.encode()) for piece in in_pieces(text))
+
+
+def copied(message: _M) -> _M:
+    """It takes half the time of `copy.deepcopy`."""
+    (copy := type(message)()).CopyFrom(message)
+    return copy
 
 
 def rebuilt(message: _M, **changes: object) -> _M:

@@ -1,6 +1,5 @@
 """What clients and the store's indexes are shown of the state and of events."""
 
-import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,12 +9,12 @@ from sojourn_server.core.clipping import MAX_MESSAGE_BYTES, clip
 from sojourn_server.core.delegation.state import ChildPhase, LinkPhase
 from sojourn_server.core.loops.state import Loop, LoopPhase
 from sojourn_server.core.state import State
-from sojourn_server.core.units import duration, subtract_usage, timestamp
+from sojourn_server.core.units import copied, duration, subtract_usage, timestamp
 from sojourn_server.core.workflows.state import Step, StepPhase, Workflow, item_name
 from sojourn_server.slices import paced, pause
 
 WHOLE_EVENT_PREFIX = "event-"
-_NOTABLE = frozenset({"turn_finished", "wait_started", "loop_interrupted"})
+_NOTABLE = frozenset({"turn_finished", "loop_interrupted"})
 _STEP_STATUS = {
     StepPhase.WAITING: pb.STEP_STATUS_WAITING,
     StepPhase.ANSWERED: pb.STEP_STATUS_CHECKING,
@@ -111,14 +110,13 @@ def worker_calls_of(state: State) -> dict[str, WorkerCall]:
 def is_notable(events: Sequence[pb.Event], listing: Listing) -> bool:
     """Whether these events put their session on the tenant's feed."""
     paused = listing.status == pb.SESSION_STATUS_PAUSED
-    return any(
-        paused or (event.WhichOneof("kind") in _NOTABLE and not _is_for_worker(event))
-        for event in events
-    )
+    return bool(events) if paused else any(map(_is_notable, reversed(events)))
 
 
-def _is_for_worker(event: pb.Event) -> bool:
-    return event.HasField("wait_started") and event.wait_started.wait.HasField("worker")
+def _is_notable(event: pb.Event) -> bool:
+    if (kind := event.WhichOneof("kind")) == "wait_started":
+        return not event.wait_started.wait.HasField("worker")
+    return kind in _NOTABLE
 
 
 def session_view(session_id: str, state: State, *, hibernated: bool) -> pb.Session:
@@ -255,21 +253,23 @@ def _step_view(flow: Workflow, step: Step, definition: pb.StepDefinition) -> pb.
 
 def withheld(event: pb.Event) -> pb.Event:
     """The event without pins, providers' state, records of requests, and unguarded words."""
-    if event.requests or event.HasField("outset") or event.assistant_message.provider_state:
-        (event := copy.deepcopy(event)).ClearField("requests")
+    kind = event.WhichOneof("kind")
+    has_state = kind == "assistant_message" and event.assistant_message.provider_state
+    if has_state or event.requests or event.HasField("outset"):
+        (event := copied(event)).ClearField("requests")
         event.ClearField("outset")
-    match event.WhichOneof("kind"):
-        case "assistant_message" if event.assistant_message.provider_state:
+    match kind:
+        case "assistant_message" if has_state:
             event.assistant_message.ClearField("provider_state")
         case "workflow_opened":
-            for pin in (event := copy.deepcopy(event)).workflow_opened.pins:
+            for pin in (event := copied(event)).workflow_opened.pins:
                 pin.ClearField("pin_json")
         case "reply_held":
-            (event := copy.deepcopy(event)).reply_held.ClearField("reply")
+            (event := copied(event)).reply_held.ClearField("reply")
         case "order_given" if event.order_given.order.HasField("answer"):
-            (event := copy.deepcopy(event)).order_given.order.answer = b""
-        case "context_compacted" | "context_reset" as kind if getattr(event, kind).sealed:
-            getattr(event := copy.deepcopy(event), kind).ClearField("summary")
+            (event := copied(event)).order_given.order.answer = b""
+        case "context_compacted" | "context_reset" if getattr(event, kind).sealed:
+            getattr(event := copied(event), kind).ClearField("summary")
     return event
 
 
@@ -305,7 +305,7 @@ def publish(event: pb.Event) -> Published:
     whole_size = size if sent is event else event.ByteSize()
     if size > MAX_MESSAGE_BYTES:
         pause()
-        sent = copy.deepcopy(sent)
+        sent = copied(sent)
         pause()
         sent.whole_blob_id = f"{WHOLE_EVENT_PREFIX}{event.seq}"
         clip(sent)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +22,7 @@ from sojourn_server.core.input import Input
 from sojourn_server.core.machine import Round
 from sojourn_server.core.state import State
 from sojourn_server.core.turn.replies import ModelCall
+from sojourn_server.core.units import copied
 from sojourn_server.effects.scene import Deliverer
 from sojourn_server.engine.parcels import Sealed, hide_in_result, sealed, without_secrets
 from sojourn_server.errors import Code, Fault, invalid
@@ -112,7 +112,7 @@ class Vault:
             known.append(sealed(message.result.secrets))
         parcels = [parcel for parcel in known if parcel]
         if parcels or message.result.secrets:
-            message, hidden = copy.deepcopy(message), {s for p in parcels for s in p.spellings}
+            message, hidden = copied(message), {s for p in parcels for s in p.spellings}
             if message.HasField("result"):
                 message.result.ClearField("secrets")
                 hide_in_result(message.result, hidden)

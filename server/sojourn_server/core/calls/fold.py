@@ -1,7 +1,5 @@
 """Events of tool calls, and of the guards and waits that stand before calls and messages."""
 
-import copy
-
 from sojourn import v1 as pb
 from sojourn_server.core.calls import doubt
 from sojourn_server.core.calls.state import CallPhase, OpenCall, Origin, Outcome, Vetted, call_of
@@ -11,7 +9,7 @@ from sojourn_server.core.context.past_calls import MAX_IN_DOUBT
 from sojourn_server.core.fold import begin_effect, begin_lasting_effect, end_effect, transition
 from sojourn_server.core.schemas import fingerprint
 from sojourn_server.core.state import State
-from sojourn_server.core.units import millis
+from sojourn_server.core.units import copied, millis
 from sojourn_server.core.workflows.fold import call_returned, free_step, hold_step
 
 
@@ -134,7 +132,7 @@ def tool_started(state: State, event: pb.Event, body: pb.ToolStarted) -> None:
 
 
 def _take(state: State, wait_id: str, started: pb.ToolStarted) -> None:
-    wait = state.waits[wait_id] = copy.deepcopy(state.waits[wait_id])
+    wait = state.waits[wait_id] = copied(state.waits[wait_id])
     wait.expire_time.CopyFrom(started.expire_time)
     state.expiries[wait_id] = millis(started.expire_time)
     if wait.HasField("worker"):

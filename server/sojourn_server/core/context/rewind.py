@@ -1,6 +1,5 @@
 """Takes the model's context back to before a turn, and puts another turn in its place."""
 
-import copy
 from collections import Counter
 
 from sojourn import v1 as pb
@@ -17,6 +16,7 @@ from sojourn_server.core.session import following, spec
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
 from sojourn_server.core.turn.commands import check_queue
+from sojourn_server.core.units import copied
 from sojourn_server.errors import Code, Fault, invalid
 from sojourn_server.slices import paced
 
@@ -198,7 +198,7 @@ def _unseen(state: State, tail: Tail, earlier: Earlier, kept: set[int]) -> list[
 
 def _undo_handoffs(draft: Draft, tail: Tail, earlier: Earlier) -> None:
     """The session stays where it is if a client has set its agent, or may not use the earlier."""
-    state, actor, agent = draft.state, draft.actor, copy.deepcopy(earlier.agent)
+    state, actor, agent = draft.state, draft.actor, copied(earlier.agent)
     if tail.agent_was_set or agent.name == state.agent.name:
         return
     if actor.agents is not None and agent.name not in actor.successors:
@@ -222,7 +222,7 @@ def _undo_handoffs(draft: Draft, tail: Tail, earlier: Earlier) -> None:
 def _options(
     draft: Draft, original: pb.TurnOptions, newest: pb.TurnOptions, given: pb.TurnOptions
 ) -> pb.TurnOptions:
-    options = copy.deepcopy(original)
+    options = copied(original)
     may_widen = "configure" in draft.actor.scopes
     if not may_widen:
         # Going back must not bring back a context or a model that a backend has since replaced.

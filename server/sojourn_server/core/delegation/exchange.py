@@ -4,7 +4,6 @@ Each side writes a message to its own journal first and then delivers it, again 
 both must know a repeat when they see one. Neither keeps a task open while the other works.
 """
 
-import copy
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
@@ -17,7 +16,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind, Failed
 from sojourn_server.core.state import State
 from sojourn_server.core.turn import turns
-from sojourn_server.core.units import journal_mark, subtract_usage
+from sojourn_server.core.units import copied, journal_mark, subtract_usage
 from sojourn_server.core.workflows import steps
 from sojourn_server.errors import Code, Fault
 from sojourn_server.slices import paced
@@ -202,7 +201,7 @@ def _use_result(draft: Draft, child: Child, result: pb.TurnResult, *, gone: bool
 
 def _show_waits(draft: Draft, child_id: str, child: Child, report: pb.Report) -> None:
     shown, turn = {}, draft.state.turn_of(child.call_id)
-    for wait in map(copy.deepcopy, report.waits):
+    for wait in map(copied, report.waits):
         wait.id, wait.turn, wait.step = f"{child_id}/{wait.id}", turn, child.step
         wait.child_session_id = wait.child_session_id or child_id
         if wait.secret.for_user:

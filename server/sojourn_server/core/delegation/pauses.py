@@ -4,13 +4,12 @@ An ordinary pause lets children finish their work. The export of a paused sessio
 to them, and it lasts until the session is resumed.
 """
 
-import copy
-
 from sojourn import v1 as pb
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.input import Request
 from sojourn_server.core.state import State
+from sojourn_server.core.units import copied
 
 
 class PauseChildren(Request[None]):
@@ -36,7 +35,7 @@ def end(draft: Draft) -> None:
 
 def _extend(draft: Draft, pause: pb.SessionPaused, *, with_children: bool) -> None:
     if pause.with_children != with_children:
-        (changed := copy.deepcopy(pause)).with_children = with_children
+        (changed := copied(pause)).with_children = with_children
         draft.emit(changed)
 
 

@@ -5,7 +5,6 @@ overtaken by one. The descendant decides it, since only that knows who answered 
 its receipt. The client's ack is held back until the descendant's verdict has come.
 """
 
-import copy
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
@@ -14,6 +13,7 @@ from sojourn_server.core.authority import Actor
 from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.input import Later
+from sojourn_server.core.units import copied
 from sojourn_server.errors import Fault, internal_fault
 
 
@@ -48,7 +48,7 @@ class Relay(Later):
 
 def passed_down(sent: pb.Command, wait_id: str) -> pb.Command:
     """The command with the id that its wait has in a descendant."""
-    passed = copy.deepcopy(sent)
+    passed = copied(sent)
     getattr(passed, passed.WhichOneof("kind") or "").wait_id = wait_id
     return passed
 

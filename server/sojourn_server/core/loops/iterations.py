@@ -1,6 +1,5 @@
 """Takes each loop from one phase to the next."""
 
-import copy
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -16,7 +15,7 @@ from sojourn_server.core.loops import cron
 from sojourn_server.core.loops.state import Loop, LoopPhase
 from sojourn_server.core.session import following
 from sojourn_server.core.turn import turns
-from sojourn_server.core.units import duration, millis, timestamp, tokens
+from sojourn_server.core.units import copied, duration, millis, timestamp, tokens
 from sojourn_server.errors import Fault, invalid
 
 MAX_FAILURES = 5
@@ -125,7 +124,7 @@ def adopt_plan(draft: Draft, loop: Loop, proposed: pb.Plan) -> None:
     except Fault as fault:
         plan_failed(draft, loop, fault.failure, proposed.usage)
         return
-    plan = copy.deepcopy(proposed)
+    plan = copied(proposed)
     if loop.failed_iterations and plan.HasField("due_time"):
         earliest_ms = draft.now_ms + _backoff_ms(loop.failed_iterations)
         plan.due_time.CopyFrom(timestamp(max(earliest_ms, millis(plan.due_time))))

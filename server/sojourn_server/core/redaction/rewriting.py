@@ -1,6 +1,5 @@
 """One pass over a journal, which takes a message out of it and folds what is left."""
 
-import copy
 from collections.abc import Iterable, Sequence
 
 from sojourn import v1 as pb
@@ -11,6 +10,7 @@ from sojourn_server.core.redaction.quotes import Quotes
 from sojourn_server.core.redaction.relayed import Relayed
 from sojourn_server.core.repeats import REDACTED_DIGEST
 from sojourn_server.core.state import State
+from sojourn_server.core.units import copied
 from sojourn_server.slices import paced
 
 
@@ -43,7 +43,7 @@ class Rewriting:
         self._lost_files: set[str] = set()
         """Those of them that were a message's, and not a part of a request's record."""
         self._first_naming: dict[str, int] = {}
-        probe = content.parts_of(copy.deepcopy(target))
+        probe = content.parts_of(copied(target))
         self.is_needless = not (relayed or copies.texts or any(content.blank(p) for p, _ in probe))
         """Whether the event has no content, as after an earlier redaction."""
         if not self.is_needless:

@@ -5,6 +5,7 @@ Each round is told the sums, and its commit adds to them. A session with no budg
 """
 
 import hashlib
+import operator
 from typing import NamedTuple
 
 from sojourn import v1 as pb
@@ -15,6 +16,8 @@ from sojourn_server.core.restrictions import BUDGETS, limits_of, set_limits
 from sojourn_server.core.state import State
 from sojourn_server.core.units import add_usage, subtract_usage, total_usage
 from sojourn_server.errors import Code
+
+_budgets_of = operator.attrgetter(*BUDGETS)
 
 
 class Charge(NamedTuple):
@@ -56,9 +59,8 @@ def limit_money(state: State, policy: Policy) -> bool:
 
 def drawn_on(session_id: str, state: State, policy: Policy) -> list[str]:
     """The budgets that the session's model calls count against, now or after a handoff."""
-    ids = list(state.restrictions.budgets)
-    has_own = state.agent.name in policy.budgeted_agents
-    if state.last_seq and (has_own or any(getattr(state.agent, name) for name in BUDGETS)):
+    ids, agent = list(state.restrictions.budgets), state.agent
+    if state.last_seq and (agent.name in policy.budgeted_agents or any(_budgets_of(agent))):
         ids.append(own_id(session_id, state))
     return ids
 

@@ -1,7 +1,5 @@
 """Events about the session as a whole."""
 
-import copy
-
 from sojourn import v1 as pb
 from sojourn_server.core.calls.fold import keep_agent
 from sojourn_server.core.calls.state import Vetted
@@ -9,7 +7,7 @@ from sojourn_server.core.delegation.fold import sever
 from sojourn_server.core.delegation.state import Link
 from sojourn_server.core.fold import transition
 from sojourn_server.core.state import State
-from sojourn_server.core.units import subtract_usage
+from sojourn_server.core.units import copied, subtract_usage
 
 
 @transition
@@ -72,7 +70,7 @@ def agent_updated(state: State, event: pb.Event, body: pb.AgentUpdated) -> None:
 
 @transition
 def client_tools_set(state: State, event: pb.Event, body: pb.ClientToolsSet) -> None:
-    state.agent = copy.deepcopy(state.agent)
+    state.agent = copied(state.agent)
     del state.agent.client_tools[:]
     state.agent.client_tools.extend(body.tools)
 

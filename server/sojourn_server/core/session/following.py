@@ -4,7 +4,6 @@ This happens only as work begins, so a change of config costs a resting session 
 ends with the spec that it began with. The new spec goes into the journal whole.
 """
 
-import copy
 from dataclasses import replace
 
 from sojourn import v1 as pb
@@ -13,7 +12,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.policy import Policy
 from sojourn_server.core.session import spec
 from sojourn_server.core.state import State
-from sojourn_server.core.units import millis
+from sojourn_server.core.units import copied, millis
 
 ROLLOUT_MS = 5 * 60 * 1000
 """For so long after a node has loaded a config, nodes with an older one leave its revisions be."""
@@ -50,7 +49,7 @@ def revised(policy: Policy, agent: pb.AgentSpec, restrictions: pb.Restrictions) 
 
 def settled(policy: Policy, state: State) -> tuple[pb.AgentSpec, pb.Restrictions]:
     """What the session's next turn would have, in a form that shows only real differences."""
-    agent, held = copy.deepcopy(state.agent), copy.deepcopy(spec.restrictions_of(state, policy))
+    agent, held = copied(state.agent), copied(spec.restrictions_of(state, policy))
     if is_behind(policy, agent):
         agent = revised(policy, agent, held)
     agent.pin = overrides.is_pinned(agent)

@@ -1,6 +1,5 @@
 """Decisions that no command makes: a session's birth, its copies, its recovery and a shutdown."""
 
-import copy
 from dataclasses import dataclass
 
 from sojourn import v1 as pb
@@ -15,7 +14,7 @@ from sojourn_server.core.session import budgets, following, owner, remarks, room
 from sojourn_server.core.state import State
 from sojourn_server.core.subjects import is_message, is_model_call, subject_of
 from sojourn_server.core.turn import limits, turns
-from sojourn_server.core.units import digest, journal_mark
+from sojourn_server.core.units import copied, digest, journal_mark
 from sojourn_server.core.workflows import imports
 from sojourn_server.errors import invalid
 
@@ -89,7 +88,7 @@ def _pinned_for_fork(draft: Draft, original: Original) -> spec.Pinned:
     if not original.may_configure:
         return spec.Pinned(original.state.agent, present)
     # The output schema is no restriction, and is that of the fork's position.
-    (later := copy.deepcopy(present)).overrides.ClearField("output_schema_json")
+    (later := copied(present)).overrides.ClearField("output_schema_json")
     earlier = spec.restrictions_of(draft.state, draft.policy)
     then = spec.within(draft.policy, draft.state.agent, narrow(earlier, later))
     is_pinned, name = overrides.is_pinned(original.state.agent), then.agent.name

@@ -1,6 +1,5 @@
 """Makes a session's spec: the configured agent, with what a client may override or take away."""
 
-import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,7 +20,7 @@ from sojourn_server.core.restrictions import (
 )
 from sojourn_server.core.session import budgets
 from sojourn_server.core.state import State
-from sojourn_server.core.units import duration, millis, timestamp
+from sojourn_server.core.units import copied, duration, millis, timestamp
 from sojourn_server.errors import invalid
 from sojourn_server.text import quoted
 
@@ -81,13 +80,13 @@ def updated(policy: Policy, state: State, update: pb.UpdateAgentCommand) -> Pinn
     """A restriction stays unless the update sets that very thing, or lifts them all."""
     usual = present(policy, update.agent.name or state.agent.name)
     if update.agent.name and update.keep_overrides:
-        spec, held = _moved(policy, state, copy.deepcopy(usual))
+        spec, held = _moved(policy, state, copied(usual))
     elif update.agent.name:
-        spec, held = copy.deepcopy(usual), copy.deepcopy(restrictions_of(state, policy))
+        spec, held = copied(usual), copied(restrictions_of(state, policy))
         chosen.carry_pin(state.agent, spec)
         held.overrides.ClearField("output_schema_json")
     else:
-        spec, held = copy.deepcopy(state.agent), copy.deepcopy(restrictions_of(state, policy))
+        spec, held = copied(state.agent), copied(restrictions_of(state, policy))
         if update.agent.HasField("pin"):
             chosen.infer(spec, usual)
         if update.lift_restrictions:
@@ -108,7 +107,7 @@ def updated(policy: Policy, state: State, update: pb.UpdateAgentCommand) -> Pinn
 
 def _moved(policy: Policy, state: State, spec: pb.AgentSpec) -> Pinned:
     """Treats the agent of `spec`, which it uses up, as the session's own under another name."""
-    before = copy.deepcopy(state.agent)
+    before = copied(state.agent)
     if before.name not in policy.config.agents:
         # A spec of release 0.1.0 must be compared with some agent, to learn what a client did.
         before.name = spec.name
@@ -136,7 +135,7 @@ def _overridden(policy: Policy, base: Pinned, wanted: pb.AgentSpec) -> Pinned:
     """Lays `wanted` over `base`, which it uses up."""
     spec, held = base
     # A client may send back a spec that it has read.
-    wanted = copy.deepcopy(wanted)
+    wanted = copied(wanted)
     for name in chosen.SET_BY_SERVER:
         wanted.ClearField(name)  # type: ignore[arg-type]
     agent = policy.config.agents[spec.name]
@@ -193,7 +192,7 @@ def _asked(policy: Policy, name: str, wanted: pb.AgentSpec) -> pb.Restrictions:
 
 def within(policy: Policy, spec: pb.AgentSpec, restrictions: pb.Restrictions) -> Pinned:
     """The spec without all that the restrictions take away."""
-    spec, allows, names = copy.deepcopy(spec), tool_test(restrictions), list[str]()
+    spec, allows, names = copied(spec), tool_test(restrictions), list[str]()
     kept = restrictions.agent_tools.get(spec.name)
     for name in spec.tools.names:
         section = rule.source if (rule := policy.tools.get(name)) else name

@@ -55,6 +55,8 @@ def waits_for_config(draft: Draft, *, needs_tools: bool) -> bool:
             missing, reason = f"mcp.{unlisted[0]}", "has not listed its tools yet"
     if not missing and needs_tools and (unoffered := draft.policy.unoffered_for(state)):
         missing, reason = f"workers.{unoffered[0]}", "has never had a worker: start one"
+    if not (missing or state.server_waits):
+        return False
     waiting = False
     for wait in [state.waits[wait_id] for wait_id in state.server_waits]:
         if not wait.HasField("provider"):

@@ -1,7 +1,5 @@
 """The moves that many decisions share: queueing, steering and ending a turn."""
 
-import copy
-
 from sojourn import v1 as pb
 from sojourn_server.core import billing, waits
 from sojourn_server.core.calls import arguments, results
@@ -10,6 +8,7 @@ from sojourn_server.core.delegation import orders
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import following
 from sojourn_server.core.turn.state import Turn, TurnPhase
+from sojourn_server.core.units import copied
 from sojourn_server.errors import Code
 
 
@@ -46,9 +45,9 @@ def count_reply(draft: Draft, reply: pb.AssistantMessage) -> None:
 
 def record_reply(draft: Draft, reply: pb.AssistantMessage) -> None:
     if reply.reasoning and draft.policy.shows_reasoning(draft.state):
-        (reply := copy.deepcopy(reply)).reasoning_shown = True
+        (reply := copied(reply)).reasoning_shown = True
     if reply.tool_calls:
-        reply = copy.deepcopy(reply)
+        reply = copied(reply)
         for index, call in enumerate(reply.tool_calls):
             call.id = f"call_{draft.next_seq}_{index}"
             call.shown = draft.policy.shows_tool(draft.state, call.name)

@@ -1,13 +1,12 @@
 """Events of a workflow's steps."""
 
-import copy
 from itertools import accumulate
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls.state import OpenCall
 from sojourn_server.core.fold import begin_effect, end_effect, transition
 from sojourn_server.core.state import State
-from sojourn_server.core.units import rebuilt, utf8_size
+from sojourn_server.core.units import copied, rebuilt, utf8_size
 from sojourn_server.core.workflows.state import (
     MAX_ITEMS,
     MAX_ITEMS_OF_INSTANCE,
@@ -92,7 +91,7 @@ def attempt_opened(state: State, event: pb.Event, body: pb.AttemptOpened) -> Non
     step.child, step.inputs_json = body.attempt.child_session_id, body.inputs_json
     step.requirements, step.lost_participant = list(body.requirements), False
     # A reference would keep the whole event in memory, with its inputs.
-    step.attempts.append(copy.deepcopy(body.attempt))
+    step.attempts.append(copied(body.attempt))
     state.flow.input_size += sum(record.ByteSize() for record in body.attempt.records)
     if body.call.id:
         state.flow.input_size += utf8_size(body.call.arguments_json)

@@ -4,7 +4,6 @@ An instance is one turn of its own session, so cancelling, pausing, waiting, rec
 are a turn's. Only `_judge` accepts an answer.
 """
 
-import copy
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -17,6 +16,7 @@ from sojourn_server.core.draft import Draft
 from sojourn_server.core.session import budgets, spec
 from sojourn_server.core.turn import limits, turns
 from sojourn_server.core.turn.state import POLICY_REASON
+from sojourn_server.core.units import copied
 from sojourn_server.core.workflows import calls, reconciling, sizes, values
 from sojourn_server.core.workflows.state import (
     MAX_ITEMS,
@@ -89,7 +89,7 @@ def _take_result(draft: Draft, step: Step) -> None:
     if failure and step.in_doubt and step.definition.allow_failure:
         # Later steps would take it for failed, and make up for what it may well have done.
         draft.emit(pb.AttemptClosed(step=step.name))
-        (attempt := copy.deepcopy(step.attempts[-1])).number += 1
+        (attempt := copied(step.attempts[-1])).number += 1
         again = pb.AttemptOpened(step=step.name, attempt=attempt, inputs_json=step.inputs_json)
         again.requirements.extend(step.requirements)
         calls.open_call(draft, step, again)
