@@ -100,6 +100,15 @@ async def test_a_model_planner_sees_both_ends_of_a_result_and_that_it_was_cut(lo
     assert all(word in loop.model.requests[1].text for word in ("START", "VERDICT", "incomplete"))
 
 
+@pytest.mark.parametrize(("filling", "is_whole"), [("x", True), ("\x01", False)])
+async def test_a_model_planners_output_is_whole_where_it_fits(looping, filling, is_whole):
+    text = f"START {filling * 200_000} VERDICT"
+    loop = await looping([Reply(text), planned(stop=True)], model_planner=BOUNDS)
+    output = json.loads((await loop.settled()).plan.output_json)
+    assert (output == text) == is_whole
+    assert output.startswith("START") and output.endswith("VERDICT")
+
+
 async def test_a_python_planner_is_told_all_and_chooses_what_follows(looping):
     told = []
 

@@ -24,6 +24,7 @@ from sojourn_server.core.units import timestamp
 from sojourn_server.errors import Code, Fault
 from sojourn_server.text import shorten, start_and_end
 
+_MOST_BYTES_PER_CHAR = len(r"\u0001")
 _OUTPUT_TOKENS = 256
 _OUTPUT_TOKENS_ON_RETRY = 4096
 _SHOWN_CHARS = 4000
@@ -71,9 +72,16 @@ class AskModelPlanner(Effect):
             return Failed(planner_failed(problem).failure)
         # The reason is the model's own text, which no output guard has passed.
         reason = "the model planned it" if self.guarded else answer.reason
-        output = start_and_end(self.result_text, 32_000) if answer.stop else None
+        output = _as_output(self.result_text) if answer.stop else None
         plan = hooks.Plan(reason, answer.stop, output=output, delay=delay or None)
         return stored_plan(plan, None, now_ms)
+
+
+def _as_output(text: str) -> str:
+    """A result that no output can hold loses its middle, and is whole only in its turn."""
+    most = schemas.MAX_JSON_BYTES
+    fits = len(text) <= most and len(msgspec.json.encode(text)) <= most
+    return text if fits else start_and_end(text, most // _MOST_BYTES_PER_CHAR - 2)
 
 
 def planner_failed(problem: str) -> Fault:
