@@ -3,7 +3,6 @@
 import asyncio
 import tracemalloc
 
-import aiohttp
 import pytest
 
 from sojourn import v1 as pb
@@ -25,8 +24,8 @@ async def test_each_word_of_a_crowds_replies_is_shown_while_the_model_is_silent(
 ):
     rests, rest = [], Preview.rest
 
-    def noted(self):
-        rests.append(resting := rest(self))
+    def noted(self, wake):
+        rests.append(resting := rest(self, wake))
         return resting
 
     async def follow(name):
@@ -57,21 +56,17 @@ async def test_each_word_of_a_crowds_replies_is_shown_while_the_model_is_silent(
 
 
 async def test_a_reply_survives_a_bad_end_that_comes_while_its_reader_rests(node, monkeypatch):
-    def rest(self):
+    def rest(self, wake):
+        rests.append(wake)
         gate.open()
-        return until(lambda: any(lost))
+        return True
 
-    def losing(self, *error):
-        lost.append(True)
-        lose(self, *error)
-
-    lost, lose, gate = [], aiohttp.StreamReader.set_exception, Gate()
+    rests, gate = [], Gate()
     monkeypatch.setattr(Preview, "rest", rest)
-    monkeypatch.setattr(aiohttp.StreamReader, "set_exception", losing)
     body = [*sse(chunk(content="Hi")), gate, *sse(chunk("stop", content="!"), "[DONE]")]
     await node.start([Reply(raw=body, drop=True)])
     assert (await node.a.run("hi")).turn.result.text == "Hi!"
-    assert lost and len(node.model.requests) == 1
+    assert rests and len(node.model.requests) == 1
 
 
 async def test_a_long_reply_takes_a_few_bytes_for_each_character():

@@ -31,8 +31,8 @@ class Recorder:
         self.text = self.reasoning = ""
         self.restarts += 1
 
-    def rest(self):
-        pass
+    def rest(self, wake):
+        return False
 
 
 def prompt(*history, model="p:m", instructions="Be brief.", profile=None, **fields):

@@ -91,7 +91,7 @@ class Preview:
         self._was_woken = False
         # A reply that lasts until this time is slow, and the pacer counts it.
         self._slow_at, self._is_slow = 0.0, False
-        self._resting: asyncio.Future[None] | None = None
+        self._wake: Callable[[], None] | None = None
 
     def add(self, text: str, reasoning: str) -> None:
         self.written.text += text.encode()
@@ -112,19 +112,19 @@ class Preview:
         self.written, self._is_empty = Written(), True
         self._announce()
 
-    def rest(self) -> asyncio.Future[None] | None:
+    def rest(self, wake: Callable[[], None]) -> bool:
         """Waiting delays no text, but may delay the reply's end, so only a crowd does it."""
         if not self._is_slow:
             self._slow_at = self._slow_at or monotonic() + SLOW_AFTER
             if monotonic() < self._slow_at or not self._claim:
-                return None
+                return False
             self._is_slow = True
             self._pacer.slow_replies += 1
         if self._pacer.slow_replies < CROWD:
-            return None
+            return False
         self._await_beat()
-        self._resting = asyncio.get_running_loop().create_future()
-        return self._resting
+        self._wake = wake
+        return True
 
     def _await_beat(self) -> None:
         if not self._awaits_beat:
@@ -133,9 +133,9 @@ class Preview:
 
     def _on_beat(self) -> None:
         self._awaits_beat = False
-        if self._resting and not self._resting.done():
-            self._was_woken = True
-            self._resting.set_result(None)
+        if wake := self._wake:
+            self._wake, self._was_woken = None, True
+            wake()
         if self._claim:
             self._claim.set(_COPIES * sum(self.written.end))
         if self._has_unannounced:

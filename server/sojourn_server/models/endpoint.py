@@ -2,13 +2,10 @@
 
 import asyncio
 import contextlib
-import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, cast
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 
 import aiohttp
 import httpx
-from httpx_aiohttp import AiohttpTransport
 
 from sojourn.text import spellings
 from sojourn_server.config import vendors
@@ -16,28 +13,30 @@ from sojourn_server.config.providers import Provider
 from sojourn_server.errors import Code, forget_frames
 from sojourn_server.hooks import Context
 from sojourn_server.models import vertex
+from sojourn_server.models.connection import Connection, Silence
+from sojourn_server.models.connections import CONNECT_SECONDS, Connections
 from sojourn_server.models.dialect import Dialect
 from sojourn_server.models.failures import ProviderError, garbled, misconfigured
-from sojourn_server.models.http import NETWORK_ERRORS, basic_credentials, proxy_for
+from sojourn_server.models.http import NETWORK_ERRORS, basic_credentials
 from sojourn_server.models.keys import Keys, Proof
 from sojourn_server.models.prompt import ModelError, Transient
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.records import Scribe
+from sojourn_server.models.response import NotHttp, Response
 from sojourn_server.models.sse import MAX_EVENT_BYTES
-from sojourn_server.models.writing import Body, views_of
+from sojourn_server.models.writing import Body
 from sojourn_server.shares import Slots
-from sojourn_server.slices import PIECE_SIZE, in_pieces, sliced
+from sojourn_server.slices import in_pieces, sliced
 from sojourn_server.text import without_secrets
 
-CONNECT_SECONDS = 10
 INQUIRY_SECONDS = 2
-KEEP_ALIVE_SECONDS = 30
 MAX_ERROR_BYTES = 256 * 1024
 # Once a reply is complete, we wait this long for its usage, and then this long for the end of the
 # response, which lets the connection be reused.
 USAGE_SECONDS = 5
 END_SECONDS = 0.25
-_BACKLOG_BYTES = 8192
+# This much is read into a reply in one step. Compressed bytes can grow a thousandfold.
+_STEP_BYTES, _COMPRESSED_STEP_BYTES = 32 * 1024, 1024
 
 
 class Endpoint:
@@ -55,33 +54,27 @@ class Endpoint:
         try:
             base = self._base = httpx.URL(address)
             self._url = self._below(dialect.path)
-            self._proxy = proxy_for(base)
-            # The transport is used without httpx's client, whose cookies, redirects and hooks are
-            # not wanted here.
-            self._transport = AiohttpTransport(
-                proxy=self._proxy,
-                limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS),
-            )
+            self._connections = Connections(base)
         except (ValueError, httpx.InvalidURL):
             problem = "The base_url, or the proxy that the environment names, is not an HTTP URL."
             raise misconfigured(problem) from None
         except OSError as error:
             problem = f"Cannot load the certificates that SSL_CERT_FILE names: {error.strerror}."
             raise misconfigured(problem) from None
-        self._headers = httpx.Headers({"content-type": "application/json", "user-agent": "sojourn"})
-        self._headers.update({"accept": "text/event-stream", "accept-encoding": "identity"})
-        self._headers.update(dialect.headers | provider.headers)
+        self._headers = {"content-type": "application/json", "user-agent": "sojourn"}
+        self._headers |= {"accept": "text/event-stream", "accept-encoding": "identity"}
+        self._headers |= _in_lower_case(dialect.headers) | _in_lower_case(provider.headers)
         if credentials := basic_credentials(base):
             self._headers["authorization"] = f"Basic {credentials}"
-        self._proven: tuple[Proof | None, httpx.Headers] = None, self._headers
+        self._last_head: tuple[httpx.URL, Proof | None, bytes] = self._url, None, b""
 
     async def close(self) -> None:
         await self.keys.close()
-        await self._transport.aclose()
+        await self._connections.close()
 
     def scrub(self, text: str, more: Iterable[str]) -> str:
         """Hides the provider's own secrets, and `more`, which belong to one request."""
-        base, proxy = self._base, self._proxy
+        base, proxy = self._base, self._connections.proxy
         secrets = [self.keys.from_environment(), base.password or base.username]
         secrets += basic_credentials(base), *more
         secrets += (proxy and proxy.auth) or ()
@@ -110,7 +103,7 @@ class Endpoint:
             if sending:
                 await sending(body)
             try:
-                await self._send(self._request("POST", url, proof, body), reader, accepted)
+                await self._send(self._head(url, proof, body), body, reader, accepted)
                 return
             except ProviderError as said:
                 if not (may_renew and self.keys.discard(proof, said.status)):
@@ -122,73 +115,58 @@ class Endpoint:
         url = self._base.copy_with(path=root + path, userinfo=b"")
         with contextlib.suppress(*NETWORK_ERRORS):
             async with asyncio.timeout(INQUIRY_SECONDS):
-                request = self._request("GET", url, await self.keys.prove(context, url, b""), b"")
-                response = await self._transport.handle_async_request(request)
-                async with contextlib.aclosing(response):
-                    return await _start_of(response) if response.status_code == 200 else b""
+                head = self._head(url, await self.keys.prove(context, url, b""), b"", "GET")
+                connections = self._connections
+                connection = connections.idle() or await connections.connect(INQUIRY_SECONDS)
+                try:
+                    response = await connection.ask(head, b"", INQUIRY_SECONDS)
+                    return await _start_of(connection, response) if response.status == 200 else b""
+                finally:
+                    connections.give_back(connection)
         return b""
 
     def _below(self, path: str) -> httpx.URL:
         return self._base.copy_with(path=self._base.path.rstrip("/") + path, userinfo=b"")
 
-    def _request(self, method: str, url: httpx.URL, proof: Proof, body: Body) -> httpx.Request:
-        if self._proven[0] is not proof:
-            (headers := self._headers.copy()).update(proof.headers)
-            self._proven = proof, headers
-        extensions = {"timeout": {"connect": CONNECT_SECONDS}}
-        if len(body) > PIECE_SIZE:
-            (headers := self._proven[1].copy())["content-length"] = str(len(body))
-            stream = _InPieces(body)
-            return httpx.Request(method, url, headers=headers, stream=stream, extensions=extensions)
-        request = httpx.Request(
-            method,
-            url,
-            headers=self._proven[1],
-            # Passing a stream instead of `content` saves httpx from working out headers that
-            # aiohttp adds anyway.
-            stream=httpx.ByteStream(bytes(body)),
-            extensions=extensions,
-        )
-        request.read()
-        return request
+    def _head(self, url: httpx.URL, proof: Proof, body: Body, method: str = "POST") -> bytes:
+        last_url, last_proof, head = self._last_head
+        if last_url is not url or last_proof is not proof:
+            headers = self._headers | _in_lower_case(proof.headers)
+            head = self._connections.head(method, url, headers)
+            self._last_head = url, proof, head
+        return b"%b%d\r\n\r\n" % (head, len(body))
 
     async def _send(
-        self, request: httpx.Request, reader: Reader, accepted: Callable[[], None]
+        self, head: bytes, body: Body, reader: Reader, accepted: Callable[[], None]
     ) -> None:
-        watchdog = Watchdog(self._provider.idle_timeout)
-        response = None
+        connections, seconds = self._connections, self._provider.idle_timeout
+        connection = connections.idle()
         try:
-            async with watchdog.scope:
-                response = await self._transport.handle_async_request(request)
-                self.reached = True
-                reader.headers = response.headers
-                if response.status_code != 200:
-                    raise await _error(response, watchdog)
-                accepted()
-                try:
-                    await _read(response, reader, watchdog)
-                except httpx.HTTPError:
-                    reader.feed(_left_unread(response))
-                    raise
+            connection = connection or await connections.connect(seconds)
+            response = await connection.ask(head, body, seconds)
+            self.reached = True
+            reader.headers = response.headers
+            if response.status != 200:
+                raise await _error(connection, response)
+            accepted()
+            await _read(connection, response, reader)
         except NETWORK_ERRORS as error:
-            # The response keeps this error, whose frames would keep the request.
+            # An error of aiohttp's can outlive the call, and its frames would keep the request.
             forget_frames(error)
             if reader.finish is None:
-                stalled = watchdog.scope.expired()
-                raise self._stall() if stalled else self._lost(error, response) from None
+                raise self._stall() if isinstance(error, Silence) else self._lost(error) from None
         finally:
-            watchdog.stop()
-            if response is not None:
-                await _stream(response).aclose()
+            if connection:
+                connections.give_back(connection)
 
     def _stall(self) -> Transient:
         seconds = self._provider.idle_timeout
         problem = f"The provider sent nothing for {seconds:g} s: try again, or raise idle_timeout."
         return Transient(Code.DEADLINE_EXCEEDED, "PROVIDER_STALLED", problem)
 
-    def _lost(self, error: Exception, response: httpx.Response | None) -> ModelError:
-        cause = error.__cause__ if isinstance(error, httpx.HTTPError) else error
-        place = self._url.netloc.decode() + (" through the proxy" if self._proxy else "")
+    def _lost(self, cause: Exception) -> ModelError:
+        proxy = self._connections.proxy
+        place = self._url.netloc.decode() + (" through the proxy" if proxy else "")
         if isinstance(cause, aiohttp.ClientSSLError):
             problem = f"TLS with {place} failed: check the base_url, and SSL_CERT_FILE"
             detail = getattr(cause.__cause__, "verify_message", "")
@@ -198,80 +176,55 @@ class Endpoint:
         elif isinstance(cause, aiohttp.ClientConnectorError):
             refused = isinstance(cause.os_error, ConnectionRefusedError)
             why = "nothing is listening" if refused else cause.strerror or "no address answered"
-        elif isinstance(cause, TimeoutError) and response is None:
+        elif isinstance(cause, TimeoutError):
             why = f"no answer in {CONNECT_SECONDS} s"
         else:
-            return garbled() if isinstance(cause, aiohttp.ClientResponseError) else _dropped()
+            is_garbled = isinstance(cause, (NotHttp, aiohttp.ClientResponseError))
+            return garbled() if is_garbled else _dropped()
         problem = f"Cannot connect to {place} ({why}): check that it runs, and the base_url."
         return Transient(Code.UNAVAILABLE, "PROVIDER_UNREACHABLE", problem)
 
 
-class _InPieces(httpx.AsyncByteStream):
-    """A large body, which would otherwise be copied and encrypted in one step."""
-
-    def __init__(self, body: Body) -> None:
-        self._body = body
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for piece in views_of(self._body):
-            yield bytes(piece)
-            await asyncio.sleep(0)
+def _in_lower_case(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers.items()}
 
 
-class Watchdog:
-    """Ends its scope after a silence, or at a limit that is set later.
+def _body(connection: Connection, response: Response) -> Callable[[], Awaitable[bytes]]:
+    """Gives what reads the next part of the body, which is empty at its end."""
+    if "content-encoding" not in response.headers:
+        return connection.read
 
-    A read only updates `last_heard`, which is much cheaper than resetting a timer.
-    """
+    async def compressed() -> AsyncIterator[bytes]:
+        while chunk := await connection.read():
+            for piece in in_pieces(chunk, _COMPRESSED_STEP_BYTES):
+                yield piece
+                await asyncio.sleep(0)
 
-    def __init__(self, idle_seconds: float) -> None:
-        self.scope = asyncio.timeout(None)
-        self._loop = asyncio.get_running_loop()
-        self.clock = self._loop.time
-        self.last_heard = self.clock()
-        self._idle_seconds = idle_seconds
-        self._deadline = math.inf
-        self._timer = self._loop.call_at(self._due(), self._check)
-
-    def limit(self, seconds: float) -> None:
-        self._deadline = min(self._deadline, self.clock() + seconds)
-        self._timer.cancel()
-        self._timer = self._loop.call_at(self._due(), self._check)
-
-    def stop(self) -> None:
-        self._timer.cancel()
-
-    def _due(self) -> float:
-        return min(self.last_heard + self._idle_seconds, self._deadline)
-
-    def _check(self) -> None:
-        if self._due() > self.clock():
-            self._timer = self._loop.call_at(self._due(), self._check)
-        elif not self.scope.expired():
-            self.scope.reschedule(0)
+    encoding = [(b"content-encoding", response.headers["content-encoding"].encode())]
+    chunks = httpx.Response(200, headers=encoding, content=compressed()).aiter_bytes()
+    return lambda: anext(chunks, b"")
 
 
-async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) -> None:
-    opening = bytearray()
-    # Going through httpx's decoders makes each read dearer, even with nothing to decode.
-    encoded = "content-encoding" in response.headers
-    async for chunk in response.aiter_bytes() if encoded else _stream(response):
-        watchdog.last_heard = watchdog.clock()
-        if len(chunk) < _BACKLOG_BYTES:
+async def _read(connection: Connection, response: Response, reader: Reader) -> None:
+    opening, unbroken, read = bytearray(), 0, _body(connection, response)
+    rest, listen = reader.output.sink.rest, connection.listen
+    while chunk := await read():
+        if (unbroken := unbroken + len(chunk)) <= _STEP_BYTES:
             reader.feed(chunk)
         else:
-            # More is probably buffered, and reading that would not give way to other tasks.
-            for piece in in_pieces(chunk, 4 * _BACKLOG_BYTES):
-                reader.feed(piece)
+            # More may be buffered, and reading that would not give way to other tasks.
+            for piece in in_pieces(chunk, _STEP_BYTES):
                 await asyncio.sleep(0)
+                reader.feed(piece)
+            unbroken = 0
         if reader.ended:
-            watchdog.limit(END_SECONDS)
+            connection.limit(END_SECONDS)
         elif reader.finish is not None:
-            watchdog.limit(USAGE_SECONDS)
-        elif not reader.began and len(opening) < MAX_EVENT_BYTES:
-            opening += chunk
-        elif len(chunk) < _BACKLOG_BYTES and (rest := reader.output.sink.rest()):
-            await rest
+            connection.limit(USAGE_SECONDS)
+        elif not reader.began:
+            opening += chunk if len(opening) < MAX_EVENT_BYTES else b""
+        elif rest(listen):
+            connection.rest()
     if not reader.began:
         reader.whole(bytes(opening))  # Some servers ignore the request to stream.
     if not reader.ended:
@@ -287,35 +240,20 @@ async def _read(response: httpx.Response, reader: Reader, watchdog: Watchdog) ->
         raise said if said.message and opening.lstrip().startswith((b"{", b"[")) else garbled()
 
 
-async def _error(response: httpx.Response, watchdog: Watchdog) -> ProviderError:
-    watchdog.limit(CONNECT_SECONDS)
+async def _error(connection: Connection, response: Response) -> ProviderError:
+    connection.limit(CONNECT_SECONDS)
     try:
-        body = await _start_of(response)
+        body = await _start_of(connection, response)
     except NETWORK_ERRORS:
         body = b""  # The status alone is enough to classify the failure.
-    return ProviderError(body, response.status_code, response.headers)
+    return ProviderError(body, response.status, response.headers)
 
 
-async def _start_of(response: httpx.Response) -> bytes:
-    body = bytearray()
-    async for chunk in response.aiter_bytes():
+async def _start_of(connection: Connection, response: Response) -> bytes:
+    body, read = bytearray(), _body(connection, response)
+    while len(body) <= MAX_ERROR_BYTES and (chunk := await read()):
         body += chunk
-        if len(body) > MAX_ERROR_BYTES:
-            break
     return bytes(body)
-
-
-def _stream(response: httpx.Response) -> httpx.AsyncByteStream:
-    return cast(httpx.AsyncByteStream, response.stream)
-
-
-def _left_unread(response: httpx.Response) -> bytes:
-    """What came before a bad end. aiohttp would report the end first, and lose a whole reply."""
-    if "content-encoding" in response.headers:
-        return b""
-    content = cast(Any, response.stream)._aiohttp_response.content  # noqa: SLF001
-    content.set_exception(None)
-    return bytes(content.read_nowait())
 
 
 def _dropped() -> Transient:

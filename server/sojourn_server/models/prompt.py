@@ -1,6 +1,6 @@
 """What a model call streams into, and how it fails."""
 
-from collections.abc import Awaitable
+from collections.abc import Callable
 from typing import Protocol
 
 from sojourn import v1 as pb
@@ -14,8 +14,8 @@ class Sink(Protocol):
 
     def restart(self) -> None: ...
 
-    def rest(self) -> Awaitable[None] | None:
-        """What to wait for before reading on, so that more comes in one read."""
+    def rest(self, wake: Callable[[], None]) -> bool:
+        """Whether to leave the reply unread until `wake` is called, so that more comes at once."""
 
 
 class Unseen:
@@ -27,8 +27,8 @@ class Unseen:
     def restart(self) -> None:
         pass
 
-    def rest(self) -> None:
-        pass
+    def rest(self, wake: Callable[[], None]) -> bool:
+        return False
 
 
 class ModelError(Fault):
