@@ -5,7 +5,7 @@ with checksums. They are staged first, and the commit that names the blob only a
 """
 
 import io
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from sojourn_server.core.units import blob_id_of
 from sojourn_server.store.database import Damaged, Database, Row, Write, marks
@@ -25,11 +25,24 @@ _INSERT_LARGE = """INSERT INTO blobs SELECT tenant, ?, ?, ?, session FROM staged
     WHERE session = ? AND node = ? ON CONFLICT DO NOTHING"""
 _KEEP_PIECES = f"{UNSTAGE} AND session = (SELECT pieces FROM blobs WHERE tenant = ? AND id = ?)"
 _INSERT_REF = "INSERT INTO blob_refs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
-_NO_REF = "NOT EXISTS (SELECT 1 FROM blob_refs WHERE session = ? AND id = ?)"
 _OF_SESSION = "blob_refs r JOIN blobs b ON b.tenant = r.tenant AND b.id = r.id WHERE session = ?"
 _READ = """SELECT number, data, checksum FROM blob_pieces
     WHERE blob = ? AND number >= ? AND number < ? ORDER BY number"""
 _PIECES_PER_SLICE = SLICE_BYTES // PIECE_BYTES
+
+NewBlobs = Mapping[str, tuple[int, bytes]]
+"""By its id, the first event that names each blob, and its bytes."""
+
+
+def too_large_for_commit(blobs: NewBlobs) -> set[str]:
+    """The ids of those that must be stored in pieces, ahead of their commit."""
+    large, size = set(), 0
+    for blob_id, (_, data) in blobs.items():
+        if len(data) <= PIECE_BYTES and (size < SLICE_BYTES or not data):
+            size += len(data)
+        else:
+            large.add(blob_id)
+    return large
 
 
 def piece_rows(key: int, data: bytes) -> Iterator[list[Row]]:
@@ -57,9 +70,6 @@ class Blobs:
         self._sweeper = sweeper
         self._new_key = new_key
 
-    def small(self, tenant: str, blob_id: str, data: bytes) -> Write:
-        return _INSERT_SMALL, [(tenant, blob_id, data)]
-
     async def large(self, tenant: str, blob_id: str, data: bytes, staged: list[int]) -> list[Write]:
         """Stores the pieces, and gives the writes that make a blob of them.
 
@@ -79,10 +89,16 @@ class Blobs:
         """Pieces stay staged if their commit failed, or if the tenant had the blob already."""
         self._sweeper.later(staged)
 
-    def refer(self, session: int, tenant: str, blob_id: str, seq: int, size: int) -> list[Write]:
+    def writes(
+        self, session: int, tenant: str, blobs: NewBlobs, large: Collection[str]
+    ) -> list[Write]:
+        """Stores those that are not `large`, and makes the session refer to them all."""
+        small = [(tenant, name, data) for name, (_, data) in blobs.items() if name not in large]
+        sizes = {name: len(data) for name, (_, data) in blobs.items()}
         return [
-            self._meter.add_if(tenant, size, _NO_REF, session, blob_id),
-            (_INSERT_REF, [(session, tenant, blob_id, seq)]),
+            (_INSERT_SMALL, small),
+            self._meter.add_blobs(tenant, session, sizes),
+            (_INSERT_REF, [(session, tenant, name, seq) for name, (seq, _) in blobs.items()]),
         ]
 
     async def read(

@@ -6,7 +6,7 @@ from sojourn import v1 as pb
 from sojourn_server.store.database import Database, Row, Write
 from sojourn_server.store.rows import KINDS
 
-CHANGE_FEEDBACK = KINDS["feedback_given"], KINDS["session_forked"]
+CHANGE_FEEDBACK = frozenset([KINDS["feedback_given"], KINDS["session_forked"]])
 DELETE_FEEDBACK = "DELETE FROM feedback WHERE session = ?"
 _UPSERT = """INSERT INTO feedback VALUES (?, ?, ?, ?, ?, ?)
     ON CONFLICT (session, turn, by_user)

@@ -1,6 +1,7 @@
 """Sessions' journals, and the rows that are written with them."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from sojourn_server.core.state import State
 from sojourn_server.core.views import Listing, card_of
 from sojourn_server.errors import Code, Fault, not_found
 from sojourn_server.slices import sliced
-from sojourn_server.store.blobs import PIECE_BYTES, Blobs
+from sojourn_server.store.blobs import PIECE_BYTES, Blobs, NewBlobs, too_large_for_commit
 from sojourn_server.store.database import Damaged, Database, Quarantined, Write, marks
 from sojourn_server.store.failures import change_failures, failure_writes
 from sojourn_server.store.feedback import CHANGE_FEEDBACK, feedback_seqs, feedback_writes
@@ -65,7 +66,7 @@ class Stored(NamedTuple):
 class Commit:
     ref: SessionRef
     events: Sequence[pb.Event] = ()
-    blobs: Mapping[str, tuple[int, bytes]] = field(default_factory=dict)
+    blobs: NewBlobs = field(default_factory=dict)
     listing: Listing | None = None
     """Set where it has changed."""
     time_ms: int = 0
@@ -188,58 +189,62 @@ class Journal:
     def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
         bodies = bodies_of(commit.events, _LARGEST_COMMIT)
-        if commit.blobs or sum(map(len, bodies)) > _LARGEST_COMMIT:
+        size = sum(map(len, bodies))
+        if size > _LARGEST_COMMIT or (commit.blobs and too_large_for_commit(commit.blobs)):
             return asyncio.create_task(self._append_in_pieces(commit, bodies, more))
-        return self._write(commit, bodies, [*more, *self._charge(commit, bodies)], 0)
+        if commit.user:
+            more = [*more, *self._charge(commit, bodies)]
+        return self._write(commit, bodies, more, commit.blobs)
 
     def _charge(self, commit: Commit, bodies: list[bytes]) -> list[Write]:
-        if not commit.user:
-            return []
         size = sum(map(len, bodies)) + ROW_BYTES * len(bodies)
         size += sum(len(data) for _, data in commit.blobs.values())
         size += SESSION_BYTES if commit.events[0].seq == 1 else 0
         return self._user_bytes.charge(commit.ref.tenant, commit.ref.key, commit.user, size)
 
     def _write(
-        self, commit: Commit, bodies: list[bytes], more: Sequence[Write], size: int
+        self,
+        commit: Commit,
+        bodies: list[bytes],
+        more: Sequence[Write],
+        blobs: NewBlobs,
+        large: Collection[str] = (),
     ) -> asyncio.Future[None]:
-        """`size` is that of `more`."""
+        """`large` names those of the blobs that `more` stores."""
         key, tenant, _ = commit.ref
-        rows = [event_row(key, *each) for each in zip(commit.events, bodies, strict=True)]
+        rows = list(map(event_row, itertools.repeat(key), commit.events, bodies))
         writes: list[Write] = [(_INSERT_EVENT, rows)]
-        if any(row[2] in CHANGE_FEEDBACK for row in rows):
+        if not CHANGE_FEEDBACK.isdisjoint([row[2] for row in rows]):
             writes += feedback_writes(key, tenant, commit.events)
         if change_failures(rows, commit.events):
             writes += failure_writes(key, tenant, commit.events)
-        added = sum(map(len, bodies)) + ROW_BYTES * len(bodies)
+        size = sum(map(len, bodies)) + ROW_BYTES * len(bodies)
         if commit.snapshot is not None:
-            added += len(commit.snapshot)
+            size += len(commit.snapshot)
             writes.append(self._meter.refund(tenant, SNAPSHOTS, "session = ?", key))
-        writes += *derived_writes(commit), *more, self._meter.add(tenant, added)
-        lane = Lane.LARGE if size + added >= _LARGE_COMMIT else Lane.GROUPED
+        writes += *derived_writes(commit), *more, self._meter.add(tenant, size)
+        if blobs:
+            writes += self._blobs.writes(key, tenant, blobs, large)
+            size += sum([len(data) for _, data in blobs.values()])
+        # The writes of a large blob must keep their order, and so stay out of a group.
+        lane = Lane.LARGE if large or size >= _LARGE_COMMIT else Lane.GROUPED
         return self._writer.write(writes, Lane.ERASING if commit.erases else lane, tenant)
 
     async def _append_in_pieces(
         self, commit: Commit, bodies: list[bytes], more: Sequence[Write]
     ) -> None:
         """Stages what is large, so that the commit itself is small."""
-        (key, tenant, _), blobs = commit.ref, dict(commit.blobs)
+        blobs, staged = dict(commit.blobs), list[int]()
         bodies += await sliced(bodies_of, commit.events[len(bodies) :])
-        writes, staged, size = [*more, *self._charge(commit, bodies)], list[int](), 0
+        writes = [*more, *(self._charge(commit, bodies) if commit.user else ())]
         for index, body in enumerate(bodies) if sum(map(len, bodies)) > _LARGEST_COMMIT else ():
             if len(body) > PIECE_BYTES:
                 blob_id, bodies[index] = new_pointer()
                 blobs[blob_id] = commit.events[index].seq, body
         try:
-            for blob_id, (seq, data) in blobs.items():
-                if len(data) <= PIECE_BYTES and (size < SLICE_BYTES or not data):
-                    writes.append(self._blobs.small(tenant, blob_id, data))
-                    size += len(data)
-                else:
-                    writes += await self._blobs.large(tenant, blob_id, data, staged)
-                writes += self._blobs.refer(key, tenant, blob_id, seq, len(data))
-            # The writes of a large blob must keep their order, and so stay out of a group.
-            await self._write(commit, bodies, writes, _LARGE_COMMIT if staged else size)
+            for name in (large := too_large_for_commit(blobs)):
+                writes += await self._blobs.large(commit.ref.tenant, name, blobs[name][1], staged)
+            await self._write(commit, bodies, writes, blobs, large)
         finally:
             self._blobs.release(staged)
 

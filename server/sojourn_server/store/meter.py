@@ -6,7 +6,7 @@ Each node adds to rows of its own, and therefore never waits for another.
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store.counts import RecentCounts
@@ -26,6 +26,10 @@ _COUNTED = {
 BY_TENANT = "SELECT tenant, sum(bytes) FROM stored_bytes GROUP BY tenant ORDER BY 2 DESC"
 _ADDING = "ON CONFLICT (tenant, node) DO UPDATE SET bytes = stored_bytes.bytes + excluded.bytes"
 _ADD = f"INSERT INTO stored_bytes VALUES (?, ?, ?) {_ADDING}"
+_ADD_BLOBS = f"""INSERT INTO stored_bytes SELECT column1, column2, column3 FROM (
+    VALUES (CAST(? AS TEXT), CAST(? AS BIGINT), CAST(? AS BIGINT), CAST(? AS BIGINT),
+    CAST(? AS TEXT))) AS given
+    WHERE NOT EXISTS (SELECT 1 FROM blob_refs WHERE session = column4 AND id = column5) {_ADDING}"""
 # This is a guess, since nobody knows when the tenant will delete something.
 RETRY_DELAY = 10
 
@@ -55,6 +59,12 @@ class Meter:
     def add_if(self, tenant: str, size: int, condition: str, *given: object) -> Write:
         self._counts.add(tenant, tenant, size)
         return self._change(tenant, "CAST(? AS BIGINT)", condition, size, *given)
+
+    def add_blobs(self, tenant: str, session: int, sizes: Mapping[str, int]) -> Write:
+        """Counts those that the session does not refer to yet."""
+        self._counts.add(tenant, tenant, sum(sizes.values()))
+        node = self._leases.node
+        return _ADD_BLOBS, [(tenant, node, size, session, name) for name, size in sizes.items()]
 
     def add_rows(self, tenant: str, table: Table, where: str, *given: object) -> Write:
         """Counts rows that an earlier write of the transaction has stored."""

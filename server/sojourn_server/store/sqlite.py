@@ -9,7 +9,7 @@ import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ from sojourn_server.store.database import (
 )
 from sojourn_server.store.fragments import LOG_BYTES, Fragments
 from sojourn_server.store.headroom import Headroom
+from sojourn_server.store.thread import JobThread
 
 APPLICATION_ID = int.from_bytes(b"SJRN")
 _BUSY_TIMEOUT = 2.0
@@ -75,14 +76,13 @@ class _WriteConnection:
     _headroom: Headroom
 
     def __init__(self, path: Path) -> None:
-        self._thread = ThreadPoolExecutor(1, "sojourn-sqlite")
         self._db = sqlite3.connect(path, check_same_thread=False, **_CONNECTION)
+        self._thread = JobThread("sojourn-sqlite")
         self._files = contextlib.ExitStack()
 
     async def run(self, function: Callable[..., _T], *arguments: object) -> _T:
         with _translated():
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._thread, function, *arguments)
+            return await self._thread.run(function, *arguments)
 
     def prepare(self, path: Path) -> None:
         _prepare(self._db, path)
@@ -130,8 +130,8 @@ class _WriteConnection:
     async def close(self) -> None:
         # Closing any descriptor of the database drops SQLite's locks, so those go last.
         with self._files:
+            self._files.callback(self._thread.stop)
             await self.run(self._db.close)
-        self._thread.shutdown()
 
 
 class Sqlite:
@@ -249,15 +249,19 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
 
 def _merged(sql: str, rows: Sequence[Row]) -> list[tuple[str, Row]]:
     """Puts many rows in each INSERT, since the thread must win the GIL back after each one."""
-    if len(rows) == 1 or not _VALUES.search(sql):
+    if len(rows) == 1:
+        return [(sql, rows[0])]
+    if "VALUES (" not in sql:
         return [(sql, row) for row in rows]
-    chunks = (rows[at : at + _ROWS_PER_INSERT] for at in range(0, len(rows), _ROWS_PER_INSERT))
-    return [(_widened(sql, len(c)), [value for row in c for value in row]) for c in chunks]
+    chunks = [rows[at : at + _ROWS_PER_INSERT] for at in range(0, len(rows), _ROWS_PER_INSERT)]
+    return [(_widened(sql, len(chunk)), [*chain.from_iterable(chunk)]) for chunk in chunks]
 
 
 @functools.cache
 def _widened(sql: str, rows: int) -> str:
-    return _VALUES.sub(lambda match: "VALUES " + ",".join([match[1]] * rows), sql)
+    widened, found = _VALUES.subn(lambda match: "VALUES " + ",".join([match[1]] * rows), sql)
+    assert found == 1, "its values nest too deeply to be repeated"
+    return widened
 
 
 def _transact(db: sqlite3.Connection, statements: Sequence[tuple[str, Row]]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import enum
 import itertools
+import time
 from collections.abc import Sequence
 
 from sojourn_server.store.database import Conflict, Database, Row, StoreError, Write
@@ -25,6 +26,8 @@ class Lane(enum.Enum):
 
 _Pending = tuple[Sequence[Write], asyncio.Future[None], Lane]
 _PROMPT = Lane.GROUPED, Lane.ALONE
+_GATHERING_PASSES = 4
+_GATHERING_SECONDS = 0.002
 
 
 class Writer:
@@ -67,6 +70,8 @@ class Writer:
                     await self._commit([self._large[tenant].popleft()])
                     if waiting := self._large.pop(tenant):
                         self._large[tenant] = waiting
+                elif len(pending) > 1:
+                    await _let_writes_gather()
         finally:
             self._task = None
 
@@ -90,6 +95,18 @@ class Writer:
                 done.set_result(None)
             else:
                 done.set_exception(failure)
+
+
+async def _let_writes_gather() -> None:
+    """A sync costs as much as several writes, so under load the loop's ready work goes first.
+
+    It sets no timer, and so an idle loop is back at once.
+    """
+    until = time.monotonic() + _GATHERING_SECONDS
+    for _ in range(_GATHERING_PASSES):
+        await asyncio.sleep(0)
+        if time.monotonic() > until:
+            return
 
 
 def _regrouped(group: list[_Pending]) -> list[Write]:
