@@ -28,6 +28,23 @@ async def test_a_long_message_takes_no_more_pauses(models, monkeypatch):
     assert sink.text.count("word") == 10_000 and sink.adds <= demo.MAX_PAUSES
 
 
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        ('refund {"amount": 5}\n', [("refund", '{"amount": 5}')]),
+        ("refund {broken", [("refund", "{broken")]),
+        ("refund it, please", []),
+        ('pay {"amount": 5}', []),
+    ],
+)
+async def test_echo_calls_only_an_offered_tool_that_is_spelled_out(models, text, calls):
+    asked = prompt(text, model="demo:echo")
+    asked.tools = [pb.ToolDefinition(name="refund")]
+    reply = await models.complete(asked, Recorder())
+    assert [(call.name, call.arguments_json) for call in reply.tool_calls] == calls
+    assert reply.text == ("" if calls else demo.NOTICE + text)
+
+
 async def test_there_is_no_other_demo_model(models):
     with pytest.raises(ModelError, match="echo") as caught:
         await models.complete(prompt(model="demo:wise"), Recorder())

@@ -6,7 +6,11 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.harness import PATIENCE, ServerProcess
+from tests.manual.catalog import left_to_run
+from tests.manual.test_blocks import needs_more_programs, run_in
 
 PAGE = (Path(__file__).parents[2] / "docs/grpcurl.md").read_text()
 
@@ -41,3 +45,8 @@ def test_every_recipe_prints_what_the_page_shows(tmp_path):
         for recipe, shown in zip(recipes, blocks("text"), strict=True):
             assert "127.0.0.1" not in recipe
             assert output_of(shorthand + recipe, shown.count("\n")) == shown, recipe
+
+
+@pytest.mark.parametrize("block", list(filter(needs_more_programs, left_to_run())), ids=str)
+def test_a_block_of_another_page_runs(block, tmp_path, capsys):
+    run_in(tmp_path, block, capsys)

@@ -1,4 +1,8 @@
-"""The offline provider, for a first run with no key and no network."""
+"""The offline provider, for a first run with no key and no network.
+
+It repeats the user's message. If that is a tool's name and a JSON object, it calls the tool
+instead, and then repeats the result.
+"""
 
 import asyncio
 import re
@@ -6,13 +10,15 @@ import re
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.core.context.messages import Message
 from sojourn_server.core.context.prompt import Prompt
 from sojourn_server.errors import Code
 from sojourn_server.models.output import Output
 from sojourn_server.models.prompt import ModelError
 from sojourn_server.text import shorten
 
-NOTICE = "(This is demo:echo, not a language model.) You said: "
+DISCLAIMER = "(This is demo:echo, not a language model.) "
+NOTICE = f"{DISCLAIMER}You said: "
 MAX_CHARACTERS = 100_000
 MAX_PAUSES = 75
 PAUSE_SECONDS = 0.025
@@ -31,7 +37,16 @@ class Demo:
             problem = f"{shorten(model, 200)}: This provider has one model, named echo."
             raise ModelError(Code.NOT_FOUND, "MODEL_NOT_FOUND", problem)
         output.restart()
-        words = [NOTICE, *re.findall(r"\S+\s*|\s+", _last_words(prompt))]
+        last = prompt.entries[-1].message if prompt.entries else None
+        if call := _spelled_out_call(last, prompt):
+            reply = output.finish(pb.FINISH_REASON_TOOL_CALLS)
+            reply.tool_calls.append(call)
+            return reply
+        if isinstance(last, pb.ToolResult):
+            notice, text = f"{DISCLAIMER}The result is: ", shorten(last.content, MAX_CHARACTERS)
+        else:
+            notice, text = NOTICE, _last_words(prompt)
+        words = [notice, *re.findall(r"\S+\s*|\s+", text)]
         stride = len(words) // MAX_PAUSES + 1
         for start in range(0, len(words), stride):
             if start:
@@ -51,6 +66,15 @@ class Demo:
 
     async def close(self) -> None:
         pass
+
+
+def _spelled_out_call(message: Message | None, prompt: Prompt) -> pb.ToolCall | None:
+    if not isinstance(message, pb.Input) or len(text := message.text) > MAX_CHARACTERS:
+        return None
+    name, _, arguments = text.strip().partition(" ")
+    if arguments.startswith("{") and any(tool.name == name for tool in prompt.tools):
+        return pb.ToolCall(name=name, arguments_json=arguments)
+    return None
 
 
 def _last_words(prompt: Prompt) -> str:
