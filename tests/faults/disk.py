@@ -2,11 +2,10 @@
 
 import asyncio
 
-from sojourn import v1 as pb
 from sojourn_server.store import StoreError
 from sojourn_server.store.postgres import Postgres
-from sojourn_server.store.rows import pointed_to
 from sojourn_server.store.sqlite import Sqlite
+from tests.store.support import events_in
 
 # No column can hold this number, so each database refuses the statement in its own way.
 _IMPOSSIBLE = ("DELETE FROM staged WHERE session = ?", [(2**70,)])
@@ -58,7 +57,7 @@ class Disk:
     def _wrapped(self, transact):
         async def trapped(database, writes, **options):
             rows = [row for sql, rows in writes if "INTO events VALUES" in sql for row in rows]
-            events = [pb.Event.FromString(row[5]) for row in rows if not pointed_to(row[5])]
+            events = events_in(row[5] for row in rows)
             if not (trap := next((each for each in self.traps if each.catches(events)), None)):
                 return await transact(database, writes, **options)
             trap.caught.append(events)

@@ -14,12 +14,12 @@ from google.protobuf.json_format import ParseDict
 from sojourn import v1 as pb
 from sojourn_server.api.archive import Encoder, Kind
 from sojourn_server.core.units import blob_id_of
-from sojourn_server.store.rows import pointed_to
 from sojourn_server.store.schema import MIGRATIONS
 from tests.compatibility.stories import FOREVER
 from tests.compatibility.write_fixture import FIXTURES
 from tests.fuzz.messages import Samples
 from tests.harness import command
+from tests.store.support import events_in
 
 _FOLDER = FIXTURES / f"format-{len(MIGRATIONS)}"
 _BLOBS = "SELECT data, pieces FROM blobs"
@@ -29,10 +29,6 @@ _SCHEDULES = [{"cron": {"expression": "0 2 * * *", "time_zone": "UTC"}}, {"model
 
 def _unzipped(name):
     return gzip.decompress((_FOLDER / name).read_bytes())
-
-
-def _is_small(body):
-    return len(body) < 200_000 and not pointed_to(body)
 
 
 def _whole(database, data, pieces):
@@ -47,7 +43,7 @@ class Corpus:
             with contextlib.closing(sqlite3.connect(path)) as database:
                 rows = database.execute("SELECT session, body FROM events ORDER BY 1, seq")
                 self.journals = [
-                    [pb.Event.FromString(body) for _, body in group if _is_small(body)]
+                    events_in(body for _, body in group if len(body) < 200_000)
                     for _, group in itertools.groupby(rows, lambda row: row[0])
                 ]
                 self.blobs = [_whole(database, *row) for row in database.execute(_BLOBS).fetchall()]

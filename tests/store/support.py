@@ -2,8 +2,10 @@
 
 import contextlib
 
+from sojourn import v1 as pb
 from sojourn_server.config import load
 from sojourn_server.store import Store
+from sojourn_server.store.bodies import event_of, pointed_to
 from sojourn_server.store.meter import count_afresh
 
 
@@ -15,6 +17,15 @@ async def opened(folder):
         yield store
     finally:
         await store.close()
+
+
+def events_in(bodies):
+    """The events of rows that follow each other, but for those that lie in blobs."""
+    events = [pb.Event()]
+    for body in bodies:
+        if not pointed_to(body):
+            events.append(event_of(body, events[-1]))
+    return events[1:]
 
 
 async def miscounted(store):

@@ -12,7 +12,8 @@ from sojourn_server.core.units import journal_mark
 from sojourn_server.errors import Code, Fault
 from sojourn_server.store.authors import mark_of
 from sojourn_server.store.database import Database, marks
-from sojourn_server.store.journal import NOT_DELETED, Journal, SessionRef
+from sojourn_server.store.journal import Journal, SessionRef
+from sojourn_server.store.reader import NOT_DELETED
 from sojourn_server.store.rows import KINDS
 from sojourn_server.store.slices import SLICE_ROWS
 

@@ -9,17 +9,11 @@ from sojourn import v1 as pb
 from sojourn_server.core.checks import check_name
 from sojourn_server.errors import not_found
 from sojourn_server.store.database import Damaged, Database, Row, StoreError, Write, marks
-from sojourn_server.store.journal import (
-    DELETE_WORKER_CALLS,
-    NOT_DELETED,
-    Commit,
-    Journal,
-    SessionRef,
-    Stored,
-)
+from sojourn_server.store.journal import DELETE_WORKER_CALLS, Commit, Journal, SessionRef, Stored
 from sojourn_server.store.leases import Leases
 from sojourn_server.store.ledger import KEEP_LABELS
 from sojourn_server.store.meter import Meter
+from sojourn_server.store.reader import NOT_DELETED
 from sojourn_server.store.rows import tombstone
 from sojourn_server.store.slices import BLOB_REFS, EVENTS, SLICE_ROWS, slices
 from sojourn_server.store.stored import LAST_SEQ, STORED_COLUMNS, stored_around_damage, stored_of

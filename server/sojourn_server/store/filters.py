@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from sojourn import v1 as pb
 from sojourn_server.store.database import Row, marks
-from sojourn_server.store.journal import LAST, NOT_DELETED
+from sojourn_server.store.journal import LAST
+from sojourn_server.store.reader import NOT_DELETED
 from sojourn_server.store.rows import hash64
 
 ANY_FAILURE = "any"

@@ -16,21 +16,13 @@ from sojourn_server.core.views import Listing, card_of
 from sojourn_server.errors import Code, Fault, not_found
 from sojourn_server.slices import sliced
 from sojourn_server.store.blobs import PIECE_BYTES, Blobs, NewBlobs, too_large_for_commit
+from sojourn_server.store.bodies import EVENT_BLOB_PREFIX, bodies_of, new_pointer
 from sojourn_server.store.database import Damaged, Database, Quarantined, Write, marks
 from sojourn_server.store.failures import change_failures, failure_writes
 from sojourn_server.store.feedback import CHANGE_FEEDBACK, feedback_seqs, feedback_writes
 from sojourn_server.store.meter import ROW_BYTES, SNAPSHOTS, Meter
-from sojourn_server.store.rows import (
-    EVENT_BLOB_PREFIX,
-    KINDS,
-    bodies_of,
-    checksum,
-    event_row,
-    hash64,
-    new_pointer,
-    pointed_to,
-    sound,
-)
+from sojourn_server.store.reader import Reader
+from sojourn_server.store.rows import KINDS, checksum, event_row, hash64
 from sojourn_server.store.slices import SLICE_BYTES
 from sojourn_server.store.user_bytes import SESSION_BYTES, UserBytes, payer
 from sojourn_server.store.writer import Lane, Writer
@@ -113,7 +105,6 @@ class Commit:
 
 
 _INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
-_SELECT_EVENTS = "SELECT seq, body, checksum FROM events WHERE session = ?"
 _INSERT_LABEL = "INSERT INTO labels VALUES (?, ?, ?, ?)"
 _UPSERT_SESSION = """INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (key) DO UPDATE SET status = excluded.status, needs_server = excluded.needs_server,
@@ -130,10 +121,6 @@ _UPSERT_WORKER_CALL = """INSERT INTO worker_calls VALUES (?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (session, wait) DO UPDATE SET holder = excluded.holder"""
 _DELETE_WORKER_CALL = "DELETE FROM worker_calls WHERE session = ? AND wait = ?"
 DELETE_WORKER_CALLS = "DELETE FROM worker_calls WHERE session = ?"
-# A deleted session keeps its row for as long as a damaged page prevents its removal. An imported
-# child has one before the rest of its tree is there.
-NOT_DELETED = "NOT EXISTS (SELECT 1 FROM staged WHERE staged.session = s.key)"
-_EXISTS = f"SELECT 1 FROM sessions s WHERE key = ? AND {NOT_DELETED}"
 
 
 def derived_writes(commit: Commit) -> list[Write]:
@@ -181,6 +168,7 @@ class Journal:
         self._meter = meter
         self._user_bytes = user_bytes
         self._blobs = blobs
+        self._reader = Reader(database, blobs, PAGE_BYTES)
 
     def check_not_quarantined(self, ref: SessionRef) -> None:
         if ref.key in self.quarantined:
@@ -188,7 +176,7 @@ class Journal:
 
     def append(self, commit: Commit, more: Sequence[Write] = ()) -> asyncio.Future[None]:
         """Resolves once the commit is durable."""
-        bodies = bodies_of(commit.events, _LARGEST_COMMIT)
+        bodies = bodies_of(commit.events, 0, _LARGEST_COMMIT)
         size = sum(map(len, bodies))
         if size > _LARGEST_COMMIT or (commit.blobs and too_large_for_commit(commit.blobs)):
             return asyncio.create_task(self._append_in_pieces(commit, bodies, more))
@@ -235,7 +223,7 @@ class Journal:
     ) -> None:
         """Stages what is large, so that the commit itself is small."""
         blobs, staged = dict(commit.blobs), list[int]()
-        bodies += await sliced(bodies_of, commit.events[len(bodies) :])
+        bodies += await sliced(bodies_of, commit.events, len(bodies))
         writes = [*more, *(self._charge(commit, bodies) if commit.user else ())]
         for index, body in enumerate(bodies) if sum(map(len, bodies)) > _LARGEST_COMMIT else ():
             if len(body) > PIECE_BYTES:
@@ -248,55 +236,15 @@ class Journal:
         finally:
             self._blobs.release(staged)
 
-    async def _events(
-        self, sql: str, key: int, *given: object, most_bytes: int = LAST
-    ) -> list[pb.Event]:
-        events = []
-        for seq, stored, stored_sum in await self._database.fetch(sql, key, *given):
-            if not sound(body := stored, stored_sum):
-                raise Damaged(f"event {seq} of the session does not match its checksum")
-            if blob_id := pointed_to(stored):
-                if (blob := await self.blob(key, blob_id)) is None:
-                    await self._check_deleted(key, seq - 1)
-                    return []
-                body = blob[0]
-            if (event := pb.Event.FromString(body)).seq != seq:
-                raise Damaged(f"event {seq} of the session is in another's place")
-            events.append(event)
-            if (most_bytes := most_bytes - len(body)) <= 0:
-                break
-        return events
-
-    async def _page(
-        self, where: str, order: str, limit: int, key: int, *given: object
-    ) -> list[pb.Event]:
-        """Reads up to `limit` events, and fewer once they have filled PAGE_BYTES."""
-        column, _, descending = order.partition(" ")
-        place = f"-{column}" if descending else column
-        sql = f"""SELECT e.seq, e.body, e.checksum FROM (
-                SELECT session, seq, place, size, sum(size) OVER (ORDER BY place) AS total FROM (
-                    SELECT session, seq, {place} AS place,
-                        length(body) AS size
-                    FROM events WHERE {where} ORDER BY {order} LIMIT ?
-                ) AS candidates
-            ) AS page JOIN events e ON e.session = page.session AND e.seq = page.seq
-            WHERE total - size < {PAGE_BYTES} ORDER BY place"""
-        return await self._events(sql, key, *given, limit, most_bytes=PAGE_BYTES)
-
     async def page(
         self, key: int, after: int, through: int = LAST, limit: int = PAGE_EVENTS
     ) -> list[pb.Event]:
         where = "session = ? AND seq > ? AND seq <= ?"
-        events = await self._page(where, "seq", limit, key, after, through)
+        events = await self._reader.page(where, "seq", limit, key, after, through)
         if events and events[-1].seq != after + len(events):
-            await self._check_deleted(key, after)
+            await self._reader.check_deleted(key, after)
             return []
         return events
-
-    async def _check_deleted(self, key: int, after: int) -> None:
-        """Events are missing, which only a deletion can excuse."""
-        if await self._database.fetch(_EXISTS, key):
-            raise Damaged(f"the session lacks an event after {after}")
 
     async def pages(self, key: int, after: int, through: int) -> AsyncIterator[list[pb.Event]]:
         """Ends early if the session is deleted meanwhile."""
@@ -320,7 +268,7 @@ class Journal:
                 await pace.breathe()
                 faults.salvage(state, event)
         if state.last_seq < through:
-            await self._check_deleted(stored.ref.key, state.last_seq)
+            await self._reader.check_deleted(stored.ref.key, state.last_seq)
             raise not_found(stored.ref.id, deleted=True)
         return state
 
@@ -328,20 +276,20 @@ class Journal:
         self, key: int, before: int, kinds: Collection[str], after: int = 0
     ) -> list[pb.Event]:
         where = f"session = ? AND seq < ? AND seq > ? AND kind + 0 IN ({_kinds(kinds)})"
-        return await self._page(where, "seq DESC", PAGE_EVENTS, key, before, after)
+        return await self._reader.page(where, "seq DESC", PAGE_EVENTS, key, before, after)
 
     async def of_kind(
         self, key: int, kind: str, after: int, through: int, limit: int
     ) -> list[pb.Event]:
         where = f"session = ? AND seq > ? AND seq <= ? AND kind + 0 = {KINDS[kind]}"
-        return await self._page(where, "seq", limit, key, after, through)
+        return await self._reader.page(where, "seq", limit, key, after, through)
 
     async def at(self, key: int, seqs: Sequence[int]) -> list[pb.Event]:
         events: list[pb.Event] = []
         for start in range(0, len(seqs), PAGE_EVENTS):
             some = seqs[start : start + PAGE_EVENTS]
-            sql = f"{_SELECT_EVENTS} AND seq IN ({marks(len(some))})"
-            events += await self._events(sql, key, *some)
+            where = f"session = ? AND seq IN ({marks(len(some))})"
+            events += await self._reader.all(where, key, *some)
         return events
 
     async def landmarks(
@@ -349,7 +297,7 @@ class Journal:
     ) -> list[pb.Event]:
         """Events of one kind by turn number, loop number or position, as `event_row` has it."""
         where = "session = ? AND kind = ? AND landmark > ? AND landmark <= ?"
-        return await self._page(where, "landmark", limit, key, KINDS[kind], after, through)
+        return await self._reader.page(where, "landmark", limit, key, KINDS[kind], after, through)
 
     async def feedback(self, key: int, first: int, last: int) -> list[pb.Event]:
         """The events that hold the present feedback on these turns."""
@@ -363,8 +311,8 @@ class Journal:
 
     async def first_events(self, key: int, command_ids: Collection[str]) -> dict[str, pb.Event]:
         """For each of these commands that was accepted, the first event that it wrote."""
-        sql = f"{_SELECT_EVENTS} AND command IN ({marks(len(command_ids))})"
-        events = await self._events(sql, key, *map(hash64, command_ids))
+        where = f"session = ? AND command IN ({marks(len(command_ids))})"
+        events = await self._reader.all(where, key, *map(hash64, command_ids))
         return {event.command_id: event for event in events}
 
     async def blob(

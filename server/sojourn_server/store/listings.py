@@ -11,11 +11,8 @@ from typing import NamedTuple
 from sojourn import v1 as pb
 from sojourn_server.store.database import Damaged, Database, Row, marks
 from sojourn_server.store.filters import Filters, Index, Term, joined, plan
-from sojourn_server.store.journal import (
-    NOT_DELETED,
-    SessionRef,
-    Stored,
-)
+from sojourn_server.store.journal import SessionRef, Stored
+from sojourn_server.store.reader import NOT_DELETED
 from sojourn_server.store.rows import sound
 from sojourn_server.store.stored import LAST_SEQ, LEASED, STORED_COLUMNS, stored_by_key, stored_of
 

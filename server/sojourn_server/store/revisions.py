@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from sojourn import v1 as pb
 from sojourn_server.slices import paced, sliced
+from sojourn_server.store.bodies import pointed_to
 from sojourn_server.store.database import Database, Row, Write, marks
 from sojourn_server.store.journal import Commit, Journal, SessionRef
 from sojourn_server.store.meter import SNAPSHOTS, Meter
-from sojourn_server.store.rows import checksum, pointed_to
+from sojourn_server.store.rows import checksum
 from sojourn_server.store.slices import SLICE_ROWS
 from sojourn_server.store.sweeper import Sweeper
 from sojourn_server.store.writer import Lane, Writer
@@ -73,6 +74,7 @@ class Revisions:
         blobs: Mapping[str, int | None],
         staged: list[int],
     ) -> list[Write]:
+        events = {**events, **await self._ends_that_differ(ref.key, events)}
         rows, seqs = await sliced(_rows, ref.key, events), list(events)
         growth, lost = sum(len(row[0]) for row in rows), [b for b in blobs if blobs[b] is None]
         for start in range(0, len(seqs), SLICE_ROWS):
@@ -89,6 +91,18 @@ class Revisions:
             (_HAND_OVER, [(key, ref.key, blob_id) for blob_id in lost]),
             self._meter.add(ref.tenant, growth),
         ]
+
+    async def _ends_that_differ(
+        self, key: int, events: Mapping[int, pb.Event]
+    ) -> dict[int, pb.Event]:
+        """An echo would change with its reply, so one that is to stay is stored whole."""
+        replies = (seq for seq, event in events.items() if event.HasField("assistant_message"))
+        return {
+            end.seq: end
+            for end in await self._journal.at(key, [s + 1 for s in replies if s + 1 not in events])
+            if end.HasField("turn_finished")
+            and end.turn_finished.result.text != events[end.seq - 1].assistant_message.text
+        }
 
 
 def _rows(key: int, events: Mapping[int, pb.Event]) -> list[Row]:

@@ -2,19 +2,12 @@
 
 import hashlib
 import itertools
-import math
-import secrets
 import zlib
-from collections.abc import Iterable
 
 from sojourn import v1 as pb
-from sojourn_server.slices import pause
 from sojourn_server.store.database import Row
 
 KINDS = {field.name: field.number for field in pb.Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
-# A large event lies in a blob, and its row holds only that blob's id. No message begins so.
-_POINTER = b"\0"
-EVENT_BLOB_PREFIX = "event/"
 TOMBSTONE_MARK = "\t"
 """No id has this character, so it tells a digest from the plain id that format 1 kept."""
 
@@ -39,28 +32,6 @@ def checksum(data: bytes) -> int:
 def sound(data: object, stored: object) -> bool:
     """Damage can also change the type that SQLite gives a value."""
     return isinstance(data, bytes) and checksum(data) == stored
-
-
-def bodies_of(events: Iterable[pb.Event], most_bytes: float = math.inf) -> list[bytes]:
-    """Stops at the event that passes `most_bytes`."""
-    bodies = []
-    for event in events:
-        # An import must get the bytes that its original has, also where an event holds a map.
-        bodies.append(body := event.SerializeToString(deterministic=True))
-        if (most_bytes := most_bytes - len(body)) < 0:
-            break
-        pause()
-    return bodies
-
-
-def new_pointer() -> tuple[str, bytes]:
-    """An id for a large event's blob, which no client can guess, and the body that names it."""
-    blob_id = EVENT_BLOB_PREFIX + secrets.token_hex(16)
-    return blob_id, _POINTER + blob_id.encode()
-
-
-def pointed_to(body: bytes) -> str | None:
-    return body[1:].decode() if body.startswith(_POINTER) else None
 
 
 def start_of(first: pb.Event) -> int:

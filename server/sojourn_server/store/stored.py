@@ -3,7 +3,8 @@
 import contextlib
 
 from sojourn_server.store.database import Damaged, Database, Row
-from sojourn_server.store.journal import NOT_DELETED, SessionRef, Stored
+from sojourn_server.store.journal import SessionRef, Stored
+from sojourn_server.store.reader import NOT_DELETED
 from sojourn_server.store.rows import sound
 
 LAST_SEQ = "(SELECT max(seq) FROM events WHERE session = s.key)"

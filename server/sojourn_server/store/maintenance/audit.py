@@ -10,12 +10,13 @@ from sojourn_server.core.fold import ACTIVITY
 from sojourn_server.core.proof import Proof
 from sojourn_server.core.views import Listing, card_of, listing_of, worker_calls_of
 from sojourn_server.store import Commit, SessionRef
+from sojourn_server.store.bodies import event_of, pointed_to
 from sojourn_server.store.database import Damaged, Row, Write
 from sojourn_server.store.failures import DELETE_FAILURES, FailureChanges
 from sojourn_server.store.feedback import DELETE_FEEDBACK, FeedbackChanges
 from sojourn_server.store.journal import DELETE_WORKER_CALLS, derived_writes
 from sojourn_server.store.maintenance.view import View
-from sojourn_server.store.rows import event_row, hash64, pointed_to, sound
+from sojourn_server.store.rows import event_row, hash64, sound
 
 _BLOB_ID = re.compile(rb"[0-9a-f]{64}")
 _EVENTS = """SELECT seq, kind, landmark, command, body, {checksum} FROM events
@@ -77,6 +78,7 @@ class Audit:
         self._ref = ref
         self._feedback = FeedbackChanges(ref.key, ref.tenant)
         self._failures = FailureChanges(ref.key, ref.tenant)
+        self._last: pb.Event | None = None
         self._last_activity_ms = 0
         # For each blob, this holds the first event that names it.
         self._blobs: dict[str, int] = {}
@@ -159,7 +161,8 @@ class Audit:
             self.flag(f"event {seq} is damaged: it does not match its checksum")
             return False
         try:
-            self.proof.take(event := pb.Event.FromString(body))
+            self._last = event = event_of(body, self._last)
+            self.proof.take(event)
         except Exception:
             self._flag_damage(seq)
             return False

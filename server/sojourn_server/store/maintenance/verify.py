@@ -12,15 +12,16 @@ from sojourn_server.core.subjects import DECIDING, LOADING
 from sojourn_server.core.units import blob_id_of
 from sojourn_server.errors import StartupError
 from sojourn_server.store import Damaged, SessionRef
+from sojourn_server.store.bodies import EVENT_BLOB_PREFIX
 from sojourn_server.store.database import Write
-from sojourn_server.store.journal import NOT_DELETED
 from sojourn_server.store.maintenance.audit import Audit, Checksums, Flaw, read_blob
 from sojourn_server.store.maintenance.progress import Progress
 from sojourn_server.store.maintenance.rewrite import rewrite_if_malformed
 from sojourn_server.store.maintenance.totals import wrong_totals
 from sojourn_server.store.maintenance.view import View, held, open_view
 from sojourn_server.store.meter import recount
-from sojourn_server.store.rows import EVENT_BLOB_PREFIX, tombstone
+from sojourn_server.store.reader import NOT_DELETED
+from sojourn_server.store.rows import tombstone
 from sojourn_server.store.schema import NEW_LINEAGE
 from sojourn_server.store.store import is_postgres
 
