@@ -10,11 +10,13 @@ import pytest
 from sojourn_server.clock import real_ms
 from sojourn_server.effects.receiver import signatures
 from sojourn_server.engine.webhooks import notifier, sender
+from tests.access.support import TWO_TENANTS, secret_of, with_variables
 from tests.harness import Client, ServerProcess, until
 from tests.operations.support import flaws, query, respond, running, scrape, store_at
 from tests.webhooks.support import SECRET, URL_TOKEN, all_sent, is_signed, owed
 
 METRICS = {"telemetry": {"metrics": 0}}
+SHARE = 16
 
 
 def test_the_signature_is_that_of_the_reference_libraries():
@@ -115,16 +117,35 @@ async def test_giving_up_is_logged_and_counted(receiver, store, caplog, answer, 
 
 
 async def test_a_receiver_that_hangs_holds_up_no_session_and_no_other(receiver, other, store):
-    receiver.answer, turns = None, sender.AT_ONCE + 2
+    receiver.answer, turns = None, SHARE + 2
     webhooks = {"hook": receiver.section(timeout="1h"), "other": other.section()}
     async with running(respond, store, webhooks=webhooks, hibernate_after=0, **METRICS) as client:
         for _ in range(turns):
             await client.run("hello")
         await other.got(turns)
-        await receiver.got(sender.AT_ONCE)
+        await receiver.got(SHARE)
         await client.until(lambda session: session.hibernated)
         assert (await scrape(client))["notifications_owed hook"] == turns
-    assert len(receiver.requests) == sender.AT_ONCE
+    assert len(receiver.requests) == SHARE
+
+
+@pytest.mark.parametrize(
+    "answer", [None, b"HTTP/1.0 429 Slow\r\nRetry-After: 7200\r\n\r\n"], ids=["hangs", "asks"]
+)
+async def test_one_tenants_flood_holds_up_no_other(receiver, store, monkeypatch, answer):
+    receiver.answer = lambda request: answer if request.data["tenant"] == "rival" else 204
+    tokens, flood = with_variables(TWO_TENANTS, monkeypatch), sender.AT_ONCE + 2
+    webhooks = {"hook": receiver.section(timeout="1h")}
+    async with (
+        running(respond, store, webhooks=webhooks, tokens=tokens) as client,
+        Client(client.server.address, secret_of("acme")) as acme,
+        Client(client.server.address, secret_of("rival")) as rival,
+    ):
+        for _ in range(flood):
+            await rival.run("hello", "flood")
+        await receiver.got(1 if answer else SHARE)
+        await acme.run("hello", "calm")
+        await until(lambda: ("turn.completed", "calm") in receiver.told)
 
 
 async def test_one_that_is_refused_holds_up_no_later_one(receiver, store):

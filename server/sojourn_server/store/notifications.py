@@ -23,8 +23,9 @@ _NO_NODE = 0
 _KEY = "session, seq, webhook"
 _ONE = "session = ? AND seq = ? AND webhook = ?"
 _INSERT = "INSERT INTO notifications VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?)"
-_NEXT = f"""SELECT {_KEY}, tries, due_ms, expire_ms, body FROM notifications
-    WHERE webhook = ? AND node = ? ORDER BY due_ms LIMIT ?"""
+_QUEUE = "FROM notifications WHERE webhook = ? AND node = ? AND tenant = ?"
+_NEXT = f"SELECT {_KEY}, tenant, tries, due_ms, expire_ms, body {_QUEUE} ORDER BY due_ms LIMIT ?"
+_TENANTS = "SELECT DISTINCT tenant FROM notifications WHERE webhook = ? AND node = ?"
 _BY_TENANT = """SELECT webhook, tenant, count(*), count(CASE WHEN expire_ms <= ? THEN 1 END)
     FROM notifications GROUP BY webhook, tenant"""
 _ORPHANS = """SELECT node, count(*) FROM notifications
@@ -33,7 +34,7 @@ _ORPHANS = """SELECT node, count(*) FROM notifications
 _TAKE_OVER = f"""UPDATE notifications SET node = ?, due_ms = ? WHERE ({_KEY}) IN (
     SELECT {_KEY} FROM notifications WHERE webhook = ? AND node = ? LIMIT {SLICE_ROWS}
     ) AND node = ?"""
-_LATER = "FROM notifications WHERE webhook = ? AND node = ? AND due_ms > ?"
+_LATER = f"{_QUEUE} AND due_ms > ?"
 _HURRY = f"""UPDATE notifications SET due_ms = ? WHERE ({_KEY}) IN (
     SELECT {_KEY} {_LATER} LIMIT {SLICE_ROWS})"""
 _OWED = f"SELECT {_KEY} FROM notifications WHERE webhook = ? AND tenant = ?"
@@ -46,6 +47,7 @@ class Notification(NamedTuple):
     session: int
     seq: int
     webhook: str
+    tenant: str
     tries: int
     due_ms: int
     expire_ms: int
@@ -89,9 +91,15 @@ class Notifications:
                     rows.append((ref.key, event.seq, name, ref.tenant, node, *times, body))
         return [(_INSERT, rows)] if rows else []
 
-    async def soonest(self, webhook: str, limit: int) -> list[Notification]:
+    async def tenants(self, webhook: str) -> list[str]:
+        """Those for which this node has something to send."""
+        return [
+            name for (name,) in await self._database.fetch(_TENANTS, webhook, self._leases.node)
+        ]
+
+    async def soonest(self, webhook: str, tenant: str, limit: int) -> list[Notification]:
         """Those that this node is to send, whether they are due or not."""
-        rows = await self._database.fetch(_NEXT, webhook, self._leases.node, limit)
+        rows = await self._database.fetch(_NEXT, webhook, self._leases.node, tenant, limit)
         return [Notification(*row) for row in rows]
 
     async def remove(self, notification: Notification) -> None:
@@ -103,9 +111,10 @@ class Notifications:
 
     async def hurry(self, webhook: str) -> None:
         """Makes due all that this node has put off."""
-        later = webhook, self._leases.node, (now_ms := real_ms())
-        while await self._database.fetch(f"SELECT 1 {_LATER} LIMIT 1", *later):
-            await self._writer.write([(_HURRY, [(now_ms, *later)])], Lane.LARGE)
+        for tenant in await self.tenants(webhook):
+            later = webhook, self._leases.node, tenant, (now_ms := real_ms())
+            while await self._database.fetch(f"SELECT 1 {_LATER} LIMIT 1", *later):
+                await self._writer.write([(_HURRY, [(now_ms, *later)])], Lane.LARGE)
 
     async def owed(self) -> list[Owed]:
         """In the whole store."""

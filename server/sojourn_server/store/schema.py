@@ -294,7 +294,7 @@ MIGRATIONS: list[list[str]] = [
             body TEXT NOT NULL,
             PRIMARY KEY (session, seq, webhook)
         ) {clustered}""",
-        "CREATE INDEX notifications_by_due ON notifications (webhook, node, due_ms)",
+        "CREATE INDEX notifications_by_due ON notifications (webhook, node, tenant, due_ms)",
         "CREATE INDEX notifications_by_age ON notifications (webhook, tenant, expire_ms)",
         # While this has a row, `conversion.py` has not finished with the rows of format 1.
         "CREATE TABLE conversion (session {int64} NOT NULL, seq {int64} NOT NULL)",

@@ -54,7 +54,7 @@ class Notifier(Observer):
         for topic, _ in news_of(ref.tenant, decided):
             for sender, _task in self._senders.values():
                 if sender.receiver.webhook.covers(topic):
-                    sender.look_again()
+                    sender.look_at(ref.tenant)
 
     def look_again(self) -> None:
         self._changed.set()

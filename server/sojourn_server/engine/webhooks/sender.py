@@ -1,4 +1,7 @@
-"""Sends one webhook's notifications, and decides what follows from each try."""
+"""Sends one webhook's notifications, and decides what follows from each try.
+
+Each tenant has a queue of its own, and the tenants share the requests that may be under way.
+"""
 
 import asyncio
 import contextlib
@@ -12,13 +15,15 @@ from typing import TYPE_CHECKING
 from sojourn_server.background import supervise
 from sojourn_server.clock import real_ms
 from sojourn_server.core.notifications import topic_in
+from sojourn_server.shares import Places, neediest
 from sojourn_server.store.database import Row
 from sojourn_server.store.notifications import Notification, Notifications
 
 if TYPE_CHECKING:
     from sojourn_server.effects.receiver import Receiver, Refusal
 
-AT_ONCE = 16
+AT_ONCE = 20
+"""One tenant gets at most 16 of these requests."""
 FIRST_DELAY = 2.0
 LONGEST_DELAY = 3600.0
 LONGEST_RETRY_AFTER = 86_400.0
@@ -37,11 +42,24 @@ class Sender:
         self._name = name
         self._store = store
         self._under_way: dict[Row, asyncio.Task[None]] = {}
+        self._places = Places(AT_ONCE)
+        self._next_look_ms: dict[str, int] = {}
+        """When to read each tenant's queue. The tenant that was served last stands last."""
+        self._quiet_until_ms: dict[str, int] = {}
+        self._knows_tenants = False
         self._news = asyncio.Event()
-        self._quiet_until_ms = 0
         self._is_failing = False
 
+    def look_at(self, tenant: str) -> None:
+        self._next_look_ms[tenant] = 0
+        self._wake()
+
     def look_again(self) -> None:
+        """Has the store say which tenants are owed something."""
+        self._knows_tenants = False
+        self._wake()
+
+    def _wake(self) -> None:
         self.at_rest.clear()
         self._news.set()
 
@@ -58,34 +76,46 @@ class Sender:
             await self.receiver.close()
 
     async def _keep_sending(self) -> None:
+        self.look_again()
         while True:
             self._news.clear()
-            next_ms = await self._start_due()
+            if not self._knows_tenants:
+                self._knows_tenants = True
+                self._next_look_ms |= dict.fromkeys(await self._store.tenants(self._name), 0)
+            now_ms = real_ms()
+            due = (tenant for tenant, ms in self._next_look_ms.items() if ms <= now_ms)
+            if (tenant := neediest(due, self._places.held, self._places.has_room)) is not None:
+                await self._start_due(tenant)
+                continue
             if not (self._under_way or self._news.is_set()):
                 self.at_rest.set()
+            delays = [(ms - now_ms) / 1000 for ms in self._next_look_ms.values() if ms > now_ms]
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(next_ms and (next_ms - real_ms()) / 1000):
+                async with asyncio.timeout(min(delays, default=None)):
                     await self._news.wait()
 
-    async def _start_due(self) -> int | None:
-        """Returns when to look again, unless there is news before that."""
-        if len(self._under_way) == AT_ONCE:
-            return None
+    async def _start_due(self, tenant: str) -> None:
+        del self._next_look_ms[tenant]
         # One of these may be settled during the read, which would then show it as it was.
         started = set(self._under_way)
-        for each in await self._store.soonest(self._name, AT_ONCE):
-            if each.key in started or len(self._under_way) == AT_ONCE:
+        for each in await self._store.soonest(self._name, tenant, AT_ONCE):
+            if each.key in started:
                 continue
-            if (due_ms := max(each.due_ms, self._quiet_until_ms)) > real_ms():
-                return due_ms
+            due_ms = max(each.due_ms, self._quiet_until_ms.get(tenant, 0))
+            if due_ms > real_ms() or not self._places.has_room(tenant):
+                # News that came during the read asks for an earlier look.
+                self._next_look_ms.setdefault(tenant, due_ms)
+                return
+            self._quiet_until_ms.pop(tenant, None)
+            self._places.take(tenant, each.key)
             self.at_rest.clear()
             self._under_way[each.key] = task = asyncio.create_task(self._see_to(each))
-            task.add_done_callback(functools.partial(self._ended, each.key))
-        return None
+            task.add_done_callback(functools.partial(self._ended, each))
 
-    def _ended(self, key: Row, _: object) -> None:
-        del self._under_way[key]
-        self.look_again()
+    def _ended(self, notification: Notification, _: object) -> None:
+        del self._under_way[notification.key]
+        self._places.leave(notification.tenant, notification.key)
+        self.look_at(notification.tenant)
 
     async def _see_to(self, notification: Notification) -> None:
         due_ms = None
@@ -120,9 +150,10 @@ class Sender:
 
     def _refused(self, notification: Notification, refusal: "Refusal") -> int | None:
         now_ms, tries = real_ms(), notification.tries + 1
+        quiet_ms = self._quiet_until_ms.get(notification.tenant, 0)
         if refusal.retry_after:
             asked_ms = round(min(refusal.retry_after, LONGEST_RETRY_AFTER) * 1000)
-            self._quiet_until_ms = max(self._quiet_until_ms, now_ms + asked_ms)
+            self._quiet_until_ms[notification.tenant] = quiet_ms = max(quiet_ms, now_ms + asked_ms)
         if refusal.status == HTTPStatus.GONE or now_ms >= notification.expire_ms:
             self._drop(notification, f"try {tries} was its last ({refusal.cause})")
             return None
@@ -131,7 +162,7 @@ class Sender:
             log.warning("webhooks.%s: a try failed, and is repeated: %s", self._name, refusal.cause)
         self._is_failing = True
         due_ms = min(now_ms + round(delay_after(tries) * 1000), notification.expire_ms)
-        return max(due_ms, self._quiet_until_ms)
+        return max(due_ms, quiet_ms)
 
     def _drop(self, notification: Notification, why: str) -> None:
         self._store.outcomes[self._name, "dropped"] += 1
