@@ -164,6 +164,25 @@ async def test_a_malformed_request_is_refused_and_not_logged(start, caplog, sent
     assert not caplog.records
 
 
+@pytest.mark.parametrize("path", [b"/sojourn.v1.SessionService/RunTurn", b"/ai-sdk/default"])
+@pytest.mark.parametrize("size", [1, 4 * SMALL])
+@pytest.mark.parametrize(
+    "flaw", [b"nonsense\r\n", b"1\r\ntoo long\r\n", b"0\r\nno trailer\r\n\r\n"]
+)
+async def test_a_malformed_chunk_in_mid_body_is_refused_at_once(
+    start, monkeypatch, caplog, path, size, flaw
+):
+    monkeypatch.setattr(bodies, "PATIENCE", 3600)
+    asking = head("RunTurn", "Transfer-Encoding: chunked", "Expect: 100-continue")
+    asking = asking.replace(asking.split()[1], path)
+    async with raw((await start()).address, asking) as (reader, writer):
+        assert await status_of(reader) == 100
+        writer.write(b"%x\r\n%b\r\n%b" % (size, b" " * size, flaw))
+        assert await status_of(reader) == 400
+        assert b"malformed" in await asyncio.wait_for(reader.read(), PATIENCE)
+    assert not caplog.records
+
+
 @pytest.mark.parametrize("encrypted", [False, True], ids=["plain", "tls"])
 def test_bodies_that_wait_in_line_for_the_parser_arrive_whole(tmp_path, monkeypatch, encrypted):
     """The server has a thread of its own, so it runs on uvloop as `sojourn serve` does."""
@@ -181,3 +200,12 @@ def test_bodies_that_wait_in_line_for_the_parser_arrive_whole(tmp_path, monkeypa
 
     with ScriptedServer(lambda _: "Read.", http=FREE_PORT, tls=tls) as server:
         assert [each.turn.input.text for each in asyncio.run(talk(server.http_address))] == texts
+
+
+async def test_a_long_text_is_checked_as_a_short_one_is(start):
+    web = (await start()).web()
+    for text in "é😀", "é😀" * 1000:
+        assert (await web.run(text)).turn.input.text == text
+        for flawed in {"input": {"text": text + "\ud800"}}, {"options": {"allowTools": text}}:
+            body = json.dumps({"sessionId": "s"} | flawed)
+            assert (await web.post("RunTurn", body)).headers["Sojourn-Reason"] == "BAD_REQUEST"

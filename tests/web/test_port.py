@@ -16,7 +16,7 @@ import trustme
 
 from sojourn_server.errors import StartupError
 from sojourn_server.testing import Gate, Reply, ScriptedModel, ScriptedServer
-from tests.access.support import TWO_TENANTS
+from tests.access.support import TWO_TENANTS, with_variables
 from tests.harness import PATIENCE, ServerProcess, lasting_port, model_config, send, until
 from tests.manual.pages import blocks
 from tests.web.support import (
@@ -185,3 +185,12 @@ def test_the_manuals_curl_commands_run_a_turn():
     turn, end = json.JSONDecoder().raw_decode(shown)
     assert turn["turn"]["result"]["text"] == "Hi."
     assert json.loads(shown[end:])["events"][-1]["turnFinished"]["result"]["text"] == "Hi."
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
+async def test_the_wildcard_of_ipv6_takes_ipv4_too(monkeypatch):
+    tokens = with_variables(TWO_TENANTS, monkeypatch)
+    async with ScriptedServer(http="[::]:0", tokens=tokens) as server:
+        port = server.http_address.rpartition(":")[2]
+        async with Web(f"127.0.0.1:{port}") as web:
+            assert (await web.http.get("/health")).status == 200

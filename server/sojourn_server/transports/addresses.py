@@ -29,12 +29,18 @@ def check_address(config: Config, address: str, *, bind: bool = True) -> None:
             )
         for family, *_, place in found if bind else ():
             try:
-                socket.create_server(place, family=family).close()
+                both = takes_both_families(str(place[0]))
+                socket.create_server(place, family=family, dualstack_ipv6=both).close()
             except OSError as error:
                 if len(found) == 1 or error.errno == errno.EADDRINUSE:
                     raise
     except (OSError, UnicodeError) as error:
         raise cannot_listen(address, error) from None
+
+
+def takes_both_families(host: str) -> bool:
+    """As in gRPC, `[::]` stands for every address, also those of IPv4."""
+    return set(host) <= {":", "0"} and ":" in host and socket.has_dualstack_ipv6()
 
 
 def cannot_listen(address: str, error: Exception) -> StartupError:

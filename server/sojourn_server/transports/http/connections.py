@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 from time import monotonic, thread_time
 from typing import Any, cast
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from sojourn_server.memory import MIB
@@ -37,7 +37,8 @@ log = logging.getLogger(__name__)
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """aiohttp would log a traceback for each malformed request, and quote the token in it."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    error = record.exc_info and record.exc_info[1]
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 log.addFilter(_is_worth_logging)
@@ -93,7 +94,10 @@ class Connections:
         self._tickets = itertools.count()
 
     def accept(self) -> asyncio.BaseProtocol:
-        return _Connection(self, self._server())
+        handler = self._server()
+        # aiohttp has no public way to hear of its parser's errors.
+        handler._parser = cast(Any, _Parser(handler._parser))  # noqa: SLF001
+        return _Connection(self, handler)
 
     async def close(self, grace: float) -> None:
         self.is_closed = True
@@ -187,6 +191,28 @@ class _Connection(asyncio.BufferedProtocol):
         self._holds.discard(reason)
         if not (self._holds or self.socket.is_closing()):
             self.socket.resume_reading()
+
+
+class _Parser:
+    """Tells a body's reader of a malformed chunk. aiohttp's own parser would leave it waiting."""
+
+    def __init__(self, parser: Any) -> None:
+        self._parser = parser
+        self._body: StreamReader | None = None
+
+    def feed_data(self, data: bytes) -> Any:
+        try:
+            parsed = self._parser.feed_data(data)
+        except HttpProcessingError:
+            if self._body and not self._body.is_eof():
+                self._body.set_exception(web.RequestPayloadError())
+            raise
+        for _, body in parsed[0]:
+            self._body = body
+        return parsed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parser, name)
 
 
 class _Transport:

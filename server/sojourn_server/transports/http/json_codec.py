@@ -24,6 +24,7 @@ MAX_JSON_BYTES = 16 * MIB
 """Native code cannot be interrupted while it decodes a string, so JSON has a lower limit."""
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _FEW_VALUES = 200
+_SHORT_CHARS = 256
 _QUICK_BYTES = 8 * 1024
 _THREADS = 4
 _T = TypeVar("_T")
@@ -97,9 +98,9 @@ def has_more_values(data: bytes, most: int) -> bool:
 def _message(kind: type[Message], data: bytes) -> Message:
     try:
         fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}", type=dict)
-        files = list(_take_files(fields, kind.DESCRIPTOR, ()))
+        taken = list(_take_long(fields, kind.DESCRIPTOR, ()))
         message = ParseDict(fields, kind())
-        for (*path, name), content in files:
+        for (*path, name), content in taken:
             setattr(functools.reduce(_step, path, message), name, content)
         return message
     except ParseError as error:
@@ -115,10 +116,11 @@ def _message(kind: type[Message], data: bytes) -> Message:
     raise _bad(problem)
 
 
-def _take_files(given: object, descriptor: Any, path: _Path) -> Iterator[tuple[_Path, bytes]]:
+def _take_long(given: object, descriptor: Any, path: _Path) -> Iterator[tuple[_Path, bytes | str]]:
     """Checks the shape, since the library would read a string as a message's field names.
 
-    It also takes out the bytes. The library would decode any text as base64, and in one long step.
+    It also takes out bytes and long texts. The library would decode any text as base64, and in one
+    long step. It would search each text slowly for half a surrogate pair, which msgspec refuses.
     """
     if not isinstance(given, dict):
         raise _bad(f"{_place(path)} must be an object")
@@ -131,12 +133,15 @@ def _take_files(given: object, descriptor: Any, path: _Path) -> Iterator[tuple[_
         if field.type == field.TYPE_BYTES:
             given[name] = ""
             yield below, _from_base64(value, below)
+        elif isinstance(value, str) and len(value) > _SHORT_CHARS and _is_one_text(field):
+            given[name] = ""
+            yield below, value
         elif inner and _is_written_as_fields(inner):
             if not isinstance(value, list):
-                yield from _take_files(value, inner, below)
+                yield from _take_long(value, inner, below)
                 continue
             for index, each in enumerate(value):
-                yield from _take_files(each, inner, (*below, index))
+                yield from _take_long(each, inner, (*below, index))
 
 
 def _from_base64(text: object, path: _Path) -> bytes:
@@ -164,6 +169,11 @@ def _place(path: _Path) -> str:
 @functools.cache
 def _fields(descriptor: Any) -> dict[str, Any]:
     return {name: each for each in descriptor.fields for name in (each.name, each.json_name)}
+
+
+@functools.cache
+def _is_one_text(field: Any) -> bool:
+    return bool(field.type == field.TYPE_STRING and field.default_value == "")
 
 
 @functools.cache

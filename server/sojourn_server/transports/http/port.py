@@ -1,7 +1,9 @@
 """The HTTP server: its socket, and the checks that every request meets before its handler."""
 
 import asyncio
+import socket
 from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 from aiohttp import web
 
@@ -10,7 +12,7 @@ from sojourn_server.config import Config
 from sojourn_server.errors import Code, Fault
 from sojourn_server.memory import Budget
 from sojourn_server.transports import tls
-from sojourn_server.transports.addresses import cannot_listen
+from sojourn_server.transports.addresses import cannot_listen, takes_both_families
 from sojourn_server.transports.http import origins, refusals
 from sojourn_server.transports.http.chat.ag_ui import AgUi
 from sojourn_server.transports.http.chat.ai_sdk import AiSdk
@@ -62,8 +64,7 @@ class Port:
         try:
             self._socket = await asyncio.get_running_loop().create_server(
                 self._connections.accept,
-                name.strip("[]"),
-                int(port),
+                **_place(name.strip("[]"), int(port)),
                 ssl=certificates.for_http() if certificates else None,
                 backlog=_BACKLOG,
             )
@@ -96,3 +97,10 @@ class Port:
             message = "the server is shutting down, or its store does not answer"
             raise Fault(Code.UNAVAILABLE, "NOT_SERVING", message)
         return web.Response(text="SERVING\n", headers=headers)
+
+
+def _place(host: str, port: int) -> dict[str, Any]:
+    if not takes_both_families(host):
+        return {"host": host, "port": port}
+    # A socket that asyncio makes for IPv6 would refuse IPv4.
+    return {"sock": socket.create_server((host, port), family=socket.AF_INET6, dualstack_ipv6=True)}
