@@ -181,23 +181,23 @@ class AsyncClient:
         return SearchPage(list(page.matches), page.next_page_token, list(page.damaged_session_ids))
 
     async def watch_sessions(
-        self, cursor: str = ""
+        self, cursor: str = "", *, with_waits: bool = False
     ) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
         """Yields batches of the `sessions` that begin to wait, pause or finish a turn.
 
         It starts with the oldest change, or after the batch that had this `cursor`, and goes on
-        until it is closed.
+        until it is closed. `with_waits` leaves out the sessions that have no wait now, and adds an
+        empty batch with `caught_up` once the earlier changes have all come.
         """
         connection, backoff = self._connection, Backoff(self._connection)
         while True:
-            call = await connection.open(
-                "WatchSessions", build(pb.WatchSessionsRequest, cursor=cursor)
-            )
+            request = build(pb.WatchSessionsRequest, cursor=cursor, with_waits=with_waits)
+            call = await connection.open("WatchSessions", request)
             try:
                 while (batch := await call.read()) is not None:
                     connection.reached, cursor = True, batch.cursor
                     backoff.reset()
-                    if batch.sessions:
+                    if batch.sessions or batch.caught_up:
                         yield batch
                 raise UnavailableError("the server ended the stream")
             except SojournError as error:

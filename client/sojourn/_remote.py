@@ -216,7 +216,7 @@ class Remote:
 
 
 def _subject(wait: pb.Wait) -> Any:
-    if wait.review.check:
+    if wait.review.check or wait.review.command:
         return wait.review
     if wait.HasField("question"):
         return wait.question

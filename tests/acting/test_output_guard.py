@@ -204,3 +204,16 @@ async def test_a_held_reply_reaches_clients_only_once_it_is_approved(guarded, an
     await client.submit(answer(wait))
     assert await stream.result() == await ended(client)
     assert (SECRET in str(stream.updates)) == (answer is approve)
+
+
+async def test_a_held_reply_that_is_cut_says_so_and_only_a_reviewer_reads_the_whole(guarded):
+    client, model, _ = guarded
+    model.add(Reply([text := "hold " * 220_000 + SECRET]))
+    (wait,) = (await client.run("Hello.")).session.waits
+    sign_in(client, "desk")
+    held = await client.GetHeldReply(wait_id=wait.id, **S)
+    assert len(held.reply.text) < len(text)
+    pieces = await each(client.ReadBlob(blob_id=held.whole_blob_id, **S))
+    assert pb.AssistantMessage.FromString(b"".join(piece.data for piece in pieces)).text == text
+    sign_in(client, "user")
+    await for_reviewers(each(client.ReadBlob(blob_id=held.whole_blob_id, **S)))

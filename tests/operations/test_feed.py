@@ -7,7 +7,7 @@ import pytest
 from sojourn import v1 as pb
 from sojourn_server.testing import Gate, Reply
 from tests.harness import Client, command, reason, refusal, send
-from tests.operations.support import CALLS, Feed, approve, running, scrape
+from tests.operations.support import CALLS, Feed, approve, respond, running, scrape
 
 FINISHED, WAITING = pb.SESSION_STATUS_FINISHED, pb.SESSION_STATUS_WAITING
 
@@ -108,3 +108,22 @@ async def test_a_cursor_from_ahead_of_a_restored_store_is_refused_and_not_left_d
     async with running(model, tmp_path / "restored") as client:
         error = await refusal(asyncio.wait_for(Feed(client, feed.cursor).take(1), 5))
     assert reason(error) == "CURSOR_PAST_END"
+
+
+async def test_a_feed_of_waits_leaves_out_the_rest_and_says_when_it_has_caught_up(tmp_path):
+    async with running(respond, tmp_path / "sojourn.db") as client:
+        for text, session_id in ("hello", "done"), ("pay", "early"), ("pay", "answered"):
+            await client.run(text, session_id)
+        await approve(client, "answered")
+        call, seen = client.WatchSessions(with_waits=True), []
+        while not (response := await call.read()).caught_up:
+            seen += [session.id for session in response.sessions]
+        assert (seen, list(response.sessions)) == (["early"], [])
+        call.cancel()
+        call = client.WatchSessions(with_waits=True, cursor=response.cursor)
+        await client.run("hello", "done")
+        await client.run("pay", "late")
+        while not (response := await call.read()).sessions:
+            pass
+        assert [session.id for session in response.sessions] == ["late"]
+        call.cancel()

@@ -57,8 +57,10 @@ class Waits(SessionBase):
         await self._remote.submit(secrets=secrets, review=review)
 
     async def held_reply(self, wait: pb.Wait | str) -> pb.AssistantMessage:
-        """Returns the reply that an output guard holds for this review."""
+        """Returns the whole reply that an output guard holds for this review."""
         held: pb.GetHeldReplyResponse = await self._remote.ask("GetHeldReply", wait_id=_id(wait))
+        if held.whole_blob_id:
+            held.reply.ParseFromString(await self._remote.read_blob(held.whole_blob_id))
         return held.reply
 
     async def give_result(

@@ -1167,6 +1167,11 @@ class GetHeldReplyResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REPLY_FIELD_NUMBER: builtins.int
+    WHOLE_BLOB_ID_FIELD_NUMBER: builtins.int
+    whole_blob_id: builtins.str
+    """Set where the reply is over 1 MiB, and so has been cut. While the review is pending, ReadBlob
+    gives the whole AssistantMessage under this id.
+    """
     @property
     def reply(self) -> sojourn.v1.event_pb2.AssistantMessage:
         """The reply."""
@@ -1175,9 +1180,10 @@ class GetHeldReplyResponse(google.protobuf.message.Message):
         self,
         *,
         reply: sojourn.v1.event_pb2.AssistantMessage | None = ...,
+        whole_blob_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["reply", b"reply"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["reply", b"reply"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reply", b"reply", "whole_blob_id", b"whole_blob_id"]) -> None: ...
 
 global___GetHeldReplyResponse = GetHeldReplyResponse
 
@@ -1986,14 +1992,18 @@ class WatchSessionsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CURSOR_FIELD_NUMBER: builtins.int
+    WITH_WAITS_FIELD_NUMBER: builtins.int
     cursor: builtins.str
     """From the last response that was dealt with. Empty starts with the oldest change."""
+    with_waits: builtins.bool
+    """Leaves out the sessions that have no wait now, and asks for `caught_up`."""
     def __init__(
         self,
         *,
         cursor: builtins.str = ...,
+        with_waits: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cursor", b"cursor"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "with_waits", b"with_waits"]) -> None: ...
 
 global___WatchSessionsRequest = WatchSessionsRequest
 
@@ -2005,8 +2015,11 @@ class WatchSessionsResponse(google.protobuf.message.Message):
 
     SESSIONS_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
+    CAUGHT_UP_FIELD_NUMBER: builtins.int
     cursor: builtins.str
     """Resumes after these, on any node."""
+    caught_up: builtins.bool
+    """With `with_waits`, one response without sessions has this: all earlier changes have been sent."""
     @property
     def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[sojourn.v1.session_pb2.Session]:
         """In the order of their changes. The first response has none, and comes at once."""
@@ -2016,7 +2029,8 @@ class WatchSessionsResponse(google.protobuf.message.Message):
         *,
         sessions: collections.abc.Iterable[sojourn.v1.session_pb2.Session] | None = ...,
         cursor: builtins.str = ...,
+        caught_up: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "sessions", b"sessions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caught_up", b"caught_up", "cursor", b"cursor", "sessions", b"sessions"]) -> None: ...
 
 global___WatchSessionsResponse = WatchSessionsResponse

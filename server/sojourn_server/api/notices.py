@@ -21,6 +21,7 @@ from sojourn_server.store.notices import Cursor, Notice
 _PAGE = 100
 # Other nodes' commits are only seen by looking. This also bounds how long a shutdown goes unseen.
 _LOOK_EVERY = 0.25
+_WITHOUT_WAITS = pb.SESSION_STATUS_NEW, pb.SESSION_STATUS_FINISHED, pb.SESSION_STATUS_ERROR
 
 
 class Bell(Observer):
@@ -59,16 +60,21 @@ class TenantFeed:
             raise Fault(Code.OUT_OF_RANGE, "CURSOR_PAST_END", why)
         listeners = self._bell.listeners.setdefault(actor.tenant, set())
         listeners.add(rung := asyncio.Event())
+        sent_cursor, owes_caught_up = request.cursor, request.with_waits
         try:
-            yield pb.WatchSessionsResponse(cursor=request.cursor)
+            yield pb.WatchSessionsResponse(cursor=sent_cursor)
             while not self._host.draining:
                 rung.clear()
                 if page := await self._notices.after(actor.tenant, cursor, _PAGE):
-                    response, cursor = await self._response(actor, page, lineage)
+                    response, cursor = await self._response(actor, page, lineage, request)
                     if response.sessions:
+                        sent_cursor = response.cursor
                         yield response
                     del response, page
                     continue
+                if owes_caught_up:
+                    owes_caught_up = False
+                    yield pb.WatchSessionsResponse(cursor=sent_cursor, caught_up=True)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_LOOK_EVERY):
                         await rung.wait()
@@ -79,15 +85,18 @@ class TenantFeed:
         raise shutting_down()
 
     async def _response(
-        self, actor: Actor, page: Sequence[Notice], lineage: int
+        self, actor: Actor, page: Sequence[Notice], lineage: int, request: pb.WatchSessionsRequest
     ) -> tuple[pb.WatchSessionsResponse, Cursor]:
         response, size = pb.WatchSessionsResponse(), 0
         reached = [notice for notice in page if actor.reaches_listed(notice.agent or "")]
+        if request.with_waits:
+            reached = [notice for notice in reached if notice.status not in _WITHOUT_WAITS]
         with self._pool.claim(actor.tenant) as claim:
             await claim.need(PAGE_BYTES, "more readers")
             found = await self._listings.stored(actor.tenant, [notice.key for notice in reached])
-            for place, key, _ in reached:
-                if key in found and (view := await self._reads.listed(actor, found[key])):
+            for place, key, *_ in reached:
+                view = await self._reads.listed(actor, found[key]) if key in found else None
+                if view and (view.waits or not request.with_waits):
                     response.sessions.append(view)
                     response.cursor = f"{place}.{key}.{lineage}"
                     if (size := size + view.ByteSize()) >= PAGE_BYTES:

@@ -23,6 +23,7 @@ from sojourn_server.text import quoted
 
 # An event is read whole, and its size is not known before.
 _EVENT_BYTES = 32 * 1024 * 1024
+_HELD_PREFIX = "held-"
 
 
 class Reads:
@@ -122,12 +123,19 @@ class Reads:
     async def read_blob(
         self, actor: Actor, request: pb.ReadBlobRequest
     ) -> AsyncIterator[pb.ReadBlobResponse]:
-        checks.check_name("blob_id", request.blob_id)
+        seq = views.whole_event_seq(request.blob_id)
+        # The id of a deep descendant's wait can be longer than a name.
+        if not (is_held := request.blob_id.startswith(_HELD_PREFIX)):
+            checks.check_name("blob_id", request.blob_id)
         stored = await self._store.directory.get(actor.tenant, request.session_id)
-        if (seq := views.whole_event_seq(request.blob_id)) is not None:
+        if is_held or seq is not None:
             with self._pool.claim(actor.tenant) as claim:
                 await claim.need(_EVENT_BYTES, "more readers")
-                claim.set(len(data := await self._whole_event(actor, stored.ref.key, seq)))
+                if seq is None:
+                    data = await self._whole_reply(actor, request)
+                else:
+                    data = await self._whole_event(actor, stored.ref.key, seq)
+                claim.set(len(data))
                 for piece in pieces(data):
                     yield pb.ReadBlobResponse(data=piece)
             return
@@ -151,19 +159,29 @@ class Reads:
             return (await sliced(seen_by, actor, event)).SerializeToString()
         raise no_blob(f"{views.WHOLE_EVENT_PREFIX}{seq}")
 
+    async def _whole_reply(self, actor: Actor, request: pb.ReadBlobRequest) -> bytes:
+        actor.require("reading a held reply", "review")
+        wait_id = request.blob_id.removeprefix(_HELD_PREFIX)
+        return (await self._held(actor, request.session_id, wait_id)).reply.SerializeToString()
+
     async def get_held_reply(
         self, actor: Actor, request: pb.GetHeldReplyRequest
     ) -> pb.GetHeldReplyResponse:
-        _, state = await self._store.read(actor.tenant, request.session_id)
-        if (wait := state.shown_wait(request.wait_id)) and wait.child_session_id:
+        response = await self._held(actor, request.session_id, request.wait_id)
+        if await sliced(clip, response):
+            response.whole_blob_id = _HELD_PREFIX + request.wait_id
+        return response
+
+    async def _held(self, actor: Actor, session_id: str, wait_id: str) -> pb.GetHeldReplyResponse:
+        _, state = await self._store.read(actor.tenant, session_id)
+        if (wait := state.shown_wait(wait_id)) and wait.child_session_id:
             _, state = await self._store.read(actor.tenant, wait.child_session_id)
             wait = state.waits.get(wait.id.rpartition("/")[2])
         if not wait or wait.review.stage != pb.GUARD_STAGE_OUTPUT or state.turn.held is None:
-            message = f"no review {quoted(request.wait_id)} holds a reply"
+            message = f"no review {quoted(wait_id)} holds a reply"
             raise Fault(Code.FAILED_PRECONDITION, "WAIT_NOT_PENDING", message)
         response = pb.GetHeldReplyResponse(reply=state.turn.held)
         response.reply.ClearField("provider_state")
-        clip(response)
         return response
 
     async def list_anchors(

@@ -1,5 +1,6 @@
 """`sojourn reviews`."""
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -64,10 +65,22 @@ async def list_(target: Target, session_id: str | None, as_json: bool) -> None:
 
 async def _with_waits(client: sojourn.AsyncClient) -> list[str]:
     """Lists the sessions with waits, except children, whose parents show the same waits."""
-    found = [each for status in _LIVE async for each in client.list_sessions(status=status)]
+    try:
+        found = [each for status in _LIVE async for each in client.list_sessions(status=status)]
+    except sojourn.PermissionDeniedError:
+        found = await _from_feed(client)
     return list(
         dict.fromkeys(each.id for each in found if each.waits and not each.HasField("parent"))
     )
+
+
+async def _from_feed(client: sojourn.AsyncClient) -> list[pb.Session]:
+    """A reviewer's token cannot list sessions, but it can read the tenant's feed."""
+    found: list[pb.Session] = []
+    async with contextlib.aclosing(client.watch_sessions(with_waits=True)) as batches:
+        while not (batch := await anext(batches)).caught_up:
+            found += batch.sessions
+    return found
 
 
 def _answering(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:

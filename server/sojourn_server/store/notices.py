@@ -14,7 +14,8 @@ class Notice(NamedTuple):
     position: int
     key: int
     agent: str | None
-    """As in the session's Listing. It is None where the session's row is gone or damaged."""
+    status: int | None
+    """Both are as in the session's Listing, or None where its row is gone or damaged."""
 
 
 class Notices:
@@ -41,16 +42,19 @@ class Notices:
     async def after(self, tenant: str, cursor: Cursor, limit: int) -> list[Notice]:
         source = f"""FROM notices n WHERE n.tenant = ? AND (n.position, n.session) > (?, ?)
             AND n.position < {self._database.horizon} ORDER BY n.position, n.session LIMIT ?"""
-        given, agent = (tenant, *cursor, limit), "SELECT agent FROM sessions WHERE key ="
+        given = tenant, *cursor, limit
+        listed = """(SELECT agent FROM sessions WHERE key = {0}),
+            (SELECT status FROM sessions WHERE key = {0})"""
         with contextlib.suppress(Damaged):
-            sql = f"SELECT n.position, n.session, ({agent} n.session) {source}"
+            sql = f"SELECT n.position, n.session, {listed.format('n.session')} {source}"
             return list(map(Notice._make, await self._database.fetch(sql, *given)))
         found = []
         for position, key in await self._database.fetch(
             f"SELECT position, session {source}", *given
         ):
-            name = None
+            agent = status = None
             with contextlib.suppress(Damaged):
-                ((name,),) = await self._database.fetch(f"SELECT ({agent} ?)", key)
-            found.append(Notice(position, key, name))
+                sql = f"SELECT {listed.format('?')}"
+                ((agent, status),) = await self._database.fetch(sql, key, key)
+            found.append(Notice(position, key, agent, status))
         return found

@@ -1,17 +1,25 @@
 """Answering what waits for a person."""
 
+import asyncio
+import threading
+
 import pytest
 from playwright.sync_api import expect
 
 import sojourn
 from sojourn_server import Review
+from sojourn_server.store.notices import Notices
 from sojourn_server.testing import Call, Reply, ScriptedModel
+from tests.access.support import secret_of
 from tests.cli.support import REFUND
 from tests.cli.support import SHOP as CRASHING_SHOP
 from tests.harness import PATIENCE, ServerProcess, lasting_port, model_config
-from tests.web.browser.support import SHOP, press, replies
+from tests.web.browser.support import SHOP, press, replies, sign_in
 
 LARGE = 2**63 + 1
+NOTE_EMPTY = """new MutationObserver(() => {
+    window.wasEmpty ||= document.body.textContent.includes("Nothing waits");
+}).observe(document.body, { childList: true, subtree: true })"""
 
 
 def shopkeeper(request):
@@ -136,10 +144,37 @@ def test_an_edit_keeps_the_line_ends_of_an_answer(serve, page):
     assert workflow.info().steps[0].output_json == r'"one\r\n2"'
 
 
-def test_a_held_reply_that_comes_cut_cannot_be_approved(serve, page):
+def test_a_held_reply_of_over_a_mebibyte_can_be_read_to_its_end(serve, page):
     agents = {"default": {"output_guards": [lambda text: Review("Is it fair?")]}}
-    site = serve([Reply(["word " * 220_000])], agents=agents)
+    site = serve([Reply([text := "wörd " * 220_000 + "The end."])], agents=agents)
+    (session := site.client.session("s", agent="default")).call("Go.")
+    site.open("inbox")
+    press(page, "Show all 1,100,008 characters")
+    expect(page.get_by_role("button", name="Show all")).to_have_count(0)
+    assert page.locator(".wait pre").text_content() == text
+    press(page, "Approve")
+    expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    assert session.wait(1).text == text
+
+
+def test_a_reviewers_inbox_is_loading_until_the_feed_has_caught_up(serve, page, monkeypatch):
+    reached, go_on, after = threading.Event(), threading.Event(), Notices.after
+
+    async def held_back(*given):
+        reached.set()
+        await asyncio.to_thread(go_on.wait, PATIENCE)
+        return await after(*given)
+
+    monkeypatch.setattr(Notices, "after", held_back)
+    site = serve(shopkeeper, scopes={"all": ["chat"], "reviewer": ["review"]}, **SHOP)
     site.client.session("s", agent="default").call("Go.")
     site.open("inbox")
-    expect(page.get_by_text("too large for this page")).to_be_visible()
-    expect(page.get_by_role("button", name="Approve")).to_be_disabled()
+    page.evaluate(NOTE_EMPTY)
+    sign_in(page, secret_of("reviewer"))
+    assert reached.wait(PATIENCE)
+    expect(page.get_by_role("status")).to_have_text("Loading…")
+    go_on.set()
+    expect(page.locator(".wait")).to_have_count(1)
+    assert not page.evaluate("window.wasEmpty")
+    press(page, "Approve")
+    expect(page.get_by_text("Nothing waits for you")).to_be_visible()

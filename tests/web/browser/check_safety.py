@@ -13,7 +13,7 @@ from sojourn import v1 as pb
 from sojourn_server import Context
 from sojourn_server.testing import Call
 from tests.access.support import secret_of
-from tests.web.browser.support import SHOP, follow, press, replies, say
+from tests.web.browser.support import SHOP, follow, press, replies, say, sign_in
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 MARKDOWN = f"""**Bold** {MARKUP}
@@ -107,11 +107,6 @@ def test_an_attachment_is_a_picture_or_a_download_and_never_a_page(serve, page):
             page.get_by_role("button", name=file.name).click()
         assert saved.value.path().read_bytes() == file.data
     assert page.evaluate("blobTypes") == ["application/octet-stream"] * 3
-
-
-def sign_in(page, token):
-    page.get_by_label("Token").fill(token)
-    press(page, "Sign in")
 
 
 def test_a_token_is_asked_for_and_gets_what_its_scopes_allow(serve, page):

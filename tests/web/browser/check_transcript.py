@@ -6,18 +6,36 @@ from concurrent.futures import ThreadPoolExecutor
 from playwright.sync_api import expect
 
 from sojourn_server import Context
-from sojourn_server.testing import Call, Gate, Reply, ScriptedModel, replay
+from sojourn_server.testing import Call, Gate, Reply, ScriptedModel, ScriptedServer, replay
 from tests.harness import ServerProcess, lasting_port, model_config
 from tests.web.browser.support import follow, press, replies, say, standing
+from tests.web.support import AUTHORITY, FREE_PORT, write_pems
 
 SET_HIDDEN = """hidden => {
     Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
     document.dispatchEvent(new Event("visibilitychange"));
 }"""
+CREATE = """import("./ui/api/connect.js")
+    .then(({ call }) => call("CreateSession", { sessionId: "s" }))"""
 
 
 def echo(request):
     return f"You said {request.messages[-1].text}"
+
+
+def test_a_reply_streams_over_tls(page, tmp_path):
+    tls = write_pems(tmp_path, AUTHORITY)
+    del tls["client_ca"]
+    script = [Reply(["Half", gate := Gate(), " and half."])]
+    with ScriptedServer(script, http=FREE_PORT, tls=tls) as server:
+        page.goto(f"https://{server.http_address}/")
+        expect(page.get_by_role("heading", name="Sessions", exact=True)).to_be_visible()
+        page.evaluate(CREATE)
+        page.goto(f"https://{server.http_address}/#/sessions/s")
+        say(page, "Go.")
+        expect(replies(page)).to_have_text(["Half"])
+        gate.open()
+        expect(replies(page)).to_have_text(["Half and half."])
 
 
 def test_send_steer_and_cancel(serve, page):

@@ -10,6 +10,7 @@ from tests.access.support import secret_of
 from tests.harness import PATIENCE
 from tests.web.support import FREE_PORT
 
+LOCAL = "http://127.0.0.1:", "https://127.0.0.1:", "data:", "blob:"
 OFFLINE = (
     "--disable-background-networking",
     "--disable-component-update",
@@ -37,10 +38,11 @@ def page(browser):
             faults.append(message.text)
 
     def check_request(request):
-        if not request.url.startswith(("http://127.0.0.1:", "data:", "blob:")):
+        if not request.url.startswith(LOCAL):
             faults.append(request.url)
 
-    with browser.new_context(reduced_motion="reduce") as context:
+    # The browser does not know the authority that the tests make up.
+    with browser.new_context(reduced_motion="reduce", ignore_https_errors=True) as context:
         page = context.new_page()
         page.set_default_timeout(PATIENCE * 1000)
         page.on("pageerror", faults.append)

@@ -28,6 +28,11 @@ def say(page, text, key="Enter"):
     field.press(key)
 
 
+def sign_in(page, token):
+    page.get_by_label("Token").fill(token)
+    press(page, "Sign in")
+
+
 def standing(page):
     return page.get_by_role("list", name="Standing")
 

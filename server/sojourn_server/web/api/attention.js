@@ -34,7 +34,7 @@ async function listOpen(signal) {
   return found;
 }
 
-/** A reviewer's token cannot list, but it can read the feed from its start. */
+/** A reviewer's token cannot list, but the feed tells it of each session that has a wait. */
 function useFeed(isWanted, version, refresh) {
   const toldSeqs = useMemo(() => new Map(), []);
   const [feed, setFeed] = useState({});
@@ -43,20 +43,21 @@ function useFeed(isWanted, version, refresh) {
     const controller = new AbortController();
     let cursor = "";
     async function watch(signal) {
-      for await (const response of stream("WatchSessions", { cursor }, signal)) {
+      for await (const response of stream("WatchSessions", { cursor, withWaits: true }, signal)) {
         cursor = response.cursor ?? cursor;
         const waiting = response.sessions?.filter((each) => each.waits?.some(needsPerson)) ?? [];
         waiting.forEach((session) => toldSeqs.set(session.id, session.lastSeq));
-        setFeed({ isOpen: true });
+        if (response.caughtUp) setFeed({ isCaughtUp: true });
         if (waiting.length) refresh();
       }
     }
     keepWatching(watch, (error) => setFeed({ error }), controller.signal);
     return () => controller.abort();
   }, [isWanted]);
-  const load = (signal) => readWaiting(toldSeqs, signal);
-  const read = useLoad(load, [], { everyMs: POLL_MS, version });
-  return feed.isOpen ? read : feed;
+  // Until the feed has caught up, an empty list would wrongly say that nothing waits.
+  const load = (signal) => feed.isCaughtUp && readWaiting(toldSeqs, signal);
+  const read = useLoad(load, [feed.isCaughtUp], { everyMs: POLL_MS, version });
+  return feed.isCaughtUp ? read : feed;
 }
 
 /** The feed does not tell of a wait's end, so each session is read again until it has none. */

@@ -1,7 +1,7 @@
 // One wait that needs a person: what it is about, and the ways to answer it.
 
 import { submit } from "../api/commands.js";
-import { call } from "../api/connect.js";
+import { readHeldReply } from "../api/held-reply.js";
 import { useLoad } from "../api/hooks.js";
 import { html, useState } from "../html.js";
 import { readEvent } from "../journal/events.js";
@@ -12,8 +12,6 @@ import { ActionForm, Loaded, Time } from "./basics.js";
 import { Code, indented, spelledOut, unquoted } from "./code.js";
 import { Attachments } from "./files.js";
 
-// The server cuts a held reply of over 1 MiB to about half of that, and does not say so.
-const LARGEST_REPLY_BYTES = 500_000;
 const KINDS = {
   review: { Form: Review, title: (wait) => `Review ${reviewed(wait)}` },
   question: { Form: Question, title: () => "Answer a question" },
@@ -70,10 +68,8 @@ async function readSubject(session, listed, signal) {
   const subject = { wait, sessionId, startTime: start?.time };
   if (session.clipped && (!whole || start.wholeBlobId)) return { ...subject, unseen: tooLarge };
   if (wait.review?.stage === "GUARD_STAGE_OUTPUT") {
-    const request = { sessionId: session.id, waitId: wait.id };
-    const { reply, refusal } = await call("GetHeldReply", request, signal).catch(unlessRefused);
-    const mayBeCut = reply && new Blob([JSON.stringify(reply)]).size > LARGEST_REPLY_BYTES;
-    return { ...subject, said: reply, unseen: mayBeCut ? tooLarge : refusal };
+    const said = await readHeldReply(session.id, wait.id, signal).catch(unlessRefused);
+    return { ...subject, said, unseen: said.refusal };
   }
   if (wait.review?.stage === "GUARD_STAGE_INPUT") {
     const position = number(wait.review.subjectSeq);
