@@ -3,7 +3,8 @@
 from playwright.sync_api import expect
 
 from sojourn_server.testing import Call, Reply
-from tests.web.browser.support import SHOP, follow, press, replies, standing
+from tests.access.support import secret_of
+from tests.web.browser.support import SHOP, follow, press, replies, sign_in, standing
 
 OVERFLOWS = """[document.documentElement, ...document.querySelectorAll("main, .pane")]
     .some((each) => each.scrollWidth > each.clientWidth)"""
@@ -102,3 +103,16 @@ def test_a_workflow_is_a_live_graph_and_every_screen_fits_a_phone(serve, page):
         site.open(route)
         expect(page.get_by_text(text).first).to_be_visible()
         assert not page.evaluate(OVERFLOWS), route
+
+
+def test_a_reviewer_on_a_phone_sees_every_tab_and_is_led_to_the_inbox(serve, page):
+    scopes = {"all": ["chat"], "reviewer": ["review"]}
+    site = serve([Call("refund", {"order": 1, "amount": 2})], scopes, **SHOP)
+    site.client.session("s", agent="default").call("Go.")
+    page.set_viewport_size({"width": 360, "height": 720})
+    site.open()
+    sign_in(page, secret_of("reviewer"))
+    follow(page, "See what waits for you")
+    expect(page.locator(".wait")).to_have_count(1)
+    tabs = page.get_by_role("navigation", name="Main")
+    assert tabs.evaluate("tabs => tabs.scrollWidth <= tabs.clientWidth")

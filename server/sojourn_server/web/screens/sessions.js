@@ -7,7 +7,7 @@ import { useLoad } from "../api/hooks.js";
 import { html, useState } from "../html.js";
 import { standingOf } from "../journal/standing.js";
 import { ActionForm, DialogButton, Empty, Loaded, Status, Time } from "../parts/basics.js";
-import { go, sessionLink, useTitle } from "../routes.js";
+import { go, link, sessionLink, useTitle } from "../routes.js";
 import { brief, enumWord, joined, plural, spending, titleOf } from "../words.js";
 import { Filters, requestOf } from "./filters.js";
 
@@ -20,7 +20,7 @@ export function Sessions({ query, attention }) {
   return html`<div class="page">
     <header class="page-head"><h1>Sessions</h1><${NewSession} /></header>
     <${Filters} query=${query} />
-    <${Listing} key=${key} query=${query} open=${attention.value?.sessions ?? []} />
+    <${Listing} key=${key} query=${query} attended=${attention.value} />
   </div>`;
 }
 
@@ -48,12 +48,15 @@ function needsAttention(session) {
   return standingOf(session).some(({ tone }) => tone === "attention" || tone === "bad");
 }
 
-function Listing({ query, open }) {
+function Listing({ query, attended }) {
   const [pageCount, setPageCount] = useState(1);
   // A search reads journals, which is too much work to repeat unasked.
   const everyMs = query.q ? 0 : POLL_MS * pageCount;
   const result = useLoad((signal) => find(query, pageCount, signal), [pageCount], { everyMs });
-  if (result.error?.isDenial) return html`<${OpenById} cause=${result.error.message} />`;
+  if (result.error?.isDenial) {
+    return html`<${OpenById} cause=${result.error.message} hasInbox=${Boolean(attended)} />`;
+  }
+  const open = attended?.sessions ?? [];
   const isFiltered = Object.keys(query).length > 0;
   function show({ items, hasMore }) {
     // A child shows under its parent, which has its waits too.
@@ -87,9 +90,10 @@ function NoSessions({ query }) {
   <//>`;
 }
 
-function OpenById({ cause }) {
+function OpenById({ cause, hasInbox }) {
   return html`<${Empty} title="Your token cannot list sessions">
     <p>The server says: ${cause}. You can still open a session whose id you know.</p>
+    ${hasInbox && html`<a href=${link(["inbox"])}>See what waits for you</a>`}
     <${ActionForm} action=${({ id }) => go(sessionLink(id.trim()))}>
       <div class="buttons">
         <input name="id" aria-label="Session id" placeholder="Session id" required />

@@ -49,7 +49,7 @@ function Step({ step, items, waits, linkTo }) {
   const item = ({ name, status }) => html`<div class="buttons apart">
     <a href=${linkTo(name)}>${name}</a><${Status} word=${enumWord(status)} />
   </div>`;
-  const who = step.participant ? `By ${step.participant}` : "A call";
+  const who = step.participant ? `Participant ${step.participant}` : "A call";
   return html`<section class="card padded" aria-label="Step ${step.name}">
     <header>
       <div class="title"><h2>${step.name}</h2><${Status} word=${enumWord(step.status)} /></div>
