@@ -211,6 +211,8 @@ class Clients:
         if kind == "claim_tool" and "/" in wait.id and self._maybe(0.3):
             kind = "tool_result"  # Only the descendant can refuse it, and a claim would let it in.
         fields = {"wait_id": wait.id}
+        if wait.client_tool.claimed and self._maybe(0.1):
+            kind, fields["release"] = "claim_tool", True
         if kind == "answer":
             said = json.dumps({"n": 1, "note": self._world.word()})
             fields |= chance.choice([{"text": said}, {"decline": True}] * 3 + [{"text": "no"}, {}])

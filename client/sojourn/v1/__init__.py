@@ -347,6 +347,7 @@ from sojourn.v1.wait_pb2 import WAIT_OUTCOME_SATISFIED as WAIT_OUTCOME_SATISFIED
 from sojourn.v1.wait_pb2 import WAIT_OUTCOME_EXPIRED as WAIT_OUTCOME_EXPIRED
 from sojourn.v1.wait_pb2 import WAIT_OUTCOME_WITHDRAWN as WAIT_OUTCOME_WITHDRAWN
 from sojourn.v1.wait_pb2 import WAIT_OUTCOME_LOST as WAIT_OUTCOME_LOST
+from sojourn.v1.wait_pb2 import WAIT_OUTCOME_RELEASED as WAIT_OUTCOME_RELEASED
 from sojourn.v1.worker_pb2 import WorkRequest as WorkRequest
 from sojourn.v1.worker_pb2 import WorkResponse as WorkResponse
 from sojourn.v1.worker_pb2 import WorkerOffer as WorkerOffer

@@ -74,6 +74,8 @@ class _WaitOutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """A steer or a cancel made it moot."""
     WAIT_OUTCOME_LOST: _WaitOutcome.ValueType  # 6
     """The worker that ran the call lost its lease."""
+    WAIT_OUTCOME_RELEASED: _WaitOutcome.ValueType  # 7
+    """The client that had claimed the call gave it back unrun."""
 
 class WaitOutcome(_WaitOutcome, metaclass=_WaitOutcomeEnumTypeWrapper):
     """How a wait ended."""
@@ -92,6 +94,8 @@ WAIT_OUTCOME_WITHDRAWN: WaitOutcome.ValueType  # 5
 """A steer or a cancel made it moot."""
 WAIT_OUTCOME_LOST: WaitOutcome.ValueType  # 6
 """The worker that ran the call lost its lease."""
+WAIT_OUTCOME_RELEASED: WaitOutcome.ValueType  # 7
+"""The client that had claimed the call gave it back unrun."""
 global___WaitOutcome = WaitOutcome
 
 @typing.final

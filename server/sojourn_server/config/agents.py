@@ -14,6 +14,7 @@ from sojourn_server.config.fields import (
     Function,
     Seconds,
     SecondsOrZero,
+    Section,
 )
 from sojourn_server.config.prices import Dollars
 
@@ -21,6 +22,16 @@ DEFAULT_MODEL = "demo:echo"
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Layers = list[dict[str, Any]]
 """Request options: the provider's, then the agent's. Each table is merged over those before it."""
+
+
+class ClientTool(Section, frozen=True):
+    """A tool that a client runs, and that every session of the agent has."""
+
+    description: str = ""
+    parameters: dict[str, Any] | str = ""
+    for_user: bool = False
+    review: Literal["always", "never"] = "never"
+    timeout: Seconds = 600
 
 
 class Agent(Bindable, frozen=True, dict=True):
@@ -70,6 +81,7 @@ class Agent(Bindable, frozen=True, dict=True):
     record_context: bool = False
     skills: tuple[str, ...] = ()
     memory: str = ""
+    client_tools: dict[str, ClientTool] = {}  # noqa: RUF012
     show_tools: tuple[str, ...] = ()
     show_reasoning: bool = False
     description: str = ""

@@ -14,6 +14,7 @@ _OUTCOMES = {
     pb.WAIT_OUTCOME_EXPIRED: "it expired",
     pb.WAIT_OUTCOME_WITHDRAWN: "it was withdrawn",
     pb.WAIT_OUTCOME_LOST: "its worker was lost",
+    pb.WAIT_OUTCOME_RELEASED: "its claim was given back",
 }
 OTHER_CALLEE = "the config has changed what its step calls"
 UNKNOWN_FATE = "it has ended, or never was"

@@ -15,10 +15,10 @@ from sojourn_server.core.delegation import workflow_tools
 from sojourn_server.core.shapes import Extras, Outset, Shape, Shapes, Written
 from sojourn_server.core.state import State
 from sojourn_server.core.tool_rule import ToolRule as ToolRule
+from sojourn_server.core.tool_rule import client_rule
 
 ASSUMED_WINDOW = 128_000
 """The window of a model for which nobody has stated one. A smaller one shows by overflowing."""
-NO_PARAMETERS = '{"type":"object","properties":{}}'
 # Each reload can bring new descriptions.
 _REMEMBERED_RULES = 4096
 
@@ -301,11 +301,14 @@ class Policy:
         ]
         if (shape := self.shape(state)).subagents or shape.handoffs:
             rules += [rule for rule in self._colleagues(shape) if rule.definition.name in pinned]
-        rules += shape.extras.tools
+        if extras := shape.extras.tools:
+            # A client tool of the config must not take the place of the session's own.
+            own = {tool.name for tool in state.agent.client_tools}
+            rules += [rule for rule in extras if rule.definition.name not in own]
         if state.restrictions.removed_tools or state.restrictions.section_tools:
             allows = restrictions.tool_test(state.restrictions)
             rules = [rule for rule in rules if allows(rule.definition.name, rule.source)]
-        rules += map(_client_rule, state.agent.client_tools)
+        rules += map(client_rule, state.agent.client_tools)
         if _needs_reader(state, rules):
             rules.append(READ_RESULT)
         loop = state.loops.get(state.active.loop) if state.active else None
@@ -369,16 +372,6 @@ def _handoff_rule(choices: tuple[tuple[str, str], ...]) -> ToolRule:
         reason={"type": "string", "maxLength": 1000, "default": ""},
     )
     return ToolRule(definition, "handoff")
-
-
-def _client_rule(tool: pb.ClientTool) -> ToolRule:
-    definition = pb.ToolDefinition(
-        name=tool.name,
-        description=tool.description,
-        parameters_json=tool.parameters_json or NO_PARAMETERS,
-        for_user=tool.for_user,
-    )
-    return ToolRule(definition, "client", review=tool.needs_review)
 
 
 def permits(options: pb.TurnOptions, rule: ToolRule) -> bool:

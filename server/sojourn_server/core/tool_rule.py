@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sojourn import v1 as pb
+from sojourn_server.core.units import millis
 
+NO_PARAMETERS = '{"type":"object","properties":{}}'
 Runner = Literal["server", "client", "worker", "user", "subagent", "handoff", "stop_loop"]
 
 
@@ -22,6 +24,17 @@ class ToolRule:
     alone: bool = False
     background: bool = False
     timeout: float | None = None
-    """For a worker's tool. The others keep their own time."""
+    """For a worker's or a client's tool. The others keep their own time."""
     secrets: tuple[str, ...] | None = None
     """The only secrets that it is given, and needs. With None it is given all, and needs none."""
+
+
+def client_rule(tool: pb.ClientTool) -> ToolRule:
+    definition = pb.ToolDefinition(
+        name=tool.name,
+        description=tool.description,
+        parameters_json=tool.parameters_json or NO_PARAMETERS,
+        for_user=tool.for_user,
+    )
+    timeout = millis(tool.timeout) / 1000 or None
+    return ToolRule(definition, "client", review=tool.needs_review, timeout=timeout)

@@ -10,9 +10,11 @@ from sojourn_server.clock import now_ms
 from sojourn_server.config import Agent, Config, faults
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.load import imported
-from sojourn_server.core import schemas
+from sojourn_server.core import checks, schemas
 from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
 from sojourn_server.core.shapes import Extras
+from sojourn_server.core.tool_rule import client_rule
+from sojourn_server.core.units import duration
 from sojourn_server.errors import Fault, StartupError
 from sojourn_server.providers.steps import step_tools
 from sojourn_server.tools import Skills, Tool, Toolbox, UserFunction, memory
@@ -42,6 +44,7 @@ class AgentCode:
         tools = [
             *([_rule_of(skills.tool)] if skills.need_tool else []),
             *(memory.RULES if self.memory else []),
+            *map(client_rule, _client_tools(name, agent)),
         ]
         bodies = {name: skills.instructions(name) for name in skills}
         self.extras = Extras(tools, skills.catalogue(), bodies, skills.lines())
@@ -149,6 +152,25 @@ class UserCode:
 
 def revisions(config: Config) -> dict[str, str]:
     return {name: agent.revision for name, agent in config.agents.items()}
+
+
+def _client_tools(agent_name: str, agent: Agent) -> list[pb.ClientTool]:
+    tools = [
+        pb.ClientTool(
+            name=name,
+            description=tool.description,
+            parameters_json=schemas.as_json(tool.parameters),
+            needs_review=tool.review == "always",
+            timeout=duration(round(tool.timeout * 1000)),
+            for_user=tool.for_user,
+        )
+        for name, tool in agent.client_tools.items()
+    ]
+    try:
+        checks.check_client_tools(f"agents.{agent_name}.client_tools", tools, {*agent.tool_names})
+    except Fault as fault:
+        raise StartupError(fault.message) from None
+    return tools
 
 
 def _check_schemas(config: Config) -> None:

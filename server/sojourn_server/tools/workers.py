@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from sojourn import v1 as pb
 from sojourn_server.config import Config, faults
 from sojourn_server.core import checks
-from sojourn_server.core.policy import NO_PARAMETERS, ToolRule
+from sojourn_server.core.tool_rule import NO_PARAMETERS, ToolRule
 from sojourn_server.errors import invalid
 from sojourn_server.tools.review import Predicate, Review
 

@@ -110,6 +110,8 @@ class Calls:
 
     def wait_ended(self, event, body):
         wait = self._waits.pop(body.wait_id)
+        if body.outcome == pb.WAIT_OUTCOME_RELEASED and not wait.child_session_id:
+            self._open[wait.client_tool.call.id].starts -= 1
         if wait.reconcile.call.id and body.outcome == pb.WAIT_OUTCOME_SATISFIED:
             self._open[wait.reconcile.call.id].retries_ordered += 1
         if wait.review.call.id and body.outcome == pb.WAIT_OUTCOME_APPROVED:

@@ -7,13 +7,13 @@ from sojourn_server.core.calls.guards import blocked
 from sojourn_server.core.calls.state import call_of
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
+from sojourn_server.core.tool_rule import client_rule
 from sojourn_server.core.turn import turns
-from sojourn_server.core.units import millis
 from sojourn_server.core.waits import WAITS, WaitKind
 from sojourn_server.core.workflows import programs, reconciling, steps
 from sojourn_server.errors import Code, Fault, invalid
 
-CLIENT_TOOL_TIMEOUT_MS = 10 * 60 * 1000
+CLIENT_TOOL_TIMEOUT = 10 * 60
 
 
 def _review_expired(draft: Draft, wait: pb.Wait) -> None:
@@ -99,12 +99,19 @@ def _deny(draft: Draft, wait: pb.Wait, why: str) -> None:
 
 @command("chat", "user", starts=Starts.NOTHING, answers=("client_tool",))
 def claim_tool(draft: Draft, body: pb.ClaimToolCommand) -> None:
-    if (offer := draft.state.waits[body.wait_id].client_tool).claimed:
+    offer, agent = draft.state.waits[body.wait_id].client_tool, draft.state.agent
+    if body.release:
+        if not offer.claimed:
+            raise Fault(Code.FAILED_PRECONDITION, "NOT_CLAIMED", "no client has taken this call")
+        waits.end(draft, body.wait_id, pb.WAIT_OUTCOME_RELEASED)
+        return
+    if offer.claimed:
         raise Fault(Code.FAILED_PRECONDITION, "ALREADY_CLAIMED", "a client has taken this call")
-    tools = (tool for tool in draft.state.agent.client_tools if tool.name == offer.call.name)
-    timeout_ms = next((millis(tool.timeout) for tool in tools), 0) or CLIENT_TOOL_TIMEOUT_MS
+    rules = *map(client_rule, agent.client_tools), *draft.policy.extras_of(agent.name).tools
+    timeouts = (rule.timeout for rule in rules if rule.definition.name == offer.call.name)
+    timeout = next(timeouts, None) or CLIENT_TOOL_TIMEOUT
     call = draft.state.call(offer.call.id).call
-    draft.emit(pb.ToolStarted(call=call, expire_time=waits.expiry(draft, timeout_ms / 1000)))
+    draft.emit(pb.ToolStarted(call=call, expire_time=waits.expiry(draft, timeout)))
 
 
 @command("chat", "review", "user", starts=Starts.NOTHING, answers=("client_tool", "reconcile"))

@@ -61,6 +61,9 @@ def hold_call(state: State, wait: pb.Wait) -> None:
 def free_call(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
     call = state.call(call_of(wait).id)
     call.wait_id = ""
+    if ended.outcome == pb.WAIT_OUTCOME_RELEASED:
+        assert wait.client_tool.claimed, "a release of what no client had claimed"
+        call.started = False
     state.track(call)
     if call.origin:
         call.origin.waits.append(wait.id)
