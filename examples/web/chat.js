@@ -13,8 +13,16 @@ const hasAnswered = (present) =>
   lastAssistantMessageIsCompleteWithToolCalls(present) ||
   lastAssistantMessageIsCompleteWithApprovalResponses(present);
 
+/** The server has the history, so it needs only what came after its last reply, or else that reply. */
+function news(messages) {
+  const lastReply = messages.findLastIndex(({ role }) => role === "assistant");
+  return messages.slice(Math.min(lastReply + 1, messages.length - 1));
+}
+
 export class Chat extends AbstractChat {
   #call;
+  /** The latest report of each running call, by the call's id. */
+  progress = new Map();
 
   /** `token` gives a fresh token, `tools` are functions by name, and `draw` shows each change. */
   static async open({ api, id, token, tools, draw }) {
@@ -27,7 +35,7 @@ export class Chat extends AbstractChat {
       if (!response.ok) throw new Error(await response.text());
       return response;
     };
-    const { messages } = await (await call("messages")).json();
+    const { messages, before } = await (await call("messages")).json();
     let delay = 0;
     const chat = new Chat({
       id,
@@ -35,10 +43,10 @@ export class Chat extends AbstractChat {
       transport: new DefaultChatTransport({
         api,
         headers,
-        // The server has the history, so the last message is enough.
-        prepareSendMessagesRequest: ({ id, messages, trigger, messageId }) => ({
-          body: { id, trigger, messageId, messages: messages.slice(-1) },
-        }),
+        prepareSendMessagesRequest: ({ id, messages, trigger, messageId, body }) => {
+          const requestId = crypto.randomUUID();
+          return { body: { ...body, id, trigger, messageId, requestId, messages: news(messages) } };
+        },
       }),
       sendAutomaticallyWhen: hasAnswered,
       async onToolCall({ toolCall: { toolName: tool, toolCallId, input } }) {
@@ -48,6 +56,11 @@ export class Chat extends AbstractChat {
         } catch (error) {
           void chat.addToolOutput({ tool, toolCallId, state: "output-error", errorText: `${error}` });
         }
+      },
+      onData({ type, data }) {
+        if (type !== "data-progress") return;
+        chat.progress.set(data.toolCallId, data);
+        draw(chat);
       },
       onError(error) {
         chat.isReconnecting = error instanceof TypeError || PASSING.test(error.message);
@@ -60,7 +73,17 @@ export class Chat extends AbstractChat {
       },
     });
     chat.#call = call;
+    chat.before = before;
     return chat;
+  }
+
+  async loadOlder() {
+    const asked = this.before;
+    const { messages, before } = await (await this.#call(`messages?before=${asked}`)).json();
+    // A second click may have loaded the same page meanwhile.
+    if (this.before !== asked) return;
+    this.before = before;
+    this.messages = [...messages, ...this.messages];
   }
 
   /** A message or an answer may not have arrived, and to post it again is harmless. */

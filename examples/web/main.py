@@ -6,7 +6,6 @@ import socket
 import sys
 import tempfile
 import tomllib
-import uuid
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -14,32 +13,17 @@ from aiohttp import web
 from login import publish_key, token_for
 from script import script
 
-import sojourn
 from sojourn_server.testing import ScriptedServer
 
 HERE = Path(__file__).parent
 USER = "user-1"
 
 
-def local_time() -> str:
-    """The user's local time."""
-    raise NotImplementedError("the page runs this")
-
-
-LOCAL_TIME = sojourn.Tool(local_time, for_user=True)
-
-
-def site(server: ScriptedServer, backend: sojourn.AsyncClient) -> web.Application:
+def site(server: ScriptedServer) -> web.Application:
     async def sign_in(request: web.Request) -> web.Response:
         """A real site would find the user from its own cookie."""
         api = f"http://{server.http_address}/ai-sdk/helper"
         return web.json_response({"api": api, "token": token_for(USER, "user")})
-
-    async def new_chat(request: web.Request) -> web.Response:
-        """Only a backend can declare tools. Without any, a page can make up the id itself."""
-        chat_id = str(uuid.uuid4())
-        await backend.session(chat_id, agent="helper", owner=USER, tools=[LOCAL_TIME]).info()
-        return web.json_response({"id": chat_id})
 
     def file(name: str) -> web.RouteDef:
         async def send(request: web.Request) -> web.FileResponse:
@@ -48,7 +32,7 @@ def site(server: ScriptedServer, backend: sojourn.AsyncClient) -> web.Applicatio
         return web.get(f"/{name}", send)
 
     app = web.Application()
-    app.add_routes([web.post("/sign-in", sign_in), web.post("/chats", new_chat)])
+    app.add_routes([web.post("/sign-in", sign_in)])
     app.add_routes(map(file, ["", "style.css", "dist/page.js"]))
     return app
 
@@ -59,13 +43,8 @@ async def running(port: int) -> AsyncIterator[str]:
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", port)) as door:
         origin = f"http://127.0.0.1:{door.getsockname()[1]}"
         jwt = tomllib.loads(config.read_text())["jwt"] | {"jwks": publish_key(folder)}
-        async with (
-            ScriptedServer(script, config, jwt=jwt, http_origins=[origin]) as server,
-            sojourn.AsyncClient(
-                server.address, token=lambda: token_for("backend", "configure")
-            ) as backend,
-        ):
-            await (runner := web.AppRunner(site(server, backend))).setup()
+        async with ScriptedServer(script, config, jwt=jwt, http_origins=[origin]) as server:
+            await (runner := web.AppRunner(site(server))).setup()
             try:
                 await web.SockSite(runner, door).start()
                 yield origin

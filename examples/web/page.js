@@ -6,6 +6,7 @@ const WAITING = {
   model: "The model is busy. Your message is safe, and will be answered.",
   staff: "Waiting for a member of staff.",
   "earlier-turn": "Waiting for an earlier reply to end.",
+  "earlier-answer": "An earlier reply is waiting for you. Reload the page to answer it.",
   resume: "This chat is paused.",
 };
 const [log, notice, form, box, files, send, stop] = "log notice form box files send stop"
@@ -42,7 +43,8 @@ function part(chat, each) {
   if (each.type === "file") return line("note", each.filename);
   if (each.type === "tool-ask_user") return question(chat, each);
   if (!isToolUIPart(each)) return null;
-  const state = each.errorText ?? (each.state === "output-available" ? "done" : "running");
+  const running = chat.progress.get(each.toolCallId)?.message ?? "running";
+  const state = each.errorText ?? (each.state === "output-available" ? "done" : running);
   return line("note", `${getToolName(each)}: ${state}`);
 }
 
@@ -67,7 +69,9 @@ function message(chat, { id, role, parts, metadata }) {
 
 function draw(chat) {
   const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  log.replaceChildren(...chat.messages.map((each) => message(chat, each)));
+  const loadOlder = () => chat.loadOlder().catch(report);
+  const older = chat.before && !isBusy(chat) && button("Older messages", loadOlder);
+  log.replaceChildren(older || "", ...chat.messages.map((each) => message(chat, each)));
   if (follows) log.scrollTop = log.scrollHeight;
   const { waitingFor, failure } = chat.lastMessage?.metadata ?? {};
   const problem = chat.isReconnecting ? "Reconnecting…" : !failure && chat.error?.message;
@@ -78,7 +82,7 @@ function draw(chat) {
 
 async function main() {
   const { api } = await post("/sign-in");
-  if (!location.hash) history.replaceState(null, "", `#${(await post("/chats")).id}`);
+  if (!location.hash) history.replaceState(null, "", `#${crypto.randomUUID()}`);
   const chat = await Chat.open({
     api,
     id: location.hash.slice(1),
@@ -93,7 +97,7 @@ async function main() {
     if (isBusy(chat)) return chat.steer(text).then(() => (box.value = ""), report);
     const chosen = new DataTransfer();
     for (const file of files.files) chosen.items.add(file);
-    void chat.sendMessage({ text, files: chosen.files, ...editing });
+    void chat.sendMessage({ text, files: chosen.files, ...editing }, { body: { edit: !!editing } });
     editing = undefined;
     form.reset();
   };

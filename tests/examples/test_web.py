@@ -21,10 +21,9 @@ async def test_the_site_signs_a_user_in_whose_page_then_talks_to_sojourn(tmp_pat
         async with aiohttp.ClientSession(raise_for_status=True) as http:
             assert "dist/page.js" in await (await http.get(origin)).text()
             user = await (await http.post(f"{origin}/sign-in")).json()
-            chat = await (await http.post(f"{origin}/chats")).json()
             message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "The time?"}]}
             headers = {"Authorization": f"Bearer {user['token']}", "Origin": origin}
-            body = chat | {"messages": [message]}
+            body = {"id": "new-chat", "messages": [message]}
             response = await http.post(user["api"], json=body, headers=headers)
             lines = (await response.text()).splitlines()
     finally:
@@ -36,5 +35,5 @@ async def test_the_site_signs_a_user_in_whose_page_then_talks_to_sojourn(tmp_pat
 
 
 def test_the_guide_quotes_the_example():
-    (quoted,) = blocks("docs/chat.md", "py")
-    assert quoted in (EXAMPLE / "main.py").read_text()
+    (quoted,) = blocks("docs/chat.md", "toml")
+    assert quoted in (EXAMPLE / "sojourn.toml").read_text()

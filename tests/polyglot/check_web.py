@@ -140,6 +140,44 @@ async def test_use_chat_shows_no_text_twice_when_a_reply_begins_again(start, pag
     assert await page("return [chat.status, chat.finishes.at(-1)]") == ["ready", "stop"]
 
 
+@versions
+async def test_use_chat_loses_no_message_and_repeats_no_regeneration(start, page, version):  # noqa: F811
+    site = await start(["One.", "Two.", "Three.", "Four.", "Five."])
+    await page.use_chat(site.address, version)
+    await page("globalThis.online = fetch; fetch = () => Promise.reject(new TypeError('offline'))")
+    await page("await chat.sendMessage({text: 'A'})")
+    # From now on the network delivers every request twice.
+    await page("fetch = async (...all) => (await (await online(...all)).text(), online(...all))")
+    await page("await chat.sendMessage({text: 'B'})")
+    await page("await chat.regenerate({messageId: chat.lastMessage.id})")
+    await page("await chat.regenerate({body: {requestId: 'r'}})")
+    assert await page.parts() == [["A"], ["B"], ["Four."]]
+    await page("globalThis.stale = chat")
+    await page.use_chat(site.address, version, loaded=True)
+    await page("await chat.sendMessage({text: 'C', messageId: chat.messages[2].id})")
+    refusal = await page("await stale.regenerate(); return stale.error.message")
+    assert refusal.startswith("TURN_REWOUND")
+    await page.use_chat(site.address, version, loaded=True)
+    assert await page.parts() == [["A"], ["One."], ["C"], ["Five."]]
+
+
+@versions
+async def test_both_clients_are_told_a_tools_progress(start, page, version):  # noqa: F811
+    tools = {"scan": {"python": "chat_shop:scan"}}
+    site = await start([Call("scan")], agents={"default": {"tools": ["scan"]}}, tools=tools)
+    await page.use_chat(site.address, version)
+    await page.ag_ui(site.address)
+    await page("globalThis.sent = chat.sendMessage({text: 'Scan.'})")
+    first = await page("await until(() => chat.data.length); return chat.data[0].data")
+    await page("globalThis.run = agent.run_()")
+    await page("await until(() => agent.events.at(-1)?.name == 'sojourn.progress')")
+    assert await page("return agent.events.at(-1).value") == first
+    assert (first["message"], first["done"], first["total"]) == ("Page 3", 3, 10)
+    async with site.web().http.post("/ai-sdk/default/s/stop", json={}):
+        assert (await page("await sent; return run"))["outcome"] == {"type": "cancelled"}
+    assert await page.parts() == [["Scan."], ["tool-scan output-error"]]
+
+
 async def test_use_chat_gets_the_whole_reply_after_a_kill(crashing, page):
     await page.use_chat(crashing.http)
     await page("globalThis.sent = chat.sendMessage({text: 'Hi'})")

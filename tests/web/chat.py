@@ -2,13 +2,23 @@
 
 import contextlib
 import json
+import uuid
 
 from sojourn_server.testing import Call
 
 SHOP = '''
+import asyncio
+from sojourn import Context
+
 def refund(order: int) -> str:
     """Pays an order back."""
     return f"Refunded {order}."
+
+async def scan(context: Context) -> str:
+    """Reads until it is stopped."""
+    while True:
+        context.progress("Page 3", done=3, total=10)
+        await asyncio.sleep(0.05)
 '''
 AGENT = {"tools": ["refund", "ask_user"]}
 TOOLS = {"refund": {"python": "chat_shop:refund", "review": "always"}}
@@ -53,7 +63,7 @@ class Page:
     @contextlib.asynccontextmanager
     async def open(self, *messages, **body):
         """With no messages, it resumes."""
-        ids = {"threadId": "s", "runId": "r"} if "ag-ui" in self.api else {"id": "s"}
+        ids = {"threadId": "s", "runId": str(uuid.uuid4())} if "ag-ui" in self.api else {"id": "s"}
         if messages:
             request = self.http.post(self.api, json=ids | {"messages": messages} | body)
         else:
@@ -70,14 +80,14 @@ class Page:
         async with self.open(*messages, **body) as events:
             return events.response.headers.get("Sojourn-Reason")
 
-    async def history(self):
-        async with self.http.get(f"{self.api}/s/messages") as response:
+    async def history(self, **query):
+        async with self.http.get(f"{self.api}/s/messages", params=query) as response:
             return (await response.json())["messages"]
 
-    async def texts(self):
+    async def texts(self, **query):
         return [
             [part["text"] for part in message["parts"] if part["type"] == "text"]
-            for message in await self.history()
+            for message in await self.history(**query)
         ]
 
     async def act(self, action, **body):

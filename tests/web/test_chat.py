@@ -76,7 +76,7 @@ async def test_an_end_user_edits_by_the_pages_own_ids(with_users):
     for _ in range(2):
         assert text_of(await page.post(user("C"), messageId="m1")) == "Three."
     assert await page.refusal(user("B", "m2")) == "TURN_NOT_FOUND"
-    assert text_of(await page.post(user("A"))) == "Four."
+    assert text_of(await page.post(user("A"), messageId="m1", edit=True)) == "Four."
     assert await page.texts() == [["A"], ["Four."]]
     assert (await page.history())[0]["id"] == "m1"
 
@@ -284,7 +284,7 @@ async def test_a_history_too_large_for_a_users_memory_gives_its_newest_turns(wit
     site = await with_users(None, tenant_defaults={"user_max_memory_mib": 32})
     history = [{"role": "user", "text": f"{number} {'x' * 5000}"} for number in range(500)]
     await site.backend.CreateSession(session_id="s", owner="ann", history=history)
-    texts = await site.ann.texts()
+    texts = await site.ann.texts(limit=1000)
     assert 2 < len(texts) < 1000
     assert texts[-2] == [history[-1]["text"]]
 

@@ -48,7 +48,8 @@ async def test_a_snapshot_says_that_it_leaves_older_turns_out(start, monkeypatch
     for most, is_complete in (1000, True), (10, False):
         monkeypatch.setattr(caller, "MAX_HISTORY_EVENTS", most)
         (snapshot,) = of_type(await page.post(hint), "MESSAGES_SNAPSHOT")
-        assert snapshot["metadata"] == {"complete": is_complete}
+        assert snapshot["metadata"]["complete"] == is_complete
+        assert ("before" in snapshot["metadata"]) != is_complete
 
 
 async def test_two_open_tabs_both_see_a_call_and_one_runs_it(start):

@@ -1,10 +1,12 @@
 """One turn through each interface, against the raw stream.
 
 The reply has a token for every 100 bytes of the message, and 50 at least. The context is cleared
-between turns, outside the timing.
+between turns, outside the timing. The raw stream stays open. A new stream is opened for one turn,
+as a chat page's must be.
 """
 
 import asyncio
+import json
 import random
 import statistics
 import subprocess
@@ -49,6 +51,27 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
             async with web.post(f"{SERVICE}/RunTurn", json=request) as response:
                 check_reply((await response.json())["turn"]["result"]["text"], script)
 
+        async def new_stream() -> None:
+            own = await server.attach("new stream")
+            check_reply((await own.turn(text))[0], script)
+            await own.close()
+
+        async def page(path: str, delta: str, body: dict[str, object]) -> None:
+            async with web.post(f"{path}/default", json=body) as response:
+                lines = (await response.read()).splitlines()
+            events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+            check_reply("".join(each["delta"] for each in events if each["type"] == delta), script)
+
+        async def ai_sdk() -> None:
+            parts = [{"type": "text", "text": text}]
+            said = {"id": str(uuid.uuid4()), "role": "user", "parts": parts}
+            await page("/ai-sdk", "text-delta", {"id": "AI SDK", "messages": [said]})
+
+        async def ag_ui() -> None:
+            said = {"id": str(uuid.uuid4()), "role": "user", "content": text}
+            run = {"threadId": "AG-UI", "runId": said["id"]}
+            await page("/ag-ui", "TEXT_MESSAGE_CONTENT", {**run, "messages": [said]})
+
         async def async_sdk() -> None:
             check_reply((await async_session.call(text)).text, script)
 
@@ -65,8 +88,11 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
 
         interfaces: dict[str, Callable[[], Awaitable[float]]] = {
             "raw stream": lambda: elapsed_ms(raw()),
+            "new stream": lambda: elapsed_ms(new_stream()),
             "unary RunTurn": lambda: elapsed_ms(unary()),
             "HTTP": lambda: elapsed_ms(http()),
+            "AI SDK": lambda: elapsed_ms(ai_sdk()),
+            "AG-UI": lambda: elapsed_ms(ag_ui()),
             "async SDK": lambda: elapsed_ms(async_sdk()),
             "sync SDK": lambda: asyncio.to_thread(sync_sdk_ms),
         }
@@ -83,4 +109,8 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
         raw_ms = medians.pop("raw stream")
         figures |= {f"{name}: % added": (ms / raw_ms - 1) * 100 for name, ms in medians.items()}
         figures["HTTP: times the server's CPU of unary"] = cpu["HTTP"] / cpu["unary RunTurn"]
+        for name in ("AI SDK", "AG-UI"):
+            figures[f"{name}: ms of the server's CPU"] = cpu[name] / TURNS * 1e3
+            for stream_name in ("raw stream", "new stream"):
+                figures[f"{name}: times that of a {stream_name}"] = cpu[name] / cpu[stream_name]
         return figures | {"`sojourn run`, whole process: ms": await median_ms(cli, 3)}

@@ -34,6 +34,10 @@ async function useChat(version, api, id, headers, options = {}) {
     state,
     transport: new ai.DefaultChatTransport({ api, headers, body: options.body }),
     onToolCall: ({ toolCall }) => void chat.ran.push(toolCall),
+    onData(part) {
+      chat.data.push(part);
+      notify();
+    },
     onFinish({ finishReason }) {
       chat.finishes.push(finishReason ?? null);
       notify();
@@ -43,13 +47,16 @@ async function useChat(version, api, id, headers, options = {}) {
       ai.lastAssistantMessageIsCompleteWithApprovalResponses(present),
   });
   const validated = () => ai.validateUIMessages({ messages: chat.messages });
-  return Object.assign(chat, { ran: [], finishes: [], validated });
+  return Object.assign(chat, { ran: [], data: [], finishes: [], validated });
 }
 
 function agUi(url, threadId, headers) {
   const agent = new HttpAgent({ url, threadId, headers });
   agent.subscribe({
-    onEvent: ({ event }) => void agent.events.push(event),
+    onEvent({ event }) {
+      agent.events.push(event);
+      notify();
+    },
     onMessagesChanged: () => void notify(),
   });
   agent.run_ = async (parameters) => {

@@ -1,6 +1,7 @@
 """AG-UI. A run lasts until its turn ends or waits for the page, and a reply is one message."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal, TypeVar
 
 import msgspec
@@ -21,6 +22,7 @@ from sojourn_server.transports.http.chat.transcript import (
 
 _T = TypeVar("_T")
 _LOOKED_BACK = 2000
+_ASIDES = "system", "developer", "activity"
 _REVIEW_SCHEMA = {
     "type": "object",
     "properties": {
@@ -49,6 +51,7 @@ class _Body(msgspec.Struct, rename="camel"):
 
 class _Props(msgspec.Struct):
     regenerate: bool = False
+    edit: bool = False
     secrets: dict[str, str] = {}
 
 
@@ -102,15 +105,16 @@ class AgUi(Dialect):
         props = _object(given.forwarded_props, _Props, "forwardedProps")
         post = Post(given.thread_id, posts.checked_id("runId", given.run_id))
         post.tools, post.secrets = posts.client_tools(given.tools), props.secrets
-        is_last = True
-        for raw in reversed(given.messages[-_LOOKED_BACK:]):
-            message = posts.parsed(raw, _Message, "a message")
+        recent, is_last = given.messages[-_LOOKED_BACK:], True
+        while recent:
+            message = posts.parsed(recent.pop(), _Message, "a message")
             ours = OURS.fullmatch(message.id)
             if message.role == "user" and not (ours and ours[3] == "steer"):
                 if not is_last:
                     break
                 post.message_id = posts.checked_id("the message's id", message.id)
                 post.message, post.regenerates = _input(message.content), props.regenerate
+                post.earlier, post.insists = posts.unsent(_last_users(recent)), props.edit
             elif message.role == "tool":
                 text = message.error or _input(message.content).text
                 post.answers[message.tool_call_id] = Answer(text, bool(message.error))
@@ -118,7 +122,7 @@ class AgUi(Dialect):
             elif ours and post.held.turn in (0, int(ours[1])):
                 post.held.turn = int(ours[1])
                 _note_held(message, int(ours[2] or 0), post.held)
-            is_last &= message.role in ("system", "developer", "activity")
+            is_last &= message.role in _ASIDES
         if props.regenerate and not post.message:
             raise posts.bad("to regenerate, the last message must be the user's")
         for entry in given.resume or ():
@@ -149,17 +153,17 @@ class AgUi(Dialect):
         return messages
 
     def begin(self, post: Post) -> None:
-        self._run = {"threadId": post.session_id, "runId": post.run_id}
+        self._run = {"threadId": post.session_id, "runId": post.request_id}
         self.say("RUN_STARTED", **self._run)
 
-    def restate(self, turns: Iterable[Turn], followed: Turn | None, *, is_complete: bool) -> None:
+    def restate(self, turns: Iterable[Turn], followed: Turn | None, paging: Json) -> None:
         self.end_parts()
         messages = [message for turn in paced(turns) for message in self.messages(turn)]
         if not any(message["role"] == "reasoning" for message in messages):
             # A client keeps its own reasoning if a snapshot has none, so that must be emptied.
             stale = (index for index, step in self.held.steps.items() if step.reasoning)
             messages += (_reasoning(self.held.turn, index, "") for index in stale)
-        self.say("MESSAGES_SNAPSHOT", messages=messages, metadata={"complete": is_complete})
+        self.say("MESSAGES_SNAPSHOT", messages=messages, metadata=paging)
         self.held = Held(followed.number if followed else 0)
         for index, step in enumerate(followed.steps if followed else ()):
             self.held.steers.update(step.steers)
@@ -208,6 +212,9 @@ class AgUi(Dialect):
             self.say("TOOL_CALL_RESULT", messageId=_result_id(call), **_result(call))
         return True
 
+    def progress(self, report: Json) -> None:
+        self.say("CUSTOM", name="sojourn.progress", value=report)
+
     def delay(self, cause: str | None) -> None:
         self.say("CUSTOM", name="sojourn.waiting", value={"waitingFor": cause})
 
@@ -253,6 +260,15 @@ def _input(content: msgspec.Raw) -> pb.Input:
         (part.text for part in parts if part.type == "text"),
         (_file(part.source, part.metadata) for part in parts if part.source),
     )
+
+
+def _last_users(messages: list[msgspec.Raw]) -> Iterator[tuple[str, Callable[[], pb.Input]]]:
+    for raw in reversed(messages):
+        message = posts.parsed(raw, _Message, "a message")
+        if message.role == "user":
+            yield message.id, functools.partial(_input, message.content)
+        elif message.role not in _ASIDES:
+            return
 
 
 def _file(source: _Source, metadata: msgspec.Raw) -> pb.Attachment:

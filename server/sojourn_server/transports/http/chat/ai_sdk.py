@@ -1,11 +1,13 @@
 """The UI message stream of Vercel's AI SDK. A turn is one assistant message."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar
 
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.errors import Fault
 from sojourn_server.transports.http.chat import posts
 from sojourn_server.transports.http.chat.dialect import Dialect, Json, arguments_of
 from sojourn_server.transports.http.chat.posts import Answer, HeldStep, Post, json_value
@@ -21,6 +23,8 @@ class _Body(msgspec.Struct, rename="camel"):
     messages: list[msgspec.Raw]
     trigger: str = "submit-message"
     message_id: str | None = None
+    request_id: str = ""
+    edit: bool = False
     tools: list[posts.Tool] | dict[str, posts.Tool] | None = None
     secrets: dict[str, str] = {}
 
@@ -67,22 +71,20 @@ class AiSdk(Dialect):
     @staticmethod
     def read(body: bytes) -> Post:
         given = posts.parsed_body(body, _Body)
-        post = Post(given.id, tools=posts.client_tools(given.tools), secrets=given.secrets)
+        post = Post(given.id, given.request_id)
+        post.tools, post.secrets = posts.client_tools(given.tools), given.secrets
         if not given.messages:
             raise posts.bad("it has no messages")
         post.regenerates = given.trigger == "regenerate-message"
-        last = posts.parsed(_subject(given), _Message, "the last message")
+        last = posts.parsed(subject := _subject(given), _Message, "the last message")
         if last.role == "user":
             post.message_id = posts.checked_id("the message's id", last.id)
-            post.is_edit = given.message_id == last.id
-            post.message = posts.message_of(
-                (part.text for part in last.parts if part.type == "text"),
-                (
-                    posts.file_at(part.url, part.media_type, part.filename or "")
-                    for part in last.parts
-                    if part.type == "file"
-                ),
-            )
+            post.may_be_edit, post.insists = given.message_id == last.id, given.edit
+            post.message = _input(last)
+            if subject is given.messages[-1]:
+                post.earlier = posts.unsent(_users_before_last(given.messages))
+            if post.regenerates and (reply := OURS.fullmatch(given.message_id or "")):
+                post.replaced_turn = 0 if reply[3] else int(reply[1])
         elif last.role == "assistant" and (ours := OURS.fullmatch(last.id)):
             if post.regenerates:
                 raise posts.bad("only the reply to a user's message can be regenerated")
@@ -157,6 +159,9 @@ class AiSdk(Dialect):
             self.say("tool-output-available", **about, output=_output(call))
         return True
 
+    def progress(self, report: Json) -> None:
+        self.say("data-progress", data=report, transient=True)
+
     def delay(self, cause: str | None) -> None:
         self.say("message-metadata", messageMetadata={"waitingFor": cause})
 
@@ -189,6 +194,29 @@ def _subject(given: _Body) -> msgspec.Raw:
             if posts.parsed(message, _Head, "a message").id == given.message_id:
                 return message
     return given.messages[-1]
+
+
+def _input(message: _Message) -> pb.Input:
+    return posts.message_of(
+        (part.text for part in message.parts if part.type == "text"),
+        (
+            posts.file_at(part.url, part.media_type, part.filename or "")
+            for part in message.parts
+            if part.type == "file"
+        ),
+    )
+
+
+def _users_before_last(messages: list[msgspec.Raw]) -> Iterator[tuple[str, Callable[[], pb.Input]]]:
+    for raw in reversed(messages[-_LOOKED_BACK:-1]):
+        try:
+            head = posts.parsed(raw, _Head)
+        except Fault:
+            return
+        if head.role == "user":
+            yield head.id, functools.partial(lambda raw: _input(posts.parsed(raw, _Message)), raw)
+        elif head.role != "system":
+            return
 
 
 def _read_reply(reply: _Message, post: Post) -> None:

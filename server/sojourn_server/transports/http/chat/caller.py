@@ -8,7 +8,6 @@ from typing import Any
 from google.protobuf.message import Message
 
 from sojourn import v1 as pb
-from sojourn_server.errors import Fault
 from sojourn_server.memory import Budget, Claim, no_room
 from sojourn_server.transports.routes import Destination
 from sojourn_server.transports.wire import as_message
@@ -91,33 +90,37 @@ class Caller(contextlib.ExitStack[None]):
         return pb.Event.FromString(b"".join(pieces))
 
     async def events_since(
-        self, session_id: str, through: int, is_wanted: Callable[[pb.Event], bool] | None = None
+        self, session_id: str, through: int, is_wanted: Callable[[pb.Event], bool]
     ) -> tuple[list[pb.Event], pb.Event | None]:
-        """Reads back to the newest wanted TurnQueued that is not rewound, and gives that too.
-
-        Where none is wanted, it gives as many of the newest events as there is room for.
-        """
+        """Reads back to the newest wanted TurnQueued that is not rewound, and gives that too."""
         events: list[pb.Event] = []
-        size, rewound, has_turn, found = 0, 2**32, False, None
-        try:
-            async with contextlib.aclosing(self._backwards(session_id, through)) as earlier:
-                async for event in earlier:
-                    events.append(event)
-                    size += event.ByteSize()
-                    if event.HasField("turns_rewound"):
-                        rewound = min(rewound, event.turn)
-                    elif event.HasField("turn_queued") and event.turn < rewound:
-                        has_turn = True
-                        found = event if is_wanted and is_wanted(event) else None
-                    is_full = len(events) >= MAX_HISTORY_EVENTS or size >= MAX_HISTORY_BYTES
-                    if found or (has_turn and is_full):
-                        break
-        except Fault as fault:
-            if is_wanted or not has_turn or fault.reason not in NO_ROOM:
-                raise
-        return events[::-1], found
+        async with contextlib.aclosing(self.turns_before(session_id, through, events)) as turns:
+            async for queued in turns:
+                if is_wanted(queued):
+                    return events[::-1], queued
+        return events[::-1], None
 
-    async def _backwards(self, session_id: str, through: int) -> AsyncGenerator[pb.Event, None]:
+    async def turns_before(
+        self, session_id: str, through: int, read: list[pb.Event], before: int = 2**32
+    ) -> AsyncGenerator[pb.Event, None]:
+        """Yields the TurnQueued of each turn that is not rewound, newest first, up to the limits.
+
+        It adds every event that it reads to `read`.
+        """
+        size, has_turn = 0, False
+        async with contextlib.aclosing(self.backwards(session_id, through)) as earlier:
+            async for event in earlier:
+                read.append(event)
+                size += event.ByteSize()
+                if event.HasField("turns_rewound"):
+                    before = min(before, event.turn)
+                elif event.HasField("turn_queued") and event.turn < before:
+                    has_turn = True
+                    yield event
+                if has_turn and (len(read) >= MAX_HISTORY_EVENTS or size >= MAX_HISTORY_BYTES):
+                    return
+
+    async def backwards(self, session_id: str, through: int) -> AsyncGenerator[pb.Event, None]:
         count = _FIRST_PAGE
         while through:
             page = await self._events(session_id, after := max(0, through - count), through)

@@ -1,4 +1,4 @@
-"""Turns what a page has posted into commands. Posting the same again repeats none of them."""
+"""Turns a page's tools and answers into commands. Posting the same again repeats none of them."""
 
 import contextlib
 import uuid
@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from sojourn import v1 as pb
-from sojourn_server.core import units
 from sojourn_server.errors import Code, Fault, invalid
-from sojourn_server.slices import sliced
-from sojourn_server.transports.http.chat.caller import NO_ROOM, Caller
+from sojourn_server.transports.http.chat.caller import Caller
 from sojourn_server.transports.http.chat.posts import Answer, Post
-from sojourn_server.transports.http.chat.transcript import OURS, call_id_of, command_id, message_id
+from sojourn_server.transports.http.chat.transcript import call_id_of
 
 
 @contextlib.contextmanager
@@ -57,6 +55,9 @@ class Commands:
             return True
         return False
 
+    async def release(self, wait_id: str) -> None:
+        await self.submit(claim_tool={"wait_id": wait_id, "release": True})
+
     async def answer(self) -> list[pb.Wait]:
         """Gives the waits that it has answered. Only an open wait takes an answer."""
         answers, found = self._post.answers, []
@@ -87,63 +88,3 @@ class Commands:
             await self.submit(review=review)
         else:
             raise invalid("the answer to a review", 'must be like {"approved": true}')
-
-    async def send(self) -> tuple[int, bool]:
-        """Gives the message's turn, and whether that is newer than the attach."""
-        post, sent = self._post, None
-        is_ours = bool(OURS.fullmatch(post.message_id))
-        is_known = post.is_edit or post.regenerates or is_ours or await self._is_inherited()
-        if not is_known and (sent := await self._send()) and sent.seq > self._session.last_seq:
-            return sent.turn, True
-        events, queued = await self._find(self._session.last_seq)
-        if queued is None:
-            # The first try to send it may have been refused, or have never arrived.
-            sent = await self._send() if is_known and not is_ours else None
-            if sent and sent.seq > self._session.last_seq:
-                return sent.turn, True
-            raise gone("the message")
-        assert post.message
-        is_same = (sent and sent.turn == queued.turn) or await sliced(
-            _is_same, post.message, queued
-        )
-        # The AI SDK posts a message again just as it posts an edit, so only the content can tell.
-        if is_same and not post.regenerates:
-            return queued.turn, False
-        rewind = pb.RewindCommand(turn=queued.turn)
-        if is_same or (post.regenerates and not post.is_edit and _is_redacted(events, queued)):
-            rewind.regenerate = True
-        else:
-            rewind.input.CopyFrom(post.message)
-        ack = await self.submit(command_id(post.message_id, queued.turn), rewind=rewind)
-        return ack.turn, True
-
-    async def _find(self, through: int) -> tuple[list[pb.Event], pb.Event | None]:
-        return await self._caller.events_since(
-            self._session.id, through, lambda event: message_id(event) == self._post.message_id
-        )
-
-    async def _is_inherited(self) -> bool:
-        """A fork inherits no command's id, so it would take its parent's message for a new one."""
-        queued = None
-        with despite(*NO_ROOM):
-            _, queued = await self._find(self._session.forked_from.seq)
-        self._caller.read.set(0)
-        return queued is not None
-
-    async def _send(self) -> pb.Ack | None:
-        with despite("COMMAND_ID_REUSED"):
-            send = {"input": self._post.message}
-            return await self.submit(command_id(self._post.message_id), send=send)
-        return None
-
-
-def _is_same(message: pb.Input, queued: pb.Event) -> bool:
-    stored = queued.turn_queued.input
-    return message.text == stored.text and [
-        file.blob_id or units.blob_id_of(file.data) for file in message.attachments
-    ] == [file.blob_id for file in stored.attachments]
-
-
-def _is_redacted(events: list[pb.Event], queued: pb.Event) -> bool:
-    """The page still has the words, and must not put them back by accident."""
-    return any(queued.seq in event.message_redacted.seqs for event in events)

@@ -84,6 +84,12 @@ class Dialect(abc.ABC):
                 self.held.calls[call.id] = call.stage
         return True
 
+    def tell_progress(self, given: pb.ToolProgress) -> None:
+        if self.held.calls.get(given.call_id) is Stage.RUNNING:
+            known = {field.name: value for field, value in given.ListFields()}
+            report = {name: known[name] for name in ("message", "done", "total") if name in known}
+            self.progress({"toolCallId": given.call_id} | report)
+
     def end_parts(self) -> None:
         for index, kind in self._streaming:
             self.end_part(index, kind)
@@ -95,7 +101,7 @@ class Dialect(abc.ABC):
     def take_back(self, index: int, step: Step) -> bool:
         return False
 
-    def restate(self, turns: Iterable[Turn], followed: Turn | None, *, is_complete: bool) -> None:
+    def restate(self, turns: Iterable[Turn], followed: Turn | None, paging: Json) -> None:
         raise NotImplementedError
 
     def begin_step(self) -> None:
@@ -130,6 +136,9 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def call(self, index: int, call: Call, before: Stage | None) -> bool: ...
+
+    @abc.abstractmethod
+    def progress(self, report: Json) -> None: ...
 
     @abc.abstractmethod
     def delay(self, cause: str | None) -> None:

@@ -2,7 +2,7 @@
 
 POST /AGENT                    a message or answers -> a stream
 GET  /AGENT/ID/stream          the newest reply from its start, for the AI SDK
-GET  /AGENT/ID/messages        the conversation
+GET  /AGENT/ID/messages        the conversation, a page at a time
 GET  /AGENT/ID/files/BLOB      an attachment
 POST /AGENT/ID/stop, /steer
 """
@@ -26,7 +26,8 @@ from sojourn_server.transports.http.chat import posts
 from sojourn_server.transports.http.chat.caller import Caller
 from sojourn_server.transports.http.chat.commands import despite
 from sojourn_server.transports.http.chat.dialect import Dialect
-from sojourn_server.transports.http.chat.exchange import Exchange, history
+from sojourn_server.transports.http.chat.exchange import Exchange
+from sojourn_server.transports.http.chat.history import Span, history
 from sojourn_server.transports.http.chat.transcript import Turn
 from sojourn_server.transports.http.connections import note_read
 from sojourn_server.transports.http.json_codec import MAX_JSON_BYTES, JsonCodec
@@ -128,7 +129,7 @@ class _Request:
             nonlocal post, exchange
             post = post or await self._body(dialect.read)
             checks.check_name("the conversation's id", post.session_id)
-            exchange = Exchange(self._caller, dialect, post, self._write_events)
+            exchange = Exchange(self._caller, dialect, post, self._write_events, self._is_gone)
             wanted = pb.Attach(session_id=post.session_id)
             if post.message:
                 wanted.agent.name, wanted.for_message = agent, True
@@ -139,7 +140,11 @@ class _Request:
             await exchange.take(response)
 
         try:
-            await self._caller.stream("Converse", attach, take)
+            try:
+                await self._caller.stream("Converse", attach, take)
+            finally:
+                if exchange:
+                    await exchange.give_calls_back()
         except Exception as error:
             is_missing = isinstance(error, Fault) and error.reason == _NO_SESSION
             if self._response:
@@ -190,17 +195,20 @@ class _Request:
                 if isinstance(error, asyncio.CancelledError):
                     raise
 
+    def _is_gone(self) -> bool:
+        return (transport := self._request.transport) is None or transport.is_closing()
+
     def _hang_up(self) -> None:
         if transport := self._request.transport:
             transport.abort()
 
     async def _messages(self, session_id: str) -> web.StreamResponse:
         turns: dict[int, Turn] = {}
-        caller, is_complete = self._caller, True
+        caller, paging = self._caller, {"complete": True}
         with despite(_NO_SESSION):
-            through = (await caller.session(session_id)).last_seq
+            span = Span.asked(self._request.query, (await caller.session(session_id)).last_seq)
             may_review = "review" in await caller.scopes()
-            turns, is_complete = await history(caller, session_id, through, may_review=may_review)
+            turns, paging = await history(caller, session_id, span, may_review=may_review)
 
         def encoded() -> bytes:
             messages = [
@@ -208,7 +216,7 @@ class _Request:
                 for turn in paced(turns.values())
                 for message in self._dialect.messages(turn)
             ]
-            return msgspec.json.encode({"messages": messages, "complete": is_complete})
+            return msgspec.json.encode({"messages": messages, **paging})
 
         body = await sliced(encoded)
         await self._begin(_JSON, {})

@@ -4,28 +4,22 @@ The stream ends when the turn does, or when the session rests and waits for the 
 waits for anyone else, the stream stays open and says why.
 """
 
+import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 
 from sojourn import v1 as pb
 from sojourn_server.errors import Code, Fault
 from sojourn_server.slices import sliced
 from sojourn_server.transports.http.chat.caller import COPIES, Caller, Enough
-from sojourn_server.transports.http.chat.commands import Commands, gone
+from sojourn_server.transports.http.chat.commands import Commands, despite, gone
 from sojourn_server.transports.http.chat.dialect import Dialect
+from sojourn_server.transports.http.chat.history import Span, history
 from sojourn_server.transports.http.chat.posts import Held, Post
+from sojourn_server.transports.http.chat.sending import Sending
 from sojourn_server.transports.http.chat.transcript import Stage, Transcript, Turn, call_id_of
 
 _RESTARTED = Fault(Code.ABORTED, "REPLY_RESTARTED", "the reply has begun again: resume the stream")
-
-
-async def history(
-    caller: Caller, session_id: str, through: int, *, may_review: bool
-) -> tuple[dict[int, Turn], bool]:
-    """The newest turns, and whether they are all."""
-    events, _ = await caller.events_since(session_id, through)
-    transcript = Transcript(may_review=may_review)
-    await sliced(transcript.take_all, events)
-    return transcript.turns, not events or events[0].seq == 1
 
 
 class Exchange:
@@ -35,16 +29,25 @@ class Exchange:
         dialect: Dialect,
         post: Post,
         write: Callable[[bytes], Awaitable[None]],
+        is_gone: Callable[[], bool],
     ) -> None:
+        self._is_gone = is_gone
         self._caller, self._dialect, self._post, self._write = caller, dialect, post, write
         self._number = self._cursor = 0
         self._status = pb.SESSION_STATUS_RUNNING
         self._delay: str | None = None
         self._answered: set[str] = set()
         self._results: dict[str, str] = {}
-        self._has_sent = self._missed_turns = self._must_restate = self._may_review = False
+        self._claims: dict[str, asyncio.Task[bool]] = {}
+        """By wait, the claims of calls that have yet to be written to the page."""
+        self._passed_waits: set[str] = set()
+        """The waits that were open when the user sent their message."""
+        self._unwatched_turns: set[int] = set()
+        """The earlier turns that this request has set going, and that no stream shows."""
+        self._missed_turns = self._must_restate = self._may_review = False
 
     async def take(self, response: pb.ConverseResponse) -> None:
+        reports = []
         for update in response.updates:
             match update.WhichOneof("kind"):
                 case "attached":
@@ -54,15 +57,34 @@ class Exchange:
                     await self._take_event(update.event)
                 case "delta":
                     self._transcript.preview(update.delta)
+                case "progress":
+                    reports.append(update.progress)
                 case "rested":
                     self._status = update.rested.status
         turn = self._transcript.turns.get(self._number)
         has_ended = bool(turn and await self._tell(turn))
+        for report in () if has_ended else reports:
+            self._dialect.tell_progress(report)
         if output := await sliced(self._dialect.take_output):
+            if self._claims and self._is_gone():
+                raise Enough
+            # Once a write has begun, the page may get the calls and run them.
+            self._claims.clear()
             await self._write(output)
         if has_ended:
             raise Enough
         self._caller.read.set(turn.size * COPIES if turn else 0)
+
+    async def give_calls_back(self) -> None:
+        """Releases the claims that never reached the page, so that its next stream gets them."""
+        claims, self._claims = self._claims, {}
+        if claims:
+            # The error that may follow must not carry these calls to the page after all.
+            self._dialect.take_output()
+        for wait_id, claim in claims.items():
+            with contextlib.suppress(Fault):
+                if await claim:
+                    await self._commands.release(wait_id)
 
     async def _take_event(self, event: pb.Event) -> None:
         turn = self._transcript.turns.get(self._number)
@@ -89,8 +111,10 @@ class Exchange:
         self._results = {call_id: post.answers[call_id].text for call_id in calls}
         is_new = False
         if post.message:
-            self._number, is_new = await self._commands.send()
-            self._has_sent, self._missed_turns = True, bool(session.active_turn)
+            sending = Sending(self._caller, self._commands, session, post)
+            self._number, is_new = await sending.run()
+            self._unwatched_turns = sending.earlier_turns | {wait.turn for wait in answered}
+            self._missed_turns = bool(session.active_turn or sending.earlier_turns)
         elif answered and dialect.restates:
             self._number = answered[0].turn
         elif not dialect.restates:
@@ -101,11 +125,15 @@ class Exchange:
         # Only the session knows which waits are open, since a fork ends some with no event.
         folded = self._transcript.waits
         self._transcript.waits = {wait.id: folded.get(wait.id, wait) for wait in session.waits}
+        if post.message and session.status != pb.SESSION_STATUS_RUNNING:
+            # A message that is posted again is older than the waits that it has caught up with.
+            self._passed_waits = self._transcript.waits.keys() - folded.keys()
         dialect.held = Held(self._number)
         if held := self._transcript.turns.get(post.held.turn):
             dialect.held = post.held.within(held)
         # The stream may now last for hours.
         post.message, post.answers, post.tools, post.secrets, post.held = None, {}, None, {}, Held()
+        post.earlier = {}
         self._caller.posted.set(sum(map(len, self._results.values())))
         if self._number or dialect.restates:
             dialect.begin(post)
@@ -115,7 +143,7 @@ class Exchange:
 
     async def end_without_turn(self) -> None:
         if self._dialect.restates:
-            self._dialect.restate([], None, is_complete=True)
+            self._dialect.restate([], None, {"complete": True})
             self._dialect.finish(None)
             await self._write(self._dialect.take_output())
 
@@ -136,7 +164,7 @@ class Exchange:
         """Says whether the stream has ended."""
         dialect, asked = self._dialect, self._asked()
         own = [wait for wait in asked if wait.turn == turn.number]
-        if self._has_sent and not (turn.has_started or turn.result):
+        if not (turn.has_started or turn.result):
             await self._pass(asked)
         if self._missed_turns and turn.has_started:
             self._missed_turns, self._must_restate = False, dialect.restates
@@ -179,25 +207,29 @@ class Exchange:
 
     async def _pass(self, asked: list[pb.Wait]) -> None:
         """A user who writes in place of an answer would otherwise wait behind their own silence."""
-        for number in {wait.turn for wait in asked}:
-            await self._commands.submit(cancel={"turn": number})
-        self._answered.update(wait.id for wait in asked)
+        passed = {wait.turn for wait in asked if wait.id in self._passed_waits}
+        for number in passed | (self._unwatched_turns & {wait.turn for wait in asked}):
+            with despite("TURN_NOT_ACTIVE"):
+                await self._commands.submit(cancel={"turn": number})
+            self._answered.update(wait.id for wait in asked if wait.turn == number)
 
     async def _hand_over(self, turn: Turn, waits: list[pb.Wait]) -> None:
         """A call is claimed first, so that neither a reload nor a second tab runs it again."""
         for wait in waits:
             if not wait.client_tool.claimed:
-                stage = Stage.HANDED if await self._commands.claim(wait) else Stage.RUNNING
+                # A hang-up must not hide whether the claim was made.
+                claim = self._claims[wait.id] = asyncio.create_task(self._commands.claim(wait))
+                stage = Stage.HANDED if await asyncio.shield(claim) else Stage.RUNNING
                 turn.draw(turn.calls[call_id_of(wait)], stage)
 
     async def _restate(self, turn: Turn) -> None:
         self._must_restate = False
-        turns, is_complete = await history(
-            self._caller, self._post.session_id, self._cursor, may_review=self._may_review
+        turns, paging = await history(
+            self._caller, self._post.session_id, Span(self._cursor), may_review=self._may_review
         )
         turns[turn.number] = turn
         in_order = [turns[number] for number in sorted(turns)]
-        await sliced(self._dialect.restate, in_order, turn, is_complete=is_complete)
+        await sliced(self._dialect.restate, in_order, turn, paging)
 
     def _cause_of_delay(self, turn: Turn) -> str | None:
         waits = [wait for wait in self._transcript.waits.values() if wait.turn == turn.number]
@@ -206,7 +238,7 @@ class Exchange:
         if self._status == pb.SESSION_STATUS_PAUSED:
             return "resume"
         if not turn.has_started:
-            return "earlier-turn"
+            return "earlier-answer" if self._asked() else "earlier-turn"
         if any(wait.HasField("outage") for wait in waits):
             return "model"
         if self._status == pb.SESSION_STATUS_RUNNING or any(w.id in self._answered for w in waits):

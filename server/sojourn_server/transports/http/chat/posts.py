@@ -2,9 +2,10 @@
 
 import base64
 import binascii
+import contextlib
 import re
 import urllib.parse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,11 +14,12 @@ import msgspec
 from sojourn import v1 as pb
 from sojourn_server.core import checks
 from sojourn_server.errors import Code, Fault, invalid
-from sojourn_server.transports.http.chat.transcript import Stage, Turn
+from sojourn_server.transports.http.chat.transcript import OURS, Stage, Turn
 from sojourn_server.transports.http.json_codec import has_more_values
 
 MAX_VALUES = 400_000
 MAX_ID_CHARS = 200
+MAX_UNSENT = 32
 STORED_FILE = "sojourn:"
 """With a blob's id after it, this is the URL of a file that the session has."""
 NOTHING = msgspec.Raw(b"null")
@@ -64,11 +66,18 @@ class Held:
 @dataclass(slots=True)
 class Post:
     session_id: str
-    run_id: str = ""
+    request_id: str = ""
+    """A retry has the same one. An AI SDK page may give none."""
     message_id: str = ""
     message: pb.Input | None = None
-    is_edit: bool = False
+    earlier: dict[str, pb.Input] = field(default_factory=dict)
+    """The user's messages just before it, oldest first. They may never have arrived."""
+    may_be_edit: bool = False
+    insists: bool = False
+    """The page says that this is an edit, even if the message has had this content before."""
     regenerates: bool = False
+    replaced_turn: int = 0
+    """The turn whose reply is to be regenerated, if the page has named it."""
     answers: dict[str, Answer] = field(default_factory=dict)
     """By the id of a wait or of a call."""
     held: Held = field(default_factory=Held)
@@ -113,6 +122,21 @@ def checked_id(place: str, given: str) -> str:
     if not 0 < len(given) <= MAX_ID_CHARS or not given.isprintable():
         raise invalid(place, f"must be 1 to {MAX_ID_CHARS} printable characters")
     return given
+
+
+def unsent(given: Iterable[tuple[str, Callable[[], pb.Input]]]) -> dict[str, pb.Input]:
+    """Takes the ids and the readers of the user's messages before the last, newest first."""
+    found: dict[str, pb.Input] = {}
+    for count, (message_id, read) in enumerate(given):
+        if OURS.fullmatch(message_id):
+            break
+        if count == MAX_UNSENT:
+            message = f"only {MAX_UNSENT} messages of the user may come just before the last"
+            raise Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", message)
+        # A page keeps a message that was refused, and could otherwise never send another.
+        with contextlib.suppress(Fault):
+            found[checked_id("a message's id", message_id)] = read()
+    return dict(reversed(found.items()))
 
 
 def json_text(value: msgspec.Raw) -> str:

@@ -29,9 +29,12 @@ def our_id(*parts: object) -> str:
     return "-".join(["sojourn", *map(str, parts)])
 
 
-def command_id(message_id: str, replaced_turn: int = 0) -> str:
-    """The journal keeps a page's own id for a message in the id of the command that sent it."""
-    return f"{PAGE_COMMAND}{replaced_turn}:{message_id}"
+def command_id(message_id: str, version: str = "0") -> str:
+    """The journal keeps a page's own id for a message in the id of the command that sent it.
+
+    Each edit and each regeneration of the message has another `version`.
+    """
+    return f"{PAGE_COMMAND}{version}:{message_id}"
 
 
 def message_id(queued: pb.Event) -> str:
