@@ -12,6 +12,7 @@ piece of work is a stint, and has a slot there. `wreck.py` reads what a dead pro
 import asyncio
 import contextlib
 import faulthandler
+import functools
 import mmap
 import os
 import struct
@@ -25,6 +26,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from sojourn_server.heap import resident_bytes
+from sojourn_server.pacer import Pacer
 
 HEADER = struct.Struct("=QQQ")
 SLOT = struct.Struct("=QQ??B45s")
@@ -33,6 +35,7 @@ WAITING, STIRRING, STEADY = range(3)
 """A steady thread has run for long, and the process has not swollen meanwhile."""
 TALLY = struct.Struct("=QQIIII")
 TALLIED = "input_tokens", "cached_input_tokens", "cache_write_tokens", "output_tokens"
+TALLY_SECONDS = 0.2
 SLOTS_END = SLOT.size * 8192
 SIZE = SLOTS_END + TALLY.size * 8192
 _WORDS = SLOT.size // 8
@@ -55,6 +58,7 @@ class Recorder:
         self.words = memoryview(self.bytes).cast("Q")
         self.free = list(range(SLOTS_END // SLOT.size - 1, OVERFLOW, -1))
         self.free_tallies = list(range(SLOTS_END, SIZE, TALLY.size))
+        self.tally_pacer = Pacer(TALLY_SECONDS)
         self._file = file
         HEADER.pack_into(self.bytes, 0, threading.get_ident(), 0, run)
 
@@ -80,6 +84,11 @@ class Tally:
 
     def __init__(self, recorder: Recorder, key: int, began: int) -> None:
         self._recorder, self._effect, self._place = recorder, (key, began), 0
+
+    @property
+    def pacer(self) -> Pacer:
+        """The beat on which all tallies are brought up to date."""
+        return self._recorder.tally_pacer
 
     def note(self, usage: object) -> None:
         if not self._place and self._recorder.free_tallies:
@@ -142,6 +151,14 @@ class Stint:
                 yield awaited
             except BaseException as error:
                 thrown = error
+
+    def on_loop(self, call: Callable[[bytes], _T], data: bytes) -> _T:
+        words = self.recorder.words
+        outer, words[_ON_LOOP] = words[_ON_LOOP], self.slot
+        try:
+            return call(data)
+        finally:
+            words[_ON_LOOP] = outer
 
     def in_thread(self, call: Callable[[], _T]) -> _T:
         self._note_thread(threading.get_ident())
@@ -212,6 +229,12 @@ def recorded(call: Callable[[], _T]) -> Callable[[], _T]:
     """Makes a call that is bound for a thread a part of the present stint."""
     stint = _current.get()
     return call if stint is None else lambda: stint.in_thread(call)
+
+
+def recorded_on_loop(call: Callable[[bytes], _T]) -> Callable[[bytes], _T]:
+    """Makes a callback that the loop will run outside of any task a part of the present stint."""
+    stint = _current.get()
+    return call if stint is None else functools.partial(stint.on_loop, call)
 
 
 class RecordedExecutor(ThreadPoolExecutor):

@@ -7,9 +7,10 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.engine import preview
-from sojourn_server.engine.preview import CROWD, Pacer, Preview
+from sojourn_server.engine.preview import CROWD, Crowd, Preview
 from sojourn_server.memory import MIB, Pool
 from sojourn_server.models.output import Output
+from sojourn_server.pacer import Pacer
 from sojourn_server.testing import Gate, Reply
 from tests.abuse import test_admission
 from tests.harness import send, until
@@ -71,7 +72,7 @@ async def test_a_reply_survives_a_bad_end_that_comes_while_its_reader_rests(node
 
 async def test_a_long_reply_takes_a_few_bytes_for_each_character():
     claim = Pool(100 * MIB, lambda _: 0, shared=False).claim("a")
-    output = Output(sink := Preview(1, 1, Pacer(), lambda: None, lambda: None, claim))
+    output = Output(sink := Preview(1, 1, Crowd(), lambda: None, lambda: None, claim))
     tracemalloc.start()
     try:
         for number in range(20_000):
@@ -83,3 +84,15 @@ async def test_a_long_reply_takes_a_few_bytes_for_each_character():
     assert held < 3 * 80_000
     whole = "".join(f"{number:03} " for number in range(1000)) * 20
     assert sink.text == output.finish(pb.FINISH_REASON_STOP).text == whole
+
+
+async def test_a_beat_calls_each_once_and_in_order_but_none_that_was_forgotten():
+    pacer, called = Pacer(0), []
+    callbacks = [lambda number=number: called.append(number) for number in range(30)]
+    for callback in (lambda: 1 / 0, *callbacks, *callbacks):
+        pacer.soon(callback)
+    pacer.forget(callbacks[0])
+    await until(lambda: 29 in called)
+    pacer.soon(callbacks[0])
+    await until(lambda: 0 in called)
+    assert called == [*range(1, 30), 0]

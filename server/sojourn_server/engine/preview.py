@@ -1,50 +1,26 @@
 """The reply being streamed, and the pace at which it is read and clients hear of it."""
 
-import asyncio
 from collections.abc import Callable
 from time import monotonic
 
-from sojourn_server.background import contained
 from sojourn_server.memory import Claim
+from sojourn_server.pacer import Pacer
 
 DELTA_INTERVAL = 0.05
 CROWD = 8
 """From so many slow replies on, each is read on the beat and no longer token by token."""
 SLOW_AFTER = 0.25
-_PER_PASS = 8
 # The text is held here with room to grow, and by the reader of the reply.
 _COPIES = 3
+_CLAIM_STEP = 4096
 
 
-class Pacer:
-    """Runs callbacks on one shared beat. A read or a write costs far more than the token in it."""
+class Crowd(Pacer):
+    """The beat of all replies. A read or a write costs far more than the token in it."""
 
     def __init__(self) -> None:
+        super().__init__(DELTA_INTERVAL)
         self.slow_replies = 0
-        self._waiting: list[Callable[[], None]] = []
-        self._beat_is_coming = False
-
-    def soon(self, callback: Callable[[], None]) -> None:
-        if not self._beat_is_coming:
-            self._beat_is_coming = True
-            asyncio.get_running_loop().call_later(DELTA_INTERVAL, self._beat)
-        self._waiting.append(callback)
-
-    def _beat(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        self._call(waiting, 0, monotonic() + DELTA_INTERVAL)
-
-    def _call(self, waiting: list[Callable[[], None]], start: int, next_beat: float) -> None:
-        """A few go in each pass, since gRPC accepts a new call only every few passes."""
-        for callback in waiting[start : (end := start + _PER_PASS)]:
-            contained(callback)
-        loop = asyncio.get_running_loop()
-        if end < len(waiting):
-            loop.call_soon(self._call, waiting, end, next_beat)
-        elif self._waiting:
-            loop.call_later(next_beat - monotonic(), self._beat)
-        else:
-            self._beat_is_coming = False
 
 
 class Written:
@@ -70,7 +46,7 @@ class Preview:
         self,
         began: int,
         turn: int,
-        pacer: Pacer,
+        crowd: Crowd,
         announce: Callable[[], None],
         on_first: Callable[[], None],
         claim: Claim,
@@ -81,15 +57,15 @@ class Preview:
         """A restart makes a new one."""
         self.hidden = False
         self.reasoning_shown = False
-        self._pacer = pacer
+        self._crowd = crowd
         self._announce = announce
         self._on_first = on_first
         self._claim: Claim | None = claim
         self._is_empty = True
-        self._awaits_beat = self._has_unannounced = False
+        self._has_unannounced = False
         # A reader that the beat has woken announces its text at once.
         self._was_woken = False
-        # A reply that lasts until this time is slow, and the pacer counts it.
+        # A reply that lasts until this time is slow, and the crowd counts it.
         self._slow_at, self._is_slow = 0.0, False
         self._wake: Callable[[], None] | None = None
 
@@ -106,7 +82,7 @@ class Preview:
             self._announce()
         else:
             self._has_unannounced = True
-            self._await_beat()
+            self._crowd.soon(self._on_beat)
 
     def restart(self) -> None:
         self.written, self._is_empty = Written(), True
@@ -119,25 +95,20 @@ class Preview:
             if monotonic() < self._slow_at or not self._claim:
                 return False
             self._is_slow = True
-            self._pacer.slow_replies += 1
-        if self._pacer.slow_replies < CROWD:
+            self._crowd.slow_replies += 1
+        if self._crowd.slow_replies < CROWD:
             return False
-        self._await_beat()
+        self._crowd.soon(self._on_beat)
         self._wake = wake
         return True
 
-    def _await_beat(self) -> None:
-        if not self._awaits_beat:
-            self._awaits_beat = True
-            self._pacer.soon(self._on_beat)
-
     def _on_beat(self) -> None:
-        self._awaits_beat = False
         if wake := self._wake:
             self._wake, self._was_woken = None, True
             wake()
-        if self._claim:
-            self._claim.set(_COPIES * sum(self.written.end))
+        size = _COPIES * (len(self.written.text) + len(self.written.reasoning))
+        if self._claim and not 0 <= self._claim.size - size <= _CLAIM_STEP:
+            self._claim.set(size + _CLAIM_STEP)
         if self._has_unannounced:
             self._has_unannounced = False
             self._announce()
@@ -146,7 +117,7 @@ class Preview:
         """A beat may still come, and must claim nothing."""
         if self._claim:
             self._claim.set(0)
-        self._pacer.slow_replies -= self._is_slow
+        self._crowd.slow_replies -= self._is_slow
         self._claim, self._is_slow = None, False
 
     @property

@@ -25,7 +25,7 @@ from sojourn_server.engine.crashes.probation import Probation
 from sojourn_server.engine.lines import Mailbox, ProgressBoard, ToolLine
 from sojourn_server.engine.observers import Observers
 from sojourn_server.engine.parcels import hide_in_result
-from sojourn_server.engine.preview import Pacer, Preview
+from sojourn_server.engine.preview import Crowd, Preview
 from sojourn_server.engine.tabs import Tabs
 from sojourn_server.engine.vault import Vault
 from sojourn_server.errors import Fault, forget_frames, internal_fault
@@ -64,7 +64,7 @@ class Launcher:
     store: Store
     pool: Pool
     turnstile: Turnstile
-    pacer: Pacer = field(default_factory=Pacer)
+    crowd: Crowd = field(default_factory=Crowd)
 
     async def outcome(self, ref: SessionRef, effect: Effect, scene: Scene) -> object:
         if scene.generation.many_tenants:
@@ -162,11 +162,11 @@ class EffectTasks:
             sink: Sink = Unseen()
             hidden = self._vault.equip(effect)
             if isinstance(effect, ModelCall):
-                pacer, tell = self._launcher.pacer, self._launcher.observers.tell
+                crowd, tell = self._launcher.crowd, self._launcher.observers.tell
                 on_first = functools.partial(tell, "first_token", ref)
                 claim = self._launcher.pool.claim(ref.tenant)
                 sink = self.preview = Preview(
-                    began, effect.turn, pacer, self._previewed, on_first, claim
+                    began, effect.turn, crowd, self._previewed, on_first, claim
                 )
                 self.preview.reasoning_shown = effect.reasoning_shown
             elif isinstance(effect, RunTool):

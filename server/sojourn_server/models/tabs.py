@@ -6,6 +6,7 @@ that several effects share is therefore on the tab of the one that sent it.
 
 import asyncio
 import itertools
+import math
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -29,7 +30,6 @@ from sojourn_server.recorder import Tally
 TAB: ContextVar["Tab | None"] = ContextVar("tab", default=None)
 Save = Callable[[Sequence[Record]], Awaitable[object]]
 """Writes records outside of any round, whether or not it is waited for."""
-TALLY_SECONDS = 0.2
 
 _IDS = itertools.count(secrets.randbits(62) + 1)
 
@@ -138,6 +138,7 @@ class Tab:
             self.detach_reserves()()
         if tally := self.tally:
             self.tally = None
+            tally.pacer.forget(self._update_tally)
             tally.clear()
 
     async def most_nanos(self, models: Iterable[str], usage: pb.Usage, uses: Sequence[str]) -> int:
@@ -170,7 +171,8 @@ class Tab:
         request = _Request(self._agent, model, purpose, prompt, reader, price, uses)
         self._open.append(request)
         failure = None
-        self._tally_later(request)
+        if self.tally:
+            self.tally.pacer.soon(self._update_tally)
         try:
             await send()
             if not request.is_reported:
@@ -181,7 +183,6 @@ class Tab:
             raise
         finally:
             self._open.remove(request)
-            request.stop_timer()
             if request.id not in self._saved and request.is_billed(failure):
                 self._ended.append(request.record())
                 if self._closed:
@@ -197,13 +198,10 @@ class Tab:
         # A crash leaves one estimate for the effect, which can stand only for its last request.
         return self._keep(self._ended) if len(self._ended) > len(self.kept) else None
 
-    def _tally_later(self, request: "_Request") -> None:
-        def tally() -> None:
-            if self.tally:
-                self.tally.note(request.so_far())
-                self._tally_later(request)
-
-        request.stop_timer = asyncio.get_running_loop().call_later(TALLY_SECONDS, tally).cancel
+    def _update_tally(self) -> None:
+        if self.tally and self._open:
+            self.tally.note(self._open[-1].so_far())
+            self.tally.pacer.soon(self._update_tally)
 
     def _keep(self, ended: Sequence[Record]) -> Awaitable[object]:
         self.kept += (new := ended[len(self.kept) :])
@@ -227,8 +225,6 @@ def unpriced() -> ModelError:
 
 
 class _Request:
-    stop_timer: Callable[[], None]
-
     def __init__(
         self,
         agent: str,
@@ -247,6 +243,7 @@ class _Request:
         self._uses = uses
         # A reply that a provider pauses takes several requests, which share one output.
         self._size_before, self._slots_before = reader.output.size, len(reader.slots)
+        self._sampled_size, self._tokens_per_character = -1, 0.0
 
     @property
     def is_reported(self) -> bool:
@@ -267,7 +264,11 @@ class _Request:
         if self._reader.usage is not None:
             usage.CopyFrom(self._reader.usage)
         if not self.is_reported:
-            written = token_counts.tokens_like(output.sample(), output.size - self._size_before)
+            # A sample costs more than reading many tokens, and a few more would hardly change it.
+            if not self._sampled_size <= (size := output.size) <= self._sampled_size * 3 // 2:
+                self._sampled_size = size
+                self._tokens_per_character = token_counts.tokens_per_character(output.sample())
+            written = math.ceil((size - self._size_before) * self._tokens_per_character)
             usage.output_tokens = max(usage.output_tokens, written)
         return usage
 

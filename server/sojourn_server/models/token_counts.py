@@ -5,7 +5,6 @@ repeats the request behind padding. A server that has read it all counts the pad
 that is already cutting has no room for it. `truncation.py` sends the probes.
 """
 
-import math
 import string
 import zlib
 from collections.abc import Iterator, Sequence
@@ -64,9 +63,9 @@ async def most_tokens_in_slices(prompt: Prompt, reply: pb.AssistantMessage | Non
     return most_tokens(prompt, reply)
 
 
-def tokens_like(sample: str, characters: int) -> int:
-    """Estimates a text of this length from a part of it. With no part, it is taken for JSON."""
-    return math.ceil(characters * (max(_most(sample), 1) / len(sample) if sample else 1 / 3))
+def tokens_per_character(sample: str) -> float:
+    """Estimates that of a text from a part of it. With no part, it is taken for JSON."""
+    return max(_most(sample), 1) / len(sample) if sample else 1 / 3
 
 
 def falls_short(prompt: Prompt, reply: pb.AssistantMessage) -> bool:
