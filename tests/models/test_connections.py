@@ -5,7 +5,9 @@ import re
 
 import pytest
 
+from sojourn_server import recorder
 from sojourn_server.models import ModelError
+from sojourn_server.models.connection import _CAN_REST
 from sojourn_server.models.response import MAX_HEAD_BYTES, Response
 from sojourn_server.testing import Gate, Reply
 from tests.harness import until
@@ -165,3 +167,75 @@ async def test_a_reader_that_rests_misses_nothing_and_its_connection_is_used_aga
     assert call.result().text == sink.text == "one two"
     assert (await models.complete(prompt(), Recorder())).text == "three"
     assert model.connections == 1
+
+
+class Drowsy(Recorder):
+    """A sink that has its reader rest after each piece, and wakes it in the loop's next pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.tasks = []
+
+    def add(self, text, reasoning):
+        super().add(text, reasoning)
+        self.tasks.append(asyncio.current_task())
+
+    def rest(self, wake):
+        asyncio.get_running_loop().call_soon(wake)
+        return True
+
+
+async def in_step(sink, steps):
+    """Lets the model go on each time that the sink has had a piece."""
+    text = ""
+    for piece, gate in steps:
+        text += piece
+        await until(lambda text=text: sink.text == text)
+        gate.open()
+    return text
+
+
+@pytest.mark.parametrize("server", ["model", "secure"])
+async def test_small_and_large_pieces_keep_their_order_while_the_reader_rests(
+    request, connect, server
+):
+    model, sink = request.getfixturevalue(server), Drowsy()
+    pieces = ["one ", "two ", "large " * 9000, "水 ", "fair " * 1000, "six ", "seven"]
+    steps = [(piece, Gate()) for piece in pieces]
+    model.add(Reply([part for step in steps for part in step]))
+    call = asyncio.create_task(connect(base_url=model.url).complete(prompt(), sink))
+    text = await in_step(sink, steps)
+    assert (await call).text == sink.text == text
+    # Small pieces wake no task, and large ones are read by one, which can give way to others.
+    assert set(sink.tasks) == ({call, None} if _CAN_REST else {call})
+
+
+@pytest.mark.parametrize(
+    ("last", "reason"),
+    [([b"data: {broken\n\n"], "PROVIDER_GARBLED"), ([], "PROVIDER_STALLED")],
+    ids=["garbled", "silent"],
+)
+async def test_a_reply_fails_while_its_reader_rests(model, connect, last, reason):
+    sink, steps = Drowsy(), [("one ", Gate()), ("two", Gate())]
+    body = [part for piece, gate in steps for part in (*sse(chunk(content=piece)), gate)]
+    model.add(Reply(raw=[*body, *last, Gate()]))
+    models = connect(retries=0, idle_timeout=60 if last else 2)
+    call = asyncio.create_task(models.complete(prompt(), sink))
+    await in_step(sink, steps)
+    with pytest.raises(ModelError) as raised:
+        await call
+    assert raised.value.reason == reason
+
+
+async def test_a_crash_in_a_resting_reader_would_be_put_down_to_its_session(model, connect):
+    class Noting(Drowsy):
+        def add(self, text, reasoning):
+            super().add(text, reasoning)
+            slots.add(recorder.HEADER.unpack_from(record.bytes)[1])
+
+    record, slots, sink = recorder.Recorder(-1, 1), set(), Noting()
+    steps = [(piece, Gate()) for piece in ("one ", "two ", "three")]
+    model.add(Reply([part for step in steps for part in step]))
+    slot = (stint := recorder.Stint(record, 7, "model")).slot
+    await asyncio.gather(stint.run(connect().complete(prompt(), sink)), in_step(sink, steps))
+    assert slots == {slot} and recorder.HEADER.unpack_from(record.bytes)[1] == 0

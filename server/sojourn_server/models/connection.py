@@ -16,11 +16,13 @@ from collections.abc import Callable
 
 from sojourn_server.models.response import NotHttp, Response
 from sojourn_server.models.writing import Body, views_of
+from sojourn_server.recorder import recorded_on_loop
 
 KEEP_ALIVE_SECONDS = 30
 MAX_UNREAD_BYTES = 64 * 1024
 """The socket is not read while this much waits for the reply's reader."""
 _RESTING_BYTES = 16 * 1024
+_RELAYED_BYTES = 4 * 1024
 _JOINED_BYTES = 64 * 1024
 # Elsewhere, lowering a socket's low-water mark may not report the bytes that are there already.
 _CAN_REST = sys.platform == "linux" and (
@@ -42,6 +44,7 @@ class Connection(asyncio.Protocol):
         self._unread_bytes = 0
         self._failure: type[OSError] | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._take: Callable[[bytes], bool] | None = None
         self._is_sent = self._is_full = self._is_paused = self._is_resting = False
         self._socket: socket.socket | None = None
         # One timer serves many waits. A wait only moves `_due`, which the timer finds as it fires.
@@ -95,6 +98,21 @@ class Connection(asyncio.Protocol):
             self._is_paused = False
             self._transport.resume_reading()
         return data
+
+    async def relay(self, take: Callable[[bytes], bool]) -> None:
+        """Rests, and gives `take` each small part without waking the task that waits here.
+
+        It rests again after each, and returns once `take` returns false or `read` has more to say.
+        """
+        assert self._response
+        self.rest()
+        if self._is_resting and not (self._unread or self._response.is_whole):
+            context, recorded = contextvars.copy_context(), recorded_on_loop(take)
+            self._take = lambda part: context.run(recorded, part)
+            try:
+                await self._wait()
+            finally:
+                self._take = self._waiter = None
 
     def limit(self, seconds: float) -> None:
         """The rest of the response must come within this time."""
@@ -150,7 +168,26 @@ class Connection(asyncio.Protocol):
         if (response := self._response) is None or self._failure:
             self.close()
             return
-        if body := response.feed(data):
+        body = response.feed(data)
+        if (
+            self._take
+            and 0 < len(body) <= _RELAYED_BYTES
+            and not (response.is_whole or response.is_broken)
+            and (waiter := self._waiter)
+            and not waiter.done()
+        ):
+            try:
+                if self._take(body):
+                    self._due = self._loop.time() + self._idle_seconds
+                    self.rest()
+                else:
+                    waiter.set_result(None)
+            except Exception as error:
+                waiter.set_exception(error)
+                # The error's traceback holds this frame, which must not lead back to the error.
+                del waiter
+            return
+        if body:
             self._unread.append(body)
             self._unread_bytes += len(body)
         if response.is_broken:

@@ -208,6 +208,11 @@ def _body(connection: Connection, response: Response) -> Callable[[], Awaitable[
 async def _read(connection: Connection, response: Response, reader: Reader) -> None:
     opening, unbroken, read = bytearray(), 0, _body(connection, response)
     rest, listen = reader.output.sink.rest, connection.listen
+
+    def rests_after(chunk: bytes) -> bool:
+        reader.feed(chunk)
+        return not reader.ended and reader.finish is None and rest(listen)
+
     while chunk := await read():
         if (unbroken := unbroken + len(chunk)) <= _STEP_BYTES:
             reader.feed(chunk)
@@ -217,14 +222,17 @@ async def _read(connection: Connection, response: Response, reader: Reader) -> N
                 await asyncio.sleep(0)
                 reader.feed(piece)
             unbroken = 0
+        if not reader.began:
+            opening += chunk if len(opening) < MAX_EVENT_BYTES else b""
+        elif not reader.ended and reader.finish is None and rest(listen):
+            if "content-encoding" in response.headers:
+                connection.rest()
+            else:
+                await connection.relay(rests_after)
         if reader.ended:
             connection.limit(END_SECONDS)
         elif reader.finish is not None:
             connection.limit(USAGE_SECONDS)
-        elif not reader.began:
-            opening += chunk if len(opening) < MAX_EVENT_BYTES else b""
-        elif rest(listen):
-            connection.rest()
     if not reader.began:
         reader.whole(bytes(opening))  # Some servers ignore the request to stream.
     if not reader.ended:
