@@ -70,7 +70,9 @@ class Feed:
         self._taken: asyncio.Event | None = None
         self._backlog: list[views.Published] = []
         self._backlog_bytes = 0
-        self._ready = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._has_news = False
+        self._waiter: asyncio.Future[None] | None = None
         # These say how much of which preview the client has. It may bring one from another stream.
         self._written, self._shown = _NOTHING, _START
         self._may_be_stale = self._reasoning_shown = False
@@ -95,15 +97,14 @@ class Feed:
         self._cursor = attached.last_seq if self._after_seq is None else self._after_seq
         self._may_be_stale = bool(attached.active_turn)
         self._answers.append(pb.Update(attached=attached))
-        self._ready.set()
+        self._wake()
 
     async def attached(self) -> None:
         """Waits until the attach is on disk, or raises why it was refused."""
         while not self._attached:
             if self.fault:
                 raise self.fault
-            self._ready.clear()
-            await self._ready.wait()
+            await self._news()
 
     async def acks_taken(self) -> None:
         """Waits until the client is sent more acks."""
@@ -124,42 +125,55 @@ class Feed:
             if self._claim.grow(size * _COPIES):
                 self._backlog += events
                 self._backlog_bytes = size
-        self._ready.set()
+        self._wake()
 
-    def previewed(self) -> None:
-        self._ready.set()
+    def _wake(self) -> None:
+        self._has_news = True
+        if (waiter := self._waiter) and not waiter.done():
+            waiter.set_result(None)
+
+    previewed = _wake
+
+    def _news(self) -> asyncio.Future[None]:
+        self._waiter = self._loop.create_future()
+        return self._waiter
 
     def acknowledge(self, command_id: str, answer: pb.Ack | Fault) -> None:
         if isinstance(answer, Fault):
             answer = pb.Ack(command_id=command_id[: MAX_NAME_CHARS * 4], failure=answer.failure)
         self._answers.append(pb.Update(ack=answer))
-        self._ready.set()
+        self._wake()
 
     def half_close(self) -> None:
         self._half_closed = True
-        self._ready.set()
+        self._wake()
 
     def close(self, fault: Fault) -> None:
         self.fault = self.fault or fault
-        self._ready.set()
+        self._wake()
 
     async def next(self) -> list[pb.ConverseResponse]:
         """Waits for something to write. An empty list means that a half-closed stream is done."""
-        await self.attached()
+        if not self._attached:
+            await self.attached()
         while True:
-            self._ready.clear()
-            events = self._take_backlog()
+            if not self._has_news:
+                await self._news()
+            self._has_news = False
+            events = self._take_backlog() if self._backlog else []
             if not events and self._cursor < self.session.last_seq and not self.fault:
                 if (page := await self._page()) is None:
-                    self._ready.set()
+                    self._has_news = True
                 events = page or []
+            # After deltas alone, which is the usual case, there is no need to look again.
+            may_have_more = bool(events or self._answers or self.fault or self._half_closed)
             if responses := self._pack(events):
+                self._has_news |= may_have_more
                 return responses
             if self.fault:
                 raise self.fault
             if self._half_closed and self._finished():
                 return []
-            await self._ready.wait()
 
     async def _page(self) -> list[views.Published] | None:
         """The next events from the journal, or None if there is no room for them yet."""
@@ -204,13 +218,8 @@ class Feed:
 
     def _pack(self, events: list[views.Published]) -> _Responses:
         out = _Responses()
-        for update in self._answers:
-            out.add().CopyFrom(update)
-            out.size += update.ByteSize()
-            self.unanswered -= update.HasField("ack")
-        self._answers.clear()
-        if self._taken is not None:
-            self._taken.set()
+        if self._answers:
+            self._pack_answers(out)
         for event, sent, size, _ in events:
             if event.seq > self._live_after and event.HasField("assistant_message"):
                 self._complete_preview(out, event)
@@ -222,6 +231,15 @@ class Feed:
             self._follow_progress(out)
             self._tell_rest(out)
         return out
+
+    def _pack_answers(self, out: _Responses) -> None:
+        for update in self._answers:
+            out.add().CopyFrom(update)
+            out.size += update.ByteSize()
+            self.unanswered -= update.HasField("ack")
+        self._answers.clear()
+        if self._taken is not None:
+            self._taken.set()
 
     def _follow_progress(self, out: _Responses) -> None:
         if (board := self.session.effects.progress).count > self._progress_count:
@@ -256,15 +274,17 @@ class Feed:
             return
         written = preview.written if preview else _NOTHING
         start, end = (self._shown if written is self._written else _START), written.end
-        if (sum(end) - sum(start)) * _COPIES > SMALL and not self._pool.fits(self._claim.tenant):
+        size = end[0] + end[1] - start[0] - start[1]
+        if size * _COPIES > SMALL and not self._pool.fits(self._claim.tenant):
             # The rest is sent when there is room, or else with the whole reply.
             return
         restart = start != self._shown
         self._written, self._shown = written, end
         if preview:
             self._turn, self._reasoning_shown = preview.turn, preview.reasoning_shown
-        if restart or start != end:
-            self._deltas(out, *written.between(start, end), restart=restart)
+        if restart or size:
+            text, reasoning = written.between(start, end)
+            self._deltas(out, text, reasoning, restart=restart)
 
     def _deltas(self, out: _Responses, text: str, reasoning: str, *, restart: bool = False) -> None:
         restart, self._may_be_stale = restart or self._may_be_stale, False
@@ -272,8 +292,10 @@ class Feed:
             delta = out.add().delta
             delta.turn = self._turn
             delta.text = text[start : start + _DELTA_CHARS]
-            delta.reasoning = reasoning[start : start + _DELTA_CHARS]
-            delta.restart = restart and not start
+            if reasoning:
+                delta.reasoning = reasoning[start : start + _DELTA_CHARS]
+            if restart and not start:
+                delta.restart = True
             if self._reasoning_shown:
                 delta.reasoning_shown = True
             out.size += delta.ByteSize()

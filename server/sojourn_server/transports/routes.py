@@ -30,6 +30,8 @@ _READS = ("Get", "List", "Search", "Preview")
 _READS_AT_ONCE = 4
 # A response is held as a message, as its bytes and as the transport's copy of those.
 _RESPONSE_COPIES = 3
+# A stream's own objects take more memory than a response of this size.
+_UNCOUNTED_BYTES = 1024
 
 
 class Call(Protocol):
@@ -175,8 +177,10 @@ class Route:
             async with contextlib.aclosing(responses):
                 async for response in responses:
                     response = await call.encode(response, actor.tenant)
-                    unread.set(len(response) * _RESPONSE_COPIES)
+                    if len(response) > _UNCOUNTED_BYTES:
+                        unread.set(len(response) * _RESPONSE_COPIES)
                     await call.write(response)
                     # A stream may now be silent for hours.
                     del response
-                    unread.set(0)
+                    if unread.size:
+                        unread.set(0)
