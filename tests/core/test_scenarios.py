@@ -32,7 +32,8 @@ from sojourn_server.core.context.messages import message_of, role_of, text_of
 from sojourn_server.core.effects import Failed
 from sojourn_server.core.facts import Facts, Record
 from sojourn_server.core.machine import Machine
-from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
+from sojourn_server.core.own_tools import ASK_USER
+from sojourn_server.core.policy import Policy, ToolRule
 from sojourn_server.core.session.lifecycle import Original
 from sojourn_server.core.session.spec import configured_spec
 from sojourn_server.core.turn.failures import Refused

@@ -6,7 +6,8 @@ import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.config.providers import Provider
-from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.core.context.prompt import Entry, LastRequest, Prompt
+from sojourn_server.core.context.standing import Instructions
 from sojourn_server.models import Models
 from sojourn_server.testing import Call, Reply
 from tests.models.support import APIS, PNG, WEATHER, Recorder
@@ -31,6 +32,7 @@ class Session:
         self.chance = random.Random(seed)
         self.entries = []
         self.calls = 0
+        self.last_request = LastRequest()
 
     def some(self, options, most=2):
         return self.chance.sample(options, self.chance.randint(0, most))
@@ -75,7 +77,10 @@ class Session:
         pick = self.chance.choice
         tools = [pb.ToolDefinition(name=n, parameters_json=pick(SCHEMAS)) for n in self.some(NAMES)]
         profile = pb.Profile(model=model, tool_choice=pick(["", "none", "required", *NAMES]))
-        return Prompt(profile, pick([*TEXTS, "\ud83d"]), self.entries, tools, pick(SCHEMAS))
+        prompt = Prompt(profile, pick([*TEXTS, "\ud83d"]), self.entries, tools, pick(SCHEMAS))
+        prompt.standing = Instructions(prompt.instructions[: pick([0, 1, 99])])
+        prompt.last_request = self.last_request
+        return prompt
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -91,6 +96,7 @@ async def test_random_histories_are_accepted(model, seed):
             asked = session.prompt(name)
             cached = models.render(asked)
             asked.entries = [Entry(entry.message) for entry in session.entries]
+            asked.standing = asked.last_request = None
             assert models.render(asked) == cached
             model.add(session.reply())
             session.record(await models.complete(asked, Recorder()))

@@ -12,7 +12,8 @@ from sojourn_server.config.providers import Provider
 from sojourn_server.config.settings import Planner
 from sojourn_server.config.tools import McpServer, PythonTool, Worker
 from sojourn_server.config.workflows import Step, Workflow
-from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
+from sojourn_server.core.own_tools import ASK_USER
+from sojourn_server.core.policy import Policy, ToolRule
 
 MCP_SERVER, MCP_TOOL = "depot", "ship"
 SECTION, WORKER_TOOLS = "floor", ("pack", "weigh")

@@ -144,8 +144,7 @@ class Quotas(Observer):
             return [effect.profile.model, *effect.fallback_models], usage, []
         assert isinstance(effect, ModelCall | AskModelPlanner)
         prompt = effect.prompt
-        fixed = len(prompt.instructions) + sum(tool.ByteSize() for tool in prompt.tools)
-        usage.input_tokens += fixed // 3
+        usage.input_tokens += prompt.fixed_size // 3
         usage.output_tokens = prompt.profile.max_output_tokens or ASSUMED_OUTPUT_TOKENS
         return (
             [prompt.profile.model, *prompt.fallback_models],

@@ -21,7 +21,6 @@ from sojourn_server.effects.model import whole_prompt
 from sojourn_server.engine.facts import FactFinder
 from sojourn_server.errors import Code, Fault, invalid, not_found
 from sojourn_server.memory import Claim, Pool
-from sojourn_server.models.writing import Body
 from sojourn_server.shares import TENANT
 from sojourn_server.slices import paced, sliced
 from sojourn_server.store import Store, Stored
@@ -82,7 +81,7 @@ class PastRequests:
 
     async def _rebuilt(
         self, actor: Actor, stored: Stored, request: pb.ReadModelRequestRequest, claim: Claim
-    ) -> tuple[pb.ModelRequest, Body]:
+    ) -> tuple[pb.ModelRequest, bytes | bytearray]:
         began = await self._beginning(stored, request.seq)
         state = await self._journal.state(stored, began.seq - 1)
         search = _Search(snapshot.decode(await sliced(snapshot.encode, state)), request.number)
@@ -150,7 +149,7 @@ class PastRequests:
 
     async def _from_record(
         self, call: _Call, record: pb.SentRequest, about: pb.ModelRequest
-    ) -> Body:
+    ) -> bytes | bytearray:
         # The HTTP libraries are slow to import, and the demo does without them.
         from sojourn_server.models.rebuilding import Rebuilding
 
@@ -180,11 +179,11 @@ class PastRequests:
             # An import can hold anything here.
             raise _no_record("this server cannot read the record of that request") from None
         about.gaps[:] = await sliced(rebuilding.gaps, body)
-        return body
+        return await sliced(body.joined)
 
     async def _from_config(
         self, call: _Call, about: pb.ModelRequest, generation: Generation
-    ) -> Body:
+    ) -> bytes | bytearray:
         """A preview at that point of the journal, which runs no context provider."""
         ref, preview = call.stored.ref, inputs.PreviewRequest(pb.PreviewRequestRequest())
         (machine := Machine(*ref.name)).load(call.state)

@@ -10,8 +10,17 @@ from sojourn_server.config import Agent, Config, provider_of
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.tenancy import for_tenant
 from sojourn_server.config.workflows import Step, tool_of_step
-from sojourn_server.core import overrides, restrictions, schemas, shapes
+from sojourn_server.core import overrides, restrictions, shapes
+from sojourn_server.core.context.standing import Instructions, ToolList
 from sojourn_server.core.delegation import workflow_tools
+from sojourn_server.core.offers import Offers, can_stop_loop
+from sojourn_server.core.own_tools import (
+    ASK_USER,
+    READ_RESULT,
+    STOP_LOOP,
+    handoff_rule,
+    subagent_rule,
+)
 from sojourn_server.core.shapes import Extras, Outset, Shape, Shapes, Written
 from sojourn_server.core.state import State
 from sojourn_server.core.tool_rule import ToolRule as ToolRule
@@ -19,52 +28,6 @@ from sojourn_server.core.tool_rule import client_rule
 
 ASSUMED_WINDOW = 128_000
 """The window of a model for which nobody has stated one. A smaller one shows by overflowing."""
-# Each reload can bring new descriptions.
-_REMEMBERED_RULES = 4096
-
-
-def define_tool(name: str, description: str, **parameters: dict[str, object]) -> pb.ToolDefinition:
-    """Defines one of Sojourn's own tools."""
-    parameters_json = schemas.object_schema(**parameters)
-    return pb.ToolDefinition(name=name, description=description, parameters_json=parameters_json)
-
-
-READ_RESULT = ToolRule(
-    define_tool(
-        "read_result",
-        "Reads on in a tool result or a file that was too large to show whole.",
-        id={"type": "string", "pattern": "^[\\w-]*$"},
-        offset={"type": "integer", "minimum": 0, "description": "In bytes."},
-    ),
-    on_crash="retry",
-)
-ASK_USER = ToolRule(
-    define_tool(
-        ASK_USER_NAME,
-        "Asks the user a question, and returns the answer. Use it where you cannot go on without.",
-        question={"type": "string", "minLength": 1, "maxLength": 8000},
-        choices={
-            "type": "array",
-            "items": {"type": "string", "maxLength": 500},
-            "maxItems": 50,
-            "default": [],
-            "description": "Answers to offer, if there are only a few.",
-        },
-    ),
-    runner="user",
-    source=ASK_USER_NAME,
-)
-STOP_LOOP = ToolRule(
-    define_tool(
-        "stop_loop",
-        "Ends this recurring task for good. Call it once the goal is reached.",
-        reason={"type": "string", "maxLength": 1000},
-        output={"type": "string", "maxLength": 32000, "default": ""},
-    ),
-    runner="stop_loop",
-)
-
-
 _NO_EXTRAS = Extras()
 # A workflow bounds its calls itself.
 _NO_AGENT = Agent(max_parallel_calls=2**31 - 1)
@@ -89,6 +52,7 @@ class Policy:
     """The workflows' functions and commands, which no agent can have."""
     outset: tuple[pb.Outset, Outset] | None = None
     """Set only in a round's own copy, for a turn that began under another config."""
+    offers: Offers = field(default_factory=Offers, compare=False, repr=False)
 
     @functools.cached_property
     def _by_tenant(self) -> dict[str, "Policy"]:
@@ -146,13 +110,18 @@ class Policy:
             return self._shapes.carried(shape, began, stand_in=stand_in, is_former=is_former)
         return shape
 
-    def instructions_for(self, state: State, tools: Sequence[pb.ToolDefinition]) -> list[str]:
-        """The instructions of the MCP servers that these tools come from."""
-        if not self.config.mcp:
-            return []
-        sources = {rule.source for tool in tools if (rule := self.tools.get(tool.name))}
-        texts = {**self.instructions, **self.shape(state).mcp_instructions}
-        return [texts.get(name, "") for name in self.config.mcp if name in sources]
+    def instructions_for(
+        self, state: State, tools: ToolList, skills: Sequence[str]
+    ) -> Instructions:
+        """Goes from the most stable part to the least, so that a provider's cache holds longest."""
+        shape = self.shape(state)
+        more = [shape.extras.skill_catalogue]
+        if self.config.mcp:
+            sources, texts = tools.sources, self.instructions
+            named = (name for name in self.config.mcp if name in sources)
+            more += [shape.mcp_instructions.get(name, texts.get(name, "")) for name in named]
+        more += [shape.extras.skills.get(name, "") for name in dict.fromkeys(skills)]
+        return self.offers.instructions(state.agent, more)
 
     def unlisted_for(self, state: State) -> list[str]:
         return self._wanted(state, self.unlisted)
@@ -289,9 +258,13 @@ class Policy:
         sizes = configured, learned if configured_then == configured else 0
         return min(filter(None, sizes), default=ASSUMED_WINDOW)
 
-    def tools_of(self, state: State) -> dict[str, ToolRule]:
+    def tools_of(self, state: State) -> Mapping[str, ToolRule]:
         """The session's tools, in a fixed order, before a turn's options narrow them."""
-        pinned, live = state.agent.tools.names, self.agent(state).tools
+        return self.offers.rules(self.shape(state), state, self._tools_of)
+
+    def _tools_of(self, state: State) -> dict[str, ToolRule]:
+        """Whatever it reads of the state must be in the key that `offers.py` makes."""
+        pinned, live = {*state.agent.tools.names}, {*self.agent(state).tools}
         hosted = self.agent(state).hosted_tools
         rules = [
             rule
@@ -311,8 +284,7 @@ class Policy:
         rules += map(client_rule, state.agent.client_tools)
         if _needs_reader(state, rules):
             rules.append(READ_RESULT)
-        loop = state.loops.get(state.active.loop) if state.active else None
-        if loop and loop.spec.agent_can_stop:
+        if can_stop_loop(state):
             rules.append(STOP_LOOP)
         found: dict[str, ToolRule] = {}
         for rule in rules:
@@ -323,11 +295,11 @@ class Policy:
         rules = [
             workflow_tools.rule(name, about, self.config.workflows[name])
             if name in shape.settings.workflows
-            else _subagent_rule(name, about, self.config.agents[name].background)
+            else subagent_rule(name, about, self.config.agents[name].background)
             for name, about in shape.subagents.items()
         ]
         if shape.handoffs:
-            rules.append(_handoff_rule(tuple(shape.handoffs.items())))
+            rules.append(handoff_rule(tuple(shape.handoffs.items())))
         return rules
 
     def hosted(self, state: State, options: pb.TurnOptions) -> frozenset[str]:
@@ -338,10 +310,15 @@ class Policy:
         kept = set(state.agent.tools.names).intersection(names).difference(self.tools_of(state))
         return frozenset(n for n in kept if permits(options, ToolRule(pb.ToolDefinition(name=n))))
 
-    def offered(self, state: State, options: pb.TurnOptions) -> list[pb.ToolDefinition]:
+    def offered(self, state: State, options: pb.TurnOptions) -> ToolList:
+        return self.offers.tools(self.shape(state), state, options, self._offered)
+
+    def _offered(self, state: State, options: pb.TurnOptions) -> ToolList:
         rules = [rule for rule in self.tools_of(state).values() if permits(options, rule)]
         needed = _needs_reader(state, rules)
-        return [rule.definition for rule in rules if needed or rule is not READ_RESULT]
+        tools = ToolList(rule.definition for rule in rules if needed or rule is not READ_RESULT)
+        tools.sources = frozenset(self.tools[n].source for n in tools.names if n in self.tools)
+        return tools
 
 
 def _keeps(state: State, model: str) -> bool:
@@ -353,25 +330,6 @@ def _needs_reader(state: State, rules: Sequence[ToolRule]) -> bool:
     return state.context.has_large_result or any(
         rule.runner not in ("handoff", "stop_loop") and rule is not READ_RESULT for rule in rules
     )
-
-
-@functools.lru_cache(_REMEMBERED_RULES)
-def _subagent_rule(name: str, description: str, background: bool) -> ToolRule:
-    task = {"type": "string", "minLength": 1, "description": "All that it needs: it sees no more."}
-    about = f"Gives a task to the agent {name}, and returns its answer. {description}".strip()
-    return ToolRule(define_tool(name, about, task=task), "subagent", background=background)
-
-
-@functools.lru_cache(_REMEMBERED_RULES)
-def _handoff_rule(choices: tuple[tuple[str, str], ...]) -> ToolRule:
-    listed = "".join(f"\n- {name}: {description}".rstrip(": ") for name, description in choices)
-    definition = define_tool(
-        "handoff",
-        f"Passes this conversation to another agent for good:{listed}",
-        agent={"type": "string", "enum": [name for name, _ in choices]},
-        reason={"type": "string", "maxLength": 1000, "default": ""},
-    )
-    return ToolRule(definition, "handoff")
 
 
 def permits(options: pb.TurnOptions, rule: ToolRule) -> bool:

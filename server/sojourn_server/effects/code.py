@@ -11,7 +11,8 @@ from sojourn_server.config import Agent, Config, faults
 from sojourn_server.config.fields import ASK_USER_NAME
 from sojourn_server.config.load import imported
 from sojourn_server.core import checks, schemas
-from sojourn_server.core.policy import ASK_USER, Policy, ToolRule
+from sojourn_server.core.own_tools import ASK_USER
+from sojourn_server.core.policy import Policy, ToolRule
 from sojourn_server.core.shapes import Extras
 from sojourn_server.core.tool_rule import client_rule
 from sojourn_server.core.units import duration

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from itertools import filterfalse
 
 from sojourn import v1 as pb
 from sojourn_server.core import files
@@ -13,7 +14,7 @@ from sojourn_server.core.context.messages import (
     shown_size,
     words_of,
 )
-from sojourn_server.core.context.prompt import FILES_BUDGET, Entry, Selection
+from sojourn_server.core.context.prompt import FILES_BUDGET, Entry, LastRequest, Selection
 from sojourn_server.core.state import State
 from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import MIB, Claim
@@ -36,23 +37,26 @@ class History:
         """`unstored` holds the blobs of a round that is only rehearsed."""
         self.key = key
         self.on_growth: Callable[[], None] | None = None
+        self.last_request = LastRequest()
         self._journal = journal
         self._unstored = unstored or {}
         self._entries: dict[int, Entry] = {}
         self._with_data: dict[int, Entry] = {}
+        self._altered: dict[int, Entry] = {}
         self._has_files = False
         self._sizes: dict[int, int] = {}
-        self._text_bytes = self._file_bytes = 0
+        self._text_bytes = self._shown_bytes = 0
 
     @property
     def size(self) -> int:
         """About how many bytes it holds."""
-        kept = self._text_bytes + self._file_bytes
+        kept = self._text_bytes + self._shown_bytes
         return _KEPT_COPIES * kept + _ENTRY_BYTES * len(self._entries)
 
     def clear(self) -> None:
-        self._entries, self._with_data, self._sizes = {}, {}, {}
-        self._text_bytes = self._file_bytes = 0
+        self._entries, self._with_data, self._altered, self._sizes = {}, {}, {}, {}
+        self.last_request.layout = None
+        self._text_bytes = self._shown_bytes = 0
 
     async def make_room(self, claim: Claim, seqs: Sequence[int], more: int = 0) -> None:
         """Waits until a request of these messages, and of `more` bytes of text, can be built."""
@@ -80,6 +84,7 @@ class History:
             self._entries = {seq: entry for seq, entry in self._entries.items() if seq in wanted}
             self._sizes = {seq: self._sizes[seq] for seq in self._entries}
             self._text_bytes = sum(self._sizes.values())
+            self.last_request.layout = None
 
     def _keep(self, events: Sequence[pb.Event]) -> dict[int, Entry]:
         kept = {}
@@ -96,8 +101,8 @@ class History:
 
     async def _read(self, seqs: Sequence[int]) -> dict[int, Entry]:
         """The messages as the journal has them, where a file is only a reference."""
-        if not (missing := [seq for seq in seqs if seq not in self._entries]):
-            return {seq: self._entries[seq] for seq in seqs}
+        if not (missing := [*filterfalse(self._entries.__contains__, seqs)]):
+            return dict(zip(seqs, map(self._entries.__getitem__, seqs), strict=True))
         # The history may be cleared during the read.
         known = {seq: self._entries[seq] for seq in seqs if seq in self._entries}
         events = await self._journal.at(self.key, missing)
@@ -129,19 +134,24 @@ class History:
         """What `Selection.shown` gives, with the data of the files that the model is sent."""
         stored = await self._read(selection.seqs)
         if not self._has_files and not selection.shortened and not selection.carried:
+            if self._altered:
+                self._altered, self._shown_bytes = {}, 0
             return stored, 0
         shown, left_out = selection.shown([entry.message for entry in stored.values()])
-        entries, with_data = {}, {}
+        entries, with_data, altered = {}, {}, {}
         for seq, message in shown.items():
             if message is not stored[seq].message:
-                entries[seq] = Entry(message)
+                last = self._altered.get(seq)
+                is_same = last is not None and last.message == message
+                entries[seq] = altered[seq] = last if last and is_same else Entry(message)
             elif getattr(message, "attachments", None):
                 filled = self._with_data.get(seq) or Entry(await self._filled(message))
                 entries[seq] = with_data[seq] = filled
             else:
                 entries[seq] = stored[seq]
-        self._with_data = with_data
-        self._file_bytes = sum(_file_bytes(stored[seq].message) for seq in with_data)
+        self._with_data, self._altered = with_data, altered
+        self._shown_bytes = sum(_file_bytes(stored[seq].message) for seq in with_data)
+        self._shown_bytes += sum(entry.message.ByteSize() for entry in altered.values())
         if self.on_growth:
             self.on_growth()
         return entries, left_out

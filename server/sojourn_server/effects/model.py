@@ -39,8 +39,7 @@ async def reply(
 ) -> Reply | Refused | Failed:
     guards = code.agents[call.context.agent].output_guards if call.context else ()
     sink = Unseen() if guards else scene.sink
-    fixed = len(call.prompt.instructions) + sum(tool.ByteSize() for tool in call.prompt.tools)
-    await scene.history.make_room(scene.claim, call.selection.seqs, fixed)
+    await scene.history.make_room(scene.claim, call.selection.seqs, call.prompt.fixed_size)
     prompt, entries = await whole_prompt(code, call, scene.history)
     try:
         try:
@@ -85,6 +84,7 @@ async def whole_prompt(
     entries, left_out = await history.entries(call.selection)
     prompt = call.prompt
     prompt.entries, prompt.cache_key = list(entries.values()), str(history.key)
+    prompt.last_request = history.last_request
     prompt.opening = call.selection.seqs[: 1 + len(call.selection.carried)], left_out
     if call.context and prompt.settings and (named := prompt.settings.context):
         # The turn may have begun with fewer providers than the agent has now.

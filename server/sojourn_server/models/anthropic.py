@@ -293,6 +293,10 @@ class Anthropic(Dialect):
             yield self.body(self.said(parts) if parts else ())
         reader.check_finished()
 
+    @staticmethod
+    def declaration(name: str, schema: msgspec.Raw, about: Json) -> Json:
+        return {"name": name, "input_schema": schema} | about
+
     def fields(self, history: Sequence[object]) -> Json:
         prompt, cache = self.prompt, self._cache_marker()
         fields: Json = {
@@ -305,23 +309,21 @@ class Anthropic(Dialect):
         if self.schema:
             output_format = {"type": "json_schema", "schema": self.schema}
             fields.setdefault("output_config", {})["format"] = output_format
-        tools, (mode, name) = (
-            self.with_hosted(self.declarations("input_schema")),
-            self.tool_choice(),
-        )
+        tools, (mode, name) = self.tools(), self.tool_choice()
         if not tools and any(type(entry.message) is pb.ToolResult for entry in prompt.entries):
             tools, mode = [NO_TOOL], "none"
         if tools:
             fields["tools"] = [
-                t | {"cache_control": cache} if "cache_control" in t else t for t in tools
+                t | {"cache_control": cache} if isinstance(t, dict) and "cache_control" in t else t
+                for t in tools
             ]
             if mode:
                 choice = {"type": "any" if mode == "required" else mode}
                 fields["tool_choice"] = choice | {"name": name} if name else choice
-        if self.instructions:
+        if instructions := self.instructions():
             # A cache mark here lets all of an agent's sessions share the cached tools and
             # instructions.
-            fields["system"] = [_block(self.instructions) | {"cache_control": cache}]
+            fields["system"] = [{"type": "text", "text": instructions, "cache_control": cache}]
         return fields | {"messages": history}
 
     def _cache_marker(self) -> Json:

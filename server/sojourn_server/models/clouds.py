@@ -104,7 +104,7 @@ def aws_signature(keys: AwsKeys, region: str, url: str, body: Body) -> Mapping[s
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials
 
-    request = AWSRequest("POST", url, data=body)
+    request = AWSRequest("POST", url, data=bytes(body))
     SigV4Auth(Credentials(*keys), "bedrock-mantle", region).add_auth(request)
     return dict(request.headers)
 

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable
 
 from sojourn_server.models.response import NotHttp, Response
-from sojourn_server.models.writing import Body, views_of
+from sojourn_server.models.writing import Body
 from sojourn_server.recorder import recorded_on_loop
 
 KEEP_ALIVE_SECONDS = 30
@@ -63,7 +63,7 @@ class Connection(asyncio.Protocol):
         if not self.is_open:
             raise ConnectionResetError
         if len(body) <= _JOINED_BYTES:
-            self._transport.write(head + body)
+            self._transport.write(head + bytes(body))
             self._is_sent = True
         else:
             self._transport.write(head)
@@ -74,14 +74,14 @@ class Connection(asyncio.Protocol):
 
     async def _write_in_pieces(self, body: Body, response: Response) -> bool:
         """A large body would be encrypted in one step. A server may refuse it before its end."""
-        for index, piece in enumerate(views_of(body)):
+        for index, piece in enumerate(body.stretches()):
             if index:
                 await asyncio.sleep(0)
             while self._is_full and self.is_open and response.status in (0, 200):
                 await self._wait()
             if not self.is_open or response.status not in (0, 200):
                 return False
-            self._transport.write(bytes(piece))
+            self._transport.write(piece)
         return True
 
     async def read(self) -> bytes:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -56,6 +57,10 @@ def wire_name(name: str) -> str:
     if TOOL_NAME.fullmatch(name):
         return name
     return f"_{re.sub(r'[^A-Za-z0-9_-]', '_', name[:54])}_{digest(name, 8)}"
+
+
+def by_wire_name(tools: Iterable[pb.ToolDefinition]) -> dict[str, pb.ToolDefinition]:
+    return {wire_name(tool.name): tool for tool in tools}
 
 
 def json_object(text: str) -> Json | None:

@@ -3,7 +3,7 @@
 import enum
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -11,9 +11,10 @@ from sojourn import v1 as pb
 from sojourn_server.config.agents import Agent
 from sojourn_server.config.credentials import credentials_in
 from sojourn_server.config.providers import Provider
-from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.core.context.prompt import LastRequest, Prompt
+from sojourn_server.core.context.standing import Instructions, ToolList
 from sojourn_server.models.arguments import renamed
-from sojourn_server.models.content import Json, arguments_of, wire_name
+from sojourn_server.models.content import Json, arguments_of, by_wire_name, wire_name
 from sojourn_server.models.history import Encoder, lay_out
 from sojourn_server.models.options import (
     can_run_tools,
@@ -24,7 +25,7 @@ from sojourn_server.models.options import (
 )
 from sojourn_server.models.reader import Reader
 from sojourn_server.models.tool_schemas import mended
-from sojourn_server.models.writing import Body, with_long_items, written
+from sojourn_server.models.writing import Body, Encoded, Run, body_of, escaped, items_of
 from sojourn_server.slices import paced, sliced
 from sojourn_server.text import valid
 
@@ -40,6 +41,30 @@ class Remedy(enum.Enum):
     PDF_AS_IMAGE = enum.auto()
     BLANK_REASONING = enum.auto()
     PLACEHOLDER_SIGNATURE = enum.auto()
+
+
+class _Declared(NamedTuple):
+    """A list of tools as one dialect writes it."""
+
+    items: Encoded
+    aliases: dict[str, dict[str, str]]
+    """By each tool that has any, the names on the wire of the properties that were renamed."""
+    variant: str
+
+
+def _declared(tools: ToolList, dialect: "type[Dialect]", plain_names: bool) -> _Declared:
+    items, aliases = [], {}
+    for tool in paced(tools):
+        schema, renames = mended(tool.parameters_json, plain_names)
+        about = {"description": tool.description} if tool.description else {}
+        items.append(dialect.declaration(wire_name(tool.name), schema, about))
+        if renames:
+            aliases[tool.name] = renames
+    return _Declared(Encoded(items_of(items)), aliases, f" {aliases}" if aliases else "")
+
+
+def _escaped(instructions: Instructions) -> Encoded:
+    return Encoded(escaped(valid(instructions.text)))
 
 
 class Dialect(Encoder):
@@ -74,10 +99,8 @@ class Dialect(Encoder):
             self.extra["tool_choice"] = self.no_tool_choice
         # Claude refuses odd property names, whichever dialect a gateway speaks for it.
         plain_names = self.api == "anthropic" or "claude" in model.lower()
-        self._tools = {t.name: mended(t.parameters_json, plain_names) for t in prompt.tools}
-        if aliases := {name: tool.aliases for name, tool in self._tools.items() if tool.aliases}:
-            self.variant += f" {aliases}"
-        self.instructions = "" if prompt.instructions.isspace() else valid(prompt.instructions)
+        self._declared = prompt.tool_list.made(_declared, type(self), plain_names)
+        self.variant += self._declared.variant
         wanted = prompt.output_schema_json and Remedy.DROP_SCHEMA not in remedies
         self.schema = self.enforceable(prompt.output_schema_json) if wanted else None
 
@@ -87,6 +110,10 @@ class Dialect(Encoder):
     @abstractmethod
     def enforceable(self, schema_json: str) -> Json | None:
         """Returns the output schema in the provider's form, or None if it cannot enforce it."""
+
+    @staticmethod
+    @abstractmethod
+    def declaration(name: str, schema: msgspec.Raw, about: Json) -> Json: ...
 
     @abstractmethod
     def fields(self, history: Sequence[object]) -> Json: ...
@@ -99,10 +126,19 @@ class Dialect(Encoder):
 
     def body(self, unfinished: Sequence[Json] = ()) -> Body:
         self.unfinished, reasoning = unfinished, Remedy.DROP_REASONING not in self.remedies
-        history = lay_out(self.prompt.entries, self, reasoning)
+        prompt = self.prompt
+        last = None if prompt.is_probe else prompt.last_request
+        history: list[object] = [lay_out(prompt.entries, self, reasoning, last or LastRequest())]
         history += (msgspec.Raw(msgspec.json.encode(message)) for message in unfinished)
         head = {"model": self.model.partition(":")[2], "stream": True}
-        return written(merged(head | self.fields(with_long_items(history)), self.extra))
+        return body_of(merged(head | self.fields(history), self.extra))
+
+    def instructions(self) -> Run | None:
+        """Their JSON string, unless they are blank."""
+        if not (text := self.prompt.instructions) or text.isspace():
+            return None
+        standing, rest = self.prompt.split_instructions()
+        return Run(b'"', standing.made(_escaped), *escaped(valid(rest)), b'"')
 
     def bodies(self, reader: Reader) -> Iterator[Body]:
         """Gives each request that one reply takes. The reader must have had the one before."""
@@ -115,38 +151,31 @@ class Dialect(Encoder):
         """Has `exchange` feed the reader with the response to each request, and gives the reply."""
         bodies = self.bodies(reader)
         while isinstance(
-            step := await sliced(lambda: next(bodies, b"") or self.reply(reader)), Body
+            step := await sliced(lambda: next(bodies, None) or self.reply(reader)), Body
         ):
             await exchange(step)
         return step
 
     def reply(self, reader: Reader) -> pb.AssistantMessage:
-        message = reader.message(self.prompt.tools)
+        message = reader.message(self.prompt.tool_list)
         for call in paced(message.tool_calls):
-            if (tool := self._tools.get(call.name)) and tool.aliases:
-                originals = {alias: name for name, alias in tool.aliases.items()}
+            if aliases := self._declared.aliases.get(call.name):
+                originals = {alias: name for name, alias in aliases.items()}
                 call.arguments_json = renamed(call.arguments_json, originals)
         return message
 
     def arguments(self, call: pb.ToolCall) -> str:
         """Returns an earlier call's arguments, under the names that the model knows."""
-        tool = self._tools.get(call.name)
-        return renamed(arguments_of(call), tool.aliases if tool else {})
-
-    def declarations(self, schema_field: str) -> list[Json]:
-        return [
-            {"name": wire_name(tool.name), schema_field: self._tools[tool.name].schema}
-            | ({"description": tool.description} if tool.description else {})
-            for tool in self.prompt.tools
-        ]
+        return renamed(arguments_of(call), self._declared.aliases.get(call.name, {}))
 
     def unreported_uses(self) -> Sequence[str]:
         """The uses of hosted tools to pay for, where a reply does not say what was used."""
         return ()
 
-    def with_hosted(self, own: list[Json]) -> list[Any]:
-        """Adds the config's tools to the agent's own, which win where a name is shared."""
-        taken = set(map(tool_key, own)) if self.hosted_tools else ()
+    def tools(self) -> list[Any]:
+        """The agent's own tools, and then the config's, which lose where a name is shared."""
+        own = [self._declared.items] if self.prompt.tools else []
+        taken = self.prompt.tool_list.made(by_wire_name) if self.hosted_tools else ()
         return [*own, *(tool for tool in self.hosted_tools if tool_key(tool) not in taken)]
 
     def settings(self, **wire_names: str) -> Json:
@@ -159,6 +188,6 @@ class Dialect(Encoder):
         choice = self.prompt.profile.tool_choice
         if choice in ("none", "required"):
             return choice, ""
-        if choice not in ("", "auto") and any(tool.name == choice for tool in self.prompt.tools):
+        if choice not in ("", "auto") and choice in self.prompt.tool_list.names:
             return "tool", wire_name(choice)
         return "", ""

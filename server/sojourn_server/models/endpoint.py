@@ -115,11 +115,11 @@ class Endpoint:
         url = self._base.copy_with(path=root + path, userinfo=b"")
         with contextlib.suppress(*NETWORK_ERRORS):
             async with asyncio.timeout(INQUIRY_SECONDS):
-                head = self._head(url, await self.keys.prove(context, url, b""), b"", "GET")
+                head = self._head(url, await self.keys.prove(context, url, Body()), Body(), "GET")
                 connections = self._connections
                 connection = connections.idle() or await connections.connect(INQUIRY_SECONDS)
                 try:
-                    response = await connection.ask(head, b"", INQUIRY_SECONDS)
+                    response = await connection.ask(head, Body(), INQUIRY_SECONDS)
                     return await _start_of(connection, response) if response.status == 200 else b""
                 finally:
                     connections.give_back(connection)

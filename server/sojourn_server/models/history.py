@@ -1,22 +1,24 @@
 """Lays out any history as the strict alternation that every provider takes.
 
 What the model *said* alternates with what it *heard*: the tool results and user messages between
-two replies. Each of these is encoded once and kept on its last entry.
+two replies. Each of these is encoded once and kept on its last entry. A session's next request
+goes on from the layout of its last, and visits only the entries that are new.
 """
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.core.context.prompt import Entry
+from sojourn_server.core.context.prompt import Entry, LastRequest
 from sojourn_server.models.content import Json, Media, input_parts, wire_id
 from sojourn_server.models.output import GAP
-from sojourn_server.models.writing import with_long_texts, written
+from sojourn_server.models.writing import Encoded, items_of, with_long_texts
 from sojourn_server.slices import PIECE_SIZE, paced, pause
 from sojourn_server.text import valid
 
@@ -83,11 +85,15 @@ class Encoder(ABC):
     def heard(self, results: list[pb.ToolResult], parts: list[str | Media]) -> list[Json]: ...
 
 
+_Wire = tuple[bytes, ...]
+"""Some items of the request's array, after a comma."""
+
+
 @dataclass(slots=True)
 class _Said:
     variant: str
-    wire: msgspec.Raw | None  # This is None for a blank reply, which is left out.
-    without_reasoning: msgspec.Raw | None
+    wire: _Wire | None  # This is None for a blank reply, which is left out.
+    without_reasoning: _Wire | None
     fresh: bool
     given_ids: dict[str, str]
     sent_ids: dict[str, str]
@@ -96,41 +102,67 @@ class _Said:
 @dataclass(slots=True)
 class _Heard:
     variant: str
-    wire: msgspec.Raw
+    wire: _Wire
     earlier: list[Entry]
     sent_ids: dict[str, str]
 
 
-def lay_out(entries: Sequence[Entry], encoder: Encoder, reasoning: bool) -> list[msgspec.Raw]:
-    """Returns the items of the request's JSON array, which starts and ends with something heard."""
-    items: list[msgspec.Raw] = []
-    run: list[Entry] = []
+@dataclass(slots=True)
+class _Layout:
+    """What a history's first entries come to."""
+
+    variant: str
+    entries: list[Entry] = field(default_factory=list)
+    items: list[_Wire] = field(default_factory=list)
+    plainer: dict[int, _Wire] = field(default_factory=dict)
+    """By its index, what an item is without its reasoning."""
+    taken: set[str] = field(default_factory=set)
     reply: Entry | None = None
-    plainer: dict[int, msgspec.Raw] = {}
-    variant = encoder.variant
-    taken: set[str] = set()
-    ids: dict[str, str] = {}
-    for entry in with_outcomes_as_results(entries):
-        message = entry.message
-        if type(message) is not pb.AssistantMessage:
-            run.append(entry)
-            continue
-        said = entry.cache
-        if type(said) is not _Said or said.variant != variant:
-            said = entry.cache = _said(message, encoder, {})
-        if said.given_ids and (unique := _unique(said.given_ids, taken)) != said.sent_ids:
-            said = entry.cache = _said(message, encoder, unique)
-        if said.fresh:
-            _drop_reasoning(items, plainer)
-        if said.wire is not None:
-            items += (_heard(run, reply, encoder, ids), said.wire)
-            run, reply, ids = [], entry, said.sent_ids
-            if said.without_reasoning is not None:
-                plainer[len(items) - 1] = said.without_reasoning
-    items.append(_heard(run, reply, encoder, ids))
-    if not reasoning:
-        _drop_reasoning(items, plainer)
-    return items
+    """The last one that is not blank. `ids` are those of its calls, and `run` has come since."""
+    ids: dict[str, str] = field(default_factory=dict)
+    run: list[Entry] = field(default_factory=list)
+    encoded: Encoded | None = None
+
+    def add(self, entries: Sequence[Entry], encoder: Encoder) -> None:
+        self.entries += entries
+        for entry in with_outcomes_as_results(entries):
+            if type(message := entry.message) is not pb.AssistantMessage:
+                self.run.append(entry)
+                continue
+            said = entry.cache
+            if type(said) is not _Said or said.variant != self.variant:
+                said = entry.cache = _said(message, encoder, {})
+            if said.given_ids and (unique := _unique(said.given_ids, self.taken)) != said.sent_ids:
+                said = entry.cache = _said(message, encoder, unique)
+            if said.fresh:
+                self.items, self.plainer = self.without_reasoning(), {}
+            if said.wire is not None:
+                self.items += (_heard(self.run, self.reply, encoder, self.ids), said.wire)
+                self.run, self.reply, self.ids = [], entry, said.sent_ids
+                if said.without_reasoning is not None:
+                    self.plainer[len(self.items) - 1] = said.without_reasoning
+
+    def without_reasoning(self) -> list[_Wire]:
+        return list(map(self.plainer.get, range(len(self.items)), self.items))
+
+
+def lay_out(
+    entries: Sequence[Entry], encoder: Encoder, reasoning: bool, last: LastRequest
+) -> Encoded:
+    """Returns the items of the request's JSON array, which starts and ends with something heard."""
+    # The layout is taken while it changes, since this may be cancelled or run twice at once.
+    layout, last.layout = last.layout, None
+    if not (
+        type(layout) is _Layout
+        and layout.variant == encoder.variant
+        and entries[: len(layout.entries)] == layout.entries
+    ):
+        layout = _Layout(encoder.variant)
+    layout.add(entries[len(layout.entries) :], encoder)
+    items = layout.items if reasoning else layout.without_reasoning()
+    pieces = [*chain.from_iterable(items), *_heard(layout.run, layout.reply, encoder, layout.ids)]
+    layout.encoded, last.layout = Encoded(pieces[1:], layout.encoded), layout
+    return layout.encoded
 
 
 def with_outcomes_as_results(entries: Sequence[Entry]) -> Iterator[Entry]:
@@ -163,22 +195,14 @@ def _unique(given: dict[str, str], taken: set[str]) -> dict[str, str]:
     return unique
 
 
-def _drop_reasoning(items: list[msgspec.Raw], plainer: dict[int, msgspec.Raw]) -> None:
-    while plainer:
-        index, wire = plainer.popitem()
-        items[index] = wire
+def _wire(items: list[Json]) -> _Wire:
+    return b",", *items_of(items)
 
 
-def _raw(items: list[Json]) -> msgspec.Raw:
-    return msgspec.Raw(memoryview(written(items))[1:-1])
-
-
-def _heard(
-    run: list[Entry], reply: Entry | None, encoder: Encoder, ids: dict[str, str]
-) -> msgspec.Raw:
+def _heard(run: list[Entry], reply: Entry | None, encoder: Encoder, ids: dict[str, str]) -> _Wire:
     if not run:
-        return _raw(encoder.heard([], [NUDGE]))
-    last = run.pop()
+        return _wire(encoder.heard([], [NUDGE]))
+    *run, last = run
     heard = last.cache
     if (
         type(heard) is _Heard
@@ -202,7 +226,7 @@ def _heard(
         ordered = [results[call.id] for call in reply.message.tool_calls if call.id in results]
     items = encoder.heard(ordered, parts if parts or ordered else [NUDGE])
     is_long = any(len(part) > PIECE_SIZE for part in parts)
-    wire = _raw(with_long_texts(items) if is_long else items)
+    wire = _wire(with_long_texts(items) if is_long else items)
     last.cache = _Heard(encoder.variant, wire, run, ids)
     return wire
 
@@ -215,8 +239,8 @@ def _said(message: pb.AssistantMessage, encoder: Encoder, ids: dict[str, str]) -
     encoder.own_ids = ids = ids or given
     parts = parts_of(message, state.slots)
     plain = [part for part in parts if not part.is_reasoning]
-    wire = _raw(encoder.said(parts)) if plain else None
-    without_reasoning = _raw(encoder.said(plain)) if len(plain) < len(parts) else None
+    wire = _wire(encoder.said(parts)) if plain else None
+    without_reasoning = _wire(encoder.said(plain)) if len(plain) < len(parts) else None
     return _Said(encoder.variant, wire, without_reasoning, state.fresh, given, ids)
 
 

@@ -84,8 +84,11 @@ class OpenAIChat(Dialect):
             return None
         return schemas.openai_format(schema_json)
 
+    @staticmethod
+    def declaration(name: str, schema: msgspec.Raw, about: Json) -> Json:
+        return {"type": "function", "function": {"name": name, "parameters": schema} | about}
+
     def fields(self, history: Sequence[object]) -> Json:
-        system = {"role": "system", "content": self.instructions}
         fields = self.settings(
             temperature="temperature",
             top_p="top_p",
@@ -97,14 +100,15 @@ class OpenAIChat(Dialect):
             fields["stream_options"] = {"include_usage": True}
         if self.schema:
             fields["response_format"] = {"type": "json_schema", "json_schema": self.schema}
-        own = [{"type": "function", "function": tool} for tool in self.declarations("parameters")]
-        if tools := self.with_hosted(own):
+        if tools := self.tools():
             fields["tools"] = tools
             mode, name = self.tool_choice()
             if mode:
                 forced = {"type": "function", "function": {"name": name}}
                 fields["tool_choice"] = forced if name else mode
-        fields["messages"] = [system, *history] if self.instructions else history
+        if instructions := self.instructions():
+            history = [{"role": "system", "content": instructions}, *history]
+        fields["messages"] = history
         return fields
 
     def said(self, parts: list[Part]) -> list[Json]:

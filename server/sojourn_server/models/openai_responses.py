@@ -293,6 +293,10 @@ class OpenAIResponses(Dialect):
     def enforceable(self, schema_json: str) -> Json | None:
         return schemas.openai_format(schema_json)
 
+    @staticmethod
+    def declaration(name: str, schema: msgspec.Raw, about: Json) -> Json:
+        return {"type": "function", "strict": False, "name": name, "parameters": schema} | about
+
     def fields(self, history: Sequence[object]) -> Json:
         prompt = self.prompt
         fields: Json = {"store": False}
@@ -305,18 +309,18 @@ class OpenAIResponses(Dialect):
             fields["reasoning"] = {"effort": effort}
             if effort != "none" and Remedy.DROP_SUMMARY not in self.remedies:
                 fields["reasoning"]["summary"] = "auto"
-        if prompt.cache_key:
-            fields["prompt_cache_key"] = content.digest(prompt.cache_key, 32)
         if self.schema:
             fields["text"] = {"format": {"type": "json_schema"} | self.schema}
-        own = [{"type": "function", "strict": False} | t for t in self.declarations("parameters")]
-        if tools := self.with_hosted(own):
+        if tools := self.tools():
             fields["tools"] = tools
             mode, name = self.tool_choice()
             if mode:
                 fields["tool_choice"] = {"type": "function", "name": name} if name else mode
-        if self.instructions:
-            fields["instructions"] = self.instructions
+        if instructions := self.instructions():
+            fields["instructions"] = instructions
+        if prompt.cache_key:
+            # All before this is the same for an agent's sessions, and so is its checksum.
+            fields["prompt_cache_key"] = content.digest(prompt.cache_key, 32)
         return fields | {"input": history}
 
     def said(self, parts: list[Part]) -> list[Json]:

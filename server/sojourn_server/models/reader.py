@@ -10,9 +10,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from sojourn import v1 as pb
+from sojourn_server.core.context.standing import ToolList
 from sojourn_server.errors import Code
 from sojourn_server.models.arguments import assembled
-from sojourn_server.models.content import json_object, wire_name
+from sojourn_server.models.content import by_wire_name, json_object
 from sojourn_server.models.endings import Ending, announces_calls, ending_of
 from sojourn_server.models.failures import ProviderError, garbled
 from sojourn_server.models.history import Slot
@@ -197,7 +198,7 @@ class Reader(ABC):
             words = valid("".join(self.refusal) or self.reason)
             message.refusal = shorten(words, MAX_NOTE_CHARACTERS)
         elif self.calls:
-            self._add_calls(message, {wire_name(tool.name): tool for tool in tools})
+            self._add_calls(message, ToolList.of(tools).made(by_wire_name))
         return message
 
     def _add_calls(self, message: pb.AssistantMessage, tools: dict[str, pb.ToolDefinition]) -> None:

@@ -1,30 +1,26 @@
 """Takes down what shapes each request, so that its dialect can write it again at any later time."""
 
-import zlib
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from sojourn import v1 as pb
-from sojourn_server.caches import CACHE_BYTES
+from sojourn_server.caches import Cache
 from sojourn_server.config.credentials import credentials_in, masked
 from sojourn_server.config.providers import Provider
 from sojourn_server.core.context.prompt import Prompt
+from sojourn_server.core.context.standing import COPIES, Instructions, ToolList
 from sojourn_server.core.sent import Sent, in_pieces
 from sojourn_server.core.units import utf8
 from sojourn_server.models.content import Json
 from sojourn_server.models.dialect import Dialect, Remedy
-from sojourn_server.models.writing import Body, views_of, with_long_texts, written
+from sojourn_server.models.writing import Body, with_long_texts, written
 from sojourn_server.slices import PIECE_SIZE, paced, sliced
 from sojourn_server.text import valid
 
 DIALECT_KEYS = ("api", "vendor", "max_tokens_field", "stream_options", "schema_with_tools")
 """The keys of a provider that its dialect reads, besides `is_at_google` and `extra_body`."""
-_ENTRY_BYTES = 2048
-# A setup is kept as it was given, and as its blobs.
-_COPIES = 2
 _ENDS = 64
 
 
@@ -51,10 +47,7 @@ class _Setup(NamedTuple):
 
 def measure(body: Body) -> tuple[int, int]:
     """The size and the checksum that a record keeps."""
-    crc = 0
-    for piece in views_of(body) if len(body) > PIECE_SIZE else (body,):
-        crc = zlib.crc32(piece, crc)
-    return len(body), crc
+    return len(body), body.checksum()
 
 
 class Scribe:
@@ -62,13 +55,13 @@ class Scribe:
 
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
-        self._setups: OrderedDict[Hashable, _Setup] = OrderedDict()
-        self._size = 0
+        self._setups = Cache[_Setup]()
 
     async def take_down(self, request: Dialect, body: Body) -> Sent:
         key, given = _identity(request.prompt, request.model, request.remedies)
         if (known := self._known(key, given)) is None:
-            self._keep(key, known := await sliced(self._setup, request, given))
+            known = await sliced(self._setup, request, given)
+            self._setups.keep(key, known, known.size)
         if len(body) > PIECE_SIZE:
             return await sliced(_sent, request, body, known)
         return _sent(request, body, known)
@@ -79,29 +72,19 @@ class Scribe:
         key, given = _identity(prompt, model, remedies)
         if (known := self._known(key, given)) is None:
             request = kind(self._provider, prompt, model, remedies)
-            self._keep(key, known := self._setup(request, given))
+            known = self._setup(request, given)
+            self._setups.keep(key, known, known.size)
         planned = _begun(prompt, known, {})
         if prompt.settings and prompt.settings.context:
             planned.record.gaps.append(pb.REQUEST_GAP_CONTEXT)
         return planned
 
     def _known(self, key: Hashable, given: tuple[object, ...]) -> _Setup | None:
-        if (known := self._setups.get(key)) is None or known.given != given:
-            return None
-        self._setups.move_to_end(key)
-        return known
-
-    def _keep(self, key: Hashable, setup: _Setup) -> None:
-        if replaced := self._setups.pop(key, None):
-            self._size -= replaced.size
-        self._setups[key] = setup
-        self._size += setup.size
-        while self._size > CACHE_BYTES and len(self._setups) > 1:
-            self._size -= self._setups.popitem(last=False)[1].size
+        known = self._setups.get(key)
+        return known if known and known.given == given else None
 
     def _setup(self, request: Dialect, given: tuple[object, ...]) -> _Setup:
         prompt, blobs = request.prompt, dict[str, bytes]()
-        instructions = prompt.instructions[: prompt.provided_from]
         extra, hosted_tools = request.extra, request.hosted_tools
         settings = Settings(
             request.model,
@@ -112,32 +95,51 @@ class Scribe:
             masked(extra | {"tools": hosted_tools} if hosted_tools else extra),
             sorted(remedy.name for remedy in request.remedies),
         )
-        tools = [[t.name, t.description, t.parameters_json] for t in paced(prompt.tools)]
-        # A turn's own text begins a blob, or each new one would store all before it again.
-        cut = instructions.rfind(f"\n\n{own}") if (own := prompt.extra_instructions) else -1
-        texts = (instructions[:cut], instructions[cut:]) if cut > 0 else (instructions,)
+        standing, own = _recorded_instructions(prompt)
+        tools, tool_blobs = prompt.tool_list.made(_stored_tools)
+        start, start_blobs = standing.made(_stored_text)
+        blobs |= start_blobs | tool_blobs
         setup = pb.RequestSetup(
-            instructions=[piece for text in texts for piece in in_pieces(utf8(valid(text)), blobs)],
-            tools=in_pieces(written(with_long_texts(tools)), blobs) if tools else (),
+            # A turn's own text begins a blob, or each new one would store all before it again.
+            instructions=[*start, *in_pieces(utf8(valid(own)), blobs)],
+            tools=tools,
             settings=in_pieces(msgspec.json.encode(settings), blobs),
         )
-        size = _ENTRY_BYTES + _COPIES * sum(map(len, blobs.values()))
+        size = COPIES * sum(map(len, blobs.values()))
         has_credentials = any(credentials_in([extra, hosted_tools]))
         return _Setup(given, setup, blobs, has_credentials, size)
+
+
+def _stored_text(instructions: Instructions) -> tuple[Sequence[pb.Attachment], dict[str, bytes]]:
+    blobs: dict[str, bytes] = {}
+    return in_pieces(utf8(valid(instructions.text)), blobs), blobs
+
+
+def _stored_tools(tools: ToolList) -> tuple[Sequence[pb.Attachment], dict[str, bytes]]:
+    blobs: dict[str, bytes] = {}
+    listed = [[tool.name, tool.description, tool.parameters_json] for tool in paced(tools)]
+    return in_pieces(written(with_long_texts(listed)), blobs) if tools else (), blobs
+
+
+def _recorded_instructions(prompt: Prompt) -> tuple[Instructions, str]:
+    """Those that stand, and the rest up to what context providers gave."""
+    standing, rest = prompt.split_instructions()
+    if prompt.provided_from is None:
+        return standing, rest
+    return standing, rest[: prompt.provided_from - len(standing.text)]
 
 
 def _identity(
     prompt: Prompt, model: str, remedies: frozenset[Remedy]
 ) -> tuple[Hashable, tuple[object, ...]]:
     """The key only finds a candidate, and reads no more than the ends of a text."""
-    instructions = prompt.instructions[: prompt.provided_from]
+    (standing, own), tools = _recorded_instructions(prompt), prompt.tool_list
     key = (
         (model, remedies, prompt.profile.SerializeToString()),
         (id(prompt.settings), prompt.hosted_tools, len(prompt.output_schema_json)),
-        (len(instructions), instructions[:_ENDS], instructions[-_ENDS:]),
-        tuple([tool.name for tool in prompt.tools]),
+        (standing, len(own), own[:_ENDS], own[-_ENDS:], tools.names),
     )
-    return key, (prompt.settings, instructions, prompt.tools, prompt.output_schema_json)
+    return key, (prompt.settings, own, tools, prompt.output_schema_json)
 
 
 def _begun(prompt: Prompt, known: _Setup, blobs: dict[str, bytes]) -> Sent:

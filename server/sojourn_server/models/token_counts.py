@@ -13,6 +13,7 @@ from dataclasses import replace
 from sojourn import v1 as pb
 from sojourn_server.core.context.messages import may_be_media, shown_files, words_of
 from sojourn_server.core.context.prompt import Entry, Prompt
+from sojourn_server.core.context.standing import Instructions, ToolList
 from sojourn_server.models.evidence import PROBE_TOKENS
 from sojourn_server.slices import in_pieces, pause, sliced
 
@@ -31,11 +32,18 @@ _NOT_ASCII = bytes(range(128, 256))
 
 def stamp(prompt: Prompt, reply: pb.AssistantMessage) -> None:
     """While the stamp stays the same, one request is the start of the next."""
-    start = f"{prompt.opening} {reply.model} {prompt.instructions}"
-    digest = zlib.crc32(start.encode(errors="replace"))
-    for part in (prompt.profile, *prompt.tools):
-        digest = zlib.crc32(part.SerializeToString(), digest)
-    reply.prefix_digest = digest
+    standing, rest = prompt.split_instructions()
+    sums = standing.made(_sum_of_text), prompt.tool_list.made(_sum_of_tools)
+    start = f"{prompt.opening} {reply.model} {sums} {rest}".encode(errors="replace")
+    reply.prefix_digest = zlib.crc32(prompt.profile.SerializeToString(), zlib.crc32(start))
+
+
+def _sum_of_text(instructions: Instructions) -> int:
+    return zlib.crc32(instructions.text.encode(errors="replace"))
+
+
+def _sum_of_tools(tools: ToolList) -> int:
+    return zlib.crc32(b"".join([tool.SerializeToString() for tool in tools]))
 
 
 def most_tokens(prompt: Prompt, reply: pb.AssistantMessage | None = None) -> int:
@@ -48,8 +56,17 @@ def most_tokens(prompt: Prompt, reply: pb.AssistantMessage | None = None) -> int
             grown = SMALLEST_WINDOW <= message.usage.input_tokens < reply.usage.input_tokens
             if grown and message.prefix_digest == reply.prefix_digest:
                 return size + message.usage.input_tokens
-    tools = sum([_most(tool.description + tool.parameters_json) + 8 for tool in prompt.tools])
-    return size + tools + _most(prompt.instructions)
+    standing, rest = prompt.split_instructions()
+    size += prompt.tool_list.made(_most_of_tools) + standing.made(_most_of_text)
+    return size + _most(rest) if rest else size
+
+
+def _most_of_tools(tools: ToolList) -> int:
+    return sum([_most(tool.description + tool.parameters_json) + 8 for tool in tools])
+
+
+def _most_of_text(instructions: Instructions) -> int:
+    return _most(instructions.text)
 
 
 async def most_tokens_in_slices(prompt: Prompt, reply: pb.AssistantMessage | None = None) -> int:

@@ -1,6 +1,7 @@
-"""Writes a request's JSON with its long parts in pieces, since it can take tens of megabytes."""
+"""Writes a request's JSON in pieces, since most of it is written already, and it can be huge."""
 
 import base64
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,10 +10,9 @@ import msgspec
 from sojourn_server.config.credentials import Credential
 from sojourn_server.slices import PIECE_SIZE, in_pieces, paced
 
-Body = bytes | bytearray
-
 # JSON holds no bare NUL, so one can keep the place of a long part.
 _PLACE = b"\0"
+_RAW_PLACE = msgspec.Raw(_PLACE)
 
 
 class Base64:
@@ -34,18 +34,119 @@ class Long:
     def __init__(self, value: str | msgspec.Raw) -> None:
         self.value = value
 
-    def pieces(self) -> Iterator[bytes | memoryview]:
+    def pieces(self) -> Iterator[bytes]:
         if isinstance(self.value, str):
-            yield b'"'
-            yield from (msgspec.json.encode(piece)[1:-1] for piece in in_pieces(self.value))
-            yield b'"'
+            return iter([b'"', *escaped(self.value), b'"'])
+        return map(bytes, _views_of(self.value))
+
+
+class Encoded:
+    """JSON that goes into many requests, so that none of them writes it or sums it again.
+
+    It may be several items of an array, or part of a string.
+    """
+
+    __slots__ = ("pieces", "size", "summed")
+
+    def __init__(self, pieces: list[bytes], earlier: "Encoded | None" = None) -> None:
+        """If it begins with the pieces of `earlier`, it goes on from that one's checksum."""
+        self.pieces = pieces
+        self.size = sum(map(len, pieces))
+        # The checksum before it, a number of its pieces, and the checksum after those.
+        self.summed = 0, 0, 0
+        if earlier and pieces[: len(earlier.pieces)] == earlier.pieces:
+            self.summed = earlier.summed
+
+    def checksum(self, before: int) -> int:
+        known, count, after = self.summed
+        if known != before:
+            count, after = 0, before
+        if count < len(self.pieces):
+            for stretch in paced(_stretches(self.pieces[count:])):
+                after = zlib.crc32(stretch, after)
+            self.summed = before, len(self.pieces), after
+        return after
+
+
+class Run:
+    """Stands for JSON that is these parts, one after another."""
+
+    def __init__(self, *parts: bytes | Encoded) -> None:
+        self.parts = parts
+
+
+class Body:
+    """A request's bytes. They are joined only as they are sent, and a large one's never whole."""
+
+    __slots__ = ("_parts", "_size", "pieces")
+
+    def __init__(self, parts: Sequence[bytes | Encoded] = ()) -> None:
+        self._parts = parts
+        self.pieces: list[bytes] = []
+        self._size = 0
+        for part in parts:
+            if isinstance(part, bytes):
+                self.pieces.append(part)
+                self._size += len(part)
+            else:
+                self.pieces += part.pieces
+                self._size += part.size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self.pieces)
+
+    def joined(self) -> bytes | bytearray:
+        """The whole, with pauses while a large one is copied."""
+        if self._size <= PIECE_SIZE:
+            return bytes(self)
+        whole = bytearray()
+        for stretch in paced(self.stretches()):
+            whole += stretch
+        return whole
+
+    def stretches(self) -> Iterator[bytes]:
+        """Its bytes in order, about a millisecond's work at a time."""
+        return _stretches(self.pieces)
+
+    def checksum(self) -> int:
+        """Its CRC-32."""
+        crc = 0
+        for part in paced(self._parts) if self._size > PIECE_SIZE else self._parts:
+            crc = zlib.crc32(part, crc) if isinstance(part, bytes) else part.checksum(crc)
+        return crc
+
+
+def _stretches(pieces: Sequence[bytes]) -> Iterator[bytes]:
+    """Joins short pieces, and cuts those that are far too long."""
+    if sum(map(len, pieces)) <= PIECE_SIZE:
+        yield b"".join(pieces)
+        return
+    short: list[bytes] = []
+    size = 0
+    for piece in pieces:
+        if short and size + len(piece) > PIECE_SIZE:
+            yield b"".join(short)
+            short, size = [], 0
+        if len(piece) > 2 * PIECE_SIZE:
+            yield from map(bytes, _views_of(piece))
         else:
-            yield from views_of(self.value)
+            short.append(piece)
+            size += len(piece)
+    if short:
+        yield b"".join(short)
 
 
-def views_of(data: Body | msgspec.Raw) -> Iterator[memoryview]:
+def _views_of(data: bytes | msgspec.Raw) -> Iterator[memoryview]:
     view = memoryview(data)
     return (view[at : at + PIECE_SIZE] for at in paced(range(0, len(view), PIECE_SIZE)))
+
+
+def escaped(text: str) -> list[bytes]:
+    """What stands between the quotes of this text's JSON string."""
+    return [msgspec.json.encode(piece)[1:-1] for piece in in_pieces(text)]
 
 
 def with_long_texts(value: Any) -> Any:
@@ -57,28 +158,37 @@ def with_long_texts(value: Any) -> Any:
     return [with_long_texts(item) for item in paced(value)] if type(value) is list else value
 
 
-def with_long_items(items: list[msgspec.Raw]) -> Sequence[msgspec.Raw | Long]:
-    return list(map(Long, items)) if sum(map(len, items)) > PIECE_SIZE else items
+def written(value: Any) -> bytes | bytearray:
+    return body_of(value).joined()
 
 
-def written(value: Any) -> Body:
-    """JSON for a value that may hold `Base64` and `Long` parts, and credentials."""
-    parts: list[Base64 | Long] = []
+def items_of(items: list[Any]) -> list[bytes]:
+    """The pieces of an array's JSON, without its brackets."""
+    pieces = body_of(items).pieces
+    pieces[0] = pieces[0][1:]
+    pieces[-1] = pieces[-1][:-1]
+    return pieces
 
-    def keep_place(part: Base64 | Long | Credential) -> object:
+
+def body_of(value: Any) -> Body:
+    """JSON for a value that may hold credentials, and this module's parts."""
+    parts: list[Base64 | Long | Encoded | Run] = []
+
+    def keep_place(part: Base64 | Long | Encoded | Run | Credential) -> object:
         if isinstance(part, Credential):
             return part.value
         parts.append(part)
-        return msgspec.Raw(_PLACE)
+        return _RAW_PLACE
 
     frame = msgspec.json.encode(value, enc_hook=keep_place)
     if not parts:
-        return frame
-    *stretches, last = frame.split(_PLACE)
-    body = bytearray()
-    for stretch, part in zip(stretches, parts, strict=True):
-        body += stretch
-        for piece in part.pieces():
-            body += piece
-    body += last
-    return body
+        return Body((frame,))
+    first, *stretches = frame.split(_PLACE)
+    found: list[bytes | Encoded] = [first]
+    for part, stretch in zip(parts, stretches, strict=True):
+        if isinstance(part, Encoded):
+            found.append(part)
+        else:
+            found += part.parts if isinstance(part, Run) else part.pieces()
+        found.append(stretch)
+    return Body(found)

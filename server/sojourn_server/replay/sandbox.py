@@ -55,12 +55,12 @@ _S = TypeVar("_S", bound=ToolSection)
 
 
 class _Policy(Policy):
-    def tools_of(self, state: State) -> dict[str, ToolRule]:
+    def _tools_of(self, state: State) -> dict[str, ToolRule]:
         return {
             name: rule
             if rule.runner in ("server", *_RUN_BY_THE_MACHINE)
             else dataclasses.replace(rule, runner="server")
-            for name, rule in super().tools_of(state).items()
+            for name, rule in super()._tools_of(state).items()
         }
 
     def models(self, state: State, chosen: str) -> list[str]:

@@ -12,7 +12,8 @@ from collections.abc import AsyncIterator
 from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
 from sojourn_server.core import matching, schemas
-from sojourn_server.core.policy import ToolRule, define_tool
+from sojourn_server.core.own_tools import define_tool
+from sojourn_server.core.policy import ToolRule
 from sojourn_server.core.units import timestamp
 from sojourn_server.hooks import Context
 from sojourn_server.slices import paced, sliced

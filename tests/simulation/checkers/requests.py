@@ -37,7 +37,7 @@ class Requests:
 def _check_rendered(wire, messages, tools):
     provider, model = Provider(api=wire.API, base_url="http://127.0.0.1/v1"), "main:model"
     prompt = Prompt(pb.Profile(model=model), "Be brief.", list(map(Entry, messages)), tools)
-    raw = DIALECTS[wire.API](provider, prompt, model, frozenset()).body()
+    raw = bytes(DIALECTS[wire.API](provider, prompt, model, frozenset()).body())
     request = Request(wire.API, raw, {"anthropic-version": ""}, body=json.loads(raw))
     wire.read(request)
     check_request(request)

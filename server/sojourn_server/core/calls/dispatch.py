@@ -19,7 +19,8 @@ from sojourn_server.core.delegation import allowances, subagents
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
 from sojourn_server.core.loops import iterations
-from sojourn_server.core.policy import ASK_USER, ToolRule, permits
+from sojourn_server.core.own_tools import ASK_USER
+from sojourn_server.core.policy import ToolRule, permits
 from sojourn_server.core.turn import turns
 from sojourn_server.hooks import Context
 from sojourn_server.slices import paced

@@ -13,6 +13,7 @@ from sojourn_server.core.context.messages import (
     withdrawn,
     without_files,
 )
+from sojourn_server.core.context.standing import NO_INSTRUCTIONS, NO_TOOLS, Instructions, ToolList
 from sojourn_server.core.state import State
 from sojourn_server.hooks import Context
 
@@ -37,11 +38,18 @@ class Entry:
 
 
 @dataclass(slots=True)
+class LastRequest:
+    """Where a dialect keeps the messages of a session's last request, to go on from them."""
+
+    layout: object = None
+
+
+@dataclass(slots=True)
 class Prompt:
     profile: pb.Profile
     instructions: str
     entries: Sequence[Entry]
-    tools: Sequence[pb.ToolDefinition] = ()
+    tools: Sequence[pb.ToolDefinition] = NO_TOOLS
     output_schema_json: str = ""
     cache_key: str = ""
     """It is stable for one conversation, for providers that route their prompt cache by a key."""
@@ -64,6 +72,28 @@ class Prompt:
     """Where in the instructions the part of context providers begins, if they gave any."""
     files_left_out: bool = False
     """Whether `without_earlier_files` made it."""
+    standing: Instructions | None = None
+    """The start of the instructions, which other requests have too."""
+    last_request: LastRequest | None = None
+
+    def __post_init__(self) -> None:
+        self.tools = ToolList.of(self.tools)
+
+    @property
+    def tool_list(self) -> ToolList:
+        return ToolList.of(self.tools)
+
+    @property
+    def fixed_size(self) -> int:
+        """About how many bytes it takes besides its messages."""
+        return len(self.instructions) + self.tool_list.size
+
+    def split_instructions(self) -> tuple[Instructions, str]:
+        """The part that stands, and the rest."""
+        text, standing = self.instructions, self.standing
+        if standing and (text is standing.text or text.startswith(standing.text)):
+            return standing, text[len(standing.text) :]
+        return NO_INSTRUCTIONS, text
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from sojourn_server.core import checks, waits
 from sojourn_server.core.calls import results
 from sojourn_server.core.calls.guards import Judgement, blocked
 from sojourn_server.core.context.prompt import Prompt, Selection
+from sojourn_server.core.context.standing import Instructions
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.effects import EFFECTS, Effect, EffectKind
 from sojourn_server.core.policy import output_schema
@@ -58,9 +59,10 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
     schema = output_schema(state, options)
     profile = _profile(draft, options, tools)
     profile.model, fallbacks = checks.usable_models(policy, state, profile.model)
+    standing = policy.instructions_for(state, tools, options.skills)
     prompt = Prompt(
         profile,
-        _instructions(draft, options, tools, schema),
+        _instructions(standing, options, schema),
         (),
         tools,
         schema,
@@ -70,6 +72,7 @@ def _model_call(draft: Draft, options: pb.TurnOptions, unseen: Sequence[int] = (
         hosted_tools=policy.hosted(state, options),
         context=draft.key_context(),
         extra_instructions=options.extra_instructions,
+        standing=standing,
     )
     selection = Selection.of(state, unseen, state.context.files_from.get(profile.model, 0))
     number, newest = (turn.number, turn.newest_message) if turn else (state.turn_count, 0)
@@ -104,15 +107,8 @@ def _profile(
     return profile
 
 
-def _instructions(
-    draft: Draft, options: pb.TurnOptions, tools: Sequence[pb.ToolDefinition], schema: str
-) -> str:
-    """Goes from the most stable part to the least, so that a provider's cache holds longest."""
-    extras = draft.policy.shape(draft.state).extras
-    parts = [draft.state.agent.instructions, extras.skill_catalogue]
-    parts += draft.policy.instructions_for(draft.state, tools)
-    parts += [extras.skills.get(name, "") for name in dict.fromkeys(options.skills)]
-    parts.append(options.extra_instructions)
+def _instructions(standing: Instructions, options: pb.TurnOptions, schema: str) -> str:
+    parts = [standing.text, options.extra_instructions]
     if schema:
         parts.append(f"Give your final answer as JSON alone, fitting this schema: {schema}")
     return "\n\n".join(filter(None, parts))
