@@ -45,7 +45,6 @@ TESTED_ELSEWHERE = {
     ("docs/changing-a-prompt.md", "markdown", ""): _PROMPT,
     ("docs/changing-a-prompt.md", "python", ""): _PROMPT,
     ("docs/changing-a-prompt.md", "sh", ""): _PROMPT,
-    ("docs/chat.md", "py", ""): "examples/test_web.py",
     ("docs/configuration.md", "python", ""): _SAMPLES,
     ("docs/context.md", "python", ""): _SAMPLES,
     ("docs/grpcurl.md", "python", ""): "polyglot/check_grpcurl.py",
