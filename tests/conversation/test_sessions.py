@@ -6,6 +6,7 @@ import random
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.store.journal import PAGE_BYTES
 from sojourn_server.testing import Reply
 from tests.conversation.support import (
     COMPLETED,
@@ -308,3 +309,15 @@ async def test_constant_eviction_and_abandoned_calls_lose_nothing_and_pin_nothin
 
     await asyncio.gather(*map(talk, "abcdef"))
     assert len(model.requests) == 6 * 7
+
+
+async def test_turns_are_listed_as_finished_however_large_their_reasoning(serve):
+    """The store reads a turn's end with its reply, so a page of short ends can stop early."""
+    client, _ = await serve(lambda _: Reply("Yes.", reasoning="x" * (PAGE_BYTES // 8)))
+    for _ in range(10):
+        await client.run("Think.")
+    texts, token = [], ""
+    while token or not texts:
+        page = await client.ListTurns(session_id="s", page_token=token)
+        texts, token = texts + [turn.result.text for turn in page.turns], page.next_page_token
+    assert texts == ["Yes."] * 10

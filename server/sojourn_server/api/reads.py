@@ -18,7 +18,7 @@ from sojourn_server.errors import Code, Fault, no_blob
 from sojourn_server.memory import Budget
 from sojourn_server.slices import sliced
 from sojourn_server.store import Damaged, Store, Stored, naming
-from sojourn_server.store.journal import PAGE_BYTES, Journal
+from sojourn_server.store.journal import Journal
 from sojourn_server.text import quoted
 
 # An event is read whole, and its size is not known before.
@@ -224,10 +224,11 @@ async def turns_between(
 ) -> list[pb.Turn]:
     if not (queued := await journal.landmarks(key, "turn_queued", after, limit)):
         return []
-    ends = await journal.landmarks(key, "turn_finished", after, limit, queued[-1].turn)
-    if sum(event.ByteSize() for event in ends) >= PAGE_BYTES:
+    ends = await journal.landmarks(key, "turn_finished", after, limit, last := queued[-1].turn)
+    read = ends[-1].turn if ends else last
+    if read < last and await journal.landmarks(key, "turn_finished", read, 1, last):
         # The page of ends was full, so the ends of later turns were not read.
-        queued = [event for event in queued if event.turn <= ends[-1].turn]
+        queued = [event for event in queued if event.turn <= read]
     finished = {event.turn: event for event in ends}
     turns = (views.turn_view(seen_by(actor, e), finished.get(e.turn), active_turn) for e in queued)
     return await sliced(fitting, turns)

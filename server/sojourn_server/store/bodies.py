@@ -19,7 +19,7 @@ _POINTER, _ECHO = b"\0", b"\1"
 
 
 def of_reply(column: str) -> str:
-    """SQL for something of the reply that the row `e` of `events` may echo, or else NULL."""
+    """SQL for a column of the reply `r` just before the row `e`, if `e` is a turn's end."""
     return f"""CASE WHEN e.kind = {KINDS["turn_finished"]} THEN (SELECT {column} FROM events r
         WHERE r.session = e.session AND r.seq = e.seq - 1
         AND r.kind + 0 = {KINDS["assistant_message"]}) END"""

@@ -23,7 +23,7 @@ class _Missing(Exception):
 
 
 class Reader:
-    """Each `where` has the session's key for its first parameter. A deleted session gives none."""
+    """Each `where` takes the session's key first. A session that is deleted has no events."""
 
     def __init__(self, database: Database, blobs: Blobs, page_bytes: int) -> None:
         self._page_bytes = page_bytes
@@ -37,7 +37,10 @@ class Reader:
     async def page(
         self, where: str, order: str, limit: int, key: int, *given: object
     ) -> list[pb.Event]:
-        """Reads up to `limit` events, and fewer once they have filled a page."""
+        """Reads up to `limit` events, and fewer once they have filled a page.
+
+        A turn's end counts with the whole reply before it, so a full page of ends can be small.
+        """
         column, _, descending = order.partition(" ")
         place = f"-{column}" if descending else column
         sql = f"""SELECT {_COLUMNS} FROM (
@@ -59,7 +62,7 @@ class Reader:
         events: list[pb.Event] = []
         try:
             for seq, body, stored_sum, reply, reply_sum in rows:
-                if blob_id := _blob_of(seq, body, stored_sum):
+                if blob_id := _check_row(seq, body, stored_sum):
                     body = await self._blob(key, seq, blob_id)
                 before = None
                 if is_echo(body):
@@ -78,7 +81,7 @@ class Reader:
     async def _reply(self, key: int, seq: int, body: bytes | None, stored_sum: object) -> pb.Event:
         if body is None:
             raise _Missing(seq)
-        if blob_id := _blob_of(seq, body, stored_sum):
+        if blob_id := _check_row(seq, body, stored_sum):
             body = await self._blob(key, seq, blob_id)
         return _in_place(pb.Event.FromString(body), seq)
 
@@ -88,8 +91,8 @@ class Reader:
         return blob[0]
 
 
-def _blob_of(seq: int, body: bytes, stored_sum: object) -> str | None:
-    """Checks a row, and gives the blob that it points to, if it does."""
+def _check_row(seq: int, body: bytes, stored_sum: object) -> str | None:
+    """Gives the id of the blob that holds the body, where the row only points to one."""
     if not sound(body, stored_sum):
         raise Damaged(f"event {seq} of the session does not match its checksum")
     return pointed_to(body)
