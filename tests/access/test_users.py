@@ -219,6 +219,28 @@ async def test_a_user_answers_only_the_calls_that_are_for_them(desk, token, thro
     assert (await ann.until(lambda session: not session.active_turn)).last_result.text == "Done."
 
 
+@pytest.mark.parametrize("through", ["", "helper "])
+async def test_a_user_gives_back_no_claim_but_their_own(desk, token, through):
+    """The backend would otherwise be offered the call again, and run it a second time."""
+    site = await desk()
+    ann, backend = site.bearing(token), site["backend"]
+    await backend.CreateSession(session_id="s", owner="ann", agent=TOOLS)
+
+    def release(claim_id):
+        return command(claim_tool={"wait_id": wait.id, "release_of": claim_id})
+
+    (wait,) = (await ann.run(f"use {through}locate home")).session.waits
+    await ann.submit(command("mine", claim_tool={"wait_id": wait.id}))
+    assert await why(ann.submit(release("another tab's"))) == "NOT_CLAIMED"
+    await ann.submit(release("mine"))
+
+    (wait,) = (await ann.until(lambda session: session.waits)).waits
+    await backend.submit(command("guessed", claim_tool={"wait_id": wait.id}))
+    for claim_id in "mine", "guessed":
+        assert await why(ann.submit(release(claim_id))) == "NOT_CLAIMED"
+    await backend.submit(release("guessed"))
+
+
 async def test_a_user_ends_their_own_pause_and_no_other(desk, token):
     site = await desk()
     ann, backend = site.bearing(token), site["backend"]

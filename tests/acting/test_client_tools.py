@@ -3,8 +3,19 @@
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.core.calls.answers import MAX_RELEASES
 from sojourn_server.testing import Call
-from tests.acting.support import approve, ended, give, outcomes, refunds, shown, waits, with_tools
+from tests.acting.support import (
+    approve,
+    ended,
+    give,
+    outcomes,
+    refunds,
+    shown,
+    waits,
+    with_agent,
+    with_tools,
+)
 from tests.harness import command, reason, refusal
 
 LOCATE = {"name": "locate", "parameters_json": '{"type": "object", "required": ["id"]}'}
@@ -83,3 +94,49 @@ async def test_a_bad_declaration_is_refused_naming_the_tool(serve):
     ]:
         error = await refusal(client.submit(command(set_client_tools={"tools": [tool]})))
         assert repr(tool["name"]) in error.details() and cause in error.details()
+
+
+async def take_and_give_back(client):
+    (wait,) = await waits(client)
+    await client.submit(taken := claim(wait))
+    await client.submit(command(claim_tool={"wait_id": wait.id, "release_of": taken.id}))
+
+
+async def test_a_call_is_given_back_only_so_often(serve):
+    """Each time adds to the journal, and no quota holds up an answer."""
+    client, model = await serve([CALL, "Done."], hibernate_after=0)
+    await asked(client)
+    for _ in range(MAX_RELEASES):
+        await take_and_give_back(client)
+    assert reason(await refusal(take_and_give_back(client))) == "TOO_MANY_RELEASES"
+    (wait,) = await waits(client)
+    await client.submit(give(wait, "Oslo"))
+    assert (await ended(client)).text == "Done." and shown(model) == ["Oslo"]
+
+
+async def test_a_rewind_does_not_tell_of_a_call_that_was_given_back(serve):
+    client, model = await serve([CALL, "Done."])
+    await asked(client)
+    await take_and_give_back(client)
+    await client.submit(command(rewind={"turn": 1, "input": {"text": "Stay."}}))
+    assert (await ended(client)).text == "Done."
+    assert [message.text for message in model.requests[-1].messages] == ["Stay."]
+
+
+async def test_the_config_gives_a_tool_its_review_and_its_timeout(serve):
+    tools = {"locate": {"review": "always", "timeout": 0.05, "description": "Finds the user."}}
+    client, model = await serve([CALL, "Done."], **with_agent(client_tools=tools))
+    (review,) = (await client.run("Go.")).session.waits
+    assert "locate" in model.requests[-1].tools
+    await client.submit(approve(review))
+    (wait,) = await waits(client)
+    assert not wait.client_tool.for_user
+    await client.submit(claim(wait))
+    await ended(client)
+    assert await outcomes(client) == ["UNKNOWN"]
+
+
+async def test_a_sessions_own_tool_goes_before_the_configs(serve):
+    client, _ = await serve([CALL], **with_agent(client_tools={"locate": {"for_user": True}}))
+    wait = await asked(client)
+    assert wait.HasField("client_tool") and not wait.client_tool.for_user

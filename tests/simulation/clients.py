@@ -212,7 +212,8 @@ class Clients:
             kind = "tool_result"  # Only the descendant can refuse it, and a claim would let it in.
         fields = {"wait_id": wait.id}
         if wait.client_tool.claimed and self._maybe(0.1):
-            kind, fields["release"] = "claim_tool", True
+            claims = [sent for sent in self._sent if sent.claim_tool.wait_id == wait.id]
+            kind, fields["release_of"] = "claim_tool", claims[0].id if claims else "unknown"
         if kind == "answer":
             said = json.dumps({"n": 1, "note": self._world.word()})
             fields |= chance.choice([{"text": said}, {"decline": True}] * 3 + [{"text": "no"}, {}])

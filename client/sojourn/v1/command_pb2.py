@@ -30,7 +30,7 @@ from sojourn.v1 import owner_pb2 as sojourn_dot_v1_dot_owner__pb2
 from sojourn.v1 import remark_pb2 as sojourn_dot_v1_dot_remark__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sojourn/v1/command.proto\x12\nsojourn.v1\x1a\x16sojourn/v1/agent.proto\x1a\x17sojourn/v1/common.proto\x1a\x18sojourn/v1/history.proto\x1a\x15sojourn/v1/loop.proto\x1a\x16sojourn/v1/owner.proto\x1a\x17sojourn/v1/remark.proto\"\xce\r\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\t\x12\x31\n\x07secrets\x18\x1d \x03(\x0b\x32 .sojourn.v1.Command.SecretsEntry\x12\'\n\x04send\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.SendCommandH\x00\x12)\n\x05steer\x18\x03 \x01(\x0b\x32\x18.sojourn.v1.SteerCommandH\x00\x12+\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x19.sojourn.v1.CancelCommandH\x00\x12+\n\x06review\x18\x05 \x01(\x0b\x32\x19.sojourn.v1.ReviewCommandH\x00\x12\x32\n\nclaim_tool\x18\x06 \x01(\x0b\x32\x1c.sojourn.v1.ClaimToolCommandH\x00\x12\x34\n\x0btool_result\x18\x07 \x01(\x0b\x32\x1d.sojourn.v1.ToolResultCommandH\x00\x12)\n\x05reset\x18\x08 \x01(\x0b\x32\x18.sojourn.v1.ResetCommandH\x00\x12\x32\n\nstart_loop\x18\t \x01(\x0b\x32\x1c.sojourn.v1.StartLoopCommandH\x00\x12=\n\x10set_client_tools\x18\n \x01(\x0b\x32!.sojourn.v1.SetClientToolsCommandH\x00\x12\x32\n\nretry_tool\x18\x0b \x01(\x0b\x32\x1c.sojourn.v1.RetryToolCommandH\x00\x12)\n\x05pause\x18\x0c \x01(\x0b\x32\x18.sojourn.v1.PauseCommandH\x00\x12+\n\x06resume\x18\r \x01(\x0b\x32\x19.sojourn.v1.ResumeCommandH\x00\x12-\n\x07\x63ompact\x18\x0e \x01(\x0b\x32\x1a.sojourn.v1.CompactCommandH\x00\x12+\n\x06\x61nchor\x18\x0f \x01(\x0b\x32\x19.sojourn.v1.AnchorCommandH\x00\x12\x36\n\x0cupdate_agent\x18\x10 \x01(\x0b\x32\x1e.sojourn.v1.UpdateAgentCommandH\x00\x12+\n\x06signal\x18\x11 \x01(\x0b\x32\x19.sojourn.v1.SignalCommandH\x00\x12\x32\n\npause_loop\x18\x12 \x01(\x0b\x32\x1c.sojourn.v1.PauseLoopCommandH\x00\x12\x34\n\x0bresume_loop\x18\x13 \x01(\x0b\x32\x1d.sojourn.v1.ResumeLoopCommandH\x00\x12\x30\n\tstop_loop\x18\x14 \x01(\x0b\x32\x1b.sojourn.v1.StopLoopCommandH\x00\x12.\n\x08run_loop\x18\x15 \x01(\x0b\x32\x1a.sojourn.v1.RunLoopCommandH\x00\x12\x32\n\nretry_loop\x18\x16 \x01(\x0b\x32\x1c.sojourn.v1.RetryLoopCommandH\x00\x12@\n\x11steer_participant\x18\x17 \x01(\x0b\x32#.sojourn.v1.SteerParticipantCommandH\x00\x12\x44\n\x13replace_participant\x18\x18 \x01(\x0b\x32%.sojourn.v1.ReplaceParticipantCommandH\x00\x12)\n\x05retry\x18\x19 \x01(\x0b\x32\x18.sojourn.v1.RetryCommandH\x00\x12+\n\x06\x61nswer\x18\x1a \x01(\x0b\x32\x19.sojourn.v1.AnswerCommandH\x00\x12\x34\n\x0b\x63\x61ncel_call\x18\x1b \x01(\x0b\x32\x1d.sojourn.v1.CancelCallCommandH\x00\x12\x36\n\x0cgive_secrets\x18\x1c \x01(\x0b\x32\x1e.sojourn.v1.GiveSecretsCommandH\x00\x12/\n\x08\x61nnotate\x18\x1e \x01(\x0b\x32\x1b.sojourn.v1.AnnotateCommandH\x00\x12/\n\x08\x66\x65\x65\x64\x62\x61\x63k\x18\x1f \x01(\x0b\x32\x1b.sojourn.v1.FeedbackCommandH\x00\x12+\n\x06rewind\x18  \x01(\x0b\x32\x19.sojourn.v1.RewindCommandH\x00\x12\x30\n\tset_owner\x18! \x01(\x0b\x32\x1b.sojourn.v1.SetOwnerCommandH\x00\x12:\n\x0eretry_workflow\x18\" \x01(\x0b\x32 .sojourn.v1.RetryWorkflowCommandH\x00\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kind\"{\n\x03\x41\x63k\x12\x12\n\ncommand_id\x18\x01 \x01(\t\x12\x0c\n\x04turn\x18\x02 \x01(\r\x12\x0b\n\x03seq\x18\x03 \x01(\x04\x12\x11\n\tduplicate\x18\x04 \x01(\x08\x12$\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x13.sojourn.v1.Failure\x12\x0c\n\x04loop\x18\x06 \x01(\r\"o\n\x0bSendCommand\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.TurnOptions\x12\x14\n\x0conly_if_idle\x18\x03 \x01(\x08\"R\n\x0cSteerCommand\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12\x0c\n\x04turn\x18\x02 \x01(\r\x12\x12\n\nafter_step\x18\x03 \x01(\x08\"2\n\rCancelCommand\x12\x0c\n\x04turn\x18\x01 \x01(\r\x12\x13\n\x0b\x63lear_queue\x18\x02 \x01(\x08\"$\n\x11\x43\x61ncelCallCommand\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"%\n\x12GiveSecretsCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"?\n\rAnswerCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x65\x63line\x18\x03 \x01(\x08\"\x1c\n\x0cRetryCommand\x12\x0c\n\x04turn\x18\x01 \x01(\r\"\x98\x01\n\rReviewCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12&\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0e\x32\x14.sojourn.v1.Decision\x12\x0f\n\x07\x63omment\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x10\n\x08reviewer\x18\x05 \x01(\t\x12\x13\n\x0b\x61nswer_json\x18\x06 \x01(\t\"4\n\x10\x43laimToolCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\x08\"\x85\x01\n\x11ToolResultCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x10\n\x08is_error\x18\x03 \x01(\x08\x12+\n\x0b\x61ttachments\x18\x04 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\x0f\n\x07inexact\x18\x05 \x01(\x08\"0\n\x0cResetCommand\x12\r\n\x05label\x18\x01 \x01(\t\x12\x11\n\tsummarize\x18\x02 \x01(\x08\"6\n\x10StartLoopCommand\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.LoopSpec\">\n\x15SetClientToolsCommand\x12%\n\x05tools\x18\x01 \x03(\x0b\x32\x16.sojourn.v1.ClientTool\"#\n\x10RetryToolCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"\x0e\n\x0cPauseCommand\"\x0f\n\rResumeCommand\"\x10\n\x0e\x43ompactCommand\"\x1e\n\rAnchorCommand\x12\r\n\x05label\x18\x01 \x01(\t\"|\n\x12UpdateAgentCommand\x12$\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\x12\x19\n\x11lift_restrictions\x18\x02 \x01(\x08\x12\r\n\x05reset\x18\x03 \x03(\t\x12\x16\n\x0ekeep_overrides\x18\x04 \x01(\x08\"@\n\rSignalCommand\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x14\n\x0cpayload_json\x18\x02 \x01(\t\x12\x0c\n\x04loop\x18\x03 \x01(\r\"2\n\x10PauseLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"3\n\x11ResumeLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"A\n\x0fStopLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\"0\n\x0eRunLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"2\n\x10RetryLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"5\n\x17SteerParticipantCommand\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x16\n\x14RetryWorkflowCommand\")\n\x19ReplaceParticipantCommand\x12\x0c\n\x04step\x18\x01 \x01(\t*M\n\x08\x44\x65\x63ision\x12\x18\n\x14\x44\x45\x43ISION_UNSPECIFIED\x10\x00\x12\x14\n\x10\x44\x45\x43ISION_APPROVE\x10\x01\x12\x11\n\rDECISION_DENY\x10\x02\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sojourn/v1/command.proto\x12\nsojourn.v1\x1a\x16sojourn/v1/agent.proto\x1a\x17sojourn/v1/common.proto\x1a\x18sojourn/v1/history.proto\x1a\x15sojourn/v1/loop.proto\x1a\x16sojourn/v1/owner.proto\x1a\x17sojourn/v1/remark.proto\"\xce\r\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\t\x12\x31\n\x07secrets\x18\x1d \x03(\x0b\x32 .sojourn.v1.Command.SecretsEntry\x12\'\n\x04send\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.SendCommandH\x00\x12)\n\x05steer\x18\x03 \x01(\x0b\x32\x18.sojourn.v1.SteerCommandH\x00\x12+\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x19.sojourn.v1.CancelCommandH\x00\x12+\n\x06review\x18\x05 \x01(\x0b\x32\x19.sojourn.v1.ReviewCommandH\x00\x12\x32\n\nclaim_tool\x18\x06 \x01(\x0b\x32\x1c.sojourn.v1.ClaimToolCommandH\x00\x12\x34\n\x0btool_result\x18\x07 \x01(\x0b\x32\x1d.sojourn.v1.ToolResultCommandH\x00\x12)\n\x05reset\x18\x08 \x01(\x0b\x32\x18.sojourn.v1.ResetCommandH\x00\x12\x32\n\nstart_loop\x18\t \x01(\x0b\x32\x1c.sojourn.v1.StartLoopCommandH\x00\x12=\n\x10set_client_tools\x18\n \x01(\x0b\x32!.sojourn.v1.SetClientToolsCommandH\x00\x12\x32\n\nretry_tool\x18\x0b \x01(\x0b\x32\x1c.sojourn.v1.RetryToolCommandH\x00\x12)\n\x05pause\x18\x0c \x01(\x0b\x32\x18.sojourn.v1.PauseCommandH\x00\x12+\n\x06resume\x18\r \x01(\x0b\x32\x19.sojourn.v1.ResumeCommandH\x00\x12-\n\x07\x63ompact\x18\x0e \x01(\x0b\x32\x1a.sojourn.v1.CompactCommandH\x00\x12+\n\x06\x61nchor\x18\x0f \x01(\x0b\x32\x19.sojourn.v1.AnchorCommandH\x00\x12\x36\n\x0cupdate_agent\x18\x10 \x01(\x0b\x32\x1e.sojourn.v1.UpdateAgentCommandH\x00\x12+\n\x06signal\x18\x11 \x01(\x0b\x32\x19.sojourn.v1.SignalCommandH\x00\x12\x32\n\npause_loop\x18\x12 \x01(\x0b\x32\x1c.sojourn.v1.PauseLoopCommandH\x00\x12\x34\n\x0bresume_loop\x18\x13 \x01(\x0b\x32\x1d.sojourn.v1.ResumeLoopCommandH\x00\x12\x30\n\tstop_loop\x18\x14 \x01(\x0b\x32\x1b.sojourn.v1.StopLoopCommandH\x00\x12.\n\x08run_loop\x18\x15 \x01(\x0b\x32\x1a.sojourn.v1.RunLoopCommandH\x00\x12\x32\n\nretry_loop\x18\x16 \x01(\x0b\x32\x1c.sojourn.v1.RetryLoopCommandH\x00\x12@\n\x11steer_participant\x18\x17 \x01(\x0b\x32#.sojourn.v1.SteerParticipantCommandH\x00\x12\x44\n\x13replace_participant\x18\x18 \x01(\x0b\x32%.sojourn.v1.ReplaceParticipantCommandH\x00\x12)\n\x05retry\x18\x19 \x01(\x0b\x32\x18.sojourn.v1.RetryCommandH\x00\x12+\n\x06\x61nswer\x18\x1a \x01(\x0b\x32\x19.sojourn.v1.AnswerCommandH\x00\x12\x34\n\x0b\x63\x61ncel_call\x18\x1b \x01(\x0b\x32\x1d.sojourn.v1.CancelCallCommandH\x00\x12\x36\n\x0cgive_secrets\x18\x1c \x01(\x0b\x32\x1e.sojourn.v1.GiveSecretsCommandH\x00\x12/\n\x08\x61nnotate\x18\x1e \x01(\x0b\x32\x1b.sojourn.v1.AnnotateCommandH\x00\x12/\n\x08\x66\x65\x65\x64\x62\x61\x63k\x18\x1f \x01(\x0b\x32\x1b.sojourn.v1.FeedbackCommandH\x00\x12+\n\x06rewind\x18  \x01(\x0b\x32\x19.sojourn.v1.RewindCommandH\x00\x12\x30\n\tset_owner\x18! \x01(\x0b\x32\x1b.sojourn.v1.SetOwnerCommandH\x00\x12:\n\x0eretry_workflow\x18\" \x01(\x0b\x32 .sojourn.v1.RetryWorkflowCommandH\x00\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kind\"{\n\x03\x41\x63k\x12\x12\n\ncommand_id\x18\x01 \x01(\t\x12\x0c\n\x04turn\x18\x02 \x01(\r\x12\x0b\n\x03seq\x18\x03 \x01(\x04\x12\x11\n\tduplicate\x18\x04 \x01(\x08\x12$\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x13.sojourn.v1.Failure\x12\x0c\n\x04loop\x18\x06 \x01(\r\"o\n\x0bSendCommand\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.sojourn.v1.TurnOptions\x12\x14\n\x0conly_if_idle\x18\x03 \x01(\x08\"R\n\x0cSteerCommand\x12 \n\x05input\x18\x01 \x01(\x0b\x32\x11.sojourn.v1.Input\x12\x0c\n\x04turn\x18\x02 \x01(\r\x12\x12\n\nafter_step\x18\x03 \x01(\x08\"2\n\rCancelCommand\x12\x0c\n\x04turn\x18\x01 \x01(\r\x12\x13\n\x0b\x63lear_queue\x18\x02 \x01(\x08\"$\n\x11\x43\x61ncelCallCommand\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"%\n\x12GiveSecretsCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"?\n\rAnswerCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x65\x63line\x18\x03 \x01(\x08\"\x1c\n\x0cRetryCommand\x12\x0c\n\x04turn\x18\x01 \x01(\r\"\x98\x01\n\rReviewCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12&\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0e\x32\x14.sojourn.v1.Decision\x12\x0f\n\x07\x63omment\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x10\n\x08reviewer\x18\x05 \x01(\t\x12\x13\n\x0b\x61nswer_json\x18\x06 \x01(\t\"7\n\x10\x43laimToolCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\x12\n\nrelease_of\x18\x02 \x01(\t\"\x85\x01\n\x11ToolResultCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x10\n\x08is_error\x18\x03 \x01(\x08\x12+\n\x0b\x61ttachments\x18\x04 \x03(\x0b\x32\x16.sojourn.v1.Attachment\x12\x0f\n\x07inexact\x18\x05 \x01(\x08\"0\n\x0cResetCommand\x12\r\n\x05label\x18\x01 \x01(\t\x12\x11\n\tsummarize\x18\x02 \x01(\x08\"6\n\x10StartLoopCommand\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.sojourn.v1.LoopSpec\">\n\x15SetClientToolsCommand\x12%\n\x05tools\x18\x01 \x03(\x0b\x32\x16.sojourn.v1.ClientTool\"#\n\x10RetryToolCommand\x12\x0f\n\x07wait_id\x18\x01 \x01(\t\"\x0e\n\x0cPauseCommand\"\x0f\n\rResumeCommand\"\x10\n\x0e\x43ompactCommand\"\x1e\n\rAnchorCommand\x12\r\n\x05label\x18\x01 \x01(\t\"|\n\x12UpdateAgentCommand\x12$\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x15.sojourn.v1.AgentSpec\x12\x19\n\x11lift_restrictions\x18\x02 \x01(\x08\x12\r\n\x05reset\x18\x03 \x03(\t\x12\x16\n\x0ekeep_overrides\x18\x04 \x01(\x08\"@\n\rSignalCommand\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x14\n\x0cpayload_json\x18\x02 \x01(\t\x12\x0c\n\x04loop\x18\x03 \x01(\r\"2\n\x10PauseLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"3\n\x11ResumeLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"A\n\x0fStopLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\"0\n\x0eRunLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"2\n\x10RetryLoopCommand\x12\x0c\n\x04loop\x18\x01 \x01(\r\x12\x10\n\x08revision\x18\x02 \x01(\x04\"5\n\x17SteerParticipantCommand\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x16\n\x14RetryWorkflowCommand\")\n\x19ReplaceParticipantCommand\x12\x0c\n\x04step\x18\x01 \x01(\t*M\n\x08\x44\x65\x63ision\x12\x18\n\x14\x44\x45\x43ISION_UNSPECIFIED\x10\x00\x12\x14\n\x10\x44\x45\x43ISION_APPROVE\x10\x01\x12\x11\n\rDECISION_DENY\x10\x02\x42\x18P\x01Z\x14sojourn/v1;sojournv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,8 +40,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024sojourn/v1;sojournv1'
   _globals['_COMMAND_SECRETSENTRY']._loaded_options = None
   _globals['_COMMAND_SECRETSENTRY']._serialized_options = b'8\001'
-  _globals['_DECISION']._serialized_start=3701
-  _globals['_DECISION']._serialized_end=3778
+  _globals['_DECISION']._serialized_start=3704
+  _globals['_DECISION']._serialized_end=3781
   _globals['_COMMAND']._serialized_start=188
   _globals['_COMMAND']._serialized_end=1930
   _globals['_COMMAND_SECRETSENTRY']._serialized_start=1876
@@ -65,43 +65,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REVIEWCOMMAND']._serialized_start=2479
   _globals['_REVIEWCOMMAND']._serialized_end=2631
   _globals['_CLAIMTOOLCOMMAND']._serialized_start=2633
-  _globals['_CLAIMTOOLCOMMAND']._serialized_end=2685
-  _globals['_TOOLRESULTCOMMAND']._serialized_start=2688
-  _globals['_TOOLRESULTCOMMAND']._serialized_end=2821
-  _globals['_RESETCOMMAND']._serialized_start=2823
-  _globals['_RESETCOMMAND']._serialized_end=2871
-  _globals['_STARTLOOPCOMMAND']._serialized_start=2873
-  _globals['_STARTLOOPCOMMAND']._serialized_end=2927
-  _globals['_SETCLIENTTOOLSCOMMAND']._serialized_start=2929
-  _globals['_SETCLIENTTOOLSCOMMAND']._serialized_end=2991
-  _globals['_RETRYTOOLCOMMAND']._serialized_start=2993
-  _globals['_RETRYTOOLCOMMAND']._serialized_end=3028
-  _globals['_PAUSECOMMAND']._serialized_start=3030
-  _globals['_PAUSECOMMAND']._serialized_end=3044
-  _globals['_RESUMECOMMAND']._serialized_start=3046
-  _globals['_RESUMECOMMAND']._serialized_end=3061
-  _globals['_COMPACTCOMMAND']._serialized_start=3063
-  _globals['_COMPACTCOMMAND']._serialized_end=3079
-  _globals['_ANCHORCOMMAND']._serialized_start=3081
-  _globals['_ANCHORCOMMAND']._serialized_end=3111
-  _globals['_UPDATEAGENTCOMMAND']._serialized_start=3113
-  _globals['_UPDATEAGENTCOMMAND']._serialized_end=3237
-  _globals['_SIGNALCOMMAND']._serialized_start=3239
-  _globals['_SIGNALCOMMAND']._serialized_end=3303
-  _globals['_PAUSELOOPCOMMAND']._serialized_start=3305
-  _globals['_PAUSELOOPCOMMAND']._serialized_end=3355
-  _globals['_RESUMELOOPCOMMAND']._serialized_start=3357
-  _globals['_RESUMELOOPCOMMAND']._serialized_end=3408
-  _globals['_STOPLOOPCOMMAND']._serialized_start=3410
-  _globals['_STOPLOOPCOMMAND']._serialized_end=3475
-  _globals['_RUNLOOPCOMMAND']._serialized_start=3477
-  _globals['_RUNLOOPCOMMAND']._serialized_end=3525
-  _globals['_RETRYLOOPCOMMAND']._serialized_start=3527
-  _globals['_RETRYLOOPCOMMAND']._serialized_end=3577
-  _globals['_STEERPARTICIPANTCOMMAND']._serialized_start=3579
-  _globals['_STEERPARTICIPANTCOMMAND']._serialized_end=3632
-  _globals['_RETRYWORKFLOWCOMMAND']._serialized_start=3634
-  _globals['_RETRYWORKFLOWCOMMAND']._serialized_end=3656
-  _globals['_REPLACEPARTICIPANTCOMMAND']._serialized_start=3658
-  _globals['_REPLACEPARTICIPANTCOMMAND']._serialized_end=3699
+  _globals['_CLAIMTOOLCOMMAND']._serialized_end=2688
+  _globals['_TOOLRESULTCOMMAND']._serialized_start=2691
+  _globals['_TOOLRESULTCOMMAND']._serialized_end=2824
+  _globals['_RESETCOMMAND']._serialized_start=2826
+  _globals['_RESETCOMMAND']._serialized_end=2874
+  _globals['_STARTLOOPCOMMAND']._serialized_start=2876
+  _globals['_STARTLOOPCOMMAND']._serialized_end=2930
+  _globals['_SETCLIENTTOOLSCOMMAND']._serialized_start=2932
+  _globals['_SETCLIENTTOOLSCOMMAND']._serialized_end=2994
+  _globals['_RETRYTOOLCOMMAND']._serialized_start=2996
+  _globals['_RETRYTOOLCOMMAND']._serialized_end=3031
+  _globals['_PAUSECOMMAND']._serialized_start=3033
+  _globals['_PAUSECOMMAND']._serialized_end=3047
+  _globals['_RESUMECOMMAND']._serialized_start=3049
+  _globals['_RESUMECOMMAND']._serialized_end=3064
+  _globals['_COMPACTCOMMAND']._serialized_start=3066
+  _globals['_COMPACTCOMMAND']._serialized_end=3082
+  _globals['_ANCHORCOMMAND']._serialized_start=3084
+  _globals['_ANCHORCOMMAND']._serialized_end=3114
+  _globals['_UPDATEAGENTCOMMAND']._serialized_start=3116
+  _globals['_UPDATEAGENTCOMMAND']._serialized_end=3240
+  _globals['_SIGNALCOMMAND']._serialized_start=3242
+  _globals['_SIGNALCOMMAND']._serialized_end=3306
+  _globals['_PAUSELOOPCOMMAND']._serialized_start=3308
+  _globals['_PAUSELOOPCOMMAND']._serialized_end=3358
+  _globals['_RESUMELOOPCOMMAND']._serialized_start=3360
+  _globals['_RESUMELOOPCOMMAND']._serialized_end=3411
+  _globals['_STOPLOOPCOMMAND']._serialized_start=3413
+  _globals['_STOPLOOPCOMMAND']._serialized_end=3478
+  _globals['_RUNLOOPCOMMAND']._serialized_start=3480
+  _globals['_RUNLOOPCOMMAND']._serialized_end=3528
+  _globals['_RETRYLOOPCOMMAND']._serialized_start=3530
+  _globals['_RETRYLOOPCOMMAND']._serialized_end=3580
+  _globals['_STEERPARTICIPANTCOMMAND']._serialized_start=3582
+  _globals['_STEERPARTICIPANTCOMMAND']._serialized_end=3635
+  _globals['_RETRYWORKFLOWCOMMAND']._serialized_start=3637
+  _globals['_RETRYWORKFLOWCOMMAND']._serialized_end=3659
+  _globals['_REPLACEPARTICIPANTCOMMAND']._serialized_start=3661
+  _globals['_REPLACEPARTICIPANTCOMMAND']._serialized_end=3702
 # @@protoc_insertion_point(module_scope)

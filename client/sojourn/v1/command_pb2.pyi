@@ -552,20 +552,20 @@ class ClaimToolCommand(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WAIT_ID_FIELD_NUMBER: builtins.int
-    RELEASE_FIELD_NUMBER: builtins.int
+    RELEASE_OF_FIELD_NUMBER: builtins.int
     wait_id: builtins.str
     """The call to take."""
-    release: builtins.bool
-    """Gives the claim back instead, and the call is offered again under a new wait. Only the client
-    that claimed it should send this, and only if it has not begun to run the call.
+    release_of: builtins.str
+    """Gives a claim back instead: the id of the command that made it, with the same token. The call
+    must not have begun. It is offered again under a new wait, up to 16 times.
     """
     def __init__(
         self,
         *,
         wait_id: builtins.str = ...,
-        release: builtins.bool = ...,
+        release_of: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["release", b"release", "wait_id", b"wait_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["release_of", b"release_of", "wait_id", b"wait_id"]) -> None: ...
 
 global___ClaimToolCommand = ClaimToolCommand
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 from sojourn_server.core.state import State
 from sojourn_server.slices import pause
 
-VERSION = 18
+VERSION = 19
 """Raise it whenever the state's fields or the fold's meaning change. Others are ignored."""
 _LARGE_BYTES = 16 * 1024
 

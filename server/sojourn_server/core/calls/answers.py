@@ -4,7 +4,7 @@ from sojourn import v1 as pb
 from sojourn_server.core import checks, waits
 from sojourn_server.core.calls import arguments, clearance, fold, lost_tools, results
 from sojourn_server.core.calls.guards import blocked
-from sojourn_server.core.calls.state import call_of
+from sojourn_server.core.calls.state import Claim, OpenCall, call_of
 from sojourn_server.core.commands import Starts, command
 from sojourn_server.core.draft import Draft
 from sojourn_server.core.tool_rule import client_rule
@@ -14,6 +14,7 @@ from sojourn_server.core.workflows import programs, reconciling, steps
 from sojourn_server.errors import Code, Fault, invalid
 
 CLIENT_TOOL_TIMEOUT = 10 * 60
+MAX_RELEASES = 16
 
 
 def _review_expired(draft: Draft, wait: pb.Wait) -> None:
@@ -100,18 +101,28 @@ def _deny(draft: Draft, wait: pb.Wait, why: str) -> None:
 @command("chat", "user", starts=Starts.NOTHING, answers=("client_tool",))
 def claim_tool(draft: Draft, body: pb.ClaimToolCommand) -> None:
     offer, agent = draft.state.waits[body.wait_id].client_tool, draft.state.agent
-    if body.release:
-        if not offer.claimed:
-            raise Fault(Code.FAILED_PRECONDITION, "NOT_CLAIMED", "no client has taken this call")
-        waits.end(draft, body.wait_id, pb.WAIT_OUTCOME_RELEASED)
+    call = draft.state.call(offer.call.id)
+    if body.release_of:
+        _release(draft, call, body.release_of)
         return
     if offer.claimed:
         raise Fault(Code.FAILED_PRECONDITION, "ALREADY_CLAIMED", "a client has taken this call")
     rules = *map(client_rule, agent.client_tools), *draft.policy.extras_of(agent.name).tools
     timeouts = (rule.timeout for rule in rules if rule.definition.name == offer.call.name)
     timeout = next(timeouts, None) or CLIENT_TOOL_TIMEOUT
-    call = draft.state.call(offer.call.id).call
-    draft.emit(pb.ToolStarted(call=call, expire_time=waits.expiry(draft, timeout)))
+    draft.emit(pb.ToolStarted(call=call.call, expire_time=waits.expiry(draft, timeout)))
+
+
+def _release(draft: Draft, call: OpenCall, claim_id: str) -> None:
+    """Only the claim's holder knows that the call has not run, and so may be offered again."""
+    if call.claim != Claim(draft.actor.name, claim_id):
+        message = "this token has no such claim on the call"
+        raise Fault(Code.FAILED_PRECONDITION, "NOT_CLAIMED", message)
+    # No quota holds up an answer, so only this keeps a client from filling the store.
+    if call.releases >= MAX_RELEASES:
+        message = f"this call has been given back {MAX_RELEASES} times: give it a result"
+        raise Fault(Code.FAILED_PRECONDITION, "TOO_MANY_RELEASES", message)
+    waits.end(draft, call.wait_id, pb.WAIT_OUTCOME_RELEASED)
 
 
 @command("chat", "review", "user", starts=Starts.NOTHING, answers=("client_tool", "reconcile"))

@@ -2,7 +2,15 @@
 
 from sojourn import v1 as pb
 from sojourn_server.core.calls import doubt
-from sojourn_server.core.calls.state import CallPhase, OpenCall, Origin, Outcome, Vetted, call_of
+from sojourn_server.core.calls.state import (
+    CallPhase,
+    Claim,
+    OpenCall,
+    Origin,
+    Outcome,
+    Vetted,
+    call_of,
+)
 from sojourn_server.core.context.fold import append
 from sojourn_server.core.context.messages import LARGE_RESULT, estimate
 from sojourn_server.core.context.past_calls import MAX_IN_DOUBT
@@ -63,7 +71,7 @@ def free_call(state: State, wait: pb.Wait, ended: pb.WaitEnded) -> None:
     call.wait_id = ""
     if ended.outcome == pb.WAIT_OUTCOME_RELEASED:
         assert wait.client_tool.claimed, "a release of what no client had claimed"
-        call.started = False
+        call.started, call.claim, call.releases = False, None, call.releases + 1
     state.track(call)
     if call.origin:
         call.origin.waits.append(wait.id)
@@ -129,6 +137,7 @@ def tool_started(state: State, event: pb.Event, body: pb.ToolStarted) -> None:
             state.turn.children += 1
     elif call.wait_id:
         _take(state, call.wait_id, body)
+        call.claim = None if body.worker_id else Claim(event.actor, event.command_id)
     else:
         call.tool_effect = _begin(state, event, call)
     state.track(call)

@@ -17,6 +17,7 @@
 
 `assistant_message` begins a call, and `tool_finished` ends it with its one result. Once a call has
 started it is never PENDING again, so only its tool's `on_crash` can make it run a second time.
+The exception is a call whose client gives its claim back, and thereby says that it has not begun.
 A workflow's step begins one with `attempt_opened`.
 `call_deferred` moves a PENDING call from its turn to the background, where it has the same life.
 """
@@ -86,6 +87,13 @@ class WorkerCall(NamedTuple):
     """It is empty while no worker has taken the call."""
 
 
+class Claim(NamedTuple):
+    """The command with which a client took a call."""
+
+    actor: str
+    command_id: str
+
+
 @dataclass(slots=True)
 class OpenCall(Vetted):
     """A tool call that has no result yet."""
@@ -112,6 +120,9 @@ class OpenCall(Vetted):
     """Whether it counts as started only because the step's last call may have taken effect."""
     fatal: bool = False
     """Whether its last run crashed the server."""
+    claim: Claim | None = None
+    releases: int = 0
+    """How often a client has given its claim back."""
     lost_workers: int = 0
     lost_worker: bool = False
     """Whether that is how its last run ended."""

@@ -37,6 +37,8 @@ class Runs:
     children: dict[str, str] = field(default_factory=dict)
     """By child, its parent's id where that is another session, as before a fork."""
     open: dict[str, pb.ToolCall] = field(default_factory=dict)
+    offers: dict[str, str] = field(default_factory=dict)
+    """By wait, the id of each call that is offered to clients."""
 
     def take(self, event: pb.Event) -> None:
         match event.WhichOneof("kind"):
@@ -45,6 +47,12 @@ class Runs:
                 if child_id := event.tool_started.child_session_id:
                     self.children[child_id] = ""
                     self.subagents.add(event.tool_started.call.name)
+            case "wait_started" if not (wait := event.wait_started.wait).child_session_id:
+                if wait.HasField("client_tool"):
+                    self.offers[wait.id] = wait.client_tool.call.id
+            case "wait_ended" if offered := self.offers.pop(event.wait_ended.wait_id, ""):
+                if event.wait_ended.outcome == pb.WAIT_OUTCOME_RELEASED:
+                    self.open.pop(offered, None)
             case "order_given" if event.order_given.order.HasField("assignment"):
                 # A workflow's participants and a loop's workflow are children with no call.
                 self.children[event.order_given.order.child_session_id] = ""

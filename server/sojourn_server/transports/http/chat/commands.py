@@ -29,6 +29,7 @@ def gone(what: str) -> Fault:
 class Commands:
     def __init__(self, caller: Caller, session: pb.Session, post: Post) -> None:
         self._caller, self._session, self._post = caller, session, post
+        self._claim_ids: dict[str, str] = {}
 
     async def submit(self, given_id: str = "", **kind: Any) -> pb.Ack:
         command = pb.Command(id=given_id or str(uuid.uuid4()), **kind)
@@ -51,12 +52,13 @@ class Commands:
 
     async def claim(self, wait: pb.Wait) -> bool:
         with despite("ALREADY_CLAIMED", "WAIT_NOT_PENDING"):
-            await self.submit(claim_tool={"wait_id": wait.id})
+            ack = await self.submit(claim_tool={"wait_id": wait.id})
+            self._claim_ids[wait.id] = ack.command_id
             return True
         return False
 
     async def release(self, wait_id: str) -> None:
-        await self.submit(claim_tool={"wait_id": wait_id, "release": True})
+        await self.submit(claim_tool={"wait_id": wait_id, "release_of": self._claim_ids[wait_id]})
 
     async def answer(self) -> list[pb.Wait]:
         """Gives the waits that it has answered. Only an open wait takes an answer."""
