@@ -2,8 +2,8 @@
 
 Given a second port and a PEM file with a key and its certificate, it also serves TLS there.
 It follows the script in the newest message (see script.py), and refuses a history whose tool calls
-and results do not pair up. GET /latest gives the messages of the last request, and GET
-/tools the names of its tools.
+and results do not pair up. GET /latest gives the messages of the last request, GET /tools the
+names of its tools, and GET /steps how many requests it has had. All three leave out probes.
 GET /strain?status=503 or /strain?rate=50 makes it fail or limit its rate, until GET /strain.
 """
 
@@ -27,11 +27,17 @@ STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 )
 UNSCRIPTED: Step = {"tokens": 20}
+PROBE_TOKENS = 16
 
 
 def text_of(message: Json) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+def is_probe(request: Json) -> bool:
+    """Sojourn sends one now and then, to learn whether the model reads a whole prompt."""
+    return PROBE_TOKENS in (request.get("max_tokens"), request.get("max_completion_tokens"))
 
 
 def pairs_up(messages: list[Json]) -> bool:
@@ -95,7 +101,7 @@ class Strain:
 
 class Model:
     def __init__(self) -> None:
-        self.strain, self.requests = Strain(), 0
+        self.strain, self.requests, self.steps = Strain(), 0, 0
         self.ids = itertools.count(1)
         self.latest: list[Json] = []
         self.tools: list[Json] = []
@@ -117,6 +123,8 @@ class Model:
                         out.write(whole(200, self.latest))
                     case "/tools":
                         out.write(whole(200, [tool["function"]["name"] for tool in self.tools]))
+                    case "/steps":
+                        out.write(whole(200, self.steps))
                     case "/hangups":
                         out.write(whole(200, self.hangups))
                     case _:  # Reading goes on beside the reply, to see a hang-up at once.
@@ -132,13 +140,16 @@ class Model:
             out.write(refusal)
             return
         request = json.loads(body)
-        self.latest, self.tools = request["messages"], request.get("tools", [])
-        if not (request.get("stream") and pairs_up(self.latest)):
+        messages = request["messages"]
+        if not is_probe(request):
+            self.latest, self.tools = messages, request.get("tools", [])
+            self.steps += 1
+        if not (request.get("stream") and pairs_up(messages)):
             out.write(whole(400, {"error": {"message": "not a stream, or unpaired tool calls"}}))
             return
-        step = next_step(self.latest)
+        step = next_step(messages)
         # Providers charge little for an image, however many bytes it takes.
-        size = sum(len(text_of(m)) for m in self.latest) if len(body) > 2**20 else len(body)
+        size = sum(len(text_of(m)) for m in messages) if len(body) > 2**20 else len(body)
         counted = (request.get("stream_options") or {}).get("include_usage")
         try:
             await self.stream(step, size // 4 if counted else None, out)

@@ -4,37 +4,42 @@ import asyncio
 import collections
 import shlex
 import sys
+import time
+import traceback
 from collections.abc import Sequence
 
 import click
 
-from benchmarks import meter
-from benchmarks.compare.contenders import ON_POSTGRES, OURS, PEERS, install, peer
-from benchmarks.compare.report import Samples, report
-from benchmarks.compare.workloads import WORKLOADS, Figures, warm_up
-from benchmarks.rig import Rig
+from benchmarks.compare.contenders import ON_POSTGRES
+from benchmarks.compare.install import HOW_TO_GET_NODE, NODE_PEERS, PEERS, can_run_node, install
+from benchmarks.compare.measure import measure
+from benchmarks.compare.offline import leave_network
+from benchmarks.compare.report import Samples, close_calls, report
+from benchmarks.compare.workloads import WORKLOADS
 from benchmarks.table import machine, number
 
+FASTEST_IN_PYTHON = "openai-agents"
 
-async def measure(name: str, workloads: Sequence[str], launcher: Sequence[str]) -> list[Figures]:
-    plan = [WORKLOADS[each] for each in workloads]
-    results = []
-    for setup in dict.fromkeys(setup for workload in plan for setup in workload.setups):
-        if setup.size and name not in OURS:
-            continue
-        async with Rig.open(setup.tls) as rig:
-            size = setup.size
-            contender = OURS[name](rig, size, launcher) if name in OURS else peer(name, rig, size)
-            await contender.start()
-            results.append(await warm_up(contender))
-            results += [await each.run(contender) for each in plan if setup in each.setups]
-            if not size:
-                results.append({"rss": meter.rss_mib(contender.pids[0])})
-    return results
+
+def take(
+    samples: Samples, name: str, workloads: Sequence[str], launcher: Sequence[str], scale: float
+) -> None:
+    """Measures one contender, adds its figures to the samples, and shows them as progress."""
+    began = time.monotonic()
+    results = asyncio.run(measure(name, workloads, launcher, scale))
+    taken = [item for result in results for item in result.items()]
+    for figure, value in taken:
+        samples[name][figure].append(value)
+    shown = " ".join(f"{figure}={number(value)}" for figure, value in taken)
+    print(f"{name}, in {time.monotonic() - began:.0f} s: {shown}", file=sys.stderr)
 
 
 def peer_names(_context: click.Context, _option: click.Parameter, text: str) -> list[str]:
-    names = {"all": PEERS, "none": []}.get(text, text.split(","))
+    if text == "fastest" and not can_run_node():
+        print(f"Two peers are left out. {HOW_TO_GET_NODE}", file=sys.stderr)
+        return [FASTEST_IN_PYTHON]
+    groups = {"fastest": [*NODE_PEERS, FASTEST_IN_PYTHON], "all": PEERS, "none": []}
+    names = groups.get(text, text.split(","))
     if unknown := set(names) - set(PEERS):
         raise click.BadParameter(f"{', '.join(sorted(unknown))} is not among {', '.join(PEERS)}")
     return names
@@ -44,13 +49,19 @@ def peer_names(_context: click.Context, _option: click.Parameter, text: str) -> 
 @click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option(
     "--peers",
-    default="openai-agents,agno",
+    default="fastest",
     callback=peer_names,
-    help=f"all, none, or some of {', '.join(PEERS)}.",
+    help=f"fastest, all, none, or some of {', '.join(PEERS)}.",
 )
 @click.option("--postgres", is_flag=True, help="Also run Sojourn on PostgreSQL, on 1 and 2 nodes.")
-@click.option("--repeats", default=3, type=click.IntRange(1), help="Processes for each contender.")
+@click.option("--repeats", default=3, type=click.IntRange(1), help="Passes over the contenders.")
 @click.option("--rounds", default=1, type=click.IntRange(1), help="Workload runs in each process.")
+@click.option(
+    "--scale",
+    default=1.0,
+    type=click.FloatRange(0, 1, min_open=True),
+    help="Run this share of the sessions and the warm-up, to check that all works.",
+)
 @click.option("--launcher", default="python", help="What runs `-m sojourn_server serve`.")
 def main(
     workloads: tuple[str, ...],
@@ -58,17 +69,24 @@ def main(
     postgres: bool,
     repeats: int,
     rounds: int,
+    scale: float,
     launcher: str,
 ) -> None:
     """Runs the workloads on Sojourn and its peers in turn, and prints the medians.
 
     CPU time covers a contender's whole process tree, but neither this driver nor the model.
-    Peers are installed under PEERS_CACHE (default: .cache/peers). Aegra needs Python 3.12 or
-    later, which AEGRA_PYTHON can name.
+    Sojourn, Restate and pi-durable are warmed up with 2,000 turns, and then measured until their
+    cost stops falling. A Python peer gets 2 s of CPU to warm up, and is measured for at least 2 s.
+    After the first pass, a peer runs only the workloads at which it is within a fifth of the best.
+    Ctrl-C ends the run and prints what has been measured.
+
+    Every reply, the number of model requests, and the history that the model gets are checked.
+    Once the peers are installed, the run moves to a network of its own that has only a loopback.
+
+    Peers are installed under PEERS_CACHE (default: .cache/peers). Restate and pi-durable need
+    micromamba, which installs Node. Aegra needs Python 3.12 or later, which AEGRA_PYTHON can name.
 
     Aegra and --postgres need PostgreSQL installed. Each run starts its own, whose CPU time counts.
-    With two nodes, one holds every session and clients talk to the other. The CPU time is that of
-    both, and the RSS is the holder's.
 
     \b
     To profile Sojourn alone on one workload, with py-spy installed:
@@ -76,18 +94,31 @@ def main(
     """
     for name in peers:
         install(name)
-    names = ["sojourn", *(ON_POSTGRES if postgres else ()), *peers]
-    samples: Samples = {name: collections.defaultdict(list) for name in names}
-    plan = list(workloads or WORKLOADS) * rounds
-    for _ in range(repeats):  # Taking turns spreads the machine's noise over all contenders.
-        for name, figures in samples.items():
-            results = asyncio.run(measure(name, plan, shlex.split(launcher)))
-            taken = [item for result in results for item in result.items()]
-            print(f"{name}:", *(f"{key}={number(value)}" for key, value in taken), file=sys.stderr)
-            for key, value in taken:
-                figures[key].append(value)
-    print(f"\n{report(samples, peers)}\n")
-    print(f"Less is better. The lead is the best peer's figure over Sojourn's. {machine()}.")
+    # Restate asks GitHub for its newest release at each start, and no setting turns that off.
+    if not leave_network() and "restate" in peers:
+        print("Restate is left out: it needs a network namespace to stay offline.", file=sys.stderr)
+        peers.remove("restate")
+    others = [*(ON_POSTGRES if postgres else ()), *peers]
+    samples: Samples = {name: collections.defaultdict(list) for name in ("sojourn", *others)}
+    plan, command = list(workloads or WORKLOADS) * rounds, shlex.split(launcher)
+    faults = []
+    try:
+        for repeat in range(repeats):  # Taking turns spreads the machine's noise over all.
+            take(samples, "sojourn", plan, command, scale)
+            for name in others:
+                wanted = close_calls(samples, name) if repeat else WORKLOADS
+                try:
+                    if due := [each for each in plan if each in wanted]:
+                        take(samples, name, due, command, scale)
+                except Exception as error:  # The minutes that the others took are not thrown away.
+                    traceback.print_exc()
+                    faults.append(f"{name} failed in pass {repeat + 1}: {error!r:.200}")
+    except KeyboardInterrupt:
+        faults.append(f"The run was interrupted in pass {repeat + 1}.")
+    for name in others:  # Only their first pass does all the work that Sojourn's passes do.
+        del samples[name]["rss"][1:]
+    print(f"\n{report(samples, with_targets=scale == 1)}\n\n{machine()}.")
+    sys.exit("\n".join(faults) or None)
 
 
 main()

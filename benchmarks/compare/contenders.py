@@ -3,25 +3,22 @@
 import asyncio
 import importlib
 import json
-import os
+import math
 import subprocess
-import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from benchmarks import meter, tool
+from benchmarks.compare.install import install
 from benchmarks.compare.peers.host import DATABASE
-from benchmarks.rig import ROOT, Rig, free_port, until_served
+from benchmarks.rig import Rig, free_port, until_served
 from benchmarks.server import Server, Stream
 from sojourn import v1 as pb
 from tests.postgres import Postgres, sql
 
-PINS = Path(__file__).with_name("pins")
-PEERS = sorted(path.stem for path in PINS.glob("*.txt"))
 # The model's window, in tokens. It is so large that no contender has to summarise.
 CONTEXT_WINDOW = 1_000_000
 # No telemetry, tracing or version checks. ADK's is off without consent, which it looks for in HOME.
@@ -38,6 +35,12 @@ QUIET = {
 
 class Contender:
     ready_seconds: float
+    watched = False
+    """Whether the present workload needs a reply's text while that is being written."""
+    scale: float = 1
+    """The share of each workload's sessions, and of the warm-up, that is run."""
+    settling_seconds = math.inf
+    """The CPU time after which a warm-up, or the wait for a steady cost, is cut short."""
 
     def __init__(self, rig: Rig, size: int) -> None:
         self.rig, self.size = rig, size
@@ -56,13 +59,19 @@ class Contender:
     async def leave(self, session: str) -> None:
         """The session will get no more messages."""
 
+    def cpu_seconds(self) -> float:
+        return meter.cpu_seconds(*self.pids)
+
+    def rss_mib(self) -> float:
+        return meter.rss_mib(self.pids[0])
+
     def start_postgres(self) -> Postgres:
         """A server of its own, in place of SQLite, whose CPU time counts as the contender's."""
         self._postgres = self.rig.stack.enter_context(Postgres())
         self.pids.append(self._postgres.pid)
         return self._postgres
 
-    def database_bytes(self) -> int:
+    def database_bytes(self) -> int | None:
         if self._postgres is None:
             return meter.sqlite_bytes(self._sqlite)
         sql(self._postgres.url, "CHECKPOINT")
@@ -143,16 +152,10 @@ ON_POSTGRES = {"sojourn-postgres": SojournOnPostgres, "sojourn-forwarding": Sojo
 OURS = {"sojourn": Sojourn, **ON_POSTGRES}
 
 
-class Peer(Contender):
-    def __init__(self, rig: Rig, size: int, module: ModuleType, python: Path) -> None:
-        super().__init__(rig, size)
-        self.module, self.python = module, python
-        self.command: list[object] = [python, "-m", module.__name__]
-        rig.env |= QUIET | {"OPENAI_API_KEY": "unused", "PEER_MODEL_URL": rig.model_url}
-
-
-class Library(Peer):
+class Library(Contender):
     """The driver's end of `host.serve`."""
+
+    command: Sequence[object]
 
     async def start(self) -> None:
         began = time.perf_counter()
@@ -172,16 +175,33 @@ class Library(Peer):
 
     async def turn(self, session: str, text: str) -> tuple[str, float]:
         inbox = self._inboxes[session] = asyncio.Queue()
-        self._requests.write(json.dumps({"session": session, "text": text}).encode() + b"\n")
+        request = {"session": session, "text": text, "watched": self.watched}
+        self._requests.write(json.dumps(request).encode() + b"\n")
         first = 0.0
         while "first" in (answer := await inbox.get()):
             first = time.perf_counter()
         if "error" in answer:
             raise RuntimeError(answer["error"])
-        return answer["text"], first
+        return answer["text"], first or time.perf_counter()
 
 
-class HttpServer(Peer):
+class OnPython(Contender):
+    # These cost the same from their first seconds on, and the whole warm-up would take minutes.
+    settling_seconds = 2
+
+    def __init__(self, rig: Rig, size: int, name: str, module: ModuleType) -> None:
+        super().__init__(rig, size)
+        self.module, self.python = module, install(name) / "bin/python"
+        self.command: Sequence[object] = [self.python, "-m", module.__name__]
+        rig.env |= QUIET | {"OPENAI_API_KEY": "unused"}
+        rig.env |= {"PEER_MODEL_URL": rig.model_url, "PEER_AGENT_SIZE": str(size)}
+
+
+class PythonLibrary(OnPython, Library):
+    pass
+
+
+class HttpServer(OnPython):
     async def start(self) -> None:
         self.port = free_port()
         self.http = self.rig.http(self.port)
@@ -211,23 +231,6 @@ class HttpServer(Peer):
                     yield name, json.loads(line[5:])
 
 
-def peer(name: str, rig: Rig, size: int) -> Peer:
+def python_peer(name: str, rig: Rig, size: int) -> Contender:
     module = importlib.import_module(f"benchmarks.compare.peers.{name.replace('-', '_')}")
-    return (HttpServer if hasattr(module, "HEALTH") else Library)(rig, size, module, install(name))
-
-
-def install(name: str) -> Path:
-    """Builds the peer's environment if it is missing or stale, and gives its interpreter."""
-    venv = Path(os.environ.get("PEERS_CACHE", ROOT / ".cache/peers"), name).absolute()
-    python, stamp, pins = venv / "bin/python", venv / "built-from.txt", PINS / f"{name}.txt"
-    if not stamp.exists() or stamp.read_text() != pins.read_text():
-        base = sys.executable
-        if name == "aegra" and sys.version_info < (3, 12):
-            base = os.environ.get("AEGRA_PYTHON") or sys.exit(
-                "Aegra needs Python 3.12 or later: set AEGRA_PYTHON to such an interpreter."
-            )
-        print(f"Installing {name} into {venv}", file=sys.stderr)
-        subprocess.run([base, "-m", "venv", "--clear", venv], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "--no-deps", "-r", pins], check=True)
-        stamp.write_text(pins.read_text())
-    return python
+    return (HttpServer if hasattr(module, "HEALTH") else PythonLibrary)(rig, size, name, module)

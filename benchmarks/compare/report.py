@@ -1,63 +1,117 @@
-"""The table of medians, with Sojourn's lead over the best peer beside its targets."""
+"""The table of medians, what each contender does, and Sojourn's figures beside their targets."""
 
 import statistics
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from benchmarks.compare.install import PEERS, PYTHON_PEERS
+from benchmarks.compare.notes import NOTES
 from benchmarks.table import number, table
 
 Samples = dict[str, dict[str, list[float]]]
 """By contender, then by figure."""
 
-
-class Figure(NamedTuple):
-    label: str
-    # The target and the aim, as figures on the two-core reference machine...
-    limits: tuple[float, ...] = ()
-    # ...and as leads over the best of all six peers, which hold on any machine.
-    leads: tuple[float, ...] = ()
-
-
-FIGURES = {
-    "chat": Figure("chat: CPU ms a turn", (1.9, 1.2), (6, 10)),
-    "tool": Figure("tool: CPU ms a turn", (3.2, 1.9), (6, 10)),
-    "paced": Figure("paced: CPU µs a token", (100, 60), (2.35, 3.9)),
-    "first-token": Figure("first-token: ms", (4, 2.6), (1.05, 1.6)),
-    "long": Figure("long: ms a turn, last 20", (7, 4), (4, 7)),
-    "growth": Figure("long: database MB", (0.4, 0.16)),
-    "agent": Figure("agent: CPU ms a step"),
-    "prompt-1x": Figure("prompt: CPU ms a turn"),
-    "prompt-10x": Figure("prompt: the same at ten times"),
-    "prompt": Figure("prompt: ten times over once", (2, 1.5)),
-    "rss": Figure("RSS at the end: MiB", (120, 90)),
-    "ready": Figure("start to ready: s", (1,)),
-    "first-turn": Figure("start to first reply: s"),
+LABELS = {
+    "chat": "chat: CPU ms a turn",
+    "tool": "tool: CPU ms a turn",
+    "paced": "paced: CPU µs a token",
+    "first-token": "first token: ms",
+    "long": "long: ms a turn, last 20",
+    "growth": "long: database MB",
+    "agent": "agent: CPU ms a step",
+    "prompt-1x": "prompt: CPU ms a turn",
+    "prompt-10x": "prompt: the same at ten times",
+    "rss": "RSS at the end: MiB",
+    "ready": "start to ready: s",
+    "first-turn": "start to first reply: s",
 }
 
 
-def report(samples: Samples, peers: Sequence[str]) -> str:
-    rows = [["", *samples, "lead", "target", "aim", "reached"]]
-    for taken in samples.values():
-        if "prompt-1x" in taken:
-            pairs = zip(taken["prompt-10x"], taken["prompt-1x"], strict=True)
-            taken["prompt"] = [large / small for large, small in pairs]
-    for name, figure in FIGURES.items():
-        if name in samples["sojourn"]:
-            medians = {who: statistics.median(t[name]) for who, t in samples.items() if name in t}
-            ours = medians["sojourn"]
-            lead = min((medians[peer] for peer in peers if peer in medians), default=0) / ours
+class Target(NamedTuple):
+    """A lead over the best of some peers. It is a ratio in one run, so it holds on any machine."""
+
+    workload: str
+    figure: str
+    against: Sequence[str]
+    must_reach: float
+    aim: float
+
+
+TARGETS = (
+    Target("chat", "chat", ["restate"], 3, 4),
+    Target("chat", "chat", ["pi-durable"], 4, 6),
+    Target("chat", "chat", PYTHON_PEERS, 10, 15),
+    Target("tool", "tool", PYTHON_PEERS, 10, 15),
+    Target("paced", "paced", PYTHON_PEERS, 5, 7),
+    Target("first-token", "first-token", PYTHON_PEERS, 2, 2.5),
+    Target("long", "growth", PYTHON_PEERS, 1, 1.3),
+    Target("agent", "agent", PEERS, 5, 10),
+)
+# What ten times the prompt may cost, as a multiple of the same turn at one time.
+PROMPT_MUST_REACH, PROMPT_AIM = 2, 1.5
+VERDICTS = ("no", "yes", "yes, and the aim")
+# A peer further than this behind the best cannot decide a target, even on a noisy machine.
+CLOSE = 1.2
+
+
+def report(samples: Samples, with_targets: bool = True) -> str:
+    rows = [["", *samples]]
+    for figure, label in LABELS.items():
+        if medians := _medians(samples, figure, list(samples)):
             cells = [number(medians[who]) if who in medians else "" for who in samples]
-            cells.append(f"{number(lead)}x" if lead else "")
-            rows.append([figure.label, *cells, *_goals(figure, ours, lead)])
-    return table(rows)
+            rows.append([label, *cells])
+    wrap = textwrap.TextWrapper(100, initial_indent="- ", subsequent_indent="  ").fill
+    notes = "\n".join(wrap(f"{who}: {NOTES[who].in_full}") for who in samples)
+    parts = [table(rows), "Less is better. A blank was not measured.", notes]
+    if not with_targets:
+        parts.append("The workloads were scaled down, so these figures say nothing of the targets.")
+    elif targets := [*_leads(samples), *_prompt_cost(samples)]:
+        heading = ["", "against", "Sojourn", "theirs", "lead", "must reach", "aim", "reached"]
+        parts.append(table([[*heading, "the peer"], *targets]))
+    return "\n\n".join(parts)
 
 
-def _goals(figure: Figure, ours: float, lead: float | None) -> list[str]:
-    if lead and figure.leads:
-        goals = [f"{goal:g}x" for goal in figure.leads]
-        reached = sum(lead >= goal for goal in figure.leads)
-    else:
-        goals = [f"{limit:g}" for limit in figure.limits]
-        reached = sum(ours <= limit for limit in figure.limits)
-    verdict = ("no", "target", "aim")[reached] if goals else ""
-    return [*goals, *[""] * (2 - len(goals)), verdict]
+def close_calls(samples: Samples, peer: str) -> set[str]:
+    """The workloads at which the peer sets the figure that a target counts from, or nearly."""
+    workloads = set()
+    for target in TARGETS:
+        medians = _medians(samples, target.figure, target.against)
+        if peer in medians and medians[peer] <= CLOSE * min(medians.values()):
+            workloads.add(target.workload)
+    return workloads
+
+
+def _medians(samples: Samples, figure: str, names: Sequence[str]) -> dict[str, float]:
+    taken = {who: samples.get(who, {}).get(figure) for who in names}
+    return {who: statistics.median(values) for who, values in taken.items() if values}
+
+
+def _leads(samples: Samples) -> list[list[str]]:
+    rows = []
+    for _, figure, against, must_reach, aim in TARGETS:
+        medians = _medians(samples, figure, against)
+        if not (medians and samples["sojourn"].get(figure)):
+            continue
+        best = min(medians, key=medians.__getitem__)
+        ours, theirs = statistics.median(samples["sojourn"][figure]), medians[best]
+        lead, note = theirs / ours, NOTES[best].in_short
+        if len(against) > 1:
+            group = "Python peers" if against == PYTHON_PEERS else "peers"
+            best += f", best of {len(medians)} of the {len(against)} {group}"
+        goals = [f"{must_reach:g}x", f"{aim:g}x", VERDICTS[(lead >= must_reach) + (lead >= aim)]]
+        figures = [number(ours), number(theirs), f"{number(lead)}x"]
+        rows.append([LABELS[figure], best, *figures, *goals, note])
+    return rows
+
+
+def _prompt_cost(samples: Samples) -> list[list[str]]:
+    ours = samples["sojourn"]
+    if "prompt-1x" not in ours:
+        return []
+    large, small = statistics.median(ours["prompt-10x"]), statistics.median(ours["prompt-1x"])
+    cost = large / small
+    figures = [number(large), number(small), f"costs {number(cost)}x"]
+    verdict = VERDICTS[(cost <= PROMPT_MUST_REACH) + (cost <= PROMPT_AIM)]
+    goals = [f"at most {PROMPT_MUST_REACH:g}x", f"{PROMPT_AIM:g}x", verdict]
+    return [["prompt: ten times", "the same turn at one time", *figures, *goals, ""]]

@@ -1,7 +1,6 @@
 """Google ADK's `adk api_server`, with its SQLite session service and its own OpenAI model."""
 
-from benchmarks.compare.peers.host import DATABASE, MODEL_URL
-from benchmarks.tool import add
+from benchmarks.compare.peers.host import DATABASE, INSTRUCTIONS, MODEL_URL, TOOLS
 
 HEALTH = "/health"
 
@@ -11,7 +10,8 @@ def app():
     from google.adk.apps import App
     from google.adk.integrations.openai import OpenAILlm
 
-    agent = Agent(name="bench", model=OpenAILlm(model="fake", base_url=MODEL_URL), tools=[add])
+    model = OpenAILlm(model="fake", base_url=MODEL_URL)
+    agent = Agent(name="bench", model=model, instruction=INSTRUCTIONS, tools=TOOLS)
     return App(name="bench", root_agent=agent)
 
 

@@ -2,8 +2,7 @@
 
 import os
 
-from benchmarks.compare.peers.host import DATABASE, MODEL_URL
-from benchmarks.tool import add
+from benchmarks.compare.peers.host import DATABASE, INSTRUCTIONS, MODEL_URL, TOOLS
 
 HEALTH = "/health"
 
@@ -19,7 +18,8 @@ def main():
         id="bench",
         model=OpenAIChat(id="fake", base_url=MODEL_URL),
         db=SqliteDb(db_file=DATABASE),
-        tools=[add],
+        instructions=INSTRUCTIONS or None,
+        tools=TOOLS,
         add_history_to_context=True,
         num_history_runs=10_000,  # the whole history, as for the others; the default is 3
         checkpoint="runs",

@@ -6,8 +6,12 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 
+from benchmarks import tool
+
 MODEL_URL = os.environ.get("PEER_MODEL_URL")
 DATABASE = "peer.db"
+_SIZE = int(os.environ.get("PEER_AGENT_SIZE", "0"))
+INSTRUCTIONS, TOOLS = tool.instructions(_SIZE), tool.tools(_SIZE)
 
 
 async def serve(turn: Callable[[str, str, Callable[[str], None]], Awaitable[None]]) -> None:
@@ -39,4 +43,5 @@ async def serve(turn: Callable[[str, str, Callable[[str], None]], Awaitable[None
     say(ready=True)
     async with asyncio.TaskGroup() as turns:
         async for line in lines:
-            turns.create_task(run(**json.loads(line)))
+            request = json.loads(line)
+            turns.create_task(run(request["session"], request["text"]))

@@ -2,8 +2,7 @@
 
 import uvloop
 
-from benchmarks.compare.peers.host import DATABASE, MODEL_URL, serve
-from benchmarks.tool import add
+from benchmarks.compare.peers.host import DATABASE, INSTRUCTIONS, MODEL_URL, TOOLS, serve
 
 
 def graph(checkpointer=None):
@@ -11,7 +10,7 @@ def graph(checkpointer=None):
     from langchain_openai import ChatOpenAI
 
     model = ChatOpenAI(model="fake", base_url=MODEL_URL)
-    return create_agent(model, [add], checkpointer=checkpointer)
+    return create_agent(model, TOOLS, system_prompt=INSTRUCTIONS or None, checkpointer=checkpointer)
 
 
 async def main():

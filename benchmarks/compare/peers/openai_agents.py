@@ -2,8 +2,7 @@
 
 import uvloop
 
-from benchmarks.compare.peers.host import DATABASE, MODEL_URL, serve
-from benchmarks.tool import add
+from benchmarks.compare.peers.host import DATABASE, INSTRUCTIONS, MODEL_URL, TOOLS, serve
 
 
 async def main():
@@ -11,13 +10,14 @@ async def main():
     from openai import AsyncOpenAI
 
     model = OpenAIChatCompletionsModel("fake", AsyncOpenAI(base_url=MODEL_URL))
-    agent = Agent(name="bench", model=model, tools=[function_tool(add)])
+    tools = [function_tool(each) for each in TOOLS]
+    agent = Agent(name="bench", model=model, instructions=INSTRUCTIONS or None, tools=tools)
     sessions = {}
 
     async def turn(session, text, emit):
         if session not in sessions:
             sessions[session] = SQLiteSession(session, DATABASE)
-        result = Runner.run_streamed(agent, text, session=sessions[session])
+        result = Runner.run_streamed(agent, text, session=sessions[session], max_turns=100)
         async for event in result.stream_events():
             raw = event.type == "raw_response_event"
             if raw and event.data.type == "response.output_text.delta" and event.data.delta:
