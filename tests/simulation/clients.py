@@ -212,6 +212,7 @@ class Clients:
             kind = "tool_result"  # Only the descendant can refuse it, and a claim would let it in.
         fields = {"wait_id": wait.id}
         if wait.client_tool.claimed and self._maybe(0.1):
+            # Another client knows the claim's id, and must still be refused.
             claims = [sent for sent in self._sent if sent.claim_tool.wait_id == wait.id]
             kind, fields["release_of"] = "claim_tool", claims[0].id if claims else "unknown"
         if kind == "answer":

@@ -74,12 +74,21 @@ class Network:
             return  # It is judged by the ack that the client gets.
         if not is_relayed(item.command):
             session.checkers.tell("acked", item.command, ack)
+            if item.command.HasField("claim_tool") and ack.command_id:
+                self._maybe_give_back(session, item)
         else:
             session.checkers.tell("relay_acked", item, ack)
-            if ack.failure.reason == "NOT_CLAIMED":
+            if ack.failure.reason == "NOT_CLAIMED" and item.command.HasField("tool_result"):
                 self._claim(session, item.command.tool_result.wait_id)
         if item.create and not session.disk.events:
             self._world.trace.append("a refused first message")
+
+    def _maybe_give_back(self, session, item):
+        """Only the claim's own sender can, so this request has no actor of its own."""
+        claim = item.command.claim_tool
+        if not claim.release_of and self._chance.random() < 0.2:
+            release = {"wait_id": claim.wait_id, "release_of": item.command.id}
+            self._post(session, item.actor, pb.Command(claim_tool=release))
 
     def _claim(self, session, wait_id):
         """The client does as the refusal says, where it spoke before or at the descendant."""
