@@ -2,11 +2,11 @@
 
 import asyncio
 import ctypes
+import mmap
 import os
 import resource
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 _LOOK_EVERY = 0.25
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -20,7 +20,12 @@ def resident_bytes() -> int:
     """Only Linux tells the present size. macOS tells the peak."""
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    # This runs twenty times a second, and a file object would cost several times as much.
+    file = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        return int(os.read(file, 256).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(file)
 
 
 def reuse_large_blocks() -> None:
