@@ -36,6 +36,7 @@ WAITING, STIRRING, STEADY = range(3)
 TALLY = struct.Struct("=QQIIII")
 TALLIED = "input_tokens", "cached_input_tokens", "cache_write_tokens", "output_tokens"
 TALLY_SECONDS = 0.2
+_MOST_TALLIED = 2**32 - 1
 SLOTS_END = SLOT.size * 8192
 SIZE = SLOTS_END + TALLY.size * 8192
 _WORDS = SLOT.size // 8
@@ -90,11 +91,13 @@ class Tally:
         """The beat on which all tallies are brought up to date."""
         return self._recorder.tally_pacer
 
-    def note(self, usage: object) -> None:
+    def note(self, *counts: int) -> None:
+        """Takes those that TALLIED names."""
         if not self._place and self._recorder.free_tallies:
             self._place = self._recorder.free_tallies.pop()
         if self._place:
-            counts = (min(getattr(usage, name), 2**32 - 1) for name in TALLIED)
+            if max(counts) > _MOST_TALLIED:
+                counts = tuple(min(count, _MOST_TALLIED) for count in counts)
             TALLY.pack_into(self._recorder.bytes, self._place, *self._effect, *counts)
 
     def clear(self) -> None:

@@ -200,13 +200,13 @@ class Tab:
 
     def _update_tally(self) -> None:
         if self.tally and self._open:
-            self.tally.note(self._open[-1].so_far())
+            self.tally.note(*self._open[-1].tallied())
             self.tally.pacer.soon(self._update_tally)
 
     def _keep(self, ended: Sequence[Record]) -> Awaitable[object]:
         self.kept += (new := ended[len(self.kept) :])
         if self.tally:
-            self.tally.note(pb.Usage())
+            self.tally.note(0, 0, 0, 0)
         return self.keep(new)
 
     def _save_new(self, records: Sequence[Record]) -> Awaitable[object] | None:
@@ -258,23 +258,27 @@ class _Request:
         # A model may work for long without a word.
         return failure == "PROVIDER_STALLED"
 
-    def so_far(self) -> pb.Usage:
+    def tallied(self) -> tuple[int, int, int, int]:
         """The provider's counts, and an estimate of the output that they do not cover yet."""
-        usage, output = pb.Usage(), self._reader.output
+        if (usage := self._reader.usage) is None:
+            return 0, 0, 0, self._written()
+        written = max(usage.output_tokens, 0 if self.is_reported else self._written())
+        return usage.input_tokens, usage.cached_input_tokens, usage.cache_write_tokens, written
+
+    def _written(self) -> int:
+        output = self._reader.output
+        # A sample costs more than reading many tokens, and a few more would hardly change it.
+        if not self._sampled_size <= (size := output.size) <= self._sampled_size * 3 // 2:
+            self._sampled_size = size
+            self._tokens_per_character = token_counts.tokens_per_character(output.sample())
+        return math.ceil((size - self._size_before) * self._tokens_per_character)
+
+    def record(self) -> Record:
+        usage, prompt = pb.Usage(), self._prompt
         if self._reader.usage is not None:
             usage.CopyFrom(self._reader.usage)
         if not self.is_reported:
-            # A sample costs more than reading many tokens, and a few more would hardly change it.
-            if not self._sampled_size <= (size := output.size) <= self._sampled_size * 3 // 2:
-                self._sampled_size = size
-                self._tokens_per_character = token_counts.tokens_per_character(output.sample())
-            written = math.ceil((size - self._size_before) * self._tokens_per_character)
-            usage.output_tokens = max(usage.output_tokens, written)
-        return usage
-
-    def record(self) -> Record:
-        usage, prompt = self.so_far(), self._prompt
-        if not self.is_reported:
+            usage.output_tokens = max(usage.output_tokens, self._written())
             usage.input_tokens = usage.input_tokens or max(token_counts.most_tokens(prompt), 1)
             usage.estimated_tokens = usage.input_tokens + usage.output_tokens
         if self._price is not None:
