@@ -87,7 +87,9 @@ class Places:
         return holder in self._holders.get(tenant, ())
 
     def has_room(self, tenant: str) -> bool:
-        return self.would_fit(tenant, self.held(tenant))
+        if self._shared and tenant:
+            return within_share(self.held(tenant), self.free)
+        return self.free > 0
 
     def would_fit(self, tenant: str, count: int) -> bool:
         """Whether the tenant would have room for one more, if it held so many."""
@@ -129,9 +131,10 @@ class Slots(Places):
 
     def try_to_take(self, tenant: str, holder: Hashable) -> bool:
         # Whoever is in line has no room, so a tenant that has some overtakes nobody.
-        if self.has_room(tenant):
-            self.take(tenant, holder)
-        return self.holds(tenant, holder)
+        if not self.has_room(tenant):
+            return self.holds(tenant, holder)
+        self.take(tenant, holder)
+        return True
 
     async def wait_for(self, tenant: str, holder: Hashable) -> None:
         """The holder stays in line, or keeps its place, until it leaves."""
