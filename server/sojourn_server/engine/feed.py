@@ -21,6 +21,8 @@ _BACKLOG_EVENTS = 512
 _BACKLOG_BYTES = 1024 * 1024
 _RESPONSE_BYTES = 2 * 1024 * 1024
 _DELTA_CHARS = 100_000
+# A delta's exact size would cost as much as encoding it.
+_MOST_BYTES_A_CHAR = 4
 _FEW_EVENTS = 32
 # An event is held as it is, in its response and as the bytes of that.
 _COPIES = 3
@@ -165,10 +167,10 @@ class Feed:
                 if (page := await self._page()) is None:
                     self._has_news = True
                 events = page or []
-            # After deltas alone, which is the usual case, there is no need to look again.
-            may_have_more = bool(events or self._answers or self.fault or self._half_closed)
             if responses := self._pack(events):
-                self._has_news |= may_have_more
+                # Whatever else there may be to write comes with news of its own.
+                if self._cursor < self.session.last_seq or self.fault or self._half_closed:
+                    self._has_news = True
                 return responses
             if self.fault:
                 raise self.fault
@@ -228,7 +230,8 @@ class Feed:
             self._cursor = event.seq
         if self._cursor >= self.session.last_seq:
             self._follow_preview(out)
-            self._follow_progress(out)
+            if self.session.effects.progress.count > self._progress_count:
+                self._follow_progress(out)
             self._tell_rest(out)
         return out
 
@@ -242,11 +245,11 @@ class Feed:
             self._taken.set()
 
     def _follow_progress(self, out: _Responses) -> None:
-        if (board := self.session.effects.progress).count > self._progress_count:
-            for progress in board.since(self._progress_count):
-                out.add().progress.CopyFrom(progress)
-                out.size += progress.ByteSize()
-            self._progress_count = board.count
+        board = self.session.effects.progress
+        for progress in board.since(self._progress_count):
+            out.add().progress.CopyFrom(progress)
+            out.size += progress.ByteSize()
+        self._progress_count = board.count
 
     def _tell_rest(self, out: _Responses) -> None:
         """Says once that the session rests here, unless `attached` gave the status here."""
@@ -270,7 +273,7 @@ class Feed:
 
     def _follow_preview(self, out: _Responses) -> None:
         preview = self.session.effects.preview
-        if preview and preview.hidden:
+        if (preview and preview.hidden) or (not preview and self._written is _NOTHING):
             return
         written = preview.written if preview else _NOTHING
         start, end = (self._shown if written is self._written else _START), written.end
@@ -291,11 +294,12 @@ class Feed:
         for start in range(0, max(len(text), len(reasoning), restart), _DELTA_CHARS):
             delta = out.add().delta
             delta.turn = self._turn
-            delta.text = text[start : start + _DELTA_CHARS]
+            delta.text = piece = text[start : start + _DELTA_CHARS]
+            out.size += len(piece) * _MOST_BYTES_A_CHAR
             if reasoning:
-                delta.reasoning = reasoning[start : start + _DELTA_CHARS]
+                delta.reasoning = piece = reasoning[start : start + _DELTA_CHARS]
+                out.size += len(piece) * _MOST_BYTES_A_CHAR
             if restart and not start:
                 delta.restart = True
             if self._reasoning_shown:
                 delta.reasoning_shown = True
-            out.size += delta.ByteSize()

@@ -6,7 +6,7 @@ A transport only carries a call's messages. All that is decided about the call i
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol
 
 from google.protobuf.descriptor import MethodDescriptor
@@ -48,7 +48,7 @@ class Call(Protocol):
     async def encode(self, response: Message | bytes, tenant: str) -> bytes:
         """A response that another node has made is given as protobuf's bytes."""
 
-    async def write(self, data: bytes) -> None:
+    def write(self, data: bytes) -> Awaitable[None]:
         """Sends an encoded response of a stream, and waits while the client does not read."""
 
     def when_done(self, callback: Callable[[], None]) -> None:

@@ -79,8 +79,8 @@ class _Call:
     async def encode(self, response: Message | bytes, tenant: str) -> bytes:
         return as_bytes(response)
 
-    async def write(self, data: bytes) -> None:
-        await self._rpc.write(data)
+    def write(self, data: bytes) -> Awaitable[None]:
+        return self._rpc.write(data)
 
     def when_done(self, callback: Callable[[], None]) -> None:
         self._rpc.add_done_callback(cast(Any, lambda _: callback()))
