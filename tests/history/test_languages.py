@@ -8,6 +8,7 @@ import unicodedata
 import pytest
 
 from sojourn_server.core import matching
+from sojourn_server.slices import sliced
 from sojourn_server.tools import recall
 from tests.history.support import agent, plain, say
 from tests.history.test_memory import obedient, texts, use
@@ -40,6 +41,10 @@ FOUND_BY = {
     "great 👍🏽 ❤️": ["👍", "👍🏿", "❤"],
     "my 🐕": ["🐕"],
 }
+
+
+def ranked(texts, query):
+    return recall.ranked(texts, list(map(recall.line_of, texts)), query)
 
 
 async def test_search_finds_each_text_and_no_other(serve):
@@ -79,9 +84,9 @@ async def test_recall_puts_each_text_first(serve):
         ("ユーザーの猫の名前は?", "猫はタマという", "コーヒーが好き"),
     ],
 )
-async def test_the_closer_memory_comes_before_the_newer(query, best, other):
+def test_the_closer_memory_comes_before_the_newer(query, best, other):
     newest_first = [matching.folded(other), matching.folded(best)]
-    assert (await recall.ranked(newest_first, query))[0] == 1
+    assert ranked(newest_first, query)[0] == 1
 
 
 async def test_forgetting_spares_a_memory_that_differs_by_an_accent(serve):
@@ -120,7 +125,7 @@ def test_normalising_never_sorts_a_long_run_of_marks(fold, marks):
 
 
 async def test_other_work_runs_during_a_long_recall():
-    ranking = asyncio.create_task(recall.ranked(["北京 é " * 400] * 200, "北京"))
+    ranking = asyncio.create_task(sliced(ranked, ["北京 é " * 400] * 200, "北京"))
     await asyncio.sleep(0)
     assert not ranking.done()
     assert len(await ranking) == 200

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from sojourn_server.testing import Call, ScriptedServer
+from sojourn_server.tools import recall
 from tests.harness import Client, reason, refusal
 from tests.history.support import (
     agent,
@@ -60,6 +61,25 @@ async def test_a_memory_is_shared_within_its_scope_alone(serve, setting, scope, 
     found = {id for id, who in readers.items() if "tea" in await use(client, id, "recall", *who)}
     assert found == sharers
     assert await texts(client, scope=scope) == ["likes tea"]
+
+
+async def test_a_recall_reads_only_new_memories_and_misses_no_change(serve, monkeypatch):
+    read, line_of = [], recall.line_of
+    monkeypatch.setattr(recall, "line_of", lambda text: read.append(text) or line_of(text))
+    client, _ = await serve(obedient, **agent(memory="agent"))
+
+    async def recalled():
+        lines = (await use(client, "reader", "recall", query="likes")).splitlines()
+        return [line.split()[-1] for line in lines]
+
+    await use(client, "a", "remember", text="likes tea")
+    assert await recalled() == await recalled() == ["tea"]
+    await use(client, "b", "remember", text="likes rum")
+    assert await recalled() == ["rum", "tea"]
+    await client.DeleteSession(session_id="b")
+    await use(client, "a", "remember", text="likes gin")
+    assert await recalled() == ["gin", "tea"]
+    assert read == ["likes tea", "likes rum", "likes gin"]
 
 
 async def test_sessions_that_lack_the_label_remember_nothing(serve):

@@ -18,7 +18,7 @@ MAX_PER_SCOPE = 5000
 MAX_BYTES = 10_000
 """The most that one memory may take, encoded."""
 _PER_SLICE = SLICE_BYTES // MAX_BYTES
-_PER_READ = 250
+PER_READ = 250
 _AUTHOR = "FROM sessions WHERE tenant = ? AND id = ?"
 # It inserts nothing if the id is there already, or if the author has just been deleted.
 _ADD = f"INSERT INTO memories SELECT ?, tenant, ?, ?, key, ?, ? {_AUTHOR} ON CONFLICT DO NOTHING"
@@ -86,13 +86,26 @@ class Memories:
         sql = f"""SELECT key, body, checksum FROM memories
             WHERE tenant = ? {where} AND key > ? AND {_VISIBLE} ORDER BY key LIMIT ?"""
         found: list[tuple[int, pb.Memory]] = []
-        while wanted := min(limit - len(found), _PER_READ):
+        while wanted := min(limit - len(found), PER_READ):
             rows = await self._database.fetch(sql, tenant, *given, after, wanted)
             found += [(row[0], pb.Memory.FromString(row[1])) for row in rows if sound(*row[1:])]
             if len(rows) < wanted:
                 break
             after = rows[-1][0]
         return found
+
+    async def keys(self, tenant: str, scope: str) -> list[int]:
+        """Those of a scope's memories, oldest first. What a key stands for never changes."""
+        _check_text(scope)
+        sql = f"""SELECT key FROM memories
+            WHERE tenant = ? AND scope = ? AND {_VISIBLE} ORDER BY key LIMIT ?"""
+        return [row[0] for row in await self._database.fetch(sql, tenant, scope, MAX_PER_SCOPE)]
+
+    async def at(self, keys: Sequence[int]) -> dict[int, pb.Memory]:
+        """Of at most `PER_READ` memories, those that are still there and are not damaged."""
+        sql = f"SELECT key, body, checksum FROM memories WHERE key IN ({marks(len(keys))})"
+        rows = await self._database.fetch(sql, *keys) if keys else ()
+        return {row[0]: pb.Memory.FromString(row[1]) for row in rows if sound(*row[1:])}
 
     async def written_since(self, author: SessionRef, since_ms: int, limit: int) -> list[str]:
         """The ids of a session's memories from this time on."""

@@ -4,25 +4,19 @@ Memories are shared between sessions, so they have a table of their own and are 
 the machine these are tools like any other, whose calls are safe to repeat.
 """
 
-import asyncio
-import contextlib
-import weakref
-from collections.abc import AsyncIterator
-
 from sojourn import v1 as pb
 from sojourn_server.clock import now_ms
-from sojourn_server.core import matching, schemas
+from sojourn_server.core import schemas
 from sojourn_server.core.own_tools import define_tool
 from sojourn_server.core.policy import ToolRule
 from sojourn_server.core.units import timestamp
 from sojourn_server.hooks import Context
-from sojourn_server.slices import paced, sliced
+from sojourn_server.slices import sliced
 from sojourn_server.store.memories import MAX_PER_SCOPE, Memories
-from sojourn_server.tools import recall, results
+from sojourn_server.tools import results
+from sojourn_server.tools.shelves import shelf_of
 
 _RECALLED = 20
-_PAGE = 250
-_readers = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
 RULES = [
     ToolRule(definition, on_crash="retry")
@@ -71,42 +65,14 @@ async def run(
         memory = pb.Memory(scope=scope, text=arguments["text"], create_time=timestamp(now_ms()))
         await memories.add(tenant, context.session_id, context.idempotency_key, memory)
         return results.result(["Remembered."])
-    async with _whole_scope(memories, tenant, scope) as repeats:
+    async with shelf_of(memories, tenant, scope) as shelf:
         if name == "recall":
-            best = await recall.ranked(texts := list(repeats), arguments.get("query", ""))
-            found = (repeats[texts[index]][0] for index in best[:_RECALLED])
-            lines = "\n".join(f"[{m.id}] {m.text}" for m in found)
+            best = await sliced(shelf.best, arguments.get("query", ""), _RECALLED)
+            found = await memories.at(best)
+            lines = "\n".join(f"[{m.id}] {m.text}" for key in best if (m := found.get(key)))
             return results.result([lines or "Nothing matches."])
         # Its repeats are erased too, or one of them would take its place.
-        doomed = next((same for same in repeats.values() if arguments["id"] in _ids(same)), [])
-    for memory_id in _ids(doomed):
+        doomed = shelf.with_repeats(arguments["id"])
+    for memory_id in doomed:
         await memories.erase(tenant, scope, memory_id)
     return results.result(["Forgotten." if doomed else "There is no such memory."])
-
-
-@contextlib.asynccontextmanager
-async def _whole_scope(
-    memories: Memories, tenant: str, scope: str
-) -> AsyncIterator[dict[str, list[pb.Memory]]]:
-    """A large scope can take 50 MB, so a tenant has only one of them in memory at a time."""
-    page = rows = await memories.page(tenant, scope, 0, _PAGE)
-    is_large = len(page) == _PAGE
-    async with (
-        _readers.setdefault(tenant, asyncio.Lock()) if is_large else contextlib.nullcontext()
-    ):
-        while len(page) == _PAGE and len(rows) < MAX_PER_SCOPE:
-            page = await memories.page(tenant, scope, rows[-1][0], _PAGE)
-            rows += page
-        yield await sliced(_by_text, [memory for _, memory in rows])
-
-
-def _by_text(memories: list[pb.Memory]) -> dict[str, list[pb.Memory]]:
-    """The memories, newest first, with the repeats of one text together."""
-    repeats: dict[str, list[pb.Memory]] = {}
-    for memory in paced(reversed(memories)):
-        repeats.setdefault(matching.folded(memory.text), []).append(memory)
-    return repeats
-
-
-def _ids(memories: list[pb.Memory]) -> list[str]:
-    return [memory.id for memory in memories]
