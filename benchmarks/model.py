@@ -18,6 +18,7 @@ import time
 from typing import Any
 from urllib.parse import parse_qsl
 
+import msgspec
 import uvloop
 
 from benchmarks.script import MARK, Step, words
@@ -28,6 +29,7 @@ STREAM_HEAD = (
 )
 UNSCRIPTED: Step = {"tokens": 20}
 PROBE_TOKENS = 16
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def text_of(message: Json) -> str:
@@ -104,7 +106,7 @@ class Model:
         self.strain, self.requests, self.steps = Strain(), 0, 0
         self.ids = itertools.count(1)
         self.latest: list[Json] = []
-        self.tools: list[Json] = []
+        self.tools = b"[]"
         self.hangups: dict[str, float] = {}
 
     async def connection(self, source: asyncio.StreamReader, out: asyncio.StreamWriter) -> None:
@@ -122,7 +124,8 @@ class Model:
                     case "/latest":
                         out.write(whole(200, self.latest))
                     case "/tools":
-                        out.write(whole(200, [tool["function"]["name"] for tool in self.tools]))
+                        tools = json.loads(self.tools)
+                        out.write(whole(200, [tool["function"]["name"] for tool in tools]))
                     case "/steps":
                         out.write(whole(200, self.steps))
                     case "/hangups":
@@ -139,10 +142,12 @@ class Model:
         if refusal := self.strain.refusal():
             out.write(refusal)
             return
-        request = json.loads(body)
+        # Parsing hundreds of tools would make the model slower than the server that it serves.
+        tools = bytes((fields := _FIELDS.decode(body)).pop("tools", b"[]"))
+        request = {name: msgspec.json.decode(value) for name, value in fields.items()}
         messages = request["messages"]
         if not is_probe(request):
-            self.latest, self.tools = messages, request.get("tools", [])
+            self.latest, self.tools = messages, tools
             self.steps += 1
         if not (request.get("stream") and pairs_up(messages)):
             out.write(whole(400, {"error": {"message": "not a stream, or unpaired tool calls"}}))
