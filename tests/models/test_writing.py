@@ -18,7 +18,7 @@ def test_a_body_is_the_same_however_it_is_read(length):
         value = {"model": model, "system": Run(b'"', shared, b'!"'), "input": Long(text)}
         whole = bytes(body := body_of(value))
         assert json.loads(whole) == {"model": model, "system": f"{text}!", "input": text}
-        assert whole == body.joined() == b"".join(body.stretches())
+        assert whole == body.joined() == b"".join(map(b"".join, body.stretches()))
         assert (len(body), body.checksum()) == (len(whole), zlib.crc32(whole))
 
 

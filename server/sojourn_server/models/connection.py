@@ -66,22 +66,21 @@ class Connection(asyncio.Protocol):
             self._transport.write(head + bytes(body))
             self._is_sent = True
         else:
-            self._transport.write(head)
-            self._is_sent = await self._write_in_pieces(body, response)
+            self._is_sent = await self._write_in_pieces(head, body, response)
         while not response.status:
             await self._wait()
         return response
 
-    async def _write_in_pieces(self, body: Body, response: Response) -> bool:
+    async def _write_in_pieces(self, head: bytes, body: Body, response: Response) -> bool:
         """A large body would be encrypted in one step. A server may refuse it before its end."""
-        for index, piece in enumerate(body.stretches()):
+        for index, pieces in enumerate(body.stretches()):
             if index:
                 await asyncio.sleep(0)
             while self._is_full and self.is_open and response.status in (0, 200):
                 await self._wait()
             if not self.is_open or response.status not in (0, 200):
                 return False
-            self._transport.write(piece)
+            self._transport.writelines(pieces if index else [head, *pieces])
         return True
 
     async def read(self) -> bytes:

@@ -3,6 +3,7 @@
 import base64
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -13,6 +14,8 @@ from sojourn_server.slices import PIECE_SIZE, in_pieces, paced
 # JSON holds no bare NUL, so one can keep the place of a long part.
 _PLACE = b"\0"
 _RAW_PLACE = msgspec.Raw(_PLACE)
+# A shorter piece is cheaper to copy than to write or to sum by itself.
+_LONG_BYTES = 32 * 1024
 
 
 class Base64:
@@ -63,7 +66,8 @@ class Encoded:
             count, after = 0, before
         if count < len(self.pieces):
             for stretch in paced(_stretches(self.pieces[count:])):
-                after = zlib.crc32(stretch, after)
+                for piece in stretch:
+                    after = zlib.crc32(piece, after)
             self.summed = before, len(self.pieces), after
         return after
 
@@ -76,7 +80,7 @@ class Run:
 
 
 class Body:
-    """A request's bytes. They are joined only as they are sent, and a large one's never whole."""
+    """A request's bytes. Its long pieces go to the socket without being copied."""
 
     __slots__ = ("_parts", "_size", "pieces")
 
@@ -104,10 +108,11 @@ class Body:
             return bytes(self)
         whole = bytearray()
         for stretch in paced(self.stretches()):
-            whole += stretch
+            for piece in stretch:
+                whole += piece
         return whole
 
-    def stretches(self) -> Iterator[bytes]:
+    def stretches(self) -> Iterator[list[bytes]]:
         """Its bytes in order, about a millisecond's work at a time."""
         return _stretches(self.pieces)
 
@@ -119,24 +124,32 @@ class Body:
         return crc
 
 
-def _stretches(pieces: Sequence[bytes]) -> Iterator[bytes]:
-    """Joins short pieces, and cuts those that are far too long."""
+def _stretches(pieces: Sequence[bytes]) -> Iterator[list[bytes]]:
+    """Groups the pieces, and cuts those that are far too long."""
     if sum(map(len, pieces)) <= PIECE_SIZE:
-        yield b"".join(pieces)
+        yield _with_short_joined(pieces)
         return
-    short: list[bytes] = []
+    group: list[bytes] = []
     size = 0
     for piece in pieces:
-        if short and size + len(piece) > PIECE_SIZE:
-            yield b"".join(short)
-            short, size = [], 0
+        if group and size + len(piece) > PIECE_SIZE:
+            yield _with_short_joined(group)
+            group, size = [], 0
         if len(piece) > 2 * PIECE_SIZE:
-            yield from map(bytes, _views_of(piece))
+            yield from ([bytes(view)] for view in _views_of(piece))
         else:
-            short.append(piece)
+            group.append(piece)
             size += len(piece)
-    if short:
-        yield b"".join(short)
+    if group:
+        yield _with_short_joined(group)
+
+
+def _with_short_joined(pieces: Sequence[bytes]) -> list[bytes]:
+    joined, start = list[bytes](), 0
+    for at in compress(range(len(pieces)), map(_LONG_BYTES.__le__, map(len, pieces))):
+        joined += b"".join(pieces[start:at]), pieces[at]
+        start = at + 1
+    return list(filter(None, (*joined, b"".join(pieces[start:]))))
 
 
 def _views_of(data: bytes | msgspec.Raw) -> Iterator[memoryview]:
