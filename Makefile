@@ -18,7 +18,8 @@ export PATH := $(abspath $(dir $(PROTO_TOOLS)))/bin:$(PATH)
 
 .DEFAULT_GOAL := help
 .PHONY: help run ui test test-postgres chaos lint stubs bench bench-features bench-holds abuse live \
-	check-schema check-browser check-mcp check-install check-oldest check-python proto-tools
+	check-schema check-browser check-mcp check-install check-oldest check-python proto-tools \
+	check-first-release
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -76,6 +77,9 @@ check-browser: $(DEV_ENV) ## Drive the inspector in a real browser. Needs chromi
 check-mcp: $(DEV_ENV) ## Test against two public MCP servers. Needs Node.js and npm
 	PYTHON=$(PYTHON) scripts/install_mcp_servers.sh
 	$(BIN)/pytest tests/tools/third_party/check_public_servers.py
+
+check-first-release: $(DEV_ENV) ## Run the first release's SDK and examples. Needs the git history
+	$(BIN)/pytest -n 2 tests/compatibility/check_first_release.py $(ARGS)
 
 check-install: check-python ## Install a wheel and a git URL outside the checkout, and run each
 	PYTHON=$(PYTHON) scripts/check_install.sh
