@@ -27,12 +27,16 @@ class Link:
         self._attached = False
         self._unacked: pb.ConverseRequest | None = None
         self._written = False
+        self._earlier: int | None = None
 
-    def send(self, command: pb.Command) -> None:
-        """Queues a command, which `read` sends on each new connection until it is acked."""
+    def send(self, command: pb.Command, earlier: int | None = None) -> None:
+        """Queues a command, which `read` sends on each new connection until it is acked.
+
+        With a position that the journal had reached `earlier`, it goes right behind the attach.
+        """
         request = pb.ConverseRequest(command=command)
         check_size(request)
-        self._unacked, self._written = request, False
+        self._unacked, self._written, self._earlier = request, False, earlier
 
     @property
     def settled(self) -> bool:
@@ -74,9 +78,9 @@ class Link:
 
     async def _exchange(self) -> Sequence[pb.Update]:
         call = self._call or await self._attach()
-        # The command waits for `attached`, which gives a cursor. Without one, the command's events
-        # could not be found again after a reconnection.
-        if self._attached and self._unacked and not self._written:
+        # A command needs a position from which its events can be found again after a reconnection.
+        # Unless an earlier one is known, it waits for `attached`.
+        if (self._attached or self._earlier) and self._unacked and not self._written:
             self._written = True
             await call.write(self._unacked)
         response = None if self.error else await call.read()
@@ -107,6 +111,9 @@ class Link:
 
     async def _attach(self) -> StreamingRpc:
         remote = self._remote
+        if self._written and self.cursor is None:
+            # The command may have arrived. This time it waits, so that a refused attach says why.
+            self.cursor, self._earlier = self._earlier, None
         attach = build(pb.Attach, session_id=remote.id, after_seq=self.cursor)
         if remote.creation:
             remote.creation.for_message = not self.settled

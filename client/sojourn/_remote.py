@@ -30,6 +30,8 @@ class Remote:
     """The settings that the user asked for, apart from client tools."""
     creation: pb.CreateSessionRequest | None
     """The request that creates the session, or None once the session is known to exist."""
+    left_at: int | None = dataclasses.field(default=None, init=False)
+    """The position up to which the last turn was followed."""
 
     async def establish(self) -> None:
         if not (creation := self.creation):

@@ -77,7 +77,7 @@ class Follower:
         reusable = False
         try:
             if self._send:
-                link.send(self._send)
+                link.send(self._send, self._remote.left_at)
             with link.deadline(self._timeout):
                 while not (link.settled and (self._ending or self.reply)):
                     await self._advance(link, runner)
@@ -89,6 +89,7 @@ class Follower:
                         yield chunk
             reusable = not (link.error or runner.running)
         finally:
+            self._remote.left_at = link.cursor if reusable else None
             if reusable:
                 spares.keep(self._remote, link)
             else:
