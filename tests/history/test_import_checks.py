@@ -7,6 +7,8 @@ import sqlite3
 import pytest
 
 from sojourn import v1 as pb
+from sojourn_server.clock import Pace
+from sojourn_server.core.proof import Proof
 from sojourn_server.testing import Call
 from tests.harness import reason, refusal
 from tests.history.support import (
@@ -182,3 +184,19 @@ async def test_no_file_puts_a_message_between_a_call_and_its_result(serve, refun
     if await imported(target, events):
         await say(target, "hello")
     assert model.faults == []
+
+
+async def test_other_work_runs_between_the_events_of_one_commit(serve, monkeypatch):
+    client, _ = await serve(plain)
+    await say(client, "hello")
+    data, take, others_ran = await export(client), Proof.take, []
+
+    def noting(proof, event):
+        assert len(others_ran) == event.seq - 1
+        asyncio.get_running_loop().call_soon(others_ran.append, True)
+        take(proof, event)
+
+    monkeypatch.setattr(Proof, "take", noting)
+    monkeypatch.setattr(Pace, "is_due", lambda _: True)
+    await import_(client, data, "copy")
+    assert len(others_ran) == len(await client.events())

@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+from collections.abc import Awaitable
 from typing import Any
 
 from benchmarks import meter
@@ -48,6 +49,17 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
         requests = [pb.ImportSessionRequest(data=data, session_id="copy") for data in pieces]
         assert (await server.stub.ImportSession(iter(requests))).session.last_seq >= last_seq
 
+    async def transfer(name: str, work: Awaitable[None]) -> dict[str, float]:
+        before, waits, running = server.cpu_seconds(), [], asyncio.ensure_future(elapsed_ms(work))
+        while not running.done():
+            waits.append(await elapsed_ms(server.stub.ListSessions(pb.ListSessionsRequest())))
+            await asyncio.wait([running], timeout=0.1)
+        return {
+            f"{name}: ms": running.result(),
+            f"{name}: ms of the server's CPU": (server.cpu_seconds() - before) * 1e3,
+            f"{name}: another call meanwhile, median ms": statistics.median(waits),
+        }
+
     async def catch_up() -> None:
         stream = await server.attach(SESSION, after_seq=0)
         while (await stream.read())[-1].event.seq < last_seq:
@@ -62,8 +74,8 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
             "search, oldest turn: ms": await median_ms(lambda: search("needle"), 3),
             "fork at the end: ms": await median_ms(fork, 3),
             "fork half-way: ms": await median_ms(lambda: fork(seq=last_seq // 2), 3),
-            "export: ms": await elapsed_ms(export()),
-            "import: ms": await elapsed_ms(import_()),
+            **await transfer("export", export()),
+            **await transfer("import", import_()),
             "read every event: ms": await median_ms(catch_up, 3),
             "peak RSS: MiB": meter.peak_rss_mib(server.pid),
         }

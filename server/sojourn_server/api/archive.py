@@ -115,13 +115,12 @@ class Decoder:
 
     async def records(self) -> AsyncIterator[tuple[int, bytes]]:
         while True:
-            checksum = self._checksum.digest()
             kind, body = await self._record()
             if kind == Kind.END:
                 break
             yield kind, body
             del body
-        if body != checksum:
+        if body != self._checksum.digest():
             raise bad_export("its checksum does not match")
         self._buffer += await anext(self._pieces, b"")
         if self._buffer:
@@ -133,8 +132,9 @@ class Decoder:
             raise bad_export("it is damaged")
         await self._make_room(size)
         body = await self._read(size)
-        self._checksum.update(prefix)
-        self._checksum.update(body)
+        if kind != Kind.END:
+            self._checksum.update(prefix)
+            self._checksum.update(body)
         return kind, body
 
     async def _read(self, size: int) -> bytes:

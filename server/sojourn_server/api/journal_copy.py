@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from sojourn import v1 as pb
 from sojourn_server.api.archive import MAX_RECORD_BYTES, Decoder, Entry, Kind, bad_export, entry_of
+from sojourn_server.clock import Pace
 from sojourn_server.core import bounds, parts
 from sojourn_server.core.context.soundness import Soundness
 from sojourn_server.core.context.state import ModelContext
@@ -96,8 +97,9 @@ class JournalCopier:
         proof, events, remembered = Proof(), list[pb.Event](), list[pb.Memory]()
         state, soundness = proof.state, Soundness()
         blob_ids, results, forked_at, size = set[str](), set[int](), 0, 0
-        folded_bytes, count_at = 0, PAGE_BYTES
+        folded_bytes, count_at, pace = 0, PAGE_BYTES, Pace()
         async for kind, body in self._records:
+            await pace.breathe()
             if kind == Kind.CHILD:
                 next_entry = entry_of(body, Entry)
                 break

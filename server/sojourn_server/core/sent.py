@@ -100,7 +100,8 @@ def texts_of(record: pb.SentRequest) -> list[pb.Attachment]:
 
 
 def check(event: pb.Event) -> None:
-    if len(event.outset.settings) > MAX_PIECES or event.outset.ByteSize() > _MAX_RECORD_BYTES:
+    outset = event.outset if event.HasField("outset") else None
+    if outset and (len(outset.settings) > MAX_PIECES or outset.ByteSize() > _MAX_RECORD_BYTES):
         raise invalid("the settings of a turn", "are larger than any that a server writes")
     for record in event.requests:
         if _count(record, record.setup) > MAX_PIECES or record.ByteSize() > _MAX_RECORD_BYTES:

@@ -22,10 +22,11 @@ class Soundness:
 
     def problem_with(self, event: pb.Event, state: State) -> str | None:
         kind, context = event.WhichOneof("kind"), state.context
-        self._shapes.append(_shape(event))
+        self._shapes.append(_shape(event, kind))
         self._was_in_context.append(kind in ("context_compacted", "turns_rewound"))
-        self._withdrawn.update(event.content_withdrawn.seqs)
-        if event.turns_rewound.HasField("context"):
+        if kind == "content_withdrawn":
+            self._withdrawn.update(event.content_withdrawn.seqs)
+        elif kind == "turns_rewound" and event.turns_rewound.HasField("context"):
             return None if state.unsound else self._restored(event.turns_rewound.context, state)
         for seq in reversed(context.seqs):
             if self._was_in_context[seq]:
@@ -60,10 +61,10 @@ class Soundness:
         return not owed
 
 
-def _shape(event: pb.Event) -> int:
-    match event.WhichOneof("kind"):
+def _shape(event: pb.Event, kind: str | None) -> int:
+    match kind:
         case "assistant_message":
             return 2 + len(event.assistant_message.tool_calls)
-        case "tool_finished" | "call_deferred" as kind:
+        case "tool_finished" | "call_deferred":
             return -reply_of(getattr(event, kind).result.call_id)
     return _NO_MESSAGE if message_of(event) is None else _INPUT
