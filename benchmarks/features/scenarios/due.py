@@ -33,9 +33,11 @@ async def measure(rig: Rig, size: int) -> dict[str, float]:
     async with server, asyncio.timeout(PATIENCE):
         await server.run_turn("")
         assert time.time() < due, "the server started too late"
+        before = server.cpu_seconds()
         # The last to wake comes first, so that reading does not compete with the others.
+        await lateness_ms(size - 1)
+        figures = {"server CPU until the last ends: ms": (server.cpu_seconds() - before) * 1e3}
         samples = [await lateness_ms(index) for index in reversed(range(size))]
-    figures = {}
     for name, kind in {"starts": "turn_started", "ends": "turn_finished"}.items():
         late = [sample[kind] for sample in samples]
         figures[f"iteration {name} after: median ms"] = statistics.median(late)
