@@ -3,10 +3,12 @@
 import asyncio
 from urllib.parse import urlsplit
 
+import asyncpg
 import pytest
 
 from sojourn import v1 as pb
 from sojourn_server.errors import StartupError
+from sojourn_server.store.notices import Notices
 from tests import postgres
 from tests.harness import command, reason, refusal, until
 from tests.operations.support import (
@@ -19,6 +21,7 @@ from tests.operations.support import (
     health,
     ids,
     populate,
+    respond,
     running,
     scrape,
     sql,
@@ -170,3 +173,27 @@ async def test_the_storage_quota_holds_across_nodes_and_outlives_them(model, url
         assert reason(await refusal(later.ForkSession(session_id="small"))) == "STORAGE_QUOTA"
         await later.DeleteSession(session_id="large")
         assert (await later.run("hello", "new")).turn.result.text
+
+
+async def test_a_feed_has_not_caught_up_while_an_open_transaction_holds_a_change_back(monkeypatch):
+    looks, after = [], Notices.after
+
+    async def look(*given):
+        looks.append(page := await after(*given))
+        return page
+
+    monkeypatch.setattr(Notices, "after", look)
+    with postgres.schema() as url:
+        async with running(respond, url) as client:
+            other = await asyncpg.connect(url)
+            try:
+                await other.execute("BEGIN; SELECT pg_current_xact_id()")
+                await client.run("pay", "early")
+                call, seen = client.WatchSessions(with_waits=True), []
+                await until(lambda: len(looks) > 1)
+            finally:
+                await other.close()
+            while not (response := await call.read()).caught_up:
+                seen += [session.id for session in response.sessions]
+            call.cancel()
+    assert seen == ["early"]

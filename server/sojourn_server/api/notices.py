@@ -55,7 +55,8 @@ class TenantFeed:
         lineage = await self._notices.lineage()
         # A cursor of release 0.1.0 names no lineage.
         is_foreign = position(origin, lineage, "cursor") != lineage
-        if is_foreign or cursor[0] >= await self._notices.next_position(actor.tenant):
+        present = await self._notices.next_position(actor.tenant)
+        if is_foreign or cursor[0] >= present:
             why = "the cursor is not of this store, as after a restore: start again without one"
             raise Fault(Code.OUT_OF_RANGE, "CURSOR_PAST_END", why)
         listeners = self._bell.listeners.setdefault(actor.tenant, set())
@@ -72,7 +73,9 @@ class TenantFeed:
                         yield response
                     del response, page
                     continue
-                if owes_caught_up:
+                if owes_caught_up and not await self._notices.has_any(
+                    actor.tenant, cursor, before=present
+                ):
                     owes_caught_up = False
                     yield pb.WatchSessionsResponse(cursor=sent_cursor, caught_up=True)
                 with contextlib.suppress(TimeoutError):

@@ -8,6 +8,7 @@ from sojourn_server.store.database import Damaged, Database, Write
 from sojourn_server.store.journal import SessionRef
 
 Cursor = tuple[int, int]
+_AFTER = "FROM notices n WHERE n.tenant = ? AND (n.position, n.session) > (?, ?)"
 
 
 class Notice(NamedTuple):
@@ -39,8 +40,13 @@ class Notices:
         sql = f"SELECT {self._database.next_position} FROM (VALUES (0, CAST(? AS TEXT))) AS noticed"
         return int((await self._database.fetch(sql, tenant))[0][0])
 
+    async def has_any(self, tenant: str, cursor: Cursor, *, before: int) -> bool:
+        """It also sees those that `after` holds back behind a transaction which is still open."""
+        sql = f"SELECT 1 {_AFTER} AND n.position < ? LIMIT 1"
+        return bool(await self._database.fetch(sql, tenant, *cursor, before))
+
     async def after(self, tenant: str, cursor: Cursor, limit: int) -> list[Notice]:
-        source = f"""FROM notices n WHERE n.tenant = ? AND (n.position, n.session) > (?, ?)
+        source = f"""{_AFTER}
             AND n.position < {self._database.horizon} ORDER BY n.position, n.session LIMIT ?"""
         given = tenant, *cursor, limit
         listed = """(SELECT agent FROM sessions WHERE key = {0}),
