@@ -28,6 +28,14 @@ async def test_only_its_own_pages_and_listed_ones_may_call(start):
     assert not (await web.call("ListSessions")).sessions
 
 
+async def test_the_log_names_a_refused_origin_without_a_line_for_each_request(start, caplog):
+    web = (await start()).web()
+    for _ in range(3):
+        assert await status(web, Origin="http://localhost:5173") == 403
+    (line,) = [line for line in caplog.messages if "http_origins" in line]
+    assert "'http://localhost:5173'" in line
+
+
 async def test_a_listed_page_may_send_a_token_and_read_a_refusal(start):
     web = (await start(tokens=ADMIN, http_origins=[APP])).web()
     asked = await web.http.options(f"{SERVICE}/RunTurn", headers={"Origin": APP})

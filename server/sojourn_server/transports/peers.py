@@ -163,7 +163,8 @@ class Peers:
         if isinstance(details := dict(tuple(error.trailing_metadata() or ())).get(DETAILS), bytes):
             return fault_of(details)
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", error.details() or "")
+            message = "the message is too large to pass between nodes"
+            return Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", message)
         if (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + _COMPLAIN_EVERY
             log.warning("another node does not answer: %s", error.details())

@@ -1,7 +1,9 @@
 """The HTTP server: its socket, and the checks that every request meets before its handler."""
 
 import asyncio
+import logging
 import socket
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -35,6 +37,8 @@ _SAFE = {
     "Server": "sojourn",
 }
 _BACKLOG = 4096
+_COMPLAIN_EVERY = 60.0
+log = logging.getLogger(__name__)
 
 
 class Port:
@@ -49,6 +53,7 @@ class Port:
         self._json = JsonCodec()
         self._connections = Connections(self._handle)
         self._socket: asyncio.Server | None = None
+        self._quiet_until = 0.0
         self._handlers: dict[str, Handler] = {
             SERVICE.full_name: Connect(routes, budget, self._json).handle,
             "ai-sdk": Chat(AiSdk, routes, budget, self._json).handle,
@@ -83,7 +88,7 @@ class Port:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         headers = _SAFE.copy()
         try:
-            headers |= origins.admit(request, self._config())
+            headers |= self._admit(request)
             if request.method == "OPTIONS":
                 return web.Response(status=204, headers=headers | origins.PREFLIGHT)
             if not (handler := self._handlers.get(request.path[1:].partition("/")[0])):
@@ -91,6 +96,16 @@ class Port:
             return await handler(request, headers)
         except Exception as error:
             return refusals.response(refusals.fault_of(request, error), headers)
+
+    def _admit(self, request: web.BaseRequest) -> dict[str, str]:
+        try:
+            return origins.admit(request, self._config())
+        except Fault as fault:
+            # A browser hides this refusal from the page, whose author sees only a failed fetch.
+            if (now := time.monotonic()) >= self._quiet_until:
+                self._quiet_until = now + _COMPLAIN_EVERY
+                log.warning("the HTTP port refused a request: %s", fault.message)
+            raise
 
     async def _health(self, request: web.BaseRequest, headers: dict[str, str]) -> web.Response:
         if not self._is_ready():

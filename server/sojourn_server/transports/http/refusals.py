@@ -43,8 +43,8 @@ class Misfit(Fault):
         self.status, self.headers = status, headers
 
 
-def no_such_path(request: web.BaseRequest) -> Fault:
-    return Misfit(404, f"there is nothing at {quoted(request.path)}")
+def no_such_path(request: web.BaseRequest, hint: str = "") -> Fault:
+    return Misfit(404, f"there is nothing at {quoted(request.path)}{hint}")
 
 
 def fault_of(request: web.BaseRequest, error: Exception) -> Fault:

@@ -124,7 +124,9 @@ class AgUi(Dialect):
                 _note_held(message, int(ours[2] or 0), post.held)
             is_last &= message.role in _ASIDES
         if props.regenerate and not post.message:
-            raise posts.bad("to regenerate, the last message must be the user's")
+            raise posts.bad(
+                "to regenerate, end the list with the user's message that began the turn"
+            )
         for entry in given.resume or ():
             post.answers[entry.interrupt_id] = _answer(entry)
         return post
@@ -225,7 +227,8 @@ class AgUi(Dialect):
         else:
             handed = [call.id for call in turn.calls.values() if call.stage is Stage.HANDED]
             outcome = {"type": "success", "pendingToolCallIds": handed}
-        self.say("RUN_FINISHED", **self._run, outcome=outcome, metadata={"status": "waiting"})
+        metadata = {"turn": turn.number, "status": "waiting"}
+        self.say("RUN_FINISHED", **self._run, outcome=outcome, metadata=metadata)
 
     def finish(self, turn: Turn | None) -> None:
         if not (turn and (result := turn.result)):

@@ -1,5 +1,6 @@
 """The UI message stream of Vercel's AI SDK. A turn is one assistant message."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar
@@ -10,7 +11,7 @@ from sojourn import v1 as pb
 from sojourn_server.errors import Fault
 from sojourn_server.transports.http.chat import posts
 from sojourn_server.transports.http.chat.dialect import Dialect, Json, arguments_of
-from sojourn_server.transports.http.chat.posts import Answer, HeldStep, Post, json_value
+from sojourn_server.transports.http.chat.posts import Answer, Held, HeldStep, Post, json_value
 from sojourn_server.transports.http.chat.transcript import OURS, Call, Stage, Step, Turn, our_id
 
 _FINISH_REASONS = {pb.FINISH_REASON_LENGTH: "length", pb.FINISH_REASON_REFUSED: "content-filter"}
@@ -20,7 +21,9 @@ _LOOKED_BACK = 200
 
 class _Body(msgspec.Struct, rename="camel"):
     id: str
-    messages: list[msgspec.Raw]
+    messages: list[msgspec.Raw] = []
+    message: msgspec.Raw = posts.NOTHING
+    """The SDK's guide to storing chats has a page post only its last message, under this name."""
     trigger: str = "submit-message"
     message_id: str | None = None
     request_id: str = ""
@@ -73,6 +76,8 @@ class AiSdk(Dialect):
         given = posts.parsed_body(body, _Body)
         post = Post(given.id, given.request_id)
         post.tools, post.secrets = posts.client_tools(given.tools), given.secrets
+        if not given.messages and given.message != posts.NOTHING:
+            given.messages = [given.message]
         if not given.messages:
             raise posts.bad("it has no messages")
         post.regenerates = given.trigger == "regenerate-message"
@@ -83,13 +88,15 @@ class AiSdk(Dialect):
             post.message = _input(last)
             if subject is given.messages[-1]:
                 post.earlier = posts.unsent(_users_before_last(given.messages))
+                post.answers = _earlier_answers(given.messages)
             if post.regenerates and (reply := OURS.fullmatch(given.message_id or "")):
                 post.replaced_turn = 0 if reply[3] else int(reply[1])
         elif last.role == "assistant" and (ours := OURS.fullmatch(last.id)):
             if post.regenerates:
                 raise posts.bad("only the reply to a user's message can be regenerated")
             post.held.turn = int(ours[1])
-            _read_reply(last, post)
+            _note_held(last, post.held)
+            post.answers = dict(_answers(last))
         else:
             raise posts.bad("the last message must be the user's, or a reply of this server")
         return post
@@ -219,8 +226,17 @@ def _users_before_last(messages: list[msgspec.Raw]) -> Iterator[tuple[str, Calla
             return
 
 
-def _read_reply(reply: _Message, post: Post) -> None:
-    held, step = post.held, HeldStep()
+def _earlier_answers(messages: list[msgspec.Raw]) -> dict[str, Answer]:
+    """The user may answer a reply that has messages queued behind it, or may answer offline."""
+    with contextlib.suppress(Fault):
+        for raw in reversed(messages[-_LOOKED_BACK:-1]):
+            if (head := posts.parsed(raw, _Head)).role == "assistant" and OURS.fullmatch(head.id):
+                return dict(_answers(posts.parsed(raw, _Message)))
+    return {}
+
+
+def _note_held(reply: _Message, held: Held) -> None:
+    step = HeldStep()
     for part in reply.parts:
         if part.type == "step-start":
             step = held.steps[len(held.steps)] = HeldStep()
@@ -231,13 +247,17 @@ def _read_reply(reply: _Message, post: Post) -> None:
             held.steers.add(part.id or "")
         elif part.tool_call_id:
             held.calls[part.tool_call_id] = _stage_of(part)
-            if part.state == "approval-responded" and (approval := part.approval):
-                review = posts.review(bool(approval.approved), approval.reason or "")
-                post.answers[approval.id] = Answer(is_refusal=not approval.approved, review=review)
-            elif part.state == "output-error":
-                post.answers[part.tool_call_id] = Answer(part.error_text or "", is_refusal=True)
-            elif part.state == "output-available":
-                post.answers[part.tool_call_id] = Answer(posts.as_text(part.output))
+
+
+def _answers(reply: _Message) -> Iterator[tuple[str, Answer]]:
+    for part in reply.parts:
+        if part.state == "approval-responded" and (approval := part.approval):
+            review = posts.review(bool(approval.approved), approval.reason or "")
+            yield approval.id, Answer(is_refusal=not approval.approved, review=review)
+        elif part.state == "output-error":
+            yield part.tool_call_id, Answer(part.error_text or "", is_refusal=True)
+        elif part.state == "output-available":
+            yield part.tool_call_id, Answer(posts.as_text(part.output))
 
 
 def _stage_of(part: _Part) -> Stage:

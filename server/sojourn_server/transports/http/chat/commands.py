@@ -60,14 +60,14 @@ class Commands:
     async def release(self, wait_id: str) -> None:
         await self.submit(claim_tool={"wait_id": wait_id, "release_of": self._claim_ids[wait_id]})
 
-    async def answer(self) -> list[pb.Wait]:
+    async def answer(self, *, may_move_on: bool) -> list[pb.Wait]:
         """Gives the waits that it has answered. Only an open wait takes an answer."""
         answers, found = self._post.answers, []
         for wait in self._session.waits:
             key = call_id_of(wait) if wait.client_tool.for_user else wait.id
             if key in answers:
                 found.append((wait, answers[key]))
-        if self._post.message and all(answer.is_refusal for _, answer in found):
+        if may_move_on and all(answer.is_refusal for _, answer in found):
             # The user has moved on, so the model need not reply to that.
             return []
         for wait, answer in found:

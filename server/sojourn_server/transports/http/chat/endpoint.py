@@ -104,7 +104,8 @@ class _Request:
                 bodies.require_post(self._request, _JSON)
                 await (self._stop if action == "stop" else self._steer)(session_id)
                 return web.Response(status=204, headers=self._headers)
-        raise refusals.no_such_path(self._request)
+        protocol = self._request.path.split("/")[1]
+        raise refusals.no_such_path(self._request, f": a page's address is /{protocol}/AGENT")
 
     def _require_get(self) -> None:
         if self._request.method != "GET":

@@ -104,21 +104,26 @@ class Exchange:
         self._commands = Commands(self._caller, session, post)
         if post.tools and post.message and "configure" in scopes:
             await self._commands.offer_tools(post.tools)
-        answered = await self._commands.answer()
-        self._answered = {wait.id for wait in answered}
-        # An end user is not shown a call's result, though their own page gave it.
-        calls = (call_id_of(wait) for wait in answered if wait.client_tool.for_user)
-        self._results = {call_id: post.answers[call_id].text for call_id in calls}
-        is_new = False
+        answered, is_new = await self._commands.answer(may_move_on=bool(post.message)), False
         if post.message:
             sending = Sending(self._caller, self._commands, session, post)
             self._number, is_new = await sending.run()
+            if not (is_new or answered):
+                # The message was already queued, so a refusal is the user's answer after all.
+                answered = await self._commands.answer(may_move_on=False)
+            if answered and not (is_new or dialect.restates):
+                # No later snapshot will show this page the rest of the turn that it has answered.
+                self._number = answered[0].turn or self._number
             self._unwatched_turns = sending.earlier_turns | {wait.turn for wait in answered}
             self._missed_turns = bool(session.active_turn or sending.earlier_turns)
         elif answered and dialect.restates:
             self._number = answered[0].turn
         elif not dialect.restates:
             self._number = post.held.turn
+        self._answered = {wait.id for wait in answered}
+        # An end user is not shown a call's result, though their own page gave it.
+        calls = (call_id_of(wait) for wait in answered if wait.client_tool.for_user)
+        self._results = {call_id: post.answers[call_id].text for call_id in calls}
         self._must_restate = dialect.restates and not (is_new or (answered and not post.message))
         if not is_new:
             await self._catch_up(session)

@@ -125,14 +125,14 @@ def checked_id(place: str, given: str) -> str:
 
 
 def unsent(given: Iterable[tuple[str, Callable[[], pb.Input]]]) -> dict[str, pb.Input]:
-    """Takes the ids and the readers of the user's messages before the last, newest first."""
+    """Takes the ids and the readers of the user's messages before the last, newest first.
+
+    It keeps one more than may be unsent, since the journal may turn out to have that one.
+    """
     found: dict[str, pb.Input] = {}
-    for count, (message_id, read) in enumerate(given):
-        if OURS.fullmatch(message_id):
+    for message_id, read in given:
+        if OURS.fullmatch(message_id) or len(found) > MAX_UNSENT:
             break
-        if count == MAX_UNSENT:
-            message = f"only {MAX_UNSENT} messages of the user may come just before the last"
-            raise Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", message)
         # A page keeps a message that was refused, and could otherwise never send another.
         with contextlib.suppress(Fault):
             found[checked_id("a message's id", message_id)] = read()

@@ -12,6 +12,7 @@ from sojourn_server.core import units
 from sojourn_server.core.conversation.shown import PAGE_COMMAND
 from sojourn_server.errors import Code, Fault
 from sojourn_server.slices import sliced
+from sojourn_server.transports.http.chat import posts
 from sojourn_server.transports.http.chat.caller import MAX_HISTORY_EVENTS, NO_ROOM, Caller
 from sojourn_server.transports.http.chat.commands import Commands, despite, gone
 from sojourn_server.transports.http.chat.posts import Post
@@ -39,7 +40,7 @@ class Sending:
         post, sent = self._post, None
         is_ours = bool(OURS.fullmatch(post.message_id))
         replaces = post.may_be_edit or post.insists or post.regenerates
-        is_known = is_ours or await self._drop_inherited() or replaces
+        is_known = is_ours or await self._drop_known() or replaces
         if not is_known and (sent := await self._send()) and self._is_new(sent):
             return sent.turn, True
         events, queued = await self._caller.events_since(
@@ -112,25 +113,30 @@ class Sending:
                         break
         return False
 
-    async def _drop_inherited(self) -> bool:
-        """Leaves out the messages that a fork has inherited, and says whether the last is one.
+    async def _drop_known(self) -> bool:
+        """Leaves out the messages that the journal has, and says whether the last is one.
 
-        A fork inherits no command's id, so it would otherwise take them for new ones.
+        Commands' ids do that with no reading, but a fork inherits none, and a long run of turns
+        with no reply looks like too many unsent messages.
         """
-        post, queued = self._post, None
-        if not (through := self._session.forked_from.seq):
+        post, session, queued = self._post, self._session, None
+        is_long = len(post.earlier) > posts.MAX_UNSENT
+        if not (through := session.last_seq if is_long else session.forked_from.seq):
             return False
         posted = [*post.earlier, post.message_id]
         with despite(*NO_ROOM):
             _, queued = await self._caller.events_since(
-                self._session.id, through, lambda event: message_id(event) in posted
+                session.id, through, lambda event: message_id(event) in posted
             )
         self._caller.read.set(0)
-        inherited = posted[: posted.index(message_id(queued)) + 1] if queued else []
-        post.earlier = {key: each for key, each in post.earlier.items() if key not in inherited}
-        return post.message_id in inherited
+        known = posted[: posted.index(message_id(queued)) + 1] if queued else []
+        post.earlier = {key: each for key, each in post.earlier.items() if key not in known}
+        return post.message_id in known
 
     async def _send(self) -> pb.Ack | None:
+        if len(self._post.earlier) > posts.MAX_UNSENT:
+            problem = f"over {posts.MAX_UNSENT} messages have not arrived: load the messages again"
+            raise Fault(Code.RESOURCE_EXHAUSTED, "TOO_LARGE", problem)
         for earlier_id, message in self._post.earlier.items():
             try:
                 if (ack := await self._send_one(earlier_id, message)) and not ack.duplicate:

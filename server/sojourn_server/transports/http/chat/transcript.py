@@ -100,12 +100,16 @@ class Turn:
     calls: dict[str, Call] = field(default_factory=dict)
     steers: dict[str, str] = field(default_factory=dict)
     """Those that the model has yet to see."""
+    asked: set[str] = field(default_factory=set)
+    """The open waits that are for the page."""
     has_started: bool = False
     result: pb.TurnResult | None = None
     size: int = 0
 
     @property
     def status(self) -> str:
+        if self.asked and not self.result:
+            return "waiting"
         status = self.result.status if self.result else pb.TURN_STATUS_ACTIVE
         return pb.TurnStatus.Name(status).removeprefix("TURN_STATUS_").lower()
 
@@ -214,6 +218,7 @@ class Transcript:
                     _ask(turn, wait)
             case "wait_ended" if ended and (asked := turn.calls.get(call_id_of(ended))):
                 self._last_answer = event.wait_ended.answer
+                turn.asked.discard(ended.id)
                 if asked.id == ended.id:
                     outcome = _OUTCOMES.get(event.wait_ended.outcome, pb.TOOL_OUTCOME_SKIPPED)
                     asked.end(outcome, event.wait_ended.answer)
@@ -225,6 +230,7 @@ class Transcript:
 
 
 def _ask(turn: Turn, wait: pb.Wait) -> None:
+    turn.asked.add(wait.id)
     if wait.HasField("question"):
         turn.calls[wait.id] = Call(wait.id, ASK_USER, wait.question)
         turn.draw(turn.calls[wait.id], Stage.HANDED)
