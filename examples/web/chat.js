@@ -9,14 +9,33 @@ import {
 const PASSING = /^(REPLY_RESTARTED|SHUTTING_DOWN|SESSION_MOVING|NODE_UNREACHABLE|TOKEN_EXPIRED)/;
 const LONGEST_DELAY_MS = 10_000;
 
-const hasAnswered = (present) =>
-  lastAssistantMessageIsCompleteWithToolCalls(present) ||
-  lastAssistantMessageIsCompleteWithApprovalResponses(present);
+const isReply = ({ role }) => role === "assistant";
 
-/** The server has the history, so it needs only what came after its last reply, or else that reply. */
-function news(messages) {
-  const lastReply = messages.findLastIndex(({ role }) => role === "assistant");
-  return messages.slice(Math.min(lastReply + 1, messages.length - 1));
+/** The server has the history, so it needs only its last reply and what came after that. */
+const news = (messages) => messages.slice(Math.max(0, messages.findLastIndex(isReply)));
+
+/** The SDK's checks look only at the last message, and messages may be queued behind the reply. */
+function hasAnswered({ messages }) {
+  const present = { messages: messages.filter(isReply) };
+  return (
+    lastAssistantMessageIsCompleteWithToolCalls(present) ||
+    lastAssistantMessageIsCompleteWithApprovalResponses(present)
+  );
+}
+
+/** Posting a queued message again gives its reply, once the reply before it needs no answer. */
+const isQueued = ({ messages }) =>
+  messages.at(-1)?.role === "user" && messages.findLast(isReply)?.metadata?.status !== "waiting";
+
+class Transport extends DefaultChatTransport {
+  /** Settles once the server has the last post, which a stop or a steer must not overtake. */
+  arrival;
+
+  sendMessages(options) {
+    const stream = super.sendMessages(options);
+    this.arrival = stream.catch(() => {});
+    return stream;
+  }
 }
 
 export class Chat extends AbstractChat {
@@ -40,7 +59,7 @@ export class Chat extends AbstractChat {
     const chat = new Chat({
       id,
       state: drawnState(messages, () => draw(chat)),
-      transport: new DefaultChatTransport({
+      transport: new Transport({
         api,
         headers,
         prepareSendMessagesRequest: ({ id, messages, trigger, messageId, body }) => {
@@ -48,7 +67,7 @@ export class Chat extends AbstractChat {
           return { body: { ...body, id, trigger, messageId, requestId, messages: news(messages) } };
         },
       }),
-      sendAutomaticallyWhen: hasAnswered,
+      sendAutomaticallyWhen: (present) => hasAnswered(present) || isQueued(present),
       async onToolCall({ toolCall: { toolName: tool, toolCallId, input } }) {
         if (!Object.hasOwn(tools, tool)) return;
         try {
@@ -63,6 +82,10 @@ export class Chat extends AbstractChat {
         draw(chat);
       },
       onError(error) {
+        if (error.message.startsWith("TOO_LARGE") && chat.lastMessage.role === "user") {
+          // It would be posted again with each later message, and get those refused too.
+          chat.messages = chat.messages.slice(0, -1);
+        }
         chat.isReconnecting = error instanceof TypeError || PASSING.test(error.message);
         if (!chat.isReconnecting) return;
         setTimeout(() => chat.status === "error" && chat.reconnect(), delay);
@@ -93,11 +116,13 @@ export class Chat extends AbstractChat {
   }
 
   /** `stop` only hangs up, and the turn would go on. */
-  cancel() {
+  async cancel() {
+    await this.transport.arrival;
     return this.#call("stop", {});
   }
 
-  steer(text) {
+  async steer(text) {
+    await this.transport.arrival;
     return this.#call("steer", { id: this.generateId(), text });
   }
 }

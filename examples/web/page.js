@@ -32,7 +32,10 @@ function question(chat, { toolCallId, input, state, output }) {
     ...input.choices.map((choice) => button(choice, () => answer(choice))),
     element("input", { placeholder: "Another answer", ariaLabel: "Another answer", onkeydown }),
   ];
-  const below = state === "input-available" ? ways() : [output ?? "Not answered"];
+  // A message that is sent in place of an answer ends the question.
+  const { parts } = chat.messages.findLast(({ role }) => role === "assistant");
+  const isOpen = state === "input-available" && parts.some((each) => each.toolCallId === toolCallId);
+  const below = isOpen ? ways() : [output ?? "Not answered"];
   return element("div", { className: "question" }, element("p", {}, input.question), ...below);
 }
 
@@ -104,8 +107,6 @@ async function main() {
   draw(chat);
   send.disabled = false;
   await chat.resumeStream();
-  // That gave the active turn, and a message may be queued behind it.
-  if (chat.status === "ready" && chat.lastMessage?.role === "user") await chat.sendMessage();
 }
 
 main().catch(report);
