@@ -35,5 +35,5 @@ async def test_the_site_signs_a_user_in_whose_page_then_talks_to_sojourn(tmp_pat
 
 
 def test_the_guide_quotes_the_example():
-    (quoted,) = blocks("docs/chat.md", "toml")
+    _, quoted = blocks("docs/chat.md", "toml")
     assert quoted in (EXAMPLE / "sojourn.toml").read_text()
