@@ -26,7 +26,8 @@ export const enumWord = (name = "") => String(name).split("_").slice(2).join(" "
 export function sentence(text = "") {
   // A name such as find_order must stay as it is.
   const begun = /^[a-z]+ /.test(text) ? capitalized(text) : text;
-  return /[\w)'"]$/.test(begun) ? `${begun}.` : begun;
+  const ended = /[.!?][)'"]+$/.test(begun);
+  return !ended && /[\w)'"]$/.test(begun) ? `${begun}.` : begun;
 }
 
 export function brief(text = "", length = 160) {
