@@ -51,7 +51,7 @@ lint: $(DEV_ENV) ## Check style, types, the direction of imports and the declare
 stubs: $(STUBS_ENV) ## Regenerate client/sojourn/v1 from proto/
 	$(<D)/bin/python scripts/generate_stubs.py
 
-bench: $(DEV_ENV) ## Compare speed with other frameworks. PEERS=all|none|a,b; ARGS=--help
+bench: $(DEV_ENV) ## Compare speed with other frameworks. PEERS=fastest|all|none|a,b; ARGS=--help
 	$(BIN)/python -m benchmarks.compare $(if $(PEERS),--peers $(PEERS)) $(ARGS)
 
 bench-features: $(DEV_ENV) ## Time each feature at small and large sizes. ARGS=--help

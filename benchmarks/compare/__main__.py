@@ -38,7 +38,9 @@ def peer_names(_context: click.Context, _option: click.Parameter, text: str) -> 
     if text == "fastest" and not can_run_node():
         print(f"Two peers are left out. {HOW_TO_GET_NODE}", file=sys.stderr)
         return [FASTEST_IN_PYTHON]
-    groups = {"fastest": [*NODE_PEERS, FASTEST_IN_PYTHON], "all": PEERS, "none": []}
+    fastest = [*NODE_PEERS, FASTEST_IN_PYTHON]
+    # The fastest go first, so that a run that is ended early has those that the targets count from.
+    groups = {"fastest": fastest, "all": list(dict.fromkeys(fastest + PEERS)), "none": []}
     names = groups.get(text, text.split(","))
     if unknown := set(names) - set(PEERS):
         raise click.BadParameter(f"{', '.join(sorted(unknown))} is not among {', '.join(PEERS)}")
@@ -98,7 +100,7 @@ def main(
     if not leave_network() and "restate" in peers:
         print("Restate is left out: it needs a network namespace to stay offline.", file=sys.stderr)
         peers.remove("restate")
-    others = [*(ON_POSTGRES if postgres else ()), *peers]
+    others = [*peers, *(ON_POSTGRES if postgres else ())]
     samples: Samples = {name: collections.defaultdict(list) for name in ("sojourn", *others)}
     plan, command = list(workloads or WORKLOADS) * rounds, shlex.split(launcher)
     faults = []
