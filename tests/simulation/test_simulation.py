@@ -167,7 +167,7 @@ def run(seed):
     return [*world.trace, *sorted(world.phase_changes)]
 
 
-@pytest.mark.timeout(max(600, len(SEEDS) // 2))
+@pytest.mark.timeout(max(len(SEEDS), _MOST_SEEDS) // 2)
 def test_every_promise_holds():
     if seed := os.environ.get("SIMULATION_SEED"):
         run(int(seed))
