@@ -14,7 +14,7 @@ from benchmarks.rig import PATIENCE, Rig
 from benchmarks.script import message
 from benchmarks.server import Server, Stream
 
-UNIT, SIZES, QUICK = "streams", (100, 200, 300, 400, 600), (20, 50)
+UNIT, SIZES, QUICK = "streams", (100, 200, 300, 400), (20, 50)
 ENDLESS = {"tokens": 1_000_000, "gap_ms": 20}
 WINDOW_SECONDS = 4
 PROBES = 10
