@@ -19,7 +19,7 @@ export PATH := $(abspath $(dir $(PROTO_TOOLS)))/bin:$(PATH)
 .DEFAULT_GOAL := help
 .PHONY: help run ui test test-postgres chaos lint stubs bench bench-features bench-holds abuse live \
 	check-schema check-browser check-mcp check-install check-oldest check-python proto-tools \
-	check-first-release
+	check-first-release compiled
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -30,13 +30,13 @@ run: $(RUN_ENV) ## Open a chat. MODEL=provider:model picks a real model
 ui: $(RUN_ENV) ## Open the inspector in a browser. MODEL is as for run
 	@$(BIN)/sojourn ui $(if $(MODEL),--model '$(MODEL)')
 
-test: $(DEV_ENV) ## Run the tests. ARGS go to pytest
+test: compiled ## Run the tests. ARGS go to pytest
 	$(BIN)/pytest -n auto $(ARGS)
 
-test-postgres: $(DEV_ENV) ## Run them on a throw-away PostgreSQL, with the cluster's. Needs initdb
+test-postgres: compiled ## Run them on a throw-away PostgreSQL, with the cluster's. Needs initdb
 	$(BIN)/python -m tests.postgres $(BIN)/pytest -n auto --ignore tests/simulation $(ARGS)
 
-chaos: $(DEV_ENV) ## Kill servers under load, then check the promises. ARGS=--help
+chaos: compiled ## Kill servers under load, then check the promises. ARGS=--help
 	$(BIN)/python -m tests.chaos --kills 100 $(ARGS)
 
 lint: $(DEV_ENV) ## Check style, types, the direction of imports and the declared dependencies
@@ -51,13 +51,13 @@ lint: $(DEV_ENV) ## Check style, types, the direction of imports and the declare
 stubs: $(STUBS_ENV) ## Regenerate client/sojourn/v1 from proto/
 	$(<D)/bin/python scripts/generate_stubs.py
 
-bench: $(DEV_ENV) ## Compare speed with other frameworks. PEERS=fastest|all|none|a,b; ARGS=--help
+bench: compiled ## Compare speed with other frameworks. PEERS=fastest|all|none|a,b; ARGS=--help
 	$(BIN)/python -m benchmarks.compare $(if $(PEERS),--peers $(PEERS)) $(ARGS)
 
-bench-features: $(DEV_ENV) ## Time each feature at small and large sizes. ARGS=--help
+bench-features: compiled ## Time each feature at small and large sizes. ARGS=--help
 	$(BIN)/python -m benchmarks.features $(ARGS)
 
-abuse: $(DEV_ENV) ## Time a bystander while another caller abuses the server. ARGS=--help
+abuse: compiled ## Time a bystander while another caller abuses the server. ARGS=--help
 	$(BIN)/python -m benchmarks.abuse $(ARGS)
 
 bench-holds: $(DEV_ENV) ## Show how long each extreme input holds the event loop. ARGS pick cases
@@ -71,30 +71,34 @@ check-schema: $(PROTO_TOOLS) stubs ## Lint the schema, and check that the commit
 	@! git status --porcelain client/sojourn/v1 | grep . || \
 		{ echo 'These stubs do not match the schema. Run `make stubs` and commit them.'; exit 1; }
 
-check-browser: $(DEV_ENV) ## Drive the inspector in a real browser. Needs chromium
+check-browser: compiled ## Drive the inspector in a real browser. Needs chromium
 	$(BIN)/pytest tests/web/browser/check_*.py $(ARGS)
 
 check-mcp: $(DEV_ENV) ## Test against two public MCP servers. Needs Node.js and npm
 	PYTHON=$(PYTHON) scripts/install_mcp_servers.sh
 	$(BIN)/pytest tests/tools/third_party/check_public_servers.py
 
-check-first-release: $(DEV_ENV) ## Run the first release's SDK and examples. Needs the git history
+check-first-release: compiled ## Run the first release's SDK and examples. Needs the git history
 	$(BIN)/pytest -n 2 tests/compatibility/check_first_release.py $(ARGS)
 
 check-install: check-python ## Install a wheel and a git URL outside the checkout, and run each
 	PYTHON=$(PYTHON) scripts/check_install.sh
 
 # The admission tests go first: they check the log, and gRPC writes there once a second loop runs.
-check-oldest: $(DEV_ENV) ## Run part of the tests on the oldest dependencies that are allowed
+check-oldest: compiled ## Run part of the tests on the oldest dependencies that are allowed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/oldest
 	$(BIN)/uv pip install --quiet --python .cache/oldest --resolution lowest-direct \
 		-e '.[azure,bedrock,postgres,traces,vertex]'
-	$(BIN)/uv pip install --quiet --python .cache/oldest \
+	$(BIN)/uv pip install --quiet --python .cache/oldest --compile-bytecode \
 		numpy pandas psutil pytest pytest-asyncio pytest-timeout pytest-xdist trustme
 	.cache/oldest/bin/pytest -n auto tests/abuse/test_admission.py tests/sdk \
 		tests/conversation/test_bad_input.py tests/models tests/tools tests/operations/test_traces.py
 
 proto-tools: $(PROTO_TOOLS) ## Install buf and grpcurl under .cache/. Needs micromamba
+
+# Under PYTHONDONTWRITEBYTECODE, each of the many servers that tests start would compile itself anew.
+compiled: $(DEV_ENV)
+	@$(BIN)/python -m compileall -q server client
 
 check-python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
