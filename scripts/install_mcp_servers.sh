@@ -3,12 +3,14 @@
 # Needs Python 3, Node.js and npm.
 set -eu
 
-target="$(cd "$(dirname "$0")/.." && pwd)/.cache/mcp-servers"
+root="$(cd "$(dirname "$0")/.." && pwd)"
+target="$root/.cache/mcp-servers"
 mkdir -p "$target"
 
 # Its own environment, because it pins its own version of the MCP SDK.
 "${PYTHON:-python3}" -m venv "$target/git"
-"$target/git/bin/pip" install --quiet --disable-pip-version-check mcp-server-git==2026.10.19
+"$target/git/bin/pip" install --quiet --disable-pip-version-check \
+    --constraint "$root/tests/tools/third_party/constraints.txt" mcp-server-git
 
 npm install --prefix "$target/everything" --no-audit --no-fund --no-package-lock --ignore-scripts \
     --loglevel=error @modelcontextprotocol/server-everything@2026.8.31
