@@ -33,8 +33,13 @@ ui: $(RUN_ENV) ## Open the inspector in a browser. MODEL is as for run
 test: compiled ## Run the tests. ARGS go to pytest
 	$(BIN)/pytest -n auto $(ARGS)
 
+# These suites never open PostgreSQL, so they would only repeat what `make test` has run.
+WITHOUT_POSTGRES := cli comparison core examples manual models outages polyglot replay sdk \
+	simulation tools
+
 test-postgres: compiled ## Run them on a throw-away PostgreSQL, with the cluster's. Needs initdb
-	$(BIN)/python -m tests.postgres $(BIN)/pytest -n auto --ignore tests/simulation $(ARGS)
+	$(BIN)/python -m tests.postgres $(BIN)/pytest -n auto \
+		$(addprefix --ignore=tests/,$(WITHOUT_POSTGRES)) $(ARGS)
 
 chaos: compiled ## Kill servers under load, then check the promises. ARGS=--help
 	$(BIN)/python -m tests.chaos --kills 100 $(ARGS)
