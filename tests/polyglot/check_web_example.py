@@ -5,7 +5,7 @@ import pytest
 from sojourn_server.testing import Call, Gate, Reply
 from tests.manual.pages import ROOT
 from tests.polyglot.check_web import page  # noqa: F401
-from tests.web.chat import ASK, Page, text_of, user
+from tests.web.chat import ASK, Page, queued_behind
 from tests.web.conftest import start  # noqa: F401
 
 AGENTS = {"default": {"tools": ["ask_user"], "client_tools": {"locate": {"for_user": True}}}}
@@ -35,12 +35,8 @@ async def test_a_reply_is_answered_while_a_message_is_queued_behind_it(start, op
     script = [Reply(["Hm", gate := Gate()], calls=[ASK]), Call("locate"), "Done.", "Two."]
     site = await start(script, agents=AGENTS)
     other = Page(site.web())
-    async with other.open(user("A")) as first:
-        await first.until(text_of)
-        async with other.open(user("B", "m2")) as second:
-            await second.until_waiting_for("earlier-turn")
-            gate.open()
-            await second.until_waiting_for("earlier-answer")
+    async with queued_behind(other, gate) as second:
+        await second.until_waiting_for("earlier-answer")
     tab = await open_chat(site)
     assert await tab.parts() == [["A"], ["Hm", "tool-ask_user input-available"], ["B"]]
     call_id = "chat.messages[1].parts.at(-1).toolCallId"

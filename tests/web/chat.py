@@ -99,3 +99,14 @@ class Page:
         messages = await self.history()
         messages[-1]["parts"][-1] |= change
         return messages
+
+
+@contextlib.asynccontextmanager
+async def queued_behind(page, gate):
+    """Queues "B" while the reply to "A" stands at the gate, opens that, and gives B's stream."""
+    async with page.open(user("A")) as first:
+        await first.until(text_of)
+        async with page.open(user("B", "m2")) as second:
+            await second.until_waiting_for("earlier-turn")
+            gate.open()
+            yield second

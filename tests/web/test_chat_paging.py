@@ -2,7 +2,7 @@
 
 from sojourn_server.testing import Gate, Reply
 from sojourn_server.transports.http.chat.caller import Caller
-from tests.web.chat import Page, of_type, text_of, user
+from tests.web.chat import Page, of_type, queued_behind, user
 
 
 async def pages(page, **query):
@@ -19,13 +19,9 @@ async def pages(page, **query):
 async def test_the_pages_add_up_to_the_conversation(start):
     site = await start([Reply(["One ", gate := Gate(), "whole."]), *"abcde"])
     page = Page(site.web())
-    async with page.open(user("A")) as first:
-        await first.until(text_of)
-        # The first reply is written after this message, and yet belongs to an older page.
-        async with page.open(user("B", "m2")) as second:
-            await second.until_waiting_for("earlier-turn")
-            gate.open()
-            await second.until()
+    # The first reply is written after the second message, and yet belongs to an older page.
+    async with queued_behind(page, gate) as second:
+        await second.until()
     for message in user("C", "m3"), user("D", "m4"), user("E", "m3"), user("F", "m5"):
         await page.post(message)
     found = await pages(page, limit=1)

@@ -4,7 +4,7 @@ import pytest
 
 from sojourn_server.testing import Gate, Reply
 from sojourn_server.transports.http.chat import posts
-from tests.web.chat import AGENT, ASK, REFUND, TOOLS, Page, of_type, text_of, user
+from tests.web.chat import AGENT, ASK, REFUND, TOOLS, Page, of_type, queued_behind, text_of, user
 from tests.web.test_chat import with_users  # noqa: F401
 from tests.web.test_chat_repeats import said
 
@@ -18,12 +18,8 @@ async def behind_a_wait(start, call, *script):
     """The first turn waits for the page, and began to after the second was queued."""
     site = await start([Reply(["Hm", gate := Gate()], calls=[call]), *script], **CONFIG)
     page = Page(site.web())
-    async with page.open(user("A")) as first:
-        await first.until(text_of)
-        async with page.open(user("B", "m2")) as second:
-            await second.until_waiting_for("earlier-turn")
-            gate.open()
-            await second.until_waiting_for("earlier-answer")
+    async with queued_behind(page, gate) as second:
+        await second.until_waiting_for("earlier-answer")
     return site, page
 
 

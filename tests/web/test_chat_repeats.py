@@ -8,7 +8,7 @@ from sojourn_server.testing import Call, Gate, Reply
 from sojourn_server.transports.http.chat import posts
 from sojourn_server.transports.http.chat.caller import Caller
 from tests.harness import until
-from tests.web.chat import ASK, LOCATE, Page, of_type, text_of, user
+from tests.web.chat import ASK, LOCATE, Page, of_type, queued_behind, text_of, user
 
 ASKS = {"default": {"tools": ["ask_user"]}}
 AGAIN = {"trigger": "regenerate-message"}
@@ -89,18 +89,14 @@ async def test_a_stale_tab_does_not_put_redacted_words_back(start):
 async def test_a_queued_message_leaves_a_later_question_open(start):
     site = await start([Reply(["Hm", gate := Gate()], calls=[ASK]), "Done.", "Two."], agents=ASKS)
     page = Page(site.web())
-    async with page.open(user("A")) as first:
-        await first.until(text_of)
-        async with page.open(user("B", "m2")) as second:
-            await second.until_waiting_for("earlier-turn")
-            gate.open()
-            await second.until_waiting_for("earlier-answer")
-            async with page.open(user("B", "m2")) as repeated:
-                await repeated.until_waiting_for("earlier-answer")
-            reply = (await page.history())[1]
-            reply["parts"][-1] |= {"state": "output-available", "output": "Yes"}
-            assert text_of(await page.post(reply)) == "Done."
-            assert text_of(await second.until()) == "Two."
+    async with queued_behind(page, gate) as second:
+        await second.until_waiting_for("earlier-answer")
+        async with page.open(user("B", "m2")) as repeated:
+            await repeated.until_waiting_for("earlier-answer")
+        reply = (await page.history())[1]
+        reply["parts"][-1] |= {"state": "output-available", "output": "Yes"}
+        assert text_of(await page.post(reply)) == "Done."
+        assert text_of(await second.until()) == "Two."
 
 
 @pytest.mark.parametrize(("protocol", "message"), [("ai-sdk", user), ("ag-ui", said)])
